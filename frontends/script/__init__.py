@@ -1,0 +1,1 @@
+"""The frontend for hybrid script: plain Python loop nests."""

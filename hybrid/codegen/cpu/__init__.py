@@ -1,0 +1,1 @@
+"""Source for numba, and the intrinsics that it calls."""

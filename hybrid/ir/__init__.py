@@ -1,0 +1,1 @@
+"""The loop IR: nodes, dtypes, operators, and the printer, verifier and interpreter."""

@@ -1,0 +1,1 @@
+"""Passes that put a frontend's program into the one form that planners expect."""

@@ -1,0 +1,1 @@
+"""Checked loop rewrites, and the planners that choose among them."""

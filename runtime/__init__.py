@@ -1,0 +1,1 @@
+"""Source to running code: compilation, threads and buffers."""
