@@ -1,1 +1,46 @@
-"""x"""
+"""Elementary functions of float32 and float64 scalars and vectors, emitted inline as LLVM IR.
+
+Results are within 4 ULP over the whole range. On one target, a lane's result does not depend on the length of the
+vector or on the other lanes (except in the sign and payload of a NaN).
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from llvmlite import ir
+
+from hybrid.codegen.cpu.elementary import error_function, exponential, libm, logarithm, trigonometric
+from hybrid.codegen.cpu.elementary.lanes import Lanes
+
+_FROM_LIBM = ("sinh", "cosh", "asin", "acos", "asinh", "acosh", "atanh", "hypot")
+
+_FUNCTIONS: dict[str, Callable[..., Lanes]] = {
+    "exp": exponential.exp,
+    "exp2": exponential.exp2,
+    "expm1": exponential.expm1,
+    "tanh": exponential.tanh,
+    "sigmoid": exponential.sigmoid,
+    "log": logarithm.log,
+    "log2": logarithm.log2,
+    "log10": logarithm.log10,
+    "log1p": logarithm.log1p,
+    "pow": logarithm.power,
+    "erf": error_function.erf,
+    "sin": trigonometric.sin,
+    "cos": trigonometric.cos,
+    "tan": trigonometric.tan,
+    "atan": trigonometric.atan,
+    "atan2": trigonometric.atan2,
+    **{name: partial(libm.call, name) for name in _FROM_LIBM},
+}
+
+NAMES: frozenset[str] = frozenset(_FUNCTIONS)
+
+
+def emit(name: str, builder: ir.IRBuilder, args: Sequence[ir.Value], features: frozenset[str]) -> ir.Value:
+    """Emit the function `name` of `args`, which share one type, for a CPU with the given LLVM `features`.
+
+    The builder must be at the end of its block. Functions that can call libm (sin, cos and tan among them) may leave
+    it at the end of another.
+    """
+    return _FUNCTIONS[name](*(Lanes(builder, arg, features) for arg in args)).value

@@ -1,0 +1,90 @@
+"""Steps that lose nothing: rounding to an integer, powers of two, and sums and products with their errors."""
+
+import math
+
+from hybrid.codegen.cpu.elementary import avx512
+from hybrid.codegen.cpu.elementary.lanes import Lanes, where
+
+
+def nearest_integer(x: Lanes, factor: float, offset: int = 0) -> tuple[Lanes, Lanes]:
+    """n = round(x * factor) as a float, and an integer whose low bits are n + offset.
+
+    The sum with a constant whose last place is 1 does the rounding, so |n| must be well below that constant.
+    """
+    shifter = 1.5 * 2.0**x.format.fraction_bits + offset
+    shifted = x.mul_add(factor, shifter)
+    return shifted - shifter, shifted.bits()
+
+
+def half_power_of_two(x: Lanes, factor: float) -> tuple[Lanes, Lanes]:
+    """n = round(x * factor), and 2**(n - 1), which must be a normal number."""
+    n, biased = nearest_integer(x, factor, x.format.bias - 1)
+    return n, _from_exponent_field(biased)
+
+
+class PowerOfTwo:
+    """2**n for n = round(x * factor), which may lie almost twice as far out as the format's exponents."""
+
+    def __init__(self, x: Lanes, factor: float) -> None:
+        self.n, self._twice_biased = nearest_integer(x, factor, 2 * x.format.bias)
+
+    def times(self, y: Lanes) -> Lanes:
+        """y * 2**n for y near 1, rounded once even if it is subnormal."""
+        if avx512.handles(y):
+            return avx512.scale(y, self.n)
+        half = self._twice_biased >> 1
+        return y * _from_exponent_field(half) * _from_exponent_field(self._twice_biased - half)
+
+
+def _from_exponent_field(biased: Lanes) -> Lanes:
+    return (biased << biased.as_float().format.fraction_bits).as_float()
+
+
+def decompose(x: Lanes) -> tuple[Lanes, Lanes]:
+    """k and m with x = 2**k * m and m in [0.75, 1.5).
+
+    Where log(x) is not finite, k is log(x), and m is NaN only if k is.
+    """
+    if avx512.handles(x):
+        m = avx512.significand(x)
+        return avx512.exponent(x) - avx512.exponent(m), m
+    places, bias = x.format.fraction_bits, x.format.bias
+    subnormal = x < 2.0 ** (1 - bias)
+    # Adding half to the fraction carries into the exponent exactly when the significand reaches 1.5.
+    half = 1 << (places - 1)
+    carried = where(subnormal, x * 2.0**places, x).bits() + half
+    m = ((carried & ((1 << places) - 1)) + ((bias << places) - half)).as_float()
+    # Few targets convert 64-bit integers, so read the exponent as the last places of a float.
+    shifter = 2.0**places
+    shifted = ((carried >> places) | x.like(shifter).bits()).as_float()
+    k = shifted - where(subnormal, shifter + bias + places, x.like(shifter + bias))
+    k = where(x < math.inf, k, x)
+    return where(x.equals(0), -math.inf, where(x < 0, math.nan, k)), m
+
+
+def is_integer(x: Lanes) -> Lanes:
+    """True for the infinities too. llvm.floor would be a call per lane on SSE2."""
+    shifter = 2.0**x.format.fraction_bits
+    size = abs(x).at_most(shifter)
+    return (size + shifter - shifter).equals(size)
+
+
+def sum_and_error(large: Lanes, small: Lanes) -> tuple[Lanes, Lanes]:
+    """`large` must be a multiple of the last place of `small`, as it is when it is the larger, or zero."""
+    total = large + small
+    return total, small - (total - large)
+
+
+def product_and_error(a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
+    """Without FMA the error term is itself rounded, far below its leading bits."""
+    product = a * b
+    if a.has_fma:
+        return product, a.mul_add(b, -product)
+    a_high, a_low = _halves(a)
+    b_high, b_low = _halves(b)
+    return product, a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+
+
+def _halves(x: Lanes) -> tuple[Lanes, Lanes]:
+    high = (x.bits() & -(1 << (x.format.fraction_bits // 2 + 1))).as_float()
+    return high, x - high

@@ -1,0 +1,196 @@
+"""LLVM scalars and vectors with Python's operators, so that an algorithm reads like its formula.
+
+Every operation is emitted as written, with no fast-math flags: the algorithms rely on each rounding.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+_FMA_FEATURES = frozenset({"fma", "fma4", "avx512f", "neon"})
+
+
+def call_intrinsic(
+    builder: ir.IRBuilder, name: str, result_type: ir.Type, args: Sequence[ir.Value], overloads: Sequence[ir.Type]
+) -> ir.Value:
+    """Call the intrinsic `name` ("llvm." is optional), suffixed with the types in `overloads`."""
+    symbol = ".".join(["llvm", name.removeprefix("llvm."), *map(_mangle, overloads)])
+    return call_external(builder, symbol, result_type, args)
+
+
+def call_external(builder: ir.IRBuilder, symbol: str, result_type: ir.Type, args: Sequence[ir.Value]) -> ir.Value:
+    """Call `symbol`, declaring it on first use."""
+    function = builder.module.globals.get(symbol)
+    if function is None:
+        # Opaque pointers let one declaration serve every pointee type.
+        parameters = [
+            ir.PointerType(addrspace=arg.type.addrspace) if isinstance(arg.type, ir.PointerType) else arg.type
+            for arg in args
+        ]
+        function = ir.Function(builder.module, ir.FunctionType(result_type, parameters), symbol)
+    return builder.call(function, args)
+
+
+def _mangle(type_: ir.Type) -> str:
+    if isinstance(type_, ir.VectorType):
+        return f"v{type_.count}{_mangle(type_.element)}"
+    if isinstance(type_, ir.PointerType):
+        return f"p{type_.addrspace}"
+    return {"half": "f16", "bfloat": "bf16", "float": "f32", "double": "f64"}.get(str(type_), str(type_))
+
+
+@dataclass(frozen=True)
+class Format:
+    """An IEEE binary format."""
+
+    width: int
+    fraction_bits: int
+    bias: int
+    element: ir.Type
+
+
+SINGLE = Format(32, 23, 127, ir.FloatType())
+DOUBLE = Format(64, 52, 1023, ir.DoubleType())
+
+
+class Lanes:
+    """Floats, unsigned integers or a mask. A Python number next to one becomes a constant of its type."""
+
+    def __init__(self, builder: ir.IRBuilder, value: ir.Value, features: frozenset[str]) -> None:
+        self.builder = builder
+        self.value = value
+        self.features = features
+        self.is_vector = isinstance(value.type, ir.VectorType)
+        self.count: int = value.type.count if self.is_vector else 1
+        self.element: ir.Type = value.type.element if self.is_vector else value.type
+
+    @property
+    def format(self) -> Format:
+        return {"float": SINGLE, "double": DOUBLE}[str(self.element)]
+
+    @property
+    def has_fma(self) -> bool:
+        """Whether `mul_add` rounds only once."""
+        return not self.features.isdisjoint(_FMA_FEATURES)
+
+    def wrap(self, value: ir.Value) -> Lanes:
+        return Lanes(self.builder, value, self.features)
+
+    def like(self, operand: Operand) -> Lanes:
+        if isinstance(operand, Lanes):
+            return operand
+        return self.wrap(ir.Constant(self.value.type, operand if self._is_integer else float(operand)))
+
+    def to(self, format_: Format) -> Lanes:
+        if format_ is self.format:
+            return self
+        convert = self.builder.fpext if format_ is DOUBLE else self.builder.fptrunc
+        return self.wrap(convert(self.value, self._shaped(format_.element)))
+
+    def bits(self) -> Lanes:
+        return self.wrap(self.builder.bitcast(self.value, self._shaped(ir.IntType(self.format.width))))
+
+    def as_float(self) -> Lanes:
+        format_ = SINGLE if self.element.width == SINGLE.width else DOUBLE
+        return self.wrap(self.builder.bitcast(self.value, self._shaped(format_.element)))
+
+    def mul_add(self, factor: Operand, term: Operand) -> Lanes:
+        return self._intrinsic("fma" if self.has_fma else "fmuladd", factor, term)
+
+    def with_sign_of(self, other: Lanes) -> Lanes:
+        return self._intrinsic("copysign", other)
+
+    def at_most(self, limit: float) -> Lanes:
+        """NaN stays NaN, here and in `at_least`."""
+        return where(self > limit, limit, self)
+
+    def at_least(self, limit: float) -> Lanes:
+        return where(self < limit, limit, self)
+
+    def equals(self, other: Operand) -> Lanes:
+        return self._compare("==", other)
+
+    def is_finite(self) -> Lanes:
+        return abs(self) < math.inf
+
+    def __abs__(self) -> Lanes:
+        return self._intrinsic("fabs")
+
+    def __neg__(self) -> Lanes:
+        return self.wrap(self.builder.fneg(self.value))
+
+    def __invert__(self) -> Lanes:
+        return self ^ -1
+
+    def __add__(self, other: Operand) -> Lanes:
+        return self._binary(self.builder.add if self._is_integer else self.builder.fadd, other)
+
+    def __sub__(self, other: Operand) -> Lanes:
+        return self._binary(self.builder.sub if self._is_integer else self.builder.fsub, other)
+
+    def __rsub__(self, other: float) -> Lanes:
+        return self.like(other) - self
+
+    def __mul__(self, other: Operand) -> Lanes:
+        return self._binary(self.builder.fmul, other)
+
+    def __truediv__(self, other: Operand) -> Lanes:
+        return self._binary(self.builder.fdiv, other)
+
+    def __and__(self, other: Lanes | int) -> Lanes:
+        return self._binary(self.builder.and_, other)
+
+    def __or__(self, other: Lanes | int) -> Lanes:
+        return self._binary(self.builder.or_, other)
+
+    def __xor__(self, other: Lanes | int) -> Lanes:
+        return self._binary(self.builder.xor, other)
+
+    def __lshift__(self, places: int) -> Lanes:
+        return self._binary(self.builder.shl, places)
+
+    def __rshift__(self, places: int) -> Lanes:
+        return self._binary(self.builder.lshr, places)
+
+    def __lt__(self, other: Operand) -> Lanes:
+        return self._compare("<", other)
+
+    def __gt__(self, other: Operand) -> Lanes:
+        return self._compare(">", other)
+
+    @property
+    def _is_integer(self) -> bool:
+        return isinstance(self.element, ir.IntType)
+
+    def _shaped(self, element: ir.Type) -> ir.Type:
+        return ir.VectorType(element, self.count) if self.is_vector else element
+
+    def _binary(self, instruction: Callable[[ir.Value, ir.Value], ir.Value], other: Operand) -> Lanes:
+        return self.wrap(instruction(self.value, self.like(other).value))
+
+    def _compare(self, relation: str, other: Operand) -> Lanes:
+        compare = self.builder.icmp_unsigned if self._is_integer else self.builder.fcmp_ordered
+        return self.wrap(compare(relation, self.value, self.like(other).value))
+
+    def _intrinsic(self, name: str, *others: Operand) -> Lanes:
+        args = [self.value, *(self.like(other).value for other in others)]
+        return self.wrap(call_intrinsic(self.builder, name, self.value.type, args, [self.value.type]))
+
+
+Operand = Lanes | float
+
+
+def where(mask: Lanes, chosen: Operand, otherwise: Lanes) -> Lanes:
+    return mask.wrap(mask.builder.select(mask.value, otherwise.like(chosen).value, otherwise.value))
+
+
+def polynomial(x: Lanes, coefficients: Sequence[float]) -> Lanes:
+    """Horner's rule; the constant term comes first."""
+    result = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = result.mul_add(x, coefficient)
+    return result

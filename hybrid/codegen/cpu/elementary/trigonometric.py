@@ -1,0 +1,81 @@
+"""sin, cos and tan, which write |x| as n quarter turns plus r with |r| near pi / 4 at most; atan and atan2."""
+
+import math
+
+from hybrid.codegen.cpu.elementary import libm
+from hybrid.codegen.cpu.elementary.coefficients import ATAN, COS, HALF_PI_PARTS, HALF_PI_SHORT_PARTS, SIN, TAN
+from hybrid.codegen.cpu.elementary.exact import nearest_integer, sum_and_error
+from hybrid.codegen.cpu.elementary.lanes import DOUBLE, Lanes, polynomial, where
+
+# Up to here the parts of pi / 2 leave an accurate remainder.
+_REDUCIBLE = 2.0**20
+
+
+def sin(x: Lanes) -> Lanes:
+    turns, r = _quarter_turns(abs(x))
+    return libm.call_where(abs(x) > _REDUCIBLE, "sin", x, _flip_sign(_sine(turns, r), x.bits()))
+
+
+def cos(x: Lanes) -> Lanes:
+    turns, r = _quarter_turns(abs(x))
+    return libm.call_where(abs(x) > _REDUCIBLE, "cos", x, _sine(turns + 1, r))
+
+
+def tan(x: Lanes) -> Lanes:
+    turns, r = _quarter_turns(abs(x))
+    tangent = _odd_series(r, TAN[x.format])
+    tangent = where((turns & 1).equals(0), tangent, x.like(-1) / tangent)
+    return libm.call_where(abs(x) > _REDUCIBLE, "tan", x, _flip_sign(tangent, x.bits()))
+
+
+def atan(x: Lanes) -> Lanes:
+    size = abs(x)
+    steep = size > 1
+    angle = _odd_series(where(steep, x.like(1) / size, size), ATAN[x.format])
+    return where(steep, math.pi / 2 - angle, angle).with_sign_of(x)
+
+
+def atan2(y: Lanes, x: Lanes) -> Lanes:
+    rise, run = abs(y), abs(x)
+    steep = rise > run
+    slope = where(steep, run, rise) / where(steep, rise, run)
+    # 0 / 0 counts as 0, and inf / inf as 1.
+    slope = where(rise.equals(run), where(rise > 0, 1, rise), slope)
+    angle = _odd_series(slope, ATAN[x.format])
+    angle = where(steep, math.pi / 2 - angle, angle)
+    return where(x.like(1).with_sign_of(x) < 0, math.pi - angle, angle).with_sign_of(y)
+
+
+def _quarter_turns(size: Lanes) -> tuple[Lanes, Lanes]:
+    """An integer whose low bits are n, and r."""
+    if size.has_fma:
+        n, turns = nearest_integer(size, 2 / math.pi)
+        r = size
+        for part in HALF_PI_PARTS[size.format]:
+            r = n.mul_add(-part, r)
+        return turns, r
+    # Without FMA, only float64 has room for exact products with n.
+    wide = size.to(DOUBLE)
+    n, _ = nearest_integer(wide, 2 / math.pi)
+    first, second, third, fourth = HALF_PI_SHORT_PARTS
+    r, second_error = sum_and_error(wide - n * first, n * -second)
+    r, third_error = sum_and_error(r, n * -third)
+    _, turns = nearest_integer(n.to(size.format), 1.0)
+    return turns, (r + (second_error + third_error - n * fourth)).to(size.format)
+
+
+def _sine(turns: Lanes, r: Lanes) -> Lanes:
+    """sin(turns * pi / 2 + r)."""
+    value = where((turns & 1).equals(0), _odd_series(r, SIN[r.format]), polynomial(r * r, (1, *COS[r.format])))
+    return _flip_sign(value, turns << (r.format.width - 2))
+
+
+def _odd_series(x: Lanes, coefficients: tuple[float, ...]) -> Lanes:
+    """x + x**3 * P(x**2)."""
+    z = x * x
+    return (x * z).mul_add(polynomial(z, coefficients), x)
+
+
+def _flip_sign(x: Lanes, flags: Lanes) -> Lanes:
+    """-x in the lanes where the top bit of `flags` is set."""
+    return (x.bits() ^ (flags & x.like(-0.0).bits())).as_float()
