@@ -1,0 +1,42 @@
+"""The libraries that are timed. A new peer is one entry in PEERS, naming an `Adapter` that only its worker imports."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import numpy as np
+
+from benchmarks.workloads import Array, Workload
+
+Formulations = dict[str, Callable[..., Array]]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    # The ways to write a row, by name. Each returns a finished contiguous array; all are timed and the fastest counts.
+    formulations: Callable[[str, Workload], Formulations]
+    # Conversions are not timed.
+    from_numpy: Callable[[np.ndarray], Array] = np.asarray
+    to_numpy: Callable[[Array], np.ndarray] = np.asarray
+
+
+@dataclass(frozen=True)
+class Peer:
+    package: str
+    adapter: str  # module:attribute
+
+    @property
+    def installed(self) -> bool:
+        return find_spec(self.package) is not None
+
+
+OURS = "hybrid"
+
+PEERS = {
+    "numpy": Peer("numpy", "benchmarks.peers.numpy_peer:ADAPTER"),
+    "torch": Peer("torch", "benchmarks.peers.torch_peer:EAGER"),
+    "torch.compile": Peer("torch", "benchmarks.peers.torch_peer:COMPILED"),
+    "jax.jit": Peer("jax", "benchmarks.peers.jax_peer:ADAPTER"),
+    "numba": Peer("numba", "benchmarks.peers.numba_peer:ADAPTER"),
+    OURS: Peer("hybrid", "benchmarks.peers.hybrid_peer:ADAPTER"),
+}

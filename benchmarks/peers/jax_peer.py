@@ -1,0 +1,45 @@
+"""JAX under jit, on the CPU, waiting for every result."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from benchmarks.peers import Adapter, Formulations
+from benchmarks.workloads import Workload
+
+
+def _conv2d_channels_last(x: Array, w: Array) -> Array:
+    x, w = x.transpose(0, 2, 3, 1), w.transpose(2, 3, 1, 0)
+    y = lax.conv_general_dilated(x, w, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+    return y.transpose(0, 3, 1, 2)
+
+
+def _attention(q: Array, k: Array, v: Array) -> Array:
+    return jax.nn.dot_product_attention(*(x.swapaxes(0, 1) for x in (q, k, v)), scale=0.125).swapaxes(0, 1)
+
+
+FORMULATIONS: dict[str, Formulations] = {
+    "conv2d": {"conv": lambda x, w: lax.conv(x, w, (1, 1), "VALID"), "channels last": _conv2d_channels_last},
+    "softmax": {"softmax": jax.nn.softmax},
+    "bias_gelu": {"gelu": lambda x, bias, residual: jax.nn.gelu(x + bias, approximate=True) + residual},
+    "attention": {
+        "dot_product_attention": _attention,
+        "softmax": lambda q, k, v: jax.nn.softmax(q @ k.swapaxes(1, 2) * 0.125) @ v,
+    },
+}
+
+
+def _blocking(function: Callable[..., Array]) -> Callable[..., Array]:
+    compiled = jax.jit(function)
+    return lambda *arguments: compiled(*arguments).block_until_ready()
+
+
+def _formulations(row: str, workload: Workload) -> Formulations:
+    written = FORMULATIONS.get(row, {"reference": partial(workload.reference, jnp)})
+    return {name: _blocking(function) for name, function in written.items()}
+
+
+ADAPTER = Adapter(_formulations, lambda x: jax.device_put(x, jax.devices("cpu")[0]).block_until_ready())

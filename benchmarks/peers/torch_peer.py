@@ -1,0 +1,55 @@
+"""PyTorch, eager and compiled, through its own operators wherever it has one."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from benchmarks.peers import Adapter, Formulations
+from benchmarks.workloads import Workload
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    # The fused CPU kernel needs a batch axis.
+    return functional.scaled_dot_product_attention(q[None], k[None], v[None], scale=0.125)[0].contiguous()
+
+
+def _min_plus(a: Tensor, b: Tensor) -> Tensor:
+    return torch.cat([(rows[:, :, None] + b).amin(1) for rows in a.split(8)])
+
+
+FORMULATIONS: dict[str, Formulations] = {
+    "matmul_f16": {"native": lambda a, b: a @ b, "in float32": lambda a, b: (a.float() @ b.float()).half()},
+    "conv2d": {"conv2d": lambda x, w: functional.conv2d(x, w).contiguous()},
+    "softmax": {"softmax": lambda x: x.softmax(-1)},
+    "layernorm": {"layer_norm": lambda x, gain, bias: functional.layer_norm(x, gain.shape, gain, bias, 1e-5)},
+    "bias_gelu": {"gelu": lambda x, bias, residual: functional.gelu(x + bias, approximate="tanh").add_(residual)},
+    "column_sum": {"sum": lambda x: x.sum(0), "ones @ x": lambda x: x.new_ones(len(x)) @ x},
+    "gather": {"index_select": lambda table, rows: table.index_select(0, rows)},
+    "attention": {"scaled_dot_product_attention": _attention},
+}
+
+# Compiled, these rows use the reference: the compiler fuses its broadcast into the reduction.
+EAGER_ONLY: dict[str, Formulations] = {
+    "pairwise_l1": {"cdist": lambda a, b: torch.cdist(a, b, p=1)},
+    "min_plus": {"by rows": _min_plus, "broadcast": lambda a, b: (a[:, :, None] + b).amin(1)},
+}
+
+
+def _common(row: str, workload: Workload) -> Formulations:
+    reference = workload.reference
+    return FORMULATIONS.get(row, {"reference": lambda *arguments: reference(torch, *arguments).contiguous()})
+
+
+def _eager(row: str, workload: Workload) -> Formulations:
+    return EAGER_ONLY.get(row) or _common(row, workload)
+
+
+def _compiled(row: str, workload: Workload) -> Formulations:
+    # Rows share code objects, and past a limit of recompilations torch runs them eagerly.
+    torch.compiler.reset()
+    return {name: torch.compile(f, dynamic=False, fullgraph=True) for name, f in _common(row, workload).items()}
+
+
+# torch.tensor copies into torch's own aligned memory.
+EAGER = Adapter(_eager, torch.tensor, Tensor.numpy)
+COMPILED = Adapter(_compiled, torch.tensor, Tensor.numpy)

@@ -1,0 +1,155 @@
+"""Time one float32 matrix product in many spellings, and measure its extra memory. Run nothing else meanwhile."""
+
+import argparse
+import subprocess
+import sys
+from dataclasses import replace
+
+from benchmarks import report
+from benchmarks.peers import OURS, PEERS
+from benchmarks.results import Results
+from benchmarks.rounds import BUDGET, ROOT, expected_results, run_job
+from benchmarks.worker import Job
+from benchmarks.workloads import WORKLOADS, Transposed, Workload
+from hybrid import output_tensor
+
+
+def ijk(a, b):
+    c = output_tensor((a.shape[0], b.shape[1]), a.dtype)
+    for i in range(a.shape[0]):
+        for j in range(b.shape[1]):
+            for k in range(a.shape[1]):
+                c[i, j] += a[i, k] * b[k, j]
+    return c
+
+
+def ikj(a, b):
+    c = output_tensor((a.shape[0], b.shape[1]), a.dtype)
+    for i in range(a.shape[0]):
+        for k in range(a.shape[1]):
+            for j in range(b.shape[1]):
+                c[i, j] += a[i, k] * b[k, j]
+    return c
+
+
+def jik(a, b):
+    c = output_tensor((a.shape[0], b.shape[1]), a.dtype)
+    for j in range(b.shape[1]):
+        for i in range(a.shape[0]):
+            for k in range(a.shape[1]):
+                c[i, j] += a[i, k] * b[k, j]
+    return c
+
+
+def jki(a, b):
+    c = output_tensor((a.shape[0], b.shape[1]), a.dtype)
+    for j in range(b.shape[1]):
+        for k in range(a.shape[1]):
+            for i in range(a.shape[0]):
+                c[i, j] += a[i, k] * b[k, j]
+    return c
+
+
+def kij(a, b):
+    c = output_tensor((a.shape[0], b.shape[1]), a.dtype)
+    for k in range(a.shape[1]):
+        for i in range(a.shape[0]):
+            for j in range(b.shape[1]):
+                c[i, j] += a[i, k] * b[k, j]
+    return c
+
+
+def kji(a, b):
+    c = output_tensor((a.shape[0], b.shape[1]), a.dtype)
+    for k in range(a.shape[1]):
+        for j in range(b.shape[1]):
+            for i in range(a.shape[0]):
+                c[i, j] += a[i, k] * b[k, j]
+    return c
+
+
+def left_transposed(a, b):
+    c = output_tensor((a.shape[1], b.shape[1]), a.dtype)
+    for i in range(a.shape[1]):
+        for j in range(b.shape[1]):
+            for k in range(a.shape[0]):
+                c[i, j] += a[k, i] * b[k, j]
+    return c
+
+
+def right_transposed(a, b):
+    c = output_tensor((a.shape[0], b.shape[0]), a.dtype)
+    for i in range(a.shape[0]):
+        for j in range(b.shape[0]):
+            for k in range(a.shape[1]):
+                c[i, j] += a[i, k] * b[j, k]
+    return c
+
+
+SUITE = "benchmarks.products:PRODUCTS"
+TEXTBOOK = WORKLOADS["matmul"]
+SQUARE = (1024, 1024)
+
+PRODUCTS = {
+    "textbook": TEXTBOOK,
+    **{f"order {kernel.__name__}": replace(TEXTBOOK, kernel=kernel) for kernel in (ijk, ikj, jik, jki, kij, kji)},
+    "a[k, i]": Workload(left_transposed, lambda xp, a, b: a.T @ b, [SQUARE] * 2, [(19, 7), (19, 37)]),
+    "b[j, k]": Workload(right_transposed, lambda xp, a, b: a @ b.T, [SQUARE] * 2, [(7, 19), (37, 19)]),
+    "view a.T": replace(TEXTBOOK, shapes=[Transposed(SQUARE), SQUARE], small=[Transposed((7, 19)), (19, 37)]),
+    "view b.T": replace(TEXTBOOK, shapes=[SQUARE, Transposed(SQUARE)], small=[(7, 19), Transposed((19, 37))]),
+    "1000x777x515": replace(TEXTBOOK, shapes=[(1000, 777), (777, 515)]),
+}
+
+
+def operations(workload: Workload) -> int:
+    """The product's multiplications and additions."""
+    a, b = workload.inputs()
+    columns = workload.expected([a, b]).shape[1]
+    return 2 * a.size * columns
+
+
+def table(results: Results) -> str:
+    cells = {row: results.cell(row, OURS) for row in results.rows}
+    costs = {row: m.seconds / operations(PRODUCTS[row]) for row, m in cells.items() if m.seconds}
+    body = [
+        [
+            row,
+            report.milliseconds(m),
+            f"{1e-9 / costs[row]:.0f}" if row in costs else "n/a",
+            report.ratio_text(costs[row] / costs["textbook"] if {row, "textbook"} <= costs.keys() else None),
+        ]
+        for row, m in cells.items()
+    ]
+    return report.paragraphs(
+        "The float32 product, 1024x1024x1024 unless named. Time per operation is relative to the textbook kernel's.",
+        report.markdown_table(["product", "ms", "GFLOP/s", "time per operation"], body),
+        report.failures(results),
+    )
+
+
+def run(rounds: int) -> Results:
+    """All rounds share one process, since speeds drift more between processes than between these rows."""
+    rows = list(PRODUCTS)
+    results = Results(rows, [OURS])
+    turns = [(row, ()) for number in range(rounds) for row in (reversed(rows) if number % 2 else rows)]
+    with expected_results(SUITE, rows) as folder:
+        for row, measurements in run_job(Job(SUITE, PEERS[OURS].adapter, turns, folder, BUDGET)):
+            results.add(row, OURS, measurements)
+    return results
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.products", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5, metavar="N", help="default: %(default)s")
+    rounds = parser.parse_args(arguments).rounds
+    if rounds < 1:
+        parser.error("--rounds must be at least 1")
+
+    results = run(rounds)
+    memory = subprocess.run([sys.executable, "-m", "benchmarks.memory"], cwd=ROOT, stdout=subprocess.PIPE, text=True)
+    print(report.paragraphs(table(results), memory.stdout.strip(), report.setting([OURS], rounds)))
+    return 1 if results.failed_rows or memory.returncode else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,153 @@
+"""The benchmark harness's logic. Nothing here depends on how long a call takes."""
+
+import json
+import os
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+from benchmarks import __main__ as command
+from benchmarks import products, report
+from benchmarks.measure import Measurement, measure
+from benchmarks.peers import Adapter, Formulations, Peer, numpy_peer
+from benchmarks.results import Results
+from benchmarks.rounds import run_rounds, worker_environment
+from benchmarks.workloads import HEADLINE, WORKLOADS, Workload
+
+SMALL = {row: replace(workload, shapes=workload.small) for row, workload in WORKLOADS.items()}
+
+
+def unreliable(row: str, workload: Workload) -> Formulations:
+    if row == "softmax":
+        os._exit(3)
+    if row == "blur":
+        raise NotImplementedError("no blur")
+    right = partial(workload.reference, np)
+    return {"kernel": (lambda x: -right(x)) if row == "stencil" else right}
+
+
+UNRELIABLE = Adapter(unreliable)
+
+
+def ok(seconds: float, formulation: str = "f") -> Measurement:
+    return Measurement(formulation, "ok", seconds)
+
+
+def results_of(**rows: dict[str, list[Measurement]]) -> Results:
+    results = Results(list(rows), list(next(iter(rows.values()))))
+    for row, peers in rows.items():
+        for peer, measurements in peers.items():
+            results.add(row, peer, measurements)
+    return results
+
+
+@pytest.mark.parametrize("row", WORKLOADS)
+def test_numpy_formulations_are_right(row: str) -> None:
+    workload = WORKLOADS[row]
+    inputs = workload.inputs(small=True)
+    expected = workload.expected(inputs)
+    for name, function in numpy_peer.ADAPTER.formulations(row, workload).items():
+        measurement = measure(name, partial(function, *inputs), numpy_peer.ADAPTER, workload, expected, budget=0)
+        assert measurement.status == "ok", measurement
+
+
+@pytest.mark.parametrize("row", products.PRODUCTS)
+def test_product_spellings_match_their_references(row: str, monkeypatch: pytest.MonkeyPatch) -> None:
+    workload = products.PRODUCTS[row]
+    monkeypatch.setitem(workload.kernel.__globals__, "output_tensor", np.zeros)
+    inputs = workload.inputs(small=True)
+    assert workload.error(workload.kernel(*inputs), inputs) <= 1
+    assert all(x.flags.c_contiguous for x in inputs) == (not row.startswith("view"))
+
+
+SPOILERS = {
+    "one cell": lambda c: c + np.float32(0.1) * (c == c.max()),
+    "nan": lambda c: np.where(c == c.max(), np.float32("nan"), c),
+    "shape": lambda c: c[None],
+    "dtype": lambda c: c.astype("float64"),
+    "layout": np.asfortranarray,
+}
+
+
+@pytest.mark.parametrize("spoiled_call", [0, 1])
+@pytest.mark.parametrize("spoiler", SPOILERS)
+def test_a_wrong_result_is_caught(spoiler: str, spoiled_call: int) -> None:
+    workload = WORKLOADS["matmul"]
+    a, b = workload.inputs(small=True)
+    returns = [a @ b, a @ b]
+    returns[spoiled_call] = SPOILERS[spoiler](a @ b)
+    measurement = measure("f", iter(returns).__next__, numpy_peer.ADAPTER, workload, workload.expected([a, b]), 0)
+    assert (measurement.status, measurement.seconds) == ("wrong", None)
+
+
+def test_ratio_is_to_the_best_round_of_the_best_right_peer() -> None:
+    wrong_once = [ok(1), Measurement("f", "wrong")]
+    results = results_of(
+        first={"numpy": [ok(9), ok(8, "g"), ok(10, "g")], "torch": wrong_once, "hybrid": [ok(2), ok(1)]},
+        second={"numpy": [ok(3)], "torch": [ok(2), Measurement("g", "refused")], "hybrid": [ok(4)]},
+    )
+    assert [results.best_peer(row) for row in results.rows] == ["numpy", "torch"]
+    assert [results.ratio(row) for row in results.rows] == [8, 0.5]
+    assert results.mean_ratio(results.rows) == pytest.approx(2)
+    assert results.failed_rows == []
+
+
+@pytest.mark.parametrize("failure", [Measurement("f", "wrong"), Measurement("", "crashed")])
+def test_our_failure_in_any_round_fails_the_run_and_voids_the_mean(
+    failure: Measurement, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    results = results_of(
+        matmul={"numpy": [ok(1)], "hybrid": [ok(1), failure]}, blur={"numpy": [ok(1)], "hybrid": [ok(1)]}
+    )
+    assert results.mean_ratio(results.rows) is None
+    monkeypatch.setattr(command, "run_rounds", lambda *arguments: results)
+    assert command.main(["matmul", "blur", "--peers", "numpy,hybrid"]) == 1
+
+
+def test_only_hopeless_formulations_of_peers_are_dropped() -> None:
+    results = results_of(
+        slow={"numpy": [ok(1), ok(11, "g")], "torch": [ok(9)], "numba": [ok(11)], "hybrid": [ok(100)]},
+        fast={"numpy": [ok(100)], "hybrid": [ok(1)]},
+    )
+    assert [peer for peer in results.peers if results.needs_round("slow", peer)] == ["numpy", "torch", "hybrid"]
+    assert results.settled("slow", "numpy") == {"g"}
+    assert results.needs_round("fast", "numpy")
+
+
+def test_workers_report_every_kind_of_failure() -> None:
+    peers = {"absent": Peer("no_such_package", ""), "hybrid": Peer("numpy", f"{__name__}:UNRELIABLE")}
+    results = run_rounds(f"{__name__}:SMALL", ["stencil", "softmax", "blur", "matmul"], peers, rounds=1, budget=0)
+    assert [results.cell(row, "hybrid").status for row in results.rows] == ["wrong", "crashed", "refused", "ok"]
+    assert results.failed_rows == ["stencil", "softmax", "blur"]
+    text = report.comparison(results)
+    assert all(phrase in text for phrase in ["missing", "exit status 3", "NotImplementedError: no blur"])
+
+
+def test_worker_environment() -> None:
+    environment = worker_environment({"OPENBLAS_CORETYPE": "Haswell", "OPENBLAS_L2_SIZE": "512", "HOME": "/home"})
+    assert set(environment) == {"HOME", "MALLOC_MMAP_MAX_", "MALLOC_TRIM_THRESHOLD_"}
+
+
+def test_reports_give_both_means() -> None:
+    rows = {row: {"numpy": [ok(0.002)], "hybrid": [ok(0.001)]} for row in HEADLINE}
+    results = results_of(**rows, blur={"numpy": [ok(0.001)], "hybrid": [ok(0.032)]})
+    text = report.comparison(results)
+    assert "|blur|1.00|32.0|numpy|0.03x|" in text.replace(" ", "")
+    assert "all 6 rows: 1.00x" in text
+    assert f"{', '.join(HEADLINE)}: 2.00x" in text
+    assert json.loads(report.as_json(results))["headline_ratio"] == pytest.approx(2)
+
+
+def test_products_are_compared_per_operation() -> None:
+    results = results_of(**{"textbook": {"hybrid": [ok(0.01)]}, "1000x777x515": {"hybrid": [ok(0.004)]}})
+    text = products.table(results).replace(" ", "")
+    assert "|textbook|10.0|215|1.00x|" in text
+    assert "|1000x777x515|4.00|200|1.07x|" in text
+
+
+@pytest.mark.parametrize("arguments", [["matmull"], ["--peers", "numpy,cupy"], ["--rounds", "0"]])
+def test_bad_arguments_are_refused(arguments: list[str]) -> None:
+    with pytest.raises(SystemExit, match="2"):
+        command.main(arguments)
