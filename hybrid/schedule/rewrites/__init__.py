@@ -1,1 +1,22 @@
-"""x"""
+"""The rewrites. Each checks its own legality, so any list of them either keeps the answer or is refused."""
+
+from hybrid.schedule.rewrites.buffers import Expand, Factor, Hold, Pack, Privatise
+from hybrid.schedule.rewrites.iteration import Fuse, Reorder, Split
+from hybrid.schedule.rewrites.kinds import SetKind
+from hybrid.schedule.rewrites.statements import Fission, Merge
+from hybrid.schedule.rewrites.step import Step
+
+__all__ = [
+    "Expand",
+    "Factor",
+    "Fission",
+    "Fuse",
+    "Hold",
+    "Merge",
+    "Pack",
+    "Privatise",
+    "Reorder",
+    "SetKind",
+    "Split",
+    "Step",
+]

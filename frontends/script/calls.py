@@ -1,0 +1,169 @@
+"""Translates calls of intrinsics and of the built-in functions that the language has."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+from hybrid.frontends.script import intrinsics, tensors
+from hybrid.frontends.script.context import Context
+from hybrid.frontends.script.expressions import operate
+from hybrid.frontends.script.promotion import Scalar
+from hybrid.frontends.script.values import Counted, Elementwise, Grid, Refusal, Static, Value, View, describe
+from hybrid.ir import build, linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import DType
+from hybrid.ir.operators import OPERATORS
+
+MOST_UNROLLED = 1024
+_FLOAT32 = Static("float32")
+_ZERO_STEP = ir.Fault(ValueError, "the step of a range is zero")
+
+
+def bind_arguments(name: str, signature: inspect.Signature, args: list[Any], named: dict[str, Any]) -> inspect.BoundArguments:
+    try:
+        return signature.bind(*args, **named)
+    except TypeError as error:
+        parameters = ", ".join(signature.parameters)
+        raise Refusal(f"wrong arguments for {name}: {error}", f"Call it as {name}({parameters}).") from None
+
+
+def counted(context: Context, value: Value) -> Counted:
+    if isinstance(value, Counted):
+        return value
+    if isinstance(value, View) and value.shape:
+        view = context.writer.freeze(value)
+        assert isinstance(view, View)
+
+        def row(position: ir.Expr) -> Value:
+            part = tensors.index(context, view, [Scalar(position, weak=True)])
+            return part if part.shape else context.scalar(part)
+
+        return Counted(build.ZERO, view.shape[0], row)
+    raise Refusal(f"cannot loop over {describe(value)}", "Loop over `range(...)`.")
+
+
+class Intrinsics:
+    """Each method has the signature that a kernel sees."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.tensor_name = "tensor"  # for the next tensor that is made
+        hints = (intrinsics.parallel, intrinsics.vectorize, intrinsics.unroll, intrinsics.serial, intrinsics.reduce)
+        self._handlers: dict[object, Callable[..., Value]] = {
+            intrinsics.output_tensor: self._output_tensor,
+            intrinsics.allocate: self._allocate,
+            range: partial(self._range, ""),
+            **{hint: partial(self._range, hint.__name__) for hint in hints},
+            intrinsics.bind: lambda tag, extent: self._range("bind", extent),
+            intrinsics.const_range: self._const_range,
+            intrinsics.grid: self._grid,
+            intrinsics.attr: lambda key, value: Static(intrinsics.attr),
+            intrinsics.block_realize: lambda tensor: Static(intrinsics.attr),
+            intrinsics.likely: lambda condition: condition,
+            intrinsics.max_num_threads: lambda allow_none=None: Scalar.of(intrinsics.max_num_threads()),
+            intrinsics.inf: lambda dtype: context.from_python(intrinsics.inf(context.dtype(dtype))),
+            intrinsics.ninf: lambda dtype: context.from_python(intrinsics.ninf(context.dtype(dtype))),
+            len: self._len,
+            reversed: self._reversed,
+            enumerate: self._enumerate,
+            zip: self._zip,
+        }
+
+    def call(self, function: Any, args: list[Value], named: dict[str, Value]) -> Value | None:
+        """None if the function is not one of these."""
+        handler: Callable[..., Value]
+        if function in intrinsics.OPERATOR_OF:
+            name = intrinsics.OPERATOR_OF[function]
+            by_arity = (lambda x, /: operate(self._context, name, [x]), lambda x, y, /: operate(self._context, name, [x, y]))
+            handler = partial(self._extremum, name) if function in (min, max) else by_arity[OPERATORS[name].arity - 1]
+        elif function in intrinsics.CAST_OF:
+            handler = partial(self._cast, *intrinsics.CAST_OF[function])
+        elif function in self._handlers:
+            handler = self._handlers[function]
+        else:
+            return None
+        bind_arguments(function.__name__, inspect.signature(handler), args, named)
+        return handler(*args, **named)
+
+    def _output_tensor(self, shape: Value, dtype: Value = _FLOAT32) -> Value:
+        return tensors.new_tensor(self._context, self.tensor_name, shape, self._context.dtype(dtype))
+
+    def _allocate(self, shape: Value, dtype: Value = _FLOAT32, scope: Value | None = None) -> Value:
+        return self._output_tensor(shape, dtype)
+
+    def _extremum(self, name: str, first: Value, /, *others: Value) -> Value:
+        items = (first, *others) if others else first
+        if not isinstance(items, tuple) or not items:
+            raise Refusal(f"{name} needs two or more numbers", f"Reduce a tensor with a loop: `m = {name}(m, x[i])`.")
+        return reduce(lambda a, b: operate(self._context, name, [a, b]), items)
+
+    def _cast(self, dtype: DType, weak: bool, value: Value, /) -> Value:
+        context = self._context
+        if isinstance(value, Static) and isinstance(value.value, str) and dtype.is_float:
+            try:
+                value = Scalar.of(float(value.value))
+            except ValueError:
+                raise Refusal(f"{value.value!r} is not a number", "Use 'inf', '-inf' or 'nan'.") from None
+        if tensors.is_array(value) and not weak:
+            (array,) = tensors.broadcast(context, [value])
+            return Elementwise(array.shape, lambda at: context.arithmetic.convert(array.at(at), dtype))
+        return context.arithmetic.convert(context.scalar(value), dtype, weak)
+
+    def _len(self, value: Value, /) -> Value:
+        if isinstance(value, tuple):
+            return Scalar.of(len(value))
+        if not (isinstance(value, View) and value.shape):
+            raise Refusal(f"{describe(value)} has no length", "Use len on a tuple, or a tensor of rank 1 or more.")
+        return Scalar(value.shape[0], weak=True)
+
+    def _range(self, hint: str, start: Value, stop: Value | None = None, step: Value | None = None, /) -> Counted:
+        context, keep = self._context, self._context.writer.keep
+        bounds = (Scalar.of(0), start) if stop is None else (start, stop)
+        first, last = (keep(context.integer(bound, "a range's bound"), context.span) for bound in bounds)
+        stride = build.ONE if step is None else context.integer(step, "a range's step")
+        if stride == build.ONE:
+            return Counted(first, last, lambda counter: Scalar(counter, weak=True), hint)
+        if stride == build.ZERO:
+            raise Refusal(_ZERO_STEP.message, "Use another step.")
+        if isinstance(stride, ir.Const):
+            distance = linear.sub(last, first) if stride.value > 0 else linear.sub(first, last)
+            count = linear.ceil_div(distance, abs(int(stride.value)))
+        else:
+            stride = keep(ir.Check(stride, (), _ZERO_STEP, span=context.span))
+            count = linear.sub(0, build.op("floordiv", linear.sub(first, last), stride))
+        return Counted(build.ZERO, count, lambda n: Scalar(linear.add(first, linear.mul(n, stride)), weak=True), hint)
+
+    def _const_range(self, start: Value, stop: Value | None = None, step: Value | None = None, /) -> Value:
+        bounds = [self._context.constant(bound, "a const_range") for bound in (start, stop, step) if bound is not None]
+        if bounds[2:] == [0]:
+            raise Refusal(_ZERO_STEP.message, "Use another step.")
+        if range(*bounds)[MOST_UNROLLED:]:
+            raise Refusal(f"a const_range can have at most {MOST_UNROLLED} iterations", "Use `range`.")
+        return tuple(map(Scalar.of, range(*bounds)))
+
+    def _grid(self, shape: Value) -> Value:
+        if not isinstance(shape, tuple):
+            raise Refusal(f"grid takes a shape, not {describe(shape)}", "Pass a tuple, such as `x.shape`.")
+        return Grid(tuple(self._context.writer.keep(self._context.integer(item, "an extent")) for item in shape))
+
+    def _reversed(self, sequence: Value, /) -> Value:
+        if isinstance(sequence, tuple):
+            return sequence[::-1]
+        inner = counted(self._context, sequence)
+        last = linear.add(inner.start, inner.stop, -1)
+        return Counted(inner.start, inner.stop, lambda counter: inner.item(linear.sub(last, counter)), inner.hint)
+
+    def _enumerate(self, sequence: Value, /) -> Value:
+        if isinstance(sequence, tuple):
+            return tuple((Scalar.of(position), item) for position, item in enumerate(sequence))
+        inner = counted(self._context, sequence)
+        return Counted(inner.start, inner.stop, lambda n: (Scalar(linear.sub(n, inner.start), weak=True), inner.item(n)))
+
+    def _zip(self, first: Value, /, *others: Value) -> Value:
+        tuples = [sequence for sequence in (first, *others) if isinstance(sequence, tuple)]
+        if len(tuples) == 1 + len(others):
+            return tuple(zip(*tuples, strict=False))
+        parts = [counted(self._context, sequence) for sequence in (first, *others)]
+        count = reduce(partial(build.op, "min"), (linear.sub(part.stop, part.start) for part in parts))
+        return Counted(build.ZERO, count, lambda n: tuple(part.item(linear.add(part.start, n)) for part in parts))

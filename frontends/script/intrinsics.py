@@ -1,0 +1,154 @@
+"""The functions that a kernel can call without importing them, as plain Python.
+
+`k.interpret` runs these. The translator knows each by identity, so every spelling of one means the same.
+"""
+
+import builtins
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hybrid.frontends.script.scalar_rules import convert, math_function
+from hybrid.ir.dtypes import DType
+from hybrid.ir.operators import OPERATORS, Rule
+
+
+def output_tensor(shape: int | Sequence[int], dtype: Any = "float32") -> NDArray[Any]:
+    """A new tensor of zeros, for the kernel to return."""
+    return np.zeros(shape, DType.of(dtype).numpy)
+
+
+def allocate(shape: int | Sequence[int], dtype: Any = "float32", scope: str = "global") -> NDArray[Any]:
+    """A new tensor of zeros, for the kernel's own use. The planner decides where it lives, whatever the scope."""
+    return output_tensor(shape, dtype)
+
+
+def _hinted_range(name: str, meaning: str) -> Callable[..., range]:
+    def hinted(*bounds: int) -> range:
+        return range(*bounds)
+
+    hinted.__name__ = hinted.__qualname__ = name
+    hinted.__doc__ = f"`range`, {meaning}"
+    return hinted
+
+
+parallel = _hinted_range("parallel", "with a hint that the iterations are independent.")
+vectorize = _hinted_range("vectorize", "with a hint that the iterations can share SIMD instructions.")
+unroll = _hinted_range("unroll", "with a hint that the loop is short.")
+serial = _hinted_range("serial", "with a hint that the iterations run in order.")
+reduce = _hinted_range("reduce", "with a hint that the loop is a reduction.")
+const_range = _hinted_range("const_range", "unrolled while compiling, so that the counter can index a tuple.")
+
+
+def bind(tag: str, extent: int) -> range:
+    """`range(extent)`, with a hint that names a GPU thread axis."""
+    return range(extent)
+
+
+def grid(shape: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """Every index tuple of a shape, in row-major order."""
+    return itertools.product(*map(range, shape))
+
+
+def attr(key: str, value: object) -> contextlib.AbstractContextManager[None]:
+    """An annotation for `with`. It has no effect."""
+    return contextlib.nullcontext()
+
+
+def block_realize(tensor: object) -> contextlib.AbstractContextManager[None]:
+    """An annotation for `with`. It has no effect."""
+    return contextlib.nullcontext()
+
+
+def likely(condition: Any) -> Any:
+    """The condition itself."""
+    return condition
+
+
+def max_num_threads(allow_none: bool = True) -> int:
+    """The most threads in a GPU block."""
+    return 1024
+
+
+def inf(dtype: Any) -> Any:
+    """The highest value of a dtype: infinity for floats."""
+    return DType.of(dtype).convert(math.inf)
+
+
+def ninf(dtype: Any) -> Any:
+    """The lowest value of a dtype: minus infinity for floats."""
+    kind = DType.of(dtype)
+    return kind.convert(-math.inf if kind is not DType.BOOL else False)
+
+
+def ceil_div(a: Any, b: Any) -> Any:
+    """The quotient of two integers, rounded up."""
+    return a // b + (a % b != 0)
+
+
+def _operator_names() -> dict[str, str]:
+    floats = [row.name for row in OPERATORS.values() if row.rule in (Rule.FLOAT, Rule.CLASSIFY) and not row.symbol]
+    others = ["abs", "sign", "floor", "ceil", "trunc", "round", "popcount"]
+    return {name: name for name in floats + others if name != "pow_half"} | {"power": "pow"}
+
+
+_NUMPY_NAMES = {"minimum": "min", "maximum": "max", "absolute": "abs", "rint": "round", "square": "square"}
+MATH = {name: math_function(operator, name) for name, operator in _operator_names().items()}
+
+OPERATOR_OF: dict[object, str] = {builtins.abs: "abs", builtins.min: "min", builtins.max: "max", builtins.pow: "pow"}
+OPERATOR_OF |= {getattr(np, name): operator for name, operator in _NUMPY_NAMES.items()}
+for _name, _operator in _operator_names().items():
+    OPERATOR_OF |= {function: _operator for function in (MATH[_name], getattr(np, _name, None)) if function}
+    if OPERATORS[_operator].rule in (Rule.FLOAT, Rule.CLASSIFY) and hasattr(math, _name):
+        OPERATOR_OF[getattr(math, _name)] = _operator
+OPERATOR_OF[builtins.round] = "round"
+
+
+# The math module's own versions of these give another type than NumPy's do. Each is written in the language.
+def _math_floor(x: Any) -> Any:
+    return int(np.floor(x))
+
+
+def _math_ceil(x: Any) -> Any:
+    return int(np.ceil(x))
+
+
+def _math_pow(x: Any, y: Any) -> Any:
+    return (x * 1.0) ** y
+
+
+def _math_fabs(x: Any) -> Any:
+    return abs(x * 1.0)
+
+
+DEFINED_AS: dict[object, Callable[..., Any]] = {
+    math.floor: _math_floor,
+    math.ceil: _math_ceil,
+    math.trunc: int,
+    math.pow: _math_pow,
+    math.fabs: _math_fabs,
+    np.fabs: _math_fabs,
+}
+CAST_OF: dict[object, tuple[DType, bool]] = {dtype.numpy.type: (dtype, False) for dtype in DType}
+CAST_OF |= {bool: (DType.BOOL, True), int: (DType.INT64, True), float: (DType.FLOAT64, True)}
+
+_FUNCTIONS: tuple[Callable[..., Any], ...] = (
+    *(output_tensor, allocate, attr, block_realize, likely, max_num_threads, inf, ninf, ceil_div),
+    *(parallel, vectorize, unroll, serial, reduce, const_range, bind, grid),
+)
+SUPPLIED: dict[str, Any] = {function.__name__: function for function in _FUNCTIONS} | MATH
+SUPPLIED |= {dtype.value: dtype.numpy.type for dtype in DType if dtype is not DType.BOOL}
+
+
+def emulated(function: Any) -> Any:
+    """The version of a math function or cast that follows the language's rules, or None for any other function."""
+    if function in OPERATOR_OF:
+        return math_function(OPERATOR_OF[function], OPERATOR_OF[function])
+    if function in CAST_OF:
+        return lambda value: convert(value, *CAST_OF[function])
+    return None

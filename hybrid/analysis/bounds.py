@@ -1,0 +1,43 @@
+"""Proofs about values at a place in the program. False always means "not proved"."""
+
+from collections.abc import Sequence
+
+from hybrid.analysis.affine import Instance, Question, decide
+from hybrid.analysis.places import Place, node_paths
+from hybrid.ir import build
+from hybrid.ir.dtypes import INT64
+from hybrid.ir.nodes import Expr, Stmt
+from hybrid.ir.traversal import Access
+
+
+def proves(place: Place, condition: Expr) -> bool:
+    question = Question(place)
+
+    def never_fails() -> bool:
+        failing = Instance(question, (), "").truth(condition, holds=False)
+        return bool(question.context().intersect(failing).is_empty())
+
+    return decide(never_fails, unknown=False)
+
+
+def proves_less(place: Place, low: Expr, high: Expr, or_equal: bool = False) -> bool:
+    if low.dtype is not INT64:
+        return False
+    if place.ranges.interval(low)[1] < place.ranges.interval(high)[0] + or_equal:
+        return True
+    return proves(place, build.op("le" if or_equal else "lt", low, high))
+
+
+def proves_between(place: Place, low: Expr, value: Expr, high: Expr) -> bool:
+    """Whether `low <= value < high`."""
+    return proves_less(place, low, value, or_equal=True) and proves_less(place, value, high)
+
+
+def stays_in_range(place: Place, block: Sequence[Stmt]) -> bool:
+    """Whether the block's accesses would be safe at this place, which need not be where they were proved."""
+    return all(
+        proves_between(place.within(*path), build.ZERO, index, extent)
+        for node, path in node_paths(block)
+        if isinstance(node, Access)
+        for index, extent in zip(node.indices, node.buffer.shape, strict=True)
+    )

@@ -1,0 +1,147 @@
+"""Which executions of statements must keep their order, because they touch one cell and one of them writes it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from hybrid.analysis import affine
+from hybrid.analysis.affine import Affine, Instance, Question, Set
+from hybrid.analysis.bounds import stays_in_range
+from hybrid.analysis.places import Path, Place, loops_on, node_paths
+from hybrid.ir.linear import Linear
+from hybrid.ir.nodes import Buffer, Expr, For, Load, Stmt, Store, Update, Var
+from hybrid.ir.operators import may_reorder
+from hybrid.ir.traversal import Access, allocated, loops_in, may_fault, touched, variables, written
+
+_READ, _WRITE = "read", "write"
+_Sites = dict[str, list[tuple[Access, Path]]]  # by role: read, write, or the name of a reducer
+_Order = Callable[[list[Affine], list[Affine]], Set]
+
+
+@dataclass(frozen=True)
+class Dependence:
+    buffer: Buffer
+    reducer: str | None  # set if all that conflicts is updates by this operator, whose order is free
+    iterations: tuple[int, ...] = ()  # two iterations that collide, where isl found them
+
+    def describe(self) -> str:
+        who = "iterations {} and {}".format(*self.iterations) if self.iterations else "different iterations"
+        verb = "accumulate into" if self.reducer else "write and use"
+        return f"{who} {verb} {'the same cell of ' if self.buffer.shape else ''}{self.buffer.name}"
+
+
+def carried(place: Place, loop: For) -> list[Dependence]:
+    """The conflicts between different iterations of a loop. With none, the iterations can run in any order."""
+    return _conflicts(place, [loop], loop.body, loop.body, lambda a, b: a[0].ne_set(b[0]))
+
+
+def reversed_by(place: Place, loops: Sequence[For], order: Sequence[int]) -> list[Dependence]:
+    """The conflicts whose order would change if perfectly nested loops were permuted."""
+
+    def swaps(a: list[Affine], b: list[Affine]) -> Set:
+        before = affine.precedes(zip(a, b, strict=True))
+        return before.intersect(affine.precedes((b[position], a[position]) for position in order))
+
+    return _conflicts(place, loops, loops[-1].body, loops[-1].body, swaps)
+
+
+def backward(place: Place, loop: For, first: Sequence[Stmt], second: Sequence[Stmt]) -> list[Dependence]:
+    """The conflicts between `second` in one iteration and `first` in a later one.
+
+    These are the pairs that run in one order when the two share a loop, and in the other when each has its own.
+    """
+    return _conflicts(place, [loop], first, second, lambda a, b: a[0].gt_set(b[0]))
+
+
+def can_hold(place: Place, block: Sequence[Stmt], cell: Load) -> bool:
+    """Whether a scalar can stand in for a cell throughout a block, wherever the block spells it the same way."""
+    if variables(cell) & {loop.var for loop in loops_in(block)} or touched(cell.indices) & written(block):
+        return False
+    if may_fault(cell) or not stays_in_range(place, [Store(cell.buffer, cell.indices, cell)]):
+        return False
+    others = [
+        (node, path)
+        for node, path in node_paths(block)
+        if isinstance(node, Access) and node.buffer == cell.buffer and node.indices != cell.indices
+    ]
+    question = Question(place)
+
+    def overlap() -> bool:
+        reached = _footprint(question, [], others, "other")
+        return not affine.all_of([question.context(), reached, _footprint(question, [], [(cell, ())], "")]).is_empty()
+
+    return not (others and affine.decide(overlap, unknown=True))
+
+
+def _conflicts(
+    place: Place, loops: Sequence[For], first: Sequence[Stmt], second: Sequence[Stmt], order: _Order
+) -> list[Dependence]:
+    both = (*first, *second)
+    shared = written(both) - allocated(both)
+    strict = place.program.strict
+    earlier, later = _sites(first, shared, strict), _sites(second, shared, strict)
+    found = []
+    for buffer in sorted(earlier.keys() & later.keys(), key=lambda buffer: buffer.name):
+        if not _separated_by_counters(loops, [earlier[buffer], later[buffer]]):
+            ask = partial(_conflict, Question(place), loops, buffer, earlier[buffer], later[buffer], order)
+            if dependence := affine.decide(ask, unknown=Dependence(buffer, None)):
+                found.append(dependence)
+    return found
+
+
+def _sites(block: Sequence[Stmt], buffers: set[Buffer], strict: bool) -> dict[Buffer, _Sites]:
+    sites: dict[Buffer, _Sites] = defaultdict(lambda: defaultdict(list))
+    for node, path in node_paths(block):
+        if isinstance(node, Access) and node.buffer in buffers:
+            role = _READ if isinstance(node, Load) else _WRITE
+            if isinstance(node, Update) and may_reorder(node.op, node.buffer.dtype, strict):
+                role = node.op
+            sites[node.buffer][role].append((node, path))
+    return sites
+
+
+def _separated_by_counters(loops: Sequence[For], groups: list[_Sites]) -> bool:
+    """The common case, settled without isl: each loop has an axis that every access indexes by its counter."""
+    sites = [site for group in groups for members in group.values() for site in members]
+    moving = {loop.var for loop in loops} | {loop.var for _, path in sites for loop in loops_on(path)}
+
+    def follows(index: Expr) -> Var | None:
+        terms = [(term, factor) for term, factor in Linear.of(index).terms.items() if variables(term) & moving]
+        if len(terms) == 1 and isinstance(terms[0][0], Var) and abs(terms[0][1]) == 1 and not touched(index):
+            return terms[0][0]
+        return None
+
+    axes = zip(*(access.indices for access, _ in sites), strict=True)
+    followed = {follows(indices[0]) for indices in axes if len(set(indices)) == 1}
+    return all(loop.var in followed for loop in loops)
+
+
+def _footprint(question: Question, loops: Sequence[For], sites: list[tuple[Access, Path]], label: str) -> Set:
+    """Relates the counters of `loops` to the cells that the accesses touch."""
+    parts = []
+    for indices, path in {(access.indices, *map(id, path)): (access.indices, path) for access, path in sites}.values():
+        instance = Instance(question, (*loops, *path), label)
+        reached = instance.domain((*loops, *path)).intersect(instance.touches(indices))
+        parts.append(affine.forget(reached, [instance.counters[loop.var] for loop in loops_on(path)] + instance.unknowns))
+    return affine.any_of(parts).coalesce()
+
+
+def _conflict(
+    question: Question, loops: Sequence[For], buffer: Buffer, first: _Sites, second: _Sites, order: _Order
+) -> Dependence | None:
+    names = [[question.name((loop.var, label)) for loop in loops] for label in "ab"]
+    a, b = ([affine.parameter(name) for name in side] for side in names)
+    pairs = question.context().intersect(order(a, b))
+    later = {role: _footprint(question, loops, sites, "b") for role, sites in second.items()}
+    reductions = []
+    for role, sites in first.items():
+        earlier = _footprint(question, loops, sites, "a").intersect(pairs)
+        for other, reached in later.items():
+            if role == other == _READ or (collisions := earlier.intersect(reached)).is_empty():
+                continue
+            iterations = tuple(sorted(affine.example(collisions, [names[0][0], names[1][0]])))
+            if role != other or role == _WRITE:
+                return Dependence(buffer, None, iterations)
+            reductions.append(Dependence(buffer, role, iterations))
+    return Dependence(buffer, None) if len(reductions) > 1 else next(iter(reductions), None)

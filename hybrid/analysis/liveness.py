@@ -1,0 +1,117 @@
+"""Whether the contents that a buffer has before a block can matter. Unknown means that they can."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from hybrid.analysis import affine
+from hybrid.analysis.affine import Instance, Question, Set
+from hybrid.analysis.places import Path, Place, loops_on, operand_paths, statement_paths
+from hybrid.ir import build
+from hybrid.ir.nodes import Buffer, Expr, If, Load, Stmt, Store, Update, Var
+from hybrid.ir.traversal import jumps, touched
+
+Indices = tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class _Event:
+    writes: bool
+    indices: Indices
+    path: Path
+
+
+def reads_old_contents(place: Place, block: Sequence[Stmt], buffer: Buffer) -> bool:
+    """Whether the block can read a cell that it has not yet written."""
+    events = list(_events(block, buffer))
+    return affine.decide(lambda: _has_exposed_read(Question(place), events), unknown=True)
+
+
+def overwrites(place: Place, block: Sequence[Stmt], buffer: Buffer) -> bool:
+    """Whether the block is sure to store to every cell."""
+    counters = [Var(f"cell {axis}") for axis in range(len(buffer.shape))]
+    final_read = build.nest(counters, buffer.shape, [Store(buffer, tuple(counters), Load(buffer, tuple(counters)))])
+    events = [event for event in _events(block, buffer) if event.writes] + list(_events(final_read, buffer))
+    return affine.decide(lambda: not _has_exposed_read(Question(place), events), unknown=False)
+
+
+def _events(block: Sequence[Stmt], buffer: Buffer) -> Iterator[_Event]:
+    """The buffer's reads and stores, in the order of the text."""
+    open_branches: list[tuple[If, Path]] = []
+    for stmt, path in [*statement_paths(block), (None, ())]:
+        # A cell that both arms of a branch store to is written after it, whatever the condition.
+        while open_branches and not _is_inside(path, *open_branches[-1]):
+            branch, outer = open_branches.pop()
+            if not jumps((branch,)):
+                yield from (_Event(True, indices, outer) for indices in _always_stored((branch,), buffer))
+        if stmt is None:
+            return
+        for node, inner in operand_paths(stmt, path):
+            if isinstance(node, Load) and node.buffer == buffer:
+                yield _Event(False, node.indices, inner)
+        if isinstance(stmt, Store | Update) and stmt.buffer == buffer:
+            yield _Event(isinstance(stmt, Store), stmt.indices, path)
+        elif isinstance(stmt, If) and stmt.otherwise:
+            open_branches.append((stmt, path))
+
+
+def _is_inside(path: Path, branch: If, outer: Path) -> bool:
+    return len(path) > len(outer) and getattr(path[len(outer)], "condition", None) is branch.condition
+
+
+def _always_stored(block: Sequence[Stmt], buffer: Buffer) -> set[Indices]:
+    cells = set()
+    for stmt in block:
+        if isinstance(stmt, Store) and stmt.buffer == buffer and not touched(stmt.indices):
+            cells.add(stmt.indices)
+        elif isinstance(stmt, If):
+            cells |= _always_stored(stmt.then, buffer) & _always_stored(stmt.otherwise, buffer)
+    return cells
+
+
+def _common_length(first: Path, second: Path) -> int:
+    pairs = list(zip(first, second, strict=False))
+    return next((depth for depth, (a, b) in enumerate(pairs) if a is not b), len(pairs))
+
+
+def _plainly_covers(store: _Event, read: _Event) -> bool:
+    """The common case, settled without isl: the same cell was stored on the way to the read."""
+    on_the_way = _common_length(store.path, read.path) == len(store.path)
+    return on_the_way and store.indices == read.indices and not touched(read.indices)
+
+
+def _has_exposed_read(question: Question, events: list[_Event]) -> bool:
+    stores = [(position, event) for position, event in enumerate(events) if event.writes]
+    for position, read in enumerate(events):
+        if read.writes or any(at < position and _plainly_covers(store, read) for at, store in stores):
+            continue
+        reader = Instance(question, read.path, "read")
+        reads = affine.all_of([question.context(), reader.domain(read.path), reader.touches(read.indices)])
+        exposed = affine.forget(reads, reader.unknowns)
+        for at, store in stores:
+            if exposed.is_empty():
+                break
+            exposed = exposed.subtract(_covered(question, store, reader, read.path, store_is_first=at < position))
+        if not exposed.is_empty():
+            return True
+    return False
+
+
+def _covered(question: Question, store: _Event, reader: Instance, read_path: Path, store_is_first: bool) -> Set:
+    """The reader's iterations and cells for which this store has surely run."""
+    writer = Instance(question, store.path, "store")
+    common = _common_length(store.path, read_path)
+    constraints = [writer.touches(store.indices)]
+    if not writer.exact:
+        return affine.any_of(())
+    # We cannot tell when a data-dependent frame is entered, but a read in the same visit shows that it was.
+    pinned = 0
+    for depth, frame in enumerate(store.path):
+        constraints.append(writer.frame(frame))
+        if not writer.exact:
+            pinned, writer.exact = depth + 1, True
+    if pinned > common:
+        return affine.any_of(())
+    same = [writer.counter(loop).eq_set(reader.counter(loop)) for loop in loops_on(store.path[:pinned])]
+    shared = [(writer.counter(loop), reader.counter(loop)) for loop in loops_on(store.path[pinned:common])]
+    earlier = affine.precedes(shared, or_equal=store_is_first)
+    return affine.forget(affine.all_of([*constraints, *same, earlier]), [*writer.counters.values(), *writer.unknowns])

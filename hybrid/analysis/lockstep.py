@@ -1,0 +1,47 @@
+"""What differs from one iteration of a loop to the next, when several run in lock-step."""
+
+from dataclasses import dataclass
+
+from hybrid.analysis.places import Guard, statement_paths
+from hybrid.ir.nodes import Buffer, For, Load, Store, Update, Var
+from hybrid.ir.traversal import Tree, allocated, walk
+
+
+@dataclass(frozen=True)
+class Varying:
+    """The counter, and the loop's own scalars that depend on it. Everything else is the same in every iteration."""
+
+    counter: Var
+    scalars: frozenset[Buffer]
+
+    def affects(self, tree: Tree) -> bool:
+        return any(
+            node == self.counter if isinstance(node, Var) else isinstance(node, Load) and node.buffer in self.scalars
+            for node in walk(tree)
+        )
+
+    def affects_by_data(self, tree: Tree) -> bool:
+        return any(isinstance(node, Load) and node.buffer in self.scalars for node in walk(tree))
+
+
+def varying_in(loop: For) -> Varying:
+    private = allocated(loop.body)
+    writes = [
+        (stmt, path)
+        for stmt, path in statement_paths(loop.body)
+        if isinstance(stmt, Store | Update) and stmt.buffer in private
+    ]
+    varying = Varying(loop.var, frozenset())
+
+    def diverges(frame: For | Guard) -> bool:
+        if isinstance(frame, For):
+            return varying.affects((frame.start, frame.stop))
+        return frame.condition is None or varying.affects(frame.condition)
+
+    while True:
+        before = varying.scalars
+        for stmt, path in writes:
+            if stmt.buffer not in varying.scalars and (varying.affects(stmt) or any(map(diverges, path))):
+                varying = Varying(loop.var, varying.scalars | {stmt.buffer})
+        if varying.scalars == before:
+            return varying

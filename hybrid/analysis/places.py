@@ -1,0 +1,96 @@
+"""Where a node stands: the loops and conditions around it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from hybrid.analysis.ranges import Ranges
+from hybrid.ir.nodes import Block, Expr, For, If, Program, Select, Stmt, While
+from hybrid.ir.traversal import jumps, map_blocks, operands
+
+
+@dataclass(frozen=True, eq=False)
+class Guard:
+    """Control gets here only if `condition` has the value `holds`. None stands for a condition that is not known."""
+
+    condition: Expr | None = None
+    holds: bool = True
+
+
+Path = tuple[For | Guard, ...]
+
+
+def loops_on(path: Path) -> list[For]:
+    return [frame for frame in path if isinstance(frame, For)]
+
+
+@dataclass(frozen=True)
+class Place:
+    program: Program
+    path: Path = ()
+
+    def within(self, *frames: For | Guard) -> Place:
+        return Place(self.program, self.path + frames)
+
+    @cached_property
+    def ranges(self) -> Ranges:
+        return Ranges.of(self.program).within(*loops_on(self.path))
+
+
+def statement_paths(block: Sequence[Stmt], path: Path = ()) -> Iterator[tuple[Stmt, Path]]:
+    """Every statement in program order, with its path from the start of the block."""
+    for stmt in block:
+        yield stmt, path
+        for inner, frame in nested_blocks(stmt):
+            yield from statement_paths(inner, (*path, frame))
+        if jumps((stmt,)):
+            path = (*path, Guard())
+
+
+def nested_blocks(stmt: Stmt) -> list[tuple[Block, For | Guard]]:
+    match stmt:
+        case For():
+            return [(stmt.body, stmt)]
+        case While():
+            return [(stmt.body, Guard())]
+        case If(condition, then, otherwise):
+            return [(then, Guard(condition)), (otherwise, Guard(condition, holds=False))]
+    return []
+
+
+def operand_paths(node: Expr | Stmt, path: Path = ()) -> Iterator[tuple[Expr, Path]]:
+    """Every expression under a node, in the order of evaluation. The arms of a Select are guarded."""
+    for position, operand in enumerate(operands(node)):
+        inner = (*path, Guard(node.condition, holds=position == 1)) if isinstance(node, Select) and position else path
+        yield from operand_paths(operand, inner)
+        yield operand, inner
+
+
+def node_paths(block: Sequence[Stmt]) -> Iterator[tuple[Expr | Stmt, Path]]:
+    """Every node, in the order that a first iteration reaches it."""
+    for stmt, path in statement_paths(block):
+        yield from operand_paths(stmt, path)
+        yield stmt, path
+
+
+def locate(program: Program, name: str) -> tuple[For, Place] | None:
+    for stmt, path in statement_paths(program.body):
+        if isinstance(stmt, For) and stmt.name == name:
+            return stmt, Place(program, path)
+    return None
+
+
+def band(loop: For) -> list[For]:
+    """The loop, and the loops inside it for as long as each is the whole body of the one before."""
+    loops = [loop]
+    while len(loops[-1].body) == 1 and isinstance(inner := loops[-1].body[0], For):
+        loops.append(inner)
+    return loops
+
+
+def map_nested(stmt: Stmt, place: Place, change: Callable[[Block, Place], Sequence[Stmt]]) -> Stmt:
+    """The statement with each of its blocks changed, for passes that need to know where they are."""
+    frames = iter(frame for _, frame in nested_blocks(stmt))
+    return map_blocks(stmt, lambda block: change(block, place.within(next(frames))))

@@ -1,0 +1,153 @@
+"""Interval arithmetic on indices: cheap, and sound but not exact. Exact questions go to isl."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import product
+
+from hybrid.ir import build, linear
+from hybrid.ir.dtypes import INT64, DType
+from hybrid.ir.linear import Linear
+from hybrid.ir.nodes import Cast, Check, Const, Expr, For, Op, Program, Select, Var
+from hybrid.ir.traversal import touched, variables
+
+Interval = tuple[int, int]
+LARGEST_SIZE = 2**48  # no address space is larger
+SMALLEST_SIZE = 2  # an extent of 0 or 1 is always compiled as a constant
+
+
+def _whole(dtype: DType) -> Interval:
+    low, high = (INT64 if dtype.is_float else dtype).limits
+    return int(low), int(high)
+
+
+_LOWEST, _HIGHEST = _whole(INT64)
+
+
+@dataclass(frozen=True)
+class Ranges:
+    intervals: dict[Var, Interval]
+    loops: dict[Var, For]
+
+    @staticmethod
+    def of(program: Program) -> Ranges:
+        return Ranges({size: (SMALLEST_SIZE, LARGEST_SIZE) for size, _ in program.sizes}, {})
+
+    @staticmethod
+    def typical(program: Program) -> Ranges:
+        """With each size at its typical value. For estimates, never for proofs."""
+        return Ranges({size: (value, value) for size, value in program.sizes}, {})
+
+    def within(self, *loops: For) -> Ranges:
+        inner = Ranges(dict(self.intervals), dict(self.loops))
+        for loop in loops:
+            low = inner.interval(loop.start)[0]
+            inner.intervals[loop.var] = low, max(low, inner.interval(loop.stop)[1] - 1)
+            inner.loops[loop.var] = loop
+        return inner
+
+    def interval(self, expr: Expr) -> Interval:
+        """The least and greatest values that an integer expression can have."""
+        return self._unwrapped(expr) or _whole(expr.dtype)
+
+    def may_wrap(self, expr: Expr) -> bool:
+        return self._unwrapped(expr) is None
+
+    def _unwrapped(self, expr: Expr) -> Interval | None:
+        match expr:
+            case Const(value):
+                return int(value), int(value)
+            case Var() if expr in self.intervals:
+                return self.intervals[expr]
+            case Cast(value, dtype) if dtype is INT64 and not value.dtype.is_float:
+                low, high = self.interval(value)
+            case Check(value, (start, stop)):
+                low, high = self.interval(value)
+                low = max(low, self.interval(start)[0])
+                high = max(low, min(high, self.interval(stop)[1] - 1))
+            case Select(_, then, otherwise):
+                ends = self.interval(then) + self.interval(otherwise)
+                low, high = min(ends), max(ends)
+            case Op(name, args, dtype) if dtype is INT64:
+                low, high = _apply(name, [self.interval(arg) for arg in args])
+            case _:
+                return _whole(expr.dtype)
+        return (low, high) if low >= _LOWEST and high <= _HIGHEST else None
+
+    def ceiling(self, expr: Expr) -> Expr | None:
+        """An upper bound in terms of the program's parameters alone, to size a buffer by."""
+        return self._bound(expr, upper=True)
+
+    def _bound(self, expr: Expr, upper: bool) -> Expr | None:
+        if not touched(expr) and not variables(expr) & self.loops.keys():
+            return expr
+        form = Linear.of(expr)
+        parts: list[Expr | int] = [form.constant]
+        for term, factor in form.terms.items():
+            bound = self._term_bound(term, upper == (factor > 0))
+            if bound is None:
+                return None
+            parts.append(linear.mul(bound, factor))
+        return linear.add(*parts)
+
+    def _term_bound(self, term: Expr, upper: bool) -> Expr | None:
+        match term:
+            case Var() if term in self.loops:
+                loop = self.loops[term]
+                return self._bound(linear.sub(loop.stop, 1) if upper else loop.start, upper)
+            case Op("floordiv", (value, Const(divisor) as by)) if divisor > 0:
+                bound = self._bound(value, upper)
+                return bound and build.op("floordiv", bound, by)
+            case Op("min" | "max" as name, args):
+                bounds = [bound for arg in args if (bound := self._bound(arg, upper)) is not None]
+                either_will_do = upper == (name == "min")
+                constants = [bound for bound in bounds if isinstance(bound, Const)]
+                if either_will_do and (len(bounds) == 1 or len(constants) == 1):
+                    return (constants or bounds)[0]
+                return build.op(name, *bounds) if len(bounds) == 2 else None
+        return None if touched(term) or variables(term) & self.loops.keys() else term
+
+
+def _apply(name: str, args: list[Interval]) -> Interval:
+    match name, args:
+        case "add", [(a, b), (c, d)]:
+            return a + c, b + d
+        case "sub", [(a, b), (c, d)]:
+            return a - d, b - c
+        case "neg", [(a, b)]:
+            return -b, -a
+        case "mul", [first, second]:
+            corners = [x * y for x, y in product(first, second)]
+            return min(corners), max(corners)
+        case "floordiv", [first, second] if second[0] > 0:
+            corners = [x // y for x, y in product(first, second)]
+            return min(corners), max(corners)
+        case "mod", [_, (c, d)] if c > 0:
+            return 0, d - 1
+        case "and", [_, (c, d)] if c >= 0:
+            return 0, d
+        case "min", [(a, b), (c, d)]:
+            return min(a, c), min(b, d)
+        case "max", [(a, b), (c, d)]:
+            return max(a, c), max(b, d)
+        case "abs", [(a, b)]:
+            return max(0, a, -b), max(-a, b)
+        case "wrap", [(a, b), (c, d)]:
+            return (a, b) if a >= 0 else (min(0, a + c), max(b, d - 1))
+    return _LOWEST, _HIGHEST
+
+
+def remainders(expr: Expr, modulus: int) -> set[int] | None:
+    """The values that `expr % modulus` can take, where the form of the expression shows that they are few."""
+    form = Linear.of(expr)
+    found = {form.constant % modulus}
+    for term, factor in form.terms.items():
+        if factor % modulus == 0:
+            continue
+        if not (isinstance(term, Op) and term.name in ("min", "max")):
+            return None
+        first, second = (remainders(arg, modulus) for arg in term.args)
+        if first is None or second is None:
+            return None
+        found = {(so_far + factor * choice) % modulus for so_far in found for choice in first | second}
+    return found

@@ -1,0 +1,55 @@
+"""The errors that users see, and the place in their source that each one points to."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Part of one source line. It carries the text, so a message never has to reread the file."""
+
+    file: str
+    line: int
+    start: int
+    end: int
+    text: str
+
+    def excerpt(self) -> str:
+        indent = len(self.text) - len(self.text.lstrip())
+        caret = " " * (self.start - indent) + "^" * max(1, self.end - self.start)
+        return f'  File "{self.file}", line {self.line}\n    {self.text.strip()}\n    {caret}'
+
+
+def describe(problem: str, span: Span | None = None, remedy: str = "") -> str:
+    """The layout of every message: what is wrong, where, and what to do about it."""
+    return "\n".join(part for part in (problem, span.excerpt() if span else "", remedy) if part)
+
+
+class HybridError(Exception):
+    """Base of every error that hybrid raises about a program."""
+
+    def __init__(self, problem: str, span: Span | None = None, remedy: str = "") -> None:
+        super().__init__(problem, span, remedy)
+        self.problem, self.span, self.remedy = problem, span, remedy
+
+    def __str__(self) -> str:
+        return describe(self.problem, self.span, self.remedy)
+
+
+class CompileError(HybridError, ValueError):
+    """The function cannot be compiled for these arguments."""
+
+
+class ShapeError(HybridError, ValueError):
+    """A shape or dtype is impossible, or contradicts what the kernel makes."""
+
+
+class ScheduleError(HybridError, RuntimeError):
+    """A loop rewrite does not apply, or would change the answer."""
+
+
+class DeviceError(HybridError, RuntimeError):
+    """The device that was asked for cannot run the kernel."""
+
+
+class InternalError(HybridError, RuntimeError):
+    """A bug in hybrid, not in the user's program."""

@@ -1,0 +1,77 @@
+"""Constructors that fold constants, and never change a value in doing so."""
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+
+from hybrid.errors import Span
+from hybrid.ir.dtypes import BOOL, INT64, DType, Number
+from hybrid.ir.nodes import Block, Buffer, Cast, Check, Const, Expr, For, Op, Select, Stmt, Store, Var
+from hybrid.ir.operators import OPERATORS
+from hybrid.ir.traversal import Names, may_fault
+
+ZERO, ONE = Const(0), Const(1)
+TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
+
+
+def const(value: Number, dtype: DType = INT64) -> Const:
+    return Const(dtype.convert(value).item(), dtype)
+
+
+def op(name: str, *args: Expr, span: Span | None = None) -> Expr:
+    row, dtype = OPERATORS[name], args[0].dtype
+    constants = [arg for arg in args if isinstance(arg, Const)]
+    if len(constants) == len(args):
+        return const(row.evaluate(*(dtype.convert(arg.value) for arg in constants)), row.result(dtype))
+    if dtype is BOOL and name in ("and", "or") and constants:
+        other = args[0] if args[1] is constants[0] else args[1]
+        if constants[0].value == (name == "and"):
+            return other
+        if not may_fault(other):
+            return constants[0]
+    return Op(name, args, row.result(dtype), span=span)
+
+
+def cast(value: Expr, dtype: DType) -> Expr:
+    if value.dtype is dtype:
+        return value
+    return const(value.value, dtype) if isinstance(value, Const) else Cast(value, dtype, span=value.span)
+
+
+def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+    if isinstance(condition, Const):
+        return then if condition.value else otherwise
+    return Select(condition, then, otherwise, span=condition.span)
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    return reduce(lambda a, b: op("and", a, b), conditions, TRUE)
+
+
+def identity(reducer: str, dtype: DType) -> Const:
+    rule = OPERATORS[reducer].identity
+    assert rule is not None, reducer
+    return const(rule(dtype), dtype)
+
+
+def passes(check: Check) -> Expr:
+    """The condition under which a check does not fault."""
+    if not check.bounds:
+        return op("ne", check.value, const(0, check.dtype))
+    low, high = check.bounds
+    return op("and", op("le", low, check.value), op("lt", check.value, high))
+
+
+def nest(counters: Sequence[Var], extents: Sequence[Expr], body: Sequence[Stmt], span: Span | None = None) -> Block:
+    block = tuple(body)
+    for counter, extent in reversed(list(zip(counters, extents, strict=True))):
+        block = (For(counter, ZERO, extent, block, span=span),)
+    return block
+
+
+def counters_for(buffer: Buffer, names: Names) -> tuple[Var, ...]:
+    return tuple(Var(names.fresh(f"{buffer.name}_{axis}")) for axis in range(len(buffer.shape)))
+
+
+def fill(buffer: Buffer, value: Expr, names: Names, span: Span | None = None) -> Block:
+    counters = counters_for(buffer, names)
+    return nest(counters, buffer.shape, [Store(buffer, counters, value, span=span)], span)

@@ -1,0 +1,90 @@
+"""Element types, and the one definition of how a value converts between them."""
+
+import math
+from enum import Enum
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+Number = bool | int | float
+
+
+class DType(Enum):
+    BOOL = "bool"
+    INT8 = "int8"
+    INT16 = "int16"
+    INT32 = "int32"
+    INT64 = "int64"
+    UINT8 = "uint8"
+    UINT16 = "uint16"
+    UINT32 = "uint32"
+    UINT64 = "uint64"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+    FLOAT32 = "float32"
+    FLOAT64 = "float64"
+
+    def __init__(self, spelling: str) -> None:
+        self.numpy: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if spelling == "bfloat16" else spelling)
+        self.size: int = self.numpy.itemsize
+        self.is_float: bool = "float" in spelling
+        self.is_integer: bool = "int" in spelling
+        self.is_signed: bool = spelling.startswith("int")
+        self.is_half: bool = self.is_float and self.size == 2
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+    @classmethod
+    def of(cls, spelling: Any) -> "DType":
+        """From anything that NumPy takes for a dtype. Raises TypeError or ValueError for the unsupported."""
+        if spelling is None:
+            raise TypeError("None is not a dtype")
+        return spelling if isinstance(spelling, cls) else cls(np.dtype(spelling).name)
+
+    @property
+    def limits(self) -> tuple[Number, Number]:
+        """The lowest and highest finite values."""
+        if self.is_float:
+            highest = float(ml_dtypes.finfo(self.numpy).max)
+            return -highest, highest
+        if self.is_integer:
+            info = np.iinfo(self.numpy)
+            return int(info.min), int(info.max)
+        return False, True
+
+    def holds(self, value: Number) -> bool:
+        """Whether the value is within range. It may still be rounded."""
+        if self.is_float and isinstance(value, float) and not math.isfinite(value):
+            return True
+        lowest, highest = self.limits
+        return lowest <= value <= highest
+
+    def convert(self, value: Any) -> Any:
+        """The NumPy scalar that a cast gives: integers wrap, floats truncate and saturate, and NaN becomes 0."""
+        if type(value) is self.numpy.type:
+            return value
+        number = value.item() if isinstance(value, np.generic) else value
+        if self.is_integer:
+            lowest, highest = self.limits
+            if isinstance(number, float):
+                number = 0 if math.isnan(number) else int(min(max(number, lowest), highest))
+            return self.numpy.type((int(number) - lowest) % 2 ** (8 * self.size) + lowest)
+        with np.errstate(all="ignore"):
+            if self is DType.BFLOAT16:
+                return self.numpy.type(DType.FLOAT32.convert(number))
+            return np.asarray(number).astype(self.numpy)[()]
+
+
+BOOL, INT64, FLOAT32, FLOAT64 = DType.BOOL, DType.INT64, DType.FLOAT32, DType.FLOAT64
+
+
+def promote(first: DType, second: DType) -> DType:
+    """NumPy's promotion. bfloat16 promotes as float16 does, and the two meet in float32."""
+    if first.is_half and second.is_half:
+        return first if first is second else FLOAT32
+    if DType.BFLOAT16 in (first, second):
+        joined = promote(DType.FLOAT16, second if first is DType.BFLOAT16 else first)
+        return DType.BFLOAT16 if joined.is_half else joined
+    return DType.of(np.promote_types(first.numpy, second.numpy))

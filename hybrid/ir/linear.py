@@ -1,0 +1,129 @@
+"""Index arithmetic in a normal form: a constant, plus a multiple of each term that is not itself a sum."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import reduce
+
+from hybrid.ir import build
+from hybrid.ir.dtypes import INT64
+from hybrid.ir.nodes import Buffer, Const, Expr, For, Op, Var
+from hybrid.ir.traversal import may_fault, variables
+
+
+@dataclass(frozen=True)
+class Linear:
+    terms: dict[Expr, int]
+    constant: int = 0
+
+    @staticmethod
+    def of(expr: Expr | int) -> Linear:
+        match expr:
+            case int():
+                return Linear({}, expr)
+            case Const(value):
+                return Linear({}, int(value))
+            case Op("add", (a, b)):
+                return Linear.of(a) + Linear.of(b)
+            case Op("sub", (a, b)):
+                return Linear.of(a) + Linear.of(b).scaled(-1)
+            case Op("neg", (a,)):
+                return Linear.of(a).scaled(-1)
+            case Op("mul", (a, b)):
+                left, right = Linear.of(a), Linear.of(b)
+                if not left.terms:
+                    return right.scaled(left.constant)
+                if not right.terms:
+                    return left.scaled(right.constant)
+        return Linear({expr: 1})
+
+    def __add__(self, other: Linear) -> Linear:
+        terms = dict(self.terms)
+        for term, factor in other.terms.items():
+            terms[term] = terms.get(term, 0) + factor
+        return Linear(terms, self.constant + other.constant)._pruned()
+
+    def scaled(self, by: int) -> Linear:
+        return Linear({term: factor * by for term, factor in self.terms.items()}, self.constant * by)._pruned()
+
+    def _pruned(self) -> Linear:
+        # A term that cancels must still be evaluated if it can fault.
+        return Linear({term: k for term, k in self.terms.items() if k or may_fault(term)}, self.constant)
+
+    def recombined(self) -> Linear:
+        """With `n * (x // n) + x % n` put back together as `x`."""
+        for term, factor in self.terms.items():
+            match term:
+                case Op("mod", (whole, Const(int(n)) as divisor)) if n > 0 and factor:
+                    quotient = Op("floordiv", (whole, divisor), INT64)
+                    if self.terms.get(quotient) == n * factor:
+                        rest = {t: k for t, k in self.terms.items() if t not in (term, quotient)}
+                        return (Linear(rest, self.constant) + Linear.of(whole).scaled(factor)).recombined()
+        return self
+
+    def expr(self) -> Expr:
+        total: Expr | None = None
+        for term, factor in sorted(self.terms.items(), key=lambda item: item[1] < 0):
+            subtracts = total is not None and factor < 0
+            size = -factor if subtracts else factor
+            part = term if size == 1 else Op("mul", (build.const(size), term), INT64)
+            total = part if total is None else Op("sub" if subtracts else "add", (total, part), INT64)
+        if total is None:
+            return build.const(self.constant)
+        if self.constant:
+            return Op("add" if self.constant > 0 else "sub", (total, build.const(abs(self.constant))), INT64)
+        return total
+
+
+def add(*parts: Expr | int) -> Expr:
+    return reduce(Linear.__add__, map(Linear.of, parts), Linear({})).recombined().expr()
+
+
+def sub(a: Expr | int, b: Expr | int) -> Expr:
+    return (Linear.of(a) + Linear.of(b).scaled(-1)).expr()
+
+
+def mul(a: Expr | int, b: Expr | int) -> Expr:
+    return Linear.of(Op("mul", (add(a), add(b)), INT64)).expr()
+
+
+def product(factors: Iterable[Expr | int]) -> Expr:
+    return reduce(mul, factors, add(1))
+
+
+def ceil_div(a: Expr, divisor: int) -> Expr:
+    return a if divisor == 1 else build.op("floordiv", add(a, divisor - 1), Const(divisor))
+
+
+def extent(loop: For) -> Expr:
+    """The number of iterations, or something negative where there are none."""
+    return sub(loop.stop, loop.start)
+
+
+def strides(buffer: Buffer) -> tuple[Expr, ...]:
+    if buffer.strides is not None:
+        return buffer.strides
+    return tuple(product(buffer.shape[axis + 1 :]) for axis in range(len(buffer.shape)))
+
+
+def offset(buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
+    """Where a cell lies, in elements from the buffer's first."""
+    return add(*(mul(index, stride) for index, stride in zip(indices, strides(buffer), strict=True)))
+
+
+def slope(expr: Expr, var: Var) -> Expr | None:
+    """By how much an index grows when `var` grows by one, if that is the same for every value of `var`."""
+    parts: list[Expr | int] = []
+    for term, factor in Linear.of(expr).terms.items():
+        if term == var:
+            parts.append(factor)
+        elif var in variables(term):
+            if not (isinstance(term, Op) and term.name == "mul"):
+                return None
+            varying, fixed = sorted(term.args, key=lambda arg: var not in variables(arg))
+            inner = None if var in variables(fixed) else slope(varying, var)
+            if inner is None:
+                return None
+            parts.append(mul(mul(inner, fixed), factor))
+    return add(*parts)

@@ -1,0 +1,146 @@
+"""The operator table. A row gives an operator's type rule, its value, its cost and, for a reducer, its identity.
+
+A back end spells an operator by its name. Every operator is total: a zero divisor is caught by a Check around it.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+from hybrid.ir.dtypes import BOOL, DType, Number
+
+
+class Rule(Enum):
+    """Which operands an operator takes once they are promoted, and what it gives."""
+
+    NUMBER = auto()  # any dtype, and gives the same
+    BITS = auto()  # integers or bool
+    FLOAT = auto()  # converts integers to floats first
+    COMPARE = auto()  # any dtype, and gives bool
+    CLASSIFY = auto()  # floats, and gives bool
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str
+    arity: int
+    rule: Rule
+    function: Callable[..., Any]  # on NumPy scalars of one dtype
+    symbol: str = ""  # in Python, where it is not spelled as a call
+    cost: int = 1  # roughly, in SIMD instructions
+    identity: Callable[[DType], Number] | None = None  # set for the operators that can reduce
+    rounds: bool = False  # whether a float reduction depends on the order of its terms
+
+    def result(self, operand: DType) -> DType:
+        return BOOL if self.rule in (Rule.COMPARE, Rule.CLASSIFY) else operand
+
+    def evaluate(self, *args: Any) -> Any:
+        with np.errstate(all="ignore"):
+            return self.function(*args)
+
+
+def _lowest(dtype: DType) -> Number:
+    return -math.inf if dtype.is_float else dtype.limits[0]
+
+
+def _highest(dtype: DType) -> Number:
+    return math.inf if dtype.is_float else dtype.limits[1]
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    dtype = DType.of(base.dtype)
+    if dtype.is_float:
+        return dtype.convert(np.float64(base) ** np.float64(exponent))
+    return dtype.convert(pow(int(base), max(int(exponent), 0), 2**64))
+
+
+def _popcount(value: Any) -> Any:
+    return type(value)((int(value) % 2 ** (8 * value.itemsize)).bit_count())
+
+
+def _math(name: str, function: Callable[..., Any], cost: int, arity: int = 1) -> Operator:
+    """Evaluated in float64 and rounded, so that float32 results are as good as they can be."""
+    return Operator(name, arity, Rule.FLOAT, lambda *args: type(args[0])(function(*map(np.float64, args))), cost=cost)
+
+
+_LIBRARY_CALL = 300  # a function that is called once for each lane
+
+_ROWS = (
+    Operator("add", 2, Rule.NUMBER, operator.add, "+", identity=lambda t: -0.0 if t.is_float else 0, rounds=True),
+    Operator("sub", 2, Rule.NUMBER, operator.sub, "-"),
+    Operator("mul", 2, Rule.NUMBER, operator.mul, "*", identity=lambda _: 1, rounds=True),
+    Operator("div", 2, Rule.FLOAT, operator.truediv, "/", cost=8),
+    Operator("floordiv", 2, Rule.NUMBER, operator.floordiv, "//", cost=8),
+    Operator("mod", 2, Rule.NUMBER, operator.mod, "%", cost=8),
+    Operator("pow", 2, Rule.NUMBER, _power, "**", cost=80),
+    Operator("square", 1, Rule.NUMBER, lambda x: x * x),
+    Operator("cube", 1, Rule.NUMBER, lambda x: x * x * x, cost=2),
+    Operator("pow_half", 1, Rule.FLOAT, lambda x: abs(x if x == -math.inf else np.sqrt(x)), cost=12),
+    Operator("neg", 1, Rule.NUMBER, operator.neg, "-"),
+    Operator("abs", 1, Rule.NUMBER, abs),
+    Operator("sign", 1, Rule.NUMBER, np.sign, cost=3),
+    Operator("min", 2, Rule.NUMBER, np.minimum, cost=2, identity=_highest),
+    Operator("max", 2, Rule.NUMBER, np.maximum, cost=2, identity=_lowest),
+    # `if new < old: old = new` and its mirror, which skip a NaN where min and max keep it.
+    Operator("lesser", 2, Rule.NUMBER, lambda old, new: new if new < old else old, identity=_highest),
+    Operator("greater", 2, Rule.NUMBER, lambda old, new: new if new > old else old, identity=_lowest),
+    # Python's rule for a negative index.
+    Operator("wrap", 2, Rule.BITS, lambda index, extent: index + extent if index < 0 else index, cost=2),
+    Operator("and", 2, Rule.BITS, operator.and_, "&", identity=lambda _: -1),
+    Operator("or", 2, Rule.BITS, operator.or_, "|", identity=lambda _: 0),
+    Operator("xor", 2, Rule.BITS, operator.xor, "^", identity=lambda _: 0),
+    Operator("invert", 1, Rule.BITS, operator.invert, "~"),
+    Operator("lshift", 2, Rule.BITS, operator.lshift, "<<"),
+    Operator("rshift", 2, Rule.BITS, operator.rshift, ">>"),
+    Operator("popcount", 1, Rule.BITS, _popcount),
+    Operator("lt", 2, Rule.COMPARE, operator.lt, "<"),
+    Operator("le", 2, Rule.COMPARE, operator.le, "<="),
+    Operator("gt", 2, Rule.COMPARE, operator.gt, ">"),
+    Operator("ge", 2, Rule.COMPARE, operator.ge, ">="),
+    Operator("eq", 2, Rule.COMPARE, operator.eq, "=="),
+    Operator("ne", 2, Rule.COMPARE, operator.ne, "!="),
+    Operator("isnan", 1, Rule.CLASSIFY, np.isnan),
+    Operator("isinf", 1, Rule.CLASSIFY, np.isinf),
+    Operator("isfinite", 1, Rule.CLASSIFY, np.isfinite),
+    Operator("floor", 1, Rule.NUMBER, np.floor),
+    Operator("ceil", 1, Rule.NUMBER, np.ceil),
+    Operator("trunc", 1, Rule.NUMBER, np.trunc),
+    Operator("round", 1, Rule.NUMBER, np.round),
+    Operator("sqrt", 1, Rule.FLOAT, np.sqrt, cost=10),
+    Operator("rsqrt", 1, Rule.FLOAT, lambda x: 1 / np.sqrt(x), cost=18),
+    Operator("copysign", 2, Rule.FLOAT, np.copysign),
+    _math("exp", np.exp, 15),
+    _math("exp2", np.exp2, 15),
+    _math("expm1", np.expm1, 20),
+    _math("log", np.log, 25),
+    _math("log2", np.log2, 25),
+    _math("log10", np.log10, 25),
+    _math("log1p", np.log1p, 30),
+    _math("tanh", np.tanh, 25),
+    _math("sigmoid", lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-abs(x))), 25),
+    _math("erf", math.erf, 30),
+    _math("sin", np.sin, 30),
+    _math("cos", np.cos, 30),
+    _math("tan", np.tan, 40),
+    _math("atan", np.arctan, 30),
+    _math("atan2", np.arctan2, 40, arity=2),
+    _math("asin", np.arcsin, _LIBRARY_CALL),
+    _math("acos", np.arccos, _LIBRARY_CALL),
+    _math("sinh", np.sinh, _LIBRARY_CALL),
+    _math("cosh", np.cosh, _LIBRARY_CALL),
+    _math("asinh", np.arcsinh, _LIBRARY_CALL),
+    _math("acosh", np.arccosh, _LIBRARY_CALL),
+    _math("atanh", np.arctanh, _LIBRARY_CALL),
+    _math("hypot", np.hypot, _LIBRARY_CALL, arity=2),
+)
+OPERATORS = {row.name: row for row in _ROWS}
+
+
+def may_reorder(op: str, dtype: DType, strict: bool) -> bool:
+    """Whether the terms of this reduction may be taken in any order."""
+    return not (strict and dtype.is_float and OPERATORS[op].rounds)

@@ -1,0 +1,224 @@
+"""The one way to visit and rebuild the IR, so that no pass has to remember to recurse."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from hybrid.ir.nodes import (
+    Allocate,
+    Assert,
+    Block,
+    Break,
+    Buffer,
+    Cast,
+    Check,
+    Continue,
+    Expr,
+    For,
+    If,
+    Load,
+    Op,
+    Program,
+    Select,
+    Stmt,
+    Store,
+    Update,
+    Var,
+    While,
+)
+
+Tree = Expr | Stmt | Sequence[Expr | Stmt]
+Access = Load | Store | Update
+N = TypeVar("N", bound=Expr | Stmt)
+T = TypeVar("T", bound=Tree)
+
+_OPERAND_FIELDS: dict[type, tuple[str, ...]] = {
+    Load: ("indices",),
+    Op: ("args",),
+    Cast: ("value",),
+    Select: ("condition", "then", "otherwise"),
+    Check: ("value", "bounds"),
+    Store: ("value", "indices"),
+    Update: ("value", "indices"),
+    For: ("start", "stop"),
+    While: ("condition",),
+    If: ("condition",),
+    Assert: ("condition",),
+}
+_BLOCK_FIELDS: dict[type, tuple[str, ...]] = {For: ("body",), While: ("body",), If: ("then", "otherwise")}
+
+
+def operands(node: Expr | Stmt) -> list[Expr]:
+    """The expressions directly under a node, in the order that they are evaluated."""
+    found: list[Expr] = []
+    for name in _OPERAND_FIELDS.get(type(node), ()):
+        value = getattr(node, name)
+        found += value if isinstance(value, tuple) else (value,)
+    return found
+
+
+def value_operands(node: Expr | Stmt) -> list[Expr]:
+    """The operands that are not indices."""
+    return [] if isinstance(node, Load) else [node.value] if isinstance(node, Store | Update) else operands(node)
+
+
+def blocks(node: Expr | Stmt) -> list[Block]:
+    return [getattr(node, name) for name in _BLOCK_FIELDS.get(type(node), ())]
+
+
+def walk(tree: Tree) -> Iterator[Expr | Stmt]:
+    """Every node, parents first, in program order."""
+    pending = list(reversed(tree)) if isinstance(tree, tuple | list) else [tree]
+    while pending:
+        node: Any = pending.pop()
+        yield node
+        for block in reversed(blocks(node)):
+            pending += reversed(block)
+        pending += reversed(operands(node))
+
+
+def statements(block: Sequence[Stmt]) -> Iterator[Stmt]:
+    """Like `walk`, without the cost of entering expressions."""
+    for stmt in block:
+        yield stmt
+        for inner in blocks(stmt):
+            yield from statements(inner)
+
+
+def find(tree: Tree, kind: type[N]) -> list[N]:
+    return [node for node in walk(tree) if isinstance(node, kind)]
+
+
+def loops_in(block: Sequence[Stmt]) -> list[For]:
+    return [stmt for stmt in statements(block) if isinstance(stmt, For)]
+
+
+def accesses(tree: Tree, buffer: Buffer | None = None) -> list[Access]:
+    return [n for n in walk(tree) if isinstance(n, Access) and (buffer is None or n.buffer.name == buffer.name)]
+
+
+def touched(tree: Tree) -> set[Buffer]:
+    return {access.buffer for access in accesses(tree)}
+
+
+def written(block: Sequence[Stmt]) -> set[Buffer]:
+    return {stmt.buffer for stmt in statements(block) if isinstance(stmt, Store | Update)}
+
+
+def allocated(block: Sequence[Stmt]) -> set[Buffer]:
+    return {stmt.buffer for stmt in statements(block) if isinstance(stmt, Allocate)}
+
+
+def variables(tree: Tree) -> set[Var]:
+    return set(find(tree, Var))
+
+
+def may_fault(tree: Tree) -> bool:
+    return any(isinstance(node, Check | Assert) for node in walk(tree))
+
+
+def jumps(block: Sequence[Stmt]) -> list[Break | Continue]:
+    """The breaks and continues that leave this block."""
+    found: list[Break | Continue] = []
+    for stmt in block:
+        if isinstance(stmt, Break | Continue):
+            found.append(stmt)
+        elif isinstance(stmt, If):
+            found += jumps(stmt.then) + jumps(stmt.otherwise)
+    return found
+
+
+def map_operands(node: N, change: Callable[[Expr], Expr]) -> N:
+    changes: dict[str, Any] = {}
+    for name in _OPERAND_FIELDS.get(type(node), ()):
+        old = getattr(node, name)
+        if isinstance(old, tuple):
+            items = tuple(map(change, old))
+            if any(a is not b for a, b in zip(old, items, strict=True)):
+                changes[name] = items
+        elif (new := change(old)) is not old:
+            changes[name] = new
+    return replace(node, **changes) if changes else node
+
+
+def map_blocks(stmt: N, change: Callable[[Block], Sequence[Stmt]]) -> N:
+    changes: dict[str, Any] = {name: tuple(change(getattr(stmt, name))) for name in _BLOCK_FIELDS.get(type(stmt), ())}
+    return replace(stmt, **changes) if changes else stmt
+
+
+def transform(tree: T, change: Callable[[Any], Any]) -> T:
+    """Rebuild from the leaves up. `change` gives a node's replacement; for a statement that may be a tuple of them."""
+
+    def node(old: Any) -> Any:
+        return change(map_blocks(map_operands(old, node), several))
+
+    def several(items: Any) -> Any:
+        result: list[Any] = []
+        for item in items:
+            new = node(item)
+            result += new if isinstance(new, tuple) else (new,)
+        return tuple(result)
+
+    rebuilt: T = several(tree) if isinstance(tree, tuple | list) else node(tree)
+    return rebuilt
+
+
+def substitute(tree: T, values: Mapping[Var, Expr]) -> T:
+    return transform(tree, lambda node: values.get(node, node) if isinstance(node, Var) else node)
+
+
+def redirect(tree: T, old: Buffer, new: Buffer, indices: Callable[[tuple[Expr, ...]], tuple[Expr, ...]]) -> T:
+    """Point every access of one buffer at another."""
+
+    def change(node: Expr | Stmt) -> Expr | Stmt:
+        if isinstance(node, Access) and node.buffer.name == old.name:
+            return replace(node, buffer=new, indices=indices(node.indices))
+        return node
+
+    return transform(tree, change)
+
+
+class Names:
+    """Hands out names that nothing else has."""
+
+    def __init__(self, program: Program | None = None) -> None:
+        self._taken: set[str] = set()
+        self._counts: dict[str, int] = {}
+        if program:
+            self._taken = {item.name for item in program.inputs + program.outputs + program.scalars}
+            self._taken |= {size.name for size, _ in program.sizes}
+            self._taken |= {loop.name for loop in loops_in(program.body)}
+            self._taken |= {buffer.name for buffer in allocated(program.body)}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._taken
+
+    def fresh(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            self._counts[wanted] = self._counts.get(wanted, 1) + 1
+            name = f"{wanted}_{self._counts[wanted]}"
+        self._taken.add(name)
+        return name
+
+
+def clone(block: Sequence[Stmt], names: Names) -> Block:
+    """A copy whose loops and buffers have fresh names, so that it can stand beside the original."""
+    declared = [stmt for stmt in statements(block) if isinstance(stmt, For | Allocate)]
+    counters = {stmt.var: Var(names.fresh(stmt.name)) for stmt in declared if isinstance(stmt, For)}
+    buffers = {
+        stmt.buffer: replace(stmt.buffer, name=names.fresh(stmt.buffer.name))
+        for stmt in declared
+        if isinstance(stmt, Allocate)
+    }
+
+    def rename(node: Expr | Stmt) -> Expr | Stmt:
+        if isinstance(node, Var):
+            return counters.get(node, node)
+        if isinstance(node, For):
+            return replace(node, var=counters[node.var])
+        if isinstance(node, Access | Allocate) and node.buffer in buffers:
+            return replace(node, buffer=buffers[node.buffer])
+        return node
+
+    return transform(tuple(block), rename)

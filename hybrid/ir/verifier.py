@@ -1,0 +1,86 @@
+"""Checks that a program is well formed: scopes, ranks and types. A failure is a bug in the pass that made it."""
+
+from hybrid.errors import InternalError
+from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import BOOL, INT64
+from hybrid.ir.operators import OPERATORS, Rule
+from hybrid.ir.printer import show
+from hybrid.ir.traversal import Access, blocks, may_fault, operands, touched, walk, written
+
+_Scope = dict[str, ir.Buffer | ir.Var]
+
+
+def verify(program: ir.Program) -> None:
+    _Verifier(program).run()
+
+
+def _require(holds: bool, rule: str, node: ir.Expr | ir.Stmt) -> None:
+    if not holds:
+        raise InternalError(f"malformed IR: {rule}, in `{show(node).splitlines()[0]}`", node.span)
+
+
+class _Verifier:
+    def __init__(self, program: ir.Program) -> None:
+        self._program = program
+        self._parameters: _Scope = {var.name: var for var in (*program.scalars, *(size for size, _ in program.sizes))}
+        self._declared = set(self._parameters)
+
+    def run(self) -> None:
+        scope = dict(self._parameters)
+        arguments = tuple(ir.Allocate(buffer) for buffer in self._program.inputs + self._program.outputs)
+        self._block(arguments + self._program.body, scope, in_loop=False)
+
+    def _declare(self, item: ir.Buffer | ir.Var, scope: _Scope, stmt: ir.Stmt) -> None:
+        _require(item.name not in self._declared, f"the name {item.name} is declared twice", stmt)
+        self._declared.add(item.name)
+        scope[item.name] = item
+
+    def _block(self, block: ir.Block, outer: _Scope, in_loop: bool) -> None:
+        scope = dict(outer)
+        for stmt in block:
+            for node in (stmt, *walk(operands(stmt))):
+                _check_node(node, scope)
+            inner = scope
+            match stmt:
+                case ir.Allocate(buffer):
+                    for node in walk(buffer.shape + (buffer.strides or ())):
+                        _check_node(node, self._parameters)
+                    self._declare(buffer, scope, stmt)
+                case ir.For(var, start, stop, body):
+                    _require(start.dtype is stop.dtype is var.dtype is INT64, "a loop counts in int64", stmt)
+                    _require(not may_fault((start, stop)), "a loop's bounds cannot fault", stmt)
+                    read = touched((start, stop))
+                    _require(not read or not read & written(body), "a loop cannot change its bounds", stmt)
+                    inner = dict(scope)
+                    self._declare(var, inner, stmt)
+                case ir.Break() | ir.Continue():
+                    _require(in_loop, "a jump needs a loop", stmt)
+            for nested in blocks(stmt):
+                self._block(nested, inner, in_loop or not isinstance(stmt, ir.If))
+
+
+def _check_node(node: ir.Expr | ir.Stmt, scope: _Scope) -> None:
+    if isinstance(node, Access):
+        _require(scope.get(node.buffer.name) == node.buffer, f"{node.buffer.name} is not in scope", node)
+        _require(len(node.indices) == len(node.buffer.shape), "each axis needs one index", node)
+        _require(all(index.dtype is INT64 for index in node.indices), "indices are int64", node)
+    if isinstance(node, ir.Store | ir.Update):
+        _require(node.value.dtype is node.buffer.dtype, "a stored value has its buffer's dtype", node)
+    if isinstance(node, ir.If | ir.While | ir.Assert | ir.Select):
+        _require(node.condition.dtype is BOOL, "a condition is a bool", node)
+    match node:
+        case ir.Var(name):
+            _require(scope.get(name) == node, f"{name} is not in scope", node)
+        case ir.Op(name, args, dtype):
+            row, operand = OPERATORS[name], args[0].dtype
+            _require(len(args) == row.arity, "wrong number of operands", node)
+            _require(all(arg.dtype is operand for arg in args), "operands share one dtype", node)
+            _require(dtype is row.result(operand) and not operand.is_half, "wrong result dtype", node)
+            if row.rule in (Rule.BITS, Rule.FLOAT, Rule.CLASSIFY):
+                _require(operand.is_float != (row.rule is Rule.BITS), f"{name} does not take {operand}", node)
+        case ir.Select(_, then, otherwise):
+            _require(then.dtype is otherwise.dtype, "both arms share one dtype", node)
+        case ir.Check(value, bounds):
+            _require(all(bound.dtype is value.dtype for bound in bounds), "bounds have their value's dtype", node)
+        case ir.Update(buffer, _, _, op):
+            _require(OPERATORS[op].identity is not None and not buffer.dtype.is_half, f"{op} cannot reduce here", node)

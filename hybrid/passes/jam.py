@@ -1,0 +1,55 @@
+"""Writes out each jammed loop: `width` copies of its body, with the inner loops that they have in common shared."""
+
+from dataclasses import replace
+
+from hybrid.analysis.ranges import remainders
+from hybrid.ir import build, linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.traversal import Names, clone, jumps, substitute, transform
+
+
+def unroll_and_jam(program: ir.Program) -> ir.Program:
+    names = Names(program)
+
+    def change(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt | ir.Block:
+        return _write_out(node, names) if isinstance(node, ir.For) and node.kind is ir.LoopKind.JAM else node
+
+    return replace(program, body=transform(program.body, change))
+
+
+def _write_out(loop: ir.For, names: Names) -> ir.Block:
+    def copies(first: ir.Expr, count: int) -> ir.Block:
+        bodies = [substitute(clone(loop.body, names), {loop.var: linear.add(first, row)}) for row in range(count)]
+        return _interleave(bodies)
+
+    width = ir.Const(loop.width)
+    trips = linear.sub(build.op("max", loop.start, loop.stop), loop.start)
+    groups, group = build.op("floordiv", trips, width), ir.Var(names.fresh(loop.name))
+    whole = copies(linear.add(loop.start, linear.mul(group, width)), loop.width)
+    main = ir.For(group, build.ZERO, groups, whole, span=loop.span)
+    rest = linear.add(loop.start, linear.mul(groups, width))
+    left_over = remainders(linear.extent(loop), loop.width)
+    if left_over is None or len(left_over - {0}) > 1:
+        return main, replace(loop, start=rest, kind=ir.LoopKind.SERIAL, width=1)
+    tails = (
+        ir.If(build.op("eq", build.op("mod", trips, width), ir.Const(count)), copies(rest, count), span=loop.span)
+        for count in left_over - {0}
+    )
+    return main, *tails
+
+
+def _interleave(bodies: list[ir.Block]) -> ir.Block:
+    result: list[ir.Stmt] = []
+    for row in zip(*bodies, strict=True):
+        first = row[0]
+        loops = [stmt for stmt in row if isinstance(stmt, ir.For) and not jumps(stmt.body)]
+        branches = [stmt for stmt in row if isinstance(stmt, ir.If)]
+        if isinstance(first, ir.For) and len({(loop.start, loop.stop) for loop in loops}) == 1:
+            shared = _interleave([substitute(loop.body, {loop.var: first.var}) for loop in loops])
+            result.append(replace(first, body=shared))
+        elif isinstance(first, ir.If) and len({branch.condition for branch in branches}) == 1:
+            then, otherwise = _interleave([b.then for b in branches]), _interleave([b.otherwise for b in branches])
+            result.append(replace(first, then=then, otherwise=otherwise))
+        else:
+            result += row
+    return tuple(result)

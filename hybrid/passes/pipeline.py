@@ -1,0 +1,36 @@
+"""The order of the passes. The IR is verified after each."""
+
+from collections.abc import Callable, Sequence
+
+from hybrid.ir.nodes import Program
+from hybrid.ir.verifier import verify
+from hybrid.passes.accumulators import widen_accumulators
+from hybrid.passes.checks import remove_proved_checks
+from hybrid.passes.jam import unroll_and_jam
+from hybrid.passes.reductions import recognise_reductions
+from hybrid.passes.scalars import inline_scalars
+from hybrid.passes.simplify import simplify
+from hybrid.passes.storage import privatise, remove_dead_fills
+
+Pass = Callable[[Program], Program]
+
+# Only a value that cannot fault is inlined, and only an inlined index can be proved: hence the two rounds.
+_PROVE: tuple[Pass, ...] = (simplify, remove_proved_checks, privatise, inline_scalars)
+BEFORE_SCHEDULING: tuple[Pass, ...] = (
+    *_PROVE,
+    *_PROVE,
+    simplify,
+    recognise_reductions,
+    widen_accumulators,
+    remove_dead_fills,
+    privatise,
+)
+AFTER_SCHEDULING: tuple[Pass, ...] = (simplify, unroll_and_jam, simplify)
+
+
+def run_passes(program: Program, passes: Sequence[Pass]) -> Program:
+    verify(program)
+    for step in passes:
+        program = step(program)
+        verify(program)
+    return program

@@ -1,0 +1,89 @@
+"""Turns each store that folds a value into its own cell into an Update, however it was spelled.
+
+Taken in program order, the Updates give the same bits as the stores did.
+"""
+
+from dataclasses import dataclass, replace
+
+from hybrid.ir import build
+from hybrid.ir import nodes as ir
+from hybrid.ir.operators import OPERATORS
+from hybrid.ir.traversal import map_blocks, touched
+
+_WRAPPING = ("add", "mul", "and", "or", "xor")  # give the same low bits at any width
+_MIRROR = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+
+
+@dataclass(frozen=True)
+class Fold:
+    """A value of the form `op(op(cell, terms[0]), terms[1])`, and so on."""
+
+    op: str
+    terms: tuple[ir.Expr, ...]
+
+    def updates(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...], like: ir.Stmt) -> ir.Block:
+        return tuple(
+            ir.Update(buffer, indices, build.cast(term, buffer.dtype), self.op, span=like.span) for term in self.terms
+        )
+
+
+def recognise_reductions(program: ir.Program) -> ir.Program:
+    return replace(program, body=_block(program.body, frozenset()))
+
+
+def fold_of(store: ir.Store) -> Fold | None:
+    """The store as a fold of its own cell. The terms have the dtype of the arithmetic, which may be wider."""
+    value = store.value.value if isinstance(store.value, ir.Cast) else store.value
+    cell = build.cast(ir.Load(store.buffer, store.indices), value.dtype)
+    fold = _chain(value, cell) or _extremum(value, cell)
+    # Once the first term is in, the later ones would see the buffer changed.
+    return None if fold is None or store.buffer in touched(fold.terms[1:] + store.indices) else fold
+
+
+def _chain(value: ir.Expr, cell: ir.Expr) -> Fold | None:
+    if not isinstance(value, ir.Op) or not (value.name == "sub" or OPERATORS[value.name].identity):
+        return None
+    left, right = value.args
+    op, splits = value.name, [(left, right), (right, left)]
+    if op == "sub":
+        op, splits = "add", [(left, build.op("neg", right))]
+    for rest, term in splits:
+        inner = Fold(op, ()) if rest == cell else _chain(rest, cell)
+        if inner and inner.op == op:
+            return Fold(op, (*inner.terms, term))
+    return None
+
+
+def _extremum(value: ir.Expr, cell: ir.Expr) -> Fold | None:
+    match value:
+        case ir.Select(ir.Op(name, (a, b)), then, otherwise) if name in _MIRROR and cell in (a, b):
+            name, term = (name, a) if b == cell else (_MIRROR[name], b)
+            rises = name in ("gt", "ge")
+            if not value.dtype.is_float and {then, otherwise} == {term, cell}:
+                return Fold("max" if rises == (then == term) else "min", (term,))
+            if name in ("gt", "lt") and (then, otherwise) == (term, cell):
+                return Fold("greater" if rises else "lesser", (term,))
+    return None
+
+
+def _block(block: ir.Block, counters: frozenset[ir.Var]) -> ir.Block:
+    return tuple(new for stmt in block for new in _stmt(stmt, counters))
+
+
+def _stmt(stmt: ir.Stmt, counters: frozenset[ir.Var]) -> ir.Block:
+    match stmt:
+        case ir.If(condition, (ir.Store(buffer, indices, value) as store,), ()):
+            cell = ir.Load(buffer, indices)
+            if fold := _extremum(ir.Select(condition, value, cell), cell):
+                return fold.updates(buffer, indices, store)
+        case ir.Store(buffer, indices, ir.Select(condition, then, otherwise)) if not fold_of(stmt):
+            if otherwise == ir.Load(buffer, indices) and not indices and fold_of(taken := replace(stmt, value=then)):
+                return (ir.If(condition, _stmt(taken, counters), span=stmt.span),)
+        case ir.Store(buffer, indices) if fold := fold_of(stmt):
+            computed = fold.terms[0].dtype
+            wraps = computed.is_integer and buffer.dtype.is_integer and computed.size >= buffer.dtype.size
+            revisited = not counters <= {index for index in indices if isinstance(index, ir.Var)}
+            if (computed is buffer.dtype or (wraps and fold.op in _WRAPPING)) and (revisited or len(fold.terms) == 1):
+                return fold.updates(buffer, indices, stmt)
+    inner = counters | {stmt.var} if isinstance(stmt, ir.For) else counters
+    return (map_blocks(stmt, lambda block: _block(block, inner)),)

@@ -1,0 +1,85 @@
+"""Replaces a scalar that only names a value by that value, and removes buffers that nothing reads.
+
+Afterwards `row = i + r; x[row]` is an affine access, and `t = c[i] + x; c[i] = t` looks like the reduction it is.
+"""
+
+from collections import Counter
+from dataclasses import replace
+
+from hybrid.analysis.places import loops_on, node_paths
+from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import INT64
+from hybrid.ir.operators import OPERATORS
+from hybrid.ir.traversal import (
+    accesses,
+    allocated,
+    find,
+    map_blocks,
+    may_fault,
+    statements,
+    touched,
+    transform,
+    walk,
+    written,
+)
+
+_SMALL = 12  # nodes in a value that is cheap enough to repeat
+_LARGE = 60  # nodes past which inlining would only make deep trees
+
+
+def inline_scalars(program: ir.Program) -> ir.Program:
+    stores = Counter(stmt.buffer for stmt in statements(program.body) if isinstance(stmt, ir.Store | ir.Update))
+
+    def visit(block: ir.Block) -> ir.Block:
+        local = {stmt.buffer for stmt in block if isinstance(stmt, ir.Allocate) and not stmt.buffer.shape}
+        pending = list(block)
+        reads = [touched(stmt) for stmt in block]
+        for position, stmt in enumerate(pending):
+            if isinstance(stmt, ir.Store) and stmt.buffer in local and stores[stmt.buffer] == 1:
+                users = [at for at in range(position + 1, len(pending)) if stmt.buffer in reads[at]]
+                if users and _can_inline(stmt, pending[position + 1 : users[-1] + 1]):
+                    for at in users:
+                        pending[at] = _inlined(pending[at], stmt)
+                        reads[at] |= reads[position]
+        return tuple(map_blocks(stmt, visit) for stmt in pending)
+
+    return remove_unread(replace(program, body=visit(program.body)))
+
+
+def _inlined(stmt: ir.Stmt, definition: ir.Store) -> ir.Stmt:
+    name = ir.Load(definition.buffer)
+    return transform(stmt, lambda node: definition.value if isinstance(node, ir.Load) and node == name else node)
+
+
+def _can_inline(definition: ir.Store, stretch: list[ir.Stmt]) -> bool:
+    """`stretch` runs from after the definition to its last use."""
+    value = definition.value
+    # A plain store writes only after it has read its operands.
+    in_between = stretch[:-1] if isinstance(stretch[-1], ir.Store | ir.Update) else stretch
+    if may_fault(value) or touched(value) & written(in_between):
+        return False
+    nodes = list(walk(value))
+    if value.dtype is INT64 and not touched(value):
+        return len(nodes) <= _LARGE
+    uses = [path for node, path in node_paths(stretch) if isinstance(node, ir.Load) and node.buffer == definition.buffer]
+    if len(uses) == 1 and not loops_on(uses[0]) and not find(stretch, ir.While):
+        return len(nodes) <= _LARGE
+    operators = [node for node in nodes if isinstance(node, ir.Op) and node.dtype is not INT64]
+    cheap = len(nodes) <= _SMALL and sum(OPERATORS[node.name].cost for node in operators) <= 1
+    return cheap and not any(definition.buffer in touched((loop.start, loop.stop)) for loop in find(stretch, ir.For))
+
+
+def remove_unread(program: ir.Program) -> ir.Program:
+    while True:
+        needed = {
+            node.buffer for node in accesses(program.body) if isinstance(node, ir.Load) or may_fault(node)
+        }
+        dead = allocated(program.body) - needed
+        if not dead:
+            return program
+        program = replace(program, body=_without(program.body, dead))
+
+
+def _without(block: ir.Block, dead: set[ir.Buffer]) -> ir.Block:
+    live = (stmt for stmt in block if not (isinstance(stmt, ir.Allocate | ir.Store | ir.Update) and stmt.buffer in dead))
+    return tuple(map_blocks(stmt, lambda inner: _without(inner, dead)) for stmt in live)

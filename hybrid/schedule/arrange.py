@@ -1,0 +1,117 @@
+"""Brings the many ways to write one computation to one arrangement of loops, before any target's planner looks.
+
+Afterwards a contraction has its free loops outside its reduction loops, and what initialises or finishes each of its
+results stands next to the reduction, inside the free loops.
+"""
+
+from collections.abc import Sequence
+from itertools import permutations
+
+from hybrid.analysis.places import band, loops_on, statement_paths
+from hybrid.errors import ScheduleError
+from hybrid.ir import nodes as ir
+from hybrid.ir.traversal import accesses, allocated, blocks, find, loops_in, touched, variables, written
+from hybrid.schedule.rewrites import Merge, Privatise
+from hybrid.schedule.schedule import Schedule, around_loops, has_loops
+
+
+def arrange(schedule: Schedule) -> None:
+    tried: set[str] = set()
+    while misplaced := next((nest for nest in _misplaced_reductions(schedule.program) if nest[0] not in tried), None):
+        tried.add(misplaced[0])
+        with schedule.attempt():
+            _move_reduction_inward(schedule, misplaced)
+    merged = None
+    seen: set[tuple[str, str]] = set()
+    while pair := next((pair for pair in _neighbours(schedule.program.body) if pair not in seen), None):
+        seen.add(pair)
+        with schedule.attempt():
+            merged = _merge(schedule, *pair)
+    if merged and any(buffer.shape for buffer in allocated(schedule.program.body)):
+        schedule.tries(Privatise(merged))
+
+
+def shares_operands(value: ir.Expr, first: ir.Var, second: ir.Var) -> bool:
+    """Whether each of two loops rereads something that the other steps through: the mark of a contraction."""
+    uses = [variables(load) for load in find(value, ir.Load)]
+    return all(any(a in used and b not in used for used in uses) for a, b in ((first, second), (second, first)))
+
+
+def _misplaced_reductions(program: ir.Program) -> list[list[str]]:
+    """For each contraction, the loops from one of its reduction loops inward, if a free loop is among them."""
+    found = []
+    for stmt, path in statement_paths(program.body):
+        if isinstance(stmt, ir.Update):
+            loops, indexing = loops_on(path), variables(stmt.indices)
+            free = [loop.var for loop in loops if loop.var in indexing]
+            if any(shares_operands(stmt.value, a, b) for a, b in permutations(free, 2)):
+                found += [
+                    [inner.name for inner in loops[position:]]
+                    for position, loop in enumerate(loops)
+                    if loop.var not in indexing
+                    and stmt.buffer not in allocated(loop.body)
+                    and any(inner.var in indexing for inner in loops[position:])
+                ]
+    return found
+
+
+def _move_reduction_inward(schedule: Schedule, names: list[str]) -> None:
+    private = allocated(schedule.loop(names[0]).body)
+    for depth in reversed(range(len(names) - 1)):
+        pieces = schedule.distribute(names[depth], around_loops)
+        names[depth] = next(p for p in pieces if names[depth + 1] in {loop.name for loop in loops_in(schedule.loop(p).body)})
+    if not private <= allocated(schedule.program.body):
+        raise ScheduleError("a temporary would need a cell for every iteration")
+    loops = [schedule.loop(name) for name in names]
+    free = variables([index for update in find(loops[-1], ir.Update) for index in update.indices])
+    schedule.reorder([loop.name for loop in sorted(loops, key=lambda loop: loop.var not in free)])
+
+
+def _map_store(loop: ir.For) -> ir.Store | None:
+    """The one statement of a perfect nest that stores to each cell of a box."""
+    loops = band(loop)
+    match loops[-1].body:
+        case (ir.Store(_, indices) as store,) if all(inner.var in indices for inner in loops):
+            return store
+    return None
+
+
+def _neighbours(block: Sequence[ir.Stmt]) -> list[tuple[str, str]]:
+    """Pairs of loops, one of them a map, where the second is the next statement to use what the first writes."""
+    pairs = []
+    uses = [touched(stmt) for stmt in block]
+    for position, first in enumerate(block):
+        if isinstance(first, ir.For):
+            made = written(first.body)
+            second = next((block[at] for at in range(position + 1, len(block)) if uses[at] & made), None)
+            if isinstance(second, ir.For) and (_map_store(first) or _map_store(second)):
+                pairs.append((first.name, second.name))
+    return pairs + [pair for stmt in block if has_loops(stmt) for inner in blocks(stmt) for pair in _neighbours(inner)]
+
+
+def _merge(schedule: Schedule, first: str, second: str) -> str:
+    """Merge a map with its neighbour, level by level. Only a constant fill is worth merging part of the way."""
+    earlier, later = schedule.loop(first), schedule.loop(second)
+    map_is_first = _map_store(earlier) is not None
+    mapping, host = (earlier, later) if map_is_first else (later, earlier)
+    store = _map_store(mapping)
+    shared = written(earlier.body) & touched(later)
+    cells = [(a.indices, b.indices) for buffer in shared for a in accesses(host, buffer) for b in accesses(mapping, buffer)]
+    loops = band(mapping)
+    twins = [
+        loop
+        for loop in loops
+        if all(any(a == host.var and b == loop.var for a, b in zip(*pair, strict=True)) for pair in cells)
+    ]
+    if store is None or not twins or not schedule.is_parallel(host) or not schedule.is_parallel(twins[0]):
+        raise ScheduleError("the loops do not step through the tensor together")
+    rest = [loop.name for loop in loops if loop is not twins[0]]
+    schedule.reorder([twins[0].name, *rest])
+    step = Merge(host.name, twins[0].name) if map_is_first else Merge(twins[0].name, host.name)
+    schedule.apply(step)
+    if rest and not isinstance(store.value, ir.Const):
+        deeper = [pair for pair in _neighbours(schedule.loop(step.loop).body) if rest[0] in pair]
+        if not deeper:
+            raise ScheduleError("the map has loops left over")
+        _merge(schedule, *deeper[0])
+    return step.loop

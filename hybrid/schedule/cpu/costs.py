@@ -1,0 +1,130 @@
+"""Estimates of trip counts, strides and cycles. They only rank choices, so they are rough and never prove anything."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from hybrid.analysis.lockstep import Varying, varying_in
+from hybrid.analysis.places import operand_paths
+from hybrid.analysis.ranges import Ranges
+from hybrid.ir import linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.nodes import LoopKind, in_register
+from hybrid.ir.operators import OPERATORS
+from hybrid.ir.traversal import Access, blocks, find, loops_in, operands, statements, value_operands, variables
+from hybrid.schedule.cpu.machine import Machine
+from hybrid.schedule.rewrites.kinds import control_obstacle
+from hybrid.schedule.schedule import Schedule
+
+_UNKNOWN_TRIPS = 32
+_PER_INSTRUCTION = 0.5  # cycles
+_LOOP_ENTRY = 2
+_HORIZONTAL_SUM = 12
+SHUFFLED_STRIDE = 4  # up to this stride, a load is whole vectors and a shuffle; past it, one element at a time
+
+
+class Costs:
+    def __init__(self, schedule: Schedule, machine: Machine) -> None:
+        self._schedule, self.machine = schedule, machine
+        self._ranges_of: tuple[ir.Program, Ranges] | None = None
+
+    @property
+    def _ranges(self) -> Ranges:
+        program = self._schedule.program
+        if self._ranges_of is None or self._ranges_of[0] is not program:
+            self._ranges_of = program, Ranges.typical(program).within(*loops_in(program.body))
+        return self._ranges_of[1]
+
+    def typical(self, expr: ir.Expr) -> int:
+        most = expr if isinstance(expr, ir.Const) else self._ranges.ceiling(expr)
+        low, high = self._ranges.interval(most or expr)
+        return high if low == high else min(high, _UNKNOWN_TRIPS)
+
+    def trips(self, *loops: ir.For) -> int:
+        return math.prod(max(1, self.typical(linear.extent(loop))) for loop in loops)
+
+    def bytes(self, buffer: ir.Buffer) -> int:
+        return buffer.dtype.size * math.prod(map(self.typical, buffer.shape))
+
+    def stride(self, access: Access, counter: ir.Var) -> int | None:
+        """In elements. None if the steps are irregular."""
+        slope = linear.slope(linear.offset(access.buffer, access.indices), counter)
+        return None if slope is None else self.typical(slope)
+
+    def memory_accesses(self, block: Sequence[ir.Stmt]) -> list[Access]:
+        everything = (node for stmt in statements(block) for node in (stmt, *(n for n, _ in operand_paths(stmt))))
+        program = self._schedule.program
+        return [node for node in everything if isinstance(node, Access) and not in_register(program, node.buffer)]
+
+    def lanes(self, block: Sequence[ir.Stmt]) -> int:
+        """How many of the block's widest values fill a register. Index arithmetic does not count."""
+        sizes = [node.dtype.size for stmt in statements(block) for node in _data(stmt)]
+        return max(2, self.machine.vector_bytes // max(sizes, default=4))
+
+    def vectorisable(self, loop: ir.For) -> bool:
+        """Whether the loop could be the vector axis, once the cells that it accumulates into are in registers."""
+        if control_obstacle(loop, LoopKind.VECTOR) or self.trips(loop) < 2:
+            return False
+        moving = {u.buffer for u in find(loop, ir.Update) if varying_in(loop).affects(u.indices)}
+        return all(d.reducer and d.buffer not in moving for d in self._schedule.carried(loop))
+
+    def as_vector_axis(self, loop: ir.For) -> float:
+        lanes = self.lanes(loop.body)
+        each = self.lock_step(loop.body, varying_in(loop), min(lanes, self.trips(loop)))
+        return math.ceil(self.trips(loop) / lanes) * each + _HORIZONTAL_SUM * len(self._schedule.carried(loop)) + _LOOP_ENTRY
+
+    def around_its_body(self, loop: ir.For) -> float:
+        return self.trips(loop) * self.best(loop.body) + _LOOP_ENTRY
+
+    def best(self, block: Sequence[ir.Stmt]) -> float:
+        """Cycles on one core, with the best vector axes."""
+        total = 0.0
+        for stmt in block:
+            if isinstance(stmt, ir.For):
+                vectorised = self.as_vector_axis(stmt) if self.vectorisable(stmt) else math.inf
+                total += min(vectorised, self.around_its_body(stmt))
+            else:
+                repeats = _UNKNOWN_TRIPS if isinstance(stmt, ir.While) else 1
+                total += repeats * (self.own(stmt) + sum(map(self.best, blocks(stmt))))
+        return total
+
+    def lock_step(self, block: Sequence[ir.Stmt], varying: Varying, lanes: int) -> float:
+        """Cycles to run the block once for a register's worth of iterations."""
+        total = 0.0
+        for stmt in block:
+            inside = sum(self.lock_step(inner, varying, lanes) for inner in blocks(stmt))
+            total += self.own(stmt, varying, lanes) + inside * (self.trips(stmt) if isinstance(stmt, ir.For) else 1)
+        return total
+
+    def own(self, node: ir.Expr | ir.Stmt, varying: Varying | None = None, lanes: int = 1) -> float:
+        """Cycles for a node and its operands, without the blocks under it."""
+        if not isinstance(node, Access):
+            cost = OPERATORS[node.name].cost if isinstance(node, ir.Op) else isinstance(node, ir.Cast | ir.Select | ir.Check | ir.If)
+            return cost * _PER_INSTRUCTION + sum(self.own(operand, varying, lanes) for operand in operands(node))
+        cycles = 0.0 if isinstance(node, ir.Load) else self.own(node.value, varying, lanes)
+        if isinstance(node, ir.Update):
+            cycles += OPERATORS[node.op].cost * _PER_INSTRUCTION
+        if in_register(self._schedule.program, node.buffer):
+            return cycles
+        stride = 0 if varying is None else None if varying.affects_by_data(node.indices) else self.stride(node, varying.counter)
+        if stride is None:
+            cycles += 2 * sum(self.own(index, varying, lanes) for index in node.indices)
+        if isinstance(node, ir.Load):
+            return cycles + (max(1, abs(stride)) ** 1.5 / 2 if stride is not None and abs(stride) <= SHUFFLED_STRIDE else lanes)
+        return cycles + (1 if stride is not None and abs(stride) <= 1 else 2 * lanes)
+
+    def walks(self, block: Sequence[ir.Stmt], axis: ir.Var) -> int:
+        """The most rows of one tensor that loops in the block go through, along which `axis` runs."""
+        loops = loops_in(block)
+        used = [variables(access.indices) for access in self.memory_accesses(block)]
+        return max((self.trips(*(loop for loop in loops if loop.var in each)) for each in used if axis in each), default=1)
+
+
+def _data(node: ir.Expr | ir.Stmt) -> Iterator[ir.Expr]:
+    """The values that a node computes with, leaving out indices and conditions on counters."""
+    if isinstance(node, ir.For):
+        return
+    for operand in value_operands(node):
+        is_index = operand.dtype.is_integer and not isinstance(node, Access) and not find(operand, ir.Load)
+        if not is_index:
+            yield operand
+            yield from _data(operand)

@@ -1,0 +1,13 @@
+"""What the planner knows about the processor that it plans for."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Machine:
+    vector_bytes: int
+    vector_registers: int
+    l1_bytes: int  # each core's data caches
+    l2_bytes: int
+    threads: int
+    launch_cycles: int = 12_000  # the least estimated work for which waking other threads pays

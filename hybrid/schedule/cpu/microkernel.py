@@ -1,0 +1,119 @@
+"""Recognises a contraction, whatever its operators, and chooses its register tile.
+
+A contraction is independent loops around a reduction in which one loop (the rows) rereads what another (the lanes)
+steps through, and the other way round. A tile of results then stays in registers and shares each operand.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import permutations
+
+from hybrid.analysis.lockstep import varying_in
+from hybrid.analysis.places import band
+from hybrid.ir import nodes as ir
+from hybrid.ir.nodes import LoopKind
+from hybrid.ir.operators import OPERATORS
+from hybrid.ir.traversal import find, loops_in, may_fault, statements, touched, value_operands, variables, written
+from hybrid.schedule.cpu.costs import Costs
+from hybrid.schedule.rewrites.kinds import WIDEST_VECTOR, control_obstacle
+from hybrid.schedule.schedule import Schedule
+
+_MOST_ROWS = 12
+_LATENCY = 4  # cycles before an accumulator can take its next term
+
+
+@dataclass(frozen=True)
+class Tile:
+    free: list[ir.For]
+    reduction: list[ir.For]
+    row: ir.For
+    lane: ir.For
+    rows: int
+    width: int
+    lane_operands: list[ir.Expr]  # vary with the lanes and not with the rows
+    row_operands: list[ir.Expr]
+    cycles: float  # for the whole nest
+    packing_rows: float  # how many rows of arithmetic cost as much as packing the lane operands once
+
+
+def best_tile(schedule: Schedule, costs: Costs, name: str) -> Tile | None:
+    loops = schedule.band(name)
+    if len(loops) < 2 or not loops_in(loops[1].body):
+        return None
+    free = schedule.leading_parallel(loops)
+    inner = [stmt for stmt in free[-1].body if isinstance(stmt, ir.For)] if len(free) > 1 else []
+    if not inner or variables([bound for loop in free for bound in (loop.start, loop.stop)]) & {f.var for f in free}:
+        return None
+    reduction = band(max(inner, key=lambda loop: costs.trips(*loops_in((loop,)))))
+    if loops_in(reduction[-1].body) or not find(reduction[-1], ir.Update):
+        return None
+    usable = [loop for loop in free if costs.trips(loop) > 1 and not control_obstacle(loop, LoopKind.VECTOR)]
+    tiles = [tile for row, lane in permutations(usable, 2) for tile in _tiles(costs, free, reduction, row, lane)]
+    best = min(tiles, key=lambda tile: tile.cycles, default=None)
+    return best if best and best.cycles < costs.best(loops[:1]) else None
+
+
+def shared_operands(nest: ir.For, body: ir.Block, along: ir.Var, across: ir.Var) -> list[ir.Expr]:
+    """The largest expressions in the body that read tensors, vary with one counter, and not with the other."""
+    changing = written((nest,))
+
+    def search(node: ir.Expr | ir.Stmt) -> Iterator[ir.Expr]:
+        if isinstance(node, ir.Expr) and across not in variables(node) and not touched(node) & changing:
+            if isinstance(node, ir.Load) or not may_fault(node):
+                yield from [node] if along in variables(node) and any(b.shape for b in touched(node)) else []
+                return
+        for operand in value_operands(node):
+            yield from search(operand)
+
+    return list({operand: None for stmt in statements(body) for operand in search(stmt)})
+
+
+def is_contiguous(costs: Costs, operand: ir.Expr, counter: ir.Var) -> bool:
+    return all(costs.stride(load, counter) in (0, 1) for load in find(operand, ir.Load))
+
+
+def _tiles(costs: Costs, free: list[ir.For], reduction: list[ir.For], row: ir.For, lane: ir.For) -> Iterator[Tile]:
+    body = reduction[-1].body
+    lane_operands = shared_operands(free[0], body, lane.var, row.var)
+    row_operands = shared_operands(free[0], body, row.var, lane.var)
+    if not lane_operands or not row_operands:
+        return
+    lanes, varying = costs.lanes(body), varying_in(lane)
+    height, length, depth = costs.trips(row), costs.trips(lane), costs.trips(*reduction)
+    accumulators = len({(update.buffer, update.indices) for update in find(body, ir.Update)})
+    arithmetic = sum(_arithmetic(stmt, {*lane_operands, *row_operands}, costs, lane, lanes) for stmt in statements(body))
+    rest = [stmt for stmt in free[-1].body if stmt is not reduction[0]]
+    targets = [ir.Store(update.buffer, update.indices, update.value) for update in find(body, ir.Update)]
+    finish = costs.lock_step(rest, varying, lanes) if find(rest, ir.Store) else sum(
+        costs.own(store, varying, lanes) - costs.own(store.value, varying, lanes) for store in targets
+    )
+    packing = sum(1 + costs.own(operand, varying, lanes) for operand in lane_operands)
+    rereading = costs.trips(*(loop for loop in free if loop.var not in variables(lane_operands)))
+    for vectors in (1, 2, 4):
+        spare = costs.machine.vector_registers - vectors * len(lane_operands) - (2 if arithmetic <= 0.5 else 4)
+        rows = min(_MOST_ROWS, height, spare // (vectors * accumulators))
+        width = min(vectors * lanes, 1 << (length - 1).bit_length())
+        if rows < 2 or width > WIDEST_VECTOR or (vectors > 1 and width < vectors * lanes):
+            continue
+        loads = (rows * len(row_operands) + vectors * len(lane_operands)) / 2
+        step = max(rows * vectors * arithmetic, loads, _LATENCY) + 0.5 + loads / 8
+        panels = length // width + (length % width and max(lanes, 1 << (length % width - 1).bit_length()) / max(width, lanes))
+        each_row = panels * (depth * step / rows + vectors * finish)
+        packed = panels * depth * vectors * packing
+        cycles = costs.trips(*free) / length * (each_row + packed / rereading)
+        yield Tile(free, reduction, row, lane, rows, width, lane_operands, row_operands, cycles, packed / each_row)
+
+
+def _arithmetic(node: ir.Expr | ir.Stmt, shared: set[ir.Expr], costs: Costs, lane: ir.For, lanes: int) -> float:
+    """Cycles for one register of the tile, with the shared operands at hand."""
+    if node in shared:
+        return 0
+    if isinstance(node, ir.Load):
+        return 2 * costs.own(node, varying_in(lane), lanes)
+    if isinstance(node, ir.Update):
+        fused = node.op == "add" and isinstance(node.value, ir.Op) and node.value.name in ("mul", "square")
+        own = OPERATORS[node.op].cost - (fused and node.value not in shared)
+    else:
+        own = OPERATORS[node.name].cost if isinstance(node, ir.Op) else isinstance(node, ir.Cast | ir.Select | ir.If)
+    return own / 2 + sum(_arithmetic(part, shared, costs, lane, lanes) for part in value_operands(node))

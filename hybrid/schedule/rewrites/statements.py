@@ -1,0 +1,70 @@
+"""Rewrites that change which statements share a loop."""
+
+from dataclasses import dataclass, replace
+
+from hybrid.analysis.dependence import backward
+from hybrid.ir.nodes import Allocate, Block, Program, Stmt, Var
+from hybrid.ir.traversal import jumps, substitute, touched, written
+from hybrid.schedule.rewrites.step import Step, edit_block, replace_loop
+
+
+@dataclass(frozen=True)
+class Fission(Step):
+    """The statements from position `at` onwards get a loop of their own, named `second`."""
+
+    at: int
+    second: str
+
+    def describe(self) -> str:
+        return f"give the statements of {self.loop} from number {self.at} their own loop, {self.second}"
+
+    def apply(self, program: Program) -> Program:
+        loop, place = self.editable(program, self.loop)
+        self.require_new(program, self.second)
+        if not 0 < self.at < len(loop.body):
+            raise self.refusal(f"it has {len(loop.body)} statements", loop)
+        head, tail = loop.body[: self.at], loop.body[self.at :]
+        in_head, in_tail = touched(head), touched(tail)
+        moving = tuple(stmt for stmt in head if isinstance(stmt, Allocate) and stmt.buffer in in_tail)
+        for allocation in moving:
+            if allocation.buffer in in_head:
+                raise self.refusal(f"both parts use {allocation.buffer.name}, which belongs to one iteration", loop)
+        head, tail = tuple(stmt for stmt in head if stmt not in moving), moving + tail
+        self.require_free(backward(place, loop, head, tail), loop)
+        counter = Var(self.second)
+        second = replace(loop, var=counter, body=substitute(tail, {loop.var: counter}))
+        return replace_loop(program, self.loop, replace(loop, body=head), second)
+
+
+@dataclass(frozen=True)
+class Merge(Step):
+    """The body of an earlier loop with the same bounds, in the same block, moves to the start of this loop's."""
+
+    earlier: str
+
+    def describe(self) -> str:
+        return f"merge {self.earlier} into {self.loop}"
+
+    def apply(self, program: Program) -> Program:
+        loop, place = self.editable(program, self.loop)
+        earlier, _ = self.editable(program, self.earlier)
+        if (earlier.start, earlier.stop) != (loop.start, loop.stop):
+            raise self.refusal("their bounds differ", loop)
+        moved = substitute(earlier.body, {earlier.var: loop.var})
+
+        def merge(block: Block, at: int) -> Block:
+            start = next((position for position, stmt in enumerate(block[:at]) if stmt is earlier), None)
+            if start is None:
+                raise self.refusal(f"{self.earlier} is not an earlier loop of the same block", loop)
+            between = block[start + 1 : at]
+            if not _commute(earlier, between):
+                raise self.refusal("the statements between them use the same data", loop)
+            self.require_free(backward(place, loop, moved, loop.body), loop)
+            merged = replace(loop, body=moved + loop.body, span=loop.span or earlier.span)
+            return (*block[:start], *between, merged, *block[at + 1 :])
+
+        return edit_block(program, self.loop, merge)
+
+
+def _commute(stmt: Stmt, block: Block) -> bool:
+    return not (written((stmt,)) & touched(block) or touched(stmt) & written(block) or jumps(block))

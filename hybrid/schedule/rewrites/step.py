@@ -1,0 +1,72 @@
+"""What every rewrite has in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from hybrid.analysis.dependence import Dependence
+from hybrid.analysis.places import Place, locate, loops_on
+from hybrid.errors import ScheduleError
+from hybrid.ir.nodes import Block, For, LoopKind, Program, Stmt
+from hybrid.ir.traversal import Names, jumps, loops_in, map_blocks
+
+
+@dataclass(frozen=True)
+class Step(ABC):
+    """One rewrite of the named loop. Its fields are names and numbers, so a list of steps is plain data."""
+
+    loop: str
+
+    @abstractmethod
+    def apply(self, program: Program) -> Program:
+        """The rewritten program, which computes the same. Raises ScheduleError where that is not proved."""
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    def refusal(self, reason: str, loop: For | None = None) -> ScheduleError:
+        return ScheduleError(f"cannot {self.describe()}: {reason}", loop and loop.span)
+
+    def find(self, program: Program, name: str) -> tuple[For, Place]:
+        found = locate(program, name)
+        if found is None:
+            raise self.refusal(f"there is no loop {name}")
+        return found
+
+    def editable(self, program: Program, name: str) -> tuple[For, Place]:
+        """A loop whose structure may change. Kinds are set last, so that no rewrite can undo what one relies on."""
+        loop, place = self.find(program, name)
+        for other in loops_on(place.path) + loops_in((loop,)):
+            if other.kind is not LoopKind.SERIAL:
+                raise self.refusal(f"{other.name} is already a {other.kind.value} loop", loop)
+        if jumps(loop.body):
+            raise self.refusal(f"a break or continue leaves {name}", loop)
+        return loop, place
+
+    def require_new(self, program: Program, *names: str) -> None:
+        taken = Names(program)
+        for name in names:
+            if taken.fresh(name) != name:
+                raise self.refusal(f"the name {name} is taken")
+
+    def require_free(self, dependences: Sequence[Dependence], loop: For) -> None:
+        """Updates by one operator may change their order. Nothing else may."""
+        for dependence in dependences:
+            if dependence.reducer is None:
+                raise self.refusal(dependence.describe(), loop)
+
+
+def edit_block(program: Program, name: str, edit: Callable[[Block, int], Sequence[Stmt]]) -> Program:
+    """Replace the block that holds the named loop. `edit` is given the block and the loop's position in it."""
+
+    def visit(block: Block) -> Sequence[Stmt]:
+        for position, stmt in enumerate(block):
+            if isinstance(stmt, For) and stmt.name == name:
+                return edit(block, position)
+        return [map_blocks(stmt, visit) for stmt in block]
+
+    return replace(program, body=tuple(visit(program.body)))
+
+
+def replace_loop(program: Program, name: str, *new: Stmt) -> Program:
+    return edit_block(program, name, lambda block, at: (*block[:at], *new, *block[at + 1 :]))

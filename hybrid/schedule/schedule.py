@@ -1,0 +1,127 @@
+"""A program with the steps that made it, and the conveniences that planners build from the checked rewrites."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from hybrid.analysis.dependence import Dependence, carried
+from hybrid.analysis.places import Place, band, locate
+from hybrid.errors import ScheduleError
+from hybrid.ir.nodes import Allocate, For, LoopKind, Program, Stmt, Update, in_register
+from hybrid.ir.traversal import Names, allocated, find, loops_in, touched, variables
+from hybrid.schedule.rewrites import Expand, Fission, Hold, Reorder, SetKind, Split, Step
+from hybrid.schedule.rewrites.kinds import obstacle
+
+
+class Schedule:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.steps: list[Step] = []
+        self._names = Names(program)
+        self._carried: dict[For, list[Dependence]] = {}
+
+    def apply(self, step: Step) -> None:
+        self.program = step.apply(self.program)
+        self.steps.append(step)
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If a step in the block is refused, all of the block's steps are undone and the code after it runs."""
+        program, count = self.program, len(self.steps)
+        try:
+            yield
+        except ScheduleError:
+            self.program = program
+            del self.steps[count:]
+
+    def tries(self, step: Step) -> bool:
+        with self.attempt():
+            self.apply(step)
+            return True
+        return False
+
+    def fresh(self, wanted: str) -> str:
+        taken = Names(self.program)
+        while (name := self._names.fresh(wanted)) in taken:
+            pass
+        return name
+
+    def find(self, name: str) -> tuple[For, Place]:
+        found = locate(self.program, name)
+        if found is None:
+            raise ScheduleError(f"there is no loop {name}")
+        return found
+
+    def loop(self, name: str) -> For:
+        return self.find(name)[0]
+
+    def band(self, name: str) -> list[For]:
+        return band(self.loop(name))
+
+    def carried(self, loop: For) -> list[Dependence]:
+        """Remembered for as long as the loop is unchanged. That is good enough to choose by: each step checks again."""
+        if loop not in self._carried:
+            self._carried[loop] = carried(self.find(loop.name)[1], loop)
+        return self._carried[loop]
+
+    def is_parallel(self, loop: For) -> bool:
+        return obstacle(self.program, loop, LoopKind.PARALLEL, self.carried(loop)) is None
+
+    def leading_parallel(self, loops: Sequence[For]) -> list[For]:
+        count = next((position for position, loop in enumerate(loops) if not self.is_parallel(loop)), len(loops))
+        return list(loops[:count])
+
+    def split(self, name: str, factor: int, outer: str = "block", inner: str = "in") -> tuple[str, str]:
+        step = Split(name, factor, self.fresh(f"{name}_{outer}"), self.fresh(f"{name}_{inner}"))
+        self.apply(step)
+        return step.outer, step.inner
+
+    def reorder(self, order: Sequence[str]) -> None:
+        """Put loops that are perfectly nested, in some order, in this one."""
+        now = [loop.name for loop in loops_in(self.program.body) if loop.name in order]
+        first = next((position for position, name in enumerate(now) if name != order[position]), None)
+        if first is not None:
+            self.apply(Reorder(now[first], tuple(order[first:])))
+
+    def mark(self, name: str, kind: LoopKind, width: int = 1) -> bool:
+        return self.tries(SetKind(name, kind, width))
+
+    def distribute(self, name: str, cuts_between: Callable[[Stmt, Stmt], bool], innermost_axis: bool = False) -> list[str]:
+        """Cut a loop between neighbouring statements, wherever that is wanted and legal. Gives the loops that result.
+
+        A private buffer that crosses a cut gains an axis for the loop: its first, or else its last.
+        """
+        pieces = [name]
+        work = [stmt for stmt in self.loop(name).body if not isinstance(stmt, Allocate)]
+        for cut in reversed(range(1, len(work))):
+            if cuts_between(work[cut - 1], work[cut]):
+                with self.attempt():
+                    at = self._position_after(name, cut)
+                    body = self.loop(name).body
+                    own = {stmt.buffer for stmt in body if isinstance(stmt, Allocate)}
+                    for buffer in sorted(own & touched(body[:at]) & touched(body[at:]), key=lambda each: each.name):
+                        self.apply(Expand(name, buffer.name, len(buffer.shape) if innermost_axis else 0))
+                    second = self.fresh(name)
+                    self.apply(Fission(name, self._position_after(name, cut), second))
+                    pieces.insert(1, second)
+        return pieces
+
+    def _position_after(self, name: str, count: int) -> int:
+        body = self.loop(name).body
+        return [position for position, stmt in enumerate(body) if not isinstance(stmt, Allocate)][count - 1] + 1
+
+    def hold_cells(self, name: str) -> None:
+        """Keep each cell that the loop accumulates into in a register, if it is the same cell throughout."""
+        loop = self.loop(name)
+        moving, private = {inner.var for inner in loops_in((loop,))}, allocated(loop.body)
+        updates = [update for update in find(loop, Update) if update.buffer not in private]
+        for buffer, indices in {(update.buffer, update.indices): None for update in updates}:
+            if not in_register(self.program, buffer) and not variables(indices) & moving:
+                self.tries(Hold(name, buffer.name, self.fresh(f"{buffer.name}_cell")))
+
+
+def has_loops(stmt: Stmt) -> bool:
+    return bool(loops_in((stmt,)))
+
+
+def around_loops(before: Stmt, after: Stmt) -> bool:
+    return has_loops(before) or has_loops(after)
