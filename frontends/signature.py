@@ -1,10 +1,12 @@
 """What a frontend is told about a call's arguments, and what it gives back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from hybrid.ir.dtypes import DType
+import numpy as np
+
+from hybrid.ir.dtypes import DType, Number
 from hybrid.ir.nodes import Program
 
 
@@ -21,7 +23,7 @@ class TensorArgument:
     position: int  # among the call's arguments, with tuples flattened
     dtype: DType
     shape: tuple[int | Size, ...]
-    strides: tuple[int, ...] | None = None
+    strides: tuple[int | Size, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,10 @@ class ScalarArgument:
 @dataclass(frozen=True)
 class ConstantArgument:
     value: object
+    spelling: str = field(init=False)  # tells 1 from 1.0 and True, and 0.0 from -0.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "spelling", repr(self.value) if isinstance(self.value, Number | np.generic) else "")
 
 
 Argument = TensorArgument | ScalarArgument | ConstantArgument | tuple["Argument", ...]

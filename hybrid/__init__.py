@@ -1,1 +1,68 @@
-"""hybrid"""
+"""A compiler that runs plain Python loop nests at library speed.
+
+The names in `__all__` are the public interface. Each is imported when it is first used.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from hybrid.errors import CompileError, DeviceError, HybridError, ScheduleError, ShapeError
+from hybrid.frontends.script.intrinsics import SUPPLIED as _SUPPLIED
+
+if TYPE_CHECKING:
+    from hybrid import nn, ops
+    from hybrid.kernels.kernel import Kernel, kernel, script
+    from hybrid.model.cell import Cell
+    from hybrid.model.primitive import UserDefined
+    from hybrid.runtime.profiling import profile
+    from hybrid.runtime.threads import get_num_threads, set_num_threads
+    from hybrid.tensor import Tensor
+
+_HOMES = {
+    "Cell": "hybrid.model.cell",
+    "Kernel": "hybrid.kernels.kernel",
+    "Tensor": "hybrid.tensor",
+    "UserDefined": "hybrid.model.primitive",
+    "get_num_threads": "hybrid.runtime.threads",
+    "kernel": "hybrid.kernels.kernel",
+    "profile": "hybrid.runtime.profiling",
+    "script": "hybrid.kernels.kernel",
+    "set_num_threads": "hybrid.runtime.threads",
+}
+
+__all__ = [
+    "Cell",
+    "CompileError",
+    "DeviceError",
+    "HybridError",
+    "Kernel",
+    "ScheduleError",
+    "ShapeError",
+    "Tensor",
+    "UserDefined",
+    "get_num_threads",
+    "kernel",
+    "nn",
+    "ops",
+    "profile",
+    "script",
+    "set_num_threads",
+]
+__all__ += sorted(_SUPPLIED)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUPPLIED:
+        value = _SUPPLIED[name]
+    elif name in _HOMES:
+        value = getattr(import_module(_HOMES[name]), name)
+    elif name in __all__:
+        value = import_module(f"hybrid.{name}")
+    else:
+        raise AttributeError(f"module 'hybrid' has no attribute {name!r}")
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

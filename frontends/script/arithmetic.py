@@ -54,7 +54,10 @@ class Arithmetic:
         if type_.dtype.is_integer and name in _NEEDS_WHOLE_OPERANDS:
             working = _exact_dtype(type_.dtype, operands)
         # In a strict kernel a weak operand first rounds to 16 bits, as it does in NumPy.
-        args = [build.cast(operand.to(type_.dtype), working) if type_.dtype.is_half else operand.to(working) for operand in operands]
+        args = [
+            build.cast(operand.to(type_.dtype), working) if type_.dtype.is_half else operand.to(working)
+            for operand in operands
+        ]
         result = _operate(name, args, span)
         return Scalar(result if result.dtype is BOOL else build.cast(result, type_.dtype), type_.weak)
 

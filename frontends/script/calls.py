@@ -20,7 +20,9 @@ _FLOAT32 = Static("float32")
 _ZERO_STEP = ir.Fault(ValueError, "the step of a range is zero")
 
 
-def bind_arguments(name: str, signature: inspect.Signature, args: list[Any], named: dict[str, Any]) -> inspect.BoundArguments:
+def bind_arguments(
+    name: str, signature: inspect.Signature, args: list[Any], named: dict[str, Any]
+) -> inspect.BoundArguments:
     try:
         return signature.bind(*args, **named)
     except TypeError as error:
@@ -75,7 +77,10 @@ class Intrinsics:
         handler: Callable[..., Value]
         if function in intrinsics.OPERATOR_OF:
             name = intrinsics.OPERATOR_OF[function]
-            by_arity = (lambda x, /: operate(self._context, name, [x]), lambda x, y, /: operate(self._context, name, [x, y]))
+            by_arity = (
+                lambda x, /: operate(self._context, name, [x]),
+                lambda x, y, /: operate(self._context, name, [x, y]),
+            )
             handler = partial(self._extremum, name) if function in (min, max) else by_arity[OPERATORS[name].arity - 1]
         elif function in intrinsics.CAST_OF:
             handler = partial(self._cast, *intrinsics.CAST_OF[function])
@@ -158,7 +163,9 @@ class Intrinsics:
         if isinstance(sequence, tuple):
             return tuple((Scalar.of(position), item) for position, item in enumerate(sequence))
         inner = counted(self._context, sequence)
-        return Counted(inner.start, inner.stop, lambda n: (Scalar(linear.sub(n, inner.start), weak=True), inner.item(n)))
+        return Counted(
+            inner.start, inner.stop, lambda n: (Scalar(linear.sub(n, inner.start), weak=True), inner.item(n))
+        )
 
     def _zip(self, first: Value, /, *others: Value) -> Value:
         tuples = [sequence for sequence in (first, *others) if isinstance(sequence, tuple)]

@@ -22,7 +22,9 @@ class Captures:
     def name(self, function: FunctionType, name: str, local_names: Iterable[str]) -> object:
         code = function.__code__
         if name in code.co_freevars:
-            value = self._watch((function, name), partial(_contents, (function.__closure__ or ())[code.co_freevars.index(name)]))
+            value = self._watch(
+                (function, name), partial(_contents, (function.__closure__ or ())[code.co_freevars.index(name)])
+            )
         else:
             value = self._watch((function, name), partial(function.__globals__.get, name, _MISSING))
             if value is _MISSING:
@@ -69,4 +71,6 @@ def _same(now: object, before: object) -> bool:
     if isinstance(now, list | tuple):
         return isinstance(before, list) and len(now) == len(before) and all(map(_same, now, before))
     # By spelling, which tells 1 from 1.0 and 0.0 from -0.0.
-    return now is before or (type(now) is type(before) and isinstance(now, _COMPARED_BY_VALUE) and repr(now) == repr(before))
+    return now is before or (
+        type(now) is type(before) and isinstance(now, _COMPARED_BY_VALUE) and repr(now) == repr(before)
+    )

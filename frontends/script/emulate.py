@@ -36,7 +36,9 @@ def as_plain_python(source: Source) -> Callable[..., Any]:
     scope = module.body[0]
     assert isinstance(scope, ast.FunctionDef)
     scope.body = [tree] if tree.name in cells else [ast.Global([tree.name]), tree]
-    code = _inner_code(_inner_code(compile(ast.fix_missing_locations(module), source.file, "exec"), scope.name), tree.name)
+    code = _inner_code(
+        _inner_code(compile(ast.fix_missing_locations(module), source.file, "exec"), scope.name), tree.name
+    )
     closure = tuple(cells[name] for name in code.co_freevars)
     function = FunctionType(code, original.__globals__, original.__name__, original.__defaults__, closure)
     function.__kwdefaults__ = original.__kwdefaults__

@@ -134,7 +134,9 @@ class Expressions:
         first = Scalar(self.truth(operands[0]), weak=True) if as_truth else self.value(operands[0])
         if len(operands) == 1:
             return first
-        return self._short_circuit(first, isinstance(node.op, ast.And), lambda: self._boolean(node, operands[1:], as_truth))
+        return self._short_circuit(
+            first, isinstance(node.op, ast.And), lambda: self._boolean(node, operands[1:], as_truth)
+        )
 
     def _short_circuit(self, first: Value, is_and: bool, rest: Callable[[], Value]) -> Value:
         decided: Value
@@ -153,7 +155,11 @@ class Expressions:
         def rest() -> Value:
             return self._comparison(right, self.value(more[0]), ops[1:], more[1:])
 
-        if isinstance(right, Scalar) and touched(right.expr) and any(isinstance(n, ast.Call) for m in more for n in ast.walk(m)):
+        if (
+            isinstance(right, Scalar)
+            and touched(right.expr)
+            and any(isinstance(n, ast.Call) for m in more for n in ast.walk(m))
+        ):
             left, right = self._context.writer.freeze(left), self._context.writer.freeze(right)
         return self._short_circuit(self._compare(ops[0], left, right), True, rest)
 

@@ -88,4 +88,8 @@ class _Flow:
 
 
 def _leaves(target: ast.expr) -> list[ast.expr]:
-    return [leaf for item in target.elts for leaf in _leaves(item)] if isinstance(target, ast.Tuple | ast.List) else [target]
+    return (
+        [leaf for item in target.elts for leaf in _leaves(item)]
+        if isinstance(target, ast.Tuple | ast.List)
+        else [target]
+    )

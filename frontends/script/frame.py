@@ -40,7 +40,9 @@ class Function:
     @cached_property
     def parameters(self) -> dict[str, ast.arg]:
         args = self.source.tree.args
-        return {arg.arg: arg for arg in (*args.posonlyargs, *args.args, args.vararg, *args.kwonlyargs, args.kwarg) if arg}
+        return {
+            arg.arg: arg for arg in (*args.posonlyargs, *args.args, args.vararg, *args.kwonlyargs, args.kwarg) if arg
+        }
 
     @cached_property
     def code(self) -> tuple[list[ast.stmt], ast.expr]:

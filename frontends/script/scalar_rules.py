@@ -22,7 +22,9 @@ _WRAPS_OPERANDS = ("add", "sub", "mul", "and", "or", "xor")
 def convert(value: Any, dtype: DType, weak: bool = False) -> Any:
     if isinstance(value, np.ndarray) and value.ndim:
         return np.array([dtype.convert(item) for item in value.flat], dtype.numpy).reshape(value.shape)
-    result = dtype.convert(float(value) if isinstance(value, str) else value[()] if isinstance(value, np.ndarray) else value)
+    result = dtype.convert(
+        float(value) if isinstance(value, str) else value[()] if isinstance(value, np.ndarray) else value
+    )
     return result.item() if weak else result
 
 

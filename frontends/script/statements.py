@@ -71,7 +71,9 @@ class Statements:
             name: given[name] if name in given else context.from_python(() if p.default is p.empty else p.default)
             for name, p in signature.parameters.items()
         }
-        return self._writer.freeze(self.run(function, arguments, (*context.frame.calls, node, function, self._unrolled)))
+        return self._writer.freeze(
+            self.run(function, arguments, (*context.frame.calls, node, function, self._unrolled))
+        )
 
     def _block(self, block: Sequence[ast.stmt]) -> bool:
         """Gives whether control can reach the end of the block."""
@@ -213,7 +215,11 @@ class Statements:
             self._unroll(stmt, items)
             return
         with context.at(stmt.iter):
-            axes = [Counted(build.ZERO, n, Scalar) for n in items.shape] if isinstance(items, Grid) else [counted(context, items)]
+            axes = (
+                [Counted(build.ZERO, n, Scalar) for n in items.shape]
+                if isinstance(items, Grid)
+                else [counted(context, items)]
+            )
         name = stmt.target.id if isinstance(stmt.target, ast.Name) else "item"
         counters = [ir.Var(self._writer.names.fresh(name)) for _ in axes]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from hybrid.analysis.ranges import LARGEST_TENSOR
 from hybrid.errors import ShapeError
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.promotion import Scalar
@@ -13,7 +14,6 @@ from hybrid.ir.printer import show
 from hybrid.ir.traversal import accesses
 from hybrid.passes.simplify import simplify_expr
 
-_LARGEST_TENSOR = 2**47  # bytes
 _MOST_AXES = 32
 
 
@@ -26,8 +26,10 @@ def new_tensor(context: Context, name: str, shape: Value, dtype: DType) -> View:
             problem = f"the shape ({', '.join(map(show, extents))}) has a negative extent"
             raise ShapeError(problem, context.span, "Check the shapes of the arguments.")
         size *= max(least, 1)
-    if size > _LARGEST_TENSOR or len(extents) > _MOST_AXES:
-        raise ShapeError(f"the shape ({', '.join(map(show, extents))}) is too large", context.span, "Use a smaller one.")
+    if size > LARGEST_TENSOR or len(extents) > _MOST_AXES:
+        raise ShapeError(
+            f"the shape ({', '.join(map(show, extents))}) is too large", context.span, "Use a smaller one."
+        )
     buffer = ir.Buffer(context.writer.names.fresh(name), dtype, extents)
     zeros = build.fill(buffer, build.const(0, dtype), context.writer.names)
     context.writer.emit(ir.Allocate(buffer, span=context.span), *zeros)
@@ -122,7 +124,9 @@ def _stretched(context: Context, value: Value, shape: tuple[ir.Expr, ...]) -> El
         # The Assert above makes these safe, but only a Check is trusted.
         fault = ir.Fault(IndexError, f"index {{0}} is out of range for `{array.buffer.name}`")
         cell = zip(array.cell(kept), array.buffer.shape, strict=True)
-        return context.load(array.buffer, tuple(ir.Check(i, (build.ZERO, n), fault, span=context.span) for i, n in cell))
+        return context.load(
+            array.buffer, tuple(ir.Check(i, (build.ZERO, n), fault, span=context.span) for i, n in cell)
+        )
 
     return Elementwise(shape, at)
 
@@ -146,7 +150,9 @@ def store(context: Context, target: View, value: Value) -> None:
     before = ir.Buffer(writer.names.fresh(f"{buffer.name}_new"), buffer.dtype, buffer.shape)
     again = tuple(ir.Var(writer.names.fresh(counter.name)) for counter in counters)
     moved = ir.Store(buffer, frozen.cell(again), ir.Load(before, frozen.cell(again)), span=context.span)
-    writer.emit(ir.Allocate(before), *build.nest(counters, frozen.shape, [ir.Store(before, cell, element)], context.span))
+    writer.emit(
+        ir.Allocate(before), *build.nest(counters, frozen.shape, [ir.Store(before, cell, element)], context.span)
+    )
     writer.emit(*build.nest(again, frozen.shape, [moved], context.span))
 
 

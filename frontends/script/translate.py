@@ -56,7 +56,9 @@ class _Attempt:
             returns = self._returns(returned)
         except Refusal as refusal:
             raise source.error(function.code[1], refusal.problem, refusal.remedy) from None
-        body = tuple(s for s in context.writer.finish() if not (isinstance(s, ir.Allocate) and s.buffer in self._outputs))
+        body = tuple(
+            s for s in context.writer.finish() if not (isinstance(s, ir.Allocate) and s.buffer in self._outputs)
+        )
         program = ir.Program(
             source.tree.name,
             tuple(self._inputs),
@@ -74,7 +76,7 @@ class _Attempt:
         context, fresh = self._context, self._context.writer.names.fresh
         match argument:
             case TensorArgument(position, dtype, shape, strides):
-                layout = None if strides is None else tuple(map(ir.Const, strides))
+                layout = None if strides is None else tuple(map(self._extent, strides))
                 buffer = ir.Buffer(fresh(name), dtype, tuple(map(self._extent, shape)), layout)
                 self._inputs[buffer] = position
                 return View.whole(buffer)

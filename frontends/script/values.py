@@ -26,7 +26,11 @@ class Stretch:
     extent: Expr
 
     def at(self, position: Expr) -> Expr:
-        return position if self.start == build.ZERO and self.step == 1 else linear.add(self.start, linear.mul(position, self.step))
+        return (
+            position
+            if self.start == build.ZERO and self.step == 1
+            else linear.add(self.start, linear.mul(position, self.step))
+        )
 
 
 @dataclass(frozen=True)

@@ -123,7 +123,9 @@ def _footprint(question: Question, loops: Sequence[For], sites: list[tuple[Acces
     for indices, path in {(access.indices, *map(id, path)): (access.indices, path) for access, path in sites}.values():
         instance = Instance(question, (*loops, *path), label)
         reached = instance.domain((*loops, *path)).intersect(instance.touches(indices))
-        parts.append(affine.forget(reached, [instance.counters[loop.var] for loop in loops_on(path)] + instance.unknowns))
+        parts.append(
+            affine.forget(reached, [instance.counters[loop.var] for loop in loops_on(path)] + instance.unknowns)
+        )
     return affine.any_of(parts).coalesce()
 
 

@@ -12,8 +12,9 @@ from hybrid.ir.nodes import Cast, Check, Const, Expr, For, Op, Program, Select, 
 from hybrid.ir.traversal import touched, variables
 
 Interval = tuple[int, int]
-LARGEST_SIZE = 2**48  # no address space is larger
-SMALLEST_SIZE = 2  # an extent of 0 or 1 is always compiled as a constant
+LARGEST_TENSOR = 2**47  # bytes
+LARGEST_SIZE = 2**40  # a larger extent is always compiled as a constant
+SMALLEST_SIZE = 2  # and so is an extent of 0 or 1
 
 
 def _whole(dtype: DType) -> Interval:

@@ -70,7 +70,9 @@ def _stmt(stmt: ir.Stmt) -> Iterator[str]:
             yield f"{_cell(buffer, indices)} {OPERATORS[op].symbol or op}= {_expr(value)}"
         case ir.For(var, start, stop, body, kind, width):
             form = "range" if kind is ir.LoopKind.SERIAL else f"{kind.value}[{width}]"
-            yield from _suite(f"for {var.name} in {form}({_list([stop] if start == ir.Const(0) else [start, stop])})", body)
+            yield from _suite(
+                f"for {var.name} in {form}({_list([stop] if start == ir.Const(0) else [start, stop])})", body
+            )
         case ir.While(condition, body):
             yield from _suite(f"while {_expr(condition)}", body)
         case ir.If(condition, then, otherwise):

@@ -61,7 +61,9 @@ def _can_inline(definition: ir.Store, stretch: list[ir.Stmt]) -> bool:
     nodes = list(walk(value))
     if value.dtype is INT64 and not touched(value):
         return len(nodes) <= _LARGE
-    uses = [path for node, path in node_paths(stretch) if isinstance(node, ir.Load) and node.buffer == definition.buffer]
+    uses = [
+        path for node, path in node_paths(stretch) if isinstance(node, ir.Load) and node.buffer == definition.buffer
+    ]
     if len(uses) == 1 and not loops_on(uses[0]) and not find(stretch, ir.While):
         return len(nodes) <= _LARGE
     operators = [node for node in nodes if isinstance(node, ir.Op) and node.dtype is not INT64]
@@ -71,9 +73,7 @@ def _can_inline(definition: ir.Store, stretch: list[ir.Stmt]) -> bool:
 
 def remove_unread(program: ir.Program) -> ir.Program:
     while True:
-        needed = {
-            node.buffer for node in accesses(program.body) if isinstance(node, ir.Load) or may_fault(node)
-        }
+        needed = {node.buffer for node in accesses(program.body) if isinstance(node, ir.Load) or may_fault(node)}
         dead = allocated(program.body) - needed
         if not dead:
             return program
@@ -81,5 +81,7 @@ def remove_unread(program: ir.Program) -> ir.Program:
 
 
 def _without(block: ir.Block, dead: set[ir.Buffer]) -> ir.Block:
-    live = (stmt for stmt in block if not (isinstance(stmt, ir.Allocate | ir.Store | ir.Update) and stmt.buffer in dead))
+    live = (
+        stmt for stmt in block if not (isinstance(stmt, ir.Allocate | ir.Store | ir.Update) and stmt.buffer in dead)
+    )
     return tuple(map_blocks(stmt, lambda inner: _without(inner, dead)) for stmt in live)

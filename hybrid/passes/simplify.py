@@ -113,7 +113,9 @@ def _branch(branch: ir.If) -> ir.Block:
         case (), ():
             return (branch,) if may_fault(branch.condition) else ()
         case (), otherwise:
-            return (replace(branch, condition=ir.Op("invert", (branch.condition,), BOOL), then=otherwise, otherwise=()),)
+            return (
+                replace(branch, condition=ir.Op("invert", (branch.condition,), BOOL), then=otherwise, otherwise=()),
+            )
         case (ir.Store() as first,), (ir.Store() as second,):
             if (first.buffer, first.indices) == (second.buffer, second.indices) and not may_fault(first.indices):
                 return (replace(first, value=ir.Select(branch.condition, first.value, second.value)),)

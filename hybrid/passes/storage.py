@@ -61,8 +61,9 @@ class _Privatiser:
                 users.setdefault(buffer, []).append(position)
         allocations: list[list[ir.Stmt]] = [[] for _ in stmts]
         for declared in (stmt.buffer for stmt in block if isinstance(stmt, ir.Allocate)):
-            for number, life in enumerate(_lives(place, stmts, declared, users.get(declared, []))):
-                buffer = replace(declared, name=self._names.fresh(declared.name)) if number else declared
+            lives = _lives(place, stmts, declared, users.get(declared, []))
+            for life in lives:
+                buffer = declared if life is lives[-1] else replace(declared, name=self._names.fresh(declared.name))
                 kept = _needed_axes([stmts[at] for at in life], declared)
                 buffer = replace(buffer, shape=tuple(declared.shape[axis] for axis in kept))
                 for at in life if buffer != declared else ():

@@ -59,7 +59,9 @@ def _move_reduction_inward(schedule: Schedule, names: list[str]) -> None:
     private = allocated(schedule.loop(names[0]).body)
     for depth in reversed(range(len(names) - 1)):
         pieces = schedule.distribute(names[depth], around_loops)
-        names[depth] = next(p for p in pieces if names[depth + 1] in {loop.name for loop in loops_in(schedule.loop(p).body)})
+        names[depth] = next(
+            p for p in pieces if names[depth + 1] in {loop.name for loop in loops_in(schedule.loop(p).body)}
+        )
     if not private <= allocated(schedule.program.body):
         raise ScheduleError("a temporary would need a cell for every iteration")
     loops = [schedule.loop(name) for name in names]
@@ -96,7 +98,9 @@ def _merge(schedule: Schedule, first: str, second: str) -> str:
     mapping, host = (earlier, later) if map_is_first else (later, earlier)
     store = _map_store(mapping)
     shared = written(earlier.body) & touched(later)
-    cells = [(a.indices, b.indices) for buffer in shared for a in accesses(host, buffer) for b in accesses(mapping, buffer)]
+    cells = [
+        (a.indices, b.indices) for buffer in shared for a in accesses(host, buffer) for b in accesses(mapping, buffer)
+    ]
     loops = band(mapping)
     twins = [
         loop

@@ -85,7 +85,9 @@ class Schedule:
     def mark(self, name: str, kind: LoopKind, width: int = 1) -> bool:
         return self.tries(SetKind(name, kind, width))
 
-    def distribute(self, name: str, cuts_between: Callable[[Stmt, Stmt], bool], innermost_axis: bool = False) -> list[str]:
+    def distribute(
+        self, name: str, cuts_between: Callable[[Stmt, Stmt], bool], innermost_axis: bool = False
+    ) -> list[str]:
         """Cut a loop between neighbouring statements, wherever that is wanted and legal. Gives the loops that result.
 
         A private buffer that crosses a cut gains an axis for the loop: its first, or else its last.

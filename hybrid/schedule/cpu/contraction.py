@@ -55,9 +55,13 @@ class Contractions:
         costs = self._costs
         # The packed operands of all threads together take no more room than the operands themselves.
         originals = sum(map(costs.bytes, touched(tile.lane_operands + tile.row_operands)))
-        budget = min(costs.machine.l2_bytes // 2, max(originals // costs.machine.threads * 3 // 4, costs.machine.l1_bytes))
+        budget = min(
+            costs.machine.l2_bytes // 2, max(originals // costs.machine.threads * 3 // 4, costs.machine.l1_bytes)
+        )
         panels = math.ceil(costs.trips(tile.lane) / tile.width)
-        least = min(panels, _PANELS_PER_PACKED_ROW) if any(self._packs_row(tile, each) for each in tile.row_operands) else 1
+        least = (
+            min(panels, _PANELS_PER_PACKED_ROW) if any(self._packs_row(tile, each) for each in tile.row_operands) else 1
+        )
         panel_bytes = tile.width * sum(each.dtype.size for each in tile.lane_operands)
         depth = costs.trips(*tile.reduction)
         if may_cut and depth * panel_bytes * least > budget:
@@ -119,9 +123,13 @@ class Contractions:
         schedule.reorder([*tasks, *row_blocks, *rows, lanes])
         for name in reversed([*rows, lanes]):
             nests = schedule.distribute(name, around_loops)
-        main = next(n for n in nests if any(loop.name == tile.reduction[0].name for loop in loops_in((schedule.loop(n),))))
+        main = next(
+            n for n in nests if any(loop.name == tile.reduction[0].name for loop in loops_in((schedule.loop(n),)))
+        )
         free = [loop.name for loop in schedule.band(main)[: len(rows) + 1]]
-        blocks, terms = self._partition([loop.name for loop in tile.reduction], math.ceil(costs.trips(*tile.reduction) / depth))
+        blocks, terms = self._partition(
+            [loop.name for loop in tile.reduction], math.ceil(costs.trips(*tile.reduction) / depth)
+        )
         schedule.reorder([*blocks, *free, *terms])
         inner = best_tile(schedule, costs, free[0])
         if inner is None:
@@ -136,11 +144,18 @@ class Contractions:
         schedule, costs = self._schedule, self._costs
         row_loops = self._row_loops(tile)
         packs_row = [self._packs_row(tile, operand) for operand in tile.row_operands]
-        transposed = [packs and not is_contiguous(costs, each, tile.reduction[-1].var) for each, packs in zip(tile.row_operands, packs_row, strict=True)]
+        transposed = [
+            packs and not is_contiguous(costs, each, tile.reduction[-1].var)
+            for each, packs in zip(tile.row_operands, packs_row, strict=True)
+        ]
         reuse = costs.trips(*row_loops) / tile.rows
         packs_lane = [
             not may_fault(operand)
-            and (reuse >= _REUSE_WORTH_PACKING or not isinstance(operand, ir.Load) or not is_contiguous(costs, operand, tile.lane.var))
+            and (
+                reuse >= _REUSE_WORTH_PACKING
+                or not isinstance(operand, ir.Load)
+                or not is_contiguous(costs, operand, tile.lane.var)
+            )
             for operand in tile.lane_operands
         ]
         all_panels, lanes = schedule.split(tile.lane.name, tile.width, "panel", "lane")
@@ -159,7 +174,9 @@ class Contractions:
         for number in (number for number, packs in enumerate(packs_lane) if packs):
             copies += self._pack(within[0], lanes, rows, number, [panels, *reduction, lanes], reduction[-1])
         for number in (number for number, packs in enumerate(packs_row) if packs):
-            before, layout = (within[-1], [within[-1], *reduction, rows]) if transposed[number] else (panels, [rows, *reduction])
+            before, layout = (
+                (within[-1], [within[-1], *reduction, rows]) if transposed[number] else (panels, [rows, *reduction])
+            )
             copies += self._pack(before, rows, lanes, number, layout, reduction[-1])
         for loop in loops_in(schedule.loop(lanes).body):
             schedule.hold_cells(loop.name)
@@ -180,7 +197,9 @@ class Contractions:
         node, path = next((at, path) for at, (node, path) in enumerate(node_paths((nest,))) if node is operand)
         axes = tuple(name for name in layout if ir.Var(name) in variables(operand))
         step = Pack(before, node, axes, schedule.fresh(f"{find(operand, ir.Load)[0].buffer.name}_packed"))
-        return [step.twin(loop.name) for loop in loops_on(path) if loop.name in axes][:1] if schedule.tries(step) else []
+        return (
+            [step.twin(loop.name) for loop in loops_on(path) if loop.name in axes][:1] if schedule.tries(step) else []
+        )
 
     def _open_up(self, name: str, threads: bool) -> None:
         """Finds contractions among the statements of a row loop, by giving each its own loop over a block of rows."""

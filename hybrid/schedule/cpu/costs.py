@@ -70,7 +70,11 @@ class Costs:
     def as_vector_axis(self, loop: ir.For) -> float:
         lanes = self.lanes(loop.body)
         each = self.lock_step(loop.body, varying_in(loop), min(lanes, self.trips(loop)))
-        return math.ceil(self.trips(loop) / lanes) * each + _HORIZONTAL_SUM * len(self._schedule.carried(loop)) + _LOOP_ENTRY
+        return (
+            math.ceil(self.trips(loop) / lanes) * each
+            + _HORIZONTAL_SUM * len(self._schedule.carried(loop))
+            + _LOOP_ENTRY
+        )
 
     def around_its_body(self, loop: ir.For) -> float:
         return self.trips(loop) * self.best(loop.body) + _LOOP_ENTRY
@@ -98,25 +102,39 @@ class Costs:
     def own(self, node: ir.Expr | ir.Stmt, varying: Varying | None = None, lanes: int = 1) -> float:
         """Cycles for a node and its operands, without the blocks under it."""
         if not isinstance(node, Access):
-            cost = OPERATORS[node.name].cost if isinstance(node, ir.Op) else isinstance(node, ir.Cast | ir.Select | ir.Check | ir.If)
+            cost = (
+                OPERATORS[node.name].cost
+                if isinstance(node, ir.Op)
+                else isinstance(node, ir.Cast | ir.Select | ir.Check | ir.If)
+            )
             return cost * _PER_INSTRUCTION + sum(self.own(operand, varying, lanes) for operand in operands(node))
         cycles = 0.0 if isinstance(node, ir.Load) else self.own(node.value, varying, lanes)
         if isinstance(node, ir.Update):
             cycles += OPERATORS[node.op].cost * _PER_INSTRUCTION
         if in_register(self._schedule.program, node.buffer):
             return cycles
-        stride = 0 if varying is None else None if varying.affects_by_data(node.indices) else self.stride(node, varying.counter)
+        stride = (
+            0
+            if varying is None
+            else None
+            if varying.affects_by_data(node.indices)
+            else self.stride(node, varying.counter)
+        )
         if stride is None:
             cycles += 2 * sum(self.own(index, varying, lanes) for index in node.indices)
         if isinstance(node, ir.Load):
-            return cycles + (max(1, abs(stride)) ** 1.5 / 2 if stride is not None and abs(stride) <= SHUFFLED_STRIDE else lanes)
+            return cycles + (
+                max(1, abs(stride)) ** 1.5 / 2 if stride is not None and abs(stride) <= SHUFFLED_STRIDE else lanes
+            )
         return cycles + (1 if stride is not None and abs(stride) <= 1 else 2 * lanes)
 
     def walks(self, block: Sequence[ir.Stmt], axis: ir.Var) -> int:
         """The most rows of one tensor that loops in the block go through, along which `axis` runs."""
         loops = loops_in(block)
         used = [variables(access.indices) for access in self.memory_accesses(block)]
-        return max((self.trips(*(loop for loop in loops if loop.var in each)) for each in used if axis in each), default=1)
+        return max(
+            (self.trips(*(loop for loop in loops if loop.var in each)) for each in used if axis in each), default=1
+        )
 
 
 def _data(node: ir.Expr | ir.Stmt) -> Iterator[ir.Expr]:

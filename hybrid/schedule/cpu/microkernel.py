@@ -82,11 +82,15 @@ def _tiles(costs: Costs, free: list[ir.For], reduction: list[ir.For], row: ir.Fo
     lanes, varying = costs.lanes(body), varying_in(lane)
     height, length, depth = costs.trips(row), costs.trips(lane), costs.trips(*reduction)
     accumulators = len({(update.buffer, update.indices) for update in find(body, ir.Update)})
-    arithmetic = sum(_arithmetic(stmt, {*lane_operands, *row_operands}, costs, lane, lanes) for stmt in statements(body))
+    arithmetic = sum(
+        _arithmetic(stmt, {*lane_operands, *row_operands}, costs, lane, lanes) for stmt in statements(body)
+    )
     rest = [stmt for stmt in free[-1].body if stmt is not reduction[0]]
     targets = [ir.Store(update.buffer, update.indices, update.value) for update in find(body, ir.Update)]
-    finish = costs.lock_step(rest, varying, lanes) if find(rest, ir.Store) else sum(
-        costs.own(store, varying, lanes) - costs.own(store.value, varying, lanes) for store in targets
+    finish = (
+        costs.lock_step(rest, varying, lanes)
+        if find(rest, ir.Store)
+        else sum(costs.own(store, varying, lanes) - costs.own(store.value, varying, lanes) for store in targets)
     )
     packing = sum(1 + costs.own(operand, varying, lanes) for operand in lane_operands)
     rereading = costs.trips(*(loop for loop in free if loop.var not in variables(lane_operands)))
@@ -98,7 +102,9 @@ def _tiles(costs: Costs, free: list[ir.For], reduction: list[ir.For], row: ir.Fo
             continue
         loads = (rows * len(row_operands) + vectors * len(lane_operands)) / 2
         step = max(rows * vectors * arithmetic, loads, _LATENCY) + 0.5 + loads / 8
-        panels = length // width + (length % width and max(lanes, 1 << (length % width - 1).bit_length()) / max(width, lanes))
+        panels = length // width + (
+            length % width and max(lanes, 1 << (length % width - 1).bit_length()) / max(width, lanes)
+        )
         each_row = panels * (depth * step / rows + vectors * finish)
         packed = panels * depth * vectors * packing
         cycles = costs.trips(*free) / length * (each_row + packed / rereading)

@@ -64,7 +64,9 @@ class Streaming:
         schedule, costs = self._schedule, self._costs
         loop = schedule.loop(axis)
         names = [each.name for each in schedule.band(name)]
-        stays_outside = loops_in(loop.body) and schedule.is_parallel(loop) and costs.walks(loop.body, loop.var) <= _FEW_ROWS
+        stays_outside = (
+            loops_in(loop.body) and schedule.is_parallel(loop) and costs.walks(loop.body, loop.var) <= _FEW_ROWS
+        )
         if not stays_outside:
             names = self._with_innermost(names, axis)
             if loops_in(schedule.loop(axis).body):
@@ -122,11 +124,17 @@ class Streaming:
         while len(names) > 1:
             outer, inner = schedule.loop(names[-2]), schedule.loop(names[-1])
             length = linear.extent(inner)
-            if not isinstance(length, ir.Const) or length.value > 8 * costs.lanes(inner.body) or not costs.vectorisable(outer):
+            if (
+                not isinstance(length, ir.Const)
+                or length.value > 8 * costs.lanes(inner.body)
+                or not costs.vectorisable(outer)
+            ):
                 break
             counter = ir.Var(schedule.fresh(f"{outer.name}_{inner.name}"))
             position = {outer.var: build.op("floordiv", counter, length), inner.var: build.op("mod", counter, length)}
-            if not _only_addresses(substitute(inner.body, position), counter) or not schedule.tries(Fuse(outer.name, counter.name)):
+            if not _only_addresses(substitute(inner.body, position), counter) or not schedule.tries(
+                Fuse(outer.name, counter.name)
+            ):
                 break
             names = [*names[:-2], counter.name]
         return names
@@ -169,7 +177,9 @@ class Streaming:
         chains = len({update.buffer for update in find(loop, ir.Update) if not update.indices})
         has_chain = chains or loops_in(loop.body)
         heavy = sum(costs.own(stmt) for stmt in statements(loop.body)) > 8
-        registers = 1 if irregular else 2 if heavy or not has_chain or chains > costs.machine.vector_registers // 8 else 4
+        registers = (
+            1 if irregular else 2 if heavy or not has_chain or chains > costs.machine.vector_registers // 8 else 4
+        )
         return min(lanes * registers, WIDEST_VECTOR, 1 << (costs.trips(loop) - 1).bit_length())
 
 
@@ -177,7 +187,9 @@ def outermost_loops(block: ir.Block) -> list[ir.For]:
     return [
         loop
         for stmt in block
-        for loop in ([stmt] if isinstance(stmt, ir.For) else [n for inner in blocks(stmt) for n in outermost_loops(inner)])
+        for loop in (
+            [stmt] if isinstance(stmt, ir.For) else [n for inner in blocks(stmt) for n in outermost_loops(inner)]
+        )
     ]
 
 

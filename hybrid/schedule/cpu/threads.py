@@ -66,7 +66,9 @@ def _in_blocks(schedule: Schedule, costs: Costs, loop: ir.For, pieces: int) -> t
     return schedule.split(loop.name, granule * math.ceil(costs.trips(loop) / pieces / granule))
 
 
-def _leading_loops(schedule: Schedule, costs: Costs, names: list[str], axis: str | None, cycles: float) -> Sharing | None:
+def _leading_loops(
+    schedule: Schedule, costs: Costs, names: list[str], axis: str | None, cycles: float
+) -> Sharing | None:
     shared: list[ir.For] = []
     for loop in map(schedule.loop, names):
         rectangular = not variables((loop.start, loop.stop)) & {outer.var for outer in shared}
@@ -83,14 +85,18 @@ def _leading_loops(schedule: Schedule, costs: Costs, names: list[str], axis: str
     return Sharing(names[len(shared) :], names[: len(shared)])
 
 
-def _partial_results(schedule: Schedule, costs: Costs, names: list[str], axis: str | None, cycles: float) -> Sharing | None:
+def _partial_results(
+    schedule: Schedule, costs: Costs, names: list[str], axis: str | None, cycles: float
+) -> Sharing | None:
     loop = schedule.loop(names[0])
     dependences = schedule.carried(loop)
     if not dependences or not all(dependence.reducer for dependence in dependences):
         return None
     size = sum(costs.bytes(dependence.buffer) for dependence in dependences)
     part_cycles = 4 * math.ceil(size / costs.machine.vector_bytes)
-    parts = min(_wanted(costs), costs.trips(loop), int(cycles * _SMALL_SHARE / part_cycles) if size > 64 else _wanted(costs))
+    parts = min(
+        _wanted(costs), costs.trips(loop), int(cycles * _SMALL_SHARE / part_cycles) if size > 64 else _wanted(costs)
+    )
     if parts < 2:
         return None
     if loop.name == axis:
@@ -104,7 +110,9 @@ def _partial_results(schedule: Schedule, costs: Costs, names: list[str], axis: s
     return Sharing([inner, *names[1:]], [blocks], by_products=fills, afterwards=[step.combiner for step in steps])
 
 
-def _hoisted_loop(schedule: Schedule, costs: Costs, names: list[str], axis: str | None, cycles: float) -> Sharing | None:
+def _hoisted_loop(
+    schedule: Schedule, costs: Costs, names: list[str], axis: str | None, cycles: float
+) -> Sharing | None:
     if schedule.is_parallel(schedule.loop(names[0])):
         return None
     inner = [loop for loop in map(schedule.loop, names[1:]) if costs.trips(loop) >= costs.machine.threads]

@@ -1,0 +1,59 @@
+"""What generated code and the runtime agree on.
+
+Every function takes five 64-bit integers and gives one: 0, or 1 more than the number of the fault that stopped it.
+
+    kernel(frame, report, scratch, begin, end)
+
+`frame` is the address of one call's words: a header, the tasks' addresses, the buffers' addresses, the scalars and
+sizes, and then room for the values that the main function passes to its tasks. A fault leaves its two numbers at
+`report`. A task runs the iterations from `begin` to `end`, and `scratch` is its thread's own memory.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from hybrid.errors import Span
+from hybrid.ir.dtypes import DType
+from hybrid.ir.nodes import Expr, Fault
+
+WORD = 8
+ALIGNMENT = 64
+PARAMETERS = ("frame", "report", "scratch", "begin", "end")
+
+
+class Header(IntEnum):
+    FAULT_VALUE = 0  # the main function's `report` is the frame itself
+    FAULT_BOUND = 1
+    SHARED = 2  # the address of the temporaries that all threads see
+    SCRATCH = 3  # and of the first thread's own
+    SCRATCH_STEP = 4  # from one thread's to the next
+    LAUNCH = 5  # launch(frame, task, iterations, grain, pool)
+    POOL = 6
+
+
+@dataclass(frozen=True)
+class Intrinsic:
+    """A function that generated source calls: a family, and the choices that are made while compiling."""
+
+    family: str
+    parameters: tuple[DType | int | str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    source: str
+    intrinsics: dict[str, Intrinsic]  # the source's globals
+
+
+@dataclass(frozen=True)
+class Module:
+    functions: tuple[Function, ...]  # the main one, and then the tasks
+    faults: tuple[tuple[Fault, Span | None], ...]
+    shared_bytes: Expr
+    scratch_bytes: Expr  # for each thread
+    capture_words: int
+
+    @property
+    def source(self) -> str:
+        return "\n\n".join(function.source for function in self.functions)

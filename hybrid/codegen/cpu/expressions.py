@@ -1,0 +1,252 @@
+"""Expressions and memory accesses, for one iteration or for a vector of them.
+
+An expression that is the same in every lane stays a scalar. The intrinsics broadcast it where it meets a vector.
+"""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass, field, replace
+
+from hybrid.analysis.lockstep import Varying
+from hybrid.analysis.ranges import Ranges
+from hybrid.codegen import syntax
+from hybrid.codegen.cpu.function import FunctionBuilder
+from hybrid.ir import build, linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import INT64
+from hybrid.ir.traversal import Access, find, may_fault, operands, substitute, touched
+
+_ARITHMETIC = {"add": ast.Add, "sub": ast.Sub, "mul": ast.Mult}
+_COMPARISONS = {"lt": ast.Lt, "le": ast.LtE, "gt": ast.Gt, "ge": ast.GtE, "eq": ast.Eq, "ne": ast.NotEq}
+_SHUFFLED_STRIDE = 4
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """The iterations of a vector loop that are running together."""
+
+    varying: Varying
+    width: int
+    first: ir.Var  # the counter's value in lane 0
+    mask: ast.expr | None = None  # the lanes that are active, unless all are
+    diverged: bool = False  # a branch has turned lanes off that will be wanted again
+    may_be_empty: bool = False
+    accumulators: dict[ir.Buffer, str] = field(default_factory=dict)  # each lane's part of an outer scalar
+
+
+@dataclass(frozen=True)
+class Expressions:
+    code: FunctionBuilder
+    program: ir.Program
+    ranges: Ranges
+    lanes: Lanes | None = None
+    loaded: dict[ir.Expr, ast.expr] = field(default_factory=dict)  # values that already have a name
+
+    def varies(self, expr: ir.Expr | tuple[ir.Expr, ...]) -> bool:
+        return self.lanes is not None and self.lanes.varying.affects(expr)
+
+    def where(self, condition: ast.expr) -> Expressions:
+        """With only the lanes for which a varying condition holds."""
+        assert self.lanes
+        mask = self.code.named(
+            condition if self.lanes.mask is None else self.code.op("and", self.lanes.mask, condition), "mask"
+        )
+        return replace(self, lanes=replace(self.lanes, mask=mask, diverged=True, may_be_empty=True))
+
+    def any_active(self) -> tuple[ast.expr, Expressions]:
+        """The test that some lane is active, and this with the knowledge that it has passed."""
+        assert self.lanes and self.lanes.mask
+        return self.code.call("any", (), self.lanes.mask), replace(self, lanes=replace(self.lanes, may_be_empty=False))
+
+    def reads_memory(self, expr: ir.Expr) -> bool:
+        return any(not ir.in_register(self.program, buffer) for buffer in touched(expr))
+
+    def sharing_loads(self, expr: ir.Expr) -> Expressions:
+        """Names the loads that `expr` always makes more than once."""
+        always, everywhere = unconditional_loads(expr), find(expr, ir.Load)
+        shared = replace(self, loaded=dict(self.loaded))
+        for load in reversed(always):
+            if load.indices and load not in shared.loaded and everywhere.count(load) > 1:
+                shared.loaded[load] = self.code.named(shared.value(load), f"{load.buffer.name}_value")
+        return shared
+
+    def value(self, expr: ir.Expr) -> ast.expr:
+        code, lanes = self.code, self.lanes
+        if isinstance(expr, ir.Load) and expr in self.loaded:
+            return self.loaded[expr]
+        if lanes and lanes.may_be_empty and not self.varies(expr) and (self.reads_memory(expr) or may_fault(expr)):
+            # This is only known to be safe if some iteration gets here.
+            code.assign(name := code.fresh("t"), code.constant(build.const(0, expr.dtype)))
+            test, certain = self.any_active()
+            with code.when(test):
+                code.assign(name, certain.value(expr))
+            return syntax.node(name)
+        match expr:
+            case ir.Const():
+                return code.constant(expr)
+            case ir.Var() if lanes and expr == lanes.varying.counter:
+                return code.call("count", (lanes.width,), self.value(lanes.first))
+            case ir.Var(name):
+                return syntax.node(code.identifier(name))
+            case ir.Load(buffer) if ir.in_register(self.program, buffer):
+                return syntax.node(code.identifier(buffer.name))
+            case ir.Load():
+                return self.load(expr, self.address(expr))
+            case ir.Cast(value, dtype):
+                width = lanes.width if lanes and self.varies(value) else 1
+                return self.value(value) if value.dtype is dtype else code.convert(self.value(value), dtype, width)
+            case ir.Op(name, args):
+                return self._operation(expr, name, args)
+            case ir.Select():
+                return self._select(expr)
+            case ir.Check():
+                return self._check(expr)
+
+    def _operation(self, expr: ir.Op, name: str, args: tuple[ir.Expr, ...]) -> ast.expr:
+        if args[0].dtype is INT64 and (name in _ARITHMETIC or name in _COMPARISONS) and not self.varies(expr):
+            left, right = map(self.value, args)
+            if name in _COMPARISONS:
+                return syntax.compare(left, _COMPARISONS[name](), right)
+            # numba's own arithmetic assumes that there is no overflow.
+            return (
+                self.code.op(name, left, right)
+                if self.ranges.may_wrap(expr)
+                else syntax.binary(left, _ARITHMETIC[name](), right)
+            )
+        if name in ("add", "sub"):
+            left, right = args
+            if self._is_product(right):
+                return self.accumulate("add", self.value(left), right if name == "add" else build.op("neg", right))
+            if self._is_product(left):
+                return self.accumulate("add", self.value(right if name == "add" else build.op("neg", right)), left)
+        return self.code.op(name, *map(self.value, args))
+
+    def _is_product(self, expr: ir.Expr) -> bool:
+        if not isinstance(expr, ir.Op) or not expr.dtype.is_float or self.program.strict:
+            return False
+        return expr.name in ("mul", "square") or (expr.name == "neg" and self._is_product(expr.args[0]))
+
+    def accumulate(self, op: str, so_far: ast.expr, term: ir.Expr) -> ast.expr:
+        """`op(so_far, term)`, as one multiply-add where that is allowed."""
+        if op != "add" or not self._is_product(term):
+            return self.code.op(op, so_far, self.value(term))
+        negated = False
+        while isinstance(term, ir.Op) and term.name == "neg":
+            term, negated = term.args[0], not negated
+        assert isinstance(term, ir.Op)
+        factors = [self.value(arg) for arg in term.args]
+        a, b = [self.code.named(factors[0])] * 2 if term.name == "square" else factors
+        return self.code.op("fma", self.code.op("neg", a) if negated else a, b, so_far)
+
+    def _select(self, expr: ir.Select) -> ast.expr:
+        code, arms = self.code, (expr.then, expr.otherwise)
+        condition = self.value(expr.condition)
+        guarded = [self._needs_guard(arm) for arm in arms]
+        if not any(guarded):
+            return code.op("select", condition, *map(self.value, arms))
+        if self.varies(expr.condition):
+            condition = code.named(condition, "taken")
+            tests = (condition, code.op("invert", condition))
+            values = [
+                (self.where(test) if guard else self).value(arm)
+                for arm, test, guard in zip(arms, tests, guarded, strict=True)
+            ]
+            return code.op("select", condition, *values)
+        name = code.fresh("chosen")
+        with code.when(condition) as otherwise:
+            code.assign(name, self.like(expr, expr.then))
+        with code.into(otherwise):
+            code.assign(name, self.like(expr, expr.otherwise))
+        return syntax.node(name)
+
+    def _needs_guard(self, arm: ir.Expr) -> bool:
+        unloaded = [load for load in find(arm, ir.Load) if load not in self.loaded]
+        return may_fault(arm) or any(not ir.in_register(self.program, load.buffer) for load in unloaded)
+
+    def like(self, model: ir.Expr, expr: ir.Expr) -> ast.expr:
+        """The value of `expr`, as a vector if `model` is one."""
+        if self.lanes and self.varies(model) and not self.varies(expr):
+            return self.code.convert(self.value(expr), expr.dtype, self.lanes.width)
+        return self.value(expr)
+
+    def _check(self, check: ir.Check) -> ast.expr:
+        code = self.code
+        value, *bounds = (code.named(self.like(check, part)) for part in (check.value, *check.bounds))
+        if bounds:
+            failing = code.op("or", code.op("lt", value, bounds[0]), code.op("ge", value, bounds[1]))
+        else:
+            failing = code.op("eq", value, code.constant(build.const(0, check.dtype)))
+        self.fail_where(failing, check, self.varies(check), *([value, bounds[1]] if bounds else []))
+        return value
+
+    def fail_where(self, failing: ast.expr, node: ir.Check | ir.Assert, varies: bool, *numbers: ast.expr) -> None:
+        code = self.code
+        if varies or (self.lanes and self.lanes.may_be_empty):
+            failed = self.where(failing)
+            assert failed.lanes and failed.lanes.mask
+            failing = failed.any_active()[0]
+            numbers = tuple(code.call("first_where", (), failed.lanes.mask, number) for number in numbers)
+        with code.when(failing):
+            code.fail(node.fault, node.span, *numbers)
+
+    def address(self, access: Access) -> Address:
+        offset, lanes = linear.offset(access.buffer, access.indices), self.lanes
+        if lanes is None or (isinstance(access, ir.Load) and not self.varies(access.indices)):
+            return Address(self.value(offset), None, scalar=True)
+        step = None if lanes.varying.affects_by_data(offset) else linear.slope(offset, lanes.varying.counter)
+        if step is None:
+            return Address(self.value(offset), None)
+        return Address(self.value(substitute(offset, {lanes.varying.counter: lanes.first})), step)
+
+    def _masks(self) -> tuple[ast.expr, ...]:
+        return (self.lanes.mask,) if self.lanes and self.lanes.mask else ()
+
+    def _each_lane(self, address: Address) -> ast.expr:
+        assert self.lanes
+        if address.step is None:
+            return address.offset
+        steps = self.code.op("mul", self.code.call("count", (self.lanes.width,), 0), self.value(address.step))
+        return self.code.op("add", address.offset, steps)
+
+    def load(self, access: Access, address: Address) -> ast.expr:
+        code, pointer, masks = self.code, self.code.identifier(access.buffer.name), self._masks()
+        if address.scalar or self.lanes is None:
+            return code.call("load", (1,), pointer, address.offset, name="load")
+        width, step, suffix = self.lanes.width, address.step, "_masked" * len(masks)
+        if isinstance(step, ir.Const) and (step.value == -1 or 1 <= step.value <= _SHUFFLED_STRIDE):
+            parameters = (width,) if step.value == 1 else (width, int(step.value))
+            name = f"load{width}" + ("" if step.value == 1 else "_reversed" if step.value < 0 else f"_by{step.value}")
+            return code.call(f"load{suffix}", parameters, pointer, address.offset, *masks, name=name + suffix)
+        if step is not None and not masks:
+            return code.call("load_strided", (width,), pointer, address.offset, self.value(step))
+        return code.call(f"gather{suffix}", (), pointer, self._each_lane(address), *masks)
+
+    def store(self, access: Access, address: Address, value: ast.expr) -> None:
+        code, pointer, masks = self.code, self.code.identifier(access.buffer.name), self._masks()
+        suffix = "_masked" * len(masks)
+        if address.scalar:
+            code.add(code.call("store", (), pointer, address.offset, value))
+        elif address.step == build.ONE:
+            code.add(code.call(f"store{suffix}", (), pointer, address.offset, value, *masks))
+        elif address.step is not None and not masks:
+            code.add(code.call("store_strided", (), pointer, address.offset, value, self.value(address.step)))
+        else:
+            code.add(code.call(f"scatter{suffix}", (), pointer, self._each_lane(address), value, *masks))
+
+
+@dataclass(frozen=True)
+class Address:
+    """One offset; or lane 0's offset and the step to the next lane's; or, with no step, a vector of offsets."""
+
+    offset: ast.expr
+    step: ir.Expr | None
+    scalar: bool = False
+
+
+def unconditional_loads(expr: ir.Expr) -> list[ir.Load]:
+    inner = [expr.condition] if isinstance(expr, ir.Select) else operands(expr)
+    return [
+        *([expr] if isinstance(expr, ir.Load) else []),
+        *(load for part in inner for load in unconditional_loads(part)),
+    ]

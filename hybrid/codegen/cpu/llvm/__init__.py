@@ -1,0 +1,1 @@
+"""What the intrinsics of generated source do, in LLVM IR. Only `intrinsics` knows numba."""

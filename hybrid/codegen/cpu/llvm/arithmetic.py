@@ -1,0 +1,162 @@
+"""The operator table on the CPU. No instruction has a fast-math flag, and none is undefined for any operand."""
+
+from llvmlite import ir
+
+from hybrid.codegen.cpu import elementary
+from hybrid.codegen.cpu.llvm.emitter import I1, I32, Emitter, constant, lanes_of
+from hybrid.ir.dtypes import DType
+from hybrid.ir.operators import OPERATORS, Rule
+
+_INSTRUCTIONS = {"add": "add", "sub": "sub", "mul": "mul", "and": "and_", "or": "or_", "xor": "xor", "invert": "not_"}
+_FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
+_FLOAT_INTRINSICS = {
+    "abs": "fabs",
+    "sqrt": "sqrt",
+    "fma": "fmuladd",
+    "copysign": "copysign",
+    "floor": "floor",
+    "ceil": "ceil",
+    "trunc": "trunc",
+    "round": "rint",
+}
+
+
+def operate(emit: Emitter, name: str, dtype: DType, *args: ir.Value) -> ir.Value:
+    """The operands have one type. Besides the table's operators there are `fma` and `select`."""
+    b = emit.builder
+    if name == "select":
+        return b.select(*args)
+    if name in ("square", "cube"):
+        square = operate(emit, "mul", dtype, args[0], args[0])
+        return square if name == "square" else operate(emit, "mul", dtype, square, args[0])
+    if name in OPERATORS and OPERATORS[name].rule is Rule.COMPARE:
+        floats = b.fcmp_unordered if name == "ne" else b.fcmp_ordered
+        compare = floats if dtype.is_float else b.icmp_signed if dtype.is_signed else b.icmp_unsigned
+        return compare(OPERATORS[name].symbol, *args)
+    if name in ("lesser", "greater"):
+        old, new = args
+        return b.select(operate(emit, "lt" if name == "lesser" else "gt", dtype, new, old), new, old)
+    return _on_floats(emit, name, dtype, *args) if dtype.is_float else _on_integers(emit, name, dtype, *args)
+
+
+def reduce_lanes(emit: Emitter, name: str, dtype: DType, vector: ir.Value) -> ir.Value:
+    """Folds the upper half onto the lower until one lane is left, so the order is the same on every run."""
+    while (half := lanes_of(vector) // 2) > 1:
+        vector = operate(
+            emit, name, dtype, emit.shuffle(vector, range(half)), emit.shuffle(vector, range(half, 2 * half))
+        )
+    return operate(emit, name, dtype, *(emit.builder.extract_element(vector, I32(lane)) for lane in (0, 1)))
+
+
+def _on_floats(emit: Emitter, name: str, dtype: DType, *args: ir.Value) -> ir.Value:
+    b, x = emit.builder, args[0]
+    if name in _FLOAT_INSTRUCTIONS:
+        return getattr(b, _FLOAT_INSTRUCTIONS[name])(*args)
+    if name in _FLOAT_INTRINSICS:
+        return emit.intrinsic(_FLOAT_INTRINSICS[name], *args)
+    zero, one, infinity = (constant(x.type, number) for number in (0.0, 1.0, float("inf")))
+    match name:
+        case "min" | "max":
+            # The inner choice is one x86 instruction, which keeps a NaN only in its second operand.
+            y = args[1]
+            chosen = b.select(b.fcmp_ordered("<" if name == "min" else ">", x, y), x, y)
+            return b.select(b.fcmp_ordered("ord", x, x), chosen, x)
+        case "rsqrt":
+            return b.fdiv(one, emit.intrinsic("sqrt", x))
+        case "pow_half":
+            return emit.intrinsic(
+                "fabs", b.select(b.fcmp_ordered("==", x, b.fneg(infinity)), x, emit.intrinsic("sqrt", x))
+            )
+        case "sign":
+            signed = b.select(b.fcmp_ordered("==", x, zero), zero, emit.intrinsic("copysign", one, x))
+            return b.select(b.fcmp_ordered("ord", x, x), signed, x)
+        case "isnan":
+            return b.fcmp_unordered("uno", x, x)
+        case "isinf" | "isfinite":
+            return b.fcmp_ordered("==" if name == "isinf" else "<", emit.intrinsic("fabs", x), infinity)
+        case "floordiv" | "mod":
+            return _float_divmod(emit, x, args[1])[name == "mod"]
+    return elementary.emit(name, b, args, emit.features)
+
+
+def _float_divmod(emit: Emitter, x: ir.Value, y: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """From the exact remainder, so that the two agree and the remainder has the divisor's sign."""
+    b = emit.builder
+    zero, half, one = (constant(x.type, number) for number in (0.0, 0.5, 1.0))
+    left = b.frem(x, y)
+    is_whole = b.fcmp_ordered("==", left, zero)
+    opposite = b.and_(b.not_(is_whole), b.xor(b.fcmp_ordered("<", y, zero), b.fcmp_ordered("<", left, zero)))
+    remainder = b.select(is_whole, emit.intrinsic("copysign", zero, y), b.select(opposite, b.fadd(left, y), left))
+    rough = b.fsub(b.fdiv(b.fsub(x, left), y), b.select(opposite, one, zero))
+    below = emit.intrinsic("floor", rough)
+    nearest = b.select(b.fcmp_ordered(">", b.fsub(rough, below), half), b.fadd(below, one), below)
+    plain = b.fdiv(x, y)
+    quotient = b.select(b.fcmp_ordered("==", rough, zero), emit.intrinsic("copysign", zero, plain), nearest)
+    return b.select(b.fcmp_ordered("==", y, zero), plain, quotient), remainder
+
+
+def _on_integers(emit: Emitter, name: str, dtype: DType, *args: ir.Value) -> ir.Value:
+    b, x, y = emit.builder, args[0], args[-1]
+    zero, bits = constant(x.type, 0), 8 * dtype.size
+    match name:
+        case "neg":
+            return b.sub(zero, x)
+        case "abs" if dtype.is_signed:
+            return emit.intrinsic("abs", x, I1(0))
+        case "abs" | "floor" | "ceil" | "trunc" | "round":
+            return x
+        case "min" | "max":
+            return emit.intrinsic(("s" if dtype.is_signed else "u") + name, x, y)
+        case "sign":
+            at_most_one = operate(emit, "min", dtype, x, constant(x.type, 1))
+            return emit.intrinsic("smax", at_most_one, constant(x.type, -1)) if dtype.is_signed else at_most_one
+        case "popcount":
+            return emit.intrinsic("ctpop", x)
+        case "wrap":
+            return b.select(b.icmp_signed("<", x, zero), b.add(x, y), x)
+        case "rshift" if dtype.is_signed:
+            return b.ashr(x, emit.intrinsic("umin", y, constant(x.type, bits - 1)))
+        case "lshift" | "rshift":
+            shifted = (b.shl if name == "lshift" else b.lshr)(x, b.and_(y, constant(x.type, bits - 1)))
+            return b.select(b.icmp_unsigned("<", y, constant(x.type, bits)), shifted, zero)
+        case "floordiv" | "mod":
+            return _integer_divmod(emit, dtype, x, y)[name == "mod"]
+        case "pow":
+            return _integer_power(emit, dtype, x, y)
+    return getattr(b, _INSTRUCTIONS[name])(*args)
+
+
+def _integer_divmod(emit: Emitter, dtype: DType, x: ir.Value, y: ir.Value) -> tuple[ir.Value, ir.Value]:
+    b = emit.builder
+    zero, one = constant(x.type, 0), constant(x.type, 1)
+    # The processor traps on a zero divisor, which an inactive lane may hold, and on the lowest number over -1.
+    by_zero = b.icmp_unsigned("==", y, zero)
+    if not dtype.is_signed:
+        safe = b.select(by_zero, one, y)
+        return b.select(by_zero, zero, b.udiv(x, safe)), b.urem(x, safe)
+    traps = b.or_(by_zero, b.icmp_signed("==", y, constant(x.type, -1)))
+    safe = b.select(traps, one, y)
+    quotient, left = b.sdiv(x, safe), b.srem(x, safe)
+    opposite = b.select(b.icmp_signed(">", safe, zero), b.icmp_signed("<", left, zero), b.icmp_signed(">", left, zero))
+    floored = b.select(opposite, b.sub(quotient, one), quotient)
+    return b.select(traps, b.mul(x, y), floored), b.select(opposite, b.add(left, safe), left)
+
+
+def _integer_power(emit: Emitter, dtype: DType, base: ir.Value, exponent: ir.Value) -> ir.Value:
+    """By squaring, until no lane has any of its exponent left."""
+    b = emit.builder
+    zero, one = constant(base.type, 0), constant(base.type, 1)
+    start = (one, base, emit.intrinsic("smax", exponent, zero) if dtype.is_signed else exponent)
+    before, body, after = b.block, b.append_basic_block("power"), b.append_basic_block("power.end")
+    b.branch(body)
+    b.position_at_end(body)
+    result, square, left = phis = [b.phi(base.type) for _ in start]
+    odd = b.icmp_unsigned("!=", b.and_(left, one), zero)
+    following = (b.select(odd, b.mul(result, square), result), b.mul(square, square), b.lshr(left, one))
+    for phi, first, later in zip(phis, start, following, strict=True):
+        phi.add_incoming(first, before)
+        phi.add_incoming(later, body)
+    more = emit.as_bits(b.icmp_unsigned("!=", following[2], zero))
+    b.cbranch(b.icmp_unsigned("!=", more, more.type(0)), body, after)
+    b.position_at_end(after)
+    return following[0]

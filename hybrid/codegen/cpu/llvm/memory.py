@@ -1,0 +1,123 @@
+"""Loads and stores of scalars and vectors. None touches a cell past the first and last that its active lanes name."""
+
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from hybrid.codegen.cpu.elementary.lanes import call_intrinsic
+from hybrid.codegen.cpu.llvm.emitter import I1, I8, I32, I64, Emitter, constant, lanes_of, llvm_type, numbers, several
+from hybrid.ir.dtypes import BOOL, DType
+
+
+def stored_type(dtype: DType, lanes: int = 1) -> ir.Type:
+    return several(I8, lanes) if dtype is BOOL else llvm_type(dtype, lanes)
+
+
+@dataclass(frozen=True)
+class Memory:
+    emit: Emitter
+    base: ir.Value
+    dtype: DType
+    constant: bool  # nothing writes it during the call, so LLVM may move and merge its loads
+
+    def _at(self, offset: ir.Value, lanes: int = 1) -> ir.Value:
+        b = self.emit.builder
+        return b.bitcast(b.gep(self.base, [offset]), stored_type(self.dtype, lanes).as_pointer())
+
+    def _from_stored(self, value: ir.Value) -> ir.Value:
+        return self.emit.builder.icmp_unsigned("!=", value, constant(value.type, 0)) if self.dtype is BOOL else value
+
+    def _to_stored(self, value: ir.Value) -> ir.Value:
+        return self.emit.builder.zext(value, stored_type(BOOL, lanes_of(value))) if self.dtype is BOOL else value
+
+    def _masked(self, name: str, result: ir.Type, data: ir.Value, pointer: ir.Value, *args: ir.Value) -> ir.Value:
+        return call_intrinsic(self.emit.builder, f"masked.{name}", result, args, [data.type, pointer.type])
+
+    def load(self, offset: ir.Value, lanes: int, mask: ir.Value | None = None) -> ir.Value:
+        b, pointer = self.emit.builder, self._at(offset, lanes)
+        if mask is not None:
+            zeros = constant(stored_type(self.dtype, lanes), 0)
+            return self._from_stored(
+                self._masked("load", zeros.type, zeros, pointer, pointer, I32(self.dtype.size), mask, zeros)
+            )
+        value = b.load(pointer, align=self.dtype.size)
+        if self.constant:
+            value.set_metadata("invariant.load", b.module.add_metadata([]))
+        return self._from_stored(value)
+
+    def store(self, offset: ir.Value, value: ir.Value, mask: ir.Value | None = None) -> None:
+        data, pointer = self._to_stored(value), self._at(offset, lanes_of(value))
+        if mask is None:
+            self.emit.builder.store(data, pointer, align=self.dtype.size)
+        else:
+            self._masked("store", ir.VoidType(), data, pointer, data, pointer, I32(self.dtype.size), mask)
+
+    def load_spaced(self, offset: ir.Value, lanes: int, step: int, mask: ir.Value | None = None) -> ir.Value:
+        """For a short step: whole vectors, and a shuffle."""
+        emit, b = self.emit, self.emit.builder
+        if step == 1:
+            return self.load(offset, lanes, mask)
+        if step == -1:
+            backwards = range(lanes - 1, -1, -1)
+            flipped = None if mask is None else emit.shuffle(mask, backwards)
+            return emit.shuffle(self.load(b.sub(offset, I64(lanes - 1)), lanes, flipped), backwards)
+        span, last = lanes << (step - 1).bit_length(), (lanes - 1) * step
+        if mask is None:
+            wanted = numbers(I1, [position <= last for position in range(span)])
+        else:
+            order = [p // step if p % step == 0 and p <= last else lanes for p in range(span)]
+            wanted = emit.shuffle(mask, order, constant(mask.type, 0))
+        return emit.shuffle(self.load(offset, span, wanted), range(0, last + 1, step))
+
+    def _lane(self, offset: ir.Value, step: ir.Value, lane: int) -> ir.Value:
+        return self.emit.builder.add(offset, self.emit.builder.mul(step, I64(lane)))
+
+    # One element at a time, which on most processors beats their own gather and scatter.
+    def load_strided(self, offset: ir.Value, step: ir.Value, lanes: int) -> ir.Value:
+        vector = constant(llvm_type(self.dtype, lanes), 0)
+        for lane in range(lanes):
+            vector = self.emit.builder.insert_element(vector, self.load(self._lane(offset, step, lane), 1), I32(lane))
+        return vector
+
+    def store_strided(self, offset: ir.Value, value: ir.Value, step: ir.Value) -> None:
+        for lane in range(lanes_of(value)):
+            self.store(self._lane(offset, step, lane), self.emit.builder.extract_element(value, I32(lane)))
+
+    def _pointers(self, offsets: ir.Value) -> ir.Value:
+        pointers = self.emit.builder.gep(self.base, [offsets], source_etype=stored_type(self.dtype))
+        pointers.type = ir.VectorType(self.base.type, lanes_of(offsets))  # llvmlite takes it for a scalar
+        return pointers
+
+    def gather(self, offsets: ir.Value, mask: ir.Value | None = None) -> ir.Value:
+        lanes, pointers = lanes_of(offsets), self._pointers(offsets)
+        zeros, active = constant(stored_type(self.dtype, lanes), 0), mask or constant(several(I1, lanes), 1)
+        return self._from_stored(
+            self._masked("gather", zeros.type, zeros, pointers, pointers, I32(self.dtype.size), active, zeros)
+        )
+
+    def scatter(self, offsets: ir.Value, value: ir.Value, mask: ir.Value | None = None) -> None:
+        data, pointers = self._to_stored(value), self._pointers(offsets)
+        active = mask or constant(several(I1, lanes_of(offsets)), 1)
+        self._masked("scatter", ir.VoidType(), data, pointers, data, pointers, I32(self.dtype.size), active)
+
+    def load_columns(self, offset: ir.Value, step: ir.Value, lanes: int, count: int) -> list[ir.Value]:
+        """The first `count` columns of `lanes` rows that are `step` apart."""
+        rows = [self.load(self._lane(offset, step, lane), count) for lane in range(lanes)]
+        while len(rows) > count:
+            pairs = [(rows[at], rows[at + count]) for at in range(len(rows)) if not at // count % 2]
+            rows = [self.emit.shuffle(a, range(2 * lanes_of(a)), b) for a, b in pairs]
+        return transposed(self.emit, rows)
+
+
+def transposed(emit: Emitter, rows: list[ir.Value]) -> list[ir.Value]:
+    """Transposes each square that the rows make side by side, by exchanging ever smaller blocks across its diagonal."""
+    rows, lanes = list(rows), lanes_of(rows[0])
+    size = len(rows) // 2
+    while size:
+        upper = [lanes + lane - size if lane & size else lane for lane in range(lanes)]
+        lower = [lanes + lane if lane & size else lane + size for lane in range(lanes)]
+        for top in (row for row in range(len(rows)) if not row & size):
+            a, b = rows[top], rows[top + size]
+            rows[top], rows[top + size] = emit.shuffle(a, upper, b), emit.shuffle(a, lower, b)
+        size //= 2
+    return rows

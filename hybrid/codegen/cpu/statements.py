@@ -1,0 +1,149 @@
+"""Statements, for one iteration or for a vector of them. Branches that differ between lanes become masks."""
+
+import ast
+from collections.abc import Callable
+from dataclasses import replace
+
+from hybrid.analysis.lockstep import varying_in
+from hybrid.analysis.ranges import remainders
+from hybrid.codegen import syntax
+from hybrid.codegen.cpu.expressions import Expressions, Lanes
+from hybrid.codegen.cpu.transposes import with_transposed_loads
+from hybrid.ir import build, linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.nodes import LoopKind, in_register
+from hybrid.ir.operators import OPERATORS
+from hybrid.ir.traversal import allocated, find, loops_in
+from hybrid.passes.simplify import simplify_expr
+
+_WORTH_SKIPPING = 30  # instructions in a branch that no lane takes
+
+
+class Statements:
+    def __init__(
+        self, allocate: Callable[[ir.Buffer, Expressions], None], launch: Callable[[ir.For, Expressions], None] | None
+    ) -> None:
+        """`allocate` gives a tensor its memory. Without `launch`, a parallel loop is a plain one."""
+        self._allocate, self._launch = allocate, launch
+
+    def block(self, block: ir.Block, outer: Expressions) -> None:
+        here = with_transposed_loads(outer, block)
+        for stmt in block:
+            self._stmt(stmt, here)
+
+    def _stmt(self, stmt: ir.Stmt, here: Expressions) -> None:
+        code = here.code
+        match stmt:
+            case ir.Allocate(buffer) if buffer.shape:
+                self._allocate(buffer, here)
+            case ir.Allocate(buffer):
+                width = here.lanes.width if here.lanes and buffer in here.lanes.varying.scalars else 1
+                code.assign(code.declare(buffer.name), code.constant(build.const(0, buffer.dtype), width))
+            case ir.Store(buffer) | ir.Update(buffer):
+                (_assign if in_register(here.program, buffer) else _store)(stmt, here.sharing_loads(stmt.value))
+            case ir.For(kind=LoopKind.VECTOR):
+                self._vector_loop(stmt, here)
+            case ir.For(kind=LoopKind.PARALLEL) if self._launch:
+                self._launch(stmt, here)
+            case ir.For(var, start, stop, body):
+                with code.loop(code.identifier(var.name), syntax.call("range", here.value(start), here.value(stop))):
+                    self.block(body, replace(here, ranges=here.ranges.within(stmt)))
+            case ir.While(condition, body):
+                with code.forever():
+                    self.block((ir.If(build.op("invert", condition), (ir.Break(),)), *body), here)
+            case ir.If(condition) if here.varies(condition):
+                self._masked_branch(stmt, here)
+            case ir.If(condition, then, otherwise):
+                with code.when(here.value(condition)) as else_block:
+                    self.block(then, here)
+                with code.into(else_block):
+                    self.block(otherwise, here)
+            case ir.Assert(condition):
+                here.fail_where(code.op("invert", here.value(condition)), stmt, here.varies(condition))
+            case ir.Break():
+                code.add(ast.Break())
+            case ir.Continue():
+                code.add(ast.Continue())
+
+    def _masked_branch(self, branch: ir.If, here: Expressions) -> None:
+        code = here.code
+        # A copy, because the first arm may assign the very scalar that is the condition.
+        code.assign(taken := code.fresh("taken"), here.value(branch.condition))
+        for block, test in ((branch.then, syntax.node(taken)), (branch.otherwise, code.op("invert", taken))):
+            if not block:
+                continue
+            arm = here.where(test)
+            if loops_in(block) or sum(OPERATORS[op.name].cost for op in find(block, ir.Op)) > _WORTH_SKIPPING:
+                some, arm = arm.any_active()
+                with code.when(some):
+                    self.block(block, arm)
+            else:
+                self.block(block, arm)
+
+    def _vector_loop(self, loop: ir.For, here: Expressions) -> None:
+        code, width = here.code, loop.width
+        private = allocated(loop.body)
+        reducers = {
+            u.buffer: u.op
+            for u in find(loop, ir.Update)
+            if in_register(here.program, u.buffer) and u.buffer not in private
+        }
+        accumulators = {buffer: code.fresh(f"{buffer.name}_lanes") for buffer in reducers}
+        for buffer, op in reducers.items():
+            code.assign(accumulators[buffer], code.constant(build.identity(op, buffer.dtype), width))
+        first = ir.Var(f"{loop.name}_first")
+        counter = code.identifier(first.name)
+        inside = replace(here, ranges=here.ranges.within(loop, replace(loop, var=first)))
+        lanes = Lanes(varying_in(loop), width, first, accumulators=accumulators)
+
+        def value(expr: ir.Expr) -> ast.expr:
+            return here.value(simplify_expr(expr, here.ranges))
+
+        trips = linear.sub(build.op("max", loop.start, loop.stop), loop.start)
+        left_over = simplify_expr(build.op("mod", trips, ir.Const(width)), here.ranges)
+        whole_end = linear.sub(linear.add(loop.start, trips), left_over)
+        if linear.extent(loop) == ir.Const(width):
+            code.assign(counter, value(loop.start))
+            self.block(loop.body, replace(inside, lanes=lanes))
+        elif here.ranges.interval(trips)[1] >= width:
+            with code.loop(counter, syntax.call("range", value(loop.start), value(whole_end), width)):
+                self.block(loop.body, replace(inside, lanes=lanes))
+
+        tails = (remainders(linear.extent(loop), width) or set(range(width))) - {0}
+        if tails:
+            if not accumulators:
+                lanes = replace(lanes, width=max(2, 1 << (max(tails) - 1).bit_length()))
+            with code.when(value(build.op("gt", left_over, build.ZERO))):
+                code.assign(counter, value(whole_end))
+                if tails != {lanes.width}:
+                    count = syntax.node(tails.pop()) if len(tails) == 1 else value(left_over)
+                    lanes = replace(lanes, mask=code.named(code.call("first", (lanes.width,), count), "tail"))
+                self.block(loop.body, replace(inside, lanes=lanes))
+        for buffer, op in reducers.items():
+            name = code.identifier(buffer.name)
+            code.assign(name, code.op(op, name, code.call("reduce", (op,), accumulators[buffer])))
+
+
+def _assign(stmt: ir.Store | ir.Update, here: Expressions) -> None:
+    code, lanes = here.code, here.lanes
+    shared = lanes.accumulators.get(stmt.buffer) if lanes else None
+    name = shared or code.identifier(stmt.buffer.name)
+    if isinstance(stmt, ir.Update):
+        value = here.accumulate(stmt.op, syntax.node(name), stmt.value)
+    else:
+        value = here.like(ir.Load(stmt.buffer), stmt.value)
+    # A private scalar's lanes past the end of the loop are never looked at, but an accumulator's are.
+    if lanes and lanes.mask and (shared or lanes.diverged):
+        value = code.op("select", lanes.mask, value, name)
+    code.assign(name, value)
+
+
+def _store(stmt: ir.Store | ir.Update, here: Expressions) -> None:
+    code = here.code
+    if isinstance(stmt, ir.Update):
+        address = here.address(stmt)
+        address = replace(address, offset=code.named(address.offset, "at"))
+        here.store(stmt, address, here.accumulate(stmt.op, here.load(stmt, address), stmt.value))
+    else:
+        value = here.like(here.lanes.varying.counter, stmt.value) if here.lanes else here.value(stmt.value)
+        here.store(stmt, here.address(stmt), value)

@@ -1,0 +1,87 @@
+"""Builds Python syntax trees, and prints one as source. No other module handles generated code as text."""
+
+import ast
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import astor
+
+Operand = ast.expr | str | int | float
+
+
+def node(operand: Operand) -> ast.expr:
+    """A string is a name, and a number is itself."""
+    if isinstance(operand, ast.expr):
+        return operand
+    if isinstance(operand, str):
+        return ast.Name(operand, ast.Load())
+    return ast.UnaryOp(ast.USub(), ast.Constant(-operand)) if str(operand).startswith("-") else ast.Constant(operand)
+
+
+def call(function: str, *args: Operand) -> ast.expr:
+    return ast.Call(node(function), [node(arg) for arg in args], [])
+
+
+def binary(left: Operand, op: ast.operator, right: Operand) -> ast.expr:
+    return ast.BinOp(node(left), op, node(right))
+
+
+def plus(left: Operand, right: Operand) -> ast.expr:
+    return node(left) if right == 0 else binary(left, ast.Add(), right)
+
+
+def compare(left: Operand, op: ast.cmpop, right: Operand) -> ast.expr:
+    return ast.Compare(node(left), [op], [node(right)])
+
+
+def function_source(name: str, parameters: Sequence[str], body: list[ast.stmt]) -> str:
+    arguments = ast.arguments([], [ast.arg(parameter) for parameter in parameters], None, [], [], None, [])
+    definition = ast.parse(f"def {name}(): pass").body[0]
+    assert isinstance(definition, ast.FunctionDef)
+    definition.args, definition.body = arguments, body
+    return str(astor.to_source(definition))
+
+
+class Statements:
+    """A block under construction."""
+
+    def __init__(self) -> None:
+        self.block: list[ast.stmt] = []
+
+    def add(self, stmt: ast.stmt | ast.expr) -> None:
+        self.block.append(ast.Expr(stmt) if isinstance(stmt, ast.expr) else stmt)
+
+    def assign(self, target: str | Sequence[str], value: Operand) -> None:
+        names = [ast.Name(name, ast.Store()) for name in ([target] if isinstance(target, str) else target)]
+        left = names[0] if isinstance(target, str) else ast.Tuple(list(names), ast.Store())
+        self.add(ast.Assign([left], node(value), lineno=0))
+
+    @contextmanager
+    def into(self, block: list[ast.stmt]) -> Iterator[None]:
+        outer, self.block = self.block, block
+        yield
+        self.block = outer
+
+    @contextmanager
+    def _suite(self, stmt: ast.If | ast.For | ast.While) -> Iterator[None]:
+        self.add(stmt)
+        with self.into(stmt.body):
+            yield
+        stmt.body = stmt.body or [ast.Pass()]
+
+    @contextmanager
+    def when(self, condition: Operand) -> Iterator[list[ast.stmt]]:
+        """Gives the `else` block, to fill through `into`."""
+        stmt = ast.If(node(condition), [], [])
+        with self._suite(stmt):
+            yield stmt.orelse
+
+    @contextmanager
+    def loop(self, counter: str, iterable: ast.expr) -> Iterator[None]:
+        with self._suite(ast.For(ast.Name(counter, ast.Store()), iterable, [], [], lineno=0)):
+            yield
+
+    @contextmanager
+    def forever(self) -> Iterator[None]:
+        with self._suite(ast.While(ast.Constant(True), [], [])):
+            yield

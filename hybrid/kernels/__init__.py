@@ -1,0 +1,1 @@
+"""`Kernel`: a function, its compiled variants, and the calls that choose among them."""

@@ -1,0 +1,93 @@
+"""One compiled variant bound to one set of shapes: all that is left to do on each call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from hybrid.errors import ShapeError
+from hybrid.frontends.signature import Result, Translation
+from hybrid.ir.traversal import written
+from hybrid.kernels import arguments
+from hybrid.runtime.buffers import Array, empty
+from hybrid.runtime.executable import Executable, Extents
+from hybrid.tensor import Tensor
+
+
+class BoundCall:
+    def __init__(
+        self, translation: Translation, executable: Executable, extents: Extents, leaves: Sequence[Any]
+    ) -> None:
+        self.translation, self.executable, self.extents = translation, executable, extents
+        self.is_current = translation.is_current
+        program = translation.program
+        changed = written(program.body)
+        self._names = [buffer.name for buffer in program.inputs]
+        self._written = [number for number, buffer in enumerate(program.inputs) if buffer in changed]
+        self._copied = [n for n, at in enumerate(translation.input_positions) if arguments.needs_copy(leaves[at])]
+
+    def run(self, leaves: Sequence[Any], out: Any = None, wrap: Callable[[Array], Any] | None = None) -> Any:
+        translation, executable = self.translation, self.executable
+        given = [leaves[position] for position in translation.input_positions]
+        inputs = given
+        if self._written or self._copied:
+            inputs = self._prepared(given)
+        outputs = executable.new_outputs(self.extents) if out is None else self._outputs_for(out, given)
+        scalars = [_number(leaves[at]) for at in translation.scalar_positions] if translation.scalar_positions else ()
+        executable.run(inputs + outputs, scalars, self.extents)
+        for number in self._copied:
+            if number in self._written:
+                given[number][...] = inputs[number]
+        if out is not None:
+            for target, array in zip(arguments.flatten([out]), outputs, strict=True):
+                if target is not array:
+                    target[...] = array
+            outputs = list(out) if isinstance(out, tuple | list) else [out]
+
+        def value(result: Result) -> Any:
+            array = leaves[result.index] if result.kind == "argument" else outputs[result.index]
+            if wrap and not isinstance(array, Tensor):
+                return wrap(array)
+            return array[()] if result.kind == "scalar" and out is None else array
+
+        returns = translation.returns
+        return tuple(map(value, returns)) if isinstance(returns, tuple) else returns and value(returns)
+
+    def _prepared(self, given: list[Array]) -> list[Array]:
+        for number in self._written:
+            others = [pair for other, pair in enumerate(zip(self._names, given, strict=True)) if other != number]
+            arguments.require_writable(self._names[number], given[number], others, self.translation.program.span)
+        return [arguments.plain_copy(array) if n in self._copied else array for n, array in enumerate(given)]
+
+    def _outputs_for(self, out: Any, inputs: list[Array]) -> list[Array]:
+        """The arrays of `out` themselves, or new ones where compiled code could not write to them directly."""
+        program, targets = self.translation.program, arguments.flatten([out])
+        wanted = [
+            (shape, buffer.dtype.numpy)
+            for shape, buffer in zip(self.extents.output_shapes, program.outputs, strict=True)
+        ]
+        found = [
+            (t.shape, t.dtype.newbyteorder("=")) if isinstance(t, np.ndarray) else type(t).__name__ for t in targets
+        ]
+        if found != wanted:
+            problem = f"`out` is {_listing(found)}, but {program.name} makes {_listing(wanted)}"
+            raise ShapeError(problem, program.span, "Pass one array of that shape and dtype for each new tensor.")
+        changed = [(self._names[number], inputs[number]) for number in self._written]
+        for number, target in enumerate(targets):
+            arguments.require_writable("out", target, [*changed, *(("out", t) for t in targets[:number])], program.span)
+        return [
+            target
+            if target.flags.c_contiguous
+            and not arguments.needs_copy(target)
+            and not any(arguments.overlap(target, a) for a in inputs)
+            else empty(*kind)
+            for target, kind in zip(targets, wanted, strict=True)
+        ]
+
+
+def _number(scalar: Any) -> Any:
+    return scalar.item() if isinstance(scalar, np.generic) else scalar
+
+
+def _listing(kinds: Sequence[Any]) -> str:
+    return " and ".join(f"a {kind}" if isinstance(kind, str) else f"{kind[1]} {kind[0]}" for kind in kinds) or "nothing"

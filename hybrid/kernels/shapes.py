@@ -1,0 +1,69 @@
+"""When to compile for exact shapes, and when for a range of them.
+
+A kernel's first two sets of shapes get code of their own. After that, the extents and strides that have changed are
+left to run time. Code planned for ten rows is poor for a million, so each variant serves one band of sizes.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import replace
+
+from hybrid.analysis.ranges import LARGEST_SIZE, SMALLEST_SIZE
+from hybrid.frontends.signature import Argument, Size, TensorArgument
+
+Arguments = Mapping[str, Argument]
+
+_EXACT_VARIANTS = 2
+_FIRST_BAND, _BAND_GROWTH = 32, 64
+
+
+def _map_numbers(arguments: Arguments, change: Callable[[int], int | Size]) -> dict[str, Argument]:
+    def numbers(items: tuple[int | Size, ...]) -> tuple[int | Size, ...]:
+        return tuple(change(item) if isinstance(item, int) else item for item in items)
+
+    def visit(argument: Argument) -> Argument:
+        if isinstance(argument, TensorArgument):
+            return replace(
+                argument, shape=numbers(argument.shape), strides=argument.strides and numbers(argument.strides)
+            )
+        return tuple(map(visit, argument)) if isinstance(argument, tuple) else argument
+
+    return {name: visit(argument) for name, argument in arguments.items()}
+
+
+def _typical(size: int) -> int:
+    limit = _FIRST_BAND
+    while size >= limit:
+        limit *= _BAND_GROWTH
+    return max(limit // 4, _FIRST_BAND // 2)
+
+
+class ShapeHistory:
+    def __init__(self) -> None:
+        self._exact: dict[Hashable, list[list[int]]] = {}
+        self._changed: dict[Hashable, set[int]] = {}
+
+    def generalise(self, arguments: Arguments) -> tuple[Arguments, tuple[int, ...]]:
+        """The arguments to compile for, and the values that their sizes have in this call."""
+        numbers: list[int] = []
+
+        def note(number: int) -> int:
+            numbers.append(number)
+            return 0
+
+        family = tuple(_map_numbers(arguments, note).items())
+        exact = self._exact.setdefault(family, [])
+        if numbers not in exact and len(exact) < _EXACT_VARIANTS:
+            exact.append(numbers)
+        if numbers in exact:
+            return arguments, ()
+        changed = self._changed.setdefault(family, set())
+        changed |= {place for earlier in exact for place, number in enumerate(numbers) if number != earlier[place]}
+        sizes: dict[int, Size] = {}
+        places: Iterator[int] = iter(range(len(numbers)))
+
+        def loosen(number: int) -> int | Size:
+            if next(places) in changed and SMALLEST_SIZE <= number <= LARGEST_SIZE:
+                return sizes.setdefault(number, Size(len(sizes), _typical(number)))
+            return number
+
+        return _map_numbers(arguments, loosen), tuple(sizes)

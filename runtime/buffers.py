@@ -1,0 +1,83 @@
+"""Memory for outputs and temporaries. Large blocks are reused, because fresh pages cost more than most kernels do."""
+
+import ctypes
+import math
+from collections import deque
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hybrid.codegen.cpu.abi import ALIGNMENT
+
+Array = NDArray[Any]
+
+SMALLEST_ALIGNED = 4 << 10
+SMALLEST_REUSED = 128 << 10
+MOST_KEPT = 256 << 20  # bytes of idle blocks
+_MOST_BLOCKS = 16
+_DATA_FIELD = object.__basicsize__  # in NumPy's C ABI, an array's data pointer follows the object header
+_pointer_at = ctypes.c_int64.from_address
+
+# Only the deque's atomic operations are used, so no lock is needed, in a finaliser or across a fork.
+_idle: deque[Array] = deque(maxlen=_MOST_BLOCKS)
+
+
+def address(array: Array) -> int:
+    """`array.ctypes.data`, in a tenth of the time."""
+    return _pointer_at(id(array) + _DATA_FIELD).value
+
+
+def _aligned(size: int) -> Array:
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    start = -address(raw) % ALIGNMENT
+    return raw[start : start + size]
+
+
+class Lease:
+    """A block of bytes, which goes back for reuse when the last array that views it has gone."""
+
+    __slots__ = ("__array_interface__", "_block", "address")
+
+    def __init__(self, size: int) -> None:
+        self._block = _take(size)
+        self.address = address(self._block)
+        self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (self.address, False), "version": 3}
+
+    def __del__(self, idle: deque[Array] = _idle) -> None:
+        block = getattr(self, "_block", None)
+        if block is not None and SMALLEST_REUSED <= block.size <= MOST_KEPT:
+            idle.append(block)
+            try:
+                while sum(each.size for each in tuple(idle)) > MOST_KEPT:
+                    idle.popleft()
+            except (IndexError, RuntimeError):
+                pass  # another thread is at the deque, and will trim it in its turn
+
+
+def _take(size: int) -> Array:
+    """The block that was given back last, of those that fit well: it is the likeliest to be in cache."""
+    passed: list[Array] = []
+    try:
+        while size >= SMALLEST_REUSED:
+            block = _idle.pop()
+            if size <= block.size <= size + size // 4:
+                return block
+            passed.append(block)
+    except IndexError:
+        pass
+    finally:
+        _idle.extend(reversed(passed))
+    try:
+        return _aligned(size)
+    except MemoryError:
+        passed.clear()
+        _idle.clear()
+        return _aligned(size)
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    if size < SMALLEST_ALIGNED:
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, _aligned(size) if size < SMALLEST_REUSED else np.asarray(Lease(size)))

@@ -1,0 +1,57 @@
+"""What to keep in the disk cache, and under which key.
+
+A key covers everything that the result depends on: the program, the processor, this package's own source, and the
+versions of what compiles it. A captured value or a helper function is part of the program, so it is covered too.
+"""
+
+import hashlib
+import importlib.metadata
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+from hybrid.codegen.cpu.abi import Function
+from hybrid.ir.nodes import Program
+from hybrid.ir.traversal import walk
+from hybrid.runtime import compiler, host, native, profiling, store
+from hybrid.schedule.cpu.machine import Machine
+
+T = TypeVar("T")
+
+
+def find_or_build(program: Program, machine: Machine) -> compiler.Build:
+    def build() -> compiler.Build:
+        result = compiler.build(program, machine)
+        for profile in tuple(profiling.ACTIVE):
+            profile.compiles += 1
+        return result
+
+    # Spans do not change the code, but errors and warnings quote them.
+    return _remembered(repr((program, program.span, [node.span for node in walk(program.body)], machine)), build)
+
+
+def object_code(functions: Sequence[Function]) -> bytes:
+    return _remembered(repr(functions), lambda: native.object_code(functions))
+
+
+def _remembered(content: str, make: Callable[[], T]) -> T:
+    key = hashlib.sha256(_toolchain() + content.encode(errors="backslashreplace")).hexdigest()
+    stored = store.read(key)
+    value: T = make() if stored is None else pickle.loads(stored)
+    if stored is None:
+        store.write(key, pickle.dumps(value))
+    return value
+
+
+@cache
+def _toolchain() -> bytes:
+    versions = [importlib.metadata.version(name) for name in ("numba", "llvmlite", "islpy", "numpy")]
+    digest = hashlib.sha256(repr((versions, sys.version, host.target())).encode())
+    package = Path(sys.modules["hybrid"].__path__[0])
+    for folder in (package / name for name in ("ir", "analysis", "passes", "schedule", "codegen", "runtime")):
+        for file in sorted(folder.rglob("*.py")):
+            digest.update(file.read_bytes())
+    return digest.digest()

@@ -1,0 +1,84 @@
+"""Runs a compiled program on NumPy arrays."""
+
+import math
+import struct
+import time
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hybrid.analysis.ranges import LARGEST_TENSOR
+from hybrid.codegen.cpu.abi import Header
+from hybrid.errors import ShapeError
+from hybrid.ir.dtypes import INT64, Number
+from hybrid.ir.interpreter import evaluate, fault_error
+from hybrid.ir.traversal import allocated
+from hybrid.runtime import buffers, native, profiling, threads
+from hybrid.runtime.buffers import Array, address
+from hybrid.runtime.compiler import Build
+
+
+@dataclass(frozen=True)
+class Extents:
+    """What follows from the values of a program's sizes."""
+
+    sizes: tuple[int, ...]
+    output_shapes: tuple[tuple[int, ...], ...]
+    shared_bytes: int
+    scratch_bytes: int
+
+
+class Executable:
+    def __init__(self, build: Build) -> None:
+        self.build, self.program = build, build.scheduled
+        self._library = native.Library(build.code, len(build.module.functions))
+        self._main, self._tasks = self._library.entry(0), self._library.addresses[1:]
+        self._captures = [0] * build.module.capture_words
+        self._dtypes = [output.dtype.numpy for output in self.program.outputs]
+
+    def extents(self, sizes: Sequence[int] = ()) -> Extents:
+        values = {var.name: size for (var, _), size in zip(self.program.sizes, sizes, strict=True)}
+        for buffer in (*self.program.outputs, *allocated(self.program.body)) if sizes else ():
+            shape = [evaluate(extent, values) for extent in buffer.shape]
+            if min(shape, default=0) < 0 or math.prod(max(n, 1) for n in shape) * buffer.dtype.size > LARGEST_TENSOR:
+                raise ShapeError(f"`{buffer.name}` cannot have the shape {tuple(shape)}")
+        shapes = tuple(tuple(evaluate(extent, values) for extent in output.shape) for output in self.program.outputs)
+        module = self.build.module
+        return Extents(
+            tuple(sizes), shapes, evaluate(module.shared_bytes, values), evaluate(module.scratch_bytes, values)
+        )
+
+    def new_outputs(self, extents: Extents) -> list[Array]:
+        return list(map(buffers.empty, extents.output_shapes, self._dtypes))
+
+    def run(self, arrays: Sequence[Array], scalars: Sequence[Number], extents: Extents) -> None:
+        """`arrays` are the inputs and then the outputs, each with the dtype, shape and strides that was compiled for."""
+        team, launch, pool_address, memory = 1, 0, 0, 0
+        if self._tasks:
+            pool = threads.pool()
+            team, launch, pool_address = pool.threads, pool.launch, pool.address
+        if size := extents.shared_bytes + team * extents.scratch_bytes:
+            workspace = buffers.Lease(size)
+            memory = workspace.address
+        words = [0, 0, memory, memory + extents.shared_bytes, extents.scratch_bytes, launch, pool_address, *self._tasks]
+        words += map(address, arrays)
+        if scalars:
+            words += map(_as_word, scalars)
+        frame = array("q", [*words, *extents.sizes, *self._captures])
+        start = frame.buffer_info()[0]
+        began = time.perf_counter() if profiling.ACTIVE else 0.0
+        fault = self._main(start, start, 0, 0, 0)
+        if began:
+            record = profiling.Launch(self.program.name, "cpu", time.perf_counter() - began)
+            for profile in tuple(profiling.ACTIVE):
+                profile.launches.append(record)
+        if fault:
+            raise fault_error(
+                *self.build.module.faults[fault - 1], frame[Header.FAULT_VALUE], frame[Header.FAULT_BOUND]
+            )
+
+
+def _as_word(number: Number) -> int:
+    if isinstance(number, float):
+        return int(struct.unpack("q", struct.pack("d", number))[0])
+    return number if number < 2**63 else int(INT64.convert(number))

@@ -1,0 +1,128 @@
+"""The thread pool's native half, in the same dialect as generated code. These functions are compiled, never called.
+
+A launch cuts a loop into chunks and deals them out, a run of neighbours to each thread. A thread that finishes its
+own takes the others', so nobody ever waits for a worker that has not woken. Claiming a chunk is one atomic step, and
+the launch cannot end until that chunk is done. So a worker reads the job only after a claim, and cannot see a stale one.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from hybrid.codegen.cpu.abi import WORD, Header, Intrinsic
+from hybrid.ir.dtypes import INT64
+
+if TYPE_CHECKING:
+    read: Any
+    write: Any
+    add: Any
+    replace: Any
+    call: Any
+    pause: Any
+    address_of: Any
+    two_words: Any
+
+INTRINSICS = {
+    "read": Intrinsic("atomic_read"),
+    "write": Intrinsic("atomic_write"),
+    "add": Intrinsic("atomic_add"),
+    "replace": Intrinsic("atomic_replace"),
+    "call": Intrinsic("call"),
+    "pause": Intrinsic("pause"),
+    "address_of": Intrinsic("address_of"),
+    "two_words": Intrinsic("local", (INT64, 2)),
+}
+
+# Offsets into a pool. What different threads write stands on different cache lines.
+LINE = 128
+THREADS, DRAIN, LOCK, UNLOCK, WAIT, BROADCAST, YIELD, STOPPED = range(0, 8 * WORD, WORD)
+TASK, FRAME, ITERATIONS, CHUNKS, FIRST_FAILED, FAULT, REPORTING = range(LINE, LINE + 7 * WORD, WORD)
+BUSY, DONE, EPOCH, SLEEPERS, MUTEX, CONDITION, UNCLAIMED = range(2 * LINE, 9 * LINE, LINE)
+
+SCRATCH, SCRATCH_STEP = WORD * Header.SCRATCH, WORD * Header.SCRATCH_STEP
+CHUNKS_PER_THREAD = 16
+SPINS = 8192  # a few hundred microseconds at most
+
+
+def launch(frame: int, task: int, iterations: int, grain: int, pool: int) -> int:
+    threads = read(pool + THREADS)
+    chunks = iterations // grain
+    if chunks > threads * CHUNKS_PER_THREAD:
+        chunks = threads * CHUNKS_PER_THREAD
+    # While another Python thread has the pool, its cores are taken anyway.
+    if threads < 2 or chunks < 2 or not replace(pool + BUSY, 0, 1):
+        fault: int = call(task, frame, frame, read(frame + SCRATCH), 0, iterations)
+        return fault
+    write(pool + TASK, task)
+    write(pool + FRAME, frame)
+    write(pool + ITERATIONS, iterations)
+    write(pool + CHUNKS, chunks)
+    write(pool + FIRST_FAILED, chunks)
+    write(pool + FAULT, 0)
+    write(pool + DONE, 0)
+    for owner in range(threads):
+        write(pool + UNCLAIMED + LINE * owner, chunks * (owner + 1) // threads - chunks * owner // threads)
+    add(pool + EPOCH, 1)
+    if read(pool + SLEEPERS) > 0:
+        call(read(pool + LOCK), pool + MUTEX, 0, 0, 0, 0)
+        call(read(pool + UNLOCK), pool + MUTEX, 0, 0, 0, 0)
+        call(read(pool + BROADCAST), pool + CONDITION, 0, 0, 0, 0)
+    call(read(pool + DRAIN), pool, 0, 0, 0, 0)
+    spins = 0
+    while read(pool + DONE) < chunks:
+        spins += 1
+        if spins < SPINS:
+            pause()
+        else:
+            call(read(pool + YIELD), 0, 0, 0, 0, 0)
+    fault = read(pool + FAULT)
+    write(pool + BUSY, 0)
+    return fault
+
+
+def drain(pool: int, worker: int, _2: int, _3: int, _4: int) -> int:
+    report = address_of(two_words())
+    threads = read(pool + THREADS)
+    for step in range(threads):
+        owner = (worker + step) % threads
+        unclaimed = pool + UNCLAIMED + LINE * owner
+        left = read(unclaimed)
+        while left > 0:
+            if replace(unclaimed, left, left - 1):
+                frame, chunks, iterations = read(pool + FRAME), read(pool + CHUNKS), read(pool + ITERATIONS)
+                chunk = chunks * (owner + 1) // threads - left
+                each, extra = iterations // chunks, iterations % chunks
+                begin, end = chunk * each + chunk * extra // chunks, (chunk + 1) * each + (chunk + 1) * extra // chunks
+                scratch = read(frame + SCRATCH) + worker * read(frame + SCRATCH_STEP)
+                fault = 0
+                if chunk < read(pool + FIRST_FAILED):
+                    fault = call(read(pool + TASK), frame, report, scratch, begin, end)
+                if fault != 0:
+                    # The earliest chunk's fault is kept, so the error is the same on every run.
+                    while not replace(pool + REPORTING, 0, 1):
+                        pause()
+                    if chunk < read(pool + FIRST_FAILED):
+                        write(pool + FIRST_FAILED, chunk)
+                        write(pool + FAULT, fault)
+                        write(frame, read(report))
+                        write(frame + WORD, read(report + WORD))
+                    write(pool + REPORTING, 0)
+                add(pool + DONE, 1)
+            left = read(unclaimed)
+    return 0
+
+
+def work(pool: int, worker: int, _2: int, _3: int, _4: int) -> int:
+    while read(pool + STOPPED) == 0:
+        epoch = read(pool + EPOCH)
+        call(read(pool + DRAIN), pool, worker, 0, 0, 0)
+        spins = 0
+        while spins < SPINS and read(pool + EPOCH) == epoch:
+            spins += 1
+            pause()
+        if spins == SPINS:
+            call(read(pool + LOCK), pool + MUTEX, 0, 0, 0, 0)
+            add(pool + SLEEPERS, 1)
+            while read(pool + EPOCH) == epoch and read(pool + STOPPED) == 0:
+                call(read(pool + WAIT), pool + CONDITION, pool + MUTEX, 0, 0, 0)
+            add(pool + SLEEPERS, -1)
+            call(read(pool + UNLOCK), pool + MUTEX, 0, 0, 0, 0)
+    return 0

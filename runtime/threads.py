@@ -1,0 +1,114 @@
+"""The thread pool's Python half: how many threads there are, and starting, replacing and forking them."""
+
+import ctypes
+import inspect
+import os
+import threading
+import functools
+
+from hybrid.codegen.cpu.abi import Function
+from hybrid.errors import HybridError
+from hybrid.runtime import cache, host, native
+from hybrid.runtime import pool_program as layout
+
+MOST_THREADS = 1024
+_FUNCTIONS = (layout.launch, layout.drain, layout.work)
+_LIBC = ctypes.CDLL(None)
+_LIBC.calloc.restype = ctypes.c_void_p
+
+
+@functools.cache
+def _library() -> native.Library:
+    constants = "".join(
+        f"{name} = {int(value)}\n" for name, value in vars(layout).items() if name.isupper() and isinstance(value, int)
+    )
+    functions = [Function(each.__name__, constants + inspect.getsource(each), layout.INTRINSICS) for each in _FUNCTIONS]
+    return native.Library(cache.object_code(functions), len(functions))
+
+
+class Pool:
+    """Its size never changes, because a call sizes its scratch memory by it."""
+
+    def __init__(self, threads: int) -> None:
+        library = _library()
+        self.threads, self.launch = threads, library.addresses[0]
+        # Never freed: a worker may still be looking at it while the interpreter shuts down.
+        self.address: int = (
+            -(-_LIBC.calloc(1, layout.UNCLAIMED + layout.LINE * (threads + 1)) // layout.LINE) * layout.LINE
+        )
+        self._set(layout.THREADS, threads)
+        self._set(layout.DRAIN, library.addresses[1])
+        for offset, function in (
+            (layout.LOCK, _LIBC.pthread_mutex_lock),
+            (layout.UNLOCK, _LIBC.pthread_mutex_unlock),
+            (layout.WAIT, _LIBC.pthread_cond_wait),
+            (layout.BROADCAST, _LIBC.pthread_cond_broadcast),
+            (layout.YIELD, _LIBC.sched_yield),
+        ):
+            self._set(offset, ctypes.cast(function, ctypes.c_void_p).value or 0)
+        self._mutex, self._condition = (ctypes.c_void_p(self.address + at) for at in (layout.MUTEX, layout.CONDITION))
+        _LIBC.pthread_mutex_init(self._mutex, None)
+        _LIBC.pthread_cond_init(self._condition, None)
+        for worker in range(1, threads):
+            try:
+                threading.Thread(
+                    target=_work, args=(library, self.address, worker), name=f"hybrid-{worker}", daemon=True
+                ).start()
+            except RuntimeError:
+                break  # the system allows no more; the threads that there are take every chunk
+
+    def _set(self, offset: int, value: int) -> None:
+        ctypes.c_int64.from_address(self.address + offset).value = value
+
+    def stop(self) -> None:
+        """The workers leave. A call that is still using the pool finishes on its own thread."""
+        _LIBC.pthread_mutex_lock(self._mutex)
+        self._set(layout.STOPPED, 1)
+        _LIBC.pthread_mutex_unlock(self._mutex)
+        _LIBC.pthread_cond_broadcast(self._condition)
+
+
+def _work(library: native.Library, pool: int, worker: int) -> None:
+    library.entry(2)(pool, worker, 0, 0, 0)
+
+
+_pool: Pool | None = None
+_chosen: int | None = None
+
+
+def _forget_pool() -> None:
+    global _pool
+    _pool = None
+
+
+os.register_at_fork(after_in_child=_forget_pool)  # a child has none of the workers, and starts its own
+
+
+def pool() -> Pool:
+    global _pool
+    if (current := _pool) is None:
+        with native.COMPILER_LOCK:
+            current = _pool = _pool or Pool(get_num_threads())
+    return current
+
+
+def get_num_threads() -> int:
+    """How many threads a kernel may use."""
+    if _chosen is not None:
+        return _chosen
+    setting = os.environ.get("HYBRID_NUM_THREADS", "").strip()
+    if setting and not (setting.isdecimal() and 1 <= int(setting) <= MOST_THREADS):
+        raise HybridError(f"HYBRID_NUM_THREADS is {setting!r}", remedy=f"Set it to a number from 1 to {MOST_THREADS}.")
+    return int(setting) if setting else host.allowed_cores()
+
+
+def set_num_threads(count: int) -> None:
+    """Sets how many threads kernels may use, from the next call on. It never changes a result."""
+    global _chosen
+    if not hasattr(count, "__index__") or not 1 <= count <= MOST_THREADS:
+        raise ValueError(f"the number of threads must be an integer from 1 to {MOST_THREADS}, not {count!r}")
+    with native.COMPILER_LOCK:
+        _chosen = int(count)
+        if _pool and _pool.threads != count:
+            _pool.stop()
+            _forget_pool()
