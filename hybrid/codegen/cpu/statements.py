@@ -83,6 +83,9 @@ class Statements:
     def _vector_loop(self, loop: ir.For, here: Expressions) -> None:
         code, width = here.code, loop.width
         private = allocated(loop.body)
+        if loops_in(loop.body):
+            # A register tile needs every register. Constants hoisted from other nests would push part of it out.
+            code.add(code.call("vacate_registers", ()))
         reducers = {
             u.buffer: u.op
             for u in find(loop, ir.Update)

@@ -4,13 +4,13 @@ A contraction is independent loops around a reduction in which one loop (the row
 steps through, and the other way round. A tile of results then stays in registers and shares each operand.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import permutations
 
 from hybrid.analysis.lockstep import varying_in
 from hybrid.analysis.places import band
+from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.operators import OPERATORS
@@ -74,6 +74,7 @@ def is_contiguous(costs: Costs, operand: ir.Expr, counter: ir.Var) -> bool:
 
 
 def _tiles(costs: Costs, free: list[ir.For], reduction: list[ir.For], row: ir.For, lane: ir.For) -> Iterator[Tile]:
+    """The tile of each width that fills the registers."""
     body = reduction[-1].body
     lane_operands = shared_operands(free[0], body, lane.var, row.var)
     row_operands = shared_operands(free[0], body, row.var, lane.var)
@@ -82,33 +83,44 @@ def _tiles(costs: Costs, free: list[ir.For], reduction: list[ir.For], row: ir.Fo
     lanes, varying = costs.lanes(body), varying_in(lane)
     height, length, depth = costs.trips(row), costs.trips(lane), costs.trips(*reduction)
     accumulators = len({(update.buffer, update.indices) for update in find(body, ir.Update)})
-    arithmetic = sum(
-        _arithmetic(stmt, {*lane_operands, *row_operands}, costs, lane, lanes) for stmt in statements(body)
-    )
-    rest = [stmt for stmt in free[-1].body if stmt is not reduction[0]]
-    targets = [ir.Store(update.buffer, update.indices, update.value) for update in find(body, ir.Update)]
-    finish = (
-        costs.lock_step(rest, varying, lanes)
-        if find(rest, ir.Store)
-        else sum(costs.own(store, varying, lanes) - costs.own(store.value, varying, lanes) for store in targets)
-    )
+    shared = {*lane_operands, *row_operands}
+    arithmetic = sum(_arithmetic(stmt, shared, costs, lane, lanes) for stmt in statements(body))
+    finish = _finishing(costs, free[-1].body, reduction[0], row, lane, lanes)
     packing = sum(1 + costs.own(operand, varying, lanes) for operand in lane_operands)
     rereading = costs.trips(*(loop for loop in free if loop.var not in variables(lane_operands)))
+
+    def step(rows: int, vectors: int) -> float:
+        loads = (rows * len(row_operands) + vectors * len(lane_operands)) / 2
+        return rows and max(rows * vectors * arithmetic, loads, _LATENCY) + 0.5 + loads / 8
+
     for vectors in (1, 2, 4):
-        spare = costs.machine.vector_registers - vectors * len(lane_operands) - (2 if arithmetic <= 0.5 else 4)
+        temporaries = 2 if arithmetic <= 0.5 else 4
+        spare = costs.machine.vector_registers - vectors * len(lane_operands) - temporaries
         rows = min(_MOST_ROWS, height, spare // (vectors * accumulators))
-        width = min(vectors * lanes, 1 << (length - 1).bit_length())
+        width = min(vectors * lanes, _power_of_two(length))
         if rows < 2 or width > WIDEST_VECTOR or (vectors > 1 and width < vectors * lanes):
             continue
-        loads = (rows * len(row_operands) + vectors * len(lane_operands)) / 2
-        step = max(rows * vectors * arithmetic, loads, _LATENCY) + 0.5 + loads / 8
-        panels = length // width + (
-            length % width and max(lanes, 1 << (length % width - 1).bit_length()) / max(width, lanes)
-        )
-        each_row = panels * (depth * step / rows + vectors * finish)
+        last = length % width and max(lanes, _power_of_two(length % width)) / max(lanes, width)
+        panels = length // width + last
+        each_term = (height // rows * step(rows, vectors) + step(height % rows, vectors)) / height
+        each_row = panels * (depth * each_term + vectors * finish)
         packed = panels * depth * vectors * packing
         cycles = costs.trips(*free) / length * (each_row + packed / rereading)
         yield Tile(free, reduction, row, lane, rows, width, lane_operands, row_operands, cycles, packed / each_row)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def _finishing(costs: Costs, body: ir.Block, reduction: ir.For, row: ir.For, lane: ir.For, lanes: int) -> float:
+    """Cycles to start one register of the tile and to store it."""
+    rest = [stmt for stmt in body if stmt is not reduction]
+    results = [ir.Store(u.buffer, u.indices, build.const(0, u.buffer.dtype)) for u in find(reduction, ir.Update)]
+    stores = rest if find(rest, ir.Store) else results
+    # Where neither the lanes nor the rows are neighbours in memory, every element is in a cache line of its own.
+    apart = any(1 not in (costs.stride(a, row.var), costs.stride(a, lane.var)) for a in costs.memory_accesses(results))
+    return costs.lock_step(stores, varying_in(lane), lanes) * (2 if apart else 1)
 
 
 def _arithmetic(node: ir.Expr | ir.Stmt, shared: set[ir.Expr], costs: Costs, lane: ir.For, lanes: int) -> float:

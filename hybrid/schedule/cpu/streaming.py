@@ -18,6 +18,9 @@ Plan = Callable[[str, bool], None]  # plans the named nest, on threads if it may
 
 _FEW_ROWS = 64  # that a vector can walk down without defeating the caches
 _PAGE = 4096
+_HEAVY = 8  # cycles in a body that has enough work of its own to overlap
+_MISS = 4  # how much more a step costs in a tensor that does not stay in cache
+_ROWS_AT_ONCE = 8  # that are reduced in one pass over the results
 _TILE_BYTES = 256  # along each side of a transposed tile
 
 
@@ -64,10 +67,7 @@ class Streaming:
         schedule, costs = self._schedule, self._costs
         loop = schedule.loop(axis)
         names = [each.name for each in schedule.band(name)]
-        stays_outside = (
-            loops_in(loop.body) and schedule.is_parallel(loop) and costs.walks(loop.body, loop.var) <= _FEW_ROWS
-        )
-        if not stays_outside:
+        if not self._stays_outside(loop):
             names = self._with_innermost(names, axis)
             if loops_in(schedule.loop(axis).body):
                 self._sink(names, threads)
@@ -82,15 +82,38 @@ class Streaming:
         for each in [*sharing.loops, *(inner.name for inner in loops_in(schedule.loop(sharing.loops[-1]).body))]:
             schedule.hold_cells(each)
         schedule.apply(SetKind(axis, LoopKind.VECTOR, self._width(schedule.loop(axis))))
+        if sharing.loops[-1] == axis and len(sharing.loops) > 1:
+            self._jam_reduction(sharing.loops[-2])
         self._finish(sharing)
+
+    def _stays_outside(self, axis: ir.For) -> bool:
+        """Whether to run the loops inside the axis as they are, on whole vectors, with accumulators in registers."""
+        inside = loops_in(axis.body)
+        if not inside or not self._schedule.is_parallel(axis) or self._costs.walks(axis.body, axis.var) > _FEW_ROWS:
+            return False
+        return self._costs.trips(*inside) <= SHUFFLED_STRIDE or not all(map(self._schedule.is_parallel, inside))
+
+    def _jam_reduction(self, name: str) -> None:
+        """Several rows at a time keep more streams of memory in flight, and revisit the results less often."""
+        loop = self._schedule.loop(name)
+        dependences = self._schedule.carried(loop)
+        light = sum(self._costs.own(stmt) for stmt in statements(loop.body)) <= _HEAVY
+        in_memory = all(each.reducer and each.buffer.shape for each in dependences)
+        if dependences and in_memory and light and self._costs.trips(loop) >= _ROWS_AT_ONCE:
+            self._schedule.mark(name, LoopKind.JAM, _ROWS_AT_ONCE)
 
     def _with_innermost(self, names: list[str], axis: str) -> list[str]:
         """The longer a loop's steps through memory, the further out it goes."""
-        accesses = self._costs.memory_accesses(self._schedule.loop(names[-1]).body)
+        costs = self._costs
+        accesses = costs.memory_accesses(self._schedule.loop(names[-1]).body)
 
         def reach(name: str) -> int:
-            strides = [(self._costs.stride(access, ir.Var(name)), access.buffer.dtype.size) for access in accesses]
-            return sum(_PAGE if stride is None else min(abs(stride) * size, _PAGE) for stride, size in strides)
+            total = 0
+            for access in accesses:
+                stride = costs.stride(access, ir.Var(name))
+                step = _PAGE if stride is None else min(abs(stride) * access.buffer.dtype.size, _PAGE)
+                total += step * (_MISS if costs.bytes(access.buffer) > costs.machine.l2_bytes // 2 else 1)
+            return total
 
         others = [name for name in names if name != axis]
         with self._schedule.attempt():
@@ -176,7 +199,7 @@ class Streaming:
         irregular = any(stride is None or abs(stride) > 1 for stride in strides)
         chains = len({update.buffer for update in find(loop, ir.Update) if not update.indices})
         has_chain = chains or loops_in(loop.body)
-        heavy = sum(costs.own(stmt) for stmt in statements(loop.body)) > 8
+        heavy = sum(costs.own(stmt) for stmt in statements(loop.body)) > _HEAVY
         registers = (
             1 if irregular else 2 if heavy or not has_chain or chains > costs.machine.vector_registers // 8 else 4
         )

@@ -163,6 +163,16 @@ def _pause(e: Emitter) -> None:
         e.builder.asm(ir.FunctionType(ir.VoidType(), []), "isb", "", [], side_effect=True)
 
 
+def _vacate(e: Emitter) -> None:
+    """Claims to overwrite every vector register, so that LLVM keeps nothing in one across this point."""
+    if e.builder.module.triple.startswith("x86"):
+        registers = [f"xmm{number}" for number in range(32 if "avx512f" in e.features else 16)]
+    else:
+        registers = [f"v{number}" for number in range(32 if "neon" in e.features else 0)]
+    clobbers = ",".join(f"~{{{register}}}" for register in registers)
+    e.builder.asm(ir.FunctionType(ir.VoidType(), []), "", clobbers, [], side_effect=True)
+
+
 def _fixed(result: NumbaType, emit: Callable[..., Any]) -> Callable[..., Typed]:
     return lambda *_: (result, emit)
 
@@ -193,6 +203,7 @@ _FAMILIES: dict[str, tuple[int, Callable[..., Typed]]] = {
     "reduce": (1, _reduce),
     "call": (6, _fixed(types.int64, _call)),
     "address_of": (1, _fixed(types.int64, lambda e, pointer: e.builder.ptrtoint(pointer, I64))),
+    "vacate_registers": (0, _fixed(types.none, _vacate)),
     "pause": (0, _fixed(types.none, _pause)),
     "atomic_read": (1, _fixed(types.int64, lambda e, at: e.builder.load_atomic(_word(e, at), _ORDER, 8))),
     "atomic_write": (2, _fixed(types.none, lambda e, at, new: e.builder.store_atomic(new, _word(e, at), "release", 8))),
