@@ -52,7 +52,7 @@ class Executable:
         return list(map(buffers.empty, extents.output_shapes, self._dtypes))
 
     def run(self, arrays: Sequence[Array], scalars: Sequence[Number], extents: Extents) -> None:
-        """`arrays` are the inputs and then the outputs, each with the dtype, shape and strides that was compiled for."""
+        """`arrays` are the inputs and then the outputs, with the dtypes, shapes and strides that were compiled for."""
         team, launch, pool_address, memory = 1, 0, 0, 0
         if self._tasks:
             pool = threads.pool()
@@ -73,9 +73,8 @@ class Executable:
             for profile in tuple(profiling.ACTIVE):
                 profile.launches.append(record)
         if fault:
-            raise fault_error(
-                *self.build.module.faults[fault - 1], frame[Header.FAULT_VALUE], frame[Header.FAULT_BOUND]
-            )
+            kind, span = self.build.module.faults[fault - 1]
+            raise fault_error(kind, span, frame[Header.FAULT_VALUE], frame[Header.FAULT_BOUND])
 
 
 def _as_word(number: Number) -> int:

@@ -2,39 +2,31 @@
 
 A launch cuts a loop into chunks and deals them out, a run of neighbours to each thread. A thread that finishes its
 own takes the others', so nobody ever waits for a worker that has not woken. Claiming a chunk is one atomic step, and
-the launch cannot end until that chunk is done. So a worker reads the job only after a claim, and cannot see a stale one.
+the launch cannot end until that chunk is done. A worker reads the job only after a claim, so it is never a stale one.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hybrid.codegen.cpu.abi import WORD, Header, Intrinsic
 from hybrid.ir.dtypes import INT64
 
-if TYPE_CHECKING:
-    read: Any
-    write: Any
-    add: Any
-    replace: Any
-    call: Any
-    pause: Any
-    address_of: Any
-    two_words: Any
+CORE_SET_BYTES = 128
 
-INTRINSICS = {
-    "read": Intrinsic("atomic_read"),
-    "write": Intrinsic("atomic_write"),
-    "add": Intrinsic("atomic_add"),
-    "replace": Intrinsic("atomic_replace"),
-    "call": Intrinsic("call"),
-    "pause": Intrinsic("pause"),
-    "address_of": Intrinsic("address_of"),
-    "two_words": Intrinsic("local", (INT64, 2)),
-}
+read: Any = Intrinsic("atomic_read")
+write: Any = Intrinsic("atomic_write")
+add: Any = Intrinsic("atomic_add")
+replace: Any = Intrinsic("atomic_replace")
+call: Any = Intrinsic("call")
+pause: Any = Intrinsic("pause")
+address_of: Any = Intrinsic("address_of")
+two_words: Any = Intrinsic("local", (INT64, 2))
+core_set: Any = Intrinsic("local", (INT64, CORE_SET_BYTES // WORD))
 
 # Offsets into a pool. What different threads write stands on different cache lines.
 LINE = 128
-THREADS, DRAIN, LOCK, UNLOCK, WAIT, BROADCAST, YIELD, STOPPED = range(0, 8 * WORD, WORD)
-TASK, FRAME, ITERATIONS, CHUNKS, FIRST_FAILED, FAULT, REPORTING = range(LINE, LINE + 7 * WORD, WORD)
+THREADS, STOPPED, DRAIN, SLEEP, LOCK, UNLOCK, WAIT, BROADCAST, YIELD = range(0, 9 * WORD, WORD)
+GET_CORE, GET_AFFINITY, SET_AFFINITY = range(9 * WORD, 12 * WORD, WORD)  # 0 where the system has none
+TASK, FRAME, ITERATIONS, CHUNKS, FIRST_FAILED, FAULT, REPORTING, CALLER_CORE = range(LINE, LINE + 8 * WORD, WORD)
 BUSY, DONE, EPOCH, SLEEPERS, MUTEX, CONDITION, UNCLAIMED = range(2 * LINE, 9 * LINE, LINE)
 
 SCRATCH, SCRATCH_STEP = WORD * Header.SCRATCH, WORD * Header.SCRATCH_STEP
@@ -43,13 +35,14 @@ SPINS = 8192  # a few hundred microseconds at most
 
 
 def launch(frame: int, task: int, iterations: int, grain: int, pool: int) -> int:
+    fault: int
     threads = read(pool + THREADS)
     chunks = iterations // grain
     if chunks > threads * CHUNKS_PER_THREAD:
         chunks = threads * CHUNKS_PER_THREAD
     # While another Python thread has the pool, its cores are taken anyway.
     if threads < 2 or chunks < 2 or not replace(pool + BUSY, 0, 1):
-        fault: int = call(task, frame, frame, read(frame + SCRATCH), 0, iterations)
+        fault = call(task, frame, frame, read(frame + SCRATCH), 0, iterations)
         return fault
     write(pool + TASK, task)
     write(pool + FRAME, frame)
@@ -60,6 +53,8 @@ def launch(frame: int, task: int, iterations: int, grain: int, pool: int) -> int
     write(pool + DONE, 0)
     for owner in range(threads):
         write(pool + UNCLAIMED + LINE * owner, chunks * (owner + 1) // threads - chunks * owner // threads)
+    if read(pool + GET_CORE) != 0:
+        write(pool + CALLER_CORE, call(read(pool + GET_CORE), 0, 0, 0, 0, 0) % (8 * CORE_SET_BYTES))
     add(pool + EPOCH, 1)
     if read(pool + SLEEPERS) > 0:
         call(read(pool + LOCK), pool + MUTEX, 0, 0, 0, 0)
@@ -118,11 +113,31 @@ def work(pool: int, worker: int, _2: int, _3: int, _4: int) -> int:
         while spins < SPINS and read(pool + EPOCH) == epoch:
             spins += 1
             pause()
-        if spins == SPINS:
-            call(read(pool + LOCK), pool + MUTEX, 0, 0, 0, 0)
-            add(pool + SLEEPERS, 1)
-            while read(pool + EPOCH) == epoch and read(pool + STOPPED) == 0:
-                call(read(pool + WAIT), pool + CONDITION, pool + MUTEX, 0, 0, 0)
-            add(pool + SLEEPERS, -1)
-            call(read(pool + UNLOCK), pool + MUTEX, 0, 0, 0, 0)
+        crowding = read(pool + GET_CORE) != 0 and call(read(pool + GET_CORE), 0, 0, 0, 0, 0) == read(pool + CALLER_CORE)
+        if spins == SPINS or crowding:
+            call(read(pool + SLEEP), pool, epoch, 0, 0, 0)
+    return 0
+
+
+def sleep(pool: int, epoch: int, _2: int, _3: int, _4: int) -> int:
+    # Linux often wakes a thread on its waker's core, and leaves the two to share it for milliseconds while other
+    # cores idle. So a worker gives up the caller's core for as long as it sleeps.
+    cores, core = address_of(core_set()), read(pool + CALLER_CORE)
+    word, given_up, narrowed = cores + core // 64 * WORD, 0, 0
+    if read(pool + GET_CORE) != 0 and call(read(pool + GET_AFFINITY), 0, CORE_SET_BYTES, cores, 0, 0) & 1 == 0:
+        given_up = read(word) & 1 << core % 64
+        narrowed = read(word) - given_up
+        write(word, narrowed)
+        call(read(pool + SET_AFFINITY), 0, CORE_SET_BYTES, cores, 0, 0)  # refused if that was its only core
+    call(read(pool + LOCK), pool + MUTEX, 0, 0, 0, 0)
+    add(pool + SLEEPERS, 1)
+    while read(pool + EPOCH) == epoch and read(pool + STOPPED) == 0:
+        call(read(pool + WAIT), pool + CONDITION, pool + MUTEX, 0, 0, 0)
+    add(pool + SLEEPERS, -1)
+    call(read(pool + UNLOCK), pool + MUTEX, 0, 0, 0, 0)
+    if given_up != 0:
+        call(read(pool + GET_AFFINITY), 0, CORE_SET_BYTES, cores, 0, 0)
+        if read(word) == narrowed:  # or else someone has chosen other cores for this thread since
+            write(word, narrowed | given_up)
+            call(read(pool + SET_AFFINITY), 0, CORE_SET_BYTES, cores, 0, 0)
     return 0

@@ -1,28 +1,38 @@
 """The thread pool's Python half: how many threads there are, and starting, replacing and forking them."""
 
 import ctypes
+import functools
 import inspect
 import os
 import threading
-import functools
 
-from hybrid.codegen.cpu.abi import Function
+from hybrid.codegen.cpu.abi import Function, Intrinsic
 from hybrid.errors import HybridError
 from hybrid.runtime import cache, host, native
 from hybrid.runtime import pool_program as layout
 
 MOST_THREADS = 1024
-_FUNCTIONS = (layout.launch, layout.drain, layout.work)
+_FUNCTIONS = (layout.launch, layout.drain, layout.work, layout.sleep)
+_SYSTEM_FUNCTIONS = {
+    layout.LOCK: "pthread_mutex_lock",
+    layout.UNLOCK: "pthread_mutex_unlock",
+    layout.WAIT: "pthread_cond_wait",
+    layout.BROADCAST: "pthread_cond_broadcast",
+    layout.YIELD: "sched_yield",
+    layout.GET_CORE: "sched_getcpu",
+    layout.GET_AFFINITY: "sched_getaffinity",
+    layout.SET_AFFINITY: "sched_setaffinity",
+}
 _LIBC = ctypes.CDLL(None)
 _LIBC.calloc.restype = ctypes.c_void_p
 
 
 @functools.cache
 def _library() -> native.Library:
-    constants = "".join(
-        f"{name} = {int(value)}\n" for name, value in vars(layout).items() if name.isupper() and isinstance(value, int)
-    )
-    functions = [Function(each.__name__, constants + inspect.getsource(each), layout.INTRINSICS) for each in _FUNCTIONS]
+    names = vars(layout).items()
+    constants = "".join(f"{name} = {int(value)}\n" for name, value in names if isinstance(value, int))
+    intrinsics = {name: value for name, value in names if isinstance(value, Intrinsic)}
+    functions = [Function(each.__name__, constants + inspect.getsource(each), intrinsics) for each in _FUNCTIONS]
     return native.Library(cache.object_code(functions), len(functions))
 
 
@@ -38,14 +48,9 @@ class Pool:
         )
         self._set(layout.THREADS, threads)
         self._set(layout.DRAIN, library.addresses[1])
-        for offset, function in (
-            (layout.LOCK, _LIBC.pthread_mutex_lock),
-            (layout.UNLOCK, _LIBC.pthread_mutex_unlock),
-            (layout.WAIT, _LIBC.pthread_cond_wait),
-            (layout.BROADCAST, _LIBC.pthread_cond_broadcast),
-            (layout.YIELD, _LIBC.sched_yield),
-        ):
-            self._set(offset, ctypes.cast(function, ctypes.c_void_p).value or 0)
+        self._set(layout.SLEEP, library.addresses[3])
+        for offset, name in _SYSTEM_FUNCTIONS.items():
+            self._set(offset, ctypes.cast(getattr(_LIBC, name, 0), ctypes.c_void_p).value or 0)
         self._mutex, self._condition = (ctypes.c_void_p(self.address + at) for at in (layout.MUTEX, layout.CONDITION))
         _LIBC.pthread_mutex_init(self._mutex, None)
         _LIBC.pthread_cond_init(self._condition, None)

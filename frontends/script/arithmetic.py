@@ -84,12 +84,12 @@ class Arithmetic:
 
 def _operate(name: str, args: list[Expr], span: Span | None) -> Expr:
     dtype, last = args[0].dtype, args[-1]
-    if name == "pow" and isinstance(last, Const) and (abs(last.value) in (1, 0.5) or last.value in _POWERS):
-        if dtype.is_float or last.value > 0:
-            result = args[0]
-            for step in _POWERS[abs(last.value)]:
-                result = build.op(step, result, span=span)
-            return result if last.value > 0 else build.op("div", build.const(1, dtype), result, span=span)
+    exponent = last.value if name == "pow" and isinstance(last, Const) else 0
+    if exponent in _POWERS or (exponent in (-1, -0.5) and dtype.is_float):
+        result = args[0]
+        for step in _POWERS[abs(exponent)]:
+            result = build.op(step, result, span=span)
+        return result if exponent > 0 else build.op("div", build.const(1, dtype), result, span=span)
     if dtype.is_integer and name in ("floordiv", "mod") and not (isinstance(last, Const) and last.value):
         args = [args[0], Check(last, (), _ZERO_DIVISOR, span=span)]
     if dtype.is_signed and name == "pow" and not (isinstance(last, Const) and last.value >= 0):

@@ -106,10 +106,11 @@ class Intrinsics:
     def _cast(self, dtype: DType, weak: bool, value: Value, /) -> Value:
         context = self._context
         if isinstance(value, Static) and isinstance(value.value, str) and dtype.is_float:
+            text = value.value
             try:
-                value = Scalar.of(float(value.value))
+                value = Scalar.of(float(text))
             except ValueError:
-                raise Refusal(f"{value.value!r} is not a number", "Use 'inf', '-inf' or 'nan'.") from None
+                raise Refusal(f"{text!r} is not a number", "Use 'inf', '-inf' or 'nan'.") from None
         if tensors.is_array(value) and not weak:
             (array,) = tensors.broadcast(context, [value])
             return Elementwise(array.shape, lambda at: context.arithmetic.convert(array.at(at), dtype))

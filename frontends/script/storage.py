@@ -39,7 +39,7 @@ class Storage:
         return self._not_scalars.isdisjoint(assignments)
 
     def read(self, assignments: Iterable[Key]) -> tuple[ScalarType, Home | None]:
-        """The type and home of a read. Until one of its assignments has been seen, it has the least type and no home."""
+        """The type and home of a read. Until one of its assignments is seen, it has the least type and no home."""
         seen = tuple(assignment for assignment in assignments if assignment in self._types)
         if not seen:
             return ScalarType(BOOL, weak=True), None

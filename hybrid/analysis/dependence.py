@@ -71,7 +71,7 @@ def can_hold(place: Place, block: Sequence[Stmt], cell: Load) -> bool:
         reached = _footprint(question, [], others, "other")
         return not affine.all_of([question.context(), reached, _footprint(question, [], [(cell, ())], "")]).is_empty()
 
-    return not (others and affine.decide(overlap, unknown=True))
+    return not others or not affine.decide(overlap, unknown=True)
 
 
 def _conflicts(
@@ -85,7 +85,8 @@ def _conflicts(
     for buffer in sorted(earlier.keys() & later.keys(), key=lambda buffer: buffer.name):
         if not _separated_by_counters(loops, [earlier[buffer], later[buffer]]):
             ask = partial(_conflict, Question(place), loops, buffer, earlier[buffer], later[buffer], order)
-            if dependence := affine.decide(ask, unknown=Dependence(buffer, None)):
+            assumed: Dependence | None = Dependence(buffer, None)
+            if dependence := affine.decide(ask, unknown=assumed):
                 found.append(dependence)
     return found
 

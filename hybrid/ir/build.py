@@ -1,7 +1,6 @@
 """Constructors that fold constants, and never change a value in doing so."""
 
 from collections.abc import Iterable, Sequence
-from functools import reduce
 
 from hybrid.errors import Span
 from hybrid.ir.dtypes import BOOL, INT64, DType, Number
@@ -44,7 +43,10 @@ def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:
-    return reduce(lambda a, b: op("and", a, b), conditions, TRUE)
+    result: Expr = TRUE
+    for condition in conditions:
+        result = op("and", result, condition)
+    return result
 
 
 def identity(reducer: str, dtype: DType) -> Const:

@@ -47,7 +47,7 @@ class DType(Enum):
     def limits(self) -> tuple[Number, Number]:
         """The lowest and highest finite values."""
         if self.is_float:
-            highest = float(ml_dtypes.finfo(self.numpy).max)
+            highest = float(ml_dtypes.finfo(self.numpy).max)  # type: ignore[no-untyped-call]
             return -highest, highest
         if self.is_integer:
             info = np.iinfo(self.numpy)

@@ -61,7 +61,8 @@ class _Interpreter:
                         result = OPERATORS[stmt.op].evaluate(self._read(stmt, cell), result)
                     self.arrays[buffer.name][cell], self.defined[buffer.name][cell] = result, True
                 case ir.For(var, start, stop, body):
-                    for self.values[var.name] in range(self.value(start), self.value(stop)):
+                    for counter in range(self.value(start), self.value(stop)):
+                        self.values[var.name] = counter
                         if isinstance(self.run(body), ir.Break):
                             break
                 case ir.While(condition, body):

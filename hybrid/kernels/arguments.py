@@ -36,7 +36,7 @@ def nesting(values: Sequence[Any]) -> Hashable:
     return tuple(nesting(value) if isinstance(value, tuple | list) else None for value in values)
 
 
-def leaf_key(leaf: Any, by_value: bool) -> Hashable:
+def leaf_key(leaf: Any, by_value: bool) -> object:
     """Leaves with equal keys have equal descriptions."""
     if isinstance(leaf, np.ndarray):
         return leaf.dtype, leaf.shape, leaf.strides, leaf.flags.aligned, type(leaf)

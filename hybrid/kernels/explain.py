@@ -36,9 +36,9 @@ def _where(span: Span | None) -> str:
 
 def _loops(build: Build) -> list[str]:
     parts: dict[Span, list[ir.For]] = defaultdict(list)
-    for loop in loops_in(build.scheduled.body):
-        if loop.span:
-            parts[loop.span].append(loop)
+    for part in loops_in(build.scheduled.body):
+        if part.span:
+            parts[part.span].append(part)
     lines: dict[Span, str] = {}
     for loop, path in statement_paths(build.unscheduled.body):
         if isinstance(loop, ir.For) and loop.span and loop.span not in lines:

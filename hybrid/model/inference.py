@@ -49,7 +49,7 @@ def given_dtypes(kernel: Kernel, dtypes: Sequence[Any]) -> ResultType | tuple[Re
     names = [parameter.arg for parameter in (*tree.args.posonlyargs, *tree.args.args)] + [""] * len(dtypes)
 
     def candidates() -> Iterator[Sequence[Any]]:
-        for ranks in ({name: 1 for name in singly} | indexed, indexed):
+        for ranks in (dict.fromkeys(singly, 1) | indexed, indexed):
             for default in (*range(1, _MOST_RANK + 1), 0):
                 shapes = [(_ANY_EXTENT,) * ranks.get(name, default) for name in names]
                 yield [_stand_in(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=False)]

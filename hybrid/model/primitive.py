@@ -65,11 +65,9 @@ class UserDefined:
             agrees = False
         if not agrees:
             source = self._kernel.hybrid_source
-            raise ShapeError(
-                f"the {what} given for {source.tree.name} is {_spelled(declared)}, but the kernel makes {_spelled(actual)}",
-                source.span(source.tree),
-                f"Correct `{what}=`, or leave it out to use the kernel's.",
-            )
+            given = f"the {what} given for {source.tree.name} is {_spelled(declared)}"
+            remedy = f"Correct `{what}=`, or leave it out to use the kernel's."
+            raise ShapeError(f"{given}, but the kernel makes {_spelled(actual)}", source.span(source.tree), remedy)
 
 
 def _field(types: ResultType | tuple[ResultType, ...], name: str) -> Any:

@@ -40,10 +40,9 @@ def _narrow_folds(loop: ir.Stmt) -> list[_Folds]:
     by_buffer: dict[ir.Buffer, _Folds] = {}
     private = {stmt.buffer for stmt in find(loop, ir.Allocate)}
     for store in find(loop, ir.Store):
-        narrow = store.buffer.dtype
-        if narrow.is_float and store.buffer not in private and (fold := fold_of(store)):
-            if fold.terms[0].dtype.is_float and fold.terms[0].dtype.size > narrow.size:
-                by_buffer.setdefault(store.buffer, {})[store] = fold
+        fold = fold_of(store) if store.buffer.dtype.is_float and store.buffer not in private else None
+        if fold and fold.terms[0].dtype.is_float and fold.terms[0].dtype.size > store.buffer.dtype.size:
+            by_buffer.setdefault(store.buffer, {})[store] = fold
     return [folds for folds in by_buffer.values() if len({fold.terms[0].dtype for fold in folds.values()}) == 1]
 
 
@@ -52,9 +51,9 @@ def _fixed_axes(place: Place, loop: ir.Stmt, folds: _Folds) -> dict[int, ir.Expr
     first = next(iter(folds))
     buffer = first.buffer
     others = accesses(transform(loop, lambda node: _terms_only(node, folds)), buffer)
-    if all(store.indices == first.indices for store in folds) and all(o.indices != first.indices for o in others):
-        if can_hold(place, (loop,), ir.Load(buffer, first.indices)):
-            return dict(enumerate(first.indices))
+    one_cell = all(s.indices == first.indices for s in folds) and all(o.indices != first.indices for o in others)
+    if one_cell and can_hold(place, (loop,), ir.Load(buffer, first.indices)):
+        return dict(enumerate(first.indices))
     if others or (isinstance(loop, ir.For) and all(d.buffer != buffer for d in carried(place, loop))):
         return None
     return {

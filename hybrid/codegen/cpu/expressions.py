@@ -105,15 +105,11 @@ class Expressions:
 
     def _operation(self, expr: ir.Op, name: str, args: tuple[ir.Expr, ...]) -> ast.expr:
         if args[0].dtype is INT64 and (name in _ARITHMETIC or name in _COMPARISONS) and not self.varies(expr):
-            left, right = map(self.value, args)
+            a, b = map(self.value, args)
             if name in _COMPARISONS:
-                return syntax.compare(left, _COMPARISONS[name](), right)
+                return syntax.compare(a, _COMPARISONS[name](), b)
             # numba's own arithmetic assumes that there is no overflow.
-            return (
-                self.code.op(name, left, right)
-                if self.ranges.may_wrap(expr)
-                else syntax.binary(left, _ARITHMETIC[name](), right)
-            )
+            return self.code.op(name, a, b) if self.ranges.may_wrap(expr) else syntax.binary(a, _ARITHMETIC[name](), b)
         if name in ("add", "sub"):
             left, right = args
             if self._is_product(right):

@@ -102,7 +102,7 @@ class Contractions:
 
     def _partition(self, names: list[str], pieces: int, granule: int = 1) -> tuple[list[str], list[str]]:
         """Outer loops that make about this many pieces of a nest, and the loops within a piece."""
-        outer = []
+        outer: list[str] = []
         while pieces > 1 and names:
             trips = self._costs.trips(self._schedule.loop(names[0]))
             if trips > pieces or len(names) == 1:
@@ -205,11 +205,10 @@ class Contractions:
         """Finds contractions among the statements of a row loop, by giving each its own loop over a block of rows."""
         schedule, costs = self._schedule, self._costs
         loops = schedule.band(name)
-        if not any(_rereads(loop) for loop in loops):
-            raise ScheduleError("nothing is reread")
-        *outer, row = schedule.leading_parallel(loops) or [None]
-        if row is None or not _rereads(row) or costs.trips(row) < 4:
+        free = schedule.leading_parallel(loops) if any(map(_rereads, loops)) else []
+        if not free or not _rereads(free[-1]) or costs.trips(free[-1]) < 4:
             raise ScheduleError("no independent loop rereads an operand")
+        *outer, row = free
         cycles = costs.best(loops[:1])
         threads = threads and pays(costs, cycles)
         longest = max(costs.trips(loop) for loop in loops_in(row.body))

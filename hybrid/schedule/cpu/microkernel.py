@@ -59,10 +59,10 @@ def shared_operands(nest: ir.For, body: ir.Block, along: ir.Var, across: ir.Var)
     changing = written((nest,))
 
     def search(node: ir.Expr | ir.Stmt) -> Iterator[ir.Expr]:
-        if isinstance(node, ir.Expr) and across not in variables(node) and not touched(node) & changing:
-            if isinstance(node, ir.Load) or not may_fault(node):
-                yield from [node] if along in variables(node) and any(b.shape for b in touched(node)) else []
-                return
+        is_shared = isinstance(node, ir.Expr) and across not in variables(node) and not touched(node) & changing
+        if isinstance(node, ir.Expr) and is_shared and (isinstance(node, ir.Load) or not may_fault(node)):
+            yield from [node] if along in variables(node) and any(buffer.shape for buffer in touched(node)) else []
+            return
         for operand in value_operands(node):
             yield from search(operand)
 

@@ -61,7 +61,8 @@ class Reorder(Step):
         self.editable(program, names[-1])
         positions = [names.index(name) for name in self.order]
         body: Block = loops[-1].body
-        changed, inside = written(body), set()
+        changed = written(body)
+        inside: set[Var] = set()
         for loop in (loops[position] for position in reversed(positions)):
             bounds = (loop.start, loop.stop)
             if variables(bounds) & inside or touched(bounds) & changed:

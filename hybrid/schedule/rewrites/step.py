@@ -25,7 +25,7 @@ class Step(ABC):
     def describe(self) -> str: ...
 
     def refusal(self, reason: str, loop: For | None = None) -> ScheduleError:
-        return ScheduleError(f"cannot {self.describe()}: {reason}", loop and loop.span)
+        return ScheduleError(f"cannot {self.describe()}: {reason}", loop.span if loop else None)
 
     def find(self, program: Program, name: str) -> tuple[For, Place]:
         found = locate(program, name)

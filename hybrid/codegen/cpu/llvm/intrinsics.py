@@ -220,6 +220,7 @@ _FAMILIES: dict[str, tuple[int, Callable[..., Typed]]] = {
 
 @cache
 def numba_intrinsic(wanted: Intrinsic, features: frozenset[str]) -> Any:
+    typer: Callable[..., Typed]
     if wanted.family == "op":
         name = str(wanted.parameters[0])
         arity, typer = OPERATORS[name].arity if name in OPERATORS else 3, _op

@@ -1,0 +1,55 @@
+"""Takes a kernel through the compiler a stage at a time, so that tests can compare the stages."""
+
+import numpy as np
+
+from hybrid.frontends.script.source import read_source, source_from_text
+from hybrid.frontends.script.translate import translate
+from hybrid.ir.interpreter import interpret
+from hybrid.kernels.arguments import describe
+from hybrid.passes.pipeline import BEFORE_SCHEDULING, run_passes
+from hybrid.runtime import compiler, host
+from hybrid.runtime.executable import Executable
+from hybrid.schedule.cpu.machine import Machine
+
+# Makes the planner tile, pack and use threads at sizes that plain Python can check.
+TINY = Machine(vector_bytes=16, vector_registers=16, l1_bytes=256, l2_bytes=1024, threads=3, launch_cycles=1)
+HOST = host.machine()
+
+
+def translated(function, *args, strict=False):
+    """The frontend's program. Scalar arguments become constants."""
+    source = source_from_text(function) if isinstance(function, str) else read_source(function)
+    named = dict(zip([parameter.arg for parameter in source.tree.args.args], args, strict=True))
+    return translate(source, describe(named, range(len(args)), source.span(source.tree)), strict).program
+
+
+def canonical(function, *args, strict=False):
+    """The program as the planner receives it."""
+    return run_passes(translated(function, *args, strict=strict), BEFORE_SCHEDULING)
+
+
+def interpreted(program, *arrays):
+    """The outputs, and then the inputs as the program left them. The arrays themselves are not changed."""
+    inputs = [array.copy() for array in arrays]
+    return interpret(program, inputs) + inputs
+
+
+def run_build(build, *arrays):
+    """Like `interpreted`, for compiled code and C-contiguous arrays. Outputs start as junk, to show unwritten cells."""
+    executable = Executable(build)
+    extents = executable.extents()
+    inputs, outputs = [array.copy() for array in arrays], executable.new_outputs(extents)
+    for output in outputs:
+        output[...] = np.array(77).astype(output.dtype)
+    executable.run(inputs + outputs, (), extents)
+    return outputs + inputs
+
+
+def run_planned(program, machine, *arrays):
+    """Plans a frontend's program for a machine, and runs it on this one."""
+    return run_build(compiler.build(program, machine), *arrays)
+
+
+def run_scheduled(scheduled, *arrays):
+    """Compiles and runs a program with the schedule that it already has."""
+    return run_build(compiler.build_scheduled(scheduled, (), scheduled), *arrays)
