@@ -35,14 +35,13 @@ SPINS = 8192  # a few hundred microseconds at most
 
 
 def launch(frame: int, task: int, iterations: int, grain: int, pool: int) -> int:
-    fault: int
     threads = read(pool + THREADS)
     chunks = iterations // grain
     if chunks > threads * CHUNKS_PER_THREAD:
         chunks = threads * CHUNKS_PER_THREAD
     # While another Python thread has the pool, its cores are taken anyway.
     if threads < 2 or chunks < 2 or not replace(pool + BUSY, 0, 1):
-        fault = call(task, frame, frame, read(frame + SCRATCH), 0, iterations)
+        fault: int = call(task, frame, frame, read(frame + SCRATCH), 0, iterations)
         return fault
     write(pool + TASK, task)
     write(pool + FRAME, frame)
@@ -68,9 +67,9 @@ def launch(frame: int, task: int, iterations: int, grain: int, pool: int) -> int
             pause()
         else:
             call(read(pool + YIELD), 0, 0, 0, 0, 0)
-    fault = read(pool + FAULT)
+    earliest: int = read(pool + FAULT)
     write(pool + BUSY, 0)
-    return fault
+    return earliest
 
 
 def drain(pool: int, worker: int, _2: int, _3: int, _4: int) -> int:

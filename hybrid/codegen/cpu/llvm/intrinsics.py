@@ -180,6 +180,7 @@ def _fixed(result: NumbaType, emit: Callable[..., Any]) -> Callable[..., Typed]:
 _ORDER = "seq_cst"
 # Each family has its number of arguments, and a function from its parameters and argument types to a Typed.
 _FAMILIES: dict[str, tuple[int, Callable[..., Typed]]] = {
+    "op": (3, _op),  # fma and select; the table's operators have their own numbers
     "convert": (1, _convert),
     "special": (0, lambda name: (types.float64, lambda _: constant(ir.DoubleType(), float(name)))),
     "pointer": (1, _pointer(constant=False)),
@@ -220,12 +221,9 @@ _FAMILIES: dict[str, tuple[int, Callable[..., Typed]]] = {
 
 @cache
 def numba_intrinsic(wanted: Intrinsic, features: frozenset[str]) -> Any:
-    typer: Callable[..., Typed]
-    if wanted.family == "op":
-        name = str(wanted.parameters[0])
-        arity, typer = OPERATORS[name].arity if name in OPERATORS else 3, _op
-    else:
-        arity, typer = _FAMILIES[wanted.family]
+    arity, typer = _FAMILIES[wanted.family]
+    if wanted.family == "op" and wanted.parameters[0] in OPERATORS:
+        arity = OPERATORS[str(wanted.parameters[0])].arity
 
     def definition(_: Any, *given: NumbaType) -> tuple[Any, Callable[..., Any]]:
         operands = [types.unliteral(operand) for operand in given]
