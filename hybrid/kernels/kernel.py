@@ -4,30 +4,27 @@ from __future__ import annotations
 
 import functools
 import inspect
-import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
 import numpy as np
 
-from hybrid.errors import CompileError, DeviceError, HybridError, InternalError, ShapeError
+from hybrid.errors import CompileError, DeviceError, ShapeError
 from hybrid.frontends.script.emulate import as_plain_python
 from hybrid.frontends.script.source import Source, read_source, source_from_text
-from hybrid.frontends.script.translate import translate
-from hybrid.frontends.signature import NeedsValue, Result, Translation
+from hybrid.frontends.signature import Result
 from hybrid.ir.interpreter import evaluate
 from hybrid.ir.printer import show
-from hybrid.kernels import arguments
+from hybrid.kernels import arguments, pickling
 from hybrid.kernels.call import BoundCall
 from hybrid.kernels.explain import explain
-from hybrid.kernels.shapes import Arguments, ShapeHistory
-from hybrid.runtime import cache, host, native
-from hybrid.runtime.executable import Executable
+from hybrid.kernels.variants import Variants
+from hybrid.runtime import native
+from hybrid.runtime.compiler import Build
 from hybrid.tensor import Tensor
 
-_MOST_CALLS = 4096  # sets of shapes remembered
-_MOST_VARIANTS = 256
+_CONTAINERS = (tuple, list, Tensor)
 
 
 @dataclass(frozen=True)
@@ -38,45 +35,39 @@ class Compiled:
     source: str  # what numba was given
 
 
-@dataclass(frozen=True)
-class ResultType:
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-
-
 class Kernel:
-    """A function that is compiled for the shapes and dtypes that it is called with."""
+    """A function that is compiled for the shapes and dtypes that it is called with.
+
+    The attributes that start with `hybrid_` are how a frontend inlines a call of it. They are not public.
+    """
 
     def __init__(self, fn_or_source: Callable[..., Any] | str, *, strict: bool = False) -> None:
-        self.hybrid_source: Source
+        self.hybrid_owner: _Owner | None = None
         if isinstance(fn_or_source, Kernel):
-            self.hybrid_source = fn_or_source.hybrid_source
+            self.hybrid_owner = fn_or_source.hybrid_owner
+            self._start(fn_or_source.hybrid_source, strict)
+        elif inspect.ismethod(fn_or_source):
+            self.hybrid_owner = _Owner(fn_or_source.__self__)
+            self._start(read_source(fn_or_source.__func__), strict)
         else:
-            self.hybrid_source = (
-                source_from_text(fn_or_source) if isinstance(fn_or_source, str) else read_source(fn_or_source)
+            self._start(
+                source_from_text(fn_or_source) if isinstance(fn_or_source, str) else read_source(fn_or_source), strict
             )
-        functools.update_wrapper(self, self.hybrid_source.function, updated=())
-        self._strict = strict
-        self._signature = inspect.signature(self.hybrid_source.function)
-        self._span = self.hybrid_source.span(self.hybrid_source.tree)
-        parameters = self._signature.parameters.values()
-        plain = all(parameter.kind <= parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
+
+    def _start(self, source: Source, strict: bool) -> None:
+        self.hybrid_source, self.hybrid_strict = source, strict
+        functools.update_wrapper(self, source.function, updated=())
+        self._signature = inspect.signature(source.function)
+        parameters = self._signature.parameters
+        plain = all(parameter.kind <= parameter.POSITIONAL_OR_KEYWORD for parameter in parameters.values())
         self._positional_count = len(parameters) if plain else -1
-        self._by_value: frozenset[int] = frozenset()  # the scalar arguments that have decided a shape
-        self._calls: dict[Hashable, BoundCall] = {}
-        self._variants: dict[Hashable, tuple[Translation, Executable]] = {}
-        self._history = ShapeHistory()
+        self._variants = Variants(source, list(parameters), strict)
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        try:
-            if out is not None and "out" in self._signature.parameters:
-                kwargs["out"], out = out, None
-            call, leaves, wrap = self._find(args, kwargs)
-            return call.run(leaves, out, wrap)
-        except InternalError:
-            raise
-        except (HybridError, ArithmeticError, AssertionError, IndexError, UnboundLocalError) as error:
-            raise error.with_traceback(None) from None  # the message has the user's line; our frames would bury it
+        if out is not None and "out" in self._signature.parameters:
+            kwargs["out"], out = out, None
+        call, leaves, wrap = self._find(args, kwargs)
+        return call.run(leaves, out, wrap)
 
     def interpret(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the function itself as plain Python, so that `print` and `pdb` work."""
@@ -91,114 +82,78 @@ class Kernel:
         """Compiles for these arguments, without running."""
         if target != "cpu":
             raise DeviceError(f"there is no target {target!r}", remedy='Use target="cpu".')
-        build = self._find(args, kwargs)[0].executable.build
+        build = self._build(args, kwargs)
         return Compiled(show(build.scheduled), build.module.source)
 
     def explain(self, *args: Any, **kwargs: Any) -> str:
         """Says what was done to each loop for these arguments, and why any stayed serial."""
-        build = self._find(args, kwargs)[0].executable.build
         with native.COMPILER_LOCK:
-            return explain(build)
+            return explain(self._build(args, kwargs))
 
-    def result_types(self, *args: Any, compiled: bool = False) -> ResultType | tuple[ResultType, ...]:
-        """What a call would return. For a call that is about to be made, asking the `compiled` code is quicker."""
-        leaves = arguments.flatten(args)
-        if compiled:
-            call = self._find(args, {})[0]
-            translation, shapes = call.translation, call.extents.output_shapes
-        else:
-            named = self._bind(args, {}).arguments
-            described = arguments.describe(named, range(len(arguments.flatten(list(named.values())))), self._span)
-            translation = translate(self.hybrid_source, described, self._strict)
-            shapes = tuple(tuple(evaluate(n, {}) for n in output.shape) for output in translation.program.outputs)
+    def __get__(self, instance: object, owner: type | None = None) -> Kernel:
+        """In a class, a kernel whose first parameter is `self` is a method. Any other stays a plain function."""
+        if instance is None or self.hybrid_owner or next(iter(self._signature.parameters), "") != "self":
+            return self
+        bound = object.__new__(type(self))
+        vars(bound).update(vars(self), hybrid_owner=_Owner(instance))
+        return bound
 
-        def type_of(result: Result) -> ResultType:
-            if result.kind == "argument":
-                return ResultType(leaves[result.index].shape, leaves[result.index].dtype)
-            return ResultType(shapes[result.index], translation.program.outputs[result.index].dtype.numpy)
+    def __getstate__(self) -> dict[str, Any]:
+        owner = [self.hybrid_owner.hybrid_target] if self.hybrid_owner else []
+        return {**pickling.to_data(self.hybrid_source), "strict": self.hybrid_strict, "owner": owner}
 
-        returns = translation.returns
-        return type_of(returns) if isinstance(returns, Result) else tuple(map(type_of, returns or ()))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._start(pickling.from_data(state), state["strict"])
+        self.hybrid_owner = _Owner(*state["owner"]) if state["owner"] else None
 
     def __repr__(self) -> str:
         return f"<hybrid kernel {self.hybrid_source.tree.name}{self._signature}>"
 
     def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> inspect.BoundArguments:
-        name = self.hybrid_source.tree.name
-        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._signature.parameters.values()):
-            raise CompileError("`**` parameters are not supported in a kernel", self._span, "Name each parameter.")
+        source, parameters = self.hybrid_source, self._signature.parameters
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            raise source.error(source.tree, "`**` parameters are not supported in a kernel", "Name each parameter.")
+        owner = [self.hybrid_owner] if self.hybrid_owner else []
         try:
-            bound = self._signature.bind(*args, **kwargs)
+            bound = self._signature.bind(*owner, *args, **kwargs)
         except TypeError as error:
-            remedy = f"Call it as {name}({', '.join(self._signature.parameters)})."
-            raise CompileError(f"wrong arguments for {name}: {error}", self._span, remedy) from None
+            remedy = f"Call it as {source.tree.name}({', '.join(list(parameters)[len(owner) :])})."
+            raise source.error(source.tree, f"wrong arguments for {source.tree.name}: {error}", remedy) from None
         bound.apply_defaults()
         return bound
 
-    def _find(
-        self, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[BoundCall, Sequence[Any], type[Tensor] | None]:
-        values = (
-            args
-            if len(args) == self._positional_count and not kwargs
-            else [*self._bind(args, kwargs).arguments.values()]
-        )
-        leaves, nesting, wrap = values, None, None
-        for value in values:
-            if isinstance(value, _CONTAINERS):
-                leaves, nesting = arguments.flatten(values), arguments.nesting(values)
-                wrap = Tensor if arguments.holds_tensor(values) else None
-                break
-        call = self._calls.get(self._key(leaves, nesting))
-        if call is None or not call.is_current():
-            with native.COMPILER_LOCK:
-                call = self._prepare(dict(zip(self._signature.parameters, values, strict=True)), leaves)
-                _make_room(self._calls, _MOST_CALLS)
-                self._calls[self._key(leaves, nesting)] = call
-        return call, leaves, wrap
-
-    def _key(self, leaves: Sequence[Any], nesting: Hashable) -> Hashable:
-        by_value = self._by_value
-        return nesting, *[arguments.leaf_key(leaf, position in by_value) for position, leaf in enumerate(leaves)]
-
-    def _prepare(self, named: dict[str, Any], leaves: Sequence[Any]) -> BoundCall:
-        while True:
-            exact = arguments.describe(named, self._by_value, self._span)
-            general, sizes = self._history.generalise(exact)
-            try:
-                if sizes and (call := self._general_call(general, sizes, leaves)):
-                    return call
-                translation, executable = self._variant(exact)
-                return BoundCall(translation, executable, executable.extents(), leaves)
-            except NeedsValue as need:
-                self._by_value |= need.positions
-
-    def _general_call(self, general: Arguments, sizes: Sequence[int], leaves: Sequence[Any]) -> BoundCall | None:
-        """None where the kernel needs exact shapes, to compile or to say what is wrong with them."""
+    def _find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[BoundCall, Sequence[Any], Any]:
+        """The compiled call, the arguments' leaves, and what to wrap its results in."""
         try:
-            translation, executable = self._variant(general)
-            return BoundCall(translation, executable, executable.extents(sizes), leaves)
-        except (CompileError, ShapeError):
-            return None
+            values = args
+            if len(args) != self._positional_count or kwargs or self.hybrid_owner:
+                values = [*self._bind(args, kwargs).arguments.values()]
+            for value in values:
+                if isinstance(value, _CONTAINERS):
+                    leaves, wrap = arguments.flatten(values), Tensor if arguments.holds_tensor(values) else None
+                    return self._variants.find(values, leaves, arguments.nesting(values)), leaves, wrap
+            return self._variants.find(values, values, None), values, None
+        except (CompileError, ShapeError) as error:
+            raise error.with_traceback(None) from None  # the message has the user's line; our frames would bury it
 
-    def _variant(self, described: Arguments) -> tuple[Translation, Executable]:
-        key = tuple(described.items())
-        if key not in self._variants or not self._variants[key][0].is_current():
-            translation = translate(self.hybrid_source, described, self._strict)
-            build = cache.find_or_build(translation.program, host.machine())
-            _make_room(self._variants, _MOST_VARIANTS)
-            for message, span in build.warnings:
-                warnings.warn_explicit(message, RuntimeWarning, span.file, span.line)
-            self._variants[key] = translation, Executable(build)
-        return self._variants[key]
+    def _build(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Build:
+        return self._find(args, kwargs)[0].executable.build
 
 
-_CONTAINERS = (tuple, list, Tensor)
+class _Owner:
+    """A method's `self`. Variants are kept by its identity, whatever its class does about equality."""
 
+    def __init__(self, target: object) -> None:
+        self.hybrid_target = target
 
-def _make_room(entries: dict[Hashable, Any], most: int) -> None:
-    if len(entries) >= most:
-        del entries[next(iter(entries))]
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.hybrid_target, name)
+
+    def __hash__(self) -> int:
+        return id(self.hybrid_target)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Owner) and self.hybrid_target is other.hybrid_target
 
 
 def _unwrapped(leaf: Any) -> Any:
@@ -219,3 +174,28 @@ def kernel(fn_or_source: Callable[..., Any] | str | None = None, *, strict: bool
 
 
 script = kernel  # TVM's name
+
+
+@dataclass(frozen=True)
+class ResultType:
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+def result_types(kernel: Kernel, args: Sequence[Any], compiled: bool = False) -> ResultType | tuple[ResultType, ...]:
+    """What a call would return. For a call that is about to be made, asking the `compiled` code is quicker."""
+    if compiled:
+        call, leaves, _ = kernel._find(args, {})
+        translation, shapes = call.translation, call.extents.output_shapes
+    else:
+        values = [*kernel._bind(args, {}).arguments.values()]
+        translation, leaves = kernel._variants.translate_exactly(values), arguments.flatten(values)
+        shapes = tuple(tuple(evaluate(n, {}) for n in output.shape) for output in translation.program.outputs)
+
+    def type_of(result: Result) -> ResultType:
+        if result.kind == "argument":
+            return ResultType(leaves[result.index].shape, leaves[result.index].dtype.newbyteorder("="))
+        return ResultType(shapes[result.index], translation.program.outputs[result.index].dtype.numpy)
+
+    returns = translation.returns
+    return type_of(returns) if isinstance(returns, Result) else tuple(map(type_of, returns or ()))

@@ -8,7 +8,7 @@ import numpy as np
 
 from hybrid.errors import CompileError, HybridError, ShapeError
 from hybrid.ir.dtypes import DType
-from hybrid.kernels.kernel import Kernel, ResultType
+from hybrid.kernels.kernel import Kernel, ResultType, result_types
 
 _ANY_EXTENT = 8
 _MOST_RANK = 6
@@ -26,7 +26,7 @@ def _first_that_fits(kernel: Kernel, candidates: Iterator[Sequence[Any]]) -> Res
     errors: list[HybridError] = []
     for arrays in candidates:
         try:
-            return kernel.result_types(*arrays)
+            return result_types(kernel, arrays)
         except (CompileError, ShapeError) as error:
             errors.append(error)
     raise errors[0]

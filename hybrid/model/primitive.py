@@ -9,7 +9,7 @@ import numpy as np
 
 from hybrid.errors import CompileError, ShapeError
 from hybrid.ir.dtypes import DType
-from hybrid.kernels.kernel import Kernel, ResultType
+from hybrid.kernels.kernel import Kernel, ResultType, result_types
 from hybrid.model import inference
 
 
@@ -44,7 +44,7 @@ class UserDefined:
 
     def __call__(self, *inputs: Any) -> Any:
         if self._shape is not None or self._dtype is not None:
-            made = self._kernel.result_types(*inputs, compiled=True)
+            made = result_types(self._kernel, inputs, compiled=True)
             if self._shape is not None:
                 self._compare(
                     "shape", self.infer_shape(*(_each(np.shape, value) for value in inputs)), made, _as_shapes

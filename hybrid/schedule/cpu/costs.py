@@ -10,15 +10,17 @@ from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind, in_register
 from hybrid.ir.operators import OPERATORS
-from hybrid.ir.traversal import Access, blocks, find, loops_in, operands, statements, value_operands, variables
+from hybrid.ir.traversal import Access, blocks, find, loops_in, operands, statements, touched, value_operands, variables
 from hybrid.schedule.cpu.machine import Machine
 from hybrid.schedule.rewrites.kinds import control_obstacle
+from hybrid.schedule.rewrites.search import as_search
 from hybrid.schedule.schedule import Schedule
 
 _UNKNOWN_TRIPS = 32
 _PER_INSTRUCTION = 0.5  # cycles
 _LOOP_ENTRY = 2
 _HORIZONTAL_SUM = 12
+_SEARCH_PASSES = 2
 SHUFFLED_STRIDE = 4  # up to this stride, a load is whole vectors and a shuffle; past it, one element at a time
 
 
@@ -77,7 +79,15 @@ class Costs:
         )
 
     def around_its_body(self, loop: ir.For) -> float:
+        if self.searchable(loop):
+            return _SEARCH_PASSES * self.as_vector_axis(loop)
         return self.trips(loop) * self.best(loop.body) + _LOOP_ENTRY
+
+    def searchable(self, loop: ir.For) -> bool:
+        """Whether the loop is a search that is long enough to be worth two vectorised passes."""
+        search = as_search(loop)
+        data_dependent = bool(touched((loop.start, loop.stop)))
+        return search is not None and not data_dependent and self.trips(loop) >= 4 * self.lanes(loop.body)
 
     def best(self, block: Sequence[ir.Stmt]) -> float:
         """Cycles on one core, with the best vector axes."""

@@ -1,5 +1,6 @@
 """Plans a nest that is not a contraction: picks its vector axis, and orders its loops for contiguous access."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -10,8 +11,9 @@ from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import Access, allocated, blocks, find, loops_in, statements, substitute, transform, variables
 from hybrid.schedule.cpu.costs import SHUFFLED_STRIDE, Costs
 from hybrid.schedule.cpu.threads import Sharing, mark_shared, share_out
-from hybrid.schedule.rewrites import Fuse, SetKind
+from hybrid.schedule.rewrites import Fuse, Locate, SetKind
 from hybrid.schedule.rewrites.kinds import WIDEST_VECTOR
+from hybrid.schedule.rewrites.search import as_search
 from hybrid.schedule.schedule import Schedule, around_loops
 
 Plan = Callable[[str, bool], None]  # plans the named nest, on threads if it may
@@ -33,7 +35,26 @@ class Streaming:
             with self._schedule.attempt():
                 self._along(name, axis, threads)
                 return
+        with self._schedule.attempt():
+            self._search(name, threads)
+            return
         self._around(name, threads)
+
+    def _search(self, name: str, threads: bool) -> None:
+        """An argmax over a whole nest, or over its innermost loop, becomes two reductions."""
+        schedule = self._schedule
+        loops = schedule.band(name)
+        if not as_search(loops[-1]):
+            raise ScheduleError("it is not a search")
+        names = self._collapsed([loop.name for loop in loops], lambda loop: not schedule.is_parallel(loop), math.inf)
+        if not self._costs.searchable(schedule.loop(names[-1])):
+            raise ScheduleError("it is too short")
+        sharing = share_out(schedule, self._costs, names[:-1]) if threads else Sharing(names[:-1])
+        step = Locate(names[-1], schedule.fresh(f"{names[-1]}_best"), schedule.fresh(f"{names[-1]}_where"))
+        schedule.apply(step)
+        for reduction in (step.scoring, step.finding):
+            self.plan(reduction, threads and not sharing.shared)
+        self._finish(sharing)
 
     def _axes(self, loops: list[ir.For]) -> list[str]:
         """The loops that are a better vector axis than anything inside the nest, best first."""
@@ -72,7 +93,7 @@ class Streaming:
             if loops_in(schedule.loop(axis).body):
                 self._sink(names, threads)
                 return
-            names = self._collapsed(names)
+            names = self._collapsed(names, costs.vectorisable)
             axis = names[-1]
             if across := self._transposed_with(names):
                 self._transpose(names, across, threads)
@@ -141,23 +162,22 @@ class Streaming:
             self._plan(piece, threads and not sharing.shared)
         self._finish(sharing)
 
-    def _collapsed(self, names: list[str]) -> list[str]:
-        """Short rows that follow one another in memory become one long row."""
-        schedule, costs = self._schedule, self._costs
+    def _collapsed(self, names: list[str], suits: Callable[[ir.For], object], longest: float = 8) -> list[str]:
+        """Rows of up to `longest` vectors that follow one another in memory become one long row."""
+        schedule = self._schedule
         while len(names) > 1:
             outer, inner = schedule.loop(names[-2]), schedule.loop(names[-1])
             length = linear.extent(inner)
-            if (
-                not isinstance(length, ir.Const)
-                or length.value > 8 * costs.lanes(inner.body)
-                or not costs.vectorisable(outer)
-            ):
+            short = isinstance(length, ir.Const) and length.value <= longest * self._costs.lanes(inner.body)
+            if not (short and suits(outer)):
                 break
             counter = ir.Var(schedule.fresh(f"{outer.name}_{inner.name}"))
             position = {outer.var: build.op("floordiv", counter, length), inner.var: build.op("mod", counter, length)}
-            if not _only_addresses(substitute(inner.body, position), counter) or not schedule.tries(
-                Fuse(outer.name, counter.name)
-            ):
+            search = as_search(inner)
+            vectorised = (*search.prelude, search.score) if search else inner.body
+            if not _only_addresses(substitute(vectorised, position), counter):
+                break
+            if not schedule.tries(Fuse(outer.name, counter.name)):
                 break
             names = [*names[:-2], counter.name]
         return names
@@ -216,7 +236,7 @@ def outermost_loops(block: ir.Block) -> list[ir.For]:
     ]
 
 
-def _only_addresses(block: ir.Block, counter: ir.Var) -> bool:
+def _only_addresses(block: tuple[ir.Expr | ir.Stmt, ...], counter: ir.Var) -> bool:
     """Whether the counter is used only in accesses that it moves by even steps."""
 
     def without_address(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:

@@ -3,6 +3,7 @@
 from hybrid.schedule.rewrites.buffers import Expand, Factor, Hold, Pack, Privatise
 from hybrid.schedule.rewrites.iteration import Fuse, Reorder, Split
 from hybrid.schedule.rewrites.kinds import SetKind
+from hybrid.schedule.rewrites.search import Locate
 from hybrid.schedule.rewrites.statements import Fission, Merge
 from hybrid.schedule.rewrites.step import Step
 
@@ -12,6 +13,7 @@ __all__ = [
     "Fission",
     "Fuse",
     "Hold",
+    "Locate",
     "Merge",
     "Pack",
     "Privatise",

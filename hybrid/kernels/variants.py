@@ -1,0 +1,84 @@
+"""The compiled variants of one function, and finding or making the one that a call needs."""
+
+import warnings
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from hybrid.errors import CompileError, ShapeError
+from hybrid.frontends.script.source import Source
+from hybrid.frontends.script.translate import translate
+from hybrid.frontends.signature import NeedsValue, Translation
+from hybrid.kernels import arguments
+from hybrid.kernels.call import BoundCall
+from hybrid.kernels.shapes import Arguments, ShapeHistory
+from hybrid.runtime import cache, host, native
+from hybrid.runtime.executable import Executable
+
+_MOST_CALLS = 4096  # sets of shapes remembered
+_MOST_VARIANTS = 256
+
+
+class Variants:
+    def __init__(self, source: Source, parameters: Sequence[str], strict: bool) -> None:
+        self._source, self._parameters, self._strict = source, parameters, strict
+        self._by_value: frozenset[int] = frozenset()  # the scalar arguments that have decided a shape
+        self._calls: dict[Hashable, BoundCall] = {}
+        self._compiled: dict[Hashable, tuple[Translation, Executable]] = {}
+        self._history = ShapeHistory()
+
+    def find(self, values: Sequence[Any], leaves: Sequence[Any], nesting: Hashable) -> BoundCall:
+        """`values` has one item for each parameter."""
+        call = self._calls.get(self._key(leaves, nesting))
+        if call is None or not call.is_current():
+            with native.COMPILER_LOCK:
+                call = self._bind(values, leaves)
+                _remember(self._calls, self._key(leaves, nesting), call, _MOST_CALLS)
+        return call
+
+    def translate_exactly(self, values: Sequence[Any]) -> Translation:
+        every_leaf = range(len(arguments.flatten(values)))
+        return translate(self._source, self._describe(values, every_leaf), self._strict)
+
+    def _key(self, leaves: Sequence[Any], nesting: Hashable) -> Hashable:
+        by_value = self._by_value
+        return nesting, *[arguments.leaf_key(leaf, position in by_value) for position, leaf in enumerate(leaves)]
+
+    def _describe(self, values: Sequence[Any], by_value: frozenset[int] | range) -> Arguments:
+        named = dict(zip(self._parameters, values, strict=True))
+        return arguments.describe(named, by_value, self._source.span(self._source.tree))
+
+    def _bind(self, values: Sequence[Any], leaves: Sequence[Any]) -> BoundCall:
+        while True:
+            exact = self._describe(values, self._by_value)
+            general, sizes = self._history.generalise(exact)
+            try:
+                if sizes and (call := self._bind_general(general, sizes, leaves)):
+                    return call
+                translation, executable = self._compile(exact)
+                return BoundCall(translation, executable, executable.extents(), leaves)
+            except NeedsValue as need:
+                self._by_value |= need.positions
+
+    def _bind_general(self, general: Arguments, sizes: Sequence[int], leaves: Sequence[Any]) -> BoundCall | None:
+        """None where the kernel needs exact shapes, to compile or to say what is wrong with them."""
+        try:
+            translation, executable = self._compile(general)
+            return BoundCall(translation, executable, executable.extents(sizes), leaves)
+        except (CompileError, ShapeError):
+            return None
+
+    def _compile(self, described: Arguments) -> tuple[Translation, Executable]:
+        key = tuple(described.items())
+        if key not in self._compiled or not self._compiled[key][0].is_current():
+            translation = translate(self._source, described, self._strict)
+            build = cache.find_or_build(translation.program, host.machine())
+            for message, span in build.warnings:
+                warnings.warn_explicit(message, RuntimeWarning, span.file, span.line)
+            _remember(self._compiled, key, (translation, Executable(build)), _MOST_VARIANTS)
+        return self._compiled[key]
+
+
+def _remember(entries: dict[Hashable, Any], key: Hashable, value: Any, most: int) -> None:
+    if len(entries) >= most:
+        del entries[next(iter(entries))]
+    entries[key] = value
