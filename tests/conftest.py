@@ -1,9 +1,32 @@
 import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
 
 import pytest
+
+ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """No test sees the user's cache, or another run's."""
     os.environ["HYBRID_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def run_python(tmp_path):
+    """Runs a program in a new process, with a cache of this test's own, and gives what it printed."""
+
+    def run(source, *args, **environment):
+        program = tmp_path / "program.py"
+        program.write_text(textwrap.dedent(source))
+        settings = {**os.environ, "HYBRID_CACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": str(ROOT), **environment}
+        done = subprocess.run(
+            [sys.executable, "-B", program, *args], env=settings, capture_output=True, text=True, timeout=300
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    return run

@@ -41,6 +41,8 @@ class Kernel:
     The attributes that start with `hybrid_` are how a frontend inlines a call of it. They are not public.
     """
 
+    __module__ = "hybrid"  # the name that pickles store, which must not move
+
     def __init__(self, fn_or_source: Callable[..., Any] | str, *, strict: bool = False) -> None:
         self.hybrid_owner: _Owner | None = None
         if isinstance(fn_or_source, Kernel):

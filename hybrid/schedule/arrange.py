@@ -5,7 +5,7 @@ results stands next to the reduction, inside the free loops.
 """
 
 from collections.abc import Sequence
-from itertools import permutations
+from itertools import combinations
 
 from hybrid.analysis.places import band, loops_on, statement_paths
 from hybrid.errors import ScheduleError
@@ -31,7 +31,7 @@ def arrange(schedule: Schedule) -> None:
         schedule.tries(Privatise(merged))
 
 
-def shares_operands(value: ir.Expr, first: ir.Var, second: ir.Var) -> bool:
+def _shares_operands(value: ir.Expr, first: ir.Var, second: ir.Var) -> bool:
     """Whether each of two loops rereads something that the other steps through: the mark of a contraction."""
     uses = [variables(load) for load in find(value, ir.Load)]
     return all(any(a in used and b not in used for used in uses) for a, b in ((first, second), (second, first)))
@@ -41,17 +41,15 @@ def _misplaced_reductions(program: ir.Program) -> list[list[str]]:
     """For each contraction, the loops from one of its reduction loops inward, if a free loop is among them."""
     found = []
     for stmt, path in statement_paths(program.body):
-        if isinstance(stmt, ir.Update):
-            loops, indexing = loops_on(path), variables(stmt.indices)
-            free = [loop.var for loop in loops if loop.var in indexing]
-            if any(shares_operands(stmt.value, a, b) for a, b in permutations(free, 2)):
-                found += [
-                    [inner.name for inner in loops[position:]]
-                    for position, loop in enumerate(loops)
-                    if loop.var not in indexing
-                    and stmt.buffer not in allocated(loop.body)
-                    and any(inner.var in indexing for inner in loops[position:])
-                ]
+        if not isinstance(stmt, ir.Update):
+            continue
+        loops, indexing = loops_on(path), variables(stmt.indices)
+        # A loop whose iterations each have their own accumulators is free too.
+        free = [loop.var for loop in loops if loop.var in indexing or stmt.buffer in allocated(loop.body)]
+        if any(_shares_operands(stmt.value, a, b) for a, b in combinations(free, 2)):
+            for position, loop in enumerate(loops):
+                if loop.var not in free and any(inner.var in free for inner in loops[position:]):
+                    found.append([inner.name for inner in loops[position:]])
     return found
 
 
@@ -69,13 +67,11 @@ def _move_reduction_inward(schedule: Schedule, names: list[str]) -> None:
     schedule.reorder([loop.name for loop in sorted(loops, key=lambda loop: loop.var not in free)])
 
 
-def _map_store(loop: ir.For) -> ir.Store | None:
-    """The one statement of a perfect nest that stores to each cell of a box."""
+def _is_map(loop: ir.For) -> bool:
+    """Whether it is a perfect nest that only stores, each time to a new cell."""
     loops = band(loop)
-    match loops[-1].body:
-        case (ir.Store(_, indices) as store,) if all(inner.var in indices for inner in loops):
-            return store
-    return None
+    body = loops[-1].body
+    return all(isinstance(stmt, ir.Store) and all(inner.var in stmt.indices for inner in loops) for stmt in body)
 
 
 def _neighbours(block: Sequence[ir.Stmt]) -> list[tuple[str, str]]:
@@ -86,7 +82,7 @@ def _neighbours(block: Sequence[ir.Stmt]) -> list[tuple[str, str]]:
         if isinstance(first, ir.For):
             made = written(first.body)
             second = next((block[at] for at in range(position + 1, len(block)) if uses[at] & made), None)
-            if isinstance(second, ir.For) and (_map_store(first) or _map_store(second)):
+            if isinstance(second, ir.For) and (_is_map(first) or _is_map(second)):
                 pairs.append((first.name, second.name))
     return pairs + [pair for stmt in block if has_loops(stmt) for inner in blocks(stmt) for pair in _neighbours(inner)]
 
@@ -94,9 +90,8 @@ def _neighbours(block: Sequence[ir.Stmt]) -> list[tuple[str, str]]:
 def _merge(schedule: Schedule, first: str, second: str) -> str:
     """Merge a map with its neighbour, level by level. Only a constant fill is worth merging part of the way."""
     earlier, later = schedule.loop(first), schedule.loop(second)
-    map_is_first = _map_store(earlier) is not None
+    map_is_first = _is_map(earlier)
     mapping, host = (earlier, later) if map_is_first else (later, earlier)
-    store = _map_store(mapping)
     shared = written(earlier.body) & touched(later)
     cells = [
         (a.indices, b.indices) for buffer in shared for a in accesses(host, buffer) for b in accesses(mapping, buffer)
@@ -107,13 +102,13 @@ def _merge(schedule: Schedule, first: str, second: str) -> str:
         for loop in loops
         if all(any(a == host.var and b == loop.var for a, b in zip(*pair, strict=True)) for pair in cells)
     ]
-    if store is None or not twins or not schedule.is_parallel(host) or not schedule.is_parallel(twins[0]):
+    if not _is_map(mapping) or not twins or not schedule.is_parallel(host) or not schedule.is_parallel(twins[0]):
         raise ScheduleError("the loops do not step through the tensor together")
     rest = [loop.name for loop in loops if loop is not twins[0]]
     schedule.reorder([twins[0].name, *rest])
     step = Merge(host.name, twins[0].name) if map_is_first else Merge(twins[0].name, host.name)
     schedule.apply(step)
-    if rest and not isinstance(store.value, ir.Const):
+    if rest and not all(isinstance(store.value, ir.Const) for store in find(mapping, ir.Store)):
         deeper = [pair for pair in _neighbours(schedule.loop(step.loop).body) if rest[0] in pair]
         if not deeper:
             raise ScheduleError("the map has loops left over")

@@ -1,0 +1,35 @@
+"""Every example and every code block in the docs runs, and the docs list exactly the public names."""
+
+import re
+
+import pytest
+
+import hybrid
+from tests.conftest import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+def test_code_blocks(run_python, page):
+    assert run_python(code_of(page) + "\nprint('ran')").endswith("ran")
+
+
+def test_example(run_python):
+    assert run_python((ROOT / "examples" / "matmul.py").read_text()).endswith("The results agree.")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_public_name_exists_and_is_documented():
+    text = (ROOT / "docs" / "api.md").read_text() + (ROOT / "docs" / "language.md").read_text()
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", text))))
+    assert [name for name in hybrid.__all__ if getattr(hybrid, name) is None or name not in words] == []
