@@ -4,7 +4,7 @@ Afterwards a contraction has its free loops outside its reduction loops, and wha
 results stands next to the reduction, inside the free loops.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import combinations
 
 from hybrid.analysis.places import band, loops_on, statement_paths
@@ -16,19 +16,28 @@ from hybrid.schedule.schedule import Schedule, around_loops, has_loops
 
 
 def arrange(schedule: Schedule) -> None:
-    tried: set[str] = set()
-    while misplaced := next((nest for nest in _misplaced_reductions(schedule.program) if nest[0] not in tried), None):
-        tried.add(misplaced[0])
-        with schedule.attempt():
-            _move_reduction_inward(schedule, misplaced)
-    merged = None
-    seen: set[tuple[str, str]] = set()
-    while pair := next((pair for pair in _neighbours(schedule.program.body) if pair not in seen), None):
-        seen.add(pair)
-        with schedule.attempt():
-            merged = _merge(schedule, *pair)
+    _until_settled(schedule, _misplaced_reductions, _move_reduction_inward)
+    _until_settled(schedule, lambda program: _neighbours(program.body), _merge)
+    merged = [step.loop for step in schedule.steps if isinstance(step, Merge)]
     if merged and any(buffer.shape for buffer in allocated(schedule.program.body)):
-        schedule.tries(Privatise(merged))
+        schedule.tries(Privatise(merged[-1]))
+
+
+def _until_settled(
+    schedule: Schedule,
+    candidates: Callable[[ir.Program], list[tuple[str, ...]]],
+    change: Callable[[Schedule, tuple[str, ...]], None],
+) -> None:
+    """Tries each candidate once, and looks for candidates again whenever one changes the program."""
+    tried: set[tuple[str, ...]] = set()
+    before = None
+    while schedule.program is not before:
+        before = schedule.program
+        for candidate in candidates(before):
+            if candidate not in tried and schedule.program is before:
+                tried.add(candidate)
+                with schedule.attempt():
+                    change(schedule, candidate)
 
 
 def _shares_operands(value: ir.Expr, first: ir.Var, second: ir.Var) -> bool:
@@ -37,7 +46,7 @@ def _shares_operands(value: ir.Expr, first: ir.Var, second: ir.Var) -> bool:
     return all(any(a in used and b not in used for used in uses) for a, b in ((first, second), (second, first)))
 
 
-def _misplaced_reductions(program: ir.Program) -> list[list[str]]:
+def _misplaced_reductions(program: ir.Program) -> list[tuple[str, ...]]:
     """For each contraction, the loops from one of its reduction loops inward, if a free loop is among them."""
     found = []
     for stmt, path in statement_paths(program.body):
@@ -49,11 +58,12 @@ def _misplaced_reductions(program: ir.Program) -> list[list[str]]:
         if any(_shares_operands(stmt.value, a, b) for a, b in combinations(free, 2)):
             for position, loop in enumerate(loops):
                 if loop.var not in free and any(inner.var in free for inner in loops[position:]):
-                    found.append([inner.name for inner in loops[position:]])
+                    found.append(tuple(inner.name for inner in loops[position:]))
     return found
 
 
-def _move_reduction_inward(schedule: Schedule, names: list[str]) -> None:
+def _move_reduction_inward(schedule: Schedule, nest: tuple[str, ...]) -> None:
+    names = list(nest)
     private = allocated(schedule.loop(names[0]).body)
     for depth in reversed(range(len(names) - 1)):
         pieces = schedule.distribute(names[depth], around_loops)
@@ -74,9 +84,9 @@ def _is_map(loop: ir.For) -> bool:
     return all(isinstance(stmt, ir.Store) and all(inner.var in stmt.indices for inner in loops) for stmt in body)
 
 
-def _neighbours(block: Sequence[ir.Stmt]) -> list[tuple[str, str]]:
+def _neighbours(block: Sequence[ir.Stmt]) -> list[tuple[str, ...]]:
     """Pairs of loops, one of them a map, where the second is the next statement to use what the first writes."""
-    pairs = []
+    pairs: list[tuple[str, ...]] = []
     uses = [touched(stmt) for stmt in block]
     for position, first in enumerate(block):
         if isinstance(first, ir.For):
@@ -87,9 +97,9 @@ def _neighbours(block: Sequence[ir.Stmt]) -> list[tuple[str, str]]:
     return pairs + [pair for stmt in block if has_loops(stmt) for inner in blocks(stmt) for pair in _neighbours(inner)]
 
 
-def _merge(schedule: Schedule, first: str, second: str) -> str:
+def _merge(schedule: Schedule, pair: tuple[str, ...]) -> None:
     """Merge a map with its neighbour, level by level. Only a constant fill is worth merging part of the way."""
-    earlier, later = schedule.loop(first), schedule.loop(second)
+    earlier, later = map(schedule.loop, pair)
     map_is_first = _is_map(earlier)
     mapping, host = (earlier, later) if map_is_first else (later, earlier)
     shared = written(earlier.body) & touched(later)
@@ -100,7 +110,7 @@ def _merge(schedule: Schedule, first: str, second: str) -> str:
     twins = [
         loop
         for loop in loops
-        if all(any(a == host.var and b == loop.var for a, b in zip(*pair, strict=True)) for pair in cells)
+        if all(any(a == host.var and b == loop.var for a, b in zip(*both, strict=True)) for both in cells)
     ]
     if not _is_map(mapping) or not twins or not schedule.is_parallel(host) or not schedule.is_parallel(twins[0]):
         raise ScheduleError("the loops do not step through the tensor together")
@@ -109,8 +119,7 @@ def _merge(schedule: Schedule, first: str, second: str) -> str:
     step = Merge(host.name, twins[0].name) if map_is_first else Merge(twins[0].name, host.name)
     schedule.apply(step)
     if rest and not all(isinstance(store.value, ir.Const) for store in find(mapping, ir.Store)):
-        deeper = [pair for pair in _neighbours(schedule.loop(step.loop).body) if rest[0] in pair]
+        deeper = [inner for inner in _neighbours(schedule.loop(step.loop).body) if rest[0] in inner]
         if not deeper:
             raise ScheduleError("the map has loops left over")
-        _merge(schedule, *deeper[0])
-    return step.loop
+        _merge(schedule, deeper[0])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from hybrid.analysis.dependence import Dependence, carried
-from hybrid.analysis.places import Place, band, locate
+from hybrid.analysis.places import Path, Place, band, statement_paths
 from hybrid.errors import ScheduleError
 from hybrid.ir.nodes import Allocate, For, LoopKind, Program, Stmt, Update, in_register
 from hybrid.ir.traversal import Names, allocated, find, loops_in, touched, variables
@@ -17,6 +17,8 @@ class Schedule:
         self.program = program
         self.steps: list[Step] = []
         self._names = Names(program)
+        self._indexed: Program | None = None
+        self._loops: dict[str, tuple[For, Path]] = {}
         self._carried: dict[For, list[Dependence]] = {}
 
     def apply(self, step: Step) -> None:
@@ -46,10 +48,13 @@ class Schedule:
         return name
 
     def find(self, name: str) -> tuple[For, Place]:
-        found = locate(self.program, name)
-        if found is None:
+        if self._indexed is not self.program:
+            paths = statement_paths(self.program.body)
+            self._indexed, self._loops = self.program, {s.name: (s, path) for s, path in paths if isinstance(s, For)}
+        if name not in self._loops:
             raise ScheduleError(f"there is no loop {name}")
-        return found
+        loop, path = self._loops[name]
+        return loop, Place(self.program, path)
 
     def loop(self, name: str) -> For:
         return self.find(name)[0]

@@ -8,7 +8,18 @@ from hybrid.errors import ScheduleError
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import Access, allocated, blocks, find, loops_in, statements, substitute, transform, variables
+from hybrid.ir.traversal import (
+    Access,
+    allocated,
+    blocks,
+    find,
+    loops_in,
+    statements,
+    substitute,
+    transform,
+    variables,
+    walk,
+)
 from hybrid.schedule.cpu.costs import SHUFFLED_STRIDE, Costs
 from hybrid.schedule.cpu.threads import Sharing, mark_shared, share_out
 from hybrid.schedule.rewrites import Fuse, Locate, SetKind
@@ -21,6 +32,7 @@ Plan = Callable[[str, bool], None]  # plans the named nest, on threads if it may
 _FEW_ROWS = 64  # that a vector can walk down without defeating the caches
 _PAGE = 4096
 _HEAVY = 8  # cycles in a body that has enough work of its own to overlap
+_LARGEST_JAMMED = 80  # nodes in a body that is written out once for each row of a square
 _MISS = 4  # how much more a step costs in a tensor that does not stay in cache
 _ROWS_AT_ONCE = 8  # that are reduced in one pass over the results
 _TILE_BYTES = 256  # along each side of a transposed tile
@@ -191,6 +203,8 @@ class Streaming:
             for access in costs.memory_accesses(axis.body)
             if isinstance(access, ir.Load) and abs(costs.stride(access, axis.var) or 0) > SHUFFLED_STRIDE
         ]
+        if len(list(walk(axis.body))) > _LARGEST_JAMMED:
+            return None
         for loop in map(schedule.loop, reversed(names[:-1])):
             if any(costs.stride(access, loop.var) == 1 for access in crossed) and costs.trips(loop) >= 4:
                 return loop.name if schedule.is_parallel(loop) and schedule.is_parallel(axis) else None
