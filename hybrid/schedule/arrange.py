@@ -8,11 +8,10 @@ from collections.abc import Callable, Sequence
 from itertools import combinations
 
 from hybrid.analysis.places import band, loops_on, statement_paths
-from hybrid.errors import ScheduleError
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import accesses, allocated, blocks, find, loops_in, touched, variables, written
+from hybrid.ir.traversal import accesses, allocated, blocks, find, touched, variables, written
 from hybrid.schedule.rewrites import Merge, Privatise
-from hybrid.schedule.schedule import Schedule, around_loops, has_loops
+from hybrid.schedule.schedule import Schedule, around_loops, give_up, has_loops
 
 
 def arrange(schedule: Schedule) -> None:
@@ -67,11 +66,9 @@ def _move_reduction_inward(schedule: Schedule, nest: tuple[str, ...]) -> None:
     private = allocated(schedule.loop(names[0]).body)
     for depth in reversed(range(len(names) - 1)):
         pieces = schedule.distribute(names[depth], around_loops)
-        names[depth] = next(
-            p for p in pieces if names[depth + 1] in {loop.name for loop in loops_in(schedule.loop(p).body)}
-        )
+        names[depth] = schedule.holding(pieces, names[depth + 1])
     if not private <= allocated(schedule.program.body):
-        raise ScheduleError("a temporary would need a cell for every iteration")
+        give_up("a temporary would need a cell for every iteration")
     loops = [schedule.loop(name) for name in names]
     free = variables([index for update in find(loops[-1], ir.Update) for index in update.indices])
     schedule.reorder([loop.name for loop in sorted(loops, key=lambda loop: loop.var not in free)])
@@ -113,7 +110,7 @@ def _merge(schedule: Schedule, pair: tuple[str, ...]) -> None:
         if all(any(a == host.var and b == loop.var for a, b in zip(*both, strict=True)) for both in cells)
     ]
     if not _is_map(mapping) or not twins or not schedule.is_parallel(host) or not schedule.is_parallel(twins[0]):
-        raise ScheduleError("the loops do not step through the tensor together")
+        give_up("the loops do not step through the tensor together")
     rest = [loop.name for loop in loops if loop is not twins[0]]
     schedule.reorder([twins[0].name, *rest])
     step = Merge(host.name, twins[0].name) if map_is_first else Merge(twins[0].name, host.name)
@@ -121,5 +118,5 @@ def _merge(schedule: Schedule, pair: tuple[str, ...]) -> None:
     if rest and not all(isinstance(store.value, ir.Const) for store in find(mapping, ir.Store)):
         deeper = [inner for inner in _neighbours(schedule.loop(step.loop).body) if rest[0] in inner]
         if not deeper:
-            raise ScheduleError("the map has loops left over")
+            give_up("the map has loops left over")
         _merge(schedule, deeper[0])

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NoReturn
 
 from hybrid.analysis.dependence import Dependence, carried
-from hybrid.analysis.places import Path, Place, band, statement_paths
+from hybrid.analysis.places import Path, Place, band, loops_on, statement_paths
 from hybrid.errors import ScheduleError
-from hybrid.ir.nodes import Allocate, For, LoopKind, Program, Stmt, Update, in_register
-from hybrid.ir.traversal import Names, allocated, find, loops_in, touched, variables
+from hybrid.ir.nodes import Allocate, Block, For, LoopKind, Program, Stmt, Update, in_register
+from hybrid.ir.traversal import Names, allocated, blocks, find, loops_in, touched, variables
 from hybrid.schedule.rewrites import Expand, Fission, Hold, Reorder, SetKind, Split, Step
 from hybrid.schedule.rewrites.kinds import obstacle
 
@@ -61,6 +62,11 @@ class Schedule:
 
     def band(self, name: str) -> list[For]:
         return band(self.loop(name))
+
+    def holding(self, nests: Sequence[str], inner: str) -> str:
+        """Which of the nests has this loop in it."""
+        around = {loop.name for loop in loops_on(self.find(inner)[1].path)}
+        return next(name for name in nests if name in around)
 
     def carried(self, loop: For) -> list[Dependence]:
         """Remembered for as long as the loop is unchanged. That is good enough to choose by: each step checks again."""
@@ -124,6 +130,20 @@ class Schedule:
         for buffer, indices in {(update.buffer, update.indices): None for update in updates}:
             if not in_register(self.program, buffer) and not variables(indices) & moving:
                 self.tries(Hold(name, buffer.name, self.fresh(f"{buffer.name}_cell")))
+
+
+def give_up(reason: str) -> NoReturn:
+    """Ends the `attempt` that this is called in."""
+    raise ScheduleError(reason)
+
+
+def outermost_loops(block: Block) -> list[For]:
+    found = []
+    for stmt in block:
+        found += (
+            [stmt] if isinstance(stmt, For) else [loop for inner in blocks(stmt) for loop in outermost_loops(inner)]
+        )
+    return found
 
 
 def has_loops(stmt: Stmt) -> bool:

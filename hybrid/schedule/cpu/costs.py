@@ -21,7 +21,16 @@ _PER_INSTRUCTION = 0.5  # cycles
 _LOOP_ENTRY = 2
 _HORIZONTAL_SUM = 12
 _SEARCH_PASSES = 2
+PAGE = 4096
 SHUFFLED_STRIDE = 4  # up to this stride, a load is whole vectors and a shuffle; past it, one element at a time
+
+
+def power_of_two_above(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def power_of_two_below(most: int) -> int:
+    return 1 << max(most.bit_length() - 1, 0)
 
 
 class Costs:

@@ -15,7 +15,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.traversal import find, loops_in, may_fault, statements, touched, value_operands, variables, written
-from hybrid.schedule.cpu.costs import Costs
+from hybrid.schedule.cpu.costs import Costs, power_of_two_above
 from hybrid.schedule.rewrites.kinds import WIDEST_VECTOR, control_obstacle
 from hybrid.schedule.schedule import Schedule
 
@@ -69,10 +69,6 @@ def shared_operands(nest: ir.For, body: ir.Block, along: ir.Var, across: ir.Var)
     return list({operand: None for stmt in statements(body) for operand in search(stmt)})
 
 
-def is_contiguous(costs: Costs, operand: ir.Expr, counter: ir.Var) -> bool:
-    return all(costs.stride(load, counter) in (0, 1) for load in find(operand, ir.Load))
-
-
 def _tiles(costs: Costs, free: list[ir.For], reduction: list[ir.For], row: ir.For, lane: ir.For) -> Iterator[Tile]:
     """The tile of each width that fills the registers."""
     body = reduction[-1].body
@@ -97,20 +93,16 @@ def _tiles(costs: Costs, free: list[ir.For], reduction: list[ir.For], row: ir.Fo
         temporaries = 2 if arithmetic <= 0.5 else 4
         spare = costs.machine.vector_registers - vectors * len(lane_operands) - temporaries
         rows = min(_MOST_ROWS, height, spare // (vectors * accumulators))
-        width = min(vectors * lanes, _power_of_two(length))
+        width = min(vectors * lanes, power_of_two_above(length))
         if rows < 2 or width > WIDEST_VECTOR or (vectors > 1 and width < vectors * lanes):
             continue
-        last = length % width and max(lanes, _power_of_two(length % width)) / max(lanes, width)
+        last = length % width and max(lanes, power_of_two_above(length % width)) / max(lanes, width)
         panels = length // width + last
         each_term = (height // rows * step(rows, vectors) + step(height % rows, vectors)) / height
         each_row = panels * (depth * each_term + vectors * finish)
         packed = panels * depth * vectors * packing
         cycles = costs.trips(*free) / length * (each_row + packed / rereading)
         yield Tile(free, reduction, row, lane, rows, width, lane_operands, row_operands, cycles, packed / each_row)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 def _finishing(costs: Costs, body: ir.Block, reduction: ir.For, row: ir.For, lane: ir.For, lanes: int) -> float:

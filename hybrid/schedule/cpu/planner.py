@@ -5,8 +5,10 @@ from hybrid.schedule.arrange import arrange
 from hybrid.schedule.cpu.contraction import Contractions
 from hybrid.schedule.cpu.costs import Costs
 from hybrid.schedule.cpu.machine import Machine
-from hybrid.schedule.cpu.streaming import Streaming, outermost_loops
-from hybrid.schedule.schedule import Schedule
+from hybrid.schedule.cpu.row_blocks import open_up
+from hybrid.schedule.cpu.streaming import Streaming
+from hybrid.schedule.cpu.threads import mark_shared
+from hybrid.schedule.schedule import Schedule, outermost_loops
 
 
 def plan(program: Program, machine: Machine) -> Schedule:
@@ -14,11 +16,19 @@ def plan(program: Program, machine: Machine) -> Schedule:
     costs = Costs(schedule, machine)
 
     def plan_nest(name: str, threads: bool) -> None:
-        if not contractions.plan(name, threads):
-            streaming.plan(name, threads)
+        if contractions.plan(name, threads):
+            return
+        with schedule.attempt():
+            sharing = open_up(schedule, costs, name, threads)
+            for piece in sharing.inside:
+                if not contractions.plan(piece, threads=False):
+                    streaming.plan(piece, threads=False)
+            mark_shared(schedule, costs, sharing.shared, sharing.cycles)
+            return
+        streaming.plan(name, threads)
 
     streaming = Streaming(schedule, costs, plan_nest)
-    contractions = Contractions(schedule, costs, streaming.plan)
+    contractions = Contractions(schedule, costs, streaming)
     arrange(schedule)
     for loop in outermost_loops(schedule.program.body):
         plan_nest(loop.name, threads=True)

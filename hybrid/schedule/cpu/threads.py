@@ -7,23 +7,22 @@ from dataclasses import dataclass, field
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import variables
-from hybrid.schedule.cpu.costs import Costs
+from hybrid.schedule.cpu.costs import PAGE, Costs
 from hybrid.schedule.rewrites import Factor
 from hybrid.schedule.schedule import Schedule
 
 TASKS_PER_THREAD = 8  # enough that a slow core delays the rest by little
-_PAGE = 4096
 _SMALL_SHARE = 1 / 16  # of the work, that partial results may add
 
 
 @dataclass
 class Sharing:
-    """A nest restructured for threads. `mark` is called once everything inside it has been planned."""
+    """A nest restructured for threads. `mark_shared` is called once everything inside it has been planned."""
 
     loops: list[str]  # the nest's other loops, outermost first; a loop that was split is now its inner part
     shared: list[str] = field(default_factory=list)
     cycles: float = 0  # of the shared loops
-    by_products: list[str] = field(default_factory=list)  # new nests in the tasks, which still need a plan
+    inside: list[str] = field(default_factory=list)  # new nests in the tasks, which still need a plan
     afterwards: list[str] = field(default_factory=list)  # and after them
 
 
@@ -107,7 +106,7 @@ def _partial_results(
     for step in steps:
         schedule.apply(step)
     fills = [stmt.name for stmt in schedule.loop(blocks).body if isinstance(stmt, ir.For) and stmt.name != inner]
-    return Sharing([inner, *names[1:]], [blocks], by_products=fills, afterwards=[step.combiner for step in steps])
+    return Sharing([inner, *names[1:]], [blocks], inside=fills, afterwards=[step.combiner for step in steps])
 
 
 def _hoisted_loop(
@@ -123,7 +122,7 @@ def _hoisted_loop(
     if loop.name == axis:
         # Each task walks down a strip, and the prefetcher needs the strip to be wide.
         row_bytes = costs.trips(loop) * costs.machine.vector_bytes // costs.lanes(loop.body)
-        blocks, part = _in_blocks(schedule, costs, loop, min(pieces, max(costs.machine.threads, row_bytes // _PAGE)))
+        blocks, part = _in_blocks(schedule, costs, loop, min(pieces, max(costs.machine.threads, row_bytes // PAGE)))
     else:
         blocks, part = schedule.split(loop.name, math.ceil(costs.trips(loop) / pieces))
     rest = [part if name == loop.name else name for name in names]
