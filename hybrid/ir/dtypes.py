@@ -73,11 +73,19 @@ class DType(Enum):
             return self.numpy.type((int(number) - lowest) % 2 ** (8 * self.size) + lowest)
         with np.errstate(all="ignore"):
             if self is DType.BFLOAT16:
-                return self.numpy.type(DType.FLOAT32.convert(number))
+                return self.numpy.type(_round_to_odd(number))
             return np.asarray(number).astype(self.numpy)[()]
 
 
 BOOL, INT64, FLOAT32, FLOAT64 = DType.BOOL, DType.INT64, DType.FLOAT32, DType.FLOAT64
+
+
+def _round_to_odd(number: Number) -> np.float32:
+    """A float32 that rounds to 16 bits exactly as the number itself would."""
+    nearest = np.float32(number)
+    if float(nearest) == number or math.isnan(number) or nearest.view(np.uint32) & 1:
+        return nearest
+    return np.float32(np.nextafter(nearest, np.float32(math.inf if number > float(nearest) else -math.inf)))
 
 
 def promote(first: DType, second: DType) -> DType:

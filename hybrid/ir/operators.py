@@ -12,17 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.ir.dtypes import BOOL, DType, Number
+from hybrid.ir.dtypes import BOOL, INT64, DType, Number
 
 
 class Rule(Enum):
     """Which operands an operator takes once they are promoted, and what it gives."""
 
-    NUMBER = auto()  # any dtype, and gives the same
+    NUMBER = auto()  # any number, and gives the same
     BITS = auto()  # integers or bool
     FLOAT = auto()  # converts integers to floats first
     COMPARE = auto()  # any dtype, and gives bool
     CLASSIFY = auto()  # floats, and gives bool
+
+
+_ON_BOOLS = frozenset({"and", "or", "xor", "invert", "abs", "min", "max"})
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,16 @@ class Operator:
     cost: int = 1  # roughly, in SIMD instructions
     identity: Callable[[DType], Number] | None = None  # set for the operators that can reduce
     rounds: bool = False  # whether a float reduction depends on the order of its terms
+
+    def takes(self, operand: DType) -> bool:
+        """Whether the IR may apply it to this dtype. A frontend converts any other operand first."""
+        if operand is BOOL:
+            return self.rule is Rule.COMPARE or self.name in _ON_BOOLS
+        if self.name == "wrap":
+            return operand is INT64
+        if operand.is_float:
+            return self.rule is not Rule.BITS and not operand.is_half
+        return self.rule not in (Rule.FLOAT, Rule.CLASSIFY)
 
     def result(self, operand: DType) -> DType:
         return BOOL if self.rule in (Rule.COMPARE, Rule.CLASSIFY) else operand

@@ -3,7 +3,7 @@
 from hybrid.errors import InternalError
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64
-from hybrid.ir.operators import OPERATORS, Rule
+from hybrid.ir.operators import OPERATORS
 from hybrid.ir.printer import show
 from hybrid.ir.traversal import Access, blocks, may_fault, operands, touched, walk, written
 
@@ -72,15 +72,17 @@ def _check_node(node: ir.Expr | ir.Stmt, scope: _Scope) -> None:
         case ir.Var(name):
             _require(scope.get(name) == node, f"{name} is not in scope", node)
         case ir.Op(name, args, dtype):
-            row, operand = OPERATORS[name], args[0].dtype
+            row = OPERATORS[name]
             _require(len(args) == row.arity, "wrong number of operands", node)
+            operand = args[0].dtype
             _require(all(arg.dtype is operand for arg in args), "operands share one dtype", node)
-            _require(dtype is row.result(operand) and not operand.is_half, "wrong result dtype", node)
-            if row.rule in (Rule.BITS, Rule.FLOAT, Rule.CLASSIFY):
-                _require(operand.is_float != (row.rule is Rule.BITS), f"{name} does not take {operand}", node)
+            _require(row.takes(operand), f"{name} does not take {operand}", node)
+            _require(dtype is row.result(operand), "wrong result dtype", node)
         case ir.Select(_, then, otherwise):
             _require(then.dtype is otherwise.dtype, "both arms share one dtype", node)
         case ir.Check(value, bounds):
+            _require(len(bounds) in (0, 2), "a check has two bounds or none", node)
             _require(all(bound.dtype is value.dtype for bound in bounds), "bounds have their value's dtype", node)
         case ir.Update(buffer, _, _, op):
-            _require(OPERATORS[op].identity is not None and not buffer.dtype.is_half, f"{op} cannot reduce here", node)
+            row = OPERATORS[op]
+            _require(row.identity is not None and row.takes(buffer.dtype), f"{op} cannot reduce {buffer.dtype}", node)

@@ -38,7 +38,8 @@ class FunctionBuilder(Statements):
     def identifier(self, name: str) -> str:
         """The Python name for one of the IR's."""
         if name not in self._identifiers:
-            self._identifiers[name] = self.fresh(name if name.isidentifier() else "value")
+            spelling = name.replace(" ", "_")
+            self._identifiers[name] = self.fresh(spelling if spelling.isidentifier() else "value")
         return self._identifiers[name]
 
     def declare(self, name: str) -> str:

@@ -94,7 +94,7 @@ class Statements:
         accumulators = {buffer: code.fresh(f"{buffer.name}_lanes") for buffer in reducers}
         for buffer, op in reducers.items():
             code.assign(accumulators[buffer], code.constant(build.identity(op, buffer.dtype), width))
-        first = ir.Var(f"{loop.name}_first")
+        first = ir.Var(f"{loop.name} first")  # the space keeps it apart from every name in the program
         counter = code.identifier(first.name)
         inside = replace(here, ranges=here.ranges.within(loop, replace(loop, var=first)))
         lanes = Lanes(varying_in(loop), width, first, accumulators=accumulators)

@@ -3,7 +3,7 @@
 from llvmlite import ir
 
 from hybrid.codegen.cpu.elementary.lanes import call_intrinsic
-from hybrid.codegen.cpu.llvm.emitter import I16, I32, Emitter, constant, lanes_of, llvm_type, several
+from hybrid.codegen.cpu.llvm.emitter import I1, I16, I32, Emitter, constant, lanes_of, llvm_type, several
 from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
 
 _HALF_INSTRUCTIONS = frozenset({"f16c", "neon"})
@@ -15,8 +15,10 @@ def convert(emit: Emitter, value: ir.Value, source: DType, target: DType) -> ir.
         return value
     if source.is_half:
         return convert(emit, _widen_half(emit, value, source), FLOAT32, target)
-    if target is DType.FLOAT16 and source is FLOAT64:
+    if target.is_half and source is FLOAT64:
         return _narrow_to_half(emit, _round_to_odd(emit, value), target)
+    if target is DType.BFLOAT16 and source.is_integer and source.size >= 4:
+        return convert(emit, convert(emit, _fit_in_53_bits(emit, value, source), source, FLOAT64), FLOAT64, target)
     if target.is_half:
         return _narrow_to_half(emit, convert(emit, value, source, FLOAT32), target)
     if target is BOOL:
@@ -92,3 +94,13 @@ def _round_to_odd(emit: Emitter, value: ir.Value) -> ir.Value:
     size, rounded = emit.intrinsic("fabs", value), emit.intrinsic("fabs", b.fpext(nearest, value.type))
     toward_zero = b.sub(b.bitcast(nearest, words), b.zext(b.fcmp_ordered(">", rounded, size), words))
     return b.bitcast(b.or_(toward_zero, b.zext(b.fcmp_ordered("!=", rounded, size), words)), single)
+
+
+def _fit_in_53_bits(emit: Emitter, value: ir.Value, source: DType) -> ir.Value:
+    """An integer that float64 holds, and that rounds to 16 bits exactly as this one would."""
+    if source.size < 8:
+        return value
+    b, low = emit.builder, constant(value.type, 0x7FF)
+    odd = b.and_(b.or_(value, b.add(b.and_(value, low), low)), b.not_(low))
+    size = emit.intrinsic("abs", value, I1(0)) if source.is_signed else value
+    return b.select(b.icmp_unsigned("<", size, constant(value.type, 2**53)), value, odd)

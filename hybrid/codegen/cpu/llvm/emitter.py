@@ -57,5 +57,11 @@ class Emitter:
         one = self.builder.insert_element(ir.Constant(ir.VectorType(value.type, 1), None), value, I32(0))
         return self.shuffle(one, [0] * lanes)
 
+    def opaque(self, mask: ir.Value) -> ir.Value:
+        """The same mask, in a form whose value LLVM cannot know."""
+        identity = ir.InlineAsm(ir.FunctionType(I32, [I32]), "", "=r,0")
+        true = self.builder.trunc(self.builder.call(identity, [I32(1)], attrs=("readnone", "nounwind")), I1)
+        return self.builder.and_(mask, self.broadcast(true, lanes_of(mask)))
+
     def as_bits(self, mask: ir.Value) -> ir.Value:
         return self.builder.bitcast(mask, ir.IntType(lanes_of(mask)))

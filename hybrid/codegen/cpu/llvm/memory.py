@@ -6,7 +6,7 @@ from llvmlite import ir
 
 from hybrid.codegen.cpu.elementary.lanes import call_intrinsic
 from hybrid.codegen.cpu.llvm.emitter import I1, I8, I32, I64, Emitter, constant, lanes_of, llvm_type, numbers, several
-from hybrid.ir.dtypes import BOOL, DType
+from hybrid.ir.dtypes import BOOL, FLOAT32, DType
 
 
 def stored_type(dtype: DType, lanes: int = 1) -> ir.Type:
@@ -49,8 +49,11 @@ class Memory:
         data, pointer = self._to_stored(value), self._at(offset, lanes_of(value))
         if mask is None:
             self.emit.builder.store(data, pointer, align=self.dtype.size)
-        else:
-            self._masked("store", ir.VoidType(), data, pointer, data, pointer, I32(self.dtype.size), mask)
+            return
+        if "avx512f" in self.emit.features and self.dtype.size < 8 and self.dtype is not FLOAT32:
+            # LLVM 22 writes the whole wide element when it sees that a truncating store has only one active lane.
+            mask = self.emit.opaque(mask)
+        self._masked("store", ir.VoidType(), data, pointer, data, pointer, I32(self.dtype.size), mask)
 
     def load_spaced(self, offset: ir.Value, lanes: int, step: int, mask: ir.Value | None = None) -> ir.Value:
         """For a short step: whole vectors, and a shuffle."""
