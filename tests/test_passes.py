@@ -66,6 +66,11 @@ def test_continue_becomes_a_branch_and_break_stays():
     assert find(program.body, ir.Break) and not find(program.body, ir.Continue)
 
 
+def test_many_continues_do_not_nest_deeply():
+    lines = [line for turn in range(40) for line in (f"if y[i] > {turn}: continue", "y[i] += x[i]")]
+    assert " " * 40 not in show(after_passes(in_loop(*lines)))
+
+
 @pytest.mark.parametrize(
     "line", ["t = x[i + 1]", "if x[i + 1] > 0: pass", "y[i] = 0 * (1 // (i - 3))", "y[i] = index[i + 1] - index[i + 1]"]
 )

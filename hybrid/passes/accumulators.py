@@ -41,9 +41,9 @@ def _narrow_folds(loop: ir.Stmt) -> list[_Folds]:
     private = {stmt.buffer for stmt in find(loop, ir.Allocate)}
     for store in find(loop, ir.Store):
         fold = fold_of(store) if store.buffer.dtype.is_float and store.buffer not in private else None
-        if fold and fold.terms[0].dtype.is_float and fold.terms[0].dtype.size > store.buffer.dtype.size:
+        if fold and fold.dtype.is_float and fold.dtype.size > store.buffer.dtype.size:
             by_buffer.setdefault(store.buffer, {})[store] = fold
-    return [folds for folds in by_buffer.values() if len({fold.terms[0].dtype for fold in folds.values()}) == 1]
+    return [folds for folds in by_buffer.values() if len({fold.dtype for fold in folds.values()}) == 1]
 
 
 def _fixed_axes(place: Place, loop: ir.Stmt, folds: _Folds) -> dict[int, ir.Expr] | None:
@@ -74,7 +74,7 @@ def _widen(loop: ir.Stmt, folds: _Folds, fixed: dict[int, ir.Expr], names: Names
     store, fold = next(iter(folds.items()))
     narrow = store.buffer
     kept = [axis for axis in range(len(narrow.shape)) if axis not in fixed]
-    wide = ir.Buffer(names.fresh(f"{narrow.name}_wide"), fold.terms[0].dtype, tuple(narrow.shape[a] for a in kept))
+    wide = ir.Buffer(names.fresh(f"{narrow.name}_wide"), fold.dtype, tuple(narrow.shape[a] for a in kept))
 
     def copy(inward: bool) -> ir.Block:
         counters = build.counters_for(wide, names)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import DType
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.traversal import map_blocks, touched
 
@@ -20,6 +21,15 @@ class Fold:
 
     op: str
     terms: tuple[ir.Expr, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self.terms[0].dtype
+
+    def is_exact_in(self, dtype: DType) -> bool:
+        """Whether casting the terms to the cell's dtype gives the same as casting the result."""
+        wraps = self.dtype.is_integer and dtype.is_integer and self.dtype.size >= dtype.size
+        return self.dtype is dtype or (wraps and self.op in _WRAPPING)
 
     def updates(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...], like: ir.Stmt) -> ir.Block:
         return tuple(
@@ -47,6 +57,8 @@ def _chain(value: ir.Expr, cell: ir.Expr) -> Fold | None:
     op, splits = value.name, [(left, right), (right, left)]
     if op == "sub":
         op, splits = "add", [(left, build.op("neg", right))]
+    elif op in ("lesser", "greater"):  # a NaN on the left stays, and one on the right is skipped
+        splits = [(left, right)]
     for rest, term in splits:
         inner = Fold(op, ()) if rest == cell else _chain(rest, cell)
         if inner and inner.op == op:
@@ -77,13 +89,13 @@ def _stmt(stmt: ir.Stmt, counters: frozenset[ir.Var]) -> ir.Block:
             if fold := _extremum(ir.Select(condition, value, cell), cell):
                 return fold.updates(buffer, indices, store)
         case ir.Store(buffer, indices, ir.Select(condition, then, otherwise)) if not fold_of(stmt):
-            if otherwise == ir.Load(buffer, indices) and not indices and fold_of(taken := replace(stmt, value=then)):
+            taken = replace(stmt, value=then)
+            if not indices and otherwise == ir.Load(buffer) and fold_of(taken):
                 return (ir.If(condition, _stmt(taken, counters), span=stmt.span),)
         case ir.Store(buffer, indices) if fold := fold_of(stmt):
-            computed = fold.terms[0].dtype
-            wraps = computed.is_integer and buffer.dtype.is_integer and computed.size >= buffer.dtype.size
+            # Several terms become several stores, which only pays if the loops come back to the cell.
             revisited = not counters <= {index for index in indices if isinstance(index, ir.Var)}
-            if (computed is buffer.dtype or (wraps and fold.op in _WRAPPING)) and (revisited or len(fold.terms) == 1):
+            if fold.is_exact_in(buffer.dtype) and (revisited or len(fold.terms) == 1):
                 return fold.updates(buffer, indices, stmt)
     inner = counters | {stmt.var} if isinstance(stmt, ir.For) else counters
     return (map_blocks(stmt, lambda block: _block(block, inner)),)

@@ -8,8 +8,10 @@ from dataclasses import replace
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import BOOL, INT64, promote
+from hybrid.ir.dtypes import INT64, promote
 from hybrid.ir.traversal import jumps, map_operands, may_fault, substitute
+
+_MOST_JUMPS = 16  # each continue that becomes a branch nests the rest of the loop one level deeper
 
 
 def simplify(program: ir.Program) -> ir.Program:
@@ -40,7 +42,7 @@ def _index(expr: ir.Op, ranges: Ranges) -> ir.Expr:
     (a_low, a_high), (b_low, b_high) = ranges.interval(a), ranges.interval(b)
     at_most, below = a_high <= b_low or a == b, a_high < b_low
     at_least, above = a_low >= b_high or a == b, a_low > b_high
-    outcomes = {
+    outcomes = {  # for each operator, pairs of a fact and the value that follows from it
         "min": ((at_most, a), (at_least, b)),
         "max": ((at_least, a), (at_most, b)),
         "lt": ((below, build.TRUE), (at_least, build.FALSE)),
@@ -91,6 +93,10 @@ def _loop(loop: ir.For, ranges: Ranges) -> ir.Block:
 
 def _without_continues(body: ir.Block) -> ir.Block:
     """Turns `if c: continue` and what follows into the two arms of one branch, which can be vectorised."""
+    return body if len(jumps(body)) > _MOST_JUMPS else _as_branches(body)
+
+
+def _as_branches(body: ir.Block) -> ir.Block:
     for position, stmt in enumerate(body):
         rest = body[position + 1 :]
         match stmt:
@@ -104,7 +110,7 @@ def _without_continues(body: ir.Block) -> ir.Block:
                 then, otherwise = stmt.then, stmt.otherwise
             case _:
                 continue
-        return (*body[:position], replace(stmt, then=_without_continues(then), otherwise=_without_continues(otherwise)))
+        return (*body[:position], replace(stmt, then=_as_branches(then), otherwise=_as_branches(otherwise)))
     return body
 
 
@@ -113,9 +119,8 @@ def _branch(branch: ir.If) -> ir.Block:
         case (), ():
             return (branch,) if may_fault(branch.condition) else ()
         case (), otherwise:
-            return (
-                replace(branch, condition=ir.Op("invert", (branch.condition,), BOOL), then=otherwise, otherwise=()),
-            )
+            opposite = build.op("invert", branch.condition)
+            return (replace(branch, condition=opposite, then=otherwise, otherwise=()),)
         case (ir.Store() as first,), (ir.Store() as second,):
             if (first.buffer, first.indices) == (second.buffer, second.indices) and not may_fault(first.indices):
                 return (replace(first, value=ir.Select(branch.condition, first.value, second.value)),)

@@ -6,6 +6,7 @@ An expression that is the same in every lane stays a scalar. The intrinsics broa
 from __future__ import annotations
 
 import ast
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from hybrid.analysis.lockstep import Varying
@@ -49,9 +50,9 @@ class Expressions:
     def where(self, condition: ast.expr) -> Expressions:
         """With only the lanes for which a varying condition holds."""
         assert self.lanes
-        mask = self.code.named(
-            condition if self.lanes.mask is None else self.code.op("and", self.lanes.mask, condition), "mask"
-        )
+        if self.lanes.mask is not None:
+            condition = self.code.op("and", self.lanes.mask, condition)
+        mask = self.code.named(condition, "mask")
         return replace(self, lanes=replace(self.lanes, mask=mask, diverged=True, may_be_empty=True))
 
     def any_active(self) -> tuple[ast.expr, Expressions]:
@@ -64,10 +65,10 @@ class Expressions:
 
     def sharing_loads(self, expr: ir.Expr) -> Expressions:
         """Names the loads that `expr` always makes more than once."""
-        always, everywhere = unconditional_loads(expr), find(expr, ir.Load)
+        always, counts = unconditional_loads(expr), Counter(find(expr, ir.Load))
         shared = replace(self, loaded=dict(self.loaded))
         for load in reversed(always):
-            if load.indices and load not in shared.loaded and everywhere.count(load) > 1:
+            if load.indices and load not in shared.loaded and counts[load] > 1:
                 shared.loaded[load] = self.code.named(shared.value(load), f"{load.buffer.name}_value")
         return shared
 
@@ -211,9 +212,9 @@ class Expressions:
             return code.call("load", (1,), pointer, address.offset, name="load")
         width, step, suffix = self.lanes.width, address.step, "_masked" * len(masks)
         if isinstance(step, ir.Const) and (step.value == -1 or 1 <= step.value <= _SHUFFLED_STRIDE):
-            parameters = (width,) if step.value == 1 else (width, int(step.value))
-            name = f"load{width}" + ("" if step.value == 1 else "_reversed" if step.value < 0 else f"_by{step.value}")
-            return code.call(f"load{suffix}", parameters, pointer, address.offset, *masks, name=name + suffix)
+            spacing = {1: "", -1: "_reversed"}.get(int(step.value), f"_by{step.value}")
+            name = f"load{width}{spacing}{suffix}"
+            return code.call(f"load{suffix}", (width, int(step.value)), pointer, address.offset, *masks, name=name)
         if step is not None and not masks:
             return code.call("load_strided", (width,), pointer, address.offset, self.value(step))
         return code.call(f"gather{suffix}", (), pointer, self._each_lane(address), *masks)
@@ -242,7 +243,5 @@ class Address:
 
 def unconditional_loads(expr: ir.Expr) -> list[ir.Load]:
     inner = [expr.condition] if isinstance(expr, ir.Select) else operands(expr)
-    return [
-        *([expr] if isinstance(expr, ir.Load) else []),
-        *(load for part in inner for load in unconditional_loads(part)),
-    ]
+    below = [load for part in inner for load in unconditional_loads(part)]
+    return [expr, *below] if isinstance(expr, ir.Load) else below

@@ -37,6 +37,17 @@ def _tasks(block: ir.Block) -> list[ir.For]:
     return [stmt for stmt in found if isinstance(stmt, ir.For) and stmt.kind is LoopKind.PARALLEL]
 
 
+def _shared_band(outermost: ir.For) -> list[ir.For]:
+    """The directly nested parallel loops that make a rectangle, so that one number can count through them all."""
+    counters = {loop.var for loop in loops_in((outermost,))}
+
+    def joins(loop: ir.For) -> bool:
+        bounds = loop.start, loop.stop
+        return loop.kind is LoopKind.PARALLEL and not variables(bounds) & counters and not touched(bounds)
+
+    return [outermost, *takewhile(joins, band(outermost)[1:])]
+
+
 def _bytes(buffer: ir.Buffer) -> ir.Expr:
     return linear.product([buffer.dtype.size, *buffer.shape])
 
@@ -72,7 +83,8 @@ class _Generator:
         private = allocated(self._tasks)
         tensors = {buffer for buffer in allocated(program.body) if buffer.shape}
         small = {b for b in tensors if isinstance(size := _bytes(b), ir.Const) and size.value <= _LARGEST_ON_STACK}
-        in_memory = tensors - (small - (touched(self._tasks) - private))
+        shared_with_tasks = touched(self._tasks) - private
+        in_memory = (tensors - small) | (tensors & shared_with_tasks)
         self._shared, self._scratch = _Arena(), _Arena()
         self._shared.place(program.body, in_memory - private)
         self._scratch.place(program.body, in_memory & private)
@@ -89,15 +101,13 @@ class _Generator:
         here = Expressions(code, self._program, ranges)
         for var in self._parameters:
             word = code.read(self._slots[var], FLOAT64 if var.dtype.is_float else INT64)
-            code.assign(
-                code.identifier(var.name), word if var.dtype in (INT64, FLOAT64) else code.convert(word, var.dtype)
-            )
+            value = word if var.dtype in (INT64, FLOAT64) else code.convert(word, var.dtype)
+            code.assign(code.identifier(var.name), value)
         for buffer in sorted(touched(body) - allocated(body), key=lambda buffer: buffer.name):
             if buffer in self._slots:
                 family = "pointer" if buffer in self._written else "input"
-                code.assign(
-                    code.identifier(buffer.name), code.call(family, (buffer.dtype,), code.read(self._slots[buffer]))
-                )
+                pointer = code.call(family, (buffer.dtype,), code.read(self._slots[buffer]))
+                code.assign(code.identifier(buffer.name), pointer)
             elif buffer.shape:
                 self._allocate(buffer, here)
         return here
@@ -118,16 +128,7 @@ class _Generator:
     def _launch(self, loop: ir.For, here: Expressions) -> None:
         code = here.code
         counters = {inner.var for inner in loops_in((loop,))}
-        loops = list(
-            takewhile(
-                lambda inner: (
-                    inner.kind is LoopKind.PARALLEL
-                    and not variables((inner.start, inner.stop)) & counters
-                    and (inner is loop or not touched((inner.start, inner.stop)))
-                ),
-                band(loop),
-            )
-        )
+        loops = _shared_band(loop)
         scalars = {buffer for buffer in touched(loop) - allocated(loop.body) if in_register(self._program, buffer)}
         captures = sorted((variables(loop) - counters - set(self._parameters)) | scalars, key=lambda item: item.name)
         self._capture_words = max(self._capture_words, len(captures))
@@ -153,10 +154,9 @@ class _Generator:
             for loop in reversed(loops):
                 trips = here.value(linear.extent(loop))
                 position = rest if loop is loops[0] else code.op("mod", rest, trips)
-                code.assign(
-                    code.identifier(loop.name),
-                    position if loop.start == build.ZERO else syntax.plus(position, here.value(loop.start)),
-                )
+                if loop.start != build.ZERO:
+                    position = syntax.plus(position, here.value(loop.start))
+                code.assign(code.identifier(loop.name), position)
                 rest = code.op("floordiv", rest, trips)
             Statements(self._allocate, None).block(loops[-1].body, replace(here, ranges=ranges.within(*loops)))
         return code.finish()

@@ -82,15 +82,10 @@ class Statements:
 
     def _vector_loop(self, loop: ir.For, here: Expressions) -> None:
         code, width = here.code, loop.width
-        private = allocated(loop.body)
         if loops_in(loop.body):
             # A register tile needs every register. Constants hoisted from other nests would push part of it out.
             code.add(code.call("vacate_registers", ()))
-        reducers = {
-            u.buffer: u.op
-            for u in find(loop, ir.Update)
-            if in_register(here.program, u.buffer) and u.buffer not in private
-        }
+        reducers = _reduced_scalars(here.program, loop)
         accumulators = {buffer: code.fresh(f"{buffer.name}_lanes") for buffer in reducers}
         for buffer, op in reducers.items():
             code.assign(accumulators[buffer], code.constant(build.identity(op, buffer.dtype), width))
@@ -114,7 +109,7 @@ class Statements:
 
         tails = (remainders(linear.extent(loop), width) or set(range(width))) - {0}
         if tails:
-            if not accumulators:
+            if not accumulators:  # a short tail can use a narrower vector
                 lanes = replace(lanes, width=max(2, 1 << (max(tails) - 1).bit_length()))
             with code.when(value(build.op("gt", left_over, build.ZERO))):
                 code.assign(counter, value(whole_end))
@@ -125,6 +120,13 @@ class Statements:
         for buffer, op in reducers.items():
             name = code.identifier(buffer.name)
             code.assign(name, code.op(op, name, code.call("reduce", (op,), accumulators[buffer])))
+
+
+def _reduced_scalars(program: ir.Program, loop: ir.For) -> dict[ir.Buffer, str]:
+    """The outer scalars that the loop updates, each with its operator."""
+    private = allocated(loop.body)
+    updates = [update for update in find(loop, ir.Update) if update.buffer not in private]
+    return {update.buffer: update.op for update in updates if in_register(program, update.buffer)}
 
 
 def _assign(stmt: ir.Store | ir.Update, here: Expressions) -> None:

@@ -6,7 +6,7 @@ on, so none of its promotion rules can apply. An intrinsic takes scalars and vec
 
 import inspect
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from llvmlite import ir
@@ -63,9 +63,11 @@ def _op(name: str, *operands: NumbaType) -> Typed:
     dtype, lanes = _dtype(operands[-1]), _lanes(*operands)
     assert {_dtype(operand) for operand in operands[name == "select" :]} == {dtype}, (name, operands)
     result = OPERATORS[name].result(dtype) if name in OPERATORS else dtype
-    return _type(result, lanes), lambda e, *args: arithmetic.operate(
-        e, name, dtype, *(e.broadcast(a, lanes) for a in args)
-    )
+
+    def emit(e: Emitter, *args: ir.Value) -> ir.Value:
+        return arithmetic.operate(e, name, dtype, *(e.broadcast(arg, lanes) for arg in args))
+
+    return _type(result, lanes), emit
 
 
 def _convert(dtype: DType, lanes: int, value: NumbaType) -> Typed:
@@ -82,25 +84,28 @@ def _local(dtype: DType, count: int) -> Typed:
     return PointerType(dtype, False), emit
 
 
-def _pointer(constant: bool) -> Callable[..., Typed]:
-    return lambda dtype, _: (
-        PointerType(dtype, constant),
-        lambda e, address: e.builder.inttoptr(address, stored_type(dtype).as_pointer()),
-    )
+def _pointer(dtype: DType, _: NumbaType, constant: bool) -> Typed:
+    def emit(e: Emitter, address: ir.Value) -> ir.Value:
+        return e.builder.inttoptr(address, stored_type(dtype).as_pointer())
+
+    return PointerType(dtype, constant), emit
 
 
 def _load(*given: Any) -> Typed:
-    lanes, step = (*(each for each in given if isinstance(each, int)), 1)[:2]
-    pointer = next(each for each in given if isinstance(each, PointerType))
-    return _type(pointer.element, lanes), lambda e, base, at, *mask: pointer.memory(e, base).load_spaced(
-        at, lanes, step, *mask
-    )
+    """The parameters are the number of lanes and, unless it is 1, the step between them."""
+    lanes, step, pointer = given[:3] if isinstance(given[1], int) else (given[0], 1, given[1])
+
+    def emit(e: Emitter, base: ir.Value, at: ir.Value, mask: ir.Value | None = None) -> ir.Value:
+        return pointer.memory(e, base).load_spaced(at, lanes, step, mask)
+
+    return _type(pointer.element, lanes), emit
 
 
 def _load_strided(lanes: int, pointer: PointerType, *_: NumbaType) -> Typed:
-    return _type(pointer.element, lanes), lambda e, base, at, step: pointer.memory(e, base).load_strided(
-        at, step, lanes
-    )
+    def emit(e: Emitter, base: ir.Value, at: ir.Value, step: ir.Value) -> ir.Value:
+        return pointer.memory(e, base).load_strided(at, step, lanes)
+
+    return _type(pointer.element, lanes), emit
 
 
 def _load_columns(lanes: int, count: int, pointer: PointerType, *_: NumbaType) -> Typed:
@@ -152,6 +157,10 @@ def _word(e: Emitter, address: ir.Value) -> ir.Value:
     return e.builder.inttoptr(address, I64.as_pointer())
 
 
+def _atomic_replace(e: Emitter, address: ir.Value, old: ir.Value, new: ir.Value) -> ir.Value:
+    return e.builder.extract_value(e.builder.cmpxchg(_word(e, address), old, new, _ORDER), 1)
+
+
 def _call(e: Emitter, address: ir.Value, *args: ir.Value) -> ir.Value:
     return e.builder.call(e.builder.inttoptr(address, ir.FunctionType(I64, [I64] * len(args)).as_pointer()), args)
 
@@ -183,8 +192,8 @@ _FAMILIES: dict[str, tuple[int, Callable[..., Typed]]] = {
     "op": (3, _op),  # fma and select; the table's operators have their own numbers
     "convert": (1, _convert),
     "special": (0, lambda name: (types.float64, lambda _: constant(ir.DoubleType(), float(name)))),
-    "pointer": (1, _pointer(constant=False)),
-    "input": (1, _pointer(constant=True)),
+    "pointer": (1, partial(_pointer, constant=False)),
+    "input": (1, partial(_pointer, constant=True)),
     "local": (0, _local),
     "load": (2, _load),
     "load_masked": (3, _load),
@@ -209,13 +218,7 @@ _FAMILIES: dict[str, tuple[int, Callable[..., Typed]]] = {
     "atomic_read": (1, _fixed(types.int64, lambda e, at: e.builder.load_atomic(_word(e, at), _ORDER, 8))),
     "atomic_write": (2, _fixed(types.none, lambda e, at, new: e.builder.store_atomic(new, _word(e, at), "release", 8))),
     "atomic_add": (2, _fixed(types.int64, lambda e, at, by: e.builder.atomic_rmw("add", _word(e, at), by, _ORDER))),
-    "atomic_replace": (
-        3,
-        _fixed(
-            types.boolean,
-            lambda e, at, old, new: e.builder.extract_value(e.builder.cmpxchg(_word(e, at), old, new, _ORDER), 1),
-        ),
-    ),
+    "atomic_replace": (3, _fixed(types.boolean, _atomic_replace)),
 }
 
 
