@@ -401,6 +401,7 @@ class _Writer:
         forms = ["{c} += {v}"] * 6 + ["{c} -= {v}", "{c} = {c} + {v}", "{c} = {v} + {c}", "{c} = {c} + {v} - {w}"]
         forms += ["{c} = max({c}, {v})", "{c} = min({v}, {c})", "if {v} > {c}: {c} = {v}", "if {c} >= {v}: {c} = {v}"]
         forms += ["{c} = {v} if {v} < {c} else {c}", "{c} = {c} + {v} if {v} > 1 else {c}"]
+        forms += ["{c} = {c} - {v} if {v} < 0 else {c} + {v}", "{c} = {c} if {v} == 1 else max({c}, {v})"]
         forms += ["{c} *= -1 if {v} > 1 else 1"] if not tensor.dtype.startswith("u") else []
         if self.mode != "whole":
             forms += ["{c} *= {v}", "{c} = {c} * {w} + {v}"]

@@ -43,7 +43,7 @@ def _narrow_folds(loop: ir.Stmt) -> list[_Folds]:
         fold = fold_of(store) if store.buffer.dtype.is_float and store.buffer not in private else None
         if fold and fold.dtype.is_float and fold.dtype.size > store.buffer.dtype.size:
             by_buffer.setdefault(store.buffer, {})[store] = fold
-    return [folds for folds in by_buffer.values() if len({fold.dtype for fold in folds.values()}) == 1]
+    return list(by_buffer.values())
 
 
 def _fixed_axes(place: Place, loop: ir.Stmt, folds: _Folds) -> dict[int, ir.Expr] | None:
@@ -71,7 +71,7 @@ def _terms_only(node: ir.Expr | ir.Stmt, folds: _Folds) -> ir.Expr | ir.Stmt | i
 
 
 def _widen(loop: ir.Stmt, folds: _Folds, fixed: dict[int, ir.Expr], names: Names) -> tuple[ir.Block, ir.Stmt, ir.Block]:
-    store, fold = next(iter(folds.items()))
+    store, fold = max(folds.items(), key=lambda item: item[1].dtype.size)
     narrow = store.buffer
     kept = [axis for axis in range(len(narrow.shape)) if axis not in fixed]
     wide = ir.Buffer(names.fresh(f"{narrow.name}_wide"), fold.dtype, tuple(narrow.shape[a] for a in kept))

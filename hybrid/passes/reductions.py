@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import DType
+from hybrid.ir.dtypes import FLOAT32, FLOAT64, DType
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.traversal import map_blocks, touched
 
@@ -43,11 +43,33 @@ def recognise_reductions(program: ir.Program) -> ir.Program:
 
 def fold_of(store: ir.Store) -> Fold | None:
     """The store as a fold of its own cell. The terms have the dtype of the arithmetic, which may be wider."""
-    value = store.value.value if isinstance(store.value, ir.Cast) else store.value
-    cell = build.cast(ir.Load(store.buffer, store.indices), value.dtype)
-    fold = _chain(value, cell) or _extremum(value, cell)
+    fold = _fold(store.value, ir.Load(store.buffer, store.indices))
     # Once the first term is in, the later ones would see the buffer changed.
     return None if fold is None or store.buffer in touched(fold.terms[1:] + store.indices) else fold
+
+
+def _fold(value: ir.Expr, load: ir.Load) -> Fold | None:
+    if isinstance(value, ir.Cast) and value.dtype is load.dtype:
+        value = value.value  # the store's own cast
+    cell = build.cast(load, value.dtype)
+    return _chain(value, cell) or _extremum(value, cell) or _choice(value, load)
+
+
+def _choice(value: ir.Expr, load: ir.Load) -> Fold | None:
+    """A choice between two folds is a fold of the chosen term. An arm that keeps the cell folds in the identity."""
+    if not isinstance(value, ir.Select) or load.buffer in touched(value.condition):
+        return None
+    arms, cell = (value.then, value.otherwise), build.cast(load, value.dtype)
+    folds = {arm: fold for arm in arms if (fold := _fold(arm, load)) and len(fold.terms) == 1}
+    ops, dtypes = {fold.op for fold in folds.values()}, {fold.dtype for fold in folds.values()}
+    if len(ops) != 1 or any(arm != cell and arm not in folds for arm in arms):
+        return None
+    if len(dtypes) > 1 and not (load.dtype.is_half and dtypes == {FLOAT32, FLOAT64}):
+        return None
+    op, dtype = ops.pop(), max(dtypes, key=lambda each: each.size)
+    terms = (folds[arm].terms[0] if arm in folds else build.identity(op, dtype) for arm in arms)
+    then, otherwise = (build.cast(term, dtype) for term in terms)
+    return Fold(op, (replace(value, then=then, otherwise=otherwise),))
 
 
 def _chain(value: ir.Expr, cell: ir.Expr) -> Fold | None:
@@ -88,10 +110,11 @@ def _stmt(stmt: ir.Stmt, counters: frozenset[ir.Var]) -> ir.Block:
             cell = ir.Load(buffer, indices)
             if fold := _extremum(ir.Select(condition, value, cell), cell):
                 return fold.updates(buffer, indices, store)
-        case ir.Store(buffer, indices, ir.Select(condition, then, otherwise)) if not fold_of(stmt):
-            taken = replace(stmt, value=then)
-            if not indices and otherwise == ir.Load(buffer) and fold_of(taken):
+        case ir.Store(buffer, (), ir.Select(condition, then, otherwise)) if otherwise == ir.Load(buffer):
+            if fold_of(taken := replace(stmt, value=then)):
                 return (ir.If(condition, _stmt(taken, counters), span=stmt.span),)
+            if (fold := fold_of(stmt)) and fold.is_exact_in(buffer.dtype):
+                return fold.updates(buffer, (), stmt)
         case ir.Store(buffer, indices) if fold := fold_of(stmt):
             # Several terms become several stores, which only pays if the loops come back to the cell.
             revisited = not counters <= {index for index in indices if isinstance(index, ir.Var)}

@@ -8,7 +8,7 @@ from dataclasses import replace
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import INT64, promote
+from hybrid.ir.dtypes import INT64, DType, promote
 from hybrid.ir.traversal import jumps, map_operands, may_fault, substitute
 
 _MOST_JUMPS = 16  # each continue that becomes a branch nests the rest of the loop one level deeper
@@ -28,6 +28,8 @@ def simplify_expr(expr: ir.Expr, ranges: Ranges) -> ir.Expr:
             return build.cast(value, dtype)
         case ir.Cast(ir.Cast(ir.Load() as load, wide), dtype) if dtype is load.dtype and dtype.is_half:
             return load if promote(wide, dtype) is wide else expr
+        case ir.Cast(ir.Cast(value, DType.FLOAT32), DType.FLOAT64) if value.dtype.is_half:
+            return build.cast(value, DType.FLOAT64)
         case ir.Select(condition, then, otherwise):
             return build.select(condition, then, otherwise)
     return expr
