@@ -12,10 +12,11 @@ from hybrid.ir.nodes import Program
 
 @dataclass(frozen=True)
 class Size:
-    """An extent that is only known at run time. Extents that share a `Size` are equal."""
+    """An extent that is only known at run time. It is `offset` more than the size that has its number."""
 
     number: int
-    typical: int
+    typical: int  # without the offset
+    offset: int = 0
 
 
 @dataclass(frozen=True)

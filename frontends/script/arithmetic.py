@@ -19,16 +19,18 @@ _POWERS = {1: (), 2: ("square",), 3: ("cube",), 4: ("square", "square"), 0.5: ("
 
 class Arithmetic:
     def __init__(self, strict: bool) -> None:
-        self._strict = strict
+        self.strict = strict
 
     def value(self, expr: Expr, weak: bool = False) -> Scalar:
         """Unless the kernel is strict, a 16-bit float is float32 from the moment that it is read."""
-        return Scalar(build.cast(expr, FLOAT32) if expr.dtype.is_half and not self._strict else expr, weak)
+        return Scalar(build.cast(expr, FLOAT32) if expr.dtype.is_half and not self.strict else expr, weak)
 
     def convert(self, operand: Scalar, dtype: DType, weak: bool = False) -> Scalar:
         expr = operand.to(dtype)
-        if isinstance(expr, Op) and dtype.is_float and expr.name in ("mul", "square"):
-            expr = Cast(expr, dtype)  # an explicit cast rounds, so this product must not join a multiply-add
+        is_product = isinstance(expr, Op) and dtype.is_float and expr.name in ("mul", "square")
+        if is_product or (operand.dtype is FLOAT64 and dtype is FLOAT32 and operand.constant is None):
+            # An explicit cast rounds, so it must not vanish into a multiply-add or a wide accumulator.
+            expr = Cast(expr, dtype)
         return self.value(expr, weak)
 
     def truth(self, operand: Scalar) -> Expr:
@@ -37,9 +39,10 @@ class Arithmetic:
     def _nonzero(self, operand: Scalar) -> Expr:
         return self.apply("ne", [operand, Scalar.of(0)]).expr
 
-    def choose(self, condition: Expr, then: Scalar, otherwise: Scalar) -> Scalar:
+    def choose(self, condition: Expr, then: Scalar, otherwise: Scalar, span: Span | None) -> Scalar:
         type_ = join(then.type, otherwise.type)
-        return Scalar(build.select(condition, then.to(type_.dtype), otherwise.to(type_.dtype)), type_.weak)
+        arms = (joined(arm, type_.dtype, span) for arm in (then, otherwise))
+        return Scalar.typed(build.select(condition, *arms), type_)
 
     def apply(self, name: str, operands: Sequence[Scalar], span: Span | None = None) -> Scalar:
         row = OPERATORS[name]
@@ -59,6 +62,8 @@ class Arithmetic:
             for operand in operands
         ]
         result = _operate(name, args, span)
+        if name in ("min", "max") and working is INT64:
+            return Scalar(joined(Scalar(result, weak=True), type_.dtype, span), type_.weak)
         return Scalar(result if result.dtype is BOOL else build.cast(result, type_.dtype), type_.weak)
 
     def _working_type(self, name: str, type_: ScalarType, operands: Sequence[Scalar]) -> ScalarType:
@@ -71,7 +76,7 @@ class Arithmetic:
             return ScalarType(FLOAT64, type_.weak)
         if row.rule in (Rule.FLOAT, Rule.CLASSIFY) and not dtype.is_float:
             type_ = float_type(type_)
-            return ScalarType(FLOAT32) if type_.dtype.is_half and not self._strict else type_
+            return ScalarType(FLOAT32) if type_.dtype.is_half and not self.strict else type_
         if dtype is BOOL and name not in ("and", "or", "xor", "min", "max"):
             if type_.weak:
                 return ScalarType(INT64, weak=True)
@@ -80,6 +85,16 @@ class Arithmetic:
             if name not in ("add", "mul", "invert", "abs"):
                 return ScalarType(DType.INT8)
         return type_
+
+
+def joined(value: Scalar, dtype: DType, span: Span | None) -> Expr:
+    """A value in the type that it shares with others. Python would keep an integer whole, so this never wraps one."""
+    if not (value.weak and value.constant is None and value.dtype is INT64 and dtype.is_integer and dtype.size < 8):
+        return value.to(dtype)
+    lowest, highest = dtype.limits
+    problem = f"the integer {{0}} does not fit in {dtype}, the type of the other values that can come here"
+    fault = Fault(OverflowError, problem, "Cast those with int(...).")
+    return build.cast(Check(value.expr, (Const(lowest), Const(highest + 1)), fault, span=span), dtype)
 
 
 def _operate(name: str, args: list[Expr], span: Span | None) -> Expr:

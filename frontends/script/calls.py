@@ -1,22 +1,25 @@
 """Translates calls of intrinsics and of the built-in functions that the language has."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial, reduce
 from typing import Any
 
+import numpy as np
+
 from hybrid.frontends.script import intrinsics, tensors
 from hybrid.frontends.script.context import Context
-from hybrid.frontends.script.expressions import operate
+from hybrid.frontends.script.limits import MOST_UNROLLED
+from hybrid.frontends.script.operations import operate, select, unpack
 from hybrid.frontends.script.promotion import Scalar
-from hybrid.frontends.script.values import Counted, Elementwise, Grid, Refusal, Static, Value, View, describe
+from hybrid.frontends.script.values import Counted, Grid, Items, Refusal, Static, Value, View, describe
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType
 from hybrid.ir.operators import OPERATORS
 
-MOST_UNROLLED = 1024
-_FLOAT32 = Static("float32")
+_FLOAT32, _ZERO = Static("float32"), Scalar.of(0)
+_UNEQUAL = ir.Fault(ValueError, "the arguments of zip differ in length")
 _ZERO_STEP = ir.Fault(ValueError, "the step of a range is zero")
 
 
@@ -33,15 +36,12 @@ def bind_arguments(
 def counted(context: Context, value: Value) -> Counted:
     if isinstance(value, Counted):
         return value
-    if isinstance(value, View) and value.shape:
-        view = context.writer.freeze(value)
-        assert isinstance(view, View)
-
-        def row(position: ir.Expr) -> Value:
-            part = tensors.index(context, view, [Scalar(position, weak=True)])
-            return part if part.shape else context.scalar(part)
-
-        return Counted(build.ZERO, view.shape[0], row)
+    if tensors.is_array(value):
+        view = context.writer.freeze_view(tensors.as_view(context, value))
+        return Counted(build.ZERO, view.shape[0], lambda position: select(context, view, [Scalar(position)]))
+    if isinstance(value, tuple):
+        items = context.writer.freeze(tuple(value))
+        return Counted(build.ZERO, ir.Const(len(value)), lambda position: select(context, items, [Scalar(position)]))
     raise Refusal(f"cannot loop over {describe(value)}", "Loop over `range(...)`.")
 
 
@@ -50,7 +50,6 @@ class Intrinsics:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.tensor_name = "tensor"  # for the next tensor that is made
         hints = (intrinsics.parallel, intrinsics.vectorize, intrinsics.unroll, intrinsics.serial, intrinsics.reduce)
         self._handlers: dict[object, Callable[..., Value]] = {
             intrinsics.output_tensor: self._output_tensor,
@@ -70,6 +69,9 @@ class Intrinsics:
             reversed: self._reversed,
             enumerate: self._enumerate,
             zip: self._zip,
+            tuple: lambda items=(), /: tuple(unpack(context, items)),
+            list: lambda items=(), /: Items.of(list, unpack(context, items)),
+            **{describer: partial(self._about_dtype, describer) for describer in (np.dtype, np.finfo, np.iinfo)},
         }
 
     def call(self, function: Any, args: list[Value], named: dict[str, Value]) -> Value | None:
@@ -92,7 +94,7 @@ class Intrinsics:
         return handler(*args, **named)
 
     def _output_tensor(self, shape: Value, dtype: Value = _FLOAT32) -> Value:
-        return tensors.new_tensor(self._context, self.tensor_name, shape, self._context.dtype(dtype))
+        return tensors.new_tensor(self._context, shape, self._context.dtype(dtype))
 
     def _allocate(self, shape: Value, dtype: Value = _FLOAT32, scope: Value | None = None) -> Value:
         return self._output_tensor(shape, dtype)
@@ -112,13 +114,21 @@ class Intrinsics:
             except ValueError:
                 raise Refusal(f"{text!r} is not a number", "Use 'inf', '-inf' or 'nan'.") from None
         if tensors.is_array(value) and not weak:
-            (array,) = tensors.broadcast(context, [value])
-            return Elementwise(array.shape, lambda at: context.arithmetic.convert(array.at(at), dtype))
+            return tensors.elementwise(context, lambda element: context.arithmetic.convert(element, dtype), [value])
         return context.arithmetic.convert(context.scalar(value), dtype, weak)
+
+    def _about_dtype(self, describer: Callable[[Any], Any], dtype: Value, /) -> Value:
+        known = self._context.dtype(dtype)
+        try:
+            return Static(describer(known.numpy))
+        except ValueError:
+            raise Refusal(f"{describer.__name__} does not take {known}", "Use inf(dtype) or ninf(dtype).") from None
 
     def _len(self, value: Value, /) -> Value:
         if isinstance(value, tuple):
             return Scalar.of(len(value))
+        if isinstance(value, Counted) and not value.once:
+            return Scalar(build.op("max", linear.sub(value.stop, value.start), build.ZERO), weak=True)
         if not (isinstance(value, View) and value.shape):
             raise Refusal(f"{describe(value)} has no length", "Use len on a tuple, or a tensor of rank 1 or more.")
         return Scalar(value.shape[0], weak=True)
@@ -138,7 +148,7 @@ class Intrinsics:
         else:
             stride = keep(ir.Check(stride, (), _ZERO_STEP, span=context.span))
             count = linear.sub(0, build.op("floordiv", linear.sub(first, last), stride))
-        return Counted(build.ZERO, count, lambda n: Scalar(linear.add(first, linear.mul(n, stride)), weak=True), hint)
+        return Counted(build.ZERO, count, lambda n: _counter(first, linear.mul(n, stride)), hint)
 
     def _const_range(self, start: Value, stop: Value | None = None, step: Value | None = None, /) -> Value:
         bounds = [self._context.constant(bound, "a const_range") for bound in (start, stop, step) if bound is not None]
@@ -155,23 +165,33 @@ class Intrinsics:
 
     def _reversed(self, sequence: Value, /) -> Value:
         if isinstance(sequence, tuple):
-            return sequence[::-1]
+            return Items.of(Iterator, sequence[::-1])
         inner = counted(self._context, sequence)
         last = linear.add(inner.start, inner.stop, -1)
-        return Counted(inner.start, inner.stop, lambda counter: inner.item(linear.sub(last, counter)), inner.hint)
+        return Counted(inner.start, inner.stop, lambda n: inner.item(linear.sub(last, n)), inner.hint, once=True)
 
-    def _enumerate(self, sequence: Value, /) -> Value:
+    def _enumerate(self, sequence: Value, /, start: Value = _ZERO) -> Value:
+        first = self._context.writer.keep(self._context.integer(start, "the start of a count"))
         if isinstance(sequence, tuple):
-            return tuple((Scalar.of(position), item) for position, item in enumerate(sequence))
+            return Items.of(Iterator, [(_counter(first, n), item) for n, item in enumerate(sequence)])
         inner = counted(self._context, sequence)
-        return Counted(
-            inner.start, inner.stop, lambda n: (Scalar(linear.sub(n, inner.start), weak=True), inner.item(n))
-        )
+        shift = linear.sub(first, inner.start)
+        return Counted(inner.start, inner.stop, lambda n: (_counter(n, shift), inner.item(n)), inner.hint, once=True)
 
-    def _zip(self, first: Value, /, *others: Value) -> Value:
-        tuples = [sequence for sequence in (first, *others) if isinstance(sequence, tuple)]
-        if len(tuples) == 1 + len(others):
-            return tuple(zip(*tuples, strict=False))
-        parts = [counted(self._context, sequence) for sequence in (first, *others)]
-        count = reduce(partial(build.op, "min"), (linear.sub(part.stop, part.start) for part in parts))
-        return Counted(build.ZERO, count, lambda n: tuple(part.item(linear.add(part.start, n)) for part in parts))
+    def _zip(self, first: Value, /, *others: Value, strict: Value = _ZERO) -> Value:
+        context, sequences = self._context, (first, *others)
+        tuples = [sequence for sequence in sequences if isinstance(sequence, tuple)]
+        parts = [counted(context, sequence) for sequence in sequences]
+        lengths = [linear.sub(part.stop, part.start) for part in parts]
+        if (is_strict := context.truth(strict)) != build.FALSE:
+            counts = [build.op("max", length, build.ZERO) for length in lengths]
+            equal = build.all_of(build.op("eq", counts[0], count) for count in counts[1:])
+            context.writer.emit(ir.Assert(build.select(is_strict, equal, build.TRUE), _UNEQUAL, span=context.span))
+        if len(tuples) == len(sequences):
+            return Items.of(Iterator, zip(*tuples, strict=False))
+        count = reduce(partial(build.op, "min"), lengths)
+        return Counted(build.ZERO, count, lambda n: tuple(p.item(linear.add(p.start, n)) for p in parts), once=True)
+
+
+def _counter(*parts: ir.Expr | int) -> Scalar:
+    return Scalar(linear.add(*parts), weak=True)

@@ -1,6 +1,7 @@
 """The state that one translation shares between statements, expressions and calls, and its basic conversions."""
 
 import ast
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,20 +9,21 @@ from typing import Any
 import numpy as np
 
 from hybrid.analysis.ranges import Ranges
-from hybrid.errors import Span
+from hybrid.errors import CompileError, ShapeError, Span
 from hybrid.frontends.script.arithmetic import Arithmetic
 from hybrid.frontends.script.captures import Captures
 from hybrid.frontends.script.frame import Frame, Function
+from hybrid.frontends.script.limits import LONGEST_TUPLE, MOST_EXPRESSIONS, MOST_STATEMENTS
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.source import Source, read_source
 from hybrid.frontends.script.storage import Storage
-from hybrid.frontends.script.values import Refusal, Static, Value, View, describe
+from hybrid.frontends.script.values import Items, Refusal, Static, Value, View, describe, within_limit
 from hybrid.frontends.script.writer import Writer
 from hybrid.frontends.signature import NeedsValue
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64, DType
-from hybrid.ir.traversal import touched, variables
+from hybrid.ir.traversal import may_fault, touched, variables
 from hybrid.passes.simplify import simplify_expr
 
 
@@ -30,9 +32,10 @@ class Context:
         self.storage, self._functions = storage, functions
         self.arithmetic, self.writer, self.captures = Arithmetic(strict), Writer(), Captures()
         self.frames: list[Frame] = []
-        self.scalar_arguments: dict[ir.Var, int] = {}
         self.ranges = Ranges({}, {})  # of the sizes
         self.span: Span | None = None  # of the syntax that is being translated
+        self.tensor_name = "tensor"  # for the next tensor that is made
+        self._statements = self._expressions = 0
 
     @property
     def frame(self) -> Frame:
@@ -40,14 +43,23 @@ class Context:
 
     @contextmanager
     def at(self, node: ast.AST) -> Iterator[None]:
-        source = self.frame.function.source
-        outer, self.span = self.span, source.span(node)
+        outer, self.span = self.span, self.frame.span(node)
         try:
             yield
         except Refusal as refusal:
-            raise source.error(node, refusal.problem, refusal.remedy) from None
+            raise CompileError(refusal.problem, self.span, refusal.remedy) from None
         finally:
             self.span = outer
+
+    def count_statement(self) -> None:
+        self._statements += 1
+        if self._statements > MOST_STATEMENTS:
+            raise _too_large(f"{MOST_STATEMENTS} statements and calls")
+
+    def count_expression(self) -> None:
+        self._expressions += 1
+        if self._expressions > MOST_EXPRESSIONS:
+            raise _too_large(f"{MOST_EXPRESSIONS} expressions")
 
     def function(self, callee: Any) -> Function:
         if callee not in self._functions:
@@ -59,9 +71,12 @@ class Context:
             self.dtype(Static(value.dtype))
             return self.arithmetic.value(Scalar.of(value).expr)
         if isinstance(value, bool | int | float):
+            if isinstance(value, int) and abs(value) > sys.float_info.max:
+                raise Refusal("this integer is too large for any dtype", "Use math.inf, or a smaller number.")
             return Scalar.of(value)
-        if isinstance(value, tuple | list):
-            return tuple(map(self.from_python, value))
+        if isinstance(value, tuple | list | range):
+            kind = list if isinstance(value, list) else type(value) if hasattr(value, "_fields") else tuple
+            return within_limit(Items.of(kind, map(self.from_python, value[: LONGEST_TUPLE + 1])))
         if hasattr(type(value), "__array__") or hasattr(type(value), "__dlpack__"):
             raise Refusal("a kernel cannot capture an array", "Pass it as an argument.")
         return Static(value)
@@ -80,7 +95,11 @@ class Context:
 
     def truth(self, value: Value) -> ir.Expr:
         if isinstance(value, Static | tuple):
-            return build.TRUE if (value.value if isinstance(value, Static) else value) else build.FALSE
+            return (
+                build.TRUE
+                if (self.captures.truth(value.value) if isinstance(value, Static) else value)
+                else build.FALSE
+            )
         return self.arithmetic.truth(self.scalar(value))
 
     def integer(self, value: Value, role: str) -> ir.Expr:
@@ -94,11 +113,16 @@ class Context:
             return build.cast(build.op("min", number.expr, build.const(highest, DType.UINT64)), INT64)
         return number.to(INT64)
 
+    def is_size(self, expr: ir.Expr) -> bool:
+        return not touched(expr) and not may_fault(expr) and variables(expr) <= self.ranges.intervals.keys()
+
     def size(self, value: Value, role: str) -> ir.Expr:
         """An integer that depends on nothing but the arguments' shapes."""
         expr = simplify_expr(self.integer(value, role), self.ranges)
         self.require_values(expr)
-        if touched(expr) or not variables(expr) <= self.ranges.intervals.keys():
+        if may_fault(expr) and not touched(expr) and not variables(expr):
+            raise ShapeError(f"{role} divides by zero, or has a negative power", self.span, "Check the arguments.")
+        if not self.is_size(expr):
             raise Refusal(
                 f"{role} may depend only on the arguments' shapes and scalar arguments",
                 "Use the largest size that can be needed, and keep a count of the part in use.",
@@ -113,12 +137,18 @@ class Context:
         return int(expr.value)
 
     def require_values(self, expr: ir.Expr) -> None:
-        if positions := {self.scalar_arguments[var] for var in variables(expr) if var in self.scalar_arguments}:
-            raise NeedsValue(positions)
+        """Starts again with the values of the scalar arguments behind this expression, if there are any."""
+        if positions := self.writer.arguments_behind(expr):
+            raise NeedsValue(set(positions))
 
     def dtype(self, value: Value) -> DType:
         try:
             return DType.of(value.value if isinstance(value, Static) else None)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, SyntaxError, DeprecationWarning):
             label = repr(value.value) if isinstance(value, Static) else describe(value)
             raise Refusal(f"{label} is not a supported dtype", f"Use one of {', '.join(map(str, DType))}.") from None
+
+
+def _too_large(limit: str) -> Refusal:
+    problem = f"the kernel has over {limit}, once its loops are unrolled and its calls inlined"
+    return Refusal(problem, "Use `range` in place of `const_range`, or split the kernel.")

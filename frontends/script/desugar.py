@@ -1,45 +1,67 @@
-"""Rewrites a function's body so that it has one exit, and no augmented assignment to a name."""
+"""Rewrites a function's body so that it has one exit, no `else` on a loop, and no augmented assignment to a name."""
 
 import ast
-import copy
-from typing import TypeVar
+
+from hybrid.frontends.script.trees import copied, located
 
 RESULT = "return value"  # not an identifier, so it cannot clash with the user's names
 _RETURNED = "has returned"
-N = TypeVar("N", bound=ast.AST)
+
+
+class Augmented(ast.Assign):
+    """`x = x + y` that was written `x += y`, and so changes `x` in place if it is a tensor."""
 
 
 def desugar(function: ast.FunctionDef) -> tuple[list[ast.stmt], ast.expr]:
     """The body with no `return` in it, and the expression to give afterwards."""
-    body: list[ast.stmt] = [_PlainAssignments().visit(stmt) for stmt in copy.deepcopy(function.body)]
-    returns = [node for stmt in body for node in ast.walk(stmt) if isinstance(node, ast.Return)]
-    if not returns or returns == [body[-1]]:
-        value = returns[0].value if returns else None
-        return body[: len(body) - len(returns)], value or _at(ast.Constant(None), body[-1])
-    # Tuples of one length are returned item by item, because only scalars can differ between paths.
-    lengths = {len(node.value.elts) if isinstance(node.value, ast.Tuple) else None for node in returns}
-    length = lengths.pop() if len(lengths) == 1 else None
-    exits = _SingleExit(length, flagged=not _only_in_tails(body))
-    start = [_assign(_RETURNED, ast.Constant(False), function)] if exits.flagged else []
+    body = _simplified(copied(function).body)
     if _falls_through(body):
-        body.append(_at(ast.Return(), body[-1]))
-    return start + exits.block(body, in_loop=False), _at(exits.result(ast.Load()), returns[-1])
+        body.append(located(ast.Return(), function))
+    returns = [node for stmt in body for node in ast.walk(stmt) if isinstance(node, ast.Return)]
+    if not returns:
+        return body, located(ast.Constant(None), function)
+    if returns == [body[-1]]:
+        return body[:-1], _value(returns[0])
+    exits = _SingleExit([_value(stmt) for stmt in returns], flagged=not _only_in_tails(body))
+    start = [_assign(_RETURNED, ast.Constant(False), function)] if exits.flagged else []
+    return start + exits.block(body, in_loop=False), exits.result(returns[0])
 
 
-def _at(node: N, place: ast.AST) -> N:
-    return ast.fix_missing_locations(ast.copy_location(node, place))
+def _value(stmt: ast.Return) -> ast.expr:
+    return stmt.value or located(ast.Constant(None), stmt)
 
 
 def _assign(name: str, value: ast.expr, place: ast.AST) -> ast.stmt:
-    return _at(ast.Assign([ast.Name(name, ast.Store())], value, lineno=0), place)
+    return located(ast.Assign([ast.Name(name, ast.Store())], value, lineno=0), place)
 
 
-class _PlainAssignments(ast.NodeTransformer):
-    def visit_AugAssign(self, node: ast.AugAssign) -> ast.stmt:
-        if not isinstance(node.target, ast.Name):
-            return node
-        old = _at(ast.Name(node.target.id, ast.Load()), node.target)
-        return _assign(node.target.id, _at(ast.BinOp(old, node.op, node.value), node), node)
+def _simplified(block: list[ast.stmt], broke: str | None = None) -> list[ast.stmt]:
+    """`broke` names the flag that a break has to set, in a loop that has an `else`."""
+    result: list[ast.stmt] = []
+    for stmt in block:
+        match stmt:
+            case ast.AugAssign(ast.Name(name) as target, op, term):
+                old = located(ast.Name(name, ast.Load()), target)
+                value = ast.copy_location(ast.BinOp(old, op, term), stmt)
+                result.append(ast.copy_location(Augmented([target], value, lineno=0), stmt))
+            case ast.Break() if broke:
+                result += [_assign(broke, ast.Constant(True), stmt), stmt]
+            case ast.For(orelse=[_, *_]) | ast.While(orelse=[_, *_]):
+                flag = f"left line {stmt.lineno}"
+                unless = located(ast.If(ast.Name(flag, ast.Load()), [], _simplified(stmt.orelse, broke)), stmt)
+                stmt.body, stmt.orelse = _simplified(stmt.body, flag), []
+                result += [_assign(flag, ast.Constant(False), stmt), stmt, unless]
+            case ast.For() | ast.While() | ast.With():
+                stmt.body = _simplified(stmt.body, broke if isinstance(stmt, ast.With) else None)
+                result.append(stmt)
+            case ast.If():
+                stmt.body, stmt.orelse = _simplified(stmt.body, broke), _simplified(stmt.orelse, broke)
+                result.append(stmt)
+            case _:
+                result.append(stmt)
+        if isinstance(stmt, ast.Return | ast.Raise):
+            break
+    return result
 
 
 def _has_return(stmt: ast.stmt) -> bool:
@@ -47,9 +69,25 @@ def _has_return(stmt: ast.stmt) -> bool:
 
 
 def _falls_through(block: list[ast.stmt]) -> bool:
-    return not any(
-        isinstance(stmt, ast.Return)
-        or (isinstance(stmt, ast.If) and not (_falls_through(stmt.body) or _falls_through(stmt.orelse)))
+    return not any(map(_never_ends, block))
+
+
+def _never_ends(stmt: ast.stmt) -> bool:
+    match stmt:
+        case ast.If(_, then, otherwise):
+            return not (_falls_through(then) or _falls_through(otherwise))
+        case ast.With(_, body):
+            return not _falls_through(body)
+        case ast.While(ast.Constant(test), body):
+            return bool(test) and not _breaks(body)
+    return isinstance(stmt, ast.Return | ast.Raise)
+
+
+def _breaks(block: list[ast.stmt]) -> bool:
+    return any(
+        isinstance(stmt, ast.Break)
+        or (isinstance(stmt, ast.If) and _breaks(stmt.body + stmt.orelse))
+        or (isinstance(stmt, ast.With) and _breaks(stmt.body))
         for stmt in block
     )
 
@@ -70,33 +108,56 @@ def _only_in_tails(block: list[ast.stmt]) -> bool:
 
 
 class _SingleExit:
-    def __init__(self, length: int | None, flagged: bool) -> None:
-        self._length, self.flagged = length, flagged
+    """Only a number can differ between paths. So tuples of one length are returned item by item, and an item that is
+    the same name at every return, as a tensor's will be, is simply read at the end."""
 
-    def result(self, context: ast.expr_context) -> ast.expr:
-        if self._length is None:
-            return ast.Name(RESULT, context)
-        return ast.Tuple([ast.Name(f"{RESULT} {item}", context) for item in range(self._length)], context)
+    def __init__(self, values: list[ast.expr], flagged: bool) -> None:
+        self.flagged = flagged
+        self._by_item = len(set(map(_length, values))) == 1 and _length(values[0]) is not None
+        self._common = [_common_item(column) for column in zip(*map(self._items, values), strict=True)]
+
+    def _items(self, value: ast.expr) -> list[ast.expr]:
+        return value.elts if self._by_item and isinstance(value, ast.Tuple) else [value]
+
+    def result(self, place: ast.AST) -> ast.expr:
+        items = [common or ast.Name(f"{RESULT} {number}", ast.Load()) for number, common in enumerate(self._common)]
+        return located(ast.Tuple(items, ast.Load()), place) if self._by_item else located(items[0], place)
 
     def block(self, block: list[ast.stmt], in_loop: bool) -> list[ast.stmt]:
         position = next((at for at, stmt in enumerate(block) if _has_return(stmt)), None)
         if position is None:
             return block
-        stmt, rest = block[position], block[position + 1 :]
-        return block[:position] + self._leave(stmt, rest, in_loop)
+        return block[:position] + self._leave(block[position], block[position + 1 :], in_loop)
+
+    def _return(self, stmt: ast.Return, in_loop: bool) -> list[ast.stmt]:
+        items = enumerate(self._items(_value(stmt)))
+        kept = [_assign(f"{RESULT} {number}", item, stmt) for number, item in items if not self._common[number]]
+        flag = [_assign(_RETURNED, ast.Constant(True), stmt)] if self.flagged else []
+        return [*kept, *flag, *([located(ast.Break(), stmt)] if in_loop else [])]
 
     def _leave(self, stmt: ast.stmt, rest: list[ast.stmt], in_loop: bool) -> list[ast.stmt]:
         if isinstance(stmt, ast.Return):
-            kept = _at(ast.Assign([self.result(ast.Store())], stmt.value or ast.Constant(None), lineno=0), stmt)
-            flag = [_assign(_RETURNED, ast.Constant(True), stmt)] if self.flagged else []
-            return [kept, *flag, *([_at(ast.Break(), stmt)] if in_loop else [])]
+            return self._return(stmt, in_loop)
         if isinstance(stmt, ast.If):
             arms = [stmt.body, stmt.orelse]
             one_way_on = sum(map(_falls_through, arms)) < 2
-            stmt.body, stmt.orelse = (self.block(arm + rest if one_way_on else arm, in_loop) for arm in arms)
+            arms = [arm + rest if one_way_on and _falls_through(arm) else arm for arm in arms]
+            stmt.body, stmt.orelse = (self.block(arm, in_loop) for arm in arms)
             if one_way_on or in_loop:
                 return [stmt] if one_way_on else [stmt, *self.block(rest, in_loop)]
         elif isinstance(stmt, ast.For | ast.While | ast.With):
             stmt.body = self.block(stmt.body, in_loop or not isinstance(stmt, ast.With))
-        returned = ast.Name(_RETURNED, ast.Load())
-        return [stmt, _at(ast.If(returned, [ast.Break()] if in_loop else [], self.block(rest, in_loop)), stmt)]
+        unless = ast.If(ast.Name(_RETURNED, ast.Load()), [ast.Break()] if in_loop else [], [])
+        located(unless, stmt).orelse = self.block(rest, in_loop)
+        return [stmt, unless]
+
+
+def _length(value: ast.expr) -> int | None:
+    if isinstance(value, ast.Tuple) and not any(isinstance(item, ast.Starred) for item in value.elts):
+        return len(value.elts)
+    return None
+
+
+def _common_item(items: tuple[ast.expr, ...]) -> ast.expr | None:
+    is_common = isinstance(items[0], ast.Name | ast.Constant) and len(set(map(ast.dump, items))) == 1
+    return items[0] if is_common else None

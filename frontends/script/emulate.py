@@ -5,51 +5,66 @@ Its globals are used as they are, and never changed.
 """
 
 import ast
-import copy
-import sys
 from collections.abc import Callable
-from types import CellType, CodeType, FunctionType
+from functools import partial, partialmethod
+from types import CellType, FunctionType
 from typing import Any
 
 import numpy as np
 
 from hybrid.errors import CompileError
 from hybrid.frontends.script import intrinsics, scalar_rules
-from hybrid.frontends.script.source import Source, literal_number, read_source
+from hybrid.frontends.script.callees import callee_of
+from hybrid.frontends.script.source import Source, read_source
 from hybrid.frontends.script.syntax import OPERATOR_NAMES
+from hybrid.frontends.script.trees import compile_function, copied, literal_number
 from hybrid.ir.dtypes import DType
-
-_OPERATE, _CALLEE, _STORE = "_hybrid_operate", "_hybrid_callee", "_hybrid_store"
 
 
 def as_plain_python(source: Source) -> Callable[..., Any]:
-    original = source.function
-    tree = copy.deepcopy(source.tree)
-    tree.decorator_list, tree.returns, tree.body = [], None, [_Rewriter().visit(stmt) for stmt in tree.body]
-    cells = dict(zip(original.__code__.co_freevars, original.__closure__ or (), strict=True))
-    supplied = {name: value for name, value in intrinsics.SUPPLIED.items() if name not in original.__globals__}
-    supplied |= {_OPERATE: scalar_rules.operate, _CALLEE: _Callees().resolve, _STORE: _Casting}
-    cells = {name: CellType(value) for name, value in supplied.items()} | cells
-
-    # Defined inside a function whose parameters are those names, it finds them in its closure.
-    module = ast.parse(f"def _hybrid_scope({', '.join(cells)}): pass")
-    scope = module.body[0]
-    assert isinstance(scope, ast.FunctionDef)
-    scope.body = [tree] if tree.name in cells else [ast.Global([tree.name]), tree]
-    code = _inner_code(
-        _inner_code(compile(ast.fix_missing_locations(module), source.file, "exec"), scope.name), tree.name
-    )
-    closure = tuple(cells[name] for name in code.co_freevars)
-    function = FunctionType(code, original.__globals__, original.__name__, original.__defaults__, closure)
-    function.__kwdefaults__ = original.__kwdefaults__
-    return function
+    return _Callees().recompiled(source)
 
 
-def _inner_code(code: CodeType, name: str) -> CodeType:
-    return next(inner for inner in code.co_consts if isinstance(inner, CodeType) and inner.co_name == name)
+class _Callees:
+    """Gives each function that is called the language's rules too."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, Callable[..., Any] | None] = {}
+
+    def recompiled(self, source: Source) -> Callable[..., Any]:
+        original = source.function
+        tree = copied(source.tree)
+        tree.body = [_Rewriter().visit(stmt) for stmt in tree.body]
+        supplied = {name: value for name, value in intrinsics.SUPPLIED.items() if name not in original.__globals__}
+        supplied |= {f"_hybrid_{name}": value for name, value in (_SUPPORT | {"callee": self.resolve}).items()}
+        cells = {name: CellType(value) for name, value in supplied.items()}
+        cells |= zip(original.__code__.co_freevars, original.__closure__ or (), strict=True)
+        code = compile_function(ast.fix_missing_locations(tree), cells, original.__code__)
+        closure = tuple(cells[name] for name in code.co_freevars)
+        function = FunctionType(code, original.__globals__, original.__name__, original.__defaults__, closure)
+        function.__kwdefaults__ = original.__kwdefaults__
+        return function
+
+    def resolve(self, target: Any) -> Any:
+        if not callable(target):
+            return target
+        callee = callee_of(target)
+        key = callee.function
+        if key not in self._known:
+            self._known[key] = self._from_text(key) if callee.is_in_the_language else intrinsics.emulated(key)
+        function = self._known[key]
+        if function is None:
+            return target
+        return partial(function, *callee.args, **callee.keywords) if callee.args or callee.keywords else function
+
+    def _from_text(self, function: Any) -> Callable[..., Any] | None:
+        try:
+            return self.recompiled(function if isinstance(function, Source) else read_source(function))
+        except CompileError:
+            return None  # it may only be there for debugging
 
 
-class _Casting:
+class _Stored:
     """Stands for the target of a store, and casts the value as the language does."""
 
     def __init__(self, target: Any) -> None:
@@ -61,67 +76,97 @@ class _Casting:
         self._target[index] = value
 
 
-class _Callees:
-    def __init__(self) -> None:
-        self._known: dict[int, tuple[Any, Any]] = {}
+class _Updated:
+    """`x[i] += y` is run as `_Updated("add", x)[i](y)`, which evaluates each part once and in Python's order."""
 
-    def resolve(self, function: Any) -> Any:
-        if id(function) not in self._known:
-            self._known[id(function)] = function, _emulated(function)
-        return self._known[id(function)][1]
+    def __init__(self, operator: str, target: Any) -> None:
+        self._operator, self._target = operator, target
 
-
-def _emulated(function: Any) -> Any:
-    if getattr(function, "__hash__", None) is None:
-        return function
-    function = intrinsics.DEFINED_AS.get(function, function)
-    if (supplied := intrinsics.emulated(function)) is not None:
-        return supplied
-    if isinstance(source := getattr(function, "hybrid_source", None), Source):
-        return as_plain_python(source)
-    package = (getattr(function, "__module__", None) or "").partition(".")[0]
-    is_intrinsic = function in intrinsics.SUPPLIED.values() and function is not intrinsics.ceil_div
-    if not isinstance(function, FunctionType) or is_intrinsic or package in (*sys.stdlib_module_names, "numpy"):
-        return function
-    try:
-        return as_plain_python(read_source(function))
-    except CompileError:
-        return function
+    def __getitem__(self, index: Any) -> Callable[[Any], None]:
+        old = self._target[index]
+        return lambda term: _Stored(self._target).__setitem__(index, scalar_rules.operate(self._operator, old, term))
 
 
-def _call(name: str, like: ast.AST, *args: ast.expr) -> ast.expr:
-    return ast.copy_location(ast.Call(ast.copy_location(ast.Name(name, ast.Load()), like), list(args), []), like)
+def _in_place(operator: str, old: Any, term: Any) -> Any:
+    new = scalar_rules.operate(operator, old, term)
+    if not isinstance(old, np.ndarray):
+        return new
+    _Stored(old)[...] = new
+    return old
+
+
+class _Compared:
+    """Stands for each operand of a comparison, so that Python still does the chaining."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def _compare(self, operator: str, other: "_Compared") -> Any:
+        return scalar_rules.operate(operator, self.value, other.value)
+
+    __lt__, __le__ = partialmethod(_compare, "lt"), partialmethod(_compare, "le")
+    __gt__, __ge__ = partialmethod(_compare, "gt"), partialmethod(_compare, "ge")
+    __eq__, __ne__ = partialmethod(_compare, "eq"), partialmethod(_compare, "ne")
+
+
+_SUPPORT: dict[str, Any] = {
+    "operate": scalar_rules.operate,
+    "in_place": _in_place,
+    "stored": _Stored,
+    "updated": _Updated,
+    "compared": _Compared,
+}
+
+
+def _call(name: str, place: ast.AST, *args: ast.expr) -> ast.expr:
+    function = ast.copy_location(ast.Name(f"_hybrid_{name}", ast.Load()), place)
+    return ast.copy_location(ast.Call(function, list(args), []), place)
+
+
+def _named(op: ast.AST) -> ast.expr:
+    return ast.Constant(OPERATOR_NAMES[type(op)])
 
 
 class _Rewriter(ast.NodeTransformer):
-    def _operate(self, op: ast.AST, like: ast.expr | ast.stmt, *operands: ast.expr) -> ast.expr:
-        return _call(_OPERATE, like, ast.Constant(OPERATOR_NAMES[type(op)]), *operands)
-
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         if literal_number(node) is not None:
             return node
         self.generic_visit(node)
-        return self._operate(node.op, node, node.left, node.right) if type(node.op) in OPERATOR_NAMES else node
+        return (
+            _call("operate", node, _named(node.op), node.left, node.right) if type(node.op) in OPERATOR_NAMES else node
+        )
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
         if literal_number(node) is not None:
             return node
         self.generic_visit(node)
-        return self._operate(node.op, node, node.operand) if type(node.op) in OPERATOR_NAMES else node
+        return _call("operate", node, _named(node.op), node.operand) if type(node.op) in OPERATOR_NAMES else node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        self.generic_visit(node)
+        if all(type(op) in OPERATOR_NAMES for op in node.ops):
+            node.left, *node.comparators = (_call("compared", part, part) for part in (node.left, *node.comparators))
+        return node
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
-        node.func = _call(_CALLEE, node.func, node.func)
+        node.func = _call("callee", node.func, node.func)
         return node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
-        old = copy.deepcopy(node.target)
-        old.ctx = ast.Load()
-        value = ast.copy_location(ast.BinOp(old, node.op, node.value), node)
-        return self.generic_visit(ast.copy_location(ast.Assign([node.target], value, lineno=0), node))
+        target = node.target
+        if type(node.op) not in OPERATOR_NAMES or isinstance(target, ast.Attribute):
+            return node
+        term = self.visit(node.value)
+        if isinstance(target, ast.Name):
+            value = _call("in_place", node, _named(node.op), ast.Name(target.id, ast.Load()), term)
+            return ast.copy_location(ast.Assign([target], value, lineno=0), node)
+        updated = _call("updated", target, _named(node.op), self.visit(target.value))
+        cell = ast.copy_location(ast.Subscript(updated, self.visit(target.slice), ast.Load()), target)
+        return ast.copy_location(ast.Expr(ast.Call(cell, [term], [])), node)
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
         self.generic_visit(node)
         if isinstance(node.ctx, ast.Store):
-            node.value = _call(_STORE, node.value, node.value)
+            node.value = _call("stored", node.value, node.value)
         return node

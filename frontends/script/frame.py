@@ -1,17 +1,21 @@
 """The local variables of one call of one function, at the statement that is being translated."""
 
 import ast
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
 
-from hybrid.frontends.script.desugar import desugar
-from hybrid.frontends.script.flow import Definition, assigned_names, reaching_definitions
+from hybrid.errors import Span
+from hybrid.frontends.script.arithmetic import joined
+from hybrid.frontends.script.desugar import RESULT, desugar
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.source import Source
-from hybrid.frontends.script.storage import Storage
-from hybrid.frontends.script.values import Counted, Elementwise, Refusal, Value
-from hybrid.frontends.script.writer import Writer
+from hybrid.frontends.script.storage import Assignments, Storage
+from hybrid.frontends.script.trees import assignments
+from hybrid.frontends.script.values import Refusal, Value, is_iterator
+from hybrid.frontends.script.writer import Arguments, Writer
+from hybrid.frontends.signature import NeedsValue
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64
@@ -28,7 +32,15 @@ class Unknown(Enum):
     AMBIGUOUS = auto()  # it is not a scalar, and depends on the path taken
 
 
-Bindings = dict[str, Value | Unknown]
+@dataclass(frozen=True)
+class Binding:
+    value: Value | Unknown = Unknown.PERHAPS_STORED
+    assignments: Assignments = frozenset()  # those that reach this point
+    arguments: Arguments = frozenset()  # those whose values might make it known
+
+
+Bindings = dict[str, Binding]
+UNSET = Binding()
 
 
 @dataclass(frozen=True)
@@ -49,29 +61,30 @@ class Function:
         return desugar(self.source.tree)
 
     @cached_property
-    def reaching(self) -> dict[ast.Name, frozenset[Definition]]:
-        return reaching_definitions(list(self.parameters.values()), *self.code)
-
-    @cached_property
     def local_names(self) -> set[str]:
-        return assigned_names(self.code[0]) | set(self.parameters)
+        return {target.id for target in assignments([*self.code[0], *self.source.tree.body])} | set(self.parameters)
 
 
-def merge(*paths: Bindings | None) -> Bindings | None:
+def merge(*paths: Bindings | None, decided_by: Arguments = frozenset()) -> Bindings | None:
     """The bindings where several paths meet. None is a path that is never taken."""
     live = [path for path in paths if path is not None]
     if not live:
         return None
-    merged: Bindings = {}
-    for name in {name: None for path in live for name in path}:
-        states = [path.get(name, Unknown.PERHAPS_STORED) for path in live]
-        merged[name] = states[0] if all(state == states[0] for state in states) else _forgotten(*states)
+    merged = dict(live[0])
+    for path in live[1:]:
+        for name in merged | path:
+            one, other = merged.get(name, UNSET), path.get(name, UNSET)
+            if one is not other:
+                value = one.value if one.value == other.value else _forgotten(one.value, other.value)
+                arguments = one.arguments | other.arguments | decided_by
+                merged[name] = Binding(value, one.assignments | other.assignments, arguments)
     return merged
 
 
-def forget(bindings: Bindings, names: set[str]) -> Bindings:
-    """The bindings at the head or the end of a loop that assigns these names."""
-    return bindings | {name: _forgotten(bindings.get(name, Unknown.PERHAPS_STORED)) for name in names}
+def forget(bindings: Bindings, names: Iterable[str]) -> Bindings:
+    """The bindings at the head or the end of a block that assigns these names."""
+    forgotten = {name: bindings.get(name, UNSET) for name in names}
+    return bindings | {name: replace(old, value=_forgotten(old.value)) for name, old in forgotten.items()}
 
 
 def _forgotten(*states: Value | Unknown) -> Unknown:
@@ -81,56 +94,74 @@ def _forgotten(*states: Value | Unknown) -> Unknown:
 
 
 class Frame:
-    def __init__(self, function: Function, calls: tuple[object, ...], storage: Storage, writer: Writer) -> None:
-        self.function, self.calls = function, calls
+    def __init__(self, function: Function, call: int, storage: Storage, writer: Writer, shown_at: Span | None) -> None:
+        """A function of our own is `shown_at` the user's call of it."""
+        self.function, self._call, self._shown_at = function, call, shown_at
         self._storage, self._writer = storage, writer
         self.bindings: Bindings = {}
+        self.unrolled: tuple[int, ...] = ()  # the iteration of each unrolled loop around this point
         for name in sorted(function.local_names):
-            if (calls, name) in storage.tracked:
+            if (call, name) in storage.tracked:
                 writer.emit(ir.Store(self._flag(name), (), build.FALSE))
 
-    def _flag(self, name: str) -> ir.Buffer:
-        return self._writer.scalar(f"{name}_is_set", BOOL, key=(self.calls, name))
+    def span(self, node: ast.AST) -> Span:
+        return self._shown_at or self.function.source.span(node)
 
-    def assign(self, target: Definition, value: Value) -> None:
-        name, span = target.id if isinstance(target, ast.Name) else target.arg, self.function.source.span(target)
-        if isinstance(value, Elementwise | Counted):
-            what = "a range" if isinstance(value, Counted) else "arithmetic on whole tensors"
-            raise Refusal(f"{what} cannot be kept in a variable", "Write it where it is used, or use a loop.")
-        homes = self._storage.define((self.calls, target), value.type if isinstance(value, Scalar) else None)
+    def number(self, node: ast.AST) -> int:
+        """Each copy of a node that inlining or unrolling makes has its own."""
+        return self._storage.number((self._call, self.unrolled, node))
+
+    def _flag(self, name: str) -> ir.Buffer:
+        return self._writer.scalar(f"{name}_is_set", BOOL, key=(self._call, name))
+
+    def assign(self, target: ast.Name | ast.arg, value: Value) -> None:
+        name, number = target.id if isinstance(target, ast.Name) else target.arg, self.number(target)
+        if is_iterator(value):
+            raise Refusal("an iterator cannot be kept in a variable", "Write it in the `for` statement that uses it.")
+        homes = self._storage.define(number, value.type if isinstance(value, Scalar) else None)
+        writer, span = self._writer, self.span(target)
         if not isinstance(value, Scalar):
-            self.bindings[name] = self._writer.freeze(value)
+            self.bindings[name] = Binding(writer.freeze(value), frozenset([number]))
             return
-        is_index = value.dtype is INT64 and not touched(value.expr) and len(list(walk(value.expr))) <= _LARGEST_KNOWN
-        known = value.constant is not None or isinstance(value.expr, ir.Var) or (is_index and not may_fault(value.expr))
+        state = value if _can_stand_for_name(value.expr) else Unknown.STORED
+        self.bindings[name] = Binding(state, frozenset([number]), writer.arguments_behind(value.expr))
         if len(homes) != 1:
-            value = Scalar(self._writer.keep(value.expr, span), value.weak)
+            value = replace(value, expr=writer.keep(value.expr, span))
         for home in homes:
-            self._writer.emit(ir.Store(self._writer.scalar(name, home[1], home), (), value.to(home[1]), span=span))
-        if (self.calls, name) in self._storage.tracked:
-            self._writer.emit(ir.Store(self._flag(name), (), build.TRUE))
-        self.bindings[name] = value if known else Unknown.STORED
+            writer.emit(ir.Store(writer.scalar(name, home[1], home), (), joined(value, home[1], span), span=span))
+        if (self._call, name) in self._storage.tracked:
+            writer.emit(ir.Store(self._flag(name), (), build.TRUE))
 
     def read(self, node: ast.Name) -> Value:
         name = node.id
-        state = self.bindings.get(name)
-        if state is None:
-            raise Refusal(f"`{name}` is used before it is assigned", "Give it a value first.")
-        if not isinstance(state, Unknown):
-            return state
-        ordered = sorted(self.function.reaching[node], key=lambda target: (target.lineno, target.col_offset))
-        assignments = [(self.calls, target) for target in ordered]
-        if state is Unknown.AMBIGUOUS or not self._storage.are_scalars(assignments):
-            raise Refusal(
-                f"`{name}` is not a scalar, and what it names here depends on a run-time branch or loop",
-                "Give each tensor and tuple one name, assigned outside the branch or loop.",
-            )
-        type_, home = self._storage.read(assignments)
-        span = self.function.source.span(node)
-        value: ir.Expr = ir.Load(self._writer.scalar(name, type_.dtype, home), span=span)
-        if state is Unknown.PERHAPS_STORED:
-            self._storage.track((self.calls, name))
-            fault = ir.Fault(UnboundLocalError, f"`{name}` is used before it is assigned", "Give it a value first.")
-            is_set = ir.Check(ir.Load(self._flag(name)), (), fault, span=span)
+        label = "the returned value" if name.startswith(RESULT) else f"`{name}`"
+        unset = ir.Fault(UnboundLocalError, f"{label} is used before it is assigned", "Give it a value first.")
+        binding = self.bindings.get(name)
+        if binding is None:
+            raise Refusal(unset.message, unset.remedy)
+        if not isinstance(binding.value, Unknown):
+            return binding.value
+        if binding.value is Unknown.AMBIGUOUS or not self._storage.are_scalars(binding.assignments):
+            raise NeedsValue(set(binding.arguments)) if binding.arguments else _ambiguous(name, label)
+        type_, home = self._storage.read(binding.assignments)
+        buffer, span = self._writer.scalar(name, type_.dtype, home), self.span(node)
+        self._writer.depends(buffer, binding.arguments)
+        value: ir.Expr = ir.Load(buffer, span=span)
+        if binding.value is Unknown.PERHAPS_STORED:
+            self._storage.track((self._call, name))
+            is_set = ir.Check(ir.Load(self._flag(name)), (), unset, span=span)
             value = ir.Select(is_set, value, build.const(0, type_.dtype))
-        return Scalar(value, type_.weak)
+        return Scalar.typed(value, type_)
+
+
+def _can_stand_for_name(expr: ir.Expr) -> bool:
+    if isinstance(expr, ir.Const | ir.Var):
+        return True
+    return expr.dtype is INT64 and not touched(expr) and not may_fault(expr) and len(list(walk(expr))) <= _LARGEST_KNOWN
+
+
+def _ambiguous(name: str, label: str) -> Refusal:
+    remedy = "Give each tensor and tuple one name, assigned outside the branch or loop."
+    if name.startswith(RESULT):
+        remedy = "Return a number on every path, or the same tensor on every path."
+    return Refusal(f"{label} is not always a number, and depends on a run-time branch or loop", remedy)

@@ -7,7 +7,7 @@ import builtins
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,9 +50,17 @@ def bind(tag: str, extent: int) -> range:
     return range(extent)
 
 
-def grid(shape: Sequence[int]) -> Iterator[tuple[int, ...]]:
+class _Cells(Iterable[tuple[int, ...]]):
+    def __init__(self, shape: Sequence[int]) -> None:
+        self._axes = [range(extent) for extent in shape]
+
+    def __iter__(self) -> Iterator[tuple[int, ...]]:
+        return itertools.product(*self._axes)
+
+
+def grid(shape: Sequence[int]) -> Iterable[tuple[int, ...]]:
     """Every index tuple of a shape, in row-major order."""
-    return itertools.product(*map(range, shape))
+    return _Cells(shape)
 
 
 def attr(key: str, value: object) -> contextlib.AbstractContextManager[None]:
@@ -109,7 +117,7 @@ for _name, _operator in _operator_names().items():
 OPERATOR_OF[builtins.round] = "round"
 
 
-# The math module's own versions of these give another type than NumPy's do. Each is written in the language.
+# Library functions that are no operator of ours, written in the language.
 def _math_floor(x: Any) -> Any:
     return int(np.floor(x))
 
@@ -126,6 +134,29 @@ def _math_fabs(x: Any) -> Any:
     return abs(x * 1.0)
 
 
+def _divmod(x: Any, y: Any) -> Any:
+    return x // y, x % y
+
+
+def _sum(items: Any, start: Any = 0) -> Any:
+    total = start
+    for item in items:
+        total = total + item
+    return total
+
+
+def _clip(x: Any, low: Any, high: Any) -> Any:
+    return np.minimum(np.maximum(x, low), high)
+
+
+def _zeros(shape: Any, dtype: Any = "float64") -> Any:
+    return allocate(shape, dtype)
+
+
+def _zeros_like(tensor: Any, dtype: Any = None) -> Any:
+    return allocate(tensor.shape, tensor.dtype if dtype is None else dtype)
+
+
 DEFINED_AS: dict[object, Callable[..., Any]] = {
     math.floor: _math_floor,
     math.ceil: _math_ceil,
@@ -133,7 +164,15 @@ DEFINED_AS: dict[object, Callable[..., Any]] = {
     math.pow: _math_pow,
     math.fabs: _math_fabs,
     np.fabs: _math_fabs,
+    builtins.divmod: _divmod,
+    builtins.sum: _sum,
+    np.clip: _clip,
+    np.zeros: _zeros,
+    np.empty: _zeros,
+    np.zeros_like: _zeros_like,
+    np.empty_like: _zeros_like,
 }
+WRITTEN_IN_THE_LANGUAGE = frozenset({ceil_div, *DEFINED_AS.values()} - {int})
 CAST_OF: dict[object, tuple[DType, bool]] = {dtype.numpy.type: (dtype, False) for dtype in DType}
 CAST_OF |= {bool: (DType.BOOL, True), int: (DType.INT64, True), float: (DType.FLOAT64, True)}
 
@@ -145,10 +184,20 @@ SUPPLIED: dict[str, Any] = {function.__name__: function for function in _FUNCTIO
 SUPPLIED |= {dtype.value: dtype.numpy.type for dtype in DType if dtype is not DType.BOOL}
 
 
-def emulated(function: Any) -> Any:
+def emulated(function: Any) -> Callable[..., Any] | None:
     """The version of a math function or cast that follows the language's rules, or None for any other function."""
     if function in OPERATOR_OF:
-        return math_function(OPERATOR_OF[function], OPERATOR_OF[function])
-    if function in CAST_OF:
-        return lambda value: convert(value, *CAST_OF[function])
-    return None
+        name = OPERATOR_OF[function]
+        ours, arity = math_function(name, name), OPERATORS[name].arity
+    elif function in CAST_OF:
+        ours, arity = (lambda value: convert(value, *CAST_OF[function])), 1
+    else:
+        return None
+    own = builtins.round if function is MATH["round"] else function
+
+    def call(*args: Any, **keywords: Any) -> Any:
+        # The forms that a kernel lacks, such as `round(x, 3)`, are still of use in a `print`.
+        in_the_language = not keywords and (len(args) == arity or function in (min, max))
+        return ours(*args) if in_the_language else own(*args, **keywords)
+
+    return call

@@ -25,6 +25,11 @@ class ScalarType:
 class Scalar:
     expr: Expr
     weak: bool = False
+    constants: tuple[Number, Number] = (0, 0)  # as in its type, where it is one of several constants
+
+    @staticmethod
+    def typed(expr: Expr, type_: ScalarType) -> Scalar:
+        return Scalar(expr, type_.weak, type_.constants)
 
     @staticmethod
     def of(number: Number | np.generic) -> Scalar:
@@ -48,7 +53,7 @@ class Scalar:
         value = self.constant
         if self.weak and value is not None and abs(value) < float("inf"):
             return ScalarType(self.dtype, True, (min(value, 0), max(value, 0)))
-        return ScalarType(self.dtype, self.weak)
+        return ScalarType(self.dtype, self.weak, self.constants)
 
     def to(self, dtype: DType) -> Expr:
         return build.cast(self.expr, dtype) if self.constant is None else build.const(self.constant, dtype)
@@ -77,7 +82,7 @@ def join(*types: ScalarType) -> ScalarType:
     if common.weak:
         return ScalarType(common.dtype, True, (min(ends), max(ends)))
     dtype = common.dtype
-    for end in ends:
+    for end in (max(ends), min(ends)):
         if not dtype.holds(end):
             wider = (FLOAT32, FLOAT64) if dtype.is_float else (DType.INT16, DType.INT32, INT64, DType.UINT64)
             dtype = promote(dtype, next((each for each in wider if each.holds(end)), FLOAT64))

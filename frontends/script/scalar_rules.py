@@ -16,10 +16,13 @@ from hybrid.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
 from hybrid.ir.operators import OPERATORS, Rule
 
 _NUMBERS = (bool, int, float, np.generic)
+_ON_OTHERS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "pow": pow}
 _WRAPS_OPERANDS = ("add", "sub", "mul", "and", "or", "xor")
 
 
 def convert(value: Any, dtype: DType, weak: bool = False) -> Any:
+    if isinstance(value, tuple | list) and not weak:
+        return np.array([convert(item, dtype) for item in value], dtype.numpy)
     if isinstance(value, np.ndarray) and value.ndim:
         return np.array([dtype.convert(item) for item in value.flat], dtype.numpy).reshape(value.shape)
     result = dtype.convert(
@@ -30,9 +33,9 @@ def convert(value: Any, dtype: DType, weak: bool = False) -> Any:
 
 def operate(name: str, *args: Any) -> Any:
     if not all(isinstance(arg, _NUMBERS) for arg in args):
-        if any(isinstance(arg, np.ndarray) for arg in args):
+        if all(isinstance(arg, (*_NUMBERS, np.ndarray)) for arg in args):
             return _each_element(name, args)
-        return OPERATORS[name].function(*args)  # tuples, strings and dtypes
+        return _ON_OTHERS.get(name, OPERATORS[name].function)(*args)  # tuples, strings and dtypes
     if not any(isinstance(arg, np.generic) for arg in args):
         return _on_weak(name, args)
     with np.errstate(all="ignore"):
@@ -57,6 +60,9 @@ def _each_element(name: str, args: tuple[Any, ...]) -> Any:
         operate(name, *(arg if array is None else array[at] for arg, array in zip(args, arrays, strict=True)))
         for at in np.ndindex(shape)
     ]
+    if not items:
+        sample = operate(name, *(arg.dtype.type(1) if isinstance(arg, np.ndarray) else arg for arg in args))
+        return np.empty(shape, sample.dtype)
     return np.array(items).reshape(shape)[()]
 
 

@@ -35,7 +35,7 @@ _UNSUPPORTED: tuple[tuple[tuple[type, ...], str, str], ...] = (
     ((ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef), "a nested definition", _OUTSIDE),
     ((ast.Import, ast.ImportFrom), "an import", _OUTSIDE),
     ((ast.Try, ast.TryStar), "`try`", "Test for the case with `if`."),
-    ((ast.Raise,), "`raise`", "Use `assert condition, 'message'`."),
+    ((ast.Raise,), "this form of `raise`", "Raise ValueError('message')."),
     ((ast.Global, ast.Nonlocal), "assigning an outer variable", "Return the value, or store it in a tensor argument."),
     ((ast.Dict, ast.Set), "a dict or set", "Use a tuple or a tensor."),
     ((ast.NamedExpr,), "`:=`", "Assign the name in a statement of its own."),
@@ -44,6 +44,12 @@ _UNSUPPORTED: tuple[tuple[tuple[type, ...], str, str], ...] = (
     ((ast.Yield, ast.YieldFrom, ast.Await), "a generator or coroutine", "Store the values in an output tensor."),
     ((ast.JoinedStr,), "an f-string", "Use a plain string."),
 )
+
+
+def operator_name(op: ast.AST) -> str:
+    if type(op) not in OPERATOR_NAMES:
+        raise unsupported(op)
+    return OPERATOR_NAMES[type(op)]
 
 
 def unsupported(node: ast.AST) -> Refusal:

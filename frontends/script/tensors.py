@@ -1,36 +1,34 @@
 """Making, indexing and assigning tensors. Every index is checked here; a later pass removes the checks it can prove."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 from hybrid.analysis.ranges import LARGEST_TENSOR
 from hybrid.errors import ShapeError
 from hybrid.frontends.script.context import Context
+from hybrid.frontends.script.limits import DEEPEST_LOOP
 from hybrid.frontends.script.promotion import Scalar
-from hybrid.frontends.script.values import Elementwise, Refusal, Static, Stretch, Value, View
+from hybrid.frontends.script.values import Elementwise, Refusal, Static, Stretch, Value, View, describe
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import DType
+from hybrid.ir.dtypes import BOOL, DType
 from hybrid.ir.printer import show
 from hybrid.ir.traversal import accesses
 from hybrid.passes.simplify import simplify_expr
 
-_MOST_AXES = 32
+_Cell = tuple[ir.Expr, ...]
 
 
-def new_tensor(context: Context, name: str, shape: Value, dtype: DType) -> View:
+def new_tensor(context: Context, shape: Value, dtype: DType) -> View:
     extents = tuple(context.size(item, "a shape") for item in (shape if isinstance(shape, tuple) else (shape,)))
-    size = dtype.size
-    for extent in extents:
-        least = context.ranges.interval(extent)[0]
-        if isinstance(extent, ir.Const) and least < 0:
-            problem = f"the shape ({', '.join(map(show, extents))}) has a negative extent"
-            raise ShapeError(problem, context.span, "Check the shapes of the arguments.")
-        size *= max(least, 1)
-    if size > LARGEST_TENSOR or len(extents) > _MOST_AXES:
-        raise ShapeError(
-            f"the shape ({', '.join(map(show, extents))}) is too large", context.span, "Use a smaller one."
-        )
-    buffer = ir.Buffer(context.writer.names.fresh(name), dtype, extents)
+    if len(extents) > DEEPEST_LOOP:
+        raise ShapeError(f"a new tensor has over {DEEPEST_LOOP} axes", context.span, "Merge some of them.")
+    if any(isinstance(extent, ir.Const) and extent.value < 0 for extent in extents):
+        problem = f"the shape {_spelled(extents)} has a negative extent"
+        raise ShapeError(problem, context.span, "Check the shapes of the arguments.")
+    if dtype.size * math.prod(max(context.ranges.interval(extent)[0], 1) for extent in extents) > LARGEST_TENSOR:
+        raise ShapeError(f"the shape {_spelled(extents)} is too large", context.span, "Use a smaller one.")
+    buffer = ir.Buffer(context.writer.names.fresh(context.tensor_name.replace(" ", "_")), dtype, extents)
     zeros = build.fill(buffer, build.const(0, dtype), context.writer.names)
     context.writer.emit(ir.Allocate(buffer, span=context.span), *zeros)
     return View.whole(buffer)
@@ -53,6 +51,10 @@ def index(context: Context, view: View, items: Sequence[Value | slice]) -> View:
             axes.append(axis)
         elif isinstance(item := next(remaining), slice):
             axes.append(_sliced(context, axis, item))
+        elif isinstance(item, Scalar) and item.dtype is BOOL and not context.storage.is_guessing:
+            raise Refusal("a bool is not an index: NumPy takes it for a mask", "Cast it with int(...).")
+        elif isinstance(item, tuple) or is_array(item):
+            raise Refusal(f"{describe(item)} cannot index one axis", "Loop over it, or give one tuple for all axes.")
         else:
             fault = ir.Fault(IndexError, f"index {{0}} is out of range for axis {number} of `{name}`, of length {{1}}")
             axes.append(axis.at(checked_index(context, item, axis.extent, fault)))
@@ -89,34 +91,53 @@ def is_array(value: Value) -> bool:
     return isinstance(value, View | Elementwise) and bool(value.shape)
 
 
-def broadcast(context: Context, values: Sequence[Value], shape: tuple[ir.Expr, ...] | None = None) -> list[Elementwise]:
-    """The values as arrays of one shape: the one given, or the one that they broadcast to."""
-    shapes = [value.shape for value in values if isinstance(value, View | Elementwise)]
-    if shape is None:
-        columns = [[each[axis] for each in shapes if len(each) >= -axis] for axis in range(-max(map(len, shapes)), 0)]
-        shape = tuple(next((extent for extent in column if extent != build.ONE), build.ONE) for column in columns)
-    return [_stretched(context, value, shape) for value in values]
-
-
-def _stretched(context: Context, value: Value, shape: tuple[ir.Expr, ...]) -> Elementwise:
-    if not isinstance(value, View | Elementwise):
-        number = context.scalar(context.writer.freeze(value))
-        return Elementwise(shape, lambda _: number)
-    array = context.writer.freeze(value)
+def as_view(context: Context, array: Value) -> View:
     assert isinstance(array, View | Elementwise)
-    problem = f"the shape ({', '.join(map(show, value.shape))}) does not broadcast to ({', '.join(map(show, shape))})"
-    if len(array.shape) > len(shape):
-        raise ShapeError(problem, context.span, "Index the extra axes.")
+    return array if isinstance(array, View) else context.writer.evaluate(array)
+
+
+def elementwise(context: Context, function: Callable[..., Scalar], operands: Sequence[Value]) -> Elementwise:
+    """A function of scalars, applied to operands that broadcast against one another."""
+    operands = [context.writer.freeze(operand, before=()) for operand in operands]
+    arrays = [operand for operand in operands if isinstance(operand, View | Elementwise)]
+    axes = [list(zip(array.shape, _room(context, array), strict=True)) for array in arrays]
+    columns = [[each[axis] for each in axes if len(each) >= -axis] for axis in range(-max(map(len, axes)), 0)]
+    shape, room = zip(*(next((a for a in column if a[0] != build.ONE), column[0]) for column in columns), strict=True)
+    readers = [_broadcast(context, operand, shape) for operand in operands]
+    reads = frozenset().union(*(array.reads if isinstance(array, Elementwise) else {array.buffer} for array in arrays))
+    return Elementwise(shape, lambda at: function(*(read(at) for read in readers)), room, reads, context.span)
+
+
+def _room(context: Context, array: View | Elementwise) -> tuple[ir.Expr, ...]:
+    if isinstance(array, Elementwise):
+        return array.room
+    free = [
+        (axis, whole) for axis, whole in zip(array.axes, array.buffer.shape, strict=True) if isinstance(axis, Stretch)
+    ]
+    return tuple(axis.extent if context.is_size(axis.extent) else whole for axis, whole in free)
+
+
+def _broadcast(context: Context, value: Value, shape: _Cell) -> Callable[[_Cell], Scalar]:
+    """What reads the value at each position in a shape."""
+    array = context.writer.freeze(value, before=())
+    if not isinstance(array, View | Elementwise) or not array.shape:
+        number = context.scalar(context.writer.freeze(context.scalar(array)))
+        return lambda _: number
+    span, own_shape = context.span, array.shape
+    problem = f"the shape {_spelled(own_shape)} does not broadcast to {_spelled(shape)}"
+    if len(own_shape) > len(shape):
+        raise ShapeError(problem, span, "Index the extra axes.")
     repeats = []
-    for own, wanted in zip(array.shape, shape[len(shape) - len(array.shape) :], strict=True):
+    for own, wanted in zip(own_shape, shape[len(shape) - len(own_shape) :], strict=True):
         repeat = build.FALSE if own == wanted else simplify_expr(build.op("eq", own, build.ONE), context.ranges)
         fits = simplify_expr(build.op("or", build.op("eq", own, wanted), repeat), context.ranges)
         if fits == build.FALSE:
-            raise ShapeError(problem, context.span, "Make the slices the same length.")
-        context.writer.emit(ir.Assert(fits, ir.Fault(ValueError, "the shapes do not broadcast"), span=context.span))
+            raise ShapeError(problem, span, "Make the slices the same length.")
+        if fits != build.TRUE:
+            context.writer.emit(ir.Assert(fits, ir.Fault(ValueError, "the shapes do not broadcast"), span=span))
         repeats.append(repeat)
 
-    def at(positions: tuple[ir.Expr, ...]) -> Scalar:
+    def read(positions: _Cell) -> Scalar:
         own = positions[len(positions) - len(repeats) :]
         kept = tuple(build.select(repeat, build.ZERO, p) for repeat, p in zip(repeats, own, strict=True))
         if isinstance(array, Elementwise):
@@ -124,37 +145,38 @@ def _stretched(context: Context, value: Value, shape: tuple[ir.Expr, ...]) -> El
         # The Assert above makes these safe, but only a Check is trusted.
         fault = ir.Fault(IndexError, f"index {{0}} is out of range for `{array.buffer.name}`")
         cell = zip(array.cell(kept), array.buffer.shape, strict=True)
-        return context.load(
-            array.buffer, tuple(ir.Check(i, (build.ZERO, n), fault, span=context.span) for i, n in cell)
-        )
+        return context.load(array.buffer, tuple(ir.Check(i, (build.ZERO, n), fault, span=span) for i, n in cell))
 
-    return Elementwise(shape, at)
+    return read
 
 
 def store(context: Context, target: View, value: Value) -> None:
-    buffer, writer = target.buffer, context.writer
+    buffer, writer, span = target.buffer, context.writer, context.span
     if not target.shape:
-        writer.emit(ir.Store(buffer, target.cell(()), context.scalar(value).to(buffer.dtype), span=context.span))
+        writer.emit(ir.Store(buffer, target.cell(()), context.scalar(value).to(buffer.dtype), span=span))
         return
-    frozen = writer.freeze(target)
-    assert isinstance(frozen, View)
-    (source,) = broadcast(context, [value], frozen.shape)
-    counters = tuple(ir.Var(writer.names.fresh(f"{buffer.name}_{axis}")) for axis in range(len(frozen.shape)))
-    cell, element = frozen.cell(counters), source.at(counters).to(buffer.dtype)
-    copy = build.nest(counters, frozen.shape, [ir.Store(buffer, cell, element, span=context.span)], context.span)
-    same_cell = all(tuple(map(_unchecked, load.indices)) == cell for load in accesses(element, buffer))
-    if same_cell:
-        writer.emit(*copy)
+    target = writer.freeze_view(target)
+    if isinstance(value, tuple) and len(target.shape) == 1 and target.shape[0] == ir.Const(len(value)):
+        for position, item in enumerate([writer.freeze(context.scalar(item)) for item in value]):
+            store(context, View(buffer, target.cell((ir.Const(position),))), item)
+        return
+    read = _broadcast(context, value, target.shape)
+    counters = tuple(ir.Var(writer.names.fresh(f"{buffer.name}_{axis}")) for axis in range(len(target.shape)))
+    cell = target.cell(counters)
+    with writer.nested() as steps:
+        element = read(counters).to(buffer.dtype)
+    loads = accesses([*steps, element], buffer)
+    if all(tuple(map(_unchecked, load.indices)) == cell for load in loads):
+        writer.emit(*build.nest(counters, target.shape, [*steps, ir.Store(buffer, cell, element, span=span)], span))
         return
     # NumPy finishes reading the right side before it writes.
-    before = ir.Buffer(writer.names.fresh(f"{buffer.name}_new"), buffer.dtype, buffer.shape)
-    again = tuple(ir.Var(writer.names.fresh(counter.name)) for counter in counters)
-    moved = ir.Store(buffer, frozen.cell(again), ir.Load(before, frozen.cell(again)), span=context.span)
-    writer.emit(
-        ir.Allocate(before), *build.nest(counters, frozen.shape, [ir.Store(before, cell, element)], context.span)
-    )
-    writer.emit(*build.nest(again, frozen.shape, [moved], context.span))
+    whole = Elementwise(target.shape, read, _room(context, target), frozenset([buffer]), span)
+    store(context, target, writer.evaluate(whole))
 
 
 def _unchecked(position: ir.Expr) -> ir.Expr:
     return position.value if isinstance(position, ir.Check) else position
+
+
+def _spelled(shape: _Cell) -> str:
+    return f"({', '.join(map(show, shape))})"

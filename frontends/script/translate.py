@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from hybrid.analysis.ranges import LARGEST_SIZE, SMALLEST_SIZE
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.frame import Function
+from hybrid.frontends.script.limits import check_nesting
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.source import Source
 from hybrid.frontends.script.statements import Statements
 from hybrid.frontends.script.storage import Storage
-from hybrid.frontends.script.values import Refusal, Static, Value, View, describe
+from hybrid.frontends.script.values import Elementwise, Refusal, Static, Value, View, describe
 from hybrid.frontends.signature import (
     Argument,
     ConstantArgument,
@@ -19,29 +20,34 @@ from hybrid.frontends.signature import (
     TensorArgument,
     Translation,
 )
-from hybrid.ir import build
+from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
 
 
 def translate(source: Source, arguments: Mapping[str, Argument], strict: bool = False) -> Translation:
     """Raises CompileError or ShapeError for a bad program, and NeedsValue to ask for a scalar argument's value."""
-    storage = Storage()
-    functions: dict[object, Function] = {}
+    storage, kernel = Storage(), Function(source)
+    if arguments.keys() != kernel.parameters.keys():
+        problem = "this decorator may change the kernel's arguments or its result"
+        raise source.error(source.tree, problem, "Put `@hybrid.kernel` under the decorator, next to the `def`.")
+    functions: dict[object, Function] = {source: kernel}
     try:
         while True:
             translation = _Attempt(Context(strict, storage, functions), source).run(arguments, strict)
             if storage.settle():
+                check_nesting(translation.program.body, translation.program.span)
                 return translation
     except RecursionError:
-        raise source.error(source.tree, "the kernel nests too deeply", "Split long expressions up.") from None
+        raise source.error(source.tree, "the kernel nests too deeply", "Compute it in smaller steps.") from None
 
 
 class _Attempt:
     def __init__(self, context: Context, source: Source) -> None:
         self._context, self._source = context, source
         self._inputs: dict[ir.Buffer, int] = {}
-        self._sizes: dict[Size, ir.Var] = {}
+        self._sizes: dict[int, tuple[ir.Var, int]] = {}
+        self._scalars: dict[ir.Var, int] = {}
         self._outputs: list[ir.Buffer] = []
 
     def run(self, arguments: Mapping[str, Argument], strict: bool) -> Translation:
@@ -64,12 +70,12 @@ class _Attempt:
             tuple(self._inputs),
             tuple(self._outputs),
             body,
-            tuple(context.scalar_arguments),
-            tuple((var, size.typical) for size, var in sorted(self._sizes.items(), key=lambda item: item[0].number)),
+            tuple(self._scalars),
+            tuple(self._sizes[number] for number in sorted(self._sizes)),
             strict,
             span=source.span(source.tree),
         )
-        positions = tuple(self._inputs.values()), tuple(context.scalar_arguments.values())
+        positions = tuple(self._inputs.values()), tuple(self._scalars.values())
         return Translation(program, *positions, returns, context.captures.unchanged)
 
     def _argument(self, name: str, argument: Argument) -> Value:
@@ -82,7 +88,8 @@ class _Attempt:
                 return View.whole(buffer)
             case ScalarArgument(position, dtype, weak):
                 var = ir.Var(fresh(name), dtype)
-                context.scalar_arguments[var] = position
+                self._scalars[var] = position
+                context.writer.depends(var, frozenset([position]))
                 return context.arithmetic.value(build.cast(var, INT64) if weak and dtype.is_integer else var, weak)
             case ConstantArgument(value):
                 return context.from_python(value)
@@ -91,10 +98,11 @@ class _Attempt:
     def _extent(self, extent: int | Size) -> ir.Expr:
         if isinstance(extent, int):
             return ir.Const(extent)
-        if extent not in self._sizes:
-            self._sizes[extent] = ir.Var(self._context.writer.names.fresh(f"size{extent.number}"))
-            self._context.ranges.intervals[self._sizes[extent]] = SMALLEST_SIZE, LARGEST_SIZE
-        return self._sizes[extent]
+        if extent.number not in self._sizes:
+            var = ir.Var(self._context.writer.names.fresh(f"size{extent.number}"))
+            self._sizes[extent.number] = var, extent.typical
+            self._context.ranges.intervals[var] = SMALLEST_SIZE, LARGEST_SIZE
+        return linear.add(self._sizes[extent.number][0], extent.offset)
 
     def _returns(self, value: Value) -> Result | tuple[Result, ...] | None:
         if value == Static(None):
@@ -107,9 +115,14 @@ class _Attempt:
             self._outputs.append(ir.Buffer(writer.names.fresh("result"), value.dtype))
             writer.emit(ir.Store(self._outputs[-1], (), value.to(value.dtype)))
             return Result("scalar", len(self._outputs) - 1)
-        if not isinstance(value, View) or value != View.whole(value.buffer):
-            what = "part of a tensor" if isinstance(value, View) else describe(value)
-            raise Refusal(f"a kernel cannot return {what}", "Store the result in an `output_tensor`, and return that.")
+        if isinstance(value, Elementwise):
+            value = writer.evaluate(value)
+        if not isinstance(value, View):
+            remedy = "Return tensors and numbers, in at most one tuple."
+            raise Refusal(f"a kernel cannot return {describe(value)} here", remedy)
+        if value != View.whole(value.buffer):
+            remedy = "Return a whole `output_tensor`, padded if need be, with a count of the part in use."
+            raise Refusal("a kernel cannot return part of a tensor", remedy)
         if value.buffer in self._inputs:
             return Result("argument", self._inputs[value.buffer])
         if value.buffer not in self._outputs:

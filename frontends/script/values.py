@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from hybrid.errors import Span
+from hybrid.frontends.script.limits import LONGEST_TUPLE
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.ir import build, linear
 from hybrid.ir.nodes import Buffer, Expr
@@ -55,10 +57,13 @@ class View:
 
 @dataclass(frozen=True)
 class Elementwise:
-    """Arithmetic on views, which is not evaluated until a slice assignment asks for each element."""
+    """Arithmetic on views, which is not evaluated until something asks for each element."""
 
     shape: tuple[Expr, ...]
     at: Callable[[tuple[Expr, ...]], Scalar]
+    room: tuple[Expr, ...]  # a shape that is at least as large, and can be allocated
+    reads: frozenset[Buffer]
+    span: Span | None
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,7 @@ class Counted:
     stop: Expr
     item: Callable[[Expr], Value]
     hint: str = ""
+    once: bool = False  # whether one loop uses it up
 
 
 @dataclass(frozen=True)
@@ -76,24 +82,66 @@ class Grid:
     shape: tuple[Expr, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Static:
     """A Python object that exists only while compiling: a string, dtype, module, function or None."""
 
     value: object
 
+    # Not the object's own equality, by which the dtype float64 equals None.
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Static):
+            return False
+        return self.value is other.value or (type(self.value) is type(other.value) is str and self.value == other.value)
+
 
 Value = Scalar | View | Elementwise | Counted | Grid | Static | tuple["Value", ...]
+
+
+class Items(tuple[Value, ...]):
+    """A list, named tuple or iterator. Each is held as a tuple, but differs from one in a few uses."""
+
+    kind: type
+
+    @staticmethod
+    def of(kind: type, items: Iterable[Value]) -> tuple[Value, ...]:
+        if kind is tuple:
+            return tuple(items)
+        result = Items(items)
+        result.kind = kind
+        return result
+
+
+def kind_of(items: tuple[Value, ...]) -> type:
+    return items.kind if isinstance(items, Items) else tuple
+
+
+def like(original: tuple[Value, ...], items: Iterable[Value]) -> tuple[Value, ...]:
+    return Items.of(kind_of(original), items)
+
+
+def is_iterator(value: Value) -> bool:
+    return kind_of(value) is Iterator if isinstance(value, tuple) else isinstance(value, Counted) and value.once
+
+
+def within_limit(items: tuple[Value, ...]) -> tuple[Value, ...]:
+    pending, count = [items], 0
+    while pending:
+        count += len(inner := pending.pop())
+        if count > LONGEST_TUPLE:
+            raise Refusal(f"a tuple or list has over {LONGEST_TUPLE} items", "Pass the values as a tensor.")
+        pending += [item for item in inner if isinstance(item, tuple)]
+    return items
 
 
 def describe(value: Value) -> str:
     match value:
         case Scalar():
-            return f"a {value.dtype} scalar"
+            return f"a scalar of type {value.dtype}"
         case View() | Elementwise():
             return f"a tensor of rank {len(value.shape)}"
         case Counted() | Grid():
             return "a range"
         case Static(inner):
             return repr(inner) if inner is None or isinstance(inner, str) else f"a {type(inner).__name__}"
-    return "a tuple"
+    return "a list" if kind_of(value) is list else "an iterator" if is_iterator(value) else "a tuple"

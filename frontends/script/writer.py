@@ -1,14 +1,19 @@
 """Collects the IR statements of one translation."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from hybrid.errors import Span
+from hybrid.frontends.script.limits import DEEPEST_EXPRESSION, LARGEST_EXPRESSION
 from hybrid.frontends.script.promotion import Scalar
-from hybrid.frontends.script.values import Stretch, Value, View
+from hybrid.frontends.script.values import Elementwise, Stretch, Value, View, like
+from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType
-from hybrid.ir.traversal import Names, may_fault, touched
+from hybrid.ir.traversal import Names, may_fault, operands, touched, walk, written
+
+Arguments = frozenset[int]  # the positions of some run-time scalar arguments
 
 
 class Writer:
@@ -16,6 +21,9 @@ class Writer:
         self.names = Names()
         self.block: list[ir.Stmt] = []
         self._scalars: dict[Hashable, ir.Buffer] = {}
+        self._kept: set[ir.Buffer] = set()
+        self._arguments: dict[ir.Buffer | ir.Var, Arguments] = {}
+        self._measured: dict[int, tuple[ir.Expr, int, int]] = {}  # holding the expression keeps its id in use
 
     def finish(self) -> ir.Block:
         """Scalars are allocated at the top, as Python's locals are. A later pass moves them in."""
@@ -39,26 +47,70 @@ class Writer:
             self._scalars[key] = ir.Buffer(self.names.fresh(name.replace(" ", "_")), dtype)
         return self._scalars[key]
 
+    def depends(self, item: ir.Buffer | ir.Var, arguments: Arguments) -> None:
+        if arguments:
+            self._arguments[item] = arguments | self._arguments.get(item, frozenset())
+
+    def arguments_behind(self, expr: ir.Expr) -> Arguments:
+        """The run-time scalar arguments that an expression depends on, also by way of variables."""
+        nodes = walk(expr) if self._arguments else ()
+        items = (n.buffer if isinstance(n, ir.Load) else n for n in nodes if isinstance(n, ir.Load | ir.Var))
+        return frozenset(position for item in items for position in self._arguments.get(item, ()))
+
     def keep(self, expr: ir.Expr, span: Span | None = None) -> ir.Expr:
         """An expression for the value that `expr` has now. Its faults happen here, and no later store changes it."""
-        if not touched(expr) and not may_fault(expr):
-            return expr
+        is_kept = isinstance(expr, ir.Load) and expr.buffer in self._kept
+        return self._spill(expr, span) if not is_kept and (touched(expr) or may_fault(expr)) else expr
+
+    def bounded(self, value: Scalar) -> Scalar:
+        """The value, in a temporary if its expression has grown too deep or too large for the passes."""
+        depth, size = self._measure(value.expr)
+        if depth <= DEEPEST_EXPRESSION and size <= LARGEST_EXPRESSION:
+            return value
+        return replace(value, expr=self._spill(value.expr, value.expr.span))
+
+    def _measure(self, expr: ir.Expr) -> tuple[int, int]:
+        if id(expr) not in self._measured:
+            parts = [self._measure(operand) for operand in operands(expr)]
+            depth, size = max((depth for depth, _ in parts), default=0), sum(size for _, size in parts)
+            self._measured[id(expr)] = expr, depth + 1, size + 1
+        return self._measured[id(expr)][1:]
+
+    def _spill(self, expr: ir.Expr, span: Span | None) -> ir.Expr:
         buffer = self.scalar("value", expr.dtype)
+        self._kept.add(buffer)
+        self.depends(buffer, self.arguments_behind(expr))
         self.emit(ir.Store(buffer, (), expr, span=span))
         return ir.Load(buffer)
 
-    def freeze(self, value: Value) -> Value:
-        """`keep`, for every expression in a value."""
+    def freeze(self, value: Value, before: Sequence[ir.Stmt] | None = None) -> Value:
+        """`keep`, for every expression in a value. It need only outlast the statements that it comes `before`."""
         match value:
-            case Scalar(expr, weak):
-                return Scalar(self.keep(expr), weak)
-            case View(buffer, axes):
-                return View(buffer, tuple(map(self._freeze_axis, axes)))
+            case Scalar(expr):
+                return replace(value, expr=self.keep(expr))
+            case View():
+                return self.freeze_view(value)
+            case Elementwise() if before is None or value.reads & written(before):
+                return self.evaluate(value)
             case tuple():
-                return tuple(map(self.freeze, value))
+                return like(value, [self.freeze(item, before) for item in value])
         return value
 
-    def _freeze_axis(self, axis: ir.Expr | Stretch) -> ir.Expr | Stretch:
-        if isinstance(axis, Stretch):
-            return Stretch(self.keep(axis.start), axis.step, self.keep(axis.extent))
-        return self.keep(axis)
+    def freeze_view(self, view: View) -> View:
+        axes = [
+            Stretch(self.keep(axis.start), axis.step, self.keep(axis.extent))
+            if isinstance(axis, Stretch)
+            else self.keep(axis)
+            for axis in view.axes
+        ]
+        return View(view.buffer, tuple(axes))
+
+    def evaluate(self, array: Elementwise) -> View:
+        """Computes every element into a new tensor."""
+        counters = tuple(ir.Var(self.names.fresh(f"tensor_{axis}")) for axis in range(len(array.shape)))
+        with self.nested() as body:
+            element = array.at(counters)
+        buffer = ir.Buffer(self.names.fresh("tensor"), element.dtype, array.room)
+        body.append(ir.Store(buffer, counters, element.expr, span=array.span))
+        self.emit(ir.Allocate(buffer, span=array.span), *build.nest(counters, array.shape, body, array.span))
+        return View(buffer, tuple(Stretch(build.ZERO, 1, extent) for extent in array.shape))

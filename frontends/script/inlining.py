@@ -1,0 +1,82 @@
+"""Translates a call: an intrinsic becomes what it stands for, and a Python function is inlined."""
+
+import ast
+import inspect
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType
+
+from hybrid.errors import CompileError, Span
+from hybrid.frontends.script import intrinsics
+from hybrid.frontends.script.callees import Callee, callee_of
+from hybrid.frontends.script.calls import Intrinsics, bind_arguments
+from hybrid.frontends.script.context import Context
+from hybrid.frontends.script.frame import Function
+from hybrid.frontends.script.limits import DEEPEST_CALL
+from hybrid.frontends.script.values import Refusal, Static, Value, describe
+
+Run = Callable[[Function, dict[str, Value], int, Span | None], Value]
+
+
+class Inliner:
+    def __init__(self, context: Context, run: Run) -> None:
+        self._context, self._run, self._intrinsics = context, run, Intrinsics(context)
+
+    def call(self, node: ast.Call, called: Value, args: list[Value], named: dict[str, Value]) -> Value:
+        context = self._context
+        target = called.value if isinstance(called, Static) else None
+        if not callable(target):
+            raise Refusal(f"{describe(called)} cannot be called", "Call an intrinsic or a Python function.")
+        callee = callee_of(target)
+        if isinstance(target, partial):
+            context.captures.watch((target, "bound"), lambda: (target.args, tuple(target.keywords.items())))
+        args = [*map(context.from_python, callee.args), *args]
+        named = {name: context.from_python(value) for name, value in callee.keywords.items()} | named
+        if (value := self._intrinsics.call(callee.function, args, named)) is not None:
+            return value
+        if not callee.is_in_the_language:
+            name = getattr(target, "__name__", type(target).__name__)
+            debugging = name in ("print", "breakpoint", "set_trace")
+            remedy = "Run the kernel with `.interpret(...)` to use it." if debugging else "Write it as a loop."
+            raise Refusal(f"`{name}` cannot be called in a compiled kernel", remedy)
+        return self._inline(node, callee, args, named)
+
+    def _inline(self, node: ast.Call, callee: Callee, args: list[Value], named: dict[str, Value]) -> Value:
+        context = self._context
+        if callee.strict and not context.arithmetic.strict:
+            raise Refusal("a strict kernel would lose its strictness here", "Make the caller `strict=True` too.")
+        try:
+            function = context.function(callee.function)
+        except CompileError as error:
+            raise Refusal(error.problem, error.remedy) from None
+        if any(frame.function is function for frame in context.frames):
+            raise Refusal("calls are inlined, so they cannot recurse", "Use a loop.")
+        if len(context.frames) > DEEPEST_CALL:
+            raise Refusal(f"calls nest over {DEEPEST_CALL} deep", "Merge some of the functions.")
+        context.count_statement()
+        is_ours = callee.function in intrinsics.WRITTEN_IN_THE_LANGUAGE
+        arguments = self._arguments(function.source.function, args, named)
+        value = self._run(function, arguments, context.frame.number(node), context.span if is_ours else None)
+        return context.writer.freeze(value)
+
+    def _arguments(self, function: FunctionType, args: list[Value], named: dict[str, Value]) -> dict[str, Value]:
+        context = self._context
+        context.captures.attribute(function, "__code__")  # reloading in a notebook replaces it
+        signature = inspect.signature(function, follow_wrapped=False)
+        given = bind_arguments(function.__name__.lstrip("_"), signature, args, named).arguments
+        arguments: dict[str, Value] = {}
+        for name, parameter in signature.parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                if given.get(name):
+                    raise Refusal("a `**` parameter cannot take values in a kernel", "Name each parameter.")
+                arguments[name] = Static({})
+            elif name in given or parameter.kind is parameter.VAR_POSITIONAL:
+                arguments[name] = given.get(name, ())
+            else:
+                context.captures.watch((function, "defaults", None), lambda: _defaults(function))
+                arguments[name] = context.from_python(parameter.default)
+        return arguments
+
+
+def _defaults(function: FunctionType) -> object:
+    return function.__defaults__, tuple((function.__kwdefaults__ or {}).items())

@@ -1,0 +1,33 @@
+"""How large a kernel may be. Past these, the compiler would run out of stack or take minutes."""
+
+from hybrid.errors import CompileError, Span
+from hybrid.ir import nodes as ir
+from hybrid.ir.traversal import blocks
+
+LONGEST_SOURCE = 1_000_000  # characters
+DEEPEST_SYNTAX = 200
+MOST_UNROLLED = 1024
+LONGEST_TUPLE = 4096  # counting the items of nested ones
+DEEPEST_CALL = 16
+
+# These count what unrolling and inlining make.
+MOST_STATEMENTS = 5000
+MOST_EXPRESSIONS = 100_000
+DEEPEST_LOOP = 12  # Python allows 20, and generated code adds up to 8
+DEEPEST_BLOCK = 64
+
+# Nodes of the IR. What goes past these is not refused, but computed in steps.
+DEEPEST_EXPRESSION = 48
+LARGEST_EXPRESSION = 1000
+
+
+def check_nesting(block: ir.Block, span: Span | None, loops: int = 0, depth: int = 0) -> None:
+    if loops > DEEPEST_LOOP:
+        problem = f"loops nest over {DEEPEST_LOOP} deep, counting each axis of a grid, slice or new tensor"
+        raise CompileError(problem, span, "Merge axes with `reshape` before the call, or split the kernel.")
+    if depth > DEEPEST_BLOCK:
+        problem = f"branches and loops nest over {DEEPEST_BLOCK} deep, counting each `elif` and early `return`"
+        raise CompileError(problem, span, "Look the cases up in a tuple, or test them in groups.")
+    for stmt in block:
+        for inner in blocks(stmt):
+            check_nesting(inner, stmt.span or span, loops + (not isinstance(stmt, ir.If)), depth + 1)

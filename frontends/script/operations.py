@@ -1,0 +1,163 @@
+"""Python's operators, indexing and attributes, on values of every kind."""
+
+import ast
+from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
+
+from hybrid.frontends.script import tensors
+from hybrid.frontends.script.arithmetic import joined
+from hybrid.frontends.script.context import Context
+from hybrid.frontends.script.limits import LONGEST_TUPLE
+from hybrid.frontends.script.promotion import Scalar, join
+from hybrid.frontends.script.syntax import OPERATOR_NAMES
+from hybrid.frontends.script.values import (
+    Counted,
+    Elementwise,
+    Grid,
+    Refusal,
+    Static,
+    Value,
+    View,
+    describe,
+    is_iterator,
+    kind_of,
+    like,
+    within_limit,
+)
+from hybrid.ir import build, linear
+from hybrid.ir import nodes as ir
+
+
+def operate(context: Context, name: str, operands: Sequence[Value]) -> Value:
+    span = context.span
+
+    def apply(*scalars: Scalar) -> Scalar:
+        return context.writer.bounded(context.arithmetic.apply(name, scalars, span))
+
+    if any(map(tensors.is_array, operands)):
+        return tensors.elementwise(context, apply, operands)
+    match name, operands:
+        case "add", [tuple() as first, tuple() as second]:
+            return within_limit(like(first, first + second))
+        case "mul", [tuple() as items, Scalar() as count] | [Scalar() as count, tuple() as items]:
+            times = min(context.constant(count, "a tuple's repeat count"), LONGEST_TUPLE + 1)
+            return within_limit(like(items, items * times))
+        case "eq" | "ne", [a, b] if not (isinstance(a, Scalar | View) and isinstance(b, Scalar | View)):
+            same = _equal(context, a, b)
+            return Scalar(same if name == "eq" else build.op("invert", same), weak=True)
+    return apply(*map(context.scalar, operands))
+
+
+def _all(context: Context, conditions: Iterable[Value]) -> ir.Expr:
+    def both(so_far: Scalar, condition: Value) -> Scalar:
+        return context.writer.bounded(Scalar(build.op("and", so_far.expr, context.truth(condition))))
+
+    return reduce(both, conditions, Scalar(build.TRUE)).expr
+
+
+def _equal(context: Context, a: Value, b: Value) -> ir.Expr:
+    if isinstance(a, Counted | Grid) or isinstance(b, Counted | Grid):
+        raise Refusal("ranges cannot be compared", "Compare their bounds.")
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        if len(a) != len(b) or (kind_of(a) is list) != (kind_of(b) is list):
+            return build.FALSE
+        return _all(context, (operate(context, "eq", pair) for pair in zip(a, b, strict=True)))
+    return build.TRUE if isinstance(a, Static) and isinstance(b, Static) and a.value == b.value else build.FALSE
+
+
+def compare(context: Context, op: ast.cmpop, left: Value, right: Value) -> Value:
+    has_identity = Static(None) in (left, right) or all(map(_has_identity, (left, right)))
+    if isinstance(op, ast.Is | ast.IsNot) and has_identity:
+        return Scalar.of((left == right) == isinstance(op, ast.Is))
+    if isinstance(op, ast.In | ast.NotIn) and isinstance(right, tuple):
+        left = context.writer.freeze(left) if len(right) != 1 else left
+        absent = _all(context, (operate(context, "ne", [left, item]) for item in right))
+        return Scalar(absent if isinstance(op, ast.NotIn) else build.op("invert", absent), weak=True)
+    if type(op) not in OPERATOR_NAMES:
+        raise Refusal("`is` does not work on numbers or tensors, and `in` works only on a tuple", "Compare them.")
+    return operate(context, OPERATOR_NAMES[type(op)], [left, right])
+
+
+def _has_identity(value: Value) -> bool:
+    return isinstance(value, Static) or value in (Scalar.of(True), Scalar.of(False))
+
+
+def unpack(context: Context, value: Value) -> list[Value]:
+    """The items of a tuple, or of a short tensor."""
+    if isinstance(value, tuple):
+        return list(value)
+    if tensors.is_array(value):
+        view = tensors.as_view(context, value)
+        count = context.constant(Scalar(view.shape[0]), "the length of a tensor that is unpacked")
+        if count <= LONGEST_TUPLE:
+            return [select(context, view, [Scalar.of(position)]) for position in range(count)]
+    raise Refusal(f"cannot unpack {describe(value)}", "Index it, or pass an argument of the rank that is expected.")
+
+
+def attribute(context: Context, owner: Value, name: str) -> Value:
+    match owner, name:
+        case View() | Elementwise(), "shape":
+            return tuple(Scalar(extent, weak=True) for extent in owner.shape)
+        case View() | Elementwise(), "ndim":
+            return Scalar.of(len(owner.shape))
+        case View() | Elementwise(), "size":
+            return Scalar(linear.product(owner.shape), weak=True)
+        case View(), "dtype":
+            return Static(owner.buffer.dtype.numpy)
+        case Static(inner), _:
+            return context.from_python(context.captures.attribute(inner, name))
+        case tuple(), _ if name in (fields := getattr(kind_of(owner), "_fields", ())):
+            return owner[fields.index(name)]
+    raise Refusal(
+        f"{describe(owner)} has no attribute `{name}` in a kernel",
+        "Tensors have .shape, .dtype, .ndim and .size. Write anything else as a loop.",
+    )
+
+
+def select(context: Context, owner: Value, keys: Sequence[Value | slice]) -> Value:
+    """What `owner[keys]` reads."""
+    match owner, keys:
+        case View() | Elementwise(), _:
+            part = tensors.index(context, tensors.as_view(context, owner), keys)
+            return part if part.shape or Static(...) in keys else context.scalar(part)
+        case tuple(), [slice() as key] if not is_iterator(owner):
+            parts = (key.start, key.stop, key.step)
+            bounds = [None if part is None else context.constant(part, "a tuple's slice") for part in parts]
+            if bounds[2] == 0:
+                raise Refusal("a slice's step cannot be zero", "Use another step.")
+            return like(owner, owner[slice(*bounds)]) if kind_of(owner) is list else owner[slice(*bounds)]
+        case tuple(), [Scalar() | View() as key] if not is_iterator(owner):
+            return _item(context, owner, key)
+        case Static(Mapping() as table), [Static() | Scalar() as key]:
+            plain = key.value if isinstance(key, Static) else context.constant(key, "the key of a dict")
+            return context.from_python(context.captures.item(table, plain))
+    raise Refusal(
+        f"{describe(owner)} cannot be indexed like this",
+        "Index a tensor or a tuple, and pass arguments of the rank that the kernel expects.",
+    )
+
+
+def _item(context: Context, items: tuple[Value, ...], key: Value) -> Value:
+    if items and context.scalar(key).constant is None and all(isinstance(item, Scalar) for item in items):
+        return _look_up(context, [context.scalar(item) for item in items], key)
+    position = context.constant(key, "the index of a tuple")
+    if not -len(items) <= position < len(items):
+        raise Refusal(
+            f"there is no item {position}: the tuple or shape has {len(items)}",
+            "Check the index, or pass an argument of the rank that the kernel expects.",
+        )
+    return items[position]
+
+
+def _look_up(context: Context, numbers: list[Scalar], key: Value) -> Scalar:
+    fault = ir.Fault(IndexError, "index {0} is out of range for a tuple of length {1}")
+    position = context.writer.keep(tensors.checked_index(context, key, ir.Const(len(numbers)), fault))
+    type_ = join(*(number.type for number in numbers))
+
+    def between(low: int, high: int) -> ir.Expr:
+        middle = (low + high) // 2
+        if high - low == 1:
+            return joined(numbers[low], type_.dtype, context.span)
+        return ir.Select(build.op("lt", position, ir.Const(middle)), between(low, middle), between(middle, high))
+
+    return Scalar.typed(between(0, len(numbers)), type_)

@@ -1,0 +1,94 @@
+"""Small operations on Python's syntax trees."""
+
+import __future__
+
+import ast
+import warnings
+from collections.abc import Collection, Iterable
+from types import CodeType
+from typing import Any, TypeVar
+
+N = TypeVar("N", bound=ast.AST)
+_LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
+
+
+def parse(text: str, file: str) -> list[ast.stmt]:
+    """Under a header, indented source parses with its columns and its multi-line strings intact."""
+    code = (line for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#"))
+    indented = next(code, "x")[0].isspace()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            module = ast.parse("if 1:\n" * indented + text, file)
+    except SyntaxError as error:
+        error.lineno = (error.lineno or 1) - indented
+        raise
+    header = module.body[0] if indented else None
+    if not isinstance(header, ast.If):
+        return module.body
+    ast.increment_lineno(module, -1)
+    return header.body + module.body[1:]
+
+
+def compile_function(tree: ast.FunctionDef | ast.Lambda, free: Collection[str], like: CodeType) -> CodeType:
+    """The function's code, with the names in `free` taken from a closure. Nothing is run."""
+    module = ast.parse(f"def _hybrid_scope({', '.join(free)}): pass")
+    scope = module.body[0]
+    assert isinstance(scope, ast.FunctionDef)
+    if isinstance(tree, ast.Lambda):
+        scope.body = [ast.copy_location(ast.Expr(tree), tree)]
+    else:
+        scope.body = [tree] if tree.name in free else [ast.copy_location(ast.Global([tree.name]), tree), tree]
+    with warnings.catch_warnings(action="ignore"):
+        code: CodeType = compile(module, like.co_filename, "exec", like.co_flags & _LAZY_ANNOTATIONS, dont_inherit=True)
+    while code.co_name != like.co_name:
+        code = [inner for inner in code.co_consts if isinstance(inner, CodeType)][-1]
+    return code
+
+
+def copied(tree: N) -> N:
+    """A deep copy that needs far less stack than `copy.deepcopy`."""
+    copy = type(tree).__new__(type(tree))
+    fields: dict[str, Any] = vars(copy)
+    for name, value in vars(tree).items():
+        if isinstance(value, list):
+            fields[name] = [copied(item) if isinstance(item, ast.AST) else item for item in value]
+        else:
+            fields[name] = copied(value) if isinstance(value, ast.AST) else value
+    return copy
+
+
+def located(node: N, place: ast.AST) -> N:
+    return ast.fix_missing_locations(ast.copy_location(node, place))
+
+
+def nested_beyond(tree: ast.AST, depth: int) -> ast.AST | None:
+    """An expression or statement that lies deeper than this, if there is one."""
+    level = [tree]
+    for _ in range(depth):
+        level = [child for node in level for child in ast.iter_child_nodes(node)]
+    return next((node for node in level if isinstance(node, ast.expr | ast.stmt)), None)
+
+
+def assignments(roots: Iterable[ast.AST]) -> list[ast.Name]:
+    everything = (node for root in roots for node in ast.walk(root))
+    return [node for node in everything if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+
+
+def literal_number(node: ast.expr) -> int | float | None:
+    """The exact value of arithmetic on literals alone, such as `2**64 - 1`, which 64-bit arithmetic would wrap."""
+    match node:
+        case ast.Constant(int() | float() as value):
+            return value
+        case ast.UnaryOp(ast.USub(), operand) if (inner := literal_number(operand)) is not None:
+            return -inner
+        case ast.BinOp(left, op, right) if isinstance(b := literal_number(right), int):
+            if not isinstance(a := literal_number(left), int) or a.bit_length() > 1024:
+                return None
+            match op:
+                case ast.Add() | ast.Sub():
+                    return a + b if isinstance(op, ast.Add) else a - b
+                case ast.Mult():
+                    return a * b
+                case ast.Pow() | ast.LShift() if 0 <= b <= 1024:
+                    return int(a**b) if isinstance(op, ast.Pow) else a << b
+    return None
