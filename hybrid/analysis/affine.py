@@ -4,83 +4,16 @@ Every counter, size and unknown value is a named isl parameter, so sets from dif
 Whatever is not affine becomes a fresh unknown. That can only add solutions, and it clears `exact`.
 """
 
-from collections.abc import Callable, Collection, Iterable
-from functools import cache, lru_cache, reduce
 from itertools import count
-from typing import Any, TypeVar
 
-import islpy as isl
-
-from hybrid.analysis.places import Guard, Path, Place
+from hybrid.analysis.places import Guard, Path, Place, loops_on
 from hybrid.analysis.ranges import LARGEST_SIZE, SMALLEST_SIZE
+from hybrid.analysis.solver import Affine, Set, all_of, any_of, choose, number, parameter
 from hybrid.ir.dtypes import BOOL, INT64
 from hybrid.ir.nodes import Break, Cast, Check, Const, Expr, For, Op, Select, Var
 from hybrid.ir.traversal import jumps, touched, variables
 
-Set = Any
-Affine = Any
-T = TypeVar("T")
-
-_WORK_LIMIT = 2_000_000  # isl's own count of operations, for one question
 _OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
-
-
-@cache
-def _context() -> Any:
-    context = isl.Context()
-    context.set_max_operations(_WORK_LIMIT)
-    return context
-
-
-def decide(question: Callable[[], T], unknown: T) -> T:
-    """The answer, or `unknown` if isl runs out of its allowance."""
-    _context().reset_operations()
-    try:
-        return question()
-    except isl.Error:
-        return unknown
-
-
-@lru_cache(maxsize=4096)
-def parameter(name: str) -> Affine:
-    return isl.PwAff(f"[{name}] -> {{ [({name})] }}", context=_context())
-
-
-@lru_cache(maxsize=4096)
-def number(value: int) -> Affine:
-    return isl.PwAff(f"{{ [({value})] }}", context=_context())
-
-
-def all_of(sets: Iterable[Set]) -> Set:
-    return reduce(isl.Set.intersect, sets, number(0).eq_set(number(0)))
-
-
-def any_of(sets: Iterable[Set]) -> Set:
-    return reduce(isl.Set.union, sets, number(0).ne_set(number(0)))
-
-
-def precedes(pairs: Iterable[tuple[Affine, Affine]], or_equal: bool = False) -> Set:
-    """Where the first members of the pairs come before the second, in dictionary order."""
-    earlier, equal = any_of(()), all_of(())
-    for first, second in pairs:
-        earlier = earlier.union(equal.intersect(first.lt_set(second)))
-        equal = equal.intersect(first.eq_set(second))
-    return earlier.union(equal) if or_equal else earlier
-
-
-def forget(solutions: Set, names: Collection[str]) -> Set:
-    """The values of the other parameters for which some value of these solves the set."""
-    for position in reversed(range(solutions.dim(isl.dim_type.param))):
-        if solutions.get_dim_name(isl.dim_type.param, position) in names:
-            solutions = solutions.project_out(isl.dim_type.param, position, 1)
-    return solutions
-
-
-def example(solutions: Set, names: Iterable[str]) -> tuple[int, ...]:
-    """Values of the named parameters in one solution."""
-    point = solutions.sample_point()
-    positions = [solutions.find_dim_by_name(isl.dim_type.param, name) for name in names]
-    return tuple(point.get_coordinate_val(isl.dim_type.param, position).to_python() for position in positions)
 
 
 class Question:
@@ -105,13 +38,18 @@ class Question:
     def cell(self, rank: int) -> list[Affine]:
         return [parameter(self.name(("cell", axis))) for axis in range(rank)]
 
+    def cell_within(self, shape: tuple[Expr, ...]) -> Set:
+        extents = map(Instance(self, (), "").value, shape)
+        pairs = zip(self.cell(len(shape)), extents, strict=True)
+        return all_of(axis.ge_set(number(0)).intersect(axis.lt_set(extent)) for axis, extent in pairs)
+
 
 class Instance:
     """One execution of a node at the end of `path`. Instances with the same label share their counters."""
 
     def __init__(self, question: Question, path: Path, label: str) -> None:
         self._question = question
-        loops = [frame for frame in path if isinstance(frame, For)]
+        loops = loops_on(path)
         self._ranges = question.place.ranges.within(*loops)
         self.counters = {loop.var: question.name((loop.var, label)) for loop in loops}
         self.unknowns: list[str] = []
@@ -175,7 +113,7 @@ class Instance:
                 taken = self.truth(condition)
                 decidable, self.exact = self.exact, was_exact
                 if decidable:
-                    return self._choose(taken, self.value(then), self.value(otherwise))
+                    return choose(taken, self.value(then), self.value(otherwise))
             case Cast(value) if value.dtype is BOOL:
                 return self.value(Select(value, Const(1), Const(0)))
         if not touched(expr) and not variables(expr) & self.counters.keys():
@@ -202,9 +140,5 @@ class Instance:
                 return inner.max(inner.neg())
             case "wrap", (a, b):
                 index = self.value(a)
-                return self._choose(index.lt_set(number(0)), index.add(self.value(b)), index)
+                return choose(index.lt_set(number(0)), index.add(self.value(b)), index)
         return None
-
-    @staticmethod
-    def _choose(taken: Set, then: Affine, otherwise: Affine) -> Affine:
-        return then.intersect_params(taken).union_add(otherwise.intersect_params(taken.complement()))

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from hybrid.analysis.affine import Instance, Question, decide
+from hybrid.analysis.affine import Instance, Question
 from hybrid.analysis.places import Place, node_paths
+from hybrid.analysis.solver import decide
 from hybrid.ir import build
 from hybrid.ir.dtypes import INT64
 from hybrid.ir.nodes import Expr, Stmt

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from hybrid.analysis import affine
-from hybrid.analysis.affine import Affine, Instance, Question, Set
+from hybrid.analysis import solver
+from hybrid.analysis.affine import Instance, Question
 from hybrid.analysis.bounds import stays_in_range
 from hybrid.analysis.places import Path, Place, loops_on, node_paths
+from hybrid.analysis.solver import Affine, Set
 from hybrid.ir.linear import Linear
 from hybrid.ir.nodes import Buffer, Expr, For, Load, Stmt, Store, Update, Var
 from hybrid.ir.operators import may_reorder
@@ -40,8 +41,8 @@ def reversed_by(place: Place, loops: Sequence[For], order: Sequence[int]) -> lis
     """The conflicts whose order would change if perfectly nested loops were permuted."""
 
     def swaps(a: list[Affine], b: list[Affine]) -> Set:
-        before = affine.precedes(zip(a, b, strict=True))
-        return before.intersect(affine.precedes((b[position], a[position]) for position in order))
+        before = solver.precedes(zip(a, b, strict=True))
+        return before.intersect(solver.precedes((b[position], a[position]) for position in order))
 
     return _conflicts(place, loops, loops[-1].body, loops[-1].body, swaps)
 
@@ -54,9 +55,17 @@ def backward(place: Place, loop: For, first: Sequence[Stmt], second: Sequence[St
     return _conflicts(place, [loop], first, second, lambda a, b: a[0].gt_set(b[0]))
 
 
+def sole_reducer(uses: Sequence[Access]) -> str | None:
+    """The operator, if all of the accesses are updates by the same one."""
+    operators = {use.op if isinstance(use, Update) else None for use in uses}
+    return operators.pop() if len(operators) == 1 else None
+
+
 def can_hold(place: Place, block: Sequence[Stmt], cell: Load) -> bool:
     """Whether a scalar can stand in for a cell throughout a block, wherever the block spells it the same way."""
-    if variables(cell) & {loop.var for loop in loops_in(block)} or touched(cell.indices) & written(block):
+    if variables(cell) & {loop.var for loop in loops_in(block)}:
+        return False
+    if touched(cell.indices) & (written(block) | allocated(block)):
         return False
     if may_fault(cell) or not stays_in_range(place, [Store(cell.buffer, cell.indices, cell)]):
         return False
@@ -69,9 +78,9 @@ def can_hold(place: Place, block: Sequence[Stmt], cell: Load) -> bool:
 
     def overlap() -> bool:
         reached = _footprint(question, [], others, "other")
-        return not affine.all_of([question.context(), reached, _footprint(question, [], [(cell, ())], "")]).is_empty()
+        return not solver.all_of([question.context(), reached, _footprint(question, [], [(cell, ())], "")]).is_empty()
 
-    return not others or not affine.decide(overlap, unknown=True)
+    return not others or not solver.decide(overlap, unknown=True)
 
 
 def _conflicts(
@@ -86,7 +95,7 @@ def _conflicts(
         if not _separated_by_counters(loops, [earlier[buffer], later[buffer]]):
             ask = partial(_conflict, Question(place), loops, buffer, earlier[buffer], later[buffer], order)
             assumed: Dependence | None = Dependence(buffer, None)
-            if dependence := affine.decide(ask, unknown=assumed):
+            if dependence := solver.decide(ask, unknown=assumed):
                 found.append(dependence)
     return found
 
@@ -121,20 +130,20 @@ def _separated_by_counters(loops: Sequence[For], groups: list[_Sites]) -> bool:
 def _footprint(question: Question, loops: Sequence[For], sites: list[tuple[Access, Path]], label: str) -> Set:
     """Relates the counters of `loops` to the cells that the accesses touch."""
     parts = []
-    for indices, path in {(access.indices, *map(id, path)): (access.indices, path) for access, path in sites}.values():
+    distinct = {(access.indices, *map(id, path)): (access.indices, path) for access, path in sites}
+    for indices, path in distinct.values():
         instance = Instance(question, (*loops, *path), label)
         reached = instance.domain((*loops, *path)).intersect(instance.touches(indices))
-        parts.append(
-            affine.forget(reached, [instance.counters[loop.var] for loop in loops_on(path)] + instance.unknowns)
-        )
-    return affine.any_of(parts).coalesce()
+        inner_counters = [instance.counters[loop.var] for loop in loops_on(path)]
+        parts.append(solver.forget(reached, inner_counters + instance.unknowns))
+    return solver.any_of(parts).coalesce()
 
 
 def _conflict(
     question: Question, loops: Sequence[For], buffer: Buffer, first: _Sites, second: _Sites, order: _Order
 ) -> Dependence | None:
     names = [[question.name((loop.var, label)) for loop in loops] for label in "ab"]
-    a, b = ([affine.parameter(name) for name in side] for side in names)
+    a, b = ([solver.parameter(name) for name in side] for side in names)
     pairs = question.context().intersect(order(a, b))
     later = {role: _footprint(question, loops, sites, "b") for role, sites in second.items()}
     reductions = []
@@ -143,8 +152,10 @@ def _conflict(
         for other, reached in later.items():
             if role == other == _READ or (collisions := earlier.intersect(reached)).is_empty():
                 continue
-            iterations = tuple(sorted(affine.example(collisions, [names[0][0], names[1][0]])))
+            iterations = tuple(sorted(solver.example(collisions, [names[0][0], names[1][0]])))
             if role != other or role == _WRITE:
                 return Dependence(buffer, None, iterations)
             reductions.append(Dependence(buffer, role, iterations))
-    return Dependence(buffer, None) if len(reductions) > 1 else next(iter(reductions), None)
+    if len(reductions) > 1:
+        return Dependence(buffer, None)  # no single operator describes them
+    return reductions[0] if reductions else None

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from hybrid.analysis import affine
-from hybrid.analysis.affine import Instance, Question, Set
-from hybrid.analysis.places import Path, Place, loops_on, operand_paths, statement_paths
+from hybrid.analysis import solver
+from hybrid.analysis.affine import Instance, Question
+from hybrid.analysis.places import Path, Place, loops_on, operand_paths, scope_of, statement_paths
+from hybrid.analysis.solver import Set
 from hybrid.ir import build
-from hybrid.ir.nodes import Buffer, Expr, If, Load, Stmt, Store, Update, Var
-from hybrid.ir.traversal import jumps, touched
+from hybrid.ir.nodes import Buffer, Expr, If, Load, Program, Stmt, Store, Update, Var
+from hybrid.ir.traversal import jumps, operands, touched
 
 Indices = tuple[Expr, ...]
 
@@ -18,12 +19,28 @@ class _Event:
     writes: bool
     indices: Indices
     path: Path
+    stmt: Stmt
 
 
 def reads_old_contents(place: Place, block: Sequence[Stmt], buffer: Buffer) -> bool:
     """Whether the block can read a cell that it has not yet written."""
-    events = list(_events(block, buffer))
-    return affine.decide(lambda: _has_exposed_read(Question(place), events), unknown=True)
+    return _may_have_exposed_read(place, buffer, list(_events(block, buffer)))
+
+
+def reads_unwritten(program: Program, readers: Sequence[Stmt]) -> Buffer | None:
+    """A buffer of which one of these statements may read a cell that nothing has written, if there is one.
+
+    The readers are the program's own nodes. The statements nested in them do not count.
+    """
+    read = {stmt.buffer for stmt in readers if isinstance(stmt, Update)}
+    read |= touched([operand for stmt in readers for operand in operands(stmt)])
+    identities = set(map(id, readers))
+    for buffer in sorted(read - set(program.inputs), key=lambda buffer: buffer.name):
+        block, place = scope_of(program, buffer)
+        events = [event for event in _events(block, buffer) if event.writes or id(event.stmt) in identities]
+        if _may_have_exposed_read(place, buffer, events):
+            return buffer
+    return None
 
 
 def overwrites(place: Place, block: Sequence[Stmt], buffer: Buffer) -> bool:
@@ -31,7 +48,7 @@ def overwrites(place: Place, block: Sequence[Stmt], buffer: Buffer) -> bool:
     counters = [Var(f"cell {axis}") for axis in range(len(buffer.shape))]
     final_read = build.nest(counters, buffer.shape, [Store(buffer, tuple(counters), Load(buffer, tuple(counters)))])
     events = [event for event in _events(block, buffer) if event.writes] + list(_events(final_read, buffer))
-    return affine.decide(lambda: not _has_exposed_read(Question(place), events), unknown=False)
+    return not _may_have_exposed_read(place, buffer, events)
 
 
 def _events(block: Sequence[Stmt], buffer: Buffer) -> Iterator[_Event]:
@@ -42,14 +59,14 @@ def _events(block: Sequence[Stmt], buffer: Buffer) -> Iterator[_Event]:
         while open_branches and not _is_inside(path, *open_branches[-1]):
             branch, outer = open_branches.pop()
             if not jumps((branch,)):
-                yield from (_Event(True, indices, outer) for indices in _always_stored((branch,), buffer))
+                yield from (_Event(True, indices, outer, branch) for indices in _always_stored((branch,), buffer))
         if stmt is None:
             return
         for node, inner in operand_paths(stmt, path):
             if isinstance(node, Load) and node.buffer == buffer:
-                yield _Event(False, node.indices, inner)
+                yield _Event(False, node.indices, inner, stmt)
         if isinstance(stmt, Store | Update) and stmt.buffer == buffer:
-            yield _Event(isinstance(stmt, Store), stmt.indices, path)
+            yield _Event(isinstance(stmt, Store), stmt.indices, path, stmt)
         elif isinstance(stmt, If) and stmt.otherwise:
             open_branches.append((stmt, path))
 
@@ -79,14 +96,18 @@ def _plainly_covers(store: _Event, read: _Event) -> bool:
     return on_the_way and store.indices == read.indices and not touched(read.indices)
 
 
-def _has_exposed_read(question: Question, events: list[_Event]) -> bool:
+def _may_have_exposed_read(place: Place, buffer: Buffer, events: list[_Event]) -> bool:
+    return solver.decide(lambda: _has_exposed_read(Question(place), buffer, events), unknown=True)
+
+
+def _has_exposed_read(question: Question, buffer: Buffer, events: list[_Event]) -> bool:
     stores = [(position, event) for position, event in enumerate(events) if event.writes]
     for position, read in enumerate(events):
         if read.writes or any(at < position and _plainly_covers(store, read) for at, store in stores):
             continue
         reader = Instance(question, read.path, "read")
-        reads = affine.all_of([question.context(), reader.domain(read.path), reader.touches(read.indices)])
-        exposed = affine.forget(reads, reader.unknowns)
+        reads = solver.all_of([question.context(), reader.domain(read.path), reader.touches(read.indices)])
+        exposed = solver.forget(reads, reader.unknowns).intersect(question.cell_within(buffer.shape))
         for at, store in stores:
             if exposed.is_empty():
                 break
@@ -102,7 +123,7 @@ def _covered(question: Question, store: _Event, reader: Instance, read_path: Pat
     common = _common_length(store.path, read_path)
     constraints = [writer.touches(store.indices)]
     if not writer.exact:
-        return affine.any_of(())
+        return solver.any_of(())
     # We cannot tell when a data-dependent frame is entered, but a read in the same visit shows that it was.
     pinned = 0
     for depth, frame in enumerate(store.path):
@@ -110,8 +131,8 @@ def _covered(question: Question, store: _Event, reader: Instance, read_path: Pat
         if not writer.exact:
             pinned, writer.exact = depth + 1, True
     if pinned > common:
-        return affine.any_of(())
+        return solver.any_of(())
     same = [writer.counter(loop).eq_set(reader.counter(loop)) for loop in loops_on(store.path[:pinned])]
     shared = [(writer.counter(loop), reader.counter(loop)) for loop in loops_on(store.path[pinned:common])]
-    earlier = affine.precedes(shared, or_equal=store_is_first)
-    return affine.forget(affine.all_of([*constraints, *same, earlier]), [*writer.counters.values(), *writer.unknowns])
+    earlier = solver.precedes(shared, or_equal=store_is_first)
+    return solver.forget(solver.all_of([*constraints, *same, earlier]), [*writer.counters.values(), *writer.unknowns])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from hybrid.analysis.ranges import Ranges
-from hybrid.ir.nodes import Block, Expr, For, If, Program, Select, Stmt, While
+from hybrid.ir.nodes import Allocate, Block, Buffer, Expr, For, If, Program, Select, Stmt, While
 from hybrid.ir.traversal import jumps, map_blocks, operands
 
 
@@ -80,6 +80,15 @@ def locate(program: Program, name: str) -> tuple[For, Place] | None:
         if isinstance(stmt, For) and stmt.name == name:
             return stmt, Place(program, path)
     return None
+
+
+def scope_of(program: Program, buffer: Buffer) -> tuple[Block, Place]:
+    """The block that a buffer lives for. That of an argument is the whole program."""
+    for stmt, path in statement_paths(program.body):
+        for block, frame in nested_blocks(stmt):
+            if Allocate(buffer) in block:
+                return block, Place(program, (*path, frame))
+    return program.body, Place(program)
 
 
 def band(loop: For) -> list[For]:

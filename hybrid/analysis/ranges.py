@@ -54,6 +54,11 @@ class Ranges:
     def may_wrap(self, expr: Expr) -> bool:
         return self._unwrapped(expr) is None
 
+    def can_count(self, loop: For) -> bool:
+        """Whether `linear.extent(loop)` is the true difference of its bounds. In `range(k, k + 3)` it may not be."""
+        low, high = _apply("sub", [self.interval(loop.stop), self.interval(loop.start)])
+        return low >= _LOWEST and high <= _HIGHEST
+
     def _unwrapped(self, expr: Expr) -> Interval | None:
         match expr:
             case Const(value):
@@ -70,7 +75,11 @@ class Ranges:
                 ends = self.interval(then) + self.interval(otherwise)
                 low, high = min(ends), max(ends)
             case Op(name, args, dtype) if dtype is INT64:
-                low, high = _apply(name, [self.interval(arg) for arg in args])
+                exact = [self._unwrapped(arg) for arg in args]
+                # Linear forms look through these operators, so they must not hide an overflow.
+                if None in exact and name in ("add", "sub", "mul", "neg"):
+                    return None
+                low, high = _apply(name, [ends or (_LOWEST, _HIGHEST) for ends in exact])
             case _:
                 return _whole(expr.dtype)
         return (low, high) if low >= _LOWEST and high <= _HIGHEST else None
@@ -82,6 +91,8 @@ class Ranges:
     def _bound(self, expr: Expr, upper: bool) -> Expr | None:
         if not touched(expr) and not variables(expr) & self.loops.keys():
             return expr
+        if self.may_wrap(expr):
+            return None
         form = Linear.of(expr)
         parts: list[Expr | int] = [form.constant]
         for term, factor in form.terms.items():
@@ -120,7 +131,7 @@ def _apply(name: str, args: list[Interval]) -> Interval:
         case "mul", [first, second]:
             corners = [x * y for x, y in product(first, second)]
             return min(corners), max(corners)
-        case "floordiv", [first, second] if second[0] > 0:
+        case "floordiv", [first, second] if second[0] > 0 or second[1] < 0:
             corners = [x // y for x, y in product(first, second)]
             return min(corners), max(corners)
         case "mod", [_, (c, d)] if c > 0:
@@ -139,7 +150,10 @@ def _apply(name: str, args: list[Interval]) -> Interval:
 
 
 def remainders(expr: Expr, modulus: int) -> set[int] | None:
-    """The values that `expr % modulus` can take, where the form of the expression shows that they are few."""
+    """The values that `expr % modulus` can take, where the form of the expression shows that they are few.
+
+    Unless the modulus is a power of two, this holds only where no part of the expression overflows.
+    """
     form = Linear.of(expr)
     found = {form.constant % modulus}
     for term, factor in form.terms.items():

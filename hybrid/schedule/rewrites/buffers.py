@@ -1,11 +1,13 @@
 """Rewrites that change where values are kept."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from hybrid.analysis.bounds import stays_in_range
-from hybrid.analysis.dependence import can_hold
+from hybrid.analysis.dependence import can_hold, sole_reducer
 from hybrid.analysis.places import Place, loops_on, node_paths
+from hybrid.analysis.ranges import LARGEST_TENSOR
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.operators import may_reorder
@@ -15,8 +17,10 @@ from hybrid.ir.traversal import (
     accesses,
     allocated,
     loops_in,
+    map_blocks,
     may_fault,
     redirect,
+    statements,
     substitute,
     touched,
     transform,
@@ -30,10 +34,19 @@ T = TypeVar("T")
 
 
 def _most_trips(step: Step, loop: ir.For, place: Place) -> ir.Expr:
+    """An extent for a buffer, which is sized before the call: by the program's sizes, and not by its scalars."""
+    step.require_countable(loop, place)
     most = place.ranges.ceiling(linear.extent(loop))
-    if most is None or place.ranges.may_wrap(most):
+    if most is None or place.ranges.may_wrap(most) or variables(most) & set(place.program.scalars):
         raise step.refusal(f"the number of iterations of {loop.name} has no known limit", loop)
     return most if place.ranges.interval(most)[0] >= 0 else build.op("max", most, build.ZERO)
+
+
+def _allocation(step: Step, buffer: ir.Buffer, place: Place) -> ir.Allocate:
+    least_cells = math.prod(max(1, place.ranges.interval(extent)[0]) for extent in buffer.shape)
+    if least_cells * buffer.dtype.size > LARGEST_TENSOR:
+        raise step.refusal(f"{buffer.name} would be too large")
+    return ir.Allocate(buffer)
 
 
 def _inserted(items: tuple[T, ...], position: int, item: T) -> tuple[T, ...]:
@@ -60,7 +73,7 @@ class Expand(Step):
         position = linear.sub(loop.var, loop.start)
         rest = tuple(stmt for stmt in loop.body if stmt is not own[0])
         body = redirect(rest, old, new, lambda indices: _inserted(indices, self.axis, position))
-        return replace_loop(program, self.loop, ir.Allocate(new), replace(loop, body=body))
+        return replace_loop(program, self.loop, _allocation(self, new, place), replace(loop, body=body))
 
 
 @dataclass(frozen=True)
@@ -98,42 +111,56 @@ class Pack(Step):
     def apply(self, program: ir.Program) -> ir.Program:
         loop, place = self.editable(program, self.loop)
         self.require_new(program, self.buffer, *map(self.twin, self.axes))
-        nodes = list(node_paths((loop,)))
-        value, path = nodes[self.node] if 0 <= self.node < len(nodes) else (loop, ())
-        if not isinstance(value, ir.Expr):
-            raise self.refusal(f"node {self.node} is not an expression", loop)
-        around = {inner.name: inner for inner in loops_on(path)}
-        if not set(self.axes) <= around.keys() or len(set(self.axes)) != len(self.axes):
+        value, around = self._operand(loop)
+        by_name = {inner.name: inner for inner in around}
+        if not set(self.axes) <= by_name.keys() or len(set(self.axes)) != len(self.axes):
             raise self.refusal("the axes are not different loops around the expression", loop)
-        loops = [inner for inner in around.values() if inner.name in self.axes]
-        needs = (value, *(bound for inner in loops for bound in (inner.start, inner.stop)))
-        if variables(needs) & {inner.var for inner in around.values() if inner.name not in self.axes}:
+        axes = [by_name[name] for name in self.axes]
+        nest = [inner for inner in around if inner.name in self.axes]
+        needs = (value, *(bound for inner in nest for bound in (inner.start, inner.stop)))
+        if variables(needs) & {inner.var for inner in around if inner.name not in self.axes}:
             raise self.refusal("it depends on a loop that is not one of the axes", loop)
         if touched(needs) & (written((loop,)) | allocated((loop,))) or may_fault(value):
             raise self.refusal("the loop changes it, or it can fault", loop)
 
-        axes = [around[name] for name in self.axes]
-        inside = place.within(*around.values())
-        packed = ir.Buffer(self.buffer, value.dtype, tuple(_most_trips(self, axis, inside) for axis in axes))
-        cell = ir.Load(packed, tuple(linear.sub(axis.var, axis.start) for axis in axes))
-        twins = {inner.var: ir.Var(self.twin(inner.name)) for inner in loops}
-        fill: ir.Block = (ir.Store(packed, cell.indices, value, span=value.span),)
-        for inner in reversed(loops):
-            fill = (replace(inner, var=twins[inner.var], body=fill, span=None, hint=""),)
-        fill = substitute(fill, twins)
+        inside = place.within(*around)
+        buffer = ir.Buffer(self.buffer, value.dtype, tuple(_most_trips(self, axis, inside) for axis in axes))
+        cell = ir.Load(buffer, tuple(linear.sub(axis.var, axis.start) for axis in axes))
+        fill = self._fill(nest, ir.Store(buffer, cell.indices, value, span=value.span))
         if not stays_in_range(place, fill):
             raise self.refusal("its loads are only safe where it stands", loop)
+        reader = _replaced_within(loop, nest[-1].name if nest else loop.name, value, cell)
+        packed = replace_loop(program, self.loop, _allocation(self, buffer, place), *fill, reader)
+        self.require_written(packed, list(statements(fill)), loop)
+        return packed
 
-        def read_packed(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
-            return cell if type(node) is type(value) and node == value else node
+    def _operand(self, loop: ir.For) -> tuple[ir.Expr, list[ir.For]]:
+        """The expression, and the loops around it from `loop` inwards."""
+        nodes = list(node_paths((loop,)))
+        value, path = nodes[self.node] if 0 <= self.node < len(nodes) else (None, ())
+        if not isinstance(value, ir.Expr):
+            raise self.refusal(f"node {self.node} is not an expression", loop)
+        return value, loops_on(path)
 
-        def within_axes(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
-            innermost = loops[-1] if loops else loop
-            if isinstance(node, ir.For) and node.name == innermost.name:
-                return replace(node, body=transform(node.body, read_packed))
-            return node
+    def _fill(self, nest: list[ir.For], store: ir.Store) -> ir.Block:
+        twins = {inner.var: ir.Var(self.twin(inner.name)) for inner in nest}
+        fill: ir.Block = (store,)
+        for inner in reversed(nest):
+            fill = (ir.For(twins[inner.var], inner.start, inner.stop, fill),)
+        return substitute(fill, twins)
 
-        return replace_loop(program, self.loop, ir.Allocate(packed), *fill, transform(loop, within_axes))
+
+def _replaced_within(loop: ir.For, name: str, old: ir.Expr, new: ir.Expr) -> ir.For:
+    """The loop, with an expression replaced in the body of the named loop and nowhere else."""
+
+    def swap(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
+        return new if type(node) is type(old) and node == old else node
+
+    def visit(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
+        is_named = isinstance(node, ir.For) and node.name == name
+        return map_blocks(node, lambda body: transform(body, swap)) if is_named else node
+
+    return transform(loop, visit)
 
 
 @dataclass(frozen=True)
@@ -154,6 +181,8 @@ class Hold(Step):
             raise self.refusal("the loop updates no such buffer", loop)
         cell = ir.Load(updates[0].buffer, updates[0].indices)
         scalar = ir.Buffer(self.scalar, cell.dtype)
+        load = ir.Store(scalar, (), cell)
+        store = ir.Store(cell.buffer, cell.indices, ir.Load(scalar), span=updates[0].span)
 
         def is_cell(node: ir.Expr | ir.Stmt) -> bool:
             return isinstance(node, Access) and node.buffer == cell.buffer and node.indices == cell.indices
@@ -171,12 +200,12 @@ class Hold(Step):
                 raise self.refusal("the cell moves, or is also reached under another index", loop)
             first = block[start]
             overwritten = isinstance(first, ir.Store) and cell.buffer not in touched(first.value)
-            load = () if overwritten else (ir.Store(scalar, (), cell),)
-            store = ir.Store(cell.buffer, cell.indices, ir.Load(scalar), span=updates[0].span)
-            held = (ir.Allocate(scalar), *load, *transform(block[start:end], use_scalar), store)
-            return (*block[:start], *held, *block[end:])
+            setup = (ir.Allocate(scalar),) if overwritten else (ir.Allocate(scalar), load)
+            return (*block[:start], *setup, *transform(block[start:end], use_scalar), store, *block[end:])
 
-        return edit_block(program, self.loop, hold)
+        held = edit_block(program, self.loop, hold)
+        self.require_written(held, [load], loop)
+        return held
 
 
 @dataclass(frozen=True)
@@ -200,13 +229,15 @@ class Factor(Step):
         loop, place = self.editable(program, self.loop)
         self.require_new(program, self.partial, self.combiner)
         uses = [access for access in accesses(loop) if access.buffer.name == self.buffer]
-        reducers = {use.op if isinstance(use, ir.Update) else "" for use in uses}
-        if len(reducers) != 1 or not (op := reducers.pop()) or uses[0].buffer in allocated(loop.body):
+        op = sole_reducer(uses)
+        if op is None or uses[0].buffer in allocated(loop.body):
             raise self.refusal("the loop does something other than accumulate into it with one operator", loop)
         whole = uses[0].buffer
         if not may_reorder(op, whole.dtype, program.strict):
             raise self.refusal("strict=True keeps the order of its terms", loop)
         names = Names(program)
+        for name in (self.partial, self.combiner):
+            names.fresh(name)
         parts = ir.Buffer(self.partial, whole.dtype, (_most_trips(self, loop, place), *whole.shape))
 
         def each_cell(counter: ir.Var, combine: bool) -> ir.Block:
@@ -219,4 +250,6 @@ class Factor(Step):
         counter = ir.Var(self.combiner)
         combiner = ir.For(counter, loop.start, loop.stop, each_cell(counter, combine=True))
         accumulate = replace(loop, body=each_cell(loop.var, combine=False) + own)
-        return replace_loop(program, self.loop, ir.Allocate(parts), accumulate, combiner)
+        factored = replace_loop(program, self.loop, _allocation(self, parts, place), accumulate, combiner)
+        self.require_written(factored, list(statements((combiner,))), loop)
+        return factored

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 from hybrid.analysis.dependence import reversed_by
 from hybrid.analysis.places import band
-from hybrid.analysis.ranges import remainders
+from hybrid.analysis.ranges import LARGEST_SIZE, remainders
 from hybrid.ir import build, linear
-from hybrid.ir.nodes import Block, Const, Expr, For, Program, Var
-from hybrid.ir.traversal import substitute, touched, variables, written
+from hybrid.ir.nodes import Block, Const, Expr, For, Op, Program, Var
+from hybrid.ir.traversal import find, loops_in, substitute, touched, variables
 from hybrid.passes.simplify import simplify_expr
 from hybrid.schedule.rewrites.step import Step, replace_loop
 
@@ -26,15 +26,14 @@ class Split(Step):
     def apply(self, program: Program) -> Program:
         loop, place = self.editable(program, self.loop)
         self.require_new(program, self.outer, self.inner)
-        if self.factor < 1:
-            raise self.refusal("the factor must be positive", loop)
+        if not 0 < self.factor <= LARGEST_SIZE:
+            raise self.refusal(f"the factor must be positive, and at most {LARGEST_SIZE}", loop)
         trips = linear.extent(loop)
-        if place.ranges.may_wrap(trips) or place.ranges.may_wrap(linear.add(trips, self.factor)):
-            raise self.refusal("its number of iterations may not fit in 64 bits", loop)
+        self.require_countable(loop, place, Op("add", (trips, Const(self.factor)), trips.dtype))
         outer, inner = Var(self.outer), Var(self.inner)
         done = linear.mul(outer, self.factor)
         length: Expr = Const(self.factor)
-        if remainders(trips, self.factor) != {0}:
+        if remainders(trips, self.factor) != {0} or any(map(place.ranges.may_wrap, find(trips, Op))):
             length = build.op("min", length, linear.sub(trips, done))
         body = substitute(loop.body, {loop.var: linear.add(loop.start, done, inner)})
         tiles = replace(loop, var=outer, start=build.ZERO, stop=linear.ceil_div(trips, self.factor))
@@ -61,11 +60,10 @@ class Reorder(Step):
         self.editable(program, names[-1])
         positions = [names.index(name) for name in self.order]
         body: Block = loops[-1].body
-        changed = written(body)
         inside: set[Var] = set()
         for loop in (loops[position] for position in reversed(positions)):
             bounds = (loop.start, loop.stop)
-            if variables(bounds) & inside or touched(bounds) & changed:
+            if variables(bounds) & inside:
                 raise self.refusal(f"the bounds of {loop.name} depend on what would be inside it", loop)
             # A bound that loads a cell was proved safe only where the loops around it are not empty.
             if any(buffer.shape for buffer in touched(bounds)):
@@ -73,7 +71,9 @@ class Reorder(Step):
             inside.add(loop.var)
             body = (replace(loop, body=body),)
         self.require_free(reversed_by(place, loops, positions), first)
-        return replace_loop(program, self.loop, *body)
+        reordered = replace_loop(program, self.loop, *body)
+        self.require_written(reordered, loops_in(body)[: len(loops)], first)
+        return reordered
 
 
 @dataclass(frozen=True)
@@ -94,9 +94,9 @@ class Fuse(Step):
         length = linear.extent(inner)
         if not isinstance(length, Const) or length.value < 1:
             raise self.refusal(f"{inner.name} does not have a fixed number of iterations", inner)
+        self.require_countable(inner, place.within(outer))
+        self.require_countable(outer, place, Op("mul", (linear.extent(outer), length), length.dtype))
         total = linear.mul(linear.extent(outer), length)
-        if place.ranges.may_wrap(linear.extent(outer)) or place.ranges.may_wrap(total):
-            raise self.refusal("its number of iterations may not fit in 64 bits", outer)
         counter = Var(self.fused)
         row = {outer.var: linear.add(outer.start, build.op("floordiv", counter, length))}
         column = {inner.var: linear.add(inner.start, build.op("mod", counter, length))}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from hybrid.analysis.dependence import Dependence, carried
+from hybrid.analysis.dependence import Dependence, carried, sole_reducer
 from hybrid.analysis.lockstep import varying_in
 from hybrid.analysis.places import Place, loops_on
 from hybrid.ir import nodes as ir
@@ -62,9 +62,8 @@ def obstacle(program: ir.Program, loop: ir.For, kind: LoopKind, dependences: lis
     # Threads and lanes work on copies of a scalar, so even one iteration's lone store to it would be lost.
     for scalar in sorted(written(loop.body) - allocated(loop.body), key=lambda buffer: buffer.name):
         if in_register(program, scalar) and kind is not LoopKind.JAM:
-            uses = {use.op if isinstance(use, ir.Update) else "" for use in accesses(loop.body, scalar)}
-            reduces = len(uses) == 1 and all(op and may_reorder(op, scalar.dtype, program.strict) for op in uses)
-            if not (reduces and kind is LoopKind.VECTOR):
+            op = sole_reducer(accesses(loop.body, scalar))
+            if not (kind is LoopKind.VECTOR and op and may_reorder(op, scalar.dtype, program.strict)):
                 return f"it assigns {scalar.name}, which outlives an iteration"
     return None
 

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from hybrid.analysis.dependence import Dependence
+from hybrid.analysis.liveness import reads_unwritten
 from hybrid.analysis.places import Place, locate, loops_on
 from hybrid.errors import ScheduleError
-from hybrid.ir.nodes import Block, For, LoopKind, Program, Stmt
+from hybrid.ir.nodes import Block, Expr, For, LoopKind, Program, Stmt
 from hybrid.ir.traversal import Names, jumps, loops_in, map_blocks
 
 
@@ -48,6 +49,19 @@ class Step(ABC):
         for name in names:
             if taken.fresh(name) != name:
                 raise self.refusal(f"the name {name} is taken")
+
+    def require_countable(self, loop: For, place: Place, *derived: Expr) -> None:
+        """Neither the loop's number of iterations, nor what is derived from that, may overflow.
+
+        What is derived must not have been folded, because constants wrap unseen.
+        """
+        if not place.ranges.can_count(loop) or any(map(place.ranges.may_wrap, derived)):
+            raise self.refusal(f"the number of iterations of {loop.name} may not fit in 64 bits", loop)
+
+    def require_written(self, rewritten: Program, readers: Sequence[Stmt], loop: For) -> None:
+        """For statements that may read more cells than the loop did."""
+        if buffer := reads_unwritten(rewritten, readers):
+            raise self.refusal(f"that may read a cell of {buffer.name} before it is written", loop)
 
     def require_free(self, dependences: Sequence[Dependence], loop: For) -> None:
         """Updates by one operator may change their order. Nothing else may."""

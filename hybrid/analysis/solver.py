@@ -1,0 +1,74 @@
+"""Sets of integers over named parameters, and questions about them with a cap on the work."""
+
+from collections.abc import Callable, Collection, Iterable
+from functools import cache, lru_cache, reduce
+from typing import Any, TypeVar
+
+import islpy as isl
+
+Set = Any
+Affine = Any
+T = TypeVar("T")
+
+WORK_LIMIT = 2_000_000  # isl's own count of operations, for one question
+
+
+@cache
+def _context() -> Any:
+    return isl.Context()
+
+
+def decide(question: Callable[[], T], unknown: T) -> T:
+    """The answer, or `unknown` if isl runs out of its allowance."""
+    _context().set_max_operations(WORK_LIMIT)
+    _context().reset_operations()
+    try:
+        return question()
+    except isl.Error:
+        return unknown
+
+
+@lru_cache(maxsize=4096)
+def parameter(name: str) -> Affine:
+    return isl.PwAff(f"[{name}] -> {{ [({name})] }}", context=_context())
+
+
+@lru_cache(maxsize=4096)
+def number(value: int) -> Affine:
+    return isl.PwAff(f"{{ [({value})] }}", context=_context())
+
+
+def all_of(sets: Iterable[Set]) -> Set:
+    return reduce(isl.Set.intersect, sets, number(0).eq_set(number(0)))
+
+
+def any_of(sets: Iterable[Set]) -> Set:
+    return reduce(isl.Set.union, sets, number(0).ne_set(number(0)))
+
+
+def precedes(pairs: Iterable[tuple[Affine, Affine]], or_equal: bool = False) -> Set:
+    """Where the first members of the pairs come before the second, in dictionary order."""
+    earlier, equal = any_of(()), all_of(())
+    for first, second in pairs:
+        earlier = earlier.union(equal.intersect(first.lt_set(second)))
+        equal = equal.intersect(first.eq_set(second))
+    return earlier.union(equal) if or_equal else earlier
+
+
+def forget(solutions: Set, names: Collection[str]) -> Set:
+    """The values of the other parameters for which some value of these solves the set."""
+    for position in reversed(range(solutions.dim(isl.dim_type.param))):
+        if solutions.get_dim_name(isl.dim_type.param, position) in names:
+            solutions = solutions.project_out(isl.dim_type.param, position, 1)
+    return solutions
+
+
+def example(solutions: Set, names: Iterable[str]) -> tuple[int, ...]:
+    """Values of the named parameters in one solution."""
+    point = solutions.sample_point()
+    positions = [solutions.find_dim_by_name(isl.dim_type.param, name) for name in names]
+    return tuple(point.get_coordinate_val(isl.dim_type.param, position).to_python() for position in positions)
+
+
+def choose(taken: Set, then: Affine, otherwise: Affine) -> Affine:
+    return then.intersect_params(taken).union_add(otherwise.intersect_params(taken.complement()))
