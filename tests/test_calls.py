@@ -4,6 +4,7 @@ import gc
 import math
 import pickle
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -249,13 +250,13 @@ def make_softplus():
     def soften(v, floor=1.0):
         return math.log(floor + exp(v))
 
-    inner = hybrid.kernel(scale)
+    inner, steps = hybrid.kernel(scale), (partial(soften, floor=1.0), lambda v: v + 0)
 
     @hybrid.kernel(strict=True)
     def softplus(x: np.ndarray, *, shift=weights[0]):
         y = inner(x, weights[1])
         for i in range(x.shape[0]):
-            y[i] = soften(y[i]) + shift
+            y[i] = steps[1](steps[0](y[i])) + shift
         return y
 
     return softplus

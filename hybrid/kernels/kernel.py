@@ -59,7 +59,7 @@ class Kernel:
     def _start(self, source: Source, strict: bool) -> None:
         self.hybrid_source, self.hybrid_strict = source, strict
         functools.update_wrapper(self, source.function, updated=())
-        self._signature = inspect.signature(source.function)
+        self._signature = inspect.signature(source.function, follow_wrapped=False)
         parameters = self._signature.parameters
         plain = all(parameter.kind <= parameter.POSITIONAL_OR_KEYWORD for parameter in parameters.values())
         self._positional_count = len(parameters) if plain else -1

@@ -7,19 +7,20 @@ import ast
 import copy
 import importlib
 import inspect
-import sys
 from collections.abc import Callable
+from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
 from hybrid.errors import CompileError, HybridError
+from hybrid.frontends.script.callees import callee_of
 from hybrid.frontends.script.intrinsics import SUPPLIED
 from hybrid.frontends.script.source import Source, read_source, source_from_text
+from hybrid.frontends.script.wrappers import unwrapped
 
 FORMAT_VERSION = 1
-_BY_REFERENCE = (*sys.stdlib_module_names, "numpy", "hybrid")
 
-# A value is ("function", its place in the table), ("module" | "intrinsic", name), or ("value", itself).
+# A value is its kind, which names one of the readers in `from_data`, and what that reader takes.
 _Stored = tuple[str, Any]
 
 
@@ -33,9 +34,9 @@ def to_data(source: Source) -> dict[str, Any]:
             places[plain] = len(table)
             entry: dict[str, Any] = {"text": _bare_text(source.tree)}
             table.append(entry)
-            entry["captured"] = {name: stored(value) for name, value in _captured(source).items()}
+            entry["captured"] = stored_by_name(_captured(source))
             entry["defaults"] = [stored(value) for value in plain.__defaults__ or ()]
-            entry["keyword_defaults"] = {name: stored(value) for name, value in (plain.__kwdefaults__ or {}).items()}
+            entry["keyword_defaults"] = stored_by_name(plain.__kwdefaults__ or {})
         return places[plain]
 
     def stored(value: Any) -> _Stored:
@@ -43,11 +44,19 @@ def to_data(source: Source) -> dict[str, Any]:
             return "module", value.__name__
         if name := next((name for name, intrinsic in SUPPLIED.items() if intrinsic is value), None):
             return "intrinsic", name
-        if isinstance(inner := getattr(value, "hybrid_source", None), Source):
-            return "function", function(inner)
-        if isinstance(value, FunctionType) and (value.__module__ or "").partition(".")[0] not in _BY_REFERENCE:
+        if type(value) in (tuple, list):
+            return type(value).__name__, [stored(item) for item in value]
+        if isinstance(value, partial):
+            return "partial", (stored(value.func), stored(value.args), stored_by_name(value.keywords))
+        callee = callee_of(value) if isinstance(value, FunctionType) else None
+        if callee and isinstance(callee.function, FunctionType) and callee.is_in_the_language:
             return "function", function(read_source(value))
+        if callee and isinstance(callee.function, Source):
+            return "value", unwrapped(value)
         return "value", value
+
+    def stored_by_name(values: dict[str, Any]) -> dict[str, _Stored]:
+        return {name: stored(value) for name, value in values.items()}
 
     function(source)
     return {"version": FORMAT_VERSION, "functions": table}
@@ -62,19 +71,25 @@ def from_data(data: dict[str, Any]) -> Source:
         "module": importlib.import_module,
         "intrinsic": SUPPLIED.__getitem__,
         "function": lambda place: sources[place].function,
+        "tuple": lambda items: tuple(map(read, items)),
+        "list": lambda items: list(map(read, items)),
+        "partial": lambda parts: partial(read(parts[0]), *read(parts[1]), **read_by_name(parts[2])),
         "value": lambda value: value,
     }
 
     def read(value: _Stored) -> Any:
         return readers[value[0]](value[1])
 
+    def read_by_name(values: dict[str, _Stored]) -> dict[str, Any]:
+        return {name: read(value) for name, value in values.items()}
+
     for source, entry in zip(sources, data["functions"], strict=True):
         function = source.function
         # The function's own name may be that of an intrinsic which it calls.
         function.__globals__.pop(source.tree.name)
-        function.__globals__.update({name: read(value) for name, value in entry["captured"].items()})
+        function.__globals__.update(read_by_name(entry["captured"]))
         function.__defaults__ = tuple(map(read, entry["defaults"])) or None
-        function.__kwdefaults__ = {name: read(value) for name, value in entry["keyword_defaults"].items()} or None
+        function.__kwdefaults__ = read_by_name(entry["keyword_defaults"]) or None
     return sources[0]
 
 

@@ -4,7 +4,7 @@ A kernel's first two sets of shapes get code of their own. After that, the exten
 left to run time. Code planned for ten rows is poor for a million, so each variant serves one band of sizes.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 
 from hybrid.analysis.ranges import LARGEST_SIZE, SMALLEST_SIZE
@@ -58,12 +58,15 @@ class ShapeHistory:
             return arguments, ()
         changed = self._changed.setdefault(family, set())
         changed |= {place for earlier in exact for place, number in enumerate(numbers) if number != earlier[place]}
-        sizes: dict[int, Size] = {}
-        places: Iterator[int] = iter(range(len(numbers)))
-
-        def loosen(number: int) -> int | Size:
-            if next(places) in changed and SMALLEST_SIZE <= number <= LARGEST_SIZE:
-                return sizes.setdefault(number, Size(len(sizes), _typical(number)))
-            return number
-
-        return _map_numbers(arguments, loosen), tuple(sizes)
+        # Numbers that have always differed by the same amount, such as n and n + 1, share a size.
+        groups: dict[tuple[int, ...], list[int]] = {}
+        for place in sorted(changed):
+            if SMALLEST_SIZE <= numbers[place] <= LARGEST_SIZE:
+                groups.setdefault(tuple(numbers[place] - earlier[place] for earlier in exact), []).append(place)
+        sizes = tuple(min(numbers[place] for place in group) for group in groups.values())
+        loose: list[int | Size] = list(numbers)
+        for number, (group, size) in enumerate(zip(groups.values(), sizes, strict=True)):
+            for place in group:
+                loose[place] = Size(number, _typical(size), numbers[place] - size)
+        remaining = iter(loose)
+        return _map_numbers(arguments, lambda _: next(remaining)), sizes
