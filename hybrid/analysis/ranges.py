@@ -136,6 +136,8 @@ def _apply(name: str, args: list[Interval]) -> Interval:
             return min(corners), max(corners)
         case "mod", [_, (c, d)] if c > 0:
             return 0, d - 1
+        case "mod", [_, (c, d)] if d < 0:
+            return c + 1, 0
         case "and", [_, (c, d)] if c >= 0:
             return 0, d
         case "min", [(a, b), (c, d)]:

@@ -113,8 +113,8 @@ class Pack(Step):
         self.require_new(program, self.buffer, *map(self.twin, self.axes))
         value, around = self._operand(loop)
         by_name = {inner.name: inner for inner in around}
-        if not set(self.axes) <= by_name.keys() or len(set(self.axes)) != len(self.axes):
-            raise self.refusal("the axes are not different loops around the expression", loop)
+        if not set(self.axes) <= by_name.keys():
+            raise self.refusal("the axes are not loops around the expression", loop)
         axes = [by_name[name] for name in self.axes]
         nest = [inner for inner in around if inner.name in self.axes]
         needs = (value, *(bound for inner in nest for bound in (inner.start, inner.stop)))
