@@ -226,3 +226,16 @@ def test_kahan_summation_survives():
         return total
 
     assert agreed(kahan, f32([2**24, *itertools.repeat(1, 100)]), compiled=True) == 2**24 + 100
+
+
+def test_a_constant_beyond_int64_is_never_wrapped_by_a_variable():
+    least = hybrid.kernel(function_text("t = 10**19 ;; for v in a: t = v if v < t else t ;; return t", "a"))
+    assert_same(least(u64([5, 3])), u64(3))
+    least = hybrid.kernel(function_text("t = 10**19 ;; for v in range(n): t = v if v < t else t ;; return t", "n"))
+    with pytest.raises(OverflowError, match="does not fit in int64"):
+        least(3)
+
+
+def test_an_explicit_cast_rounds_in_a_reduction():
+    body = "t = float32(2**24) ;; for v in x: t = float32(t + v) ;; return t"
+    assert agreed(function_text(body), np.ones(8), compiled=True) == 2**24

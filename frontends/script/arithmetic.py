@@ -89,7 +89,13 @@ class Arithmetic:
 
 def joined(value: Scalar, dtype: DType, span: Span | None) -> Expr:
     """A value in the type that it shares with others. Python would keep an integer whole, so this never wraps one."""
-    if not (value.weak and value.constant is None and value.dtype is INT64 and dtype.is_integer and dtype.size < 8):
+    if not (value.weak and value.dtype is INT64 and dtype.is_integer):
+        return value.to(dtype)
+    if value.constant is not None and dtype is INT64 and not dtype.holds(value.constant):
+        # Not a refusal, because a later round may find a wider type.
+        fault = Fault(OverflowError, f"{value.constant} does not fit in int64", "Use uint64(...) or math.inf.")
+        return Check(build.ZERO, (), fault, span=span)
+    if value.constant is not None or dtype.size == 8:
         return value.to(dtype)
     lowest, highest = dtype.limits
     problem = f"the integer {{0}} does not fit in {dtype}, the type of the other values that can come here"

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial, reduce
 from typing import Any
 
@@ -18,6 +19,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType
 from hybrid.ir.operators import OPERATORS
 
+ANNOTATION = Static(nullcontext())  # what `with` accepts
 _FLOAT32, _ZERO = Static("float32"), Scalar.of(0)
 _UNEQUAL = ir.Fault(ValueError, "the arguments of zip differ in length")
 _ZERO_STEP = ir.Fault(ValueError, "the step of a range is zero")
@@ -59,8 +61,8 @@ class Intrinsics:
             intrinsics.bind: lambda tag, extent: self._range("bind", extent),
             intrinsics.const_range: self._const_range,
             intrinsics.grid: self._grid,
-            intrinsics.attr: lambda key, value: Static(intrinsics.attr),
-            intrinsics.block_realize: lambda tensor: Static(intrinsics.attr),
+            intrinsics.attr: lambda key, value: ANNOTATION,
+            intrinsics.block_realize: lambda tensor: ANNOTATION,
             intrinsics.likely: lambda condition: condition,
             intrinsics.max_num_threads: lambda allow_none=None: Scalar.of(intrinsics.max_num_threads()),
             intrinsics.inf: lambda dtype: context.from_python(intrinsics.inf(context.dtype(dtype))),

@@ -39,7 +39,7 @@ def locate(function: FunctionType) -> tuple[Definition, list[str]]:
     if has_text:
         raise CompileError(
             f"{code.co_filename} has changed since `{code.co_name}` was defined at its line {code.co_firstlineno}",
-            remedy="Reload the module, or restart Python.",
+            remedy="Reload the module or restart Python, with no import hook that rewrites its functions.",
         )
     raise CompileError(
         f"Python has no source to show for `{code.co_name}`",

@@ -4,7 +4,8 @@ import ast
 from collections.abc import Sequence
 
 from hybrid.errors import Span
-from hybrid.frontends.script import intrinsics, tensors
+from hybrid.frontends.script import tensors
+from hybrid.frontends.script.calls import ANNOTATION
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.control import Control
 from hybrid.frontends.script.desugar import Augmented
@@ -84,7 +85,7 @@ class Statements:
             case ast.Raise(error, None) if error:
                 self._raise(error)
             case ast.With(items, body):
-                if any(i.optional_vars or expressions.value(i.context_expr) != Static(intrinsics.attr) for i in items):
+                if any(i.optional_vars or expressions.value(i.context_expr) != ANNOTATION for i in items):
                     raise Refusal("`with` takes only attr(...) and block_realize(...)", "Remove the `with`.")
                 return self._block(body)
             case ast.Expr(value):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from hybrid.analysis.ranges import LARGEST_SIZE, SMALLEST_SIZE
+from hybrid.frontends.script.arithmetic import joined
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.frame import Function
 from hybrid.frontends.script.limits import check_nesting
@@ -113,7 +114,9 @@ class _Attempt:
         writer = self._context.writer
         if isinstance(value, Scalar):
             self._outputs.append(ir.Buffer(writer.names.fresh("result"), value.dtype))
-            writer.emit(ir.Store(self._outputs[-1], (), value.to(value.dtype)))
+            writer.emit(
+                ir.Store(self._outputs[-1], (), joined(value, value.dtype, self._source.span(self._source.tree)))
+            )
             return Result("scalar", len(self._outputs) - 1)
         if isinstance(value, Elementwise):
             value = writer.evaluate(value)
