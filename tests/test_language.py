@@ -73,6 +73,12 @@ PROGRAMS = {
         "return s, k",
         (7, 3),
     ),
+    "mixed jumps when unrolled": (
+        "s = 0 ;; for k in const_range(4): ;; > t = allocate(1, 'int32') ;; > if x[k] == 4: continue ;; "
+        "> if k == 3: break ;; > t[0] += k + 1 ;; > s += t[0] ;; return s, k",
+        (3, 3),
+    ),
+    "return from nested loops": ("for i, j in grid(m.shape): ;; > if m[i, j] == 6: return i, j ;; return 9, 9", (1, 2)),
     "return when unrolled": ("for v in (5, 4, 3): ;; > if x[2] == v: return v ;; return 0", 4),
     "loop else": (
         "s = 0 ;; for i in range(3): ;; > for v in x: ;; >> if v == i + 3: break ;; > else: s += 100 ;; "

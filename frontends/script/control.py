@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from hybrid.errors import CompileError, ShapeError
 from hybrid.frontends.script.calls import counted
@@ -95,8 +96,7 @@ class Control:
 
         def iteration() -> bool:
             cell = tuple(Scalar(counter, weak=True) for counter in counters)
-            self._bind(stmt.target, cell if isinstance(items, Grid) else axes[0].item(counters[0]))
-            return self._block(stmt.body)
+            return self._iteration(stmt, cell if isinstance(items, Grid) else axes[0].item(counters[0]))
 
         runs = all(context.ranges.interval(a.start)[1] < context.ranges.interval(a.stop)[0] for a in axes)
         body = self._loop(stmt, runs, iteration)
@@ -138,36 +138,35 @@ class Control:
         return body.block
 
     def _unroll(self, stmt: ast.For, items: Sequence[Value]) -> None:
-        frame, writer = self._context.frame, self._writer
-        outer, before, left, is_nested = frame.unrolled, frame.bindings, None, False
-        at_breaks: list[Bindings] = []
+        """A copy that may jump becomes a loop of one iteration, and a flag skips the copies after a break."""
+        frame, span = self._context.frame, self._context.span
+        outer, before = frame.unrolled, frame.bindings
         going: Bindings | None = before
+        at_breaks: list[Bindings] = []
+        left: ir.Buffer | None = None
         for position, item in enumerate(items):
             if going is None:
                 break
-
-            def iteration(item: Value = item) -> bool:
-                self._bind(stmt.target, item)
-                return self._block(stmt.body)
-
             frame.unrolled = (*outer, position)
-            body, start = self._body(going, iteration), going
-            going, at_breaks = merge(*body.at_ends), at_breaks + body.at_breaks
-            block = body.block
-            if jumps(block) and not jumps(block[:-1]) and isinstance(block[-1], ir.Break | ir.Continue):
-                block = block[:-1]  # it is known to be taken
-            guard, may_jump = left, bool(jumps(block))
+            body = self._body(going, partial(self._iteration, stmt, item))
+            block, skipped_if = _without_last_jump(body.block), left
+            may_jump = bool(jumps(block))
             if may_jump:
                 left = left or (self._flag() if body.at_breaks else None)
-                once = ir.Var(writer.names.fresh("once"))
-                block = build.nest([once], [build.ONE], _noting_breaks(block, left), self._context.span)
-            if guard:
-                block = (ir.If(build.op("invert", ir.Load(guard)), block, span=self._context.span),)
-            if guard or may_jump:
-                going, is_nested = going and _out_of_scope(going, start), True
-            writer.emit(*block)
-        after = merge(going, *at_breaks) or {}
-        frame.unrolled, frame.bindings = outer, _out_of_scope(after, before) if is_nested else after
+                once = ir.Var(self._writer.names.fresh("once"))
+                block = build.nest([once], [build.ONE], _noting_breaks(block, left), span)
+            if skipped_if:
+                block = (ir.If(build.op("invert", ir.Load(skipped_if)), block, span=span),)
+            self._writer.emit(*block)
+            if may_jump or skipped_if:
+                body.at_ends = [_out_of_scope(bindings, going) for bindings in body.at_ends]
+                body.at_breaks = [_out_of_scope(bindings, before) for bindings in body.at_breaks]
+            going, at_breaks = merge(*body.at_ends), at_breaks + body.at_breaks
+        frame.unrolled, frame.bindings = outer, merge(going, *at_breaks) or {}
+
+    def _iteration(self, stmt: ast.For, item: Value) -> bool:
+        self._bind(stmt.target, item)
+        return self._block(stmt.body)
 
     def _flag(self) -> ir.Buffer:
         flag = self._writer.scalar("left", BOOL)
@@ -185,6 +184,12 @@ def _rebound(loop: ast.stmt, before: Bindings) -> set[str]:
 def _out_of_scope(after: Bindings, before: Bindings) -> Bindings:
     """A tensor that was made in a nested block ends with it, even where every path goes through that block."""
     return forget(after, [name for name, binding in after.items() if binding is not before.get(name)])
+
+
+def _without_last_jump(block: ir.Block) -> ir.Block:
+    """An unrolled body's only jump needs no code if it is sure to be taken."""
+    is_sure = bool(block) and isinstance(block[-1], ir.Break | ir.Continue) and not jumps(block[:-1])
+    return block[:-1] if is_sure else block
 
 
 def _noting_breaks(block: ir.Block, flag: ir.Buffer | None) -> ir.Block:
