@@ -60,6 +60,7 @@ REFUSED = [
     ("return x[0] & 1", "x[0] & 1", "needs integers"),
     ("return ceil_div(m, 'a')", "ceil_div(m, 'a')", "expected a number"),
     ("return 10**400", "10**400", "too large"),
+    ("return x[0] == (1, 2)", "x[0] == (1, 2)", "Use `in`"),
     ("if x: pass", "x", "expected a number"),
     ("for i in n: pass", "n", "cannot loop over"),
     ("for i in range(0, 4, 0): pass", "range(0, 4, 0)", "step of a range is zero"),

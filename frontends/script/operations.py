@@ -58,6 +58,8 @@ def _all(context: Context, conditions: Iterable[Value]) -> ir.Expr:
 def _equal(context: Context, a: Value, b: Value) -> ir.Expr:
     if isinstance(a, Counted | Grid) or isinstance(b, Counted | Grid):
         raise Refusal("ranges cannot be compared", "Compare their bounds.")
+    if any(isinstance(one, tuple) and isinstance(other, Scalar | View) for one, other in ((a, b), (b, a))):
+        raise Refusal("a number cannot be compared with a tuple", "Use `in`, or compare it with one item.")
     if isinstance(a, tuple) and isinstance(b, tuple):
         if len(a) != len(b) or (kind_of(a) is list) != (kind_of(b) is list):
             return build.FALSE
