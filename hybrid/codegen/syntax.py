@@ -1,10 +1,12 @@
 """Builds Python syntax trees, and prints one as source. No other module handles generated code as text."""
 
 import ast
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import astor
+with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+    import astor  # it looks up node classes that Python 3.12 deprecated
 
 Operand = ast.expr | str | int | float
 
