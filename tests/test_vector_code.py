@@ -6,6 +6,7 @@ import mmap
 import numpy as np
 import pytest
 
+import hybrid
 from hybrid.ir.nodes import LoopKind
 from hybrid.runtime import compiler
 from hybrid.runtime.executable import Executable
@@ -152,3 +153,24 @@ def test_a_variable_may_have_the_name_of_a_generated_one():
                 out[i_first, i] = x[i_first, i] + i_first
 
     check(clash, ramp((3, 19)), ramp((3, 19)))
+
+
+@pytest.mark.parametrize(
+    ("bounds", "k", "kind", "width", "trips"),
+    [
+        ("k[0], k[0] + 4", 2**63 - 2, LoopKind.VECTOR, 4, 0),
+        ("k[0], k[0] + 4", 2**63 - 2, LoopKind.SERIAL, 1, 0),
+        ("k[0], k[0] + 4", 2**63 - 2, LoopKind.JAM, 3, 0),
+        ("max(min(3 * k[0], 9), 0)", (2**64 + 2) // 3, LoopKind.JAM, 3, 2),
+    ],
+)
+def test_bounds_that_wrap(bounds, k, kind, width, trips):
+    source, k = f"def f(k):\n  s = 0\n  for i in range({bounds}):\n    s += 1\n  return s", np.int64([k])
+    assert run_scheduled(SetKind("i", kind, width).apply(canonical(source, k)), k)[0] == trips
+
+
+def test_strict_keeps_the_sign_of_the_first_zero():
+    source = "def f(x):\n  m = -1.0\n  for v in x:\n    if v > m:\n      m = v\n  return m"
+    x = np.full(200, -1, "float32")
+    x[37], x[38:] = -0.0, 0.0
+    assert np.signbit(hybrid.kernel(source, strict=True)(x))

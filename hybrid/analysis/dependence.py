@@ -105,7 +105,7 @@ def _sites(block: Sequence[Stmt], buffers: set[Buffer], strict: bool) -> dict[Bu
     for node, path in node_paths(block):
         if isinstance(node, Access) and node.buffer in buffers:
             role = _READ if isinstance(node, Load) else _WRITE
-            if isinstance(node, Update) and may_reorder(node.op, node.buffer.dtype, strict):
+            if isinstance(node, Update) and may_reorder(node.buffer.dtype, strict):
                 role = node.op
             sites[node.buffer][role].append((node, path))
     return sites

@@ -9,7 +9,7 @@ from hybrid.ir import build, linear
 from hybrid.ir.dtypes import INT64, DType
 from hybrid.ir.linear import Linear
 from hybrid.ir.nodes import Cast, Check, Const, Expr, For, Op, Program, Select, Var
-from hybrid.ir.traversal import touched, variables
+from hybrid.ir.traversal import find, touched, variables
 
 Interval = tuple[int, int]
 LARGEST_TENSOR = 2**47  # bytes
@@ -58,6 +58,13 @@ class Ranges:
         """Whether `linear.extent(loop)` is the true difference of its bounds. In `range(k, k + 3)` it may not be."""
         low, high = _apply("sub", [self.interval(loop.stop), self.interval(loop.start)])
         return low >= _LOWEST and high <= _HIGHEST
+
+    def tails(self, loop: For, width: int) -> set[int] | None:
+        """How many iterations can be left after whole groups of `width`, other than none, where that is known."""
+        trips = linear.extent(loop)
+        exact = self.can_count(loop) and not any(map(self.may_wrap, find(trips, Op)))
+        left_over = remainders(trips, width) if exact else None
+        return None if left_over is None else left_over - {0}
 
     def _unwrapped(self, expr: Expr) -> Interval | None:
         match expr:

@@ -37,7 +37,6 @@ class Operator:
     symbol: str = ""  # in Python, where it is not spelled as a call
     cost: int = 1  # roughly, in SIMD instructions
     identity: Callable[[DType], Number] | None = None  # set for the operators that can reduce
-    rounds: bool = False  # whether a float reduction depends on the order of its terms
 
     def takes(self, operand: DType) -> bool:
         """Whether the IR may apply it to this dtype. A frontend converts any other operand first."""
@@ -84,9 +83,9 @@ def _math(name: str, function: Callable[..., Any], cost: int, arity: int = 1) ->
 _LIBRARY_CALL = 300  # a function that is called once for each lane
 
 _ROWS = (
-    Operator("add", 2, Rule.NUMBER, operator.add, "+", identity=lambda t: -0.0 if t.is_float else 0, rounds=True),
+    Operator("add", 2, Rule.NUMBER, operator.add, "+", identity=lambda t: -0.0 if t.is_float else 0),
     Operator("sub", 2, Rule.NUMBER, operator.sub, "-"),
-    Operator("mul", 2, Rule.NUMBER, operator.mul, "*", identity=lambda _: 1, rounds=True),
+    Operator("mul", 2, Rule.NUMBER, operator.mul, "*", identity=lambda _: 1),
     Operator("div", 2, Rule.FLOAT, operator.truediv, "/", cost=8),
     Operator("floordiv", 2, Rule.NUMBER, operator.floordiv, "//", cost=8),
     Operator("mod", 2, Rule.NUMBER, operator.mod, "%", cost=8),
@@ -154,6 +153,6 @@ _ROWS = (
 OPERATORS = {row.name: row for row in _ROWS}
 
 
-def may_reorder(op: str, dtype: DType, strict: bool) -> bool:
-    """Whether the terms of this reduction may be taken in any order."""
-    return not (strict and dtype.is_float and OPERATORS[op].rounds)
+def may_reorder(dtype: DType, strict: bool) -> bool:
+    """Whether the terms of a reduction may be taken in any order. Even a float maximum can tell, by a zero's sign."""
+    return not (strict and dtype.is_float)

@@ -2,22 +2,24 @@
 
 from dataclasses import replace
 
-from hybrid.analysis.ranges import remainders
+from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import Names, clone, jumps, substitute, transform
+from hybrid.ir.traversal import Names, clone, jumps, loops_in, substitute, transform
 
 
 def unroll_and_jam(program: ir.Program) -> ir.Program:
-    names = Names(program)
+    names, ranges = Names(program), Ranges.of(program).within(*loops_in(program.body))
 
     def change(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt | ir.Block:
-        return _write_out(node, names) if isinstance(node, ir.For) and node.kind is ir.LoopKind.JAM else node
+        if isinstance(node, ir.For) and node.kind is ir.LoopKind.JAM:
+            return _write_out(node, ranges.tails(node, node.width), names)
+        return node
 
     return replace(program, body=transform(program.body, change))
 
 
-def _write_out(loop: ir.For, names: Names) -> ir.Block:
+def _write_out(loop: ir.For, tails: set[int] | None, names: Names) -> ir.Block:
     def copies(first: ir.Expr, count: int) -> ir.Block:
         bodies = [substitute(clone(loop.body, names), {loop.var: linear.add(first, row)}) for row in range(count)]
         return _interleave(bodies)
@@ -28,14 +30,13 @@ def _write_out(loop: ir.For, names: Names) -> ir.Block:
     whole = copies(linear.add(loop.start, linear.mul(group, width)), loop.width)
     main = ir.For(group, build.ZERO, groups, whole, span=loop.span)
     rest = linear.add(loop.start, linear.mul(groups, width))
-    left_over = remainders(linear.extent(loop), loop.width)
-    if left_over is None or len(left_over - {0}) > 1:
+    if tails is None or len(tails) > 1:
         return main, replace(loop, start=rest, kind=ir.LoopKind.SERIAL, width=1)
-    tails = (
+    last = (
         ir.If(build.op("eq", build.op("mod", trips, width), ir.Const(count)), copies(rest, count), span=loop.span)
-        for count in left_over - {0}
+        for count in tails
     )
-    return main, *tails
+    return main, *last
 
 
 def _interleave(bodies: list[ir.Block]) -> ir.Block:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from hybrid.analysis.lockstep import varying_in
-from hybrid.analysis.ranges import remainders
 from hybrid.codegen import syntax
 from hybrid.codegen.cpu.expressions import Expressions, Lanes
 from hybrid.codegen.cpu.transposes import with_transposed_loads
@@ -46,6 +45,8 @@ class Statements:
             case ir.For(kind=LoopKind.PARALLEL) if self._launch:
                 self._launch(stmt, here)
             case ir.For(var, start, stop, body):
+                if not here.ranges.can_count(stmt):
+                    stop = build.op("max", start, stop)  # numba's `range` subtracts its bounds, and lets that wrap
                 with code.loop(code.identifier(var.name), syntax.call("range", here.value(start), here.value(stop))):
                     self.block(body, replace(here, ranges=here.ranges.within(stmt)))
             case ir.While(condition, body):
@@ -100,14 +101,15 @@ class Statements:
         trips = linear.sub(build.op("max", loop.start, loop.stop), loop.start)
         left_over = simplify_expr(build.op("mod", trips, ir.Const(width)), here.ranges)
         whole_end = linear.sub(linear.add(loop.start, trips), left_over)
-        if linear.extent(loop) == ir.Const(width):
+        if linear.extent(loop) == ir.Const(width) and here.ranges.can_count(loop):
             code.assign(counter, value(loop.start))
             self.block(loop.body, replace(inside, lanes=lanes))
         elif here.ranges.interval(trips)[1] >= width:
             with code.loop(counter, syntax.call("range", value(loop.start), value(whole_end), width)):
                 self.block(loop.body, replace(inside, lanes=lanes))
 
-        tails = (remainders(linear.extent(loop), width) or set(range(width))) - {0}
+        if (tails := here.ranges.tails(loop, width)) is None:
+            tails = set(range(1, width))
         if tails:
             if not accumulators:  # a short tail can use a narrower vector
                 lanes = replace(lanes, width=max(2, 1 << (max(tails) - 1).bit_length()))

@@ -233,7 +233,7 @@ class Factor(Step):
         if op is None or uses[0].buffer in allocated(loop.body):
             raise self.refusal("the loop does something other than accumulate into it with one operator", loop)
         whole = uses[0].buffer
-        if not may_reorder(op, whole.dtype, program.strict):
+        if not may_reorder(whole.dtype, program.strict):
             raise self.refusal("strict=True keeps the order of its terms", loop)
         names = Names(program)
         for name in (self.partial, self.combiner):

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 from hybrid.analysis.dependence import reversed_by
 from hybrid.analysis.places import band
-from hybrid.analysis.ranges import LARGEST_SIZE, remainders
+from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.ir import build, linear
 from hybrid.ir.nodes import Block, Const, Expr, For, Op, Program, Var
-from hybrid.ir.traversal import find, loops_in, substitute, touched, variables
+from hybrid.ir.traversal import loops_in, substitute, touched, variables
 from hybrid.passes.simplify import simplify_expr
 from hybrid.schedule.rewrites.step import Step, replace_loop
 
@@ -33,7 +33,7 @@ class Split(Step):
         outer, inner = Var(self.outer), Var(self.inner)
         done = linear.mul(outer, self.factor)
         length: Expr = Const(self.factor)
-        if remainders(trips, self.factor) != {0} or any(map(place.ranges.may_wrap, find(trips, Op))):
+        if place.ranges.tails(loop, self.factor) != set():
             length = build.op("min", length, linear.sub(trips, done))
         body = substitute(loop.body, {loop.var: linear.add(loop.start, done, inner)})
         tiles = replace(loop, var=outer, start=build.ZERO, stop=linear.ceil_div(trips, self.factor))

@@ -63,7 +63,7 @@ def obstacle(program: ir.Program, loop: ir.For, kind: LoopKind, dependences: lis
     for scalar in sorted(written(loop.body) - allocated(loop.body), key=lambda buffer: buffer.name):
         if in_register(program, scalar) and kind is not LoopKind.JAM:
             op = sole_reducer(accesses(loop.body, scalar))
-            if not (kind is LoopKind.VECTOR and op and may_reorder(op, scalar.dtype, program.strict)):
+            if not (kind is LoopKind.VECTOR and op and may_reorder(scalar.dtype, program.strict)):
                 return f"it assigns {scalar.name}, which outlives an iteration"
     return None
 
