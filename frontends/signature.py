@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Literal
 
 import numpy as np
@@ -17,6 +18,7 @@ class Size:
     number: int
     typical: int  # without the offset
     offset: int = 0
+    negated: bool = False  # for a stride that runs backwards
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,21 @@ class ScalarArgument:
 
 @dataclass(frozen=True)
 class ConstantArgument:
-    value: object
-    spelling: str = field(init=False)  # tells 1 from 1.0 and True, and 0.0 from -0.0
+    """Two are equal only if no kernel could tell them apart. An object's own `==` does not promise that."""
+
+    value: object = field(compare=False)
+    identity: object = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "spelling", repr(self.value) if isinstance(self.value, Number | np.generic) else "")
+        object.__setattr__(self, "identity", _identity(self.value))
+
+
+def _identity(value: object) -> object:
+    if isinstance(value, Number | str | np.generic | np.dtype):
+        return type(value), repr(value)  # tells 0.0 from -0.0
+    if isinstance(value, MethodType):
+        return id(value.__func__), id(value.__self__)
+    return id(value)
 
 
 Argument = TensorArgument | ScalarArgument | ConstantArgument | tuple["Argument", ...]

@@ -99,6 +99,8 @@ def pool() -> Pool:
 
 def get_num_threads() -> int:
     """How many threads a kernel may use."""
+    if (current := _pool) is not None:
+        return current.threads
     if _chosen is not None:
         return _chosen
     setting = os.environ.get("HYBRID_NUM_THREADS", "").strip()

@@ -250,13 +250,13 @@ def make_softplus():
     def soften(v, floor=1.0):
         return math.log(floor + exp(v))
 
-    inner, steps = hybrid.kernel(scale), (partial(soften, floor=1.0), lambda v: v + 0)
+    inner, steps = hybrid.kernel(scale), (partial(soften, floor=1.0), {"last": lambda v: v + 0})
 
     @hybrid.kernel(strict=True)
     def softplus(x: np.ndarray, *, shift=weights[0]):
         y = inner(x, weights[1])
         for i in range(x.shape[0]):
-            y[i] = steps[1](steps[0](y[i])) + shift
+            y[i] = steps[1]["last"](steps[0](y[i])) + shift
         return y
 
     return softplus
@@ -282,3 +282,29 @@ def test_pickle_format_1_still_opens():
 def test_pickle_from_a_later_format_is_refused():
     with pytest.raises(hybrid.HybridError, match="format 2"):
         object.__new__(hybrid.Kernel).__setstate__({**make_softplus().__getstate__(), "version": 2})
+
+
+def test_arguments_that_compare_equal_are_still_told_apart():
+    @dataclass(frozen=True)
+    class Settings:
+        gain: float
+        tags: list
+
+    kernel, x = hybrid.kernel("def f(x, settings):\n  return x[0] * settings.gain"), np.int64([2**53 + 1])
+    assert [int(kernel(x, Settings(gain, []))) for gain in (1.0, 1)] == [2**53, 2**53 + 1]
+
+
+def test_reversed_views_of_many_sizes_need_few_compiles():
+    kernel = hybrid.kernel(scale)
+    with hybrid.profile() as seen:
+        for columns in range(3, 23):
+            assert_array_equal(kernel(numbers(8, columns)[::-1]), 2 * numbers(8, columns)[::-1])
+    assert seen.compiles <= 3
+
+
+def test_a_rate_stays_a_run_time_value_when_a_shape_argument_changes_length():
+    kernel = hybrid.kernel("def f(shape, rate):\n  y = output_tensor(shape)\n  y[...] = rate\n  return y")
+    kernel((2, 3), 0.5), kernel((4,), 0.5)
+    with hybrid.profile() as seen:
+        assert [kernel((4,), rate)[0] for rate in (1.0, 2.0, 3.0)] == [1, 2, 3]
+    assert seen.compiles == 0

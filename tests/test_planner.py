@@ -237,3 +237,60 @@ def test_explain_says_what_became_of_each_loop():
     assert re.search(r"`for column in .*serial: iterations \d+ and \d+ write and use so_far", report)
     assert re.search(r"`table\[keys\[row, column\]\]`: IndexError", report)
     assert "Checks left to run time\n  none" in hybrid.kernel(matmul).explain(blank(4, 5), blank(5, 6))
+
+
+def leading_product(a, b, m, n, p):
+    c = output_tensor((a.shape[0], b.shape[1]), a.dtype)
+    for i in range(m):
+        for j in range(n):
+            for k in range(p):
+                c[i, j] += a[i, k] * b[k, j]
+    return c
+
+
+def test_scalar_bounds_keep_the_plan_and_the_checks():
+    kernel, a, b = hybrid.kernel(leading_product), whole_numbers(200, 150), whole_numbers(150, 170)
+    report = kernel.explain(a, b, 1, 1, 1)
+    assert re.search("`for i .*register tiles", report) and "threads" in report and "b_packed" in report
+    with hybrid.profile() as seen:
+        for m, n, p in [(200, 170, 150), (7, 65, 3), (0, 900, 9), (5, -3, 2), (199, 1, 149)]:
+            expected = np.zeros((200, 170), "float32")
+            expected[:m, : max(n, 0)] = a[:m, :p] @ b[:p, : max(n, 0)]
+            assert_array_equal(kernel(a, b, m, n, p), expected)
+        for bounds in [(201, 1, 1), (1, 171, 1), (1, 1, 151)]:
+            with pytest.raises(IndexError):
+                kernel(a, b, *bounds)
+    assert seen.compiles == 0
+
+
+def test_scalar_offsets_are_checked_once():
+    @hybrid.kernel
+    def paste(y, x, low, high, offset):
+        total = 0
+        for i in range(low, high):
+            y[i + offset] = x[i]
+            total += x[i]
+        return total
+
+    assert re.search("`for i .*threads, vectors", paste.explain(*[blank(10**6, dtype="int64")] * 2, 0, 1, 0))
+    x = np.arange(100)
+    for scalars in [(0, 100, 0), (3, 40, 60), (-5, 20, 0), (0, 50, -70), (-100, 100, 0), (9, 2, 500)]:
+        ours, plain = np.zeros(100, "int64"), np.zeros(100, "int64")
+        assert paste(ours, x, *scalars) == paste.interpret(plain, x, *scalars)
+        assert_array_equal(ours, plain)
+    with pytest.raises(IndexError, match=r"index 100 .* `y`"):
+        paste(np.zeros(100, "int64"), x, 0, 50, 51)
+
+
+@pytest.mark.parametrize("comparison", ["x[i] > x[at]", "x[at] >= x[i]", "abs(x[i]) > abs(x[at])"])
+@pytest.mark.parametrize("start", ["0", "-1", "int32(5)"])
+def test_a_search_that_remembers_only_the_position(comparison, start):
+    kernel = hybrid.kernel(
+        f"def f(x):\n  at = {start}\n  for i in range(len(x)):\n    if {comparison}:\n      at = i\n  return at"
+    )
+    x = whole_numbers(333)
+    assert "two reductions" in kernel.explain(x)
+    for nan_at in (7, 0, 5, -1):
+        x[nan_at] = np.nan
+        assert kernel(x) == kernel.interpret(x)
+    assert kernel(x[:0]) == kernel.interpret(x[:0])

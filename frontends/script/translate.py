@@ -103,7 +103,7 @@ class _Attempt:
             var = ir.Var(self._context.writer.names.fresh(f"size{extent.number}"))
             self._sizes[extent.number] = var, extent.typical
             self._context.ranges.intervals[var] = SMALLEST_SIZE, LARGEST_SIZE
-        return linear.add(self._sizes[extent.number][0], extent.offset)
+        return linear.mul(linear.add(self._sizes[extent.number][0], extent.offset), -1 if extent.negated else 1)
 
     def _returns(self, value: Value) -> Result | tuple[Result, ...] | None:
         if value == Static(None):

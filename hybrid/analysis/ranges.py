@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import product
 
@@ -38,6 +39,10 @@ class Ranges:
     def typical(program: Program) -> Ranges:
         """With each size at its typical value. For estimates, never for proofs."""
         return Ranges({size: (value, value) for size, value in program.sizes}, {})
+
+    def with_parameters(self, scalars: Iterable[Var]) -> Ranges:
+        """With these too among the values that `ceiling` and `floor` may be written in."""
+        return Ranges(self.intervals | {var: _whole(var.dtype) for var in scalars}, self.loops)
 
     def within(self, *loops: For) -> Ranges:
         inner = Ranges(dict(self.intervals), dict(self.loops))
@@ -92,11 +97,17 @@ class Ranges:
         return (low, high) if low >= _LOWEST and high <= _HIGHEST else None
 
     def ceiling(self, expr: Expr) -> Expr | None:
-        """An upper bound in terms of the program's parameters alone, to size a buffer by."""
+        """An upper bound in terms of the program's sizes alone, to size a buffer by."""
         return self._bound(expr, upper=True)
 
+    def floor(self, expr: Expr) -> Expr | None:
+        return self._bound(expr, upper=False)
+
+    def _is_fixed(self, expr: Expr) -> bool:
+        return not touched(expr) and all(var in self.intervals and var not in self.loops for var in variables(expr))
+
     def _bound(self, expr: Expr, upper: bool) -> Expr | None:
-        if not touched(expr) and not variables(expr) & self.loops.keys():
+        if self._is_fixed(expr):
             return expr
         if self.may_wrap(expr):
             return None
@@ -124,7 +135,7 @@ class Ranges:
                 if either_will_do and (len(bounds) == 1 or len(constants) == 1):
                     return (constants or bounds)[0]
                 return build.op(name, *bounds) if len(bounds) == 2 else None
-        return None if touched(term) or variables(term) & self.loops.keys() else term
+        return term if self._is_fixed(term) else None
 
 
 def _apply(name: str, args: list[Interval]) -> Interval:

@@ -42,9 +42,7 @@ def leaf_key(leaf: Any, by_value: bool) -> object:
         return leaf.dtype, leaf.shape, leaf.strides, leaf.flags.aligned, type(leaf)
     if not by_value and (dtype := _run_time_dtype(leaf)):
         return type(leaf), dtype
-    if isinstance(leaf, int | float | np.generic):
-        return type(leaf), repr(leaf)
-    return (type(leaf), leaf) if isinstance(leaf, Hashable) else id(leaf)
+    return ConstantArgument(leaf)
 
 
 def _run_time_dtype(leaf: Any) -> DType | None:
@@ -98,7 +96,7 @@ def _describe(name: str, value: Any, positions: Iterator[int], by_value: Collect
     if position not in by_value and (dtype := _run_time_dtype(leaf)):
         return ScalarArgument(position, dtype, weak=not isinstance(leaf, np.generic))
     is_array = hasattr(type(leaf), "__array__") and not isinstance(leaf, np.generic)
-    if is_array or not isinstance(leaf, Hashable):
+    if is_array or isinstance(leaf, dict | set):
         remedy = "Pass a NumPy array, a hybrid.Tensor, a number, or a tuple of them."
         raise CompileError(f"the argument `{name}` is a {type(leaf).__name__}", span, remedy)
     return ConstantArgument(leaf)

@@ -44,12 +44,12 @@ class Kernel:
     __module__ = "hybrid"  # the name that pickles store, which must not move
 
     def __init__(self, fn_or_source: Callable[..., Any] | str, *, strict: bool = False) -> None:
-        self.hybrid_owner: _Owner | None = None
+        self.hybrid_owner: object = None
         if isinstance(fn_or_source, Kernel):
             self.hybrid_owner = fn_or_source.hybrid_owner
             self._start(fn_or_source.hybrid_source, strict)
         elif inspect.ismethod(fn_or_source):
-            self.hybrid_owner = _Owner(fn_or_source.__self__)
+            self.hybrid_owner = fn_or_source.__self__
             self._start(read_source(fn_or_source.__func__), strict)
         else:
             self._start(
@@ -78,7 +78,11 @@ class Kernel:
         bound.arguments = {name: _map_leaves(_unwrapped, value) for name, value in bound.arguments.items()}
         with np.errstate(all="ignore"):
             result = as_plain_python(self.hybrid_source)(*bound.args, **bound.kwargs)
-        return _map_leaves(lambda leaf: leaf if leaf is None else Tensor(leaf), result) if has_tensors else result
+        return (
+            _map_leaves(lambda leaf: leaf if leaf is None else Tensor(np.asarray(leaf)), result)
+            if has_tensors
+            else result
+        )
 
     def compile(self, *args: Any, target: str = "cpu", **kwargs: Any) -> Compiled:
         """Compiles for these arguments, without running."""
@@ -94,19 +98,18 @@ class Kernel:
 
     def __get__(self, instance: object, owner: type | None = None) -> Kernel:
         """In a class, a kernel whose first parameter is `self` is a method. Any other stays a plain function."""
-        if instance is None or self.hybrid_owner or next(iter(self._signature.parameters), "") != "self":
+        if instance is None or self.hybrid_owner is not None or next(iter(self._signature.parameters), "") != "self":
             return self
         bound = object.__new__(type(self))
-        vars(bound).update(vars(self), hybrid_owner=_Owner(instance))
+        vars(bound).update(vars(self), hybrid_owner=instance)
         return bound
 
     def __getstate__(self) -> dict[str, Any]:
-        owner = [self.hybrid_owner.hybrid_target] if self.hybrid_owner else []
-        return {**pickling.to_data(self.hybrid_source), "strict": self.hybrid_strict, "owner": owner}
+        return {**pickling.to_data(self.hybrid_source), "strict": self.hybrid_strict, "owner": self.hybrid_owner}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._start(pickling.from_data(state), state["strict"])
-        self.hybrid_owner = _Owner(*state["owner"]) if state["owner"] else None
+        self.hybrid_owner = state["owner"]
 
     def __repr__(self) -> str:
         return f"<hybrid kernel {self.hybrid_source.tree.name}{self._signature}>"
@@ -115,7 +118,7 @@ class Kernel:
         source, parameters = self.hybrid_source, self._signature.parameters
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             raise source.error(source.tree, "`**` parameters are not supported in a kernel", "Name each parameter.")
-        owner = [self.hybrid_owner] if self.hybrid_owner else []
+        owner = [] if self.hybrid_owner is None else [self.hybrid_owner]
         try:
             bound = self._signature.bind(*owner, *args, **kwargs)
         except TypeError as error:
@@ -128,7 +131,7 @@ class Kernel:
         """The compiled call, the arguments' leaves, and what to wrap its results in."""
         try:
             values = args
-            if len(args) != self._positional_count or kwargs or self.hybrid_owner:
+            if len(args) != self._positional_count or kwargs or self.hybrid_owner is not None:
                 values = [*self._bind(args, kwargs).arguments.values()]
             for value in values:
                 if isinstance(value, _CONTAINERS):
@@ -140,22 +143,6 @@ class Kernel:
 
     def _build(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Build:
         return self._find(args, kwargs)[0].executable.build
-
-
-class _Owner:
-    """A method's `self`. Variants are kept by its identity, whatever its class does about equality."""
-
-    def __init__(self, target: object) -> None:
-        self.hybrid_target = target
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.hybrid_target, name)
-
-    def __hash__(self) -> int:
-        return id(self.hybrid_target)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Owner) and self.hybrid_target is other.hybrid_target
 
 
 def _unwrapped(leaf: Any) -> Any:

@@ -46,6 +46,8 @@ def to_data(source: Source) -> dict[str, Any]:
             return "intrinsic", name
         if type(value) in (tuple, list):
             return type(value).__name__, [stored(item) for item in value]
+        if type(value) is dict:
+            return "dict", stored_by_name(value)
         if isinstance(value, partial):
             return "partial", (stored(value.func), stored(value.args), stored_by_name(value.keywords))
         callee = callee_of(value) if isinstance(value, FunctionType) else None
@@ -73,6 +75,7 @@ def from_data(data: dict[str, Any]) -> Source:
         "function": lambda place: sources[place].function,
         "tuple": lambda items: tuple(map(read, items)),
         "list": lambda items: list(map(read, items)),
+        "dict": lambda items: read_by_name(items),
         "partial": lambda parts: partial(read(parts[0]), *read(parts[1]), **read_by_name(parts[2])),
         "value": lambda value: value,
     }

@@ -61,12 +61,13 @@ class ShapeHistory:
         # Numbers that have always differed by the same amount, such as n and n + 1, share a size.
         groups: dict[tuple[int, ...], list[int]] = {}
         for place in sorted(changed):
-            if SMALLEST_SIZE <= numbers[place] <= LARGEST_SIZE:
-                groups.setdefault(tuple(numbers[place] - earlier[place] for earlier in exact), []).append(place)
-        sizes = tuple(min(numbers[place] for place in group) for group in groups.values())
+            if SMALLEST_SIZE <= abs(numbers[place]) <= LARGEST_SIZE:
+                growth = tuple(abs(numbers[place]) - abs(earlier[place]) for earlier in exact)
+                groups.setdefault(growth, []).append(place)
+        sizes = tuple(min(abs(numbers[place]) for place in group) for group in groups.values())
         loose: list[int | Size] = list(numbers)
         for number, (group, size) in enumerate(zip(groups.values(), sizes, strict=True)):
             for place in group:
-                loose[place] = Size(number, _typical(size), numbers[place] - size)
+                loose[place] = Size(number, _typical(size), abs(numbers[place]) - size, negated=numbers[place] < 0)
         remaining = iter(loose)
         return _map_numbers(arguments, lambda _: next(remaining)), sizes

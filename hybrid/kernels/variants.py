@@ -21,7 +21,8 @@ _MOST_VARIANTS = 256
 class Variants:
     def __init__(self, source: Source, parameters: Sequence[str], strict: bool) -> None:
         self._source, self._parameters, self._strict = source, parameters, strict
-        self._by_value: frozenset[int] = frozenset()  # the scalar arguments that have decided a shape
+        # For each way of nesting the arguments, the scalars among them that have decided a shape.
+        self._by_value: dict[Hashable, frozenset[int]] = {}
         self._calls: dict[Hashable, BoundCall] = {}
         self._compiled: dict[Hashable, tuple[Translation, Executable]] = {}
         self._history = ShapeHistory()
@@ -31,7 +32,7 @@ class Variants:
         call = self._calls.get(self._key(leaves, nesting))
         if call is None or not call.is_current():
             with native.COMPILER_LOCK:
-                call = self._bind(values, leaves)
+                call = self._bind(values, leaves, nesting)
                 _remember(self._calls, self._key(leaves, nesting), call, _MOST_CALLS)
         return call
 
@@ -40,16 +41,17 @@ class Variants:
         return translate(self._source, self._describe(values, every_leaf), self._strict)
 
     def _key(self, leaves: Sequence[Any], nesting: Hashable) -> Hashable:
-        by_value = self._by_value
+        by_value = self._by_value.get(nesting, ())
         return nesting, *[arguments.leaf_key(leaf, position in by_value) for position, leaf in enumerate(leaves)]
 
     def _describe(self, values: Sequence[Any], by_value: frozenset[int] | range) -> Arguments:
         named = dict(zip(self._parameters, values, strict=True))
         return arguments.describe(named, by_value, self._source.span(self._source.tree))
 
-    def _bind(self, values: Sequence[Any], leaves: Sequence[Any]) -> BoundCall:
+    def _bind(self, values: Sequence[Any], leaves: Sequence[Any], nesting: Hashable) -> BoundCall:
         while True:
-            exact = self._describe(values, self._by_value)
+            by_value = self._by_value.get(nesting, frozenset())
+            exact = self._describe(values, by_value)
             general, sizes = self._history.generalise(exact)
             try:
                 if sizes and (call := self._bind_general(general, sizes, leaves)):
@@ -57,7 +59,7 @@ class Variants:
                 translation, executable = self._compile(exact)
                 return BoundCall(translation, executable, executable.extents(), leaves)
             except NeedsValue as need:
-                self._by_value |= need.positions
+                self._by_value[nesting] = by_value | need.positions
 
     def _bind_general(self, general: Arguments, sizes: Sequence[int], leaves: Sequence[Any]) -> BoundCall | None:
         """None where the kernel needs exact shapes, to compile or to say what is wrong with them."""

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice, product, zip_longest
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,20 @@ from hybrid.ir.dtypes import DType
 from hybrid.kernels.kernel import Kernel, ResultType, result_types
 
 _ANY_EXTENT = 8
-_MOST_RANK = 6
+_RANKS = (1, 2, 3, 4, 5, 0)
+_MOST_TRIES = 1500
 
 
 def _stand_in(shape: Any, dtype: Any) -> Any:
     """An array that takes no memory. A nested entry stands for a tuple of inputs."""
-    if any(isinstance(item, tuple | list) for item in shape):
-        dtypes = dtype if isinstance(dtype, tuple | list) else [dtype] * len(shape)
-        return tuple(map(_stand_in, shape, dtypes))
-    return np.broadcast_to(np.zeros((), DType.of(dtype).numpy), tuple(shape))
+    try:
+        if any(isinstance(item, tuple | list) for item in shape):
+            dtypes = dtype if isinstance(dtype, tuple | list) else [dtype] * len(shape)
+            return tuple(map(_stand_in, shape, dtypes))
+        return np.broadcast_to(np.zeros((), DType.of(dtype).numpy), tuple(shape))
+    except (TypeError, ValueError):
+        remedy = f"Give a tuple of extents, and one of {', '.join(map(str, DType))}."
+        raise ShapeError(f"no input can have the shape {shape!r} and the dtype {dtype!r}", remedy=remedy) from None
 
 
 def _first_that_fits(kernel: Kernel, candidates: Iterator[Sequence[Any]]) -> ResultType | tuple[ResultType, ...]:
@@ -38,20 +44,19 @@ def given_shapes(kernel: Kernel, shapes: Sequence[Any]) -> ResultType | tuple[Re
 
 
 def given_dtypes(kernel: Kernel, dtypes: Sequence[Any]) -> ResultType | tuple[ResultType, ...]:
-    """Each input gets the rank that the kernel indexes it with, and the others the least rank that works."""
+    """The ranks are not given, so they are searched for. An input indexed as `x[i, j]` starts with that rank."""
     tree = kernel.hybrid_source.tree
     indexed = {
         node.value.id: len(node.slice.elts)
         for node in ast.walk(tree)
         if isinstance(node, ast.Subscript) and isinstance(node.value, ast.Name) and isinstance(node.slice, ast.Tuple)
     }
-    singly = {n.value.id for n in ast.walk(tree) if isinstance(n, ast.Subscript) and isinstance(n.value, ast.Name)}
-    names = [parameter.arg for parameter in (*tree.args.posonlyargs, *tree.args.args)] + [""] * len(dtypes)
-
-    def candidates() -> Iterator[Sequence[Any]]:
-        for ranks in (dict.fromkeys(singly, 1) | indexed, indexed):
-            for default in (*range(1, _MOST_RANK + 1), 0):
-                shapes = [(_ANY_EXTENT,) * ranks.get(name, default) for name in names]
-                yield [_stand_in(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=False)]
-
-    return _first_that_fits(kernel, candidates())
+    names = [parameter.arg for parameter in (*tree.args.posonlyargs, *tree.args.args)]
+    guesses = [indexed.get(name) for name, _ in zip_longest(names[: len(dtypes)], dtypes)]
+    alike = ([rank if guess is None else guess for guess in guesses] for rank in _RANKS)
+    every = product(*(_RANKS if guess is None else [guess] for guess in guesses))
+    ranks = islice(chain(alike, every), _MOST_TRIES)
+    return _first_that_fits(
+        kernel,
+        ([_stand_in((_ANY_EXTENT,) * n, dtype) for n, dtype in zip(each, dtypes, strict=True)] for each in ranks),
+    )

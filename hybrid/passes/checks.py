@@ -13,14 +13,14 @@ from hybrid.ir.traversal import map_operands
 
 
 def remove_proved_checks(program: ir.Program) -> ir.Program:
-    return replace(program, body=_block(program.body, Place(program)))
+    return replace(program, body=without_proved_checks(program.body, Place(program)))
 
 
-def _block(block: ir.Block, place: Place) -> ir.Block:
+def without_proved_checks(block: ir.Block, place: Place) -> ir.Block:
     result = []
     for stmt in block:
         stmt = map_operands(stmt, lambda operand: _expr(operand, place))  # noqa: B023
-        result.append(map_nested(stmt, place, _block))
+        result.append(map_nested(stmt, place, without_proved_checks))
         match stmt:
             case ir.If(condition, (*_, ir.Break() | ir.Continue())):
                 place = place.within(Guard(condition, holds=False))

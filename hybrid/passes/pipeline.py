@@ -6,9 +6,11 @@ from hybrid.ir.nodes import Program
 from hybrid.ir.verifier import verify
 from hybrid.passes.accumulators import widen_accumulators
 from hybrid.passes.checks import remove_proved_checks
+from hybrid.passes.hoisting import hoist_checks
 from hybrid.passes.jam import unroll_and_jam
 from hybrid.passes.reductions import recognise_reductions
 from hybrid.passes.scalars import inline_scalars
+from hybrid.passes.searches import remember_best_scores
 from hybrid.passes.simplify import simplify
 from hybrid.passes.storage import privatise, remove_dead_fills
 
@@ -19,6 +21,10 @@ _PROVE: tuple[Pass, ...] = (simplify, remove_proved_checks, privatise, inline_sc
 BEFORE_SCHEDULING: tuple[Pass, ...] = (
     *_PROVE,
     *_PROVE,
+    simplify,
+    hoist_checks,
+    inline_scalars,
+    remember_best_scores,
     simplify,
     recognise_reductions,
     widen_accumulators,

@@ -37,7 +37,7 @@ def _most_trips(step: Step, loop: ir.For, place: Place) -> ir.Expr:
     """An extent for a buffer, which is sized before the call: by the program's sizes, and not by its scalars."""
     step.require_countable(loop, place)
     most = place.ranges.ceiling(linear.extent(loop))
-    if most is None or place.ranges.may_wrap(most) or variables(most) & set(place.program.scalars):
+    if most is None or place.ranges.may_wrap(most):
         raise step.refusal(f"the number of iterations of {loop.name} has no known limit", loop)
     return most if place.ranges.interval(most)[0] >= 0 else build.op("max", most, build.ZERO)
 
