@@ -143,7 +143,7 @@ def test_a_scalar_that_sets_a_shape_is_compiled_in():
         ((), "missing a required argument"),
         ((numbers(2), 1, 2), "too many"),
         ((np.zeros(2, complex),), "`x` has dtype complex128"),
-        ((np.ma.masked_array(numbers(2)),), "`x` is a MaskedArray"),
+        ((np.ma.masked_array(numbers(2)),), r"`x` is a numpy\.ma.*MaskedArray"),
         (({},), "`x` is a dict"),
     ],
 )

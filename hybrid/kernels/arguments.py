@@ -98,7 +98,8 @@ def _describe(name: str, value: Any, positions: Iterator[int], by_value: Collect
     is_array = hasattr(type(leaf), "__array__") and not isinstance(leaf, np.generic)
     if is_array or isinstance(leaf, dict | set):
         remedy = "Pass a NumPy array, a hybrid.Tensor, a number, or a tuple of them."
-        raise CompileError(f"the argument `{name}` is a {type(leaf).__name__}", span, remedy)
+        kind = f"{type(leaf).__module__}.{type(leaf).__name__}".removeprefix("builtins.")
+        raise CompileError(f"the argument `{name}` is a {kind}", span, remedy)
     return ConstantArgument(leaf)
 
 
