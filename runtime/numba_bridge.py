@@ -11,9 +11,8 @@ from numba import types
 from numba.core import codegen, compiler, compiler_lock, compiler_machinery, registry, typed_passes, untyped_passes
 
 from hybrid.codegen.cpu.abi import PARAMETERS, Function
+from hybrid.codegen.cpu.llvm.emitter import I64
 from hybrid.codegen.cpu.llvm.intrinsics import numba_intrinsic
-
-_WORD = ir.IntType(64)
 
 
 class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]
@@ -56,7 +55,7 @@ def lower(function: Function, symbol: str, features: frozenset[str]) -> str:
         module = library.module
         inner = module.get_global(result.fndesc.llvm_func_name)
         inner.linkage = "internal"
-        entry = ir.Function(module, ir.FunctionType(_WORD, [_WORD] * len(PARAMETERS)), symbol)
+        entry = ir.Function(module, ir.FunctionType(I64, [I64] * len(PARAMETERS)), symbol)
         entry.attributes.add("nounwind")
         builder = ir.IRBuilder(entry.append_basic_block())
         builder.ret(context.call_conv.call_function(builder, inner, types.int64, arguments, entry.args)[1])

@@ -29,7 +29,6 @@ class Source:
     tree: ast.FunctionDef
     first_line: int
     lines: tuple[str, ...]
-    text: str | None = None  # where the function was given as text
 
     @property
     def file(self) -> str:
@@ -110,4 +109,4 @@ def source_from_text(text: str) -> Source:
     function = namespace.get(tree.name)
     if not isinstance(function, FunctionType) or function.__code__.co_firstlineno != tree.lineno:
         raise CompileError(f"the source text rebinds {tree.name}", remedy="End the text with the kernel's `def`.")
-    return _check_depth(Source(function, tree, 1, tuple(line.rstrip() for line in lines), text))
+    return _check_depth(Source(function, tree, 1, tuple(line.rstrip() for line in lines)))

@@ -151,6 +151,7 @@ _ROWS = (
     _math("hypot", np.hypot, _LIBRARY_CALL, arity=2),
 )
 OPERATORS = {row.name: row for row in _ROWS}
+MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}  # the same ordering, with its operands swapped
 
 
 def may_reorder(dtype: DType, strict: bool) -> bool:

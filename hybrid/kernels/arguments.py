@@ -15,6 +15,10 @@ from hybrid.tensor import Tensor
 _OVERLAP_WORK = 10_000  # candidate solutions that NumPy may try
 
 
+def unwrapped(leaf: Any) -> Any:
+    return leaf.asnumpy() if isinstance(leaf, Tensor) else leaf
+
+
 def flatten(values: Sequence[Any]) -> list[Any]:
     """The leaves of nested tuples and lists, with each Tensor as its array."""
     leaves = []
@@ -22,7 +26,7 @@ def flatten(values: Sequence[Any]) -> list[Any]:
         if isinstance(value, tuple | list):
             leaves += flatten(value)
         else:
-            leaves.append(value.asnumpy() if isinstance(value, Tensor) else value)
+            leaves.append(unwrapped(value))
     return leaves
 
 
@@ -80,7 +84,7 @@ def describe(named: dict[str, Any], by_value: Collection[int], span: Span) -> di
 def _describe(name: str, value: Any, positions: Iterator[int], by_value: Collection[int], span: Span) -> Argument:
     if isinstance(value, tuple | list):
         return tuple(_describe(name, item, positions, by_value, span) for item in value)
-    position, (leaf,) = next(positions), flatten([value])
+    position, leaf = next(positions), unwrapped(value)
     if isinstance(leaf, np.ndarray) and not isinstance(leaf, np.ma.MaskedArray):
         dtype = _supported(leaf.dtype)
         if dtype is None:

@@ -75,7 +75,7 @@ class Kernel:
         """Runs the function itself as plain Python, so that `print` and `pdb` work."""
         bound = self._bind(args, kwargs)
         has_tensors = arguments.holds_tensor(list(bound.arguments.values()))
-        bound.arguments = {name: _map_leaves(_unwrapped, value) for name, value in bound.arguments.items()}
+        bound.arguments = {name: _map_leaves(arguments.unwrapped, value) for name, value in bound.arguments.items()}
         with np.errstate(all="ignore"):
             result = as_plain_python(self.hybrid_source)(*bound.args, **bound.kwargs)
         return (
@@ -143,10 +143,6 @@ class Kernel:
 
     def _build(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Build:
         return self._find(args, kwargs)[0].executable.build
-
-
-def _unwrapped(leaf: Any) -> Any:
-    return leaf.asnumpy() if isinstance(leaf, Tensor) else leaf
 
 
 def _map_leaves(change: Callable[[Any], Any], value: Any) -> Any:

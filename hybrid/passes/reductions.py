@@ -8,11 +8,10 @@ from dataclasses import dataclass, replace
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, FLOAT64, DType
-from hybrid.ir.operators import OPERATORS
+from hybrid.ir.operators import MIRRORED, OPERATORS
 from hybrid.ir.traversal import map_blocks, touched
 
 _WRAPPING = ("add", "mul", "and", "or", "xor")  # give the same low bits at any width
-_MIRROR = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
 
 @dataclass(frozen=True)
@@ -90,8 +89,8 @@ def _chain(value: ir.Expr, cell: ir.Expr) -> Fold | None:
 
 def _extremum(value: ir.Expr, cell: ir.Expr) -> Fold | None:
     match value:
-        case ir.Select(ir.Op(name, (a, b)), then, otherwise) if name in _MIRROR and cell in (a, b):
-            name, term = (name, a) if b == cell else (_MIRROR[name], b)
+        case ir.Select(ir.Op(name, (a, b)), then, otherwise) if name in MIRRORED and cell in (a, b):
+            name, term = (name, a) if b == cell else (MIRRORED[name], b)
             rises = name in ("gt", "ge")
             if not value.dtype.is_float and {then, otherwise} == {term, cell}:
                 return Fold("max" if rises == (then == term) else "min", (term,))

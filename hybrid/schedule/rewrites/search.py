@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
+from hybrid.ir.operators import MIRRORED
 from hybrid.ir.traversal import Names, allocated, clone, may_fault, substitute, touched, variables, written
 from hybrid.schedule.rewrites.step import Step, replace_loop
-
-_MIRROR = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Search:
 def as_search(loop: ir.For) -> Search | None:
     """Each improvement must overwrite all that the one before it stored, so that only the last one matters."""
     match loop.body:
-        case (*prelude, ir.If(ir.Op(name, (a, b)), stores, ())) if name in _MIRROR:
+        case (*prelude, ir.If(ir.Op(name, (a, b)), stores, ())) if name in MIRRORED:
             pass
         case _:
             return None
@@ -37,7 +36,7 @@ def as_search(loop: ir.For) -> Search | None:
         return None
     if any(loop.var in variables(cell) or touched(cell.indices) & moving for cell in cells):
         return None
-    for score, best, comparison in ((a, b, name), (b, a, _MIRROR[name])):
+    for score, best, comparison in ((a, b, name), (b, a, MIRRORED[name])):
         replaces_best = any(cell == best and store.value == score for cell, store in zip(cells, targets, strict=True))
         if replaces_best and not touched((*prelude, score, *(store.value for store in targets))) & kept:
             return Search(tuple(prelude), score, comparison)

@@ -25,10 +25,6 @@ def lanes_of(value: ir.Value) -> int:
     return int(value.type.count) if isinstance(value.type, ir.VectorType) else 1
 
 
-def element_of(value: ir.Value) -> ir.Type:
-    return value.type.element if isinstance(value.type, ir.VectorType) else value.type
-
-
 def constant(type_: ir.Type, number: float) -> ir.Value:
     if isinstance(type_, ir.VectorType):
         return ir.Constant(type_, [ir.Constant(type_.element, number)] * type_.count)
