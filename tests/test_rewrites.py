@@ -16,6 +16,7 @@ from hybrid.ir.nodes import LoopKind
 from hybrid.ir.printer import show
 from hybrid.ir.verifier import verify
 from hybrid.schedule.rewrites import (
+    Cut,
     Expand,
     Factor,
     Fission,
@@ -98,6 +99,9 @@ LEGAL = {
     "split a negative length": (nest(COPY, i="p[0], p[1]"), SPLIT),
     "split bounds from data": (nest(COPY, i="p[4], p[2]"), SPLIT),
     "split a triangle": (nest(COPY_ALL, j="i - 2"), Split("j", 2, "outer", "inner")),
+    "cut a triangle": (nest("s = c[j, i]", "c[i, j] += s", j="i"), Cut("j", ir.Const(2), "rest")),
+    "cut outside the range": (nest("c[i, j] += 1", j="2, 4"), Cut("j", ir.Var("i"), "rest")),
+    "cut bounds from data": (nest("d[j] += 1", i="p[4], p[2]", j="6"), Cut("i", ir.Const(3), "rest")),
     "reorder along a diagonal": (nest("c[i, j] = c[i - 1, j - 1] + 1", i="1, 6", j="1, 6"), SWAP),
     "reorder a reduction": (nest("z[()] += a[i, j]", j="6"), SWAP),
     "reorder a scatter": (nest("d[p[i]] += a[i, j]", j="6"), SWAP),
@@ -141,6 +145,8 @@ ILLEGAL = {
     "split a break": (nest("if d[i] > 2: break", COPY), SPLIT, "a break or continue leaves i"),
     "split any length": (nest("z[()] += 1", i="big[1], big[0]"), SPLIT, "64 bits"),
     "split a bound that wraps": (nest("z[()] += 1", i="big[0], big[0] + 3"), SPLIT, "64 bits"),
+    "cut at an inner counter": (nest(COPY_ALL, j="6"), Cut("i", ir.Var("j"), "rest"), "outer counters"),
+    "cut a break": (nest("if d[i] > 2: break", COPY), Cut("i", ir.Const(3), "rest"), "leaves i"),
     "reorder across a diagonal": (nest("c[i, j] = c[i - 1, j + 1]", i="1, 6", j="5"), SWAP, "same cell of c"),
     "reorder a triangle": (nest(COPY_ALL, j="i"), SWAP, "bounds of j depend"),
     "reorder an imperfect nest": (nest(COPY, loop("j", "6", COPY_ALL)), SWAP, "perfect nest there is i"),

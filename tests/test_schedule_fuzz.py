@@ -158,7 +158,7 @@ class Proposer:
     """Steps that are well formed more often than not. Whether they are legal is for them to find out."""
 
     STRUCTURE = ("split", "reorder", "fuse", "fission", "merge", "expand", "privatise", "pack", "hold", "factor")
-    STRUCTURE += ("locate",)
+    STRUCTURE += ("locate", "cut")
     KINDS = ("parallel", "vector", "jam")
 
     def __init__(self, schedule, draw):
@@ -174,6 +174,11 @@ class Proposer:
     def split(self, loop):
         fresh = self.schedule.fresh
         return rewrites.Split(loop.name, self.pick([1, 2, 2, 3, 4, 8]), fresh("outer"), fresh("inner"))
+
+    def cut(self, loop):
+        outer = [each.var for each in loops_on(self.schedule.find(loop.name)[1].path)]
+        at = linear.add(self.pick([0, *outer]), self.draw.randint(-1, 3))
+        return rewrites.Cut(loop.name, at, self.schedule.fresh("rest"))
 
     def reorder(self, loop):
         names = [inner.name for inner in band(loop)[: self.draw.randint(2, 4)]]

@@ -1,11 +1,12 @@
 """Proofs about values at a place in the program. False always means "not proved"."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 
 from hybrid.analysis.affine import Instance, Question
 from hybrid.analysis.places import Place, node_paths
 from hybrid.analysis.solver import decide
-from hybrid.ir import build
+from hybrid.ir import build, linear
 from hybrid.ir.dtypes import INT64
 from hybrid.ir.nodes import Expr, Stmt
 from hybrid.ir.traversal import Access
@@ -32,6 +33,23 @@ def proves_less(place: Place, low: Expr, high: Expr, or_equal: bool = False) -> 
 def proves_between(place: Place, low: Expr, value: Expr, high: Expr) -> bool:
     """Whether `low <= value < high`."""
     return proves_less(place, low, value, or_equal=True) and proves_less(place, value, high)
+
+
+def least(place: Place, *values: Expr) -> Expr:
+    """Their minimum, without those that are proved never to decide it."""
+    return _extreme("min", values, lambda kept, other: proves_less(place, kept, other, or_equal=True))
+
+
+def greatest(place: Place, *values: Expr) -> Expr:
+    return _extreme("max", values, lambda kept, other: proves_less(place, other, kept, or_equal=True))
+
+
+def _extreme(name: str, values: Sequence[Expr], beats: Callable[[Expr, Expr], bool]) -> Expr:
+    kept: list[Expr] = []
+    for value in dict.fromkeys(part for whole in values for part in linear.arguments(name, whole)):
+        if not any(beats(other, value) for other in kept):
+            kept = [*(other for other in kept if not beats(value, other)), value]
+    return reduce(partial(build.op, name), kept)
 
 
 def stays_in_range(place: Place, block: Sequence[Stmt]) -> bool:

@@ -103,8 +103,13 @@ def extent(loop: For) -> Expr:
 
 def minimands(expr: Expr) -> list[Expr]:
     """The values of which this is the least."""
-    if isinstance(expr, Op) and expr.name == "min":
-        return [part for arg in expr.args for part in minimands(arg)]
+    return arguments("min", expr)
+
+
+def arguments(name: str, expr: Expr) -> list[Expr]:
+    """The values that an associative operator combines into this."""
+    if isinstance(expr, Op) and expr.name == name:
+        return [part for arg in expr.args for part in arguments(name, arg)]
     return [expr]
 
 

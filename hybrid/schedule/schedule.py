@@ -8,9 +8,9 @@ from typing import NoReturn
 from hybrid.analysis.dependence import Dependence, carried
 from hybrid.analysis.places import Path, Place, band, loops_on, statement_paths
 from hybrid.errors import ScheduleError
-from hybrid.ir.nodes import Allocate, Block, For, LoopKind, Program, Stmt, Update, in_register
+from hybrid.ir.nodes import Allocate, Block, Expr, For, LoopKind, Program, Stmt, Update, in_register
 from hybrid.ir.traversal import Names, allocated, blocks, find, loops_in, touched, variables
-from hybrid.schedule.rewrites import Expand, Fission, Hold, Reorder, SetKind, Split, Step
+from hybrid.schedule.rewrites import Cut, Expand, Fission, Hold, Reorder, SetKind, Split, Step
 from hybrid.schedule.rewrites.kinds import obstacle
 
 
@@ -86,6 +86,12 @@ class Schedule:
         step = Split(name, factor, self.fresh(f"{name}_{outer}"), self.fresh(f"{name}_{inner}"))
         self.apply(step)
         return step.outer, step.inner
+
+    def cut(self, name: str, at: Expr, suffix: str = "rest") -> str:
+        """Gives the loop over the iterations from `at` onwards."""
+        step = Cut(name, at, self.fresh(f"{name}_{suffix}"))
+        self.apply(step)
+        return step.second
 
     def reorder(self, order: Sequence[str]) -> None:
         """Put loops that are perfectly nested, in some order, in this one."""

@@ -1,6 +1,7 @@
 """The rewrites. Each checks its own legality, so any list of them either keeps the answer or is refused."""
 
 from hybrid.schedule.rewrites.buffers import Expand, Factor, Hold, Pack, Privatise
+from hybrid.schedule.rewrites.domains import Cut
 from hybrid.schedule.rewrites.iteration import EvenSplit, Fuse, Reorder, Split
 from hybrid.schedule.rewrites.kinds import SetKind
 from hybrid.schedule.rewrites.locality import Adjoin, Shift, Shrink, Tidy, Widen
@@ -14,6 +15,7 @@ from hybrid.schedule.rewrites.versions import Specialise
 __all__ = [
     "Adjoin",
     "ComputeAt",
+    "Cut",
     "EvenSplit",
     "Expand",
     "Factor",
