@@ -1,8 +1,6 @@
-"""How long compiling takes: for growing kernels, and for a first call in a new process."""
+"""How long compiling takes, as kernels grow."""
 
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -14,15 +12,6 @@ from benchmarks import report
 
 ROUNDS = 3
 LENGTHS = (20, 200)
-FIRST_CALL = """
-import time
-start = time.perf_counter()
-import numpy as np, hybrid
-from benchmarks.workloads import matmul
-a = np.ones((1024, 1024), "float32")
-assert hybrid.kernel(matmul)(a, a)[5, 7] == 1024
-print(time.perf_counter() - start)
-"""
 
 
 def scalar_chain(length: int) -> list[str]:
@@ -48,25 +37,16 @@ def compile_seconds(body: Callable[[int], list[str]], length: int) -> float:
         return time.perf_counter() - start
 
 
-def first_calls() -> list[float]:
-    """With an empty cache, and then with what that left."""
-    with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"HYBRID_CACHE_DIR": cache}
-        return [float(subprocess.check_output([sys.executable, "-c", FIRST_CALL], env=environment)) for _ in range(2)]
-
-
 def main() -> None:
     compile_seconds(stores, 1)  # imports numba
     rows = []
     for label, body in (("scalar statements in a nest", scalar_chain), ("stores in a loop", stores), ("nests", nests)):
         short, long = (min(compile_seconds(body, length) for _ in range(ROUNDS)) for length in LENGTHS)
         rows.append([label, f"{short:.2f}", f"{long:.2f}", f"{long / short:.1f}x"])
-    cold, warm = np.min([first_calls() for _ in range(ROUNDS)], axis=0)
     print(
         report.paragraphs(
             "Seconds to compile, by the number of statements.",
             report.markdown_table(["kernel", *map(str, LENGTHS), "growth"], rows),
-            f"First call of matmul in a new process, imports included: {cold:.2f} s cold, {warm:.2f} s from the cache.",
             f"Each time is the best of {ROUNDS}.\nHardware: {report.hardware()}.",
         )
     )

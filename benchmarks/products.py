@@ -1,13 +1,12 @@
-"""Time one float32 matrix product in many spellings, and measure its extra memory. Run nothing else meanwhile."""
+"""Time one float32 matrix product in many spellings. Run nothing else meanwhile."""
 
-import subprocess
 import sys
 from dataclasses import replace
 
 from benchmarks import report
 from benchmarks.peers import OURS, PEERS
 from benchmarks.results import Results
-from benchmarks.rounds import ROOT, parse_rounds, run_in_one_process
+from benchmarks.rounds import parse_rounds, run_in_one_process
 from benchmarks.workloads import WORKLOADS, Transposed, Workload
 from hybrid import output_tensor
 
@@ -87,6 +86,7 @@ def right_transposed(a, b):
 SUITE = "benchmarks.products:PRODUCTS"
 TEXTBOOK = WORKLOADS["matmul"]
 SQUARE = (1024, 1024)
+OPERATIONS = 2 * 1024**3
 
 PRODUCTS = {
     "textbook": TEXTBOOK,
@@ -95,32 +95,24 @@ PRODUCTS = {
     "b[j, k]": Workload(right_transposed, lambda xp, a, b: a @ b.T, [SQUARE] * 2, [(7, 19), (37, 19)]),
     "view a.T": replace(TEXTBOOK, shapes=[Transposed(SQUARE), SQUARE], small=[Transposed((7, 19)), (19, 37)]),
     "view b.T": replace(TEXTBOOK, shapes=[SQUARE, Transposed(SQUARE)], small=[(7, 19), Transposed((19, 37))]),
-    "1000x777x515": replace(TEXTBOOK, shapes=[(1000, 777), (777, 515)]),
 }
-
-
-def operations(workload: Workload) -> int:
-    """The product's multiplications and additions."""
-    a, b = workload.inputs()
-    columns = workload.expected([a, b]).shape[1]
-    return 2 * a.size * columns
 
 
 def table(results: Results) -> str:
     cells = {row: results.cell(row, OURS) for row in results.rows}
-    costs = {row: m.seconds / operations(PRODUCTS[row]) for row, m in cells.items() if m.seconds}
+    textbook = cells["textbook"].seconds
     body = [
         [
             row,
             report.milliseconds(m),
-            f"{1e-9 / costs[row]:.0f}" if row in costs else "n/a",
-            report.ratio_text(costs[row] / costs["textbook"] if {row, "textbook"} <= costs.keys() else None),
+            f"{OPERATIONS / m.seconds / 1e9:.0f}" if m.seconds else "n/a",
+            report.ratio_text(m.seconds / textbook if m.seconds and textbook else None),
         ]
         for row, m in cells.items()
     ]
     return report.paragraphs(
-        "The float32 product, 1024x1024x1024 unless named. Time per operation is relative to the textbook kernel's.",
-        report.markdown_table(["product", "ms", "GFLOP/s", "time per operation"], body),
+        "The 1024³ float32 product. Time is relative to the textbook kernel's.",
+        report.markdown_table(["product", "ms", "GFLOP/s", "time"], body),
         report.failures(results),
     )
 
@@ -128,9 +120,8 @@ def table(results: Results) -> str:
 def main(arguments: list[str]) -> int:
     rounds = parse_rounds(arguments, "products", __doc__, default=5)
     results = run_in_one_process(SUITE, list(PRODUCTS), PEERS[OURS].adapter, rounds)
-    memory = subprocess.run([sys.executable, "-m", "benchmarks.memory"], cwd=ROOT, stdout=subprocess.PIPE, text=True)
-    print(report.paragraphs(table(results), memory.stdout.strip(), report.setting([OURS], rounds)))
-    return 1 if results.failed_rows or memory.returncode else 0
+    print(report.paragraphs(table(results), report.setting([OURS], rounds)))
+    return 1 if results.failed_rows else 0
 
 
 if __name__ == "__main__":

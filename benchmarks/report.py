@@ -27,7 +27,7 @@ def milliseconds(measurement: Measurement) -> str:
     if measurement.seconds is None:
         return measurement.status
     ms = measurement.seconds * 1e3
-    return f"{ms:.{0 if ms >= 100 else 1 if ms >= 10 else 2}f}"
+    return f"{ms:.{0 if ms >= 100 else 1 if ms >= 10 else 2 if ms >= 0.2 else 3}f}"
 
 
 def ratio_text(ratio: float | None) -> str:
@@ -71,8 +71,11 @@ def paragraphs(*texts: str) -> str:
     return "\n\n".join(text for text in texts if text)
 
 
+def cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+
+
 def hardware() -> str:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     cpu: dict[str, str] = {}
     with suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
@@ -83,7 +86,7 @@ def hardware() -> str:
         name += f" (family {cpu['cpu family']}, model {cpu.get('model')})"
     flags = cpu.get("flags", cpu.get("Features", "")).split()
     vectors = [label for flag, label in [("avx512f", "AVX-512"), ("avx2", "AVX2"), ("asimd", "NEON")] if flag in flags]
-    return ", ".join([name, *vectors[:1], f"{cores} cores", f"{platform.system()} {platform.machine()}"])
+    return ", ".join([name, *vectors[:1], f"{len(cores())} cores", f"{platform.system()} {platform.machine()}"])
 
 
 def versions(peers: Sequence[str]) -> dict[str, str]:

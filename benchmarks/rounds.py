@@ -8,10 +8,11 @@ import pkgutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from benchmarks.results import Results
 from benchmarks.worker import Job
 
 ROOT = Path(__file__).parent.parent
-BUDGET = 0.3  # seconds of calls per measurement
+BUDGET = 0.2  # seconds of calls per measurement
 TIMEOUT = 900  # seconds per worker
 
 
@@ -42,7 +43,7 @@ def expected_results(suite: str, rows: Iterable[str]) -> Iterator[Path]:
         yield Path(folder)
 
 
-def run_job(job: Job) -> Iterator[tuple[str, list[Measurement]]]:
+def run_job(job: Job, environment: Mapping[str, str]) -> Iterator[tuple[str, list[Measurement]]]:
     """Yield each row's measurements. A row that kills its worker is reported, and a new worker takes the rest."""
     while job.rows:
         job.output.write_text("")
@@ -52,7 +53,7 @@ def run_job(job: Job) -> Iterator[tuple[str, list[Measurement]]]:
                 input=pickle.dumps(job),
                 capture_output=True,
                 cwd=ROOT,
-                env=worker_environment(os.environ),
+                env=worker_environment(os.environ) | environment,
                 timeout=TIMEOUT,
             )
             last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
@@ -72,19 +73,33 @@ def run_in_one_process(suite: str, rows: list[str], adapter: str, rounds: int) -
     results = Results(rows, [OURS])
     turns = [(row, ()) for number in range(rounds) for row in (reversed(rows) if number % 2 else rows)]
     with expected_results(suite, rows) as folder:
-        for row, measurements in run_job(Job(suite, adapter, turns, folder, BUDGET)):
+        for row, measurements in run_job(Job(suite, adapter, turns, folder, BUDGET), {}):
             results.add(row, OURS, measurements)
     return results
+
+
+def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
+    """Calls a module's function as a worker would. Its arguments and its result are JSON."""
+    call = f"module.{function.__name__}(*json.loads(sys.argv[1]))"
+    program = f"import json, sys, {function.__module__} as module; print(json.dumps({call}))"
+    command = [sys.executable, "-c", program, json.dumps(arguments)]
+    return json.loads(subprocess.check_output(command, cwd=ROOT, env=worker_environment(os.environ)))
+
+
+def add_rounds_option(parser: argparse.ArgumentParser, default: int) -> None:
+    def rounds(text: str) -> int:
+        if int(text) < 1:
+            raise argparse.ArgumentTypeError("must be at least 1")
+        return int(text)
+
+    parser.add_argument("--rounds", type=rounds, default=default, metavar="N", help="default: %(default)s")
 
 
 def parse_rounds(arguments: list[str], module: str, description: str | None, default: int) -> int:
     """The command line of a benchmark whose only option is `--rounds`."""
     parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{module}", description=description)
-    parser.add_argument("--rounds", type=int, default=default, metavar="N", help="default: %(default)s")
-    rounds = parser.parse_args(arguments).rounds
-    if rounds < 1:
-        parser.error("--rounds must be at least 1")
-    return rounds
+    add_rounds_option(parser, default)
+    return parser.parse_args(arguments).rounds
 
 
 def run_rounds(suite: str, rows: list[str], peers: Mapping[str, Peer], rounds: int, budget: float = BUDGET) -> Results:
@@ -95,6 +110,7 @@ def run_rounds(suite: str, rows: list[str], peers: Mapping[str, Peer], rounds: i
             for name in present if number % 2 else reversed(present):
                 pending = [(row, results.settled(row, name)) for row in rows if results.needs_round(row, name)]
                 print(f"round {number} of {rounds}: {name}, {len(pending)} of {len(rows)} rows", file=sys.stderr)
-                for row, measurements in run_job(Job(suite, peers[name].adapter, pending, folder, budget)):
+                job = Job(suite, peers[name].adapter, pending, folder, budget)
+                for row, measurements in run_job(job, peers[name].environment):
                     results.add(row, name, measurements)
     return results

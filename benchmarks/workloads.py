@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+import hybrid
 from hybrid import allocate, exp, output_tensor, rsqrt, tanh
 
 Array = Any  # of NumPy, torch or JAX
@@ -274,6 +275,11 @@ class Workload:
             return rng.standard_normal(argument).astype(self.dtype)
 
         return [make(argument) for argument in (self.small if small else self.shapes)]
+
+    def result_shape(self, inputs: Sequence[np.ndarray]) -> tuple[int, ...]:
+        from hybrid.kernels.kernel import result_types  # most peers' processes never load the compiler
+
+        return result_types(hybrid.kernel(self.kernel), inputs).shape
 
     def expected(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
         """The reference's result in float64."""

@@ -15,6 +15,7 @@ from benchmarks.peers import Adapter, Formulations, Peer, numpy_peer
 from benchmarks.pullbacks import GRADIENTS, joined
 from benchmarks.results import Results
 from benchmarks.rounds import run_rounds, worker_environment
+from benchmarks.targets import sizes
 from benchmarks.workloads import HEADLINE, WORKLOADS, Workload
 
 SMALL = {row: replace(workload, shapes=workload.small) for row, workload in WORKLOADS.items()}
@@ -141,11 +142,16 @@ def test_reports_give_both_means() -> None:
     assert json.loads(report.as_json(results))["headline_ratio"] == pytest.approx(2)
 
 
-def test_products_are_compared_per_operation() -> None:
-    results = results_of(**{"textbook": {"hybrid": [ok(0.01)]}, "1000x777x515": {"hybrid": [ok(0.004)]}})
+def test_products_are_compared_with_the_textbook_one() -> None:
+    results = results_of(**{"textbook": {"hybrid": [ok(0.01)]}, "order kji": {"hybrid": [ok(0.02)]}})
     text = products.table(results).replace(" ", "")
     assert "|textbook|10.0|215|1.00x|" in text
-    assert "|1000x777x515|4.00|200|1.07x|" in text
+    assert "|orderkji|20.0|107|2.00x|" in text
+
+
+def test_sizes_are_compared_with_blas() -> None:
+    results = results_of(**{"1000x777x515": {"OpenBLAS": [ok(0.002)], "hybrid": [ok(0.004)]}})
+    assert "|1000x777x515|2.00|4.00|200|0.50x|" in sizes.table(results).replace(" ", "")
 
 
 @pytest.mark.parametrize("arguments", [["matmull"], ["--peers", "numpy,cupy"], ["--rounds", "0"]])

@@ -1,7 +1,7 @@
 """The libraries that are timed. A new peer is one entry in PEERS, naming an `Adapter` that only its worker imports."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 
 import numpy as np
@@ -24,6 +24,7 @@ class Adapter:
 class Peer:
     package: str
     adapter: str  # module:attribute
+    environment: Mapping[str, str] = field(default_factory=dict)  # added to its process's
 
     @property
     def installed(self) -> bool:
@@ -38,5 +39,6 @@ PEERS = {
     "torch.compile": Peer("torch", "benchmarks.peers.torch_peer:COMPILED"),
     "jax.jit": Peer("jax", "benchmarks.peers.jax_peer:ADAPTER"),
     "numba": Peer("numba", "benchmarks.peers.numba_peer:ADAPTER"),
+    "halide": Peer("halide", "benchmarks.peers.halide_peer:ADAPTER"),
     OURS: Peer("hybrid", "benchmarks.peers.hybrid_peer:ADAPTER"),
 }
