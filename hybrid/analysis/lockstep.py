@@ -6,6 +6,8 @@ from hybrid.analysis.places import Guard, statement_paths
 from hybrid.ir.nodes import Buffer, For, Load, Store, Update, Var
 from hybrid.ir.traversal import Tree, allocated, walk
 
+SHUFFLED_STRIDE = 4  # up to this stride, an access is whole vectors and a shuffle; past it, one element at a time
+
 
 @dataclass(frozen=True)
 class Varying:

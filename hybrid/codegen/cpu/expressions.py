@@ -9,7 +9,7 @@ import ast
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from hybrid.analysis.lockstep import Varying
+from hybrid.analysis.lockstep import SHUFFLED_STRIDE, Varying
 from hybrid.analysis.ranges import Ranges
 from hybrid.codegen import syntax
 from hybrid.codegen.cpu.function import FunctionBuilder
@@ -21,7 +21,6 @@ from hybrid.ir.traversal import Access, find, may_fault, substitute, touched
 
 _ARITHMETIC = {"add": ast.Add, "sub": ast.Sub, "mul": ast.Mult}
 _COMPARISONS = {"lt": ast.Lt, "le": ast.LtE, "gt": ast.Gt, "ge": ast.GtE, "eq": ast.Eq, "ne": ast.NotEq}
-_SHUFFLED_STRIDE = 4
 
 
 @dataclass(frozen=True)
@@ -207,7 +206,7 @@ class Expressions:
         if address.scalar or self.lanes is None:
             return code.call("load", (1,), pointer, address.offset, name="load")
         width, step, suffix = self.lanes.width, address.step, "_masked" * len(masks)
-        if isinstance(step, ir.Const) and (step.value == -1 or 1 <= step.value <= _SHUFFLED_STRIDE):
+        if isinstance(step, ir.Const) and (step.value == -1 or 1 <= step.value <= SHUFFLED_STRIDE):
             spacing = {1: "", -1: "_reversed"}.get(int(step.value), f"_by{step.value}")
             name = f"load{width}{spacing}{suffix}"
             return code.call(f"load{suffix}", (width, int(step.value)), pointer, address.offset, *masks, name=name)

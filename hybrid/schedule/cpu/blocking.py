@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from hybrid.analysis.lockstep import SHUFFLED_STRIDE
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find, may_fault, touched, variables
-from hybrid.schedule.cpu.costs import SHUFFLED_STRIDE, Costs
+from hybrid.schedule.cpu.costs import Costs
 from hybrid.schedule.cpu.microkernel import CACHE_LINE, Tile
 from hybrid.schedule.cpu.threads import TASKS_PER_THREAD
 

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from hybrid.analysis.lockstep import SHUFFLED_STRIDE
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import Access, loops_in, substitute, transform, variables, walk
-from hybrid.schedule.cpu.costs import PAGE, SHUFFLED_STRIDE, Costs
+from hybrid.schedule.cpu.costs import PAGE, Costs
 from hybrid.schedule.rewrites import Fuse
 from hybrid.schedule.rewrites.search import as_search
 from hybrid.schedule.schedule import Schedule

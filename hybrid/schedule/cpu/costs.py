@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from hybrid.analysis.lockstep import Varying, varying_in
+from hybrid.analysis.lockstep import SHUFFLED_STRIDE, Varying, varying_in
 from hybrid.analysis.places import operand_paths
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import linear
@@ -23,7 +23,6 @@ _LOOP_ENTRY = 2
 _HORIZONTAL_SUM = 12
 _SEARCH_PASSES = 2
 PAGE = 4096
-SHUFFLED_STRIDE = 4  # up to this stride, a load is whole vectors and a shuffle; past it, one element at a time
 
 
 def power_of_two_above(least: int) -> int:

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable
 
+from hybrid.analysis.lockstep import SHUFFLED_STRIDE
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import allocated, find, loops_in, statements
 from hybrid.schedule.cpu import contiguity
-from hybrid.schedule.cpu.costs import SHUFFLED_STRIDE, Costs, power_of_two_above, power_of_two_below
+from hybrid.schedule.cpu.costs import Costs, power_of_two_above, power_of_two_below
 from hybrid.schedule.cpu.threads import Sharing, mark_shared, share_out
 from hybrid.schedule.rewrites import Locate, SetKind
 from hybrid.schedule.rewrites.kinds import WIDEST_VECTOR
