@@ -26,6 +26,7 @@ STEPS = 2_000_000
 BYTES_A_ROUND = 384 * MIB
 LINE = 64
 STREAMS = (1, 2, 4)  # how many places each thread works in at once; which is best depends on the prefetchers
+STORES = ("", ", !nontemporal !0")  # through the caches, and past them
 
 # For each feature, widest first: the bytes of a vector, and the instruction that adds four byte products to each lane.
 DOT_PRODUCTS = {
@@ -72,14 +73,14 @@ def _line_at(name: str, base: str, stream: int) -> list[str]:
     ]
 
 
-def _stream(streams: int, store: str | None) -> str:
+def stream(streams: int, store: str | None) -> Loop:
     """Reads each line, and with a `store`, which is that instruction's metadata, copies it."""
     body = []
     for n in range(streams):
         body += [*_line_at(f"p{n}", "%from", n), f"%v{n} = load volatile <8 x i64>, ptr %p{n}"]
         if store is not None:
             body += [*_line_at(f"q{n}", "%to", n), f"store <8 x i64> %v{n}, ptr %q{n}{store}"]
-    return _loop(body)
+    return _compiled(_loop(body))
 
 
 _ENGINES = []  # own the code
@@ -117,7 +118,7 @@ def _seconds(calls: Sequence[Callable[[], None]]) -> float:
     return float((spans[..., 1].max(0) - spans[..., 0].min(0)).min())
 
 
-def _memory(size: int) -> np.ndarray:
+def aligned_memory(size: int) -> np.ndarray:
     block = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):
         block.madvise(mmap.MADV_HUGEPAGE)
@@ -132,7 +133,7 @@ def _instructions_a_second(instruction: str, kind: str, operand: str, accumulate
         arguments = [f"{kind} %sum{n}", *operands] if accumulates_first else [*operands, f"{kind} %sum{n}"]
         body.append(f"%next{n} = call {kind} @{instruction}({', '.join(arguments)})")
     loop = _compiled(_loop(body, CHAINS, kind, f"declare {kind} @{instruction}({kind}, {operand}, {operand})"))
-    blocks = [_memory(mmap.PAGESIZE) for _ in report.cores()]
+    blocks = [aligned_memory(mmap.PAGESIZE) for _ in report.cores()]
     calls = [partial(loop, block.ctypes.data, block.ctypes.data + LINE, STEPS, 1) for block in blocks]
     return len(calls) * STEPS * CHAINS / _seconds(calls)
 
@@ -160,11 +161,11 @@ def bandwidth(footprint: int, copy: bool) -> float:
     lines = max(1, footprint // (threads * (1 + copy) * whole)) * whole // LINE
     moved = lines * LINE * (1 + copy)
     repeats = max(1, BYTES_A_ROUND // (threads * moved))
-    blocks = [_memory(moved) for _ in range(threads)]
+    blocks = [aligned_memory(moved) for _ in range(threads)]
     times = []
     for streams in STREAMS:
-        for store in ("", ", !nontemporal !0") if copy else (None,):
-            loop = _compiled(_stream(streams, store))
+        for store in STORES if copy else (None,):
+            loop = stream(streams, store)
             starts = [block.ctypes.data for block in blocks]
             times.append(_seconds([partial(loop, at, at + lines * LINE, lines // streams, repeats) for at in starts]))
     return threads * moved * repeats / min(times)

@@ -24,9 +24,11 @@ def markdown_table(header: Sequence[str], body: Sequence[Sequence[str]]) -> str:
 
 
 def milliseconds(measurement: Measurement) -> str:
-    if measurement.seconds is None:
-        return measurement.status
-    ms = measurement.seconds * 1e3
+    return measurement.status if measurement.seconds is None else duration(measurement.seconds)
+
+
+def duration(seconds: float) -> str:
+    ms = seconds * 1e3
     return f"{ms:.{0 if ms >= 100 else 1 if ms >= 10 else 2 if ms >= 0.2 else 3}f}"
 
 

@@ -2,13 +2,13 @@
 
 import statistics
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from benchmarks.measure import Measurement
 from benchmarks.peers import OURS
 
 # Drift between rounds cannot close a gap this wide.
-HOPELESS = 10
+HOPELESS = 3
 
 
 @dataclass
@@ -19,6 +19,9 @@ class Results:
 
     def add(self, row: str, peer: str, measurements: Iterable[Measurement]) -> None:
         self.measurements.setdefault((row, peer), []).extend(measurements)
+
+    def of(self, rows: list[str]) -> "Results":
+        return replace(self, rows=rows)
 
     def outcomes(self, row: str, peer: str) -> list[Measurement]:
         """For each formulation, its best round, or its failure if any round failed."""

@@ -4,12 +4,14 @@ import json
 import os
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import products, report
+from benchmarks import chart, limits, products, report, roofline
 from benchmarks.measure import Measurement, measure
 from benchmarks.peers import Adapter, Formulations, Peer, numpy_peer
 from benchmarks.pullbacks import GRADIENTS, joined
@@ -110,7 +112,7 @@ def test_our_failure_in_any_round_fails_the_run_and_voids_the_mean(
 
 def test_only_hopeless_formulations_of_peers_are_dropped() -> None:
     results = results_of(
-        slow={"numpy": [ok(1), ok(11, "g")], "torch": [ok(9)], "numba": [ok(11)], "hybrid": [ok(100)]},
+        slow={"numpy": [ok(1), ok(3.1, "g")], "torch": [ok(2.9)], "numba": [ok(3.1)], "hybrid": [ok(100)]},
         fast={"numpy": [ok(100)], "hybrid": [ok(1)]},
     )
     assert [peer for peer in results.peers if results.needs_round("slow", peer)] == ["numpy", "torch", "hybrid"]
@@ -154,7 +156,57 @@ def test_sizes_are_compared_with_blas() -> None:
     assert "|1000x777x515|2.00|4.00|200|0.50x|" in sizes.table(results).replace(" ", "")
 
 
-@pytest.mark.parametrize("arguments", [["matmull"], ["--peers", "numpy,cupy"], ["--rounds", "0"]])
+def test_sets_and_rows_can_be_mixed() -> None:
+    assert command.parse(["syrk", "core", "blur"]).rows == ["syrk", *WORKLOADS]
+    assert command.parse([]).rows == list(command.ROWS)
+
+
+def test_a_row_is_held_to_its_longer_limit(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(limits, "float_rate", lambda: 2**31 * 100)
+    monkeypatch.setattr(limits, "int8_rate", lambda: 756e9)
+    monkeypatch.setattr(limits, "bandwidth", lambda footprint, copy: 2**20 * (8000 if copy else 16000))
+    rows = ["matmul", "int8_product", "bias_gelu"]
+    found = roofline.measure_limits({row: command.ROWS[row] for row in rows}, rounds=1)
+    text = roofline.table(results_of(**{row: {"hybrid": [ok(0.02)]} for row in rows}), found).replace(" ", "")
+    assert "|matmul|2,147|12.0|arithmetic|10.0|20.0|50%|" in text
+    assert "|int8_product|756|2.7|arithmetic|1.00|20.0|5%|" in text
+    assert "|bias_gelu|46|48.0|memory|5.00|20.0|25%|" in text
+    assert roofline.OPERATIONS.keys() == command.ROWS.keys()
+
+
+@pytest.mark.parametrize("store", limits.STORES)
+def test_the_copy_that_measures_bandwidth_copies_every_byte(store: str) -> None:
+    source, destination = (limits.aligned_memory(4096) for _ in range(2))
+    source[:] = np.arange(1024)
+    limits.stream(4, store)(source.ctypes.data, destination.ctypes.data, 4096 // limits.LINE // 4, 2)
+    assert np.array_equal(destination, np.arange(1024))
+
+
+def test_the_chart_has_wins_and_losses_on_a_log_scale() -> None:
+    ratios = {"a<b": 0.5, "fast": 4, "level": 2}
+    results = results_of(**{row: {"numpy": [ok(ratio)], "hybrid": [ok(1)]} for row, ratio in ratios.items()})
+    svg = ElementTree.fromstring(chart.draw({"Rows": results}, "here"))
+    _, fast, level, slow = (bar.attrib for bar in svg.iterfind(".//{*}rect"))
+    assert [bar["class"] for bar in (fast, level, slow)] == ["win", "win", "loss"]
+    assert float(fast["width"]) == pytest.approx(2 * float(slow["width"]), abs=0.3)
+    assert float(slow["x"]) + float(slow["width"]) == pytest.approx(float(level["x"]))
+    assert {"a<b", "0.50", "Rows: geometric mean 1.59x"} <= set(svg.itertext())
+
+
+def test_a_halide_pipeline_is_right_and_is_compiled_once(monkeypatch: pytest.MonkeyPatch, tmp_path) -> None:
+    pytest.importorskip("halide")
+    peer = import_module("benchmarks.peers.halide_peer")
+    monkeypatch.setattr(peer.platformdirs, "user_cache_path", lambda *_, **__: tmp_path)
+    inputs = SMALL["blur"].inputs()
+    for _ in range(2):
+        call = peer.ADAPTER.formulations("blur", SMALL["blur"])["Li2018"]
+        assert SMALL["blur"].error(call(*inputs), inputs) < 1
+        monkeypatch.setattr(peer, "_compile", lambda *_: pytest.fail("compiled again"))
+
+
+@pytest.mark.parametrize(
+    "arguments", [["matmull"], ["--chart", "no/such.svg"], ["--peers", "numpy,cupy"], ["--rounds", "0"]]
+)
 def test_bad_arguments_are_refused(arguments: list[str]) -> None:
     with pytest.raises(SystemExit, match="2"):
         command.main(arguments)
