@@ -2,18 +2,117 @@
 
 Generated code needs only typing and lowering, so numba's other passes are left out. The module is taken before numba
 would optimise it and add it to its own JIT, which never frees anything and whose code cannot be loaded without numba.
+The contexts are our own too. They know Python's scalars, `range` and tuples, and never load numba's NumPy and SciPy.
 """
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import codegen, compiler, compiler_lock, compiler_machinery, registry, typed_passes, untyped_passes
+from numba.core import (
+    codegen,
+    compiler,
+    compiler_lock,
+    compiler_machinery,
+    cpu,
+    imputils,
+    typed_passes,
+    typing,
+    untyped_passes,
+)
+from numba.core.typing import builtins as declarations
+from numba.cpython import builtins, iterators, numbers, rangeobj, tupleobj  # noqa: F401 (they register themselves)
+from numba.extending import models, register_model
 
 from hybrid.codegen.cpu.abi import PARAMETERS
-from hybrid.codegen.cpu.llvm.intrinsics import numba_intrinsic
-from hybrid.codegen.function import Function
+from hybrid.codegen.cpu.llvm.intrinsics import resolve
+from hybrid.codegen.function import Function, Intrinsic
 from hybrid.codegen.llvm.emitter import I64
+
+
+class _IntrinsicType(types.Callable, types.Dummy):  # type: ignore[misc]
+    def __init__(self, wanted: Intrinsic, features: frozenset[str]) -> None:
+        self.wanted, self.features = wanted, features
+        super().__init__(f"{wanted.family}{list(wanted.parameters)}")
+
+    @property
+    def key(self) -> object:
+        return self.wanted, self.features
+
+    def get_call_type(self, context: Any, args: tuple[Any, ...], _: Any) -> Any:
+        operands = tuple(map(types.unliteral, args))
+        return resolve(self.wanted, operands, self.features)[0](*operands)
+
+    def get_call_signatures(self) -> tuple[list[Any], bool]:
+        return [], True
+
+    def get_impl_key(self, _: Any) -> Any:
+        return self
+
+
+register_model(_IntrinsicType)(models.OpaqueModel)
+
+
+class _Builtin(types.Function):  # type: ignore[misc]
+    """One of Python's operators or functions. numba would rank its signatures anew at every use."""
+
+    def __init__(self, templates: list[Any]) -> None:
+        super().__init__(templates)
+        self._signatures: dict[tuple[Any, ...], Any] = {}
+
+    def get_call_type(self, context: Any, args: tuple[Any, ...], keywords: Any) -> Any:
+        if (key := tuple(args)) not in self._signatures:
+            self._signatures[key] = super().get_call_type(context, args, keywords)
+        return self._signatures[key]
+
+
+class _Typing(typing.BaseContext):  # type: ignore[misc]
+    def init(self) -> None:
+        registry, wanted = typing.templates.builtin_registry, declarations.__name__
+        for template in registry.functions:
+            if template.__module__ == wanted:
+                self.insert_function(template(self))
+        templates: dict[object, list[Any]] = {}
+        for value, kind in registry.globals:
+            for template in getattr(kind, "templates", ()):
+                if wanted in (template.__module__, template.__base__.__module__):
+                    templates.setdefault(value, []).append(template)
+        for value, found in templates.items():
+            self.insert_global(value, _Builtin(found))
+
+    def refresh(self) -> None:
+        """What other users of numba register is no concern of generated code."""
+
+    def resolve_value_type(self, value: Any) -> Any:
+        if isinstance(value, _IntrinsicType):
+            return value
+        return self._lookup_global(value) or super().resolve_value_type(value)
+
+
+class _Target(cpu.CPUContext):  # type: ignore[misc]
+    def refresh(self) -> None:
+        self.install_registry(imputils.builtin_registry)
+
+    def post_lowering(self, *_: Any) -> None:
+        """It would link numba's memory manager."""
+
+    def get_function(self, function: Any, signature: Any, _firstcall: bool = True) -> Callable[..., Any]:
+        if not isinstance(function, _IntrinsicType):
+            return super().get_function(function, signature, _firstcall)  # type: ignore[no-any-return]
+        emit = resolve(function.wanted, signature.args, function.features)[1]
+
+        def lower(builder: ir.IRBuilder, args: list[ir.Value], _: object = None) -> ir.Value:
+            value = emit(builder, args)
+            return self.get_dummy_value() if signature.return_type is types.none else value
+
+        return lower
+
+
+@cache
+def _context() -> Any:
+    return _Target(_Typing())
 
 
 class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]
@@ -46,9 +145,10 @@ def lower(function: Function, symbol: str, features: frozenset[str]) -> str:
     flags.error_model = "numpy"
     arguments = (types.int64,) * len(PARAMETERS)
     with compiler_lock.global_compiler_lock:
-        namespace = {name: numba_intrinsic(wanted, features) for name, wanted in function.intrinsics.items()}
+        namespace = {name: _IntrinsicType(wanted, features) for name, wanted in function.intrinsics.items()}
         exec(compile(function.source, "<hybrid>", "exec"), namespace)
-        typing_context, context = registry.cpu_target.typing_context, registry.cpu_target.target_context
+        context = _context()
+        typing_context = context.typing_context
         library = _Library(context.codegen(), symbol)
         result = compiler.compile_extra(
             typing_context, context, namespace[function.name], arguments, types.int64, flags, {}, library, _Pipeline

@@ -87,8 +87,8 @@ class Intrinsics:
                 lambda x, y, /: operate(self._context, name, [x, y]),
             )
             handler = partial(self._extremum, name) if function in (min, max) else by_arity[OPERATORS[name].arity - 1]
-        elif function in intrinsics.CAST_OF:
-            handler = partial(self._cast, *intrinsics.CAST_OF[function])
+        elif cast := intrinsics.cast_of(function):
+            handler = partial(self._cast, *cast)
         elif function in self._handlers:
             handler = self._handlers[function]
         else:

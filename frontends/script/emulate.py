@@ -37,7 +37,7 @@ class _Callees:
         original = source.function
         tree = copied(source.tree)
         tree.body = [_Rewriter().visit(stmt) for stmt in tree.body]
-        offered = intrinsics.SUPPLIED | SUPPLIED_MODULES
+        offered = {**intrinsics.SUPPLIED, **SUPPLIED_MODULES}
         supplied = {name: value for name, value in offered.items() if name not in original.__globals__}
         supplied |= {f"_hybrid_{name}": value for name, value in (_SUPPORT | {"callee": self.resolve}).items()}
         cells = {name: CellType(value) for name, value in supplied.items()}

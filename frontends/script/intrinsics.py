@@ -7,7 +7,8 @@ import builtins
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import ChainMap, UserDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -204,15 +205,34 @@ DEFINED_AS: dict[object, Callable[..., Any]] = {
     np.empty_like: _zeros_like,
 }
 WRITTEN_IN_THE_LANGUAGE = frozenset({ceil_div, floordiv, floormod, all_of, any_of, const, *DEFINED_AS.values()} - {int})
-CAST_OF: dict[object, tuple[DType, bool]] = {dtype.numpy.type: (dtype, False) for dtype in DType}
-CAST_OF |= {bool: (DType.BOOL, True), int: (DType.INT64, True), float: (DType.FLOAT64, True)}
+_WEAK_CASTS: dict[object, DType] = {bool: DType.BOOL, int: DType.INT64, float: DType.FLOAT64}
+
+
+def cast_of(function: Any) -> tuple[DType, bool] | None:
+    """The dtype that a scalar type casts to, and whether the result is weak. None for any other function."""
+    if function in _WEAK_CASTS:
+        return _WEAK_CASTS[function], True
+    if isinstance(function, type) and issubclass(function, np.generic):
+        with contextlib.suppress(TypeError, ValueError):
+            return DType.of(function), False
+    return None
+
+
+class _ScalarTypes(UserDict[str, Any]):
+    """Holds DTypes, and gives NumPy's scalar types. bfloat16's is loaded only when it is asked for."""
+
+    def __getitem__(self, name: str) -> Any:
+        return self.data[name].numpy.type
+
 
 _FUNCTIONS: tuple[Callable[..., Any], ...] = (
     *(output_tensor, allocate, attr, block_realize, likely, max_num_threads, inf, ninf, ceil_div),
     *(parallel, vectorize, unroll, serial, reduce, const_range, bind, grid),
 )
-SUPPLIED: dict[str, Any] = {function.__name__: function for function in _FUNCTIONS} | MATH
-SUPPLIED |= {dtype.value: dtype.numpy.type for dtype in DType if dtype is not DType.BOOL}
+SUPPLIED: Mapping[str, Any] = ChainMap(
+    {function.__name__: function for function in _FUNCTIONS} | MATH,
+    _ScalarTypes({dtype.value: dtype for dtype in DType if dtype is not DType.BOOL}),
+)
 
 
 def emulated(function: Any) -> Callable[..., Any] | None:
@@ -220,8 +240,8 @@ def emulated(function: Any) -> Callable[..., Any] | None:
     if function in OPERATOR_OF:
         name = OPERATOR_OF[function]
         ours, arity = math_function(name, name), OPERATORS[name].arity
-    elif function in CAST_OF:
-        ours, arity = (lambda value: convert(value, *CAST_OF[function])), 1
+    elif cast := cast_of(function):
+        ours, arity = (lambda value: convert(value, *cast)), 1
     else:
         return None
     own = builtins.round if function is MATH["round"] else function

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
-import ml_dtypes
 import numpy as np
 
 from hybrid.frontends.tir import intrinsics as fn
@@ -40,6 +39,8 @@ def _ldexp(x: PrimExpr, exponent: PrimExpr) -> PrimExpr:
 
 def _nextafter(start: PrimExpr, toward: PrimExpr) -> PrimExpr:
     """Moves by a little over half a unit in the last place, and lets rounding finish the step."""
+    import ml_dtypes  # slow to load
+
     info = ml_dtypes.finfo(element_of(start.dtype).numpy)  # type: ignore[no-untyped-call]
     unit, tiny = float(info.eps) / 2, float(info.smallest_subnormal)
     x, y = cast(start, "float64"), cast(toward, "float64")

@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 
 from hybrid.frontends.script.intrinsics import grid, output_tensor
-from hybrid.ir.dtypes import DType
+from hybrid.ir.dtypes import DType, is_bfloat16
 from hybrid.kernels.kernel import RECORDER, kernel
 from hybrid.tensor import Tensor
 from hybrid.tensor.foreign import library_of
 
-_FLOATS = frozenset(dtype.numpy for dtype in DType if dtype.is_float)
 _SMALLEST_COMPILED = 1 << 18  # cells. NumPy copies or fills fewer before threads would have started
 
 
@@ -19,7 +18,7 @@ def is_array(leaf: Any) -> bool:
 
 
 def is_float(array: Any) -> bool:
-    return array.dtype.kind == "f" or array.dtype in _FLOATS
+    return array.dtype.kind == "f" or is_bfloat16(array.dtype)
 
 
 def native(array: Any) -> Any:

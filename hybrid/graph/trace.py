@@ -17,7 +17,7 @@ from hybrid.graph.nodes import KernelNode, Node, OpaqueNode, Operation, Value
 from hybrid.graph.traced import Traced, value_of
 from hybrid.graph.trees import flatten, leaves_of, map_leaves
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import DType
+from hybrid.ir.dtypes import DType, is_supported
 from hybrid.ir.interpreter import evaluate
 from hybrid.ir.traversal import calls_out, loops_in, redirect, written
 from hybrid.kernels.arguments import holds_tensor, unwrapped
@@ -27,7 +27,6 @@ from hybrid.runtime.cuda.array import DeviceArray, Storage, device_of
 from hybrid.runtime.cuda.device import Device
 from hybrid.tensor import READER, Tensor, placement
 
-_DTYPES = frozenset(dtype.numpy for dtype in DType)
 
 
 @dataclass
@@ -230,7 +229,7 @@ def _holds_traced(item: object) -> bool:
 
 
 def _described(slot: int, array: Storage) -> Value:
-    if isinstance(array, np.ma.MaskedArray) or array.dtype.newbyteorder("=") not in _DTYPES:
+    if isinstance(array, np.ma.MaskedArray) or not is_supported(array.dtype.newbyteorder("=")):
         remedy = f"Give a plain array of one of {', '.join(map(str, DType))}."
         raise CompileError(f"a graph cannot take a {type(array).__name__} of dtype {array.dtype}", user_span(), remedy)
     may_move = placement.target() is not None and isinstance(array, np.ndarray)  # and so become dense

@@ -2,9 +2,9 @@
 
 import math
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 Number = bool | int | float
@@ -26,8 +26,7 @@ class DType(Enum):
     FLOAT64 = "float64"
 
     def __init__(self, spelling: str) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if spelling == "bfloat16" else spelling)
-        self.size: int = self.numpy.itemsize
+        self.size: int = 2 if spelling == "bfloat16" else np.dtype(spelling).itemsize
         self.is_float: bool = "float" in spelling
         self.is_integer: bool = "int" in spelling
         self.is_signed: bool = spelling.startswith("int")
@@ -36,18 +35,32 @@ class DType(Enum):
     def __str__(self) -> str:
         return str(self.value)
 
+    __hash__ = object.__hash__  # members are unique, and Enum's own is a Python function
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is not DType.BFLOAT16:
+            return np.dtype(str(self))
+        import ml_dtypes  # it takes longer to load than the whole of a warm start
+
+        return np.dtype(ml_dtypes.bfloat16)
+
     @classmethod
     def of(cls, spelling: Any) -> "DType":
         """From anything that NumPy takes for a dtype. Raises TypeError or ValueError for the unsupported."""
         if spelling is None:
             raise TypeError("None is not a dtype")
-        return spelling if isinstance(spelling, cls) else cls(np.dtype(spelling).name)
+        if isinstance(spelling, cls):
+            return spelling
+        if isinstance(spelling, str) and spelling == "bfloat16":  # NumPy knows the name only once ml_dtypes is loaded
+            return cls.BFLOAT16
+        return cls(np.dtype(spelling).name)
 
-    @property
+    @cached_property
     def limits(self) -> tuple[Number, Number]:
         """The lowest and highest finite values."""
         if self.is_float:
-            highest = float(ml_dtypes.finfo(self.numpy).max)  # type: ignore[no-untyped-call]
+            highest = float.fromhex("0x1.fep127") if self is DType.BFLOAT16 else float(np.finfo(self.numpy).max)
             return -highest, highest
         if self.is_integer:
             info = np.iinfo(self.numpy)
@@ -78,6 +91,17 @@ class DType(Enum):
 
 
 BOOL, INT64, FLOAT32, FLOAT64 = DType.BOOL, DType.INT64, DType.FLOAT32, DType.FLOAT64
+_NUMPYS_OWN = frozenset(dtype.numpy for dtype in DType if dtype is not DType.BFLOAT16)
+
+
+def is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    """Unlike a comparison with `BFLOAT16.numpy`, this loads nothing."""
+    return dtype.type.__name__ == "bfloat16" and dtype == DType.BFLOAT16.numpy
+
+
+def is_supported(dtype: np.dtype[Any]) -> bool:
+    """Whether it is one of ours, in the machine's own byte order."""
+    return dtype in _NUMPYS_OWN or is_bfloat16(dtype)
 
 
 def _round_to_odd(number: Number) -> np.float32:

@@ -14,13 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hybrid.errors import HybridError, ShapeError
-from hybrid.ir.dtypes import DType
+from hybrid.ir.dtypes import DType, is_supported
 from hybrid.runtime.cuda import device as devices
 from hybrid.runtime.cuda.array import DeviceArray, Storage, device_of, moved, on_host
 from hybrid.tensor import dlpack, foreign
 
 _Method = Callable[..., "Tensor"]
-_SUPPORTED = frozenset(dtype.numpy for dtype in DType)
 _STORAGES = (np.ndarray, DeviceArray)
 _NEED_NO_VALUES = (np.shape, np.ndim, np.size, np.result_type)
 _MOVING = threading.Lock()  # two threads that move one Parameter must end with the same copy
@@ -77,7 +76,7 @@ class Tensor(metaclass=_TensorType):
     _origin: Any = None  # set by `ops.getitem`: where in which tensor this was read from
 
     def __init__(self, data: Any, dtype: Any = None) -> None:
-        is_ready = type(data) in _STORAGES and dtype is None and data.dtype in _SUPPORTED
+        is_ready = type(data) in _STORAGES and dtype is None and is_supported(data.dtype)
         self._array: Storage = data if is_ready else _storage_for(data, dtype)
 
     @classmethod

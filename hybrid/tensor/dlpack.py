@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hybrid.errors import DeviceError, ShapeError
-from hybrid.ir.dtypes import DType
+from hybrid.ir.dtypes import DType, is_bfloat16
 from hybrid.runtime.buffers import Array, address
 from hybrid.runtime.cuda import device as devices
 from hybrid.runtime.cuda.array import Addresses, DeviceArray, Storage, layout_of
@@ -54,7 +54,7 @@ def exported(array: Storage, **options: Any) -> Any:
     """What `__dlpack__(**options)` gives."""
     if isinstance(array, DeviceArray):
         return _exported_from_device(array, **options)
-    if array.dtype != DType.BFLOAT16.numpy:
+    if not is_bfloat16(array.dtype):
         return array.__dlpack__(**options)
     capsule = array.view(np.uint16).__dlpack__(**options)
     _labels(capsule).code = _BFLOAT

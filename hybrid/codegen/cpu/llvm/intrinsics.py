@@ -4,7 +4,6 @@ int64, float64 and bool scalars have numba's own types. Every other value has a 
 on, so none of its promotion rules can apply. An intrinsic takes scalars and vectors alike, and broadcasts as needed.
 """
 
-import inspect
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
 
 from hybrid.codegen.cpu.abi import ALIGNMENT
 from hybrid.codegen.cpu.llvm.emitter import CpuEmitter
@@ -224,23 +223,11 @@ _FAMILIES: dict[str, tuple[int, Callable[..., Typed]]] = {
 
 
 @cache
-def numba_intrinsic(wanted: Intrinsic, features: frozenset[str]) -> Any:
+def resolve(wanted: Intrinsic, operands: tuple[NumbaType, ...], features: frozenset[str]) -> Typed:
+    """The result's type, and what emits it from an IR builder and the arguments."""
     arity, typer = _FAMILIES[wanted.family]
     if wanted.family == "op" and wanted.parameters[0] in OPERATORS:
         arity = OPERATORS[str(wanted.parameters[0])].arity
-
-    def definition(_: Any, *given: NumbaType) -> tuple[Any, Callable[..., Any]]:
-        operands = [types.unliteral(operand) for operand in given]
-        result, emit = typer(*wanted.parameters, *operands)
-
-        def lower(context: Any, builder: ir.IRBuilder, _: Any, args: list[ir.Value]) -> ir.Value:
-            value = emit(CpuEmitter(builder, features), *args)
-            return context.get_dummy_value() if result is types.none else value
-
-        return result(*operands), lower
-
-    # numba would gather `*given` into a tuple, so it is shown a fixed list of parameters.
-    names = ["context", *(f"argument{number}" for number in range(arity))]
-    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
-    definition.__dict__["__signature__"] = inspect.Signature(parameters)
-    return intrinsic(definition)
+    assert len(operands) == arity, (wanted, operands)
+    result, emit = typer(*wanted.parameters, *operands)
+    return result, lambda builder, args: emit(CpuEmitter(builder, features), *args)
