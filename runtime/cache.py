@@ -16,14 +16,20 @@ from typing import TypeVar
 from hybrid.codegen.function import Function
 from hybrid.ir.nodes import Program
 from hybrid.ir.traversal import walk
-from hybrid.runtime import compiler, host, native, profiling, store
+from hybrid.runtime import host, interrupts, native, profiling, store
+from hybrid.runtime.builds import Build
 from hybrid.schedule.cpu.machine import Machine
 
 T = TypeVar("T")
 
 
-def find_or_build(program: Program, machine: Machine) -> compiler.Build:
-    return compiled(program, machine, lambda: compiler.build(program, machine))
+def find_or_build(program: Program, machine: Machine) -> Build:
+    def build() -> Build:
+        with native.compiling(), interrupts.deferred():
+            from hybrid.runtime import compiler  # a warm start never loads the planner
+        return compiler.build(program, machine)
+
+    return compiled(program, machine, build)
 
 
 def compiled(program: Program, target: object, build: Callable[[], T]) -> T:

@@ -16,7 +16,7 @@ from hybrid.ir.nodes import Program
 from hybrid.ir.traversal import allocated
 from hybrid.runtime import buffers, external, native, profiling, threads
 from hybrid.runtime.buffers import Array, address
-from hybrid.runtime.compiler import Build
+from hybrid.runtime.builds import Build
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 from hybrid.ir.dtypes import Number
 from hybrid.ir.nodes import Program
 from hybrid.runtime import cache, host, store
-from hybrid.runtime.compiler import Build
+from hybrid.runtime.builds import Build
 from hybrid.runtime.cuda.device import Device
 from hybrid.runtime.executable import Executable
 from hybrid.schedule.cpu.machine import Machine

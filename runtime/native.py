@@ -1,6 +1,7 @@
 """Generated functions become object code, and object code becomes addresses. Loading needs no numba."""
 
 import ctypes
+import gc
 import os
 import textwrap
 import threading
@@ -14,6 +15,7 @@ from llvmlite import binding
 from hybrid.codegen.cpu.abi import PARAMETERS
 from hybrid.codegen.function import Function
 from hybrid.errors import InternalError
+from hybrid.runtime import interrupts
 from hybrid.runtime.host import target
 
 # Held for the whole of a compilation: neither isl nor LLVM's context may be used from two threads at once.
@@ -21,6 +23,20 @@ COMPILER_LOCK = threading.RLock()
 os.register_at_fork(
     before=COMPILER_LOCK.acquire, after_in_parent=COMPILER_LOCK.release, after_in_child=COMPILER_LOCK.release
 )
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Holds the lock, and rests the garbage collector, which would search the compiler's objects again and again."""
+    with COMPILER_LOCK:
+        was_collecting = gc.isenabled()
+        try:
+            gc.disable()
+            yield
+        finally:
+            if was_collecting:
+                gc.enable()
+
 
 # ctypes releases the GIL for the length of the call.
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(PARAMETERS))
@@ -44,11 +60,18 @@ def _symbol(number: int) -> str:
     return f"hybrid_{number}"
 
 
-def _lowered(function: Function, number: int, context: Any) -> Any:
-    from hybrid.runtime import numba_bridge  # slow to import, and not needed for code that is already compiled
+def _lowered(function: Function, number: int) -> str:
+    with interrupts.deferred():
+        from hybrid.runtime import numba_bridge  # slow to import, and not needed for code that is already compiled
 
+    with _blamed_on(function):
+        return numba_bridge.lower(function, _symbol(number), target().features)
+
+
+@contextmanager
+def _blamed_on(function: Function) -> Iterator[None]:
     try:
-        return binding.parse_assembly(numba_bridge.lower(function, _symbol(number), target().features), context)
+        yield
     except MemoryError:
         raise
     except Exception as error:
@@ -57,11 +80,20 @@ def _lowered(function: Function, number: int, context: Any) -> Any:
 
 
 @contextmanager
-def _optimised(functions: Sequence[Function]) -> Iterator[Any]:
+def _linked(functions: Sequence[Function]) -> Iterator[Any]:
     """A context of its own takes LLVM's types and constants away with it. The module must be closed first."""
-    with COMPILER_LOCK, binding.create_context() as context, _lowered(functions[0], 0, context) as module:
-        for number, function in enumerate(functions[1:], 1):
-            module.link_in(_lowered(function, number, context))
+    texts = [_lowered(function, number) for number, function in enumerate(functions)]
+    with interrupts.deferred(), binding.create_context() as context, binding.parse_assembly("", context) as module:
+        module.triple = target().triple
+        for function, text in zip(functions, texts, strict=True):
+            with _blamed_on(function):
+                module.link_in(binding.parse_assembly(text, context))
+        yield module
+
+
+@contextmanager
+def _optimised(functions: Sequence[Function]) -> Iterator[Any]:
+    with compiling(), _linked(functions) as module:
         module.verify()
         module.data_layout = str(_target_machine().target_data)
         # The planner has already chosen the vector axes.
@@ -94,7 +126,7 @@ class Library:
     """Loaded object code. Its addresses are good for as long as it lives."""
 
     def __init__(self, code: bytes, count: int) -> None:
-        with COMPILER_LOCK:
+        with COMPILER_LOCK, interrupts.deferred():
             self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _new_target_machine())
             self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
             self._engine.finalize_object()

@@ -6,7 +6,6 @@ The contexts are our own too. They know Python's scalars, `range` and tuples, an
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 from llvmlite import ir
@@ -93,7 +92,7 @@ class _Typing(typing.BaseContext):  # type: ignore[misc]
 
 class _Target(cpu.CPUContext):  # type: ignore[misc]
     def refresh(self) -> None:
-        self.install_registry(imputils.builtin_registry)
+        """Nothing more is ever loaded."""
 
     def post_lowering(self, *_: Any) -> None:
         """It would link numba's memory manager."""
@@ -110,9 +109,9 @@ class _Target(cpu.CPUContext):  # type: ignore[misc]
         return lower
 
 
-@cache
-def _context() -> Any:
-    return _Target(_Typing())
+_TYPING = _Typing()
+_TARGET = _Target(_TYPING)
+_TARGET.install_registry(imputils.builtin_registry)
 
 
 class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]
@@ -147,11 +146,9 @@ def lower(function: Function, symbol: str, features: frozenset[str]) -> str:
     with compiler_lock.global_compiler_lock:
         namespace = {name: _IntrinsicType(wanted, features) for name, wanted in function.intrinsics.items()}
         exec(compile(function.source, "<hybrid>", "exec"), namespace)
-        context = _context()
-        typing_context = context.typing_context
-        library = _Library(context.codegen(), symbol)
+        library = _Library(_TARGET.codegen(), symbol)
         result = compiler.compile_extra(
-            typing_context, context, namespace[function.name], arguments, types.int64, flags, {}, library, _Pipeline
+            _TYPING, _TARGET, namespace[function.name], arguments, types.int64, flags, {}, library, _Pipeline
         )
         module = library.module
         inner = module.get_global(result.fndesc.llvm_func_name)
@@ -159,7 +156,7 @@ def lower(function: Function, symbol: str, features: frozenset[str]) -> str:
         entry = ir.Function(module, ir.FunctionType(I64, [I64] * len(PARAMETERS)), symbol)
         entry.attributes.add("nounwind")
         builder = ir.IRBuilder(entry.append_basic_block())
-        builder.ret(context.call_conv.call_function(builder, inner, types.int64, arguments, entry.args)[1])
+        builder.ret(_TARGET.call_conv.call_function(builder, inner, types.int64, arguments, entry.args)[1])
         for variable in module.global_values:
             if isinstance(variable, ir.GlobalVariable):
                 variable.linkage = "internal"

@@ -17,7 +17,7 @@ from hybrid.ir.nodes import Program
 from hybrid.ir.traversal import calls_out
 from hybrid.runtime import cache, host, native
 from hybrid.runtime.buffers import Array
-from hybrid.runtime.compiler import Build
+from hybrid.runtime.builds import Build
 from hybrid.runtime.executable import Executable
 from hybrid.runtime.tuning_samples import Rig, Sample, invented
 from hybrid.schedule.cpu.machine import Machine

@@ -16,9 +16,8 @@ KEY, OTHER = "a" * 64, "b" * 64
 SHIFT = """
     import sys, hybrid, numpy as np
     OFFSET = int(sys.argv[1])
-    if sys.argv[2:]:
-        from hybrid.runtime import compiler
-        compiler.plan = compiler.run_passes = None
+    for unwanted in sys.argv[2:]:
+        sys.modules[unwanted] = None
 
     def helper(v):
         return v + OFFSET
@@ -42,8 +41,8 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_warm_start_compiles_nothing_and_changes_are_seen(run_python):
-    assert run_python(SHIFT, "1") == "1000000 1 True"
-    assert run_python(SHIFT, "1", "without the planner") == "1000000 0 False"
+    assert run_python(SHIFT, "1", "ml_dtypes", "numba.np.linalg") == "1000000 1 True"
+    assert run_python(SHIFT, "1", "hybrid.schedule.cpu.planner", "islpy", "astor", "ml_dtypes") == "1000000 0 False"
     assert run_python(SHIFT, "2") == "1000001 1 True"
     assert run_python(SHIFT.replace("v + OFFSET", "v - OFFSET"), "1") == "999998 1 True"
 

@@ -6,9 +6,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-    import astor  # it looks up node classes that Python 3.12 deprecated
-
 Operand = ast.expr | str | int | float
 _EMPTY_FUNCTION = ast.parse("def f(): pass").body[0]  # once, because Python 3.11 cannot parse on two threads
 
@@ -39,6 +36,9 @@ def compare(left: Operand, op: ast.cmpop, right: Operand) -> ast.expr:
 
 
 def function_source(name: str, parameters: Sequence[str], body: list[ast.stmt]) -> str:
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        import astor  # it looks up node classes that Python 3.12 deprecated. A warm start never loads it
+
     arguments = ast.arguments([], [ast.arg(parameter) for parameter in parameters], None, [], [], None, [])
     definition = copy.deepcopy(_EMPTY_FUNCTION)
     assert isinstance(definition, ast.FunctionDef)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from hybrid.frontends.script.intrinsics import grid, output_tensor
-from hybrid.ir.dtypes import DType, is_bfloat16
+from hybrid.ir.dtypes import is_bfloat16
 from hybrid.kernels.kernel import RECORDER, kernel
 from hybrid.tensor import Tensor
 from hybrid.tensor.foreign import library_of

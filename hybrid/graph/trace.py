@@ -28,7 +28,6 @@ from hybrid.runtime.cuda.device import Device
 from hybrid.tensor import READER, Tensor, placement
 
 
-
 @dataclass
 class Captured:
     """An array or Tensor that a node uses, and that did not come from the arguments."""

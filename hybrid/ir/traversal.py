@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from operator import is_not
 from typing import Any, TypeVar
 
 from hybrid.ir.nodes import (
@@ -50,6 +51,8 @@ _OPERAND_FIELDS: dict[type, tuple[str, ...]] = {
     Call: ("args",),
 }
 _BLOCK_FIELDS: dict[type, tuple[str, ...]] = {For: ("body",), While: ("body",), If: ("then", "otherwise")}
+_CHILDREN_LAST_FIRST = {kind: (*names, *_BLOCK_FIELDS.get(kind, ()))[::-1] for kind, names in _OPERAND_FIELDS.items()}
+_SEQUENCES = (tuple, list)
 
 
 def operands(node: Expr | Stmt) -> list[Expr]:
@@ -67,26 +70,30 @@ def value_operands(node: Expr | Stmt) -> list[Expr]:
 
 
 def blocks(node: Expr | Stmt) -> list[Block]:
-    return [getattr(node, name) for name in _BLOCK_FIELDS.get(type(node), ())]
+    names = _BLOCK_FIELDS.get(type(node))
+    return [getattr(node, name) for name in names] if names else []
 
 
 def walk(tree: Tree) -> Iterator[Expr | Stmt]:
     """Every node, parents first, in program order."""
-    pending = list(reversed(tree)) if isinstance(tree, tuple | list) else [tree]
+    pending = list(reversed(tree)) if isinstance(tree, _SEQUENCES) else [tree]
     while pending:
         node: Any = pending.pop()
         yield node
-        for block in reversed(blocks(node)):
-            pending += reversed(block)
-        pending += reversed(operands(node))
+        for name in _CHILDREN_LAST_FIRST.get(type(node), ()):
+            child = getattr(node, name)
+            if isinstance(child, tuple):
+                pending += child[::-1]
+            else:
+                pending.append(child)
 
 
 def statements(block: Sequence[Stmt]) -> Iterator[Stmt]:
     """Like `walk`, without the cost of entering expressions."""
     for stmt in block:
         yield stmt
-        for inner in blocks(stmt):
-            yield from statements(inner)
+        for name in _BLOCK_FIELDS.get(type(stmt), ()):
+            yield from statements(getattr(stmt, name))
 
 
 def find(tree: Tree, kind: type[N]) -> list[N]:
@@ -154,22 +161,30 @@ def jumps(block: Sequence[Stmt]) -> list[Break | Continue]:
     return found
 
 
+def _with(node: N, changes: Mapping[str, object]) -> N:
+    """`dataclasses.replace`, in a fifth of the time. No node has anything to check when it is made."""
+    copy = object.__new__(type(node))
+    vars(copy).update(vars(node), **changes)
+    return copy
+
+
 def map_operands(node: N, change: Callable[[Expr], Expr]) -> N:
     changes: dict[str, Any] = {}
     for name in _OPERAND_FIELDS.get(type(node), ()):
         old = getattr(node, name)
         if isinstance(old, tuple):
             items = tuple(map(change, old))
-            if any(a is not b for a, b in zip(old, items, strict=True)):
+            if any(map(is_not, old, items)):
                 changes[name] = items
         elif (new := change(old)) is not old:
             changes[name] = new
-    return replace(node, **changes) if changes else node
+    return _with(node, changes) if changes else node
 
 
 def map_blocks(stmt: N, change: Callable[[Block], Sequence[Stmt]]) -> N:
-    changes: dict[str, Any] = {name: tuple(change(getattr(stmt, name))) for name in _BLOCK_FIELDS.get(type(stmt), ())}
-    return replace(stmt, **changes) if changes else stmt
+    if type(stmt) not in _BLOCK_FIELDS:
+        return stmt
+    return _with(stmt, {name: tuple(change(getattr(stmt, name))) for name in _BLOCK_FIELDS[type(stmt)]})
 
 
 def transform(tree: T, change: Callable[[Any], Any]) -> T:
@@ -185,7 +200,7 @@ def transform(tree: T, change: Callable[[Any], Any]) -> T:
             result += new if isinstance(new, tuple) else (new,)
         return tuple(result)
 
-    rebuilt: T = several(tree) if isinstance(tree, tuple | list) else node(tree)
+    rebuilt: T = several(tree) if isinstance(tree, _SEQUENCES) else node(tree)
     return rebuilt
 
 

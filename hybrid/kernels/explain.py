@@ -12,7 +12,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.printer import show
 from hybrid.ir.traversal import loops_in, walk
-from hybrid.runtime.compiler import Build
+from hybrid.runtime.builds import Build
 from hybrid.runtime.loading import AnyBuild
 from hybrid.schedule.rewrites.kinds import obstacle
 

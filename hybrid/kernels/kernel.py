@@ -19,9 +19,8 @@ from hybrid.ir.interpreter import evaluate
 from hybrid.ir.printer import show
 from hybrid.kernels import arguments, frameworks, pickling
 from hybrid.kernels.dispatch import Dispatcher, Found
-from hybrid.kernels.explain import explain
 from hybrid.runtime import cache, host, native
-from hybrid.runtime.compiler import Build
+from hybrid.runtime.builds import Build
 from hybrid.runtime.cuda.array import first_device
 from hybrid.runtime.loading import AnyBuild, build_for_gpu
 from hybrid.tensor import Tensor
@@ -132,6 +131,8 @@ class Kernel:
 
         It takes `target` as `compile` does, unless the function has a parameter of that name.
         """
+        from hybrid.kernels.explain import explain  # it loads the analyses, which a warm start does without
+
         target = None if "target" in self._signature.parameters else kwargs.pop("target", None)
         with native.COMPILER_LOCK:
             return explain(self._build(args, kwargs, target))
