@@ -40,7 +40,8 @@ class DType(Enum):
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         if self is not DType.BFLOAT16:
-            return np.dtype(str(self))
+            own: np.dtype[Any] = np.dtype(str(self))
+            return own
         import ml_dtypes  # it takes longer to load than the whole of a warm start
 
         return np.dtype(ml_dtypes.bfloat16)
