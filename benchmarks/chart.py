@@ -6,9 +6,9 @@ from html import escape
 
 from benchmarks.results import Results
 
-PANEL, MARGIN, GUTTER = 410, 20, 20  # widths
-NAMES, PEERS = 128, 84  # the columns of text on either side of the bars
-LABEL = 40  # the room for a ratio beyond the longest bar
+PANEL, MARGIN, GUTTER = 410, 20, 32  # widths
+NAMES, PEERS = 110, 70  # the columns of text on either side of the bars
+LABEL = 36  # the room for a ratio beyond the longest bar
 TOP, ROW, BAR, BOTTOM = 108, 20, 12, 52  # heights
 # The card is opaque, so it can be read even where the page's theme is not the system's.
 STYLE = """
