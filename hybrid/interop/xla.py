@@ -139,7 +139,7 @@ def _numbers_from_header() -> dict[str, int]:
         "attributes": abi.offset("CallFrame", "attrs", "attrs"),
         "buffer_data": abi.offset("Buffer", "data"),
         "array_data": abi.offset("Array", "data"),
-        "extension_type": abi.offset("Extension_Base", "type"),
+        "extension_type": abi.offset("Metadata_Extension", "extension_base", "type"),
         "asks_for_metadata": abi.constant("Extension_Metadata"),
         "metadata": abi.offset("Metadata_Extension", "metadata"),
         "version_size": abi.offset("Metadata", "api_version", "struct_size"),

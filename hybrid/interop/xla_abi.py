@@ -72,4 +72,4 @@ def header() -> Header:
 
 def _unsupported(reason: str) -> HybridError:
     problem = f"the foreign function interface of JAX {jax.__version__} is not supported: {reason}"
-    return HybridError(problem, remedy="Upgrade hybrid, or install jax and jaxlib 0.10.")
+    return HybridError(problem, remedy="Upgrade hybrid, or install a release of jax and jaxlib from 0.10 to 0.12.")
