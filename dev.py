@@ -25,7 +25,7 @@ GPU_TESTS = [f"tests/test_gpu_{part}.py" for part in ("runtime", "programs", "fu
 # The user's arguments go to a task's last command.
 TASKS = {
     "example": [[PYTHON, "examples/matmul.py"]],
-    "test": [[PYTHON, "-m", "pytest", "-n", "auto"]],
+    "test": [[PYTHON, "-m", "pytest", "-n", "auto", "--dist", "worksteal"]],
     "check": [
         [PYTHON, "-m", "ruff", "check"],
         [PYTHON, "-m", "ruff", "format", "--check"],

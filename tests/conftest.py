@@ -1,3 +1,5 @@
+import compileall
+import gc
 import os
 import subprocess
 import sys
@@ -7,10 +9,21 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+# Idle threads that spin would take cores from the other tests.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 def pytest_addoption(parser):
     parser.addoption("--hardware", action="store_true", help="run the GPU tests on a real GPU, not on the simulator")
+
+
+def pytest_sessionstart(session):
+    """The tests start many processes that write no bytecode, and each would compile our source again."""
+    if not hasattr(session.config, "workerinput"):
+        for folder in ("hybrid", "frontends", "runtime"):
+            compileall.compile_dir(ROOT / folder, quiet=2)
+    gc.set_threshold(50_000)  # by default, going over PyTorch's and JAX's objects takes a tenth of the run
 
 
 @pytest.fixture

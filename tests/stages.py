@@ -1,5 +1,7 @@
 """Takes a kernel through the compiler a stage at a time, so that tests can compare the stages."""
 
+from unittest import mock
+
 import numpy as np
 
 from hybrid.frontends.script.source import read_source, source_from_text
@@ -7,7 +9,7 @@ from hybrid.frontends.script.translate import translate
 from hybrid.ir.interpreter import interpret
 from hybrid.kernels.arguments import describe
 from hybrid.passes.pipeline import BEFORE_SCHEDULING, run_passes
-from hybrid.runtime import compiler, host
+from hybrid.runtime import compiler, host, native
 from hybrid.runtime.executable import Executable
 from hybrid.schedule.cpu.machine import Machine
 from hybrid.schedule.gpu.device import Gpu
@@ -16,6 +18,7 @@ from hybrid.schedule.gpu.device import Gpu
 TINY = Machine(vector_bytes=16, vector_registers=16, l1_bytes=256, l2_bytes=1024, threads=3, launch_cycles=1)
 TINY_GPU = Gpu(multiprocessors=1, warp=4, block_threads=16, shared_bytes=8192, thread_bytes=64, scratch_bytes=4096)
 HOST = host.machine()
+_OBJECT_CODE = {}
 
 
 def translated(function, *args, strict=False):
@@ -47,9 +50,22 @@ def run_build(build, *arrays):
     return outputs + inputs
 
 
+def _build_sharing_code(program, machine):
+    """Tests often reach the same source by different ways, and compiling it is most of their time."""
+    object_code = native.object_code
+
+    def shared(functions):
+        if (key := repr((functions, native.target()))) not in _OBJECT_CODE:
+            _OBJECT_CODE[key] = object_code(functions)
+        return _OBJECT_CODE[key]
+
+    with mock.patch.object(native, "object_code", shared):
+        return compiler.build(program, machine)
+
+
 def run_planned(program, machine, *arrays):
     """Plans a frontend's program for a machine, and runs it on this one."""
-    return run_build(compiler.build(program, machine), *arrays)
+    return run_build(_build_sharing_code(program, machine), *arrays)
 
 
 def run_scheduled(scheduled, *arrays):

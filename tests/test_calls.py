@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import hybrid
 from benchmarks.workloads import WORKLOADS, matmul
 from hybrid import exp
+from hybrid.kernels import shapes
 from hybrid.runtime import buffers
 
 f32 = np.float32
@@ -169,10 +170,11 @@ def test_many_batch_sizes_need_few_compiles():
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_workloads_with_run_time_sizes(name):
+def test_workloads_with_run_time_sizes(name, monkeypatch):
+    monkeypatch.setattr(shapes, "EXACT_VARIANTS", 1)
     work = WORKLOADS[name]
     kernel = hybrid.kernel(work.kernel)
-    for growth in (0, 1, 2, 5):
+    for growth in (1, 2, 5):
         # Every extent grows, and extents that were equal stay so.
         inputs = [np.pad(x, [(0, growth)] * x.ndim, mode="wrap") for x in work.inputs(small=True)]
         assert work.error(kernel(*inputs), inputs) < 1

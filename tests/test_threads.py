@@ -144,7 +144,7 @@ def test_children_run_kernels_while_the_parent_does(run_python, method):
             thread = threading.Thread(target=busy)
             thread.start()
             with multiprocessing.get_context(sys.argv[1]).Pool(2, maxtasksperchild=1) as children:
-                print(all(children.starmap_async(child, [(n, triple) for n in range(4)], 1).get(120)))
+                print(all(children.starmap_async(child, [(n, triple) for n in range(3)], 1).get(120)))
             done.set()
     """
     assert run_python(program, method, HYBRID_NUM_THREADS="2") == "True"

@@ -27,6 +27,8 @@ def decide(question: Callable[[], T], unknown: T) -> T:
         return question()
     except isl.Error:
         return unknown
+    finally:
+        _context().reset_operations()  # once the allowance is spent, every call of isl fails
 
 
 @lru_cache(maxsize=4096)
@@ -39,12 +41,17 @@ def number(value: int) -> Affine:
     return isl.PwAff(f"{{ [({value})] }}", context=_context())
 
 
+@cache
+def _whether(holds: bool) -> Set:
+    return number(0).eq_set(number(0 if holds else 1))
+
+
 def all_of(sets: Iterable[Set]) -> Set:
-    return reduce(isl.Set.intersect, sets, number(0).eq_set(number(0)))
+    return reduce(isl.Set.intersect, sets, _whether(True))
 
 
 def any_of(sets: Iterable[Set]) -> Set:
-    return reduce(isl.Set.union, sets, number(0).ne_set(number(0)))
+    return reduce(isl.Set.union, sets, _whether(False))
 
 
 def precedes(pairs: Iterable[tuple[Affine, Affine]], or_equal: bool = False) -> Set:
