@@ -19,6 +19,11 @@ class Span:
         return f'  File "{self.file}", line {self.line}\n    {self.text.strip()}\n    {caret}'
 
 
+def printable(text: str) -> str:
+    """A user's text on one line, with escapes for whatever a terminal would obey or hide."""
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
 def describe(problem: str, span: Span | None = None, remedy: str = "") -> str:
     """The layout of every message: what is wrong, where, and what to do about it."""
     return "\n".join(part for part in (problem, span.excerpt() if span else "", remedy) if part)

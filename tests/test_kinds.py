@@ -180,7 +180,7 @@ def test_calls_work_as_they_do_for_hybrid_functions():
     assert_array_equal(out, X.sum(1))
     assert_array_equal(kernel(X.T[::-1]), X.sum(0)[::-1])
     assert_array_equal(kernel(X.astype(">f4")), X.sum(1))
-    assert "line" in kernel.explain(X) and "for " in kernel.compile(X).ir
+    assert "  # " in kernel.explain(X) and "for " in kernel.compile(X).ir
     assert isinstance(kernel.interpret(Tensor(X)), Tensor)
 
 

@@ -233,9 +233,9 @@ def test_explain_says_what_became_of_each_loop():
         return out
 
     report = running_lookup.explain(blank(10), blank(3000, 3000, dtype="int32"))
-    assert re.search(r"`for row in .*threads", report)
-    assert re.search(r"`for column in .*serial: iterations \d+ and \d+ write and use so_far", report)
-    assert re.search(r"`table\[keys\[row, column\]\]`: IndexError", report)
+    assert re.search(r"for row in .*threads", report)
+    assert re.search(r"for column in .*serial: iterations \d+ and \d+ write and use so_far", report)
+    assert re.search(r"`table\[keys\[row, column\]\]` is checked .* IndexError", report)
     assert "Checks left to run time\n  none" in hybrid.kernel(matmul).explain(blank(4, 5), blank(5, 6))
 
 
@@ -251,7 +251,7 @@ def leading_product(a, b, m, n, p):
 def test_scalar_bounds_keep_the_plan_and_the_checks():
     kernel, a, b = hybrid.kernel(leading_product), whole_numbers(200, 150), whole_numbers(150, 170)
     report = kernel.explain(a, b, 1, 1, 1)
-    assert re.search("`for i .*register tiles", report) and "threads" in report and "b_packed" in report
+    assert re.search("for i .*register tiles", report) and "threads" in report and "b_packed" in report
     with hybrid.profile() as seen:
         for m, n, p in [(200, 170, 150), (7, 65, 3), (0, 900, 9), (5, -3, 2), (199, 1, 149)]:
             expected = np.zeros((200, 170), "float32")
@@ -272,7 +272,7 @@ def test_scalar_offsets_are_checked_once():
             total += x[i]
         return total
 
-    assert re.search("`for i .*threads, vectors", paste.explain(*[blank(10**6, dtype="int64")] * 2, 0, 1, 0))
+    assert re.search("for i .*threads, .*vectors", paste.explain(*[blank(10**6, dtype="int64")] * 2, 0, 1, 0))
     x = np.arange(100)
     for scalars in [(0, 100, 0), (3, 40, 60), (-5, 20, 0), (0, 50, -70), (-100, 100, 0), (9, 2, 500)]:
         ours, plain = np.zeros(100, "int64"), np.zeros(100, "int64")

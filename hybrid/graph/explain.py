@@ -1,45 +1,94 @@
 """The report that a traced function's `explain` gives."""
 
+from collections import defaultdict
+from pathlib import Path
+
+from hybrid import errors
 from hybrid.graph.launches import Launch
 from hybrid.graph.nodes import Node, OpaqueNode, Value
 from hybrid.graph.plan import Plan
 from hybrid.ir.printer import show
+from hybrid.reports.account import Account
+from hybrid.reports.document import Arrow, Box, Note, Part, Picture, Section, counted, shortened
+from hybrid.reports.report import Report
+
+_PACKAGE = Path(errors.__file__).parent
+_LONGEST_CALL = 80
+_GONE = Note("no loop of its own: it was fused with another of this group, or unrolled")
+
+_Crossing = tuple[int, Value, list[int]]  # a group's position, a tensor that it makes, and the groups that read it
 
 
-def explain(plan: Plan) -> str:
-    launches = plan.launches
-    summary = [
-        f"{_count(len(plan.graph.nodes), 'node')} in {_count(len(launches), 'group')}",
+def explain(plan: Plan) -> Report:
+    launches, crossings = plan.launches, _crossings(plan)
+    accounts = {at: Account(each.build, each.sizes, each.scalars) for at, each in enumerate(launches) if each.build}
+    summary: tuple[Part, ...] = (
+        f"{counted(len(plan.graph.nodes), 'node')} in {counted(len(launches), 'group')}",
         f"common subexpressions shared: {plan.shared_count}",
         f"dead nodes dropped: {plan.dropped_count}",
+        *([_picture(launches, crossings)] if launches else []),
+    )
+    terms = dict.fromkeys(term for account in accounts.values() for term in account.terms())
+    sections = [
+        Section("Graph", summary),
+        Section("Boundaries", tuple(_boundary(plan, *crossing) for crossing in crossings) or ("none",)),
+        *(Section(f"Group {at + 1}", _group(launch, accounts.get(at))) for at, launch in enumerate(launches)),
+        *([Section("Key", tuple(terms))] if terms else []),
     ]
-    sections = {"Graph": summary}
-    for number, launch in enumerate(launches, 1):
-        sections[f"Group {number}"] = list(map(_node, launch.nodes))
-    sections["Boundaries"] = [
-        _boundary(plan, number, value, readers)
-        for number, launch in enumerate(launches, 1)
-        for value in launch.outputs
-        if (readers := {at: reader for at, reader in enumerate(launches, 1) if value in reader.inputs})
-    ]
-    for number, launch in enumerate(launches, 1):
-        if launch.build:
-            sections[f"Scheduled program of group {number}"] = show(launch.build.scheduled).splitlines()
-    return "\n\n".join("\n  ".join([title, *(lines or ["none"])]) for title, lines in sections.items())
+    return Report.of(sections, "\n\n".join(show(launch.build.scheduled) for launch in launches if launch.build))
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+def explain_eager(reason: str) -> Report:
+    return Report.of([Section(f"The function runs eagerly, because {reason}. Make that a Tensor, or pass it in.", ())])
+
+
+def _group(launch: Launch, account: Account | None) -> tuple[Part, ...]:
+    calls = tuple(map(_node, launch.nodes))
+    if account is None:
+        return calls
+    return (
+        *calls,
+        f"loops: {', '.join(account.ways()) or 'serial'}",
+        *account.work(names_tensors=False),  # the group's names for them are not the user's
+        *account.checks(),
+        *account.launches(),
+        *account.listings(None, _GONE, lambda file: not Path(file).is_relative_to(_PACKAGE)),
+    )
 
 
 def _node(node: Node) -> str:
-    where = f", line {node.span.line}, `{node.span.text[node.span.start : node.span.end]}`" if node.span else ""
+    call = shortened(node.span.text[node.span.start : node.span.end], _LONGEST_CALL) if node.span else ""
+    where = f", line {node.span.line}, `{call}`" if node.span else ""
     return f"{node.name}{where}" + (f": {node.reason}" if isinstance(node, OpaqueNode) else "")
 
 
-def _boundary(plan: Plan, number: int, value: Value, readers: dict[int, Launch]) -> str:
+def _crossings(plan: Plan) -> list[_Crossing]:
+    readers: dict[Value, list[int]] = defaultdict(list)
+    for at, launch in enumerate(plan.launches):
+        for value in dict.fromkeys(launch.inputs):
+            readers[value].append(at)
+    made = ((at, value) for at, launch in enumerate(plan.launches) for value in launch.outputs)
+    return [(at, value, readers[value]) for at, value in made if value in readers]
+
+
+def _typed(value: Value) -> str:
+    return f"{value.dtype}{list(value.shape)}"
+
+
+def _boundary(plan: Plan, at: int, value: Value, readers: list[int]) -> str:
     maker = next(node for node in plan.graph.nodes if value in node.outputs)
     fallback = "it is also a result" if value in plan.graph.results else "its producer and its reader share no loop"
-    tensor = f"{value.dtype}{list(value.shape)} from {maker.name}"
-    route = f"group {number} to {' and '.join(map(str, readers))}"
-    return f"{route}, {tensor}: {plan.launches[number - 1].reasons[value] or fallback}"
+    route = f"group {at + 1} to {' and '.join(str(reader + 1) for reader in readers)}"
+    return f"{route}, {_typed(value)} from {maker.name}: {plan.launches[at].reasons[value] or fallback}"
+
+
+def _picture(launches: list[Launch], crossings: list[_Crossing]) -> Picture:
+    carried: dict[tuple[int, int], list[str]] = defaultdict(list)
+    for at, value, readers in crossings:
+        for reader in readers:
+            carried[at, reader].append(_typed(value))
+    boxes = (
+        Box(f"Group {at + 1}", tuple(node.name for node in launch.nodes), launch.build is not None)
+        for at, launch in enumerate(launches)
+    )
+    return Picture(tuple(boxes), tuple(Arrow(*ends, ", ".join(tensors)) for ends, tensors in carried.items()))

@@ -19,6 +19,7 @@ from hybrid.graph.trace import Untraceable, is_tracing
 from hybrid.graph.traced import Traced
 from hybrid.kernels.arguments import leaf_key, unwrapped
 from hybrid.kernels.frameworks import handler_for
+from hybrid.reports.report import Report
 from hybrid.runtime.cuda.array import Storage
 from hybrid.tensor import Tensor, placement
 from hybrid.tensor.foreign import Library
@@ -53,7 +54,7 @@ class Jit:
             return results
         return trees.map_leaves(lambda leaf: library(leaf.storage()) if isinstance(leaf, Tensor) else leaf, results)
 
-    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+    def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """Says which calls run together for these arguments, and why each tensor between them stayed."""
         return self._traces.find(args, kwargs)[0].explain()
 
@@ -66,7 +67,7 @@ class Jit:
 
 
 class _Method(functools.partial[Any]):
-    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+    def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         assert isinstance(self.func, Jit)
         return self.func.explain(*self.args, *args, **kwargs)
 

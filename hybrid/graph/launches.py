@@ -35,6 +35,8 @@ class Launch:
     run: Callable[[list[Storage]], Sequence[Storage]]
     build: "AnyBuild | None"
     reasons: dict[Value, str]  # why fusion kept each of these outputs
+    sizes: tuple[int, ...] = ()  # the values of the compiled program's
+    scalars: tuple[Number, ...] = ()
 
 
 def launches_of(graph: Graph, fuse: bool, device: Device | None, history: SizeHistory) -> list[Launch]:
@@ -144,7 +146,7 @@ def _launch(
     )
     copied = tuple(number for number, value in enumerate(inputs) if value.needs_copy)
     run = partial(_run, executable, executable.extents(sizes), (*scalars, *numbers), copied)
-    return Launch(nodes, inputs, outputs, run, executable.build, reasons)
+    return Launch(nodes, inputs, outputs, run, executable.build, reasons, sizes, (*scalars, *numbers))
 
 
 @lru_cache(maxsize=512)

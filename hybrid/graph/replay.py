@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from hybrid.graph import trees
-from hybrid.graph.explain import explain
 from hybrid.graph.guards import owner
 from hybrid.graph.nodes import Graph
 from hybrid.graph.plan import Plan
@@ -16,6 +15,7 @@ from hybrid.graph.sizes import SizeHistory
 from hybrid.graph.trace import Recorder
 from hybrid.graph.traced import Traced, is_scalar, value_of
 from hybrid.kernels.arguments import leaf_key, unwrapped
+from hybrid.reports.report import Report
 from hybrid.runtime.cuda.array import Storage, device_of
 from hybrid.tensor import Tensor
 from hybrid.tensor.placement import brought
@@ -62,7 +62,9 @@ class Replay:
         """Compiling is slow, so it waits until the caller has noted what the trace saw."""
         return Plan(self._graph, self._fuse, self._recorder.device, self._history)
 
-    def explain(self) -> str:
+    def explain(self) -> Report:
+        from hybrid.graph.explain import explain  # a graph that only runs never pays for loading it
+
         return explain(self._plan)
 
     def bind(self, leaves: Sequence[Any]) -> list[Storage]:
@@ -106,8 +108,10 @@ class Eager:
     def __init__(self, function: Callable[..., Any], outline: trees.Outline, reason: str) -> None:
         self._function, self._outline, self._reason = function, outline, reason
 
-    def explain(self) -> str:
-        return f"The function runs eagerly, because {self._reason}. Make that a Tensor, or pass it in."
+    def explain(self) -> Report:
+        from hybrid.graph.explain import explain_eager
+
+        return explain_eager(self._reason)
 
     def bind(self, leaves: Sequence[Any]) -> list[Storage]:
         return []

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
@@ -26,6 +26,9 @@ from hybrid.runtime.loading import AnyBuild, build_for_gpu
 from hybrid.tensor import Tensor
 from hybrid.tensor.foreign import Library, Watched
 from hybrid.tensor.placement import storage_of
+
+if TYPE_CHECKING:
+    from hybrid.reports.report import Report
 
 # While a graph is being traced, this is given each call of a kernel, as (kernel, args, kwargs, out), to record.
 RECORDER: ContextVar[Callable[..., Any] | None] = ContextVar("recorder", default=None)
@@ -123,10 +126,10 @@ class Kernel:
 
     def compile(self, *args: Any, target: str | None = None, **kwargs: Any) -> Compiled:
         """Compiles for these arguments, without running: for "cpu", for "cuda", or for where a call would run."""
-        build = self._build(args, kwargs, target)
+        build = self._build(args, kwargs, target)[0]
         return Compiled(show(build.scheduled), build.module.source, build)
 
-    def explain(self, *args: Any, **kwargs: Any) -> str:
+    def explain(self, *args: Any, **kwargs: Any) -> Report:
         """Says what was done to each loop for these arguments, and why any stayed serial.
 
         It takes `target` as `compile` does, unless the function has a parameter of that name.
@@ -135,7 +138,7 @@ class Kernel:
 
         target = None if "target" in self._signature.parameters else kwargs.pop("target", None)
         with native.COMPILER_LOCK:
-            return explain(self._build(args, kwargs, target))
+            return explain(self.hybrid_source, *self._build(args, kwargs, target), leaves_for(self, args, kwargs))
 
     def __get__(self, instance: object, owner: type | None = None) -> Kernel:
         """In a class, a kernel whose first parameter is `self` is a method. Any other stays a plain function."""
@@ -184,15 +187,19 @@ class Kernel:
         self._dispatchers.pop(type(self.hybrid_owner), None)  # a helper has been rewritten in another kind
         return self._dispatcher().find(self.hybrid_owner, args, kwargs)
 
-    def _build(self, args: Sequence[Any], kwargs: dict[str, Any], target: str | None) -> AnyBuild:
+    def _build(
+        self, args: Sequence[Any], kwargs: dict[str, Any], target: str | None
+    ) -> tuple[AnyBuild, Translation, Sequence[int]]:
+        """With the values of the sizes that it leaves to run time."""
         if target not in (None, "cpu", "cuda"):
             raise DeviceError(f"there is no target {target!r}", remedy='Use target="cpu" or target="cuda".')
         if target == "cuda" and not first_device(map(storage_of, arguments.leaves_of([*args, *kwargs.values()]))):
-            return build_for_gpu(self._dispatcher().translate_in_place(self.hybrid_owner, args, kwargs).program)
+            translation = self._dispatcher().translate_in_place(self.hybrid_owner, args, kwargs)
+            return build_for_gpu(translation.program), translation, ()
         call = self._find(args, kwargs)[0]
         if target == "cpu" and call.device:
-            return cache.find_or_build(call.translation.program, host.machine())
-        return call.executable.build
+            return cache.find_or_build(call.translation.program, host.machine()), call.translation, call.extents.sizes
+        return call.executable.build, call.translation, call.extents.sizes
 
 
 @overload

@@ -18,6 +18,7 @@ from hybrid.tensor import Tensor
 
 if TYPE_CHECKING:
     from hybrid.graph.jit import Jit
+    from hybrid.reports.report import Report
 
 
 class Cell:
@@ -52,7 +53,7 @@ class Cell:
 
         return with_bprop(type(self).__name__, partial(self.construct, **kwargs), self.bprop, args)
 
-    def explain(self, *args: Any, **kwargs: Any) -> str:
+    def explain(self, *args: Any, **kwargs: Any) -> Report:
         """What graph mode makes of a call with these arguments: the fused groups, and why each boundary stayed."""
         args, kwargs = _as_tensors(args, kwargs)
         return self._jit().explain(*args, **kwargs)

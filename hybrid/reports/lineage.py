@@ -1,0 +1,103 @@
+"""Which scheduled loops each loop became.
+
+No step says so, and spans cannot: a merged loop has only one, and the axes of a `grid` share theirs. So the steps are
+applied again, to a program whose spans are serial numbers. A new loop descends from the loop whose number it took. A
+loop that disappears lives on in the loops that newly enclose its statements.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from hybrid.analysis.places import loops_on, statement_paths
+from hybrid.errors import Span
+from hybrid.ir import nodes as ir
+from hybrid.ir.traversal import blocks, loops_in, map_blocks
+from hybrid.schedule.rewrites import Step
+
+Origins = dict[str, frozenset[str]]  # for a loop's name, the names of the unscheduled loops that it does the work of
+_Nests = dict[Span, list[list[ir.For]]]  # for a statement's number, the loops around each of its copies
+
+
+@dataclass(frozen=True)
+class Route:
+    """The loops around one statement, outermost first, before and after scheduling."""
+
+    before: tuple[ir.For, ...]
+    after: tuple[ir.For, ...]
+
+
+@dataclass(frozen=True)
+class Lineage:
+    routes: list[Route]  # one for each copy of a statement that is left
+    origins: Origins
+    subjects: list[frozenset[str]]  # for each step, the unscheduled loops that it concerns
+    endings: dict[str, Step]  # for an unscheduled loop, the last step that took a statement out of it for good
+
+
+def trace(unscheduled: ir.Program, steps: Sequence[Step]) -> Lineage:
+    homes: dict[Span, tuple[ir.For, ...]] = {}
+
+    def numbered(block: ir.Block, around: tuple[ir.For, ...]) -> ir.Block:
+        def number(stmt: ir.Stmt) -> ir.Stmt:
+            if blocks(stmt) or isinstance(stmt, ir.Allocate):
+                within = (*around, stmt) if isinstance(stmt, ir.For) else around
+                return map_blocks(stmt, lambda inner: numbered(inner, within))
+            homes[mark := _mark(f"statement {len(homes)}")] = around
+            return replace(stmt, span=mark)
+
+        return tuple(map(number, block))
+
+    program = replace(unscheduled, body=numbered(unscheduled.body, ()))
+    origins = {loop.name: frozenset({loop.name}) for loop in loops_in(program.body)}
+    subjects: list[frozenset[str]] = []
+    endings: dict[str, Step] = {}
+    for step in steps:
+        old = replace(program, body=_with_marked_loops(program.body))
+        program = step.apply(old)
+        before, after = _nests(old, homes), _nests(program, homes)
+        subjects.append(origins.get(step.loop, frozenset()))
+        origins = _inherited(origins, program, before, after)
+        for mark in before:
+            had, has = (_loops_of(nests.get(mark, [])) for nests in (before, after))
+            if len(has) < len(had):
+                endings |= {loop.name: step for loop in homes[mark]}
+    routes = [Route(homes[mark], tuple(nest)) for mark, nests in _nests(program, homes).items() for nest in nests]
+    return Lineage(routes, origins, subjects, endings)
+
+
+def _mark(label: str) -> Span:
+    return Span("", 0, 0, 0, label)
+
+
+def _with_marked_loops(block: ir.Block) -> ir.Block:
+    nested = (map_blocks(stmt, _with_marked_loops) for stmt in block)
+    return tuple(replace(stmt, span=_mark(stmt.name)) if isinstance(stmt, ir.For) else stmt for stmt in nested)
+
+
+def _nests(program: ir.Program, marks: dict[Span, tuple[ir.For, ...]]) -> _Nests:
+    nests: _Nests = defaultdict(list)
+    for stmt, path in statement_paths(program.body):
+        if stmt.span in marks and not blocks(stmt):
+            nests[stmt.span].append(loops_on(path))
+    return nests
+
+
+def _loops_of(nests: list[list[ir.For]]) -> dict[str, ir.For]:
+    return {loop.name: loop for nest in nests for loop in nest}
+
+
+def _inherited(origins: Origins, program: ir.Program, before: _Nests, after: _Nests) -> Origins:
+    nothing: frozenset[str] = frozenset()
+    heirs = {
+        loop.name: origins.get(loop.name, nothing) | origins.get(loop.span.text if loop.span else "", nothing)
+        for loop in loops_in(program.body)
+    }
+    for mark in before.keys() & after.keys():
+        had, has = _loops_of(before[mark]), _loops_of(after[mark])
+        continued = {*has, *(loop.span.text for loop in has.values() if loop.span)}
+        lost, gained = [name for name in had if name not in continued], [name for name in has if name not in had]
+        for position, name in enumerate(lost):
+            for heir in [gained[position]] if len(lost) == len(gained) else gained:
+                heirs[heir] |= origins[name]
+    return heirs

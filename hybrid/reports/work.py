@@ -1,0 +1,150 @@
+"""The arithmetic that a program does and the memory that it touches, counted from its loops before scheduling."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from hybrid.analysis.places import loops_on, operand_paths, statement_paths
+from hybrid.analysis.ranges import Ranges
+from hybrid.ir import linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import Number
+from hybrid.ir.interpreter import evaluate
+from hybrid.ir.traversal import (
+    Access,
+    blocks,
+    find,
+    may_fault,
+    statements,
+    touched,
+    value_operands,
+    variables,
+)
+
+Values = Mapping[str, Number]  # of a call's sizes and scalars
+
+UNLIMITED = 2**31 - 1  # a bound on a loop's length that comes only from a dtype
+_MOST_SAMPLES, _SAMPLES_IN_A_NEST = 16, 2048  # of a counter on which an inner loop's length depends
+
+
+@dataclass
+class Work:
+    operations: Counter[str] = field(default_factory=Counter)  # by operator
+    read: dict[ir.Buffer, int] = field(default_factory=dict)  # bytes, counting each cell once
+    written: dict[ir.Buffer, int] = field(default_factory=dict)
+    is_most: bool = False  # a branch may skip some of it
+    open_loop: ir.Stmt | None = None  # one whose length depends on the data. Then the operations mean nothing
+
+
+def work_of(program: ir.Program, block: ir.Block, values: Values) -> Work:
+    """For the program's body, or for one of its outermost loops."""
+    work = Work()
+    runs: dict[int, float] = defaultdict(float)  # by statement; `~id` counts a loop's iterations
+    _count(block, values, 1, _SAMPLES_IN_A_NEST, runs, work)
+    cells: dict[tuple[bool, ir.Buffer, tuple[ir.Expr, ...]], float] = {}
+    for stmt, path in statement_paths(block):
+        if not runs[id(stmt)]:
+            continue
+        for operator in _operators(stmt):
+            work.operations[operator] += round(runs[id(stmt)])
+        choices = (node for node, _ in operand_paths(stmt) if isinstance(node, ir.Select))
+        work.is_most |= any(list(_operators(arm)) for each in choices for arm in (each.then, each.otherwise))
+        for access in (stmt, *(node for node, _ in operand_paths(stmt))):
+            if isinstance(access, Access) and not ir.in_register(program, access.buffer):
+                repeats = (runs[~id(loop)] / runs[id(loop)] for loop in loops_on(path) if _repeats(access, loop))
+                reached = math.inf if isinstance(access, ir.Window) else runs[id(stmt)] / math.prod(repeats)
+                key = isinstance(access, ir.Store | ir.Update), access.buffer, access.indices
+                cells[key] = max(cells.get(key, 0), reached)
+                if isinstance(access, ir.Update):
+                    cells[False, *key[1:]] = cells[key]
+    for (is_write, buffer, _), count in cells.items():
+        totals, most = work.written if is_write else work.read, size_in_bytes(buffer, values)
+        more = most if work.open_loop else round(min(count * buffer.dtype.size, most))
+        totals[buffer] = min(totals.get(buffer, 0) + more, most)
+    return work
+
+
+def size_in_bytes(buffer: ir.Buffer, values: Values) -> int:
+    """A broadcast axis takes no room."""
+    axes = zip(buffer.shape, buffer.strides or buffer.shape, strict=True)
+    extents = (known(extent, values) for extent, stride in axes if not buffer.strides or stride != ir.Const(0))
+    return buffer.dtype.size * math.prod(1 if extent is None else max(extent, 0) for extent in extents)
+
+
+def known(expr: ir.Expr, values: Values) -> int | None:
+    if touched(expr) or may_fault(expr) or any(var.name not in values for var in variables(expr)):
+        return None
+    return int(evaluate(expr, values))
+
+
+def _count(block: ir.Block, values: Values, times: float, samples: int, runs: dict[int, float], work: Work) -> None:
+    for stmt in block:
+        runs[id(stmt)] += times
+        inner, each = blocks(stmt), times
+        if isinstance(stmt, ir.For):
+            start, stop = known(stmt.start, values), known(stmt.stop, values)
+            if start is not None and stop is not None:
+                runs[~id(stmt)] += times * max(stop - start, 0)
+                picks = _picks(stmt, range(start, stop), samples)
+                for pick in picks:
+                    share = times * (stop - start) / len(picks)
+                    _count(stmt.body, {**values, **pick}, share, samples // len(picks), runs, work)
+                continue
+            most = _most_trips(stmt, values)
+            work.is_most, work.open_loop = True, work.open_loop or (None if most else stmt)
+            each *= most or 1
+            runs[~id(stmt)] += each
+        elif isinstance(stmt, ir.While):
+            work.open_loop = work.open_loop or stmt
+        elif isinstance(stmt, ir.If) and (holds := known(stmt.condition, values)) is not None:
+            inner = [stmt.then if holds else stmt.otherwise]
+        elif isinstance(stmt, ir.If):
+            work.is_most = True
+        for nested in inner:
+            _count(nested, values, each, samples, runs, work)
+
+
+def _most_trips(loop: ir.For, values: Values) -> int | None:
+    """Of a loop whose bounds read data, where something other than their dtype limits it."""
+    trips = linear.extent(loop)
+    exact = {var: (n, n) for var in variables(trips) if var.dtype.is_integer and (n := known(var, values)) is not None}
+    most = Ranges(exact, {}).interval(trips)[1]
+    return max(most, 1) if most < UNLIMITED else None
+
+
+def _picks(loop: ir.For, counts: range, samples: int) -> list[dict[str, int]]:
+    """Values of the counter that stand for all of them. It needs none unless the loops inside depend on it."""
+    bounds = [
+        bound for inner in statements(loop.body) if isinstance(inner, ir.For) for bound in (inner.start, inner.stop)
+    ]
+    if loop.var not in variables(bounds):
+        return [{}] if counts else []
+    trips = counts.stop - counts.start
+    number = min(trips, _MOST_SAMPLES, samples)
+    return [{loop.name: counts.start + (2 * each + 1) * trips // (2 * number)} for each in range(number)]
+
+
+def _repeats(access: Access, loop: ir.For) -> bool:
+    """Whether every iteration comes back to the same cells. An index may depend on it through a scalar or a bound."""
+    if any(not buffer.shape for buffer in touched(access.indices)):
+        return False
+    used = variables(access.indices)
+    starts = [inner.start for inner in statements(loop.body) if isinstance(inner, ir.For) and inner.var in used]
+    return loop.var not in used | variables(starts)
+
+
+def _operators(node: ir.Expr | ir.Stmt) -> Iterator[str]:
+    """Those that work on data, not on counters and indices."""
+    match node:
+        case ir.For():
+            return
+        case ir.Update(value=ir.Op("neg", (term,)), op="add"):
+            yield from ("sub", *_operators(term))
+            return
+        case ir.Update(op=name):
+            yield name
+        case ir.Op(name) if find(node, ir.Load) or node.dtype.is_float:
+            yield name
+    for operand in value_operands(node):
+        yield from _operators(operand)
