@@ -3,24 +3,25 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from hybrid.frontends.limits import MOST_UNROLLED
-from hybrid.frontends.script import intrinsics, tensors
+from hybrid.frontends.script import intrinsics, numpy_functions, tensors
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.operations import operate, select, unpack
 from hybrid.frontends.script.promotion import Scalar
-from hybrid.frontends.script.values import Counted, Grid, Items, Refusal, Static, Value, View, describe
+from hybrid.frontends.script.values import Counted, Elementwise, Grid, Items, Refusal, Static, Value, View, describe
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import DType
+from hybrid.ir.dtypes import DType, promote
 from hybrid.ir.operators import OPERATORS
 
 ANNOTATION = Static(nullcontext())  # what `with` accepts
-_FLOAT32, _ZERO = Static("float32"), Scalar.of(0)
+_FLOAT32, _ZERO, _NONE = Static("float32"), Scalar.of(0), Static(None)
 _UNEQUAL = ir.Fault(ValueError, "the arguments of zip differ in length")
 _ZERO_STEP = ir.Fault(ValueError, "the step of a range is zero")
 
@@ -68,6 +69,12 @@ class Intrinsics:
             intrinsics.max_num_threads: lambda allow_none=None: Scalar.of(intrinsics.max_num_threads()),
             intrinsics.inf: lambda dtype: context.from_python(intrinsics.inf(context.dtype(dtype))),
             intrinsics.ninf: lambda dtype: context.from_python(intrinsics.ninf(context.dtype(dtype))),
+            numpy_functions.require: self._require,
+            numpy_functions.cell: self._cell,
+            numpy_functions.copy: self._copy,
+            numpy_functions.where: self._where,
+            np.ndindex: lambda *shape: self._grid(shape[0] if shape and isinstance(shape[0], tuple) else shape),
+            np.result_type: lambda a, b, /: Static(promote(context.dtype(a), context.dtype(b)).numpy),
             len: self._len,
             reversed: self._reversed,
             enumerate: self._enumerate,
@@ -109,7 +116,7 @@ class Intrinsics:
     def _extremum(self, name: str, first: Value, /, *others: Value) -> Value:
         items = (first, *others) if others else first
         if not isinstance(items, tuple) or not items:
-            raise Refusal(f"{name} needs two or more numbers", f"Reduce a tensor with a loop: `m = {name}(m, x[i])`.")
+            raise Refusal(f"{name} needs two or more numbers", f"Reduce a tensor with `x.{name}()`.")
         return reduce(lambda a, b: operate(self._context, name, [a, b]), items)
 
     def _cast(self, dtype: DType, weak: bool, value: Value, /) -> Value:
@@ -124,6 +131,32 @@ class Intrinsics:
             return tensors.elementwise(context, lambda element: context.arithmetic.convert(element, dtype), [value])
         return context.arithmetic.convert(context.scalar(value), dtype, weak)
 
+    def _require(self, condition: Value, problem: Static, remedy: Static) -> Value:
+        if not self._context.constant(Scalar(self._context.truth(condition), weak=True), "an axis"):
+            raise Refusal(str(problem.value), str(remedy.value))
+        return Static(None)
+
+    def _cell(self, tensor: Value, at: tuple[Scalar, ...]) -> Value:
+        if isinstance(tensor, Elementwise):
+            return replace(tensor.at(tuple(position.expr for position in at)), weak=False)
+        return select(self._context, tensor, at)
+
+    def _copy(self, a: Value, dtype: Value = _NONE) -> Value:
+        context = self._context
+        wanted = tensors.dtype_of(context, a) if dtype == _NONE else context.dtype(dtype)
+        return self._cast(wanted, False, a) if isinstance(a, Scalar) else tensors.copy(context, a, wanted)
+
+    def _where(self, condition: Value, x: Value, y: Value, /) -> Value:
+        context, operands = self._context, (condition, x, y)
+
+        def choose(*numbers: Scalar) -> Scalar:
+            test, then, otherwise = (context.scalar(context.writer.freeze(number)) for number in numbers)
+            return Scalar(context.arithmetic.choose(context.truth(test), then, otherwise, context.span).expr)
+
+        if any(map(tensors.is_array, operands)):
+            return tensors.elementwise(context, choose, operands)
+        return choose(*map(context.scalar, operands))
+
     def _about_dtype(self, describer: Callable[[Any], Any], dtype: Value, /) -> Value:
         known = self._context.dtype(dtype)
         try:
@@ -136,7 +169,7 @@ class Intrinsics:
             return Scalar.of(len(value))
         if isinstance(value, Counted) and not value.once:
             return Scalar(build.op("max", linear.sub(value.stop, value.start), build.ZERO), weak=True)
-        if not (isinstance(value, View) and value.shape):
+        if not (isinstance(value, View | Elementwise) and value.shape):
             raise Refusal(f"{describe(value)} has no length", "Use len on a tuple, or a tensor of rank 1 or more.")
         return Scalar(value.shape[0], weak=True)
 

@@ -15,6 +15,7 @@ from hybrid.frontends.script.arithmetic import Arithmetic
 from hybrid.frontends.script.captures import Captures
 from hybrid.frontends.script.frame import Frame, Function
 from hybrid.frontends.script.promotion import Scalar
+from hybrid.frontends.script.sharing import Sharing
 from hybrid.frontends.script.source import Source, read_source
 from hybrid.frontends.script.storage import Storage
 from hybrid.frontends.script.values import Items, Refusal, Static, Value, View, describe, within_limit
@@ -31,6 +32,7 @@ class Context:
     def __init__(self, strict: bool, storage: Storage, functions: dict[object, Function]) -> None:
         self.storage, self._functions = storage, functions
         self.arithmetic, self.writer, self.captures = Arithmetic(strict), Writer(), Captures()
+        self.sharing = Sharing()
         self.frames: list[Frame] = []
         self.ranges = Ranges({}, {})  # of the sizes
         self.span: Span | None = None  # of the syntax that is being translated

@@ -7,6 +7,7 @@ from functools import partial
 
 from hybrid.errors import CompileError, ShapeError
 from hybrid.frontends.script.calls import counted
+from hybrid.frontends.script.carried import Homes
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.desugar import Augmented
 from hybrid.frontends.script.expressions import Expressions
@@ -27,6 +28,7 @@ _Step = Callable[[], bool]  # translates something, and gives whether control ca
 class _Body:
     """A loop's translated body, and the bindings at each way out of it."""
 
+    homes: Homes
     block: ir.Block = ()
     at_ends: list[Bindings] = field(default_factory=list)  # which go on to the next iteration
     at_breaks: list[Bindings] = field(default_factory=list)
@@ -50,24 +52,27 @@ class Control:
         condition = simplify_expr(self._expressions.truth(stmt.test), context.ranges)
         if isinstance(condition, ir.Const):
             return self._block(stmt.body if condition.value else stmt.orelse)
-        before = frame.bindings
+        before, homes = frame.bindings, Homes(context)
         try:
             then, after_then = self._nested(before, lambda: self._block(stmt.body))
             otherwise, after_otherwise = self._nested(before, lambda: self._block(stmt.orelse))
         except (CompileError, ShapeError):
             context.require_values(condition)  # the arm at fault may be one that this call does not take
             raise
+        homes.join_arms([end for end in (after_then, after_otherwise) if end is not None], before)
+        then, after_then = self._left(homes, then, after_then)
+        otherwise, after_otherwise = self._left(homes, otherwise, after_otherwise)
         self._writer.emit(ir.If(condition, then, otherwise, span=context.span))
         merged = merge(after_then, after_otherwise, decided_by=self._writer.arguments_behind(condition))
         if merged and None in (after_then, after_otherwise):
-            merged = _out_of_scope(merged, before)
+            merged = _out_of_scope(merged, before) | {name: merged[name] for name in homes.views}
         frame.bindings = merged or {}
         return merged is not None
 
     def jump(self, stmt: ast.Break | ast.Continue) -> None:
         body, leaves = self._bodies[-1], isinstance(stmt, ast.Break)
+        (body.at_breaks if leaves else body.at_ends).append(body.homes.leave(self._context.frame.bindings))
         self._writer.emit((ir.Break if leaves else ir.Continue)(span=self._context.span))
-        (body.at_breaks if leaves else body.at_ends).append(dict(self._context.frame.bindings))
 
     def while_loop(self, stmt: ast.While) -> None:
         def iteration() -> bool:
@@ -115,21 +120,29 @@ class Control:
             ends = translate()
         return tuple(block), frame.bindings if ends else None
 
-    def _body(self, bindings: Bindings, translate: _Step) -> _Body:
-        self._bodies.append(body := _Body())
-        body.block, end = self._nested(bindings, translate)
+    def _left(self, homes: Homes, block: ir.Block, end: Bindings | None) -> tuple[ir.Block, Bindings | None]:
+        """A block with its variables copied home, if control reaches its end."""
+        with self._writer.nested() as copies:
+            end = None if end is None else homes.leave(end)
+        return (*block, *copies), end
+
+    def _body(self, bindings: Bindings, translate: _Step, homes: Homes) -> _Body:
+        self._bodies.append(body := _Body(homes))
+        body.block, end = self._left(homes, *self._nested(bindings, translate))
         if end is not None:
             body.at_ends.append(end)
         return self._bodies.pop()
 
     def _loop(self, stmt: ast.For | ast.While, surely_runs: bool, translate: _Step) -> ir.Block:
         frame, storage = self._context.frame, self._context.storage
-        loop, before = frame.number(stmt), frame.bindings
-        changing = _rebound(stmt, before)
+        changing, homes = _rebound(stmt, frame.bindings), Homes(self._context)
+        header = ast.walk(stmt.iter) if isinstance(stmt, ast.For) else ()
+        homes.enter_loop(changing, {node.id for node in header if isinstance(node, ast.Name)})
+        loop, before, changing = frame.number(stmt), frame.bindings, changing - homes.views.keys()
         head = forget(before, changing)
         for name in changing:
             head[name] = replace(head[name], assignments=head[name].assignments | storage.carried(loop, name))
-        body = self._body(head, translate)
+        body = self._body(head, translate, homes)
         again = merge(*body.at_ends) or {}
         for name in changing:
             storage.carry(loop, name, again.get(name, UNSET).assignments - before.get(name, UNSET).assignments)
@@ -148,7 +161,7 @@ class Control:
             if going is None:
                 break
             frame.unrolled = (*outer, position)
-            body = self._body(going, partial(self._iteration, stmt, item))
+            body = self._body(going, partial(self._iteration, stmt, item), Homes(self._context))
             block, skipped_if = _without_last_jump(body.block), left
             may_jump = bool(jumps(block))
             if may_jump:

@@ -3,6 +3,7 @@
 import ast
 
 from hybrid.frontends.scopes import Imported, imports_of
+from hybrid.frontends.script.comprehensions import with_comprehensions
 from hybrid.frontends.script.trees import copied, located
 
 RESULT = "return value"  # not an identifier, so it cannot clash with the user's names
@@ -21,7 +22,7 @@ class Import(ast.expr):
 
 def desugar(function: ast.FunctionDef) -> tuple[list[ast.stmt], ast.expr]:
     """The body with no `return` in it, and the expression to give afterwards."""
-    body = _simplified(copied(function).body)
+    body = _simplified(with_comprehensions(copied(function)).body)
     if _falls_through(body):
         body.append(located(ast.Return(), function))
     returns = [node for stmt in body for node in ast.walk(stmt) if isinstance(node, ast.Return)]

@@ -5,6 +5,7 @@ Its globals are used as they are, and never changed.
 """
 
 import ast
+import inspect
 from collections.abc import Callable
 from functools import partial, partialmethod
 from types import CellType, FunctionType
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from hybrid.errors import CompileError
-from hybrid.frontends.script import intrinsics, scalar_rules
+from hybrid.frontends.script import intrinsics, numpy_functions, scalar_rules
 from hybrid.frontends.script.callees import callee_of
 from hybrid.frontends.script.source import Source, read_source
 from hybrid.frontends.script.syntax import OPERATOR_NAMES
@@ -39,7 +40,8 @@ class _Callees:
         tree.body = [_Rewriter().visit(stmt) for stmt in tree.body]
         offered = {**intrinsics.SUPPLIED, **SUPPLIED_MODULES}
         supplied = {name: value for name, value in offered.items() if name not in original.__globals__}
-        supplied |= {f"_hybrid_{name}": value for name, value in (_SUPPORT | {"callee": self.resolve}).items()}
+        support = _SUPPORT | {"callee": self.resolve, "matmul": partial(self.resolve, np.matmul)}
+        supplied |= {f"_hybrid_{name}": value for name, value in support.items()}
         cells = {name: CellType(value) for name, value in supplied.items()}
         cells |= zip(original.__code__.co_freevars, original.__closure__ or (), strict=True)
         code = compile_function(ast.fix_missing_locations(tree), cells, original.__code__)
@@ -56,15 +58,28 @@ class _Callees:
         if key not in self._known:
             self._known[key] = self._from_text(key) if callee.is_in_the_language else intrinsics.emulated(key)
         function = self._known[key]
+        if function is None and key in (numpy_functions.copy, numpy_functions.where):
+            function = key
         if function is None:
             return intrinsic_for(target) or target
-        return partial(function, *callee.args, **callee.keywords) if callee.args or callee.keywords else function
+        if callee.args or callee.keywords:
+            function = partial(function, *callee.args, **callee.keywords)
+        return partial(_ours_or_numpys, function, target) if key in numpy_functions.DEFINED_AS.values() else function
 
     def _from_text(self, function: Any) -> Callable[..., Any] | None:
         try:
             return self.recompiled(function if isinstance(function, Source) else read_source(function))
         except CompileError:
             return None  # it may only be there for debugging
+
+
+def _ours_or_numpys(ours: Callable[..., Any], numpys: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    """The forms that a kernel lacks, such as `keepdims`, are still of use in a `print`."""
+    try:
+        inspect.signature(ours).bind(*args, **keywords)
+    except TypeError:
+        return numpys(*args, **keywords)
+    return ours(*args, **keywords)
 
 
 class _Stored:
@@ -135,6 +150,8 @@ class _Rewriter(ast.NodeTransformer):
         if literal_number(node) is not None:
             return node
         self.generic_visit(node)
+        if isinstance(node.op, ast.MatMult):
+            return ast.copy_location(ast.Call(_call("matmul", node), [node.left, node.right], []), node)
         return (
             _call("operate", node, _named(node.op), node.left, node.right) if type(node.op) in OPERATOR_NAMES else node
         )

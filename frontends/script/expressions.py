@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from hybrid.frontends.script import operations
+from hybrid.frontends.script import numpy_functions, operations
 from hybrid.frontends.script.arithmetic import joined
+from hybrid.frontends.script.comprehensions import Comprehension
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.desugar import Import
 from hybrid.frontends.script.promotion import Scalar, join
@@ -29,13 +30,14 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL
 from hybrid.ir.traversal import allocated, may_fault, touched
 
-Call = Callable[[ast.Call, Value, list[Value], dict[str, Value]], Value]
+Run = Callable[[Sequence[ast.stmt]], object]
+Call = Callable[[ast.expr, Value, list[Value], dict[str, Value]], Value]
 _Arm = Callable[[], Value]
 
 
 class Expressions:
-    def __init__(self, context: Context, call: Call) -> None:
-        self._context, self._writer, self._call = context, context.writer, call
+    def __init__(self, context: Context, call: Call, run: Run) -> None:
+        self._context, self._writer, self._call, self._run = context, context.writer, call, run
 
     def value(self, node: ast.expr) -> Value:
         with self._context.at(node):
@@ -81,6 +83,8 @@ class Expressions:
             case ast.Tuple(items) | ast.List(items):
                 values = tuple(map(self._strictly, self.in_order(items)))
                 return within_limit(values if isinstance(node, ast.Tuple) else Items.of(list, values))
+            case ast.BinOp(left, ast.MatMult(), right):
+                return self._call(node, Static(numpy_functions.matmul), self.in_order([left, right]), {})
             case ast.BinOp(left, op, right):
                 return operations.operate(context, operator_name(op), self.in_order([left, right]))
             case ast.UnaryOp(ast.Not(), operand):
@@ -100,12 +104,37 @@ class Expressions:
                 return operations.attribute(context, self.value(owner), name)
             case ast.Subscript():
                 return operations.select(context, *self.subscript(node))
+            case Comprehension(is_lazy=False):
+                return self._consume(node, list)
+            case ast.Call(function, [Comprehension() as items], []) if consumer := self._consumer(function, items):
+                return self._consume(items, consumer)
             case ast.Call():
                 return self._call(node, *self._operands_of_call(node))
-        raise unsupported(node)
+        raise unsupported(node.original if isinstance(node, Comprehension) else node)
+
+    def _consumer(self, function: ast.expr, items: Comprehension) -> object:
+        with self._writer.nested():
+            callee = self.value(function)
+        return next((each for each in items.consumers if callee == Static(each)), None)
+
+    def _consume(self, items: Comprehension, consumer: object) -> Value:
+        statements, result = items.as_loops(consumer)
+        self._run(statements)
+        value = self._writer.freeze(self.value(result))
+        return tuple(value) if consumer is tuple and isinstance(value, tuple) else value
+
+    def _callee_and_values(self, function: ast.expr, operands: Sequence[ast.expr]) -> list[Value]:
+        """A tensor's method is a function that takes the tensor first."""
+        if not (isinstance(function, ast.Attribute) and function.attr in numpy_functions.METHODS):
+            return self.in_order([function, *operands])
+        owner, *values = self.in_order([function.value, *operands])
+        if isinstance(owner, View | Elementwise | Scalar):
+            return [Static(numpy_functions.METHODS[function.attr]), owner, *values]
+        with self._context.at(function):
+            return [operations.attribute(self._context, owner, function.attr), *values]
 
     def _operands_of_call(self, node: ast.Call) -> tuple[Value, list[Value], dict[str, Value]]:
-        callee, *values = self.in_order([node.func, *node.args, *(keyword.value for keyword in node.keywords)])
+        callee, *values = self._callee_and_values(node.func, [*node.args, *(each.value for each in node.keywords)])
         split = len(values) - len(node.keywords)
         named: dict[str, Value] = {}
         for keyword, value in zip(node.keywords, values[split:], strict=True):

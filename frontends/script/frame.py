@@ -2,18 +2,19 @@
 
 import ast
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
 
 from hybrid.errors import Span
 from hybrid.frontends.scopes import parameters_of
 from hybrid.frontends.script.arithmetic import joined
+from hybrid.frontends.script.comprehensions import COLLECTED, with_comprehensions
 from hybrid.frontends.script.desugar import RESULT, desugar
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.source import Source
 from hybrid.frontends.script.storage import Assignments, Storage
-from hybrid.frontends.script.trees import assignments
+from hybrid.frontends.script.trees import assignments, copied
 from hybrid.frontends.script.values import Refusal, Value, is_iterator
 from hybrid.frontends.script.writer import Arguments, Writer
 from hybrid.frontends.signature import NeedsValue
@@ -33,6 +34,10 @@ class Unknown(Enum):
     AMBIGUOUS = auto()  # it is not a scalar, and depends on the path taken
 
 
+class NeedsHome(Exception):
+    """A variable has joined its function's `carried`, so the translation must start again."""
+
+
 @dataclass(frozen=True)
 class Binding:
     value: Value | Unknown = Unknown.PERHAPS_STORED
@@ -49,6 +54,7 @@ class Function:
     """A function made ready for translation. Each is prepared once, so its syntax nodes can serve as keys."""
 
     source: Source
+    carried: set[str] = field(default_factory=set, compare=False)  # the variables that `carried.py` gives homes
 
     @cached_property
     def parameters(self) -> dict[str, ast.arg]:
@@ -60,7 +66,8 @@ class Function:
 
     @cached_property
     def local_names(self) -> set[str]:
-        return {target.id for target in assignments([*self.code[0], *self.source.tree.body])} | set(self.parameters)
+        written = with_comprehensions(copied(self.source.tree)).body  # `code` lacks what follows a `return`
+        return {target.id for target in assignments([*self.code[0], *written])} | set(self.parameters)
 
 
 def merge(*paths: Bindings | None, decided_by: Arguments = frozenset()) -> Bindings | None:
@@ -119,7 +126,8 @@ class Frame:
         homes = self._storage.define(number, value.type if isinstance(value, Scalar) else None)
         writer, span = self._writer, self.span(target)
         if not isinstance(value, Scalar):
-            self.bindings[name] = Binding(writer.freeze(value), frozenset([number]))
+            is_operand = isinstance(target, ast.arg) and self._shown_at  # our own functions write none that they read
+            self.bindings[name] = Binding(writer.freeze(value, () if is_operand else None), frozenset([number]))
             return
         state = value if _can_stand_for_name(value.expr) else Unknown.STORED
         self.bindings[name] = Binding(state, frozenset([number]), writer.arguments_behind(value.expr))
@@ -140,7 +148,12 @@ class Frame:
         if not isinstance(binding.value, Unknown):
             return binding.value
         if binding.value is Unknown.AMBIGUOUS or not self._storage.are_scalars(binding.assignments):
-            raise NeedsValue(set(binding.arguments)) if binding.arguments else _ambiguous(name, label)
+            if binding.arguments:
+                raise NeedsValue(set(binding.arguments))
+            if name in self.function.carried:
+                raise _ambiguous(name, label)
+            self.function.carried.add(name)
+            raise NeedsHome
         type_, home = self._storage.read(binding.assignments)
         buffer, span = self._writer.scalar(name, type_.dtype, home), self.span(node)
         self._writer.depends(buffer, binding.arguments)
@@ -159,7 +172,9 @@ def _can_stand_for_name(expr: ir.Expr) -> bool:
 
 
 def _ambiguous(name: str, label: str) -> Refusal:
-    remedy = "Give each tensor and tuple one name, assigned outside the branch or loop."
+    remedy = "Make it a number on every path, or a tensor on every path, also before the loop. Unpack a tuple."
+    if name.startswith(COLLECTED):
+        return Refusal("the length of this list depends on data", "Store the items in a tensor, and count them.")
     if name.startswith(RESULT):
-        remedy = "Return a number on every path, or the same tensor on every path."
+        remedy = "Return a number on every path, or a tensor of one shape on every path."
     return Refusal(f"{label} is not always a number, and depends on a run-time branch or loop", remedy)

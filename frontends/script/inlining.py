@@ -8,7 +8,6 @@ from types import FunctionType
 
 from hybrid.errors import CompileError, Span
 from hybrid.frontends.limits import DEEPEST_CALL
-from hybrid.frontends.script import intrinsics
 from hybrid.frontends.script.callees import Callee, callee_of
 from hybrid.frontends.script.calls import Intrinsics, bind_arguments
 from hybrid.frontends.script.context import Context
@@ -22,7 +21,7 @@ class Inliner:
     def __init__(self, context: Context, run: Run) -> None:
         self._context, self._run, self._intrinsics = context, run, Intrinsics(context)
 
-    def call(self, node: ast.Call, called: Value, args: list[Value], named: dict[str, Value]) -> Value:
+    def call(self, node: ast.expr, called: Value, args: list[Value], named: dict[str, Value]) -> Value:
         context = self._context
         target = called.value if isinstance(called, Static) else None
         if not callable(target):
@@ -41,7 +40,7 @@ class Inliner:
             raise Refusal(f"`{name}` cannot be called in a compiled kernel", remedy)
         return self._inline(node, callee, args, named)
 
-    def _inline(self, node: ast.Call, callee: Callee, args: list[Value], named: dict[str, Value]) -> Value:
+    def _inline(self, node: ast.expr, callee: Callee, args: list[Value], named: dict[str, Value]) -> Value:
         context = self._context
         if callee.strict and not context.arithmetic.strict:
             raise Refusal("a strict kernel would lose its strictness here", "Make the caller `strict=True` too.")
@@ -54,9 +53,8 @@ class Inliner:
         if len(context.frames) > DEEPEST_CALL:
             raise Refusal(f"calls nest over {DEEPEST_CALL} deep", "Merge some of the functions.")
         context.count_statement()
-        is_ours = callee.function in intrinsics.WRITTEN_IN_THE_LANGUAGE
         arguments = self._arguments(function.source.function, args, named)
-        value = self._run(function, arguments, context.frame.number(node), context.span if is_ours else None)
+        value = self._run(function, arguments, context.frame.number(node), context.span if callee.is_ours else None)
         return context.writer.freeze(value)
 
     def _arguments(self, function: FunctionType, args: list[Value], named: dict[str, Value]) -> dict[str, Value]:

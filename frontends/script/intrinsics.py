@@ -146,16 +146,25 @@ def _sum(items: Any, start: Any = 0) -> Any:
     return total
 
 
-def _clip(x: Any, low: Any, high: Any) -> Any:
-    return np.minimum(np.maximum(x, low), high)
+def _prod(items: Any, /, *, start: Any = 1) -> Any:
+    product = start
+    for item in items:
+        product = product * item
+    return product
 
 
-def _zeros(shape: Any, dtype: Any = "float64") -> Any:
-    return allocate(shape, dtype)
+def _any(items: Any, /) -> Any:
+    for item in items:  # noqa: SIM110
+        if item:
+            return True
+    return False
 
 
-def _zeros_like(tensor: Any, dtype: Any = None) -> Any:
-    return allocate(tensor.shape, tensor.dtype if dtype is None else dtype)
+def _all(items: Any, /) -> Any:
+    for item in items:  # noqa: SIM110
+        if not item:
+            return False
+    return True
 
 
 # What TVM's scalar functions of these names mean in a hybrid function.
@@ -198,11 +207,9 @@ DEFINED_AS: dict[object, Callable[..., Any]] = {
     np.fabs: _math_fabs,
     builtins.divmod: _divmod,
     builtins.sum: _sum,
-    np.clip: _clip,
-    np.zeros: _zeros,
-    np.empty: _zeros,
-    np.zeros_like: _zeros_like,
-    np.empty_like: _zeros_like,
+    math.prod: _prod,
+    builtins.any: _any,
+    builtins.all: _all,
 }
 WRITTEN_IN_THE_LANGUAGE = frozenset({ceil_div, floordiv, floormod, all_of, any_of, const, *DEFINED_AS.values()} - {int})
 _WEAK_CASTS: dict[object, DType] = {bool: DType.BOOL, int: DType.INT64, float: DType.FLOAT64}

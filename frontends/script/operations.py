@@ -8,6 +8,7 @@ from hybrid.frontends.limits import LONGEST_TUPLE
 from hybrid.frontends.script import tensors
 from hybrid.frontends.script.arithmetic import joined
 from hybrid.frontends.script.context import Context
+from hybrid.frontends.script.numpy_functions import METHODS
 from hybrid.frontends.script.promotion import Scalar, join
 from hybrid.frontends.script.syntax import OPERATOR_NAMES
 from hybrid.frontends.script.values import (
@@ -85,9 +86,13 @@ def _has_identity(value: Value) -> bool:
 
 
 def unpack(context: Context, value: Value) -> list[Value]:
-    """The items of a tuple, or of a short tensor."""
+    """The items of a tuple, or of a short range or tensor."""
     if isinstance(value, tuple):
         return list(value)
+    if isinstance(value, Counted):
+        count = context.constant(Scalar(linear.sub(value.stop, value.start)), "the length of a range that is unpacked")
+        if count <= LONGEST_TUPLE:
+            return [value.item(linear.add(value.start, position)) for position in range(count)]
     if tensors.is_array(value):
         view = tensors.as_view(context, value)
         count = context.constant(Scalar(view.shape[0]), "the length of a tensor that is unpacked")
@@ -100,19 +105,19 @@ def attribute(context: Context, owner: Value, name: str) -> Value:
     match owner, name:
         case View() | Elementwise(), "shape":
             return tuple(Scalar(extent, weak=True) for extent in owner.shape)
-        case View() | Elementwise(), "ndim":
-            return Scalar.of(len(owner.shape))
+        case View() | Elementwise() | Scalar(), "ndim":
+            return Scalar.of(0 if isinstance(owner, Scalar) else len(owner.shape))
         case View() | Elementwise(), "size":
             return Scalar(linear.product(owner.shape), weak=True)
-        case View(), "dtype":
-            return Static(owner.buffer.dtype.numpy)
+        case View() | Elementwise() | Scalar(weak=False), "dtype":
+            return Static(tensors.dtype_of(context, owner).numpy)
         case Static(inner), _:
             return context.from_python(context.captures.attribute(inner, name))
         case tuple(), _ if name in (fields := getattr(kind_of(owner), "_fields", ())):
             return owner[fields.index(name)]
     raise Refusal(
         f"{describe(owner)} has no attribute `{name}` in a kernel",
-        "Tensors have .shape, .dtype, .ndim and .size. Write anything else as a loop.",
+        f"Tensors have .shape, .dtype, .ndim and .size, and can call {', '.join(METHODS)}. Write the rest as loops.",
     )
 
 

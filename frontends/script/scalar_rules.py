@@ -47,7 +47,9 @@ def math_function(name: str, spelling: str) -> Callable[..., Any]:
     def function(*args: Any) -> Any:
         if name not in ("min", "max"):
             return operate(name, *args)
-        return reduce(lambda a, b: operate(name, a, b), args[0] if len(args) == 1 else args)
+        if not (items := list(args[0] if len(args) == 1 else args)):
+            raise ValueError(f"{spelling} of an empty sequence")
+        return reduce(lambda a, b: operate(name, a, b), items)
 
     function.__name__ = function.__qualname__ = spelling
     return function

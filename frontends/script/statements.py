@@ -29,7 +29,7 @@ _RAISABLE = (
 class Statements:
     def __init__(self, context: Context) -> None:
         self._context, self._writer = context, context.writer
-        self._expressions = Expressions(context, Inliner(context, self.run).call)
+        self._expressions = Expressions(context, Inliner(context, self.run).call, self._block)
         self._control = Control(context, self._expressions, self._block, self._bind)
 
     def run(

@@ -27,16 +27,15 @@ OPERATOR_NAMES: dict[type, str] = {
     ast.NotEq: "ne",
 }
 
-_AS_LOOP = "Write it as a `for` loop."
 _OUTSIDE = "Move it outside the kernel."
 _UNSUPPORTED: tuple[tuple[tuple[type, ...], str, str], ...] = (
-    ((ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp), "a comprehension", _AS_LOOP),
-    ((ast.MatMult,), "`@`", _AS_LOOP),
+    ((ast.GeneratorExp,), "keeping a generator", "Pass it straight to sum, min, max, any, all, math.prod or tuple."),
+    ((ast.MatMult,), "`@=`", "Assign the product with `=`."),
     ((ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef), "a nested definition", _OUTSIDE),
     ((ast.Try, ast.TryStar), "`try`", "Test for the case with `if`."),
     ((ast.Raise,), "this form of `raise`", "Raise ValueError('message')."),
     ((ast.Global, ast.Nonlocal), "assigning an outer variable", "Return the value, or store it in a tensor argument."),
-    ((ast.Dict, ast.Set), "a dict or set", "Use a tuple or a tensor."),
+    ((ast.Dict, ast.Set, ast.DictComp, ast.SetComp), "a dict or set", "Use a tuple or a tensor."),
     ((ast.NamedExpr,), "`:=`", "Assign the name in a statement of its own."),
     ((ast.Match,), "`match`", "Use `if` and `elif`."),
     ((ast.Delete,), "`del`", "Remove it: storage is freed for you."),

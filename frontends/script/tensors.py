@@ -25,13 +25,14 @@ def new_tensor(context: Context, shape: Value, dtype: DType) -> View:
     if len(extents) > DEEPEST_LOOP:
         raise ShapeError(f"a new tensor has over {DEEPEST_LOOP} axes", context.span, "Merge some of them.")
     if any(isinstance(extent, ir.Const) and extent.value < 0 for extent in extents):
-        problem = f"the shape {_spelled(extents)} has a negative extent"
+        problem = f"the shape {spelled(extents)} has a negative extent"
         raise ShapeError(problem, context.span, "Check the shapes of the arguments.")
     if dtype.size * math.prod(max(context.ranges.interval(extent)[0], 1) for extent in extents) > LARGEST_TENSOR:
-        raise ShapeError(f"the shape {_spelled(extents)} is too large", context.span, "Use a smaller one.")
+        raise ShapeError(f"the shape {spelled(extents)} is too large", context.span, "Use a smaller one.")
     buffer = ir.Buffer(context.writer.names.fresh(context.tensor_name.replace(" ", "_")), dtype, extents)
     zeros = build.fill(buffer, build.const(0, dtype), context.writer.names)
-    context.writer.emit(ir.Allocate(buffer, span=context.span), *zeros)
+    context.writer.allocate(buffer, context.span)
+    context.writer.emit(*zeros)
     return View.whole(buffer)
 
 
@@ -96,6 +97,24 @@ def as_view(context: Context, array: Value) -> View:
     return array if isinstance(array, View) else context.writer.evaluate(array)
 
 
+def dtype_of(context: Context, value: Value) -> DType:
+    if not isinstance(value, Elementwise):
+        return value.buffer.dtype if isinstance(value, View) else context.scalar(value).dtype
+    with context.writer.nested():
+        return value.at((build.ZERO,) * len(value.shape)).dtype
+
+
+def copy(context: Context, array: Value, dtype: DType) -> View:
+    """A new tensor. Where the shape depends on data, it is part of a larger one."""
+    if not isinstance(array, View | Elementwise):
+        raise Refusal(f"cannot copy {describe(array)}", "Copy a tensor.")
+    array = context.writer.freeze_view(array) if isinstance(array, View) else array
+    room = new_tensor(context, tuple(Scalar(extent) for extent in _room(context, array)), dtype)
+    target = View(room.buffer, tuple(Stretch(build.ZERO, 1, extent) for extent in array.shape))
+    store(context, target, array)
+    return target
+
+
 def elementwise(context: Context, function: Callable[..., Scalar], operands: Sequence[Value]) -> Elementwise:
     """A function of scalars, applied to operands that broadcast against one another."""
     operands = [context.writer.freeze(operand, before=()) for operand in operands]
@@ -124,7 +143,7 @@ def _broadcast(context: Context, value: Value, shape: _Cell) -> Callable[[_Cell]
         number = context.scalar(context.writer.freeze(context.scalar(array)))
         return lambda _: number
     span, own_shape = context.span, array.shape
-    problem = f"the shape {_spelled(own_shape)} does not broadcast to {_spelled(shape)}"
+    problem = f"the shape {spelled(own_shape)} does not broadcast to {spelled(shape)}"
     if len(own_shape) > len(shape):
         raise ShapeError(problem, span, "Index the extra axes.")
     repeats = []
@@ -152,6 +171,7 @@ def _broadcast(context: Context, value: Value, shape: _Cell) -> Callable[[_Cell]
 
 def store(context: Context, target: View, value: Value) -> None:
     buffer, writer, span = target.buffer, context.writer, context.span
+    context.sharing.writes.append((buffer, span))
     if not target.shape:
         writer.emit(ir.Store(buffer, target.cell(()), context.scalar(value).to(buffer.dtype), span=span))
         return
@@ -178,5 +198,5 @@ def _unchecked(position: ir.Expr) -> ir.Expr:
     return position.value if isinstance(position, ir.Check) else position
 
 
-def _spelled(shape: _Cell) -> str:
+def spelled(shape: _Cell) -> str:
     return f"({', '.join(map(show, shape))})"

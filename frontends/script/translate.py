@@ -4,9 +4,10 @@ from collections.abc import Mapping
 
 from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.frontends.limits import check_nesting
+from hybrid.frontends.script import tensors
 from hybrid.frontends.script.arithmetic import joined
 from hybrid.frontends.script.context import Context
-from hybrid.frontends.script.frame import Function
+from hybrid.frontends.script.frame import Function, NeedsHome
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.source import Source
 from hybrid.frontends.script.statements import Statements
@@ -37,7 +38,12 @@ def translate(
     functions: dict[object, Function] = {source: kernel}
     try:
         while True:
-            translation = _Attempt(Context(strict, storage, functions), source, smallest_size).run(arguments, strict)
+            attempt = _Attempt(Context(strict, storage, functions), source, smallest_size)
+            try:
+                translation = attempt.run(arguments, strict)
+            except NeedsHome:
+                storage = Storage()
+                continue
             if storage.settle():
                 check_nesting(translation.program.body, translation.program.span)
                 return translation
@@ -61,6 +67,7 @@ class _Attempt:
         except Refusal as refusal:
             raise source.error(source.tree, refusal.problem, refusal.remedy) from None
         returned = Statements(context).run(function, values)
+        context.sharing.check()
         try:
             returns = self._returns(returned)
         except Refusal as refusal:
@@ -130,10 +137,19 @@ class _Attempt:
             remedy = "Return tensors and numbers, in at most one tuple."
             raise Refusal(f"a kernel cannot return {describe(value)} here", remedy)
         if value != View.whole(value.buffer):
-            remedy = "Return a whole `output_tensor`, padded if need be, with a count of the part in use."
-            raise Refusal("a kernel cannot return part of a tensor", remedy)
+            value = self._copied(value)
         if value.buffer in self._inputs:
             return Result("argument", self._inputs[value.buffer])
         if value.buffer not in self._outputs:
             self._outputs.append(value.buffer)
         return Result("output", self._outputs.index(value.buffer))
+
+    def _copied(self, part: View) -> View:
+        context = self._context
+        for extent in part.shape:
+            context.require_values(extent)
+        if not all(map(context.is_size, part.shape)):
+            remedy = "Return a whole `output_tensor`, padded if need be, with a count of the part in use."
+            raise Refusal("a kernel cannot return part of a tensor whose length depends on data", remedy)
+        context.tensor_name = "result"
+        return View.whole(tensors.copy(context, part, part.buffer.dtype).buffer)

@@ -20,6 +20,7 @@ class Writer:
     def __init__(self) -> None:
         self.names = Names()
         self.block: list[ir.Stmt] = []
+        self.tensors: list[ir.Buffer] = []  # in the order of their making
         self._scalars: dict[Hashable, ir.Buffer] = {}
         self._kept: set[ir.Buffer] = set()
         self._arguments: dict[ir.Buffer | ir.Var, Arguments] = {}
@@ -31,6 +32,10 @@ class Writer:
 
     def emit(self, *stmts: ir.Stmt) -> None:
         self.block += stmts
+
+    def allocate(self, tensor: ir.Buffer, span: Span | None) -> None:
+        self.tensors.append(tensor)
+        self.emit(ir.Allocate(tensor, span=span))
 
     @contextmanager
     def nested(self) -> Iterator[list[ir.Stmt]]:
@@ -104,5 +109,6 @@ class Writer:
             element = array.at(counters)
         buffer = ir.Buffer(self.names.fresh("tensor"), element.dtype, array.room)
         body.append(ir.Store(buffer, counters, element.expr, span=array.span))
-        self.emit(ir.Allocate(buffer, span=array.span), *build.nest(counters, array.shape, body, array.span))
+        self.allocate(buffer, array.span)
+        self.emit(*build.nest(counters, array.shape, body, array.span))
         return View(buffer, tuple(Stretch(build.ZERO, 1, extent) for extent in array.shape))

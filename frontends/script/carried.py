@@ -1,0 +1,121 @@
+"""Tensor variables that a run-time loop or branch assigns, as in `state = a * state + b`.
+
+Such a variable gets a tensor of its own, its home, and its value is copied there at each way out of the block. Python
+would share the memory instead. That shows only if one of the two is written while the other lives, which is refused.
+"""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+from hybrid.frontends.script import tensors
+from hybrid.frontends.script.context import Context
+from hybrid.frontends.script.frame import UNSET, Bindings, Unknown
+from hybrid.frontends.script.promotion import Scalar
+from hybrid.frontends.script.values import Elementwise, Refusal, Value, View, describe
+from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import FLOAT32, DType
+
+
+class Homes:
+    """Those of one loop or branch. It is made before the block is translated."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._first_tensor, self._first_write = len(context.writer.tensors), len(context.sharing.writes)
+        self.views: dict[str, View] = {}
+
+    def enter_loop(self, assigned: Collection[str], in_header: Collection[str]) -> None:
+        frame = self._context.frame
+        for name in sorted(frame.function.carried.intersection(assigned)):
+            if not _is_array(view := frame.bindings.get(name, UNSET).value):
+                continue
+            assert isinstance(view, View)
+            if name not in in_header and self._is_sole_owner(name, view):
+                self.views[name] = view
+            else:
+                self._add(name, view)
+                frame.bindings = self._moved(frame.bindings, [name], made=())
+        self._first_tensor = len(self._context.writer.tensors)
+
+    def join_arms(self, ends: list[Bindings], before: Bindings) -> None:
+        """Makes a home for each variable that is a tensor at the end of every arm, and needs one."""
+        for name in sorted(self._context.frame.function.carried):
+            values = [end.get(name, UNSET).value for end in ends]
+            if (
+                values
+                and all(map(_is_array, values))
+                and any(value != before.get(name, UNSET).value for value in values)
+            ):
+                assert isinstance(values[0], View)
+                self._add(name, values[0])
+
+    def leave(self, bindings: Bindings) -> Bindings:
+        """Copies each variable home, and gives the bindings after that."""
+        names = [name for name, home in self.views.items() if bindings[name].value != home]
+        return self._moved(bindings, names, made=self._context.writer.tensors[self._first_tensor :])
+
+    def _add(self, name: str, like: View) -> None:
+        self._context.tensor_name = name
+        self.views[name] = tensors.new_tensor(self._context, tuple(map(Scalar, like.shape)), self._working_dtype(like))
+
+    def _moved(self, bindings: Bindings, names: list[str], made: Collection[ir.Buffer]) -> Bindings:
+        context, sharing = self._context, self._context.sharing
+        sources = {name: self._fitting(name, bindings[name].value) for name in names}
+        buffers = [source.buffer for source in sources.values()]
+        for name, source in sources.items():
+            twins = [self.views[other].buffer for other in names if sources[other].buffer is source.buffer]
+            older = [buffer for buffer in sharing.partners(source.buffer) if buffer not in made]
+            if older or buffers.count(source.buffer) > 1:
+                sharing.link(name, [*twins, *older], self._first_write)
+        homes = {self.views[name].buffer for name in names}
+        with sharing.unseen():
+            for name, source in sources.items():
+                if source.buffer in homes:  # it may be overwritten before it is read
+                    sources[name] = tensors.copy(context, source, source.buffer.dtype)
+            for name, source in sources.items():
+                tensors.store(context, self.views[name], source)
+        return bindings | {name: replace(bindings[name], value=self.views[name]) for name in names}
+
+    def _fitting(self, name: str, value: Value | Unknown) -> View:
+        home = self.views[name]
+        if isinstance(value, View) and value.shape == home.shape and self._working_dtype(value) is home.buffer.dtype:
+            return value
+        found = "something else" if isinstance(value, Unknown) else _spelled(value)
+        raise Refusal(
+            f"`{name}` is {_spelled(home)} on one path through this statement, and {found} on another",
+            "Give it one shape and dtype throughout, or use two names.",
+        )
+
+    def _working_dtype(self, view: View) -> DType:
+        return FLOAT32 if view.buffer.dtype.is_half and not self._context.arithmetic.strict else view.buffer.dtype
+
+    def _is_sole_owner(self, name: str, view: View) -> bool:
+        """Whether the tensor can itself be the home: it was made just now, and nothing else can reach it."""
+        context = self._context
+        is_new = any(isinstance(stmt, ir.Allocate) and stmt.buffer is view.buffer for stmt in context.writer.block)
+        others = [
+            binding.value
+            for frame in context.frames
+            for other, binding in frame.bindings.items()
+            if frame is not context.frame or other != name
+        ]
+        return is_new and view.buffer.dtype is self._working_dtype(view) and not _reach(others, view.buffer)
+
+
+def _is_array(value: Value | Unknown) -> bool:
+    return isinstance(value, View) and bool(value.shape)
+
+
+def _reach(values: Iterable[Value | Unknown], buffer: ir.Buffer) -> bool:
+    return any(
+        (isinstance(value, View) and value.buffer is buffer)
+        or (isinstance(value, Elementwise) and buffer in value.reads)
+        or (isinstance(value, tuple) and _reach(value, buffer))
+        for value in values
+    )
+
+
+def _spelled(value: Value) -> str:
+    if isinstance(value, View):
+        return f"a tensor of {value.buffer.dtype} and shape {tensors.spelled(value.shape)}"
+    return describe(value)
