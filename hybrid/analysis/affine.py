@@ -11,9 +11,8 @@ from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.analysis.solver import Affine, Set, all_of, any_of, choose, number, parameter
 from hybrid.ir.dtypes import BOOL, INT64
 from hybrid.ir.nodes import Break, Cast, Check, Const, Expr, For, Op, Select, Var
+from hybrid.ir.operators import OPPOSITE
 from hybrid.ir.traversal import jumps, touched, variables
-
-_OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
 
 
 class Question:
@@ -94,8 +93,8 @@ class Instance:
             case Select(test, then, otherwise):
                 arms = ((True, then), (False, otherwise))
                 return any_of(self.truth(test, taken).intersect(self.truth(arm, holds)) for taken, arm in arms)
-            case Op(name, (a, b)) if name in _OPPOSITE and a.dtype is INT64:
-                return self._compare(name if holds else _OPPOSITE[name], self.value(a), b)
+            case Op(name, (a, b)) if name in OPPOSITE and a.dtype is INT64:
+                return self._compare(name if holds else OPPOSITE[name], self.value(a), b)
         self.exact = False
         return all_of(())
 

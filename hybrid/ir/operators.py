@@ -204,6 +204,7 @@ _ROWS = (
 )
 OPERATORS = {row.name: row for row in _ROWS}
 MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}  # the same ordering, with its operands swapped
+OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}  # unless an operand is NaN
 
 
 def may_reorder(dtype: DType, strict: bool) -> bool:

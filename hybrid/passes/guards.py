@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from hybrid.analysis.places import Place, loops_on, map_nested
+from hybrid.analysis.places import Guard, Path, Place, loops_on, map_nested
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import conjuncts, loops_in, may_fault, touched, variables
@@ -18,7 +18,7 @@ def guarded(block: ir.Block, condition: ir.Expr) -> ir.Block:
                 return stmt
             case ir.For(_, start, stop, body) if not touched((start, stop)):
                 return replace(stmt, body=guarded(body, condition))
-            case ir.If(own, _, ()) if _is_arithmetic(own):
+            case ir.If(own, _, ()) if is_arithmetic(own):
                 return replace(stmt, condition=build.op("and", own, condition))
         return ir.If(condition, (stmt,))
 
@@ -41,18 +41,31 @@ def tighten_guards(program: ir.Program, wanted: Callable[[ir.For], bool] = lambd
     return replace(program, body=visit(program.body, Place(program)))
 
 
-def _is_arithmetic(condition: ir.Expr) -> bool:
+def is_arithmetic(condition: ir.Expr) -> bool:
     return not (touched(condition) or may_fault(condition))
+
+
+def tests_on(path: Path) -> list[ir.Expr]:
+    """The tests of counters that hold at the end of a path."""
+    guards = (frame for frame in path if isinstance(frame, Guard) and frame.holds)
+    return [test for g in guards if g.condition and is_arithmetic(g.condition) for test in conjuncts(g.condition)]
 
 
 def _tests(stmt: ir.Stmt) -> list[ir.Expr]:
     if isinstance(stmt, ir.If) and not stmt.otherwise:
-        return list(filter(_is_arithmetic, conjuncts(stmt.condition)))
+        return list(filter(is_arithmetic, conjuncts(stmt.condition)))
     return []
 
 
 def _under(tests: list[ir.Expr], block: ir.Block) -> ir.Block:
     return (ir.If(build.all_of(tests), block),) if tests else block
+
+
+def _bounded(loop: ir.For, slope: int, rest: ir.Expr) -> ir.For:
+    """With only the iterations in which `slope * counter + rest` is negative."""
+    if slope > 0:
+        return replace(loop, stop=build.op("min", loop.stop, linear.ceil_div(linear.sub(0, rest), slope)))
+    return replace(loop, start=build.op("max", loop.start, linear.ceil_div(linear.add(rest, 1), -slope)))
 
 
 def _tightened(loop: ir.For, place: Place) -> ir.Stmt:
@@ -76,10 +89,8 @@ def _tightened(loop: ir.For, place: Place) -> ir.Stmt:
         slope = linear.slope(excess, loop.var) if usable and excess else None
         if loop.var not in variables(test):
             outside.append(test)
-        elif excess and slope == build.ONE:
-            loop = replace(loop, stop=build.op("min", loop.stop, linear.sub(loop.var, excess)))
-        elif excess and slope == ir.Const(-1):
-            loop = replace(loop, start=build.op("max", loop.start, linear.add(excess, loop.var, 1)))
+        elif excess and isinstance(slope, ir.Const) and slope.value:
+            loop = _bounded(loop, int(slope.value), linear.sub(excess, linear.mul(slope, loop.var)))
         else:
             inside.append(test)
     return _under(outside, (replace(loop, body=_under(inside, body)),))[0]

@@ -1,12 +1,13 @@
 """Writes out each unrolled or jammed loop: `width` copies of its body. Jammed copies share their inner loops."""
 
 from dataclasses import replace
+from functools import partial, reduce
 from itertools import chain
 
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import Names, clone, jumps, loops_in, substitute, transform
+from hybrid.ir.traversal import Names, clone, jumps, loops_in, substitute, touched, transform
 
 
 def unroll_and_jam(program: ir.Program) -> ir.Program:
@@ -23,7 +24,7 @@ def unroll_and_jam(program: ir.Program) -> ir.Program:
 def _write_out(loop: ir.For, tails: set[int] | None, names: Names) -> ir.Block:
     def copies(first: ir.Expr, count: int) -> ir.Block:
         bodies = [substitute(clone(loop.body, names), {loop.var: linear.add(first, row)}) for row in range(count)]
-        return _interleave(bodies) if loop.kind is ir.LoopKind.JAM else tuple(chain.from_iterable(bodies))
+        return _interleave(bodies, names) if loop.kind is ir.LoopKind.JAM else tuple(chain.from_iterable(bodies))
 
     width = ir.Const(loop.width)
     trips = linear.sub(build.op("max", loop.start, loop.stop), loop.start)
@@ -40,18 +41,40 @@ def _write_out(loop: ir.For, tails: set[int] | None, names: Names) -> ir.Block:
     return main, *last
 
 
-def _interleave(bodies: list[ir.Block]) -> ir.Block:
+def _interleave(bodies: list[ir.Block], names: Names) -> ir.Block:
     result: list[ir.Stmt] = []
     for row in zip(*bodies, strict=True):
         first = row[0]
         loops = [stmt for stmt in row if isinstance(stmt, ir.For) and not jumps(stmt.body)]
         branches = [stmt for stmt in row if isinstance(stmt, ir.If)]
         if isinstance(first, ir.For) and len({(loop.start, loop.stop) for loop in loops}) == 1:
-            shared = _interleave([substitute(loop.body, {loop.var: first.var}) for loop in loops])
+            shared = _interleave([substitute(loop.body, {loop.var: first.var}) for loop in loops], names)
             result.append(replace(first, body=shared))
+        elif len(loops) == len(row) and all(map(_can_be_cut, loops)):
+            result += _ragged(loops, names)
         elif isinstance(first, ir.If) and len({branch.condition for branch in branches}) == 1:
-            then, otherwise = _interleave([b.then for b in branches]), _interleave([b.otherwise for b in branches])
+            then = _interleave([branch.then for branch in branches], names)
+            otherwise = _interleave([branch.otherwise for branch in branches], names)
             result.append(replace(first, then=then, otherwise=otherwise))
         else:
             result += row
     return tuple(result)
+
+
+def _can_be_cut(loop: ir.For) -> bool:
+    return loop.kind is ir.LoopKind.SERIAL and not touched((loop.start, loop.stop))
+
+
+def _ragged(loops: list[ir.For], names: Names) -> ir.Block:
+    """The copies share the range that they have in common. Each runs alone before it and after it."""
+    starts, stops = [loop.start for loop in loops], [loop.stop for loop in loops]
+    start, stop = _extreme("max", starts), _extreme("min", stops)
+    heads = [replace(loop, stop=build.op("min", loop.stop, start)) for loop in loops if loop.start != start]
+    tails = [replace(loop, start=build.op("max", start, stop)) for loop in loops if loop.stop != stop]
+    common = _interleave([(replace(loop, start=start, stop=stop),) for loop in loops], names)
+    return *clone(heads, names), *common, *clone(tails, names)
+
+
+def _extreme(name: str, bounds: list[ir.Expr]) -> ir.Expr:
+    """Their min or max."""
+    return reduce(partial(build.op, name), dict.fromkeys(part for b in bounds for part in linear.arguments(name, b)))

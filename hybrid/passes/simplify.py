@@ -8,8 +8,9 @@ from dataclasses import replace
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import INT64, DType, promote
-from hybrid.ir.traversal import jumps, map_operands, may_fault, substitute
+from hybrid.ir.dtypes import BOOL, INT64, DType, promote
+from hybrid.ir.operators import OPPOSITE
+from hybrid.ir.traversal import jumps, map_operands, may_fault, substitute, touched
 from hybrid.passes.division import divided
 
 _MOST_JUMPS = 16  # each continue that becomes a branch nests the rest of the loop one level deeper
@@ -22,6 +23,8 @@ def simplify(program: ir.Program) -> ir.Program:
 def simplify_expr(expr: ir.Expr, ranges: Ranges) -> ir.Expr:
     expr = map_operands(expr, lambda operand: simplify_expr(operand, ranges))
     match expr:
+        case ir.Op("invert", (test,)) if test.dtype is BOOL:
+            return _negated(test)
         case ir.Op(name, args):
             folded = build.op(name, *args, span=expr.span)
             return _index(folded, ranges) if isinstance(folded, ir.Op) and args[0].dtype is INT64 else folded
@@ -32,8 +35,26 @@ def simplify_expr(expr: ir.Expr, ranges: Ranges) -> ir.Expr:
         case ir.Cast(ir.Cast(value, DType.FLOAT32), DType.FLOAT64) if value.dtype.is_half:
             return build.cast(value, DType.FLOAT64)
         case ir.Select(condition, then, otherwise):
-            return build.select(condition, then, otherwise)
+            return _choice(condition, then, otherwise)
     return expr
+
+
+def _choice(condition: ir.Expr, then: ir.Expr, otherwise: ir.Expr) -> ir.Expr:
+    """A test of counters and sizes need not short-circuit. As a plain `and`, its parts can be moved one by one."""
+    if otherwise == build.FALSE and not (touched(then) or may_fault(then)):
+        return build.op("and", condition, then)
+    if then == build.TRUE and not (touched(otherwise) or may_fault(otherwise)):
+        return build.op("or", condition, otherwise)
+    return build.select(condition, then, otherwise)
+
+
+def _negated(test: ir.Expr) -> ir.Expr:
+    match test:
+        case ir.Op(name, (a, _)) if name in OPPOSITE and a.dtype is INT64:
+            return replace(test, name=OPPOSITE[name])
+        case ir.Op("or", args):
+            return build.op("and", *map(_negated, args))
+    return build.op("invert", test, span=test.span)
 
 
 def _index(expr: ir.Op, ranges: Ranges) -> ir.Expr:
@@ -125,7 +146,7 @@ def _branch(branch: ir.If) -> ir.Block:
         case (), ():
             return (branch,) if may_fault(branch.condition) else ()
         case (), otherwise:
-            opposite = build.op("invert", branch.condition)
+            opposite = _negated(branch.condition)
             return (replace(branch, condition=opposite, then=otherwise, otherwise=()),)
         case (ir.Store() as first,), (ir.Store() as second,):
             if (first.buffer, first.indices) == (second.buffer, second.indices) and not may_fault(first.indices):

@@ -5,12 +5,19 @@ from itertools import combinations
 from hybrid.analysis.places import Path, loops_on, statement_paths
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import allocated, find, variables
+from hybrid.schedule.rewrites import Rectify, Tighten
 from hybrid.schedule.schedule import Schedule, around_loops, give_up
 
 
-def arrange(schedule: Schedule) -> None:
+def arrange(schedule: Schedule, inside: str | None = None) -> None:
+    """The whole program, or what is inside the named loop."""
     tried: set[tuple[str, ...]] = set()
-    while nest := next((nest for nest in _misplaced_reductions(schedule.program) if nest not in tried), None):
+
+    def untried() -> tuple[str, ...] | None:
+        block = schedule.program.body if inside is None else (schedule.loop(inside),)
+        return next((nest for nest in _misplaced_reductions(block) if nest not in tried and nest[0] != inside), None)
+
+    while nest := untried():
         tried.add(nest)
         with schedule.attempt():
             _move_reduction_inward(schedule, nest)
@@ -23,8 +30,12 @@ def free_loops(update: ir.Update, path: Path) -> list[ir.For]:
 
 
 def is_contraction(update: ir.Update, free: list[ir.For]) -> bool:
+    return _reread_each_other(find(update.value, ir.Load), free)
+
+
+def _reread_each_other(loads: list[ir.Load], free: list[ir.For]) -> bool:
     """Whether there are two loops of which each rereads something that the other steps through."""
-    uses = [variables(load) for load in find(update.value, ir.Load)]
+    uses = [variables(load) for load in loads]
 
     def rereads(first: ir.For, second: ir.For) -> bool:
         return any(first.var not in used and second.var in used for used in uses)
@@ -32,10 +43,19 @@ def is_contraction(update: ir.Update, free: list[ir.For]) -> bool:
     return any(rereads(a, b) and rereads(b, a) for a, b in combinations(free, 2))
 
 
-def _misplaced_reductions(program: ir.Program) -> list[tuple[str, ...]]:
+def has_contraction(nest: ir.For) -> bool:
+    """Whether the nest is worth a closer look: a reduction, in two loops that reread each other's operands."""
+    return any(
+        _reread_each_other(find(loops[-1].body, ir.Load), free_loops(stmt, path))
+        for stmt, path in statement_paths((nest,))
+        if isinstance(stmt, ir.Update) and len(loops := loops_on(path)) > 2
+    )
+
+
+def _misplaced_reductions(block: ir.Block) -> list[tuple[str, ...]]:
     """For each contraction, the loops from one of its reduction loops inward, if a free loop is among them."""
     found = []
-    for stmt, path in statement_paths(program.body):
+    for stmt, path in statement_paths(block):
         loops = loops_on(path)
         if not isinstance(stmt, ir.Update) or any(loop.fixed for loop in loops):
             continue
@@ -48,6 +68,8 @@ def _misplaced_reductions(program: ir.Program) -> list[tuple[str, ...]]:
 
 def _move_reduction_inward(schedule: Schedule, nest: tuple[str, ...]) -> None:
     names = list(nest)
+    if is_triangular := any(_follows_counter(schedule.loop(name), names) for name in names):
+        schedule.apply(Rectify(names[0]))
     private = allocated(schedule.loop(names[0]).body)
     for depth in reversed(range(len(names) - 1)):
         pieces = schedule.distribute(names[depth], around_loops)
@@ -56,4 +78,11 @@ def _move_reduction_inward(schedule: Schedule, nest: tuple[str, ...]) -> None:
         give_up("a temporary would need a cell for every iteration")
     loops = [schedule.loop(name) for name in names]
     free = variables([index for update in find(loops[-1], ir.Update) for index in update.indices])
-    schedule.reorder([loop.name for loop in sorted(loops, key=lambda loop: loop.var not in free)])
+    order = [loop.name for loop in sorted(loops, key=lambda loop: loop.var not in free)]
+    schedule.reorder(order)
+    if is_triangular:
+        schedule.apply(Tighten(order[0]))
+
+
+def _follows_counter(loop: ir.For, names: list[str]) -> bool:
+    return any(var.name in names for var in variables((loop.start, loop.stop)))

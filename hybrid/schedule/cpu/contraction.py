@@ -10,11 +10,15 @@ A reduction that is too long for that is first cut into blocks, with the results
 """
 
 import math
+from dataclasses import replace
 
 from hybrid.analysis.places import loops_on, node_paths
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import find, loops_in, variables
+from hybrid.ir.traversal import find, variables
+from hybrid.passes.guards import tests_on
+from hybrid.schedule.arrange import has_contraction
+from hybrid.schedule.cpu import edges
 from hybrid.schedule.cpu.blocking import Blocking, choose_blocking, evenly
 from hybrid.schedule.cpu.costs import Costs
 from hybrid.schedule.cpu.microkernel import Tile, best_tile, shared_operands
@@ -33,19 +37,41 @@ class Contractions:
 
     def plan(self, name: str, threads: bool, may_cut: bool = True) -> bool:
         """Gives whether the nest is a contraction. If so it is now planned."""
-        schedule, costs = self._schedule, self._costs
-        if (tile := best_tile(schedule, costs, name)) is None:
-            return False
-        threads = threads and pays(costs, tile.cycles)
-        blocking = choose_blocking(costs, tile, threads, may_cut)
-        with schedule.attempt():
-            if blocking.terms_per_block:
-                tasks = self._cut_reduction(tile, blocking, blocking.terms_per_block)
-            else:
-                tasks = self._tile_registers(tile, blocking)
-            mark_shared(schedule, costs, tasks if threads else [], tile.cycles)
+        with self._schedule.attempt():
+            tile = self._tile_for(name)
+            self._lay_out(tile, threads and pays(self._costs, tile.cycles), may_cut)
             return True
-        return bool(blocking.terms_per_block) and self.plan(name, threads, may_cut=False)
+        return False
+
+    def recognises(self, name: str) -> bool:
+        found = False
+        with self._schedule.attempt():
+            found = bool(self._tile_for(name))
+            give_up("it was only a question")
+        return found
+
+    def _tile_for(self, name: str) -> Tile:
+        """Gives up unless there is a tile that beats the nest as it stands."""
+        schedule, costs = self._schedule, self._costs
+        if not has_contraction(schedule.loop(name)):
+            give_up("no two loops reread each other's operands")
+        untiled = costs.best((schedule.loop(name),))
+        edges.square_up(schedule, name)
+        tile = best_tile(schedule, costs, name)
+        if tile is None or tile.cycles >= untiled:
+            give_up("no tile pays")
+        return tile
+
+    def _lay_out(self, tile: Tile, threads: bool, may_cut: bool) -> None:
+        schedule, costs = self._schedule, self._costs
+        blocking = choose_blocking(costs, tile, threads, may_cut)
+        if blocking.terms_per_block:
+            with schedule.attempt():
+                tasks = self._cut_reduction(tile, blocking, blocking.terms_per_block)
+                return mark_shared(schedule, costs, tasks if threads else [], tile.cycles)
+            blocking = choose_blocking(costs, tile, threads, may_cut=False)
+        tasks = self._tile_registers(tile, blocking)
+        return mark_shared(schedule, costs, tasks if threads else [], tile.cycles)
 
     def _partition(self, names: list[str], pieces: int, granule: int = 1) -> tuple[list[str], list[str]]:
         """Outer loops that make about this many pieces of a nest, and the loops within a piece."""
@@ -85,6 +111,7 @@ class Contractions:
             give_up("a block is not worth tiling")
         for name in nests:
             if name != main:
+                edges.restore_bounds(schedule, name)
                 self._streaming.plan(name, threads=False)
         return tasks
 
@@ -101,7 +128,10 @@ class Contractions:
         tasks = [*blocking.batch_loops, lane_blocks, *row_blocks]
         schedule.reorder([*tasks, *within, panels, rows, *across])
 
-        terms = [loop.name for loop in tile.reduction]
+        for name in (within[0], rows):
+            edges.skip_outside(schedule, name)
+
+        terms = edges.tested_first(schedule, [loop.name for loop in tile.reduction])
         copies = []
         for number in blocking.packed_lanes:
             copies += self._pack(within[0], [panels, *terms, *across], terms[-1], (lanes, rows), number)
@@ -109,13 +139,13 @@ class Contractions:
             by_group = number in blocking.transposed_rows
             before, layout = (within[-1], [within[-1], *terms, rows]) if by_group else (panels, [rows, *terms])
             copies += self._pack(before, layout, terms[-1], (rows, lanes), number)
-        for loop in loops_in(schedule.loop(lanes).body):
-            schedule.hold_cells(loop.name)
+        edges.settle_tests(schedule, [rows, *across])
         schedule.apply(SetKind(lanes, LoopKind.VECTOR, tile.width))
         if tile.outer_lane:
             schedule.apply(SetKind(across[0], LoopKind.JAM, tile.copies))
         schedule.apply(SetKind(rows, LoopKind.JAM, tile.rows))
         for name in copies:
+            edges.restore_bounds(schedule, name)
             self._streaming.plan(name, threads=False)
         return tasks
 
@@ -128,6 +158,6 @@ class Contractions:
             node, path = next((at, path) for at, (node, path) in enumerate(node_paths((nest,))) if node is operand)
             axes = tuple(name for name in layout if ir.Var(name) in variables(operand))
             step = Pack(before, node, axes, schedule.fresh(f"{find(operand, ir.Load)[0].buffer.name}_packed"))
-            if schedule.tries(step):
+            if schedule.tries(step) or (tests_on(path) and schedule.tries(replace(step, tested=True))):
                 return [step.twin(loop.name) for loop in loops_on(path) if loop.name in axes][:1]
         return []

@@ -17,8 +17,11 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.traversal import find, loops_in, may_fault, statements, touched, value_operands, variables, written
+from hybrid.passes.guards import is_arithmetic
+from hybrid.schedule.cpu import edges
 from hybrid.schedule.cpu.costs import Costs, power_of_two_above
 from hybrid.schedule.rewrites.kinds import WIDEST_VECTOR, control_obstacle
+from hybrid.schedule.rewrites.rectangles import counter_tests
 from hybrid.schedule.schedule import Schedule
 
 _MOST_ROWS = 12
@@ -66,8 +69,7 @@ def best_tile(schedule: Schedule, costs: Costs, name: str) -> Tile | None:
         return None
     usable = [loop for loop in free if costs.trips(loop) > 1 and not control_obstacle(loop, LoopKind.VECTOR)]
     tiles = [tile for row, lane in permutations(usable, 2) for tile in _tiles(costs, free, reduction, row, lane)]
-    best = min(tiles, key=lambda tile: tile.cycles, default=None)
-    return best if best and best.cycles < costs.best(loops[:1]) else None
+    return min(tiles, key=lambda tile: tile.cycles, default=None)
 
 
 def shared_operands(nest: ir.For, body: ir.Block, along: ir.Var, across: ir.Var) -> list[ir.Expr]:
@@ -96,7 +98,8 @@ def _tiles(costs: Costs, free: list[ir.For], reduction: list[ir.For], row: ir.Fo
     height, length, depth = costs.trips(row), costs.trips(lane), costs.trips(*reduction)
     accumulators = len({(update.buffer, update.indices) for update in find(body, ir.Update)})
     shared = {*lane_operands, *row_operands}
-    arithmetic = sum(_arithmetic(stmt, shared, costs, lane, lanes) for stmt in statements(body))
+    work = (stmt for stmt in statements(body) if not (isinstance(stmt, ir.If) and is_arithmetic(stmt.condition)))
+    arithmetic = sum(_arithmetic(stmt, shared, costs, lane, lanes) for stmt in work)
     finish = _finishing(costs, free[-1].body, reduction[0], row, lane, lanes)
     packing = sum(1 + costs.own(operand, varying, lanes) for operand in lane_operands)
     rereading = costs.trips(*(loop for loop in free if loop.var not in variables(lane_operands)))
@@ -104,7 +107,7 @@ def _tiles(costs: Costs, free: list[ir.For], reduction: list[ir.For], row: ir.Fo
     # Copies of the lane loop take long to compile, and a nest that is over as soon as it starts never repays that.
     is_brief = costs.trips(*free) * depth * arithmetic / lanes < costs.machine.launch_cycles
     stepped = set() if is_brief else variables(lane_operands) - variables(row_operands) - {lane.var}
-    outer_lanes = [loop for loop in free if loop.var in stepped]
+    outer_lanes = [loop for loop in free if loop.var in stepped - variables(counter_tests(body))]
 
     def step(rows: int, vectors: int) -> float:
         loads = (rows * len(row_operands) + vectors * len(lane_operands)) / 2
@@ -121,6 +124,7 @@ def _tiles(costs: Costs, free: list[ir.For], reduction: list[ir.For], row: ir.Fo
         if outer:
             panels, columns = math.ceil(costs.trips(outer) / copies), length * costs.trips(outer)
         each_term = (height // rows * step(rows, vectors) + step(height % rows, vectors)) / height
+        each_term *= edges.slowdown(reduction, row, lane, rows / height)
         each_row = panels * (depth * each_term + vectors * finish) + depth * scattered
         packed = panels * depth * vectors * packing
         cycles = costs.trips(*free) / columns * (each_row + packed / rereading)

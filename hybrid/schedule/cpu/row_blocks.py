@@ -3,11 +3,13 @@
 In attention, one row's scores are a matrix-vector product. A block of rows makes them a matrix product.
 """
 
+from collections.abc import Callable
+
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import allocated, find, loops_in, variables
+from hybrid.schedule.arrange import arrange
 from hybrid.schedule.cpu.blocking import evenly
 from hybrid.schedule.cpu.costs import Costs
-from hybrid.schedule.cpu.microkernel import best_tile
 from hybrid.schedule.cpu.threads import Sharing, pays
 from hybrid.schedule.fusion.nests import tiled_reductions
 from hybrid.schedule.schedule import Schedule, around_loops, give_up, has_loops
@@ -16,7 +18,9 @@ _FEWEST_ROWS, _MOST_ROWS = 24, 256  # in a block
 _USUAL_TILE_ROWS = 6
 
 
-def open_up(schedule: Schedule, costs: Costs, name: str, threads: bool) -> Sharing:
+def open_up(
+    schedule: Schedule, costs: Costs, is_contraction: Callable[[str], bool], name: str, threads: bool
+) -> Sharing:
     """The nests of a block are the result's `inside`. Gives up unless one of them is a contraction."""
     loops = schedule.band(name)
     if tiled_reductions(loops[0]):
@@ -35,17 +39,19 @@ def open_up(schedule: Schedule, costs: Costs, name: str, threads: bool) -> Shari
         most = min(most, costs.trips(*free) // (2 * costs.machine.threads))
     blocks, rows = schedule.split(row.name, evenly(costs.trips(row), max(most, _FEWEST_ROWS), _USUAL_TILE_ROWS))
     pieces = schedule.distribute(rows, lambda before, after: _is_deep(before) or _is_deep(after))
-    pieces = [part for piece in pieces for part in _separated(schedule, costs, piece)]
-    _require_contraction(schedule, costs, pieces)
+    for piece in pieces:
+        arrange(schedule, inside=piece)
+    pieces = [part for piece in pieces for part in _separated(schedule, is_contraction, piece)]
+    _require_contraction(is_contraction, pieces)
     return Sharing([], [*(loop.name for loop in outer), blocks] if threads else [], cycles, inside=pieces)
 
 
-def _require_contraction(schedule: Schedule, costs: Costs, nests: list[str]) -> None:
-    if not any(best_tile(schedule, costs, nest) for nest in nests):
+def _require_contraction(is_contraction: Callable[[str], bool], nests: list[str]) -> None:
+    if not any(map(is_contraction, nests)):
         give_up("no contraction came to light")
 
 
-def _separated(schedule: Schedule, costs: Costs, name: str) -> list[str]:
+def _separated(schedule: Schedule, is_contraction: Callable[[str], bool], name: str) -> list[str]:
     """Parts a contraction from what consumes its results in order, such as a running maximum."""
     loops = schedule.band(name)
     if len(loops) > 1 and loops_in(loops[-1].body) and not all(map(schedule.is_parallel, loops)):
@@ -53,7 +59,7 @@ def _separated(schedule: Schedule, costs: Costs, name: str) -> list[str]:
             pieces = schedule.distribute(loops[-1].name, lambda before, _: has_loops(before))
             for loop in reversed(loops[:-1]):
                 pieces = schedule.distribute(loop.name, around_loops)
-            _require_contraction(schedule, costs, pieces)
+            _require_contraction(is_contraction, pieces)
             return pieces
     return [name]
 

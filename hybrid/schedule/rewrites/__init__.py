@@ -6,6 +6,7 @@ from hybrid.schedule.rewrites.iteration import EvenSplit, Fuse, Reorder, Split
 from hybrid.schedule.rewrites.kinds import SetKind
 from hybrid.schedule.rewrites.locality import Adjoin, Shift, Shrink, Tidy, Widen
 from hybrid.schedule.rewrites.producers import ComputeAt, Inline
+from hybrid.schedule.rewrites.rectangles import Rectify, Skip, Speculate, Tighten
 from hybrid.schedule.rewrites.search import Locate
 from hybrid.schedule.rewrites.statements import Fission, Merge
 from hybrid.schedule.rewrites.step import Step
@@ -27,14 +28,18 @@ __all__ = [
     "Merge",
     "Pack",
     "Privatise",
+    "Rectify",
     "Reorder",
     "SetKind",
     "Shift",
     "Shrink",
+    "Skip",
     "Specialise",
+    "Speculate",
     "Split",
     "Step",
     "Tensorize",
     "Tidy",
+    "Tighten",
     "Widen",
 ]

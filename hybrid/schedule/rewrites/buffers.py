@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from hybrid.analysis.bounds import stays_in_range
 from hybrid.analysis.dependence import can_hold, sole_reducer
-from hybrid.analysis.places import Place, loops_on, node_paths
+from hybrid.analysis.places import Path, Place, loops_on, node_paths
 from hybrid.analysis.ranges import LARGEST_TENSOR
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
@@ -27,6 +27,7 @@ from hybrid.ir.traversal import (
     variables,
     written,
 )
+from hybrid.passes.guards import tests_on
 from hybrid.passes.storage import privatise
 from hybrid.schedule.rewrites.step import Step, edit_block, replace_loop
 
@@ -96,11 +97,13 @@ class Pack(Step):
 
     `node` is the expression's number among `node_paths` of the loop. `axes` names the loops that it depends on,
     in the order that the buffer lays them out. Each gets a twin, `<buffer>_<loop>`, that fills the buffer.
+    With `tested`, the fill repeats the tests of those counters that the expression stands under.
     """
 
     node: int
     axes: tuple[str, ...]
     buffer: str
+    tested: bool = False
 
     def describe(self) -> str:
         return f"pack an operand into {self.buffer}[{', '.join(self.axes)}] before {self.loop}"
@@ -111,7 +114,8 @@ class Pack(Step):
     def apply(self, program: ir.Program) -> ir.Program:
         loop, place = self.editable(program, self.loop)
         self.require_new(program, self.buffer, *map(self.twin, self.axes))
-        value, around = self._operand(loop)
+        value, path = self._operand(loop)
+        around = loops_on(path)
         by_name = {inner.name: inner for inner in around}
         if not set(self.axes) <= by_name.keys():
             raise self.refusal("the axes are not loops around the expression", loop)
@@ -126,23 +130,27 @@ class Pack(Step):
         inside = place.within(*around)
         buffer = ir.Buffer(self.buffer, value.dtype, tuple(_most_trips(self, axis, inside) for axis in axes))
         cell = ir.Load(buffer, tuple(linear.sub(axis.var, axis.start) for axis in axes))
-        fill = self._fill(nest, ir.Store(buffer, cell.indices, value, span=value.span))
+        store: ir.Stmt = ir.Store(buffer, cell.indices, value, span=value.span)
+        if self.tested:
+            others = {inner.var for inner in around if inner.name not in self.axes}
+            store = ir.If(build.all_of(test for test in tests_on(path) if not variables(test) & others), (store,))
+        fill = self._fill(nest, store)
         if not stays_in_range(place, fill):
             raise self.refusal("its loads are only safe where it stands", loop)
         reader = _replaced_within(loop, nest[-1].name if nest else loop.name, value, cell)
         packed = replace_loop(program, self.loop, _allocation(self, buffer, place), *fill, reader)
-        self.require_written(packed, list(statements(fill)), loop)
+        self.require_written(packed, list(statements((*fill, reader) if self.tested else fill)), loop)
         return packed
 
-    def _operand(self, loop: ir.For) -> tuple[ir.Expr, list[ir.For]]:
-        """The expression, and the loops around it from `loop` inwards."""
+    def _operand(self, loop: ir.For) -> tuple[ir.Expr, Path]:
+        """The expression, and the way to it from `loop` inwards."""
         nodes = list(node_paths((loop,)))
         value, path = nodes[self.node] if 0 <= self.node < len(nodes) else (None, ())
         if not isinstance(value, ir.Expr):
             raise self.refusal(f"node {self.node} is not an expression", loop)
-        return value, loops_on(path)
+        return value, path
 
-    def _fill(self, nest: list[ir.For], store: ir.Store) -> ir.Block:
+    def _fill(self, nest: list[ir.For], store: ir.Stmt) -> ir.Block:
         twins = {inner.var: ir.Var(self.twin(inner.name)) for inner in nest}
         fill: ir.Block = (store,)
         for inner in reversed(nest):

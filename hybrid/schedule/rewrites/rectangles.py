@@ -1,0 +1,201 @@
+"""Rewrites that let a triangular or guarded nest be tiled as a rectangle, and then give the skipped work back."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from hybrid.analysis.bounds import proves, stays_in_range
+from hybrid.analysis.places import Guard, Place, loops_on, statement_paths
+from hybrid.analysis.regions import Stretch, stretch_of
+from hybrid.ir import build, linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.traversal import (
+    Names,
+    allocated,
+    conjuncts,
+    find,
+    loops_in,
+    map_blocks,
+    may_fault,
+    redirect,
+    statements,
+    touched,
+    variables,
+    written,
+)
+from hybrid.passes.guards import guarded, is_arithmetic, tests_on, tighten_guards
+from hybrid.schedule.rewrites.step import Step, replace_loop
+
+
+def is_ragged(nest: ir.For) -> bool:
+    """Whether counters decide a loop's bounds, or whether a statement runs."""
+    counters = {loop.var for loop in loops_in((nest,))}
+    bounds = [bound for loop in loops_in(nest.body) for bound in (loop.start, loop.stop)]
+    return bool(variables([*bounds, *counter_tests(nest.body)]) & counters)
+
+
+def counter_tests(block: ir.Block) -> list[ir.Expr]:
+    """The tests in a block that need no data, and have no other arm."""
+    branches = (stmt for stmt in statements(block) if isinstance(stmt, ir.If) and not stmt.otherwise)
+    return [test for branch in branches if is_arithmetic(branch.condition) for test in conjuncts(branch.condition)]
+
+
+@dataclass(frozen=True)
+class Rectify(Step):
+    """Each loop of the nest covers all that it ever does, and tests of counters stand inside the innermost loops."""
+
+    def describe(self) -> str:
+        return f"treat the nest at {self.loop} as a rectangle, with tests for its edges"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        nest, place = self.editable(program, self.loop)
+
+        def visit(block: ir.Block, around: tuple[ir.For, ...]) -> Iterator[ir.Stmt]:
+            for stmt in block:
+                match stmt:
+                    case ir.For():
+                        inner = replace(stmt, body=tuple(visit(stmt.body, (*around, stmt))))
+                        yield _widened(inner, place, around)
+                    case ir.If(condition, then, ()) if is_arithmetic(condition):
+                        yield from guarded(tuple(visit(then, around)), condition)
+                    case _:
+                        yield stmt
+
+        return replace_loop(program, self.loop, *visit((nest,), ()))
+
+
+def _widened(loop: ir.For, place: Place, around: Sequence[ir.For]) -> ir.For:
+    """A bound that reads data, or that has no known limit, stays as it is."""
+
+    def reach(bound: ir.Expr) -> Stretch | None:
+        follows = variables(bound) & {outer.var for outer in around}
+        return stretch_of(place, bound, around) if follows and not touched(bound) else None
+
+    if first := reach(loop.start):
+        loop = replace(loop, start=first.low, body=guarded(loop.body, build.op("ge", loop.var, loop.start)))
+    if last := reach(loop.stop):
+        loop = replace(loop, stop=last.high, body=guarded(loop.body, build.op("lt", loop.var, loop.stop)))
+    return loop
+
+
+@dataclass(frozen=True)
+class Tighten(Step):
+    """In this nest, a test that guards a loop's whole body becomes one of its bounds, or moves out of it.
+
+    With `spare`, the named loop keeps its own bounds, and neighbours in its body that have the same test share it.
+    """
+
+    spare: bool = False
+
+    def describe(self) -> str:
+        return f"turn the tests in {self.loop} into loop bounds"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        nest, _ = self.editable(program, self.loop)
+        names = {loop.name for loop in loops_in(nest.body if self.spare else (nest,))}
+        tightened = tighten_guards(program, lambda loop: loop.name in names)
+        if not self.spare:
+            return tightened
+        return replace_loop(tightened, self.loop, map_blocks(self.find(tightened, self.loop)[0], _sharing_tests))
+
+
+def _sharing_tests(block: ir.Block) -> ir.Block:
+    work: list[ir.Stmt] = []
+    for stmt in block:
+        match work[-1:], stmt:
+            case _, ir.Allocate():
+                pass
+            case [ir.If(test, first, ()) as last], ir.If(same, second, ()) if test == same and is_arithmetic(test):
+                work[-1] = replace(last, then=first + second)
+            case _:
+                work.append(stmt)
+    return *(stmt for stmt in block if isinstance(stmt, ir.Allocate)), *work
+
+
+def _relaxed(place: Place, tests: Sequence[ir.Expr], loops: Sequence[ir.For]) -> list[ir.Expr]:
+    """Tests that do not use the loops' counters, and that hold if the given ones do in any of their iterations."""
+    found = []
+    for test in tests:
+        excess = linear.as_negative(test)
+        if not variables(test) & {loop.var for loop in loops}:
+            found.append(test)
+        elif excess and not place.ranges.within(*loops).overflows(test) and (all_ := stretch_of(place, excess, loops)):
+            found.append(build.op("lt", all_.low, build.ZERO))
+    return found
+
+
+@dataclass(frozen=True)
+class Skip(Step):
+    """The nest runs only if some iteration can pass the tests that all of its work stands under."""
+
+    def describe(self) -> str:
+        return f"skip {self.loop} where all of it is outside the edges"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        nest, place = self.editable(program, self.loop)
+        work = [
+            _relaxed(place, tests_on(path), loops_on(path))
+            for stmt, path in statement_paths((nest,))
+            if not (
+                isinstance(stmt, ir.Allocate | ir.For) or (isinstance(stmt, ir.If) and is_arithmetic(stmt.condition))
+            )
+        ]
+        common = [test for test in dict.fromkeys(work[0] if work else ()) if all(test in own for own in work)]
+        if not (needed := [test for test in common if not proves(place, test)]):
+            raise self.refusal("some of it always runs", nest)
+        return replace_loop(program, self.loop, ir.If(build.all_of(needed), (nest,)))
+
+
+@dataclass(frozen=True)
+class Speculate(Step):
+    """A loop that stands under a test runs for every iteration of the `tile` loops around it, or for none.
+
+    It works on copies of the scalars that it updates, and only the iterations that pass the test keep theirs.
+    """
+
+    tile: tuple[str, ...]
+
+    def describe(self) -> str:
+        return f"run {self.loop} on whole tiles, and drop the results outside the edges"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        loop, place = self.editable(program, self.loop)
+        *outside, guard = place.path or (None,)
+        tile = [frame for frame in outside if isinstance(frame, ir.For) and frame.name in self.tile]
+        if not (isinstance(guard, Guard) and guard.holds and guard.condition and is_arithmetic(guard.condition)):
+            raise self.refusal("it does not stand directly under a test of counters", loop)
+        if not tile or [id(frame) for frame in outside[-len(tile) :]] != [id(each) for each in tile]:
+            raise self.refusal("the test does not stand directly in those loops", loop)
+        self.editable(program, tile[-1].name)
+        test, results = guard.condition, sorted(written(loop.body) - allocated(loop.body), key=lambda b: b.name)
+        if may_fault(loop) or find(loop, ir.While) or not all(ir.in_register(program, each) for each in results):
+            raise self.refusal("it does more than compute scalars", loop)
+        if touched([bound for inner in loops_in((loop,)) for bound in (inner.start, inner.stop)]):
+            raise self.refusal("data decides its length", loop)
+        relaxed = build.all_of(_relaxed(Place(program, place.path[: -1 - len(tile)]), conjuncts(test), tile))
+        if not stays_in_range(Place(program, (*place.path[:-1], Guard(relaxed))), (loop,)):
+            raise self.refusal("its loads are only safe under the test", loop)
+
+        names, copying, keeping, free = Names(program), [], [], loop
+        for result in results:
+            copy = replace(result, name=names.fresh(f"{result.name}_tried"))
+            start = ir.Select(test, ir.Load(result), build.const(0, result.dtype))
+            copying += ir.Allocate(copy), ir.Store(copy, (), start)
+            keeping.append(ir.Store(result, (), ir.Load(copy)))
+            free = redirect(free, result, copy, tuple)
+
+        def lifted(stmt: ir.Stmt) -> ir.Block:
+            if not (isinstance(stmt, ir.If) and any(inner is loop for inner in stmt.then)):
+                return (stmt,)
+            if stmt.otherwise:
+                raise self.refusal("the test has another arm", loop)
+            at = next(position for position, inner in enumerate(stmt.then) if inner is loop)
+            before, after = stmt.then[:at], (*keeping, *stmt.then[at + 1 :])
+            shared = tuple(inner for inner in before if isinstance(inner, ir.Allocate))
+            setup = tuple(inner for inner in before if inner not in shared)
+            return *shared, ir.If(test, setup), *copying, ir.If(relaxed, (free,)), ir.If(test, after)
+
+        rewritten = map_blocks(tile[-1], lambda body: [new for stmt in body for new in lifted(stmt)])
+        speculated = replace_loop(program, tile[-1].name, rewritten)
+        readers = next(inner for inner in loops_in(speculated.body) if inner.name == self.loop)
+        self.require_written(speculated, list(statements((readers,))), loop)
+        return speculated
