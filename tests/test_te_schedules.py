@@ -69,7 +69,7 @@ STEPS = {
     "split in parts": (lambda s, x, a, y: s[y].split(y.op.axis[0], nparts=3), "for i.outer in range(3)"),
     "inner part first": (
         lambda s, x, a, y: s[y].reorder(*s[y].split(y.op.axis[0], 4)[::-1]),
-        "if 4 * i.outer + i.inner < 13",
+        "(-1 * i.inner + 16) // 4",
     ),
     "fuse": (lambda s, x, a, y: s[y].fuse(*y.op.axis), "for i.j.fused in range(481)"),
     "parallel": (lambda s, x, a, y: s[y].parallel(y.op.axis[0]), "in parallel"),

@@ -175,7 +175,9 @@ class Speculate(Step):
         if not stays_in_range(Place(program, (*place.path[:-1], Guard(relaxed))), (loop,)):
             raise self.refusal("its loads are only safe under the test", loop)
 
-        names, copying, keeping, free = Names(program), [], [], loop
+        names, free = Names(program), loop
+        copying: list[ir.Stmt] = []
+        keeping: list[ir.Stmt] = []
         for result in results:
             copy = replace(result, name=names.fresh(f"{result.name}_tried"))
             start = ir.Select(test, ir.Load(result), build.const(0, result.dtype))
