@@ -3,12 +3,15 @@
 import ctypes
 import math
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hybrid.codegen.cpu.abi import ALIGNMENT
+from hybrid.runtime.entry_program import DATA
 
 Array = NDArray[Any]
 
@@ -16,7 +19,6 @@ SMALLEST_ALIGNED = 4 << 10
 SMALLEST_REUSED = 128 << 10
 MOST_KEPT = 256 << 20  # bytes of idle blocks
 _MOST_BLOCKS = 16
-_DATA_FIELD = object.__basicsize__  # in NumPy's C ABI, an array's data pointer follows the object header
 _pointer_at = ctypes.c_int64.from_address
 
 # Only the deque's atomic operations are used, so no lock is needed, in a finaliser or across a fork.
@@ -25,13 +27,11 @@ _idle: deque[Array] = deque(maxlen=_MOST_BLOCKS)
 
 def address(array: Array) -> int:
     """`array.ctypes.data`, in a tenth of the time."""
-    return _pointer_at(id(array) + _DATA_FIELD).value
+    return _pointer_at(id(array) + DATA).value
 
 
 def _aligned(size: int) -> Array:
-    raw = np.empty(size + ALIGNMENT, np.uint8)
-    start = -address(raw) % ALIGNMENT
-    return raw[start : start + size]
+    return _fresh((size,), np.dtype(np.uint8), size)
 
 
 class Lease:
@@ -80,8 +80,30 @@ def release_idle() -> None:
     _idle.clear()
 
 
-def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+def block(size: int) -> tuple[object, int]:
+    """What owns this many aligned bytes, and their address."""
+    if size >= SMALLEST_REUSED:
+        return (lease := Lease(size)), lease.address
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    return raw, -(-address(raw) // ALIGNMENT) * ALIGNMENT
+
+
+def maker(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array]:
+    """What `empty` would do, with its choices made."""
     size = math.prod(shape) * dtype.itemsize
     if size < SMALLEST_ALIGNED:
-        return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, _aligned(size) if size < SMALLEST_REUSED else np.asarray(Lease(size)))
+        return partial(np.empty, shape, dtype)
+    return partial(_fresh if size < SMALLEST_REUSED else _leased, shape, dtype, size)
+
+
+def _fresh(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, raw, -address(raw) % ALIGNMENT)
+
+
+def _leased(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
+    return np.ndarray(shape, dtype, np.asarray(Lease(size)))
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    return maker(shape, dtype)()

@@ -3,12 +3,13 @@
 import math
 import struct
 import time
-from array import array
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from hybrid.analysis.ranges import LARGEST_TENSOR
-from hybrid.codegen.cpu.abi import CALL_FAILED, Header
+from hybrid.codegen.cpu.abi import CALL_FAILED, WORD, Header
 from hybrid.errors import HybridError, ShapeError
 from hybrid.ir.dtypes import INT64, Number
 from hybrid.ir.interpreter import evaluate, fault_error
@@ -17,6 +18,11 @@ from hybrid.ir.traversal import allocated
 from hybrid.runtime import buffers, external, native, profiling, threads
 from hybrid.runtime.buffers import Array, address
 from hybrid.runtime.builds import Build
+from hybrid.runtime.entry import Slot, entry, packed
+from hybrid.runtime.entry_program import FLOAT, INTEGER, READ_ARRAY, WRITTEN_ARRAY
+
+# As plain integers, which index an array faster.
+_SHARED, _SCRATCH, _LAUNCH, _POOL = map(int, (Header.SHARED, Header.SCRATCH, Header.LAUNCH, Header.POOL))
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,7 @@ class Extents:
     output_shapes: tuple[tuple[int, ...], ...]
     shared_bytes: int
     scratch_bytes: int
+    frame: Array = field(compare=False)  # the words that every call shares
 
 
 class Executable:
@@ -34,17 +41,35 @@ class Executable:
         self.build, self.program = build, build.scheduled
         self._library = native.Library(build.code, len(build.module.functions))
         self.addresses = self._library.addresses  # of the main function, and then of the tasks
-        self._main, self._tasks = self._library.entry(0), self.addresses[1:]
-        self._calls = build.module.calls
-        self._captures = [0] * build.module.capture_words
+        self._main, *self._tasks = self.addresses
+        self._calls, self.entry = build.module.calls, entry()
         self._dtypes = [output.dtype.numpy for output in self.program.outputs]
+        self._kinds = [READ_ARRAY] * (len(self.program.inputs) + len(self.program.outputs))
+        self._kinds += [FLOAT if scalar.dtype.is_float else INTEGER for scalar in self.program.scalars]
+        self._slots = self.slots(range(len(self._kinds)), {}, ())
 
     def extents(self, sizes: Sequence[int] = (), scalars: Mapping[str, Number] | None = None) -> Extents:
         """`scalars` are needed only where one of them decides the shape of a temporary."""
         values = dict(scalars or {}) | {var.name: n for (var, _), n in zip(self.program.sizes, sizes, strict=True)}
         shapes, module = checked_shapes(self.program, values), self.build.module
-        return Extents(
-            tuple(sizes), shapes, evaluate(module.shared_bytes, values), evaluate(module.scratch_bytes, values)
+        shared, scratch = evaluate(module.shared_bytes, values), evaluate(module.scratch_bytes, values)
+        words = [*[0] * len(Header), *self._tasks, *[0] * len(self._kinds), *sizes, *[0] * module.capture_words]
+        words[Header.SCRATCH_STEP], words[Header.CALLBACK] = scratch, external.CALLBACK
+        return Extents(tuple(sizes), shapes, shared, scratch, np.array(words, np.int64))
+
+    def slots(
+        self, positions: Sequence[int], reaches: Mapping[int, tuple[int, int]], written: Collection[int]
+    ) -> Array:
+        """For `Entry.fill`, given the positions of the inputs, outputs and scalars among its values.
+
+        The arrays at the `written` positions are checked against the others, each as far as it `reaches`.
+        """
+        first = len(Header) + len(self._tasks)
+        return packed(
+            [
+                Slot(WORD * word, at, WRITTEN_ARRAY if at in written else kind, *reaches.get(at, ()))
+                for word, (at, kind) in enumerate(zip(positions, self._kinds, strict=True), first)
+            ]
         )
 
     def new_outputs(self, extents: Extents) -> list[Array]:
@@ -52,33 +77,32 @@ class Executable:
 
     def run(self, arrays: Sequence[Array], scalars: Sequence[Number], extents: Extents) -> None:
         """`arrays` are the inputs and then the outputs, with the dtypes, shapes and strides that were compiled for."""
-        team, launch, pool_address, memory, workspace = 1, 0, 0, 0, None
+        frame = extents.frame.copy()
+        self.entry.fill(frame, self._slots, (*arrays, *scalars))
+        self.run_frame(frame, extents, arrays)
+
+    def run_frame(self, frame: Array, extents: Extents, owners: object) -> None:
+        """`frame` is a copy of the extents' own, filled with the arguments. `owners` holds their memory."""
+        team, workspace = 1, None
         if self._tasks:
             pool = threads.pool()
-            team, launch, pool_address = pool.threads, pool.launch, pool.address
+            team, frame[_LAUNCH], frame[_POOL] = pool.threads, pool.launch, pool.address
         if size := extents.shared_bytes + team * extents.scratch_bytes:
-            workspace = buffers.Lease(size)
-            memory = workspace.address
-        words = [0, 0, memory, memory + extents.shared_bytes, extents.scratch_bytes, launch, pool_address]
-        words += external.CALLBACK, *self._tasks
-        words += map(address, arrays)
-        if scalars:
-            words += map(as_word, scalars)
-        frame = array("q", [*words, *extents.sizes, *self._captures])
-        start = frame.buffer_info()[0]
+            workspace, memory = buffers.block(size)
+            frame[_SHARED], frame[_SCRATCH] = memory, memory + extents.shared_bytes
         began = time.perf_counter() if profiling.ACTIVE else 0.0
         if self._calls:
-            with external.Calls(start, self._calls, owners=(*arrays, workspace)):
-                fault = self._main(start, start, 0, 0, 0)
+            with external.Calls(address(frame), self._calls, owners=(owners, workspace)):
+                fault = self.entry.run(self._main, frame)
             if fault == CALL_FAILED:  # the callback failed before it could catch anything, as at the recursion limit
                 raise HybridError(f"{self.program.name} was interrupted while it called a Python function")
         else:
-            fault = self._main(start, start, 0, 0, 0)
+            fault = self.entry.run(self._main, frame)
         if began:
             profiling.record(profiling.Launch(self.program.name, "cpu", time.perf_counter() - began))
         if fault:
             kind, span = self.build.module.faults[fault - 1]
-            raise fault_error(kind, span, frame[Header.FAULT_VALUE], frame[Header.FAULT_BOUND])
+            raise fault_error(kind, span, int(frame[Header.FAULT_VALUE]), int(frame[Header.FAULT_BOUND]))
 
 
 def checked_shapes(program: Program, values: Mapping[str, Number]) -> tuple[tuple[int, ...], ...]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import mmap
 import os
 import textwrap
 import threading
@@ -18,6 +19,8 @@ from hybrid.errors import InternalError
 from hybrid.runtime import interrupts
 from hybrid.runtime.host import target
 
+_ROOM_TO_COMPILE, _ROOM_TO_LOAD = 128 << 20, 4 << 20
+
 # Held for the whole of a compilation: neither isl nor LLVM's context may be used from two threads at once.
 COMPILER_LOCK = threading.RLock()
 os.register_at_fork(
@@ -29,6 +32,7 @@ os.register_at_fork(
 def compiling() -> Iterator[None]:
     """Holds the lock, and rests the garbage collector, which would search the compiler's objects again and again."""
     with COMPILER_LOCK:
+        _require_room(_ROOM_TO_COMPILE)
         was_collecting = gc.isenabled()
         try:
             gc.disable()
@@ -36,6 +40,14 @@ def compiling() -> Iterator[None]:
         finally:
             if was_collecting:
                 gc.enable()
+
+
+def _require_room(size: int) -> None:
+    """LLVM and isl abort the process when memory runs out, so a cap that is nearly reached must be found first."""
+    try:
+        mmap.mmap(-1, size, mmap.MAP_PRIVATE).close()
+    except OSError:
+        raise MemoryError(f"compiling or loading a kernel needs {size >> 20} MiB of free memory") from None
 
 
 # ctypes releases the GIL for the length of the call.
@@ -127,6 +139,7 @@ class Library:
 
     def __init__(self, code: bytes, count: int) -> None:
         with COMPILER_LOCK, interrupts.deferred():
+            _require_room(_ROOM_TO_LOAD)
             self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _new_target_machine())
             self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
             self._engine.finalize_object()

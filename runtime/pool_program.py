@@ -30,7 +30,7 @@ GET_CORE, GET_AFFINITY, SET_AFFINITY = range(9 * WORD, 12 * WORD, WORD)  # 0 whe
 TASK, FRAME, ITERATIONS, CHUNKS, FIRST_FAILED, FAULT, REPORTING, CALLER_CORE = range(LINE, LINE + 8 * WORD, WORD)
 BUSY, OUTSIDERS, DONE, EPOCH, SLEEPERS, MUTEX, CONDITION, UNCLAIMED = range(2 * LINE, 10 * LINE, LINE)
 
-SCRATCH, SCRATCH_STEP = WORD * Header.SCRATCH, WORD * Header.SCRATCH_STEP
+SCRATCH, SCRATCH_STEP, WATCH = (WORD * word for word in (Header.SCRATCH, Header.SCRATCH_STEP, Header.WATCH))
 CHUNKS_PER_THREAD = 16
 SPINS = 8192  # a few hundred microseconds at most
 
@@ -73,6 +73,8 @@ def launch(frame: int, task: int, iterations: int, grain: int, pool: int) -> int
             pause()
         else:
             call(read(pool + YIELD), 0, 0, 0, 0, 0)
+            if read(frame + WATCH) != 0:  # only this thread can hear of Ctrl-C, and a worker's chunk may be endless
+                call(read(read(frame + WATCH)), read(frame + WATCH), 0, 0, 0, 0)
     earliest: int = read(pool + FAULT)
     write(pool + BUSY, 0)
     return earliest

@@ -61,7 +61,9 @@ def test_eight_processes_race(run_python, tmp_path):
         print({child.communicate()[0].split()[0].decode() for child in children})
     """
     assert run_python(program, tmp_path / "shift.py") == "{'1000000'}"
-    assert [path.suffix for path in (tmp_path / "cache").rglob("*.*")] == [".entry"] * 2  # the kernel and the pool
+    assert [path.suffix for path in (tmp_path / "cache").rglob("*.*")] == [
+        ".entry"
+    ] * 3  # the kernel, the entry, the pool
 
 
 def test_readers_never_see_half_an_entry(folder):

@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import hybrid
+from hybrid.codegen.cpu.abi import Header
 from hybrid.runtime import host
 from hybrid.runtime import threads as thread_pool
 from hybrid.runtime.host import container_quota
@@ -227,7 +228,7 @@ def test_a_worker_stands_aside_for_a_caller_that_found_the_pool_busy():
 
     def launch(work):
         """Gives the threads that ran its chunks."""
-        seen, frame = set(), (ctypes.c_int64 * 8)()
+        seen, frame = set(), (ctypes.c_int64 * len(Header))()
         task = entry(lambda *_: (seen.add(threading.get_ident()), work(seen), 0)[-1])
         entry(pool.launch)(ctypes.addressof(frame), ctypes.cast(task, ctypes.c_void_p).value, 32, 1, pool.address)
         return seen

@@ -39,12 +39,13 @@ class DType(Enum):
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self is not DType.BFLOAT16:
-            own: np.dtype[Any] = np.dtype(str(self))
-            return own
-        import ml_dtypes  # it takes longer to load than the whole of a warm start
+        kind: Any = str(self)
+        if self is DType.BFLOAT16:
+            import ml_dtypes  # it takes longer to load than the whole of a warm start
 
-        return np.dtype(ml_dtypes.bfloat16)
+            kind = ml_dtypes.bfloat16
+        dtype: np.dtype[Any] = np.dtype(kind)
+        return dtype
 
     @classmethod
     def of(cls, spelling: Any) -> "DType":

@@ -252,7 +252,14 @@ class Call(Node):
     args: tuple[Expr, ...]
 
 
-Stmt = Allocate | Store | Update | For | While | If | Assert | Break | Continue | Barrier | Call
+@dataclass(frozen=True)
+class Poll(Node):
+    """A chance to be interrupted, after work of this cost. Only the CPU's code generator makes one, or sees one."""
+
+    cost: int
+
+
+Stmt = Allocate | Store | Update | For | While | If | Assert | Break | Continue | Barrier | Call | Poll
 Block = tuple[Stmt, ...]
 
 

@@ -33,6 +33,7 @@ class BoundCall:
             for number, (buffer, at) in enumerate(zip(program.inputs, translation.input_positions, strict=True))
             if needs_copy(leaves[at]) or (buffer.strides is None and not leaves[at].flags.c_contiguous)
         ]
+        self.copies_inputs = bool(self._copied)
 
     def run(self, leaves: Sequence[Any], out: Any = None, wrap: Wrap | None = None) -> Any:
         translation, executable = self.translation, self.executable

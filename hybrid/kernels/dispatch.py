@@ -15,6 +15,7 @@ from hybrid.frontends.signature import Translation
 from hybrid.kernels import arguments
 from hybrid.kernels.call import BoundCall
 from hybrid.kernels.conventions import Convention
+from hybrid.kernels.shortcuts import Shortcuts
 from hybrid.kernels.variants import Variants
 from hybrid.tensor import Tensor
 from hybrid.tensor.placement import PLAIN, HostCopies, Wrap, place, storage_of
@@ -34,6 +35,7 @@ class Dispatcher:
         plain = not has_owner and all(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters.values())
         self._positional_count = len(parameters) if plain else -1
         self._variants = self.variants_type(source, list(parameters), strict)
+        self.shortcuts = Shortcuts(parameters)
 
     @cached_property
     def convention(self) -> Convention:

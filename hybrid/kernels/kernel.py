@@ -19,6 +19,7 @@ from hybrid.ir.interpreter import evaluate
 from hybrid.ir.printer import show
 from hybrid.kernels import arguments, frameworks, pickling
 from hybrid.kernels.dispatch import Dispatcher, Found
+from hybrid.kernels.shortcuts import MISSED
 from hybrid.runtime import cache, host, native
 from hybrid.runtime.builds import Build
 from hybrid.runtime.cuda.array import first_device
@@ -97,6 +98,14 @@ class Kernel:
             kwargs["out"], out = out, None
         if handler := frameworks.compiling_handler():
             return handler(self, args, kwargs if out is None else kwargs | {"out": out})
+        dispatcher = self._dispatchers.get(type(self.hybrid_owner))
+        if dispatcher and RECORDER.get() is None:
+            returned = dispatcher.shortcuts.run(args, kwargs, out)
+            if returned is not MISSED:
+                return returned
+        return self._call_the_long_way(args, kwargs, out)
+
+    def _call_the_long_way(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
         if arguments.are_symbolic(args, kwargs, self.hybrid_source):
             if out is not None:
                 raise CompileError("`out=` cannot be used with te tensors", remedy="Use the tensor that is returned.")
@@ -117,6 +126,8 @@ class Kernel:
             returned = call.run(leaves, out, wrap)
             if targets:
                 pass_on_writes(targets)
+            if wrap is None and self.hybrid_owner is None:
+                self._dispatcher().shortcuts.learn(call, leaves, args, kwargs, out)
             return returned
         return handler(self, args, kwargs if out is None else kwargs | {"out": out})
 

@@ -13,6 +13,10 @@ sizes, and then room for the values that the main function passes to its tasks. 
 makes the call of a Python function that has this number in `Module.calls`. The callback sets the first of the `words`
 to 1 if the function returned; if it is still 0, the kernel gives CALL_FAILED. The arguments follow it: for a number, an
 int64 or a float64; for a window, its address, extents and strides; for a text, nothing.
+
+    poll(watch, 0, 0, 0, 0)
+
+is the first word of a watch. A long loop calls it now and then, and gives INTERRUPTED unless it says 0.
 """
 
 from dataclasses import dataclass
@@ -25,7 +29,7 @@ from hybrid.ir.nodes import Call, Expr, Fault
 WORD = 8
 ALIGNMENT = 64
 PARAMETERS = ("frame", "report", "scratch", "begin", "end")
-CALL_FAILED = -1
+CALL_FAILED, INTERRUPTED = -1, -2
 
 
 class Header(IntEnum):
@@ -37,6 +41,7 @@ class Header(IntEnum):
     LAUNCH = 5  # launch(frame, task, iterations, grain, pool)
     POOL = 6
     CALLBACK = 7
+    WATCH = 8  # 0 for a call that nothing can interrupt
 
 
 @dataclass(frozen=True)

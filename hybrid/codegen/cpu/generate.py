@@ -10,7 +10,7 @@ from itertools import accumulate, takewhile
 from hybrid.analysis.places import band, loops_on, statement_paths
 from hybrid.analysis.ranges import Ranges
 from hybrid.codegen import syntax
-from hybrid.codegen.cpu import abi
+from hybrid.codegen.cpu import abi, polls
 from hybrid.codegen.cpu.abi import Header
 from hybrid.codegen.cpu.expressions import Expressions
 from hybrid.codegen.cpu.function import FunctionBuilder
@@ -29,7 +29,7 @@ _STACK_ALLOWANCE = 128 * 1024
 
 
 def generate(program: ir.Program) -> abi.Module:
-    return _Generator(program).module()
+    return _Generator(polls.with_polls(program)).module()
 
 
 def _tasks(block: ir.Block) -> list[ir.For]:
@@ -113,6 +113,7 @@ class _Generator:
         """Starts a function, with names for the arguments and shared temporaries that its body uses."""
         code = FunctionBuilder(name, self._faults)
         here = Expressions(code, self._program, ranges)
+        polls.start_budget(body, code)
         for var in self._parameters:
             word = code.read(self._slots[var], FLOAT64 if var.dtype.is_float else INT64)
             value = word if var.dtype in (INT64, FLOAT64) else code.convert(word, var.dtype)

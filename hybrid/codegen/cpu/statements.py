@@ -8,6 +8,7 @@ from hybrid.analysis.lockstep import varying_in
 from hybrid.codegen import syntax
 from hybrid.codegen.cpu.calls import call_back
 from hybrid.codegen.cpu.expressions import Expressions, Lanes
+from hybrid.codegen.cpu.polls import poll
 from hybrid.codegen.cpu.transposes import with_transposed_loads
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
@@ -75,6 +76,8 @@ class Statements:
             case ir.Call():
                 call_back(stmt, len(self._calls), here)
                 self._calls.append(stmt)
+            case ir.Poll():
+                poll(stmt, code)
             case ir.Barrier():
                 raise AssertionError("barriers are dealt with before any other pass")
 

@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-from hybrid.codegen.cpu.abi import ALIGNMENT
+from hybrid.codegen.cpu.abi import ALIGNMENT, PARAMETERS, WORD, Header
 from hybrid.codegen.cpu.llvm.emitter import CpuEmitter
 from hybrid.codegen.cpu.llvm.memory import Memory, stored_type
 from hybrid.codegen.function import Intrinsic
@@ -165,6 +165,23 @@ def _call(e: Emitter, address: ir.Value, *args: ir.Value) -> ir.Value:
     return e.builder.call(e.builder.inttoptr(address, ir.FunctionType(I64, [I64] * len(args)).as_pointer()), args)
 
 
+def _interrupted(e: Emitter, frame: ir.Value) -> ir.Value:
+    """Asks the frame's watch. Its attributes let LLVM treat the loop around it as if the call were not there."""
+    function = e.builder.module.globals.get("interrupted")
+    if function is None:
+        function = ir.Function(e.builder.module, ir.FunctionType(I1, [I64]), "interrupted")
+        function.linkage, function.calling_convention = "internal", "preserve_mostcc"
+        for attribute in ("cold", "noinline", "nounwind", "inaccessiblememonly"):
+            function.attributes.add(attribute)
+        inner = CpuEmitter(b := ir.IRBuilder(function.append_basic_block()), e.features)
+        watch = b.load(_word(inner, b.add(function.args[0], I64(WORD * Header.WATCH))))
+        with b.if_then(b.icmp_unsigned("==", watch, I64(0))):
+            b.ret(I1(0))
+        answer = _call(inner, b.load(_word(inner, watch)), watch, *[I64(0)] * (len(PARAMETERS) - 1))
+        b.ret(b.icmp_unsigned("!=", answer, I64(0)))
+    return e.builder.call(function, [frame], cconv=function.calling_convention)
+
+
 def _pause(e: Emitter) -> None:
     if e.builder.module.triple.startswith("x86"):
         call_intrinsic(e.builder, "x86.sse2.pause", ir.VoidType(), [], [])
@@ -214,6 +231,7 @@ _FAMILIES: dict[str, tuple[int, Callable[..., Typed]]] = {
     "call": (6, _fixed(types.int64, _call)),
     "address_of": (1, _fixed(types.int64, lambda e, pointer: e.builder.ptrtoint(pointer, I64))),
     "vacate_registers": (0, _fixed(types.none, _vacate)),
+    "interrupted": (1, _fixed(types.boolean, _interrupted)),
     "pause": (0, _fixed(types.none, _pause)),
     "atomic_read": (1, _fixed(types.int64, lambda e, at: e.builder.load_atomic(_word(e, at), _ORDER, 8))),
     "atomic_write": (2, _fixed(types.none, lambda e, at, new: e.builder.store_atomic(new, _word(e, at), "release", 8))),
