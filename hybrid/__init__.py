@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from hybrid.interop.jax import to_jax
     from hybrid.interop.torch import to_torch
     from hybrid.kernels.kernel import Kernel, kernel, script
+    from hybrid.kernels.tuning import tune
     from hybrid.model.cell import Cell
     from hybrid.model.custom_op import CustomOp
     from hybrid.model.parameter import Parameter
@@ -52,6 +53,7 @@ _HOMES = {
     "set_num_threads": "hybrid.runtime.threads",
     "to_jax": "hybrid.interop.jax",
     "to_torch": "hybrid.interop.torch",
+    "tune": "hybrid.kernels.tuning",
     "vjp": "hybrid.gradients.functions",
 }
 
@@ -93,6 +95,7 @@ __all__ = [
     "tir",
     "to_jax",
     "to_torch",
+    "tune",
     "vjp",
 ]
 __all__ += sorted(_SUPPLIED)

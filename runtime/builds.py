@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from hybrid.codegen.cpu.abi import Module
 from hybrid.errors import Span
 from hybrid.ir.nodes import Program
+from hybrid.schedule.cpu.machine import Answers
 
 if TYPE_CHECKING:
     from hybrid.schedule.rewrites import Step
@@ -25,6 +26,7 @@ class Build:
     module: Module
     code: bytes
     warnings: tuple[tuple[str, Span], ...]
+    answers: Answers = ()  # those of a tuner, that the planner followed
 
     @cached_property
     def steps(self) -> tuple[Step, ...]:

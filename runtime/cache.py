@@ -53,8 +53,12 @@ def object_code(functions: Sequence[Function]) -> bytes:
     return remembered(repr(functions), lambda: native.object_code(functions))
 
 
+def key_of(content: str) -> str:
+    return hashlib.sha256(_toolchain() + content.encode(errors="backslashreplace")).hexdigest()
+
+
 def remembered(content: str, make: Callable[[], T]) -> T:
-    key = hashlib.sha256(_toolchain() + content.encode(errors="backslashreplace")).hexdigest()
+    key = key_of(content)
     stored = store.read(key)
     value: T = make() if stored is None else pickle.loads(stored)
     if stored is None:

@@ -1,6 +1,7 @@
 """From a frontend's program to object code: the order of the stages."""
 
 import pickle
+from dataclasses import replace
 
 from hybrid.codegen.cpu.generate import generate
 from hybrid.ir.nodes import Program
@@ -19,7 +20,7 @@ def build(program: Program, machine: Machine) -> Build:
     with native.compiling():
         unscheduled = run_passes(program, (split_at_barriers, *BEFORE_SCHEDULING))
         schedule = plan(unscheduled, machine)
-        return build_scheduled(unscheduled, tuple(schedule.steps), schedule.program)
+        return replace(build_scheduled(unscheduled, tuple(schedule.steps), schedule.program), answers=machine.answers)
 
 
 def build_scheduled(unscheduled: Program, steps: tuple[Step, ...], scheduled: Program) -> Build:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from hybrid.ir.dtypes import Number
 from hybrid.ir.nodes import Program
-from hybrid.runtime import cache, host, store
+from hybrid.runtime import cache, host, store, tuned
 from hybrid.runtime.builds import Build
 from hybrid.runtime.cuda.device import Device
 from hybrid.runtime.executable import Executable
@@ -39,7 +39,8 @@ class Runnable(Protocol):
 def load(program: Program, device: Device | None, machine: Machine | None = None) -> Runnable:
     """A device of None is the CPU. `machine` is then the one to plan for, if it is not this one."""
     if device is None:
-        return _recently_loaded(_Request(cache.spelled(program), machine or host.machine(), store.folder(), program))
+        machine = machine or tuned.machine_for(program)
+        return _recently_loaded(_Request(cache.spelled(program), machine, store.folder(), program))
     from hybrid.runtime.cuda.executable import DeviceExecutable
 
     return DeviceExecutable(build_for_gpu(program, device), device)

@@ -1,138 +1,170 @@
-"""Times several schedules of a program, and keeps the fastest that gives the default's results.
+"""Searches for a faster schedule of a program, by measuring.
 
-The candidates are what the planner chooses for machines that differ a little from this one. So each is a sensible
-schedule, and the winner's machine is all that is needed to build it again.
+The search climbs from the default: it gives the planner another answer to one of its questions, and keeps the answer
+if the new schedule gives the default's results sooner. The answers are all that is needed to build the winner again.
 """
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
-import ml_dtypes
-import numpy as np
-
-from hybrid.ir.dtypes import DType
 from hybrid.ir.nodes import Program
 from hybrid.ir.traversal import calls_out
 from hybrid.runtime import cache, host, native
-from hybrid.runtime.buffers import Array
-from hybrid.runtime.builds import Build
 from hybrid.runtime.executable import Executable
-from hybrid.runtime.tuning_samples import Rig, Sample, invented
-from hybrid.schedule.cpu.machine import Machine
+from hybrid.runtime.tuning_races import Clock, Track
+from hybrid.runtime.tuning_samples import Rig, Sample, agree, invented
+from hybrid.schedule.cpu.machine import Answer, Answers, Machine, describe_answers
 from hybrid.schedule.cpu.planner import plan
+from hybrid.schedule.rewrites import Step
 
-Clock = Callable[[], float]
-
-_FEWEST_ROUNDS, _MOST_ROUNDS = 2, 50
-_SECONDS_FOR_EACH = 0.1
-_CALLS_IN_A_ROW = 2  # the first wakes the threads and fills the caches
+_USUAL_COMPILE = 0.5  # seconds, until one has been timed
 
 
 @dataclass(frozen=True)
 class Trial:
-    machine: Machine  # that was planned for
-    build: Build
-    seconds: float | None = None  # the fastest call; None if it was not timed
-    remark: str = ""  # and why not
-
-
-@dataclass(frozen=True)
-class Tuning:
-    trials: tuple[Trial, ...]  # the default comes first
-
-    @property
-    def best(self) -> Trial:
-        return min(self.trials, key=lambda trial: math.inf if trial.seconds is None else trial.seconds)
+    machine: Machine  # that was planned for, with the answers
+    steps: tuple[Step, ...] = ()
+    seconds: float | None = None  # of a call, scaled to the machine's speed when the default was timed
+    remark: str = ""  # why it was not timed, or did not win
 
     def __str__(self) -> str:
-        default, best = self.trials[0].machine, self.best
-        lines = []
-        for trial in self.trials:
-            settings = {each.name: getattr(trial.machine, each.name) for each in fields(Machine)}
-            changes = [f"{name}={value}" for name, value in settings.items() if value != getattr(default, name)]
-            outcome = f"not timed: {trial.remark}" if trial.seconds is None else f"{trial.seconds * 1e3:.4g} ms"
-            lines.append(f"{', '.join(changes) or 'default'}: {outcome}{', chosen' * (trial is best)}")
-        return "\n".join(lines)
+        outcome = "not timed" if self.seconds is None else f"{self.seconds * 1e3:.4g} ms"
+        return f"{describe_answers(self.machine.answers) or 'default'}: {outcome}{self.remark and f', {self.remark}'}"
+
+
+@dataclass(frozen=True, repr=False)
+class Tuning:
+    """Printing it lists the schedules that were tried."""
+
+    trials: tuple[Trial, ...]  # the default comes first
+    best: Trial
+    is_complete: bool = True  # or else the search was cut short
+
+    @property
+    def speedup(self) -> float:
+        """The default's time over the winner's, in the final race between them."""
+        default, best = self.trials[0].seconds, self.best.seconds
+        return default / best if default and best else 1.0
+
+    def __str__(self) -> str:
+        return "\n".join(f"{trial}{', chosen' * (trial is self.best)}" for trial in self.trials)
+
+    def __repr__(self) -> str:
+        return f"<tuning: {self.speedup:.2f}x, from {self.best}; {len(self.trials)} tried>"
 
 
 def tune(
-    program: Program, sample: Sample | None = None, machine: Machine | None = None, clock: Clock = time.perf_counter
+    program: Program,
+    sample: Sample | None = None,
+    *,
+    deadline: float = math.inf,
+    most_trials: float = math.inf,
+    earlier: Answers = (),
+    report: Callable[[Trial], None] = lambda _: None,
+    clock: Clock = time.perf_counter,
 ) -> Tuning:
-    """Without a sample, one is made up. If the program faults on a sample that was given, that is raised."""
-    machine = machine or host.machine()
-    default = _trial(program, machine)
+    """Without a sample, one is made up. If the program faults on a sample that was given, that is raised.
+
+    The `earlier` winner is tried first, however near the deadline is.
+    """
+    executable = _compiled(program, host.machine())
+    default = Trial(host.machine(), executable.build.steps)
     if calls_out(program.body):
-        return Tuning((replace(default, remark="it calls Python functions, which may have effects"),))
-    executables = [Executable(default.build)]
-    if (sample := sample or invented(program, executables[0])) is None:
-        return Tuning((replace(default, remark="no random data is known to suit it"),))
-    rig = Rig(program, sample)
-    expected, timed, rejected = rig.results(executables[0]), [default], []
-    for trial in _rivals(program, default):
-        executable = Executable(trial.build)
-        if all(_agree(a, b, program.strict) for a, b in zip(rig.results(executable), expected, strict=True)):
-            timed.append(trial)
-            executables.append(executable)
-        else:
-            rejected.append(replace(trial, remark="its results differ from the default's"))
-    times = _fastest_calls(rig, executables, clock)
-    return Tuning((*(replace(trial, seconds=each) for trial, each in zip(timed, times, strict=True)), *rejected))
+        return _untimed(default, "since it calls Python functions, which may have effects")
+    if (sample := sample or invented(program, executable)) is None:
+        return _untimed(default, "since no random data is known to suit it")
+    search = _Search(program, Rig(program, sample), default, executable, clock, report)
+    if earlier:
+        search.try_answers(earlier)
+    while search.untried and len(search.trials) < most_trials and search.has_time_until(deadline):
+        search.try_next()
+    return search.finish(deadline)
 
 
-def _trial(program: Program, machine: Machine) -> Trial:
+def _untimed(default: Trial, remark: str) -> Tuning:
+    default = replace(default, remark=remark)
+    return Tuning((default,), default)
+
+
+def _compiled(program: Program, machine: Machine) -> Executable:
     with native.COMPILER_LOCK:
-        return Trial(machine, cache.find_or_build(program, machine))
+        return Executable(cache.find_or_build(program, machine))
 
 
-def _rivals(program: Program, default: Trial) -> Iterator[Trial]:
-    """One for each list of steps that has not been seen. Planning is much cheaper than compiling."""
-    seen = {default.build.steps}
-    for machine in _neighbours(default.machine):
-        with native.COMPILER_LOCK:
-            steps = tuple(plan(default.build.unscheduled, machine).steps)
-        if steps not in seen:
-            seen.add(steps)
-            yield _trial(program, machine)
+class _Search:
+    def __init__(
+        self,
+        program: Program,
+        rig: Rig,
+        default: Trial,
+        executable: Executable,
+        clock: Clock,
+        report: Callable[[Trial], None],
+    ) -> None:
+        self._program, self._rig, self._clock, self._report = program, rig, clock, report
+        self._unscheduled = executable.build.unscheduled
+        self._track, self._expected = Track(rig, clock), rig.results(executable)
+        self._usual_seconds = self._leader_seconds = self._track.seconds(executable)
+        self._longest_trial = _USUAL_COMPILE + self._track.shortest_final
+        self.trials = [replace(default, seconds=self._usual_seconds)]
+        self._leaders = [(0, executable)]  # each trial that has been in front
+        self._seen = {default.steps}
+        self._asked: set[tuple[str, Answer]] = set()
+        report(self.trials[0])
+        self.untried = self._planned(default.machine)[1]  # changes to the leader's answers
 
+    def has_time_until(self, deadline: float) -> bool:
+        return self._clock() + self._longest_trial + self._track.shortest_final <= deadline
 
-def _neighbours(machine: Machine) -> list[Machine]:
-    return [
-        replace(machine, vector_bytes=max(16, machine.vector_bytes // 2)),
-        replace(machine, vector_bytes=machine.vector_bytes * 2),
-        replace(machine, vector_registers=machine.vector_registers * 3 // 4),
-        replace(machine, vector_registers=machine.vector_registers // 2),
-        replace(machine, l1_bytes=machine.l1_bytes // 2, l2_bytes=machine.l2_bytes // 2),
-        replace(machine, l1_bytes=machine.l1_bytes * 2, l2_bytes=machine.l2_bytes * 2),
-        replace(machine, threads=1),
-        replace(machine, threads=machine.threads * 4),
-        replace(machine, launch_cycles=machine.launch_cycles // 8),
-    ]
+    def try_next(self) -> None:
+        self._asked.add(change := self.untried.pop(0))
+        leader = self.trials[self._leaders[-1][0]]
+        self.try_answers(tuple(sorted(dict([*leader.machine.answers, change]).items())))
 
+    def try_answers(self, answers: Answers) -> None:
+        began, machine = self._clock(), replace(self.trials[0].machine, answers=answers)
+        try:
+            trial = self._tried(machine)
+        except Exception as error:  # the default works, so one candidate's failure need not end the search
+            trial = Trial(machine, remark=f"since it failed with {type(error).__name__}: {error}".partition("\n")[0])
+        if trial:
+            self.trials.append(trial)
+            self._report(trial)
+        self._longest_trial = max(self._longest_trial, self._clock() - began)
 
-def _agree(result: Array, expected: Array, strict: bool) -> bool:
-    """A reordered sum is allowed half of its digits, counted from the largest result."""
-    if not DType.of(expected.dtype).is_float:
-        return bool(np.array_equal(result, expected))
-    precision = float(ml_dtypes.finfo(expected.dtype).eps)  # type: ignore[no-untyped-call]
-    result, expected = result.astype(np.float64), expected.astype(np.float64)
-    largest = np.abs(expected).max(initial=0, where=np.isfinite(expected))
-    return bool(np.allclose(result, expected, 0, 0 if strict else math.sqrt(precision) * largest, equal_nan=True))
+    def _tried(self, machine: Machine) -> Trial | None:
+        """None for a schedule that has been seen. Planning is much cheaper than compiling."""
+        steps, rivals = self._planned(machine)
+        if steps in self._seen:
+            return None
+        self._seen.add(steps)
+        executable = _compiled(self._program, machine)
+        if not agree(self._rig.results(executable), self._expected, self._program.strict):
+            return Trial(machine, steps, remark="since its results differ from the default's")
+        race = self._track.heat(executable, self._leaders[-1][1])
+        seconds = self._leader_seconds * race.ratio
+        if race.looks_faster:
+            self._leaders.append((len(self.trials), executable))
+            self._leader_seconds = seconds
+            self.untried = [change for change in rivals if change not in self._asked]
+        return Trial(machine, steps, seconds)
 
+    def finish(self, deadline: float) -> Tuning:
+        """Of many trials, one may lead by luck. So each leader, from the last, has to beat the default afresh."""
+        (winner, default), *finalists = self._leaders
+        for number, executable in reversed(finalists):
+            race = self._track.final(executable, default, deadline)
+            remark = "" if race.is_faster else "but not clearly faster than the default"
+            self.trials[number] = replace(self.trials[number], seconds=self._usual_seconds * race.ratio, remark=remark)
+            if race.is_faster:
+                winner = number
+            if race.is_faster or self._clock() + self._track.shortest_final > deadline:
+                break
+        return Tuning(tuple(self.trials), self.trials[winner], is_complete=not self.untried)
 
-def _fastest_calls(rig: Rig, executables: Sequence[Executable], clock: Clock) -> list[float]:
-    """They take turns, so that a busy moment does not count against just one."""
-    launchers = list(map(rig.launcher, executables))
-    fastest, spent = [math.inf] * len(executables), 0.0
-    for done in range(_MOST_ROUNDS):
-        if done >= _FEWEST_ROUNDS and spent >= _SECONDS_FOR_EACH * len(executables):
-            break
-        for number, launch in enumerate(launchers):
-            for _ in range(_CALLS_IN_A_ROW):
-                rig.restore()
-                began = clock()
-                launch()
-                seconds = clock() - began
-                fastest[number], spent = min(fastest[number], seconds), spent + seconds
-    return fastest
+    def _planned(self, machine: Machine) -> tuple[tuple[Step, ...], list[tuple[str, Answer]]]:
+        with native.compiling():
+            schedule = plan(self._unscheduled, machine)
+        return tuple(schedule.steps), schedule.choices.rivals(schedule.steps)

@@ -8,13 +8,14 @@ from functools import partial
 import numpy as np
 
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import Number
+from hybrid.ir.dtypes import DType, Number
 from hybrid.ir.interpreter import evaluate
 from hybrid.ir.traversal import find, walk, written
 from hybrid.runtime import buffers
 from hybrid.runtime.buffers import Array
 from hybrid.runtime.executable import Executable
 
+_CACHE_LINE = 64
 _JUNK = 77  # in the outputs before a run, so that a cell which is not written shows
 
 
@@ -32,9 +33,10 @@ class Rig:
 
     def __init__(self, program: ir.Program, sample: Sample) -> None:
         self._sample, self._values = sample, _values(program, sample)
-        self._arrays = [_array_for(buffer, self._values) for buffer in (*program.inputs, *program.outputs)]
-        self._outputs, changed = self._arrays[len(program.inputs) :], written(program.body)
-        inputs = list(zip(program.inputs, self._arrays, sample.inputs, strict=False))
+        pairs, changed = zip(program.inputs, sample.inputs, strict=True), written(program.body)
+        inputs = [(buffer, _array_for(buffer, self._values, _offset_of(start)), start) for buffer, start in pairs]
+        self._outputs = [_array_for(buffer, self._values) for buffer in program.outputs]
+        self._arrays = [*(array for _, array, _ in inputs), *self._outputs]
         self._restored = [(array, start) for buffer, array, start in inputs if buffer in changed]
         for _, array, start in inputs:
             array[...] = start
@@ -54,6 +56,20 @@ class Rig:
             output[...] = _JUNK
         self.launcher(executable)()
         return [array.copy() for array in (*self._outputs, *(array for array, _ in self._restored))]
+
+
+def agree(results: Sequence[Array], expected: Sequence[Array], strict: bool) -> bool:
+    return all(_agree(*pair, strict) for pair in zip(results, expected, strict=True))
+
+
+def _agree(result: Array, expected: Array, strict: bool) -> bool:
+    """A reordered sum is allowed half of its digits, counted from the largest result."""
+    if not DType.of(expected.dtype).is_float:
+        return bool(np.array_equal(result, expected))
+    precision = float(np.spacing(expected.dtype.type(1)))
+    result, expected = result.astype(np.float64), expected.astype(np.float64)
+    largest = np.abs(expected).max(initial=0, where=np.isfinite(expected))
+    return bool(np.allclose(result, expected, 0, 0 if strict else math.sqrt(precision) * largest, equal_nan=True))
 
 
 def invented(program: ir.Program, default: Executable) -> Sample | None:
@@ -103,14 +119,19 @@ def _evaluated(extents: Sequence[ir.Expr], values: Mapping[str, Number]) -> tupl
     return tuple(int(evaluate(extent, values)) for extent in extents)
 
 
-def _array_for(buffer: ir.Buffer, values: Mapping[str, Number]) -> Array:
+def _offset_of(array: Array) -> int:
+    """In elements, from the start of a cache line. Which schedule is fastest can depend on it."""
+    return array.ctypes.data % _CACHE_LINE // array.itemsize
+
+
+def _array_for(buffer: ir.Buffer, values: Mapping[str, Number], offset: int = 0) -> Array:
     shape, dtype = _evaluated(buffer.shape, values), buffer.dtype.numpy
     if not buffer.strides or not math.prod(shape):
-        return buffers.empty(shape, dtype)
+        return buffers.empty((offset + math.prod(shape),), dtype)[offset:].reshape(shape)
     strides = _evaluated(buffer.strides, values)
     reaches = [stride * (extent - 1) for stride, extent in zip(strides, shape, strict=True)]
-    memory = buffers.empty((sum(map(abs, reaches)) + 1,), dtype)
-    first = -sum(min(reach, 0) for reach in reaches)
+    memory = buffers.empty((offset + sum(map(abs, reaches)) + 1,), dtype)
+    first = offset - sum(min(reach, 0) for reach in reaches)
     return np.ndarray(
         shape, dtype, memory.view(np.uint8), first * dtype.itemsize, [s * dtype.itemsize for s in strides]
     )

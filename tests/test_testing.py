@@ -11,6 +11,7 @@ from hybrid.runtime.executable import Executable
 from hybrid.runtime.tuning_samples import Sample
 from hybrid.testing import compare_tensor, get_rtol_atol, mod_launch, op_build_test, random_gaussian
 from tests.stages import translated
+from tests.stopwatch import Stopwatch
 
 X = random_gaussian((6, 200), seed=1).astype("float32")
 
@@ -21,30 +22,6 @@ def blank(shape, dtype="float32"):
 
 def scale(x, factor):
     return te.compute(x.shape, lambda *at: x(*at) * factor)
-
-
-class Stopwatch:
-    """A clock that only launches move: the nth schedule to run takes `costs[n]` seconds, and any later one 9."""
-
-    def __init__(self, monkeypatch, *costs, spoiled=None):
-        self.now, self.schedules, self.launches = 0.0, [], []
-        run = Executable.run
-
-        def timed(executable, arrays, scalars, extents):
-            before = [array.copy() for array in arrays]
-            run(executable, arrays, scalars, extents)
-            if executable.build.steps not in self.schedules:
-                self.schedules.append(executable.build.steps)
-            number = self.schedules.index(executable.build.steps)
-            self.now += costs[number] if number < len(costs) else 9
-            self.launches.append((number, before))
-            if number == spoiled:
-                arrays[-1].flat[-1] += 1
-
-        monkeypatch.setattr(Executable, "run", timed)
-
-    def __call__(self):
-        return self.now
 
 
 def test_a_launch_gives_copies_and_ignores_what_is_expected():
@@ -117,7 +94,7 @@ def test_the_tuned_module_runs_the_fastest_schedule(monkeypatch, costs, winner):
     clock = Stopwatch(monkeypatch, *costs)
     module = op_build_test(scale, [X.shape], ["float32"], [3], tuning=True, clock=clock)
     trials = module.tuning.trials
-    assert [trial.build.steps for trial in trials] == clock.schedules and len(trials) > 1
+    assert [trial.steps for trial in trials] == clock.schedules and len(trials) > 1
     assert [trial.seconds for trial in trials[: len(costs)]] == list(costs)
     assert str(module.tuning).splitlines()[winner].endswith(f": {costs[winner] * 1000} ms, chosen")
     assert_array_equal(mod_launch(module, (X, blank(X.shape))), X * 3)
@@ -128,7 +105,7 @@ def test_a_schedule_with_other_results_never_wins(monkeypatch):
     clock = Stopwatch(monkeypatch, 3, 1, spoiled=1)
     found = op_build_test(scale, [X.shape], ["float32"], [3], tuning=True, clock=clock).tuning
     assert found.best is found.trials[0]
-    assert "not timed: its results differ" in str(found)
+    assert "not timed, since its results differ" in str(found)
 
 
 def test_indices_are_valid_and_spread_out_while_timing(monkeypatch):
@@ -147,7 +124,7 @@ def test_a_sample_replaces_random_data(monkeypatch):
                 counts[i] += 1
         return counts
 
-    with pytest.warns(RuntimeWarning, match="keeps its default schedule: no random data"):
+    with pytest.warns(RuntimeWarning, match="keeps its default schedule, since no random data"):
         op_build_test(halvings, [(3,)], ["int32"], tuning=True)
     args = np.int32([1, 5, 8]), np.zeros(3, "int32")
     module = op_build_test(halvings, [(3,)], ["int32"], tuning=True, sample=args, clock=Stopwatch(monkeypatch, 2))

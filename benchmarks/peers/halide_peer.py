@@ -26,6 +26,11 @@ AUTOSCHEDULERS = ("Adams2019", "Mullapudi2016", "Li2018")
 TYPE_CODES = {"i": 0, "u": 1, "f": 2}
 
 
+_ERRORS: list[str] = []
+# The default handler aborts, and an autoscheduler may choose tiles that reach outside an input.
+_ERROR_HANDLER = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)(lambda _, text: _ERRORS.append(text.decode()))
+
+
 class _Buffer(ctypes.Structure):
     """halide_buffer_t."""
 
@@ -73,6 +78,7 @@ def _load_runtime() -> None:
         "runtime", lambda path: hl.compile_standalone_runtime(path, hl.get_host_target()), ctypes.RTLD_GLOBAL
     )
     runtime.halide_set_num_threads(len(report.cores()))
+    runtime.halide_set_error_handler(_ERROR_HANDLER)
 
 
 def _fix_layout(buffer: hl.OutputImageParam, x: np.ndarray) -> None:
@@ -107,8 +113,8 @@ class _Pipeline:
         output = np.empty(self._shape, self._workload.dtype)
         for buffer, x in zip(self._buffers, [*inputs, output], strict=True):
             buffer.host = x.ctypes.data
-        if status := self._function(*map(ctypes.byref, self._buffers)):
-            raise RuntimeError(f"Halide's error {status}")
+        if self._function(*map(ctypes.byref, self._buffers)):
+            raise RuntimeError(_ERRORS.pop())
         return output
 
     def _load(self, inputs: Sequence[np.ndarray]) -> None:

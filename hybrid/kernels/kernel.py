@@ -258,6 +258,11 @@ def find_call(kernel: Kernel, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     return kernel._find(args, dict(kwargs))
 
 
+def forget_code(kernel: Kernel) -> None:
+    """Makes the next calls look in the cache again."""
+    kernel._dispatchers.clear()
+
+
 def compiled_translation(kernel: Kernel, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Translation:
     """That of the code which the call would run. It serves many shapes, so it is seldom made anew."""
     return kernel._find(args, dict(kwargs))[0].translation

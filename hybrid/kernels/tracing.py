@@ -39,7 +39,7 @@ class TracedVariants(Variants):
         described = self._describe(values, range(len(leaves)), leaves)
         translation = self._translate(described)
         general, sizes = self._history.generalise(described, among=self._describe(values, (), leaves))
-        if sizes and (symbolic := self._symbolic(general, sizes, translation)):
+        if sizes and not self._is_tuned(leaves) and (symbolic := self._symbolic(general, sizes, translation)):
             translation = symbolic
         else:
             sizes = ()

@@ -12,7 +12,7 @@ from hybrid.frontends.signature import NeedsValue, Translation
 from hybrid.kernels import arguments
 from hybrid.kernels.call import BoundCall
 from hybrid.kernels.shapes import Arguments, ShapeHistory
-from hybrid.runtime import native
+from hybrid.runtime import native, tuned
 from hybrid.runtime.cuda.array import first_device
 from hybrid.runtime.cuda.device import Device
 from hybrid.runtime.loading import Runnable, load, warn_about
@@ -84,12 +84,15 @@ class Variants:
             exact = self._describe(values, by_value, leaves)
             general, sizes = self._history.generalise(exact)
             try:
-                if sizes and (call := self._bind_general(general, sizes, leaves)):
+                if sizes and not self._is_tuned(leaves) and (call := self._bind_general(general, sizes, leaves)):
                     return call
                 translation, executable = self._compile(exact, first_device(leaves))
                 return BoundCall(translation, executable, executable.extents(), leaves)
             except NeedsValue as need:
                 self._by_value[nesting] = by_value | need.positions
+
+    def _is_tuned(self, leaves: Sequence[Any]) -> bool:
+        return tuned.has_shapes(self._source.tree, leaves)
 
     def _bind_general(self, general: Arguments, sizes: Sequence[int], leaves: Sequence[Any]) -> BoundCall | None:
         """None where the kernel needs exact shapes, to compile or to say what is wrong with them."""

@@ -10,13 +10,15 @@ from hybrid.analysis.places import Path, Place, band, loops_on, statement_paths
 from hybrid.errors import ScheduleError
 from hybrid.ir.nodes import Allocate, Block, Expr, For, LoopKind, Program, Stmt, Update, in_register
 from hybrid.ir.traversal import Names, allocated, blocks, find, loops_in, touched, variables
+from hybrid.schedule.choices import Choices
+from hybrid.schedule.cpu.machine import Answers
 from hybrid.schedule.rewrites import Cut, Expand, Fission, Hold, Reorder, SetKind, Split, Step
 from hybrid.schedule.rewrites.kinds import obstacle
 
 
 class Schedule:
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, program: Program, answers: Answers = ()) -> None:
+        self.program, self.choices = program, Choices(answers)
         self.steps: list[Step] = []
         self._names = Names(program)
         self._indexed: Program | None = None
@@ -83,9 +85,10 @@ class Schedule:
         return list(loops[:count])
 
     def split(self, name: str, factor: int, outer: str = "block", inner: str = "in") -> tuple[str, str]:
-        step = Split(name, factor, self.fresh(f"{name}_{outer}"), self.fresh(f"{name}_{inner}"))
-        self.apply(step)
-        return step.outer, step.inner
+        """`factor` is a guess, which a tuner may overrule."""
+        outer, inner = self.fresh(f"{name}_{outer}"), self.fresh(f"{name}_{inner}")
+        self.apply(Split(name, self.choices.block(inner, factor), outer, inner))
+        return outer, inner
 
     def cut(self, name: str, at: Expr, suffix: str = "rest") -> str:
         """Gives the loop over the iterations from `at` onwards."""

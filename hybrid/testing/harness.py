@@ -24,6 +24,7 @@ from hybrid.runtime.tuning import Clock, Tuning, tune
 from hybrid.runtime.tuning_samples import Sample
 
 _TIMED_LAUNCHES = 5
+_MOST_TRIALS = 10
 
 
 class TunedModule(Module):
@@ -133,7 +134,7 @@ def _tuned(signature: Signature, args: Sequence[Any] | None, clock: Clock) -> Tu
         signature.bind_strides(values, known)
         scalars, sizes = [known[var.name] for var in program.scalars], [int(known[n.name]) for n, _ in program.sizes]
         sample = Sample([given[buffer] for buffer in program.inputs], scalars, sizes)
-    tuning = tune(program, sample, clock=clock)
+    tuning = tune(program, sample, most_trials=_MOST_TRIALS, clock=clock)
     if tuning.best.seconds is None:
-        warnings.warn(f"{signature.name} keeps its default schedule: {tuning.best.remark}", RuntimeWarning, 3)
+        warnings.warn(f"{signature.name} keeps its default schedule, {tuning.best.remark}", RuntimeWarning, 3)
     return TunedModule(signature, tuning)

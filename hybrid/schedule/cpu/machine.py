@@ -1,10 +1,18 @@
 """What the planner knows about the processor that it plans for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+Answer = int | str
+Answers = tuple[tuple[str, Answer], ...]  # to the questions of `schedule.choices`
+
+
+def describe_answers(answers: Answers) -> str:
+    return "; ".join(f"{question} = {answer}" for question, answer in answers)
 
 
 @dataclass(frozen=True)
 class Machine:
+    answers: Answers = field(default=(), kw_only=True)  # what measuring one program here has shown to be best
     vector_bytes: int
     vector_registers: int
     l1_bytes: int  # each core's data caches

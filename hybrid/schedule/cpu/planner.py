@@ -15,8 +15,8 @@ from hybrid.schedule.schedule import Schedule, outermost_loops
 
 
 def plan(program: Program, machine: Machine) -> Schedule:
-    schedule = Schedule(program)
-    costs = Costs(schedule, machine)
+    schedule = Schedule(program, machine.answers)
+    costs = Costs(schedule, schedule.choices.assumed(machine))
 
     def plan_nest(name: str, threads: bool) -> None:
         if contractions.plan(name, threads):
