@@ -15,7 +15,7 @@ from hybrid.runtime import cache, host, native
 from hybrid.runtime.executable import Executable
 from hybrid.runtime.tuning_races import Clock, Track
 from hybrid.runtime.tuning_samples import Rig, Sample, agree, invented
-from hybrid.schedule.cpu.machine import Answer, Answers, Machine, describe_answers
+from hybrid.schedule.cpu.machine import Answer, Answers, Machine
 from hybrid.schedule.cpu.planner import plan
 from hybrid.schedule.rewrites import Step
 
@@ -31,7 +31,8 @@ class Trial:
 
     def __str__(self) -> str:
         outcome = "not timed" if self.seconds is None else f"{self.seconds * 1e3:.4g} ms"
-        return f"{describe_answers(self.machine.answers) or 'default'}: {outcome}{self.remark and f', {self.remark}'}"
+        changes = "; ".join(f"{question} = {answer}" for question, answer in self.machine.answers)
+        return f"{changes or 'default'}: {outcome}{self.remark and f', {self.remark}'}"
 
 
 @dataclass(frozen=True, repr=False)

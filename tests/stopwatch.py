@@ -23,7 +23,7 @@ class Stopwatch:
             self.now += cost if isinstance(cost, int | float) else next(cost)
             self.launches.append((number, before))
             if number == spoiled:
-                arrays[-1].flat[-1] += 1
+                arrays[-1].flat[-1] += 10
 
         monkeypatch.setattr(Executable, "run", timed)
 

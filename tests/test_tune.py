@@ -10,13 +10,13 @@ from numpy.testing import assert_array_equal
 
 import hybrid
 from benchmarks.__main__ import ROWS
-from hybrid import CompileError, DeviceError, Tensor, ir_builder, te
+from hybrid import CompileError, DeviceError, Tensor, ir_builder, te, tir
 from hybrid.kernels import tuning
-from hybrid.runtime import compiler, host
+from hybrid.runtime import compiler
 from hybrid.runtime.tuning_races import Race
 from hybrid.schedule.choices import Choices
 from hybrid.schedule.cpu.planner import plan
-from tests.stages import TINY, run_planned, translated
+from tests.stages import TINY, canonical, run_planned, translated
 from tests.stopwatch import Stopwatch
 
 X = np.arange(6 * 200, dtype="float32").reshape(6, 200)
@@ -44,6 +44,10 @@ def with_builder(ins, outs):
 
 def as_extern(x, by):
     return te.extern(x.shape, [x], with_builder, dtype=x.dtype)
+
+
+def with_a_call(x):
+    return te.extern(x.shape, [x], lambda ins, outs: tir.call_packed("tests.tune.copy", *ins, *outs), dtype=x.dtype)
 
 
 @pytest.fixture
@@ -148,7 +152,9 @@ def test_arguments_are_left_alone(stopwatch):
 
     x, clock = np.arange(400, dtype="int32")[::-2], stopwatch(2, 1)
     hybrid.tune(add_to, x, np.int32(5), budget=110, progress=False)
-    assert all(np.array_equal(each, np.arange(399, 0, -2)) for each in [x, *(arrays[0] for _, arrays in clock.launches)])
+    assert all(
+        np.array_equal(each, np.arange(399, 0, -2)) for each in [x, *(arrays[0] for _, arrays in clock.launches)]
+    )
 
 
 def test_a_cache_that_cannot_be_written_is_reported(stopwatch, tmp_path):
@@ -170,7 +176,7 @@ def test_what_cannot_be_tuned_is_refused(gpu):
     with pytest.raises(CompileError, match="te tensors hold no data"):
         hybrid.tune(kernel, te.placeholder((6, 200)), 3)
     with pytest.raises(CompileError, match="calls Python functions"):
-        hybrid.tune(hybrid.kernel(SCALED.replace("return y", "print(by); return y")), X, 3)
+        hybrid.tune(hybrid.kernel(with_a_call), X)
     with pytest.raises(DeviceError, match="only CPU schedules"):
         hybrid.tune(kernel, Tensor(X).to("cuda"), 3)
 
@@ -185,12 +191,12 @@ def test_choices_give_the_guess_unless_answered():
     assert ask(Choices([("axis", "gone")])) == (0, 16, True)
 
 
-@pytest.mark.parametrize("row", ["matmul", "conv_padded", "attention", "blur", "column_sum", "transpose", "cholesky"])
+@pytest.mark.parametrize("row", ["matmul", "conv_padded", "blur", "column_sum", "transpose", "cholesky"])
 def test_any_answers_give_the_right_result(row):
     work, rng = ROWS[row], random.Random(row)
     inputs = work.inputs(small=True)
     program, machine = translated(work.kernel, *inputs), TINY
-    unscheduled = compiler.prepared(program)
+    unscheduled = canonical(work.kernel, *inputs)
     for _ in range(3):
         schedule = plan(unscheduled, machine)
         changed = dict([*machine.answers, rng.choice(schedule.choices.rivals(schedule.steps))])

@@ -21,10 +21,12 @@ def explain(
     scalars = [*(leaves[position] for position in translation.scalar_positions), *translation.constants]
     account = Account(build, sizes, scalars)
     device = "the CPU" if isinstance(build, Build) else "a GPU"
+    answers = build.answers if isinstance(build, Build) else ()
     general = ["Some extents are left to run time, so this code serves other shapes too."] if sizes else []
     sections = [
         Section(f"{account.signature()}, on {device}", (*general, *account.listings(source, _GONE, lambda _: True))),
         Section("Loops with no line of their own", tuple(account.sourceless)),
+        Section("Tuned by measuring", tuple(f"{question} = {answer}" for question, answer in answers)),
         Section("Key", tuple(account.terms())),
         Section("Work", tuple(account.work())),
         Section("Checks left to run time", tuple(account.checks() or ["none"])),

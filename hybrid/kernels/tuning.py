@@ -39,7 +39,7 @@ def tune(kernel: Kernel, /, *args: Any, budget: float = 20, progress: bool = Tru
         raise DeviceError(problem, span, "Pass arrays that are on the CPU.")
     if calls_out(call.translation.program.body):
         problem = f"{name} calls Python functions, whose effects would be repeated by timing it"
-        raise CompileError(problem, span, "Take out each `print` and external call.")
+        raise CompileError(problem, span, "Tune a kernel without external calls.")
     tuned.keep_shapes(kernel.hybrid_source.tree, leaves)
     forget_code(kernel)  # which may serve a whole band of shapes
     call, leaves, _ = find_call(kernel, args, kwargs)

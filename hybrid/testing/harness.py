@@ -20,7 +20,8 @@ from hybrid.modules.module import Module
 from hybrid.modules.ndarray import NDArray, array
 from hybrid.modules.signature import Signature
 from hybrid.modules.timing import measure
-from hybrid.runtime.tuning import Clock, Tuning, tune
+from hybrid.runtime.tuning import Tuning, tune
+from hybrid.runtime.tuning_races import Clock
 from hybrid.runtime.tuning_samples import Sample
 
 _TIMED_LAUNCHES = 5

@@ -6,10 +6,6 @@ Answer = int | str
 Answers = tuple[tuple[str, Answer], ...]  # to the questions of `schedule.choices`
 
 
-def describe_answers(answers: Answers) -> str:
-    return "; ".join(f"{question} = {answer}" for question, answer in answers)
-
-
 @dataclass(frozen=True)
 class Machine:
     answers: Answers = field(default=(), kw_only=True)  # what measuring one program here has shown to be best
