@@ -1,7 +1,8 @@
 """A call's Python arguments: flattening them, and describing them to a frontend."""
 
 import sys
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -108,8 +109,6 @@ def describe(
     positions = count()
 
     def described(name: str, value: Any) -> Argument:
-        if isinstance(value, tuple | list):
-            return tuple(described(name, item) for item in value)
         position = next(positions)
         value = value if leaves is None else leaves[position]
         if isinstance(value, Tensor | np.ndarray | DeviceArray) and not isinstance(value, np.ma.MaskedArray):
@@ -127,7 +126,12 @@ def describe(
             raise CompileError(f"the argument `{name}` is a {kind}", span, remedy)
         return ConstantArgument(value)
 
-    return {name: described(name, value) for name, value in named.items()}
+    return {name: _map_leaves(partial(described, name), value) for name, value in named.items()}
+
+
+def _map_leaves(change: Callable[[Any], Argument], value: Any) -> Argument:
+    """A closure that called itself would be a cycle, and keep the call's arrays alive until the next collection."""
+    return tuple(_map_leaves(change, item) for item in value) if isinstance(value, _SEQUENCES) else change(value)
 
 
 def _strides(array: Storage) -> tuple[int, ...] | None:
