@@ -1,6 +1,6 @@
 """Lets Ctrl-C into a loop that may run for long.
 
-Such a loop starts each iteration by subtracting its cost from a budget, and asks the runtime whether to stop only when
+Such a loop subtracts the cost of each iteration from a budget, and asks the runtime whether to stop only when
 that is spent. Short loops get no poll. Nor does an innermost loop that steps through a tensor: memory bounds its time.
 """
 
@@ -15,7 +15,7 @@ from hybrid.codegen.cpu.function import FunctionBuilder
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import accesses, blocks, operands, statements, walk
+from hybrid.ir.traversal import accesses, blocks, jumps, operands, statements, walk
 
 # Costs count the nodes that are evaluated, which is a few for each instruction.
 _BUDGET = 2**20
@@ -51,8 +51,10 @@ def _statement(stmt: ir.Stmt, ranges: Ranges, sharers: float = 1) -> tuple[ir.St
     cost, each = trips * (own + whole), own + unaccounted
     if cost < _LONG or _is_bounded_by_memory(stmt):
         return replace(stmt, body=body), cost, each * (_UNKNOWN_TRIPS if trips == math.inf else int(trips))
+    check = (ir.Poll(min(each, _BUDGET)),)
+    polled = check + body if any(isinstance(jump, ir.Continue) for jump in jumps(body)) else body + check
     # A task has a budget of its own, which tells the function that launches it nothing.
-    return replace(stmt, body=(ir.Poll(min(each, _BUDGET)), *body)), cost, _BUDGET if _is_parallel(stmt) else own
+    return replace(stmt, body=polled), cost, _BUDGET if _is_parallel(stmt) else own
 
 
 def _is_parallel(stmt: ir.Stmt) -> bool:
@@ -73,8 +75,16 @@ def _trips(loop: ir.For | ir.While, ranges: Ranges) -> float:
 def _is_bounded_by_memory(loop: ir.For | ir.While) -> bool:
     if isinstance(loop, ir.While) or any(isinstance(stmt, ir.For | ir.While) for stmt in statements(loop.body)):
         return False
-    slopes = (linear.slope(index, loop.var) for access in accesses(loop.body) for index in access.indices)
+    certain = accesses([stmt.condition if isinstance(stmt, ir.If) else stmt for stmt in loop.body])
+    slopes = (linear.slope(_unchecked(index), loop.var) for access in certain for index in access.indices)
     return any(isinstance(slope, ir.Const) and slope != build.ZERO for slope in slopes)
+
+
+def _unchecked(index: ir.Expr) -> ir.Expr:
+    match index:
+        case ir.Check(value) | ir.Op("wrap", (value, _)):
+            return _unchecked(value)
+    return index
 
 
 def start_budget(body: ir.Block, code: FunctionBuilder) -> None:
