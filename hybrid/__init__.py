@@ -1,34 +1,14 @@
 """A compiler that runs plain Python loop nests at library speed.
 
-The names in `__all__` are the public interface. Each is imported when it is first used.
+The names in `__all__` are the public interface. Each is imported when it is first used, so type checkers
+read `__init__.pyi` instead.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hybrid.errors import CompileError, DeviceError, HybridError, ScheduleError, ShapeError
 from hybrid.frontends.script.intrinsics import SUPPLIED as _SUPPLIED
-
-if TYPE_CHECKING:
-    from hybrid import compat, context, ir_builder, library, nd, nn, ops, te, testing, tir
-    from hybrid.frontends.classify import classify
-    from hybrid.frontends.stored import load_json, save_json
-    from hybrid.gradients.checking import gradcheck
-    from hybrid.gradients.functions import grad, vjp
-    from hybrid.graph.jit import jit
-    from hybrid.interop.jax import to_jax
-    from hybrid.interop.torch import to_torch
-    from hybrid.kernels.kernel import Kernel, kernel, script
-    from hybrid.kernels.tuning import tune
-    from hybrid.model.cell import Cell
-    from hybrid.model.custom_op import CustomOp
-    from hybrid.model.parameter import Parameter
-    from hybrid.model.primitive import UserDefined
-    from hybrid.modules.building import build, lower
-    from hybrid.modules.registry import register_func
-    from hybrid.runtime.profiling import profile
-    from hybrid.runtime.threads import get_num_threads, set_num_threads
-    from hybrid.tensor import Tensor
 
 _HOMES = {
     "Cell": "hybrid.model.cell",

@@ -7,6 +7,7 @@ hold machine code, so only files that nobody but this user could have written ar
 import hashlib
 import os
 import re
+import stat
 import tempfile
 import time
 from contextlib import suppress
@@ -56,14 +57,43 @@ def write(key: str, payload: bytes) -> None:
             _trim(home)
 
 
+def sizes() -> list[int]:
+    """Of the entries, in bytes."""
+    return [status.st_size for path, status in _own_files(folder()) if path.suffix == ".entry"]
+
+
+def clear() -> tuple[list[int], list[OSError]]:
+    """Removes every entry, but not one that is being written. Gives their sizes, and the errors that it met."""
+    removed, failures = [], []
+    for path, status in _own_files(folder()):
+        if path.suffix == ".entry" or _is_abandoned(path, status):
+            try:
+                path.unlink(missing_ok=True)
+                removed.append(status.st_size)
+            except OSError as error:
+                failures.append(error)
+    return removed, failures
+
+
 def _trim(home: Path) -> None:
+    files = _own_files(home)
+    total = sum(status.st_size for _, status in files)
+    for path, status in sorted(files, key=lambda file: file[1].st_mtime):
+        if total > MOST_BYTES or _is_abandoned(path, status):
+            path.unlink(missing_ok=True)
+            total -= status.st_size
+
+
+def _own_files(home: Path) -> list[tuple[Path, os.stat_result]]:
+    """The folder may hold anything else. We make no links or folders in it, whatever their names."""
     files = []
-    for entry in os.scandir(home):
-        if _OURS.fullmatch(entry.name):
-            with suppress(OSError):  # another process may be trimming too
-                files.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
-    total = sum(size for _, size, _ in files)
-    for used, size, path in sorted(files):
-        if total > MOST_BYTES or (path.endswith(".partial") and used < time.time() - _ABANDONED):
-            Path(path).unlink(missing_ok=True)
-            total -= size
+    with suppress(FileNotFoundError), os.scandir(home) as entries:
+        for entry in entries:
+            if _OURS.fullmatch(entry.name):
+                with suppress(FileNotFoundError):  # another process has removed it
+                    files.append((Path(entry.path), entry.stat(follow_symlinks=False)))
+    return [(path, status) for path, status in files if stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid()]
+
+
+def _is_abandoned(path: Path, status: os.stat_result) -> bool:
+    return path.suffix == ".partial" and status.st_mtime < time.time() - _ABANDONED

@@ -9,14 +9,13 @@ from dataclasses import dataclass, replace
 from hybrid.analysis.dependence import Dependence, carried
 from hybrid.analysis.places import Place
 from hybrid.analysis.ranges import Ranges
-from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import Access, accesses, loops_in, touched
 from hybrid.reports.document import Note, Tone
 from hybrid.reports.lineage import Lineage, Route
 from hybrid.reports.listings import short_name
-from hybrid.reports.work import UNLIMITED
+from hybrid.reports.work import most_trips
 from hybrid.schedule.rewrites.kinds import control_obstacle, obstacle
 
 
@@ -78,8 +77,7 @@ class Fates:
     def _trips(self, route: Route) -> dict[str, int | None]:
         """The most iterations of each loop, for the sizes that were planned for. None if data or a scalar decides."""
         ranges = Ranges.typical(self._program).within(*route.after)
-        most = {loop.name: ranges.interval(linear.extent(loop))[1] for loop in route.after}
-        return {name: None if trips >= UNLIMITED else max(trips, 1) for name, trips in most.items()}
+        return {loop.name: most_trips(loop, ranges) for loop in route.after}
 
     def _runs(self, route: Route) -> int:
         return math.prod(trips or _GUESSED_TRIPS for trips in self._trips(route).values())

@@ -6,7 +6,7 @@ loop that disappears lives on in the loops that newly enclose its statements.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 from hybrid.analysis.places import loops_on, statement_paths
@@ -63,7 +63,23 @@ def trace(unscheduled: ir.Program, steps: Sequence[Step]) -> Lineage:
             if len(has) < len(had):
                 endings |= {loop.name: step for loop in homes[mark]}
     routes = [Route(homes[mark], tuple(nest)) for mark, nests in _nests(program, homes).items() for nest in nests]
-    return Lineage(routes, origins, subjects, endings)
+    return Lineage(routes + _added_reductions(unscheduled, program, homes, origins), origins, subjects, endings)
+
+
+def _added_reductions(
+    unscheduled: ir.Program, program: ir.Program, marks: Container[Span], origins: Origins
+) -> list[Route]:
+    """A step may do a loop's work in reductions of its own making. The copies that it adds are no part of that work."""
+    nests = {
+        stmt.name: (*loops_on(path), stmt)
+        for stmt, path in statement_paths(unscheduled.body)
+        if isinstance(stmt, ir.For)
+    }
+    routes = []
+    for stmt, path in statement_paths(program.body):
+        if isinstance(stmt, ir.Update) and stmt.span not in marks and (around := loops_on(path)):
+            routes += [Route(nests[name], tuple(around)) for name in sorted(origins[around[-1].name])]
+    return routes
 
 
 def _mark(label: str) -> Span:

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import product
 
 from hybrid.analysis.places import loops_on, operand_paths, statement_paths
 from hybrid.analysis.ranges import Ranges
@@ -24,7 +25,7 @@ from hybrid.ir.traversal import (
 
 Values = Mapping[str, Number]  # of a call's sizes and scalars
 
-UNLIMITED = 2**31 - 1  # a bound on a loop's length that comes only from a dtype
+_UNLIMITED = 2**30
 _MOST_SAMPLES, _SAMPLES_IN_A_NEST = 16, 2048  # of a counter on which an inner loop's length depends
 
 
@@ -91,7 +92,7 @@ def _count(block: ir.Block, values: Values, times: float, samples: int, runs: di
                     share = times * (stop - start) / len(picks)
                     _count(stmt.body, {**values, **pick}, share, samples // len(picks), runs, work)
                 continue
-            most = _most_trips(stmt, values)
+            most = most_trips(stmt, _exactly(values))
             work.is_most, work.open_loop = True, work.open_loop or (None if most else stmt)
             each *= most or 1
             runs[~id(stmt)] += each
@@ -105,12 +106,25 @@ def _count(block: ir.Block, values: Values, times: float, samples: int, runs: di
             _count(nested, values, each, samples, runs, work)
 
 
-def _most_trips(loop: ir.For, values: Values) -> int | None:
-    """Of a loop whose bounds read data, where something other than their dtype limits it."""
-    trips = linear.extent(loop)
-    exact = {var: (n, n) for var in variables(trips) if var.dtype.is_integer and (n := known(var, values)) is not None}
-    most = Ranges(exact, {}).interval(trips)[1]
-    return max(most, 1) if most < UNLIMITED else None
+def most_trips(loop: ir.For, ranges: Ranges) -> int | None:
+    """At least 1. None where only a dtype limits the loop's length."""
+    ends = product(_candidates("max", loop.start), _candidates("min", loop.stop))
+    most = min(ranges.interval(linear.sub(stop, start))[1] for start, stop in ends)
+    return max(most, 1) if most < _UNLIMITED else None
+
+
+def _candidates(extreme: str, bound: ir.Expr) -> list[ir.Expr]:
+    """The values that the bound is the "min" or "max" of."""
+    match bound:
+        case ir.Op("add", (inner, ir.Const() as shift)):
+            return [linear.add(each, shift) for each in _candidates(extreme, inner)]
+        case ir.Op(name, args) if name == extreme:
+            return [each for arg in args for each in _candidates(extreme, arg)]
+    return [bound]
+
+
+def _exactly(values: Values) -> Ranges:
+    return Ranges({ir.Var(name): (value, value) for name, value in values.items() if isinstance(value, int)}, {})
 
 
 def _picks(loop: ir.For, counts: range, samples: int) -> list[dict[str, int]]:
