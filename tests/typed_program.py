@@ -71,7 +71,7 @@ def distance_bins(points: tuple[Array, Array], width: float) -> tuple[NDArray[np
 
 
 @hybrid.kernel
-def doubled(x: te.Tensor) -> te.Tensor:
+def doubled(x: te.Tensor) -> Any:
     return te.compute(x.shape, lambda i, j: 2 * x[i, j], name="doubled")
 
 
