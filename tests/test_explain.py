@@ -191,7 +191,7 @@ def test_a_graph_has_a_picture_of_its_groups(gpu):
 
     report = block.explain(on_gpu(blank(256, 256)))
     groups = len(re.findall(r"^Group \d", report, re.M))
-    arrows = sum(len(readers.split(" and ")) for readers in re.findall(r"group \d to (.*?),", report))
+    arrows = sum(len(re.findall(r"\d", readers)) for readers in re.findall(r"group \d to (.*?), float", report))
     page = Page(report.html)
     assert groups >= 3 and (page.tags.count("rect"), page.tags.count("path")) == (groups, arrows)
     assert {"Group 1", "relu", "softmax"} <= set(page.texts)
@@ -200,7 +200,7 @@ def test_a_graph_has_a_picture_of_its_groups(gpu):
 
 ODD = "</script></style></svg><b onclick='x()'>\"&amp; $a$ {0} \n raise SystemExit # \x1b[2J \u202e \\"
 SHOWN = ODD.replace("\n", "\\n").replace("\x1b", "\\x1b").replace("\u202e", "\\u202e")
-OUR_TAGS = {"div", "style", "details", "summary", "svg", "rect", "text", "path", "title"}
+OUR_TAGS = {"div", "span", "style", "details", "summary", "svg", "rect", "text", "path", "title"}
 
 
 def loaded(path, text):

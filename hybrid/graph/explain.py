@@ -9,12 +9,17 @@ from hybrid.graph.nodes import Node, OpaqueNode, Value
 from hybrid.graph.plan import Plan
 from hybrid.ir.printer import show
 from hybrid.reports.account import Account
-from hybrid.reports.document import Arrow, Box, Note, Part, Picture, Section, counted, shortened
+from hybrid.reports.document import Arrow, Box, Note, Part, Picture, Section, counted, listed, shortened
 from hybrid.reports.report import Report
 
 _PACKAGE = Path(errors.__file__).parent
 _LONGEST_CALL = 80
 _GONE = Note("no loop of its own: it was fused with another of this group, or unrolled")
+_TERMS = (
+    "group: calls that were compiled together, and run as one program",
+    "boundary: a tensor that goes through memory from one group to another, and why the two were not fused",
+    "contraction: a nest that reuses its operands as a matrix product does",
+)
 
 _Crossing = tuple[int, Value, list[int]]  # a group's position, a tensor that it makes, and the groups that read it
 
@@ -28,12 +33,12 @@ def explain(plan: Plan) -> Report:
         f"dead nodes dropped: {plan.dropped_count}",
         *([_picture(launches, crossings)] if launches else []),
     )
-    terms = dict.fromkeys(term for account in accounts.values() for term in account.terms())
+    terms = dict.fromkeys([*_TERMS, *(term for account in accounts.values() for term in account.terms())])
     sections = [
         Section("Graph", summary),
         Section("Boundaries", tuple(_boundary(plan, *crossing) for crossing in crossings) or ("none",)),
         *(Section(f"Group {at + 1}", _group(launch, accounts.get(at))) for at, launch in enumerate(launches)),
-        *([Section("Key", tuple(terms))] if terms else []),
+        Section("Key", tuple(terms)),
     ]
     return Report.of(sections, "\n\n".join(show(launch.build.scheduled) for launch in launches if launch.build))
 
@@ -78,7 +83,7 @@ def _typed(value: Value) -> str:
 def _boundary(plan: Plan, at: int, value: Value, readers: list[int]) -> str:
     maker = next(node for node in plan.graph.nodes if value in node.outputs)
     fallback = "it is also a result" if value in plan.graph.results else "its producer and its reader share no loop"
-    route = f"group {at + 1} to {' and '.join(str(reader + 1) for reader in readers)}"
+    route = f"group {at + 1} to {listed([reader + 1 for reader in readers])}"
     return f"{route}, {_typed(value)} from {maker.name}: {plan.launches[at].reasons[value] or fallback}"
 
 

@@ -12,7 +12,7 @@ from hybrid.analysis.ranges import Ranges
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import Access, accesses, loops_in, touched
-from hybrid.reports.document import Note, Tone
+from hybrid.reports.document import Note, Tone, listed
 from hybrid.reports.lineage import Lineage, Route
 from hybrid.reports.listings import short_name
 from hybrid.reports.work import most_trips
@@ -45,6 +45,7 @@ _FLATTENED = Term("one loop with {}", "nested loops are counted through as a sin
 _FUSED = Term("fused with {}", "the loops run together, while the data that they share is still in cache", "line N")
 _SHARING = (LoopKind.PARALLEL, LoopKind.BLOCK, LoopKind.THREAD)
 _CONCURRENT = (*_SHARING, LoopKind.VECTOR, LoopKind.JAM, LoopKind.MATRIX)
+_NO_GAIN = "the planner expects no gain from a second thread"
 _GUESSED_TRIPS = 32
 _WORTH_MENTIONING = 0.25  # of the work of the part of a loop that does most
 
@@ -95,13 +96,17 @@ class Fates:
         tile = [trips[part.name] for part in parts[1:]]
         if LoopKind.SERIAL in kinds[1:] and all(tile) and not flattened:
             words.insert(kinds[0] in _KINDS, self._say(_TILES, math.prod(filter(None, tile))))
-        if dependences and all(each.reducer for each in dependences) and widths.keys() & {*_SHARING, LoopKind.VECTOR}:
+        is_reduction = bool(dependences) and all(each.reducer for each in dependences)
+        if is_reduction and widths.keys() & {*_SHARING, LoopKind.VECTOR}:
             words.append(self._say(_PARTIAL))
         for term, others in ((_FLATTENED, flattened), (_FUSED, self._fused_with(loop, route))):
             if lines := _lines(others, loop):
                 words.append(self._say(term, lines))
         if widths.keys() & _CONCURRENT:
             self.ways |= {_KINDS[kind].wording.format(widths[kind]): None for kind in _CONCURRENT if kind in widths}
+            if loop is route.before[0] and not any(part.kind in _SHARING for part in route.after):
+                reason = None if is_reduction else self._obstacle(loop, dependences)
+                words[-1] += f"; on one thread: {reason or _NO_GAIN}"
             return Note(", ".join(words), Tone.FAST)
         reason = self._obstacle(loop, dependences) or self._choice(loop, route)
         return Note("; ".join([f"{self._say(_SERIAL)}: {reason}", *words]), Tone.SERIAL)
@@ -146,7 +151,7 @@ class Fates:
             return "it has one iteration"
         if any(part.kind in _SHARING for part in route.after):
             return "independent, but other loops share out the work"
-        return "independent, but the planner expects no gain from more than one thread"
+        return f"independent, but {_NO_GAIN}"
 
 
 def _lines(loops: Sequence[ir.For], seen_from: ir.For) -> str:
@@ -154,7 +159,7 @@ def _lines(loops: Sequence[ir.For], seen_from: ir.For) -> str:
     here = (seen_from.span.file, seen_from.span.line) if seen_from.span else ("", 0)
     places = sorted({(loop.span.file, loop.span.line) for loop in loops if loop.span} - {here})
     numbers = [str(line) if file == here[0] else f"{line} of {short_name(file)}" for file, line in places]
-    return f"line{'s' * (len(numbers) > 1)} {' and '.join(numbers)}" if numbers else ""
+    return f"line{'s' * (len(numbers) > 1)} {listed(numbers)}" if numbers else ""
 
 
 def _as_written(name: str, uses: Sequence[Access]) -> str:

@@ -22,9 +22,10 @@ _STYLE = """
   overflow-wrap: anywhere }
 .hybrid-report .gap { grid-column: 1 / -1; border-top: 1px dashed #8885; margin: 6px 0 }
 .hybrid-report .number { grid-column: 1; opacity: .6; padding: 0 12px 0 8px; text-align: right; user-select: none }
-.hybrid-report .code { white-space: pre-wrap; overflow-wrap: anywhere; padding-right: 16px; min-width: 0 }
-.hybrid-report .notes { padding-right: 8px; min-width: 0 }
-.hybrid-report .note { width: fit-content; margin-bottom: 1px; padding: 0 6px; border-left: 3px solid transparent;
+.hybrid-report .code { display: flex; white-space: pre-wrap; overflow-wrap: anywhere; padding-right: 16px }
+.hybrid-report .indent { flex: none; white-space: pre; max-width: 50%; overflow: hidden }
+.hybrid-report .notes { display: flex; flex-wrap: wrap; align-content: start; gap: 0 4px; padding-right: 8px }
+.hybrid-report .note { margin-bottom: 1px; padding: 0 6px; border-left: 3px solid transparent;
   font-size: 12px; overflow-wrap: anywhere }
 .hybrid-report .fast { background: #2da44e28; border-color: #2da44e }
 .hybrid-report .serial { background: #8882; border-color: #888 }
@@ -71,7 +72,9 @@ def _listing(parent: Element, listing: Listing) -> None:
             add(grid, "div", style="gap")
         previous = line.number
         add(grid, "div", str(line.number), "number mono")
-        add(grid, "div", line.code, "code mono")
+        code, statement = add(grid, "div", style="code mono"), line.code.lstrip(" ")
+        add(code, "span", line.code.removesuffix(statement), "indent")  # apart, so that a line that wraps keeps it
+        add(code, "span", statement)
         notes = add(grid, "div", style="notes")
         for note in line.notes:
             add(notes, "div", note.text, f"note {note.tone.value}")
