@@ -23,6 +23,8 @@ from benchmarks.peers import Adapter, Formulations, halide_pipelines
 from benchmarks.workloads import Workload
 
 AUTOSCHEDULERS = ("Adams2019", "Mullapudi2016", "Li2018")
+# With its usual beam, this one searches a chain of twenty stencils for minutes on end.
+SETTINGS = {("heat", "Adams2019"): {"beam_size": "1"}}
 TYPE_CODES = {"i": 0, "u": 1, "f": 2}
 
 
@@ -94,9 +96,8 @@ def _compile(row: str, autoscheduler: str, inputs: Sequence[np.ndarray], output:
         _fix_layout(buffer, x)
     result.set_estimates([(0, extent) for extent, _ in _axes(output)])
     pipeline, target = hl.Pipeline(result), hl.get_host_target().with_feature(hl.TargetFeature.NoRuntime)
-    pipeline.apply_autoscheduler(
-        target, hl.AutoschedulerParams(autoscheduler, {"parallelism": str(len(report.cores()))})
-    )
+    settings = {"parallelism": str(len(report.cores()))} | SETTINGS.get((row, autoscheduler), {})
+    pipeline.apply_autoscheduler(target, hl.AutoschedulerParams(autoscheduler, settings))
     pipeline.compile_to_object(path, parameters, "pipeline", target)
 
 
