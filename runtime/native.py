@@ -111,11 +111,12 @@ def _optimised(functions: Sequence[Function]) -> Iterator[Any]:
         # The planner has already chosen the vector axes.
         tuning = binding.create_pipeline_tuning_options(speed_level=2)
         tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_interleaving = False
-        with (
-            binding.create_pass_builder(_target_machine(), tuning) as builder,
-            builder.getModulePassManager() as passes,
-        ):
+        with binding.create_pass_builder(_target_machine(), tuning) as builder:
+            passes = builder.getModulePassManager()
             passes.run(module, builder)
+            # llvmlite's `close` finds an empty `_dispose` first, and so leaks 60 KB each time.
+            binding.newpassmanagers.NewPassManager._dispose(passes)
+            passes.detach()
         yield module
 
 

@@ -19,6 +19,7 @@ MOST_BYTES = 512 << 20
 _OURS = re.compile(r"[0-9a-f]{64}\.(entry|\w+\.partial)")
 _ABANDONED = 3600  # seconds after which a partial file's writer is taken to have died
 _DIGEST_BYTES = 32
+_room: dict[Path, int] = {}  # the bytes that may be written to each folder before it is listed again
 
 
 def folder() -> Path:
@@ -54,7 +55,7 @@ def write(key: str, payload: bytes) -> None:
             os.replace(partial, home / f"{key}.entry")
         finally:
             Path(partial).unlink(missing_ok=True)
-            _trim(home)
+            _trim(home, len(payload))
 
 
 def sizes() -> list[int]:
@@ -75,13 +76,18 @@ def clear() -> tuple[list[int], list[OSError]]:
     return removed, failures
 
 
-def _trim(home: Path) -> None:
+def _trim(home: Path, added: int) -> None:
+    """Listing a full folder takes longer than a small compile, so it is done only as often as it must be."""
+    if (room := _room.get(home, 0) - added) > 0:
+        _room[home] = room
+        return
     files = _own_files(home)
     total = sum(status.st_size for _, status in files)
     for path, status in sorted(files, key=lambda file: file[1].st_mtime):
         if total > MOST_BYTES or _is_abandoned(path, status):
             path.unlink(missing_ok=True)
             total -= status.st_size
+    _room[home] = min(MOST_BYTES - total, MOST_BYTES // 64)  # other processes may be writing too
 
 
 def _own_files(home: Path) -> list[tuple[Path, os.stat_result]]:
