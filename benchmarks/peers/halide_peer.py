@@ -23,8 +23,8 @@ from benchmarks.peers import Adapter, Formulations, halide_pipelines
 from benchmarks.workloads import Workload
 
 AUTOSCHEDULERS = ("Adams2019", "Mullapudi2016", "Li2018")
-# With its usual beam, this one searches a chain of twenty stencils for minutes on end.
-SETTINGS = {("heat", "Adams2019"): {"beam_size": "1"}}
+# On a chain of twenty stencils this search takes many minutes, even with a beam of one.
+ENDLESS = {("heat", "Adams2019")}
 TYPE_CODES = {"i": 0, "u": 1, "f": 2}
 
 
@@ -96,7 +96,7 @@ def _compile(row: str, autoscheduler: str, inputs: Sequence[np.ndarray], output:
         _fix_layout(buffer, x)
     result.set_estimates([(0, extent) for extent, _ in _axes(output)])
     pipeline, target = hl.Pipeline(result), hl.get_host_target().with_feature(hl.TargetFeature.NoRuntime)
-    settings = {"parallelism": str(len(report.cores()))} | SETTINGS.get((row, autoscheduler), {})
+    settings = {"parallelism": str(len(report.cores()))}
     pipeline.apply_autoscheduler(target, hl.AutoschedulerParams(autoscheduler, settings))
     pipeline.compile_to_object(path, parameters, "pipeline", target)
 
@@ -119,6 +119,8 @@ class _Pipeline:
         return output
 
     def _load(self, inputs: Sequence[np.ndarray]) -> None:
+        if (self._row, self._autoscheduler) in ENDLESS:
+            raise TimeoutError("its search takes too long")
         _load_runtime()
         self._shape = self._workload.result_shape(inputs)
         output = np.empty(self._shape, self._workload.dtype)
