@@ -1,6 +1,6 @@
 """What a frontend is told about a call's arguments, and what it gives back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from types import MethodType
 from typing import Literal
@@ -58,6 +58,29 @@ def _identity(value: object) -> object:
 
 
 Argument = TensorArgument | ScalarArgument | ConstantArgument | Size | tuple["Argument", ...]
+
+
+class NamedArguments(tuple[Argument, ...]):
+    """The items of a named tuple. It equals only another of the same `kind`."""
+
+    kind: type
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, NamedArguments) and self.kind is other.kind and super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
+
+
+def grouped_like(original: Sequence[object], items: Iterable[Argument]) -> tuple[Argument, ...]:
+    """`original` is a tuple or list that was passed, or its description."""
+    if not isinstance(original, NamedArguments) and not hasattr(original, "_fields"):
+        return tuple(items)
+    named = NamedArguments(items)
+    named.kind = original.kind if isinstance(original, NamedArguments) else type(original)
+    return named
 
 
 class NeedsValue(Exception):

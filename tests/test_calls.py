@@ -3,6 +3,7 @@
 import gc
 import math
 import pickle
+from collections import namedtuple
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -310,3 +311,22 @@ def test_a_rate_stays_a_run_time_value_when_a_shape_argument_changes_length():
     with hybrid.profile() as seen:
         assert [kernel((4,), rate)[0] for rate in (1.0, 2.0, 3.0)] == [1, 2, 3]
     assert seen.compiles == 0
+
+
+def test_named_tuples_keep_their_fields():
+    @hybrid.kernel
+    def affine(x, layer):
+        y = output_tensor(x.shape, x.dtype)
+        for i in range(len(x)):
+            y[i] = x[i] * layer.weight[i] + layer.bias
+        return y
+
+    Layer, Swapped = namedtuple("Layer", "weight bias"), namedtuple("Swapped", "bias weight")
+    for size in (3, 4, 5):
+        x = np.arange(float(size))
+        for run in (affine, affine.interpret, hybrid.jit(lambda x, layer: affine(x, layer))):
+            assert_array_equal(run(x, Layer(x, 2.0)), x * x + 2)
+    assert_array_equal(hybrid.vjp(lambda w: affine(x, Layer(w, 2.0)), x + 1)[1](np.ones(5))[0], x)
+    for wrong in (Swapped(x, 2.0), (x, 2.0)):
+        with pytest.raises(hybrid.CompileError):
+            affine(x, wrong)

@@ -12,10 +12,11 @@ from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.source import Source
 from hybrid.frontends.script.statements import Statements
 from hybrid.frontends.script.storage import Storage
-from hybrid.frontends.script.values import Elementwise, Refusal, Static, Value, View, describe
+from hybrid.frontends.script.values import Elementwise, Items, Refusal, Static, Value, View, describe
 from hybrid.frontends.signature import (
     Argument,
     ConstantArgument,
+    NamedArguments,
     Result,
     ScalarArgument,
     Size,
@@ -107,7 +108,8 @@ class _Attempt:
                 return Scalar(self._extent(argument), weak=True)
             case ConstantArgument(value):
                 return context.from_python(value)
-        return tuple(self._argument(name, item) for item in argument)
+        kind = argument.kind if isinstance(argument, NamedArguments) else tuple
+        return Items.of(kind, (self._argument(name, item) for item in argument))
 
     def _extent(self, extent: int | Size) -> ir.Expr:
         if isinstance(extent, int):

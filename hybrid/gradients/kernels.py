@@ -9,7 +9,15 @@ from typing import ClassVar
 
 from hybrid.autodiff.backward import backward
 from hybrid.errors import CompileError, ShapeError
-from hybrid.frontends.signature import Argument, NeedsValue, Result, ScalarArgument, TensorArgument, Translation
+from hybrid.frontends.signature import (
+    Argument,
+    NeedsValue,
+    Result,
+    ScalarArgument,
+    TensorArgument,
+    Translation,
+    grouped_like,
+)
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import Names, redirect, substitute, written
@@ -49,7 +57,7 @@ class Pure(Derivation):
         def seen(argument: Argument) -> Argument:
             if isinstance(argument, TensorArgument) and argument.position in positions:
                 return ScalarArgument(argument.position, argument.dtype, weak=True)
-            return tuple(map(seen, argument)) if isinstance(argument, tuple) else argument
+            return grouped_like(argument, map(seen, argument)) if isinstance(argument, tuple) else argument
 
         try:
             return translate({name: seen(argument) for name, argument in described.items()})

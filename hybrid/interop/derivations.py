@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from hybrid.frontends.signature import Argument, TensorArgument, Translation
+from hybrid.frontends.signature import Argument, TensorArgument, Translation, grouped_like
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType
@@ -28,7 +28,7 @@ class Batched(Derivation):
         def one(argument: Argument) -> Argument:
             if isinstance(argument, TensorArgument) and next(mapped):
                 return replace(argument, shape=argument.shape[1:], strides=None)
-            return tuple(map(one, argument)) if isinstance(argument, tuple) else argument
+            return grouped_like(argument, map(one, argument)) if isinstance(argument, tuple) else argument
 
         return translate({name: one(argument) for name, argument in described.items()})
 

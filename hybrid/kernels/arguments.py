@@ -10,7 +10,7 @@ import numpy as np
 
 from hybrid.errors import CompileError, Span
 from hybrid.frontends.script.source import Source
-from hybrid.frontends.signature import Argument, ConstantArgument, ScalarArgument, TensorArgument
+from hybrid.frontends.signature import Argument, ConstantArgument, ScalarArgument, TensorArgument, grouped_like
 from hybrid.ir.dtypes import FLOAT64, INT64, DType
 from hybrid.runtime.arrays import needs_copy
 from hybrid.runtime.cuda.array import DeviceArray, Storage
@@ -70,7 +70,7 @@ def taken_apart(values: Sequence[Any]) -> tuple[Sequence[Any], Hashable]:
 
 
 def _nesting(values: Sequence[Any]) -> Hashable:
-    return tuple([_nesting(value) if isinstance(value, _SEQUENCES) else None for value in values])
+    return tuple([(type(value), _nesting(value)) if isinstance(value, _SEQUENCES) else None for value in values])
 
 
 def leaf_key(leaf: Any, by_value: bool) -> object:
@@ -131,7 +131,9 @@ def describe(
 
 def _map_leaves(change: Callable[[Any], Argument], value: Any) -> Argument:
     """A closure that called itself would be a cycle, and keep the call's arrays alive until the next collection."""
-    return tuple(_map_leaves(change, item) for item in value) if isinstance(value, _SEQUENCES) else change(value)
+    if isinstance(value, _SEQUENCES):
+        return grouped_like(value, (_map_leaves(change, item) for item in value))
+    return change(value)
 
 
 def _strides(array: Storage) -> tuple[int, ...] | None:

@@ -106,4 +106,6 @@ class Dispatcher:
 
 
 def _map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
-    return tuple(_map_leaves(change, item) for item in value) if isinstance(value, tuple | list) else change(value)
+    if not isinstance(value, tuple | list):
+        return change(value)
+    return getattr(value, "_make", tuple)(_map_leaves(change, item) for item in value)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 
 from hybrid.analysis.ranges import LARGEST_SIZE
-from hybrid.frontends.signature import Argument, Size, TensorArgument
+from hybrid.frontends.signature import Argument, Size, TensorArgument, grouped_like
 from hybrid.ir.nodes import SMALLEST_SIZE
 from hybrid.runtime.bands import typical_size
 
@@ -26,7 +26,7 @@ def _map_numbers(arguments: Arguments, change: Callable[[int], int | Size]) -> d
             return replace(
                 argument, shape=numbers(argument.shape), strides=argument.strides and numbers(argument.strides)
             )
-        return tuple(map(visit, argument)) if isinstance(argument, tuple) else argument
+        return grouped_like(argument, map(visit, argument)) if isinstance(argument, tuple) else argument
 
     return {name: visit(argument) for name, argument in arguments.items()}
 
