@@ -201,7 +201,7 @@ def test_related_sizes_keep_their_proofs():
 def test_run_time_size_that_makes_a_shape_negative():
     kernel = hybrid.kernel("def f(x):\n  return output_tensor((x.shape[0] - 5,), x.dtype)")
     assert [len(kernel(numbers(n))) for n in (9, 8, 7, 5)] == [4, 3, 2, 0]
-    with pytest.raises(hybrid.ShapeError, match=r"\(-2\) has a negative extent"):
+    with pytest.raises(hybrid.ShapeError, match=r"\(-2,\) has a negative extent"):
         kernel(numbers(3))
 
 

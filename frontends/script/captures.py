@@ -38,6 +38,8 @@ class Captures:
     def attribute(self, owner: object, name: str) -> object:
         value = self.watch((id(owner), name), partial(getattr, owner, name, MISSING))
         if value is MISSING:
+            if owner is None:
+                raise Refusal(f"None has no attribute `{name}`", "Pass an array, or test for None first.")
             label = getattr(owner, "__name__", type(owner).__name__)
             raise Refusal(f"{label} has no attribute `{name}`", "Check the spelling.")
         return value

@@ -107,7 +107,10 @@ class Context:
     def integer(self, value: Value, role: str) -> ir.Expr:
         number = self.scalar(value)
         if not (number.dtype.is_integer or (number.dtype is BOOL and number.weak)):
-            raise Refusal(f"{role} must be an integer, not {number.dtype}", "Cast it with int(...), or pass integers.")
+            raise Refusal(
+                f"{role} must be an integer, not {number.dtype}",
+                "Divide with //, cast it with int(...), or pass integers.",
+            )
         lowest, highest = INT64.limits
         if number.constant is not None:
             return ir.Const(int(min(max(number.constant, lowest), highest)))
@@ -148,7 +151,10 @@ class Context:
             return DType.of(value.value if isinstance(value, Static) else None)
         except (TypeError, ValueError, SyntaxError, DeprecationWarning):
             label = repr(value.value) if isinstance(value, Static) else describe(value)
-            raise Refusal(f"{label} is not a supported dtype", f"Use one of {', '.join(map(str, DType))}.") from None
+            remedy = f"Use one of {', '.join(map(str, DType))}."
+            if isinstance(value, Scalar):
+                remedy = "Put the extents of a shape in one tuple, and give the dtype after it."
+            raise Refusal(f"{label} is not a supported dtype", remedy) from None
 
 
 def _too_large(limit: str) -> Refusal:

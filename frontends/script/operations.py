@@ -115,10 +115,15 @@ def attribute(context: Context, owner: Value, name: str) -> Value:
             return context.from_python(context.captures.attribute(inner, name))
         case tuple(), _ if name in (fields := getattr(kind_of(owner), "_fields", ())):
             return owner[fields.index(name)]
-    raise Refusal(
-        f"{describe(owner)} has no attribute `{name}` in a kernel",
-        f"Tensors have .shape, .dtype, .ndim and .size, and can call {', '.join(METHODS)}. Write the rest as loops.",
-    )
+    raise Refusal(f"{describe(owner)} has no attribute `{name}` in a kernel", _instead_of_attribute(owner, name))
+
+
+def _instead_of_attribute(owner: Value, name: str) -> str:
+    if isinstance(owner, tuple) and hasattr(list, name):
+        return "Lists are fixed while compiling. Allocate a tensor of the largest size, and keep a count."
+    if isinstance(owner, tuple | Scalar) and name in ("shape", "size", "dtype", "ndim"):
+        return "Pass an array: np.asarray(...) makes one of a list or a number."
+    return f"Tensors have .shape, .dtype, .ndim and .size, and can call {', '.join(METHODS)}. Write the rest as loops."
 
 
 def select(context: Context, owner: Value, keys: Sequence[Value | slice]) -> Value:

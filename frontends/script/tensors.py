@@ -199,4 +199,4 @@ def _unchecked(position: ir.Expr) -> ir.Expr:
 
 
 def spelled(shape: _Cell) -> str:
-    return f"({', '.join(map(show, shape))})"
+    return f"({', '.join(map(show, shape))}{',' * (len(shape) == 1)})"
