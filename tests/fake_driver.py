@@ -19,7 +19,7 @@ from hybrid.ir.nodes import Buffer
 from hybrid.runtime.cuda.simulated_device import SimulatedDevice
 from hybrid.tensor import foreign
 
-_NEED_NO_CONTEXT = ("cuInit", "cuDevice", "cuCtx")
+_NEED_NO_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtx")
 
 
 class Failure(Exception):
@@ -31,6 +31,7 @@ class FakeDriver:
 
     def __init__(self, capability=(9, 0)):
         self.memory, self.capability = SimulatedDevice(0), capability
+        self.version, self.has_pools = 13000, 1
         self.calls, self.launch_streams, self.kernels = [], [], []
         self.queues, self.events, self._done = defaultdict(deque), {}, defaultdict(int)
         self._thread = threading.local()
@@ -82,7 +83,11 @@ class FakeDriver:
         return real.CUdevice(0)
 
     def _cuDeviceGetAttribute(self, attribute, device):
-        return {"MAJOR": self.capability[0], "MINOR": self.capability[1], "COUNT": 108}[attribute.name.split("_")[-1]]
+        values = {"MAJOR": self.capability[0], "MINOR": self.capability[1], "COUNT": 108, "SUPPORTED": self.has_pools}
+        return values[attribute.name.split("_")[-1]]
+
+    def _cuDriverGetVersion(self):
+        return self.version
 
     def _cuDeviceGetName(self, length, device):
         return b"a fake\0".ljust(length)

@@ -52,9 +52,17 @@ def test_what_the_device_says_of_itself(driver):
     assert "CUDA_ERROR_INVALID_DEVICE" in devices.absence(1)
 
 
-def test_an_old_gpu_is_refused(driver):
-    driver.capability = 7, 5
-    with pytest.raises(DeviceError, match=r"(?s)capability 7\.5.*8\.0 or later"):
+@pytest.mark.parametrize(
+    ("setting", "value", "message"),
+    [
+        ("capability", (7, 5), r"capability 7\.5.*8\.0 or later"),
+        ("version", 12080, r"CUDA 12\.8.*580 or later"),
+        ("has_pools", 0, "no stream-ordered memory pools"),
+    ],
+)
+def test_a_gpu_that_cannot_run_our_code_is_refused(driver, setting, value, message):
+    setattr(driver, setting, value)
+    with pytest.raises(DeviceError, match=f"(?s){message}"):
         Tensor(X).to("cuda")
 
 

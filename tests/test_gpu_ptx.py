@@ -80,6 +80,15 @@ def test_workloads(name):
     assembled_well(module_of(plan(canonical(work.kernel, *work.inputs()), Gpu()).program), EXPECTED.get(name, ()))
 
 
+def test_later_gpus():
+    """From compute capability 10 on, NVVM is another release of LLVM."""
+    work = WORKLOADS["softmax"]
+    (kernel,) = module_of(plan(canonical(work.kernel, *work.inputs()), Gpu()).program).kernels
+    assert ".target sm_120" in toolchain.assemble(kernel, (12, 0)).ptx
+    with pytest.raises(DeviceError, match=r"does not know compute capability 99\.0"):
+        toolchain.assemble(kernel, (99, 0))
+
+
 @pytest.mark.parametrize("name", FUSED)
 def test_fusion_patterns(name, gpu, monkeypatch):
     function, _, *shapes = FUSED[name]

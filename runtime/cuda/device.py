@@ -18,6 +18,9 @@ from hybrid.errors import DeviceError
 if TYPE_CHECKING:
     from hybrid.codegen.cuda.abi import Kernel
 
+INSTALL = 'Install it with `pip install "hybrid-script[cuda]"`.'
+SIMULATOR_SETTING = "NUMBA_ENABLE_CUDASIM"
+
 Stream = int  # the driver's handle
 DEFAULT_STREAM: Stream = 1  # as the driver, DLPack and the array interface spell it. torch and CuPy say 0
 
@@ -80,7 +83,7 @@ _OPENING = threading.Lock()
 
 
 def is_simulated() -> bool:
-    return os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")
+    return os.environ.get(SIMULATOR_SETTING, "0") not in ("", "0")
 
 
 def find(ordinal: int = 0) -> Device:
@@ -100,8 +103,7 @@ def _opened(ordinal: int, simulated: bool) -> Device:
 
         return DriverDevice(ordinal)
     except ImportError as error:
-        remedy = 'Install it with `pip install "hybrid-script[cuda]"`.'
-        raise DeviceError(f"the GPU back end is not installed: {error}", remedy=remedy) from None
+        raise DeviceError(f"the GPU back end is not installed: {error}", remedy=INSTALL) from None
 
 
 def named(spelling: object) -> Device | None:

@@ -19,14 +19,17 @@ from hybrid.ir.dtypes import FLOAT32, FLOAT64, INT64
 from hybrid.ir.nodes import Buffer
 from hybrid.runtime.cuda.compiler import binary
 from hybrid.runtime.cuda.device import Device, Launcher, Stream
+from hybrid.runtime.cuda.toolchain import OLDEST
 
-_OLDEST = (8, 0)
+_OLDEST_DRIVER = 13000  # the assembler's binaries load on no earlier major version
 _IDLE_SHARE = 4  # at each wait, the pool gives back what it holds idle beyond this fraction of the memory
 _C_TYPES = {INT64: ctypes.c_int64, FLOAT32: ctypes.c_float, FLOAT64: ctypes.c_double}
 _NO_GPU = "Run on the CPU, or set NUMBA_ENABLE_CUDASIM=1 to try the GPU path on the simulator."
 _REMEDIES = {
     "CUDA_ERROR_NO_DEVICE": f"Check CUDA_VISIBLE_DEVICES. {_NO_GPU}",
     "CUDA_ERROR_INVALID_DEVICE": "Use a lower device number, or check CUDA_VISIBLE_DEVICES.",
+    "CUDA_ERROR_STUB_LIBRARY": "Take the toolkit's `stubs` folder out of LD_LIBRARY_PATH.",
+    "CUDA_ERROR_ILLEGAL_ADDRESS": "This process cannot use the GPU again. Start another, under `compute-sanitizer`.",
     "CUDA_ERROR_OUT_OF_MEMORY": "Let go of some tensors, or have other libraries empty their caches.",
     "CUDA_ERROR_NOT_INITIALIZED": 'CUDA does not survive a fork. Start processes with the "spawn" method.',
 }
@@ -51,16 +54,27 @@ class DriverDevice(Device):
         except RuntimeError:
             raise DeviceError("there is no GPU: NVIDIA's driver is not installed", remedy=_NO_GPU) from None
         _checked(cu.cuInit, started)
+        if (version := _ask(cu.cuDriverGetVersion)) < _OLDEST_DRIVER:
+            problem = f"NVIDIA's driver supports CUDA {version // 1000}.{version % 1000 // 10}, and hybrid needs 13.0"
+            raise DeviceError(problem, remedy="Install a driver of release 580 or later, or run on the CPU.")
         handle = _ask(cu.cuDeviceGet, ordinal)
-        major, minor, self.multiprocessors = (
+        major, minor, self.multiprocessors, has_pools = (
             _ask(cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)
-            for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+            for name in (
+                "COMPUTE_CAPABILITY_MAJOR",
+                "COMPUTE_CAPABILITY_MINOR",
+                "MULTIPROCESSOR_COUNT",
+                "MEMORY_POOLS_SUPPORTED",
+            )
         )
         self.ordinal, self.capability = ordinal, (major, minor)
         self.name = _ask(cu.cuDeviceGetName, 256, handle).partition(b"\0")[0].decode()
-        if self.capability < _OLDEST:
+        if self.capability < OLDEST:
             problem = f"{self.name} has compute capability {major}.{minor}"
             raise DeviceError(problem, remedy="Use a GPU of 8.0 or later, or run on the CPU.")
+        if not has_pools:
+            problem = f"{self.name} has no stream-ordered memory pools, as some virtual GPUs do not"
+            raise DeviceError(problem, remedy="Use another GPU, or run on the CPU.")
         self._context, self._is_forked = _ask(cu.cuDevicePrimaryCtxRetain, handle), False
         self._pool = self._new_pool(_ask(cu.cuDeviceTotalMem, handle) // _IDLE_SHARE)
         self._functions: dict[bytes, Any] = {}
@@ -119,12 +133,8 @@ class DriverDevice(Device):
         if code.cubin not in self._functions:
             module = self._call(cu.cuModuleLoadData, code.cubin)
             self._functions[code.cubin] = self._call(cu.cuModuleGetFunction, module, code.entry.encode())
-        function, threads, call, parameters = (
-            self._functions[code.cubin],
-            kernel.threads,
-            self._call,
-            _Parameters(kernel),
-        )
+        function, parameters = self._functions[code.cubin], _Parameters(kernel)
+        threads, call = kernel.threads, self._call
 
         def launch(blocks: int, arguments: Sequence[int | float], stream: Stream) -> None:
             with parameters.lock:  # the driver has copied them by the time that it returns

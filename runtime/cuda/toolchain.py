@@ -12,12 +12,11 @@ from importlib import metadata
 
 from hybrid.codegen.cuda.abi import Kernel
 from hybrid.errors import DeviceError, InternalError
+from hybrid.runtime.cuda.device import INSTALL, SIMULATOR_SETTING, is_simulated
 
 OLDEST = (8, 0)  # the first with bfloat16, and with `mma` on 16x8x16 tiles
 _REGISTERS = 65536  # of a multiprocessor
 _PACKAGES = ("numba-cuda", "cuda-bindings", "nvidia-nvvm", "nvidia-nvjitlink")
-_INSTALL = 'Install it with `pip install "hybrid-script[cuda]"`.'
-_SIMULATOR = "NUMBA_ENABLE_CUDASIM"
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ def version() -> str:
     try:
         return " ".join(f"{name}=={metadata.version(name)}" for name in _PACKAGES)
     except metadata.PackageNotFoundError as error:
-        raise DeviceError(f"compiling for a GPU needs {error.name}, which is not installed", None, _INSTALL) from None
+        raise DeviceError(f"compiling for a GPU needs {error.name}, which is not installed", None, INSTALL) from None
 
 
 def ptx(kernel: Kernel, capability: tuple[int, int] = (9, 0)) -> str:
@@ -44,7 +43,7 @@ def ptx(kernel: Kernel, capability: tuple[int, int] = (9, 0)) -> str:
     if capability < OLDEST:
         problem = "this GPU has compute capability {}.{}, and hybrid needs {}.{}".format(*capability, *OLDEST)
         raise DeviceError(problem, remedy="Use an A100, an RTX 30 or a later card, or run on the CPU.")
-    if os.environ.get(_SIMULATOR, "0") not in ("", "0"):
+    if is_simulated():
         return _from_another_process(kernel, capability)
     from hybrid.runtime.cuda import numba_bridge  # slow to import, and not needed for code that is already compiled
 
@@ -72,7 +71,11 @@ def _assembled(kernel: Kernel, text: str, capability: tuple[int, int], *more: st
     from cuda.bindings import nvjitlink
 
     options = ["-arch=sm_{}{}".format(*capability), "-Xptxas=-v", "-no-cache", *more]  # a cached result has no log
-    linker = nvjitlink.create(len(options), options)
+    try:
+        linker = nvjitlink.create(len(options), options)
+    except nvjitlink.nvJitLinkError as error:
+        problem = "CUDA's assembler does not know compute capability {}.{}: {}".format(*capability, error)
+        raise DeviceError(problem, remedy="Upgrade hybrid and nvidia-nvjitlink, or run on the CPU.") from None
     try:
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source := text.encode(), len(source), kernel.function.name)
         nvjitlink.complete(linker)
@@ -99,7 +102,7 @@ def _bug(kernel: Kernel, details: str) -> InternalError:
 
 def _from_another_process(kernel: Kernel, capability: tuple[int, int]) -> str:
     """Under the simulator's setting, numba.cuda is a stand-in that cannot compile."""
-    command, environment = [sys.executable, "-m", __name__], os.environ | {_SIMULATOR: "0"}
+    command, environment = [sys.executable, "-m", __name__], os.environ | {SIMULATOR_SETTING: "0"}
     done = subprocess.run(command, input=pickle.dumps((kernel, capability)), env=environment, capture_output=True)
     if done.returncode:
         raise _bug(kernel, done.stderr.decode(errors="replace")[-500:])
