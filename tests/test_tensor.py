@@ -181,3 +181,39 @@ def test_kernels_on_tensors_do_not_load_the_operators(run_python):
         print(total.item(), "hybrid.ops" in sys.modules)
     """
     assert run_python(program) == "3 False"
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "x.T[1] = 7",
+        "x.T[...] = x.T + 1",
+        "x.transpose(1, 2, 0)[:, 1][::2] = 7",
+        "y = x.swapaxes(0, 1); y[2, 1] = 7",
+        "y = x.reshape(6, 4); y[4][1] = 7",
+        "y = x[1]; y[2][3] = 7",
+        "y = x[1].ravel(); y[5] = 7",
+        "y = x[:1].squeeze(0).T; y[3] = 7",
+        "y = x.T.reshape(-1); y[2:][0] = 7",  # NumPy copies here, so only `y` changes
+        "y = x.flatten(); y[0] = 7",
+        "x = x[0, :, 1:].copy(); y = x.T; y[...] = x",
+    ],
+)
+def test_a_write_reaches_what_it_reaches_in_numpy(statements):
+    values = np.arange(24, dtype="float32").reshape(2, 3, 4)
+    ours, theirs = {"x": Tensor(values.copy()), "y": 0}, {"x": values, "y": 0}
+    for names in (ours, theirs):
+        exec(statements, {}, names)
+    assert_array_equal(ours["x"], theirs["x"])
+    assert_array_equal(ours["y"], theirs["y"])
+
+
+def test_a_kernel_and_a_graph_write_through_a_transpose():
+    def zero_a_column(x):
+        x.T[1] = 0
+        return x * 2
+
+    x = Tensor(np.ones((2, 3), "float32"))
+    assert hybrid.jit(zero_a_column)(x).tolist() == [[2, 0, 2]] * 2 and x.tolist() == [[1, 0, 1]] * 2
+    hybrid.ops.assign_add(x.T, Tensor([10.0, 20.0]))
+    assert x.tolist() == [[11, 10, 11], [21, 20, 21]]

@@ -12,6 +12,7 @@ from hybrid.tensor import READER, Tensor
 class Parameter(Tensor):
     """Owns a copy of its values. A graph reads them on each call, so it sees every change."""
 
+    __module__ = "hybrid"  # the name that pickles store, which must not move
     owns_memory = True
 
     def __init__(self, default_input: Any, name: str | None = None, requires_grad: bool = True) -> None:

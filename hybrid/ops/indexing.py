@@ -1,7 +1,6 @@
 """Reading and writing parts of a tensor, by NumPy's rules for an index. A part that is read is a new tensor."""
 
 import operator
-import weakref
 from functools import cache
 from typing import Any, NamedTuple, TypeGuard
 
@@ -47,26 +46,26 @@ def _cell(axes: tuple[_Axis, ...], positions: Any, at: Index) -> Index:
 
 @cache
 def _reader(name: str, axes: tuple[_Axis, ...]) -> Kernel:
-    def read(x: Any, positions: Any, like: Any) -> Any:
+    def reader(x: Any, positions: Any, like: Any) -> Any:
         y = output_tensor(like.shape[1:], x.dtype)
         for at in grid(y.shape):
             y[at] = x[_cell(axes, positions, at)]
         return y
 
-    return NamedKernel(name, read)
+    return NamedKernel(name, reader)
 
 
 @cache
 def _writer(name: str, axes: tuple[_Axis, ...], sign: int) -> Kernel:
     """With a sign of 1 or -1, the value is added or subtracted."""
 
-    def write(x: Any, positions: Any, like: Any, value: Any) -> Any:
+    def writer(x: Any, positions: Any, like: Any, value: Any) -> Any:
         for at in grid(like.shape[1:]):
             cell, new = _cell(axes, positions, at), value[broadcast_index(value.shape, at)]
             x[cell] = x[cell] + new if sign > 0 else x[cell] - new if sign < 0 else new
         return x
 
-    return NamedKernel(name, write)
+    return NamedKernel(name, writer)
 
 
 @kernel
@@ -77,7 +76,7 @@ def masked_fill(x: Any, mask: Any, value: Any) -> Any:
     return x
 
 
-def _items(key: Any) -> list[Any]:
+def items_of(key: Any) -> list[Any]:
     """Each item as None, Ellipsis, a slice, an int or an array."""
     items: list[Any] = []
     for item in key if isinstance(key, tuple) else (key,):
@@ -121,7 +120,7 @@ def _spelled_out(items: list[Any], shape: Shape) -> list[Any]:
 
 
 def _part(whole: Shape, key: Any) -> _Part:
-    given = _items(key)
+    given = items_of(key)
     items = _spelled_out(given, whole)
     arrays = [item.shape for item in items if isinstance(item, Tensor | np.ndarray)]
     together = broadcast("an index", arrays)
@@ -164,12 +163,12 @@ def beside(x: Array, positions: list[Any]) -> list[Any]:
     return [Tensor(each).to(x.device) if isinstance(each, np.ndarray) else each for each in positions]
 
 
-def _read(name: str, x: Array, key: Any) -> Any:
+def read(name: str, x: Array, key: Any) -> Any:
     part = _part(x.shape, key)
     return _reader(name, part.axes)(x, beside(x, part.positions), outline(part.shape))
 
 
-def _write(name: str, x: Any, key: Any, value: Any, sign: int = 0) -> Any:
+def write(name: str, x: Any, key: Any, value: Any, sign: int = 0) -> Any:
     if not isinstance(x, Tensor | np.ndarray):
         raise ShapeError(f"{name} cannot change a {type(x).__name__}", remedy="Pass a Tensor or a Parameter.")
     if not isinstance(value, Tensor | np.ndarray):
@@ -189,63 +188,43 @@ def _literal(name: str, value: Any, x: Array) -> Array:
     return literal.to(x.device) if isinstance(x, Tensor) else literal.asnumpy()
 
 
-class _Origin(NamedTuple):
-    """The tensor that a part was read from, and the keys that lead from it to the part."""
-
-    whole: weakref.ref[Tensor]
-    keys: tuple[Any, ...]
-
-    def assign(self, key: Any, value: Any) -> None:
-        """`part[key] = value`, done to the whole. The parts between are read again, since it may have changed."""
-        if (whole := self.whole()) is None:
-            return
-        keys, parts = self.keys if key is ... else (*self.keys, key), [whole]
-        for each in keys[:-1]:
-            parts.append(_read("getitem", parts[-1], each))
-        for part, each in zip(parts[::-1], keys[::-1], strict=True):
-            _write("setitem", part, each, value)
-            value = part
-
-
-def getitem(x: Any, key: Any) -> Any:
-    x = array(x)
-    part = _read("getitem", x, key)
-    if isinstance(x, Tensor) and not any(getattr(item, "ndim", 0) for item in _items(key)):  # NumPy would give a view
-        whole, keys = x._origin or (weakref.ref(x), ())
-        part._origin = _Origin(whole, (*keys, key))
-    return part
-
-
-def setitem(x: Any, key: Any, value: Any) -> Any:
-    """A part passes the change on to the tensor that it was read from, so that `x[i][j] = 0` changes `x`."""
-    if not (isinstance(x, Tensor) and (origin := x._origin)):
-        return _write("setitem", x, key, value)
-    origin.assign(key, value)
-    x._origin = None  # or the kernel would pass on the rest of the part too, which may be out of date
-    try:
-        return _write("setitem", x, key, value)
-    finally:
-        x._origin = origin
-
-
 def assign(variable: Any, value: Any) -> Any:
-    return _write("assign", variable, ..., value)
+    return write("assign", variable, ..., value)
 
 
 def assign_add(variable: Any, value: Any) -> Any:
-    return _write("assign_add", variable, ..., value, sign=1)
+    return write("assign_add", variable, ..., value, sign=1)
 
 
 def assign_sub(variable: Any, value: Any) -> Any:
-    return _write("assign_sub", variable, ..., value, sign=-1)
+    return write("assign_sub", variable, ..., value, sign=-1)
+
+
+@cache
+def _gatherer(axis: int) -> Kernel:
+    def gather(params: Any, indices: Any) -> Any:
+        before, after = params.shape[:axis], params.shape[axis + 1 :]
+        gathered = output_tensor(before + indices.shape + after, params.dtype)
+        for i in grid(before):
+            for j in grid(indices.shape):
+                for k in grid(after):
+                    gathered[i + j + k] = params[(*i, indices[j], *k)]
+        return gathered
+
+    return Kernel(gather)
+
+
+def gatherer(rank: int, index_dtype: Any, axis: int) -> Kernel:
+    """The kernel of a tensor and its indices."""
+    if not dtype_of("gather", index_dtype).is_integer:
+        raise ShapeError(f"gather needs integer indices, not {index_dtype}", remedy="Convert them with `astype`.")
+    return _gatherer(axis_of("gather", axis, rank))
 
 
 def gather(input_params: Any, input_indices: Any, axis: int = 0) -> Any:
     """NumPy's `take`. An index that is out of range raises IndexError."""
     x, indices = array(input_params), array(input_indices)
-    if not dtype_of("gather", indices.dtype).is_integer:
-        raise ShapeError(f"gather needs integer indices, not {indices.dtype}", remedy="Convert them with `astype`.")
-    return _read("gather", x, (*[slice(None)] * axis_of("gather", axis, x.ndim), indices))
+    return gatherer(x.ndim, indices.dtype, axis)(x, *beside(x, [indices]))
 
 
 def window(x: Any, begin: Any, size: Any) -> Any:
@@ -256,11 +235,11 @@ def window(x: Any, begin: Any, size: Any) -> Any:
     if not (fits and len(starts) == len(sizes) == x.ndim):
         problem = f"slice cannot take the size {sizes} at {starts} from the shape {x.shape}"
         raise ShapeError(problem, remedy="Give a start and a size for each axis, which stay inside it.")
-    return _read("slice", x, tuple(map(slice, starts, stops)))
+    return read("slice", x, tuple(map(slice, starts, stops)))
 
 
 def strided_slice(x: Any, begin: Any, end: Any, strides: Any) -> Any:
     bounds = [integers("strided_slice", "bound", each) for each in (begin, end, strides)]
     if len(set(map(len, bounds))) > 1:
         raise ShapeError(f"strided_slice is given {begin}, {end} and {strides}", remedy="Make them one length.")
-    return _read("strided_slice", array(x), tuple(map(slice, *bounds)))
+    return read("strided_slice", array(x), tuple(map(slice, *bounds)))

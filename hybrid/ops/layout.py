@@ -114,20 +114,25 @@ def _transposer(order: Shape) -> Kernel:
     return Kernel(transpose)
 
 
+def permutation(rank: int, axes: Any) -> Shape:
+    order = axes_of("transpose", range(rank)[::-1] if axes is None else axes, rank)
+    if len(order) != rank:
+        raise ShapeError(f"transpose is given the axes {axes} for rank {rank}", remedy="Name every axis once.")
+    return order
+
+
+def exchange(rank: int, axis0: int, axis1: int) -> Shape:
+    first, second = (axis_of("swapaxes", axis, rank) for axis in (axis0, axis1))
+    return tuple({first: second, second: first}.get(axis, axis) for axis in range(rank))
+
+
 def transpose(x: Any, input_perm: Any = None) -> Any:
     """With no permutation, reverses the axes."""
-    rank = (x := array(x)).ndim
-    order = axes_of("transpose", range(rank)[::-1] if input_perm is None else input_perm, rank)
-    if len(order) != rank:
-        raise ShapeError(f"transpose is given the axes {input_perm} for rank {rank}", remedy="Name every axis once.")
-    return _transposer(order)(x)
+    return _transposer(permutation((x := array(x)).ndim, input_perm))(x)
 
 
 def swapaxes(x: Any, axis0: int, axis1: int) -> Any:
-    order = list(range((x := array(x)).ndim))
-    first, second = (axis_of("swapaxes", axis, x.ndim) for axis in (axis0, axis1))
-    order[first], order[second] = second, first
-    return transpose(x, order)
+    return transpose(x := array(x), exchange(x.ndim, axis0, axis1))
 
 
 @cache

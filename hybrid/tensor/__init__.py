@@ -34,6 +34,11 @@ def _ops() -> Any:
     return import_module("hybrid.ops")
 
 
+@cache
+def _views() -> Any:
+    return import_module("hybrid.ops.views")
+
+
 def _method(name: str) -> _Method:
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         return getattr(_ops(), name)(self, *args, **kwargs)
@@ -70,10 +75,11 @@ class Tensor(metaclass=_TensorType):
     Python floats become float32, as they do in MindSpore.
     """
 
+    __module__ = "hybrid"  # the name that pickles store, which must not move
     __array_priority__ = 100  # so that NumPy leaves `array + tensor` to the tensor
     is_weak = False  # it stands for a Python number, and takes the dtype of the tensors that it meets
     owns_memory = False  # no array had its memory first
-    _origin: Any = None  # set by `ops.getitem`: where in which tensor this was read from
+    _origin: Any = None  # set by `ops.views`: where in which tensors this was read from
 
     def __init__(self, data: Any, dtype: Any = None) -> None:
         is_ready = type(data) in _STORAGES and dtype is None and is_supported(data.dtype)
@@ -209,14 +215,34 @@ class Tensor(metaclass=_TensorType):
         return format(self.item(), specification) if specification else str(self)
 
     def reshape(self, *shape: Any) -> Tensor:
-        return self._reshape(_spread(shape))
+        return self._regrouped(_ops().reshape(self, _spread(shape)))
+
+    def ravel(self) -> Tensor:
+        return self.reshape(-1)
+
+    def flatten(self) -> Tensor:
+        """As in NumPy, a change to the result stays there."""
+        flat: Tensor = _ops().reshape(self, -1)
+        return flat
+
+    def squeeze(self, axis: Any = None) -> Tensor:
+        return self._regrouped(_ops().squeeze(self, axis))
+
+    def expand_dims(self, axis: int) -> Tensor:
+        return self._regrouped(_ops().expand_dims(self, axis))
 
     def transpose(self, *axes: Any) -> Tensor:
         """With no axes, reverses them."""
-        return self._transpose(_spread(axes) if axes else None)
+        part: Tensor = _views().transposed(self, _spread(axes) if axes else None)
+        return part
 
-    def flatten(self) -> Tensor:
-        return self.reshape(-1)
+    def swapaxes(self, axis0: int, axis1: int) -> Tensor:
+        part: Tensor = _views().swapped(self, axis0, axis1)
+        return part
+
+    def _regrouped(self, cells: Tensor) -> Tensor:
+        part: Tensor = _views().reshaped(self, cells)
+        return part
 
     def __pos__(self) -> Tensor:
         return self.copy()
@@ -239,14 +265,13 @@ class Tensor(metaclass=_TensorType):
     __neg__, __abs__, __invert__ = map(_method, ("neg", "abs", "invert"))
     __getitem__, __setitem__ = _method("getitem"), _method("setitem")
 
-    _reshape, _transpose, astype, copy = map(_method, ("reshape", "transpose", "cast", "identity"))
-    squeeze, expand_dims, broadcast_to, swapaxes = map(_method, ("squeeze", "expand_dims", "broadcast_to", "swapaxes"))
+    astype, copy, broadcast_to = map(_method, ("cast", "identity", "broadcast_to"))
     add, sub, mul, div, pow, matmul, clip = map(_method, ("add", "sub", "mul", "div", "pow", "matmul", "clip"))
     abs, square, sqrt, exp, log = map(_method, ("abs", "square", "sqrt", "exp", "log"))
     tanh, sigmoid = map(_method, ("tanh", "sigmoid"))
     sum, mean, prod, any, all = map(_method, ("sum", "mean", "prod", "any", "all"))
     max, min, argmax, argmin = map(_method, ("amax", "amin", "argmax", "argmin"))
-    view, permute, unsqueeze, ravel, T = reshape, transpose, expand_dims, flatten, property(transpose)
+    view, permute, unsqueeze, T = reshape, transpose, expand_dims, property(transpose)
 
 
 def _spread(items: tuple[Any, ...]) -> Any:

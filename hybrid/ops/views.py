@@ -1,0 +1,134 @@
+"""Where NumPy gives a view, we give a new tensor that knows its origin, and passes what is written to it back there."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hybrid.ops import indexing, layout
+from hybrid.ops.operands import Shape, array
+from hybrid.tensor import Tensor
+
+
+class _Indexed(NamedTuple):
+    key: Any
+
+    def read(self, whole: Any) -> Any:
+        return indexing.read("getitem", whole, self.key)
+
+    def write(self, whole: Any, part: Any) -> None:
+        indexing.write("setitem", whole, self.key, part)
+
+    def in_numpy(self, whole: Any) -> Any:
+        return np.asarray(whole[tuple(0 if hasattr(item, "ndim") else item for item in indexing.items_of(self.key))])
+
+
+class _Transposed(NamedTuple):
+    order: Shape
+
+    def read(self, whole: Any) -> Any:
+        return layout.transpose(whole, self.order)
+
+    def write(self, whole: Any, part: Any) -> None:
+        indexing.write("setitem", whole, ..., layout.transpose(part, np.argsort(self.order)))
+
+    def in_numpy(self, whole: Any) -> Any:
+        return whole.transpose(self.order)
+
+
+class _Reshaped(NamedTuple):
+    shape: Shape
+
+    def read(self, whole: Any) -> Any:
+        return layout.reshape(whole, self.shape)
+
+    def write(self, whole: Any, part: Any) -> None:
+        indexing.write("setitem", whole, ..., layout.reshape(part, whole.shape))
+
+    def in_numpy(self, whole: Any) -> Any:
+        return whole.reshape(self.shape, copy=False)
+
+
+_Step = _Indexed | _Transposed | _Reshaped
+
+
+class _Origin(NamedTuple):
+    """The steps that lead to a part from a tensor of this shape, and the tensors on the way that may still be alive."""
+
+    shape: Shape
+    steps: tuple[_Step, ...] = ()
+    sources: tuple[tuple[weakref.ref[Tensor], int], ...] = ()  # each with the number of steps before it
+
+    def assign(self, key: Any, value: Any) -> None:
+        """`part[key] = value`, done to each of the sources."""
+        is_last_enough = key is ... and isinstance(self.steps[-1], _Indexed)
+        steps = self.steps if is_last_enough else (*self.steps, _Indexed(key))
+        for reference, depth in self.sources:
+            if (source := reference()) is not None:
+                _write_alone(source, steps[depth:], value)
+
+    def is_view(self) -> bool:
+        """NumPy's `reshape` copies cells that no strides can reach in order."""
+        cells = np.empty(self.shape, bool)  # never touched
+        try:
+            for step in self.steps:
+                cells = step.in_numpy(cells)
+        except ValueError:
+            return False
+        return True
+
+
+def _write_alone(whole: Tensor, steps: Sequence[_Step], value: Any) -> None:
+    """The parts between are read again, since the whole may have changed."""
+    parts = [whole]
+    for step in steps[:-1]:
+        parts.append(step.read(parts[-1]))
+    origin, whole._origin = whole._origin, None  # or the kernel would pass on all its cells, which may be out of date
+    try:
+        for part, step in zip(parts[::-1], steps[::-1], strict=True):
+            step.write(part, value)
+            value = part
+    finally:
+        whole._origin = origin
+
+
+def _as_view(part: Tensor, x: Tensor, step: _Step) -> Tensor:
+    before = x._origin or _Origin(x.shape)
+    alive = (each for each in before.sources if each[0]() is not None)
+    origin = _Origin(before.shape, (*before.steps, step), (*alive, (weakref.ref(x), len(before.steps))))
+    if not (isinstance(step, _Reshaped) and before.steps) or origin.is_view():
+        part._origin = origin
+    return part
+
+
+def getitem(x: Any, key: Any) -> Any:
+    part = indexing.read("getitem", x := array(x), key)
+    if isinstance(x, Tensor) and not any(getattr(item, "ndim", 0) for item in indexing.items_of(key)):
+        return _as_view(part, x, _Indexed(key))
+    return part
+
+
+def setitem(x: Any, key: Any, value: Any) -> Any:
+    """A part passes the change on to the tensors that it came from, so that `x[i][j] = 0` changes `x`."""
+    if not (isinstance(x, Tensor) and x._origin):
+        return indexing.write("setitem", x, key, value)
+    if isinstance(value, Tensor) and any(value is reference() for reference, _ in x._origin.sources):
+        value = value.copy()  # the first of the writes would change it
+    x._origin.assign(key, value)
+    _write_alone(x, [_Indexed(key)], value)
+    return x
+
+
+def transposed(x: Tensor, axes: Any) -> Tensor:
+    step = _Transposed(layout.permutation(x.ndim, axes))
+    return _as_view(step.read(x), x, step)
+
+
+def swapped(x: Tensor, axis0: int, axis1: int) -> Tensor:
+    return transposed(x, layout.exchange(x.ndim, axis0, axis1))
+
+
+def reshaped(x: Tensor, part: Tensor) -> Tensor:
+    """`part` has the cells of `x`, in the same order."""
+    return _as_view(part, x, _Reshaped(part.shape))
