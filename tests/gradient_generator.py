@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests import kernel_generator
-from tests.kernel_generator import SMALL, SUM, _Value
+from tests.expression_generator import SMALL, SUM, Value
 
 
 def draw(seed):
@@ -20,7 +20,7 @@ def draw(seed):
     return case.source, [array(tensor) for tensor in case.inputs]
 
 
-class _Writer(kernel_generator._Writer):
+class _Writer(kernel_generator.Writer):
     def __init__(self, seed):
         super().__init__(seed, strict=True)
         self.dtypes = ["float64"] * 7 + [self.pick("float64", "float64", "int32")]
@@ -29,19 +29,19 @@ class _Writer(kernel_generator._Writer):
     def unary(self, value):
         forms = ["abs({})", "(-{})", "max({}, 0)", "floor({})", "({} * 0.1)", "({} ** 2)", "sqrt(abs({}) + 1)"]
         forms += ["tanh({})", "sin({})", "sigmoid({})", "exp(-abs({}))", "log(2 + cos({}))"] * 2
-        return _Value(self.pick(*forms).format(self.cast(value, "float64").text), "float64", SUM)
+        return Value(self.pick(*forms).format(self.cast(value, "float64").text), "float64", SUM)
 
     def binary(self, first, second):
         forms = ["({} + {})", "({} - {})", "({} * {})", "({} * {})", "min({}, {})", "max({}, {})"]
         forms += ["({} / (1 + abs({})))", "({} * tanh({}))"]
-        return _Value(self.pick(*forms).format(self.cast(first, "float64").text, second.text), "float64", SUM)
+        return Value(self.pick(*forms).format(self.cast(first, "float64").text, second.text), "float64", SUM)
 
     def store(self):
         """Half of them rework what is there, which is what makes a recurrence."""
         if self.chance(0.5):
             return super().store()
         tensor = self.target(SMALL)
-        value = self.binary(_Value(self.cell(tensor), tensor.dtype, SUM), self.value(1))
+        value = self.binary(Value(self.cell(tensor), tensor.dtype, SUM), self.value(1))
         self.line(f"{self.cell(tensor)} = {self.fitted(self.unary(value) if self.chance(0.5) else value, tensor).text}")
 
     def row_reduction(self):
@@ -63,7 +63,7 @@ class _Writer(kernel_generator._Writer):
             running = self.new_scalar(self.value(0), SUM)
             with self.loop(self.pick(*self.sizes)):
                 self.fold(running.name, running, self.value(0))
-                self.fold(result.name, result, _Value(running.name, running.dtype, SUM))
+                self.fold(result.name, result, Value(running.name, running.dtype, SUM))
         self.publish(result)
 
     def contraction(self):
