@@ -1,4 +1,4 @@
-"""What compiling a program for the CPU makes. Loading one needs neither the planner nor the code generator."""
+"""What compiling a program makes. Loading one needs neither the planner nor the code generator."""
 
 from __future__ import annotations
 
@@ -17,18 +17,24 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Build:
-    """It is plain data, and holds no address."""
+class Plan:
+    """What the builds for all targets have. It is plain data."""
 
     unscheduled: Program
     pickled_steps: bytes  # their classes bring in the rewrites and isl, which running has no use for
     scheduled: Program
-    module: Module
-    code: bytes
     warnings: tuple[tuple[str, Span], ...]
-    answers: Answers = ()  # those of a tuner, that the planner followed
 
     @cached_property
     def steps(self) -> tuple[Step, ...]:
         steps: tuple[Step, ...] = pickle.loads(self.pickled_steps)
         return steps
+
+
+@dataclass(frozen=True)
+class Build(Plan):
+    """For the CPU. It holds no address."""
+
+    module: Module
+    code: bytes
+    answers: Answers = ()  # those of a tuner, that the planner followed

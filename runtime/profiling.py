@@ -1,7 +1,8 @@
 """`hybrid.profile`: what was compiled and run."""
 
+import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -51,6 +52,12 @@ def _aligned(rows: list[tuple[str, ...]]) -> Iterator[str]:
 
 
 ACTIVE: list[Profile] = []
+
+
+def wall_seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
 
 
 def record(launch: Launch) -> None:

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 from llvmlite import ir
 
-from hybrid.codegen.llvm.elementary import NAMES, emit
+from hybrid.codegen.llvm.elementary import emit
 from hybrid.codegen.llvm.emitter import call_intrinsic
+from tests.test_operators import WITHIN_4_ULP
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
@@ -21,7 +22,7 @@ BINARY = {"pow", "atan2", "hypot"}
 LONGEST = 256
 INDEX = ir.IntType(64)
 
-every_name = pytest.mark.parametrize("name", sorted(NAMES))
+every_name = pytest.mark.parametrize("name", sorted(WITHIN_4_ULP))
 every_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 every_target = pytest.mark.parametrize("target", TARGETS)
 

@@ -14,8 +14,7 @@ from hybrid.frontends.te.lowering import lower_schedule
 from hybrid.ir.interpreter import evaluate, interpret
 from hybrid.ir.nodes import Allocate
 from hybrid.ir.traversal import statements
-from hybrid.passes.barriers.split import split_at_barriers
-from hybrid.passes.pipeline import BEFORE_SCHEDULING, run_passes
+from hybrid.runtime.planning import prepared
 from hybrid.schedule.gpu.planner import plan
 from tests import gpu_samples as samples
 from tests.expressions import product
@@ -247,7 +246,7 @@ def test_large_private_tensors_take_bounded_memory():
 
 
 def lowered(schedule, tensors):
-    return run_passes(lower_schedule(schedule, tensors).program, (split_at_barriers, *BEFORE_SCHEDULING))
+    return prepared(lower_schedule(schedule, tensors).program)
 
 
 def test_bindings_and_shared_scopes_are_honoured():
@@ -313,7 +312,7 @@ def test_a_schedule_for_a_cpu_is_planned_again(cached):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_a_builder_keeps_its_threads(seed):
-    program = run_passes(RandomBlock(seed).k.program(), (split_at_barriers, *BEFORE_SCHEDULING))
+    program = prepared(RandomBlock(seed).k.program())
     (launch,) = launches(program)
     assert (launch.blocks, launch.threads) == (1, 6)
     assert_keeps_the_answer(program, [X, np.zeros_like(X)], gpu=H100)

@@ -13,6 +13,8 @@ from hybrid.frontends.tir.buffer import Buffer
 from hybrid.frontends.tir.datatypes import PointerType, PrimType, spelled
 from hybrid.frontends.tir.node import user_span
 
+__all__ = ["BufferVar", "IRBuilder", "create"]  # it is also `tir.ir_builder`
+
 T = TypeVar("T")
 _Wrapper = Callable[[st.Stmt], st.Stmt]
 _KINDS = {

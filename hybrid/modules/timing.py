@@ -2,10 +2,10 @@
 
 import math
 import statistics
-import time
 from collections.abc import Callable, Sequence
 
 from hybrid.runtime.cuda.device import DEFAULT_STREAM, Device
+from hybrid.runtime.profiling import wall_seconds
 
 
 class BenchmarkResult:
@@ -20,12 +20,6 @@ class BenchmarkResult:
         return f"BenchmarkResult({', '.join(f'{name}={value}' for name, value in vars(self).items())})"
 
 
-def _wall_seconds(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
-
-
 def measure(
     call: Callable[[], object], number: int, repeat: int, least_seconds: float, gpu: Device | None = None
 ) -> BenchmarkResult:
@@ -38,7 +32,7 @@ def measure(
     call()
     results: list[float] = []
     while len(results) < repeat:
-        seconds = gpu.seconds(calls, DEFAULT_STREAM) if gpu else _wall_seconds(calls)
+        seconds = gpu.seconds(calls, DEFAULT_STREAM) if gpu else wall_seconds(calls)
         if seconds >= least_seconds:
             results.append(seconds / number)
         else:

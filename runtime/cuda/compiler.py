@@ -4,29 +4,22 @@ from dataclasses import dataclass
 
 from hybrid.codegen.cuda.abi import Kernel, Module
 from hybrid.codegen.cuda.generate import generate
-from hybrid.errors import Span
 from hybrid.ir.nodes import Program
-from hybrid.passes.barriers.races import race_warnings
-from hybrid.passes.barriers.split import split_at_barriers
-from hybrid.passes.pipeline import AFTER_SCHEDULING, BEFORE_SCHEDULING, run_passes
+from hybrid.passes.pipeline import AFTER_SCHEDULING, run_passes
 from hybrid.runtime import cache, native
+from hybrid.runtime.builds import Plan
 from hybrid.runtime.cuda import toolchain
 from hybrid.runtime.cuda.device import Device
+from hybrid.runtime.planning import prepared, recorded
 from hybrid.schedule.gpu.device import Gpu
 from hybrid.schedule.gpu.planner import plan
-from hybrid.schedule.hints import unsafe_hints
-from hybrid.schedule.rewrites import Step
 
 
 @dataclass(frozen=True)
-class DeviceBuild:
-    """A program planned for a GPU, as source. It is plain data, and making it needs no CUDA library."""
+class DeviceBuild(Plan):
+    """A program planned for a GPU, as source. Making it needs no CUDA library."""
 
-    unscheduled: Program
-    steps: tuple[Step, ...]
-    scheduled: Program
     module: Module
-    warnings: tuple[tuple[str, Span], ...]
     capability: tuple[int, int]
 
     @property
@@ -35,7 +28,7 @@ class DeviceBuild:
 
     def general_module(self) -> Module:
         """The variant that assumes nothing of sizes and alignment."""
-        with native.COMPILER_LOCK:
+        with native.compiling():
             return cache.remembered(
                 "general " + cache.spelled(self.scheduled),
                 lambda: generate(run_passes(self.scheduled, AFTER_SCHEDULING), general=True),
@@ -51,17 +44,17 @@ def find_or_build(program: Program, device: Device | None) -> DeviceBuild:
     gpu, capability = description(device), device.capability if device else (9, 0)
 
     def build() -> DeviceBuild:
-        unscheduled = run_passes(program, (split_at_barriers, *BEFORE_SCHEDULING))
+        unscheduled = prepared(program)
         schedule = plan(unscheduled, gpu)
         module = generate(run_passes(schedule.program, AFTER_SCHEDULING))
-        warnings = unsafe_hints(unscheduled) + race_warnings(unscheduled)
-        return DeviceBuild(unscheduled, tuple(schedule.steps), schedule.program, module, warnings, capability)
+        shared = recorded(unscheduled, schedule.steps, schedule.program)
+        return DeviceBuild(**vars(shared), module=module, capability=capability)
 
-    with native.COMPILER_LOCK:
+    with native.compiling():
         return cache.compiled(program, (gpu, capability), build)
 
 
 def binary(kernel: Kernel, capability: tuple[int, int]) -> toolchain.Binary:
-    with native.COMPILER_LOCK:
+    with native.compiling():
         key = repr((kernel, capability, toolchain.version()))
         return cache.remembered(key, lambda: toolchain.assemble(kernel, capability))

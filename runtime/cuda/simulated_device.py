@@ -2,7 +2,6 @@
 
 import ctypes
 import threading
-import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,6 +11,7 @@ from hybrid.errors import DeviceError
 from hybrid.runtime import buffers
 from hybrid.runtime.cuda.device import Device, Launcher, Stream
 from hybrid.runtime.cuda.simulator import Simulated
+from hybrid.runtime.profiling import wall_seconds
 
 _COUNT = 2  # so that mixing devices can be tried too
 _ALIGNMENT = 256
@@ -68,6 +68,4 @@ class SimulatedDevice(Device):
         """Nothing is ever pending."""
 
     def seconds(self, work: Callable[[], object], stream: Stream) -> float:
-        began = time.perf_counter()
-        work()
-        return time.perf_counter() - began
+        return wall_seconds(work)

@@ -12,8 +12,7 @@ from llvmlite import ir
 from hybrid.codegen.llvm.elementary import error_function, exponential, libm, logarithm, trigonometric
 from hybrid.codegen.llvm.elementary.lanes import Lanes
 
-_FROM_LIBM = ("sinh", "cosh", "asin", "acos", "asinh", "acosh", "atanh", "hypot")
-
+# Each function of the operator table that is not here is a call of the C library, once for each lane.
 _FUNCTIONS: dict[str, Callable[..., Lanes]] = {
     "exp": exponential.exp,
     "exp2": exponential.exp2,
@@ -31,10 +30,7 @@ _FUNCTIONS: dict[str, Callable[..., Lanes]] = {
     "tan": trigonometric.tan,
     "atan": trigonometric.atan,
     "atan2": trigonometric.atan2,
-    **{name: partial(libm.call, name) for name in _FROM_LIBM},
 }
-
-NAMES: frozenset[str] = frozenset(_FUNCTIONS)
 
 
 def emit(name: str, builder: ir.IRBuilder, args: Sequence[ir.Value], features: frozenset[str]) -> ir.Value:
@@ -43,4 +39,5 @@ def emit(name: str, builder: ir.IRBuilder, args: Sequence[ir.Value], features: f
     The builder must be at the end of its block. Functions that can call libm (sin, cos and tan among them) may leave
     it at the end of another.
     """
-    return _FUNCTIONS[name](*(Lanes(builder, arg, features) for arg in args)).value
+    function = _FUNCTIONS.get(name) or partial(libm.call, name)
+    return function(*(Lanes(builder, arg, features) for arg in args)).value
