@@ -1,5 +1,6 @@
 """What a call costs beyond its arithmetic: every time, and the first time."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -59,6 +60,8 @@ def small_call(rounds: int) -> str:
 
 
 def first_call(rounds: int) -> str:
+    for folder in ("hybrid", "frontends", "runtime"):  # as installing does, and as it has done for numba
+        compileall.compile_dir(ROOT / folder, quiet=2)
     numba, cold, warm = np.min([_first_calls() for _ in range(rounds)], axis=0)
     body = [
         ["plain numba", f"{numba:.2f}", "", ""],
@@ -73,8 +76,7 @@ def first_call(rounds: int) -> str:
 
 def _first_calls() -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
-        # An installed package has its bytecode, so a checkout is allowed to write its own.
-        settings = {"HYBRID_CACHE_DIR": folder, "PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": ""}
+        settings = {"HYBRID_CACHE_DIR": folder, "PYTHONPATH": str(ROOT)}
         script, seconds = Path(folder, "first_call.py"), []
         for program in (NUMBA, OURS, OURS):
             script.write_text(program)

@@ -10,7 +10,7 @@ from functools import partial
 from time import perf_counter
 
 import hybrid
-from benchmarks import memory, report
+from benchmarks import memory, report, roofline
 from benchmarks.peers import OURS, PEERS
 from benchmarks.rounds import BUDGET, in_new_process, run_in_one_process
 from benchmarks.workloads import WORKLOADS
@@ -38,15 +38,20 @@ def growth(rounds: int) -> str:
     results = run_in_one_process(f"{__name__}:GROWN", list(GROWN), PEERS[OURS].adapter, rounds)
     if results.failed_rows:
         sys.exit(report.failures(results))
+    least, most = (
+        roofline.measure_limits({row: GROWN[f"{row} x{times}"] for row in SHAPES}, rounds) for times in (1, TIMES)
+    )
     body = []
     for row in SHAPES:
         pair = [f"{row} x{times}" for times in (1, TIMES)]
-        small, large = cells = [results.cell(name, OURS) for name in pair]
+        cells = [results.cell(name, OURS) for name in pair]
         peaks = [f"{in_new_process(peak_bytes, name) / memory.MIB:.1f}" for name in pair]
-        body.append([row, *map(report.milliseconds, cells), f"{large.seconds / small.seconds:.1f}x", *peaks])
+        growths = [f"{after.seconds / before.seconds:.1f}x" for before, after in [cells, (least[row], most[row])]]
+        body.append([row, *map(report.milliseconds, cells), *growths, *peaks])
     return report.paragraphs(
-        "Ten times the work: the target is 12x the time. Memory is the peak beyond the inputs and the output.",
-        report.markdown_table(["workload", "ms", "ms, 10x", "growth", "MiB", "MiB, 10x"], body),
+        "Ten times the work: the target is 12x the time. The machine's own limit grows by more than 10x where "
+        "the larger size gets less from the caches. Memory is the peak beyond the inputs and the output.",
+        report.markdown_table(["workload", "ms", "ms, 10x", "growth", "the limit's growth", "MiB", "MiB, 10x"], body),
     )
 
 
