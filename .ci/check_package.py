@@ -10,6 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 INSTALLED_AS = {"hybrid": "hybrid", "frontends": "hybrid/frontends", "runtime": "hybrid/runtime"}
+TYPED_PROGRAM = "typed_program.py"  # an editor must find no fault with it
 
 RUN_EXAMPLE = """
 import pathlib, runpy, sys
@@ -68,10 +69,13 @@ def check_installs(requirements: dict[str, str], source: Path, scratch: Path) ->
     pip = [sys.executable, "-m", "pip", "--python", str(python)]
     run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=scratch)
     shutil.copy(source / "examples" / "matmul.py", scratch)
+    shutil.copy(source / "tests" / TYPED_PROGRAM, scratch)
     for kind, requirement in requirements.items():
         run(*pip, "install", "--no-compile", "-c", source / "requirements-dev.lock", requirement, cwd=scratch)
         # An empty cache makes the installed compiler do the work.
         run(python, "-I", "-c", RUN_EXAMPLE, cwd=scratch, HYBRID_CACHE_DIR=tempfile.mkdtemp(dir=scratch))
+        if kind == "wheel":
+            run(sys.executable, "-m", "mypy", "--strict", "--python-executable", python, TYPED_PROGRAM, cwd=scratch)
         run(*pip, "uninstall", "--yes", "hybrid-script", cwd=scratch)
         print(f"The {kind} installs and runs the example.", flush=True)
 

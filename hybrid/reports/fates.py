@@ -83,6 +83,10 @@ class Fates:
     def _runs(self, route: Route) -> int:
         return math.prod(trips or _GUESSED_TRIPS for trips in self._trips(route).values())
 
+    def _is_shared(self, route: Route) -> bool:
+        trips = self._trips(route)
+        return any(part.kind in _SHARING and trips[part.name] != 1 for part in route.after)
+
     def _note(self, loop: ir.For, route: Route, dependences: Sequence[Dependence]) -> Note:
         trips = self._trips(route)
         parts = [part for part in self._parts(loop, route) if trips[part.name] != 1]
@@ -104,7 +108,7 @@ class Fates:
                 words.append(self._say(term, lines))
         if widths.keys() & _CONCURRENT:
             self.ways |= {_KINDS[kind].wording.format(widths[kind]): None for kind in _CONCURRENT if kind in widths}
-            if loop is route.before[0] and not any(part.kind in _SHARING for part in route.after):
+            if loop is route.before[0] and not self._is_shared(route):
                 reason = None if is_reduction else self._obstacle(loop, dependences)
                 words[-1] += f"; on one thread: {reason or _NO_GAIN}"
             return Note(", ".join(words), Tone.FAST)
@@ -149,7 +153,7 @@ class Fates:
         last = self._parts(loop, route)[-1]
         if self._trips(route)[last.name] == 1 and len(self._parts(loop, route)) == 1:
             return "it has one iteration"
-        if any(part.kind in _SHARING for part in route.after):
+        if self._is_shared(route):
             return "independent, but other loops share out the work"
         return f"independent, but {_NO_GAIN}"
 
