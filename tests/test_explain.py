@@ -260,3 +260,21 @@ def test_a_picture_keeps_names_as_text():
     report = Report.of([Section(ODD, (ODD, picture))], ODD)
     assert_only_text(report, SHOWN)
     assert "and 19 others" in Page(report.html).texts
+
+
+@pytest.mark.parametrize("names", [("\ufb01", "fi"), ("__debug__", "range")])
+def test_names_that_python_would_change_or_refuse(names):
+    """Python reads the ligature as two letters."""
+
+    def difference(x):
+        first = te.compute(x.shape, lambda i: x[i] * 5, name=names[0])
+        return first, te.compute(x.shape, lambda i: x[i] - 1, name=names[1])
+
+    assert_array_equal(hybrid.kernel(difference)(blank(4) + 1), [[5] * 4, [0] * 4])
+
+
+def test_strictness_is_named_where_it_keeps_a_sum_serial():
+    report = hybrid.kernel(row_total, strict=True).explain(blank(1, 64), 0, target="cuda")
+    assert notes(report, "for k in").startswith(
+        "serial: strict=True keeps the order in which it accumulates into total"
+    )

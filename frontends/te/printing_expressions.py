@@ -23,7 +23,7 @@ class Expressions:
     def __init__(self, program: ir.Program) -> None:
         self._program, self._names = program, Names()
         self._spellings: dict[str, str] = {}
-        for reserved in (*keyword.kwlist, *SUPPLIED, "abs", "bool", "int", "max", "min", "range"):
+        for reserved in (*keyword.kwlist, *SUPPLIED, "abs", "bool", "int", "max", "min", "range", "__debug__"):
             self._names.fresh(reserved)
 
     def name(self, name: str) -> str:

@@ -3,6 +3,7 @@
 import ast
 import keyword
 import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -38,9 +39,9 @@ class Writer(Statements):
     def __init__(self, name: str, faults: list[tuple[Fault, Span | None]], reserved: Iterable[str] = ()) -> None:
         super().__init__()
         self._faults, self._names = faults, Names()
-        for taken in (*reserved, *keyword.kwlist, "range"):
+        for taken in (*reserved, *keyword.kwlist, "range", "__debug__"):
             self._names.fresh(taken)
-        self._name = self._names.fresh(name if name.isidentifier() else "kernel")
+        self._name = self.fresh(name if name.isidentifier() else "kernel")
         self._identifiers: dict[str, str] = {}
         self._intrinsics: dict[Intrinsic, str] = {}
 
@@ -49,7 +50,7 @@ class Writer(Statements):
         return Function(self._name, source, {name: intrinsic for intrinsic, name in self._intrinsics.items()})
 
     def fresh(self, wanted: str) -> str:
-        spelling = re.sub(r"\W", "_", wanted)
+        spelling = re.sub(r"\W", "_", unicodedata.normalize("NFKC", wanted))  # as Python will read it
         return self._names.fresh(spelling if spelling.isidentifier() else "value")
 
     def identifier(self, name: str) -> str:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from hybrid.analysis.dependence import Dependence, carried
+from hybrid.analysis.dependence import Dependence, carried, sole_reducer
 from hybrid.analysis.places import Place
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import nodes as ir
@@ -140,6 +140,8 @@ class Fates:
         is_certain = dependence.iterations and not any(touched(use.indices) for use in uses)
         buffer = replace(dependence.buffer, name=_as_written(dependence.buffer.name, uses))
         cell = f"the same cell of {buffer.name}" if buffer.shape else buffer.name
+        if self._program.strict and buffer.dtype.is_float and sole_reducer(uses):
+            return f"strict=True keeps the order in which it accumulates into {cell}"
         if dependence.reducer:
             return f"its iterations {'' if is_certain else 'may '}accumulate into {cell}"
         return (
@@ -153,7 +155,9 @@ class Fates:
         last = self._parts(loop, route)[-1]
         if self._trips(route)[last.name] == 1 and len(self._parts(loop, route)) == 1:
             return "it has one iteration"
-        if self._is_shared(route):
+        if self._is_shared(route) or any(
+            part.kind is LoopKind.VECTOR for part in route.after[: route.after.index(last)]
+        ):
             return "independent, but other loops share out the work"
         return f"independent, but {_NO_GAIN}"
 

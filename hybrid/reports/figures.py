@@ -18,8 +18,12 @@ def _scaled(number: float, units: tuple[str, ...]) -> str:
     return f"{rounded / 1000**power:,g}{units[power]}"
 
 
-def amount(number: float) -> str:
+def _amount(number: float) -> str:
     return f"{round(number):,}" if number < 10_000 else _scaled(number, _SMALL)
+
+
+def _operations(count: int) -> str:
+    return f"{_amount(count)} operation{'s' * (count != 1)}"
 
 
 def size(count: int) -> str:
@@ -33,7 +37,7 @@ def brief(work: Work) -> str:
     moved = sum(max(work.read.get(each, 0), work.written.get(each, 0)) for each in work.read | work.written)
     if not work.operations.total():
         return f"no arithmetic, {'at most ' * work.is_most}{size(moved)} moved"
-    return f"{'at most ' * work.is_most}{amount(work.operations.total())} operations, {size(moved)} moved"
+    return f"{'at most ' * work.is_most}{_operations(work.operations.total())}, {size(moved)} moved"
 
 
 def totals(work: Work, program: ir.Program, names_tensors: bool) -> Iterator[str]:
@@ -46,7 +50,7 @@ def totals(work: Work, program: ir.Program, names_tensors: bool) -> Iterator[str
         line = f" at line {work.open_loop.span.line}" if work.open_loop.span else ""
         yield f"arithmetic: unknown, because the data decide the length of the loop{line}"
     else:
-        yield f"arithmetic: {most}{amount(operations)} operations ({_mix(work)})" if operations else "arithmetic: none"
+        yield f"arithmetic: {most}{_operations(operations)} ({_mix(work)})" if operations else "arithmetic: none"
     traffic = (_traffic(counts, verb, names_tensors) for counts, verb in ((read, "read"), (written, "written")))
     yield f"memory: {most}{' and '.join(traffic)}, counting each cell once"
     if operations and moved and not work.open_loop:
@@ -58,7 +62,7 @@ def _mix(work: Work) -> str:
     for operator, count in work.operations.most_common():
         name = _PLAIN_NAMES.get(operator, operator)
         counts[name] = counts.get(name, 0) + count
-    return ", ".join(f"{amount(count)} {name}" for name, count in counts.items() if count)
+    return ", ".join(f"{_amount(count)} {name}" for name, count in counts.items() if count)
 
 
 def _traffic(counts: Mapping[ir.Buffer, int], verb: str, names_tensors: bool) -> str:
