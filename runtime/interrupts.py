@@ -1,10 +1,14 @@
 """Ctrl-C may land between any two lines of Python. This keeps it out of the few stretches that cannot be abandoned."""
 
+import ctypes
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+
+_LIBC = ctypes.CDLL(None)
+_SIGACTION_BYTES = 256  # more than any system's
 
 
 @contextmanager
@@ -19,10 +23,20 @@ def deferred() -> Iterator[None]:
         yield
         return
     arrivals: list[FrameType | None] = []
-    signal.signal(signal.SIGINT, lambda _, frame: arrivals.append(frame))
     try:
+        _handle_with(lambda _, frame: arrivals.append(frame))
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
+        _handle_with(handler)
         if arrivals:
             handler(signal.SIGINT, arrivals[0])
+
+
+def _handle_with(handler: Callable[[int, FrameType | None], object]) -> None:
+    """Changes only Python's handler. `signal.signal` would also evict one that a C library has put in front of it."""
+    action = ctypes.create_string_buffer(_SIGACTION_BYTES)
+    _LIBC.sigaction(signal.SIGINT, None, action)
+    try:
+        signal.signal(signal.SIGINT, handler)
+    finally:
+        _LIBC.sigaction(signal.SIGINT, action, None)

@@ -62,9 +62,9 @@ class _Builtin(types.Function):  # type: ignore[misc]
         self._signatures: dict[tuple[Any, ...], Any] = {}
 
     def get_call_type(self, context: Any, args: tuple[Any, ...], keywords: Any) -> Any:
-        if (key := tuple(args)) not in self._signatures:
-            self._signatures[key] = super().get_call_type(context, args, keywords)
-        return self._signatures[key]
+        if (operands := tuple(map(types.unliteral, args))) not in self._signatures:
+            self._signatures[operands] = super().get_call_type(context, operands, keywords)
+        return self._signatures[operands]
 
 
 class _Typing(typing.BaseContext):  # type: ignore[misc]
@@ -83,6 +83,11 @@ class _Typing(typing.BaseContext):  # type: ignore[misc]
 
     def refresh(self) -> None:
         """What other users of numba register is no concern of generated code."""
+
+    def resolve_function_type(self, function: Any, args: tuple[Any, ...], keywords: Any) -> Any:
+        if isinstance(known := self._lookup_global(function) or function, _IntrinsicType | _Builtin):
+            return known.get_call_type(self, args, keywords)
+        return super().resolve_function_type(function, args, keywords)
 
     def resolve_value_type(self, value: Any) -> Any:
         if isinstance(value, _IntrinsicType):

@@ -1,5 +1,6 @@
 """Ctrl-C, many threads, many calls and a cap on memory. Each must leave the process usable."""
 
+import ctypes
 import gc
 import os
 import signal
@@ -45,15 +46,22 @@ def sweeps(x, count):
     return x[0]
 
 
+@pytest.fixture(autouse=True)
+def pythons_own_handler():
+    """A process that was started in the background ignores SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @contextmanager
-def signalled(handler=signal.default_int_handler):
-    before, timer = signal.signal(signal.SIGINT, handler), threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))
+def signalled():
+    timer = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))
     timer.start()
     try:
         yield
     finally:
         timer.join()
-        signal.signal(signal.SIGINT, before)
 
 
 def only(at):
@@ -87,7 +95,8 @@ def test_a_handler_that_returns_lets_the_run_go_on_and_may_call_kernels():
         threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
 
     series(np.int64(1))
-    with pytest.raises(TimeoutError), signalled(handler):
+    signal.signal(signal.SIGINT, handler)
+    with pytest.raises(TimeoutError), signalled():
         series(np.int64(2**62))
     assert seen == [1, 1]
 
@@ -147,6 +156,15 @@ def test_a_deferred_interrupt_arrives_at_the_end():
         signal.raise_signal(signal.SIGINT)
         finished.append(True)
     assert finished and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_compiling_leaves_a_native_handler_in_place():
+    system, heard = ctypes.CDLL(None), []
+    handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(heard.append)
+    system.signal(signal.SIGINT, handler)
+    assert hybrid.kernel("def f(x):\n  return x + 77")(1) == 78
+    system["raise"](signal.SIGINT)
+    assert heard == [signal.SIGINT]
 
 
 def test_eight_threads_compile_at_once_in_a_new_process(run_python):
