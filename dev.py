@@ -3,6 +3,7 @@
 python3 dev.py example             run examples/matmul.py
 python3 dev.py test [pytest args]  install PyTorch, JAX, Dask and the CUDA compiler, and run the tests
 python3 dev.py check               lint, type-check, and check the packaging
+python3 dev.py names               write the list of public names, docs/names.txt, after adding one
 python3 dev.py bench [args]        install PyTorch and JAX, and run the benchmarks
 python3 dev.py gpu-test [args]     run the GPU tests on a real GPU, at full sizes too
 python3 dev.py gpu-bench [args]    time the workloads on a GPU, beside PyTorch
@@ -33,13 +34,21 @@ TASKS = {
         [str(VENV / "bin" / "lint-imports"), "--no-cache"],
         [PYTHON, ".ci/check_package.py"],
     ],
+    "names": [[PYTHON, "-m", "tests.public_names"]],
     "bench": [[PYTHON, "-m", "benchmarks"]],
     "gpu-test": [[PYTHON, "-m", "pytest", "--hardware", "-rs", "tests/hardware", *GPU_TESTS]],
     "gpu-bench": [[PYTHON, "-m", "benchmarks.gpu"]],
 }
 # PyTorch is large, and of no use to the GPU's tasks where there is no GPU.
 _FOR_A_GPU = {"cuda", "torch"} if shutil.which("nvidia-smi") else {"cuda"}
-EXTRAS = {"test": {"test"}, "check": {"test"}, "bench": {"bench"}, "gpu-test": _FOR_A_GPU, "gpu-bench": _FOR_A_GPU}
+EXTRAS = {
+    "test": {"test"},
+    "check": {"test"},
+    "names": {"test"},
+    "bench": {"bench"},
+    "gpu-test": _FOR_A_GPU,
+    "gpu-bench": _FOR_A_GPU,
+}
 
 
 def run(command: list[str]) -> None:

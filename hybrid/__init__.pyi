@@ -53,6 +53,8 @@ from hybrid.model.parameter import Parameter as Parameter
 from hybrid.model.primitive import UserDefined as UserDefined
 from hybrid.modules.building import build as build
 from hybrid.modules.building import lower as lower
+from hybrid.modules.module import load_module as load_module
+from hybrid.modules.registry import get_global_func as get_global_func
 from hybrid.modules.registry import register_func as register_func
 from hybrid.runtime.profiling import profile as profile
 from hybrid.runtime.threads import get_num_threads as get_num_threads

@@ -171,6 +171,7 @@ def moved(array: Storage, device: Device | None) -> Storage:
 
 
 def _restored(array: Array, ordinal: int) -> Storage:
+    """Pickles hold this name, so it must not move."""
     return moved(array, devices.find(ordinal))
 
 
