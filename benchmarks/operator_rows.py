@@ -131,9 +131,9 @@ def _operator(
 OPERATORS = dict(
     [
         _operator(
-            _roi_align, (256, 2, 256, 50, 68), (3, 2, 2, 9, 11), (0,), output=lambda x, r: (len(r), x.shape[1], 7, 7)
+            _roi_align, (256, 2, 256, 50, 68), (2, 2, 1, 9, 11), (0,), output=lambda x, r: (len(r), x.shape[1], 7, 7)
         ),
-        _operator(_nms, (4000,), (150,), (), dtype="bool"),
+        _operator(_nms, (4000,), (45,), (), dtype="bool"),
         _operator(_selective_scan, (2, 512, 768, 16), (2, 7, 3, 4), (0, 1, 2, 3, 4, 5)),
         _operator(_rotary, (4, 16, 1024, 64), (2, 2, 5, 6), (0,)),
         _operator(_deformable_conv, (2, 64, 48, 48), (2, 3, 4, 5), (0, 1, 2)),

@@ -109,3 +109,34 @@ def test_a_strided_convolution_becomes_a_gather():
     program = check_gradients(call, wanted=call.sources[:1]).program
     channels, cells = band(program.body[-1])
     assert not carried(Place(program, (channels,)), cells)
+
+
+@pytest.mark.parametrize(("step", "taps", "padding", "size"), [(2, 3, 1, 8), (2, 4, 0, 7), (3, 5, 2, 7), (2, 3, 3, 1)])
+def test_a_strided_convolution_gathers_each_phase_apart(step, taps, padding, size):
+    source = f"""
+def f(x, w):
+    y = output_tensor((2, (x.shape[1] + {2 * padding - taps}) // {step} + 1), x.dtype)
+    for f, i, c, r in grid((*y.shape, *w.shape[1:])):
+        if 0 <= {step} * i + r - {padding} < x.shape[1]:
+            y[f, i] += x[c, {step} * i + r - {padding}] * w[f, c, r]
+    return y
+"""
+    x, w = np.random.default_rng(0).normal(size=(2, size)), np.random.default_rng(1).normal(size=(2, 2, taps))
+    call = Call(translated(source, x, w), [x, w])
+    assert "mod" not in operators(check_gradients(call, wanted=call.sources[:1]).program)
+
+
+@pytest.mark.parametrize("line", ["y[b, i, 1:] *= sin(y[b, i, :-1])", "y[b, i, 0] = y[b, i - 1, 1] * sin(x[b, i, 0])"])
+def test_a_loop_over_a_tensor_that_starts_as_no_formula_is_rerun_once(line):
+    source = f"""
+def f(x):
+    y = x.copy()
+    y[:, 0, 0] = 1
+    for b in range(2):
+        for i in range(1, 3):
+            {line}
+    return y * y
+"""
+    x = np.random.default_rng(0).normal(size=(2, 3, 3))
+    program = check_gradients(Call(translated(source, x), [x])).program
+    assert [op.name for op in find(program.body, ir.Op)].count("sin") <= 3

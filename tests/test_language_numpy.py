@@ -104,7 +104,7 @@ def test_faults(body):
         ("h = x * 2 ;; for row in m: ;; > h[0] = 1 ;; > if h[1] > 0: ;; >> h = x", "`h` may or may not name"),
         ("a, b = x * 2, x * 3 ;; for row in m: ;; > a[0] = b[1] ;; > a = b = row + 1", "may or may not name"),
         ("if x[0] > 0: ;; > x = m[0] ;; x[0] = 1", "`x` may or may not name"),
-        ("for row in m: ;; > x = x[1:] ;; return x", r"shape \(4\) on one path .* shape \(3\)"),
+        ("for row in m: ;; > x = x[1:] ;; return x", r"shape \(4,\) on one path .* shape \(3,\)"),
         ("for row in m: ;; > x = x + np.ones(4) ;; return x", "tensor of float32 .* tensor of float64"),
         ("h = 0 ;; for row in m: ;; > h = h + row ;; return h", "a tensor on every path"),
         ("return len([v for v in x if v > 0])", "length of this list depends on data"),

@@ -86,6 +86,11 @@ def test_an_unused_value_still_faults(line):
         ["if i == n - 1: break", "y[i] = x[i + 1]"],
         ["row = i // 2", "y[i] = x[row + 1]"],
         ["y[i] = 7 // (i + 1)"],
+        ["y[i] = x[index[i]] if 0 <= index[i] < n else 0"],
+        ["at = int32(x[i] * 0.5)", "if at < 0 or at >= n: continue", "y[at] += 1"],
+        ["at = int(floor(x[i])) + 1", "inside = 0 <= at < n", "if inside: y[i] = x[at]"],
+        ["at = min(max(index[i], 0), n - 2)", "y[i] = x[at] + x[at + 1]"],
+        ["v = min(max(x[i], 0.0), n - 1)", "low = int(v)", "y[i] = x[low] + x[min(low + 1, n - 1)]"],
     ],
 )
 def test_proved_checks_go(lines):
@@ -102,6 +107,15 @@ def test_proved_checks_go(lines):
         ["if i == n - 1 and x[i] > 5: break", "y[i] = x[i + 1]"],
         ["at = index[i]", "if 0 <= at < n:", "    at += 1", "    y[i] = x[at]"],
         ["y[i] = 7 // i"],
+        ["if 0 <= index[i] < n:", "    index[4] = 99", "    y[i] = x[index[i]]"],
+        ["if index[i] < 0 or index[i] >= n: continue", "index[2] -= 50", "y[i] = x[index[i]]"],
+        ["at = index[i]", "if 0 <= at < n:", "    for j in range(2):", "        y[i] = x[at]", "        at += 1"],
+        ["at = index[i]", "if 0 <= at < n:", "    while y[at] < 1:", "        at += 1"],
+        ["at = index[i]", "inside = 0 <= at < n", "if x[i] < 0: at = 9", "if inside: y[i] = x[at]"],
+        ["at = i", "if 0 <= index[at] < n:", "    if x[i] > 0: at = 3", "    y[i] = x[index[at] - 7]"],
+        ["y[i] = x[int(min(max(x[i], 0.0), n))]"],
+        ["y[i] = x[int(ceil(min(max(x[i], 0.0), 6.5)))]"],
+        ["y[i] = x[int(min(max(x[i] * np.nan, 8.0), 9.0)) - 8]"],
     ],
 )
 def test_other_checks_stay(lines):

@@ -25,7 +25,7 @@ from hybrid.ir.dtypes import DType
 from hybrid.ir.interpreter import interpret
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.printer import show
-from hybrid.ir.traversal import allocated, find, loops_in, substitute, transform, variables
+from hybrid.ir.traversal import allocated, find, loops_in, substitute, touched, transform, variables
 from hybrid.ir.verifier import verify
 from hybrid.passes.pipeline import AFTER_SCHEDULING, BEFORE_SCHEDULING, run_passes
 from hybrid.runtime import compiler
@@ -71,6 +71,9 @@ INNER = (
     "if i == 1 and j == 1: z[()] = a[i, j]",
     "if i == 0 and j == 1: s = a[i, j]",
     "s += a[i, j]",
+    "u = a[i, j] * 3 - b[j, i]; c[i, j] = u * u",
+    "u = a[i, j] * 3 - t[j]; d[i] += u; c[i, j] -= u",
+    "u = a[i, j] * 3 - t[j]; t[j] = u; c[i, j] = u",
     "s = b[j, i] * 2",
     "c[i, j] = s",
     "if a[i, j] > s: s = a[i, j]",
@@ -158,7 +161,7 @@ class Proposer:
     """Steps that are well formed more often than not. Whether they are legal is for them to find out."""
 
     STRUCTURE = ("split", "reorder", "fuse", "fission", "merge", "expand", "privatise", "pack", "hold", "factor")
-    STRUCTURE += ("locate", "cut")
+    STRUCTURE += ("substitute", "move_axis", "locate", "cut")
     KINDS = ("parallel", "vector", "jam")
 
     def __init__(self, schedule, draw):
@@ -200,6 +203,13 @@ class Proposer:
         buffers = sorted(allocated(loop.body), key=lambda buffer: buffer.name)
         buffer = self.pick(buffers, ir.Buffer("", DType("int32")))
         return rewrites.Expand(loop.name, buffer.name, self.draw.randint(0, len(buffer.shape)))
+
+    def substitute(self, loop):
+        return rewrites.Substitute(loop.name, self.pick(sorted(b.name for b in allocated(loop.body) if not b.shape)))
+
+    def move_axis(self, loop):
+        buffer = self.pick(sorted(each.name for each in touched(loop) if len(each.shape) > 1))
+        return rewrites.MoveAxis(loop.name, buffer, self.pick([0, 0, 1]), self.schedule.fresh("turned"))
 
     def privatise(self, loop):
         return rewrites.Privatise(loop.name)

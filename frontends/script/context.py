@@ -37,6 +37,7 @@ class Context:
         self.ranges = Ranges({}, {})  # of the sizes
         self.span: Span | None = None  # of the syntax that is being translated
         self.tensor_name = "tensor"  # for the next tensor that is made
+        self._tensor_names: dict[ast.AST, str] = {}
         self._statements = self._expressions = 0
 
     @property
@@ -46,12 +47,22 @@ class Context:
     @contextmanager
     def at(self, node: ast.AST) -> Iterator[None]:
         outer, self.span = self.span, self.frame.span(node)
+        self.tensor_name = self._tensor_names.get(node, self.tensor_name)
         try:
             yield
         except Refusal as refusal:
             raise CompileError(refusal.problem, self.span, refusal.remedy) from None
         finally:
             self.span = outer
+
+    def name_tensors(self, target: ast.expr, value: ast.expr) -> None:
+        """The tensors that a value makes take the names that the user gives them, not those of our own functions."""
+        match target, value:
+            case ast.Tuple(names), ast.Tuple(items) if len(names) == len(items):
+                for pair in zip(names, items, strict=True):
+                    self.name_tensors(*pair)
+            case _ if not self.frame.is_ours:
+                self._tensor_names[value] = target.id if isinstance(target, ast.Name) else "tensor"
 
     def count_statement(self) -> None:
         self._statements += 1

@@ -109,6 +109,10 @@ class Frame:
             if (call, name) in storage.tracked:
                 writer.emit(ir.Store(self._flag(name), (), build.FALSE))
 
+    @property
+    def is_ours(self) -> bool:
+        return self._shown_at is not None
+
     def span(self, node: ast.AST) -> Span:
         return self._shown_at or self.function.source.span(node)
 
@@ -126,7 +130,7 @@ class Frame:
         homes = self._storage.define(number, value.type if isinstance(value, Scalar) else None)
         writer, span = self._writer, self.span(target)
         if not isinstance(value, Scalar):
-            is_operand = isinstance(target, ast.arg) and self._shown_at  # our own functions write none that they read
+            is_operand = isinstance(target, ast.arg) and self.is_ours  # our own functions write none that they read
             self.bindings[name] = Binding(writer.freeze(value, () if is_operand else None), frozenset([number]))
             return
         state = value if _can_stand_for_name(value.expr) else Unknown.STORED

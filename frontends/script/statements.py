@@ -113,7 +113,7 @@ class Statements:
         self._writer.emit(ir.Assert(condition, fault, span=self._context.span))
 
     def _assign(self, targets: Sequence[ast.expr], node: ast.expr) -> None:
-        self._context.tensor_name = targets[0].id if isinstance(targets[0], ast.Name) else "tensor"
+        self._context.name_tensors(targets[0], node)
         value = self._expressions.value(node)
         if len(targets) > 1:
             value = self._writer.freeze(value)
@@ -156,6 +156,7 @@ class Statements:
 
     def _update(self, view: View, op: ast.operator, node: ast.expr) -> None:
         context, writer = self._context, self._writer
+        view = writer.freeze_view(view) if view.shape else view
         with writer.nested() as statements:
             term = self._expressions.value(node)
         old: Value = view

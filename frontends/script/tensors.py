@@ -163,8 +163,11 @@ def _broadcast(context: Context, value: Value, shape: _Cell) -> Callable[[_Cell]
             return array.at(kept)
         # The Assert above makes these safe, but only a Check is trusted.
         fault = ir.Fault(IndexError, f"index {{0}} is out of range for `{array.buffer.name}`")
-        cell = zip(array.cell(kept), array.buffer.shape, strict=True)
-        return context.load(array.buffer, tuple(ir.Check(i, (build.ZERO, n), fault, span=span) for i, n in cell))
+        cell = (
+            ir.Check(position, (build.ZERO, extent), fault, span=span) if isinstance(axis, Stretch) else position
+            for axis, position, extent in zip(array.axes, array.cell(kept), array.buffer.shape, strict=True)
+        )
+        return context.load(array.buffer, tuple(cell))
 
     return read
 

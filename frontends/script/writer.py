@@ -14,6 +14,7 @@ from hybrid.ir.dtypes import DType
 from hybrid.ir.traversal import Names, may_fault, touched, walk, written
 
 Arguments = frozenset[int]  # the positions of some run-time scalar arguments
+_FARTHEST_REUSE = 16  # statements
 
 
 class Writer:
@@ -65,7 +66,15 @@ class Writer:
     def keep(self, expr: ir.Expr, span: Span | None = None) -> ir.Expr:
         """An expression for the value that `expr` has now. Its faults happen here, and no later store changes it."""
         is_kept = isinstance(expr, ir.Load) and expr.buffer in self._kept
-        return self._spill(expr, span) if not is_kept and (touched(expr) or may_fault(expr)) else expr
+        if is_kept or not (touched(expr) or may_fault(expr)):
+            return expr
+        # Two uses of `x[index[i]]` in a statement get one value, which shows that they are the same cell.
+        for stmt in reversed(self.block[-_FARTHEST_REUSE:]):
+            if not (isinstance(stmt, ir.Store) and stmt.buffer in self._kept):
+                break
+            if stmt.value == expr:
+                return ir.Load(stmt.buffer)
+        return self._spill(expr, span)
 
     def bounded(self, value: Scalar) -> Scalar:
         """The value, in a temporary if its expression has grown too deep or too large for the passes."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import product
@@ -100,6 +101,9 @@ class Ranges:
                 return self.intervals[expr]
             case Cast(value, dtype) if dtype is INT64 and not value.dtype.is_float:
                 low, high = self.interval(value)
+            case Cast(value, dtype) if value.dtype.is_float and dtype.is_integer:
+                (least, most), (lowest, highest) = _float_ends(value), _whole(dtype)
+                low, high = math.floor(max(lowest, min(least, 0))), math.ceil(min(highest, max(most, 0)))  # NaN gives 0
             case Check(value, (start, stop)):
                 low, high = self.interval(value)
                 low = max(low, self.interval(start)[0])
@@ -157,6 +161,20 @@ class Ranges:
                     return (constants or bounds)[0]
                 return build.op(name, *bounds) if len(bounds) == 2 else None
         return term if self._is_fixed(term) else None
+
+
+def _float_ends(expr: Expr) -> tuple[float, float]:
+    """The least and greatest values, other than NaN, of a float that is clamped."""
+    match expr:
+        case Const(value) if not math.isnan(value):
+            return value, value
+        case Op("min" | "max" as name, args):
+            low, high = map(min if name == "min" else max, *map(_float_ends, args))
+            return low, high
+        case Op("floor" | "ceil" | "trunc" | "round", (value,)):
+            low, high = _float_ends(value)
+            return math.floor(low) if math.isfinite(low) else low, math.ceil(high) if math.isfinite(high) else high
+    return -math.inf, math.inf
 
 
 def _apply(name: str, args: list[Interval]) -> Interval:

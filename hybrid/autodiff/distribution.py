@@ -13,6 +13,7 @@ from hybrid.analysis.places import Guard, Path, Place, band, loops_on
 from hybrid.autodiff.gathers import as_gather, overlapping_axes
 from hybrid.autodiff.layout import Layout, Point, Site, inside
 from hybrid.autodiff.maps import with_zero_fills
+from hybrid.autodiff.phases import in_phases
 from hybrid.autodiff.pruning import prune, pruned, writing_only
 from hybrid.autodiff.recorder import Recorder, typical_cells
 from hybrid.ir import nodes as ir
@@ -154,4 +155,5 @@ def _nest(place: Place, path: Path, target: ir.Buffer, body: ir.Block, names: Na
     axes = {counter: axis for axis, index in enumerate(cell) for counter in variables(index)}
     loops.sort(key=lambda loop: axes.get(loop.var, len(cell)))
     body = inside([frame for frame in path if isinstance(frame, Guard)], body)
-    return as_gather(place, loops, target, body, names) or inside(loops, body)
+    gathers = in_phases(place, loops, target, body, names) or as_gather(place, loops, target, body, names)
+    return gathers or inside(loops, body)

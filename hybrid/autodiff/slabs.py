@@ -10,10 +10,23 @@ from dataclasses import replace
 from hybrid.analysis.bounds import proves_between
 from hybrid.analysis.liveness import overwrites
 from hybrid.analysis.places import Place, map_nested
-from hybrid.autodiff.maps import Map, Slab, as_map, define
+from hybrid.autodiff.layout import Layout, Site
+from hybrid.autodiff.maps import Map, Slab, as_map, define, twin
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import Names, accesses, jumps, loops_in, may_fault, redirect, touched, variables, written
+from hybrid.ir.traversal import (
+    Names,
+    accesses,
+    find,
+    jumps,
+    loops_in,
+    may_fault,
+    operands,
+    redirect,
+    touched,
+    variables,
+    written,
+)
 
 
 def localise_slabs(program: ir.Program) -> ir.Program:
@@ -46,9 +59,15 @@ def _localised(stmts: list[ir.Stmt], place: Place, buffer: ir.Buffer, names: Nam
     unread: ir.Stmt | None = None  # the nest that stored it, until something else touches the buffer
     for stmt in stmts:
         if isinstance(stmt, ir.For) and _is_reworked(stmt, buffer) and (new := _own(stmt, place, buffer, start, names)):
-            stmt = new
-            if unread and overwrites(place, (stmt,), buffer):
+            if unread and overwrites(place, (new,), buffer):
                 result = [each for each in result if each is not unread]
+            elif not start and overwrites(place, (new,), buffer):
+                # With the old values in a tensor of their own, the loop need not be run to save them.
+                old = twin(buffer, "_old", names)
+                result = [ir.Allocate(old), *redirect(result, buffer, old, tuple)]
+                cell = build.counters_for(old, names)
+                new = _own(stmt, place, buffer, Map(buffer, cell, ir.Load(old, cell)), names) or new
+            stmt = new
         result.append(stmt)
         if buffer in written((stmt,)):
             start = as_map(stmt)
@@ -74,12 +93,27 @@ def _own(loop: ir.For, place: Place, buffer: ir.Buffer, start: Map | None, names
     match [stmt for stmt in loop.body if buffer in touched(stmt)]:
         case [ir.For() as only] if deeper := _own(only, inside, buffer, start, names):
             return replace(loop, body=tuple(deeper if stmt is only else stmt for stmt in loop.body))
+    if len(slab.shape) > 1 and _fills_a_table(place.program, loop, buffer):
+        return None
     private = ir.Buffer(names.fresh(f"{buffer.name}_own"), buffer.dtype, slab.shape)
     copy_in = define(private, lambda cell: start.at(slab.outside(cell)) if start else slab.load(cell), names)
     cell = build.counters_for(private, names)
     copy_out = build.nest(cell, slab.shape, [ir.Store(buffer, slab.outside(cell), ir.Load(private, cell))])
     body = redirect(loop.body, buffer, private, slab.inside)
     return replace(loop, body=(ir.Allocate(private), *copy_in, *body, *copy_out))
+
+
+def _fills_a_table(program: ir.Program, loop: ir.For, buffer: ir.Buffer) -> bool:
+    """Whether cells are made from others that stay as they are. Shared, the tables can be filled side by side."""
+    layout = Layout(replace(program, body=(loop,)))
+    reads = [
+        Site(point, load)
+        for point in layout.points
+        for load in find(operands(point.stmt), ir.Load)
+        if load.buffer == buffer
+    ]
+    cells = {write.access.indices for write in layout.writes[buffer]}
+    return any(read.access.indices not in cells for read in reads) and not any(map(layout.is_overwritten, reads))
 
 
 def _is_apart(place: Place, loop: ir.For, slab: Slab) -> bool:

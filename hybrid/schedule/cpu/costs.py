@@ -75,8 +75,8 @@ class Costs:
         """Whether the loop could be the vector axis, once the cells that it accumulates into are in registers."""
         if control_obstacle(loop, LoopKind.VECTOR) or self.trips(loop) < 2:
             return False
-        moving = {u.buffer for u in find(loop, ir.Update) if varying_in(loop).affects(u.indices)}
-        return all(d.reducer and d.buffer not in moving for d in self._schedule.carried(loop))
+        still = {u.buffer for u in find(loop, ir.Update) if not varying_in(loop).affects(u.indices)}
+        return all(d.reducer and d.buffer in still for d in self._schedule.carried(loop))
 
     def as_vector_axis(self, loop: ir.For) -> float:
         lanes = self.lanes(loop.body)

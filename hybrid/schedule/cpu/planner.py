@@ -5,9 +5,12 @@ from hybrid.schedule.arrange import arrange
 from hybrid.schedule.cpu.contraction import Contractions
 from hybrid.schedule.cpu.costs import Costs
 from hybrid.schedule.cpu.directed import follow
+from hybrid.schedule.cpu.lookups import put_channels_last
 from hybrid.schedule.cpu.machine import Machine
+from hybrid.schedule.cpu.operands import store_operands
 from hybrid.schedule.cpu.row_blocks import open_up
 from hybrid.schedule.cpu.streaming import Streaming
+from hybrid.schedule.cpu.tables import tabulate
 from hybrid.schedule.cpu.threads import mark_shared
 from hybrid.schedule.fusion.driver import fuse
 from hybrid.schedule.fusion.nests import is_scheduled
@@ -32,8 +35,11 @@ def plan(program: Program, machine: Machine) -> Schedule:
 
     streaming = Streaming(schedule, costs, plan_nest)
     contractions = Contractions(schedule, costs, streaming)
+    store_operands(schedule, costs)
     arrange(schedule)
     fuse(schedule, costs)
+    tabulate(schedule, costs)
+    put_channels_last(schedule, costs)
     for loop in outermost_loops(schedule.program.body):
         if is_scheduled(loop):
             follow(schedule, costs, loop.name)

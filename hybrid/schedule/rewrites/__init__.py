@@ -4,9 +4,11 @@ from hybrid.schedule.rewrites.buffers import Expand, Factor, Hold, Pack, Privati
 from hybrid.schedule.rewrites.domains import Cut
 from hybrid.schedule.rewrites.iteration import EvenSplit, Fuse, Reorder, Split
 from hybrid.schedule.rewrites.kinds import SetKind
+from hybrid.schedule.rewrites.layout import MoveAxis
 from hybrid.schedule.rewrites.locality import Adjoin, Shift, Shrink, Tidy, Widen
 from hybrid.schedule.rewrites.producers import ComputeAt, Inline
 from hybrid.schedule.rewrites.rectangles import Rectify, Skip, Speculate, Tighten
+from hybrid.schedule.rewrites.scalars import Substitute
 from hybrid.schedule.rewrites.search import Locate
 from hybrid.schedule.rewrites.statements import Fission, Merge
 from hybrid.schedule.rewrites.step import Step
@@ -26,6 +28,7 @@ __all__ = [
     "Inline",
     "Locate",
     "Merge",
+    "MoveAxis",
     "Pack",
     "Privatise",
     "Rectify",
@@ -38,6 +41,7 @@ __all__ = [
     "Speculate",
     "Split",
     "Step",
+    "Substitute",
     "Tensorize",
     "Tidy",
     "Tighten",
