@@ -22,7 +22,7 @@ from hybrid.ir.traversal import substitute
 from hybrid.reports.document import Arrow, Box, Picture, Section
 from hybrid.reports.lineage import trace
 from hybrid.reports.report import Report
-from hybrid.schedule.rewrites import SetKind, Step
+from hybrid.schedule.rewrites import Fission, SetKind, Step
 from tests.devices import on_gpu
 
 
@@ -113,6 +113,7 @@ def test_any_step_is_followed():
     lineage = trace(program, [Absorb("i"), SetKind("both", ir.LoopKind.PARALLEL)])
     assert lineage.origins == {"both": {"i", "j"}} and lineage.subjects == [{"i"}, {"i", "j"}]
     assert [route.after[0].kind for route in lineage.routes] == [ir.LoopKind.PARALLEL] * 2
+    assert trace(program, [Absorb("i"), Fission("both", 1, "second")]).origins == {"both": {"i"}, "second": {"j"}}
 
 
 @pytest.mark.parametrize(

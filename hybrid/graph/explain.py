@@ -57,7 +57,7 @@ def _group(launch: Launch, account: Account | None) -> tuple[Part, ...]:
         *account.work(names_tensors=False),  # the group's names for them are not the user's
         *account.checks(),
         *account.launches(),
-        *account.listings(None, _GONE, lambda file: not Path(file).is_relative_to(_PACKAGE)),
+        *account.margin.listings(None, _GONE, lambda file: not Path(file).is_relative_to(_PACKAGE)),
     )
 
 

@@ -24,8 +24,10 @@ def explain(
     answers = build.answers if isinstance(build, Build) else ()
     general = ["Some extents are left to run time, so this code serves other shapes too."] if sizes else []
     sections = [
-        Section(f"{account.signature()}, on {device}", (*general, *account.listings(source, _GONE, lambda _: True))),
-        Section("Loops with no line of their own", tuple(account.sourceless)),
+        Section(
+            f"{account.signature()}, on {device}", (*general, *account.margin.listings(source, _GONE, lambda _: True))
+        ),
+        Section("Loops with no line of their own", tuple(account.margin.sourceless)),
         Section("Tuned by measuring", tuple(f"{question} = {answer}" for question, answer in answers)),
         Section("Key", tuple(account.terms())),
         Section("Work", tuple(account.work())),

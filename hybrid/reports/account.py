@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from hybrid.analysis.places import Path, Place, loops_on, nested_blocks, operand_paths
-from hybrid.errors import Span
-from hybrid.frontends.script.source import Source
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import Number
 from hybrid.ir.printer import show
-from hybrid.ir.traversal import allocated, find, loops_in, statements, walk
+from hybrid.ir.traversal import allocated, loops_in
 from hybrid.reports import figures
-from hybrid.reports.document import Listing, Note, Tone, counted
+from hybrid.reports.checks import remaining_checks
+from hybrid.reports.document import Note, Tone, counted
 from hybrid.reports.fates import Fates
 from hybrid.reports.lineage import trace
-from hybrid.reports.listings import listings
+from hybrid.reports.margin import Margin
 from hybrid.reports.work import known, size_in_bytes, work_of
 from hybrid.runtime.builds import Build
 
@@ -34,26 +30,10 @@ class Account:
         self._values = {var.name: value for var, value in zip(parameters, (*sizes, *scalars), strict=True)}
         self._lineage = trace(build.unscheduled, build.steps)
         self._fates = Fates(build.unscheduled, self._lineage)
-        self._notes: dict[tuple[str, int], dict[Note, None]] = defaultdict(dict)  # by file and line
-        self._noted: dict[Span, None] = {}
-        self.sourceless: list[str] = []  # the fates of the loops that no line stands for
-        self._first_notes: dict[tuple[Span, str], list[Note]] = {}
-        usual = _usual_statements(self._program.body)
-        loops = [(stmt, path) for stmt, path in usual if isinstance(stmt, ir.For | ir.While) and not _only_clears(stmt)]
-        for loop, path in loops:
-            self._note_loop(loop, path)
-        for loop, path in loops:
-            if not any(isinstance(frame, ir.For) or frame.condition is None for frame in path):
-                self._note(loop.span, Note(figures.brief(work_of(self._program, (loop,), self._values))))
-        for span, check in self._checks():
-            self._note(span, Note(check, Tone.CAUTION))
-        for message, span in build.warnings:
-            self._note(span, Note(message, Tone.CAUTION))
-
-    def listings(self, source: Source | None, missing: Note, is_shown: Callable[[str], bool]) -> list[Listing]:
-        """`missing` goes beside a loop that is not in the program. `is_shown` is asked about each file."""
-        spans = dict.fromkeys([*self._noted, *(node.span for node in walk(self._program.body))])
-        return listings(source, [span for span in spans if span and is_shown(span.file)], self._notes, missing)
+        self._checks = remaining_checks(build.unscheduled, build.scheduled)
+        self.margin = Margin(build.unscheduled, self._fates, self._values)
+        for span, caution in (*self._checks, *((span, message) for message, span in build.warnings)):
+            self.margin.add(span, Note(caution, Tone.CAUTION))
 
     def terms(self) -> list[str]:
         return list(map(str, self._fates.terms))
@@ -81,7 +61,7 @@ class Account:
         return lines
 
     def checks(self) -> list[str]:
-        return [f"line {span.line}: {check}" if span else check for span, check in self._checks()]
+        return [f"line {span.line}: {check}" if span else check for span, check in self._checks]
 
     def launches(self) -> list[str]:
         if isinstance(self._build, Build):
@@ -104,68 +84,3 @@ class Account:
         labels = [f"line{'s' * (len(each) > 1)} {', '.join(map(str, each[:3]))}" if each else "" for each in places]
         width = max(map(len, labels), default=0)
         return [f"{label:<{width}}  {step.describe()}" for label, step in zip(labels, self._build.steps, strict=True)]
-
-    def _note(self, span: Span | None, note: Note) -> None:
-        if span:
-            self._notes[span.file, span.line][note] = self._noted[span] = None
-
-    def _note_loop(self, loop: ir.For | ir.While, path: Path) -> None:
-        if isinstance(loop, ir.While):
-            notes, label = [Note("serial: each turn of a while loop decides whether there is another", Tone.SERIAL)], ""
-        else:
-            notes, label = self._fates.notes(loop, Place(self._program, path)), _label(loop, path)
-        if loop.span is None:
-            self.sourceless += [f"{show(loop).partition(':')[0]}: {note.text}" for note in notes]
-            return
-        # A helper that is called twice, or a backward pass, has several loops for one line.
-        first = self._first_notes.setdefault((loop.span, label), notes)
-        for note in notes:
-            again = "" if note in first else "again, "
-            self._note(loop.span, Note(label + again + note.text, note.tone))
-
-    def _checks(self) -> list[tuple[Span | None, str]]:
-        body = self._build.scheduled.body
-        usual = [node for stmt, _ in _usual_statements(body) for node in (stmt, *(n for n, _ in operand_paths(stmt)))]
-        found = {(node.span, _check(node)): None for node in usual if isinstance(node, ir.Check | ir.Assert)}
-        hoisted = "one test ahead of the loop stands for its checks; if that fails, a slower, checked copy runs"
-        found |= {(stmt.span, hoisted): None for stmt in statements(self._program.body) if _is_hoisted_test(stmt)}
-        return sorted(found, key=lambda each: each[0].line if each[0] else 0)
-
-
-def _is_hoisted_test(stmt: ir.Stmt) -> bool:
-    """It takes the span of the nest that it chooses a copy of."""
-    if not isinstance(stmt, ir.If) or stmt.span is None:
-        return False
-    return any(each.span == stmt.span and isinstance(each, ir.For | ir.While) for each in statements(stmt.otherwise))
-
-
-def _usual_statements(block: ir.Block, path: Path = ()) -> Iterator[tuple[ir.Stmt, Path]]:
-    """All but those of the checked copies of nests."""
-    for stmt in block:
-        yield stmt, path
-        for inner, frame in nested_blocks(stmt)[: 1 if _is_hoisted_test(stmt) else None]:
-            yield from _usual_statements(inner, (*path, frame))
-
-
-def _only_clears(loop: ir.For | ir.While) -> bool:
-    """Whether it is one of ours, that fills a new tensor."""
-    return loop.span is None and not find(loop, ir.Load)
-
-
-def _label(loop: ir.For, path: Path) -> str:
-    """Tells apart the nested loops that one line makes, as with `grid` or `compute`."""
-    around = [other for other in loops_on(path) if _line_of(other) == _line_of(loop)]
-    nest = [*around, *(inner for inner in loops_in((loop,)) if _line_of(inner) == _line_of(loop))]
-    names = [re.sub(r"(_\d+)+$", "", each.name) for each in nest]
-    if len(nest) == 1 or loop.span is None:
-        return ""
-    return f"{names[len(around)]}: " if len(set(names)) == len(nest) else f"axis {len(around)}: "
-
-
-def _line_of(node: ir.Node) -> tuple[str, int] | None:
-    return (node.span.file, node.span.line) if node.span else None
-
-
-def _check(node: ir.Check | ir.Assert) -> str:
-    subject = f"`{node.span.text[node.span.start : node.span.end]}`" if node.span else "generated code"
-    return f"{subject} is checked as it runs, and may raise {node.fault.error.__name__}"

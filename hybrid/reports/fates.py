@@ -1,22 +1,22 @@
 """Says what became of each loop: how it runs, or why it stayed serial."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from hybrid.analysis.dependence import Dependence, carried, sole_reducer
+from hybrid.analysis.dependence import Dependence, carried
 from hybrid.analysis.places import Place
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import Access, accesses, loops_in, touched
+from hybrid.ir.operators import OPERATORS
+from hybrid.ir.traversal import loops_in
 from hybrid.reports.document import Note, Tone, listed
 from hybrid.reports.lineage import Lineage, Route
 from hybrid.reports.listings import short_name
-from hybrid.reports.work import most_trips
-from hybrid.schedule.rewrites.kinds import control_obstacle, obstacle
+from hybrid.reports.obstacles import why_in_order
+from hybrid.reports.work import data_operators, most_trips
 
 
 @dataclass(frozen=True)
@@ -65,10 +65,10 @@ class Fates:
         if not ways:
             ending = self._lineage.endings.get(loop.name)
             return [Note(f"no loop is left, after the step: {ending.describe()}" if ending else "no loop is left")]
-        heaviest = sorted((max(routes, key=self._runs) for routes in ways.values()), key=self._runs, reverse=True)
-        least = _WORTH_MENTIONING * self._runs(heaviest[0])
+        heaviest = sorted((max(routes, key=self._weight) for routes in ways.values()), key=self._weight, reverse=True)
+        least = _WORTH_MENTIONING * self._weight(heaviest[0])
         dependences = carried(place, loop)
-        notes = [self._note(loop, route, dependences) for route in heaviest if self._runs(route) >= least]
+        notes = [self._note(loop, route, dependences) for route in heaviest if self._weight(route) >= least]
         first, *others = dict.fromkeys(notes)
         return [first, *(replace(note, text=f"in part, {note.text}") for note in others)]
 
@@ -80,8 +80,9 @@ class Fates:
         ranges = Ranges.typical(self._program).within(*route.after)
         return {loop.name: most_trips(loop, ranges) for loop in route.after}
 
-    def _runs(self, route: Route) -> int:
-        return math.prod(trips or _GUESSED_TRIPS for trips in self._trips(route).values())
+    def _weight(self, route: Route) -> int:
+        cost = 1 + sum(OPERATORS[name].cost for name in data_operators(route.statement))
+        return cost * math.prod(trips or _GUESSED_TRIPS for trips in self._trips(route).values())
 
     def _is_shared(self, route: Route) -> bool:
         trips = self._trips(route)
@@ -109,10 +110,10 @@ class Fates:
         if widths.keys() & _CONCURRENT:
             self.ways |= {_KINDS[kind].wording.format(widths[kind]): None for kind in _CONCURRENT if kind in widths}
             if loop is route.before[0] and not self._is_shared(route):
-                reason = None if is_reduction else self._obstacle(loop, dependences)
+                reason = None if is_reduction else why_in_order(self._program, loop, dependences)
                 words[-1] += f"; on one thread: {reason or _NO_GAIN}"
             return Note(", ".join(words), Tone.FAST)
-        reason = self._obstacle(loop, dependences) or self._choice(loop, route)
+        reason = why_in_order(self._program, loop, dependences) or self._choice(loop, route)
         return Note("; ".join([f"{self._say(_SERIAL)}: {reason}", *words]), Tone.SERIAL)
 
     def _say(self, term: Term, detail: int | str = 0) -> str:
@@ -131,33 +132,13 @@ class Fates:
             around = set() if origins & own else around | origins
         return [other for other in loops_in(self._program.body) if other.name in met]
 
-    def _obstacle(self, loop: ir.For, dependences: Sequence[Dependence]) -> str | None:
-        """A true dependence says more than a reduction, whose order is free."""
-        if (reason := control_obstacle(loop, LoopKind.PARALLEL)) or not dependences:
-            return reason or obstacle(self._program, loop, LoopKind.PARALLEL, [])
-        dependence = min(dependences, key=lambda each: each.reducer is not None)
-        uses = accesses(loop.body, dependence.buffer)
-        is_certain = dependence.iterations and not any(touched(use.indices) for use in uses)
-        buffer = replace(dependence.buffer, name=_as_written(dependence.buffer.name, uses))
-        cell = f"the same cell of {buffer.name}" if buffer.shape else buffer.name
-        if self._program.strict and buffer.dtype.is_float and sole_reducer(uses):
-            return f"strict=True keeps the order in which it accumulates into {cell}"
-        if dependence.reducer:
-            return f"its iterations {'' if is_certain else 'may '}accumulate into {cell}"
-        return (
-            replace(dependence, buffer=buffer).describe()
-            if is_certain
-            else f"different iterations may write and use {cell}"
-        )
-
     def _choice(self, loop: ir.For, route: Route) -> str:
         """Why a loop stayed serial although its iterations are independent."""
         last = self._parts(loop, route)[-1]
         if self._trips(route)[last.name] == 1 and len(self._parts(loop, route)) == 1:
             return "it has one iteration"
-        if self._is_shared(route) or any(
-            part.kind is LoopKind.VECTOR for part in route.after[: route.after.index(last)]
-        ):
+        is_in_lanes = any(part.kind is LoopKind.VECTOR for part in route.after[: route.after.index(last)])
+        if is_in_lanes or self._is_shared(route):
             return "independent, but other loops share out the work"
         return f"independent, but {_NO_GAIN}"
 
@@ -168,12 +149,6 @@ def _lines(loops: Sequence[ir.For], seen_from: ir.For) -> str:
     places = sorted({(loop.span.file, loop.span.line) for loop in loops if loop.span} - {here})
     numbers = [str(line) if file == here[0] else f"{line} of {short_name(file)}" for file, line in places]
     return f"line{'s' * (len(numbers) > 1)} {listed(numbers)}" if numbers else ""
-
-
-def _as_written(name: str, uses: Sequence[Access]) -> str:
-    """The user's `total`, where a pass has made a `total_2` or a `total_wide` of it."""
-    words = {word for use in uses if use.span for word in re.findall(r"\w+", use.span.text)}
-    return max((word for word in words if f"{name}_".startswith(f"{word}_")), key=len, default=name)
 
 
 def _kind(part: ir.For, route: Route) -> LoopKind:

@@ -23,6 +23,7 @@ _Nests = dict[Span, list[list[ir.For]]]  # for a statement's number, the loops a
 class Route:
     """The loops around one statement, outermost first, before and after scheduling."""
 
+    statement: ir.Stmt  # as it is now
     before: tuple[ir.For, ...]
     after: tuple[ir.For, ...]
 
@@ -57,12 +58,16 @@ def trace(unscheduled: ir.Program, steps: Sequence[Step]) -> Lineage:
         program = step.apply(old)
         before, after = _nests(old, homes), _nests(program, homes)
         subjects.append(origins.get(step.loop, frozenset()))
-        origins = _inherited(origins, program, before, after)
+        origins = _still_housed(_inherited(origins, program, before, after), after, homes)
         for mark in before:
             had, has = (_loops_of(nests.get(mark, [])) for nests in (before, after))
             if len(has) < len(had):
                 endings |= {loop.name: step for loop in homes[mark]}
-    routes = [Route(homes[mark], tuple(nest)) for mark, nests in _nests(program, homes).items() for nest in nests]
+    routes = [
+        Route(stmt, homes[stmt.span], tuple(loops_on(path)))
+        for stmt, path in statement_paths(program.body)
+        if stmt.span in homes and not blocks(stmt)
+    ]
     return Lineage(routes + _added_reductions(unscheduled, program, homes, origins), origins, subjects, endings)
 
 
@@ -78,7 +83,7 @@ def _added_reductions(
     routes = []
     for stmt, path in statement_paths(program.body):
         if isinstance(stmt, ir.Update) and stmt.span not in marks and (around := loops_on(path)):
-            routes += [Route(nests[name], tuple(around)) for name in sorted(origins[around[-1].name])]
+            routes += [Route(stmt, nests[name], tuple(around)) for name in sorted(origins[around[-1].name])]
     return routes
 
 
@@ -101,6 +106,15 @@ def _nests(program: ir.Program, marks: dict[Span, tuple[ir.For, ...]]) -> _Nests
 
 def _loops_of(nests: list[list[ir.For]]) -> dict[str, ir.For]:
     return {loop.name: loop for nest in nests for loop in nest}
+
+
+def _still_housed(origins: Origins, nests: _Nests, homes: dict[Span, tuple[ir.For, ...]]) -> Origins:
+    """Where merged loops have been cut apart again, each keeps only the origins of its own statements."""
+    housed: dict[str, set[str]] = defaultdict(set)
+    for mark, copies in nests.items():
+        for name in _loops_of(copies):
+            housed[name] |= {loop.name for loop in homes[mark]}
+    return {name: each & housed[name] if name in housed else each for name, each in origins.items()}
 
 
 def _inherited(origins: Origins, program: ir.Program, before: _Nests, after: _Nests) -> Origins:

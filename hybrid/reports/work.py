@@ -47,10 +47,10 @@ def work_of(program: ir.Program, block: ir.Block, values: Values) -> Work:
     for stmt, path in statement_paths(block):
         if not runs[id(stmt)]:
             continue
-        for operator in _operators(stmt):
+        for operator in data_operators(stmt):
             work.operations[operator] += round(runs[id(stmt)])
         choices = (node for node, _ in operand_paths(stmt) if isinstance(node, ir.Select))
-        work.is_most |= any(list(_operators(arm)) for each in choices for arm in (each.then, each.otherwise))
+        work.is_most |= any(list(data_operators(arm)) for each in choices for arm in (each.then, each.otherwise))
         for access in (stmt, *(node for node, _ in operand_paths(stmt))):
             if isinstance(access, Access) and not ir.in_register(program, access.buffer):
                 repeats = (runs[~id(loop)] / runs[id(loop)] for loop in loops_on(path) if _repeats(access, loop))
@@ -148,17 +148,17 @@ def _repeats(access: Access, loop: ir.For) -> bool:
     return loop.var not in used | variables(starts)
 
 
-def _operators(node: ir.Expr | ir.Stmt) -> Iterator[str]:
+def data_operators(node: ir.Expr | ir.Stmt) -> Iterator[str]:
     """Those that work on data, not on counters and indices."""
     match node:
         case ir.For():
             return
         case ir.Update(value=ir.Op("neg", (term,)), op="add"):
-            yield from ("sub", *_operators(term))
+            yield from ("sub", *data_operators(term))
             return
         case ir.Update(op=name):
             yield name
         case ir.Op(name) if find(node, ir.Load) or node.dtype.is_float:
             yield name
     for operand in value_operands(node):
-        yield from _operators(operand)
+        yield from data_operators(operand)
