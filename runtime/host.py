@@ -51,7 +51,8 @@ def machine() -> Machine:
     features = target().features
     width = 64 if "avx512f" in features else 32 if "avx" in features else 16
     registers = 32 if features & {"avx512f", "neon"} else 16
-    return Machine(width, registers, _cache_bytes(1) or 32 << 10, _cache_bytes(2) or 512 << 10, max(2, allowed_cores()))
+    l1, l2, l3 = _cache_bytes(1) or 32 << 10, _cache_bytes(2) or 512 << 10, _cache_bytes(3) or Machine.l3_bytes
+    return Machine(width, registers, l1, l2, max(2, allowed_cores()), l3_bytes=l3)
 
 
 def allowed_cores() -> int:

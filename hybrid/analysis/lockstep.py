@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from hybrid.analysis.places import Guard, statement_paths
-from hybrid.ir.nodes import Buffer, For, Load, Store, Update, Var
-from hybrid.ir.traversal import Tree, allocated, walk
+from hybrid.ir.nodes import Block, Break, Buffer, For, Load, Store, Update, Var, While
+from hybrid.ir.traversal import Tree, allocated, jumps, statements, walk
 
 SHUFFLED_STRIDE = 4  # up to this stride, an access is whole vectors and a shuffle; past it, one element at a time
 
@@ -26,6 +26,11 @@ class Varying:
         return any(isinstance(node, Load) and node.buffer in self.scalars for node in walk(tree))
 
 
+def has_exits(block: Block) -> bool:
+    """Whether it holds a loop that the iterations around it may leave at different times."""
+    return any(isinstance(stmt, While | Break) for stmt in statements(block))
+
+
 def varying_in(loop: For) -> Varying:
     private = allocated(loop.body)
     writes = [
@@ -37,7 +42,7 @@ def varying_in(loop: For) -> Varying:
 
     def diverges(frame: For | Guard) -> bool:
         if isinstance(frame, For):
-            return varying.affects((frame.start, frame.stop))
+            return varying.affects((frame.start, frame.stop)) or bool(jumps(frame.body))
         return frame.condition is None or varying.affects(frame.condition)
 
     while True:

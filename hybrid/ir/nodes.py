@@ -159,6 +159,7 @@ class Store(Node):
     buffer: Buffer
     indices: tuple[Expr, ...]
     value: Expr
+    streaming: bool = field(default=False, kw_only=True)  # it will not be read soon, so it may go past the caches
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ class Lanes:
     mask: ast.expr | None = None  # the lanes that are active, unless all are
     diverged: bool = False  # a branch has turned lanes off that will be wanted again
     may_be_empty: bool = False
+    running: str = ""  # the lanes that have not left the innermost loop that has a break
     accumulators: dict[ir.Buffer, str] = field(default_factory=dict)  # each lane's part of an outer scalar
 
 
@@ -112,6 +113,8 @@ class Expressions:
                 return syntax.compare(a, _COMPARISONS[name](), b)
             # numba's own arithmetic assumes that there is no overflow.
             return self.code.op(name, a, b) if self.ranges.may_wrap(expr) else syntax.binary(a, _ARITHMETIC[name](), b)
+        if name == "wrap" and isinstance(check := args[0], ir.Check) and self._is_index(check, args[1]):
+            return self._checked_index(check)
         if name in ("add", "sub"):
             left, right = args
             if self._is_product(right):
@@ -119,6 +122,22 @@ class Expressions:
             if self._is_product(left):
                 return self.accumulate("add", self.value(right if name == "add" else build.op("neg", right)), left)
         return self.code.op(name, *map(self.value, args))
+
+    def _is_index(self, check: ir.Check, extent: ir.Expr) -> bool:
+        """Whether this is a check of one index, which every value from 0 up to the extent passes."""
+        if check.dtype is not INT64 or check.bounds[1:] != (extent,) or self.varies(check):
+            return False
+        return self.ranges.interval(check.bounds[0])[1] <= 0 <= self.ranges.interval(extent)[0]
+
+    def _checked_index(self, check: ir.Check) -> ast.expr:
+        """One comparison lets through the usual index, which neither wraps nor faults."""
+        code, index = self.code, self.code.fresh("index")
+        code.assign(index, self.value(check.value))
+        low, extent = (code.named(self.value(bound)) for bound in check.bounds)
+        with code.when(code.call("outside", (), index, extent)):
+            self._test(check, syntax.node(index), low, extent)
+            code.assign(index, code.op("add", index, extent))
+        return syntax.node(index)
 
     def _is_product(self, expr: ir.Expr) -> bool:
         return not self.program.strict and is_product(expr)
@@ -165,12 +184,16 @@ class Expressions:
     def _check(self, check: ir.Check) -> ast.expr:
         code = self.code
         value, *bounds = (code.named(self.like(check, part)) for part in (check.value, *check.bounds))
+        self._test(check, value, *bounds)
+        return value
+
+    def _test(self, check: ir.Check, value: ast.expr, *bounds: ast.expr) -> None:
+        code = self.code
         if bounds:
             failing = code.op("or", code.op("lt", value, bounds[0]), code.op("ge", value, bounds[1]))
         else:
             failing = code.op("eq", value, code.constant(build.const(0, check.dtype)))
         self.fail_where(failing, check, self.varies(check), *([value, bounds[1]] if bounds else []))
-        return value
 
     def fail_where(self, failing: ast.expr, node: ir.Check | ir.Assert, varies: bool, *numbers: ast.expr) -> None:
         code = self.code
@@ -219,12 +242,19 @@ class Expressions:
         suffix = "_masked" * len(masks)
         if address.scalar:
             code.add(code.call("store", (), pointer, address.offset, value))
+        elif address.step == build.ONE and not masks and isinstance(access, ir.Store) and access.streaming:
+            code.add(code.call("stream", (), pointer, address.offset, value))
         elif address.step == build.ONE:
             code.add(code.call(f"store{suffix}", (), pointer, address.offset, value, *masks))
         elif address.step is not None and not masks:
             code.add(code.call("store_strided", (), pointer, address.offset, value, self.value(address.step)))
         else:
             code.add(code.call(f"scatter{suffix}", (), pointer, self._each_lane(address), value, *masks))
+
+    def store_interleaved(self, first: ir.Store, fields: list[ast.expr]) -> None:
+        code, masks = self.code, self._masks()
+        operands = code.identifier(first.buffer.name), self.address(first).offset, ast.Tuple(fields, ast.Load())
+        code.add(code.call("store_interleaved" + "_masked" * len(masks), (), *operands, *masks))
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT64, INT64
 from hybrid.ir.nodes import LoopKind, in_register
-from hybrid.ir.traversal import allocated, blocks, find, loops_in, touched, variables, written
+from hybrid.ir.traversal import allocated, blocks, find, loops_in, statements, touched, variables, written
 
 # On the stack, LLVM knows that an array aliases nothing, and keeps it in registers if it fits.
 _LARGEST_ON_STACK = 8 * 1024  # bytes
@@ -60,6 +60,12 @@ def _on_stack(tensors: set[ir.Buffer]) -> set[ir.Buffer]:
     small = sorted((b for b in sizes if sizes[b] <= _LARGEST_ON_STACK), key=lambda b: (sizes[b], b.name))
     totals = accumulate(sizes[buffer] for buffer in small)
     return {buffer for buffer, total in zip(small, totals, strict=True) if total <= _STACK_ALLOWANCE}
+
+
+def _publish(code: FunctionBuilder, body: ir.Block) -> None:
+    """Lets other threads see what the body has written past the caches."""
+    if any(isinstance(stmt, ir.Store) and stmt.streaming for stmt in statements(body)):
+        code.add(code.call("fence", ()))
 
 
 class _Arena:
@@ -105,6 +111,7 @@ class _Generator:
     def module(self) -> abi.Module:
         here = self._begin(self._program.name, self._program.body, Ranges.of(self._program))
         Statements(self._allocate, self._launch, self._calls).block(self._program.body, here)
+        _publish(here.code, self._program.body)
         functions = (here.code.finish(), *(self._task_functions[task.name] for task in self._tasks))
         sizes = self._shared.size, self._scratch.size, self._capture_words
         return abi.Module(functions, tuple(self._faults), *sizes, tuple(self._calls))
@@ -151,6 +158,7 @@ class _Generator:
             code.write(code.word("frame", slot, item.dtype), code.identifier(item.name))
         self._task_functions[loop.name] = self._task(loops, captures, here.ranges)
 
+        _publish(code, self._program.body)
         trips = linear.product(linear.sub(build.op("max", inner.start, inner.stop), inner.start) for inner in loops)
         task = code.read(len(Header) + self._tasks.index(loop))
         launch = (code.read(Header.LAUNCH), "frame", task, here.value(trips), loop.width, code.read(Header.POOL))
@@ -175,4 +183,5 @@ class _Generator:
                 rest = code.op("floordiv", rest, trips)
             inside = replace(here, ranges=ranges.within(*loops))
             Statements(self._allocate, None, self._calls).block(loops[-1].body, inside)
+        _publish(code, loops[-1].body)
         return code.finish()

@@ -1,20 +1,22 @@
 """Statements, for one iteration or for a vector of them. Branches that differ between lanes become masks."""
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from hybrid.analysis.lockstep import varying_in
 from hybrid.codegen import syntax
 from hybrid.codegen.cpu.calls import call_back
 from hybrid.codegen.cpu.expressions import Expressions, Lanes
+from hybrid.codegen.cpu.interleaving import interleaved_stores
 from hybrid.codegen.cpu.polls import poll
 from hybrid.codegen.cpu.transposes import with_transposed_loads
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind, in_register
 from hybrid.ir.operators import OPERATORS
-from hybrid.ir.traversal import allocated, find, loops_in
+from hybrid.ir.traversal import allocated, find, jumps, loops_in
 from hybrid.passes.simplify import simplify_expr
 
 _WORTH_SKIPPING = 30  # instructions in a branch that no lane takes
@@ -35,8 +37,18 @@ class Statements:
 
     def block(self, block: ir.Block, outer: Expressions) -> None:
         here = with_transposed_loads(outer, block)
-        for stmt in block:
-            self._stmt(stmt, here)
+        groups = interleaved_stores(block, here.lanes.varying) if here.lanes else []
+        waiting: dict[int, str] = {at: here.code.fresh("field") for group in groups for at in group}
+        for position, stmt in enumerate(block):
+            if isinstance(stmt, ir.Store) and position in waiting:
+                here.code.assign(waiting[position], _stored_value(stmt, here.sharing_loads(stmt.value)))
+            else:
+                self._stmt(stmt, here)
+            for group in groups:
+                if position == max(group) and isinstance(first := block[group[0]], ir.Store):
+                    here.store_interleaved(first, [syntax.node(waiting[at]) for at in group])
+            if here.lanes and jumps((stmt,)):
+                here = _still_running(here)
 
     def _stmt(self, stmt: ir.Stmt, here: Expressions) -> None:
         code = here.code
@@ -55,11 +67,13 @@ class Statements:
             case ir.For(var, start, stop, body):
                 if not here.ranges.can_count(stmt):
                     stop = build.op("max", start, stop)  # numba's `range` subtracts its bounds, and lets that wrap
-                with code.loop(code.identifier(var.name), syntax.call("range", here.value(start), here.value(stop))):
-                    self.block(body, replace(here, ranges=here.ranges.within(stmt)))
+                counting = syntax.call("range", here.value(start), here.value(stop))
+                with _lanes_leaving(body, here) as inside, code.loop(code.identifier(var.name), counting):
+                    self.block(body, replace(inside, ranges=here.ranges.within(stmt)))
             case ir.While(condition, body):
-                with code.repeating():
-                    self.block((ir.If(build.op("invert", condition), (ir.Break(),)), *body), here)
+                body = (ir.If(build.op("invert", condition), (ir.Break(),)), *body)
+                with _lanes_leaving(body, here) as inside, code.repeating():
+                    self.block(body, inside)
             case ir.If(condition) if here.varies(condition):
                 self._masked_branch(stmt, here)
             case ir.If(condition, then, otherwise):
@@ -69,6 +83,9 @@ class Statements:
                     self.block(otherwise, here)
             case ir.Assert(condition):
                 here.fail_where(code.op("invert", here.value(condition)), stmt, here.varies(condition))
+            case ir.Break() if here.lanes and here.lanes.mask:
+                running = here.lanes.running
+                code.assign(running, code.op("and", running, code.op("invert", here.lanes.mask)))
             case ir.Break():
                 code.add(ast.Break())
             case ir.Continue():
@@ -139,6 +156,30 @@ class Statements:
             code.assign(name, code.op(op, name, code.call("reduce", (op,), accumulators[buffer])))
 
 
+@contextmanager
+def _lanes_leaving(body: ir.Block, here: Expressions) -> Iterator[Expressions]:
+    """For a loop with this body. In a vector, a break only turns its lanes off, and the loop goes on for the rest."""
+    if here.lanes is None or not jumps(body):
+        yield here
+        return
+    code, running = here.code, here.code.fresh("running")
+    code.assign(running, here.lanes.mask or code.constant(build.TRUE, here.lanes.width))
+    lanes = replace(here.lanes, mask=syntax.node(running), running=running, diverged=True)
+    some, inside = replace(here, lanes=lanes).any_active()
+    with code.when(some):
+        yield inside
+
+
+def _still_running(here: Expressions) -> Expressions:
+    """After a statement at which lanes may have left the loop."""
+    assert here.lanes
+    code, running = here.code, here.lanes.running
+    with code.when(code.op("invert", code.call("any", (), running))):
+        code.add(ast.Break())
+    is_top_level = isinstance(here.lanes.mask, ast.Name) and here.lanes.mask.id == running
+    return here if is_top_level else here.where(syntax.node(running))
+
+
 def _reduced_scalars(program: ir.Program, loop: ir.For) -> dict[ir.Buffer, str]:
     """The outer scalars that the loop updates, each with its operator."""
     private = allocated(loop.body)
@@ -167,5 +208,9 @@ def _store(stmt: ir.Store | ir.Update, here: Expressions) -> None:
         address = replace(address, offset=code.named(address.offset, "at"))
         here.store(stmt, address, here.accumulate(stmt.op, here.load(stmt, address), stmt.value))
     else:
-        value = here.like(here.lanes.varying.counter, stmt.value) if here.lanes else here.value(stmt.value)
+        value = _stored_value(stmt, here)
         here.store(stmt, here.address(stmt), value)
+
+
+def _stored_value(store: ir.Store, here: Expressions) -> ast.expr:
+    return here.like(here.lanes.varying.counter, store.value) if here.lanes else here.value(store.value)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from hybrid.analysis.lockstep import SHUFFLED_STRIDE, Varying, varying_in
+from hybrid.analysis.lockstep import SHUFFLED_STRIDE, Varying, has_exits, varying_in
 from hybrid.analysis.places import operand_paths
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import linear
@@ -22,6 +22,7 @@ _PER_INSTRUCTION = 0.5  # cycles
 _LOOP_ENTRY = 2
 _HORIZONTAL_SUM = 12
 _SEARCH_PASSES = 2
+_SLOWEST_LANE = 2  # how much longer than the average it stays in a loop that has a break
 PAGE = 4096
 
 
@@ -115,7 +116,12 @@ class Costs:
         total = 0.0
         for stmt in block:
             inside = sum(self.lock_step(inner, varying, lanes) for inner in blocks(stmt))
-            total += self.own(stmt, varying, lanes) + inside * (self.trips(stmt) if isinstance(stmt, ir.For) else 1)
+            repeats = _UNKNOWN_TRIPS if isinstance(stmt, ir.While) else 1
+            if isinstance(stmt, ir.For):
+                repeats = self.trips(stmt)
+            if isinstance(stmt, ir.For | ir.While) and has_exits((stmt,)):
+                repeats *= _SLOWEST_LANE
+            total += self.own(stmt, varying, lanes) + inside * repeats
         return total
 
     def own(self, node: ir.Expr | ir.Stmt, varying: Varying | None = None, lanes: int = 1) -> float:

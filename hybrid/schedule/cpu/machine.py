@@ -15,3 +15,4 @@ class Machine:
     l2_bytes: int
     threads: int
     launch_cycles: int = 12_000  # the least estimated work for which waking other threads pays
+    l3_bytes: int = 16 << 20  # each core's share

@@ -12,6 +12,7 @@ from hybrid.schedule.cpu.row_blocks import open_up
 from hybrid.schedule.cpu.streaming import Streaming
 from hybrid.schedule.cpu.tables import tabulate
 from hybrid.schedule.cpu.threads import mark_shared
+from hybrid.schedule.cpu.traffic import stream_outputs
 from hybrid.schedule.fusion.driver import fuse
 from hybrid.schedule.fusion.nests import is_scheduled
 from hybrid.schedule.schedule import Schedule, outermost_loops
@@ -45,4 +46,5 @@ def plan(program: Program, machine: Machine) -> Schedule:
             follow(schedule, costs, loop.name)
         else:
             plan_nest(loop.name, threads=True)
+    stream_outputs(schedule, costs)
     return schedule

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import takewhile
 
+from hybrid.analysis.lockstep import has_exits
 from hybrid.analysis.places import band
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
@@ -118,7 +119,7 @@ def _hints(survey: Survey, name: str, threads: set[str]) -> Kinds:
     for loop in loops_in(survey.schedule.loop(name).body):
         if (trips := survey.trips(loop)) < 2 or loop.name in threads:
             continue
-        if loop.hint == "vectorize":
+        if loop.hint == "vectorize" and not has_exits(loop.body):
             kinds.append(SetKind(loop.name, LoopKind.VECTOR, min(WIDEST_VECTOR, power_of_two_above(trips))))
         elif loop.hint == "unroll" and not loops_in(loop.body) and isinstance(linear.extent(loop), ir.Const):
             kinds.append(SetKind(loop.name, LoopKind.UNROLL, min(trips, _MOST_UNROLLED)))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from statistics import median_low
 
-from hybrid.analysis.lockstep import varying_in
+from hybrid.analysis.lockstep import has_exits, varying_in
 from hybrid.analysis.places import loops_on, node_paths
 from hybrid.analysis.ranges import Ranges, remainders
 from hybrid.ir import build, linear
@@ -132,7 +132,7 @@ class Survey(Costs):
 
     def vector_width(self, loop: ir.For) -> int:
         """The widest vector that suits all of the loop's contiguous stores, and half of what it reads and writes."""
-        if control_obstacle(loop, LoopKind.VECTOR) or not self._is_lock_step(loop):
+        if control_obstacle(loop, LoopKind.VECTOR) or has_exits(loop.body) or not self._is_lock_step(loop):
             return 1
         varying = varying_in(loop)
         moving = [(use, self.trips(*loops)) for use, loops in self.sites(loop.body) if varying.affects(use.indices)]

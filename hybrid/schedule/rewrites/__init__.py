@@ -13,6 +13,7 @@ from hybrid.schedule.rewrites.search import Locate
 from hybrid.schedule.rewrites.statements import Fission, Merge
 from hybrid.schedule.rewrites.step import Step
 from hybrid.schedule.rewrites.tensorize import Tensorize
+from hybrid.schedule.rewrites.traffic import Stream
 from hybrid.schedule.rewrites.versions import Specialise
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "Speculate",
     "Split",
     "Step",
+    "Stream",
     "Substitute",
     "Tensorize",
     "Tidy",

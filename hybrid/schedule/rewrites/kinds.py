@@ -93,8 +93,8 @@ def control_obstacle(loop: ir.For, kind: LoopKind) -> str | None:
     if kind is LoopKind.VECTOR and (inner_loops := loops_in(loop.body)):
         varying = varying_in(loop)
         for inner in inner_loops:
-            if jumps(inner.body) or varying.affects((inner.start, inner.stop)):
+            if varying.affects((inner.start, inner.stop)):
                 return f"the length of {inner.name} differs between iterations"
-    if kind is LoopKind.VECTOR and find(loop.body, ir.While):
-        return "it holds a while loop"
+    if kind is LoopKind.VECTOR and find(loop.body, ir.Continue):
+        return "a loop inside it has a continue"
     return None

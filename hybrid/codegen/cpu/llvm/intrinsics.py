@@ -127,6 +127,17 @@ def _writer(method: Callable[..., None]) -> Callable[..., Typed]:
     return typed
 
 
+def _store_interleaved(pointer: PointerType, offset: NumbaType, fields: NumbaType, *_: NumbaType) -> Typed:
+    def emit(e: Emitter, base: ir.Value, at: ir.Value, values: ir.Value, mask: ir.Value | None = None) -> None:
+        pointer.memory(e, base).store_interleaved(at, cgutils.unpack_tuple(e.builder, values, len(fields)), mask)
+
+    return types.none, emit
+
+
+def _prefetch(lanes: int, pointer: PointerType, _: NumbaType) -> Typed:
+    return types.none, lambda e, base, at: pointer.memory(e, base).prefetch(at, lanes)
+
+
 def _count(lanes: int, _: NumbaType) -> Typed:
     return _type(INT64, lanes), lambda e, first: e.builder.add(e.broadcast(first, lanes), numbers(I64, range(lanes)))
 
@@ -189,6 +200,16 @@ def _pause(e: Emitter) -> None:
         e.builder.asm(ir.FunctionType(ir.VoidType(), []), "isb", "", [], side_effect=True)
 
 
+def _fence(e: Emitter) -> None:
+    if e.builder.module.triple.startswith("x86"):
+        call_intrinsic(e.builder, "x86.sse.sfence", ir.VoidType(), [], [])
+
+
+def _outside(e: Emitter, index: ir.Value, extent: ir.Value) -> ir.Value:
+    """Whether the index is negative or past the extent, which is taken to be rare."""
+    return e.intrinsic("expect", e.builder.icmp_unsigned(">=", index, extent), I1(0))
+
+
 def _vacate(e: Emitter) -> None:
     """Claims to overwrite every vector register, so that LLVM keeps nothing in one across this point."""
     if e.builder.module.triple.startswith("x86"):
@@ -221,11 +242,17 @@ _FAMILIES: dict[str, tuple[int, Callable[..., Typed]]] = {
     "store": (3, _writer(Memory.store)),
     "store_masked": (4, _writer(Memory.store)),
     "store_strided": (4, _writer(Memory.store_strided)),
+    "store_interleaved": (3, _store_interleaved),
+    "store_interleaved_masked": (4, _store_interleaved),
+    "stream": (3, _writer(Memory.stream)),
+    "fence": (0, _fixed(types.none, _fence)),
+    "prefetch": (2, _prefetch),
     "scatter": (3, _writer(Memory.scatter)),
     "scatter_masked": (4, _writer(Memory.scatter)),
     "count": (1, _count),
     "first": (1, _first),
     "any": (1, _any),
+    "outside": (2, _fixed(types.boolean, _outside)),
     "first_where": (2, _first_where),
     "reduce": (1, _reduce),
     "call": (6, _fixed(types.int64, _call)),

@@ -19,6 +19,8 @@ from hybrid.codegen.llvm.emitter import (
 )
 from hybrid.ir.dtypes import BOOL, FLOAT32, DType
 
+_LINE = 64  # bytes
+
 
 def stored_type(dtype: DType, lanes: int = 1) -> ir.Type:
     return several(I8, lanes) if dtype is BOOL else llvm_type(dtype, lanes)
@@ -66,6 +68,42 @@ class Memory:
             mask = self.emit.opaque(mask)
         self._masked("store", ir.VoidType(), data, pointer, data, pointer, I32(self.dtype.size), mask)
 
+    def stream(self, offset: ir.Value, value: ir.Value) -> None:
+        """Past the caches, if the vector covers whole lines. Other threads may not see it before a `fence`."""
+        b, lanes = self.emit.builder, lanes_of(value)
+        if not b.module.triple.startswith("x86") or lanes * self.dtype.size % _LINE:
+            return self.store(offset, value)
+        pointer = self._at(offset, lanes)
+        is_aligned = b.icmp_unsigned("==", b.and_(b.ptrtoint(pointer, I64), I64(_LINE - 1)), I64(0))
+        with b.if_else(is_aligned) as (aligned, unaligned):
+            with aligned:
+                # LLVM would merge two plain stores into one that does not stream.
+                store = b.store(self._to_stored(value), pointer, align=_LINE)
+                store.set_metadata("nontemporal", b.module.add_metadata([I32(1)]))
+                b.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+            with unaligned:
+                self.store(offset, value)
+
+    def store_interleaved(self, offset: ir.Value, fields: list[ir.Value], mask: ir.Value | None = None) -> None:
+        """The first lane of each field, then the second of each, and so on."""
+        emit, count, lanes = self.emit, len(fields), lanes_of(fields[0])
+        joined = fields + fields[-1:] * ((1 << (count - 1).bit_length()) - count)
+        while len(joined) > 1:
+            pairs = zip(joined[::2], joined[1::2], strict=True)
+            joined = [emit.shuffle(a, range(2 * lanes_of(a)), b) for a, b in pairs]
+        for start in range(0, count * lanes, lanes):
+            cells = range(start, start + lanes)
+            part = emit.shuffle(joined[0], [cell % count * lanes + cell // count for cell in cells])
+            active = None if mask is None else emit.shuffle(mask, [cell // count for cell in cells])
+            self.store(emit.builder.add(offset, I64(start)), part, active)
+
+    def prefetch(self, offset: ir.Value, lanes: int) -> None:
+        """Asks for the lines of a vector. It never faults, wherever they are."""
+        b = self.emit.builder
+        for lane in range(0, lanes, _LINE // self.dtype.size):
+            pointer = self._at(b.add(offset, I64(lane)))
+            call_intrinsic(b, "prefetch", ir.VoidType(), [pointer, I32(0), I32(3), I32(1)], [pointer.type])
+
     def load_spaced(self, offset: ir.Value, lanes: int, step: int, mask: ir.Value | None = None) -> ir.Value:
         """For a short step: whole vectors, and a shuffle."""
         emit, b = self.emit, self.emit.builder
@@ -76,6 +114,12 @@ class Memory:
             flipped = None if mask is None else emit.shuffle(mask, backwards)
             return emit.shuffle(self.load(b.sub(offset, I64(lanes - 1)), lanes, flipped), backwards)
         span, last = lanes << (step - 1).bit_length(), (lanes - 1) * step
+        if mask is None and self.dtype.size < 4 and "avx512bw" not in emit.features:
+            # A masked load of narrow cells would be taken apart, so two whole loads overlap instead.
+            half = span // 2 if last + 1 >= span // 2 else span // 4
+            back = last + 1 - half
+            first, second = self.load(offset, half), self.load(b.add(offset, I64(back)), half)
+            return emit.shuffle(first, [p if p < half else p - back + half for p in range(0, last + 1, step)], second)
         if mask is None:
             wanted = numbers(I1, [position <= last for position in range(span)])
         else:
