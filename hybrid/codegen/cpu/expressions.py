@@ -13,6 +13,7 @@ from hybrid.analysis.lockstep import SHUFFLED_STRIDE, Varying
 from hybrid.analysis.ranges import Ranges
 from hybrid.codegen import syntax
 from hybrid.codegen.cpu.function import FunctionBuilder
+from hybrid.codegen.cpu.lookahead import upcoming
 from hybrid.codegen.operands import factors, is_product, unconditional_loads
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
@@ -31,6 +32,7 @@ class Lanes:
     width: int
     first: ir.Var  # the counter's value in lane 0
     mask: ast.expr | None = None  # the lanes that are active, unless all are
+    filled: int = 0  # in a tail, the most lanes that are active
     diverged: bool = False  # a branch has turned lanes off that will be wanted again
     may_be_empty: bool = False
     running: str = ""  # the lanes that have not left the innermost loop that has a break
@@ -94,7 +96,11 @@ class Expressions:
             case ir.Load(buffer) if ir.in_register(self.program, buffer):
                 return syntax.node(code.identifier(buffer.name))
             case ir.Load():
-                return self.load(expr, self.address(expr))
+                address = self.address(expr)
+                if lanes and address.step == build.ONE and (later := upcoming(self.program, expr, lanes.varying)):
+                    pointer = code.identifier(expr.buffer.name)
+                    code.add(code.call("prefetch", (lanes.filled or lanes.width,), pointer, self.address(later).offset))
+                return self.load(expr, address)
             case ir.Cast(value, dtype):
                 width = lanes.width if lanes and self.varies(value) else 1
                 return self.value(value) if value.dtype is dtype else code.convert(self.value(value), dtype, width)

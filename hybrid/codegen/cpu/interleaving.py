@@ -10,7 +10,7 @@ from hybrid.ir.traversal import accesses, jumps, may_fault, touched
 
 
 def interleaved_stores(block: ir.Block, varying: Varying) -> list[list[int]]:
-    """The positions of each group in the block, in the order of their cells. All may wait for the last to be reached."""
+    """Each group's positions in the block, in the order of their cells. All may wait for the last to be reached."""
     fields: dict[tuple[ir.Buffer, ir.Expr, int], dict[int, int]] = defaultdict(dict)
     for position, stmt in enumerate(block):
         if isinstance(stmt, ir.Store) and stmt.indices and not (touched(stmt.indices) or may_fault(stmt.indices)):

@@ -143,6 +143,7 @@ class Statements:
         if (tails := here.ranges.tails(loop, width)) is None:
             tails = set(range(1, width))
         if tails:
+            lanes = replace(lanes, filled=max(tails))
             if not accumulators:  # a short tail can use a narrower vector
                 lanes = replace(lanes, width=max(2, 1 << (max(tails) - 1).bit_length()))
             with code.when(value(build.op("gt", left_over, build.ZERO))):

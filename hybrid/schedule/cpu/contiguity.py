@@ -38,6 +38,25 @@ def move_innermost(schedule: Schedule, costs: Costs, names: list[str], axis: str
     return [*others, axis]
 
 
+def move_fields_inside(schedule: Schedule, costs: Costs, names: list[str], axis: str) -> list[str] | None:
+    """A short loop that fills the gaps between the axis's stores, as over a pixel's channels, goes inside it."""
+    accesses = costs.memory_accesses(schedule.loop(names[-1]).body)
+    for name in names[: names.index(axis)] if axis == names[-1] else ():
+        if any(fills_gaps(costs, schedule.loop(name), access, ir.Var(axis)) for access in accesses):
+            order = [*(other for other in names if other != name), name]
+            with schedule.attempt():
+                schedule.reorder(order)
+                return order
+    return None
+
+
+def fills_gaps(costs: Costs, loop: ir.For, access: Access, axis: ir.Var) -> bool:
+    count = linear.extent(loop)
+    if not (isinstance(access, ir.Store) and isinstance(count, ir.Const) and 1 < count.value <= SHUFFLED_STRIDE):
+        return False
+    return (costs.stride(access, loop.var), costs.stride(access, axis)) == (1, count.value)
+
+
 def join_rows(schedule: Schedule, names: list[str], suits: Callable[[ir.For], bool], longest: float) -> list[str]:
     """Rows of up to `longest` iterations that follow one another in memory become one long row."""
     while len(names) > 1:

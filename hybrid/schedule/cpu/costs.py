@@ -67,6 +67,22 @@ class Costs:
         program = self._schedule.program
         return [node for node in everything if isinstance(node, Access) and not in_register(program, node.buffer)]
 
+    def _unmoved(self, loop: ir.For) -> list[Access]:
+        """The loads and updates of an innermost loop whose cells can stay in registers throughout."""
+        accesses = self.memory_accesses(loop.body)
+        unmoved = [each for each in accesses if loop.var not in variables(each.indices) and not touched(each.indices)]
+        stays = all(
+            isinstance(each, ir.Update) and each in unmoved for each in accesses if not isinstance(each, ir.Load)
+        )
+        return unmoved if stays and not any(isinstance(stmt, ir.If) for stmt in loop.body) else []
+
+    def repeated_accesses(self, axis: ir.For) -> list[Access]:
+        """Those that take the time: with a long loop inside the axis, only those that it makes again and again."""
+        long = [loop for loop in loops_in(axis.body) if not loops_in(loop.body) and self.trips(loop) >= _UNKNOWN_TRIPS]
+        if not long:
+            return self.memory_accesses(axis.body)
+        return [each for loop in long for each in self.memory_accesses(loop.body) if each not in self._unmoved(loop)]
+
     def lanes(self, block: Sequence[ir.Stmt]) -> int:
         """How many of the block's widest values fill a register. Index arithmetic does not count."""
         sizes = [node.dtype.size for stmt in statements(block) for node in _data(stmt)]
@@ -116,6 +132,9 @@ class Costs:
         total = 0.0
         for stmt in block:
             inside = sum(self.lock_step(inner, varying, lanes) for inner in blocks(stmt))
+            if isinstance(stmt, ir.For) and not loops_in(stmt.body):
+                once = sum(self._access(each, varying, lanes) for each in self._unmoved(stmt))
+                total, inside = total + once, inside - once
             repeats = _UNKNOWN_TRIPS if isinstance(stmt, ir.While) else 1
             if isinstance(stmt, ir.For):
                 repeats = self.trips(stmt)
@@ -140,8 +159,11 @@ class Costs:
         cycles = 0.0 if isinstance(node, ir.Load | ir.Window) else self.own(node.value, varying, lanes)
         if isinstance(node, ir.Update):
             cycles += OPERATORS[node.op].cost * _PER_INSTRUCTION
-        if in_register(self._schedule.program, node.buffer):
-            return cycles
+        return (
+            cycles if in_register(self._schedule.program, node.buffer) else cycles + self._access(node, varying, lanes)
+        )
+
+    def _access(self, node: Access, varying: Varying | None, lanes: int) -> float:
         stride = (
             0
             if varying is None
@@ -149,21 +171,23 @@ class Costs:
             if varying.affects_by_data(node.indices)
             else self.stride(node, varying.counter)
         )
-        if stride is None:
-            cycles += 2 * sum(self.own(index, varying, lanes) for index in node.indices)
+        cycles = 2 * sum(self.own(index, varying, lanes) for index in node.indices) if stride is None else 0
         if isinstance(node, ir.Load):
             return cycles + (
                 max(1, abs(stride)) ** 1.5 / 2 if stride is not None and abs(stride) <= SHUFFLED_STRIDE else lanes
             )
+        if isinstance(node, ir.Store) and stride is not None and 1 < stride <= SHUFFLED_STRIDE:
+            return cycles + stride  # its neighbours are likely to fill the gaps
         return cycles + (1 if stride is not None and abs(stride) <= 1 else 2 * lanes)
 
     def walks(self, block: Sequence[ir.Stmt], axis: ir.Var) -> int:
-        """The most rows of one tensor that loops in the block go through, along which `axis` runs."""
+        """The most rows of one tensor that loops in the block go through in order, along which `axis` runs."""
         loops = loops_in(block)
-        used = [variables(access.indices) for access in self.memory_accesses(block)]
-        return max(
-            (self.trips(*(loop for loop in loops if loop.var in each)) for each in used if axis in each), default=1
-        )
+
+        def rows(access: Access) -> int:
+            return self.trips(*(loop for loop in loops if abs(self.stride(access, loop.var) or 0) > SHUFFLED_STRIDE))
+
+        return max((rows(each) for each in self.memory_accesses(block) if axis in variables(each.indices)), default=1)
 
 
 @lru_cache(maxsize=4096)

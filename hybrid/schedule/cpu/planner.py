@@ -9,6 +9,7 @@ from hybrid.schedule.cpu.lookups import put_channels_last
 from hybrid.schedule.cpu.machine import Machine
 from hybrid.schedule.cpu.operands import store_operands
 from hybrid.schedule.cpu.row_blocks import open_up
+from hybrid.schedule.cpu.smoothing import hold_rows, smooth
 from hybrid.schedule.cpu.streaming import Streaming
 from hybrid.schedule.cpu.tables import tabulate
 from hybrid.schedule.cpu.threads import mark_shared
@@ -38,9 +39,11 @@ def plan(program: Program, machine: Machine) -> Schedule:
     contractions = Contractions(schedule, costs, streaming)
     store_operands(schedule, costs)
     arrange(schedule)
+    hold_rows(schedule, costs)
     fuse(schedule, costs)
     tabulate(schedule, costs)
     put_channels_last(schedule, costs)
+    smooth(schedule, costs)
     for loop in outermost_loops(schedule.program.body):
         if is_scheduled(loop):
             follow(schedule, costs, loop.name)

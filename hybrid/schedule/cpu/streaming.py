@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable
 
-from hybrid.analysis.lockstep import SHUFFLED_STRIDE
+from hybrid.analysis.lockstep import SHUFFLED_STRIDE, has_exits, varying_in
+from hybrid.analysis.places import loops_on
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import allocated, find, loops_in, statements
-from hybrid.schedule.cpu import contiguity
+from hybrid.schedule.cpu import contiguity, reuse
 from hybrid.schedule.cpu.costs import Costs, power_of_two_above, power_of_two_below
 from hybrid.schedule.cpu.threads import Sharing, mark_shared, share_out
 from hybrid.schedule.rewrites import Locate, SetKind
@@ -20,6 +21,7 @@ _FEW_ROWS = 64  # that a vector can walk down without defeating the caches
 _SHORT_ROW = 8  # vectors
 _HEAVY = 8  # cycles in a body that has enough work of its own to overlap
 _ROWS_AT_ONCE = 8  # that are reduced in one pass over the results
+_LONG_SUM = 16  # terms
 _TILE_BYTES = 256  # along each side of a transposed tile
 _LARGEST_SQUARE = 16
 
@@ -28,6 +30,7 @@ class Streaming:
     def __init__(self, schedule: Schedule, costs: Costs, plan_any: Callable[[str, bool], None]) -> None:
         """`plan_any` is for the nests inside this one, which may be contractions."""
         self._schedule, self._costs, self._plan_any = schedule, costs, plan_any
+        self._jammed: set[str] = set()  # the loops that will be, once those inside them are planned
 
     def plan(self, name: str, threads: bool) -> None:
         schedule = self._schedule
@@ -56,19 +59,35 @@ class Streaming:
     def _share(self, names: list[str], threads: bool, axis: str | None = None) -> Sharing:
         return share_out(self._schedule, self._costs, names, axis) if threads else Sharing(names)
 
+    def _in_groups(self, names: list[str], axes: list[ir.For], threads: bool) -> Sharing | None:
+        """Takes the last of the loops a few rows at a time, if those share what the vector loops `axes` load."""
+        schedule = self._schedule
+        if not (names and axes and reuse.gains_from_jam(schedule, self._costs, [*map(schedule.loop, names)], axes)):
+            return None
+        with schedule.attempt():
+            groups, rows = schedule.split(names[-1], reuse.ROWS, "group")
+            sharing = self._share([*names[:-1], groups], threads)
+            sharing.loops.append(rows)
+            self._jammed.add(rows)
+            return sharing
+        return None
+
     def _finish(self, sharing: Sharing) -> None:
+        for name in self._jammed.intersection(sharing.loops):
+            self._schedule.mark(name, LoopKind.JAM, reuse.ROWS)
         for name in sharing.inside + sharing.afterwards:
             self.plan(name, threads=False)
         mark_shared(self._schedule, self._costs, sharing.shared, sharing.cycles)
 
     def _around(self, names: list[str], threads: bool) -> None:
         """The nest stays as it is, and each nest inside it gets its own plan."""
-        children = [loop.name for loop in outermost_loops(self._schedule.loop(names[-1]).body)]
-        sharing = self._share(names, threads)
+        children = outermost_loops(self._schedule.loop(names[-1]).body)
+        are_axes = all(not loops_in(child.body) and self._costs.vectorisable(child) for child in children)
+        sharing = (are_axes and self._in_groups(names, children, threads)) or self._share(names, threads)
         for name in sharing.loops:
             self._schedule.hold_cells(name)
         for child in children:
-            self._plan_any(child, threads and not sharing.shared)
+            self._plan_any(child.name, threads and not sharing.shared)
         self._finish(sharing)
 
     def _search(self, names: list[str], threads: bool) -> None:
@@ -90,6 +109,8 @@ class Streaming:
         schedule, costs = self._schedule, self._costs
         if self._stays_outside(schedule.loop(axis)):
             return self._vectorise(names, axis, threads)
+        if order := contiguity.move_fields_inside(schedule, costs, names, axis):
+            return self._vectorise(order, axis, threads)
         names = contiguity.move_innermost(schedule, costs, names, axis)
         body = schedule.loop(axis).body
         if loops_in(body):
@@ -107,13 +128,23 @@ class Streaming:
         return self._costs.trips(*inside) <= SHUFFLED_STRIDE or not all(map(self._schedule.is_parallel, inside))
 
     def _vectorise(self, names: list[str], axis: str, threads: bool) -> None:
-        schedule = self._schedule
-        sharing = self._share(names, threads, axis)
-        from_the_end = names.index(axis) - len(names)
+        schedule, costs, depth = self._schedule, self._costs, names.index(axis)
+        if sharing := self._in_groups(names[:depth], [schedule.loop(axis)], threads):
+            sharing.loops += names[depth:]
+        sharing = sharing or self._share(names, threads, axis)
+        from_the_end = depth - len(names)
         axis = sharing.loops[from_the_end]
         for name in [*sharing.loops, *(inner.name for inner in loops_in(schedule.loop(sharing.loops[-1]).body))]:
             schedule.hold_cells(name)
         schedule.apply(SetKind(axis, LoopKind.VECTOR, self._width(schedule.loop(axis))))
+        for inner in loops_in(schedule.loop(axis).body):
+            if any(
+                contiguity.fills_gaps(costs, inner, each, ir.Var(axis)) for each in costs.memory_accesses(inner.body)
+            ):
+                schedule.mark(inner.name, LoopKind.UNROLL, costs.trips(inner))
+        for rows in self._jammed.intersection(sharing.loops):
+            for inner in reuse.windows(costs, schedule.loop(rows), schedule.loop(axis)):
+                schedule.mark(inner.name, LoopKind.UNROLL, costs.trips(inner))
         if from_the_end == -1 and len(sharing.loops) > 1:
             self._jam_reduction(schedule.loop(sharing.loops[-2]))
         self._finish(sharing)
@@ -121,17 +152,24 @@ class Streaming:
     def _is_heavy(self, loop: ir.For) -> bool:
         return sum(self._costs.own(stmt) for stmt in statements(loop.body)) > _HEAVY
 
+    def _is_long_sum(self, loop: ir.For) -> bool:
+        """Whether each lane has one running value, and a loop that is long enough to wait on it."""
+        is_long = any(self._costs.trips(inner) >= _LONG_SUM for inner in loops_in(loop.body))
+        return is_long and len(varying_in(loop).scalars) == 1 and not has_exits(loop.body)
+
     def _width(self, loop: ir.For) -> int:
         """Several registers at once give a chain of dependent operations something to overlap with."""
         costs = self._costs
-        strides = [costs.stride(access, loop.var) for access in costs.memory_accesses(loop.body)]
+        strides = [costs.stride(access, loop.var) for access in costs.repeated_accesses(loop)]
         chains = len({update.buffer for update in find(loop, ir.Update) if not update.indices})
         if any(stride is None or abs(stride) > 1 for stride in strides):
             registers = 1
         elif (chains or loops_in(loop.body)) and 8 * chains <= costs.machine.vector_registers:
-            registers = 2 if self._is_heavy(loop) else 4
+            registers = 2 if self._is_heavy(loop) else 8 if self._is_long_sum(loop) else 4
         else:
             registers = 2
+        if self._jammed & {outer.name for outer in loops_on(self._schedule.find(loop.name)[1].path)}:
+            registers = min(registers, max(1, costs.machine.vector_registers // (4 * reuse.ROWS * max(chains, 1))))
         return min(registers * costs.lanes(loop.body), WIDEST_VECTOR, power_of_two_above(costs.trips(loop)))
 
     def _jam_reduction(self, loop: ir.For) -> None:

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 from hybrid.analysis.places import band, loops_on, node_paths
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import find, may_fault, statements, touched
+from hybrid.ir.traversal import find, may_fault, statements, touched, written
+from hybrid.schedule.cpu import reuse
 from hybrid.schedule.fusion.judge import Judge
 from hybrid.schedule.fusion.nests import (
     count_by_cells,
     is_fill,
+    is_map,
     is_scheduled,
     neighbours,
     open_blocks,
@@ -24,6 +26,7 @@ _LARGEST = 120  # nodes that one inlining may add; past that, merged loops name 
 _FREE = 1.5  # work that hides behind a reader's own loads
 _PACKED = 4  # work that a contraction can do while it packs an operand
 _CACHED = 4  # what a cell costs that is kept in a tile instead
+_JAMMED = 12  # work that jammed rows may repeat at their edges, to save a tile's separate pass
 _MOST_REUSE = 256  # past this a contraction gains less from a prologue than it loses by having to pack one more operand
 
 
@@ -88,10 +91,26 @@ def _inline(judge: Judge, nest: ir.For, store: ir.Store, readers: list[ir.Stmt],
     judge.require_contiguous([schedule.loop(reader.name) for reader in nests], before)
 
 
+def _is_shared_by_rows(judge: Judge, store: ir.Store, reads: list[_Read]) -> bool:
+    """Whether the reads are a few neighbours down one column, so that jammed rows compute most of them only once."""
+    costs, loops = judge.costs, reads[0].loops
+    if len(loops) < 2 or any(read.loops != loops for read in reads) or not is_map(loops[0]):
+        return False
+    *_, rows, axis = loops
+    cells = list({read.load: None for read in reads})
+    tops = [cell for cell in cells if not reuse.is_reread(cell, rows, cells)]
+    is_from_inputs = not touched(store.value) & written(judge.schedule.program.body)
+    is_large = costs.bytes(store.buffer) > costs.machine.l2_bytes
+    is_column = len(tops) == 1 < len(cells) <= reuse.ROWS + 1 and costs.stride(tops[0], axis.var) == 1
+    return is_column and is_from_inputs and is_large and costs.own(store.value) <= _JAMMED
+
+
 def _is_cheap(judge: Judge, nest: ir.For, store: ir.Store, reads: list[_Read]) -> bool:
     costs = judge.costs
     work = max(0.0, costs.own(store.value) - costs.own(ir.Load(store.buffer, store.indices)))
     if work <= _FREE and len(reads) == 1:
+        return True
+    if not judge.boundary_cycles and _is_shared_by_rows(judge, store, reads):
         return True
     lanes = costs.lanes((store,))
     vectors = costs.trips(*band(nest)) / lanes

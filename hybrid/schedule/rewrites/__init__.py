@@ -10,6 +10,7 @@ from hybrid.schedule.rewrites.producers import ComputeAt, Inline
 from hybrid.schedule.rewrites.rectangles import Rectify, Skip, Speculate, Tighten
 from hybrid.schedule.rewrites.scalars import Substitute
 from hybrid.schedule.rewrites.search import Locate
+from hybrid.schedule.rewrites.settle import Settle
 from hybrid.schedule.rewrites.statements import Fission, Merge
 from hybrid.schedule.rewrites.step import Step
 from hybrid.schedule.rewrites.tensorize import Tensorize
@@ -35,6 +36,7 @@ __all__ = [
     "Rectify",
     "Reorder",
     "SetKind",
+    "Settle",
     "Shift",
     "Shrink",
     "Skip",

@@ -109,7 +109,8 @@ class Reorder(Step):
             if variables(bounds) & inside:
                 raise self.refusal(f"the bounds of {loop.name} depend on what would be inside it", loop)
             # A bound that loads a cell was proved safe only where the loops around it are not empty.
-            if any(buffer.shape for buffer in touched(bounds)):
+            was_around = {outer.var for outer in loops[: names.index(loop.name)]}
+            if inside & was_around and any(buffer.shape for buffer in touched(bounds)):
                 raise self.refusal(f"the bounds of {loop.name} read a tensor", loop)
             inside.add(loop.var)
             body = (replace(loop, body=body),)

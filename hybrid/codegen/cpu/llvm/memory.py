@@ -72,7 +72,8 @@ class Memory:
         """Past the caches, if the vector covers whole lines. Other threads may not see it before a `fence`."""
         b, lanes = self.emit.builder, lanes_of(value)
         if not b.module.triple.startswith("x86") or lanes * self.dtype.size % _LINE:
-            return self.store(offset, value)
+            self.store(offset, value)
+            return
         pointer = self._at(offset, lanes)
         is_aligned = b.icmp_unsigned("==", b.and_(b.ptrtoint(pointer, I64), I64(_LINE - 1)), I64(0))
         with b.if_else(is_aligned) as (aligned, unaligned):
@@ -116,7 +117,7 @@ class Memory:
         span, last = lanes << (step - 1).bit_length(), (lanes - 1) * step
         if mask is None and self.dtype.size < 4 and "avx512bw" not in emit.features:
             # A masked load of narrow cells would be taken apart, so two whole loads overlap instead.
-            half = span // 2 if last + 1 >= span // 2 else span // 4
+            half = span // 2
             back = last + 1 - half
             first, second = self.load(offset, half), self.load(b.add(offset, I64(back)), half)
             return emit.shuffle(first, [p if p < half else p - back + half for p in range(0, last + 1, step)], second)

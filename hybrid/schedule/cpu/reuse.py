@@ -1,0 +1,81 @@
+"""Finds the loops whose neighbouring iterations load the same vectors, so that they gain from running jammed."""
+
+from collections.abc import Sequence
+
+from hybrid.analysis.lockstep import has_exits, varying_in
+from hybrid.analysis.places import loops_on, node_paths
+from hybrid.ir import linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.traversal import Access, may_fault, substitute, variables, walk, written
+from hybrid.schedule.cpu.costs import Costs
+from hybrid.schedule.rewrites.kinds import control_obstacle
+from hybrid.schedule.schedule import Schedule
+
+ROWS = 4  # that are jammed
+_LEAST_SHARED = 0.3  # of the cycles that go to vector loads and stores
+_LARGEST = 250  # nodes in a body that is written out for each row
+_TALLEST_WINDOW = 5
+_LEAST_WORK = 2  # launches' worth of cycles, below which more code would only slow the compiler
+_FEWEST_GROUPS = 4  # of rows, for each thread
+
+
+def gains_from_jam(schedule: Schedule, costs: Costs, around: Sequence[ir.For], axes: Sequence[ir.For]) -> bool:
+    """For the last of the loops `around`, which holds the vector loops `axes`."""
+    rows, machine = around[-1], costs.machine
+    if costs.trips(rows) < 2 * ROWS or costs.trips(*around) < ROWS * _FEWEST_GROUPS * machine.threads:
+        return False
+    if control_obstacle(rows, ir.LoopKind.JAM) or has_exits(rows.body) or may_fault(rows):
+        return False
+    if len(list(walk(rows))) > _LARGEST or any(rows.var in variables((axis.start, axis.stop)) for axis in axes):
+        return False
+    traffic = [_traffic(schedule.program, costs, rows, axis) for axis in axes]
+    total = sum(cycles for cycles, _ in traffic)
+    is_large = total * costs.trips(*around) >= _LEAST_WORK * machine.launch_cycles
+    passes = [(cycles, shared) for cycles, shared in traffic if cycles > total / (4 * len(axes))]
+    return (
+        is_large and all(shared >= _LEAST_SHARED * cycles for cycles, shared in passes) and schedule.is_parallel(rows)
+    )
+
+
+def windows(costs: Costs, rows: ir.For, axis: ir.For) -> list[ir.For]:
+    """The short loops inside the axis that step from row to row. Jammed rows share loads only once they are unrolled."""
+    sites = _vector_accesses(costs, axis).items()
+    return list(
+        {loop.name: loop for cell, inner in sites for loop in inner if _slides(costs, cell, rows, loop)}.values()
+    )
+
+
+def _slides(costs: Costs, cell: ir.Load, rows: ir.For, loop: ir.For) -> bool:
+    count, step = linear.extent(loop), costs.stride(cell, rows.var)
+    is_short = isinstance(count, ir.Const) and count.value <= _TALLEST_WINDOW
+    return is_short and bool(step) and costs.stride(cell, loop.var) == step
+
+
+def _traffic(program: ir.Program, costs: Costs, rows: ir.For, axis: ir.For) -> tuple[float, float]:
+    """The cycles of one row's vector loads and stores, and those of the loads that the row before has made too."""
+    sites, varying, lanes = _vector_accesses(costs, axis), varying_in(axis), costs.lanes(axis.body)
+    changing = written(program.body)  # LLVM cannot keep a load of these across the stores of the row before
+    total = shared = 0.0
+    for cell, inner in sites.items():
+        cycles = costs.trips(axis, *inner) / lanes * costs.own(cell, varying, lanes)
+        total += cycles
+        if cell.buffer not in changing:
+            sliding = (1 - 1 / costs.trips(loop) for loop in inner if _slides(costs, cell, rows, loop))
+            shared += cycles * (1 if is_reread(cell, rows, list(sites)) else max(sliding, default=0))
+    return total, shared
+
+
+def _vector_accesses(costs: Costs, axis: ir.For) -> dict[ir.Load, list[ir.For]]:
+    """The cells that differ between lanes, each with the loops around it inside the axis."""
+    return {
+        ir.Load(node.buffer, node.indices): loops_on(path)
+        for node, path in node_paths(axis.body)
+        if isinstance(node, Access) and costs.stride(node, axis.var) != 0
+    }
+
+
+def is_reread(cell: ir.Load, rows: ir.For, cells: list[ir.Load]) -> bool:
+    """Whether what this is in the next row is one of the cells in this row."""
+    following = linear.offset(cell.buffer, substitute(cell.indices, {rows.var: linear.add(rows.var, 1)}))
+    offsets = (linear.offset(other.buffer, other.indices) for other in cells if other.buffer == cell.buffer)
+    return any(linear.sub(offset, following) == ir.Const(0) for offset in offsets)
