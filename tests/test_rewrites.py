@@ -28,7 +28,9 @@ from hybrid.schedule.rewrites import (
     Privatise,
     Reorder,
     SetKind,
+    Settle,
     Split,
+    Stream,
     Substitute,
 )
 from tests.stages import canonical, interpreted, run_scheduled
@@ -136,6 +138,12 @@ LEGAL = {
     "factor with a name like a counter's": (nest("d[j] += a[i, j]", j="6"), Factor("i", "d", "d_0")),
     "threads on odd and even cells": (nest("d[2 * i] = d[2 * i + 1]", i="3"), THREADS),
     "threads with a private scalar": (PRIVATE, THREADS),
+    "lanes with a while": (nest("while d[i] > 2: d[i] -= 1"), LANES),
+    "lanes with a break": (nest("for j in range(6):", "    d[i] += 1", "    if a[i, j] > 1: break"), LANES),
+    "lanes that stream": (nest(COPY), [LANES, Stream("i", "d")]),
+    "settle a clamp": (nest("d[i] = a[0, max(i + j - 1, 0)]", i="1, 5", j="3"), Settle("i")),
+    "settle a remainder": (nest("d[i] = a[0, (i + 5) % 6]", i="1, 6"), Settle("i")),
+    "reorder a loaded bound inward": (nest("d[j] += a[i, j]", i="min(p[0], 6)", j="6"), SWAP),
     "lanes with a reduction": (SUM, LANES),
     "lanes with one store to a rank-0 argument": (nest("if i == 5: z[()] = d[i]"), LANES),
     "lanes around a common loop": (nest("d[i] += a[j, i]", j="p[0]"), LANES),
@@ -238,7 +246,18 @@ ILLEGAL = {
     "lanes on a scatter": (nest("d[p[i]] += 1"), LANES, "accumulate into"),
     "lanes on a rank-0 argument": (nest("z[()] += d[i]"), LANES, "accumulate into z"),
     "lanes on a triangle": (nest(COPY_ALL, j="i"), LANES, "length of j differs"),
-    "lanes with a while": (nest("while d[i] > 2: d[i] -= 1"), LANES, "while loop"),
+    "lanes with a shared while": (nest("while d[0] > i: d[0] -= 1"), LANES, "same cell of d"),
+    "lanes with a continue": (
+        nest(
+            "while d[i] > 2:", "    if d[i] > 3:", "        d[i] -= 1", "        if d[i] > 3: continue", "    d[i] -= 1"
+        ),
+        LANES,
+        "has a continue",
+    ),
+    "settle a clamp that acts": (nest("d[i] = a[0, max(i - 2, 0)]"), Settle("i"), "decides none"),
+    "settle a remainder that turns": (nest("d[i] = a[0, (i + 1) % 6]"), Settle("i"), "decides none"),
+    "settle a test that overflows": (nest("d[i] = i + 9223372036854775805 > 0"), Settle("i"), "decides none"),
+    "stream an update": (nest("d[i] += 1"), Stream("i", "d"), "no such store"),
     "jam a recurrence": (nest("d[i] = d[i - 1]", i="1, 6"), JAM, "same cell of d"),
     "jam a private tensor": (nest(HALF_WRITTEN, "c[i, 0] = t[0] + t[2]"), JAM, "its own tensor t"),
 }

@@ -83,6 +83,8 @@ INNER = (
     "if a[i, j] > 1: continue",
     "for k in range(n): d[k] += a[i, j] * b[j, k]",
     "for k in range(3): c[i, j] += a[min(i + k, n - 1), j]",
+    "c[i, j] = a[i, max(j - 1, 0)] + a[i, (j + 1) % m] + (j < m)",
+    "while c[i, j] < a[i, j]: c[i, j] += 2",
     "for k in range(j): c[i, j] += a[i, k]",
 )
 OUTER = ("s = a[i, 0]", "s = a[i, 0] * 0", "d[i] = s + w", "d[i] = a[i, 0]", "d[i] += t[0]", "c[i, 0] = z[()]")
@@ -162,6 +164,7 @@ class Proposer:
 
     STRUCTURE = ("split", "reorder", "fuse", "fission", "merge", "expand", "privatise", "pack", "hold", "factor")
     STRUCTURE += ("substitute", "move_axis", "locate", "cut")
+    STRUCTURE += ("locate", "cut", "settle", "stream")
     KINDS = ("parallel", "vector", "jam")
 
     def __init__(self, schedule, draw):
@@ -182,6 +185,12 @@ class Proposer:
         outer = [each.var for each in loops_on(self.schedule.find(loop.name)[1].path)]
         at = linear.add(self.pick([0, *outer]), self.draw.randint(-1, 3))
         return rewrites.Cut(loop.name, at, self.schedule.fresh("rest"))
+
+    def settle(self, loop):
+        return rewrites.Settle(loop.name)
+
+    def stream(self, loop):
+        return rewrites.Stream(loop.name, self.pick([store.buffer.name for store in find(loop, ir.Store)]))
 
     def reorder(self, loop):
         names = [inner.name for inner in band(loop)[: self.draw.randint(2, 4)]]

@@ -6,6 +6,7 @@ from hybrid.ir.nodes import Program
 from hybrid.ir.verifier import verify
 from hybrid.passes.accumulators import widen_accumulators
 from hybrid.passes.checks import remove_proved_checks
+from hybrid.passes.corrections import fold_corrections
 from hybrid.passes.hoisting import hoist_checks
 from hybrid.passes.jam import unroll_and_jam
 from hybrid.passes.reductions import recognise_reductions
@@ -17,7 +18,7 @@ from hybrid.passes.storage import privatise, remove_dead_fills
 Pass = Callable[[Program], Program]
 
 # Only a value that cannot fault is inlined, and only an inlined index can be proved: hence the two rounds.
-_PROVE: tuple[Pass, ...] = (simplify, remove_proved_checks, privatise, inline_scalars)
+_PROVE: tuple[Pass, ...] = (simplify, remove_proved_checks, privatise, fold_corrections, inline_scalars)
 BEFORE_SCHEDULING: tuple[Pass, ...] = (
     *_PROVE,
     *_PROVE,

@@ -83,9 +83,10 @@ class Costs:
             return self.memory_accesses(axis.body)
         return [each for loop in long for each in self.memory_accesses(loop.body) if each not in self._unmoved(loop)]
 
-    def lanes(self, block: Sequence[ir.Stmt]) -> int:
-        """How many of the block's widest values fill a register. Index arithmetic does not count."""
-        sizes = [node.dtype.size for stmt in statements(block) for node in _data(stmt)]
+    def lanes(self, block: Sequence[ir.Stmt], varying: Varying | None = None) -> int:
+        """How many of the block's widest values fill a register. Neither indices count, nor what all lanes share."""
+        values = [node for stmt in statements(block) for node in _data(stmt)]
+        sizes = [node.dtype.size for node in [node for node in values if varying and varying.affects(node)] or values]
         return max(2, self.machine.vector_bytes // max(sizes, default=4))
 
     def vectorisable(self, loop: ir.For) -> bool:
@@ -96,8 +97,9 @@ class Costs:
         return all(d.reducer and d.buffer in still for d in self._schedule.carried(loop))
 
     def as_vector_axis(self, loop: ir.For) -> float:
-        lanes = self.lanes(loop.body)
-        each = self.lock_step(loop.body, varying_in(loop), min(lanes, self.trips(loop)))
+        varying = varying_in(loop)
+        lanes = self.lanes(loop.body, varying)
+        each = self.lock_step(loop.body, varying, min(lanes, self.trips(loop)))
         return (
             math.ceil(self.trips(loop) / lanes) * each
             + _HORIZONTAL_SUM * len(self._schedule.carried(loop))

@@ -14,7 +14,7 @@ from hybrid.schedule.schedule import Schedule
 ROWS = 4  # that are jammed
 _LEAST_SHARED = 0.3  # of the cycles that go to vector loads and stores
 _LARGEST = 250  # nodes in a body that is written out for each row
-_TALLEST_WINDOW = 5
+_WIDEST_WINDOW = 5
 _LEAST_WORK = 2  # launches' worth of cycles, below which more code would only slow the compiler
 _FEWEST_GROUPS = 4  # of rows, for each thread
 
@@ -37,18 +37,14 @@ def gains_from_jam(schedule: Schedule, costs: Costs, around: Sequence[ir.For], a
     )
 
 
-def windows(costs: Costs, rows: ir.For, axis: ir.For) -> list[ir.For]:
-    """The short loops inside the axis that step from row to row. Jammed rows share loads only once they are unrolled."""
-    sites = _vector_accesses(costs, axis).items()
-    return list(
-        {loop.name: loop for cell, inner in sites for loop in inner if _slides(costs, cell, rows, loop)}.values()
-    )
+def is_window(loop: ir.For) -> bool:
+    """Whether it is short enough to be written out."""
+    return isinstance(count := linear.extent(loop), ir.Const) and count.value <= _WIDEST_WINDOW
 
 
 def _slides(costs: Costs, cell: ir.Load, rows: ir.For, loop: ir.For) -> bool:
-    count, step = linear.extent(loop), costs.stride(cell, rows.var)
-    is_short = isinstance(count, ir.Const) and count.value <= _TALLEST_WINDOW
-    return is_short and bool(step) and costs.stride(cell, loop.var) == step
+    step = costs.stride(cell, rows.var)
+    return is_window(loop) and bool(step) and costs.stride(cell, loop.var) == step
 
 
 def _traffic(program: ir.Program, costs: Costs, rows: ir.For, axis: ir.For) -> tuple[float, float]:

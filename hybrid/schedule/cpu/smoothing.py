@@ -48,7 +48,7 @@ def _open_loops(schedule: Schedule, costs: Costs) -> list[str]:
         contracts = (isinstance(s, ir.Update) and is_contraction(s, free_loops(s, path)) for s, path in paths)
         return work >= costs.machine.launch_cycles and not is_scheduled(nest) and not any(contracts)
 
-    return [loop.name for loop in loops_in(list(filter(is_open, outermost_loops(schedule.program.body))))]
+    return [loop.name for loop in loops_in([nest for nest in outermost_loops(schedule.program.body) if is_open(nest)])]
 
 
 def _give_lanes_tensors(schedule: Schedule, costs: Costs, loop: ir.For) -> None:

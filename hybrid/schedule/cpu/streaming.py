@@ -12,6 +12,7 @@ from hybrid.ir.traversal import allocated, find, loops_in, statements
 from hybrid.schedule.cpu import contiguity, reuse
 from hybrid.schedule.cpu.costs import Costs, power_of_two_above, power_of_two_below
 from hybrid.schedule.cpu.threads import Sharing, mark_shared, share_out
+from hybrid.schedule.fusion.nests import size
 from hybrid.schedule.rewrites import Locate, SetKind
 from hybrid.schedule.rewrites.kinds import WIDEST_VECTOR
 from hybrid.schedule.rewrites.search import as_search
@@ -22,6 +23,7 @@ _SHORT_ROW = 8  # vectors
 _HEAVY = 8  # cycles in a body that has enough work of its own to overlap
 _ROWS_AT_ONCE = 8  # that are reduced in one pass over the results
 _LONG_SUM = 16  # terms
+_LARGEST_UNROLLED = 400  # nodes
 _TILE_BYTES = 256  # along each side of a transposed tile
 _LARGEST_SQUARE = 16
 
@@ -137,17 +139,20 @@ class Streaming:
         for name in [*sharing.loops, *(inner.name for inner in loops_in(schedule.loop(sharing.loops[-1]).body))]:
             schedule.hold_cells(name)
         schedule.apply(SetKind(axis, LoopKind.VECTOR, self._width(schedule.loop(axis))))
-        for inner in loops_in(schedule.loop(axis).body):
-            if any(
-                contiguity.fills_gaps(costs, inner, each, ir.Var(axis)) for each in costs.memory_accesses(inner.body)
-            ):
-                schedule.mark(inner.name, LoopKind.UNROLL, costs.trips(inner))
-        for rows in self._jammed.intersection(sharing.loops):
-            for inner in reuse.windows(costs, schedule.loop(rows), schedule.loop(axis)):
-                schedule.mark(inner.name, LoopKind.UNROLL, costs.trips(inner))
+        self._unroll_inside(axis)
         if from_the_end == -1 and len(sharing.loops) > 1:
             self._jam_reduction(schedule.loop(sharing.loops[-2]))
         self._finish(sharing)
+
+    def _unroll_inside(self, name: str) -> None:
+        """Written out, short loops show which of their loads are the same, and which stores fill each other's gaps."""
+        costs, (axis, place) = self._costs, self._schedule.find(name)
+        is_hot = costs.trips(*loops_on(place.path), axis) >= costs.machine.launch_cycles
+        for nest in outermost_loops(axis.body) if is_hot else ():
+            loops = loops_in((nest,))
+            if all(map(reuse.is_window, loops)) and costs.trips(*loops) * size(nest) <= _LARGEST_UNROLLED:
+                for loop in loops:
+                    self._schedule.mark(loop.name, LoopKind.UNROLL, costs.trips(loop))
 
     def _is_heavy(self, loop: ir.For) -> bool:
         return sum(self._costs.own(stmt) for stmt in statements(loop.body)) > _HEAVY
@@ -170,7 +175,9 @@ class Streaming:
             registers = 2
         if self._jammed & {outer.name for outer in loops_on(self._schedule.find(loop.name)[1].path)}:
             registers = min(registers, max(1, costs.machine.vector_registers // (4 * reuse.ROWS * max(chains, 1))))
-        return min(registers * costs.lanes(loop.body), WIDEST_VECTOR, power_of_two_above(costs.trips(loop)))
+        return min(
+            registers * costs.lanes(loop.body, varying_in(loop)), WIDEST_VECTOR, power_of_two_above(costs.trips(loop))
+        )
 
     def _jam_reduction(self, loop: ir.For) -> None:
         """Several rows at a time keep more streams of memory in flight, and revisit the results less often."""

@@ -13,6 +13,7 @@ from hybrid.schedule.schedule import Schedule
 
 TASKS_PER_THREAD = 8  # enough that a slow core delays the rest by little
 _SMALL_SHARE = 1 / 16  # of the work, that partial results may add
+_FAIR_SHARE = 1 / 4  # and that they may add to give every thread one
 
 
 @dataclass
@@ -96,6 +97,8 @@ def _partial_results(
     parts = min(
         _wanted(costs), costs.trips(loop), int(cycles * _SMALL_SHARE / part_cycles) if size > 64 else _wanted(costs)
     )
+    if costs.machine.threads * part_cycles <= cycles * _FAIR_SHARE:
+        parts = max(parts, min(costs.machine.threads, costs.trips(loop)))
     if parts < 2:
         return None
     if loop.name == axis:
