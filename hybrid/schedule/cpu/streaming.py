@@ -130,7 +130,7 @@ class Streaming:
         return self._costs.trips(*inside) <= SHUFFLED_STRIDE or not all(map(self._schedule.is_parallel, inside))
 
     def _vectorise(self, names: list[str], axis: str, threads: bool) -> None:
-        schedule, costs, depth = self._schedule, self._costs, names.index(axis)
+        schedule, depth = self._schedule, names.index(axis)
         if sharing := self._in_groups(names[:depth], [schedule.loop(axis)], threads):
             sharing.loops += names[depth:]
         sharing = sharing or self._share(names, threads, axis)
