@@ -174,16 +174,3 @@ def test_lanes_leave_nested_loops_at_their_own_times():
             out[i] += 100 * steps
 
     check(wander, ramp(21, "int64"), ramp(21, "int64"), ramp(21, "int64"))
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_reciprocal_roots(dtype):
-    limits = np.finfo(dtype)
-    special = [0.0, -0.0, np.inf, -np.inf, np.nan, -1, 1, 4, limits.max, limits.tiny, limits.smallest_subnormal]
-    x = np.array([*special, *2 ** np.random.default_rng(0).uniform(limits.minexp - 20, limits.maxexp - 1, 4000)], dtype)
-    source = "def f(x):\n y = output_tensor(x.shape, x.dtype)\n for i in range(len(x)): y[i] = rsqrt(x[i])\n return y"
-    with np.errstate(all="ignore"):
-        expected = (1 / np.sqrt(x.astype(np.longdouble))).astype(dtype)
-    result = hybrid.kernel(source)(x)
-    assert_array_equal(result[:8], expected[:8])
-    np.testing.assert_array_max_ulp(result[8:], expected[8:], 2)

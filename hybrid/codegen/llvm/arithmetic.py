@@ -61,7 +61,7 @@ def _on_floats(emit: Emitter, name: str, dtype: DType, *args: ir.Value) -> ir.Va
             chosen = b.select(b.fcmp_ordered("<" if name == "min" else ">", x, y), x, y)
             return b.select(b.fcmp_ordered("ord", x, x), chosen, x)
         case "rsqrt":
-            return emit.reciprocal_root(x)
+            return b.fdiv(one, emit.intrinsic("sqrt", x))
         case "pow_half":
             return emit.intrinsic(
                 "fabs", b.select(b.fcmp_ordered("==", x, b.fneg(infinity)), x, emit.intrinsic("sqrt", x))

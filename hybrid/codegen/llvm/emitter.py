@@ -79,9 +79,6 @@ class Emitter(ABC):
         """One whose result has the type of its first operand."""
         return call_intrinsic(self.builder, name, args[0].type, args, [args[0].type])
 
-    def reciprocal_root(self, value: ir.Value) -> ir.Value:
-        return self.builder.fdiv(constant(value.type, 1.0), self.intrinsic("sqrt", value))
-
     def saturated(self, value: ir.Value, target: DType) -> ir.Value | None:
         """A float as an integer, if there is a quick way to do that for every value."""
         return None

@@ -11,9 +11,6 @@ class CpuEmitter(Emitter):
     def elementary(self, name: str, *args: ir.Value) -> ir.Value:
         return elementary.emit(name, self.builder, args, self.features)
 
-    def reciprocal_root(self, value: ir.Value) -> ir.Value:
-        return self.elementary("rsqrt", value)
-
     def saturated(self, value: ir.Value, target: DType) -> ir.Value | None:
         if lanes_of(value) > 1:
             return None  # on x86 LLVM takes the vector form of the intrinsic apart, lane by lane

@@ -1,7 +1,5 @@
 """The AVX-512 instructions that take a float apart and scale it, on vectors of any number of registers."""
 
-from collections.abc import Sequence
-
 from llvmlite import ir
 
 from hybrid.codegen.llvm.elementary.lanes import SINGLE, Lanes
@@ -20,29 +18,17 @@ def handles(x: Lanes) -> bool:
 
 def scale(x: Lanes, n: Lanes) -> Lanes:
     """x * 2**n, rounded once."""
-    return _per_register("mask.scalef", [x, n], [])
+    return _per_register("scalef", [x, n], [])
 
 
 def exponent(x: Lanes) -> Lanes:
     """floor(log2(|x|))."""
-    return _per_register("mask.getexp", [x], [])
+    return _per_register("getexp", [x], [])
 
 
 def significand(x: Lanes) -> Lanes:
     """x scaled into [0.75, 1.5) by a power of two; 1 for zeros and +inf, NaN below zero."""
-    return _per_register("mask.getmant", [x], [_INT32(_AROUND_ONE | _NAN_IF_NEGATIVE)])
-
-
-def reciprocal_root(x: Lanes) -> Lanes:
-    """1 / sqrt(x) to 14 bits. Fewer lanes than a register holds are repeated to fill one."""
-    builder, whole = x.builder, 512 // x.format.width
-    if x.count >= whole:
-        return _per_register("rsqrt14", [x], [])
-    if x.is_vector:
-        filled = _shuffle(x, x, [lane % x.count for lane in range(whole)])
-        return _shuffle(root := reciprocal_root(filled), root, range(x.count))
-    filled = x.wrap(builder.insert_element(ir.Constant(ir.VectorType(x.element, whole), None), x.value, _INT32(0)))
-    return x.wrap(builder.extract_element(reciprocal_root(filled).value, _INT32(0)))
+    return _per_register("getmant", [x], [_INT32(_AROUND_ONE | _NAN_IF_NEGATIVE)])
 
 
 def _per_register(instruction: str, operands: list[Lanes], immediates: list[ir.Value]) -> Lanes:
@@ -57,12 +43,12 @@ def _per_register(instruction: str, operands: list[Lanes], immediates: list[ir.V
         return _shuffle(low, high, range(x.count))
     every_lane = ir.IntType(max(x.count, 8))(-1)
     args = [*(operand.value for operand in operands), *immediates, x.value, every_lane]
-    if width == 512 and instruction != "rsqrt14":
+    if width == 512:
         args.append(_CURRENT_ROUNDING)
-    name = f"x86.avx512.{instruction}.{'ps' if x.format is SINGLE else 'pd'}.{width}"
+    name = f"x86.avx512.mask.{instruction}.{'ps' if x.format is SINGLE else 'pd'}.{width}"
     return x.wrap(call_intrinsic(x.builder, name, x.value.type, args, []))
 
 
-def _shuffle(first: Lanes, second: Lanes, picks: Sequence[int]) -> Lanes:
+def _shuffle(first: Lanes, second: Lanes, picks: range) -> Lanes:
     indices = ir.Constant(ir.VectorType(_INT32, len(picks)), list(picks))
     return first.wrap(first.builder.shuffle_vector(first.value, second.value, indices))

@@ -74,9 +74,6 @@ class Lanes:
     def mul_add(self, factor: Operand, term: Operand) -> Lanes:
         return self._intrinsic("fma" if self.has_fma else "fmuladd", factor, term)
 
-    def sqrt(self) -> Lanes:
-        return self._intrinsic("sqrt")
-
     def with_sign_of(self, other: Lanes) -> Lanes:
         return self._intrinsic("copysign", other)
 
