@@ -164,7 +164,7 @@ class Proposer:
 
     STRUCTURE = ("split", "reorder", "fuse", "fission", "merge", "expand", "privatise", "pack", "hold", "factor")
     STRUCTURE += ("substitute", "move_axis", "locate", "cut")
-    STRUCTURE += ("locate", "cut", "settle", "stream")
+    STRUCTURE += ("settle", "stream")
     KINDS = ("parallel", "vector", "jam")
 
     def __init__(self, schedule, draw):
