@@ -97,6 +97,7 @@ def main() -> None:
     assert_type(attention, hybrid.Kernel)
     assert_type(seen.launches[0].seconds, float)
     assert_type(attention.explain(x, x, x).html, str)
+    assert_type(hybrid.grad(loss).explain(x).ir, str)
     assert_type(attention.compile(x, x, x).ir, str)
 
 
