@@ -273,7 +273,7 @@ def test_registered_functions_get_nd_arrays():
     assert_array_equal(out.numpy(), floats(4))
     registry.get_global_func("scaled_copy")(np.ones(4), out, 0)
     assert_array_equal(out.numpy(), np.ones(4))
-    registry.remove_global_func("scaled_copy")
+    del registry.FUNCTIONS["scaled_copy"]
     assert registry.get_global_func("scaled_copy", allow_missing=True) is None
     with pytest.raises(ValueError, match="no function is registered"):
         registry.get_global_func("scaled_copy")

@@ -45,12 +45,3 @@ def get_global_func(name: str, allow_missing: bool = False) -> Function | None:
     if name not in FUNCTIONS and not allow_missing:
         raise RegistryError(f"no function is registered as `{name}`", remedy="Register it with `register_func`.")
     return FUNCTIONS.get(name)
-
-
-def remove_global_func(name: str) -> None:
-    get_global_func(name)
-    del FUNCTIONS[name]
-
-
-def list_global_func_names() -> list[str]:
-    return sorted(FUNCTIONS)
