@@ -34,7 +34,7 @@ def test_code_blocks(run_python, page):
 def test_example(run_python, script):
     """Each checks its own results, and ends by saying so."""
     skip_without_extras(script.read_text())
-    assert run_python(script.read_text()).endswith("agree.")
+    assert run_python(script.read_text(), NUMBA_ENABLE_CUDASIM=str(int(script.stem == "gpu"))).endswith("agree.")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
