@@ -16,6 +16,7 @@ from hybrid.ir.nodes import LoopKind
 from hybrid.ir.printer import show
 from hybrid.ir.verifier import verify
 from hybrid.schedule.rewrites import (
+    Anticipate,
     Cut,
     Expand,
     Factor,
@@ -140,6 +141,7 @@ LEGAL = {
     "threads with a private scalar": (PRIVATE, THREADS),
     "lanes with a while": (nest("while d[i] > 2: d[i] -= 1"), LANES),
     "lanes with a break": (nest("for j in range(6):", "    d[i] += 1", "    if a[i, j] > 1: break"), LANES),
+    "lanes that fetch past the end": (nest(COPY), [LANES, Anticipate("i", "d", 2**40)]),
     "lanes that stream": (nest(COPY), [LANES, Stream("i", "d")]),
     "settle a clamp": (nest("d[i] = a[0, min(i - 1, j)]", j="i, 6"), Settle("i")),
     "settle a remainder": (nest("d[i] = a[0, (j - i + 6) % 6]", j="i, 6"), Settle("i")),
@@ -257,6 +259,7 @@ ILLEGAL = {
     "settle a clamp that acts": (nest("d[i] = a[0, max(i - 2, 0)]"), Settle("i"), "decides none"),
     "settle a remainder that turns": (nest("d[i] = a[0, (i + 1) % 6]"), Settle("i"), "decides none"),
     "settle a test that overflows": (nest("d[i] = i + 9223372036854775805 > 0"), Settle("i"), "decides none"),
+    "fetch ahead without lanes": (nest(COPY), Anticipate("i", "d", 8), "not a vector loop"),
     "stream an update": (nest("d[i] += 1"), Stream("i", "d"), "no such store"),
     "jam a recurrence": (nest("d[i] = d[i - 1]", i="1, 6"), JAM, "same cell of d"),
     "jam a private tensor": (nest(HALF_WRITTEN, "c[i, 0] = t[0] + t[2]"), JAM, "its own tensor t"),

@@ -165,7 +165,7 @@ class Proposer:
     STRUCTURE = ("split", "reorder", "fuse", "fission", "merge", "expand", "privatise", "pack", "hold", "factor")
     STRUCTURE += ("substitute", "move_axis", "locate", "cut")
     STRUCTURE += ("settle", "stream")
-    KINDS = ("parallel", "vector", "jam")
+    KINDS = ("parallel", "vector", "jam", "anticipate")
 
     def __init__(self, schedule, draw):
         self.schedule, self.draw = schedule, draw
@@ -185,6 +185,10 @@ class Proposer:
         outer = [each.var for each in loops_on(self.schedule.find(loop.name)[1].path)]
         at = linear.add(self.pick([0, *outer]), self.draw.randint(-1, 3))
         return rewrites.Cut(loop.name, at, self.schedule.fresh("rest"))
+
+    def anticipate(self, loop):
+        names = sorted(buffer.name for buffer in touched(loop) if buffer.shape)
+        return rewrites.Anticipate(loop.name, self.pick(names), self.pick([-9, 1, 2**40]))
 
     def settle(self, loop):
         return rewrites.Settle(loop.name)

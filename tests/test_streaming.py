@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import hybrid
 from benchmarks.further_kernels import conv_depthwise, matvec, sparse_product
-from benchmarks.workloads import blur, gather, layernorm, stencil
+from benchmarks.workloads import blur, column_sum, gather, layernorm, stencil
 from hybrid.codegen.cpu.generate import generate
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
@@ -18,7 +18,7 @@ from hybrid.passes.pipeline import AFTER_SCHEDULING, run_passes
 from hybrid.runtime import compiler
 from hybrid.runtime.executable import Executable
 from hybrid.schedule.cpu.planner import plan
-from hybrid.schedule.rewrites import Stream
+from hybrid.schedule.rewrites import Anticipate, Stream
 from tests.stages import TINY, canonical, run_planned, translated
 from tests.test_planner import AVX512, blank, whole_numbers
 from tests.test_schedule_fuzz import prepared
@@ -101,6 +101,44 @@ def test_rows_that_share_loads_are_jammed(function, large, small):
 
 def test_rows_that_share_little_are_not():
     assert not of_kind(planned(layernorm, blank(900, 900), blank(900), blank(900)), LoopKind.JAM)
+
+
+def test_the_last_pass_over_a_row_fetches_the_next():
+    steps = plan(canonical(layernorm, blank(900, 800), blank(800), blank(800)), AVX512).steps
+    assert [(step.buffer, step.distance) for step in steps if isinstance(step, Anticipate)] == [("x", 800)]
+
+
+def test_a_sum_of_short_rows_stays_in_registers():
+    axes = of_kind(planned(column_sum, blank(90000, 6)), LoopKind.VECTOR)
+    assert any(loops_in(axis.body) for axis in axes)
+    x = whole_numbers(301, 6)
+    assert_array_equal(run_planned(translated(column_sum, x), TINY, x)[0], x.sum(0))
+
+
+def test_lanes_take_the_channels_of_a_scan_with_a_few_states_each():
+    def scan(x, decay):
+        y = output_tensor(x.shape, x.dtype)
+        for d in range(x.shape[1]):
+            state = allocate((decay.shape[1],), x.dtype)
+            for t in range(x.shape[0]):
+                step = exp(x[t, d])
+                for k in range(decay.shape[1]):
+                    state[k] = decay[d, k] * state[k] + step
+                    y[t, d] += state[k]
+        return y
+
+    program = planned(scan, blank(300, 200), blank(200, 6))
+    assert {(6, 16)} == {tuple(n.value for n in each.shape) for each in allocated(program.body) if len(each.shape) == 2}
+    x, decay = whole_numbers(9, 11), whole_numbers(11, 6) / 8
+    result = run_planned(translated(scan, x, decay), TINY, x, decay)[0]
+    np.testing.assert_allclose(result, hybrid.kernel(scan).interpret(x, decay), 1e-5)
+
+
+@pytest.mark.parametrize("slope", [1, 3, -1, -2])
+def test_a_test_of_the_counter_divides_the_lanes_at_one_point(slope):
+    tests = [f"{slope} * i + r {relation} {9 * slope}" for relation in ("<", "<=", ">", ">=")]
+    lines = "".join(f"\n   if r != 1 and {test}: out[r + 4, i] += {2**n}" for n, test in enumerate(tests))
+    check(f"def f(out):\n for r in range(-4, 5):\n  for i in range(21):{lines}", ramp((9, 21)), uses=["first"])
 
 
 def test_a_sum_of_looked_up_rows_stays_in_registers():

@@ -202,6 +202,7 @@ class For(Node):
     hint: str = ""  # what the user asked for in place of `range`
     thread: str = ""  # the GPU axis that the user bound it to, such as "threadIdx.x"
     fixed: bool = False  # it is part of a nest that the user scheduled: a planner keeps its order and obeys its hint
+    ahead: tuple[tuple[str, int], ...] = ()  # buffers whose vectors also fetch the lines this many cells further on
 
     @property
     def name(self) -> str:

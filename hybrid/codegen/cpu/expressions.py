@@ -98,8 +98,7 @@ class Expressions:
             case ir.Load():
                 address = self.address(expr)
                 if lanes and address.step == build.ONE and (later := upcoming(self.program, expr, lanes.varying)):
-                    pointer = code.identifier(expr.buffer.name)
-                    code.add(code.call("prefetch", (lanes.filled or lanes.width,), pointer, self.address(later).offset))
+                    self.prefetch(later)
                 return self.load(expr, address)
             case ir.Cast(value, dtype):
                 width = lanes.width if lanes and self.varies(value) else 1
@@ -119,6 +118,8 @@ class Expressions:
                 return syntax.compare(a, _COMPARISONS[name](), b)
             # numba's own arithmetic assumes that there is no overflow.
             return self.code.op(name, a, b) if self.ranges.may_wrap(expr) else syntax.binary(a, _ARITHMETIC[name](), b)
+        if name in _COMPARISONS and (mask := self._leading_lanes(expr)):
+            return mask
         if name == "wrap" and isinstance(check := args[0], ir.Check) and self._is_index(check, args[1]):
             return self._checked_index(check)
         if name in ("add", "sub"):
@@ -128,6 +129,24 @@ class Expressions:
             if self._is_product(left):
                 return self.accumulate("add", self.value(right if name == "add" else build.op("neg", right)), left)
         return self.code.op(name, *map(self.value, args))
+
+    def _leading_lanes(self, test: ir.Op) -> ast.expr | None:
+        """A test that rises or falls with the counter divides the lanes at one point, which is found as a scalar."""
+        excess, lanes = linear.as_negative(test), self.lanes
+        if lanes is None or excess is None or touched(test) or may_fault(test):
+            return None
+        counter = lanes.varying.counter
+        slope, at_first = linear.slope(excess, counter), substitute(excess, {counter: lanes.first})
+        if not isinstance(slope, ir.Const) or not slope.value or any(map(self.ranges.may_wrap, (*test.args, excess))):
+            return None
+        # A falling value is negative where its complement, which rises, is not.
+        shortfall = linear.sub(0, at_first) if slope.value > 0 else linear.add(at_first, 1)
+        count = linear.ceil_div(shortfall, abs(int(slope.value)))
+        if any(map(self.ranges.may_wrap, find(count, ir.Op))):
+            return None
+        count = build.op("min", build.op("max", count, build.ZERO), ir.Const(lanes.width))
+        mask = self.code.call("first", (lanes.width,), self.value(count))
+        return mask if slope.value > 0 else self.code.op("invert", mask)
 
     def _is_index(self, check: ir.Check, extent: ir.Expr) -> bool:
         """Whether this is a check of one index, which every value from 0 up to the extent passes."""
@@ -242,6 +261,11 @@ class Expressions:
         if step is not None and not masks:
             return code.call("load_strided", (width,), pointer, address.offset, self.value(step))
         return code.call(f"gather{suffix}", (), pointer, self._each_lane(address), *masks)
+
+    def prefetch(self, cell: ir.Load) -> None:
+        assert self.lanes
+        code, count = self.code, self.lanes.filled or self.lanes.width
+        code.add(code.call("prefetch", (count,), code.identifier(cell.buffer.name), self.address(cell).offset))
 
     def store(self, access: Access, address: Address, value: ast.expr) -> None:
         code, pointer, masks = self.code, self.code.identifier(access.buffer.name), self._masks()

@@ -1,4 +1,4 @@
-"""Says which row a lookup will want a few iterations from now, since no hardware prefetcher can guess that."""
+"""Says which cells to fetch before they are wanted, where no hardware prefetcher could guess them."""
 
 import math
 from dataclasses import replace
@@ -7,10 +7,26 @@ from hybrid.analysis.lockstep import Varying
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import find, touched, transform, variables
+from hybrid.ir.traversal import accesses, find, loops_in, may_fault, touched, transform, variables
 
 _DISTANCE = 16  # lookups
 _SMALLEST_TABLE = 1 << 20  # bytes; a smaller one is in a near cache anyway
+
+
+def anticipated(loop: ir.For) -> list[ir.Load]:
+    """The cells that an iteration of a vector loop was asked to fetch. They may lie outside their tensors."""
+    cells = []
+    for name, distance in loop.ahead:
+        for use in (use for use in accesses(loop.body) if use.buffer.name == name):
+            is_plain = not (touched(use.indices) or may_fault(use.indices) or loops_in(loop.body))
+            if is_plain and linear.slope(linear.offset(use.buffer, use.indices), loop.var) == build.ONE:
+                cells.append(_flat(use.buffer, linear.add(linear.offset(use.buffer, use.indices), distance)))
+                break
+    return cells
+
+
+def _flat(buffer: ir.Buffer, offset: ir.Expr) -> ir.Load:
+    return ir.Load(replace(buffer, shape=(linear.product(buffer.shape),), strides=None), (offset,))
 
 
 def upcoming(program: ir.Program, load: ir.Load, varying: Varying) -> ir.Load | None:
@@ -24,10 +40,10 @@ def upcoming(program: ir.Program, load: ir.Load, varying: Varying) -> ir.Load | 
     match find(row := transform(rows[0], _unchecked), ir.Load):
         case [lookup] if lookup.buffer in program.inputs and lookup.buffer.strides is None and variables(lookup):
             # The list is taken as flat, so that the end of one of its rows looks into the next.
-            flat = replace(lookup.buffer, shape=(linear.product(lookup.buffer.shape),))
             ahead = linear.add(linear.offset(lookup.buffer, lookup.indices), _DISTANCE)
-            at = build.op("max", build.op("min", ahead, linear.sub(flat.shape[0], 1)), build.ZERO)
-            later = transform(row, lambda node: ir.Load(flat, (at,)) if node == lookup else node)
+            last = linear.sub(linear.product(lookup.buffer.shape), 1)
+            cell = _flat(lookup.buffer, build.op("max", build.op("min", ahead, last), build.ZERO))
+            later = transform(row, lambda node: cell if node == lookup else node)
             return replace(load, indices=tuple(later if index is rows[0] else index for index in load.indices))
     return None
 

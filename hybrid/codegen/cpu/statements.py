@@ -10,13 +10,14 @@ from hybrid.codegen import syntax
 from hybrid.codegen.cpu.calls import call_back
 from hybrid.codegen.cpu.expressions import Expressions, Lanes
 from hybrid.codegen.cpu.interleaving import interleaved_stores
+from hybrid.codegen.cpu.lookahead import anticipated
 from hybrid.codegen.cpu.polls import poll
 from hybrid.codegen.cpu.transposes import with_transposed_loads
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind, in_register
 from hybrid.ir.operators import OPERATORS
-from hybrid.ir.traversal import allocated, find, jumps, loops_in
+from hybrid.ir.traversal import allocated, conjuncts, find, jumps, loops_in, may_fault
 from hybrid.passes.simplify import simplify_expr
 
 _WORTH_SKIPPING = 30  # instructions in a branch that no lane takes
@@ -75,7 +76,7 @@ class Statements:
                 with _lanes_leaving(body, here) as inside, code.repeating():
                     self.block(body, inside)
             case ir.If(condition) if here.varies(condition):
-                self._masked_branch(stmt, here)
+                self._varying_branch(stmt, here)
             case ir.If(condition, then, otherwise):
                 with code.when(here.value(condition)) as else_block:
                     self.block(then, here)
@@ -97,6 +98,15 @@ class Statements:
                 poll(stmt, code)
             case ir.Barrier():
                 raise AssertionError("barriers are dealt with before any other pass")
+
+    def _varying_branch(self, branch: ir.If, here: Expressions) -> None:
+        """The tests that all lanes share make a plain branch, which skips the rest."""
+        tests = conjuncts(branch.condition)
+        shared = [test for test in tests if not here.varies(test)]
+        if not shared or branch.otherwise or may_fault(tests):
+            return self._masked_branch(branch, here)
+        rest = replace(branch, condition=build.all_of(test for test in tests if test not in shared))
+        return self._stmt(ir.If(build.all_of(shared), (rest,)), here)
 
     def _masked_branch(self, branch: ir.If, here: Expressions) -> None:
         code = here.code
@@ -127,6 +137,12 @@ class Statements:
         inside = replace(here, ranges=here.ranges.within(loop, replace(loop, var=first)))
         lanes = Lanes(varying_in(loop), width, first, accumulators=accumulators)
 
+        def run_body(active: Lanes) -> None:
+            in_lanes = replace(inside, lanes=active)
+            for cell in anticipated(loop):
+                in_lanes.prefetch(cell)
+            self.block(loop.body, in_lanes)
+
         def value(expr: ir.Expr) -> ast.expr:
             return here.value(simplify_expr(expr, here.ranges))
 
@@ -135,10 +151,10 @@ class Statements:
         whole_end = linear.sub(linear.add(loop.start, trips), left_over)
         if linear.extent(loop) == ir.Const(width) and here.ranges.can_count(loop):
             code.assign(counter, value(loop.start))
-            self.block(loop.body, replace(inside, lanes=lanes))
+            run_body(lanes)
         elif here.ranges.interval(trips)[1] >= width:
             with code.loop(counter, syntax.call("range", value(loop.start), value(whole_end), width)):
-                self.block(loop.body, replace(inside, lanes=lanes))
+                run_body(lanes)
 
         if (tails := here.ranges.tails(loop, width)) is None:
             tails = set(range(1, width))
@@ -151,7 +167,7 @@ class Statements:
                 if tails != {lanes.width}:
                     count = syntax.node(tails.pop()) if len(tails) == 1 else value(left_over)
                     lanes = replace(lanes, mask=code.named(code.call("first", (lanes.width,), count), "tail"))
-                self.block(loop.body, replace(inside, lanes=lanes))
+                run_body(lanes)
         for buffer, op in reducers.items():
             name = code.identifier(buffer.name)
             code.assign(name, code.op(op, name, code.call("reduce", (op,), accumulators[buffer])))

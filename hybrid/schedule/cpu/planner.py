@@ -13,7 +13,7 @@ from hybrid.schedule.cpu.smoothing import hold_rows, smooth
 from hybrid.schedule.cpu.streaming import Streaming
 from hybrid.schedule.cpu.tables import tabulate
 from hybrid.schedule.cpu.threads import mark_shared
-from hybrid.schedule.cpu.traffic import stream_outputs
+from hybrid.schedule.cpu.traffic import fetch_next_rows, stream_outputs
 from hybrid.schedule.fusion.driver import fuse
 from hybrid.schedule.fusion.nests import is_scheduled
 from hybrid.schedule.schedule import Schedule, outermost_loops
@@ -50,4 +50,5 @@ def plan(program: Program, machine: Machine) -> Schedule:
         else:
             plan_nest(loop.name, threads=True)
     stream_outputs(schedule, costs)
+    fetch_next_rows(schedule, costs)
     return schedule

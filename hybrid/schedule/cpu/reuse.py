@@ -6,7 +6,7 @@ from hybrid.analysis.lockstep import has_exits, varying_in
 from hybrid.analysis.places import loops_on, node_paths
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import Access, may_fault, substitute, variables, walk, written
+from hybrid.ir.traversal import Access, may_fault, statements, substitute, variables, walk, written
 from hybrid.schedule.cpu.costs import Costs
 from hybrid.schedule.rewrites.kinds import control_obstacle
 from hybrid.schedule.schedule import Schedule
@@ -14,7 +14,7 @@ from hybrid.schedule.schedule import Schedule
 ROWS = 4  # that are jammed
 _LEAST_SHARED = 0.3  # of the cycles that go to vector loads and stores
 _LARGEST = 250  # nodes in a body that is written out for each row
-_WIDEST_WINDOW = 5
+_WIDEST_WINDOW = 7
 _LEAST_WORK = 2  # launches' worth of cycles, below which more code would only slow the compiler
 _FEWEST_GROUPS = 4  # of rows, for each thread
 
@@ -26,6 +26,8 @@ def gains_from_jam(schedule: Schedule, costs: Costs, around: Sequence[ir.For], a
         return False
     if control_obstacle(rows, ir.LoopKind.JAM) or has_exits(rows.body) or may_fault(rows):
         return False
+    if any(isinstance(stmt, ir.If) and rows.var in variables(stmt.condition) for stmt in statements(rows.body)):
+        return False  # each row would go its own way
     if len(list(walk(rows))) > _LARGEST or any(rows.var in variables((axis.start, axis.stop)) for axis in axes):
         return False
     traffic = [_traffic(schedule.program, costs, rows, axis) for axis in axes]

@@ -3,8 +3,10 @@
 Contractions have their own rules, and so have nests with too little work to be worth more code.
 """
 
+from collections.abc import Iterator
+
 from hybrid.analysis.lockstep import SHUFFLED_STRIDE
-from hybrid.analysis.places import loops_on, statement_paths
+from hybrid.analysis.places import loops_on, node_paths, statement_paths
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find, loops_in, touched, variables
@@ -12,9 +14,10 @@ from hybrid.schedule.arrange import free_loops, is_contraction
 from hybrid.schedule.cpu.costs import Costs
 from hybrid.schedule.cpu.peeling import peel_edges
 from hybrid.schedule.fusion.nests import is_scheduled
-from hybrid.schedule.rewrites import Expand, Tidy
+from hybrid.schedule.rewrites import Expand, Pack, Tidy
 from hybrid.schedule.schedule import Schedule, give_up, outermost_loops
 
+_LEAST_REUSE = 8
 _MOST_PRIVATE_CELLS = 128  # of which each lane can have its own, and still stay in the first cache
 
 
@@ -61,9 +64,27 @@ def _give_lanes_tensors(schedule: Schedule, costs: Costs, loop: ir.For) -> None:
     _, lanes = schedule.split(loop.name, costs.lanes(loop.body))
     for tensor in tensors:
         schedule.apply(Expand(lanes, tensor.name, len(tensor.shape)))
+    _turn_operands(schedule, costs, lanes)
     axis = schedule.loop(lanes)
     if not costs.vectorisable(axis) or costs.as_vector_axis(axis) / costs.trips(axis) > before / costs.trips(loop) / 2:
         give_up("the loops inside it are the better vector axes")
+
+
+def _turn_operands(schedule: Schedule, costs: Costs, lanes: str) -> None:
+    """A short row that each iteration reads again and again is copied with the lanes last."""
+
+    def packs() -> Iterator[Pack]:
+        for number, (node, path) in enumerate(node_paths((schedule.loop(lanes),))):
+            if isinstance(node, ir.Load) and abs(costs.stride(node, ir.Var(lanes)) or 0) > SHUFFLED_STRIDE:
+                inner = loops_on(path)[1:]
+                axes = [loop for loop in inner if loop.var in variables(node)]
+                cells = costs.trips(*axes)
+                if axes and cells <= _MOST_PRIVATE_CELLS and costs.trips(*inner) >= _LEAST_REUSE * cells:
+                    order = (*(loop.name for loop in axes), lanes)
+                    yield Pack(lanes, number, order, schedule.fresh(f"{node.buffer.name}_packed"))
+
+    while any(map(schedule.tries, packs())):
+        pass
 
 
 def _peel(schedule: Schedule, costs: Costs, loop: ir.For) -> None:

@@ -9,11 +9,11 @@ from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import allocated, find, loops_in, statements
-from hybrid.schedule.cpu import contiguity, reuse
+from hybrid.schedule.cpu import contiguity, reuse, traffic
 from hybrid.schedule.cpu.costs import Costs, power_of_two_above, power_of_two_below
 from hybrid.schedule.cpu.threads import Sharing, mark_shared, share_out
 from hybrid.schedule.fusion.nests import size
-from hybrid.schedule.rewrites import Locate, SetKind
+from hybrid.schedule.rewrites import Locate, Reorder, SetKind
 from hybrid.schedule.rewrites.kinds import WIDEST_VECTOR
 from hybrid.schedule.rewrites.search import as_search
 from hybrid.schedule.schedule import Schedule, around_loops, give_up, outermost_loops
@@ -24,7 +24,9 @@ _HEAVY = 8  # cycles in a body that has enough work of its own to overlap
 _ROWS_AT_ONCE = 8  # that are reduced in one pass over the results
 _LONG_SUM = 16  # terms
 _LARGEST_UNROLLED = 400  # nodes
+_HELD_ROW = 4  # vectors
 _TILE_BYTES = 256  # along each side of a transposed tile
+_TALL = 16  # times as far along the loads, where the stores do not mind
 _LARGEST_SQUARE = 16
 
 
@@ -136,6 +138,8 @@ class Streaming:
         sharing = sharing or self._share(names, threads, axis)
         from_the_end = depth - len(names)
         axis = sharing.loops[from_the_end]
+        if from_the_end == -1 and self._holds_row(sharing.loops):
+            sharing.loops[-2:], from_the_end = [axis, sharing.loops[-2]], -2
         for name in [*sharing.loops, *(inner.name for inner in loops_in(schedule.loop(sharing.loops[-1]).body))]:
             schedule.hold_cells(name)
         schedule.apply(SetKind(axis, LoopKind.VECTOR, self._width(schedule.loop(axis))))
@@ -144,15 +148,27 @@ class Streaming:
             self._jam_reduction(schedule.loop(sharing.loops[-2]))
         self._finish(sharing)
 
+    def _holds_row(self, names: list[str]) -> bool:
+        """Moves a sum of short rows inside the loop along them, so that the result stays in registers."""
+        schedule, costs, axis = self._schedule, self._costs, self._schedule.loop(names[-1])
+        is_short = costs.trips(axis) <= _HELD_ROW * costs.lanes(axis.body) and schedule.is_parallel(axis)
+        if len(names) > 1 and is_short and not loops_in(axis.body):
+            terms, updates = schedule.loop(names[-2]), find(axis, ir.Update)
+            if updates and all(each.indices and costs.stride(each, terms.var) == 0 for each in updates):
+                return schedule.tries(Reorder(terms.name, (axis.name, terms.name)))
+        return False
+
     def _unroll_inside(self, name: str) -> None:
         """Written out, short loops show which of their loads are the same, and which stores fill each other's gaps."""
         costs, (axis, place) = self._costs, self._schedule.find(name)
         is_hot = costs.trips(*loops_on(place.path), axis) >= costs.machine.launch_cycles
-        for nest in outermost_loops(axis.body) if is_hot else ():
-            loops = loops_in((nest,))
-            if all(map(reuse.is_window, loops)) and costs.trips(*loops) * size(nest) <= _LARGEST_UNROLLED:
-                for loop in loops:
-                    self._schedule.mark(loop.name, LoopKind.UNROLL, costs.trips(loop))
+        written: dict[str, int] = {}  # the nodes that each loop becomes
+        for loop in reversed(loops_in(axis.body)) if is_hot else ():
+            inner = outermost_loops(loop.body)
+            if reuse.is_window(loop) and all(each.name in written for each in inner):
+                nodes = costs.trips(loop) * (size(loop) + sum(written[each.name] - size(each) for each in inner))
+                if nodes <= _LARGEST_UNROLLED and self._schedule.mark(loop.name, LoopKind.UNROLL, costs.trips(loop)):
+                    written[loop.name] = nodes
 
     def _is_heavy(self, loop: ir.For) -> bool:
         return sum(self._costs.own(stmt) for stmt in statements(loop.body)) > _HEAVY
@@ -197,6 +213,10 @@ class Streaming:
                 strips, axis = schedule.split(axis, strip)
                 outer.append(strips)
         sharing = self._share(outer, threads)
+        if not sharing.shared and costs.trips(loop) <= _SHORT_ROW * costs.lanes(loop.body) and axis == names[-1]:
+            # Once it is innermost, it will be too short for threads.
+            sharing = self._share(names, threads, axis)
+            axis = sharing.loops[-1]
         pieces = schedule.distribute(axis, around_loops, innermost_axis=True)
         if not any(len(schedule.band(piece)) > 1 for piece in pieces):
             give_up("its statements cannot be separated")
@@ -211,8 +231,12 @@ class Streaming:
         width = min(lanes, _LARGEST_SQUARE)
         height = min(width, power_of_two_below(costs.trips(schedule.loop(crossing))))
         tile = max(lanes, _TILE_BYTES * lanes // costs.machine.vector_bytes)
-        row_tiles, rows = schedule.split(crossing, tile, "tile")
-        column_tiles, columns = schedule.split(names[-1], tile, "tile")
+        stores = [each for each in find(schedule.loop(names[-1]), ir.Store) if each.indices]
+        # Whole lines that go past the caches may be written in any order, so the loads can have long runs.
+        is_streamed = all(traffic.streams_rows(costs, store, ir.Var(crossing)) for store in stores)
+        tall, wide = (_TALL * tile, tile // 2) if stores and is_streamed else (tile, tile)
+        row_tiles, rows = schedule.split(crossing, tall, "tile")
+        column_tiles, columns = schedule.split(names[-1], wide, "tile")
         outer = [*(name for name in names[:-1] if name != crossing), row_tiles, column_tiles]
         schedule.reorder([*outer, rows, columns])
         sharing = self._share(outer, threads)

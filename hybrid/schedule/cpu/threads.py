@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import variables
-from hybrid.schedule.cpu.costs import PAGE, Costs
+from hybrid.schedule.cpu.costs import PAGE, Costs, power_of_two_below
 from hybrid.schedule.rewrites import Factor
 from hybrid.schedule.schedule import Schedule
 
@@ -62,7 +62,8 @@ def _wanted(costs: Costs) -> int:
 
 def _in_blocks(schedule: Schedule, costs: Costs, loop: ir.For, pieces: int) -> tuple[str, str]:
     """Blocks of the vector axis are whole groups of vectors, so that only the last has a tail."""
-    granule = 4 * costs.lanes(loop.body)
+    lanes = costs.lanes(loop.body)
+    granule = min(4 * lanes, max(lanes, power_of_two_below(costs.trips(loop) // costs.machine.threads)))
     return schedule.split(loop.name, granule * math.ceil(costs.trips(loop) / pieces / granule))
 
 

@@ -14,11 +14,12 @@ from hybrid.schedule.rewrites.settle import Settle
 from hybrid.schedule.rewrites.statements import Fission, Merge
 from hybrid.schedule.rewrites.step import Step
 from hybrid.schedule.rewrites.tensorize import Tensorize
-from hybrid.schedule.rewrites.traffic import Stream
+from hybrid.schedule.rewrites.traffic import Anticipate, Stream
 from hybrid.schedule.rewrites.versions import Specialise
 
 __all__ = [
     "Adjoin",
+    "Anticipate",
     "ComputeAt",
     "Cut",
     "EvenSplit",
