@@ -129,7 +129,7 @@ def test_lanes_take_the_channels_of_a_scan_with_a_few_states_each():
 
     program = planned(scan, blank(300, 200), blank(200, 6))
     assert {(6, 16)} == {tuple(n.value for n in each.shape) for each in allocated(program.body) if len(each.shape) == 2}
-    x, decay = whole_numbers(9, 11), whole_numbers(11, 6) / 8
+    x, decay = whole_numbers(9, 11), abs(whole_numbers(11, 6)) / 8
     result = run_planned(translated(scan, x, decay), TINY, x, decay)[0]
     np.testing.assert_allclose(result, hybrid.kernel(scan).interpret(x, decay), 1e-5)
 
