@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from benchmarks.operator_kernels import rotary
 from benchmarks.workloads import WORKLOADS
 from hybrid.analysis.dependence import carried
 from hybrid.analysis.places import Place, band
@@ -140,3 +141,9 @@ def f(x):
     x = np.random.default_rng(0).normal(size=(2, 3, 3))
     program = check_gradients(Call(translated(source, x), [x])).program
     assert [op.name for op in find(program.body, ir.Op)].count("sin") <= 3
+
+
+def test_terms_for_one_cell_are_stored_once():
+    x = np.random.default_rng(0).normal(size=(1, 1, 3, 4))
+    program = check_gradients(Call(translated(rotary, x, 100.0), [x])).program
+    assert not find(program.body, ir.Update)

@@ -44,6 +44,12 @@ def test_reductions_and_products(dtype):
         "y = m.copy() ;; y[0] = 1 ;; z = np.copy(y[:, 1]) ;; y.fill(2) ;; return m, y, z",
         "return (9 * x).astype(np.int32), x[0].astype('float64'), m.astype('float16'), m.clip(0, 1)",
         "return np.where(m > 0, m, 0), np.where(x > 0, 1, 2), np.where(x[0] > 0, x, m), np.linalg.norm(m - x)",
+        "t = m.T ;; m[0, 1] = 9 ;; t[3] = 5 ;; return t, m, m.T @ m, (m + 1).T[::2, 1]",
+        "m[:, :3] = m[:, :3].T ;; m.T[0] += x[1:] ;; return m",
+        "return m - m.mean(1)[:, None], x[None, :, None], m[..., None].T[0, 1:], np.outer(x, x[:2]), x[None][-1]",
+        "return m.sum(0, keepdims=True), m.max(keepdims=True), m.var(1, ddof=1), x.std(), np.clip(x, 0, None)",
+        "return np.array([x[0], 2]), np.array([[1, 2], [3, 4]]), np.array((1.5, x[1]), 'int32'), np.arange(7, 1, -2)",
+        "x[0] = -np.inf ;; return np.logaddexp(x, x[0]), np.logaddexp(x[1], 200)",
         "x[2] = np.nan ;; return x.argmax(), x.argmin(), x.max()",
         "for i, j in np.ndindex(m.shape): ;; > m[i, j] = i ;; for at in np.ndindex(2, 2): ;; > m[at] = 5 ;; return m",
         "return m[1], m[:, ::-2], (m * 2)[1:, 0]",
@@ -111,7 +117,9 @@ def test_faults(body):
         ("g = (v for v in x)", "keeping a generator"),
         ("return x[: int(x[0])]", "length depends on data"),
         ("return m.sum(2)", "axis is out of range"),
-        ("return m.sum(keepdims=True)", "wrong arguments for sum"),
+        ("return x[x > 0]", "a mask cannot index"),
+        ("return np.array([[1], [2, 3]])", "equal lengths"),
+        ("return m.sum(initial=1)", "wrong arguments for sum"),
         ("return m.argmax()", "take a vector"),
     ],
 )
@@ -121,4 +129,4 @@ def test_refusals(body, message):
 
 
 def test_interpret_keeps_the_rest_of_numpy():
-    assert kernel_of("return m.sum(1, keepdims=True)").interpret(X, M).shape == (3, 1)
+    assert kernel_of("return m[:0].sum(initial=2)").interpret(X, M) == 2

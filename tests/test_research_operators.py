@@ -88,3 +88,15 @@ def test_a_product_with_a_computed_operand_gets_register_tiles():
 
     program = planned(activated_product, normal(17, 5), normal(5, 18)).program
     assert any(loop.kind is ir.LoopKind.JAM for loop in loops_in(program.body))
+
+
+def test_a_product_whose_result_is_scattered_gets_register_tiles():
+    def scattered_product(x, w, places):
+        y = output_tensor((3, w.shape[1]), x.dtype)
+        for i in range(len(x)):
+            for j in range(w.shape[1]):
+                y[places[i], j] += tanh(sum(x[i, k] * w[k, j] for k in range(len(w))))
+        return y
+
+    program = planned(scattered_product, normal(17, 16), normal(16, 18), np.arange(17) % 3).program
+    assert any(loop.kind is ir.LoopKind.JAM for loop in loops_in(program.body))

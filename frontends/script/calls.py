@@ -143,8 +143,26 @@ class Intrinsics:
 
     def _copy(self, a: Value, dtype: Value = _NONE) -> Value:
         context = self._context
+        if isinstance(a, tuple):
+            return self._array(a, dtype)
         wanted = tensors.dtype_of(context, a) if dtype == _NONE else context.dtype(dtype)
         return self._cast(wanted, False, a) if isinstance(a, Scalar) else tensors.copy(context, a, wanted)
+
+    def _array(self, items: tuple[Value, ...], dtype: Value) -> Value:
+        context, shape, leaves = self._context, list[int](), list[Value]([items])
+        while all(isinstance(leaf, tuple) for leaf in leaves) and len({len(unpack(context, x)) for x in leaves}) == 1:
+            shape.append(len(unpack(context, leaves[0])))
+            leaves = [item for leaf in leaves for item in unpack(context, leaf)]
+        if not (leaves and all(isinstance(leaf, Scalar) for leaf in leaves)):
+            raise Refusal(
+                "an array is made from numbers, in lists of equal lengths", "Allocate it, and store the parts."
+            )
+        numbers = [context.scalar(context.writer.freeze(leaf)) for leaf in leaves]
+        kind = reduce(promote, (number.dtype for number in numbers)) if dtype == _NONE else context.dtype(dtype)
+        array = tensors.new_tensor(context, tuple(map(Scalar.of, shape)), kind)
+        for at, number in zip(np.ndindex(*shape), numbers, strict=True):
+            tensors.store(context, View(array.buffer, tuple(map(ir.Const, at)), ()), number)
+        return array
 
     def _where(self, condition: Value, x: Value, y: Value, /) -> Value:
         context, operands = self._context, (condition, x, y)

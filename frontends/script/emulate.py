@@ -74,7 +74,7 @@ class _Callees:
 
 
 def _ours_or_numpys(ours: Callable[..., Any], numpys: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
-    """The forms that a kernel lacks, such as `keepdims`, are still of use in a `print`."""
+    """The forms that a kernel lacks, such as `out`, are still of use in a `print`."""
     try:
         inspect.signature(ours).bind(*args, **keywords)
     except TypeError:

@@ -65,32 +65,44 @@ def _fill(a: Any, value: Any) -> None:
     a[...] = value
 
 
-def _clip(a: Any, min: Any, max: Any) -> Any:
-    return np.minimum(np.maximum(a, min), max)
+def _clip(a: Any, min: Any = None, max: Any = None) -> Any:
+    raised = a if min is None else np.maximum(a, min)
+    return raised if max is None else np.minimum(raised, max)
 
 
-def _fold(combine: Any, start: Any, a: Any, axis: Any) -> Any:
-    require(axis is None or -a.ndim <= axis < a.ndim, "the axis is out of range", "Check the tensor's rank.")
-    if axis is None or a.ndim < 2:
+def _clip_function(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    return _clip(a, min if a_min is None else a_min, max if a_max is None else a_max)
+
+
+def _count(a: Any, axis: Any) -> Any:
+    """The number of terms in each result of a reduction."""
+    require(axis is None or axis in tuple(range(-a.ndim, a.ndim)), "the axis is out of range", "Give one, or none.")
+    return a.size if axis is None else a.shape[axis]
+
+
+def _fold(combine: Any, start: Any, a: Any, axis: Any, keepdims: Any = False) -> Any:
+    length = _count(a, axis)
+    if axis is None or a.ndim == 1:
         total = start
         for at in grid(a.shape):
             total = combine(total, cell(a, at))
-        return total
+        return _full((1,) * a.ndim, total, start.dtype) if keepdims else total
     axis %= a.ndim
-    totals = allocate(a.shape[:axis] + a.shape[axis + 1 :], start.dtype)
-    for at in grid(totals.shape):
+    kept = (0,) if keepdims else ()
+    totals = allocate(a.shape[:axis] + (1,) * len(kept) + a.shape[axis + 1 :], start.dtype)
+    for at in grid(a.shape[:axis] + a.shape[axis + 1 :]):
         total = start
-        for k in range(a.shape[axis]):
+        for k in range(length):
             total = combine(total, cell(a, (*at[:axis], k, *at[axis:])))
-        totals[at] = total
+        totals[at[:axis] + kept + at[axis:]] = total
     return totals
 
 
 def _widened(number: Any, dtype: Any) -> Any:
     """NumPy sums and multiplies integers in 64 bits."""
-    return (
-        np.int64(number) if dtype.kind in ("b", "i") else np.uint64(number) if dtype.kind == "u" else dtype.type(number)
-    )
+    if dtype.kind == "u":
+        return np.uint64(number)
+    return np.int64(number) if dtype.kind in ("b", "i") else dtype.type(number)
 
 
 def _add(a: Any, b: Any) -> Any:
@@ -101,41 +113,46 @@ def _multiply(a: Any, b: Any) -> Any:
     return a * b
 
 
-def _sum(a: Any, axis: Any = None) -> Any:
-    return _fold(_add, _widened(0, a.dtype), a, axis)
+def _sum(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    return _fold(_add, _widened(0, a.dtype), a, axis, keepdims)
 
 
-def _prod(a: Any, axis: Any = None) -> Any:
-    return _fold(_multiply, _widened(1, a.dtype), a, axis)
+def _prod(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    return _fold(_multiply, _widened(1, a.dtype), a, axis, keepdims)
 
 
-def _mean(a: Any, axis: Any = None) -> Any:
+def _mean(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     zero = np.float64(0) if a.dtype.kind in ("b", "i", "u") else a.dtype.type(0)
-    return _fold(_add, zero, a, axis) / _count(a, axis)
+    return _fold(_add, zero, a, axis, keepdims) / _count(a, axis)
 
 
-def _count(a: Any, axis: Any) -> Any:
-    return a.size if axis is None else a.shape[axis]
+def _var(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: Any = False) -> Any:
+    deviations = a - _mean(a, axis, keepdims=True)
+    return _sum(deviations**2, axis, keepdims=keepdims) / (_count(a, axis) - ddof)
 
 
-def _max(a: Any, axis: Any = None) -> Any:
+def _std(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: Any = False) -> Any:
+    return np.sqrt(_var(a, axis, ddof=ddof, keepdims=keepdims))
+
+
+def _max(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     if _count(a, axis) == 0:
         raise ValueError("an empty tensor has no greatest value")
-    return _fold(max, ninf(a.dtype), a, axis)
+    return _fold(max, ninf(a.dtype), a, axis, keepdims)
 
 
-def _min(a: Any, axis: Any = None) -> Any:
+def _min(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     if _count(a, axis) == 0:
         raise ValueError("an empty tensor has no least value")
-    return _fold(min, inf(a.dtype), a, axis)
+    return _fold(min, inf(a.dtype), a, axis, keepdims)
 
 
-def _any(a: Any, axis: Any = None) -> Any:
-    return _fold(max, np.False_, a != 0, axis)
+def _any(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    return _fold(max, np.False_, a != 0, axis, keepdims)
 
 
-def _all(a: Any, axis: Any = None) -> Any:
-    return _fold(min, np.True_, a != 0, axis)
+def _all(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    return _fold(min, np.True_, a != 0, axis, keepdims)
 
 
 def _first_position(a: Any, extreme: Any) -> Any:
@@ -174,10 +191,20 @@ def matmul(a: Any, b: Any) -> Any:
     return product
 
 
-def _arange(stop: Any, /, dtype: Any = "int64") -> Any:
-    counts = allocate(max(stop, 0), dtype)
-    for k in range(stop):
-        counts[k] = k
+def _outer(a: Any, b: Any) -> Any:
+    require(a.ndim == b.ndim == 1, "outer takes two vectors", "Broadcast them with `None` indices.")
+    return a[:, None] * b
+
+
+def _logaddexp(a: Any, b: Any, /) -> Any:
+    """Equal operands may be infinite."""
+    return np.maximum(a, b) + np.log1p(np.exp(-abs(where(a == b, 0, a - b))))
+
+
+def _arange(*bounds: Any, dtype: Any = "int64") -> Any:
+    counts = allocate(len(range(*bounds)), dtype)
+    for k, count in enumerate(range(*bounds)):
+        counts[k] = count
     return counts
 
 
@@ -185,6 +212,8 @@ METHODS: dict[str, Callable[..., Any]] = {
     "sum": _sum,
     "prod": _prod,
     "mean": _mean,
+    "var": _var,
+    "std": _std,
     "max": _max,
     "min": _min,
     "any": _any,
@@ -213,6 +242,10 @@ DEFINED_AS: dict[object, Callable[..., Any]] = {
     np.linalg.norm: _norm,
     np.matmul: matmul,
     np.where: where,
+    np.array: copy,
+    np.clip: _clip_function,
+    np.outer: _outer,
+    np.logaddexp: _logaddexp,
 }
 
 

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 
 from hybrid.frontends.limits import LONGEST_TUPLE
@@ -111,6 +112,9 @@ def attribute(context: Context, owner: Value, name: str) -> Value:
             return Scalar(linear.product(owner.shape), weak=True)
         case View() | Elementwise() | Scalar(weak=False), "dtype":
             return Static(tensors.dtype_of(context, owner).numpy)
+        case View() | Elementwise(), "T":
+            view = tensors.as_view(context, owner)
+            return replace(view, order=view.order[::-1])
         case Static(inner), _:
             return context.from_python(context.captures.attribute(inner, name))
         case tuple(), _ if name in (fields := getattr(kind_of(owner), "_fields", ())):
@@ -123,7 +127,9 @@ def _instead_of_attribute(owner: Value, name: str) -> str:
         return "Lists are fixed while compiling. Allocate a tensor of the largest size, and keep a count."
     if isinstance(owner, tuple | Scalar) and name in ("shape", "size", "dtype", "ndim"):
         return "Pass an array: np.asarray(...) makes one of a list or a number."
-    return f"Tensors have .shape, .dtype, .ndim and .size, and can call {', '.join(METHODS)}. Write the rest as loops."
+    return (
+        f"Tensors have .shape, .dtype, .ndim, .size and .T, and can call {', '.join(METHODS)}. Write the rest as loops."
+    )
 
 
 def select(context: Context, owner: Value, keys: Sequence[Value | slice]) -> Value:

@@ -18,6 +18,7 @@ from hybrid.ir.traversal import accesses
 from hybrid.passes.simplify import simplify_expr
 
 _Cell = tuple[ir.Expr, ...]
+_NEW_AXIS = Static(None)
 
 
 def new_tensor(context: Context, shape: Value, dtype: DType) -> View:
@@ -37,29 +38,46 @@ def new_tensor(context: Context, shape: Value, dtype: DType) -> View:
 
 
 def index(context: Context, view: View, items: Sequence[Value | slice]) -> View:
-    rank, name = len(view.shape), view.buffer.name
-    ellipses = [position for position, item in enumerate(items) if item == Static(...)]
-    given = len(items) - len(ellipses)
+    name, axes, order = view.buffer.name, list(view.axes), list[int | None]()
+    remaining = zip(view.order, view.stretches, strict=True)
+    for item in _for_every_axis(view, items):
+        if item == _NEW_AXIS:
+            order.append(None)
+            continue
+        number, stretch = next(remaining)
+        part = _part(context, stretch, item, index_fault(name, number or 0))
+        order += [number] if isinstance(part, Stretch) else []
+        if number is not None:
+            axes[number] = part
+        elif not isinstance(part, Stretch):
+            context.writer.keep(part)  # for its fault
+        elif part != stretch:
+            raise Refusal("an axis that `None` added cannot be sliced", "Slice the tensor first.")
+    return View(view.buffer, tuple(axes), tuple(order))
+
+
+def _for_every_axis(view: View, items: Sequence[Value | slice]) -> list[Value | slice]:
+    rank, ellipses = len(view.shape), [position for position, item in enumerate(items) if item == Static(...)]
+    given = len(items) - len(ellipses) - items.count(_NEW_AXIS)
     if given > rank or len(ellipses) > 1:
         raise Refusal(
-            f"`{name}` has rank {rank} here, but is given {given} {'index' if given == 1 else 'indices'}",
+            f"`{view.buffer.name}` has rank {rank} here, but is given {given} {'index' if given == 1 else 'indices'}",
             "Use one index for each axis, or pass an argument of the rank that the kernel expects.",
         )
     split = ellipses[0] if ellipses else len(items)
-    remaining = iter([*items[:split], *[slice(None)] * (rank - given), *items[split + 1 :]])
-    axes: list[ir.Expr | Stretch] = []
-    for number, axis in enumerate(view.axes):
-        if not isinstance(axis, Stretch):
-            axes.append(axis)
-        elif isinstance(item := next(remaining), slice):
-            axes.append(_sliced(context, axis, item))
-        elif isinstance(item, Scalar) and item.dtype is BOOL and not context.storage.is_guessing:
-            raise Refusal("a bool is not an index: NumPy takes it for a mask", "Cast it with int(...).")
-        elif isinstance(item, tuple) or is_array(item):
-            raise Refusal(f"{describe(item)} cannot index one axis", "Loop over it, or give one tuple for all axes.")
-        else:
-            axes.append(axis.at(checked_index(context, item, axis.extent, index_fault(name, number))))
-    return View(view.buffer, tuple(axes))
+    return [*items[:split], *[slice(None)] * (rank - given), *items[split + 1 :]]
+
+
+def _part(context: Context, axis: Stretch, item: Value | slice, fault: ir.Fault) -> ir.Expr | Stretch:
+    if isinstance(item, slice):
+        return _sliced(context, axis, item)
+    if isinstance(item, Scalar) and item.dtype is BOOL and not context.storage.is_guessing:
+        raise Refusal("a bool is not an index: NumPy takes it for a mask", "Cast it with int(...).")
+    if is_array(item) and dtype_of(context, item) is BOOL:
+        raise Refusal("a mask cannot index a tensor in a kernel", "Use `np.where`, or a loop with an `if`.")
+    if isinstance(item, tuple) or is_array(item):
+        raise Refusal(f"{describe(item)} cannot index one axis", "Loop over it, or give one tuple for all axes.")
+    return axis.at(checked_index(context, item, axis.extent, fault))
 
 
 def checked_index(context: Context, item: Value, extent: ir.Expr, fault: ir.Fault) -> ir.Expr:
@@ -110,7 +128,7 @@ def copy(context: Context, array: Value, dtype: DType) -> View:
         raise Refusal(f"cannot copy {describe(array)}", "Copy a tensor.")
     array = context.writer.freeze_view(array) if isinstance(array, View) else array
     room = new_tensor(context, tuple(Scalar(extent) for extent in _room(context, array)), dtype)
-    target = View(room.buffer, tuple(Stretch(build.ZERO, 1, extent) for extent in array.shape))
+    target = View.corner(room.buffer, array.shape)
     store(context, target, array)
     return target
 
@@ -130,10 +148,8 @@ def elementwise(context: Context, function: Callable[..., Scalar], operands: Seq
 def _room(context: Context, array: View | Elementwise) -> tuple[ir.Expr, ...]:
     if isinstance(array, Elementwise):
         return array.room
-    free = [
-        (axis, whole) for axis, whole in zip(array.axes, array.buffer.shape, strict=True) if isinstance(axis, Stretch)
-    ]
-    return tuple(axis.extent if context.is_size(axis.extent) else whole for axis, whole in free)
+    axes = zip(array.order, array.shape, strict=True)
+    return tuple(n if number is None or context.is_size(n) else array.buffer.shape[number] for number, n in axes)
 
 
 def _broadcast(context: Context, value: Value, shape: _Cell) -> Callable[[_Cell], Scalar]:
@@ -181,7 +197,7 @@ def store(context: Context, target: View, value: Value) -> None:
     target = writer.freeze_view(target)
     if isinstance(value, tuple) and len(target.shape) == 1 and target.shape[0] == ir.Const(len(value)):
         for position, item in enumerate([writer.freeze(context.scalar(item)) for item in value]):
-            store(context, View(buffer, target.cell((ir.Const(position),))), item)
+            store(context, View(buffer, target.cell((ir.Const(position),)), ()), item)
         return
     read = _broadcast(context, value, target.shape)
     counters = tuple(ir.Var(writer.names.fresh(f"{buffer.name}_{axis}")) for axis in range(len(target.shape)))

@@ -41,18 +41,28 @@ class View:
 
     buffer: Buffer
     axes: tuple[Expr | Stretch, ...]
+    order: tuple[int | None, ...]  # for each axis of the view, a free one of the buffer; None for one that `None` added
 
     @staticmethod
     def whole(buffer: Buffer) -> View:
-        return View(buffer, tuple(Stretch(build.ZERO, 1, extent) for extent in buffer.shape))
+        return View.corner(buffer, buffer.shape)
+
+    @staticmethod
+    def corner(buffer: Buffer, shape: tuple[Expr, ...]) -> View:
+        return View(buffer, tuple(Stretch(build.ZERO, 1, extent) for extent in shape), tuple(range(len(shape))))
+
+    @property
+    def stretches(self) -> list[Stretch]:
+        axes = (None if number is None else self.axes[number] for number in self.order)
+        return [axis if isinstance(axis, Stretch) else Stretch(build.ZERO, 1, build.ONE) for axis in axes]
 
     @property
     def shape(self) -> tuple[Expr, ...]:
-        return tuple(axis.extent for axis in self.axes if isinstance(axis, Stretch))
+        return tuple(stretch.extent for stretch in self.stretches)
 
     def cell(self, positions: tuple[Expr, ...]) -> tuple[Expr, ...]:
-        remaining = iter(positions)
-        return tuple(axis.at(next(remaining)) if isinstance(axis, Stretch) else axis for axis in self.axes)
+        along = dict(zip(self.order, positions, strict=True))
+        return tuple(axis.at(along[at]) if isinstance(axis, Stretch) else axis for at, axis in enumerate(self.axes))
 
 
 @dataclass(frozen=True)

@@ -109,7 +109,7 @@ class Writer:
             else self.keep(axis)
             for axis in view.axes
         ]
-        return View(view.buffer, tuple(axes))
+        return replace(view, axes=tuple(axes))
 
     def evaluate(self, array: Elementwise) -> View:
         """Computes every element into a new tensor."""
@@ -120,4 +120,4 @@ class Writer:
         body.append(ir.Store(buffer, counters, element.expr, span=array.span))
         self.allocate(buffer, array.span)
         self.emit(*build.nest(counters, array.shape, body, array.span))
-        return View(buffer, tuple(Stretch(build.ZERO, 1, extent) for extent in array.shape))
+        return View.corner(buffer, array.shape)

@@ -19,7 +19,7 @@ from hybrid.autodiff.pruning import prune
 from hybrid.autodiff.replay import in_stretches
 from hybrid.autodiff.reverse import Reverser, cotangent_for, turned_round
 from hybrid.autodiff.tapes import with_tapes
-from hybrid.autodiff.tidying import forward_copies, merge_clearing, store_first_terms
+from hybrid.autodiff.tidying import forward_copies, merge_clearing, merge_terms, store_first_terms
 from hybrid.autodiff.versions import split_versions
 from hybrid.errors import CompileError
 from hybrid.ir import nodes as ir
@@ -31,7 +31,7 @@ from hybrid.passes.storage import remove_dead_fills
 
 _MOST_REPLAYS = 12  # beyond one for each loop; each of them writes a loop out twice more
 _SCALARS: tuple[Pass, ...] = (merge_clearing, split_versions, prune, inline_scalars, simplify)
-_TIDYING: tuple[Pass, ...] = (store_first_terms, remove_dead_fills, forward_copies, *_SCALARS)
+_TIDYING: tuple[Pass, ...] = (merge_terms, store_first_terms, remove_dead_fills, forward_copies, *_SCALARS)
 
 
 @dataclass(frozen=True)

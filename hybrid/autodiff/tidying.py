@@ -5,8 +5,9 @@ from dataclasses import replace
 from hybrid.autodiff.layout import Layout, Point
 from hybrid.autodiff.maps import Map, as_map
 from hybrid.autodiff.pruning import prune
+from hybrid.ir import build
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import map_blocks, touched, transform, written
+from hybrid.ir.traversal import Names, map_blocks, operands, touched, transform, written
 
 
 def store_first_terms(program: ir.Program) -> ir.Program:
@@ -22,6 +23,33 @@ def store_first_terms(program: ir.Program) -> ir.Program:
                 case ir.Update(_, indices, value, "add") if not any(layout.may_precede(w, write) for w in writes):
                     changed[write.point] = ir.Store(buffer, indices, value, span=write.access.span)
     return layout.edited(changed)
+
+
+def merge_terms(program: ir.Program) -> ir.Program:
+    """Terms that one block adds to the same cell are summed first, so that memory is updated once.
+
+    A loop's only jump is at its end.
+    """
+    names = Names(program)
+
+    def merged(block: ir.Block) -> ir.Block:
+        result: list[ir.Block] = []
+        pending: dict[ir.Load, tuple[int, ir.Update]] = {}
+        for stmt in (map_blocks(each, merged) for each in block):
+            term = stmt if isinstance(stmt, ir.Update) and stmt.op == "add" and stmt.indices else None
+            used, changed = touched(operands(stmt) if term else stmt), written((stmt,))
+            pending = {c: at for c, at in pending.items() if not (c.buffer in used or touched(c.indices) & changed)}
+            if term and term.buffer not in used:
+                if (cell := ir.Load(term.buffer, term.indices)) in pending:
+                    position, earlier = pending[cell]
+                    part = ir.Buffer(names.fresh("term"), earlier.value.dtype)
+                    result[position] = ir.Allocate(part), ir.Store(part, (), earlier.value, span=earlier.span)
+                    stmt = term = replace(term, value=build.op("add", ir.Load(part), term.value))
+                pending[cell] = len(result), term
+            result.append((stmt,))
+        return tuple(stmt for some in result for stmt in some)
+
+    return replace(program, body=merged(program.body))
 
 
 def merge_clearing(program: ir.Program) -> ir.Program:

@@ -1,13 +1,14 @@
 """A product's operand that is computed on the way, as in `v = f(i, k); for j: y[i, j] += v * w[k, j]`, is stored first.
 
-What is left is a plain contraction.
+So is a product's result that is scattered on the way. What is left is a plain contraction.
 """
 
 from itertools import product
 
 from hybrid.analysis.places import loops_on, statement_paths
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import find, operands, touched, variables
+from hybrid.ir.traversal import allocated, find, operands, touched, variables
+from hybrid.schedule.arrange import is_contraction
 from hybrid.schedule.cpu.costs import Costs
 from hybrid.schedule.schedule import Schedule, give_up
 
@@ -20,19 +21,20 @@ def store_operands(schedule: Schedule, costs: Costs) -> None:
         loops = loops_on(path)
         if not (isinstance(stmt, ir.Update) and len(path) == len(loops) > 2 and loops[-1].body == (stmt,)):
             continue
-        if names := _loops_to_clear(costs, stmt, loops):
+        if any(loop.fixed or touched(operands(loop)) for loop in loops):
+            continue
+        if names := _around_operand(costs, stmt, loops) or _around_result(costs, stmt, loops):
             with schedule.attempt():
                 names = schedule.perfect(names)
                 if len(schedule.band(names[0])) < len(names):
-                    give_up("the operand depends on the product")
+                    give_up("the product cannot be taken out")
 
 
-def _loops_to_clear(costs: Costs, update: ir.Update, loops: list[ir.For]) -> list[str]:
+def _around_operand(costs: Costs, update: ir.Update, loops: list[ir.For]) -> list[str]:
     """The loops, from some depth inward, that should hold the update alone."""
     scalars = {ir.Allocate(buffer): buffer for buffer in touched(update.value) if not buffer.shape}
     homes = [(depth, scalars[stmt]) for depth, loop in enumerate(loops) for stmt in loop.body if stmt in scalars]
-    bounds = [bound for loop in loops for bound in operands(loop)]
-    if not homes or any(loop.fixed for loop in loops) or touched(bounds) or touched(update.indices):
+    if not homes or touched(update.indices):
         return []
     end, cell = homes[-1][0] + 1, variables(update.indices)
     size = sum(buffer.dtype.size for _, buffer in homes)
@@ -43,3 +45,15 @@ def _loops_to_clear(costs: Costs, update: ir.Update, loops: list[ir.For]) -> lis
     is_summed = any(loop.var not in cell for loop in loops[start:end])
     pays = min(costs.trips(*shared.values()), costs.trips(*columns)) >= _LEAST_REUSE
     return [loop.name for loop in loops[start:]] if is_summed and pays else []
+
+
+def _around_result(costs: Costs, update: ir.Update, loops: list[ir.For]) -> list[str]:
+    """The same for a sum in a scalar, whose iterations only a scatter beside it ties together."""
+    *free, summed = loops
+    is_scattered = any(touched(other.indices) for other in find(free[-1], ir.Update))
+    if not (is_scattered and ir.Allocate(update.buffer) in free[-1].body and costs.trips(summed) >= _LEAST_REUSE):
+        return []
+    size = sum(map(costs.bytes, allocated(free[-1].body)))
+    start = next((at for at in range(len(free)) if size * costs.trips(*free[at:]) <= _MOST_BYTES), len(free))
+    long = [loop for loop in free[start:] if costs.trips(loop) >= _LEAST_REUSE]
+    return [loop.name for loop in loops[start:]] if is_contraction(update, long) else []

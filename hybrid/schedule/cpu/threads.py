@@ -98,6 +98,8 @@ def _partial_results(
     parts = min(
         _wanted(costs), costs.trips(loop), int(cycles * _SMALL_SHARE / part_cycles) if size > 64 else _wanted(costs)
     )
+    if size > costs.machine.l2_bytes:  # each part then goes to memory and back
+        parts = min(parts, costs.machine.threads)
     if costs.machine.threads * part_cycles <= cycles * _FAIR_SHARE:
         parts = max(parts, min(costs.machine.threads, costs.trips(loop)))
     if parts < 2:
