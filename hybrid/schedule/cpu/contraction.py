@@ -11,24 +11,24 @@ A reduction that is too long for that is first cut into blocks, with the results
 
 import math
 from dataclasses import replace
+from operator import attrgetter
 
 from hybrid.analysis.places import loops_on, node_paths
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import find, variables
+from hybrid.ir.traversal import allocated, find, variables, written
 from hybrid.passes.guards import tests_on
 from hybrid.schedule.arrange import has_contraction
 from hybrid.schedule.cpu import edges
-from hybrid.schedule.cpu.blocking import Blocking, choose_blocking, evenly
+from hybrid.schedule.cpu.blocking import Blocking, blockings, partition
 from hybrid.schedule.cpu.costs import Costs
 from hybrid.schedule.cpu.microkernel import Tile, best_tile, shared_operands
 from hybrid.schedule.cpu.streaming import Streaming
 from hybrid.schedule.cpu.threads import mark_shared, pays
-from hybrid.schedule.rewrites import Pack, SetKind
-from hybrid.schedule.schedule import Schedule, around_loops, give_up
+from hybrid.schedule.rewrites import Factor, Pack, SetKind
+from hybrid.schedule.schedule import Schedule, around_loops, give_up, outermost_loops
 
 _TILES_PER_GROUP = 8  # so that a transposed row operand is read a few cache lines at a time
-_MOST_WAITING_ROWS = 512  # whose results wait between the blocks of a reduction
 
 
 class Contractions:
@@ -64,56 +64,71 @@ class Contractions:
 
     def _lay_out(self, tile: Tile, threads: bool, may_cut: bool) -> None:
         schedule, costs = self._schedule, self._costs
-        blocking = choose_blocking(costs, tile, threads, may_cut)
-        if blocking.terms_per_block:
+        *bolder, whole = blockings(costs, tile, threads)
+        for blocking in bolder if may_cut else ():
             with schedule.attempt():
-                tasks = self._cut_reduction(tile, blocking, blocking.terms_per_block)
+                tasks = (self._share_terms if blocking.term_parts > 1 else self._cut_reduction)(tile, blocking)
                 return mark_shared(schedule, costs, tasks if threads else [], tile.cycles)
-            blocking = choose_blocking(costs, tile, threads, may_cut=False)
-        tasks = self._tile_registers(tile, blocking)
+        tasks = self._tile_registers(tile, whole)
         return mark_shared(schedule, costs, tasks if threads else [], tile.cycles)
 
     def _partition(self, names: list[str], pieces: int, granule: int = 1) -> tuple[list[str], list[str]]:
         """Outer loops that make about this many pieces of a nest, and the loops within a piece."""
-        outer: list[str] = []
-        while pieces > 1:
-            trips, is_last = self._costs.trips(self._schedule.loop(names[0])), len(names) == 1
-            if trips > pieces or is_last:
-                size = evenly(trips, math.ceil(trips / pieces), granule if is_last else 1)
-                block, inner = self._schedule.split(names[0], size)
-                return [*outer, block], [inner, *names[1:]]
-            outer, names, pieces = [*outer, names[0]], names[1:], math.ceil(pieces / trips)
-        return outer, names
+        trips = [self._costs.trips(self._schedule.loop(name)) for name in names]
+        depth, size = partition(trips, pieces, granule)
+        if size >= trips[depth]:
+            return names[:depth], names[depth:]
+        block, inner = self._schedule.split(names[depth], size)
+        return [*names[:depth], block], [inner, *names[depth + 1 :]]
 
     def _split_lanes(self, tile: Tile, trips: int, *suffixes: str) -> tuple[str, list[str]]:
         """The loop over blocks of the panel loop, and the one or two loops across a block."""
         blocks, inner = self._schedule.split(tile.panel_loop.name, trips, *suffixes)
         return blocks, [inner, tile.lane.name] if tile.outer_lane else [inner]
 
-    def _cut_reduction(self, tile: Tile, blocking: Blocking, terms_per_block: int) -> list[str]:
+    def _cut_reduction(self, tile: Tile, blocking: Blocking) -> list[str]:
         """Gives the loops over tasks."""
-        schedule, costs = self._schedule, self._costs
-        term_blocks = math.ceil(costs.trips(*tile.reduction) / terms_per_block)
-        height = costs.trips(*map(schedule.loop, blocking.row_loops))
+        schedule = self._schedule
         lane_blocks, lanes = self._split_lanes(tile, blocking.panels_per_block * tile.panel_trips)
-        pieces = max(blocking.row_blocks, math.ceil(height / _MOST_WAITING_ROWS))
-        row_blocks, rows = self._partition(blocking.row_loops, pieces, tile.rows)
+        row_blocks, rows = self._partition(blocking.row_loops, blocking.row_blocks, tile.rows)
         tasks = [*blocking.batch_loops, lane_blocks, *row_blocks]
         schedule.reorder([*tasks, *rows, *lanes])
-
-        for name in reversed([*rows, *lanes]):
-            nests = schedule.distribute(name, around_loops)
-        main = schedule.holding(nests, tile.reduction[0].name)
-        free = [loop.name for loop in schedule.band(main)[: len(rows) + len(lanes)]]
-        blocks, terms = self._partition([loop.name for loop in tile.reduction], term_blocks)
+        free, others = self._isolate(tile, [*rows, *lanes])
+        blocks, terms = self._partition([loop.name for loop in tile.reduction], blocking.term_blocks)
         schedule.reorder([*blocks, *free, *terms])
-        if not self.plan(main, threads=False, may_cut=False):
+        if not self.plan(free[0], threads=False, may_cut=False):
             give_up("a block is not worth tiling")
-        for name in nests:
-            if name != main:
-                edges.restore_bounds(schedule, name)
-                self._streaming.plan(name, threads=False)
+        self._stream(others)
         return tasks
+
+    def _share_terms(self, tile: Tile, blocking: Blocking) -> list[str]:
+        """Where results are few and terms are many, each task takes some of the terms. Gives the loop over tasks."""
+        schedule, first = self._schedule, tile.reduction[0]
+        size = math.ceil(self._costs.trips(first) / blocking.term_parts)
+        free, others = self._isolate(tile, [loop.name for loop in tile.free])
+        parts, terms = schedule.split(first.name, size, "part")
+        schedule.reorder([parts, *free, terms])
+        for result in sorted(
+            written((schedule.loop(parts),)) - allocated((schedule.loop(parts),)), key=attrgetter("name")
+        ):
+            schedule.apply(step := Factor(parts, result.name, schedule.fresh(f"{result.name}_parts")))
+            others += step.combiner, outermost_loops(schedule.loop(parts).body)[0].name
+        if not self.plan(free[0], threads=False):
+            give_up("a part is not worth tiling")
+        self._stream(others)
+        return [parts]
+
+    def _isolate(self, tile: Tile, free: list[str]) -> tuple[list[str], list[str]]:
+        """Gives the reduction a perfect nest of these loops. Gives their names there, and the nests that are cut off."""
+        for name in reversed(free):
+            nests = self._schedule.distribute(name, around_loops)
+        main = self._schedule.holding(nests, tile.reduction[0].name)
+        return [loop.name for loop in self._schedule.band(main)[: len(free)]], [name for name in nests if name != main]
+
+    def _stream(self, nests: list[str]) -> None:
+        for name in nests:
+            edges.restore_bounds(self._schedule, name)
+            self._streaming.plan(name, threads=False)
 
     def _tile_registers(self, tile: Tile, blocking: Blocking) -> list[str]:
         """Gives the loops over tasks."""
@@ -144,9 +159,7 @@ class Contractions:
         if tile.outer_lane:
             schedule.apply(SetKind(across[0], LoopKind.JAM, tile.copies))
         schedule.apply(SetKind(rows, LoopKind.JAM, tile.rows))
-        for name in copies:
-            edges.restore_bounds(schedule, name)
-            self._streaming.plan(name, threads=False)
+        self._stream(copies)
         return tasks
 
     def _pack(self, before: str, layout: list[str], innermost: str, sides: tuple[str, str], number: int) -> list[str]:

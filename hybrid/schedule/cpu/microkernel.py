@@ -41,7 +41,8 @@ class Tile:
     lane_operands: list[ir.Expr]  # vary with the lanes and not with the rows
     row_operands: list[ir.Expr]
     cycles: float  # for the whole nest
-    packing_rows: float  # how many rows of arithmetic cost as much as packing the lane operands once
+    packing: float  # the part of them that packs the lane operands
+    finishing: float  # and the part that starts and stores the results
     outer_lane: ir.For | None  # the second loop; the whole lane loop then fits in `width`
     copies: int  # of the lane loop, side by side
 
@@ -116,20 +117,25 @@ def _tiles(costs: Costs, free: list[ir.For], reduction: list[ir.For], row: ir.Fo
     for vectors, width, outer, copies in _widths(costs, lane, outer_lanes, lanes):
         temporaries = 2 if arithmetic <= 0.5 else 4
         spare = costs.machine.vector_registers - vectors * len(lane_operands) - temporaries
-        rows = min(_MOST_ROWS, height, spare // (vectors * accumulators))
-        if rows < 2:
+        most = min(_MOST_ROWS, height, spare // (vectors * accumulators))
+        if most < 2:
             continue
         last = length % width and max(lanes, power_of_two_above(length % width)) / max(lanes, width)
         panels, columns = length // width + last, length
         if outer:
             panels, columns = math.ceil(costs.trips(outer) / copies), length * costs.trips(outer)
-        each_term = (height // rows * step(rows, vectors) + step(height % rows, vectors)) / height
-        each_term *= edges.slowdown(reduction, row, lane, rows / height)
-        each_row = panels * (depth * each_term + vectors * finish) + depth * scattered
-        packed = panels * depth * vectors * packing
-        cycles = costs.trips(*free) / columns * (each_row + packed / rereading)
+        heights = (most, math.ceil(height / math.ceil(height / most)))
+        steps = {rows: height // rows * step(rows, vectors) + step(height % rows, vectors) for rows in heights}
+        rows = min(steps, key=steps.__getitem__)
+        each_term = steps[rows] / height * edges.slowdown(reduction, row, lane, rows / height)
+        all_rows = costs.trips(*free) / columns
+        packed, finishing = (
+            all_rows / rereading * panels * depth * vectors * packing,
+            all_rows * panels * vectors * finish,
+        )
+        cycles = all_rows * depth * (panels * each_term + scattered) + packed + finishing
         operands = lane_operands, row_operands
-        yield Tile(free, reduction, row, lane, rows, width, *operands, cycles, packed / each_row, outer, copies)
+        yield Tile(free, reduction, row, lane, rows, width, *operands, cycles, packed, finishing, outer, copies)
 
 
 def _widths(
