@@ -19,8 +19,9 @@ from hybrid.schedule.rewrites.rectangles import counter_tests
 
 _REUSE_WORTH_PACKING = 4  # register tiles
 _PANELS = (1, 2, 3, 4, 6, 8, 16, 32, 64)  # in a block
-_FETCH = 1 / 64  # cycles for each byte from beyond L2, that arithmetic does not hide
-_NEW_RUN = 30  # cycles before the prefetcher has found a run of memory
+_FETCH = 1 / 16  # cycles for each byte from beyond L2
+_UNHIDDEN = 1 / 16  # the share of that which a tile's arithmetic does not hide
+_NEW_RUN = 20  # cycles before the prefetcher has found a run of memory
 _LATE = 0.15  # the share of a task by which the last thread ends after the others
 _LATE_IF_UNEVEN = 1.0
 _TASK = 200  # cycles
@@ -105,8 +106,9 @@ class _Chooser:
         tasks = self.batches * math.ceil(self.panels / per_block) * row_blocks
         share = row_share * per_block / self.panels / self.batches
         work = self._work(per_block, row_blocks, term_blocks)
-        if term_blocks > 1 and self.result_bytes * share > self.budget:
-            work += (term_blocks - 1) * 2 * self.result_bytes * _FETCH
+        if term_blocks > 1:  # the results are filled, and then revisited
+            leave_l2 = self.result_bytes * share > self.budget
+            work += self.result_bytes * _FETCH * (term_blocks if leave_l2 else 1)
         return self._spread(work, tasks, share)
 
     def _spread(self, work: float, tasks: int, largest_share: float) -> float:
@@ -127,7 +129,7 @@ class _Chooser:
         )
         # A block that overflows its part of L2 is fetched again for each tile of rows.
         overflow = max(0, 1 - self.budget * term_blocks / (per_block * self.panel_bytes))
-        return work + overflow * lane_bytes * _FETCH * self.costs.trips(*self.row_loops) / tile.rows
+        return work + overflow * lane_bytes * _FETCH / 2 * self.costs.trips(*self.row_loops) / tile.rows
 
     @cached_property
     def batch_loops(self) -> list[ir.For]:
@@ -186,9 +188,12 @@ class _Chooser:
         costs, tile, total = self.costs, self.tile, 0.0
         for number, operand in enumerate(tile.row_operands):
             cells = costs.trips(*(loop for loop in tile.free + tile.reduction if loop.var in variables(operand)))
-            total += min(cells * operand.dtype.size, sum(map(costs.bytes, touched(operand)))) * _FETCH
+            total += min(cells * operand.dtype.size, sum(map(costs.bytes, touched(operand)))) * _FETCH * _UNHIDDEN
             if number in self.packed_rows:
-                total += cells * (1 + costs.own(operand)) / min(tile.width, costs.lanes(tile.reduction[-1].body))
+                is_along = self._is_contiguous(operand, tile.reduction[-1])
+                total += (
+                    cells * (2 + costs.own(operand)) / (costs.lanes(tile.reduction[-1].body) if is_along else tile.rows)
+                )
         return total
 
     @cached_property

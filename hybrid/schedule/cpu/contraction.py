@@ -11,7 +11,6 @@ A reduction that is too long for that is first cut into blocks, with the results
 
 import math
 from dataclasses import replace
-from operator import attrgetter
 
 from hybrid.analysis.places import loops_on, node_paths
 from hybrid.ir import nodes as ir
@@ -108,10 +107,9 @@ class Contractions:
         free, others = self._isolate(tile, [loop.name for loop in tile.free])
         parts, terms = schedule.split(first.name, size, "part")
         schedule.reorder([parts, *free, terms])
-        for result in sorted(
-            written((schedule.loop(parts),)) - allocated((schedule.loop(parts),)), key=attrgetter("name")
-        ):
-            schedule.apply(step := Factor(parts, result.name, schedule.fresh(f"{result.name}_parts")))
+        body = schedule.loop(parts).body
+        for result in sorted(buffer.name for buffer in written(body) - allocated(body)):
+            schedule.apply(step := Factor(parts, result, schedule.fresh(f"{result}_parts")))
             others += step.combiner, outermost_loops(schedule.loop(parts).body)[0].name
         if not self.plan(free[0], threads=False):
             give_up("a part is not worth tiling")
@@ -119,7 +117,7 @@ class Contractions:
         return [parts]
 
     def _isolate(self, tile: Tile, free: list[str]) -> tuple[list[str], list[str]]:
-        """Gives the reduction a perfect nest of these loops. Gives their names there, and the nests that are cut off."""
+        """Gives the reduction a perfect nest of these loops. Gives their names there, and the other nests."""
         for name in reversed(free):
             nests = self._schedule.distribute(name, around_loops)
         main = self._schedule.holding(nests, tile.reduction[0].name)
