@@ -52,7 +52,8 @@ def machine() -> Machine:
     width = 64 if "avx512f" in features else 32 if "avx" in features else 16
     registers = 32 if features & {"avx512f", "neon"} else 16
     l1, l2, l3 = _cache_bytes(1) or 32 << 10, _cache_bytes(2) or 512 << 10, _cache_bytes(3) or Machine.l3_bytes
-    return Machine(width, registers, l1, l2, max(2, allowed_cores()), l3_bytes=l3)
+    dot_terms = 4 if features & {"avx512vnni", "avxvnni"} else 2 if "avx2" in features else 1
+    return Machine(width, registers, l1, l2, max(2, allowed_cores()), l3_bytes=l3, dot_terms=dot_terms)
 
 
 def allowed_cores() -> int:

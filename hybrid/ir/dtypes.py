@@ -92,7 +92,7 @@ class DType(Enum):
             return np.asarray(number).astype(self.numpy)[()]
 
 
-BOOL, INT64, FLOAT32, FLOAT64 = DType.BOOL, DType.INT64, DType.FLOAT32, DType.FLOAT64
+BOOL, INT32, INT64, FLOAT32, FLOAT64 = DType.BOOL, DType.INT32, DType.INT64, DType.FLOAT32, DType.FLOAT64
 _NUMPYS_OWN = frozenset(dtype.numpy for dtype in DType if dtype is not DType.BFLOAT16)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.ir.dtypes import BOOL, INT64, DType, Number
+from hybrid.ir.dtypes import BOOL, INT32, INT64, DType, Number
 
 
 class Rule(Enum):
@@ -29,6 +29,8 @@ class Rule(Enum):
 # with Python's arithmetic, and `f` has `select` and every row by name. A test stands for 1 where it holds, and else 0.
 Derivative = Callable[..., Any]
 
+# These read each 32-bit operand as several small integers, of these dtypes.
+DOT_PRODUCTS = {"dot_bytes": (DType.UINT8, DType.INT8), "dot_halves": (DType.INT16, DType.INT16)}
 _ON_BOOLS = frozenset({"and", "or", "xor", "invert", "abs", "min", "max"})
 
 
@@ -49,6 +51,8 @@ class Operator:
             return self.rule is Rule.COMPARE or self.name in _ON_BOOLS
         if self.name == "wrap":
             return operand is INT64
+        if self.name in DOT_PRODUCTS:
+            return operand is INT32
         if operand.is_float:
             return self.rule is not Rule.BITS and not operand.is_half
         return self.rule not in (Rule.FLOAT, Rule.CLASSIFY)
@@ -86,6 +90,14 @@ def _power_of_a_half(base: Any) -> Any:
 
 def _popcount(value: Any) -> Any:
     return type(value)((int(value) % 2 ** (8 * value.itemsize)).bit_count())
+
+
+def _dot_product(name: str) -> Operator:
+    def dot(*words: Any) -> Any:
+        pairs = zip(words, DOT_PRODUCTS[name], strict=True)
+        return np.dot(*(np.array([word]).view(dtype.numpy).astype(np.int32) for word, dtype in pairs))
+
+    return Operator(name, 2, Rule.BITS, dot)
 
 
 def _math(name: str, function: Callable[..., Any], cost: int, derivative: Derivative, arity: int = 1) -> Operator:
@@ -162,6 +174,7 @@ _ROWS = (
     Operator("lshift", 2, Rule.BITS, operator.lshift, "<<"),
     Operator("rshift", 2, Rule.BITS, operator.rshift, ">>"),
     Operator("popcount", 1, Rule.BITS, _popcount),
+    *map(_dot_product, DOT_PRODUCTS),
     Operator("lt", 2, Rule.COMPARE, operator.lt, "<"),
     Operator("le", 2, Rule.COMPARE, operator.le, "<="),
     Operator("gt", 2, Rule.COMPARE, operator.gt, ">"),

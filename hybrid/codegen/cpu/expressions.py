@@ -18,6 +18,7 @@ from hybrid.codegen.operands import factors, is_product, unconditional_loads
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
+from hybrid.ir.operators import DOT_PRODUCTS
 from hybrid.ir.traversal import Access, find, may_fault, substitute, touched
 
 _ARITHMETIC = {"add": ast.Add, "sub": ast.Sub, "mul": ast.Mult}
@@ -169,6 +170,8 @@ class Expressions:
 
     def accumulate(self, op: str, so_far: ast.expr, term: ir.Expr) -> ast.expr:
         """`op(so_far, term)`, as one multiply-add where that is allowed."""
+        if op == "add" and isinstance(term, ir.Op) and term.name in DOT_PRODUCTS:
+            return self.code.op(f"add_{term.name}", *map(self.value, term.args), so_far)
         if op != "add" or not self._is_product(term):
             return self.code.op(op, so_far, self.value(term))
         negated, parts = factors(term)

@@ -4,7 +4,7 @@ from llvmlite import ir
 
 from hybrid.codegen.llvm.emitter import I1, I32, Emitter, constant, lanes_of
 from hybrid.ir.dtypes import DType
-from hybrid.ir.operators import OPERATORS, Rule
+from hybrid.ir.operators import DOT_PRODUCTS, OPERATORS, Rule
 
 _INSTRUCTIONS = {"add": "add", "sub": "sub", "mul": "mul", "and": "and_", "or": "or_", "xor": "xor", "invert": "not_"}
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
@@ -21,10 +21,14 @@ _FLOAT_INTRINSICS = {
 
 
 def operate(emit: Emitter, name: str, dtype: DType, *args: ir.Value) -> ir.Value:
-    """The operands have one type. Besides the table's operators there are `fma` and `select`."""
+    """The operands have one type. Besides the table's operators there are `select`, and fused forms whose third
+    operand is added: `fma`, and `add_` with the name of a dot product.
+    """
     b = emit.builder
     if name == "select":
         return b.select(*args)
+    if (dot := name.removeprefix("add_")) in DOT_PRODUCTS:
+        return _dot_product(emit, dot, *args)
     if name in ("square", "cube"):
         square = operate(emit, "mul", dtype, args[0], args[0])
         return square if name == "square" else operate(emit, "mul", dtype, square, args[0])
@@ -123,6 +127,20 @@ def _on_integers(emit: Emitter, name: str, dtype: DType, *args: ir.Value) -> ir.
         case "pow":
             return _integer_power(emit, dtype, x, y)
     return getattr(b, _INSTRUCTIONS[name])(*args)
+
+
+def _dot_product(emit: Emitter, name: str, x: ir.Value, y: ir.Value, total: ir.Value | None = None) -> ir.Value:
+    b, bits = emit.builder, 8 * DOT_PRODUCTS[name][0].size
+    total = total or constant(x.type, 0)
+    if native := emit.dot_product(name, x, y, total):
+        return native
+    for above in range(0, 32, bits):
+        parts = (
+            (b.ashr if dtype.is_signed else b.lshr)(b.shl(word, constant(x.type, above)), constant(x.type, 32 - bits))
+            for word, dtype in zip((x, y), DOT_PRODUCTS[name], strict=True)
+        )
+        total = b.add(total, b.mul(*parts))
+    return total
 
 
 def _integer_divmod(emit: Emitter, dtype: DType, x: ir.Value, y: ir.Value) -> tuple[ir.Value, ir.Value]:

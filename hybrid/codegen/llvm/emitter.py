@@ -83,6 +83,10 @@ class Emitter(ABC):
         """A float as an integer, if there is a quick way to do that for every value."""
         return None
 
+    def dot_product(self, name: str, first: ir.Value, second: ir.Value, total: ir.Value) -> ir.Value | None:
+        """`total` plus one of the table's dot products, if there is an instruction for that."""
+        return None
+
     def shuffle(self, first: ir.Value, order: Sequence[int], second: ir.Value | None = None) -> ir.Value:
         return self.builder.shuffle_vector(first, first if second is None else second, numbers(I32, order))
 

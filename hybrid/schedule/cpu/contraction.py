@@ -23,6 +23,7 @@ from hybrid.schedule.cpu.blocking import Blocking, blockings, partition
 from hybrid.schedule.cpu.costs import Costs
 from hybrid.schedule.cpu.microkernel import Tile, best_tile, shared_operands
 from hybrid.schedule.cpu.streaming import Streaming
+from hybrid.schedule.cpu.terms import cheapen
 from hybrid.schedule.cpu.threads import mark_shared, pays
 from hybrid.schedule.rewrites import Factor, Pack, SetKind
 from hybrid.schedule.schedule import Schedule, around_loops, give_up, outermost_loops
@@ -36,25 +37,36 @@ class Contractions:
 
     def plan(self, name: str, threads: bool, may_cut: bool = True) -> bool:
         """Gives whether the nest is a contraction. If so it is now planned."""
-        with self._schedule.attempt():
-            tile = self._tile_for(name)
-            self._lay_out(tile, threads and pays(self._costs, tile.cycles), may_cut)
+        schedule, costs = self._schedule, self._costs
+        if not has_contraction(schedule.loop(name)):
+            return False
+        untiled = costs.best((schedule.loop(name),))
+        with schedule.attempt():
+            steps = len(schedule.steps)
+            others = cheapen(schedule, costs, name)
+            if len(schedule.steps) == steps:
+                give_up("its terms are as cheap as they get")
+            self._lay_out(self._tile_for(name, untiled), threads, may_cut)
+            for other in others:
+                self._streaming.plan(other, threads)
+            return True
+        with schedule.attempt():
+            self._lay_out(self._tile_for(name, untiled), threads, may_cut)
             return True
         return False
 
-    def recognises(self, name: str) -> bool:
-        found = False
-        with self._schedule.attempt():
-            found = bool(self._tile_for(name))
-            give_up("it was only a question")
+    def cycles(self, name: str) -> float | None:
+        """What the nest would take, if it is a contraction."""
+        schedule, found = self._schedule, None
+        if has_contraction(nest := schedule.loop(name)):
+            with schedule.attempt():
+                found = self._tile_for(name, self._costs.best((nest,))).cycles
+                give_up("it was only a question")
         return found
 
-    def _tile_for(self, name: str) -> Tile:
-        """Gives up unless there is a tile that beats the nest as it stands."""
+    def _tile_for(self, name: str, untiled: float) -> Tile:
+        """Gives up unless there is a tile that beats the nest as it was."""
         schedule, costs = self._schedule, self._costs
-        if not has_contraction(schedule.loop(name)):
-            give_up("no two loops reread each other's operands")
-        untiled = costs.best((schedule.loop(name),))
         edges.square_up(schedule, name)
         tile = best_tile(schedule, costs, name)
         if tile is None or tile.cycles >= untiled:
@@ -63,6 +75,7 @@ class Contractions:
 
     def _lay_out(self, tile: Tile, threads: bool, may_cut: bool) -> None:
         schedule, costs = self._schedule, self._costs
+        threads = threads and pays(costs, tile.cycles)
         *bolder, whole = blockings(costs, tile, threads)
         for blocking in bolder if may_cut else ():
             with schedule.attempt():

@@ -15,7 +15,7 @@ from hybrid.analysis.places import band
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.operators import OPERATORS
+from hybrid.ir.operators import DOT_PRODUCTS, OPERATORS
 from hybrid.ir.traversal import find, loops_in, may_fault, statements, touched, value_operands, variables, written
 from hybrid.passes.guards import is_arithmetic
 from hybrid.schedule.cpu import edges
@@ -25,6 +25,7 @@ from hybrid.schedule.rewrites.rectangles import counter_tests
 from hybrid.schedule.schedule import Schedule
 
 _MOST_ROWS = 12
+_FUSED = ("mul", "square", *DOT_PRODUCTS)  # with the addition that takes them
 CACHE_LINE = 64
 _LINE_CYCLES = 2  # to reach into a cache line, however little of it is wanted
 _LATENCY = 4  # cycles before an accumulator can take its next term
@@ -178,7 +179,7 @@ def _arithmetic(node: ir.Expr | ir.Stmt, shared: set[ir.Expr], costs: Costs, lan
     if isinstance(node, ir.Load):
         return 2 * costs.own(node, varying_in(lane), lanes)
     if isinstance(node, ir.Update):
-        fused = node.op == "add" and isinstance(node.value, ir.Op) and node.value.name in ("mul", "square")
+        fused = node.op == "add" and isinstance(node.value, ir.Op) and node.value.name in _FUSED
         own = OPERATORS[node.op].cost - (fused and node.value not in shared)
     else:
         own = OPERATORS[node.name].cost if isinstance(node, ir.Op) else isinstance(node, ir.Cast | ir.Select | ir.If)

@@ -27,7 +27,7 @@ def plan(program: Program, machine: Machine) -> Schedule:
         if contractions.plan(name, threads):
             return
         with schedule.attempt():
-            sharing = open_up(schedule, costs, contractions.recognises, name, threads)
+            sharing = open_up(schedule, costs, contractions.cycles, name, threads)
             for piece in sharing.inside:
                 if not contractions.plan(piece, threads=False):
                     streaming.plan(piece, threads=False)

@@ -2,6 +2,7 @@
 
 from hybrid.schedule.rewrites.buffers import Expand, Factor, Hold, Pack, Privatise
 from hybrid.schedule.rewrites.domains import Cut
+from hybrid.schedule.rewrites.dot_products import GroupTerms
 from hybrid.schedule.rewrites.iteration import EvenSplit, Fuse, Reorder, Split
 from hybrid.schedule.rewrites.kinds import SetKind
 from hybrid.schedule.rewrites.layout import MoveAxis
@@ -9,6 +10,7 @@ from hybrid.schedule.rewrites.locality import Adjoin, Shift, Shrink, Tidy, Widen
 from hybrid.schedule.rewrites.producers import ComputeAt, Inline
 from hybrid.schedule.rewrites.rectangles import Rectify, Skip, Speculate, Tighten
 from hybrid.schedule.rewrites.scalars import Substitute
+from hybrid.schedule.rewrites.screening import Screen
 from hybrid.schedule.rewrites.search import Locate
 from hybrid.schedule.rewrites.settle import Settle
 from hybrid.schedule.rewrites.statements import Fission, Merge
@@ -27,6 +29,7 @@ __all__ = [
     "Factor",
     "Fission",
     "Fuse",
+    "GroupTerms",
     "Hold",
     "Inline",
     "Locate",
@@ -36,6 +39,7 @@ __all__ = [
     "Privatise",
     "Rectify",
     "Reorder",
+    "Screen",
     "SetKind",
     "Settle",
     "Shift",

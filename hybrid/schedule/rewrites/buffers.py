@@ -34,7 +34,7 @@ from hybrid.schedule.rewrites.step import Step, edit_block, replace_loop
 T = TypeVar("T")
 
 
-def _most_trips(step: Step, loop: ir.For, place: Place) -> ir.Expr:
+def most_trips(step: Step, loop: ir.For, place: Place) -> ir.Expr:
     """An extent for a buffer, which is sized before the call: by the program's sizes, and not by its scalars."""
     step.require_countable(loop, place)
     most = place.ranges.ceiling(linear.extent(loop))
@@ -70,7 +70,7 @@ class Expand(Step):
         if not own or not 0 <= self.axis <= len(own[0].buffer.shape):
             raise self.refusal("the loop's body allocates no such buffer or axis", loop)
         old = own[0].buffer
-        new = replace(old, shape=_inserted(old.shape, self.axis, _most_trips(self, loop, place)))
+        new = replace(old, shape=_inserted(old.shape, self.axis, most_trips(self, loop, place)))
         position = linear.sub(loop.var, loop.start)
         rest = tuple(stmt for stmt in loop.body if stmt is not own[0])
         body = redirect(rest, old, new, lambda indices: _inserted(indices, self.axis, position))
@@ -128,7 +128,7 @@ class Pack(Step):
             raise self.refusal("the loop changes it, or it can fault", loop)
 
         inside = place.within(*around)
-        buffer = ir.Buffer(self.buffer, value.dtype, tuple(_most_trips(self, axis, inside) for axis in axes))
+        buffer = ir.Buffer(self.buffer, value.dtype, tuple(most_trips(self, axis, inside) for axis in axes))
         cell = ir.Load(buffer, tuple(linear.sub(axis.var, axis.start) for axis in axes))
         store: ir.Stmt = ir.Store(buffer, cell.indices, value, span=value.span)
         if self.tested:
@@ -246,7 +246,7 @@ class Factor(Step):
         names = Names(program)
         for name in (self.partial, self.combiner):
             names.fresh(name)
-        parts = ir.Buffer(self.partial, whole.dtype, (_most_trips(self, loop, place), *whole.shape))
+        parts = ir.Buffer(self.partial, whole.dtype, (most_trips(self, loop, place), *whole.shape))
 
         def each_cell(counter: ir.Var, combine: bool) -> ir.Block:
             at = build.counters_for(whole, names)

@@ -2,6 +2,7 @@
 
 from llvmlite import ir
 
+from hybrid.codegen.cpu.llvm.dot_products import native_dot
 from hybrid.codegen.llvm import elementary
 from hybrid.codegen.llvm.emitter import Emitter, call_intrinsic, lanes_of, llvm_type
 from hybrid.ir.dtypes import DType
@@ -10,6 +11,9 @@ from hybrid.ir.dtypes import DType
 class CpuEmitter(Emitter):
     def elementary(self, name: str, *args: ir.Value) -> ir.Value:
         return elementary.emit(name, self.builder, args, self.features)
+
+    def dot_product(self, name: str, first: ir.Value, second: ir.Value, total: ir.Value) -> ir.Value | None:
+        return native_dot(self, name, first, second, total)
 
     def saturated(self, value: ir.Value, target: DType) -> ir.Value | None:
         if lanes_of(value) > 1:
