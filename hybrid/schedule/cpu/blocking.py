@@ -74,7 +74,7 @@ class _Chooser:
 
     def all(self) -> Iterator[Blocking]:
         costs, tile = self.costs, self.tile
-        transposed = [n for n in self.packed_rows if not self._is_contiguous(tile.row_operands[n], tile.reduction[-1])]
+        transposed = [n for n in self.packed_rows if not self._runs_along_terms(tile.row_operands[n])]
         batch_loops, row_loops = ([loop.name for loop in loops] for loops in (self.batch_loops, self.row_loops))
         fixed = batch_loops, row_loops, self.packed_lanes, self.packed_rows, transposed
         alone: list[float] = []
@@ -190,7 +190,7 @@ class _Chooser:
             cells = costs.trips(*(loop for loop in tile.free + tile.reduction if loop.var in variables(operand)))
             total += min(cells * operand.dtype.size, sum(map(costs.bytes, touched(operand)))) * _FETCH * _UNHIDDEN
             if number in self.packed_rows:
-                is_along = self._is_contiguous(operand, tile.reduction[-1])
+                is_along = self._runs_along_terms(operand)
                 total += (
                     cells * (2 + costs.own(operand)) / (costs.lanes(tile.reduction[-1].body) if is_along else tile.rows)
                 )
@@ -206,6 +206,10 @@ class _Chooser:
 
     def _is_contiguous(self, operand: ir.Expr, loop: ir.For) -> bool:
         return all(self.costs.stride(load, loop.var) in (0, 1) for load in find(operand, ir.Load))
+
+    def _runs_along_terms(self, operand: ir.Expr) -> bool:
+        strides = [self.costs.stride(load, self.tile.reduction[-1].var) for load in find(operand, ir.Load)]
+        return all(stride is not None and abs(stride) <= SHUFFLED_STRIDE for stride in strides)
 
     def _packs_lanes(self, operand: ir.Expr) -> bool:
         ready = isinstance(operand, ir.Load) and self._is_contiguous(operand, self.tile.lane)
