@@ -14,6 +14,7 @@ from hybrid.analysis.ranges import Ranges
 from hybrid.codegen import syntax
 from hybrid.codegen.cpu.function import FunctionBuilder
 from hybrid.codegen.cpu.lookahead import upcoming
+from hybrid.codegen.cpu.words import word_in_memory
 from hybrid.codegen.operands import factors, is_product, unconditional_loads
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
@@ -47,6 +48,7 @@ class Expressions:
     ranges: Ranges
     lanes: Lanes | None = None
     loaded: dict[ir.Expr, ast.expr] = field(default_factory=dict)  # values that already have a name
+    multipliers_idle: bool = False  # this is the term of a reduction, and it has no product
 
     def varies(self, expr: ir.Expr | tuple[ir.Expr, ...]) -> bool:
         return self.lanes is not None and self.lanes.varying.affects(expr)
@@ -123,12 +125,17 @@ class Expressions:
             return mask
         if name == "wrap" and isinstance(check := args[0], ir.Check) and self._is_index(check, args[1]):
             return self._checked_index(check)
+        if name == "or" and (word := self._word(expr)):
+            return word
         if name in ("add", "sub"):
             left, right = args
             if self._is_product(right):
                 return self.accumulate("add", self.value(left), right if name == "add" else build.op("neg", right))
             if self._is_product(left):
                 return self.accumulate("add", self.value(right if name == "add" else build.op("neg", right)), left)
+            if self.multipliers_idle and expr.dtype.is_float and self.varies(expr):
+                addend = right if name == "add" else build.op("neg", right)
+                return self.code.op("add_by_multiplier", self.value(addend), self.value(left))
         return self.code.op(name, *map(self.value, args))
 
     def _leading_lanes(self, test: ir.Op) -> ast.expr | None:
@@ -165,6 +172,19 @@ class Expressions:
             code.assign(index, code.op("add", index, extent))
         return syntax.node(index)
 
+    def _word(self, expr: ir.Op) -> ast.expr | None:
+        """One load, for words that lie one after another in memory."""
+        lowest = word_in_memory(expr)
+        if not (lowest and self.lanes and self.varies(expr)):
+            return None
+        address, masks = self.address(lowest), self._masks()
+        if address.step != ir.Const(expr.dtype.size // lowest.dtype.size):
+            return None
+        pointer = self.code.identifier(lowest.buffer.name)
+        return self.code.call(
+            "load_words" + "_masked" * len(masks), (self.lanes.width,), pointer, address.offset, *masks
+        )
+
     def _is_product(self, expr: ir.Expr) -> bool:
         return not self.program.strict and is_product(expr)
 
@@ -172,6 +192,8 @@ class Expressions:
         """`op(so_far, term)`, as one multiply-add where that is allowed."""
         if op == "add" and isinstance(term, ir.Op) and term.name in DOT_PRODUCTS:
             return self.code.op(f"add_{term.name}", *map(self.value, term.args), so_far)
+        if self.lanes and term.dtype.is_float and not any(map(is_product, find(term, ir.Op))):
+            return self.code.op(op, so_far, replace(self, multipliers_idle=True).value(term))
         if op != "add" or not self._is_product(term):
             return self.code.op(op, so_far, self.value(term))
         negated, parts = factors(term)

@@ -64,6 +64,12 @@ def _on_floats(emit: Emitter, name: str, dtype: DType, *args: ir.Value) -> ir.Va
             y = args[1]
             chosen = b.select(b.fcmp_ordered("<" if name == "min" else ">", x, y), x, y)
             return b.select(b.fcmp_ordered("ord", x, x), chosen, x)
+        case "add_by_multiplier":
+            # AMD's cores have adders beside their multiply-adders, and a product with one is exact.
+            if not {"sse4a", "fma"} <= emit.features:
+                return b.fadd(*args)
+            unknown_one = b.select(emit.opaque(I1(1)), one, zero)
+            return emit.intrinsic("fma", x, unknown_one, args[1])
         case "rsqrt":
             return b.fdiv(one, emit.intrinsic("sqrt", x))
         case "pow_half":

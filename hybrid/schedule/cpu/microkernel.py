@@ -116,7 +116,7 @@ def _tiles(costs: Costs, free: list[ir.For], reduction: list[ir.For], row: ir.Fo
         return rows and max(rows * vectors * arithmetic, loads, _LATENCY) + 0.5 + loads / 8
 
     for vectors, width, outer, copies in _widths(costs, lane, outer_lanes, lanes):
-        temporaries = 2 if arithmetic <= 0.5 else 4
+        temporaries = 2 if arithmetic <= 0.5 else 4 if arithmetic <= 1 else 5
         spare = costs.machine.vector_registers - vectors * len(lane_operands) - temporaries
         most = min(_MOST_ROWS, height, spare // (vectors * accumulators))
         if most < 2:

@@ -149,18 +149,19 @@ class GroupTerms(Step):
         return update, test, factors
 
     def _word(self, raw: ir.Expr, offset: int, along: ir.For, place: Place) -> ir.Expr:
-        """One group of a factor's values, side by side in 32 bits. Past the end of the loop they are zero."""
+        """One group of a factor's values less `offset`, side by side in 32 bits. Past the loop's end they are zero."""
         bits, parts, is_whole = 32 // self.size, [], place.ranges.tails(along, self.size) == set()
         for number in range(self.size):
             at = linear.add(along.start, linear.mul(along.var, self.size), number)
-            value = ir.Cast(substitute(raw, {along.var: at}), INT32)
-            part = build.op("sub", value, build.const(offset, INT32)) if offset else value
+            part: ir.Expr = ir.Cast(substitute(raw, {along.var: at}), INT32)
+            if number and not is_whole:
+                part = ir.Select(build.op("lt", at, along.stop), part, build.const(offset, INT32))
             part = build.op("and", part, build.const(2**bits - 1, INT32))
-            if number:
-                part = build.op("lshift", part, build.const(bits * number, INT32))
-                part = part if is_whole else ir.Select(build.op("lt", at, along.stop), part, build.const(0, INT32))
-            parts.append(part)
-        return reduce(partial(build.op, "or"), parts)
+            parts.append(build.op("lshift", part, build.const(bits * number, INT32)) if number else part)
+        word = reduce(partial(build.op, "or"), parts)
+        # An offset is half of the range, so taking it away turns the highest bit over.
+        highest_bits = sum(1 << (bits * number + bits - 1) for number in range(self.size))
+        return build.op("xor", word, build.const(highest_bits, INT32)) if offset else word
 
     def _sums(
         self, raw: ir.Expr, dtype: DType, free: list[ir.For], terms: list[ir.For], place: Place, names: Names

@@ -19,7 +19,7 @@ from hybrid.codegen.cpu.llvm.memory import Memory, stored_type
 from hybrid.codegen.function import Intrinsic
 from hybrid.codegen.llvm import arithmetic, conversions
 from hybrid.codegen.llvm.emitter import I1, I32, I64, Emitter, call_intrinsic, constant, lanes_of, llvm_type, numbers
-from hybrid.ir.dtypes import BOOL, FLOAT64, INT64, DType
+from hybrid.ir.dtypes import BOOL, FLOAT64, INT32, INT64, DType
 from hybrid.ir.operators import OPERATORS
 
 NumbaType = Any
@@ -99,6 +99,13 @@ def _load(*given: Any) -> Typed:
         return pointer.memory(e, base).load_spaced(at, lanes, step, mask)
 
     return _type(pointer.element, lanes), emit
+
+
+def _load_words(lanes: int, pointer: PointerType, *_: NumbaType) -> Typed:
+    def emit(e: Emitter, base: ir.Value, at: ir.Value, mask: ir.Value | None = None) -> ir.Value:
+        return pointer.memory(e, base).load_words(at, lanes, mask)
+
+    return _type(INT32, lanes), emit
 
 
 def _load_strided(lanes: int, pointer: PointerType, *_: NumbaType) -> Typed:
@@ -235,6 +242,8 @@ _FAMILIES: dict[str, tuple[int, Callable[..., Typed]]] = {
     "local": (0, _local),
     "load": (2, _load),
     "load_masked": (3, _load),
+    "load_words": (2, _load_words),
+    "load_words_masked": (3, _load_words),
     "load_strided": (3, _load_strided),
     "load_columns": (3, _load_columns),
     "gather": (2, _gather),
@@ -271,8 +280,8 @@ _FAMILIES: dict[str, tuple[int, Callable[..., Typed]]] = {
 def resolve(wanted: Intrinsic, operands: tuple[NumbaType, ...], features: frozenset[str]) -> Typed:
     """The result's type, and what emits it from an IR builder and the arguments."""
     arity, typer = _FAMILIES[wanted.family]
-    if wanted.family == "op" and wanted.parameters[0] in OPERATORS:
-        arity = OPERATORS[str(wanted.parameters[0])].arity
+    if wanted.family == "op" and (name := str(wanted.parameters[0]).removesuffix("_by_multiplier")) in OPERATORS:
+        arity = OPERATORS[name].arity
     assert len(operands) == arity, (wanted, operands)
     result, emit = typer(*wanted.parameters, *operands)
     return result, lambda builder, args: emit(CpuEmitter(builder, features), *args)

@@ -128,6 +128,12 @@ class Memory:
             wanted = emit.shuffle(mask, order, constant(mask.type, 0))
         return emit.shuffle(self.load(offset, span, wanted), range(0, last + 1, step))
 
+    def load_words(self, offset: ir.Value, lanes: int, mask: ir.Value | None = None) -> ir.Value:
+        """Neighbouring cells, read as int32."""
+        each = 4 // self.dtype.size
+        cells = None if mask is None else self.emit.shuffle(mask, [cell // each for cell in range(lanes * each)])
+        return self.emit.builder.bitcast(self.load(offset, lanes * each, cells), several(I32, lanes))
+
     def _lane(self, offset: ir.Value, step: ir.Value, lane: int) -> ir.Value:
         return self.emit.builder.add(offset, self.emit.builder.mul(step, I64(lane)))
 
