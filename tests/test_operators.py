@@ -30,6 +30,14 @@ def rounded(function):
     return lambda x: function(x) if x.dtype.kind == "f" else x
 
 
+def dot_product(*parts):
+    def dot(*words):
+        a, b = (word.view(part).reshape(len(word), -1).astype("int32") for word, part in zip(words, parts, strict=True))
+        return (a * b).sum(1, "int32")
+
+    return dot
+
+
 EXACT = {
     **{name: getattr(np, name) for name in ("add", "mod", "square", "abs", "sign", "invert", "sqrt", "copysign")},
     **{name: getattr(np, name) for name in ("isnan", "isinf", "isfinite")},
@@ -46,6 +54,8 @@ EXACT = {
     "lesser": lambda old, new: np.where(new < old, new, old),
     "greater": lambda old, new: np.where(new > old, new, old),
     "wrap": lambda index, extent: np.where(index < 0, index + extent, index),
+    "dot_bytes": dot_product("uint8", "int8"),
+    "dot_halves": dot_product("int16", "int16"),
     "popcount": lambda x: np.bitwise_count(x.view(f"u{x.itemsize}")).astype(x.dtype),
 }
 _SAME_NAME = ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh")

@@ -58,12 +58,19 @@ class Blocking:
     term_parts: int  # on threads, each with results of its own
     cycles: float
 
+    @property
+    def divides_terms(self) -> bool:
+        return self.term_blocks > 1 or self.term_parts > 1
+
+    def describe(self) -> str:
+        if self.term_parts > 1:
+            return f"{self.term_parts} tasks of terms"
+        return f"{self.panels_per_block} panels each, {self.row_blocks} of rows, {self.term_blocks} of terms"
+
 
 def blockings(costs: Costs, tile: Tile, threads: bool) -> list[Blocking]:
-    """The best first. The last takes the reduction whole, so that nothing can refuse it."""
-    ranked = sorted(_Chooser(costs, tile, costs.machine.threads if threads else 1).all(), key=lambda each: each.cycles)
-    whole = next(each for each in ranked if each.term_blocks == each.term_parts == 1)
-    return [whole] if ranked[0] is whole else [ranked[0], whole]
+    """The best first."""
+    return sorted(_Chooser(costs, tile, costs.machine.threads if threads else 1).all(), key=lambda each: each.cycles)
 
 
 @dataclass(frozen=True)

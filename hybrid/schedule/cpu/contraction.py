@@ -76,12 +76,14 @@ class Contractions:
     def _lay_out(self, tile: Tile, threads: bool, may_cut: bool) -> None:
         schedule, costs = self._schedule, self._costs
         threads = threads and pays(costs, tile.cycles)
-        *bolder, whole = blockings(costs, tile, threads)
-        for blocking in bolder if may_cut else ():
+        ranked = [each for each in blockings(costs, tile, threads) if may_cut or not each.divides_terms]
+        blocking = schedule.choices.one_of(f"blocks of {tile.free[0].name}", {each.describe(): each for each in ranked})
+        if blocking.divides_terms:
             with schedule.attempt():
                 tasks = (self._share_terms if blocking.term_parts > 1 else self._cut_reduction)(tile, blocking)
                 return mark_shared(schedule, costs, tasks if threads else [], tile.cycles)
-        tasks = self._tile_registers(tile, whole)
+            blocking = next(each for each in ranked if not each.divides_terms)
+        tasks = self._tile_registers(tile, blocking)
         return mark_shared(schedule, costs, tasks if threads else [], tile.cycles)
 
     def _partition(self, names: list[str], pieces: int, granule: int = 1) -> tuple[list[str], list[str]]:

@@ -47,6 +47,10 @@ class Tile:
     outer_lane: ir.For | None  # the second loop; the whole lane loop then fits in `width`
     copies: int  # of the lane loop, side by side
 
+    def describe(self) -> str:
+        copies = f" by {self.copies} of {self.outer_lane.name}" if self.outer_lane else ""
+        return f"{self.rows} of {self.row.name}{copies} by {self.width} of {self.lane.name}"
+
     @property
     def panel_loop(self) -> ir.For:
         """The loop that is cut into tiles from left to right."""
@@ -71,7 +75,8 @@ def best_tile(schedule: Schedule, costs: Costs, name: str) -> Tile | None:
         return None
     usable = [loop for loop in free if costs.trips(loop) > 1 and not control_obstacle(loop, LoopKind.VECTOR)]
     tiles = [tile for row, lane in permutations(usable, 2) for tile in _tiles(costs, free, reduction, row, lane)]
-    return min(tiles, key=lambda tile: tile.cycles, default=None)
+    ranked = {tile.describe(): tile for tile in sorted(tiles, key=lambda tile: tile.cycles)}
+    return schedule.choices.one_of(f"register tile of {name}", ranked) if ranked else None
 
 
 def shared_operands(nest: ir.For, body: ir.Block, along: ir.Var, across: ir.Var) -> list[ir.Expr]:

@@ -1,0 +1,117 @@
+"""Random contractions, with triangles, guards, small integers and special values: the planned program keeps the result.
+
+HYBRID_FUZZ_CASES sets the number of cases, and HYBRID_FUZZ_SEED draws different ones.
+"""
+
+import os
+import random
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from hybrid.ir.printer import show
+from hybrid.passes.pipeline import AFTER_SCHEDULING, run_passes
+from hybrid.schedule.cpu.planner import plan
+from tests.stages import TINY
+from tests.test_schedule_fuzz import by_compiler, by_interpreter, outcome, prepared, with_threads_backwards
+
+CASES = int(os.environ.get("HYBRID_FUZZ_CASES", "36"))
+SEED = int(os.environ.get("HYBRID_FUZZ_SEED", "0"))
+COMPILED_EVERY = 9
+
+COLUMNS = (*["m"] * 4, "min(i + 1, m)", "min(i, m)", "i, m", "max(0, i - 2), min(m, i + 5)")
+TERMS = (*["d"] * 6, "min(i + 1, d)", "i, d", "min(j + 1, d)", "1, d", "j, min(i, d)")
+RESULT_TESTS = ("j <= i", "j > i + 1", "2 * j < i + 4", "i != j", "(i + j) % 2 == 0", "i > 1 and j < 6")
+# An index of `a`, and the test that keeps it in range.
+WINDOWS = (
+    ("i + r - 1", "0 <= i + r - 1 < n"),
+    ("i - 2 * r", "not i - 2 * r < 0"),
+    ("2 * i + r - 2", "not (2 * i + r - 2 < 0 or 2 * i + r - 2 >= n)"),
+    ("(i + r) // 2", "(i + r) % 2 == 0 and (i + r) // 2 < n"),
+)
+FLOAT_FOLDS = (
+    "{s} += {a} * {b}",
+    "{s} += {a} * {b}",
+    "{s} -= abs({a} - {b})",
+    "{s} = min({s}, {a} + {b})",
+    "{s} = max({s}, {a} - {b})",
+    "{s} = max({s}, min({a}, {b}))",
+    "{s} = min({s}, {a} * {b})",
+)
+INTEGER_FOLDS = (
+    "{s} += np.int32({a}) * np.int32({b})",
+    "{s} += int({b}) * int({a})",
+    "{s} += (np.int32({a}) - 3) * (np.int32({b}) + np.int32(z[j]))",
+    "{s} += (int(z[0]) + int({a})) * int({b})",
+    "{s} += np.int16({a}) * np.int16({b})",
+    "{s} += np.uint32({a}) * np.uint32({b})",
+)
+SMALL = ("int8", "int8", "uint8", "uint8", "int16", "uint16")
+
+
+def contraction(draw):
+    """Its source and its inputs. Floats are whole numbers or special, so every order of summing gives the same."""
+    is_integer = draw.random() < 0.4
+    dtype = draw.choice(["int32", "int32", "int64"] if is_integer else ["float32", "float64"])
+    cell, row, loops = draw.choice(["c[i, j]", "s", "s"]), "i", [f"for k in range({draw.choice(TERMS)}):"]
+    if draw.random() < 0.4:
+        row, test = draw.choice(WINDOWS)
+        window = ["for r in range(3):", f"if {test}:"]
+        loops = draw.choice([loops + window, window + loops])
+    term = draw.choice(INTEGER_FOLDS if is_integer else FLOAT_FOLDS)
+    work = nested([*loops, term.format(s=cell, a=f"a[{row}, k]", b=draw.choice(["b[k, j]", "bt[j, k]"]))])
+    if cell == "s":
+        work = ["s = c[i, j] + 1", *work, "c[i, j] = s", *draw.choice([[], [], ["e[j, i] = s"]])]
+    if draw.random() < 0.25:
+        work = [f"if {draw.choice(RESULT_TESTS)}:", *indented(work)]
+    lines = [
+        "(n, d), m = a.shape, b.shape[1]",
+        f"c, e = output_tensor((n, m), '{dtype}'), output_tensor((m, n), '{dtype}')",
+        "for i in range(n):",
+        *indented([f"for j in range({draw.choice(COLUMNS)}):", *indented(work)]),
+        "return c, e",
+    ]
+    n, m, d = draw.choice([7, 9, 12]), draw.choice([8, 11, 13]), draw.choice([4, 6, 8, 15])
+    generator = np.random.default_rng(draw.randrange(2**32))
+    a, b = (operand(draw, generator, shape, draw.choice(SMALL) if is_integer else dtype) for shape in [(n, d), (d, m)])
+    z = generator.integers(-9, 9, m, "int8")
+    return "\n".join(["def fuzzed(a, b, bt, z):", *indented(lines)]), [a, b, b.T.copy(), z]
+
+
+def operand(draw, generator, shape, dtype):
+    if dtype in SMALL:
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        return generator.choice([low, high, low + 1, 0, 1, 77], shape).astype(dtype)
+    values = generator.integers(-4, 5, shape).astype(dtype)
+    values.flat[draw.randrange(values.size)] = draw.choice([0, 0, np.inf, -np.inf, np.nan])
+    return values
+
+
+def indented(lines):
+    return [f"    {line}" for line in lines]
+
+
+def nested(lines):
+    return ["    " * depth + line for depth, line in enumerate(lines)]
+
+
+def test_planned_contractions_keep_their_results():
+    used = Counter()
+    for number in range(CASES):
+        draw = random.Random(f"{SEED} {number}")
+        source, arrays = contraction(draw)
+        machine = replace(TINY, dot_terms=draw.choice([2, 4, 4]), l2_bytes=draw.choice([256, 1024, 1 << 16]))
+        program = prepared(source, arrays, strict=draw.random() < 0.1, symbolic=draw.random() < 0.2)
+        expected, schedule = outcome(by_interpreter, program, arrays), plan(program, machine)
+        used.update({type(step).__name__ for step in schedule.steps})
+        written_out = run_passes(with_threads_backwards(schedule.program), AFTER_SCHEDULING)
+        try:
+            np.testing.assert_equal(outcome(by_interpreter, written_out, arrays), expected)
+            if number % COMPILED_EVERY == 0:
+                np.testing.assert_equal(outcome(by_compiler, schedule.program, arrays), expected)
+        except Exception as error:
+            error.add_note("\n".join([f"case {number}", source, *map(repr, schedule.steps), show(schedule.program)]))
+            raise
+    print(dict(used))
+    assert {"Rectify", "Tighten", "Skip", "Speculate", "GroupTerms", "Pack"} <= used.keys()
