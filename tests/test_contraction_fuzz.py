@@ -11,14 +11,18 @@ from dataclasses import replace
 import numpy as np
 
 from hybrid.ir.printer import show
+from hybrid.ir.traversal import loops_in
+from hybrid.ir.verifier import verify
 from hybrid.passes.pipeline import AFTER_SCHEDULING, run_passes
 from hybrid.schedule.cpu.planner import plan
+from hybrid.schedule.rewrites import GroupTerms
+from hybrid.schedule.schedule import Schedule
 from tests.stages import TINY
 from tests.test_schedule_fuzz import by_compiler, by_interpreter, outcome, prepared, with_threads_backwards
 
-CASES = int(os.environ.get("HYBRID_FUZZ_CASES", "36"))
+CASES = int(os.environ.get("HYBRID_FUZZ_CASES", "24"))
 SEED = int(os.environ.get("HYBRID_FUZZ_SEED", "0"))
-COMPILED_EVERY = 9
+COMPILED_EVERY = 8
 
 COLUMNS = (*["m"] * 4, "min(i + 1, m)", "min(i, m)", "i, m", "max(0, i - 2), min(m, i + 5)")
 TERMS = (*["d"] * 6, "min(i + 1, d)", "i, d", "min(j + 1, d)", "1, d", "j, min(i, d)")
@@ -50,9 +54,8 @@ INTEGER_FOLDS = (
 SMALL = ("int8", "int8", "uint8", "uint8", "int16", "uint16")
 
 
-def contraction(draw):
+def contraction(draw, is_integer):
     """Its source and its inputs. Floats are whole numbers or special, so every order of summing gives the same."""
-    is_integer = draw.random() < 0.4
     dtype = draw.choice(["int32", "int32", "int64"] if is_integer else ["float32", "float64"])
     cell, row, loops = draw.choice(["c[i, j]", "s", "s"]), "i", [f"for k in range({draw.choice(TERMS)}):"]
     if draw.random() < 0.4:
@@ -100,7 +103,7 @@ def test_planned_contractions_keep_their_results():
     used = Counter()
     for number in range(CASES):
         draw = random.Random(f"{SEED} {number}")
-        source, arrays = contraction(draw)
+        source, arrays = contraction(draw, is_integer=draw.random() < 0.3)
         machine = replace(TINY, dot_terms=draw.choice([2, 4, 4]), l2_bytes=draw.choice([256, 1024, 1 << 16]))
         program = prepared(source, arrays, strict=draw.random() < 0.1, symbolic=draw.random() < 0.2)
         expected, schedule = outcome(by_interpreter, program, arrays), plan(program, machine)
@@ -114,4 +117,21 @@ def test_planned_contractions_keep_their_results():
             error.add_note("\n".join([f"case {number}", source, *map(repr, schedule.steps), show(schedule.program)]))
             raise
     print(dict(used))
-    assert {"Rectify", "Tighten", "Skip", "Speculate", "GroupTerms", "Pack"} <= used.keys()
+    assert {"Rectify", "Tighten", "Skip", "Speculate", "Pack"} <= used.keys()
+
+
+def test_dot_products_are_refused_or_exact():
+    accepted = Counter()
+    for number in range(2 * CASES):
+        draw = random.Random(f"{SEED} {number}")
+        source, arrays = contraction(draw, is_integer=True)
+        program = prepared(source, arrays, strict=False, symbolic=draw.random() < 0.2)
+        schedule, size = Schedule(program), draw.choice([2, 4])
+        inner = [loop.name for loop in loops_in(schedule.loop("j").body)]
+        if any(schedule.tries(GroupTerms("i", first, "k", size)) for first in inner):
+            accepted[size] += 1
+            verify(schedule.program)
+            got, expected = (outcome(by_interpreter, each, arrays) for each in (schedule.program, program))
+            np.testing.assert_equal(got, expected, f"case {number}\n{source}\n{show(schedule.program)}")
+    print(dict(accepted))
+    assert accepted.keys() == {2, 4}

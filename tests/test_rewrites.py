@@ -27,12 +27,17 @@ from hybrid.schedule.rewrites import (
     MoveAxis,
     Pack,
     Privatise,
+    Rectify,
     Reorder,
+    Screen,
     SetKind,
     Settle,
+    Skip,
+    Speculate,
     Split,
     Stream,
     Substitute,
+    Tighten,
 )
 from tests.stages import canonical, interpreted, run_scheduled
 
@@ -53,6 +58,7 @@ THREADS, LANES, JAM = (
 )
 SPLIT, SWAP, FUSE = Split("i", 4, "outer", "inner"), Reorder("i", ("j", "i")), Fuse("i", "fused")
 CUT, MERGE = Fission("i", 1, "second"), Merge("k", "i")
+SPECULATE = Speculate("k", ("i", "j"))
 HOLD, FACTOR = Hold("i", "d", "held"), Factor("i", "d", "parts")
 
 
@@ -66,12 +72,17 @@ def loop(name, bounds, body):
     return f"for {name} in range({bounds}):\n{textwrap.indent(body, '    ')}\n"
 
 
-def pack(text, *axes):
+def guarded_sum(term):
+    work = "s = d[i]\n" + loop("k", "6", term) + "c[i, j] = s"
+    return nest(f"if j <= i:\n{textwrap.indent(work, '    ')}", j="6")
+
+
+def pack(text, *axes, tested=False):
     """The step for the first expression in loop i that is spelled like this."""
 
     def step(program):
         nodes = [show(node) for node, _ in node_paths((locate(program, "i")[0],))]
-        return Pack("i", nodes.index(text), axes, "packed")
+        return Pack("i", nodes.index(text), axes, "packed", tested)
 
     return step
 
@@ -107,6 +118,14 @@ LEGAL = {
     "cut a triangle": (nest("s = c[j, i]", "c[i, j] += s", j="i"), Cut("j", ir.Const(2), "rest")),
     "cut outside the range": (nest("c[i, j] += 1", j="2, 4"), Cut("j", ir.Var("i"), "rest")),
     "cut bounds from data": (nest("d[j] += 1", i="p[4], p[2]", j="6"), Cut("i", ir.Const(3), "rest")),
+    "reorder a rectified triangle": (nest(COPY_ALL, j="i, 6"), [Rectify("i"), SWAP, Tighten("j")]),
+    "rectify bounds from data": (nest("d[j] += 1", j="max(p[i], 0), min(i, 4)"), Rectify("i")),
+    "tighten a steep test": (nest("if 1 <= 3 * j - i < 8: d[j] += a[i, j]", j="6"), Tighten("i")),
+    "tighten a falling test": (nest("if i - 2 * j < -2: d[j] += a[i, j]", j="6"), Tighten("i")),
+    "skip rows that are outside": (nest("if j > i + 2: d[j] += 1", j="6"), Skip("j")),
+    "speculate a sum": (guarded_sum("s += a[k, j]"), SPECULATE),
+    "screen a minimum": (nest("d[i] = min(d[i], a[i, j] + c[j, i])", j="6"), Screen("i", "careful")),
+    "pack with its test": (nest("if i > 0: c[i, 0] = a[i - 1, 1]"), pack("a[i - 1, 1]", "i", tested=True)),
     "reorder along a diagonal": (nest("c[i, j] = c[i - 1, j - 1] + 1", i="1, 6", j="1, 6"), SWAP),
     "reorder a reduction": (nest("z[()] += a[i, j]", j="6"), SWAP),
     "reorder a scatter": (nest("d[p[i]] += a[i, j]", j="6"), SWAP),
@@ -172,6 +191,13 @@ ILLEGAL = {
     "split a bound that wraps": (nest("z[()] += 1", i="big[0], big[0] + 3"), SPLIT, "64 bits"),
     "cut at an inner counter": (nest(COPY_ALL, j="6"), Cut("i", ir.Var("j"), "rest"), "outer counters"),
     "cut a break": (nest("if d[i] > 2: break", COPY), Cut("i", ir.Const(3), "rest"), "leaves i"),
+    "skip what always runs": (nest("if j > i + 2: d[j] += 1", "d[j] += 1", j="6"), Skip("j"), "always runs"),
+    "speculate a guarded load": (guarded_sum("s += a[k, i - j]"), SPECULATE, "only safe under the test"),
+    "speculate a store": (guarded_sum("d[k] += 1"), SPECULATE, "more than compute scalars"),
+    "speculate a fault": (guarded_sum("s += d[p[k]]"), SPECULATE, "more than compute scalars"),
+    "speculate with no test": (nest(loop("k", "6", "d[i] += 1"), j="6"), SPECULATE, "directly under a test"),
+    "screen what the nest writes": (nest("d[i] = min(d[i], d[0] + a[i, 0])"), Screen("i", "careful"), "vouch"),
+    "screen a quotient": (nest("d[i] = min(d[i], a[i, j] / c[j, i])", j="6"), Screen("i", "careful"), "vouch"),
     "reorder across a diagonal": (nest("c[i, j] = c[i - 1, j + 1]", i="1, 6", j="5"), SWAP, "same cell of c"),
     "reorder a triangle": (nest(COPY_ALL, j="i"), SWAP, "bounds of j depend"),
     "reorder an imperfect nest": (nest(COPY, loop("j", "6", COPY_ALL)), SWAP, "perfect nest there is i"),

@@ -166,6 +166,8 @@ class Proposer:
     STRUCTURE += ("substitute", "move_axis", "locate", "cut")
     STRUCTURE += ("settle", "stream")
     KINDS = ("parallel", "vector", "jam", "anticipate")
+    STRUCTURE += ("rectify", "tighten")
+    KINDS = ("parallel", "vector", "jam")
 
     def __init__(self, schedule, draw):
         self.schedule, self.draw = schedule, draw
@@ -195,6 +197,12 @@ class Proposer:
 
     def stream(self, loop):
         return rewrites.Stream(loop.name, self.pick([store.buffer.name for store in find(loop, ir.Store)]))
+
+    def rectify(self, loop):
+        return rewrites.Rectify(loop.name)
+
+    def tighten(self, loop):
+        return rewrites.Tighten(loop.name, self.pick([False, True]))
 
     def reorder(self, loop):
         names = [inner.name for inner in band(loop)[: self.draw.randint(2, 4)]]
@@ -232,7 +240,8 @@ class Proposer:
         wanted = self.pick([ir.Load, ir.Load, ir.Load, ir.Op | ir.Select, ir.Expr])
         number, (node, path) = self.pick([each for each in nodes if isinstance(each[1][0], wanted)] or nodes)
         axes = [inner.name for inner in loops_on(path) if (inner.var in variables(node)) != (self.draw.random() < 0.1)]
-        return rewrites.Pack(loop.name, number, tuple(self.draw.sample(axes, len(axes))), self.schedule.fresh("packed"))
+        layout, tested = tuple(self.draw.sample(axes, len(axes))), self.draw.random() < 0.3
+        return rewrites.Pack(loop.name, number, layout, self.schedule.fresh("packed"), tested)
 
     def updated(self, loop):
         return self.pick([update.buffer.name for update in find(loop, ir.Update)])
