@@ -22,14 +22,17 @@ from hybrid.schedule.rewrites import (
     Factor,
     Fission,
     Fuse,
+    Group,
     Hold,
     Merge,
+    Mirror,
     MoveAxis,
     Pack,
     Privatise,
     Rectify,
     Reorder,
     Screen,
+    Separate,
     SetKind,
     Settle,
     Skip,
@@ -60,6 +63,17 @@ SPLIT, SWAP, FUSE = Split("i", 4, "outer", "inner"), Reorder("i", ("j", "i")), F
 CUT, MERGE = Fission("i", 1, "second"), Merge("k", "i")
 SPECULATE = Speculate("k", ("i", "j"))
 HOLD, FACTOR = Hold("i", "d", "held"), Factor("i", "d", "parts")
+
+ROW, COLUMN = ir.Var("i"), ir.Var("j")
+TURN = Mirror("i", "c", (1, 0), "turned")
+
+
+def group(*keys, stop=6):
+    return Group("i", keys, build.ZERO, ir.Const(stop), 2, "outer")
+
+
+def separate(*keys):
+    return Separate("i", tuple(build.op("lt", key, ir.Const(3)) for key in keys), "second")
 
 
 def nest(*bodies, i="6", j=None):
@@ -126,6 +140,13 @@ LEGAL = {
     "speculate a sum": (guarded_sum("s += a[k, j]"), SPECULATE),
     "screen a minimum": (nest("d[i] = min(d[i], a[i, j] + c[j, i])", j="6"), Screen("i", "careful")),
     "pack with its test": (nest("if i > 0: c[i, 0] = a[i - 1, 1]"), pack("a[i - 1, 1]", "i", tested=True)),
+    "group a triangle by columns": (nest("c[i, j] += c[j, j]", j="i"), group(COLUMN)),
+    "group an imperfect nest": (nest("d[i] = 2", loop("j", "i", "d[i] -= d[j]")), group(ROW, ROW)),
+    "separate early terms": (nest("d[i] += c[i, j]", j="i"), separate(COLUMN)),
+    "separate a private scalar whole": (PRIVATE, separate(ROW, ROW, ROW)),
+    "mirror beside other cells": (nest("c[i, j] += c[0, j]", i="2, 5", j="i"), TURN),
+    "mirror what is only read": (nest("d[i] += c[i, j]", j="1, 4"), TURN),
+    "mirror a recurrence": (nest("c[i, j] = c[i, j - 1] + 1", j="2, 6"), TURN),
     "reorder along a diagonal": (nest("c[i, j] = c[i - 1, j - 1] + 1", i="1, 6", j="1, 6"), SWAP),
     "reorder a reduction": (nest("z[()] += a[i, j]", j="6"), SWAP),
     "reorder a scatter": (nest("d[p[i]] += a[i, j]", j="6"), SWAP),
@@ -198,6 +219,20 @@ ILLEGAL = {
     "speculate with no test": (nest(loop("k", "6", "d[i] += 1"), j="6"), SPECULATE, "directly under a test"),
     "screen what the nest writes": (nest("d[i] = min(d[i], d[0] + a[i, 0])"), Screen("i", "careful"), "vouch"),
     "screen a quotient": (nest("d[i] = min(d[i], a[i, j] / c[j, i])", j="6"), Screen("i", "careful"), "vouch"),
+    "group against a dependence": (nest("c[i, j] = c[i - 1, j + 1]", i="1, 6", j="5"), group(COLUMN), "cell of c"),
+    "group too few keys": (nest(COPY_ALL, j="6"), group(COLUMN, stop=4), "outside the blocks"),
+    "group by an inner counter": (nest(COPY, loop("j", "6", COPY_ALL)), group(COLUMN, COLUMN), "sizes and counters"),
+    "group bounds from data": (nest(COPY_ALL, j="p[0]"), group(ROW), "sizes and counters"),
+    "group an inner break": (nest("if a[i, j] > 2: break", COPY_ALL, j="6"), group(COLUMN, COLUMN), "leaves j"),
+    "separate terms that are not ready": (nest("d[i] += d[j]", j="6"), separate(COLUMN), "cell of d"),
+    "separate a private scalar": (PRIVATE, separate(ROW, ROW, build.ZERO), "several groups use s"),
+    "mirror a gather": (nest("d[i] = c[p[i], 0]"), TURN, "depend on data"),
+    "mirror other axes": (nest(COPY_ALL, j="6"), replace(TURN, order=(0,)), "not its axes"),
+    "mirror unwritten cells": (
+        HALF_WRITTEN + nest("t[2 * i + 1] = t[0]", i="3") + "z[()] = t[5]",
+        Mirror("i", "t", (0,), "copy"),
+        "before it is written",
+    ),
     "reorder across a diagonal": (nest("c[i, j] = c[i - 1, j + 1]", i="1, 6", j="5"), SWAP, "same cell of c"),
     "reorder a triangle": (nest(COPY_ALL, j="i"), SWAP, "bounds of j depend"),
     "reorder an imperfect nest": (nest(COPY, loop("j", "6", COPY_ALL)), SWAP, "perfect nest there is i"),

@@ -19,18 +19,19 @@ from hybrid.errors import ScheduleError
 from hybrid.frontends.script.source import source_from_text
 from hybrid.frontends.script.translate import translate
 from hybrid.frontends.signature import Size, TensorArgument
-from hybrid.ir import linear
+from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType
 from hybrid.ir.interpreter import interpret
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.printer import show
-from hybrid.ir.traversal import allocated, find, loops_in, substitute, touched, transform, variables
+from hybrid.ir.traversal import accesses, allocated, find, loops_in, substitute, touched, transform, variables
 from hybrid.ir.verifier import verify
 from hybrid.passes.pipeline import AFTER_SCHEDULING, BEFORE_SCHEDULING, run_passes
 from hybrid.runtime import compiler
 from hybrid.runtime.executable import Executable
 from hybrid.schedule import rewrites
+from hybrid.schedule.rewrites.regrouping import leaves
 from hybrid.schedule.schedule import Schedule
 from tests.kernel_generator import kernels
 
@@ -165,6 +166,7 @@ class Proposer:
     STRUCTURE = ("split", "reorder", "fuse", "fission", "merge", "expand", "privatise", "pack", "hold", "factor")
     STRUCTURE += ("substitute", "move_axis", "locate", "cut")
     STRUCTURE += ("settle", "stream")
+    STRUCTURE += ("group", "separate", "mirror")
     KINDS = ("parallel", "vector", "jam", "anticipate")
     STRUCTURE += ("rectify", "tighten")
     KINDS = ("parallel", "vector", "jam")
@@ -203,6 +205,25 @@ class Proposer:
 
     def tighten(self, loop):
         return rewrites.Tighten(loop.name, self.pick([False, True]))
+
+    def keys(self, loop):
+        """Each statement's counter at one depth, or the nearest to that."""
+        depth = self.draw.randint(1, 2)
+        return [loops_on(path)[:depth][-1].var for _, path in leaves((loop,))]
+
+    def group(self, loop):
+        keys, stop = tuple(self.keys(loop)), self.pick([loop.stop, ir.Const(12)])
+        return rewrites.Group(loop.name, keys, ir.Const(0), stop, self.pick([2, 3]), self.schedule.fresh("blocks"))
+
+    def separate(self, loop):
+        name, at = self.pick(["lt", "ge"]), ir.Const(self.draw.randint(1, 3))
+        tests = tuple(build.op(name, key, at) for key in self.keys(loop))
+        return rewrites.Separate(loop.name, tests, self.schedule.fresh("later"))
+
+    def mirror(self, loop):
+        buffer = self.pick([access.buffer for access in accesses(loop)], ir.Buffer("", DType("int32")))
+        order = self.draw.sample(range(len(buffer.shape)), len(buffer.shape))
+        return rewrites.Mirror(loop.name, buffer.name, tuple(order), self.schedule.fresh("copy"))
 
     def reorder(self, loop):
         names = [inner.name for inner in band(loop)[: self.draw.randint(2, 4)]]

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from itertools import product
 
 from hybrid.analysis import solver
 from hybrid.analysis.affine import Instance, Question
@@ -11,7 +12,7 @@ from hybrid.analysis.bounds import stays_in_range
 from hybrid.analysis.decoding import decoded_counters
 from hybrid.analysis.places import Path, Place, loops_on, node_paths
 from hybrid.analysis.solver import Affine, Set
-from hybrid.ir.nodes import Buffer, For, Load, Stmt, Store, Update, Var
+from hybrid.ir.nodes import Buffer, Expr, For, Load, Stmt, Store, Update, Var
 from hybrid.ir.operators import may_reorder
 from hybrid.ir.traversal import Access, allocated, loops_in, may_fault, reach, touched, variables, written
 
@@ -53,6 +54,43 @@ def backward(place: Place, loop: For, first: Sequence[Stmt], second: Sequence[St
     These are the pairs that run in one order when the two share a loop, and in the other when each has its own.
     """
     return _conflicts(place, [loop], first, second, lambda a, b: a[0].gt_set(b[0]))
+
+
+def overtaken(place: Place, nest: For, ranked: Sequence[tuple[tuple[Stmt, Path], Expr]]) -> Buffer | None:
+    """A buffer with a conflict whose order would change if the nest's statements ran by rank, if there is one.
+
+    The statements come in the order of the text, each with its path from the nest's place, and its rank.
+    """
+    shared = written((nest,)) - allocated((nest,))
+    question = Question(place)
+    sites = [_sites((stmt,), shared, place.program.strict) for (stmt, _), _ in ranked]
+
+    @cache
+    def executions(number: int, buffer: Buffer, role: str, label: str) -> Set:
+        return _footprint(question, loops_on(ranked[number][0][1]), sites[number][buffer][role], label)
+
+    @cache
+    def swapped(first: int, second: int) -> Set:
+        ((_, path), rank), ((_, other_path), other_rank) = ranked[first], ranked[second]
+        a, b = Instance(question, path, "a"), Instance(question, other_path, "b")
+        common = [(a.counter(loop), b.counter(loop)) for loop in loops_on(path) if loop.var in b.counters]
+        order = solver.precedes(common, or_equal=first < second).intersect(a.value(rank).gt_set(b.value(other_rank)))
+        return solver.all_of([a.domain(path), b.domain(other_path), question.context(), order])
+
+    def collides(buffer: Buffer, first: int, second: int) -> bool:
+        return any(
+            not solver.all_of(
+                [executions(first, buffer, role, "a"), executions(second, buffer, other, "b"), swapped(first, second)]
+            ).is_empty()
+            for role, other in product(sites[first][buffer], sites[second][buffer])
+            if role != other or role == _WRITE
+        )
+
+    for buffer in sorted(shared, key=lambda buffer: buffer.name):
+        pairs = product([number for number, own in enumerate(sites) if buffer in own], repeat=2)
+        if any(solver.decide(partial(collides, buffer, *pair), unknown=True) for pair in pairs):
+            return buffer
+    return None
 
 
 def disturbs(place: Place, writers: Sequence[Stmt], users: Sequence[Stmt]) -> Buffer | None:

@@ -27,7 +27,7 @@ def reads_old_contents(place: Place, block: Sequence[Stmt], buffer: Buffer) -> b
     return _may_have_exposed_read(place, buffer, list(_events(block, buffer)))
 
 
-def reads_unwritten(program: Program, readers: Sequence[Stmt]) -> Buffer | None:
+def reads_unwritten(program: Program, readers: Sequence[Stmt], among: set[Buffer] | None = None) -> Buffer | None:
     """A buffer of which one of these statements may read a cell that nothing has written, if there is one.
 
     The readers are the program's own nodes. The statements nested in them do not count.
@@ -35,7 +35,7 @@ def reads_unwritten(program: Program, readers: Sequence[Stmt]) -> Buffer | None:
     read = {stmt.buffer for stmt in readers if isinstance(stmt, Update)}
     read |= touched([operand for stmt in readers for operand in operands(stmt)])
     identities = set(map(id, readers))
-    for buffer in sorted(read - set(program.inputs), key=lambda buffer: buffer.name):
+    for buffer in sorted((among or read) - set(program.inputs), key=lambda buffer: buffer.name):
         block, place = scope_of(program, buffer)
         events = [event for event in _events(block, buffer) if event.writes or id(event.stmt) in identities]
         if _may_have_exposed_read(place, buffer, events):

@@ -71,6 +71,17 @@ def forget(solutions: Set, names: Collection[str]) -> Set:
     return solutions
 
 
+def hull(solutions: Set) -> list[tuple[dict[str, int], int]]:
+    """Sums that are not negative for any solution. Each has a factor for some parameters, and a constant."""
+    found = []
+    for constraint in solutions.coalesce().remove_divs().simple_hull().remove_divs().get_constraints():
+        factors = {name: value.to_python() for name, value in constraint.get_coefficients_by_name().items()}
+        constant = factors.pop(1, 0)
+        for sign in (1, -1) if constraint.is_equality() else (1,):
+            found.append(({name: sign * factor for name, factor in factors.items()}, sign * constant))
+    return found
+
+
 def example(solutions: Set, names: Iterable[str]) -> tuple[int, ...]:
     """Values of the named parameters in one solution: small ones, if there are any."""
     names = list(names)

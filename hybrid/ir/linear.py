@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 from hybrid.ir import build
 from hybrid.ir.dtypes import INT64
@@ -99,6 +99,11 @@ def ceil_div(a: Expr, divisor: int) -> Expr:
 def extent(loop: For) -> Expr:
     """The number of iterations, or something negative where there are none."""
     return sub(loop.stop, loop.start)
+
+
+def distance(start: Expr, stop: Expr) -> Expr:
+    """`stop - start`, taken inside a minimum so that common terms cancel. Neither may be near to overflowing."""
+    return reduce(partial(build.op, "min"), (sub(limit, start) for limit in minimands(stop)))
 
 
 def minimands(expr: Expr) -> list[Expr]:

@@ -2,9 +2,13 @@
 
 from hybrid.ir.nodes import Program
 from hybrid.schedule.arrange import arrange
+from hybrid.schedule.cpu.chains import Chains
 from hybrid.schedule.cpu.contraction import Contractions
 from hybrid.schedule.cpu.costs import Costs
+from hybrid.schedule.cpu.crossing import turn_columns
 from hybrid.schedule.cpu.directed import follow
+from hybrid.schedule.cpu.elimination import plan_elimination
+from hybrid.schedule.cpu.lone_iterations import set_apart
 from hybrid.schedule.cpu.lookups import put_channels_last
 from hybrid.schedule.cpu.machine import Machine
 from hybrid.schedule.cpu.operands import store_operands
@@ -27,17 +31,26 @@ def plan(program: Program, machine: Machine) -> Schedule:
         if contractions.plan(name, threads):
             return
         with schedule.attempt():
+            plan_elimination(schedule, costs, plan_nest, name, threads)
+            return
+        with schedule.attempt():
             sharing = open_up(schedule, costs, contractions.cycles, name, threads)
             for piece in sharing.inside:
                 if not contractions.plan(piece, threads=False):
                     streaming.plan(piece, threads=False)
             mark_shared(schedule, costs, sharing.shared, sharing.cycles)
             return
-        streaming.plan(name, threads)
+        if pieces := set_apart(schedule, costs, name, threads):
+            for piece in pieces:
+                streaming.plan(piece, threads)
+        elif not chains.plan(name, threads):
+            streaming.plan(name, threads)
 
     streaming = Streaming(schedule, costs, plan_nest)
+    chains = Chains(schedule, costs, streaming.plan)
     contractions = Contractions(schedule, costs, streaming)
     store_operands(schedule, costs)
+    turn_columns(schedule, costs)
     arrange(schedule)
     hold_rows(schedule, costs)
     fuse(schedule, costs)

@@ -7,8 +7,10 @@ from hybrid.schedule.rewrites.iteration import EvenSplit, Fuse, Reorder, Split
 from hybrid.schedule.rewrites.kinds import SetKind
 from hybrid.schedule.rewrites.layout import MoveAxis
 from hybrid.schedule.rewrites.locality import Adjoin, Shift, Shrink, Tidy, Widen
+from hybrid.schedule.rewrites.mirroring import Mirror
 from hybrid.schedule.rewrites.producers import ComputeAt, Inline
 from hybrid.schedule.rewrites.rectangles import Rectify, Skip, Speculate, Tighten
+from hybrid.schedule.rewrites.regrouping import Group, Separate
 from hybrid.schedule.rewrites.scalars import Substitute
 from hybrid.schedule.rewrites.screening import Screen
 from hybrid.schedule.rewrites.search import Locate
@@ -29,17 +31,20 @@ __all__ = [
     "Factor",
     "Fission",
     "Fuse",
+    "Group",
     "GroupTerms",
     "Hold",
     "Inline",
     "Locate",
     "Merge",
+    "Mirror",
     "MoveAxis",
     "Pack",
     "Privatise",
     "Rectify",
     "Reorder",
     "Screen",
+    "Separate",
     "SetKind",
     "Settle",
     "Shift",

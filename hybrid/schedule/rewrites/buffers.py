@@ -60,6 +60,7 @@ class Expand(Step):
 
     buffer: str
     axis: int = 0
+    aligned: bool = False  # an iteration has the same position on the axis wherever the loop starts
 
     def describe(self) -> str:
         return f"give {self.buffer} an axis for {self.loop}"
@@ -70,8 +71,9 @@ class Expand(Step):
         if not own or not 0 <= self.axis <= len(own[0].buffer.shape):
             raise self.refusal("the loop's body allocates no such buffer or axis", loop)
         old = own[0].buffer
-        new = replace(old, shape=_inserted(old.shape, self.axis, most_trips(self, loop, place)))
-        position = linear.sub(loop.var, loop.start)
+        span = replace(loop, start=place.ranges.floor(loop.start) or loop.start) if self.aligned else loop
+        new = replace(old, shape=_inserted(old.shape, self.axis, most_trips(self, span, place)))
+        position = linear.sub(loop.var, span.start)
         rest = tuple(stmt for stmt in loop.body if stmt is not own[0])
         body = redirect(rest, old, new, lambda indices: _inserted(indices, self.axis, position))
         return replace_loop(program, self.loop, _allocation(self, new, place), replace(loop, body=body))
