@@ -169,7 +169,6 @@ class Proposer:
     STRUCTURE += ("group", "separate", "mirror")
     KINDS = ("parallel", "vector", "jam", "anticipate")
     STRUCTURE += ("rectify", "tighten")
-    KINDS = ("parallel", "vector", "jam")
 
     def __init__(self, schedule, draw):
         self.schedule, self.draw = schedule, draw
