@@ -38,7 +38,7 @@ def stream_outputs(schedule: Schedule, costs: Costs) -> None:
 
 
 def fetch_next_rows(schedule: Schedule, costs: Costs) -> None:
-    """Memory would idle while a row is gone over a second time, so the last pass that reads it fetches the next."""
+    """Memory would idle while a row is gone over a second time, so that pass fetches the next row."""
     machine = costs.machine
     large = [each for each in schedule.program.inputs if costs.bytes(each) > machine.l2_bytes * machine.threads]
     for rows in loops_in(schedule.program.body) if large else ():
@@ -46,7 +46,7 @@ def fetch_next_rows(schedule: Schedule, costs: Costs) -> None:
         for buffer in large:
             reads = [(each, use) for each in passes if not loops_in(each.body) for use in accesses(each, buffer)[:1]]
             if len(reads) > 1:
-                last, read = reads[-1]
-                step, row_bytes = costs.stride(read, rows.var), costs.trips(last) * buffer.dtype.size
-                if step and costs.stride(read, last.var) == 1 and row_bytes <= machine.l2_bytes // _ROWS_IN_CACHE:
-                    schedule.apply(Anticipate(last.name, buffer.name, step))
+                second, read = reads[1]
+                step, row_bytes = costs.stride(read, rows.var), costs.trips(second) * buffer.dtype.size
+                if step and costs.stride(read, second.var) == 1 and row_bytes <= machine.l2_bytes // _ROWS_IN_CACHE:
+                    schedule.apply(Anticipate(second.name, buffer.name, step))
