@@ -15,11 +15,13 @@ from hybrid.kernels import tuning
 from hybrid.runtime import compiler
 from hybrid.runtime.tuning_races import Race
 from hybrid.schedule.choices import Choices
+from hybrid.schedule.cpu.machine import Machine
 from hybrid.schedule.cpu.planner import plan
 from tests.stages import TINY, canonical, run_planned, translated
 from tests.stopwatch import Stopwatch
 
 X = np.arange(6 * 200, dtype="float32").reshape(6, 200)
+SERVER = Machine(vector_bytes=64, vector_registers=32, l1_bytes=48 << 10, l2_bytes=1 << 20, threads=2)
 SCALED = """
 def scaled(x, by):
     y = output_tensor(x.shape, x.dtype)
@@ -189,6 +191,23 @@ def test_choices_give_the_guess_unless_answered():
     assert unanswered.rivals([]) == [("axis", "j"), ("width", 32), ("threads", "no"), ("width", 8), ("width", 4)]
     assert ask(Choices([("axis", "j"), ("width", 64), ("threads", "no")])) == (1, 32, False)
     assert ask(Choices([("axis", "gone")])) == (0, 16, True)
+
+
+@pytest.mark.parametrize(
+    ("row", "topics"),
+    [
+        ("matmul", ["register tile", "blocks of", "threads for"]),
+        ("blur", ["fusion", "vector axis", "vector width"]),
+        ("transpose", ["iterations of"]),
+        ("column_sum", ["rows of"]),
+    ],
+)
+def test_the_planner_follows_each_kind_of_answer(row, topics):
+    program = canonical(ROWS[row].kernel, *ROWS[row].inputs())
+    default = plan(program, SERVER)
+    for topic in topics:
+        changes = [change for change in default.choices.rivals(default.steps) if change[0].startswith(topic)]
+        assert any(plan(program, replace(SERVER, answers=(each,))).steps != default.steps for each in changes), topic
 
 
 @pytest.mark.parametrize("row", ["matmul", "conv_padded", "blur", "column_sum", "transpose", "cholesky"])

@@ -30,8 +30,8 @@ class Choices:
         self._rivals[question] = [name for name in options if name != chosen][:_MOST_RIVALS]
         return options[chosen]
 
-    def whether(self, question: str, guess: bool = True) -> bool:
-        return self.one_of(question, {"yes": True, "no": False} if guess else {"no": False, "yes": True})
+    def whether(self, question: str) -> bool:
+        return self.one_of(question, {"yes": True, "no": False})
 
     def size(self, question: str, guess: int, most: int) -> int:
         size = min(most, int(self._answers.get(question, guess)))
@@ -49,11 +49,12 @@ class Choices:
             self._assumptions[question] = others
             return int(self._answers.get(question, actual))
 
-        vector, cache, threads = machine.vector_bytes, machine.l2_bytes, machine.threads
+        vector, l2, l3, threads = machine.vector_bytes, machine.l2_bytes, machine.l3_bytes, machine.threads
         return replace(
             machine,
-            threads=assume("threads to plan for", threads, 1, 4 * threads),
-            l2_bytes=assume("bytes of cache to plan for", cache, cache // 2, cache * 2),
+            threads=assume("threads to plan for", threads, 4 * threads),
+            l2_bytes=assume("bytes of L2 to plan for", l2, l2 // 2, l2 * 2),
+            l3_bytes=assume("bytes of L3 to plan for", l3, l3 // 8, l3 * 8),
             vector_bytes=assume("bytes in a vector", vector, max(16, vector // 2), vector * 2),
             launch_cycles=assume("cycles that are worth threads", machine.launch_cycles, machine.launch_cycles // 8),
         )

@@ -39,6 +39,15 @@ class Schedule:
             self.program = program
             del self.steps[count:]
 
+    @contextmanager
+    def optional(self, question: str) -> Iterator[None]:
+        """The block's steps, if it has any, are undone where a tuner has found that they do not pay."""
+        program, count = self.program, len(self.steps)
+        yield
+        if len(self.steps) > count and not self.choices.whether(question):
+            self.program = program
+            del self.steps[count:]
+
     def tries(self, step: Step) -> bool:
         with self.attempt():
             self.apply(step)

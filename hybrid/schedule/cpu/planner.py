@@ -53,7 +53,8 @@ def plan(program: Program, machine: Machine) -> Schedule:
     turn_columns(schedule, costs)
     arrange(schedule)
     hold_rows(schedule, costs)
-    fuse(schedule, costs)
+    with schedule.optional("fusion"):
+        fuse(schedule, costs)
     tabulate(schedule, costs)
     put_channels_last(schedule, costs)
     smooth(schedule, costs)
@@ -61,7 +62,8 @@ def plan(program: Program, machine: Machine) -> Schedule:
         if is_scheduled(loop):
             follow(schedule, costs, loop.name)
         else:
-            plan_nest(loop.name, threads=True)
+            plan_nest(loop.name, threads=schedule.choices.whether(f"threads for {loop.name}"))
     stream_outputs(schedule, costs)
-    fetch_next_rows(schedule, costs)
+    with schedule.optional("fetching the next row"):
+        fetch_next_rows(schedule, costs)
     return schedule

@@ -34,7 +34,7 @@ class Streaming:
     def __init__(self, schedule: Schedule, costs: Costs, plan_any: Callable[[str, bool], None]) -> None:
         """`plan_any` is for the nests inside this one, which may be contractions."""
         self._schedule, self._costs, self._plan_any = schedule, costs, plan_any
-        self._jammed: set[str] = set()  # the loops that will be, once those inside them are planned
+        self._jammed: dict[str, int] = {}  # the loops that will be, and by how much, once those inside them are planned
 
     def plan(self, name: str, threads: bool) -> None:
         schedule = self._schedule
@@ -58,7 +58,10 @@ class Streaming:
         axes = [name for cycles, _, name in sorted(ranked) if cycles < inside]
         if len(axes) > 1 and contiguity.turns_loads(self._schedule, costs, loops):
             axes.sort(key=lambda name: name != loops[-1].name)
-        return axes
+        others = {name: [name] for _, _, name in sorted(ranked) if name not in axes[:1]}
+        return self._schedule.choices.one_of(
+            f"vector axis of {loops[0].name}", {next(iter(axes), "none"): axes} | others
+        )
 
     def _share(self, names: list[str], threads: bool, axis: str | None = None) -> Sharing:
         return share_out(self._schedule, self._costs, names, axis) if threads else Sharing(names)
@@ -69,16 +72,17 @@ class Streaming:
         if not (names and axes and reuse.gains_from_jam(schedule, self._costs, [*map(schedule.loop, names)], axes)):
             return None
         with schedule.attempt():
-            groups, rows = schedule.split(names[-1], reuse.ROWS, "group")
+            count = schedule.choices.size(f"rows of {names[-1]} at once", reuse.ROWS, 4 * reuse.ROWS)
+            groups, rows = schedule.split(names[-1], count, "group")
             sharing = self._share([*names[:-1], groups], threads)
             sharing.loops.append(rows)
-            self._jammed.add(rows)
+            self._jammed[rows] = count
             return sharing
         return None
 
     def _finish(self, sharing: Sharing) -> None:
-        for name in self._jammed.intersection(sharing.loops):
-            self._schedule.mark(name, LoopKind.JAM, reuse.ROWS)
+        for name in self._jammed.keys() & sharing.loops:
+            self._schedule.mark(name, LoopKind.JAM, self._jammed[name])
         for name in sharing.inside + sharing.afterwards:
             self.plan(name, threads=False)
         mark_shared(self._schedule, self._costs, sharing.shared, sharing.cycles)
@@ -189,18 +193,18 @@ class Streaming:
             registers = 2 if self._is_heavy(loop) else 8 if self._is_long_sum(loop) else 4
         else:
             registers = 2
-        if self._jammed & {outer.name for outer in loops_on(self._schedule.find(loop.name)[1].path)}:
+        if self._jammed.keys() & {outer.name for outer in loops_on(self._schedule.find(loop.name)[1].path)}:
             registers = min(registers, max(1, costs.machine.vector_registers // (4 * reuse.ROWS * max(chains, 1))))
-        return min(
-            registers * costs.lanes(loop.body, varying_in(loop)), WIDEST_VECTOR, power_of_two_above(costs.trips(loop))
-        )
+        guess, most = registers * costs.lanes(loop.body, varying_in(loop)), power_of_two_above(costs.trips(loop))
+        return self._schedule.choices.size(f"vector width of {loop.name}", guess, min(most, WIDEST_VECTOR))
 
     def _jam_reduction(self, loop: ir.For) -> None:
         """Several rows at a time keep more streams of memory in flight, and revisit the results less often."""
         dependences = self._schedule.carried(loop)
         in_memory = dependences and all(each.reducer and each.buffer.shape for each in dependences)
         if in_memory and not self._is_heavy(loop) and self._costs.trips(loop) >= _ROWS_AT_ONCE:
-            self._schedule.mark(loop.name, LoopKind.JAM, _ROWS_AT_ONCE)
+            count = self._schedule.choices.size(f"rows of {loop.name} at once", _ROWS_AT_ONCE, 2 * _ROWS_AT_ONCE)
+            self._schedule.mark(loop.name, LoopKind.JAM, count)
 
     def _sink(self, names: list[str], threads: bool) -> None:
         """Moves the axis inside the loops of its body, a strip at a time so that its temporaries stay in cache."""
