@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import hybrid
-from benchmarks.further_kernels import conv_depthwise, matvec, sparse_product
+from benchmarks.further_kernels import conv_depthwise, matvec, max_pool, sparse_product
 from benchmarks.workloads import blur, column_sum, gather, layernorm, stencil
 from hybrid.codegen.cpu.generate import generate
 from hybrid.ir import nodes as ir
@@ -86,6 +86,7 @@ def test_smoothed_rows_keep_their_answers_at_any_size(name):
     [
         (stencil, [(900, 900)], [(53, 21)]),
         (blur, [(900, 900)], [(52, 21)]),
+        (max_pool, [(4, 30, 67, 67)], [(2, 3, 19, 9)]),
         (matvec, [(900, 900), (900,)], [(49, 21), (21,)]),
         (conv_depthwise, [(4, 30, 58, 58), (30, 3, 3)], [(2, 3, 11, 9), (3, 3, 3)]),
     ],

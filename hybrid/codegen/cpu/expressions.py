@@ -14,6 +14,7 @@ from hybrid.analysis.ranges import Ranges
 from hybrid.codegen import syntax
 from hybrid.codegen.cpu.function import FunctionBuilder
 from hybrid.codegen.cpu.lookahead import upcoming
+from hybrid.codegen.cpu.thresholds import threshold
 from hybrid.codegen.cpu.words import word_in_memory
 from hybrid.codegen.operands import factors, is_product, unconditional_loads
 from hybrid.ir import build, linear
@@ -139,22 +140,12 @@ class Expressions:
         return self.code.op(name, *map(self.value, args))
 
     def _leading_lanes(self, test: ir.Op) -> ast.expr | None:
-        """A test that rises or falls with the counter divides the lanes at one point, which is found as a scalar."""
-        excess, lanes = linear.as_negative(test), self.lanes
-        if lanes is None or excess is None or touched(test) or may_fault(test):
+        lanes = self.lanes
+        if lanes is None or not (found := threshold(test, lanes.varying.counter, lanes.first, self.ranges)):
             return None
-        counter = lanes.varying.counter
-        slope, at_first = linear.slope(excess, counter), substitute(excess, {counter: lanes.first})
-        if not isinstance(slope, ir.Const) or not slope.value or any(map(self.ranges.may_wrap, (*test.args, excess))):
-            return None
-        # A falling value is negative where its complement, which rises, is not.
-        shortfall = linear.sub(0, at_first) if slope.value > 0 else linear.add(at_first, 1)
-        count = linear.ceil_div(shortfall, abs(int(slope.value)))
-        if any(map(self.ranges.may_wrap, find(count, ir.Op))):
-            return None
-        count = build.op("min", build.op("max", count, build.ZERO), ir.Const(lanes.width))
+        count = build.op("min", build.op("max", found[0], build.ZERO), ir.Const(lanes.width))
         mask = self.code.call("first", (lanes.width,), self.value(count))
-        return mask if slope.value > 0 else self.code.op("invert", mask)
+        return mask if found[1] else self.code.op("invert", mask)
 
     def _is_index(self, check: ir.Check, extent: ir.Expr) -> bool:
         """Whether this is a check of one index, which every value from 0 up to the extent passes."""
@@ -192,10 +183,12 @@ class Expressions:
         """`op(so_far, term)`, as one multiply-add where that is allowed."""
         if op == "add" and isinstance(term, ir.Op) and term.name in DOT_PRODUCTS:
             return self.code.op(f"add_{term.name}", *map(self.value, term.args), so_far)
-        if self.lanes and term.dtype.is_float and not any(map(is_product, find(term, ir.Op))):
-            return self.code.op(op, so_far, replace(self, multipliers_idle=True).value(term))
         if op != "add" or not self._is_product(term):
-            return self.code.op(op, so_far, self.value(term))
+            is_idle = self.lanes and term.dtype.is_float and not any(map(is_product, find(term, ir.Op)))
+            value = (replace(self, multipliers_idle=True) if is_idle else self).value(term)
+            # An extremum tests its first operand for NaN, which for the term need not wait for the terms before.
+            is_extremum = op in ("min", "max") and not self.program.strict
+            return self.code.op(op, value, so_far) if is_extremum else self.code.op(op, so_far, value)
         negated, parts = factors(term)
         a, b = map(self.value, parts) if len(parts) == 2 else [self.code.named(self.value(parts[0]))] * 2
         return self.code.op("fma", self.code.op("neg", a) if negated else a, b, so_far)

@@ -12,7 +12,7 @@ from hybrid.schedule.rewrites.kinds import control_obstacle
 from hybrid.schedule.schedule import Schedule
 
 ROWS = 4  # that are jammed
-_LEAST_SHARED = 0.3  # of the cycles that go to vector loads and stores
+_LEAST_SHARED = 0.25  # of the cycles that go to vector loads and stores
 _LARGEST = 250  # nodes in a body that is written out for each row
 _WIDEST_WINDOW = 7
 _LEAST_WORK = 2  # launches' worth of cycles, below which more code would only slow the compiler
@@ -44,22 +44,28 @@ def is_window(loop: ir.For) -> bool:
     return isinstance(count := linear.extent(loop), ir.Const) and count.value <= _WIDEST_WINDOW
 
 
-def _slides(costs: Costs, cell: ir.Load, rows: ir.For, loop: ir.For) -> bool:
-    step = costs.stride(cell, rows.var)
-    return is_window(loop) and bool(step) and costs.stride(cell, loop.var) == step
+def _overlap(costs: Costs, cell: ir.Load, rows: ir.For, window: ir.For) -> float:
+    """The share of a window that the next row's covers too."""
+    step, inner = costs.stride(cell, rows.var), costs.stride(cell, window.var)
+    if not (is_window(window) and step and inner) or step % inner:
+        return 0
+    return max(0, 1 - abs(step // inner) / costs.trips(window))
 
 
 def _traffic(program: ir.Program, costs: Costs, rows: ir.For, axis: ir.For) -> tuple[float, float]:
     """The cycles of one row's vector loads and stores, and those of the loads that the row before has made too."""
     sites, varying, lanes = _vector_accesses(costs, axis), varying_in(axis), costs.lanes(axis.body)
     changing = written(program.body)  # LLVM cannot keep a load of these across the stores of the row before
+    has_stores = any(cell.buffer in changing for cell in sites)
     total = shared = 0.0
     for cell, inner in sites.items():
         cycles = costs.trips(axis, *inner) / lanes * costs.own(cell, varying, lanes)
         total += cycles
-        if cell.buffer not in changing:
-            sliding = (1 - 1 / costs.trips(loop) for loop in inner if _slides(costs, cell, rows, loop))
-            shared += cycles * (1 if is_reread(cell, rows, list(sites)) else max(sliding, default=0))
+        # Beside a stream of stores, a row that is always the same, such as a bias, costs nothing to load again.
+        is_free = has_stores and costs.stride(cell, rows.var) == 0 and costs.stride(cell, axis.var) == 1
+        if cell.buffer not in changing and not is_free:
+            overlaps = (_overlap(costs, cell, rows, loop) for loop in inner)
+            shared += cycles * (1 if is_reread(cell, rows, list(sites)) else max(overlaps, default=0))
     return total, shared
 
 
