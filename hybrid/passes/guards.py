@@ -1,6 +1,6 @@
 """Guards that keep a nest rectangular while it is rewritten, and their turning back into loop bounds afterwards."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from hybrid.analysis.places import Guard, Path, Place, loops_on, map_nested
@@ -31,12 +31,17 @@ def guarded(block: ir.Block, condition: ir.Expr) -> ir.Block:
     return tuple(map(guard, block))
 
 
-def tighten_guards(program: ir.Program, wanted: Callable[[ir.For], bool] = lambda _: True) -> ir.Program:
-    """A test that guards a wanted loop's whole body moves out of the loop, or becomes one of its bounds."""
+def tighten_guards(
+    program: ir.Program, wanted: Callable[[ir.For], bool] = lambda _: True, lanes: Collection[ir.Var] = ()
+) -> ir.Program:
+    """A test that guards a wanted loop's whole body moves out of the loop, or becomes one of its bounds.
+
+    `lanes` are the counters of loops that will be vectors, besides those that the user marked.
+    """
 
     def visit(block: ir.Block, place: Place) -> ir.Block:
         inner = (map_nested(stmt, place, visit) for stmt in block)
-        return tuple(_tightened(stmt, place) if isinstance(stmt, ir.For) and wanted(stmt) else stmt for stmt in inner)
+        return tuple(_tightened(s, place, lanes) if isinstance(s, ir.For) and wanted(s) else s for s in inner)
 
     return replace(program, body=visit(program.body, Place(program)))
 
@@ -68,7 +73,7 @@ def _bounded(loop: ir.For, slope: int, rest: ir.Expr) -> ir.For:
     return replace(loop, start=build.op("max", loop.start, linear.ceil_div(linear.add(rest, 1), -slope)))
 
 
-def _tightened(loop: ir.For, place: Place) -> ir.Stmt:
+def _tightened(loop: ir.For, place: Place, vectors: Collection[ir.Var]) -> ir.Stmt:
     tests = [_tests(stmt) for stmt in loop.body if not isinstance(stmt, ir.Allocate)]
     common = [test for test in dict.fromkeys(tests[0] if tests else ()) if all(test in own for own in tests)]
     if not common:
@@ -80,7 +85,7 @@ def _tightened(loop: ir.For, place: Place) -> ir.Stmt:
         else:
             body += (stmt,)
     # The lanes of a vector must agree on the length of the loops inside it.
-    lanes = {outer.var for outer in loops_on(place.path) if outer.hint == "vectorize"}
+    lanes = {*vectors, *(outer.var for outer in loops_on(place.path) if outer.hint == "vectorize")}
     ranges = place.ranges.within(loop)
     outside, inside = [], []
     for test in common:

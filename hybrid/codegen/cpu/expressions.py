@@ -300,9 +300,11 @@ class Expressions:
             code.add(code.call(f"scatter{suffix}", (), pointer, self._each_lane(address), value, *masks))
 
     def store_interleaved(self, first: ir.Store, fields: list[ast.expr]) -> None:
-        code, masks = self.code, self._masks()
-        operands = code.identifier(first.buffer.name), self.address(first).offset, ast.Tuple(fields, ast.Load())
-        code.add(code.call("store_interleaved" + "_masked" * len(masks), (), *operands, *masks))
+        code, masks, address = self.code, self._masks(), self.address(first)
+        assert isinstance(address.step, ir.Const)
+        operands = code.identifier(first.buffer.name), address.offset, ast.Tuple(fields, ast.Load())
+        family = "store_interleaved" + "_masked" * len(masks)
+        code.add(code.call(family, (int(address.step.value),), *operands, *masks))
 
 
 @dataclass(frozen=True)

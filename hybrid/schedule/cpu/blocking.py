@@ -222,7 +222,7 @@ class _Chooser:
         ready = isinstance(operand, ir.Load) and self._is_contiguous(operand, self.tile.lane)
         tiles = self.costs.trips(*self.row_loops) / self.tile.rows
         reused = tiles >= _REUSE_WORTH_PACKING or (tiles > 2 and self.reads_short_runs)
-        return not may_fault(operand) and (reused or not ready)
+        return reused or not ready
 
     def _packs_rows(self, operand: ir.Expr) -> bool:
         """A plain operand that is contiguous along the reduction already has the layout that packing would give."""

@@ -18,12 +18,12 @@ from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import allocated, find, variables, written
 from hybrid.passes.guards import tests_on
 from hybrid.schedule.arrange import has_contraction
-from hybrid.schedule.cpu import edges
+from hybrid.schedule.cpu import edges, inner_products
 from hybrid.schedule.cpu.blocking import Blocking, blockings, partition
 from hybrid.schedule.cpu.costs import Costs
 from hybrid.schedule.cpu.microkernel import Tile, best_tile, shared_operands
 from hybrid.schedule.cpu.streaming import Streaming
-from hybrid.schedule.cpu.terms import cheapen
+from hybrid.schedule.cpu.terms import cheapen, split_groups
 from hybrid.schedule.cpu.threads import mark_shared, pays
 from hybrid.schedule.rewrites import Factor, Pack, SetKind
 from hybrid.schedule.schedule import Schedule, around_loops, give_up, outermost_loops
@@ -51,8 +51,28 @@ class Contractions:
                 self._streaming.plan(other, threads)
             return True
         with schedule.attempt():
-            self._lay_out(self._tile_for(name, untiled), threads, may_cut)
+            tile = self._tile_for(name, untiled)
+            products = inner_products.as_inner_products(costs, tile)
+            if products and schedule.choices.whether(f"inner products for {name}", products.cycles < tile.cycles):
+                with schedule.attempt():
+                    inner_products.lay_out(schedule, costs, products, threads)
+                    return True
+            self._lay_out(tile, threads, may_cut)
             return True
+        return may_cut and self._plan_further_in(name, threads, untiled)
+
+    def _plan_further_in(self, name: str, threads: bool, untiled: float) -> bool:
+        """The loops around a contraction, such as one over time, stay as they are."""
+        schedule, costs = self._schedule, self._costs
+        *loops, _ = schedule.band(name)
+        for depth in range(1, len(loops)):
+            outer, inner = loops[:depth], loops[depth].name
+            if (cycles := self.cycles(inner)) and (cycles := cycles * costs.trips(*outer)) < untiled:
+                free = schedule.leading_parallel(outer) if threads and pays(costs, cycles) else []
+                shared = [loop.name for loop in free] if costs.trips(*free) >= 2 * costs.machine.threads else []
+                if self.plan(inner, threads and not shared):
+                    mark_shared(schedule, costs, shared, cycles)
+                    return True
         return False
 
     def cycles(self, name: str) -> float | None:
@@ -67,6 +87,7 @@ class Contractions:
     def _tile_for(self, name: str, untiled: float) -> Tile:
         """Gives up unless there is a tile that beats the nest as it was."""
         schedule, costs = self._schedule, self._costs
+        name = split_groups(schedule, costs, name)
         edges.square_up(schedule, name)
         tile = best_tile(schedule, costs, name)
         if tile is None or tile.cycles >= untiled:

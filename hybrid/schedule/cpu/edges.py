@@ -9,11 +9,14 @@ from collections.abc import Sequence
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import loops_in, variables
+from hybrid.schedule.cpu.costs import Costs
 from hybrid.schedule.rewrites import Rectify, Skip, Speculate, Tighten
 from hybrid.schedule.rewrites.rectangles import counter_tests, is_ragged
 from hybrid.schedule.schedule import Schedule, outermost_loops
 
-_MASKED = 4  # how much slower a tile is if each lane tests each term
+_MASKING = 3  # terms that take as long as making a tile's masks
+_BLENDING = 2.5  # how much slower a masked term is, unless the processor has registers for masks
+_WITH_MASK_REGISTERS = 64  # bytes in a vector
 _ALONE = 1.2  # how much more a term costs where a row of the tile takes it alone
 
 
@@ -31,16 +34,17 @@ def tested_first(schedule: Schedule, terms: list[str]) -> list[str]:
     return terms
 
 
-def slowdown(reduction: Sequence[ir.For], row: ir.For, lane: ir.For, rows_share: float) -> float:
-    """What the tests of terms multiply a tile's time by. `rows_share` is the share of all rows that one tile has."""
+def slowdown(costs: Costs, reduction: Sequence[ir.For], row: ir.For, lane: ir.For, rows: int) -> float:
+    """What the tests of terms multiply the time of a tile with this many rows by."""
     terms = {loop.var for loop in reduction}
     tests = [test for test in counter_tests(reduction[-1].body) if variables(test) & terms]
+    untested = costs.trips(*(loop for loop in reduction if loop.var not in variables(tests)))
     if lane.var in variables(tests):
-        return _MASKED
+        return (1 if costs.machine.vector_bytes >= _WITH_MASK_REGISTERS else _BLENDING) + _MASKING / untested
     by_row = [test for test in tests if row.var in variables(test)]
     if any(linear.slope(linear.as_negative(test) or test, row.var) is None for test in by_row):
         return 1 + 2 * _ALONE
-    return 1 + _ALONE * rows_share / 2 * bool(by_row)
+    return 1 + _ALONE * rows / costs.trips(row) / 2 * bool(by_row)
 
 
 def skip_outside(schedule: Schedule, name: str) -> None:
@@ -59,7 +63,7 @@ def settle_tests(schedule: Schedule, tile: Sequence[str]) -> None:
     inside = outermost_loops(schedule.loop(tile[-1]).body)
     tested = [loop.name for loop in inside if counter_tests(loop.body)]
     if tested:
-        schedule.apply(Tighten(tile[-1], spare=True))
+        schedule.apply(Tighten(tile[-1], lanes=True))
     for loop in loops_in(schedule.loop(tile[-1]).body):
         schedule.hold_cells(loop.name)
     for name in tested:

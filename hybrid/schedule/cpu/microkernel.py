@@ -44,6 +44,7 @@ class Tile:
     cycles: float  # for the whole nest
     packing: float  # the part of them that packs the lane operands
     finishing: float  # and the part that starts and stores the results
+    arithmetic: float  # cycles for one register and one term
     outer_lane: ir.For | None  # the second loop; the whole lane loop then fits in `width`
     copies: int  # of the lane loop, side by side
 
@@ -133,7 +134,7 @@ def _tiles(costs: Costs, free: list[ir.For], reduction: list[ir.For], row: ir.Fo
         heights = (most, math.ceil(height / math.ceil(height / most)))
         steps = {rows: height // rows * step(rows, vectors) + step(height % rows, vectors) for rows in heights}
         rows = min(steps, key=steps.__getitem__)
-        each_term = steps[rows] / height * edges.slowdown(reduction, row, lane, rows / height)
+        each_term = steps[rows] / height * edges.slowdown(costs, reduction, row, lane, rows)
         all_rows = costs.trips(*free) / columns
         packed, finishing = (
             all_rows / rereading * panels * depth * vectors * packing,
@@ -141,7 +142,9 @@ def _tiles(costs: Costs, free: list[ir.For], reduction: list[ir.For], row: ir.Fo
         )
         cycles = all_rows * depth * (panels * each_term + scattered) + packed + finishing
         operands = lane_operands, row_operands
-        yield Tile(free, reduction, row, lane, rows, width, *operands, cycles, packed, finishing, outer, copies)
+        yield Tile(
+            free, reduction, row, lane, rows, width, *operands, cycles, packed, finishing, arithmetic, outer, copies
+        )
 
 
 def _widths(
@@ -172,9 +175,12 @@ def _finishing(costs: Costs, body: ir.Block, reduction: ir.For, row: ir.For, lan
     rest = [stmt for stmt in body if stmt is not reduction]
     results = [ir.Store(u.buffer, u.indices, build.const(0, u.buffer.dtype)) for u in find(reduction, ir.Update)]
     stores = rest if find(rest, ir.Store) else results
+    cycles = costs.lock_step(stores, varying_in(lane), lanes)
+    strides = [(costs.stride(cell, lane.var), costs.stride(cell, row.var)) for cell in costs.memory_accesses(results)]
     # Where neither the lanes nor the rows are neighbours in memory, every element is in a cache line of its own.
-    apart = any(1 not in (costs.stride(a, row.var), costs.stride(a, lane.var)) for a in costs.memory_accesses(results))
-    return costs.lock_step(stores, varying_in(lane), lanes) * (2 if apart else 1)
+    if any(1 not in pair for pair in strides):
+        return 2 * cycles
+    return cycles - sum(lanes for across, _ in strides if across != 1)  # a tile is turned in registers
 
 
 def _arithmetic(node: ir.Expr | ir.Stmt, shared: set[ir.Expr], costs: Costs, lane: ir.For, lanes: int) -> float:

@@ -1,10 +1,11 @@
-"""Makes each term of a contraction cheaper, at the price of one pass over its operands."""
+"""Makes each term of a contraction cheaper, before its tile is chosen."""
 
 from hybrid.analysis.places import band, loops_on, statement_paths
+from hybrid.ir import build
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import loops_in, touched, variables
+from hybrid.ir.traversal import find, loops_in, touched, variables
 from hybrid.schedule.cpu.costs import Costs
-from hybrid.schedule.rewrites import GroupTerms, Screen
+from hybrid.schedule.rewrites import GroupTerms, Screen, Tidy
 from hybrid.schedule.rewrites.dot_products import small_factors
 from hybrid.schedule.rewrites.screening import extrema_of
 from hybrid.schedule.schedule import Schedule, outermost_loops
@@ -19,6 +20,22 @@ def cheapen(schedule: Schedule, costs: Costs, name: str) -> list[str]:
     _screen(schedule, costs, name)
     _group(schedule, costs, name)
     return [loop.name for loop in _new_nests(schedule.program.body, before)]
+
+
+def split_groups(schedule: Schedule, costs: Costs, name: str) -> str:
+    """A loop that picks an operand by `f // 32`, as a grouped convolution does, rereads it within each group.
+
+    Gives the nest's outermost loop.
+    """
+    for loop in schedule.leading_parallel(schedule.band(name)):
+        indices = [index for load in find(loop.body, ir.Load) for index in load.indices]
+        divisors = {op.args[1] for op in find(indices, ir.Op) if op.name == "floordiv" and op.args[0] == loop.var}
+        match list(divisors):
+            case [ir.Const(int(size))] if 1 < size < costs.trips(loop) and loop.start == build.ZERO:
+                groups, _ = schedule.split(loop.name, size, "group")
+                schedule.apply(Tidy(groups))
+                name = groups if name == loop.name else name
+    return name
 
 
 def _new_nests(block: ir.Block, before: set[str]) -> list[ir.For]:

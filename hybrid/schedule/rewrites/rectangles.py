@@ -81,19 +81,20 @@ def _widened(loop: ir.For, place: Place, around: Sequence[ir.For]) -> ir.For:
 class Tighten(Step):
     """In this nest, a test that guards a loop's whole body becomes one of its bounds, or moves out of it.
 
-    With `spare`, the named loop keeps its own bounds, and neighbours in its body that have the same test share it.
+    With `lanes`, the named loop is going to be a vector, so no bound takes a test of its counter. Neighbours in its
+    body that have the same test then share it.
     """
 
-    spare: bool = False
+    lanes: bool = False
 
     def describe(self) -> str:
         return f"turn the tests in {self.loop} into loop bounds"
 
     def apply(self, program: ir.Program) -> ir.Program:
         nest, _ = self.editable(program, self.loop)
-        names = {loop.name for loop in loops_in(nest.body if self.spare else (nest,))}
-        tightened = tighten_guards(program, lambda loop: loop.name in names)
-        if not self.spare:
+        names = {loop.name for loop in loops_in(nest.body if self.lanes else (nest,))}
+        tightened = tighten_guards(program, lambda loop: loop.name in names, [nest.var] if self.lanes else [])
+        if not self.lanes:
             return tightened
         return replace_loop(tightened, self.loop, map_blocks(self.find(tightened, self.loop)[0], _sharing_tests))
 

@@ -13,6 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
+from hybrid.analysis.lockstep import SHUFFLED_STRIDE
 from hybrid.codegen.cpu.abi import ALIGNMENT, PARAMETERS, WORD, Header
 from hybrid.codegen.cpu.llvm.emitter import CpuEmitter
 from hybrid.codegen.cpu.llvm.memory import Memory, stored_type
@@ -134,9 +135,13 @@ def _writer(method: Callable[..., None]) -> Callable[..., Typed]:
     return typed
 
 
-def _store_interleaved(pointer: PointerType, offset: NumbaType, fields: NumbaType, *_: NumbaType) -> Typed:
+def _store_interleaved(step: int, pointer: PointerType, offset: NumbaType, fields: NumbaType, *_: NumbaType) -> Typed:
     def emit(e: Emitter, base: ir.Value, at: ir.Value, values: ir.Value, mask: ir.Value | None = None) -> None:
-        pointer.memory(e, base).store_interleaved(at, cgutils.unpack_tuple(e.builder, values, len(fields)), mask)
+        memory, vectors = pointer.memory(e, base), cgutils.unpack_tuple(e.builder, values, len(fields))
+        if step == len(vectors) <= SHUFFLED_STRIDE:
+            memory.store_interleaved(at, vectors, mask)
+        else:
+            memory.store_columns(at, step, vectors, mask)
 
     return types.none, emit
 

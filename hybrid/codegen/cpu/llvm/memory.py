@@ -173,6 +173,23 @@ class Memory:
             rows = [self.emit.shuffle(a, range(2 * lanes_of(a)), b) for a, b in pairs]
         return transposed(self.emit, rows)
 
+    def store_columns(self, offset: ir.Value, step: int, columns: list[ir.Value], mask: ir.Value | None = None) -> None:
+        """Each lane has a short row, `step` after that of the lane before."""
+        emit, count, lanes = self.emit, len(columns), lanes_of(columns[0])
+        side = 1 << (count - 1).bit_length()
+        width = max(side, min(lanes, _LINE // self.dtype.size))  # so that no shuffle reaches across registers
+        in_row = numbers(I1, [cell < count for cell in range(side)])
+        for first in range(0, lanes, width):
+            order = [min(lane, lanes - 1) for lane in range(first, first + width)]
+            squares = transposed(emit, [emit.shuffle(columns[min(at, count - 1)], order) for at in range(side)])
+            for lane in range(first, min(first + width, lanes)):
+                at, start = self._lane(offset, I64(step), lane), (lane - first) // side * side
+                if mask is not None:
+                    active = emit.builder.and_(in_row, emit.shuffle(mask, [lane] * side))
+                    self.store(at, emit.shuffle(squares[lane % side], range(start, start + side)), active)
+                else:
+                    self.store(at, emit.shuffle(squares[lane % side], range(start, start + count)))
+
 
 def transposed(emit: Emitter, rows: list[ir.Value]) -> list[ir.Value]:
     """Transposes each square that the rows make side by side, by exchanging ever smaller blocks across its diagonal."""
