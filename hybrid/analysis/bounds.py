@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from hybrid.analysis.affine import Instance, Question
-from hybrid.analysis.places import Place, node_paths
+from hybrid.analysis.places import Path, Place, node_paths
 from hybrid.analysis.solver import decide
 from hybrid.ir import build, linear
 from hybrid.ir.dtypes import INT64
-from hybrid.ir.nodes import Expr, Stmt
-from hybrid.ir.traversal import Access
+from hybrid.ir.nodes import Expr, For, Stmt
+from hybrid.ir.traversal import Access, jumps
 
 
 def proves(place: Place, condition: Expr) -> bool:
@@ -50,6 +50,16 @@ def _extreme(name: str, values: Sequence[Expr], beats: Callable[[Expr, Expr], bo
         if not any(beats(other, value) for other in kept):
             kept = [*(other for other in kept if not beats(value, other)), value]
     return reduce(partial(build.op, name), kept)
+
+
+def is_always_reached(place: Place, path: Path) -> bool:
+    """Whether control goes from the place to the end of the path, unless it faults or never ends."""
+    return all(
+        isinstance(frame, For)
+        and not jumps(frame.body)
+        and proves_less(place.within(*path[:at]), frame.start, frame.stop)
+        for at, frame in enumerate(path)
+    )
 
 
 def stays_in_range(place: Place, block: Sequence[Stmt]) -> bool:

@@ -1,210 +1,107 @@
-"""Tiles a contraction for threads, cache and registers.
+"""Finds the contraction in a nest, and chooses among the ways to tile it."""
 
-    tasks:  the batch loops, a block of lanes, a block of rows
-        pack the lane operands of the block, which stay in L2
-        rows, a register tile at a time: these row operands stay in L1
-            each packed panel
-                the reduction, on a tile of accumulators
-
-A reduction that is too long for that is first cut into blocks, with the results waiting in memory between them.
-"""
-
-import math
-from dataclasses import replace
-
-from hybrid.analysis.places import loops_on, node_paths
-from hybrid.ir import nodes as ir
-from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import allocated, find, variables, written
-from hybrid.passes.guards import tests_on
+from hybrid.ir.traversal import loops_in
 from hybrid.schedule.arrange import has_contraction
 from hybrid.schedule.cpu import edges, inner_products
-from hybrid.schedule.cpu.blocking import Blocking, blockings, partition
 from hybrid.schedule.cpu.costs import Costs
-from hybrid.schedule.cpu.microkernel import Tile, best_tile, shared_operands
+from hybrid.schedule.cpu.microkernel import Tile, best_tile
+from hybrid.schedule.cpu.panels import Panels
 from hybrid.schedule.cpu.streaming import Streaming
 from hybrid.schedule.cpu.terms import cheapen, split_groups
 from hybrid.schedule.cpu.threads import mark_shared, pays
-from hybrid.schedule.rewrites import Factor, Pack, SetKind
 from hybrid.schedule.schedule import Schedule, around_loops, give_up, outermost_loops
 
-_TILES_PER_GROUP = 8  # so that a transposed row operand is read a few cache lines at a time
+_LONG_SUM = 16  # terms
 
 
 class Contractions:
     def __init__(self, schedule: Schedule, costs: Costs, streaming: Streaming) -> None:
         self._schedule, self._costs, self._streaming = schedule, costs, streaming
+        self._panels = Panels(schedule, costs, streaming, self._plan_part)
 
-    def plan(self, name: str, threads: bool, may_cut: bool = True) -> bool:
+    def plan(self, name: str, threads: bool) -> bool:
         """Gives whether the nest is a contraction. If so it is now planned."""
-        schedule, costs = self._schedule, self._costs
-        if not has_contraction(schedule.loop(name)):
-            return False
-        untiled = costs.best((schedule.loop(name),))
+        schedule = self._schedule
         with schedule.attempt():
-            steps = len(schedule.steps)
-            others = cheapen(schedule, costs, name)
-            if len(schedule.steps) == steps:
-                give_up("its terms are as cheap as they get")
-            self._lay_out(self._tile_for(name, untiled), threads, may_cut)
-            for other in others:
-                self._streaming.plan(other, threads)
-            return True
-        with schedule.attempt():
-            tile = self._tile_for(name, untiled)
-            products = inner_products.as_inner_products(costs, tile)
-            if products and schedule.choices.whether(f"inner products for {name}", products.cycles < tile.cycles):
+            name = split_groups(schedule, self._costs, name)
+            if not has_contraction(schedule.loop(name)):
+                give_up("no two loops reread each other's operands")
+            for approach in (self._sum_by_sum, self._with_cheaper_terms, self._as_it_is, self._further_in):
                 with schedule.attempt():
-                    inner_products.lay_out(schedule, costs, products, threads)
+                    approach(name, threads)
                     return True
-            self._lay_out(tile, threads, may_cut)
-            return True
-        return may_cut and self._plan_further_in(name, threads, untiled)
-
-    def _plan_further_in(self, name: str, threads: bool, untiled: float) -> bool:
-        """The loops around a contraction, such as one over time, stay as they are."""
-        schedule, costs = self._schedule, self._costs
-        *loops, _ = schedule.band(name)
-        for depth in range(1, len(loops)):
-            outer, inner = loops[:depth], loops[depth].name
-            if (cycles := self.cycles(inner)) and (cycles := cycles * costs.trips(*outer)) < untiled:
-                free = schedule.leading_parallel(outer) if threads and pays(costs, cycles) else []
-                shared = [loop.name for loop in free] if costs.trips(*free) >= 2 * costs.machine.threads else []
-                if self.plan(inner, threads and not shared):
-                    mark_shared(schedule, costs, shared, cycles)
-                    return True
+            give_up("no tile pays")
         return False
 
     def cycles(self, name: str) -> float | None:
         """What the nest would take, if it is a contraction."""
         schedule, found = self._schedule, None
-        if has_contraction(nest := schedule.loop(name)):
+        if has_contraction(schedule.loop(name)):
             with schedule.attempt():
-                found = self._tile_for(name, self._costs.best((nest,))).cycles
+                found = self._tile_for(name, self._untiled(name)).cycles
                 give_up("it was only a question")
         return found
 
+    def _untiled(self, name: str) -> float:
+        return self._costs.best((self._schedule.loop(name),))
+
     def _tile_for(self, name: str, untiled: float) -> Tile:
         """Gives up unless there is a tile that beats the nest as it was."""
-        schedule, costs = self._schedule, self._costs
-        name = split_groups(schedule, costs, name)
-        edges.square_up(schedule, name)
-        tile = best_tile(schedule, costs, name)
+        edges.square_up(self._schedule, name)
+        tile = best_tile(self._schedule, self._costs, name)
         if tile is None or tile.cycles >= untiled:
             give_up("no tile pays")
         return tile
 
-    def _lay_out(self, tile: Tile, threads: bool, may_cut: bool) -> None:
+    def _plan_part(self, name: str, may_cut: bool) -> bool:
+        with self._schedule.attempt():
+            self._panels.lay_out(self._tile_for(name, self._untiled(name)), threads=False, may_cut=may_cut)
+            return True
+        return False
+
+    def _as_it_is(self, name: str, threads: bool) -> None:
         schedule, costs = self._schedule, self._costs
-        threads = threads and pays(costs, tile.cycles)
-        ranked = [each for each in blockings(costs, tile, threads) if may_cut or not each.divides_terms]
-        blocking = schedule.choices.one_of(f"blocks of {tile.free[0].name}", {each.describe(): each for each in ranked})
-        if blocking.divides_terms:
+        tile = self._tile_for(name, self._untiled(name))
+        products = inner_products.as_inner_products(costs, tile)
+        if products and schedule.choices.whether(f"inner products for {name}", products.cycles < tile.cycles):
             with schedule.attempt():
-                tasks = (self._share_terms if blocking.term_parts > 1 else self._cut_reduction)(tile, blocking)
-                return mark_shared(schedule, costs, tasks if threads else [], tile.cycles)
-            blocking = next(each for each in ranked if not each.divides_terms)
-        tasks = self._tile_registers(tile, blocking)
-        return mark_shared(schedule, costs, tasks if threads else [], tile.cycles)
+                return inner_products.lay_out(schedule, costs, products, threads)
+        return self._panels.lay_out(tile, threads, may_cut=True)
 
-    def _partition(self, names: list[str], pieces: int, granule: int = 1) -> tuple[list[str], list[str]]:
-        """Outer loops that make about this many pieces of a nest, and the loops within a piece."""
-        trips = [self._costs.trips(self._schedule.loop(name)) for name in names]
-        depth, size = partition(trips, pieces, granule)
-        if size >= trips[depth]:
-            return names[:depth], names[depth:]
-        block, inner = self._schedule.split(names[depth], size)
-        return [*names[:depth], block], [inner, *names[depth + 1 :]]
+    def _with_cheaper_terms(self, name: str, threads: bool) -> None:
+        untiled, steps = self._untiled(name), len(self._schedule.steps)
+        others = cheapen(self._schedule, self._costs, name)
+        if len(self._schedule.steps) == steps:
+            give_up("its terms are as cheap as they get")
+        self._panels.lay_out(self._tile_for(name, untiled), threads, may_cut=True)
+        for other in others:
+            self._streaming.plan(other, threads)
 
-    def _split_lanes(self, tile: Tile, trips: int, *suffixes: str) -> tuple[str, list[str]]:
-        """The loop over blocks of the panel loop, and the one or two loops across a block."""
-        blocks, inner = self._schedule.split(tile.panel_loop.name, trips, *suffixes)
-        return blocks, [inner, tile.lane.name] if tile.outer_lane else [inner]
+    def _sum_by_sum(self, name: str, threads: bool) -> None:
+        """Several long sums for each result, as in a recurrent cell, are a contraction each."""
+        schedule, costs = self._schedule, self._costs
+        free = schedule.leading_parallel(schedule.band(name))
+        inside = outermost_loops(free[-1].body) if len(free) > 1 else []
+        if sum(costs.trips(*loops_in((loop,))) >= _LONG_SUM for loop in inside) < 2:
+            give_up("it has only one long sum")
+        pieces = [name]
+        for loop in reversed(free):
+            pieces = schedule.distribute(loop.name, around_loops)
+        if sum(self.cycles(piece) is not None for piece in pieces) < 2:
+            give_up("its sums are no contractions apart")
+        for piece in pieces:
+            if not self.plan(piece, threads):
+                self._streaming.plan(piece, threads)
 
-    def _cut_reduction(self, tile: Tile, blocking: Blocking) -> list[str]:
-        """Gives the loops over tasks."""
-        schedule = self._schedule
-        lane_blocks, lanes = self._split_lanes(tile, blocking.panels_per_block * tile.panel_trips)
-        row_blocks, rows = self._partition(blocking.row_loops, blocking.row_blocks, tile.rows)
-        tasks = [*blocking.batch_loops, lane_blocks, *row_blocks]
-        schedule.reorder([*tasks, *rows, *lanes])
-        free, others = self._isolate(tile, [*rows, *lanes])
-        blocks, terms = self._partition([loop.name for loop in tile.reduction], blocking.term_blocks)
-        schedule.reorder([*blocks, *free, *terms])
-        if not self.plan(free[0], threads=False, may_cut=False):
-            give_up("a block is not worth tiling")
-        self._stream(others)
-        return tasks
-
-    def _share_terms(self, tile: Tile, blocking: Blocking) -> list[str]:
-        """Where results are few and terms are many, each task takes some of the terms. Gives the loop over tasks."""
-        schedule, first = self._schedule, tile.reduction[0]
-        size = math.ceil(self._costs.trips(first) / blocking.term_parts)
-        free, others = self._isolate(tile, [loop.name for loop in tile.free])
-        parts, terms = schedule.split(first.name, size, "part")
-        schedule.reorder([parts, *free, terms])
-        body = schedule.loop(parts).body
-        for result in sorted(buffer.name for buffer in written(body) - allocated(body)):
-            schedule.apply(step := Factor(parts, result, schedule.fresh(f"{result}_parts")))
-            others += step.combiner, outermost_loops(schedule.loop(parts).body)[0].name
-        if not self.plan(free[0], threads=False):
-            give_up("a part is not worth tiling")
-        self._stream(others)
-        return [parts]
-
-    def _isolate(self, tile: Tile, free: list[str]) -> tuple[list[str], list[str]]:
-        """Gives the reduction a perfect nest of these loops. Gives their names there, and the other nests."""
-        for name in reversed(free):
-            nests = self._schedule.distribute(name, around_loops)
-        main = self._schedule.holding(nests, tile.reduction[0].name)
-        return [loop.name for loop in self._schedule.band(main)[: len(free)]], [name for name in nests if name != main]
-
-    def _stream(self, nests: list[str]) -> None:
-        for name in nests:
-            edges.restore_bounds(self._schedule, name)
-            self._streaming.plan(name, threads=False)
-
-    def _tile_registers(self, tile: Tile, blocking: Blocking) -> list[str]:
-        """Gives the loops over tasks."""
-        schedule = self._schedule
-        all_panels, across = self._split_lanes(tile, tile.panel_trips, "panel", "lane")
-        lanes = across[-1]
-        lane_blocks, panels = schedule.split(all_panels, blocking.panels_per_block)
-        tiles, rows = schedule.split(tile.row.name, tile.rows, "tile", "row")
-        row_blocks, within = self._partition([*blocking.row_loops[:-1], tiles], blocking.row_blocks)
-        if blocking.transposed_rows:
-            within[-1:] = schedule.split(within[-1], _TILES_PER_GROUP, "group")
-        tasks = [*blocking.batch_loops, lane_blocks, *row_blocks]
-        schedule.reorder([*tasks, *within, panels, rows, *across])
-
-        for name in (within[0], rows):
-            edges.skip_outside(schedule, name)
-
-        terms = edges.tested_first(schedule, [loop.name for loop in tile.reduction])
-        copies = []
-        for number in blocking.packed_lanes:
-            copies += self._pack(within[0], [panels, *terms, *across], terms[-1], (lanes, rows), number)
-        for number in blocking.packed_rows:
-            by_group = number in blocking.transposed_rows
-            before, layout = (within[-1], [within[-1], *terms, rows]) if by_group else (panels, [rows, *terms])
-            copies += self._pack(before, layout, terms[-1], (rows, lanes), number)
-        edges.settle_tests(schedule, [rows, *across])
-        schedule.apply(SetKind(lanes, LoopKind.VECTOR, tile.width))
-        if tile.outer_lane:
-            schedule.apply(SetKind(across[0], LoopKind.JAM, tile.copies))
-        schedule.apply(SetKind(rows, LoopKind.JAM, tile.rows))
-        self._stream(copies)
-        return tasks
-
-    def _pack(self, before: str, layout: list[str], innermost: str, sides: tuple[str, str], number: int) -> list[str]:
-        """Packs an operand that varies with the first of `sides` alone. Gives the nest that does it, if one can."""
-        schedule = self._schedule
-        nest = schedule.loop(before)
-        # Each step rebuilds the body, so the operand is found again by its place in the list.
-        for operand in shared_operands(nest, schedule.loop(innermost).body, *map(ir.Var, sides))[number : number + 1]:
-            node, path = next((at, path) for at, (node, path) in enumerate(node_paths((nest,))) if node is operand)
-            axes = tuple(name for name in layout if ir.Var(name) in variables(operand))
-            step = Pack(before, node, axes, schedule.fresh(f"{find(operand, ir.Load)[0].buffer.name}_packed"))
-            if schedule.tries(step) or (tests_on(path) and schedule.tries(replace(step, tested=True))):
-                return [step.twin(loop.name) for loop in loops_on(path) if loop.name in axes][:1]
-        return []
+    def _further_in(self, name: str, threads: bool) -> None:
+        """The loops around a contraction, such as one over time, stay as they are."""
+        schedule, costs = self._schedule, self._costs
+        outer, *inner = schedule.band(name)
+        if len(inner) < 2:
+            give_up("there is no room for a contraction")
+        cycles = costs.trips(outer) * (self.cycles(inner[0].name) or self._untiled(inner[0].name))
+        is_many = costs.trips(outer) >= 2 * costs.machine.threads
+        shares = threads and is_many and pays(costs, cycles) and schedule.is_parallel(outer)
+        if not self.plan(inner[0].name, threads and not shares):
+            give_up("there is no contraction further in")
+        mark_shared(schedule, costs, [name] if shares else [], cycles)

@@ -8,16 +8,23 @@ from collections.abc import Sequence
 
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import loops_in, variables
+from hybrid.ir.traversal import find, loops_in, touched, variables
 from hybrid.schedule.cpu.costs import Costs
-from hybrid.schedule.rewrites import Rectify, Skip, Speculate, Tighten
+from hybrid.schedule.rewrites import Limit, Rectify, Skip, Speculate, Tighten
 from hybrid.schedule.rewrites.rectangles import counter_tests, is_ragged
 from hybrid.schedule.schedule import Schedule, outermost_loops
 
-_MASKING = 3  # terms that take as long as making a tile's masks
-_BLENDING = 2.5  # how much slower a masked term is, unless the processor has registers for masks
+_MASKING = 4  # terms that take as long as making a tile's masks
+_MASKED, _BLENDED = 1.3, 2.5  # how much slower a masked term is, with registers for masks and without
 _WITH_MASK_REGISTERS = 64  # bytes in a vector
 _ALONE = 1.2  # how much more a term costs where a row of the tile takes it alone
+
+
+def limit_lengths(schedule: Schedule) -> None:
+    """A nest whose length is data becomes one whose length has a known limit, and whose indices need no checks."""
+    for loop in loops_in(schedule.program.body):
+        if touched(loop.stop) and isinstance(loop.start, ir.Const) and find(loop, ir.Check) and not loop.fixed:
+            schedule.tries(Limit(loop.name, schedule.fresh(f"{loop.name}_length")))
 
 
 def square_up(schedule: Schedule, name: str) -> None:
@@ -40,7 +47,7 @@ def slowdown(costs: Costs, reduction: Sequence[ir.For], row: ir.For, lane: ir.Fo
     tests = [test for test in counter_tests(reduction[-1].body) if variables(test) & terms]
     untested = costs.trips(*(loop for loop in reduction if loop.var not in variables(tests)))
     if lane.var in variables(tests):
-        return (1 if costs.machine.vector_bytes >= _WITH_MASK_REGISTERS else _BLENDING) + _MASKING / untested
+        return (_MASKED if costs.machine.vector_bytes >= _WITH_MASK_REGISTERS else _BLENDED) + _MASKING / untested
     by_row = [test for test in tests if row.var in variables(test)]
     if any(linear.slope(linear.as_negative(test) or test, row.var) is None for test in by_row):
         return 1 + 2 * _ALONE

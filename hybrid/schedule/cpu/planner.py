@@ -7,6 +7,7 @@ from hybrid.schedule.cpu.contraction import Contractions
 from hybrid.schedule.cpu.costs import Costs
 from hybrid.schedule.cpu.crossing import turn_columns
 from hybrid.schedule.cpu.directed import follow
+from hybrid.schedule.cpu.edges import limit_lengths
 from hybrid.schedule.cpu.elimination import plan_elimination
 from hybrid.schedule.cpu.lone_iterations import set_apart
 from hybrid.schedule.cpu.lookups import put_channels_last
@@ -49,6 +50,7 @@ def plan(program: Program, machine: Machine) -> Schedule:
     streaming = Streaming(schedule, costs, plan_nest)
     chains = Chains(schedule, costs, streaming.plan)
     contractions = Contractions(schedule, costs, streaming)
+    limit_lengths(schedule)
     store_operands(schedule, costs)
     turn_columns(schedule, costs)
     arrange(schedule)

@@ -27,10 +27,10 @@ def split_groups(schedule: Schedule, costs: Costs, name: str) -> str:
 
     Gives the nest's outermost loop.
     """
-    for loop in schedule.leading_parallel(schedule.band(name)):
-        indices = [index for load in find(loop.body, ir.Load) for index in load.indices]
-        divisors = {op.args[1] for op in find(indices, ir.Op) if op.name == "floordiv" and op.args[0] == loop.var}
-        match list(divisors):
+    terms = [update.value for update in find(schedule.loop(name), ir.Update)]
+    quotients = [op.args for op in find(find(terms, ir.Load), ir.Op) if op.name == "floordiv"]
+    for loop in schedule.leading_parallel(schedule.band(name)) if quotients else ():
+        match list({divisor for value, divisor in quotients if value == loop.var}):
             case [ir.Const(int(size))] if 1 < size < costs.trips(loop) and loop.start == build.ZERO:
                 groups, _ = schedule.split(loop.name, size, "group")
                 schedule.apply(Tidy(groups))

@@ -6,6 +6,7 @@ from hybrid.schedule.rewrites.dot_products import GroupTerms
 from hybrid.schedule.rewrites.iteration import EvenSplit, Fuse, Reorder, Split
 from hybrid.schedule.rewrites.kinds import SetKind
 from hybrid.schedule.rewrites.layout import MoveAxis
+from hybrid.schedule.rewrites.lengths import Limit
 from hybrid.schedule.rewrites.locality import Adjoin, Shift, Shrink, Tidy, Widen
 from hybrid.schedule.rewrites.mirroring import Mirror
 from hybrid.schedule.rewrites.producers import ComputeAt, Inline
@@ -35,6 +36,7 @@ __all__ = [
     "GroupTerms",
     "Hold",
     "Inline",
+    "Limit",
     "Locate",
     "Merge",
     "Mirror",

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from hybrid.analysis.bounds import proves_less, stays_in_range
+from hybrid.analysis.bounds import is_always_reached, stays_in_range
 from hybrid.analysis.dependence import can_hold, sole_reducer
 from hybrid.analysis.places import Path, Place, loops_on, node_paths
 from hybrid.analysis.ranges import LARGEST_TENSOR
@@ -16,7 +16,6 @@ from hybrid.ir.traversal import (
     Names,
     accesses,
     allocated,
-    jumps,
     loops_in,
     map_blocks,
     may_fault,
@@ -127,7 +126,7 @@ class Pack(Step):
         needs = (value, *(bound for inner in nest for bound in (inner.start, inner.stop)))
         if variables(needs) & {inner.var for inner in around if inner.name not in self.axes}:
             raise self.refusal("it depends on a loop that is not one of the axes", loop)
-        is_exposed = may_fault(value) and not _is_always_reached(place, path)
+        is_exposed = may_fault(value) and not is_always_reached(place, path)
         if touched(needs) & (written((loop,)) | allocated((loop,))) or is_exposed:
             raise self.refusal("the loop changes it, or it can fault", loop)
 
@@ -160,16 +159,6 @@ class Pack(Step):
         for inner in reversed(nest):
             fill = (ir.For(twins[inner.var], inner.start, inner.stop, fill),)
         return substitute(fill, twins)
-
-
-def _is_always_reached(place: Place, path: Path) -> bool:
-    """Then a fault at the end of the path is one that the program would come to anyway."""
-    return all(
-        isinstance(frame, ir.For)
-        and not jumps(frame.body)
-        and proves_less(place.within(*path[:at]), frame.start, frame.stop)
-        for at, frame in enumerate(path)
-    )
 
 
 def _replaced_within(loop: ir.For, name: str, old: ir.Expr, new: ir.Expr) -> ir.For:
