@@ -33,16 +33,20 @@ class Limit(Step):
         if not ends or not isinstance(loop.start, ir.Const):
             raise self.refusal("no iteration is sure to index an axis by its counter", loop)
         length, limit = ir.Buffer(self.length, INT64), reduce(partial(build.op, "min"), dict.fromkeys(ends.values()))
-        (limited,) = without_proved_checks((replace(loop, stop=build.op("min", ir.Load(length), limit)),), place)
+        stop = build.op("min", build.op("max", ir.Load(length), loop.start), limit)  # so that no count can overflow
+        (limited,) = without_proved_checks((replace(loop, stop=stop),), place)
         if len(find(limited, ir.Check)) >= len(find(loop, ir.Check)):
             raise self.refusal("its checks would stay", loop)
 
         first = build.op("max", loop.start, limit)
-        failing = tuple(ir.Store(length, (), substitute(check, {loop.var: first}), span=check.span) for check in ends)
+        failing = (ir.Store(length, (), substitute(check, {loop.var: first}), span=check.span) for check in ends)
         reading = ir.Store(length, (), loop.stop, span=loop.span)
         outermost = self._outermost(loop, place, reading)
         rewritten = replace_loop(program, self.loop, limited)
-        nest, afterwards = self.find(rewritten, outermost)[0], ir.If(build.op("gt", ir.Load(length), first), failing)
+        nest, afterwards = (
+            self.find(rewritten, outermost)[0],
+            ir.If(build.op("gt", ir.Load(length), first), tuple(failing)),
+        )
         return replace_loop(rewritten, outermost, ir.Allocate(length), reading, nest, afterwards)
 
     def _ends(self, loop: ir.For, place: Place) -> dict[ir.Check, ir.Expr]:
