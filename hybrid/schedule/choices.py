@@ -30,8 +30,8 @@ class Choices:
         self._rivals[question] = [name for name in options if name != chosen][:_MOST_RIVALS]
         return options[chosen]
 
-    def whether(self, question: str) -> bool:
-        return self.one_of(question, {"yes": True, "no": False})
+    def whether(self, question: str, guess: bool = True) -> bool:
+        return self.one_of(question, {"yes": True, "no": False} if guess else {"no": False, "yes": True})
 
     def size(self, question: str, guess: int, most: int) -> int:
         size = min(most, int(self._answers.get(question, guess)))
