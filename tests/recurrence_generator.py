@@ -112,6 +112,25 @@ for r in range(n):
         for j in range(1, m):
             t[j] = min(t[j - 1] + a[r, i], t[{j|0}] - b[{r|i}, j])
     d[r] = t[m - 1]""",
+    "recurrent layer": """
+for r in range(n):
+    for t in range(1, 3):
+        for j in range({m // 3|1, m // 3}):
+            s = b[r, j]
+            for k in range(min(n, m // 3)):
+                s += x[{r|r - 1}, k + {(t - 1) * (m // 3)|t * (m // 3)}] * b[k, j]
+            x[r, j + t * (m // 3)] = max(s, 0)""",
+    "recurrent layer with a state": """
+for r in range(n):
+    h, g = allocate((n,), a.dtype), allocate((n,), a.dtype)
+    for t in range(3):
+        for j in range(n):
+            g[j] = a[r, j] + {t|g[j]}
+            for k in range(n):
+                g[j] += {h[k]|g[k]} * a[k, j]
+        for j in range(n):
+            h[j] = max(g[j], 0)
+    d[r] = h[1]""",
     "table": """
 for i in range({1, n|2, n - 1}):
     {pass|x[i, 0] = a[i, 0]|x[i, 0] = x[i - 1, m - 1]}

@@ -51,6 +51,11 @@ def test_a_table_goes_by_diagonals(name):
     assert any(loop.name.startswith("j_wave") for loop in loops_in(program.body))
 
 
+@pytest.mark.parametrize("name", ["recurrent layer", "recurrent layer with a state"])
+def test_the_rows_of_a_recurrent_layer_share_a_register_tile(name):
+    assert register_tiles(source(CHAINS[name]), *arguments(300, 200))
+
+
 def test_a_blocked_factorisation_and_substitution_solve_a_system():
     root, b = (array.astype(np.float32) for array in arguments(15, 11))
     a = root @ root.T + 99 * np.eye(15, dtype=np.float32)

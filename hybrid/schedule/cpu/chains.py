@@ -1,162 +1,145 @@
-"""Plans a nest around a chain: a loop in which each iteration waits for the one before.
+"""Plans independent rows that each hold a chain: a loop in which every iteration waits for the one before.
 
-One chain can use neither the lanes nor the pipelines, so several run side by side. They are independent rows if there
-are any. Otherwise they are neighbouring rows of a table, each a little behind the one above.
+One chain can use neither the lanes nor the pipelines, so those of several rows run side by side.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
-from hybrid.analysis.limits import tightest_range
-from hybrid.analysis.places import loops_on
-from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import allocated, loops_in, variables
+from hybrid.ir.traversal import loops_in
+from hybrid.schedule.cpu.blocking import evenly
 from hybrid.schedule.cpu.costs import Costs, power_of_two_below
-from hybrid.schedule.cpu.crossing import crossed_tensors, turn_crossed
+from hybrid.schedule.cpu.crossing import crossed_tensors, mirror_results, turn_crossed
+from hybrid.schedule.cpu.row_blocks import rereads
 from hybrid.schedule.cpu.threads import Sharing, mark_shared, pays, share_out
-from hybrid.schedule.rewrites import Expand, Group, SetKind
-from hybrid.schedule.rewrites.regrouping import leaves, torn_buffers
+from hybrid.schedule.rewrites import Expand, SetKind
 from hybrid.schedule.rewrites.search import as_search
 from hybrid.schedule.schedule import Schedule, give_up, outermost_loops
 
+HEAVY_LINK = 16  # cycles
+_FEWEST_ROWS = 4
 _JAMMED_ROWS = 4  # more would overfill a set of the L1 cache, where rows are a whole number of pages long
-_WAVE_ROWS = 8
-_FEWEST_LANES = 4
+_TILE_ROWS, _MOST_TILED_ROWS = 6, 96
 _SHORTEST_CHAIN = 16  # the processor overlaps shorter ones by itself
 _TURN_CYCLES = 8  # for each register that is transposed
 _MOST_SCRATCH = 8  # times the L2 cache
-_HEAVY = 16  # cycles in a link that is worth gathering its operands for
-_LONGEST_LAG = 3
+
+PlanNest = Callable[[str, bool], None]
+
+
+def is_chain(schedule: Schedule, loop: ir.For) -> bool:
+    return not as_search(loop) and any(dependence.reducer is None for dependence in schedule.carried(loop))
 
 
 class Chains:
-    def __init__(self, schedule: Schedule, costs: Costs, plan_plain: Callable[[str, bool], None]) -> None:
-        """`plan_plain` is for the nests that these rules make."""
-        self._schedule, self._costs, self._plan_plain = schedule, costs, plan_plain
+    def __init__(self, schedule: Schedule, costs: Costs, plan_any: PlanNest) -> None:
+        self._schedule, self._costs, self._plan_any = schedule, costs, plan_any
 
     def plan(self, name: str, threads: bool) -> bool:
         """Gives whether the nest is now planned."""
-        if loops_in(self._schedule.loop(name).body):
-            for rule in (self._rows_in_lanes, self._rows_jammed, self._waves):
-                with self._schedule.attempt():
-                    rule(name, threads)
-                    return True
+        for rule in (self._in_tiles, self._in_lanes, self._jammed):
+            with self._schedule.attempt():
+                *outer, row = self._rows(name)
+                rule(outer, self._schedule.loop(row), threads)
+                return True
         return False
 
-    def _is_chain(self, loop: ir.For) -> bool:
-        return not as_search(loop) and any(each.reducer is None for each in self._schedule.carried(loop))
-
     def _rows(self, name: str) -> list[str]:
-        """The independent loops around a chain, moved to the top of the nest. No tensor is contiguous along them."""
+        """The independent loops around a chain, moved to the top of the nest."""
         schedule = self._schedule
         loops = schedule.band(name)
-        if not any(map(self._is_chain, loops_in(loops[:1]))):
-            give_up("nothing waits")
-        rows = [loop for loop in loops if schedule.is_parallel(loop)]
-        if not rows or any(self._runs_along(loop) for loop in rows):
-            give_up("it has no independent rows, or they already make a vector axis")
+        rows = [loop for loop in loops if schedule.is_parallel(loop)] if loops_in(loops[0].body) else []
+        if not rows or not any(is_chain(schedule, loop) for loop in loops_in(loops[:1])):
+            give_up("it has no independent rows, or nothing waits")
+        if any(map(self._is_vector_axis, rows)):
+            give_up("its rows already lie side by side")
         schedule.reorder([loop.name for loop in (*rows, *(loop for loop in loops if loop not in rows))])
-        if not any(map(self._is_chain, loops_in(schedule.loop(rows[-1].name).body))):
-            give_up("nothing in a row waits")
+        row = schedule.loop(rows[-1].name)
+        if self._costs.trips(row) < _FEWEST_ROWS or not any(is_chain(schedule, loop) for loop in loops_in(row.body)):
+            give_up("it has too few rows, or nothing in them waits")
         return [loop.name for loop in rows]
 
-    def _runs_along(self, loop: ir.For) -> bool:
+    def _is_vector_axis(self, loop: ir.For) -> bool:
         stores = [each for each in self._costs.memory_accesses(loop.body) if not isinstance(each, ir.Load)]
         is_contiguous = any(self._costs.stride(store, loop.var) == 1 for store in stores)
-        has_own_tensors = any(buffer.shape for buffer in allocated(loop.body))
-        return is_contiguous and not has_own_tensors and not crossed_tensors(loop, {loop.var})
+        return is_contiguous and not _own_tensors(loop) and not crossed_tensors(loop, {loop.var})
 
-    def _rows_in_lanes(self, name: str, threads: bool) -> None:
-        """A group of rows works on transposed copies of its tensors."""
+    def _in_tiles(self, outer: list[str], row: ir.For, threads: bool) -> None:
+        """Where each link multiplies by one matrix, as in a recurrent layer, a group of rows makes that a contraction."""
         schedule, costs = self._schedule, self._costs
-        *outer, row = self._rows(name)
-        loop, before = schedule.loop(row), costs.best((schedule.loop(row),))
-        lanes, tasks = costs.lanes(loop.body), costs.trips(*map(schedule.loop, outer))
+        chains = [each for each in row.body if isinstance(each, ir.For) and is_chain(schedule, each)]
+        if len(chains) != 1 or not rereads(replace(row, body=chains[0].body)):
+            give_up("its links reread no matrix")
+        tasks = costs.trips(*map(schedule.loop, outer))
+        threads = threads and pays(costs, cycles := tasks * costs.best((row,)))
+        most = min(_MOST_TILED_ROWS, costs.trips(row) * tasks // (costs.machine.threads if threads else 1))
+        groups, members = schedule.split(row.name, evenly(costs.trips(row), max(most, _TILE_ROWS)), "group", "row")
+        members, chain = schedule.perfect([members, chains[0].name])
+        schedule.reorder([chain, members])
+        mirror_results(schedule, members)
+        others = [loop.name for loop in outermost_loops(schedule.loop(groups).body) if loop.name != chain]
+        for piece in [loop.name for loop in outermost_loops(schedule.loop(chain).body)]:
+            self._plan_any(piece, False)
+        if not _has_register_tile(schedule.loop(chain)):
+            give_up("no contraction came to light")
+        for piece in others:
+            self._plan_any(piece, False)
+        if threads:
+            mark_shared(schedule, costs, [*outer, groups], cycles)
+
+    def _in_lanes(self, outer: list[str], row: ir.For, threads: bool) -> None:
+        """A group of rows works on transposed copies of its tensors."""
+        schedule, costs, machine = self._schedule, self._costs, self._costs.machine
+        before, tasks = costs.best((row,)), costs.trips(*map(schedule.loop, outer))
         threads = threads and pays(costs, tasks * before)
-        for_threads = costs.trips(loop) * tasks // costs.machine.threads if threads else lanes
-        width = min(lanes, power_of_two_below(min(costs.trips(loop), max(for_threads, _FEWEST_LANES))))
-        if width < min(lanes, _FEWEST_LANES):
-            give_up("it has too few rows")
-        groups, members = schedule.split(row, width, "group", "lane")
+        width = self._width(row, costs.trips(row) * tasks // (machine.threads if threads else 1))
+        groups, members = schedule.split(row.name, width, "group", "lane")
         turn_crossed(schedule, members, {ir.Var(members)})
-        turned = sum(costs.bytes(each) for each in self._own_tensors(groups))
-        for buffer in self._own_tensors(members):
+        turned = sum(map(costs.bytes, _own_tensors(schedule.loop(groups))))
+        for buffer in _own_tensors(schedule.loop(members)):
             schedule.apply(Expand(members, buffer.name, len(buffer.shape)))
-        scratch = sum(map(costs.bytes, self._own_tensors(groups)))
-        turning = _TURN_CYCLES * turned / costs.machine.vector_bytes * (1 + (scratch > costs.machine.l2_bytes))
+        scratch = sum(map(costs.bytes, _own_tensors(schedule.loop(groups))))
+        turning = _TURN_CYCLES * turned / machine.vector_bytes * (1 + (scratch > machine.l2_bytes))
         after = costs.trips(schedule.loop(groups)) * (costs.as_vector_axis(schedule.loop(members)) + turning)
-        if after >= before or scratch > _MOST_SCRATCH * costs.machine.l2_bytes:
+        if after >= before or scratch > _MOST_SCRATCH * machine.l2_bytes:
             give_up("the copies cost more than the lanes gain")
         copies = [loop.name for loop in outermost_loops(schedule.loop(groups).body) if loop.name != members]
         for inner in loops_in(schedule.loop(members).body):
             schedule.hold_cells(inner.name)
         schedule.apply(SetKind(members, LoopKind.VECTOR, width))
         for copy in copies:
-            self._plan_plain(copy, False)
+            self._plan_any(copy, False)
         mark_shared(schedule, costs, [*outer, groups] if threads else [], tasks * after)
 
-    def _own_tensors(self, name: str) -> list[ir.Buffer]:
-        return [
-            stmt.buffer
-            for stmt in self._schedule.loop(name).body
-            if isinstance(stmt, ir.Allocate) and stmt.buffer.shape
-        ]
+    def _width(self, row: ir.For, rows_per_thread: int) -> int:
+        """Two registers hide one another's latency, if there are rows to spare and their copies stay in cache."""
+        costs = self._costs
+        lanes, crossed = costs.lanes(row.body), crossed_tensors(row, {row.var})
+        row_bytes = sum(
+            costs.bytes(buffer) // max(1, costs.typical(buffer.shape[crossed[buffer]])) for buffer in crossed
+        )
+        row_bytes += sum(map(costs.bytes, _own_tensors(row)))
+        is_roomy = rows_per_thread >= 8 * lanes and 4 * lanes * row_bytes <= costs.machine.l2_bytes
+        return power_of_two_below(min(lanes * (1 + is_roomy), costs.trips(row), max(rows_per_thread, _FEWEST_ROWS)))
 
-    def _rows_jammed(self, name: str, threads: bool) -> None:
+    def _jammed(self, outer: list[str], row: ir.For, threads: bool) -> None:
         schedule, costs = self._schedule, self._costs
-        *outer, row = self._rows(name)
-        loop = schedule.loop(row)
-        innermost = [each for each in loops_in(loop.body) if not loops_in(each.body)]
-        if not all(self._is_chain(each) and costs.trips(each) >= _SHORTEST_CHAIN for each in innermost):
-            give_up("it has other work than long chains")
-        if costs.trips(loop) < _JAMMED_ROWS or any(costs.best(each.body) > _HEAVY for each in innermost):
-            give_up("it has too few rows, or a link has enough to overlap within itself")
-        groups, members = schedule.split(row, _JAMMED_ROWS, "group", "row")
-        names = [*outer, groups]
-        sharing = share_out(schedule, costs, names) if threads else Sharing(names)
+        for loop in loops_in(row.body):
+            is_long_and_light = costs.trips(loop) >= _SHORTEST_CHAIN and costs.best(loop.body) <= HEAVY_LINK
+            if not (loops_in(loop.body) or (is_long_and_light and is_chain(schedule, loop))):
+                give_up("it has other work than long chains of light links")
+        groups, members = schedule.split(row.name, _JAMMED_ROWS, "group", "row")
+        sharing = share_out(schedule, costs, [*outer, groups]) if threads else Sharing([])
         schedule.apply(SetKind(members, LoopKind.JAM, _JAMMED_ROWS))
         mark_shared(schedule, costs, sharing.shared, sharing.cycles)
 
-    def _waves(self, name: str, threads: bool) -> None:
-        """A band of rows goes by diagonals, whose cells do not wait for one another."""
-        schedule, costs = self._schedule, self._costs
-        *outer, row = schedule.band(name)
-        if not loops_in(row.body):
-            row = outer.pop()
-        (chain, *others), rows = loops_in(row.body), _WAVE_ROWS
-        if others or not (self._is_chain(row) and self._is_chain(chain)) or chain not in row.body:
-            give_up("it is not a table")
-        if costs.best(chain.body) > _HEAVY:
-            rows = max(rows, costs.lanes(chain.body))
-        if costs.trips(row) < rows or costs.trips(chain) < 4 * rows or row.var in variables((chain.start, chain.stop)):
-            give_up("it is small, or not a rectangle")
-        names = [loop.name for loop in outer]
-        sharing = share_out(schedule, costs, names) if threads else Sharing(names)
-        _, members = schedule.split(row.name, rows, "band", "row")
-        if not any(self._skews(members, chain.name, lag) for lag in range(1, _LONGEST_LAG + 1)):
-            give_up("a row needs too much of the one above")
-        self._plan_plain(members, False)
-        mark_shared(schedule, costs, sharing.shared, sharing.cycles)
 
-    def _skews(self, rows: str, chain: str, lag: int) -> bool:
-        with self._schedule.attempt():
-            self._skew(rows, chain, lag)
-            if self._is_chain(self._schedule.loop(rows)):
-                give_up("the cells of a wave still wait for one another")
-            return True
-        return False
+def _own_tensors(loop: ir.For) -> list[ir.Buffer]:
+    return [stmt.buffer for stmt in loop.body if isinstance(stmt, ir.Allocate) and stmt.buffer.shape]
 
-    def _skew(self, rows: str, name: str, lag: int) -> None:
-        """What stands before the chain or after it takes the step before its first or after its last."""
-        schedule = self._schedule
-        (nest, place), chain = schedule.find(rows), schedule.loop(name)
-        sites, step = [], linear.sub(chain.start, 1)
-        for _, path in leaves((nest,)):
-            is_link = any(loop.name == name for loop in loops_on(path))
-            sites.append((linear.add(linear.mul(nest.var, lag), chain.var if is_link else step), path))
-            step = chain.stop if is_link else step
-        keys, reach = tuple(key for key, _ in sites), tightest_range(place, sites) or give_up("it has no known limits")
-        for buffer, _ in torn_buffers(nest, keys):
-            schedule.apply(Expand(rows, buffer.name))
-        schedule.apply(Group(rows, keys, *reach, 1, schedule.fresh(f"{name}_wave")))
+
+def _has_register_tile(nest: ir.For) -> bool:
+    rows = [loop for loop in loops_in(nest.body) if loop.kind is LoopKind.JAM]
+    return any(inner.kind is LoopKind.VECTOR and loops_in(inner.body) for row in rows for inner in loops_in(row.body))

@@ -4,7 +4,7 @@ from collections import Counter
 
 from hybrid.analysis.places import loops_on, node_paths
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import Access, accesses, allocated, loops_in, variables
+from hybrid.ir.traversal import Access, accesses, allocated, find, loops_in, touched, variables, written
 from hybrid.schedule.cpu.costs import Costs
 from hybrid.schedule.fusion.nests import is_scheduled
 from hybrid.schedule.rewrites import Mirror
@@ -23,7 +23,7 @@ def turn_columns(schedule: Schedule, costs: Costs) -> None:
         for buffer, count in visits.items():
             if count >= _LEAST_VISITS * costs.bytes(buffer):
                 with schedule.attempt():
-                    mirror(schedule, nest.name, buffer, len(buffer.shape) - 2)
+                    _mirror(schedule, nest.name, buffer, len(buffer.shape) - 2)
 
 
 def _goes_down_a_column(schedule: Schedule, access: Access, loops: list[ir.For]) -> bool:
@@ -52,9 +52,18 @@ def crossed_tensors(nest: ir.For, counters: set[ir.Var]) -> dict[ir.Buffer, int]
 def turn_crossed(schedule: Schedule, name: str, counters: set[ir.Var]) -> None:
     for buffer, axis in crossed_tensors(schedule.loop(name), counters).items():
         with schedule.attempt():
-            mirror(schedule, name, buffer, axis)
+            _mirror(schedule, name, buffer, axis)
 
 
-def mirror(schedule: Schedule, name: str, buffer: ir.Buffer, last_axis: int | None = None) -> None:
+def mirror_results(schedule: Schedule, name: str) -> None:
+    """So that the nest no longer writes the tensors whose other cells are its operands."""
+    nest = schedule.loop(name)
+    operands = touched([update.value for update in find(nest, ir.Update)])
+    for buffer in sorted(operands & written((nest,)) - allocated(nest.body), key=lambda buffer: buffer.name):
+        with schedule.attempt():
+            _mirror(schedule, name, buffer)
+
+
+def _mirror(schedule: Schedule, name: str, buffer: ir.Buffer, last_axis: int | None = None) -> None:
     order = sorted(range(len(buffer.shape)), key=lambda axis: axis == last_axis)
     schedule.apply(Mirror(name, buffer.name, tuple(order), schedule.fresh(f"{buffer.name}_tile")))

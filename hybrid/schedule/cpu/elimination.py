@@ -18,7 +18,7 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import allocated, find, loops_in, touched, variables, written
 from hybrid.schedule.cpu.costs import Costs
-from hybrid.schedule.cpu.crossing import mirror, turn_crossed
+from hybrid.schedule.cpu.crossing import mirror_results, turn_crossed
 from hybrid.schedule.cpu.pivots import COLUMN, ROW, Elimination, Leaf, as_elimination, placed_leaves
 from hybrid.schedule.cpu.threads import mark_shared, pays
 from hybrid.schedule.rewrites import Expand, Group, Separate
@@ -27,6 +27,7 @@ from hybrid.schedule.schedule import Schedule, give_up, outermost_loops
 
 _BLOCK_VECTORS, _STRIP_VECTORS = 2, 4
 _FEWEST_BLOCKS = 3
+_MANY_BLOCKS = 32  # with more, the triangles are so small a share that blocks and strips can be twice as wide
 
 
 def plan_elimination(
@@ -44,7 +45,9 @@ def plan_elimination(
     cycles = costs.best(loops[:1])
     threads = threads and pays(costs, cycles)
     by_batch = threads and costs.trips(*batch) >= costs.machine.threads
-    blocking = _Blocking(schedule, form, lanes)
+    pivots = max(costs.trips(leaf.term_loop) for leaf in placed_leaves(nest, form.results) if leaf.pivot)
+    unit = lanes * (1 + (pivots >= _MANY_BLOCKS * _BLOCK_VECTORS * lanes))
+    blocking = _Blocking(schedule, form, schedule.choices.size(f"width of the blocks of {name}", unit, 4 * lanes))
     frames = [blocking.run(nest.name), *blocking.strips]
     for piece in [loop.name for frame in frames for loop in outermost_loops(schedule.loop(frame).body)]:
         if piece not in frames:
@@ -69,8 +72,8 @@ def _reads_in_order(costs: Costs, leaf: Leaf) -> bool:
 
 
 class _Blocking:
-    def __init__(self, schedule: Schedule, form: Elimination, lanes: int) -> None:
-        self._schedule, self._form, self._lanes = schedule, form, lanes
+    def __init__(self, schedule: Schedule, form: Elimination, unit: int) -> None:
+        self._schedule, self._form, self._unit = schedule, form, unit
         self.strips: list[str] = []
 
     def run(self, name: str) -> str:
@@ -78,7 +81,7 @@ class _Blocking:
         form = self._form
         if form.free:
             self._cut_strips(name, form.free)
-        blocks = self._group(name, form.key, _BLOCK_VECTORS * self._lanes, "block")
+        blocks = self._group(name, form.key, _BLOCK_VECTORS * self._unit, "block")
         end = linear.add(blocks.corner, blocks.size)
         for axis, suffix in ((ROW, "below"), (COLUMN, "right")) if len(form.ordered) > 1 else ():
             tests = [build.op("lt", form.along(leaf, axis), end) for leaf in self._leaves(name)]
@@ -89,7 +92,7 @@ class _Blocking:
         return blocks.outer
 
     def _cut_strips(self, name: str, axis: int) -> None:
-        strips = self._group(name, lambda leaf: self._form.along(leaf, axis), _STRIP_VECTORS * self._lanes, "strip")
+        strips = self._group(name, lambda leaf: self._form.along(leaf, axis), _STRIP_VECTORS * self._unit, "strip")
         self.strips.append(strips.outer)
 
     def _part_terms(self, name: str, corner: ir.Expr, free: int | None) -> None:
@@ -123,8 +126,8 @@ class _Blocking:
             nested = schedule.perfect([each.name for each in loops])
             names = sorted(nested, key=lambda name: is_term[nested.index(name)])
             schedule.reorder(names)
-        if update.buffer in touched(update.value) and len(loops) > 2:
-            mirror(schedule, names[0], update.buffer)
+        if len(loops) > 2:
+            mirror_results(schedule, names[0])
 
     def _leaves(self, name: str) -> list[Leaf]:
         return placed_leaves(self._schedule.loop(name), self._form.results) or give_up("a part of it has no results")

@@ -14,7 +14,7 @@ _FEWEST_VECTORS = 2
 
 
 def set_apart(schedule: Schedule, costs: Costs, name: str, threads: bool) -> list[str]:
-    """Cuts that iteration out of one loop of the perfect nest. Gives the nests that then stand where this one did."""
+    """Cuts any such iteration out of one loop of the perfect nest. Gives the nests that then stand in its place."""
     for loop in schedule.band(name):
         if loops_in(loop.body):
             is_wanted = threads and pays(costs, costs.best((loop,)) / costs.lanes(loop.body))
@@ -29,7 +29,7 @@ def set_apart(schedule: Schedule, costs: Costs, name: str, threads: bool) -> lis
                 if not all(_is_free(schedule, each) for each in (loop.name, rest)):
                     give_up("other iterations are tied together too")
                 return [name, lone, rest] if loop.name == name else [name]
-    return []
+    return [name]
 
 
 def _is_free(schedule: Schedule, name: str) -> bool:

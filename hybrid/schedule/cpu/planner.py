@@ -19,6 +19,7 @@ from hybrid.schedule.cpu.streaming import Streaming
 from hybrid.schedule.cpu.tables import tabulate
 from hybrid.schedule.cpu.threads import mark_shared
 from hybrid.schedule.cpu.traffic import fetch_next_rows, stream_outputs
+from hybrid.schedule.cpu.waves import plan_waves
 from hybrid.schedule.fusion.driver import fuse
 from hybrid.schedule.fusion.nests import is_scheduled
 from hybrid.schedule.schedule import Schedule, outermost_loops
@@ -41,14 +42,16 @@ def plan(program: Program, machine: Machine) -> Schedule:
                     streaming.plan(piece, threads=False)
             mark_shared(schedule, costs, sharing.shared, sharing.cycles)
             return
-        if pieces := set_apart(schedule, costs, name, threads):
-            for piece in pieces:
-                streaming.plan(piece, threads)
-        elif not chains.plan(name, threads):
-            streaming.plan(name, threads)
+        if chains.plan(name, threads):
+            return
+        with schedule.attempt():
+            plan_waves(schedule, costs, plan_nest, name, threads)
+            return
+        for piece in set_apart(schedule, costs, name, threads):
+            streaming.plan(piece, threads)
 
     streaming = Streaming(schedule, costs, plan_nest)
-    chains = Chains(schedule, costs, streaming.plan)
+    chains = Chains(schedule, costs, plan_nest)
     contractions = Contractions(schedule, costs, streaming)
     limit_lengths(schedule)
     store_operands(schedule, costs)

@@ -29,8 +29,8 @@ def open_up(schedule: Schedule, costs: Costs, tiled: TileCycles, name: str, thre
     loops = schedule.band(name)
     if tiled_reductions(loops[0]):
         give_up("its contractions already have loops of their own")
-    free = schedule.leading_parallel(loops) if any(map(_rereads, loops)) else []
-    if not free or not _rereads(free[-1]):
+    free = schedule.leading_parallel(loops) if any(map(rereads, loops)) else []
+    if not free or not rereads(free[-1]):
         give_up("no independent loop rereads an operand")
     cycles = costs.best(loops[:1])
     threads = threads and pays(costs, cycles)
@@ -96,7 +96,7 @@ def _is_deep(stmt: ir.Stmt) -> bool:
     return isinstance(stmt, ir.For) and bool(loops_in(stmt.body))
 
 
-def _rereads(row: ir.For) -> bool:
+def rereads(row: ir.For) -> bool:
     """Whether a reduction two loops down reads a matrix that is the same for every iteration of this loop."""
     return any(
         row.var not in variables(load) and {middle.var, inner.var} <= variables(load)

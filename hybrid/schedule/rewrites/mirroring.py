@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from hybrid.analysis.bounds import proves, stays_in_range
 from hybrid.analysis.limits import tightest_range
 from hybrid.analysis.liveness import reads_unwritten
-from hybrid.analysis.places import Path, Place, node_paths
+from hybrid.analysis.places import Path, Place, node_paths, scope_of
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import Access, Names, allocated, may_fault, statements, touched, transform, written
@@ -20,7 +20,7 @@ _Box = list[tuple[ir.Expr, ir.Expr]]  # a start and a stop for each axis
 class Mirror(Step):
     """The loop works on `copy` in place of a box of `buffer`: the box around what it writes, or else what it reads.
 
-    The copy has the buffer's axes in the given order. It is filled first where that matters, and written back after.
+    The copy has the buffer's axes in the given order. It is filled first, and written back after, where that matters.
     """
 
     buffer: str
@@ -60,7 +60,8 @@ class Mirror(Step):
             target, source = (cell, twin) if back else (twin, cell)
             return build.nest(at, lengths, [ir.Store(target.buffer, target.indices, source)])
 
-        work = (transform(loop, mirrored), *(copying(back=True) if whole in written((loop,)) else ()))
+        is_needed = whole in written((loop,)) and not _ends_with(program, loop, whole)
+        work = (transform(loop, mirrored), *(copying(back=True) if is_needed else ()))
         fill = copying(back=False)
         if not stays_in_range(place, fill):
             raise self.refusal("the box may reach past the tensor", loop)
@@ -97,6 +98,12 @@ def _misses(indices: _Indices, box: _Box) -> ir.Expr:
     axes = zip(indices, box, strict=True)
     within = (build.op("and", build.op("le", start, at), build.op("lt", at, stop)) for at, (start, stop) in axes)
     return build.op("invert", build.all_of(within))
+
+
+def _ends_with(program: ir.Program, loop: ir.For, buffer: ir.Buffer) -> bool:
+    """Whether the buffer is a temporary of the loop's own block, which nothing after the loop uses."""
+    block, _ = scope_of(program, buffer)
+    return ir.Allocate(buffer) in block and [stmt for stmt in block if buffer in touched(stmt)][-1] is loop
 
 
 def _users(program: ir.Program, buffer: ir.Buffer) -> list[ir.Stmt]:
