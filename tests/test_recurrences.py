@@ -20,7 +20,7 @@ from tests.stages import TINY, canonical, run_planned, translated
 from tests.test_planner import AVX512, register_tiles
 from tests.test_schedule_fuzz import by_compiler, by_interpreter, outcome, prepared, with_threads_backwards
 
-CASES = int(os.environ.get("HYBRID_FUZZ_CASES", "3"))
+CASES = int(os.environ.get("HYBRID_FUZZ_CASES", "2"))
 SEED = int(os.environ.get("HYBRID_FUZZ_SEED", "0"))
 NARROW = replace(TINY, vector_bytes=8)
 

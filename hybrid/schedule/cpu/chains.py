@@ -5,6 +5,7 @@ One chain can use neither the lanes nor the pipelines, so those of several rows 
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import takewhile
 
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
@@ -39,27 +40,23 @@ class Chains:
 
     def plan(self, name: str, threads: bool) -> bool:
         """Gives whether the nest is now planned."""
-        for rule in (self._in_tiles, self._in_lanes, self._jammed):
-            with self._schedule.attempt():
-                *outer, row = self._rows(name)
-                rule(outer, self._schedule.loop(row), threads)
-                return True
-        return False
-
-    def _rows(self, name: str) -> list[str]:
-        """The independent loops around a chain, moved to the top of the nest."""
         schedule = self._schedule
         loops = schedule.band(name)
-        rows = [loop for loop in loops if schedule.is_parallel(loop)] if loops_in(loops[0].body) else []
-        if not rows or not any(is_chain(schedule, loop) for loop in loops_in(loops[:1])):
-            give_up("it has no independent rows, or nothing waits")
-        if any(map(self._is_vector_axis, rows)):
-            give_up("its rows already lie side by side")
-        schedule.reorder([loop.name for loop in (*rows, *(loop for loop in loops if loop not in rows))])
-        row = schedule.loop(rows[-1].name)
-        if self._costs.trips(row) < _FEWEST_ROWS or not any(is_chain(schedule, loop) for loop in loops_in(row.body)):
-            give_up("it has too few rows, or nothing in them waits")
-        return [loop.name for loop in rows]
+        if not loops_in(loops[0].body) or not any(is_chain(schedule, loop) for loop in loops_in(loops[:1])):
+            return False
+        independent = [loop for loop in loops if schedule.is_parallel(loop)]
+        rows = [loop.name for loop in takewhile(lambda loop: not self._is_vector_axis(loop), independent)]
+        # A nest that has a contiguous vector axis needs no other.
+        rules = (self._in_tiles, self._in_lanes, self._jammed) if len(rows) == len(independent) else (self._in_tiles,)
+        for rule in rules if rows else ():
+            with schedule.attempt():
+                schedule.reorder([*rows, *(loop.name for loop in loops if loop.name not in rows)])
+                row = schedule.loop(rows[-1])
+                if self._costs.trips(row) < _FEWEST_ROWS or not any(is_chain(schedule, c) for c in loops_in(row.body)):
+                    give_up("it has too few rows, or nothing in them waits")
+                rule(rows[:-1], row, threads)
+                return True
+        return False
 
     def _is_vector_axis(self, loop: ir.For) -> bool:
         stores = [each for each in self._costs.memory_accesses(loop.body) if not isinstance(each, ir.Load)]
@@ -67,7 +64,7 @@ class Chains:
         return is_contiguous and not _own_tensors(loop) and not crossed_tensors(loop, {loop.var})
 
     def _in_tiles(self, outer: list[str], row: ir.For, threads: bool) -> None:
-        """Where each link multiplies by one matrix, as in a recurrent layer, a group of rows makes that a contraction."""
+        """Where each link multiplies by one matrix, as in a recurrent layer, a group of rows makes a contraction."""
         schedule, costs = self._schedule, self._costs
         chains = [each for each in row.body if isinstance(each, ir.For) and is_chain(schedule, each)]
         if len(chains) != 1 or not rereads(replace(row, body=chains[0].body)):

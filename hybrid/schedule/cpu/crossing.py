@@ -8,7 +8,7 @@ from hybrid.ir.traversal import Access, accesses, allocated, find, loops_in, tou
 from hybrid.schedule.cpu.costs import Costs
 from hybrid.schedule.fusion.nests import is_scheduled
 from hybrid.schedule.rewrites import Mirror
-from hybrid.schedule.schedule import Schedule, outermost_loops
+from hybrid.schedule.schedule import Schedule, give_up, outermost_loops
 
 _LEAST_VISITS = 8  # to each cell, that pay for copying it
 
@@ -62,6 +62,8 @@ def mirror_results(schedule: Schedule, name: str) -> None:
     for buffer in sorted(operands & written((nest,)) - allocated(nest.body), key=lambda buffer: buffer.name):
         with schedule.attempt():
             _mirror(schedule, name, buffer)
+            if buffer not in touched(schedule.loop(name)):
+                give_up("its operands went to the copy too")
 
 
 def _mirror(schedule: Schedule, name: str, buffer: ir.Buffer, last_axis: int | None = None) -> None:

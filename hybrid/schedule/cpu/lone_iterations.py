@@ -14,7 +14,7 @@ _FEWEST_VECTORS = 2
 
 
 def set_apart(schedule: Schedule, costs: Costs, name: str, threads: bool) -> list[str]:
-    """Cuts any such iteration out of one loop of the perfect nest. Gives the nests that then stand in its place."""
+    """Cuts it out of one loop of the perfect nest, if it can. Gives the nests that then stand in this one's place."""
     for loop in schedule.band(name):
         if loops_in(loop.body):
             is_wanted = threads and pays(costs, costs.best((loop,)) / costs.lanes(loop.body))
@@ -29,7 +29,7 @@ def set_apart(schedule: Schedule, costs: Costs, name: str, threads: bool) -> lis
                 if not all(_is_free(schedule, each) for each in (loop.name, rest)):
                     give_up("other iterations are tied together too")
                 return [name, lone, rest] if loop.name == name else [name]
-    return [name]
+    return []
 
 
 def _is_free(schedule: Schedule, name: str) -> bool:

@@ -42,13 +42,11 @@ def plan(program: Program, machine: Machine) -> Schedule:
                     streaming.plan(piece, threads=False)
             mark_shared(schedule, costs, sharing.shared, sharing.cycles)
             return
-        if chains.plan(name, threads):
-            return
-        with schedule.attempt():
-            plan_waves(schedule, costs, plan_nest, name, threads)
-            return
-        for piece in set_apart(schedule, costs, name, threads):
-            streaming.plan(piece, threads)
+        if pieces := set_apart(schedule, costs, name, threads):
+            for piece in pieces:
+                streaming.plan(piece, threads)
+        elif not (chains.plan(name, threads) or plan_waves(schedule, costs, plan_nest, name, threads)):
+            streaming.plan(name, threads)
 
     streaming = Streaming(schedule, costs, plan_nest)
     chains = Chains(schedule, costs, plan_nest)

@@ -20,8 +20,15 @@ _BAND_ROWS = 8
 _LONGEST_LAG = 3
 
 
-def plan_waves(schedule: Schedule, costs: Costs, plan_any: PlanNest, name: str, threads: bool) -> None:
-    """Gives up unless the nest ends in such a table."""
+def plan_waves(schedule: Schedule, costs: Costs, plan_any: PlanNest, name: str, threads: bool) -> bool:
+    """Gives whether the nest ends in such a table. If so it is now planned."""
+    with schedule.attempt():
+        _plan(schedule, costs, plan_any, name, threads)
+        return True
+    return False
+
+
+def _plan(schedule: Schedule, costs: Costs, plan_any: PlanNest, name: str, threads: bool) -> None:
     loops = [loop for loop in schedule.band(name) if loops_in(loop.body)]
     chains = [stmt for stmt in loops[-1].body if isinstance(stmt, ir.For)] if loops else []
     if len(chains) != 1 or not (is_chain(schedule, row := loops[-1]) and is_chain(schedule, chain := chains[0])):
