@@ -331,3 +331,12 @@ def test_forked_data_loader_workers(run_python):
         print([(int(old.mean()), int(new.mean())) for old, new in loader])
     """
     assert run_python(program, HYBRID_NUM_THREADS="2") == str([(200 * n, 200 * n) for n in range(4)])
+
+
+def test_a_call_that_nothing_records_gives_what_a_recorded_one_does():
+    @hybrid.to_torch
+    def parts(x, scale):
+        return x * scale, x.sum(), len(x), x[:0].copy()
+
+    x = normal(3, 2)
+    assert_close(parts(x, scale=2.0), tuple(each.detach() for each in parts(normal(3, 2, grad=True), scale=2.0)))

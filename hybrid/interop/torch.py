@@ -4,7 +4,7 @@ import inspect
 import itertools
 import re
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 
 from hybrid.errors import CompileError
 from hybrid.frontends.tir.node import user_span
+from hybrid.graph import trees
 from hybrid.interop import torch_ops, torch_sizes
 from hybrid.interop.bridge import Bridge, operator_of
 from hybrid.interop.calls import ArrayType, Call, Shape
@@ -23,6 +24,7 @@ from hybrid.tensor import Tensor
 from hybrid.tensor.foreign import torch_library
 
 _SPARE_PARAMETERS = 12
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SERIAL = itertools.count()
 
 
@@ -143,13 +145,33 @@ class Operator(torch.library.CustomOpDef):  # type: ignore[name-defined, misc]
         return self.overload
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return (compiling_handler() or call)(self.function, args, kwargs)
+        if handler := compiling_handler():
+            return handler(self.function, args, kwargs)
+        tensors = [each for each in (*args, *kwargs.values()) if type(each) not in (bool, int, float, str)]
+        if isinstance(self.function, Kernel) and "out" not in kwargs and _are_unwatched(tensors):
+            return trees.map_leaves(partial(_as_tensor, tensors), self.function(*args, **kwargs))
+        return call(self.function, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return to_torch, (self.function,)
 
     def __repr__(self) -> str:
         return f"<torch operator of {self.function!r}>"
+
+
+def _are_unwatched(tensors: Sequence[Any]) -> bool:
+    """Whether torch has no need to know of a call. A kernel's own way in is then several times quicker."""
+    library = torch_library()
+    is_plain = all(type(each) in _PLAIN and each.is_cpu and each.numel() and library.is_plain(each) for each in tensors)
+    return bool(tensors) and is_plain and not (library.is_transforming() or torch.overrides.has_torch_function(tensors))
+
+
+def _as_tensor(arguments: Sequence[torch.Tensor], result: Any) -> Any:
+    """As the operator gives it: a number is a tensor, and an argument is itself."""
+    if not isinstance(result, torch.Tensor):
+        return _TORCH.constant(result) if isinstance(result, np.generic) else result
+    same = (each for each in arguments if each.data_ptr() == result.data_ptr() and each.dtype == result.dtype)
+    return next((each for each in same if (each.shape, each.stride()) == (result.shape, result.stride())), result)
 
 
 def _defaults(function: Callable[..., Any]) -> dict[str, Any]:
