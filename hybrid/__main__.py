@@ -1,6 +1,7 @@
 """`python -m hybrid`: what this installation has, and its cache."""
 
 import argparse
+import os
 import platform
 import re
 import sys
@@ -21,7 +22,12 @@ _EXIT_CODES = "The exit code is 0 on success, 1 if a setting is wrong or a file 
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    status: int = _parser().parse_args(arguments).run()
+    try:
+        status: int = _parser().parse_args(arguments).run()
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would flush again as it exits
+        return 0
     return status
 
 

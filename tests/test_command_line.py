@@ -108,3 +108,10 @@ def test_a_profile_prints_as_a_table():
         "3 launches in 2.00 s; 1 compile",
     ]
     assert str(Profile()) == "0 launches; 0 compiles"
+
+
+def test_a_reader_may_stop_early(home):
+    command, settings = [sys.executable, "-B", "-m", "hybrid", "info"], os.environ | {"PYTHONPATH": str(ROOT)}
+    with subprocess.Popen(command, env=settings, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""

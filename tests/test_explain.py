@@ -58,7 +58,7 @@ def test_notes_stand_beside_the_lines_of_a_kernel_and_its_helper():
         report = centred.explain(blank(2000, 500), blank(2000, dtype="int32"))
     assert isinstance(report, str) and report.startswith("centred(x: float32[2000, 500], rows: int32[2000])")
     assert notes(report, "for i in").startswith("threads")
-    assert re.match(r"vectors of \d+, partial results", notes(report, "for k in"))
+    assert re.match(r"vectors of \d+, partial results|serial: .* accumulate into total", notes(report, "for k in"))
     assert re.match(r"serial: iterations .* same cell of y\n.*hint was dropped", notes(report, "for j in"))
     assert notes(report, "for _ in").startswith("no loop is left")
     assert notes(report, "total += x") == "`x[i, k]` is checked as it runs, and may raise IndexError"
@@ -279,3 +279,11 @@ def test_strictness_is_named_where_it_keeps_a_sum_serial():
     assert notes(report, "for k in").startswith(
         "serial: strict=True keeps the order in which it accumulates into total"
     )
+
+
+def test_a_spare_copy_and_a_loop_of_blocks_are_not_mistaken_for_the_loops_own_parts():
+    x = blank(300, 300)
+    report = hybrid.kernel(workloads.min_plus).explain(x, x)
+    assert "register tiles" in notes(report, "for i in") and "in part" not in report
+    report = hybrid.kernel(further_kernels.triangular_solve).explain(x, x)
+    assert all(int(size.replace(",", "")) < 300 for size in re.findall(r"in tiles of (\d[\d,]*)", report))

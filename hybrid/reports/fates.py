@@ -39,7 +39,7 @@ _KINDS = {
     LoopKind.MATRIX: Term("tensor cores", "small matrix products run on the GPU's matrix units"),
 }
 _SERIAL = Term("serial", "the iterations run in order, which costs little if other loops of the nest are spread out")
-_TILES = Term("in tiles of {}", "the loop is cut into runs of N iterations")
+_TILES = Term("in tiles of {}", "the loop is cut into runs of at most N iterations")
 _PARTIAL = Term("partial results", "a reduction's terms are gathered in parts, so floats may round differently")
 _FLATTENED = Term("one loop with {}", "nested loops are counted through as a single one", "line N")
 _FUSED = Term("fused with {}", "the loops run together, while the data that they share is still in cache", "line N")
@@ -98,9 +98,8 @@ class Fates:
         words = [self._say(_KINDS[kind], width) for kind, width in widths.items() if kind in _KINDS]
         sharers = {name for part in parts for name in self._lineage.origins[part.name]}
         flattened = [other for other in route.before if other.name in sharers and other is not loop]
-        tile = [trips[part.name] for part in parts[1:]]
-        if LoopKind.SERIAL in kinds[1:] and all(tile) and not flattened:
-            words.insert(kinds[0] in _KINDS, self._say(_TILES, math.prod(filter(None, tile))))
+        if LoopKind.SERIAL in kinds[1:] and not flattened and (tile := self._tile(loop, route, parts)):
+            words.insert(kinds[0] in _KINDS, self._say(_TILES, tile))
         is_reduction = bool(dependences) and all(each.reducer for each in dependences)
         if is_reduction and widths.keys() & {*_SHARING, LoopKind.VECTOR}:
             words.append(self._say(_PARTIAL))
@@ -115,6 +114,13 @@ class Fates:
             return Note(", ".join(words), Tone.FAST)
         reason = why_in_order(self._program, loop, dependences) or self._choice(loop, route)
         return Note("; ".join([f"{self._say(_SERIAL)}: {reason}", *words]), Tone.SERIAL)
+
+    def _tile(self, loop: ir.For, route: Route, parts: Sequence[ir.For]) -> int | None:
+        """The length of the runs that the first part counts, unless the parts go over the loop more than once."""
+        trips = self._trips(route)
+        count, *lengths = (trips[part.name] or 0 for part in parts)
+        whole = most_trips(loop, Ranges.typical(self._program).within(*route.before))
+        return math.prod(lengths) if whole and count * math.prod(lengths) <= 2 * whole else None
 
     def _say(self, term: Term, detail: int | str = 0) -> str:
         self.terms[term] = None

@@ -6,13 +6,14 @@ loop that disappears lives on in the loops that newly enclose its statements.
 """
 
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import dropwhile, permutations
 
 from hybrid.analysis.places import loops_on, statement_paths
 from hybrid.errors import Span
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import blocks, loops_in, map_blocks
+from hybrid.ir.traversal import blocks, loops_in, map_blocks, statements, touched, variables
 from hybrid.schedule.rewrites import Step
 
 Origins = dict[str, frozenset[str]]  # for a loop's name, the names of the unscheduled loops that it does the work of
@@ -123,11 +124,35 @@ def _inherited(origins: Origins, program: ir.Program, before: _Nests, after: _Ne
         loop.name: origins.get(loop.name, nothing) | origins.get(loop.span.text if loop.span else "", nothing)
         for loop in loops_in(program.body)
     }
+    wrappers: Origins = defaultdict(frozenset)
     for mark in before.keys() & after.keys():
         had, has = _loops_of(before[mark]), _loops_of(after[mark])
         continued = {*has, *(loop.span.text for loop in has.values() if loop.span)}
+        for name in has.keys() - had.keys():
+            if blocked := _blocked_by(has[name], after[mark], had):
+                wrappers[name] |= origins[blocked.name]
         lost, gained = [name for name in had if name not in continued], [name for name in has if name not in had]
         for position, name in enumerate(lost):
             for heir in [gained[position]] if len(lost) == len(gained) else gained:
                 heirs[heir] |= origins[name]
-    return heirs
+    return heirs | wrappers | dict.fromkeys(_spare_loops(program, origins), nothing)
+
+
+def _blocked_by(new: ir.For, copies: list[list[ir.For]], old: Container[str]) -> ir.For | None:
+    """If a new loop was put around the one whose number it took, it counts blocks of the first loop that it bounds."""
+    for nest in copies:
+        inside = list(dropwhile(lambda loop: loop is not new, nest))[1:]
+        if new.span and any(loop.name == new.span.text for loop in inside):
+            return next((k for k in inside if k.name in old and new.var in variables((k.start, k.stop))), None)
+    return None
+
+
+def _spare_loops(program: ir.Program, old: Container[str]) -> Iterator[str]:
+    """Where a test of the data chooses between a nest and a new copy of it, the copy is for the unusual case."""
+    for test in statements(program.body):
+        if isinstance(test, ir.If) and touched(test.condition):
+            for usual, spare in permutations(map(loops_in, blocks(test))):
+                kept = {loop.name for loop in usual}
+                yield from (
+                    loop.name for loop in spare if loop.name not in old and loop.span and loop.span.text in kept
+                )
