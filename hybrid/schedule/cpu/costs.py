@@ -35,6 +35,8 @@ def power_of_two_below(most: int) -> int:
 
 
 class Costs:
+    jams_rows = True  # whether the planner will let neighbouring rows share their loads
+
     def __init__(self, schedule: Schedule, machine: Machine) -> None:
         self._schedule, self.machine = schedule, machine
         self._ranges_of: tuple[ir.Program, Ranges] | None = None

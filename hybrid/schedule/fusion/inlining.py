@@ -110,7 +110,7 @@ def _is_cheap(judge: Judge, nest: ir.For, store: ir.Store, reads: list[_Read]) -
     work = max(0.0, costs.own(store.value) - costs.own(ir.Load(store.buffer, store.indices)))
     if work <= _FREE and len(reads) == 1:
         return True
-    if not judge.boundary_cycles and _is_shared_by_rows(judge, store, reads):
+    if costs.jams_rows and _is_shared_by_rows(judge, store, reads):
         return True
     lanes = costs.lanes((store,))
     vectors = costs.trips(*band(nest)) / lanes

@@ -37,6 +37,8 @@ _GROUP, _LANE = ir.Var("vector group"), ir.Var("vector lane")
 
 
 class Survey(Costs):
+    jams_rows = False
+
     def __init__(self, schedule: Schedule, gpu: Gpu) -> None:
         super().__init__(schedule, gpu.as_machine())
         self.schedule, self.gpu = schedule, gpu
