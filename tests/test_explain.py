@@ -62,7 +62,7 @@ def test_notes_stand_beside_the_lines_of_a_kernel_and_its_helper():
     assert re.match(r"serial: iterations .* same cell of y\n.*hint was dropped", notes(report, "for j in"))
     assert notes(report, "for _ in").startswith("no loop is left")
     assert notes(report, "total += x") == "`x[i, k]` is checked as it runs, and may raise IndexError"
-    assert "for i in parallel" in report.ir
+    assert " in parallel[" in report.ir
     for twin in (copy.copy(report), pickle.loads(pickle.dumps(report))):
         assert (twin, twin._repr_html_()) == (report, report.html)
 
