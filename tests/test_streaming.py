@@ -181,7 +181,8 @@ def test_stores_that_fill_each_others_gaps_are_interleaved(dtype, fields):
                 some[i, 1] = x[0, i]
                 some[i, 0] = x[1, i]
 
-    check(interleave, *(ramp(shape, dtype) for shape in [(fields, 19), (19, fields), (19, 2)]), uses=["interleaved("])
+    arrays = (ramp(shape, dtype) for shape in [(fields, 19), (19, fields), (19, 2)])
+    check(interleave, *arrays, uses=[f"interleaved_{fields}(", "interleaved_masked_2("])
 
 
 def test_a_store_that_is_read_back_does_not_wait():
