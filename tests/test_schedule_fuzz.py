@@ -165,10 +165,10 @@ class Proposer:
 
     STRUCTURE = ("split", "reorder", "fuse", "fission", "merge", "expand", "privatise", "pack", "hold", "factor")
     STRUCTURE += ("substitute", "move_axis", "locate", "cut")
-    STRUCTURE += ("settle", "stream")
+    STRUCTURE += ("settle", "settle", "settle", "stream")  # few loops have a test to settle
     STRUCTURE += ("group", "separate", "mirror")
-    KINDS = ("parallel", "vector", "jam", "anticipate")
     STRUCTURE += ("rectify", "tighten")
+    KINDS = ("parallel", "vector", "jam", "anticipate")
 
     def __init__(self, schedule, draw):
         self.schedule, self.draw = schedule, draw

@@ -9,6 +9,7 @@ from hybrid.analysis.places import Path, Place, node_paths, scope_of
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import Access, Names, allocated, may_fault, statements, touched, transform, written
+from hybrid.schedule.rewrites.buffers import most_trips
 from hybrid.schedule.rewrites.step import Step, replace_loop
 
 _Indices = tuple[ir.Expr, ...]
@@ -42,7 +43,8 @@ class Mirror(Step):
             raise self.refusal("it is a scalar, or its indices depend on data or can fault", loop)
         box, inside = self._mirrored(place, loop, uses)
         lengths = [linear.distance(start, stop) for start, stop in box]
-        copy = ir.Buffer(self.copy, whole.dtype, tuple(self._most(place, loop, lengths[axis]) for axis in self.order))
+        sweeps = [replace(loop, start=build.ZERO, stop=lengths[axis]) for axis in self.order]
+        copy = ir.Buffer(self.copy, whole.dtype, tuple(most_trips(self, sweep, place) for sweep in sweeps))
 
         def mirrored(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
             if isinstance(node, Access) and node.buffer == whole and node.indices in inside:
@@ -86,12 +88,6 @@ class Mirror(Step):
             if not intruders:
                 return box, inside
             inside |= intruders
-
-    def _most(self, place: Place, loop: ir.For, length: ir.Expr) -> ir.Expr:
-        most = place.ranges.ceiling(length)
-        if most is None or place.ranges.may_wrap(most):
-            raise self.refusal("the copy's size has no known limit", loop)
-        return most if place.ranges.interval(most)[0] >= 0 else build.op("max", most, build.ZERO)
 
 
 def _misses(indices: _Indices, box: _Box) -> ir.Expr:
