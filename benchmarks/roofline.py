@@ -103,8 +103,12 @@ def memory_seconds(work: Work) -> float:
 def measure_limits(workloads: Mapping[str, Workload], rounds: int) -> dict[str, Limit]:
     """The best of the rounds, as for the rows' own times."""
     works = {row: work_of(row, workload) for row, workload in workloads.items()}
-    floats, int8 = (max(rate() for _ in range(rounds)) for rate in (limits.float_rate, limits.int8_rate))
-    memory = np.min([list(map(memory_seconds, works.values())) for _ in range(rounds)], axis=0)
+    # The processor's clock drifts, so the arithmetic rates are sampled all the way through.
+    samples = [
+        [(memory_seconds(work), limits.float_rate(), limits.int8_rate()) for work in works.values()]
+        for _ in range(rounds)
+    ]
+    memory, (floats, int8) = np.min(samples, axis=0)[:, 0], np.max(samples, axis=(0, 1))[1:]
     return {
         row: Limit(work, work.operations / (int8 if work.is_int8 else floats), float(seconds))
         for (row, work), seconds in zip(works.items(), memory, strict=True)
