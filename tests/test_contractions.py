@@ -83,6 +83,43 @@ def linear(x, w):
     return y
 
 
+def rescaled(q, k, v):
+    y = output_tensor(q.shape, q.dtype)
+    for i in range(q.shape[0]):
+        last = 0.0
+        for j in range(k.shape[0]):
+            score = 0.0
+            for d in range(q.shape[1]):
+                score += q[i, d] * k[j, d]
+            sign = -1 if score > last else 1
+            for d in range(q.shape[1]):
+                y[i, d] = y[i, d] * np.float32(sign) + score * v[j, d]
+            last = score
+    return y
+
+
+def against_lengths(a, b):
+    y = output_tensor((a.shape[0], b.shape[0]), a.dtype)
+    for i in range(a.shape[0]):
+        for j in range(b.shape[0]):
+            ab, aa, bb = 0.0, 0.0, 0.0
+            for k in range(a.shape[1]):
+                ab += a[i, k] * b[j, k]
+                aa += a[i, k] * a[i, k]
+                bb += b[j, k] * b[j, k]
+            y[i, j] = aa - 2 * ab + bb
+    return y
+
+
+def by_formula(x):
+    y = output_tensor(x.shape, x.dtype)
+    for i in range(x.shape[0]):
+        for j in range(x.shape[1]):
+            for k in range(x.shape[1]):
+                y[i, j] += x[i, k] * np.float32(np.round(3 * math.cos(j * k)))
+    return y
+
+
 # Each kernel's large shapes, how many of its nests get tiles there, and its small shapes.
 KINDS = {
     syrk: ([(900, 700)], 1, [(21, 9)]),
@@ -91,6 +128,9 @@ KINDS = {
     two_sums: ([(90, 200), (90, 300), (200, 400), (300, 400)], 2, [(7, 16), (7, 17), (16, 9), (17, 9)]),
     over_time: ([(90, 200), (200, 200)], 1, [(7, 9), (9, 9)]),
     grouped: ([(4, 90, 500), (128, 90)], 1, [(2, 9, 11), (12, 9)]),
+    rescaled: ([(500, 64)] * 3, 2, [(26, 9)] * 3),
+    against_lengths: ([(300, 200), (400, 200)], 1, [(9, 7), (11, 7)]),
+    by_formula: ([(500, 300)], 1, [(9, 11)]),
     nearest_centre: ([(5000, 24), (60, 24)], 1, [(37, 7), (9, 7)]),
 }
 

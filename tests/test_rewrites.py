@@ -29,6 +29,8 @@ from hybrid.schedule.rewrites import (
     Mirror,
     MoveAxis,
     Pack,
+    Postpone,
+    Precompute,
     Privatise,
     Rectify,
     Reorder,
@@ -42,6 +44,7 @@ from hybrid.schedule.rewrites import (
     Stream,
     Substitute,
     Tighten,
+    Unfold,
 )
 from tests.stages import canonical, interpreted, run_scheduled
 
@@ -63,6 +66,7 @@ THREADS, LANES, JAM = (
 SPLIT, SWAP, FUSE = Split("i", 4, "outer", "inner"), Reorder("i", ("j", "i")), Fuse("i", "fused")
 CUT, MERGE = Fission("i", 1, "second"), Merge("k", "i")
 SPECULATE = Speculate("k", ("i", "j"))
+PRECOMPUTE = Precompute("i", "s", "table")
 HOLD, FACTOR = Hold("i", "d", "held"), Factor("i", "d", "parts")
 
 ROW, COLUMN = ir.Var("i"), ir.Var("j")
@@ -85,6 +89,10 @@ def nest(*bodies, i="6", j=None):
 
 def loop(name, bounds, body):
     return f"for {name} in range({bounds}):\n{textwrap.indent(body, '    ')}\n"
+
+
+def inner_sum(*terms):
+    return nest("s = a[0, 0]", loop("k", "6", "\n".join(terms)), "c[i, j] = s", j="6")
 
 
 def guarded_sum(term):
@@ -142,6 +150,10 @@ LEGAL = {
     "limit a length from data": (nest("c[i, j] = a[i, j + 1]", j="p[2]"), Limit("j", "length")),
     "limit a negative length": (nest("d[j] += a[i, j]", j="2, p[4]"), Limit("j", "length")),
     "pack a check that is always made": (nest("c[i, 0] = d[p[1]]"), pack("d[wrap(check(int64(p[1]), -6, 6), 6)]")),
+    "precompute a row's sum": (inner_sum("s += a[i, k]"), PRECOMPUTE),
+    "precompute one of two sums": (inner_sum("s += a[k, j]", "d[k] += a[i, j]"), PRECOMPUTE),
+    "postpone past other data": (nest(loop("j", "6", COPY_ALL), "d[i] = a[i, 0]"), Postpone("j")),
+    "unfold a decay": (nest("d[j] = a[i, j] + c[i, 0] * d[j]", j="6"), Unfold("j")),
     "screen a minimum": (nest("d[i] = min(d[i], a[i, j] + c[j, i])", j="6"), Screen("i", "careful")),
     "pack with its test": (nest("if i > 0: c[i, 0] = a[i - 1, 1]"), pack("a[i - 1, 1]", "i", tested=True)),
     "group a triangle by columns": (nest("c[i, j] += c[j, j]", j="i"), group(COLUMN)),
@@ -227,6 +239,12 @@ ILLEGAL = {
         pack("d[wrap(check(int64(p[1]), -6, 6), 6)]"),
         "can fault",
     ),
+    "precompute from what changes": (inner_sum("s += c[i, k]"), PRECOMPUTE, "the nest changes"),
+    "precompute a running sum": (inner_sum("s += a[i, k]", "d[k] += s"), PRECOMPUTE, "before it is finished"),
+    "precompute past a break": (inner_sum("if k > j: break", "s += a[i, k]"), PRECOMPUTE, "cut its work short"),
+    "precompute a fault": (inner_sum("s += d[p[k]]"), PRECOMPUTE, "can fault"),
+    "postpone past a reader": (nest(loop("j", "6", COPY_ALL), "d[i] = c[i, 0]"), Postpone("j"), "same data"),
+    "unfold a term that reads the cells": (nest("d[j] = d[j] * 2 + d[0]", j="6"), Unfold("j"), "has none"),
     "screen what the nest writes": (nest("d[i] = min(d[i], d[0] + a[i, 0])"), Screen("i", "careful"), "vouch"),
     "screen a quotient": (nest("d[i] = min(d[i], a[i, j] / c[j, i])", j="6"), Screen("i", "careful"), "vouch"),
     "group against a dependence": (nest("c[i, j] = c[i - 1, j + 1]", i="1, 6", j="5"), group(COLUMN), "cell of c"),

@@ -216,6 +216,7 @@ _ROWS = (
     _math("hypot", np.hypot, _LIBRARY_CALL, _of_hypot, arity=2),
 )
 OPERATORS = {row.name: row for row in _ROWS}
+COSTLY = OPERATORS["exp"].cost  # from here up, a value is quicker to load than to work out again
 MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}  # the same ordering, with its operands swapped
 OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}  # unless an operand is NaN
 

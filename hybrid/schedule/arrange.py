@@ -5,6 +5,7 @@ from itertools import combinations
 
 from hybrid.analysis.places import Path, loops_on, statement_paths
 from hybrid.ir import nodes as ir
+from hybrid.ir.operators import COSTLY, OPERATORS
 from hybrid.ir.traversal import allocated, find, variables
 from hybrid.schedule.rewrites import Rectify, Tighten
 from hybrid.schedule.schedule import Schedule, around_loops, give_up
@@ -48,10 +49,16 @@ def _reread_each_other(uses: list[set[ir.Var]], free: list[ir.For]) -> bool:
     return any(rereads(a, b) and rereads(b, a) for a, b in combinations(free, 2))
 
 
+def costly_parts(tree: ir.Expr | ir.Stmt) -> list[ir.Op]:
+    return [op for op in find(tree, ir.Op) if OPERATORS[op.name].cost >= COSTLY]
+
+
 def has_contraction(nest: ir.For) -> bool:
     """Whether the nest is worth a closer look: a reduction, in two loops that reread each other's operands."""
     return any(
-        _reread_each_other([variables(load) for load in find(loops[-1].body, ir.Load)], free_loops(stmt, path))
+        _reread_each_other(
+            [variables(part) for part in (*find(loops[-1].body, ir.Load), *costly_parts(stmt))], free_loops(stmt, path)
+        )
         for stmt, path in statement_paths((nest,))
         if isinstance(stmt, ir.Update) and len(loops := loops_on(path)) > 2
     )

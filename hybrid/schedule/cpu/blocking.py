@@ -158,10 +158,11 @@ class _Chooser:
 
     @cached_property
     def panel_bytes(self) -> int:
-        tile = self.tile
-        return (
-            tile.copies * tile.width * self.costs.trips(*tile.reduction) * sum(e.dtype.size for e in tile.lane_operands)
-        )
+        tile, total = self.tile, 0
+        for operand in tile.lane_operands:
+            terms = self.costs.trips(*(loop for loop in tile.reduction if loop.var in variables(operand)))
+            total += tile.copies * tile.width * terms * operand.dtype.size
+        return total
 
     @cached_property
     def result_bytes(self) -> int:

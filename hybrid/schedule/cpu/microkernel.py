@@ -18,6 +18,7 @@ from hybrid.ir.nodes import LoopKind
 from hybrid.ir.operators import DOT_PRODUCTS, OPERATORS
 from hybrid.ir.traversal import find, loops_in, may_fault, statements, touched, value_operands, variables, written
 from hybrid.passes.guards import is_arithmetic
+from hybrid.schedule.arrange import costly_parts
 from hybrid.schedule.cpu import edges
 from hybrid.schedule.cpu.costs import Costs, power_of_two_above
 from hybrid.schedule.rewrites.kinds import WIDEST_VECTOR, control_obstacle
@@ -81,13 +82,14 @@ def best_tile(schedule: Schedule, costs: Costs, name: str) -> Tile | None:
 
 
 def shared_operands(nest: ir.For, body: ir.Block, along: ir.Var, across: ir.Var) -> list[ir.Expr]:
-    """The largest expressions in the body that read tensors, vary with one counter, and not with the other."""
+    """The largest expressions that read tensors or are costly, and vary with one counter and not the other."""
     changing = written((nest,))
 
     def search(node: ir.Expr | ir.Stmt) -> Iterator[ir.Expr]:
         is_shared = isinstance(node, ir.Expr) and across not in variables(node) and not touched(node) & changing
         if isinstance(node, ir.Expr) and is_shared and (isinstance(node, ir.Load) or not may_fault(node)):
-            yield from [node] if along in variables(node) and any(buffer.shape for buffer in touched(node)) else []
+            is_operand = any(buffer.shape for buffer in touched(node)) or costly_parts(node)
+            yield from [node] if along in variables(node) and is_operand else []
             return
         for operand in value_operands(node):
             yield from search(operand)

@@ -147,7 +147,8 @@ class Panels:
         for operand in shared_operands(nest, schedule.loop(innermost).body, *map(ir.Var, sides))[number : number + 1]:
             node, path = next((at, path) for at, (node, path) in enumerate(node_paths((nest,))) if node is operand)
             axes = tuple(name for name in layout if ir.Var(name) in variables(operand))
-            step = Pack(before, node, axes, schedule.fresh(f"{find(operand, ir.Load)[0].buffer.name}_packed"))
+            source = next((load.buffer.name for load in find(operand, ir.Load)), "operand")
+            step = Pack(before, node, axes, schedule.fresh(f"{source}_packed"))
             if schedule.tries(step) or (tests_on(path) and schedule.tries(replace(step, tested=True))):
                 return [step.twin(loop.name) for loop in loops_on(path) if loop.name in axes][:1]
         return []

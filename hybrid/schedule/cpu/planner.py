@@ -16,7 +16,7 @@ from hybrid.schedule.cpu.operands import store_operands
 from hybrid.schedule.cpu.row_blocks import open_up
 from hybrid.schedule.cpu.smoothing import hold_rows, smooth
 from hybrid.schedule.cpu.streaming import Streaming
-from hybrid.schedule.cpu.tables import tabulate
+from hybrid.schedule.cpu.tables import precompute_sums, tabulate
 from hybrid.schedule.cpu.threads import mark_shared
 from hybrid.schedule.cpu.traffic import fetch_next_rows, stream_outputs
 from hybrid.schedule.cpu.waves import plan_waves
@@ -52,6 +52,7 @@ def plan(program: Program, machine: Machine) -> Schedule:
     chains = Chains(schedule, costs, plan_nest)
     contractions = Contractions(schedule, costs, streaming)
     limit_lengths(schedule)
+    precompute_sums(schedule, costs)
     store_operands(schedule, costs)
     turn_columns(schedule, costs)
     arrange(schedule)

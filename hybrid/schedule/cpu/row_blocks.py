@@ -14,6 +14,7 @@ from hybrid.schedule.cpu.blocking import evenly
 from hybrid.schedule.cpu.costs import Costs
 from hybrid.schedule.cpu.threads import Sharing, pays
 from hybrid.schedule.fusion.nests import tiled_reductions
+from hybrid.schedule.rewrites import Postpone, Unfold
 from hybrid.schedule.schedule import Schedule, around_loops, give_up, has_loops
 
 _FEWEST_ROWS, _MOST_ROWS = 24, 256  # in a block
@@ -35,6 +36,7 @@ def open_up(schedule: Schedule, costs: Costs, tiled: TileCycles, name: str, thre
     cycles = costs.best(loops[:1])
     threads = threads and pays(costs, cycles)
     *outer, row = (loop.name for loop in free)
+    _free_rescaled_sums(schedule, row)
     arrange_within(schedule, row)
     most = costs.trips(*free) // (2 * costs.machine.threads) if threads else _MOST_ROWS
     usual, across = (_Opening(schedule, costs, tiled, row, most, rows_last) for rows_last in (False, True))
@@ -90,6 +92,17 @@ class _Opening:
                     give_up("no contraction came to light")
                 return pieces
         return [name]
+
+
+def _free_rescaled_sums(schedule: Schedule, row: str) -> None:
+    """An online softmax rescales its sums at each term. With the scales worked out first, they still make a tile."""
+    for terms in loops_in(schedule.loop(row).body):
+        for lanes in (stmt for stmt in terms.body if isinstance(stmt, ir.For) and not loops_in(stmt.body)):
+            results = [stmt for stmt in lanes.body if isinstance(stmt, ir.Store | ir.Update) and stmt.indices]
+            if results and terms.var not in variables([index for result in results for index in result.indices]):
+                schedule.tries(Unfold(lanes.name))
+                if lanes is not terms.body[-1]:
+                    schedule.tries(Postpone(lanes.name))
 
 
 def _is_deep(stmt: ir.Stmt) -> bool:

@@ -3,17 +3,17 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from hybrid.analysis.places import loops_on, node_paths
+from hybrid.analysis.places import loops_on, node_paths, statement_paths
 from hybrid.ir import nodes as ir
-from hybrid.ir.operators import OPERATORS
-from hybrid.ir.traversal import allocated, find, loops_in, may_fault, operands, statements, touched, variables, written
-from hybrid.schedule.arrange import has_contraction
+from hybrid.ir.operators import COSTLY, OPERATORS
+from hybrid.ir.traversal import allocated, loops_in, may_fault, operands, statements, touched, variables, written
+from hybrid.schedule.arrange import costly_parts, has_contraction
 from hybrid.schedule.cpu.costs import Costs
 from hybrid.schedule.fusion.nests import is_scheduled
-from hybrid.schedule.rewrites import Pack, Substitute
+from hybrid.schedule.rewrites import Pack, Precompute, Substitute
+from hybrid.schedule.rewrites.invariants import work_for
 from hybrid.schedule.schedule import Schedule, outermost_loops
 
-_COSTLY = OPERATORS["exp"].cost
 _LEAST_REUSE = 4
 _MOST_SCALARS = 8  # that are written out for one value, which may double its size each time
 
@@ -22,12 +22,31 @@ def tabulate(schedule: Schedule, costs: Costs) -> None:
     seen: set[str] = set()  # the nest that fills a table may gain by another
     while nest := next((loop for loop in outermost_loops(schedule.program.body) if loop.name not in seen), None):
         seen.add(nest.name)
-        if not is_scheduled(nest) and len(loops_in((nest,))) > 1 and _is_costly(nest) and not has_contraction(nest):
+        if not is_scheduled(nest) and len(loops_in((nest,))) > 1 and costly_parts(nest) and not has_contraction(nest):
             _Tables(schedule, costs, nest.name).make()
 
 
-def _is_costly(tree: ir.Expr | ir.Stmt) -> bool:
-    return any(OPERATORS[op.name].cost >= _COSTLY for op in find(tree, ir.Op))
+def precompute_sums(schedule: Schedule, costs: Costs) -> None:
+    """So is a sum, such as the length of each vector in a table of cosines."""
+    tried: set[ir.Buffer] = set()
+    while steps := next(filter(None, _sums_to_move(schedule, costs, tried)), None):
+        any(map(schedule.tries, steps))
+
+
+def _sums_to_move(schedule: Schedule, costs: Costs, tried: set[ir.Buffer]) -> Iterator[list[Precompute]]:
+    """For each scalar, the loops that it could go ahead of, outermost first."""
+    for stmt, path in statement_paths(schedule.program.body):
+        if not isinstance(stmt, ir.Allocate) or stmt.buffer.shape or stmt.buffer in tried:
+            continue
+        tried.add(scalar := stmt.buffer)
+        loops = loops_on(path)
+        work = work_for(scalar, loops[-1].body) if loops and not any(loop.fixed for loop in loops) else ()
+        used, steps = variables(work), []
+        for at, root in enumerate(loops) if loops_in(work) else ():
+            cells = costs.trips(*(loop for loop in loops[at:] if loop.var in used))
+            if costs.trips(*loops[at:]) >= _LEAST_REUSE * cells and cells * scalar.dtype.size <= costs.machine.l3_bytes:
+                steps.append(Precompute(root.name, scalar.name, schedule.fresh(f"{scalar.name}_table")))
+        yield steps
 
 
 class _Tables:
@@ -57,7 +76,7 @@ class _Tables:
                 parts[store.buffer] = behind(store.value) | {store.buffer: store.value}
         wanted: set[ir.Buffer] = set()
         for node, path in node_paths((nest,)):
-            if isinstance(node, ir.Op) and OPERATORS[node.name].cost >= _COSTLY:
+            if isinstance(node, ir.Op) and OPERATORS[node.name].cost >= COSTLY:
                 scalars = behind(node)
                 whole = [node, *scalars.values()]
                 if len(scalars) <= _MOST_SCALARS and self._shape(whole, loops_on(path), set(scalars)):
@@ -68,7 +87,11 @@ class _Tables:
         """The largest expressions first."""
         nest = self._schedule.loop(self._nest)
         for node, path in reversed(list(node_paths((nest,)))):
-            if isinstance(node, ir.Expr) and _is_costly(node) and (shape := self._shape([node], loops_on(path), set())):
+            if (
+                isinstance(node, ir.Expr)
+                and costly_parts(node)
+                and (shape := self._shape([node], loops_on(path), set()))
+            ):
                 root, axes = shape
                 number = next(at for at, (each, _) in enumerate(node_paths((root,))) if each is node)
                 yield Pack(root.name, number, tuple(axis.name for axis in axes), self._schedule.fresh("table"))

@@ -3,6 +3,7 @@
 from hybrid.schedule.rewrites.buffers import Expand, Factor, Hold, Pack, Privatise
 from hybrid.schedule.rewrites.domains import Cut
 from hybrid.schedule.rewrites.dot_products import GroupTerms
+from hybrid.schedule.rewrites.invariants import Precompute
 from hybrid.schedule.rewrites.iteration import EvenSplit, Fuse, Reorder, Split
 from hybrid.schedule.rewrites.kinds import SetKind
 from hybrid.schedule.rewrites.layout import MoveAxis
@@ -16,7 +17,7 @@ from hybrid.schedule.rewrites.scalars import Substitute
 from hybrid.schedule.rewrites.screening import Screen
 from hybrid.schedule.rewrites.search import Locate
 from hybrid.schedule.rewrites.settle import Settle
-from hybrid.schedule.rewrites.statements import Fission, Merge
+from hybrid.schedule.rewrites.statements import Fission, Merge, Postpone, Unfold
 from hybrid.schedule.rewrites.step import Step
 from hybrid.schedule.rewrites.tensorize import Tensorize
 from hybrid.schedule.rewrites.traffic import Anticipate, Stream
@@ -42,6 +43,8 @@ __all__ = [
     "Mirror",
     "MoveAxis",
     "Pack",
+    "Postpone",
+    "Precompute",
     "Privatise",
     "Rectify",
     "Reorder",
@@ -61,5 +64,6 @@ __all__ = [
     "Tensorize",
     "Tidy",
     "Tighten",
+    "Unfold",
     "Widen",
 ]

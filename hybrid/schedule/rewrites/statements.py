@@ -1,9 +1,9 @@
-"""Rewrites that change which statements share a loop."""
+"""Rewrites that change which statements share a loop, or their order."""
 
 from dataclasses import dataclass, replace
 
 from hybrid.analysis.dependence import backward
-from hybrid.ir.nodes import Allocate, Block, Program, Stmt, Var
+from hybrid.ir.nodes import Allocate, Block, Expr, Load, Op, Program, Stmt, Store, Update, Var
 from hybrid.ir.traversal import calls_out, jumps, substitute, touched, written
 from hybrid.schedule.rewrites.step import Step, edit_block, replace_loop
 
@@ -64,6 +64,56 @@ class Merge(Step):
             return (*block[:start], *between, merged, *block[at + 1 :])
 
         return edit_block(program, self.loop, merge)
+
+
+@dataclass(frozen=True)
+class Postpone(Step):
+    """The loop moves to the end of its block."""
+
+    def describe(self) -> str:
+        return f"run {self.loop} after the statements that follow it"
+
+    def apply(self, program: Program) -> Program:
+        loop, _ = self.editable(program, self.loop)
+
+        def postpone(block: Block, at: int) -> Block:
+            if not _commute(loop, block[at + 1 :]):
+                raise self.refusal("they use the same data", loop)
+            return (*block[:at], *block[at + 1 :], loop)
+
+        return edit_block(program, self.loop, postpone)
+
+
+def as_rescaling(store: Store) -> tuple[Expr, Expr] | None:
+    """For `cell = cell * scale + term`, the scale and the term."""
+    cell, value = Load(store.buffer, store.indices), store.value
+    for product, term in (value.args, value.args[::-1]) if isinstance(value, Op) and value.name == "add" else ():
+        if isinstance(product, Op) and product.name == "mul" and cell in product.args:
+            scale = product.args[product.args[0] == cell]
+            return None if store.buffer in touched((scale, term, *store.indices)) else (scale, term)
+    return None
+
+
+@dataclass(frozen=True)
+class Unfold(Step):
+    """In the loop's body, `cell = cell * scale + term` becomes two updates, which can keep the cell in a register."""
+
+    def describe(self) -> str:
+        return f"write the rescaled sums of {self.loop} as updates"
+
+    def apply(self, program: Program) -> Program:
+        loop, _ = self.editable(program, self.loop)
+
+        def unfolded(stmt: Stmt) -> Block:
+            if not (isinstance(stmt, Store) and (parts := as_rescaling(stmt))):
+                return (stmt,)
+            pairs = zip(parts, ("mul", "add"), strict=True)
+            return tuple(Update(stmt.buffer, stmt.indices, part, op, span=stmt.span) for part, op in pairs)
+
+        body = tuple(new for stmt in loop.body for new in unfolded(stmt))
+        if len(body) == len(loop.body):
+            raise self.refusal("it has none", loop)
+        return replace_loop(program, self.loop, replace(loop, body=body))
 
 
 def _commute(stmt: Stmt, block: Block) -> bool:
