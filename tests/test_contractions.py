@@ -86,15 +86,17 @@ def linear(x, w):
 def rescaled(q, k, v):
     y = output_tensor(q.shape, q.dtype)
     for i in range(q.shape[0]):
-        last = 0.0
+        last, steps = 0.0, 0
         for j in range(k.shape[0]):
             score = 0.0
             for d in range(q.shape[1]):
                 score += q[i, d] * k[j, d]
             sign = -1 if score > last else 1
+            last = score
             for d in range(q.shape[1]):
                 y[i, d] = y[i, d] * np.float32(sign) + score * v[j, d]
-            last = score
+            steps += sign
+        y[i, 0] += steps
     return y
 
 

@@ -294,3 +294,8 @@ def test_a_search_that_remembers_only_the_position(comparison, start):
         x[nan_at] = np.nan
         assert kernel(x) == kernel.interpret(x)
     assert kernel(x[:0]) == kernel.interpret(x[:0])
+
+
+def test_threads_share_the_rows_of_a_tall_table():
+    (shared,) = marked(steps(column_sum, blank(100_000, 20)), LoopKind.PARALLEL)
+    assert shared.loop.startswith("i")

@@ -16,7 +16,18 @@ from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.operators import DOT_PRODUCTS, OPERATORS
-from hybrid.ir.traversal import find, loops_in, may_fault, statements, touched, value_operands, variables, written
+from hybrid.ir.traversal import (
+    find,
+    loops_in,
+    map_blocks,
+    map_operands,
+    may_fault,
+    statements,
+    touched,
+    value_operands,
+    variables,
+    written,
+)
 from hybrid.passes.guards import is_arithmetic
 from hybrid.schedule.arrange import costly_parts
 from hybrid.schedule.cpu import edges
@@ -104,7 +115,9 @@ def _tiles(costs: Costs, free: list[ir.For], reduction: list[ir.For], row: ir.Fo
     row_operands = shared_operands(free[0], body, row.var, lane.var)
     if not lane_operands or not row_operands:
         return
-    lanes, varying = costs.lanes(body), varying_in(lane)
+    # Only an operand's value reaches the tile, however wide the arithmetic behind it.
+    at_hand = {operand: ir.Load(ir.Buffer("operand", operand.dtype)) for operand in lane_operands + row_operands}
+    lanes, varying = costs.lanes(_replaced(body, at_hand)), varying_in(lane)
     height, length, depth = costs.trips(row), costs.trips(lane), costs.trips(*reduction)
     accumulators = len({(update.buffer, update.indices) for update in find(body, ir.Update)})
     shared = {*lane_operands, *row_operands}
@@ -147,6 +160,13 @@ def _tiles(costs: Costs, free: list[ir.For], reduction: list[ir.For], row: ir.Fo
         yield Tile(
             free, reduction, row, lane, rows, width, *operands, cycles, packed, finishing, arithmetic, outer, copies
         )
+
+
+def _replaced(body: ir.Block, values: dict[ir.Expr, ir.Load]) -> ir.Block:
+    def replacement(expr: ir.Expr) -> ir.Expr:
+        return values.get(expr) or map_operands(expr, replacement)
+
+    return tuple(map_blocks(map_operands(stmt, replacement), lambda inner: _replaced(inner, values)) for stmt in body)
 
 
 def _widths(

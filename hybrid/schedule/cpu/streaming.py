@@ -217,7 +217,8 @@ class Streaming:
                 strips, axis = schedule.split(axis, strip)
                 outer.append(strips)
         sharing = self._share(outer, threads)
-        if not sharing.shared and costs.trips(loop) <= _SHORT_ROW * costs.lanes(loop.body) and axis == names[-1]:
+        is_short = costs.trips(loop) <= _SHORT_ROW * costs.lanes(loop.body) and axis == names[-1]
+        if not sharing.shared and is_short and not all(map(self._has_rows_to_share, outermost_loops(loop.body))):
             # Once it is innermost, it will be too short for threads.
             sharing = self._share(names, threads, axis)
             axis = sharing.loops[-1]
@@ -227,6 +228,10 @@ class Streaming:
         for piece in pieces:
             self._plan_any(piece, threads and not sharing.shared)
         self._finish(sharing)
+
+    def _has_rows_to_share(self, loop: ir.For) -> bool:
+        is_long = self._costs.trips(loop) > _FEW_ROWS * self._costs.machine.threads
+        return is_long and all(dependence.reducer for dependence in self._schedule.carried(loop))
 
     def _transpose(self, names: list[str], crossing: str, threads: bool) -> None:
         """Tiles that both directions can use whole cache lines of, made of squares that are turned in registers."""
