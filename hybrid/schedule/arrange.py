@@ -57,7 +57,8 @@ def has_contraction(nest: ir.For) -> bool:
     """Whether the nest is worth a closer look: a reduction, in two loops that reread each other's operands."""
     return any(
         _reread_each_other(
-            [variables(part) for part in (*find(loops[-1].body, ir.Load), *costly_parts(stmt))], free_loops(stmt, path)
+            [*map(variables, find(loops[-1].body, ir.Load)), *map(variables, costly_parts(stmt))],
+            free_loops(stmt, path),
         )
         for stmt, path in statement_paths((nest,))
         if isinstance(stmt, ir.Update) and len(loops := loops_on(path)) > 2
