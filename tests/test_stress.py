@@ -125,6 +125,18 @@ def test_only_loops_that_may_be_long_poll():
     assert sweeps.compile(np.ones(9), np.int64(1)).source.count("interrupted") == 1
 
 
+def test_a_loop_is_charged_for_the_length_that_an_argument_gives_it():
+    @hybrid.kernel
+    def passes(x, length, count):
+        for _ in range(count):
+            for i in range(1, length):
+                x[i] = x[i - 1] * 0.5 + x[i]
+
+    lines = passes.compile(np.ones(10**7), 9, 9).source.splitlines()
+    charges = [line for line in lines if "budget_left = budget_left -" in line]
+    assert any("length" in charge for charge in charges)
+
+
 def test_ctrl_c_anywhere_in_a_compile():
     def compile_with_signal(seed, calls):
         def count_down(*_):

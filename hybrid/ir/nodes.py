@@ -258,7 +258,7 @@ class Call(Node):
 class Poll(Node):
     """A chance to be interrupted, after work of this cost. Only the CPU's code generator makes one, or sees one."""
 
-    cost: int
+    cost: Expr
 
 
 Stmt = Allocate | Store | Update | For | While | If | Assert | Break | Continue | Barrier | Call | Poll

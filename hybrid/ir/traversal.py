@@ -20,6 +20,7 @@ from hybrid.ir.nodes import (
     If,
     Load,
     Op,
+    Poll,
     Program,
     Select,
     Stmt,
@@ -49,6 +50,7 @@ _OPERAND_FIELDS: dict[type, tuple[str, ...]] = {
     Assert: ("condition",),
     Window: ("indices", "shape"),
     Call: ("args",),
+    Poll: ("cost",),
 }
 _BLOCK_FIELDS: dict[type, tuple[str, ...]] = {For: ("body",), While: ("body",), If: ("then", "otherwise")}
 _CHILDREN_LAST_FIRST = {kind: (*names, *_BLOCK_FIELDS.get(kind, ()))[::-1] for kind, names in _OPERAND_FIELDS.items()}

@@ -15,7 +15,7 @@ from hybrid.codegen.cpu.function import FunctionBuilder
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import accesses, blocks, jumps, operands, statements, walk
+from hybrid.ir.traversal import accesses, blocks, jumps, may_fault, operands, statements, walk
 
 # Costs count the nodes that are evaluated, which is a few for each instruction.
 _BUDGET = 2**20
@@ -25,36 +25,40 @@ _LEFT = "budget left"  # the space keeps it apart from every name in the program
 
 
 def with_polls(program: ir.Program) -> ir.Program:
-    return replace(program, body=_block(program.body, Ranges.typical(program))[0])
+    ranges = Ranges.typical(program).with_parameters(var for var in program.scalars if var.dtype.is_integer)
+    return replace(program, body=_block(program.body, ranges)[0])
 
 
-def _block(block: ir.Block, ranges: Ranges) -> tuple[ir.Block, float, int]:
+def _block(block: ir.Block, ranges: Ranges) -> tuple[ir.Block, float, ir.Expr]:
     """With its whole cost, which may be infinite, and the part of that which no poll inside it accounts for."""
     done = [_statement(stmt, ranges) for stmt in block]
-    return tuple(each[0] for each in done), sum(each[1] for each in done), sum(each[2] for each in done)
+    return tuple(each[0] for each in done), sum(each[1] for each in done), linear.add(*(each[2] for each in done))
 
 
-def _statement(stmt: ir.Stmt, ranges: Ranges, sharers: float = 1) -> tuple[ir.Stmt, float, int]:
+def _statement(stmt: ir.Stmt, ranges: Ranges, sharers: float = 1) -> tuple[ir.Stmt, float, ir.Expr]:
     """`sharers` counts the iterations of the parallel loops directly around it."""
     own = 1 + sum(1 for _ in walk(operands(stmt)))
     if isinstance(stmt, ir.If):
         then, otherwise = (_block(arm, ranges) for arm in blocks(stmt))
         branch = replace(stmt, then=then[0], otherwise=otherwise[0])
-        return branch, own + then[1] + otherwise[1], own + then[2] + otherwise[2]
+        return branch, own + then[1] + otherwise[1], linear.add(own, then[2], otherwise[2])
     if not isinstance(stmt, ir.For | ir.While):
-        return stmt, own, own
+        return stmt, own, ir.Const(own)
     trips, inside = sharers * _trips(stmt, ranges), ranges.within(stmt) if isinstance(stmt, ir.For) else ranges
     if _is_parallel(stmt) and len(stmt.body) == 1 and _is_parallel(stmt.body[0]):
         inner, cost, unaccounted = _statement(stmt.body[0], inside, trips)  # they must stay directly nested
         return replace(stmt, body=(inner,)), cost, unaccounted
     body, whole, unaccounted = _block(stmt.body, inside)
-    cost, each = trips * (own + whole), own + unaccounted
-    if cost < _LONG or _is_bounded_by_memory(stmt):
-        return replace(stmt, body=body), cost, each * (_UNKNOWN_TRIPS if trips == math.inf else int(trips))
-    check = (ir.Poll(min(each, _BUDGET)),)
+    cost, each = trips * (own + whole), linear.add(own, unaccounted)
+    if cost < _LONG:
+        return replace(stmt, body=body), cost, linear.mul(each, int(trips))
+    if isinstance(stmt, ir.For) and _is_bounded_by_memory(stmt):
+        charged = _trips_at_run_time(stmt, ranges) or (_UNKNOWN_TRIPS if trips == math.inf else int(trips))
+        return replace(stmt, body=body), cost, linear.mul(each, charged)
+    check = (ir.Poll(each),)
     polled = check + body if any(isinstance(jump, ir.Continue) for jump in jumps(body)) else body + check
     # A task has a budget of its own, which tells the function that launches it nothing.
-    return replace(stmt, body=polled), cost, _BUDGET if _is_parallel(stmt) else own
+    return replace(stmt, body=polled), cost, ir.Const(_BUDGET if _is_parallel(stmt) else own)
 
 
 def _is_parallel(stmt: ir.Stmt) -> bool:
@@ -72,8 +76,17 @@ def _trips(loop: ir.For | ir.While, ranges: Ranges) -> float:
     return max(1, -(-most // loop.width) if loop.kind is LoopKind.VECTOR else most)
 
 
-def _is_bounded_by_memory(loop: ir.For | ir.While) -> bool:
-    if isinstance(loop, ir.While) or any(isinstance(stmt, ir.For | ir.While) for stmt in statements(loop.body)):
+def _trips_at_run_time(loop: ir.For, ranges: Ranges) -> ir.Expr | None:
+    """Where a call's sizes and scalars tell. Past the budget, more makes no difference."""
+    most = ranges.ceiling(linear.extent(loop))
+    if most is None or may_fault(most):
+        return None
+    width = loop.width if loop.kind is LoopKind.VECTOR else 1
+    return linear.ceil_div(build.op("min", build.op("max", most, build.ZERO), ir.Const(_BUDGET * width)), width)
+
+
+def _is_bounded_by_memory(loop: ir.For) -> bool:
+    if any(isinstance(stmt, ir.For | ir.While) for stmt in statements(loop.body)):
         return False
     certain = accesses([stmt.condition if isinstance(stmt, ir.If) else stmt for stmt in loop.body])
     slopes = (linear.slope(_unchecked(index), loop.var) for access in certain for index in access.indices)
@@ -92,9 +105,9 @@ def start_budget(body: ir.Block, code: FunctionBuilder) -> None:
         code.assign(code.identifier(_LEFT), _BUDGET)
 
 
-def poll(stmt: ir.Poll, code: FunctionBuilder) -> None:
+def poll(cost: ast.expr, code: FunctionBuilder) -> None:
     left = code.identifier(_LEFT)
-    code.assign(left, syntax.binary(left, ast.Sub(), stmt.cost))
+    code.assign(left, syntax.binary(left, ast.Sub(), cost))
     with code.when(syntax.compare(left, ast.Lt(), 0)):
         code.assign(left, _BUDGET)
         with code.when(code.call("interrupted", (), "frame")):

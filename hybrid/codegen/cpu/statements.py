@@ -94,8 +94,8 @@ class Statements:
             case ir.Call():
                 call_back(stmt, len(self._calls), here)
                 self._calls.append(stmt)
-            case ir.Poll():
-                poll(stmt, code)
+            case ir.Poll(cost):
+                poll(here.value(cost), code)
             case ir.Barrier():
                 raise AssertionError("barriers are dealt with before any other pass")
 
