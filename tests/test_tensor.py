@@ -217,3 +217,18 @@ def test_a_kernel_and_a_graph_write_through_a_transpose():
     assert hybrid.jit(zero_a_column)(x).tolist() == [[2, 0, 2]] * 2 and x.tolist() == [[1, 0, 1]] * 2
     hybrid.ops.assign_add(x.T, Tensor([10.0, 20.0]))
     assert x.tolist() == [[11, 10, 11], [21, 20, 21]]
+
+
+def test_a_graph_writes_through_a_part_that_it_is_given():
+    x, bump = Tensor(np.zeros((2, 2), "float32")), hybrid.jit(lambda row: hybrid.ops.assign_add(row, 1.0))
+    for row in (0, 1, 1):
+        bump(x[row])
+    assert x.tolist() == [[1, 1], [2, 2]]
+
+
+def test_a_part_keeps_its_place_when_its_index_changes():
+    x, at = Tensor(np.zeros((3, 2), "float32")), Tensor(1)
+    row, rest = x[at], x[at:]
+    at[...] = 0
+    row[0], rest[1, 1] = 7, 8
+    assert x.tolist() == [[0, 0], [7, 0], [0, 8]]

@@ -15,6 +15,7 @@ from hybrid.graph.sizes import SizeHistory
 from hybrid.graph.trace import Recorder
 from hybrid.graph.traced import Traced, is_scalar, value_of
 from hybrid.kernels.arguments import leaf_key, unwrapped
+from hybrid.kernels.kernel import pass_on_writes
 from hybrid.reports.report import Report
 from hybrid.runtime.cuda.array import Storage, device_of
 from hybrid.tensor import Tensor
@@ -43,6 +44,7 @@ class Replay:
         results = tuple(value_of(leaf, recorder) for leaf in self._results if isinstance(leaf, Traced))
         self._graph, self._fuse, self._recorder = Graph(tuple(recorder.nodes), results), fuse, recorder
         self._history = history
+        self._assigned = [at for at in self._positions if value_of(given[at], recorder) in recorder.assigned]
 
         captured = recorder.captured.values()
         self._captured = [(each.value.slot, each.source, leaf_key(each.array, False)) for each in captured]
@@ -85,6 +87,8 @@ class Replay:
             for slot in self._elsewhere:
                 arrays[slot] = brought(None, arrays[slot], device, self._has_tensors)
         self._plan.run(arrays)
+        if self._assigned:
+            pass_on_writes([leaves[position] for position in self._assigned])
 
         def result(leaf: Any) -> Any:
             if not isinstance(leaf, Traced):

@@ -93,7 +93,8 @@ class Recorder:
         self.nodes: list[Node] = []
         self.captured: dict[int, Captured] = {}
         self.read: dict[int, Tensor] = {}  # the Tensors whose contents Python has seen
-        self.written: set[Value] = set()
+        self.written: set[Value] = set()  # what a kernel or Python may change
+        self.assigned: set[Value] = set()  # those of them that a kernel writes
         self.still_current: dict[Callable[[], bool], None] = {}
         self.slots = 0
         self.device: Device | None = None  # the first that holds an argument or a captured array
@@ -151,6 +152,7 @@ class Recorder:
         if out is not None:
             made, outputs = _targets(out, made, program.name), ()
         changed = self._changed(program, inputs, out)
+        self.assigned.update(changed)
         if reason := "writes in place" if changed else _why_opaque(program):
             arguments = map_leaves(self._placeholder, (args, kwargs, out))
             self._opaque(program.name, reason, partial(_call_eagerly, kernel, results), arguments, changed, outputs)

@@ -1,5 +1,6 @@
 """Where NumPy gives a view, we give a new tensor that knows its origin, and passes what is written to it back there."""
 
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 
 from hybrid.ops import indexing, layout
 from hybrid.ops.operands import Shape, array
-from hybrid.tensor import Tensor
+from hybrid.tensor import READER, Tensor
 
 
 class _Indexed(NamedTuple):
@@ -103,10 +104,19 @@ def _as_view(part: Tensor, x: Tensor, step: _Step) -> Tensor:
 
 
 def getitem(x: Any, key: Any) -> Any:
-    part = indexing.read("getitem", x := array(x), key)
-    if isinstance(x, Tensor) and not any(getattr(item, "ndim", 0) for item in indexing.items_of(key)):
-        return _as_view(part, x, _Indexed(key))
+    part, items = indexing.read("getitem", x := array(x), key), indexing.items_of(key)
+    if isinstance(x, Tensor) and not any(getattr(item, "ndim", 0) for item in items):
+        return _as_view(part, x, _Indexed(tuple(map(_as_it_is_now, items))))
     return part
+
+
+def _as_it_is_now(item: Any) -> Any:
+    """A tensor in an index may have changed by the time that the part is written."""
+    if isinstance(item, slice):
+        return slice(*(each if each is None else operator.index(each) for each in (item.start, item.stop, item.step)))
+    if isinstance(item, Tensor) and READER.get() is None:  # outside a trace, it takes no kernel
+        return Tensor(item.storage().copy())
+    return item.copy() if isinstance(item, Tensor | np.ndarray) else item
 
 
 def setitem(x: Any, key: Any, value: Any) -> Any:
