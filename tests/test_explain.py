@@ -287,3 +287,9 @@ def test_a_spare_copy_and_a_loop_of_blocks_are_not_mistaken_for_the_loops_own_pa
     assert "register tiles" in notes(report, "for i in") and "in part" not in report
     report = hybrid.kernel(further_kernels.triangular_solve).explain(x, x)
     assert all(int(size.replace(",", "")) < 300 for size in re.findall(r"in tiles of (\d[\d,]*)", report))
+
+
+def test_a_return_in_a_loop_leaves_no_check():
+    find = hybrid.kernel("def f(x):\n  for i in range(len(x)):\n    if x[i] < 0:\n      return i\n  return -1")
+    assert "Checks left to run time\n  none" in find.explain(np.ones(9))
+    assert (find(np.ones(9)), find(-np.arange(9.0))) == (-1, 1)
