@@ -63,7 +63,7 @@ _INVERSES = ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
 WITHIN_4_ULP = {
     **{name: in_float64(getattr(np, name)) for name in (*_SAME_NAME, "hypot")},
     **{f"a{name}": in_float64(getattr(np, f"arc{name}")) for name in _INVERSES},
-    "erf": in_float64(np.vectorize(math.erf)),
+    **{name: in_float64(np.vectorize(getattr(math, name))) for name in ("erf", "erfc")},
     "sigmoid": in_float64(lambda x: np.where(x < 0, np.exp(x) / (1 + np.exp(x)), 1 / (1 + np.exp(-x)))),
     "pow": power,
 }

@@ -122,6 +122,11 @@ def test_formulas_with_settings(function, expected):
     assert_same(interpreted(function, x), expected(x))
 
 
+def test_erfc_keeps_its_tail():
+    x = np.array([-9.0, 0.5, 6.0, 25.0])
+    np.testing.assert_allclose(ops.erfc(x), FORMULAS["erfc"](x), rtol=1e-14)
+
+
 @pytest.mark.parametrize(
     "shapes", [((3, 1, 5), (4, 1)), ((), (2, 3)), ((), ()), ((0, 3), (1, 3)), ((1,), (1, 1)), ((2,) * 7, (2, 1))]
 )

@@ -201,6 +201,7 @@ _ROWS = (
     _math("tanh", np.tanh, 25, lambda f, y, x: 1 - y * y),
     _math("sigmoid", lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-abs(x))), 25, lambda f, y, x: y * (1 - y)),
     _math("erf", math.erf, 30, lambda f, y, x: 2 / math.sqrt(math.pi) * f.exp(-x * x)),
+    _math("erfc", math.erfc, _LIBRARY_CALL, lambda f, y, x: -2 / math.sqrt(math.pi) * f.exp(-x * x)),
     _math("sin", np.sin, 30, lambda f, y, x: f.cos(x)),
     _math("cos", np.cos, 30, lambda f, y, x: -f.sin(x)),
     _math("tan", np.tan, 40, lambda f, y, x: 1 + y * y),

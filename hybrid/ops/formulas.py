@@ -71,7 +71,7 @@ _ROWS: list[tuple[Any, ...]] = [
     ("ACos", "acos", 1, np.acos, real),
     ("Atan2", "atan2", 2, np.atan2, real),
     ("Log1p", "log1p", 1, np.log1p, real),
-    ("Erfc", "erfc", 1, lambda x: 1 - math.erf(np.float64(x)), real),
+    ("Erfc", "erfc", 1, math.erfc, real),
     ("IsNan", "isnan", 1, np.isnan, boolean),
     ("IsInf", "isinf", 1, np.isinf, boolean),
     ("IsFinite", "isfinite", 1, np.isfinite, boolean),
