@@ -46,10 +46,13 @@ class ConstantArgument:
     identity: object = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "identity", _identity(self.value))
+        object.__setattr__(self, "identity", identity_of(self.value))
 
 
-def _identity(value: object) -> object:
+def identity_of(value: object) -> object:
+    """Equal only for values that no kernel could tell apart."""
+    if isinstance(value, np.number):
+        return type(value), value.tobytes()  # NumPy's print options can shorten its `repr`
     if isinstance(value, Number | str | np.generic | np.dtype):
         return type(value), repr(value)  # tells 0.0 from -0.0
     if isinstance(value, MethodType):

@@ -33,8 +33,8 @@ _HOMES = {
     "save_json": "hybrid.frontends.stored",
     "script": "hybrid.kernels.kernel",
     "set_num_threads": "hybrid.runtime.threads",
-    "to_jax": "hybrid.interop.jax",
-    "to_torch": "hybrid.interop.torch",
+    "to_jax": "hybrid.interop.extras",
+    "to_torch": "hybrid.interop.extras",
     "tune": "hybrid.kernels.tuning",
     "vjp": "hybrid.gradients.functions",
 }

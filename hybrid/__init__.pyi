@@ -41,8 +41,8 @@ from hybrid.gradients.checking import gradcheck as gradcheck
 from hybrid.gradients.functions import grad as grad
 from hybrid.gradients.functions import vjp as vjp
 from hybrid.graph.jit import jit as jit
-from hybrid.interop.jax import to_jax as to_jax
-from hybrid.interop.torch import to_torch as to_torch
+from hybrid.interop.extras import to_jax as to_jax
+from hybrid.interop.extras import to_torch as to_torch
 from hybrid.kernels.kernel import Kernel as Kernel
 from hybrid.kernels.kernel import kernel as kernel
 from hybrid.kernels.kernel import script as script
@@ -90,6 +90,7 @@ atanh: _RealFunction
 cos: _RealFunction
 cosh: _RealFunction
 erf: _RealFunction
+erfc: _RealFunction
 exp: _RealFunction
 exp2: _RealFunction
 expm1: _RealFunction

@@ -42,11 +42,12 @@ NANOSECONDS_BETWEEN_HANDLERS = 100_000_000  # taking the GIL from a busy thread 
 
 
 def fingerprint(table_array: int, args: int, _2: int, _3: int, _4: int) -> int:
-    """(values) gives bytes: each value's type, an array's layout, and an int's width. Empty if they would be long."""
+    """(values) gives bytes: their count and types, arrays' layouts and ints' widths. Empty if they would be long."""
     table, values = read(table_array + DATA), read(args)
-    start = end = address_of(many_words())
-    overflow = address_of(few_words())
-    for position in range(call(read(table + TUPLE_SIZE), values, 0, 0, 0, 0)):
+    start, overflow = address_of(many_words()), address_of(few_words())
+    count, end = call(read(table + TUPLE_SIZE), values, 0, 0, 0, 0), start + WORD
+    write(start, count)
+    for position in range(count):
         value = call(read(table + TUPLE_ITEM), values, position, 0, 0, 0)
         kind = read(value + TYPE)
         rank = read(value + RANK) & LOW_HALF if kind == read(table + ARRAY_TYPE) else 0

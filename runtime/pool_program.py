@@ -7,7 +7,7 @@ the launch cannot end until that chunk is done. A worker reads the job only afte
 
 from typing import Any
 
-from hybrid.codegen.cpu.abi import WORD, Header
+from hybrid.codegen.cpu.abi import INTERRUPTED, WORD, Header
 from hybrid.codegen.function import Intrinsic
 from hybrid.ir.dtypes import INT64
 
@@ -66,7 +66,7 @@ def launch(frame: int, task: int, iterations: int, grain: int, pool: int) -> int
         call(read(pool + UNLOCK), pool + MUTEX, 0, 0, 0, 0)
         call(read(pool + BROADCAST), pool + CONDITION, 0, 0, 0, 0)
     call(read(pool + DRAIN), pool, 0, 0, 0, 0)
-    spins = 0
+    spins = stopped = 0
     while read(pool + DONE) < chunks:
         spins += 1
         if spins < SPINS:
@@ -74,10 +74,10 @@ def launch(frame: int, task: int, iterations: int, grain: int, pool: int) -> int
         else:
             call(read(pool + YIELD), 0, 0, 0, 0, 0)
             if read(frame + WATCH) != 0:  # only this thread can hear of Ctrl-C, and a worker's chunk may be endless
-                call(read(read(frame + WATCH)), read(frame + WATCH), 0, 0, 0, 0)
+                stopped = call(read(read(frame + WATCH)), read(frame + WATCH), 0, 0, 0, 0)
     earliest: int = read(pool + FAULT)
     write(pool + BUSY, 0)
-    return earliest
+    return INTERRUPTED if stopped != 0 else earliest  # the chunks may have ended without a poll of their own
 
 
 def drain(pool: int, worker: int, _2: int, _3: int, _4: int) -> int:

@@ -33,3 +33,18 @@ def test_weights_of_format_1_still_open(gpu):
     cell = hybrid.Cell()
     cell.w = weight
     assert cell.w.set_data(cell.w + 1).tolist() == [[1, 2], [3, 4]]
+
+
+def test_every_name_exists_without_the_extras(run_python):
+    program = """
+        import sys
+        sys.modules["torch"] = sys.modules["jax"] = None
+        from hybrid import *
+
+        for convert in (to_torch, to_jax):
+            try:
+                convert(kernel("def f(x): return x[0]"))
+            except HybridError as error:
+                print(error.problem.split()[2], end=" ")
+    """
+    assert run_python(program).split() == ["torch,", "jax,"]

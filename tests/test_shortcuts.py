@@ -120,3 +120,18 @@ def test_more_arguments_than_a_fingerprint_holds():
     kernel = hybrid.kernel(f"def f({', '.join(names)}):\n  return x59[0, 0, 0, 0]")
     for dtype in ("int64", "int64", "float64"):
         assert kernel(*[np.full((1, 1, 1, 1), 3, dtype)] * 60) == 3
+
+
+def test_too_many_arguments_are_not_taken_for_none():
+    kernel = hybrid.kernel("def f(a=1):\n  return a + 1")
+    assert kernel() == kernel() == 2
+    with pytest.raises(hybrid.CompileError, match="too many"):
+        kernel(*[5] * 200)
+
+
+def test_numbers_that_print_alike_are_told_apart():
+    kernel = hybrid.kernel(lambda x, a: hybrid.te.compute(x.shape, lambda i: x[i] * a), func_type="tvm_compute")
+    numbers = np.float32([1000.00006, 1000.0001])
+    with np.printoptions(legacy="1.13"):
+        assert repr(numbers[0]) == repr(numbers[1]) and numbers[0] != numbers[1]
+        assert_array_equal([kernel(np.ones(2, "float32"), number)[0] for number in numbers], numbers)

@@ -162,7 +162,7 @@ class Frame:
         buffer, span = self._writer.scalar(name, type_.dtype, home), self.span(node)
         self._writer.depends(buffer, binding.arguments)
         value: ir.Expr = ir.Load(buffer, span=span)
-        if binding.value is Unknown.PERHAPS_STORED:
+        if binding.value is Unknown.PERHAPS_STORED and not name.startswith(RESULT):  # every path ends in a return
             self._storage.track((self._call, name))
             is_set = ir.Check(ir.Load(self._flag(name)), (), unset, span=span)
             value = ir.Select(is_set, value, build.const(0, type_.dtype))

@@ -1,4 +1,4 @@
-"""`hybrid.to_jax`."""
+"""Kernels as functions that JAX can transform."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -76,8 +76,7 @@ def call(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
     return returned
 
 
-def to_jax(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A kernel, a primitive, a Cell or a `jit` function, as a function that JAX can transform."""
+def transformable(function: Callable[..., Any]) -> Callable[..., Any]:
     function = operator_of(function)
 
     @functools.wraps(function, updated=())

@@ -1,4 +1,4 @@
-"""`hybrid.to_torch`."""
+"""Kernels as operators of PyTorch."""
 
 import inspect
 import itertools
@@ -120,7 +120,7 @@ class Operator(torch.library.CustomOpDef):  # type: ignore[name-defined, misc]
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:  # the base class would register one fixed signature
-        self.function = function
+        self.function = function = operator_of(function)
         self.__name__: str = getattr(function, "__name__", type(function).__name__)
 
     @cached_property
@@ -139,11 +139,6 @@ class Operator(torch.library.CustomOpDef):  # type: ignore[name-defined, misc]
         torch.library.impl(f"hybrid::{name}", ("CompositeImplicitAutograd", "ADInplaceOrView"), decomposed)
         return getattr(torch.ops.hybrid, name).default
 
-    @property
-    def _opoverload(self) -> Any:
-        """What `opcheck` reads."""
-        return self.overload
-
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if handler := compiling_handler():
             return handler(self.function, args, kwargs)
@@ -153,7 +148,7 @@ class Operator(torch.library.CustomOpDef):  # type: ignore[name-defined, misc]
         return call(self.function, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return to_torch, (self.function,)
+        return Operator, (self.function,)
 
     def __repr__(self) -> str:
         return f"<torch operator of {self.function!r}>"
@@ -174,6 +169,9 @@ def _as_tensor(arguments: Sequence[torch.Tensor], result: Any) -> Any:
     return next((each for each in same if (each.shape, each.stride()) == (result.shape, result.stride())), result)
 
 
+torch_library().open_to_opcheck(Operator, lambda operator: operator.overload)
+
+
 def _defaults(function: Callable[..., Any]) -> dict[str, Any]:
     """The registered operator's parameters: a kernel's own, and then some more, since it may take a list unpacked."""
     own = list(inspect.signature(function).parameters.values()) if isinstance(function, Kernel) else []
@@ -181,8 +179,3 @@ def _defaults(function: Callable[..., Any]) -> dict[str, Any]:
     plain = itertools.takewhile(lambda each: each.kind <= each.POSITIONAL_OR_KEYWORD and each.name.isascii(), own)
     named = {each.name: None if each.default is each.empty else each.default for each in plain}
     return named | {f"_arg{number}": None for number in range(_SPARE_PARAMETERS)}
-
-
-def to_torch(function: Callable[..., Any]) -> Operator:
-    """A kernel, a primitive, a Cell or a `jit` function, as an operator of PyTorch."""
-    return Operator(operator_of(function))

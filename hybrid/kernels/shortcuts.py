@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.frontends.signature import Result
+from hybrid.frontends.signature import Result, identity_of
 from hybrid.kernels.call import BoundCall
 from hybrid.runtime import buffers
 from hybrid.runtime.arrays import needs_copy
@@ -139,7 +139,7 @@ class Shortcuts:
             is_spelled_plainly
             and all(type(value) in _KNOWN_TYPES - {np.ndarray} for value in defaults.values())
             and all(type(each) is np.ndarray and each.flags.c_contiguous and not needs_copy(each) for each in targets)
-            and (self._fingerprint(given) or not given)
+            and self._fingerprint(given)
         ):
             at_run_time = {places[at] for at in call.translation.scalar_positions}
             numbers = (at for at, value in enumerate(given) if type(value) is not np.ndarray and value is not None)
@@ -157,4 +157,4 @@ class Shortcuts:
 
 
 def _with_values(key: Hashable, positions: tuple[int, ...], values: Sequence[Any]) -> Hashable:
-    return key, positions, *[repr(values[at]) for at in positions]  # which tells 0.0 from -0.0
+    return key, positions, *[identity_of(values[at]) for at in positions]

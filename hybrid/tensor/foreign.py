@@ -150,6 +150,10 @@ class Torch(Library):
         torch = self._torch
         return bool(torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
 
+    def open_to_opcheck(self, kind: Any, overload_of: Callable[[Any], Any]) -> None:
+        """Tells `opcheck` which registered operator an instance of this subclass of `CustomOpDef` stands for."""
+        kind._opoverload = property(overload_of)
+
     def _view(self, layout: Layout, array: Any) -> DeviceArray:
         ordinal = array.get_device()
         stream = self._stream(ordinal) if self._stream else self._torch.cuda.current_stream(ordinal).cuda_stream
