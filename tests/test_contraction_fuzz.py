@@ -15,7 +15,7 @@ from hybrid.ir.traversal import loops_in
 from hybrid.ir.verifier import verify
 from hybrid.passes.pipeline import AFTER_SCHEDULING, run_passes
 from hybrid.schedule.cpu.planner import plan
-from hybrid.schedule.rewrites import GroupTerms
+from hybrid.schedule.rewrites import GroupTerms, Limit, Rectify, Screen, Skip, Speculate, Tighten
 from hybrid.schedule.schedule import Schedule
 from tests.stages import TINY
 from tests.test_schedule_fuzz import by_compiler, by_interpreter, outcome, prepared, with_threads_backwards
@@ -24,8 +24,8 @@ CASES = int(os.environ.get("HYBRID_FUZZ_CASES", "24"))
 SEED = int(os.environ.get("HYBRID_FUZZ_SEED", "0"))
 COMPILED_EVERY = 8
 
-COLUMNS = (*["m"] * 4, "min(i + 1, m)", "min(i, m)", "i, m", "max(0, i - 2), min(m, i + 5)")
-TERMS = (*["d"] * 6, "min(i + 1, d)", "i, d", "min(j + 1, d)", "1, d", "j, min(i, d)")
+COLUMNS = (*["m"] * 4, "min(i + 1, m)", "min(i, m)", "i, m", "max(0, i - 2), min(m, i + 5)", "p[0]")
+TERMS = (*["d"] * 6, "min(i + 1, d)", "i, d", "min(j + 1, d)", "1, d", "j, min(i, d)", "p[1]", "1, p[2 + i % 2]")
 RESULT_TESTS = ("j <= i", "j > i + 1", "2 * j < i + 4", "i != j", "(i + j) % 2 == 0", "i > 1 and j < 6")
 # An index of `a`, and the test that keeps it in range.
 WINDOWS = (
@@ -42,6 +42,9 @@ FLOAT_FOLDS = (
     "{s} = max({s}, {a} - {b})",
     "{s} = max({s}, min({a}, {b}))",
     "{s} = min({s}, {a} * {b})",
+    "{s} = max({s}, -abs({a}) - {b})",
+    "{s} = min({s}, ({a} - {b}) ** 2)",
+    "{s} = min({s}, {a} + ({b} > e[j, i]))",
 )
 INTEGER_FOLDS = (
     "{s} += np.int32({a}) * np.int32({b})",
@@ -54,7 +57,7 @@ INTEGER_FOLDS = (
 SMALL = ("int8", "int8", "uint8", "uint8", "int16", "uint16")
 
 
-def contraction(draw, is_integer):
+def contraction(draw, is_integer, sizes=((7, 9, 12), (8, 11, 13), (4, 6, 8, 15))):
     """Its source and its inputs. Floats are whole numbers or special, so every order of summing gives the same."""
     dtype = draw.choice(["int32", "int32", "int64"] if is_integer else ["float32", "float64"])
     cell, row, loops = draw.choice(["c[i, j]", "s", "s"]), "i", [f"for k in range({draw.choice(TERMS)}):"]
@@ -75,11 +78,12 @@ def contraction(draw, is_integer):
         *indented([f"for j in range({draw.choice(COLUMNS)}):", *indented(work)]),
         "return c, e",
     ]
-    n, m, d = draw.choice([7, 9, 12]), draw.choice([8, 11, 13]), draw.choice([4, 6, 8, 15])
+    n, m, d = map(draw.choice, sizes)
     generator = np.random.default_rng(draw.randrange(2**32))
     a, b = (operand(draw, generator, shape, draw.choice(SMALL) if is_integer else dtype) for shape in [(n, d), (d, m)])
     z = generator.integers(-9, 9, m, "int8")
-    return "\n".join(["def fuzzed(a, b, bt, z):", *indented(lines)]), [a, b, b.T.copy(), z]
+    lengths = np.array([draw.choice([size, size, size - 3, size + 1, 0, -2]) for size in (m, d, d, d)])
+    return "\n".join(["def fuzzed(a, b, bt, z, p):", *indented(lines)]), [a, b, b.T.copy(), z, lengths]
 
 
 def operand(draw, generator, shape, dtype):
@@ -118,6 +122,25 @@ def test_planned_contractions_keep_their_results():
             raise
     print(dict(used))
     assert {"Rectify", "Tighten", "Skip", "Speculate", "Pack"} <= used.keys()
+
+
+def test_steps_for_edges_and_special_values_are_refused_or_keep_the_result():
+    accepted = Counter()
+    for number in range(2 * CASES):
+        draw = random.Random(f"{SEED} steps {number}")
+        source, arrays = contraction(draw, is_integer=False, sizes=[(3, 4), (4, 5), (2, 3)])
+        schedule = Schedule(prepared(source, arrays, strict=False, symbolic=draw.random() < 0.2))
+        expected = outcome(by_interpreter, schedule.program, arrays)
+        for kind in draw.sample([Limit, Screen, Rectify, Tighten, Skip, Speculate], 6):
+            loops = [loop.name for loop in loops_in(schedule.program.body)]
+            rest = {Limit: [schedule.fresh("length")], Screen: [schedule.fresh("careful")], Speculate: [("i", "j")]}
+            steps = (kind(name, *rest.get(kind, [])) for name in draw.sample(loops, len(loops)))
+            accepted[kind.__name__] += any(map(schedule.tries, steps))
+        verify(schedule.program)
+        got = outcome(by_interpreter, schedule.program, arrays)
+        np.testing.assert_equal(got, expected, f"case {number}\n{source}\n{show(schedule.program)}")
+    print(dict(accepted))
+    assert all(accepted.values())
 
 
 def test_dot_products_are_refused_or_exact():

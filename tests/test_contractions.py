@@ -1,5 +1,6 @@
 """Contractions that are no plain rectangle of floats still get a register tile, and give the plain-Python answer."""
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -153,6 +154,22 @@ def test_an_infinite_weight_does_not_meet_the_padding():
     assert register_tiles(conv_padded, x, w)
     y = hybrid.kernel(conv_padded)(x, w)
     assert np.isfinite(y[:, :, 0]).all() and np.isfinite(y[..., 0]).all() and np.isposinf(y[:, :, 1:, 1:]).all()
+
+
+def test_a_window_may_be_as_wide_as_any_integer():
+    def windowed(x, w, behind, ahead):
+        y = output_tensor((x.shape[0], w.shape[1]), x.dtype)
+        for i in range(x.shape[0]):
+            for j in range(w.shape[1]):
+                for k in range(x.shape[1]):
+                    if behind < k - i <= ahead:
+                        y[i, j] += x[i, k] * w[k, j]
+        return y
+
+    x, w, kernel = whole_numbers(36, 32), whole_numbers(32, 48), hybrid.kernel(windowed)
+    distance = np.arange(32) - np.arange(36)[:, None]
+    for behind, ahead in itertools.product([-(2**63), -36, -35, -4, 2**63 - 1], [-(2**63), 3, 30, 31, 2**63 - 1]):
+        assert_array_equal(kernel(x, w, behind, ahead), (x * ((behind < distance) & (distance <= ahead))) @ w)
 
 
 def test_a_length_from_data_is_checked_once_and_still_faults():

@@ -155,6 +155,10 @@ LEGAL = {
     "postpone past other data": (nest(loop("j", "6", COPY_ALL), "d[i] = a[i, 0]"), Postpone("j")),
     "unfold a decay": (nest("d[j] = a[i, j] + c[i, 0] * d[j]", j="6"), Unfold("j")),
     "screen a minimum": (nest("d[i] = min(d[i], a[i, j] + c[j, i])", j="6"), Screen("i", "careful")),
+    "screen beside a private scalar": (
+        nest("v = np.exp(d[i])", loop("j", "6", "d[i] = min(d[i], a[i, j] + (v > j))")),
+        Screen("i", "careful"),
+    ),
     "pack with its test": (nest("if i > 0: c[i, 0] = a[i - 1, 1]"), pack("a[i - 1, 1]", "i", tested=True)),
     "group a triangle by columns": (nest("c[i, j] += c[j, j]", j="i"), group(COLUMN)),
     "group an imperfect nest": (nest("d[i] = 2", loop("j", "i", "d[i] -= d[j]")), group(ROW, ROW)),
@@ -396,6 +400,12 @@ def test_strict_keeps_the_order_of_a_float_sum(name, surrounding):
     rewritten(program_of(body, surrounding), step)
     with pytest.raises(ScheduleError):
         rewritten(program_of(body, surrounding, strict=True), step)
+
+
+def test_tightening_keeps_a_fault_in_the_test():
+    program = rewritten(program_of(nest("if d[p[i] + 2] > 0 and i < 1: c[i, 0] = 1")), Tighten("i"))
+    with pytest.raises(IndexError):
+        interpreted(program, *ARGUMENTS.values())
 
 
 def test_strict_may_reorder_an_integer_sum():

@@ -4,9 +4,12 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from hybrid.analysis.places import Guard, Path, Place, loops_on, map_nested
+from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import conjuncts, loops_in, may_fault, touched, variables
+
+_FAR = 2**61  # sums of two numbers within this cannot overflow
 
 
 def guarded(block: ir.Block, condition: ir.Expr) -> ir.Block:
@@ -57,7 +60,7 @@ def tests_on(path: Path) -> list[ir.Expr]:
 
 
 def _tests(stmt: ir.Stmt) -> list[ir.Expr]:
-    if isinstance(stmt, ir.If) and not stmt.otherwise:
+    if isinstance(stmt, ir.If) and not stmt.otherwise and not may_fault(stmt.condition):
         return list(filter(is_arithmetic, conjuncts(stmt.condition)))
     return []
 
@@ -66,11 +69,31 @@ def _under(tests: list[ir.Expr], block: ir.Block) -> ir.Block:
     return (ir.If(build.all_of(tests), block),) if tests else block
 
 
-def _bounded(loop: ir.For, slope: int, rest: ir.Expr) -> ir.For:
-    """With only the iterations in which `slope * counter + rest` is negative."""
-    if slope > 0:
-        return replace(loop, stop=build.op("min", loop.stop, linear.ceil_div(linear.sub(0, rest), slope)))
-    return replace(loop, start=build.op("max", loop.start, linear.ceil_div(linear.add(rest, 1), -slope)))
+def _bounded(loop: ir.For, test: ir.Expr, ranges: Ranges) -> ir.For | None:
+    """With only the iterations that pass the test, if a bound can say so without overflowing."""
+    excess = linear.as_negative(test)
+    slope = linear.slope(excess, loop.var) if excess and not ranges.overflows(test) else None
+    if not (excess and isinstance(slope, ir.Const) and slope.value):
+        return None
+    rest, step = linear.sub(excess, linear.mul(slope, loop.var)), int(slope.value)
+    bound = linear.ceil_div(linear.sub(0, rest) if step > 0 else linear.add(rest, 1), abs(step))
+    if ranges.overflows(bound):
+        return None
+    if step > 0:
+        return replace(loop, stop=build.op("min", loop.stop, bound))
+    return replace(loop, start=build.op("max", loop.start, bound))
+
+
+def _clamped(test: ir.Expr, counter: ir.Var, ranges: Ranges) -> ir.Expr:
+    """The same comparison, with the side that the counter leaves alone held to just beyond the other's range."""
+    if not (isinstance(test, ir.Op) and linear.as_negative(test)):
+        return test
+    still, moving = sorted(test.args, key=lambda side: counter in variables(side))
+    low, high = ranges.interval(moving)
+    if max(-low, high) > _FAR:
+        return test
+    near = build.op("min", build.op("max", still, ir.Const(low - 1)), ir.Const(high + 1))
+    return replace(test, args=tuple(near if side is still else side for side in test.args))
 
 
 def _tightened(loop: ir.For, place: Place, vectors: Collection[ir.Var]) -> ir.Stmt:
@@ -89,13 +112,11 @@ def _tightened(loop: ir.For, place: Place, vectors: Collection[ir.Var]) -> ir.St
     ranges = place.ranges.within(loop)
     outside, inside = [], []
     for test in common:
-        excess = linear.as_negative(test)
-        usable = excess is not None and not ranges.overflows(test) and not variables(test) & lanes
-        slope = linear.slope(excess, loop.var) if usable and excess else None
+        spellings = () if variables(test) & lanes else (test, _clamped(test, loop.var, ranges))
         if loop.var not in variables(test):
             outside.append(test)
-        elif excess and isinstance(slope, ir.Const) and slope.value:
-            loop = _bounded(loop, int(slope.value), linear.sub(excess, linear.mul(slope, loop.var)))
+        elif bounded := next(filter(None, (_bounded(loop, each, ranges) for each in spellings)), None):
+            loop = bounded
         else:
             inside.append(test)
     return _under(outside, (replace(loop, body=_under(inside, body)),))[0]

@@ -5,6 +5,7 @@ that, or the user's own zero point, adds to the result is a multiple of the othe
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
@@ -67,9 +68,20 @@ def small_factors(update: ir.Update, terms: set[ir.Var]) -> tuple[_Factor, _Fact
     return (first, second) if fits or product.dtype.size >= total.size else None
 
 
+def _nested(loops: Sequence[ir.For], body: ir.Block) -> ir.Block:
+    for loop in reversed(loops):
+        body = (replace(loop, body=body),)
+    return body
+
+
 @dataclass(frozen=True)
 class GroupTerms(Step):
-    """In this nest, the perfect nest at `reduction` takes `size` iterations of its loop `along` in one operation."""
+    """In this nest, the perfect nest at `reduction` takes `size` iterations of its loop `along` in one operation.
+
+    With shifts s and t, and offsets o and p, a term is
+        (a + s)(b + t) = (a - o)(b - p) + (t + p) a + (s + o) b + s t - o p
+    of which the instruction sums the first part. The plain sums of a and b are made ahead of the nest.
+    """
 
     reduction: str
     along: str
@@ -86,48 +98,49 @@ class GroupTerms(Step):
         if along is None or free[:1] != [nest] or self.size not in _OPERATOR_FOR:
             raise self.refusal("the nest has no such reduction", nest)
         update, test, factors = self._parts(nest, loops, along)
-        self.require_countable(along, place.within(*loops), ir.Op("add", (along.stop, ir.Const(self.size)), INT64))
-        total, count = update.buffer.dtype, linear.product(build.op("max", linear.extent(k), build.ZERO) for k in loops)
-        most_terms = math.prod(max(0, place.within(*loops).ranges.interval(linear.extent(k))[1]) for k in loops)
-        if total is INT64 and most_terms * (2 * max(f.largest for f in factors)) ** 2 > INT32.limits[1]:
-            raise self.refusal("the sum may not fit in 32 bits", nest)
+        self._require_room(place.within(*loops), loops, along, update.buffer.dtype, factors)
 
-        wanted = DOT_PRODUCTS[operator := _OPERATOR_FOR[self.size]]
+        wanted = DOT_PRODUCTS[_OPERATOR_FOR[self.size]]
         factors = min(factors, factors[::-1], key=lambda pair: sum(map(bool, map(_Factor.offset, pair, wanted))))
         offsets = list(map(_Factor.offset, factors, wanted))
-        names = Names(program)
-        part = ir.Buffer(names.fresh(f"{update.buffer.name}_dots"), INT32)
+        names, total = Names(program), update.buffer.dtype
+        dots = ir.Buffer(names.fresh(f"{update.buffer.name}_dots"), INT32)
         words = [self._word(factor.raw, offset, along, place) for factor, offset in zip(factors, offsets, strict=True)]
-        body: ir.Block = (ir.Update(part, (), build.op(operator, *words), "add", span=update.span),)
-        body = body if test is None else (ir.If(test, body),)
-        for loop in reversed(loops):
-            groups = linear.ceil_div(linear.extent(loop), self.size)
-            body = (
-                replace(loop, start=build.ZERO, stop=groups, body=body) if loop is along else replace(loop, body=body),
-            )
+        term = ir.Update(dots, (), build.op(_OPERATOR_FOR[self.size], *words), "add", span=update.span)
+        groups = replace(along, start=build.ZERO, stop=linear.ceil_div(linear.extent(along), self.size))
+        body = (term if test is None else ir.If(test, (term,)),)
+        reduction = _nested([groups if loop is along else loop for loop in loops], body)
 
-        # (a + s)(b + t) = (a - o)(b - p) + (t + p) a + (s + o) b + s t - o p
         shifts = [build.cast(factor.shift or build.ZERO, total) for factor in factors]
-        moves = [
-            build.op("add", shift, build.const(offset, total)) for shift, offset in zip(shifts, offsets, strict=True)
-        ]
-        zero, ahead, value = build.const(0, total), ir.Block(), build.cast(ir.Load(part), total)
-        for factor, move in zip(factors, reversed(moves), strict=True):
-            if move != zero:
-                summing, sums = self._sums(factor.raw, total, free, loops, outside, names)
-                ahead, value = ahead + summing, build.op("add", value, build.op("mul", move, sums))
+        zero, ahead, value = build.const(0, total), ir.Block(), build.cast(ir.Load(dots), total)
+        for factor, other_shift, other_offset in zip(factors, shifts[::-1], offsets[::-1], strict=True):
+            if (weight := build.op("add", other_shift, build.const(other_offset, total))) != zero:
+                summing, plain_sum = self._sums(factor.raw, total, free, loops, outside, names)
+                ahead, value = ahead + summing, build.op("add", value, build.op("mul", weight, plain_sum))
+        count = linear.product(build.op("max", linear.extent(loop), build.ZERO) for loop in loops)
         if ahead and (test or variables(count) & {loop.var for loop in loops}):
             raise self.refusal("a factor has to be moved, and not every term is taken", nest)
         if (each := build.op("sub", build.op("mul", *shifts), build.const(math.prod(offsets), total))) != zero:
             value = build.op("add", value, build.op("mul", build.cast(count, total), each))
 
-        finish, start = replace(update, value=value), ir.Store(part, (), build.const(0, INT32))
-        if not (stays_in_range(place, (replace(finish, value=each),)) and stays_in_range(outside, ahead)):
+        # The result and the shifts are now reached even where there are no terms.
+        exposed = [replace(update, value=shift) for shift in shifts]
+        if not (stays_in_range(place, exposed) and stays_in_range(outside, ahead)):
             raise self.refusal("its accesses are only safe where they stand", nest)
-        grouped = replace_loop(program, self.reduction, ir.Allocate(part), start, *body, finish)
+        start, finish = ir.Store(dots, (), build.const(0, INT32)), replace(update, value=value)
+        grouped = replace_loop(program, self.reduction, ir.Allocate(dots), start, *reduction, finish)
         grouped = replace_loop(grouped, self.loop, *ahead, self.find(grouped, self.loop)[0])
         self.require_written(grouped, [finish, *statements(ahead)], nest)
         return grouped
+
+    def _require_room(
+        self, inside: Place, loops: list[ir.For], along: ir.For, total: DType, factors: Sequence[_Factor]
+    ) -> None:
+        """Neither the count of groups may overflow, nor the 32-bit parts of a wider sum."""
+        self.require_countable(along, inside, ir.Op("add", (along.stop, ir.Const(self.size)), INT64))
+        most_terms = math.prod(max(0, inside.ranges.interval(linear.extent(loop))[1]) for loop in loops)
+        if total is INT64 and most_terms * (2 * max(factor.largest for factor in factors)) ** 2 > INT32.limits[1]:
+            raise self.refusal("the sum may not fit in 32 bits", along)
 
     def _parts(
         self, nest: ir.For, loops: list[ir.For], along: ir.For
@@ -176,10 +189,6 @@ class GroupTerms(Step):
             names.fresh("_".join([*(load.buffer.name for load in find(raw, ir.Load)[:1]), "sums"])), INT32, shape
         )
         cell = ir.Load(sums, tuple(linear.sub(axis.var, axis.start) for axis in axes))
-        body: ir.Block = (ir.Update(sums, cell.indices, ir.Cast(raw, INT32), "add"),)
-        for loop in reversed(terms):
-            body = (ir.For(loop.var, loop.start, loop.stop, body),)
-        body = (ir.Store(sums, cell.indices, build.const(0, INT32)), *body)
-        for loop in reversed(axes):
-            body = (ir.For(loop.var, loop.start, loop.stop, body),)
+        summing = _nested(terms, (ir.Update(sums, cell.indices, ir.Cast(raw, INT32), "add"),))
+        body = _nested(axes, (ir.Store(sums, cell.indices, build.const(0, INT32)), *summing))
         return (ir.Allocate(sums), *clone(body, names)), build.cast(cell, dtype)

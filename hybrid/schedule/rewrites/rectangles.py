@@ -124,6 +124,13 @@ def _relaxed(place: Place, tests: Sequence[ir.Expr], loops: Sequence[ir.For]) ->
     return found
 
 
+def _is_work(stmt: ir.Stmt) -> bool:
+    """Whether the statement itself, without those inside it, has to run."""
+    if isinstance(stmt, ir.If):
+        return not is_arithmetic(stmt.condition)
+    return not isinstance(stmt, ir.Allocate | ir.For)
+
+
 @dataclass(frozen=True)
 class Skip(Step):
     """The nest runs only if some iteration can pass the tests that all of its work stands under."""
@@ -133,13 +140,8 @@ class Skip(Step):
 
     def apply(self, program: ir.Program) -> ir.Program:
         nest, place = self.editable(program, self.loop)
-        work = [
-            _relaxed(place, tests_on(path), loops_on(path))
-            for stmt, path in statement_paths((nest,))
-            if not (
-                isinstance(stmt, ir.Allocate | ir.For) or (isinstance(stmt, ir.If) and is_arithmetic(stmt.condition))
-            )
-        ]
+        paths = (path for stmt, path in statement_paths((nest,)) if _is_work(stmt))
+        work = [_relaxed(place, tests_on(path), loops_on(path)) for path in paths]
         common = [test for test in dict.fromkeys(work[0] if work else ()) if all(test in own for own in work)]
         if not (needed := [test for test in common if not proves(place, test)]):
             raise self.refusal("some of it always runs", nest)
@@ -160,45 +162,55 @@ class Speculate(Step):
 
     def apply(self, program: ir.Program) -> ir.Program:
         loop, place = self.editable(program, self.loop)
-        *outside, guard = place.path or (None,)
-        tile = [frame for frame in outside if isinstance(frame, ir.For) and frame.name in self.tile]
-        if not (isinstance(guard, Guard) and guard.holds and guard.condition and is_arithmetic(guard.condition)):
-            raise self.refusal("it does not stand directly under a test of counters", loop)
-        if not tile or [id(frame) for frame in outside[-len(tile) :]] != [id(each) for each in tile]:
-            raise self.refusal("the test does not stand directly in those loops", loop)
+        tile, test = self._surroundings(loop, place)
         self.editable(program, tile[-1].name)
-        test, results = guard.condition, sorted(written(loop.body) - allocated(loop.body), key=lambda b: b.name)
+        results = sorted(written(loop.body) - allocated(loop.body), key=lambda buffer: buffer.name)
         if may_fault(loop) or find(loop, ir.While) or not all(ir.in_register(program, each) for each in results):
             raise self.refusal("it does more than compute scalars", loop)
         if touched([bound for inner in loops_in((loop,)) for bound in (inner.start, inner.stop)]):
             raise self.refusal("data decides its length", loop)
-        relaxed = build.all_of(_relaxed(Place(program, place.path[: -1 - len(tile)]), conjuncts(test), tile))
-        if not stays_in_range(Place(program, (*place.path[:-1], Guard(relaxed))), (loop,)):
+        any_passes = build.all_of(_relaxed(Place(program, place.path[: -1 - len(tile)]), conjuncts(test), tile))
+        if not stays_in_range(Place(program, (*place.path[:-1], Guard(any_passes))), (loop,)):
             raise self.refusal("its loads are only safe under the test", loop)
+        copying, on_copies, keeping = _with_copies(loop, results, test, Names(program))
 
-        names, free = Names(program), loop
-        copying: list[ir.Stmt] = []
-        keeping: list[ir.Stmt] = []
-        for result in results:
-            copy = replace(result, name=names.fresh(f"{result.name}_tried"))
-            start = ir.Select(test, ir.Load(result), build.const(0, result.dtype))
-            copying += ir.Allocate(copy), ir.Store(copy, (), start)
-            keeping.append(ir.Store(result, (), ir.Load(copy)))
-            free = redirect(free, result, copy, tuple)
-
-        def lifted(stmt: ir.Stmt) -> ir.Block:
-            if not (isinstance(stmt, ir.If) and any(inner is loop for inner in stmt.then)):
+        def opened(stmt: ir.Stmt) -> ir.Block:
+            """The branch that holds the loop closes before it, and opens again after it."""
+            if not (isinstance(stmt, ir.If) and loop in stmt.then):
                 return (stmt,)
             if stmt.otherwise:
                 raise self.refusal("the test has another arm", loop)
-            at = next(position for position, inner in enumerate(stmt.then) if inner is loop)
-            before, after = stmt.then[:at], (*keeping, *stmt.then[at + 1 :])
-            shared = tuple(inner for inner in before if isinstance(inner, ir.Allocate))
-            setup = tuple(inner for inner in before if inner not in shared)
-            return *shared, ir.If(test, setup), *copying, ir.If(relaxed, (free,)), ir.If(test, after)
+            at = stmt.then.index(loop)
+            shared = [inner for inner in stmt.then[:at] if isinstance(inner, ir.Allocate)]
+            before = ir.If(test, tuple(inner for inner in stmt.then[:at] if not isinstance(inner, ir.Allocate)))
+            after = ir.If(test, (*keeping, *stmt.then[at + 1 :]))
+            return *shared, before, *copying, ir.If(any_passes, (on_copies,)), after
 
-        rewritten = map_blocks(tile[-1], lambda body: [new for stmt in body for new in lifted(stmt)])
-        speculated = replace_loop(program, tile[-1].name, rewritten)
-        readers = next(inner for inner in loops_in(speculated.body) if inner.name == self.loop)
-        self.require_written(speculated, list(statements((readers,))), loop)
+        body = tuple(new for stmt in tile[-1].body for new in opened(stmt))
+        speculated = replace_loop(program, tile[-1].name, replace(tile[-1], body=body))
+        self.require_written(speculated, list(statements((self.find(speculated, self.loop)[0],))), loop)
         return speculated
+
+    def _surroundings(self, loop: ir.For, place: Place) -> tuple[list[ir.For], ir.Expr]:
+        """The tile's loops, and the test between them and the loop."""
+        *outside, guard = place.path or (None,)
+        if not (isinstance(guard, Guard) and guard.holds and guard.condition and is_arithmetic(guard.condition)):
+            raise self.refusal("it does not stand directly under a test of counters", loop)
+        tile = [frame for frame in outside if isinstance(frame, ir.For) and frame.name in self.tile]
+        if not tile or outside[-len(tile) :] != tile:
+            raise self.refusal("the test does not stand directly in those loops", loop)
+        return tile, guard.condition
+
+
+def _with_copies(
+    loop: ir.For, scalars: Sequence[ir.Buffer], test: ir.Expr, names: Names
+) -> tuple[ir.Block, ir.For, ir.Block]:
+    """What copies the scalars where the test holds, the loop on the copies, and what copies them back."""
+    copying, keeping = ir.Block(), ir.Block()
+    for scalar in scalars:
+        copy = replace(scalar, name=names.fresh(f"{scalar.name}_tried"))
+        start = ir.Select(test, ir.Load(scalar), build.const(0, scalar.dtype))
+        copying += ir.Allocate(copy), ir.Store(copy, (), start)
+        keeping += (ir.Store(scalar, (), ir.Load(copy)),)
+        loop = redirect(loop, scalar, copy, tuple)
+    return copying, loop, keeping

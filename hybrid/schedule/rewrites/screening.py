@@ -95,7 +95,8 @@ class Screen(Step):
         names = Names(program)
         counter = ir.Var(names.fresh(self.careful))
         suspect = ir.Buffer(names.fresh("suspect"), BOOL)
-        tensors = sorted((b for b in touched([u.value for u in updates]) if b.dtype.is_float), key=lambda b: b.name)
+        read = touched([update.value for update in updates]) - changing  # the others only reach tests and integers
+        tensors = sorted((tensor for tensor in read if tensor.dtype.is_float), key=lambda tensor: tensor.name)
         looks = [stmt for tensor in tensors for stmt in _look(tensor, allowed, suspect, names)]
         careful = replace(nest, var=counter, body=substitute(clone(nest.body, names), {nest.var: counter}))
         unwatchful = transform(nest, lambda node: quick.get(node, node) if isinstance(node, ir.Update) else node)
