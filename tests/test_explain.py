@@ -293,3 +293,8 @@ def test_a_return_in_a_loop_leaves_no_check():
     find = hybrid.kernel("def f(x):\n  for i in range(len(x)):\n    if x[i] < 0:\n      return i\n  return -1")
     assert "Checks left to run time\n  none" in find.explain(np.ones(9))
     assert (find(np.ones(9)), find(-np.arange(9.0))) == (-1, 1)
+
+
+def test_a_graph_does_not_quote_our_operators_lines():
+    report = hybrid.jit(lambda x, i: x[i] * 2).explain(hybrid.Tensor(np.ones((2, 2))), hybrid.Tensor([1]))
+    assert "\n  an operator is checked as it runs, and may raise IndexError" in report

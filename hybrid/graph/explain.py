@@ -1,18 +1,16 @@
 """The report that a traced function's `explain` gives."""
 
 from collections import defaultdict
-from pathlib import Path
 
-from hybrid import errors
 from hybrid.graph.launches import Launch
 from hybrid.graph.nodes import Node, OpaqueNode, Value
 from hybrid.graph.plan import Plan
 from hybrid.ir.printer import show
 from hybrid.reports.account import Account
 from hybrid.reports.document import Arrow, Box, Note, Part, Picture, Section, counted, listed, shortened
+from hybrid.reports.listings import is_ours
 from hybrid.reports.report import Report
 
-_PACKAGE = Path(errors.__file__).parent
 _LONGEST_CALL = 80
 _GONE = Note("no loop of its own: it was fused with another of this group, or unrolled")
 _TERMS = (
@@ -57,7 +55,7 @@ def _group(launch: Launch, account: Account | None) -> tuple[Part, ...]:
         *account.work(names_tensors=False),  # the group's names for them are not the user's
         *account.checks(),
         *account.launches(),
-        *account.margin.listings(None, _GONE, lambda file: not Path(file).is_relative_to(_PACKAGE)),
+        *account.margin.listings(None, _GONE, lambda file: not is_ours(file)),
     )
 
 

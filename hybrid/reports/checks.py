@@ -6,6 +6,7 @@ from hybrid.analysis.places import Path, nested_blocks, operand_paths
 from hybrid.errors import Span
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import statements
+from hybrid.reports.listings import is_ours
 
 _HOISTED = "one test ahead of the loop stands for its checks; if that fails, a slower, checked copy runs"
 
@@ -15,9 +16,14 @@ def remaining_checks(unscheduled: ir.Program, scheduled: ir.Program) -> list[tup
     usual = (
         node for stmt, _ in usual_statements(scheduled.body) for node in (stmt, *(n for n, _ in operand_paths(stmt)))
     )
-    found = {(node.span, _check(node)): None for node in usual if isinstance(node, ir.Check | ir.Assert)}
-    found |= {(stmt.span, _HOISTED): None for stmt in statements(unscheduled.body) if _is_hoisted_test(stmt)}
+    found = {(_users(node.span), _check(node)): None for node in usual if isinstance(node, ir.Check | ir.Assert)}
+    found |= {(_users(stmt.span), _HOISTED): None for stmt in statements(unscheduled.body) if _is_hoisted_test(stmt)}
     return sorted(found, key=lambda each: each[0].line if each[0] else 0)
+
+
+def _users(span: Span | None) -> Span | None:
+    """A line of one of our own operators would mean nothing to the reader."""
+    return None if span is None or is_ours(span.file) else span
 
 
 def _is_hoisted_test(stmt: ir.Stmt) -> bool:
@@ -36,5 +42,6 @@ def usual_statements(block: ir.Block, path: Path = ()) -> Iterator[tuple[ir.Stmt
 
 
 def _check(node: ir.Check | ir.Assert) -> str:
-    subject = f"`{node.span.text[node.span.start : node.span.end]}`" if node.span else "generated code"
+    span = _users(node.span)
+    subject = f"`{span.text[span.start : span.end]}`" if span else "an operator" if node.span else "generated code"
     return f"{subject} is checked as it runs, and may raise {node.fault.error.__name__}"

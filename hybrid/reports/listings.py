@@ -7,12 +7,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from hybrid import errors
 from hybrid.errors import Span
 from hybrid.frontends.script.source import Source
 from hybrid.frontends.script.trees import parse
 from hybrid.reports.document import Line, Listing, Note
 
 Notes = Mapping[tuple[str, int], Iterable[Note]]  # by file and line
+_PACKAGE = Path(errors.__file__).parent
 
 
 def listings(source: Source | None, spans: Iterable[Span], notes: Notes, missing: Note) -> list[Listing]:
@@ -37,6 +39,10 @@ def listings(source: Source | None, spans: Iterable[Span], notes: Notes, missing
         lines[span.line] = span.text
     noted = dict.fromkeys(loops, (missing,)) | {key: tuple(each) for key, each in notes.items()}
     return [_listing(file, lines, noted) for file, lines in files.items()]
+
+
+def is_ours(file: str) -> bool:
+    return Path(file).is_relative_to(_PACKAGE)
 
 
 def short_name(file: str) -> str:

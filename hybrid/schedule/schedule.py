@@ -35,7 +35,8 @@ class Schedule:
         program, count = self.program, len(self.steps)
         try:
             yield
-        except ScheduleError:
+        except ScheduleError as refusal:
+            refusal.__traceback__ = None  # from Python 3.12 it is a cycle, which would keep the call's arrays alive
             self.program = program
             del self.steps[count:]
 
