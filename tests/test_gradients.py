@@ -381,3 +381,9 @@ def test_a_kernel_that_writes_a_part_changes_the_whole():
     for found in (f(Tensor(x)), hybrid.jit(f)(x), vjp(f, x)[0], hybrid.jit(lambda x: vjp(f, x)[0])(x)):
         assert_allclose(found, f(x))
     assert gradcheck(f, x)
+
+
+def test_a_recurrence_whose_length_is_an_argument():
+    kernel = hybrid.kernel("def f(x, steps):\n    for _ in range(steps):\n        x = sin(x[::-1])\n    return x")
+    for steps in (-1, 3):
+        assert hybrid.gradcheck(kernel, np.array([0.5, 1.0, 2.0]), steps)

@@ -13,7 +13,7 @@ from hybrid.autodiff.slabs import slab_of
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType
-from hybrid.ir.traversal import Names, jumps, touched, variables
+from hybrid.ir.traversal import Names, jumps, touched
 
 _MOST_UNUSED = 4096  # entries that a tape may have for a loop that can end at any time
 
@@ -28,17 +28,19 @@ class Endless:
 
 
 def axis_for(place: Place, loop: ir.For) -> tuple[ir.Expr, ir.Expr] | None:
-    """An index for each iteration of a loop, and an extent in terms of the program's parameters."""
-    ranges = Ranges.of(place.program).with_parameters(place.program.scalars).within(*loops_on(place.path))
+    """An index for each iteration of a loop, and an extent in terms of the program's sizes.
+
+    Not of its scalars: a call's memory is laid out before they are known.
+    """
+    ranges = Ranges.of(place.program).within(*loops_on(place.path))
     start = ranges.floor(loop.start) if touched(loop.start) else loop.start
     if start is None:
         return None
     stops = linear.minimands(loop.stop)
     extents = [extent for stop in stops if (extent := ranges.ceiling(linear.sub(stop, start))) is not None]
     if jumps(loop.body):
-        sizes = {size for size, _ in place.program.sizes}
         longest = max([_MOST_UNUSED, *(_typical(place, n) for buffer in place.program.inputs for n in buffer.shape)])
-        extents = [extent for extent in extents if variables(extent) <= sizes and _typical(place, extent) <= longest]
+        extents = [extent for extent in extents if _typical(place, extent) <= longest]
     if not extents:
         return None
     extent = min(extents, key=lambda extent: _typical(place, extent))
