@@ -340,3 +340,10 @@ def test_a_call_that_nothing_records_gives_what_a_recorded_one_does():
 
     x = normal(3, 2)
     assert_close(parts(x, scale=2.0), tuple(each.detach() for each in parts(normal(3, 2, grad=True), scale=2.0)))
+
+
+@pytest.mark.parametrize("make", [torch.ones, lambda n: hybrid.Tensor(np.ones(n))])
+def test_a_returned_argument_is_itself(make):
+    kernel, x, y = hybrid.kernel("def f(x, y):\n    y[0] += x[0]\n    return y, x"), make(2), make(2)
+    first, second = kernel(x, y)
+    assert first is y and second is x and float(y[0]) == 2

@@ -4,7 +4,7 @@ import inspect
 import itertools
 import re
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -144,7 +144,7 @@ class Operator(torch.library.CustomOpDef):  # type: ignore[name-defined, misc]
             return handler(self.function, args, kwargs)
         tensors = [each for each in (*args, *kwargs.values()) if type(each) not in (bool, int, float, str)]
         if isinstance(self.function, Kernel) and "out" not in kwargs and _are_unwatched(tensors):
-            return trees.map_leaves(partial(_as_tensor, tensors), self.function(*args, **kwargs))
+            return trees.map_leaves(_as_tensor, self.function(*args, **kwargs))
         return call(self.function, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -161,12 +161,9 @@ def _are_unwatched(tensors: Sequence[Any]) -> bool:
     return bool(tensors) and is_plain and not (library.is_transforming() or torch.overrides.has_torch_function(tensors))
 
 
-def _as_tensor(arguments: Sequence[torch.Tensor], result: Any) -> Any:
-    """As the operator gives it: a number is a tensor, and an argument is itself."""
-    if not isinstance(result, torch.Tensor):
-        return _TORCH.constant(result) if isinstance(result, np.generic) else result
-    same = (each for each in arguments if each.data_ptr() == result.data_ptr() and each.dtype == result.dtype)
-    return next((each for each in same if (each.shape, each.stride()) == (result.shape, result.stride())), result)
+def _as_tensor(result: Any) -> Any:
+    """The operator gives a number as a tensor."""
+    return _TORCH.constant(result) if isinstance(result, np.generic) else result
 
 
 torch_library().open_to_opcheck(Operator, lambda operator: operator.overload)

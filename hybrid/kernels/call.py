@@ -34,8 +34,11 @@ class BoundCall:
             if needs_copy(leaves[at]) or (buffer.strides is None and not leaves[at].flags.c_contiguous)
         ]
         self.copies_inputs = bool(self._copied)
+        results = translation.returns if isinstance(translation.returns, tuple) else (translation.returns,)
+        self.returns_argument = any(result and result.kind == "argument" for result in results)
 
-    def run(self, leaves: Sequence[Any], out: Any = None, wrap: Wrap | None = None) -> Any:
+    def run(self, leaves: Sequence[Any], out: Any = None, wrap: Wrap | None = None, passed: Sequence[Any] = ()) -> Any:
+        """`passed` has the leaves as the caller gave them, so that one that is returned can be itself."""
         translation, executable = self.translation, self.executable
         given = [leaves[position] for position in translation.input_positions]
         inputs = given
@@ -62,6 +65,8 @@ class BoundCall:
             outputs = list(out) if isinstance(out, tuple | list) else [out]
 
         def value(result: Result) -> Any:
+            if passed and result.kind == "argument" and not isinstance(passed[result.index], _STORAGES):
+                return passed[result.index]
             array: Any = leaves[result.index] if result.kind == "argument" else outputs[result.index]
             if wrap and isinstance(array, _STORAGES):
                 return wrap(array)

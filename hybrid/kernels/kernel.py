@@ -115,15 +115,15 @@ class Kernel:
         try:
             call, leaves, wrap = self._find(args, kwargs)
             targets = None if out is None else arguments.leaves_of([out])
+            given = leaves_for(self, args, kwargs) if wrap and (call.written_positions or call.returns_argument) else ()
             if wrap and call.written_positions:
-                given = leaves_for(self, args, kwargs)
                 targets = [*(given[at] for at in call.written_positions), *(targets or ())]
             if targets and isinstance(wrap, Library):
                 wrap.note_writes(targets)
         except Watched as watched:
             handler = frameworks.handler_of(watched.framework)
         else:
-            returned = call.run(leaves, out, wrap)
+            returned = call.run(leaves, out, wrap, given)
             if targets:
                 pass_on_writes(targets)
             if wrap is None and self.hybrid_owner is None:
