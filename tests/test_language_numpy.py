@@ -50,6 +50,14 @@ def test_reductions_and_products(dtype):
         "return m.sum(0, keepdims=True), m.max(keepdims=True), m.var(1, ddof=1), x.std(), np.clip(x, 0, None)",
         "return np.array([x[0], 2]), np.array([[1, 2], [3, 4]]), np.array((1.5, x[1]), 'int32'), np.arange(7, 1, -2)",
         "x[0] = -np.inf ;; return np.logaddexp(x, x[0]), np.logaddexp(x[1], 200)",
+        "return m.sum((0, 1)), m[None].mean((2, 0), keepdims=True), m[..., None].var((0, -1)), m.max(())",
+        "return np.linalg.norm(m, axis=1), np.linalg.norm(x * 0)",
+        "return np.sum([x[0], x[1]]), np.mean((1, 2)), np.dot([1, 2, 3, 4], x), np.max(x[0]), np.zeros_like(x[0])",
+        "y = x.clip(None, None) ;; y[0] = 9 ;; np.asarray(m)[0] = 9 ;; return x, y, m",
+        "a = np.array(1.0) ;; b = a ;; a += 1 ;; return b[()]",
+        "return np.float32(np.logaddexp(np.uint8(3), np.uint8(200)))",
+        "for i in range(3): ;; > x[: i + 1] += m[i:, : i + 1].mean(0) + m[:i, : i + 1].T @ x[:i] ;; return x",
+        "for i in range(3): ;; > m[:i] -= m[:i].max(1, keepdims=True) + np.ones_like(x[:i]).sum() ;; return m",
         "x[2] = np.nan ;; return x.argmax(), x.argmin(), x.max()",
         "for i, j in np.ndindex(m.shape): ;; > m[i, j] = i ;; for at in np.ndindex(2, 2): ;; > m[at] = 5 ;; return m",
         "return m[1], m[:, ::-2], (m * 2)[1:, 0]",
@@ -114,9 +122,13 @@ def test_faults(body):
         ("for row in m: ;; > x = x + np.ones(4) ;; return x", "tensor of float32 .* tensor of float64"),
         ("h = 0 ;; for row in m: ;; > h = h + row ;; return h", "a tensor on every path"),
         ("return len([v for v in x if v > 0])", "length of this list depends on data"),
-        ("g = (v for v in x)", "keeping a generator"),
+        ("g = (v for v in x)", "this use of a generator"),
         ("return x[: int(x[0])]", "length depends on data"),
         ("return m.sum(2)", "axis is out of range"),
+        ("return m.sum((0, -2))", "or repeated"),
+        ("return np.max(x[0], x[1])", "use np.maximum"),
+        ("return sum(row for row in m)", "items here must be numbers"),
+        ("return sum(m)", "items here must be numbers"),
         ("return x[x > 0]", "a mask cannot index"),
         ("return np.array([[1], [2, 3]])", "equal lengths"),
         ("return m.sum(initial=1)", "wrong arguments for sum"),
@@ -130,3 +142,20 @@ def test_refusals(body, message):
 
 def test_interpret_keeps_the_rest_of_numpy():
     assert kernel_of("return m[:0].sum(initial=2)").interpret(X, M) == 2
+    assert kernel_of("return m.argmax()").interpret(X, M) == M.argmax()
+
+
+def test_variance_with_no_degrees_of_freedom():
+    assert agreed(kernel_of("return x.var(ddof=5)"), X, M) == np.inf
+
+
+def test_16_bit_floats_are_summed_in_32():
+    x = np.full(4, 60000, "float16")
+    kernel = hybrid.kernel(function_text("return x.mean(), (x / x)[:, None].sum(0)", "x"), strict=True)
+    assert_same(agreed(kernel, x), (np.float16(60000), np.float16([4])))
+
+
+def test_gradients_at_ties_and_at_zero():
+    kernel = kernel_of("return np.logaddexp(x, 0).sum() + np.logaddexp(m, m[0]).sum() + np.linalg.norm(x)")
+    dx, dm = hybrid.grad(kernel, (0, 1))(np.zeros(2), np.ones((2, 1)))
+    assert (dx.tolist(), dm.tolist()) == ([0.5, 0.5], [[1.5], [0.5]])

@@ -70,9 +70,13 @@ class Intrinsics:
             intrinsics.inf: lambda dtype: context.from_python(intrinsics.inf(context.dtype(dtype))),
             intrinsics.ninf: lambda dtype: context.from_python(intrinsics.ninf(context.dtype(dtype))),
             numpy_functions.require: self._require,
+            numpy_functions.split_axes: self._split_axes,
+            numpy_functions.room: lambda tensor: tuple(map(Scalar, tensors.room_of(context, tensor))),
+            numpy_functions.zeros_within: self._zeros_within,
             numpy_functions.cell: self._cell,
             numpy_functions.copy: self._copy,
             numpy_functions.where: self._where,
+            np.asarray: lambda a, /: a if isinstance(a, View | Elementwise) else self._array(a, _NONE),
             np.ndindex: lambda *shape: self._grid(shape[0] if shape and isinstance(shape[0], tuple) else shape),
             np.result_type: lambda a, b, /: Static(promote(context.dtype(a), context.dtype(b)).numpy),
             len: self._len,
@@ -132,9 +136,24 @@ class Intrinsics:
         return context.arithmetic.convert(context.scalar(value), dtype, weak)
 
     def _require(self, condition: Value, problem: Static, remedy: Static) -> Value:
-        if not self._context.constant(Scalar(self._context.truth(condition), weak=True), "an axis"):
+        if not self._context.constant(Scalar(self._context.truth(condition), weak=True), "a rank"):
             raise Refusal(str(problem.value), str(remedy.value))
         return Static(None)
+
+    def _split_axes(self, rank: Scalar, axis: Value) -> Value:
+        context = self._context
+        given = axis if isinstance(axis, tuple) else (axis,)
+        if any(tensors.is_array(each) or (isinstance(each, Scalar) and each.dtype.is_float) for each in given):
+            raise Refusal("an axis must be an integer", "To compare two values, use np.maximum or np.minimum.")
+        numbers = None if axis == _NONE else [context.constant(each, "an axis") for each in given]
+        try:
+            return context.from_python(numpy_functions.split_axes(context.constant(rank, "a rank"), numbers))
+        except (ValueError, OverflowError):
+            raise Refusal("the axis is out of range, or repeated", "Check the rank of the tensor.") from None
+
+    def _zeros_within(self, shape: tuple[Scalar, ...], room: tuple[Scalar, ...], dtype: Value) -> Value:
+        extents, bounds = (tuple(number.expr for number in each) for each in (shape, room))
+        return tensors.new_part(self._context, extents, bounds, self._context.dtype(dtype))
 
     def _cell(self, tensor: Value, at: tuple[Scalar, ...]) -> Value:
         if isinstance(tensor, Elementwise):
@@ -148,7 +167,7 @@ class Intrinsics:
         wanted = tensors.dtype_of(context, a) if dtype == _NONE else context.dtype(dtype)
         return self._cast(wanted, False, a) if isinstance(a, Scalar) else tensors.copy(context, a, wanted)
 
-    def _array(self, items: tuple[Value, ...], dtype: Value) -> Value:
+    def _array(self, items: Value, dtype: Value) -> Value:
         context, shape, leaves = self._context, list[int](), list[Value]([items])
         while all(isinstance(leaf, tuple) for leaf in leaves) and len({len(unpack(context, x)) for x in leaves}) == 1:
             shape.append(len(unpack(context, leaves[0])))

@@ -8,6 +8,7 @@ from hybrid.frontends.script.trees import assignments, copied, located, parse
 
 # Not identifiers, so they cannot clash with the user's names.
 COLLECTED = "items so far"
+TOTAL = "result so far"
 _STARTED = "has items"
 
 # What comes before the loops, what each ITEM does, and what follows.
@@ -32,9 +33,10 @@ _LOOPS: dict[object, tuple[str, str, str]] = {
 class Comprehension(ast.expr):
     """A list comprehension or generator whose variables have names of their own, so they can be the function's."""
 
-    _fields = ("original", "so_far", "started")
+    _fields = ("original", "collected", "total", "started")
     original: ast.ListComp | ast.GeneratorExp
-    so_far: ast.Name
+    collected: ast.Name
+    total: ast.Name
     started: ast.Name
     is_lazy: bool
     _loops: dict[object, list[ast.stmt]]  # made once, since syntax nodes serve as keys
@@ -56,13 +58,16 @@ class Comprehension(ast.expr):
                 if consumer in (any, all) and clause is not self.original.generators[0]:
                     body += self._statements(f"if SO_FAR == {consumer is any}: break", consumer)
             self._loops[consumer] = [located(stmt, self) for stmt in (*before, *body, *after)]
-        return self._loops[consumer], located(ast.Name(self.so_far.id, ast.Load()), self)
+        return self._loops[consumer], located(ast.Name(self._so_far(consumer), ast.Load()), self)
+
+    def _so_far(self, consumer: object) -> str:
+        return (self.collected if consumer in (list, tuple) else self.total).id
 
     def _statements(self, text: str, consumer: object) -> list[ast.stmt]:
         module = ast.Module(parse(text, "<comprehension>"), [])
         for node in ast.walk(module):
             ast.copy_location(node, self)
-        names = {"SO_FAR": self.so_far.id, "STARTED": self.started.id}
+        names = {"SO_FAR": self._so_far(consumer), "STARTED": self.started.id}
         _Renamer(names, {"ITEM": self.original.elt, "CONSUMER": _constant(consumer)}).visit(module)
         return module.body
 
@@ -103,7 +108,8 @@ class _Finder(ast.NodeTransformer):
         node.generators[0].iter = outermost
         found = Comprehension()
         found.original, found.is_lazy, found._loops = node, isinstance(node, ast.GeneratorExp), {}
-        found.so_far, found.started = (ast.Name(name + mark, ast.Store()) for name in (COLLECTED, _STARTED))
+        names = (ast.Name(name + mark, ast.Store()) for name in (COLLECTED, TOTAL, _STARTED))
+        found.collected, found.total, found.started = names
         return located(found, node)
 
     visit_GeneratorExp = visit_ListComp

@@ -79,7 +79,10 @@ def _ours_or_numpys(ours: Callable[..., Any], numpys: Callable[..., Any], /, *ar
         inspect.signature(ours).bind(*args, **keywords)
     except TypeError:
         return numpys(*args, **keywords)
-    return ours(*args, **keywords)
+    try:
+        return ours(*args, **keywords)
+    except numpy_functions.Unsupported:
+        return numpys(*args, **keywords)
 
 
 class _Stored:

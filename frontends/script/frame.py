@@ -9,7 +9,7 @@ from functools import cached_property
 from hybrid.errors import Span
 from hybrid.frontends.scopes import parameters_of
 from hybrid.frontends.script.arithmetic import joined
-from hybrid.frontends.script.comprehensions import COLLECTED, with_comprehensions
+from hybrid.frontends.script.comprehensions import COLLECTED, TOTAL, with_comprehensions
 from hybrid.frontends.script.desugar import RESULT, desugar
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.source import Source
@@ -130,7 +130,7 @@ class Frame:
         homes = self._storage.define(number, value.type if isinstance(value, Scalar) else None)
         writer, span = self._writer, self.span(target)
         if not isinstance(value, Scalar):
-            is_operand = isinstance(target, ast.arg) and self.is_ours  # our own functions write none that they read
+            is_operand = self.is_ours and name in self.function.parameters  # we write none that we read
             self.bindings[name] = Binding(writer.freeze(value, () if is_operand else None), frozenset([number]))
             return
         state = value if _can_stand_for_name(value.expr) else Unknown.STORED
@@ -155,7 +155,7 @@ class Frame:
             if binding.arguments:
                 raise NeedsValue(set(binding.arguments))
             if name in self.function.carried:
-                raise _ambiguous(name, label)
+                raise _ambiguous(name, label, self.is_ours)
             self.function.carried.add(name)
             raise NeedsHome
         type_, home = self._storage.read(binding.assignments)
@@ -175,7 +175,10 @@ def _can_stand_for_name(expr: ir.Expr) -> bool:
     return expr.dtype is INT64 and not touched(expr) and not may_fault(expr) and len(list(walk(expr))) <= _LARGEST_KNOWN
 
 
-def _ambiguous(name: str, label: str) -> Refusal:
+def _ambiguous(name: str, label: str, is_ours: bool) -> Refusal:
+    if is_ours or name.startswith(TOTAL):
+        remedy = "Use a method such as `x.sum(axis=0)`, or add to `np.zeros(...)` in a `for` loop."
+        return Refusal("the items here must be numbers, since their loop is not unrolled", remedy)
     remedy = "Make it a number on every path, or a tensor on every path, also before the loop. Unpack a tuple."
     if name.startswith(COLLECTED):
         return Refusal("the length of this list depends on data", "Store the items in a tensor, and count them.")

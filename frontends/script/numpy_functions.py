@@ -3,10 +3,12 @@
 An operand such as `a * b` reaches them unevaluated, so `cell` reads it without a tensor in between.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from hybrid.frontends.script.intrinsics import allocate, grid, inf, ninf
 from hybrid.frontends.script.promotion import Scalar, join
@@ -14,11 +16,31 @@ from hybrid.frontends.script.scalar_rules import convert
 from hybrid.ir.dtypes import DType
 
 
-# The translator knows these four by identity.
+class Unsupported(ValueError):
+    """A form of call that a kernel lacks. `k.interpret` leaves it to NumPy."""
+
+
+# The translator knows these by identity.
 def require(condition: Any, problem: str, remedy: str) -> None:
     """Refuses the call unless something holds that is known while compiling."""
     if not condition:
-        raise ValueError(problem)
+        raise Unsupported(problem)
+
+
+def split_axes(rank: int, axis: Any) -> tuple[tuple[int, ...], ...]:
+    """The axes that a reduction keeps, those that it folds, and where each axis is among the two in a row."""
+    folded = tuple(sorted(normalize_axis_tuple(range(rank) if axis is None else axis, rank)))
+    kept = tuple(number for number in range(rank) if number not in folded)
+    return kept, folded, tuple(map((kept + folded).index, range(rank)))
+
+
+def room(tensor: Any) -> Any:
+    """A bound on the shape that does not depend on data, as that of `x[:i]` does."""
+    return tensor.shape
+
+
+def zeros_within(shape: Any, room: Any, dtype: Any) -> Any:
+    return allocate(shape, dtype)
 
 
 def cell(tensor: Any, at: Any) -> Any:
@@ -35,6 +57,9 @@ def where(condition: Any, x: Any, y: Any, /) -> Any:
     return np.where(condition, convert(x, dtype), convert(y, dtype))[()]
 
 
+_PRIMITIVES = require, split_axes, room, zeros_within, cell, copy, where
+
+
 def _zeros(shape: Any, dtype: Any = "float64") -> Any:
     return allocate(shape, dtype)
 
@@ -49,8 +74,14 @@ def _full(shape: Any, fill_value: Any, dtype: Any = None) -> Any:
     return tensor
 
 
+def _array(object: Any, dtype: Any = None) -> Any:
+    made = copy(object, dtype)
+    return made if made.ndim else _full((), made, dtype)
+
+
 def _zeros_like(a: Any, dtype: Any = None) -> Any:
-    return allocate(a.shape, a.dtype if dtype is None else dtype)
+    a = np.asarray(a)
+    return zeros_within(a.shape, room(a), a.dtype if dtype is None else dtype)
 
 
 def _ones_like(a: Any, dtype: Any = None) -> Any:
@@ -58,7 +89,9 @@ def _ones_like(a: Any, dtype: Any = None) -> Any:
 
 
 def _full_like(a: Any, fill_value: Any, dtype: Any = None) -> Any:
-    return _full(a.shape, fill_value, a.dtype if dtype is None else dtype)
+    tensor = _zeros_like(a, dtype)
+    tensor[...] = fill_value
+    return tensor
 
 
 def _fill(a: Any, value: Any) -> None:
@@ -66,6 +99,8 @@ def _fill(a: Any, value: Any) -> None:
 
 
 def _clip(a: Any, min: Any = None, max: Any = None) -> Any:
+    if min is None and max is None:
+        return copy(a)
     raised = a if min is None else np.maximum(a, min)
     return raised if max is None else np.minimum(raised, max)
 
@@ -74,35 +109,47 @@ def _clip_function(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = N
     return _clip(a, min if a_min is None else a_min, max if a_max is None else a_max)
 
 
+def _picked(items: Any, positions: Any) -> Any:
+    return tuple(items[position] for position in positions)
+
+
 def _count(a: Any, axis: Any) -> Any:
     """The number of terms in each result of a reduction."""
-    require(axis is None or axis in tuple(range(-a.ndim, a.ndim)), "the axis is out of range", "Give one, or none.")
-    return a.size if axis is None else a.shape[axis]
+    return math.prod(_picked(a.shape, split_axes(a.ndim, axis)[1]))
 
 
 def _fold(combine: Any, start: Any, a: Any, axis: Any, keepdims: Any = False) -> Any:
-    length = _count(a, axis)
-    if axis is None or a.ndim == 1:
+    kept, folded, places = split_axes(a.ndim, axis)
+    if not kept:
         total = start
         for at in grid(a.shape):
             total = combine(total, cell(a, at))
         return _full((1,) * a.ndim, total, start.dtype) if keepdims else total
-    axis %= a.ndim
-    kept = (0,) if keepdims else ()
-    totals = allocate(a.shape[:axis] + (1,) * len(kept) + a.shape[axis + 1 :], start.dtype)
-    for at in grid(a.shape[:axis] + a.shape[axis + 1 :]):
+    outer, inner, most = _picked(a.shape, kept), _picked(a.shape, folded), _picked(room(a), kept)
+    ones, zeros = (1,) * len(folded), (0,) * len(folded)
+    shape, most = (_picked(outer + ones, places), _picked(most + ones, places)) if keepdims else (outer, most)
+    totals = zeros_within(shape, most, start.dtype)
+    for at in grid(outer):
         total = start
-        for k in range(length):
-            total = combine(total, cell(a, (*at[:axis], k, *at[axis:])))
-        totals[at[:axis] + kept + at[axis:]] = total
+        for term in grid(inner):
+            total = combine(total, cell(a, _picked(at + term, places)))
+        totals[_picked(at + zeros, places) if keepdims else at] = total
     return totals
 
 
 def _widened(number: Any, dtype: Any) -> Any:
-    """NumPy sums and multiplies integers in 64 bits."""
+    """NumPy sums and multiplies integers in 64 bits, and 16-bit floats in 32."""
     if dtype.kind == "u":
         return np.uint64(number)
-    return np.int64(number) if dtype.kind in ("b", "i") else dtype.type(number)
+    return np.int64(number) if dtype.kind in ("b", "i") else np.result_type(dtype, np.float32).type(number)
+
+
+def _narrowed(total: Any, dtype: Any) -> Any:
+    """A result that was found in float32 for a 16-bit float, in the type that expressions of that float have."""
+    if dtype.itemsize != 2 or dtype.kind in ("i", "u"):
+        return total
+    own = dtype.type(0).dtype
+    return total if own == total.dtype else copy(total, own)
 
 
 def _add(a: Any, b: Any) -> Any:
@@ -114,21 +161,25 @@ def _multiply(a: Any, b: Any) -> Any:
 
 
 def _sum(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    return _fold(_add, _widened(0, a.dtype), a, axis, keepdims)
+    a = np.asarray(a)
+    return _narrowed(_fold(_add, _widened(0, a.dtype), a, axis, keepdims), a.dtype)
 
 
 def _prod(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    return _fold(_multiply, _widened(1, a.dtype), a, axis, keepdims)
+    a = np.asarray(a)
+    return _narrowed(_fold(_multiply, _widened(1, a.dtype), a, axis, keepdims), a.dtype)
 
 
 def _mean(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    zero = np.float64(0) if a.dtype.kind in ("b", "i", "u") else a.dtype.type(0)
-    return _fold(_add, zero, a, axis, keepdims) / _count(a, axis)
+    a = np.asarray(a)
+    zero = np.float64(0) if a.dtype.kind in ("b", "i", "u") else _widened(0, a.dtype)
+    return _narrowed(_fold(_add, zero, a, axis, keepdims) / _count(a, axis), a.dtype)
 
 
 def _var(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: Any = False) -> Any:
+    a = np.asarray(a)
     deviations = a - _mean(a, axis, keepdims=True)
-    return _sum(deviations**2, axis, keepdims=keepdims) / (_count(a, axis) - ddof)
+    return _sum(deviations**2, axis, keepdims=keepdims) / max(_count(a, axis) - ddof, 0)
 
 
 def _std(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: Any = False) -> Any:
@@ -136,26 +187,29 @@ def _std(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: Any = False) -> A
 
 
 def _max(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    a = np.asarray(a)
     if _count(a, axis) == 0:
         raise ValueError("an empty tensor has no greatest value")
     return _fold(max, ninf(a.dtype), a, axis, keepdims)
 
 
 def _min(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    a = np.asarray(a)
     if _count(a, axis) == 0:
         raise ValueError("an empty tensor has no least value")
     return _fold(min, inf(a.dtype), a, axis, keepdims)
 
 
 def _any(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    return _fold(max, np.False_, a != 0, axis, keepdims)
+    return _fold(max, np.False_, np.asarray(np.asarray(a) != 0), axis, keepdims)
 
 
 def _all(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    return _fold(min, np.True_, a != 0, axis, keepdims)
+    return _fold(min, np.True_, np.asarray(np.asarray(a) != 0), axis, keepdims)
 
 
 def _first_position(a: Any, extreme: Any) -> Any:
+    a = np.asarray(a)
     require(a.ndim == 1, "argmax and argmin take a vector", "Loop over the other axes.")
     values, length = a, a.size
     wanted, position = extreme(values), length
@@ -172,19 +226,22 @@ def _argmin(a: Any) -> Any:
     return _first_position(a, _min)
 
 
-def _norm(x: Any) -> Any:
-    return np.sqrt(_sum((x * 1.0) ** 2))
+def _norm(x: Any, *, axis: Any = None, keepdims: Any = False) -> Any:
+    squares = _sum((np.asarray(x) * 1.0) ** 2, axis, keepdims=keepdims)
+    return where(squares == 0, 0, np.sqrt(squares))  # so that the gradient at zero is not NaN
 
 
 def matmul(a: Any, b: Any) -> Any:
+    a, b = np.asarray(a), np.asarray(b)
     require(0 < a.ndim < 3 and 0 < b.ndim < 3, "a product takes vectors and matrices", "Loop over the other axes.")
     if a.shape[-1] != b.shape[0]:
         raise ValueError("the shapes of a product's operands do not match")
     dtype = np.result_type(a.dtype, b.dtype)
     if a.ndim == b.ndim == 1:
-        return _fold(_add, dtype.type(0), a * b, None)
+        zero = dtype.type(0) if dtype.kind in ("b", "i", "u") else _widened(0, dtype)
+        return _narrowed(_fold(_add, zero, a * b, None), dtype)
     left, right = a, b
-    product = allocate(left.shape[:-1] + right.shape[1:], dtype)
+    product = zeros_within(left.shape[:-1] + right.shape[1:], room(left)[:-1] + room(right)[1:], dtype)
     for at in grid(product.shape):
         for k in range(right.shape[0]):
             product[at] += left[(*at[: left.ndim - 1], k)] * right[(k, *at[left.ndim - 1 :])]
@@ -192,13 +249,15 @@ def matmul(a: Any, b: Any) -> Any:
 
 
 def _outer(a: Any, b: Any) -> Any:
+    a, b = np.asarray(a), np.asarray(b)
     require(a.ndim == b.ndim == 1, "outer takes two vectors", "Broadcast them with `None` indices.")
     return a[:, None] * b
 
 
 def _logaddexp(a: Any, b: Any, /) -> Any:
-    """Equal operands may be infinite."""
-    return np.maximum(a, b) + np.log1p(np.exp(-abs(where(a == b, 0, a - b))))
+    """`max` and `abs` would give the wrong gradient where the operands are equal."""
+    high, low = where(a > b, a, b) * 1.0, where(a > b, b, a) * 1.0
+    return high + np.log1p(np.exp(where(np.isinf(high) & (high == low), 0, low - high)))
 
 
 def _arange(*bounds: Any, dtype: Any = "int64") -> Any:
@@ -242,7 +301,7 @@ DEFINED_AS: dict[object, Callable[..., Any]] = {
     np.linalg.norm: _norm,
     np.matmul: matmul,
     np.where: where,
-    np.array: copy,
+    np.array: _array,
     np.clip: _clip_function,
     np.outer: _outer,
     np.logaddexp: _logaddexp,
@@ -250,4 +309,4 @@ DEFINED_AS: dict[object, Callable[..., Any]] = {
 
 
 def is_written_in_the_language(function: Any) -> bool:
-    return getattr(function, "__module__", None) == __name__ and function not in (require, cell, copy, where)
+    return getattr(function, "__module__", None) == __name__ and function not in _PRIMITIVES

@@ -29,7 +29,7 @@ OPERATOR_NAMES: dict[type, str] = {
 
 _OUTSIDE = "Move it outside the kernel."
 _UNSUPPORTED: tuple[tuple[tuple[type, ...], str, str], ...] = (
-    ((ast.GeneratorExp,), "keeping a generator", "Pass it straight to sum, min, max, any, all, math.prod or tuple."),
+    ((ast.GeneratorExp,), "this use of a generator", "Make it the only argument of sum, min, max, any, all or tuple."),
     ((ast.MatMult,), "`@=`", "Assign the product with `=`."),
     ((ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef), "a nested definition", _OUTSIDE),
     ((ast.Try, ast.TryStar), "`try`", "Test for the case with `if`."),

@@ -22,6 +22,21 @@ _NEW_AXIS = Static(None)
 
 
 def new_tensor(context: Context, shape: Value, dtype: DType) -> View:
+    buffer = _allocated(context, shape, dtype)
+    context.writer.emit(*build.fill(buffer, build.const(0, dtype), context.writer.names))
+    return View.whole(buffer)
+
+
+def new_part(context: Context, shape: _Cell, room: _Cell, dtype: DType) -> View:
+    """Zeros. Where the shape depends on data, they are part of a larger tensor."""
+    if shape == room:
+        return new_tensor(context, tuple(map(Scalar, room)), dtype)
+    part = View.corner(_allocated(context, tuple(map(Scalar, room)), dtype), tuple(map(context.writer.keep, shape)))
+    store(context, part, Scalar.of(0))
+    return part
+
+
+def _allocated(context: Context, shape: Value, dtype: DType) -> ir.Buffer:
     extents = tuple(context.size(item, "a shape") for item in (shape if isinstance(shape, tuple) else (shape,)))
     if len(extents) > DEEPEST_LOOP:
         raise ShapeError(f"a new tensor has over {DEEPEST_LOOP} axes", context.span, "Merge some of them.")
@@ -31,10 +46,8 @@ def new_tensor(context: Context, shape: Value, dtype: DType) -> View:
     if dtype.size * math.prod(max(context.ranges.interval(extent)[0], 1) for extent in extents) > LARGEST_TENSOR:
         raise ShapeError(f"the shape {spelled(extents)} is too large", context.span, "Use a smaller one.")
     buffer = ir.Buffer(context.writer.names.fresh(context.tensor_name.replace(" ", "_")), dtype, extents)
-    zeros = build.fill(buffer, build.const(0, dtype), context.writer.names)
     context.writer.allocate(buffer, context.span)
-    context.writer.emit(*zeros)
-    return View.whole(buffer)
+    return buffer
 
 
 def index(context: Context, view: View, items: Sequence[Value | slice]) -> View:
@@ -123,12 +136,10 @@ def dtype_of(context: Context, value: Value) -> DType:
 
 
 def copy(context: Context, array: Value, dtype: DType) -> View:
-    """A new tensor. Where the shape depends on data, it is part of a larger one."""
     if not isinstance(array, View | Elementwise):
         raise Refusal(f"cannot copy {describe(array)}", "Copy a tensor.")
     array = context.writer.freeze_view(array) if isinstance(array, View) else array
-    room = new_tensor(context, tuple(Scalar(extent) for extent in _room(context, array)), dtype)
-    target = View.corner(room.buffer, array.shape)
+    target = new_part(context, array.shape, room_of(context, array), dtype)
     store(context, target, array)
     return target
 
@@ -137,7 +148,7 @@ def elementwise(context: Context, function: Callable[..., Scalar], operands: Seq
     """A function of scalars, applied to operands that broadcast against one another."""
     operands = [context.writer.freeze(operand, before=()) for operand in operands]
     arrays = [operand for operand in operands if isinstance(operand, View | Elementwise)]
-    axes = [list(zip(array.shape, _room(context, array), strict=True)) for array in arrays]
+    axes = [list(zip(array.shape, room_of(context, array), strict=True)) for array in arrays]
     columns = [[each[axis] for each in axes if len(each) >= -axis] for axis in range(-max(map(len, axes)), 0)]
     shape, room = zip(*(next((a for a in column if a[0] != build.ONE), column[0]) for column in columns), strict=True)
     readers = [_broadcast(context, operand, shape) for operand in operands]
@@ -145,7 +156,7 @@ def elementwise(context: Context, function: Callable[..., Scalar], operands: Seq
     return Elementwise(shape, lambda at: function(*(read(at) for read in readers)), room, reads, context.span)
 
 
-def _room(context: Context, array: View | Elementwise) -> tuple[ir.Expr, ...]:
+def room_of(context: Context, array: View | Elementwise) -> tuple[ir.Expr, ...]:
     if isinstance(array, Elementwise):
         return array.room
     axes = zip(array.order, array.shape, strict=True)
@@ -209,7 +220,7 @@ def store(context: Context, target: View, value: Value) -> None:
         writer.emit(*build.nest(counters, target.shape, [*steps, ir.Store(buffer, cell, element, span=span)], span))
         return
     # NumPy finishes reading the right side before it writes.
-    whole = Elementwise(target.shape, read, _room(context, target), frozenset([buffer]), span)
+    whole = Elementwise(target.shape, read, room_of(context, target), frozenset([buffer]), span)
     store(context, target, writer.evaluate(whole))
 
 
