@@ -1,4 +1,4 @@
-"""Expressions and memory accesses, for one iteration or for a vector of them.
+"""Expressions, for one iteration or for a vector of them.
 
 An expression that is the same in every lane stays a scalar. The intrinsics broadcast it where it meets a vector.
 """
@@ -9,37 +9,24 @@ import ast
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from hybrid.analysis.lockstep import SHUFFLED_STRIDE, Varying
 from hybrid.analysis.ranges import Ranges
 from hybrid.codegen import syntax
+from hybrid.codegen.cpu.accesses import Accesses
+from hybrid.codegen.cpu.faults import Faults, is_of_index
 from hybrid.codegen.cpu.function import FunctionBuilder
+from hybrid.codegen.cpu.lanes import Lanes
 from hybrid.codegen.cpu.lookahead import upcoming
 from hybrid.codegen.cpu.thresholds import threshold
 from hybrid.codegen.cpu.words import word_in_memory
 from hybrid.codegen.operands import factors, is_product, unconditional_loads
-from hybrid.ir import build, linear
+from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
 from hybrid.ir.operators import DOT_PRODUCTS
-from hybrid.ir.traversal import Access, find, may_fault, substitute, touched
+from hybrid.ir.traversal import find, may_fault, touched
 
 _ARITHMETIC = {"add": ast.Add, "sub": ast.Sub, "mul": ast.Mult}
 _COMPARISONS = {"lt": ast.Lt, "le": ast.LtE, "gt": ast.Gt, "ge": ast.GtE, "eq": ast.Eq, "ne": ast.NotEq}
-
-
-@dataclass(frozen=True)
-class Lanes:
-    """The iterations of a vector loop that are running together."""
-
-    varying: Varying
-    width: int
-    first: ir.Var  # the counter's value in lane 0
-    mask: ast.expr | None = None  # the lanes that are active, unless all are
-    filled: int = 0  # in a tail, the most lanes that are active
-    diverged: bool = False  # a branch has turned lanes off that will be wanted again
-    may_be_empty: bool = False
-    running: str = ""  # the lanes that have not left the innermost loop that has a break
-    accumulators: dict[ir.Buffer, str] = field(default_factory=dict)  # each lane's part of an outer scalar
 
 
 @dataclass(frozen=True)
@@ -51,16 +38,21 @@ class Expressions:
     loaded: dict[ir.Expr, ast.expr] = field(default_factory=dict)  # values that already have a name
     multipliers_idle: bool = False  # this is the term of a reduction, and it has no product
 
+    @property
+    def accesses(self) -> Accesses:
+        return Accesses(self.code, self.lanes, self.value)
+
+    @property
+    def faults(self) -> Faults:
+        return Faults(self.code, self.lanes)
+
     def varies(self, expr: ir.Expr | tuple[ir.Expr, ...]) -> bool:
         return self.lanes is not None and self.lanes.varying.affects(expr)
 
     def where(self, condition: ast.expr) -> Expressions:
         """With only the lanes for which a varying condition holds."""
         assert self.lanes
-        if self.lanes.mask is not None:
-            condition = self.code.op("and", self.lanes.mask, condition)
-        mask = self.code.named(condition, "mask")
-        return replace(self, lanes=replace(self.lanes, mask=mask, diverged=True, may_be_empty=True))
+        return replace(self, lanes=self.lanes.where(self.code, condition))
 
     def any_active(self) -> tuple[ast.expr, Expressions]:
         """The test that some lane is active, and this with the knowledge that it has passed."""
@@ -100,10 +92,10 @@ class Expressions:
             case ir.Load(buffer) if ir.in_register(self.program, buffer):
                 return syntax.node(code.identifier(buffer.name))
             case ir.Load():
-                address = self.address(expr)
+                address = self.accesses.address(expr)
                 if lanes and address.step == build.ONE and (later := upcoming(self.program, expr, lanes.varying)):
-                    self.prefetch(later)
-                return self.load(expr, address)
+                    self.accesses.prefetch(later)
+                return self.accesses.load(expr, address)
             case ir.Cast(value, dtype):
                 width = lanes.width if lanes and self.varies(value) else 1
                 return self.value(value) if value.dtype is dtype else code.convert(self.value(value), dtype, width)
@@ -112,7 +104,9 @@ class Expressions:
             case ir.Select():
                 return self._select(expr)
             case ir.Check():
-                return self._check(expr)
+                checked, *bounds = self._checked_parts(expr)
+                self.faults.check(expr, checked, *bounds)
+                return checked
         raise AssertionError(expr)  # the verifier lets a window or a text stand only in a call
 
     def _operation(self, expr: ir.Op, name: str, args: tuple[ir.Expr, ...]) -> ast.expr:
@@ -122,12 +116,8 @@ class Expressions:
                 return syntax.compare(a, _COMPARISONS[name](), b)
             # numba's own arithmetic assumes that there is no overflow.
             return self.code.op(name, a, b) if self.ranges.may_wrap(expr) else syntax.binary(a, _ARITHMETIC[name](), b)
-        if name in _COMPARISONS and (mask := self._leading_lanes(expr)):
-            return mask
-        if name == "wrap" and isinstance(check := args[0], ir.Check) and self._is_index(check, args[1]):
-            return self._checked_index(check)
-        if name == "or" and (word := self._word(expr)):
-            return word
+        if special := self._leading_lanes(expr) or self._wrapped_index(expr) or self._words(expr):
+            return special
         if name in ("add", "sub"):
             left, right = args
             if self._is_product(right):
@@ -140,41 +130,27 @@ class Expressions:
         return self.code.op(name, *map(self.value, args))
 
     def _leading_lanes(self, test: ir.Op) -> ast.expr | None:
-        lanes = self.lanes
-        if lanes is None or not (found := threshold(test, lanes.varying.counter, lanes.first, self.ranges)):
+        if (lanes := self.lanes) is None or test.name not in _COMPARISONS:
+            return None
+        if not (found := threshold(test, lanes.varying.counter, lanes.first, self.ranges)):
             return None
         count = build.op("min", build.op("max", found[0], build.ZERO), ir.Const(lanes.width))
         mask = self.code.call("first", (lanes.width,), self.value(count))
         return mask if found[1] else self.code.op("invert", mask)
 
-    def _is_index(self, check: ir.Check, extent: ir.Expr) -> bool:
-        """Whether this is a check of one index, which every value from 0 up to the extent passes."""
-        if check.dtype is not INT64 or check.bounds[1:] != (extent,) or self.varies(check):
-            return False
-        return self.ranges.interval(check.bounds[0])[1] <= 0 <= self.ranges.interval(extent)[0]
+    def _checked_parts(self, check: ir.Check) -> list[ast.expr]:
+        return [self.code.named(self.like(check, part)) for part in (check.value, *check.bounds)]
 
-    def _checked_index(self, check: ir.Check) -> ast.expr:
-        """One comparison lets through the usual index, which neither wraps nor faults."""
-        code, index = self.code, self.code.fresh("index")
-        code.assign(index, self.value(check.value))
-        low, extent = (code.named(self.value(bound)) for bound in check.bounds)
-        with code.when(code.call("outside", (), index, extent)):
-            self._test(check, syntax.node(index), low, extent)
-            code.assign(index, code.op("add", index, extent))
-        return syntax.node(index)
+    def _wrapped_index(self, expr: ir.Op) -> ast.expr | None:
+        match expr:
+            case ir.Op("wrap", (ir.Check() as check, extent)) if not self.varies(check):
+                if is_of_index(check, extent, self.ranges):
+                    return self.faults.wrapped_index(check, *self._checked_parts(check))
+        return None
 
-    def _word(self, expr: ir.Op) -> ast.expr | None:
-        """One load, for words that lie one after another in memory."""
-        lowest = word_in_memory(expr)
-        if not (lowest and self.lanes and self.varies(expr)):
-            return None
-        address, masks = self.address(lowest), self._masks()
-        if address.step != ir.Const(expr.dtype.size // lowest.dtype.size):
-            return None
-        pointer = self.code.identifier(lowest.buffer.name)
-        return self.code.call(
-            "load_words" + "_masked" * len(masks), (self.lanes.width,), pointer, address.offset, *masks
-        )
+    def _words(self, expr: ir.Op) -> ast.expr | None:
+        lowest = word_in_memory(expr) if expr.name == "or" and self.varies(expr) else None
+        return self.accesses.load_words(lowest) if lowest else None
 
     def _is_product(self, expr: ir.Expr) -> bool:
         return not self.program.strict and is_product(expr)
@@ -223,94 +199,3 @@ class Expressions:
         if self.lanes and self.varies(model) and not self.varies(expr):
             return self.code.convert(self.value(expr), expr.dtype, self.lanes.width)
         return self.value(expr)
-
-    def _check(self, check: ir.Check) -> ast.expr:
-        code = self.code
-        value, *bounds = (code.named(self.like(check, part)) for part in (check.value, *check.bounds))
-        self._test(check, value, *bounds)
-        return value
-
-    def _test(self, check: ir.Check, value: ast.expr, *bounds: ast.expr) -> None:
-        code = self.code
-        if bounds:
-            failing = code.op("or", code.op("lt", value, bounds[0]), code.op("ge", value, bounds[1]))
-        else:
-            failing = code.op("eq", value, code.constant(build.const(0, check.dtype)))
-        self.fail_where(failing, check, self.varies(check), *([value, bounds[1]] if bounds else []))
-
-    def fail_where(self, failing: ast.expr, node: ir.Check | ir.Assert, varies: bool, *numbers: ast.expr) -> None:
-        code = self.code
-        if varies or (self.lanes and self.lanes.may_be_empty):
-            failed = self.where(failing)
-            assert failed.lanes and failed.lanes.mask
-            failing = failed.any_active()[0]
-            numbers = tuple(code.call("first_where", (), failed.lanes.mask, number) for number in numbers)
-        with code.when(failing):
-            code.fail(node.fault, node.span, *numbers)
-
-    def address(self, access: Access) -> Address:
-        offset, lanes = linear.offset(access.buffer, access.indices), self.lanes
-        if lanes is None or (isinstance(access, ir.Load) and not self.varies(access.indices)):
-            return Address(self.value(offset), None, scalar=True)
-        step = None if lanes.varying.affects_by_data(offset) else linear.slope(offset, lanes.varying.counter)
-        if step is None:
-            return Address(self.value(offset), None)
-        return Address(self.value(substitute(offset, {lanes.varying.counter: lanes.first})), step)
-
-    def _masks(self) -> tuple[ast.expr, ...]:
-        return (self.lanes.mask,) if self.lanes and self.lanes.mask else ()
-
-    def _each_lane(self, address: Address) -> ast.expr:
-        assert self.lanes
-        if address.step is None:
-            return address.offset
-        steps = self.code.op("mul", self.code.call("count", (self.lanes.width,), 0), self.value(address.step))
-        return self.code.op("add", address.offset, steps)
-
-    def load(self, access: Access, address: Address) -> ast.expr:
-        code, pointer, masks = self.code, self.code.identifier(access.buffer.name), self._masks()
-        if address.scalar or self.lanes is None:
-            return code.call("load", (1,), pointer, address.offset, name="load")
-        width, step, suffix = self.lanes.width, address.step, "_masked" * len(masks)
-        if isinstance(step, ir.Const) and (step.value == -1 or 1 <= step.value <= SHUFFLED_STRIDE):
-            spacing = {1: "", -1: "_reversed"}.get(int(step.value), f"_by{step.value}")
-            name = f"load{width}{spacing}{suffix}"
-            return code.call(f"load{suffix}", (width, int(step.value)), pointer, address.offset, *masks, name=name)
-        if step is not None and not masks:
-            return code.call("load_strided", (width,), pointer, address.offset, self.value(step))
-        return code.call(f"gather{suffix}", (), pointer, self._each_lane(address), *masks)
-
-    def prefetch(self, cell: ir.Load) -> None:
-        assert self.lanes
-        code, count = self.code, self.lanes.filled or self.lanes.width
-        code.add(code.call("prefetch", (count,), code.identifier(cell.buffer.name), self.address(cell).offset))
-
-    def store(self, access: Access, address: Address, value: ast.expr) -> None:
-        code, pointer, masks = self.code, self.code.identifier(access.buffer.name), self._masks()
-        suffix = "_masked" * len(masks)
-        if address.scalar:
-            code.add(code.call("store", (), pointer, address.offset, value))
-        elif address.step == build.ONE and not masks and isinstance(access, ir.Store) and access.streaming:
-            code.add(code.call("stream", (), pointer, address.offset, value))
-        elif address.step == build.ONE:
-            code.add(code.call(f"store{suffix}", (), pointer, address.offset, value, *masks))
-        elif address.step is not None and not masks:
-            code.add(code.call("store_strided", (), pointer, address.offset, value, self.value(address.step)))
-        else:
-            code.add(code.call(f"scatter{suffix}", (), pointer, self._each_lane(address), value, *masks))
-
-    def store_interleaved(self, first: ir.Store, fields: list[ast.expr]) -> None:
-        code, masks, address = self.code, self._masks(), self.address(first)
-        assert isinstance(address.step, ir.Const)
-        operands = code.identifier(first.buffer.name), address.offset, ast.Tuple(fields, ast.Load())
-        family = "store_interleaved" + "_masked" * len(masks)
-        code.add(code.call(family, (int(address.step.value),), *operands, *masks))
-
-
-@dataclass(frozen=True)
-class Address:
-    """One offset; or lane 0's offset and the step to the next lane's; or, with no step, a vector of offsets."""
-
-    offset: ast.expr
-    step: ir.Expr | None
-    scalar: bool = False

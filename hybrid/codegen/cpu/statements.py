@@ -8,8 +8,9 @@ from dataclasses import replace
 from hybrid.analysis.lockstep import varying_in
 from hybrid.codegen import syntax
 from hybrid.codegen.cpu.calls import call_back
-from hybrid.codegen.cpu.expressions import Expressions, Lanes
+from hybrid.codegen.cpu.expressions import Expressions
 from hybrid.codegen.cpu.interleaving import interleaved_stores
+from hybrid.codegen.cpu.lanes import Lanes
 from hybrid.codegen.cpu.lookahead import anticipated
 from hybrid.codegen.cpu.polls import poll
 from hybrid.codegen.cpu.transposes import with_transposed_loads
@@ -47,7 +48,7 @@ class Statements:
                 self._stmt(stmt, here)
             for group in groups:
                 if position == max(group) and isinstance(first := block[group[0]], ir.Store):
-                    here.store_interleaved(first, [syntax.node(waiting[at]) for at in group])
+                    here.accesses.store_interleaved(first, [syntax.node(waiting[at]) for at in group])
             if here.lanes and jumps((stmt,)):
                 here = _still_running(here)
 
@@ -83,7 +84,7 @@ class Statements:
                 with code.into(else_block):
                     self.block(otherwise, here)
             case ir.Assert(condition):
-                here.fail_where(code.op("invert", here.value(condition)), stmt, here.varies(condition))
+                here.faults.fail_where(code.op("invert", here.value(condition)), stmt)
             case ir.Break() if here.lanes and here.lanes.mask:
                 running = here.lanes.running
                 code.assign(running, code.op("and", running, code.op("invert", here.lanes.mask)))
@@ -140,7 +141,7 @@ class Statements:
         def run_body(active: Lanes) -> None:
             in_lanes = replace(inside, lanes=active)
             for cell in anticipated(loop):
-                in_lanes.prefetch(cell)
+                in_lanes.accesses.prefetch(cell)
             self.block(loop.body, in_lanes)
 
         def value(expr: ir.Expr) -> ast.expr:
@@ -219,14 +220,14 @@ def _assign(stmt: ir.Store | ir.Update, here: Expressions) -> None:
 
 
 def _store(stmt: ir.Store | ir.Update, here: Expressions) -> None:
-    code = here.code
+    code, accesses = here.code, here.accesses
     if isinstance(stmt, ir.Update):
-        address = here.address(stmt)
+        address = accesses.address(stmt)
         address = replace(address, offset=code.named(address.offset, "at"))
-        here.store(stmt, address, here.accumulate(stmt.op, here.load(stmt, address), stmt.value))
+        accesses.store(stmt, address, here.accumulate(stmt.op, accesses.load(stmt, address), stmt.value))
     else:
         value = _stored_value(stmt, here)
-        here.store(stmt, here.address(stmt), value)
+        accesses.store(stmt, accesses.address(stmt), value)
 
 
 def _stored_value(store: ir.Store, here: Expressions) -> ast.expr:
