@@ -81,6 +81,11 @@ def test_smoothed_rows_keep_their_answers_at_any_size(name):
         assert_array_equal(y, hybrid.kernel(source).interpret(x))
 
 
+def test_a_float_divisor_does_not_split_a_row():
+    source, x = over_cells("y[i, j] = x[i, int(j % inf('float64'))]"), whole_numbers(4, 43)
+    assert_array_equal(run_planned(translated(source, x), TINY, x)[0], x)
+
+
 @pytest.mark.parametrize(
     ("function", "large", "small"),
     [

@@ -103,7 +103,8 @@ def _split_by_divisor(schedule: Schedule, costs: Costs, loop: ir.For) -> None:
         for access in costs.memory_accesses(loop.body)
         if costs.stride(access, loop.var) is None
         for op in find(access.indices, ir.Op)
-        if op.name in ("floordiv", "mod") and loop.var in variables(op) and isinstance(op.args[1], ir.Const)
+        if op.name in ("floordiv", "mod") and op.dtype.is_integer and loop.var in variables(op)
+        if isinstance(op.args[1], ir.Const)
     ]
     if not divisors or not 2 <= (divisor := min(divisors)) < costs.trips(loop) or not costs.vectorisable(loop):
         return
