@@ -67,7 +67,7 @@ def softmax_by_ops(x):
     return e / e.sum(-1, keep_dims=True)
 
 
-SCALAR, ONE_ROW, TILE = 1, 1024, 40 * 1024
+SCALAR, ONE_ROW, ROWS_IN_LANES, TILE = 1, 1024, 32 * 1024, 40 * 1024
 FUSED = {
     "chain": (GRAPHS["chain_of_8"].kernel, SCALAR, BATCH, BATCH),
     "diamond with two results": (lambda x: ((t := k.smooth(x)) * t + ops.tanh(t), t), SCALAR, BATCH),
@@ -78,7 +78,7 @@ FUSED = {
     "through a whole sum": (lambda x: x / ops.sqrt((x * x).sum()), 16, BATCH),
     "after row reductions": (softmax_by_ops, ONE_ROW, BATCH),
     "layernorm": (GRAPHS["residual_layernorm"].kernel, ONE_ROW, (8, 512, 1024), (8, 512, 1024), ROW, ROW),
-    "around a scan": (lambda x: k.smooth(k.running_sum(k.smooth(x))), ONE_ROW, BATCH),
+    "around a scan": (lambda x: k.smooth(k.running_sum(k.smooth(x))), ROWS_IN_LANES, BATCH),
     "siblings": (lambda x: (x.sum(1), x.max(1), k.bump(x)), SCALAR, BATCH),
     "stencils": (lambda x: k.stencil(k.stencil(k.stencil(x))), TILE, BATCH),
     "stencils with borders": (lambda x: k.jacobi(k.jacobi(x)) * 2.0, TILE, BATCH),

@@ -6,6 +6,7 @@ import math
 
 from hybrid.codegen import syntax
 from hybrid.codegen.cpu import abi
+from hybrid.codegen.cpu.sharing import with_shared_arithmetic
 from hybrid.codegen.function import Function, Writer, short_name
 from hybrid.codegen.syntax import Operand
 from hybrid.errors import Span
@@ -19,6 +20,7 @@ class FunctionBuilder(Writer):
 
     def finish(self) -> Function:
         self.add(ast.Return(syntax.node(0)))
+        self.block = with_shared_arithmetic(self.block, self.fresh)
         return self.function(abi.PARAMETERS)
 
     def op(self, name: str, *args: Operand) -> ast.expr:
