@@ -55,7 +55,7 @@ class _Run:
             case ast.Name(name):
                 key = name, self._assignments[name]
             case ast.Constant(value) | ast.UnaryOp(ast.USub(), ast.Constant(value)):
-                key = type(node), repr(value)
+                key = isinstance(node, ast.UnaryOp), repr(value)
             case ast.BinOp(left, operator, right):
                 node.left, node.right = operands = [self._interned(left), self._interned(right)]
                 key = type(operator), *operands
