@@ -17,6 +17,7 @@ from hybrid.passes.pipeline import AFTER_SCHEDULING, run_passes
 from hybrid.schedule.cpu.planner import plan
 from tests.recurrence_generator import CHAINS, ELIMINATIONS, arguments, random_nest, source
 from tests.stages import TINY, canonical, run_planned, translated
+from tests.test_fusion import largest_temporary
 from tests.test_planner import AVX512, register_tiles
 from tests.test_schedule_fuzz import by_compiler, by_interpreter, outcome, prepared, with_threads_backwards
 
@@ -28,6 +29,18 @@ NARROW = replace(TINY, vector_bytes=8)
 @pytest.mark.parametrize("name", ["substitution by columns", "back substitution", "ldl", "lu"])
 def test_an_elimination_gets_register_tiles_in_any_loop_order(name):
     assert register_tiles(source(ELIMINATIONS[name]), *arguments(300, 200))
+
+
+def test_a_row_of_scratch_does_not_become_a_cube():
+    nest = """
+for k in range(n):
+    for i in range(k + 1, n):
+        row = allocate((n,), a.dtype)
+        row[k] = f = a[i, k] ^ a[k, k]
+        for j in range(k + 1, n):
+            a[i, j] -= (f + row[j - 1]) * a[k, j]"""
+    program = plan(canonical(source(nest), *arguments(300, 200)), AVX512).program
+    assert largest_temporary(program) <= 300 * 300
 
 
 @pytest.mark.parametrize(

@@ -148,6 +148,8 @@ class _Blocking:
     def _regroup(self, step: Group | Separate) -> None:
         """A temporary that several groups would need first gets a cell for each iteration, laid out like a result."""
         for buffer, path in torn_buffers(self._schedule.loop(step.loop), step.keys):
+            if len(buffer.shape) + len(loops_on(path)) > len((ROW, COLUMN)):
+                give_up(f"{buffer.name} would outgrow the matrix")
             user = next(leaf for leaf in self._leaves(step.loop) if buffer in touched(leaf.stmt))
             for rank, loop in enumerate(reversed(loops_on(path)), len(buffer.shape)):
                 axis = rank if loop.var in variables(user.cell[COLUMN]) else 0
