@@ -1,6 +1,7 @@
 """NumPy's functions and methods of whole tensors, written in the language. `k.interpret` runs these too.
 
-An operand such as `a * b` reaches them unevaluated, so `cell` reads it without a tensor in between.
+An operand such as `a * b` reaches them unevaluated, so `cell` reads it without a tensor in between. It stays so
+while it is in a parameter, as after `a = np.asarray(a)`, and is computed when it is given another name.
 """
 
 import math
@@ -119,6 +120,7 @@ def _count(a: Any, axis: Any) -> Any:
 
 
 def _fold(combine: Any, start: Any, a: Any, axis: Any, keepdims: Any = False) -> Any:
+    a = np.asarray(a)
     kept, folded, places = split_axes(a.ndim, axis)
     if not kept:
         total = start
@@ -201,11 +203,11 @@ def _min(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
 
 
 def _any(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    return _fold(max, np.False_, np.asarray(np.asarray(a) != 0), axis, keepdims)
+    return _fold(max, np.False_, np.asarray(a) != 0, axis, keepdims)
 
 
 def _all(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    return _fold(min, np.True_, np.asarray(np.asarray(a) != 0), axis, keepdims)
+    return _fold(min, np.True_, np.asarray(a) != 0, axis, keepdims)
 
 
 def _first_position(a: Any, extreme: Any) -> Any:
