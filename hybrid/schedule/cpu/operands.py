@@ -1,6 +1,7 @@
 """A product's operand that is computed on the way, as in `v = f(i, k); for j: y[i, j] += v * w[k, j]`, is stored first.
 
 So is a product's result that is scattered on the way. What is left is a plain contraction.
+An operand that is too large to store is left to `row_blocks`, which stores it for a block of rows at a time.
 """
 
 from itertools import product
