@@ -42,7 +42,7 @@ RESULTS = {
 # Members that have no underscore only because another of our packages uses them.
 INTERNAL = {
     "Kernel": "hybrid_owner hybrid_source hybrid_strict",
-    "Tensor": "is_weak owns_memory pass_on_write settle storage",
+    "Tensor": "is_weak owns_memory settle storage",
     "Parameter": "name_after",
     "NDArray": "storage",
     "_Function": "function settings",

@@ -179,6 +179,11 @@ def test_what_cannot_be_tuned_is_refused(gpu):
         hybrid.tune(kernel, te.placeholder((6, 200)), 3)
     with pytest.raises(CompileError, match="calls Python functions"):
         hybrid.tune(hybrid.kernel(with_a_call), X)
+    add_into = hybrid.kernel("def add_into(y, x):\n    for i in range(4):\n        y[i] += x[i]")
+    with pytest.raises(CompileError, match="`y`, which is read-only"):
+        hybrid.tune(add_into, np.frombuffer(bytes(16), "float32"), X[0])
+    with pytest.raises(CompileError, match="`y`, which shares memory with `x`"):
+        hybrid.tune(add_into, X[0], X[0, ::-1])
     with pytest.raises(DeviceError, match="only CPU schedules"):
         hybrid.tune(kernel, Tensor(X).to("cuda"), 3)
 

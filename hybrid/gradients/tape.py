@@ -17,6 +17,7 @@ from hybrid.graph.traced import Traced
 from hybrid.graph.trees import leaves_of, map_leaves
 from hybrid.kernels.derived import Derived
 from hybrid.kernels.kernel import RECORDER, Kernel, ResultType, is_traced, leaves_for, translation_for
+from hybrid.kernels.parts import detached, pass_on_writes, prepare_writes, sources_of
 from hybrid.tensor import Tensor
 
 
@@ -70,13 +71,17 @@ class Tape(Level):
     def write(self, target: Any, version: Version) -> None:
         if self.owns(target):
             target.version = version
-            with handlers(self, self._note_reading):
-                target.pass_on_write()
-            return
+        else:
+            self._write_memory(target, version)
+        with handlers(self, self._note_reading):
+            pass_on_writes([target])
+
+    def _write_memory(self, target: Any, version: Version) -> None:
         if version.is_active and not isinstance(target, Tensor):
             refuse_escape("a value that is being differentiated is written to an array that is no Tensor or argument")
         self._release(target)
-        assign(target, version.stored.value)
+        with detached(target):  # the tape has to see its sources change
+            assign(target, version.stored.value)
         if version.is_active:
             self._watched[id(target)] = target, version
 
@@ -86,6 +91,7 @@ class Tape(Level):
         if is_traced(kernel):
             args, kwargs = with_numbers_as_tensors(kernel, (args, kwargs))
             self._refuse_captured_weights(kernel, (args, kwargs))
+        given += [source for leaf in given for source in sources_of(leaf)]
         with self.outside():
             if any(self.owns(leaf) or id(leaf) in self._views or id(leaf) in self._watched for leaf in given):
                 return self._call(kernel, (args, kwargs), out)
@@ -116,17 +122,20 @@ class Tape(Level):
         leaves = leaves_for(kernel, *call)
         positions = [position for position, leaf in enumerate(leaves) if is_array(leaf)]
         arrays = [leaves[position] for position in positions]
-        versions = {id(array): self.version(array) for array in arrays}
-        stored: Call = map_leaves(lambda leaf: versions[id(leaf)].stored if id(leaf) in versions else leaf, call)
-        args, kwargs = values_in(stored)
+        versions, stored = self._as_stored(call, arrays)
         numbers = [number for number, array in enumerate(arrays) if is_taken_as_number(array, kernel)]
-        translation = translation_of(form := pure_form(kernel, numbers), (args, kwargs))
+        translation = translation_of(form := pure_form(kernel, numbers), values_in(stored))
         assert isinstance(translation, Derived)
         returns, written = translation.function_returns, translation.written_positions
         if form is kernel:  # an inner tape has made it pure
             returns, written = translation.returns, ()
         name, targets = translation.program.name, [leaves[position] for position in written]
         _require_one_name(name, targets, arrays)
+        if any(map(sources_of, targets + leaves_of(out))):
+            with handlers(self, self._note_reading):
+                prepare_writes(name, arrays, targets, leaves_of(out))
+            versions, stored = self._as_stored(call, arrays)
+        args, kwargs = values_in(stored)
         pinned = pure_form(kernel, numbers, map(positions.index, written))
         values = (form if RECORDER.get() is None else pinned)(*args, **kwargs)
 
@@ -148,6 +157,11 @@ class Tape(Level):
             self.write(target, result)
         returned = tuple((leaves if each.kind == "argument" else made)[each.index] for each in each_return)
         return returned if isinstance(returns, tuple) else returned[0] if returned else None
+
+    def _as_stored(self, call: Call, arrays: Sequence[Any]) -> tuple[dict[int, Version], Call]:
+        """The version of each array, by its identity, and the call on what those store."""
+        versions = {id(array): self.version(array) for array in arrays}
+        return versions, map_leaves(lambda leaf: versions[id(leaf)].stored if id(leaf) in versions else leaf, call)
 
     def _exposed(self, array: Any) -> Stored:
         stored = Stored(native(array), is_exposed=True)

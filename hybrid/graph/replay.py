@@ -15,7 +15,7 @@ from hybrid.graph.sizes import SizeHistory
 from hybrid.graph.trace import Recorder
 from hybrid.graph.traced import Traced, is_scalar, value_of
 from hybrid.kernels.arguments import leaf_key, unwrapped
-from hybrid.kernels.kernel import pass_on_writes
+from hybrid.kernels.parts import pass_on_writes, prepare_writes, sources_of
 from hybrid.reports.report import Report
 from hybrid.runtime.cuda.array import Storage, device_of
 from hybrid.tensor import Tensor
@@ -83,12 +83,14 @@ class Replay:
         return all(map(call, self._recorder.still_current)) and all(layouts)
 
     def run(self, leaves: Sequence[Any], arrays: list[Storage]) -> Any:
+        if parts := [leaves[position] for position in self._assigned if sources_of(leaves[position])]:
+            prepare_writes("the graph", [*leaves, *(source for _, source, _ in self._captured)], parts)
         if device := self._recorder.device:
             for slot in self._elsewhere:
                 arrays[slot] = brought(None, arrays[slot], device, self._has_tensors)
         self._plan.run(arrays)
-        if self._assigned:
-            pass_on_writes([leaves[position] for position in self._assigned])
+        if parts:
+            pass_on_writes(parts)
 
         def result(leaf: Any) -> Any:
             if not isinstance(leaf, Traced):

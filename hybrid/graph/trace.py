@@ -21,7 +21,8 @@ from hybrid.ir.dtypes import DType, is_supported
 from hybrid.ir.interpreter import evaluate
 from hybrid.ir.traversal import calls_out, loops_in, redirect, written
 from hybrid.kernels.arguments import holds_tensor, unwrapped
-from hybrid.kernels.kernel import RECORDER, Kernel, ResultType, pass_on_writes, translation_for
+from hybrid.kernels.kernel import RECORDER, Kernel, ResultType, translation_for
+from hybrid.kernels.parts import pass_on_writes, prepare_writes
 from hybrid.runtime.arrays import needs_copy, plain_copy
 from hybrid.runtime.cuda.array import DeviceArray, Storage, device_of
 from hybrid.runtime.cuda.device import Device
@@ -151,7 +152,13 @@ class Recorder:
         made = [Traced(value, self, Result("scalar", number) in results) for number, value in enumerate(outputs)]
         if out is not None:
             made, outputs = _targets(out, made, program.name), ()
-        changed = self._changed(program, inputs, out)
+        buffers = written(program.body)
+        in_place = [
+            leaves[at] for at, b in zip(translation.input_positions, program.inputs, strict=True) if b in buffers
+        ]
+        with handlers(self, self._note_reading):
+            prepare_writes(program.name, leaves, in_place, leaves_of(out))
+        changed = self._changed(program.name, (in_place, out))
         self.assigned.update(changed)
         if reason := "writes in place" if changed else _why_opaque(program):
             arguments = map_leaves(self._placeholder, (args, kwargs, out))
@@ -160,21 +167,16 @@ class Recorder:
             numbers = (np.asarray(leaves[position]).item() for position in translation.scalar_positions)
             operation = Operation.of(_with_strides(program, inputs))
             self.nodes.append(KernelNode(operation, inputs, (*numbers, *translation.constants), outputs, user_span()))
-        targets = [
-            leaves[at] for at, value in zip(translation.input_positions, inputs, strict=True) if value in changed
-        ]
         with handlers(self, self._note_reading):
-            pass_on_writes(targets + leaves_of(out))
+            pass_on_writes(in_place + leaves_of(out))
         values = tuple((leaves if result.kind == "argument" else made)[result.index] for result in results)
         return values if isinstance(returns, tuple) else values[0] if values else None
 
-    def _changed(self, program: ir.Program, inputs: Sequence[Value], out: Any) -> tuple[Value, ...]:
-        buffers = written(program.body)
-        in_place = (value for buffer, value in zip(program.inputs, inputs, strict=True) if buffer in buffers)
-        changed = (*in_place, *_values_in(map_leaves(self._placeholder, out)))
+    def _changed(self, name: str, targets: Any) -> tuple[Value, ...]:
+        changed = _values_in(map_leaves(self._placeholder, targets))
         # Nothing would show if NumPy went on to read it, before the graph has run.
         if changed and any(each.source is each.array and each.value in changed for each in self.captured.values()):
-            raise Untraceable(f"{program.name} writes a NumPy array that is not an argument")
+            raise Untraceable(f"{name} writes a NumPy array that is not an argument")
         return changed
 
     def _opaque(

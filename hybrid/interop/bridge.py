@@ -24,7 +24,8 @@ from hybrid.interop.rules import ARRAY, Rule
 from hybrid.ir.dtypes import INT64
 from hybrid.ir.interpreter import evaluate
 from hybrid.kernels.derived import Derived
-from hybrid.kernels.kernel import Kernel, leaves_for, pass_on_writes
+from hybrid.kernels.kernel import Kernel, leaves_for
+from hybrid.kernels.parts import pass_on_writes, prepare_writes, sources_of
 from hybrid.tensor import Tensor
 
 
@@ -70,13 +71,17 @@ class Bridge(Differentiator):
             call, translation, written = self._call(operation, arrays, numbers)
             for index in written:
                 self._require_writable(translation.program.name, tensors[index], tensors)
+            if parts := [tensors[index] for index in written if sources_of(tensors[index])]:
+                with handlers(self, _ignore):
+                    prepare_writes(translation.program.name, tensors, parts)
+                arrays = list(map(self._array, tensors))
             # A function's own tensors just move on, since an earlier call's backward pass may need their old values.
             is_seen = any(self._is_argument(tensors[index]) for index in written)
             results = self.framework.apply(call, arrays, written if is_seen else ())
         count = len(results) - len(written)
         for index, result in zip(written, results[count:], strict=True):
             tensors[index].array = result
-        pass_on_writes([tensors[index] for index in written])
+        pass_on_writes(parts)
         made = [Held(self, result) for result in results[:count]]
 
         def value(result: Result) -> Any:

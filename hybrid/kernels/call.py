@@ -42,8 +42,10 @@ class BoundCall:
         translation, executable = self.translation, self.executable
         given = [leaves[position] for position in translation.input_positions]
         inputs = given
-        if self._written or self._copied:
-            inputs = self._prepared(given)
+        if self._written:
+            self.check_writes(given)
+        if self._copied:
+            inputs = [plain_copy(array) if n in self._copied else array for n, array in enumerate(given)]
         if out is not None:
             targets = [destination(leaf, self.device) for leaf in arguments.leaves_of([out])]
             outputs = self._outputs_for(targets, given)
@@ -75,14 +77,14 @@ class BoundCall:
         returns = translation.returns
         return tuple(map(value, returns)) if isinstance(returns, tuple) else returns and value(returns)
 
-    def _prepared(self, given: list[Storage]) -> list[Storage]:
+    def check_writes(self, given: Sequence[Storage]) -> None:
+        """Refuses the program's inputs if it could not write those that it changes."""
         for number in self._written:
             if isinstance(given[number], Visitor):
                 problem = f"the kernel runs on {self.device}, but writes `{self._names[number]}`, which is on the CPU"
                 raise DeviceError(problem, self.translation.program.span, "Pass a Tensor that is on that device.")
             others = [pair for other, pair in enumerate(zip(self._names, given, strict=True)) if other != number]
             require_writable(self._names[number], given[number], others, self.translation.program.span)
-        return [plain_copy(array) if n in self._copied else array for n, array in enumerate(given)]
 
     def _outputs_for(self, targets: list[Any], inputs: list[Storage]) -> list[Storage]:
         """The arrays of `out` themselves, or new ones where compiled code could not write to them directly."""

@@ -19,12 +19,12 @@ from hybrid.ir.interpreter import evaluate
 from hybrid.ir.printer import show
 from hybrid.kernels import arguments, frameworks, pickling
 from hybrid.kernels.dispatch import Dispatcher, Found
+from hybrid.kernels.parts import pass_on_writes, prepare_writes, sources_of
 from hybrid.kernels.shortcuts import MISSED
 from hybrid.runtime import cache, host, native
 from hybrid.runtime.builds import Build
 from hybrid.runtime.cuda.array import first_device
 from hybrid.runtime.loading import AnyBuild, build_for_gpu
-from hybrid.tensor import Tensor
 from hybrid.tensor.foreign import Library, Watched
 from hybrid.tensor.placement import storage_of
 
@@ -114,17 +114,19 @@ class Kernel:
             return record(self, args, kwargs, out)
         try:
             call, leaves, wrap = self._find(args, kwargs)
-            targets = None if out is None else arguments.leaves_of([out])
+            outs = [] if out is None else arguments.leaves_of([out])
             given = leaves_for(self, args, kwargs) if wrap and (call.written_positions or call.returns_argument) else ()
-            if wrap and call.written_positions:
-                targets = [*(given[at] for at in call.written_positions), *(targets or ())]
+            written = [given[at] for at in call.written_positions] if given else []
+            targets = written + outs
             if targets and isinstance(wrap, Library):
                 wrap.note_writes(targets)
         except Watched as watched:
             handler = frameworks.handler_of(watched.framework)
         else:
+            if has_parts := targets and any(map(sources_of, targets)):
+                prepare_writes(call.translation.program.name, given or leaves_for(self, args, kwargs), written, outs)
             returned = call.run(leaves, out, wrap, given)
-            if targets:
+            if has_parts:
                 pass_on_writes(targets)
             if wrap is None and self.hybrid_owner is None:
                 self._dispatcher().shortcuts.learn(call, leaves, args, kwargs, out)
@@ -226,13 +228,6 @@ def kernel(
 
 
 script = kernel  # TVM's name
-
-
-def pass_on_writes(targets: Sequence[Any]) -> None:
-    """Whatever runs or records a call does this with the arrays that it wrote, so that `k(x[i])` can change `x`."""
-    for target in targets:
-        if isinstance(target, Tensor):
-            target.pass_on_write()
 
 
 def with_attributes(

@@ -40,6 +40,7 @@ def tune(kernel: Kernel, /, *args: Any, budget: float = 20, progress: bool = Tru
     if calls_out(call.translation.program.body):
         problem = f"{name} calls Python functions, whose effects would be repeated by timing it"
         raise CompileError(problem, span, "Tune a kernel without external calls.")
+    call.check_writes([leaves[position] for position in call.translation.input_positions])
     tuned.keep_shapes(kernel.hybrid_source.tree, leaves)
     forget_code(kernel)  # which may serve a whole band of shapes
     call, leaves, _ = find_call(kernel, args, kwargs)

@@ -3,12 +3,15 @@
 import operator
 import weakref
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from hybrid.kernels.parts import detached
 from hybrid.ops import indexing, layout
 from hybrid.ops.operands import Shape, array
+from hybrid.runtime.arrays import overlap
 from hybrid.tensor import READER, Tensor
 
 
@@ -21,8 +24,21 @@ class _Indexed(NamedTuple):
     def write(self, whole: Any, part: Any) -> None:
         indexing.write("setitem", whole, self.key, part)
 
-    def in_numpy(self, whole: Any) -> Any:
-        return np.asarray(whole[tuple(0 if hasattr(item, "ndim") else item for item in indexing.items_of(self.key))])
+    def in_numpy(self, whole: Any, unknown: int | slice = 0) -> Any:
+        """`unknown` stands for each index that has no value yet."""
+        key = [_number_or(unknown, item) for item in self.key]
+        return whole[tuple(key) if ... in key else (*key, ...)]  # a view, even of one cell
+
+    def is_known(self) -> bool:
+        return not any(map(_is_unknown, self.key))
+
+
+def _is_unknown(item: Any) -> bool:
+    return isinstance(item, Tensor) and READER.get() is not None
+
+
+def _number_or(unknown: int | slice, item: Any) -> Any:
+    return unknown if _is_unknown(item) else int(item) if hasattr(item, "ndim") else item
 
 
 class _Transposed(NamedTuple):
@@ -61,6 +77,27 @@ class _Origin(NamedTuple):
     steps: tuple[_Step, ...] = ()
     sources: tuple[tuple[weakref.ref[Tensor], int], ...] = ()  # each with the number of steps before it
 
+    def living(self) -> list[Tensor]:
+        return [source for reference, _ in self.sources if (source := reference()) is not None]
+
+    def refresh(self, part: Tensor) -> None:
+        """Reads the part again from the outermost source, which every write to the others has reached."""
+        for reference, depth in self.sources:
+            if (cells := reference()) is not None:
+                for step in self.steps[depth:]:
+                    cells = step.read(cells)
+                _write_alone(part, [_Indexed(...)], cells)
+                return
+
+    def may_overlap(self, other: "_Origin | None") -> bool:
+        """With another part of the same tensor, or with all of it."""
+        theirs = other.steps if other else ()
+        shared = sum(takewhile(bool, map(operator.is_, self.steps, theirs)))
+        cells = np.empty(self.shape, bool)  # never touched
+        for step in self.steps[:shared]:
+            cells = step.in_numpy(cells)
+        return overlap(_reach(cells, self.steps[shared:]), _reach(cells, theirs[shared:]))
+
     def assign(self, key: Any, value: Any) -> None:
         """`part[key] = value`, done to each of the sources."""
         is_last_enough = key is ... and isinstance(self.steps[-1], _Indexed)
@@ -80,18 +117,24 @@ class _Origin(NamedTuple):
         return True
 
 
+def _reach(cells: Any, steps: Sequence[_Step]) -> Any:
+    """A view of all the cells that the steps may lead to."""
+    for step in steps:
+        if isinstance(step, _Indexed) and not step.is_known():
+            return step.in_numpy(cells, unknown=slice(None))
+        cells = step.in_numpy(cells)
+    return cells
+
+
 def _write_alone(whole: Tensor, steps: Sequence[_Step], value: Any) -> None:
     """The parts between are read again, since the whole may have changed."""
     parts = [whole]
     for step in steps[:-1]:
         parts.append(step.read(parts[-1]))
-    origin, whole._origin = whole._origin, None  # or the kernel would pass on all its cells, which may be out of date
-    try:
+    with detached(whole):  # or the kernel would pass on all its cells
         for part, step in zip(parts[::-1], steps[::-1], strict=True):
             step.write(part, value)
             value = part
-    finally:
-        whole._origin = origin
 
 
 def _as_view(part: Tensor, x: Tensor, step: _Step) -> Tensor:
@@ -123,7 +166,7 @@ def setitem(x: Any, key: Any, value: Any) -> Any:
     """A part passes the change on to the tensors that it came from, so that `x[i][j] = 0` changes `x`."""
     if not (isinstance(x, Tensor) and x._origin):
         return indexing.write("setitem", x, key, value)
-    if isinstance(value, Tensor) and any(value is reference() for reference, _ in x._origin.sources):
+    if isinstance(value, Tensor) and any(value is source for source in x._origin.living()):
         value = value.copy()  # the first of the writes would change it
     x._origin.assign(key, value)
     _write_alone(x, [_Indexed(key)], value)

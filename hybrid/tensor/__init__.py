@@ -126,11 +126,6 @@ class Tensor(metaclass=_TensorType):
         with _MOVING:
             self._array = moved(self._array, device)
 
-    def pass_on_write(self) -> None:
-        """After a kernel has written a part, changes the tensor that the part was read from. It is not public."""
-        if self._origin:
-            self._origin.assign(..., self)
-
     def storage(self) -> Storage:
         """The memory, wherever it is. Everything that needs the values comes through here. It is not public."""
         if (note := READER.get()) is not None:
