@@ -289,6 +289,16 @@ def test_a_spare_copy_and_a_loop_of_blocks_are_not_mistaken_for_the_loops_own_pa
     assert all(int(size.replace(",", "")) < 300 for size in re.findall(r"in tiles of (\d[\d,]*)", report))
 
 
+def test_the_columns_of_a_table_live_on_in_its_waves():
+    def cheapest(cost):
+        for i in range(1, cost.shape[0]):
+            for j in range(1, cost.shape[1]):
+                cost[i, j] += min(cost[i - 1, j], cost[i, j - 1])
+
+    report = hybrid.kernel(cheapest).explain(blank(60, 90))
+    assert "j_wave" in report and notes(report, "for j in").startswith("serial")
+
+
 def test_a_return_in_a_loop_leaves_no_check():
     find = hybrid.kernel("def f(x):\n  for i in range(len(x)):\n    if x[i] < 0:\n      return i\n  return -1")
     assert "Checks left to run time\n  none" in find.explain(np.ones(9))

@@ -128,10 +128,10 @@ def _inherited(origins: Origins, program: ir.Program, before: _Nests, after: _Ne
     for mark in before.keys() & after.keys():
         had, has = _loops_of(before[mark]), _loops_of(after[mark])
         continued = {*has, *(loop.span.text for loop in has.values() if loop.span)}
-        for name in has.keys() - had.keys():
-            if blocked := _blocked_by(has[name], after[mark], had):
-                wrappers[name] |= origins[blocked.name]
         lost, gained = [name for name in had if name not in continued], [name for name in has if name not in had]
+        for name in gained:
+            if blocked := _blocked_by(has[name], after[mark], had):
+                wrappers[name] |= origins[lost[-1] if lost else blocked.name]  # waves stand in for a table's columns
         for position, name in enumerate(lost):
             for heir in [gained[position]] if len(lost) == len(gained) else gained:
                 heirs[heir] |= origins[name]
