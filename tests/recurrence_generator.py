@@ -83,6 +83,16 @@ for k in range({n|n - 1}):
         {a[i, k] = f|pass|d[i] -= f * d[k]|d[0] += f}
         for j in range({k + 1, n|k, n|k + 1, i + 1|n}):
             a[i, j] -= {f|a[i, k]} * {a[k, j]|a[j, k]}""",
+    "lu in slices": """
+for k in range(n):
+    for i in range({k + 1, n|k, n}):
+        a[i, k] ^= a[k, k]
+        {a[i, k + 1:] -= a[i, k] * a[k, k + 1:]|a[i, k:] -= a[k, :n - k]|a[i, k:] -= a[i, :n - k] * a[k:, i]}""",
+    "substitution in slices": """
+for i in range(n):
+    for k in range({i|i + 1}):
+        b[i] -= a[i, k] * {b[k]|b[k, ::-1]|b[k] * b[i, ::-1]}
+    b[i] ^= a[i, i]""",
     "doolittle": """
 for i in range(n):
     for j in range({i|i + 1}):

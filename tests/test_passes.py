@@ -262,3 +262,18 @@ def test_jammed_rows_share_their_inner_loop(width, rows):
 )
 def test_jammed_rows_keep_the_loops_that_differ(lines):
     jammed(in_loop(*lines), 3)
+
+
+@pytest.mark.parametrize(
+    ("line", "temporaries"),
+    [
+        ("x[i + 1 :] -= x[i] * x[i + 1 :]", 0),
+        ("x[i : i + 2] = x[i : i + 2] * x[i - 1]", 0),
+        ("x[i + 1 :] += x[i:-1]", 1),
+        ("x[i:-1] += x[i + 1 :]", 1),
+        ("x[i:] += x[i:][::-1]", 1),
+    ],
+)
+def test_a_slice_is_stored_through_a_temporary_only_where_its_cells_overlap(line, temporaries):
+    program = after_passes(f"for i in range(1, n - 1):\n    {line}")
+    assert sum(bool(buffer.shape) for buffer in allocated(program.body)) == temporaries

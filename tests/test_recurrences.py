@@ -26,7 +26,9 @@ SEED = int(os.environ.get("HYBRID_FUZZ_SEED", "0"))
 NARROW = replace(TINY, vector_bytes=8)
 
 
-@pytest.mark.parametrize("name", ["substitution by columns", "back substitution", "ldl", "lu"])
+@pytest.mark.parametrize(
+    "name", ["substitution by columns", "back substitution", "ldl", "lu", "lu in slices", "substitution in slices"]
+)
 def test_an_elimination_gets_register_tiles_in_any_loop_order(name):
     assert register_tiles(source(ELIMINATIONS[name]), *arguments(300, 200))
 

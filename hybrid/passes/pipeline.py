@@ -7,6 +7,7 @@ from hybrid.ir.verifier import verify
 from hybrid.passes.accumulators import widen_accumulators
 from hybrid.passes.checks import remove_proved_checks
 from hybrid.passes.corrections import fold_corrections
+from hybrid.passes.forwarding import forward_temporaries
 from hybrid.passes.hoisting import hoist_checks
 from hybrid.passes.jam import unroll_and_jam
 from hybrid.passes.reductions import recognise_reductions
@@ -23,6 +24,7 @@ BEFORE_SCHEDULING: tuple[Pass, ...] = (
     *_PROVE,
     *_PROVE,
     simplify,
+    forward_temporaries,
     hoist_checks,
     inline_scalars,
     remember_best_scores,
