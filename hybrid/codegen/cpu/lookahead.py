@@ -30,7 +30,10 @@ def _flat(buffer: ir.Buffer, offset: ir.Expr) -> ir.Load:
 
 
 def upcoming(program: ir.Program, load: ir.Load, varying: Varying) -> ir.Load | None:
-    """The same part of the row that a later cell of the list of rows names. It may lie outside the table."""
+    """The same part of the row that a later cell of the list of rows names. It may lie outside the table.
+
+    The list is read only where the load itself has just read it, so it has a last cell to stop at.
+    """
     rows = [index for index in load.indices if touched(index)]
     if load.buffer not in program.inputs or len(rows) != 1 or varying.affects(rows[0]):
         return None

@@ -24,7 +24,9 @@ class Settle(Step):
             def less(a: ir.Expr, b: ir.Expr) -> bool | None:
                 if here.ranges.may_wrap(a) or here.ranges.may_wrap(b):
                     return None
-                return proves_less(here, a, b) or (False if proves_less(here, b, a, or_equal=True) else None)
+                if proves_less(here, a, b):
+                    return True
+                return False if proves_less(here, b, a, or_equal=True) else None
 
             changed = (map_operands(stmt, lambda operand: settled(operand, loop.var, less)) for stmt in block)
             return tuple(map_nested(stmt, here, visit) for stmt in changed)
