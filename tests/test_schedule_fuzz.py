@@ -87,6 +87,8 @@ INNER = (
     "c[i, j] = a[i, max(j - 1, 0)] + a[i, (j + 1) % m] + (j < m)",
     "while c[i, j] < a[i, j]: c[i, j] += 2",
     "for k in range(j): c[i, j] += a[i, k]",
+    "u = b[j, 0]\n            for k in range(n): u += b[j, k]\n            c[i, j] += u",
+    "t[j] = t[j] * a[i, 0] + a[i, j]",
 )
 OUTER = ("s = a[i, 0]", "s = a[i, 0] * 0", "d[i] = s + w", "d[i] = a[i, 0]", "d[i] += t[0]", "c[i, 0] = z[()]")
 ROWS = ("n", "n", "n", "1, n", "n - 3", "2")
@@ -164,10 +166,8 @@ class Proposer:
     """Steps that are well formed more often than not. Whether they are legal is for them to find out."""
 
     STRUCTURE = ("split", "reorder", "fuse", "fission", "merge", "expand", "privatise", "pack", "hold", "factor")
-    STRUCTURE += ("substitute", "move_axis", "locate", "cut")
-    STRUCTURE += ("settle", "settle", "settle", "stream")  # few loops have a test to settle
-    STRUCTURE += ("group", "separate", "mirror")
-    STRUCTURE += ("rectify", "tighten")
+    STRUCTURE += ("move_axis", "cut", "stream", "group", "separate", "mirror", "rectify", "tighten", "postpone")
+    CHOOSY = ("substitute", "locate", "settle", "precompute", "unfold")  # few loops suit them, so they are tried more
     KINDS = ("parallel", "vector", "jam", "anticipate")
 
     def __init__(self, schedule, draw):
@@ -223,6 +223,16 @@ class Proposer:
         buffer = self.pick([access.buffer for access in accesses(loop)], ir.Buffer("", DType("int32")))
         order = self.draw.sample(range(len(buffer.shape)), len(buffer.shape))
         return rewrites.Mirror(loop.name, buffer.name, tuple(order), self.schedule.fresh("copy"))
+
+    def precompute(self, loop):
+        scalars = sorted(buffer.name for buffer in allocated(loop.body) if not buffer.shape)
+        return rewrites.Precompute(loop.name, self.pick(scalars), self.schedule.fresh("table"))
+
+    def postpone(self, loop):
+        return rewrites.Postpone(loop.name)
+
+    def unfold(self, loop):
+        return rewrites.Unfold(loop.name)
 
     def reorder(self, loop):
         names = [inner.name for inner in band(loop)[: self.draw.randint(2, 4)]]
@@ -313,7 +323,7 @@ def check(source, arrays, strict, symbolic, number):
         return False
 
     try:
-        for name in draw.sample(Proposer.STRUCTURE * 2, draw.randint(2, 12)):
+        for name in draw.sample(Proposer.STRUCTURE * 2 + Proposer.CHOOSY * 8, draw.randint(3, 20)):
             if any(map(tries, proposer.steps(name))):
                 accepted.append(name)
                 verify(schedule.program)
@@ -350,5 +360,5 @@ def test_every_step_is_refused_or_keeps_the_result():
 
     run()
     print(f"{len(cases)} cases, {len(set(cases))} kernels; cases that accepted each step: {dict(accepted)}")
-    rare = [name for name in Proposer.STRUCTURE + Proposer.KINDS if accepted[name] < CASES // 60]
+    rare = [name for name in Proposer.STRUCTURE + Proposer.CHOOSY + Proposer.KINDS if accepted[name] < CASES // 60]
     assert not rare, "these steps are hardly tested"
