@@ -14,7 +14,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import accesses, blocks, find, loops_in, variables
 from hybrid.schedule.cpu.costs import Costs, power_of_two_above
-from hybrid.schedule.cpu.streaming import Streaming
+from hybrid.schedule.cpu.streams.driver import Streaming
 from hybrid.schedule.cpu.threads import TASKS_PER_THREAD, pays
 from hybrid.schedule.rewrites import Tidy
 from hybrid.schedule.rewrites.kinds import WIDEST_VECTOR

@@ -2,24 +2,24 @@
 
 from hybrid.ir.nodes import Program
 from hybrid.schedule.arrange import arrange
-from hybrid.schedule.cpu.chains import Chains
-from hybrid.schedule.cpu.contraction import Contractions
+from hybrid.schedule.cpu.contractions.driver import Contractions
+from hybrid.schedule.cpu.contractions.row_blocks import open_up
 from hybrid.schedule.cpu.costs import Costs
-from hybrid.schedule.cpu.crossing import turn_columns
 from hybrid.schedule.cpu.directed import follow
-from hybrid.schedule.cpu.edges import limit_lengths
-from hybrid.schedule.cpu.elimination import plan_elimination
-from hybrid.schedule.cpu.lone_iterations import set_apart
-from hybrid.schedule.cpu.lookups import put_channels_last
 from hybrid.schedule.cpu.machine import Machine
-from hybrid.schedule.cpu.operands import store_operands
-from hybrid.schedule.cpu.row_blocks import open_up
-from hybrid.schedule.cpu.smoothing import hold_rows, smooth
-from hybrid.schedule.cpu.streaming import Streaming
-from hybrid.schedule.cpu.tables import precompute_sums, tabulate
+from hybrid.schedule.cpu.preparation.lengths import limit_lengths
+from hybrid.schedule.cpu.preparation.lookups import put_channels_last
+from hybrid.schedule.cpu.preparation.operands import store_operands
+from hybrid.schedule.cpu.preparation.smoothing import hold_rows, smooth
+from hybrid.schedule.cpu.preparation.tables import precompute_sums, tabulate
+from hybrid.schedule.cpu.recurrences.chains import Chains
+from hybrid.schedule.cpu.recurrences.crossing import turn_columns
+from hybrid.schedule.cpu.recurrences.elimination import plan_elimination
+from hybrid.schedule.cpu.recurrences.lone_iterations import set_apart
+from hybrid.schedule.cpu.recurrences.waves import plan_waves
+from hybrid.schedule.cpu.streams.driver import Streaming
+from hybrid.schedule.cpu.streams.traffic import fetch_next_rows, stream_outputs
 from hybrid.schedule.cpu.threads import mark_shared
-from hybrid.schedule.cpu.traffic import fetch_next_rows, stream_outputs
-from hybrid.schedule.cpu.waves import plan_waves
 from hybrid.schedule.fusion.driver import fuse
 from hybrid.schedule.fusion.nests import is_scheduled
 from hybrid.schedule.schedule import Schedule, outermost_loops
@@ -28,29 +28,21 @@ from hybrid.schedule.schedule import Schedule, outermost_loops
 def plan(program: Program, machine: Machine) -> Schedule:
     schedule = Schedule(program, machine.answers)
     costs = Costs(schedule, schedule.choices.assumed(machine))
+    _prepare(schedule, costs)
+    nests = _Nests(schedule, costs)
+    for loop in outermost_loops(schedule.program.body):
+        if is_scheduled(loop):
+            follow(schedule, costs, loop.name)
+        else:
+            nests.plan(loop.name, threads=schedule.choices.whether(f"threads for {loop.name}"))
+    stream_outputs(schedule, costs)
+    with schedule.optional("fetching the next row"):
+        fetch_next_rows(schedule, costs)
+    return schedule
 
-    def plan_nest(name: str, threads: bool) -> None:
-        if contractions.plan(name, threads):
-            return
-        with schedule.attempt():
-            plan_elimination(schedule, costs, plan_nest, name, threads)
-            return
-        with schedule.attempt():
-            sharing = open_up(schedule, costs, contractions.cycles, name, threads)
-            for piece in sharing.inside:
-                if not contractions.plan(piece, threads=False):
-                    streaming.plan(piece, threads=False)
-            mark_shared(schedule, costs, sharing.shared, sharing.cycles)
-            return
-        if pieces := set_apart(schedule, costs, name, threads):
-            for piece in pieces:
-                streaming.plan(piece, threads)
-        elif not (chains.plan(name, threads) or plan_waves(schedule, costs, plan_nest, name, threads)):
-            streaming.plan(name, threads)
 
-    streaming = Streaming(schedule, costs, plan_nest)
-    chains = Chains(schedule, costs, plan_nest)
-    contractions = Contractions(schedule, costs, streaming)
+def _prepare(schedule: Schedule, costs: Costs) -> None:
+    """Each nest is brought to its usual form before fusion, and what fusion leaves is made fit for vectors."""
     limit_lengths(schedule)
     precompute_sums(schedule, costs)
     store_operands(schedule, costs)
@@ -62,12 +54,45 @@ def plan(program: Program, machine: Machine) -> Schedule:
     tabulate(schedule, costs)
     put_channels_last(schedule, costs)
     smooth(schedule, costs)
-    for loop in outermost_loops(schedule.program.body):
-        if is_scheduled(loop):
-            follow(schedule, costs, loop.name)
-        else:
-            plan_nest(loop.name, threads=schedule.choices.whether(f"threads for {loop.name}"))
-    stream_outputs(schedule, costs)
-    with schedule.optional("fetching the next row"):
-        fetch_next_rows(schedule, costs)
-    return schedule
+
+
+class _Nests:
+    """Each rule hands the nests that it cuts out back to `plan`."""
+
+    def __init__(self, schedule: Schedule, costs: Costs) -> None:
+        self._schedule, self._costs = schedule, costs
+        self._streaming = Streaming(schedule, costs, self.plan)
+        self._chains = Chains(schedule, costs, self.plan)
+        self._contractions = Contractions(schedule, costs, self._streaming)
+
+    def plan(self, name: str, threads: bool) -> None:
+        """The first rule that fits, from the one that gains most."""
+        as_products = self._contractions.plan, self._elimination, self._row_blocks
+        side_by_side = self._lone_iteration, self._chains.plan, self._waves
+        if not any(rule(name, threads) for rule in (*as_products, *side_by_side)):
+            self._streaming.plan(name, threads)
+
+    def _elimination(self, name: str, threads: bool) -> bool:
+        with self._schedule.attempt():
+            plan_elimination(self._schedule, self._costs, self.plan, name, threads)
+            return True
+        return False
+
+    def _row_blocks(self, name: str, threads: bool) -> bool:
+        with self._schedule.attempt():
+            sharing = open_up(self._schedule, self._costs, self._contractions.cycles, name, threads)
+            for piece in sharing.inside:
+                if not self._contractions.plan(piece, threads=False):
+                    self._streaming.plan(piece, threads=False)
+            mark_shared(self._schedule, self._costs, sharing.shared, sharing.cycles)
+            return True
+        return False
+
+    def _lone_iteration(self, name: str, threads: bool) -> bool:
+        pieces = set_apart(self._schedule, self._costs, name, threads)
+        for piece in pieces:
+            self._streaming.plan(piece, threads)
+        return bool(pieces)
+
+    def _waves(self, name: str, threads: bool) -> bool:
+        return plan_waves(self._schedule, self._costs, self.plan, name, threads)

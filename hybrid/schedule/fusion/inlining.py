@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from hybrid.analysis.places import band, loops_on, node_paths
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find, may_fault, statements, touched, written
-from hybrid.schedule.cpu import reuse
+from hybrid.schedule.cpu.streams import reuse
 from hybrid.schedule.fusion.judge import Judge
 from hybrid.schedule.fusion.nests import (
     count_by_cells,

@@ -9,8 +9,8 @@ from hybrid.analysis.places import band, loops_on, statement_paths
 from hybrid.errors import ScheduleError
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import Access, accesses, allocated, blocks
-from hybrid.schedule.cpu.contiguity import turns_loads
 from hybrid.schedule.cpu.costs import Costs
+from hybrid.schedule.cpu.streams.contiguity import turns_loads
 from hybrid.schedule.fusion.nests import tiled_reductions
 from hybrid.schedule.schedule import Schedule, give_up
 

@@ -3,7 +3,7 @@
 from hybrid.analysis.places import node_paths
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import allocated, find, loops_in, touched, variables
-from hybrid.schedule.cpu.microkernel import shared_operands
+from hybrid.schedule.cpu.contractions.microkernel import shared_operands
 from hybrid.schedule.gpu.device import VECTOR_BYTES
 from hybrid.schedule.gpu.memory import fixed_bytes
 from hybrid.schedule.gpu.nests import Kinds, is_constant

@@ -8,7 +8,7 @@ from hybrid.analysis.places import band
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32
 from hybrid.ir.traversal import allocated, find, loops_in, touched, variables
-from hybrid.schedule.cpu.microkernel import shared_operands
+from hybrid.schedule.cpu.contractions.microkernel import shared_operands
 from hybrid.schedule.gpu.device import VECTOR_BYTES
 from hybrid.schedule.gpu.survey import Survey
 from hybrid.schedule.rewrites.grid import MATRIX, WARP

@@ -9,8 +9,8 @@ from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import find, loops_in, touched, variables
-from hybrid.schedule.cpu.chains import HEAVY_LINK, PlanNest, is_chain
 from hybrid.schedule.cpu.costs import Costs
+from hybrid.schedule.cpu.recurrences.chains import HEAVY_LINK, PlanNest, is_chain
 from hybrid.schedule.cpu.threads import mark_shared, pays
 from hybrid.schedule.rewrites import Expand, Group
 from hybrid.schedule.rewrites.regrouping import leaves, torn_buffers

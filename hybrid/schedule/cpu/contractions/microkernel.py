@@ -30,7 +30,7 @@ from hybrid.ir.traversal import (
 )
 from hybrid.passes.guards import is_arithmetic
 from hybrid.schedule.arrange import costly_parts
-from hybrid.schedule.cpu import edges
+from hybrid.schedule.cpu.contractions import edges
 from hybrid.schedule.cpu.costs import Costs, power_of_two_above
 from hybrid.schedule.rewrites.kinds import WIDEST_VECTOR, control_obstacle
 from hybrid.schedule.rewrites.rectangles import counter_tests

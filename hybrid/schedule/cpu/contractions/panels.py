@@ -18,11 +18,11 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import allocated, find, variables, written
 from hybrid.passes.guards import tests_on
-from hybrid.schedule.cpu import edges
-from hybrid.schedule.cpu.blocking import Blocking, blockings, partition
+from hybrid.schedule.cpu.contractions import edges
+from hybrid.schedule.cpu.contractions.blocking import Blocking, blockings, partition
+from hybrid.schedule.cpu.contractions.microkernel import Tile, shared_operands
 from hybrid.schedule.cpu.costs import Costs
-from hybrid.schedule.cpu.microkernel import Tile, shared_operands
-from hybrid.schedule.cpu.streaming import Streaming
+from hybrid.schedule.cpu.streams.driver import Streaming
 from hybrid.schedule.cpu.threads import mark_shared, pays
 from hybrid.schedule.rewrites import Factor, Pack, SetKind
 from hybrid.schedule.schedule import Schedule, around_loops, give_up, outermost_loops

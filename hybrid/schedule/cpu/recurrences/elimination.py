@@ -18,8 +18,8 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import allocated, find, loops_in, touched, variables, written
 from hybrid.schedule.cpu.costs import Costs
-from hybrid.schedule.cpu.crossing import mirror_results, turn_crossed
-from hybrid.schedule.cpu.pivots import COLUMN, ROW, Elimination, Leaf, as_elimination, placed_leaves
+from hybrid.schedule.cpu.recurrences.crossing import mirror_results, turn_crossed
+from hybrid.schedule.cpu.recurrences.pivots import COLUMN, ROW, Elimination, Leaf, as_elimination, placed_leaves
 from hybrid.schedule.cpu.threads import mark_shared, pays
 from hybrid.schedule.rewrites import Expand, Group, Separate
 from hybrid.schedule.rewrites.regrouping import torn_buffers

@@ -2,12 +2,12 @@
 
 from hybrid.ir.traversal import loops_in
 from hybrid.schedule.arrange import has_contraction
-from hybrid.schedule.cpu import edges, inner_products
+from hybrid.schedule.cpu.contractions import edges, inner_products
+from hybrid.schedule.cpu.contractions.microkernel import Tile, best_tile
+from hybrid.schedule.cpu.contractions.panels import Panels
+from hybrid.schedule.cpu.contractions.terms import cheapen, split_groups
 from hybrid.schedule.cpu.costs import Costs
-from hybrid.schedule.cpu.microkernel import Tile, best_tile
-from hybrid.schedule.cpu.panels import Panels
-from hybrid.schedule.cpu.streaming import Streaming
-from hybrid.schedule.cpu.terms import cheapen, split_groups
+from hybrid.schedule.cpu.streams.driver import Streaming
 from hybrid.schedule.cpu.threads import mark_shared, pays
 from hybrid.schedule.schedule import Schedule, around_loops, give_up, outermost_loops
 

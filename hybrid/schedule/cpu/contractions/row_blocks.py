@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import allocated, find, loops_in, variables
 from hybrid.schedule.arrange import arrange_within
-from hybrid.schedule.cpu.blocking import evenly
+from hybrid.schedule.cpu.contractions.blocking import evenly
 from hybrid.schedule.cpu.costs import Costs
 from hybrid.schedule.cpu.threads import Sharing, pays
 from hybrid.schedule.fusion.nests import tiled_reductions

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import find, loops_in, touched, variables
+from hybrid.ir.traversal import loops_in, variables
 from hybrid.schedule.cpu.costs import Costs
-from hybrid.schedule.rewrites import Limit, Rectify, Skip, Speculate, Tighten
+from hybrid.schedule.rewrites import Rectify, Skip, Speculate, Tighten
 from hybrid.schedule.rewrites.rectangles import counter_tests, is_ragged
 from hybrid.schedule.schedule import Schedule, outermost_loops
 
@@ -18,13 +18,6 @@ _MASKING = 4  # terms that take as long as making a tile's masks
 _MASKED, _BLENDED = 1.3, 2.5  # how much slower a masked term is, with registers for masks and without
 _WITH_MASK_REGISTERS = 64  # bytes in a vector
 _ALONE = 1.2  # how much more a term costs where a row of the tile takes it alone
-
-
-def limit_lengths(schedule: Schedule) -> None:
-    """A nest whose length is data becomes one whose length has a known limit, and whose indices need no checks."""
-    for loop in loops_in(schedule.program.body):
-        if touched(loop.stop) and isinstance(loop.start, ir.Const) and find(loop, ir.Check) and not loop.fixed:
-            schedule.tries(Limit(loop.name, schedule.fresh(f"{loop.name}_length")))
 
 
 def square_up(schedule: Schedule, name: str) -> None:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import find, loops_in
+from hybrid.schedule.cpu.contractions.microkernel import Tile
 from hybrid.schedule.cpu.costs import Costs
-from hybrid.schedule.cpu.microkernel import Tile
 from hybrid.schedule.cpu.threads import mark_shared, pays
 from hybrid.schedule.rewrites import SetKind
 from hybrid.schedule.rewrites.rectangles import is_ragged

@@ -12,7 +12,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find, loops_in, touched, variables
 from hybrid.schedule.arrange import free_loops, is_contraction
 from hybrid.schedule.cpu.costs import Costs
-from hybrid.schedule.cpu.peeling import peel_edges
+from hybrid.schedule.cpu.preparation.peeling import peel_edges
 from hybrid.schedule.fusion.nests import is_scheduled
 from hybrid.schedule.rewrites import Expand, Pack, Tidy
 from hybrid.schedule.schedule import Schedule, give_up, outermost_loops

@@ -1,0 +1,1 @@
+"""Rules that run over the whole program, before any nest is planned."""

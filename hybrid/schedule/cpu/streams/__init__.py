@@ -1,0 +1,1 @@
+"""Every other nest: it goes through memory along one vector axis."""
