@@ -57,8 +57,8 @@ def main(arguments: list[str]) -> int:
         caption = f"Peers: {', '.join(name for name in peers if name != OURS)}. {report.hardware()}."
         options.chart.write_text(chart.draw(compared, caption))
     if OURS in peers:
-        found = roofline.measure_limits({row: ROWS[row] for row in results.rows}, options.rounds)
-        print(report.paragraphs("### Shares of the machine's limits", roofline.table(results, found)), end="\n\n")
+        found = roofline.measure_shares({row: ROWS[row] for row in results.rows}, options.rounds)
+        print(report.paragraphs("### Shares of the machine's limits", roofline.table(found)), end="\n\n")
     print(report.setting(list(peers), options.rounds))
     return 0
 

@@ -6,14 +6,17 @@ come near its limit. Bytes are those of each input that is needed and of the out
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from math import prod
+from operator import attrgetter
 
 import numpy as np
 
+import hybrid
 from benchmarks import limits, report
 from benchmarks.further_kernels import STEPS
-from benchmarks.peers import OURS
-from benchmarks.results import Results
+from benchmarks.measure import median_seconds
+from benchmarks.rounds import BUDGET
 from benchmarks.workloads import Workload
 
 
@@ -115,13 +118,26 @@ def measure_limits(workloads: Mapping[str, Workload], rounds: int) -> dict[str, 
     }
 
 
-def table(results: Results, found: Mapping[str, Limit]) -> str:
+def measure_shares(workloads: Mapping[str, Workload], rounds: int) -> dict[str, tuple[Limit, float]]:
+    """Each row's limit, and hybrid's seconds. They are measured in turns, since the share of the last cache that a
+    virtual machine gets can halve from one minute to the next.
+    """
+    found = {}
+    for row, workload in workloads.items():
+        call = partial(hybrid.kernel(workload.kernel), *workload.inputs())
+        call()
+        turns = [(measure_limits({row: workload}, 1)[row], median_seconds(call, BUDGET / 2)[0]) for _ in range(rounds)]
+        found[row] = min((limit for limit, _ in turns), key=attrgetter("seconds")), min(ours for _, ours in turns)
+    return found
+
+
+def table(found: Mapping[str, tuple[Limit, float]]) -> str:
     body = []
-    for row in results.rows:
-        limit, ours = found[row], results.cell(row, OURS)
+    for row, (limit, ours) in found.items():
         amounts = f"{limit.work.operations / 1e6:,.0f}", f"{(limit.work.read + limit.work.written) / limits.MIB:.1f}"
-        share = f"{limit.seconds / ours.seconds:.0%}" if ours.seconds else "n/a"
-        body.append([row, *amounts, limit.bound, report.duration(limit.seconds), report.milliseconds(ours), share])
+        body.append(
+            [row, *amounts, limit.bound, *map(report.duration, (limit.seconds, ours)), f"{limit.seconds / ours:.0%}"]
+        )
     return report.paragraphs(
         "Each row's limit is the longer of its operations at the peak rate and its bytes at the bandwidth for so many.",
         report.markdown_table(["workload", "M operations", "MiB", "bound by", "limit, ms", "ms", "share"], body),

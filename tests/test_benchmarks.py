@@ -167,7 +167,7 @@ def test_a_row_is_held_to_its_longer_limit(monkeypatch: pytest.MonkeyPatch) -> N
     monkeypatch.setattr(limits, "bandwidth", lambda footprint, copy: 2**20 * (8000 if copy else 16000))
     rows = ["matmul", "int8_product", "bias_gelu"]
     found = roofline.measure_limits({row: command.ROWS[row] for row in rows}, rounds=1)
-    text = roofline.table(results_of(**{row: {"hybrid": [ok(0.02)]} for row in rows}), found).replace(" ", "")
+    text = roofline.table({row: (limit, 0.02) for row, limit in found.items()}).replace(" ", "")
     assert "|matmul|2,147|12.0|arithmetic|10.0|20.0|50%|" in text
     assert "|int8_product|756|2.7|arithmetic|1.00|20.0|5%|" in text
     assert "|bias_gelu|46|48.0|memory|5.00|20.0|25%|" in text

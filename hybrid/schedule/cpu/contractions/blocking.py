@@ -111,7 +111,8 @@ class _Chooser:
         whole = math.prod(trips[:depth])
         row_blocks, row_share = whole * math.ceil(trips[depth] / size), min(1, size / trips[depth]) / whole
         tasks = self.batches * math.ceil(self.panels / per_block) * row_blocks
-        share = row_share * per_block / self.panels / self.batches
+        lane_share = min(1, per_block * self.tile.panel_trips / self.costs.trips(self.tile.panel_loop))
+        share = row_share * lane_share / self.batches
         work = self._work(per_block, row_blocks, term_blocks)
         if term_blocks > 1:  # the results are filled, and then revisited
             leave_l2 = self.result_bytes * share > self.budget
@@ -122,8 +123,10 @@ class _Chooser:
         if self.threads == 1:
             return work
         late = _LATE_IF_UNEVEN if self.is_uneven else _LATE
-        busiest = min(math.ceil(tasks / self.threads) * largest_share, 1 / self.threads + largest_share / 2)
-        return (work + tasks * _TASK) * (max(busiest, largest_share) + late * largest_share)
+        # The work is so many of the largest task, and a remainder.
+        rounds, left_over = divmod(round(1 / largest_share, 6), self.threads)
+        busiest = (rounds + min(1, left_over)) * largest_share
+        return (work + tasks * _TASK) * (busiest + late * largest_share)
 
     def _work(self, per_block: int, row_blocks: int, term_blocks: int) -> float:
         """Cycles on one core."""
