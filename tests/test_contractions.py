@@ -217,3 +217,10 @@ def test_few_results_share_out_their_terms():
     x, w = whole_numbers(40, 9000), whole_numbers(9000, 48)
     assert any(isinstance(step, Factor) for step in steps(int8_product, *(each.astype("int32") for each in (x, w))))
     assert_array_equal(hybrid.kernel(int8_product)(x.astype("int32"), w.astype("int32")), x @ w)
+
+
+def test_a_tile_has_tails_of_any_length_at_run_time():
+    kernel, w = hybrid.kernel(int8_product), whole_numbers(70, 200, dtype="int32")
+    for columns in (130, 131, 128, 129, 160, 161, 191):
+        x, part = whole_numbers(50, 70, dtype="int32"), w[:, :columns].copy()
+        assert_array_equal(kernel(x, part), x @ part)

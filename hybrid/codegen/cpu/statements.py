@@ -22,6 +22,7 @@ from hybrid.ir.traversal import allocated, conjuncts, find, jumps, loops_in, may
 from hybrid.passes.simplify import simplify_expr
 
 _WORTH_SKIPPING = 30  # instructions in a branch that no lane takes
+_WIDE_TILE, _TALL_TILE = 32, 4  # lanes, and rows
 
 
 class Statements:
@@ -157,9 +158,13 @@ class Statements:
             with code.loop(counter, syntax.call("range", value(loop.start), value(whole_end), width)):
                 run_body(lanes)
 
-        if (tails := here.ranges.tails(loop, width)) is None:
-            tails = set(range(1, width))
-        if tails:
+        if (tails := here.ranges.tails(loop, width)) is None and not accumulators and _is_wide_tile(loop):
+            # Half a tile runs as well as a whole one, so a tail of unknown length wastes less in halves.
+            half, end = width // 2, code.named(value(linear.add(loop.start, trips)), "end")
+            with code.loop(counter, syntax.call("range", value(whole_end), end, half)):
+                mask = code.call("first", (half,), syntax.binary(end, ast.Sub(), syntax.node(counter)))
+                run_body(replace(lanes, width=half, mask=code.named(mask, "tail")))
+        elif tails := set(range(1, width)) if tails is None else tails:
             lanes = replace(lanes, filled=max(tails))
             if not accumulators:  # a short tail can use a narrower vector
                 lanes = replace(lanes, width=max(2, 1 << (max(tails) - 1).bit_length()))
@@ -196,6 +201,11 @@ def _still_running(here: Expressions) -> Expressions:
         code.add(ast.Break())
     is_top_level = isinstance(here.lanes.mask, ast.Name) and here.lanes.mask.id == running
     return here if is_top_level else here.where(syntax.node(running))
+
+
+def _is_wide_tile(loop: ir.For) -> bool:
+    sums = [update for inner in loops_in(loop.body) for update in inner.body if isinstance(update, ir.Update)]
+    return loop.width >= _WIDE_TILE and len({update.buffer for update in sums if not update.indices}) >= _TALL_TILE
 
 
 def _reduced_scalars(program: ir.Program, loop: ir.For) -> dict[ir.Buffer, str]:

@@ -23,7 +23,7 @@ _FETCH = 1 / 16  # cycles for each byte from beyond L2
 _UNHIDDEN = 1 / 16  # the share of that which a tile's arithmetic does not hide
 _NEW_RUN = 20  # cycles before the prefetcher has found a run of memory
 _LATE = 0.15  # the share of a task by which the last thread ends after the others
-_LATE_IF_UNEVEN = 1.0
+_LATE_IF_UNCOUNTED, _LATE_IF_UNEVEN = 0.5, 1.0
 _TASK = 200  # cycles
 
 
@@ -122,7 +122,8 @@ class _Chooser:
     def _spread(self, work: float, tasks: int, largest_share: float) -> float:
         if self.threads == 1:
             return work
-        late = _LATE_IF_UNEVEN if self.is_uneven else _LATE
+        is_counted = isinstance(self.tile.panel_loop.stop, ir.Const)
+        late = _LATE_IF_UNEVEN if self.is_uneven else _LATE if is_counted else _LATE_IF_UNCOUNTED
         # The work is so many of the largest task, and a remainder.
         rounds, left_over = divmod(round(1 / largest_share, 6), self.threads)
         busiest = (rounds + min(1, left_over)) * largest_share
