@@ -73,11 +73,11 @@ def _symbol(number: int) -> str:
 
 
 def _lowered(function: Function, number: int) -> str:
-    with interrupts.deferred():
+    with interrupts.deferred():  # numba makes LLVM objects of its own as it lowers
         from hybrid.runtime import numba_bridge  # slow to import, and not needed for code that is already compiled
 
-    with _blamed_on(function):
-        return numba_bridge.lower(function, _symbol(number), target().features)
+        with _blamed_on(function):
+            return numba_bridge.lower(function, _symbol(number), target().features)
 
 
 @contextmanager

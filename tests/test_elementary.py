@@ -78,8 +78,8 @@ def run(name, args, lanes=16, target="host"):
 
 
 def reference(name, args):
-    if name == "erf":
-        return np.array([math.erf(x) for x in args[0].tolist()])
+    if name in ("erf", "erfc"):
+        return np.array([getattr(math, name)(x) for x in args[0].tolist()])
     wide = np.float64 if args[0].dtype == np.float32 else np.longdouble
     function = (lambda x: 1 / (1 + np.exp(-x))) if name == "sigmoid" else getattr(np, name)
     return function(*(arg.astype(wide) for arg in args))
