@@ -148,17 +148,18 @@ def test_ctrl_c_anywhere_in_a_compile():
         sys.setprofile(lambda frame, event, _: event == "call" and frame.f_code.co_name == "__init__" and count_down())
         try:
             kernel.compile(np.arange(99))
+            calls_made = -calls
         except KeyboardInterrupt:
-            calls = 0
+            calls_made = None
         finally:
             sys.setprofile(None)
         assert kernel(np.arange(99)) == 4851 + seed
-        return -calls
+        return calls_made
 
     compile_with_signal(1000, 0)
     total = compile_with_signal(1001, 0)
     for tenths in (1, 3, 5, 7, 9):
-        assert compile_with_signal(1001 + tenths, total * tenths // 10) == 0
+        assert compile_with_signal(1001 + tenths, total * tenths // 10) is None
     assert gc.isenabled()
 
 
