@@ -105,10 +105,13 @@ def against_lengths(a, b):
     y = output_tensor((a.shape[0], b.shape[0]), a.dtype)
     for i in range(a.shape[0]):
         for j in range(b.shape[0]):
-            ab, aa, bb = 0.0, 0.0, 0.0
+            ab, aa, bb, total = 0.0, 0.0, 0.0, 0.0
             for k in range(a.shape[1]):
-                ab += a[i, k] * b[j, k]
-                aa += a[i, k] * a[i, k]
+                total += a[i, k]
+            centre = total / 4
+            for k in range(a.shape[1]):
+                ab += (a[i, k] - centre) * b[j, k]
+                aa += (a[i, k] - centre) ** 2
                 bb += b[j, k] * b[j, k]
             y[i, j] = aa - 2 * ab + bb
     return y

@@ -30,11 +30,13 @@ def precompute_sums(schedule: Schedule, costs: Costs) -> None:
     """So is a sum, such as the length of each vector in a table of cosines."""
     tried: set[ir.Buffer] = set()
     while steps := next(filter(None, _sums_to_move(schedule, costs, tried)), None):
-        any(map(schedule.tries, steps))
+        if any(map(schedule.tries, steps)):
+            tried.clear()  # a sum that was made from this one may now be free to go
 
 
 def _sums_to_move(schedule: Schedule, costs: Costs, tried: set[ir.Buffer]) -> Iterator[list[Precompute]]:
-    """For each scalar, the loops that it could go ahead of, outermost first."""
+    """For each sum, and each scalar that is made from one, the loops that it could go ahead of, outermost first."""
+    tables = {step.table for step in schedule.steps if isinstance(step, Precompute)}
     for stmt, path in statement_paths(schedule.program.body):
         if not isinstance(stmt, ir.Allocate) or stmt.buffer.shape or stmt.buffer in tried:
             continue
@@ -42,7 +44,8 @@ def _sums_to_move(schedule: Schedule, costs: Costs, tried: set[ir.Buffer]) -> It
         loops = loops_on(path)
         work = work_for(scalar, loops[-1].body) if loops and not any(loop.fixed for loop in loops) else ()
         used, steps = variables(work), []
-        for at, root in enumerate(loops) if loops_in(work) else ():
+        is_sum = loops_in(work) or any(buffer.name in tables for buffer in touched(work))
+        for at, root in enumerate(loops) if is_sum else ():
             cells = costs.trips(*(loop for loop in loops[at:] if loop.var in used))
             if costs.trips(*loops[at:]) >= _LEAST_REUSE * cells and cells * scalar.dtype.size <= costs.machine.l3_bytes:
                 steps.append(Precompute(root.name, scalar.name, schedule.fresh(f"{scalar.name}_table")))
