@@ -10,7 +10,7 @@ from benchmarks.memory import MIB, peak_bytes, reset_peak
 from benchmarks.peers import OURS, Peer
 from benchmarks.pullbacks import GRADIENTS
 from benchmarks.results import Results
-from benchmarks.rounds import ROOT, run_rounds
+from benchmarks.rounds import ROOT, add_rounds_option, run_rounds
 from hybrid.runtime import buffers
 
 COLUMNS = {
@@ -64,10 +64,8 @@ def formulations_table(results: Results) -> str:
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gradients", description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="WORKLOAD", help=f"default: {', '.join(GRADIENTS)}")
-    parser.add_argument("--rounds", type=int, default=3, metavar="N", help="default: %(default)s")
+    add_rounds_option(parser, default=3)
     options = parser.parse_args(arguments)
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
     if unknown := [row for row in options.rows if row not in GRADIENTS]:
         parser.error(f"there is no workload {unknown[0]}")
 

@@ -6,7 +6,7 @@ import sys
 from benchmarks import report
 from benchmarks.operator_rows import BACKWARD, ROWS
 from benchmarks.peers import OURS, Peer
-from benchmarks.rounds import run_rounds
+from benchmarks.rounds import add_rounds_option, run_rounds
 
 COLUMNS = {
     "torch": Peer("torch", "benchmarks.operator_rows:EAGER"),
@@ -18,10 +18,8 @@ COLUMNS = {
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.operators", description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"such as lu or lu{BACKWARD}; default: all")
-    parser.add_argument("--rounds", type=int, default=2, metavar="N", help="default: %(default)s")
+    add_rounds_option(parser, default=2)
     options = parser.parse_args(arguments)
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
     if unknown := [row for row in options.rows if row not in ROWS]:
         parser.error(f"there is no row {unknown[0]}")
 

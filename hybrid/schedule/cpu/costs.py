@@ -23,7 +23,7 @@ _LOOP_ENTRY = 2
 _HORIZONTAL_SUM = 12
 _SEARCH_PASSES = 2
 _SLOWEST_LANE = 2  # how much longer than the average it stays in a loop that has a break
-PAGE = 4096
+CACHE_LINE, PAGE = 64, 4096  # bytes
 
 
 def power_of_two_above(least: int) -> int:

@@ -12,8 +12,8 @@ from functools import cached_property
 from hybrid.analysis.lockstep import SHUFFLED_STRIDE
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find, may_fault, touched, variables
-from hybrid.schedule.cpu.contractions.microkernel import CACHE_LINE, Tile
-from hybrid.schedule.cpu.costs import Costs
+from hybrid.schedule.cpu.contractions.microkernel import Tile
+from hybrid.schedule.cpu.costs import CACHE_LINE, Costs
 from hybrid.schedule.cpu.threads import TASKS_PER_THREAD
 from hybrid.schedule.rewrites.rectangles import counter_tests
 

@@ -99,9 +99,9 @@ class Contractions:
         outer, *inner = schedule.band(name)
         if len(inner) < 2:
             give_up("there is no room for a contraction")
-        cycles = costs.trips(outer) * (self.cycles(inner[0].name) or self._untiled(inner[0].name))
-        is_many = costs.trips(outer) >= 2 * costs.machine.threads
-        shares = threads and is_many and pays(costs, cycles) and schedule.is_parallel(outer)
+        may_share = threads and costs.trips(outer) >= 2 * costs.machine.threads and schedule.is_parallel(outer)
+        cycles = costs.trips(outer) * (self.cycles(inner[0].name) or self._untiled(inner[0].name)) if may_share else 0
+        shares = may_share and pays(costs, cycles)
         if not self.plan(inner[0].name, threads and not shares):
             give_up("there is no contraction further in")
         mark_shared(schedule, costs, [name] if shares else [], cycles)

@@ -31,14 +31,13 @@ from hybrid.ir.traversal import (
 from hybrid.passes.guards import is_arithmetic
 from hybrid.schedule.arrange import costly_parts
 from hybrid.schedule.cpu.contractions import edges
-from hybrid.schedule.cpu.costs import Costs, power_of_two_above
+from hybrid.schedule.cpu.costs import CACHE_LINE, Costs, power_of_two_above
 from hybrid.schedule.rewrites.kinds import WIDEST_VECTOR, control_obstacle
 from hybrid.schedule.rewrites.rectangles import counter_tests
 from hybrid.schedule.schedule import Schedule
 
 _MOST_ROWS = 12
 _FUSED = ("mul", "square", *DOT_PRODUCTS)  # with the addition that takes them
-CACHE_LINE = 64
 _LINE_CYCLES = 2  # to reach into a cache line, however little of it is wanted
 _LATENCY = 4  # cycles before an accumulator can take its next term
 

@@ -5,12 +5,11 @@ from collections import defaultdict
 from hybrid.analysis.places import loops_on, statement_paths
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import accesses, loops_in
-from hybrid.schedule.cpu.costs import Costs
+from hybrid.schedule.cpu.costs import CACHE_LINE, Costs
 from hybrid.schedule.rewrites import Anticipate, Stream
 from hybrid.schedule.schedule import Schedule
 
 _ROWS_IN_CACHE = 8
-_LINE = 64  # bytes
 
 
 def _overflows_caches(costs: Costs, buffer: ir.Buffer) -> bool:
@@ -20,7 +19,7 @@ def _overflows_caches(costs: Costs, buffer: ir.Buffer) -> bool:
 def streams_rows(costs: Costs, store: ir.Store, rows: ir.Var) -> bool:
     """Whether the store should go past the caches, in rows that each start a line."""
     row_bytes = (costs.stride(store, rows) or 1) * store.buffer.dtype.size
-    return _overflows_caches(costs, store.buffer) and row_bytes % _LINE == 0
+    return _overflows_caches(costs, store.buffer) and row_bytes % CACHE_LINE == 0
 
 
 def stream_outputs(schedule: Schedule, costs: Costs) -> None:
