@@ -31,6 +31,9 @@ class ExpressionSizes:
         depth, size = self._measure(expr)
         return depth > DEEPEST_EXPRESSION or size > LARGEST_EXPRESSION
 
+    def size(self, expr: ir.Expr) -> int:
+        return self._measure(expr)[1]
+
     def _measure(self, expr: ir.Expr) -> tuple[int, int]:
         if id(expr) not in self._measured:
             parts = [self._measure(operand) for operand in operands(expr)]

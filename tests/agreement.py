@@ -57,6 +57,13 @@ def _outcome(run, args):
         return type(fault)
 
 
+def in_dtype_of(found, number):
+    """A kernel has one dtype for a result that is a Python number on some paths. Only a float may be rounded to it."""
+    typed = np.asarray(found).dtype.type(number)
+    assert typed.item() == number or (isinstance(number, float) and "float" in typed.dtype.name)
+    return typed
+
+
 def assert_same(found, wanted, rtol=0.0):
     if isinstance(wanted, tuple | list):
         for pair in zip(found, wanted, strict=True):
@@ -64,6 +71,8 @@ def assert_same(found, wanted, rtol=0.0):
     elif wanted is None or isinstance(wanted, type) or isinstance(found, type):
         assert found is wanted
     else:
+        if type(wanted) in (bool, int, float) and type(found) is not type(wanted):
+            wanted = in_dtype_of(found, wanted)
         found, wanted = np.asarray(found), np.asarray(wanted)
         assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape)
         if "float" in found.dtype.name:

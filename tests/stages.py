@@ -9,6 +9,7 @@ from hybrid.frontends.script.translate import translate
 from hybrid.ir.interpreter import interpret
 from hybrid.kernels.arguments import describe
 from hybrid.passes.pipeline import BEFORE_SCHEDULING, run_passes
+from hybrid.passes.summation.chains import Limit, Limits
 from hybrid.runtime import compiler, host, native
 from hybrid.runtime.executable import Executable
 from hybrid.schedule.cpu.machine import Machine
@@ -17,6 +18,7 @@ from hybrid.schedule.gpu.device import Gpu
 # Makes the planner tile, pack and use threads at sizes that plain Python can check.
 TINY = Machine(vector_bytes=16, vector_registers=16, l1_bytes=256, l2_bytes=1024, threads=3, launch_cycles=1)
 TINY_GPU = Gpu(multiprocessors=1, warp=4, block_threads=16, shared_bytes=8192, thread_bytes=64, scratch_bytes=4096)
+SHORT_CHAINS = Limits(Limit(4, 2, 2), Limit(4, 4, 2), Limit(8, 4), scattered_terms=16, terms_for_each_cell=1)
 HOST = host.machine()
 _OBJECT_CODE = {}
 

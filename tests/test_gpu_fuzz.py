@@ -14,11 +14,12 @@ from numpy.testing import assert_array_equal
 
 import hybrid
 from hybrid import nd
+from hybrid.passes.summation import chains
 from hybrid.runtime.cuda import compiler
 from tests import graph_kernels as k
 from tests.devices import on_gpu
 from tests.pipeline_generator import Pipeline
-from tests.stages import TINY_GPU
+from tests.stages import SHORT_CHAINS, TINY_GPU
 from tests.test_graph_fuzz import inputs_for, random_graph
 from tests.test_kernel_fuzz import assert_same, called, case_of, laid_out, outcome, plain_python
 
@@ -33,6 +34,8 @@ def seeds(usual):
 def planned_for(seed, gpu, monkeypatch):
     if seed % 3:
         monkeypatch.setattr(compiler, "description", lambda device: TINY_GPU)
+    if seed % 2 == 0:
+        monkeypatch.setattr(chains, "LIMITS", SHORT_CHAINS)
 
 
 @seeds(8)

@@ -11,14 +11,16 @@ import pytest
 
 import hybrid
 from hybrid.passes.pipeline import AFTER_SCHEDULING, BEFORE_SCHEDULING, run_passes
+from hybrid.passes.summation import chains
 from hybrid.runtime import compiler, host
 from hybrid.schedule.cpu.planner import plan
 from tests.kernel_generator import draw
-from tests.stages import HOST, TINY, interpreted, run_build, translated
+from tests.stages import HOST, SHORT_CHAINS, TINY, interpreted, run_build, translated
+from tests.undecorated import Undefined, undecorated
 
 FIRST = int(os.environ.get("HYBRID_FUZZ_SEED", "0"))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("HYBRID_FUZZ_CASES", "54")))
-FAULTS = (IndexError, ZeroDivisionError, AssertionError)
+FAULTS = (IndexError, ZeroDivisionError, AssertionError, OverflowError)
 
 
 def case_of(seed):
@@ -42,7 +44,23 @@ def called(function, *arrays):
 
 
 def plain_python(source, arrays):
-    return outcome(called, hybrid.kernel(source).interpret, *(array.copy() for array in arrays))
+    """What NumPy gives. `interpret` stands in where that is undefined, and has to agree everywhere else."""
+    interpreted = outcome(called, hybrid.kernel(source).interpret, *(array.copy() for array in arrays))
+    if (
+        isinstance(interpreted, ZeroDivisionError)
+        or any(array.dtype.name == "bfloat16" for array in arrays)
+        or "bfloat16" in source
+    ):
+        return interpreted  # NumPy divides by zero with a warning, and ml_dtypes has promotion rules of its own
+    try:
+        expected = outcome(called, undecorated(source), *(array.copy() for array in arrays))
+    except Undefined:
+        return interpreted
+    except ValueError as error:
+        assert "NaN" in str(error)
+        expected = OverflowError()
+    assert_same(interpreted, expected, "interpret", source, in_order=True)
+    return expected
 
 
 def assert_same(actual, expected, stage, source, in_order=False):
@@ -50,7 +68,7 @@ def assert_same(actual, expected, stage, source, in_order=False):
     context = f"{stage}:\n{source}"
     if isinstance(expected, Exception) or isinstance(actual, Exception):
         kinds = {type(actual), type(expected)}
-        could_raise = {IndexError} | {
+        could_raise = {IndexError, OverflowError} | {
             fault for fault, sign in [(ZeroDivisionError, " % "), (AssertionError, "assert ")] if sign in source
         }
         assert list not in kinds, f"{actual!r} in place of {expected!r} from {context}"
@@ -90,7 +108,9 @@ def laid_out(array, layout):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_every_stage_agrees_with_plain_python(seed):
+def test_every_stage_agrees_with_plain_python(seed, monkeypatch):
+    if seed % 2 == 0:
+        monkeypatch.setattr(chains, "LIMITS", SHORT_CHAINS)
     case = case_of(seed)
     check_stages(case.source, case.arrays(), case.strict, (TINY, HOST) if seed % 3 == 0 else (TINY,))
 

@@ -224,16 +224,17 @@ def test_symbolic_shapes():
 
 @pytest.mark.parametrize("name", intrinsics.MATH)
 def test_every_spelling_of_a_function_is_one_operator(name):
-    spellings = [name, f"hybrid.{name}", *(f"{m.__name__}.{name}" for m in (math, np) if hasattr(m, name))]
-    if name in ("floor", "ceil", "trunc"):
-        spellings.remove(f"math.{name}")  # which gives an int
+    spellings = [f"hybrid.{name}", *[name] * (name != "round"), *[f"np.{name}"] * hasattr(np, name)]
     arguments = "x[0], x[1]" if name in ("atan2", "hypot", "copysign", "power") else "x[0]"
     x = np.array([1.75 if name == "acosh" else 0.75, 2.5]).astype("int32" if name == "popcount" else "float32")
-    body = "return " + ", ".join(f"{spelling.replace('numpy', 'np')}({arguments})" for spelling in spellings)
+    body = "return " + ", ".join(f"{spelling}({arguments})" for spelling in spellings)
     first, *others = agreed(function_text(body), x)
     assert_same(others, [first] * len(others))
     if hasattr(np, name):
         assert_same(first, getattr(np, name)(*x[: arguments.count("x")]), rtol=1e-6)
+    if hasattr(math, name):
+        wanted = getattr(math, name)(*x[: arguments.count("x")].tolist())
+        assert_same(agreed(function_text(f"return math.{name}({arguments})"), x), np.asarray(wanted), rtol=1e-14)
 
 
 def depth(expr):

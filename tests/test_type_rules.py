@@ -110,7 +110,7 @@ RULES = {
         i64(-128),
     ),
     "floor division": ("return a[0] // b[0], a[0] % b[0], -a[0] % -b[0]", i32(-7), i32(2), (i32(-4), i32(1), i32(-1))),
-    "overflow wraps": ("return a[0] + 1, b[0] - 1, n << 62", i32(2**31 - 1), u8(0), (i32(-(2**31)), u8(255), i64(0))),
+    "overflow wraps": ("return a[0] + 1, b[0] - 1", i32(2**31 - 1), u8(0), (i32(-(2**31)), u8(255))),
     "the one quotient that overflows": (
         "return a[0] // b[0], a[0] % b[0]",
         i64(-(2**63)),
@@ -118,7 +118,7 @@ RULES = {
         (i64(-(2**63)), i64(0)),
     ),
     "comparisons are exact": ("return a[0] > b[0], a[0] == 2**64 - 1, b[0] < n", u64(2**64 - 1), i8(-1), (True,) * 3),
-    "a divisor is not wrapped": ("return a[0] // n, a[0] % 256", u8(200), 0, (u8(0), u8(200))),
+    "a divisor is not wrapped": ("return a[0] // n", u8(200), 0, OverflowError),
     "a hash stays unsigned": (
         "h = 2166136261 ;; for v in a: h = (h ^ v) * 16777619 ;; return h",
         u32(97),
@@ -128,7 +128,7 @@ RULES = {
     "zero divisor": ("return a[0] % b[0]", i32(1), i32(0), ZeroDivisionError),
     "negative power": ("return a[0] ** b[0]", i32(2), i32(-1), ValueError),
     "casts saturate": (
-        "return int8(a[0]), uint8(-a[0]), int(a[0]), int32(b[0])",
+        "return int8(a[0]), uint8(-a[0]), int64(a[0]), int32(b[0])",
         f32(1e30),
         f32("nan"),
         (i8(127), u8(0), i64(2**63 - 1), i32(0)),
@@ -142,7 +142,7 @@ RULES = {
     "min and max keep NaN": ("return max(a[0], b[0]), min(b[0], a[0])", f32(1), f32("nan"), (f32("nan"),) * 2),
     "a comparison skips NaN": ("m = a[0] ;; if b[0] > m: m = b[0] ;; return m", f32(1), f32("nan"), f32(1)),
     "parentheses are kept": ("return (a[0] + b[0]) - a[0]", f32(2**24), f32(1), f32(0)),
-    "rounding": ("return round(a[0]), math.floor(-a[0]), int(-a[0])", f32(2.5), 0, (f32(2), i64(-3), i64(-2))),
+    "rounding": ("return round(a[0]), math.floor(-a[0]), int(-a[0])", f32(2.5), 0, (f64(2), i64(-3), i64(-2))),
     "infinity": ("return math.inf > a[0], ninf(a.dtype), float('inf')", f32(1), 0, (True, f32("-inf"), f64("inf"))),
     "bools": ("return a[0] + a[0], a[0] + 1, ~a[0], not a[0]", True, 0, (True, i64(2), False, False)),
 }
@@ -160,7 +160,7 @@ COMPILED_RULES = {
     "a constant widens": ("t = -1 ;; if a[0] > 9: t = a[0] ;; return t", u8(1), 0, i16(-1)),
     "a float constant widens": ("return 1e300 if a[0] > 0 else a[0]", f32(1), 0, f64(1e300)),
     "a copied constant widens": ("t = 1000 if b[0] else 0 ;; u = t if b[0] else a[0] ;; return u", i8(1), 1, i16(1000)),
-    "max widens": ("return max(a[0], 300), min(a[0], n)", u8(1), 0, (i16(300), u8(1))),
+    "max widens": ("return max(a[0], 300), min(a[0], n)", u8(1), 0, (i64(300), i64(1))),
     "halves are computed in float32": ("a[0] = a[0] + b[0] + b[0] ;; return a[0]", f16(2048), f16(1), f32(2050)),
     "so are bfloat16s": ("t = a[0] ;; for i in range(n): t += b[0] ;; return t", bf16(256), bf16(1), f32(556)),
     "a cast always rounds": ("return float16(a[0] + b[0]), bfloat16(n + 1)", f16(2048), f16(1), (f32(2048), f32(300))),
@@ -180,9 +180,7 @@ def test_compiled_rule(name):
 )
 def test_a_join_never_wraps_a_run_time_integer(body):
     kernel = hybrid.kernel(function_text(body, "a, n"))
-    assert_same(kernel(u8([1]), 200), u8(200))
-    with pytest.raises(OverflowError, match="300 does not fit in uint8"):
-        kernel(u8([1]), 300)
+    assert [kernel(u8([1]), n) for n in (200, 300, 2**40)] == [200, 300, 2**40]
 
 
 @pytest.mark.parametrize(("dtype", "stuck"), [(f16, 2048), (bf16, 256)])
@@ -232,8 +230,7 @@ def test_a_constant_beyond_int64_is_never_wrapped_by_a_variable():
     least = hybrid.kernel(function_text("t = 10**19 ;; for v in a: t = v if v < t else t ;; return t", "a"))
     assert_same(least(u64([5, 3])), u64(3))
     least = hybrid.kernel(function_text("t = 10**19 ;; for v in range(n): t = v if v < t else t ;; return t", "n"))
-    with pytest.raises(OverflowError, match="does not fit in int64"):
-        least(3)
+    assert (least(3), least(0)) == (0, 10**19)
 
 
 def test_an_explicit_cast_rounds_in_a_reduction():

@@ -1,35 +1,78 @@
 """Python's operators on scalars, as IR: promotion, explicit casts, and the checks that an operator needs."""
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import product
 
 from hybrid.errors import Span
 from hybrid.frontends.checks import operate
-from hybrid.frontends.script.promotion import Scalar, ScalarType, common_type, float_type, join
+from hybrid.frontends.script import unions
+from hybrid.frontends.script.integers import GROWN, Integers, fitted, provided, result_bounds, within_int64
+from hybrid.frontends.script.promotion import MOST_CONSTANTS, Scalar, ScalarType, common_type, float_type, holder, union
 from hybrid.frontends.script.values import Refusal
 from hybrid.ir import build
 from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from hybrid.ir.nodes import Cast, Check, Const, Expr, Fault, Op
 from hybrid.ir.operators import OPERATORS, Rule
+from hybrid.ir.traversal import may_fault
 
 _ON_BOOLS = {"add": "or", "mul": "and", "max": "or", "min": "and"}
-_NEEDS_WHOLE_OPERANDS = ("floordiv", "mod", "pow", "lshift", "rshift", "min", "max")
+_NEVER_ROUND = ("min", "max", "neg", "abs", "sign", "floor", "ceil", "trunc", "round")
+_ZERO_OR_NAN = frozenset(Const(value, FLOAT64) for value in (0.0, math.nan))
+_PYTHON_INT = ScalarType(INT64, weak=True)
 
 
 class Arithmetic:
-    def __init__(self, strict: bool) -> None:
-        self.strict = strict
+    """With `ufunc`, an operator is one of NumPy's functions, which give NumPy's numbers even for Python's."""
+
+    def __init__(self, strict: bool, integers: Integers) -> None:
+        self.strict, self.integers = strict, integers
 
     def value(self, expr: Expr, weak: bool = False) -> Scalar:
         """Unless the kernel is strict, a 16-bit float is float32 from the moment that it is read."""
         return Scalar(build.cast(expr, FLOAT32) if expr.dtype.is_half and not self.strict else expr, weak)
 
-    def convert(self, operand: Scalar, dtype: DType, weak: bool = False) -> Scalar:
-        expr = operand.to(dtype)
+    def cast(self, operand: Scalar, dtype: DType, span: Span | None, is_checked: bool = False) -> Expr:
+        """One of Python's numbers must fit an integer dtype. With `is_checked`, any number must."""
+
+        def checked(number: Scalar) -> Expr:
+            must_fit = dtype.is_integer and (number.weak or is_checked)
+            return fitted(number, dtype, span) if must_fit else number.to(dtype)
+
+        return unions.converted(self.integers.bounded(operand), dtype, checked)
+
+    def convert(self, operand: Scalar, dtype: DType, span: Span | None, weak: bool = False) -> Scalar:
+        """A call of a scalar type. With `weak` that is `bool`, `int` or `float`."""
+        operand = self.integers.bounded(operand)
+        expr = self.cast(operand, dtype, span, is_checked=weak)
         is_product = isinstance(expr, Op) and dtype.is_float and expr.name in ("mul", "square")
         if is_product or (operand.dtype is FLOAT64 and dtype is FLOAT32 and operand.constant is None):
             # An explicit cast rounds, so it must not vanish into a multiply-add or a wide accumulator.
             expr = Cast(expr, dtype)
+        is_same = weak and not operand.cases and operand.type.kind == ScalarType(dtype, weak).kind
+        if is_same or (weak and dtype is INT64 and isinstance(operand.constant, int) and operand.dtype is not BOOL):
+            return replace(operand, expr=expr) if operand.constant is None else Scalar.of(operand.constant)
         return self.value(expr, weak)
+
+    def exactly(self, value: Scalar, span: Span | None) -> Expr:
+        """In the one dtype that a kernel returns it in. An integer that this would change is a fault."""
+        dtype = value.dtype
+
+        def checked(number: Scalar) -> Expr:
+            if number.dtype.is_float or number.type.is_exact_in(dtype):
+                return number.to(dtype)
+            if dtype.is_integer:
+                return fitted(number, dtype, span, "Return a float, or cast it with np.uint64(...).")
+            problem = f"an integer cannot be returned exactly in {dtype}, which the kernel's other paths return"
+            fault = Fault(OverflowError, problem, "Return int(...) or float(...) of it.")
+            back = Scalar(number.to(dtype)).to(number.dtype)
+            is_exact = self._plain("eq", [number, Scalar(back)], span).expr
+            return provided(is_exact, number.to(dtype), fault, span)
+
+        return unions.converted(value, dtype, checked)
 
     def truth(self, operand: Scalar) -> Expr:
         return operand.to(BOOL) if operand.constant is not None or operand.dtype is BOOL else self._nonzero(operand)
@@ -37,36 +80,183 @@ class Arithmetic:
     def _nonzero(self, operand: Scalar) -> Expr:
         return self.apply("ne", [operand, Scalar.of(0)]).expr
 
-    def choose(self, condition: Expr, then: Scalar, otherwise: Scalar, span: Span | None) -> Scalar:
-        type_ = join(then.type, otherwise.type)
-        arms = (joined(arm, type_.dtype, span) for arm in (then, otherwise))
-        return Scalar.typed(build.select(condition, *arms), type_)
+    def choose(self, condition: Expr, then: Scalar, otherwise: Scalar) -> Scalar:
+        if isinstance(condition, Const):
+            return then if condition.value else otherwise
+        return unions.choose(condition, self.integers.bounded(then), self.integers.bounded(otherwise))
 
-    def apply(self, name: str, operands: Sequence[Scalar], span: Span | None = None) -> Scalar:
-        row = OPERATORS[name]
-        types = [operand.type for operand in operands]
-        type_ = join(*types) if name in ("min", "max") else common_type(*types)
-        if row.rule is Rule.COMPARE and not any(each.dtype.is_float for each in types):
+    def extremum(self, name: str, first: Scalar, second: Scalar, span: Span | None) -> Scalar:
+        """Python's `min` or `max`, which gives one of its operands as it is: the first, unless the second beats it."""
+        first, second = self.integers.bounded(first), self.integers.bounded(second)
+        members: list[unions.Member] = []
+        for when, (a, b) in unions.pairings([first, second]):
+            if a.type.kind == b.type.kind:
+                members.append((when, self._plain(name, [a, b], span)))
+                continue
+            beats = self._plain("lt" if name == "min" else "gt", [b, a], span).expr
+            if b.dtype.is_float:
+                beats = build.op("or", beats, self._plain("isnan", [b], span).expr)
+            members += (
+                (unions.both(when, beats), _clamped(name, b, a)),
+                (
+                    unions.both(when, build.op("invert", beats)),
+                    _clamped(name, a, b),
+                ),
+            )
+        if len(taken := [number for when, number in members if when != build.FALSE]) == 1:
+            return taken[0]
+
+        def held(dtype: DType) -> Expr:
+            # Only a cast that wraps can change which is the greater.
+            for wide in (dtype, holder(types)):
+                if all(wide.is_float or each.dtype.is_float or each.is_exact_in(wide) for each in types):
+                    return self._plain(name, [Scalar(first.to(wide)), Scalar(second.to(wide))], span).to(dtype)
+            return unions.among([(when, number.to(dtype)) for when, number in members])
+
+        types = union(first.types + second.types)
+        return unions.united(members, held)
+
+    def apply(self, name: str, operands: Sequence[Scalar], span: Span | None = None, ufunc: bool = False) -> Scalar:
+        operands = [self.integers.bounded(operand) for operand in operands]
+        plain = partial(self._plain, name, span=span, ufunc=ufunc)
+        if not any(operand.cases for operand in operands):
+            return plain(operands)
+        pairings = unions.pairings(operands)
+        types = {self._working_type(name, members, ufunc) for _, members in pairings}
+        if len(types) == 1 and not (type_ := types.pop()).weak and not _compares_integers(name, operands):
+            return plain([Scalar(self.cast(each, type_.dtype, span)) if each.cases else each for each in operands])
+        results = [(when, members, within_int64(plain(members), span)) for when, members in pairings]
+
+        def held(dtype: DType) -> Expr:
+            shared, others = None, results
+            with suppress(Refusal):  # the holder of two integers may be a float
+                shared = plain([*map(unions.collapsed, operands)]).to(dtype)
+                others = [each for each in results if not self._agrees(name, operands, *each[1:], dtype, ufunc)]
+            arms = [(when, result.to(dtype)) for when, _, result in others]
+            return unions.among(arms, shared if len(others) < len(results) else None)
+
+        return unions.united([(when, result) for when, _, result in results], held)
+
+    def _agrees(
+        self,
+        name: str,
+        operands: Sequence[Scalar],
+        members: Sequence[Scalar],
+        result: Scalar,
+        dtype: DType,
+        ufunc: bool,
+    ) -> bool:
+        """Whether the operator gives the same in a dtype for these members as it does for the operands' holders."""
+        holders, types = [*map(unions.collapsed, operands)], [member.type for member in members]
+        own, shared = (self._working_type(name, each, ufunc).dtype for each in (members, holders))
+        if all(each.constants for each in types):
+            for choice in product(*(each.constants or () for each in types)):
+                exact = [Scalar(constant, weak=True) for constant in choice]
+                held = [
+                    Scalar(a.to(b.dtype), b.weak) if b.constant is None else a
+                    for a, b in zip(exact, holders, strict=True)
+                ]
+                wanted, found = (self._plain(name, each, None, ufunc) for each in (exact, held))
+                if wanted.constant is None or wanted.to(dtype) != found.to(dtype):
+                    return False
+            return True
+        if result.weak and result.type.constants == _ZERO_OR_NAN:
+            return shared.is_float
+        pairs = list(zip(types, holders, strict=True))
+        is_held = all(
+            each.is_exact_in(holder.dtype) or not operand.cases
+            for (each, holder), operand in zip(pairs, operands, strict=True)
+        )
+        if _compares_integers(name, members) and _compares_integers(name, holders):
+            return is_held
+        if own is shared and own.is_float:
+            return all(each.is_exact_in(holder.dtype) or holder.dtype is own for each, holder in pairs)
+        if own is shared and not result.weak:
+            return is_held and all(
+                each.is_exact_in(own) or not operand.cases for each, operand in zip(types, operands, strict=True)
+            )
+        if not (is_held and all(each.is_exact_in(own) and each.is_exact_in(shared) for each in types)):
+            return False
+        if OPERATORS[name].rule in (Rule.COMPARE, Rule.CLASSIFY) or (own.is_float and name in _NEVER_ROUND):
+            return True
+        if not own.is_integer or (shared.is_float and name not in ("add", "sub", "mul", *_NEVER_ROUND)):
+            return own is shared
+        bounds = result.type.bounds if result.weak else result_bounds(name, [each.interval for each in types])
+        whole = replace(_PYTHON_INT, bounds=bounds)
+        is_unchecked = bounds is not None and max(-bounds[0], bounds[1]) <= GROWN
+        return is_unchecked and whole.is_exact_in(own) and whole.is_exact_in(shared)
+
+    def add_up(self, name: str, total: Scalar, term: Scalar, span: Span | None) -> Scalar | None:
+        """A step of `total += term` or `total -= term`, if the sum is one that stays unfinished until it is used.
+
+        NumPy gives a sum that starts from a Python int the dtype of its terms, in which bytes soon wrap. Such a sum is
+        kept in int64. So is one of both int32 and Python ints, which then remains a reduction.
+        """
+        total, term = self.integers.bounded(total), self.integers.bounded(term)
+        pairings = unions.pairings([total, term])
+        results = {common_type(a.type, b.type) for _, (a, b) in pairings} - {_PYTHON_INT}
+        dtype = results.pop().dtype if len(results) == 1 else FLOAT64
+        if not dtype.is_integer or not any(each.is_python_int or each.is_total for each in total.types):
+            return None
+        stays_mixed = any(each.is_total for each in total.types) or any(
+            each.weak and each.interval != (0, 0) for each in term.types
+        )
+        is_large = any(each.weak and max(map(abs, each.interval)) > GROWN for each in total.types + term.types)
+        if is_large or dtype.size > (4 if stays_mixed else 2):
+            return None
+        wide = build.op(name, total.to(INT64), term.to(INT64), span=span)
+        unfinished = Scalar.typed(wide, ScalarType(dtype, is_total=True))
+        members = [
+            (when, self._plain(name, [a, b], span) if a.weak and b.weak else unfinished) for when, (a, b) in pairings
+        ]
+        return unions.united(members, lambda _: wide)
+
+    def finished(self, value: Scalar, span: Span | None) -> Scalar:
+        """With any sum from `add_up` checked, and in its own dtype."""
+        if not any(each.is_total for each in value.types):
+            return value
+
+        def finish(number: Scalar, dtype: DType) -> Scalar:
+            problem = f"a sum of {dtype} that starts from a Python int comes to {{0}}, which does not fit in {dtype}"
+            remedy = f"Start it from np.int64(0), or add int(...) of each term. Start it from np.{dtype}(0) to wrap."
+            low, high = dtype.limits
+            bounds = Const(low), Const(high + 1)
+            return Scalar(
+                build.cast(Check(number.to(INT64), bounds, Fault(OverflowError, problem, remedy), span=span), dtype)
+            )
+
+        members = [
+            (when, finish(each, each.type.dtype) if each.type.is_total else each) for when, each in value.members
+        ]
+        own = next(each.dtype for each in value.types if each.is_total)
+        if all((each.is_total and each.dtype is own) or each.is_exact_in(own) for each in value.types):
+            return unions.united(members, finish(unions.collapsed(value), own).to)
+        return unions.united(members, lambda dtype: unions.among([(when, each.to(dtype)) for when, each in members]))
+
+    def _plain(self, name: str, operands: Sequence[Scalar], span: Span | None, ufunc: bool = False) -> Scalar:
+        """For operands of one type each."""
+        type_ = self._working_type(name, operands, ufunc)
+        if _compares_integers(name, operands):
             return Scalar(_compare_integers(name, *operands), type_.weak)
-        type_ = self._working_type(name, type_, operands)
+        if (decided := _compared_with_infinity(name, operands)) is not None:
+            return Scalar(decided, type_.weak)
+        if type_ == _PYTHON_INT:
+            return self.integers.apply(name, operands, span)
         if type_.dtype is BOOL:
             name = _ON_BOOLS.get(name, name)
-        working = FLOAT32 if type_.dtype.is_half else type_.dtype
-        if type_.dtype.is_integer and name in _NEEDS_WHOLE_OPERANDS:
-            working = _exact_dtype(type_.dtype, operands)
         # In a strict kernel a weak operand first rounds to 16 bits, as it does in NumPy.
-        args = [
-            build.cast(operand.to(type_.dtype), working) if type_.dtype.is_half else operand.to(working)
-            for operand in operands
-        ]
-        result = operate(name, args, span)
-        if name in ("min", "max") and working is INT64:
-            return Scalar(joined(Scalar(result, weak=True), type_.dtype, span), type_.weak)
-        return Scalar(result if result.dtype is BOOL else build.cast(result, type_.dtype), type_.weak)
+        working = FLOAT32 if type_.dtype.is_half else type_.dtype
+        result = operate(name, [build.cast(self.cast(each, type_.dtype, span), working) for each in operands], span)
+        if result.dtype is BOOL or not type_.weak or isinstance(result, Const):
+            return Scalar(result if result.dtype is BOOL else build.cast(result, type_.dtype), type_.weak)
+        return Scalar.typed(result, replace(type_, constants=_float_results(name, operands)))
 
-    def _working_type(self, name: str, type_: ScalarType, operands: Sequence[Scalar]) -> ScalarType:
+    def _working_type(self, name: str, operands: Sequence[Scalar], ufunc: bool) -> ScalarType:
+        type_ = common_type(*(operand.type for operand in operands))
         row, dtype = OPERATORS[name], type_.dtype
-        spelling = f"`{row.symbol or name}`"
+        type_, spelling = ScalarType(dtype) if ufunc else type_, f"`{row.symbol or name}`"
+        if row.rule is Rule.COMPARE:
+            return type_
         if row.rule is Rule.BITS and dtype.is_float:
             raise Refusal(f"{spelling} needs integers, not {dtype}", "Cast the operands to one integer dtype.")
         negative_power = name == "pow" and type_.weak and (operands[1].constant or 0) < 0
@@ -77,7 +267,7 @@ class Arithmetic:
             return ScalarType(FLOAT32) if type_.dtype.is_half and not self.strict else type_
         if dtype is BOOL and name not in ("and", "or", "xor", "min", "max"):
             if type_.weak:
-                return ScalarType(INT64, weak=True)
+                return _PYTHON_INT
             if name in ("sub", "neg", "sign"):
                 raise Refusal(f"NumPy does not define {spelling} on bools", "Cast an operand with int(...).")
             if name not in ("add", "mul", "invert", "abs"):
@@ -85,32 +275,44 @@ class Arithmetic:
         return type_
 
 
-def joined(value: Scalar, dtype: DType, span: Span | None) -> Expr:
-    """A value in the type that it shares with others. Python would keep an integer whole, so this never wraps one."""
-    if not (value.weak and value.dtype is INT64 and dtype.is_integer):
-        return value.to(dtype)
-    if value.constant is not None and dtype is INT64 and not dtype.holds(value.constant):
-        # Not a refusal, because a later round may find a wider type.
-        fault = Fault(OverflowError, f"{value.constant} does not fit in int64", "Use uint64(...) or math.inf.")
-        return Check(build.ZERO, (), fault, span=span)
-    if value.constant is not None or dtype.size == 8:
-        return value.to(dtype)
-    lowest, highest = dtype.limits
-    problem = f"the integer {{0}} does not fit in {dtype}, the type of the other values that can come here"
-    fault = Fault(OverflowError, problem, "Cast those with int(...).")
-    return build.cast(Check(value.expr, (Const(lowest), Const(highest + 1)), fault, span=span), dtype)
+def _clamped(name: str, winner: Scalar, loser: Scalar) -> Scalar:
+    """A Python int that `min` or `max` chooses is bounded by the operand that it beat."""
+    if not winner.type.is_python_int or winner.constant is not None or loser.dtype.is_float:
+        return winner
+    (low, high), (least, most) = winner.type.interval, loser.type.interval
+    bounds = (low, max(low, min(high, most))) if name == "min" else (min(high, max(low, least)), high)
+    return replace(winner, known=replace(winner.type, bounds=bounds))
 
 
-def _exact_dtype(dtype: DType, operands: Sequence[Scalar]) -> DType:
-    """Where wrapping a weak operand first would change the answer, the work is done in 64 bits."""
-    weak = [operand for operand in operands if operand.weak and operand.dtype is not BOOL]
-    if all(operand.constant is not None and dtype.holds(operand.constant) for operand in weak):
-        return dtype
-    wide = dtype if dtype is DType.UINT64 else INT64
-    for operand in weak:
-        if operand.constant is not None and not wide.holds(operand.constant):
-            raise Refusal(f"{operand.constant} does not fit in {wide}", "Use a float, or a smaller constant.")
-    return wide
+def _float_results(name: str, operands: Sequence[Scalar]) -> frozenset[Const] | None:
+    """The few values that an operator on Python floats can give, where that is known."""
+    choices = [operand.type.constants for operand in operands]
+    if all(choices) and len(every := list(product(*(each or () for each in choices)))) <= MOST_CONSTANTS:
+        results = [operate(name, [build.const(each.value, FLOAT64) for each in choice], None) for choice in every]
+        return frozenset(result for result in results if isinstance(result, Const))
+    factors = {"mul": choices, "div": choices[:1]}.get(name, ())
+    is_zero = any(each and all(c.value == 0 or c.value != c.value for c in each) for each in factors)
+    return _ZERO_OR_NAN if is_zero else None
+
+
+def _compared_with_infinity(name: str, operands: Sequence[Scalar]) -> Expr | None:
+    """Every integer is less than `math.inf`, so `min(math.inf, x[i])` is an integer."""
+    if OPERATORS[name].rule is not Rule.COMPARE:
+        return None
+    for integer, other in (operands, operands[::-1]):
+        if not integer.dtype.is_float and other.constant is not None and math.isinf(other.constant):
+            values = (0 if each is integer else other.constant for each in operands)
+            return _decided(bool(OPERATORS[name].function(*values)), integer)
+    return None
+
+
+def _decided(outcome: bool, operand: Scalar) -> Expr:
+    evaluated = build.op("eq", operand.expr, operand.expr) if may_fault(operand.expr) else build.TRUE
+    return evaluated if outcome else build.op("invert", evaluated)
+
+
+def _compares_integers(name: str, operands: Sequence[Scalar]) -> bool:
+    return OPERATORS[name].rule is Rule.COMPARE and not any(each.dtype.is_float for each in operands)
 
 
 def _compare_integers(name: str, a: Scalar, b: Scalar) -> Expr:
@@ -123,9 +325,7 @@ def _compare_integers(name: str, a: Scalar, b: Scalar) -> Expr:
     # No dtype holds both, so one side is a negative number or a huge constant for which the outcome is known.
     for operand, other, sign in ((a, b, 1), (b, a, -1)):
         if operand.constant is not None:
-            outcome = bool(OPERATORS[name].function(sign * operand.constant, 0))
-            evaluated = build.op("eq", other.expr, other.expr)  # for its faults
-            return evaluated if outcome else build.op("invert", evaluated)
+            return _decided(bool(OPERATORS[name].function(sign * operand.constant, 0)), other)
     signed, sign = (a, 1) if a.dtype.is_signed else (b, -1)
     negative = build.op("lt", signed.expr, build.const(0, signed.dtype))
     unsigned = build.op(name, a.to(DType.UINT64), b.to(DType.UINT64))

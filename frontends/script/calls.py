@@ -3,22 +3,22 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from hybrid.frontends.limits import MOST_UNROLLED
-from hybrid.frontends.script import intrinsics, numpy_functions, tensors
+from hybrid.frontends.script import intrinsics, numpy_functions, tensors, unions
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.operations import operate, select, unpack
-from hybrid.frontends.script.promotion import Scalar
+from hybrid.frontends.script.promotion import Scalar, common_type
 from hybrid.frontends.script.values import Counted, Elementwise, Grid, Items, Refusal, Static, Value, View, describe
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import DType, promote
+from hybrid.ir.dtypes import FLOAT64, INT64, DType, promote
 from hybrid.ir.operators import OPERATORS
+from hybrid.ir.traversal import may_fault
 
 ANNOTATION = Static(nullcontext())  # what `with` accepts
 _FLOAT32, _ZERO, _NONE = Static("float32"), Scalar.of(0), Static(None)
@@ -76,6 +76,11 @@ class Intrinsics:
             numpy_functions.cell: self._cell,
             numpy_functions.copy: self._copy,
             numpy_functions.where: self._where,
+            numpy_functions.within_range: self._within_range,
+            numpy_functions.is_strict: lambda: Scalar.of(context.arithmetic.strict),
+            numpy_functions.is_one: lambda extent: Scalar.of(context.scalar(extent).constant == 1),
+            numpy_functions.layout: self._layout,
+            round: self._round,
             np.asarray: lambda a, /: a if isinstance(a, View | Elementwise) else self._array(a, _NONE),
             np.ndindex: lambda *shape: self._grid(shape[0] if shape and isinstance(shape[0], tuple) else shape),
             np.result_type: lambda a, b, /: Static(promote(context.dtype(a), context.dtype(b)).numpy),
@@ -93,10 +98,8 @@ class Intrinsics:
         handler: Callable[..., Value]
         if function in intrinsics.OPERATOR_OF:
             name = intrinsics.OPERATOR_OF[function]
-            by_arity = (
-                lambda x, /: operate(self._context, name, [x]),
-                lambda x, y, /: operate(self._context, name, [x, y]),
-            )
+            operator = partial(self._operator, name, function)
+            by_arity = lambda x, /: operator(x), lambda x, y, /: operator(x, y)
             handler = partial(self._extremum, name) if function in (min, max) else by_arity[OPERATORS[name].arity - 1]
         elif cast := intrinsics.cast_of(function):
             handler = partial(self._cast, *cast)
@@ -107,6 +110,17 @@ class Intrinsics:
         bind_arguments(function.__name__, inspect.signature(handler), args, named)
         return handler(*args, **named)
 
+    def _operator(self, name: str, function: object, *operands: Value) -> Value:
+        context = self._context
+        if function in intrinsics.ON_PYTHON_FLOATS:
+            operands = tuple(self._as_python_floats(operand) for operand in operands)
+        return operate(context, name, operands, ufunc=intrinsics.is_ufunc(function))
+
+    def _as_python_floats(self, value: Value) -> Value:
+        if tensors.is_array(value):
+            return tensors.elementwise(self._context, lambda element: Scalar(element.to(FLOAT64), weak=True), [value])
+        return Scalar(self._context.scalar(value).to(FLOAT64), weak=True)
+
     def _output_tensor(self, shape: Value, dtype: Value = _FLOAT32) -> Value:
         return tensors.new_tensor(self._context, shape, self._context.dtype(dtype))
 
@@ -115,16 +129,29 @@ class Intrinsics:
 
     def _if_then_else(self, cond: Value, t: Value, f: Value) -> Value:
         context = self._context
-        return context.arithmetic.choose(context.truth(cond), context.scalar(t), context.scalar(f), context.span)
+        return context.arithmetic.choose(context.truth(cond), context.scalar(t), context.scalar(f))
 
     def _extremum(self, name: str, first: Value, /, *others: Value) -> Value:
         items = (first, *others) if others else first
         if not isinstance(items, tuple) or not items:
             raise Refusal(f"{name} needs two or more numbers", f"Reduce a tensor with `x.{name}()`.")
-        return reduce(lambda a, b: operate(self._context, name, [a, b]), items)
+        return reduce(partial(self._either_extreme, name), items)
+
+    def _either_extreme(self, name: str, *operands: Value) -> Value:
+        context = self._context
+        if any(map(tensors.is_array, operands)):
+            return operate(context, name, operands)
+        numbers = [context.scalar(operand) for operand in operands]
+        if len({each.dtype.is_float for number in numbers for each in number.types}) > 1:
+            # With its faults out of the way, an integer is known to be less than infinity.
+            numbers = [
+                context.scalar(context.writer.freeze(n)) if may_fault(n.expr) and n.dtype.is_integer else n
+                for n in numbers
+            ]
+        return context.writer.bounded(context.arithmetic.extremum(name, numbers[0], numbers[1], context.span))
 
     def _cast(self, dtype: DType, weak: bool, value: Value, /) -> Value:
-        context = self._context
+        context, span = self._context, self._context.span
         if isinstance(value, Static) and isinstance(value.value, str) and dtype.is_float:
             text = value.value
             try:
@@ -132,8 +159,10 @@ class Intrinsics:
             except ValueError:
                 raise Refusal(f"{text!r} is not a number", "Use 'inf', '-inf' or 'nan'.") from None
         if tensors.is_array(value) and not weak:
-            return tensors.elementwise(context, lambda element: context.arithmetic.convert(element, dtype), [value])
-        return context.arithmetic.convert(context.scalar(value), dtype, weak)
+            return tensors.elementwise(
+                context, lambda element: context.arithmetic.convert(element, dtype, span), [value]
+            )
+        return context.arithmetic.convert(context.scalar(value), dtype, span, weak)
 
     def _require(self, condition: Value, problem: Static, remedy: Static) -> Value:
         if not self._context.constant(Scalar(self._context.truth(condition), weak=True), "a rank"):
@@ -157,7 +186,7 @@ class Intrinsics:
 
     def _cell(self, tensor: Value, at: tuple[Scalar, ...]) -> Value:
         if isinstance(tensor, Elementwise):
-            return replace(tensor.at(tuple(position.expr for position in at)), weak=False)
+            return Scalar(tensor.at(tuple(position.expr for position in at)).expr)
         return select(self._context, tensor, at)
 
     def _copy(self, a: Value, dtype: Value = _NONE) -> Value:
@@ -184,15 +213,38 @@ class Intrinsics:
         return array
 
     def _where(self, condition: Value, x: Value, y: Value, /) -> Value:
-        context, operands = self._context, (condition, x, y)
+        context, span, operands = self._context, self._context.span, (condition, x, y)
 
         def choose(*numbers: Scalar) -> Scalar:
             test, then, otherwise = (context.scalar(context.writer.freeze(number)) for number in numbers)
-            return Scalar(context.arithmetic.choose(context.truth(test), then, otherwise, context.span).expr)
+            dtype = common_type(unions.collapsed(then).type, unions.collapsed(otherwise).type).dtype
+            arms = (context.arithmetic.cast(arm, dtype, span) for arm in (then, otherwise))
+            return Scalar(build.select(context.truth(test), *arms))
 
         if any(map(tensors.is_array, operands)):
             return tensors.elementwise(context, choose, operands)
         return choose(*map(context.scalar, operands))
+
+    def _layout(self, tensor: Value) -> Value:
+        return self._context.from_python(
+            tensors.layout_of(self._context, tensor) if isinstance(tensor, View | Elementwise) else ()
+        )
+
+    def _within_range(self, bound: Value, name: Static, tensor: Value) -> Value:
+        context = self._context
+        dtype, is_python_int = tensors.dtype_of(context, tensor), isinstance(bound, Scalar) and bound.type.is_python_int
+        if not (is_python_int and dtype.is_integer):
+            return bound
+        return self._either_extreme(str(name.value), bound, Scalar.of(dtype.limits[name.value == "min"]))
+
+    def _round(self, number: Value, /) -> Value:
+        """Python's own gives an int. A whole Python float stands for it, since vectors cannot convert to int64."""
+        context = self._context
+        if tensors.is_array(number):
+            return operate(context, "round", [number])
+        if not (number := context.scalar(number)).dtype.is_float:
+            return context.arithmetic.convert(number, INT64, context.span, weak=True)
+        return operate(context, "round", [self._as_python_floats(number)])
 
     def _about_dtype(self, describer: Callable[[Any], Any], dtype: Value, /) -> Value:
         known = self._context.dtype(dtype)

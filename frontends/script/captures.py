@@ -27,7 +27,7 @@ class Captures:
     def name(self, function: FunctionType, name: str, local_names: Iterable[str]) -> object:
         value = self.watch((function, name), reader_of(function, name))
         if value is MISSING and name not in function.__code__.co_freevars:
-            value = SUPPLIED.get(name) or SUPPLIED_MODULES.get(name) or getattr(builtins, name, MISSING)
+            value = getattr(builtins, name, None) or SUPPLIED.get(name) or SUPPLIED_MODULES.get(name) or MISSING
         if value is MISSING:
             known = [other for other in (*local_names, *SUPPLIED, *function.__globals__) if other != name]
             close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)

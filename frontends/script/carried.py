@@ -93,12 +93,7 @@ class Homes:
         """Whether the tensor can itself be the home: it was made just now, and nothing else can reach it."""
         context = self._context
         is_new = any(isinstance(stmt, ir.Allocate) and stmt.buffer is view.buffer for stmt in context.writer.block)
-        others = [
-            binding.value
-            for frame in context.frames
-            for other, binding in frame.bindings.items()
-            if frame is not context.frame or other != name
-        ]
+        others = context.other_values(name)
         return is_new and view.buffer.dtype is self._working_dtype(view) and not _reach(others, view.buffer)
 
 

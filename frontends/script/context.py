@@ -11,9 +11,11 @@ import numpy as np
 from hybrid.analysis.ranges import Ranges
 from hybrid.errors import CompileError, ShapeError, Span
 from hybrid.frontends.limits import LONGEST_TUPLE, MOST_EXPRESSIONS, MOST_STATEMENTS
+from hybrid.frontends.script import unions
 from hybrid.frontends.script.arithmetic import Arithmetic
 from hybrid.frontends.script.captures import Captures
-from hybrid.frontends.script.frame import Frame, Function
+from hybrid.frontends.script.frame import Frame, Function, Unknown
+from hybrid.frontends.script.integers import Integers
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.sharing import Sharing
 from hybrid.frontends.script.source import Source, read_source
@@ -31,10 +33,12 @@ from hybrid.passes.simplify import simplify_expr
 class Context:
     def __init__(self, strict: bool, storage: Storage, functions: dict[object, Function]) -> None:
         self.storage, self._functions = storage, functions
-        self.arithmetic, self.writer, self.captures = Arithmetic(strict), Writer(), Captures()
+        self.ranges = Ranges({}, {})  # of the sizes
+        self.integers = Integers(self.ranges)
+        self.arithmetic, self.writer = Arithmetic(strict, self.integers), Writer(self.integers)
+        self.captures = Captures()
         self.sharing = Sharing()
         self.frames: list[Frame] = []
-        self.ranges = Ranges({}, {})  # of the sizes
         self.span: Span | None = None  # of the syntax that is being translated
         self.tensor_name = "tensor"  # for the next tensor that is made
         self._tensor_names: dict[ast.AST, str] = {}
@@ -64,6 +68,11 @@ class Context:
             case _ if not self.frame.is_ours:
                 self._tensor_names[value] = target.id if isinstance(target, ast.Name) else "tensor"
 
+    def other_values(self, name: str) -> list[Value | Unknown]:
+        """Those of every variable, in this call and its callers, but the one of this name."""
+        bindings = ((frame, *item) for frame in self.frames for item in frame.bindings.items())
+        return [binding.value for frame, other, binding in bindings if frame is not self.frame or other != name]
+
     def count_statement(self) -> None:
         self._statements += 1
         if self._statements > MOST_STATEMENTS:
@@ -89,7 +98,7 @@ class Context:
             return Scalar.of(value)
         if isinstance(value, tuple | list | range):
             kind = list if isinstance(value, list) else type(value) if hasattr(value, "_fields") else tuple
-            return within_limit(Items.of(kind, map(self.from_python, value[: LONGEST_TUPLE + 1])))
+            return within_limit(Items.of(kind, map(self.from_python, value[: LONGEST_TUPLE + 1]), is_captured=True))
         if hasattr(type(value), "__array__") or hasattr(type(value), "__dlpack__"):
             raise Refusal("a kernel cannot capture an array", "Pass it as an argument.")
         return Static(value)
@@ -117,7 +126,9 @@ class Context:
 
     def integer(self, value: Value, role: str) -> ir.Expr:
         number = self.scalar(value)
-        if not (number.dtype.is_integer or (number.dtype is BOOL and number.weak)):
+        if not all(
+            each.dtype.is_integer or (each.dtype is BOOL and (each.weak or number.cases)) for each in number.types
+        ):
             raise Refusal(
                 f"{role} must be an integer, not {number.dtype}",
                 "Divide with //, cast it with int(...), or pass integers.",
@@ -125,7 +136,9 @@ class Context:
         lowest, highest = INT64.limits
         if number.constant is not None:
             return ir.Const(int(min(max(number.constant, lowest), highest)))
-        if number.dtype is DType.UINT64:
+        if number.dtype is DType.UINT64 or not all(each.is_exact_in(INT64) for each in number.types):
+            if number.cases:
+                return unions.among([(when, self.integer(member, role)) for when, member in number.members])
             return build.cast(build.op("min", number.expr, build.const(highest, DType.UINT64)), INT64)
         return number.to(INT64)
 

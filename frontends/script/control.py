@@ -98,6 +98,9 @@ class Control:
                 axes = [counted(context, items)]
         name = stmt.target.id if isinstance(stmt.target, ast.Name) else "item"
         counters = [ir.Var(self._writer.names.fresh(name)) for _ in axes]
+        may_leave = any(isinstance(node, ast.Break | ast.Raise | ast.Assert) for node in ast.walk(stmt))
+        for counter, axis in zip(counters, axes, strict=True):
+            context.integers.count(counter, axis.start, axis.stop, may_leave)
 
         def iteration() -> bool:
             cell = tuple(Scalar(counter, weak=True) for counter in counters)

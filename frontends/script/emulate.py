@@ -5,6 +5,7 @@ Its globals are used as they are, and never changed.
 """
 
 import ast
+import builtins
 import inspect
 from collections.abc import Callable
 from functools import partial, partialmethod
@@ -16,6 +17,7 @@ import numpy as np
 from hybrid.errors import CompileError
 from hybrid.frontends.script import intrinsics, numpy_functions, scalar_rules
 from hybrid.frontends.script.callees import callee_of
+from hybrid.frontends.script.promotion import fits_in_place
 from hybrid.frontends.script.source import Source, read_source
 from hybrid.frontends.script.syntax import OPERATOR_NAMES
 from hybrid.frontends.script.trees import compile_function, copied, literal_number
@@ -39,7 +41,11 @@ class _Callees:
         tree = copied(source.tree)
         tree.body = [_Rewriter().visit(stmt) for stmt in tree.body]
         offered = {**intrinsics.SUPPLIED, **SUPPLIED_MODULES}
-        supplied = {name: value for name, value in offered.items() if name not in original.__globals__}
+        supplied = {
+            name: value
+            for name, value in offered.items()
+            if name not in original.__globals__ and name not in vars(builtins)
+        }
         support = _SUPPORT | {"callee": self.resolve, "matmul": partial(self.resolve, np.matmul)}
         supplied |= {f"_hybrid_{name}": value for name, value in support.items()}
         cells = {name: CellType(value) for name, value in supplied.items()}
@@ -93,7 +99,8 @@ class _Stored:
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if isinstance(self._target, np.ndarray):
-            value = scalar_rules.convert(value, DType.of(self._target.dtype))
+            dtype = DType.of(self._target.dtype)
+            value = scalar_rules.convert(value, dtype, is_checked=dtype.is_signed)
         self._target[index] = value
 
 
@@ -103,16 +110,23 @@ class _Updated:
     def __init__(self, operator: str, target: Any) -> None:
         self._operator, self._target = operator, target
 
-    def __getitem__(self, index: Any) -> Callable[[Any], None]:
+    def __getitem__(self, index: Any) -> Callable[[Any], Any]:
         old = self._target[index]
+        if isinstance(old, np.ndarray):
+            return partial(_in_place, self._operator, old)
         return lambda term: _Stored(self._target).__setitem__(index, scalar_rules.operate(self._operator, old, term))
 
 
 def _in_place(operator: str, old: Any, term: Any) -> Any:
     new = scalar_rules.operate(operator, old, term)
-    if not isinstance(old, np.ndarray):
+    if isinstance(old, list):
+        old[:] = new
+    elif isinstance(old, np.ndarray):
+        if not fits_in_place(DType.of(new.dtype), DType.of(old.dtype)):
+            raise TypeError(f"the result is {new.dtype}, so it cannot be put in place in an array of {old.dtype}")
+        _Stored(old)[...] = np.asarray(new)
+    else:
         return new
-    _Stored(old)[...] = new
     return old
 
 

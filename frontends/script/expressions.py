@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from hybrid.frontends.script import numpy_functions, operations
-from hybrid.frontends.script.arithmetic import joined
+from hybrid.frontends.script import numpy_functions, operations, unions
 from hybrid.frontends.script.comprehensions import Comprehension
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.desugar import Import
-from hybrid.frontends.script.promotion import Scalar, join
+from hybrid.frontends.script.promotion import Scalar, union
 from hybrid.frontends.script.syntax import operator_name, unsupported
 from hybrid.frontends.script.trees import literal_number
 from hybrid.frontends.script.values import (
@@ -38,6 +37,27 @@ _Arm = Callable[[], Value]
 class Expressions:
     def __init__(self, context: Context, call: Call, run: Run) -> None:
         self._context, self._writer, self._call, self._run = context, context.writer, call, run
+        self._running: dict[ast.expr, int] = {}  # the nodes of each `total + term`, with the side that the total is on
+
+    def assigned(self, name: str, node: ast.expr) -> Value:
+        """The value for a variable. A sum into the variable itself is left unfinished: see `Arithmetic.add_up`."""
+        steps, part = dict[ast.expr, int](), node
+        while isinstance(part, ast.BinOp) and isinstance(part.op, ast.Add | ast.Sub):
+            is_right = isinstance(part.op, ast.Add) and isinstance(part.right, ast.Name) and part.right.id == name
+            steps[part], part = int(is_right), part.right if is_right else part.left
+        if steps and isinstance(part, ast.Name) and part.id == name:
+            self._running |= steps | {part: 0}
+        return self.value(node)
+
+    def _step_of_sum(self, node: ast.BinOp) -> Value:
+        context, name, side = self._context, operator_name(node.op), self._running[node]
+        operands = self.in_order([node.left, node.right])
+        total, term = operands[side], operands[1 - side]
+        if isinstance(total, Scalar):
+            if isinstance(term, Scalar) and (wide := context.arithmetic.add_up(name, total, term, context.span)):
+                return wide
+            operands[side] = context.arithmetic.finished(total, context.span)
+        return operations.operate(context, name, operands)
 
     def value(self, node: ast.expr) -> Value:
         with self._context.at(node):
@@ -75,7 +95,13 @@ class Expressions:
             case ast.Name(name):
                 function = context.frame.function
                 if name in function.local_names:
-                    return context.frame.read(node)
+                    value = context.frame.read(node)
+                    is_used = isinstance(value, Scalar) and node not in self._running
+                    return (
+                        context.arithmetic.finished(value, context.span)
+                        if isinstance(value, Scalar) and is_used
+                        else value
+                    )
                 return context.from_python(context.captures.name(function.source.function, name, function.local_names))
             case Import(imported=imported):
                 load = partial(imported.load, context.frame.function.source.function.__globals__.get("__package__"))
@@ -85,6 +111,8 @@ class Expressions:
                 return within_limit(values if isinstance(node, ast.Tuple) else Items.of(list, values))
             case ast.BinOp(left, ast.MatMult(), right):
                 return self._call(node, Static(numpy_functions.matmul), self.in_order([left, right]), {})
+            case ast.BinOp() if node in self._running:
+                return self._step_of_sum(node)
             case ast.BinOp(left, op, right):
                 return operations.operate(context, operator_name(op), self.in_order([left, right]))
             case ast.UnaryOp(ast.Not(), operand):
@@ -157,7 +185,7 @@ class Expressions:
         with self._writer.nested() as second:
             b = otherwise()
         if isinstance(a, Scalar) and isinstance(b, Scalar) and not first and not second:
-            return self._writer.bounded(self._context.arithmetic.choose(condition, a, b, self._context.span))
+            return self._writer.bounded(self._context.arithmetic.choose(condition, a, b))
         chosen = self._either(condition, a, b, first, second)
         self._writer.emit(ir.If(condition, tuple(first), tuple(second), span=self._context.span))
         return chosen
@@ -173,14 +201,19 @@ class Expressions:
             context.require_values(condition)
             problem = f"a run-time condition cannot choose between {describe(a)} and {describe(b)}"
             raise Refusal(problem, "Choose between numbers, or use an `if` statement with the work in each arm.")
-        numbers = context.scalar(a), context.scalar(b)
-        type_ = join(*(number.type for number in numbers))
-        chosen = self._writer.scalar("chosen", type_.dtype)
-        self._writer.depends(chosen, self._writer.arguments_behind(condition))
-        for block, number in zip((first, second), numbers, strict=True):
-            self._writer.depends(chosen, self._writer.arguments_behind(number.expr))
-            block.append(ir.Store(chosen, (), joined(number, type_.dtype, context.span), span=context.span))
-        return Scalar.typed(ir.Load(chosen), type_)
+        writer, numbers = self._writer, [context.integers.bounded(context.scalar(each)) for each in (a, b)]
+
+        def in_each_arm(values: Sequence[ir.Expr], is_spare: bool = True) -> ir.Expr:
+            chosen = writer.scalar("chosen", values[0].dtype, is_spare=is_spare)
+            for block, value in zip((first, second), values, strict=True):
+                writer.depends(chosen, writer.arguments_behind(condition) | writer.arguments_behind(value))
+                block.append(ir.Store(chosen, (), value, span=context.span))
+            return ir.Load(chosen)
+
+        return unions.from_parts(
+            union(numbers[0].types + numbers[1].types),
+            lambda form, is_own: in_each_arm([unions.in_form(number, form) for number in numbers], not is_own),
+        )
 
     def _boolean(self, node: ast.BoolOp, as_truth: bool) -> Value:
         def operand(position: int) -> Value:

@@ -8,13 +8,15 @@ from functools import cached_property
 
 from hybrid.errors import Span
 from hybrid.frontends.scopes import parameters_of
-from hybrid.frontends.script.arithmetic import joined
+from hybrid.frontends.script import unions
+from hybrid.frontends.script.arithmetic import Arithmetic
 from hybrid.frontends.script.comprehensions import COLLECTED, TOTAL, with_comprehensions
 from hybrid.frontends.script.desugar import RESULT, desugar
-from hybrid.frontends.script.promotion import Scalar
+from hybrid.frontends.script.promotion import Scalar, ScalarType
 from hybrid.frontends.script.source import Source
-from hybrid.frontends.script.storage import Assignments, Storage
+from hybrid.frontends.script.storage import Assignments, Home, Storage
 from hybrid.frontends.script.trees import assignments, copied
+from hybrid.frontends.script.unions import Flag, Form
 from hybrid.frontends.script.values import Refusal, Value, is_iterator
 from hybrid.frontends.script.writer import Arguments, Writer
 from hybrid.frontends.signature import NeedsValue
@@ -99,10 +101,18 @@ def _forgotten(*states: Value | Unknown) -> Unknown:
 
 
 class Frame:
-    def __init__(self, function: Function, call: int, storage: Storage, writer: Writer, shown_at: Span | None) -> None:
+    def __init__(
+        self,
+        function: Function,
+        call: int,
+        storage: Storage,
+        writer: Writer,
+        arithmetic: Arithmetic,
+        shown_at: Span | None,
+    ) -> None:
         """A function of our own is `shown_at` the user's call of it."""
         self.function, self._call, self._shown_at = function, call, shown_at
-        self._storage, self._writer = storage, writer
+        self._storage, self._writer, self._arithmetic = storage, writer, arithmetic
         self.bindings: Bindings = {}
         self.unrolled: tuple[int, ...] = ()  # the iteration of each unrolled loop around this point
         for name in sorted(function.local_names):
@@ -127,22 +137,54 @@ class Frame:
         name, number = target.id if isinstance(target, ast.Name) else target.arg, self.number(target)
         if is_iterator(value):
             raise Refusal("an iterator cannot be kept in a variable", "Write it in the `for` statement that uses it.")
-        homes = self._storage.define(number, value.type if isinstance(value, Scalar) else None)
-        writer, span = self._writer, self.span(target)
+        writer, before = self._writer, self.bindings.get(name, UNSET)
         if not isinstance(value, Scalar):
+            self._storage.define(number, None)
             is_operand = self.is_ours and name in self.function.parameters  # we write none that we read
             self.bindings[name] = Binding(writer.freeze(value, () if is_operand else None), frozenset([number]))
             return
-        state = value if _can_stand_for_name(value.expr) else Unknown.STORED
+        value = self._as_carried(number, before, self._arithmetic.integers.bounded(value))
+        homes = self._storage.define(number, value.types)
+        state = value if _can_stand_for_name(value) else Unknown.STORED
         self.bindings[name] = Binding(state, frozenset([number]), writer.arguments_behind(value.expr))
-        if len(homes) != 1:
-            value = replace(value, expr=writer.keep(value.expr, span))
-        for home in homes:
-            writer.emit(ir.Store(writer.scalar(name, home[1], home), (), joined(value, home[1], span), span=span))
+        self._store(name, value, homes, before, self.span(target))
         if (self._call, name) in self._storage.tracked:
             writer.emit(ir.Store(self._flag(name), (), build.TRUE))
 
+    def _as_carried(self, number: int, before: Binding, value: Scalar) -> Scalar:
+        """A recurrence on float32 stays in float32, even while it has met only constants, as in `t *= min(0.9, x)`."""
+        storage, strong = self._storage, value.types[-1]
+        if value.cases and strong.dtype is value.dtype and strong.dtype.is_float and not self._arithmetic.strict:
+            old = {each.kind: each.constants for each in storage.types_of(frozenset([number]))}
+            keeps_changing = any(old.get(each.kind) not in (None, each.constants) for each in value.types)
+            if number in storage.rounded or (number in before.assignments and keeps_changing and not strong.weak):
+                storage.rounded.add(number)
+                return Scalar(value.expr)
+        return value
+
+    def _store(self, name: str, value: Scalar, homes: list[Home], before: Binding, span: Span) -> None:
+        """One home gets the value itself, with its faults. The others are only kept if something reads them."""
+        writer = self._writer
+        own = next((home for home in homes if home[1] is value.dtype), None)
+        others = [(home, writer.spare(unions.in_form(value, home[1]))) for home in homes if home != own]
+        if own is None:
+            writer.keep(value.expr, span)
+        for home, expr in [*([(own, value.to(value.dtype))] if own else []), *others]:
+            buffer = self._buffer(name, home)
+            is_set = before.value is not Unknown.PERHAPS_STORED and all(
+                home in self._storage.homes(each) for each in before.assignments
+            )
+            if isinstance(home[1], Flag) and expr == build.FALSE and is_set:
+                writer.emit(ir.Update(buffer, (), expr, "and", span=span))  # so that a sum's loop stays a reduction
+            else:
+                writer.emit(ir.Store(buffer, (), expr, span=span))
+
+    def _buffer(self, name: str, home: Home) -> ir.Buffer:
+        form = home[1]
+        return self._writer.scalar(*((f"{name}_kind", BOOL) if isinstance(form, Flag) else (name, form)), home)
+
     def read(self, node: ast.Name) -> Value:
+        """A sum from `Arithmetic.add_up` is still unfinished."""
         name = node.id
         label = "the returned value" if name.startswith(RESULT) else f"`{name}`"
         unset = ir.Fault(UnboundLocalError, f"{label} is used before it is assigned", "Give it a value first.")
@@ -158,20 +200,38 @@ class Frame:
                 raise _ambiguous(name, label, self.is_ours)
             self.function.carried.add(name)
             raise NeedsHome
-        type_, home = self._storage.read(binding.assignments)
-        buffer, span = self._writer.scalar(name, type_.dtype, home), self.span(node)
-        self._writer.depends(buffer, binding.arguments)
-        value: ir.Expr = ir.Load(buffer, span=span)
+        value, span = self._stored(name, binding, self.span(node)), self.span(node)
         if binding.value is Unknown.PERHAPS_STORED and not name.startswith(RESULT):  # every path ends in a return
             self._storage.track((self._call, name))
             is_set = ir.Check(ir.Load(self._flag(name)), (), unset, span=span)
-            value = ir.Select(is_set, value, build.const(0, type_.dtype))
-        return Scalar.typed(value, type_)
+
+            def if_set(expr: ir.Expr) -> ir.Expr:
+                return ir.Select(is_set, expr, build.const(0, expr.dtype))
+
+            return value.changed(if_set, if_set)
+        return value
+
+    def _stored(self, name: str, binding: Binding, span: Span) -> Scalar:
+        """Until one of its assignments is seen, a variable has the least type."""
+        types = self._storage.types_of(binding.assignments) or (ScalarType(BOOL, weak=True),)
+
+        def load(form: Form, _: bool) -> ir.Expr:
+            home = self._storage.read(binding.assignments, form)
+            buffer = self._buffer(name, home) if home else self._writer.scalar(name, BOOL)
+            self._writer.depends(buffer, binding.arguments)
+            if form is INT64:
+                whole = [each if each.is_exact_in(INT64) else ScalarType(INT64) for each in types]
+                ends = [end for each in whole for end in (ScalarType(INT64) if each.dtype.is_float else each).interval]
+                self._arithmetic.integers.note(buffer, (min(ends), max(ends)))
+            return ir.Load(buffer, span=span)
+
+        return unions.from_parts(types, load)
 
 
-def _can_stand_for_name(expr: ir.Expr) -> bool:
-    if isinstance(expr, ir.Const | ir.Var):
-        return True
+def _can_stand_for_name(value: Scalar) -> bool:
+    expr = value.expr
+    if value.cases or isinstance(expr, ir.Const | ir.Var):
+        return not value.cases
     return expr.dtype is INT64 and not touched(expr) and not may_fault(expr) and len(list(walk(expr))) <= _LARGEST_KNOWN
 
 

@@ -9,12 +9,21 @@ import itertools
 import math
 from collections import ChainMap, UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hybrid.frontends.script.scalar_rules import convert, math_function
+from hybrid.frontends.script.scalar_rules import (
+    convert,
+    extremum,
+    math_function,
+    on_python_floats,
+    operate,
+    rounded,
+    ufunc,
+)
 from hybrid.ir.dtypes import DType
 from hybrid.ir.operators import OPERATORS, Rule
 
@@ -115,7 +124,11 @@ for _name, _operator in _operator_names().items():
     OPERATOR_OF |= {function: _operator for function in (MATH[_name], getattr(np, _name, None)) if function}
     if OPERATORS[_operator].rule in (Rule.FLOAT, Rule.CLASSIFY) and hasattr(math, _name):
         OPERATOR_OF[getattr(math, _name)] = _operator
-OPERATOR_OF[builtins.round] = "round"
+ON_PYTHON_FLOATS = frozenset(f for f in OPERATOR_OF if getattr(f, "__module__", None) == "math")
+
+
+def is_ufunc(function: object) -> bool:
+    return isinstance(function, np.ufunc) or function is np.round
 
 
 # Library functions that are no operator of ours, written in the language.
@@ -128,11 +141,15 @@ def _math_ceil(x: Any) -> Any:
 
 
 def _math_pow(x: Any, y: Any) -> Any:
-    return (x * 1.0) ** y
+    return float(x) ** float(y)
 
 
 def _math_fabs(x: Any) -> Any:
-    return abs(x * 1.0)
+    return abs(float(x))
+
+
+def _fabs(x: Any) -> Any:
+    return np.copysign(x, 1)
 
 
 def _divmod(x: Any, y: Any) -> Any:
@@ -194,6 +211,11 @@ def any_of(*conditions: Any) -> Any:
     return holds
 
 
+def round_half_away(x: Any) -> Any:
+    whole = np.trunc(x)
+    return whole + np.sign(x) if 0.5 <= abs(x - whole) < 1 else whole
+
+
 def const(value: Any, dtype: Any = None) -> Any:
     return value if dtype is None else np.dtype(dtype).type(value)
 
@@ -204,14 +226,16 @@ DEFINED_AS: dict[object, Callable[..., Any]] = {
     math.trunc: int,
     math.pow: _math_pow,
     math.fabs: _math_fabs,
-    np.fabs: _math_fabs,
+    np.fabs: _fabs,
     builtins.divmod: _divmod,
     builtins.sum: _sum,
     math.prod: _prod,
     builtins.any: _any,
     builtins.all: _all,
 }
-WRITTEN_IN_THE_LANGUAGE = frozenset({ceil_div, floordiv, floormod, all_of, any_of, const, *DEFINED_AS.values()} - {int})
+WRITTEN_IN_THE_LANGUAGE = frozenset(
+    {ceil_div, floordiv, floormod, all_of, any_of, round_half_away, const, *DEFINED_AS.values()} - {int}
+)
 _WEAK_CASTS: dict[object, DType] = {bool: DType.BOOL, int: DType.INT64, float: DType.FLOAT64}
 
 
@@ -244,11 +268,15 @@ SUPPLIED: Mapping[str, Any] = ChainMap(
 
 def emulated(function: Any) -> Callable[..., Any] | None:
     """The version of a math function or cast that follows the language's rules, or None for any other function."""
+    ours: Callable[..., Any]
     if function in OPERATOR_OF:
         name = OPERATOR_OF[function]
-        ours, arity = math_function(name, name), OPERATORS[name].arity
+        rule = on_python_floats if function in ON_PYTHON_FLOATS else ufunc if is_ufunc(function) else operate
+        ours, arity = partial(extremum if function in (min, max) else rule, name), OPERATORS[name].arity
     elif cast := cast_of(function):
         ours, arity = (lambda value: convert(value, *cast)), 1
+    elif function is builtins.round:
+        ours, arity = rounded, 1
     else:
         return None
     own = builtins.round if function is MATH["round"] else function

@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from hybrid.frontends.script.intrinsics import allocate, grid, inf, ninf
-from hybrid.frontends.script.promotion import Scalar, join
+from hybrid.frontends.script.intrinsics import allocate, const_range, grid, inf, ninf
+from hybrid.frontends.script.promotion import Scalar, common_type
 from hybrid.frontends.script.scalar_rules import convert
 from hybrid.ir.dtypes import DType
+
+_PAIRWISE_BLOCK, _PRODUCT_BLOCK = 128, 512  # the terms that NumPy, and a BLAS, add one after another
 
 
 class Unsupported(ValueError):
@@ -54,11 +56,35 @@ def copy(a: Any, dtype: Any = None) -> Any:
 
 
 def where(condition: Any, x: Any, y: Any, /) -> Any:
-    dtype = join(*(Scalar.of(each.dtype.type(0) if hasattr(each, "dtype") else each).type for each in (x, y))).dtype
+    dtype = common_type(
+        *(Scalar.of(each.dtype.type(0) if hasattr(each, "dtype") else each).type for each in (x, y))
+    ).dtype
     return np.where(condition, convert(x, dtype), convert(y, dtype))[()]
 
 
-_PRIMITIVES = require, split_axes, room, zeros_within, cell, copy, where
+def within_range(bound: Any, extreme: str, tensor: Any) -> Any:
+    """A bound for `clip`, which lets a Python int lie beyond what it clips."""
+    dtype = DType.of(np.asarray(tensor).dtype)
+    if not (type(bound) is int and dtype.is_integer):
+        return bound
+    return min(bound, dtype.limits[1]) if extreme == "min" else max(bound, dtype.limits[0])
+
+
+def is_strict() -> bool:
+    return True
+
+
+def is_one(extent: Any) -> bool:
+    """Whether that is known while compiling."""
+    return bool(extent == 1)
+
+
+def layout(tensor: Any) -> tuple[int, ...]:
+    """Its axes as they lie in memory, the outermost first."""
+    return tuple(sorted(range(tensor.ndim), key=lambda axis: -abs(tensor.strides[axis])))
+
+
+_PRIMITIVES = require, split_axes, room, zeros_within, cell, copy, where, within_range, is_strict, is_one, layout
 
 
 def _zeros(shape: Any, dtype: Any = "float64") -> Any:
@@ -102,8 +128,8 @@ def _fill(a: Any, value: Any) -> None:
 def _clip(a: Any, min: Any = None, max: Any = None) -> Any:
     if min is None and max is None:
         return copy(a)
-    raised = a if min is None else np.maximum(a, min)
-    return raised if max is None else np.minimum(raised, max)
+    raised = a if min is None else np.maximum(a, within_range(min, "max", a))
+    return raised if max is None else np.minimum(raised, within_range(max, "min", a))
 
 
 def _clip_function(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
@@ -139,6 +165,85 @@ def _fold(combine: Any, start: Any, a: Any, axis: Any, keepdims: Any = False) ->
     return totals
 
 
+def _total(zero: Any, a: Any, axis: Any, keepdims: Any = False) -> Any:
+    """A strict kernel adds floats as NumPy does: by pairs along the innermost folded axes, and in turn outside."""
+    kept, folded, places = split_axes(a.ndim, axis)
+    if not is_strict() or zero.dtype.kind != "f":
+        return _fold(_add, zero, a, axis, keepdims)
+    in_turn, by_pairs = _split_at_innermost(layout(a), folded, a.shape)
+    arranged = _inverse(kept + in_turn + by_pairs)
+    outer, most = _picked(a.shape, kept), _picked(room(a), kept)
+    ones, zeros = (1,) * len(folded), (0,) * len(folded)
+    shape, most = (_picked(outer + ones, places), _picked(most + ones, places)) if keepdims else (outer, most)
+    totals = zeros_within(shape, most, zero.dtype)
+    for at in grid(outer):
+        total = zero
+        for row in grid(_picked(a.shape, in_turn)):
+            total = total + _pairwise(zero, a, at + row, by_pairs, arranged)
+        totals[_picked(at + zeros, places) if keepdims else at] = total
+    return totals if kept or keepdims else totals[()]
+
+
+def _split_at_innermost(order: Any, folded: Any, shape: Any) -> Any:
+    """The folded axes that lie outside a kept one in memory, and those that lie inside them all."""
+    in_turn: Any = ()
+    by_pairs: Any = ()
+    for axis in order:
+        if axis in folded:
+            by_pairs = (*by_pairs, axis)
+        elif not is_one(shape[axis]):
+            in_turn, by_pairs = in_turn + by_pairs, ()
+    return in_turn, by_pairs
+
+
+def _inverse(order: Any) -> Any:
+    return tuple(sum(at * (axis == wanted) for at, axis in enumerate(order)) for wanted in const_range(len(order)))
+
+
+def _term(a: Any, at: Any, axes: Any, arranged: Any, number: Any) -> Any:
+    """The cell that has this number among those along some axes, with `at` for the others."""
+    along: Any = ()
+    rest = number
+    for axis in axes[:0:-1]:
+        along, rest = (rest % a.shape[axis], *along), rest // a.shape[axis]
+    return cell(a, _picked((*at, rest, *along) if axes else at, arranged))
+
+
+def _pairwise(zero: Any, a: Any, at: Any, axes: Any, arranged: Any) -> Any:
+    """NumPy halves a run until it has at most 128 terms. This visits the leaves of that tree in order."""
+    count = math.prod(_picked(a.shape, axes))
+    if not axes:
+        return zero + _term(a, at, axes, arranged, 0)
+    if count <= _PAIRWISE_BLOCK:
+        return _block_sum(zero, a, at, axes, arranged, 0, count)
+    depth, longest = 0, count
+    while longest > _PAIRWISE_BLOCK:
+        depth, longest = depth + 1, longest - longest // 16 * 8
+    sums = allocate(math.prod(_picked(room(a), axes)) // 32 + 2, zero.dtype)
+    for leaf in range(len(sums)):
+        start, length = 0, count if leaf >> depth == 0 else 0
+        for level in range(depth):
+            half = length // 16 * 8 if length > _PAIRWISE_BLOCK else length
+            start, length = (start + half, length - half) if leaf >> (depth - 1 - level) & 1 else (start, half)
+        sums[leaf] = _block_sum(zero, a, at, axes, arranged, start, length)
+    for level in range(depth):
+        for pair in range(1 << (depth - 1 - level)):
+            sums[2 * pair << level] += sums[(2 * pair + 1) << level]
+    return sums[0]
+
+
+def _block_sum(zero: Any, a: Any, at: Any, axes: Any, arranged: Any, start: Any, length: Any) -> Any:
+    """In eight interleaved parts, and then the few terms that are left."""
+    parts, whole = allocate(8, zero.dtype), length // 8
+    for group in range(whole):
+        for lane in range(8):
+            parts[lane] += _term(a, at, axes, arranged, start + 8 * group + lane)
+    total = ((parts[0] + parts[1]) + (parts[2] + parts[3])) + ((parts[4] + parts[5]) + (parts[6] + parts[7]))
+    for number in range(start + 8 * whole, start + length):
+        total = total + _term(a, at, axes, arranged, number)
+    return total
+
+
 def _widened(number: Any, dtype: Any) -> Any:
     """NumPy sums and multiplies integers in 64 bits, and 16-bit floats in 32."""
     if dtype.kind == "u":
@@ -164,7 +269,7 @@ def _multiply(a: Any, b: Any) -> Any:
 
 def _sum(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     a = np.asarray(a)
-    return _narrowed(_fold(_add, _widened(0, a.dtype), a, axis, keepdims), a.dtype)
+    return _narrowed(_total(_widened(0, a.dtype), a, axis, keepdims), a.dtype)
 
 
 def _prod(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
@@ -175,7 +280,7 @@ def _prod(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
 def _mean(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     a = np.asarray(a)
     zero = np.float64(0) if a.dtype.kind in ("b", "i", "u") else _widened(0, a.dtype)
-    return _narrowed(_fold(_add, zero, a, axis, keepdims) / _count(a, axis), a.dtype)
+    return _narrowed(_total(zero, a, axis, keepdims) / _count(a, axis), a.dtype)
 
 
 def _var(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: Any = False) -> Any:
@@ -241,10 +346,13 @@ def matmul(a: Any, b: Any) -> Any:
     dtype = np.result_type(a.dtype, b.dtype)
     if a.ndim == b.ndim == 1:
         zero = dtype.type(0) if dtype.kind in ("b", "i", "u") else _widened(0, dtype)
-        return _narrowed(_fold(_add, zero, a * b, None), dtype)
+        return _narrowed(_total(zero, a * b, None), dtype)
     left, right = a, b
     product = zeros_within(left.shape[:-1] + right.shape[1:], room(left)[:-1] + room(right)[1:], dtype)
     for at in grid(product.shape):
+        if is_strict() and dtype.kind == "f" and right.shape[0] > _PRODUCT_BLOCK:
+            product[at] = _sum(left[(*at[: left.ndim - 1], ...)] * right[(..., *at[left.ndim - 1 :])])
+            continue
         for k in range(right.shape[0]):
             product[at] += left[(*at[: left.ndim - 1], k)] * right[(k, *at[left.ndim - 1 :])]
     return product

@@ -7,10 +7,9 @@ from functools import reduce
 
 from hybrid.frontends.limits import LONGEST_TUPLE
 from hybrid.frontends.script import tensors
-from hybrid.frontends.script.arithmetic import joined
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.numpy_functions import METHODS
-from hybrid.frontends.script.promotion import Scalar, join
+from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.syntax import OPERATOR_NAMES
 from hybrid.frontends.script.values import (
     Counted,
@@ -30,11 +29,11 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 
 
-def operate(context: Context, name: str, operands: Sequence[Value]) -> Value:
+def operate(context: Context, name: str, operands: Sequence[Value], ufunc: bool = False) -> Value:
     span = context.span
 
     def apply(*scalars: Scalar) -> Scalar:
-        return context.writer.bounded(context.arithmetic.apply(name, scalars, span))
+        return context.writer.bounded(context.arithmetic.apply(name, scalars, span, ufunc))
 
     if any(map(tensors.is_array, operands)):
         return tensors.elementwise(context, apply, operands)
@@ -172,12 +171,12 @@ def _item(context: Context, items: tuple[Value, ...], key: Value) -> Value:
 def _look_up(context: Context, numbers: list[Scalar], key: Value) -> Scalar:
     fault = ir.Fault(IndexError, "index {0} is out of range for a tuple of length {1}")
     position = context.writer.keep(tensors.checked_index(context, key, ir.Const(len(numbers)), fault))
-    type_ = join(*(number.type for number in numbers))
 
-    def between(low: int, high: int) -> ir.Expr:
+    def between(low: int, high: int) -> Scalar:
         middle = (low + high) // 2
         if high - low == 1:
-            return joined(numbers[low], type_.dtype, context.span)
-        return ir.Select(build.op("lt", position, ir.Const(middle)), between(low, middle), between(middle, high))
+            return numbers[low]
+        is_before = build.op("lt", position, ir.Const(middle))
+        return context.arithmetic.choose(is_before, between(low, middle), between(middle, high))
 
-    return Scalar.typed(between(0, len(numbers)), type_)
+    return between(0, len(numbers))

@@ -1,33 +1,46 @@
 """Operators on Python and NumPy scalars, for `k.interpret`.
 
 NumPy does the work. This module steps in only where the language differs from it: nothing raises for floats,
-a zero divisor does for integers, Python integers wrap at 64 bits, casts saturate, and min and max keep NaN.
+a zero divisor does for integers, NumPy's floats saturate when they are cast, and min and max keep NaN.
 """
 
-import operator
 from collections.abc import Callable
 from functools import cache, reduce
 from typing import Any
 
 import numpy as np
 
-from hybrid.frontends.script.promotion import Scalar, common_type, float_type, join
-from hybrid.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
+from hybrid.frontends.script.promotion import Scalar, common_type, float_type
+from hybrid.ir.dtypes import FLOAT32, FLOAT64, DType
 from hybrid.ir.operators import OPERATORS, Rule
 
 _NUMBERS = (bool, int, float, np.generic)
 _ON_OTHERS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "pow": pow}
-_WRAPS_OPERANDS = ("add", "sub", "mul", "and", "or", "xor")
+_ON_BOOLS = ("add", "sub", "mul", "and", "or", "xor", "neg", "sign", "min", "max", "invert", "abs")
+ON_PYTHON_INTS: dict[str, Callable[..., Any]] = {
+    **{name: row.function for name, row in OPERATORS.items() if row.rule in (Rule.NUMBER, Rule.BITS)},
+    **_ON_OTHERS,
+    **dict.fromkeys(("floor", "ceil", "trunc", "round"), lambda x: x),
+    "sign": lambda x: (x > 0) - (x < 0),
+    "popcount": lambda x: (x % 2**64).bit_count(),
+}
 
 
-def convert(value: Any, dtype: DType, weak: bool = False) -> Any:
+def convert(value: Any, dtype: DType, weak: bool = False, is_checked: bool = False) -> Any:
+    """One of Python's numbers must fit an integer dtype. With `is_checked`, any number must, but not an array."""
     if isinstance(value, tuple | list) and not weak:
-        return np.array([convert(item, dtype) for item in value], dtype.numpy)
+        return np.array([convert(item, dtype, is_checked=is_checked) for item in value], dtype.numpy)
     if isinstance(value, np.ndarray) and value.ndim:
         return np.array([dtype.convert(item) for item in value.flat], dtype.numpy).reshape(value.shape)
-    result = dtype.convert(
-        float(value) if isinstance(value, str) else value[()] if isinstance(value, np.ndarray) else value
-    )
+    number = float(value) if isinstance(value, str) else value[()] if isinstance(value, np.ndarray) else value
+    if dtype.is_integer and (weak or not isinstance(value, np.ndarray if is_checked else np.ndarray | np.generic)):
+        if number != number:
+            raise OverflowError(f"NaN does not fit in {dtype}")
+        if weak:
+            return int(number)
+        if not dtype.holds(int(number)):
+            raise OverflowError(f"{number} does not fit in {dtype}")
+    result = dtype.convert(number)
     return result.item() if weak else result
 
 
@@ -45,14 +58,41 @@ def operate(name: str, *args: Any) -> Any:
 @cache
 def math_function(name: str, spelling: str) -> Callable[..., Any]:
     def function(*args: Any) -> Any:
-        if name not in ("min", "max"):
-            return operate(name, *args)
-        if not (items := list(args[0] if len(args) == 1 else args)):
-            raise ValueError(f"{spelling} of an empty sequence")
-        return reduce(lambda a, b: operate(name, a, b), items)
+        return operate(name, *args)
 
     function.__name__ = function.__qualname__ = spelling
     return function
+
+
+def ufunc(name: str, *args: Any) -> Any:
+    """One of NumPy's functions, which gives NumPy's numbers even for Python's."""
+    if any(isinstance(arg, np.generic | np.ndarray) for arg in args):
+        return operate(name, *args)
+    return operate(name, *(convert(arg, Scalar.of(arg).dtype) for arg in args))
+
+
+def on_python_floats(name: str, *args: Any) -> Any:
+    return operate(name, *(convert(arg, FLOAT64, weak=True) for arg in args))
+
+
+def extremum(name: str, *args: Any) -> Any:
+    """Python's `min` or `max`, except that a NaN always wins."""
+
+    def either(a: Any, b: Any) -> Any:
+        if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
+            return operate(name, a, b)
+        return b if operate("lt" if name == "min" else "gt", b, a) or b != b else a
+
+    if not (items := list(args[0] if len(args) == 1 else args)):
+        raise ValueError(f"{name} of an empty sequence")
+    return reduce(either, items)
+
+
+def rounded(value: Any) -> Any:
+    """Python's `round`, with a whole float in place of the int."""
+    if isinstance(value, np.ndarray) and value.ndim:
+        return operate("round", value)
+    return on_python_floats("round", value) if "float" in np.asarray(value).dtype.name else int(value)
 
 
 def _each_element(name: str, args: tuple[Any, ...]) -> Any:
@@ -75,14 +115,15 @@ def _on_weak(name: str, args: tuple[Any, ...]) -> Any:
         return row.function(*args)
     if all(isinstance(arg, bool) for arg in args) and name in ("and", "or", "xor", "min", "max"):
         return bool(row.function(*args))
-    floats = floats or row.rule in (Rule.FLOAT, Rule.CLASSIFY) or (name == "pow" and args[1] < 0)
-    return operate(name, *((FLOAT64 if floats else INT64).convert(arg) for arg in args)).item()
+    if floats or row.rule in (Rule.FLOAT, Rule.CLASSIFY) or (name == "pow" and args[1] < 0):
+        return operate(name, *map(FLOAT64.convert, args)).item()
+    return ON_PYTHON_INTS[name](*map(int, args))
 
 
 def _on_strong(name: str, args: tuple[Any, ...]) -> Any:
     row = OPERATORS[name]
     types = [Scalar.of(arg).type for arg in args]
-    dtype = (join if name in ("min", "max") else common_type)(*types).dtype
+    dtype = common_type(*types).dtype
     if row.rule is Rule.COMPARE and not any(each.dtype.is_float for each in types):
         return np.bool_(row.function(*map(int, args)))
     if row.rule in (Rule.FLOAT, Rule.CLASSIFY) and not dtype.is_float:
@@ -92,16 +133,11 @@ def _on_strong(name: str, args: tuple[Any, ...]) -> Any:
         return result if isinstance(result, np.bool_) else dtype.convert(result)
     if dtype.is_float:
         return row.function(*map(dtype.convert, args))
+    if dtype is DType.BOOL and name not in _ON_BOOLS:
+        dtype = DType.INT8
+    operands = [convert(arg, dtype) for arg in args]
     if name in ("floordiv", "mod") and not args[1]:
         raise ZeroDivisionError("integer division or modulo by zero")
     if name == "pow" and args[1] < 0:
         raise ValueError("an integer is raised to a negative power")
-    if dtype is DType.BOOL:
-        logical = name in (*_WRAPS_OPERANDS, "neg", "sign", "min", "max", "invert", "abs")
-        return (operator.call if logical else _as_int8)(row.function, *map(np.bool_, args))
-    fits = name in _WRAPS_OPERANDS or dtype is DType.UINT64 or all(dtype.holds(arg) for arg in args)
-    return dtype.convert(row.function(*map((dtype if fits else INT64).convert, args)))
-
-
-def _as_int8(function: Callable[..., Any], *args: Any) -> Any:
-    return function(*map(np.int8, args))
+    return dtype.convert(row.function(*operands))

@@ -1,7 +1,7 @@
 """Translates statements."""
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from hybrid.errors import Span
 from hybrid.frontends.checks import escaped
@@ -11,11 +11,11 @@ from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.control import Control
 from hybrid.frontends.script.desugar import Augmented
 from hybrid.frontends.script.expressions import Expressions
-from hybrid.frontends.script.frame import UNSET, Frame, Function
+from hybrid.frontends.script.frame import UNSET, Frame, Function, Unknown
 from hybrid.frontends.script.inlining import Inliner
 from hybrid.frontends.script.operations import operate, unpack
 from hybrid.frontends.script.syntax import operator_name, unsupported
-from hybrid.frontends.script.values import Items, Refusal, Static, Value, View, describe
+from hybrid.frontends.script.values import Items, Refusal, Static, Value, View, describe, kind_of
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import written
@@ -37,7 +37,7 @@ class Statements:
     ) -> Value:
         """Translates a function's body in place, and gives what it returns."""
         context = self._context
-        context.frames.append(Frame(function, call, context.storage, self._writer, shown_at))
+        context.frames.append(Frame(function, call, context.storage, self._writer, context.arithmetic, shown_at))
         for name, value in arguments.items():
             with context.at(function.parameters[name]):
                 context.frame.assign(function.parameters[name], value)
@@ -62,7 +62,11 @@ class Statements:
             case Augmented([ast.Name(name)], ast.BinOp(_, op, term)) if isinstance(
                 view := bindings.get(name, UNSET).value, View
             ):
-                self._update(view, op, term)
+                self._update(view, op, term, in_place=True)
+            case Augmented([ast.Name(name) as target], ast.BinOp() as value) if isinstance(
+                items := bindings.get(name, UNSET).value, tuple
+            ):
+                self._extend(target, items, value)
             case ast.Assign(targets, value):
                 self._assign(targets, value)
             case ast.AnnAssign(target, _, value):
@@ -114,11 +118,23 @@ class Statements:
 
     def _assign(self, targets: Sequence[ast.expr], node: ast.expr) -> None:
         self._context.name_tensors(targets[0], node)
-        value = self._expressions.value(node)
+        name = targets[0].id if len(targets) == 1 and isinstance(targets[0], ast.Name) else ""
+        value = self._expressions.assigned(name, node)
         if len(targets) > 1:
             value = self._writer.freeze(value)
         for target in targets:
             self._bind(target, value)
+
+    def _extend(self, target: ast.Name, items: tuple[Value, ...], node: ast.BinOp) -> None:
+        """`+=` and `*=` change a list in place, which is the same as making a new one if it has only this name."""
+        context, remedy = self._context, f"Write `{target.id} = {target.id} + ...`, which makes a new one."
+        operand = self._expressions.value(node.right)
+        if isinstance(items, Items) and items.kind is list:
+            if items.identity is None or _holds(context.other_values(target.id), items.identity):
+                raise Refusal(f"the list `{target.id}` has another name, so it cannot be changed in place", remedy)
+        elif isinstance(operand, tuple) and kind_of(operand) is list:
+            raise Refusal(f"`{target.id}` is a tuple or an argument, so a list cannot be added to it in place", remedy)
+        self._bind(target, operate(context, operator_name(node.op), [items, operand]))
 
     def _bind(self, target: ast.expr, value: Value) -> None:
         with self._context.at(target):
@@ -154,7 +170,8 @@ class Statements:
             raise Refusal(f"cannot store into {describe(owner)}", "Make a tensor with `allocate`, and store into that.")
         return tensors.index(self._context, owner, keys)
 
-    def _update(self, view: View, op: ast.operator, node: ast.expr) -> None:
+    def _update(self, view: View, op: ast.operator, node: ast.expr, in_place: bool = False) -> None:
+        """A cell that is indexed is read and stored as a number. A tensor that has a name is changed `in_place`."""
         context, writer = self._context, self._writer
         view = writer.freeze_view(view) if view.shape else view
         with writer.nested() as statements:
@@ -165,4 +182,12 @@ class Statements:
             if not view.shape and view.buffer in written(statements):
                 old = writer.freeze(context.scalar(view))
             writer.emit(*statements)
-        tensors.store(context, view, operate(context, operator_name(op), [old, term]))
+        new = operate(context, operator_name(op), [old, term])
+        if view.shape or in_place:
+            tensors.require_same_kind(context, view, new)
+        tensors.store(context, view, new, is_array=in_place)
+
+
+def _holds(values: Iterable[Value | Unknown], identity: object) -> bool:
+    tuples = (value for value in values if isinstance(value, tuple))
+    return any((isinstance(each, Items) and each.identity is identity) or _holds(each, identity) for each in tuples)

@@ -1,30 +1,36 @@
 """Where local variables live, and their types.
 
-A read has the join of the types of the assignments that reach it. Assignments and reads share a buffer only where a
+A read has the union of the types of the assignments that reach it. Assignments and reads share a buffer only where a
 value passes between them. Loops make this circular, so a function is translated again until nothing here changes.
 """
 
+from collections import Counter
 from collections.abc import Hashable
+from dataclasses import replace
 
-from hybrid.frontends.script.promotion import ScalarType, join
-from hybrid.ir.dtypes import BOOL, DType
+from hybrid.frontends.script.integers import GROWN, HIGHEST, LOWEST
+from hybrid.frontends.script.promotion import ScalarType, joined, union
+from hybrid.frontends.script.unions import Form
 
 Assignments = frozenset[int]
-Home = tuple[int, DType]
+Home = tuple[int, Form]
+Types = tuple[ScalarType, ...]
 
-_FREE_ROUNDS = 8  # after which types only widen, so that they are sure to settle
+_FREE_ROUNDS = 8  # after which a union only grows, so that it is sure to settle
 
 
 class Storage:
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
-        self._types: dict[int, ScalarType] = {}
+        self._types: dict[int, Types] = {}
+        self._growths: Counter[Hashable] = Counter()
         self._not_scalars: set[int] = set()
         self._carried: dict[tuple[int, str], Assignments] = {}
         self._merged: dict[Home, Home] = {}
-        self._homes: dict[int, dict[DType, Home]] = {}
-        self._reads: dict[tuple[Assignments, DType], None] = {}
-        self._earlier_reads: dict[tuple[Assignments, DType], None] = {}
+        self._homes: dict[int, dict[Form, Home]] = {}
+        self._reads: dict[tuple[Assignments, Form], None] = {}
+        self._earlier_reads: dict[tuple[Assignments, Form], None] = {}
+        self.rounded: set[int] = set()  # the assignments of recurrences that are kept in their tensors' float dtype
         self.tracked: set[Hashable] = set()  # variables that need a run-time record of whether they are assigned
         self.is_guessing = False  # whether this round has read a variable before seeing any assignment to it
         self._round, self._changed = 0, False
@@ -33,15 +39,34 @@ class Storage:
         """A name for an assignment, loop or call that is the same in every round."""
         return self._numbers.setdefault(place, len(self._numbers))
 
-    def define(self, assignment: int, type_: ScalarType | None) -> list[Home]:
+    def define(self, assignment: int, types: Types | None) -> list[Home]:
         """Records an assignment (of something other than a scalar, for None), and gives the homes that it fills."""
-        if type_ is None:
+        if types is None:
             self._changed |= assignment not in self._not_scalars
             self._not_scalars.add(assignment)
             return []
-        known = self._types.get(assignment)
-        self._types[assignment] = join(known, type_) if known and self._round >= _FREE_ROUNDS else type_
+        known = self._types.get(assignment, ())
+        before = {each.kind: each for each in known}
+        grown = [self._grown(assignment, before.get(each.kind, each), each) for each in types]
+        self._types[assignment] = union([*grown, *(known if self._round >= _FREE_ROUNDS else ())])
         self._changed |= self._types[assignment] != known
+        return self.homes(assignment)
+
+    def _grown(self, assignment: int, old: ScalarType, new: ScalarType) -> ScalarType:
+        """What is known of a value that changes for a second time is given up, as it may change in every round."""
+        both = joined(old, new)
+        self._growths[assignment, new.kind] += both != old
+        if both == old or self._growths[assignment, new.kind] < 2:
+            return replace(both, is_total=new.is_total)
+        (low, high), (old_low, old_high) = both.interval, old.interval
+        lowest = low if low == old_low else -GROWN if low >= -GROWN else LOWEST
+        highest = high if high == old_high else GROWN if high <= GROWN else HIGHEST
+        return replace(new, constants=None, bounds=both.bounds and (lowest, highest))
+
+    def types_of(self, assignments: Assignments) -> Types:
+        return union(each for assignment in assignments for each in self._types.get(assignment, ()))
+
+    def homes(self, assignment: int) -> list[Home]:
         return list(self._homes.get(assignment, {}).values())
 
     def carried(self, loop: int, name: str) -> Assignments:
@@ -55,14 +80,13 @@ class Storage:
     def are_scalars(self, assignments: Assignments) -> bool:
         return self._not_scalars.isdisjoint(assignments)
 
-    def read(self, assignments: Assignments) -> tuple[ScalarType, Home | None]:
-        """The type and home of a read. Until one of its assignments is seen, it has the least type and no home."""
+    def read(self, assignments: Assignments, form: Form) -> Home | None:
+        """The home of a read. It has none until one of its assignments is seen."""
         if not assignments:
             self.is_guessing = True
-            return ScalarType(BOOL, weak=True), None
-        type_ = join(*{self._types[assignment] for assignment in assignments})
-        self._reads[assignments, type_.dtype] = None
-        return type_, self._find((min(assignments), type_.dtype))
+            return None
+        self._reads[assignments, form] = None
+        return self._find((min(assignments), form))
 
     def track(self, variable: Hashable) -> None:
         self._changed |= variable not in self.tracked
@@ -73,12 +97,12 @@ class Storage:
         settled = not self._changed and self._reads.keys() == self._earlier_reads.keys()
         self._earlier_reads, self._reads, self._merged, self._homes = self._reads, {}, {}, {}
         self._round, self._changed, self.is_guessing = self._round + 1, False, False
-        for assignments, dtype in self._earlier_reads:
-            homes = {self._find((assignment, dtype)) for assignment in assignments}
+        for assignments, form in self._earlier_reads:
+            homes = {self._find((assignment, form)) for assignment in assignments}
             self._merged |= dict.fromkeys(homes, min(homes, key=lambda home: home[0]))
-        for assignments, dtype in self._earlier_reads:
+        for assignments, form in self._earlier_reads:
             for assignment in assignments:
-                self._homes.setdefault(assignment, {})[dtype] = self._find((assignment, dtype))
+                self._homes.setdefault(assignment, {})[form] = self._find((assignment, form))
         return settled
 
     def _find(self, home: Home) -> Home:

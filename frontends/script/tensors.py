@@ -8,7 +8,7 @@ from hybrid.errors import ShapeError
 from hybrid.frontends.checks import index_fault
 from hybrid.frontends.limits import DEEPEST_LOOP
 from hybrid.frontends.script.context import Context
-from hybrid.frontends.script.promotion import Scalar
+from hybrid.frontends.script.promotion import Scalar, fits_in_place
 from hybrid.frontends.script.values import Elementwise, Refusal, Static, Stretch, Value, View, describe
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
@@ -150,10 +150,45 @@ def elementwise(context: Context, function: Callable[..., Scalar], operands: Seq
     arrays = [operand for operand in operands if isinstance(operand, View | Elementwise)]
     axes = [list(zip(array.shape, room_of(context, array), strict=True)) for array in arrays]
     columns = [[each[axis] for each in axes if len(each) >= -axis] for axis in range(-max(map(len, axes)), 0)]
-    shape, room = zip(*(next((a for a in column if a[0] != build.ONE), column[0]) for column in columns), strict=True)
+    shape, room = zip(*(_common_axis(context, column) for column in columns), strict=True)
     readers = [_broadcast(context, operand, shape) for operand in operands]
     reads = frozenset().union(*(array.reads if isinstance(array, Elementwise) else {array.buffer} for array in arrays))
-    return Elementwise(shape, lambda at: function(*(read(at) for read in readers)), room, reads, context.span)
+    layouts = {
+        layout_of(context, array) for array in arrays if len(array.shape) == len(shape) and build.ONE not in array.shape
+    }
+    layout = layouts.pop() if len(layouts) == 1 else ()
+    return Elementwise(shape, lambda at: function(*(read(at) for read in readers)), room, reads, context.span, layout)
+
+
+def _common_axis(context: Context, axes: Sequence[tuple[ir.Expr, ir.Expr]]) -> tuple[ir.Expr, ir.Expr]:
+    """The extent that these broadcast to, and room for it. Any of them may turn out to be 1 as the kernel runs."""
+    axes = [axis for axis in dict.fromkeys(axes) if axis[0] != build.ONE] or axes
+    extent, room = axes[0]
+    for other, other_room in axes[1:]:
+        (low, high), (other_low, other_high) = map(context.integers.interval, (extent, other))
+        if other == extent or not low <= 1 <= high:
+            continue
+        if other_low > 1 or other_high < 1:
+            extent, room = other, other_room
+        elif other_high > 1 or other_low < 1:
+            chosen = simplify_expr(build.select(build.op("eq", extent, build.ONE), other, extent), context.ranges)
+            extent = context.writer.keep(chosen)
+            room = (
+                extent if context.is_size(extent) else simplify_expr(build.op("max", room, other_room), context.ranges)
+            )
+    return extent, room
+
+
+def layout_of(context: Context, array: View | Elementwise) -> tuple[int, ...]:
+    """Its axes as they lie in NumPy's memory, the outermost first."""
+    if isinstance(array, Elementwise):
+        return array.layout or tuple(range(len(array.shape)))
+    buffer = array.buffer
+    depths = [context.ranges.interval(build.op("abs", stride))[1] for stride in buffer.strides or ()]
+    order = context.writer.layouts.get(buffer) or sorted(
+        range(len(buffer.shape)), key=lambda n: -depths[n] if depths else 0
+    )
+    return tuple(sorted(range(len(array.shape)), key=lambda axis: (None, *order).index(array.order[axis])))
 
 
 def room_of(context: Context, array: View | Elementwise) -> tuple[ir.Expr, ...]:
@@ -199,8 +234,20 @@ def _broadcast(context: Context, value: Value, shape: _Cell) -> Callable[[_Cell]
     return read
 
 
-def store(context: Context, target: View, value: Value) -> None:
+def require_same_kind(context: Context, target: View, value: Value) -> None:
+    """NumPy's rule for an operator that works in place."""
+    wanted, found = target.buffer.dtype, dtype_of(context, value)
+    if not fits_in_place(found, wanted):
+        remedy = "Use `//=` to divide integers, make the tensor's dtype wider, or cast with `x[...] = x / y`."
+        raise Refusal(f"the result is {found}, so it cannot be put in place in a tensor of {wanted}", remedy)
+
+
+def store(context: Context, target: View, value: Value, is_array: bool = False) -> None:
+    """As in NumPy, an array is cast, and a number has to fit if it is one of Python's or the dtype is signed."""
     buffer, writer, span = target.buffer, context.writer, context.span
+    if not isinstance(value, tuple | View | Elementwise) and not is_array:
+        stored = context.arithmetic.cast(context.scalar(value), buffer.dtype, span, is_checked=buffer.dtype.is_signed)
+        value = Scalar(stored)
     context.sharing.writes.append((buffer, span))
     if not target.shape:
         writer.emit(ir.Store(buffer, target.cell(()), context.scalar(value).to(buffer.dtype), span=span))

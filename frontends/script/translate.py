@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.frontends.limits import check_nesting
 from hybrid.frontends.script import tensors
-from hybrid.frontends.script.arithmetic import joined
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.frame import Function, NeedsHome
 from hybrid.frontends.script.promotion import Scalar
@@ -129,9 +128,8 @@ class _Attempt:
         writer = self._context.writer
         if isinstance(value, Scalar):
             self._outputs.append(ir.Buffer(writer.names.fresh("result"), value.dtype))
-            writer.emit(
-                ir.Store(self._outputs[-1], (), joined(value, value.dtype, self._source.span(self._source.tree)))
-            )
+            exact = self._context.arithmetic.exactly(value, self._source.span(self._source.tree))
+            writer.emit(ir.Store(self._outputs[-1], (), exact))
             return Result("scalar", len(self._outputs) - 1)
         if isinstance(value, Elementwise):
             value = writer.evaluate(value)

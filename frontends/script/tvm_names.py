@@ -19,6 +19,7 @@ _RENAMED: dict[str, Callable[..., Any]] = {
     "max": builtins.max,
     "min": builtins.min,
     "nearbyint": intrinsics.MATH["round"],
+    "round": intrinsics.round_half_away,
 }
 
 

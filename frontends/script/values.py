@@ -74,6 +74,7 @@ class Elementwise:
     room: tuple[Expr, ...]  # a shape that is at least as large, and can be allocated
     reads: frozenset[Buffer]
     span: Span | None
+    layout: tuple[int, ...] = ()  # its axes from the outermost in NumPy's memory, unless they are in order
 
 
 @dataclass(frozen=True)
@@ -112,13 +113,14 @@ class Items(tuple[Value, ...]):
     """A list, named tuple or iterator. Each is held as a tuple, but differs from one in a few uses."""
 
     kind: type
+    identity: object  # shared by the names of one list, and None for a list from outside the kernel
 
     @staticmethod
-    def of(kind: type, items: Iterable[Value]) -> tuple[Value, ...]:
+    def of(kind: type, items: Iterable[Value], is_captured: bool = False) -> tuple[Value, ...]:
         if kind is tuple:
             return tuple(items)
         result = Items(items)
-        result.kind = kind
+        result.kind, result.identity = kind, None if is_captured else object()
         return result
 
 
@@ -128,6 +130,14 @@ def kind_of(items: tuple[Value, ...]) -> type:
 
 def like(original: tuple[Value, ...], items: Iterable[Value]) -> tuple[Value, ...]:
     return Items.of(kind_of(original), items)
+
+
+def same(original: tuple[Value, ...], items: Iterable[Value]) -> tuple[Value, ...]:
+    """`like`, for what Python takes to be the same object."""
+    result = like(original, items)
+    if isinstance(original, Items) and isinstance(result, Items):
+        result.identity = original.identity
+    return result
 
 
 def is_iterator(value: Value) -> bool:

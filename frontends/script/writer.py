@@ -6,30 +6,37 @@ from dataclasses import replace
 
 from hybrid.errors import Span
 from hybrid.frontends.limits import ExpressionSizes
+from hybrid.frontends.script.integers import Integers
 from hybrid.frontends.script.promotion import Scalar
-from hybrid.frontends.script.values import Elementwise, Stretch, Value, View, like
+from hybrid.frontends.script.values import Elementwise, Stretch, Value, View, same
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import DType
+from hybrid.ir.dtypes import INT64, DType
 from hybrid.ir.traversal import Names, may_fault, touched, walk, written
+from hybrid.passes.scalars import without_unread
 
 Arguments = frozenset[int]  # the positions of some run-time scalar arguments
 _FARTHEST_REUSE = 16  # statements
+_LARGEST_CASES = 100  # nodes, which each operator on the number would repeat many times
 
 
 class Writer:
-    def __init__(self) -> None:
-        self.names = Names()
+    def __init__(self, integers: Integers) -> None:
+        self.names, self._integers = Names(), integers
         self.block: list[ir.Stmt] = []
         self.tensors: list[ir.Buffer] = []  # in the order of their making
+        self.layouts: dict[ir.Buffer, tuple[int, ...]] = {}  # how NumPy would have laid out those that `evaluate` made
         self._scalars: dict[Hashable, ir.Buffer] = {}
         self._kept: set[ir.Buffer] = set()
+        self._spares: set[ir.Buffer] = set()
         self._arguments: dict[ir.Buffer | ir.Var, Arguments] = {}
         self._sizes = ExpressionSizes()
 
     def finish(self) -> ir.Block:
         """Scalars are allocated at the top, as Python's locals are. A later pass moves them in."""
-        return (*map(ir.Allocate, self._scalars.values()), *self.block)
+        scalars = self._scalars.values()
+        block = (*self._integers.at_start.values(), *map(ir.Allocate, scalars), *self.block)
+        return without_unread(block, set(scalars), faults_elsewhere=self._spares)
 
     def emit(self, *stmts: ir.Stmt) -> None:
         self.block += stmts
@@ -46,11 +53,12 @@ class Writer:
         finally:
             self.block = outer
 
-    def scalar(self, name: str, dtype: DType, key: Hashable = None) -> ir.Buffer:
+    def scalar(self, name: str, dtype: DType, key: Hashable = None, is_spare: bool = False) -> ir.Buffer:
         """The same buffer for the same key, and a new one without a key."""
         key = object() if key is None else key
         if key not in self._scalars:
             self._scalars[key] = ir.Buffer(self.names.fresh(name.replace(" ", "_")), dtype)
+            self._spares |= {self._scalars[key]} if is_spare else set()
         return self._scalars[key]
 
     def depends(self, item: ir.Buffer | ir.Var, arguments: Arguments) -> None:
@@ -70,20 +78,34 @@ class Writer:
             return expr
         # Two uses of `x[index[i]]` in a statement get one value, which shows that they are the same cell.
         for stmt in reversed(self.block[-_FARTHEST_REUSE:]):
+            if isinstance(stmt, ir.Store) and stmt.buffer in self._spares:
+                continue
             if not (isinstance(stmt, ir.Store) and stmt.buffer in self._kept):
                 break
             if stmt.value == expr:
                 return ir.Load(stmt.buffer)
         return self._spill(expr, span)
 
-    def bounded(self, value: Scalar) -> Scalar:
-        """The value, in a temporary if its expression has grown too deep or too large for the passes."""
-        if not self._sizes.is_too_large(value.expr):
-            return value
-        return replace(value, expr=self._spill(value.expr, value.expr.span))
+    def spare(self, expr: ir.Expr) -> ir.Expr:
+        """`keep`, for another form of a value that is kept. Unless it is read, it is dropped with its faults."""
+        if not (touched(expr) or may_fault(expr)) and not self._sizes.is_too_large(expr):
+            return expr
+        kept = self._spill(expr, expr.span)
+        self._kept.remove(kept.buffer)
+        self._spares.add(kept.buffer)
+        return kept
 
-    def _spill(self, expr: ir.Expr, span: Span | None) -> ir.Expr:
+    def bounded(self, value: Scalar) -> Scalar:
+        """The value, in temporaries if its expressions have grown too deep or too large for the passes."""
+        others = (*value.casts, *(part for case in value.cases for part in (case.when, case.value) if part))
+        if not self._sizes.is_too_large(value.expr) and sum(map(self._sizes.size, others)) <= _LARGEST_CASES:
+            return value
+        return value.changed(lambda expr: self._spill(expr, expr.span), self.spare)
+
+    def _spill(self, expr: ir.Expr, span: Span | None) -> ir.Load:
         buffer = self.scalar("value", expr.dtype)
+        if expr.dtype is INT64:
+            self._integers.note(buffer, self._integers.interval(expr))
         self._kept.add(buffer)
         self.depends(buffer, self.arguments_behind(expr))
         self.emit(ir.Store(buffer, (), expr, span=span))
@@ -92,14 +114,14 @@ class Writer:
     def freeze(self, value: Value, before: Sequence[ir.Stmt] | None = None) -> Value:
         """`keep`, for every expression in a value. It need only outlast the statements that it comes `before`."""
         match value:
-            case Scalar(expr):
-                return replace(value, expr=self.keep(expr))
+            case Scalar():
+                return value.changed(self.keep, self.spare)
             case View():
                 return self.freeze_view(value)
             case Elementwise() if before is None or value.reads & written(before):
                 return self.evaluate(value)
             case tuple():
-                return like(value, [self.freeze(item, before) for item in value])
+                return same(value, [self.freeze(item, before) for item in value])
         return value
 
     def freeze_view(self, view: View) -> View:
@@ -119,5 +141,6 @@ class Writer:
         buffer = ir.Buffer(self.names.fresh("tensor"), element.dtype, array.room)
         body.append(ir.Store(buffer, counters, element.expr, span=array.span))
         self.allocate(buffer, array.span)
+        self.layouts[buffer] = array.layout
         self.emit(*build.nest(counters, array.shape, body, array.span))
         return View.corner(buffer, array.shape)

@@ -17,6 +17,7 @@ class Guard:
 
     condition: Expr | None = None
     holds: bool = True
+    repeated: Block | None = None  # where it stands for a `while` loop, the body of that
 
 
 Path = tuple[For | Guard, ...]
@@ -54,7 +55,7 @@ def nested_blocks(stmt: Stmt) -> list[tuple[Block, For | Guard]]:
         case For():
             return [(stmt.body, stmt)]
         case While():
-            return [(stmt.body, Guard())]
+            return [(stmt.body, Guard(repeated=stmt.body))]
         case If(condition, then, otherwise):
             return [(then, Guard(condition)), (otherwise, Guard(condition, holds=False))]
     return []

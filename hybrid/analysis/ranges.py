@@ -83,7 +83,7 @@ class Ranges:
 
     def can_count(self, loop: For) -> bool:
         """Whether `linear.extent(loop)` is the true difference of its bounds. In `range(k, k + 3)` it may not be."""
-        low, high = _apply("sub", [self.interval(loop.stop), self.interval(loop.start)])
+        low, high = interval_of("sub", [self.interval(loop.stop), self.interval(loop.start)])
         return low >= _LOWEST and high <= _HIGHEST
 
     def tails(self, loop: For, width: int) -> set[int] | None:
@@ -103,7 +103,7 @@ class Ranges:
                 low, high = self.interval(value)
             case Cast(value, dtype) if value.dtype.is_float and dtype.is_integer:
                 (least, most), (lowest, highest) = _float_ends(value), _whole(dtype)
-                low, high = math.floor(max(lowest, min(least, 0))), math.ceil(min(highest, max(most, 0)))  # NaN gives 0
+                low, high = int(max(lowest, min(least, 0))), int(min(highest, max(most, 0)))  # NaN gives 0
             case Check(value, (start, stop)):
                 low, high = self.interval(value)
                 low = max(low, self.interval(start)[0])
@@ -116,7 +116,7 @@ class Ranges:
                 # Linear forms look through these operators, so they must not hide an overflow.
                 if None in exact and name in ("add", "sub", "mul", "neg"):
                     return None
-                low, high = _apply(name, [ends or (_LOWEST, _HIGHEST) for ends in exact])
+                low, high = interval_of(name, [ends or (_LOWEST, _HIGHEST) for ends in exact])
             case _:
                 return _whole(expr.dtype)
         return (low, high) if low >= _LOWEST and high <= _HIGHEST else None
@@ -168,6 +168,11 @@ def _float_ends(expr: Expr) -> tuple[float, float]:
     match expr:
         case Const(value) if not math.isnan(value):
             return value, value
+        case Check(value, (Const(start), Const(stop))):
+            low, high = _float_ends(value)
+            return max(low, start), min(high, math.nextafter(stop, -math.inf))
+        case Cast(value) if value.dtype.is_float and value.dtype.size < expr.dtype.size:
+            return _float_ends(value)
         case Op("min" | "max" as name, args):
             low, high = map(min if name == "min" else max, *map(_float_ends, args))
             return low, high
@@ -177,7 +182,7 @@ def _float_ends(expr: Expr) -> tuple[float, float]:
     return -math.inf, math.inf
 
 
-def _apply(name: str, args: list[Interval]) -> Interval:
+def interval_of(name: str, args: list[Interval]) -> Interval:
     match name, args:
         case "add", [(a, b), (c, d)]:
             return a + c, b + d

@@ -12,7 +12,7 @@ from hybrid.ir.dtypes import BOOL, INT64, DType
 from hybrid.ir.operators import OPERATORS, Rule
 from hybrid.ir.traversal import find, map_operands, statements, touched, walk
 
-_EXACT = ("min", "max", "floor", "ceil", "trunc", "round")  # other float results may depend on what is fused
+_EXACT = ("min", "max", "floor", "ceil", "trunc", "round")  # a math function may differ between vectors and scalars
 _LARGEST = 60  # nodes in a formula that is worth remembering
 
 

@@ -17,11 +17,13 @@ from hybrid.ir.traversal import Names, allocated, find, transform, written
 from hybrid.passes.barriers.split import split_at_barriers
 from hybrid.passes.hoisting import hoist_checks
 from hybrid.passes.pipeline import BEFORE_SCHEDULING, run_passes
+from hybrid.passes.reductions import round_lone_products
 from hybrid.passes.scalars import inline_scalars, remove_unread
 from hybrid.passes.searches import remember_best_scores
 
-# These two serve the planner, and the backward pass goes through them in its turn.
-_MEANING = tuple(step for step in BEFORE_SCHEDULING if step not in (hoist_checks, remember_best_scores))
+# These serve the planner and the back ends, and the backward pass goes through them in its turn.
+_LATER = hoist_checks, remember_best_scores, round_lone_products
+_MEANING = tuple(step for step in BEFORE_SCHEDULING if step not in _LATER)
 
 
 def prepared(program: ir.Program) -> tuple[ir.Program, dict[ir.Buffer, ir.Buffer]]:

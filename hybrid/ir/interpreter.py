@@ -5,6 +5,7 @@ never written, and an output cell that is left unwritten are all reported as bug
 """
 
 import ctypes
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from hybrid.errors import HybridError, InternalError, Span, describe
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import Number
+from hybrid.ir.dtypes import INT64, Number
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.printer import show
 from hybrid.ir.traversal import Access
@@ -45,6 +46,10 @@ def call_function(call: ir.Call, values: Sequence[Any], functions: Functions) ->
         if not isinstance(number, Number):
             problem = f"`{call.function}` returned {returned!r}, where the kernel uses a number"
             raise HybridError(problem, call.span, "Return a bool, an int or a float.")
+        if dtype.is_integer and not (math.isfinite(number) and dtype.holds(int(number))):
+            raise OverflowError(
+                describe(f"`{call.function}` returned {number}, which does not fit in {dtype}", call.span, "")
+            )
         cell[...] = dtype.convert(number)
 
 
@@ -126,9 +131,9 @@ class _Interpreter:
             case ir.Select(condition, then, otherwise):
                 return self.value(then if self.value(condition) else otherwise)
             case ir.Check(value, bounds, fault):
-                checked, limits = self.value(value), [int(self.value(bound)) for bound in bounds]
+                checked, limits = self.value(value), [self.value(bound) for bound in bounds]
                 if not (limits[0] <= checked < limits[1] if limits else checked):
-                    raise fault_error(fault, expr.span, int(checked), *limits[1:])
+                    raise fault_error(fault, expr.span, *(int(INT64.convert(each)) for each in (checked, *limits[1:])))
                 return checked
 
     def _argument(self, arg: ir.Expr) -> Any:

@@ -1,4 +1,4 @@
-"""Gives a wide accumulator to each reduction into a narrow float cell, so that it rounds once, when it ends.
+"""Gives a wide accumulator to each reduction into a narrow cell. It is rounded, or checked to fit, once it ends.
 
 This is part of what a kernel means, so it happens before any schedule and holds for every loop order.
 """
@@ -16,8 +16,6 @@ _Folds = dict[ir.Store, Fold]
 
 
 def widen_accumulators(program: ir.Program) -> ir.Program:
-    if program.strict:
-        return program
     names = Names(program)
 
     def visit(block: ir.Block, place: Place) -> ir.Block:
@@ -25,7 +23,7 @@ def widen_accumulators(program: ir.Program) -> ir.Program:
         for stmt in block:
             after: list[ir.Stmt] = []
             if isinstance(stmt, ir.For | ir.While):
-                for folds in _narrow_folds(stmt):
+                for folds in _narrow_folds(stmt, program.strict):
                     if (fixed := _fixed_axes(place, stmt, folds)) is not None:
                         copy_in, stmt, copy_out = _widen(stmt, folds, fixed, names)
                         result += copy_in
@@ -36,14 +34,18 @@ def widen_accumulators(program: ir.Program) -> ir.Program:
     return replace(program, body=visit(program.body, Place(program)))
 
 
-def _narrow_folds(loop: ir.Stmt) -> list[_Folds]:
+def _narrow_folds(loop: ir.Stmt, strict: bool) -> list[_Folds]:
     by_buffer: dict[ir.Buffer, _Folds] = {}
     private = {stmt.buffer for stmt in find(loop, ir.Allocate)}
     for store in find(loop, ir.Store):
-        fold = fold_of(store) if store.buffer.dtype.is_float and store.buffer not in private else None
-        if fold and fold.dtype.is_float and fold.dtype.size > store.buffer.dtype.size:
+        fold = fold_of(store) if store.buffer not in private else None
+        if (
+            fold
+            and fold.dtype.size > store.buffer.dtype.size
+            and (fold.check or (store.buffer.dtype.is_float and fold.dtype.is_float and not strict))
+        ):
             by_buffer.setdefault(store.buffer, {})[store] = fold
-    return list(by_buffer.values())
+    return [folds for folds in by_buffer.values() if len({each.dtype for each in folds.values() if each.check}) < 2]
 
 
 def _fixed_axes(place: Place, loop: ir.Stmt, folds: _Folds) -> dict[int, ir.Expr] | None:
@@ -81,7 +83,8 @@ def _widen(loop: ir.Stmt, folds: _Folds, fixed: dict[int, ir.Expr], names: Names
         at = fixed | dict(zip(kept, counters, strict=True))
         cells = [ir.Load(narrow, tuple(at[axis] for axis in sorted(at))), ir.Load(wide, counters)]
         source, target = cells if inward else reversed(cells)
-        move = ir.Store(target.buffer, target.indices, build.cast(source, target.dtype), span=store.span)
+        value = replace(fold.check, value=source) if fold.check and not inward else source
+        move = ir.Store(target.buffer, target.indices, build.cast(value, target.dtype), span=store.span)
         return build.nest(counters, wide.shape, [move])
 
     def accumulate(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt | ir.Block:

@@ -6,13 +6,13 @@ where it fails. The test is a guess from interval arithmetic; the proofs are the
 
 from dataclasses import replace
 
-from hybrid.analysis.bounds import proves_less
+from hybrid.analysis.bounds import is_always_reached, proves_less
 from hybrid.analysis.places import Guard, Place, loops_on, map_nested, node_paths
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
-from hybrid.ir.traversal import Names, accesses, clone, find, transform, variables
+from hybrid.ir.traversal import Names, accesses, clone, find, touched, transform, variables
 from hybrid.passes.checks import without_proved_checks
 from hybrid.passes.simplify import simplify_expr
 
@@ -23,9 +23,14 @@ def hoist_checks(program: ir.Program) -> ir.Program:
     names = Names(program)
 
     def visit(block: ir.Block, place: Place) -> ir.Block:
-        return tuple(
-            versioned(s, place) if isinstance(s, ir.For | ir.While) else map_nested(s, place, visit) for s in block
-        )
+        result = list[ir.Stmt]()
+        for stmt in block:
+            if isinstance(stmt, ir.For | ir.While):
+                *ahead, nest = _with_conversions_ahead(stmt, place, names)
+                result += *ahead, versioned(nest, place)
+            else:
+                result.append(map_nested(stmt, place, visit))
+        return tuple(result)
 
     def versioned(nest: ir.Stmt, place: Place) -> ir.Stmt:
         test = _all_in_range(program, nest)
@@ -41,6 +46,26 @@ def hoist_checks(program: ir.Program) -> ir.Program:
     return replace(program, body=visit(program.body, Place(program)))
 
 
+def _with_conversions_ahead(nest: ir.Stmt, place: Place, names: Names) -> ir.Block:
+    """Whether a scalar argument fits a dtype, as in `x[i] + k`, is checked once if the nest is sure to ask."""
+    program, found = place.program, dict[ir.Check, None]()
+    parameters = {*program.scalars, *(size for size, _ in program.sizes)}
+    for node, path in node_paths((nest,)):
+        is_fixed = isinstance(node, ir.Check) and not touched(node) and variables(node) <= parameters
+        if (
+            isinstance(node, ir.Check)
+            and is_fixed
+            and node.fault.error is OverflowError
+            and is_always_reached(place, path)
+        ):
+            found[node] = None
+    if not found:
+        return (nest,)
+    results = {check: ir.Buffer(names.fresh("checked"), check.dtype) for check in found}
+    ahead = (stmt for check, result in results.items() for stmt in (ir.Allocate(result), ir.Store(result, (), check)))
+    return *ahead, transform(nest, lambda node: node.value if isinstance(node, ir.Check) and node in found else node)
+
+
 def _all_in_range(program: ir.Program, nest: ir.Stmt) -> ir.Expr:
     """A condition on the parameters, under which the nest's unguarded indices neither wrap nor fault."""
     known = Ranges.of(program).with_parameters(program.scalars)
@@ -54,7 +79,10 @@ def _all_in_range(program: ir.Program, nest: ir.Stmt) -> ir.Expr:
                 pass
             case _:
                 continue
-        if any(isinstance(frame, Guard) and frame.condition is not None for frame in path):
+        is_conversion = (
+            isinstance(node, ir.Check) and node.fault.error is OverflowError
+        )  # which a guard seldom protects
+        if not is_conversion and any(isinstance(frame, Guard) and frame.condition is not None for frame in path):
             continue
         ranges = known.within(*loops_on(path))
         for name, end, limit in (("ge", ranges.floor(value), low), ("lt", ranges.ceiling(value), high)):

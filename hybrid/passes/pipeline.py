@@ -10,11 +10,15 @@ from hybrid.passes.corrections import fold_corrections
 from hybrid.passes.forwarding import forward_temporaries
 from hybrid.passes.hoisting import hoist_checks
 from hybrid.passes.jam import unroll_and_jam
-from hybrid.passes.reductions import recognise_reductions
+from hybrid.passes.precision import narrow_floats
+from hybrid.passes.reductions import recognise_reductions, round_lone_products
 from hybrid.passes.scalars import inline_scalars
 from hybrid.passes.searches import remember_best_scores
 from hybrid.passes.simplify import simplify
 from hybrid.passes.storage import privatise, remove_dead_fills
+from hybrid.passes.summation.gpu import cut_shared_sums
+from hybrid.passes.summation.memory import compensate_sums, restart_held_sums
+from hybrid.passes.summation.registers import add_in_parts
 
 Pass = Callable[[Program], Program]
 
@@ -23,6 +27,7 @@ _PROVE: tuple[Pass, ...] = (simplify, remove_proved_checks, privatise, fold_corr
 BEFORE_SCHEDULING: tuple[Pass, ...] = (
     *_PROVE,
     *_PROVE,
+    narrow_floats,
     simplify,
     forward_temporaries,
     hoist_checks,
@@ -33,8 +38,18 @@ BEFORE_SCHEDULING: tuple[Pass, ...] = (
     widen_accumulators,
     remove_dead_fills,
     privatise,
+    round_lone_products,
 )
-AFTER_SCHEDULING: tuple[Pass, ...] = (simplify, unroll_and_jam, simplify)
+AFTER_SCHEDULING: tuple[Pass, ...] = (
+    simplify,
+    restart_held_sums,
+    cut_shared_sums,
+    unroll_and_jam,
+    simplify,
+    add_in_parts,
+    compensate_sums,
+    simplify,
+)
 
 
 def run_passes(program: Program, passes: Sequence[Pass]) -> Program:

@@ -5,11 +5,14 @@ Taken in program order, the Updates give the same bits as the stores did.
 
 from dataclasses import dataclass, replace
 
+from hybrid.analysis.dependence import carried
+from hybrid.analysis.liveness import reads_old_contents
+from hybrid.analysis.places import Place, map_nested
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, FLOAT64, DType
 from hybrid.ir.operators import MIRRORED, OPERATORS
-from hybrid.ir.traversal import map_blocks, touched
+from hybrid.ir.traversal import accesses, allocated, map_blocks, operands, touched, transform, variables
 
 _WRAPPING = ("add", "mul", "and", "or", "xor")  # give the same low bits at any width
 
@@ -20,6 +23,7 @@ class Fold:
 
     op: str
     terms: tuple[ir.Expr, ...]
+    check: ir.Check | None = None  # that an integer result fits the cell
 
     @property
     def dtype(self) -> DType:
@@ -28,7 +32,7 @@ class Fold:
     def is_exact_in(self, dtype: DType) -> bool:
         """Whether casting the terms to the cell's dtype gives the same as casting the result."""
         wraps = self.dtype.is_integer and dtype.is_integer and self.dtype.size >= dtype.size
-        return self.dtype is dtype or (wraps and self.op in _WRAPPING)
+        return self.dtype is dtype or (wraps and self.op in _WRAPPING and not self.check)
 
     def updates(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...], like: ir.Stmt) -> ir.Block:
         return tuple(
@@ -38,6 +42,58 @@ class Fold:
 
 def recognise_reductions(program: ir.Program) -> ir.Program:
     return replace(program, body=_block(program.body, frozenset()))
+
+
+def round_lone_products(program: ir.Program) -> ir.Program:
+    """A float `+=` that no loop accumulates, as in `x[i] -= rate * g[i]`, becomes a store again.
+
+    A back end fuses the multiply of every Update, and only a reduction or a scan has that freedom.
+    """
+
+    def visit(block: ir.Block, place: Place) -> ir.Block:
+        return tuple(stored(s, place) if isinstance(s, ir.Update) else map_nested(s, place, visit) for s in block)
+
+    def stored(update: ir.Update, place: Place) -> ir.Stmt:
+        if update.op != "add" or not update.buffer.dtype.is_float or update.atomic or _accumulates(update, place):
+            return update
+        cell, term = ir.Load(update.buffer, update.indices), update.value
+        is_negated = isinstance(term, ir.Op) and term.name == "neg"
+        value = build.op("sub", cell, operands(term)[0]) if is_negated else build.op("add", cell, term)
+        return ir.Store(update.buffer, update.indices, value, span=update.span)
+
+    return program if program.strict else replace(program, body=visit(program.body, Place(program)))
+
+
+def _accumulates(update: ir.Update, place: Place) -> bool:
+    """Whether an iteration of some loop around it may add to what an earlier one left in the cell."""
+    buffer = update.buffer
+    for depth, frame in reversed(list(enumerate(place.path))):
+        if (body := frame.body if isinstance(frame, ir.For) else frame.repeated) is None:
+            continue
+        if buffer in allocated(body):
+            break
+        outside, uses = Place(place.program, place.path[:depth]), accesses(body, buffer)
+        if isinstance(frame, ir.For) and (frame.var in variables(update.indices) or touched(update.indices)):
+            if all(use.indices == update.indices for use in uses) and frame.var in update.indices:
+                continue
+            if all(each.buffer != buffer for each in carried(outside, _only_updates(frame, buffer))):
+                continue
+        if not any(isinstance(use, ir.Store) for use in uses) or reads_old_contents(
+            outside.within(frame), body, buffer
+        ):
+            return True
+    return False
+
+
+def _only_updates(loop: ir.For, buffer: ir.Buffer) -> ir.For:
+    """With nothing left in it but where it updates the buffer."""
+
+    def change(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt | ir.Block:
+        if isinstance(node, ir.Update) and node.buffer == buffer:
+            return replace(node, value=build.const(0, buffer.dtype))
+        return () if isinstance(node, ir.Store | ir.Update) else node
+
+    return transform(loop, change)
 
 
 def fold_of(store: ir.Store) -> Fold | None:
@@ -50,6 +106,8 @@ def fold_of(store: ir.Store) -> Fold | None:
 def _fold(value: ir.Expr, load: ir.Load) -> Fold | None:
     if isinstance(value, ir.Cast) and value.dtype is load.dtype:
         value = value.value  # the store's own cast
+        if isinstance(value, ir.Check) and value.dtype.is_integer:
+            return (fold := _fold(value.value, load)) and replace(fold, check=value)
     cell = build.cast(load, value.dtype)
     return _chain(value, cell) or _extremum(value, cell) or _choice(value, load)
 
@@ -59,7 +117,7 @@ def _choice(value: ir.Expr, load: ir.Load) -> Fold | None:
     if not isinstance(value, ir.Select) or load.buffer in touched(value.condition):
         return None
     arms, cell = (value.then, value.otherwise), build.cast(load, value.dtype)
-    folds = {arm: fold for arm in arms if (fold := _fold(arm, load)) and len(fold.terms) == 1}
+    folds = {arm: fold for arm in arms if (fold := _fold(arm, load)) and len(fold.terms) == 1 and not fold.check}
     ops, dtypes = {fold.op for fold in folds.values()}, {fold.dtype for fold in folds.values()}
     if len(ops) != 1 or any(arm != cell and arm not in folds for arm in arms):
         return None

@@ -3,7 +3,8 @@
 Afterwards `row = i + r; x[row]` is an affine access, and `t = c[i] + x; c[i] = t` looks like the reduction it is.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 
 from hybrid.analysis.places import loops_on, node_paths
@@ -11,11 +12,11 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.traversal import (
-    accesses,
     allocated,
     find,
     map_blocks,
     may_fault,
+    operands,
     statements,
     touched,
     transform,
@@ -72,13 +73,24 @@ def _can_inline(definition: ir.Store, stretch: list[ir.Stmt]) -> bool:
 
 
 def remove_unread(program: ir.Program) -> ir.Program:
-    while True:
-        reads = (node for node in accesses(program.body) if isinstance(node, ir.Load | ir.Window) or may_fault(node))
-        needed = {node.buffer for node in reads}
-        dead = allocated(program.body) - needed
-        if not dead:
-            return program
-        program = replace(program, body=_without(program.body, dead))
+    return replace(program, body=without_unread(program.body, allocated(program.body)))
+
+
+def without_unread(block: ir.Block, among: set[ir.Buffer], faults_elsewhere: Collection[ir.Buffer] = ()) -> ir.Block:
+    """Drops those of the buffers that only feed one another. A store that can fault stays, with its buffer."""
+    sources: dict[ir.Buffer, set[ir.Buffer]] = defaultdict(set)
+    needed: set[ir.Buffer] = set()
+    for stmt in statements(block):
+        if isinstance(stmt, ir.Store | ir.Update) and stmt.buffer in among:
+            sources[stmt.buffer] |= touched(operands(stmt))
+            needed |= {stmt.buffer} if stmt.buffer not in faults_elsewhere and may_fault(stmt) else set()
+        else:
+            needed |= touched(operands(stmt))
+    pending = list(needed)
+    while pending:
+        pending += (more := sources[pending.pop()] - needed)
+        needed |= more
+    return _without(block, among - needed) if among - needed else block
 
 
 def _without(block: ir.Block, dead: set[ir.Buffer]) -> ir.Block:

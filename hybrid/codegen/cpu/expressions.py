@@ -118,15 +118,9 @@ class Expressions:
             return self.code.op(name, a, b) if self.ranges.may_wrap(expr) else syntax.binary(a, _ARITHMETIC[name](), b)
         if special := self._leading_lanes(expr) or self._wrapped_index(expr) or self._words(expr):
             return special
-        if name in ("add", "sub"):
-            left, right = args
-            if self._is_product(right):
-                return self.accumulate("add", self.value(left), right if name == "add" else build.op("neg", right))
-            if self._is_product(left):
-                return self.accumulate("add", self.value(right if name == "add" else build.op("neg", right)), left)
-            if self.multipliers_idle and expr.dtype.is_float and self.varies(expr):
-                addend = right if name == "add" else build.op("neg", right)
-                return self.code.op("add_by_multiplier", self.value(addend), self.value(left))
+        if name in ("add", "sub") and self.multipliers_idle and expr.dtype.is_float and self.varies(expr):
+            addend = args[1] if name == "add" else build.op("neg", args[1])
+            return self.code.op("add_by_multiplier", self.value(addend), self.value(args[0]))
         return self.code.op(name, *map(self.value, args))
 
     def _leading_lanes(self, test: ir.Op) -> ast.expr | None:
@@ -152,14 +146,11 @@ class Expressions:
         lowest = word_in_memory(expr) if expr.name == "or" and self.varies(expr) else None
         return self.accesses.load_words(lowest) if lowest else None
 
-    def _is_product(self, expr: ir.Expr) -> bool:
-        return not self.program.strict and is_product(expr)
-
     def accumulate(self, op: str, so_far: ast.expr, term: ir.Expr) -> ast.expr:
         """`op(so_far, term)`, as one multiply-add where that is allowed."""
         if op == "add" and isinstance(term, ir.Op) and term.name in DOT_PRODUCTS:
             return self.code.op(f"add_{term.name}", *map(self.value, term.args), so_far)
-        if op != "add" or not self._is_product(term):
+        if op != "add" or self.program.strict or not is_product(term):
             is_idle = self.lanes and term.dtype.is_float and not any(map(is_product, find(term, ir.Op)))
             value = (replace(self, multipliers_idle=True) if is_idle else self).value(term)
             # An extremum tests its first operand for NaN, which for the term need not wait for the terms before.

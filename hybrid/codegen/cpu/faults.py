@@ -26,7 +26,11 @@ class Faults:
 
     def check(self, check: ir.Check, value: ast.expr, *bounds: ast.expr) -> None:
         code = self.code
-        if bounds:
+        if bounds and check.dtype.is_float:  # NaN fails too
+            failing = code.op(
+                "invert", code.op("and", code.op("ge", value, bounds[0]), code.op("lt", value, bounds[1]))
+            )
+        elif bounds:
             failing = code.op("or", code.op("lt", value, bounds[0]), code.op("ge", value, bounds[1]))
         else:
             failing = code.op("eq", value, code.constant(build.const(0, check.dtype)))

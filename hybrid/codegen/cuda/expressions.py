@@ -84,7 +84,7 @@ class Expressions:
             case ir.Op(args=args) if args[0].dtype is INT64:
                 return self._index(expr)
             case ir.Op(name, args):
-                return self._operation(name, args)
+                return self.op(name, args[0].dtype, *map(self.value, args))
             case ir.Select():
                 return self._select(expr)
             case ir.Check():
@@ -122,15 +122,6 @@ class Expressions:
         self.known[expr] = self.code.named(value, wanted)
         return self.known[expr]
 
-    def _operation(self, name: str, args: tuple[ir.Expr, ...]) -> ast.expr:
-        if name in ("add", "sub") and not self.strict:
-            left, right = args
-            if is_product(right):
-                return self.accumulate("add", self.value(left), right if name == "add" else build.op("neg", right))
-            if is_product(left):
-                return self.accumulate("add", self.value(right if name == "add" else build.op("neg", right)), left)
-        return self.op(name, args[0].dtype, *map(self.value, args))
-
     def accumulate(self, op: str, so_far: ast.expr, term: ir.Expr) -> ast.expr:
         """A step of a reduction, which has some freedom unless the program is strict."""
         dtype = term.dtype
@@ -163,9 +154,8 @@ class Expressions:
         code, dtype = self.code, check.dtype
         value, *bounds = (code.named(self.value(part)) for part in (check.value, *check.bounds))
         if bounds:
-            failing = self.op(
-                "or", BOOL, self.op("lt", dtype, value, bounds[0]), self.op("ge", dtype, value, bounds[1])
-            )
+            inside = self.op("ge", dtype, value, bounds[0]), self.op("lt", dtype, value, bounds[1])
+            failing = self.op("invert", BOOL, self.op("and", BOOL, *inside))  # so that NaN fails
             self.fail_if(failing, check, self.converted(value, dtype, INT64), self.converted(bounds[1], dtype, INT64))
         else:
             self.fail_if(self.op("eq", dtype, value, self.constant(build.const(0, dtype))), check)
