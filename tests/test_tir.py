@@ -35,11 +35,18 @@ def values(function, *arrays, strict=False):
 @pytest.mark.parametrize(
     ("first", "second", "expected"),
     [
-        ("int8", 1, "int8"),
+        ("int8", 1, "int32"),
+        ("uint16", np.uint8(1), "int32"),
+        ("uint8", True, "int32"),
+        ("uint32", 1, "uint32"),
+        ("uint32", 2654435761, "uint32"),
+        ("float16", 3, "float16"),
+        ("float32", 2**70, "float32"),
+        ("float64", 0.1, "float64"),
         ("int8", 200, "int32"),
         ("int32", 2**40, "int64"),
         ("int64", 0.5, "float32"),
-        ("float16", 0.1, "float16"),
+        ("float16", 0.1, "float32"),
         ("float16", 1e6, "float32"),
         ("float32", np.float64(2), "float32"),
         ("bool", 1, "int32"),
@@ -67,7 +74,7 @@ def test_constants_fold_and_act_as_numbers():
     assert (list(range(three)), "abcd"[three], np.zeros([three]).shape, float(three / 2)) == ([0, 1, 2], "d", (3,), 1.5)
     assert three in {3}
     assert (tir.const(2**16) * 2**16).value == 2**32
-    assert (tir.const(100, "int8") + 100).value == -56
+    assert (tir.const(100, "int8") + tir.const(100, "int8")).value == -56
     assert tir.convert([1, 2])[:1] + [5] == [1, 5]  # noqa: RUF005
 
 

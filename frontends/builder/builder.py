@@ -12,6 +12,7 @@ from hybrid.frontends.tir import stmt as st
 from hybrid.frontends.tir.buffer import Buffer
 from hybrid.frontends.tir.datatypes import PointerType, PrimType, spelled
 from hybrid.frontends.tir.node import user_span
+from hybrid.ir.dtypes import INT32
 
 __all__ = ["BufferVar", "IRBuilder", "create"]  # it is also `tir.ir_builder`
 
@@ -73,7 +74,9 @@ class IRBuilder:
         if name == "i":
             name = "ijk"[self._unnamed_loops] if self._unnamed_loops < 3 else f"i_{self._unnamed_loops - 3}"
             self._unnamed_loops += 1
-        counter, (start, stop) = tir.Var(name, dtype), tir.as_exprs([begin, end])
+        start, stop = tir.as_exprs([begin, end])
+        is_wide = any(isinstance(each, tir.IntImm) and not INT32.holds(each.value) for each in (start, stop))
+        counter = tir.Var(name, "int64" if is_wide and spelled(dtype) == "int32" else dtype)
         return self._scope(counter, lambda body: st.For(counter, start, stop - start, _KINDS[kind], body, span=span))
 
     @contextmanager

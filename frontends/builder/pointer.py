@@ -8,9 +8,8 @@ from hybrid.frontends.tir import expr as tir
 from hybrid.frontends.tir import stmt as st
 from hybrid.frontends.tir.buffer import Buffer
 from hybrid.frontends.tir.datatypes import element_of, lanes_of
-from hybrid.frontends.tir.functor import find
 from hybrid.frontends.tir.node import user_span
-from hybrid.frontends.tir.promotion import cast, literal
+from hybrid.frontends.tir.promotion import cast, is_widened_by_literals, literal
 
 
 class BufferVar(tir.ExprOp):
@@ -65,17 +64,11 @@ class BufferVar(tir.ExprOp):
 
     def _content(self, value: object, dtype: str) -> tir.PrimExpr:
         number, element = literal(value), element_of(dtype)
-        if number is not None and (element.is_float or element.convert(number) == number):
+        is_integer = isinstance(number, int) and element.is_integer  # `cast` refuses one that does not fit
+        if number is not None and (element.is_float or element.convert(number) == number or is_integer):
             return cast(number, dtype)
         expr = tir.as_expr(value)
-        if expr.dtype != dtype and not _widens_in_tvm(expr, dtype):
+        if expr.dtype != dtype and not is_widened_by_literals(expr, dtype):
             problem = f"data type does not match content type: `{self!r}` holds {dtype}, and is given {expr.dtype}"
             raise CompileError(problem, user_span(), f'Convert the value with `.astype("{dtype}")`.')
         return cast(expr, dtype)
-
-
-def _widens_in_tvm(expr: tir.PrimExpr, dtype: str) -> bool:
-    """In TVM `half * 0.5` is float32, because literals do not adopt a dtype there. So it may be stored as one."""
-    is_worked_out = isinstance(expr, tir.BinaryOpExpr | tir.Select | tir.Call)
-    has_literal = any(constant.dtype == expr.dtype for constant in find(expr, tir.FloatImm))
-    return dtype == "float32" and is_worked_out and has_literal and element_of(expr.dtype).is_half

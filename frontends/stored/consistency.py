@@ -117,7 +117,8 @@ def _operation(op: ops.Operation) -> _Rules:
         case ops.ScanOp():
             yield _ranged([op.scan_axis], IterVar.Ordered), "the axis is not a scan's"
             parts = (op.init, op.update, op.state_placeholder)
-            yield all(_alike(part, op.outputs) for part in parts), "the inits, updates and states do not match"
+            ranks = {tuple(tensor.ndim for tensor in part) for part in parts}  # a row is cast when it is stored
+            yield len(ranks) == 1 and _alike(parts[2], op.outputs), "the inits, updates and states do not match"
             yield (
                 all(isinstance(state.op, ops.PlaceholderOp) and state.ndim for state in parts[2]),
                 "a state is invalid",

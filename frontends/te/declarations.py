@@ -14,6 +14,7 @@ from hybrid.frontends.tir.buffer import Buffer, as_shape
 from hybrid.frontends.tir.datatypes import spelled
 from hybrid.frontends.tir.expr import IntImm, IterVar, PrimExpr, Range, SizeVar, Var, as_expr
 from hybrid.frontends.tir.node import user_span
+from hybrid.frontends.tir.promotion import is_widened_by_literals
 from hybrid.frontends.tir.stmt import as_stmt
 
 _TAG: ContextVar[str] = ContextVar("tag", default="")
@@ -131,7 +132,7 @@ def scan(
         rows = (firsts[0].shape[:1], states[0].shape[:1], states[0].shape[:1])
         for tensor, count in zip((first, step, state), rows, strict=True):
             wanted = (*count, *state.shape[1:])
-            if tensor.dtype != state.dtype or tensor.ndim != state.ndim or any(map(_differ, tensor.shape, wanted)):
+            if not _can_fill(tensor, state) or tensor.ndim != state.ndim or any(map(_differ, tensor.shape, wanted)):
                 problem = f"`{tensor.name}` is {tensor.dtype} {tensor.shape!r}, not {state.dtype} {list(wanted)!r}"
                 raise ShapeError(problem, user_span(), "Only the number of rows of `init` may differ from the state's.")
     axis = IterVar(Range(firsts[0].shape[0], states[0].shape[0]), f"{name}.idx", IterVar.Ordered)
@@ -140,6 +141,10 @@ def scan(
     return _results(
         ScanOp(name, _tagged(tag), attrs, axis, firsts, updates, states, _tensors(inputs, "`inputs`")), list
     )
+
+
+def _can_fill(rows: Tensor, state: Tensor) -> bool:
+    return rows.dtype == state.dtype or is_widened_by_literals(rows(*[0] * rows.ndim), state.dtype)
 
 
 def _differ(a: PrimExpr, b: PrimExpr) -> bool:

@@ -8,9 +8,9 @@ from hybrid.frontends.tir import expr as tir
 from hybrid.frontends.tir.datatypes import HANDLE, element_of, lanes_of, with_lanes
 from hybrid.frontends.tir.expr import Call, FloatImm, IntImm, PrimExpr, as_expr, const
 from hybrid.frontends.tir.node import user_span
+from hybrid.frontends.tir.promotion import beside, literal, promoted, wrapped
 from hybrid.frontends.tir.promotion import cast as cast
-from hybrid.frontends.tir.promotion import literal, promoted
-from hybrid.ir.dtypes import BOOL, FLOAT32, INT64, DType
+from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from hybrid.ir.operators import OPERATORS
 
 _Binary = Callable[..., PrimExpr]
@@ -22,7 +22,7 @@ def _is(expr: PrimExpr, value: int) -> bool:
 
 def _integer(value: int, dtype: str) -> PrimExpr:
     """Arithmetic on int32 constants is exact, as it is on sizes."""
-    return const(value, INT64 if dtype == "int32" and not DType.INT32.holds(value) else dtype)
+    return wrapped(value, INT64 if dtype == "int32" and not DType.INT32.holds(value) else element_of(dtype))
 
 
 def _folded(name: str, a: PrimExpr, b: PrimExpr) -> PrimExpr | None:
@@ -31,7 +31,7 @@ def _folded(name: str, a: PrimExpr, b: PrimExpr) -> PrimExpr | None:
     element, row = element_of(a.dtype), OPERATORS[name]
     if element.is_half or not row.takes(element):
         return None
-    working = INT64 if element is DType.INT32 else element
+    working = FLOAT64 if element.is_float else INT64 if element is DType.INT32 else element  # as in TVM
     value = row.evaluate(working.convert(a.value), working.convert(b.value)).item()
     if row.result(element) is BOOL:
         return const(value, BOOL)
@@ -39,17 +39,17 @@ def _folded(name: str, a: PrimExpr, b: PrimExpr) -> PrimExpr | None:
 
 
 def add(a: object, b: object, span: object = None) -> PrimExpr:
-    a, b = promoted(a, b)
+    a, b = promoted(a, b, modular=True)
     return b if _is(a, 0) else a if _is(b, 0) else _fold_or(tir.Add, "add", a, b)
 
 
 def subtract(a: object, b: object, span: object = None) -> PrimExpr:
-    a, b = promoted(a, b)
+    a, b = promoted(a, b, modular=True)
     return a if _is(b, 0) else _fold_or(tir.Sub, "sub", a, b)
 
 
 def multiply(a: object, b: object, span: object = None) -> PrimExpr:
-    a, b = promoted(a, b)
+    a, b = promoted(a, b, modular=True)
     return b if _is(a, 1) or _is(b, 0) else a if _is(b, 1) or _is(a, 0) else _fold_or(tir.Mul, "mul", a, b)
 
 
@@ -62,7 +62,7 @@ def negative(a: object, span: object = None) -> PrimExpr:
     a = as_expr(a)
     if isinstance(a, FloatImm):
         return FloatImm(a.dtype, -a.value)
-    return multiply(a, cast(-1, "int32" if a.dtype == "bool" else a.dtype))
+    return multiply(a, cast(const(-1), "int32" if a.dtype == "bool" else a.dtype))
 
 
 def as_float(value: object) -> PrimExpr:
@@ -70,8 +70,17 @@ def as_float(value: object) -> PrimExpr:
     return expr if element_of(expr.dtype).is_float else cast(expr, with_lanes(FLOAT32, lanes_of(expr.dtype)))
 
 
+def as_floats(a: object, b: object) -> list[PrimExpr]:
+    """Two integers do not meet in an integer dtype first, where a negative one might wrap round."""
+    has_float = any(
+        isinstance(number, float) if (number := literal(each)) is not None else "float" in as_expr(each).dtype
+        for each in (a, b)
+    )
+    return promoted(a, b) if has_float else promoted(as_float(a), as_float(b))
+
+
 def true_divide(a: object, b: object, span: object = None) -> PrimExpr:
-    return _fold_or(tir.Div, "div", *map(as_float, promoted(a, b)))
+    return _fold_or(tir.Div, "div", *as_floats(a, b))
 
 
 def _division(node: _Binary, name: str, truncates: bool = False) -> _Binary:
@@ -128,8 +137,10 @@ def _comparison(node: _Binary, name: str) -> _Binary:
             return const(getattr(operator, name)(*values))
         if HANDLE in (as_expr(a).dtype, as_expr(b).dtype) and name in ("eq", "ne"):
             return const((a is b) == (name == "eq"))
-        left, right = promoted(a, b)
+        left, right = promoted(a, b, modular=True)
         element = element_of(left.dtype)
+        if element is DType.INT32:  # small integers compare the same without being widened
+            return node(beside(a, b), beside(b, a))
         signed = [each for each in (a, b) if _may_be_negative(each)]
         if element.is_float or element.is_signed or not signed:
             return node(left, right)
@@ -181,7 +192,7 @@ def require_bits(expr: PrimExpr, function: str) -> DType:
 
 def _bitwise(function: str, name: str) -> _Binary:
     def apply(a: object, b: object, span: object = None) -> PrimExpr:
-        a, b = promoted(a, b)
+        a, b = promoted(a, b, modular=name != "rshift")
         bits = 8 * require_bits(a, OPERATORS[name].symbol).size
         if name.endswith("shift") and isinstance(b, IntImm) and not 0 <= b.value < bits:
             problem = f"a shift of {a.dtype} by {b.value} bits"
@@ -201,4 +212,4 @@ def bitwise_not(a: object, span: object = None) -> PrimExpr:
     a = as_expr(a)
     if require_bits(a, "~") is BOOL:
         return logical_not(a)
-    return const(~a.value, a.dtype) if isinstance(a, IntImm) else Call(a.dtype, "tir.bitwise_not", [a])
+    return wrapped(~a.value, element_of(a.dtype)) if isinstance(a, IntImm) else Call(a.dtype, "tir.bitwise_not", [a])

@@ -51,10 +51,31 @@ def _nextafter(start: PrimExpr, toward: PrimExpr) -> PrimExpr:
     return cast(Select(x.equal(y), y, Select(fn.any(fn.isnan(x), fn.isnan(y)), math.nan, moved)), start.dtype)
 
 
+def _halves(x: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
+    """Veltkamp's split of a float64 into two parts of 26 bits."""
+    scaled = x * float(2**27 + 1)
+    high = scaled - (scaled - x)
+    return high, x - high
+
+
+def _fma(a: PrimExpr, b: PrimExpr, c: PrimExpr) -> PrimExpr:
+    """The product is not rounded. That of narrower floats is exact in float64, and Dekker's gives what that loses."""
+    product = a * b
+    if not element_of(product.dtype).is_float:
+        return product + c
+    if product.dtype != "float64":
+        return cast(a, "float64") * b + c
+    (a_high, a_low), (b_high, b_low), total = _halves(cast(a, "float64")), _halves(cast(b, "float64")), product + c
+    lost_in_product = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+    lost_in_sum = (product - (total - (total - product))) + (c - (total - product))
+    lost = lost_in_sum + lost_in_product
+    return Select(fn.all(fn.isfinite(lost), lost != 0), total + lost, total)
+
+
 def _clz(x: PrimExpr) -> PrimExpr:
     bits = 8 * element_of(x.dtype).size
     for step in range(bits.bit_length() - 1):
-        x = x | (x >> 2**step)
+        x = x | (x >> const(2**step, x.dtype))
     return bits - cast(fn.popcount(x), "int32")
 
 
@@ -75,7 +96,7 @@ EXPANSIONS: dict[str, Callable[..., PrimExpr]] = {
     "nextafter": _nextafter,
     "clz": _clz,
     "q_multiply_shift": _q_multiply_shift,
-    "fma": lambda a, b, c: a * b + c,
+    "fma": _fma,
     "fmax": lambda a, b: Select(fn.any(fn.isnan(a), b > a), b, a),
     "fmin": lambda a, b: Select(fn.any(fn.isnan(a), b < a), b, a),
 }

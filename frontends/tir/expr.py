@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
@@ -15,6 +16,10 @@ from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, Number
 
 if TYPE_CHECKING:
     from hybrid.frontends.tir.buffer import Buffer
+
+
+class DoesNotFit(CompileError, OverflowError):
+    """A number is outside the range of the integer dtype that it is given."""
 
 
 class PrimExpr(ExprOp, Node):
@@ -44,6 +49,9 @@ class IntImm(PrimExpr):
 
     def __init__(self, dtype: object, value: Any, span: Span | None = None) -> None:
         self.dtype, self.value, self.span = spelled(dtype), int(value), span
+        if not element_of(self.dtype).holds(self.value):
+            remedy = f'Use a wider dtype. To wrap it round, write `const({self.value}).astype("{self.dtype}")`.'
+            raise DoesNotFit(f"{self.value} does not fit in {self.dtype}", user_span(), remedy)
 
     def __index__(self) -> int:
         return self.value
@@ -98,7 +106,7 @@ class Cast(PrimExpr):
 
 
 class ImplicitCast(Cast):
-    """An integer that meets a 16-bit float. It is not rounded to 16 bits, because the arithmetic is in float32."""
+    """A conversion to a 16-bit float that the user did not write. It does not round: the arithmetic is in float32."""
 
 
 class BinaryOpExpr(PrimExpr):
@@ -190,13 +198,16 @@ class Not(PrimExpr):
 
 
 class Select(PrimExpr):
-    """Evaluates only the chosen value."""
+    """Evaluates only the chosen value. TVM wants two of one dtype, so a literal takes the other's if it fits."""
 
     FIELDS = ("dtype", "condition", "true_value", "false_value")
 
     def __init__(self, condition: object, true_value: object, false_value: object, span: Span | None = None) -> None:
+        from hybrid.frontends.tir.promotion import beside  # it makes nodes
+
         self.condition, self.span = as_expr(condition), span
-        self.true_value, self.false_value = matched(true_value, false_value, lanes_of(self.condition.dtype))
+        values = beside(true_value, false_value), beside(false_value, true_value)
+        self.true_value, self.false_value = matched(*values, lanes_of(self.condition.dtype))
         self.dtype = self.true_value.dtype
 
 
@@ -405,7 +416,8 @@ def const(value: Any, dtype: object = None, span: Span | None = None) -> PrimExp
         raise CompileError(f"{value!r} is not a number", user_span(), "Convert an expression with `.astype(dtype)`.")
     name = spelled(dtype or _default_dtype(value))
     element, lanes = element_of(name), lanes_of(name)
-    if element.is_half or not element.is_float:
+    # An infinity stands for an integer dtype's extreme. IntImm refuses any other number that is out of range.
+    if element.is_half or element is BOOL or (element.is_integer and not -math.inf < value < math.inf):
         value = element.convert(value).item()
     scalar = (FloatImm if element.is_float else IntImm)(str(element), value, span)
     return scalar if lanes == 1 else Broadcast(scalar, lanes)
@@ -417,7 +429,7 @@ def _default_dtype(value: Number) -> DType:
     for dtype in (FLOAT32, FLOAT64) if isinstance(value, float) else (DType.INT32, INT64, DType.UINT64):
         if dtype.holds(value):
             return dtype
-    raise CompileError(f"{value} does not fit in 64 bits", user_span(), "Write it as a float.")
+    raise DoesNotFit(f"{value} does not fit in 64 bits", user_span(), "Write it as a float.")
 
 
 def convert(value: Any, span: object = None) -> Any:

@@ -7,10 +7,22 @@ from typing import Any
 
 from hybrid.errors import CompileError
 from hybrid.frontends.tir import arithmetic
-from hybrid.frontends.tir.datatypes import element_of
-from hybrid.frontends.tir.expr import CommReducer, IterVar, PrimExpr, Reduce, Var, as_exprs, const
+from hybrid.frontends.tir.datatypes import common_element, element_of
+from hybrid.frontends.tir.expr import (
+    CommReducer,
+    FloatImm,
+    ImplicitCast,
+    IntImm,
+    IterVar,
+    PrimExpr,
+    Reduce,
+    Var,
+    as_expr,
+    as_exprs,
+    const,
+)
 from hybrid.frontends.tir.node import user_span
-from hybrid.frontends.tir.promotion import cast
+from hybrid.frontends.tir.promotion import cast, is_widened_by_literals, literal
 
 
 class Reducer:
@@ -55,7 +67,21 @@ class Reducer:
         if len(values) != len(dtypes):
             problem = f"`{self.__name__}` reduces {len(dtypes)} values, but its {role} has {len(values)}"
             raise CompileError(problem, user_span(), "Give one for each value.")
-        return [cast(value, dtype) for value, dtype in zip(values, dtypes, strict=True)]
+        return [self._converted(role, value, dtype) for value, dtype in zip(values, dtypes, strict=True)]
+
+    def _converted(self, role: str, value: Any, dtype: str) -> PrimExpr:
+        """A float reduction rounds what it is given. An integer one refuses what it would wrap or truncate."""
+        element = element_of(dtype)
+        number = value.value if isinstance(value, IntImm | FloatImm) else literal(value)
+        if number is not None:
+            if element.is_float or abs(number) == math.inf or number % 1 == 0:
+                return const(number, dtype)
+        elif is_widened_by_literals(value := as_expr(value), dtype):
+            return ImplicitCast(dtype, value) if element.is_half else cast(value, dtype)
+        elif element.is_float or common_element(element_of(value.dtype), element) is element:
+            return cast(value, dtype)
+        problem = f"`{self.__name__}` reduces {dtype}, but its {role} is {as_expr(value).dtype}"
+        raise CompileError(problem, user_span(), "Convert one of them with `.astype`.")
 
 
 def _reduces(axis: object) -> bool:

@@ -8,6 +8,8 @@ from hybrid.frontends.checks import escaped
 from hybrid.frontends.tir import expr as tir
 from hybrid.frontends.tir import stmt as st
 from hybrid.frontends.tir.context import Context, bound
+from hybrid.frontends.tir.counters import counter_fits, narrowed_variables
+from hybrid.frontends.tir.datatypes import element_of
 from hybrid.frontends.tir.expansions import as_intrinsic
 from hybrid.frontends.tir.external import EFFECTS
 from hybrid.frontends.tir.flat import Cell
@@ -18,10 +20,18 @@ from hybrid.frontends.tir.spellings import HINTS
 from hybrid.frontends.tir.values import Values
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import promote
 from hybrid.passes.simplify import simplify_expr
 
 _Heading = st.Allocate | st.MatchBuffer | st.LetStmt | st.AssertStmt | st.AttrStmt
 THREAD_KEYS = ("thread_extent", "virtual_thread")
+
+
+def _may_not_fit(loop: st.For) -> bool:
+    """Whether its bounds have a wider dtype than its counter."""
+    counter = element_of(loop.loop_var.dtype)
+    bounds = (element_of(bound.dtype) for bound in (loop.min, loop.extent))
+    return counter.size < 8 and any(promote(bound, counter) is not counter for bound in bounds)
 
 
 class Statements:
@@ -134,13 +144,16 @@ class Statements:
         counter = ir.Var(context.names.fresh(stmt.loop_var.name))
         self.loops.setdefault(stmt.loop_var, counter.name)
         loop = ir.For(counter, start, stop, (), hint=hint, thread=thread, fixed=fixed, span=span)
-        is_free = start == build.ZERO and not (thread or stmt.annotations)
+        is_free = start == build.ZERO and not (thread or stmt.annotations or _may_not_fit(stmt))
         axes = self._values.pointers.axes_counted(stmt, stop) if is_free else None
         if axes and not find(stmt.body, st.Break):
             self._nest(stmt, loop, axes)
             return
         with bound(context.values, stmt.loop_var, counter):
-            context.emit(replace(loop, body=self._block(stmt.body, loop, is_loop=True)))
+            loop = replace(loop, body=self._block(stmt.body, loop, is_loop=True))
+        if _may_not_fit(stmt) and counter in narrowed_variables(loop.body, dtype := element_of(stmt.loop_var.dtype)):
+            context.emit(counter_fits(loop, dtype))
+        context.emit(loop)
 
     def _nest(self, stmt: st.For, whole: ir.For, axes: Cell) -> None:
         """A loop for each axis in place of one through them all, so that flat indices need no division."""

@@ -175,7 +175,7 @@ class Viewer:
         if op.dtype is BOOL and name == "invert":
             return tir.Not(args[0])
         if name == "neg":
-            return tir.Mul(args[0], tir.const(-1, args[0].dtype))
+            return tir.Mul(args[0], cast(tir.const(-1), args[0].dtype))
         if name == "popcount" and op.dtype is INT64:
             args = [cast(args[0], INT64)]
         return tir.Call(BOOL if op.dtype is BOOL else args[0].dtype, _CALLS.get(name, f"hybrid.{name}"), args)

@@ -10,8 +10,11 @@ from typing import Any
 from hybrid import te, tir
 from hybrid.errors import ShapeError
 from hybrid.frontends.te.broadcasting import broadcast_cell, broadcast_shape, elementwise
-from hybrid.frontends.tir.expr import as_exprs
+from hybrid.frontends.tir.arithmetic import truth
+from hybrid.frontends.tir.datatypes import element_of
+from hybrid.frontends.tir.expr import as_expr, as_exprs
 from hybrid.frontends.tir.node import user_span
+from hybrid.frontends.tir.promotion import literal
 from hybrid.frontends.tir.simplify import simplify
 
 _UNARY = "abs ceil cos erf exp floor isnan log log2 log10 round rsqrt sigmoid sin sqrt tan tanh trunc"
@@ -33,8 +36,8 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "not_equal": operator.ne,
     "logical_and": tir.all,
     "logical_or": tir.any,
-    "where": tir.if_then_else,
-    "clip": lambda x, low, high: tir.max(tir.min(x, high), low),
+    "where": lambda condition, x, y: tir.Select(truth(condition), x, y),
+    "clip": lambda x, low, high: tir.max(tir.min(x, _bound(high, x)), _bound(low, x)),
 }
 
 BROADCAST, COMM_REDUCE, ELEMWISE, INJECTIVE = "broadcast", "comm_reduce", "elemwise", "injective"  # for `tag=`
@@ -42,6 +45,12 @@ BROADCAST, COMM_REDUCE, ELEMWISE, INJECTIVE = "broadcast", "comm_reduce", "elemw
 __all__ = ["cast", "full", "full_like", "matmul", "max", "min", "prod", "sum"]
 __all__ += ["broadcast_to", "concatenate", "expand_dims", "reshape", "squeeze", "transpose"]
 __all__ += _ELEMENTWISE
+
+
+def _bound(value: Any, x: Any) -> Any:
+    """TOPI's `clip` gives a number the dtype of the tensor. One that is out of that range widens the result."""
+    number, dtype = literal(value), as_expr(x).dtype
+    return tir.const(number, dtype) if number is not None and element_of(dtype).holds(number) else value
 
 
 def get_const_int(expr: object) -> int:
@@ -179,7 +188,7 @@ def dense(data: te.Tensor, weight: te.Tensor, bias: te.Tensor | None = None) -> 
 
 
 def relu(x: te.Tensor) -> Any:
-    return elementwise("relu", tir.max, x, 0)
+    return elementwise("relu", tir.max, x, tir.const(0, x.dtype))
 
 
 def softmax(x: te.Tensor, axis: int = -1) -> Any:

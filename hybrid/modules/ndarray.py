@@ -48,7 +48,7 @@ class NDArray:
         return self._data
 
     def copyfrom(self, source_array: Any) -> NDArray:
-        source = np.asarray(source_array)
+        source = np.asarray(source_array, self._data.dtype)  # a Python int that does not fit raises
         if source.shape != self._data.shape:
             raise ShapeError(f"cannot copy an array of shape {source.shape} into one of shape {self._data.shape}")
         if not self._data.flags.writeable:

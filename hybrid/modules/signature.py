@@ -12,9 +12,10 @@ import numpy as np
 
 from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.errors import CompileError, DeviceError, ShapeError
+from hybrid.frontends.tir.counters import narrowed_sizes
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import BOOL, Number
+from hybrid.ir.dtypes import BOOL, INT32, Number
 from hybrid.ir.interpreter import evaluate
 from hybrid.ir.printer import show
 from hybrid.ir.traversal import substitute, variables
@@ -45,6 +46,7 @@ class Signature:
         self.buffers = {at: each for at, each in enumerate(parameters) if isinstance(each, ir.Buffer)}
         self._scalars = {at: each for at, each in enumerate(parameters) if isinstance(each, ir.Var)}
         self._sources = self._find_sources()
+        self._narrowed = narrowed_sizes(program)
 
     def _find_sources(self) -> list[_Source]:
         known, sources = set(self._scalars.values()), []
@@ -129,7 +131,10 @@ class Signature:
         for at, buffer in self.buffers.items():
             array = values[at]
             if array.dtype.newbyteorder("=") != buffer.dtype.numpy:
-                raise self._mismatch(buffer, f"has dtype {array.dtype}, not {buffer.dtype}", "Convert it with astype.")
+                remedy = "Convert it with astype."
+                if buffer in self.program.outputs:
+                    remedy = f'Pass an array of {buffer.dtype}, or end the `compute` with `.astype("{array.dtype}")`.'
+                raise self._mismatch(buffer, f"has dtype {array.dtype}, not {buffer.dtype}", remedy)
             if array.ndim != len(buffer.shape):
                 raise self._mismatch(buffer, f"has the shape {array.shape}, but its rank must be {len(buffer.shape)}")
         for source in self._sources:
@@ -140,6 +145,10 @@ class Signature:
                 buffer, shape = self.buffers[source.position], values[source.position].shape
                 problem = f"has the shape {shape}, which is {_spelled(buffer.shape)} for no `{source.size.name}`"
                 raise self._mismatch(buffer, problem)
+            if source.size in self._narrowed and not INT32.holds(size_value):
+                problem = f"makes `{source.size.name}` {size_value}, but that or a counter up to it is used as an int32"
+                remedy = 'Declare the size with dtype="int64", and keep its counters int64.'
+                raise self._mismatch(self.buffers[source.position], problem, remedy)
             known[source.size.name] = size_value
         for at, buffer in self.buffers.items():
             if (wanted := tuple(evaluate(extent, known) for extent in buffer.shape)) != values[at].shape:
