@@ -12,12 +12,14 @@ from hybrid.passes.simplify import simplify, simplify_expr
 
 def agrees(general: Translation, sizes: Sequence[int], exact: Translation) -> bool:
     """Whether the general program, given these sizes, is the exact one."""
-    values: dict[ir.Var, ir.Expr] = {var: ir.Const(n) for (var, _), n in zip(general.program.sizes, sizes, strict=True)}
     same_call = (general.input_positions, general.returns) == (exact.input_positions, exact.returns)
-    return same_call and _given(general.program, values) == _given(exact.program, {})
+    return same_call and specialised(general.program, sizes) == specialised(exact.program, ())
 
 
-def _given(program: ir.Program, values: dict[ir.Var, ir.Expr]) -> ir.Program:
+def specialised(program: ir.Program, sizes: Sequence[int]) -> ir.Program:
+    """Simplified, with these values for its sizes."""
+    values: dict[ir.Var, ir.Expr] = {var: ir.Const(n) for (var, _), n in zip(program.sizes, sizes, strict=True)}
+
     def extents(items: tuple[ir.Expr, ...]) -> tuple[ir.Expr, ...]:
         return tuple(simplify_expr(substitute(item, values), Ranges({}, {})) for item in items)
 

@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from math import prod
 from typing import Any
 
-from hybrid.errors import Span
+from hybrid.errors import CompileError, Span
 from hybrid.graph.compose import Wiring
 from hybrid.graph.groups import groups_of
 from hybrid.graph.nodes import Graph, KernelNode, Node, OpaqueNode, Value
@@ -140,13 +140,18 @@ def _launch(
     device: Device | None,
     history: SizeHistory,
 ) -> Launch:
-    program, sizes, numbers = history.generalise(tuple(value.slot for value in outputs), program)
-    executable = _compiled(
-        program, (program.span, *(node.span for node in walk(program.body))), device, machine_for(device)
-    )
+    general, sizes, numbers = history.generalise(tuple(value.slot for value in outputs), program)
+    try:
+        executable = _loaded(general, device)
+    except CompileError:  # a back end may need an extent as a constant
+        executable, sizes, numbers = _loaded(program, device), (), []
     copied = tuple(number for number, value in enumerate(inputs) if value.needs_copy)
     run = partial(_run, executable, executable.extents(sizes), (*scalars, *numbers), copied)
     return Launch(nodes, inputs, outputs, run, executable.build, reasons, sizes, (*scalars, *numbers))
+
+
+def _loaded(program: Program, device: Device | None) -> Runnable:
+    return _compiled(program, (program.span, *(node.span for node in walk(program.body))), device, machine_for(device))
 
 
 @lru_cache(maxsize=512)

@@ -74,11 +74,14 @@ class _DerivedVariants(Variants):
     def _describe(self, values: Sequence[Any], *args: Any, **kwargs: Any) -> Arguments:
         return super()._describe(values[: len(self._parameters)], *args, **kwargs)
 
-    def _translate(self, described: Arguments) -> Translation:
+    def _run_frontend(self, described: Arguments) -> Translation:
         translate: Callable[[Arguments], Translation] = self._translate_once
         for derivation in self.derivations:
             translate = partial(derivation.translated, translate)
-        derived = Derived.of(translate(described), described)
+        return translate(described)
+
+    def _translate(self, described: Arguments) -> Translation:
+        derived = Derived.of(self._run_frontend(described), described)
         for derivation in self.derivations:
             derived = derivation.derive(derived, described)
         used = touched(derived.program.body)

@@ -5,10 +5,12 @@ Python may look at any size or number while it is traced. So each new set of the
 
 import inspect
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from hybrid.errors import CompileError, ShapeError
 from hybrid.frontends.signature import Result, Translation
 from hybrid.frontends.traced.containers import tagged
 from hybrid.frontends.traced.operands import with_run_time_operands
@@ -32,6 +34,11 @@ class TracedVariants(Variants):
     def _fixed(self, leaves: Sequence[Any], nesting: Hashable) -> Collection[int]:
         return range(len(leaves))
 
+    def translate_exactly(
+        self, values: Sequence[Any], by_value: frozenset[int], leaves: Sequence[Any] | None = None
+    ) -> Translation:
+        return super().translate_exactly(values, frozenset(range(len(arguments.leaves_of(values)))), leaves)
+
     def _translate(self, described: Arguments) -> Translation:
         return translate(self._source, described, self._strict)
 
@@ -40,9 +47,11 @@ class TracedVariants(Variants):
         translation = self._translate(described)
         general, sizes = self._history.generalise(described, among=self._describe(values, (), leaves))
         if sizes and not self._is_tuned(leaves) and (symbolic := self._symbolic(general, sizes, translation)):
-            translation = symbolic
-        else:
-            sizes = ()
+            with suppress(CompileError, ShapeError):  # a back end may need an extent as a constant
+                return self._bound(symbolic, sizes, leaves)
+        return self._bound(translation, (), leaves)
+
+    def _bound(self, translation: Translation, sizes: Sequence[int], leaves: Sequence[Any]) -> BoundCall:
         numbers = [leaf.item() if isinstance(leaf, np.generic) else leaf for leaf in leaves]
         translation = with_run_time_operands(translation, [n for n in numbers if type(n) in (int, float)])
         device = first_device(leaves)

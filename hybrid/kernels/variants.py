@@ -1,9 +1,10 @@
 """The compiled variants of one function, and finding or making the one that a call needs."""
 
 import ast
-from collections.abc import Collection, Hashable, Sequence
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any, TypeVar
 
 from hybrid.errors import CompileError, ShapeError
 from hybrid.frontends.script.source import Source
@@ -12,10 +13,13 @@ from hybrid.frontends.signature import NeedsValue, Translation
 from hybrid.kernels import arguments
 from hybrid.kernels.call import BoundCall
 from hybrid.kernels.shapes import Arguments, ShapeHistory
+from hybrid.kernels.size_classes import SizeClasses
 from hybrid.runtime import native, tuned
 from hybrid.runtime.cuda.array import first_device
 from hybrid.runtime.cuda.device import Device
 from hybrid.runtime.loading import Runnable, load, warn_about
+
+T = TypeVar("T")
 
 _MOST_CALLS = 4096  # sets of shapes remembered
 MOST_VARIANTS = 256
@@ -29,6 +33,7 @@ class Variants:
         self._calls: dict[Hashable, BoundCall] = {}
         self._compiled: dict[Hashable, tuple[Translation, Runnable]] = {}
         self._exact: dict[Hashable, Translation] = {}
+        self._classes: dict[Hashable, SizeClasses] = {}
         self._history = ShapeHistory()
 
     def share_history(self) -> None:
@@ -48,20 +53,36 @@ class Variants:
         self, values: Sequence[Any], by_value: frozenset[int], leaves: Sequence[Any] | None = None
     ) -> Translation:
         """For these very shapes, and for dense arrays unless `leaves` gives their memory. Nothing is compiled."""
-        by_value |= {*self._fixed(*arguments.taken_apart(values))}
+        fixed = by_value | {*self._fixed(*arguments.taken_apart(values))}
         while True:
-            described = self._describe(values, by_value, leaves)
-            known = self._exact.get(key := tuple(described.items()))
+            known = self._exact.get(key := (by_value, *self._describe(values, fixed, leaves).items()))
             if known and known.is_current():
                 return known
             try:
-                translation = self._translate(described)
+                translation = self._as_if_new(self._translate, values, leaves, fixed, by_value)
             except NeedsValue as need:
-                by_value |= need.positions
+                fixed |= need.positions
             else:
                 with native.COMPILER_LOCK:
                     remember(self._exact, key, translation, MOST_VARIANTS)
                 return translation
+
+    def _as_if_new(
+        self,
+        use: Callable[[Arguments], T],
+        values: Sequence[Any],
+        leaves: Sequence[Any] | None,
+        fixed: frozenset[int],
+        by_value: frozenset[int] = frozenset(),
+    ) -> T:
+        """Of the `fixed` numbers, which some call has needed, only those that this call needs become constants."""
+        while True:
+            try:
+                return use(self._describe(values, by_value, leaves))
+            except NeedsValue as need:
+                if not need.positions <= fixed:
+                    raise
+                by_value |= need.positions
 
     def _fixed(self, leaves: Sequence[Any], nesting: Hashable) -> Collection[int]:
         """The positions of the numbers that are compiled in."""
@@ -69,6 +90,10 @@ class Variants:
 
     def _translate(self, described: Arguments) -> Translation:
         return translate(self._source, described, self._strict)
+
+    def _run_frontend(self, described: Arguments) -> Translation:
+        """The function's own program, even where another is derived from it."""
+        return self._translate(described)
 
     def _key(self, leaves: Sequence[Any], nesting: Hashable) -> Hashable:
         by_value = self._fixed(leaves, nesting)
@@ -79,14 +104,18 @@ class Variants:
         return arguments.describe(named, by_value, self._source.span(self._source.tree), leaves)
 
     def _bind(self, values: Sequence[Any], leaves: Sequence[Any], nesting: Hashable) -> BoundCall:
+        device = first_device(leaves)
         while True:
             by_value = self._by_value.get(nesting, frozenset())
-            exact = self._describe(values, by_value, leaves)
-            general, sizes = self._history.generalise(exact)
+            general, sizes = self._history.generalise(self._describe(values, by_value, leaves))
+            exactly = partial(self._as_if_new, values=values, leaves=leaves, fixed=by_value)
             try:
-                if sizes and not self._is_tuned(leaves) and (call := self._bind_general(general, sizes, leaves)):
-                    return call
-                translation, executable = self._compile(exact, first_device(leaves))
+                classes = self._size_classes(general) if sizes and not self._is_tuned(leaves) else None
+                if classes and classes.serves(sizes, partial(exactly, self._run_frontend)):
+                    with suppress(CompileError, ShapeError):  # exact shapes may compile, or will say what is wrong
+                        translation, executable = self._compile(general, device)
+                        return BoundCall(translation, executable, executable.extents(sizes), leaves)
+                translation, executable = exactly(partial(self._compile, device=device))
                 return BoundCall(translation, executable, executable.extents(), leaves)
             except NeedsValue as need:
                 self._by_value[nesting] = by_value | need.positions
@@ -94,13 +123,16 @@ class Variants:
     def _is_tuned(self, leaves: Sequence[Any]) -> bool:
         return tuned.has_shapes(self._source.tree, leaves)
 
-    def _bind_general(self, general: Arguments, sizes: Sequence[int], leaves: Sequence[Any]) -> BoundCall | None:
+    def _size_classes(self, general: Arguments) -> SizeClasses | None:
         """None where the kernel needs exact shapes, to compile or to say what is wrong with them."""
-        try:
-            translation, executable = self._compile(general, first_device(leaves))
-            return BoundCall(translation, executable, executable.extents(sizes), leaves)
-        except (CompileError, ShapeError):
-            return None
+        classes = self._classes.get(key := tuple(general.items()))
+        if classes is None or not classes.general.is_current():
+            try:
+                classes = SizeClasses(self._run_frontend(general))
+            except (CompileError, ShapeError):
+                return None
+            remember(self._classes, key, classes, MOST_VARIANTS)
+        return classes
 
     def _compile(self, described: Arguments, device: Device | None) -> tuple[Translation, Runnable]:
         key = device, *described.items()
