@@ -145,6 +145,7 @@ def test_a_scalar_that_sets_a_shape_is_compiled_in():
         ((), "missing a required argument"),
         ((numbers(2), 1, 2), "too many"),
         ((np.zeros(2, complex),), "`x` has dtype complex128"),
+        ((numbers(2).view(np.matrix),), r"`x` is a numpy\.matrix"),
         ((np.ma.masked_array(numbers(2)),), r"`x` is a numpy\.ma.*MaskedArray"),
         (({},), "`x` is a dict"),
     ],

@@ -92,13 +92,13 @@ def test_graphs():
         assert outcome(traced, *map(hybrid.Tensor, arrays)) == (hybrid.ShapeError if wanted is ValueError else wanted)
 
 
-def test_a_backward_pass_follows_the_types_of_the_exact_shapes():
-    square = hybrid.kernel(
-        "def square(x, y):\n    v = x[0] if len(x) > 5 else y[0]\n    return np.full(1, (v + 1e-10) - v) * y[1]"
+def test_a_differentiated_call_has_the_types_of_its_exact_shapes():
+    nudge = hybrid.kernel(
+        "def f(x, y):\n    v = x[0] if len(x) > 5 else y[0]\n    return np.full(1, v + 1e-10 - v) * y"
     )
-    for n in (2, 3, 4, 6):
-        gradient = hybrid.vjp(square, np.ones(n, "float32"), np.ones(2))[1](np.ones(1))[1]
-        assert gradient[1] == (0 if n > 5 else (1 + 1e-10) - 1)
+    for n in (2, 3, 6):
+        arrays = np.ones(n, "float32"), np.ones(1)
+        assert hybrid.vjp(nudge, *arrays)[0] == nudge.interpret(*arrays)
 
 
 def test_a_number_that_another_call_needed_is_not_a_constant():

@@ -63,6 +63,9 @@ class Expressions:
                 return syntax.node(self.name(name))
             case ir.Load(buffer, indices):
                 return self.cell(buffer, indices)
+            case ir.Cast(ir.Check(value, _, fault), dtype) if fault.error is OverflowError:
+                zero, number = syntax.call(str(dtype), ast.Constant(0)), syntax.call("int", self.value(value))
+                return syntax.binary(zero, ast.Add(), number)  # a Python int that does not fit its operand raises
             case ir.Cast(value, dtype):
                 return syntax.call(str(dtype), self.typed(value))
             case ir.Select(first, second, build.FALSE):

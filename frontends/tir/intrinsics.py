@@ -9,7 +9,7 @@ from hybrid.errors import CompileError
 from hybrid.frontends.tir import arithmetic
 from hybrid.frontends.tir.arithmetic import as_float, as_floats, require_bits, truth
 from hybrid.frontends.tir.datatypes import HANDLE, element_of, lanes_of, spelled, with_lanes
-from hybrid.frontends.tir.expr import Call, FloatImm, IntImm, Op, PrimExpr, Select, StringImm, as_expr, const
+from hybrid.frontends.tir.expr import Call, FloatImm, IntImm, Op, PrimExpr, Select, StringImm, as_expr, const, matched
 from hybrid.frontends.tir.node import user_span
 from hybrid.frontends.tir.promotion import promoted
 from hybrid.ir.dtypes import BOOL, DType
@@ -99,7 +99,7 @@ def q_multiply_shift(x: object, y: object, q: object, s: object) -> PrimExpr:
 
 def if_then_else(cond: object, t: object, f: object, span: object = None) -> PrimExpr:
     """Evaluates only the chosen value, so the condition can guard a load."""
-    choice = Select(truth(cond), *promoted(t, f))
+    choice = Select(truth(cond), *matched(t, f))
     if isinstance(choice.condition, IntImm):
         return choice.true_value if choice.condition.value else choice.false_value
     return Call(choice.dtype, "if_then_else", [choice.condition, choice.true_value, choice.false_value])

@@ -111,7 +111,7 @@ def describe(
     def described(name: str, value: Any) -> Argument:
         position = next(positions)
         value = value if leaves is None else leaves[position]
-        if isinstance(value, Tensor | np.ndarray | DeviceArray) and not isinstance(value, np.ma.MaskedArray):
+        if isinstance(value, Tensor | np.ndarray | DeviceArray) and not _has_own_arithmetic(value):
             dtype = _supported(value.dtype)
             if dtype is None:
                 problem = f"the argument `{name}` has dtype {value.dtype}, which kernels do not support"
@@ -127,6 +127,11 @@ def describe(
         return ConstantArgument(value)
 
     return {name: _map_leaves(partial(described, name), value) for name, value in named.items()}
+
+
+def _has_own_arithmetic(array: object) -> bool:
+    """A kernel would ignore a mask, and take a matrix's `*` for the element-wise product."""
+    return isinstance(array, np.ma.MaskedArray | np.matrix)
 
 
 def _map_leaves(change: Callable[[Any], Argument], value: Any) -> Argument:

@@ -55,7 +55,8 @@ class Variants:
         """For these very shapes, and for dense arrays unless `leaves` gives their memory. Nothing is compiled."""
         fixed = by_value | {*self._fixed(*arguments.taken_apart(values))}
         while True:
-            known = self._exact.get(key := (by_value, *self._describe(values, fixed, leaves).items()))
+            key = by_value, tuple(self._describe(values, fixed, leaves).items())
+            known = self._exact.get(key)
             if known and known.is_current():
                 return known
             try:
