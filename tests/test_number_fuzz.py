@@ -112,7 +112,8 @@ SUMS = {
         "return np.ones(len(x), x.dtype) @ x",
         "return (np.ones((7, len(x)), x.dtype) @ x)[3]",
         "y = np.zeros(x.shape[1], x.dtype) ;; for row in x: y += row ;; return y",
-        "y = np.zeros(x.shape[1], x.dtype) ;; for i, j in grid(x.shape): ;; > if x[i, j] > 0: y[j] += x[i, j] ;; return y",
+        "y = np.zeros(x.shape[1], x.dtype) ;; for i, j in grid(x.shape): ;; "
+        "> if x[i, j] > 0: y[j] += x[i, j] ;; return y",
         "y = np.zeros((3, x.shape[1]), x.dtype) ;; for i in range(len(x)): y[int(x[i, 0] > 0)] += x[i] ;; return y[1]",
     ],
     "x.sum(1)": [

@@ -107,7 +107,8 @@ SAME = {
         np.arange(16).reshape(4, 4),
     ),
     "either of two may be": (
-        "t = 0 ;; for k in range(1, 4): t += (x[:k] * x[: 1 + (k == 1) * 4]).sum() + (x[: k % 2] + x[:1]).sum() ;; return t",
+        "t = 0 ;; for k in range(1, 4): t += (x[:k] * x[: 1 + (k == 1) * 4]).sum() + (x[: k % 2] + x[:1]).sum() "
+        ";; return t",
         np.arange(1, 6),
     ),
 }

@@ -181,7 +181,7 @@ def test_float_reductions(line, expected):
     [
         ("y[0] += index[i] * 5", ["add"]),
         ("if int8(index[i]) >= y[0]: y[0] = int8(index[i])", ["max"]),
-        ("y[0] = max(y[0], index[i] * 5)", []),
+        ("y[0] = max(y[0], index[i] * 5)", ["max"]),
         ("y[0] += x[i] * 2", []),  # each store truncates
     ],
 )

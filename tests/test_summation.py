@@ -34,7 +34,8 @@ def test_a_product_whose_terms_come_in_blocks():
 
 
 def test_a_row_whose_length_is_data():
-    body = "y = np.zeros((2, 99), x.dtype) ;; for i in range(2): ;; > for k in range(at[i], at[i + 1]): y[i] += x[k] ;; return y"
+    body = "y = np.zeros((2, 99), x.dtype) ;; for i in range(2): ;; "
+    body += "> for k in range(at[i], at[i + 1]): y[i] += x[k] ;; return y"
     found = hybrid.kernel(function_text(body, "x, at"))(np.full((50_003, 99), TENTH), np.array([0, 3, 50_003]))
     assert_allclose(found[:, 7], np.array([3, 50_000]) * float(TENTH), rtol=2e-6)
 
@@ -53,10 +54,10 @@ def test_infinities_and_nan_are_kept(body):
     ("body", "shape", "dtype", "sign"),
     [
         ("return x.sum()", (9, 70), "float32", "_part"),
-        ("return x.sum(1)", (3, 400), "float64", "_stretch"),
+        ("return x.sum(1)", (2, 2500), "float64", "_stretch"),
         ("return x.sum(0)", (300, 9), "float32", "_part"),
         ("return x @ x.T", (32, 80), "float32", "_part"),
-        (SCATTER, (300, 5), "float32", "_wide"),
+        (SCATTER, (100, 5), "float32", "_wide"),
     ],
 )
 def test_each_kind_of_sum_on_a_gpu(body, shape, dtype, sign, monkeypatch):
@@ -64,7 +65,7 @@ def test_each_kind_of_sum_on_a_gpu(body, shape, dtype, sign, monkeypatch):
     planned = plan(canonical(function_text(body), x), TINY_GPU).program
     usual = show(run_passes(planned, AFTER_SCHEDULING))
     monkeypatch.setattr(chains, "LIMITS", SHORT_CHAINS)
-    assert show(run_passes(planned, AFTER_SCHEDULING)).count(sign) > usual.count(sign) or sign in usual
+    assert show(run_passes(planned, AFTER_SCHEDULING)).count(sign) > usual.count(sign)
     agrees(planned, [x], tolerance=0)
 
 

@@ -160,7 +160,7 @@ COMPILED_RULES = {
     "a constant widens": ("t = -1 ;; if a[0] > 9: t = a[0] ;; return t", u8(1), 0, i16(-1)),
     "a float constant widens": ("return 1e300 if a[0] > 0 else a[0]", f32(1), 0, f64(1e300)),
     "a copied constant widens": ("t = 1000 if b[0] else 0 ;; u = t if b[0] else a[0] ;; return u", i8(1), 1, i16(1000)),
-    "max widens": ("return max(a[0], 300), min(a[0], n)", u8(1), 0, (i64(300), i64(1))),
+    "max widens": ("return max(a[0], 300), min(a[0], n)", u8(1), 0, (i16(300), i32(1))),
     "halves are computed in float32": ("a[0] = a[0] + b[0] + b[0] ;; return a[0]", f16(2048), f16(1), f32(2050)),
     "so are bfloat16s": ("t = a[0] ;; for i in range(n): t += b[0] ;; return t", bf16(256), bf16(1), f32(556)),
     "a cast always rounds": ("return float16(a[0] + b[0]), bfloat16(n + 1)", f16(2048), f16(1), (f32(2048), f32(300))),

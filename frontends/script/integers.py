@@ -5,7 +5,7 @@ index arithmetic stays affine. Only one that depends on data stays in its loop.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import product
@@ -21,8 +21,8 @@ from hybrid.ir.dtypes import FLOAT64, INT64, DType
 from hybrid.ir.traversal import may_fault, touched, transform, variables, walk
 
 WHOLE = LOWEST, HIGHEST = -(2**63), 2**63 - 1
-# A variable that grows by terms of 32 bits is taken to stay within this. It would need 2**31 of them to leave int64.
-GROWN, _TERM = 2**62, 2**32
+# A variable that grows by terms of 32 bits is taken to stay within this, as it does for a thousand million of them.
+GROWN, _TERM = 2**62 - 2**33, 2**32
 _LONGEST_CONSTANT = 1024  # bits
 _LARGEST_END = 200  # nodes
 _MODULAR = ("add", "sub", "mul", "neg", "lshift", "and", "or", "xor", "invert")  # low bits depend only on low bits
@@ -183,12 +183,11 @@ class Integers:
     def _checked(self, name: str, args: list[ir.Expr], intervals: list[Interval], span: Span | None) -> ir.Expr:
         result, ends = operate(name, args, span), [self._ends(arg) for arg in args]
         # A guard is likely to keep a shift or a power small, and the start of the kernel is outside it.
-        if name not in ("lshift", "pow") or isinstance(args[1], ir.Const):
-            if None not in ends and not may_fault(result):
-                for corner in product(*(dict.fromkeys(each or ()) for each in ends)):
-                    if (fits := _fits(name, corner)) != build.TRUE:
-                        self.at_start.setdefault(fits, ir.Assert(fits, _TOO_LARGE, span=span))
-                return result
+        is_steep = name in ("lshift", "pow") and not isinstance(args[1], ir.Const)
+        if not is_steep and None not in ends and not may_fault(result):
+            for fits in (_fits(name, corner) for corner in _corners(ends)):
+                self.at_start |= {} if fits == build.TRUE else {fits: ir.Assert(fits, _TOO_LARGE, span=span)}
+            return result
         for at in (0, 1) if name in ("add", "sub", "mul") else ():
             if room := _room(name, at, intervals[1 - at]):
                 args[at] = _within(args[at], *room, _TOO_LARGE, span)
@@ -201,24 +200,26 @@ class Integers:
             return None
         if not variables(expr) & self._loops.keys():
             return expr, expr
-        if isinstance(expr, ir.Var):
-            first, last = (self._ends(end) for end in self._loops[expr]) if self._loops[expr] else (None, None)  # type: ignore[union-attr]
-            return first and last and (first[0], build.op("max", first[0], last[1]))
-        is_monotonic = isinstance(expr, ir.Op) and (
-            expr.name in ("add", "sub", "mul", "neg", "min", "max")
-            or (expr.name == "floordiv" and isinstance(expr.args[1], ir.Const))
-        )
-        if not (isinstance(expr, ir.Op) and is_monotonic):
-            low, high = self.interval(expr)
-            return (ir.Const(low), ir.Const(high)) if max(-low, high) <= _TERM else None
-        if None in (parts := [self._ends(arg) for arg in expr.args]):
-            return None
-        corners = [build.op(expr.name, *corner) for corner in product(*(dict.fromkeys(each or ()) for each in parts))]
-        least, greatest = (reduce(partial(build.op, name), corners) for name in ("min", "max"))
-        if expr.name in ("add", "min", "max", "floordiv") and self.interval(expr.args[1])[0] > LOWEST:
-            is_rising = expr.name != "floordiv" or self.interval(expr.args[1])[0] > 0
-            least, greatest = (corners[0], corners[-1]) if is_rising else (corners[-1], corners[0])
-        return (least, greatest) if sum(1 for _ in walk(least)) <= _LARGEST_END else None
+        match expr:
+            case ir.Var():
+                first, last = (self._ends(end) if end else None for end in self._loops[expr] or (None, None))
+                return first and last and (first[0], build.op("max", first[0], last[1]))
+            case ir.Op("add" | "sub" | "mul" | "neg" | "min" | "max" as name, args) | ir.Op(
+                "floordiv" as name, (_, ir.Const()) as args
+            ):
+                if None in (parts := [self._ends(arg) for arg in args]):
+                    return None
+                corners = [build.op(name, *corner) for corner in _corners(parts)]
+                if name in ("add", "min", "max"):
+                    return corners[0], corners[-1]
+                least, greatest = (reduce(partial(build.op, extreme), corners) for extreme in ("min", "max"))
+                return (least, greatest) if sum(1 for _ in walk(least)) <= _LARGEST_END else None
+        low, high = self.interval(expr)
+        return (ir.Const(low), ir.Const(high)) if max(-low, high) <= _TERM else None
+
+
+def _corners(ends: Sequence[tuple[ir.Expr, ir.Expr] | None]) -> Iterable[tuple[ir.Expr, ...]]:
+    return product(*(dict.fromkeys(each or ()) for each in ends))
 
 
 def _folded(name: str, types: Sequence[ScalarType]) -> list[int] | None:
@@ -275,13 +276,11 @@ def _fits(name: str, args: Sequence[ir.Expr]) -> ir.Expr:
     """The condition on which an operator's result is within int64."""
     a, b, op = args[0], args[-1], build.op
     match name:
+        case "add" | "sub" if isinstance(b, ir.Const):
+            step = int(b.value) if name == "add" else -int(b.value)
+            return op("le", a, ir.Const(HIGHEST - step)) if step >= 0 else op("ge", a, ir.Const(LOWEST - step))
         case "add" | "sub":
-            moves_up = op("ge" if name == "add" else "le", b, build.ZERO)
-            return (
-                op("eq", op("ge", op(name, a, b), a), moves_up)
-                if not isinstance(b, ir.Const)
-                else _fits_beside(name, a, int(b.value))
-            )
+            return op("eq", op("ge", op(name, a, b), a), op("ge" if name == "add" else "le", b, build.ZERO))
         case "neg" | "abs" | "floordiv":
             return op("ne", a, ir.Const(LOWEST))
         case "lshift":
@@ -290,10 +289,3 @@ def _fits(name: str, args: Sequence[ir.Expr]) -> ir.Expr:
     estimate = operate(name, [build.cast(arg, FLOAT64) for arg in args], None)
     wrapped = build.cast(build.op(name, *args), FLOAT64)
     return op("lt", op("abs", op("sub", estimate, wrapped)), ir.Const(2.0**62, FLOAT64))
-
-
-def _fits_beside(name: str, value: ir.Expr, constant: int) -> ir.Expr:
-    step = constant if name == "add" else -constant
-    return (
-        build.op("le", value, ir.Const(HIGHEST - step)) if step >= 0 else build.op("ge", value, ir.Const(LOWEST - step))
-    )

@@ -105,7 +105,10 @@ def _each_element(name: str, args: tuple[Any, ...]) -> Any:
     if not items:
         sample = operate(name, *(arg.dtype.type(1) if isinstance(arg, np.ndarray) else arg for arg in args))
         return np.empty(shape, sample.dtype)
-    return np.array(items).reshape(shape)[()]
+    result = np.array(items).reshape(shape)
+    # The layout decides the order of a sum.
+    is_transposed = all(array.flags.f_contiguous for array in args if np.shape(array) == shape and shape)
+    return (np.asfortranarray(result) if is_transposed and len(shape) > 1 else result)[()]
 
 
 def _on_weak(name: str, args: tuple[Any, ...]) -> Any:

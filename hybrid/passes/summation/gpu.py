@@ -17,40 +17,40 @@ from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import Names, allocated, clone, loops_in, redirect, touched, transform, variables
 from hybrid.passes.summation import chains
 from hybrid.passes.summation.chains import Loop
-from hybrid.passes.summation.memory import Sum
+from hybrid.passes.summation.sums import Sum
 
 _AT_ONCE = 16  # terms, that tensor cores add
 _THREADS = 256
 
 
 def cut_shared_sums(program: ir.Program) -> ir.Program:
-    names = Names(program)
+    if program.strict or not _has_launch(program.body):
+        return program
+    return replace(program, body=_on_host(program.body, Place(program), Names(program), frozenset()))
 
-    def visit(block: ir.Block, place: Place, done: frozenset[ir.Buffer] = frozenset()) -> ir.Block:
-        return tuple(new for stmt in block for new in statement(stmt, place, done))
 
-    def statement(stmt: ir.Stmt, place: Place, done: frozenset[ir.Buffer]) -> ir.Block:
-        if not isinstance(stmt, Loop | ir.If) or not any(loop.kind in ir.GPU_KINDS for loop in loops_in((stmt,))):
+def _has_launch(block: ir.Block) -> bool:
+    return any(loop.kind is LoopKind.BLOCK for loop in loops_in(block))
+
+
+def _on_host(block: ir.Block, place: Place, names: Names, done: frozenset[ir.Buffer]) -> ir.Block:
+    def statement(stmt: ir.Stmt) -> ir.Block:
+        if not _has_launch((stmt,)):
             return (stmt,)
-        if not any(outer.kind is LoopKind.BLOCK for outer in loops_on(place.path)) and isinstance(stmt, Loop):
-            for buffer in (each for each in chains.sums_of(stmt) if each not in done):
-                if new := _for_a_launch(Sum(stmt, place, buffer), names):
-                    return visit(new, place, done | {buffer})
-        return (map_nested(stmt, place, partial(visit, done=done)),)
+        sums = [Sum(stmt, place, buffer) for buffer in chains.sums_of(stmt)] if isinstance(stmt, Loop) else []
+        is_launch = isinstance(stmt, ir.For) and stmt.kind is LoopKind.BLOCK
+        for total in (each for each in sums if each.buffer.dtype is FLOAT32 and each.buffer not in done):
+            if (total.is_atomic or (total.revisits and not is_launch)) and (new := total.cut_by(_widened, names)):
+                return _on_host(new, place, names, done | {total.buffer})
+        if not is_launch:
+            return (map_nested(stmt, place, partial(_on_host, names=names, done=done)),)
+        # Each version is a launch of its own, so that the short one does not pay for the other's registers.
+        tests = list[ir.Expr]()
+        cut = map_nested(stmt, place, partial(_in_block, names=names, tests=tests))
+        is_short = build.all_of(tests) if tests else build.FALSE
+        return (cut if is_short == build.FALSE else ir.If(is_short, clone((stmt,), names), (cut,)),)
 
-    return (
-        program
-        if program.strict
-        else replace(program, body=_with_tiles_in_parts(visit(program.body, Place(program)), Place(program), names))
-    )
-
-
-def _for_a_launch(total: Sum, names: Names) -> ir.Block | None:
-    is_shared = any(update.atomic for update, _ in total.updates)
-    is_launched_again = isinstance(total.loop, ir.For) and total.loop.kind is LoopKind.SERIAL and total.revisits
-    if total.buffer.dtype is not FLOAT32 or not (is_shared or is_launched_again):
-        return None
-    return total.treated(partial(_widened, total, names), names)
+    return tuple(new for stmt in block for new in statement(stmt))
 
 
 def _widened(total: Sum, names: Names) -> ir.Block:
@@ -58,103 +58,78 @@ def _widened(total: Sum, names: Names) -> ir.Block:
     wide = ir.Buffer(names.fresh(f"{narrow.name}_wide"), FLOAT64, narrow.shape)
 
     def widen(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
-        is_term = isinstance(node, ir.Update) and node.buffer == narrow
-        return (
-            replace(node, buffer=wide, value=build.cast(node.value, FLOAT64))
-            if isinstance(node, ir.Update) and is_term
-            else node
-        )
+        if isinstance(node, ir.Update) and node.buffer == narrow:
+            return replace(node, buffer=wide, value=build.cast(node.value, FLOAT64))
+        return node
 
-    def copy(source: ir.Buffer, target: ir.Buffer) -> ir.For:
-        block, thread = (ir.Var(names.fresh(f"{wide.name}_{name}")) for name in ("block", "thread"))
-        count, rest = linear.product(narrow.shape), (number := linear.add(linear.mul(block, _THREADS), thread))
-        cell: tuple[ir.Expr, ...] = ()
-        for extent in (build.op("max", each, build.ONE) for each in reversed(narrow.shape)):
-            cell, rest = (build.op("mod", rest, extent), *cell), build.op("floordiv", rest, extent)
-        move = ir.If(
-            build.op("lt", number, count), (ir.Store(target, cell, build.cast(ir.Load(source, cell), target.dtype)),)
-        )
-        threads = ir.For(thread, build.ZERO, ir.Const(_THREADS), (move,), LoopKind.THREAD, _THREADS)
-        return ir.For(block, build.ZERO, linear.ceil_div(count, _THREADS), (threads,), LoopKind.BLOCK)
-
-    return ir.Allocate(wide), copy(narrow, wide), transform(total.loop, widen), copy(wide, narrow)
+    return ir.Allocate(wide), _copy(narrow, wide, names), transform(total.loop, widen), _copy(wide, narrow, names)
 
 
-def _with_tiles_in_parts(block: ir.Block, place: Place, names: Names) -> ir.Block:
-    result = list[ir.Stmt]()
-    for stmt in block:
-        if not (isinstance(stmt, ir.For) and stmt.kind is LoopKind.BLOCK):
-            result.append(map_nested(stmt, place, partial(_with_tiles_in_parts, names=names)))
-            continue
-        # Each version is a launch of its own, so that the short one does not pay for the other's registers.
-        tests = list[ir.Expr]()
-        cut = map_nested(stmt, place, partial(_in_parts, names=names, tests=tests))
-        is_short = build.all_of(tests)
-        result.append(cut if not tests or is_short == build.FALSE else ir.If(is_short, clone((stmt,), names), (cut,)))
-    return tuple(result)
+def _copy(source: ir.Buffer, target: ir.Buffer, names: Names) -> ir.For:
+    block, thread = (ir.Var(names.fresh(f"{target.name}_{name}")) for name in ("block", "thread"))
+    count, number = linear.product(source.shape), linear.add(linear.mul(block, _THREADS), thread)
+    cell: tuple[ir.Expr, ...] = ()
+    rest = number
+    for extent in (build.op("max", each, build.ONE) for each in reversed(source.shape)):
+        cell, rest = (build.op("mod", rest, extent), *cell), build.op("floordiv", rest, extent)
+    move = ir.Store(target, cell, build.cast(ir.Load(source, cell), target.dtype))
+    body = (ir.If(build.op("lt", number, count), (move,)),)
+    threads = ir.For(thread, build.ZERO, ir.Const(_THREADS), body, LoopKind.THREAD, _THREADS)
+    return ir.For(block, build.ZERO, linear.ceil_div(count, _THREADS), (threads,), LoopKind.BLOCK)
 
 
-def _in_parts(block: ir.Block, place: Place, names: Names, tests: list[ir.Expr]) -> ir.Block:
-    """Adds to `tests` a condition on the sizes under which each tile that is cut did not have to be."""
-    result = list[ir.Stmt]()
-    for stmt in block:
+def _in_block(block: ir.Block, place: Place, names: Names, tests: list[ir.Expr]) -> ir.Block:
+    """Adds to `tests`, for each tile that it cuts, a condition on the sizes under which there was no need to."""
+    own = allocated([outer for outer in loops_on(place.path) if outer.kind is LoopKind.BLOCK])
+
+    def statement(stmt: ir.Stmt) -> ir.Block:
         if isinstance(stmt, ir.For) and stmt.kind is LoopKind.THREAD:
-            result.append(stmt)
-            continue
-        is_serial = isinstance(stmt, ir.For) and stmt.kind is LoopKind.SERIAL
-        own = allocated([outer for outer in loops_on(place.path) if outer.kind is LoopKind.BLOCK])
-        tiles = (
-            [b for b in chains.sums_of(stmt) if b.shape and b in own] if isinstance(stmt, ir.For) and is_serial else []
-        )
-        new: ir.Block = (stmt,)
-        for tile in tiles:
-            at = next(
-                n
-                for n, each in enumerate(new)
-                if isinstance(each, ir.For) and isinstance(stmt, ir.For) and each.var == stmt.var
-            )
-            loop = new[at]
-            assert isinstance(loop, ir.For)
-            new = (*new[:at], *_tile_in_parts(Sum(loop, place, tile), names, tests), *new[at + 1 :])
-        result += new if len(new) > 1 else [map_nested(stmt, place, partial(_in_parts, names=names, tests=tests))]
-    return tuple(result)
+            return (stmt,)
+        before, after = list[ir.Stmt](), list[ir.Stmt]()
+        for tile in chains.sums_of(stmt) if isinstance(stmt, ir.For) and stmt.kind is LoopKind.SERIAL else ():
+            assert isinstance(stmt, ir.For)
+            if tile.shape and tile in own and (cut := _tile_in_parts(stmt, Sum(stmt, place, tile), names, tests)):
+                start, stmt, end = cut
+                before += start
+                after += end
+        if before:
+            return *before, stmt, *after
+        return (map_nested(stmt, place, partial(_in_block, names=names, tests=tests)),)
+
+    return tuple(new for stmt in block for new in statement(stmt))
 
 
-def _tile_in_parts(total: Sum, names: Names, tests: list[ir.Expr]) -> ir.Block:
-    loop, tile, place = total.loop, total.buffer, total.place
-    assert isinstance(loop, ir.For)
-    update, around = total.updates[0]
-    inner = [each for each in around[1:] if isinstance(each, ir.For)]
+def _tile_in_parts(
+    loop: ir.For, total: Sum, names: Names, tests: list[ir.Expr]
+) -> tuple[ir.Block, ir.For, ir.Block] | None:
+    """What goes before the loop, the loop, and what goes after it. The same threads keep the same cells."""
+    tile, limit, update = total.buffer, chains.LIMITS.gpu_tile, total.terms[0].update
+    inner = total.terms[0].counted[1:]
     cells = [each for each in inner if each.var in variables(update.indices)]
-    ranges = place.ranges.within(loop, *inner)
-    each_trip = math.prod(chains.most_trips(each, ranges) for each in inner if each not in cells)
-    each_trip = max(1, each_trip / _AT_ONCE) if any(each.kind is LoopKind.MATRIX for each in inner) else each_trip
-    is_alike = all(other.indices == update.indices and not other.atomic for other, _ in total.updates)
-    bounds = [bound for each in cells for bound in (each.start, each.stop)]
-    moves = variables([*update.indices, *bounds]) & {each.var for each in (loop, *inner) if each not in cells}
-    if (
-        not is_alike
-        or moves
-        or touched(update.indices)
-        or each_trip * chains.most_trips(loop, ranges) <= chains.LIMITS.gpu_tile.longest
-    ):
-        return (loop,)
-    part = replace(tile, name=names.fresh(f"{tile.name}_part"))
-    cell = ir.Load(part, update.indices)
+    terms = [each for each in inner if each.var not in variables(update.indices)]
+    ranges = total.place.ranges.within(loop, *inner)
+    each_trip = math.prod(chains.most_trips(each, ranges) for each in terms)
+    if any(each.kind is LoopKind.MATRIX for each in inner):
+        each_trip = max(1, each_trip / _AT_ONCE)
+    if each_trip * chains.most_trips(loop, ranges) <= limit.longest or total.is_atomic:
+        return None
+    where = [*update.indices, *(bound for each in cells for bound in (each.start, each.stop))]
+    is_alike = all(term.update.indices == update.indices for term in total.terms)
+    if not is_alike or touched(where) or variables(where) & {each.var for each in (loop, *terms)}:
+        return None
+    part = ir.Load(replace(tile, name=names.fresh(f"{tile.name}_part")), update.indices)
+    add, clear = replace(update, value=part), chains.cleared(part)
 
     def for_each_cell(*body: ir.Stmt) -> ir.Block:
         for each in reversed(cells):
             body = (replace(each, body=body),)
         return clone(body, names)
 
-    add = replace(update, value=cell)
-    if not stays_in_range(place, for_each_cell(add)):
-        return (loop,)
+    if not stays_in_range(total.place, for_each_cell(add)):
+        return None
     most = ranges.ceiling(linear.extent(loop))
-    tests.append(
-        build.op("le", most, ir.Const(int(chains.LIMITS.gpu_tile.longest / each_trip))) if most else build.FALSE
-    )
-    period = chains.power_of_two_within(chains.LIMITS.gpu_tile.part / each_trip)
-    _, first = chains.periodically(loop, period, for_each_cell(add, chains.cleared(cell)), names)
-    cut = replace(loop, body=first + redirect(loop.body, tile, part, tuple))
-    return ir.Allocate(part), *for_each_cell(chains.cleared(cell)), cut, *for_each_cell(add)
+    tests.append(build.op("le", most, ir.Const(int(limit.longest / each_trip))) if most else build.FALSE)
+    period = chains.power_of_two_within(limit.part / each_trip)
+    _, first = chains.periodically(loop, period, for_each_cell(add, clear), names)
+    cut = replace(loop, body=first + redirect(loop.body, tile, part.buffer, tuple))
+    return (ir.Allocate(part.buffer), *for_each_cell(clear)), cut, for_each_cell(add)

@@ -15,7 +15,7 @@ them a part, so it is only split, into stretches that are short enough.
 import math
 from dataclasses import replace
 
-from hybrid.analysis.places import Guard, Place, band
+from hybrid.analysis.places import Guard, Place, band, loops_on
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind, in_register
@@ -77,6 +77,8 @@ class _Cutter:
         if not (sums := [buffer for buffer in chains.sums_of(loop) if buffer in inner]):
             return body, {}
         ranges = place.ranges.within(*loops)
+        if loop.kind is LoopKind.VECTOR and any(outer.kind in ir.GPU_KINDS for outer in loops_on(place.path)):
+            return body, {buffer: inner[buffer] * loop.width for buffer in sums}  # one thread runs all of its lanes
         each_trip = max(map(inner.__getitem__, sums)) * math.prod(chains.most_trips(o, ranges) for o in loops[1:])
         once, limit = dict.fromkeys(sums, 1.0), chains.LIMITS.usual
         if each_trip * chains.most_trips(loop, ranges) <= limit.longest * loop.width:
