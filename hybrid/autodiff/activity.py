@@ -30,10 +30,20 @@ def activity_of(layout: Layout, wanted: Iterable[Source], seeded: Iterable[Sourc
         for source, is_chosen in sources(write.value):
             feeds[source].append(write.access.buffer)
             fed_by[write.access.buffer].append(source)
-            frames = write.path[layout.depth(source) :] if isinstance(source, ir.Buffer) else ()
-            if is_chosen or any(isinstance(frame, Guard) and frame.condition != REVERSING for frame in frames):
+            if is_chosen or (isinstance(source, ir.Buffer) and _is_conditional(layout, write, source)):
                 masked.append(source)
+    # In `t = x * w` and then `if c: t = 0`, the first value is that of the branch not taken.
+    for buffer in layout.writes:
+        writes = differentiated_writes(layout, buffer)
+        stores = (w for w in writes if isinstance(w.access, ir.Store) and _is_conditional(layout, w, buffer))
+        if any(any(sources(w.value)) and w is not store and layout.may_precede(w, store) for store in stores for w in writes):
+            masked.append(buffer)
     return Activity(_reached(wanted, feeds) & _reached(seeded, fed_by), _reached(masked, fed_by))
+
+
+def _is_conditional(layout: Layout, write: Site, buffer: ir.Buffer) -> bool:
+    """Whether a branch within the buffer's life decides if the statement runs."""
+    return any(isinstance(frame, Guard) and frame.condition != REVERSING for frame in write.path[layout.depth(buffer) :])
 
 
 def differentiated_writes(layout: Layout, buffer: ir.Buffer) -> list[Site]:

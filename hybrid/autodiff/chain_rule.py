@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import reduce
 
-from hybrid.analysis.places import loops_on, operand_paths
+from hybrid.analysis.places import operand_paths
 from hybrid.autodiff.activity import Activity, Source, differentiable_operands
 from hybrid.autodiff.extrema import BEATS
 from hybrid.autodiff.formulas import partial_derivatives
@@ -59,7 +59,6 @@ class ChainRule:
     def __init__(self, activity: Activity, cotangents: Mapping[Source, ir.Buffer], write: Site) -> None:
         assert not isinstance(write.access, ir.Load)
         self._activity, self._cotangents, self._stmt = activity, cotangents, write.access
-        self._is_contraction = isinstance(self._stmt, ir.Update) and len(loops_on(write.path)) > 2
         self._sums: dict[ir.Expr, ir.Load] = {}
 
     def pull_back(self, code: Code, cotangent: ir.Expr) -> None:
@@ -136,18 +135,17 @@ class ChainRule:
         values = [resolved(operand) for operand in operands]
         if expr.name in BEATS and result and not touched(values[0]):
             values[1] = result  # it beats the constant exactly where the operand does
-        is_careful = is_masked or OPERATORS[expr.name].cost >= _SINGULAR_COST
+        is_plain = not is_masked and OPERATORS[expr.name].cost < _SINGULAR_COST
         partials = partial_derivatives(expr.name, result or resolved(expr), values)
         for operand, partial in zip(operands, partials, strict=True):
             if partial != build.const(0, expr.dtype) and self._activity.flows_through(operand):
-                is_plain = not is_careful or (expr.name == "mul" and self._is_matrix_element(partial))
-                yield operand, _times(cotangent, code.shared(partial), is_plain)
+                yield operand, _times(cotangent, partial if is_element(partial) else code.shared(partial), is_plain)
 
-    def _is_matrix_element(self, factor: ir.Expr) -> bool:
-        """A matrix product keeps its multiply-adds, which a test of each factor would slow several times over."""
-        while isinstance(factor, ir.Cast):
-            factor = factor.value
-        return self._is_contraction and isinstance(factor, ir.Load) and bool(factor.indices)
+
+def is_element(factor: ir.Expr) -> bool:
+    while isinstance(factor, ir.Cast):
+        factor = factor.value
+    return isinstance(factor, ir.Load) and bool(factor.indices)
 
 
 def _times(cotangent: ir.Expr, partial: ir.Expr, is_plain: bool) -> ir.Expr:
@@ -167,3 +165,11 @@ def _times(cotangent: ir.Expr, partial: ir.Expr, is_plain: bool) -> ir.Expr:
         is_void = build.op("and", build.op("eq", cotangent, zero), build.op("invert", build.op("isfinite", partial)))
         partial = build.select(is_void, zero, partial)
     return build.op("mul", cotangent, partial)
+
+
+def unguarded(node: ir.Expr | ir.Stmt) -> ir.Expr | None:
+    """For a partial derivative that `_times` has guarded, the partial derivative itself."""
+    match node:
+        case ir.Select(ir.Op("and", (_, ir.Op("invert", (ir.Op("isfinite", (tested,)),)))), _, partial):
+            return partial if tested == partial else None
+    return None

@@ -12,10 +12,12 @@ from hybrid.analysis.dependence import sole_reducer
 from hybrid.analysis.places import Guard, Path, Place, band, loops_on
 from hybrid.autodiff.gathers import as_gather, overlapping_axes
 from hybrid.autodiff.layout import Layout, Point, Site, inside
-from hybrid.autodiff.maps import with_zero_fills
+from hybrid.autodiff.maps import twin, with_zero_fills, zeroed
 from hybrid.autodiff.phases import in_phases
 from hybrid.autodiff.pruning import prune, pruned, writing_only
 from hybrid.autodiff.recorder import Recorder, typical_cells
+from hybrid.autodiff.repairs import only_where_nan, rectangular, without_tests
+from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import (
     Names,
@@ -25,12 +27,15 @@ from hybrid.ir.traversal import (
     find,
     loops_in,
     operands,
+    redirect,
     touched,
     transform,
     variables,
 )
 
 _MOST_BYTES = 2**26  # to hand over, unless the program's arguments are larger still
+FEWEST_TERMS = 2**16  # in a sum, that pay for compiling its repair
+_REUSE = 8  # terms for each element, that pay for summing them in a tensor of their own
 
 
 @dataclass(frozen=True)
@@ -136,7 +141,7 @@ def _taken_out(layout: Layout, root: Point, sums: list[_Sum]) -> ir.Program | No
             return recorder.copy_slab(slab, anchor, depth, node.indices)
 
         body, path = transform(each.body, handed_over), each.updates[0].path[depth : len(each.loop.path) + 1]
-        nests += clone(_nest(place, path, each.target, body, names), names)
+        nests += clone(_quickest(place, path, each.target, body, _comes_first(layout, each, root), names), names)
     arguments = layout.program.inputs + layout.program.outputs
     handed = allocated(recorder.before[root])
     needed, given = (sum(typical_cells(place, b.shape) * b.dtype.size for b in some) for some in (handed, arguments))
@@ -144,6 +149,36 @@ def _taken_out(layout: Layout, root: Point, sums: list[_Sum]) -> ir.Program | No
         return None
     removed: dict[Point, ir.Stmt | None] = {update.point: None for each in sums for update in each.updates}
     return with_zero_fills(layout.edited(removed, recorder.before, {root: nests}), sources, names)
+
+
+def _comes_first(layout: Layout, each: _Sum, root: Point) -> bool:
+    """Whether the elements that the sum can reach, on its way through the root, hold only zeros without it."""
+    depth, own = layout.depth(each.target), {update.point for update in each.updates}
+    others = (write for write in layout.writes[each.target] if write.point not in own)
+    earlier = (write.access for write in others if write.point.chain[depth].number <= root.chain[depth].number)
+    picked = [set(indices) for indices in zip(*_cells(each), strict=True)]
+    is_revisited = any({loop.var} not in picked for loop in loops_on(root.path[depth:]))
+    zero = build.const(0, each.target.dtype)
+    return not is_revisited and all(isinstance(write, ir.Store) and write.value == zero for write in earlier)
+
+
+def _quickest(place: Place, path: Path, target: ir.Buffer, body: ir.Block, is_first: bool, names: Names) -> ir.Block:
+    """Where it pays, a sum whose terms are tested for NaN runs without the tests, and is repaired afterwards."""
+    plain, terms = without_tests(body), typical_cells(place, [linear.extent(loop) for loop in loops_on(path)])
+    all_terms = terms * typical_cells(place, [linear.extent(loop) for loop in loops_on(place.path)])
+    if plain != body and all_terms >= FEWEST_TERMS and (is_first or terms >= _REUSE * typical_cells(place, target.shape)):
+        total = target if is_first else twin(target, "_part", names)
+        quick, careful = (redirect(each, target, total, tuple) for each in (plain, body))
+        nests = _nest(place, rectangular(place, path), total, careful, names)
+        repairs = [repair for nest in nests if (repair := only_where_nan(place, nest, total))]
+        if len(repairs) == len(nests):
+            work = (*_nest(place, path, total, quick, names), *clone(sum(repairs, ()), names))
+            if is_first:
+                return work
+            cell = build.counters_for(total, names)
+            adding = build.nest(cell, total.shape, [ir.Update(target, cell, ir.Load(total, cell), "add")])
+            return ir.Allocate(total), *zeroed(total, names), *work, *adding
+    return _nest(place, path, target, body, names)
 
 
 def _nest(place: Place, path: Path, target: ir.Buffer, body: ir.Block, names: Names) -> ir.Block:

@@ -126,19 +126,11 @@ def _alone(body: ir.Block, update: ir.Update, total: ir.Buffer) -> ir.Block:
 
 
 def _under(place: Place, swept: set[ir.Var], tests: list[ir.Expr], block: ir.Block) -> ir.Block:
-    """Runs the block only where the tests hold. A product with weights instead gets a factor padded with zeros."""
+    """Runs the block only where the tests hold. Padding with zeros instead would make NaN of an infinite weight."""
     while len(block) == 1 and isinstance(branch := block[0], ir.If) and not branch.otherwise:
         own = conjuncts(branch.condition)
         if touched(own) or may_fault(own) or not all(variables(test) & swept for test in own):
             break
         tests, block = tests + own, branch.then
     condition = build.all_of(test for test in tests if not proves(place, test))
-    match block:
-        case (ir.Update(value=ir.Op("mul", args)) as update,):
-            for factor, weight in (args, args[::-1]):
-                is_weight = set() < touched(weight) <= set(place.program.inputs)
-                padded = build.select(condition, factor, build.const(0, factor.dtype))
-                term = replace(update, value=build.op("mul", padded, weight))
-                if is_weight and not (variables(weight) & swept or may_fault(term)) and stays_in_range(place, [term]):
-                    return (term,)
     return block if condition == build.TRUE else (ir.If(condition, block),)
