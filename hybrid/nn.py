@@ -193,7 +193,7 @@ def initial_values(name: str, initial: Any, shape: tuple[int, ...], inputs: int,
             raise CompileError(f"there is no initialiser {initial!r}", remedy=remedy)
         values = Tensor(_INITIALISERS[initial](shape, inputs), dtype or "float32")
     elif isinstance(initial, int | float):
-        values = Tensor(np.full(shape, initial), dtype or "float32")
+        values = Tensor(np.full(shape, Tensor(initial, dtype or "float32").asnumpy()))
     else:
         values = Tensor(initial, dtype)
     if values.shape != shape:

@@ -3,8 +3,9 @@
 import numpy as np
 
 from hybrid.autodiff.backward import backward
+from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import DType
 from hybrid.ir.interpreter import interpret
-from hybrid.ir.nodes import Buffer
 from hybrid.ir.printer import show
 from hybrid.ir.traversal import written
 from hybrid.kernels.kernel import translation_for
@@ -60,6 +61,15 @@ class Call:
         return self.backward({result: np.asarray(seed, result.dtype.numpy) for result, seed in pairs}).outputs()
 
 
+def applied(name, *arrays, dtype="float64"):
+    """A program that applies one row of the table, which the language may have no spelling for."""
+    shape, i = (ir.Const(len(arrays[0])),), ir.Var("i")
+    *inputs, y = (ir.Buffer(name, DType(dtype), shape) for name in [*"ab"[: len(arrays)], "y"])
+    store = ir.Store(y, (i,), ir.Op(name, tuple(ir.Load(buffer, (i,)) for buffer in inputs), DType(dtype)))
+    program = ir.Program(name, tuple(inputs), (y,), (ir.For(i, ir.Const(0), *shape, (store,)),))
+    return Call(program, [np.array(array, dtype) for array in arrays])
+
+
 def check_gradients(call, wanted=None, seeded=None, reuse=True, seed=0):
     """Compares each gradient with a central difference in a random direction. Gives the backward call."""
     generator, final = np.random.default_rng(seed), call.run()
@@ -71,7 +81,7 @@ def check_gradients(call, wanted=None, seeded=None, reuse=True, seed=0):
 
     middle = terms(final)
     for source, gradient in zip(wanted or call.sources, reverse.outputs(), strict=True):
-        assert gradient.shape == (final[source].shape if isinstance(source, Buffer) else ())
+        assert gradient.shape == (final[source].shape if isinstance(source, ir.Buffer) else ())
         direction = generator.normal(size=gradient.shape)
         claimed, gaps = (gradient * direction).sum(), []
         for step in STEPS:

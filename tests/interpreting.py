@@ -11,7 +11,7 @@ from hybrid.kernels.kernel import RECORDER, translation_for
 
 @contextmanager
 def interpreting():
-    """Gives the list of the kernels that are called. Each must have one result."""
+    """Gives the list of the kernels that are called."""
     calls = []
 
     def run(kernel, args, kwargs, out):
@@ -20,7 +20,11 @@ def interpreting():
         program, result = translation.program, translation.returns
         values = {var.name: leaves[at] for var, at in zip(program.scalars, translation.scalar_positions, strict=True)}
         outputs = interpret(program, [np.asarray(leaves[at]) for at in translation.input_positions], values)
-        return leaves[result.index] if result.kind == "argument" else Tensor(outputs[result.index])
+
+        def value(each):
+            return leaves[each.index] if each.kind == "argument" else Tensor(outputs[each.index])
+
+        return tuple(map(value, result)) if isinstance(result, tuple) else value(result)
 
     token = RECORDER.set(run)
     try:

@@ -10,12 +10,11 @@ from hybrid import te
 from hybrid.autodiff import replay
 from hybrid.autodiff.backward import backward
 from hybrid.frontends.te.lowering import lower_schedule
-from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT64
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.traversal import allocated, loops_in
 from tests import gradient_kernels
-from tests.differences import Call, check_gradients
+from tests.differences import Call, applied, check_gradients
 from tests.stages import TINY, run_planned
 
 FLOAT_ROWS = [row for row in OPERATORS.values() if row.takes(FLOAT64) and row.result(FLOAT64) is FLOAT64]
@@ -34,15 +33,6 @@ def elementwise(body, *arrays):
     lines = "".join(f"        {line}\n" for line in body.split("; "))
     head = f"def f({', '.join('xw'[: len(arrays)])}):\n    y = output_tensor(x.shape, x.dtype)\n"
     return call_of(f"{head}    for i in range(x.shape[0]):\n{lines}    return y\n", *map(np.array, arrays))
-
-
-def applied(name, *arrays):
-    """A program that applies one row of the table, which the language may have no spelling for."""
-    shape, i = (ir.Const(len(arrays[0])),), ir.Var("i")
-    *inputs, y = (ir.Buffer(name, FLOAT64, shape) for name in [*"ab"[: len(arrays)], "y"])
-    store = ir.Store(y, (i,), ir.Op(name, tuple(ir.Load(buffer, (i,)) for buffer in inputs), FLOAT64))
-    program = ir.Program(name, tuple(inputs), (y,), (ir.For(i, ir.Const(0), *shape, (store,)),))
-    return Call(program, [np.array(array, float) for array in arrays])
 
 
 @pytest.mark.parametrize("row", FLOAT_ROWS, ids=lambda row: row.name)

@@ -25,7 +25,7 @@ def slopes(function, x):
 
 
 def normalised(x, gamma=ROW, beta=ROW):
-    return (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True) * gamma + beta
+    return (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-7) * gamma + beta
 
 
 def test_gradients_of_one_input():

@@ -92,6 +92,13 @@ def test_several_results_take_the_dtypes_that_jax_has():
         agree(lambda f: f(normal(7).astype("float64")), kernels.summary, reference, 1e-12)
 
 
+def test_an_integer_result_that_jax_cannot_hold_is_a_fault():
+    total = jax.jit(hybrid.to_jax(hybrid.kernel("def f(x):\n    return x.sum()")))
+    assert total(jnp.array([2**30, 2**30 - 1])) == 2**31 - 1
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="does not fit in int32"):
+        total(jnp.array([2**30, 2**30])).block_until_ready()
+
+
 def test_numbers():
     x = normal(5)
     agree(lambda f: [f(x, 0.5), f(x, shift=3, scale=1.5), f(x, np.float32(3))], kernels.wave, wave)

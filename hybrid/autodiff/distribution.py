@@ -164,9 +164,9 @@ def _comes_first(layout: Layout, each: _Sum, root: Point) -> bool:
 
 def _quickest(place: Place, path: Path, target: ir.Buffer, body: ir.Block, is_first: bool, names: Names) -> ir.Block:
     """Where it pays, a sum whose terms are tested for NaN runs without the tests, and is repaired afterwards."""
-    plain, terms = without_tests(body), typical_cells(place, [linear.extent(loop) for loop in loops_on(path)])
-    all_terms = terms * typical_cells(place, [linear.extent(loop) for loop in loops_on(place.path)])
-    if plain != body and all_terms >= FEWEST_TERMS and (is_first or terms >= _REUSE * typical_cells(place, target.shape)):
+    plain, terms = without_tests(body), _trips(place, path)
+    is_long = _trips(Place(place.program), place.path + path) >= FEWEST_TERMS
+    if plain != body and is_long and (is_first or terms >= _REUSE * typical_cells(place, target.shape)):
         total = target if is_first else twin(target, "_part", names)
         quick, careful = (redirect(each, target, total, tuple) for each in (plain, body))
         nests = _nest(place, rectangular(place, path), total, careful, names)
@@ -179,6 +179,10 @@ def _quickest(place: Place, path: Path, target: ir.Buffer, body: ir.Block, is_fi
             adding = build.nest(cell, total.shape, [ir.Update(target, cell, ir.Load(total, cell), "add")])
             return ir.Allocate(total), *zeroed(total, names), *work, *adding
     return _nest(place, path, target, body, names)
+
+
+def _trips(place: Place, path: Path) -> int:
+    return typical_cells(place, [linear.extent(loop) for loop in loops_on(rectangular(place, path))])
 
 
 def _nest(place: Place, path: Path, target: ir.Buffer, body: ir.Block, names: Names) -> ir.Block:

@@ -164,10 +164,8 @@ def _nesting(tree: Any) -> str:
 
 def _fitted(cotangent: Any, version: Version) -> Any:
     like = version.stored.value
-    if not is_float(like):
+    if cotangent is None or not is_float(like):  # an array of zeros would make NaN of an infinite factor
         return None
-    if cotangent is None:
-        return filled(like, 0) if version.is_active else None
     if isinstance(cotangent, tuple | list) and len(cotangent) == 1 and is_array(cotangent[0]):
         cotangent = cotangent[0]
     if isinstance(cotangent, TrackedNumber):

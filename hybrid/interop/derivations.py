@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from hybrid.errors import Span
 from hybrid.frontends.signature import Argument, TensorArgument, Translation, grouped_like
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import DType
+from hybrid.ir.dtypes import BOOL, DType
 from hybrid.ir.traversal import Access, Names, redirect, transform
 from hybrid.kernels.derived import Derivation, Derived
 from hybrid.kernels.shapes import Arguments
@@ -50,7 +51,7 @@ class Batched(Derivation):
 
 @dataclass(frozen=True)
 class Converted(Derivation):
-    """The results are computed as before, and then cast."""
+    """The results are computed as before, and then cast. An integer that does not fit is an error."""
 
     dtypes: tuple[DType, ...]
 
@@ -63,5 +64,15 @@ class Converted(Derivation):
                 exact, at = replace(old, name=names.fresh(f"{old.name}_exact")), build.counters_for(new, names)
                 store = ir.Store(new, at, build.cast(ir.Load(exact, at), new.dtype))
                 cast = build.nest(at, new.shape, [store], program.span)
-                body = (ir.Allocate(exact), *redirect(body, old, exact, tuple), *cast)
+                check = _require_equal(exact, new, names, program.span) if new.dtype.is_integer else ()
+                body = (ir.Allocate(exact), *redirect(body, old, exact, tuple), *cast, *check)
         return replace(derived, program=replace(program, outputs=outputs, body=body))
+
+
+def _require_equal(exact: ir.Buffer, narrow: ir.Buffer, names: Names, span: Span | None) -> ir.Block:
+    fits, at = ir.Buffer(names.fresh("fits"), BOOL), build.counters_for(narrow, names)
+    is_equal = build.op("eq", build.cast(ir.Load(narrow, at), exact.dtype), ir.Load(exact, at))
+    problem = f"a result of dtype {exact.dtype} does not fit in {narrow.dtype}"
+    fault = ir.Fault(OverflowError, problem, "Turn on `jax_enable_x64`.")
+    scan = build.nest(at, narrow.shape, [ir.Update(fits, (), is_equal, "and")], span)
+    return ir.Allocate(fits), ir.Store(fits, (), build.TRUE), *scan, ir.Assert(ir.Load(fits), fault, span=span)

@@ -26,7 +26,7 @@ class Rule(Enum):
 
 
 # `derivative(f, y, *operands)` gives the partial derivative by each operand, where `y` is the result. They are formulas
-# with Python's arithmetic, and `f` has `select` and every row by name. A test stands for 1 where it holds, and else 0.
+# with Python's arithmetic, and `f` has `select`, `dtype` and every row by name. A test stands for 1 or 0.
 Derivative = Callable[..., Any]
 
 # These read each 32-bit operand as several small integers, of these dtypes.
@@ -134,14 +134,19 @@ def _of_power(f: Any, y: Any, base: Any, exponent: Any) -> Any:
 
 
 def _of_atan2(f: Any, y: Any, a: Any, b: Any) -> Any:
-    scale = 1 / (a * a + b * b)
-    return b * scale, -a * scale
+    """The operands are scaled so that their squares neither overflow nor vanish. Zero at the origin, as in PyTorch."""
+    range_ = math.frexp(f.dtype.limits[1])[1]
+    far, step = 2.0 ** (range_ // 4), 2.0 ** (range_ * 5 // 8)
+    size = f.max(f.abs(a), f.abs(b))
+    scale = f.select(f.gt(size, far), 1 / step, f.select(f.lt(size, 1 / far), step, 1))
+    a, b = a * scale, b * scale
+    inverse = f.select(f.eq(size, 0), 0, 1 / (a * a + b * b))
+    return b * inverse * scale, -a * inverse * scale
 
 
 def _of_hypot(f: Any, y: Any, a: Any, b: Any) -> Any:
     """Zero at the origin, as for `abs`."""
-    nonzero = f.select(f.eq(y, 0), 1, y)
-    return a / nonzero, b / nonzero
+    return f.select(f.eq(y, 0), 0, a / y), f.select(f.eq(y, 0), 0, b / y)
 
 
 _LIBRARY_CALL = 300  # a function that is called once for each lane

@@ -97,7 +97,7 @@ _CLASSES = [
     _operator("BiasAddGrad", composites.bias_add_grad, data_format="NCHW"),
     _operator("DropoutGrad", composites.dropout_grad, keep_prob=0.5),
     _operator("LogSoftmaxGrad", composites.log_softmax_grad, axis=-1),
-    _operator("LayerNormGrad", composites.layer_norm_grad, begin_norm_axis=1, begin_params_axis=1),
+    _operator("LayerNormGrad", composites.layer_norm_grad, begin_norm_axis=1, begin_params_axis=1, epsilon=1e-7),
     _operator("Shape", shape),
     _operator("Rank", lambda x: array(x).ndim),
     _operator("Size", lambda x: array(x).size),

@@ -11,7 +11,6 @@ from hybrid.ops.operands import Shape, array, axis_of, integers
 
 _select, _equal, _exp, _rsqrt = (BY_CLASS[name] for name in ("Select", "Equal", "Exp", "Rsqrt"))
 _sum, _mean = (reductions.BY_CLASS[name] for name in ("ReduceSum", "ReduceMean"))
-_LAYER_NORM_EPSILON = 1e-12  # MindSpore's LayerNormGrad is not told the forward operator's
 
 
 def one_hot(indices: Any, depth: int, on_value: Any = 1, off_value: Any = 0, axis: int = -1) -> Any:
@@ -89,14 +88,21 @@ def log_softmax_grad(y: Any, dy: Any, axis: int = -1) -> Any:
 
 
 def layer_norm_grad(
-    x: Any, dy: Any, variance: Any, mean: Any, gamma: Any, begin_norm_axis: int = 1, begin_params_axis: int = 1
+    x: Any,
+    dy: Any,
+    variance: Any,
+    mean: Any,
+    gamma: Any,
+    begin_norm_axis: int = 1,
+    begin_params_axis: int = 1,
+    epsilon: float = 1e-7,
 ) -> tuple[Any, ...]:
     """The gradients of `x`, gamma and beta. Gamma's own shape says which axes it is shared by."""
     dtype = array(x).dtype
     work = np.result_type(dtype, np.float32)
     x, dy, variance, mean, gamma = (cast(each, work) for each in (x, dy, variance, mean, gamma))
     axes = range(axis_of("LayerNormGrad", begin_norm_axis, x.ndim), x.ndim)
-    scale = _rsqrt(variance + _LAYER_NORM_EPSILON)
+    scale = _rsqrt(variance + epsilon)
     normal, pulled = (x - mean) * scale, dy * gamma
     dx = (pulled - _mean(pulled, axes, True) - normal * _mean(pulled * normal, axes, True)) * scale
     return tuple(cast(each, dtype) for each in (dx, _summed_to(dy * normal, gamma.shape), _summed_to(dy, gamma.shape)))

@@ -16,6 +16,7 @@ from hybrid.model.inference import dtypes_of, shapes_of
 from hybrid.model.primitive import PrimitiveWithInfer, UserDefined
 from hybrid.ops.declaration import Declaration
 from hybrid.ops.operands import dtype_of, integers
+from hybrid.tensor import Tensor
 
 _ELSEWHERE = ("aot", "tbe", "aicpu", "julia")
 _IN_PLACE = "inplace_assign_output"
@@ -106,7 +107,7 @@ class Custom(UserDefined):
             results = list(returned) if isinstance(returned, tuple | list) else [returned]
             for place, (result, type_) in enumerate(zip(results, types, strict=False)):
                 if isinstance(result, int | float | np.generic):
-                    results[place] = np.asarray(result).astype(type_.dtype)
+                    results[place] = Tensor(result, type_.dtype).asnumpy()
             return results if types else []
 
         given = (*inputs, *self._registered_values().values()), (*named.values(),)

@@ -14,7 +14,7 @@ from hybrid.frontends.script.promotion import ScalarType, common_type, float_typ
 from hybrid.ir.dtypes import BOOL, FLOAT64, DType
 from hybrid.kernels.kernel import Kernel
 from hybrid.ops.loops import Index, NamedKernel, Row, broadcast_index, broadcast_shape
-from hybrid.ops.operands import Shape, array, broadcast, dtype_of
+from hybrid.ops.operands import Shape, arrays, broadcast, dtype_of
 from hybrid.tensor import Tensor
 
 # Gives the result's dtype from the operands' types, or else what the operands should have been.
@@ -63,14 +63,19 @@ class Elementwise(Row):
         if len(values) != self.arity:
             problem = f"{self.name} takes {self.arity} input{'s' * (self.arity != 1)}, not {len(values)}"
             raise ShapeError(problem, remedy="Pass each tensor or number as an argument of its own.")
-        operands = [value if isinstance(value, int | float | np.generic) else array(value) for value in values]
+        operands = arrays(values, keep_numbers=True)
         kinds = tuple(map(_kind, operands))
         if all(shape is None for _, shape in kinds):
             return self(*map(Tensor, operands))
-        kernel, rounding = _plan(self, kinds)
-        if rounding:
-            operands = [rounding.convert(each) if type(each) in (int, float) else each for each in operands]
+        kernel, adopted = _plan(self, kinds)
+        if adopted:
+            operands = [_adopting(adopted, each) if type(each) in (int, float) else each for each in operands]
         return kernel(operands)
+
+
+def _adopting(dtype: DType, number: float) -> Any:
+    """NumPy raises OverflowError for an int that does not fit."""
+    return dtype.numpy.type(number) if dtype.is_integer and isinstance(number, int) else dtype.convert(number)
 
 
 def _kind(operand: Any) -> _Kind:
@@ -81,7 +86,7 @@ def _kind(operand: Any) -> _Kind:
 
 @lru_cache(maxsize=4096)
 def _plan(operator: Elementwise, kinds: tuple[_Kind, ...]) -> tuple[Kernel, DType | None]:
-    """The kernel, and the dtype that Python numbers must be rounded to first, if any."""
+    """The kernel, and the dtype that Python numbers must be converted to first, if any."""
     name = operator.name
     broadcast(name, [shape for _, shape in kinds if shape is not None])
     types = [_scalar_type(name, dtype) for dtype, _ in kinds]
@@ -90,8 +95,10 @@ def _plan(operator: Elementwise, kinds: tuple[_Kind, ...]) -> tuple[Kernel, DTyp
         problem = f"{name} needs {result}, not {' and '.join(str(each.dtype) for each in types)}"
         raise ShapeError(problem, remedy="Convert the inputs with `astype`.")
     # A kernel widens 16-bit floats, after which a float16 0.1 would not equal 0.1.
-    rounding = promoted(*types) if result is BOOL and promoted(*types).is_half else None
-    return _kernel(operator, result.value, tuple(shape is None for _, shape in kinds)), rounding
+    adopted = promoted(*types) if result is BOOL and promoted(*types).is_half else None
+    if result.is_integer and any(dtype is int for dtype, _ in kinds):
+        adopted = result
+    return _kernel(operator, result.value, tuple(shape is None for _, shape in kinds)), adopted
 
 
 def _scalar_type(name: str, dtype: Any) -> ScalarType:

@@ -13,8 +13,9 @@ from hybrid.ir.dtypes import DType
 from hybrid.kernels.kernel import kernel
 from hybrid.ops.elementwise import Elementwise, boolean, chosen, integral, numeric, promoted, quotient, real
 from hybrid.ops.operands import array, dtype_of
+from hybrid.tensor import Tensor
 
-_sigmoid = MATH["sigmoid"]
+_sigmoid, _erf = MATH["sigmoid"], MATH["erf"]  # unlike those of `math`, these keep their operand's dtype
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # 1 + tanh(u) is 2 * sigmoid(2 * u), which does not cancel
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 _CHEAP_EXPONENTS = (1, 2, 3, 4, 0.5, -0.5, -1)  # those that the compiler turns into products and roots
@@ -22,7 +23,29 @@ _CHEAP_EXPONENTS = (1, 2, 3, 4, 0.5, -0.5, -1)  # those that the compiler turns 
 
 @kernel
 def _softplus(x: Any) -> Any:
-    return max(x, 0) + np.log1p(np.exp(-abs(x * 1.0)))
+    """One test picks both terms. `max` and `abs` each have a kink at 0, and together would give the slope 0 there."""
+    value = x * 1.0
+    return (value if value > 0 else 0.0) + np.log1p(np.exp(-value if value > 0 else value))
+
+
+@kernel
+def _elu(x: Any, alpha: Any) -> Any:
+    """As in PyTorch, it has the left side's slope at 0, and no curvature."""
+    value = x * 1.0
+    return value if value > 0 else alpha * (np.expm1(value) if value < 0 else value)
+
+
+@kernel
+def _hardsigmoid(x: Any) -> Any:
+    return min(max(x + 3.0, 0), 6) / 6
+
+
+@kernel
+def _gelu_gate(x: Any) -> Any:
+    """The argument of the sigmoid, and `x` times its slope. The sigmoid is flat long before the cube overflows."""
+    near = min(max(x * 1.0, -30), 30)
+    square = 0.044715 * near * near
+    return _GELU_SLOPE * near * (1 + square), _GELU_SLOPE * near * (1 + 3 * square)
 
 
 @kernel
@@ -32,15 +55,9 @@ def _truncated_mod(x: Any, y: Any) -> Any:
 
 
 @kernel
-def _gated_slope(x: Any, gate: Any, gate_slope: Any) -> Any:
-    """The derivative of `x * sigmoid(gate)`."""
-    return _sigmoid(gate) * (1 + x * gate_slope * _sigmoid(-gate))
-
-
-@kernel
-def _gelu_grad(dy: Any, x: Any, y: Any) -> Any:
-    square = 0.044715 * x * x
-    return dy * _gated_slope(x, _GELU_SLOPE * x * (1 + square), _GELU_SLOPE * (1 + 3 * square))
+def _gated_slope(gate: Any, growth: Any) -> Any:
+    """The derivative of `x * sigmoid(gate)`, where `growth` is `x` times the gate's slope."""
+    return _sigmoid(gate) * (1 + growth * _sigmoid(-gate))
 
 
 # MindSpore's class, the function, the number of inputs, the formula, and the rule for the result's dtype.
@@ -71,7 +88,7 @@ _ROWS: list[tuple[Any, ...]] = [
     ("ACos", "acos", 1, np.acos, real),
     ("Atan2", "atan2", 2, np.atan2, real),
     ("Log1p", "log1p", 1, np.log1p, real),
-    ("Erfc", "erfc", 1, math.erfc, real),
+    ("Erfc", "erfc", 1, MATH["erfc"], real),
     ("IsNan", "isnan", 1, np.isnan, boolean),
     ("IsInf", "isinf", 1, np.isinf, boolean),
     ("IsFinite", "isfinite", 1, np.isfinite, boolean),
@@ -97,9 +114,9 @@ _ROWS: list[tuple[Any, ...]] = [
     ("Softplus", "softplus", 1, _softplus, real),
     ("Softsign", "softsign", 1, lambda x: x / (1 + abs(x * 1.0)), real),
     ("Mish", "mish", 1, lambda x: x * np.tanh(_softplus(x)), real),
-    ("SeLU", "selu", 1, lambda x: _SELU_SCALE * (x if x > 0 else _SELU_ALPHA * np.expm1(x)), real),
-    ("HSigmoid", "hardsigmoid", 1, lambda x: min(max(x + 3.0, 0), 6) / 6, real),
-    ("HSwish", "hardswish", 1, lambda x: x * min(max(x + 3.0, 0), 6) / 6, real),
+    ("SeLU", "selu", 1, lambda x: _SELU_SCALE * _elu(x, _SELU_ALPHA), real),
+    ("HSigmoid", "hardsigmoid", 1, _hardsigmoid, real),
+    ("HSwish", "hardswish", 1, lambda x: x * _hardsigmoid(x), real),
     # Each takes the forward operator's result and that result's gradient, in MindSpore's order.
     ("SqrtGrad", "sqrt_grad", 2, lambda y, dy: 0.5 * dy / y, quotient),
     ("RsqrtGrad", "rsqrt_grad", 2, lambda y, dy: -0.5 * dy * y * y * y, quotient),
@@ -109,18 +126,21 @@ _ROWS: list[tuple[Any, ...]] = [
     ("ReluGrad", "relu_grad", 2, lambda dy, y: dy if y > 0 else 0, numeric),
     # These take the forward operator's input.
     ("AbsGrad", "abs_grad", 2, lambda x, dy: np.sign(x) * dy, numeric),
-    ("GeLUGrad", "gelu_grad", 3, _gelu_grad, real),
-    ("FastGeLUGrad", "fast_gelu_grad", 2, lambda dy, x: dy * _gated_slope(x, 1.702 * x, 1.702), real),
+    ("GeLUGrad", "gelu_grad", 3, lambda dy, x, y: dy * _gated_slope(*_gelu_gate(x)), real),
+    ("FastGeLUGrad", "fast_gelu_grad", 2, lambda dy, x: dy * _gated_slope(1.702 * x, 1.702 * x), real),
 ]
 BY_CLASS = {row[0]: Elementwise(*row[1:]) for row in _ROWS}
 
 _POWER = Elementwise("pow", 2, lambda x, y: x**y, numeric)
-_CLIP = Elementwise("clip", 3, lambda x, low, high: min(max(x, low), high))
-_ELU = Elementwise("elu", 2, lambda x, alpha: x if x > 0 else alpha * np.expm1(x), real)
+# At a bound the gradient goes to `x`, as in PyTorch. `min` and `max` would give it to a constant.
+_CLIP = Elementwise("clip", 3, lambda x, low, high: x if (low <= x) & (x <= high) else min(max(x, low), high))
+_CLIP_BELOW = Elementwise("clip", 2, lambda x, low: x if low <= x else max(x, low))
+_CLIP_ABOVE = Elementwise("clip", 2, lambda x, high: x if x <= high else min(x, high))
+_ELU = Elementwise("elu", 2, _elu, real)
 _LEAKY_RELU = Elementwise("leaky_relu", 2, lambda x, alpha: x if x > 0 else alpha * x, real)
 _GELUS = {
-    "none": Elementwise("gelu", 1, lambda x: 0.5 * x * (1 + math.erf(x * 0.5**0.5)), real),
-    "tanh": Elementwise("gelu", 1, lambda x: x * _sigmoid(_GELU_SLOPE * x * (1 + 0.044715 * x * x)), real),
+    "none": Elementwise("gelu", 1, lambda x: 0.5 * x * (1 + _erf(x * 0.5**0.5)), real),
+    "tanh": Elementwise("gelu", 1, lambda x: x * _sigmoid(_gelu_gate(x)[0]), real),
 }
 
 
@@ -142,8 +162,8 @@ def _cast_to(dtype: DType) -> Elementwise:
 
 def cast(x: Any, dtype: Any) -> Any:
     target = dtype_of("cast", dtype)
-    # A Python float must not pass through float32 on its way.
-    return _cast_to(target)(np.float64(x) if type(x) is float else x)
+    # Python's numbers must not pass through float32 or int64 on their way.
+    return _cast_to(target)(Tensor(x, target) if type(x) in (int, float, list, tuple) else x)
 
 
 @cache
@@ -160,9 +180,13 @@ def addn(tensors: Sequence[Any]) -> Any:
 def clip(x: Any, min: Any = None, max: Any = None) -> Any:
     if min is None and max is None:
         raise ShapeError("clip is given no bound", remedy="Give `min`, `max` or both.")
+    if isinstance(x, Tensor | np.ndarray) and (dtype := dtype_of("clip", x.dtype)).is_integer:
+        lowest, highest = dtype.limits  # as in NumPy, a bound that no value can reach need not fit
+        min = lowest if type(min) is int and min < lowest else min
+        max = highest if type(max) is int and max > highest else max
     if min is None:
-        return BY_CLASS["Minimum"](x, max)
-    return BY_CLASS["Maximum"](x, min) if max is None else _CLIP(x, min, max)
+        return _CLIP_ABOVE(x, max)
+    return _CLIP_BELOW(x, min) if max is None else _CLIP(x, min, max)
 
 
 def elu(x: Any, alpha: float = 1.0) -> Any:

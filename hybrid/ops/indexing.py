@@ -8,10 +8,13 @@ import numpy as np
 
 from hybrid.errors import ShapeError
 from hybrid.frontends.script.intrinsics import const_range, grid, output_tensor
+from hybrid.frontends.script.promotion import Scalar, ScalarType, common_type
+from hybrid.ir.dtypes import DType, promote
 from hybrid.kernels.kernel import Kernel, kernel
 from hybrid.ops.loops import Index, NamedKernel, broadcast_index
 from hybrid.ops.operands import Array, Shape, array, axis_of, broadcast, dtype_of, integers, outline, require_broadcast
 from hybrid.tensor import Tensor
+from hybrid.tensor.casting import require_same_kind
 
 
 class _Axis(NamedTuple):
@@ -171,6 +174,8 @@ def read(name: str, x: Array, key: Any) -> Any:
 def write(name: str, x: Any, key: Any, value: Any, sign: int = 0) -> Any:
     if not isinstance(x, Tensor | np.ndarray):
         raise ShapeError(f"{name} cannot change a {type(x).__name__}", remedy="Pass a Tensor or a Parameter.")
+    if sign:
+        require_same_kind(name, _sum_dtype(name, x, value), x.dtype)
     if not isinstance(value, Tensor | np.ndarray):
         value = _literal(name, value, x)
     elif value is x:
@@ -182,9 +187,15 @@ def write(name: str, x: Any, key: Any, value: Any, sign: int = 0) -> Any:
     return _writer(name, part.axes, sign)(x, beside(x, part.positions), outline(part.shape), value)
 
 
+def _sum_dtype(name: str, x: Array, value: Any) -> DType:
+    if type(value) in (bool, int, float):
+        return common_type(ScalarType(dtype_of(name, x.dtype)), Scalar.of(value).type).dtype
+    return promote(dtype_of(name, x.dtype), dtype_of(name, array(value).dtype))
+
+
 def _literal(name: str, value: Any, x: Array) -> Array:
-    """Python floats must not pass through float32 on their way."""
-    literal = Tensor(value, x.dtype) if dtype_of(name, x.dtype).is_float else Tensor(np.asarray(value))
+    """Python's numbers go straight to the dtype, which an int has to fit."""
+    literal = Tensor(value, dtype_of(name, x.dtype))
     return literal.to(x.device) if isinstance(x, Tensor) else literal.asnumpy()
 
 

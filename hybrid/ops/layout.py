@@ -10,7 +10,18 @@ from hybrid.frontends.script.intrinsics import const_range, grid, output_tensor
 from hybrid.ir.dtypes import promote
 from hybrid.kernels.kernel import Kernel, kernel
 from hybrid.ops.loops import Index, NamedKernel, broadcast_index, picked, position, product
-from hybrid.ops.operands import Array, Shape, array, axes_of, axis_of, dtype_of, integers, outline, require_broadcast
+from hybrid.ops.operands import (
+    Array,
+    Shape,
+    array,
+    arrays,
+    axes_of,
+    axis_of,
+    dtype_of,
+    integers,
+    outline,
+    require_broadcast,
+)
 from hybrid.tensor import Tensor
 
 # Runs of axes that hold the same cells: where one starts and stops in the input, and then in the result.
@@ -200,7 +211,7 @@ def _joiner(axis: int, dtype: str, adds_axis: bool) -> Kernel:
 def _join(name: str, tensors: Sequence[Any], axis: int, adds_axis: bool) -> Any:
     if not isinstance(tensors, tuple | list) or not tensors:
         raise ShapeError(f"{name} needs a tuple or list of one or more tensors", remedy=f"Call it as {name}([x, y]).")
-    parts: list[Array] = list(map(array, tensors))
+    parts: list[Array] = arrays(tensors)
     place = axis_of(name, axis, parts[0].ndim + adds_axis)
     shapes = [part.shape for part in parts]
     if len({(len(shape), shape[:place], shape[place + (not adds_axis) :]) for shape in shapes}) > 1:

@@ -9,7 +9,7 @@ from hybrid.frontends.script.intrinsics import MATH, allocate, grid, output_tens
 from hybrid.ir.dtypes import FLOAT32, DType, promote
 from hybrid.kernels.kernel import Kernel
 from hybrid.ops.loops import NamedKernel, broadcast_index, picked, product
-from hybrid.ops.operands import array, axis_of, dtype_of, require_broadcast
+from hybrid.ops.operands import array, arrays, axis_of, dtype_of, require_broadcast
 from hybrid.ops.rows import Split, real, split_at
 
 _rsqrt = MATH["rsqrt"]
@@ -77,7 +77,8 @@ def _layer_norm(split: Split, accumulator: DType, result: DType) -> Kernel:
         means = output_tensor(rows + (1,) * len(cells), dtype)
         variances = output_tensor(means.shape, dtype)
         for i in grid(rows):
-            total = spread = zero
+            # A rounded sum would leave a constant row off its own mean, and the division would magnify that.
+            total, spread = np.float64(0), zero
             for j in grid(cells):
                 total += x[i + j]
             mean = work(total / product(cells))
@@ -99,7 +100,7 @@ def layer_norm(
     x: Any, gamma: Any, beta: Any, begin_norm_axis: int = 1, begin_params_axis: int = 1, epsilon: float = 1e-7
 ) -> Any:
     """Normalises over the axes from `begin_norm_axis`. Gives the result, and each row's mean and variance."""
-    x, gamma, beta = map(array, (x, gamma, beta))
+    x, gamma, beta = arrays((x, gamma, beta))
     split = split_at("layer_norm", x, range(axis_of("layer_norm", begin_norm_axis, x.ndim), x.ndim))
     for parameter in (gamma, beta):
         require_broadcast("layer_norm", parameter.shape, x.shape[axis_of("layer_norm", begin_params_axis, x.ndim) :])

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hybrid.errors import ShapeError
-from hybrid.ir.dtypes import DType
+from hybrid.ir.dtypes import FLOAT32, FLOAT64, DType, is_supported, promote
 from hybrid.tensor import Tensor
 
 Shape = tuple[int, ...]
@@ -18,6 +18,18 @@ Array = Tensor | NDArray[Any]
 
 def array(value: Any) -> Array:
     return value if isinstance(value, Tensor | np.ndarray) else Tensor(value)
+
+
+def arrays(values: Sequence[Any], keep_numbers: bool = False) -> list[Any]:
+    """Operands that meet. A list of Python floats is float32, unless its values would then be widened to float64."""
+    kept = (Tensor, np.ndarray, int, float, np.generic) if keep_numbers else (Tensor, np.ndarray)
+    operands: list[Any] = [value if isinstance(value, kept) else Tensor(value) for value in values]
+    for place, value in enumerate(values):
+        if operands[place] is not value and not hasattr(value, "dtype") and operands[place].dtype == np.float32:
+            dtypes = (DType.of(each.dtype) for each in operands if hasattr(each, "dtype") and is_supported(each.dtype))
+            if any(promote(dtype, FLOAT32) is FLOAT64 for dtype in dtypes):
+                operands[place] = Tensor(value, FLOAT64)
+    return operands
 
 
 def dtype_of(name: str, spelling: Any) -> DType:

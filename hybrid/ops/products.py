@@ -8,7 +8,7 @@ from hybrid.frontends.script.intrinsics import grid, output_tensor
 from hybrid.ir.dtypes import FLOAT32, DType, promote
 from hybrid.kernels.kernel import Kernel
 from hybrid.ops.loops import broadcast_index, broadcast_shape
-from hybrid.ops.operands import array, broadcast, dtype_of
+from hybrid.ops.operands import arrays, broadcast, dtype_of
 
 
 @cache
@@ -36,7 +36,7 @@ def _multiplier(a_order: int, b_order: int, result: DType) -> Kernel:
 
 def matmul(a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False) -> Any:
     """NumPy's: the last two axes are a matrix, and any before them broadcast."""
-    a, b = array(a), array(b)
+    a, b = arrays((a, b))
     a_order, b_order = -1 if transpose_a else 1, -1 if transpose_b else 1
     if not (a.ndim and b.ndim) or a.shape[-2:][::a_order][-1] != b.shape[-2:][::b_order][0]:
         left, right = (f"{x.shape}{' transposed' * bool(flag)}" for x, flag in ((a, transpose_a), (b, transpose_b)))
@@ -66,7 +66,7 @@ def channel_axis(name: str, data_format: str) -> int:
 
 def bias_add(x: Any, bias: Any, data_format: str = "NCHW") -> Any:
     """Adds one value to each channel."""
-    x, bias = array(x), array(bias)
+    x, bias = arrays((x, bias))
     channel = channel_axis("bias_add", data_format)
     if x.ndim < 2 or bias.shape != (x.shape[channel],):
         remedy = f"Give a tensor of rank 2 or more, and a vector as long as its axis {channel}."

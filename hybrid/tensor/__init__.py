@@ -18,6 +18,7 @@ from hybrid.ir.dtypes import DType, is_supported
 from hybrid.runtime.cuda import device as devices
 from hybrid.runtime.cuda.array import DeviceArray, Storage, device_of, moved, on_host
 from hybrid.tensor import dlpack, foreign
+from hybrid.tensor.casting import require_same_kind
 
 _Method = Callable[..., "Tensor"]
 _STORAGES = (np.ndarray, DeviceArray)
@@ -58,6 +59,17 @@ def _binary(name: str, reflected: bool = False) -> _Method:
 
 def _both_ways(name: str) -> tuple[_Method, _Method]:
     return _binary(name), _binary(name, reflected=True)
+
+
+def _augmented(symbol: str, name: str) -> _Method:
+    """It gives a new tensor, but refuses what NumPy could not store in the old one."""
+
+    def method(self: Tensor, other: Any) -> Any:
+        if (result := getattr(self, f"__{name}__")(other)) is not NotImplemented:
+            require_same_kind(f"`{symbol}=`", result.dtype, self.dtype)
+        return result
+
+    return method
 
 
 class _TensorType(type):
@@ -257,6 +269,10 @@ class Tensor(metaclass=_TensorType):
     __and__, __rand__ = _both_ways("bitwise_and")
     __or__, __ror__ = _both_ways("bitwise_or")
     __xor__, __rxor__ = _both_ways("bitwise_xor")
+    __iadd__, __isub__, __imul__ = map(_augmented, "+-*", ("add", "sub", "mul"))
+    __itruediv__, __ifloordiv__, __imod__ = map(_augmented, ("/", "//", "%"), ("truediv", "floordiv", "mod"))
+    __ipow__, __imatmul__ = map(_augmented, ("**", "@"), ("pow", "matmul"))
+    __iand__, __ior__, __ixor__ = map(_augmented, "&|^", ("and", "or", "xor"))
     __neg__, __abs__, __invert__ = map(_method, ("neg", "abs", "invert"))
     __getitem__, __setitem__ = _method("getitem"), _method("setitem")
 
@@ -292,9 +308,22 @@ def _storage_for(data: Any, dtype: Any) -> Storage:
     return plain if wanted == data.dtype else Tensor(plain).astype(wanted).storage()
 
 
+def _holds_numbers(array: NDArray[Any]) -> bool:
+    """NumPy keeps an int of more than 64 bits as an object."""
+    return (
+        all(isinstance(each, int | float) for each in array.flat)
+        if array.dtype == object
+        else array.dtype.kind in "biuf"
+    )
+
+
 def _array_of(data: Any, dtype: Any) -> NDArray[Any]:
     try:
         array = np.asarray(data)
+        if dtype is not None and not hasattr(data, "dtype") and _holds_numbers(array):
+            # Python's numbers are converted one by one, so that an int stays exact or raises OverflowError.
+            kind = DType.of(dtype)
+            array = np.asarray(data, kind.numpy if kind.is_integer else "float64" if array.dtype == object else None)
         if dtype is None:
             dtype = "float32" if array.dtype == np.float64 and not hasattr(data, "dtype") else array.dtype
         if array.dtype.kind in "biufV" and not isinstance(data, np.ma.MaskedArray):
