@@ -10,7 +10,7 @@ import random
 import numpy as np
 import pytest
 
-from hybrid.autodiff import replay
+from hybrid.autodiff import distribution, replay
 from tests.differences import Call, NotSmoothError, check_gradients
 from tests.gradient_generator import draw
 from tests.stages import TINY, run_planned, translated
@@ -36,6 +36,7 @@ def case_of(seed):
 @pytest.mark.parametrize("seed", sorted({*SEEDS, *FINDS}))
 def test_gradients_match_differences(seed, monkeypatch):
     monkeypatch.setattr(replay, "LONGEST_STRETCH", 2)
+    monkeypatch.setattr(distribution, "FEWEST_TERMS", 1)
     (source, call), choices = case_of(seed), random.Random(seed)
     print(source)
     wanted, seeded = (choices.sample(all_, choices.randint(1, len(all_))) for all_ in (call.sources, call.results))

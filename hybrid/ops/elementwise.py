@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.errors import ShapeError
+from hybrid.errors import ShapeError, describe
 from hybrid.frontends.script.intrinsics import OPERATOR_OF, const_range, grid, output_tensor
 from hybrid.frontends.script.promotion import ScalarType, common_type, float_type
 from hybrid.ir.dtypes import BOOL, FLOAT64, DType
@@ -68,14 +68,18 @@ class Elementwise(Row):
         if all(shape is None for _, shape in kinds):
             return self(*map(Tensor, operands))
         kernel, adopted = _plan(self, kinds)
-        if adopted:
-            operands = [_adopting(adopted, each) if type(each) in (int, float) else each for each in operands]
+        if adopted and adopted.is_integer:
+            _require_fit(self.name, adopted, operands)
+        elif adopted:
+            operands = [adopted.convert(each) if type(each) in (int, float) else each for each in operands]
         return kernel(operands)
 
 
-def _adopting(dtype: DType, number: float) -> Any:
-    """NumPy raises OverflowError for an int that does not fit."""
-    return dtype.numpy.type(number) if dtype.is_integer and isinstance(number, int) else dtype.convert(number)
+def _require_fit(name: str, dtype: DType, operands: list[Any]) -> None:
+    for each in operands:
+        if isinstance(each, int) and not dtype.holds(each):
+            problem = f"{name} is given the Python int {each}, which does not fit in {dtype}"
+            raise OverflowError(describe(problem, None, "Convert the tensor to a wider dtype with `astype`."))
 
 
 def _kind(operand: Any) -> _Kind:
@@ -86,7 +90,7 @@ def _kind(operand: Any) -> _Kind:
 
 @lru_cache(maxsize=4096)
 def _plan(operator: Elementwise, kinds: tuple[_Kind, ...]) -> tuple[Kernel, DType | None]:
-    """The kernel, and the dtype that Python numbers must be converted to first, if any."""
+    """The kernel, and the dtype that Python numbers must fit or be rounded to, if any."""
     name = operator.name
     broadcast(name, [shape for _, shape in kinds if shape is not None])
     types = [_scalar_type(name, dtype) for dtype, _ in kinds]

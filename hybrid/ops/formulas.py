@@ -32,7 +32,7 @@ def _softplus(x: Any) -> Any:
 def _elu(x: Any, alpha: Any) -> Any:
     """As in PyTorch, it has the left side's slope at 0, and no curvature."""
     value = x * 1.0
-    return value if value > 0 else alpha * (np.expm1(value) if value < 0 else value)
+    return alpha * np.expm1(value) if value < 0 else value * (1.0 if value > 0 else alpha)
 
 
 @kernel
