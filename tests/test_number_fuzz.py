@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import hybrid
+from hybrid.frontends.script.arithmetic import Arithmetic
 from hybrid.ir.interpreter import interpret
 from hybrid.runtime.planning import prepared
 from tests.agreement import function_text, translation_of
@@ -77,8 +78,9 @@ def compare(run, case, args):
 
 
 @seeds(150)
-def test_scalar_code_gives_numpys_answer(seed):
-    """Every tenth case is compiled too."""
+def test_scalar_code_gives_numpys_answer(seed, monkeypatch):
+    """Every tenth case is compiled too. A rule that only changes the rounding is left out, so bits can be compared."""
+    monkeypatch.setattr(Arithmetic, "_stays_narrow", lambda *_: False)
     case = draw(seed)
     kernel, calls = hybrid.kernel(case.source, strict=case.strict), [*case.calls(12)]
     try:

@@ -223,7 +223,7 @@ EVERYDAY = [
     (EACH("float32", "c = math.cos(x[i]) ;; > y[i] = x[i] * c + c * x[0]"), f32),
     (EACH("float32", "y[i] = x[i] / (math.sqrt(x[i]) if x[i] > 0 else 1.0)"), f32),
     (EACH("float32", "y[i] = round(x[i]) * x[0]"), f32),
-    ("t = 1.0 ;; for v in x: t *= 1 - min(0.99, v) ;; return t", f32),
+    (EACH("float32", "v = min(max(x[i], 0), 1.5) ;; > d = v - (i & 1) * int(x[i] > 1) ;; > y[i] = (1 - d) * d"), f32),
     ("t = math.inf ;; for v in x: t = min(t, v) ;; return t", i64),
     ("t = 0 ;; for v in x: t += max(v, 0) ;; return t", i32),
     (EACH("int32", "y[i] = x[i] * (i + 1) + len(x)"), i32),
@@ -239,6 +239,12 @@ def test_everyday_code_pays_for_none_of_this(body, dtype):
     assert not any(isinstance(node, ir.Check) or getattr(node, "dtype", None) is FLOAT64 for node in inside)
     assert "_kind" not in "".join(map(show, inside))
     assert_allclose(*both(body, x), rtol=2e-6)
+
+
+def test_a_recurrence_that_meets_float32_stays_in_it():
+    body, x = "t = 1.0 ;; for v in x: t *= 1 - min(0.99, v) ;; return t", f32([2, 2, 0.5, 3])
+    assert not any(getattr(node, "dtype", None) is FLOAT64 for node in walk(canonical(function_text(body), x).body))
+    assert_allclose(*both(body, x), rtol=3e-7)
 
 
 def test_a_gradient_flows_through_each_case():

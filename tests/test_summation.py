@@ -53,8 +53,8 @@ def test_infinities_and_nan_are_kept(body):
 @pytest.mark.parametrize(
     ("body", "shape", "dtype", "sign"),
     [
-        ("return x.sum()", (9, 70), "float32", "_part"),
-        ("return x.sum(1)", (2, 2500), "float64", "_stretch"),
+        ("return x.sum()", (30, 200), "float32", "_lost"),
+        ("return x.sum(1)", (2, 2500), "float64", "_lost"),
         ("return x.sum(0)", (300, 9), "float32", "_part"),
         ("return x @ x.T", (32, 80), "float32", "_part"),
         (SCATTER, (100, 5), "float32", "_wide"),

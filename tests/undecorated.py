@@ -46,8 +46,14 @@ def _zeros(shape, dtype):
 
 _NAMES = {
     **{name: _cast_to(name) for name in (*INTEGERS, "float16", "bfloat16", "float32", "float64")},
-    "output_tensor": _zeros, "allocate": _zeros, "floor": np.floor, "sqrt": np.sqrt,
-    "min": _keeping_nan(min), "max": _keeping_nan(max), "np": np, "math": math,
+    "output_tensor": _zeros,
+    "allocate": _zeros,
+    "floor": np.floor,
+    "sqrt": np.sqrt,
+    "min": _keeping_nan(min),
+    "max": _keeping_nan(max),
+    "np": np,
+    "math": math,
 }
 
 

@@ -1,6 +1,5 @@
-"""Python's operators on scalars, as IR: promotion, explicit casts, and the checks that an operator needs."""
+"""Python's operators on any numbers, also those whose type depends on the path taken."""
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -8,28 +7,24 @@ from functools import partial
 from itertools import product
 
 from hybrid.errors import Span
-from hybrid.frontends.checks import operate
 from hybrid.frontends.script import unions
 from hybrid.frontends.script.integers import GROWN, Integers, fitted, provided, result_bounds, within_int64
-from hybrid.frontends.script.promotion import MOST_CONSTANTS, Scalar, ScalarType, common_type, float_type, holder, union
+from hybrid.frontends.script.monomorphic import ZERO_OR_NAN, Monomorphic, compares_integers
+from hybrid.frontends.script.promotion import PYTHON_INT, Scalar, ScalarType, common_type, holder, union
 from hybrid.frontends.script.values import Refusal
 from hybrid.ir import build
 from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from hybrid.ir.nodes import Cast, Check, Const, Expr, Fault, Op
 from hybrid.ir.operators import OPERATORS, Rule
-from hybrid.ir.traversal import may_fault
+from hybrid.ir.traversal import touched
 
-_ON_BOOLS = {"add": "or", "mul": "and", "max": "or", "min": "and"}
 _NEVER_ROUND = ("min", "max", "neg", "abs", "sign", "floor", "ceil", "trunc", "round")
-_ZERO_OR_NAN = frozenset(Const(value, FLOAT64) for value in (0.0, math.nan))
-_PYTHON_INT = ScalarType(INT64, weak=True)
 
 
 class Arithmetic:
-    """With `ufunc`, an operator is one of NumPy's functions, which give NumPy's numbers even for Python's."""
-
     def __init__(self, strict: bool, integers: Integers) -> None:
         self.strict, self.integers = strict, integers
+        self._single = Monomorphic(strict, integers)
 
     def value(self, expr: Expr, weak: bool = False) -> Scalar:
         """Unless the kernel is strict, a 16-bit float is float32 from the moment that it is read."""
@@ -37,12 +32,8 @@ class Arithmetic:
 
     def cast(self, operand: Scalar, dtype: DType, span: Span | None, is_checked: bool = False) -> Expr:
         """One of Python's numbers must fit an integer dtype. With `is_checked`, any number must."""
-
-        def checked(number: Scalar) -> Expr:
-            must_fit = dtype.is_integer and (number.weak or is_checked)
-            return fitted(number, dtype, span) if must_fit else number.to(dtype)
-
-        return unions.converted(self.integers.bounded(operand), dtype, checked)
+        checked = partial(self._single.cast, dtype=dtype, span=span, is_checked=is_checked)
+        return unions.converted(operand, dtype, checked)
 
     def convert(self, operand: Scalar, dtype: DType, span: Span | None, weak: bool = False) -> Scalar:
         """A call of a scalar type. With `weak` that is `bool`, `int` or `float`."""
@@ -69,7 +60,7 @@ class Arithmetic:
             problem = f"an integer cannot be returned exactly in {dtype}, which the kernel's other paths return"
             fault = Fault(OverflowError, problem, "Return int(...) or float(...) of it.")
             back = Scalar(number.to(dtype)).to(number.dtype)
-            is_exact = self._plain("eq", [number, Scalar(back)], span).expr
+            is_exact = self._single.apply("eq", [number, Scalar(back)], span).expr
             return provided(is_exact, number.to(dtype), fault, span)
 
         return unions.converted(value, dtype, checked)
@@ -91,11 +82,11 @@ class Arithmetic:
         members: list[unions.Member] = []
         for when, (a, b) in unions.pairings([first, second]):
             if a.type.kind == b.type.kind:
-                members.append((when, self._plain(name, [a, b], span)))
+                members.append((when, self._single.apply(name, [a, b], span)))
                 continue
-            beats = self._plain("lt" if name == "min" else "gt", [b, a], span).expr
+            beats = self._single.apply("lt" if name == "min" else "gt", [b, a], span).expr
             if b.dtype.is_float:
-                beats = build.op("or", beats, self._plain("isnan", [b], span).expr)
+                beats = build.op("or", beats, self._single.apply("isnan", [b], span).expr)
             members += (
                 (unions.both(when, beats), _clamped(name, b, a)),
                 (
@@ -110,7 +101,7 @@ class Arithmetic:
             # Only a cast that wraps can change which is the greater.
             for wide in (dtype, holder(types)):
                 if all(wide.is_float or each.dtype.is_float or each.is_exact_in(wide) for each in types):
-                    return self._plain(name, [Scalar(first.to(wide)), Scalar(second.to(wide))], span).to(dtype)
+                    return self._single.apply(name, [Scalar(first.to(wide)), Scalar(second.to(wide))], span).to(dtype)
             return unions.among([(when, number.to(dtype)) for when, number in members])
 
         types = union(first.types + second.types)
@@ -118,12 +109,14 @@ class Arithmetic:
 
     def apply(self, name: str, operands: Sequence[Scalar], span: Span | None = None, ufunc: bool = False) -> Scalar:
         operands = [self.integers.bounded(operand) for operand in operands]
-        plain = partial(self._plain, name, span=span, ufunc=ufunc)
+        plain = partial(self._single.apply, name, span=span, ufunc=ufunc)
         if not any(operand.cases for operand in operands):
             return plain(operands)
+        if self._stays_narrow(operands):
+            return plain([*map(unions.collapsed, operands)])
         pairings = unions.pairings(operands)
-        types = {self._working_type(name, members, ufunc) for _, members in pairings}
-        if len(types) == 1 and not (type_ := types.pop()).weak and not _compares_integers(name, operands):
+        types = {self._single.working_type(name, members, ufunc) for _, members in pairings}
+        if len(types) == 1 and not (type_ := types.pop()).weak and not compares_integers(name, operands):
             return plain([Scalar(self.cast(each, type_.dtype, span)) if each.cases else each for each in operands])
         results = [(when, members, within_int64(plain(members), span)) for when, members in pairings]
 
@@ -137,6 +130,20 @@ class Arithmetic:
 
         return unions.united([(when, result) for when, _, result in results], held)
 
+    def _stays_narrow(self, operands: Sequence[Scalar]) -> bool:
+        """For `y - int(y)` after `y = max(y, 0)`. The constant is a float32 exactly, and goes on as one.
+
+        Python would work in float64 on that path, and to follow it would double every operator after this one.
+        """
+        mixed = [operand for operand in operands if operand.cases]
+        is_narrow = all(
+            each.dtype.is_float
+            and all(t.is_exact_in(each.dtype) if t.weak else t.dtype is each.dtype for t in each.types)
+            for each in mixed
+        )
+        meets_data = any(each.weak and not each.cases and touched(each.expr) for each in operands)
+        return is_narrow and meets_data and not self.strict and not any(each.weak for each in mixed)
+
     def _agrees(
         self,
         name: str,
@@ -148,33 +155,28 @@ class Arithmetic:
     ) -> bool:
         """Whether the operator gives the same in a dtype for these members as it does for the operands' holders."""
         holders, types = [*map(unions.collapsed, operands)], [member.type for member in members]
-        own, shared = (self._working_type(name, each, ufunc).dtype for each in (members, holders))
+        own, shared = (self._single.working_type(name, each, ufunc).dtype for each in (members, holders))
         if all(each.constants for each in types):
             for choice in product(*(each.constants or () for each in types)):
                 exact = [Scalar(constant, weak=True) for constant in choice]
-                held = [
+                cast = [
                     Scalar(a.to(b.dtype), b.weak) if b.constant is None else a
                     for a, b in zip(exact, holders, strict=True)
                 ]
-                wanted, found = (self._plain(name, each, None, ufunc) for each in (exact, held))
+                wanted, found = (self._single.apply(name, each, None, ufunc) for each in (exact, cast))
                 if wanted.constant is None or wanted.to(dtype) != found.to(dtype):
                     return False
             return True
-        if result.weak and result.type.constants == _ZERO_OR_NAN:
+        if result.weak and result.type.constants == ZERO_OR_NAN:
             return shared.is_float
-        pairs = list(zip(types, holders, strict=True))
-        is_held = all(
-            each.is_exact_in(holder.dtype) or not operand.cases
-            for (each, holder), operand in zip(pairs, operands, strict=True)
-        )
-        if _compares_integers(name, members) and _compares_integers(name, holders):
+        held = [(each, operand.dtype) for each, operand in zip(types, operands, strict=True) if operand.cases]
+        is_held = all(each.is_exact_in(holder) for each, holder in held)
+        if compares_integers(name, members) and compares_integers(name, holders):
             return is_held
         if own is shared and own.is_float:
-            return all(each.is_exact_in(holder.dtype) or holder.dtype is own for each, holder in pairs)
+            return all(each.is_exact_in(holder) or holder is own for each, holder in held)
         if own is shared and not result.weak:
-            return is_held and all(
-                each.is_exact_in(own) or not operand.cases for each, operand in zip(types, operands, strict=True)
-            )
+            return is_held and all(each.is_exact_in(own) for each, _ in held)
         if not (is_held and all(each.is_exact_in(own) and each.is_exact_in(shared) for each in types)):
             return False
         if OPERATORS[name].rule in (Rule.COMPARE, Rule.CLASSIFY) or (own.is_float and name in _NEVER_ROUND):
@@ -182,7 +184,7 @@ class Arithmetic:
         if not own.is_integer or (shared.is_float and name not in ("add", "sub", "mul", *_NEVER_ROUND)):
             return own is shared
         bounds = result.type.bounds if result.weak else result_bounds(name, [each.interval for each in types])
-        whole = replace(_PYTHON_INT, bounds=bounds)
+        whole = replace(PYTHON_INT, bounds=bounds)
         is_unchecked = bounds is not None and max(-bounds[0], bounds[1]) <= GROWN
         return is_unchecked and whole.is_exact_in(own) and whole.is_exact_in(shared)
 
@@ -194,7 +196,7 @@ class Arithmetic:
         """
         total, term = self.integers.bounded(total), self.integers.bounded(term)
         pairings = unions.pairings([total, term])
-        results = {common_type(a.type, b.type) for _, (a, b) in pairings} - {_PYTHON_INT}
+        results = {common_type(a.type, b.type) for _, (a, b) in pairings} - {PYTHON_INT}
         dtype = results.pop().dtype if len(results) == 1 else FLOAT64
         if not dtype.is_integer or not any(each.is_python_int or each.is_total for each in total.types):
             return None
@@ -207,7 +209,8 @@ class Arithmetic:
         wide = build.op(name, total.to(INT64), term.to(INT64), span=span)
         unfinished = Scalar.typed(wide, ScalarType(dtype, is_total=True))
         members = [
-            (when, self._plain(name, [a, b], span) if a.weak and b.weak else unfinished) for when, (a, b) in pairings
+            (when, self._single.apply(name, [a, b], span) if a.weak and b.weak else unfinished)
+            for when, (a, b) in pairings
         ]
         return unions.united(members, lambda _: wide)
 
@@ -233,47 +236,6 @@ class Arithmetic:
             return unions.united(members, finish(unions.collapsed(value), own).to)
         return unions.united(members, lambda dtype: unions.among([(when, each.to(dtype)) for when, each in members]))
 
-    def _plain(self, name: str, operands: Sequence[Scalar], span: Span | None, ufunc: bool = False) -> Scalar:
-        """For operands of one type each."""
-        type_ = self._working_type(name, operands, ufunc)
-        if _compares_integers(name, operands):
-            return Scalar(_compare_integers(name, *operands), type_.weak)
-        if (decided := _compared_with_infinity(name, operands)) is not None:
-            return Scalar(decided, type_.weak)
-        if type_ == _PYTHON_INT:
-            return self.integers.apply(name, operands, span)
-        if type_.dtype is BOOL:
-            name = _ON_BOOLS.get(name, name)
-        # In a strict kernel a weak operand first rounds to 16 bits, as it does in NumPy.
-        working = FLOAT32 if type_.dtype.is_half else type_.dtype
-        result = operate(name, [build.cast(self.cast(each, type_.dtype, span), working) for each in operands], span)
-        if result.dtype is BOOL or not type_.weak or isinstance(result, Const):
-            return Scalar(result if result.dtype is BOOL else build.cast(result, type_.dtype), type_.weak)
-        return Scalar.typed(result, replace(type_, constants=_float_results(name, operands)))
-
-    def _working_type(self, name: str, operands: Sequence[Scalar], ufunc: bool) -> ScalarType:
-        type_ = common_type(*(operand.type for operand in operands))
-        row, dtype = OPERATORS[name], type_.dtype
-        type_, spelling = ScalarType(dtype) if ufunc else type_, f"`{row.symbol or name}`"
-        if row.rule is Rule.COMPARE:
-            return type_
-        if row.rule is Rule.BITS and dtype.is_float:
-            raise Refusal(f"{spelling} needs integers, not {dtype}", "Cast the operands to one integer dtype.")
-        negative_power = name == "pow" and type_.weak and (operands[1].constant or 0) < 0
-        if (name == "div" or negative_power) and not dtype.is_float:
-            return ScalarType(FLOAT64, type_.weak)
-        if row.rule in (Rule.FLOAT, Rule.CLASSIFY) and not dtype.is_float:
-            type_ = float_type(type_)
-            return ScalarType(FLOAT32) if type_.dtype.is_half and not self.strict else type_
-        if dtype is BOOL and name not in ("and", "or", "xor", "min", "max"):
-            if type_.weak:
-                return _PYTHON_INT
-            if name in ("sub", "neg", "sign"):
-                raise Refusal(f"NumPy does not define {spelling} on bools", "Cast an operand with int(...).")
-            if name not in ("add", "mul", "invert", "abs"):
-                return ScalarType(DType.INT8)
-        return type_
-
 
 def _clamped(name: str, winner: Scalar, loser: Scalar) -> Scalar:
     """A Python int that `min` or `max` chooses is bounded by the operand that it beat."""
@@ -282,57 +244,3 @@ def _clamped(name: str, winner: Scalar, loser: Scalar) -> Scalar:
     (low, high), (least, most) = winner.type.interval, loser.type.interval
     bounds = (low, max(low, min(high, most))) if name == "min" else (min(high, max(low, least)), high)
     return replace(winner, known=replace(winner.type, bounds=bounds))
-
-
-def _float_results(name: str, operands: Sequence[Scalar]) -> frozenset[Const] | None:
-    """The few values that an operator on Python floats can give, where that is known."""
-    choices = [operand.type.constants for operand in operands]
-    if all(choices) and len(every := list(product(*(each or () for each in choices)))) <= MOST_CONSTANTS:
-        results = [operate(name, [build.const(each.value, FLOAT64) for each in choice], None) for choice in every]
-        return frozenset(result for result in results if isinstance(result, Const))
-    factors = {"mul": choices, "div": choices[:1]}.get(name, ())
-    is_zero = any(each and all(c.value == 0 or c.value != c.value for c in each) for each in factors)
-    return _ZERO_OR_NAN if is_zero else None
-
-
-def _compared_with_infinity(name: str, operands: Sequence[Scalar]) -> Expr | None:
-    """Every integer is less than `math.inf`, so `min(math.inf, x[i])` is an integer."""
-    if OPERATORS[name].rule is not Rule.COMPARE:
-        return None
-    for integer, other in (operands, operands[::-1]):
-        if not integer.dtype.is_float and other.constant is not None and math.isinf(other.constant):
-            values = (0 if each is integer else other.constant for each in operands)
-            return _decided(bool(OPERATORS[name].function(*values)), integer)
-    return None
-
-
-def _decided(outcome: bool, operand: Scalar) -> Expr:
-    evaluated = build.op("eq", operand.expr, operand.expr) if may_fault(operand.expr) else build.TRUE
-    return evaluated if outcome else build.op("invert", evaluated)
-
-
-def _compares_integers(name: str, operands: Sequence[Scalar]) -> bool:
-    return OPERATORS[name].rule is Rule.COMPARE and not any(each.dtype.is_float for each in operands)
-
-
-def _compare_integers(name: str, a: Scalar, b: Scalar) -> Expr:
-    """Exact, whatever the widths and signs."""
-    if a.constant is not None and b.constant is not None:
-        return Const(bool(OPERATORS[name].function(a.constant, b.constant)), BOOL)
-    for dtype in (a.dtype, b.dtype, DType.INT32, INT64, DType.UINT64):
-        if all(dtype.holds(end) for operand in (a, b) for end in _limits(operand)):
-            return build.op(name, a.to(dtype), b.to(dtype))
-    # No dtype holds both, so one side is a negative number or a huge constant for which the outcome is known.
-    for operand, other, sign in ((a, b, 1), (b, a, -1)):
-        if operand.constant is not None:
-            return _decided(bool(OPERATORS[name].function(sign * operand.constant, 0)), other)
-    signed, sign = (a, 1) if a.dtype.is_signed else (b, -1)
-    negative = build.op("lt", signed.expr, build.const(0, signed.dtype))
-    unsigned = build.op(name, a.to(DType.UINT64), b.to(DType.UINT64))
-    if OPERATORS[name].function(-sign, 0):
-        return build.op("or", negative, unsigned)
-    return build.op("and", build.op("invert", negative), unsigned)
-
-
-def _limits(operand: Scalar) -> Sequence[float]:
-    return operand.dtype.limits if operand.constant is None else (operand.constant,)

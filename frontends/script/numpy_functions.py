@@ -128,8 +128,9 @@ def _fill(a: Any, value: Any) -> None:
 def _clip(a: Any, min: Any = None, max: Any = None) -> Any:
     if min is None and max is None:
         return copy(a)
-    raised = a if min is None else np.maximum(a, within_range(min, "max", a))
-    return raised if max is None else np.minimum(raised, within_range(max, "min", a))
+    # At a bound the gradient goes to `a`, as in PyTorch. `maximum` and `minimum` would give it to a constant.
+    raised = a if min is None else where(a == min, a, np.maximum(a, within_range(min, "max", a)))
+    return raised if max is None else where(raised == max, raised, np.minimum(raised, within_range(max, "min", a)))
 
 
 def _clip_function(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
@@ -290,7 +291,12 @@ def _var(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: Any = False) -> A
 
 
 def _std(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: Any = False) -> Any:
-    return np.sqrt(_var(a, axis, ddof=ddof, keepdims=keepdims))
+    return _root(_var(a, axis, ddof=ddof, keepdims=keepdims))
+
+
+def _root(squares: Any) -> Any:
+    """Of a sum of squares. Its gradient at zero is 0, where that of `sqrt` would be NaN."""
+    return where(squares == 0, 0, np.sqrt(squares))
 
 
 def _max(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
@@ -334,8 +340,7 @@ def _argmin(a: Any) -> Any:
 
 
 def _norm(x: Any, *, axis: Any = None, keepdims: Any = False) -> Any:
-    squares = _sum((np.asarray(x) * 1.0) ** 2, axis, keepdims=keepdims)
-    return where(squares == 0, 0, np.sqrt(squares))  # so that the gradient at zero is not NaN
+    return _root(_sum((np.asarray(x) * 1.0) ** 2, axis, keepdims=keepdims))
 
 
 def matmul(a: Any, b: Any) -> Any:

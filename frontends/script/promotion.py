@@ -59,6 +59,9 @@ class ScalarType:
         return max(-low, high) <= 2 ** _PRECISION[dtype] if dtype.is_float else dtype.holds(low) and dtype.holds(high)
 
 
+PYTHON_INT = ScalarType(INT64, weak=True)
+
+
 def _is_exact(value: Number, dtype: DType) -> bool:
     return dtype.is_float if value != value else bool(build.const(value, dtype).value == value)
 

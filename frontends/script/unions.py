@@ -116,9 +116,7 @@ def converted(value: Scalar, dtype: DType, checked: Callable[[Scalar], Expr]) ->
     special = [(when, expr) for when, expr, member in members if expr != member.to(dtype)]
     if not special:
         return value.to(dtype)
-    are_alike = all(
-        each.dtype.is_float == value.dtype.is_float and each.is_exact_in(value.dtype) for each in value.types
-    )
-    if are_alike and all(expr != member.to(dtype) or member.type.is_exact_in(dtype) for _, expr, member in members):
+    is_held = all(each.is_exact_in(value.dtype) for each in value.types)
+    if is_held and all(expr != member.to(dtype) or member.type.is_exact_in(dtype) for _, expr, member in members):
         return checked(Scalar(value.expr, weak=True))  # one check serves all, with no test of the case
     return among(special, None if len(special) == len(members) else value.to(dtype))

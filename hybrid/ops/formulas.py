@@ -157,7 +157,8 @@ def pow(x: Any, exponent: Any) -> Any:
 
 @cache
 def _cast_to(dtype: DType) -> Elementwise:
-    return Elementwise("cast", 1, lambda x: x, lambda _: dtype)
+    convert = dtype.numpy.type  # which wraps as `astype` does, where a store would raise
+    return Elementwise("cast", 1, (lambda x: convert(x)) if dtype.is_signed else lambda x: x, lambda _: dtype)
 
 
 def cast(x: Any, dtype: Any) -> Any:
