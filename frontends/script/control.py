@@ -15,7 +15,7 @@ from hybrid.frontends.script.frame import UNSET, Bindings, forget, merge
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.trees import assignments
 from hybrid.frontends.script.values import Counted, Grid, Value, View
-from hybrid.ir import build
+from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL
 from hybrid.ir.traversal import jumps, map_blocks
@@ -99,9 +99,14 @@ class Control:
         name = stmt.target.id if isinstance(stmt.target, ast.Name) else "item"
         counters = [ir.Var(self._writer.names.fresh(name)) for _ in axes]
 
+        numberings: dict[ir.Var, ir.Numbering] = dict.fromkeys(counters, (0, 1))
+
         def iteration() -> bool:
-            cell = tuple(Scalar(counter, weak=True) for counter in counters)
-            return self._iteration(stmt, cell if isinstance(items, Grid) else axes[0].item(counters[0]))
+            if isinstance(items, Grid):
+                return self._iteration(stmt, tuple(Scalar(counter, weak=True) for counter in counters))
+            item = axes[0].item(counters[0])
+            numberings[counters[0]] = _numbering(item, counters[0])
+            return self._iteration(stmt, item)
 
         runs = all(context.ranges.interval(a.start)[1] < context.ranges.interval(a.stop)[0] for a in axes)
         body = self._loop(stmt, runs, iteration)
@@ -110,7 +115,8 @@ class Control:
             left = self._flag()
             body, leave = _noting_breaks(body, left), (ir.If(ir.Load(left), (ir.Break(),)),)
         for counter, axis in reversed(list(zip(counters, axes, strict=True))):
-            body = (ir.For(counter, axis.start, axis.stop, body, hint=axis.hint, span=context.span), *leave)
+            loop = ir.For(counter, axis.start, axis.stop, body, hint=axis.hint, span=context.span)
+            body = (replace(loop, numbering=numberings[counter]), *leave)
         self._writer.emit(body[0])
 
     def _nested(self, bindings: Bindings, translate: _Step) -> tuple[ir.Block, Bindings | None]:
@@ -185,6 +191,15 @@ class Control:
         flag = self._writer.scalar("left", BOOL)
         self._writer.emit(ir.Store(flag, (), build.FALSE))
         return flag
+
+
+def _numbering(item: Value, counter: ir.Var) -> ir.Numbering:
+    """How the user's counter follows ours. That of `enumerate` comes first in its pair."""
+    number = item[0] if isinstance(item, tuple) and item else item
+    if not (isinstance(number, Scalar) and number.expr.dtype is counter.dtype):
+        return None
+    form = linear.Linear.of(number.expr)
+    return (form.constant, form.terms[counter]) if form.terms.keys() == {counter} else None
 
 
 def _rebound(loop: ast.stmt, before: Bindings) -> set[str]:

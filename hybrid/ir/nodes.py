@@ -187,6 +187,8 @@ class LoopKind(Enum):
 
 
 GPU_KINDS = (LoopKind.BLOCK, LoopKind.THREAD, LoopKind.MATRIX)  # they say who does the work, even of one iteration
+# The user's counter is `first + step * counter`, for these two numbers. None where they are not constants.
+Numbering = tuple[int, int] | None
 
 
 @dataclass(frozen=True)
@@ -203,6 +205,7 @@ class For(Node):
     thread: str = ""  # the GPU axis that the user bound it to, such as "threadIdx.x"
     fixed: bool = False  # it is part of a nest that the user scheduled: a planner keeps its order and obeys its hint
     ahead: tuple[tuple[str, int], ...] = ()  # buffers whose vectors also fetch the lines this many cells further on
+    numbering: Numbering = field(default=(0, 1), compare=False, repr=False)  # for messages; rewrites do not update it
 
     @property
     def name(self) -> str:
