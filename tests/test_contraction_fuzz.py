@@ -17,8 +17,8 @@ from hybrid.passes.pipeline import AFTER_SCHEDULING, run_passes
 from hybrid.schedule.cpu.planner import plan
 from hybrid.schedule.rewrites import GroupTerms, Limit, Rectify, Screen, Skip, Speculate, Tighten
 from hybrid.schedule.schedule import Schedule
+from tests.scheduling import by_compiler, by_interpreter, outcome, prepared, with_threads_backwards
 from tests.stages import TINY
-from tests.test_schedule_fuzz import by_compiler, by_interpreter, outcome, prepared, with_threads_backwards
 
 CASES = int(os.environ.get("HYBRID_FUZZ_CASES", "24"))
 SEED = int(os.environ.get("HYBRID_FUZZ_SEED", "0"))

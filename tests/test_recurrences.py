@@ -16,10 +16,10 @@ from hybrid.ir.traversal import loops_in
 from hybrid.passes.pipeline import AFTER_SCHEDULING, run_passes
 from hybrid.schedule.cpu.planner import plan
 from tests.recurrence_generator import CHAINS, ELIMINATIONS, arguments, random_nest, source
+from tests.scheduling import by_compiler, by_interpreter, outcome, prepared, with_threads_backwards
 from tests.stages import TINY, canonical, run_planned, translated
 from tests.test_fusion import largest_temporary
 from tests.test_planner import AVX512, register_tiles
-from tests.test_schedule_fuzz import by_compiler, by_interpreter, outcome, prepared, with_threads_backwards
 
 CASES = int(os.environ.get("HYBRID_FUZZ_CASES", "2"))
 SEED = int(os.environ.get("HYBRID_FUZZ_SEED", "0"))

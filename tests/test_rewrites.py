@@ -271,7 +271,7 @@ ILLEGAL = {
     "reorder a loaded bound": (nest(COPY_ALL, j="p[0]"), SWAP, "read a tensor"),
     "reorder an inner break": (nest("if a[i, j] > 2: break", COPY_ALL, j="6"), SWAP, "leaves j"),
     "reorder two reducers": (nest("d[0] += a[i, j]", "d[0] *= c[i, j]", j="6"), SWAP, "same cell of d"),
-    "reorder the last store": (nest("d[p[j] + p[i]] = a[i, j]", j="6"), SWAP, "same cell of d"),
+    "reorder the last store": (nest("d[p[j] + p[i]] = a[i, j]", j="6"), SWAP, "share a cell of d"),
     "fuse one loop": (nest(COPY), FUSE, "not a single loop"),
     "fuse a triangle": (nest(COPY_ALL, j="i"), FUSE, "fixed number of iterations"),
     "fuse too many": (nest("z[()] += 1", i="2**40", j="2**40"), FUSE, "64 bits"),
@@ -341,7 +341,7 @@ ILLEGAL = {
     "lanes on a scatter": (nest("d[p[i]] += 1"), LANES, "accumulate into"),
     "lanes on a rank-0 argument": (nest("z[()] += d[i]"), LANES, "accumulate into z"),
     "lanes on a triangle": (nest(COPY_ALL, j="i"), LANES, "length of j differs"),
-    "lanes with a shared while": (nest("while d[0] > i: d[0] -= 1"), LANES, "same cell of d"),
+    "lanes with a shared while": (nest("while d[0] > i: d[0] -= 1"), LANES, "share a cell of d"),
     "lanes with a continue": (
         nest(
             "while d[i] > 2:", "    if d[i] > 3:", "        d[i] -= 1", "        if d[i] > 3: continue", "    d[i] -= 1"

@@ -19,9 +19,9 @@ from hybrid.runtime import compiler
 from hybrid.runtime.executable import Executable
 from hybrid.schedule.cpu.planner import plan
 from hybrid.schedule.rewrites import Anticipate, Stream
+from tests.scheduling import prepared
 from tests.stages import TINY, canonical, run_planned, translated
 from tests.test_planner import AVX512, blank, whole_numbers
-from tests.test_schedule_fuzz import prepared
 from tests.test_vector_code import check, ramp
 
 

@@ -10,9 +10,9 @@ from hybrid.analysis.places import Guard, Path, Place, loops_on
 from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.analysis.solver import Affine, Set, all_of, any_of, choose, number, parameter
 from hybrid.ir.dtypes import BOOL, INT64
-from hybrid.ir.nodes import Break, Cast, Check, Const, Expr, For, Op, Select, Var
+from hybrid.ir.nodes import Break, Cast, Check, Const, Expr, For, Op, Select, Var, Window
 from hybrid.ir.operators import OPPOSITE
-from hybrid.ir.traversal import jumps, touched, variables
+from hybrid.ir.traversal import Access, jumps, reach, touched, variables
 
 
 class Question:
@@ -22,6 +22,7 @@ class Question:
         self.place = place
         self._names: dict[object, str] = {}
         self._unknowns = count()
+        self.hidden: set[Var] = set()  # inside expressions that are not affine, and have a parameter of their own
 
     def name(self, key: object) -> str:
         return self._names.setdefault(key, f"p{len(self._names)}")
@@ -35,6 +36,24 @@ class Question:
         smallest, largest = number(program.smallest_size), number(LARGEST_SIZE)
         limits = [size.ge_set(smallest).intersect(size.le_set(largest)) for size in sizes]
         return all_of([*limits, Instance(self, (), "").domain(self.place.path)])
+
+    def typical(self) -> Set:
+        """Where each size has its typical value. For examples, never for proofs."""
+        return all_of(parameter(self.name(size)).eq_set(number(value)) for size, value in self.place.program.sizes)
+
+    def is_exact(self, access: Access, path: Path) -> bool:
+        """Whether isl is told all about when the access is made, and which cell it touches."""
+        instance = Instance(self, path, "")
+        instance.domain(path)
+        instance.touches(reach(access))
+        return instance.exact and not isinstance(access, Window)
+
+    def free_counters(self) -> list[str]:
+        """The counters around the place that really take every value which the constraints so far allow."""
+        instance = Instance(self, (), "")
+        instance.domain(self.place.path)
+        counters = [loop.var for loop in loops_on(self.place.path)] if instance.exact else []
+        return [self.name(counter) for counter in counters if counter not in self.hidden]
 
     def cell(self, rank: int) -> list[Affine]:
         return [parameter(self.name(("cell", axis))) for axis in range(rank)]
@@ -118,6 +137,7 @@ class Instance:
             case Cast(value) if value.dtype is BOOL:
                 return self.value(Select(value, Const(1), Const(0)))
         if not touched(expr) and not variables(expr) & self.counters.keys():
+            self._question.hidden |= variables(expr)
             return parameter(self._question.name(expr))  # unknown, but the same for every instance
         self.exact = False
         self.unknowns.append(self._question.unknown())

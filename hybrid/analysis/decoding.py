@@ -4,13 +4,15 @@ This needs no isl, and it sees through what isl cannot: `i * n + j`, and `f // n
 """
 
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 
 from hybrid.analysis.bounds import proves_less
 from hybrid.analysis.places import Guard, Path, Place, loops_on
 from hybrid.ir import build, linear
+from hybrid.ir.dtypes import INT64
 from hybrid.ir.linear import Linear
-from hybrid.ir.nodes import Check, Const, Expr, For, Op, Var
-from hybrid.ir.traversal import Access, conjuncts, reach, touched, variables
+from hybrid.ir.nodes import Block, Check, Const, Expr, For, Op, Var
+from hybrid.ir.traversal import Access, conjuncts, reach, touched, transform, variables
 
 _PARTNERS = {"floordiv": "mod", "mod": "floordiv"}
 
@@ -28,6 +30,29 @@ def decoded_counters(place: Place, loops: Sequence[For], sites: Sequence[tuple[A
         if not common:
             break
     return {counter for counter, _ in common or ()}
+
+
+def with_unit_step(place: Place, loop: For) -> For | None:
+    """For `range(a, b, step)` with a run-time step: a loop that goes through every offset from `a` that it could.
+
+    A frontend counts `n` up to `-((a - b) // step)`, and uses `a + n * step`. A step of zero gives no iterations, so
+    each has an offset `n * step` of its own. Hence they are independent if those of the new loop are.
+    """
+    form = Linear.of(loop.stop)
+    match loop.start, form.constant, list(form.terms.items()):
+        case Const(0), 0, [(Op("floordiv", (gap, step)), -1)] if max(map(abs, place.ranges.interval(gap))) < 2**62:
+            pass
+        case _:
+            return None
+    products = {Op("mul", args, INT64) for args in ((loop.var, step), (step, loop.var))}
+
+    def with_offset(offset: Expr) -> Block:
+        return transform(loop.body, lambda node: offset if isinstance(node, Op) and node in products else node)
+
+    if loop.var in variables(with_offset(build.ZERO)):
+        return None
+    start, stop = build.op("min", linear.sub(1, gap), build.ZERO), build.op("max", linear.sub(0, gap), build.ONE)
+    return replace(loop, start=start, stop=stop, body=with_offset(loop.var))
 
 
 class _Decoder:

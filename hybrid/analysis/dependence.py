@@ -2,17 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import product
 
 from hybrid.analysis import solver
 from hybrid.analysis.affine import Instance, Question
 from hybrid.analysis.bounds import stays_in_range
-from hybrid.analysis.decoding import decoded_counters
+from hybrid.analysis.decoding import decoded_counters, with_unit_step
 from hybrid.analysis.places import Path, Place, loops_on, node_paths
 from hybrid.analysis.solver import Affine, Set
-from hybrid.ir.nodes import Buffer, Expr, For, Load, Stmt, Store, Update, Var
+from hybrid.ir.nodes import Buffer, Expr, For, Load, Numbering, Stmt, Store, Update, Var
 from hybrid.ir.operators import may_reorder
 from hybrid.ir.traversal import Access, allocated, loops_in, may_fault, reach, touched, variables, written
 
@@ -23,19 +23,42 @@ _Order = Callable[[list[Affine], list[Affine]], Set]
 
 @dataclass(frozen=True)
 class Dependence:
+    """A conflict that could not be ruled out. It is only known to happen if it has `iterations`."""
+
     buffer: Buffer
     reducer: str | None  # set if all that conflicts is updates by this operator, whose order is free
-    iterations: tuple[int, ...] = ()  # two iterations that collide, where isl found them
+    search: Callable[[], tuple[int, ...]] = field(compare=False, repr=False)  # put off, as only messages need it
 
-    def describe(self) -> str:
-        who = "iterations {} and {}".format(*self.iterations) if self.iterations else "different iterations"
+    @property
+    def iterations(self) -> tuple[int, ...]:
+        """The counters of two iterations that are proved to collide, or nothing."""
+        return self.search()
+
+    def describe(self, numbering: Numbering = (0, 1)) -> str:
+        """For a loop as the user wrote it, pass its `numbering`."""
+        name = self.buffer.name
         verb = "accumulate into" if self.reducer else "write and use"
-        return f"{who} {verb} {'the same cell of ' if self.buffer.shape else ''}{self.buffer.name}"
+        clash = f"{verb} the same cell of {name}" if self.buffer.shape else f"{verb} {name}"
+        if not self.iterations:
+            sharing = f"share a cell of {name}" if self.buffer.shape else f"share {name}"
+            return f"it could not be proved that different iterations never {clash if self.reducer else sharing}"
+        if numbering is None:
+            return f"different iterations {clash}"
+        earlier, later = (numbering[0] + numbering[1] * counter for counter in self.iterations)
+        return f"iterations {earlier} and {later} {clash}"
 
 
 def carried(place: Place, loop: For) -> list[Dependence]:
     """The conflicts between different iterations of a loop. With none, the iterations can run in any order."""
-    return _conflicts(place, [loop], loop.body, loop.body, lambda a, b: a[0].ne_set(b[0]))
+
+    def conflicts(loop: For) -> list[Dependence]:
+        return _conflicts(place, [loop], loop.body, loop.body, lambda a, b: a[0].ne_set(b[0]))
+
+    found = conflicts(loop)
+    if found and (dense := with_unit_step(place, loop)):
+        left = {dependence.buffer for dependence in conflicts(dense)}
+        return [dependence for dependence in found if dependence.buffer in left]
+    return found
 
 
 def reversed_by(place: Place, loops: Sequence[For], order: Sequence[int]) -> list[Dependence]:
@@ -149,10 +172,12 @@ def _conflicts(
         sites = [site for group in (earlier[buffer], later[buffer]) for role in group.values() for site in role]
         equal = decoded_counters(place, loops, sites)
         if len(equal) < len(loops):
-            ask = partial(_conflict, Question(place), loops, equal, buffer, earlier[buffer], later[buffer], order)
-            assumed: Dependence | None = Dependence(buffer, None)
-            if dependence := solver.decide(ask, unknown=assumed):
-                found.append(dependence)
+            ask = partial(_clashes, Question(place), loops, equal, earlier[buffer], later[buffer], order)
+            assumed: set[str | None] = {None}
+            if reducers := solver.decide(ask, unknown=assumed):
+                reducer = reducers.pop() if len(reducers) == 1 else None  # no single operator describes several
+                search = partial(_witness, place, loops, buffer, reducer, earlier[buffer], later[buffer], order)
+                found.append(Dependence(buffer, reducer, cache(partial(solver.decide, search, ()))))
     return found
 
 
@@ -179,30 +204,62 @@ def _footprint(question: Question, loops: Sequence[For], sites: list[tuple[Acces
     return solver.any_of(parts).coalesce()
 
 
-def _conflict(
-    question: Question,
-    loops: Sequence[For],
-    equal: set[Var],
-    buffer: Buffer,
-    first: _Sites,
-    second: _Sites,
-    order: _Order,
-) -> Dependence | None:
-    names = [[question.name((loop.var, label)) for loop in loops] for label in "ab"]
-    a, b = ([solver.parameter(name) for name in side] for side in names)
+def _clashes(
+    question: Question, loops: Sequence[For], equal: set[Var], first: _Sites, second: _Sites, order: _Order
+) -> set[str | None]:
+    """The operators whose updates may meet in a cell, or just None if any other two accesses may."""
+    a, b = ([solver.parameter(question.name((loop.var, label))) for loop in loops] for label in "ab")
     same = (x.eq_set(y) for x, y, loop in zip(a, b, loops, strict=True) if loop.var in equal)
     pairs = solver.all_of([question.context(), order(a, b), *same])
     later = {role: _footprint(question, loops, sites, "b") for role, sites in second.items()}
-    reductions = []
+    reducers: set[str | None] = set()
     for role, sites in first.items():
         earlier = _footprint(question, loops, sites, "a").intersect(pairs)
         for other, reached in later.items():
-            if role == other == _READ or (collisions := earlier.intersect(reached)).is_empty():
+            if role == other == _READ or earlier.intersect(reached).is_empty():
                 continue
-            iterations = tuple(sorted(solver.example(collisions, [names[0][0], names[1][0]])))
-            if role != other or role == _WRITE:
-                return Dependence(buffer, None, iterations)
-            reductions.append(Dependence(buffer, role, iterations))
-    if len(reductions) > 1:
-        return Dependence(buffer, None)  # no single operator describes them
-    return reductions[0] if reductions else None
+            if _reducer(role, other) is None:
+                return {None}
+            reducers.add(role)
+    return reducers
+
+
+def _reducer(role: str, other: str) -> str | None:
+    return role if role == other != _WRITE else None
+
+
+def _witness(
+    place: Place,
+    loops: Sequence[For],
+    buffer: Buffer,
+    reducer: str | None,
+    first: _Sites,
+    second: _Sites,
+    order: _Order,
+) -> tuple[int, ...]:
+    """Two iterations of the first loop that collide if they make their accesses, whatever the sizes and scalars are.
+
+    What isl only approximates could give a collision that never happens, so only exact accesses count. The two
+    are chosen from those that run at the program's typical sizes.
+    """
+    question = Question(place)
+    names = [[question.name((loop.var, label)) for loop in loops] for label in "ab"]
+    a, b = (list(map(solver.parameter, side)) for side in names)
+    wanted, pairs = [side[0] for side in names], solver.all_of([question.context(), order(a, b), a[0].ne_set(b[0])])
+    cell = [question.name(("cell", axis)) for axis in range(len(buffer.shape))]
+
+    def reached(sites: list[tuple[Access, Path]], label: str) -> Set:
+        exact = [(use, path) for use, path in sites if question.is_exact(use, (*loops, *path))]
+        return _footprint(question, loops, exact, label).intersect(question.cell_within(buffer.shape))
+
+    for role, other in product(first, second):
+        if role == other == _READ or _reducer(role, other) != reducer:
+            continue
+        one, two = reached(first[role], "a"), reached(second[other], "b")
+        chosen = [*question.free_counters(), *names[0][1:], *names[1][1:]]
+        meet = solver.forget(solver.all_of([pairs, one, two]), chosen + cell)
+        run = solver.forget(solver.all_of([pairs, solver.forget(one, cell), solver.forget(two, cell)]), chosen)
+        sure = solver.keep(meet.intersect(question.typical()), wanted).subtract(solver.keep(run.subtract(meet), wanted))
+        if not sure.is_empty():
+            return tuple(sorted(solver.example(sure, wanted)))
+    return ()

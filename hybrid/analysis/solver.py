@@ -11,7 +11,7 @@ Affine = Any
 T = TypeVar("T")
 
 WORK_LIMIT = 2_000_000  # isl's own count of operations, for one question
-_SMALL = 8
+_SMALL = (1, 2, 4, 8, 64)
 
 
 @cache
@@ -71,6 +71,11 @@ def forget(solutions: Set, names: Collection[str]) -> Set:
     return solutions
 
 
+def keep(solutions: Set, names: Collection[str]) -> Set:
+    """Forgets every parameter but these."""
+    return forget(solutions, set(solutions.get_var_names(isl.dim_type.param)) - set(names))
+
+
 def hull(solutions: Set) -> list[tuple[dict[str, int], int]]:
     """Sums that are not negative for any solution. Each has a factor for some parameters, and a constant."""
     found = []
@@ -85,8 +90,11 @@ def hull(solutions: Set) -> list[tuple[dict[str, int], int]]:
 def example(solutions: Set, names: Iterable[str]) -> tuple[int, ...]:
     """Values of the named parameters in one solution: small ones, if there are any."""
     names = list(names)
-    small = all_of([solutions, *(parameter(name).le_set(number(_SMALL)) for name in names)])
-    point = (solutions if small.is_empty() else small).sample_point()
+    values = [parameter(name) for name in names]
+    boxes = (all_of(v.ge_set(number(0)).intersect(v.le_set(number(most))) for v in values) for most in _SMALL)
+    point = next(
+        (small for box in boxes if not (small := solutions.intersect(box)).is_empty()), solutions
+    ).sample_point()
     positions = [point.get_space().find_dim_by_name(isl.dim_type.param, name) for name in names]
     return tuple(point.get_coordinate_val(isl.dim_type.param, position).to_python() for position in positions)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from hybrid.analysis.dependence import Dependence, sole_reducer
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import Access, accesses, touched
+from hybrid.ir.traversal import Access, accesses
 from hybrid.schedule.rewrites.kinds import control_obstacle, obstacle
 
 
@@ -15,18 +15,15 @@ def why_in_order(program: ir.Program, loop: ir.For, dependences: Sequence[Depend
     """None if nothing stands in the way. A true dependence says more than a reduction, whose order is free."""
     if (reason := control_obstacle(loop, LoopKind.PARALLEL)) or not dependences:
         return reason or obstacle(program, loop, LoopKind.PARALLEL, [])
-    dependence = min(dependences, key=lambda each: each.reducer is not None)
+    dependence = min(dependences, key=lambda each: (each.reducer is not None, not each.iterations))
     uses = accesses(loop.body, dependence.buffer)
-    is_certain = dependence.iterations and not any(touched(use.indices) for use in uses)
     buffer = replace(dependence.buffer, name=_as_written(dependence.buffer.name, uses))
     cell = f"the same cell of {buffer.name}" if buffer.shape else buffer.name
     if program.strict and buffer.dtype.is_float and sole_reducer(uses):
         return f"strict=True keeps the order in which it accumulates into {cell}"
     if dependence.reducer:
-        return f"its iterations {'' if is_certain else 'may '}accumulate into {cell}"
-    if is_certain:
-        return replace(dependence, buffer=buffer).describe()
-    return f"different iterations may write and use {cell}"
+        return f"its iterations {'' if dependence.iterations else 'may '}accumulate into {cell}"
+    return replace(dependence, buffer=buffer).describe(loop.numbering)
 
 
 def _as_written(name: str, uses: Sequence[Access]) -> str:

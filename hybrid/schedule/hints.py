@@ -1,4 +1,4 @@
-"""A hint never changes the answer. One that would have is reported, so that the user learns of the dependence."""
+"""A hint never changes the answer. One that might have is reported, so that the user learns of the dependence."""
 
 from hybrid.analysis.dependence import carried
 from hybrid.analysis.places import Place, statement_paths
@@ -14,5 +14,6 @@ def unsafe_hints(program: Program) -> tuple[tuple[str, Span], ...]:
         if isinstance(loop, For) and loop.hint in _CLAIMS_INDEPENDENCE and loop.span and not loop.fixed:
             conflicts = [each for each in carried(Place(program, path), loop) if each.reducer is None]
             if conflicts:
-                found[loop.span] = f"the `{loop.hint}` hint was dropped: {conflicts[0].describe()}"
+                clearest = max(conflicts, key=lambda each: bool(each.iterations))
+                found[loop.span] = f"the `{loop.hint}` hint was dropped: {clearest.describe(loop.numbering)}"
     return tuple((message, span) for span, message in found.items())
