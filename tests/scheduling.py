@@ -16,6 +16,7 @@ from hybrid.ir.traversal import substitute, transform
 from hybrid.passes.pipeline import BEFORE_SCHEDULING, run_passes
 from hybrid.runtime import compiler
 from hybrid.runtime.executable import Executable
+from tests.simulating import aligned, module_of, simulate
 
 
 def prepared(source, arrays, strict, symbolic):
@@ -44,6 +45,14 @@ def by_compiler(program, inputs):
     return outputs
 
 
+def by_simulator(program, inputs):
+    copies, sizes = [aligned(array) for array in inputs], {size.name: value for size, value in program.sizes}
+    outputs = simulate(program, module_of(program, general=True), copies, sizes)
+    for array, copy in zip(inputs, copies, strict=True):
+        array[...] = copy
+    return outputs
+
+
 def outcome(run, program, arrays):
     """The outputs and inputs, or None after a fault. Where several iterations would fault, any may be first."""
     inputs = [array.copy() for array in arrays]
@@ -60,7 +69,7 @@ def with_threads_backwards(program):
     """A race seldom shows on real threads at these sizes, but a parallel loop must also give its answer in reverse."""
 
     def reverse(node):
-        if not (isinstance(node, ir.For) and node.kind is LoopKind.PARALLEL):
+        if not (isinstance(node, ir.For) and node.kind in (LoopKind.PARALLEL, *ir.GPU_KINDS)):
             return node
         mirrored = linear.sub(linear.add(node.start, node.stop, -1), node.var)
         return replace(node, body=substitute(node.body, {node.var: mirrored}))

@@ -43,7 +43,7 @@ class Prefetch(Step):
         allocations = [stmt for stmt in loop.body if isinstance(stmt, ir.Allocate)]
         work = [stmt for stmt in loop.body if not isinstance(stmt, ir.Allocate)]
         nests = [stmt for stmt in work[: len(self.nests)] if isinstance(stmt, ir.For) and stmt.name in self.nests]
-        if not len(nests) == len(self.nests) == len(self.buffers) or touched((loop.start, loop.stop)):
+        if not 0 < len(nests) == len(self.nests) == len(self.buffers) or touched((loop.start, loop.stop)):
             raise self.refusal("the body does not start with those nests", loop)
         self.require_countable(loop, place, ir.Op("add", (loop.stop, build.ONE), loop.var.dtype))
         by_name = dict(zip(self.nests, self.buffers, strict=True))
