@@ -3,6 +3,7 @@
 Their values are whole or special, so any two legal orders of evaluation agree to the bit.
 """
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -113,6 +114,9 @@ def stages(draw):
     return Sample(random_source(draw.randrange(2**32)), list(arrays))
 
 
+_CHOICE = re.compile(r"{([^|]*)[^}]*}")
+
+
 def variations(*templates):
     """The family of these templates, which are written as those of `recurrence_generator`: `{p|q|r}` is usually p.
 
@@ -121,7 +125,10 @@ def variations(*templates):
 
     def family(draw):
         arrays = recurrence_generator.arguments(draw.choice([5, 6, 8]), draw.choice([4, 6, 7]), draw.randrange(2**32))
-        return Sample(recurrence_generator.source(draw.choice(templates), draw), arrays)
+        # Some choices are settled first, so that a long template is often just one change from the usual.
+        settled = draw.choice([0, 0.5, 0.7])
+        template = _CHOICE.sub(lambda choice: choice[draw.random() < settled], draw.choice(templates))
+        return Sample(recurrence_generator.source(template, draw), arrays)
 
     return family
 
@@ -166,14 +173,16 @@ for i in range({n|1, n|n - 2}):
         s += a[k, i]
     d[i] = s
     a[{i|0}, 1] {=|+=} {1|s}""",
+)
+overwrites = variations(
     """
-s = a[0, 0]
 for i in range(n):
-    d[i] = s
-    s = a[i, 1]
+    d[i] = {a[i, 0]|d[i - 1]}
     for j in range(m):
-        s += b[i, j]
-    x[i, 0] = s""",
+        x[i, j] = b[i, j] - d[i]
+    {|if a[i, 2] > 0: }d[i] = {a[i, 1]|d[i] * 3 + 1}
+    for k in range(m):
+        d[i] += b[i, k]""",
 )
 branches = variations(
     """
@@ -264,6 +273,13 @@ for i in range({2|3|n // 3}):
         for k in range({min(2, n - 3 * i)|min(2, j)|min(2, a[i, 0])}):
             l[i, k] += j + 1""",
 )
+lengths = variations(
+    """
+for i in range({n|a[1, 1]}):
+    for j in range({a[0, 0]|a[i, 0]|2, a[0, 1]|-1, a[0, 0]|d[0]}):
+        {|if b[i, 0] > 0: }x[i, {j|j + 1}] += b[i, {j|j - 1|0}]
+    {pass|d[0] += 1|a[0, 0] = 2}""",
+)
 searches = variations(
     """
 for i in range(n):
@@ -291,5 +307,5 @@ for i in range(n):
 EVERY_FAMILY = (
     *[neighbours] * 6,
     *[kernels] * 5,
-    *(contractions, dot_products, stages, recurrences, tiles, rows, branches, sequences, temporaries),
+    *(contractions, dot_products, stages, recurrences, tiles, rows, branches, sequences, temporaries, sums),
 )

@@ -17,7 +17,7 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT32
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import allocated, find, loops_in, statements, touched, variables
+from hybrid.ir.traversal import allocated, find, loops_in, statements, touched, variables, written
 from hybrid.schedule import rewrites as r
 from hybrid.schedule.rewrites.padding import ClampedSplit, Pad, Shield, ZeroPad
 from hybrid.schedule.rewrites.placement import Advance, Enclose, Lift, Sink
@@ -167,7 +167,7 @@ def mirror(site):
 
 
 def keep(site):
-    buffer = site.buffer(touched(site.loop))
+    buffer = site.buffer(written(site.loop.body) if site.chance() else touched(site.loop))
     any_axes = tuple(axis for axis in range(len(buffer.shape)) if site.chance())
     axes = swept_axes(site.loop.body, buffer) if site.chance(0.7) else any_axes
     return Keep(site.name, buffer.name, axes, site.fresh("kept"))
@@ -190,8 +190,14 @@ def prefetch(site):
 
 def compute_at(site):
     loops = loops_in(site.schedule.program.body)
-    later = [loop.name for loop in loops[loops.index(site.loop) + 1 + len(site.inside()) :]]
-    return r.ComputeAt(site.name, site.pick(["", *later[:4]]), site.lazy())
+    later = loops[loops.index(site.loop) + 1 + len(site.inside()) :]
+    readers = [loop.name for loop in later if touched(loop) & written(site.loop.body) or site.chance(0.1)]
+    return r.ComputeAt(site.name, site.pick(["", *readers]), site.lazy())
+
+
+def shrink(site):
+    temporaries = touched(site.loop) & allocated(site.schedule.program.body)
+    return r.Shrink(site.name, site.buffer(temporaries, range(1, 9)).name)
 
 
 def group_terms(site):
@@ -250,7 +256,7 @@ PROPOSERS = {
     r.Widen: Proposer(lambda s: r.Widen(s.name, s.neighbour()), (programs.sequences, programs.stages)),
     Pad: Proposer(lambda s: Pad(s.name, s.chance()), (programs.ragged, programs.neighbours), after=(r.Split,)),
     ZeroPad: Proposer(lambda s: ZeroPad(s.name, s.factor()), (programs.halves,)),
-    r.Limit: Proposer(plain(r.Limit, "length"), (programs.contractions,)),
+    r.Limit: Proposer(plain(r.Limit, "length"), (programs.lengths, programs.contractions)),
     # Which statements share a loop, and their order
     r.Fission: Proposer(
         lambda s: r.Fission(s.name, s.pick(range(1, len(s.loop.body)), 0), s.fresh("second")), after=(r.Expand,)
@@ -279,7 +285,7 @@ PROPOSERS = {
     r.Expand: Proposer(expand, (programs.tiles, programs.rows, programs.kernels)),
     Lift: Proposer(lambda s: Lift(s.name, s.private().name), (programs.tiles, programs.sums, programs.kernels)),
     r.Privatise: Proposer(plain(r.Privatise), (programs.sums, programs.neighbours), after=(Lift, r.Merge)),
-    r.Shrink: Proposer(lambda s: r.Shrink(s.name, s.tensor().name), (programs.temporaries,), after=(r.Merge, r.Expand)),
+    r.Shrink: Proposer(shrink, (programs.temporaries,), after=(r.Merge,)),
     Relayout: Proposer(relayout, (programs.tiles,), after=(r.Pack,)),
     r.Pack: Proposer(pack),
     r.Mirror: Proposer(mirror),
@@ -290,7 +296,9 @@ PROPOSERS = {
     Subtotal: Proposer(lambda s: Subtotal(s.name, s.target(ir.Update), s.fresh("part"), whole=s.chance())),
     r.Precompute: Proposer(lambda s: r.Precompute(s.name, s.private([0]).name, s.fresh("table")), (programs.sums,)),
     r.Substitute: Proposer(lambda s: r.Substitute(s.name, s.private([0]).name), (programs.sums, programs.neighbours)),
-    Renew: Proposer(lambda s: Renew(s.name, s.private([0]).name, s.fresh("renewed")), (programs.rows,)),
+    Renew: Proposer(
+        lambda s: Renew(s.name, s.private([0]).name, s.fresh("renewed")), (programs.overwrites,), after=(Keep,)
+    ),
     # What is computed
     r.Unfold: Proposer(plain(r.Unfold), (programs.sums,)),
     r.Locate: Proposer(plain(r.Locate, "scoring", "finding"), (programs.searches, programs.kernels)),

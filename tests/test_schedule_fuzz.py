@@ -21,15 +21,15 @@ from hybrid.analysis.places import loops_on, statement_paths
 from hybrid.analysis.ranges import Ranges
 from hybrid.errors import ScheduleError
 from hybrid.ir import linear
-from hybrid.ir.nodes import For, LoopKind
+from hybrid.ir.nodes import For, Load, LoopKind
 from hybrid.ir.printer import show
-from hybrid.ir.traversal import loops_in
+from hybrid.ir.traversal import find, loops_in
 from hybrid.ir.verifier import verify
 from hybrid.passes.pipeline import AFTER_SCHEDULING, run_passes
 from hybrid.schedule.cpu import planner as cpu
 from hybrid.schedule.gpu import planner as gpu
 from hybrid.schedule.rewrites import Anticipate, SetKind, Step
-from hybrid.schedule.schedule import Schedule
+from hybrid.schedule.schedule import Schedule, give_up
 from tests.schedule_programs import EVERY_FAMILY
 from tests.schedule_proposers import PROPOSERS, Site
 from tests.scheduling import by_compiler, by_interpreter, by_simulator, outcome, prepared, with_threads_backwards
@@ -59,10 +59,15 @@ class Case:
     def __init__(self, focus, draw, tally):
         self.focus, self.draw, self.tally = focus, draw, tally
         suits = PROPOSERS[focus].suits
-        self.sample = draw.choice(suits if suits and draw.random() < 0.8 else EVERY_FAMILY)(draw)
-        program = prepared(self.sample.source, self.sample.arrays, self.sample.strict, symbolic=draw.random() < 0.25)
-        self.schedule, self.on_gpu = Schedule(program), focus is not Anticipate and draw.random() < 0.35
-        self.expected = outcome(by_interpreter, program, self.sample.arrays)
+        family = draw.choice(suits if suits and draw.random() < 0.8 else EVERY_FAMILY)
+        for _ in range(2):  # a program that faults shows less, so it gets a second draw
+            self.sample = sample = family(draw)
+            program = prepared(sample.source, sample.arrays, sample.strict, symbolic=draw.random() < 0.25)
+            self.expected = outcome(by_interpreter, program, sample.arrays)
+            if self.expected is not None:
+                break
+        self.schedule, self.latest = Schedule(program), None
+        self.on_gpu = focus is not Anticipate and draw.random() < 0.35
         self.most_work = max(MOST_WORK, 2 * work(program))
 
     def run(self):
@@ -74,16 +79,27 @@ class Case:
 
     def improvise(self):
         draw = self.draw
-        leading = [kind for kind in PROPOSERS[self.focus].after if draw.random() < 0.6]
-        for kind in draw.sample(STRUCTURAL, draw.choice([0, 0, 2, 5])) + leading:
+        for kind in draw.sample(STRUCTURAL, draw.choice([0, 0, 2, 5])):
             self.take_one(self.proposals(kind))
-        self.compare_several(self.proposals(self.focus, rounds=3))
+        self.try_the_focus()
         for kind in draw.sample(STRUCTURAL, draw.choice([0, 3, 6])):
             self.take_one(self.proposals(kind))
         if draw.random() < 0.4:
             # Kinds come last, so after them the rewrite must be refused wherever it could undo what one relies on.
             for kind in [SetKind] * draw.randint(1, 4) + [Anticipate, self.focus]:
                 self.take_one(self.proposals(kind))
+
+    def try_the_focus(self):
+        """After the steps that make work for it. They are drawn again if they have not."""
+        after = PROPOSERS[self.focus].after
+        for _ in range(8 if after else 1):
+            with self.schedule.attempt():
+                for kind in after:
+                    if self.draw.random() < 0.6:
+                        any(map(self.accepts, self.proposals(kind)))
+                if self.compare_several(self.proposals(self.focus, rounds=4)):
+                    return
+                give_up("it was never accepted")
 
     def vary_a_plan(self):
         """Planners reach programs that random steps never do. One of their steps is changed, or ours is slipped in."""
@@ -101,17 +117,21 @@ class Case:
         self.check()
 
     def proposals(self, kind, rounds=1):
+        """Most of the loops that only fill a tensor are passed over, since almost anything is legal there."""
         loops = loops_in(self.schedule.program.body)
         for _ in range(rounds):
-            for loop in self.draw.sample(loops, min(len(loops), 8)):
-                yield PROPOSERS[kind].propose(Site(self.schedule, loop, self.draw, self.on_gpu, self.expected is None))
+            chosen = [loop for loop in loops if find(loop, Load) or self.draw.random() < 0.15]
+            for loop in self.draw.sample(chosen, min(len(chosen), 8)):
+                yield self.proposal(kind, loop)
+
+    def proposal(self, kind, loop):
+        return PROPOSERS[kind].propose(Site(self.schedule, loop, self.draw, self.on_gpu, self.expected is None))
 
     def mutations(self, step):
         """The step with one field nudged, or taken from a proposal. Then the step itself."""
         loop = {loop.name: loop for loop in loops_in(self.schedule.program.body)}.get(step.loop)
         for field in fields(step)[1:] * 2 if loop else ():
-            site = Site(self.schedule, loop, self.draw, self.on_gpu, self.expected is None)
-            old, new = getattr(step, field.name), getattr(PROPOSERS[type(step)].propose(site), field.name)
+            old, new = getattr(step, field.name), getattr(self.proposal(type(step), loop), field.name)
             nudged = type(old) is int and self.draw.random() < 0.5
             yield replace(step, **{field.name: old + self.draw.choice([-1, 1]) if nudged else new})
         yield step
@@ -137,7 +157,7 @@ class Case:
             self.check()
 
     def compare_several(self, steps, most=4):
-        """Checks several steps from the same program, and goes on from the last."""
+        """Checks several steps from the same program, and goes on from the last. Tells if any was accepted."""
         schedule, checked = self.schedule, {}
         before = schedule.program
         for step in dict.fromkeys(steps):
@@ -147,6 +167,7 @@ class Case:
         if checked:
             step, schedule.program = checked.popitem()
             schedule.steps.append(step)
+        return schedule.program is not before
 
     def check(self):
         verify(self.schedule.program)
@@ -163,7 +184,7 @@ class Case:
         np.testing.assert_equal(outcome(run, program, self.sample.arrays), self.expected)
 
     def __str__(self):
-        steps = [*map(repr, self.schedule.steps), f"last tried: {getattr(self, 'latest', None)!r}"]
+        steps = [*map(repr, self.schedule.steps), f"last tried: {self.latest!r}"]
         return "\n".join([self.sample.source, *steps, show(self.schedule.program)])
 
 

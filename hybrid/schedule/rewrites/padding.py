@@ -129,7 +129,7 @@ class ZeroPad(Step):
     def apply(self, program: ir.Program) -> ir.Program:
         loop, place = self.editable(program, self.loop)
         factors, trips = half_factors(loop.body), linear.extent(loop)
-        update = loop.body[0]
+        update = loop.body[0] if factors else None
         if (
             not factors
             or not isinstance(update, ir.Update)

@@ -175,20 +175,25 @@ class Relayout(Step):
     padding: int = 0
 
     @property
+    def is_layout(self) -> bool:
+        is_permutation = sorted(self.order) == list(range(len(self.digits)))
+        return is_permutation and min(self.digits, default=0) > 0 and self.padding >= 0
+
+    @property
     def shape(self) -> list[int]:
         *outer, last = (self.digits[position] for position in self.order)
         return [*outer, last + self.padding]
 
     def describe(self) -> str:
-        return f"lay {self.buffer} out as {self.shape}"
+        return f"lay {self.buffer} out as {self.shape if self.is_layout else list(self.digits)}"
 
     def apply(self, program: ir.Program) -> ir.Program:
         loop, place = self.editable(program, self.loop)
         old = next((each for each in allocated(loop.body) if each.name == self.buffer and not each.strides), None)
         cells = linear.product(old.shape) if old else None
-        if old is None or not isinstance(cells, ir.Const) or not self.digits or cells.value > math.prod(self.digits):
+        if old is None or not isinstance(cells, ir.Const) or cells.value > math.prod(self.digits):
             raise self.refusal("the loop allocates no such tensor that would fit", loop)
-        if sorted(self.order) != list(range(len(self.digits))) or min(self.digits) < 1 or self.padding < 0:
+        if not self.is_layout:
             raise self.refusal("that is not a layout", loop)
         new = replace(old, shape=tuple(map(ir.Const, self.shape)))
 
