@@ -173,6 +173,26 @@ for i in range({n|1, n|n - 2}):
         s += a[k, i]
     d[i] = s
     a[{i|0}, 1] {=|+=} {1|s}""",
+    """
+for i in range(n):
+    a[i, 0] = 60 // {a[i, 0]|(a[i, 0] * 2 + 1)}
+    for j in range({m|2}):
+        x[i, j] = b[i, j] {//|+} a[i, 0]""",
+)
+# The passes drop the zeros that `t` starts with, so the cells that these do not use are never written.
+partly_written = variations(
+    """
+t = allocate((n, m), a.dtype)
+for i in range(n - 1):
+    for j in range({m|m - 1}):
+        t[i, j] = b[i, j]
+for i in range({n|n - 1}):
+    for j in range(m - 1):
+        for k in range({3|n - 1 - i}):
+            if i < n - 1: {t[i, j] += a[i, k]|x[i, j] += t[i, j] * a[i, k]|t[i, 0] *= a[i, k]}
+for i in range(n - 1):
+    for j in range(m - 1):
+        x[i, j] += t[i, j]""",
 )
 overwrites = variations(
     """
@@ -183,6 +203,14 @@ for i in range(n):
     {|if a[i, 2] > 0: }d[i] = {a[i, 1]|d[i] * 3 + 1}
     for k in range(m):
         d[i] += b[i, k]""",
+    """
+s = a[0, 0]
+for i in range(n):
+    d[i] = s
+    s = a[i, 1]
+    for j in range(m):
+        s += b[i, j]
+    x[i, 0] = s""",
 )
 branches = variations(
     """
@@ -205,13 +233,19 @@ for i in range(n):
         d[i] = a[{i|i - 1}, 0]
         {pass|continue|break}
     l[i, 0] = d[i] + 1""",
+    """
+for i in range(n):
+    for j in range({m|2}):
+        if {i > 0|i > j + 1|i > 0 and j > 0}: x[i, j] = b[{i - 1|i}, j]
+        if {i > 2|i > 0|i < j|b[i, j] > 0}: d[i] += b[{i - 1|i}, j]""",
 )
 sequences = variations(
     """
-for r in range({1|2}):
+for r in range({2|1}):
     for i in range({n|1, n|n - 1}):
         d[i] += a[i, {0|i}]
-    {l[0, 0] = d[1]|l[0, 0] = 3|a[1, 0] = 7|x[1, 1] = d[2]|b[1, 1] = d[2]|if d[0] > 0: break}
+    {l[0, 0] = d[1]|l[0, 0] = 3|a[1, 0] = 7|x[1, 1] = d[2]|b[1, 1] = d[2]}
+    {pass|if d[0] < 5: break|if b[0, 0] < 5: continue}
     {pass|l[1, 1] = l[0, 0]|b[2, 1] = l[0, 0]|x[2, 1] = 4}
     for j in range({n|1, n - 1|2, n|a[0, 0] % n}):
         x[j, 1] += {b[j, 1]|d[j]|d[j - 1]|l[0, 0]}
@@ -238,6 +272,12 @@ for i in range({n|1, n}):
     for k in range(m):
         x[i, k] = t[i, m - 1 - k] + t[{i|i // 2|0}, {k|0}]
 {pass|d[0] = t[n - 1, 1]}""",
+    """
+t = allocate((n,), a.dtype)
+for i in range(n):
+    t[i] = {a[i + 1, 0]|a[i, 0]|60 // a[i, 0]|a[0, b[i, 0]]}
+for p in range({n - 1|2}):
+    d[p] = t[p] * t[{p|0}]""",
 )
 halves = variations(
     """
@@ -279,6 +319,16 @@ for i in range({n|a[1, 1]}):
     for j in range({a[0, 0]|a[i, 0]|2, a[0, 1]|-1, a[0, 0]|d[0]}):
         {|if b[i, 0] > 0: }x[i, {j|j + 1}] += b[i, {j|j - 1|0}]
     {pass|d[0] += 1|a[0, 0] = 2}""",
+    """
+for i in range(n):
+    for j in range(abs(a[0, 0]) {+ 3|- 3}):
+        {if j < 3: ||if b[0, 0] > 5: }d[i] += b[i, j]
+    {pass|a[0, 0] = 3|a[0, 0] //= 2}""",
+    """
+for i in range(n):
+    for j in range(a[0, 0]):
+        d[i] += b[i, j]
+    a[0, 0] = {i % 3|2}""",
 )
 searches = variations(
     """
@@ -308,4 +358,5 @@ EVERY_FAMILY = (
     *[neighbours] * 6,
     *[kernels] * 5,
     *(contractions, dot_products, stages, recurrences, tiles, rows, branches, sequences, temporaries, sums),
+    partly_written,
 )

@@ -232,7 +232,7 @@ def set_kind(site):
 @dataclass(frozen=True)
 class Proposer:
     propose: Callable[[Site], r.Step]
-    suits: tuple = ()  # the families of programs in which it is often accepted, if it is rare in the others
+    suits: tuple = ()  # the families of programs that it is tried on most, if not all alike
     after: tuple = ()  # the rewrites that make work for it
 
 
@@ -241,6 +241,7 @@ def plain(kind, *names):
     return lambda site: kind(site.name, *map(site.fresh, names))
 
 
+ACCUMULATIONS = (programs.neighbours, programs.kernels, programs.partly_written)
 PROPOSERS = {
     # How a loop counts
     r.Split: Proposer(lambda s: r.Split(s.name, s.factor(), s.fresh("outer"), s.fresh("inner"))),
@@ -275,7 +276,7 @@ PROPOSERS = {
     r.Rectify: Proposer(plain(r.Rectify), (programs.contractions, programs.recurrences)),
     r.Tighten: Proposer(lambda s: r.Tighten(s.name, s.chance()), (programs.contractions,), after=(r.Rectify,)),
     r.Tidy: Proposer(plain(r.Tidy), after=(r.EvenSplit, r.Rectify)),
-    r.Skip: Proposer(plain(r.Skip), (programs.contractions,), after=(r.Rectify, r.Split)),
+    r.Skip: Proposer(plain(r.Skip), (programs.contractions, programs.branches), after=(r.Rectify, r.Split)),
     r.Speculate: Proposer(speculate, (programs.contractions,), after=(r.Rectify,)),
     r.Settle: Proposer(plain(r.Settle), (programs.neighbours, programs.branches), after=(r.Cut,)),
     r.Specialise: Proposer(specialise, (programs.ragged, programs.neighbours), after=(r.Split,)),
@@ -290,10 +291,12 @@ PROPOSERS = {
     r.Pack: Proposer(pack),
     r.Mirror: Proposer(mirror),
     r.MoveAxis: Proposer(lambda s: r.MoveAxis(s.name, s.tensor().name, s.pick([0, 0, 1]), s.fresh("turned"))),
-    Keep: Proposer(keep, (programs.rows, programs.neighbours)),
-    r.Hold: Proposer(lambda s: r.Hold(s.name, s.target(ir.Update), s.fresh("held"))),
-    r.Factor: Proposer(lambda s: r.Factor(s.name, s.target(ir.Update), s.fresh("parts"))),
-    Subtotal: Proposer(lambda s: Subtotal(s.name, s.target(ir.Update), s.fresh("part"), whole=s.chance())),
+    Keep: Proposer(keep, (programs.rows, programs.branches, *ACCUMULATIONS)),
+    r.Hold: Proposer(lambda s: r.Hold(s.name, s.target(ir.Update), s.fresh("held")), ACCUMULATIONS),
+    r.Factor: Proposer(lambda s: r.Factor(s.name, s.target(ir.Update), s.fresh("parts")), ACCUMULATIONS),
+    Subtotal: Proposer(
+        lambda s: Subtotal(s.name, s.target(ir.Update), s.fresh("part"), whole=s.chance()), ACCUMULATIONS
+    ),
     r.Precompute: Proposer(lambda s: r.Precompute(s.name, s.private([0]).name, s.fresh("table")), (programs.sums,)),
     r.Substitute: Proposer(lambda s: r.Substitute(s.name, s.private([0]).name), (programs.sums, programs.neighbours)),
     Renew: Proposer(
