@@ -175,9 +175,16 @@ for i in range({n|1, n|n - 2}):
     a[{i|0}, 1] {=|+=} {1|s}""",
     """
 for i in range(n):
-    a[i, 0] = 60 // {a[i, 0]|(a[i, 0] * 2 + 1)}
+    d[i] = a[i, 0] * 2 + 1
+for i in range(n):
+    s = 60 {//|+} d[i]
+    d[i] = s
     for j in range({m|2}):
-        x[i, j] = b[i, j] {//|+} a[i, 0]""",
+        x[i, j] = b[{i|i - 1}, j] + s""",
+    """
+for i in range(n):
+    for j in range(m):
+        if {i > 0|i + 1 < n}: x[i - 1, j] += b[{i - 1|i}, j]""",
 )
 # The passes drop the zeros that `t` starts with, so the cells that these do not use are never written.
 partly_written = variations(
@@ -222,6 +229,12 @@ else:
     for j in range(m):
         x[0, j] += b[1, j]""",
     """
+for r in range(n):
+    if {d[r]|b[r, 0]} == 0:
+        for i in range(m):
+            d[r] += b[r, i]
+    {pass|else: x[r, 0] = 1}""",
+    """
 for i in range(n):
     if {i > 0|i + 1 < n|b[i, 0] > 0|i % 2}:
         for j in range(m):
@@ -251,6 +264,13 @@ for r in range({2|1}):
         x[j, 1] += {b[j, 1]|d[j]|d[j - 1]|l[0, 0]}
     for k in range({n|1, n|n - 2}):
         l[k, 2] += {a[k, 1]|x[k, 1]}""",
+    """
+for r in range(n):
+    for i in range(m):
+        x[r, i] += b[r, i]
+    if a[r, 0] > 0: {continue|break|d[r] = x[r, 0]}
+    for j in range(n):
+        l[r, j] += a[r, j]""",
 )
 temporaries = variations(
     """
@@ -322,7 +342,7 @@ for i in range({n|a[1, 1]}):
     """
 for i in range(n):
     for j in range(abs(a[0, 0]) {+ 3|- 3}):
-        {if j < 3: ||if b[0, 0] > 5: }d[i] += b[i, j]
+        {if b[0, 0] > 5: ||if j < 3: }d[i] += b[i, j]
     {pass|a[0, 0] = 3|a[0, 0] //= 2}""",
     """
 for i in range(n):

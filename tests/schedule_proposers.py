@@ -34,7 +34,7 @@ NO_BUFFER = ir.Buffer("", INT32)
 CPU_KINDS = (LoopKind.PARALLEL, LoopKind.VECTOR, LoopKind.VECTOR, LoopKind.JAM, LoopKind.UNROLL)
 # Each has the same meaning as its code, which works in another order. So it goes wrong if the boxes overlap.
 INTRINSICS = (
-    ("for e in range(len(o)): o[e] = u[e] + v[e]", "o[::-1] = v[::-1]\n for e in range(len(o)): o[e] += u[e]"),
+    ("for e in range(len(o)): o[e] = u[e] + v[e]", "o[:] = v\n for e in reversed(range(len(o))): o[e] += u[e]"),
     ("for e in range(len(u)): o[0] += u[e] * v[e]", "for e in reversed(range(len(u))): o[0] += v[e] * u[e]"),
 )
 

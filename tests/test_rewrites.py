@@ -43,9 +43,13 @@ from hybrid.schedule.rewrites import (
     Split,
     Stream,
     Substitute,
+    Tensorize,
     Tighten,
     Unfold,
 )
+from hybrid.schedule.rewrites.padding import ZeroPad
+from hybrid.schedule.rewrites.prefetch import Prefetch
+from hybrid.schedule.rewrites.staging import Relayout
 from tests.stages import canonical, interpreted, run_scheduled
 
 ARGUMENTS = {
@@ -108,6 +112,12 @@ def pack(text, *axes, tested=False):
         return Pack("i", nodes.index(text), axes, "packed", tested)
 
     return step
+
+
+def tensorize(program):
+    """With code for `o = u + v` that is right only where `o` overlaps neither."""
+    bodies = "for e in range(4): o[e] = u[e] + v[e]", "o[:] = v\n for e in range(4): o[3 - e] += u[3 - e]"
+    return Tensorize("j", *(canonical(f"def f(o, u, v):\n {body}", *np.zeros((3, 4), "float32")) for body in bodies))
 
 
 def program_of(body, surrounding="alone", strict=False):
@@ -197,6 +207,8 @@ LEGAL = {
     "factor a scatter": (nest("d[p[i]] += a[i, 0]"), FACTOR),
     "factor a maximum": (nest("d[j] = max(d[j], a[i, j])", j="6"), FACTOR),
     "factor with a name like a counter's": (nest("d[j] += a[i, j]", j="6"), Factor("i", "d", "d_0")),
+    "tensorize boxes that overlap": (nest("c[i, j + 1] = c[i, j] + a[i, j]", j="4"), tensorize),
+    "tensorize boxes that overlap in one row": (nest("c[i, j] = c[2, j] + a[i, j]", j="4"), tensorize),
     "threads on odd and even cells": (nest("d[2 * i] = d[2 * i + 1]", i="3"), THREADS),
     "threads with a private scalar": (PRIVATE, THREADS),
     "lanes with a while": (nest("while d[i] > 2: d[i] -= 1"), LANES),
@@ -324,6 +336,13 @@ ILLEGAL = {
         Factor("i", "t", "parts"),
         "before it is written",
     ),
+    "prefetch no nests": (nest(COPY), Prefetch("i", (), ()), "does not start with those nests"),
+    "lay out with no axes": (nest(HALF_WRITTEN, "c[i, 0] = t[0] + t[2]"), Relayout("i", "t", (), ()), "would fit"),
+    "lay out an axis that is not there": (
+        nest(HALF_WRITTEN, "c[i, 0] = t[0] + t[2]"),
+        Relayout("i", "t", (2, 3), (0, 2)),
+        "not a layout",
+    ),
     "threads on a recurrence": (nest("d[i] = d[i - 1]", i="1, 6"), THREADS, "same cell of d"),
     "threads on a wrapped index": (nest("d[i - 5] = 1", i="7"), THREADS, "iterations 0 and 6"),
     "threads under a triangle": (
@@ -406,6 +425,12 @@ def test_tightening_keeps_a_fault_in_the_test():
     program = rewritten(program_of(nest("if d[p[i] + 2] > 0 and i < 1: c[i, 0] = 1")), Tighten("i"))
     with pytest.raises(IndexError):
         interpreted(program, *ARGUMENTS.values())
+
+
+def test_padding_an_empty_loop_is_refused():
+    empty = ir.Program("kernel", (), (), (ir.For(ROW, build.ZERO, build.ONE, ()),))
+    with pytest.raises(ScheduleError, match="not a sum"):
+        ZeroPad("i", 4).apply(empty)
 
 
 def test_strict_may_reorder_an_integer_sum():

@@ -17,6 +17,7 @@ from hybrid.ir.operators import may_reorder
 from hybrid.ir.traversal import Access, allocated, loops_in, may_fault, reach, touched, variables, written
 
 _READ, _WRITE = "read", "write"
+_NO_ITERATIONS: tuple[int, ...] = ()
 _Sites = dict[str, list[tuple[Access, Path]]]  # by role: read, write, or the name of a reducer
 _Order = Callable[[list[Affine], list[Affine]], Set]
 
@@ -177,7 +178,7 @@ def _conflicts(
             if reducers := solver.decide(ask, unknown=assumed):
                 reducer = reducers.pop() if len(reducers) == 1 else None  # no single operator describes several
                 search = partial(_witness, place, loops, buffer, reducer, earlier[buffer], later[buffer], order)
-                found.append(Dependence(buffer, reducer, cache(partial(solver.decide, search, ()))))
+                found.append(Dependence(buffer, reducer, cache(partial(solver.decide, search, _NO_ITERATIONS))))
     return found
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import combinations
 
 from hybrid.analysis.places import band
 from hybrid.analysis.ranges import Ranges
@@ -23,6 +24,7 @@ from hybrid.ir.traversal import (
     touched,
     transform,
     variables,
+    written,
 )
 from hybrid.passes.simplify import simplify_expr
 from hybrid.schedule.rewrites.step import Step, replace_loop
@@ -33,7 +35,8 @@ class Tensorize(Step):
     """The perfect nest at `loop` must be the body of `pattern`, on boxes of its buffers. `code` then runs in its place.
 
     The two programs have the same parameters, and the user vouches that they do the same. A box that is cut short by
-    a guard or by a buffer's edge still runs the nest.
+    a guard or by a buffer's edge still runs the nest. So does one that is written and overlaps another, since the two
+    programs need only agree on separate buffers.
     """
 
     pattern: ir.Program
@@ -83,6 +86,7 @@ class _Match:
         for a, b in zip(mine, wanted, strict=True):
             self._unify(self._unguarded(a, b, ours), b)
         self._place_boxes()
+        self._keep_boxes_apart()
 
     def _mismatch(self, reason: str) -> ScheduleError:
         return self._step.refusal(reason, self._nest)
@@ -198,6 +202,22 @@ class _Match:
                     raise self._mismatch(f"{strides}; declare its buffer with strides")
                 end = linear.add(start, self._ours(length))
                 self.conditions += [build.op("le", build.ZERO, start), build.op("le", end, room)]
+
+    def _keep_boxes_apart(self) -> None:
+        pattern = self._step.pattern
+        results = written(pattern.body)
+        for pair in combinations([buffer for buffer in pattern.inputs if buffer.name in self._boxes], 2):
+            if results & set(pair) and len({self._boxes[buffer.name].buffer for buffer in pair}) == 1:
+                axes = zip(*map(self._spans, pair), strict=True)
+                gaps = [linear.sub(b[0], a[1]) for both in axes for a, b in (both, both[::-1])]
+                overlap = build.all_of(build.op("lt", gap, build.ZERO) for gap in gaps)
+                self.conditions.append(build.op("invert", overlap))
+
+    def _spans(self, buffer: ir.Buffer) -> list[tuple[ir.Expr, ir.Expr]]:
+        """Where its box starts and stops on each axis."""
+        starts = self._boxes[buffer.name].indices
+        lengths = [build.ONE] * (len(starts) - len(buffer.shape)) + list(map(self._ours, buffer.shape))
+        return [(start, linear.add(start, length)) for start, length in zip(starts, lengths, strict=True)]
 
     def instantiate(self, body: ir.Block) -> ir.Block:
         code = self._step.code
