@@ -88,7 +88,7 @@ class Schedule:
         return self._carried[loop]
 
     def is_parallel(self, loop: For) -> bool:
-        return obstacle(self.program, loop, LoopKind.PARALLEL, self.carried(loop)) is None
+        return not self.carried(loop) and obstacle(self.program, loop, LoopKind.PARALLEL, []) is None
 
     def leading_parallel(self, loops: Sequence[For]) -> list[For]:
         count = next((position for position, loop in enumerate(loops) if not self.is_parallel(loop)), len(loops))
