@@ -246,6 +246,11 @@ ILLEGAL = {
     "cut a break": (nest("if d[i] > 2: break", COPY), Cut("i", ir.Const(3), "rest"), "leaves i"),
     "skip what always runs": (nest("if j > i + 2: d[j] += 1", "d[j] += 1", j="6"), Skip("j"), "always runs"),
     "speculate a guarded load": (guarded_sum("s += a[k, i - j]"), SPECULATE, "only safe under the test"),
+    "speculate on a scalar that is not always set": (
+        guarded_sum("s += a[k, j]").replace("j <= i", "j != i"),
+        [separate(*[build.op("mod", COLUMN, ir.Const(4))] * 3), SPECULATE],
+        "before it is written",
+    ),
     "speculate a store": (guarded_sum("d[k] += 1"), SPECULATE, "more than compute scalars"),
     "speculate a fault": (guarded_sum("s += d[p[k]]"), SPECULATE, "more than compute scalars"),
     "speculate with no test": (nest(loop("k", "6", "d[i] += 1"), j="6"), SPECULATE, "directly under a test"),

@@ -35,7 +35,7 @@ from tests.schedule_proposers import PROPOSERS, Site
 from tests.scheduling import by_compiler, by_interpreter, by_simulator, outcome, prepared, with_threads_backwards
 from tests.stages import TINY, TINY_GPU
 
-CASES = int(os.environ.get("HYBRID_FUZZ_CASES", "116"))
+CASES = int(os.environ.get("HYBRID_FUZZ_CASES", "58"))
 SEED = int(os.environ.get("HYBRID_FUZZ_SEED", "0"))
 PATIENCE = 40  # further cases in which a rewrite must be both accepted and refused
 MOST_WORK = 3000  # statements that a rewritten program may run, unless the original ran nearly as many

@@ -188,7 +188,8 @@ class Speculate(Step):
 
         body = tuple(new for stmt in tile[-1].body for new in opened(stmt))
         speculated = replace_loop(program, tile[-1].name, replace(tile[-1], body=body))
-        self.require_written(speculated, list(statements((self.find(speculated, self.loop)[0],))), loop)
+        readers = [*copying, *statements((self.find(speculated, self.loop)[0],))]
+        self.require_written(speculated, readers, loop)
         return speculated
 
     def _surroundings(self, loop: ir.For, place: Place) -> tuple[list[ir.For], ir.Expr]:
