@@ -43,9 +43,13 @@ from hybrid.schedule.rewrites import (
     Split,
     Stream,
     Substitute,
+    Tensorize,
     Tighten,
     Unfold,
 )
+from hybrid.schedule.rewrites.padding import ZeroPad
+from hybrid.schedule.rewrites.prefetch import Prefetch
+from hybrid.schedule.rewrites.staging import Relayout
 from tests.stages import canonical, interpreted, run_scheduled
 
 ARGUMENTS = {
@@ -108,6 +112,12 @@ def pack(text, *axes, tested=False):
         return Pack("i", nodes.index(text), axes, "packed", tested)
 
     return step
+
+
+def tensorize(program):
+    """With code for `o = u + v` that is right only where `o` overlaps neither."""
+    bodies = "for e in range(4): o[e] = u[e] + v[e]", "o[:] = v\n for e in range(4): o[3 - e] += u[3 - e]"
+    return Tensorize("j", *(canonical(f"def f(o, u, v):\n {body}", *np.zeros((3, 4), "float32")) for body in bodies))
 
 
 def program_of(body, surrounding="alone", strict=False):
@@ -197,6 +207,8 @@ LEGAL = {
     "factor a scatter": (nest("d[p[i]] += a[i, 0]"), FACTOR),
     "factor a maximum": (nest("d[j] = max(d[j], a[i, j])", j="6"), FACTOR),
     "factor with a name like a counter's": (nest("d[j] += a[i, j]", j="6"), Factor("i", "d", "d_0")),
+    "tensorize boxes that overlap": (nest("c[i, j + 1] = c[i, j] + a[i, j]", j="4"), tensorize),
+    "tensorize boxes that overlap in one row": (nest("c[i, j] = c[2, j] + a[i, j]", j="4"), tensorize),
     "threads on odd and even cells": (nest("d[2 * i] = d[2 * i + 1]", i="3"), THREADS),
     "threads with a private scalar": (PRIVATE, THREADS),
     "lanes with a while": (nest("while d[i] > 2: d[i] -= 1"), LANES),
@@ -234,6 +246,11 @@ ILLEGAL = {
     "cut a break": (nest("if d[i] > 2: break", COPY), Cut("i", ir.Const(3), "rest"), "leaves i"),
     "skip what always runs": (nest("if j > i + 2: d[j] += 1", "d[j] += 1", j="6"), Skip("j"), "always runs"),
     "speculate a guarded load": (guarded_sum("s += a[k, i - j]"), SPECULATE, "only safe under the test"),
+    "speculate on a scalar that is not always set": (
+        guarded_sum("s += a[k, j]").replace("j <= i", "j != i"),
+        [separate(*[build.op("mod", COLUMN, ir.Const(4))] * 3), SPECULATE],
+        "before it is written",
+    ),
     "speculate a store": (guarded_sum("d[k] += 1"), SPECULATE, "more than compute scalars"),
     "speculate a fault": (guarded_sum("s += d[p[k]]"), SPECULATE, "more than compute scalars"),
     "speculate with no test": (nest(loop("k", "6", "d[i] += 1"), j="6"), SPECULATE, "directly under a test"),
@@ -271,7 +288,7 @@ ILLEGAL = {
     "reorder a loaded bound": (nest(COPY_ALL, j="p[0]"), SWAP, "read a tensor"),
     "reorder an inner break": (nest("if a[i, j] > 2: break", COPY_ALL, j="6"), SWAP, "leaves j"),
     "reorder two reducers": (nest("d[0] += a[i, j]", "d[0] *= c[i, j]", j="6"), SWAP, "same cell of d"),
-    "reorder the last store": (nest("d[p[j] + p[i]] = a[i, j]", j="6"), SWAP, "same cell of d"),
+    "reorder the last store": (nest("d[p[j] + p[i]] = a[i, j]", j="6"), SWAP, "share a cell of d"),
     "fuse one loop": (nest(COPY), FUSE, "not a single loop"),
     "fuse a triangle": (nest(COPY_ALL, j="i"), FUSE, "fixed number of iterations"),
     "fuse too many": (nest("z[()] += 1", i="2**40", j="2**40"), FUSE, "64 bits"),
@@ -324,6 +341,13 @@ ILLEGAL = {
         Factor("i", "t", "parts"),
         "before it is written",
     ),
+    "prefetch no nests": (nest(COPY), Prefetch("i", (), ()), "does not start with those nests"),
+    "lay out with no axes": (nest(HALF_WRITTEN, "c[i, 0] = t[0] + t[2]"), Relayout("i", "t", (), ()), "would fit"),
+    "lay out an axis that is not there": (
+        nest(HALF_WRITTEN, "c[i, 0] = t[0] + t[2]"),
+        Relayout("i", "t", (2, 3), (0, 2)),
+        "not a layout",
+    ),
     "threads on a recurrence": (nest("d[i] = d[i - 1]", i="1, 6"), THREADS, "same cell of d"),
     "threads on a wrapped index": (nest("d[i - 5] = 1", i="7"), THREADS, "iterations 0 and 6"),
     "threads under a triangle": (
@@ -341,7 +365,7 @@ ILLEGAL = {
     "lanes on a scatter": (nest("d[p[i]] += 1"), LANES, "accumulate into"),
     "lanes on a rank-0 argument": (nest("z[()] += d[i]"), LANES, "accumulate into z"),
     "lanes on a triangle": (nest(COPY_ALL, j="i"), LANES, "length of j differs"),
-    "lanes with a shared while": (nest("while d[0] > i: d[0] -= 1"), LANES, "same cell of d"),
+    "lanes with a shared while": (nest("while d[0] > i: d[0] -= 1"), LANES, "share a cell of d"),
     "lanes with a continue": (
         nest(
             "while d[i] > 2:", "    if d[i] > 3:", "        d[i] -= 1", "        if d[i] > 3: continue", "    d[i] -= 1"
@@ -406,6 +430,12 @@ def test_tightening_keeps_a_fault_in_the_test():
     program = rewritten(program_of(nest("if d[p[i] + 2] > 0 and i < 1: c[i, 0] = 1")), Tighten("i"))
     with pytest.raises(IndexError):
         interpreted(program, *ARGUMENTS.values())
+
+
+def test_padding_an_empty_loop_is_refused():
+    empty = ir.Program("kernel", (), (), (ir.For(ROW, build.ZERO, build.ONE, ()),))
+    with pytest.raises(ScheduleError, match="not a sum"):
+        ZeroPad("i", 4).apply(empty)
 
 
 def test_strict_may_reorder_an_integer_sum():
