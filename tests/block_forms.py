@@ -193,7 +193,7 @@ def doubling_scan(x):
                 earlier[t32a] = x[(t32a - distance) % 32] if t32a >= distance else 0
             for t32b in range(32):
                 x[t32b] += earlier[t32b]
-            distance *= 2
+            distance = 2 * distance & 63
     return x
 
 

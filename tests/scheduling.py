@@ -58,7 +58,7 @@ def outcome(run, program, arrays):
     inputs = [array.copy() for array in arrays]
     try:
         results = run(program, inputs) + inputs
-    except (IndexError, ZeroDivisionError, AssertionError, ValueError) as error:
+    except (IndexError, ZeroDivisionError, AssertionError, ValueError, OverflowError) as error:
         if 'File "' not in str(error):
             raise
         return None

@@ -109,12 +109,14 @@ def test_addresses_and_results(run, register):
     def swap(pointer):
         cells = ctypes.cast(pointer, ctypes.POINTER(ctypes.c_float))
         cells[0], cells[1] = cells[1], cells[0]
-        return np.float32(cells[0] * 30.5)
+        return np.float32(cells[0] * 20.5)
 
     register(swap=swap)
     arguments = window(x, (linear.mul(I, 2),), (), "address"), window(out, (I,), (), "result")
     after = run(program([x, out], loop(I, 3, call("swap", *arguments))), np.arange(6, dtype="f4"), np.zeros(3, "i1"))
-    assert [array.tolist() for array in after] == [[1, 0, 3, 2, 5, 4], [30, 91, 127]]
+    assert [array.tolist() for array in after] == [[1, 0, 3, 2, 5, 4], [20, 61, 102]]
+    with pytest.raises(OverflowError, match="does not fit in int8"):
+        run(program([x, out], loop(I, 3, call("swap", *arguments))), np.full(6, 7, "f4"), np.zeros(3, "i1"))
 
 
 @both_ways

@@ -15,10 +15,11 @@ import hybrid
 from benchmarks.workloads import WORKLOADS
 from hybrid.errors import DeviceError
 from hybrid.ir import build
+from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from hybrid.ir.interpreter import interpret
 from hybrid.ir.operators import OPERATORS
-from hybrid.ir.traversal import touched
+from hybrid.ir.traversal import touched, transform
 from hybrid.runtime.cuda import compiler, toolchain
 from hybrid.schedule.gpu.device import Gpu
 from hybrid.schedule.gpu.planner import plan
@@ -185,11 +186,18 @@ def test_constants_keep_their_bits():
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_only_free_programs_fuse_a_multiply_and_an_add(strict):
+def test_only_a_free_programs_accumulation_is_fused(strict):
     program = elementwise([awkward(FLOAT32)] * 3, lambda a, b, c: [build.op("add", build.op("mul", a, b), c)], 1)
-    text = ptx_of(replace(program, strict=strict))
+
+    def accumulating(node):
+        if isinstance(node, ir.Store):
+            return ir.Update(node.buffer, node.indices, node.value.args[0], "add")
+        return node
+
+    summing = replace(program, body=transform(program.body, accumulating))
+    found = [re.findall(r"(?:fma|mul)\S*f32", ptx_of(replace(each, strict=strict)))[0] for each in (program, summing)]
     # ptxas may fuse a `mul` that does not spell out its rounding.
-    assert re.findall(r"(?:fma|mul)\S*f32", text)[0] == ("mul.rn.f32" if strict else "fma.rn.f32")
+    assert found == ["mul.rn.f32", "mul.rn.f32" if strict else "fma.rn.f32"]
 
 
 def test_small_indices_are_divided_in_32_bits():

@@ -119,7 +119,7 @@ def test_refused(body, steps, reason):
 
 
 def test_only_updates_of_shared_cells_become_atomic():
-    body = rows("s = 0.0", loop("j", 6, "s += a[i, j]", "d[j] += 1", "c[i, j] += 1"), "c[i, 0] = s")
+    body = rows("s = 0.0", loop("j", 6, "s += a[i, j]", "d[j] += 1", "c[i, j] *= 2"), "c[i, 0] = s")
     _, after = rewritten(body, [BLOCKS, THREADS])
     assert {update.buffer.name: update.atomic for update in find(after.body, ir.Update)} == {
         "s": False,

@@ -325,7 +325,7 @@ ILLEGAL = {
         "before it is written",
     ),
     "pack a statement": (nest(COPY), Pack("i", 99, (), "packed"), "not an expression"),
-    "hold a moving cell": (nest("d[i] += a[i, 0]"), HOLD, "the cell moves"),
+    "hold a moving cell": (nest("d[i // 2] += a[i, 0]"), HOLD, "the cell moves"),
     "hold an aliased cell": (nest("d[2] += d[i]"), HOLD, "another index"),
     "hold a checked cell": (nest("d[p[0]] += a[i, 0]"), HOLD, "the cell moves"),
     "hold no update": (nest(COPY), HOLD, "updates no such buffer"),
@@ -377,7 +377,7 @@ ILLEGAL = {
     "settle a remainder that turns": (nest("d[i] = a[0, (i + 1) % 6]"), Settle("i"), "decides none"),
     "settle a test that overflows": (nest("d[i] = i + 9223372036854775805 > 0"), Settle("i"), "decides none"),
     "fetch ahead without lanes": (nest(COPY), Anticipate("i", "d", 8), "not a vector loop"),
-    "stream an update": (nest("d[i] += 1"), Stream("i", "d"), "no such store"),
+    "stream an update": (nest("d[i // 2] += 1"), Stream("i", "d"), "no such store"),
     "jam a recurrence": (nest("d[i] = d[i - 1]", i="1, 6"), JAM, "same cell of d"),
     "jam a private tensor": (nest(HALF_WRITTEN, "c[i, 0] = t[0] + t[2]"), JAM, "its own tensor t"),
 }

@@ -104,7 +104,7 @@ def test_a_handler_that_returns_lets_the_run_go_on_and_may_call_kernels():
 def test_ctrl_c_leaves_other_threads_running_and_the_process_can_exit(run_python):
     program = """
         import signal, threading, time, hybrid
-        count = hybrid.kernel("def f(n):\\n  while n != 0:\\n    n = n * 3 + 2\\n  return n")
+        count = hybrid.kernel("def f(n):\\n  while n != 0:\\n    n = np.int64(n) * 3 + 2\\n  return n")
         count(0)
         thread = threading.Thread(target=count, args=(1,), daemon=True)
         thread.start()

@@ -7,6 +7,7 @@ from typing import Any
 from hybrid.frontends.script.captures import Captures
 from hybrid.frontends.script.source import Source
 from hybrid.frontends.signature import Argument, ConstantArgument, Result, Size, TensorArgument, Translation
+from hybrid.frontends.sizes import map_buffers
 from hybrid.frontends.te.declarations import placeholder
 from hybrid.frontends.te.lowering import lower_schedule
 from hybrid.frontends.te.tensor import Tensor
@@ -15,7 +16,6 @@ from hybrid.frontends.tir.lowered import Lowered
 from hybrid.frontends.traced.containers import untagged
 from hybrid.frontends.traced.returned import Returned
 from hybrid.frontends.traced.running import run
-from hybrid.frontends.traced.sizes import map_buffers
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import Names, find

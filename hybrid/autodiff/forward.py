@@ -1,7 +1,7 @@
 """Brings a frontend's program to the form that is differentiated.
 
-It has no barrier, call, assertion, While or mark of a schedule, and writes no input. Each buffer is as local as it can
-be, since that is what the backward pass recomputes instead of saving.
+It has no barrier, call, assertion, test for overflow, While or mark of a schedule, and writes no input. Each buffer is
+as local as it can be, since that is what the backward pass recomputes instead of saving.
 """
 
 from dataclasses import replace
@@ -50,6 +50,8 @@ def _unmarked(program: ir.Program) -> ir.Program:
                 return ir.For(var, start, stop, body, span=node.span)
             case ir.Assert() | ir.Barrier():
                 return ()
+            case ir.Check(value, _, fault) if fault.error is OverflowError:  # the forward pass has made it
+                return value
             case ir.Allocate(buffer) | ir.Load(buffer) | ir.Store(buffer) | ir.Update(buffer) if buffer in scoped:
                 return replace(node, buffer=replace(buffer, scope=""))
         return node

@@ -223,6 +223,7 @@ class If(Node):
     condition: Expr
     then: Block
     otherwise: Block = ()
+    is_likely: bool = field(default=False, compare=False, kw_only=True)  # the first arm is the one to make fast
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from hybrid.analysis.ranges import Ranges
 from hybrid.frontends.signature import Translation
-from hybrid.frontends.traced.sizes import specialised
+from hybrid.frontends.sizes import specialised
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL

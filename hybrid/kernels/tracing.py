@@ -12,10 +12,10 @@ import numpy as np
 
 from hybrid.errors import CompileError, ShapeError
 from hybrid.frontends.signature import Result, Translation
+from hybrid.frontends.sizes import agrees
 from hybrid.frontends.traced.containers import tagged
 from hybrid.frontends.traced.operands import with_run_time_operands
 from hybrid.frontends.traced.running import run
-from hybrid.frontends.traced.sizes import agrees
 from hybrid.frontends.traced.translate import translate
 from hybrid.ir.interpreter import interpret
 from hybrid.kernels import arguments

@@ -80,7 +80,8 @@ class Statements:
             case ir.If(condition) if here.varies(condition):
                 self._varying_branch(stmt, here)
             case ir.If(condition, then, otherwise):
-                with code.when(here.value(condition)) as else_block:
+                test = here.value(condition)
+                with code.when(code.call("likely", (), test) if stmt.is_likely else test) as else_block:
                     self.block(then, here)
                 with code.into(else_block):
                     self.block(otherwise, here)

@@ -8,16 +8,15 @@ import math
 from dataclasses import replace
 from functools import partial
 
-from hybrid.analysis.bounds import stays_in_range
 from hybrid.analysis.places import Place, loops_on, map_nested
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, FLOAT64
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import Names, allocated, clone, loops_in, redirect, touched, transform, variables
+from hybrid.ir.traversal import Names, allocated, clone, loops_in, redirect, transform, variables
 from hybrid.passes.summation import chains
 from hybrid.passes.summation.chains import Loop
-from hybrid.passes.summation.sums import Sum
+from hybrid.passes.summation.sums import Sum, within
 
 _AT_ONCE = 16  # terms, that tensor cores add
 _THREADS = 256
@@ -105,28 +104,18 @@ def _tile_in_parts(
     """What goes before the loop, the loop, and what goes after it. The same threads keep the same cells."""
     tile, limit, update = total.buffer, chains.LIMITS.gpu_tile, total.terms[0].update
     inner = total.terms[0].counted[1:]
-    cells = [each for each in inner if each.var in variables(update.indices)]
-    terms = [each for each in inner if each.var not in variables(update.indices)]
     ranges = total.place.ranges.within(loop, *inner)
-    each_trip = math.prod(chains.most_trips(each, ranges) for each in terms)
+    each_trip = math.prod(chains.most_trips(o, ranges) for o in inner if o.var not in variables(update.indices))
     if any(each.kind is LoopKind.MATRIX for each in inner):
         each_trip = max(1, each_trip / _AT_ONCE)
-    if each_trip * chains.most_trips(loop, ranges) <= limit.longest or total.is_atomic:
-        return None
-    where = [*update.indices, *(bound for each in cells for bound in (each.start, each.stop))]
-    is_alike = all(term.update.indices == update.indices for term in total.terms)
-    if not is_alike or touched(where) or variables(where) & {each.var for each in (loop, *terms)}:
+    if each_trip * chains.most_trips(loop, ranges) <= limit.longest or (cells := total.cell_loops()) is None:
         return None
     part = ir.Load(replace(tile, name=names.fresh(f"{tile.name}_part")), update.indices)
     add, clear = replace(update, value=part), chains.cleared(part)
 
     def for_each_cell(*body: ir.Stmt) -> ir.Block:
-        for each in reversed(cells):
-            body = (replace(each, body=body),)
-        return clone(body, names)
+        return clone(within(cells, body), names)
 
-    if not stays_in_range(total.place, for_each_cell(add)):
-        return None
     most = ranges.ceiling(linear.extent(loop))
     tests.append(build.op("le", most, ir.Const(int(limit.longest / each_trip))) if most else build.FALSE)
     period = chains.power_of_two_within(limit.part / each_trip)

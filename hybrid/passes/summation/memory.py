@@ -7,14 +7,25 @@ What a GPU's threads share is in `gpu.py`.
 from dataclasses import replace
 from functools import partial
 
-from hybrid.analysis.places import Place, loops_on, map_nested
+from hybrid.analysis.places import Place, loops_on, map_nested, statement_paths
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind, in_register
-from hybrid.ir.traversal import Names, accesses, jumps, loops_in, map_blocks, may_fault, touched, written
+from hybrid.ir.traversal import (
+    Names,
+    accesses,
+    clone,
+    jumps,
+    loops_in,
+    map_blocks,
+    may_fault,
+    redirect,
+    touched,
+    written,
+)
 from hybrid.passes.summation import chains
 from hybrid.passes.summation.chains import Loop
-from hybrid.passes.summation.sums import Sum
+from hybrid.passes.summation.sums import Sum, within
 
 _IN_A_THREAD = 64  # cells
 _FILL_BYTES = 64
@@ -59,7 +70,7 @@ def compensate_sums(program: ir.Program) -> ir.Program:
         """Outermost first, so that what one run of an inner loop loses is kept for the next."""
         sums = [Sum(stmt, place, buffer) for buffer in chains.sums_of(stmt)] if isinstance(stmt, Loop) else []
         for total in (each for each in sums if each.buffer not in done and not in_register(program, each.buffer)):
-            if _has_room(total, is_for_gpu) and (new := total.cut_by(_compensated, names)):
+            if _has_room(total, is_for_gpu) and (new := total.cut_by(_cut, names)):
                 return visit(new, place, done | {total.buffer})
         return (map_nested(stmt, place, partial(visit, done=done)),)
 
@@ -84,9 +95,49 @@ def _has_room(total: Sum, is_for_gpu: bool) -> bool:
     return isinstance(cells, ir.Const) and cells.value <= (_IN_A_THREAD if LoopKind.THREAD in kinds else 1)
 
 
+def _cut(total: Sum, names: Names) -> ir.Block:
+    return _in_parts(total, names) or _compensated(total, names)
+
+
+def _in_parts(total: Sum, names: Names) -> ir.Block | None:
+    """Where every iteration adds to the same cells, it adds to a part instead, and only that part is compensated."""
+    loop, update, cells = total.loop, total.terms[0].update, total.cell_loops()
+    paths = [path for stmt, path in statement_paths(loop.body) if stmt is update]
+    if not (isinstance(loop, ir.For) and total.revisits and cells and len(total.terms) == 1):
+        return None
+    # Only then are the cells sure to be this thread's.
+    if len(paths[0]) != len(cells) or not all(isinstance(frame, ir.For) for frame in paths[0]):
+        return None
+    (part, new_part), (lost, new_lost) = (_twin(total, name, names) for name in ("part", "lost"))
+    part_cell, lost_cell = (ir.Load(twin, _in_box(total, update.indices)) for twin in (part, lost))
+
+    def add() -> ir.Block:
+        steps = chains.compensated(ir.Load(total.buffer, update.indices), lost_cell, part_cell, names)
+        return clone(within(cells, (*steps, chains.cleared(part_cell))), names)
+
+    _, first = chains.periodically(loop, chains.LIMITS.usual.part, add(), names)
+    body = redirect(loop.body, total.buffer, part, partial(_in_box, total))
+    return *new_part, *new_lost, replace(loop, body=first + body), *add()
+
+
+def _twin(total: Sum, name: str, names: Names) -> tuple[ir.Buffer, ir.Block]:
+    """A buffer with a cell for each that the sum reaches, and the statements that make it, all zero."""
+    shape = tuple(length for _, length in total.box.values())
+    twin = ir.Buffer(names.fresh(f"{total.buffer.name}_{name}"), total.buffer.dtype, shape)
+    counters = build.counters_for(twin, names)
+    fill: ir.Block = (chains.cleared(ir.Load(twin, counters)),)
+    if counters and not any(outer.kind in ir.GPU_KINDS for outer in loops_on(total.place.path)):
+        fill = (ir.For(counters[-1], build.ZERO, shape[-1], fill, LoopKind.VECTOR, _FILL_BYTES // twin.dtype.size),)
+        counters, shape = counters[:-1], shape[:-1]
+    return twin, (ir.Allocate(twin), *build.nest(counters, shape, fill))
+
+
+def _in_box(total: Sum, cell: tuple[ir.Expr, ...]) -> tuple[ir.Expr, ...]:
+    return tuple(linear.sub(cell[axis], first) for axis, (first, _) in total.box.items())
+
+
 def _compensated(total: Sum, names: Names) -> ir.Block:
-    buffer, box = total.buffer, total.box
-    lost = ir.Buffer(names.fresh(f"{buffer.name}_lost"), buffer.dtype, tuple(length for _, length in box.values()))
+    buffer, (lost, new_lost) = total.buffer, _twin(total, "lost", names)
 
     def cell_of(stmt: ir.Stmt) -> tuple[ir.Expr, ...] | None:
         return stmt.indices if isinstance(stmt, ir.Update) and stmt.buffer == buffer else None
@@ -104,18 +155,10 @@ def _compensated(total: Sum, names: Names) -> ir.Block:
             # The rows of a jammed loop add to one cell, and share one compensated addition.
             later = next((n for n in range(at + 1, len(block)) if cell_of(block[n]) == cell), None)
             if later is None or touched(cell) or jumps(block[at:later]):
-                where = tuple(linear.sub(cell[axis], first) for axis, (first, _) in box.items())
+                where = _in_box(total, cell)
                 result += chains.compensated(
                     ir.Load(buffer, cell), ir.Load(lost, where), ir.Load(parts.pop(cell)), names
                 )
         return tuple(result)
 
-    counters = build.counters_for(lost, names)
-    fill: ir.Block = (chains.cleared(ir.Load(lost, counters)),)
-    if counters and not any(outer.kind in ir.GPU_KINDS for outer in loops_on(total.place.path)):
-        *outer, last = counters
-        lanes = ir.For(last, build.ZERO, lost.shape[-1], fill, LoopKind.VECTOR, _FILL_BYTES // lost.dtype.size)
-        fill = build.nest(outer, lost.shape[:-1], (lanes,))
-    else:
-        fill = build.nest(counters, lost.shape, fill)
-    return ir.Allocate(lost), *fill, replace(total.loop, body=visit(total.loop.body))
+    return *new_lost, replace(total.loop, body=visit(total.loop.body))

@@ -1,27 +1,27 @@
 """Cuts the chains of sums that are held in scalars. Assumes that jammed loops have been written out.
 
-    for k in range(n):            part = 0
-        total += x[k]             for k in range(n):
-                                      if (k + 1) % 64 == 0:
-                                          total += part
-                                          part = 0
-                                      part += x[k]
-                                  total += part
+    for k in range(n):            for first in range(0, n, 64):
+        total += x[k]                 part = 0
+                                      for k in range(first, min(first + 64, n)):
+                                          part += x[k]
+                                      total += part
 
-Where there may be many parts, they are added up with compensation. A loop over lanes or threads already gives each of
-them a part, so it is only split, into stretches that are short enough.
+Where there may be many parts, they are added up with compensation. A loop that cannot be split, such as a `while`,
+counts its iterations instead. In a loop over lanes or threads, each of those has a part already.
 """
 
 import math
 from dataclasses import replace
+from itertools import takewhile
 
 from hybrid.analysis.places import Guard, Place, band, loops_on
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind, in_register
-from hybrid.ir.traversal import Names, find, loops_in, statements, transform
+from hybrid.ir.traversal import Names, accesses, find, jumps, loops_in, statements, transform
 from hybrid.passes.summation import chains
 from hybrid.passes.summation.chains import Loop
+from hybrid.passes.summation.sums import Sum
 
 _Chains = dict[ir.Buffer, float]
 _TILE = 6  # sums of several operands, in one loop
@@ -58,80 +58,123 @@ class _Cutter:
         return tuple(result), lengths
 
     def _loop(self, loop: Loop, place: Place) -> tuple[ir.Block, _Chains]:
-        if isinstance(loop, ir.For) and loop.kind in _SHARED:
-            return self._shared(loop, place)
-        body, inner = self.block(loop.body, place.within(loop if isinstance(loop, ir.For) else Guard()))
-        loop = replace(loop, body=body)
-        if not inner or any(each.kind is LoopKind.BLOCK for each in loops_in((loop,))):
-            return (loop,), {}
-        return self._serial(loop, place, {buffer: inner[buffer] for buffer in chains.sums_of(loop) if buffer in inner})
-
-    def _shared(self, loop: ir.For, place: Place) -> tuple[ir.Block, _Chains]:
-        """Directly nested loops over threads count as one."""
-        loops = [
-            each for depth, each in enumerate(band(loop)) if {o.kind for o in band(loop)[: depth + 1]} == {loop.kind}
-        ]
-        body, inner = self.block(loops[-1].body, place.within(*loops))
+        original, loops = loop, _run_together(loop)
+        inside = place.within(*(each if isinstance(each, ir.For) else Guard() for each in loops))
+        body, inner = self.block(loops[-1].body, inside)
         for each in reversed(loops):
             body = (loop := replace(each, body=body),)
-        if not (sums := [buffer for buffer in chains.sums_of(loop) if buffer in inner]):
+        if not inner or any(each.kind is LoopKind.BLOCK for each in loops_in(body)):
             return body, {}
-        ranges = place.ranges.within(*loops)
-        if loop.kind is LoopKind.VECTOR and any(outer.kind in ir.GPU_KINDS for outer in loops_on(place.path)):
-            return body, {buffer: inner[buffer] * loop.width for buffer in sums}  # one thread runs all of its lanes
-        each_trip = max(map(inner.__getitem__, sums)) * math.prod(chains.most_trips(o, ranges) for o in loops[1:])
-        once, limit = dict.fromkeys(sums, 1.0), chains.LIMITS.usual
-        if each_trip * chains.most_trips(loop, ranges) <= limit.longest * loop.width:
-            return body, once
-        stretch = max(
-            loop.width if len(loops) == 1 else 1, chains.power_of_two_within(limit.part * loop.width / each_trip)
+        others = math.prod(chains.most_trips(each, inside.ranges) for each in loops[1:])
+        inner = {buffer: inner[buffer] * others for buffer in chains.sums_of(loop) if buffer in inner}
+        if not inner:
+            return body, {}
+        is_in_a_thread = any(outer.kind in ir.GPU_KINDS for outer in loops_on(place.path))
+        if isinstance(loop, ir.For) and loop.kind is LoopKind.VECTOR and is_in_a_thread:
+            return body, {buffer: length * loop.width for buffer, length in inner.items()}
+        cut, added = self._cut(loop, place, inner)
+        if cut == (original,) or not _may_stay(original, inner):
+            return cut, added
+        lanes, worst = _lanes(loop), max(inner, key=lambda buffer: len(accesses(original, buffer)))
+        longest = _limit_for(loop, inner).longest
+        versions = Sum(original, place, worst).unless_short(
+            cut, longest * (1 if loops_in(loop.body) else lanes), self._names
         )
-        if chains.is_within(loop, place, 2 * stretch):
-            return body, once
+        return versions, added if versions is cut or lanes > 1 else dict.fromkeys(added, longest)
+
+    def _cut(self, loop: Loop, place: Place, inner: _Chains) -> tuple[ir.Block, _Chains]:
+        """`inner` has the chains of one iteration."""
+        lanes = _lanes(loop)
+        limit, each_trip = _limit_for(loop, inner), max(inner.values())
+        short, trips = max(1, int(limit.longest * lanes / each_trip)), chains.most_trips(loop, place.ranges)
+
+        def after(count: float) -> _Chains:
+            return {buffer: 1 if lanes > 1 else length * count for buffer, length in inner.items()}
+
+        if trips <= short or chains.is_within(loop, place, short):
+            return (loop,), after(min(trips, short))
+        period = chains.power_of_two_within(limit.part * lanes / each_trip)
+        period = max(period, lanes) if isinstance(loop, ir.For) and loop.kind is LoopKind.VECTOR else period
+        is_plain = trips / period <= limit.plain_parts
+        parts = _Parts(list(inner), is_plain, self._names)
+        added = dict.fromkeys(inner, trips // period + 1 if is_plain else 1)
+        if not isinstance(loop, ir.For) or jumps(loop.body):
+            return self._counted(loop, parts, period), added
+        return self._split(loop, parts, period), added
+
+    def _split(self, loop: ir.For, parts: "_Parts", period: int) -> ir.Block:
+        body = parts.filled_by(loop.body)
+        if period == 1 and loop.kind is LoopKind.SERIAL:
+            return *parts.before, replace(loop, body=(*parts.begin, *body, *parts.add())), *parts.after
         number = ir.Var(self._names.fresh(f"{loop.name}_stretch"))
         trips = linear.sub(build.op("max", loop.start, loop.stop), loop.start)
-        start = linear.add(loop.start, linear.mul(number, stretch))
-        short = replace(loop, start=start, stop=build.op("min", linear.add(start, stretch), loop.stop))
-        return self._serial(
-            ir.For(number, build.ZERO, linear.ceil_div(trips, stretch), (short,), span=loop.span), place, once
-        )
+        start = linear.add(loop.start, linear.mul(number, period))
+        is_even = isinstance(trips, ir.Const) and trips.value % period == 0
+        stop = linear.add(start, period) if is_even else build.op("min", linear.add(start, period), loop.stop)
+        body = *parts.begin, replace(loop, start=start, stop=stop, body=body), *parts.add()
+        stretches = ir.For(number, build.ZERO, linear.ceil_div(trips, period), body, span=loop.span)
+        return *parts.before, stretches, *parts.after
 
-    def _serial(self, loop: Loop, place: Place, inner: _Chains) -> tuple[ir.Block, _Chains]:
-        if not inner:
-            return (loop,), {}
-        updates = (stmt for stmt in statements(loop.body) if isinstance(stmt, ir.Update))
-        is_tile = len({each.buffer for each in updates if each.buffer in inner and find(each, ir.Load)[1:]}) >= _TILE
-        limit = chains.LIMITS.tile if is_tile else chains.LIMITS.usual
-        each_trip, trips = max(inner.values()), chains.most_trips(loop, place.ranges)
-        if each_trip * trips > limit.longest and chains.is_within(loop, place, short := int(limit.longest / each_trip)):
-            trips = short
-        if each_trip * trips <= limit.longest or trips == 1:
-            return (loop,), {buffer: length * trips for buffer, length in inner.items()}
-        period = chains.power_of_two_within(limit.part / each_trip)
-        is_plain = trips / period <= limit.plain_parts
-        before, flush, after, parts = list[ir.Stmt](), list[ir.Stmt](), list[ir.Stmt](), dict[ir.Buffer, ir.Buffer]()
-        for buffer in inner:
-            parts[buffer], setup = chains.zeroed("part", buffer, self._names)
-            part = ir.Load(parts[buffer])
-            last: ir.Expr = part
-            before += setup
-            if is_plain:
-                flush += (ir.Update(buffer, (), part, "add"),)
+    def _counted(self, loop: Loop, parts: "_Parts", period: int) -> ir.Block:
+        clear = [stmt for stmt in parts.begin if isinstance(stmt, ir.Store)]
+        counting, first = chains.periodically(loop, period, [*parts.add(), *clear], self._names)
+        counted = replace(loop, body=first + parts.filled_by(loop.body))
+        return *parts.before, *parts.begin, *counting, counted, *parts.add(), *parts.after
+
+
+class _Parts:
+    """The scalars for the parts of some sums, and the statements that use them."""
+
+    def __init__(self, sums: list[ir.Buffer], is_plain: bool, names: Names) -> None:
+        self._names, self._parts = names, dict[ir.Buffer, ir.Buffer]()
+        self._totals: dict[ir.Buffer, tuple[ir.Load, ir.Load]] = {}
+        self.before, self.begin, self.after = list[ir.Stmt](), list[ir.Stmt](), list[ir.Stmt]()
+        for buffer in sums:
+            self._parts[buffer], setup = chains.zeroed("part", buffer, names)
+            self.begin += setup
+            if not is_plain:  # lanes and threads may add to the sum itself, but not read it
+                (total, setup), (lost, more) = (chains.zeroed(name, buffer, names) for name in ("sum", "lost"))
+                self._totals[buffer] = ir.Load(total), ir.Load(lost)
+                self.before += setup + more
+                self.after += (ir.Update(buffer, (), ir.Load(total), "add"),)
+
+    def filled_by(self, block: ir.Block) -> ir.Block:
+        def change(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
+            if isinstance(node, ir.Update) and node.buffer in self._parts:
+                return replace(node, buffer=self._parts[node.buffer])
+            return node
+
+        return transform(block, change)
+
+    def add(self) -> ir.Block:
+        steps = list[ir.Stmt]()
+        for buffer, part in self._parts.items():
+            if buffer in self._totals:
+                steps += chains.compensated(*self._totals[buffer], ir.Load(part), self._names)
             else:
-                (total, setup), (lost, more) = (chains.zeroed(name, buffer, self._names) for name in ("sum", "lost"))
-                before += setup + more
-                flush += chains.compensated(ir.Load(total), ir.Load(lost), part, self._names)
-                last = build.op("add", ir.Load(total), part)
-            flush += (chains.cleared(part),)
-            after += (ir.Update(buffer, (), last, "add"),)
+                steps += (ir.Update(buffer, (), ir.Load(part), "add"),)
+        return tuple(steps)
 
-        def into_parts(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
-            return (
-                replace(node, buffer=parts[node.buffer])
-                if isinstance(node, ir.Update) and node.buffer in parts
-                else node
-            )
 
-        counting, first = chains.periodically(loop, period, flush, self._names)
-        loop = replace(loop, body=first + transform(loop.body, into_parts))
-        return (*before, *counting, loop, *after), dict.fromkeys(inner, trips // period + 1 if is_plain else 1)
+def _run_together(loop: Loop) -> list[Loop]:
+    """Directly nested loops over threads count as one."""
+    if isinstance(loop, ir.For) and loop.kind is LoopKind.THREAD:
+        return [*takewhile(lambda each: each.kind is LoopKind.THREAD, band(loop))]
+    return [loop]
+
+
+def _limit_for(loop: Loop, sums: _Chains) -> chains.Limit:
+    updates = (stmt for stmt in statements(loop.body) if isinstance(stmt, ir.Update) and stmt.buffer in sums)
+    is_tile = len({each.buffer for each in updates if find(each, ir.Load)[1:]}) >= _TILE
+    return chains.LIMITS.tile if is_tile else chains.LIMITS.usual
+
+
+def _lanes(loop: Loop) -> int:
+    return loop.width if isinstance(loop, ir.For) and loop.kind in _SHARED else 1
+
+
+def _may_stay(loop: Loop, sums: _Chains) -> bool:
+    """Whether the loop would be right as it is, if its own sums were short."""
+    updates = (stmt for stmt in statements(loop.body) if isinstance(stmt, ir.Update) and stmt.buffer.dtype.is_float)
+    has_others = loops_in(loop.body) and any(each.buffer not in sums and each.op == "add" for each in updates)
+    return not has_others and not any(each.kind is LoopKind.THREAD for each in loops_in((loop,)))

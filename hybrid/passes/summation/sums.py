@@ -3,20 +3,40 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+from hybrid.analysis.bounds import stays_in_range
 from hybrid.analysis.places import Place, loops_on
-from hybrid.analysis.ranges import Ranges
+from hybrid.analysis.ranges import LARGEST_SIZE, Ranges
 from hybrid.analysis.regions import hull, stretch_of
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import Names, accesses, allocated, clone, loops_in, substitute, touched, variables, written
+from hybrid.ir.dtypes import INT64
+from hybrid.ir.traversal import (
+    Names,
+    accesses,
+    allocated,
+    clone,
+    loops_in,
+    may_fault,
+    substitute,
+    touched,
+    variables,
+    written,
+)
 from hybrid.passes.summation import chains
 from hybrid.passes.summation.chains import Loop
 
-_UNKNOWN_TRIPS = 16
+_SMALL_SCALAR = 8  # the most that an argument is typically, where it is the length of an inner loop
 _MARGIN = 4  # times their typical values, up to which sizes may grow before a short sum needs other code
+
+
+def within(loops: list[ir.For], body: ir.Block) -> ir.Block:
+    """The loops, as a perfect nest around another body."""
+    for loop in reversed(loops):
+        body = (replace(loop, body=body, ahead=()),)
+    return body
 
 
 @dataclass(frozen=True)
@@ -105,26 +125,48 @@ class Sum:
         return found
 
     def cut_by(self, cut: Callable[["Sum", Names], ir.Block], names: Names) -> ir.Block | None:
-        """None if its chains are short. If they are only typically so, the loop also stays as it is, under a test."""
-        program, loop = self.place.program, self.loop
-        if not self._is_long(Ranges.of(program)):
+        """None if its chains are short."""
+        if not self._is_long(Ranges.of(self.place.program), longest := chains.LIMITS.usual.longest):
             return None
-        if not isinstance(loop, ir.For):
-            return cut(self, names)
-        inner = variables([bound for each in loops_in(loop.body) for bound in (each.start, each.stop)])
-        margins = {size: (typical, _MARGIN * typical) for size, typical in program.sizes if size in inner}
-        sizes, bounds = Ranges(Ranges.typical(program).intervals | margins, {}), (loop.start, loop.stop)
-        is_data = touched(bounds) or variables(bounds) & set(program.scalars)
-        trips = _UNKNOWN_TRIPS if is_data else int(min(chains.most_trips(loop, self._typical), 2**40))
-        if self._is_long(sizes, trips):
-            return cut(self, names)
-        while trips < chains.LIMITS.scattered_terms and not self._is_long(sizes, 2 * trips):
-            trips *= 2
-        tests = [build.op("le", size, ir.Const(most)) for size, (_, most) in margins.items()]
-        tests.append(build.op("le", loop.stop, linear.add(loop.start, trips)))
-        return (ir.If(build.all_of(tests), clone((loop,), names), cut(self, names)),)
+        return self.unless_short(cut(self, names), longest, names)
 
-    def _is_long(self, sizes: Ranges, trips: int = 0) -> bool:
+    def unless_short(self, cut: ir.Block, longest: int, names: Names) -> ir.Block:
+        """Where its chains are typically short, the loop as it is stays beside the one that is cut, under a test."""
+        program, loop = self.place.program, self.loop
+        if not isinstance(loop, ir.For):
+            return cut
+        around = loops_on(self.place.path) + loops_in((loop,))
+        inner = variables([bound for each in loops_in(loop.body) for bound in (each.start, each.stop)])
+        for each in reversed(around):  # an inner loop's length may follow an outer counter
+            inner |= variables((each.start, each.stop)) if each.var in inner else set()
+        margins = {size: (typical // _MARGIN, _MARGIN * typical) for size, typical in program.sizes if size in inner}
+        margins |= {var: (0, _SMALL_SCALAR) for var in program.scalars if var in inner and var.dtype.is_signed}
+        assumed, bounds = Ranges(Ranges.typical(program).intervals | margins, {}), (loop.start, loop.stop)
+        is_unknown = touched(bounds) or variables(bounds) & set(program.scalars)
+        trips = 1 if is_unknown else int(min(chains.most_trips(loop, self._typical), LARGEST_SIZE))
+        if self._is_long(assumed, longest, 2 if is_unknown else trips):
+            return cut
+        while trips < LARGEST_SIZE and not self._is_long(assumed, longest, 2 * trips):
+            trips *= 2
+        tests = [build.op("le", loop.stop, linear.add(loop.start, trips))]
+        for var, (least, most) in margins.items():
+            value = build.cast(var, INT64)
+            tests += build.op("ge", value, ir.Const(least)), build.op("le", value, ir.Const(most))
+        return (ir.If(build.all_of(tests), clone((loop,), names), cut, is_likely=True),)
+
+    def cell_loops(self) -> list[ir.For] | None:
+        """The loops that go over the cells, if every iteration of the sum's own loop goes over the same ones."""
+        first = self.terms[0]
+        indices, inner = first.update.indices, first.counted[1:]
+        cells = [loop for loop in inner if loop.var in variables(indices)]
+        where = [*indices, *(bound for loop in cells for bound in (loop.start, loop.stop))]
+        others = {loop.var for loop in first.counted} - {loop.var for loop in cells}
+        is_alike = all(term.update.indices == indices for term in self.terms) and not self.is_atomic
+        if not is_alike or touched(where) or variables(where) & others or may_fault(where):
+            return None
+        return cells if stays_in_range(self.place, within(cells, (replace(first.update, value=build.ZERO),))) else None
+
+    def _is_long(self, sizes: Ranges, longest: int, trips: int = 0) -> bool:
         """With `trips`, if that were the number of the loop's own iterations."""
         ranges, limits = self._within(sizes), chains.LIMITS
 
@@ -136,10 +178,10 @@ class Sum:
             by_cell[term.update.indices] += count(loops)
         is_scatter = any(self._moves(load) for term in self.terms for load in accesses(term.update.indices))
         if not is_scatter and all(term.is_affine for term in self.terms):
-            return max(by_cell.values()) > limits.usual.longest
+            return max(by_cell.values()) > longest
         cells = math.prod(max(1, ranges.interval(length)[0]) for _, length in self.box.values())
         chain, average = sum(by_cell.values()), sum(count(term.around) for term in self.terms) / cells
-        is_crowded = chain > limits.usual.longest and average > limits.terms_for_each_cell
+        is_crowded = chain > longest and average > limits.terms_for_each_cell
         return is_crowded or (is_scatter and chain > limits.scattered_terms)
 
     def _moves(self, node: ir.Expr | ir.Stmt) -> bool:

@@ -266,6 +266,7 @@ _FAMILIES: dict[str, tuple[int, Callable[..., Typed]]] = {
     "count": (1, _count),
     "first": (1, _first),
     "any": (1, _any),
+    "likely": (1, _fixed(types.boolean, lambda e, test: e.intrinsic("expect", test, I1(1)))),
     "outside": (2, _fixed(types.boolean, _outside)),
     "first_where": (2, _first_where),
     "reduce": (1, _reduce),
