@@ -80,7 +80,7 @@ def compare(run, case, args):
 @seeds(150)
 def test_scalar_code_gives_numpys_answer(seed, monkeypatch):
     """Every tenth case is compiled too. A rule that only changes the rounding is left out, so bits can be compared."""
-    monkeypatch.setattr(Arithmetic, "_stays_narrow", lambda *_: False)
+    monkeypatch.setattr(Arithmetic, "_is_fraction", lambda *_: False)
     case = draw(seed)
     kernel, calls = hybrid.kernel(case.source, strict=case.strict), [*case.calls(12)]
     try:

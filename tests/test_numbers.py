@@ -35,6 +35,8 @@ UNFUSED = [
     "y = x * x ;; y -= x * x ;; return y",
     "y = x.copy() ;; for i in range(len(x)): y[i] -= 0.3 * x[i] ;; return y",
     EACH("float32", "t = -(x[i] * 0.3) ;; > t += x[i] * 0.3 ;; > y[i] = t"),
+    "t = x[0] ;; for _ in range(200): t += 2.9 * t * (1 - t) ;; return t",
+    "y = x * x ;; for _, i in grid((2, len(x))): ;; > y[i] -= x[i] * x[i] ;; > y[i] = abs(y[i]) ** 0.5 ;; return y",
     "y = x.copy() ;; for _ in range(2): ;; > y[:] = x * x ;; > y -= x * x ;; > x[0] = y[1] + 1 ;; return y",
 ]
 
@@ -96,6 +98,25 @@ SAME = {
     "a byte sum that is meant to wrap": ("t = np.uint8(0) ;; for v in x: t += v ;; return t", u8([200, 200])),
     "a checksum": ("t = 0 ;; for v in x: t = (t + v) & 255 ;; return t", u8([200, 200])),
     "a hash": ("h = 1 ;; for v in x: h = (h * 6364136223846793005 + int(v)) & 0xFFFFFFFF ;; return h", u8([7, 9, 4])),
+    "a hash of a counter": (EACH("int64", "y[i] = (i * 6364136223846793005 + 1) % 2**48"), u8([0] * 9)),
+    "a mask in the next statement": (
+        "h = 7 ;; for v in x: ;; > h = h * 25214903917 + 11 ;; > h &= (1 << 48) - 1 ;; return h",
+        u8([0] * 5),
+    ),
+    "a mask of 64 bits": ("return (int(x[0]) * 31) & 0xFFFFFFFFFFFFFFFF, int(np.uint64(x[1]) << 63) & 255", u8([3, 1])),
+    "a byte sum that is masked": ("t = 0 ;; for v in x: t += v ;; return t & 0xFF", u8([200, 200])),
+    "a guarded power": ("t = 0 ;; for i in range(100_000): ;; > if i < 9: t += i**4 ;; return t", u8([0])),
+    "round gives an int": ("return np.int64(2**60 + 1) + round(x[0]), np.uint8(200) * round(x[0])", f32([3.2])),
+    "a clamped factor of a huge float": ("return max(x[0], 0.0) * math.exp(x[1])", f32([-2, 100])),
+    "a huge factor of a zero start": (
+        "h = 0.0 ;; for i in range(2): ;; > a = math.exp(x[i]) ;; > h = a * h + x[i] ;; return h",
+        f32([100, 0]),
+    ),
+    "an infinite factor of a zero start": (
+        "h = 0.0 ;; for i in range(2): h = math.exp(x[i]) * h + x[1] ;; return math.isnan(h)",
+        f32([np.inf, 0]),
+    ),
+    "a product of clamped factors": ("t = 1.0 ;; for v in x: t *= min(0.9, v) ;; return math.log(t)", f32([1] * 2000)),
     "constants are exact": ("a = 2**62 ;; b = a * 4 ;; return b // 8", u8([0])),
     "a cell is divided as a number": ("x[0] /= 2 ;; return x[0]", i32([7])),
     "an array is narrowed in place": ("x += np.int64(300) ;; return x", i8([1])),
@@ -176,6 +197,8 @@ BEYOND_US = {
     "a sum of data": ("return sum(int(v) << 55 for v in x[:n])", 2, 3),
     "a byte sum": ("t = 0 ;; for v in x[:n]: t += v ;; return t", 2, 3),
     "a built-in byte sum": ("return sum(v for v in x[:n])", 2, 3),
+    "a byte sum in a tuple": ("t = k = 0 ;; for v in x[:n]: t, k = t + v, k + 1 ;; return t", 2, 3),
+    "a conditional byte sum": ("t = 0 ;; for v in x[:n]: t = t + v if v > 3 else t ;; return t", 2, 3),
     "an unrolled byte sum": ("t = 0 ;; t = t + x[0] + x[1] ;; t = np.uint8(n) + t ;; return t // 2", 55, 56),
     "an int64 among floats": ("return np.int64(n) if x[0] else 0.5", 2**53, 2**53 + 1),
 }
@@ -214,7 +237,7 @@ def test_an_update_that_cannot_be_in_place_is_refused(body):
         hybrid.kernel(source)(np.arange(3))
 
 
-# Each is one loop with no check, no float64 and no record of a variable's type.
+# Each is one loop with no check of an integer, no float64 and no record of a variable's type.
 EVERYDAY = [
     ("t = 0.0 ;; for v in x: ;; > if v > 0: t += v ;; return x[0] * sqrt(t / len(x) + 1e-5)", f32),
     ("t = -3e38 ;; for v in x: t = max(t, v) ;; return t * 0.5", f32),
@@ -223,7 +246,8 @@ EVERYDAY = [
     (EACH("float32", "c = math.cos(x[i]) ;; > y[i] = x[i] * c + c * x[0]"), f32),
     (EACH("float32", "y[i] = x[i] / (math.sqrt(x[i]) if x[i] > 0 else 1.0)"), f32),
     (EACH("float32", "y[i] = round(x[i]) * x[0]"), f32),
-    (EACH("float32", "v = min(max(x[i], 0), 1.5) ;; > d = v - (i & 1) * int(x[i] > 1) ;; > y[i] = (1 - d) * d"), f32),
+    (EACH("float32", "v = min(max(x[i], 0), 1.5) ;; > d = v - int(v) ;; > y[i] = (1 - d) * d"), f32),
+    (EACH("float32", "y[i] = x[i] * np.log(max(x[i], 0.5))"), f32),
     ("t = math.inf ;; for v in x: t = min(t, v) ;; return t", i64),
     ("t = 0 ;; for v in x: t += max(v, 0) ;; return t", i32),
     (EACH("int32", "y[i] = x[i] * (i + 1) + len(x)"), i32),
@@ -236,15 +260,39 @@ EVERYDAY = [
 def test_everyday_code_pays_for_none_of_this(body, dtype):
     x = np.arange(1, 20).astype(dtype) // 3 if dtype is not f32 else np.linspace(-1, 2, 19, dtype=f32)
     inside = [node for loop in loops_in(canonical(function_text(body), x).body) for node in walk(loop)]
-    assert not any(isinstance(node, ir.Check) or getattr(node, "dtype", None) is FLOAT64 for node in inside)
+    assert not any(getattr(node, "dtype", None) is FLOAT64 for node in inside)
+    assert not any(isinstance(node, ir.Check) and node.dtype.is_integer for node in inside)
     assert "_kind" not in "".join(map(show, inside))
     assert_allclose(*both(body, x), rtol=2e-6)
 
 
-def test_a_recurrence_that_meets_float32_stays_in_it():
-    body, x = "t = 1.0 ;; for v in x: t *= 1 - min(0.99, v) ;; return t", f32([2, 2, 0.5, 3])
-    assert not any(getattr(node, "dtype", None) is FLOAT64 for node in walk(canonical(function_text(body), x).body))
-    assert_allclose(*both(body, x), rtol=3e-7)
+@pytest.mark.parametrize(
+    "step",
+    [
+        "t += np.sqrt(max(v, 0))",
+        "t -= np.log(max(v, 1e-7))",
+        "t += min(v, cap)",
+        "t += v if v > 0 else math.exp(v) - 1",
+        "t += v if v > 0 else np.float64(v)",
+        "y[0] += v if v > 0 else np.float64(v)",
+        "y[0] -= np.log(max(v, cap / 9))",
+    ],
+)
+def test_a_sum_of_terms_whose_type_varies_is_a_reduction(step):
+    source = function_text(f"t, y = 0.0, np.zeros(1, x.dtype) ;; for v in x: {step} ;; return t + y[0]", "x, cap")
+    x = np.full(300_000, 0.9, f32)
+    assert_allclose(hybrid.kernel(source)(x, 5.0), len(x) * float(undecorated(source)(x[:1], 5.0)), rtol=2e-6)
+
+
+def test_a_size_that_makes_a_product_overflow_gets_its_own_code():
+    kernel = hybrid.kernel(function_text("t = 0 ;; for i in range(len(x)): ;; > if i < 9: t = i**5 ;; return t"))
+    assert [kernel(np.zeros(n, bool)) for n in (3, 4, 5, 6, 100_000)] == [32, 243, 1024, 3125, 8**5]
+
+
+def test_a_long_sum_of_python_ints_is_checked():
+    body = "t = 0 ;; for a, b in grid((n, n)): t += int(x[0]) ;; return t"
+    short, long = (canonical(function_text(body, "x, n"), np.ones(1, "uint32"), n) for n in (1000, 50_000))
+    assert not find(short.body, ir.Check) and find(long.body, ir.Check)
 
 
 def test_a_gradient_flows_through_each_case():

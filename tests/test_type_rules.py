@@ -142,7 +142,7 @@ RULES = {
     "min and max keep NaN": ("return max(a[0], b[0]), min(b[0], a[0])", f32(1), f32("nan"), (f32("nan"),) * 2),
     "a comparison skips NaN": ("m = a[0] ;; if b[0] > m: m = b[0] ;; return m", f32(1), f32("nan"), f32(1)),
     "parentheses are kept": ("return (a[0] + b[0]) - a[0]", f32(2**24), f32(1), f32(0)),
-    "rounding": ("return round(a[0]), math.floor(-a[0]), int(-a[0])", f32(2.5), 0, (f64(2), i64(-3), i64(-2))),
+    "rounding": ("return round(a[0]), math.floor(-a[0]), int(-a[0])", f32(2.5), 0, (i64(2), i64(-3), i64(-2))),
     "infinity": ("return math.inf > a[0], ninf(a.dtype), float('inf')", f32(1), 0, (True, f32("-inf"), f64("inf"))),
     "bools": ("return a[0] + a[0], a[0] + 1, ~a[0], not a[0]", True, 0, (True, i64(2), False, False)),
 }

@@ -48,6 +48,7 @@ _NAMES = {
     **{name: _cast_to(name) for name in (*INTEGERS, "float16", "bfloat16", "float32", "float64")},
     "output_tensor": _zeros,
     "allocate": _zeros,
+    "grid": np.ndindex,
     "floor": np.floor,
     "sqrt": np.sqrt,
     "min": _keeping_nan(min),

@@ -8,17 +8,18 @@ from itertools import product
 
 from hybrid.errors import Span
 from hybrid.frontends.script import unions
-from hybrid.frontends.script.integers import GROWN, Integers, fitted, provided, result_bounds, within_int64
+from hybrid.frontends.script.integers import GROWN, Integers, checked_sum, fitted, provided, result_bounds, within_int64
 from hybrid.frontends.script.monomorphic import ZERO_OR_NAN, Monomorphic, compares_integers
 from hybrid.frontends.script.promotion import PYTHON_INT, Scalar, ScalarType, common_type, holder, union
 from hybrid.frontends.script.values import Refusal
 from hybrid.ir import build
 from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
-from hybrid.ir.nodes import Cast, Check, Const, Expr, Fault, Op
+from hybrid.ir.nodes import Cast, Const, Expr, Fault, Op
 from hybrid.ir.operators import OPERATORS, Rule
 from hybrid.ir.traversal import touched
 
 _NEVER_ROUND = ("min", "max", "neg", "abs", "sign", "floor", "ceil", "trunc", "round")
+_ZEROS = [Scalar.of(zero).type.constants for zero in (0, 0.0, False)]
 
 
 class Arithmetic:
@@ -46,6 +47,8 @@ class Arithmetic:
         is_same = weak and not operand.cases and operand.type.kind == ScalarType(dtype, weak).kind
         if is_same or (weak and dtype is INT64 and isinstance(operand.constant, int) and operand.dtype is not BOOL):
             return replace(operand, expr=expr) if operand.constant is None else Scalar.of(operand.constant)
+        if weak and dtype is INT64 and operand.dtype.is_float and not isinstance(expr, Const):
+            return Scalar.typed(expr, replace(PYTHON_INT, bounds=self.integers.interval(expr), came_from=operand.dtype))
         return self.value(expr, weak)
 
     def exactly(self, value: Scalar, span: Span | None) -> Expr:
@@ -87,13 +90,8 @@ class Arithmetic:
             beats = self._single.apply("lt" if name == "min" else "gt", [b, a], span).expr
             if b.dtype.is_float:
                 beats = build.op("or", beats, self._single.apply("isnan", [b], span).expr)
-            members += (
-                (unions.both(when, beats), _clamped(name, b, a)),
-                (
-                    unions.both(when, build.op("invert", beats)),
-                    _clamped(name, a, b),
-                ),
-            )
+            members.append((unions.both(when, beats), _clamped(name, b, a)))
+            members.append((unions.both(when, build.op("invert", beats)), _clamped(name, a, b)))
         if len(taken := [number for when, number in members if when != build.FALSE]) == 1:
             return taken[0]
 
@@ -112,8 +110,12 @@ class Arithmetic:
         plain = partial(self._single.apply, name, span=span, ufunc=ufunc)
         if not any(operand.cases for operand in operands):
             return plain(operands)
-        if self._stays_narrow(operands):
+        if name == "sub" and self._is_fraction(operands):
             return plain([*map(unions.collapsed, operands)])
+        if ufunc and not self.strict and any(each.types[-1] == ScalarType(FLOAT32) for each in operands):
+            # `np.log(max(x, 1e-7))` is a Python float on one path, not a float64 that would widen all that follows.
+            ufunc = not all(t.weak or t.dtype is FLOAT32 for each in operands for t in each.types)
+            plain = partial(plain, ufunc=ufunc)
         pairings = unions.pairings(operands)
         types = {self._single.working_type(name, members, ufunc) for _, members in pairings}
         if len(types) == 1 and not (type_ := types.pop()).weak and not compares_integers(name, operands):
@@ -130,19 +132,15 @@ class Arithmetic:
 
         return unions.united([(when, result) for when, _, result in results], held)
 
-    def _stays_narrow(self, operands: Sequence[Scalar]) -> bool:
-        """For `y - int(y)` after `y = max(y, 0)`. The constant is a float32 exactly, and goes on as one.
+    def _is_fraction(self, operands: Sequence[Scalar]) -> bool:
+        """For `y - int(y)` after `y = max(y, 0)`, which goes on in the dtype of `y` where that was clamped too.
 
-        Python would work in float64 on that path, and to follow it would double every operator after this one.
+        It has the same value there. To follow it as a Python number would double every operator after this one.
         """
-        mixed = [operand for operand in operands if operand.cases]
-        is_narrow = all(
-            each.dtype.is_float
-            and all(t.is_exact_in(each.dtype) if t.weak else t.dtype is each.dtype for t in each.types)
-            for each in mixed
-        )
-        meets_data = any(each.weak and not each.cases and touched(each.expr) for each in operands)
-        return is_narrow and meets_data and not self.strict and not any(each.weak for each in mixed)
+        number, whole = sorted(operands, key=lambda each: not each.cases)
+        *constants, own = number.types
+        is_clamped = own == ScalarType(number.dtype) and all(t.weak and t.is_exact_in(number.dtype) for t in constants)
+        return is_clamped and whole.type.came_from is number.dtype and not self.strict
 
     def _agrees(
         self,
@@ -156,7 +154,7 @@ class Arithmetic:
         """Whether the operator gives the same in a dtype for these members as it does for the operands' holders."""
         holders, types = [*map(unions.collapsed, operands)], [member.type for member in members]
         own, shared = (self._single.working_type(name, each, ufunc).dtype for each in (members, holders))
-        if all(each.constants for each in types):
+        if all(each.constants for each in types):  # few enough values to try them all
             for choice in product(*(each.constants or () for each in types)):
                 exact = [Scalar(constant, weak=True) for constant in choice]
                 cast = [
@@ -167,16 +165,20 @@ class Arithmetic:
                 if wanted.constant is None or wanted.to(dtype) != found.to(dtype):
                     return False
             return True
-        if result.weak and result.type.constants == ZERO_OR_NAN:
-            return shared.is_float
+        if result.weak and result.type.constants == ZERO_OR_NAN:  # zero times data may overflow float32 to NaN
+            return shared.is_float and not any(
+                m.dtype.is_float and touched(m.expr) for m in members if not m.type.constants
+            )
         held = [(each, operand.dtype) for each, operand in zip(types, operands, strict=True) if operand.cases]
         is_held = all(each.is_exact_in(holder) for each, holder in held)
         if compares_integers(name, members) and compares_integers(name, holders):
             return is_held
+        # The same operator in the same dtype, on the same values. Only a Python int's result would be checked.
         if own is shared and own.is_float:
             return all(each.is_exact_in(holder) or holder is own for each, holder in held)
         if own is shared and not result.weak:
             return is_held and all(each.is_exact_in(own) for each, _ in held)
+        # Two dtypes agree if both hold the operands, and neither rounds or wraps the result.
         if not (is_held and all(each.is_exact_in(own) and each.is_exact_in(shared) for each in types)):
             return False
         if OPERATORS[name].rule in (Rule.COMPARE, Rule.CLASSIFY) or (own.is_float and name in _NEVER_ROUND):
@@ -188,31 +190,41 @@ class Arithmetic:
         is_unchecked = bounds is not None and max(-bounds[0], bounds[1]) <= GROWN
         return is_unchecked and whole.is_exact_in(own) and whole.is_exact_in(shared)
 
-    def add_up(self, name: str, total: Scalar, term: Scalar, span: Span | None) -> Scalar | None:
-        """A step of `total += term` or `total -= term`, if the sum is one that stays unfinished until it is used.
+    def add_up(self, name: str, total: Scalar, term: Scalar, is_recurrence: bool, span: Span | None) -> Scalar | None:
+        """A step of `total += term` or `total -= term`, if the sum is one that is kept in 64 bits until it is used.
 
-        NumPy gives a sum that starts from a Python int the dtype of its terms, in which bytes soon wrap. Such a sum is
-        kept in int64. So is one of both int32 and Python ints, which then remains a reduction.
+        NumPy gives a sum that starts from a Python int the dtype of its terms, in which bytes soon wrap. And a sum
+        whose terms differ in type from one iteration to the next would be no reduction if it followed each.
         """
         total, term = self.integers.bounded(total), self.integers.bounded(term)
         pairings = unions.pairings([total, term])
-        results = {common_type(a.type, b.type) for _, (a, b) in pairings} - {PYTHON_INT}
-        dtype = results.pop().dtype if len(results) == 1 else FLOAT64
-        if not dtype.is_integer or not any(each.is_python_int or each.is_total for each in total.types):
-            return None
-        stays_mixed = any(each.is_total for each in total.types) or any(
-            each.weak and each.interval != (0, 0) for each in term.types
-        )
-        is_large = any(each.weak and max(map(abs, each.interval)) > GROWN for each in total.types + term.types)
-        if is_large or dtype.size > (4 if stays_mixed else 2):
-            return None
-        wide = build.op(name, total.to(INT64), term.to(INT64), span=span)
-        unfinished = Scalar.typed(wide, ScalarType(dtype, is_total=True))
-        members = [
-            (when, self._single.apply(name, [a, b], span) if a.weak and b.weak else unfinished)
-            for when, (a, b) in pairings
-        ]
-        return unions.united(members, lambda _: wide)
+        kinds = [common_type(a.type, b.type) for _, (a, b) in pairings]
+        is_unfinished = any(each.is_total for each in total.types)
+        stays_mixed = is_unfinished or any(each.weak and each.constants not in _ZEROS for each in term.types)
+        if any(each.dtype.is_float for each in kinds):
+            are_several = len({each for each in kinds if not each.weak}) > 1
+            is_narrow = ScalarType(FLOAT32) in kinds and all(each.weak or each.dtype.is_float for each in kinds)
+            if self.strict or not (is_recurrence and is_narrow and (stays_mixed or are_several) and len(kinds) > 1):
+                return None
+            wide = FLOAT64
+        else:
+            strong = {each.dtype for each in kinds if each != PYTHON_INT}
+            is_open = is_unfinished or any(each.is_python_int for each in total.types)
+            is_large = any(each.weak and max(map(abs, each.interval)) > GROWN for each in total.types + term.types)
+            is_small = all(each.is_integer and each.size <= (4 if stays_mixed else 2) for each in strong)
+            if is_large or not (is_open and is_small and len(strong) == 1):
+                return None
+            wide = INT64
+        result = build.op(name, total.to(wide), term.to(wide), span=span)
+
+        def member(kind: ScalarType, operands: Sequence[Scalar]) -> Scalar:
+            if kind == PYTHON_INT and wide is INT64:
+                return self._single.apply(name, operands, span)
+            kind = ScalarType(FLOAT64, weak=True) if kind.weak else replace(kind, is_total=kind.dtype is not wide)
+            return Scalar.typed(result, kind)
+
+        members = [(when, member(kind, operands)) for kind, (when, operands) in zip(kinds, pairings, strict=True)]
+        return unions.united(members, lambda _: result)
 
     def finished(self, value: Scalar, span: Span | None) -> Scalar:
         """With any sum from `add_up` checked, and in its own dtype."""
@@ -220,13 +232,8 @@ class Arithmetic:
             return value
 
         def finish(number: Scalar, dtype: DType) -> Scalar:
-            problem = f"a sum of {dtype} that starts from a Python int comes to {{0}}, which does not fit in {dtype}"
-            remedy = f"Start it from np.int64(0), or add int(...) of each term. Start it from np.{dtype}(0) to wrap."
-            low, high = dtype.limits
-            bounds = Const(low), Const(high + 1)
-            return Scalar(
-                build.cast(Check(number.to(INT64), bounds, Fault(OverflowError, problem, remedy), span=span), dtype)
-            )
+            wide = number.to(FLOAT64 if dtype.is_float else INT64)
+            return Scalar(build.cast(wide, dtype) if dtype.is_float else checked_sum(wide, dtype, span))
 
         members = [
             (when, finish(each, each.type.dtype) if each.type.is_total else each) for when, each in value.members

@@ -238,13 +238,9 @@ class Intrinsics:
         return self._either_extreme(str(name.value), bound, Scalar.of(dtype.limits[name.value == "min"]))
 
     def _round(self, number: Value, /) -> Value:
-        """Python's own gives an int. A whole Python float stands for it, since vectors cannot convert to int64."""
         context = self._context
-        if tensors.is_array(number):
-            return operate(context, "round", [number])
-        if not (number := context.scalar(number)).dtype.is_float:
-            return context.arithmetic.convert(number, INT64, context.span, weak=True)
-        return operate(context, "round", [self._as_python_floats(number)])
+        whole = operate(context, "round", [number]) if tensors.dtype_of(context, number).is_float else number
+        return whole if tensors.is_array(whole) else self._cast(INT64, True, whole)
 
     def _about_dtype(self, describer: Callable[[Any], Any], dtype: Value, /) -> Value:
         known = self._context.dtype(dtype)

@@ -82,7 +82,9 @@ class Control:
                 self._bodies[-1].at_breaks.append(dict(self._context.frame.bindings))
             return self._block(stmt.body)
 
-        self._writer.emit(ir.While(build.TRUE, self._loop(stmt, True, iteration), span=self._context.span))
+        with self._context.integers.within(None):
+            body = self._loop(stmt, True, iteration)
+        self._writer.emit(ir.While(build.TRUE, body, span=self._context.span))
 
     def for_loop(self, stmt: ast.For) -> None:
         context, items = self._context, self._expressions.value(stmt.iter)
@@ -98,10 +100,6 @@ class Control:
                 axes = [counted(context, items)]
         name = stmt.target.id if isinstance(stmt.target, ast.Name) else "item"
         counters = [ir.Var(self._writer.names.fresh(name)) for _ in axes]
-        may_leave = any(isinstance(node, ast.Break | ast.Raise | ast.Assert) for node in ast.walk(stmt))
-        for counter, axis in zip(counters, axes, strict=True):
-            context.integers.count(counter, axis.start, axis.stop, may_leave)
-
         numberings: dict[ir.Var, ir.Numbering] = dict.fromkeys(counters, (0, 1))
 
         def iteration() -> bool:
@@ -112,7 +110,8 @@ class Control:
             return self._iteration(stmt, item)
 
         runs = all(context.ranges.interval(a.start)[1] < context.ranges.interval(a.stop)[0] for a in axes)
-        body = self._loop(stmt, runs, iteration)
+        with context.integers.within([(counter, a.start, a.stop) for counter, a in zip(counters, axes, strict=True)]):
+            body = self._loop(stmt, runs, iteration)
         leave: ir.Block = ()
         if len(axes) > 1 and any(isinstance(jump, ir.Break) for jump in jumps(body)):
             left = self._flag()

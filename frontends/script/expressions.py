@@ -37,24 +37,35 @@ _Arm = Callable[[], Value]
 class Expressions:
     def __init__(self, context: Context, call: Call, run: Run) -> None:
         self._context, self._writer, self._call, self._run = context, context.writer, call, run
-        self._running: dict[ast.expr, int] = {}  # the nodes of each `total + term`, with the side that the total is on
+        self._steps: dict[ast.expr, tuple[int, bool]] = {}  # each `total + term`: the total's side, and if in a loop
+        self._totals: set[ast.expr] = set()
 
-    def assigned(self, name: str, node: ast.expr) -> Value:
-        """The value for a variable. A sum into the variable itself is left unfinished: see `Arithmetic.add_up`."""
-        steps, part = dict[ast.expr, int](), node
-        while isinstance(part, ast.BinOp) and isinstance(part.op, ast.Add | ast.Sub):
-            is_right = isinstance(part.op, ast.Add) and isinstance(part.right, ast.Name) and part.right.id == name
-            steps[part], part = int(is_right), part.right if is_right else part.left
-        if steps and isinstance(part, ast.Name) and part.id == name:
-            self._running |= steps | {part: 0}
-        return self.value(node)
+    def expect_sums(self, target: ast.expr, node: ast.expr) -> None:
+        """Notes the sums of a variable into itself, which are left unfinished: see `Arithmetic.add_up`."""
+        match target, node:
+            case ast.Tuple(targets), ast.Tuple(items) if len(targets) == len(items):
+                for pair in zip(targets, items, strict=True):
+                    self.expect_sums(*pair)
+            case ast.Name(), ast.IfExp(_, then, otherwise):
+                self.expect_sums(target, then)
+                self.expect_sums(target, otherwise)
+            case ast.Name(name), _:
+                steps, is_recurrence = {}, self._context.frame.is_recurrence(target)
+                while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
+                    is_right = isinstance(node.op, ast.Add) and getattr(node.right, "id", None) == name
+                    steps[node], node = (int(is_right), is_recurrence), node.right if is_right else node.left
+                if isinstance(node, ast.Name) and node.id == name:
+                    self._steps |= steps
+                    self._totals.add(node)
 
     def _step_of_sum(self, node: ast.BinOp) -> Value:
-        context, name, side = self._context, operator_name(node.op), self._running[node]
+        context, name, (side, is_recurrence) = self._context, operator_name(node.op), self._steps[node]
         operands = self.in_order([node.left, node.right])
         total, term = operands[side], operands[1 - side]
         if isinstance(total, Scalar):
-            if isinstance(term, Scalar) and (wide := context.arithmetic.add_up(name, total, term, context.span)):
+            if isinstance(term, Scalar) and (
+                wide := context.arithmetic.add_up(name, total, term, is_recurrence, context.span)
+            ):
                 return wide
             operands[side] = context.arithmetic.finished(total, context.span)
         return operations.operate(context, name, operands)
@@ -96,12 +107,9 @@ class Expressions:
                 function = context.frame.function
                 if name in function.local_names:
                     value = context.frame.read(node)
-                    is_used = isinstance(value, Scalar) and node not in self._running
-                    return (
-                        context.arithmetic.finished(value, context.span)
-                        if isinstance(value, Scalar) and is_used
-                        else value
-                    )
+                    if isinstance(value, Scalar) and node not in self._totals:
+                        return context.arithmetic.finished(value, context.span)
+                    return value
                 return context.from_python(context.captures.name(function.source.function, name, function.local_names))
             case Import(imported=imported):
                 load = partial(imported.load, context.frame.function.source.function.__globals__.get("__package__"))
@@ -111,7 +119,7 @@ class Expressions:
                 return within_limit(values if isinstance(node, ast.Tuple) else Items.of(list, values))
             case ast.BinOp(left, ast.MatMult(), right):
                 return self._call(node, Static(numpy_functions.matmul), self.in_order([left, right]), {})
-            case ast.BinOp() if node in self._running:
+            case ast.BinOp() if node in self._steps:
                 return self._step_of_sum(node)
             case ast.BinOp(left, op, right):
                 return operations.operate(context, operator_name(op), self.in_order([left, right]))

@@ -143,7 +143,8 @@ class Frame:
             is_operand = self.is_ours and name in self.function.parameters  # we write none that we read
             self.bindings[name] = Binding(writer.freeze(value, () if is_operand else None), frozenset([number]))
             return
-        value = self._as_carried(number, before, self._arithmetic.integers.bounded(value))
+        value = self._arithmetic.integers.bounded(value)
+        self._storage.depths[number] = self._arithmetic.integers.depth_of(value.expr)
         homes = self._storage.define(number, value.types)
         state = value if _can_stand_for_name(value) else Unknown.STORED
         self.bindings[name] = Binding(state, frozenset([number]), writer.arguments_behind(value.expr))
@@ -151,16 +152,9 @@ class Frame:
         if (self._call, name) in self._storage.tracked:
             writer.emit(ir.Store(self._flag(name), (), build.TRUE))
 
-    def _as_carried(self, number: int, before: Binding, value: Scalar) -> Scalar:
-        """A recurrence on float32 stays in float32, even while it has met only constants, as in `t *= min(0.9, x)`."""
-        storage, strong = self._storage, value.types[-1]
-        if value.cases and strong.dtype is value.dtype and strong.dtype.is_float and not self._arithmetic.strict:
-            old = {each.kind: each.constants for each in storage.types_of(frozenset([number]))}
-            keeps_changing = any(old.get(each.kind) not in (None, each.constants) for each in value.types)
-            if number in storage.rounded or (number in before.assignments and keeps_changing and not strong.weak):
-                storage.rounded.add(number)
-                return Scalar(value.expr)
-        return value
+    def is_recurrence(self, target: ast.Name) -> bool:
+        """Whether a loop brings this assignment's value round to it again."""
+        return self.number(target) in self.bindings.get(target.id, UNSET).assignments
 
     def _store(self, name: str, value: Scalar, homes: list[Home], before: Binding, span: Span) -> None:
         """One home gets the value itself, with its faults. The others are only kept if something reads them."""
@@ -222,7 +216,8 @@ class Frame:
             if form is INT64:
                 whole = [each if each.is_exact_in(INT64) else ScalarType(INT64) for each in types]
                 ends = [end for each in whole for end in (ScalarType(INT64) if each.dtype.is_float else each).interval]
-                self._arithmetic.integers.note(buffer, (min(ends), max(ends)))
+                depth = min(self._storage.depths[each] for each in binding.assignments)
+                self._arithmetic.integers.note(buffer, (min(ends), max(ends)), depth)
             return ir.Load(buffer, span=span)
 
         return unions.from_parts(types, load)

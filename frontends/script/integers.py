@@ -1,16 +1,17 @@
 """Python's ints in 64 bits: their bounds, and the checks that raise OverflowError where a result would be wrong.
 
-A check that the bounds do not settle stands at the kernel's start if sizes and scalar arguments decide it, so that
-index arithmetic stays affine. Only one that depends on data stays in its loop.
+Where only a huge run-time size could make a result overflow, the size is tested once, at the kernel's start. Index
+arithmetic then stays affine, and a call that fails the test gets code for its exact shapes.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial, reduce
 from itertools import product
+from typing import TypeVar
 
-from hybrid.analysis.ranges import Interval, Ranges, interval_of
+from hybrid.analysis.ranges import LARGEST_SIZE, Interval, Ranges, interval_of
 from hybrid.errors import Span
 from hybrid.frontends.checks import operate
 from hybrid.frontends.script.promotion import MOST_CONSTANTS, Scalar, ScalarType
@@ -18,13 +19,18 @@ from hybrid.frontends.script.scalar_rules import ON_PYTHON_INTS
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT64, INT64, DType
-from hybrid.ir.traversal import may_fault, touched, transform, variables, walk
+from hybrid.ir.traversal import find, transform, variables
 
+T = TypeVar("T")
 WHOLE = LOWEST, HIGHEST = -(2**63), 2**63 - 1
-# A variable that grows by terms of 32 bits is taken to stay within this, as it does for a thousand million of them.
-GROWN, _TERM = 2**62 - 2**33, 2**32
+# The bound that is given to a variable which a loop adds to. No program is likely to spell it.
+GROWN = 2**62 - 2**33
+_MOST_GROWTH, _MOST_ITERATIONS = 2**60, 2**48  # by one statement; and that a call could finish
+_SMALL_TERM = 2**32
+_LEAST_LIMIT = 2**12  # on a size
+_NATURAL = ScalarType(INT64, True, bounds=(0, HIGHEST))
+_SUM = "a sum of"
 _LONGEST_CONSTANT = 1024  # bits
-_LARGEST_END = 200  # nodes
 _MODULAR = ("add", "sub", "mul", "neg", "lshift", "and", "or", "xor", "invert")  # low bits depend only on low bits
 
 _TOO_LARGE = ir.Fault(
@@ -32,6 +38,7 @@ _TOO_LARGE = ir.Fault(
     "a Python int outgrows 64 bits here",
     "Use floats, or reduce it with `%` sooner. np.int64(...) and np.uint64(...) wrap.",
 )
+_HUGE_SIZE = ir.Fault(OverflowError, "a size is too large for code with run-time sizes", "Compile for this shape.")
 _NEGATIVE_SHIFT = ir.Fault(ValueError, "a shift count is negative")
 
 
@@ -55,7 +62,7 @@ def fitted(value: Scalar, dtype: DType, span: Span | None, remedy: str = "") -> 
     fault = ir.Fault(OverflowError, f"the integer {{0}} does not fit in {dtype}", remedy)
     if value.dtype is DType.UINT64:
         limits = build.const(0, value.dtype), build.const(highest + 1, value.dtype)
-        unnamed = replace(fault, message=f"a uint64 does not fit in {dtype}")
+        unnamed = _TOO_LARGE if dtype is INT64 else replace(fault, message=f"a uint64 does not fit in {dtype}")
         return build.cast(ir.Check(value.expr, limits, unnamed, span=span), dtype)
     return build.cast(_within(value.to(INT64), int(lowest), int(highest), fault, span), dtype)
 
@@ -130,26 +137,77 @@ class Integers:
     """What one translation knows of its weak integers."""
 
     def __init__(self, sizes: Ranges) -> None:
-        self._sizes, self._intervals = sizes, dict[ir.Var, Interval]()
-        self._loops: dict[ir.Var, tuple[ir.Expr, ir.Expr] | None] = {}  # first and last values, if both are reached
-        self.at_start: dict[ir.Expr, ir.Assert] = {}
+        self._sizes, self.typical = sizes, dict[ir.Var, int]()
+        self._variables: dict[ir.Var, Interval] = {}
+        self._depths: dict[ir.Buffer, int] = {}  # for a variable that grows, the loops around where it starts
+        self._counters: dict[ir.Var, ir.For] = {}
+        self._open: list[list[ir.For] | None] = []  # the loops around this point; None for a `while`
+        self._largest: dict[ir.Var, tuple[int, Span | None]] = {}  # what has been assumed of each size
 
-    def count(self, counter: ir.Var, start: ir.Expr, stop: ir.Expr, may_leave: bool) -> None:
-        low = self.interval(start)[0]
-        self._intervals[counter] = low, max(low, self.interval(stop)[1] - 1)
-        self._loops[counter] = None if may_leave else (start, build.op("sub", stop, build.ONE))
+    @property
+    def assumptions(self) -> list[ir.Assert]:
+        tests = ((build.op("le", size, ir.Const(most)), span) for size, (most, span) in self._largest.items())
+        return [ir.Assert(test, _HUGE_SIZE, span=span) for test, span in tests]
 
-    def note(self, variable: ir.Buffer, bounds: Interval) -> None:
+    @contextmanager
+    def within(self, axes: Sequence[tuple[ir.Var, ir.Expr, ir.Expr]] | None) -> Iterator[None]:
+        """A loop, with each of its counters and their bounds."""
+        loops = [ir.For(counter, self._named(start), self._named(stop), ()) for counter, start, stop in axes or ()]
+        self._counters |= {loop.var: loop for loop in loops}
+        self._open.append(None if axes is None else loops)
+        try:
+            yield
+        finally:
+            self._open.pop()
+
+    def note(self, variable: ir.Buffer, bounds: Interval, depth: int) -> None:
         """A variable is read, and has a value within these bounds."""
-        low, high = self._intervals.get(ir.Var(variable.name), bounds)
-        self._intervals[ir.Var(variable.name)] = min(low, bounds[0]), max(high, bounds[1])
+        low, high = self._variables.get(ir.Var(variable.name), bounds)
+        self._variables[ir.Var(variable.name)] = min(low, bounds[0]), max(high, bounds[1])
+        if max(-bounds[0], bounds[1]) == GROWN:
+            self._depths[variable] = min(depth, self._depths.get(variable, depth))
+
+    def depth_of(self, expr: ir.Expr) -> int:
+        """The number of loops around this point in which the value cannot have grown."""
+        grown = (self._depths[load.buffer] for load in find(expr, ir.Load) if load.buffer in self._depths)
+        return min(grown, default=len(self._open))
 
     def interval(self, expr: ir.Expr) -> Interval:
-        def named(node: ir.Expr) -> ir.Expr:
-            is_variable = isinstance(node, ir.Load) and not node.indices and node.dtype is INT64
-            return ir.Var(node.buffer.name) if isinstance(node, ir.Load) and is_variable else node
+        named = self._named(expr)
+        return self._ranges(self._behind([named])).interval(named)
 
-        return Ranges(self._sizes.intervals | self._intervals, {}).interval(transform(expr, named))
+    def _named(self, expr: ir.Expr) -> ir.Expr:
+        def named(node: ir.Expr) -> ir.Expr:
+            if isinstance(node, ir.Load) and not node.indices and node.dtype is INT64:
+                return ir.Var(node.buffer.name)
+            return node
+
+        return transform(expr, named)
+
+    def _behind(self, exprs: Sequence[ir.Expr]) -> set[ir.Var]:
+        """What they depend on, also through the bounds of loops."""
+        found = variables(exprs)
+        for loop in reversed(self._counters.values()):
+            found |= variables((loop.start, loop.stop)) if loop.var in found else set()
+        return found
+
+    def _ranges(self, needed: set[ir.Var], largest_size: int = LARGEST_SIZE) -> Ranges:
+        sizes = {size: (low, min(high, largest_size)) for size, (low, high) in self._sizes.intervals.items()}
+        known = sizes | {var: self._variables[var] for var in needed if var in self._variables}
+        return Ranges(known, {}).within(*(loop for loop in self._counters.values() if loop.var in needed))
+
+    def _proved(self, claim: Callable[[Ranges], T | None], exprs: Sequence[ir.Expr], span: Span | None) -> T | None:
+        """What the claim gives under the mildest limit on the sizes that lets it hold, if they are typically within."""
+        needed = self._behind(exprs)
+        sizes = sorted(needed & self.typical.keys(), key=lambda size: size.name)
+        largest = LARGEST_SIZE
+        while not (result := claim(self._ranges(needed, largest))):
+            largest //= 2
+            if not sizes or largest < 4 * max(self.typical[size] for size in sizes) or largest < _LEAST_LIMIT:
+                return None
+        for size in sizes if largest < LARGEST_SIZE else ():
+            self._largest[size] = min(self._largest.get(size, (largest, span)), (largest, span), key=lambda x: x[0])
+        return result
 
     def bounded(self, value: Scalar) -> Scalar:
         """With the bounds that its expression shows, if it is a Python int that has none."""
@@ -167,59 +225,61 @@ class Integers:
         intervals = [each.interval if each.is_exact_in(INT64) else WHOLE for each in types]
         if name in ("lshift", "rshift") and intervals[1][0] < 0:
             args[1] = _within(args[1], 0, HIGHEST, _NEGATIVE_SHIFT, span)
-        if (masked := _masked_operand(name, types)) is not None:
-            args[masked] = _low_bits(args[masked])
+        args = with_low_bits(name, args, types)
+        if name in ("and", "mod") and types[1].constant == ir.Const(2**64 - (name == "and")):
+            return Scalar.typed(_within(low_bits(args[0]), 0, HIGHEST, _TOO_LARGE, span), _NATURAL)
         bounds = result_bounds(name, intervals)
-        if name in ("add", "sub") and bounds and _is_growth(intervals):
+        if name in ("add", "sub") and bounds and self._is_growth(args, intervals, span):
             bounds = max(bounds[0], -GROWN), min(bounds[1], GROWN)
-        if bounds and bounds[0] >= LOWEST and bounds[1] <= HIGHEST:
-            few = results and len(set(results)) <= MOST_CONSTANTS
-            constants = frozenset(map(ir.Const, results)) if results and few else None
-            return Scalar.typed(operate(name, args, span), ScalarType(INT64, True, constants, bounds))
+        if fitting := _in_int64(bounds) or self._fitting_for_usual_sizes(name, args, intervals, span):
+            constants = frozenset(map(ir.Const, results)) if results and len(set(results)) <= MOST_CONSTANTS else None
+            return Scalar.typed(operate(name, args, span), ScalarType(INT64, True, constants, fitting))
         low, high = bounds or WHOLE
-        checked = self._checked(name, args, intervals, span)
+        checked = _checked(name, args, intervals, span)
         return Scalar.typed(checked, ScalarType(INT64, True, bounds=(max(low, LOWEST), min(high, HIGHEST))))
 
-    def _checked(self, name: str, args: list[ir.Expr], intervals: list[Interval], span: Span | None) -> ir.Expr:
-        result, ends = operate(name, args, span), [self._ends(arg) for arg in args]
-        # A guard is likely to keep a shift or a power small, and the start of the kernel is outside it.
-        is_steep = name in ("lshift", "pow") and not isinstance(args[1], ir.Const)
-        if not is_steep and None not in ends and not may_fault(result):
-            for fits in (_fits(name, corner) for corner in _corners(ends)):
-                self.at_start |= {} if fits == build.TRUE else {fits: ir.Assert(fits, _TOO_LARGE, span=span)}
-            return result
-        for at in (0, 1) if name in ("add", "sub", "mul") else ():
-            if room := _room(name, at, intervals[1 - at]):
-                args[at] = _within(args[at], *room, _TOO_LARGE, span)
-                return operate(name, args, span)
-        return provided(_fits(name, args), result, _TOO_LARGE, span)
+    def _fitting_for_usual_sizes(
+        self, name: str, args: Sequence[ir.Expr], intervals: Sequence[Interval], span: Span | None
+    ) -> Interval | None:
+        named = [self._named(arg) for arg in args]
 
-    def _ends(self, expr: ir.Expr) -> tuple[ir.Expr, ir.Expr] | None:
-        """Its least and greatest values over the loops around it, in terms of sizes and scalar arguments."""
-        if touched(expr) or may_fault(expr):
-            return None
-        if not variables(expr) & self._loops.keys():
-            return expr, expr
-        match expr:
-            case ir.Var():
-                first, last = (self._ends(end) if end else None for end in self._loops[expr] or (None, None))
-                return first and last and (first[0], build.op("max", first[0], last[1]))
-            case ir.Op("add" | "sub" | "mul" | "neg" | "min" | "max" as name, args) | ir.Op(
-                "floordiv" as name, (_, ir.Const()) as args
-            ):
-                if None in (parts := [self._ends(arg) for arg in args]):
-                    return None
-                corners = [build.op(name, *corner) for corner in _corners(parts)]
-                if name in ("add", "min", "max"):
-                    return corners[0], corners[-1]
-                least, greatest = (reduce(partial(build.op, extreme), corners) for extreme in ("min", "max"))
-                return (least, greatest) if sum(1 for _ in walk(least)) <= _LARGEST_END else None
-        low, high = self.interval(expr)
-        return (ir.Const(low), ir.Const(high)) if max(-low, high) <= _TERM else None
+        def bounds(ranges: Ranges) -> Interval | None:
+            return _in_int64(result_bounds(name, [*map(_overlap, map(ranges.interval, named), intervals)]))
+
+        return self._proved(bounds, named, span)
+
+    def _is_growth(self, args: Sequence[ir.Expr], intervals: Sequence[Interval], span: Span | None) -> bool:
+        """Whether a term is added to a variable that grows, and the loops are too short for that to overflow."""
+        magnitudes = [max(-low, high) for low, high in intervals]
+        if magnitudes.count(GROWN) != 1:
+            return False
+        at = 1 - magnitudes.index(GROWN)
+        term, around = self._named(args[at]), self._open[self.depth_of(args[1 - at]) :]
+        loops = [loop for each in around for loop in each or ()]
+
+        def is_short(ranges: Ranges) -> bool:
+            trips = (max(1, ranges.interval(loop.stop)[1] - ranges.interval(loop.start)[0]) for loop in loops)
+            low, high = _overlap(ranges.interval(term), intervals[at])
+            count = _MOST_ITERATIONS if None in around else min(math.prod(trips), _MOST_ITERATIONS)
+            return count * max(-low, high) <= _MOST_GROWTH
+
+        return bool(self._proved(is_short, [term, *(loop.var for loop in loops)], span))
 
 
-def _corners(ends: Sequence[tuple[ir.Expr, ir.Expr] | None]) -> Iterable[tuple[ir.Expr, ...]]:
-    return product(*(dict.fromkeys(each or ()) for each in ends))
+def _overlap(first: Interval, second: Interval) -> Interval:
+    return max(first[0], second[0]), min(first[1], second[1])
+
+
+def _in_int64(bounds: Interval | None) -> Interval | None:
+    return bounds if bounds and bounds[0] >= LOWEST and bounds[1] <= HIGHEST else None
+
+
+def _checked(name: str, args: Sequence[ir.Expr], intervals: Sequence[Interval], span: Span | None) -> ir.Expr:
+    """Where it can, this checks an operand, which leaves the result affine."""
+    for at in (0, 1) if name in ("add", "sub", "mul") else ():
+        if room := _room(name, at, intervals[1 - at]):
+            return operate(name, [*args[:at], _within(args[at], *room, _TOO_LARGE, span), *args[at + 1 :]], span)
+    return provided(_fits(name, args), operate(name, args, span), _TOO_LARGE, span)
 
 
 def _folded(name: str, types: Sequence[ScalarType]) -> list[int] | None:
@@ -236,28 +296,54 @@ def _folded(name: str, types: Sequence[ScalarType]) -> list[int] | None:
     return results or None
 
 
-def _is_growth(intervals: Sequence[Interval]) -> bool:
-    small, large = sorted(max(-low, high) for low, high in intervals)
-    return small <= _TERM and large == GROWN
-
-
-def _masked_operand(name: str, types: Sequence[ScalarType]) -> int | None:
-    """The operand of which only the low 63 bits matter, as in a hash. It is free to wrap."""
+def keeps_low_bits(name: str, other: ScalarType) -> bool:
+    """Whether the operator, with this right operand, makes only the low 63 bits of its left one matter."""
     if name == "and":
-        return next((1 - at for at in (1, 0) if 0 <= types[at].interval[0] <= types[at].interval[1] <= HIGHEST), None)
-    divisor = types[-1].constant
-    return 0 if name == "mod" and divisor and divisor.value > 0 and int(divisor.value).bit_count() == 1 else None
+        return not other.dtype.is_float and 0 <= other.interval[0] <= other.interval[1] <= HIGHEST
+    divisor = other.constant.value if other.constant else 0
+    return name == "mod" and isinstance(divisor, int) and 0 < divisor <= HIGHEST and divisor.bit_count() == 1
 
 
-def _low_bits(expr: ir.Expr) -> ir.Expr:
+def with_low_bits(name: str, args: Sequence[ir.Expr], types: Sequence[ScalarType]) -> list[ir.Expr]:
+    """An operand that is masked, as in a hash, is free to wrap."""
+    if not args[0].dtype.is_integer:
+        return list(args)
+    if keeps_low_bits(name, types[-1]):
+        return [low_bits(args[0]), args[1]]
+    return [args[0], low_bits(args[1])] if name == "and" and keeps_low_bits(name, types[0]) else list(args)
+
+
+def low_bits(expr: ir.Expr) -> ir.Expr:
+    """Without the checks for overflow that its low bits can do without."""
     match expr:
-        case ir.Check(value, _, fault) | ir.Select(ir.Check(_, _, fault), value) if fault == _TOO_LARGE:
-            return _low_bits(value)
+        case ir.Check(value, _, fault) | ir.Select(ir.Check(_, _, fault), value) if _is_of_high_bits(fault):
+            return low_bits(value)
+        case ir.Cast(value, dtype) if value.dtype.is_integer and dtype.is_integer and value.dtype.size == 8:
+            return replace(expr, value=low_bits(value))
         case ir.Op("lshift", (value, count)):
-            return replace(expr, args=(_low_bits(value), count))
+            return replace(expr, args=(low_bits(value), count))
         case ir.Op(name, args) if name in _MODULAR:
-            return replace(expr, args=tuple(map(_low_bits, args)))
+            return replace(expr, args=tuple(map(low_bits, args)))
     return expr
+
+
+def unchecked(value: Scalar) -> Scalar:
+    """For a number of which only the low bits will be used."""
+    if value.cases or not value.type.is_python_int or (wrapping := low_bits(value.expr)) == value.expr:
+        return value
+    return Scalar.typed(wrapping, ScalarType(INT64, True, bounds=WHOLE))
+
+
+def _is_of_high_bits(fault: ir.Fault) -> bool:
+    return fault == _TOO_LARGE or fault.message.startswith(_SUM)
+
+
+def checked_sum(total: ir.Expr, dtype: DType, span: Span | None) -> ir.Expr:
+    """A sum that was kept in int64, in the dtype of its terms."""
+    problem = f"{_SUM} {dtype} that starts from a Python int comes to {{0}}, which does not fit in {dtype}"
+    remedy = f"Start it from np.int64(0), or add int(...) of each term. Start it from np.{dtype}(0) to wrap."
+    low, high = dtype.limits
+    return build.cast(_within(total, int(low), int(high), ir.Fault(OverflowError, problem, remedy), span), dtype)
 
 
 def _room(name: str, at: int, other: Interval) -> Interval | None:
@@ -265,7 +351,7 @@ def _room(name: str, at: int, other: Interval) -> Interval | None:
     low, high = other
     if name == "mul":
         return (-(HIGHEST // abs(low)), HIGHEST // abs(low)) if low == high and abs(low) > 1 else None
-    if low != high and max(-low, high) > _TERM:
+    if low != high and max(-low, high) > _SMALL_TERM:
         return None
     if name == "add":
         return LOWEST - low, HIGHEST - high

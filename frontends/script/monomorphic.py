@@ -7,7 +7,7 @@ from itertools import product
 
 from hybrid.errors import Span
 from hybrid.frontends.checks import operate
-from hybrid.frontends.script.integers import Integers, fitted
+from hybrid.frontends.script.integers import Integers, fitted, with_low_bits
 from hybrid.frontends.script.promotion import MOST_CONSTANTS, PYTHON_INT, Scalar, ScalarType, common_type, float_type
 from hybrid.frontends.script.values import Refusal
 from hybrid.ir import build
@@ -43,7 +43,8 @@ class Monomorphic:
             name = _ON_BOOLS.get(name, name)
         # In a strict kernel a weak operand first rounds to 16 bits, as it does in NumPy.
         working = FLOAT32 if type_.dtype.is_half else type_.dtype
-        result = operate(name, [build.cast(self.cast(each, type_.dtype, span), working) for each in operands], span)
+        args = [build.cast(self.cast(each, type_.dtype, span), working) for each in operands]
+        result = operate(name, with_low_bits(name, args, [each.type for each in operands]), span)
         if result.dtype is BOOL or not type_.weak or isinstance(result, Const):
             return Scalar(result if result.dtype is BOOL else build.cast(result, type_.dtype), type_.weak)
         return Scalar.typed(result, replace(type_, constants=_float_results(name, operands)))

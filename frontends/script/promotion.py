@@ -27,7 +27,12 @@ class ScalarType:
     weak: bool = False
     constants: frozenset[Const] | None = None  # a weak value is one of these
     bounds: Interval | None = None  # of a weak integer
-    is_total: bool = False  # a sum that is held in int64, and has yet to be checked against its dtype
+    is_total: bool = False  # a sum that is held in 64 bits, and has yet to be checked or rounded for its dtype
+    came_from: DType | None = None  # the float dtype that a Python int was made from, which holds it exactly
+
+    @property
+    def held_in(self) -> DType:
+        return (FLOAT64 if self.dtype.is_float else INT64) if self.is_total else self.dtype
 
     @property
     def is_python_int(self) -> bool:
@@ -46,7 +51,7 @@ class ScalarType:
     @property
     def interval(self) -> Interval:
         """Of an integer or a bool."""
-        low, high = self.bounds or (INT64 if self.is_total else self.dtype).limits
+        low, high = self.bounds or self.held_in.limits
         return int(low), int(high)
 
     def is_exact_in(self, dtype: DType) -> bool:
@@ -54,7 +59,7 @@ class ScalarType:
         if self.constants:
             return all(_is_exact(each.value, dtype) for each in self.constants)
         if self.dtype.is_float:
-            return dtype.is_float and promote(self.dtype, dtype) is dtype
+            return dtype.is_float and promote(self.held_in, dtype) is dtype
         low, high = self.interval
         return max(-low, high) <= 2 ** _PRECISION[dtype] if dtype.is_float else dtype.holds(low) and dtype.holds(high)
 
@@ -126,8 +131,7 @@ class Scalar:
         return [(case.when, Scalar.typed(self._value_of(case), case.type)) for case in self.cases]
 
     def _value_of(self, case: Case) -> Expr:
-        held = INT64 if case.type.is_total else case.type.dtype
-        return case.type.constant or case.value or build.cast(self.expr, held)
+        return case.type.constant or case.value or build.cast(self.expr, case.type.held_in)
 
     def to(self, dtype: DType) -> Expr:
         """Cast, with no check. Each case is cast from its own type, so nothing is rounded twice."""
@@ -190,15 +194,16 @@ def joined(a: ScalarType, b: ScalarType) -> ScalarType:
     """What is known of both of two types of one kind."""
     constants = a.constants and b.constants and a.constants | b.constants
     bounds = a.bounds and b.bounds and (min(a.bounds[0], b.bounds[0]), max(a.bounds[1], b.bounds[1]))
+    came_from = a.came_from if a.came_from is b.came_from else None
     few = constants if constants and len(constants) <= MOST_CONSTANTS else None
-    return ScalarType(a.dtype, a.weak, few, bounds, a.is_total or b.is_total)
+    return ScalarType(a.dtype, a.weak, few, bounds, a.is_total or b.is_total, came_from)
 
 
 def holder(types: Sequence[ScalarType]) -> DType:
     """The dtype for a number that may have any of a union's types: their promotion, widened to their range."""
     if len(types) == 1:
-        return INT64 if types[0].is_total else types[0].dtype
-    held = (ScalarType(INT64) if each.is_total else each for each in types)
+        return types[0].held_in
+    held = (ScalarType(each.held_in) if each.is_total else each for each in types)
     dtype = common_type(*sorted(held, key=lambda each: each.weak)).dtype  # promotion is not associative
     ends: list[Number] = [c.value for each in types for c in each.constants or () if math.isfinite(c.value)]
     if dtype.is_integer and dtype is not DType.UINT64:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hybrid.frontends.script.promotion import Scalar, common_type, float_type
-from hybrid.ir.dtypes import FLOAT32, FLOAT64, DType
+from hybrid.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
 from hybrid.ir.operators import OPERATORS, Rule
 
 _NUMBERS = (bool, int, float, np.generic)
@@ -89,10 +89,9 @@ def extremum(name: str, *args: Any) -> Any:
 
 
 def rounded(value: Any) -> Any:
-    """Python's `round`, with a whole float in place of the int."""
-    if isinstance(value, np.ndarray) and value.ndim:
-        return operate("round", value)
-    return on_python_floats("round", value) if "float" in np.asarray(value).dtype.name else int(value)
+    """Python's `round`, which in a kernel also takes a tensor."""
+    whole = operate("round", value) if "float" in np.asarray(value).dtype.name else value
+    return whole if np.ndim(whole) else convert(whole, INT64, weak=True)
 
 
 def _each_element(name: str, args: tuple[Any, ...]) -> Any:

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 
 from hybrid.errors import Span
 from hybrid.frontends.checks import escaped
@@ -13,11 +14,14 @@ from hybrid.frontends.script.desugar import Augmented
 from hybrid.frontends.script.expressions import Expressions
 from hybrid.frontends.script.frame import UNSET, Frame, Function, Unknown
 from hybrid.frontends.script.inlining import Inliner
+from hybrid.frontends.script.integers import keeps_low_bits, unchecked
 from hybrid.frontends.script.operations import operate, unpack
+from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.syntax import operator_name, unsupported
 from hybrid.frontends.script.values import Items, Refusal, Static, Value, View, describe, kind_of
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import FLOAT32
 from hybrid.ir.traversal import written
 
 _RAISABLE = (
@@ -31,6 +35,7 @@ class Statements:
         self._context, self._writer = context, context.writer
         self._expressions = Expressions(context, Inliner(context, self.run).call, self._block)
         self._control = Control(context, self._expressions, self._block, self._bind)
+        self._following: ast.stmt | None = None  # the statement after the one that is being translated
 
     def run(
         self, function: Function, arguments: dict[str, Value], call: int = -1, shown_at: Span | None = None
@@ -49,7 +54,8 @@ class Statements:
 
     def _block(self, block: Sequence[ast.stmt]) -> bool:
         """Gives whether control can reach the end of the block."""
-        for stmt in block:
+        for stmt, following in zip_longest(block, block[1:]):
+            self._following = following
             with self._context.at(stmt):
                 self._context.count_statement()
                 if not self._statement(stmt):
@@ -118,12 +124,29 @@ class Statements:
 
     def _assign(self, targets: Sequence[ast.expr], node: ast.expr) -> None:
         self._context.name_tensors(targets[0], node)
-        name = targets[0].id if len(targets) == 1 and isinstance(targets[0], ast.Name) else ""
-        value = self._expressions.assigned(name, node)
+        is_masked = self._is_masked_next(targets)
+        if len(targets) == 1 and not is_masked:
+            self._expressions.expect_sums(targets[0], node)
+        value = self._expressions.value(node)
+        if isinstance(value, Scalar) and is_masked:
+            value = unchecked(value)
         if len(targets) > 1:
             value = self._writer.freeze(value)
         for target in targets:
             self._bind(target, value)
+
+    def _is_masked_next(self, targets: Sequence[ast.expr]) -> bool:
+        """For `h = h * k + c` before `h &= MASK`, which is as free to wrap as if they were one statement."""
+        match targets, self._following:
+            case [ast.Name(name)], ast.Assign([ast.Name(again)], ast.BinOp(ast.Name(left), op, mask)):
+                is_plain = all(
+                    getattr(node, "id", None) != name and not isinstance(node, ast.Call) for node in ast.walk(mask)
+                )
+                if name == again == left and isinstance(op, ast.BitAnd | ast.Mod) and is_plain:
+                    with self._writer.nested():
+                        operand = self._expressions.value(mask)
+                    return isinstance(operand, Scalar) and keeps_low_bits(operator_name(op), operand.type)
+        return False
 
     def _extend(self, target: ast.Name, items: tuple[Value, ...], node: ast.BinOp) -> None:
         """`+=` and `*=` change a list in place, which is the same as making a new one if it has only this name."""
@@ -182,6 +205,9 @@ class Statements:
             if not view.shape and view.buffer in written(statements):
                 old = writer.freeze(context.scalar(view))
             writer.emit(*statements)
+        is_sum = isinstance(op, ast.Add | ast.Sub) and view.buffer.dtype is FLOAT32
+        if is_sum and isinstance(term, Scalar) and all(each.dtype.is_float and not each.weak for each in term.types):
+            term = Scalar(term.expr)  # float32 terms give the same in float64, and one dtype keeps it a reduction
         new = operate(context, operator_name(op), [old, term])
         if view.shape or in_place:
             tensors.require_same_kind(context, view, new)

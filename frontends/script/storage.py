@@ -30,7 +30,7 @@ class Storage:
         self._homes: dict[int, dict[Form, Home]] = {}
         self._reads: dict[tuple[Assignments, Form], None] = {}
         self._earlier_reads: dict[tuple[Assignments, Form], None] = {}
-        self.rounded: set[int] = set()  # the assignments of recurrences that are kept in their tensors' float dtype
+        self.depths: dict[int, int] = {}  # for each assignment, as `Integers.depth_of` gave it
         self.tracked: set[Hashable] = set()  # variables that need a run-time record of whether they are assigned
         self.is_guessing = False  # whether this round has read a variable before seeing any assignment to it
         self._round, self._changed = 0, False
@@ -61,7 +61,7 @@ class Storage:
         (low, high), (old_low, old_high) = both.interval, old.interval
         lowest = low if low == old_low else -GROWN if low >= -GROWN else LOWEST
         highest = high if high == old_high else GROWN if high <= GROWN else HIGHEST
-        return replace(new, constants=None, bounds=both.bounds and (lowest, highest))
+        return replace(new, came_from=both.came_from, constants=None, bounds=both.bounds and (lowest, highest))
 
     def types_of(self, assignments: Assignments) -> Types:
         return union(each for assignment in assignments for each in self._types.get(assignment, ()))

@@ -166,7 +166,7 @@ def _common_axis(context: Context, axes: Sequence[tuple[ir.Expr, ir.Expr]]) -> t
     extent, room = axes[0]
     for other, other_room in axes[1:]:
         (low, high), (other_low, other_high) = map(context.integers.interval, (extent, other))
-        if other == extent or not low <= 1 <= high:
+        if context.writer.are_equal(other, extent) or not low <= 1 <= high:
             continue
         if other_low > 1 or other_high < 1:
             extent, room = other, other_room
@@ -210,8 +210,12 @@ def _broadcast(context: Context, value: Value, shape: _Cell) -> Callable[[_Cell]
         raise ShapeError(problem, span, "Index the extra axes.")
     repeats = []
     for own, wanted in zip(own_shape, shape[len(shape) - len(own_shape) :], strict=True):
-        repeat = build.FALSE if own == wanted else simplify_expr(build.op("eq", own, build.ONE), context.ranges)
-        fits = simplify_expr(build.op("or", build.op("eq", own, wanted), repeat), context.ranges)
+        same = build.TRUE if context.writer.are_equal(own, wanted) else build.op("eq", own, wanted)
+        is_one = simplify_expr(build.op("eq", own, build.ONE), context.ranges)
+        fits = simplify_expr(build.op("or", same, is_one), context.ranges)
+        # Where it may be either, the test that a later pass can settle is the one for equal extents.
+        repeat = is_one if isinstance(is_one, ir.Const) else simplify_expr(build.op("invert", same), context.ranges)
+        repeat = build.FALSE if same == build.TRUE else repeat
         if fits == build.FALSE:
             raise ShapeError(problem, span, "Make the slices the same length.")
         if fits != build.TRUE:

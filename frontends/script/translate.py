@@ -117,6 +117,7 @@ class _Attempt:
             var = ir.Var(self._context.writer.names.fresh(f"size{extent.number}"))
             self._sizes[extent.number] = var, extent.typical
             self._context.ranges.intervals[var] = self._smallest_size, LARGEST_SIZE
+            self._context.integers.typical[var] = extent.typical
         return linear.mul(linear.add(self._sizes[extent.number][0], extent.offset), -1 if extent.negated else 1)
 
     def _returns(self, value: Value) -> Result | tuple[Result, ...] | None:

@@ -12,7 +12,7 @@ from hybrid.frontends.script.values import Elementwise, Stretch, Value, View, sa
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64, DType
-from hybrid.ir.traversal import Names, may_fault, touched, walk, written
+from hybrid.ir.traversal import Names, may_fault, touched, transform, walk, written
 from hybrid.passes.scalars import without_unread
 
 Arguments = frozenset[int]  # the positions of some run-time scalar arguments
@@ -28,6 +28,9 @@ class Writer:
         self.layouts: dict[ir.Buffer, tuple[int, ...]] = {}  # how NumPy would have laid out those that `evaluate` made
         self._scalars: dict[Hashable, ir.Buffer] = {}
         self._kept: set[ir.Buffer] = set()
+        self._origins: dict[ir.Buffer, ir.Expr] = {}  # for each kept value, the first that was kept of its formula
+        self._firsts: dict[Hashable, ir.Expr] = {}
+        self._epoch = 0  # counts the statements that may change a value
         self._spares: set[ir.Buffer] = set()
         self._arguments: dict[ir.Buffer | ir.Var, Arguments] = {}
         self._sizes = ExpressionSizes()
@@ -35,11 +38,19 @@ class Writer:
     def finish(self) -> ir.Block:
         """Scalars are allocated at the top, as Python's locals are. A later pass moves them in."""
         scalars = self._scalars.values()
-        block = (*self._integers.at_start.values(), *map(ir.Allocate, scalars), *self.block)
+        block = (*self._integers.assumptions, *map(ir.Allocate, scalars), *self.block)
         return without_unread(block, set(scalars), faults_elsewhere=self._spares)
 
     def emit(self, *stmts: ir.Stmt) -> None:
         self.block += stmts
+        self._epoch += any(not (isinstance(stmt, ir.Store) and stmt.buffer in self._origins) for stmt in stmts)
+
+    def are_equal(self, first: ir.Expr, second: ir.Expr) -> bool:
+        """Whether they are the same formula, also of values that were kept apart with nothing stored in between."""
+        return first == second or self._resolved(first) == self._resolved(second)
+
+    def _resolved(self, expr: ir.Expr) -> ir.Expr:
+        return transform(expr, lambda node: self._origins.get(node.buffer, node) if isinstance(node, ir.Load) else node)
 
     def allocate(self, tensor: ir.Buffer, span: Span | None) -> None:
         self.tensors.append(tensor)
@@ -105,8 +116,10 @@ class Writer:
     def _spill(self, expr: ir.Expr, span: Span | None) -> ir.Load:
         buffer = self.scalar("value", expr.dtype)
         if expr.dtype is INT64:
-            self._integers.note(buffer, self._integers.interval(expr))
+            self._integers.note(buffer, self._integers.interval(expr), self._integers.depth_of(expr))
         self._kept.add(buffer)
+        key = (self._resolved(expr), self._epoch) if expr.dtype is INT64 else buffer
+        self._origins[buffer] = self._firsts.setdefault(key, ir.Load(buffer))
         self.depends(buffer, self.arguments_behind(expr))
         self.emit(ir.Store(buffer, (), expr, span=span))
         return ir.Load(buffer)

@@ -5,18 +5,20 @@ well be float32's `exp`. `total += math.exp(x[i])` stays as it is, since there t
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 import numpy as np
 
+from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import FLOAT32, FLOAT64, promote
+from hybrid.ir.dtypes import FLOAT32, FLOAT64, INT64, promote
 from hybrid.ir.operators import OPERATORS, Rule
-from hybrid.ir.traversal import Access, allocated, find, transform
+from hybrid.ir.traversal import Names, allocated, find, touched, transform
 
 _EXACT = ("neg", "abs", "sign", "copysign", "min", "max", "floor", "ceil", "trunc", "round")
+_MOST_EXPONENT = math.log(np.finfo(np.float64).max)
 
 
 def narrow_floats(program: ir.Program) -> ir.Program:
@@ -26,6 +28,12 @@ def narrow_floats(program: ir.Program) -> ir.Program:
                 is_rounded = dtype.is_float and not program.strict
                 if narrow := _exactly(value) or (is_rounded and _rounded(value)):
                     return build.cast(narrow, dtype)
+            case ir.Cast(value, dtype) if value.dtype is INT64 and (whole := _whole(value)):
+                # Vectors convert a float32 to a narrow integer far faster than to an int64. An int has no minus zero.
+                if dtype.is_float:
+                    return build.cast(build.op("add", whole, build.const(0, FLOAT32)), dtype)
+                if dtype.is_integer and all(map(dtype.holds, Ranges({}, {}).interval(value))):
+                    return build.cast(whole, dtype)
             case ir.Op(name, args) if args[0].dtype is FLOAT64 and OPERATORS[name].rule in (
                 Rule.COMPARE,
                 Rule.CLASSIFY,
@@ -33,30 +41,50 @@ def narrow_floats(program: ir.Program) -> ir.Program:
                 return _on_float32(node) or node
         return node
 
-    return replace(program, body=transform(_with_narrow_variables(program.body), change))
+    return replace(program, body=transform(_with_narrow_variables(program), change))
 
 
-def _with_narrow_variables(block: ir.Block) -> ir.Block:
+def _with_narrow_variables(program: ir.Program) -> ir.Block:
     """A variable that is rounded to float32 wherever it is read is rounded as it is assigned instead."""
+    block, names = program.body, Names(program)
     reads = Counter(load.buffer for load in find(block, ir.Load) if load.dtype is FLOAT64)
-    reads.subtract(
-        cast.value.buffer for cast in find(block, ir.Cast) if cast.dtype is FLOAT32 and isinstance(cast.value, ir.Load)
-    )
+    roundings: defaultdict[ir.Buffer, dict[ir.Expr, ir.Buffer]] = defaultdict(dict)
+    for cast in find(block, ir.Cast):
+        if variable := _variable_rounded_by(cast):
+            reads[variable] -= 1
+            if cast not in (forms := roundings[variable]):
+                name = names.fresh(variable.name) if forms else variable.name
+                forms[cast] = replace(variable, name=name, dtype=FLOAT32)
     local = allocated(block) - {update.buffer for update in find(block, ir.Update)}
-    narrow = {b: replace(b, dtype=FLOAT32) for b in local if b.dtype is FLOAT64 and not b.shape and not reads[b]}
+    local -= {s.buffer for s in find(block, ir.Store) if len(roundings[s.buffer]) > 1 and s.buffer in touched(s.value)}
+    narrow = {
+        variable: forms for variable, forms in roundings.items() if forms and variable in local and not reads[variable]
+    }
 
-    def change(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
+    def change(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt | ir.Block:
         match node:
+            case ir.Allocate(buffer) if buffer in narrow:
+                return tuple(replace(node, buffer=each) for each in narrow[buffer].values())
             case ir.Store(buffer, _, value) if buffer in narrow:
-                return replace(node, buffer=narrow[buffer], value=build.cast(value, FLOAT32))
-            case ir.Cast(ir.Load(buffer) as load, dtype) if buffer.dtype is dtype:
-                return load
-        is_moved = isinstance(node, Access | ir.Allocate) and node.buffer in narrow
-        return (
-            replace(node, buffer=narrow[node.buffer]) if isinstance(node, Access | ir.Allocate) and is_moved else node
-        )
+                return tuple(
+                    replace(node, buffer=each, value=transform(form, lambda e: value if isinstance(e, ir.Load) else e))
+                    for form, each in narrow[buffer].items()
+                )
+            case ir.Cast() if (variable := _variable_rounded_by(node)) in narrow:
+                return ir.Load(narrow[variable][node], (), span=node.span)
+        return node
 
     return transform(block, change) if narrow else block
+
+
+def _variable_rounded_by(cast: ir.Cast) -> ir.Buffer | None:
+    """`a` in `float32(a)`, and in `float32(a * 0.0)`, which is the first step of `h = a * h + x` after `h = 0.0`."""
+    match cast.value:
+        case ir.Load(buffer, ()) | ir.Op(
+            "mul", (ir.Load(buffer, ()), ir.Const(0)) | (ir.Const(0), ir.Load(buffer, ()))
+        ):
+            return buffer if buffer.dtype is FLOAT64 and cast.dtype is FLOAT32 else None
+    return None
 
 
 def _exactly(expr: ir.Expr) -> ir.Expr | None:
@@ -68,10 +96,29 @@ def _exactly(expr: ir.Expr) -> ir.Expr | None:
             return build.cast(value, FLOAT32)
         case ir.Op(name) if name in _EXACT:
             return _on_float32(expr)
+        case ir.Op(
+            "mul", (ir.Op("exp", (power,)), ir.Const(0) as zero) | (ir.Const(0) as zero, ir.Op("exp", (power,)))
+        ):
+            if narrow_power := _exactly(power):
+                is_finite = build.op("lt", narrow_power, _rounded_up(_MOST_EXPONENT))
+                return ir.Select(is_finite, build.cast(zero, FLOAT32), build.const(math.nan, FLOAT32), span=expr.span)
         case ir.Select(condition, then, otherwise) if (a := _exactly(then)) and (b := _exactly(otherwise)):
             return ir.Select(condition, a, b, span=expr.span)
         case ir.Check(value, (ir.Const(low), ir.Const(high))) if narrow_value := _exactly(value):
             return replace(expr, value=narrow_value, bounds=(_rounded_up(low), _rounded_up(high)))
+    return None
+
+
+def _whole(expr: ir.Expr) -> ir.Expr | None:
+    """The float32 expression that has the same value as an int64 one, such as `round(x)`, if there is one."""
+    match expr:
+        case ir.Cast(ir.Check(ir.Op("floor" | "ceil" | "trunc" | "round")) as checked) if checked.dtype is FLOAT32:
+            return checked
+        case ir.Op("min" | "max" as name, args) if any(map(_whole, args)):
+            parts = [part for arg in args if (part := _exactly(arg) if isinstance(arg, ir.Const) else _whole(arg))]
+            return build.op(name, *parts, span=expr.span) if len(parts) == 2 else None
+        case ir.Check(value, (ir.Const(low), ir.Const(high))) if whole := _whole(value):
+            return replace(expr, value=whole, bounds=(_rounded_up(low), _rounded_up(high)))
     return None
 
 

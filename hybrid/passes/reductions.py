@@ -4,9 +4,9 @@ Taken in program order, the Updates give the same bits as the stores did.
 """
 
 from dataclasses import dataclass, replace
+from typing import TypeGuard
 
-from hybrid.analysis.dependence import carried
-from hybrid.analysis.liveness import reads_old_contents
+from hybrid.analysis.dependence import backward, carried, sole_reducer
 from hybrid.analysis.places import Place, map_nested
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
@@ -45,9 +45,9 @@ def recognise_reductions(program: ir.Program) -> ir.Program:
 
 
 def round_lone_products(program: ir.Program) -> ir.Program:
-    """A float `+=` that no loop accumulates, as in `x[i] -= rate * g[i]`, becomes a store again.
+    """A float `+=` that is no reduction, as in `x[i] -= rate * g[i]` or `x += dt * f(x)`, becomes a store again.
 
-    A back end fuses the multiply of every Update, and only a reduction or a scan has that freedom.
+    A back end fuses the multiply of every Update, and other arithmetic must keep NumPy's bits.
     """
 
     def visit(block: ir.Block, place: Place) -> ir.Block:
@@ -65,7 +65,7 @@ def round_lone_products(program: ir.Program) -> ir.Program:
 
 
 def _accumulates(update: ir.Update, place: Place) -> bool:
-    """Whether an iteration of some loop around it may add to what an earlier one left in the cell."""
+    """Whether some loop around it adds to a cell again and again, and only then does anything else with that cell."""
     buffer = update.buffer
     for depth, frame in reversed(list(enumerate(place.path))):
         if (body := frame.body if isinstance(frame, ir.For) else frame.repeated) is None:
@@ -73,27 +73,35 @@ def _accumulates(update: ir.Update, place: Place) -> bool:
         if buffer in allocated(body):
             break
         outside, uses = Place(place.program, place.path[:depth]), accesses(body, buffer)
-        if isinstance(frame, ir.For) and (frame.var in variables(update.indices) or touched(update.indices)):
-            if all(use.indices == update.indices for use in uses) and frame.var in update.indices:
-                continue
-            if all(each.buffer != buffer for each in carried(outside, _only_updates(frame, buffer))):
-                continue
-        if not any(isinstance(use, ir.Store) for use in uses) or reads_old_contents(
-            outside.within(frame), body, buffer
-        ):
+        is_pure = sole_reducer(uses) is not None
+        if not isinstance(frame, ir.For) or not (frame.var in variables(update.indices) or touched(update.indices)):
+            if is_pure or not buffer.shape or not isinstance(frame, ir.For):
+                return is_pure
+        elif all(use.indices == update.indices for use in uses) and frame.var in update.indices:
+            continue
+        adds, others = _parted(body, buffer)
+        comes_back = any(each.buffer == buffer for each in carried(outside, replace(frame, body=adds)))
+        if comes_back and all(each.buffer != buffer for each in backward(outside, frame, adds, others)):
             return True
     return False
 
 
-def _only_updates(loop: ir.For, buffer: ir.Buffer) -> ir.For:
-    """With nothing left in it but where it updates the buffer."""
+def _parted(block: ir.Block, buffer: ir.Buffer) -> tuple[ir.Block, ir.Block]:
+    """Two skeletons of the block: where it adds to the buffer, and where it does anything else with it."""
+    elsewhere = ir.Buffer("", buffer.dtype)
 
-    def change(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt | ir.Block:
-        if isinstance(node, ir.Update) and node.buffer == buffer:
-            return replace(node, value=build.const(0, buffer.dtype))
-        return () if isinstance(node, ir.Store | ir.Update) else node
+    def is_add(node: ir.Expr | ir.Stmt) -> TypeGuard[ir.Update]:
+        return isinstance(node, ir.Update) and node.buffer == buffer and node.op == "add"
 
-    return transform(loop, change)
+    def adds(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt | ir.Block:
+        if isinstance(node, ir.Load) and node.buffer == buffer:
+            return ir.Load(elsewhere)
+        return node if is_add(node) or not isinstance(node, ir.Store | ir.Update) else ()
+
+    def others(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
+        return replace(node, buffer=elsewhere, indices=()) if is_add(node) else node
+
+    return transform(block, adds), transform(block, others)
 
 
 def fold_of(store: ir.Store) -> Fold | None:

@@ -41,6 +41,8 @@ def simplify_expr(expr: ir.Expr, ranges: Ranges) -> ir.Expr:
 
 def _choice(condition: ir.Expr, then: ir.Expr, otherwise: ir.Expr) -> ir.Expr:
     """A test of counters and sizes need not short-circuit. As a plain `and`, its parts can be moved one by one."""
+    if then == otherwise and not may_fault(condition):
+        return then
     if otherwise == build.FALSE and not (touched(then) or may_fault(then)):
         return build.op("and", condition, then)
     if then == build.TRUE and not (touched(otherwise) or may_fault(otherwise)):

@@ -29,7 +29,7 @@ class Limits:
     tile: Limit = Limit(256, 256, 64)
     gpu_tile: Limit = Limit(4096, 512)  # the totals double a thread's registers, so only a long sum gets them
     # Nobody knows a scatter's chains before it runs. It is left alone if its terms are few, and few for each cell.
-    scattered_terms: int = 2**18
+    scattered_terms: int = 2**14
     terms_for_each_cell: int = 16
 
 

@@ -69,12 +69,12 @@ class Term:
         told = {loop.var for loop in self.counted if loop.kind is ir.LoopKind.PARALLEL}
         for index in (index for index in self.indices if not touched(index)):
             steps = ((loop, linear.slope(index, loop.var)) for loop in self.counted)
-            axes = [(abs(typical.interval(s)[1]), -chains.most_trips(o, typical), o.name) for o, s in steps if s]
-            reach = 1.0
-            for stride, negated_trips, name in sorted(axes):
+            axes = [(abs(typical.interval(s)[1]), chains.most_trips(o, typical), o.var) for o, s in steps if s]
+            reach = 1.0  # the cells that the counters so far span
+            for stride, trips, counter in sorted(axes, key=lambda axis: (axis[0], -axis[1])):
                 if stride >= reach:
-                    told.add(ir.Var(name))
-                    reach = -stride * negated_trips
+                    told.add(counter)
+                    reach = stride * trips
         return [loop for loop in self.around if not (isinstance(loop, ir.For) and loop.var in told)]
 
 
@@ -143,6 +143,7 @@ class Sum:
         margins |= {var: (0, _SMALL_SCALAR) for var in program.scalars if var in inner and var.dtype.is_signed}
         assumed, bounds = Ranges(Ranges.typical(program).intervals | margins, {}), (loop.start, loop.stop)
         is_unknown = touched(bounds) or variables(bounds) & set(program.scalars)
+        # The test lets the loop run for as many iterations as keep its chains short.
         trips = 1 if is_unknown else int(min(chains.most_trips(loop, self._typical), LARGEST_SIZE))
         if self._is_long(assumed, longest, 2 if is_unknown else trips):
             return cut
