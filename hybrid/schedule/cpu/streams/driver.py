@@ -190,7 +190,8 @@ class Streaming:
         if any(stride is None or abs(stride) > 1 for stride in strides):
             registers = 1
         elif (chains or loops_in(loop.body)) and 8 * chains <= costs.machine.vector_registers:
-            registers = 2 if self._is_heavy(loop) else 8 if self._is_long_sum(loop) else 4
+            is_heavy = any(map(self._is_heavy, outermost_loops(loop.body) or [loop]))  # only its own work hides a chain
+            registers = 2 if is_heavy else 8 if self._is_long_sum(loop) else 4
         else:
             registers = 2
         if self._jammed.keys() & {outer.name for outer in loops_on(self._schedule.find(loop.name)[1].path)}:
