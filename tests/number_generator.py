@@ -116,13 +116,14 @@ class _Writer:
         if depth == 0:
             return self.atom()
         forms = ["({} + {})", "({} - {})", "({} * {})", "min({}, {})", "max({}, {})", "({} if {c} else {})"] * 3
-        forms += ["({} // {})", "({} % {})", "abs({})", "(-{})", "({} < {})", "({} or {})", "int({})", "({} ** 2)"]
+        forms += ["({} // {})", "({} % {})", "abs({})", "(-{})", "({} < {})", "({} or {})", "int({})"]
         forms += ["np.maximum({}, {})", "np.abs({})", f"{self.pick(*self.dtypes).replace('bool', 'int8')}({{}})"]
         forms += ["({}, {})[i % 2]"]
         if self.has_floats:
             forms += ["({} / {})", "float({})", "math.sqrt(abs({}))", "math.floor({})", "math.fabs({})"]
-            forms += ["math.copysign({}, {})", "({} * {} + {})", "np.sqrt(abs({}) * 1.0)"]
+            forms += ["math.copysign({}, {})", "({} * {} + {})", "np.sqrt(abs({}) * 1.0)", "(int({}) ** 2)"]
         else:
             forms += ["({} & {})", "({} ^ {})", "({} >> 2)", "({} << 3)", "({} * {} & 65535)", "(1 << ({} & 63))"]
+            forms += ["({} ** 2)"]  # of floats, C's pow can be a bit away from the product
         operands = (self.value(self.pick(depth - 1, 0)) for _ in range(3))
         return self.pick(*forms).format(*operands, c=self.condition())

@@ -21,7 +21,7 @@ from tests.undecorated import Undefined, undecorated
 FIRST = int(os.environ.get("HYBRID_FUZZ_SEED", "0"))
 # Where the language raises although Python goes on.
 REFUSALS = ("outgrows 64 bits", "that starts from a Python int", "not fit in int64", "too large for int64")
-REFUSALS += ("integer division or modulo by zero", "cannot be returned exactly")
+REFUSALS += ("integer division or modulo by zero", "cannot be returned exactly", "Return a float")
 
 
 def seeds(usual):

@@ -116,6 +116,14 @@ SAME = {
         "h = 0.0 ;; for i in range(2): h = math.exp(x[i]) * h + x[1] ;; return math.isnan(h)",
         f32([np.inf, 0]),
     ),
+    "a negative int is compared with a uint64": (
+        "v = -1 ;; if x[0] < 1: v = x[0] ;; return x[0] > v",
+        np.array([5], np.uint64),
+    ),
+    "max compares in float32": (
+        "v = 1e-50 ;; if x[0] > 1: v = np.int64(x[0]) ;; return float(max(x[0], v)) * 1e50",
+        f32([0]),
+    ),
     "a product of clamped factors": ("t = 1.0 ;; for v in x: t *= min(0.9, v) ;; return math.log(t)", f32([1] * 2000)),
     "constants are exact": ("a = 2**62 ;; b = a * 4 ;; return b // 8", u8([0])),
     "a cell is divided as a number": ("x[0] /= 2 ;; return x[0]", i32([7])),
@@ -298,3 +306,14 @@ def test_a_long_sum_of_python_ints_is_checked():
 def test_a_gradient_flows_through_each_case():
     kernel = hybrid.kernel(function_text("t = 0.0 ;; for v in x: t += math.log(1 - min(1 - 1e-9, v)) ;; return t"))
     assert_allclose(hybrid.grad(kernel)(f32([0.5, 2])), [-2, 0])
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+def test_the_greatest_integer_is_not_returned_as_a_float(dtype):
+    @hybrid.kernel
+    def first_or_half(x):
+        return x[0] if x[0] > 0 else 0.5
+
+    assert first_or_half(np.array([2**62], dtype)) == 2**62
+    with pytest.raises(OverflowError, match="cannot be returned exactly"):
+        first_or_half(np.array([np.iinfo(dtype).max], dtype))

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -36,8 +37,13 @@ def _cast_to(name):
 
 
 def _keeping_nan(extremum):
-    """The one rule that the language has of its own: Python's `max(1, nan)` is 1."""
+    """A rule of the language's own: Python's `max(1, nan)` is 1."""
     return lambda *items: next((item for item in items[::-1] if item != item), extremum(*items))
+
+
+def _whole(function):
+    """Python takes NumPy's integers through a float, and the language keeps their digits."""
+    return lambda x: int(x) if isinstance(x, np.integer) else function(x)
 
 
 def _zeros(shape, dtype):
@@ -54,7 +60,7 @@ _NAMES = {
     "min": _keeping_nan(min),
     "max": _keeping_nan(max),
     "np": np,
-    "math": math,
+    "math": SimpleNamespace(**vars(math) | {"floor": _whole(math.floor), "ceil": _whole(math.ceil)}),
 }
 
 

@@ -64,6 +64,9 @@ class Arithmetic:
             fault = Fault(OverflowError, problem, "Return int(...) or float(...) of it.")
             back = Scalar(number.to(dtype)).to(number.dtype)
             is_exact = self._single.apply("eq", [number, Scalar(back)], span).expr
+            if number.dtype.is_integer:  # the cast back saturates, which hides a rounding up past the greatest
+                end = build.const(2.0 ** (8 * number.dtype.size - number.dtype.holds(-1)), FLOAT64)
+                is_exact = build.op("and", is_exact, build.op("lt", build.cast(number.to(dtype), FLOAT64), end))
             return provided(is_exact, number.to(dtype), fault, span)
 
         return unions.converted(value, dtype, checked)
@@ -96,8 +99,9 @@ class Arithmetic:
             return taken[0]
 
         def held(dtype: DType) -> Expr:
-            # Only a cast that wraps can change which is the greater.
-            for wide in (dtype, holder(types)):
+            # Which is the greater changes only if a cast wraps, or keeps the digits that Python's comparison drops.
+            is_rounded = ScalarType(FLOAT32) in types and not all(t.is_exact_in(FLOAT32) for t in types if t.weak)
+            for wide in () if is_rounded and dtype is holder(types) is FLOAT64 else (dtype, holder(types)):
                 if all(wide.is_float or each.dtype.is_float or each.is_exact_in(wide) for each in types):
                     return self._single.apply(name, [Scalar(first.to(wide)), Scalar(second.to(wide))], span).to(dtype)
             return unions.among([(when, number.to(dtype)) for when, number in members])
@@ -118,7 +122,8 @@ class Arithmetic:
             plain = partial(plain, ufunc=ufunc)
         pairings = unions.pairings(operands)
         types = {self._single.working_type(name, members, ufunc) for _, members in pairings}
-        if len(types) == 1 and not (type_ := types.pop()).weak and not compares_integers(name, operands):
+        is_exact = any(compares_integers(name, members) for _, members in pairings)
+        if len(types) == 1 and not (type_ := types.pop()).weak and not is_exact:
             return plain([Scalar(self.cast(each, type_.dtype, span)) if each.cases else each for each in operands])
         results = [(when, members, within_int64(plain(members), span)) for when, members in pairings]
 
