@@ -326,7 +326,7 @@ ILLEGAL = {
     ),
     "pack a statement": (nest(COPY), Pack("i", 99, (), "packed"), "not an expression"),
     "hold a moving cell": (nest("d[i // 2] += a[i, 0]"), HOLD, "the cell moves"),
-    "hold an aliased cell": (nest("d[2] += d[i]"), HOLD, "another index"),
+    "hold an aliased cell": (nest("d[2] *= d[i]"), HOLD, "another index"),
     "hold a checked cell": (nest("d[p[0]] += a[i, 0]"), HOLD, "the cell moves"),
     "hold no update": (nest(COPY), HOLD, "updates no such buffer"),
     "hold an unwritten cell": (
