@@ -50,7 +50,8 @@ class Expressions:
                 self.expect_sums(target, then)
                 self.expect_sums(target, otherwise)
             case ast.Name(name), _:
-                steps, is_recurrence = {}, self._context.frame.is_recurrence(target)
+                steps: dict[ast.expr, tuple[int, bool]] = {}
+                is_recurrence = self._context.frame.is_recurrence(target)
                 while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
                     is_right = isinstance(node.op, ast.Add) and getattr(node.right, "id", None) == name
                     steps[node], node = (int(is_right), is_recurrence), node.right if is_right else node.left
