@@ -17,13 +17,12 @@ import numpy as np
 from hybrid.errors import CompileError
 from hybrid.frontends.script import intrinsics, numpy_functions, scalar_rules
 from hybrid.frontends.script.callees import callee_of
-from hybrid.frontends.script.promotion import fits_in_place
 from hybrid.frontends.script.source import Source, read_source
 from hybrid.frontends.script.syntax import OPERATOR_NAMES
 from hybrid.frontends.script.trees import compile_function, copied, literal_number
 from hybrid.frontends.script.tvm_names import intrinsic_for
 from hybrid.frontends.supplied import SUPPLIED_MODULES
-from hybrid.ir.dtypes import DType
+from hybrid.ir.dtypes import DType, fits_in_place
 
 
 def as_plain_python(source: Source) -> Callable[..., Any]:

@@ -177,11 +177,6 @@ def float_type(type_: ScalarType) -> ScalarType:
     return ScalarType(FLOAT64, weak=True) if type_.weak else ScalarType(promote(type_.dtype, DType.FLOAT16))
 
 
-def fits_in_place(result: DType, target: DType) -> bool:
-    """NumPy's rule for `+=` and the like on an array: the result may be narrowed, but must be of the same kind."""
-    return target.is_float or (not result.is_float and bool(np.can_cast(result.numpy, target.numpy, "same_kind")))
-
-
 def union(types: Iterable[ScalarType]) -> tuple[ScalarType, ...]:
     """One type of each kind, the weak ones first."""
     kinds: dict[Hashable, ScalarType] = {}

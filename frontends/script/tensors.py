@@ -8,11 +8,11 @@ from hybrid.errors import ShapeError
 from hybrid.frontends.checks import index_fault
 from hybrid.frontends.limits import DEEPEST_LOOP
 from hybrid.frontends.script.context import Context
-from hybrid.frontends.script.promotion import Scalar, fits_in_place
+from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.values import Elementwise, Refusal, Static, Stretch, Value, View, describe
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import BOOL, DType
+from hybrid.ir.dtypes import BOOL, DType, fits_in_place
 from hybrid.ir.printer import show
 from hybrid.ir.traversal import accesses
 from hybrid.passes.simplify import simplify_expr

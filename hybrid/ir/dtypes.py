@@ -122,3 +122,8 @@ def promote(first: DType, second: DType) -> DType:
         joined = promote(DType.FLOAT16, second if first is DType.BFLOAT16 else first)
         return DType.BFLOAT16 if joined.is_half else joined
     return DType.of(np.promote_types(first.numpy, second.numpy))
+
+
+def fits_in_place(result: DType, target: DType) -> bool:
+    """NumPy's rule for `+=` and the like on an array: the result may be narrowed, but must be of the same kind."""
+    return target.is_float or (not result.is_float and bool(np.can_cast(result.numpy, target.numpy, "same_kind")))

@@ -5,6 +5,7 @@ where it fails. The test is a guess from interval arithmetic; the proofs are the
 """
 
 from dataclasses import replace
+from typing import TypeGuard
 
 from hybrid.analysis.bounds import is_always_reached, proves_less
 from hybrid.analysis.places import Guard, Place, loops_on, map_nested, node_paths
@@ -46,16 +47,19 @@ def hoist_checks(program: ir.Program) -> ir.Program:
     return replace(program, body=visit(program.body, Place(program)))
 
 
+def _is_conversion(node: ir.Node) -> TypeGuard[ir.Check]:
+    return isinstance(node, ir.Check) and node.fault.error is OverflowError
+
+
 def _with_conversions_ahead(nest: ir.Stmt, place: Place, names: Names) -> ir.Block:
     """Whether a scalar argument fits a dtype, as in `x[i] + k`, is checked once if the nest is sure to ask."""
     program, found = place.program, dict[ir.Check, None]()
     parameters = {*program.scalars, *(size for size, _ in program.sizes)}
     for node, path in node_paths((nest,)):
-        is_fixed = isinstance(node, ir.Check) and not touched(node) and variables(node) <= parameters
         if (
-            isinstance(node, ir.Check)
-            and is_fixed
-            and node.fault.error is OverflowError
+            _is_conversion(node)
+            and not touched(node)
+            and variables(node) <= parameters
             and is_always_reached(place, path)
         ):
             found[node] = None
@@ -79,10 +83,8 @@ def _all_in_range(program: ir.Program, nest: ir.Stmt) -> ir.Expr:
                 pass
             case _:
                 continue
-        is_conversion = (
-            isinstance(node, ir.Check) and node.fault.error is OverflowError
-        )  # which a guard seldom protects
-        if not is_conversion and any(isinstance(frame, Guard) and frame.condition is not None for frame in path):
+        is_guarded = any(isinstance(frame, Guard) and frame.condition is not None for frame in path)
+        if is_guarded and not _is_conversion(node):  # which a guard seldom protects
             continue
         ranges = known.within(*loops_on(path))
         for name, end, limit in (("ge", ranges.floor(value), low), ("lt", ranges.ceiling(value), high)):

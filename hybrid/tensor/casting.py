@@ -2,10 +2,8 @@
 
 from typing import Any
 
-import numpy as np
-
 from hybrid.errors import ShapeError
-from hybrid.ir.dtypes import DType
+from hybrid.ir.dtypes import DType, fits_in_place
 
 
 class CastingError(ShapeError, TypeError):
@@ -14,6 +12,6 @@ class CastingError(ShapeError, TypeError):
 
 def require_same_kind(name: str, result: Any, target: Any) -> None:
     found, wanted = DType.of(result), DType.of(target)
-    if not wanted.is_float and (found.is_float or not np.can_cast(found.numpy, wanted.numpy, "same_kind")):
+    if not fits_in_place(found, wanted):
         remedy = "Convert an operand with `astype`, or make a new tensor, as in `x = x / 2`."
         raise CastingError(f"{name} gives {found}, which cannot be stored in a tensor of {wanted}", remedy=remedy)

@@ -10,6 +10,7 @@ from hybrid.codegen.cuda.abi import WARP
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
+from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import blocks, loops_in, touched, variables
 
 
@@ -67,7 +68,7 @@ class Phase:
             return Phase(shared, min(outermost.width, team), 1)
         widest = max((inner.width for inner in thread_loops(shared.body)), default=1)
         lanes = WARP if any(loop.kind is LoopKind.MATRIX for loop in loops_in(shared.body)) else min(WARP, widest)
-        lanes = power_of_two(lanes)
+        lanes = power_of_two_above(lanes)
         return Phase(shared, max(1, outermost.width // lanes), lanes)
 
 
@@ -79,10 +80,6 @@ def thread_loops(block: Sequence[ir.Stmt]) -> Iterator[ir.For]:
         else:
             for inner in blocks(stmt):
                 yield from thread_loops(inner)
-
-
-def power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
 
 
 def _trips(loop: ir.For) -> ir.Expr:

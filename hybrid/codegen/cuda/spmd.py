@@ -10,13 +10,14 @@ from hybrid.analysis.dependence import sole_reducer
 from hybrid.analysis.ranges import Ranges
 from hybrid.codegen.cuda import fragments, registers
 from hybrid.codegen.cuda.abi import WARP
-from hybrid.codegen.cuda.bands import Phase, power_of_two, thread_loops
+from hybrid.codegen.cuda.bands import Phase, thread_loops
 from hybrid.codegen.cuda.collectives import Combine, apart
 from hybrid.errors import InternalError
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.operators import may_reorder
+from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import (
     Names,
     accesses,
@@ -208,12 +209,12 @@ class _Lowering:
         self.shared.add(totals)
         warp, lane = (build.op(name, team.rank, ir.Const(WARP)) for name in ("floordiv", "mod"))
         is_first = build.op("and", build.op("eq", lane, build.ZERO), build.op("lt", warp, ir.Const(warps)))
-        source = build.op("mod", team.rank, ir.Const(power_of_two(warps)))
+        source = build.op("mod", team.rank, ir.Const(power_of_two_above(warps)))
         exists = build.op("lt", source, ir.Const(warps))
         return (
             Combine(part, op, WARP),
             ir.Allocate(totals),
             self._only(is_first, (ir.Store(totals, (warp,), ir.Load(part)),)),
             ir.Store(part, (), ir.Select(exists, ir.Load(totals, (source,)), build.identity(op, part.dtype))),
-            Combine(part, op, power_of_two(warps)),
+            Combine(part, op, power_of_two_above(warps)),
         )

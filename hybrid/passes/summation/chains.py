@@ -96,7 +96,3 @@ def periodically(loop: Loop, period: int, work: Sequence[ir.Stmt], names: Names)
         first += (ir.Store(counter, (), linear.add(count := ir.Load(counter), 1)),)
     is_due = build.op("eq", build.op("and", count, ir.Const(period - 1)), build.ZERO)
     return tuple(before), (*first, ir.If(is_due, tuple(work)))
-
-
-def power_of_two_within(most: float) -> int:
-    return 1 << max(0, int(most).bit_length() - 1)

@@ -13,6 +13,7 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, FLOAT64
 from hybrid.ir.nodes import LoopKind
+from hybrid.ir.powers_of_two import power_of_two_below
 from hybrid.ir.traversal import Names, allocated, clone, loops_in, redirect, transform, variables
 from hybrid.passes.summation import chains
 from hybrid.passes.summation.chains import Loop
@@ -118,7 +119,7 @@ def _tile_in_parts(
 
     most = ranges.ceiling(linear.extent(loop))
     tests.append(build.op("le", most, ir.Const(int(limit.longest / each_trip))) if most else build.FALSE)
-    period = chains.power_of_two_within(limit.part / each_trip)
+    period = power_of_two_below(limit.part / each_trip)
     _, first = chains.periodically(loop, period, for_each_cell(add, clear), names)
     cut = replace(loop, body=first + redirect(loop.body, tile, part.buffer, tuple))
     return (ir.Allocate(part.buffer), *for_each_cell(clear)), cut, for_each_cell(add)

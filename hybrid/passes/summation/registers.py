@@ -18,6 +18,7 @@ from hybrid.analysis.places import Guard, Place, band, loops_on
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind, in_register
+from hybrid.ir.powers_of_two import power_of_two_below
 from hybrid.ir.traversal import Names, accesses, find, jumps, loops_in, statements, transform
 from hybrid.passes.summation import chains
 from hybrid.passes.summation.chains import Loop
@@ -93,7 +94,7 @@ class _Cutter:
 
         if trips <= short or chains.is_within(loop, place, short):
             return (loop,), after(min(trips, short))
-        period = chains.power_of_two_within(limit.part * lanes / each_trip)
+        period = power_of_two_below(limit.part * lanes / each_trip)
         period = max(period, lanes) if isinstance(loop, ir.For) and loop.kind is LoopKind.VECTOR else period
         is_plain = trips / period <= limit.plain_parts
         parts = _Parts(list(inner), is_plain, self._names)

@@ -26,14 +26,6 @@ _SLOWEST_LANE = 2  # how much longer than the average it stays in a loop that ha
 CACHE_LINE, PAGE = 64, 4096  # bytes
 
 
-def power_of_two_above(least: int) -> int:
-    return 1 << (least - 1).bit_length()
-
-
-def power_of_two_below(most: int) -> int:
-    return 1 << max(most.bit_length() - 1, 0)
-
-
 class Costs:
     jams_rows = True  # whether the planner will let neighbouring rows share their loads
 

@@ -12,8 +12,9 @@ from hybrid.analysis.places import band, loops_on
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
+from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import accesses, blocks, find, loops_in, variables
-from hybrid.schedule.cpu.costs import Costs, power_of_two_above
+from hybrid.schedule.cpu.costs import Costs
 from hybrid.schedule.cpu.streams.driver import Streaming
 from hybrid.schedule.cpu.threads import TASKS_PER_THREAD, pays
 from hybrid.schedule.rewrites import Tidy

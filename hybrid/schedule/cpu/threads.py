@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
+from hybrid.ir.powers_of_two import power_of_two_below
 from hybrid.ir.traversal import variables
-from hybrid.schedule.cpu.costs import PAGE, Costs, power_of_two_below
+from hybrid.schedule.cpu.costs import PAGE, Costs
 from hybrid.schedule.rewrites import Factor
 from hybrid.schedule.schedule import Schedule
 

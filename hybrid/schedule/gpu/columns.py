@@ -4,8 +4,8 @@ A block takes a few of the results. Each row of its threads reduces a slice of t
 """
 
 from hybrid.ir import nodes as ir
+from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import allocated
-from hybrid.schedule.cpu.costs import power_of_two_above
 from hybrid.schedule.gpu.dividing import factor, isolate, parts_outside, reduction_loops
 from hybrid.schedule.gpu.memory import fixed_bytes
 from hybrid.schedule.gpu.nests import in_order_of_reach, launch

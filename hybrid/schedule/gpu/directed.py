@@ -9,8 +9,8 @@ from hybrid.analysis.places import band
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
+from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import allocated, loops_in, variables
-from hybrid.schedule.cpu.costs import power_of_two_above
 from hybrid.schedule.gpu.device import WIDEST_VECTOR
 from hybrid.schedule.gpu.memory import fixed_bytes, in_registers, move_out
 from hybrid.schedule.gpu.nests import Kinds, hold_inner_totals, hold_totals, launch, names_of

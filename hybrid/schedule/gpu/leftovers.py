@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from hybrid.analysis.places import Guard
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
+from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import blocks, loops_in, statements
-from hybrid.schedule.cpu.costs import power_of_two_above
 from hybrid.schedule.gpu.directed import follow_threads, is_directed
 from hybrid.schedule.gpu.memory import evict
 from hybrid.schedule.gpu.nests import launch

@@ -10,8 +10,8 @@ from hybrid.analysis.lockstep import SHUFFLED_STRIDE
 from hybrid.analysis.places import node_paths
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
+from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import allocated, find, loops_in, variables, written
-from hybrid.schedule.cpu.costs import power_of_two_above
 from hybrid.schedule.gpu.memory import evict, fixed_bytes
 from hybrid.schedule.gpu.nests import Kinds, fused, fused_if_constant, hold_inner_totals, in_order_of_reach, launch
 from hybrid.schedule.gpu.phases import deal, phases

@@ -9,8 +9,8 @@ from hybrid.analysis.places import band
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
+from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import accesses, allocated, blocks, find, loops_in, touched, variables, written
-from hybrid.schedule.cpu.costs import power_of_two_above
 from hybrid.schedule.gpu.memory import evict, fixed_bytes, in_registers
 from hybrid.schedule.gpu.nests import Kinds, fused, hold_totals, launch, locate
 from hybrid.schedule.gpu.phases import phases

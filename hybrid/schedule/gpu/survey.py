@@ -11,6 +11,7 @@ from hybrid.analysis.ranges import Ranges, remainders
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
+from hybrid.ir.powers_of_two import power_of_two_below
 from hybrid.ir.traversal import (
     Access,
     allocated,
@@ -24,7 +25,7 @@ from hybrid.ir.traversal import (
     written,
 )
 from hybrid.passes.simplify import simplify_expr
-from hybrid.schedule.cpu.costs import Costs, power_of_two_below
+from hybrid.schedule.cpu.costs import Costs
 from hybrid.schedule.gpu.device import VECTOR_BYTES, WIDEST_VECTOR, Gpu
 from hybrid.schedule.rewrites.kinds import control_obstacle
 from hybrid.schedule.rewrites.search import as_search

@@ -16,6 +16,7 @@ from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.operators import DOT_PRODUCTS, OPERATORS
+from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import (
     find,
     loops_in,
@@ -31,7 +32,7 @@ from hybrid.ir.traversal import (
 from hybrid.passes.guards import is_arithmetic
 from hybrid.schedule.arrange import costly_parts
 from hybrid.schedule.cpu.contractions import edges
-from hybrid.schedule.cpu.costs import CACHE_LINE, Costs, power_of_two_above
+from hybrid.schedule.cpu.costs import CACHE_LINE, Costs
 from hybrid.schedule.rewrites.kinds import WIDEST_VECTOR, control_obstacle
 from hybrid.schedule.rewrites.rectangles import counter_tests
 from hybrid.schedule.schedule import Schedule

@@ -9,10 +9,11 @@ from itertools import takewhile
 
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
+from hybrid.ir.powers_of_two import power_of_two_below
 from hybrid.ir.traversal import loops_in
 from hybrid.schedule.cpu.contractions.blocking import evenly
 from hybrid.schedule.cpu.contractions.row_blocks import rereads
-from hybrid.schedule.cpu.costs import Costs, power_of_two_below
+from hybrid.schedule.cpu.costs import Costs
 from hybrid.schedule.cpu.recurrences.crossing import crossed_tensors, mirror_results, turn_crossed
 from hybrid.schedule.cpu.threads import Sharing, mark_shared, pays, share_out
 from hybrid.schedule.rewrites import Expand, SetKind

@@ -8,8 +8,9 @@ from hybrid.analysis.places import loops_on
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
+from hybrid.ir.powers_of_two import power_of_two_above, power_of_two_below
 from hybrid.ir.traversal import allocated, find, loops_in, statements
-from hybrid.schedule.cpu.costs import Costs, power_of_two_above, power_of_two_below
+from hybrid.schedule.cpu.costs import Costs
 from hybrid.schedule.cpu.streams import contiguity, reuse, traffic
 from hybrid.schedule.cpu.threads import Sharing, mark_shared, share_out
 from hybrid.schedule.fusion.nests import size
