@@ -21,7 +21,7 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = str(VENV / "bin" / "python")
 LOCK = "requirements-dev.lock"
-GPU_TESTS = [f"tests/test_gpu_{part}.py" for part in ("runtime", "programs", "fuzz")]
+GPU_TESTS = ["tests/runtime/test_gpu_runtime.py", "tests/test_gpu_programs.py", "tests/fuzz/test_gpu_fuzz.py"]
 
 # The user's arguments go to a task's last command.
 TASKS = {
@@ -34,7 +34,7 @@ TASKS = {
         [str(VENV / "bin" / "lint-imports"), "--no-cache"],
         [PYTHON, ".ci/check_package.py"],
     ],
-    "names": [[PYTHON, "-m", "tests.public_names"]],
+    "names": [[PYTHON, "-m", "tests.support.public_names"]],
     "bench": [[PYTHON, "-m", "benchmarks"]],
     "gpu-test": [[PYTHON, "-m", "pytest", "--hardware", "-rs", "tests/hardware", *GPU_TESTS]],
     "gpu-bench": [[PYTHON, "-m", "benchmarks.gpu"]],

@@ -69,7 +69,7 @@ def check_installs(requirements: dict[str, str], source: Path, scratch: Path) ->
     pip = [sys.executable, "-m", "pip", "--python", str(python)]
     run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=scratch)
     shutil.copy(source / "examples" / "matmul.py", scratch)
-    shutil.copy(source / "tests" / TYPED_PROGRAM, scratch)
+    shutil.copy(source / "tests" / "support" / TYPED_PROGRAM, scratch)
     for kind, requirement in requirements.items():
         run(*pip, "install", "--no-compile", "-c", source / "requirements-dev.lock", requirement, cwd=scratch)
         # An empty cache makes the installed compiler do the work.

@@ -15,7 +15,7 @@ from benchmarks.results import Results
 from benchmarks.rounds import ROOT, parse_rounds, run_rounds
 from benchmarks.workloads import WORKLOADS, Workload
 from hybrid import exp, ops, output_tensor
-from hybrid.graph.jit import Jit
+from hybrid.tracing.jit.jit import Jit
 
 RIVALS = ("torch.compile", "jax.jit")
 LENGTHS = (50, 500)

@@ -277,7 +277,7 @@ class Workload:
         return [make(argument) for argument in (self.small if small else self.shapes)]
 
     def result_shape(self, inputs: Sequence[np.ndarray]) -> tuple[int, ...]:
-        from hybrid.kernels.kernel import result_types  # most peers' processes never load the compiler
+        from hybrid.dispatch.kernel import result_types  # most peers' processes never load the compiler
 
         return result_types(hybrid.kernel(self.kernel), inputs).shape
 

@@ -7,7 +7,7 @@ from hybrid.analysis.ranges import Ranges
 from hybrid.frontends.signature import Translation
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import Access, substitute, transform
-from hybrid.passes.simplify import simplify, simplify_expr
+from hybrid.transforms.passes.simplify import simplify, simplify_expr
 
 
 def agrees(general: Translation, sizes: Sequence[int], exact: Translation) -> bool:

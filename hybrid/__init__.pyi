@@ -12,6 +12,11 @@ from hybrid import ops as ops
 from hybrid import te as te
 from hybrid import testing as testing
 from hybrid import tir as tir
+from hybrid.array.tensor import Tensor as Tensor
+from hybrid.dispatch.kernel import Kernel as Kernel
+from hybrid.dispatch.kernel import kernel as kernel
+from hybrid.dispatch.kernel import script as script
+from hybrid.dispatch.tuning import tune as tune
 from hybrid.errors import CompileError as CompileError
 from hybrid.errors import DeviceError as DeviceError
 from hybrid.errors import HybridError as HybridError
@@ -37,16 +42,6 @@ from hybrid.frontends.script.intrinsics import unroll as unroll
 from hybrid.frontends.script.intrinsics import vectorize as vectorize
 from hybrid.frontends.stored import load_json as load_json
 from hybrid.frontends.stored import save_json as save_json
-from hybrid.gradients.checking import gradcheck as gradcheck
-from hybrid.gradients.functions import grad as grad
-from hybrid.gradients.functions import vjp as vjp
-from hybrid.graph.jit import jit as jit
-from hybrid.interop.extras import to_jax as to_jax
-from hybrid.interop.extras import to_torch as to_torch
-from hybrid.kernels.kernel import Kernel as Kernel
-from hybrid.kernels.kernel import kernel as kernel
-from hybrid.kernels.kernel import script as script
-from hybrid.kernels.tuning import tune as tune
 from hybrid.model.cell import Cell as Cell
 from hybrid.model.custom_op import CustomOp as CustomOp
 from hybrid.model.parameter import Parameter as Parameter
@@ -59,7 +54,12 @@ from hybrid.modules.registry import register_func as register_func
 from hybrid.runtime.profiling import profile as profile
 from hybrid.runtime.threads import get_num_threads as get_num_threads
 from hybrid.runtime.threads import set_num_threads as set_num_threads
-from hybrid.tensor import Tensor as Tensor
+from hybrid.tracing.frameworks.extras import to_jax as to_jax
+from hybrid.tracing.frameworks.extras import to_torch as to_torch
+from hybrid.tracing.grad.checking import gradcheck as gradcheck
+from hybrid.tracing.grad.functions import grad as grad
+from hybrid.tracing.grad.functions import vjp as vjp
+from hybrid.tracing.jit.jit import jit as jit
 
 _Value = TypeVar("_Value")
 

@@ -1,6 +1,10 @@
 """The errors that users see, and the place in their source that each one points to."""
 
+import linecache
+import sys
 from dataclasses import dataclass
+from itertools import islice
+from types import FrameType
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +21,24 @@ class Span:
         indent = len(self.text) - len(self.text.lstrip())
         caret = " " * (self.start - indent) + "^" * max(1, self.end - self.start)
         return f'  File "{self.file}", line {self.line}\n    {self.text.strip()}\n    {caret}'
+
+
+def user_span() -> Span | None:
+    """The expression that is running in the innermost frame outside this package."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("hybrid", "contextlib"):
+        frame = frame.f_back
+    if frame is None:
+        return None
+    file = frame.f_code.co_filename
+    first, last, start, end = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+    line = first or frame.f_lineno
+    text = linecache.getline(file, line, frame.f_globals).rstrip()
+
+    def column(offset: int | None) -> int:
+        return len(text.encode()[:offset].decode(errors="ignore"))
+
+    return Span(file, line, column(start or 0), column(end if last == first else None), text)
 
 
 def printable(text: str) -> str:

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from hybrid import ops
+from hybrid.array.tensor import Tensor
 from hybrid.errors import CompileError, ShapeError
 from hybrid.model.cell import Cell
 from hybrid.model.containers import CellList, SequentialCell
 from hybrid.model.parameter import Parameter
-from hybrid.tensor import Tensor
 
 __all__ = [
     "ELU",

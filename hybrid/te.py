@@ -175,5 +175,5 @@ schedule = tensor = sys.modules[__name__]  # TVM keeps some of these names in su
 
 def __getattr__(name: str) -> Any:
     if name == "hybrid":
-        return import_module("hybrid.kernels.te_hybrid")
+        return import_module("hybrid.dispatch.te_hybrid")
     raise AttributeError(f"module 'hybrid.te' has no attribute {name!r}")

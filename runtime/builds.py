@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 from hybrid.codegen.cpu.abi import Module
 from hybrid.errors import Span
 from hybrid.ir.nodes import Program
-from hybrid.schedule.cpu.machine import Answers
+from hybrid.planning.cpu.machine import Answers
 
 if TYPE_CHECKING:
-    from hybrid.schedule.rewrites import Step
+    from hybrid.transforms.rewrites import Step
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ from typing import TypeVar
 from hybrid.codegen.function import Function
 from hybrid.ir.nodes import Program
 from hybrid.ir.traversal import walk
+from hybrid.planning.cpu.machine import Machine
 from hybrid.runtime import host, interrupts, native, profiling, store
 from hybrid.runtime.builds import Build
-from hybrid.schedule.cpu.machine import Machine
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ def _toolchain() -> bytes:
     versions = [importlib.metadata.version(name) for name in ("numba", "llvmlite", "islpy", "numpy")]
     digest = hashlib.sha256(repr((versions, sys.version, host.target())).encode())
     package = Path(sys.modules["hybrid"].__path__[0])
-    for folder in (package / name for name in ("ir", "analysis", "passes", "schedule", "codegen", "runtime")):
+    for folder in (package / name for name in ("ir", "analysis", "transforms", "planning", "codegen", "runtime")):
         for file in sorted(folder.rglob("*.py")):
             digest.update(file.read_bytes())
     return digest.digest()

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from hybrid.codegen.cpu.generate import generate
 from hybrid.ir.nodes import Program
-from hybrid.passes.pipeline import AFTER_SCHEDULING, run_passes
+from hybrid.planning.cpu.machine import Machine
+from hybrid.planning.cpu.planner import plan
 from hybrid.runtime import native
 from hybrid.runtime.builds import Build
 from hybrid.runtime.planning import prepared, recorded
-from hybrid.schedule.cpu.machine import Machine
-from hybrid.schedule.cpu.planner import plan
-from hybrid.schedule.rewrites import Step
+from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, run_passes
+from hybrid.transforms.rewrites import Step
 
 
 def build(program: Program, machine: Machine) -> Build:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from hybrid.ir.dtypes import Number
 from hybrid.ir.nodes import Program
+from hybrid.planning.cpu.machine import Machine
 from hybrid.runtime import cache, host, store, tuned
 from hybrid.runtime.builds import Build
 from hybrid.runtime.cuda.device import Device
 from hybrid.runtime.executable import Executable
-from hybrid.schedule.cpu.machine import Machine
 
 if TYPE_CHECKING:
     from hybrid.runtime.cuda.compiler import DeviceBuild

@@ -4,12 +4,12 @@ import pickle
 from collections.abc import Sequence
 
 from hybrid.ir.nodes import Program
-from hybrid.passes.barriers.races import race_warnings
-from hybrid.passes.barriers.split import split_at_barriers
-from hybrid.passes.pipeline import BEFORE_SCHEDULING, run_passes
+from hybrid.planning.hints import unsafe_hints
 from hybrid.runtime.builds import Plan
-from hybrid.schedule.hints import unsafe_hints
-from hybrid.schedule.rewrites import Step
+from hybrid.transforms.passes.barriers.races import race_warnings
+from hybrid.transforms.passes.barriers.split import split_at_barriers
+from hybrid.transforms.passes.pipeline import BEFORE_SCHEDULING, run_passes
+from hybrid.transforms.rewrites import Step
 
 
 def prepared(program: Program) -> Program:

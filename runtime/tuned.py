@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import Any
 
 from hybrid.ir.nodes import Program
+from hybrid.planning.cpu.machine import Answers, Machine
 from hybrid.runtime import cache, host, store, threads
-from hybrid.schedule.cpu.machine import Answers, Machine
 
 
 def machine_for(program: Program) -> Machine:

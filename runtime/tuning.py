@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 
 from hybrid.ir.nodes import Program
 from hybrid.ir.traversal import calls_out
+from hybrid.planning.cpu.machine import Answer, Answers, Machine
+from hybrid.planning.cpu.planner import plan
 from hybrid.runtime import cache, host, native
 from hybrid.runtime.executable import Executable
 from hybrid.runtime.tuning_races import Clock, Track
 from hybrid.runtime.tuning_samples import Rig, Sample, agree, invented
-from hybrid.schedule.cpu.machine import Answer, Answers, Machine
-from hybrid.schedule.cpu.planner import plan
-from hybrid.schedule.rewrites import Step
+from hybrid.transforms.rewrites import Step
 
 _USUAL_COMPILE = 0.5  # seconds, until one has been timed
 

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import hybrid
-from tests import framework_kernels as kernels
+from tests.support import framework_kernels as kernels
 
 da = pytest.importorskip("dask.array")
 tokenize = pytest.importorskip("dask.base").tokenize

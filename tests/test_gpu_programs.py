@@ -11,10 +11,10 @@ from benchmarks.workloads import WORKLOADS
 from hybrid import CustomOp, DeviceError, Parameter, Tensor, context, nd, nn, ops, te
 from hybrid.compat import testing as tvm_testing
 from hybrid.modules.module import load_module
-from tests import graph_kernels as k
-from tests.devices import calls_of, counted, on_gpu
-from tests.graph_kernels import sample
-from tests.test_te_schedules import product_in_shared_tiles
+from tests.frontends.test_te_schedules import product_in_shared_tiles
+from tests.support import graph_kernels as k
+from tests.support.devices import calls_of, counted, on_gpu
+from tests.support.graph_kernels import sample
 
 X = sample(6, 10)
 MODES = pytest.mark.parametrize("mode", [context.PYNATIVE_MODE, context.GRAPH_MODE], ids=["eager", "graph"])

@@ -16,7 +16,7 @@ WEIGHTS = ROOT / "tests" / "stored" / "weights_format_1.pickle"
 def test_the_public_names_are_those_listed():
     for extra in ("torch", "jax"):
         pytest.importorskip(extra)
-    from tests.public_names import INTERNAL, LISTING, listed
+    from tests.support.public_names import INTERNAL, LISTING, listed
 
     lister = listed()
     changes = "\n".join(unified_diff(LISTING.read_text().splitlines(), lister.text().splitlines(), n=0, lineterm=""))

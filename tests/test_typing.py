@@ -5,8 +5,8 @@ import ast
 import hybrid
 from hybrid.frontends.script.intrinsics import MATH, OPERATOR_OF
 from hybrid.ir.operators import OPERATORS
-from tests import typed_program
 from tests.conftest import ROOT
+from tests.support import typed_program
 
 STUB = ast.parse((ROOT / "hybrid" / "__init__.pyi").read_text()).body
 IMPORTED = {

@@ -6,7 +6,7 @@ import pytest
 
 import hybrid
 from benchmarks.__main__ import ROWS
-from tests.stages import TINY, run_planned, translated
+from tests.support.stages import TINY, run_planned, translated
 
 
 @pytest.mark.parametrize("name", ROWS)
@@ -33,7 +33,7 @@ def test_narrower_processor(run_python, cpu, registers):
         import re, hybrid
         from benchmarks.workloads import WORKLOADS
         from hybrid.runtime import compiler, host, native
-        from tests.stages import translated
+        from tests.support.stages import translated
 
         for work in WORKLOADS.values():
             inputs = work.inputs(small=True)

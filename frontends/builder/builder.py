@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeVar
 
-from hybrid.errors import CompileError, HybridError
+from hybrid.errors import CompileError, HybridError, user_span
 from hybrid.frontends.builder.pointer import BufferVar
 from hybrid.frontends.tir import expr as tir
 from hybrid.frontends.tir import intrinsics
 from hybrid.frontends.tir import stmt as st
 from hybrid.frontends.tir.buffer import Buffer
 from hybrid.frontends.tir.datatypes import PointerType, PrimType, spelled
-from hybrid.frontends.tir.node import user_span
 from hybrid.ir.dtypes import INT32
 
 __all__ = ["BufferVar", "IRBuilder", "create"]  # it is also `tir.ir_builder`

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from hybrid.errors import CompileError
+from hybrid.errors import CompileError, user_span
 from hybrid.frontends.tir import expr as tir
 from hybrid.frontends.tir import stmt as st
 from hybrid.frontends.tir.buffer import Buffer
 from hybrid.frontends.tir.datatypes import element_of, lanes_of
-from hybrid.frontends.tir.node import user_span
 from hybrid.frontends.tir.promotion import cast, is_widened_by_literals, literal
 
 

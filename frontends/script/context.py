@@ -27,7 +27,7 @@ from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64, DType
 from hybrid.ir.traversal import may_fault, touched, variables
-from hybrid.passes.simplify import simplify_expr
+from hybrid.transforms.passes.simplify import simplify_expr
 
 
 class Context:

@@ -19,7 +19,7 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL
 from hybrid.ir.traversal import jumps, map_blocks
-from hybrid.passes.simplify import simplify_expr
+from hybrid.transforms.passes.simplify import simplify_expr
 
 _Step = Callable[[], bool]  # translates something, and gives whether control can reach its end
 

@@ -15,7 +15,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, DType, fits_in_place
 from hybrid.ir.printer import show
 from hybrid.ir.traversal import accesses
-from hybrid.passes.simplify import simplify_expr
+from hybrid.transforms.passes.simplify import simplify_expr
 
 _Cell = tuple[ir.Expr, ...]
 _NEW_AXIS = Static(None)

@@ -13,7 +13,7 @@ from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64, DType
 from hybrid.ir.traversal import Names, may_fault, touched, transform, walk, written
-from hybrid.passes.scalars import without_unread
+from hybrid.transforms.passes.scalars import without_unread
 
 Arguments = frozenset[int]  # the positions of some run-time scalar arguments
 _FARTHEST_REUSE = 16  # statements

@@ -4,13 +4,13 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from hybrid.errors import Span
+from hybrid.errors import Span, user_span
 from hybrid.frontends.stored.consistency import contradiction
 from hybrid.frontends.stored.schema import FORMAT, LINKS, SCHEMA, VERSION, fits
 from hybrid.frontends.stored.writing import StorageError, checksum
 from hybrid.frontends.te.operations import Operation
 from hybrid.frontends.te.tensor import Tensor
-from hybrid.frontends.tir.node import Array, Node, user_span
+from hybrid.frontends.tir.node import Array, Node
 
 
 def _damaged(problem: str) -> StorageError:

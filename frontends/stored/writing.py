@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.errors import HybridError, Span
+from hybrid.errors import HybridError, Span, user_span
 from hybrid.frontends.stored.schema import FORMAT, LINKS, SCHEMA, VERSION, fits
 from hybrid.frontends.te.operations import Operation
 from hybrid.frontends.te.tensor import TensorSlice
-from hybrid.frontends.tir.node import Array, Node, user_span
+from hybrid.frontends.tir.node import Array, Node
 
 _NAMES = {cls: name for name, (cls, _) in SCHEMA.items()}
 

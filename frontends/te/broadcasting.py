@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
-from hybrid.errors import ShapeError
+from hybrid.errors import ShapeError, user_span
 from hybrid.frontends.te.declarations import compute
 from hybrid.frontends.te.tensor import Tensor
 from hybrid.frontends.tir.expr import IntImm, PrimExpr, as_exprs
-from hybrid.frontends.tir.node import user_span
 from hybrid.frontends.tir.simplify import simplify
 
 

@@ -6,14 +6,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from hybrid.errors import CompileError, ShapeError
+from hybrid.errors import CompileError, ShapeError, user_span
 from hybrid.frontends.te.intrinsic import IntrinsicCall
 from hybrid.frontends.te.operations import Attrs, ComputeOp, ExternOp, Operation, PlaceholderOp, ScanOp
 from hybrid.frontends.te.tensor import Tensor
 from hybrid.frontends.tir.buffer import Buffer, as_shape
 from hybrid.frontends.tir.datatypes import spelled
 from hybrid.frontends.tir.expr import IntImm, IterVar, PrimExpr, Range, SizeVar, Var, as_expr
-from hybrid.frontends.tir.node import user_span
 from hybrid.frontends.tir.promotion import is_widened_by_literals
 from hybrid.frontends.tir.stmt import as_stmt
 

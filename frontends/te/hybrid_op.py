@@ -21,11 +21,11 @@ from hybrid.frontends.tir.view import Viewer, view
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import Names, map_blocks, map_operands, may_fault, touched, written
-from hybrid.passes.checks import remove_proved_checks
-from hybrid.passes.pipeline import run_passes
-from hybrid.passes.scalars import inline_scalars
-from hybrid.passes.simplify import simplify_expr
-from hybrid.passes.storage import privatise, remove_dead_fills
+from hybrid.transforms.passes.checks import remove_proved_checks
+from hybrid.transforms.passes.pipeline import run_passes
+from hybrid.transforms.passes.scalars import inline_scalars
+from hybrid.transforms.passes.simplify import simplify_expr
+from hybrid.transforms.passes.storage import privatise, remove_dead_fills
 
 
 def declare(source: Source, arguments: Mapping[str, Any], strict: bool) -> Tensor | list[Tensor]:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hybrid.errors import CompileError, ShapeError
+from hybrid.errors import CompileError, ShapeError, user_span
 from hybrid.frontends.te.operations import ComputeOp, PlaceholderOp, TensorComputeOp
 from hybrid.frontends.te.tensor import Tensor, TensorSlice
 from hybrid.frontends.tir.buffer import Buffer
 from hybrid.frontends.tir.expr import IntImm, IterVar, PrimExpr, Var, as_expr, as_exprs
-from hybrid.frontends.tir.node import Array, Node, user_span
+from hybrid.frontends.tir.node import Array, Node
 from hybrid.frontends.tir.stmt import Stmt, as_stmt
 
 

@@ -12,9 +12,9 @@ from hybrid.frontends.tir.expr import IntImm, IterVar, PrimExpr
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import allocated, calls_out, find, loops_in, transform, written
-from hybrid.schedule import rewrites
-from hybrid.schedule.rewrites.step import replace_loop
-from hybrid.schedule.schedule import Schedule
+from hybrid.planning.schedule import Schedule
+from hybrid.transforms import rewrites
+from hybrid.transforms.rewrites.step import replace_loop
 
 _HINTS = {IterVar.Parallelized: "parallel", IterVar.Vectorized: "vectorize", IterVar.Unrolled: "unroll"}
 

@@ -32,16 +32,16 @@ from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import allocated, calls_out, find, loops_in, may_fault, substitute, transform
-from hybrid.passes.barriers.split import split_at_barriers
-from hybrid.passes.checks import remove_proved_checks
-from hybrid.passes.guards import tighten_guards
-from hybrid.passes.pipeline import run_passes
-from hybrid.passes.reductions import recognise_reductions
-from hybrid.passes.simplify import simplify
-from hybrid.passes.storage import privatise
-from hybrid.schedule import schedule as steps
-from hybrid.schedule.rewrites import ComputeAt, Inline
-from hybrid.schedule.rewrites.kinds import control_obstacle
+from hybrid.planning import schedule as steps
+from hybrid.transforms.passes.barriers.split import split_at_barriers
+from hybrid.transforms.passes.checks import remove_proved_checks
+from hybrid.transforms.passes.guards import tighten_guards
+from hybrid.transforms.passes.pipeline import run_passes
+from hybrid.transforms.passes.reductions import recognise_reductions
+from hybrid.transforms.passes.simplify import simplify
+from hybrid.transforms.passes.storage import privatise
+from hybrid.transforms.rewrites import ComputeAt, Inline
+from hybrid.transforms.rewrites.kinds import control_obstacle
 
 _VERBS = {"parallel": "parallelise", "vectorize": "vectorise", "bind": "bind"}
 

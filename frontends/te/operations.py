@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from hybrid.errors import user_span
 from hybrid.frontends.te.tensor import Tensor
 from hybrid.frontends.tir import functor
 from hybrid.frontends.tir.buffer import Buffer
 from hybrid.frontends.tir.expr import BufferLoad, IterVar, PrimExpr, ProducerLoad, Range, Reduce, convert
-from hybrid.frontends.tir.node import Array, Node, user_span
+from hybrid.frontends.tir.node import Array, Node
 from hybrid.frontends.tir.stmt import BufferStore, For, ProducerStore, Stmt, as_stmt
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from hybrid.errors import CompileError, ShapeError
+from hybrid.errors import CompileError, ShapeError, user_span
 from hybrid.frontends.te.computes import Loops, compute_nest, with_ranges_outside
 from hybrid.frontends.te.intrinsic_nests import intrinsic_nest
 from hybrid.frontends.te.operations import ComputeOp, ExternOp, HybridOp, PlaceholderOp, ScanOp, TensorComputeOp
@@ -14,7 +14,7 @@ from hybrid.frontends.tir import functor
 from hybrid.frontends.tir.buffer import Buffer
 from hybrid.frontends.tir.expr import BufferLoad, IntImm, IterVar, PrimExpr, ProducerLoad, Var
 from hybrid.frontends.tir.intrinsics import checked
-from hybrid.frontends.tir.node import Node, user_span
+from hybrid.frontends.tir.node import Node
 from hybrid.frontends.tir.stmt import Allocate, BufferStore, For, ForKind, MatchBuffer, Stmt, stmt_seq
 
 _Output = tuple[Stage, int]

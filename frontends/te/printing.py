@@ -13,9 +13,9 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
 from hybrid.ir.traversal import variables
-from hybrid.passes.barriers.split import split_at_barriers
-from hybrid.passes.checks import remove_proved_checks
-from hybrid.passes.simplify import simplify
+from hybrid.transforms.passes.barriers.split import split_at_barriers
+from hybrid.transforms.passes.checks import remove_proved_checks
+from hybrid.transforms.passes.simplify import simplify
 
 _HINTS = ("parallel", "vectorize", "unroll", "serial", "reduce")
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from hybrid.errors import ScheduleError
+from hybrid.errors import ScheduleError, user_span
 from hybrid.frontends.te import dataflow
 from hybrid.frontends.te.operations import ComputeOp, Operation, PlaceholderOp, ScanOp, outermost_reductions
 from hybrid.frontends.te.stage import Stage
 from hybrid.frontends.te.tensor import Tensor
 from hybrid.frontends.tir.expr import IterVar
-from hybrid.frontends.tir.node import Array, Node, user_span
+from hybrid.frontends.tir.node import Array, Node
 
 
 def _operations(given: Any) -> list[Operation]:

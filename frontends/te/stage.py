@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
 
-from hybrid.errors import ScheduleError
+from hybrid.errors import ScheduleError, user_span
 from hybrid.frontends.te.intrinsic import TensorIntrin
 from hybrid.frontends.te.operations import ComputeOp, Operation, PlaceholderOp
 from hybrid.frontends.te.relations import Fuse, Relation, Singleton, Split
 from hybrid.frontends.te.tensor import Tensor
 from hybrid.frontends.tir.arithmetic import truth
 from hybrid.frontends.tir.expr import ExprOp, IntImm, IterVar, PrimExpr, StringImm, as_expr
-from hybrid.frontends.tir.node import Array, Node, user_span
+from hybrid.frontends.tir.node import Array, Node
 
 _RFACTOR = "Use `rfactor` to make an ordinary axis of it."
 

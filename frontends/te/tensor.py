@@ -6,9 +6,9 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from hybrid.errors import CompileError, Span
+from hybrid.errors import CompileError, Span, user_span
 from hybrid.frontends.tir.expr import ExprOp, PrimExpr, ProducerLoad
-from hybrid.frontends.tir.node import Array, Node, user_span
+from hybrid.frontends.tir.node import Array, Node
 
 if TYPE_CHECKING:
     from hybrid.frontends.te.operations import Operation

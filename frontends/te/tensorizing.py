@@ -14,11 +14,11 @@ from hybrid.frontends.tir.expr import IterVar, Var
 from hybrid.frontends.tir.stmt import Stmt
 from hybrid.frontends.tir.translate import translate
 from hybrid.ir.nodes import Program
-from hybrid.passes.checks import remove_proved_checks
-from hybrid.passes.pipeline import run_passes
-from hybrid.passes.reductions import recognise_reductions
-from hybrid.schedule.rewrites import Tensorize
-from hybrid.schedule.schedule import Schedule
+from hybrid.planning.schedule import Schedule
+from hybrid.transforms.passes.checks import remove_proved_checks
+from hybrid.transforms.passes.pipeline import run_passes
+from hybrid.transforms.passes.reductions import recognise_reductions
+from hybrid.transforms.rewrites import Tensorize
 
 
 def tensorized_axis(stage: Stage) -> tuple[int, TensorIntrin] | None:

@@ -3,11 +3,10 @@
 import operator
 from collections.abc import Callable
 
-from hybrid.errors import CompileError
+from hybrid.errors import CompileError, user_span
 from hybrid.frontends.tir import expr as tir
 from hybrid.frontends.tir.datatypes import HANDLE, element_of, lanes_of, with_lanes
 from hybrid.frontends.tir.expr import Call, FloatImm, IntImm, PrimExpr, as_expr, const
-from hybrid.frontends.tir.node import user_span
 from hybrid.frontends.tir.promotion import beside, literal, promoted, wrapped
 from hybrid.frontends.tir.promotion import cast as cast
 from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import reduce
 from typing import Any
 
-from hybrid.errors import CompileError, ShapeError, Span
+from hybrid.errors import CompileError, ShapeError, Span, user_span
 from hybrid.frontends.tir.arithmetic import add, multiply
 from hybrid.frontends.tir.datatypes import HANDLE, PointerType, PrimType, element_of, lanes_of, spelled
 from hybrid.frontends.tir.expr import (
@@ -20,7 +20,7 @@ from hybrid.frontends.tir.expr import (
     as_exprs,
     as_indices,
 )
-from hybrid.frontends.tir.node import Array, Node, user_span
+from hybrid.frontends.tir.node import Array, Node
 from hybrid.frontends.tir.stmt import BufferStore
 
 

@@ -3,8 +3,8 @@
 import re
 from functools import cache
 
-from hybrid.errors import CompileError, Span
-from hybrid.frontends.tir.node import Node, user_span
+from hybrid.errors import CompileError, Span, user_span
+from hybrid.frontends.tir.node import Node
 from hybrid.ir.dtypes import BOOL, FLOAT32, DType
 
 HANDLE = "handle"

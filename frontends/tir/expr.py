@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 
-from hybrid.errors import CompileError, Span
+from hybrid.errors import CompileError, Span, user_span
 from hybrid.frontends.tir.datatypes import HANDLE, PointerType, PrimType, element_of, lanes_of, spelled, with_lanes
-from hybrid.frontends.tir.node import Array, Node, user_span
+from hybrid.frontends.tir.node import Array, Node
 from hybrid.frontends.tir.overloads import ExprOp as ExprOp
 from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, Number
 

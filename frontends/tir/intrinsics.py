@@ -5,12 +5,11 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-from hybrid.errors import CompileError
+from hybrid.errors import CompileError, user_span
 from hybrid.frontends.tir import arithmetic
 from hybrid.frontends.tir.arithmetic import as_float, as_floats, require_bits, truth
 from hybrid.frontends.tir.datatypes import HANDLE, element_of, lanes_of, spelled, with_lanes
 from hybrid.frontends.tir.expr import Call, FloatImm, IntImm, Op, PrimExpr, Select, StringImm, as_expr, const, matched
-from hybrid.frontends.tir.node import user_span
 from hybrid.frontends.tir.promotion import promoted
 from hybrid.ir.dtypes import BOOL, DType
 

@@ -13,7 +13,7 @@ from hybrid.frontends.tir.flat import Cell, dense_cell, has_rows, strided_cell
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find
-from hybrid.passes.simplify import simplify_expr
+from hybrid.transforms.passes.simplify import simplify_expr
 
 _Passing = Literal["array", "address", "result"]
 

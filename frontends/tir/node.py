@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import linecache
-import sys
 from collections.abc import Iterable
 from importlib import import_module
-from itertools import islice
-from types import FrameType
 from typing import Any, ClassVar, Self, SupportsIndex, TypeVar, overload
 
 from hybrid.errors import Span
@@ -94,21 +90,3 @@ class Array(_EitherSequence, tuple[T, ...]):
 def _reduced(value: object) -> Any:
     """Pickle and `deepcopy` go through the stored format, which knows every kind of node, and so is found by name."""
     return import_module("hybrid.frontends.stored").reduced(value)
-
-
-def user_span() -> Span | None:
-    """The expression that is running in the innermost frame outside this package."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("hybrid", "contextlib"):
-        frame = frame.f_back
-    if frame is None:
-        return None
-    file = frame.f_code.co_filename
-    first, last, start, end = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
-    line = first or frame.f_lineno
-    text = linecache.getline(file, line, frame.f_globals).rstrip()
-
-    def column(offset: int | None) -> int:
-        return len(text.encode()[:offset].decode(errors="ignore"))
-
-    return Span(file, line, column(start or 0), column(end if last == first else None), text)

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hybrid.errors import CompileError
-from hybrid.frontends.tir.node import user_span
+from hybrid.errors import CompileError, user_span
 
 if TYPE_CHECKING:
     from hybrid.frontends.tir.expr import PrimExpr

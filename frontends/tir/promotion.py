@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.errors import CompileError
+from hybrid.errors import CompileError, user_span
 from hybrid.frontends.tir import expr as tir
 from hybrid.frontends.tir.datatypes import common_element, element_of, lanes_of, spelled, with_lanes
 from hybrid.frontends.tir.expr import (
@@ -20,7 +20,6 @@ from hybrid.frontends.tir.expr import (
     as_expr,
     const,
 )
-from hybrid.frontends.tir.node import user_span
 from hybrid.ir.dtypes import BOOL, FLOAT32, INT32, DType, Number
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
-from hybrid.errors import CompileError
+from hybrid.errors import CompileError, user_span
 from hybrid.frontends.tir import arithmetic
 from hybrid.frontends.tir.datatypes import common_element, element_of
 from hybrid.frontends.tir.expr import (
@@ -21,7 +21,6 @@ from hybrid.frontends.tir.expr import (
     as_exprs,
     const,
 )
-from hybrid.frontends.tir.node import user_span
 from hybrid.frontends.tir.promotion import cast, is_widened_by_literals, literal
 
 

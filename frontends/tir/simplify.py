@@ -17,7 +17,7 @@ from hybrid.frontends.tir.view import Viewer
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, DType
-from hybrid.passes.simplify import simplify_expr
+from hybrid.transforms.passes.simplify import simplify_expr
 
 _FOLDING: dict[type, Callable[..., tir.PrimExpr]] = {
     tir.Add: arithmetic.add,

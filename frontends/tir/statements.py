@@ -21,7 +21,7 @@ from hybrid.frontends.tir.values import Values
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import promote
-from hybrid.passes.simplify import simplify_expr
+from hybrid.transforms.passes.simplify import simplify_expr
 
 _Heading = st.Allocate | st.MatchBuffer | st.LetStmt | st.AssertStmt | st.AttrStmt
 THREAD_KEYS = ("thread_extent", "virtual_thread")

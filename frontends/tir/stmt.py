@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
-from hybrid.errors import CompileError, Span
+from hybrid.errors import CompileError, Span, user_span
 from hybrid.frontends.tir.datatypes import HANDLE, spelled
 from hybrid.frontends.tir.expr import IterVar, PrimExpr, Producer, Range, Var, as_expr, as_exprs, as_indices, convert
-from hybrid.frontends.tir.node import Array, Node, user_span
+from hybrid.frontends.tir.node import Array, Node
 from hybrid.frontends.tir.overloads import ExprOp
 from hybrid.frontends.tir.promotion import cast
 

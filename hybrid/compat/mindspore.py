@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import hybrid.tensor
-from hybrid.graph.jit import jit as traced
+import hybrid
 from hybrid.nn import initial_values
 from hybrid.ops.operands import integers
+from hybrid.tracing.jit.jit import jit as traced
 
 __version__ = "2.1.0"
 
-ParameterTuple = tuple[hybrid.tensor.Tensor, ...]
+ParameterTuple = tuple[hybrid.Tensor, ...]
 
 
 class Placeholder(NamedTuple):
@@ -23,7 +23,7 @@ class Placeholder(NamedTuple):
     dtype: Any
 
 
-def initializer(init: Any, shape: Any = None, dtype: Any = "float32") -> hybrid.tensor.Tensor:
+def initializer(init: Any, shape: Any = None, dtype: Any = "float32") -> hybrid.Tensor:
     extents = integers("initializer", "shape", np.shape(init) if shape is None else shape)
     return initial_values("tensor", init, extents, math.prod(extents[1:] or extents), dtype)
 
@@ -36,10 +36,10 @@ class _Copying(type):
     """A class that makes, and recognises, hybrid's own Tensors."""
 
     def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, hybrid.tensor.Tensor)
+        return isinstance(instance, hybrid.Tensor)
 
     def __getattr__(cls, name: str) -> Any:
-        return getattr(hybrid.tensor.Tensor, name)
+        return getattr(hybrid.Tensor, name)
 
 
 class Tensor(metaclass=_Copying):
@@ -48,8 +48,8 @@ class Tensor(metaclass=_Copying):
     def __new__(cls, input_data: Any = None, dtype: Any = None, shape: Any = None, init: Any = None) -> Any:
         if input_data is None:
             return Placeholder(shape, dtype) if init is None else initializer(init, shape, dtype)
-        tensor = hybrid.tensor.Tensor(input_data, dtype)
-        return tensor if isinstance(input_data, hybrid.tensor.Tensor) else hybrid.tensor.Tensor(tensor.asnumpy().copy())
+        tensor = hybrid.Tensor(input_data, dtype)
+        return tensor if isinstance(input_data, hybrid.Tensor) else hybrid.Tensor(tensor.asnumpy().copy())
 
 
 def jit(fn: Callable[..., Any] | None = None, *hints: object, **named_hints: object) -> Any:

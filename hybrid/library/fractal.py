@@ -7,10 +7,9 @@ and n column-major.
 from functools import cache
 from typing import Any, NamedTuple
 
-from hybrid.errors import ShapeError
+from hybrid.dispatch.kernel import Kernel
+from hybrid.errors import ShapeError, user_span
 from hybrid.frontends.script.intrinsics import grid, output_tensor
-from hybrid.frontends.tir.node import user_span
-from hybrid.kernels.kernel import Kernel
 from hybrid.library.operands import shape_of
 from hybrid.ops.loops import Index
 from hybrid.ops.operands import integers

@@ -4,13 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.errors import ShapeError
+from hybrid.array.tensor import Tensor
+from hybrid.dispatch.placement import foreign_library
+from hybrid.errors import ShapeError, user_span
 from hybrid.frontends.te.tensor import Tensor as SymbolicTensor
 from hybrid.frontends.tir.expr import IntImm
 from hybrid.frontends.tir.functor import structural_equal
-from hybrid.frontends.tir.node import user_span
-from hybrid.tensor import Tensor
-from hybrid.tensor.placement import foreign_library
 
 Extents = tuple[Any, ...]  # each an int or a te expression
 

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
-from hybrid.errors import CompileError, ShapeError
+from hybrid.dispatch.kernel import Kernel
+from hybrid.errors import CompileError, ShapeError, user_span
 from hybrid.frontends.script.intrinsics import grid, output_tensor
-from hybrid.frontends.tir.node import user_span
 from hybrid.ir.dtypes import FLOAT32, DType, promote
-from hybrid.kernels.kernel import Kernel
 from hybrid.library.fractal import Layout, arranged, layout_named, permuted
 from hybrid.library.operands import Extents, dtype_name, same, shape_of
 from hybrid.ops.loops import broadcast_index, picked

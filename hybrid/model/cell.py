@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
-from hybrid.kernels.frameworks import handler_for
-from hybrid.kernels.kernel import RECORDER
+from hybrid.array.tensor import Tensor
+from hybrid.dispatch.frameworks import handler_for
+from hybrid.dispatch.kernel import RECORDER
 from hybrid.model.parameter import Parameter
 from hybrid.model.settings import GRAPH_MODE, get_context
 from hybrid.runtime.cuda import device as devices
-from hybrid.tensor import Tensor
 
 if TYPE_CHECKING:
-    from hybrid.graph.jit import Jit
-    from hybrid.reports.report import Report
+    from hybrid.explain.report import Report
+    from hybrid.tracing.jit.jit import Jit
 
 
 class Cell:
@@ -49,7 +49,7 @@ class Cell:
             return (self._jit() if get_context("mode") == GRAPH_MODE else self.construct)(*args, **kwargs)
         if self.bprop is None:
             return self.construct(*args, **kwargs)
-        from hybrid.gradients.rules import with_bprop  # a model that is only run never pays for loading it
+        from hybrid.tracing.grad.rules import with_bprop  # a model that is only run never pays for loading it
 
         return with_bprop(type(self).__name__, partial(self.construct, **kwargs), self.bprop, args)
 
@@ -59,7 +59,7 @@ class Cell:
         return self._jit().explain(*args, **kwargs)
 
     def _jit(self) -> Jit:
-        from hybrid.graph.jit import Jit  # eager models never pay for loading it
+        from hybrid.tracing.jit.jit import Jit  # eager models never pay for loading it
 
         if not hasattr(self, "_graphs"):
             self._graphs = Jit(self._construct, partial(get_context, "enable_graph_kernel"))

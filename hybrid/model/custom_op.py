@@ -9,13 +9,12 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from hybrid.errors import CompileError, DeviceError, HybridError, ShapeError
-from hybrid.frontends.tir.node import user_span
-from hybrid.kernels.kernel import Kernel, ResultType
+from hybrid.array.tensor import Tensor
+from hybrid.dispatch.kernel import Kernel, ResultType
+from hybrid.dispatch.placement import follow_target, foreign_library
+from hybrid.errors import CompileError, DeviceError, HybridError, ShapeError, user_span
 from hybrid.model.custom_op_declarations import ANY_RANK, OperandInfo, ParameterError, ParamInfo, device_named
 from hybrid.model.custom_op_stages import Invocation, Params, Stage
-from hybrid.tensor import Tensor
-from hybrid.tensor.placement import follow_target, foreign_library
 
 Inference = Callable[[list[Any], dict[str, Any]], Sequence[Any]]
 

@@ -8,8 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from hybrid.errors import CompileError, DeviceError, HybridError, ShapeError
-from hybrid.frontends.tir.node import user_span
+from hybrid.errors import CompileError, DeviceError, HybridError, ShapeError, user_span
 from hybrid.ir.dtypes import DType
 
 ANY_RANK = -1

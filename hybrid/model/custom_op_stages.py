@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.errors import CompileError, ShapeError
-from hybrid.frontends.tir.node import user_span
-from hybrid.graph.trace import call_python, is_tracing
-from hybrid.kernels.kernel import Kernel, ResultType, with_attributes
+from hybrid.array.tensor import Tensor
+from hybrid.dispatch.kernel import Kernel, ResultType, with_attributes
+from hybrid.dispatch.placement import foreign_library, storage_of
+from hybrid.errors import CompileError, ShapeError, user_span
 from hybrid.model.custom_op_declarations import OperandInfo
 from hybrid.runtime.cuda.array import first_device
-from hybrid.tensor import Tensor
-from hybrid.tensor.placement import foreign_library, storage_of
+from hybrid.tracing.jit.trace import call_python, is_tracing
 
 Stage = Callable[..., Any]
 Params = Mapping[str, Any]

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.dispatch.kernel import Kernel, ResultType, result_types, with_attributes
 from hybrid.errors import ShapeError
 from hybrid.ir.dtypes import DType
-from hybrid.kernels.kernel import Kernel, ResultType, result_types, with_attributes
 
 _ANY_EXTENT = 8
 _RANKS = (1, 2, 3, 4, 5, 0)

@@ -4,9 +4,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from hybrid.array.tensor import READER, Tensor
 from hybrid.errors import ShapeError
 from hybrid.runtime.cuda.array import device_of, moved
-from hybrid.tensor import READER, Tensor
 
 
 class Parameter(Tensor):

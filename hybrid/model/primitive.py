@@ -9,12 +9,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from hybrid.dispatch.arguments import are_symbolic
+from hybrid.dispatch.frameworks import handler_for
+from hybrid.dispatch.kernel import RECORDER, Kernel, ResultType, result_types, with_attributes
 from hybrid.errors import CompileError, ShapeError
 from hybrid.frontends.classify import checked_kind
 from hybrid.ir.dtypes import DType
-from hybrid.kernels.arguments import are_symbolic
-from hybrid.kernels.frameworks import handler_for
-from hybrid.kernels.kernel import RECORDER, Kernel, ResultType, result_types, with_attributes
 from hybrid.model import inference
 
 _BOOKKEEPING = ("akg", "op_imply_path", "input_names", "output_names", "primitive_target")
@@ -59,7 +59,7 @@ class PrimitiveWithInfer:
             return handler(self, inputs, attrs)
         if RECORDER.get() is None or (bprop := self.get_bprop()) is None:
             return self._run(*inputs, **attrs)
-        from hybrid.gradients.rules import with_bprop  # a model that is only run never pays for loading it
+        from hybrid.tracing.grad.rules import with_bprop  # a model that is only run never pays for loading it
 
         return with_bprop(self.attrs.get("func_name", self.name), functools.partial(self._run, **attrs), bprop, inputs)
 

@@ -4,9 +4,9 @@ import difflib
 from collections.abc import Sequence
 from typing import Any
 
+from hybrid.dispatch import placement
 from hybrid.errors import CompileError, DeviceError
 from hybrid.runtime.cuda import device as devices
-from hybrid.tensor import placement
 
 GRAPH_MODE, PYNATIVE_MODE = 0, 1
 

@@ -4,14 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hybrid.errors import CompileError
+from hybrid.errors import CompileError, user_span
 from hybrid.frontends.te.lowering import lower_schedule
 from hybrid.frontends.te.operations import Operation
 from hybrid.frontends.te.schedule import Schedule, create_schedule
 from hybrid.frontends.te.tensor import Tensor
 from hybrid.frontends.tir.buffer import Buffer
 from hybrid.frontends.tir.lowered import Lowered
-from hybrid.frontends.tir.node import user_span
 from hybrid.frontends.tir.stmt import PrimFunc
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import substitute

@@ -8,12 +8,12 @@ from hybrid.errors import ShapeError
 from hybrid.ir.dtypes import Number
 from hybrid.ir.traversal import allocated, loops_in, variables, written
 from hybrid.modules.signature import Signature
+from hybrid.planning.cpu.machine import Machine
 from hybrid.runtime import arrays, native
 from hybrid.runtime.bands import typical_size
 from hybrid.runtime.cuda.array import DeviceArray
 from hybrid.runtime.cuda.device import Device
 from hybrid.runtime.loading import Runnable, build_for_gpu, load, warn_about
-from hybrid.schedule.cpu.machine import Machine
 
 _MOST_BINDINGS = 4096
 _LARGE = 2048  # a smaller size runs the code that `build` compiled

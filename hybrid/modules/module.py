@@ -15,8 +15,8 @@ from hybrid.modules.devices import opened
 from hybrid.modules.function import Function
 from hybrid.modules.signature import Signature
 from hybrid.modules.timing import BenchmarkResult, measure
+from hybrid.planning.cpu.machine import Machine
 from hybrid.runtime import native
-from hybrid.schedule.cpu.machine import Machine
 
 _Forms = dict[str, Callable[[Any], str]]  # how a build gives each form of source
 _ANY_SOURCES: _Forms = {"py": lambda build: build.module.source, "ir": lambda build: show(build.scheduled)}

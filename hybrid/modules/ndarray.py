@@ -12,9 +12,9 @@ import numpy as np
 from hybrid.errors import ShapeError
 from hybrid.ir.dtypes import DType
 from hybrid.modules.devices import Device, cpu, cuda, opened
+from hybrid.runtime import dlpack
 from hybrid.runtime.buffers import Array
 from hybrid.runtime.cuda.array import DeviceArray, Storage, empty_on, on_host
-from hybrid.tensor import dlpack
 
 
 class NDArray:

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from hybrid.analysis.ranges import LARGEST_SIZE
+from hybrid.array.tensor import Tensor
+from hybrid.dispatch import placement
 from hybrid.errors import CompileError, DeviceError, ShapeError
 from hybrid.frontends.tir.counters import narrowed_sizes
 from hybrid.ir import build, linear
@@ -20,10 +22,10 @@ from hybrid.ir.interpreter import evaluate
 from hybrid.ir.printer import show
 from hybrid.ir.traversal import substitute, variables
 from hybrid.modules.ndarray import NDArray
+from hybrid.runtime import foreign
 from hybrid.runtime.cuda import device as gpus
 from hybrid.runtime.cuda.array import Storage, device_of
 from hybrid.runtime.cuda.device import Device
-from hybrid.tensor import Tensor, foreign, placement
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.array.tensor import Tensor
+from hybrid.dispatch.kernel import Kernel, ResultType
 from hybrid.errors import CompileError, ShapeError
 from hybrid.frontends.classify import KINDS
 from hybrid.frontends.scopes import own_nodes
-from hybrid.kernels.kernel import Kernel, ResultType
 from hybrid.model.inference import dtypes_of, shapes_of
 from hybrid.model.primitive import PrimitiveWithInfer, UserDefined
 from hybrid.ops.declaration import Declaration
 from hybrid.ops.operands import dtype_of, integers
-from hybrid.tensor import Tensor
 
 _ELSEWHERE = ("aot", "tbe", "aicpu", "julia")
 _IN_PLACE = "inplace_assign_output"
@@ -96,7 +96,7 @@ class Custom(UserDefined):
         return (result,) if _is_several(self.infer_shape(*shapes_of(inputs))) else result
 
     def _call_python(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> Any:
-        from hybrid.graph.trace import call_python  # other operators never pay for loading it
+        from hybrid.tracing.jit.trace import call_python  # other operators never pay for loading it
 
         name, shapes = self.attrs["func_name"], self.infer_shape(*shapes_of(inputs))
         types = _result_types(name, shapes, self.infer_dtype(*dtypes_of(inputs)))

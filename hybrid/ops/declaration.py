@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.array.tensor import Tensor
 from hybrid.errors import CompileError, ShapeError
-from hybrid.tensor import Tensor
 
 _PYTHON_TYPES: dict[str, Any] = {"int": int | np.integer, "float": int | float | np.number, "bool": bool, "str": str}
 

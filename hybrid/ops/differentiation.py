@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hybrid.errors import CompileError
-from hybrid.frontends.tir.node import user_span
-from hybrid.gradients.functions import checked_positions, picked, positions_among
-from hybrid.gradients.recording import Recording
-from hybrid.gradients.rules import stop_gradient
-from hybrid.tensor import Tensor
+from hybrid.array.tensor import Tensor
+from hybrid.errors import CompileError, user_span
+from hybrid.tracing.grad.functions import checked_positions, picked, positions_among
+from hybrid.tracing.grad.recording import Recording
+from hybrid.tracing.grad.rules import stop_gradient
 
 
 class StopGradient:

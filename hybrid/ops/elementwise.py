@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.array.tensor import Tensor
+from hybrid.dispatch.kernel import Kernel, LibraryKernel
 from hybrid.errors import ShapeError, describe
 from hybrid.frontends.script.intrinsics import OPERATOR_OF, const_range, grid, output_tensor
 from hybrid.frontends.script.promotion import ScalarType, common_type, float_type
 from hybrid.ir.dtypes import BOOL, FLOAT64, DType
-from hybrid.kernels.kernel import Kernel
-from hybrid.ops.loops import Index, NamedKernel, Row, broadcast_index, broadcast_shape
+from hybrid.ops.loops import Index, Row, broadcast_index, broadcast_shape
 from hybrid.ops.operands import Shape, arrays, broadcast, dtype_of
-from hybrid.tensor import Tensor
 
 # Gives the result's dtype from the operands' types, or else what the operands should have been.
 Rule = Callable[..., DType | str]
@@ -130,4 +130,4 @@ def _kernel(operator: Elementwise, dtype: str, is_number: tuple[bool, ...]) -> K
             y[at] = formula(*values)
         return y
 
-    return NamedKernel(operator.name, elementwise)
+    return LibraryKernel(operator.name, elementwise)

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.array.tensor import Tensor
+from hybrid.dispatch.kernel import kernel
 from hybrid.errors import ShapeError
 from hybrid.frontends.script.intrinsics import MATH
 from hybrid.ir.dtypes import DType
-from hybrid.kernels.kernel import kernel
 from hybrid.ops.elementwise import Elementwise, boolean, chosen, integral, numeric, promoted, quotient, real
 from hybrid.ops.operands import array, dtype_of
-from hybrid.tensor import Tensor
 
 _sigmoid, _erf = MATH["sigmoid"], MATH["erf"]  # unlike those of `math`, these keep their operand's dtype
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # 1 + tanh(u) is 2 * sigmoid(2 * u), which does not cancel

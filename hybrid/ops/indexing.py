@@ -6,15 +6,15 @@ from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
+from hybrid.array.casting import require_same_kind
+from hybrid.array.tensor import Tensor
+from hybrid.dispatch.kernel import Kernel, LibraryKernel, kernel
 from hybrid.errors import ShapeError
 from hybrid.frontends.script.intrinsics import const_range, grid, output_tensor
 from hybrid.frontends.script.promotion import Scalar, ScalarType, common_type
 from hybrid.ir.dtypes import DType, promote
-from hybrid.kernels.kernel import Kernel, kernel
-from hybrid.ops.loops import Index, NamedKernel, broadcast_index
+from hybrid.ops.loops import Index, broadcast_index
 from hybrid.ops.operands import Array, Shape, array, axis_of, broadcast, dtype_of, integers, outline, require_broadcast
-from hybrid.tensor import Tensor
-from hybrid.tensor.casting import require_same_kind
 
 
 class _Axis(NamedTuple):
@@ -55,7 +55,7 @@ def _reader(name: str, axes: tuple[_Axis, ...]) -> Kernel:
             y[at] = x[_cell(axes, positions, at)]
         return y
 
-    return NamedKernel(name, reader)
+    return LibraryKernel(name, reader)
 
 
 @cache
@@ -68,7 +68,7 @@ def _writer(name: str, axes: tuple[_Axis, ...], sign: int) -> Kernel:
             x[cell] = x[cell] + new if sign > 0 else x[cell] - new if sign < 0 else new
         return x
 
-    return NamedKernel(name, writer)
+    return LibraryKernel(name, writer)
 
 
 @kernel

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from functools import cache, reduce
 from typing import Any
 
+from hybrid.array.tensor import Tensor
+from hybrid.dispatch.kernel import Kernel, LibraryKernel, kernel
 from hybrid.errors import ShapeError
 from hybrid.frontends.script.intrinsics import const_range, grid, output_tensor
 from hybrid.ir.dtypes import promote
-from hybrid.kernels.kernel import Kernel, kernel
-from hybrid.ops.loops import Index, NamedKernel, broadcast_index, picked, position, product
+from hybrid.ops.loops import Index, broadcast_index, picked, position, product
 from hybrid.ops.operands import (
     Array,
     Shape,
@@ -22,7 +23,6 @@ from hybrid.ops.operands import (
     outline,
     require_broadcast,
 )
-from hybrid.tensor import Tensor
 
 # Runs of axes that hold the same cells: where one starts and stops in the input, and then in the result.
 _Runs = tuple[tuple[int, int, int, int], ...]
@@ -72,7 +72,7 @@ def _runs(old: Shape, new: Shape) -> _Runs:
     return tuple(runs)
 
 
-_EMPTY = NamedKernel("reshape", lambda x, like: output_tensor(like.shape[1:], x.dtype))
+_EMPTY = LibraryKernel("reshape", lambda x, like: output_tensor(like.shape[1:], x.dtype))
 
 
 def reshape(x: Any, shape: Any) -> Any:
@@ -160,7 +160,7 @@ def _repeater(name: str, cycles: tuple[bool, ...]) -> Kernel:
             y[at] = x[index]
         return y
 
-    return NamedKernel(name, repeat)
+    return LibraryKernel(name, repeat)
 
 
 def broadcast_to(x: Any, shape: Any) -> Any:
@@ -205,7 +205,7 @@ def _joiner(axis: int, dtype: str, adds_axis: bool) -> Kernel:
                 y[(*at[:axis], offsets[k] + (0 if adds_axis else at[axis]), *at[after:])] = parts[k][at]
         return y
 
-    return NamedKernel("stack" if adds_axis else "concat", join)
+    return LibraryKernel("stack" if adds_axis else "concat", join)
 
 
 def _join(name: str, tensors: Sequence[Any], axis: int, adds_axis: bool) -> Any:

@@ -1,13 +1,11 @@
 """What the operators' kernels share. The functions on index tuples are inlined and unrolled, so they leave no code."""
 
-import copy
 import pkgutil
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
+from hybrid.dispatch.kernel import kernel
 from hybrid.frontends.script.intrinsics import const_range
-from hybrid.kernels.kernel import Kernel, kernel
 
 Index = tuple[Any, ...]
 
@@ -20,16 +18,6 @@ class Row:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (f"hybrid.ops:{self.name}",)
-
-
-class NamedKernel(Kernel):
-    """One function serves many operators, and profiles and reports should say which of them ran."""
-
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        tree = copy.copy(self.hybrid_source.tree)
-        tree.name = name
-        self._start(replace(self.hybrid_source, tree=tree), strict=False, func_type="hybrid")
 
 
 @kernel

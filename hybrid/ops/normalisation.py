@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.dispatch.kernel import Kernel, LibraryKernel
 from hybrid.frontends.script.intrinsics import MATH, allocate, grid, output_tensor
 from hybrid.ir.dtypes import FLOAT32, DType, promote
-from hybrid.kernels.kernel import Kernel
-from hybrid.ops.loops import NamedKernel, broadcast_index, picked, product
+from hybrid.ops.loops import broadcast_index, picked, product
 from hybrid.ops.operands import array, arrays, axis_of, dtype_of, require_broadcast
 from hybrid.ops.rows import Split, real, split_at
 
@@ -50,7 +50,7 @@ def _softmax(name: str, split: Split, accumulator: DType, result: DType) -> Kern
                     y[at] = x[at] - peak[k] - norm[k] if is_log else weights[j + k] * norm[k]
         return y
 
-    return NamedKernel(name, softmax)
+    return LibraryKernel(name, softmax)
 
 
 def _normalise(name: str, x: Any, axis: Any) -> Any:

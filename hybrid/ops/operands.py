@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hybrid.array.tensor import Tensor
 from hybrid.errors import ShapeError
 from hybrid.ir.dtypes import FLOAT32, FLOAT64, DType, is_supported, promote
-from hybrid.tensor import Tensor
 
 Shape = tuple[int, ...]
 Array = Tensor | NDArray[Any]

@@ -3,10 +3,10 @@
 from functools import cache
 from typing import Any
 
+from hybrid.dispatch.kernel import Kernel
 from hybrid.errors import ShapeError
 from hybrid.frontends.script.intrinsics import grid, output_tensor
 from hybrid.ir.dtypes import FLOAT32, DType, promote
-from hybrid.kernels.kernel import Kernel
 from hybrid.ops.loops import broadcast_index, broadcast_shape
 from hybrid.ops.operands import arrays, broadcast, dtype_of
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.dispatch.kernel import Kernel, LibraryKernel, kernel
 from hybrid.errors import ShapeError
 from hybrid.frontends.script.intrinsics import grid, output_tensor
 from hybrid.ir.dtypes import BOOL, INT64, DType
-from hybrid.kernels.kernel import Kernel, kernel
-from hybrid.ops.loops import Index, NamedKernel, Row, picked, position, product
+from hybrid.ops.loops import Index, Row, picked, position, product
 from hybrid.ops.operands import Array, array, axis_of, dtype_of
 from hybrid.ops.rows import Split, real, split_at
 
@@ -75,7 +75,7 @@ def _reducer(reduction: Reduction, split: Split, keep_dims: bool, accumulator: D
             y[_for_result(i, split, keep_dims, 0)] = total / product(cells) if averages else total
         return y
 
-    return NamedKernel(reduction.name, reduce)
+    return LibraryKernel(reduction.name, reduce)
 
 
 BY_CLASS = {
@@ -107,7 +107,7 @@ def _locator(name: str, better: Callable[[Any, Any], Any], split: Split, keep_di
             y[_for_result(i, split, keep_dims, 0)] = first
         return y
 
-    return NamedKernel(name, locate)
+    return LibraryKernel(name, locate)
 
 
 def _locate(name: str, better: Callable[[Any, Any], Any], x: Any, axis: Any, keep_dims: bool, dtype: Any) -> Any:

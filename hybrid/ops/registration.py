@@ -5,8 +5,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, Self
 
+from hybrid.dispatch.kernel import Kernel
 from hybrid.errors import CompileError
-from hybrid.kernels.kernel import Kernel
 
 _DTYPES = {"None": "", "BOOL": "bool", "F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
 _DTYPES |= {f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid.kernels.parts import detached
+from hybrid.array.tensor import READER, Tensor
+from hybrid.dispatch.parts import detached
 from hybrid.ops import indexing, layout
 from hybrid.ops.operands import Shape, array
 from hybrid.runtime.arrays import overlap
-from hybrid.tensor import READER, Tensor
 
 
 class _Indexed(NamedTuple):

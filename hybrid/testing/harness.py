@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.errors import CompileError, ShapeError
+from hybrid.dispatch.arguments import leaves_of
+from hybrid.errors import CompileError, ShapeError, user_span
 from hybrid.frontends.te.declarations import placeholder
 from hybrid.frontends.te.schedule import create_schedule
 from hybrid.frontends.te.tensor import Tensor
-from hybrid.frontends.tir.node import user_span
-from hybrid.kernels.arguments import leaves_of
 from hybrid.modules.building import build
 from hybrid.modules.devices import Device, cuda, opened
 from hybrid.modules.module import Module

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from hybrid.codegen.cuda.abi import Kernel, Module
 from hybrid.codegen.cuda.generate import generate
 from hybrid.ir.nodes import Program
-from hybrid.passes.pipeline import AFTER_SCHEDULING, run_passes
+from hybrid.planning.gpu.device import Gpu
+from hybrid.planning.gpu.planner import plan
 from hybrid.runtime import cache, native
 from hybrid.runtime.builds import Plan
 from hybrid.runtime.cuda import toolchain
 from hybrid.runtime.cuda.device import Device
 from hybrid.runtime.planning import prepared, recorded
-from hybrid.schedule.gpu.device import Gpu
-from hybrid.schedule.gpu.planner import plan
+from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, run_passes
 
 
 @dataclass(frozen=True)

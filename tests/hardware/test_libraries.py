@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import hybrid
 from hybrid import Tensor
-from tests import graph_kernels as k
+from tests.support import graph_kernels as k
 
 X = k.sample(300, 500)
 _DELAY = 10**9  # cycles: long enough for work on the wrong stream to overtake

@@ -12,9 +12,9 @@ import hybrid
 from benchmarks.graphs import GRAPHS
 from benchmarks.workloads import WORKLOADS
 from hybrid import Tensor, ops
-from tests import graph_kernels as k
 from tests.conftest import ROOT
-from tests.devices import on_gpu
+from tests.support import graph_kernels as k
+from tests.support.devices import on_gpu
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -54,7 +54,15 @@ def test_more_elements_than_32_bits_count():
 def test_compute_sanitizer_finds_nothing(tool):
     if not (sanitizer := shutil.which("compute-sanitizer")):
         pytest.skip("compute-sanitizer is not on the PATH")
-    tests = [sys.executable, "-m", "pytest", "--hardware", "-q", "tests/test_gpu_programs.py", "tests/test_gpu_fuzz.py"]
+    tests = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "--hardware",
+        "-q",
+        "tests/test_gpu_programs.py",
+        "tests/fuzz/test_gpu_fuzz.py",
+    ]
     command = [sanitizer, "--tool", tool, "--error-exitcode", "1", *tests]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-4000:]

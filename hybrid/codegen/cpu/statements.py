@@ -19,7 +19,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind, in_register
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.traversal import allocated, conjuncts, find, jumps, loops_in, may_fault
-from hybrid.passes.simplify import simplify_expr
+from hybrid.transforms.passes.simplify import simplify_expr
 
 _WORTH_SKIPPING = 30  # instructions in a branch that no lane takes
 _WIDE_TILE, _TALL_TILE = 32, 4  # lanes, and rows

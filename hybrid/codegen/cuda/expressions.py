@@ -23,7 +23,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, FLOAT64, INT64, DType
 from hybrid.ir.linear import Linear
 from hybrid.ir.traversal import Access, may_fault, touched
-from hybrid.passes.simplify import simplify_expr
+from hybrid.transforms.passes.simplify import simplify_expr
 
 _ARITHMETIC = {"add": ast.Add, "sub": ast.Sub, "mul": ast.Mult}
 _COMPARISONS = {"lt": ast.Lt, "le": ast.LtE, "gt": ast.Gt, "ge": ast.GtE, "eq": ast.Eq, "ne": ast.NotEq}

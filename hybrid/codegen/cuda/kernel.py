@@ -32,7 +32,7 @@ from hybrid.ir.traversal import (
     touched,
     transform,
 )
-from hybrid.passes.simplify import simplify, simplify_expr
+from hybrid.transforms.passes.simplify import simplify, simplify_expr
 
 _WORD = 8
 

@@ -13,7 +13,7 @@ from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, FLOAT64, INT64
 from hybrid.ir.traversal import loops_in, variables, written
-from hybrid.passes.simplify import simplify_expr
+from hybrid.transforms.passes.simplify import simplify_expr
 
 Parameters = dict[str, ir.Buffer | ir.Expr]  # by their names in the source
 

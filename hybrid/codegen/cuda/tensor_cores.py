@@ -10,7 +10,7 @@ from hybrid.codegen.cuda.fragments import COLUMNS, DEPTH, PAIR, ROWS, SIDE, Prod
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import substitute
-from hybrid.passes.simplify import simplify_expr
+from hybrid.transforms.passes.simplify import simplify_expr
 
 
 class TensorCores:

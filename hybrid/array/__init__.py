@@ -1,0 +1,1 @@
+"""`Tensor`, its views, and the tracer that stands in for one."""

@@ -1,0 +1,77 @@
+"""`hybrid.tune`."""
+
+import sys
+import warnings
+from numbers import Real
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from hybrid.dispatch import arguments
+from hybrid.dispatch.kernel import Kernel, find_call, forget_code
+from hybrid.errors import CompileError, DeviceError
+from hybrid.ir.traversal import calls_out
+from hybrid.runtime import tuned, tuning
+from hybrid.runtime.foreign import Watched
+from hybrid.runtime.tuning import Trial, Tuning
+from hybrid.runtime.tuning_samples import Sample
+
+
+def tune(kernel: Kernel, /, *args: Any, budget: float = 20, progress: bool = True, **kwargs: Any) -> Tuning:
+    """Times other CPU schedules of a kernel on copies of these arguments, for about `budget` seconds at most.
+
+    If one gives the default's results and is clearly faster, this process and later ones use it for these shapes and
+    dtypes. Each schedule's time goes to stderr, unless `progress` is false.
+    """
+    start = perf_counter()
+    _check(kernel, budget)
+    if arguments.are_symbolic(args, kwargs, kernel.hybrid_source):
+        raise CompileError("te tensors hold no data to time a kernel on", remedy="Tune it on arrays.")
+    try:
+        call, leaves, _ = find_call(kernel, args, kwargs)
+    except Watched as watched:
+        problem = f"{watched.framework} is recording what is done with an argument, so it cannot be timed on"
+        raise CompileError(problem, remedy="Tune on plain arrays of the same shapes and dtypes.") from None
+    name, span = call.translation.program.name, call.translation.program.span
+    if call.device:
+        problem = f"only CPU schedules are tuned, but {name} would run on {call.device}"
+        raise DeviceError(problem, span, "Pass arrays that are on the CPU.")
+    if calls_out(call.translation.program.body):
+        problem = f"{name} calls Python functions, whose effects would be repeated by timing it"
+        raise CompileError(problem, span, "Tune a kernel without external calls.")
+    call.check_writes([leaves[position] for position in call.translation.input_positions])
+    tuned.keep_shapes(kernel.hybrid_source.tree, leaves)
+    forget_code(kernel)  # which may serve a whole band of shapes
+    call, leaves, _ = find_call(kernel, args, kwargs)
+    translation, program = call.translation, call.translation.program
+
+    def show(text: Trial | str) -> None:
+        if progress:
+            print(f"tuning {name}, {perf_counter() - start:4.1f} of {budget:g} s: {text}", file=sys.stderr, flush=True)
+
+    inputs = [leaves[position] for position in translation.input_positions]
+    numbers = [np.asarray(leaves[position]).item() for position in translation.scalar_positions]
+    sample = Sample(inputs, [*numbers, *translation.constants], call.extents.sizes)
+    earlier = tuned.machine_for(program).answers
+    found = tuning.tune(program, sample, deadline=start + budget, earlier=earlier, report=show, clock=perf_counter)
+    tuned.keep(program, found.best.machine.answers)
+    forget_code(kernel)
+    show(_verdict(found))
+    if tuned.machine_for(program) != found.best.machine:
+        warnings.warn(f"{name} keeps its schedule, since the cache folder cannot be written", RuntimeWarning, 2)
+    return found
+
+
+def _check(kernel: object, budget: object) -> None:
+    if not isinstance(kernel, Kernel):
+        remedy = "Pass what `hybrid.kernel` returns. A graph or a primitive cannot be tuned as a whole."
+        raise CompileError(f"`tune` takes a kernel, not a {type(kernel).__name__}", remedy=remedy)
+    if isinstance(budget, bool) or not isinstance(budget, Real) or not float(budget) > 0:
+        raise CompileError(f"the budget is {budget!r}", remedy="Give a positive number of seconds.")
+
+
+def _verdict(found: Tuning) -> str:
+    is_default = found.best is found.trials[0]
+    outcome = "kept the default" if is_default else f"{found.speedup:.2f}x the default's speed, with {found.best}"
+    return outcome if found.is_complete else f"{outcome}; a larger budget would try more"

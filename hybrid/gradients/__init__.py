@@ -1,1 +1,0 @@
-"""Gradients of functions: a tape of kernel calls, over the backward kernels that `hybrid.autodiff` makes."""

@@ -1,0 +1,105 @@
+"""Brings the many ways to write a contraction to one arrangement: its free loops outside its reduction loops."""
+
+from collections.abc import Callable
+from itertools import combinations
+
+from hybrid.analysis.places import Path, loops_on, statement_paths
+from hybrid.ir import nodes as ir
+from hybrid.ir.operators import COSTLY, OPERATORS
+from hybrid.ir.traversal import allocated, find, variables
+from hybrid.planning.schedule import Schedule, around_loops, give_up
+from hybrid.transforms.rewrites import Rectify, Tighten
+
+
+def arrange(schedule: Schedule) -> None:
+    _arrange(schedule, lambda: schedule.program.body, row=None)
+
+
+def arrange_within(schedule: Schedule, row: str) -> None:
+    """For a loop whose iterations will be taken in blocks. What is private to one then varies with its counter, and
+    may grow to hold a value for each term.
+    """
+    _arrange(schedule, lambda: (schedule.loop(row),), row)
+
+
+def _arrange(schedule: Schedule, block: Callable[[], ir.Block], row: str | None) -> None:
+    tried: set[tuple[str, ...]] = set()
+    while nest := next((nest for nest in _misplaced_reductions(block(), row) if nest not in tried), None):
+        tried.add(nest)
+        with schedule.attempt():
+            _move_reduction_inward(schedule, nest, may_expand=row is not None)
+
+
+def free_loops(update: ir.Update, path: Path) -> list[ir.For]:
+    """The loops whose iterations accumulate into different cells, or each into accumulators of their own."""
+    indexing = variables(update.indices)
+    return [loop for loop in loops_on(path) if loop.var in indexing or update.buffer in allocated(loop.body)]
+
+
+def is_contraction(update: ir.Update, free: list[ir.For]) -> bool:
+    return _reread_each_other([variables(load) for load in find(update.value, ir.Load)], free)
+
+
+def _reread_each_other(uses: list[set[ir.Var]], free: list[ir.For]) -> bool:
+    """Whether there are two loops of which each rereads something that the other steps through."""
+
+    def rereads(first: ir.For, second: ir.For) -> bool:
+        return any(first.var not in used and second.var in used for used in uses)
+
+    return any(rereads(a, b) and rereads(b, a) for a, b in combinations(free, 2))
+
+
+def costly_parts(tree: ir.Expr | ir.Stmt) -> list[ir.Op]:
+    return [op for op in find(tree, ir.Op) if OPERATORS[op.name].cost >= COSTLY]
+
+
+def has_contraction(nest: ir.For) -> bool:
+    """Whether the nest is worth a closer look: a reduction, in two loops that reread each other's operands."""
+    return any(
+        _reread_each_other(
+            [*map(variables, find(loops[-1].body, ir.Load)), *map(variables, costly_parts(stmt))],
+            free_loops(stmt, path),
+        )
+        for stmt, path in statement_paths((nest,))
+        if isinstance(stmt, ir.Update) and len(loops := loops_on(path)) > 2
+    )
+
+
+def _misplaced_reductions(block: ir.Block, row: str | None) -> list[tuple[str, ...]]:
+    """For each contraction, the loops from one of its reduction loops inward, if a free loop is among them."""
+    found, private = [], allocated(block)
+    for stmt, path in statement_paths(block):
+        loops = loops_on(path)
+        if not isinstance(stmt, ir.Update) or any(loop.fixed for loop in loops):
+            continue
+        loads, free = find(stmt.value, ir.Load), free_loops(stmt, path)
+        uses = [variables(load) | ({ir.Var(row)} if row and load.buffer in private else set()) for load in loads]
+        if _reread_each_other(uses, free):
+            is_free = [loop.name in {each.name for each in free} for loop in loops]
+            misplaced = (
+                at for at in range(len(loops)) if not is_free[at] and any(is_free[at:]) and loops[at].name != row
+            )
+            found += [tuple(loop.name for loop in loops[at:]) for at in misplaced]
+    return found
+
+
+def _move_reduction_inward(schedule: Schedule, nest: tuple[str, ...], may_expand: bool) -> None:
+    names = list(nest)
+    if is_triangular := any(_follows_counter(schedule.loop(name), names) for name in names):
+        schedule.apply(Rectify(names[0]))
+    private = allocated(schedule.loop(names[0]).body)
+    for depth in reversed(range(len(names) - 1)):
+        pieces = schedule.distribute(names[depth], around_loops)
+        names[depth] = schedule.holding(pieces, names[depth + 1])
+    if not (may_expand or private <= allocated(schedule.program.body)):
+        give_up("a temporary would need a cell for every iteration")
+    loops = [schedule.loop(name) for name in names]
+    free = variables([index for update in find(loops[-1], ir.Update) for index in update.indices])
+    order = [loop.name for loop in sorted(loops, key=lambda loop: loop.var not in free)]
+    schedule.reorder(order)
+    if is_triangular:
+        schedule.apply(Tighten(order[0]))
+
+
+def _follows_counter(loop: ir.For, names: list[str]) -> bool:
+    return any(var.name in names for var in variables((loop.start, loop.stop)))

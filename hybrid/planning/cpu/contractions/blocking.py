@@ -1,0 +1,239 @@
+"""The sizes of a contraction's cache blocks and tasks, and which of its operands are packed.
+
+Every way of dividing the work repeats something: more blocks of rows pack the lane operands again, more blocks of lanes
+fetch the row operands again, and more blocks of terms revisit the results. The cheapest sum wins.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from hybrid.analysis.lockstep import SHUFFLED_STRIDE
+from hybrid.ir import nodes as ir
+from hybrid.ir.traversal import find, may_fault, touched, variables
+from hybrid.planning.cpu.contractions.microkernel import Tile
+from hybrid.planning.cpu.costs import CACHE_LINE, Costs
+from hybrid.planning.cpu.threads import TASKS_PER_THREAD
+from hybrid.transforms.rewrites.rectangles import counter_tests
+
+_REUSE_WORTH_PACKING = 4  # register tiles
+_PANELS = (1, 2, 3, 4, 6, 8, 16, 32, 64)  # in a block
+_FETCH = 1 / 16  # cycles for each byte from beyond L2
+_UNHIDDEN = 1 / 16  # the share of that which a tile's arithmetic does not hide
+_NEW_RUN = 20  # cycles before the prefetcher has found a run of memory
+_LATE = 0.15  # the share of a task by which the last thread ends after the others
+_LATE_IF_UNCOUNTED, _LATE_IF_UNEVEN = 0.5, 1.0
+_TASK = 200  # cycles
+
+
+def evenly(total: int, most: int, granule: int = 1) -> int:
+    """The size, up to about `most`, of the fewest equal blocks that cover `total`."""
+    return granule * math.ceil(total / math.ceil(total / max(most, 1)) / granule)
+
+
+def partition(trips: Sequence[int], pieces: int, granule: int = 1) -> tuple[int, int]:
+    """For about this many pieces of a nest: which of its loops is split, and by what. Those before it stay whole."""
+    depth = 0
+    while trips[depth] <= pieces and depth < len(trips) - 1:
+        depth, pieces = depth + 1, math.ceil(pieces / trips[depth])
+    return depth, evenly(trips[depth], math.ceil(trips[depth] / pieces), granule if depth == len(trips) - 1 else 1)
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """A panel is one register tile's width of the lane operands, for the whole of the reduction.
+
+    Everything is worked out at once, because the tile's loops are about to be rewritten.
+    """
+
+    batch_loops: list[str]  # each of their iterations has its own lane operands
+    row_loops: list[str]  # these reread the lane operands; the tile's own row loop is last
+    packed_lanes: list[int]  # places among the tile's operands
+    packed_rows: list[int]
+    transposed_rows: list[int]
+    panels_per_block: int
+    row_blocks: int
+    term_blocks: int  # one after another, with the results waiting in memory
+    term_parts: int  # on threads, each with results of its own
+    cycles: float
+
+    @property
+    def divides_terms(self) -> bool:
+        return self.term_blocks > 1 or self.term_parts > 1
+
+    def describe(self) -> str:
+        if self.term_parts > 1:
+            return f"{self.term_parts} tasks of terms"
+        return f"{self.panels_per_block} panels each, {self.row_blocks} of rows, {self.term_blocks} of terms"
+
+
+def blockings(costs: Costs, tile: Tile, threads: bool) -> list[Blocking]:
+    """The best first."""
+    return sorted(_Chooser(costs, tile, costs.machine.threads if threads else 1).all(), key=lambda each: each.cycles)
+
+
+@dataclass(frozen=True)
+class _Chooser:
+    costs: Costs
+    tile: Tile
+    threads: int
+
+    def all(self) -> Iterator[Blocking]:
+        costs, tile = self.costs, self.tile
+        transposed = [n for n in self.packed_rows if not self._runs_along_terms(tile.row_operands[n])]
+        batch_loops, row_loops = ([loop.name for loop in loops] for loops in (self.batch_loops, self.row_loops))
+        fixed = batch_loops, row_loops, self.packed_lanes, self.packed_rows, transposed
+        alone: list[float] = []
+        for per_block in sorted({evenly(self.panels, most) for most in _PANELS}):
+            needed = math.ceil(per_block * self.panel_bytes / self.budget)
+            for term_blocks in sorted({1, min(needed, costs.trips(*tile.reduction))}):
+                alone.append(self._work(per_block, 1, term_blocks))
+                for row_blocks in self._counts():
+                    cycles = self._shared(per_block, row_blocks, term_blocks)
+                    yield Blocking(*fixed, per_block, row_blocks, term_blocks, 1, cycles)
+        terms = costs.trips(tile.reduction[0])
+        for parts in self._counts() if self.threads > 1 and self.result_bytes <= self.budget else ():
+            size = evenly(terms, math.ceil(terms / parts))
+            if (parts := math.ceil(terms / size)) > 1:
+                work = min(alone) + parts * (2 * tile.finishing + self.result_bytes / 32)
+                combining = parts * self.result_bytes / 16
+                yield Blocking(*fixed, 1, 1, 1, parts, self._spread(work, parts, size / terms) + combining)
+
+    def _counts(self) -> list[int]:
+        most = self.threads * TASKS_PER_THREAD if self.threads > 1 else 16
+        return sorted({n for power in range(most.bit_length()) for n in (1 << power, 3 << power) if n <= most})
+
+    def _shared(self, per_block: int, row_blocks: int, term_blocks: int) -> float:
+        """Cycles from start to end, on all the threads."""
+        trips = [self.costs.trips(loop) for loop in self.row_loops]
+        depth, size = partition(trips, row_blocks, self.tile.rows)
+        whole = math.prod(trips[:depth])
+        row_blocks, row_share = whole * math.ceil(trips[depth] / size), min(1, size / trips[depth]) / whole
+        tasks = self.batches * math.ceil(self.panels / per_block) * row_blocks
+        lane_share = min(1, per_block * self.tile.panel_trips / self.costs.trips(self.tile.panel_loop))
+        share = row_share * lane_share / self.batches
+        work = self._work(per_block, row_blocks, term_blocks)
+        if term_blocks > 1:  # the results are filled, and then revisited
+            leave_l2 = self.result_bytes * share > self.budget
+            work += self.result_bytes * _FETCH * (term_blocks if leave_l2 else 1)
+        return self._spread(work, tasks, share)
+
+    def _spread(self, work: float, tasks: int, largest_share: float) -> float:
+        if self.threads == 1:
+            return work
+        is_counted = isinstance(self.tile.panel_loop.stop, ir.Const)
+        late = _LATE_IF_UNEVEN if self.is_uneven else _LATE if is_counted else _LATE_IF_UNCOUNTED
+        # The work is so many of the largest task, and a remainder.
+        rounds, left_over = divmod(round(1 / largest_share, 6), self.threads)
+        busiest = (rounds + min(1, left_over)) * largest_share
+        return (work + tasks * _TASK) * (busiest + late * largest_share)
+
+    def _work(self, per_block: int, row_blocks: int, term_blocks: int) -> float:
+        """Cycles on one core."""
+        tile, lane_blocks = self.tile, math.ceil(self.panels / per_block)
+        lane_bytes = self.batches * self.panels * self.panel_bytes
+        runs = self.batches * lane_blocks * self.costs.trips(*tile.reduction) if self.reads_short_runs else 0
+        lanes = tile.packing + lane_bytes * _FETCH + runs * _NEW_RUN * (lane_blocks > 1)
+        work = (
+            tile.cycles + row_blocks * lanes + lane_blocks * self.row_fetching + (term_blocks - 1) * 2 * tile.finishing
+        )
+        # A block that overflows its part of L2 is fetched again for each tile of rows.
+        overflow = max(0, 1 - self.budget * term_blocks / (per_block * self.panel_bytes))
+        return work + overflow * lane_bytes * _FETCH / 2 * self.costs.trips(*self.row_loops) / tile.rows
+
+    @cached_property
+    def batch_loops(self) -> list[ir.For]:
+        stepping = variables(self.tile.lane_operands) - {self.tile.lane.var, self.tile.panel_loop.var}
+        return [loop for loop in self.tile.free if loop.var in stepping]
+
+    @cached_property
+    def row_loops(self) -> list[ir.For]:
+        stepping, row = variables(self.tile.lane_operands), self.tile.row
+        return [*(loop for loop in self.tile.free if loop.var not in stepping and loop is not row), row]
+
+    @cached_property
+    def batches(self) -> int:
+        return self.costs.trips(*self.batch_loops)
+
+    @cached_property
+    def panels(self) -> int:
+        return math.ceil(self.costs.trips(self.tile.panel_loop) / self.tile.panel_trips)
+
+    @cached_property
+    def panel_bytes(self) -> int:
+        tile, total = self.tile, 0
+        for operand in tile.lane_operands:
+            terms = self.costs.trips(*(loop for loop in tile.reduction if loop.var in variables(operand)))
+            total += tile.copies * tile.width * terms * operand.dtype.size
+        return total
+
+    @cached_property
+    def result_bytes(self) -> int:
+        sizes = (update.buffer.dtype.size for update in find(self.tile.reduction[-1], ir.Update))
+        return self.costs.trips(*self.tile.free) * sum(sizes)
+
+    @cached_property
+    def is_uneven(self) -> bool:
+        """Whether tests are likely to leave some tasks with far less to do than others."""
+        long_loops = {
+            loop.var for loop in self.tile.free + self.tile.reduction if self.costs.trips(loop) > self.tile.width
+        }
+        return any(len(variables(test) & long_loops) > 1 for test in counter_tests(self.tile.reduction[-1].body))
+
+    @cached_property
+    def budget(self) -> int:
+        """Half of L2, unless the threads' packed operands would then be larger than the operands themselves."""
+        machine = self.costs.machine
+        originals = sum(map(self.costs.bytes, touched(self.tile.lane_operands + self.tile.row_operands)))
+        return min(machine.l2_bytes // 2, max(originals * 3 // 4 // machine.threads, machine.l1_bytes))
+
+    @cached_property
+    def reads_short_runs(self) -> bool:
+        """Whether a block of lanes reads a piece of each row of a matrix that is not in L2."""
+        operands = [operand for operand in self.tile.lane_operands if self._is_contiguous(operand, self.tile.lane)]
+        return sum(map(self.costs.bytes, touched(operands))) > self.costs.machine.l2_bytes
+
+    @cached_property
+    def row_fetching(self) -> float:
+        """Cycles to bring in the row operands once, and to pack those that are packed."""
+        costs, tile, total = self.costs, self.tile, 0.0
+        for number, operand in enumerate(tile.row_operands):
+            cells = costs.trips(*(loop for loop in tile.free + tile.reduction if loop.var in variables(operand)))
+            total += min(cells * operand.dtype.size, sum(map(costs.bytes, touched(operand)))) * _FETCH * _UNHIDDEN
+            if number in self.packed_rows:
+                is_along = self._runs_along_terms(operand)
+                total += (
+                    cells * (2 + costs.own(operand)) / (costs.lanes(tile.reduction[-1].body) if is_along else tile.rows)
+                )
+        return total
+
+    @cached_property
+    def packed_lanes(self) -> list[int]:
+        return [number for number, operand in enumerate(self.tile.lane_operands) if self._packs_lanes(operand)]
+
+    @cached_property
+    def packed_rows(self) -> list[int]:
+        return [number for number, operand in enumerate(self.tile.row_operands) if self._packs_rows(operand)]
+
+    def _is_contiguous(self, operand: ir.Expr, loop: ir.For) -> bool:
+        return all(self.costs.stride(load, loop.var) in (0, 1) for load in find(operand, ir.Load))
+
+    def _runs_along_terms(self, operand: ir.Expr) -> bool:
+        strides = [self.costs.stride(load, self.tile.reduction[-1].var) for load in find(operand, ir.Load)]
+        return all(stride is not None and abs(stride) <= SHUFFLED_STRIDE for stride in strides)
+
+    def _packs_lanes(self, operand: ir.Expr) -> bool:
+        ready = isinstance(operand, ir.Load) and self._is_contiguous(operand, self.tile.lane)
+        tiles = self.costs.trips(*self.row_loops) / self.tile.rows
+        reused = tiles >= _REUSE_WORTH_PACKING or (tiles > 2 and self.reads_short_runs)
+        return reused or not ready
+
+    def _packs_rows(self, operand: ir.Expr) -> bool:
+        """A plain operand that is contiguous along the reduction already has the layout that packing would give."""
+        costs, tile = self.costs, self.tile
+        if may_fault(operand) or not isinstance(operand, ir.Load):
+            return not may_fault(operand)
+        crosses = all(abs(costs.stride(operand, loop.var) or 0) > SHUFFLED_STRIDE for loop in tile.reduction)
+        leaves_l1 = costs.trips(*tile.reduction) * CACHE_LINE > costs.machine.l1_bytes // 4
+        return crosses and leaves_l1 and costs.trips(tile.panel_loop) > tile.panel_trips

@@ -1,0 +1,219 @@
+"""Recognises a contraction, whatever its operators, and chooses its register tile.
+
+A contraction is independent loops around a reduction in which one loop (the rows) rereads what another (the lanes)
+steps through, and the other way round. A tile of results then stays in registers and shares each operand.
+Where the lane loop is too short to fill a tile's width, several iterations of a second loop lie side by side in it.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import permutations
+
+from hybrid.analysis.lockstep import varying_in
+from hybrid.analysis.places import band
+from hybrid.ir import build
+from hybrid.ir import nodes as ir
+from hybrid.ir.nodes import LoopKind
+from hybrid.ir.operators import DOT_PRODUCTS, OPERATORS
+from hybrid.ir.powers_of_two import power_of_two_above
+from hybrid.ir.traversal import (
+    find,
+    loops_in,
+    map_blocks,
+    map_operands,
+    may_fault,
+    statements,
+    touched,
+    value_operands,
+    variables,
+    written,
+)
+from hybrid.planning.arrange import costly_parts
+from hybrid.planning.cpu.contractions import edges
+from hybrid.planning.cpu.costs import CACHE_LINE, Costs
+from hybrid.planning.schedule import Schedule
+from hybrid.transforms.passes.guards import is_arithmetic
+from hybrid.transforms.rewrites.kinds import WIDEST_VECTOR, control_obstacle
+from hybrid.transforms.rewrites.rectangles import counter_tests
+
+_MOST_ROWS = 12
+_FUSED = ("mul", "square", *DOT_PRODUCTS)  # with the addition that takes them
+_LINE_CYCLES = 2  # to reach into a cache line, however little of it is wanted
+_LATENCY = 4  # cycles before an accumulator can take its next term
+
+
+@dataclass(frozen=True)
+class Tile:
+    free: list[ir.For]
+    reduction: list[ir.For]
+    row: ir.For
+    lane: ir.For
+    rows: int
+    width: int
+    lane_operands: list[ir.Expr]  # vary with the lanes and not with the rows
+    row_operands: list[ir.Expr]
+    cycles: float  # for the whole nest
+    packing: float  # the part of them that packs the lane operands
+    finishing: float  # and the part that starts and stores the results
+    arithmetic: float  # cycles for one register and one term
+    outer_lane: ir.For | None  # the second loop; the whole lane loop then fits in `width`
+    copies: int  # of the lane loop, side by side
+
+    def describe(self) -> str:
+        copies = f" by {self.copies} of {self.outer_lane.name}" if self.outer_lane else ""
+        return f"{self.rows} of {self.row.name}{copies} by {self.width} of {self.lane.name}"
+
+    @property
+    def panel_loop(self) -> ir.For:
+        """The loop that is cut into tiles from left to right."""
+        return self.outer_lane or self.lane
+
+    @property
+    def panel_trips(self) -> int:
+        """How many of that loop's iterations are in one tile."""
+        return self.copies if self.outer_lane else self.width
+
+
+def best_tile(schedule: Schedule, costs: Costs, name: str) -> Tile | None:
+    loops = schedule.band(name)
+    if len(loops) < 2 or not loops_in(loops[1].body):
+        return None
+    free = schedule.leading_parallel(loops)
+    inner = [stmt for stmt in free[-1].body if isinstance(stmt, ir.For)] if len(free) > 1 else []
+    if not inner or variables([bound for loop in free for bound in (loop.start, loop.stop)]) & {f.var for f in free}:
+        return None
+    reduction = band(max(inner, key=lambda loop: costs.trips(*loops_in((loop,)))))
+    if loops_in(reduction[-1].body) or not find(reduction[-1], ir.Update):
+        return None
+    usable = [loop for loop in free if costs.trips(loop) > 1 and not control_obstacle(loop, LoopKind.VECTOR)]
+    tiles = [tile for row, lane in permutations(usable, 2) for tile in _tiles(costs, free, reduction, row, lane)]
+    ranked = {tile.describe(): tile for tile in sorted(tiles, key=lambda tile: tile.cycles)}
+    return schedule.choices.one_of(f"register tile of {name}", ranked) if ranked else None
+
+
+def shared_operands(nest: ir.For, body: ir.Block, along: ir.Var, across: ir.Var) -> list[ir.Expr]:
+    """The largest expressions that read tensors or are costly, and vary with one counter and not the other."""
+    changing = written((nest,))
+
+    def search(node: ir.Expr | ir.Stmt) -> Iterator[ir.Expr]:
+        is_shared = isinstance(node, ir.Expr) and across not in variables(node) and not touched(node) & changing
+        if isinstance(node, ir.Expr) and is_shared and (isinstance(node, ir.Load) or not may_fault(node)):
+            is_operand = any(buffer.shape for buffer in touched(node)) or costly_parts(node)
+            yield from [node] if along in variables(node) and is_operand else []
+            return
+        for operand in value_operands(node):
+            yield from search(operand)
+
+    return list({operand: None for stmt in statements(body) for operand in search(stmt)})
+
+
+def _tiles(costs: Costs, free: list[ir.For], reduction: list[ir.For], row: ir.For, lane: ir.For) -> Iterator[Tile]:
+    """The tile of each width that fills the registers."""
+    body = reduction[-1].body
+    lane_operands = shared_operands(free[0], body, lane.var, row.var)
+    row_operands = shared_operands(free[0], body, row.var, lane.var)
+    if not lane_operands or not row_operands:
+        return
+    # Only an operand's value reaches the tile, however wide the arithmetic behind it.
+    at_hand = {operand: ir.Load(ir.Buffer("operand", operand.dtype)) for operand in lane_operands + row_operands}
+    lanes, varying = costs.lanes(_replaced(body, at_hand)), varying_in(lane)
+    height, length, depth = costs.trips(row), costs.trips(lane), costs.trips(*reduction)
+    accumulators = len({(update.buffer, update.indices) for update in find(body, ir.Update)})
+    shared = {*lane_operands, *row_operands}
+    work = (stmt for stmt in statements(body) if not (isinstance(stmt, ir.If) and is_arithmetic(stmt.condition)))
+    arithmetic = sum(_arithmetic(stmt, shared, costs, lane, lanes) for stmt in work)
+    finish = _finishing(costs, free[-1].body, reduction[0], row, lane, lanes)
+    packing = sum(1 + costs.own(operand, varying, lanes) for operand in lane_operands)
+    rereading = costs.trips(*(loop for loop in free if loop.var not in variables(lane_operands)))
+    scattered = sum(_scattering(costs, load, [row, *reduction]) for load in find(row_operands, ir.Load))
+    # Copies of the lane loop take long to compile, and a nest that is over as soon as it starts never repays that.
+    is_brief = costs.trips(*free) * depth * arithmetic / lanes < costs.machine.launch_cycles
+    stepped = set() if is_brief else variables(lane_operands) - variables(row_operands) - {lane.var}
+    outer_lanes = [loop for loop in free if loop.var in stepped - variables(counter_tests(body))]
+
+    def step(rows: int, vectors: int) -> float:
+        loads = (rows * len(row_operands) + vectors * len(lane_operands)) / 2
+        return rows and max(rows * vectors * arithmetic, loads, _LATENCY) + 0.5 + loads / 8
+
+    for vectors, width, outer, copies in _widths(costs, lane, outer_lanes, lanes):
+        temporaries = 2 if arithmetic <= 0.5 else 4 if arithmetic <= 1 else 5
+        spare = costs.machine.vector_registers - vectors * len(lane_operands) - temporaries
+        most = min(_MOST_ROWS, height, spare // (vectors * accumulators))
+        if most < 2:
+            continue
+        last = length % width and max(lanes, power_of_two_above(length % width)) / max(lanes, width)
+        panels, columns = length // width + last, length
+        if outer:
+            panels, columns = math.ceil(costs.trips(outer) / copies), length * costs.trips(outer)
+        heights = (most, math.ceil(height / math.ceil(height / most)))
+        steps = {rows: height // rows * step(rows, vectors) + step(height % rows, vectors) for rows in heights}
+        rows = min(steps, key=steps.__getitem__)
+        each_term = steps[rows] / height * edges.slowdown(costs, reduction, row, lane, rows)
+        all_rows = costs.trips(*free) / columns
+        packed, finishing = (
+            all_rows / rereading * panels * depth * vectors * packing,
+            all_rows * panels * vectors * finish,
+        )
+        cycles = all_rows * depth * (panels * each_term + scattered) + packed + finishing
+        operands = lane_operands, row_operands
+        yield Tile(
+            free, reduction, row, lane, rows, width, *operands, cycles, packed, finishing, arithmetic, outer, copies
+        )
+
+
+def _replaced(body: ir.Block, values: dict[ir.Expr, ir.Load]) -> ir.Block:
+    def replacement(expr: ir.Expr) -> ir.Expr:
+        return values.get(expr) or map_operands(expr, replacement)
+
+    return tuple(map_blocks(map_operands(stmt, replacement), lambda inner: _replaced(inner, values)) for stmt in body)
+
+
+def _widths(
+    costs: Costs, lane: ir.For, outer_lanes: list[ir.For], lanes: int
+) -> Iterator[tuple[int, int, ir.For | None, int]]:
+    """Each way to fill a row of the tile: its registers, the lane loop's width, the second loop, and its iterations."""
+    whole = power_of_two_above(costs.trips(lane))
+    for vectors in (1, 2, 4):
+        if (vectors == 1 or vectors * lanes <= whole) and min(vectors * lanes, whole) <= WIDEST_VECTOR:
+            yield vectors, min(vectors * lanes, whole), None, 1
+        each = max(1, whole // lanes)
+        for outer in outer_lanes:
+            if (copies := min(vectors // each, costs.trips(outer))) > 1 and not control_obstacle(outer, LoopKind.JAM):
+                yield copies * each, whole, outer, copies
+
+
+def _scattering(costs: Costs, load: ir.Load, loops: list[ir.For]) -> float:
+    """Extra cycles for each element, where these loops read it in runs that are shorter than a cache line."""
+    strides = [(costs.stride(load, loop.var), costs.trips(loop)) for loop in loops]
+    run, line = 1, CACHE_LINE // load.dtype.size
+    for stride, trips in sorted((abs(stride or 0), trips) for stride, trips in strides):
+        run += stride * (trips - 1) if stride <= run else 0
+    return _LINE_CYCLES * max(0, 1 / run - 1 / line) if load.indices else 0
+
+
+def _finishing(costs: Costs, body: ir.Block, reduction: ir.For, row: ir.For, lane: ir.For, lanes: int) -> float:
+    """Cycles to start one register of the tile and to store it."""
+    rest = [stmt for stmt in body if stmt is not reduction]
+    results = [ir.Store(u.buffer, u.indices, build.const(0, u.buffer.dtype)) for u in find(reduction, ir.Update)]
+    stores = rest if find(rest, ir.Store) else results
+    cycles = costs.lock_step(stores, varying_in(lane), lanes)
+    strides = [(costs.stride(cell, lane.var), costs.stride(cell, row.var)) for cell in costs.memory_accesses(results)]
+    # Where neither the lanes nor the rows are neighbours in memory, every element is in a cache line of its own.
+    if any(1 not in pair for pair in strides):
+        return 2 * cycles
+    return cycles - sum(lanes for across, _ in strides if across != 1)  # a tile is turned in registers
+
+
+def _arithmetic(node: ir.Expr | ir.Stmt, shared: set[ir.Expr], costs: Costs, lane: ir.For, lanes: int) -> float:
+    """Cycles for one register of the tile, with the shared operands at hand."""
+    if node in shared:
+        return 0
+    if isinstance(node, ir.Load):
+        return 2 * costs.own(node, varying_in(lane), lanes)
+    if isinstance(node, ir.Update):
+        fused = node.op == "add" and isinstance(node.value, ir.Op) and node.value.name in _FUSED
+        own = OPERATORS[node.op].cost - (fused and node.value not in shared)
+    else:
+        own = OPERATORS[node.name].cost if isinstance(node, ir.Op) else isinstance(node, ir.Cast | ir.Select | ir.If)
+    return own / 2 + sum(_arithmetic(part, shared, costs, lane, lanes) for part in value_operands(node))

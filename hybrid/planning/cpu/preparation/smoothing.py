@@ -1,0 +1,118 @@
+"""Clears away what would keep a loop from being a good vector axis, before any nest is planned.
+
+Contractions have their own rules, and so have nests with too little work to be worth more code.
+"""
+
+from collections.abc import Iterator
+
+from hybrid.analysis.lockstep import SHUFFLED_STRIDE
+from hybrid.analysis.places import loops_on, node_paths, statement_paths
+from hybrid.ir import build, linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.traversal import find, loops_in, touched, variables
+from hybrid.planning.arrange import free_loops, is_contraction
+from hybrid.planning.cpu.costs import Costs
+from hybrid.planning.cpu.preparation.peeling import peel_edges
+from hybrid.planning.fusion.nests import is_scheduled
+from hybrid.planning.schedule import Schedule, give_up, outermost_loops
+from hybrid.transforms.rewrites import Expand, Pack, Tidy
+
+_LEAST_REUSE = 8
+_MOST_PRIVATE_CELLS = 128  # of which each lane can have its own, and still stay in the first cache
+
+
+def hold_rows(schedule: Schedule, costs: Costs) -> None:
+    """A sum of rows that are looked up, as in a sparse product, moves inside the loop along them.
+
+    The result can then stay in registers. This comes before fusion, which merges its fill into the same loop.
+    """
+    for name in _open_loops(schedule, costs):
+        with schedule.attempt():
+            terms, place = schedule.find(name)
+            match terms.body:
+                case (ir.For(body=(ir.Update() as update,)) as row,) if loops_on(place.path):
+                    loads = [load for load in find(update.value, ir.Load) if costs.stride(load, row.var) == 1]
+                    is_looked_up = any(costs.stride(load, terms.var) is None for load in loads)
+                    if is_looked_up and (costs.stride(update, terms.var), costs.stride(update, row.var)) == (0, 1):
+                        schedule.reorder([row.name, name])
+
+
+def smooth(schedule: Schedule, costs: Costs) -> None:
+    for rule in (_give_lanes_tensors, _peel, _split_by_divisor):
+        for name in reversed(_open_loops(schedule, costs)):
+            with schedule.attempt():
+                rule(schedule, costs, schedule.loop(name))
+
+
+def _open_loops(schedule: Schedule, costs: Costs) -> list[str]:
+    def is_open(nest: ir.For) -> bool:
+        paths = list(statement_paths((nest,)))
+        work = max(costs.trips(*loops_on(path)) for _, path in paths)
+        contracts = (isinstance(s, ir.Update) and is_contraction(s, free_loops(s, path)) for s, path in paths)
+        return work >= costs.machine.launch_cycles and not is_scheduled(nest) and not any(contracts)
+
+    return [loop.name for loop in loops_in([nest for nest in outermost_loops(schedule.program.body) if is_open(nest)])]
+
+
+def _give_lanes_tensors(schedule: Schedule, costs: Costs, loop: ir.For) -> None:
+    """Each cell of a small tensor that belongs to one iteration becomes a vector."""
+    tensors = [stmt.buffer for stmt in loop.body if isinstance(stmt, ir.Allocate) and stmt.buffer.shape]
+    cells = sum(costs.bytes(tensor) // tensor.dtype.size for tensor in tensors)
+    if not 0 < cells <= _MOST_PRIVATE_CELLS or not schedule.is_parallel(loop):
+        return
+    before = costs.best((loop,))
+    _, lanes = schedule.split(loop.name, costs.lanes(loop.body))
+    for tensor in tensors:
+        schedule.apply(Expand(lanes, tensor.name, len(tensor.shape)))
+    _turn_operands(schedule, costs, lanes)
+    axis = schedule.loop(lanes)
+    if not costs.vectorisable(axis) or costs.as_vector_axis(axis) / costs.trips(axis) > before / costs.trips(loop) / 2:
+        give_up("the loops inside it are the better vector axes")
+
+
+def _turn_operands(schedule: Schedule, costs: Costs, lanes: str) -> None:
+    """A short row that each iteration reads again and again is copied with the lanes last."""
+
+    def packs() -> Iterator[Pack]:
+        for number, (node, path) in enumerate(node_paths((schedule.loop(lanes),))):
+            if isinstance(node, ir.Load) and abs(costs.stride(node, ir.Var(lanes)) or 0) > SHUFFLED_STRIDE:
+                inner = loops_on(path)[1:]
+                axes = [loop for loop in inner if loop.var in variables(node)]
+                cells = costs.trips(*axes)
+                if axes and cells <= _MOST_PRIVATE_CELLS and costs.trips(*inner) >= _LEAST_REUSE * cells:
+                    order = (*(loop.name for loop in axes), lanes)
+                    yield Pack(lanes, number, order, schedule.fresh(f"{node.buffer.name}_packed"))
+
+    while any(map(schedule.tries, packs())):
+        pass
+
+
+def _peel(schedule: Schedule, costs: Costs, loop: ir.For) -> None:
+    """Where a row is only a vector or two, masks are cheaper than loops for its ends. Gathers never are."""
+    strides = [costs.stride(access, loop.var) for access in costs.memory_accesses(loop.body)]
+    is_long = costs.trips(loop) > (1 if None in strides else 4) * costs.lanes(loop.body)
+    is_along_rows = all(abs(stride or 0) <= SHUFFLED_STRIDE for stride in strides)
+    if is_long and is_along_rows and not touched((loop.start, loop.stop)):
+        peel_edges(schedule, costs, loop)
+
+
+def _split_by_divisor(schedule: Schedule, costs: Costs, loop: ir.For) -> None:
+    """With `j` as `2 * a + b`, the indices `j // 2` and `j % 2` take even steps."""
+    divisors = [
+        int(op.args[1].value)
+        for access in costs.memory_accesses(loop.body)
+        if costs.stride(access, loop.var) is None
+        for op in find(access.indices, ir.Op)
+        if op.name in ("floordiv", "mod") and op.dtype.is_integer and loop.var in variables(op)
+        if isinstance(op.args[1], ir.Const)
+    ]
+    if not divisors or not 2 <= (divisor := min(divisors)) < costs.trips(loop) or not costs.vectorisable(loop):
+        return
+    before = costs.best((loop,))
+    if schedule.find(loop.name)[1].ranges.tails(loop, divisor) != set():
+        left_over = build.op("mod", linear.extent(loop), ir.Const(divisor))
+        schedule.cut(loop.name, linear.sub(loop.stop, left_over))
+    groups, _ = schedule.split(loop.name, divisor)
+    schedule.apply(Tidy(groups))
+    if costs.best((schedule.loop(groups),)) > before / 2:
+        give_up("its steps are no more even than they were")

@@ -1,0 +1,71 @@
+"""Gives a nest transposed copies of the tensors whose rows its vector axis would cross."""
+
+from collections import Counter
+
+from hybrid.analysis.places import loops_on, node_paths
+from hybrid.ir import nodes as ir
+from hybrid.ir.traversal import Access, accesses, allocated, find, loops_in, touched, variables, written
+from hybrid.planning.cpu.costs import Costs
+from hybrid.planning.fusion.nests import is_scheduled
+from hybrid.planning.schedule import Schedule, give_up, outermost_loops
+from hybrid.transforms.rewrites import Mirror
+
+_LEAST_VISITS = 8  # to each cell, that pay for copying it
+
+
+def turn_columns(schedule: Schedule, costs: Costs) -> None:
+    """A matrix that a nest takes one column after another, as in Gram-Schmidt, is transposed for the whole nest."""
+    for nest in outermost_loops(schedule.program.body):
+        visits: Counter[ir.Buffer] = Counter()
+        for node, path in () if is_scheduled(nest) else node_paths((nest,)):
+            if isinstance(node, Access) and _goes_down_a_column(schedule, node, loops_on(path)):
+                visits[node.buffer] += costs.trips(*loops_on(path)) * node.buffer.dtype.size
+        for buffer, count in visits.items():
+            if count >= _LEAST_VISITS * costs.bytes(buffer):
+                with schedule.attempt():
+                    _mirror(schedule, nest.name, buffer, len(buffer.shape) - 2)
+
+
+def _goes_down_a_column(schedule: Schedule, access: Access, loops: list[ir.For]) -> bool:
+    """Whether the innermost loop does, and the column is chosen by a loop that runs in order and never picks a row."""
+    if len(access.indices) < 2 or len(loops) < 3 or loops[-1].var not in variables(access.indices[-2]):
+        return False
+    return any(
+        loop.var in variables(access.indices[-1])
+        and loop.var not in variables([use.indices[-2] for use in accesses(loop, access.buffer)])
+        and any(dependence.reducer is None for dependence in schedule.carried(schedule.loop(loop.name)))
+        for loop in loops[:-2]
+    )
+
+
+def crossed_tensors(nest: ir.For, counters: set[ir.Var]) -> dict[ir.Buffer, int]:
+    """Each with the axis that the counters run along."""
+    lanes, private = counters & {loop.var for loop in loops_in((nest,))}, allocated(nest.body)
+    return {
+        access.buffer: axis
+        for access in accesses(nest)
+        for axis, index in enumerate(access.indices[:-1])
+        if variables(index) & lanes and not variables(access.indices[-1]) & lanes and access.buffer not in private
+    }
+
+
+def turn_crossed(schedule: Schedule, name: str, counters: set[ir.Var]) -> None:
+    for buffer, axis in crossed_tensors(schedule.loop(name), counters).items():
+        with schedule.attempt():
+            _mirror(schedule, name, buffer, axis)
+
+
+def mirror_results(schedule: Schedule, name: str) -> None:
+    """So that the nest no longer writes the tensors whose other cells are its operands."""
+    nest = schedule.loop(name)
+    operands = touched([update.value for update in find(nest, ir.Update)])
+    for buffer in sorted(operands & written((nest,)) - allocated(nest.body), key=lambda buffer: buffer.name):
+        with schedule.attempt():
+            _mirror(schedule, name, buffer)
+            if buffer not in touched(schedule.loop(name)):
+                give_up("its operands went to the copy too")
+
+
+def _mirror(schedule: Schedule, name: str, buffer: ir.Buffer, last_axis: int | None = None) -> None:
+    order = sorted(range(len(buffer.shape)), key=lambda axis: axis == last_axis)
+    schedule.apply(Mirror(name, buffer.name, tuple(order), schedule.fresh(f"{buffer.name}_tile")))

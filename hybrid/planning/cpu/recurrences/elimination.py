@@ -1,0 +1,164 @@
+"""Runs an elimination a block of pivots at a time, so that nearly all of its work becomes contractions.
+
+    a strip of the cells that do not wait for one another, on threads
+        a block of pivots
+            the terms whose pivots are in earlier blocks: a contraction
+            the triangle of terms that is left, in order, with the strip in the lanes
+
+Where both rows and columns wait, as in a factorisation, the blocks go outside. Each finishes its square on the
+diagonal, and then the strips to the right of that and below it.
+"""
+
+from collections.abc import Callable
+from itertools import takewhile
+
+from hybrid.analysis.limits import tightest_range
+from hybrid.analysis.places import loops_on
+from hybrid.ir import build, linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.traversal import allocated, find, loops_in, touched, variables, written
+from hybrid.planning.cpu.costs import Costs
+from hybrid.planning.cpu.recurrences.crossing import mirror_results, turn_crossed
+from hybrid.planning.cpu.recurrences.pivots import COLUMN, ROW, Elimination, Leaf, as_elimination, placed_leaves
+from hybrid.planning.cpu.threads import mark_shared, pays
+from hybrid.planning.schedule import Schedule, give_up, outermost_loops
+from hybrid.transforms.rewrites import Expand, Group, Separate
+from hybrid.transforms.rewrites.regrouping import torn_buffers
+
+_BLOCK_VECTORS, _STRIP_VECTORS = 2, 4
+_FEWEST_BLOCKS = 3
+_MANY_BLOCKS = 32  # with more, the triangles are so small a share that blocks and strips can be twice as wide
+
+
+def plan_elimination(
+    schedule: Schedule, costs: Costs, plan_nest: Callable[[str, bool], None], name: str, threads: bool
+) -> None:
+    """Gives up unless the nest is an elimination, or a batch of them."""
+    loops = schedule.band(name)
+    batch = schedule.leading_parallel(list(takewhile(_chooses_matrix, loops[:-1])))
+    nest, place = schedule.find(loops[len(batch)].name)
+    lanes = costs.lanes(nest.body)
+    if not (form := as_elimination(place, nest, lambda terms: costs.trips(terms) >= _fewest_pivots(lanes))):
+        give_up("it is not an elimination")
+    if len(form.axes) == 1 and all(_reads_in_order(costs, leaf) for leaf in placed_leaves(nest, form.results)):
+        give_up("each term is read once, and in order")
+    cycles = costs.best(loops[:1])
+    threads = threads and pays(costs, cycles)
+    by_batch = threads and costs.trips(*batch) >= costs.machine.threads
+    pivots = max(costs.trips(leaf.term_loop) for leaf in placed_leaves(nest, form.results) if leaf.pivot)
+    unit = lanes * (1 + (pivots >= _MANY_BLOCKS * _BLOCK_VECTORS * lanes))
+    blocking = _Blocking(schedule, form, schedule.choices.size(f"width of the blocks of {name}", unit, 4 * lanes))
+    frames = [blocking.run(nest.name), *blocking.strips]
+    for piece in [loop.name for frame in frames for loop in outermost_loops(schedule.loop(frame).body)]:
+        if piece not in frames:
+            plan_nest(piece, threads and not by_batch and not blocking.strips)
+    if by_batch:
+        mark_shared(schedule, costs, [loop.name for loop in batch], cycles)
+    for strips in blocking.strips if threads and not by_batch else ():
+        mark_shared(schedule, costs, [strips], cycles)
+
+
+def _fewest_pivots(lanes: int) -> int:
+    return _FEWEST_BLOCKS * _BLOCK_VECTORS * lanes
+
+
+def _chooses_matrix(loop: ir.For) -> bool:
+    return any(loop.var in variables(load.indices[:ROW]) for load in find(loop, ir.Load))
+
+
+def _reads_in_order(costs: Costs, leaf: Leaf) -> bool:
+    innermost = loops_on(leaf.path)[-1].var
+    return not leaf.pivot or all(costs.stride(load, innermost) in (-1, 0, 1) for load in find(leaf.stmt, ir.Load))
+
+
+class _Blocking:
+    def __init__(self, schedule: Schedule, form: Elimination, unit: int) -> None:
+        self._schedule, self._form, self._unit = schedule, form, unit
+        self.strips: list[str] = []
+
+    def run(self, name: str) -> str:
+        """Gives the loop over blocks."""
+        form = self._form
+        if form.free:
+            self._cut_strips(name, form.free)
+        blocks = self._group(name, form.key, _BLOCK_VECTORS * self._unit, "block")
+        end = linear.add(blocks.corner, blocks.size)
+        for axis, suffix in ((ROW, "below"), (COLUMN, "right")) if len(form.ordered) > 1 else ():
+            tests = [build.op("lt", form.along(leaf, axis), end) for leaf in self._leaves(name)]
+            if beside := self._separate(name, tests, suffix):
+                self._cut_strips(beside, axis)
+                self._part_terms(beside, blocks.corner, axis)
+        self._part_terms(name, blocks.corner, form.free)
+        return blocks.outer
+
+    def _cut_strips(self, name: str, axis: int) -> None:
+        strips = self._group(name, lambda leaf: self._form.along(leaf, axis), _STRIP_VECTORS * self._unit, "strip")
+        self.strips.append(strips.outer)
+
+    def _part_terms(self, name: str, corner: ir.Expr, free: int | None) -> None:
+        """The terms of earlier blocks go first. Each part then gets the layout that it needs."""
+        schedule = self._schedule
+        nest, leaves = schedule.loop(name), self._leaves(name)
+        tests = [
+            build.op("lt", linear.mul(leaf.pivot, self._form.sign), corner)
+            if leaf.pivot
+            else build.const(_starts_a_sum(leaf, leaves[position:], nest), build.TRUE.dtype)
+            for position, leaf in enumerate(leaves)
+        ]
+        triangle = self._separate(name, tests, "triangle") or give_up("nothing waits")
+        nest, place = schedule.find(name)
+        for loop in loops_in((nest,)):
+            if find(loop, ir.Update) and not loops_in(loop.body):
+                with schedule.attempt():
+                    self._as_contraction(loop.name, len(place.path))
+        if free == ROW:
+            turn_crossed(schedule, triangle, variables([leaf.cell[ROW] for leaf in self._leaves(triangle)]))
+
+    def _as_contraction(self, innermost: str, depth: int) -> None:
+        """The update gets a nest of its own, with its terms innermost, that writes nothing that it reads."""
+        schedule = self._schedule
+        loop, place = schedule.find(innermost)
+        loops, update = [*loops_on(place.path[depth:]), loop], find(loop, ir.Update)[0]
+        is_term = [each.var not in variables(update.indices) for each in loops]
+        if is_term == sorted(is_term):
+            names = schedule.perfect([each.name for each in loops[:-1]])
+        else:
+            nested = schedule.perfect([each.name for each in loops])
+            names = sorted(nested, key=lambda name: is_term[nested.index(name)])
+            schedule.reorder(names)
+        if len(loops) > 2:
+            mirror_results(schedule, names[0])
+
+    def _leaves(self, name: str) -> list[Leaf]:
+        return placed_leaves(self._schedule.loop(name), self._form.results) or give_up("a part of it has no results")
+
+    def _group(self, name: str, key: Callable[[Leaf], ir.Expr], size: int, suffix: str) -> Group:
+        schedule = self._schedule
+        sites = [(key(leaf), leaf.path) for leaf in self._leaves(name)]
+        reach = tightest_range(schedule.find(name)[1], sites) or give_up("its cells have no known limits")
+        step = Group(name, tuple(key for key, _ in sites), *reach, size, schedule.fresh(f"{name}_{suffix}"))
+        self._regroup(step)
+        return step
+
+    def _separate(self, name: str, tests: list[ir.Expr], suffix: str) -> str | None:
+        step = Separate(name, tuple(tests), self._schedule.fresh(f"{name}_{suffix}"))
+        self._regroup(step)
+        return step.second if any(loop.name == step.second for loop in loops_in(self._schedule.program.body)) else None
+
+    def _regroup(self, step: Group | Separate) -> None:
+        """A temporary that several groups would need first gets a cell for each iteration, laid out like a result."""
+        for buffer, path in torn_buffers(self._schedule.loop(step.loop), step.keys):
+            if len(buffer.shape) + len(loops_on(path)) > len((ROW, COLUMN)):
+                give_up(f"{buffer.name} would outgrow the matrix")
+            user = next(leaf for leaf in self._leaves(step.loop) if buffer in touched(leaf.stmt))
+            for rank, loop in enumerate(reversed(loops_on(path)), len(buffer.shape)):
+                axis = rank if loop.var in variables(user.cell[COLUMN]) else 0
+                self._schedule.apply(Expand(loop.name, buffer.name, axis, aligned=True))
+        self._schedule.apply(step)
+
+
+def _starts_a_sum(leaf: Leaf, later: list[Leaf], nest: ir.For) -> bool:
+    if not isinstance(store := leaf.stmt, ir.Store):
+        return False
+    summed = any(each.pivot and store.buffer in written((each.stmt,)) for each in later)
+    return summed and (store.buffer in allocated(nest.body) or not touched(store.value) & written((nest,)))

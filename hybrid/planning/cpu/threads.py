@@ -1,0 +1,137 @@
+"""Chooses the loops of a perfect nest that threads share."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from hybrid.ir import nodes as ir
+from hybrid.ir.nodes import LoopKind
+from hybrid.ir.powers_of_two import power_of_two_below
+from hybrid.ir.traversal import variables
+from hybrid.planning.cpu.costs import PAGE, Costs
+from hybrid.planning.schedule import Schedule
+from hybrid.transforms.rewrites import Factor
+
+TASKS_PER_THREAD = 8  # enough that a slow core delays the rest by little
+_SMALL_SHARE = 1 / 16  # of the work, that partial results may add
+_FAIR_SHARE = 1 / 4  # and that they may add to give every thread one
+
+
+@dataclass
+class Sharing:
+    """A nest restructured for threads. `mark_shared` is called once everything inside it has been planned."""
+
+    loops: list[str]  # the nest's other loops, outermost first; a loop that was split is now its inner part
+    shared: list[str] = field(default_factory=list)
+    cycles: float = 0  # of the shared loops
+    inside: list[str] = field(default_factory=list)  # new nests in the tasks, which still need a plan
+    afterwards: list[str] = field(default_factory=list)  # and after them
+
+
+def pays(costs: Costs, cycles: float) -> bool:
+    return costs.machine.threads > 1 and cycles >= costs.machine.launch_cycles
+
+
+def mark_shared(schedule: Schedule, costs: Costs, shared: Sequence[str], cycles: float) -> None:
+    if shared:
+        iterations = costs.trips(*map(schedule.loop, shared))
+        grain = max(1, int(iterations * costs.machine.launch_cycles / 4 / max(cycles, 1)))
+        for name in shared:
+            if not schedule.mark(name, LoopKind.PARALLEL, grain):
+                break
+
+
+def share_out(schedule: Schedule, costs: Costs, names: list[str], axis: str | None = None) -> Sharing:
+    """Threads take the outermost independent loops; failing that, parts of a reduction, or a loop from further in."""
+    for depth, name in enumerate(names):
+        cycles = costs.best((schedule.loop(name),))
+        if not pays(costs, cycles):
+            break
+        for rule in (_leading_loops, _partial_results, _hoisted_loop):
+            with schedule.attempt():
+                if sharing := rule(schedule, costs, names[depth:], axis, cycles):
+                    sharing.loops, sharing.cycles = names[:depth] + sharing.loops, cycles
+                    return sharing
+        if name == axis:
+            break
+    return Sharing(names)
+
+
+def _wanted(costs: Costs) -> int:
+    return costs.machine.threads * TASKS_PER_THREAD
+
+
+def _in_blocks(schedule: Schedule, costs: Costs, loop: ir.For, pieces: int) -> tuple[str, str]:
+    """Blocks of the vector axis are whole groups of vectors, so that only the last has a tail."""
+    lanes = costs.lanes(loop.body)
+    granule = min(4 * lanes, max(lanes, power_of_two_below(costs.trips(loop) // costs.machine.threads)))
+    return schedule.split(loop.name, granule * math.ceil(costs.trips(loop) / pieces / granule))
+
+
+def _leading_loops(
+    schedule: Schedule, costs: Costs, names: list[str], axis: str | None, cycles: float
+) -> Sharing | None:
+    shared: list[ir.For] = []
+    for loop in map(schedule.loop, names):
+        rectangular = not variables((loop.start, loop.stop)) & {outer.var for outer in shared}
+        if costs.trips(*shared) >= _wanted(costs) or not rectangular or not schedule.is_parallel(loop):
+            break
+        if loop.name == axis:
+            blocks, inner = _in_blocks(schedule, costs, loop, math.ceil(_wanted(costs) / costs.trips(*shared)))
+            return Sharing([inner, *names[len(shared) + 1 :]], [*names[: len(shared)], blocks])
+        shared.append(loop)
+    # Too few iterations would leave cores idle, when what is inside has enough work to be shared itself.
+    tasks = costs.trips(*shared)
+    if not shared or (tasks < costs.machine.threads and pays(costs, cycles / tasks / 8)):
+        return None
+    return Sharing(names[len(shared) :], names[: len(shared)])
+
+
+def _partial_results(
+    schedule: Schedule, costs: Costs, names: list[str], axis: str | None, cycles: float
+) -> Sharing | None:
+    loop = schedule.loop(names[0])
+    dependences = schedule.carried(loop)
+    if not dependences or not all(dependence.reducer for dependence in dependences):
+        return None
+    size = sum(costs.bytes(dependence.buffer) for dependence in dependences)
+    part_cycles = 4 * math.ceil(size / costs.machine.vector_bytes)
+    parts = min(
+        _wanted(costs), costs.trips(loop), int(cycles * _SMALL_SHARE / part_cycles) if size > 64 else _wanted(costs)
+    )
+    if size > costs.machine.l2_bytes:  # each part then goes to memory and back
+        parts = min(parts, costs.machine.threads)
+    if costs.machine.threads * part_cycles <= cycles * _FAIR_SHARE:
+        parts = max(parts, min(costs.machine.threads, costs.trips(loop)))
+    if parts < 2:
+        return None
+    if loop.name == axis:
+        blocks, inner = _in_blocks(schedule, costs, loop, parts)
+    else:
+        blocks, inner = schedule.split(loop.name, math.ceil(costs.trips(loop) / parts), "part")
+    steps = [Factor(blocks, each.buffer.name, schedule.fresh(f"{each.buffer.name}_parts")) for each in dependences]
+    for step in steps:
+        schedule.apply(step)
+    fills = [stmt.name for stmt in schedule.loop(blocks).body if isinstance(stmt, ir.For) and stmt.name != inner]
+    return Sharing([inner, *names[1:]], [blocks], inside=fills, afterwards=[step.combiner for step in steps])
+
+
+def _hoisted_loop(
+    schedule: Schedule, costs: Costs, names: list[str], axis: str | None, cycles: float
+) -> Sharing | None:
+    if schedule.is_parallel(schedule.loop(names[0])):
+        return None
+    inner = [loop for loop in map(schedule.loop, names[1:]) if costs.trips(loop) >= costs.machine.threads]
+    loop = next((loop for loop in inner if schedule.is_parallel(loop)), None)
+    if loop is None:
+        return None
+    pieces = _wanted(costs)
+    if loop.name == axis:
+        # Each task walks down a strip, and the prefetcher needs the strip to be wide.
+        row_bytes = costs.trips(loop) * costs.machine.vector_bytes // costs.lanes(loop.body)
+        blocks, part = _in_blocks(schedule, costs, loop, min(pieces, max(costs.machine.threads, row_bytes // PAGE)))
+    else:
+        blocks, part = schedule.split(loop.name, math.ceil(costs.trips(loop) / pieces))
+    rest = [part if name == loop.name else name for name in names]
+    schedule.reorder([blocks, *rest])
+    return Sharing(rest, [blocks])

@@ -1,0 +1,154 @@
+"""Merges nests that step through a tensor together, one level of loops at a time, and shrinks the tensor as it goes.
+
+This fuses chains with several uses or results, reductions with what feeds and follows them, epilogues, and siblings.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from hybrid.analysis.places import band
+from hybrid.ir import linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.traversal import accesses, allocated, loops_in, touched, written
+from hybrid.planning.fusion.apart import Apart
+from hybrid.planning.fusion.judge import Judge
+from hybrid.planning.fusion.nests import (
+    LARGEST_NEST,
+    is_map,
+    is_scheduled,
+    neighbours,
+    open_blocks,
+    size,
+)
+from hybrid.planning.schedule import give_up
+from hybrid.transforms.rewrites import Adjoin, Merge, Shift, Shrink, Widen
+from hybrid.transforms.rewrites.locality import waiting_for
+
+_MOST_SIBLINGS = 4  # that are looked at for each nest
+_MOST_REFUSALS = 6  # after which a nest is left as it is
+
+
+@dataclass(frozen=True)
+class _Twins:
+    """A loop of each nest. They use the same slice of what they share when `second` counts `lead` higher."""
+
+    first: ir.For
+    second: ir.For
+    lead: int
+
+
+def merge_nests(judge: Judge) -> None:
+    merger = _Merger(judge)
+    done: set[str] = set()
+    # Merging rebuilds the blocks, so they are found again after each.
+    while names := next(
+        filter(None, (_waiting(block, done) for block in open_blocks(judge.schedule.program.body))), []
+    ):
+        done.update(names)
+        done.update(merger.among(names, names))
+
+
+def _waiting(block: ir.Block, done: set[str]) -> list[str]:
+    names = [stmt.name for stmt in block if isinstance(stmt, ir.For) and not is_scheduled(stmt)]
+    return names if len(names) > 1 and not done.issuperset(names) else []
+
+
+class _Merger:
+    def __init__(self, judge: Judge) -> None:
+        self._judge, self._schedule, self._costs = judge, judge.schedule, judge.costs
+
+    def among(self, earlier: Collection[str], later: Collection[str]) -> list[str]:
+        """Each of the later loops takes in what it can of the earlier ones. Gives the names that the results have."""
+        available, results = set(earlier), []
+        for name in later:
+            refused: set[str] = set()
+            while len(refused) < _MOST_REFUSALS and (other := self._partner(name, available - refused)):
+                refused.add(other.name)
+                with self._judge.attempt(written(other.body) & touched(self._schedule.loop(name))):
+                    merged = self._merge(other, self._schedule.loop(name))
+                    available = available - {other.name, name} | {merged}
+                    refused.remove(other.name)
+                    name = merged
+            results.append(name)
+        return results
+
+    def _partner(self, name: str, allowed: set[str]) -> ir.For | None:
+        """The nearest producer of what the loop uses; failing that, the nearest reader of the same."""
+        uses = {buffer for buffer in touched(self._schedule.loop(name)) if buffer.shape}
+        loops = [stmt for stmt in reversed(neighbours(self._schedule, name)[0]) if isinstance(stmt, ir.For)]
+        producers = (loop for loop in loops if loop.name in allowed and written(loop.body) & uses)
+        readers = (loop for loop in loops if touched(loop) & uses)
+        siblings = (loop for _, loop in zip(range(_MOST_SIBLINGS), readers, strict=False) if loop.name in allowed)
+        return next(producers, None) or next(siblings, None)
+
+    def _merge(self, earlier: ir.For, later: ir.For) -> str:
+        twins = _twins(earlier, later)
+        if not all(map(self._is_loose, (twins.first, twins.second))):
+            give_up("one of the loops has to run in order")
+        if size(earlier) + size(later) > LARGEST_NEST:
+            give_up("the group is as large as one may be")
+        apart = Apart(self._judge, (earlier, later), (twins.first, twins.second))
+        name = self._join(earlier, later, twins, may_widen=not apart.tiles)
+        gone = self._shrink(name)
+        nested = [stmt.name for stmt in self._schedule.loop(name).body if isinstance(stmt, ir.For)]
+        sides = ({loop.name for loop in loops_in((nest,))} for nest in (earlier, later))
+        self.among(*([each for each in nested if each in side] for side in sides))
+        apart.require_no_worse(self._schedule.loop(name), gone)
+        return name
+
+    def _is_loose(self, loop: ir.For) -> bool:
+        return all(dependence.reducer for dependence in self._schedule.carried(loop))
+
+    def _join(self, earlier: ir.For, later: ir.For, twins: _Twins, may_widen: bool) -> str:
+        """Makes the twins the outermost loops, with the same bounds and nothing in the way, and merges them."""
+        schedule, first, second = self._schedule, twins.first.name, twins.second.name
+        for nest, twin in ((earlier, first), (later, second)):
+            schedule.reorder([twin, *(loop.name for loop in band(nest) if loop.name != twin)])
+        if twins.lead:
+            schedule.apply(Shift(second, -twins.lead))
+        short, long = sorted(map(schedule.loop, (first, second)), key=self._costs.trips)
+        if (short.start, short.stop) != (long.start, long.stop):
+            is_border = 2 * self._costs.trips(short) >= self._costs.trips(long) and loops_in(short.body)
+            if not (may_widen and is_border and written(short.body) & written(long.body)):
+                give_up("their loops cover different ranges")
+            schedule.apply(Widen(short.name, long.name))
+        before, _ = neighbours(schedule, second)
+        start = next(at for at, stmt in enumerate(before) if stmt is schedule.loop(first))
+        if waiting_for(before[start], before[start + 1 :]) and not schedule.tries(Adjoin(second, first)):
+            give_up("other work has to come between its producer and its reader")
+        schedule.apply(Merge(second, first))
+        return second
+
+    def _shrink(self, name: str) -> list[ir.Buffer]:
+        uses = touched(self._schedule.loop(name))
+        before, _ = neighbours(self._schedule, name)
+        temporaries = [stmt.buffer for stmt in before if isinstance(stmt, ir.Allocate) and stmt.buffer in uses]
+        return [buffer for buffer in temporaries if buffer.shape and self._schedule.tries(Shrink(name, buffer.name))]
+
+
+def _twins(earlier: ir.For, later: ir.For) -> _Twins:
+    """The outermost loops, if they will do. Otherwise a map offers each of its loops, since their order is free."""
+    passed = written(earlier.body) & touched(later) | touched(earlier) & written(later.body)
+    pairs = [(earlier, later)]
+    if passed and is_map(earlier):
+        pairs += [(loop, later) for loop in band(earlier)[1:]]
+    if passed and is_map(later):
+        pairs += [(earlier, loop) for loop in band(later)[1:]]
+    for first, second in pairs:
+        shared = passed or (touched(earlier) & touched(later)) - allocated((earlier, later))
+        leads = [_leads(buffer, earlier, first.var, later, second.var) for buffer in shared]
+        common = set.intersection(*leads) if passed else set.union(*leads) & {0}
+        if common:
+            return _Twins(first, second, min(common, key=abs))
+    return give_up("its reader does not step through it together with its producer")
+
+
+def _leads(buffer: ir.Buffer, earlier: ir.For, first: ir.Var, later: ir.For, second: ir.Var) -> set[int]:
+    """For each axis that both counters step along, how far the second must count ahead to reach the same slice."""
+    leads = set()
+    sides = [(accesses(earlier, buffer), first), (accesses(later, buffer), second)]
+    for axis in range(len(buffer.shape)):
+        match [[*{linear.sub(access.indices[axis], counter) for access in uses}] for uses, counter in sides]:
+            case [[ir.Const(int(a))], [ir.Const(int(b))]]:
+                leads.add(a - b)
+    return leads

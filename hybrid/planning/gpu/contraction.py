@@ -1,0 +1,203 @@
+"""Tiles a contraction for blocks, shared memory and registers.
+
+    blocks:  the batch loops, a tile of rows, a tile of columns
+        each thread starts its accumulators
+        a few terms at a time:
+            the threads copy those terms' operands to shared memory, and start fetching the next
+            each thread takes every term into its register tile, or each warp gives them to its tensor cores
+        each thread finishes its results
+
+Tiles at an edge are whole, and repeat their last rows or columns, so that only the final stores need a test.
+"""
+
+import math
+from collections.abc import Sequence
+
+from hybrid.analysis.places import Guard
+from hybrid.ir import linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.nodes import LoopKind
+from hybrid.ir.traversal import allocated, find, loops_in, variables, written
+from hybrid.planning.gpu.device import VECTOR_BYTES, WIDEST_VECTOR
+from hybrid.planning.gpu.dividing import in_two_stages
+from hybrid.planning.gpu.memory import fixed_bytes, in_registers
+from hybrid.planning.gpu.nests import Kinds, fused_if_constant, hold_totals, launch, names_of
+from hybrid.planning.gpu.operands import Operands, pack
+from hybrid.planning.gpu.products import Side, Tile, best_tile, is_reduction, loops_at, recognise
+from hybrid.planning.gpu.survey import Survey
+from hybrid.planning.schedule import around_loops, give_up
+from hybrid.transforms.rewrites import SetKind, Split
+from hybrid.transforms.rewrites.grid import MATRIX, runs_on_host
+from hybrid.transforms.rewrites.padding import ClampedSplit, Shield, ZeroPad
+from hybrid.transforms.rewrites.placement import Sink
+from hybrid.transforms.rewrites.staging import Keep, Relayout, Renew
+
+_FEWEST_TERMS = 16  # tiles of terms, in one part of a reduction that is split
+
+
+def split_terms(survey: Survey, free: list[str]) -> list[str]:
+    """A product with few results and many terms runs as a batch of shorter ones. Gives the nests that it becomes."""
+    product, gpu = recognise(survey, free), survey.gpu
+    side = 4 * math.isqrt(gpu.block_threads)
+    tiles = math.prod(math.ceil(survey.trips(*loops) / side) for loops in (product.rows, product.columns))
+    blocks, terms = survey.trips(*product.batch) * tiles, 2 * MATRIX[2]
+    parts = min(2 * gpu.multiprocessors // blocks, survey.work(product.reductions[:1]) // (_FEWEST_TERMS * terms))
+    if parts < 4:
+        give_up("it has tiles enough, or few terms")
+    return in_two_stages(survey, free, product.reductions[0].name, parts, terms)
+
+
+def plan_contraction(survey: Survey, free: list[str]) -> None:
+    _sink_tests(survey, free[-1])
+    schedule, product = survey.schedule, recognise(survey, free)
+    schedule.reorder(names_of([*product.batch, *product.rows, *product.columns]))
+    _keep_results(survey, product.columns[-1].name)
+    (*above, row), (*beside, column) = (
+        fused_if_constant(schedule, names_of(g)) for g in (product.rows, product.columns)
+    )
+    batch = [*names_of(product.batch), *above, *beside]
+    counts = survey.trips(*map(schedule.loop, batch)), *(survey.trips(schedule.loop(name)) for name in (row, column))
+    tile = best_tile(survey, (counts[0], counts[1], counts[2]), schedule.loop(column).body)
+    across, columns = _whole_tiles(survey, column, tile.columns.length)
+    down, rows = _whole_tiles(survey, row, tile.rows.length)
+    schedule.reorder([*batch, down, across, rows, columns])
+    launch(schedule, [*batch, down, across], _Block(survey, tile, across).plan(rows, columns))
+
+
+def _sink_tests(survey: Survey, name: str) -> None:
+    """A test between the loops of a reduction, as for the border of an image, moves inside them all."""
+    schedule = survey.schedule
+    for reduction in loops_at(schedule.loop(name).body):
+        for loop in loops_in(reduction.body):
+            while isinstance(frame := schedule.find(loop.name)[1].path[-1], Guard) and runs_on_host(frame):
+                schedule.apply(Sink(loop.name))
+
+
+def _keep_results(survey: Survey, name: str) -> None:
+    """Every result is worked on in a scalar, and stored once."""
+    schedule = survey.schedule
+    body = schedule.loop(name).body
+    for buffer in sorted({store.buffer for store in find(body, ir.Store)} - allocated(body), key=lambda b: b.name):
+        uses = [stmt for stmt in body if buffer in written((stmt,))]
+        step = Keep(name, buffer.name, (), schedule.fresh(f"{buffer.name}_cell"))
+        if len(uses) > 1 and schedule.tries(step) and buffer not in written(loops_at(body)):
+            schedule.tries(Renew(name, step.copy, schedule.fresh(step.copy)))
+    for loop in loops_at(schedule.loop(name).body):
+        hold_totals(survey, loop.name)
+
+
+def _whole_tiles(survey: Survey, name: str, length: int) -> tuple[str, str]:
+    """Where it can, an edge repeats whole vectors, which keeps them aligned."""
+    schedule = survey.schedule
+    trips = linear.extent(schedule.loop(name))
+    granule = math.gcd(int(trips.value), length, WIDEST_VECTOR) if isinstance(trips, ir.Const) else 1
+    granule = math.gcd(
+        granule, max(VECTOR_BYTES // use.buffer.dtype.size for use, _ in survey.sites((schedule.loop(name),)))
+    )
+    step = ClampedSplit(name, length, granule, schedule.fresh(f"{name}_tile"), schedule.fresh(f"{name}_in"))
+    schedule.apply(step)
+    return step.outer, step.inner
+
+
+class _Block:
+    def __init__(self, survey: Survey, tile: Tile, name: str) -> None:
+        self._survey, self._schedule, self._tile, self._name = survey, survey.schedule, tile, name
+        self._room = survey.gpu.shared_bytes
+
+    def plan(self, rows: str, columns: str) -> Kinds:
+        """The statements around the reductions get nests of their own, and what passes between them becomes a tile."""
+        schedule, kinds = self._schedule, []
+        schedule.distribute(columns, around_loops)
+        nests = schedule.distribute(rows, around_loops)
+        lasting = [stmt.buffer.name for stmt in schedule.loop(self._name).body if isinstance(stmt, ir.Allocate)]
+        for nest in nests:
+            loops = schedule.band(nest)
+            if len(loops) > 2 and is_reduction(loops[2]):
+                kinds += self._reduce(loops[0].name, loops[1].name, names_of(loops[2:]))
+            else:
+                kinds += self._each_cell(loops[0].name, loops[1].name)
+        self._to_registers(lasting, {step.loop for step in kinds if step.kind is LoopKind.THREAD})
+        return kinds
+
+    def _parts(self, name: str, side: Side, role: str) -> tuple[str, str, str]:
+        """The loops over a side's workers, their repeats, and the cells of a run.
+
+        The runs of neighbouring threads lie side by side, so that they read shared memory from different banks.
+        """
+        worker, repeat, cell, run = (
+            self._schedule.fresh(f"{role}_{part}") for part in ("worker", "repeat", "cell", "run")
+        )
+        self._schedule.apply(Split(name, side.workers * side.cells, repeat, run))
+        self._schedule.apply(Split(run, side.cells, worker, cell))
+        return worker, repeat, cell
+
+    def _to_registers(self, buffers: Sequence[str], threads: set[str]) -> None:
+        rows, columns = self._tile.rows, self._tile.columns
+        digits = tuple(count for side in (rows, columns) for count in (side.repeats, side.workers, side.cells))
+        for name in buffers:
+            self._schedule.apply(Relayout(self._name, name, digits, (1, 4, 0, 3, 2, 5)))
+        body = self._schedule.loop(self._name).body
+        if not all(in_registers(body, each, threads) for each in allocated(body) if each.name in buffers):
+            give_up("its results would not stay in registers")
+
+    def _spread(
+        self, rows: str, columns: str, terms: Sequence[str] = (), last: Sequence[str] = ()
+    ) -> tuple[Kinds, list[str]]:
+        """Gives the kinds for the threads, and each thread's own loops: two of repeats, and two of cells."""
+        parts = zip(
+            self._parts(rows, self._tile.rows, "row"), self._parts(columns, self._tile.columns, "column"), strict=True
+        )
+        workers, repeats, cells = parts
+        self._schedule.reorder([*workers, *terms, *repeats, *cells, *last])
+        return [SetKind(name, LoopKind.THREAD, self._tile.threads) for name in workers], [*repeats, *cells]
+
+    def _unrolled(self, names: Sequence[str]) -> Kinds:
+        counts = {name: self._survey.trips(self._schedule.loop(name)) for name in names}
+        return [SetKind(name, LoopKind.UNROLL, count) for name, count in counts.items() if count > 1]
+
+    def _written_out(self, names: Sequence[str]) -> Kinds:
+        *outer, last = names
+        width = self._survey.trips(self._schedule.loop(last))
+        return self._unrolled(outer) + [SetKind(last, LoopKind.VECTOR, width)] * (width > 1)
+
+    def _each_cell(self, rows: str, columns: str) -> Kinds:
+        kinds, own = self._spread(rows, columns)
+        if self._tile.on_tensor_cores:
+            return [*kinds, *self._unrolled(own[:2]), SetKind(own[2], LoopKind.MATRIX)]
+        body = self._schedule.loop(own[-1]).body
+        if loops_in(body):
+            return kinds
+        # NVVM unrolls these loops too, and gets through their branches many times faster than numba would.
+        return kinds + self._written_out(own[-1:] if find(body, ir.If) else own)
+
+    def _reduce(self, rows: str, columns: str, reduction: list[str]) -> Kinds:
+        schedule, tile = self._schedule, self._tile
+        *outer, name = fused_if_constant(schedule, reduction)
+        loop, place = schedule.find(name)
+        if tile.on_tensor_cores and place.ranges.tails(loop, tile.terms) != set():
+            schedule.apply(ZeroPad(name, tile.terms))
+        if find(loop, ir.If):
+            schedule.apply(Shield(name))
+        steps, terms = schedule.split(name, tile.terms, "step", "term")
+        schedule.reorder([*outer, steps, rows, columns, terms])
+        operands = Operands(self._survey, tile, steps, self._room)
+        copies = operands.stage(rows, columns, terms)
+        self._room -= int(fixed_bytes(allocated(schedule.loop(steps).body)))
+        if tile.on_tensor_cores:
+            groups, terms = schedule.split(terms, MATRIX[2], "group", "term")
+            kinds, own = self._spread(rows, columns, [groups], [terms])
+            kinds += [*self._unrolled([groups, *own[:2]]), SetKind(own[2], LoopKind.MATRIX)]
+        else:
+            kinds, own = self._spread(rows, columns, [terms])
+            kinds += self._fragments(own, operands.tiles) + self._unrolled(own)
+        return copies + operands.prefetch(copies) + kinds
+
+    def _fragments(self, own: list[str], tiles: set[str]) -> Kinds:
+        """For each term, a thread first reads its runs of the operands, as vectors."""
+        schedule, kinds = self._schedule, []
+        for load in dict.fromkeys(each for each in find(schedule.loop(own[0]), ir.Load) if each.buffer.name in tiles):
+            axes = tuple(name for name in own if ir.Var(name) in variables(load))
+            with schedule.attempt():
+                step = pack(schedule, own[0], load, axes, f"{load.buffer.name}_run")
+                kinds += self._written_out([step.twin(name) for name in axes])
+        return kinds

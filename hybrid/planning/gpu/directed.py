@@ -1,0 +1,147 @@
+"""Finishes a nest whose loops the user bound to blocks and threads. They run there, unless that would be a race."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import takewhile
+
+from hybrid.analysis.lockstep import has_exits
+from hybrid.analysis.places import band
+from hybrid.ir import linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.nodes import LoopKind
+from hybrid.ir.powers_of_two import power_of_two_above
+from hybrid.ir.traversal import allocated, loops_in, variables
+from hybrid.planning.gpu.device import WIDEST_VECTOR
+from hybrid.planning.gpu.memory import fixed_bytes, in_registers, move_out
+from hybrid.planning.gpu.nests import Kinds, hold_inner_totals, hold_totals, launch, names_of
+from hybrid.planning.gpu.phases import share
+from hybrid.planning.gpu.rows import shuffle_bytes
+from hybrid.planning.gpu.survey import Survey
+from hybrid.planning.schedule import Schedule, give_up, outermost_loops
+from hybrid.transforms.rewrites import SetKind
+from hybrid.transforms.rewrites.grid import MOST_THREADS, WARP
+from hybrid.transforms.rewrites.padding import Pad
+
+_MOST_UNROLLED = 16
+
+
+def is_directed(nest: ir.For) -> bool:
+    return any(_is_block(loop) or _is_thread(loop) for loop in loops_in((nest,)))
+
+
+def _is_block(loop: ir.For) -> bool:
+    return loop.thread.startswith("blockIdx")
+
+
+def _is_thread(loop: ir.For) -> bool:
+    return loop.thread.startswith("threadIdx")
+
+
+def has_grid(nest: ir.For) -> bool:
+    return any(map(_is_block, loops_in((nest,))))
+
+
+def follow(survey: Survey, name: str) -> None:
+    """Gives up unless the nest is one launch: it may be a loop that the host is to run around several."""
+    blocks = _outermost(survey.schedule, name, _is_block)
+    if not blocks or not all(survey.is_loose(survey.schedule.loop(each)) for each in blocks):
+        give_up("its launches are further in, or its blocks would race")
+    follow_threads(survey, blocks)
+
+
+def follow_threads(survey: Survey, blocks: list[str]) -> None:
+    kinds = _bound_threads(survey, blocks[-1])
+    if kinds:
+        kinds += _unbound_nests(survey, blocks[-1], max(step.width for step in kinds))
+    threads = {step.loop for step in kinds if step.kind is LoopKind.THREAD}
+    if leaving := _too_large(survey, blocks[-1], threads):
+        blocks = move_out(survey, blocks, leaving, interleaved=False)
+    launch(survey.schedule, blocks, kinds + _hints(survey, blocks[-1], threads))
+
+
+def _outermost(schedule: Schedule, name: str, is_wanted: Callable[[ir.For], bool]) -> list[str]:
+    """Moves the wanted loops of a perfect nest to its outside, with the x axis the fastest. Gives their names."""
+    loops = schedule.band(name)
+    wanted = names_of(sorted(filter(is_wanted, loops), key=lambda loop: loop.thread, reverse=True))
+    schedule.reorder([*wanted, *(loop.name for loop in loops if loop.name not in wanted)])
+    return wanted
+
+
+def _bound_threads(survey: Survey, name: str) -> Kinds:
+    """For the nests in the body of the named loop."""
+    kinds: Kinds = []
+    for loop in outermost_loops(survey.schedule.loop(name).body):
+        if any(map(_is_thread, band(loop))):
+            with survey.schedule.attempt():
+                kinds += _phase(survey, loop.name)
+                continue
+        kinds += _bound_threads(survey, loop.name)
+    return kinds
+
+
+def _phase(survey: Survey, name: str) -> Kinds:
+    """Threads that reduce into a cell of their own iteration of an outer thread loop are a team within a warp."""
+    schedule = survey.schedule
+    hold_totals(survey, name)
+    loops = schedule.band(name)
+    for loop in filter(_is_thread, loops):
+        if variables(loop.stop) & {each.var for each in loops}:
+            schedule.apply(Pad(loop.name, inward=True))
+    order = _outermost(schedule, name, _is_thread)
+    for each in order:
+        hold_totals(survey, each)
+    threads = list(takewhile(_is_thread, schedule.band(order[0])))
+    if not all(map(survey.is_loose, threads)):
+        give_up("its threads would race")
+    team = _bound_threads(survey, threads[-1].name)
+    lanes = power_of_two_above(max((step.width for step in team), default=1))
+    if lanes > WARP or any(is_directed(inner) for step in team for inner in loops_in(schedule.loop(step.loop).body)):
+        give_up("the threads inside are not one loop that fits a warp")
+    if not team:
+        hold_inner_totals(survey, threads[-1].name)
+    count = min(MOST_THREADS, survey.trips(*threads) * lanes)
+    return [SetKind(loop.name, LoopKind.THREAD, count) for loop in threads] + [replace(s, width=lanes) for s in team]
+
+
+def _unbound_nests(survey: Survey, name: str, threads: int) -> Kinds:
+    """Every thread would do all of such a nest, as when a shared tile is filled with no binding. They share it."""
+    kinds: Kinds = []
+    for loop in outermost_loops(survey.schedule.loop(name).body):
+        if not is_directed(loop):
+            kinds += share(survey, loop.name, threads)
+        elif not _is_thread(loop):
+            kinds += _unbound_nests(survey, loop.name, threads)
+    return kinds
+
+
+def _hints(survey: Survey, name: str, threads: set[str]) -> Kinds:
+    kinds = []
+    for loop in loops_in(survey.schedule.loop(name).body):
+        if (trips := survey.trips(loop)) < 2 or loop.name in threads:
+            continue
+        if loop.hint == "vectorize" and not has_exits(loop.body):
+            kinds.append(SetKind(loop.name, LoopKind.VECTOR, min(WIDEST_VECTOR, power_of_two_above(trips))))
+        elif loop.hint == "unroll" and not loops_in(loop.body) and isinstance(linear.extent(loop), ir.Const):
+            kinds.append(SetKind(loop.name, LoopKind.UNROLL, min(trips, _MOST_UNROLLED)))
+        elif _is_few_virtual_threads(survey, loop):
+            kinds.append(SetKind(loop.name, LoopKind.UNROLL, trips))
+    return kinds
+
+
+def _is_few_virtual_threads(survey: Survey, loop: ir.For) -> bool:
+    """Written out, they keep their tiles in the registers of the real thread."""
+    virtual = [each for each in loops_in((loop,)) if each.thread == "vthread"]
+    is_constant = all(isinstance(linear.extent(each), ir.Const) for each in virtual)
+    return loop in virtual and is_constant and not is_directed(loop) and survey.trips(*virtual) <= _MOST_UNROLLED
+
+
+def _too_large(survey: Survey, name: str, threads: set[str]) -> list[ir.Buffer]:
+    """The tensors that a block's threads share, and that it has no room for."""
+    body, gpu = survey.schedule.loop(name).body, survey.gpu
+    own = allocated([loop for loop in loops_in(body) if loop.name in threads])
+    if fixed_bytes(own) > gpu.shared_bytes:
+        give_up("its threads' own tensors are too large")
+    shared = [each for each in allocated(body) - own if each.shape and not in_registers(body, each, threads)]
+    room = gpu.shared_bytes - shuffle_bytes(survey, name)
+    shared.sort(key=lambda each: (fixed_bytes([each]), each.name))
+    return [each for at, each in enumerate(shared) if fixed_bytes(shared[: at + 1]) > room]

@@ -1,0 +1,153 @@
+"""Recognises a contraction, whatever its operators, and chooses the tile of its results that a block computes."""
+
+import math
+from dataclasses import dataclass
+from itertools import permutations, product
+
+from hybrid.analysis.places import band
+from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import FLOAT32
+from hybrid.ir.traversal import allocated, find, loops_in, touched, variables
+from hybrid.planning.cpu.contractions.microkernel import shared_operands
+from hybrid.planning.gpu.device import VECTOR_BYTES
+from hybrid.planning.gpu.survey import Survey
+from hybrid.planning.schedule import give_up
+from hybrid.transforms.rewrites.grid import MATRIX, WARP
+from hybrid.transforms.rewrites.padding import half_factors
+
+SMALLEST_SIDE = 8  # of a contraction that is worth tiles
+_MOST_ACCUMULATORS = 256  # bytes in a thread
+_OVERHEAD = 4  # of each term, in multiply-adds
+
+
+@dataclass(frozen=True)
+class Product:
+    """The free loops in three groups. All columns share the rows' operands, and all rows the columns'."""
+
+    batch: list[ir.For]
+    rows: list[ir.For]
+    columns: list[ir.For]  # the last is the one along which the results are contiguous, if any is
+    reductions: list[ir.For]  # the longest first
+
+
+@dataclass(frozen=True)
+class Side:
+    """A tile's rows or columns: so many runs of threads or warps, each of which has a run of cells."""
+
+    repeats: int
+    workers: int
+    cells: int
+
+    @property
+    def length(self) -> int:
+        return self.repeats * self.workers * self.cells
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: Side
+    columns: Side
+    terms: int  # that are in shared memory at once
+    threads: int
+    on_tensor_cores: bool = False
+
+
+def recognise(survey: Survey, free: list[str]) -> Product:
+    loops = [survey.schedule.loop(name) for name in free]
+    body = loops[-1].body
+    reductions = sorted(filter(is_reduction, loops_at(body)), key=lambda loop: -survey.work((loop,)))
+    if not reductions or survey.work(reductions[:1]) < SMALLEST_SIDE or any(b.shape for b in allocated(body)):
+        give_up("it has no reduction that is worth tiles")
+    terms = band(reductions[0])[-1].body
+    results = [use for use, _ in survey.sites(body) if not isinstance(use, ir.Load)]
+
+    def distance(loop: ir.For) -> float:
+        return sum(abs(survey.step(use, loop.var) or survey.gpu.shared_bytes) for use in results)
+
+    products = []
+    for column, row in permutations(sorted(loops, key=distance), 2):
+        down, across = (
+            variables(shared_operands(loops[0], terms, *pair)) for pair in permutations((row.var, column.var))
+        )
+        rows = sorted((loop for loop in loops if loop.var in down - across), key=distance, reverse=True)
+        columns = sorted((loop for loop in loops if loop.var in across - down), key=distance, reverse=True)
+        if min(survey.trips(*rows), survey.trips(*columns)) >= SMALLEST_SIDE:
+            batch = [loop for loop in loops if (loop.var in down) == (loop.var in across)]
+            products.append(Product(batch, rows, columns, reductions))
+    if not products:
+        give_up("no two loops reread what the other steps through")
+    return max(products, key=lambda each: min(survey.trips(*each.rows), survey.trips(*each.columns)))
+
+
+def loops_at(block: ir.Block) -> list[ir.For]:
+    return [stmt for stmt in block if isinstance(stmt, ir.For)]
+
+
+def is_reduction(loop: ir.For) -> bool:
+    """Whether it is a perfect nest that accumulates into the same cells throughout."""
+    loops = band(loop)
+    updates = find(loops[-1].body, ir.Update)
+    stays = not variables([index for update in updates for index in update.indices]) & {each.var for each in loops}
+    return bool(updates) and stays and not loops_in(loops[-1].body)
+
+
+def suits_tensor_cores(survey: Survey, body: ir.Block) -> bool:
+    """Whether all of its loops are sums of 16-bit products, and whatever lasts through them is a float32."""
+    sums = loops_at(body)
+    if (
+        not survey.gpu.tensor_cores
+        or survey.schedule.program.strict
+        or len(loops_in(body)) != sum(len(band(s)) for s in sums)
+    ):
+        return False
+    first, last = body.index(sums[0]), body.index(sums[-1])
+    lasting = allocated(body) & (
+        touched(body[:first]) & touched(body[first:]) | touched(body[: last + 1]) & touched(body[last + 1 :])
+    )
+    return all(half_factors(band(loop)[-1].body) for loop in sums) and all(each.dtype is FLOAT32 for each in lasting)
+
+
+def best_tile(survey: Survey, counts: tuple[int, int, int], body: ir.Block) -> Tile:
+    """For so many batches, rows and columns. Large tiles load less for each term; small ones fill the device."""
+    batches, height, length = counts
+    tiles = _warp_tiles(survey, body) if suits_tensor_cores(survey, body) else _thread_tiles(survey, body)
+
+    def time(tile: Tile) -> float:
+        blocks = batches * math.ceil(height / tile.rows.length) * math.ceil(length / tile.columns.length)
+        rows, columns = (side.length / side.workers for side in (tile.rows, tile.columns))
+        if tile.on_tensor_cores:
+            rows, columns = rows / 8, columns / 8
+        return math.ceil(blocks / survey.gpu.multiprocessors) * (rows * columns + rows + columns + _OVERHEAD)
+
+    return min(tiles, key=time)
+
+
+def _thread_tiles(survey: Survey, body: ir.Block) -> list[Tile]:
+    threads, side = survey.gpu.block_threads, math.isqrt(survey.gpu.block_threads)
+    totals = {update.buffer for loop in loops_at(body) for update in find(loop, ir.Update)}
+    size = max(4, *(load.dtype.size for loop in loops_at(body) for load in find(loop, ir.Load) if load.indices))
+    tiles = []
+    for counts in product((1, 2, 4, 8), repeat=2):
+        if (
+            math.prod(counts) == 1
+            or math.prod(counts) * sum(max(4, b.dtype.size) for b in totals) <= _MOST_ACCUMULATORS
+        ):
+            runs = [min(count, VECTOR_BYTES // size) for count in counts]
+            rows, columns = (Side(count // run, side, run) for count, run in zip(counts, runs, strict=True))
+            # Enough terms for every thread to fetch a vector, and so to hide that fetch behind.
+            terms = 8 if min(counts) == 8 or survey.work(loops_at(body)) <= 8 else 16
+            tiles.append(Tile(rows, columns, terms, threads))
+    return tiles
+
+
+def _warp_tiles(survey: Survey, body: ir.Block) -> list[Tile]:
+    warps, down = max(4, survey.gpu.block_threads // WARP), 2
+    sums = loops_at(body)
+    terms = MATRIX[2] * (
+        1 if any(survey.work((loop,)) % (2 * MATRIX[2]) in range(1, MATRIX[2] + 1) for loop in sums) else 2
+    )
+    return [
+        Tile(Side(rows, down, MATRIX[0]), Side(columns, warps // down, MATRIX[1]), terms, warps * WARP, True)
+        for rows, columns in product((1, 2, 4), repeat=2)
+        if rows * columns * len(sums) <= 16 or rows == columns == 1
+    ]

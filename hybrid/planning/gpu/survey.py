@@ -1,0 +1,175 @@
+"""What the GPU planner asks about loops. The answers only rank choices: each step checks again."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from statistics import median_low
+
+from hybrid.analysis.lockstep import has_exits, varying_in
+from hybrid.analysis.places import loops_on, node_paths
+from hybrid.analysis.ranges import Ranges, remainders
+from hybrid.ir import build, linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.nodes import LoopKind
+from hybrid.ir.powers_of_two import power_of_two_below
+from hybrid.ir.traversal import (
+    Access,
+    allocated,
+    blocks,
+    find,
+    loops_in,
+    substitute,
+    touched,
+    transform,
+    variables,
+    written,
+)
+from hybrid.planning.cpu.costs import Costs
+from hybrid.planning.gpu.device import VECTOR_BYTES, WIDEST_VECTOR, Gpu
+from hybrid.planning.schedule import Schedule
+from hybrid.transforms.passes.simplify import simplify_expr
+from hybrid.transforms.rewrites.kinds import control_obstacle
+from hybrid.transforms.rewrites.search import as_search
+
+_SECTOR = 32  # bytes that memory delivers, however few are wanted
+_BROADCAST = 0.125  # what it costs, beside a contiguous access, when a warp's threads all reach for one cell
+_STORE = 2.5  # loads; a part of a sector has to be merged with the rest
+_GROUP, _LANE = ir.Var("vector group"), ir.Var("vector lane")
+
+
+class Survey(Costs):
+    jams_rows = False
+
+    def __init__(self, schedule: Schedule, gpu: Gpu) -> None:
+        super().__init__(schedule, gpu.as_machine())
+        self.schedule, self.gpu = schedule, gpu
+
+    def trips(self, *loops: ir.For) -> int:
+        """What is left of a search, once its best iteration has been located, runs once."""
+        return super().trips(*(loop for loop in loops if not (touched(loop.start) and as_search(loop))))
+
+    def work(self, block: Sequence[ir.Stmt]) -> int:
+        """How many innermost iterations the block runs."""
+        inside = ((stmt, sum(map(self.work, blocks(stmt)))) for stmt in block)
+        return sum(self.trips(stmt) * max(1, work) if isinstance(stmt, ir.For) else work for stmt, work in inside)
+
+    def is_loose(self, loop: ir.For) -> bool:
+        """Whether its iterations share cells only by accumulating into them."""
+        dependences = self.schedule.carried(loop)
+        assigned = {buffer for buffer in written(loop.body) - allocated(loop.body) if not buffer.shape}
+        reduced = {each.buffer for each in dependences if each.reducer}
+        in_order = len(reduced) < len(dependences) or not assigned <= reduced
+        return not (in_order or control_obstacle(loop, LoopKind.UNROLL))
+
+    def totals(self, loop: ir.For) -> list[ir.Buffer]:
+        """The buffers of which every iteration accumulates into the same one cell."""
+        moving = {inner.var for inner in loops_in((loop,))}
+        updates, private = find(loop, ir.Update), allocated(loop.body)
+        wandering = {u.buffer for u in updates if variables(u.indices) & moving or touched(u.indices) & private}
+        return [each.buffer for each in self.schedule.carried(loop) if each.buffer not in wandering]
+
+    def scatters(self, loop: ir.For) -> bool:
+        """Whether the cells that its iterations share change with them, so that atomic updates seldom collide."""
+        shared, varying = {each.buffer for each in self.schedule.carried(loop)}, varying_in(loop)
+        return all(varying.affects(update.indices) for update in find(loop, ir.Update) if update.buffer in shared)
+
+    def can_spread(self, loop: ir.For) -> bool:
+        """Whether threads could share it."""
+        if as_search(loop) is not None and not touched(loop.start):
+            return True
+        return self.is_loose(loop) and not self._crowds(loop)
+
+    def _crowds(self, loop: ir.For) -> bool:
+        """Whether all of its iterations update the same few cells, which no scalar can stand in for."""
+        rows = {each.buffer for each in self.schedule.carried(loop)} - set(self.totals(loop))
+        varying = varying_in(loop)
+        return any(update.buffer in rows and not varying.affects(update.indices) for update in find(loop, ir.Update))
+
+    def breadth(self, block: Sequence[ir.Stmt]) -> int:
+        """The most threads that the loops of a block could keep busy at once."""
+        return max(
+            (
+                (self.trips(stmt) if isinstance(stmt, ir.For) and self.can_spread(stmt) else 1) * self.breadth(inner)
+                for stmt in block
+                for inner in blocks(stmt)
+            ),
+            default=1,
+        )
+
+    def sites(self, block: Sequence[ir.Stmt]) -> Iterator[tuple[Access, list[ir.For]]]:
+        """Each different access of a tensor that outlives the block, with the loops that make it happen again."""
+        private, seen = allocated(block), set()
+        for node, path in node_paths(block):
+            if isinstance(node, Access) and node.indices and node.buffer not in private:
+                loops = loops_on(path)
+                while loops and loops[-1].var not in variables(node.indices) and not touched(node.indices) & private:
+                    loops.pop()
+                key = (type(node), node.buffer, node.indices, *(loop.name for loop in loops))
+                if key not in seen:
+                    seen.add(key)
+                    yield node, loops
+
+    def step(self, access: Access, counter: ir.Var) -> int | None:
+        """Like `stride`, but through divisions and clamps too, it gives the usual step."""
+        if (stride := self.stride(access, counter)) is not None or touched(access.indices):
+            return stride
+        offset = transform(linear.offset(access.buffer, access.indices), _unchecked)
+        start = dict.fromkeys(variables(offset), build.ONE) | self._typical_sizes()
+        places = [simplify_expr(substitute(offset, start | {counter: ir.Const(at)}), Ranges({}, {})) for at in range(4)]
+        known = [int(place.value) for place in places if isinstance(place, ir.Const)]
+        return median_low(after - before for before, after in pairwise(known)) if known else None
+
+    def waste(self, access: Access, counter: ir.Var) -> float:
+        """The cost of an access when neighbouring threads differ in this counter. It is 1 if they are contiguous."""
+        step, most = self.step(access, counter), _SECTOR // access.buffer.dtype.size
+        cost = most if step is None else min(abs(step), most) or _BROADCAST
+        return cost * (1 if isinstance(access, ir.Load) else _STORE)
+
+    def traffic(self, block: Sequence[ir.Stmt], counter: ir.Var) -> float:
+        return sum(self.waste(access, counter) * self.trips(*loops) for access, loops in self.sites(block))
+
+    def reach(self, block: Sequence[ir.Stmt], counter: ir.Var) -> float:
+        """How long the steps are that the counter takes through memory."""
+        steps = (self.step(access, counter) for access, _ in self.sites(block))
+        return sum(math.inf if step is None else abs(step) for step in steps)
+
+    def vector_width(self, loop: ir.For) -> int:
+        """The widest vector that suits all of the loop's contiguous stores, and half of what it reads and writes."""
+        if control_obstacle(loop, LoopKind.VECTOR) or has_exits(loop.body) or not self._is_lock_step(loop):
+            return 1
+        varying = varying_in(loop)
+        moving = [(use, self.trips(*loops)) for use, loops in self.sites(loop.body) if varying.affects(use.indices)]
+        moving = [(use, count) for use, count in moving if self.is_far(use.buffer)] or moving
+        runs = [(use, count) for use, count in moving if self.step(use, loop.var) in (1, None)]
+        narrowest = min((use.buffer.dtype.size for use, _ in runs), default=VECTOR_BYTES)
+        width = min(WIDEST_VECTOR, VECTOR_BYTES // narrowest, power_of_two_below(self.trips(loop)))
+        while width > 1:
+            whole = [(use, count) for use, count in runs if self._is_aligned(use, loop, width)]
+            stores_suit = all(run in whole for run in runs if not isinstance(run[0], ir.Load))
+            if stores_suit and 2 * sum(count for _, count in whole) >= sum(count for _, count in moving):
+                break
+            width //= 2
+        return width
+
+    def is_far(self, buffer: ir.Buffer) -> bool:
+        """Whether it is in the device's memory, and not a block's."""
+        program = self.schedule.program
+        return buffer in program.inputs + program.outputs or ir.Allocate(buffer) in program.body
+
+    def _is_lock_step(self, loop: ir.For) -> bool:
+        return all(not each.buffer.shape for each in self.schedule.carried(loop))
+
+    def _typical_sizes(self) -> dict[ir.Var, ir.Expr]:
+        return {size: ir.Const(value) for size, value in self.schedule.program.sizes}
+
+    def _is_aligned(self, access: Access, loop: ir.For, width: int) -> bool:
+        groups = ir.For(_GROUP, build.ZERO, ir.Const(self.trips(loop)), ())
+        ranges = self._ranges.within(groups, ir.For(_LANE, build.ZERO, ir.Const(width), ()))
+        position = {loop.var: linear.add(loop.start, linear.mul(_GROUP, width), _LANE)}
+        offset = substitute(linear.offset(access.buffer, access.indices), position)
+        offset = simplify_expr(substitute(offset, self._typical_sizes()), ranges)
+        return linear.slope(offset, _LANE) == build.ONE and remainders(linear.sub(offset, _LANE), width) == {0}
+
+
+def _unchecked(node: ir.Expr) -> ir.Expr:
+    return node.value if isinstance(node, ir.Check) else node

@@ -1,0 +1,188 @@
+"""A program with the steps that made it, and the conveniences that planners build from the checked rewrites."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import NoReturn
+
+from hybrid.analysis.dependence import Dependence, carried
+from hybrid.analysis.places import Path, Place, band, loops_on, statement_paths
+from hybrid.errors import ScheduleError
+from hybrid.ir.nodes import Allocate, Block, Expr, For, LoopKind, Program, Stmt, Update, in_register
+from hybrid.ir.traversal import Names, allocated, blocks, find, loops_in, touched, variables
+from hybrid.planning.choices import Choices
+from hybrid.planning.cpu.machine import Answers
+from hybrid.transforms.rewrites import Cut, Expand, Fission, Hold, Reorder, SetKind, Split, Step
+from hybrid.transforms.rewrites.kinds import obstacle
+
+
+class Schedule:
+    def __init__(self, program: Program, answers: Answers = ()) -> None:
+        self.program, self.choices = program, Choices(answers)
+        self.steps: list[Step] = []
+        self._names = Names(program)
+        self._indexed: Program | None = None
+        self._loops: dict[str, tuple[For, Path]] = {}
+        self._carried: dict[For, list[Dependence]] = {}
+
+    def apply(self, step: Step) -> None:
+        self.program = step.apply(self.program)
+        self.steps.append(step)
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If a step in the block is refused, all of the block's steps are undone and the code after it runs."""
+        program, count = self.program, len(self.steps)
+        try:
+            yield
+        except ScheduleError as refusal:
+            refusal.__traceback__ = None  # from Python 3.12 it is a cycle, which would keep the call's arrays alive
+            self.program = program
+            del self.steps[count:]
+
+    @contextmanager
+    def optional(self, question: str) -> Iterator[None]:
+        """The block's steps, if it has any, are undone where a tuner has found that they do not pay."""
+        program, count = self.program, len(self.steps)
+        yield
+        if len(self.steps) > count and not self.choices.whether(question):
+            self.program = program
+            del self.steps[count:]
+
+    def tries(self, step: Step) -> bool:
+        with self.attempt():
+            self.apply(step)
+            return True
+        return False
+
+    def fresh(self, wanted: str) -> str:
+        taken = Names(self.program)
+        while (name := self._names.fresh(wanted)) in taken:
+            pass
+        return name
+
+    def find(self, name: str) -> tuple[For, Place]:
+        if self._indexed is not self.program:
+            paths = statement_paths(self.program.body)
+            self._indexed, self._loops = self.program, {s.name: (s, path) for s, path in paths if isinstance(s, For)}
+        if name not in self._loops:
+            raise ScheduleError(f"there is no loop {name}")
+        loop, path = self._loops[name]
+        return loop, Place(self.program, path)
+
+    def loop(self, name: str) -> For:
+        return self.find(name)[0]
+
+    def band(self, name: str) -> list[For]:
+        return band(self.loop(name))
+
+    def holding(self, nests: Sequence[str], inner: str) -> str:
+        """Which of the nests has this loop in it."""
+        around = {loop.name for loop in loops_on(self.find(inner)[1].path)}
+        return next(name for name in nests if name in around)
+
+    def carried(self, loop: For) -> list[Dependence]:
+        """Remembered for as long as the loop is unchanged. That is good enough to choose by: each step checks again."""
+        if loop not in self._carried:
+            self._carried[loop] = carried(self.find(loop.name)[1], loop)
+        return self._carried[loop]
+
+    def is_parallel(self, loop: For) -> bool:
+        return not self.carried(loop) and obstacle(self.program, loop, LoopKind.PARALLEL, []) is None
+
+    def leading_parallel(self, loops: Sequence[For]) -> list[For]:
+        count = next((position for position, loop in enumerate(loops) if not self.is_parallel(loop)), len(loops))
+        return list(loops[:count])
+
+    def split(self, name: str, factor: int, outer: str = "block", inner: str = "in") -> tuple[str, str]:
+        """`factor` is a guess, which a tuner may overrule."""
+        outer, inner = self.fresh(f"{name}_{outer}"), self.fresh(f"{name}_{inner}")
+        self.apply(Split(name, self.choices.block(inner, factor), outer, inner))
+        return outer, inner
+
+    def cut(self, name: str, at: Expr, suffix: str = "rest") -> str:
+        """Gives the loop over the iterations from `at` onwards."""
+        step = Cut(name, at, self.fresh(f"{name}_{suffix}"))
+        self.apply(step)
+        return step.second
+
+    def reorder(self, order: Sequence[str]) -> None:
+        """Put loops that are perfectly nested, in some order, in this one."""
+        now = [loop.name for loop in loops_in(self.program.body) if loop.name in order]
+        first = next((position for position, name in enumerate(now) if name != order[position]), None)
+        if first is not None:
+            self.apply(Reorder(now[first], tuple(order[first:])))
+
+    def mark(self, name: str, kind: LoopKind, width: int = 1) -> bool:
+        return self.tries(SetKind(name, kind, width))
+
+    def distribute(
+        self, name: str, cuts_between: Callable[[Stmt, Stmt], bool], innermost_axis: bool = False
+    ) -> list[str]:
+        """Cut a loop between neighbouring statements, wherever that is wanted and legal. Gives the loops that result.
+
+        A private buffer that crosses a cut gains an axis for the loop: its first, or else its last.
+        """
+        pieces = [name]
+        work = [stmt for stmt in self.loop(name).body if not isinstance(stmt, Allocate)]
+        for cut in reversed(range(1, len(work))):
+            if cuts_between(work[cut - 1], work[cut]):
+                with self.attempt():
+                    at = self._position_after(name, cut)
+                    body = self.loop(name).body
+                    own = {stmt.buffer for stmt in body if isinstance(stmt, Allocate)}
+                    for buffer in sorted(own & touched(body[:at]) & touched(body[at:]), key=lambda each: each.name):
+                        self.apply(Expand(name, buffer.name, len(buffer.shape) if innermost_axis else 0))
+                    second = self.fresh(name)
+                    self.apply(Fission(name, self._position_after(name, cut), second))
+                    pieces.insert(1, second)
+        return pieces
+
+    def perfect(self, names: Sequence[str]) -> list[str]:
+        """Cut loops, given from the outside in, until each is the whole body of the one before. Gives their names."""
+        names = list(names)
+        for depth in reversed(range(len(names) - 1)):
+            inner = names[depth + 1]
+            if all(loop.name != names[depth] for loop in loops_on(self.find(inner)[1].path)):
+                give_up(f"{inner} is not inside {names[depth]}")
+            names[depth] = self.holding(self.distribute(names[depth], partial(_borders, inner)), inner)
+        return names
+
+    def _position_after(self, name: str, count: int) -> int:
+        body = self.loop(name).body
+        return [position for position, stmt in enumerate(body) if not isinstance(stmt, Allocate)][count - 1] + 1
+
+    def hold_cells(self, name: str) -> None:
+        """Keep each cell that the loop accumulates into in a register, if it is the same cell throughout."""
+        loop = self.loop(name)
+        moving, private = {inner.var for inner in loops_in((loop,))}, allocated(loop.body)
+        updates = [update for update in find(loop, Update) if update.buffer not in private]
+        for buffer, indices in {(update.buffer, update.indices): None for update in updates}:
+            if not in_register(self.program, buffer) and not variables(indices) & moving:
+                self.tries(Hold(name, buffer.name, self.fresh(f"{buffer.name}_cell")))
+
+
+def _borders(name: str, *neighbours: Stmt) -> bool:
+    return any(loop.name == name for loop in loops_in(neighbours))
+
+
+def give_up(reason: str) -> NoReturn:
+    """Ends the `attempt` that this is called in."""
+    raise ScheduleError(reason)
+
+
+def outermost_loops(block: Block) -> list[For]:
+    found = []
+    for stmt in block:
+        found += (
+            [stmt] if isinstance(stmt, For) else [loop for inner in blocks(stmt) for loop in outermost_loops(inner)]
+        )
+    return found
+
+
+def has_loops(stmt: Stmt) -> bool:
+    return bool(loops_in((stmt,)))
+
+
+def around_loops(before: Stmt, after: Stmt) -> bool:
+    return has_loops(before) or has_loops(after)

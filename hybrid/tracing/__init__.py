@@ -1,0 +1,1 @@
+"""The interceptors of kernel calls: `jit`, `grad`, PyTorch and JAX."""

@@ -1,0 +1,1 @@
+"""Gradients of functions: a tape of kernel calls, over the backward kernels that `hybrid.transforms.autodiff` makes."""

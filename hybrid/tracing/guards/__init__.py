@@ -1,0 +1,1 @@
+"""What a traced function depends on apart from its arguments, and whether that has changed."""

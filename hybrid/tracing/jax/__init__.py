@@ -1,0 +1,1 @@
+"""Kernels as operators of JAX."""

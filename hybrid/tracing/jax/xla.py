@@ -1,0 +1,158 @@
+"""A compiled program as a custom call of XLA's on the CPU: the handler's Python half, and the plans that it follows."""
+
+import ctypes
+import inspect
+import re
+import uuid
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+
+from hybrid.codegen.cpu.abi import WORD, Header
+from hybrid.errors import CompileError, describe
+from hybrid.ir.dtypes import Number
+from hybrid.ir.nodes import Call, Program
+from hybrid.ir.traversal import find
+from hybrid.runtime import cache as builds
+from hybrid.runtime import host, native, threads
+from hybrid.runtime.executable import Executable, as_word
+from hybrid.runtime.loading import warn_about
+from hybrid.tracing.jax import xla_program as layout
+from hybrid.tracing.jax.xla_abi import header
+
+# A plan holds addresses. Code that XLA saved in another process names another target, and so fails cleanly.
+_TARGET = f"hybrid_{uuid.uuid4().hex}"
+_SYSTEM_FUNCTIONS = {
+    layout.MALLOC: "malloc",
+    layout.FREE: "free",
+    layout.MEMCPY: "memcpy",
+    layout.GET_ENVIRONMENT: "fegetenv",
+    layout.SET_ENVIRONMENT: "fesetenv",
+}
+_MOST_NUMBERS, _NUMBER_BYTES = 8, 20  # in one message
+
+# XLA does not say when it is done with a plan, so what one points to is never freed.
+_kept: list[object] = []
+_loaded: dict[str, tuple[Executable, int]] = {}
+
+
+def custom_call(program: Program, scalars: Sequence[Number], inputs: Sequence[Any]) -> Sequence[Any]:
+    """The program has exact shapes and dense inputs, and writes none of them."""
+    for call in find(program.body, Call):
+        problem = f"{program.name} calls the Python function `{call.function}`, which XLA cannot do"
+        raise CompileError(problem, call.span or program.span, "Compute that in the kernel, or outside it.")
+    with native.COMPILER_LOCK:
+        executable, messages = _load(program)
+        words = dict(_common_words())
+    extents, tasks = executable.extents(), executable.addresses[1:]
+    frame = [0] * len(Header)
+    frame[Header.SCRATCH_STEP] = extents.scratch_bytes
+    if tasks:
+        frame[Header.LAUNCH], frame[Header.POOL] = threads.pool().launch, threads.pool().address
+    frame += [*tasks, *[0] * (len(inputs) + len(program.outputs)), *map(as_word, scalars)]
+    frame += [0] * executable.build.module.capture_words
+    words |= {
+        layout.MAIN: executable.addresses[0],
+        layout.MESSAGES: messages,
+        layout.SHARED_BYTES: extents.shared_bytes,
+        layout.SCRATCH_BYTES: extents.scratch_bytes,
+        layout.FRAME_BYTES: WORD * len(frame),
+        layout.FIRST_BUFFER: WORD * (len(Header) + len(tasks)),
+    }
+    plan = np.array([*(words[offset] for offset in range(0, layout.FRAME, WORD)), *frame], np.int64)
+    types = map(jax.ShapeDtypeStruct, extents.output_shapes, (output.dtype.numpy for output in program.outputs))
+    return jax.ffi.ffi_call(_TARGET, list(types))(*inputs, plan=plan)
+
+
+def _load(program: Program) -> tuple[Executable, int]:
+    """With the address of its faults' messages."""
+    if (key := builds.spelled(program)) not in _loaded:
+        build = builds.find_or_build(program, host.machine())
+        warn_about(build)
+        messages = [
+            _message(f"{fault.error.__name__}: {fault.message}", describe(" ", span, fault.remedy)[1:])
+            for fault, span in build.module.faults
+        ]
+        _loaded[key] = Executable(build), _keep_words(messages)
+    return _loaded[key]
+
+
+def _message(template: str, rest: str = "") -> int:
+    """The template has `{0}` and `{1}` for a fault's numbers. What is too long for the handler is cut off."""
+    *parts, last = re.split(r"(?<!\{)\{([01])\}", template, maxsplit=_MOST_NUMBERS)
+    texts = [part.replace("{{", "{").replace("}}", "}") for part in (*parts[::2], last)]
+    texts[-1] += rest
+    numbers = [(layout.VALUE, layout.BOUND)[int(which)] for which in parts[1::2]]
+    room, words = layout.LONGEST_MESSAGE - _MOST_NUMBERS * _NUMBER_BYTES - 1, []
+    for text, after in zip(texts, (*numbers, layout.END), strict=True):
+        data = text.encode(errors="replace")[:room].decode(errors="ignore").encode()
+        room -= len(data)
+        words += [_keep_bytes(data), len(data) + (after == layout.END), after]  # the last with its zero byte
+    return _keep_words(words)
+
+
+def _keep_words(words: Sequence[int]) -> int:
+    return _keep_bytes(np.array(words, np.int64).tobytes())
+
+
+def _keep_bytes(data: bytes) -> int:
+    _kept.append(block := (ctypes.c_int64 * (len(data) // WORD + 1))())
+    ctypes.memmove(block, data, len(data))
+    return ctypes.addressof(block)
+
+
+@cache
+def _common_words() -> dict[int, int]:
+    """Compiles the handler, and gives it to XLA."""
+    numbers = _numbers_from_header()
+    sources = {
+        each.__name__: re.sub(r"\bxla\.(\w+)", lambda name: str(numbers[name[1]]), inspect.getsource(each))
+        for each in (layout.handle, layout.refuse)
+    }
+    _kept.append(library := threads.library_of(layout, sources))
+    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.addresses[0]), platform="cpu")
+    system, environment = ctypes.CDLL(None), _keep_words([0] * layout.ENVIRONMENT_WORDS)
+    system.fegetenv(ctypes.c_void_p(environment))
+    words = {at: ctypes.cast(system[name], ctypes.c_void_p).value or 0 for at, name in _SYSTEM_FUNCTIONS.items()}
+    return words | {
+        layout.ENVIRONMENT: environment,
+        layout.CURRENT_POOL: ctypes.addressof(threads.LATEST_POOL),
+        layout.REFUSE: library.addresses[1],
+        layout.DIGITS: _keep_bytes(b"0123456789-"),
+        layout.OUT_OF_MEMORY: _message("MemoryError: there is no room for a kernel's temporaries"),
+    }
+
+
+def _numbers_from_header() -> dict[str, int]:
+    """The handler moves whole words. Each narrower field that it uses starts one, on a little-endian machine."""
+    abi = header()
+    return {
+        "extension": abi.offset("CallFrame", "extension_start"),
+        "api": abi.offset("CallFrame", "api"),
+        "input_count": abi.offset("CallFrame", "args", "size"),
+        "inputs": abi.offset("CallFrame", "args", "args"),
+        "output_count": abi.offset("CallFrame", "rets", "size"),
+        "outputs": abi.offset("CallFrame", "rets", "rets"),
+        "attributes": abi.offset("CallFrame", "attrs", "attrs"),
+        "buffer_data": abi.offset("Buffer", "data"),
+        "array_data": abi.offset("Array", "data"),
+        "extension_type": abi.offset("Metadata_Extension", "extension_base", "type"),
+        "asks_for_metadata": abi.constant("Extension_Metadata"),
+        "metadata": abi.offset("Metadata_Extension", "metadata"),
+        "version_size": abi.offset("Metadata", "api_version", "struct_size"),
+        "version_extension": abi.offset("Metadata", "api_version", "extension_start"),
+        "version_numbers": abi.offset("Metadata", "api_version", "major_version"),
+        "version_bytes": abi.size("Api_Version"),
+        "version": abi.version[0] | abi.version[1] << 32,
+        "traits": abi.offset("Metadata", "traits"),
+        "create_error": abi.offset("Api", "Error_Create"),
+        "error_size": abi.offset("Error_Create_Args", "struct_size"),
+        "error_extension": abi.offset("Error_Create_Args", "extension_start"),
+        "error_message": abi.offset("Error_Create_Args", "message"),
+        "error_code": abi.offset("Error_Create_Args", "errc"),
+        "error_bytes": abi.size("Error_Create_Args"),
+        "invalid_argument": abi.constant("Error_Code_INVALID_ARGUMENT"),
+    }

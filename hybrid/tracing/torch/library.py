@@ -1,0 +1,219 @@
+"""The two `torch.library` operators that every kernel call comes down to, and their derivatives.
+
+Each is told the shapes of its results, which is all that tracing needs. When it runs it checks them, so a graph that
+no longer fits its kernel is refused.
+"""
+
+import itertools
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from hybrid.dispatch.kernel import find_call
+from hybrid.errors import CompileError, HybridError, ShapeError, user_span
+from hybrid.ir.dtypes import DType
+from hybrid.runtime.foreign import torch_library
+from hybrid.tracing.frameworks.calls import ArrayType, Call, Operation
+from hybrid.tracing.frameworks.derivations import Batched
+from hybrid.tracing.torch.sizes import example
+
+_TORCH_DTYPES = {dtype: getattr(torch, str(dtype)) for dtype in DType}
+_DTYPES = {spelling: dtype for dtype, spelling in _TORCH_DTYPES.items()}
+
+
+def type_of(tensor: torch.Tensor) -> ArrayType:
+    if tensor.dtype not in _DTYPES or tensor.layout is not torch.strided or tensor.is_nested:
+        problem = f"kernels do not support a tensor of dtype {tensor.dtype} and layout {tensor.layout}"
+        raise ShapeError(problem, user_span(), f"Pass a dense one, of one of the dtypes {', '.join(map(str, DType))}.")
+    return ArrayType(tuple(tensor.shape), _DTYPES[tensor.dtype])
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """The part of a call that an operator's schema cannot hold. A graph has its key instead."""
+
+    operation: Operation
+    is_integer: tuple[bool, ...]  # for each number
+    results: tuple[tuple[int, DType], ...]  # with their ranks
+    written: tuple[int, ...]
+
+
+_keys: dict[_Entry, str] = {}
+_entries: dict[str, _Entry] = {}
+
+
+def _encoded(call: Call, written: Sequence[int] = ()) -> tuple[list[Any], list[float], str, list[Any]]:
+    is_integer = tuple(isinstance(number, int | torch.SymInt) for number in call.numbers)
+    entry = _Entry(call.operation, is_integer, tuple((len(shape), dtype) for shape, dtype in call.results), (*written,))
+    if (key := _keys.get(entry)) is None:
+        key = f"{call!r} {uuid.uuid4().hex}"  # a graph that another process saved must not find a kernel of ours
+        _entries[key], _keys[entry] = entry, key
+    integers = [number for number, whole in zip(call.numbers, is_integer, strict=True) if whole]
+    reals = [float(number) for number, whole in zip(call.numbers, is_integer, strict=True) if not whole]
+    return integers, reals, key, [extent for result in call.results for extent in result.shape]
+
+
+def _decoded(integers: Sequence[Any], reals: Sequence[float], key: str, extents: Sequence[Any]) -> Call:
+    if (entry := _entries.get(key)) is None:
+        raise HybridError(f"the operator `{key}` was traced in another process", remedy="Trace it again in this one.")
+    kinds, remaining = {True: iter(integers), False: iter(reals)}, iter(extents)
+    results = tuple(ArrayType(tuple(itertools.islice(remaining, rank)), dtype) for rank, dtype in entry.results)
+    return Call(entry.operation, tuple(next(kinds[whole]) for whole in entry.is_integer), results, lambda: True)
+
+
+def _run(call: Call, tensors: Sequence[torch.Tensor], out: Sequence[torch.Tensor] | None = None) -> Any:
+    tensors = [tensor.detach() for tensor in tensors]
+    if any(isinstance(step, Batched) for step in call.operation.steps):
+        tensors = [tensor.contiguous() for tensor in tensors]
+    bound, leaves, wrap = find_call(*call.operation.applied(tensors, call.numbers))
+    dtypes = (output.dtype for output in bound.translation.program.outputs)
+    if (made := tuple(map(ArrayType, bound.extents.output_shapes, dtypes))) != call.results:
+        now, before = (" and ".join(f"{d} {s}" for s, d in each) or "nothing" for each in (made, call.results))
+        remedy = "It captures a value that has changed, or treats some sizes apart. Call `torch.compiler.reset()`."
+        problem = f"{call.operation.name} makes {now}, but was traced as making {before}"
+        raise ShapeError(problem, bound.translation.program.span, remedy)
+    return bound.run(leaves, out, wrap or torch_library())
+
+
+def _call(tensors: list[torch.Tensor], *encoded: Any) -> list[torch.Tensor]:
+    results = _run(_decoded(*encoded), tensors)
+    return [each if each.numel() else each.new_empty(each.shape) for each in results]  # for torch's own strides
+
+
+def _new_results(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    like = next((each for each in tensors if not each.is_cpu), tensors[0]) if tensors else torch.empty(())
+    return [like.new_empty(shape, dtype=_TORCH_DTYPES[dtype]) for shape, dtype in call.results]
+
+
+def _update(read: list[torch.Tensor], changed: list[torch.Tensor], *encoded: Any) -> None:
+    """`changed` has the arguments that are written, and then room for the results."""
+    call, tensors = _decoded(*encoded), list(read)
+    written = _entries[encoded[2]].written
+    for index, tensor in zip(written, changed, strict=False):
+        tensors.insert(index, tensor)
+    _run(call, tensors, [tensor.detach() for tensor in changed[len(written) :]])
+    torch.autograd.graph.increment_version(changed[: len(written)])
+
+
+def update(call: Call, tensors: Sequence[torch.Tensor], written: Sequence[int]) -> list[torch.Tensor]:
+    """Runs the kernel itself, in place of its pure form. Nothing is copied, and no gradient is recorded."""
+    operation = replace(call.operation, steps=call.operation.steps[:-1])
+    call = replace(call, operation=operation, results=call.results[: -len(written)])
+    results, targets = _new_results(call, tensors), [tensors[index] for index in written]
+    read = [tensor for index, tensor in enumerate(tensors) if index not in written]
+    _UPDATE(read, [*targets, *results], *_encoded(call, written))
+    return [*results, *targets]
+
+
+def is_recorded(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether autograd, in either mode, or a transformation of `torch.func` must be told of a call."""
+    return torch_library().is_transforming() or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))
+
+
+def apply(call: Call, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    run = _Function.apply if call.results and is_recorded(tensors) else _Function.forward
+    results: Sequence[torch.Tensor] = run(call, *tensors)
+    return results
+
+
+class _Function(torch.autograd.Function):
+    """An operator's own formula serves only `backward`. This serves `torch.func` and forward mode as well."""
+
+    @staticmethod
+    def forward(call: Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(_CALL(list(tensors), *_encoded(call)))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
+        call, *tensors = inputs
+        _save(ctx, call, tensors, output)
+        ctx.save_for_forward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, *_gradients(ctx, ctx.needs_input_grad[1:], cotangents)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[torch.Tensor | None, ...]:
+        call, tensors = ctx.call, ctx.saved_tensors
+        varying = [n for n, tangent in enumerate(tangents) if tangent is not None and tensors[n].is_floating_point()]
+        floats = [call.results[n] for n in call.float_results]
+        zeros = [torch.zeros(shape, dtype=_TORCH_DTYPES[dtype], device=ctx.device) for shape, dtype in floats]
+        if varying and floats:
+            tangent = call.tangent(list(map(type_of, tensors)), varying, reuse=False)
+            zeros = list(apply(tangent, [*tensors, *zeros, *(tangents[n] for n in varying)]))
+        changes = dict(zip(call.float_results, zeros, strict=True))
+        return tuple(changes.get(n) for n in range(len(call.results)))
+
+    @staticmethod
+    def vmap(info: Any, axes: Sequence[int | None], call: Call, *tensors: torch.Tensor) -> Any:
+        pairs = list(zip(tensors, axes[1:], strict=True))
+        moved = [tensor if axis is None else tensor.movedim(axis, 0) for tensor, axis in pairs]
+        results = apply(call.batched(int(info.batch_size), [axis is not None for _, axis in pairs]), moved)
+        return tuple(results), (0,) * len(results)
+
+
+def _save(ctx: Any, call: Call, tensors: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
+    """A result is kept only if that saves work, since its owner may then not change it."""
+    wanted = tuple(index for index, tensor in enumerate(tensors) if tensor.requires_grad)
+    ctx.call, ctx.reuse, ctx.device = call, _reuses_results(call, tensors, wanted), results[0].device
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*tensors, *(results if ctx.reuse else ()))
+
+
+_reuse: dict[tuple[Operation, tuple[int, ...]], bool] = {}
+
+
+def _reuses_results(call: Call, tensors: Sequence[torch.Tensor], wanted: tuple[int, ...]) -> bool:
+    """Either answer gives the right gradients, so the one for the first shapes serves all."""
+    if not wanted or not call.float_results:
+        return False
+    if (key := (call.operation, wanted)) not in _reuse:
+        types = list(map(type_of, tensors))
+        backward = call.backward(types, wanted, call.float_results, reuse=True).operation
+        given = [*types, *call.results, *(call.results[index] for index in call.float_results)]
+        examples = [ArrayType(tuple(map(example, shape)), dtype) for shape, dtype in given]
+        try:
+            read = backward.translate(examples, list(map(example, call.numbers)))[2]
+        except CompileError:  # it has no gradient, which matters only if one is asked for
+            read = []
+        _reuse[key] = any(0 <= index - len(types) < len(call.results) for index in read)
+    return _reuse[key]
+
+
+def _gradients(ctx: Any, needed: Sequence[bool], cotangents: Sequence[Any]) -> list[torch.Tensor | None]:
+    call, saved = ctx.call, ctx.saved_tensors
+    call.require_current("Run the backward pass before changing it, or pass the value as an argument.")
+    wanted = [index for index, is_needed in enumerate(needed) if is_needed]
+    seeded = [index for index in call.float_results if cotangents[index] is not None]
+    if not seeded:
+        return [None] * len(needed)
+    backward = call.backward(list(map(type_of, saved)), wanted, seeded, ctx.reuse)
+    made = apply(backward, [*saved, *(cotangents[index] for index in seeded)])
+    gradients = {index: each.to(saved[index].device) for index, each in zip(wanted, made, strict=True)}
+    return [gradients.get(index) for index in range(len(needed))]
+
+
+def _save_for_operator(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
+    if output:
+        _save(ctx, _decoded(*inputs[1:]), inputs[0], output)
+
+
+def _backward_of_operator(ctx: Any, cotangents: Sequence[torch.Tensor | None]) -> tuple[Any, ...]:
+    """For a graph that has only the operator, such as one that `torch.export` made."""
+    others: Iterable[Any] = ([] if isinstance(each, list) else None for each in ctx.needs_input_grad[1:])
+    return _gradients(ctx, ctx.needs_input_grad[0], cotangents), *others
+
+
+_ENCODED = "SymInt[] integers, float[] reals, str key, SymInt[] extents"
+torch.library.define("hybrid::call", f"(Tensor[] tensors, {_ENCODED}) -> Tensor[]")
+torch.library.define("hybrid::update", f"(Tensor[] read, Tensor(a!)[] changed, {_ENCODED}) -> ()")
+torch.library.impl("hybrid::call", "default", _call)
+torch.library.impl("hybrid::update", "default", _update)
+torch.library.register_fake("hybrid::call", lambda tensors, *encoded: _new_results(_decoded(*encoded), tensors))
+torch.library.register_fake("hybrid::update", lambda *_: None)
+torch.library.register_autograd("hybrid::call", _backward_of_operator, setup_context=_save_for_operator)
+_CALL, _UPDATE = torch.ops.hybrid.call.default, torch.ops.hybrid.update.default

@@ -1,0 +1,178 @@
+"""Kernels as operators of PyTorch."""
+
+import inspect
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from hybrid.array.tensor import Tensor
+from hybrid.dispatch.frameworks import compiling_handler
+from hybrid.dispatch.kernel import Kernel
+from hybrid.errors import CompileError, user_span
+from hybrid.runtime.arrays import require_writable
+from hybrid.runtime.foreign import torch_library
+from hybrid.tracing.frameworks.bridge import Bridge, operator_of
+from hybrid.tracing.frameworks.calls import ArrayType, Call, Shape
+from hybrid.tracing.frameworks.framework import Arrays, Framework
+from hybrid.tracing.jit import trees
+from hybrid.tracing.torch import library as torch_ops
+from hybrid.tracing.torch import sizes as torch_sizes
+
+_SPARE_PARAMETERS = 12
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_SERIAL = itertools.count()
+
+
+class _Torch(Framework):
+    def owns(self, leaf: Any) -> bool:
+        return isinstance(leaf, torch.Tensor)
+
+    def type_of(self, array: Any) -> ArrayType:
+        return torch_ops.type_of(array)
+
+    def constant(self, array: Any) -> Any:
+        if isinstance(array, Tensor) and array.owns_memory and torch.compiler.is_compiling():
+            problem = "torch would compile in the present value of a Parameter"
+            raise CompileError(problem, user_span(), "Pass it as an argument, in a torch tensor.")
+        host = np.array(array, array.dtype.newbyteorder("="), order="C")
+        bits = torch.from_numpy(host.view(f"i{host.itemsize}"))  # torch does not know NumPy's bfloat16
+        return bits.view(getattr(torch, host.dtype.name)).to(array.device)
+
+    def is_number(self, leaf: Any) -> bool:
+        return isinstance(leaf, torch.SymInt | torch.SymFloat) or super().is_number(leaf)
+
+    def example(self, number: Any) -> Any:
+        return torch_sizes.example(number)
+
+    def general_shapes(self, call: Call, types: Sequence[ArrayType], compiled_in: Sequence[Any]) -> Sequence[Shape]:
+        return torch_sizes.general_shapes(call, types, compiled_in)
+
+    def apply(self, call: Call, arrays: Arrays, written: Sequence[int]) -> Arrays:
+        if not written:
+            return torch_ops.apply(call, arrays)
+        if not torch_ops.is_recorded(arrays):
+            return torch_ops.update(call, arrays, written)
+        _require_apart(arrays, written)
+        # The backward pass needs the old values. To torch, a write also changes every other view of the same tensor.
+        changed = {id(torch_library().base_of(arrays[n])) for n in written}
+        kept = [each.clone() if id(torch_library().base_of(each)) in changed else each for each in arrays]
+        results = torch_ops.apply(call, kept)
+        count = len(results) - len(written)
+        return [*results[:count], *(arrays[n].copy_(new) for n, new in zip(written, results[count:], strict=True))]
+
+    def stopped(self, array: Any) -> Any:
+        return array.detach()
+
+    def with_gradient(
+        self, forward: Callable[[Arrays], Arrays], backward: Callable[[Arrays, Arrays, Arrays], Arrays], arrays: Arrays
+    ) -> Arrays:
+        results: Arrays = _GivenGradient.apply(forward, backward, *arrays)  # type: ignore[no-untyped-call]
+        return results
+
+
+def _require_apart(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> None:
+    """The kernel writes copies, so it would not notice that the tensors themselves overlap."""
+    library = torch_library()
+    real = {n: plain for n, tensor in enumerate(tensors) if library.is_plain(plain := tensor.detach())}
+    named = {n: (f"tensor {n}", library.borrow(tensor)) for n, tensor in real.items() if tensor.is_cpu}
+    for index in named.keys() & written:
+        require_writable(*named[index], [pair for n, pair in named.items() if n != index], user_span())
+
+
+class _GivenGradient(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(forward: Callable[[Arrays], Arrays], _: object, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(each.view_as(each) if any(each is t for t in tensors) else each for each in forward(tensors))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
+        _, ctx.pullback, *tensors = inputs
+        ctx.save_for_backward(*tensors, *output)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        saved, count = ctx.saved_tensors, len(cotangents)
+        return None, None, *ctx.pullback(saved[:-count], saved[-count:], cotangents)
+
+
+_TORCH = _Torch()
+
+
+def call(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if torch_library().is_in_jit_trace():
+        remedy = "Use `torch.compile` or `torch.export`."
+        raise CompileError("`torch.jit.trace` cannot record a kernel", user_span(), remedy)
+    return Bridge(_TORCH).run(function, args, kwargs)
+
+
+class Operator(torch.library.CustomOpDef):  # type: ignore[name-defined, misc]
+    """What `to_torch` gives. `overload` is the registered operator.
+
+    A kernel has no one signature: which arguments are tensors, which are written and how many results there are can
+    all differ between calls. So that operator takes anything, and decomposes into those of `torch_ops`.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:  # the base class would register one fixed signature
+        self.function = function = operator_of(function)
+        self.__name__: str = getattr(function, "__name__", type(function).__name__)
+
+    @cached_property
+    def overload(self) -> Any:
+        """It is registered when it is first asked for, because torch then keeps it for good."""
+        function, defaults = self.function, _defaults(self.function)
+        name = f"op{next(_SERIAL)}_" + re.sub(r"\W", "", self.__name__, flags=re.ASCII)
+
+        def decomposed(*args: Any) -> Any:
+            """An argument that was left out comes as None, or not at all."""
+            pairs = zip(args, defaults.values(), strict=False)
+            return call(function, [default if arg is None else arg for arg, default in pairs], {})
+
+        torch.library.define(f"hybrid::{name}", f"({', '.join(f'Any? {each}=None' for each in defaults)}) -> Any")
+        # No argument is declared a tensor, so the second key is what decomposes it before a tracer can see it.
+        torch.library.impl(f"hybrid::{name}", ("CompositeImplicitAutograd", "ADInplaceOrView"), decomposed)
+        return getattr(torch.ops.hybrid, name).default
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if handler := compiling_handler():
+            return handler(self.function, args, kwargs)
+        tensors = [each for each in (*args, *kwargs.values()) if type(each) not in (bool, int, float, str)]
+        if isinstance(self.function, Kernel) and "out" not in kwargs and _are_unwatched(tensors):
+            return trees.map_leaves(_as_tensor, self.function(*args, **kwargs))
+        return call(self.function, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Operator, (self.function,)
+
+    def __repr__(self) -> str:
+        return f"<torch operator of {self.function!r}>"
+
+
+def _are_unwatched(tensors: Sequence[Any]) -> bool:
+    """Whether torch has no need to know of a call. A kernel's own way in is then several times quicker."""
+    library = torch_library()
+    is_plain = all(type(each) in _PLAIN and each.is_cpu and each.numel() and library.is_plain(each) for each in tensors)
+    return bool(tensors) and is_plain and not (library.is_transforming() or torch.overrides.has_torch_function(tensors))
+
+
+def _as_tensor(result: Any) -> Any:
+    """The operator gives a number as a tensor."""
+    return _TORCH.constant(result) if isinstance(result, np.generic) else result
+
+
+torch_library().open_to_opcheck(Operator, lambda operator: operator.overload)
+
+
+def _defaults(function: Callable[..., Any]) -> dict[str, Any]:
+    """The registered operator's parameters: a kernel's own, and then some more, since it may take a list unpacked."""
+    own = list(inspect.signature(function).parameters.values()) if isinstance(function, Kernel) else []
+    own = own[1:] if getattr(function, "hybrid_owner", None) is not None else own
+    plain = itertools.takewhile(lambda each: each.kind <= each.POSITIONAL_OR_KEYWORD and each.name.isascii(), own)
+    named = {each.name: None if each.default is each.empty else each.default for each in plain}
+    return named | {f"_arg{number}": None for number in range(_SPARE_PARAMETERS)}

@@ -1,0 +1,93 @@
+"""Which values need a cotangent: those that depend on something wanted, and that something seeded depends on."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from hybrid.analysis.places import Guard
+from hybrid.ir import nodes as ir
+from hybrid.transforms.autodiff.extrema import BEATS
+from hybrid.transforms.autodiff.layout import Layout, Site
+from hybrid.transforms.autodiff.markers import REVERSING, SAVED, is_arm
+
+Source = ir.Buffer | ir.Var
+
+
+@dataclass(frozen=True)
+class Activity:
+    active: set[Source]
+    masked: set[Source]  # a branch, a min or a max may leave its cotangent at zero, whatever its value
+
+    def flows_through(self, expr: ir.Expr) -> bool:
+        return any(source in self.active for source, _ in sources(expr))
+
+
+def activity_of(layout: Layout, wanted: Iterable[Source], seeded: Iterable[Source]) -> Activity:
+    feeds: dict[Source, list[Source]] = defaultdict(list)
+    fed_by: dict[Source, list[Source]] = defaultdict(list)
+    masked = []
+    for write in (write for buffer in layout.writes for write in differentiated_writes(layout, buffer)):
+        for source, is_chosen in sources(write.value):
+            feeds[source].append(write.access.buffer)
+            fed_by[write.access.buffer].append(source)
+            if is_chosen or (isinstance(source, ir.Buffer) and _is_conditional(layout, write, source)):
+                masked.append(source)
+    # In `t = x * w` and then `if c: t = 0`, the first value is that of the branch not taken.
+    for buffer in layout.writes:
+        writes = differentiated_writes(layout, buffer)
+        stores = (w for w in writes if isinstance(w.access, ir.Store) and _is_conditional(layout, w, buffer))
+        if any(
+            any(sources(w.value)) and w is not store and layout.may_precede(w, store)
+            for store in stores
+            for w in writes
+        ):
+            masked.append(buffer)
+    return Activity(_reached(wanted, feeds) & _reached(seeded, fed_by), _reached(masked, fed_by))
+
+
+def _is_conditional(layout: Layout, write: Site, buffer: ir.Buffer) -> bool:
+    """Whether a branch within the buffer's life decides if the statement runs."""
+    return any(
+        isinstance(frame, Guard) and frame.condition != REVERSING for frame in write.path[layout.depth(buffer) :]
+    )
+
+
+def differentiated_writes(layout: Layout, buffer: ir.Buffer) -> list[Site]:
+    return [write for write in layout.writes[buffer] if not any(is_arm(frame, False) for frame in write.path)]
+
+
+def differentiable_operands(expr: ir.Expr) -> tuple[ir.Expr, ...]:
+    match expr:
+        case ir.Select(condition, then, otherwise):
+            return (otherwise,) if condition == SAVED else (then, otherwise)
+        case ir.Op(_, args):
+            return args
+        case ir.Cast(value) | ir.Check(value):
+            return (value,)
+    return ()
+
+
+def sources(expr: ir.Expr, is_chosen: bool = False) -> Iterator[tuple[Source, bool]]:
+    """What a float varies with, each with whether it takes part only when it is chosen."""
+    match expr:
+        case _ if not expr.dtype.is_float:
+            return
+        case ir.Load(buffer):
+            yield buffer, is_chosen
+        case ir.Var():
+            yield expr, is_chosen
+        case ir.Select(condition):
+            is_chosen |= condition != SAVED
+        case ir.Op(name):
+            is_chosen |= name in BEATS
+    for operand in differentiable_operands(expr):
+        yield from sources(operand, is_chosen)
+
+
+def _reached(starts: Iterable[Source], edges: dict[Source, list[Source]]) -> set[Source]:
+    found, pending = set(), list(starts)
+    while pending:
+        if (source := pending.pop()) not in found:
+            found.add(source)
+            pending += edges[source]
+    return found

@@ -1,0 +1,111 @@
+"""The backward pass of a program, as another program: the order of the stages.
+
+forward   a form with one kind of loop, and with each value as local as it can be
+tapes     copies of the values that are overwritten; `replay` where a loop has no bound
+reverse   the adjoint of each block, after a recomputation of its own values
+pruning   only what the wanted gradients need is kept: this decides what is saved and what is recomputed
+tidying   the forms that a person would have written, and that the planners make fast
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from hybrid.errors import CompileError
+from hybrid.ir import nodes as ir
+from hybrid.ir.traversal import Names, allocated, find, loops_in, touched
+from hybrid.transforms.autodiff.activity import Source, activity_of
+from hybrid.transforms.autodiff.distribution import distribute
+from hybrid.transforms.autodiff.forward import prepared
+from hybrid.transforms.autodiff.layout import Layout
+from hybrid.transforms.autodiff.maps import copy, twin, zeroed
+from hybrid.transforms.autodiff.pruning import prune
+from hybrid.transforms.autodiff.replay import in_stretches
+from hybrid.transforms.autodiff.reverse import Reverser, cotangent_for, turned_round
+from hybrid.transforms.autodiff.tapes import with_tapes
+from hybrid.transforms.autodiff.tidying import forward_copies, merge_clearing, merge_terms, store_first_terms
+from hybrid.transforms.autodiff.versions import split_versions
+from hybrid.transforms.passes.pipeline import Pass, run_passes
+from hybrid.transforms.passes.scalars import inline_scalars
+from hybrid.transforms.passes.simplify import simplify
+from hybrid.transforms.passes.storage import remove_dead_fills
+
+_MOST_REPLAYS = 12  # beyond one for each loop; each of them writes a loop out twice more
+_SCALARS: tuple[Pass, ...] = (merge_clearing, split_versions, prune, inline_scalars, simplify)
+_TIDYING: tuple[Pass, ...] = (merge_terms, store_first_terms, remove_dead_fills, forward_copies, *_SCALARS)
+
+
+@dataclass(frozen=True)
+class Backward:
+    """`program` takes the forward inputs as they were before the call, the `reused` outputs, and the cotangents.
+
+    It gives the gradients, and writes none of its inputs. Its scalars and sizes are those of the forward program.
+    """
+
+    program: ir.Program
+    reused: tuple[ir.Buffer, ...]
+
+
+def backward(
+    program: ir.Program, wanted: Sequence[Source], seeded: Sequence[ir.Buffer], reuse: bool = True
+) -> Backward:
+    """`wanted` are float inputs and scalars. `seeded` are float outputs, and inputs as the call leaves them.
+
+    With `reuse`, the backward pass may read forward outputs instead of computing them again.
+    """
+    forward, finals = prepared(program)
+    results = [finals.get(buffer, buffer) for buffer in seeded]
+    read = {load.buffer for load in find(forward.body, ir.Load)}
+    offered = [output for output in program.outputs if reuse and output not in read]
+    result, loops = _with_bounded_tapes(forward, wanted, results, offered)
+    result = run_passes(turned_round(result, loops), (*_SCALARS, forward_copies, *_SCALARS))
+    result = run_passes(distribute(result, loops), (*_SCALARS, *_TIDYING))
+    unused = set(offered) - touched(result.body)
+    result = replace(result, inputs=tuple(buffer for buffer in result.inputs if buffer not in unused))
+    return Backward(result, tuple(output for output in offered if output not in unused))
+
+
+def _with_bounded_tapes(
+    forward: ir.Program, wanted: Sequence[Source], seeded: Sequence[ir.Buffer], offered: Sequence[ir.Buffer]
+) -> tuple[ir.Program, set[str]]:
+    """A pruned backward pass, and the names of its adjoint loops, which have yet to be turned round."""
+    attempts = _MOST_REPLAYS + len(loops_in(forward.body))
+    while True:
+        taped, endless = with_tapes(forward, offered)
+        result = prune(_reversed(taped, wanted, seeded, offered))
+        kept = allocated(result.body)
+        endless = [each for each in endless if each.tape in kept]
+        if not endless:
+            return result, {loop.name for loop in loops_in(taped.body)}
+        loop = min((each.loop for each in endless), key=lambda point: point.number)
+        assert isinstance(loop.stmt, ir.For)
+        if not (attempts := attempts - 1):
+            problem = "this loop cannot be differentiated: too many loops of unknown length are nested here"
+            remedy = "Bound them by constants or shapes, or give the operator its gradient with `bprop`."
+            raise CompileError(problem, loop.stmt.span, remedy)
+        forward = in_stretches(forward, loop.stmt, {each.source for each in endless if each.loop is loop})
+
+
+def _reversed(
+    forward: ir.Program, wanted: Sequence[Source], seeded: Sequence[ir.Buffer], offered: Sequence[ir.Buffer]
+) -> ir.Program:
+    names, layout = Names(forward), Layout(forward)
+    cotangents = {
+        source: cotangent_for(source, names) for source in dict.fromkeys((*wanted, *seeded, *forward.outputs))
+    }
+    seeds = [twin(buffer, "_seed", names) for buffer in seeded]
+    gradients = [
+        ir.Buffer(names.fresh(f"{source.name}_gradient"), source.dtype, cotangents[source].shape) for source in wanted
+    ]
+    # A gradient is summed in place, unless it is narrower than its sum.
+    cotangents |= {source: own for source, own in zip(wanted, gradients, strict=True) if not own.dtype.is_half}
+    seed_of: dict[Source, ir.Buffer] = dict(zip(seeded, seeds, strict=True))
+    body: list[ir.Stmt] = []
+    for source, cotangent in cotangents.items():
+        body += () if cotangent in gradients else (ir.Allocate(cotangent),)
+        body += copy(seed_of[source], cotangent, names) if source in seed_of else zeroed(cotangent, names)
+    recomputed = [output for output in forward.outputs if output not in offered]
+    body += Reverser(layout, activity_of(layout, wanted, seeded), cotangents, names).block(layout.top, recomputed)
+    for source, gradient in zip(wanted, gradients, strict=True):
+        body += copy(cotangents[source], gradient, names) if gradient != cotangents[source] else ()
+    inputs = (*forward.inputs, *offered, *seeds)
+    return replace(forward, name=f"{forward.name}_backward", inputs=inputs, outputs=tuple(gradients), body=tuple(body))

@@ -1,0 +1,34 @@
+"""The races that are sure to be left in a thread loop once it has been split at its barriers.
+
+Right GPU programs are full of accesses that analysis cannot follow, such as `cells[thread + stride]`. Those keep a loop
+serial, but they are no ground for a warning. So only collisions that are proved count here.
+"""
+
+from hybrid.analysis.dependence import Dependence, carried
+from hybrid.analysis.places import Place, statement_paths
+from hybrid.errors import Span
+from hybrid.ir import nodes as ir
+from hybrid.ir.traversal import find, operands, touched, transform, variables, written
+from hybrid.transforms.passes.barriers.launch import SPLIT, counts_threads
+
+
+def race_warnings(program: ir.Program) -> tuple[tuple[str, Span], ...]:
+    found = {}
+    for loop, path in statement_paths(program.body):
+        if isinstance(loop, ir.For) and loop.hint == SPLIT and loop.span:
+            for race in _certain_races(Place(program, path), loop):
+                remedy = " Is a barrier missing?" if counts_threads(loop) else ""
+                found[loop.span] = f"{loop.thread} has a race, so it runs in order: {race.describe()}.{remedy}"
+    return tuple((message, span) for span, message in found.items())
+
+
+def _certain_races(place: Place, loop: ir.For) -> list[Dependence]:
+    changing, read = written(loop.body), {load.buffer for load in find(loop.body, ir.Load)}
+
+    def is_harmless(node: ir.Expr | ir.Stmt) -> bool:
+        """Whether every thread that gets here stores the same to the same cell, which none of them looks at."""
+        is_unread = isinstance(node, ir.Store) and node.buffer not in read
+        return is_unread and loop.var not in variables(node) and not touched(operands(node)) & changing
+
+    rest = transform(loop, lambda node: () if is_harmless(node) else node)
+    return [race for race in carried(place, rest) if not race.reducer and race.iterations]

@@ -1,0 +1,156 @@
+"""Folds constants, puts indices in normal form, and removes control flow whose outcome is known.
+
+Keeps every value to the bit, and every fault.
+"""
+
+from dataclasses import replace
+
+from hybrid.analysis.ranges import Ranges
+from hybrid.ir import build, linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import BOOL, INT64, DType, promote
+from hybrid.ir.operators import OPPOSITE
+from hybrid.ir.traversal import jumps, map_operands, may_fault, substitute, touched
+from hybrid.transforms.passes.division import divided
+
+_MOST_JUMPS = 16  # each continue that becomes a branch nests the rest of the loop one level deeper
+
+
+def simplify(program: ir.Program) -> ir.Program:
+    return replace(program, body=_block(program.body, Ranges.of(program)))
+
+
+def simplify_expr(expr: ir.Expr, ranges: Ranges) -> ir.Expr:
+    expr = map_operands(expr, lambda operand: simplify_expr(operand, ranges))
+    match expr:
+        case ir.Op("invert", (test,)) if test.dtype is BOOL:
+            return _negated(test)
+        case ir.Op(name, args):
+            folded = build.op(name, *args, span=expr.span)
+            return _index(folded, ranges) if isinstance(folded, ir.Op) and args[0].dtype is INT64 else folded
+        case ir.Cast(ir.Const() as value, dtype):
+            return build.cast(value, dtype)
+        case ir.Cast(ir.Cast(ir.Load() as load, wide), dtype) if dtype is load.dtype and dtype.is_half:
+            return load if promote(wide, dtype) is wide else expr
+        case ir.Cast(ir.Cast(value, DType.FLOAT32), DType.FLOAT64) if value.dtype.is_half:
+            return build.cast(value, DType.FLOAT64)
+        case ir.Select(condition, then, otherwise):
+            return _choice(condition, then, otherwise)
+    return expr
+
+
+def _choice(condition: ir.Expr, then: ir.Expr, otherwise: ir.Expr) -> ir.Expr:
+    """A test of counters and sizes need not short-circuit. As a plain `and`, its parts can be moved one by one."""
+    if then == otherwise and not may_fault(condition):
+        return then
+    if otherwise == build.FALSE and not (touched(then) or may_fault(then)):
+        return build.op("and", condition, then)
+    if then == build.TRUE and not (touched(otherwise) or may_fault(otherwise)):
+        return build.op("or", condition, otherwise)
+    return build.select(condition, then, otherwise)
+
+
+def _negated(test: ir.Expr) -> ir.Expr:
+    match test:
+        case ir.Op(name, (a, _)) if name in OPPOSITE and a.dtype is INT64:
+            return replace(test, name=OPPOSITE[name])
+        case ir.Op("or", args):
+            return build.op("and", *map(_negated, args))
+    return build.op("invert", test, span=test.span)
+
+
+def _index(expr: ir.Op, ranges: Ranges) -> ir.Expr:
+    if expr.name in ("add", "sub", "mul", "neg"):
+        return linear.add(expr)
+    if len(expr.args) != 2 or may_fault(expr):
+        return expr
+    a, b = expr.args
+    if expr.name in ("floordiv", "mod") and isinstance(b, ir.Const) and (parts := divided(a, int(b.value), ranges)):
+        return parts[expr.name == "mod"]
+    (a_low, a_high), (b_low, b_high) = ranges.interval(a), ranges.interval(b)
+    at_most, below = a_high <= b_low or a == b, a_high < b_low
+    at_least, above = a_low >= b_high or a == b, a_low > b_high
+    outcomes = {  # for each operator, pairs of a fact and the value that follows from it
+        "min": ((at_most, a), (at_least, b)),
+        "max": ((at_least, a), (at_most, b)),
+        "lt": ((below, build.TRUE), (at_least, build.FALSE)),
+        "le": ((at_most, build.TRUE), (above, build.FALSE)),
+        "gt": ((above, build.TRUE), (at_most, build.FALSE)),
+        "ge": ((at_least, build.TRUE), (below, build.FALSE)),
+        "eq": ((a == b, build.TRUE), (below or above, build.FALSE)),
+        "ne": ((below or above, build.TRUE), (a == b, build.FALSE)),
+        "mod": ((a_low >= 0 and below, a), (b == build.ONE, build.ZERO)),
+        "floordiv": ((a_low >= 0 and below, build.ZERO), (b == build.ONE, a)),
+    }
+    return next((value for holds, value in outcomes.get(expr.name, ()) if holds), expr)
+
+
+def _block(block: ir.Block, ranges: Ranges) -> ir.Block:
+    result: list[ir.Stmt] = []
+    for stmt in block:
+        result += _stmt(map_operands(stmt, lambda operand: simplify_expr(operand, ranges)), ranges)
+        if result and isinstance(result[-1], ir.Break | ir.Continue):
+            break
+    return tuple(result)
+
+
+def _stmt(stmt: ir.Stmt, ranges: Ranges) -> ir.Block:
+    match stmt:
+        case ir.For():
+            return _loop(stmt, ranges)
+        case ir.While(ir.Const(False)) | ir.Assert(ir.Const(True)):
+            return ()
+        case ir.While(_, body):
+            return (replace(stmt, body=_block(_without_continues(body), ranges)),)
+        case ir.If(ir.Const(taken), then, otherwise):
+            return _block(then if taken else otherwise, ranges)
+        case ir.If(_, then, otherwise):
+            return _branch(replace(stmt, then=_block(then, ranges), otherwise=_block(otherwise, ranges)))
+    return (stmt,)
+
+
+def _loop(loop: ir.For, ranges: Ranges) -> ir.Block:
+    if ranges.interval(loop.stop)[1] <= ranges.interval(loop.start)[0]:
+        return ()
+    body = _without_continues(loop.body)
+    runs_once = isinstance(loop.start, ir.Const) and linear.extent(loop) == build.ONE and not jumps(body)
+    if runs_once and loop.kind not in ir.GPU_KINDS:
+        return _block(substitute(body, {loop.var: loop.start}), ranges)
+    body = _block(body, ranges.within(loop))
+    return (replace(loop, body=body),) if body else ()
+
+
+def _without_continues(body: ir.Block) -> ir.Block:
+    """Turns `if c: continue` and what follows into the two arms of one branch, which can be vectorised."""
+    return body if len(jumps(body)) > _MOST_JUMPS else _as_branches(body)
+
+
+def _as_branches(body: ir.Block) -> ir.Block:
+    for position, stmt in enumerate(body):
+        rest = body[position + 1 :]
+        match stmt:
+            case ir.Continue():
+                return body[:position]
+            case ir.If(_, (*_, ir.Continue())):
+                then, otherwise = stmt.then, stmt.otherwise + rest
+            case ir.If(_, _, (*_, ir.Continue())):
+                then, otherwise = stmt.then + rest, stmt.otherwise
+            case ir.If() if not rest:
+                then, otherwise = stmt.then, stmt.otherwise
+            case _:
+                continue
+        return (*body[:position], replace(stmt, then=_as_branches(then), otherwise=_as_branches(otherwise)))
+    return body
+
+
+def _branch(branch: ir.If) -> ir.Block:
+    match branch.then, branch.otherwise:
+        case (), ():
+            return (branch,) if may_fault(branch.condition) else ()
+        case (), otherwise:
+            opposite = _negated(branch.condition)
+            return (replace(branch, condition=opposite, then=otherwise, otherwise=()),)
+        case (ir.Store() as first,), (ir.Store() as second,):
+            if (first.buffer, first.indices) == (second.buffer, second.indices) and not may_fault(first.indices):
+                return (replace(first, value=ir.Select(branch.condition, first.value, second.value)),)
+    return (branch,)

@@ -1,0 +1,164 @@
+"""Cuts the chains of sums that are kept in memory, such as column sums and scatters.
+
+On the CPU, and within one thread of a GPU, each cell gets a second one for the compensation of Kahan's summation.
+What a GPU's threads share is in `gpu.py`.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+from hybrid.analysis.places import Place, loops_on, map_nested, statement_paths
+from hybrid.ir import build, linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.nodes import LoopKind, in_register
+from hybrid.ir.traversal import (
+    Names,
+    accesses,
+    clone,
+    jumps,
+    loops_in,
+    map_blocks,
+    may_fault,
+    redirect,
+    touched,
+    written,
+)
+from hybrid.transforms.passes.summation import chains
+from hybrid.transforms.passes.summation.chains import Loop
+from hybrid.transforms.passes.summation.sums import Sum, within
+
+_IN_A_THREAD = 64  # cells
+_FILL_BYTES = 64
+
+
+def restart_held_sums(program: ir.Program) -> ir.Program:
+    """`s = y[i]`, a loop that adds to `s`, and `y[i] = s` become `s = 0`, the loop, and `y[i] += s`.
+
+    Otherwise the chain would run on unseen through the loops around them, such as one over blocks of terms.
+    """
+
+    def visit(block: ir.Block) -> ir.Block:
+        result = [map_blocks(stmt, visit) for stmt in block]
+        for scalar in (stmt.buffer for stmt in block if isinstance(stmt, ir.Allocate) and stmt.buffer.dtype.is_float):
+            users = [] if scalar.shape else [at for at, stmt in enumerate(result) if scalar in touched(stmt)]
+            if len(users) > 2 and (cell := _held_cell(scalar, result[users[0] : users[-1] + 1])):
+                result[users[0]] = chains.cleared(ir.Load(scalar))
+                result[users[-1]] = ir.Update(cell.buffer, cell.indices, ir.Load(scalar), "add", span=cell.span)
+        return tuple(result)
+
+    return program if program.strict else replace(program, body=visit(program.body))
+
+
+def _held_cell(scalar: ir.Buffer, stretch: list[ir.Stmt]) -> ir.Load | None:
+    match stretch:
+        case ir.Store(held, _, ir.Load(buffer, indices) as cell), *between, ir.Store() as last if held == scalar:
+            is_sum = all(isinstance(use, ir.Update) and use.op == "add" for use in accesses(between, scalar))
+            is_kept = not touched(cell) & written(between) and not may_fault(cell) and bool(indices)
+            if is_sum and is_kept and last == ir.Store(buffer, indices, ir.Load(scalar)) and loops_in(between):
+                return cell
+    return None
+
+
+def compensate_sums(program: ir.Program) -> ir.Program:
+    """Assumes that jammed loops have been written out."""
+    names, is_for_gpu = Names(program), _has_gpu_loops(program.body)
+
+    def visit(block: ir.Block, place: Place, done: frozenset[ir.Buffer] = frozenset()) -> ir.Block:
+        return tuple(new for stmt in block for new in statement(stmt, place, done))
+
+    def statement(stmt: ir.Stmt, place: Place, done: frozenset[ir.Buffer]) -> ir.Block:
+        """Outermost first, so that what one run of an inner loop loses is kept for the next."""
+        sums = [Sum(stmt, place, buffer) for buffer in chains.sums_of(stmt)] if isinstance(stmt, Loop) else []
+        for total in (each for each in sums if each.buffer not in done and not in_register(program, each.buffer)):
+            if _has_room(total, is_for_gpu) and (new := total.cut_by(_cut, names)):
+                return visit(new, place, done | {total.buffer})
+        return (map_nested(stmt, place, partial(visit, done=done)),)
+
+    return program if program.strict else replace(program, body=visit(program.body, Place(program)))
+
+
+def _has_gpu_loops(block: ir.Block) -> bool:
+    return any(loop.kind in ir.GPU_KINDS for loop in loops_in(block))
+
+
+def _has_room(total: Sum, is_for_gpu: bool) -> bool:
+    """Whether this loop is the place to keep the compensations."""
+    loop, kinds = total.loop, [outer.kind for outer in loops_on(total.place.path)]
+    # Lanes cannot allocate a tensor, so a vector loop does that for the loops inside it.
+    if not (total.revisits or (isinstance(loop, ir.For) and loop.kind is LoopKind.VECTOR)):
+        return False
+    if not is_for_gpu:
+        return LoopKind.VECTOR not in kinds or not total.box
+    if total.is_atomic or _has_gpu_loops((loop,)) or LoopKind.MATRIX in kinds:
+        return False
+    cells = linear.product(length for _, length in total.box.values())
+    return isinstance(cells, ir.Const) and cells.value <= (_IN_A_THREAD if LoopKind.THREAD in kinds else 1)
+
+
+def _cut(total: Sum, names: Names) -> ir.Block:
+    return _in_parts(total, names) or _compensated(total, names)
+
+
+def _in_parts(total: Sum, names: Names) -> ir.Block | None:
+    """Where every iteration adds to the same cells, it adds to a part instead, and only that part is compensated."""
+    loop, update, cells = total.loop, total.terms[0].update, total.cell_loops()
+    paths = [path for stmt, path in statement_paths(loop.body) if stmt is update]
+    if not (isinstance(loop, ir.For) and total.revisits and cells and len(total.terms) == 1):
+        return None
+    # Only then are the cells sure to be this thread's.
+    if len(paths[0]) != len(cells) or not all(isinstance(frame, ir.For) for frame in paths[0]):
+        return None
+    (part, new_part), (lost, new_lost) = (_twin(total, name, names) for name in ("part", "lost"))
+    part_cell, lost_cell = (ir.Load(twin, _in_box(total, update.indices)) for twin in (part, lost))
+
+    def add() -> ir.Block:
+        steps = chains.compensated(ir.Load(total.buffer, update.indices), lost_cell, part_cell, names)
+        return clone(within(cells, (*steps, chains.cleared(part_cell))), names)
+
+    _, first = chains.periodically(loop, chains.LIMITS.usual.part, add(), names)
+    body = redirect(loop.body, total.buffer, part, partial(_in_box, total))
+    return *new_part, *new_lost, replace(loop, body=first + body), *add()
+
+
+def _twin(total: Sum, name: str, names: Names) -> tuple[ir.Buffer, ir.Block]:
+    """A buffer with a cell for each that the sum reaches, and the statements that make it, all zero."""
+    shape = tuple(length for _, length in total.box.values())
+    twin = ir.Buffer(names.fresh(f"{total.buffer.name}_{name}"), total.buffer.dtype, shape)
+    counters = build.counters_for(twin, names)
+    fill: ir.Block = (chains.cleared(ir.Load(twin, counters)),)
+    if counters and not any(outer.kind in ir.GPU_KINDS for outer in loops_on(total.place.path)):
+        fill = (ir.For(counters[-1], build.ZERO, shape[-1], fill, LoopKind.VECTOR, _FILL_BYTES // twin.dtype.size),)
+        counters, shape = counters[:-1], shape[:-1]
+    return twin, (ir.Allocate(twin), *build.nest(counters, shape, fill))
+
+
+def _in_box(total: Sum, cell: tuple[ir.Expr, ...]) -> tuple[ir.Expr, ...]:
+    return tuple(linear.sub(cell[axis], first) for axis, (first, _) in total.box.items())
+
+
+def _compensated(total: Sum, names: Names) -> ir.Block:
+    buffer, (lost, new_lost) = total.buffer, _twin(total, "lost", names)
+
+    def cell_of(stmt: ir.Stmt) -> tuple[ir.Expr, ...] | None:
+        return stmt.indices if isinstance(stmt, ir.Update) and stmt.buffer == buffer else None
+
+    def visit(block: ir.Block) -> ir.Block:
+        result, parts = list[ir.Stmt](), dict[tuple[ir.Expr, ...], ir.Buffer]()
+        for at, stmt in enumerate(block):
+            if not isinstance(stmt, ir.Update) or (cell := cell_of(stmt)) is None:
+                result.append(map_blocks(stmt, visit))
+                continue
+            if cell not in parts:
+                parts[cell], setup = chains.zeroed("terms", buffer, names)
+                result += setup
+            result.append(replace(stmt, buffer=parts[cell], indices=()))
+            # The rows of a jammed loop add to one cell, and share one compensated addition.
+            later = next((n for n in range(at + 1, len(block)) if cell_of(block[n]) == cell), None)
+            if later is None or touched(cell) or jumps(block[at:later]):
+                where = _in_box(total, cell)
+                result += chains.compensated(
+                    ir.Load(buffer, cell), ir.Load(lost, where), ir.Load(parts.pop(cell)), names
+                )
+        return tuple(result)
+
+    return *new_lost, replace(total.loop, body=visit(total.loop.body))

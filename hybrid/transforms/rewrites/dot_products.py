@@ -1,0 +1,194 @@
+"""The rewrite that takes a sum of products of small integers several terms at a time, as dot-product instructions do.
+
+Such an instruction wants its operands in particular ranges. A factor is moved into its range by a constant, and what
+that, or the user's own zero point, adds to the result is a multiple of the other factor's plain sum.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+
+from hybrid.analysis.bounds import stays_in_range
+from hybrid.analysis.places import Place, band, loops_on
+from hybrid.ir import build, linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import INT32, INT64, DType
+from hybrid.ir.operators import DOT_PRODUCTS
+from hybrid.ir.traversal import Names, clone, find, may_fault, statements, substitute, touched, variables, written
+from hybrid.transforms.passes.guards import is_arithmetic
+from hybrid.transforms.rewrites.buffers import most_trips
+from hybrid.transforms.rewrites.step import Step, replace_loop
+
+_OPERATOR_FOR = {INT32.size // first.size: name for name, (first, _) in DOT_PRODUCTS.items()}  # by terms in a word
+
+
+@dataclass(frozen=True)
+class _Factor:
+    """`raw + shift`, where `raw` has a small dtype and `shift` is the same in every term."""
+
+    raw: ir.Expr
+    shift: ir.Expr | None = None
+
+    @property
+    def largest(self) -> int:
+        return int(max(map(abs, self.raw.dtype.limits)))
+
+    def offset(self, wanted: DType) -> int:
+        """What has to be taken from `raw` to bring it into a dtype's range."""
+        (low, high), (lowest, highest) = self.raw.dtype.limits, wanted.limits
+        return int(0 if lowest <= low and high <= highest else low - lowest)
+
+
+def _factor(expr: ir.Expr, terms: set[ir.Var]) -> _Factor | None:
+    match expr:
+        case ir.Cast(raw, wide) if raw.dtype.is_integer and raw.dtype.size <= 2 and raw.dtype.size < wide.size:
+            return _Factor(raw) if wide.is_signed else None
+        case ir.Op("add" | "sub" as name, (left, right)) if not variables(right) & terms:
+            factor, shift = _factor(left, terms), right if name == "add" else build.op("neg", right)
+        case ir.Op("add", (shift, right)) if not variables(shift) & terms:
+            factor = _factor(right, terms)
+        case _:
+            return None
+    return replace(factor, shift=shift) if factor and factor.shift is None else None
+
+
+def small_factors(update: ir.Update, terms: set[ir.Var]) -> tuple[_Factor, _Factor] | None:
+    """For an update that adds the product of two small integers, those two."""
+    total, product = update.buffer.dtype, update.value
+    if isinstance(product, ir.Cast):
+        product = product.value
+    if not (update.op == "add" and total in (INT32, INT64) and isinstance(product, ir.Op) and product.name == "mul"):
+        return None
+    first, second = (_factor(arg, terms) for arg in product.args)
+    if not (first and second and product.dtype.is_integer):
+        return None
+    # The sum wraps only at its own width, so a narrower product must be one that cannot.
+    fits = not (first.shift or second.shift) and first.largest * second.largest <= product.dtype.limits[1]
+    return (first, second) if fits or product.dtype.size >= total.size else None
+
+
+def _nested(loops: Sequence[ir.For], body: ir.Block) -> ir.Block:
+    for loop in reversed(loops):
+        body = (replace(loop, body=body),)
+    return body
+
+
+@dataclass(frozen=True)
+class GroupTerms(Step):
+    """In this nest, the perfect nest at `reduction` takes `size` iterations of its loop `along` in one operation.
+
+    With shifts s and t, and offsets o and p, a term is
+        (a + s)(b + t) = (a - o)(b - p) + (t + p) a + (s + o) b + s t - o p
+    of which the instruction sums the first part. The plain sums of a and b are made ahead of the nest.
+    """
+
+    reduction: str
+    along: str
+    size: int
+
+    def describe(self) -> str:
+        return f"take the terms of {self.along} {self.size} at a time, as dot products"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        nest, outside = self.editable(program, self.loop)
+        first, place = self.editable(program, self.reduction)
+        loops, free = band(first), loops_on(place.path[len(outside.path) :])
+        along = next((loop for loop in loops if loop.name == self.along), None)
+        if along is None or free[:1] != [nest] or self.size not in _OPERATOR_FOR:
+            raise self.refusal("the nest has no such reduction", nest)
+        update, test, factors = self._parts(nest, loops, along)
+        self._require_room(place.within(*loops), loops, along, update.buffer.dtype, factors)
+
+        wanted = DOT_PRODUCTS[_OPERATOR_FOR[self.size]]
+        factors = min(factors, factors[::-1], key=lambda pair: sum(map(bool, map(_Factor.offset, pair, wanted))))
+        offsets = list(map(_Factor.offset, factors, wanted))
+        names, total = Names(program), update.buffer.dtype
+        dots = ir.Buffer(names.fresh(f"{update.buffer.name}_dots"), INT32)
+        words = [self._word(factor.raw, offset, along, place) for factor, offset in zip(factors, offsets, strict=True)]
+        term = ir.Update(dots, (), build.op(_OPERATOR_FOR[self.size], *words), "add", span=update.span)
+        groups = replace(along, start=build.ZERO, stop=linear.ceil_div(linear.extent(along), self.size))
+        body = (term if test is None else ir.If(test, (term,)),)
+        reduction = _nested([groups if loop is along else loop for loop in loops], body)
+
+        shifts = [build.cast(factor.shift or build.ZERO, total) for factor in factors]
+        zero, ahead, value = build.const(0, total), ir.Block(), build.cast(ir.Load(dots), total)
+        for factor, other_shift, other_offset in zip(factors, shifts[::-1], offsets[::-1], strict=True):
+            if (weight := build.op("add", other_shift, build.const(other_offset, total))) != zero:
+                summing, plain_sum = self._sums(factor.raw, total, free, loops, outside, names)
+                ahead, value = ahead + summing, build.op("add", value, build.op("mul", weight, plain_sum))
+        count = linear.product(build.op("max", linear.extent(loop), build.ZERO) for loop in loops)
+        if ahead and (test or variables(count) & {loop.var for loop in loops}):
+            raise self.refusal("a factor has to be moved, and not every term is taken", nest)
+        if (each := build.op("sub", build.op("mul", *shifts), build.const(math.prod(offsets), total))) != zero:
+            value = build.op("add", value, build.op("mul", build.cast(count, total), each))
+
+        # The result and the shifts are now reached even where there are no terms.
+        exposed = [replace(update, value=shift) for shift in shifts]
+        if not (stays_in_range(place, exposed) and stays_in_range(outside, ahead)):
+            raise self.refusal("its accesses are only safe where they stand", nest)
+        start, finish = ir.Store(dots, (), build.const(0, INT32)), replace(update, value=value)
+        grouped = replace_loop(program, self.reduction, ir.Allocate(dots), start, *reduction, finish)
+        grouped = replace_loop(grouped, self.loop, *ahead, self.find(grouped, self.loop)[0])
+        self.require_written(grouped, [finish, *statements(ahead)], nest)
+        return grouped
+
+    def _require_room(
+        self, inside: Place, loops: list[ir.For], along: ir.For, total: DType, factors: Sequence[_Factor]
+    ) -> None:
+        """Neither the count of groups may overflow, nor the 32-bit parts of a wider sum."""
+        self.require_countable(along, inside, ir.Op("add", (along.stop, ir.Const(self.size)), INT64))
+        most_terms = math.prod(max(0, inside.ranges.interval(linear.extent(loop))[1]) for loop in loops)
+        if total is INT64 and most_terms * (2 * max(factor.largest for factor in factors)) ** 2 > INT32.limits[1]:
+            raise self.refusal("the sum may not fit in 32 bits", along)
+
+    def _parts(
+        self, nest: ir.For, loops: list[ir.For], along: ir.For
+    ) -> tuple[ir.Update, ir.Expr | None, tuple[_Factor, _Factor]]:
+        """The reduction's one update, the test that it stands under, and its factors."""
+        terms, test = {loop.var for loop in loops}, None
+        body, bounds = loops[-1].body, [bound for loop in loops for bound in (loop.start, loop.stop)]
+        if len(body) == 1 and isinstance(body[0], ir.If) and not body[0].otherwise and is_arithmetic(body[0].condition):
+            test, body = body[0].condition, body[0].then
+        if len(body) != 1 or not isinstance(update := body[0], ir.Update) or variables(update.indices) & terms:
+            raise self.refusal("it is not one sum into one cell", nest)
+        factors = small_factors(update, terms)
+        if not factors or max(factor.raw.dtype.size for factor in factors) * self.size > INT32.size:
+            raise self.refusal("its terms are not products of integers that are small enough", nest)
+        if may_fault(update) or touched((update.value, *update.indices, *bounds)) & written((nest,)):
+            raise self.refusal("it can fault, or the nest changes its operands", nest)
+        if along.var in variables([*bounds, test or build.TRUE]):
+            raise self.refusal(f"{along.name} decides which other terms are taken", nest)
+        return update, test, factors
+
+    def _word(self, raw: ir.Expr, offset: int, along: ir.For, place: Place) -> ir.Expr:
+        """One group of a factor's values less `offset`, side by side in 32 bits. Past the loop's end they are zero."""
+        bits, parts, is_whole = 32 // self.size, [], place.ranges.tails(along, self.size) == set()
+        for number in range(self.size):
+            at = linear.add(along.start, linear.mul(along.var, self.size), number)
+            part: ir.Expr = ir.Cast(substitute(raw, {along.var: at}), INT32)
+            if number and not is_whole:
+                part = ir.Select(build.op("lt", at, along.stop), part, build.const(offset, INT32))
+            part = build.op("and", part, build.const(2**bits - 1, INT32))
+            parts.append(build.op("lshift", part, build.const(bits * number, INT32)) if number else part)
+        word = reduce(partial(build.op, "or"), parts)
+        # An offset is half of the range, so taking it away turns the highest bit over.
+        highest_bits = sum(1 << (bits * number + bits - 1) for number in range(self.size))
+        return build.op("xor", word, build.const(highest_bits, INT32)) if offset else word
+
+    def _sums(
+        self, raw: ir.Expr, dtype: DType, free: list[ir.For], terms: list[ir.For], place: Place, names: Names
+    ) -> tuple[ir.Block, ir.Expr]:
+        """The nest that sums a factor ahead of time, and the cell that has the sum for an iteration of `free`."""
+        axes = [loop for loop in free if loop.var in variables(raw)]
+        bounds = [bound for loop in axes + terms for bound in (loop.start, loop.stop)]
+        if variables(bounds) & {loop.var for loop in free} or touched(bounds):
+            raise self.refusal("a factor has to be moved, and its loops are no rectangle", terms[0])
+        shape = tuple(most_trips(self, axis, place) for axis in axes)
+        sums = ir.Buffer(
+            names.fresh("_".join([*(load.buffer.name for load in find(raw, ir.Load)[:1]), "sums"])), INT32, shape
+        )
+        cell = ir.Load(sums, tuple(linear.sub(axis.var, axis.start) for axis in axes))
+        summing = _nested(terms, (ir.Update(sums, cell.indices, ir.Cast(raw, INT32), "add"),))
+        body = _nested(axes, (ir.Store(sums, cell.indices, build.const(0, INT32)), *summing))
+        return (ir.Allocate(sums), *clone(body, names)), build.cast(cell, dtype)

@@ -1,0 +1,217 @@
+"""Rewrites that let a triangular or guarded nest be tiled as a rectangle, and then give the skipped work back."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from hybrid.analysis.bounds import proves, stays_in_range
+from hybrid.analysis.places import Guard, Place, loops_on, statement_paths
+from hybrid.analysis.regions import Stretch, stretch_of
+from hybrid.ir import build, linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.traversal import (
+    Names,
+    allocated,
+    conjuncts,
+    find,
+    loops_in,
+    map_blocks,
+    may_fault,
+    redirect,
+    statements,
+    touched,
+    variables,
+    written,
+)
+from hybrid.transforms.passes.guards import guarded, is_arithmetic, tests_on, tighten_guards
+from hybrid.transforms.rewrites.step import Step, replace_loop
+
+
+def is_ragged(nest: ir.For) -> bool:
+    """Whether counters decide a loop's bounds, or whether a statement runs."""
+    counters = {loop.var for loop in loops_in((nest,))}
+    bounds = [bound for loop in loops_in(nest.body) for bound in (loop.start, loop.stop)]
+    return bool(variables([*bounds, *counter_tests(nest.body)]) & counters)
+
+
+def counter_tests(block: ir.Block) -> list[ir.Expr]:
+    """The tests in a block that need no data, and have no other arm."""
+    branches = (stmt for stmt in statements(block) if isinstance(stmt, ir.If) and not stmt.otherwise)
+    return [test for branch in branches if is_arithmetic(branch.condition) for test in conjuncts(branch.condition)]
+
+
+@dataclass(frozen=True)
+class Rectify(Step):
+    """Each loop of the nest covers all that it ever does, and tests of counters stand inside the innermost loops."""
+
+    def describe(self) -> str:
+        return f"treat the nest at {self.loop} as a rectangle, with tests for its edges"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        nest, place = self.editable(program, self.loop)
+
+        def visit(block: ir.Block, around: tuple[ir.For, ...]) -> Iterator[ir.Stmt]:
+            for stmt in block:
+                match stmt:
+                    case ir.For():
+                        inner = replace(stmt, body=tuple(visit(stmt.body, (*around, stmt))))
+                        yield _widened(inner, place, around)
+                    case ir.If(condition, then, ()) if is_arithmetic(condition):
+                        yield from guarded(tuple(visit(then, around)), condition)
+                    case _:
+                        yield stmt
+
+        return replace_loop(program, self.loop, *visit((nest,), ()))
+
+
+def _widened(loop: ir.For, place: Place, around: Sequence[ir.For]) -> ir.For:
+    """A bound that reads data, or that has no known limit, stays as it is."""
+
+    def reach(bound: ir.Expr) -> Stretch | None:
+        follows = variables(bound) & {outer.var for outer in around}
+        return stretch_of(place, bound, around) if follows and not touched(bound) else None
+
+    if first := reach(loop.start):
+        loop = replace(loop, start=first.low, body=guarded(loop.body, build.op("ge", loop.var, loop.start)))
+    if last := reach(loop.stop):
+        loop = replace(loop, stop=last.high, body=guarded(loop.body, build.op("lt", loop.var, loop.stop)))
+    return loop
+
+
+@dataclass(frozen=True)
+class Tighten(Step):
+    """In this nest, a test that guards a loop's whole body becomes one of its bounds, or moves out of it.
+
+    With `lanes`, the named loop is going to be a vector, so no bound takes a test of its counter. Neighbours in its
+    body that have the same test then share it.
+    """
+
+    lanes: bool = False
+
+    def describe(self) -> str:
+        return f"turn the tests in {self.loop} into loop bounds"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        nest, _ = self.editable(program, self.loop)
+        names = {loop.name for loop in loops_in(nest.body if self.lanes else (nest,))}
+        tightened = tighten_guards(program, lambda loop: loop.name in names, [nest.var] if self.lanes else [])
+        if not self.lanes:
+            return tightened
+        return replace_loop(tightened, self.loop, map_blocks(self.find(tightened, self.loop)[0], _sharing_tests))
+
+
+def _sharing_tests(block: ir.Block) -> ir.Block:
+    work: list[ir.Stmt] = []
+    for stmt in block:
+        match work[-1:], stmt:
+            case _, ir.Allocate():
+                pass
+            case [ir.If(test, first, ()) as last], ir.If(same, second, ()) if test == same and is_arithmetic(test):
+                work[-1] = replace(last, then=first + second)
+            case _:
+                work.append(stmt)
+    return *(stmt for stmt in block if isinstance(stmt, ir.Allocate)), *work
+
+
+def _relaxed(place: Place, tests: Sequence[ir.Expr], loops: Sequence[ir.For]) -> list[ir.Expr]:
+    """Tests that do not use the loops' counters, and that hold if the given ones do in any of their iterations."""
+    found = []
+    for test in tests:
+        excess = linear.as_negative(test)
+        if not variables(test) & {loop.var for loop in loops}:
+            found.append(test)
+        elif excess and not place.ranges.within(*loops).overflows(test) and (all_ := stretch_of(place, excess, loops)):
+            found.append(build.op("lt", all_.low, build.ZERO))
+    return found
+
+
+def _is_work(stmt: ir.Stmt) -> bool:
+    """Whether the statement itself, without those inside it, has to run."""
+    if isinstance(stmt, ir.If):
+        return not is_arithmetic(stmt.condition)
+    return not isinstance(stmt, ir.Allocate | ir.For)
+
+
+@dataclass(frozen=True)
+class Skip(Step):
+    """The nest runs only if some iteration can pass the tests that all of its work stands under."""
+
+    def describe(self) -> str:
+        return f"skip {self.loop} where all of it is outside the edges"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        nest, place = self.editable(program, self.loop)
+        paths = (path for stmt, path in statement_paths((nest,)) if _is_work(stmt))
+        work = [_relaxed(place, tests_on(path), loops_on(path)) for path in paths]
+        common = [test for test in dict.fromkeys(work[0] if work else ()) if all(test in own for own in work)]
+        if not (needed := [test for test in common if not proves(place, test)]):
+            raise self.refusal("some of it always runs", nest)
+        return replace_loop(program, self.loop, ir.If(build.all_of(needed), (nest,)))
+
+
+@dataclass(frozen=True)
+class Speculate(Step):
+    """A loop that stands under a test runs for every iteration of the `tile` loops around it, or for none.
+
+    It works on copies of the scalars that it updates, and only the iterations that pass the test keep theirs.
+    """
+
+    tile: tuple[str, ...]
+
+    def describe(self) -> str:
+        return f"run {self.loop} on whole tiles, and drop the results outside the edges"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        loop, place = self.editable(program, self.loop)
+        tile, test = self._surroundings(loop, place)
+        self.editable(program, tile[-1].name)
+        results = sorted(written(loop.body) - allocated(loop.body), key=lambda buffer: buffer.name)
+        if may_fault(loop) or find(loop, ir.While) or not all(ir.in_register(program, each) for each in results):
+            raise self.refusal("it does more than compute scalars", loop)
+        if touched([bound for inner in loops_in((loop,)) for bound in (inner.start, inner.stop)]):
+            raise self.refusal("data decides its length", loop)
+        any_passes = build.all_of(_relaxed(Place(program, place.path[: -1 - len(tile)]), conjuncts(test), tile))
+        if not stays_in_range(Place(program, (*place.path[:-1], Guard(any_passes))), (loop,)):
+            raise self.refusal("its loads are only safe under the test", loop)
+        copying, on_copies, keeping = _with_copies(loop, results, test, Names(program))
+
+        def opened(stmt: ir.Stmt) -> ir.Block:
+            """The branch that holds the loop closes before it, and opens again after it."""
+            if not (isinstance(stmt, ir.If) and loop in stmt.then):
+                return (stmt,)
+            if stmt.otherwise:
+                raise self.refusal("the test has another arm", loop)
+            at = stmt.then.index(loop)
+            shared = [inner for inner in stmt.then[:at] if isinstance(inner, ir.Allocate)]
+            before = ir.If(test, tuple(inner for inner in stmt.then[:at] if not isinstance(inner, ir.Allocate)))
+            after = ir.If(test, (*keeping, *stmt.then[at + 1 :]))
+            return *shared, before, *copying, ir.If(any_passes, (on_copies,)), after
+
+        body = tuple(new for stmt in tile[-1].body for new in opened(stmt))
+        speculated = replace_loop(program, tile[-1].name, replace(tile[-1], body=body))
+        readers = [*copying, *statements((self.find(speculated, self.loop)[0],))]
+        self.require_written(speculated, readers, loop)
+        return speculated
+
+    def _surroundings(self, loop: ir.For, place: Place) -> tuple[list[ir.For], ir.Expr]:
+        """The tile's loops, and the test between them and the loop."""
+        *outside, guard = place.path or (None,)
+        if not (isinstance(guard, Guard) and guard.holds and guard.condition and is_arithmetic(guard.condition)):
+            raise self.refusal("it does not stand directly under a test of counters", loop)
+        tile = [frame for frame in outside if isinstance(frame, ir.For) and frame.name in self.tile]
+        if not tile or outside[-len(tile) :] != tile:
+            raise self.refusal("the test does not stand directly in those loops", loop)
+        return tile, guard.condition
+
+
+def _with_copies(
+    loop: ir.For, scalars: Sequence[ir.Buffer], test: ir.Expr, names: Names
+) -> tuple[ir.Block, ir.For, ir.Block]:
+    """What copies the scalars where the test holds, the loop on the copies, and what copies them back."""
+    copying, keeping = ir.Block(), ir.Block()
+    for scalar in scalars:
+        copy = replace(scalar, name=names.fresh(f"{scalar.name}_tried"))
+        start = ir.Select(test, ir.Load(scalar), build.const(0, scalar.dtype))
+        copying += ir.Allocate(copy), ir.Store(copy, (), start)
+        keeping += (ir.Store(scalar, (), ir.Load(copy)),)
+        loop = redirect(loop, scalar, copy, tuple)
+    return copying, loop, keeping

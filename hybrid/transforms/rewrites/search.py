@@ -1,0 +1,94 @@
+"""The rewrite for a loop that looks for the best of its iterations, as an argmax does."""
+
+from dataclasses import dataclass, replace
+
+from hybrid.ir import build, linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import INT64
+from hybrid.ir.operators import MIRRORED
+from hybrid.ir.traversal import Names, allocated, clone, may_fault, substitute, touched, variables, written
+from hybrid.transforms.rewrites.step import Step, replace_loop
+
+
+@dataclass(frozen=True)
+class Search:
+    """A body of the form `<prelude>; if score > best: best = score; <other stores>`."""
+
+    prelude: ir.Block
+    score: ir.Expr
+    comparison: str  # of the score with the best so far
+
+
+def as_search(loop: ir.For) -> Search | None:
+    """Each improvement must overwrite all that the one before it stored, so that only the last one matters."""
+    match loop.body:
+        case (*prelude, ir.If(ir.Op(name, (a, b)), stores, ())) if name in MIRRORED:
+            pass
+        case _:
+            return None
+    private = allocated(prelude)
+    if not all(isinstance(stmt, ir.Allocate | ir.Store) and stmt.buffer in private for stmt in prelude):
+        return None
+    targets = [stmt for stmt in stores if isinstance(stmt, ir.Store)]
+    kept, moving = written(stores), private | written(stores)
+    cells = [ir.Load(store.buffer, store.indices) for store in targets]
+    if len(targets) != len(stores) or kept & private or may_fault(stores):
+        return None
+    if any(loop.var in variables(cell) or touched(cell.indices) & moving for cell in cells):
+        return None
+    for score, best, comparison in ((a, b, name), (b, a, MIRRORED[name])):
+        replaces_best = any(cell == best and store.value == score for cell, store in zip(cells, targets, strict=True))
+        stored_once = isinstance(best, ir.Load) and sum(cell.buffer == best.buffer for cell in cells) == 1
+        if replaces_best and stored_once and not touched((*prelude, score, *(store.value for store in targets))) & kept:
+            return Search(tuple(prelude), score, comparison)
+    return None
+
+
+@dataclass(frozen=True)
+class Locate(Step):
+    """A search becomes two reductions, for the best score and then its position. The body runs only there."""
+
+    scoring: str
+    finding: str
+
+    def describe(self) -> str:
+        return f"find the best iteration of {self.loop} with two reductions, {self.scoring} and {self.finding}"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        loop, _ = self.editable(program, self.loop)
+        self.require_new(program, self.scoring, self.finding)
+        search = as_search(loop)
+        if search is None:
+            raise self.refusal("it does more than keep what belongs to its best iteration", loop)
+        names = Names(program)
+        for name in (self.scoring, self.finding):
+            names.fresh(name)
+        dtype = search.score.dtype
+        top, where = (
+            ir.Buffer(names.fresh(f"{loop.name}_score"), dtype),
+            ir.Buffer(names.fresh(f"{loop.name}_at"), INT64),
+        )
+        # A strict comparison keeps the first of equal scores, and the other kind the last.
+        by_score = "greater" if search.comparison in ("gt", "ge") else "lesser"
+        by_position = "min" if search.comparison in ("gt", "lt") else "max"
+
+        def reduction(name: str, last: ir.Stmt) -> ir.For:
+            counter = ir.Var(name)
+            return replace(
+                loop, var=counter, body=substitute(clone((*search.prelude, last), names), {loop.var: counter})
+            )
+
+        nowhere = build.identity(by_position, INT64)
+        position = ir.Select(build.op("eq", search.score, ir.Load(top)), loop.var, nowhere)
+        # Clamped to the loop's own bounds, this is one iteration, or none if every score was NaN.
+        start = build.op("max", loop.start, ir.Load(where))
+        stop = build.op("min", loop.stop, linear.add(build.op("min", ir.Load(where), ir.Const(2**63 - 2)), 1))
+        return replace_loop(
+            program,
+            self.loop,
+            *(ir.Allocate(top), ir.Store(top, (), build.identity(by_score, dtype))),
+            reduction(self.scoring, ir.Update(top, (), search.score, by_score)),
+            *(ir.Allocate(where), ir.Store(where, (), nowhere)),
+            reduction(self.finding, ir.Update(where, (), position, by_position)),
+            replace(loop, start=start, stop=stop),
+        )

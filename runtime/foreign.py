@@ -1,0 +1,254 @@
+"""Other libraries' arrays, on either device: how a kernel borrows one, and how it gives a result of the same kind.
+
+No library is imported here. One whose array we are given has been loaded already.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from hybrid.errors import CompileError, DeviceError, ShapeError
+from hybrid.ir.dtypes import DType
+from hybrid.runtime import dlpack
+from hybrid.runtime.cuda import device as devices
+from hybrid.runtime.cuda.array import Addresses, DeviceArray, Layout, Shape, Storage, layout_of
+from hybrid.runtime.cuda.device import DEFAULT_STREAM, Device
+
+_PROTOCOLS = ("__dlpack__", "__cuda_array_interface__")
+
+
+class Watched(CompileError):
+    """A framework is recording or tracing what is done with an array, so its memory cannot just be borrowed."""
+
+    framework = ""
+
+    @staticmethod
+    def by(framework: str) -> Watched:
+        remedy = f"Pass it as an argument to a kernel, or to a function that `hybrid.to_{framework}` wraps."
+        error = Watched(f"this would hide from {framework} what is done with one of its arrays", remedy=remedy)
+        error.framework = framework
+        return error
+
+
+class Library:
+    """Any library whose arrays support DLPack or `__cuda_array_interface__`. Calling it wraps a result."""
+
+    framework = ""  # its module in `hybrid.tracing.frameworks`
+
+    def __init__(self, from_dlpack: Callable[[Any], Any]) -> None:
+        self._from_dlpack = from_dlpack
+
+    def borrow(self, array: Any) -> Storage:
+        """The same memory, for the length of one call."""
+        return shared(array)
+
+    def empty(self, layout: Layout, device: Device) -> DeviceArray:
+        """Room for a result."""
+        return DeviceArray.empty(layout, device)
+
+    def is_plain(self, array: Any) -> bool:
+        """Whether it has memory, and its library does not need to know what is computed from it."""
+        return True
+
+    def note_writes(self, leaves: Sequence[Any]) -> None:
+        """Told of the arguments that a call is about to write, before any is."""
+
+    def __call__(self, array: Storage) -> Any:
+        return self._from_dlpack(dlpack.Exporter(array))
+
+
+class _Jax(Library):
+    framework = "jax"
+
+    def __init__(self) -> None:
+        super().__init__(import_module("jax.dlpack").from_dlpack)
+
+    def borrow(self, array: Any) -> Storage:
+        if not self.is_plain(array):
+            raise Watched.by(self.framework)
+        return dlpack.imported(array, writable=False)
+
+    def is_plain(self, array: Any) -> bool:
+        return not isinstance(array, sys.modules["jax"].core.Tracer)
+
+    def note_writes(self, leaves: Sequence[Any]) -> None:
+        if any(_is_jax(type(leaf)) for leaf in leaves):
+            raise Watched.by(self.framework)  # its operator writes a copy
+
+
+class Torch(Library):
+    """On a GPU, arguments and results stay in torch's own allocator and on its current stream, so nothing waits.
+
+    Every use of torch's private functions is here.
+    """
+
+    framework = "torch"
+
+    def __init__(self, torch: Any) -> None:
+        super().__init__(torch.from_dlpack)
+        self._torch, self._stream = torch, getattr(torch._C, "_cuda_getCurrentRawStream", None)
+        self._dtypes = {dtype.numpy: getattr(torch, str(dtype)) for dtype in DType}
+        self._layout = lru_cache(maxsize=4096)(self._layout_of)
+        self._device = cache(_real_device)
+
+    def borrow(self, array: Any) -> Storage:
+        if not self.is_plain(array):
+            raise Watched.by(self.framework)
+        if array.is_neg() or array._is_zerotensor():
+            raise ShapeError("this torch tensor's values are not in its memory", remedy="Pass `tensor.clone()`.")
+        if not (array.is_cuda or array.is_cpu) or array.layout is not self._torch.strided or array.is_nested:
+            return dlpack.imported(array.detach())  # which says what is wrong with it
+        layout = self._layout(array.dtype, array.shape, array.stride())
+        if array.is_cuda:
+            return self._view(layout, array)
+        # DLPack takes several times as long, and `numpy()` would stop the tensor from ever being resized.
+        return np.asarray(Addresses(layout, array.data_ptr(), array)).view(layout.dtype)
+
+    def empty(self, layout: Layout, device: Device) -> DeviceArray:
+        return self._view(
+            layout, self._torch.empty(layout.shape, dtype=self._dtypes[layout.dtype], device=device.ordinal)
+        )
+
+    def __call__(self, array: Storage) -> Any:
+        if isinstance(array, DeviceArray) and isinstance(array.owner, self._torch.Tensor):
+            return array.owner
+        if isinstance(array, np.ndarray) and array.dtype.isbuiltin == 1 and array.flags.carray:
+            return self._torch.from_numpy(array)
+        return super().__call__(array)
+
+    def note_writes(self, leaves: Sequence[Any]) -> None:
+        self._torch.autograd.graph.increment_version([leaf for leaf in leaves if isinstance(leaf, self._torch.Tensor)])
+
+    def is_plain(self, array: Any) -> bool:
+        torch, forward_mode = self._torch, self._torch.autograd.forward_ad
+        return not (
+            (array.requires_grad and torch.is_grad_enabled())
+            or type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+            or array.is_meta
+            or torch._C._len_torch_dispatch_stack()
+            or self.is_in_jit_trace()
+            or torch._C._functorch.is_functorch_wrapped_tensor(array)
+            or (forward_mode._current_level >= 0 and forward_mode.unpack_dual(array).tangent is not None)
+        )
+
+    def base_of(self, array: Any) -> Any:
+        """The tensor that it is a view of, or else itself."""
+        return array if array._base is None else array._base
+
+    def is_in_jit_trace(self) -> bool:
+        return bool(self._torch._C._is_tracing())
+
+    def is_transforming(self) -> bool:
+        """Whether forward mode, or a transformation of `torch.func`, is under way."""
+        torch = self._torch
+        return bool(torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
+
+    def open_to_opcheck(self, kind: Any, overload_of: Callable[[Any], Any]) -> None:
+        """Tells `opcheck` which registered operator an instance of this subclass of `CustomOpDef` stands for."""
+        kind._opoverload = property(overload_of)
+
+    def _view(self, layout: Layout, array: Any) -> DeviceArray:
+        ordinal = array.get_device()
+        stream = self._stream(ordinal) if self._stream else self._torch.cuda.current_stream(ordinal).cuda_stream
+        return DeviceArray(layout, array.data_ptr(), self._device(ordinal), stream or DEFAULT_STREAM, array)
+
+    def _layout_of(self, torch_dtype: Any, shape: Shape, steps: Shape) -> Layout:
+        for dtype, spelling in self._dtypes.items():
+            if spelling == torch_dtype:
+                return layout_of(dtype, tuple(shape), tuple(step * dtype.itemsize for step in steps), True)
+        remedy = f"Convert it to one of {', '.join(map(str, DType))}."
+        raise ShapeError(f"kernels do not support the dtype {torch_dtype}", remedy=remedy)
+
+
+class CuPy(Library):
+    """As with torch, memory and the stream are the library's own."""
+
+    def __init__(self, cupy: Any) -> None:
+        super().__init__(cupy.from_dlpack)
+        self._cupy, self._device = cupy, cache(_real_device)
+
+    def borrow(self, array: Any) -> DeviceArray:
+        layout, ordinal = layout_of(array.dtype, array.shape, array.strides, True), array.device.id
+        stream = self._cupy.cuda.get_current_stream(ordinal).ptr or DEFAULT_STREAM
+        return dlpack.checked(DeviceArray(layout, array.data.ptr, self._device(ordinal), stream, array))
+
+    def empty(self, layout: Layout, device: Device) -> DeviceArray:
+        with self._cupy.cuda.Device(device.ordinal):
+            return self.borrow(self._cupy.empty(layout.shape, layout.dtype))
+
+    def __call__(self, array: Storage) -> Any:
+        if isinstance(array, DeviceArray) and isinstance(array.owner, self._cupy.ndarray):
+            return array.owner
+        return super().__call__(array)
+
+
+def _real_device(ordinal: int) -> Device:
+    if devices.is_simulated():
+        remedy = "Unset NUMBA_ENABLE_CUDASIM, or pass a hybrid.Tensor."
+        raise DeviceError("the simulator cannot use an array on a real GPU", remedy=remedy)
+    return devices.find(ordinal)
+
+
+def is_array(value: object) -> bool:
+    """Whether it offers its memory in one of the two ways."""
+    return any(hasattr(value, name) for name in _PROTOCOLS)
+
+
+def shared(array: Any) -> Storage:
+    """The memory of any library's array, for as long as the result is kept."""
+    if (library := library_of(array)) and not library.is_plain(array):
+        raise Watched.by(library.framework)
+    if hasattr(array, "__dlpack__"):
+        return dlpack.imported(array, writable=not _is_jax(type(array)))
+    interface = array.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise ShapeError(f"this {dlpack.kind_of(array)} has a mask", remedy="Pass a plain array.")
+    (start, is_read_only), strides = interface["data"], interface.get("strides")
+    device = devices.holder(start) if start else devices.find()
+    if (stream := interface.get("stream") or DEFAULT_STREAM) != DEFAULT_STREAM:
+        device.order(stream, DEFAULT_STREAM)
+    dtype, shape = np.dtype(interface["typestr"]), tuple(interface["shape"])
+    layout = layout_of(dtype, shape, None if strides is None else tuple(strides), not is_read_only)
+    return dlpack.checked(DeviceArray(layout, start, device, DEFAULT_STREAM, dlpack.Loan(array, device)))
+
+
+_LIBRARIES: dict[type, Library | None] = {}
+
+
+def library_of(value: Any) -> Library | None:
+    """None for what is no array, and for NumPy's arrays and scalars."""
+    kind = type(value)
+    if kind not in _LIBRARIES:
+        _LIBRARIES[kind] = None if isinstance(value, np.ndarray | np.generic | type) else _library_for(value)
+    return _LIBRARIES[kind]
+
+
+def _library_for(value: Any) -> Library | None:
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch and isinstance(value, torch.Tensor):
+        return torch_library()
+    if cupy and isinstance(value, cupy.ndarray):
+        return CuPy(cupy)
+    if _is_jax(type(value)):
+        return _Jax()
+    if all(inspect.getattr_static(value, name, None) is None for name in _PROTOCOLS):  # a constant may be anything
+        return None
+    home = value.__array_namespace__() if hasattr(value, "__array_namespace__") else type(value)
+    return Library(getattr(home, "from_dlpack", None) or import_module("hybrid.array.tensor").Tensor.from_dlpack)
+
+
+@cache
+def torch_library() -> Torch:
+    return Torch(sys.modules["torch"])
+
+
+def _is_jax(kind: type) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and issubclass(kind, (jax.Array, jax.core.Tracer))

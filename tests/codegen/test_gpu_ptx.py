@@ -1,0 +1,236 @@
+"""Generated kernels compile and assemble with no GPU, use the hardware well, and give right answers as PTX."""
+
+import importlib
+import os
+import re
+from dataclasses import replace
+from functools import partial
+from importlib import metadata
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import hybrid
+from benchmarks.workloads import WORKLOADS
+from hybrid.errors import DeviceError
+from hybrid.ir import build
+from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
+from hybrid.ir.interpreter import interpret
+from hybrid.ir.operators import OPERATORS
+from hybrid.ir.traversal import touched, transform
+from hybrid.planning.gpu.device import Gpu
+from hybrid.planning.gpu.planner import plan
+from hybrid.runtime.cuda import compiler, toolchain
+from tests.fuzz.test_kernel_fuzz import assert_same, case_of, outcome, plain_python
+from tests.ir.test_operators import (
+    COMPUTED,
+    EXACT,
+    WITHIN_4_ULP,
+    assert_agrees,
+    awkward,
+    check_casts,
+    check_operators,
+    elementwise,
+)
+from tests.planning.test_fusion import FUSED
+from tests.support.block_forms import CASES, FAULTING, built, reductions, with_a_stray_index
+from tests.support.devices import on_gpu
+from tests.support.ptx_machine import PtxKernel
+from tests.support.simulating import agrees, aligned, module_of, run_simulated, simulate
+from tests.support.stages import TINY_GPU, canonical
+
+pytest.importorskip("numba_cuda")
+# Now, before any test has set NUMBA_ENABLE_CUDASIM, which would make each compile need a process of its own.
+importlib.import_module("hybrid.runtime.cuda.numba_bridge")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, as it makes the expected values
+
+run_as_ptx = partial(run_simulated, machine=PtxKernel)
+WIDE_LOAD, SHUFFLE, SHARED_LOAD = r"ld\.global\.nc\.v4", r"shfl\.sync", r"ld\.shared"
+EXPECTED = {
+    **{name: [WIDE_LOAD, SHARED_LOAD] for name in ("matmul", "batched_matmul", "min_plus", "pairwise_l1", "transpose")},
+    **{name: [WIDE_LOAD, SHUFFLE] for name in ("softmax", "layernorm", "attention")},
+    **{name: [WIDE_LOAD] for name in ("bias_gelu", "column_sum", "gather")},
+    "conv2d": [SHARED_LOAD],
+    "matmul_f16": [WIDE_LOAD, "ldmatrix", r"mma\.sync"],
+}
+
+
+def assembled_well(module, expected=(), float64=False):
+    binaries = []
+    for kernel in module.kernels:
+        # Compiling takes far longer than assembling, and PTX for sm_80 is also PTX for sm_90.
+        with mock.patch.object(toolchain, "ptx", return_value=toolchain.ptx(kernel, (8, 0))):
+            binaries += [toolchain.assemble(kernel, (major, 0)) for major in (8, 9)]
+    for binary in binaries:
+        assert binary.cubin.startswith(b"\x7fELF") and binary.entry.encode() in binary.cubin
+        assert binary.registers and not binary.spill_bytes and not binary.stack_bytes
+        assert float64 or ".f64" not in binary.ptx
+    for instruction in expected:
+        assert any(re.search(instruction, binary.ptx) for binary in binaries), instruction
+
+
+def ptx_of(program):
+    return toolchain.ptx(module_of(program).kernels[0])
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_workloads(name):
+    work = WORKLOADS[name]
+    assembled_well(module_of(plan(canonical(work.kernel, *work.inputs()), Gpu()).program), EXPECTED.get(name, ()))
+
+
+def test_later_gpus():
+    """From compute capability 10 on, NVVM is another release of LLVM."""
+    work = WORKLOADS["softmax"]
+    (kernel,) = module_of(plan(canonical(work.kernel, *work.inputs()), Gpu()).program).kernels
+    assert ".target sm_120" in toolchain.assemble(kernel, (12, 0)).ptx
+    with pytest.raises(DeviceError, match=r"does not know compute capability 99\.0"):
+        toolchain.assemble(kernel, (99, 0))
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_fusion_patterns(name, gpu, monkeypatch):
+    function, _, *shapes = FUSED[name]
+    builds, find_or_build = [], compiler.find_or_build
+    monkeypatch.setattr(compiler, "find_or_build", lambda *args: builds.append(find_or_build(*args)) or builds[-1])
+    hybrid.jit(function).explain(*(on_gpu(np.empty(shape, "float32")) for shape in shapes))
+    monkeypatch.delenv("NUMBA_ENABLE_CUDASIM")
+    (fused,) = builds
+    # `sum` asks for a float64 total where there are very many terms.
+    assembled_well(fused.module, float64=any(buffer.dtype is FLOAT64 for buffer in touched(fused.unscheduled.body)))
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("HYBRID_FUZZ_CASES", "4"))))
+def test_random_kernels(seed):
+    case = case_of(seed)
+    program = plan(canonical(case.source, *case.arrays(), strict=case.strict), TINY_GPU if seed % 3 else Gpu()).program
+
+    def as_ptx(*arrays):
+        inputs = [aligned(array) for array in arrays]
+        return simulate(program, module_of(program), inputs, machine=PtxKernel) + inputs
+
+    assert_same(outcome(as_ptx, *case.arrays()), plain_python(case.source, case.arrays()), "PTX", case.source)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_block_forms(name):
+    agrees(*built(name), machine=PtxKernel)
+
+
+@pytest.mark.parametrize("name", FAULTING)
+def test_faults(name):
+    program, inputs = with_a_stray_index(name, (4, 33))
+    with pytest.raises(IndexError) as expected:
+        interpret(program, inputs)
+    with pytest.raises(IndexError, match=re.escape(str(expected.value))):
+        run_as_ptx(program, *inputs)
+
+
+@pytest.mark.parametrize("dtype", COMPUTED, ids=str)
+def test_exact_operators(dtype):
+    check_operators(
+        dtype,
+        1,
+        run_as_ptx,
+        [*EXACT, *(["pow"] if dtype.is_integer else [])],
+        every=4 if dtype.is_float else 1 if dtype is BOOL else 2,
+    )
+
+
+def test_math_in_float32():
+    check_operators(FLOAT32, 1, run_as_ptx, WITHIN_4_ULP, every=13)
+
+
+@pytest.mark.parametrize("name", ["sin", "cos", "tan"])
+def test_large_angles(name):
+    hardest = [
+        16367173 * 2.0**72,
+        10741887 * 2.0**11,
+        2.0**20 + 0.125,
+    ]  # the first lies nearest to a multiple of pi / 2
+    x = np.array([*hardest, *(np.random.default_rng(0).uniform(-2, 2, 109) * 2.0 ** np.arange(19, 128))], np.float32)
+    (got,) = run_as_ptx(elementwise([x], lambda x: [build.op(name, x)], 1), x)
+    assert_agrees(got, WITHIN_4_ULP[name](x), name, ulps=4)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
+def test_every_operator_on_floats_assembles(dtype):
+    rows = [row for row in OPERATORS.values() if row.takes(dtype)]
+    program = elementwise([awkward(dtype)] * 2, lambda *args: [build.op(r.name, *args[: r.arity]) for r in rows], 1)
+    assert (".f64" in toolchain.assemble(module_of(program).kernels[0]).ptx) == (dtype is FLOAT64)
+
+
+@pytest.mark.parametrize("source", DType, ids=str)
+def test_casts(source):
+    check_casts(source, list(DType), 1, run_as_ptx, every=509 if source.is_half else 1)
+
+
+@pytest.mark.parametrize(
+    "dtype", [BOOL, DType.INT8, DType.UINT16, DType.INT32, DType.UINT64, FLOAT32, FLOAT64], ids=str
+)
+@pytest.mark.parametrize("atomic", [False, True])
+def test_reducers_across_threads(dtype, atomic):
+    program, inputs = reductions(dtype, atomic)
+    assert toolchain.assemble(agrees(program, inputs, machine=PtxKernel).kernels[0], (8, 0)).cubin
+
+
+def test_constants_keep_their_bits():
+    values = [dtype.convert(value) for dtype in DType for value in (*dtype.limits, -0.0, 0.1, np.inf, np.nan)]
+    index = np.zeros(1, np.int64)
+    program = elementwise([index], lambda _: [build.const(x.item(), DType.of(x.dtype)) for x in values], 1)
+    for run in (run_as_ptx, run_simulated):
+        for got, value in zip(run(program, index), values, strict=True):
+            assert_agrees(got, np.array([value]), "constants")
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_only_a_free_programs_accumulation_is_fused(strict):
+    program = elementwise([awkward(FLOAT32)] * 3, lambda a, b, c: [build.op("add", build.op("mul", a, b), c)], 1)
+
+    def accumulating(node):
+        if isinstance(node, ir.Store):
+            return ir.Update(node.buffer, node.indices, node.value.args[0], "add")
+        return node
+
+    summing = replace(program, body=transform(program.body, accumulating))
+    found = [re.findall(r"(?:fma|mul)\S*f32", ptx_of(replace(each, strict=strict)))[0] for each in (program, summing)]
+    # ptxas may fuse a `mul` that does not spell out its rounding.
+    assert found == ["mul.rn.f32", "mul.rn.f32" if strict else "fma.rn.f32"]
+
+
+def test_small_indices_are_divided_in_32_bits():
+    text = ptx_of(built("transpose_in_tiles")[0])
+    assert not re.search(r"(div|rem|mul\.(hi|lo))\.[su]64", text)
+
+
+def test_with_the_simulator_setting(monkeypatch):
+    monkeypatch.setenv("NUMBA_ENABLE_CUDASIM", "1")
+    assert re.search(SHUFFLE, ptx_of(built("short_rows")[0]))
+
+
+def test_without_the_function_that_numpy_removed(run_python):
+    program = """
+        import numpy
+        vars(numpy).pop("row_stack", None)
+        from hybrid.runtime.cuda import toolchain
+        from tests.support.block_forms import built
+        from tests.support.simulating import module_of
+        print("%tid.x" in toolchain.ptx(module_of(built("strided_phase")[0]).kernels[0]))
+    """
+    assert run_python(program) == "True"
+
+
+def test_what_cannot_compile_says_why(monkeypatch):
+    (kernel,) = module_of(built("strided_phase")[0]).kernels
+    with pytest.raises(DeviceError, match=r"7\.5, and hybrid needs 8\.0"):
+        toolchain.ptx(kernel, (7, 5))
+
+    def missing(name):
+        raise metadata.PackageNotFoundError(name)
+
+    toolchain.version.cache_clear()
+    monkeypatch.setattr(metadata, "version", missing)
+    with pytest.raises(DeviceError, match=r"(?s)needs numba-cuda.*pip install.*\[cuda\]"):
+        toolchain.assemble(kernel)

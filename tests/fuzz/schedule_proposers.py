@@ -1,0 +1,316 @@
+"""For each rewrite, a way to propose it at a loop. A new rewrite needs a row in `PROPOSERS`.
+
+A proposal is well formed more often than not. A proposer never asks whether it is legal: that is the step's own job,
+and the thing under test.
+"""
+
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from hybrid.analysis.places import band, loops_on, node_paths
+from hybrid.ir import build, linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import INT32
+from hybrid.ir.nodes import LoopKind
+from hybrid.ir.traversal import allocated, find, loops_in, statements, touched, variables, written
+from hybrid.planning.schedule import Schedule
+from hybrid.transforms import rewrites as r
+from hybrid.transforms.rewrites.padding import ClampedSplit, Pad, Shield, ZeroPad
+from hybrid.transforms.rewrites.placement import Advance, Enclose, Lift, Sink
+from hybrid.transforms.rewrites.prefetch import Prefetch
+from hybrid.transforms.rewrites.regrouping import leaves
+from hybrid.transforms.rewrites.sharing import Deal, Waves
+from hybrid.transforms.rewrites.staging import Keep, Relayout, Renew, Subtotal, swept_axes
+from hybrid.transforms.rewrites.untiling import Rejoin, Release
+from tests.support import schedule_programs as programs
+from tests.support.scheduling import prepared
+
+NO_BUFFER = ir.Buffer("", INT32)
+CPU_KINDS = (LoopKind.PARALLEL, LoopKind.VECTOR, LoopKind.VECTOR, LoopKind.JAM, LoopKind.UNROLL)
+# Each has the same meaning as its code, which works in another order. So it goes wrong if the boxes overlap.
+INTRINSICS = (
+    ("for e in range(len(o)): o[e] = u[e] + v[e]", "o[:] = v\n for e in reversed(range(len(o))): o[e] += u[e]"),
+    ("for e in range(len(u)): o[0] += u[e] * v[e]", "for e in reversed(range(len(u))): o[0] += v[e] * u[e]"),
+)
+
+
+@dataclass(frozen=True)
+class Site:
+    """A loop to propose a step for, and random choices among what is in and around it."""
+
+    schedule: Schedule
+    loop: ir.For
+    draw: random.Random
+    on_gpu: bool = False
+    faults: bool = False  # whether the program does, on the inputs that it is tested with
+
+    @property
+    def name(self):
+        return self.loop.name
+
+    def pick(self, items, default=""):
+        return self.draw.choice(items) if items else default
+
+    def chance(self, probability=0.5):
+        return self.draw.random() < probability
+
+    def shuffled(self, items):
+        return tuple(self.draw.sample(items, len(items)))
+
+    def fresh(self, wanted):
+        """Now and then a name that is taken."""
+        return self.name if self.chance(0.01) else self.schedule.fresh(wanted)
+
+    def factor(self):
+        return self.pick([1, 2, 2, 2, 3, 3, 4, 4, 8, 0])
+
+    def around(self):
+        return loops_on(self.schedule.find(self.name)[1].path)
+
+    def inside(self):
+        return [inner.name for inner in loops_in(self.loop.body)]
+
+    def index(self):
+        """A small number, perhaps added to a size or a counter. The loop's own counter is never allowed."""
+        terms = [loop.var for loop in self.around()] + [size for size, _ in self.schedule.program.sizes]
+        term = self.loop.var if self.chance(0.05) else self.pick([0, 0, *terms])
+        return linear.add(term, self.draw.randint(-1, 4))
+
+    def neighbour(self, earlier=False):
+        """Usually a loop at the same depth."""
+        loops, depth = loops_in(self.schedule.program.body), len(self.around())
+        others = loops[: loops.index(self.loop)] if earlier else [loop for loop in loops if loop is not self.loop]
+        level = [loop for loop in others if len(loops_on(self.schedule.find(loop.name)[1].path)) == depth]
+        near = level[-3:] if earlier else level
+        return self.pick([loop.name for loop in (near if self.chance(0.9) else others)])
+
+    def buffer(self, among, ranks=range(9)):
+        """Usually one of these, and otherwise any that the loop touches."""
+        among = among if self.chance(0.9) else touched(self.loop)
+        return self.pick(sorted((each for each in among if len(each.shape) in ranks), key=repr), NO_BUFFER)
+
+    def private(self, ranks=range(9)):
+        return self.buffer(allocated(self.loop.body), ranks)
+
+    def tensor(self):
+        return self.buffer(touched(self.loop), range(1, 9))
+
+    def target(self, kind):
+        """The name of a buffer that a statement of this kind writes."""
+        return self.buffer({stmt.buffer for stmt in find(self.loop, kind)}).name
+
+    def keys(self):
+        """Each statement's counter at one depth, or the nearest to that."""
+        depth = self.draw.randint(1, 2)
+        return tuple(loops_on(path)[:depth][-1].var for _, path in leaves((self.loop,)))
+
+    def lazy(self):
+        """A lazy step is allowed to lose a fault."""
+        return not self.faults and self.chance()
+
+
+def reorder(site):
+    names = tuple(inner.name for inner in band(site.loop)[: site.draw.randint(2, 4)])
+    order = site.shuffled(names)
+    return r.Reorder(site.name, order[::-1] if order == names else order)
+
+
+def clamped_split(site):
+    return ClampedSplit(site.name, site.factor(), site.pick([1, 1, 2]), site.fresh("tile"), site.fresh("row"))
+
+
+def group(site):
+    stop = site.pick([site.loop.stop, ir.Const(12)])
+    return r.Group(site.name, site.keys(), ir.Const(site.pick([0, 0, 1])), stop, site.factor(), site.fresh("blocks"))
+
+
+def separate(site):
+    name, at = site.pick(["lt", "ge"]), ir.Const(site.draw.randint(1, 3))
+    return r.Separate(site.name, tuple(build.op(name, key, at) for key in site.keys()), site.fresh("later"))
+
+
+def enclose(site):
+    numbers = [number for number, stmt in enumerate(statements(site.schedule.program.body)) if stmt is site.loop]
+    return Enclose(site.fresh("once"), numbers[0] + site.draw.randint(-2, 2), site.draw.randint(1, 4))
+
+
+def specialise(site):
+    inner = site.shuffled(site.inside())
+    return r.Specialise(site.name, inner[: site.pick([1, 1, 2])])
+
+
+def speculate(site):
+    return r.Speculate(site.name, tuple(loop.name for loop in site.around()[-site.draw.randint(1, 3) :]))
+
+
+def expand(site):
+    buffer = site.private()
+    return r.Expand(site.name, buffer.name, site.draw.randint(0, len(buffer.shape)), aligned=site.chance(0.3))
+
+
+def pack(site):
+    nodes = list(enumerate(node_paths((site.loop,))))
+    wanted = site.pick([ir.Load, ir.Load, ir.Load, ir.Op | ir.Select, ir.Expr])
+    number, (node, path) = site.pick([each for each in nodes if isinstance(each[1][0], wanted)] or nodes)
+    axes = [inner.name for inner in loops_on(path) if (inner.var in variables(node)) != site.chance(0.1)]
+    return r.Pack(site.name, number, site.shuffled(axes), site.fresh("packed"), tested=site.chance(0.3))
+
+
+def mirror(site):
+    buffer = site.tensor()
+    return r.Mirror(site.name, buffer.name, site.shuffled(range(len(buffer.shape))), site.fresh("copy"))
+
+
+def keep(site):
+    buffer = site.buffer(written(site.loop.body) if site.chance() else touched(site.loop))
+    any_axes = tuple(axis for axis in range(len(buffer.shape)) if site.chance())
+    axes = swept_axes(site.loop.body, buffer) if site.chance(0.7) else any_axes
+    return Keep(site.name, buffer.name, axes, site.fresh("kept"))
+
+
+def relayout(site):
+    buffer = site.private(range(1, 9))
+    extents = [extent.value if isinstance(extent, ir.Const) else 9 for extent in buffer.shape]
+    low = site.pick([2, 3, 4])
+    high = -(-math.prod(extents[-1:]) // low) - site.chance(0.2)
+    digits = site.pick([extents, [*extents[:-1], high, low], [math.prod(extents)], extents[::-1]])
+    return Relayout(site.name, buffer.name, tuple(digits), site.shuffled(range(len(digits))), site.pick([0, 0, 1, -1]))
+
+
+def prefetch(site):
+    nests = [stmt.name for stmt in site.loop.body if isinstance(stmt, ir.For)]
+    nests = nests[site.chance(0.1) :][: site.pick([1, 1, 2])]
+    return Prefetch(site.name, tuple(nests), tuple(site.fresh("next") for _ in nests))
+
+
+def compute_at(site):
+    loops = loops_in(site.schedule.program.body)
+    later = loops[loops.index(site.loop) + 1 + len(site.inside()) :]
+    readers = [loop.name for loop in later if touched(loop) & written(site.loop.body) or site.chance(0.1)]
+    return r.ComputeAt(site.name, site.pick(["", *readers]), site.lazy())
+
+
+def shrink(site):
+    temporaries = touched(site.loop) & allocated(site.schedule.program.body)
+    return r.Shrink(site.name, site.buffer(temporaries, range(1, 9)).name)
+
+
+def group_terms(site):
+    reduction = site.pick(site.inside(), site.name)
+    along = site.pick([loop.name for loop in site.schedule.band(reduction)])
+    return r.GroupTerms(site.name, reduction, along, site.pick([2, 2, 4, 4, 3]))
+
+
+@cache
+def intrinsic(number, length):
+    arrays = [np.zeros(1 if number else length, "int32"), *np.zeros((2, length), "int32")]
+    return [prepared(f"def f(o, u, v):\n {body}", arrays, False, symbolic=False) for body in INTRINSICS[number]]
+
+
+def tensorize(site):
+    trips = linear.extent(site.loop)
+    length = trips.value if isinstance(trips, ir.Const) and 2 <= trips.value < 20 and site.chance(0.9) else 4
+    return r.Tensorize(site.name, *intrinsic(site.draw.randrange(len(INTRINSICS)), length))
+
+
+def set_kind(site):
+    kinds = CPU_KINDS
+    if site.on_gpu:
+        in_launch = any(loop.kind is LoopKind.BLOCK for loop in site.around())
+        usual = LoopKind.THREAD if in_launch else LoopKind.BLOCK
+        kinds = (*[usual] * 6, *ir.GPU_KINDS, LoopKind.UNROLL)
+    kind = site.pick(kinds)
+    widths = {LoopKind.VECTOR: [2, 4, 4, 8, 16, 3], LoopKind.THREAD: [2, 4, 4, 3], LoopKind.BLOCK: [1]}
+    return r.SetKind(site.name, kind, site.pick(widths.get(kind, [1, 2, 2, 3])))
+
+
+@dataclass(frozen=True)
+class Proposer:
+    propose: Callable[[Site], r.Step]
+    suits: tuple = ()  # the families of programs that it is tried on most, if not all alike
+    after: tuple = ()  # the rewrites that make work for it
+
+
+def plain(kind, *names):
+    """For a step that has nothing to choose but its loop, and new names."""
+    return lambda site: kind(site.name, *map(site.fresh, names))
+
+
+ACCUMULATIONS = (programs.neighbours, programs.kernels, programs.partly_written)
+PROPOSERS = {
+    # How a loop counts
+    r.Split: Proposer(lambda s: r.Split(s.name, s.factor(), s.fresh("outer"), s.fresh("inner"))),
+    r.EvenSplit: Proposer(lambda s: r.EvenSplit(s.name, s.index(), s.fresh("outer"), s.fresh("inner"), s.chance())),
+    ClampedSplit: Proposer(clamped_split, (programs.rows, programs.neighbours)),
+    Deal: Proposer(lambda s: Deal(s.name, s.factor(), s.fresh("hand"), s.fresh("turn"))),
+    Waves: Proposer(lambda s: Waves(s.name, s.index(), s.fresh("wave"), s.fresh("inner"))),
+    Rejoin: Proposer(plain(Rejoin, "joined"), (programs.ragged, programs.neighbours), after=(r.Split,)),
+    r.Fuse: Proposer(plain(r.Fuse, "fused")),
+    r.Reorder: Proposer(reorder, (programs.neighbours, programs.recurrences)),
+    r.Cut: Proposer(lambda s: r.Cut(s.name, s.index(), s.fresh("rest"))),
+    r.Shift: Proposer(lambda s: r.Shift(s.name, s.pick([-3, -1, 1, 2, 2**63 - 3]))),
+    r.Widen: Proposer(lambda s: r.Widen(s.name, s.neighbour()), (programs.sequences, programs.stages)),
+    Pad: Proposer(lambda s: Pad(s.name, s.chance()), (programs.ragged, programs.neighbours), after=(r.Split,)),
+    ZeroPad: Proposer(lambda s: ZeroPad(s.name, s.factor()), (programs.halves,)),
+    r.Limit: Proposer(plain(r.Limit, "length"), (programs.lengths, programs.contractions)),
+    # Which statements share a loop, and their order
+    r.Fission: Proposer(
+        lambda s: r.Fission(s.name, s.pick(range(1, len(s.loop.body)), 0), s.fresh("second")), after=(r.Expand,)
+    ),
+    r.Merge: Proposer(lambda s: r.Merge(s.name, s.neighbour(earlier=True)), (programs.neighbours, programs.stages)),
+    r.Group: Proposer(group, (programs.neighbours, programs.recurrences)),
+    r.Separate: Proposer(separate, (programs.neighbours, programs.recurrences)),
+    r.Postpone: Proposer(plain(r.Postpone), (programs.sequences, programs.neighbours)),
+    Advance: Proposer(plain(Advance), (programs.sequences, programs.neighbours)),
+    r.Adjoin: Proposer(lambda s: r.Adjoin(s.name, s.neighbour(earlier=True)), (programs.sequences,)),
+    Enclose: Proposer(enclose),
+    r.Inline: Proposer(lambda s: r.Inline(s.name, s.lazy()), (programs.temporaries, programs.stages)),
+    r.ComputeAt: Proposer(compute_at, (programs.temporaries, programs.stages), after=(r.Split,)),
+    Prefetch: Proposer(prefetch, (programs.tiles,), after=(r.Pack,)),
+    # Tests and edges
+    r.Rectify: Proposer(plain(r.Rectify), (programs.contractions, programs.recurrences)),
+    r.Tighten: Proposer(lambda s: r.Tighten(s.name, s.chance()), (programs.contractions,), after=(r.Rectify,)),
+    r.Tidy: Proposer(plain(r.Tidy), after=(r.EvenSplit, r.Rectify)),
+    r.Skip: Proposer(plain(r.Skip), (programs.contractions, programs.branches), after=(r.Rectify, r.Split)),
+    r.Speculate: Proposer(speculate, (programs.contractions,), after=(r.Rectify,)),
+    r.Settle: Proposer(plain(r.Settle), (programs.neighbours, programs.branches), after=(r.Cut,)),
+    r.Specialise: Proposer(specialise, (programs.ragged, programs.neighbours), after=(r.Split,)),
+    Sink: Proposer(plain(Sink), (programs.branches,)),
+    Shield: Proposer(plain(Shield), (programs.branches, programs.contractions), after=(r.EvenSplit,)),
+    # Where values are kept
+    r.Expand: Proposer(expand, (programs.tiles, programs.rows, programs.kernels)),
+    Lift: Proposer(lambda s: Lift(s.name, s.private().name), (programs.tiles, programs.sums, programs.kernels)),
+    r.Privatise: Proposer(plain(r.Privatise), (programs.sums, programs.neighbours), after=(Lift, r.Merge)),
+    r.Shrink: Proposer(shrink, (programs.temporaries,), after=(r.Merge,)),
+    Relayout: Proposer(relayout, (programs.tiles,), after=(r.Pack,)),
+    r.Pack: Proposer(pack),
+    r.Mirror: Proposer(mirror),
+    r.MoveAxis: Proposer(lambda s: r.MoveAxis(s.name, s.tensor().name, s.pick([0, 0, 1]), s.fresh("turned"))),
+    Keep: Proposer(keep, (programs.rows, programs.branches, *ACCUMULATIONS)),
+    r.Hold: Proposer(lambda s: r.Hold(s.name, s.target(ir.Update), s.fresh("held")), ACCUMULATIONS),
+    r.Factor: Proposer(lambda s: r.Factor(s.name, s.target(ir.Update), s.fresh("parts")), ACCUMULATIONS),
+    Subtotal: Proposer(
+        lambda s: Subtotal(s.name, s.target(ir.Update), s.fresh("part"), whole=s.chance()), ACCUMULATIONS
+    ),
+    r.Precompute: Proposer(lambda s: r.Precompute(s.name, s.private([0]).name, s.fresh("table")), (programs.sums,)),
+    r.Substitute: Proposer(lambda s: r.Substitute(s.name, s.private([0]).name), (programs.sums, programs.neighbours)),
+    Renew: Proposer(
+        lambda s: Renew(s.name, s.private([0]).name, s.fresh("renewed")), (programs.overwrites,), after=(Keep,)
+    ),
+    # What is computed
+    r.Unfold: Proposer(plain(r.Unfold), (programs.sums,)),
+    r.Locate: Proposer(plain(r.Locate, "scoring", "finding"), (programs.searches, programs.kernels)),
+    r.Screen: Proposer(plain(r.Screen, "careful"), (programs.contractions,)),
+    r.GroupTerms: Proposer(group_terms, (programs.dot_products,)),
+    r.Tensorize: Proposer(tensorize, (programs.vectors,), after=(r.EvenSplit,)),
+    # How a loop runs
+    r.SetKind: Proposer(set_kind),
+    Release: Proposer(plain(Release), (programs.neighbours,)),
+    r.Stream: Proposer(lambda s: r.Stream(s.name, s.target(ir.Store))),
+    r.Anticipate: Proposer(lambda s: r.Anticipate(s.name, s.tensor().name, s.pick([-9, 1, 2**40])), after=(r.SetKind,)),
+}

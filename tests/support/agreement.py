@@ -1,0 +1,98 @@
+"""Runs a hybrid function as plain Python, as IR and as compiled code, and requires one outcome."""
+
+import copy
+
+import numpy as np
+
+import hybrid
+from hybrid.dispatch.arguments import describe, flatten
+from hybrid.frontends.script.translate import translate
+from hybrid.frontends.signature import NeedsValue
+from hybrid.ir.interpreter import interpret
+from hybrid.ir.verifier import verify
+
+FAULTS = (ArithmeticError, AssertionError, IndexError, TypeError, UnboundLocalError, ValueError)
+
+
+def translation_of(kernel, *args):
+    """As for a real call: a scalar argument is a run-time value unless the frontend asks for it."""
+    source, by_value = kernel.hybrid_source, set()
+    named = kernel._dispatcher().bind(kernel.hybrid_owner, args, {}).arguments
+    while True:
+        try:
+            described = describe(named, by_value, source.span(source.tree), flatten([*named.values()]))
+            translation = translate(source, described, kernel.hybrid_strict)
+        except NeedsValue as need:
+            assert not need.positions <= by_value
+            by_value |= need.positions
+        else:
+            verify(translation.program)
+            return translation
+
+
+def run_ir(kernel, *args):
+    translation, leaves = (
+        translation_of(kernel, *args),
+        flatten([*kernel._dispatcher().bind(kernel.hybrid_owner, args, {}).arguments.values()]),
+    )
+    program = translation.program
+    scalars = {var.name: leaves[at] for var, at in zip(program.scalars, translation.scalar_positions, strict=True)}
+    outputs = interpret(program, [leaves[at] for at in translation.input_positions], scalars)
+
+    def value(result):
+        return leaves[result.index] if result.kind == "argument" else outputs[result.index]
+
+    returns = translation.returns
+    return tuple(map(value, returns)) if isinstance(returns, tuple) else returns and value(returns)
+
+
+def _outcome(run, args):
+    """What was returned and what the arguments hold afterwards, or the type of the fault."""
+    args = copy.deepcopy(args)
+    try:
+        return run(*args), [leaf for leaf in flatten(args) if isinstance(leaf, np.ndarray)]
+    except hybrid.HybridError:
+        raise
+    except FAULTS as fault:
+        return type(fault)
+
+
+def in_dtype_of(found, number):
+    """A kernel has one dtype for a result that is a Python number on some paths. Only a float may be rounded to it."""
+    typed = np.asarray(found).dtype.type(number)
+    assert typed.item() == number or (isinstance(number, float) and "float" in typed.dtype.name)
+    return typed
+
+
+def assert_same(found, wanted, rtol=0.0):
+    if isinstance(wanted, tuple | list):
+        for pair in zip(found, wanted, strict=True):
+            assert_same(*pair, rtol)
+    elif wanted is None or isinstance(wanted, type) or isinstance(found, type):
+        assert found is wanted
+    else:
+        if type(wanted) in (bool, int, float) and type(found) is not type(wanted):
+            wanted = in_dtype_of(found, wanted)
+        found, wanted = np.asarray(found), np.asarray(wanted)
+        assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape)
+        if "float" in found.dtype.name:
+            np.testing.assert_allclose(found.astype("float64"), wanted.astype("float64"), rtol=rtol)
+        else:
+            np.testing.assert_array_equal(found, wanted)
+
+
+def agreed(function, *args, strict=False, compiled=False, rtol=0.0):
+    """The result, or the type of the fault, on which every way of running the function agrees."""
+    kernel = function if isinstance(function, hybrid.Kernel) else hybrid.kernel(function, strict=strict)
+    plain = _outcome(kernel.interpret, args)
+    assert_same(_outcome(lambda *copies: run_ir(kernel, *copies), args), plain, rtol)
+    if compiled:
+        assert_same(_outcome(kernel, args), plain, rtol)
+    return plain if isinstance(plain, type) else plain[0]
+
+
+def function_text(body, parameters="x", before=""):
+    """A function's source, from a body in which ` ;; ` ends a line and each leading `>` indents it."""
+    lines = [line.strip() for line in body.split(";;")]
+    indented = ["    " * (1 + len(line) - len(line.lstrip(">"))) + line.lstrip("> ") for line in lines]
+    return f"{before}\ndef f({parameters}):\n" + "\n".join(indented) + "\n"
