@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hybrid.array.casting import require_same_kind
-from hybrid.dispatch.operand import Operand
+from hybrid.runtime.operand import Operand
 
 _Method = Callable[..., Any]
 _NEED_NO_VALUES = (np.shape, np.ndim, np.size, np.result_type)

@@ -1,1 +1,1 @@
-"""What a traced function depends on apart from its arguments, and whether that has changed."""
+"""The traces of a function, kept under guards."""

@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Sequence, Set
 from typing import Any, Generic, Protocol, TypeVar
 
 from hybrid.array.tensor import Tensor
-from hybrid.tracing.guards.guard import Guard, owner, random_states
-from hybrid.tracing.guards.reach import Reach
+from hybrid.frontends.guards.guard_set import Guard, owner, random_states
+from hybrid.frontends.guards.reach import Reach
 
 _MOST_TRACES = 64
 

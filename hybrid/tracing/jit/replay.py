@@ -12,8 +12,8 @@ from hybrid.dispatch.arguments import leaf_key, unwrapped
 from hybrid.dispatch.parts import pass_on_writes, prepare_writes, sources_of
 from hybrid.dispatch.placement import brought
 from hybrid.explain.report import Report
+from hybrid.frontends.guards.guard_set import owner
 from hybrid.runtime.cuda.array import Storage, device_of
-from hybrid.tracing.guards.guard import owner
 from hybrid.tracing.jit import trees
 from hybrid.tracing.jit.nodes import Graph
 from hybrid.tracing.jit.plan import Plan

@@ -15,6 +15,7 @@ from hybrid.dispatch.arguments import holds_tensor, unwrapped
 from hybrid.dispatch.kernel import RECORDER, Kernel, ResultType, translation_for
 from hybrid.dispatch.parts import pass_on_writes, prepare_writes
 from hybrid.errors import CompileError, ShapeError, user_span
+from hybrid.frontends.guards.guard_set import Contents
 from hybrid.frontends.signature import Result
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType, is_supported
@@ -23,7 +24,6 @@ from hybrid.ir.traversal import calls_out, loops_in, redirect, written
 from hybrid.runtime.arrays import needs_copy, plain_copy
 from hybrid.runtime.cuda.array import DeviceArray, Storage, device_of
 from hybrid.runtime.cuda.device import Device
-from hybrid.tracing.guards.guard import Contents
 from hybrid.tracing.jit.nodes import KernelNode, Node, OpaqueNode, Operation, Value
 from hybrid.tracing.jit.traced import Traced, value_of
 from hybrid.tracing.jit.trees import flatten, leaves_of, map_leaves

@@ -28,10 +28,10 @@ import numpy as np
 from hybrid.array.tensor import Tensor
 from hybrid.dispatch.kernel import Kernel
 from hybrid.errors import HybridError
+from hybrid.frontends.guards.spelling import spelling
 from hybrid.runtime.buffers import Array
 from hybrid.runtime.cuda.array import Storage
 from hybrid.runtime.foreign import Library, library_of
-from hybrid.tracing.guards.spelling import spelling
 
 Reading = Callable[[], Iterable[object]]
 

@@ -8,8 +8,8 @@ from operator import call, is_
 
 from hybrid.array.tensor import Tensor
 from hybrid.errors import HybridError
+from hybrid.frontends.guards.reach import Reach
 from hybrid.runtime.cuda.array import Storage, on_host
-from hybrid.tracing.guards.reach import Reach
 
 
 class Contents:
