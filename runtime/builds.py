@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from hybrid.codegen.cpu.abi import Module
 from hybrid.errors import Span
 from hybrid.ir.nodes import Program
-from hybrid.planning.cpu.machine import Answers
+from hybrid.planning.targets import Answers
 
 if TYPE_CHECKING:
     from hybrid.transforms.rewrites import Step

@@ -16,7 +16,7 @@ from typing import TypeVar
 from hybrid.codegen.function import Function
 from hybrid.ir.nodes import Program
 from hybrid.ir.traversal import walk
-from hybrid.planning.cpu.machine import Machine
+from hybrid.planning.targets import Machine
 from hybrid.runtime import host, interrupts, native, profiling, store
 from hybrid.runtime.builds import Build
 

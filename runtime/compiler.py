@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from hybrid.codegen.cpu.generate import generate
 from hybrid.ir.nodes import Program
-from hybrid.planning.cpu.machine import Machine
 from hybrid.planning.cpu.planner import plan
+from hybrid.planning.targets import Machine
 from hybrid.runtime import native
 from hybrid.runtime.builds import Build
 from hybrid.runtime.planning import prepared, recorded

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from llvmlite import binding
 
-from hybrid.planning.cpu.machine import Machine
+from hybrid.planning.targets import Machine
 
 _AVX2 = frozenset({"sse4.2", "avx", "avx2", "fma", "f16c"})
 # For a CPU that is named without a list of features. Any other name is planned for as the plainest of its family.

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from hybrid.ir.dtypes import Number
 from hybrid.ir.nodes import Program
-from hybrid.planning.cpu.machine import Machine
+from hybrid.planning.targets import Machine, Target
 from hybrid.runtime import cache, host, store, tuned
 from hybrid.runtime.builds import Build
 from hybrid.runtime.cuda.device import Device
@@ -36,10 +36,10 @@ class Runnable(Protocol):
     def run(self, arrays: Sequence[Any], scalars: Sequence[Number], extents: Any) -> None: ...
 
 
-def load(program: Program, device: Device | None, machine: Machine | None = None) -> Runnable:
+def load(program: Program, device: Device | None, machine: Target | None = None) -> Runnable:
     """A device of None is the CPU. `machine` is then the one to plan for, if it is not this one."""
     if device is None:
-        machine = machine or tuned.machine_for(program)
+        machine = machine if isinstance(machine, Machine) else tuned.machine_for(program)
         return _recently_loaded(_Request(cache.spelled(program), machine, store.folder(), program))
     from hybrid.runtime.cuda.executable import DeviceExecutable
 
@@ -67,13 +67,13 @@ def build_for_gpu(program: Program, device: Device | None = None) -> DeviceBuild
     return find_or_build(program, device)
 
 
-def machine_for(device: Device | None) -> Machine:
+def machine_for(device: Device | None) -> Target:
     """What fusion is told about the device."""
     if device is None:
         return host.machine()
     from hybrid.runtime.cuda.compiler import description
 
-    return description(device).as_machine()
+    return description(device)
 
 
 def warn_about(build: AnyBuild) -> None:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from hybrid.ir.nodes import Program
-from hybrid.planning.cpu.machine import Answers, Machine
+from hybrid.planning.targets import Answers, Machine
 from hybrid.runtime import cache, host, store, threads
 
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 
 from hybrid.ir.nodes import Program
 from hybrid.ir.traversal import calls_out
-from hybrid.planning.cpu.machine import Answer, Answers, Machine
 from hybrid.planning.cpu.planner import plan
+from hybrid.planning.targets import Answer, Answers, Machine
 from hybrid.runtime import cache, host, native
 from hybrid.runtime.executable import Executable
 from hybrid.runtime.tuning_races import Clock, Track

@@ -8,7 +8,7 @@ from hybrid.errors import ShapeError
 from hybrid.ir.dtypes import Number
 from hybrid.ir.traversal import allocated, loops_in, variables, written
 from hybrid.modules.signature import Signature
-from hybrid.planning.cpu.machine import Machine
+from hybrid.planning.targets import Machine
 from hybrid.runtime import arrays, native
 from hybrid.runtime.bands import typical_size
 from hybrid.runtime.cuda.array import DeviceArray

@@ -15,7 +15,7 @@ from hybrid.modules.devices import opened
 from hybrid.modules.function import Function
 from hybrid.modules.signature import Signature
 from hybrid.modules.timing import BenchmarkResult, measure
-from hybrid.planning.cpu.machine import Machine
+from hybrid.planning.targets import Machine
 from hybrid.runtime import native
 
 _Forms = dict[str, Callable[[Any], str]]  # how a build gives each form of source

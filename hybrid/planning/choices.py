@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from hybrid.planning.cpu.machine import Answer, Machine
+from hybrid.planning.targets import Answer, Machine
 from hybrid.transforms.rewrites import SetKind, Split, Step
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from hybrid.errors import ScheduleError
 from hybrid.ir.nodes import Allocate, Block, Expr, For, LoopKind, Program, Stmt, Update, in_register
 from hybrid.ir.traversal import Names, allocated, blocks, find, loops_in, touched, variables
 from hybrid.planning.choices import Choices
-from hybrid.planning.cpu.machine import Answers
+from hybrid.planning.targets import Answers
 from hybrid.transforms.rewrites import Cut, Expand, Fission, Hold, Reorder, SetKind, Split, Step
 from hybrid.transforms.rewrites.kinds import obstacle
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from hybrid.codegen.cuda.abi import Kernel, Module
 from hybrid.codegen.cuda.generate import generate
 from hybrid.ir.nodes import Program
-from hybrid.planning.gpu.device import Gpu
 from hybrid.planning.gpu.planner import plan
+from hybrid.planning.targets import Gpu
 from hybrid.runtime import cache, native
 from hybrid.runtime.builds import Plan
 from hybrid.runtime.cuda import toolchain

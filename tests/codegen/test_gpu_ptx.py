@@ -20,8 +20,8 @@ from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from hybrid.ir.interpreter import interpret
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.traversal import touched, transform
-from hybrid.planning.gpu.device import Gpu
 from hybrid.planning.gpu.planner import plan
+from hybrid.planning.targets import Gpu
 from hybrid.runtime.cuda import compiler, toolchain
 from tests.fuzz.test_kernel_fuzz import assert_same, case_of, outcome, plain_python
 from tests.ir.test_operators import (

@@ -13,8 +13,8 @@ from benchmarks.__main__ import ROWS
 from hybrid import CompileError, DeviceError, Tensor, ir_builder, te, tir
 from hybrid.dispatch import tuning
 from hybrid.planning.choices import Choices
-from hybrid.planning.cpu.machine import Machine
 from hybrid.planning.cpu.planner import plan
+from hybrid.planning.targets import Machine
 from hybrid.runtime import compiler
 from hybrid.runtime.tuning_races import Race
 from tests.support.stages import TINY, canonical, run_planned, translated

@@ -12,7 +12,6 @@ from numpy.testing import assert_array_equal
 
 from hybrid.ir.verifier import verify
 from hybrid.planning.arrange import arrange
-from hybrid.planning.cpu.costs import Costs
 from hybrid.planning.fusion.driver import fuse
 from hybrid.planning.schedule import Schedule
 from tests.support.stages import TINY, canonical, interpreted, run_scheduled
@@ -83,7 +82,7 @@ def test_fused_stages_compute_the_same(seed):
     program = canonical(random_source(seed), *arrays)
     schedule = Schedule(program)
     arrange(schedule)
-    fuse(schedule, Costs(schedule, TINY), boundary_cycles=(1, 5000)[seed % 2])
+    fuse(schedule, TINY, boundary_cycles=(1, 5000)[seed % 2])
     verify(schedule.program)
     wanted = outcome(interpreted, program, arrays)
     for run in (interpreted, run_scheduled)[: 1 + (seed % 10 == 0)]:

@@ -13,8 +13,8 @@ from hybrid.dispatch.kernel import RECORDER, translation_for
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import loops_in
 from hybrid.library import fractal_matmul, from_fractal, gather, to_fractal
-from hybrid.planning.cpu.machine import Machine
 from hybrid.planning.cpu.planner import plan
+from hybrid.planning.targets import Machine
 from tests.support.stages import TINY, canonical, interpreted, run_planned, translated
 
 ORDERS = {"zZ": (0, 2, 1, 3), "zN": (2, 0, 1, 3), "nZ": (0, 2, 3, 1), "nN": (2, 0, 3, 1)}

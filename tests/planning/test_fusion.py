@@ -16,8 +16,8 @@ from hybrid.frontends.te.lowering import lower_schedule
 from hybrid.ir.interpreter import evaluate
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import allocated, loops_in
-from hybrid.planning.cpu.machine import Machine
 from hybrid.planning.cpu.planner import plan
+from hybrid.planning.targets import Machine
 from hybrid.runtime import host
 from hybrid.tracing.jit import launches as launching
 from hybrid.transforms.passes.pipeline import BEFORE_SCHEDULING, run_passes

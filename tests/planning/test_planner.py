@@ -14,8 +14,8 @@ from hybrid.codegen.cpu.generate import generate
 from hybrid.ir.interpreter import evaluate
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import loops_in
-from hybrid.planning.cpu.machine import Machine
 from hybrid.planning.cpu.planner import plan
+from hybrid.planning.targets import Machine
 from hybrid.runtime import compiler, native
 from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, run_passes
 from hybrid.transforms.rewrites import Factor, Pack, SetKind, Split

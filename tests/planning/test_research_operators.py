@@ -7,8 +7,8 @@ import hybrid
 from benchmarks import operator_kernels as kernels
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find, loops_in
-from hybrid.planning.cpu.machine import Machine
 from hybrid.planning.cpu.planner import plan
+from hybrid.planning.targets import Machine
 from hybrid.transforms.rewrites import MoveAxis, Pack
 from tests.support.differences import Call
 from tests.support.stages import canonical, interpreted, run_scheduled

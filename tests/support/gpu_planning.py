@@ -9,10 +9,10 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import allocated, blocks, find, loops_in
-from hybrid.planning.gpu.device import Gpu
+from hybrid.planning.gpu.costs import Survey
 from hybrid.planning.gpu.planner import plan
-from hybrid.planning.gpu.survey import Survey
 from hybrid.planning.schedule import Schedule
+from hybrid.planning.targets import Gpu
 from hybrid.transforms.passes.pipeline import BEFORE_SCHEDULING, run_passes
 from hybrid.transforms.passes.simplify import simplify
 

@@ -8,8 +8,7 @@ from hybrid.dispatch.arguments import describe
 from hybrid.frontends.script.source import read_source, source_from_text
 from hybrid.frontends.script.translate import translate
 from hybrid.ir.interpreter import interpret
-from hybrid.planning.cpu.machine import Machine
-from hybrid.planning.gpu.device import Gpu
+from hybrid.planning.targets import Gpu, Machine
 from hybrid.runtime import compiler, host, native
 from hybrid.runtime.executable import Executable
 from hybrid.transforms.passes.pipeline import BEFORE_SCHEDULING, run_passes

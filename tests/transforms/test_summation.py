@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import hybrid
 from hybrid.ir.printer import show
-from hybrid.planning.gpu.device import Gpu
 from hybrid.planning.gpu.planner import plan
+from hybrid.planning.targets import Gpu
 from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, run_passes
 from hybrid.transforms.passes.summation import chains
 from tests.support.agreement import function_text, run_ir

@@ -1,180 +1,26 @@
-"""Estimates of trip counts, strides and cycles. They only rank choices, so they are rough and never prove anything."""
+"""The estimates that only the CPU planner needs."""
 
-import math
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 
-from hybrid.analysis.lockstep import SHUFFLED_STRIDE, Varying, has_exits, varying_in
-from hybrid.analysis.places import operand_paths
-from hybrid.analysis.ranges import Ranges
-from hybrid.ir import linear
+from hybrid.analysis.lockstep import SHUFFLED_STRIDE
 from hybrid.ir import nodes as ir
-from hybrid.ir.nodes import LoopKind, in_register
-from hybrid.ir.operators import OPERATORS
-from hybrid.ir.traversal import Access, blocks, find, loops_in, operands, statements, touched, value_operands, variables
-from hybrid.planning.cpu.machine import Machine
+from hybrid.ir.traversal import Access, loops_in, variables
+from hybrid.planning.costs import UNKNOWN_TRIPS, Costs
 from hybrid.planning.schedule import Schedule
-from hybrid.transforms.rewrites.kinds import control_obstacle
-from hybrid.transforms.rewrites.search import as_search
-
-_UNKNOWN_TRIPS = 32
-_PER_INSTRUCTION = 0.5  # cycles
-_LOOP_ENTRY = 2
-_HORIZONTAL_SUM = 12
-_SEARCH_PASSES = 2
-_SLOWEST_LANE = 2  # how much longer than the average it stays in a loop that has a break
-CACHE_LINE, PAGE = 64, 4096  # bytes
+from hybrid.planning.targets import Machine
 
 
-class Costs:
-    jams_rows = True  # whether the planner will let neighbouring rows share their loads
-
+class CpuCosts(Costs):
     def __init__(self, schedule: Schedule, machine: Machine) -> None:
-        self._schedule, self.machine = schedule, machine
-        self._ranges_of: tuple[ir.Program, Ranges] | None = None
-
-    @property
-    def _ranges(self) -> Ranges:
-        program = self._schedule.program
-        if self._ranges_of is None or self._ranges_of[0] is not program:
-            self._ranges_of = program, Ranges.typical(program).within(*loops_in(program.body))
-        return self._ranges_of[1]
-
-    def typical(self, expr: ir.Expr) -> int:
-        most = expr if isinstance(expr, ir.Const) else self._ranges.ceiling(expr)
-        low, high = self._ranges.interval(most or expr)
-        return high if low == high else min(high, _UNKNOWN_TRIPS)
-
-    def trips(self, *loops: ir.For) -> int:
-        return math.prod(max(1, self.typical(linear.extent(loop))) for loop in loops)
-
-    def bytes(self, buffer: ir.Buffer) -> int:
-        return buffer.dtype.size * math.prod(map(self.typical, buffer.shape))
-
-    def stride(self, access: Access, counter: ir.Var) -> int | None:
-        """In elements. None if the steps are irregular."""
-        slope = _slope(access.buffer, access.indices, counter)
-        return None if slope is None else self.typical(slope)
-
-    def memory_accesses(self, block: Sequence[ir.Stmt]) -> list[Access]:
-        everything = (node for stmt in statements(block) for node in (stmt, *(n for n, _ in operand_paths(stmt))))
-        program = self._schedule.program
-        return [node for node in everything if isinstance(node, Access) and not in_register(program, node.buffer)]
-
-    def _unmoved(self, loop: ir.For) -> list[Access]:
-        """The loads and updates of an innermost loop whose cells can stay in registers throughout."""
-        accesses = self.memory_accesses(loop.body)
-        unmoved = [each for each in accesses if loop.var not in variables(each.indices) and not touched(each.indices)]
-        stays = all(
-            isinstance(each, ir.Update) and each in unmoved for each in accesses if not isinstance(each, ir.Load)
-        )
-        return unmoved if stays and not any(isinstance(stmt, ir.If) for stmt in loop.body) else []
+        super().__init__(schedule, machine)
+        self.machine = machine
 
     def repeated_accesses(self, axis: ir.For) -> list[Access]:
         """Those that take the time: with a long loop inside the axis, only those that it makes again and again."""
-        long = [loop for loop in loops_in(axis.body) if not loops_in(loop.body) and self.trips(loop) >= _UNKNOWN_TRIPS]
+        long = [loop for loop in loops_in(axis.body) if not loops_in(loop.body) and self.trips(loop) >= UNKNOWN_TRIPS]
         if not long:
             return self.memory_accesses(axis.body)
         return [each for loop in long for each in self.memory_accesses(loop.body) if each not in self._unmoved(loop)]
-
-    def lanes(self, block: Sequence[ir.Stmt], varying: Varying | None = None) -> int:
-        """How many of the block's widest values fill a register. Neither indices count, nor what all lanes share."""
-        values = [node for stmt in statements(block) for node in _data(stmt)]
-        sizes = [node.dtype.size for node in [node for node in values if varying and varying.affects(node)] or values]
-        return max(2, self.machine.vector_bytes // max(sizes, default=4))
-
-    def vectorisable(self, loop: ir.For) -> bool:
-        """Whether the loop could be the vector axis, once the cells that it accumulates into are in registers."""
-        if control_obstacle(loop, LoopKind.VECTOR) or self.trips(loop) < 2:
-            return False
-        still = {u.buffer for u in find(loop, ir.Update) if not varying_in(loop).affects(u.indices)}
-        return all(d.reducer and d.buffer in still for d in self._schedule.carried(loop))
-
-    def as_vector_axis(self, loop: ir.For) -> float:
-        varying = varying_in(loop)
-        lanes = self.lanes(loop.body, varying)
-        each = self.lock_step(loop.body, varying, min(lanes, self.trips(loop)))
-        return (
-            math.ceil(self.trips(loop) / lanes) * each
-            + _HORIZONTAL_SUM * len(self._schedule.carried(loop))
-            + _LOOP_ENTRY
-        )
-
-    def around_its_body(self, loop: ir.For) -> float:
-        if self.searchable(loop):
-            return _SEARCH_PASSES * self.as_vector_axis(loop)
-        return self.trips(loop) * self.best(loop.body) + _LOOP_ENTRY
-
-    def searchable(self, loop: ir.For) -> bool:
-        """Whether the loop is a search that is long enough to be worth two vectorised passes."""
-        search = as_search(loop)
-        data_dependent = bool(touched((loop.start, loop.stop)))
-        return search is not None and not data_dependent and self.trips(loop) >= 4 * self.lanes(loop.body)
-
-    def best(self, block: Sequence[ir.Stmt]) -> float:
-        """Cycles on one core, with the best vector axes."""
-        total = 0.0
-        for stmt in block:
-            if isinstance(stmt, ir.For):
-                vectorised = self.as_vector_axis(stmt) if self.vectorisable(stmt) else math.inf
-                total += min(vectorised, self.around_its_body(stmt))
-            else:
-                repeats = _UNKNOWN_TRIPS if isinstance(stmt, ir.While) else 1
-                total += repeats * (self.own(stmt) + sum(map(self.best, blocks(stmt))))
-        return total
-
-    def lock_step(self, block: Sequence[ir.Stmt], varying: Varying, lanes: int) -> float:
-        """Cycles to run the block once for a register's worth of iterations."""
-        total = 0.0
-        for stmt in block:
-            inside = sum(self.lock_step(inner, varying, lanes) for inner in blocks(stmt))
-            if isinstance(stmt, ir.For) and not loops_in(stmt.body):
-                once = sum(self._access(each, varying, lanes) for each in self._unmoved(stmt))
-                total, inside = total + once, inside - once
-            repeats = _UNKNOWN_TRIPS if isinstance(stmt, ir.While) else 1
-            if isinstance(stmt, ir.For):
-                repeats = self.trips(stmt)
-            if isinstance(stmt, ir.For | ir.While) and has_exits((stmt,)):
-                repeats *= _SLOWEST_LANE
-            total += self.own(stmt, varying, lanes) + inside * repeats
-        return total
-
-    def own(self, node: ir.Expr | ir.Stmt, varying: Varying | None = None, lanes: int = 1) -> float:
-        """Cycles for a node and its operands, without the blocks under it."""
-        if isinstance(node, ir.Cast) and (
-            node.value.dtype is node.dtype or node.value in self._schedule.program.scalars
-        ):
-            return self.own(node.value, varying, lanes)  # nothing to do, or done once
-        if not isinstance(node, Access):
-            cost = (
-                OPERATORS[node.name].cost
-                if isinstance(node, ir.Op)
-                else isinstance(node, ir.Cast | ir.Select | ir.Check | ir.If)
-            )
-            return cost * _PER_INSTRUCTION + sum(self.own(operand, varying, lanes) for operand in operands(node))
-        cycles = 0.0 if isinstance(node, ir.Load | ir.Window) else self.own(node.value, varying, lanes)
-        if isinstance(node, ir.Update):
-            cycles += OPERATORS[node.op].cost * _PER_INSTRUCTION
-        return (
-            cycles if in_register(self._schedule.program, node.buffer) else cycles + self._access(node, varying, lanes)
-        )
-
-    def _access(self, node: Access, varying: Varying | None, lanes: int) -> float:
-        stride = (
-            0
-            if varying is None
-            else None
-            if varying.affects_by_data(node.indices)
-            else self.stride(node, varying.counter)
-        )
-        cycles = 2 * sum(self.own(index, varying, lanes) for index in node.indices) if stride is None else 0
-        if isinstance(node, ir.Load):
-            return cycles + (
-                max(1, abs(stride)) ** 1.5 / 2 if stride is not None and abs(stride) <= SHUFFLED_STRIDE else lanes
-            )
-        if isinstance(node, ir.Store) and stride is not None and 1 < stride <= SHUFFLED_STRIDE:
-            return cycles + stride  # its neighbours are likely to fill the gaps
-        return cycles + (1 if stride is not None and abs(stride) <= 1 else 2 * lanes)
 
     def walks(self, block: Sequence[ir.Stmt], axis: ir.Var) -> int:
         """The most rows of one tensor that loops in the block go through in order, along which `axis` runs."""
@@ -184,19 +30,3 @@ class Costs:
             return self.trips(*(loop for loop in loops if abs(self.stride(access, loop.var) or 0) > SHUFFLED_STRIDE))
 
         return max((rows(each) for each in self.memory_accesses(block) if axis in variables(each.indices)), default=1)
-
-
-@lru_cache(maxsize=4096)
-def _slope(buffer: ir.Buffer, indices: tuple[ir.Expr, ...], counter: ir.Var) -> ir.Expr | None:
-    return linear.slope(linear.offset(buffer, indices), counter)
-
-
-def _data(node: ir.Expr | ir.Stmt) -> Iterator[ir.Expr]:
-    """The values that a node computes with, leaving out indices, conditions on counters, and scalar arguments."""
-    if isinstance(node, ir.For):
-        return
-    for operand in value_operands(node):
-        is_index = operand.dtype.is_integer and not isinstance(node, Access) and not find(operand, ir.Load)
-        if not (is_index or isinstance(operand, ir.Var)):
-            yield operand
-            yield from _data(operand)

@@ -14,7 +14,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import accesses, blocks, find, loops_in, variables
-from hybrid.planning.cpu.costs import Costs
+from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.streams.driver import Streaming
 from hybrid.planning.cpu.threads import TASKS_PER_THREAD, pays
 from hybrid.planning.schedule import Schedule, give_up, outermost_loops
@@ -27,7 +27,7 @@ _OPERATORS_PER_STATEMENT = 16
 _MOST_REGISTERS = 8  # in one vector
 
 
-def follow(schedule: Schedule, costs: Costs, name: str) -> None:
+def follow(schedule: Schedule, costs: CpuCosts, name: str) -> None:
     short_tiles = _separate_whole_tiles(schedule, name)
     tiles: dict[str, list[str]] = {}
     for lanes in [loop.name for loop in loops_in((schedule.loop(name),)) if loop.hint == "vectorize"]:
@@ -49,7 +49,7 @@ def follow(schedule: Schedule, costs: Costs, name: str) -> None:
         schedule.mark(blocks_of.get(each, each), LoopKind.PARALLEL)
 
 
-def _threaded(block: ir.Block, costs: Costs) -> list[str]:
+def _threaded(block: ir.Block, costs: CpuCosts) -> list[str]:
     """The outermost loops that ask for threads, with any that do so directly inside them."""
 
     def wants_threads(loop: ir.For) -> bool:
@@ -79,7 +79,7 @@ def _separate_whole_tiles(schedule: Schedule, name: str) -> set[str]:
     return {loop.name for loop in loops_in(blocks(schedule.loop(best.loop).body[0])[1])}
 
 
-def _around_reduction(schedule: Schedule, costs: Costs, lanes: str, nest: str) -> tuple[list[str], str]:
+def _around_reduction(schedule: Schedule, costs: CpuCosts, lanes: str, nest: str) -> tuple[list[str], str]:
     """Moves a tile of unrolled rows and one vector outside the reduction loops around it, so that it can be registers.
 
     Its loops will run in lock-step, so the work keeps its order. Gives the rows, and the nest's outermost loop.
@@ -115,7 +115,7 @@ def _unfuse(schedule: Schedule, nest: str) -> str:
 
 
 def _vectorise(
-    schedule: Schedule, costs: Costs, name: str, threaded: list[str], tiles: Collection[str]
+    schedule: Schedule, costs: CpuCosts, name: str, threaded: list[str], tiles: Collection[str]
 ) -> dict[str, str]:
     """Gives, for each threaded loop that became a vector axis too, the loop over its blocks."""
     for loop in reversed(loops_in((schedule.loop(name),))):
@@ -140,7 +140,7 @@ def _vectorise(
     return blocks_of
 
 
-def _width(costs: Costs, loop: ir.For) -> int:
+def _width(costs: CpuCosts, loop: ir.For) -> int:
     """All of a short loop's iterations at once, or else as many as go evenly into them."""
     trips, lanes = costs.trips(loop), costs.lanes(loop.body)
     if trips > _MOST_REGISTERS * lanes:
@@ -149,7 +149,7 @@ def _width(costs: Costs, loop: ir.For) -> int:
     return min(even if even >= lanes else min(max(2, power_of_two_above(trips)), 2 * lanes), WIDEST_VECTOR)
 
 
-def _unroll(schedule: Schedule, costs: Costs, loop: ir.For) -> None:
+def _unroll(schedule: Schedule, costs: CpuCosts, loop: ir.For) -> None:
     affordable, trips = _MOST_STATEMENTS // _written_out(loop.body), costs.trips(loop)
     if isinstance(linear.extent(loop), ir.Const):
         width = max((n for n in range(1, min(affordable, trips) + 1) if trips % n == 0), default=1)

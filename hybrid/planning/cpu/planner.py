@@ -4,9 +4,8 @@ from hybrid.ir.nodes import Program
 from hybrid.planning.arrange import arrange
 from hybrid.planning.cpu.contractions.driver import Contractions
 from hybrid.planning.cpu.contractions.row_blocks import open_up
-from hybrid.planning.cpu.costs import Costs
+from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.directed import follow
-from hybrid.planning.cpu.machine import Machine
 from hybrid.planning.cpu.preparation.lengths import limit_lengths
 from hybrid.planning.cpu.preparation.lookups import put_channels_last
 from hybrid.planning.cpu.preparation.operands import store_operands
@@ -20,14 +19,15 @@ from hybrid.planning.cpu.recurrences.waves import plan_waves
 from hybrid.planning.cpu.streams.driver import Streaming
 from hybrid.planning.cpu.streams.traffic import fetch_next_rows, stream_outputs
 from hybrid.planning.cpu.threads import mark_shared
-from hybrid.planning.fusion.driver import fuse
+from hybrid.planning.fusion.driver import fuse_with
 from hybrid.planning.fusion.nests import is_scheduled
 from hybrid.planning.schedule import Schedule, outermost_loops
+from hybrid.planning.targets import Machine
 
 
 def plan(program: Program, machine: Machine) -> Schedule:
     schedule = Schedule(program, machine.answers)
-    costs = Costs(schedule, schedule.choices.assumed(machine))
+    costs = CpuCosts(schedule, schedule.choices.assumed(machine))
     _prepare(schedule, costs)
     nests = _Nests(schedule, costs)
     for loop in outermost_loops(schedule.program.body):
@@ -41,7 +41,7 @@ def plan(program: Program, machine: Machine) -> Schedule:
     return schedule
 
 
-def _prepare(schedule: Schedule, costs: Costs) -> None:
+def _prepare(schedule: Schedule, costs: CpuCosts) -> None:
     """Each nest is brought to its usual form before fusion, and what fusion leaves is made fit for vectors."""
     limit_lengths(schedule)
     precompute_sums(schedule, costs)
@@ -50,7 +50,7 @@ def _prepare(schedule: Schedule, costs: Costs) -> None:
     arrange(schedule)
     hold_rows(schedule, costs)
     with schedule.optional("fusion"):
-        fuse(schedule, costs)
+        fuse_with(costs)
     tabulate(schedule, costs)
     put_channels_last(schedule, costs)
     smooth(schedule, costs)
@@ -59,7 +59,7 @@ def _prepare(schedule: Schedule, costs: Costs) -> None:
 class _Nests:
     """Each rule hands the nests that it cuts out back to `plan`."""
 
-    def __init__(self, schedule: Schedule, costs: Costs) -> None:
+    def __init__(self, schedule: Schedule, costs: CpuCosts) -> None:
         self._schedule, self._costs = schedule, costs
         self._streaming = Streaming(schedule, costs, self.plan)
         self._chains = Chains(schedule, costs, self.plan)

@@ -8,8 +8,9 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_below
 from hybrid.ir.traversal import variables
-from hybrid.planning.cpu.costs import PAGE, Costs
+from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.schedule import Schedule
+from hybrid.planning.targets import PAGE
 from hybrid.transforms.rewrites import Factor
 
 TASKS_PER_THREAD = 8  # enough that a slow core delays the rest by little
@@ -28,11 +29,11 @@ class Sharing:
     afterwards: list[str] = field(default_factory=list)  # and after them
 
 
-def pays(costs: Costs, cycles: float) -> bool:
+def pays(costs: CpuCosts, cycles: float) -> bool:
     return costs.machine.threads > 1 and cycles >= costs.machine.launch_cycles
 
 
-def mark_shared(schedule: Schedule, costs: Costs, shared: Sequence[str], cycles: float) -> None:
+def mark_shared(schedule: Schedule, costs: CpuCosts, shared: Sequence[str], cycles: float) -> None:
     if shared:
         iterations = costs.trips(*map(schedule.loop, shared))
         grain = max(1, int(iterations * costs.machine.launch_cycles / 4 / max(cycles, 1)))
@@ -41,7 +42,7 @@ def mark_shared(schedule: Schedule, costs: Costs, shared: Sequence[str], cycles:
                 break
 
 
-def share_out(schedule: Schedule, costs: Costs, names: list[str], axis: str | None = None) -> Sharing:
+def share_out(schedule: Schedule, costs: CpuCosts, names: list[str], axis: str | None = None) -> Sharing:
     """Threads take the outermost independent loops; failing that, parts of a reduction, or a loop from further in."""
     for depth, name in enumerate(names):
         cycles = costs.best((schedule.loop(name),))
@@ -57,11 +58,11 @@ def share_out(schedule: Schedule, costs: Costs, names: list[str], axis: str | No
     return Sharing(names)
 
 
-def _wanted(costs: Costs) -> int:
+def _wanted(costs: CpuCosts) -> int:
     return costs.machine.threads * TASKS_PER_THREAD
 
 
-def _in_blocks(schedule: Schedule, costs: Costs, loop: ir.For, pieces: int) -> tuple[str, str]:
+def _in_blocks(schedule: Schedule, costs: CpuCosts, loop: ir.For, pieces: int) -> tuple[str, str]:
     """Blocks of the vector axis are whole groups of vectors, so that only the last has a tail."""
     lanes = costs.lanes(loop.body)
     granule = min(4 * lanes, max(lanes, power_of_two_below(costs.trips(loop) // costs.machine.threads)))
@@ -69,7 +70,7 @@ def _in_blocks(schedule: Schedule, costs: Costs, loop: ir.For, pieces: int) -> t
 
 
 def _leading_loops(
-    schedule: Schedule, costs: Costs, names: list[str], axis: str | None, cycles: float
+    schedule: Schedule, costs: CpuCosts, names: list[str], axis: str | None, cycles: float
 ) -> Sharing | None:
     shared: list[ir.For] = []
     for loop in map(schedule.loop, names):
@@ -88,7 +89,7 @@ def _leading_loops(
 
 
 def _partial_results(
-    schedule: Schedule, costs: Costs, names: list[str], axis: str | None, cycles: float
+    schedule: Schedule, costs: CpuCosts, names: list[str], axis: str | None, cycles: float
 ) -> Sharing | None:
     loop = schedule.loop(names[0])
     dependences = schedule.carried(loop)
@@ -117,7 +118,7 @@ def _partial_results(
 
 
 def _hoisted_loop(
-    schedule: Schedule, costs: Costs, names: list[str], axis: str | None, cycles: float
+    schedule: Schedule, costs: CpuCosts, names: list[str], axis: str | None, cycles: float
 ) -> Sharing | None:
     if schedule.is_parallel(schedule.loop(names[0])):
         return None

@@ -1,24 +1,36 @@
 """The order in which the kinds of fusion are tried: first those that add no work."""
 
-from hybrid.planning.cpu.costs import Costs
+from hybrid.planning.arrange import arrange
+from hybrid.planning.costs import Costs
 from hybrid.planning.fusion.inlining import inline_maps
-from hybrid.planning.fusion.judge import Judge
 from hybrid.planning.fusion.merging import merge_nests
+from hybrid.planning.fusion.profitability import Profitability
 from hybrid.planning.fusion.tiling import tile_stencils
 from hybrid.planning.schedule import Schedule
+from hybrid.planning.targets import Target
 
 
-def fuse(schedule: Schedule, costs: Costs, boundary_cycles: int = 0) -> dict[str, str]:
+def fuse(schedule: Schedule, target: Target, boundary_cycles: int = 0) -> dict[str, str]:
+    return fuse_with(Costs(schedule, target), boundary_cycles)
+
+
+def fuse_with(costs: Costs, boundary_cycles: int = 0) -> dict[str, str]:
     """Gives the reasons why tensors stayed, by their names.
 
     `boundary_cycles` is what it costs to leave even the smallest tensor between two nests.
     """
-    judge = Judge(schedule, costs, boundary_cycles)
-    inline_maps(judge, may_recompute=False)
-    merge_nests(judge)
+    schedule, profit = costs.schedule, Profitability(costs, boundary_cycles)
+    inline_maps(profit, may_recompute=False)
+    merge_nests(profit)
     merged = schedule.program
-    inline_maps(judge, may_recompute=True)
+    inline_maps(profit, may_recompute=True)
     if schedule.program is not merged:
-        merge_nests(judge)
-    tile_stencils(judge)
-    return {name: "; ".join(reasons) for name, reasons in judge.reasons.items()}
+        merge_nests(profit)
+    tile_stencils(profit)
+    return {name: "; ".join(reasons) for name, reasons in profit.reasons.items()}
+
+
+def fuse_loops(schedule: Schedule, target: Target) -> None:
+    """Only the fusion that recomputes nothing and cuts no tiles, so that more can follow in a larger program."""
+    arrange(schedule)
+    merge_nests(Profitability(Costs(schedule, target), boundary_cycles=0))

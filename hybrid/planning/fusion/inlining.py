@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from hybrid.analysis.places import band, loops_on, node_paths
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find, may_fault, statements, touched, written
-from hybrid.planning.cpu.streams import reuse
-from hybrid.planning.fusion.judge import Judge
+from hybrid.planning.costs import is_reread
 from hybrid.planning.fusion.nests import (
     count_by_cells,
     is_fill,
@@ -18,6 +17,7 @@ from hybrid.planning.fusion.nests import (
     size,
     tiled_reductions,
 )
+from hybrid.planning.fusion.profitability import Profitability
 from hybrid.planning.schedule import give_up
 from hybrid.transforms.rewrites import Inline, Tidy
 
@@ -37,17 +37,17 @@ class _Read:
     loops: list[ir.For]
 
 
-def inline_maps(judge: Judge, may_recompute: bool) -> None:
+def inline_maps(profit: Profitability, may_recompute: bool) -> None:
     """In the order of the text, so that each map is priced with all that has been inlined into it."""
-    for name in [nest.name for block in open_blocks(judge.schedule.program.body) for nest in _candidates(block)]:
-        with judge.schedule.attempt():  # simplifying after one map may have shown that another never runs
-            _consider(judge, judge.schedule.loop(name), may_recompute)
+    for name in [nest.name for block in open_blocks(profit.schedule.program.body) for nest in _candidates(block)]:
+        with profit.schedule.attempt():  # simplifying after one map may have shown that another never runs
+            _consider(profit, profit.schedule.loop(name), may_recompute)
 
 
-def _consider(judge: Judge, nest: ir.For, may_recompute: bool) -> None:
+def _consider(profit: Profitability, nest: ir.For, may_recompute: bool) -> None:
     (store,) = band(nest)[-1].body
     assert isinstance(store, ir.Store)
-    _, later = neighbours(judge.schedule, nest.name)
+    _, later = neighbours(profit.schedule, nest.name)
     readers = [stmt for stmt in later if store.buffer in touched(stmt)]
     reads = [
         _Read(node, reader, loops_on(path))
@@ -55,10 +55,10 @@ def _consider(judge: Judge, nest: ir.For, may_recompute: bool) -> None:
         for node, path in node_paths((reader,))
         if isinstance(node, ir.Load) and node.buffer == store.buffer
     ]
-    is_read_once = len(reads) == 1 and judge.costs.trips(*reads[0].loops) <= judge.costs.trips(*band(nest))
+    is_read_once = len(reads) == 1 and profit.costs.trips(*reads[0].loops) <= profit.costs.trips(*band(nest))
     if reads and (may_recompute or is_read_once):
-        with judge.attempt([store.buffer] if may_recompute else []):
-            _inline(judge, nest, store, readers, reads)
+        with profit.attempt([store.buffer] if may_recompute else []):
+            _inline(profit, nest, store, readers, reads)
 
 
 def _candidates(block: ir.Block) -> list[ir.For]:
@@ -73,44 +73,44 @@ def _candidates(block: ir.Block) -> list[ir.For]:
     return found
 
 
-def _inline(judge: Judge, nest: ir.For, store: ir.Store, readers: list[ir.Stmt], reads: list[_Read]) -> None:
-    schedule = judge.schedule
+def _inline(profit: Profitability, nest: ir.For, store: ir.Store, readers: list[ir.Stmt], reads: list[_Read]) -> None:
+    schedule = profit.schedule
     if any(map(is_scheduled, readers)):
         give_up("its reader has a schedule of its own")
     if may_fault(store):
         give_up("every cell has to be checked, whether or not it is read")
-    if size(store.value) * len(reads) > _LARGEST or not (is_fill(nest) or _is_cheap(judge, nest, store, reads)):
+    if size(store.value) * len(reads) > _LARGEST or not (is_fill(nest) or _is_cheap(profit, nest, store, reads)):
         give_up("computing it again for each use would cost more")
     nests = [reader for reader in readers if isinstance(reader, ir.For)]
-    before = judge.scattered([nest, *nests])
+    before = profit.scattered([nest, *nests])
     count_by_cells(schedule, nest.name)
     schedule.apply(Inline(nest.name))
     # The indices of one reshape inside another only show how simple they are in their normal form.
     if nests and any(op.name in ("floordiv", "mod") for op in find((store, *(read.load for read in reads)), ir.Op)):
         schedule.apply(Tidy(nests[0].name))
-    judge.require_contiguous([schedule.loop(reader.name) for reader in nests], before)
+    profit.require_contiguous([schedule.loop(reader.name) for reader in nests], before)
 
 
-def _is_shared_by_rows(judge: Judge, store: ir.Store, reads: list[_Read]) -> bool:
+def _is_shared_by_rows(profit: Profitability, store: ir.Store, reads: list[_Read]) -> bool:
     """Whether the reads are a few neighbours down one column, so that jammed rows compute most of them only once."""
-    costs, loops = judge.costs, reads[0].loops
+    costs, loops = profit.costs, reads[0].loops
     if len(loops) < 2 or any(read.loops != loops for read in reads) or not is_map(loops[0]):
         return False
     *_, rows, axis = loops
     cells = list({read.load: None for read in reads})
-    tops = [cell for cell in cells if not reuse.is_reread(cell, rows, cells)]
-    is_from_inputs = not touched(store.value) & written(judge.schedule.program.body)
-    is_large = costs.bytes(store.buffer) > costs.machine.l2_bytes
-    is_column = len(tops) == 1 < len(cells) <= reuse.ROWS + 1 and costs.stride(tops[0], axis.var) == 1
+    tops = [cell for cell in cells if not is_reread(cell, rows, cells)]
+    is_from_inputs = not touched(store.value) & written(profit.schedule.program.body)
+    is_large = costs.bytes(store.buffer) > costs.target.cache_bytes
+    is_column = len(tops) == 1 < len(cells) <= costs.target.jammed_rows + 1 and costs.stride(tops[0], axis.var) == 1
     return is_column and is_from_inputs and is_large and costs.own(store.value) <= _JAMMED
 
 
-def _is_cheap(judge: Judge, nest: ir.For, store: ir.Store, reads: list[_Read]) -> bool:
-    costs = judge.costs
+def _is_cheap(profit: Profitability, nest: ir.For, store: ir.Store, reads: list[_Read]) -> bool:
+    costs = profit.costs
     work = max(0.0, costs.own(store.value) - costs.own(ir.Load(store.buffer, store.indices)))
     if work <= _FREE and len(reads) == 1:
         return True
-    if costs.jams_rows and _is_shared_by_rows(judge, store, reads):
+    if _is_shared_by_rows(profit, store, reads):
         return True
     lanes = costs.lanes((store,))
     vectors = costs.trips(*band(nest)) / lanes
@@ -123,4 +123,4 @@ def _is_cheap(judge: Judge, nest: ir.For, store: ir.Store, reads: list[_Read]) -
         else:
             in_lanes = any(costs.vectorisable(loop) or costs.searchable(loop) for loop in read.loops[-1:])
             cycles += work * costs.trips(*read.loops) / (lanes if in_lanes else 1)
-    return cycles <= (work + _CACHED) * vectors + judge.boundary_cycles
+    return cycles <= (work + _CACHED) * vectors + profit.boundary_cycles

@@ -10,8 +10,6 @@ from hybrid.analysis.places import band
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import accesses, allocated, loops_in, touched, written
-from hybrid.planning.fusion.apart import Apart
-from hybrid.planning.fusion.judge import Judge
 from hybrid.planning.fusion.nests import (
     LARGEST_NEST,
     is_map,
@@ -20,6 +18,7 @@ from hybrid.planning.fusion.nests import (
     open_blocks,
     size,
 )
+from hybrid.planning.fusion.profitability import Profitability, Unfused
 from hybrid.planning.schedule import give_up
 from hybrid.transforms.rewrites import Adjoin, Merge, Shift, Shrink, Widen
 from hybrid.transforms.rewrites.locality import waiting_for
@@ -37,12 +36,12 @@ class _Twins:
     lead: int
 
 
-def merge_nests(judge: Judge) -> None:
-    merger = _Merger(judge)
+def merge_nests(profit: Profitability) -> None:
+    merger = _Merger(profit)
     done: set[str] = set()
     # Merging rebuilds the blocks, so they are found again after each.
     while names := next(
-        filter(None, (_waiting(block, done) for block in open_blocks(judge.schedule.program.body))), []
+        filter(None, (_waiting(block, done) for block in open_blocks(profit.schedule.program.body))), []
     ):
         done.update(names)
         done.update(merger.among(names, names))
@@ -54,8 +53,8 @@ def _waiting(block: ir.Block, done: set[str]) -> list[str]:
 
 
 class _Merger:
-    def __init__(self, judge: Judge) -> None:
-        self._judge, self._schedule, self._costs = judge, judge.schedule, judge.costs
+    def __init__(self, profit: Profitability) -> None:
+        self._profit, self._schedule, self._costs = profit, profit.schedule, profit.costs
 
     def among(self, earlier: Collection[str], later: Collection[str]) -> list[str]:
         """Each of the later loops takes in what it can of the earlier ones. Gives the names that the results have."""
@@ -64,7 +63,7 @@ class _Merger:
             refused: set[str] = set()
             while len(refused) < _MOST_REFUSALS and (other := self._partner(name, available - refused)):
                 refused.add(other.name)
-                with self._judge.attempt(written(other.body) & touched(self._schedule.loop(name))):
+                with self._profit.attempt(written(other.body) & touched(self._schedule.loop(name))):
                     merged = self._merge(other, self._schedule.loop(name))
                     available = available - {other.name, name} | {merged}
                     refused.remove(other.name)
@@ -87,13 +86,13 @@ class _Merger:
             give_up("one of the loops has to run in order")
         if size(earlier) + size(later) > LARGEST_NEST:
             give_up("the group is as large as one may be")
-        apart = Apart(self._judge, (earlier, later), (twins.first, twins.second))
-        name = self._join(earlier, later, twins, may_widen=not apart.tiles)
+        unfused = Unfused(self._profit, (earlier, later), (twins.first, twins.second))
+        name = self._join(earlier, later, twins, may_widen=not unfused.tiles)
         gone = self._shrink(name)
         nested = [stmt.name for stmt in self._schedule.loop(name).body if isinstance(stmt, ir.For)]
         sides = ({loop.name for loop in loops_in((nest,))} for nest in (earlier, later))
         self.among(*([each for each in nested if each in side] for side in sides))
-        apart.require_no_worse(self._schedule.loop(name), gone)
+        unfused.require_no_worse(self._schedule.loop(name), gone)
         return name
 
     def _is_loose(self, loop: ir.For) -> bool:

@@ -8,7 +8,6 @@ import math
 from hybrid.analysis.places import band
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import accesses, allocated, loops_in, touched, variables, written
-from hybrid.planning.fusion.judge import Judge
 from hybrid.planning.fusion.nests import (
     LARGEST_NEST,
     LOSES_TILE,
@@ -19,6 +18,7 @@ from hybrid.planning.fusion.nests import (
     size,
     tiled_reductions,
 )
+from hybrid.planning.fusion.profitability import Profitability
 from hybrid.planning.schedule import give_up, outermost_loops
 from hybrid.transforms.rewrites import ComputeAt, Tidy
 
@@ -27,16 +27,16 @@ _FEWEST_ROWS = 16  # in a tile, so that its edges add little
 _TILES_PER_THREAD = 4
 
 
-def tile_stencils(judge: Judge) -> None:
+def tile_stencils(profit: Profitability) -> None:
     """From the last reader back, so that one loop over tiles collects a whole chain."""
     tried: set[str] = set()
-    while found := _next_reader(judge.schedule.program.body, tried):
+    while found := _next_reader(profit.schedule.program.body, tried):
         reader, producers = found
         tried.add(reader.name)
         made = [buffer for producer in producers for buffer in _results(producer)]
-        if judge.boundary_cycles or max(map(judge.costs.bytes, made)) > 2 * _budget(judge):
-            with judge.schedule.attempt():
-                tried.update(loop.name for loop in _tile(judge, reader, made))
+        if profit.boundary_cycles or max(map(profit.costs.bytes, made)) > 2 * _budget(profit):
+            with profit.schedule.attempt():
+                tried.update(loop.name for loop in _tile(profit, reader, made))
 
 
 def _next_reader(body: ir.Block, tried: set[str]) -> tuple[ir.For, list[ir.For]] | None:
@@ -66,26 +66,26 @@ def _producers(block: ir.Block, reader: ir.For) -> list[ir.For]:
     ]
 
 
-def _budget(judge: Judge) -> int:
-    return judge.costs.machine.l2_bytes // _SHARE_OF_L2
+def _budget(profit: Profitability) -> int:
+    return profit.costs.target.cache_bytes // _SHARE_OF_L2
 
 
-def _tile(judge: Judge, reader: ir.For, made: list[ir.Buffer]) -> list[ir.For]:
+def _tile(profit: Profitability, reader: ir.For, made: list[ir.Buffer]) -> list[ir.For]:
     """Gives the loops of the fused nest."""
-    schedule = judge.schedule
+    schedule = profit.schedule
     if tiled_reductions(reader):
         give_up(LOSES_TILE)
-    scattered = judge.scattered([reader, *_feeding(judge, reader.name)])
-    tiles = _split(judge, reader, [buffer for buffer in made if _is_swept(buffer, reader)])
+    scattered = profit.scattered([reader, *_feeding(profit, reader.name)])
+    tiles = _split(profit, reader, [buffer for buffer in made if _is_swept(buffer, reader)])
     fused, tried = False, set()
-    while producer := next((each for each in _feeding(judge, tiles[0]) if each.name not in tried), None):
+    while producer := next((each for each in _feeding(profit, tiles[0]) if each.name not in tried), None):
         tried.add(producer.name)
-        with judge.attempt(_results(producer)):
-            _compute_at(judge, producer, tiles)
+        with profit.attempt(_results(producer)):
+            _compute_at(profit, producer, tiles)
             fused = True
     if not fused:
         give_up("tiles of its reader would gain nothing")
-    judge.require_contiguous(outermost_loops(schedule.loop(tiles[-1]).body), scattered)
+    profit.require_contiguous(outermost_loops(schedule.loop(tiles[-1]).body), scattered)
     loops = loops_in((schedule.loop(tiles[0]),))
     schedule.apply(Tidy(tiles[0]))
     return loops
@@ -97,19 +97,19 @@ def _is_swept(buffer: ir.Buffer, reader: ir.For) -> bool:
     return any(all(reader.var in variables(index) and not touched(index) for index in column) for column in columns)
 
 
-def _split(judge: Judge, reader: ir.For, swept: list[ir.Buffer]) -> list[str]:
+def _split(profit: Profitability, reader: ir.For, swept: list[ir.Buffer]) -> list[str]:
     """Gives the loops over tiles. A second axis is cut only if a few rows of the first are too many for the cache."""
-    schedule, costs = judge.schedule, judge.costs
+    schedule, costs = profit.schedule, profit.costs
     loops = schedule.leading_parallel(band(reader)[:2])
     if not swept or not loops:
         give_up("its reader does not step through it together with its producer")
     height = costs.trips(reader)
     row_bytes = max(map(costs.bytes, swept)) / height
-    for_threads = height // (costs.machine.threads * _TILES_PER_THREAD)
+    for_threads = height // (costs.target.cores * _TILES_PER_THREAD)
     fewest = _FEWEST_ROWS * (1 if loops_in(reader.body) else 4 * costs.lanes(reader.body))
-    rows = min(max(fewest, min(int(_budget(judge) / row_bytes), for_threads)), math.ceil(height / 2))
+    rows = min(max(fewest, min(int(_budget(profit) / row_bytes), for_threads)), math.ceil(height / 2))
     tiles, inside = map(list, zip(schedule.split(reader.name, rows, "tile"), strict=True))
-    if len(loops) > 1 and (pieces := round(rows * row_bytes / _budget(judge))) > 2:
+    if len(loops) > 1 and (pieces := round(rows * row_bytes / _budget(profit))) > 2:
         granule = _FEWEST_ROWS if loops_in(loops[1].body) else 4 * costs.lanes(reader.body)
         outer, inner = schedule.split(
             loops[1].name, granule * math.ceil(costs.trips(loops[1]) / pieces / granule), "tile"
@@ -119,13 +119,13 @@ def _split(judge: Judge, reader: ir.For, swept: list[ir.Buffer]) -> list[str]:
     return tiles
 
 
-def _feeding(judge: Judge, name: str) -> list[ir.For]:
-    before, after = neighbours(judge.schedule, name)
-    return _producers(before + after, judge.schedule.loop(name))
+def _feeding(profit: Profitability, name: str) -> list[ir.For]:
+    before, after = neighbours(profit.schedule, name)
+    return _producers(before + after, profit.schedule.loop(name))
 
 
-def _compute_at(judge: Judge, producer: ir.For, tiles: list[str]) -> None:
-    schedule, costs = judge.schedule, judge.costs
+def _compute_at(profit: Profitability, producer: ir.For, tiles: list[str]) -> None:
+    schedule, costs = profit.schedule, profit.costs
     if tiled_reductions(producer):
         give_up(LOSES_TILE)
     made, cycles = _results(producer), costs.best((producer,))
@@ -137,5 +137,5 @@ def _compute_at(judge: Judge, producer: ir.For, tiles: list[str]) -> None:
     names = {buffer.name for buffer in made}
     kept = sum(costs.bytes(buffer) for buffer in allocated(schedule.loop(tiles[-1]).body) if buffer.name in names)
     repeats = kept * costs.trips(*map(schedule.loop, tiles)) / max(cells, 1)
-    if (repeats - 1) * cycles > judge.gain(made):
+    if (repeats - 1) * cycles > profit.gain(made):
         give_up("computing it again for each use would cost more")

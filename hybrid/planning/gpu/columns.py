@@ -6,41 +6,41 @@ A block takes a few of the results. Each row of its threads reduces a slice of t
 from hybrid.ir import nodes as ir
 from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import allocated
+from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.dividing import factor, isolate, parts_outside, reduction_loops
 from hybrid.planning.gpu.memory import fixed_bytes
 from hybrid.planning.gpu.nests import in_order_of_reach, launch
 from hybrid.planning.gpu.phases import phases
-from hybrid.planning.gpu.survey import Survey
 from hybrid.planning.schedule import give_up, outermost_loops
 from hybrid.transforms.rewrites.sharing import Deal
 
 FEWEST_TERMS = 4  # in a slice
 
 
-def block_columns(survey: Survey, axis: ir.For) -> tuple[int, int]:
+def block_columns(costs: GpuCosts, axis: ir.For) -> tuple[int, int]:
     """How many of the loop's iterations a block takes, and into how many slices it cuts their terms."""
-    width, gpu = max(1, survey.vector_width(axis)), survey.gpu
-    threads = min(gpu.warp, power_of_two_above(-(-survey.trips(axis) // width)))
+    width, gpu = max(1, costs.vector_width(axis)), costs.gpu
+    threads = min(gpu.warp, power_of_two_above(-(-costs.trips(axis) // width)))
     return threads * width, gpu.block_threads // threads
 
 
-def plan_columns(survey: Survey, free: list[str]) -> None:
-    schedule, gpu = survey.schedule, survey.gpu
+def plan_columns(costs: GpuCosts, free: list[str]) -> None:
+    schedule, gpu = costs.schedule, costs.gpu
     inside = outermost_loops(schedule.loop(free[-1]).body)
     if len(inside) != 1 or inside[0] not in schedule.loop(free[-1]).body:
         give_up("it is not one reduction")
-    if survey.trips(*map(schedule.loop, free)) >= 2 * gpu.busy_threads:
+    if costs.trips(*map(schedule.loop, free)) >= 2 * gpu.busy_threads:
         give_up("there are results enough")
-    terms = reduction_loops(survey, inside[0].name)[0]
-    *outer, axis = in_order_of_reach(survey, free)
-    columns, slices = block_columns(survey, schedule.loop(axis))
-    if survey.trips(schedule.loop(terms)) < FEWEST_TERMS * slices:
+    terms = reduction_loops(costs, inside[0].name)[0]
+    *outer, axis = in_order_of_reach(costs, free)
+    columns, slices = block_columns(costs, schedule.loop(axis))
+    if costs.trips(schedule.loop(terms)) < FEWEST_TERMS * slices:
         give_up("it is too short")
     blocks, tile = schedule.split(axis, columns)
     step = Deal(terms, slices, schedule.fresh(f"{terms}_slice"), schedule.fresh(f"{terms}_turn"))
     schedule.apply(step)
-    parts_outside(schedule, [tile], factor(survey, step.hand))
-    isolate(survey, [tile], step.hand)
+    parts_outside(schedule, [tile], factor(costs, step.hand))
+    isolate(costs, [tile], step.hand)
     if fixed_bytes(allocated(schedule.loop(blocks).body)) > gpu.shared_bytes // 2:
         give_up("its parts do not fit in shared memory")
-    launch(schedule, [*outer, blocks], phases(survey, blocks, gpu.block_threads))
+    launch(schedule, [*outer, blocks], phases(costs, blocks, gpu.block_threads))

@@ -18,14 +18,14 @@ from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import allocated, find, loops_in, variables, written
-from hybrid.planning.gpu.device import VECTOR_BYTES, WIDEST_VECTOR
+from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.dividing import in_two_stages
 from hybrid.planning.gpu.memory import fixed_bytes, in_registers
 from hybrid.planning.gpu.nests import Kinds, fused_if_constant, hold_totals, launch, names_of
 from hybrid.planning.gpu.operands import Operands, pack
 from hybrid.planning.gpu.products import Side, Tile, best_tile, is_reduction, loops_at, recognise
-from hybrid.planning.gpu.survey import Survey
 from hybrid.planning.schedule import around_loops, give_up
+from hybrid.planning.targets import VECTOR_BYTES, WIDEST_VECTOR
 from hybrid.transforms.rewrites import SetKind, Split
 from hybrid.transforms.rewrites.grid import MATRIX, runs_on_host
 from hybrid.transforms.rewrites.padding import ClampedSplit, Shield, ZeroPad
@@ -35,47 +35,47 @@ from hybrid.transforms.rewrites.staging import Keep, Relayout, Renew
 _FEWEST_TERMS = 16  # tiles of terms, in one part of a reduction that is split
 
 
-def split_terms(survey: Survey, free: list[str]) -> list[str]:
+def split_terms(costs: GpuCosts, free: list[str]) -> list[str]:
     """A product with few results and many terms runs as a batch of shorter ones. Gives the nests that it becomes."""
-    product, gpu = recognise(survey, free), survey.gpu
+    product, gpu = recognise(costs, free), costs.gpu
     side = 4 * math.isqrt(gpu.block_threads)
-    tiles = math.prod(math.ceil(survey.trips(*loops) / side) for loops in (product.rows, product.columns))
-    blocks, terms = survey.trips(*product.batch) * tiles, 2 * MATRIX[2]
-    parts = min(2 * gpu.multiprocessors // blocks, survey.work(product.reductions[:1]) // (_FEWEST_TERMS * terms))
+    tiles = math.prod(math.ceil(costs.trips(*loops) / side) for loops in (product.rows, product.columns))
+    blocks, terms = costs.trips(*product.batch) * tiles, 2 * MATRIX[2]
+    parts = min(2 * gpu.multiprocessors // blocks, costs.work(product.reductions[:1]) // (_FEWEST_TERMS * terms))
     if parts < 4:
         give_up("it has tiles enough, or few terms")
-    return in_two_stages(survey, free, product.reductions[0].name, parts, terms)
+    return in_two_stages(costs, free, product.reductions[0].name, parts, terms)
 
 
-def plan_contraction(survey: Survey, free: list[str]) -> None:
-    _sink_tests(survey, free[-1])
-    schedule, product = survey.schedule, recognise(survey, free)
+def plan_contraction(costs: GpuCosts, free: list[str]) -> None:
+    _sink_tests(costs, free[-1])
+    schedule, product = costs.schedule, recognise(costs, free)
     schedule.reorder(names_of([*product.batch, *product.rows, *product.columns]))
-    _keep_results(survey, product.columns[-1].name)
+    _keep_results(costs, product.columns[-1].name)
     (*above, row), (*beside, column) = (
         fused_if_constant(schedule, names_of(g)) for g in (product.rows, product.columns)
     )
     batch = [*names_of(product.batch), *above, *beside]
-    counts = survey.trips(*map(schedule.loop, batch)), *(survey.trips(schedule.loop(name)) for name in (row, column))
-    tile = best_tile(survey, (counts[0], counts[1], counts[2]), schedule.loop(column).body)
-    across, columns = _whole_tiles(survey, column, tile.columns.length)
-    down, rows = _whole_tiles(survey, row, tile.rows.length)
+    counts = costs.trips(*map(schedule.loop, batch)), *(costs.trips(schedule.loop(name)) for name in (row, column))
+    tile = best_tile(costs, (counts[0], counts[1], counts[2]), schedule.loop(column).body)
+    across, columns = _whole_tiles(costs, column, tile.columns.length)
+    down, rows = _whole_tiles(costs, row, tile.rows.length)
     schedule.reorder([*batch, down, across, rows, columns])
-    launch(schedule, [*batch, down, across], _Block(survey, tile, across).plan(rows, columns))
+    launch(schedule, [*batch, down, across], _Block(costs, tile, across).plan(rows, columns))
 
 
-def _sink_tests(survey: Survey, name: str) -> None:
+def _sink_tests(costs: GpuCosts, name: str) -> None:
     """A test between the loops of a reduction, as for the border of an image, moves inside them all."""
-    schedule = survey.schedule
+    schedule = costs.schedule
     for reduction in loops_at(schedule.loop(name).body):
         for loop in loops_in(reduction.body):
             while isinstance(frame := schedule.find(loop.name)[1].path[-1], Guard) and runs_on_host(frame):
                 schedule.apply(Sink(loop.name))
 
 
-def _keep_results(survey: Survey, name: str) -> None:
+def _keep_results(costs: GpuCosts, name: str) -> None:
     """Every result is worked on in a scalar, and stored once."""
-    schedule = survey.schedule
+    schedule = costs.schedule
     body = schedule.loop(name).body
     for buffer in sorted({store.buffer for store in find(body, ir.Store)} - allocated(body), key=lambda b: b.name):
         uses = [stmt for stmt in body if buffer in written((stmt,))]
@@ -83,16 +83,16 @@ def _keep_results(survey: Survey, name: str) -> None:
         if len(uses) > 1 and schedule.tries(step) and buffer not in written(loops_at(body)):
             schedule.tries(Renew(name, step.copy, schedule.fresh(step.copy)))
     for loop in loops_at(schedule.loop(name).body):
-        hold_totals(survey, loop.name)
+        hold_totals(costs, loop.name)
 
 
-def _whole_tiles(survey: Survey, name: str, length: int) -> tuple[str, str]:
+def _whole_tiles(costs: GpuCosts, name: str, length: int) -> tuple[str, str]:
     """Where it can, an edge repeats whole vectors, which keeps them aligned."""
-    schedule = survey.schedule
+    schedule = costs.schedule
     trips = linear.extent(schedule.loop(name))
     granule = math.gcd(int(trips.value), length, WIDEST_VECTOR) if isinstance(trips, ir.Const) else 1
     granule = math.gcd(
-        granule, max(VECTOR_BYTES // use.buffer.dtype.size for use, _ in survey.sites((schedule.loop(name),)))
+        granule, max(VECTOR_BYTES // use.buffer.dtype.size for use, _ in costs.sites((schedule.loop(name),)))
     )
     step = ClampedSplit(name, length, granule, schedule.fresh(f"{name}_tile"), schedule.fresh(f"{name}_in"))
     schedule.apply(step)
@@ -100,9 +100,9 @@ def _whole_tiles(survey: Survey, name: str, length: int) -> tuple[str, str]:
 
 
 class _Block:
-    def __init__(self, survey: Survey, tile: Tile, name: str) -> None:
-        self._survey, self._schedule, self._tile, self._name = survey, survey.schedule, tile, name
-        self._room = survey.gpu.shared_bytes
+    def __init__(self, costs: GpuCosts, tile: Tile, name: str) -> None:
+        self._costs, self._schedule, self._tile, self._name = costs, costs.schedule, tile, name
+        self._room = costs.gpu.shared_bytes
 
     def plan(self, rows: str, columns: str) -> Kinds:
         """The statements around the reductions get nests of their own, and what passes between them becomes a tile."""
@@ -152,12 +152,12 @@ class _Block:
         return [SetKind(name, LoopKind.THREAD, self._tile.threads) for name in workers], [*repeats, *cells]
 
     def _unrolled(self, names: Sequence[str]) -> Kinds:
-        counts = {name: self._survey.trips(self._schedule.loop(name)) for name in names}
+        counts = {name: self._costs.trips(self._schedule.loop(name)) for name in names}
         return [SetKind(name, LoopKind.UNROLL, count) for name, count in counts.items() if count > 1]
 
     def _written_out(self, names: Sequence[str]) -> Kinds:
         *outer, last = names
-        width = self._survey.trips(self._schedule.loop(last))
+        width = self._costs.trips(self._schedule.loop(last))
         return self._unrolled(outer) + [SetKind(last, LoopKind.VECTOR, width)] * (width > 1)
 
     def _each_cell(self, rows: str, columns: str) -> Kinds:
@@ -180,7 +180,7 @@ class _Block:
             schedule.apply(Shield(name))
         steps, terms = schedule.split(name, tile.terms, "step", "term")
         schedule.reorder([*outer, steps, rows, columns, terms])
-        operands = Operands(self._survey, tile, steps, self._room)
+        operands = Operands(self._costs, tile, steps, self._room)
         copies = operands.stage(rows, columns, terms)
         self._room -= int(fixed_bytes(allocated(schedule.loop(steps).body)))
         if tile.on_tensor_cores:

@@ -11,13 +11,13 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import allocated, loops_in, variables
-from hybrid.planning.gpu.device import WIDEST_VECTOR
+from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.memory import fixed_bytes, in_registers, move_out
 from hybrid.planning.gpu.nests import Kinds, hold_inner_totals, hold_totals, launch, names_of
 from hybrid.planning.gpu.phases import share
 from hybrid.planning.gpu.rows import shuffle_bytes
-from hybrid.planning.gpu.survey import Survey
 from hybrid.planning.schedule import Schedule, give_up, outermost_loops
+from hybrid.planning.targets import WIDEST_VECTOR
 from hybrid.transforms.rewrites import SetKind
 from hybrid.transforms.rewrites.grid import MOST_THREADS, WARP
 from hybrid.transforms.rewrites.padding import Pad
@@ -41,22 +41,22 @@ def has_grid(nest: ir.For) -> bool:
     return any(map(_is_block, loops_in((nest,))))
 
 
-def follow(survey: Survey, name: str) -> None:
+def follow(costs: GpuCosts, name: str) -> None:
     """Gives up unless the nest is one launch: it may be a loop that the host is to run around several."""
-    blocks = _outermost(survey.schedule, name, _is_block)
-    if not blocks or not all(survey.is_loose(survey.schedule.loop(each)) for each in blocks):
+    blocks = _outermost(costs.schedule, name, _is_block)
+    if not blocks or not all(costs.is_loose(costs.schedule.loop(each)) for each in blocks):
         give_up("its launches are further in, or its blocks would race")
-    follow_threads(survey, blocks)
+    follow_threads(costs, blocks)
 
 
-def follow_threads(survey: Survey, blocks: list[str]) -> None:
-    kinds = _bound_threads(survey, blocks[-1])
+def follow_threads(costs: GpuCosts, blocks: list[str]) -> None:
+    kinds = _bound_threads(costs, blocks[-1])
     if kinds:
-        kinds += _unbound_nests(survey, blocks[-1], max(step.width for step in kinds))
+        kinds += _unbound_nests(costs, blocks[-1], max(step.width for step in kinds))
     threads = {step.loop for step in kinds if step.kind is LoopKind.THREAD}
-    if leaving := _too_large(survey, blocks[-1], threads):
-        blocks = move_out(survey, blocks, leaving, interleaved=False)
-    launch(survey.schedule, blocks, kinds + _hints(survey, blocks[-1], threads))
+    if leaving := _too_large(costs, blocks[-1], threads):
+        blocks = move_out(costs, blocks, leaving, interleaved=False)
+    launch(costs.schedule, blocks, kinds + _hints(costs, blocks[-1], threads))
 
 
 def _outermost(schedule: Schedule, name: str, is_wanted: Callable[[ir.For], bool]) -> list[str]:
@@ -67,81 +67,81 @@ def _outermost(schedule: Schedule, name: str, is_wanted: Callable[[ir.For], bool
     return wanted
 
 
-def _bound_threads(survey: Survey, name: str) -> Kinds:
+def _bound_threads(costs: GpuCosts, name: str) -> Kinds:
     """For the nests in the body of the named loop."""
     kinds: Kinds = []
-    for loop in outermost_loops(survey.schedule.loop(name).body):
+    for loop in outermost_loops(costs.schedule.loop(name).body):
         if any(map(_is_thread, band(loop))):
-            with survey.schedule.attempt():
-                kinds += _phase(survey, loop.name)
+            with costs.schedule.attempt():
+                kinds += _phase(costs, loop.name)
                 continue
-        kinds += _bound_threads(survey, loop.name)
+        kinds += _bound_threads(costs, loop.name)
     return kinds
 
 
-def _phase(survey: Survey, name: str) -> Kinds:
+def _phase(costs: GpuCosts, name: str) -> Kinds:
     """Threads that reduce into a cell of their own iteration of an outer thread loop are a team within a warp."""
-    schedule = survey.schedule
-    hold_totals(survey, name)
+    schedule = costs.schedule
+    hold_totals(costs, name)
     loops = schedule.band(name)
     for loop in filter(_is_thread, loops):
         if variables(loop.stop) & {each.var for each in loops}:
             schedule.apply(Pad(loop.name, inward=True))
     order = _outermost(schedule, name, _is_thread)
     for each in order:
-        hold_totals(survey, each)
+        hold_totals(costs, each)
     threads = list(takewhile(_is_thread, schedule.band(order[0])))
-    if not all(map(survey.is_loose, threads)):
+    if not all(map(costs.is_loose, threads)):
         give_up("its threads would race")
-    team = _bound_threads(survey, threads[-1].name)
+    team = _bound_threads(costs, threads[-1].name)
     lanes = power_of_two_above(max((step.width for step in team), default=1))
     if lanes > WARP or any(is_directed(inner) for step in team for inner in loops_in(schedule.loop(step.loop).body)):
         give_up("the threads inside are not one loop that fits a warp")
     if not team:
-        hold_inner_totals(survey, threads[-1].name)
-    count = min(MOST_THREADS, survey.trips(*threads) * lanes)
+        hold_inner_totals(costs, threads[-1].name)
+    count = min(MOST_THREADS, costs.trips(*threads) * lanes)
     return [SetKind(loop.name, LoopKind.THREAD, count) for loop in threads] + [replace(s, width=lanes) for s in team]
 
 
-def _unbound_nests(survey: Survey, name: str, threads: int) -> Kinds:
+def _unbound_nests(costs: GpuCosts, name: str, threads: int) -> Kinds:
     """Every thread would do all of such a nest, as when a shared tile is filled with no binding. They share it."""
     kinds: Kinds = []
-    for loop in outermost_loops(survey.schedule.loop(name).body):
+    for loop in outermost_loops(costs.schedule.loop(name).body):
         if not is_directed(loop):
-            kinds += share(survey, loop.name, threads)
+            kinds += share(costs, loop.name, threads)
         elif not _is_thread(loop):
-            kinds += _unbound_nests(survey, loop.name, threads)
+            kinds += _unbound_nests(costs, loop.name, threads)
     return kinds
 
 
-def _hints(survey: Survey, name: str, threads: set[str]) -> Kinds:
+def _hints(costs: GpuCosts, name: str, threads: set[str]) -> Kinds:
     kinds = []
-    for loop in loops_in(survey.schedule.loop(name).body):
-        if (trips := survey.trips(loop)) < 2 or loop.name in threads:
+    for loop in loops_in(costs.schedule.loop(name).body):
+        if (trips := costs.trips(loop)) < 2 or loop.name in threads:
             continue
         if loop.hint == "vectorize" and not has_exits(loop.body):
             kinds.append(SetKind(loop.name, LoopKind.VECTOR, min(WIDEST_VECTOR, power_of_two_above(trips))))
         elif loop.hint == "unroll" and not loops_in(loop.body) and isinstance(linear.extent(loop), ir.Const):
             kinds.append(SetKind(loop.name, LoopKind.UNROLL, min(trips, _MOST_UNROLLED)))
-        elif _is_few_virtual_threads(survey, loop):
+        elif _is_few_virtual_threads(costs, loop):
             kinds.append(SetKind(loop.name, LoopKind.UNROLL, trips))
     return kinds
 
 
-def _is_few_virtual_threads(survey: Survey, loop: ir.For) -> bool:
+def _is_few_virtual_threads(costs: GpuCosts, loop: ir.For) -> bool:
     """Written out, they keep their tiles in the registers of the real thread."""
     virtual = [each for each in loops_in((loop,)) if each.thread == "vthread"]
     is_constant = all(isinstance(linear.extent(each), ir.Const) for each in virtual)
-    return loop in virtual and is_constant and not is_directed(loop) and survey.trips(*virtual) <= _MOST_UNROLLED
+    return loop in virtual and is_constant and not is_directed(loop) and costs.trips(*virtual) <= _MOST_UNROLLED
 
 
-def _too_large(survey: Survey, name: str, threads: set[str]) -> list[ir.Buffer]:
+def _too_large(costs: GpuCosts, name: str, threads: set[str]) -> list[ir.Buffer]:
     """The tensors that a block's threads share, and that it has no room for."""
-    body, gpu = survey.schedule.loop(name).body, survey.gpu
+    body, gpu = costs.schedule.loop(name).body, costs.gpu
     own = allocated([loop for loop in loops_in(body) if loop.name in threads])
     if fixed_bytes(own) > gpu.shared_bytes:
         give_up("its threads' own tensors are too large")
     shared = [each for each in allocated(body) - own if each.shape and not in_registers(body, each, threads)]
-    room = gpu.shared_bytes - shuffle_bytes(survey, name)
+    room = gpu.shared_bytes - shuffle_bytes(costs, name)
     shared.sort(key=lambda each: (fixed_bytes([each]), each.name))
     return [each for at, each in enumerate(shared) if fixed_bytes(shared[: at + 1]) > room]

@@ -11,23 +11,23 @@ from hybrid.analysis.places import loops_on, statement_paths
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import allocated, loops_in, touched, transform
 from hybrid.planning.arrange import free_loops, is_contraction
+from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.memory import in_waves
 from hybrid.planning.gpu.nests import fused_if_constant, hold_totals, names_of
 from hybrid.planning.gpu.products import SMALLEST_SIDE
-from hybrid.planning.gpu.survey import Survey
 from hybrid.planning.schedule import Schedule, give_up
 from hybrid.transforms.rewrites import Expand, Factor
 from hybrid.transforms.rewrites.placement import Advance
 
 
-def isolate(survey: Survey, free: Sequence[str], inner: str) -> list[str]:
+def isolate(costs: GpuCosts, free: Sequence[str], inner: str) -> list[str]:
     """Gives a loop in the body of the free loops a nest of its own. Gives all of the nests that they become."""
-    schedule = survey.schedule
+    schedule = costs.schedule
     schedule.tries(Advance(inner))
     if not free:
         return [inner]
     tensors = [s.buffer for s in schedule.loop(free[-1]).body if isinstance(s, ir.Allocate) and s.buffer.shape]
-    free = in_waves(survey, free, tensors) if tensors else free
+    free = in_waves(costs, free, tensors) if tensors else free
     for name in reversed(free):
         pieces = schedule.distribute(name, lambda *pair: any(loop.name == inner for loop in loops_in(pair)))
     if len(pieces) == 1:
@@ -35,10 +35,10 @@ def isolate(survey: Survey, free: Sequence[str], inner: str) -> list[str]:
     return pieces
 
 
-def factor(survey: Survey, name: str) -> list[Factor]:
+def factor(costs: GpuCosts, name: str) -> list[Factor]:
     """Each iteration of the loop gets its own part of each total."""
-    schedule = survey.schedule
-    totals = [buffer for buffer in survey.totals(schedule.loop(name)) if not buffer.shape]
+    schedule = costs.schedule
+    totals = [buffer for buffer in costs.totals(schedule.loop(name)) if not buffer.shape]
     if not totals:
         give_up("it has no totals to take in parts")
     steps = [Factor(name, buffer.name, schedule.fresh(f"{buffer.name}_parts")) for buffer in totals]
@@ -54,37 +54,37 @@ def parts_outside(schedule: Schedule, free: Sequence[str], steps: Sequence[Facto
             schedule.apply(Expand(name, step.partial, 1))
 
 
-def reduction_loops(survey: Survey, name: str) -> list[str]:
+def reduction_loops(costs: GpuCosts, name: str) -> list[str]:
     """Gives a reduction's totals scalars, and makes one loop of its perfect nest where it can."""
-    hold_totals(survey, name)
-    loops = survey.schedule.band(name)
-    count = next((at for at, loop in enumerate(loops) if not survey.is_loose(loop)), len(loops))
+    hold_totals(costs, name)
+    loops = costs.schedule.band(name)
+    count = next((at for at, loop in enumerate(loops) if not costs.is_loose(loop)), len(loops))
     if not count:
         give_up("it has to run in order")
-    return fused_if_constant(survey.schedule, names_of(loops[:count]))
+    return fused_if_constant(costs.schedule, names_of(loops[:count]))
 
 
-def in_two_stages(survey: Survey, free: Sequence[str], name: str, parts: int, granule: int) -> list[str]:
+def in_two_stages(costs: GpuCosts, free: Sequence[str], name: str, parts: int, granule: int) -> list[str]:
     """One launch reduces about this many parts of a loop, and what follows combines them. Gives the new nests."""
-    schedule = survey.schedule
-    outer, *inner = map(schedule.loop, reduction_loops(survey, name))
+    schedule = costs.schedule
+    outer, *inner = map(schedule.loop, reduction_loops(costs, name))
     granule = 1 if inner else granule
-    size = granule * math.ceil(survey.trips(outer) / parts / granule)
-    if not inner and survey.work(outer.body) >= survey.gpu.warp and survey.trips(outer) > 1:
+    size = granule * math.ceil(costs.trips(outer) / parts / granule)
+    if not inner and costs.work(outer.body) >= costs.gpu.warp and costs.trips(outer) > 1:
         chunks = outer.name  # each term is so much work that it may as well be a part
-    elif size < survey.trips(outer):
+    elif size < costs.trips(outer):
         chunks, _ = schedule.split(outer.name, size, "part")
     else:
         give_up("it is too short")
-    steps = factor(survey, chunks)
+    steps = factor(costs, chunks)
     parts_outside(schedule, free, steps)
-    nests = isolate(survey, free, chunks)
+    nests = isolate(costs, free, chunks)
     return nests if free else [*nests, *(step.combiner for step in steps)]
 
 
-def bring_out_contraction(survey: Survey, free: Sequence[str]) -> list[str]:
+def bring_out_contraction(costs: GpuCosts, free: Sequence[str]) -> list[str]:
     """In attention, one row's scores are a matrix-vector product. A loop over the rows makes a contraction."""
-    schedule = survey.schedule
+    schedule = costs.schedule
     loops = [schedule.loop(name) for name in free]
     private = allocated(loops[-1].body)
 
@@ -95,21 +95,21 @@ def bring_out_contraction(survey: Survey, free: Sequence[str]) -> list[str]:
 
     for stmt, path in statement_paths(loops[-1].body):
         if isinstance(stmt, ir.Update) and len(around := loops_on(path)) > 1 and path[0] is around[0]:
-            sides = [loop for loop in free_loops(stmt, (*loops, *path)) if survey.trips(loop) >= SMALLEST_SIDE]
-            depth = survey.trips(*(loop for loop in around if loop not in sides))
+            sides = [loop for loop in free_loops(stmt, (*loops, *path)) if costs.trips(loop) >= SMALLEST_SIDE]
+            depth = costs.trips(*(loop for loop in around if loop not in sides))
             has_own_side = any(loop in sides for loop in around)
             if has_own_side and depth >= SMALLEST_SIDE and is_contraction(transform(stmt, expanded), sides):
                 with schedule.attempt():
                     nest = (
-                        around[0].name if around[0] not in sides else _without_consumers(survey, around[0], around[-1])
+                        around[0].name if around[0] not in sides else _without_consumers(costs, around[0], around[-1])
                     )
-                    return isolate(survey, free, nest)
+                    return isolate(costs, free, nest)
     return give_up("it hides no contraction")
 
 
-def _without_consumers(survey: Survey, loop: ir.For, reduction: ir.For) -> str:
+def _without_consumers(costs: GpuCosts, loop: ir.For, reduction: ir.For) -> str:
     """Parts a contraction from what takes its results in order, such as a running maximum."""
-    schedule = survey.schedule
+    schedule = costs.schedule
     running = {each.buffer for each in schedule.carried(loop)}
     nests = schedule.distribute(loop.name, lambda before, after: bool(running & touched(after) - touched(before)))
     name = schedule.holding(nests, reduction.name)

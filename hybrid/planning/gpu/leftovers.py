@@ -10,19 +10,19 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import blocks, loops_in, statements
+from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.directed import follow_threads, is_directed
 from hybrid.planning.gpu.memory import evict
 from hybrid.planning.gpu.nests import launch
 from hybrid.planning.gpu.phases import phases
 from hybrid.planning.gpu.rows import row_length, shuffle_bytes
-from hybrid.planning.gpu.survey import Survey
 from hybrid.transforms.rewrites.grid import runs_on_host
 from hybrid.transforms.rewrites.placement import Enclose
 
 
-def plan_leftovers(survey: Survey) -> None:
-    while run := next(_unlaunched(survey.schedule.program.body), None):
-        _plan_one_block(survey, *run)
+def plan_leftovers(costs: GpuCosts) -> None:
+    while run := next(_unlaunched(costs.schedule.program.body), None):
+        _plan_one_block(costs, *run)
 
 
 def _unlaunched(block: ir.Block, number: int = 0) -> Iterator[tuple[int, int]]:
@@ -45,16 +45,16 @@ def _unlaunched(block: ir.Block, number: int = 0) -> Iterator[tuple[int, int]]:
         yield first, length
 
 
-def _plan_one_block(survey: Survey, first: int, length: int) -> None:
+def _plan_one_block(costs: GpuCosts, first: int, length: int) -> None:
     """Its threads share what they can. Failing that, one thread does everything."""
-    schedule, gpu = survey.schedule, survey.gpu
+    schedule, gpu = costs.schedule, costs.gpu
     name = schedule.fresh("block")
     schedule.apply(Enclose(name, first, length))
     if is_directed(schedule.loop(name)):
         with schedule.attempt():
-            return follow_threads(survey, [name])
+            return follow_threads(costs, [name])
     with schedule.attempt():
-        grid = evict(survey, [name], gpu.shared_bytes - shuffle_bytes(survey, name), interleaved=False)
-        threads = min(gpu.widest_block, power_of_two_above(row_length(survey, schedule.loop(grid[0]).body)))
-        return launch(schedule, grid, phases(survey, grid[0], threads) if threads > 1 else [])
-    return launch(schedule, evict(survey, [name], 0, interleaved=False), [])
+        grid = evict(costs, [name], gpu.shared_bytes - shuffle_bytes(costs, name), interleaved=False)
+        threads = min(gpu.widest_block, power_of_two_above(row_length(costs, schedule.loop(grid[0]).body)))
+        return launch(schedule, grid, phases(costs, grid[0], threads) if threads > 1 else [])
+    return launch(schedule, evict(costs, [name], 0, interleaved=False), [])

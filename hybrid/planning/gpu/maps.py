@@ -12,10 +12,10 @@ from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import allocated, find, loops_in, variables, written
+from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.memory import evict, fixed_bytes
 from hybrid.planning.gpu.nests import Kinds, fused, fused_if_constant, hold_inner_totals, in_order_of_reach, launch
 from hybrid.planning.gpu.phases import deal, phases
-from hybrid.planning.gpu.survey import Survey
 from hybrid.planning.schedule import give_up
 from hybrid.transforms.rewrites import Pack
 from hybrid.transforms.rewrites.staging import Keep, Relayout, Subtotal, swept_axes
@@ -25,25 +25,25 @@ _SHORT_ROW = 16
 _BANK = 4  # bytes
 
 
-def plan_map(survey: Survey, free: list[str]) -> None:
-    schedule = survey.schedule
-    hold_inner_totals(survey, free[-1])
-    _keep_short_rows(survey, free)
-    names = evict(survey, in_order_of_reach(survey, free), survey.gpu.thread_bytes, interleaved=True)
+def plan_map(costs: GpuCosts, free: list[str]) -> None:
+    schedule = costs.schedule
+    hold_inner_totals(costs, free[-1])
+    _keep_short_rows(costs, free)
+    names = evict(costs, in_order_of_reach(costs, free), costs.gpu.thread_bytes, interleaved=True)
     if len(names) > 1 and not loops_in(schedule.loop(names[-1]).body):
         for rule in (_transpose, _stencil):
             with schedule.attempt():
-                return rule(survey, names)
+                return rule(costs, names)
     with schedule.attempt():
-        return _crowded_scatter(survey, names)
+        return _crowded_scatter(costs, names)
     with schedule.attempt():
-        return _runs(survey, _joined(survey, names))
-    return _runs(survey, names)
+        return _runs(costs, _joined(costs, names))
+    return _runs(costs, names)
 
 
-def _keep_short_rows(survey: Survey, free: list[str]) -> None:
+def _keep_short_rows(costs: GpuCosts, free: list[str]) -> None:
     """A few cells that an iteration accumulates into again and again, such as a force's components, get registers."""
-    schedule, body = survey.schedule, survey.schedule.loop(free[-1]).body
+    schedule, body = costs.schedule, costs.schedule.loop(free[-1]).body
     shared = allocated(body) | {each.buffer for name in free for each in schedule.carried(schedule.loop(name))}
     inner = loops_in(body)
     for buffer in dict.fromkeys(each.buffer for loop in inner for each in schedule.carried(loop) if each.reducer):
@@ -53,36 +53,36 @@ def _keep_short_rows(survey: Survey, free: list[str]) -> None:
             schedule.tries(Keep(free[-1], buffer.name, axes, schedule.fresh(f"{buffer.name}_row")))
 
 
-def _joined(survey: Survey, names: list[str]) -> list[str]:
+def _joined(costs: GpuCosts, names: list[str]) -> list[str]:
     """Dividing by a length that is not known until the call is slow, so a long enough row keeps its own blocks."""
-    schedule = survey.schedule
+    schedule = costs.schedule
     names = fused_if_constant(schedule, names)
-    is_short = survey.trips(schedule.loop(names[-1])) < _CELLS * survey.gpu.block_threads
+    is_short = costs.trips(schedule.loop(names[-1])) < _CELLS * costs.gpu.block_threads
     return [fused(schedule, names)] if is_short else names
 
 
-def _crowded_scatter(survey: Survey, names: list[str]) -> None:
+def _crowded_scatter(costs: GpuCosts, names: list[str]) -> None:
     """Many updates of a small tensor would wait for one another. Each block collects its own in shared memory."""
-    schedule, gpu = survey.schedule, survey.gpu
+    schedule, gpu = costs.schedule, costs.gpu
     loops = [schedule.loop(name) for name in names]
     targets = dict.fromkeys(each.buffer for loop in loops for each in schedule.carried(loop))
     size = fixed_bytes(targets)
-    if not 0 < size <= gpu.shared_bytes // 2 or (count := min(gpu.busy_blocks, survey.trips(*loops) // int(size))) < 2:
+    if not 0 < size <= gpu.shared_bytes // 2 or (count := min(gpu.busy_blocks, costs.trips(*loops) // int(size))) < 2:
         give_up("its updates seldom meet")
     name = fused(schedule, names)
     run = _CELLS * gpu.block_threads
-    blocks, inside = schedule.split(name, run * math.ceil(survey.trips(schedule.loop(name)) / count / run))
+    blocks, inside = schedule.split(name, run * math.ceil(costs.trips(schedule.loop(name)) / count / run))
     for buffer in targets:
         schedule.apply(Subtotal(inside, buffer.name, schedule.fresh(f"{buffer.name}_own"), whole=True))
-    launch(schedule, [blocks], phases(survey, blocks, gpu.block_threads))
+    launch(schedule, [blocks], phases(costs, blocks, gpu.block_threads))
 
 
-def _runs(survey: Survey, names: list[str]) -> None:
-    schedule, gpu = survey.schedule, survey.gpu
-    total = survey.trips(*map(schedule.loop, names))
+def _runs(costs: GpuCosts, names: list[str]) -> None:
+    schedule, gpu = costs.schedule, costs.gpu
+    total = costs.trips(*map(schedule.loop, names))
     *outer, axis = names
     loop = schedule.loop(axis)
-    width = survey.vector_width(loop)
+    width = costs.vector_width(loop)
     cells = width if loops_in(loop.body) else max(width, _CELLS)
     while cells > 1 and loops_in(loop.body) and total < cells * gpu.busy_threads:
         cells //= 2
@@ -90,49 +90,49 @@ def _runs(survey: Survey, names: list[str]) -> None:
     while threads > gpu.warp and total < threads * cells * gpu.multiprocessors:
         threads //= 2
     blocks, inside = schedule.split(axis, threads * cells)
-    launch(schedule, [*outer, blocks], deal(survey, [inside], threads, min(width, cells)))
+    launch(schedule, [*outer, blocks], deal(costs, [inside], threads, min(width, cells)))
 
 
-def _tiles(survey: Survey, names: list[str], other: str, height: int, length: int) -> tuple[list[str], list[str]]:
+def _tiles(costs: GpuCosts, names: list[str], other: str, height: int, length: int) -> tuple[list[str], list[str]]:
     """The loops over tiles, and the two loops of one."""
-    schedule = survey.schedule
+    schedule = costs.schedule
     (down, rows), (across, columns) = schedule.split(other, height), schedule.split(names[-1], length)
     blocks = [*(name for name in names[:-1] if name != other), down, across]
     schedule.reorder([*blocks, rows, columns])
     return blocks, [rows, columns]
 
 
-def _transpose(survey: Survey, names: list[str]) -> None:
+def _transpose(costs: GpuCosts, names: list[str]) -> None:
     """What is contiguous along another loop is read along that one, into shared memory, and turned there."""
-    schedule, gpu = survey.schedule, survey.gpu
+    schedule, gpu = costs.schedule, costs.gpu
     axis = schedule.loop(names[-1])
-    loads = [a for a, _ in survey.sites(axis.body) if isinstance(a, ir.Load) and a.buffer not in written(axis.body)]
-    crossed = [load for load in loads if abs(survey.step(load, axis.var) or 0) > SHUFFLED_STRIDE]
+    loads = [a for a, _ in costs.sites(axis.body) if isinstance(a, ir.Load) and a.buffer not in written(axis.body)]
+    crossed = [load for load in loads if abs(costs.step(load, axis.var) or 0) > SHUFFLED_STRIDE]
     for other in map(schedule.loop, reversed(names[:-1])):
-        if turned := [load for load in crossed if survey.step(load, other.var) == 1 and survey.trips(other) > 1]:
+        if turned := [load for load in crossed if costs.step(load, other.var) == 1 and costs.trips(other) > 1]:
             break
     else:
         give_up("nothing is read across the threads")
     side = gpu.warp * max(1, min(2, _BANK // turned[0].dtype.size))
-    height, length = (min(side, power_of_two_above(survey.trips(loop))) for loop in (other, axis))
+    height, length = (min(side, power_of_two_above(costs.trips(loop))) for loop in (other, axis))
     height, length = (height, side * side // height) if height < length else (side * side // length, length)
-    blocks, tile = _tiles(survey, names, other.name, height, length)
+    blocks, tile = _tiles(costs, names, other.name, height, length)
     kinds: Kinds = []
     room = gpu.shared_bytes
     for buffer in dict.fromkeys(load.buffer for load in turned):
         with schedule.attempt():
-            fill, used = _stage(survey, blocks[-1], tile, buffer)
+            fill, used = _stage(costs, blocks[-1], tile, buffer)
             if used > room:
                 give_up("shared memory is full")
-            kinds, room = kinds + deal(survey, fill, gpu.block_threads), room - int(used)
+            kinds, room = kinds + deal(costs, fill, gpu.block_threads), room - int(used)
     if not kinds:
         give_up("it cannot be read ahead")
-    launch(schedule, blocks, kinds + deal(survey, tile, gpu.block_threads))
+    launch(schedule, blocks, kinds + deal(costs, tile, gpu.block_threads))
 
 
-def _stage(survey: Survey, block: str, tile: list[str], buffer: ir.Buffer) -> tuple[list[str], float]:
+def _stage(costs: GpuCosts, block: str, tile: list[str], buffer: ir.Buffer) -> tuple[list[str], float]:
     """Gives the loops that fill the shared tile, and its size. Its rows are one bank longer than they need be."""
-    schedule = survey.schedule
+    schedule = costs.schedule
     nodes = (node for node, _ in node_paths((schedule.loop(tile[0]),)))
     number = next(at for at, node in enumerate(nodes) if isinstance(node, ir.Load) and node.buffer == buffer)
     step = Pack(tile[0], number, tuple(reversed(tile)), schedule.fresh(f"{buffer.name}_tile"))
@@ -140,23 +140,23 @@ def _stage(survey: Survey, block: str, tile: list[str], buffer: ir.Buffer) -> tu
     fill = [step.twin(name) for name in reversed(tile)]
     schedule.reorder(fill)
     staged = find(schedule.loop(fill[0]), ir.Store)[0].buffer
-    extents = tuple(map(survey.typical, staged.shape))
+    extents = tuple(map(costs.typical, staged.shape))
     schedule.apply(Relayout(block, step.buffer, extents, (0, 1), max(1, _BANK // buffer.dtype.size)))
     return fill, fixed_bytes([find(schedule.loop(fill[0]), ir.Store)[0].buffer])
 
 
-def _stencil(survey: Survey, names: list[str]) -> None:
+def _stencil(costs: GpuCosts, names: list[str]) -> None:
     """A tile finds in the cache the rows that its neighbouring rows have read."""
-    schedule, gpu = survey.schedule, survey.gpu
+    schedule, gpu = costs.schedule, costs.gpu
     axis, other = schedule.loop(names[-1]), schedule.loop(names[-2])
     rows = {
         (access.buffer, at, linear.add(index))
-        for access, _ in survey.sites(axis.body)
+        for access, _ in costs.sites(axis.body)
         for at, index in enumerate(access.indices)
         if other.var in variables(index) and axis.var not in variables(index)
     }
     length = _CELLS * gpu.warp
-    if len(rows) == len({(buffer, at) for buffer, at, _ in rows}) or survey.trips(axis) < 2 * length:
+    if len(rows) == len({(buffer, at) for buffer, at, _ in rows}) or costs.trips(axis) < 2 * length:
         give_up("no row is read twice, or a block has several rows anyway")
-    blocks, tile = _tiles(survey, names, other.name, 2 * gpu.block_threads // gpu.warp, length)
-    launch(schedule, blocks, deal(survey, tile, gpu.block_threads))
+    blocks, tile = _tiles(costs, names, other.name, 2 * gpu.block_threads // gpu.warp, length)
+    launch(schedule, blocks, deal(costs, tile, gpu.block_threads))

@@ -7,7 +7,7 @@ from hybrid.analysis.places import loops_on, node_paths
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import Access, allocated
-from hybrid.planning.gpu.survey import Survey
+from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.transforms.rewrites import Expand
 from hybrid.transforms.rewrites.placement import Lift
 from hybrid.transforms.rewrites.sharing import LONGEST_WAVE, Waves
@@ -43,12 +43,12 @@ def in_registers(block: ir.Block, buffer: ir.Buffer, threads: Collection[str]) -
     return len(owners) < 2 and fixed_bytes([buffer]) < math.inf
 
 
-def in_waves(survey: Survey, free: Sequence[str], tensors: Iterable[ir.Buffer]) -> list[str]:
+def in_waves(costs: GpuCosts, free: Sequence[str], tensors: Iterable[ir.Buffer]) -> list[str]:
     """Has the host run the free loops a part at a time, so that every iteration of a part can have these tensors.
 
     Gives the loops within a part.
     """
-    schedule, budget = survey.schedule, ir.Const(survey.gpu.scratch_bytes)
+    schedule, budget = costs.schedule, ir.Const(costs.gpu.scratch_bytes)
     each = linear.add(*(linear.product((*buffer.shape, buffer.dtype.size)) for buffer in tensors))
     host: list[str] = []
     within: list[str] = []
@@ -75,19 +75,19 @@ def _even_share(count: ir.Expr, each: ir.Expr, budget: ir.Const) -> ir.Expr:
     return linear.add(build.op("floordiv", linear.sub(count, 1), build.op("max", parts, build.ONE)), 1)
 
 
-def evict(survey: Survey, free: Sequence[str], limit: float, interleaved: bool) -> list[str]:
+def evict(costs: GpuCosts, free: Sequence[str], limit: float, interleaved: bool) -> list[str]:
     """The largest private tensors move to the device's memory, until the others fit the limit. Gives the free loops.
 
     `interleaved` puts the copies of a cell side by side, for iterations that neighbouring threads will run.
     """
-    schedule = survey.schedule
+    schedule = costs.schedule
     tensors = sorted(allocated(schedule.loop(free[-1]).body), key=lambda each: (fixed_bytes([each]), each.name))
     leaving = [buffer for at, buffer in enumerate(tensors) if fixed_bytes(tensors[: at + 1]) > limit]
-    return move_out(survey, free, leaving, interleaved) if leaving else list(free)
+    return move_out(costs, free, leaving, interleaved) if leaving else list(free)
 
 
-def move_out(survey: Survey, free: Sequence[str], tensors: Sequence[ir.Buffer], interleaved: bool) -> list[str]:
-    schedule, within = survey.schedule, in_waves(survey, free, tensors)
+def move_out(costs: GpuCosts, free: Sequence[str], tensors: Sequence[ir.Buffer], interleaved: bool) -> list[str]:
+    schedule, within = costs.schedule, in_waves(costs, free, tensors)
     for buffer in tensors:
         schedule.apply(Lift(within[-1], buffer.name))
         for name in reversed(within):

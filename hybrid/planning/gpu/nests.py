@@ -6,7 +6,7 @@ from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import accesses, blocks, find, loops_in, statements, touched, variables
-from hybrid.planning.gpu.survey import Survey
+from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.schedule import Schedule, give_up
 from hybrid.transforms.rewrites import Fuse, Hold, Locate, SetKind
 from hybrid.transforms.rewrites.padding import Pad
@@ -38,40 +38,40 @@ def is_constant(loop: ir.For) -> bool:
     return isinstance(linear.extent(loop), ir.Const)
 
 
-def free_outermost(survey: Survey, name: str, wanted: int, may_crowd: bool = True) -> list[str]:
+def free_outermost(costs: GpuCosts, name: str, wanted: int, may_crowd: bool = True) -> list[str]:
     """Moves to the outside of a perfect nest the loops whose iterations can all run at once. Gives their names.
 
     Loops that need atomic updates are among them only if the others have fewer iterations than wanted.
     `may_crowd` allows, for want of any other, one whose iterations all update the same cells.
     """
-    schedule, order = survey.schedule, names_of(survey.schedule.band(name))
+    schedule, order = costs.schedule, names_of(costs.schedule.band(name))
     count, atomic = 0, False
     for suits in (_is_independent, _is_scatter, *[_is_crowded] * may_crowd):
         for candidate in order[count:]:
             free, loop = [*map(schedule.loop, order[:count])], schedule.loop(candidate)
-            if (suits is _is_independent or atomic or survey.trips(*free) < wanted) and suits(survey, loop, free):
+            if (suits is _is_independent or atomic or costs.trips(*free) < wanted) and suits(costs, loop, free):
                 with schedule.attempt():
                     moved = [*order[:count], candidate, *(each for each in order[count:] if each != candidate)]
                     if variables((loop.start, loop.stop)) & {each.var for each in free}:
                         give_up("the nest is not rectangular")
                     schedule.reorder(moved)
-                    if not suits(survey, schedule.loop(candidate), free) or (free and touched(loop.stop)):
+                    if not suits(costs, schedule.loop(candidate), free) or (free and touched(loop.stop)):
                         give_up("it is only free inside the others")
                     order, count, atomic = moved, count + 1, suits is not _is_independent
     return order[:count]
 
 
-def _is_independent(survey: Survey, loop: ir.For, free: list[ir.For]) -> bool:
-    return survey.is_loose(loop) and not survey.schedule.carried(loop)
+def _is_independent(costs: GpuCosts, loop: ir.For, free: list[ir.For]) -> bool:
+    return costs.is_loose(loop) and not costs.schedule.carried(loop)
 
 
-def _is_scatter(survey: Survey, loop: ir.For, free: list[ir.For]) -> bool:
-    return survey.is_loose(loop) and survey.scatters(loop)
+def _is_scatter(costs: GpuCosts, loop: ir.For, free: list[ir.For]) -> bool:
+    return costs.is_loose(loop) and costs.scatters(loop)
 
 
-def _is_crowded(survey: Survey, loop: ir.For, free: list[ir.For]) -> bool:
+def _is_crowded(costs: GpuCosts, loop: ir.For, free: list[ir.For]) -> bool:
     """Its iterations all update one row, among work of their own that keeps the loop over that row inside."""
-    return not free and survey.is_loose(loop) and not survey.totals(loop)
+    return not free and costs.is_loose(loop) and not costs.totals(loop)
 
 
 def fused(schedule: Schedule, names: Sequence[str]) -> str:
@@ -96,13 +96,13 @@ def fused_if_constant(schedule: Schedule, names: Sequence[str]) -> list[str]:
     return list(names)
 
 
-def in_order_of_reach(survey: Survey, names: Sequence[str]) -> list[str]:
+def in_order_of_reach(costs: GpuCosts, names: Sequence[str]) -> list[str]:
     """Reorders a perfect nest, if it may, so that its innermost loop is the best for neighbouring threads."""
-    schedule = survey.schedule
+    schedule = costs.schedule
     body = schedule.loop(names[-1]).body
     loops = [schedule.loop(name) for name in names]
-    axis = min(reversed(loops), key=lambda loop: (survey.trips(loop) < 2, survey.traffic(body, loop.var)))
-    others = sorted((loop for loop in loops if loop is not axis), key=lambda loop: -survey.reach(body, loop.var))
+    axis = min(reversed(loops), key=lambda loop: (costs.trips(loop) < 2, costs.traffic(body, loop.var)))
+    others = sorted((loop for loop in loops if loop is not axis), key=lambda loop: -costs.reach(body, loop.var))
     with schedule.attempt():
         order = names_of([*others, axis])
         schedule.reorder(order)
@@ -110,17 +110,17 @@ def in_order_of_reach(survey: Survey, names: Sequence[str]) -> list[str]:
     return list(names)
 
 
-def hold_totals(survey: Survey, name: str) -> None:
+def hold_totals(costs: GpuCosts, name: str) -> None:
     """Each cell that the loop accumulates into throughout gets a scalar.
 
     A cell that is not given its first value here may be one that other threads update too, so it is not read early.
     """
-    schedule = survey.schedule
+    schedule = costs.schedule
     loop = schedule.loop(name)
-    for buffer in survey.totals(loop):
+    for buffer in costs.totals(loop):
         starts_here = any(isinstance(stmt, ir.Store) and stmt.buffer == buffer for stmt in _block_of(schedule, name))
         cells = {use.indices for use in accesses(loop, buffer)}
-        for _ in cells if buffer.shape or survey.is_far(buffer) else ():
+        for _ in cells if buffer.shape or costs.is_far(buffer) else ():
             scalar = schedule.fresh(f"{buffer.name}_cell")
             steps = [Subtotal(name, buffer.name, scalar), Hold(name, buffer.name, scalar)]
             any(map(schedule.tries, reversed(steps) if starts_here else steps))
@@ -132,17 +132,17 @@ def _block_of(schedule: Schedule, name: str) -> ir.Block:
     return next(block for block in everywhere if any(stmt is loop for stmt in block))
 
 
-def hold_inner_totals(survey: Survey, name: str) -> None:
-    for loop in loops_in(survey.schedule.loop(name).body):
+def hold_inner_totals(costs: GpuCosts, name: str) -> None:
+    for loop in loops_in(costs.schedule.loop(name).body):
         if find(loop, ir.Update):
-            hold_totals(survey, loop.name)
+            hold_totals(costs, loop.name)
 
 
-def locate(survey: Survey, name: str) -> list[str]:
+def locate(costs: GpuCosts, name: str) -> list[str]:
     """A nest that searches for its best iteration becomes two reductions. Gives them, or nothing for any other nest."""
-    schedule = survey.schedule
+    schedule = costs.schedule
     loops = schedule.band(name)
-    if as_search(loops[-1]) and not touched(loops[-1].start) and not any(map(survey.is_loose, loops)):
+    if as_search(loops[-1]) and not touched(loops[-1].start) and not any(map(costs.is_loose, loops)):
         with schedule.attempt():
             name = fused(schedule, names_of(loops))
             step = Locate(name, schedule.fresh(f"{name}_best"), schedule.fresh(f"{name}_where"))

@@ -4,13 +4,13 @@ from hybrid.analysis.places import node_paths
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import allocated, find, loops_in, touched, variables
 from hybrid.planning.cpu.contractions.microkernel import shared_operands
-from hybrid.planning.gpu.device import VECTOR_BYTES
+from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.memory import fixed_bytes
 from hybrid.planning.gpu.nests import Kinds, is_constant
 from hybrid.planning.gpu.phases import deal
 from hybrid.planning.gpu.products import Tile, loops_at
-from hybrid.planning.gpu.survey import Survey
 from hybrid.planning.schedule import Schedule, give_up
+from hybrid.planning.targets import VECTOR_BYTES
 from hybrid.transforms.rewrites import Pack, SetKind
 from hybrid.transforms.rewrites.padding import Pad, half_factors
 from hybrid.transforms.rewrites.prefetch import Prefetch
@@ -27,9 +27,9 @@ def pack(schedule: Schedule, before: str, operand: ir.Expr, axes: tuple[str, ...
 
 
 class Operands:
-    def __init__(self, survey: Survey, tile: Tile, steps: str, room: int) -> None:
+    def __init__(self, costs: GpuCosts, tile: Tile, steps: str, room: int) -> None:
         """`steps` is the loop over tiles of terms, and `room` the bytes of shared memory that are left."""
-        self._survey, self._schedule, self._tile, self._steps, self._room = survey, survey.schedule, tile, steps, room
+        self._costs, self._schedule, self._tile, self._steps, self._room = costs, costs.schedule, tile, steps, room
         self.tiles: set[str] = set()
 
     def stage(self, rows: str, columns: str, terms: str) -> Kinds:
@@ -57,13 +57,13 @@ class Operands:
 
     def _copy(self, before: str, operand: ir.Expr, side: str, terms: str) -> Kinds:
         """Neighbouring threads read neighbouring cells. Each row of the tile is padded by one vector."""
-        schedule, survey = self._schedule, self._survey
+        schedule, costs = self._schedule, self._costs
         loads = [load for load in find(operand, ir.Load) if load.indices]
-        down, along = (sum(survey.waste(load, ir.Var(name)) for load in loads) for name in (side, terms))
+        down, along = (sum(costs.waste(load, ir.Var(name)) for load in loads) for name in (side, terms))
         fastest_last = (side, terms) if along < down else (terms, side)
         layout = fastest_last if self._tile.on_tensor_cores else (terms, side)
         step = pack(schedule, before, operand, layout, f"{loads[0].buffer.name if loads else 'test'}_tile")
-        extents = tuple(survey.trips(schedule.loop(name)) for name in layout)
+        extents = tuple(costs.trips(schedule.loop(name)) for name in layout)
         schedule.apply(Relayout(self._steps, step.buffer, extents, (0, 1), VECTOR_BYTES // operand.dtype.size))
         if fixed_bytes(allocated(schedule.loop(self._steps).body)) > self._room:
             give_up("shared memory is full")
@@ -73,7 +73,7 @@ class Operands:
             groups, fill[1] = schedule.split(fill[1], _TERMS_AT_ONCE, "group", "term")
             fill.insert(0, groups)
             schedule.reorder(fill)
-        kinds = deal(survey, fill, self._tile.threads)
+        kinds = deal(costs, fill, self._tile.threads)
         for each in kinds:
             if not is_constant(schedule.loop(each.loop)):
                 schedule.apply(Pad(each.loop))
@@ -86,7 +86,7 @@ class Operands:
         nests = loops_at(schedule.loop(self._steps).body)[:-1]
         buffers = [schedule.fresh(f"{find(nest, ir.Store)[0].buffer.name}_next") for nest in nests]
         step = Prefetch(self._steps, tuple(nest.name for nest in nests), tuple(buffers))
-        if not nests or self._survey.trips(schedule.loop(self._steps)) < 2 or not schedule.tries(step):
+        if not nests or self._costs.trips(schedule.loop(self._steps)) < 2 or not schedule.tries(step):
             return []
         owner = {loop.name: buffer for nest, buffer in zip(nests, buffers, strict=True) for loop in loops_in((nest,))}
         return [SetKind(step.twin(owner[each.loop], each.loop), each.kind, each.width) for each in copies]

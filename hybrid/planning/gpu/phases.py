@@ -6,6 +6,7 @@ from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import allocated, loops_in
+from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.memory import fixed_bytes
 from hybrid.planning.gpu.nests import (
     Kinds,
@@ -18,7 +19,6 @@ from hybrid.planning.gpu.nests import (
     locate,
     names_of,
 )
-from hybrid.planning.gpu.survey import Survey
 from hybrid.planning.schedule import give_up, outermost_loops
 from hybrid.transforms.rewrites import SetKind, Split
 from hybrid.transforms.rewrites.sharing import Deal
@@ -27,61 +27,61 @@ _SHORTEST_REDUCTION = 4  # that is worth its shuffles
 _MOST_TURNS = 32  # that are written out
 
 
-def phases(survey: Survey, name: str, threads: int, widths: Mapping[int, int] | None = None) -> Kinds:
+def phases(costs: GpuCosts, name: str, threads: int, widths: Mapping[int, int] | None = None) -> Kinds:
     """For the nests in the body of the named loop. `widths` fixes the vectors of the nests that have those lengths."""
-    schedule = survey.schedule
+    schedule = costs.schedule
     for loop in outermost_loops(schedule.loop(name).body):
-        locate(survey, loop.name)
+        locate(costs, loop.name)
     nests = outermost_loops(schedule.loop(name).body)
-    return [step for loop in nests for step in share(survey, loop.name, threads, widths)]
+    return [step for loop in nests for step in share(costs, loop.name, threads, widths)]
 
 
-def share(survey: Survey, name: str, threads: int, widths: Mapping[int, int] | None = None) -> Kinds:
+def share(costs: GpuCosts, name: str, threads: int, widths: Mapping[int, int] | None = None) -> Kinds:
     """The nest is one phase, or else its loop runs in order around the phases inside it."""
-    with survey.schedule.attempt():
-        return _phase(survey, name, threads, widths or {})
-    return phases(survey, name, threads, widths)
+    with costs.schedule.attempt():
+        return _phase(costs, name, threads, widths or {})
+    return phases(costs, name, threads, widths)
 
 
-def _phase(survey: Survey, name: str, threads: int, widths: Mapping[int, int]) -> Kinds:
-    schedule = survey.schedule
-    names = free_outermost(survey, name, threads, may_crowd=False) or _reduction(survey, name)
+def _phase(costs: GpuCosts, name: str, threads: int, widths: Mapping[int, int]) -> Kinds:
+    schedule = costs.schedule
+    names = free_outermost(costs, name, threads, may_crowd=False) or _reduction(costs, name)
     loops = [schedule.loop(each) for each in names]
-    trips, body = survey.trips(*loops), loops[-1].body
-    if trips < min(threads, survey.gpu.warp) and survey.breadth(body) > trips:
+    trips, body = costs.trips(*loops), loops[-1].body
+    if trips < min(threads, costs.gpu.warp) and costs.breadth(body) > trips:
         give_up("the loops inside it would keep more threads busy")
-    if fixed_bytes(allocated(body)) > survey.gpu.thread_bytes:
+    if fixed_bytes(allocated(body)) > costs.gpu.thread_bytes:
         give_up("its tensors are too large for one thread")
-    hold_inner_totals(survey, names[-1])
-    return deal(survey, in_order_of_reach(survey, names), threads, widths.get(trips))
+    hold_inner_totals(costs, names[-1])
+    return deal(costs, in_order_of_reach(costs, names), threads, widths.get(trips))
 
 
-def _reduction(survey: Survey, name: str) -> list[str]:
+def _reduction(costs: GpuCosts, name: str) -> list[str]:
     """The outer loops of a nest that accumulate into scalars, once it has been given some."""
-    schedule = survey.schedule
-    hold_totals(survey, name)
+    schedule = costs.schedule
+    hold_totals(costs, name)
     loops = schedule.band(name)
-    count = next((at for at, loop in enumerate(loops) if not survey.is_loose(loop)), len(loops))
+    count = next((at for at, loop in enumerate(loops) if not costs.is_loose(loop)), len(loops))
     while count > 1 and not all(map(is_constant, loops[1:count])):
         count -= 1
-    if not count or not survey.can_spread(loops[0]) or survey.trips(*loops[:count]) < _SHORTEST_REDUCTION:
+    if not count or not costs.can_spread(loops[0]) or costs.trips(*loops[:count]) < _SHORTEST_REDUCTION:
         give_up("it has to run in order, or is too short to share")
     return names_of(loops[:count])
 
 
-def deal(survey: Survey, names: list[str], threads: int, width: int | None = None) -> Kinds:
+def deal(costs: GpuCosts, names: list[str], threads: int, width: int | None = None) -> Kinds:
     """Neighbouring threads take neighbouring vectors of a perfect nest, in as many turns as that takes."""
-    schedule = survey.schedule
+    schedule = costs.schedule
     if all(is_constant(schedule.loop(name)) for name in names):
         names = [fused(schedule, names)]
     *outer, axis = names
     if width is None:
-        width = survey.vector_width(schedule.loop(axis))
+        width = costs.vector_width(schedule.loop(axis))
         # Loops inside make a vector a long task, which is no reason to leave threads without any.
         while (
             width > 1
             and loops_in(schedule.loop(axis).body)
-            and survey.trips(*map(schedule.loop, names)) < width * threads
+            and costs.trips(*map(schedule.loop, names)) < width * threads
         ):
             width //= 2
     lanes = []
@@ -92,12 +92,12 @@ def deal(survey: Survey, names: list[str], threads: int, width: int | None = Non
     name = fused(schedule, [*outer, axis])
     step = Deal(name, threads, schedule.fresh("thread"), schedule.fresh("turn"))
     schedule.apply(step)
-    return [SetKind(step.hand, LoopKind.THREAD, threads), *lanes, *_unrolled(survey, step.turn, len(lanes))]
+    return [SetKind(step.hand, LoopKind.THREAD, threads), *lanes, *_unrolled(costs, step.turn, len(lanes))]
 
 
-def _unrolled(survey: Survey, name: str, vector_loops: int) -> Kinds:
+def _unrolled(costs: GpuCosts, name: str, vector_loops: int) -> Kinds:
     """Turns that are written out have their loads in flight together, and can index registers."""
-    turn = survey.schedule.loop(name)
+    turn = costs.schedule.loop(name)
     count = linear.extent(turn)
     is_straight = len(loops_in(turn.body)) == vector_loops
     if isinstance(count, ir.Const) and 1 < count.value <= _MOST_TURNS and is_straight:

@@ -18,10 +18,10 @@ from hybrid.errors import DeviceError, ScheduleError
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import accesses, loops_in, statements, touched, variables
 from hybrid.planning.arrange import arrange
-from hybrid.planning.fusion.driver import fuse
+from hybrid.planning.fusion.driver import fuse_with
 from hybrid.planning.gpu.columns import FEWEST_TERMS, block_columns, plan_columns
 from hybrid.planning.gpu.contraction import plan_contraction, split_terms
-from hybrid.planning.gpu.device import Gpu
+from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.directed import follow, has_grid, is_directed
 from hybrid.planning.gpu.dividing import bring_out_contraction, in_two_stages, isolate
 from hybrid.planning.gpu.leftovers import plan_leftovers
@@ -29,9 +29,9 @@ from hybrid.planning.gpu.maps import plan_map
 from hybrid.planning.gpu.nests import free_outermost, locate, names_of
 from hybrid.planning.gpu.products import loops_at
 from hybrid.planning.gpu.rows import plan_rows, suits_rows
-from hybrid.planning.gpu.survey import Survey
 from hybrid.planning.gpu.untiling import release, untile
 from hybrid.planning.schedule import Schedule, give_up
+from hybrid.planning.targets import Gpu
 from hybrid.transforms.rewrites.grid import runs_on_host
 from hybrid.transforms.rewrites.placement import Sink
 from hybrid.transforms.rewrites.sharing import Deal
@@ -46,76 +46,74 @@ def plan(program: ir.Program, gpu: Gpu) -> Schedule:
             problem = f"the kernel calls the Python function `{stmt.function}`, which cannot run on a GPU"
             raise DeviceError(problem, stmt.span, "Run this kernel on the CPU, or write the function as a kernel.")
     schedule = Schedule(program)
-    survey = Survey(schedule, gpu)
+    costs = GpuCosts(schedule, gpu)
     release(schedule)
     untile(schedule)
     arrange(schedule)
-    fuse(schedule, survey)
+    fuse_with(costs)
     untile(schedule)  # fusion makes perfect nests of tiles that were started, accumulated and stored by separate loops
-    _plan_nests(survey, schedule.program.body)
-    plan_leftovers(survey)
+    _plan_nests(costs, schedule.program.body)
+    plan_leftovers(costs)
     return schedule
 
 
-def _plan_nests(survey: Survey, block: ir.Block) -> None:
+def _plan_nests(costs: GpuCosts, block: ir.Block) -> None:
     for stmt in block:
         if isinstance(stmt, ir.For):
-            _plan_nest(survey, stmt.name)
+            _plan_nest(costs, stmt.name)
         elif isinstance(stmt, ir.If) and runs_on_host(Guard(stmt.condition)):
-            _plan_nests(survey, stmt.then + stmt.otherwise)
-        elif isinstance(stmt, ir.If) and survey.work((stmt,)) > _STEP_LAUNCHES * survey.gpu.launch_work:
+            _plan_nests(costs, stmt.then + stmt.otherwise)
+        elif isinstance(stmt, ir.If) and costs.work((stmt,)) > _STEP_LAUNCHES * costs.gpu.launch_work:
             # The host cannot see which way it goes, so it launches both arms, and their threads make the test.
             nests = loops_at(stmt.then + stmt.otherwise)
-            if nests and survey.schedule.tries(Sink(nests[0].name)):
-                _plan_all(survey, names_of(nests))
+            if nests and costs.schedule.tries(Sink(nests[0].name)):
+                _plan_all(costs, names_of(nests))
 
 
-def _plan_nest(survey: Survey, name: str) -> None:
+def _plan_nest(costs: GpuCosts, name: str) -> None:
     """Makes launches of a nest. One that is small, or that no rule suits, is left to run in a single block."""
-    schedule, gpu = survey.schedule, survey.gpu
+    schedule, gpu = costs.schedule, costs.gpu
     loop = schedule.loop(name)
     if is_directed(loop):
         if not has_grid(loop):
             return None
         with schedule.attempt():
-            return follow(survey, name)
+            return follow(costs, name)
         if not loop.thread and runs_on_host(loop):
-            return _plan_nests(survey, loop.body)
+            return _plan_nests(costs, loop.body)
     if touched((loop.start, loop.stop)):
         with schedule.attempt():
-            return _plan_free(survey, [_dealt(survey, loop)])
+            return _plan_free(costs, [_dealt(costs, loop)])
         return None
-    if survey.work((loop,)) <= gpu.launch_work:
+    if costs.work((loop,)) <= gpu.launch_work:
         return None
     with schedule.attempt():
-        if not (free := free_outermost(survey, name, gpu.busy_threads)):
+        if not (free := free_outermost(costs, name, gpu.busy_threads)):
             give_up("it has no free loop")
-        return _plan_free(survey, free)
+        return _plan_free(costs, free)
     with schedule.attempt():
-        if reductions := locate(survey, name):
-            return _plan_all(survey, reductions)
-    if survey.work((loop,)) > _FEWEST_PARTS * gpu.launch_work:
+        if reductions := locate(costs, name):
+            return _plan_all(costs, reductions)
+    if costs.work((loop,)) > _FEWEST_PARTS * gpu.launch_work:
         with schedule.attempt():
-            parts = min(2 * gpu.busy_blocks, survey.work((loop,)) // gpu.launch_work + 1)
-            return _plan_all(survey, in_two_stages(survey, [], name, parts, 4 * gpu.block_threads))
-    if runs_on_host(loop) and survey.breadth(loop.body) > _STEP_LAUNCHES * gpu.launch_work:
-        _plan_nests(survey, loop.body)
+            parts = min(2 * gpu.busy_blocks, costs.work((loop,)) // gpu.launch_work + 1)
+            return _plan_all(costs, in_two_stages(costs, [], name, parts, 4 * gpu.block_threads))
+    if runs_on_host(loop) and costs.breadth(loop.body) > _STEP_LAUNCHES * gpu.launch_work:
+        _plan_nests(costs, loop.body)
     return None
 
 
-def _plan_all(survey: Survey, names: list[str]) -> None:
+def _plan_all(costs: GpuCosts, names: list[str]) -> None:
     for name in names:
-        _plan_nest(survey, name)
+        _plan_nest(costs, name)
 
 
-def _dealt(survey: Survey, loop: ir.For) -> str:
+def _dealt(costs: GpuCosts, loop: ir.For) -> str:
     """The host cannot size a grid by what a tensor holds, so a grid of a fixed size goes through the loop in turns."""
-    schedule, gpu = survey.schedule, survey.gpu
+    schedule, gpu = costs.schedule, costs.gpu
     axes = (axis for use in accesses(loop.body) for axis in zip(use.indices, use.buffer.shape, strict=True))
-    most = min((survey.typical(extent) for index, extent in axes if loop.var in variables(index)), default=1)
-    if most * max(1, survey.work(loop.body)) <= gpu.launch_work or not (
-        survey.is_loose(loop) and survey.scatters(loop)
-    ):
+    most = min((costs.typical(extent) for index, extent in axes if loop.var in variables(index)), default=1)
+    if most * max(1, costs.work(loop.body)) <= gpu.launch_work or not (costs.is_loose(loop) and costs.scatters(loop)):
         give_up("it is short, or its iterations are not free")
     hands = min(most, gpu.busy_threads)
     step = Deal(loop.name, hands, schedule.fresh(f"{loop.name}_share"), schedule.fresh(f"{loop.name}_turn"))
@@ -123,50 +121,50 @@ def _dealt(survey: Survey, loop: ir.For) -> str:
     return step.hand
 
 
-def _plan_free(survey: Survey, free: list[str]) -> None:
-    schedule = survey.schedule
+def _plan_free(costs: GpuCosts, free: list[str]) -> None:
+    schedule = costs.schedule
     if not loops_in(schedule.loop(free[-1]).body):
-        return plan_map(survey, free)
+        return plan_map(costs, free)
     for divide in (split_terms, bring_out_contraction):
         with schedule.attempt():
-            return _plan_all(survey, divide(survey, free))
+            return _plan_all(costs, divide(costs, free))
     with schedule.attempt():
-        return plan_contraction(survey, free)
-    by_rows = suits_rows(survey, [schedule.loop(name) for name in free])
+        return plan_contraction(costs, free)
+    by_rows = suits_rows(costs, [schedule.loop(name) for name in free])
     with schedule.attempt():
-        return _widen(survey, free, by_rows)
+        return _widen(costs, free, by_rows)
     with schedule.attempt():
-        return plan_rows(survey, free) if by_rows else plan_columns(survey, free)
-    return plan_map(survey, free)
+        return plan_rows(costs, free) if by_rows else plan_columns(costs, free)
+    return plan_map(costs, free)
 
 
-def _widen(survey: Survey, free: list[str], by_rows: bool) -> None:
+def _widen(costs: GpuCosts, free: list[str], by_rows: bool) -> None:
     """Where the free loops make too few blocks, a long loop inside them gets a launch of its own."""
-    schedule, gpu = survey.schedule, survey.gpu
+    schedule, gpu = costs.schedule, costs.gpu
     loops = [schedule.loop(name) for name in free]
-    body, count = loops[-1].body, survey.trips(*loops)
+    body, count = loops[-1].body, costs.trips(*loops)
     if by_rows:
         wanted, shortest, granule = gpu.multiprocessors, 4 * gpu.launch_work, 4 * gpu.block_threads
     else:
-        axis = min(reversed(loops), key=lambda loop: survey.traffic(body, loop.var))
-        columns, slices = block_columns(survey, axis)
-        count = count // survey.trips(axis) * math.ceil(survey.trips(axis) / columns)
+        axis = min(reversed(loops), key=lambda loop: costs.traffic(body, loop.var))
+        columns, slices = block_columns(costs, axis)
+        count = count // costs.trips(axis) * math.ceil(costs.trips(axis) / columns)
         wanted, shortest, granule = gpu.busy_blocks // 2, 4 * FEWEST_TERMS * slices, slices
     if count >= wanted:
         give_up("there are blocks enough")
 
     def long_loops() -> list[ir.For]:
-        return [loop for loop in loops_at(schedule.loop(free[-1]).body) if survey.breadth((loop,)) > shortest]
+        return [loop for loop in loops_at(schedule.loop(free[-1]).body) if costs.breadth((loop,)) > shortest]
 
     for inner in long_loops() if by_rows else ():
-        locate(survey, inner.name)
+        locate(costs, inner.name)
     for inner in long_loops():
         with schedule.attempt():
-            parts = min(2 * gpu.busy_blocks // count, survey.breadth((inner,)) * 2 // shortest)
-            return _plan_all(survey, in_two_stages(survey, free, inner.name, parts, granule))
+            parts = min(2 * gpu.busy_blocks // count, costs.breadth((inner,)) * 2 // shortest)
+            return _plan_all(costs, in_two_stages(costs, free, inner.name, parts, granule))
         with schedule.attempt():
-            return _plan_all(survey, isolate(survey, free, inner.name))
-        if not survey.is_loose(inner) and survey.breadth(inner.body) * count > _STEP_LAUNCHES * gpu.launch_work:
+            return _plan_all(costs, isolate(costs, free, inner.name))
+        if not costs.is_loose(inner) and costs.breadth(inner.body) * count > _STEP_LAUNCHES * gpu.launch_work:
             schedule.reorder([inner.name, *free])
-            return _plan_nest(survey, free[0])
+            return _plan_nest(costs, free[0])
     raise ScheduleError("no loop inside is long enough")

@@ -9,9 +9,9 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32
 from hybrid.ir.traversal import allocated, find, loops_in, touched, variables
 from hybrid.planning.cpu.contractions.microkernel import shared_operands
-from hybrid.planning.gpu.device import VECTOR_BYTES
-from hybrid.planning.gpu.survey import Survey
+from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.schedule import give_up
+from hybrid.planning.targets import VECTOR_BYTES
 from hybrid.transforms.rewrites.grid import MATRIX, WARP
 from hybrid.transforms.rewrites.padding import half_factors
 
@@ -52,17 +52,17 @@ class Tile:
     on_tensor_cores: bool = False
 
 
-def recognise(survey: Survey, free: list[str]) -> Product:
-    loops = [survey.schedule.loop(name) for name in free]
+def recognise(costs: GpuCosts, free: list[str]) -> Product:
+    loops = [costs.schedule.loop(name) for name in free]
     body = loops[-1].body
-    reductions = sorted(filter(is_reduction, loops_at(body)), key=lambda loop: -survey.work((loop,)))
-    if not reductions or survey.work(reductions[:1]) < SMALLEST_SIDE or any(b.shape for b in allocated(body)):
+    reductions = sorted(filter(is_reduction, loops_at(body)), key=lambda loop: -costs.work((loop,)))
+    if not reductions or costs.work(reductions[:1]) < SMALLEST_SIDE or any(b.shape for b in allocated(body)):
         give_up("it has no reduction that is worth tiles")
     terms = band(reductions[0])[-1].body
-    results = [use for use, _ in survey.sites(body) if not isinstance(use, ir.Load)]
+    results = [use for use, _ in costs.sites(body) if not isinstance(use, ir.Load)]
 
     def distance(loop: ir.For) -> float:
-        return sum(abs(survey.step(use, loop.var) or survey.gpu.shared_bytes) for use in results)
+        return sum(abs(costs.step(use, loop.var) or costs.gpu.shared_bytes) for use in results)
 
     products = []
     for column, row in permutations(sorted(loops, key=distance), 2):
@@ -71,12 +71,12 @@ def recognise(survey: Survey, free: list[str]) -> Product:
         )
         rows = sorted((loop for loop in loops if loop.var in down - across), key=distance, reverse=True)
         columns = sorted((loop for loop in loops if loop.var in across - down), key=distance, reverse=True)
-        if min(survey.trips(*rows), survey.trips(*columns)) >= SMALLEST_SIDE:
+        if min(costs.trips(*rows), costs.trips(*columns)) >= SMALLEST_SIDE:
             batch = [loop for loop in loops if (loop.var in down) == (loop.var in across)]
             products.append(Product(batch, rows, columns, reductions))
     if not products:
         give_up("no two loops reread what the other steps through")
-    return max(products, key=lambda each: min(survey.trips(*each.rows), survey.trips(*each.columns)))
+    return max(products, key=lambda each: min(costs.trips(*each.rows), costs.trips(*each.columns)))
 
 
 def loops_at(block: ir.Block) -> list[ir.For]:
@@ -91,12 +91,12 @@ def is_reduction(loop: ir.For) -> bool:
     return bool(updates) and stays and not loops_in(loops[-1].body)
 
 
-def suits_tensor_cores(survey: Survey, body: ir.Block) -> bool:
+def suits_tensor_cores(costs: GpuCosts, body: ir.Block) -> bool:
     """Whether all of its loops are sums of 16-bit products, and whatever lasts through them is a float32."""
     sums = loops_at(body)
     if (
-        not survey.gpu.tensor_cores
-        or survey.schedule.program.strict
+        not costs.gpu.tensor_cores
+        or costs.schedule.program.strict
         or len(loops_in(body)) != sum(len(band(s)) for s in sums)
     ):
         return False
@@ -107,23 +107,23 @@ def suits_tensor_cores(survey: Survey, body: ir.Block) -> bool:
     return all(half_factors(band(loop)[-1].body) for loop in sums) and all(each.dtype is FLOAT32 for each in lasting)
 
 
-def best_tile(survey: Survey, counts: tuple[int, int, int], body: ir.Block) -> Tile:
+def best_tile(costs: GpuCosts, counts: tuple[int, int, int], body: ir.Block) -> Tile:
     """For so many batches, rows and columns. Large tiles load less for each term; small ones fill the device."""
     batches, height, length = counts
-    tiles = _warp_tiles(survey, body) if suits_tensor_cores(survey, body) else _thread_tiles(survey, body)
+    tiles = _warp_tiles(costs, body) if suits_tensor_cores(costs, body) else _thread_tiles(costs, body)
 
     def time(tile: Tile) -> float:
         blocks = batches * math.ceil(height / tile.rows.length) * math.ceil(length / tile.columns.length)
         rows, columns = (side.length / side.workers for side in (tile.rows, tile.columns))
         if tile.on_tensor_cores:
             rows, columns = rows / 8, columns / 8
-        return math.ceil(blocks / survey.gpu.multiprocessors) * (rows * columns + rows + columns + _OVERHEAD)
+        return math.ceil(blocks / costs.gpu.multiprocessors) * (rows * columns + rows + columns + _OVERHEAD)
 
     return min(tiles, key=time)
 
 
-def _thread_tiles(survey: Survey, body: ir.Block) -> list[Tile]:
-    threads, side = survey.gpu.block_threads, math.isqrt(survey.gpu.block_threads)
+def _thread_tiles(costs: GpuCosts, body: ir.Block) -> list[Tile]:
+    threads, side = costs.gpu.block_threads, math.isqrt(costs.gpu.block_threads)
     totals = {update.buffer for loop in loops_at(body) for update in find(loop, ir.Update)}
     size = max(4, *(load.dtype.size for loop in loops_at(body) for load in find(loop, ir.Load) if load.indices))
     tiles = []
@@ -135,16 +135,16 @@ def _thread_tiles(survey: Survey, body: ir.Block) -> list[Tile]:
             runs = [min(count, VECTOR_BYTES // size) for count in counts]
             rows, columns = (Side(count // run, side, run) for count, run in zip(counts, runs, strict=True))
             # Enough terms for every thread to fetch a vector, and so to hide that fetch behind.
-            terms = 8 if min(counts) == 8 or survey.work(loops_at(body)) <= 8 else 16
+            terms = 8 if min(counts) == 8 or costs.work(loops_at(body)) <= 8 else 16
             tiles.append(Tile(rows, columns, terms, threads))
     return tiles
 
 
-def _warp_tiles(survey: Survey, body: ir.Block) -> list[Tile]:
-    warps, down = max(4, survey.gpu.block_threads // WARP), 2
+def _warp_tiles(costs: GpuCosts, body: ir.Block) -> list[Tile]:
+    warps, down = max(4, costs.gpu.block_threads // WARP), 2
     sums = loops_at(body)
     terms = MATRIX[2] * (
-        1 if any(survey.work((loop,)) % (2 * MATRIX[2]) in range(1, MATRIX[2] + 1) for loop in sums) else 2
+        1 if any(costs.work((loop,)) % (2 * MATRIX[2]) in range(1, MATRIX[2] + 1) for loop in sums) else 2
     )
     return [
         Tile(Side(rows, down, MATRIX[0]), Side(columns, warps // down, MATRIX[1]), terms, warps * WARP, True)

@@ -11,10 +11,10 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import accesses, allocated, blocks, find, loops_in, touched, variables, written
+from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.memory import evict, fixed_bytes, in_registers
 from hybrid.planning.gpu.nests import Kinds, fused, hold_totals, launch, locate
 from hybrid.planning.gpu.phases import phases
-from hybrid.planning.gpu.survey import Survey
 from hybrid.planning.schedule import give_up, outermost_loops
 from hybrid.transforms.rewrites import SetKind
 from hybrid.transforms.rewrites.search import as_search
@@ -28,42 +28,42 @@ _WHILE = 8  # iterations, for want of knowing
 _SHUFFLES = 16  # what sharing a loop costs, in iterations
 
 
-def suits_rows(survey: Survey, free: list[ir.For]) -> bool:
+def suits_rows(costs: GpuCosts, free: list[ir.For]) -> bool:
     """Whether threads do better to share the loops inside than to take an iteration of the free loops each."""
-    body, gpu = free[-1].body, survey.gpu
-    if (breadth := survey.breadth(body)) < 2 * _FEWEST_CELLS:
+    body, gpu = free[-1].body, costs.gpu
+    if (breadth := costs.breadth(body)) < 2 * _FEWEST_CELLS:
         return False
-    count, alone = survey.trips(*free), _serial_work(survey, body)
-    apart = alone + min(survey.traffic(body, loop.var) for loop in [f for f in free if survey.trips(f) > 1] or free)
+    count, alone = costs.trips(*free), _serial_work(costs, body)
+    apart = alone + min(costs.traffic(body, loop.var) for loop in [f for f in free if costs.trips(f) > 1] or free)
     if fixed_bytes(allocated(body)) > gpu.thread_bytes:
-        apart += 2 * survey.work(body)
+        apart += 2 * costs.work(body)
     together = 0.0
-    for access, loops in survey.sites(body):
-        shared = [loop for loop in loops if survey.can_spread(loop)]
-        waste = min((survey.waste(access, loop.var) for loop in shared if loop.var in variables(access)), default=1)
-        together += survey.trips(*loops) * waste * (1 + _SHUFFLES / survey.trips(*shared))
+    for access, loops in costs.sites(body):
+        shared = [loop for loop in loops if costs.can_spread(loop)]
+        waste = min((costs.waste(access, loop.var) for loop in shared if loop.var in variables(access)), default=1)
+        together += costs.trips(*loops) * waste * (1 + _SHUFFLES / costs.trips(*shared))
     # Where each has a thread, too few threads can be made up for by dividing the loops inside, if their order is free.
-    threads = count * (breadth if all(map(survey.is_loose, outermost_loops(body))) else 1)
+    threads = count * (breadth if all(map(costs.is_loose, outermost_loops(body))) else 1)
     rows = min(count, gpu.busy_threads / min(breadth, gpu.warp))
     return together / min(count * breadth, gpu.busy_threads) + alone / rows < apart / min(threads, gpu.busy_threads)
 
 
-def _serial_work(survey: Survey, block: ir.Block) -> int:
+def _serial_work(costs: GpuCosts, block: ir.Block) -> int:
     """The innermost iterations that have no loop around them that threads could share."""
     total = 0
     for stmt in block:
-        if not (isinstance(stmt, ir.For) and survey.can_spread(stmt)):
-            inside = sum(_serial_work(survey, inner) for inner in blocks(stmt))
-            repeats = survey.trips(stmt) if isinstance(stmt, ir.For) else _WHILE if isinstance(stmt, ir.While) else 0
+        if not (isinstance(stmt, ir.For) and costs.can_spread(stmt)):
+            inside = sum(_serial_work(costs, inner) for inner in blocks(stmt))
+            repeats = costs.trips(stmt) if isinstance(stmt, ir.For) else _WHILE if isinstance(stmt, ir.While) else 0
             total += repeats * max(inside, 1) if repeats else inside
     return total
 
 
-def plan_rows(survey: Survey, free: list[str]) -> None:
-    schedule, gpu = survey.schedule, survey.gpu
-    free = evict(survey, free, gpu.shared_bytes - shuffle_bytes(survey, free[-1]), interleaved=False)
+def plan_rows(costs: GpuCosts, free: list[str]) -> None:
+    schedule, gpu = costs.schedule, costs.gpu
+    free = evict(costs, free, gpu.shared_bytes - shuffle_bytes(costs, free[-1]), interleaved=False)
     row = schedule.loop(free[-1])
-    count, length = survey.trips(*map(schedule.loop, free)), row_length(survey, row.body)
+    count, length = costs.trips(*map(schedule.loop, free)), row_length(costs, row.body)
     threads = max(
         min(gpu.warp, power_of_two_above(math.ceil(length / _FEWEST_CELLS))),
         power_of_two_above(math.ceil(length / _CELLS)),
@@ -75,54 +75,54 @@ def plan_rows(survey: Survey, free: list[str]) -> None:
     if threads <= gpu.warp and count > 1 and teams * fixed_bytes(allocated(row.body)) <= gpu.shared_bytes // 2:
         with schedule.attempt():
             groups, team = schedule.split(fused(schedule, free), teams)
-            kinds = _passes(survey, team, threads, length)
+            kinds = _passes(costs, team, threads, length)
             return launch(schedule, [groups], [SetKind(team, LoopKind.THREAD, teams * threads), *kinds])
-    return launch(schedule, free, _passes(survey, free[-1], threads, length))
+    return launch(schedule, free, _passes(costs, free[-1], threads, length))
 
 
-def shuffle_bytes(survey: Survey, name: str) -> int:
+def shuffle_bytes(costs: GpuCosts, name: str) -> int:
     """The shared memory through which the warps of a block may have to pass their totals."""
-    loop = survey.schedule.loop(name)
+    loop = costs.schedule.loop(name)
     totals = len(find(loop, ir.Update)) + 2 * sum(as_search(inner) is not None for inner in loops_in(loop.body))
-    return min(8 * survey.gpu.warp * totals, survey.gpu.shared_bytes // 2)
+    return min(8 * costs.gpu.warp * totals, costs.gpu.shared_bytes // 2)
 
 
-def row_length(survey: Survey, body: ir.Block) -> int:
+def row_length(costs: GpuCosts, body: ir.Block) -> int:
     """The iterations of the longest nest that threads would share."""
     lengths = [1]
     for loop in outermost_loops(body):
-        shared = [each for each in band(loop) if survey.can_spread(each)]
-        own = survey.trips(*shared)
-        lengths.append(own if own >= survey.gpu.warp else max(own, row_length(survey, band(loop)[-1].body)))
+        shared = [each for each in band(loop) if costs.can_spread(each)]
+        own = costs.trips(*shared)
+        lengths.append(own if own >= costs.gpu.warp else max(own, row_length(costs, band(loop)[-1].body)))
     return max(lengths)
 
 
-def _passes(survey: Survey, name: str, threads: int, length: int) -> Kinds:
-    schedule = survey.schedule
+def _passes(costs: GpuCosts, name: str, threads: int, length: int) -> Kinds:
+    schedule = costs.schedule
     for loop in outermost_loops(schedule.loop(name).body):
-        if not locate(survey, loop.name):
-            hold_totals(survey, loop.name)
-    sweeps = [loop for loop in outermost_loops(schedule.loop(name).body) if survey.trips(*band(loop)) == length]
+        if not locate(costs, loop.name):
+            hold_totals(costs, loop.name)
+    sweeps = [loop for loop in outermost_loops(schedule.loop(name).body) if costs.trips(*band(loop)) == length]
     if sweeps and length <= _MOST_CELLS * threads:
         with schedule.attempt():
-            return _in_registers(survey, name, threads, length, max(survey.vector_width(band(s)[-1]) for s in sweeps))
-    if not (kinds := phases(survey, name, threads)):
+            return _in_registers(costs, name, threads, length, max(costs.vector_width(band(s)[-1]) for s in sweeps))
+    if not (kinds := phases(costs, name, threads)):
         give_up("no loop inside can be shared")
     return kinds
 
 
-def _in_registers(survey: Survey, name: str, threads: int, length: int, width: int) -> Kinds:
+def _in_registers(costs: GpuCosts, name: str, threads: int, length: int, width: int) -> Kinds:
     """Every pass deals the row out alike, so a thread meets the same cells in each."""
-    schedule = survey.schedule
+    schedule = costs.schedule
     own = allocated(schedule.loop(name).body)
     rows = [s.buffer for s in schedule.loop(name).body if isinstance(s, ir.Allocate) and _cells(s.buffer) == length]
     copies: list[ir.Buffer] = []
-    for buffer, axes in _reused_rows(survey, schedule.loop(name), length):
+    for buffer, axes in _reused_rows(costs, schedule.loop(name), length):
         step = Keep(name, buffer.name, axes, schedule.fresh(f"{buffer.name}_row"))
         kept = fixed_bytes(rows + copies) / threads + buffer.dtype.size * length / threads
         if kept <= _MOST_KEPT and schedule.tries(step):
             copies += [each for each in allocated(schedule.loop(name).body) - own if each.name == step.copy]
-    if not (kinds := phases(survey, name, threads, {length: width})):
+    if not (kinds := phases(costs, name, threads, {length: width})):
         give_up("no loop inside can be shared")
     hands = {step.loop for step in kinds if step.kind is LoopKind.THREAD}
     digits = (math.ceil(length / threads / width), threads, width)
@@ -134,7 +134,7 @@ def _in_registers(survey: Survey, name: str, threads: int, length: int, width: i
             if not in_registers(body, next(each for each in allocated(body) if each.name == buffer.name), hands):
                 give_up("a thread needs the cells of others")
             shared.remove(buffer)
-    if shared - own and (threads <= survey.gpu.warp or fixed_bytes(shared) > survey.gpu.shared_bytes // 2):
+    if shared - own and (threads <= costs.gpu.warp or fixed_bytes(shared) > costs.gpu.shared_bytes // 2):
         give_up("the rows are better left to the cache")
     return kinds
 
@@ -144,7 +144,7 @@ def _cells(buffer: ir.Buffer) -> int | None:
     return int(cells.value) if buffer.shape and isinstance(cells, ir.Const) else None
 
 
-def _reused_rows(survey: Survey, row: ir.For, length: int) -> list[tuple[ir.Buffer, tuple[int, ...]]]:
+def _reused_rows(costs: GpuCosts, row: ir.For, length: int) -> list[tuple[ir.Buffer, tuple[int, ...]]]:
     """The tensors of which several passes use this iteration's own `length` cells, each with the axes of those."""
     found = []
     for buffer in sorted(touched(row.body) - allocated(row.body), key=lambda each: each.name):

@@ -8,12 +8,9 @@ from typing import Any
 
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import Access, Names, loops_in, statements, transform
-from hybrid.planning.arrange import arrange
-from hybrid.planning.cpu.costs import Costs
-from hybrid.planning.cpu.machine import Machine
-from hybrid.planning.fusion.judge import Judge
-from hybrid.planning.fusion.merging import merge_nests
+from hybrid.planning.fusion.driver import fuse_loops
 from hybrid.planning.schedule import Schedule
+from hybrid.planning.targets import Target
 from hybrid.tracing.jit.nodes import Operation
 
 
@@ -27,7 +24,7 @@ class Wiring:
     kept: frozenset[int]  # the outputs that are needed afterwards
 
 
-def compose(wiring: Wiring, machine: Machine) -> tuple[ir.Program, dict[str, int]]:
+def compose(wiring: Wiring, machine: Target) -> tuple[ir.Program, dict[str, int]]:
     """The program, and the number of the value in each of its buffers."""
     names = Names()
     buffers: dict[int, ir.Buffer] = {}
@@ -55,14 +52,13 @@ def compose(wiring: Wiring, machine: Machine) -> tuple[ir.Program, dict[str, int
 
 
 @lru_cache(maxsize=1024)
-def _prepared(operation: Operation, machine: Machine) -> ir.Program:
+def _prepared(operation: Operation, machine: Target) -> ir.Program:
     """The kernel with its own nests merged, which is done once however often it is called.
 
     A product that is a result is rounded by a cast, so that no later kernel's sum makes a multiply-add of it.
     """
     schedule = Schedule(operation.canonical)
-    arrange(schedule)
-    merge_nests(Judge(schedule, Costs(schedule, machine), boundary_cycles=0))
+    fuse_loops(schedule, machine)
     program = schedule.program
 
     def rounded(node: Any) -> Any:

@@ -6,10 +6,9 @@ from functools import lru_cache
 
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import Names, accesses, allocated, find, touched, written
-from hybrid.planning.cpu.costs import Costs
-from hybrid.planning.cpu.machine import Machine
 from hybrid.planning.fusion.driver import fuse
 from hybrid.planning.schedule import Schedule
+from hybrid.planning.targets import Target
 from hybrid.tracing.jit.compose import Wiring, compose, renamed
 from hybrid.tracing.jit.partition import partition
 
@@ -30,10 +29,10 @@ class Group:
 
 
 @lru_cache(maxsize=256)
-def groups_of(wiring: Wiring, machine: Machine) -> tuple[Group, ...]:
+def groups_of(wiring: Wiring, machine: Target) -> tuple[Group, ...]:
     whole, numbers = compose(wiring, machine)
     schedule = Schedule(whole)
-    reasons = fuse(schedule, Costs(schedule, machine), _LAUNCH_CYCLES)
+    reasons = fuse(schedule, machine, _LAUNCH_CYCLES)
     work = [stmt for stmt in schedule.program.body if not isinstance(stmt, ir.Allocate)]
     maker = {number: position for position, made in enumerate(wiring.outputs) for number in made}
     makers = {name: maker[number] for name, number in numbers.items() if number in maker}

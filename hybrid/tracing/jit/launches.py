@@ -11,7 +11,7 @@ from hybrid.errors import CompileError, Span
 from hybrid.ir.dtypes import Number
 from hybrid.ir.nodes import Program
 from hybrid.ir.traversal import walk
-from hybrid.planning.cpu.machine import Machine
+from hybrid.planning.targets import Target
 from hybrid.runtime.arrays import plain_copy
 from hybrid.runtime.cuda.array import DeviceArray, Storage, moved
 from hybrid.runtime.cuda.device import Device
@@ -155,7 +155,7 @@ def _loaded(program: Program, device: Device | None) -> Runnable:
 
 
 @lru_cache(maxsize=512)
-def _compiled(program: Program, _spans: tuple[Span | None, ...], device: Device | None, machine: Machine) -> Runnable:
+def _compiled(program: Program, _spans: tuple[Span | None, ...], device: Device | None, machine: Target) -> Runnable:
     executable = load(program, device, machine)
     warn_about(executable.build)
     return executable

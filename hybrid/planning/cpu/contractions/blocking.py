@@ -13,8 +13,9 @@ from hybrid.analysis.lockstep import SHUFFLED_STRIDE
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find, may_fault, touched, variables
 from hybrid.planning.cpu.contractions.microkernel import Tile
-from hybrid.planning.cpu.costs import CACHE_LINE, Costs
+from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.threads import TASKS_PER_THREAD
+from hybrid.planning.targets import CACHE_LINE
 from hybrid.transforms.rewrites.rectangles import counter_tests
 
 _REUSE_WORTH_PACKING = 4  # register tiles
@@ -68,14 +69,14 @@ class Blocking:
         return f"{self.panels_per_block} panels each, {self.row_blocks} of rows, {self.term_blocks} of terms"
 
 
-def blockings(costs: Costs, tile: Tile, threads: bool) -> list[Blocking]:
+def blockings(costs: CpuCosts, tile: Tile, threads: bool) -> list[Blocking]:
     """The best first."""
     return sorted(_Chooser(costs, tile, costs.machine.threads if threads else 1).all(), key=lambda each: each.cycles)
 
 
 @dataclass(frozen=True)
 class _Chooser:
-    costs: Costs
+    costs: CpuCosts
     tile: Tile
     threads: int
 

@@ -6,7 +6,7 @@ from hybrid.planning.cpu.contractions import edges, inner_products
 from hybrid.planning.cpu.contractions.microkernel import Tile, best_tile
 from hybrid.planning.cpu.contractions.panels import Panels
 from hybrid.planning.cpu.contractions.terms import cheapen, split_groups
-from hybrid.planning.cpu.costs import Costs
+from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.streams.driver import Streaming
 from hybrid.planning.cpu.threads import mark_shared, pays
 from hybrid.planning.schedule import Schedule, around_loops, give_up, outermost_loops
@@ -15,7 +15,7 @@ _LONG_SUM = 16  # terms
 
 
 class Contractions:
-    def __init__(self, schedule: Schedule, costs: Costs, streaming: Streaming) -> None:
+    def __init__(self, schedule: Schedule, costs: CpuCosts, streaming: Streaming) -> None:
         self._schedule, self._costs, self._streaming = schedule, costs, streaming
         self._panels = Panels(schedule, costs, streaming, self._plan_part)
 

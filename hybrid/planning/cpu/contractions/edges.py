@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import loops_in, variables
-from hybrid.planning.cpu.costs import Costs
+from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.schedule import Schedule, outermost_loops
 from hybrid.transforms.rewrites import Rectify, Skip, Speculate, Tighten
 from hybrid.transforms.rewrites.rectangles import counter_tests, is_ragged
@@ -34,7 +34,7 @@ def tested_first(schedule: Schedule, terms: list[str]) -> list[str]:
     return terms
 
 
-def slowdown(costs: Costs, reduction: Sequence[ir.For], row: ir.For, lane: ir.For, rows: int) -> float:
+def slowdown(costs: CpuCosts, reduction: Sequence[ir.For], row: ir.For, lane: ir.For, rows: int) -> float:
     """What the tests of terms multiply the time of a tile with this many rows by."""
     terms = {loop.var for loop in reduction}
     tests = [test for test in counter_tests(reduction[-1].body) if variables(test) & terms]

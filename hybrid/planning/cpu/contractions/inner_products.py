@@ -11,7 +11,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import find, loops_in
 from hybrid.planning.cpu.contractions.microkernel import Tile
-from hybrid.planning.cpu.costs import Costs
+from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.threads import mark_shared, pays
 from hybrid.planning.schedule import Schedule
 from hybrid.transforms.rewrites import SetKind
@@ -31,7 +31,7 @@ class InnerProducts:
     cycles: float
 
 
-def as_inner_products(costs: Costs, tile: Tile) -> InnerProducts | None:
+def as_inner_products(costs: CpuCosts, tile: Tile) -> InnerProducts | None:
     """The other way to tile this contraction, if it has one."""
     terms, operands = tile.reduction[-1], tile.lane_operands + tile.row_operands
     if is_ragged(tile.free[0]) or any(costs.stride(load, terms.var) not in (0, 1) for load in find(operands, ir.Load)):
@@ -49,7 +49,7 @@ def as_inner_products(costs: Costs, tile: Tile) -> InnerProducts | None:
     return InnerProducts(tile, short, long, (rows, columns), costs.trips(*tile.free) * each)
 
 
-def lay_out(schedule: Schedule, costs: Costs, products: InnerProducts, threads: bool) -> None:
+def lay_out(schedule: Schedule, costs: CpuCosts, products: InnerProducts, threads: bool) -> None:
     tile, sides = products.tile, (products.short, products.long)
     terms = tile.reduction[-1]
     (short_tiles, rows), (long_tiles, columns) = (

@@ -31,8 +31,9 @@ from hybrid.ir.traversal import (
 )
 from hybrid.planning.arrange import costly_parts
 from hybrid.planning.cpu.contractions import edges
-from hybrid.planning.cpu.costs import CACHE_LINE, Costs
+from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.schedule import Schedule
+from hybrid.planning.targets import CACHE_LINE
 from hybrid.transforms.passes.guards import is_arithmetic
 from hybrid.transforms.rewrites.kinds import WIDEST_VECTOR, control_obstacle
 from hybrid.transforms.rewrites.rectangles import counter_tests
@@ -75,7 +76,7 @@ class Tile:
         return self.copies if self.outer_lane else self.width
 
 
-def best_tile(schedule: Schedule, costs: Costs, name: str) -> Tile | None:
+def best_tile(schedule: Schedule, costs: CpuCosts, name: str) -> Tile | None:
     loops = schedule.band(name)
     if len(loops) < 2 or not loops_in(loops[1].body):
         return None
@@ -108,7 +109,7 @@ def shared_operands(nest: ir.For, body: ir.Block, along: ir.Var, across: ir.Var)
     return list({operand: None for stmt in statements(body) for operand in search(stmt)})
 
 
-def _tiles(costs: Costs, free: list[ir.For], reduction: list[ir.For], row: ir.For, lane: ir.For) -> Iterator[Tile]:
+def _tiles(costs: CpuCosts, free: list[ir.For], reduction: list[ir.For], row: ir.For, lane: ir.For) -> Iterator[Tile]:
     """The tile of each width that fills the registers."""
     body = reduction[-1].body
     lane_operands = shared_operands(free[0], body, lane.var, row.var)
@@ -170,7 +171,7 @@ def _replaced(body: ir.Block, values: dict[ir.Expr, ir.Load]) -> ir.Block:
 
 
 def _widths(
-    costs: Costs, lane: ir.For, outer_lanes: list[ir.For], lanes: int
+    costs: CpuCosts, lane: ir.For, outer_lanes: list[ir.For], lanes: int
 ) -> Iterator[tuple[int, int, ir.For | None, int]]:
     """Each way to fill a row of the tile: its registers, the lane loop's width, the second loop, and its iterations."""
     whole = power_of_two_above(costs.trips(lane))
@@ -183,7 +184,7 @@ def _widths(
                 yield copies * each, whole, outer, copies
 
 
-def _scattering(costs: Costs, load: ir.Load, loops: list[ir.For]) -> float:
+def _scattering(costs: CpuCosts, load: ir.Load, loops: list[ir.For]) -> float:
     """Extra cycles for each element, where these loops read it in runs that are shorter than a cache line."""
     strides = [(costs.stride(load, loop.var), costs.trips(loop)) for loop in loops]
     run, line = 1, CACHE_LINE // load.dtype.size
@@ -192,7 +193,7 @@ def _scattering(costs: Costs, load: ir.Load, loops: list[ir.For]) -> float:
     return _LINE_CYCLES * max(0, 1 / run - 1 / line) if load.indices else 0
 
 
-def _finishing(costs: Costs, body: ir.Block, reduction: ir.For, row: ir.For, lane: ir.For, lanes: int) -> float:
+def _finishing(costs: CpuCosts, body: ir.Block, reduction: ir.For, row: ir.For, lane: ir.For, lanes: int) -> float:
     """Cycles to start one register of the tile and to store it."""
     rest = [stmt for stmt in body if stmt is not reduction]
     results = [ir.Store(u.buffer, u.indices, build.const(0, u.buffer.dtype)) for u in find(reduction, ir.Update)]
@@ -205,7 +206,7 @@ def _finishing(costs: Costs, body: ir.Block, reduction: ir.For, row: ir.For, lan
     return cycles - sum(lanes for across, _ in strides if across != 1)  # a tile is turned in registers
 
 
-def _arithmetic(node: ir.Expr | ir.Stmt, shared: set[ir.Expr], costs: Costs, lane: ir.For, lanes: int) -> float:
+def _arithmetic(node: ir.Expr | ir.Stmt, shared: set[ir.Expr], costs: CpuCosts, lane: ir.For, lanes: int) -> float:
     """Cycles for one register of the tile, with the shared operands at hand."""
     if node in shared:
         return 0

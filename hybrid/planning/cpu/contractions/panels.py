@@ -20,7 +20,7 @@ from hybrid.ir.traversal import allocated, find, variables, written
 from hybrid.planning.cpu.contractions import edges
 from hybrid.planning.cpu.contractions.blocking import Blocking, blockings, partition
 from hybrid.planning.cpu.contractions.microkernel import Tile, shared_operands
-from hybrid.planning.cpu.costs import Costs
+from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.streams.driver import Streaming
 from hybrid.planning.cpu.threads import mark_shared, pays
 from hybrid.planning.schedule import Schedule, around_loops, give_up, outermost_loops
@@ -32,7 +32,7 @@ _TILES_PER_GROUP = 8  # so that a transposed row operand is read a few cache lin
 
 class Panels:
     def __init__(
-        self, schedule: Schedule, costs: Costs, streaming: Streaming, plan_part: Callable[[str, bool], bool]
+        self, schedule: Schedule, costs: CpuCosts, streaming: Streaming, plan_part: Callable[[str, bool], bool]
     ) -> None:
         """`plan_part` is for a part of the terms, and is told whether it may cut them further."""
         self._schedule, self._costs, self._streaming, self._plan_part = schedule, costs, streaming, plan_part

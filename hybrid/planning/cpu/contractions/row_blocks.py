@@ -11,7 +11,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import allocated, find, loops_in, variables
 from hybrid.planning.arrange import arrange_within
 from hybrid.planning.cpu.contractions.blocking import evenly
-from hybrid.planning.cpu.costs import Costs
+from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.threads import Sharing, pays
 from hybrid.planning.fusion.nests import tiled_reductions
 from hybrid.planning.schedule import Schedule, around_loops, give_up, has_loops
@@ -25,7 +25,7 @@ _CLEARLY = 0.8  # of the usual layout's cycles, that the other must beat
 TileCycles = Callable[[str], float | None]  # of a nest, if it is a contraction
 
 
-def open_up(schedule: Schedule, costs: Costs, tiled: TileCycles, name: str, threads: bool) -> Sharing:
+def open_up(schedule: Schedule, costs: CpuCosts, tiled: TileCycles, name: str, threads: bool) -> Sharing:
     """The nests of a block are the result's `inside`. Gives up unless one of them is a contraction."""
     loops = schedule.band(name)
     if tiled_reductions(loops[0]):
@@ -50,7 +50,7 @@ def open_up(schedule: Schedule, costs: Costs, tiled: TileCycles, name: str, thre
 @dataclass(frozen=True)
 class _Opening:
     schedule: Schedule
-    costs: Costs
+    costs: CpuCosts
     tiled: TileCycles
     row: str
     most_rows: int

@@ -4,7 +4,7 @@ from hybrid.analysis.places import band, loops_on, statement_paths
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find, loops_in, touched, variables
-from hybrid.planning.cpu.costs import Costs
+from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.schedule import Schedule, outermost_loops
 from hybrid.transforms.rewrites import GroupTerms, Screen, Tidy
 from hybrid.transforms.rewrites.dot_products import small_factors
@@ -14,7 +14,7 @@ _SMALL_SHARE = 1 / 16  # of the work, that looking through the operands may add
 _WORTH_TWO_VERSIONS = 20  # times the work that is worth threads
 
 
-def cheapen(schedule: Schedule, costs: Costs, name: str) -> list[str]:
+def cheapen(schedule: Schedule, costs: CpuCosts, name: str) -> list[str]:
     """Gives the nests that this adds, which still need a plan."""
     before = {loop.name for loop in loops_in(schedule.program.body)}
     _screen(schedule, costs, name)
@@ -22,7 +22,7 @@ def cheapen(schedule: Schedule, costs: Costs, name: str) -> list[str]:
     return [loop.name for loop in _new_nests(schedule.program.body, before)]
 
 
-def split_groups(schedule: Schedule, costs: Costs, name: str) -> str:
+def split_groups(schedule: Schedule, costs: CpuCosts, name: str) -> str:
     """A loop that picks an operand by `f // 32`, as a grouped convolution does, rereads it within each group.
 
     Gives the nest's outermost loop.
@@ -43,7 +43,7 @@ def _new_nests(block: ir.Block, before: set[str]) -> list[ir.For]:
     return [new for nest in nests for new in (_new_nests(nest.body, before) if nest.name in before else [nest])]
 
 
-def _screen(schedule: Schedule, costs: Costs, name: str) -> None:
+def _screen(schedule: Schedule, costs: CpuCosts, name: str) -> None:
     """A minimum that keeps NaN takes three instructions, and one that need not takes one."""
     nest = schedule.loop(name)
     if updates := extrema_of(nest):
@@ -53,7 +53,7 @@ def _screen(schedule: Schedule, costs: Costs, name: str) -> None:
             schedule.tries(Screen(name, schedule.fresh(f"{name}_careful")))
 
 
-def _group(schedule: Schedule, costs: Costs, name: str) -> None:
+def _group(schedule: Schedule, costs: CpuCosts, name: str) -> None:
     """Small integers go through dot-product instructions, along the longest loop of their sum that allows it."""
     for stmt, path in statement_paths((schedule.loop(name),)):
         if not isinstance(stmt, ir.Update) or not (around := loops_on(path)):

@@ -10,7 +10,7 @@ from hybrid.analysis.places import Path, loops_on, node_paths
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import Access, allocated, touched
-from hybrid.planning.cpu.costs import Costs
+from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.fusion.nests import is_scheduled
 from hybrid.planning.schedule import Schedule, outermost_loops
 from hybrid.transforms.rewrites import MoveAxis
@@ -18,7 +18,7 @@ from hybrid.transforms.rewrites import MoveAxis
 _LEAST_VISITS = 8  # to each cell, that pay for copying it
 
 
-def put_channels_last(schedule: Schedule, costs: Costs) -> None:
+def put_channels_last(schedule: Schedule, costs: CpuCosts) -> None:
     for nest in outermost_loops(schedule.program.body):
         uses: dict[ir.Buffer, list[tuple[Access, Path]]] = defaultdict(list)
         for node, path in () if is_scheduled(nest) else node_paths((nest,)):
@@ -33,7 +33,7 @@ def put_channels_last(schedule: Schedule, costs: Costs) -> None:
                 schedule.tries(MoveAxis(nest.name, buffer.name, max(axes), schedule.fresh(f"{buffer.name}_turned")))
 
 
-def _channel_axes(costs: Costs, access: Access, path: Path) -> set[int]:
+def _channel_axes(costs: CpuCosts, access: Access, path: Path) -> set[int]:
     """Those that a long loop steps along, while the other indices stay as they are."""
     return {
         axis

@@ -10,14 +10,14 @@ from hybrid.analysis.places import loops_on, statement_paths
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import allocated, find, operands, touched, variables
 from hybrid.planning.arrange import is_contraction
-from hybrid.planning.cpu.costs import Costs
+from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.schedule import Schedule, give_up
 
 _MOST_BYTES = 2**24
 _LEAST_REUSE = 16  # of each operand
 
 
-def store_operands(schedule: Schedule, costs: Costs) -> None:
+def store_operands(schedule: Schedule, costs: CpuCosts) -> None:
     for stmt, path in statement_paths(schedule.program.body):
         loops = loops_on(path)
         if not (isinstance(stmt, ir.Update) and len(path) == len(loops) > 2 and loops[-1].body == (stmt,)):
@@ -31,7 +31,7 @@ def store_operands(schedule: Schedule, costs: Costs) -> None:
                     give_up("the product cannot be taken out")
 
 
-def _around_operand(costs: Costs, update: ir.Update, loops: list[ir.For]) -> list[str]:
+def _around_operand(costs: CpuCosts, update: ir.Update, loops: list[ir.For]) -> list[str]:
     """The loops, from some depth inward, that should hold the update alone."""
     scalars = {ir.Allocate(buffer): buffer for buffer in touched(update.value) if not buffer.shape}
     homes = [(depth, scalars[stmt]) for depth, loop in enumerate(loops) for stmt in loop.body if stmt in scalars]
@@ -48,7 +48,7 @@ def _around_operand(costs: Costs, update: ir.Update, loops: list[ir.For]) -> lis
     return [loop.name for loop in loops[start:]] if is_summed and pays else []
 
 
-def _around_result(costs: Costs, update: ir.Update, loops: list[ir.For]) -> list[str]:
+def _around_result(costs: CpuCosts, update: ir.Update, loops: list[ir.For]) -> list[str]:
     """The same for a sum in a scalar, whose iterations only a scatter beside it ties together."""
     *free, summed = loops
     is_scattered = any(touched(other.indices) for other in find(free[-1], ir.Update))

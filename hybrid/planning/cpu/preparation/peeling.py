@@ -5,7 +5,7 @@ from hybrid.analysis.ranges import Ranges
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import loops_in, operands, statements
-from hybrid.planning.cpu.costs import Costs
+from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.schedule import Schedule, give_up
 from hybrid.transforms.passes.settling import settled
 from hybrid.transforms.rewrites import Settle, Tidy
@@ -13,7 +13,7 @@ from hybrid.transforms.rewrites import Settle, Tidy
 _EDGE_SHARE = 4  # an edge is at most one in this many of a row's cells
 
 
-def peel_edges(schedule: Schedule, costs: Costs, loop: ir.For) -> None:
+def peel_edges(schedule: Schedule, costs: CpuCosts, loop: ir.For) -> None:
     edges = _Edges(schedule.program, costs, loop)
     for stmt in statements(loop.body):
         for operand in operands(stmt):
@@ -35,7 +35,7 @@ def peel_edges(schedule: Schedule, costs: Costs, loop: ir.For) -> None:
 class _Edges:
     """Says how a comparison comes out in the middle of a row, and notes from where, or up to where, that holds."""
 
-    def __init__(self, program: ir.Program, costs: Costs, loop: ir.For) -> None:
+    def __init__(self, program: ir.Program, costs: CpuCosts, loop: ir.For) -> None:
         self._costs, self._loop = costs, loop
         self._ranges = Ranges.of(program).within(*loops_in(loop.body))
         self.starts, self.stops = [loop.start], [loop.stop]

@@ -11,7 +11,7 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find, loops_in, touched, variables
 from hybrid.planning.arrange import free_loops, is_contraction
-from hybrid.planning.cpu.costs import Costs
+from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.preparation.peeling import peel_edges
 from hybrid.planning.fusion.nests import is_scheduled
 from hybrid.planning.schedule import Schedule, give_up, outermost_loops
@@ -21,7 +21,7 @@ _LEAST_REUSE = 8
 _MOST_PRIVATE_CELLS = 128  # of which each lane can have its own, and still stay in the first cache
 
 
-def hold_rows(schedule: Schedule, costs: Costs) -> None:
+def hold_rows(schedule: Schedule, costs: CpuCosts) -> None:
     """A sum of rows that are looked up, as in a sparse product, moves inside the loop along them.
 
     The result can then stay in registers. This comes before fusion, which merges its fill into the same loop.
@@ -37,14 +37,14 @@ def hold_rows(schedule: Schedule, costs: Costs) -> None:
                         schedule.reorder([row.name, name])
 
 
-def smooth(schedule: Schedule, costs: Costs) -> None:
+def smooth(schedule: Schedule, costs: CpuCosts) -> None:
     for rule in (_give_lanes_tensors, _peel, _split_by_divisor):
         for name in reversed(_open_loops(schedule, costs)):
             with schedule.attempt():
                 rule(schedule, costs, schedule.loop(name))
 
 
-def _open_loops(schedule: Schedule, costs: Costs) -> list[str]:
+def _open_loops(schedule: Schedule, costs: CpuCosts) -> list[str]:
     def is_open(nest: ir.For) -> bool:
         paths = list(statement_paths((nest,)))
         work = max(costs.trips(*loops_on(path)) for _, path in paths)
@@ -54,7 +54,7 @@ def _open_loops(schedule: Schedule, costs: Costs) -> list[str]:
     return [loop.name for loop in loops_in([nest for nest in outermost_loops(schedule.program.body) if is_open(nest)])]
 
 
-def _give_lanes_tensors(schedule: Schedule, costs: Costs, loop: ir.For) -> None:
+def _give_lanes_tensors(schedule: Schedule, costs: CpuCosts, loop: ir.For) -> None:
     """Each cell of a small tensor that belongs to one iteration becomes a vector."""
     tensors = [stmt.buffer for stmt in loop.body if isinstance(stmt, ir.Allocate) and stmt.buffer.shape]
     cells = sum(costs.bytes(tensor) // tensor.dtype.size for tensor in tensors)
@@ -70,7 +70,7 @@ def _give_lanes_tensors(schedule: Schedule, costs: Costs, loop: ir.For) -> None:
         give_up("the loops inside it are the better vector axes")
 
 
-def _turn_operands(schedule: Schedule, costs: Costs, lanes: str) -> None:
+def _turn_operands(schedule: Schedule, costs: CpuCosts, lanes: str) -> None:
     """A short row that each iteration reads again and again is copied with the lanes last."""
 
     def packs() -> Iterator[Pack]:
@@ -87,7 +87,7 @@ def _turn_operands(schedule: Schedule, costs: Costs, lanes: str) -> None:
         pass
 
 
-def _peel(schedule: Schedule, costs: Costs, loop: ir.For) -> None:
+def _peel(schedule: Schedule, costs: CpuCosts, loop: ir.For) -> None:
     """Where a row is only a vector or two, masks are cheaper than loops for its ends. Gathers never are."""
     strides = [costs.stride(access, loop.var) for access in costs.memory_accesses(loop.body)]
     is_long = costs.trips(loop) > (1 if None in strides else 4) * costs.lanes(loop.body)
@@ -96,7 +96,7 @@ def _peel(schedule: Schedule, costs: Costs, loop: ir.For) -> None:
         peel_edges(schedule, costs, loop)
 
 
-def _split_by_divisor(schedule: Schedule, costs: Costs, loop: ir.For) -> None:
+def _split_by_divisor(schedule: Schedule, costs: CpuCosts, loop: ir.For) -> None:
     """With `j` as `2 * a + b`, the indices `j // 2` and `j % 2` take even steps."""
     divisors = [
         int(op.args[1].value)

@@ -8,7 +8,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.operators import COSTLY, OPERATORS
 from hybrid.ir.traversal import allocated, loops_in, may_fault, operands, statements, touched, variables, written
 from hybrid.planning.arrange import costly_parts, has_contraction
-from hybrid.planning.cpu.costs import Costs
+from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.fusion.nests import is_scheduled
 from hybrid.planning.schedule import Schedule, outermost_loops
 from hybrid.transforms.rewrites import Pack, Precompute, Substitute
@@ -18,7 +18,7 @@ _LEAST_REUSE = 4
 _MOST_SCALARS = 8  # that are written out for one value, which may double its size each time
 
 
-def tabulate(schedule: Schedule, costs: Costs) -> None:
+def tabulate(schedule: Schedule, costs: CpuCosts) -> None:
     seen: set[str] = set()  # the nest that fills a table may gain by another
     while nest := next((loop for loop in outermost_loops(schedule.program.body) if loop.name not in seen), None):
         seen.add(nest.name)
@@ -26,7 +26,7 @@ def tabulate(schedule: Schedule, costs: Costs) -> None:
             _Tables(schedule, costs, nest.name).make()
 
 
-def precompute_sums(schedule: Schedule, costs: Costs) -> None:
+def precompute_sums(schedule: Schedule, costs: CpuCosts) -> None:
     """So is a sum, such as the length of each vector in a table of cosines."""
     tried: set[ir.Buffer] = set()
     while steps := next(filter(None, _sums_to_move(schedule, costs, tried)), None):
@@ -34,7 +34,7 @@ def precompute_sums(schedule: Schedule, costs: Costs) -> None:
             tried.clear()  # a sum that was made from this one may now be free to go
 
 
-def _sums_to_move(schedule: Schedule, costs: Costs, tried: set[ir.Buffer]) -> Iterator[list[Precompute]]:
+def _sums_to_move(schedule: Schedule, costs: CpuCosts, tried: set[ir.Buffer]) -> Iterator[list[Precompute]]:
     """For each sum, and each scalar that is made from one, the loops that it could go ahead of, outermost first."""
     tables = {step.table for step in schedule.steps if isinstance(step, Precompute)}
     for stmt, path in statement_paths(schedule.program.body):
@@ -53,7 +53,7 @@ def _sums_to_move(schedule: Schedule, costs: Costs, tried: set[ir.Buffer]) -> It
 
 
 class _Tables:
-    def __init__(self, schedule: Schedule, costs: Costs, nest: str) -> None:
+    def __init__(self, schedule: Schedule, costs: CpuCosts, nest: str) -> None:
         self._schedule, self._costs, self._nest = schedule, costs, nest
 
     def make(self) -> None:

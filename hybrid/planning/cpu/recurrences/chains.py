@@ -13,7 +13,7 @@ from hybrid.ir.powers_of_two import power_of_two_below
 from hybrid.ir.traversal import loops_in
 from hybrid.planning.cpu.contractions.blocking import evenly
 from hybrid.planning.cpu.contractions.row_blocks import rereads
-from hybrid.planning.cpu.costs import Costs
+from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.recurrences.crossing import crossed_tensors, mirror_results, turn_crossed
 from hybrid.planning.cpu.threads import Sharing, mark_shared, pays, share_out
 from hybrid.planning.schedule import Schedule, give_up, outermost_loops
@@ -36,7 +36,7 @@ def is_chain(schedule: Schedule, loop: ir.For) -> bool:
 
 
 class Chains:
-    def __init__(self, schedule: Schedule, costs: Costs, plan_any: PlanNest) -> None:
+    def __init__(self, schedule: Schedule, costs: CpuCosts, plan_any: PlanNest) -> None:
         self._schedule, self._costs, self._plan_any = schedule, costs, plan_any
 
     def plan(self, name: str, threads: bool) -> bool:

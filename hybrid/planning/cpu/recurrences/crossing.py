@@ -5,7 +5,7 @@ from collections import Counter
 from hybrid.analysis.places import loops_on, node_paths
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import Access, accesses, allocated, find, loops_in, touched, variables, written
-from hybrid.planning.cpu.costs import Costs
+from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.fusion.nests import is_scheduled
 from hybrid.planning.schedule import Schedule, give_up, outermost_loops
 from hybrid.transforms.rewrites import Mirror
@@ -13,7 +13,7 @@ from hybrid.transforms.rewrites import Mirror
 _LEAST_VISITS = 8  # to each cell, that pay for copying it
 
 
-def turn_columns(schedule: Schedule, costs: Costs) -> None:
+def turn_columns(schedule: Schedule, costs: CpuCosts) -> None:
     """A matrix that a nest takes one column after another, as in Gram-Schmidt, is transposed for the whole nest."""
     for nest in outermost_loops(schedule.program.body):
         visits: Counter[ir.Buffer] = Counter()

@@ -17,7 +17,7 @@ from hybrid.analysis.places import loops_on
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import allocated, find, loops_in, touched, variables, written
-from hybrid.planning.cpu.costs import Costs
+from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.recurrences.crossing import mirror_results, turn_crossed
 from hybrid.planning.cpu.recurrences.pivots import COLUMN, ROW, Elimination, Leaf, as_elimination, placed_leaves
 from hybrid.planning.cpu.threads import mark_shared, pays
@@ -31,7 +31,7 @@ _MANY_BLOCKS = 32  # with more, the triangles are so small a share that blocks a
 
 
 def plan_elimination(
-    schedule: Schedule, costs: Costs, plan_nest: Callable[[str, bool], None], name: str, threads: bool
+    schedule: Schedule, costs: CpuCosts, plan_nest: Callable[[str, bool], None], name: str, threads: bool
 ) -> None:
     """Gives up unless the nest is an elimination, or a batch of them."""
     loops = schedule.band(name)
@@ -66,7 +66,7 @@ def _chooses_matrix(loop: ir.For) -> bool:
     return any(loop.var in variables(load.indices[:ROW]) for load in find(loop, ir.Load))
 
 
-def _reads_in_order(costs: Costs, leaf: Leaf) -> bool:
+def _reads_in_order(costs: CpuCosts, leaf: Leaf) -> bool:
     innermost = loops_on(leaf.path)[-1].var
     return not leaf.pivot or all(costs.stride(load, innermost) in (-1, 0, 1) for load in find(leaf.stmt, ir.Load))
 

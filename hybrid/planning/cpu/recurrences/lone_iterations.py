@@ -6,14 +6,14 @@ In an in-place shortest-path search, every cell of a row reads the row's cell in
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import accesses, allocated, loops_in, touched, variables
-from hybrid.planning.cpu.costs import Costs
+from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.threads import pays
 from hybrid.planning.schedule import Schedule, give_up
 
 _FEWEST_VECTORS = 2
 
 
-def set_apart(schedule: Schedule, costs: Costs, name: str, threads: bool) -> list[str]:
+def set_apart(schedule: Schedule, costs: CpuCosts, name: str, threads: bool) -> list[str]:
     """Cuts it out of one loop of the perfect nest, if it can. Gives the nests that then stand in this one's place."""
     for loop in schedule.band(name):
         if loops_in(loop.body):

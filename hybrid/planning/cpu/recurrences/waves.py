@@ -9,7 +9,7 @@ from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import find, loops_in, touched, variables
-from hybrid.planning.cpu.costs import Costs
+from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.recurrences.chains import HEAVY_LINK, PlanNest, is_chain
 from hybrid.planning.cpu.threads import mark_shared, pays
 from hybrid.planning.schedule import Schedule, give_up
@@ -20,7 +20,7 @@ _BAND_ROWS = 8
 _LONGEST_LAG = 3
 
 
-def plan_waves(schedule: Schedule, costs: Costs, plan_any: PlanNest, name: str, threads: bool) -> bool:
+def plan_waves(schedule: Schedule, costs: CpuCosts, plan_any: PlanNest, name: str, threads: bool) -> bool:
     """Gives whether the nest ends in such a table. If so it is now planned."""
     with schedule.attempt():
         _plan(schedule, costs, plan_any, name, threads)
@@ -28,7 +28,7 @@ def plan_waves(schedule: Schedule, costs: Costs, plan_any: PlanNest, name: str, 
     return False
 
 
-def _plan(schedule: Schedule, costs: Costs, plan_any: PlanNest, name: str, threads: bool) -> None:
+def _plan(schedule: Schedule, costs: CpuCosts, plan_any: PlanNest, name: str, threads: bool) -> None:
     loops = [loop for loop in schedule.band(name) if loops_in(loop.body)]
     chains = [stmt for stmt in loops[-1].body if isinstance(stmt, ir.For)] if loops else []
     if len(chains) != 1 or not (is_chain(schedule, row := loops[-1]) and is_chain(schedule, chain := chains[0])):

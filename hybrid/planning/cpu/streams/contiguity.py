@@ -6,18 +6,17 @@ from dataclasses import replace
 from hybrid.analysis.lockstep import SHUFFLED_STRIDE
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import Access, loops_in, substitute, transform, variables, walk
-from hybrid.planning.cpu.costs import PAGE, Costs
+from hybrid.ir.traversal import Access, substitute, transform, variables
+from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.schedule import Schedule
+from hybrid.planning.targets import PAGE
 from hybrid.transforms.rewrites import Fuse
 from hybrid.transforms.rewrites.search import as_search
 
 _MISS = 4  # how much more a step costs in a tensor that does not stay in cache
-_LARGEST_JAMMED = 80  # nodes in a body that is written out once for each row of a square
-_SMALLEST_SQUARE = 4
 
 
-def move_innermost(schedule: Schedule, costs: Costs, names: list[str], axis: str) -> list[str]:
+def move_innermost(schedule: Schedule, costs: CpuCosts, names: list[str], axis: str) -> list[str]:
     """Of the other loops, the longer one's steps through memory are, the further out it goes."""
     accesses = costs.memory_accesses(schedule.loop(names[-1]).body)
 
@@ -38,7 +37,7 @@ def move_innermost(schedule: Schedule, costs: Costs, names: list[str], axis: str
     return [*others, axis]
 
 
-def move_fields_inside(schedule: Schedule, costs: Costs, names: list[str], axis: str) -> list[str] | None:
+def move_fields_inside(schedule: Schedule, costs: CpuCosts, names: list[str], axis: str) -> list[str] | None:
     """A short loop that fills the gaps between the axis's stores, as over a pixel's channels, goes inside it."""
     accesses = costs.memory_accesses(schedule.loop(names[-1]).body)
     for name in names[: names.index(axis)] if axis == names[-1] else ():
@@ -50,7 +49,7 @@ def move_fields_inside(schedule: Schedule, costs: Costs, names: list[str], axis:
     return None
 
 
-def fills_gaps(costs: Costs, loop: ir.For, access: Access, axis: ir.Var) -> bool:
+def fills_gaps(costs: CpuCosts, loop: ir.For, access: Access, axis: ir.Var) -> bool:
     count = linear.extent(loop)
     if not (isinstance(access, ir.Store) and isinstance(count, ir.Const) and 1 < count.value <= SHUFFLED_STRIDE):
         return False
@@ -83,24 +82,3 @@ def _only_addresses(nodes: tuple[ir.Expr | ir.Stmt, ...], counter: ir.Var) -> bo
         return node
 
     return counter not in variables(transform(nodes, without_address))
-
-
-def turns_loads(schedule: Schedule, costs: Costs, loops: list[ir.For]) -> bool:
-    """Whether the innermost loop stores in order, and what it loads out of order can be turned in registers."""
-    axis = loops[-1]
-    stores = [access for access in costs.memory_accesses(axis.body) if not isinstance(access, ir.Load)]
-    in_order = not loops_in(axis.body) and all(costs.stride(store, axis.var) == 1 for store in stores)
-    return in_order and crossing_loop(schedule, costs, [loop.name for loop in loops]) is not None
-
-
-def crossing_loop(schedule: Schedule, costs: Costs, names: list[str]) -> str | None:
-    """The loop along which something is contiguous that the innermost loop crosses in long steps."""
-    axis = schedule.loop(names[-1])
-    if len(list(walk(axis.body))) > _LARGEST_JAMMED:
-        return None
-    loads = [access for access in costs.memory_accesses(axis.body) if isinstance(access, ir.Load)]
-    crossed = [load for load in loads if abs(costs.stride(load, axis.var) or 0) > SHUFFLED_STRIDE]
-    for loop in map(schedule.loop, reversed(names[:-1])):
-        if any(costs.stride(load, loop.var) == 1 for load in crossed) and costs.trips(loop) >= _SMALLEST_SQUARE:
-            return loop.name if schedule.is_parallel(loop) and schedule.is_parallel(axis) else None
-    return None

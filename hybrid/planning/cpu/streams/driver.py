@@ -10,7 +10,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_above, power_of_two_below
 from hybrid.ir.traversal import allocated, find, loops_in, statements
-from hybrid.planning.cpu.costs import Costs
+from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.streams import contiguity, reuse, traffic
 from hybrid.planning.cpu.threads import Sharing, mark_shared, share_out
 from hybrid.planning.fusion.nests import size
@@ -32,7 +32,7 @@ _LARGEST_SQUARE = 16
 
 
 class Streaming:
-    def __init__(self, schedule: Schedule, costs: Costs, plan_any: Callable[[str, bool], None]) -> None:
+    def __init__(self, schedule: Schedule, costs: CpuCosts, plan_any: Callable[[str, bool], None]) -> None:
         """`plan_any` is for the nests inside this one, which may be contractions."""
         self._schedule, self._costs, self._plan_any = schedule, costs, plan_any
         self._jammed: dict[str, int] = {}  # the loops that will be, and by how much, once those inside them are planned
@@ -57,7 +57,7 @@ class Streaming:
             if costs.vectorisable(loop)
         ]
         axes = [name for cycles, _, name in sorted(ranked) if cycles < inside]
-        if len(axes) > 1 and contiguity.turns_loads(self._schedule, costs, loops):
+        if len(axes) > 1 and costs.turns_loads(loops):
             axes.sort(key=lambda name: name != loops[-1].name)
         others = {name: [name] for _, _, name in sorted(ranked) if name not in axes[:1]}
         return self._schedule.choices.one_of(
@@ -125,7 +125,7 @@ class Streaming:
         if loops_in(body):
             return self._sink(names, threads)
         names = contiguity.join_rows(schedule, names, costs.vectorisable, _SHORT_ROW * costs.lanes(body))
-        if crossing := contiguity.crossing_loop(schedule, costs, names):
+        if crossing := costs.crossing_loop(names):
             return self._transpose(names, crossing, threads)
         return self._vectorise(names, names[-1], threads)
 

@@ -6,12 +6,14 @@ from hybrid.analysis.lockstep import has_exits, varying_in
 from hybrid.analysis.places import loops_on, node_paths
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import Access, may_fault, statements, substitute, variables, walk, written
-from hybrid.planning.cpu.costs import Costs
+from hybrid.ir.traversal import Access, may_fault, statements, variables, walk, written
+from hybrid.planning.costs import is_reread
+from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.schedule import Schedule
+from hybrid.planning.targets import Machine
 from hybrid.transforms.rewrites.kinds import control_obstacle
 
-ROWS = 4  # that are jammed
+ROWS = Machine.jammed_rows
 _LEAST_SHARED = 0.25  # of the cycles that go to vector loads and stores
 _LARGEST = 250  # nodes in a body that is written out for each row
 _WIDEST_WINDOW = 7
@@ -19,7 +21,7 @@ _LEAST_WORK = 2  # launches' worth of cycles, below which more code would only s
 _FEWEST_GROUPS = 4  # of rows, for each thread
 
 
-def gains_from_jam(schedule: Schedule, costs: Costs, around: Sequence[ir.For], axes: Sequence[ir.For]) -> bool:
+def gains_from_jam(schedule: Schedule, costs: CpuCosts, around: Sequence[ir.For], axes: Sequence[ir.For]) -> bool:
     """For the last of the loops `around`, which holds the vector loops `axes`."""
     rows, machine = around[-1], costs.machine
     if costs.trips(rows) < 2 * ROWS or costs.trips(*around) < ROWS * _FEWEST_GROUPS * machine.threads:
@@ -44,7 +46,7 @@ def is_window(loop: ir.For) -> bool:
     return isinstance(count := linear.extent(loop), ir.Const) and count.value <= _WIDEST_WINDOW
 
 
-def _overlap(costs: Costs, cell: ir.Load, rows: ir.For, window: ir.For) -> float:
+def _overlap(costs: CpuCosts, cell: ir.Load, rows: ir.For, window: ir.For) -> float:
     """The share of a window that the next row's covers too."""
     step, inner = costs.stride(cell, rows.var), costs.stride(cell, window.var)
     if not (is_window(window) and step and inner) or step % inner:
@@ -52,7 +54,7 @@ def _overlap(costs: Costs, cell: ir.Load, rows: ir.For, window: ir.For) -> float
     return max(0, 1 - abs(step // inner) / costs.trips(window))
 
 
-def _traffic(program: ir.Program, costs: Costs, rows: ir.For, axis: ir.For) -> tuple[float, float]:
+def _traffic(program: ir.Program, costs: CpuCosts, rows: ir.For, axis: ir.For) -> tuple[float, float]:
     """The cycles of one row's vector loads and stores, and those of the loads that the row before has made too."""
     sites, varying, lanes = _vector_accesses(costs, axis), varying_in(axis), costs.lanes(axis.body)
     changing = written(program.body)  # LLVM cannot keep a load of these across the stores of the row before
@@ -69,17 +71,10 @@ def _traffic(program: ir.Program, costs: Costs, rows: ir.For, axis: ir.For) -> t
     return total, shared
 
 
-def _vector_accesses(costs: Costs, axis: ir.For) -> dict[ir.Load, list[ir.For]]:
+def _vector_accesses(costs: CpuCosts, axis: ir.For) -> dict[ir.Load, list[ir.For]]:
     """The cells that differ between lanes, each with the loops around it inside the axis."""
     return {
         ir.Load(node.buffer, node.indices): loops_on(path)
         for node, path in node_paths(axis.body)
         if isinstance(node, Access) and costs.stride(node, axis.var) != 0
     }
-
-
-def is_reread(cell: ir.Load, rows: ir.For, cells: list[ir.Load]) -> bool:
-    """Whether what this is in the next row is one of the cells in this row."""
-    following = linear.offset(cell.buffer, substitute(cell.indices, {rows.var: linear.add(rows.var, 1)}))
-    offsets = (linear.offset(other.buffer, other.indices) for other in cells if other.buffer == cell.buffer)
-    return any(linear.sub(offset, following) == ir.Const(0) for offset in offsets)

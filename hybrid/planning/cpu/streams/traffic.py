@@ -5,24 +5,25 @@ from collections import defaultdict
 from hybrid.analysis.places import loops_on, statement_paths
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import accesses, loops_in
-from hybrid.planning.cpu.costs import CACHE_LINE, Costs
+from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.schedule import Schedule
+from hybrid.planning.targets import CACHE_LINE
 from hybrid.transforms.rewrites import Anticipate, Stream
 
 _ROWS_IN_CACHE = 8
 
 
-def _overflows_caches(costs: Costs, buffer: ir.Buffer) -> bool:
+def _overflows_caches(costs: CpuCosts, buffer: ir.Buffer) -> bool:
     return costs.bytes(buffer) >= costs.machine.l3_bytes * costs.machine.threads
 
 
-def streams_rows(costs: Costs, store: ir.Store, rows: ir.Var) -> bool:
+def streams_rows(costs: CpuCosts, store: ir.Store, rows: ir.Var) -> bool:
     """Whether the store should go past the caches, in rows that each start a line."""
     row_bytes = (costs.stride(store, rows) or 1) * store.buffer.dtype.size
     return _overflows_caches(costs, store.buffer) and row_bytes % CACHE_LINE == 0
 
 
-def stream_outputs(schedule: Schedule, costs: Costs) -> None:
+def stream_outputs(schedule: Schedule, costs: CpuCosts) -> None:
     """An output that one vector loop writes goes past the caches, which saves reading each line first."""
     program = schedule.program
     large = [output for output in program.outputs if _overflows_caches(costs, output)]
@@ -36,7 +37,7 @@ def stream_outputs(schedule: Schedule, costs: Costs) -> None:
                 schedule.apply(Stream(axis.name, output.name))
 
 
-def fetch_next_rows(schedule: Schedule, costs: Costs) -> None:
+def fetch_next_rows(schedule: Schedule, costs: CpuCosts) -> None:
     """Memory would idle while a row is gone over a second time, so that pass fetches the next row."""
     machine = costs.machine
     large = [each for each in schedule.program.inputs if costs.bytes(each) > machine.l2_bytes * machine.threads]

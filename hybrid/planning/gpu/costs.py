@@ -24,9 +24,9 @@ from hybrid.ir.traversal import (
     variables,
     written,
 )
-from hybrid.planning.cpu.costs import Costs
-from hybrid.planning.gpu.device import VECTOR_BYTES, WIDEST_VECTOR, Gpu
+from hybrid.planning.costs import Costs
 from hybrid.planning.schedule import Schedule
+from hybrid.planning.targets import VECTOR_BYTES, WIDEST_VECTOR, Gpu
 from hybrid.transforms.passes.simplify import simplify_expr
 from hybrid.transforms.rewrites.kinds import control_obstacle
 from hybrid.transforms.rewrites.search import as_search
@@ -37,12 +37,10 @@ _STORE = 2.5  # loads; a part of a sector has to be merged with the rest
 _GROUP, _LANE = ir.Var("vector group"), ir.Var("vector lane")
 
 
-class Survey(Costs):
-    jams_rows = False
-
+class GpuCosts(Costs):
     def __init__(self, schedule: Schedule, gpu: Gpu) -> None:
-        super().__init__(schedule, gpu.as_machine())
-        self.schedule, self.gpu = schedule, gpu
+        super().__init__(schedule, gpu)
+        self.gpu = gpu
 
     def trips(self, *loops: ir.For) -> int:
         """What is left of a search, once its best iteration has been located, runs once."""

@@ -1,0 +1,223 @@
+"""Estimates of trip counts, strides and cycles. They only rank choices, so they are rough and never prove anything."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+from hybrid.analysis.lockstep import SHUFFLED_STRIDE, Varying, has_exits, varying_in
+from hybrid.analysis.places import operand_paths
+from hybrid.analysis.ranges import Ranges
+from hybrid.ir import linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.nodes import LoopKind, in_register
+from hybrid.ir.operators import OPERATORS
+from hybrid.ir.traversal import (
+    Access,
+    blocks,
+    find,
+    loops_in,
+    operands,
+    statements,
+    substitute,
+    touched,
+    value_operands,
+    variables,
+    walk,
+)
+from hybrid.planning.schedule import Schedule
+from hybrid.planning.targets import Target
+from hybrid.transforms.rewrites.kinds import control_obstacle
+from hybrid.transforms.rewrites.search import as_search
+
+UNKNOWN_TRIPS = 32
+_PER_INSTRUCTION = 0.5  # cycles
+_LOOP_ENTRY = 2
+_HORIZONTAL_SUM = 12
+_SEARCH_PASSES = 2
+_SLOWEST_LANE = 2  # how much longer than the average it stays in a loop that has a break
+_LARGEST_JAMMED = 80  # nodes in a body that is written out once for each row of a square
+_SMALLEST_SQUARE = 4
+
+
+class Costs:
+    def __init__(self, schedule: Schedule, target: Target) -> None:
+        self.schedule, self.target = schedule, target
+        self._ranges_of: tuple[ir.Program, Ranges] | None = None
+
+    @property
+    def _ranges(self) -> Ranges:
+        program = self.schedule.program
+        if self._ranges_of is None or self._ranges_of[0] is not program:
+            self._ranges_of = program, Ranges.typical(program).within(*loops_in(program.body))
+        return self._ranges_of[1]
+
+    def typical(self, expr: ir.Expr) -> int:
+        most = expr if isinstance(expr, ir.Const) else self._ranges.ceiling(expr)
+        low, high = self._ranges.interval(most or expr)
+        return high if low == high else min(high, UNKNOWN_TRIPS)
+
+    def trips(self, *loops: ir.For) -> int:
+        return math.prod(max(1, self.typical(linear.extent(loop))) for loop in loops)
+
+    def bytes(self, buffer: ir.Buffer) -> int:
+        return buffer.dtype.size * math.prod(map(self.typical, buffer.shape))
+
+    def stride(self, access: Access, counter: ir.Var) -> int | None:
+        """In elements. None if the steps are irregular."""
+        slope = _slope(access.buffer, access.indices, counter)
+        return None if slope is None else self.typical(slope)
+
+    def memory_accesses(self, block: Sequence[ir.Stmt]) -> list[Access]:
+        everything = (node for stmt in statements(block) for node in (stmt, *(n for n, _ in operand_paths(stmt))))
+        program = self.schedule.program
+        return [node for node in everything if isinstance(node, Access) and not in_register(program, node.buffer)]
+
+    def _unmoved(self, loop: ir.For) -> list[Access]:
+        """The loads and updates of an innermost loop whose cells can stay in registers throughout."""
+        accesses = self.memory_accesses(loop.body)
+        unmoved = [each for each in accesses if loop.var not in variables(each.indices) and not touched(each.indices)]
+        stays = all(
+            isinstance(each, ir.Update) and each in unmoved for each in accesses if not isinstance(each, ir.Load)
+        )
+        return unmoved if stays and not any(isinstance(stmt, ir.If) for stmt in loop.body) else []
+
+    def lanes(self, block: Sequence[ir.Stmt], varying: Varying | None = None) -> int:
+        """How many of the block's widest values fill a register. Neither indices count, nor what all lanes share."""
+        values = [node for stmt in statements(block) for node in _data(stmt)]
+        sizes = [node.dtype.size for node in [node for node in values if varying and varying.affects(node)] or values]
+        return max(2, self.target.vector_bytes // max(sizes, default=4))
+
+    def vectorisable(self, loop: ir.For) -> bool:
+        """Whether the loop could be the vector axis, once the cells that it accumulates into are in registers."""
+        if control_obstacle(loop, LoopKind.VECTOR) or self.trips(loop) < 2:
+            return False
+        still = {u.buffer for u in find(loop, ir.Update) if not varying_in(loop).affects(u.indices)}
+        return all(d.reducer and d.buffer in still for d in self.schedule.carried(loop))
+
+    def as_vector_axis(self, loop: ir.For) -> float:
+        varying = varying_in(loop)
+        lanes = self.lanes(loop.body, varying)
+        each = self.lock_step(loop.body, varying, min(lanes, self.trips(loop)))
+        return (
+            math.ceil(self.trips(loop) / lanes) * each
+            + _HORIZONTAL_SUM * len(self.schedule.carried(loop))
+            + _LOOP_ENTRY
+        )
+
+    def around_its_body(self, loop: ir.For) -> float:
+        if self.searchable(loop):
+            return _SEARCH_PASSES * self.as_vector_axis(loop)
+        return self.trips(loop) * self.best(loop.body) + _LOOP_ENTRY
+
+    def searchable(self, loop: ir.For) -> bool:
+        """Whether the loop is a search that is long enough to be worth two vectorised passes."""
+        search = as_search(loop)
+        data_dependent = bool(touched((loop.start, loop.stop)))
+        return search is not None and not data_dependent and self.trips(loop) >= 4 * self.lanes(loop.body)
+
+    def best(self, block: Sequence[ir.Stmt]) -> float:
+        """Cycles on one core, with the best vector axes."""
+        total = 0.0
+        for stmt in block:
+            if isinstance(stmt, ir.For):
+                vectorised = self.as_vector_axis(stmt) if self.vectorisable(stmt) else math.inf
+                total += min(vectorised, self.around_its_body(stmt))
+            else:
+                repeats = UNKNOWN_TRIPS if isinstance(stmt, ir.While) else 1
+                total += repeats * (self.own(stmt) + sum(map(self.best, blocks(stmt))))
+        return total
+
+    def lock_step(self, block: Sequence[ir.Stmt], varying: Varying, lanes: int) -> float:
+        """Cycles to run the block once for a register's worth of iterations."""
+        total = 0.0
+        for stmt in block:
+            inside = sum(self.lock_step(inner, varying, lanes) for inner in blocks(stmt))
+            if isinstance(stmt, ir.For) and not loops_in(stmt.body):
+                once = sum(self._access(each, varying, lanes) for each in self._unmoved(stmt))
+                total, inside = total + once, inside - once
+            repeats = UNKNOWN_TRIPS if isinstance(stmt, ir.While) else 1
+            if isinstance(stmt, ir.For):
+                repeats = self.trips(stmt)
+            if isinstance(stmt, ir.For | ir.While) and has_exits((stmt,)):
+                repeats *= _SLOWEST_LANE
+            total += self.own(stmt, varying, lanes) + inside * repeats
+        return total
+
+    def own(self, node: ir.Expr | ir.Stmt, varying: Varying | None = None, lanes: int = 1) -> float:
+        """Cycles for a node and its operands, without the blocks under it."""
+        if isinstance(node, ir.Cast) and (
+            node.value.dtype is node.dtype or node.value in self.schedule.program.scalars
+        ):
+            return self.own(node.value, varying, lanes)  # nothing to do, or done once
+        if not isinstance(node, Access):
+            cost = (
+                OPERATORS[node.name].cost
+                if isinstance(node, ir.Op)
+                else isinstance(node, ir.Cast | ir.Select | ir.Check | ir.If)
+            )
+            return cost * _PER_INSTRUCTION + sum(self.own(operand, varying, lanes) for operand in operands(node))
+        cycles = 0.0 if isinstance(node, ir.Load | ir.Window) else self.own(node.value, varying, lanes)
+        if isinstance(node, ir.Update):
+            cycles += OPERATORS[node.op].cost * _PER_INSTRUCTION
+        return (
+            cycles if in_register(self.schedule.program, node.buffer) else cycles + self._access(node, varying, lanes)
+        )
+
+    def _access(self, node: Access, varying: Varying | None, lanes: int) -> float:
+        stride = (
+            0
+            if varying is None
+            else None
+            if varying.affects_by_data(node.indices)
+            else self.stride(node, varying.counter)
+        )
+        cycles = 2 * sum(self.own(index, varying, lanes) for index in node.indices) if stride is None else 0
+        if isinstance(node, ir.Load):
+            return cycles + (
+                max(1, abs(stride)) ** 1.5 / 2 if stride is not None and abs(stride) <= SHUFFLED_STRIDE else lanes
+            )
+        if isinstance(node, ir.Store) and stride is not None and 1 < stride <= SHUFFLED_STRIDE:
+            return cycles + stride  # its neighbours are likely to fill the gaps
+        return cycles + (1 if stride is not None and abs(stride) <= 1 else 2 * lanes)
+
+    def turns_loads(self, loops: list[ir.For]) -> bool:
+        """Whether the innermost loop stores in order, and what it loads out of order can be turned in registers."""
+        axis = loops[-1]
+        stores = [access for access in self.memory_accesses(axis.body) if not isinstance(access, ir.Load)]
+        in_order = not loops_in(axis.body) and all(self.stride(store, axis.var) == 1 for store in stores)
+        return in_order and self.crossing_loop([loop.name for loop in loops]) is not None
+
+    def crossing_loop(self, names: list[str]) -> str | None:
+        """The loop along which something is contiguous that the innermost loop crosses in long steps."""
+        axis = self.schedule.loop(names[-1])
+        if len(list(walk(axis.body))) > _LARGEST_JAMMED:
+            return None
+        loads = [access for access in self.memory_accesses(axis.body) if isinstance(access, ir.Load)]
+        crossed = [load for load in loads if abs(self.stride(load, axis.var) or 0) > SHUFFLED_STRIDE]
+        for loop in map(self.schedule.loop, reversed(names[:-1])):
+            if any(self.stride(load, loop.var) == 1 for load in crossed) and self.trips(loop) >= _SMALLEST_SQUARE:
+                return loop.name if self.schedule.is_parallel(loop) and self.schedule.is_parallel(axis) else None
+        return None
+
+
+@lru_cache(maxsize=4096)
+def _slope(buffer: ir.Buffer, indices: tuple[ir.Expr, ...], counter: ir.Var) -> ir.Expr | None:
+    return linear.slope(linear.offset(buffer, indices), counter)
+
+
+def _data(node: ir.Expr | ir.Stmt) -> Iterator[ir.Expr]:
+    """The values that a node computes with, leaving out indices, conditions on counters, and scalar arguments."""
+    if isinstance(node, ir.For):
+        return
+    for operand in value_operands(node):
+        is_index = operand.dtype.is_integer and not isinstance(node, Access) and not find(operand, ir.Load)
+        if not (is_index or isinstance(operand, ir.Var)):
+            yield operand
+            yield from _data(operand)
+
+
+def is_reread(cell: ir.Load, rows: ir.For, cells: list[ir.Load]) -> bool:
+    """Whether what this is in the next row is one of the cells in this row."""
+    following = linear.offset(cell.buffer, substitute(cell.indices, {rows.var: linear.add(rows.var, 1)}))
+    offsets = (linear.offset(other.buffer, other.indices) for other in cells if other.buffer == cell.buffer)
+    return any(linear.sub(offset, following) == ir.Const(0) for offset in offsets)

@@ -1,0 +1,119 @@
+"""Tries a fusion, keeps it only if it should be faster, and remembers why a tensor stayed in memory."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from hybrid.analysis.lockstep import SHUFFLED_STRIDE
+from hybrid.analysis.places import band, loops_on, statement_paths
+from hybrid.errors import ScheduleError
+from hybrid.ir import nodes as ir
+from hybrid.ir.traversal import Access, accesses, allocated, blocks, loops_in
+from hybrid.planning.costs import Costs
+from hybrid.planning.fusion.nests import LOSES_TILE, is_fill, is_map, tiled_reductions
+from hybrid.planning.schedule import give_up, outermost_loops
+
+_CYCLES_PER_BYTE = 1 / 8  # to write a tensor that does not stay in cache, and to read it back
+_MANY_ITERATIONS = 1 << 15  # with fewer, the order in which memory is read matters little
+_BATCHES_PER_THREAD = 2
+_SHORT_ROW = 64  # below this, the loop over the rows may make the better vector axis
+
+
+class Profitability:
+    def __init__(self, costs: Costs, boundary_cycles: int) -> None:
+        """`boundary_cycles` is what any tensor between two nests costs, however small it is."""
+        self.schedule, self.costs, self.boundary_cycles = costs.schedule, costs, boundary_cycles
+        self.reasons: dict[str, dict[str, None]] = defaultdict(dict)
+
+    @contextmanager
+    def attempt(self, buffers: Iterable[ir.Buffer]) -> Iterator[None]:
+        """Like the schedule's. A refusal is noted against the buffers that were to go."""
+        with self.schedule.attempt():
+            try:
+                yield
+            except ScheduleError as error:
+                for buffer in buffers:
+                    self.reasons[buffer.name][error.problem] = None
+                raise
+
+    def gain(self, buffers: Iterable[ir.Buffer]) -> float:
+        """The cycles saved if these tensors are gone."""
+        return self.boundary_cycles + sum(map(self.costs.bytes, buffers)) * _CYCLES_PER_BYTE
+
+    def scattered(self, nests: Sequence[ir.For]) -> int:
+        """How many accesses in long loops the planner will have to make one element at a time."""
+        return sum(map(self._scattered, nests))
+
+    def require_contiguous(self, nests: Sequence[ir.For], before: int) -> None:
+        if self.scattered(nests) > before:
+            give_up("together they could not go through memory in order")
+
+    def _scattered(self, nest: ir.For) -> int:
+        costs = self.costs
+        repeats = costs.trips(*loops_on(self.schedule.find(nest.name)[1].path))
+        sites = [
+            (access, loops[-1])
+            for stmt, path in statement_paths((nest,))
+            if not blocks(stmt) and repeats * costs.trips(*(loops := loops_on(path))) > _MANY_ITERATIONS
+            for access in dict.fromkeys(accesses(stmt))
+            if access.indices
+        ]
+
+        def jumping(axis: ir.For | None) -> list[Access]:
+            strides = ((access, costs.stride(access, (axis or own).var)) for access, own in sites)
+            return [access for access, stride in strides if stride is None or abs(stride) > SHUFFLED_STRIDE]
+
+        if not (found := jumping(None)) or tiled_reductions(nest):
+            return 0
+        loops = band(nest)
+        if costs.turns_loads(loops):
+            found = [access for access in found if costs.stride(access, loops[-1].var) is None]
+        movable = [loop for loop in loops if not any(buffer.shape for buffer in allocated(loop.body))]
+        return min(map(len, [found, *map(jumping, movable)]))
+
+
+class Unfused:
+    """What two nests have going for them separately, to see whether fusing them has lost any of it."""
+
+    def __init__(self, profit: Profitability, nests: tuple[ir.For, ir.For], twins: tuple[ir.For, ir.For]) -> None:
+        """`twins` are the loops that will merge. Gives up at once where the end is plain."""
+        self._profit, self._nests, costs = profit, nests, profit.costs
+        self.tiles = sum(len(tiled_reductions(nest)) for nest in nests)
+        if not any(map(is_map, nests)) and _tiles_inside(nests) < self.tiles:
+            give_up(LOSES_TILE)
+        self._reordered = [nest for nest, twin in zip(nests, twins, strict=True) if twin is not nest]
+        self._scattered = profit.scattered(nests)
+        self._axes = [loop for loop in twins if costs.vectorisable(loop)]
+        innermost = (inner for loop in self._axes for inner in loops_in(loop.body) if not loops_in(inner.body))
+        needs_outer_axis = any(costs.trips(loop) < _SHORT_ROW or not costs.vectorisable(loop) for loop in innermost)
+        self._cycles = costs.best(nests) if needs_outer_axis else None
+
+    def require_no_worse(self, merged: ir.For, gone: Sequence[ir.Buffer]) -> None:
+        profit, costs = self._profit, self._profit.costs
+        if len(tiled_reductions(merged)) < self.tiles:
+            give_up(LOSES_TILE)
+        if is_fill(self._nests[0]):
+            return
+        if self.tiles and len(outermost_loops(band(merged)[-1].body)) > 1:
+            self._require_batches(merged, gone)
+        levels = len(loops_in(self._nests)) - len(loops_in((merged,)))
+        if any(levels < len(band(nest)) for nest in self._reordered):
+            give_up("they go through it in different orders")
+        profit.require_contiguous((merged,), self._scattered)
+        if self._axes and not costs.vectorisable(merged):
+            if not loops_in(merged.body):
+                give_up("one of the loops would lose its vectors")
+            if self._cycles is not None and costs.best((merged,)) > self._cycles + profit.gain(gone):
+                give_up("its rows are too short to be worth taking one at a time")
+
+    def _require_batches(self, merged: ir.For, gone: Sequence[ir.Buffer]) -> None:
+        """Threads will take whole batches, where before they could share one contraction."""
+        costs = self._profit.costs
+        batches = costs.trips(*loops_on(self._profit.schedule.find(merged.name)[1].path), *band(merged))
+        is_large = sum(map(costs.bytes, gone)) > costs.target.cache_bytes
+        if is_large and batches < _BATCHES_PER_THREAD * costs.target.cores:
+            give_up("it has too few batches to keep every thread busy")
+
+
+def _tiles_inside(nests: Sequence[ir.For]) -> int:
+    return sum(len(tiled_reductions(stmt)) for nest in nests for stmt in nest.body)

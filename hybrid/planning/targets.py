@@ -1,0 +1,90 @@
+"""What the planners know about the hardware. A warm start imports this module, so it imports nothing of ours.
+
+Costs and fusion serve both targets, and read only what the two share: `vector_bytes`, `cache_bytes`, `cores` and
+`jammed_rows`.
+"""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+Answer = int | str
+Answers = tuple[tuple[str, Answer], ...]  # to the questions of `choices.py`
+
+CACHE_LINE, PAGE = 64, 4096  # a CPU's, in bytes
+VECTOR_BYTES = 16  # the most that a GPU's thread loads at once
+WIDEST_VECTOR = 8  # and the most elements
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A CPU."""
+
+    answers: Answers = field(default=(), kw_only=True)  # what measuring one program here has shown to be best
+    vector_bytes: int
+    vector_registers: int
+    l1_bytes: int  # each core's data caches
+    l2_bytes: int
+    threads: int
+    launch_cycles: int = 12_000  # the least estimated work for which waking other threads pays
+    l3_bytes: int = 16 << 20  # each core's share
+    dot_terms: int = 1  # products of small integers that one instruction adds into a 32-bit lane
+    jammed_rows: ClassVar[int] = 4  # neighbouring rows that the planner runs together, to share their loads
+
+    @property
+    def cache_bytes(self) -> int:
+        """The size up to which a core can keep a tensor close at hand."""
+        return self.l2_bytes
+
+    @property
+    def cores(self) -> int:
+        return self.threads
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """The defaults are an H100's."""
+
+    multiprocessors: int = 132
+    warp: int = 32
+    block_threads: int = 256  # in a block of the usual size; the square of a power of two
+    shared_bytes: int = 48 << 10  # that a block may have
+    thread_bytes: int = 1 << 10  # of tensors that a thread may have to itself
+    scratch_bytes: int = 256 << 20  # that private tensors may take, once they have moved to the device's memory
+    tensor_cores: bool = True
+    jammed_rows: ClassVar[int] = 0
+
+    @property
+    def vector_bytes(self) -> int:
+        """What one instruction of a warp computes."""
+        return 4 * self.warp
+
+    @property
+    def cache_bytes(self) -> int:
+        """A multiprocessor's shared memory, which several blocks divide."""
+        return self.shared_bytes * 8 // 3
+
+    @property
+    def cores(self) -> int:
+        return self.multiprocessors
+
+    @property
+    def busy_blocks(self) -> int:
+        """How many blocks of the usual size hide the wait for memory."""
+        return 4 * self.multiprocessors
+
+    @property
+    def busy_threads(self) -> int:
+        return self.busy_blocks * self.block_threads
+
+    @property
+    def widest_block(self) -> int:
+        """Half of what CUDA allows, so that each thread can have 128 registers."""
+        return 2 * self.block_threads
+
+    @property
+    def launch_work(self) -> int:
+        """The iterations that one block gets through in the time that a launch takes."""
+        return 8 * self.block_threads
+
+
+Target = Machine | Gpu
