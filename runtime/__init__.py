@@ -1,1 +1,1 @@
-"""Source to running code: compilation, threads and buffers."""
+"""Runs builds, and never plans them: loading, threads, memory and devices."""

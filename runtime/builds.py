@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from hybrid.codegen.cpu.abi import Module
 from hybrid.errors import Span
 from hybrid.ir.nodes import Program
 from hybrid.planning.targets import Answers
 
 if TYPE_CHECKING:
+    from hybrid.codegen.cpu import abi as cpu
+    from hybrid.codegen.cuda import abi as cuda
     from hybrid.transforms.rewrites import Step
 
 
@@ -35,6 +36,20 @@ class Plan:
 class Build(Plan):
     """For the CPU. It holds no address."""
 
-    module: Module
+    module: cpu.Module
     code: bytes
     answers: Answers = ()  # those of a tuner, that the planner followed
+
+
+@dataclass(frozen=True)
+class DeviceBuild(Plan):
+    """For a GPU, as source. Making it needs no CUDA library."""
+
+    module: cuda.Module
+    capability: tuple[int, int]
+
+    @property
+    def ptx(self) -> str:
+        from hybrid.runtime.cuda.toolchain import binary
+
+        return "\n\n".join(binary(kernel, self.capability).ptx for kernel in self.module.kernels)

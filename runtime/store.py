@@ -1,20 +1,30 @@
-"""Bytes on disk by key, for a cache: any failure is a miss, and a damaged entry is never returned.
+"""The disk cache: any failure is a miss, and a damaged entry is never returned.
 
 An entry is written under another name and then renamed, and it starts with a digest of its key and contents. Entries
 hold machine code, so only files that nobody but this user could have written are read.
 """
 
 import hashlib
+import importlib.metadata
 import os
+import pickle
 import re
 import stat
+import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
 import platformdirs
 
+from hybrid.runtime import host
+
+T = TypeVar("T")
+SOURCES = ("errors.py", "ir", "analysis", "codegen", "runtime")  # what turns generated source into machine code
 MOST_BYTES = 512 << 20
 _OURS = re.compile(r"[0-9a-f]{64}\.(entry|\w+\.partial)")
 _ABANDONED = 3600  # seconds after which a partial file's writer is taken to have died
@@ -24,6 +34,33 @@ _room: dict[Path, int] = {}  # the bytes that may be written to each folder befo
 
 def folder() -> Path:
     return Path(os.environ.get("HYBRID_CACHE_DIR") or platformdirs.user_cache_dir("hybrid")).expanduser() / "compiled"
+
+
+def remembered(key: str, make: Callable[[], T]) -> T:
+    stored = read(key)
+    value: T = make() if stored is None else pickle.loads(stored)
+    if stored is None:
+        write(key, pickle.dumps(value))
+    return value
+
+
+def key_of(content: str, sources: tuple[str, ...] = SOURCES) -> str:
+    """It changes with the content, the processor, the libraries that compile, and these parts of our own source."""
+    parts = (_toolchain(), *map(_source_digest, sources), content.encode(errors="backslashreplace"))
+    return hashlib.sha256(b"".join(parts)).hexdigest()
+
+
+@cache
+def _toolchain() -> bytes:
+    versions = [importlib.metadata.version(name) for name in ("numba", "llvmlite", "islpy", "numpy")]
+    return repr((versions, sys.version, host.target())).encode()
+
+
+@cache
+def _source_digest(name: str) -> bytes:
+    path = Path(__file__).parents[1] / name
+    files = sorted(path.rglob("*.py")) if path.is_dir() else [path]
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).digest()
 
 
 def _digest(key: str, payload: bytes) -> bytes:

@@ -10,7 +10,7 @@ from types import ModuleType
 
 from hybrid.codegen.function import Function, Intrinsic
 from hybrid.errors import HybridError
-from hybrid.runtime import cache, host, native
+from hybrid.runtime import host, native, store
 from hybrid.runtime import pool_program as layout
 
 MOST_THREADS = 1024
@@ -40,7 +40,8 @@ def library_of(module: ModuleType, sources: Mapping[str, str]) -> native.Library
     constants = "".join(f"{name} = {int(value)}\n" for name, value in names if isinstance(value, int))
     intrinsics = {name: value for name, value in names if isinstance(value, Intrinsic)}
     functions = [Function(name, constants + source, intrinsics) for name, source in sources.items()]
-    return native.Library(cache.object_code(functions), len(functions))
+    code = store.remembered(store.key_of(repr(functions)), lambda: native.object_code(functions))
+    return native.Library(code, len(functions))
 
 
 class Pool:

@@ -32,14 +32,15 @@ def test_narrower_processor(run_python, cpu, registers):
     program = """
         import re, hybrid
         from benchmarks.workloads import WORKLOADS
-        from hybrid.runtime import compiler, host, native
+        from hybrid.runtime import host, native
+        from hybrid.driver import pipeline
         from tests.support.stages import translated
 
         for work in WORKLOADS.values():
             inputs = work.inputs(small=True)
             assert work.error(hybrid.kernel(work.kernel)(*inputs), inputs) < 1, work
         work = WORKLOADS["matmul"]
-        build = compiler.build(translated(work.kernel, *work.inputs()), host.machine())
+        build = pipeline.build(translated(work.kernel, *work.inputs()), host.machine())
         print(*sorted(set(re.findall("[xyz]mm", native.assembly(build.module.functions)))))
     """
     assert run_python(program, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="") == registers

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from hybrid import te, tir
+from hybrid.compat.modules.building import lower
 from hybrid.frontends.supplied import UnsupportedName
 from hybrid.frontends.te.relations import extents_of
 from hybrid.frontends.tir import functor
 from hybrid.frontends.tir.simplify import simplify
-from hybrid.modules.building import lower
 
 
 class Analyzer:

@@ -1,5 +1,6 @@
 """Makes the modules of the table when they are imported."""
 
+import sys
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -16,6 +17,10 @@ _REMEDY = "docs/tvm.md lists what works."
 
 class UnsupportedModule(HybridError, ModuleNotFoundError):
     """It has no `name`, or `from tvm import relay` would put Python's own message in place of ours."""
+
+
+class ShadowingError(HybridError, ImportError, RuntimeError):
+    """A real package of the same name is in use."""
 
 
 def _listed_as(name: str) -> str:
@@ -67,3 +72,21 @@ class Importer(MetaPathFinder, Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         """Names are looked up when they are used."""
+
+    def install(self) -> None:
+        for name in PACKAGES:
+            module = sys.modules.get(name)
+            if not (module is None or isinstance(module, LegacyModule)):
+                origin = getattr(module, "__file__", None) or "elsewhere"
+                problem = f"`{name}` is already imported from {origin}, and cannot be replaced"
+                remedy = f"Call hybrid.compat.install() before anything imports {name}"
+                raise ShadowingError(problem, remedy=f"{remedy}, or use `python -m hybrid.compat`.")
+        sys.meta_path[:] = [self, *(finder for finder in sys.meta_path if finder is not self)]
+
+    def uninstall(self) -> None:
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
+        for name in [name for name, module in sys.modules.copy().items() if isinstance(module, LegacyModule)]:
+            del sys.modules[name]
+
+
+IMPORTER = Importer()

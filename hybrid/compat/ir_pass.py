@@ -5,7 +5,7 @@ from typing import Any
 
 from hybrid import tir
 from hybrid.compat.analysis import simplified
-from hybrid.modules.ir_module import IRModule
+from hybrid.compat.modules.ir_module import IRModule
 
 __all__ = ["CanonicalSimplify", "Equal", "IRTransform", "PostOrderVisit", "Simplify", "Substitute"]
 

@@ -27,10 +27,10 @@ _ERRORS = {"TVMError": "hybrid:HybridError"}
 _JSON = _some("hybrid", "save_json load_json")
 _BUILDING = _some(_PASSES, "build lower")
 _CONTAINERS = {"Array": "hybrid.frontends.tir.node:Array", "Map": "builtins:dict", **_some(_TIR, "Range")}
-_IR_MODULE = _some("hybrid.modules.ir_module", "IRModule")
-_REGISTRY = _some("hybrid.modules.registry", "register_func get_global_func")
+_IR_MODULE = _some("hybrid.compat.modules.ir_module", "IRModule")
+_REGISTRY = _some("hybrid.compat.modules.registry", "register_func get_global_func")
 _DEVICES = _some("hybrid.nd", "cpu cuda gpu device context") | _some(_RUNTIME, "cl opencl metal rocm vulkan")
-_MODULES = _some("hybrid.modules.module", "Module load_module") | _some(_RUNTIME, "enabled")
+_MODULES = _some("hybrid.compat.modules.module", "Module load_module") | _some(_RUNTIME, "enabled")
 _OBJECT = dict.fromkeys(("Object", "Node", "NodeBase"), "hybrid.frontends.tir.node:Node")
 _SCHEDULING = dict.fromkeys(("AutoInlineBroadcast", "AutoInlineElemWise"), f"{_TE}:AutoInlineInjective")
 _SCHEDULING |= _some(_ANALYSIS, "InferBound ScheduleOps")
@@ -71,7 +71,7 @@ MODULES = {
         **(_DEVICES | _MODULES | _OBJECT | _some(_TIR, "const convert") | _some("hybrid.nd", "Device NDArray")),
         **_some(_RUNTIME, "DataType") | {"String": "builtins:str"},
     ),
-    "tvm.runtime.module": _module(**_MODULES, load="hybrid.modules.module:load_module"),
+    "tvm.runtime.module": _module(**_MODULES, load="hybrid.compat.modules.module:load_module"),
     "tvm.target": _module(_TARGETS, **_some(_PASSES, "build_config")),
     "tvm.te": _module(_TE),
     "tvm.te.hybrid": _module("hybrid.dispatch.te_hybrid"),

@@ -9,10 +9,10 @@ from typing import Any, Self
 
 from hybrid import te, tir
 from hybrid.compat.analysis import simplified
+from hybrid.compat.modules import building
+from hybrid.compat.modules.ir_module import IRModule
+from hybrid.compat.modules.module import Module
 from hybrid.compat.targets import Target
-from hybrid.modules import building
-from hybrid.modules.ir_module import IRModule
-from hybrid.modules.module import Module
 
 Pass = Callable[[IRModule], IRModule]
 

@@ -7,9 +7,9 @@ import tempfile
 import weakref
 from functools import partial
 
+from hybrid.compat.modules.devices import device
 from hybrid.errors import DeviceError
 from hybrid.frontends.tir.datatypes import lanes_of, spelled
-from hybrid.modules.devices import device
 
 __version__ = "0.8.0"
 int8, int32, float32, handle = "int8", "int32", "float32", "handle"

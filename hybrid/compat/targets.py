@@ -7,8 +7,8 @@ from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any, Self
 
+from hybrid.compat.modules.devices import cpu, device
 from hybrid.errors import DeviceError
-from hybrid.modules.devices import cpu, device
 
 __all__ = ["Target", "arm_cpu", "create", "cuda", "current_target"]
 

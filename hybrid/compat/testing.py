@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from hybrid.compat.analysis import Analyzer
+from hybrid.compat.modules.devices import Device, device
 from hybrid.compat.runtime import enabled as device_enabled
-from hybrid.modules.devices import Device, device
 
 _NEEDS = "cuda cudagraph llvm metal micro nvptx opencl rocm rpc tensorcore vulkan"
 _TARGETS = {f"requires_{name}": name for name in _NEEDS.split()} | {"requires_gpu": "cuda"}

@@ -7,6 +7,7 @@ import numpy as np
 
 from hybrid.dispatch import arguments
 from hybrid.dispatch.placement import Visitor, Wrap, destination
+from hybrid.driver.loading import Runnable
 from hybrid.errors import DeviceError, ShapeError
 from hybrid.frontends.signature import Result, Translation
 from hybrid.ir.dtypes import Number
@@ -14,7 +15,6 @@ from hybrid.ir.traversal import written
 from hybrid.runtime.arrays import needs_copy, overlap, plain_copy, require_writable
 from hybrid.runtime.cuda.array import DeviceArray, Storage, empty_on, first_device
 from hybrid.runtime.foreign import Library
-from hybrid.runtime.loading import Runnable
 
 _STORAGES = (np.ndarray, DeviceArray)
 

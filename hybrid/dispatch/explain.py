@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from hybrid.driver.loading import AnyBuild
 from hybrid.explain.account import Account
 from hybrid.explain.document import Note, Section
 from hybrid.explain.report import Report
@@ -10,7 +11,6 @@ from hybrid.frontends.script.source import Source
 from hybrid.frontends.signature import Translation
 from hybrid.ir.printer import show
 from hybrid.runtime.builds import Build
-from hybrid.runtime.loading import AnyBuild
 
 _GONE = Note("no loop is left: it was unrolled while compiling, or had nothing to do")
 

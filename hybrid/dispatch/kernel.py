@@ -17,17 +17,18 @@ from hybrid.dispatch.dispatch import Dispatcher, Found
 from hybrid.dispatch.parts import pass_on_writes, prepare_writes, sources_of
 from hybrid.dispatch.placement import storage_of
 from hybrid.dispatch.shortcuts import MISSED
+from hybrid.driver import cache
+from hybrid.driver.loading import AnyBuild, build_for_gpu
 from hybrid.errors import CompileError, DeviceError
 from hybrid.frontends.classify import Kind, checked_kind, kind_of
 from hybrid.frontends.script.source import Source, read_source, source_from_text
 from hybrid.frontends.signature import Result, Translation
 from hybrid.ir.interpreter import evaluate
 from hybrid.ir.printer import show
-from hybrid.runtime import cache, host, native
+from hybrid.runtime import host, native
 from hybrid.runtime.builds import Build
 from hybrid.runtime.cuda.array import first_device
 from hybrid.runtime.foreign import Library, Watched
-from hybrid.runtime.loading import AnyBuild, build_for_gpu
 
 if TYPE_CHECKING:
     from hybrid.explain.report import Report

@@ -10,12 +10,12 @@ import numpy as np
 
 from hybrid.dispatch import arguments
 from hybrid.dispatch.kernel import Kernel, find_call, forget_code
+from hybrid.driver import tuned, tuning
+from hybrid.driver.tuning import Trial, Tuning
+from hybrid.driver.tuning_samples import Sample
 from hybrid.errors import CompileError, DeviceError
 from hybrid.ir.traversal import calls_out
-from hybrid.runtime import tuned, tuning
 from hybrid.runtime.foreign import Watched
-from hybrid.runtime.tuning import Trial, Tuning
-from hybrid.runtime.tuning_samples import Sample
 
 
 def tune(kernel: Kernel, /, *args: Any, budget: float = 20, progress: bool = True, **kwargs: Any) -> Tuning:

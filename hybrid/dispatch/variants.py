@@ -10,14 +10,15 @@ from hybrid.dispatch import arguments
 from hybrid.dispatch.call import BoundCall
 from hybrid.dispatch.shapes import Arguments, ShapeHistory
 from hybrid.dispatch.size_classes import SizeClasses
+from hybrid.driver import tuned
+from hybrid.driver.loading import Runnable, load, warn_about
 from hybrid.errors import CompileError, ShapeError
 from hybrid.frontends.script.source import Source
 from hybrid.frontends.script.translate import translate
 from hybrid.frontends.signature import NeedsValue, Translation
-from hybrid.runtime import native, tuned
+from hybrid.runtime import native
 from hybrid.runtime.cuda.array import first_device
 from hybrid.runtime.cuda.device import Device
-from hybrid.runtime.loading import Runnable, load, warn_about
 
 T = TypeVar("T")
 

@@ -19,7 +19,7 @@ from hybrid.ir.traversal import allocated, loops_in
 from hybrid.runtime.builds import Build
 
 if TYPE_CHECKING:
-    from hybrid.runtime.loading import AnyBuild
+    from hybrid.driver.loading import AnyBuild
 
 
 class Account:

@@ -8,20 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.compat.modules.building import build
+from hybrid.compat.modules.devices import Device, cuda, opened
+from hybrid.compat.modules.module import Module
+from hybrid.compat.modules.ndarray import NDArray, array
+from hybrid.compat.modules.signature import Signature
+from hybrid.compat.modules.timing import measure
 from hybrid.dispatch.arguments import leaves_of
+from hybrid.driver.tuning import Clock, Tuning, tune
+from hybrid.driver.tuning_samples import Sample
 from hybrid.errors import CompileError, ShapeError, user_span
 from hybrid.frontends.te.declarations import placeholder
 from hybrid.frontends.te.schedule import create_schedule
 from hybrid.frontends.te.tensor import Tensor
-from hybrid.modules.building import build
-from hybrid.modules.devices import Device, cuda, opened
-from hybrid.modules.module import Module
-from hybrid.modules.ndarray import NDArray, array
-from hybrid.modules.signature import Signature
-from hybrid.modules.timing import measure
-from hybrid.runtime.tuning import Tuning, tune
-from hybrid.runtime.tuning_races import Clock
-from hybrid.runtime.tuning_samples import Sample
 
 _TIMED_LAUNCHES = 5
 _MOST_TRIALS = 10

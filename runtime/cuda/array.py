@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from hybrid.runtime.buffers import Array, address, empty
 from hybrid.runtime.cuda import device as devices
-from hybrid.runtime.cuda.device import DEFAULT_STREAM, Device, Stream
+from hybrid.runtime.cuda.interface import DEFAULT_STREAM, Device, Stream
 
 Shape = tuple[int, ...]
+T = TypeVar("T")
 
 
 class Layout:
@@ -100,18 +101,25 @@ class DeviceArray:
         return result
 
     def __setitem__(self, _: Any, source: Storage) -> None:
-        """`array[...] = source`, for a source of the same shape and dtype, here or on the host."""
+        """`array[...] = source`, for a source of the same shape and dtype, here or on the host. They do not overlap."""
         if not (size := self.flags.nbytes):
             return
         if isinstance(source, DeviceArray):
-            from hybrid.runtime.cuda.copies import copy  # it may need a kernel, and kernels run on these arrays
-
-            copy(self, source)
+            run_ordered(self._copy_from, source, (source, self))
         elif self.flags.c_contiguous:
             dense = np.asarray(source, self.dtype, order="C")
             self.device.upload(self.address, address(dense), size, self.stream)
         else:
             self[...] = moved(source, self.device)
+
+    def _copy_from(self, source: DeviceArray, stream: Stream) -> None:
+        if self.flags.c_contiguous and source.flags.c_contiguous:
+            self.device.copy(self.address, source.address, self.flags.nbytes, stream)
+            return
+        from hybrid.runtime.cuda.copies import strided_copy  # a process that has no GPU never loads it
+
+        ends = (source.address, source.strides), (self.address, self.strides)
+        strided_copy(self.device, self.shape, self.itemsize, *ends, stream)
 
     def to_host(self) -> Array:
         dense, result = self if self.flags.c_contiguous else self.copy(), np.empty(self.shape, self.dtype)
@@ -139,6 +147,26 @@ class DeviceArray:
 
 
 Storage = Array | DeviceArray
+
+
+def run_ordered(work: Callable[[T, Stream], object], argument: T, arrays: Sequence[DeviceArray]) -> None:
+    """Calls `work(argument, stream)` with the arrays' stream.
+
+    If they have several, it takes the first that a caller chose. That one waits for the others, and then they for it.
+    """
+    streams = {array.stream for array in arrays}
+    if len(streams) < 2:
+        work(argument, streams.pop() if streams else DEFAULT_STREAM)
+        return
+    device, stream = arrays[0].device, next(array.stream for array in arrays if array.stream != DEFAULT_STREAM)
+    streams.remove(stream)
+    for other in streams:
+        device.order(other, stream)
+    try:
+        work(argument, stream)
+    finally:
+        for other in streams:
+            device.order(stream, other)
 
 
 def device_of(array: object) -> Device | None:

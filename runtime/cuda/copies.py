@@ -1,46 +1,149 @@
-"""Copies between arrays on one device. Where either is strided, that takes a kernel."""
+"""Copies between strided arrays on one device.
 
-from functools import lru_cache
+No planner takes part, as one schedule suits every copy: each block moves a tile. Where the two arrays are laid out in
+different orders, the tile goes through shared memory, so that both the loads and the stores are coalesced.
+"""
 
+import math
+from collections.abc import Sequence
+from itertools import cycle, islice
+from typing import NamedTuple
+
+from hybrid.codegen.cuda.abi import Module
+from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType
-from hybrid.runtime.bands import typical_size
-from hybrid.runtime.cuda.array import DeviceArray
-from hybrid.runtime.cuda.compiler import find_or_build
-from hybrid.runtime.cuda.device import Device
-from hybrid.runtime.cuda.executable import DeviceExecutable
-from hybrid.runtime.cuda.streams import run_ordered
+from hybrid.runtime import interrupts, native, store
+from hybrid.runtime.bounded import BoundedCache
+from hybrid.runtime.cuda.interface import Device, Stream
+from hybrid.runtime.cuda.scripts import LoadedModule, Script
 
-_Units = tuple[bool, ...]  # for each axis, whether its cells are adjacent
+_THREADS = 256
+_TILE_BITS = 10  # a tile has up to 2**10 elements
+_WIDEST = 8  # bytes in an element
 
-
-def copy(target: DeviceArray, source: DeviceArray) -> None:
-    """They have one shape and dtype, are not empty, and do not overlap."""
-    arrays, device = (source, target), target.device
-    if target.flags.c_contiguous and source.flags.c_contiguous:
-        run_ordered(lambda size, at: device.copy(target.address, source.address, size, at), target.flags.nbytes, arrays)
-        return
-    axes = [axis for axis, extent in enumerate(target.shape) if extent > 1]
-    sizes = [target.shape[axis] for axis in axes]
-    steps = [[array.strides[axis] // array.itemsize for axis in axes] for array in arrays]
-    units = [tuple(step == 1 for step in each) for each in steps]
-    executable = _copier(device, target.itemsize, tuple(map(typical_size, sizes)), *units)
-    executable.run(arrays, [step for each in steps for step in each if step != 1], executable.extents(sizes))
+Strides = tuple[int, ...]
 
 
-@lru_cache(maxsize=64)
-def _copier(device: Device, size: int, typical: tuple[int, ...], read: _Units, written: _Units) -> DeviceExecutable:
-    shape = tuple(ir.Var(f"n{axis}") for axis in range(len(typical)))
-    at = tuple(ir.Var(f"i{axis}") for axis in range(len(typical)))
+class _Axis(NamedTuple):
+    extent: int
+    source: int  # strides
+    target: int
 
-    def buffer(name: str, units: _Units) -> ir.Buffer:
-        strides = (ir.Const(1) if unit else ir.Var(f"{name}_step{axis}") for axis, unit in enumerate(units))
-        return ir.Buffer(name, DType(f"uint{8 * size}"), shape, tuple(strides))
 
-    source, target = buffer("source", read), buffer("target", written)
-    stmt: ir.Stmt = ir.Store(target, at, ir.Load(source, at))
-    for counter, extent in zip(at[::-1], shape[::-1], strict=True):
-        stmt = ir.For(counter, ir.Const(0), extent, (stmt,))
-    scalars = tuple(step for each in (source, target) for step in each.strides or () if isinstance(step, ir.Var))
-    program = ir.Program("copy", (source, target), (), (stmt,), scalars, tuple(zip(shape, typical, strict=True)))
-    return DeviceExecutable(find_or_build(program, device), device)
+class _Tiling(NamedTuple):
+    """All that a copy's code depends on. The axes are in the target's order, the fastest last."""
+
+    itemsize: int
+    tile: tuple[int, ...]
+    source_order: tuple[int, ...]
+
+
+_scripts: BoundedCache[tuple[object, ...], Script] = BoundedCache(1024)
+_modules: BoundedCache[tuple[Device, _Tiling], LoadedModule] = BoundedCache(64)
+
+
+def strided_copy(
+    device: Device,
+    shape: tuple[int, ...],
+    itemsize: int,
+    source: tuple[int, Strides],
+    target: tuple[int, Strides],
+    stream: Stream,
+) -> None:
+    """Each array is an address and its strides in bytes. They are not empty, and do not overlap."""
+    (source_address, source_strides), (target_address, target_strides) = source, target
+    alignment = math.gcd(_WIDEST, source_address, target_address)
+    key = device, shape, itemsize, source_strides, target_strides, alignment
+    if (script := _scripts.get(key)) is None:
+        axes = [_Axis(*each) for each in zip(shape, source_strides, target_strides, strict=True)]
+        script = _scripts[key] = _script(device, *_simplified(axes, itemsize, alignment))
+    script.run([source_address, target_address], stream)
+
+
+def _simplified(axes: Sequence[_Axis], itemsize: int, alignment: int) -> tuple[list[_Axis], int]:
+    """The same copy with the fewest axes and the widest elements, and their size. Its strides count those."""
+    merged = [_Axis(itemsize, 1, 1)]  # the bytes of an element are an axis too
+    for axis in sorted((axis for axis in axes if axis.extent > 1), key=lambda axis: abs(axis.target)):
+        inner = merged[0]
+        if (axis.source, axis.target) == (inner.extent * inner.source, inner.extent * inner.target):
+            merged[0] = inner._replace(extent=inner.extent * axis.extent)
+        else:
+            merged.insert(0, axis)
+    *outer, run = merged
+    size = math.gcd(alignment, run.extent, *(stride for axis in outer for stride in (axis.source, axis.target)))
+    outer = [_Axis(axis.extent, axis.source // size, axis.target // size) for axis in outer]
+    return outer if outer and run.extent == size else [*outer, _Axis(run.extent // size, 1, 1)], size
+
+
+def _script(device: Device, axes: Sequence[_Axis], itemsize: int) -> Script:
+    target_order = range(len(axes))
+    # A broadcast axis counts as the slowest: nothing is gained by reading along it.
+    source_order = sorted(target_order, key=lambda at: -(abs(axes[at].source) or math.inf))
+    if source_order[-1] == target_order[-1] or not axes[-1].source:
+        source_order = list(target_order)
+    tile = [1] * len(axes)
+    for order in islice(cycle((target_order, source_order)), _TILE_BITS):
+        if short := [at for at in order if tile[at] < axes[at].extent]:
+            tile[short[-1]] *= 2
+    tiling = _Tiling(itemsize, tuple(tile), tuple(source_order))
+    if (module := _modules.get((device, tiling))) is None:
+        program = _program(tiling)
+        module = _modules[device, tiling] = LoadedModule(_generated(program), program, device)
+    values = {f"{name}{at}": value for at, axis in enumerate(axes) for name, value in axis._asdict().items()}
+    script = module.script(values)
+    assert script is not None
+    return script
+
+
+def _generated(program: ir.Program) -> Module:
+    def generated() -> Module:
+        with interrupts.deferred():
+            from hybrid.codegen.cuda.generate import generate  # slow to import, and a warm start has no need of it
+        return generate(program, general=True)
+
+    with native.compiling():
+        return store.remembered(store.key_of(repr(program), (*store.SOURCES, "transforms")), generated)
+
+
+def _program(tiling: _Tiling) -> ir.Program:
+    """In block form. The strides are variables that a script binds, as it does the extents."""
+    itemsize, tile, source_order = tiling
+    target_order, dtype = tuple(range(len(tile))), DType(f"uint{8 * itemsize}")
+    shape, source_strides, target_strides, blocks = (
+        tuple(ir.Var(f"{name}{at}") for at in target_order) for name in (*_Axis._fields, "block")
+    )
+    source, target = (
+        ir.Buffer("source", dtype, shape, source_strides),
+        ir.Buffer("target", dtype, shape, target_strides),
+    )
+    staged = _shared_tile(tiling, dtype)
+
+    def phase(reads: ir.Buffer, writes: ir.Buffer, order: Sequence[int]) -> ir.Stmt:
+        local = tuple(ir.Var(f"{writes.name}_thread{at}") for at in target_order)
+        whole = tuple(map(linear.add, map(linear.mul, blocks, tile), local))
+        move = ir.Store(
+            writes, local if writes is staged else whole, ir.Load(reads, local if reads is staged else whole)
+        )
+        stmt: ir.Stmt = ir.If(build.all_of(build.op("lt", *pair) for pair in zip(whole, shape, strict=True)), (move,))
+        threads = min(_THREADS, math.prod(tile))
+        for at in reversed(order):
+            stmt = ir.For(local[at], build.ZERO, ir.Const(tile[at]), (stmt,), ir.LoopKind.THREAD, threads)
+        return stmt
+
+    body: ir.Block = (phase(source, target, target_order),)
+    if source_order != target_order:
+        body = ir.Allocate(staged), phase(source, staged, source_order), phase(staged, target, target_order)
+    for at in reversed(target_order):
+        body = (ir.For(blocks[at], build.ZERO, linear.ceil_div(shape[at], tile[at]), body, ir.LoopKind.BLOCK),)
+    return ir.Program("copy", (source, target), (), body, sizes=tuple(zip(shape, tile, strict=True)), smallest_size=1)
+
+
+def _shared_tile(tiling: _Tiling, dtype: DType) -> ir.Buffer:
+    """In the source's order. The target's fastest axis has an odd stride, so that a warp reads from all the banks."""
+    strides, span = {}, 1
+    for at in reversed(tiling.source_order):
+        strides[at] = span | (at == len(tiling.tile) - 1)
+        span = strides[at] * tiling.tile[at]
+    in_order = tuple(ir.Const(strides[at]) for at in sorted(strides))
+    return ir.Buffer("tile", dtype, tuple(map(ir.Const, tiling.tile)), in_order, "shared")

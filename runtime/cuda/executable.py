@@ -1,21 +1,20 @@
 """Runs a compiled program on device arrays: on which stream, and with which of its two variants."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from hybrid.codegen.cuda.abi import ALIGNMENT
+from hybrid.codegen.cuda.abi import ALIGNMENT, Module
 from hybrid.ir.dtypes import Number
 from hybrid.runtime import profiling
-from hybrid.runtime.cuda.array import DeviceArray, Layout, layout_of
-from hybrid.runtime.cuda.compiler import DeviceBuild
-from hybrid.runtime.cuda.device import Device, Stream
+from hybrid.runtime.bounded import BoundedCache
+from hybrid.runtime.builds import DeviceBuild
+from hybrid.runtime.cuda.array import DeviceArray, Layout, layout_of, run_ordered
+from hybrid.runtime.cuda.interface import Device, Stream
 from hybrid.runtime.cuda.scripts import LoadedModule, Script
-from hybrid.runtime.cuda.streams import run_ordered
 from hybrid.runtime.executable import checked_shapes
 
-_MOST_SCRIPTS = 64
 _UNSEEN: Any = object()
 
 
@@ -27,19 +26,21 @@ class DeviceExtents:
     values: dict[str, Number]
     output_shapes: tuple[tuple[int, ...], ...]
     output_layouts: tuple[Layout, ...]
-    scripts: dict[object, Script | None] = field(default_factory=dict)  # by variant, and by the scalars that decide
+    # By variant, and by the scalars that decide.
+    scripts: BoundedCache[object, Script | None] = field(default_factory=lambda: BoundedCache(64))
 
 
 class DeviceExecutable:
-    def __init__(self, build: DeviceBuild, device: Device) -> None:
-        self.build, self.program, self.device = build, build.scheduled, device
+    def __init__(self, build: DeviceBuild, device: Device, general: Callable[[], Module]) -> None:
+        """`general` gives the variant that assumes nothing of sizes and alignment, if a call ever needs it."""
+        self.build, self.program, self.device, self._general_module = build, build.scheduled, device, general
         self._fast = LoadedModule(build.module, self.program, device)
         arguments = self.program.inputs + self.program.outputs
         self._aligned = [number for number, buffer in enumerate(arguments) if buffer in build.module.aligned]
 
     @cached_property
     def _general(self) -> LoadedModule:
-        return LoadedModule(self.build.general_module(), self.program, self.device)
+        return LoadedModule(self._general_module(), self.program, self.device)
 
     def extents(self, sizes: Sequence[int] = (), scalars: Mapping[str, Number] | None = None) -> DeviceExtents:
         """`scalars` are needed only where one of them decides the shape of a temporary."""
@@ -67,8 +68,6 @@ class DeviceExecutable:
     def _script(self, module: LoadedModule, scalars: Sequence[Number], extents: DeviceExtents) -> Script | None:
         key = (module, *[repr(scalars[number]) for number in module.deciding]) if module.deciding else module
         if (script := extents.scripts.get(key, _UNSEEN)) is _UNSEEN:
-            if len(extents.scripts) >= _MOST_SCRIPTS:
-                extents.scripts.clear()
             named = {var.name: value for var, value in zip(self.program.scalars, scalars, strict=True)}
             script = extents.scripts[key] = module.script(extents.values | named)
         return script

@@ -16,7 +16,7 @@ from hybrid.ir.dtypes import Number
 from hybrid.ir.interpreter import evaluate
 from hybrid.ir.traversal import variables
 from hybrid.runtime.buffers import address
-from hybrid.runtime.cuda.device import Device, Launcher, Stream
+from hybrid.runtime.cuda.interface import Device, Launcher, Stream
 
 _SPACING = 256  # between the starts of temporaries
 

@@ -12,7 +12,8 @@ from importlib import metadata
 
 from hybrid.codegen.cuda.abi import Kernel
 from hybrid.errors import DeviceError, InternalError
-from hybrid.runtime.cuda.device import INSTALL, SIMULATOR_SETTING, is_simulated
+from hybrid.runtime import native, store
+from hybrid.runtime.cuda.interface import INSTALL, SIMULATOR_SETTING, is_simulated
 
 OLDEST = (8, 0)  # the first with bfloat16, and with `mma` on 16x8x16 tiles
 _REGISTERS = 65536  # of a multiprocessor
@@ -38,6 +39,13 @@ def version() -> str:
         raise DeviceError(f"compiling for a GPU needs {error.name}, which is not installed", None, INSTALL) from None
 
 
+def binary(kernel: Kernel, capability: tuple[int, int]) -> Binary:
+    """From the disk cache, or assembled."""
+    with native.compiling():
+        key = store.key_of(repr((kernel, capability, version())))
+        return store.remembered(key, lambda: assemble(kernel, capability))
+
+
 def ptx(kernel: Kernel, capability: tuple[int, int] = (9, 0)) -> str:
     version()
     if capability < OLDEST:
@@ -59,12 +67,12 @@ def ptx(kernel: Kernel, capability: tuple[int, int] = (9, 0)) -> str:
 
 def assemble(kernel: Kernel, capability: tuple[int, int] = (9, 0)) -> Binary:
     text = ptx(kernel, capability)
-    binary = _assembled(kernel, text, capability)
+    usual = _assembled(kernel, text, capability)
     # With only one block on a multiprocessor, nothing runs while it waits at a barrier.
-    if _REGISTERS < 2 * kernel.threads * binary.registers <= _REGISTERS * 3 // 2:
+    if _REGISTERS < 2 * kernel.threads * usual.registers <= _REGISTERS * 3 // 2:
         leaner = _assembled(kernel, text, capability, "-Xptxas=-minnctapersm=2")
-        return binary if leaner.spill_bytes else leaner
-    return binary
+        return usual if leaner.spill_bytes else leaner
+    return usual
 
 
 def _assembled(kernel: Kernel, text: str, capability: tuple[int, int], *more: str) -> Binary:

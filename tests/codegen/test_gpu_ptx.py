@@ -13,6 +13,7 @@ import pytest
 
 import hybrid
 from benchmarks.workloads import WORKLOADS
+from hybrid.driver import cache
 from hybrid.errors import DeviceError
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
@@ -22,7 +23,7 @@ from hybrid.ir.operators import OPERATORS
 from hybrid.ir.traversal import touched, transform
 from hybrid.planning.gpu.planner import plan
 from hybrid.planning.targets import Gpu
-from hybrid.runtime.cuda import compiler, toolchain
+from hybrid.runtime.cuda import toolchain
 from tests.fuzz.test_kernel_fuzz import assert_same, case_of, outcome, plain_python
 from tests.ir.test_operators import (
     COMPUTED,
@@ -93,8 +94,10 @@ def test_later_gpus():
 @pytest.mark.parametrize("name", FUSED)
 def test_fusion_patterns(name, gpu, monkeypatch):
     function, _, *shapes = FUSED[name]
-    builds, find_or_build = [], compiler.find_or_build
-    monkeypatch.setattr(compiler, "find_or_build", lambda *args: builds.append(find_or_build(*args)) or builds[-1])
+    builds, find_or_build = [], cache.find_or_build_for_device
+    monkeypatch.setattr(
+        cache, "find_or_build_for_device", lambda *args: builds.append(find_or_build(*args)) or builds[-1]
+    )
     hybrid.jit(function).explain(*(on_gpu(np.empty(shape, "float32")) for shape in shapes))
     monkeypatch.delenv("NUMBA_ENABLE_CUDASIM")
     (fused,) = builds

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import hybrid
+from hybrid.driver import pipeline
 from hybrid.ir.nodes import LoopKind
-from hybrid.runtime import compiler
 from hybrid.runtime.executable import Executable
 from hybrid.transforms.rewrites import SetKind
 from tests.support.stages import canonical, interpreted, run_scheduled
@@ -37,7 +37,7 @@ def vectorised(function, arrays, width):
 def check(function, *arrays, width=8, uses=()):
     """`function` writes to its arguments, and its loop `i` is vectorised."""
     program = vectorised(function, arrays, width)
-    executable = Executable(compiler.build_scheduled(program, (), program))
+    executable = Executable(pipeline.build_scheduled(program, (), program))
     for intrinsic in uses:
         assert intrinsic in executable.build.module.source
     for at_end in (False, True):

@@ -6,10 +6,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import hybrid
 from hybrid import nd, te, tir
+from hybrid.compat.modules import files, registry
+from hybrid.compat.modules.ir_module import IRModule
+from hybrid.compat.modules.module import load_module
 from hybrid.errors import CompileError, DeviceError, HybridError, ShapeError
-from hybrid.modules import files, registry
-from hybrid.modules.ir_module import IRModule
-from hybrid.modules.module import load_module
 
 
 def reversal(n=None):

@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import hybrid
 from hybrid import CompileError, ShapeError, Tensor, library, te
-from hybrid.runtime import tuning
-from hybrid.runtime.tuning_samples import Sample
+from hybrid.driver import tuning
+from hybrid.driver.tuning_samples import Sample
 from hybrid.testing import compare_tensor, get_rtol_atol, mod_launch, op_build_test, random_gaussian
 from tests.support.stages import translated
 from tests.support.stopwatch import Stopwatch

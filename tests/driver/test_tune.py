@@ -12,11 +12,11 @@ import hybrid
 from benchmarks.__main__ import ROWS
 from hybrid import CompileError, DeviceError, Tensor, ir_builder, te, tir
 from hybrid.dispatch import tuning
+from hybrid.driver import pipeline
+from hybrid.driver.tuning import Race
 from hybrid.planning.choices import Choices
 from hybrid.planning.cpu.planner import plan
 from hybrid.planning.targets import Machine
-from hybrid.runtime import compiler
-from hybrid.runtime.tuning_races import Race
 from tests.support.stages import TINY, canonical, run_planned, translated
 from tests.support.stopwatch import Stopwatch
 
@@ -126,13 +126,13 @@ def test_noise_seldom_decides_a_final(ratio, least, most):
 
 
 def test_a_wrong_or_failing_candidate_is_dropped(stopwatch, monkeypatch):
-    kernel, build, built = hybrid.kernel(SCALED), compiler.build, []
+    kernel, build, built = hybrid.kernel(SCALED), pipeline.build, []
 
     def failing(program, machine):
         built.append(machine)
         return 1 / 0 if len(built) == 3 else build(program, machine)
 
-    monkeypatch.setattr(compiler, "build", failing)
+    monkeypatch.setattr(pipeline, "build", failing)
     stopwatch(2, 1, spoiled=1)
     found = hybrid.tune(kernel, X, 3, budget=80, progress=False)
     assert found.best is found.trials[0]

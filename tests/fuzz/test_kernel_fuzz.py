@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import hybrid
+from hybrid.driver import pipeline
 from hybrid.planning.cpu.planner import plan
-from hybrid.runtime import compiler, host
+from hybrid.runtime import host
 from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, BEFORE_SCHEDULING, run_passes
 from hybrid.transforms.passes.summation import chains
 from tests.fuzz.kernel_generator import draw
@@ -91,7 +92,7 @@ def check_stages(source, arrays, strict=False, machines=(TINY, HOST)):
         planned = plan(program, machine).program
         written_out = run_passes(planned, AFTER_SCHEDULING)
         assert_same(outcome(interpreted, written_out, *arrays), expected, f"the plan for {machine}", source)
-        build = compiler.build_scheduled(program, (), planned)
+        build = pipeline.build_scheduled(program, (), planned)
         assert_same(outcome(run_build, build, *arrays), expected, f"the code for {machine}", source)
 
 

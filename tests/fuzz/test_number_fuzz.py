@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import hybrid
+from hybrid.driver.pipeline import prepared
 from hybrid.frontends.script.arithmetic import Arithmetic
 from hybrid.ir.interpreter import interpret
-from hybrid.runtime.planning import prepared
 from tests.fuzz.number_generator import draw
 from tests.support.agreement import function_text, translation_of
 from tests.support.undecorated import Undefined, undecorated

@@ -9,13 +9,13 @@ import pytest
 from benchmarks import workloads
 from benchmarks.workloads import WORKLOADS, Indices
 from hybrid import te, tir
+from hybrid.driver.pipeline import prepared
 from hybrid.errors import DeviceError
 from hybrid.frontends.te.lowering import lower_schedule
 from hybrid.ir.interpreter import evaluate, interpret
 from hybrid.ir.nodes import Allocate
 from hybrid.ir.traversal import statements
 from hybrid.planning.gpu.planner import plan
-from hybrid.runtime.planning import prepared
 from tests.frontends.test_te_schedules import product_in_shared_tiles
 from tests.support import gpu_samples as samples
 from tests.support.expressions import product

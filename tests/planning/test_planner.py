@@ -11,12 +11,13 @@ from numpy.testing import assert_array_equal
 import hybrid
 from benchmarks.workloads import WORKLOADS, attention, column_sum, matmul, softmax, transpose
 from hybrid.codegen.cpu.generate import generate
+from hybrid.driver import pipeline
 from hybrid.ir.interpreter import evaluate
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import loops_in
 from hybrid.planning.cpu.planner import plan
 from hybrid.planning.targets import Machine
-from hybrid.runtime import compiler, native
+from hybrid.runtime import native
 from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, run_passes
 from hybrid.transforms.rewrites import Factor, Pack, SetKind, Split
 from tests.support.stages import HOST, TINY, canonical, run_planned, translated
@@ -116,7 +117,7 @@ def test_transposed_views_are_packed_not_copied(transposed):
 @pytest.mark.parametrize("flip", [False, True])
 def test_the_register_tile_stays_in_registers(flip):
     a = blank(1024, 1024)
-    assembly = native.assembly(compiler.build(translated(matmul, a, a.T if flip else a), HOST).module.functions)
+    assembly = native.assembly(pipeline.build(translated(matmul, a, a.T if flip else a), HOST).module.functions)
     loops = [body for _, body in re.findall(r"^(\.?LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1\n", assembly, re.M)]
     inner = max(loops, key=lambda body: body.count("vfmadd"))
     assert inner.count("vfmadd") >= 12

@@ -11,11 +11,11 @@ import hybrid
 from benchmarks.further_kernels import conv_depthwise, matvec, max_pool, sparse_product
 from benchmarks.workloads import blur, column_sum, gather, layernorm, stencil
 from hybrid.codegen.cpu.generate import generate
+from hybrid.driver import pipeline
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import allocated, find, loops_in
 from hybrid.planning.cpu.planner import plan
-from hybrid.runtime import compiler
 from hybrid.runtime.executable import Executable
 from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, run_passes
 from hybrid.transforms.rewrites import Anticipate, Stream
@@ -74,7 +74,7 @@ def test_rows_get_long_vectors_without_gathers(name):
 def test_smoothed_rows_keep_their_answers_at_any_size(name):
     source = over_cells(UNEVEN[name])
     program = plan(prepared(source, [blank(4, 43)], strict=False, symbolic=True), TINY).program
-    executable = Executable(compiler.build_scheduled(program, (), program))
+    executable = Executable(pipeline.build_scheduled(program, (), program))
     for width in (3, 4, 5, 22, 43):
         x, y = whole_numbers(4, width), np.full((4, width), 77, "float32")
         executable.run([x, y], (), executable.extents([{4: 4, 43: width}[typical] for _, typical in program.sizes]))

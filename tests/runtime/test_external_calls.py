@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from hybrid.driver import pipeline
 from hybrid.errors import HybridError, Span
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, INT64, DType
 from hybrid.ir.interpreter import interpret
 from hybrid.ir.traversal import Names, calls_out, loops_in
-from hybrid.runtime import compiler
 from hybrid.runtime.executable import Executable
 from hybrid.runtime.external import FUNCTIONS
 from tests.support.stages import TINY, run_build
@@ -67,7 +67,7 @@ def interpreted(kernel, *arrays):
 
 
 def compiled(kernel, *arrays):
-    return run_build(pickle.loads(pickle.dumps(compiler.build(kernel, TINY))), *arrays)
+    return run_build(pickle.loads(pickle.dumps(pipeline.build(kernel, TINY))), *arrays)
 
 
 both_ways = pytest.mark.parametrize("run", [interpreted, compiled])
@@ -147,7 +147,7 @@ def test_a_view_that_is_kept_stays_valid(register, size):
     x, temporary, kept = tensor("x", 1), tensor("temporary", size), []
     register(keep=lambda *views: kept.extend(views))
     body = ir.Allocate(temporary), *build.fill(temporary, load(x, 0), Names())
-    kernel = compiler.build(
+    kernel = pipeline.build(
         program([x], *body, call("keep", window(temporary, [0], [size]), window(x, [0], [1]))), TINY
     )
     for value in range(3):
@@ -159,7 +159,7 @@ def test_a_view_that_is_kept_stays_valid(register, size):
 def test_threads_and_kernels_within_calls(register):
     x = tensor("x", 64, dtype=INT64)
     add_one = loop(I, 64, store(x, [I], linear.add(load(x, I), 1)))
-    executable = Executable(compiler.build(program([x], add_one, call("again", window(x, [0], [64]))), TINY))
+    executable = Executable(pipeline.build(program([x], add_one, call("again", window(x, [0], [64]))), TINY))
 
     def run(array):
         executable.run([array], (), executable.extents())
@@ -225,7 +225,7 @@ def test_nothing_moves_past_a_call(kernel, register):
     data = np.arange(128, dtype="f4").reshape(2, 8, 8) % 9
     expected, calls = interpreted(kernel, *data), seen.copy()
     seen.clear()
-    built = compiler.build(kernel, TINY)
+    built = pipeline.build(kernel, TINY)
     assert_array_equal(run_build(built, *data), expected)
     assert seen == calls
     assert {each.kind for each in loops_in(built.scheduled.body) if calls_out(each.body)} <= {ir.LoopKind.SERIAL}

@@ -9,15 +9,15 @@ from numpy.testing import assert_array_equal
 
 import hybrid
 from hybrid import DeviceError, Tensor, output_tensor
-from hybrid.runtime.cuda import compiler, toolchain
 from hybrid.runtime.cuda import device as devices
+from hybrid.runtime.cuda import toolchain
 from hybrid.tracing.jit.jit import Jit
 from tests.support import graph_kernels as k
 from tests.support.graph_kernels import sample
 
 bindings = pytest.importorskip("cuda.bindings.driver")
 
-from hybrid.runtime.cuda import driver as real_device  # noqa: E402
+from hybrid.runtime.cuda import driver_api as real_device  # noqa: E402
 from tests.support.fake_driver import FakeCuPy, FakeDriver, FakeTorch  # noqa: E402
 
 X, SIDE = sample(3, 5), 0x5000
@@ -168,4 +168,4 @@ def test_binaries_are_cached_by_content_and_capability(monkeypatch, tmp_path):
     monkeypatch.setattr(toolchain, "assemble", lambda kernel, capability: made.append(capability) or len(made))
     first, second = (each.compile(X, target="cuda")._build.module.kernels[0] for each in (k.bump, k.smooth))
     asked = [(first, (9, 0)), (first, (8, 0)), (second, (9, 0))] * 2
-    assert [compiler.binary(*pair) for pair in asked] == [1, 2, 3] * 2
+    assert [toolchain.binary(*pair) for pair in asked] == [1, 2, 3] * 2

@@ -15,7 +15,8 @@ import pytest
 
 import hybrid
 from benchmarks.workloads import matmul
-from hybrid.runtime import interrupts, loading
+from hybrid.driver import loading
+from hybrid.runtime import interrupts
 
 
 @hybrid.kernel
@@ -207,7 +208,7 @@ def test_calls_and_dropped_kernels_keep_no_memory():
     assert kept < 50_000 and sys.getrefcount(x) == references
     code = weakref.ref(kernel.compile(x, np.float32(2), 2**40)._build)
     del kernel
-    loading._recently_loaded.cache_clear()
+    loading._loaded.clear()
     gc.collect()
     assert code() is None
 

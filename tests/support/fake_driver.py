@@ -17,7 +17,7 @@ from cuda.bindings import driver as real
 
 from hybrid.ir.nodes import Buffer
 from hybrid.runtime import foreign
-from hybrid.runtime.cuda.simulated_device import SimulatedDevice
+from hybrid.runtime.cuda.simulator.device import SimulatedDevice
 
 _NEED_NO_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtx")
 

@@ -32,11 +32,11 @@ RESULTS = {
     "profile": "hybrid.runtime.profiling:Profile",
     "profile().launches": "hybrid.runtime.profiling:Launch",
     "jit": "hybrid.tracing.jit.jit:Jit",
-    "lower": "hybrid.modules.ir_module:IRModule",
-    "build": "hybrid.modules.module:Module",
-    "a module's time_evaluator": "hybrid.modules.timing:BenchmarkResult",
-    "tune": "hybrid.runtime.tuning:Tuning",
-    "tune().trials": "hybrid.runtime.tuning:Trial",
+    "lower": "hybrid.compat.modules.ir_module:IRModule",
+    "build": "hybrid.compat.modules.module:Module",
+    "a module's time_evaluator": "hybrid.compat.modules.timing:BenchmarkResult",
+    "tune": "hybrid.driver.tuning:Tuning",
+    "tune().trials": "hybrid.driver.tuning:Trial",
 }
 
 # Members that have no underscore only because another of our packages uses them.

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from hybrid.driver import pipeline
 from hybrid.frontends.script.source import source_from_text
 from hybrid.frontends.script.translate import translate
 from hybrid.frontends.signature import Size, TensorArgument
@@ -13,7 +14,6 @@ from hybrid.ir.dtypes import DType
 from hybrid.ir.interpreter import interpret
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import substitute, transform
-from hybrid.runtime import compiler
 from hybrid.runtime.executable import Executable
 from hybrid.transforms.passes.pipeline import BEFORE_SCHEDULING, run_passes
 from tests.support.simulating import aligned, module_of, simulate
@@ -36,7 +36,7 @@ def by_interpreter(program, inputs):
 
 
 def by_compiler(program, inputs):
-    executable = Executable(compiler.build_scheduled(program, (), program))
+    executable = Executable(pipeline.build_scheduled(program, (), program))
     extents = executable.extents([value for _, value in program.sizes])
     outputs = executable.new_outputs(extents)
     for output in outputs:

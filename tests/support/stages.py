@@ -5,11 +5,12 @@ from unittest import mock
 import numpy as np
 
 from hybrid.dispatch.arguments import describe
+from hybrid.driver import pipeline
 from hybrid.frontends.script.source import read_source, source_from_text
 from hybrid.frontends.script.translate import translate
 from hybrid.ir.interpreter import interpret
 from hybrid.planning.targets import Gpu, Machine
-from hybrid.runtime import compiler, host, native
+from hybrid.runtime import host, native
 from hybrid.runtime.executable import Executable
 from hybrid.transforms.passes.pipeline import BEFORE_SCHEDULING, run_passes
 from hybrid.transforms.passes.summation.chains import Limit, Limits
@@ -61,7 +62,7 @@ def _build_sharing_code(program, machine):
         return _OBJECT_CODE[key]
 
     with mock.patch.object(native, "object_code", shared):
-        return compiler.build(program, machine)
+        return pipeline.build(program, machine)
 
 
 def run_planned(program, machine, *arrays):
@@ -71,4 +72,4 @@ def run_planned(program, machine, *arrays):
 
 def run_scheduled(scheduled, *arrays):
     """Compiles and runs a program with the schedule that it already has."""
-    return run_build(compiler.build_scheduled(scheduled, (), scheduled), *arrays)
+    return run_build(pipeline.build_scheduled(scheduled, (), scheduled), *arrays)

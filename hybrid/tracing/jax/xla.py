@@ -12,14 +12,14 @@ import jax
 import numpy as np
 
 from hybrid.codegen.cpu.abi import WORD, Header
+from hybrid.driver import cache as builds
+from hybrid.driver.loading import warn_about
 from hybrid.errors import CompileError, describe
 from hybrid.ir.dtypes import Number
 from hybrid.ir.nodes import Call, Program
 from hybrid.ir.traversal import find
-from hybrid.runtime import cache as builds
 from hybrid.runtime import host, native, threads
 from hybrid.runtime.executable import Executable, as_word
-from hybrid.runtime.loading import warn_about
 from hybrid.tracing.jax import xla_program as layout
 from hybrid.tracing.jax.xla_abi import header
 

@@ -7,6 +7,7 @@ from functools import lru_cache, partial
 from math import prod
 from typing import Any
 
+from hybrid.driver.loading import AnyBuild, Runnable, load, machine_for, warn_about
 from hybrid.errors import CompileError, Span
 from hybrid.ir.dtypes import Number
 from hybrid.ir.nodes import Program
@@ -16,7 +17,6 @@ from hybrid.runtime.arrays import plain_copy
 from hybrid.runtime.cuda.array import DeviceArray, Storage, moved
 from hybrid.runtime.cuda.device import Device
 from hybrid.runtime.foreign import library_of
-from hybrid.runtime.loading import AnyBuild, Runnable, load, machine_for, warn_about
 from hybrid.tracing.jit.compose import Wiring
 from hybrid.tracing.jit.groups import groups_of
 from hybrid.tracing.jit.nodes import Graph, KernelNode, Node, OpaqueNode, Value

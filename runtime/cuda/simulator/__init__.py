@@ -3,7 +3,3 @@
 Each thread runs as far as its next barrier or warp operation. Races are found from what threads touch between
 barriers, so one is reported even where the order that they happen to run in gives the right answer.
 """
-
-from hybrid.runtime.cuda.simulator.launching import Simulated
-
-__all__ = ["Simulated"]

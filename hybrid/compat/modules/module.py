@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from hybrid.compat.modules import files
+from hybrid.compat.modules.devices import opened
+from hybrid.compat.modules.function import Function
+from hybrid.compat.modules.signature import Signature
+from hybrid.compat.modules.timing import BenchmarkResult, measure
 from hybrid.errors import HybridError
 from hybrid.ir.printer import show
-from hybrid.modules import files
-from hybrid.modules.devices import opened
-from hybrid.modules.function import Function
-from hybrid.modules.signature import Signature
-from hybrid.modules.timing import BenchmarkResult, measure
 from hybrid.planning.targets import Machine
 from hybrid.runtime import native
 

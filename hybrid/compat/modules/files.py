@@ -9,9 +9,9 @@ import pickle
 from collections.abc import Sequence
 from pathlib import Path
 
+from hybrid.compat.modules.signature import Signature
 from hybrid.errors import HybridError
 from hybrid.ir import nodes
-from hybrid.modules.signature import Signature
 
 _MAGIC = b"hybrid module "
 _FORMAT = 1

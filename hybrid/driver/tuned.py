@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from hybrid.driver import cache
 from hybrid.ir.nodes import Program
 from hybrid.planning.targets import Answers, Machine
-from hybrid.runtime import cache, host, store, threads
+from hybrid.runtime import host, store, threads
 
 
 def machine_for(program: Program) -> Machine:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.compat.modules.ndarray import NDArray
 from hybrid.errors import HybridError
-from hybrid.modules.ndarray import NDArray
 from hybrid.runtime.external import FUNCTIONS
 
 Function = Callable[..., Any]

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
+from hybrid.driver import cache, tuned
 from hybrid.ir.dtypes import Number
 from hybrid.ir.nodes import Program
-from hybrid.planning.targets import Machine, Target
-from hybrid.runtime import cache, host, store, tuned
-from hybrid.runtime.builds import Build
+from hybrid.planning.targets import Gpu, Machine, Target
+from hybrid.runtime import host, store
+from hybrid.runtime.bounded import BoundedCache
+from hybrid.runtime.builds import Build, DeviceBuild
 from hybrid.runtime.cuda.device import Device
 from hybrid.runtime.executable import Executable
 
-if TYPE_CHECKING:
-    from hybrid.runtime.cuda.compiler import DeviceBuild
+AnyBuild: TypeAlias = Build | DeviceBuild
 
-AnyBuild: TypeAlias = "Build | DeviceBuild"
+# A worker process may be sent a new copy of a kernel with every task.
+_loaded: BoundedCache[tuple[str, Machine, Path], Executable] = BoundedCache(32)
 
 
 class Runnable(Protocol):
@@ -40,40 +41,26 @@ def load(program: Program, device: Device | None, machine: Target | None = None)
     """A device of None is the CPU. `machine` is then the one to plan for, if it is not this one."""
     if device is None:
         machine = machine if isinstance(machine, Machine) else tuned.machine_for(program)
-        return _recently_loaded(_Request(cache.spelled(program), machine, store.folder(), program))
+        key = cache.spelled(program), machine, store.folder()  # memory stands in for one cache on disk
+        return _loaded.get(key) or _loaded.setdefault(key, Executable(cache.find_or_build(program, machine)))
     from hybrid.runtime.cuda.executable import DeviceExecutable
 
-    return DeviceExecutable(build_for_gpu(program, device), device)
-
-
-@dataclass(frozen=True)
-class _Request:
-    spelling: str
-    machine: Machine
-    folder: Path  # what is kept in memory stands in for one cache on disk
-    program: Program = field(compare=False)
-
-
-@lru_cache(maxsize=32)
-def _recently_loaded(request: _Request) -> Executable:
-    """A worker process may be sent a new copy of a kernel with every task."""
-    return Executable(cache.find_or_build(request.program, request.machine))
+    build = build_for_gpu(program, device)
+    return DeviceExecutable(build, device, partial(cache.general_module, build))
 
 
 def build_for_gpu(program: Program, device: Device | None = None) -> DeviceBuild:
-    """It needs no GPU."""
-    from hybrid.runtime.cuda.compiler import find_or_build
-
-    return find_or_build(program, device)
+    """It needs no GPU. Without one it is for an H100."""
+    return cache.find_or_build_for_device(program, _described(device), device.capability if device else (9, 0))
 
 
 def machine_for(device: Device | None) -> Target:
     """What fusion is told about the device."""
-    if device is None:
-        return host.machine()
-    from hybrid.runtime.cuda.compiler import description
+    return host.machine() if device is None else _described(device)
 
-    return description(device)
+
+def _described(device: Device | None) -> Gpu:
+    return Gpu() if device is None else Gpu(multiprocessors=device.multiprocessors)
 
 
 def warn_about(build: AnyBuild) -> None:

@@ -4,16 +4,16 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from hybrid.compat.modules.signature import Signature
+from hybrid.driver.loading import Runnable, build_for_gpu, load, warn_about
 from hybrid.errors import ShapeError
 from hybrid.ir.dtypes import Number
 from hybrid.ir.traversal import allocated, loops_in, variables, written
-from hybrid.modules.signature import Signature
 from hybrid.planning.targets import Machine
 from hybrid.runtime import arrays, native
 from hybrid.runtime.bands import typical_size
 from hybrid.runtime.cuda.array import DeviceArray
 from hybrid.runtime.cuda.device import Device
-from hybrid.runtime.loading import Runnable, build_for_gpu, load, warn_about
 
 _MOST_BINDINGS = 4096
 _LARGE = 2048  # a smaller size runs the code that `build` compiled

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.compat.modules.devices import Device, cpu, cuda, opened
 from hybrid.errors import ShapeError
 from hybrid.ir.dtypes import DType
-from hybrid.modules.devices import Device, cpu, cuda, opened
 from hybrid.runtime import dlpack
 from hybrid.runtime.buffers import Array
 from hybrid.runtime.cuda.array import DeviceArray, Storage, empty_on, on_host

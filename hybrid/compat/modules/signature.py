@@ -12,6 +12,7 @@ import numpy as np
 
 from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.array.tensor import Tensor
+from hybrid.compat.modules.ndarray import NDArray
 from hybrid.dispatch import placement
 from hybrid.errors import CompileError, DeviceError, ShapeError
 from hybrid.frontends.tir.counters import narrowed_sizes
@@ -21,7 +22,6 @@ from hybrid.ir.dtypes import BOOL, INT32, Number
 from hybrid.ir.interpreter import evaluate
 from hybrid.ir.printer import show
 from hybrid.ir.traversal import substitute, variables
-from hybrid.modules.ndarray import NDArray
 from hybrid.runtime import foreign
 from hybrid.runtime.cuda import device as gpus
 from hybrid.runtime.cuda.array import Storage, device_of

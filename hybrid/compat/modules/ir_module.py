@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from hybrid.compat.modules.module import MissingFunctionError
 from hybrid.errors import CompileError
 from hybrid.frontends.tir.lowered import Lowered
 from hybrid.frontends.tir.stmt import PrimFunc, Stmt
 from hybrid.frontends.tir.translate import translate
 from hybrid.frontends.tir.view import view
-from hybrid.modules.module import MissingFunctionError
 
 
 class IRModule:

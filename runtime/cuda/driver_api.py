@@ -17,9 +17,8 @@ from hybrid.codegen.cuda.abi import Kernel
 from hybrid.errors import DeviceError
 from hybrid.ir.dtypes import FLOAT32, FLOAT64, INT64
 from hybrid.ir.nodes import Buffer
-from hybrid.runtime.cuda.compiler import binary
-from hybrid.runtime.cuda.device import Device, Launcher, Stream
-from hybrid.runtime.cuda.toolchain import OLDEST
+from hybrid.runtime.cuda.interface import Device, Launcher, Stream
+from hybrid.runtime.cuda.toolchain import OLDEST, binary
 
 _OLDEST_DRIVER = 13000  # the assembler's binaries load on no earlier major version
 _IDLE_SHARE = 4  # at each wait, the pool gives back what it holds idle beyond this fraction of the memory

@@ -4,6 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from hybrid.compat.modules.devices import is_gpu
+from hybrid.compat.modules.ir_module import IRModule
+from hybrid.compat.modules.module import Module
+from hybrid.compat.modules.signature import Signature
 from hybrid.errors import CompileError, user_span
 from hybrid.frontends.te.lowering import lower_schedule
 from hybrid.frontends.te.operations import Operation
@@ -14,10 +18,6 @@ from hybrid.frontends.tir.lowered import Lowered
 from hybrid.frontends.tir.stmt import PrimFunc
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import substitute
-from hybrid.modules.devices import is_gpu
-from hybrid.modules.ir_module import IRModule
-from hybrid.modules.module import Module
-from hybrid.modules.signature import Signature
 
 
 def lower(

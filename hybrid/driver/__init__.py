@@ -1,0 +1,1 @@
+"""The pipeline from a program to a build, the cache of builds, and tuning."""

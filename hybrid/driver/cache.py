@@ -1,0 +1,73 @@
+"""Builds, found in the disk cache or made. A warm start never loads the pipeline.
+
+A key covers everything that the build depends on: the program, the target, the source of the layers that compile it,
+and the versions of what they use. A captured value or a helper function is part of the program, so it is covered too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from hybrid.ir.nodes import Program
+from hybrid.ir.traversal import walk
+from hybrid.planning.targets import Gpu, Machine
+from hybrid.runtime import interrupts, native, profiling, store
+from hybrid.runtime.builds import Build, DeviceBuild
+
+if TYPE_CHECKING:
+    from hybrid.codegen.cuda.abi import Module
+
+T = TypeVar("T")
+SOURCES = (*store.SOURCES, "transforms", "planning", "driver")  # all that this package imports; a test holds that
+
+
+def find_or_build(program: Program, machine: Machine) -> Build:
+    def build() -> Build:
+        with native.compiling(), interrupts.deferred():
+            from hybrid.driver import pipeline
+        return pipeline.build(program, machine)
+
+    return _compiled(program, machine, build)
+
+
+def find_or_build_for_device(program: Program, gpu: Gpu, capability: tuple[int, int]) -> DeviceBuild:
+    def build() -> DeviceBuild:
+        with native.compiling(), interrupts.deferred():
+            from hybrid.driver import pipeline
+        return pipeline.build_for_device(program, gpu, capability)
+
+    with native.COMPILER_LOCK:
+        return _compiled(program, (gpu, capability), build)
+
+
+def general_module(build: DeviceBuild) -> Module:
+    """The variant that assumes nothing of sizes and alignment. Most programs never need it."""
+
+    def generated() -> Module:
+        with interrupts.deferred():
+            from hybrid.codegen.cuda.generate import generate
+            from hybrid.driver import pipeline
+        return generate(pipeline.lowered(build.scheduled), general=True)
+
+    with native.compiling():
+        return store.remembered(key_of("general " + spelled(build.scheduled)), generated)
+
+
+def spelled(program: Program) -> str:
+    """Spans do not change the code, but errors and warnings quote them."""
+    return repr((program, program.span, [node.span for node in walk(program.body)]))
+
+
+def key_of(content: str) -> str:
+    return store.key_of(content, SOURCES)
+
+
+def _compiled(program: Program, target: object, build: Callable[[], T]) -> T:
+    def counted() -> T:
+        result = build()
+        for profile in tuple(profiling.ACTIVE):
+            profile.compiles += 1
+        return result
+
+    return store.remembered(key_of(spelled(program) + repr(target)), counted)

@@ -1,0 +1,58 @@
+"""From a frontend's program to a build: the order of the stages, which is the same for both targets."""
+
+import pickle
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hybrid.codegen.cpu.generate import generate
+from hybrid.ir.nodes import Program
+from hybrid.planning.cpu.planner import plan
+from hybrid.planning.hints import unsafe_hints
+from hybrid.planning.targets import Gpu, Machine
+from hybrid.runtime import interrupts, native
+from hybrid.runtime.builds import Build, DeviceBuild, Plan
+from hybrid.transforms.passes.barriers.races import race_warnings
+from hybrid.transforms.passes.barriers.split import split_at_barriers
+from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, BEFORE_SCHEDULING, run_passes
+from hybrid.transforms.rewrites import Step
+
+
+def prepared(program: Program) -> Program:
+    """A frontend's program, as a planner takes it."""
+    return run_passes(program, (split_at_barriers, *BEFORE_SCHEDULING))
+
+
+def lowered(scheduled: Program) -> Program:
+    """A planner's program, as a code generator takes it."""
+    return run_passes(scheduled, AFTER_SCHEDULING)
+
+
+def build(program: Program, machine: Machine) -> Build:
+    with native.compiling():
+        unscheduled = prepared(program)
+        schedule = plan(unscheduled, machine)
+        return replace(build_scheduled(unscheduled, schedule.steps, schedule.program), answers=machine.answers)
+
+
+def build_scheduled(unscheduled: Program, steps: Sequence[Step], scheduled: Program) -> Build:
+    with native.compiling():
+        module = generate(lowered(scheduled))
+        code = native.object_code(module.functions)
+        return Build(**vars(_recorded(unscheduled, steps, scheduled)), module=module, code=code)
+
+
+def build_for_device(program: Program, gpu: Gpu, capability: tuple[int, int]) -> DeviceBuild:
+    with native.compiling():
+        with interrupts.deferred():  # a process that has no GPU never loads these
+            from hybrid.codegen.cuda import generate as cuda
+            from hybrid.planning.gpu import planner
+        unscheduled = prepared(program)
+        schedule = planner.plan(unscheduled, gpu)
+        module = cuda.generate(lowered(schedule.program))
+        recorded = _recorded(unscheduled, schedule.steps, schedule.program)
+        return DeviceBuild(**vars(recorded), module=module, capability=capability)
+
+
+def _recorded(unscheduled: Program, steps: Sequence[Step], scheduled: Program) -> Plan:
+    warnings = unsafe_hints(unscheduled) + race_warnings(unscheduled)
+    return Plan(unscheduled, pickle.dumps(tuple(steps)), scheduled, warnings)
