@@ -9,7 +9,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import allocated, blocks, find, loops_in
-from hybrid.planning.gpu.costs import Survey
+from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.planner import plan
 from hybrid.planning.schedule import Schedule
 from hybrid.planning.targets import Gpu
@@ -44,12 +44,12 @@ class Launch:
 def launches(program, gpu=H100):
     """Fails unless the plan is in block form: nothing outside the launches reads or writes a tensor."""
     planned = simplify(plan(program, gpu).program)
-    survey = Survey(Schedule(planned), gpu)
+    costs = GpuCosts(Schedule(planned), gpu)
 
     def visit(block, depth):
         for stmt in block:
             if isinstance(stmt, ir.For) and stmt.kind is LoopKind.BLOCK:
-                yield _summary(survey, stmt, depth)
+                yield _summary(costs, stmt, depth)
             else:
                 assert isinstance(stmt, ir.Allocate | ir.For | ir.If | ir.Assert)
                 for inner in blocks(stmt):
@@ -58,13 +58,13 @@ def launches(program, gpu=H100):
     return list(visit(planned.body, 0))
 
 
-def _summary(survey, nest, host_loops):
+def _summary(costs, nest, host_loops):
     loops = loops_in((nest,))
     return Launch(
-        blocks=survey.trips(*(loop for loop in loops if loop.kind is LoopKind.BLOCK)),
+        blocks=costs.trips(*(loop for loop in loops if loop.kind is LoopKind.BLOCK)),
         threads=max((loop.width for loop in loops if loop.kind is LoopKind.THREAD), default=1),
         vectors={loop.width for loop in loops if loop.kind is LoopKind.VECTOR},
-        tensors={each.name: list(map(survey.typical, each.shape)) for each in allocated(nest.body) if each.shape},
+        tensors={each.name: list(map(costs.typical, each.shape)) for each in allocated(nest.body) if each.shape},
         atomic=any(update.atomic for update in find(nest, ir.Update)),
         on_tensor_cores=any(loop.kind is LoopKind.MATRIX for loop in loops),
         host_loops=host_loops,
