@@ -50,7 +50,7 @@ tvm = Namespace(
     "hybrid.tir",
     **dict.fromkeys(("te", "schedule", "tensor"), "hybrid.te"),
     **{name: f"hybrid:{name}" for name in ("ir_builder", "nd", "build", "lower", "register_func")},
-    hybrid="hybrid.dispatch.te_hybrid",
+    hybrid="hybrid.te.hybrid",
     TVMError="hybrid:HybridError",
 )
 vars(tvm).update({dtype: dtype for dtype in ("int8", "int32", "float32", "handle")})

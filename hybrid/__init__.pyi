@@ -49,8 +49,8 @@ from hybrid.model.primitive import UserDefined as UserDefined
 from hybrid.compat.modules.building import build as build
 from hybrid.compat.modules.building import lower as lower
 from hybrid.compat.modules.module import load_module as load_module
-from hybrid.compat.modules.registry import get_global_func as get_global_func
-from hybrid.compat.modules.registry import register_func as register_func
+from hybrid.compat.modules.ndarray import get_global_func as get_global_func
+from hybrid.compat.modules.ndarray import register_func as register_func
 from hybrid.runtime.profiling import profile as profile
 from hybrid.runtime.threads import get_num_threads as get_num_threads
 from hybrid.runtime.threads import set_num_threads as set_num_threads

@@ -1,303 +1,154 @@
 """TVM's `tir`: the nodes of expressions and statements, and the functions that make and visit them."""
 
-from hybrid.frontends.builder import builder as ir_builder
-from hybrid.frontends.tir.arithmetic import (
-    add,
-    bitwise_and,
-    bitwise_not,
-    bitwise_or,
-    bitwise_xor,
-    cast,
-    multiply,
-    shift_left,
-    shift_right,
-    subtract,
-)
-from hybrid.frontends.tir.buffer import Buffer, decl_buffer
-from hybrid.frontends.tir.datatypes import PointerType, PrimType
-from hybrid.frontends.tir.expr import (
-    EQ,
-    GE,
-    GT,
-    LE,
-    LT,
-    NE,
-    Add,
-    And,
-    Broadcast,
-    BufferLoad,
-    Call,
-    Cast,
-    CommReducer,
-    Div,
-    FloatImm,
-    FloorDiv,
-    FloorMod,
-    IntImm,
-    IterVar,
-    Let,
-    Load,
-    Max,
-    Min,
-    Mod,
-    Mul,
-    Not,
-    Op,
-    Or,
-    PrimExpr,
-    ProducerLoad,
-    Ramp,
-    Range,
-    Reduce,
-    Select,
-    Shuffle,
-    SizeVar,
-    StringImm,
-    Sub,
-    Var,
-    const,
-    convert,
-)
-from hybrid.frontends.tir.functor import ir_transform, post_order_visit, structural_equal, substitute
-from hybrid.frontends.tir.intrinsics import (
-    abs,
-    acos,
-    acosh,
-    address_of,
-    all,
-    any,
-    asin,
-    asinh,
-    atan,
-    atan2,
-    atanh,
-    call_extern,
-    call_intrin,
-    call_packed,
-    call_pure_extern,
-    call_pure_intrin,
-    ceil,
-    ceildiv,
-    clz,
-    copysign,
-    cos,
-    cosh,
-    div,
-    erf,
-    exp,
-    exp2,
-    exp10,
-    floor,
-    floordiv,
-    floormod,
-    fmod,
-    hypot,
-    if_then_else,
-    indexdiv,
-    indexmod,
-    infinity,
-    isfinite,
-    isinf,
-    isnan,
-    ldexp,
-    likely,
-    log,
-    log1p,
-    log2,
-    log10,
-    max_value,
-    min_value,
-    nearbyint,
-    nextafter,
-    popcount,
-    pow,
-    power,
-    q_multiply_shift,
-    round,
-    rsqrt,
-    sigmoid,
-    sin,
-    sinh,
-    sqrt,
-    tan,
-    tanh,
-    trunc,
-    truncdiv,
-    truncmod,
-)
-from hybrid.frontends.tir.reducers import comm_reducer, max, min, sum
-from hybrid.frontends.tir.stmt import (
-    Allocate,
-    AssertStmt,
-    AttrStmt,
-    Break,
-    BufferStore,
-    Continue,
-    Evaluate,
-    For,
-    ForKind,
-    IfThenElse,
-    LetStmt,
-    MatchBuffer,
-    Prefetch,
-    PrimFunc,
-    ProducerStore,
-    SeqStmt,
-    Stmt,
-    Store,
-    While,
-    stmt_list,
-    stmt_seq,
-)
+from hybrid import ir_builder as ir_builder
+from hybrid.frontends import stored as _stored  # noqa: F401 (it lets the nodes be pickled)
+from hybrid.frontends.tir.buffer import Buffer as Buffer
+from hybrid.frontends.tir.buffer import BufferLoad as BufferLoad
+from hybrid.frontends.tir.buffer import BufferStore as BufferStore
+from hybrid.frontends.tir.buffer import Load as Load
+from hybrid.frontends.tir.buffer import ProducerLoad as ProducerLoad
+from hybrid.frontends.tir.buffer import ProducerStore as ProducerStore
+from hybrid.frontends.tir.buffer import Store as Store
+from hybrid.frontends.tir.buffer import decl_buffer as decl_buffer
+from hybrid.frontends.tir.expr import EQ as EQ
+from hybrid.frontends.tir.expr import GE as GE
+from hybrid.frontends.tir.expr import GT as GT
+from hybrid.frontends.tir.expr import LE as LE
+from hybrid.frontends.tir.expr import LT as LT
+from hybrid.frontends.tir.expr import NE as NE
+from hybrid.frontends.tir.expr import Add as Add
+from hybrid.frontends.tir.expr import And as And
+from hybrid.frontends.tir.expr import Broadcast as Broadcast
+from hybrid.frontends.tir.expr import Call as Call
+from hybrid.frontends.tir.expr import Cast as Cast
+from hybrid.frontends.tir.expr import Div as Div
+from hybrid.frontends.tir.expr import FloatImm as FloatImm
+from hybrid.frontends.tir.expr import FloorDiv as FloorDiv
+from hybrid.frontends.tir.expr import FloorMod as FloorMod
+from hybrid.frontends.tir.expr import IntImm as IntImm
+from hybrid.frontends.tir.expr import IterVar as IterVar
+from hybrid.frontends.tir.expr import Let as Let
+from hybrid.frontends.tir.expr import Max as Max
+from hybrid.frontends.tir.expr import Min as Min
+from hybrid.frontends.tir.expr import Mod as Mod
+from hybrid.frontends.tir.expr import Mul as Mul
+from hybrid.frontends.tir.expr import Not as Not
+from hybrid.frontends.tir.expr import Op as Op
+from hybrid.frontends.tir.expr import Or as Or
+from hybrid.frontends.tir.expr import PrimExpr as PrimExpr
+from hybrid.frontends.tir.expr import Ramp as Ramp
+from hybrid.frontends.tir.expr import Range as Range
+from hybrid.frontends.tir.expr import Select as Select
+from hybrid.frontends.tir.expr import Shuffle as Shuffle
+from hybrid.frontends.tir.expr import SizeVar as SizeVar
+from hybrid.frontends.tir.expr import StringImm as StringImm
+from hybrid.frontends.tir.expr import Sub as Sub
+from hybrid.frontends.tir.expr import Var as Var
+from hybrid.frontends.tir.expr import add as add
+from hybrid.frontends.tir.expr import bitwise_and as bitwise_and
+from hybrid.frontends.tir.expr import bitwise_not as bitwise_not
+from hybrid.frontends.tir.expr import bitwise_or as bitwise_or
+from hybrid.frontends.tir.expr import bitwise_xor as bitwise_xor
+from hybrid.frontends.tir.expr import cast as cast
+from hybrid.frontends.tir.expr import ceildiv as ceildiv
+from hybrid.frontends.tir.expr import const as const
+from hybrid.frontends.tir.expr import convert as convert
+from hybrid.frontends.tir.expr import floordiv as floordiv
+from hybrid.frontends.tir.expr import floormod as floormod
+from hybrid.frontends.tir.expr import multiply as multiply
+from hybrid.frontends.tir.expr import power as power
+from hybrid.frontends.tir.expr import shift_left as shift_left
+from hybrid.frontends.tir.expr import shift_right as shift_right
+from hybrid.frontends.tir.expr import subtract as subtract
+from hybrid.frontends.tir.expr import truncdiv as truncdiv
+from hybrid.frontends.tir.expr import truncmod as truncmod
+from hybrid.frontends.tir.functor import ir_transform as ir_transform
+from hybrid.frontends.tir.functor import post_order_visit as post_order_visit
+from hybrid.frontends.tir.functor import structural_equal as structural_equal
+from hybrid.frontends.tir.functor import substitute as substitute
+from hybrid.frontends.tir.intrinsics import abs as abs
+from hybrid.frontends.tir.intrinsics import acos as acos
+from hybrid.frontends.tir.intrinsics import acosh as acosh
+from hybrid.frontends.tir.intrinsics import address_of as address_of
+from hybrid.frontends.tir.intrinsics import all as all
+from hybrid.frontends.tir.intrinsics import any as any
+from hybrid.frontends.tir.intrinsics import asin as asin
+from hybrid.frontends.tir.intrinsics import asinh as asinh
+from hybrid.frontends.tir.intrinsics import atan as atan
+from hybrid.frontends.tir.intrinsics import atan2 as atan2
+from hybrid.frontends.tir.intrinsics import atanh as atanh
+from hybrid.frontends.tir.intrinsics import call_extern as call_extern
+from hybrid.frontends.tir.intrinsics import call_intrin as call_intrin
+from hybrid.frontends.tir.intrinsics import call_packed as call_packed
+from hybrid.frontends.tir.intrinsics import call_pure_extern as call_pure_extern
+from hybrid.frontends.tir.intrinsics import call_pure_intrin as call_pure_intrin
+from hybrid.frontends.tir.intrinsics import ceil as ceil
+from hybrid.frontends.tir.intrinsics import clz as clz
+from hybrid.frontends.tir.intrinsics import copysign as copysign
+from hybrid.frontends.tir.intrinsics import cos as cos
+from hybrid.frontends.tir.intrinsics import cosh as cosh
+from hybrid.frontends.tir.intrinsics import div as div
+from hybrid.frontends.tir.intrinsics import erf as erf
+from hybrid.frontends.tir.intrinsics import exp as exp
+from hybrid.frontends.tir.intrinsics import exp2 as exp2
+from hybrid.frontends.tir.intrinsics import exp10 as exp10
+from hybrid.frontends.tir.intrinsics import floor as floor
+from hybrid.frontends.tir.intrinsics import fmod as fmod
+from hybrid.frontends.tir.intrinsics import hypot as hypot
+from hybrid.frontends.tir.intrinsics import if_then_else as if_then_else
+from hybrid.frontends.tir.intrinsics import indexdiv as indexdiv
+from hybrid.frontends.tir.intrinsics import indexmod as indexmod
+from hybrid.frontends.tir.intrinsics import infinity as infinity
+from hybrid.frontends.tir.intrinsics import isfinite as isfinite
+from hybrid.frontends.tir.intrinsics import isinf as isinf
+from hybrid.frontends.tir.intrinsics import isnan as isnan
+from hybrid.frontends.tir.intrinsics import ldexp as ldexp
+from hybrid.frontends.tir.intrinsics import likely as likely
+from hybrid.frontends.tir.intrinsics import log as log
+from hybrid.frontends.tir.intrinsics import log1p as log1p
+from hybrid.frontends.tir.intrinsics import log2 as log2
+from hybrid.frontends.tir.intrinsics import log10 as log10
+from hybrid.frontends.tir.intrinsics import max_value as max_value
+from hybrid.frontends.tir.intrinsics import min_value as min_value
+from hybrid.frontends.tir.intrinsics import nearbyint as nearbyint
+from hybrid.frontends.tir.intrinsics import nextafter as nextafter
+from hybrid.frontends.tir.intrinsics import popcount as popcount
+from hybrid.frontends.tir.intrinsics import pow as pow
+from hybrid.frontends.tir.intrinsics import q_multiply_shift as q_multiply_shift
+from hybrid.frontends.tir.intrinsics import round as round
+from hybrid.frontends.tir.intrinsics import rsqrt as rsqrt
+from hybrid.frontends.tir.intrinsics import sigmoid as sigmoid
+from hybrid.frontends.tir.intrinsics import sin as sin
+from hybrid.frontends.tir.intrinsics import sinh as sinh
+from hybrid.frontends.tir.intrinsics import sqrt as sqrt
+from hybrid.frontends.tir.intrinsics import tan as tan
+from hybrid.frontends.tir.intrinsics import tanh as tanh
+from hybrid.frontends.tir.intrinsics import trunc as trunc
+from hybrid.frontends.tir.node import PointerType as PointerType
+from hybrid.frontends.tir.node import PrimType as PrimType
+from hybrid.frontends.tir.node import Stmt as Stmt
+from hybrid.frontends.tir.reducers import CommReducer as CommReducer
+from hybrid.frontends.tir.reducers import Reduce as Reduce
+from hybrid.frontends.tir.reducers import comm_reducer as comm_reducer
+from hybrid.frontends.tir.reducers import max as max
+from hybrid.frontends.tir.reducers import min as min
+from hybrid.frontends.tir.reducers import sum as sum
+from hybrid.frontends.tir.stmt import Allocate as Allocate
+from hybrid.frontends.tir.stmt import AssertStmt as AssertStmt
+from hybrid.frontends.tir.stmt import AttrStmt as AttrStmt
+from hybrid.frontends.tir.stmt import Break as Break
+from hybrid.frontends.tir.stmt import Continue as Continue
+from hybrid.frontends.tir.stmt import Evaluate as Evaluate
+from hybrid.frontends.tir.stmt import For as For
+from hybrid.frontends.tir.stmt import ForKind as ForKind
+from hybrid.frontends.tir.stmt import IfThenElse as IfThenElse
+from hybrid.frontends.tir.stmt import LetStmt as LetStmt
+from hybrid.frontends.tir.stmt import MatchBuffer as MatchBuffer
+from hybrid.frontends.tir.stmt import Prefetch as Prefetch
+from hybrid.frontends.tir.stmt import PrimFunc as PrimFunc
+from hybrid.frontends.tir.stmt import SeqStmt as SeqStmt
+from hybrid.frontends.tir.stmt import While as While
+from hybrid.frontends.tir.stmt import stmt_list as stmt_list
+from hybrid.frontends.tir.stmt import stmt_seq as stmt_seq
 
-__all__ = [
-    "EQ",
-    "GE",
-    "GT",
-    "LE",
-    "LT",
-    "NE",
-    "Add",
-    "Allocate",
-    "And",
-    "AssertStmt",
-    "AttrStmt",
-    "Break",
-    "Broadcast",
-    "Buffer",
-    "BufferLoad",
-    "BufferStore",
-    "Call",
-    "Cast",
-    "CommReducer",
-    "Continue",
-    "Div",
-    "Evaluate",
-    "FloatImm",
-    "FloorDiv",
-    "FloorMod",
-    "For",
-    "ForKind",
-    "IfThenElse",
-    "IntImm",
-    "IterVar",
-    "Let",
-    "LetStmt",
-    "Load",
-    "MatchBuffer",
-    "Max",
-    "Min",
-    "Mod",
-    "Mul",
-    "Not",
-    "Op",
-    "Or",
-    "PointerType",
-    "Prefetch",
-    "PrimExpr",
-    "PrimFunc",
-    "PrimType",
-    "ProducerLoad",
-    "ProducerStore",
-    "Ramp",
-    "Range",
-    "Reduce",
-    "Select",
-    "SeqStmt",
-    "Shuffle",
-    "SizeVar",
-    "Stmt",
-    "Store",
-    "StringImm",
-    "Sub",
-    "Var",
-    "While",
-    "abs",
-    "acos",
-    "acosh",
-    "add",
-    "address_of",
-    "all",
-    "any",
-    "asin",
-    "asinh",
-    "atan",
-    "atan2",
-    "atanh",
-    "bitwise_and",
-    "bitwise_not",
-    "bitwise_or",
-    "bitwise_xor",
-    "call_extern",
-    "call_intrin",
-    "call_packed",
-    "call_pure_extern",
-    "call_pure_intrin",
-    "cast",
-    "ceil",
-    "ceildiv",
-    "clz",
-    "comm_reducer",
-    "const",
-    "convert",
-    "copysign",
-    "cos",
-    "cosh",
-    "decl_buffer",
-    "div",
-    "erf",
-    "exp",
-    "exp2",
-    "exp10",
-    "floor",
-    "floordiv",
-    "floormod",
-    "fmod",
-    "hypot",
-    "if_then_else",
-    "indexdiv",
-    "indexmod",
-    "infinity",
-    "ir_builder",
-    "ir_transform",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "ldexp",
-    "likely",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "max",
-    "max_value",
-    "min",
-    "min_value",
-    "multiply",
-    "nearbyint",
-    "nextafter",
-    "popcount",
-    "post_order_visit",
-    "pow",
-    "power",
-    "q_multiply_shift",
-    "round",
-    "rsqrt",
-    "shift_left",
-    "shift_right",
-    "sigmoid",
-    "sin",
-    "sinh",
-    "sqrt",
-    "stmt_list",
-    "stmt_seq",
-    "structural_equal",
-    "substitute",
-    "subtract",
-    "sum",
-    "tan",
-    "tanh",
-    "trunc",
-    "truncdiv",
-    "truncmod",
-]
+__all__ = sorted(name for name in dir() if not name.startswith("_"))

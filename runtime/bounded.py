@@ -22,7 +22,7 @@ class BoundedCache(dict[K, V]):
         super().__setitem__(key, value)
         self._evict()
 
-    def setdefault(self, key: K, value: V, /) -> V:  # type: ignore[override]
+    def setdefault(self, key: K, value: V, /) -> V:
         """Threads that race to add one key all get the first one's value."""
         kept = super().setdefault(key, value)
         self._evict()

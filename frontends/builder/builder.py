@@ -5,18 +5,18 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeVar
 
 from hybrid.errors import CompileError, HybridError, user_span
-from hybrid.frontends.builder.pointer import BufferVar
 from hybrid.frontends.tir import expr as tir
 from hybrid.frontends.tir import intrinsics
 from hybrid.frontends.tir import stmt as st
-from hybrid.frontends.tir.buffer import Buffer
-from hybrid.frontends.tir.datatypes import PointerType, PrimType, spelled
+from hybrid.frontends.tir.buffer import Buffer, BufferLoad, BufferStore, Load, Store
+from hybrid.frontends.tir.datatypes import element_of, lanes_of, spelled
+from hybrid.frontends.tir.expr import cast, literal
+from hybrid.frontends.tir.node import PointerType, PrimType, Stmt
+from hybrid.frontends.tir.reducers import is_widened_by_literals
 from hybrid.ir.dtypes import INT32
 
-__all__ = ["BufferVar", "IRBuilder", "create"]  # it is also `tir.ir_builder`
-
 T = TypeVar("T")
-_Wrapper = Callable[[st.Stmt], st.Stmt]
+_Wrapper = Callable[[Stmt], Stmt]
 _KINDS = {
     "serial": st.ForKind.SERIAL,
     "parallel": st.ForKind.PARALLEL,
@@ -29,17 +29,82 @@ class ScopeError(HybridError, RuntimeError):
     """A builder's scopes are used out of order."""
 
 
+class BufferVar(tir.ExprOp):
+    """A pointer: indexing it reads an element, and assigning to an index emits a store.
+
+    One index counts elements from the start; several name an element of the buffer's shape.
+    """
+
+    def __init__(self, emit: Callable[[Stmt], None], pointer: tir.Var, dtype: str, buffer: Buffer | None) -> None:
+        self._emit, self._pointer, self._buffer, self.dtype = emit, pointer, buffer, dtype
+
+    def asobject(self) -> tir.Var:
+        return self._pointer
+
+    asnode = asobject
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __ne__(self, other: object) -> bool:
+        return self is not other
+
+    __hash__ = tir.ExprOp.__hash__
+    __iter__ = None  # indexing never runs out, so Python must not iterate by it
+
+    def __repr__(self) -> str:
+        return self._pointer.name
+
+    def __getitem__(self, index: Any) -> tir.PrimExpr:
+        if isinstance(index, list | tuple):
+            return BufferLoad(self._shaped(), index)
+        offset = self._offset(index)
+        return Load(self._dtype_at(offset), self._pointer, offset)
+
+    def __setitem__(self, index: Any, value: object) -> None:
+        if isinstance(index, list | tuple):
+            self._emit(BufferStore(self._shaped(), self._content(value, self[index].dtype), index))
+        else:
+            offset = self._offset(index)
+            self._emit(Store(self._pointer, self._content(value, self._dtype_at(offset)), offset))
+
+    def _shaped(self) -> Buffer:
+        if self._buffer is None:
+            problem = f"`{self!r}` has no shape, so it takes one index"
+            raise CompileError(problem, user_span(), "Work out the flat index, or use `buffer_ptr`.")
+        return self._buffer
+
+    def _offset(self, index: object) -> tir.PrimExpr:
+        offset, lanes = tir.as_expr(index), lanes_of(self.dtype)
+        return offset if lanes == 1 else tir.Ramp(offset * lanes, 1, lanes)
+
+    def _dtype_at(self, offset: tir.PrimExpr) -> str:
+        lanes = lanes_of(offset.dtype)
+        return self.dtype if lanes == 1 else f"{element_of(self.dtype)}x{lanes}"
+
+    def _content(self, value: object, dtype: str) -> tir.PrimExpr:
+        number, element = literal(value), element_of(dtype)
+        is_integer = isinstance(number, int) and element.is_integer  # `cast` refuses one that does not fit
+        if number is not None and (element.is_float or element.convert(number) == number or is_integer):
+            return cast(number, dtype)
+        expr = tir.as_expr(value)
+        if expr.dtype != dtype and not is_widened_by_literals(expr, dtype):
+            problem = f"data type does not match content type: `{self!r}` holds {dtype}, and is given {expr.dtype}"
+            raise CompileError(problem, user_span(), f'Convert the value with `.astype("{dtype}")`.')
+        return cast(expr, dtype)
+
+
 class IRBuilder:
     def __init__(self) -> None:
         # Each open scope holds statements, and wrappers that cover the rest of that scope.
-        self._scopes: list[list[st.Stmt | _Wrapper]] = [[]]
+        self._scopes: list[list[Stmt | _Wrapper]] = [[]]
         self._unnamed_loops = 0
 
-    def emit(self, stmt: st.Stmt | tir.ExprOp | _Wrapper) -> None:
+    def emit(self, stmt: Stmt | tir.ExprOp | _Wrapper) -> None:
         """Adds a statement, a call, or a function that is given the rest of the scope and wraps it."""
         self._scopes[-1].append(stmt if callable(stmt) and not isinstance(stmt, tir.ExprOp) else st.as_stmt(stmt))
 
-    def get(self) -> st.Stmt:
+    def get(self) -> Stmt:
         if len(self._scopes) > 1:
             raise ScopeError("`get` is called inside an open scope", user_span(), "Call it after the `with` blocks.")
         return _joined(self._scopes[0])
@@ -103,7 +168,7 @@ class IRBuilder:
         if not isinstance(branch, st.IfThenElse) or branch.else_case is not None:
             raise ScopeError("`else_scope` can only follow an `if_scope`", user_span(), "Put it directly after one.")
 
-        def complete(body: st.Stmt) -> st.Stmt:
+        def complete(body: Stmt) -> Stmt:
             scope.pop()
             return branch.replace(else_case=body)
 
@@ -162,8 +227,8 @@ def create() -> IRBuilder:
     return IRBuilder()
 
 
-def _joined(items: list[st.Stmt | _Wrapper]) -> st.Stmt:
-    rest: list[st.Stmt] = []  # last first
+def _joined(items: list[Stmt | _Wrapper]) -> Stmt:
+    rest: list[Stmt] = []  # last first
     for item in reversed(items):
         rest = [st.as_stmt(item(st.stmt_seq(*reversed(rest))))] if callable(item) else [*rest, item]
     return st.stmt_seq(*reversed(rest))

@@ -3,7 +3,6 @@
 import builtins
 from collections.abc import Callable
 from functools import cache
-from importlib import import_module
 from typing import Any
 
 from hybrid.frontends.script import intrinsics
@@ -30,5 +29,8 @@ def intrinsic_for(function: object) -> Callable[..., Any] | None:
 
 @cache
 def _by_identity() -> dict[int, Callable[..., Any]]:
-    names = vars(import_module("hybrid.tir"))  # not before it is needed: a plain kernel never loads it
+    from hybrid.frontends.tir import expr, reducers
+    from hybrid.frontends.tir import intrinsics as tvm_functions  # a plain kernel never loads these
+
+    names = vars(expr) | vars(tvm_functions) | {"max": reducers.max, "min": reducers.min}
     return {id(names[name]): ours for name, ours in (intrinsics.MATH | _RENAMED).items() if name in names}

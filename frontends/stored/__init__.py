@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copyreg
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
 from hybrid.frontends.stored.reading import read
+from hybrid.frontends.stored.schema import SCHEMA
 from hybrid.frontends.stored.writing import write
-from hybrid.frontends.tir.node import Node
+from hybrid.frontends.tir.node import Array, Node
 
 
 def save_json(node: object) -> str:
@@ -41,7 +43,12 @@ class _Slot:
 _SLOTS: WeakValueDictionary[int, _Slot] = WeakValueDictionary()  # a pickler holds them for as long as it lives
 
 
-def reduced(root: object) -> tuple[Any, ...]:
-    """For `__reduce_ex__`."""
+def _reduced(root: object) -> tuple[Any, ...]:
     text, nodes = write(root)
     return load_json, (text, [_SLOTS.setdefault(id(node), _Slot(node)) for node in nodes])
+
+
+# Pickle and `deepcopy` go through this format. Each public module that hands out nodes imports this one.
+copyreg.pickle(Array, _reduced)
+for _class, _ in SCHEMA.values():
+    copyreg.pickle(_class, _reduced)

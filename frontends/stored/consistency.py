@@ -4,17 +4,18 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from hybrid.errors import CompileError
 from hybrid.frontends.te import operations as ops
-from hybrid.frontends.te.intrinsic import TensorIntrin, size_variables
+from hybrid.frontends.te.intrinsic import TensorComputeOp, TensorIntrin, size_variables
 from hybrid.frontends.te.relations import Split, products, sources
 from hybrid.frontends.te.schedule import Schedule
 from hybrid.frontends.te.stage import AttachType, IterVarAttr, Stage
-from hybrid.frontends.te.tensor import Tensor
+from hybrid.frontends.te.tensor import BaseComputeOp, ComputeOp, Operation, PlaceholderOp, Tensor, outermost_reductions
 from hybrid.frontends.tir import expr as tir
 from hybrid.frontends.tir import stmt as st
-from hybrid.frontends.tir.buffer import Buffer
+from hybrid.frontends.tir.buffer import Buffer, BufferLoad, BufferStore, ProducerLoad, ProducerStore
 from hybrid.frontends.tir.datatypes import HANDLE, element_of, lanes_of, spelled
 from hybrid.frontends.tir.expr import IntImm, IterVar
 from hybrid.frontends.tir.node import Node
+from hybrid.frontends.tir.reducers import CommReducer, Reduce
 
 # Each rule says whether it holds, and what is wrong if not. It may rely on the ones before it.
 _Rules = Iterator[tuple[object, str]]
@@ -54,23 +55,23 @@ def _rules(node: Node) -> _Rules:
             yield is_number, "the dtype does not suit the value"
         case tir.BinaryOpExpr():
             yield isinstance(node, tir.CmpExpr) <= node.dtype.startswith("bool"), "a comparison is not a bool"
-        case tir.ProducerLoad(producer=target) | st.ProducerStore(producer=target):
+        case ProducerLoad(producer=target) | ProducerStore(producer=target):
             yield len(node.indices) == len(target.shape), "the indices do not match the rank"
-        case tir.BufferLoad(buffer=buffer) | st.BufferStore(buffer=buffer):
+        case BufferLoad(buffer=buffer) | BufferStore(buffer=buffer):
             yield len(node.indices) == len(buffer.shape), "the indices do not match the rank"
         case st.MatchBuffer():
             yield len(node.starts) == len(node.source.shape), "the indices do not match the rank"
         case Buffer():
             yield len(node.strides) in (0, len(node.shape)), "the strides do not match the rank"
-        case tir.CommReducer():
+        case CommReducer():
             counts = {len(node.lhs), len(node.rhs), len(node.result), len(node.identity_element)}
             yield len(counts) == 1, "the numbers of operands, results and identities differ"
-        case tir.Reduce():
+        case Reduce():
             count = len(node.combiner.result)
             yield len(node.source) == count and len(node.init) in (0, count), "the values do not match the combiner"
             yield 0 <= node.value_index < count, "it picks a value that the reduction lacks"
             yield _ranged(node.axis, IterVar.CommReduce), "an axis is not a reduction's"
-        case ops.Operation():
+        case Operation():
             yield from _operation(node)
         case TensorIntrin():
             yield _same(node.inputs, node.op.input_tensors), "the inputs are not those of the operation"
@@ -88,23 +89,23 @@ def _rules(node: Node) -> _Rules:
             yield from _schedule(node)
 
 
-def _operation(op: ops.Operation) -> _Rules:
+def _operation(op: Operation) -> _Rules:
     yield all(_is_dtype(tensor.dtype) for tensor in op.outputs), "the dtype of an output is unknown"
-    if isinstance(op, ops.BaseComputeOp):
+    if isinstance(op, BaseComputeOp):
         yield _ranged(op.axis, IterVar.DataPar), "an axis is not an ordinary one"
         yield _ranged(op.reduce_axis, IterVar.CommReduce), "an axis is not a reduction's"
         yield {tensor.ndim for tensor in op.outputs} == {len(op.axis)}, "the axes do not match the rank"
     match op:
-        case ops.PlaceholderOp():
+        case PlaceholderOp():
             yield op.num_outputs == 1, "there is not exactly one output"
-        case ops.ComputeOp():
+        case ComputeOp():
             yield (
                 [each.dtype for each in op.body] == [each.dtype for each in op.outputs],
                 "the body is not the outputs'",
             )
-            groups = ops.outermost_reductions(op.body)
+            groups = outermost_reductions(op.body)
             yield _same(op.reduce_axis, groups[0][0].axis if len(groups) == 1 else ()), "the axes are not the body's"
-        case ops.TensorComputeOp():
+        case TensorComputeOp():
             intrin = op.intrin
             yield 0 <= op.schedulable_ndim <= len(op.axis), "it schedules axes that it lacks"
             yield (len(op.inputs), op.num_outputs) == (len(intrin.inputs), intrin.op.num_outputs), "a tensor is missing"
@@ -120,7 +121,7 @@ def _operation(op: ops.Operation) -> _Rules:
             ranks = {tuple(tensor.ndim for tensor in part) for part in parts}  # a row is cast when it is stored
             yield len(ranks) == 1 and _alike(parts[2], op.outputs), "the inits, updates and states do not match"
             yield (
-                all(isinstance(state.op, ops.PlaceholderOp) and state.ndim for state in parts[2]),
+                all(isinstance(state.op, PlaceholderOp) and state.ndim for state in parts[2]),
                 "a state is invalid",
             )
         case ops.ExternOp():
@@ -145,7 +146,7 @@ def _stage(stage: Stage) -> _Rules:
     yield _same(stage.leaf_iter_vars, leaves) and _same(stage.all_iter_vars, known), "the axes do not follow"
     yield known.issuperset(stage.iter_var_attrs), "a mark is on an axis of another stage"
     is_tensorized = any(attrs.tensor_intrin for attrs in stage.iter_var_attrs.values())
-    yield isinstance(stage.op, ops.ComputeOp) or not is_tensorized, "what is tensorized is not a compute"
+    yield isinstance(stage.op, ComputeOp) or not is_tensorized, "what is tensorized is not a compute"
     yield stage.attach_type in list(AttachType), "the kind of attachment is unknown"
     parts = {stage.attach_type == AttachType.SCOPE, stage.attach_stage is not None, stage.attach_ivar is not None}
     yield len(parts) == 1, "the attachment is incomplete"

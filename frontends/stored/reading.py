@@ -7,10 +7,9 @@ from typing import Any
 from hybrid.errors import Span, user_span
 from hybrid.frontends.stored.consistency import contradiction
 from hybrid.frontends.stored.schema import FORMAT, LINKS, SCHEMA, VERSION, fits
-from hybrid.frontends.stored.writing import StorageError, checksum
-from hybrid.frontends.te.operations import Operation
-from hybrid.frontends.te.tensor import Tensor
-from hybrid.frontends.tir.node import Array, Node
+from hybrid.frontends.stored.writing import checksum
+from hybrid.frontends.te.tensor import Operation, Tensor
+from hybrid.frontends.tir.node import Array, Node, StorageError
 
 
 def _damaged(problem: str) -> StorageError:

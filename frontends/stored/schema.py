@@ -7,18 +7,17 @@ from types import NoneType
 from typing import Any
 
 from hybrid.frontends.te import operations as ops
-from hybrid.frontends.te.intrinsic import TensorIntrin
+from hybrid.frontends.te.intrinsic import TensorComputeOp, TensorIntrin
 from hybrid.frontends.te.relations import Fuse, Singleton, Split
 from hybrid.frontends.te.schedule import Schedule
 from hybrid.frontends.te.stage import IterVarAttr, Stage
-from hybrid.frontends.te.tensor import Tensor
+from hybrid.frontends.te.tensor import ComputeOp, Operation, PlaceholderOp, Tensor
 from hybrid.frontends.tir import expr as tir
 from hybrid.frontends.tir import stmt as st
-from hybrid.frontends.tir.buffer import Buffer
-from hybrid.frontends.tir.datatypes import PointerType, PrimType
+from hybrid.frontends.tir.buffer import Buffer, BufferLoad, BufferStore, Load, ProducerLoad, ProducerStore, Store
 from hybrid.frontends.tir.expr import IterVar, PrimExpr, Var
-from hybrid.frontends.tir.node import Node
-from hybrid.frontends.tir.stmt import Stmt
+from hybrid.frontends.tir.node import Node, PointerType, PrimType, Stmt
+from hybrid.frontends.tir.reducers import CommReducer, Reduce
 
 FORMAT, VERSION = "hybrid.nodes", 1
 
@@ -80,18 +79,18 @@ SCHEMA: dict[str, tuple[type[Node], dict[str, Kind]]] = {
     "Ramp": (tir.Ramp, {"dtype": str, "base": PrimExpr, "stride": PrimExpr, "lanes": _LANES}),
     "Broadcast": (tir.Broadcast, {**_UNARY, "lanes": _LANES}),
     "Shuffle": (tir.Shuffle, {"dtype": str, "vectors": [PrimExpr], "indices": [PrimExpr]}),
-    "ProducerLoad": (tir.ProducerLoad, {"dtype": str, "producer": Tensor, "indices": [PrimExpr]}),
-    "BufferLoad": (tir.BufferLoad, {"dtype": str, "buffer": Buffer, "indices": [PrimExpr]}),
-    "Load": (tir.Load, {"dtype": str, "buffer_var": Var, "index": PrimExpr, "predicate": PrimExpr}),
+    "ProducerLoad": (ProducerLoad, {"dtype": str, "producer": Tensor, "indices": [PrimExpr]}),
+    "BufferLoad": (BufferLoad, {"dtype": str, "buffer": Buffer, "indices": [PrimExpr]}),
+    "Load": (Load, {"dtype": str, "buffer_var": Var, "index": PrimExpr, "predicate": PrimExpr}),
     "Range": (tir.Range, {"min": PrimExpr, "extent": PrimExpr}),
     "IterVar": (IterVar, {"dom": (tir.Range, NoneType), "var": Var, "iter_type": _ITER_TYPES, "thread_tag": str}),
     "CommReducer": (
-        tir.CommReducer,
+        CommReducer,
         {"lhs": [Var], "rhs": [Var], "result": [PrimExpr], "identity_element": [PrimExpr]},
     ),
     "Reduce": (
-        tir.Reduce,
-        {"dtype": str, "combiner": tir.CommReducer, "source": [PrimExpr], "axis": [IterVar]}
+        Reduce,
+        {"dtype": str, "combiner": CommReducer, "source": [PrimExpr], "axis": [IterVar]}
         | {"condition": PrimExpr, "value_index": int, "init": [PrimExpr]},
     ),
     "Buffer": (
@@ -106,9 +105,9 @@ SCHEMA: dict[str, tuple[type[Node], dict[str, Kind]]] = {
     ),
     "While": (st.While, {"condition": PrimExpr, "body": Stmt}),
     "IfThenElse": (st.IfThenElse, {"condition": PrimExpr, "then_case": Stmt, "else_case": _MAYBE_STMT}),
-    "BufferStore": (st.BufferStore, {"buffer": Buffer, "value": PrimExpr, "indices": [PrimExpr]}),
-    "ProducerStore": (st.ProducerStore, {"producer": Tensor, "value": PrimExpr, "indices": [PrimExpr]}),
-    "Store": (st.Store, {"buffer_var": Var, "value": PrimExpr, "index": PrimExpr, "predicate": PrimExpr}),
+    "BufferStore": (BufferStore, {"buffer": Buffer, "value": PrimExpr, "indices": [PrimExpr]}),
+    "ProducerStore": (ProducerStore, {"producer": Tensor, "value": PrimExpr, "indices": [PrimExpr]}),
+    "Store": (Store, {"buffer_var": Var, "value": PrimExpr, "index": PrimExpr, "predicate": PrimExpr}),
     "Allocate": (
         st.Allocate,
         {"buffer_var": Var, "dtype": str, "extents": [PrimExpr], "condition": PrimExpr}
@@ -130,12 +129,12 @@ SCHEMA: dict[str, tuple[type[Node], dict[str, Kind]]] = {
         st.PrimFunc,
         {"params": [Var], "body": Stmt, "ret_type": object, "buffer_map": {Var: Buffer}, "attrs": (_NOTES, NoneType)},
     ),
-    "Tensor": (Tensor, {"op": ops.Operation, "value_index": int}),
-    "Operation": (ops.Operation, _OPERATION),
-    "PlaceholderOp": (ops.PlaceholderOp, _OPERATION),
-    "ComputeOp": (ops.ComputeOp, {**_COMPUTE, "body": [PrimExpr]}),
+    "Tensor": (Tensor, {"op": Operation, "value_index": int}),
+    "Operation": (Operation, _OPERATION),
+    "PlaceholderOp": (PlaceholderOp, _OPERATION),
+    "ComputeOp": (ComputeOp, {**_COMPUTE, "body": [PrimExpr]}),
     "TensorComputeOp": (
-        ops.TensorComputeOp,
+        TensorComputeOp,
         {**_COMPUTE, "schedulable_ndim": int, "intrin": TensorIntrin, "inputs": [Tensor]}
         | {"starts": [[PrimExpr]], "scalar_inputs": [PrimExpr]},
     ),
@@ -148,7 +147,7 @@ SCHEMA: dict[str, tuple[type[Node], dict[str, Kind]]] = {
     "HybridOp": (ops.HybridOp, {**_EXTERN, "axis": [IterVar], "strict": bool}),
     "TensorIntrin": (
         TensorIntrin,
-        {"name": str, "op": ops.ComputeOp, "inputs": [Tensor], "buffers": [Buffer], "scalar_params": [Var]}
+        {"name": str, "op": ComputeOp, "inputs": [Tensor], "buffers": [Buffer], "scalar_params": [Var]}
         | {"body": _MAYBE_STMT, "reduce_init": _MAYBE_STMT, "reduce_update": _MAYBE_STMT},
     ),
     "Split": (
@@ -164,14 +163,14 @@ SCHEMA: dict[str, tuple[type[Node], dict[str, Kind]]] = {
     ),
     "Stage": (
         Stage,
-        {"op": ops.Operation, "origin_op": ops.Operation, "all_iter_vars": [IterVar], "leaf_iter_vars": [IterVar]}
+        {"op": Operation, "origin_op": Operation, "all_iter_vars": [IterVar], "leaf_iter_vars": [IterVar]}
         | {"relations": [(Split, Fuse, Singleton)], "iter_var_attrs": {IterVar: IterVarAttr}}
         | {"attach_type": int, "attach_stage": (Stage, NoneType), "attach_ivar": _MAYBE_AXIS, "scope": str}
         | {"store_predicate": _MAYBE_EXPR, "is_output": bool, "group": (Stage, NoneType)},
     ),
     "Schedule": (
         Schedule,
-        {"outputs": [ops.Operation], "stages": [Stage], "groups": [Stage], "stage_map": {ops.Operation: Stage}},
+        {"outputs": [Operation], "stages": [Stage], "groups": [Stage], "stage_map": {Operation: Stage}},
     ),
 }
 

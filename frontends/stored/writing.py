@@ -12,17 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.errors import HybridError, Span, user_span
+from hybrid.errors import Span, user_span
 from hybrid.frontends.stored.schema import FORMAT, LINKS, SCHEMA, VERSION, fits
-from hybrid.frontends.te.operations import Operation
-from hybrid.frontends.te.tensor import TensorSlice
-from hybrid.frontends.tir.node import Array, Node
+from hybrid.frontends.te.tensor import Operation, TensorSlice
+from hybrid.frontends.tir.node import Array, Node, StorageError, unsupported
 
 _NAMES = {cls: name for name, (cls, _) in SCHEMA.items()}
-
-
-class StorageError(HybridError, ValueError, RuntimeError):
-    """Something cannot be saved, or a file cannot be loaded."""
 
 
 def checksum(document: dict[str, Any]) -> str:
@@ -73,7 +68,7 @@ def _ordered(root: object) -> tuple[list[Node], dict[int, dict[str, Any]]]:
 
 def _fields(node: Node) -> dict[str, Any]:
     if type(node) not in _NAMES:
-        raise _unsupported(node)
+        raise unsupported(node)
     kinds = SCHEMA[_NAMES[type(node)]][1]
     fields = {name: getattr(node, name) for name in kinds}
     if isinstance(node, Operation):
@@ -101,12 +96,7 @@ def _plain(value: Any) -> Any:
     for scalar in (int, float, str):
         if isinstance(value, scalar):
             return scalar(value)
-    raise _unsupported(value)
-
-
-def _unsupported(value: object) -> StorageError:
-    remedy = "Give schedules, tensors, expressions and statements, with numbers and strings, in lists and dicts."
-    return StorageError(f"cannot save a {type(value).__name__}", user_span(), remedy)
+    raise unsupported(value)
 
 
 def _nodes_in(value: object) -> Iterator[Node]:

@@ -3,16 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hybrid.frontends.te.operations import ComputeOp, Operation, TensorComputeOp, outermost_reductions
+from hybrid.frontends.te.computes import substituted, widened
+from hybrid.frontends.te.intrinsic import TensorComputeOp
 from hybrid.frontends.te.relations import extents_of, from_leaves, from_roots, products, sources
 from hybrid.frontends.te.stage import Stage
-from hybrid.frontends.te.tensor import Tensor
-from hybrid.frontends.te.values import substituted, widened
+from hybrid.frontends.te.tensor import ComputeOp, Operation, Tensor, outermost_reductions
 from hybrid.frontends.tir import functor, intrinsics
-from hybrid.frontends.tir.expr import IterVar, PrimExpr, ProducerLoad, Reduce, Select, const
-from hybrid.frontends.tir.node import Array, Node
-from hybrid.frontends.tir.promotion import cast
-from hybrid.frontends.tir.stmt import SeqStmt, Stmt
+from hybrid.frontends.tir.buffer import ProducerLoad
+from hybrid.frontends.tir.expr import IterVar, PrimExpr, Select, cast, const
+from hybrid.frontends.tir.node import Array, Node, Stmt
+from hybrid.frontends.tir.reducers import Reduce
+from hybrid.frontends.tir.stmt import SeqStmt
 
 
 def _axes(shape: Sequence[PrimExpr]) -> list[IterVar]:

@@ -1,22 +1,18 @@
 """The functions that declare variables, axes and tensors."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hybrid.errors import CompileError, ShapeError, user_span
 from hybrid.frontends.te.intrinsic import IntrinsicCall
-from hybrid.frontends.te.operations import Attrs, ComputeOp, ExternOp, Operation, PlaceholderOp, ScanOp
-from hybrid.frontends.te.tensor import Tensor
+from hybrid.frontends.te.operations import ExternOp, ScanOp
+from hybrid.frontends.te.tensor import Attrs, ComputeOp, Operation, PlaceholderOp, Tensor, tagged
 from hybrid.frontends.tir.buffer import Buffer, as_shape
 from hybrid.frontends.tir.datatypes import spelled
 from hybrid.frontends.tir.expr import IntImm, IterVar, PrimExpr, Range, SizeVar, Var, as_expr
-from hybrid.frontends.tir.promotion import is_widened_by_literals
+from hybrid.frontends.tir.reducers import is_widened_by_literals
 from hybrid.frontends.tir.stmt import as_stmt
-
-_TAG: ContextVar[str] = ContextVar("tag", default="")
 
 
 def var(name: str = "tindex", dtype: object = "int32", span: object = None) -> Var:
@@ -38,24 +34,6 @@ def thread_axis(dom: Any = None, tag: str = "", name: str = "", span: object = N
     if not tag:
         raise CompileError("a thread axis needs a tag", user_span(), 'Give one, such as "threadIdx.x".')
     return IterVar(dom, name or tag, IterVar.ThreadIndex, tag)
-
-
-@contextmanager
-def tag_scope(tag: str) -> Iterator[None]:
-    """Gives a tag to the operations that are declared inside it. It is also a decorator."""
-    if _TAG.get():
-        raise CompileError(f"the tag {tag!r} is inside {_TAG.get()!r}", user_span(), "Do not nest `tag_scope`.")
-    token = _TAG.set(tag)
-    try:
-        yield
-    finally:
-        _TAG.reset(token)
-
-
-def _tagged(tag: str) -> str:
-    if tag and _TAG.get():
-        raise CompileError(f"the tag {tag!r} is inside {_TAG.get()!r}", user_span(), "Leave out `tag=`.")
-    return tag or _TAG.get()
 
 
 def _results(op: Operation, several: Callable[[Any], Any]) -> Any:
@@ -81,12 +59,12 @@ def compute(
     axes = [IterVar((0, n), each, IterVar.DataPar) for n, each in zip(extents, [*names, *unnamed], strict=False)]
     body = fcompute(*(axis.var for axis in axes[: len(names)])) if len(names) <= len(extents) else None
     if isinstance(body, IntrinsicCall):
-        return _results(body.as_operation(name, _tagged(tag), axes, len(names)), tuple)
+        return _results(body.as_operation(name, tagged(tag), axes, len(names)), tuple)
     if len(names) != len(extents):
         problem = f"`{name}` has rank {len(extents)}, but its function takes {len(names)} indices"
         raise CompileError(problem, user_span(), "Give it one parameter for each axis, or `*indices`.")
     values = [as_expr(value) for value in (body if isinstance(body, list | tuple) and body else [body])]
-    return _results(ComputeOp(name, _tagged(tag), attrs, axes, values), tuple)
+    return _results(ComputeOp(name, tagged(tag), attrs, axes, values), tuple)
 
 
 def _index_names(function: Callable[..., Any], rank: int, more: Sequence[str] | None) -> list[str]:
@@ -137,9 +115,7 @@ def scan(
     axis = IterVar(Range(firsts[0].shape[0], states[0].shape[0]), f"{name}.idx", IterVar.Ordered)
     if isinstance(axis.dom.extent, IntImm) and axis.dom.extent.value < 0:
         raise ShapeError(f"`{firsts[0].name}` has more rows than the state", user_span(), "Give the state more rows.")
-    return _results(
-        ScanOp(name, _tagged(tag), attrs, axis, firsts, updates, states, _tensors(inputs, "`inputs`")), list
-    )
+    return _results(ScanOp(name, tagged(tag), attrs, axis, firsts, updates, states, _tensors(inputs, "`inputs`")), list)
 
 
 def _can_fill(rows: Tensor, state: Tensor) -> bool:
@@ -175,7 +151,7 @@ def extern(
         outs = _listed(out_buffers)
     _check_buffers(name, ins, tensors, outs, shapes)
     body = as_stmt(fcompute(list(ins), list(outs)))
-    return _results(ExternOp(name, _tagged(tag), attrs, tensors, ins, outs, body), list)
+    return _results(ExternOp(name, tagged(tag), attrs, tensors, ins, outs, body), list)
 
 
 def _check_buffers(

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from hybrid.errors import CompileError, ShapeError, user_span
-from hybrid.frontends.te.operations import ComputeOp, PlaceholderOp, TensorComputeOp
-from hybrid.frontends.te.tensor import Tensor, TensorSlice
+from hybrid.frontends.te.tensor import (
+    BaseComputeOp,
+    ComputeOp,
+    Operation,
+    PlaceholderOp,
+    Tensor,
+    TensorSlice,
+    tensors_in,
+)
 from hybrid.frontends.tir.buffer import Buffer
 from hybrid.frontends.tir.expr import IntImm, IterVar, PrimExpr, Var, as_expr, as_exprs
-from hybrid.frontends.tir.node import Array, Node
-from hybrid.frontends.tir.stmt import Stmt, as_stmt
+from hybrid.frontends.tir.node import Array, Node, Stmt
+from hybrid.frontends.tir.stmt import as_stmt
 
 
 class TensorIntrin(Node):
@@ -43,6 +50,47 @@ class TensorIntrin(Node):
         return f"TensorIntrin({self.name})"
 
     __str__ = __repr__
+
+
+class TensorComputeOp(BaseComputeOp):
+    """Calls an intrinsic for each value of its first `schedulable_ndim` axes. The intrinsic spans the last axes."""
+
+    FIELDS = (
+        *Operation.FIELDS,
+        "axis",
+        "reduce_axis",
+        "schedulable_ndim",
+        "intrin",
+        "inputs",
+        "starts",
+        "scalar_inputs",
+    )
+
+    def __init__(
+        self,
+        name: str,
+        tag: str,
+        axis: Iterable[IterVar],
+        reduce_axis: Iterable[IterVar],
+        schedulable_ndim: int,
+        intrin: TensorIntrin,
+        inputs: Iterable[Tensor],
+        starts: Iterable[Array[PrimExpr]],
+        scalar_inputs: Iterable[PrimExpr],
+    ) -> None:
+        self.axis, self.reduce_axis, self.schedulable_ndim = Array(axis), Array(reduce_axis), schedulable_ndim
+        self.intrin, self.inputs, self.starts = intrin, Array(inputs), Array(starts)
+        self.scalar_inputs = Array(scalar_inputs)
+        shape = [each.dom.extent for each in self.axis]
+        super().__init__(name, tag, None, [(shape, output.dtype) for output in intrin.op.outputs])
+
+    @property
+    def input_tensors(self) -> Array[Tensor]:
+        return tensors_in([*self.scalar_inputs, *(index for start in self.starts for index in start)], self.inputs)
+
+    @property
+    def root_axes(self) -> Array[IterVar]:
+        return Array([*self.axis[: self.schedulable_ndim], *self.reduce_axis])
 
 
 @dataclass(frozen=True)

@@ -15,17 +15,18 @@ from hybrid.analysis.places import locate, loops_on
 from hybrid.errors import ScheduleError, Span
 from hybrid.frontends.limits import ExpressionSizes
 from hybrid.frontends.te import tensorizing
+from hybrid.frontends.te.intrinsic import TensorComputeOp
 from hybrid.frontends.te.loops import StageLoops, explained
-from hybrid.frontends.te.operations import BaseComputeOp, ComputeOp, ExternOp, ScanOp, TensorComputeOp
+from hybrid.frontends.te.operations import ExternOp, ScanOp
 from hybrid.frontends.te.pipeline import Pipeline
 from hybrid.frontends.te.relations import products, sources
 from hybrid.frontends.te.schedule import Schedule
 from hybrid.frontends.te.stage import AttachType, Stage
-from hybrid.frontends.te.tensor import Tensor
+from hybrid.frontends.te.tensor import BaseComputeOp, ComputeOp, Tensor
 from hybrid.frontends.tir import functor
 from hybrid.frontends.tir.buffer import Buffer
+from hybrid.frontends.tir.context import Lowered
 from hybrid.frontends.tir.expr import IntImm, IterVar, PrimExpr, Var
-from hybrid.frontends.tir.lowered import Lowered
 from hybrid.frontends.tir.stmt import stmt_seq
 from hybrid.frontends.tir.translate import translate
 from hybrid.ir import build

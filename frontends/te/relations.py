@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from hybrid.frontends.tir.arithmetic import ceildiv
-from hybrid.frontends.tir.expr import IntImm, IterVar, PrimExpr, as_expr
+from hybrid.frontends.tir.expr import IntImm, IterVar, PrimExpr, as_expr, ceildiv
 from hybrid.frontends.tir.node import Node
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from hybrid.errors import ScheduleError, user_span
 from hybrid.frontends.te import dataflow
-from hybrid.frontends.te.operations import ComputeOp, Operation, PlaceholderOp, ScanOp, outermost_reductions
+from hybrid.frontends.te.operations import ScanOp
 from hybrid.frontends.te.stage import Stage
-from hybrid.frontends.te.tensor import Tensor
+from hybrid.frontends.te.tensor import ComputeOp, Operation, PlaceholderOp, Tensor, outermost_reductions
 from hybrid.frontends.tir.expr import IterVar
 from hybrid.frontends.tir.node import Array, Node
 

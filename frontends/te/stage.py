@@ -8,11 +8,9 @@ from typing import Any
 
 from hybrid.errors import ScheduleError, user_span
 from hybrid.frontends.te.intrinsic import TensorIntrin
-from hybrid.frontends.te.operations import ComputeOp, Operation, PlaceholderOp
 from hybrid.frontends.te.relations import Fuse, Relation, Singleton, Split
-from hybrid.frontends.te.tensor import Tensor
-from hybrid.frontends.tir.arithmetic import truth
-from hybrid.frontends.tir.expr import ExprOp, IntImm, IterVar, PrimExpr, StringImm, as_expr
+from hybrid.frontends.te.tensor import ComputeOp, Operation, PlaceholderOp, Tensor
+from hybrid.frontends.tir.expr import ExprOp, IntImm, IterVar, PrimExpr, StringImm, as_expr, truth
 from hybrid.frontends.tir.node import Array, Node
 
 _RFACTOR = "Use `rfactor` to make an ordinary axis of it."

@@ -1,24 +1,32 @@
-"""A tensor of a tensor expression: one output of an operation, with a shape and a dtype but no values."""
+"""Tensors, and the operations that arithmetic on them makes. Both compare by identity, and never change.
+
+A tensor is one output of an operation, with a shape and a dtype but no values.
+"""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import reduce
+from typing import Any, ClassVar
 
-from hybrid.errors import CompileError, Span, user_span
-from hybrid.frontends.tir.expr import ExprOp, PrimExpr, ProducerLoad
+from hybrid.errors import CompileError, ShapeError, Span, user_span
+from hybrid.frontends.tir import functor
+from hybrid.frontends.tir.buffer import ProducerLoad
+from hybrid.frontends.tir.expr import ExprOp, IntImm, IterVar, PrimExpr, as_expr, as_exprs, convert
 from hybrid.frontends.tir.node import Array, Node
+from hybrid.frontends.tir.reducers import Reduce
 
-if TYPE_CHECKING:
-    from hybrid.frontends.te.operations import Operation
+Attrs = Mapping[str, Any] | None
+
+_TAG: ContextVar[str] = ContextVar("tag", default="")
 
 
 def _on_cells(name: str, rule: Callable[..., Any], *operands: Any) -> Any:
     if not any(isinstance(operand, Tensor) and operand.shape for operand in operands):
         return rule(*(operand() if isinstance(operand, Tensor) else operand for operand in operands))
-    from hybrid.frontends.te.broadcasting import elementwise  # it makes operations, which make tensors
-
     return elementwise(name, rule, *operands)
 
 
@@ -117,3 +125,156 @@ class TensorSlice(ExprOp):
 
     def __repr__(self) -> str:
         return f"{self.tensor.name}{list(self.indices)!r}"
+
+
+class Operation(Node):
+    FIELDS: ClassVar[tuple[str, ...]] = ("name", "tag", "attrs", "outputs")
+
+    def __init__(self, name: str, tag: str, attrs: Attrs, types: Iterable[tuple[Sequence[PrimExpr], str]]) -> None:
+        self.name, self.tag, self.attrs, self.span = str(name), tag, convert(attrs or {}), user_span()
+        self.outputs = Array(Tensor(self, index, Array(shape), dtype) for index, (shape, dtype) in enumerate(types))
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.outputs)
+
+    def output(self, index: int) -> Tensor:
+        return self.outputs[index]
+
+    @property
+    def input_tensors(self) -> Array[Tensor]:
+        return Array()
+
+    @property
+    def root_axes(self) -> Array[IterVar]:
+        """The axes that a schedule starts from."""
+        return Array()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__.removesuffix('Op').lower()}({self.name})"
+
+    __str__ = __repr__
+
+
+def _nodes(trees: Iterable[Node]) -> Iterator[Node]:
+    """With those in a reduction's ranges and combiner, which may read tensors too."""
+    for node in (node for tree in trees for node in functor.walk(tree)):
+        yield node
+        if isinstance(node, Reduce):
+            yield from _nodes(bound for axis in node.axis for bound in (axis.dom.min, axis.dom.extent))
+            yield from _nodes([*node.combiner.result, *node.combiner.identity_element])
+
+
+def tensors_in(trees: Iterable[Node], first: Iterable[Tensor] = ()) -> Array[Tensor]:
+    read = (node.producer for node in _nodes(trees) if isinstance(node, ProducerLoad))
+    return Array(dict.fromkeys([*first, *read]))
+
+
+def outermost_reductions(values: Iterable[Node]) -> list[list[Reduce]]:
+    """The reductions that are inside no other. Those that are values of one reduction over tuples go together."""
+    groups: dict[tuple[int, ...], list[Reduce]] = {}
+    seen: set[int] = set()
+    pending = list(values)[::-1]
+    while pending:
+        node = pending.pop()
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        if isinstance(node, Reduce):
+            parts = (node.combiner, *node.source, *node.axis, *node.init)
+            groups.setdefault(tuple(map(id, parts)), []).append(node)
+        else:
+            pending += reversed(functor.children(node))
+    return list(groups.values())
+
+
+class PlaceholderOp(Operation):
+    def __init__(self, name: str, shape: Sequence[PrimExpr], dtype: str) -> None:
+        super().__init__(name, "", None, [(shape, dtype)])
+
+    @property
+    def shape(self) -> Array[PrimExpr]:
+        return self.outputs[0].shape
+
+    @property
+    def dtype(self) -> str:
+        return self.outputs[0].dtype
+
+
+class BaseComputeOp(Operation):
+    axis: Array[IterVar]
+    reduce_axis: Array[IterVar]
+
+    @property
+    def root_axes(self) -> Array[IterVar]:
+        return Array([*self.axis, *self.reduce_axis])
+
+
+class ComputeOp(BaseComputeOp):
+    """`reduce_axis` has the axes of the body's reduction, if it has just one. Any others cannot be scheduled."""
+
+    FIELDS = (*Operation.FIELDS, "axis", "reduce_axis", "body")
+
+    def __init__(self, name: str, tag: str, attrs: Attrs, axis: Iterable[IterVar], body: Iterable[PrimExpr]) -> None:
+        self.axis, self.body = Array(axis), Array(body)
+        reductions = outermost_reductions(self.body)
+        self.reduce_axis = reductions[0][0].axis if len(reductions) == 1 else Array()
+        shape = [each.dom.extent for each in self.axis]
+        super().__init__(name, tag, attrs, [(shape, value.dtype) for value in self.body])
+
+    @property
+    def input_tensors(self) -> Array[Tensor]:
+        return tensors_in(self.body)
+
+
+@contextmanager
+def tag_scope(tag: str) -> Iterator[None]:
+    """Gives a tag to the operations that are declared inside it. It is also a decorator."""
+    if _TAG.get():
+        raise CompileError(f"the tag {tag!r} is inside {_TAG.get()!r}", user_span(), "Do not nest `tag_scope`.")
+    token = _TAG.set(tag)
+    try:
+        yield
+    finally:
+        _TAG.reset(token)
+
+
+def tagged(tag: str) -> str:
+    if tag and _TAG.get():
+        raise CompileError(f"the tag {tag!r} is inside {_TAG.get()!r}", user_span(), "Leave out `tag=`.")
+    return tag or _TAG.get()
+
+
+def _is(extent: PrimExpr, value: int) -> bool:
+    return isinstance(extent, IntImm) and extent.value == value
+
+
+def broadcast_shape(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
+    from hybrid.frontends.tir.simplify import simplify  # it loads isl, which declaring a tensor otherwise does without
+
+    longer, shorter = sorted((as_exprs(first), as_exprs(second)), key=len, reverse=True)
+    shape = list(longer)
+    for axis, extent in enumerate(shorter, len(longer) - len(shorter)):
+        if _is(shape[axis], 1):
+            shape[axis] = extent
+        elif not (_is(extent, 1) or _is(simplify(extent - shape[axis]), 0)):
+            raise ShapeError(f"cannot broadcast {first} with {second}", user_span(), "Use the same extent, or 1.")
+    return shape
+
+
+def broadcast_cell(operand: Any, indices: Sequence[Any]) -> Any:
+    if not isinstance(operand, Tensor):
+        return operand
+    own = zip(indices[len(indices) - operand.ndim :], operand.shape, strict=True)
+    return operand(*(0 if _is(extent, 1) else index for index, extent in own))
+
+
+def elementwise(name: str, rule: Callable[..., Any], *operands: Any) -> Any:
+    """An operation on whole tensors, which broadcast as NumPy's do."""
+    shapes = [operand.shape for operand in operands if isinstance(operand, Tensor)]
+    if not shapes:
+        return rule(*operands)
+    shape: list[Any] = reduce(broadcast_shape, shapes, [])
+    axes = [IterVar((0, extent), f"i{number}", IterVar.DataPar) for number, extent in enumerate(shape)]
+    value = rule(*(broadcast_cell(operand, [axis.var for axis in axes]) for operand in operands))
+    return ComputeOp(f"T_{name}", tagged(""), None, axes, [as_expr(value)]).outputs[0]

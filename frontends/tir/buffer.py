@@ -1,27 +1,31 @@
-"""A buffer: a shape and a layout for the memory behind a pointer. Buffers with the same `data` share that memory."""
+"""Buffers, and the loads and stores of every kind of memory.
+
+A buffer is a shape and a layout for the memory behind a pointer. Buffers with the same `data` share that memory.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, Protocol
 
 from hybrid.errors import CompileError, ShapeError, Span, user_span
-from hybrid.frontends.tir.arithmetic import add, multiply
-from hybrid.frontends.tir.datatypes import HANDLE, PointerType, PrimType, element_of, lanes_of, spelled
+from hybrid.frontends.tir.datatypes import HANDLE, element_of, lanes_of, spelled, with_lanes
 from hybrid.frontends.tir.expr import (
-    BufferLoad,
     Call,
+    ExprOp,
     FloatImm,
     IntImm,
     PrimExpr,
     Ramp,
     Var,
+    add,
     as_expr,
     as_exprs,
-    as_indices,
+    cast,
+    multiply,
 )
-from hybrid.frontends.tir.node import Array, Node
-from hybrid.frontends.tir.stmt import BufferStore
+from hybrid.frontends.tir.node import Array, Node, PointerType, PrimType, Stmt
 
 
 class Buffer(Node):
@@ -112,6 +116,89 @@ class Buffer(Node):
 
 
 decl_buffer = Buffer
+
+
+class Producer(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def shape(self) -> Sequence[PrimExpr]: ...
+    @property
+    def dtype(self) -> str: ...
+
+
+class ProducerLoad(PrimExpr):
+    FIELDS = ("dtype", "producer", "indices")
+
+    def __init__(self, producer: Producer, indices: Iterable[object], span: Span | None = None) -> None:
+        self.producer: Any = producer
+        self.indices, self.span = as_indices(producer, indices), span or user_span()
+        self.dtype = producer.dtype
+
+
+class BufferLoad(PrimExpr):
+    FIELDS = ("dtype", "buffer", "indices")
+
+    def __init__(self, buffer: Buffer, indices: Iterable[object], span: Span | None = None) -> None:
+        self.buffer, self.indices, self.span = buffer, as_indices(buffer, indices), span or user_span()
+        lanes = max([lanes_of(buffer.dtype), *(lanes_of(index.dtype) for index in self.indices)])
+        self.dtype = with_lanes(element_of(buffer.dtype), lanes)
+
+
+class Load(PrimExpr):
+    """Reads through a pointer. The index counts scalar elements."""
+
+    FIELDS = ("dtype", "buffer_var", "index", "predicate")
+
+    def __init__(
+        self, dtype: object, buffer_var: Var, index: object, predicate: object = True, span: Span | None = None
+    ) -> None:
+        self.dtype, self.buffer_var, self.index = spelled(dtype), buffer_var, as_expr(index)
+        self.predicate, self.span = as_expr(True if predicate is None else predicate), span or user_span()
+
+
+class BufferStore(Stmt):
+    """The value is cast to the buffer's dtype when it is stored."""
+
+    FIELDS = ("buffer", "value", "indices")
+
+    def __init__(self, buffer: Buffer, value: object, indices: object, span: Span | None = None) -> None:
+        self.buffer, self.indices, self.span = buffer, as_indices(buffer, indices), span or user_span()
+        self.value = _stored(value, buffer.dtype)
+
+
+class ProducerStore(Stmt):
+    FIELDS = ("producer", "value", "indices")
+
+    def __init__(self, producer: Producer, value: object, indices: object, span: Span | None = None) -> None:
+        self.producer: Any = producer
+        self.value, self.indices = _stored(value, producer.dtype), as_indices(producer, indices)
+        self.span = span or user_span()
+
+
+def _stored(value: object, dtype: str) -> PrimExpr:
+    return value.asobject() if isinstance(value, ExprOp) else cast(value, dtype)
+
+
+class Store(Stmt):
+    """Writes through a pointer. The index counts scalar elements."""
+
+    FIELDS = ("buffer_var", "value", "index", "predicate")
+
+    def __init__(
+        self, buffer_var: Var, value: object, index: object, predicate: object = True, span: Span | None = None
+    ) -> None:
+        self.buffer_var, self.value, self.index = buffer_var, as_expr(value), as_expr(index)
+        self.predicate, self.span = as_expr(True if predicate is None else predicate), span or user_span()
+
+
+def as_indices(target: Producer, indices: object) -> Array[PrimExpr]:
+    cell, rank = as_exprs(indices), len(target.shape)
+    if len(cell) != rank:
+        given = f"{len(cell)} {'index' if len(cell) == 1 else 'indices'}"
+        problem = f"`{target.name}` has rank {rank}, but is given {given}"
+        raise CompileError(problem, user_span(), "Use one index for each axis.")
+    return cell
 
 
 def as_shape(shape: object, name: str) -> Array[PrimExpr]:

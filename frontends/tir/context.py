@@ -1,13 +1,14 @@
-"""The state of one translation: where it stands, what each variable holds, and the statements made so far."""
+"""The state of one translation, and its result."""
 
 from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hybrid.analysis.places import Guard, Place
 from hybrid.errors import CompileError, Span
 from hybrid.frontends.limits import ExpressionSizes
+from hybrid.frontends.tir.buffer import Buffer
 from hybrid.frontends.tir.datatypes import HANDLE, element_of
 from hybrid.frontends.tir.expr import Var
 from hybrid.ir import build
@@ -16,6 +17,15 @@ from hybrid.ir.dtypes import INT64, DType
 from hybrid.ir.traversal import Names, may_fault, touched
 
 _TYPICAL_SIZE = 512
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered:
+    program: ir.Program
+    params: tuple[Buffer | Var, ...]  # in the order that a call gives them
+    buffers: dict[Buffer, ir.Buffer]  # the parameters, and what the body allocates
+    variables: dict[Var, ir.Var]  # the program's sizes and scalars
+    loops: dict[Var, str]  # each loop's name in the program
 
 
 class Context:

@@ -4,26 +4,11 @@ import re
 from functools import cache
 
 from hybrid.errors import CompileError, Span, user_span
-from hybrid.frontends.tir.node import Node
 from hybrid.ir.dtypes import BOOL, FLOAT32, DType
 
 HANDLE = "handle"
 _ALIASES = {"float": "float32", "int": "int32", "uint": "uint32", "uint1": "bool", "void": HANDLE, "": HANDLE}
 _VECTOR = re.compile(r"(\w+?)x([1-9]\d*)")
-
-
-class PrimType(Node):
-    FIELDS = ("dtype",)
-
-    def __init__(self, dtype: object) -> None:
-        self.dtype = spelled(dtype)
-
-
-class PointerType(Node):
-    FIELDS = ("element_type", "storage_scope")
-
-    def __init__(self, element_type: PrimType, storage_scope: str = "") -> None:
-        self.element_type, self.storage_scope = element_type, storage_scope
 
 
 def spelled(dtype: object) -> str:

@@ -7,10 +7,8 @@ from functools import reduce
 import numpy as np
 
 from hybrid.frontends.tir import intrinsics as fn
-from hybrid.frontends.tir.arithmetic import maximum
 from hybrid.frontends.tir.datatypes import element_of
-from hybrid.frontends.tir.expr import Call, PrimExpr, Select, StringImm, as_expr, const
-from hybrid.frontends.tir.promotion import cast
+from hybrid.frontends.tir.expr import Call, PrimExpr, Select, StringImm, as_expr, cast, const, maximum
 
 _LONGEST_CHAIN = 24  # of choices; a longer one would nest too deeply for the passes
 _C_OPERATORS = """
@@ -91,7 +89,7 @@ EXPANSIONS: dict[str, Callable[..., PrimExpr]] = {
     "round": _round,
     "rint": fn.nearbyint,
     "fmod": _fmod,
-    "exp10": lambda x: fn.power(10, x),
+    "exp10": lambda x: fn.pow(10, x),
     "ldexp": _ldexp,
     "nextafter": _nextafter,
     "clz": _clz,

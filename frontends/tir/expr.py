@@ -1,25 +1,103 @@
-"""TVM's expressions. A constructor makes the node that it names; `arithmetic` folds constants."""
+"""TVM's expressions, and their arithmetic. Operators make nodes that have operators, so the two share a module.
+
+A constructor makes the node that it names. The functions fold constants, so that shapes and ranges stay plain. Both
+bring operands to one dtype by TVM's rules: a literal is int32 or float32, whatever it meets.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
+from typing import Any, ClassVar
 
 import numpy as np
 
 from hybrid.errors import CompileError, Span, user_span
-from hybrid.frontends.tir.datatypes import HANDLE, PointerType, PrimType, element_of, lanes_of, spelled, with_lanes
-from hybrid.frontends.tir.node import Array, Node
-from hybrid.frontends.tir.overloads import ExprOp as ExprOp
-from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, Number
+from hybrid.frontends.tir.datatypes import HANDLE, common_element, element_of, lanes_of, spelled, with_lanes
+from hybrid.frontends.tir.node import Array, Node, PointerType, PrimType
+from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, Number
+from hybrid.ir.operators import OPERATORS
 
-if TYPE_CHECKING:
-    from hybrid.frontends.tir.buffer import Buffer
+_Binary = Callable[..., "PrimExpr"]
 
 
 class DoesNotFit(CompileError, OverflowError):
     """A number is outside the range of the integer dtype that it is given."""
+
+
+def _binary(function: _Binary, reflected: bool = False) -> Callable[[Any, Any], PrimExpr]:
+    def method(self: ExprOp, other: object) -> Any:
+        # A whole tensor has operators of its own.
+        shape = getattr(other, "shape", ())
+        if shape or not isinstance(other, ExprOp | int | float | np.number | np.bool_):
+            return NotImplemented
+        return function(other, self) if reflected else function(self, other)
+
+    return method
+
+
+def _both(function: _Binary) -> tuple[Callable[[Any, Any], PrimExpr], Callable[[Any, Any], PrimExpr]]:
+    return _binary(function), _binary(function, reflected=True)
+
+
+class ExprOp:
+    __array_ufunc__ = None  # so that NumPy's scalars leave `scalar * expression` to us
+
+    def asobject(self) -> PrimExpr:
+        """The expression that this stands for."""
+        raise NotImplementedError
+
+    # The functions are defined after the nodes that they make.
+    __add__, __radd__ = _both(lambda a, b: add(a, b))
+    __sub__, __rsub__ = _both(lambda a, b: subtract(a, b))
+    __mul__, __rmul__ = _both(lambda a, b: multiply(a, b))
+    __truediv__, __rtruediv__ = _both(lambda a, b: true_divide(a, b))
+    __floordiv__, __rfloordiv__ = _both(lambda a, b: floordiv(a, b))
+    __mod__, __rmod__ = _both(lambda a, b: floormod(a, b))
+    __pow__, __rpow__ = _both(lambda a, b: power(a, b))
+    __lshift__, __rlshift__ = _both(lambda a, b: shift_left(a, b))
+    __rshift__, __rrshift__ = _both(lambda a, b: shift_right(a, b))
+    __and__, __rand__ = _both(lambda a, b: bitwise_and(a, b))
+    __or__, __ror__ = _both(lambda a, b: bitwise_or(a, b))
+    __xor__, __rxor__ = _both(lambda a, b: bitwise_xor(a, b))
+    __lt__, __gt__ = _binary(lambda a, b: less(a, b)), _binary(lambda a, b: greater(a, b))
+    __le__, __ge__ = _binary(lambda a, b: less_equal(a, b)), _binary(lambda a, b: greater_equal(a, b))
+
+    def __eq__(self, other: object) -> Any:
+        return _binary(equal)(self, other)
+
+    def __ne__(self, other: object) -> Any:
+        return _binary(not_equal)(self, other)
+
+    def __hash__(self) -> int:
+        return object.__hash__(self)
+
+    def __neg__(self) -> PrimExpr:
+        return negative(self)
+
+    def __pos__(self) -> PrimExpr:
+        return self.asobject()
+
+    def __abs__(self) -> PrimExpr:
+        return absolute(self)
+
+    def __invert__(self) -> PrimExpr:
+        return bitwise_not(self)
+
+    def __bool__(self) -> bool:
+        raise CompileError(
+            f"`{self!r}` has no value until the program runs, so Python's `if`, `and`, `or` and `not` cannot test it",
+            user_span(),
+            "Use `if_then_else`, `all` and `any`, or a builder's `if_scope`.",
+        )
+
+    def equal(self, other: object, span: object = None) -> PrimExpr:
+        return equal(self, other)
+
+    def astype(self, dtype: object, span: object = None) -> PrimExpr:
+        return cast(self, dtype)
 
 
 class PrimExpr(ExprOp, Node):
@@ -203,8 +281,6 @@ class Select(PrimExpr):
     FIELDS = ("dtype", "condition", "true_value", "false_value")
 
     def __init__(self, condition: object, true_value: object, false_value: object, span: Span | None = None) -> None:
-        from hybrid.frontends.tir.promotion import beside  # it makes nodes
-
         self.condition, self.span = as_expr(condition), span
         values = beside(true_value, false_value), beside(false_value, true_value)
         self.true_value, self.false_value = matched(*values, lanes_of(self.condition.dtype))
@@ -283,45 +359,6 @@ class Shuffle(PrimExpr):
         self.dtype = with_lanes(element_of(self.vectors[0].dtype), len(self.indices))
 
 
-class Producer(Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def shape(self) -> Sequence[PrimExpr]: ...
-    @property
-    def dtype(self) -> str: ...
-
-
-class ProducerLoad(PrimExpr):
-    FIELDS = ("dtype", "producer", "indices")
-
-    def __init__(self, producer: Producer, indices: Iterable[object], span: Span | None = None) -> None:
-        self.producer: Any = producer
-        self.indices, self.span = as_indices(producer, indices), span or user_span()
-        self.dtype = producer.dtype
-
-
-class BufferLoad(PrimExpr):
-    FIELDS = ("dtype", "buffer", "indices")
-
-    def __init__(self, buffer: Buffer, indices: Iterable[object], span: Span | None = None) -> None:
-        self.buffer, self.indices, self.span = buffer, as_indices(buffer, indices), span or user_span()
-        lanes = max([lanes_of(buffer.dtype), *(lanes_of(index.dtype) for index in self.indices)])
-        self.dtype = with_lanes(element_of(buffer.dtype), lanes)
-
-
-class Load(PrimExpr):
-    """Reads through a pointer. The index counts scalar elements."""
-
-    FIELDS = ("dtype", "buffer_var", "index", "predicate")
-
-    def __init__(
-        self, dtype: object, buffer_var: Var, index: object, predicate: object = True, span: Span | None = None
-    ) -> None:
-        self.dtype, self.buffer_var, self.index = spelled(dtype), buffer_var, as_expr(index)
-        self.predicate, self.span = as_expr(True if predicate is None else predicate), span or user_span()
-
-
 class Range(Node):
     FIELDS = ("min", "extent")
 
@@ -368,42 +405,6 @@ class IterVar(ExprOp, Node):
         return False if is_twin else super().__eq__(other)
 
     __hash__ = ExprOp.__hash__
-
-
-class CommReducer(Node):
-    FIELDS = ("lhs", "rhs", "result", "identity_element")
-
-    def __init__(
-        self,
-        lhs: Iterable[Var],
-        rhs: Iterable[Var],
-        result: Iterable[object],
-        identity_element: Iterable[object],
-        span: Span | None = None,
-    ) -> None:
-        self.lhs, self.rhs, self.span = Array(lhs), Array(rhs), span
-        self.result, self.identity_element = as_exprs(result), as_exprs(identity_element)
-
-
-class Reduce(PrimExpr):
-    """One of the values of a reduction. `init` is empty where it starts from the combiner's identity."""
-
-    FIELDS = ("dtype", "combiner", "source", "axis", "condition", "value_index", "init")
-
-    def __init__(
-        self,
-        combiner: CommReducer,
-        source: Iterable[object],
-        axis: Iterable[IterVar],
-        condition: object,
-        value_index: int,
-        init: Iterable[object] | None = None,
-        span: Span | None = None,
-    ) -> None:
-        self.combiner, self.source, self.axis = combiner, as_exprs(source), Array(axis)
-        self.condition, self.init = as_expr(True if condition is None else condition), as_exprs(init or ())
-        self.value_index, self.span = value_index, span or user_span()
-        self.dtype = self.source[value_index].dtype
 
 
 def const(value: Any, dtype: object = None, span: Span | None = None) -> PrimExpr:
@@ -461,17 +462,287 @@ def as_exprs(values: object) -> Array[PrimExpr]:
     return Array(as_expr(int(item) if isinstance(item, np.integer) else item) for item in items)
 
 
-def as_indices(target: Producer, indices: object) -> Array[PrimExpr]:
-    cell, rank = as_exprs(indices), len(target.shape)
-    if len(cell) != rank:
-        given = f"{len(cell)} {'index' if len(cell) == 1 else 'indices'}"
-        problem = f"`{target.name}` has rank {rank}, but is given {given}"
-        raise CompileError(problem, user_span(), "Use one index for each axis.")
-    return cell
-
-
 def matched(a: object, b: object, lanes: int = 1) -> tuple[PrimExpr, PrimExpr]:
-    from hybrid.frontends.tir.promotion import promoted  # it makes nodes
-
     first, second = promoted(a, b, lanes=lanes)
     return first, second
+
+
+def literal(value: object) -> Number | None:
+    """The value of a Python or NumPy number; None for anything else."""
+    number = value.item() if isinstance(value, np.generic) else value
+    return number if isinstance(number, int | float) else None
+
+
+def cast(value: object, dtype: object, span: object = None) -> PrimExpr:
+    name, number = spelled(dtype), literal(value)
+    if number is not None:
+        return const(number, name)
+    expr = as_expr(value)
+    if expr.dtype == name:
+        return expr
+    element, lanes = element_of(name), lanes_of(name)
+    source, own_lanes = element_of(expr.dtype), lanes_of(expr.dtype)
+    if isinstance(expr, IntImm | FloatImm):
+        return const(expr.value if element.is_float else element.convert(source.convert(expr.value)), name)
+    if own_lanes == lanes:
+        return Cast(name, expr)
+    if own_lanes != 1:
+        raise CompileError(f"{expr.dtype} and {name} differ in their lanes", user_span(), "Use vectors of one length.")
+    return Broadcast(cast(expr, element), lanes)
+
+
+def promoted(*operands: object, lanes: int = 1, modular: bool = False) -> list[PrimExpr]:
+    """A literal that the common dtype cannot hold is refused, unless the operator is `modular`, as in `x & ~3`."""
+    numbers = [number for number in map(literal, operands) if number is not None]
+    exprs = [as_expr(operand) for operand in operands if literal(operand) is None]
+    elements = [element_of(expr.dtype) for expr in exprs]
+    met = reduce(common_element, elements) if elements else BOOL
+    element = reduce(common_element, (_literal_dtype(number, met) for number in numbers), met)
+    dtype = with_lanes(element, max([lanes, *(lanes_of(expr.dtype) for expr in exprs)]))
+    if modular and element.is_integer:
+        return [_adopted(each if literal(each) is None else wrapped(each, element), dtype) for each in operands]
+    if met.is_signed and element is DType.UINT64:
+        raise DoesNotFit(f"{max(numbers)} does not fit in {met}", user_span(), "Cast the other operand to uint64.")
+    return [_adopted(operand, dtype) for operand in operands]
+
+
+def wrapped(number: Any, dtype: DType) -> PrimExpr:
+    return const(dtype.convert(number))
+
+
+def _literal_dtype(number: Number, met: DType) -> DType:
+    """TVM has no literal beyond int32, so such a one takes the dtype that it meets, if that holds it."""
+    if isinstance(number, bool):
+        return BOOL if met is BOOL else INT32
+    is_large = isinstance(number, int) and not INT32.holds(number)
+    return met if is_large and literal_fits(number, met) else element_of(const(number).dtype)
+
+
+def literal_fits(number: Number, dtype: DType) -> bool:
+    if isinstance(number, bool):
+        return True
+    return dtype is not BOOL and (dtype.is_float or isinstance(number, int)) and dtype.holds(number)
+
+
+def beside(value: object, other: object) -> object:
+    """A literal as a constant of the other operand's dtype, if it fits. Anything else is left as it is."""
+    number = literal(value)
+    if number is None or literal(other) is not None:
+        return value
+    element = element_of(as_expr(other).dtype)
+    return _adopted(number, str(element)) if literal_fits(number, element) else value
+
+
+def _adopted(operand: object, dtype: str) -> PrimExpr:
+    number = operand.value if isinstance(operand, IntImm) else literal(operand)
+    if number is not None and lanes_of(dtype) == 1 and element_of(dtype).is_float:
+        return FloatImm(dtype, number)  # not rounded: 16-bit arithmetic is done in float32
+    expr = cast(operand, dtype)
+    is_new_half = isinstance(expr, Cast) and element_of(dtype).is_half
+    return ImplicitCast(dtype, operand) if is_new_half and as_expr(operand).dtype != dtype else expr
+
+
+def _is(expr: PrimExpr, value: int) -> bool:
+    return isinstance(expr, IntImm) and expr.value == value
+
+
+def _integer(value: int, dtype: str) -> PrimExpr:
+    """Arithmetic on int32 constants is exact, as it is on sizes."""
+    return wrapped(value, INT64 if dtype == "int32" and not DType.INT32.holds(value) else element_of(dtype))
+
+
+def _folded(name: str, a: PrimExpr, b: PrimExpr) -> PrimExpr | None:
+    if not (isinstance(a, IntImm | FloatImm) and isinstance(b, IntImm | FloatImm)):
+        return None
+    element, row = element_of(a.dtype), OPERATORS[name]
+    if element.is_half or not row.takes(element):
+        return None
+    working = FLOAT64 if element.is_float else INT64 if element is DType.INT32 else element  # as in TVM
+    value = row.evaluate(working.convert(a.value), working.convert(b.value)).item()
+    if row.result(element) is BOOL:
+        return const(value, BOOL)
+    return const(value, element) if element.is_float else _integer(value, a.dtype)
+
+
+def add(a: object, b: object, span: object = None) -> PrimExpr:
+    a, b = promoted(a, b, modular=True)
+    return b if _is(a, 0) else a if _is(b, 0) else _fold_or(Add, "add", a, b)
+
+
+def subtract(a: object, b: object, span: object = None) -> PrimExpr:
+    a, b = promoted(a, b, modular=True)
+    return a if _is(b, 0) else _fold_or(Sub, "sub", a, b)
+
+
+def multiply(a: object, b: object, span: object = None) -> PrimExpr:
+    a, b = promoted(a, b, modular=True)
+    return b if _is(a, 1) or _is(b, 0) else a if _is(b, 1) or _is(a, 0) else _fold_or(Mul, "mul", a, b)
+
+
+def _fold_or(node: _Binary, name: str, a: PrimExpr, b: PrimExpr) -> PrimExpr:
+    folded = _folded(name, a, b)
+    return node(a, b) if folded is None else folded
+
+
+def negative(a: object, span: object = None) -> PrimExpr:
+    a = as_expr(a)
+    if isinstance(a, FloatImm):
+        return FloatImm(a.dtype, -a.value)
+    return multiply(a, cast(const(-1), "int32" if a.dtype == "bool" else a.dtype))
+
+
+def as_float(value: object) -> PrimExpr:
+    expr = as_expr(value)
+    return expr if element_of(expr.dtype).is_float else cast(expr, with_lanes(FLOAT32, lanes_of(expr.dtype)))
+
+
+def as_floats(a: object, b: object) -> list[PrimExpr]:
+    """Two integers do not meet in an integer dtype first, where a negative one might wrap round."""
+    has_float = any(
+        isinstance(number, float) if (number := literal(each)) is not None else "float" in as_expr(each).dtype
+        for each in (a, b)
+    )
+    return promoted(a, b) if has_float else promoted(as_float(a), as_float(b))
+
+
+def true_divide(a: object, b: object, span: object = None) -> PrimExpr:
+    return _fold_or(Div, "div", *as_floats(a, b))
+
+
+def _division(node: _Binary, name: str, truncates: bool = False) -> _Binary:
+    def divide(a: object, b: object, span: object = None) -> PrimExpr:
+        a, b = promoted(a, b)
+        if _is(b, 0):
+            raise CompileError("integer division or modulo by zero", user_span(), "Use another divisor.")
+        if _is(b, 1):
+            return a if name == "floordiv" else const(0, a.dtype)
+        if not truncates:
+            return _fold_or(node, name, a, b)
+        if isinstance(a, IntImm) and isinstance(b, IntImm):
+            quotient = abs(a.value) // abs(b.value) * (1 if (a.value < 0) == (b.value < 0) else -1)
+            return _integer(quotient if name == "floordiv" else a.value - quotient * b.value, a.dtype)
+        return _fold_or(node, "div", a, b) if node is Div and isinstance(a, FloatImm) else node(a, b)
+
+    return divide
+
+
+floordiv: _Binary = _division(FloorDiv, "floordiv")
+floormod: _Binary = _division(FloorMod, "mod")
+truncdiv: _Binary = _division(Div, "floordiv", truncates=True)
+truncmod: _Binary = _division(Mod, "mod", truncates=True)
+
+
+def ceildiv(a: object, b: object, span: object = None) -> PrimExpr:
+    return floordiv(add(a, subtract(b, 1)), b)
+
+
+def minimum(a: object, b: object, span: object = None) -> PrimExpr:
+    return _fold_or(Min, "min", *promoted(a, b))
+
+
+def maximum(a: object, b: object, span: object = None) -> PrimExpr:
+    return _fold_or(Max, "max", *promoted(a, b))
+
+
+def absolute(x: object, span: object = None) -> PrimExpr:
+    x = as_expr(x)
+    if isinstance(x, IntImm):
+        return _integer(abs(x.value), x.dtype)
+    return FloatImm(x.dtype, abs(x.value)) if isinstance(x, FloatImm) else Call(x.dtype, "tir.fabs", [x])
+
+
+def power(x: object, y: object, span: object = None) -> PrimExpr:
+    x, y = promoted(x, y)
+    if isinstance(x, IntImm) and isinstance(y, IntImm) and y.value >= 0:
+        return _integer(pow(x.value, y.value, 2**64) if y.value > 64 else x.value**y.value, x.dtype)
+    return Call(x.dtype, "tir.pow", [x, y])
+
+
+def _comparison(node: _Binary, name: str) -> _Binary:
+    def compare(a: object, b: object, span: object = None) -> PrimExpr:
+        values = [each.value if isinstance(each, IntImm | FloatImm) else literal(each) for each in (a, b)]
+        if None not in values:
+            return const(getattr(operator, name)(*values))
+        if HANDLE in (as_expr(a).dtype, as_expr(b).dtype) and name in ("eq", "ne"):
+            return const((a is b) == (name == "eq"))
+        left, right = promoted(a, b, modular=True)
+        element = element_of(left.dtype)
+        if element is DType.INT32:  # small integers compare the same without being widened
+            return node(beside(a, b), beside(b, a))
+        signed = [each for each in (a, b) if _may_be_negative(each)]
+        if element.is_float or element.is_signed or not signed:
+            return node(left, right)
+        # A negative operand must not wrap round to a large one.
+        if element is not DType.UINT64:
+            return node(*(cast(each, with_lanes(INT64, lanes_of(left.dtype))) for each in (a, b)))
+        outcome = getattr(operator, name)(*((-1, 0) if signed[0] is a else (0, -1)))
+        return Select(less(signed[0], 0), outcome, node(left, right))
+
+    return compare
+
+
+def _may_be_negative(operand: object) -> bool:
+    number = operand.value if isinstance(operand, IntImm) else literal(operand)
+    return element_of(as_expr(operand).dtype).is_signed if number is None else number < 0
+
+
+equal: _Binary = _comparison(EQ, "eq")
+not_equal: _Binary = _comparison(NE, "ne")
+less: _Binary = _comparison(LT, "lt")
+less_equal: _Binary = _comparison(LE, "le")
+greater: _Binary = _comparison(GT, "gt")
+greater_equal: _Binary = _comparison(GE, "ge")
+
+
+def truth(value: object) -> PrimExpr:
+    expr = as_expr(value)
+    return expr if element_of(expr.dtype) is BOOL else not_equal(expr, 0)
+
+
+def logical_and(a: object, b: object) -> PrimExpr:
+    a, b = truth(a), truth(b)
+    return b if _is(a, 1) or _is(b, 0) else a if _is(b, 1) or _is(a, 0) else And(a, b)
+
+
+def logical_or(a: object, b: object) -> PrimExpr:
+    a, b = truth(a), truth(b)
+    return b if _is(a, 0) or _is(b, 1) else a if _is(b, 0) or _is(a, 1) else Or(a, b)
+
+
+def logical_not(a: object) -> PrimExpr:
+    a = truth(a)
+    return const(not a.value) if isinstance(a, IntImm) else Not(a)
+
+
+def require_bits(expr: PrimExpr, function: str) -> DType:
+    element = element_of(expr.dtype)
+    if element.is_float:
+        raise CompileError(f"`{function}` needs integers, not {element}", user_span(), "Cast the operands first.")
+    return element
+
+
+def _bitwise(function: str, name: str) -> _Binary:
+    def apply(a: object, b: object, span: object = None) -> PrimExpr:
+        a, b = promoted(a, b, modular=name != "rshift")
+        bits = 8 * require_bits(a, OPERATORS[name].symbol).size
+        if name.endswith("shift") and isinstance(b, IntImm) and not 0 <= b.value < bits:
+            problem = f"a shift of {a.dtype} by {b.value} bits"
+            raise CompileError(problem, user_span(), f"Shift by 0 to {bits - 1}, or cast to a wider dtype first.")
+        folded = _folded(name, a, b)
+        return Call(a.dtype, function, [a, b]) if folded is None else cast(folded, a.dtype)
+
+    return apply
+
+
+shift_left: _Binary = _bitwise("tir.shift_left", "lshift")
+shift_right: _Binary = _bitwise("tir.shift_right", "rshift")
+bitwise_and: _Binary = _bitwise("tir.bitwise_and", "and")
+bitwise_or: _Binary = _bitwise("tir.bitwise_or", "or")
+bitwise_xor: _Binary = _bitwise("tir.bitwise_xor", "xor")
+
+
+def bitwise_not(a: object, span: object = None) -> PrimExpr:
+    a = as_expr(a)
+    if require_bits(a, "~") is BOOL:
+        return logical_not(a)
+    return wrapped(~a.value, element_of(a.dtype)) if isinstance(a, IntImm) else Call(a.dtype, "tir.bitwise_not", [a])

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from hybrid.frontends.tir import expr as tir
-from hybrid.frontends.tir.buffer import Buffer
+from hybrid.frontends.tir.buffer import Buffer, BufferLoad, Load
 from hybrid.frontends.tir.context import Context
 from hybrid.frontends.tir.datatypes import HANDLE, element_of
+from hybrid.frontends.tir.expr import cast
 from hybrid.frontends.tir.operations import apply, converted
 from hybrid.frontends.tir.pointers import Pointers
-from hybrid.frontends.tir.promotion import cast
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 
@@ -63,7 +63,7 @@ class Effects:
 
     def _addressed(self, arg: object) -> ir.Load | None:
         match arg:
-            case tir.Call(name="address_of" | "tvm_address_of", args=[tir.Load() | tir.BufferLoad() as load]):
+            case tir.Call(name="address_of" | "tvm_address_of", args=[Load() | BufferLoad() as load]):
                 return self._pointers.load(load)
             case tir.Call(name="tvm_access_ptr", args=[_, tir.Var() as pointer, offset, _, _]):
                 memory = self._pointers.memory(pointer, arg.span)
@@ -104,7 +104,7 @@ class Effects:
                 owner: Buffer | tir.Var = arg
             case tir.Call(name="tvm_access_ptr", args=[_, tir.Var() as owner, _, _, tir.IntImm() as mask]):
                 writable = bool(mask.value & Buffer.WRITE)
-            case tir.Call(args=[tir.Load(buffer_var=owner) | tir.BufferLoad(buffer=owner)]):
+            case tir.Call(args=[Load(buffer_var=owner) | BufferLoad(buffer=owner)]):
                 pass
             case _:
                 raise context.error(f"`{arg!r}` is not an address in a buffer", "Use `access_ptr` or `address_of`.")

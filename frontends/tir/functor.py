@@ -5,15 +5,14 @@ from typing import Any, TypeVar
 
 from hybrid.frontends.tir import expr as tir
 from hybrid.frontends.tir import stmt as st
-from hybrid.frontends.tir.buffer import Buffer
-from hybrid.frontends.tir.expr import PrimExpr, Var, as_expr
-from hybrid.frontends.tir.node import Array, Node
-from hybrid.frontends.tir.overloads import ExprOp
+from hybrid.frontends.tir.buffer import Buffer, BufferLoad, BufferStore, Load, Store
+from hybrid.frontends.tir.expr import ExprOp, PrimExpr, Var, as_expr
+from hybrid.frontends.tir.node import Array, Node, Stmt
 
 N = TypeVar("N", bound=Node)
 
 _DECLARATIONS = ("loop_var", "var", "buffer_var", "node", "params")
-_Child = PrimExpr | st.Stmt
+_Child = PrimExpr | Stmt
 
 
 def _fields(node: Node) -> Iterator[tuple[str, Any]]:
@@ -117,9 +116,9 @@ def substitute(node: Any, vmap: Mapping[Any, Any]) -> Any:
         match node:
             case Var():
                 return values.get(node)
-            case tir.Load() | st.Store() | st.Allocate() if node.buffer_var in values:
+            case Load() | Store() | st.Allocate() if node.buffer_var in values:
                 return node.replace(buffer_var=values[node.buffer_var])
-            case tir.BufferLoad() | st.BufferStore() if buffer(node.buffer) is not node.buffer:
+            case BufferLoad() | BufferStore() if buffer(node.buffer) is not node.buffer:
                 return node.replace(buffer=buffer(node.buffer))
             case st.MatchBuffer():
                 return node.replace(buffer=buffer(node.buffer), source=buffer(node.source))

@@ -6,11 +6,31 @@ from functools import reduce
 from typing import Any
 
 from hybrid.errors import CompileError, user_span
-from hybrid.frontends.tir import arithmetic
-from hybrid.frontends.tir.arithmetic import as_float, as_floats, require_bits, truth
 from hybrid.frontends.tir.datatypes import HANDLE, element_of, lanes_of, spelled, with_lanes
-from hybrid.frontends.tir.expr import Call, FloatImm, IntImm, Op, PrimExpr, Select, StringImm, as_expr, const, matched
-from hybrid.frontends.tir.promotion import promoted
+from hybrid.frontends.tir.expr import (
+    Call,
+    FloatImm,
+    IntImm,
+    Op,
+    PrimExpr,
+    Select,
+    StringImm,
+    absolute,
+    as_expr,
+    as_float,
+    as_floats,
+    const,
+    floordiv,
+    floormod,
+    logical_and,
+    logical_or,
+    matched,
+    power,
+    promoted,
+    require_bits,
+    truncdiv,
+    truth,
+)
 from hybrid.ir.dtypes import BOOL, DType
 
 _Function = Callable[..., PrimExpr]
@@ -67,10 +87,7 @@ nearbyint = _rounding("nearbyint", round)
 round = _rounding("round", lambda x: math.trunc(2 * x) - math.trunc(x))  # halves go away from zero, as in C
 isnan, isinf, isfinite = map(_test, ("isnan", "isinf", "isfinite"))
 
-abs, power, pow = arithmetic.absolute, arithmetic.power, arithmetic.power
-div, truncdiv, truncmod = arithmetic.truncdiv, arithmetic.truncdiv, arithmetic.truncmod
-floordiv, floormod, ceildiv = arithmetic.floordiv, arithmetic.floormod, arithmetic.ceildiv
-indexdiv, indexmod = floordiv, floormod
+abs, pow, div, indexdiv, indexmod = absolute, power, truncdiv, floordiv, floormod
 
 
 def ldexp(x1: object, x2: object) -> PrimExpr:
@@ -117,12 +134,12 @@ def _joined(name: str, join: _Function, conditions: tuple[object, ...]) -> PrimE
 
 def all(*args: object, span: object = None) -> PrimExpr:
     """Tests the conditions in order, and stops at the first that fails."""
-    return _joined("all", arithmetic.logical_and, args)
+    return _joined("all", logical_and, args)
 
 
 def any(*args: object, span: object = None) -> PrimExpr:
     """Tests the conditions in order, and stops at the first that holds."""
-    return _joined("any", arithmetic.logical_or, args)
+    return _joined("any", logical_or, args)
 
 
 def min_value(dtype: object, span: object = None) -> PrimExpr:

@@ -1,21 +1,148 @@
-"""What a pointer or a Buffer refers to, and the checked cells of it."""
+"""The memory behind a pointer: which element an access names, and whether that exists.
+
+A flat offset is delinearised, so that analysis sees `p[i*n + j]` as `[i, j]`.
+"""
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Literal
 
-from hybrid.analysis.bounds import proves
+from hybrid.analysis.bounds import proves, proves_between
+from hybrid.analysis.places import Place
 from hybrid.errors import Span
 from hybrid.frontends.checks import escaped, index_fault
 from hybrid.frontends.tir.context import Context
-from hybrid.frontends.tir.flat import Cell, dense_cell, has_rows, strided_cell
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
+from hybrid.ir.linear import Linear
+from hybrid.ir.nodes import Const, Expr, Op
+from hybrid.ir.printer import show
 from hybrid.ir.traversal import find
 from hybrid.transforms.passes.simplify import simplify_expr
 
+Cell = tuple[Expr, ...]
+_Monomial = tuple[Expr, ...]  # its factors, in the order of their spellings
+_MOST_TERMS = 64  # past which a product is not multiplied out
+
 _Passing = Literal["array", "address", "result"]
+
+
+@dataclass(frozen=True)
+class _Polynomial:
+    terms: dict[_Monomial, int]
+
+    @staticmethod
+    def of(expr: Expr) -> _Polynomial:
+        form = Linear.of(expr)
+        total = _Polynomial({}).plus(_ONE, form.constant)
+        for term, factor in form.terms.items():
+            part = _Polynomial({(term,): 1})
+            if isinstance(term, Op) and term.name == "mul":
+                left, right = map(_Polynomial.of, term.args)
+                part = left.times(right) if len(left.terms) * len(right.terms) <= _MOST_TERMS else part
+            total = total.plus(part, factor)
+        return total
+
+    def plus(self, other: _Polynomial, factor: int = 1) -> _Polynomial:
+        terms = self.terms | {key: self.terms.get(key, 0) + factor * k for key, k in other.terms.items()}
+        return _Polynomial({key: k for key, k in terms.items() if k})
+
+    def times(self, other: _Polynomial) -> _Polynomial:
+        total = _Polynomial({})
+        for key, factor in self.terms.items():
+            terms = {tuple(sorted(key + more, key=show)): k for more, k in other.terms.items()}
+            total = total.plus(_Polynomial(terms), factor)
+        return total
+
+    def divided(self, divisor: _Polynomial) -> tuple[_Polynomial, _Polynomial]:
+        """A quotient and a remainder that make this exactly. The remainder may have any value."""
+        quotient, rest = _Polynomial({}), self
+        if not divisor.terms:
+            return quotient, rest
+        leading = max(divisor.terms, key=len)
+        for _ in range(_MOST_TERMS):
+            steps = (_divided_term(key, k, leading, divisor.terms[leading]) for key, k in rest.terms.items())
+            if (step := next(filter(None, steps), None)) is None:
+                break
+            quotient, rest = quotient.plus(step), rest.plus(step.times(divisor), -1)
+        return quotient, rest
+
+    def expr(self) -> Expr:
+        return linear.add(*(linear.product((*key, factor)) for key, factor in self.terms.items()))
+
+
+_ONE = _Polynomial({(): 1})
+
+
+def _divided_term(key: _Monomial, factor: int, by: _Monomial, by_factor: int) -> _Polynomial | None:
+    if abs(factor) < abs(by_factor) or Counter(by) - Counter(key):
+        return None
+    times = abs(factor) // abs(by_factor) * (1 if factor * by_factor > 0 else -1)
+    return _Polynomial({tuple((Counter(key) - Counter(by)).elements()): times})
+
+
+def _split(offset: Expr, extent: Expr, place: Place) -> tuple[Expr, Expr] | None:
+    """`offset // extent` and `offset % extent` without a division, where the remainder is proved to be in range."""
+    divisor = _Polynomial.of(extent)
+    quotient, rest = _Polynomial.of(offset).divided(divisor)
+    shifts = [0, -1, 1]
+    if isinstance(extent, Const) and extent.value and not place.ranges.may_wrap(rest.expr()):
+        shifts.insert(0, place.ranges.interval(rest.expr())[0] // int(extent.value))
+    for shift in dict.fromkeys(shifts):
+        index = rest.plus(divisor, -shift).expr()
+        if proves_between(place, build.ZERO, index, extent):
+            return quotient.plus(_ONE, shift).expr(), index
+    return None
+
+
+def dense_cell(offset: Expr, shape: Cell, place: Place) -> Cell:
+    """The indices of a row-major offset. If one is out of range, so is the offset."""
+    cell: list[Expr] = []
+    for extent in reversed(shape[1:]):
+        parts = _split(offset, extent, place)
+        if parts is None:
+            quotient, rest = (part.expr() for part in _Polynomial.of(offset).divided(_Polynomial.of(extent)))
+            parts = linear.add(quotient, build.op("floordiv", rest, extent)), build.op("mod", rest, extent)
+        offset = parts[0]
+        cell.insert(0, parts[1])
+    return (offset, *cell)
+
+
+def has_rows(offset: Expr, shape: Cell, place: Place) -> bool:
+    """Whether an offset is written in terms of the axes, rather than counting straight through them."""
+    quotient, _ = _Polynomial.of(offset).divided(_Polynomial.of(shape[-1]))
+    return any(quotient.terms) or _split(offset, shape[-1], place) is not None
+
+
+def strided_cell(offset: Expr, shape: Cell, strides: Cell, place: Place) -> tuple[Cell, Expr]:
+    """Indices, and what is left of the offset. Only where that is zero does the offset name a cell."""
+    known = [int(stride.value) for stride in strides if isinstance(stride, Const)]
+    axes = sorted(range(len(shape)), key=lambda axis: -abs(known[axis]) if len(known) == len(shape) else axis)
+    rest, cell = _Polynomial.of(offset), list(shape)
+    for axis in axes:
+        quotient, rest = rest.divided(_Polynomial.of(strides[axis]))
+        cell[axis] = quotient.expr()
+    if not rest.terms and (
+        not known or all(proves_between(place, build.ZERO, *pair) for pair in zip(cell, shape, strict=True))
+    ):
+        return tuple(cell), build.ZERO
+    for axis in axes:
+        cell[axis] = build.op("floordiv", offset, strides[axis])
+        offset = linear.sub(offset, linear.mul(cell[axis], strides[axis]))
+    return tuple(cell), offset
+
+
+def axes_making(count: Expr, shape: Cell, place: Place) -> Cell | None:
+    """Neighbouring axes with `count` cells in all, where telling them apart would need a division by a variable."""
+    for first, last in combinations(range(len(shape)), 2):
+        axes = shape[first : last + 1]
+        is_constant = all(isinstance(extent, Const) for extent in axes[1:])
+        if not is_constant and _Polynomial.of(linear.product(axes)) == _Polynomial.of(count):
+            return axes if all(place.ranges.interval(extent)[0] >= 0 for extent in axes) else None
+    return None
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from importlib import import_module
 from typing import Any, ClassVar, Self, SupportsIndex, TypeVar, overload
 
-from hybrid.errors import Span
+from hybrid.errors import HybridError, Span, user_span
+from hybrid.frontends.tir.datatypes import (
+    spelled,
+)
+from hybrid.frontends.tir.printer import Printer
 
 T = TypeVar("T")
 
@@ -30,17 +33,31 @@ class Node:
         return self.replace()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return _reduced(self)
+        """`frontends/stored` tells `copyreg` how to pickle the classes that it knows. This is reached for any other."""
+        raise unsupported(self)
 
     def __str__(self) -> str:
-        from hybrid.frontends.tir.printer import show
-
-        return show(self)
+        return "\n".join(Printer(typed=True).lines(self))
 
     def __repr__(self) -> str:
-        from hybrid.frontends.tir.printer import show
+        return "\n".join(Printer(typed=False).lines(self))
 
-        return show(self, typed=False)
+
+class Stmt(Node): ...
+
+
+class PrimType(Node):
+    FIELDS = ("dtype",)
+
+    def __init__(self, dtype: object) -> None:
+        self.dtype = spelled(dtype)
+
+
+class PointerType(Node):
+    FIELDS = ("element_type", "storage_scope")
+
+    def __init__(self, element_type: PrimType, storage_scope: str = "") -> None:
+        self.element_type, self.storage_scope = element_type, storage_scope
 
 
 class _EitherSequence:
@@ -83,10 +100,11 @@ class Array(_EitherSequence, tuple[T, ...]):
     def __copy__(self) -> Self:
         return self
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return _reduced(self)
+
+class StorageError(HybridError, ValueError, RuntimeError):
+    """Something cannot be saved, or a file cannot be loaded."""
 
 
-def _reduced(value: object) -> Any:
-    """Pickle and `deepcopy` go through the stored format, which knows every kind of node, and so is found by name."""
-    return import_module("hybrid.frontends.stored").reduced(value)
+def unsupported(value: object) -> StorageError:
+    remedy = "Give schedules, tensors, expressions and statements, with numbers and strings, in lists and dicts."
+    return StorageError(f"cannot save a {type(value).__name__}", user_span(), remedy)

@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from hybrid.frontends.tir import expr, intrinsics, stmt
-from hybrid.frontends.tir.node import Node
+from hybrid.frontends.tir.buffer import ProducerStore
+from hybrid.frontends.tir.node import Node, Stmt
 
 __all__ = ["Block", "Call", "Expr", "For", "Provide", "UIntImm", "range_by_min_extent"]
 
-Expr, Provide, UIntImm, Block = expr.PrimExpr, stmt.ProducerStore, expr.IntImm, stmt.stmt_seq
+Expr, Provide, UIntImm, Block = expr.PrimExpr, ProducerStore, expr.IntImm, stmt.stmt_seq
 range_by_min_extent = expr.Range.from_min_extent
 
 
@@ -40,6 +41,6 @@ class For(metaclass=_Spelling):
     Serial, Parallel, Vectorized, Unrolled = range(4)
 
     def __new__(
-        cls, loop_var: expr.Var, min_val: object, extent: object, for_type: int, device_api: int, body: stmt.Stmt
+        cls, loop_var: expr.Var, min_val: object, extent: object, for_type: int, device_api: int, body: Stmt
     ) -> Any:
         return stmt.For(loop_var, min_val, extent, for_type, body)

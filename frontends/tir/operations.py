@@ -8,11 +8,46 @@ from collections.abc import Sequence
 
 from hybrid.errors import Span
 from hybrid.frontends.checks import operate
+from hybrid.frontends.tir import expr as tir
 from hybrid.frontends.tir.context import Context
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, FLOAT32, INT64, DType
 from hybrid.ir.operators import OPERATORS, Rule
+
+# How TVM spells the IR's operators. One that is not here is the Call "hybrid.<name>".
+NODES: dict[type[tir.BinaryOpExpr], str] = {
+    tir.Add: "add",
+    tir.Sub: "sub",
+    tir.Mul: "mul",
+    tir.Div: "truncdiv",
+    tir.Mod: "truncmod",
+    tir.FloorDiv: "floordiv",
+    tir.FloorMod: "mod",
+    tir.Min: "min",
+    tir.Max: "max",
+    tir.EQ: "eq",
+    tir.NE: "ne",
+    tir.LT: "lt",
+    tir.LE: "le",
+    tir.GT: "gt",
+    tir.GE: "ge",
+}
+
+_SAME_NAME = """
+    acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf exp exp2 floor hypot isfinite isinf isnan
+    log log10 log1p log2 popcount pow rsqrt sigmoid sin sinh sqrt tan tanh trunc
+"""
+CALLS = {f"tir.{name}": name for name in _SAME_NAME.split()} | {
+    "tir.fabs": "abs",
+    "tir.nearbyint": "round",
+    "tir.shift_left": "lshift",
+    "tir.shift_right": "rshift",
+    "tir.bitwise_and": "and",
+    "tir.bitwise_or": "or",
+    "tir.bitwise_xor": "xor",
+    "tir.bitwise_not": "invert",
+}
 
 _ON_BOOLS = {"add": "or", "mul": "and"}
 

@@ -9,19 +9,18 @@ from hybrid.errors import ShapeError, Span
 from hybrid.frontends.checks import without_checks
 from hybrid.frontends.tir import expr as tir
 from hybrid.frontends.tir import stmt as st
-from hybrid.frontends.tir.buffer import Buffer
+from hybrid.frontends.tir.buffer import Buffer, BufferLoad, BufferStore, Load, Store
 from hybrid.frontends.tir.context import Context, bound
 from hybrid.frontends.tir.datatypes import element_of, lanes_of
-from hybrid.frontends.tir.flat import Cell, axes_making
 from hybrid.frontends.tir.functor import find, walk
-from hybrid.frontends.tir.memory import Layout, Memory
+from hybrid.frontends.tir.memory import Cell, Layout, Memory, axes_making
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.printer import show
 from hybrid.ir.traversal import touched
 
 _LARGEST_GUESS = 2**16  # of an extent that is known only by its dtype or its clamps
-Access = tir.BufferLoad | tir.Load | st.BufferStore | st.Store
+Access = BufferLoad | Load | BufferStore | Store
 
 
 class Pointers:
@@ -125,9 +124,9 @@ class Pointers:
     def load(self, access: Access) -> ir.Load:
         """The cell that a load or a store names."""
         span = access.span or self._context.span
-        if isinstance(access, tir.Load | st.Store):
+        if isinstance(access, Load | Store):
             memory = self.memory(access.buffer_var, span)
-            if isinstance(access, tir.Load):
+            if isinstance(access, Load):
                 self._require_dtype(memory, access.dtype, span)
             return ir.Load(memory.buffer, memory.cell_at(self._index(access.index), self._context, span), span=span)
         buffer, indices = access.buffer, tuple(map(self._index, access.indices))
@@ -141,7 +140,7 @@ class Pointers:
     def axes_counted(self, loop: st.For, count: ir.Expr) -> Cell | None:
         """The axes of a buffer that a loop runs straight through, as `p[f]` does for f below `m * n`."""
         for node in () if isinstance(count, ir.Const | ir.Var) else walk(loop.body):
-            if isinstance(node, tir.Load | st.Store) and loop.loop_var in set(find(node.index, tir.Var)):
+            if isinstance(node, Load | Store) and loop.loop_var in set(find(node.index, tir.Var)):
                 memory = self._memories.get(node.buffer_var)
                 if memory and (axes := axes_making(count, memory.layout.shape, self._context.place)):
                     return axes

@@ -1,27 +1,70 @@
-"""Reductions: `sum`, `min`, `max`, and `comm_reducer`, which makes others."""
+"""Reductions: their nodes, and `sum`, `min`, `max`, and `comm_reducer`, which makes others."""
+
+from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import Any
 
-from hybrid.errors import CompileError, user_span
-from hybrid.frontends.tir import arithmetic
-from hybrid.frontends.tir.datatypes import common_element, element_of
+from hybrid.errors import CompileError, Span, user_span
+from hybrid.frontends.tir import expr as tir
+from hybrid.frontends.tir.buffer import ProducerLoad
+from hybrid.frontends.tir.datatypes import common_element, element_of, lanes_of, with_lanes
 from hybrid.frontends.tir.expr import (
-    CommReducer,
+    Broadcast,
+    Cast,
     FloatImm,
     ImplicitCast,
     IntImm,
     IterVar,
     PrimExpr,
-    Reduce,
     Var,
     as_expr,
     as_exprs,
+    cast,
     const,
+    literal,
+    literal_fits,
 )
-from hybrid.frontends.tir.promotion import cast, is_widened_by_literals, literal
+from hybrid.frontends.tir.node import Array, Node
+from hybrid.ir.dtypes import BOOL, FLOAT32, INT32
+
+
+class CommReducer(Node):
+    FIELDS = ("lhs", "rhs", "result", "identity_element")
+
+    def __init__(
+        self,
+        lhs: Iterable[Var],
+        rhs: Iterable[Var],
+        result: Iterable[object],
+        identity_element: Iterable[object],
+        span: Span | None = None,
+    ) -> None:
+        self.lhs, self.rhs, self.span = Array(lhs), Array(rhs), span
+        self.result, self.identity_element = as_exprs(result), as_exprs(identity_element)
+
+
+class Reduce(PrimExpr):
+    """One of the values of a reduction. `init` is empty where it starts from the combiner's identity."""
+
+    FIELDS = ("dtype", "combiner", "source", "axis", "condition", "value_index", "init")
+
+    def __init__(
+        self,
+        combiner: CommReducer,
+        source: Iterable[object],
+        axis: Iterable[IterVar],
+        condition: object,
+        value_index: int,
+        init: Iterable[object] | None = None,
+        span: Span | None = None,
+    ) -> None:
+        self.combiner, self.source, self.axis = combiner, as_exprs(source), Array(axis)
+        self.condition, self.init = as_expr(True if condition is None else condition), as_exprs(init or ())
+        self.value_index, self.span = value_index, span or user_span()
+        self.dtype = self.source[value_index].dtype
 
 
 class Reducer:
@@ -56,7 +99,7 @@ class Reducer:
         result = self._combine(lhs, rhs) if is_tuple else self._combine(*lhs, *rhs)
         identity = self._typed("identity", self._identity(*dtypes), dtypes)
         combiner = CommReducer(lhs, rhs, self._typed("combiner", result, dtypes), identity)
-        condition = arithmetic.truth(True if where is None else where)
+        condition = tir.truth(True if where is None else where)
         first = () if init is None else self._typed("`init`", init, dtypes)
         values = tuple(Reduce(combiner, source, axes, condition, index, first) for index in range(len(source)))
         return values if len(values) > 1 else values[0]
@@ -92,11 +135,51 @@ def comm_reducer(fcombine: Callable[..., Any], fidentity: Callable[..., Any], na
     return Reducer(fcombine, fidentity, name)
 
 
+def is_widened_by_literals(expr: PrimExpr, dtype: str) -> bool:
+    """Whether the value is wider than `dtype` only because of its literals, as `p[i] + 1` is for a uint8 `p`."""
+    element = element_of(dtype)
+    wide = with_lanes(FLOAT32 if element.is_float else INT32, lanes_of(dtype))
+    if element.size >= 4 or element is BOOL or expr.dtype != wide:
+        return False
+    pending, seen, has_literal = [expr], set(), False
+    while pending:
+        node = pending.pop()
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        if isinstance(node, IntImm | FloatImm) and literal_fits(node.value, element):
+            has_literal = True
+        elif isinstance(node, Cast) and common_element(element_of(node.value.dtype), element) is element:
+            has_literal |= node is expr and node.value.dtype == dtype  # all that is left of `x * 1`
+        elif operands := _operands(node):
+            pending += operands
+        else:
+            return False
+    return has_literal
+
+
+def _operands(expr: PrimExpr) -> Sequence[PrimExpr]:
+    match expr:
+        case tir.BinaryOpExpr():
+            return expr.a, expr.b
+        case tir.Select():
+            return expr.true_value, expr.false_value
+        case Broadcast():
+            return (expr.value,)
+        case tir.Call():
+            return [arg for arg in expr.args if isinstance(arg, PrimExpr) and arg.dtype == expr.dtype]
+        case Reduce():
+            return (expr.source[expr.value_index],)
+        case ProducerLoad(producer=tensor) if isinstance(body := getattr(tensor.op, "body", None), tuple):
+            return (body[tensor.value_index],)
+    return ()
+
+
 def _extreme(dtype: str, highest: bool) -> PrimExpr:
     element = element_of(dtype)
     return const(((-math.inf, math.inf) if element.is_float else element.limits)[highest], dtype)
 
 
-sum = comm_reducer(arithmetic.add, lambda dtype: const(0, dtype), "sum")
-min = comm_reducer(arithmetic.minimum, lambda dtype: _extreme(dtype, highest=True), "min")
-max = comm_reducer(arithmetic.maximum, lambda dtype: _extreme(dtype, highest=False), "max")
+sum = comm_reducer(tir.add, lambda dtype: const(0, dtype), "sum")
+min = comm_reducer(tir.minimum, lambda dtype: _extreme(dtype, highest=True), "min")
+max = comm_reducer(tir.maximum, lambda dtype: _extreme(dtype, highest=False), "max")

@@ -6,12 +6,11 @@ from contextlib import suppress
 from hybrid.analysis.bounds import proves
 from hybrid.errors import CompileError
 from hybrid.frontends.checks import without_checks
-from hybrid.frontends.tir import arithmetic, intrinsics
 from hybrid.frontends.tir import expr as tir
-from hybrid.frontends.tir.context import Context
+from hybrid.frontends.tir import intrinsics
+from hybrid.frontends.tir.context import Context, Lowered
+from hybrid.frontends.tir.expr import cast
 from hybrid.frontends.tir.functor import find, map_children
-from hybrid.frontends.tir.lowered import Lowered
-from hybrid.frontends.tir.promotion import cast
 from hybrid.frontends.tir.values import Values
 from hybrid.frontends.tir.view import Viewer
 from hybrid.ir import build, linear
@@ -20,31 +19,31 @@ from hybrid.ir.dtypes import BOOL, DType
 from hybrid.transforms.passes.simplify import simplify_expr
 
 _FOLDING: dict[type, Callable[..., tir.PrimExpr]] = {
-    tir.Add: arithmetic.add,
-    tir.Sub: arithmetic.subtract,
-    tir.Mul: arithmetic.multiply,
-    tir.Div: arithmetic.truncdiv,
-    tir.Mod: arithmetic.truncmod,
-    tir.FloorDiv: arithmetic.floordiv,
-    tir.FloorMod: arithmetic.floormod,
-    tir.Min: arithmetic.minimum,
-    tir.Max: arithmetic.maximum,
-    tir.EQ: arithmetic.equal,
-    tir.NE: arithmetic.not_equal,
-    tir.LT: arithmetic.less,
-    tir.LE: arithmetic.less_equal,
-    tir.GT: arithmetic.greater,
-    tir.GE: arithmetic.greater_equal,
-    tir.And: arithmetic.logical_and,
-    tir.Or: arithmetic.logical_or,
+    tir.Add: tir.add,
+    tir.Sub: tir.subtract,
+    tir.Mul: tir.multiply,
+    tir.Div: tir.truncdiv,
+    tir.Mod: tir.truncmod,
+    tir.FloorDiv: tir.floordiv,
+    tir.FloorMod: tir.floormod,
+    tir.Min: tir.minimum,
+    tir.Max: tir.maximum,
+    tir.EQ: tir.equal,
+    tir.NE: tir.not_equal,
+    tir.LT: tir.less,
+    tir.LE: tir.less_equal,
+    tir.GT: tir.greater,
+    tir.GE: tir.greater_equal,
+    tir.And: tir.logical_and,
+    tir.Or: tir.logical_or,
 }
 _FOLDING_CALLS: dict[str, Callable[..., tir.PrimExpr]] = {
     **{f"tir.{name}": getattr(intrinsics, name) for name in ("likely", "floor", "ceil", "trunc", "round", "nearbyint")},
-    **{f"tir.bitwise_{name}": getattr(arithmetic, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
-    "tir.shift_left": arithmetic.shift_left,
-    "tir.shift_right": arithmetic.shift_right,
-    "tir.fabs": arithmetic.absolute,
-    "tir.pow": arithmetic.power,
+    **{f"tir.bitwise_{name}": getattr(tir, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
+    "tir.shift_left": tir.shift_left,
+    "tir.shift_right": tir.shift_right,
+    "tir.fabs": tir.absolute,
+    "tir.pow": tir.power,
 }
 _FORMULA_NODES = (tir.Var, tir.IntImm, tir.BinaryOpExpr, tir.Not, tir.Cast, tir.Select)
 
@@ -77,7 +76,7 @@ def _folded(node: tir.PrimExpr) -> tir.PrimExpr:
         case tir.BinaryOpExpr():
             return _FOLDING[type(node)](node.a, node.b)
         case tir.Not():
-            return arithmetic.logical_not(node.a)
+            return tir.logical_not(node.a)
         case tir.Cast() if not isinstance(node, tir.ImplicitCast):
             return cast(node.value, node.dtype)
         case (

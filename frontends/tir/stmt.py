@@ -4,20 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hybrid.errors import CompileError, Span, user_span
+from hybrid.frontends.tir.buffer import Buffer, as_indices
 from hybrid.frontends.tir.datatypes import HANDLE, spelled
-from hybrid.frontends.tir.expr import IterVar, PrimExpr, Producer, Range, Var, as_expr, as_exprs, as_indices, convert
-from hybrid.frontends.tir.node import Array, Node
-from hybrid.frontends.tir.overloads import ExprOp
-from hybrid.frontends.tir.promotion import cast
-
-if TYPE_CHECKING:
-    from hybrid.frontends.tir.buffer import Buffer
-
-
-class Stmt(Node): ...
+from hybrid.frontends.tir.expr import ExprOp, IterVar, Range, Var, as_expr, as_exprs, convert
+from hybrid.frontends.tir.node import Array, Node, Stmt
 
 
 class ForKind(IntEnum):
@@ -26,6 +19,16 @@ class ForKind(IntEnum):
     VECTORIZED = 2
     UNROLLED = 3
     THREAD_BINDING = 4
+
+
+# The IR's hint for each kind.
+HINTS: dict[int, str] = {
+    ForKind.SERIAL: "",
+    ForKind.PARALLEL: "parallel",
+    ForKind.VECTORIZED: "vectorize",
+    ForKind.UNROLLED: "unroll",
+    ForKind.THREAD_BINDING: "bind",
+}
 
 
 class For(Stmt):
@@ -69,41 +72,6 @@ class IfThenElse(Stmt):
     ) -> None:
         self.condition, self.then_case, self.span = as_expr(condition), as_stmt(then_case), span or user_span()
         self.else_case = None if else_case is None else as_stmt(else_case)
-
-
-class BufferStore(Stmt):
-    """The value is cast to the buffer's dtype when it is stored."""
-
-    FIELDS = ("buffer", "value", "indices")
-
-    def __init__(self, buffer: Buffer, value: object, indices: object, span: Span | None = None) -> None:
-        self.buffer, self.indices, self.span = buffer, as_indices(buffer, indices), span or user_span()
-        self.value = _stored(value, buffer.dtype)
-
-
-class ProducerStore(Stmt):
-    FIELDS = ("producer", "value", "indices")
-
-    def __init__(self, producer: Producer, value: object, indices: object, span: Span | None = None) -> None:
-        self.producer: Any = producer
-        self.value, self.indices = _stored(value, producer.dtype), as_indices(producer, indices)
-        self.span = span or user_span()
-
-
-def _stored(value: object, dtype: str) -> PrimExpr:
-    return value.asobject() if isinstance(value, ExprOp) else cast(value, dtype)
-
-
-class Store(Stmt):
-    """Writes through a pointer. The index counts scalar elements."""
-
-    FIELDS = ("buffer_var", "value", "index", "predicate")
-
-    def __init__(
-        self, buffer_var: Var, value: object, index: object, predicate: object = True, span: Span | None = None
-    ) -> None:
-        self.buffer_var, self.value, self.index = buffer_var, as_expr(value), as_expr(index)
-        self.predicate, self.span = as_expr(True if predicate is None else predicate), span or user_span()
 
 
 class Allocate(Stmt):

@@ -9,17 +9,17 @@ from functools import partial
 from hybrid.analysis.places import Guard
 from hybrid.frontends.limits import DEEPEST_EXPRESSION
 from hybrid.frontends.tir import expr as tir
-from hybrid.frontends.tir.buffer import Buffer
+from hybrid.frontends.tir.buffer import Buffer, BufferLoad, Load, ProducerLoad
 from hybrid.frontends.tir.context import Context, bound
 from hybrid.frontends.tir.datatypes import element_of
 from hybrid.frontends.tir.expansions import EXPANSIONS, as_intrinsic, balanced
+from hybrid.frontends.tir.expr import cast
 from hybrid.frontends.tir.external import EFFECTS, Effects
 from hybrid.frontends.tir.functor import children, walk
 from hybrid.frontends.tir.node import Node
-from hybrid.frontends.tir.operations import apply, converted, truth, unified
+from hybrid.frontends.tir.operations import CALLS, NODES, apply, converted, truth, unified
 from hybrid.frontends.tir.pointers import Pointers
-from hybrid.frontends.tir.promotion import cast
-from hybrid.frontends.tir.spellings import CALLS, NODES
+from hybrid.frontends.tir.reducers import Reduce
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, FLOAT32, INT64, DType
@@ -139,16 +139,16 @@ class Values:
             case tir.Let():
                 with self.let(expr.var, expr.value):
                     return self.value(expr.body, in_index)
-            case tir.BufferLoad():
+            case BufferLoad():
                 return self.pointers.load(expr)
-            case tir.Load():
+            case Load():
                 zero = build.const(0, dtype)
                 return self._choice(
                     self.condition(expr.predicate), lambda: self.pointers.load(expr), lambda: zero, dtype
                 )
-            case tir.Reduce():
+            case Reduce():
                 raise context.error("a reduction must be the whole body of a `compute`", _OWN_STAGE, expr.span)
-            case tir.ProducerLoad():
+            case ProducerLoad():
                 problem = f"the tensor `{expr.producer.name}` is read here, but is not an input"
                 raise context.error(problem, "List it in the inputs of `extern`, and read its Buffer.", expr.span)
         raise context.error(f"`{expr!r}` is a vector, where a number is needed", "Store it in a buffer.", expr.span)

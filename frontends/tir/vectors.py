@@ -3,16 +3,17 @@
 from hybrid.errors import CompileError
 from hybrid.frontends.tir import expr as tir
 from hybrid.frontends.tir import stmt as st
+from hybrid.frontends.tir.buffer import BufferLoad, BufferStore, Load, Store
 from hybrid.frontends.tir.datatypes import element_of, lanes_of
 from hybrid.frontends.tir.functor import find, map_children, rewrite
-from hybrid.frontends.tir.node import Array, Node
+from hybrid.frontends.tir.node import Array, Node, Stmt
 
 
-def scalarised(body: st.Stmt) -> st.Stmt:
+def scalarised(body: Stmt) -> Stmt:
     """An access to a Buffer of vectors gains a last index, for the lane."""
     if all(lanes_of(expr.dtype) == 1 for expr in find(body, tir.PrimExpr)):
         return body
-    result: st.Stmt = rewrite(body, _Lanes().change)
+    result: Stmt = rewrite(body, _Lanes().change)
     return result
 
 
@@ -22,9 +23,9 @@ class _Lanes:
 
     def change(self, node: Node) -> Node | None:
         match node:
-            case st.BufferStore():
+            case BufferStore():
                 return self._store(node, [node.value.dtype, node.buffer.dtype, *(at.dtype for at in node.indices)])
-            case st.Store():
+            case Store():
                 return self._store(node, [node.value.dtype, node.index.dtype])
             case st.LetStmt() | tir.Let() if lanes_of(node.var.dtype) > 1:
                 body: Node = node.body
@@ -39,7 +40,7 @@ class _Lanes:
         lanes = [tir.Var(f"{var.name}_{lane}", element_of(var.dtype)) for lane in range(lanes_of(var.dtype))]
         return self._variables.setdefault(var, lanes)
 
-    def _store(self, store: st.BufferStore | st.Store, dtypes: list[str]) -> st.Stmt | None:
+    def _store(self, store: BufferStore | Store, dtypes: list[str]) -> Stmt | None:
         counts = set(map(lanes_of, dtypes)) - {1}
         if not counts:
             return None
@@ -54,12 +55,12 @@ class _Lanes:
             body = st.LetStmt(var, self._lane(store.value, lane), body, store.span)
         return body
 
-    def _access(self, node: tir.PrimExpr | st.Stmt, lane: int) -> tir.PrimExpr | st.Stmt:
+    def _access(self, node: tir.PrimExpr | Stmt, lane: int) -> tir.PrimExpr | Stmt:
         scalar = map_children(node, lambda child: self._lane(child, lane))
         match node:
-            case tir.BufferLoad() | st.BufferStore() if lanes_of(node.buffer.dtype) > 1:
+            case BufferLoad() | BufferStore() if lanes_of(node.buffer.dtype) > 1:
                 return scalar.replace(indices=Array([*(self._lane(at, lane) for at in node.indices), tir.const(lane)]))
-            case tir.Load() | st.Store() if lanes_of(node.index.dtype) == 1:
+            case Load() | Store() if lanes_of(node.index.dtype) == 1:
                 return scalar.replace(index=node.index + lane)
         return scalar
 

@@ -9,10 +9,12 @@ from hybrid.frontends.checks import ZERO_DIVISOR, index_fault
 from hybrid.frontends.tir import expr as tir
 from hybrid.frontends.tir import intrinsics
 from hybrid.frontends.tir import stmt as st
-from hybrid.frontends.tir.buffer import Buffer
-from hybrid.frontends.tir.lowered import Lowered
-from hybrid.frontends.tir.promotion import cast, promoted
-from hybrid.frontends.tir.spellings import CALLS, HINTS, NODES
+from hybrid.frontends.tir.buffer import Buffer, BufferLoad, BufferStore
+from hybrid.frontends.tir.context import Lowered
+from hybrid.frontends.tir.expr import cast, promoted
+from hybrid.frontends.tir.node import Stmt
+from hybrid.frontends.tir.operations import CALLS, NODES
+from hybrid.frontends.tir.stmt import HINTS
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64, DType
@@ -49,8 +51,8 @@ class Viewer:
     def _buffer(self, buffer: ir.Buffer, data: tir.Var | None = None) -> Buffer:
         return Buffer(self._indices(buffer.shape), buffer.dtype, buffer.name, data, scope=buffer.scope)
 
-    def block(self, block: ir.Block) -> st.Stmt:
-        stretches: list[list[st.Stmt]] = [[]]
+    def block(self, block: ir.Block) -> Stmt:
+        stretches: list[list[Stmt]] = [[]]
         allocated = []
         for stmt in block:
             if isinstance(stmt, ir.Allocate):
@@ -64,13 +66,13 @@ class Viewer:
             stretches[-1].append(st.Allocate.of(buffer, covered, zeroed=False))
         return st.stmt_seq(*stretches[0])
 
-    def _stmt(self, stmt: ir.Stmt) -> st.Stmt:
+    def _stmt(self, stmt: ir.Stmt) -> Stmt:
         match stmt:
             case ir.Store(buffer, _, value):
                 shown = self.expr(value)
                 if isinstance(shown, tir.Cast) and shown.dtype == shown.value.dtype == "int32":
                     shown = shown.value  # storing a counter narrows it anyway
-                return st.BufferStore(self._buffers[buffer.name], shown, self._cell(stmt))
+                return BufferStore(self._buffers[buffer.name], shown, self._cell(stmt))
             case ir.Update(buffer, indices, value, op):
                 folded = ir.Op(op, (ir.Load(buffer, indices), value), buffer.dtype)
                 return self._stmt(ir.Store(buffer, indices, folded))
@@ -143,7 +145,7 @@ class Viewer:
             case ir.Cast(value, dtype):
                 return tir.Cast(dtype, self.expr(value))
             case ir.Load(buffer):
-                return tir.BufferLoad(self._buffers[buffer.name], self._cell(expr)).replace(span=expr.span)
+                return BufferLoad(self._buffers[buffer.name], self._cell(expr)).replace(span=expr.span)
             case ir.Select(condition, then, otherwise):
                 first, second = self._operands((then, otherwise))
                 return tir.Select(self.expr(condition), first, second)

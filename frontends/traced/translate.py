@@ -11,8 +11,8 @@ from hybrid.frontends.sizes import map_buffers
 from hybrid.frontends.te.declarations import placeholder
 from hybrid.frontends.te.lowering import lower_schedule
 from hybrid.frontends.te.tensor import Tensor
+from hybrid.frontends.tir.context import Lowered
 from hybrid.frontends.tir.expr import SizeVar
-from hybrid.frontends.tir.lowered import Lowered
 from hybrid.frontends.traced.containers import untagged
 from hybrid.frontends.traced.returned import Returned
 from hybrid.frontends.traced.running import run

@@ -1,10 +1,10 @@
 """TVM's ways to ask about expressions and schedules."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from hybrid import te, tir
-from hybrid.compat.modules.building import lower
+from hybrid.compat.modules.building import IRModule, lower
 from hybrid.frontends.supplied import UnsupportedName
 from hybrid.frontends.te.relations import extents_of
 from hybrid.frontends.tir import functor
@@ -68,3 +68,13 @@ def ScheduleOps(schedule: te.Schedule, bounds: object = None, debug_keep_trivial
     """The statement that `lower` gives, with the placeholders and the outputs as its arguments."""
     outputs = (tensor for op in schedule.outputs for tensor in op.outputs)
     return lower(schedule, list(dict.fromkeys([*schedule.inputs(), *outputs]))).body
+
+
+def _on_statements(function: Callable[..., Any]) -> Callable[..., Any]:
+    """TVM 0.6's `lower(simple_mode=True)` gave a statement, so to its functions of trees a module is its body."""
+    return lambda *args: function(*(arg.body if isinstance(arg, IRModule) else arg for arg in args))
+
+
+Simplify = CanonicalSimplify = _on_statements(simplified)
+Equal, IRTransform = _on_statements(tir.structural_equal), _on_statements(tir.ir_transform)
+PostOrderVisit, Substitute = _on_statements(tir.post_order_visit), _on_statements(tir.substitute)

@@ -20,15 +20,15 @@ def _some(home: str, names: str) -> dict[str, str]:
 
 _TE, _TIR, _OPS = "hybrid.te", "hybrid.tir", "hybrid.ops"
 _ANALYSIS, _NODES, _PASSES = "hybrid.compat.analysis", "hybrid.frontends.tir.old_spellings", "hybrid.compat.passes"
-_RUNTIME, _TARGETS, _TOPI = "hybrid.compat.runtime", "hybrid.compat.targets", "hybrid.compat.topi"
+_RUNTIME, _TOPI = "hybrid.compat.runtime", "hybrid.compat.topi"
 _MINDSPORE = "hybrid.compat.mindspore"
 
 _ERRORS = {"TVMError": "hybrid:HybridError"}
 _JSON = _some("hybrid", "save_json load_json")
 _BUILDING = _some(_PASSES, "build lower")
 _CONTAINERS = {"Array": "hybrid.frontends.tir.node:Array", "Map": "builtins:dict", **_some(_TIR, "Range")}
-_IR_MODULE = _some("hybrid.compat.modules.ir_module", "IRModule")
-_REGISTRY = _some("hybrid.compat.modules.registry", "register_func get_global_func")
+_IR_MODULE = _some("hybrid.compat.modules.building", "IRModule")
+_REGISTRY = _some("hybrid.compat.modules.ndarray", "register_func get_global_func")
 _DEVICES = _some("hybrid.nd", "cpu cuda gpu device context") | _some(_RUNTIME, "cl opencl metal rocm vulkan")
 _MODULES = _some("hybrid.compat.modules.module", "Module load_module") | _some(_RUNTIME, "enabled")
 _OBJECT = dict.fromkeys(("Object", "Node", "NodeBase"), "hybrid.frontends.tir.node:Node")
@@ -72,10 +72,12 @@ MODULES = {
         **_some(_RUNTIME, "DataType") | {"String": "builtins:str"},
     ),
     "tvm.runtime.module": _module(**_MODULES, load="hybrid.compat.modules.module:load_module"),
-    "tvm.target": _module(_TARGETS, **_some(_PASSES, "build_config")),
+    "tvm.target": _module(
+        **_some(_RUNTIME, "Target arm_cpu create cuda current_target"), **_some(_PASSES, "build_config")
+    ),
     "tvm.te": _module(_TE),
-    "tvm.te.hybrid": _module("hybrid.dispatch.te_hybrid"),
-    "tvm.te.hybrid.runtime": _module("hybrid.dispatch.te_hybrid"),
+    "tvm.te.hybrid": _module("hybrid.te.hybrid"),
+    "tvm.te.hybrid.runtime": _module("hybrid.te.hybrid"),
     "tvm.te.schedule": _module(_TE, **_SCHEDULING),
     "tvm.testing": _module("hybrid.compat.testing"),
     "tvm.tir": _module(_TIR),
@@ -92,8 +94,10 @@ MODULES = {
     **{f"tvm.contrib.{name}": _module() for name in ("cc", "clang", "nvcc")},
     # Only in TVM 0.6.
     "tvm.expr": _module(_NODES, _TIR, **_EXPRESSIONS.aliases),
-    "tvm.ir_pass": _module("hybrid.compat.ir_pass"),
-    "akg": _module("hybrid.compat.akg"),
+    "tvm.ir_pass": _module(
+        **_some(_ANALYSIS, "CanonicalSimplify Equal IRTransform PostOrderVisit Simplify Substitute")
+    ),
+    "akg": _module(build=f"{_PASSES}:akg_build", lower=f"{_PASSES}:akg_lower"),
     "akg.backend": _module(**_BLOCKS),
     "akg.utils": _module(),
     "akg.utils.kernel_exec": _module(**_BLOCKS, **_some("hybrid.testing", "mod_launch op_build_test")),

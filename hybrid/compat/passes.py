@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from functools import partial
+from functools import partial, wraps
 from typing import Any, Self
 
 from hybrid import te, tir
 from hybrid.compat.analysis import simplified
 from hybrid.compat.modules import building
-from hybrid.compat.modules.ir_module import IRModule
+from hybrid.compat.modules.building import IRModule
 from hybrid.compat.modules.module import Module
-from hybrid.compat.targets import Target
+from hybrid.compat.runtime import Target
 
 Pass = Callable[[IRModule], IRModule]
 
 _ENTERED: ContextVar[tuple[PassContext, ...]] = ContextVar("pass contexts", default=())
+
+
+_AKG_OPTIONS = ("attrs", "polyhedral", "shape_params", "tuning")
 
 
 class PassContext:
@@ -87,3 +90,16 @@ def build(
     """`hybrid.build`, for the current target if none is given, and with the context's passes."""
     lowered = lower(inputs, args, name, binds) if isinstance(inputs, te.Schedule | tir.PrimFunc) else inputs
     return building.build(lowered, args, target or Target.current(), target_host, name, binds)
+
+
+def _without_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    """AKG's own options steer its scheduler, and are ignored."""
+
+    @wraps(function)
+    def call(*args: Any, **named: Any) -> Any:
+        return function(*args, **{name: value for name, value in named.items() if name not in _AKG_OPTIONS})
+
+    return call
+
+
+akg_build, akg_lower = _without_options(build), _without_options(lower)

@@ -9,11 +9,9 @@ from typing import Any
 
 from hybrid import te, tir
 from hybrid.errors import ShapeError, user_span
-from hybrid.frontends.te.broadcasting import broadcast_cell, broadcast_shape, elementwise
-from hybrid.frontends.tir.arithmetic import truth
+from hybrid.frontends.te.tensor import broadcast_cell, broadcast_shape, elementwise
 from hybrid.frontends.tir.datatypes import element_of
-from hybrid.frontends.tir.expr import as_expr, as_exprs
-from hybrid.frontends.tir.promotion import literal
+from hybrid.frontends.tir.expr import as_expr, as_exprs, literal, truth
 from hybrid.frontends.tir.simplify import simplify
 
 _UNARY = "abs ceil cos erf exp floor isnan log log2 log10 round rsqrt sigmoid sin sqrt tan tanh trunc"

@@ -10,17 +10,14 @@ import numpy as np
 
 from hybrid.compat.modules.building import build
 from hybrid.compat.modules.devices import Device, cuda, opened
-from hybrid.compat.modules.module import Module
+from hybrid.compat.modules.module import Module, measure
 from hybrid.compat.modules.ndarray import NDArray, array
 from hybrid.compat.modules.signature import Signature
-from hybrid.compat.modules.timing import measure
 from hybrid.dispatch.arguments import leaves_of
 from hybrid.driver.tuning import Clock, Tuning, tune
 from hybrid.driver.tuning_samples import Sample
 from hybrid.errors import CompileError, ShapeError, user_span
-from hybrid.frontends.te.declarations import placeholder
-from hybrid.frontends.te.schedule import create_schedule
-from hybrid.frontends.te.tensor import Tensor
+from hybrid.te import Tensor, create_schedule, placeholder
 
 _TIMED_LAUNCHES = 5
 _MOST_TRIALS = 10

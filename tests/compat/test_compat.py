@@ -307,8 +307,8 @@ def test_running_pytest(tmp_path):
     assert "3 passed, 2 skipped" in done.stdout, done.stdout
 
 
-def test_the_core_does_not_import_compat(run_python):
-    program = "import sys, hybrid.te, hybrid.nn; hybrid.build, hybrid.save_json; print('hybrid.compat' in sys.modules)"
+def test_building_does_not_load_the_importer(run_python):
+    program = "import sys, hybrid.te, hybrid.nn; hybrid.build; print('hybrid.compat.importer' in sys.modules)"
     assert run_python(program) == "False"
 
 

@@ -6,10 +6,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import hybrid
 from hybrid import nd, te, tir
-from hybrid.compat.modules import files, registry
-from hybrid.compat.modules.ir_module import IRModule
+from hybrid.compat.modules.building import IRModule
 from hybrid.compat.modules.module import load_module
+from hybrid.compat.modules.ndarray import get_global_func
 from hybrid.errors import CompileError, DeviceError, HybridError, ShapeError
+from hybrid.runtime import external
 
 
 def reversal(n=None):
@@ -221,7 +222,7 @@ def test_export_and_load(reverse, tmp_path, monkeypatch):
         (tmp_path / "other").write_bytes(content)
         with pytest.raises(HybridError, match=message):
             load_module(tmp_path / "other")
-    monkeypatch.setattr(files, "_FORMAT", 0)
+    monkeypatch.setattr("hybrid.compat.modules.module._FORMAT", 0)
     with pytest.raises(HybridError, match="another format"):
         load_module(path)
 
@@ -271,9 +272,9 @@ def test_registered_functions_get_nd_arrays():
     hybrid.register_func("scaled_copy", override=True)(lambda source, target, _: source.copyto(target))
     module(floats(4), out)
     assert_array_equal(out.numpy(), floats(4))
-    registry.get_global_func("scaled_copy")(np.ones(4), out, 0)
+    get_global_func("scaled_copy")(np.ones(4), out, 0)
     assert_array_equal(out.numpy(), np.ones(4))
-    del registry.FUNCTIONS["scaled_copy"]
-    assert registry.get_global_func("scaled_copy", allow_missing=True) is None
+    del external.FUNCTIONS["scaled_copy"]
+    assert get_global_func("scaled_copy", allow_missing=True) is None
     with pytest.raises(ValueError, match="no function is registered"):
-        registry.get_global_func("scaled_copy")
+        get_global_func("scaled_copy")

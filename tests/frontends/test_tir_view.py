@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 from benchmarks.workloads import WORKLOADS
 from hybrid import ir_builder, tir
-from hybrid.frontends.tir.lowered import Lowered
+from hybrid.frontends.tir.context import Lowered
 from hybrid.frontends.tir.translate import translate
 from hybrid.frontends.tir.view import view
 from hybrid.ir.interpreter import interpret

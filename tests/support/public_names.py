@@ -32,9 +32,9 @@ RESULTS = {
     "profile": "hybrid.runtime.profiling:Profile",
     "profile().launches": "hybrid.runtime.profiling:Launch",
     "jit": "hybrid.tracing.jit.jit:Jit",
-    "lower": "hybrid.compat.modules.ir_module:IRModule",
+    "lower": "hybrid.compat.modules.building:IRModule",
     "build": "hybrid.compat.modules.module:Module",
-    "a module's time_evaluator": "hybrid.compat.modules.timing:BenchmarkResult",
+    "a module's time_evaluator": "hybrid.compat.modules.module:BenchmarkResult",
     "tune": "hybrid.driver.tuning:Tuning",
     "tune().trials": "hybrid.driver.tuning:Trial",
 }

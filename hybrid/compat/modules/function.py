@@ -12,10 +12,10 @@ from hybrid.ir.traversal import allocated, loops_in, variables, written
 from hybrid.planning.targets import Machine
 from hybrid.runtime import arrays, native
 from hybrid.runtime.bands import typical_size
+from hybrid.runtime.bounded import BoundedCache
 from hybrid.runtime.cuda.array import DeviceArray
 from hybrid.runtime.cuda.device import Device
 
-_MOST_BINDINGS = 4096
 _LARGE = 2048  # a smaller size runs the code that `build` compiled
 
 
@@ -51,7 +51,7 @@ class Function:
         deciding = variables([each for buffer in buffers for each in (*buffer.shape, *(buffer.strides or ()))])
         self._deciding = [position[var] for var in deciding | dict(program.sizes).keys() if var in position]
 
-        self._bindings: dict[Hashable, _Binding | _Copies] = {}
+        self._bindings: BoundedCache[Hashable, _Binding | _Copies] = BoundedCache(4096)
         self._variants: dict[Hashable, Runnable] = {}
         typical = tuple(typical for _, typical in program.sizes)
         self.build = build_for_gpu(program) if signature.on_gpu else self._compiled(typical, None).build
@@ -82,8 +82,6 @@ class Function:
         ]
         key = (*layouts, *map(values.__getitem__, self._deciding))
         if (binding := self._bindings.get(key)) is None:
-            if len(self._bindings) >= _MOST_BINDINGS:
-                self._bindings.clear()
             binding = self._bindings[key] = self._bind(values)
         return binding
 

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import dataclasses
+import hashlib
+import math
 import os
+import pickle
+import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hybrid.compat.modules import files
 from hybrid.compat.modules.devices import opened
 from hybrid.compat.modules.function import Function
 from hybrid.compat.modules.signature import Signature
-from hybrid.compat.modules.timing import BenchmarkResult, measure
 from hybrid.errors import HybridError
+from hybrid.ir import nodes
 from hybrid.ir.printer import show
 from hybrid.planning.targets import Machine
 from hybrid.runtime import native
+from hybrid.runtime.cuda.device import DEFAULT_STREAM, Device
+from hybrid.runtime.profiling import wall_seconds
 
 _Forms = dict[str, Callable[[Any], str]]  # how a build gives each form of source
 _ANY_SOURCES: _Forms = {"py": lambda build: build.module.source, "ir": lambda build: show(build.scheduled)}
@@ -27,9 +33,45 @@ _CPU_SOURCES: _Forms = _ANY_SOURCES | {
     "s": lambda build: native.assembly(build.module.functions),
 }
 
+_MAGIC = b"hybrid module "
+_FORMAT = 1
+_DIGEST_BYTES = 32
+
 
 class MissingFunctionError(HybridError, AttributeError, KeyError):
     """A module has no function of that name. TVM raises an AttributeError."""
+
+
+class BenchmarkResult:
+    """Seconds for one call. Each of `results` is the mean of one repeat."""
+
+    def __init__(self, results: Sequence[float]) -> None:
+        self.results = tuple(results)
+        self.mean, self.median = statistics.fmean(results), statistics.median(results)
+        self.min, self.max, self.std = min(results), max(results), statistics.pstdev(results)
+
+    def __repr__(self) -> str:
+        return f"BenchmarkResult({', '.join(f'{name}={value}' for name, value in vars(self).items())})"
+
+
+def measure(
+    call: Callable[[], object], number: int, repeat: int, least_seconds: float, gpu: Device | None = None
+) -> BenchmarkResult:
+    """After one call that is not timed. `number` grows until a repeat takes `least_seconds`."""
+
+    def calls() -> None:
+        for _ in range(number):
+            call()
+
+    call()
+    results: list[float] = []
+    while len(results) < repeat:
+        seconds = gpu.seconds(calls, DEFAULT_STREAM) if gpu else wall_seconds(calls)
+        if seconds >= least_seconds:
+            results.append(seconds / number)
+        else:
+            number = math.ceil(number * min(100, 1.2 * least_seconds / max(seconds, 1e-9)))
+    return BenchmarkResult(results)
 
 
 class _Code:
@@ -109,7 +151,7 @@ class Module(_Code):
         """Writes a file for `load_module`. Whatever its suffix, it is not a library that other programs can link."""
         if fcompile or options:
             raise HybridError("export_library does not support compilers or their options", remedy="Give only a name.")
-        files.write(Path(file_name), [function.signature for function in self._functions.values()])
+        _write(Path(file_name), [function.signature for function in self._functions.values()])
 
     def __repr__(self) -> str:
         return f"Module({', '.join(self._functions)})"
@@ -117,4 +159,30 @@ class Module(_Code):
 
 def load_module(path: str | os.PathLike[str], fmt: str = "") -> Module:
     """Compiles what `export_library` wrote, for this machine. Like any library, the file must be one that you trust."""
-    return Module(files.read(Path(path)))
+    return Module(_read(Path(path)))
+
+
+def _header() -> bytes:
+    """A pickle means the same only to nodes with the same fields, so those are part of the version."""
+    classes = [each for _, each in sorted(vars(nodes).items()) if dataclasses.is_dataclass(each)]
+    fields = [[field.name for field in dataclasses.fields(each)] for each in classes]
+    return _MAGIC + f"{_FORMAT}.{hashlib.sha256(repr(fields).encode()).hexdigest()[:8]}".encode()
+
+
+def _write(path: Path, signatures: Sequence[Signature]) -> None:
+    """A line that names the format, a digest, and the pickled programs. With no machine code, it loads anywhere."""
+    payload = pickle.dumps([(each.name, each.program, each.parameters, each.on_gpu) for each in signatures])
+    path.write_bytes(_header() + b"\n" + hashlib.sha256(payload).digest() + payload)
+
+
+def _read(path: Path) -> list[Signature]:
+    header, _, rest = path.read_bytes().partition(b"\n")
+    digest, payload = rest[:_DIGEST_BYTES], rest[_DIGEST_BYTES:]
+    remedy = "Build the module again, and write it with export_library."
+    if not header.startswith(_MAGIC):
+        raise HybridError(f"{path} was not written by hybrid's export_library", remedy=remedy)
+    if header != _header():
+        raise HybridError(f"{path} was written by a version of hybrid with another format", remedy=remedy)
+    if digest != hashlib.sha256(payload).digest():
+        raise HybridError(f"{path} is damaged", remedy=remedy)
+    return [Signature(*parts) for parts in pickle.loads(payload)]

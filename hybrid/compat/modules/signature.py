@@ -15,7 +15,7 @@ from hybrid.array.tensor import Tensor
 from hybrid.compat.modules.ndarray import NDArray
 from hybrid.dispatch import placement
 from hybrid.errors import CompileError, DeviceError, ShapeError
-from hybrid.frontends.tir.counters import narrowed_sizes
+from hybrid.frontends.tir.translate import narrowed_sizes
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT32, Number
