@@ -83,7 +83,8 @@ class StageLoops:
         amount = split.nparts if split.factor is None else split.factor
         assert amount is not None
         parent, outer, inner = self.names.pop(split.parent), self._fresh(split.outer), self._fresh(split.inner)
-        self._schedule.apply(rewrites.EvenSplit(parent, index(amount), outer, inner, parts=split.factor is None))
+        by = rewrites.By.PARTS if split.factor is None else rewrites.By.LENGTH
+        self._schedule.apply(rewrites.Split(parent, index(amount), outer, inner, by, rewrites.Tail.GUARD))
 
     def _fuse(self, fuse: Fuse) -> None:
         order = [axis for axis in self._current() if axis is not fuse.inner]
@@ -91,7 +92,7 @@ class StageLoops:
         self._arrange(order)
         self.perfect([fuse.outer, fuse.inner])
         outer, _ = self.names.pop(fuse.outer), self.names.pop(fuse.inner)
-        self._schedule.apply(rewrites.Fuse(outer, self._fresh(fuse.fused)))
+        self._schedule.apply(rewrites.Collapse(outer, self._fresh(fuse.fused)))
 
     def _add_singleton(self, axis: IterVar) -> None:
         nest = self._schedule.loop(self.nest)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir.nodes import Allocate, Block, Buffer, Expr, For, If, Program, Select, Stmt, While
-from hybrid.ir.traversal import jumps, map_blocks, operands
+from hybrid.ir.traversal import conjuncts, is_arithmetic, jumps, loops_in, map_blocks, operands
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,3 +104,37 @@ def map_nested(stmt: Stmt, place: Place, change: Callable[[Block, Place], Sequen
     """The statement with each of its blocks changed, for passes that need to know where they are."""
     frames = iter(frame for _, frame in nested_blocks(stmt))
     return map_blocks(stmt, lambda block: change(block, place.within(next(frames))))
+
+
+def nested(path: Sequence[For | Guard], block: Sequence[Stmt]) -> Block:
+    """The block, in these loops and under these conditions. The loops' own bodies are dropped."""
+    result = tuple(block)
+    for frame in reversed(path):
+        if isinstance(frame, For):
+            result = (replace(frame, body=result),)
+        else:
+            assert frame.condition
+            result = (If(frame.condition, result) if frame.holds else If(frame.condition, (), result),)
+    return result
+
+
+def tests_on(path: Path) -> list[Expr]:
+    """The tests of counters that hold at the end of a path."""
+    guards = (frame for frame in path if isinstance(frame, Guard) and frame.holds)
+    return [test for g in guards if g.condition and is_arithmetic(g.condition) for test in conjuncts(g.condition)]
+
+
+def leaves(block: Block, path: Path = ()) -> Iterator[tuple[Stmt, Path]]:
+    """The statements that move whole: all but loops, allocations, and tests on counters that have loops in them."""
+    for stmt in block:
+        if is_frame(stmt):
+            for inner, frame in nested_blocks(stmt):
+                yield from leaves(inner, (*path, frame))
+        elif not isinstance(stmt, Allocate):
+            yield stmt, path
+
+
+def is_frame(stmt: Stmt) -> bool:
+    if isinstance(stmt, If):
+        return bool(loops_in((stmt,))) and is_arithmetic(stmt.condition)
+    return isinstance(stmt, For)

@@ -10,7 +10,7 @@ from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.ir import build, linear
 from hybrid.ir.linear import Linear
 from hybrid.ir.nodes import Check, Const, Expr, For, Op, Select, Var
-from hybrid.ir.traversal import may_fault, touched, variables
+from hybrid.ir.traversal import is_arithmetic, variables
 
 _WIDEST_SLACK = 64  # cells between stretches that do not keep a fixed distance, as at a clamped edge
 
@@ -86,7 +86,7 @@ class _Sweep:
         self._loops = {loop.var: loop for loop in loops}
 
     def _is_still(self, expr: Expr) -> bool:
-        return not (touched(expr) or may_fault(expr) or variables(expr) & self._loops.keys())
+        return is_arithmetic(expr) and not variables(expr) & self._loops.keys()
 
     def _limit(self, expr: Expr) -> Expr | None:
         """A ceiling in terms of the sizes, for a value that is still and never negative."""

@@ -10,7 +10,7 @@ from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64, DType
 from hybrid.ir.operators import OPERATORS, Rule
-from hybrid.ir.traversal import find, map_operands, statements, touched, walk
+from hybrid.ir.traversal import find, map_operands, node_count, statements, touched
 
 _EXACT = ("min", "max", "floor", "ceil", "trunc", "round")  # a math function may differ between vectors and scalars
 _LARGEST = 60  # nodes in a formula that is worth remembering
@@ -55,7 +55,7 @@ class Values:
         if store.buffer not in self.followed:
             return self
         value, later = self.of(store.value), self.without([store.buffer])
-        if not store.indices and not touched(value) and sum(1 for _ in walk(value)) <= _LARGEST:
+        if not store.indices and not touched(value) and node_count(value) <= _LARGEST:
             later._cells[ir.Load(store.buffer)] = value
         return later
 

@@ -70,6 +70,11 @@ def nest(counters: Sequence[Var], extents: Sequence[Expr], body: Sequence[Stmt],
     return block
 
 
+def twin(buffer: Buffer, suffix: str, names: Names, shape: tuple[Expr, ...] | None = None) -> Buffer:
+    """A new dense buffer of the same dtype, and by default of the same shape."""
+    return Buffer(names.fresh(buffer.name + suffix), buffer.dtype, buffer.shape if shape is None else shape)
+
+
 def counters_for(buffer: Buffer, names: Names) -> tuple[Var, ...]:
     return tuple(Var(names.fresh(f"{buffer.name}_{axis}")) for axis in range(len(buffer.shape)))
 

@@ -92,8 +92,9 @@ def product(factors: Iterable[Expr | int]) -> Expr:
     return reduce(mul, factors, add(1))
 
 
-def ceil_div(a: Expr, divisor: int) -> Expr:
-    return a if divisor == 1 else build.op("floordiv", add(a, divisor - 1), Const(divisor))
+def ceil_div(a: Expr, divisor: Expr | int) -> Expr:
+    """For a divisor that is positive."""
+    return a if (by := add(divisor)) == build.ONE else build.op("floordiv", add(a, by, -1), by)
 
 
 def extent(loop: For) -> Expr:

@@ -137,6 +137,20 @@ def allocated(block: Sequence[Stmt]) -> set[Buffer]:
     return {stmt.buffer for stmt in statements(block) if isinstance(stmt, Allocate)}
 
 
+def own_tensors(block: Sequence[Stmt]) -> list[Buffer]:
+    """The tensors that the block itself allocates, and not a statement nested in it."""
+    return [stmt.buffer for stmt in block if isinstance(stmt, Allocate) and stmt.buffer.shape]
+
+
+def conflict(first: Sequence[Stmt], second: Sequence[Stmt]) -> bool:
+    """Whether one writes a buffer that the other uses."""
+    return bool(written(first) & touched(second) or touched(first) & written(second))
+
+
+def node_count(tree: Tree) -> int:
+    return sum(1 for _ in walk(tree))
+
+
 def variables(tree: Tree) -> set[Var]:
     return set(find(tree, Var))
 
@@ -150,6 +164,11 @@ def conjuncts(condition: Expr) -> list[Expr]:
 
 def may_fault(tree: Tree) -> bool:
     return any(isinstance(node, Check | Assert | Call) for node in walk(tree))
+
+
+def is_arithmetic(tree: Tree) -> bool:
+    """Whether it is made of constants and variables alone, so that it has the same value wherever they do."""
+    return not any(isinstance(node, Access | Check | Assert | Call) for node in walk(tree))
 
 
 def jumps(block: Sequence[Stmt]) -> list[Break | Continue]:
@@ -221,6 +240,10 @@ def redirect(tree: T, old: Buffer, new: Buffer, indices: Callable[[tuple[Expr, .
     return transform(tree, change)
 
 
+def replace_expr(tree: T, old: Expr, new: Expr) -> T:
+    return transform(tree, lambda node: new if type(node) is type(old) and node == old else node)
+
+
 class Names:
     """Hands out names that nothing else has."""
 
@@ -265,3 +288,8 @@ def clone(block: Sequence[Stmt], names: Names) -> Block:
         return node
 
     return transform(tuple(block), rename)
+
+
+def clone_loop(loop: For, name: str, names: Names) -> For:
+    """Like `clone`, with this name for the loop itself."""
+    return replace(loop, var=Var(name), body=substitute(clone(loop.body, names), {loop.var: Var(name)}))

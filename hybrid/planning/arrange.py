@@ -1,11 +1,10 @@
 """Brings the many ways to write a contraction to one arrangement: its free loops outside its reduction loops."""
 
 from collections.abc import Callable
-from itertools import combinations
 
-from hybrid.analysis.places import Path, loops_on, statement_paths
+from hybrid.analysis.contractions import free_loops, reread_each_other
+from hybrid.analysis.places import loops_on, statement_paths
 from hybrid.ir import nodes as ir
-from hybrid.ir.operators import COSTLY, OPERATORS
 from hybrid.ir.traversal import allocated, find, variables
 from hybrid.planning.schedule import Schedule, around_loops, give_up
 from hybrid.transforms.rewrites import Rectify, Tighten
@@ -30,41 +29,6 @@ def _arrange(schedule: Schedule, block: Callable[[], ir.Block], row: str | None)
             _move_reduction_inward(schedule, nest, may_expand=row is not None)
 
 
-def free_loops(update: ir.Update, path: Path) -> list[ir.For]:
-    """The loops whose iterations accumulate into different cells, or each into accumulators of their own."""
-    indexing = variables(update.indices)
-    return [loop for loop in loops_on(path) if loop.var in indexing or update.buffer in allocated(loop.body)]
-
-
-def is_contraction(update: ir.Update, free: list[ir.For]) -> bool:
-    return _reread_each_other([variables(load) for load in find(update.value, ir.Load)], free)
-
-
-def _reread_each_other(uses: list[set[ir.Var]], free: list[ir.For]) -> bool:
-    """Whether there are two loops of which each rereads something that the other steps through."""
-
-    def rereads(first: ir.For, second: ir.For) -> bool:
-        return any(first.var not in used and second.var in used for used in uses)
-
-    return any(rereads(a, b) and rereads(b, a) for a, b in combinations(free, 2))
-
-
-def costly_parts(tree: ir.Expr | ir.Stmt) -> list[ir.Op]:
-    return [op for op in find(tree, ir.Op) if OPERATORS[op.name].cost >= COSTLY]
-
-
-def has_contraction(nest: ir.For) -> bool:
-    """Whether the nest is worth a closer look: a reduction, in two loops that reread each other's operands."""
-    return any(
-        _reread_each_other(
-            [*map(variables, find(loops[-1].body, ir.Load)), *map(variables, costly_parts(stmt))],
-            free_loops(stmt, path),
-        )
-        for stmt, path in statement_paths((nest,))
-        if isinstance(stmt, ir.Update) and len(loops := loops_on(path)) > 2
-    )
-
-
 def _misplaced_reductions(block: ir.Block, row: str | None) -> list[tuple[str, ...]]:
     """For each contraction, the loops from one of its reduction loops inward, if a free loop is among them."""
     found, private = [], allocated(block)
@@ -74,7 +38,7 @@ def _misplaced_reductions(block: ir.Block, row: str | None) -> list[tuple[str, .
             continue
         loads, free = find(stmt.value, ir.Load), free_loops(stmt, path)
         uses = [variables(load) | ({ir.Var(row)} if row and load.buffer in private else set()) for load in loads]
-        if _reread_each_other(uses, free):
+        if reread_each_other(uses, (loop.var for loop in free)):
             is_free = [loop.name in {each.name for each in free} for loop in loops]
             misplaced = (
                 at for at in range(len(loops)) if not is_free[at] and any(is_free[at:]) and loops[at].name != row

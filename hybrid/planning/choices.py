@@ -62,8 +62,10 @@ class Choices:
     def rivals(self, steps: Sequence[Step]) -> list[tuple[str, Answer]]:
         """The other answers to what was asked on the way to these steps: each question's nearest first."""
         tiles = {(step.loop, step.width) for step in steps if isinstance(step, SetKind)}  # chosen as a whole
-        splits = [step for step in steps if isinstance(step, Split) and (step.inner, step.factor) not in tiles]
-        asked = self._rivals | {_block_question(step.inner): _around(step.factor) for step in splits}
+        splits = [(step.inner, step.factor) for step in steps if isinstance(step, Split)]
+        asked = self._rivals | {
+            _block_question(name): _around(n) for name, n in splits if isinstance(n, int) and (name, n) not in tiles
+        }
         ranked = [
             (rank, question, answer)
             for question, answers in (asked | self._assumptions).items()

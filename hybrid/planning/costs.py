@@ -16,13 +16,13 @@ from hybrid.ir.traversal import (
     blocks,
     find,
     loops_in,
+    node_count,
     operands,
     statements,
     substitute,
     touched,
     value_operands,
     variables,
-    walk,
 )
 from hybrid.planning.schedule import Schedule
 from hybrid.planning.targets import Target
@@ -190,7 +190,7 @@ class Costs:
     def crossing_loop(self, names: list[str]) -> str | None:
         """The loop along which something is contiguous that the innermost loop crosses in long steps."""
         axis = self.schedule.loop(names[-1])
-        if len(list(walk(axis.body))) > _LARGEST_JAMMED:
+        if node_count(axis.body) > _LARGEST_JAMMED:
             return None
         loads = [access for access in self.memory_accesses(axis.body) if isinstance(access, ir.Load)]
         crossed = [load for load in loads if abs(self.stride(load, axis.var) or 0) > SHUFFLED_STRIDE]

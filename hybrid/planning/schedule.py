@@ -1,18 +1,20 @@
 """A program with the steps that made it, and the conveniences that planners build from the checked rewrites."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import NoReturn
 
 from hybrid.analysis.dependence import Dependence, carried
 from hybrid.analysis.places import Path, Place, band, loops_on, statement_paths
 from hybrid.errors import ScheduleError
-from hybrid.ir.nodes import Allocate, Block, Expr, For, LoopKind, Program, Stmt, Update, in_register
-from hybrid.ir.traversal import Names, allocated, blocks, find, loops_in, touched, variables
+from hybrid.ir.nodes import Allocate, Block, Buffer, Expr, For, LoopKind, Program, Stmt, Update, in_register
+from hybrid.ir.traversal import Names, allocated, blocks, find, loops_in, statements, touched, variables
 from hybrid.planning.choices import Choices
 from hybrid.planning.targets import Answers
-from hybrid.transforms.rewrites import Cut, Expand, Fission, Hold, Reorder, SetKind, Split, Step
+from hybrid.transforms.rewrites import By, Cut, Expand, Fission, Move, Reorder, SetKind, Split, Stage, Step, Tail
 from hybrid.transforms.rewrites.kinds import obstacle
 
 
@@ -76,6 +78,12 @@ class Schedule:
     def band(self, name: str) -> list[For]:
         return band(self.loop(name))
 
+    def neighbours(self, name: str) -> tuple[Block, Block]:
+        """The statements of a loop's block that come before it, and those that come after."""
+        loop, body = self.loop(name), self.program.body
+        everywhere = chain([body], (block for stmt in statements(body) for block in blocks(stmt)))
+        return next((b[:at], b[at + 1 :]) for b in everywhere for at, stmt in enumerate(b) if stmt is loop)
+
     def holding(self, nests: Sequence[str], inner: str) -> str:
         """Which of the nests has this loop in it."""
         around = {loop.name for loop in loops_on(self.find(inner)[1].path)}
@@ -99,6 +107,27 @@ class Schedule:
         outer, inner = self.fresh(f"{name}_{outer}"), self.fresh(f"{name}_{inner}")
         self.apply(Split(name, self.choices.block(inner, factor), outer, inner))
         return outer, inner
+
+    def split_cyclically(self, name: str, ways: int, outer: str, inner: str) -> Split:
+        """The inner loop has a constant length if it can, so that it can be unrolled."""
+        step = Split(name, ways, self.fresh(outer), self.fresh(inner), By.CYCLE)
+        if not self.tries(replace(step, tail=Tail.GUARD)):
+            self.apply(step)
+        return step
+
+    def factor(self, name: str, buffer: Buffer) -> tuple[str, str]:
+        """Gives each iteration of a reduction a partial result. Returns their tensor and the loop that sums them."""
+        parts, axes = self.fresh(f"{buffer.name}_parts"), tuple(range(len(buffer.shape)))
+        self.apply(Stage(name, buffer.name, parts, axes, each_iteration=True, partial=True))
+        self.apply(Expand(name, parts))
+        self.apply(Fission(name, len(self.loop(name).body) - 1, combiner := self.fresh(f"{parts}_part")))
+        return parts, combiner
+
+    def postpone(self, name: str, positions: Collection[int]) -> bool:
+        """Tries to move the statements at these positions of a loop's block, which precede it, to just after it."""
+        before, after = map(len, self.neighbours(name))
+        order = sorted(range(before + 1 + after), key=lambda at: (at > before, at in positions))
+        return not positions or self.tries(Move(name, tuple(order)))
 
     def cut(self, name: str, at: Expr, suffix: str = "rest") -> str:
         """Gives the loop over the iterations from `at` onwards."""
@@ -159,7 +188,7 @@ class Schedule:
         updates = [update for update in find(loop, Update) if update.buffer not in private]
         for buffer, indices in {(update.buffer, update.indices): None for update in updates}:
             if not in_register(self.program, buffer) and not variables(indices) & moving:
-                self.tries(Hold(name, buffer.name, self.fresh(f"{buffer.name}_cell")))
+                self.tries(Stage(name, buffer.name, self.fresh(f"{buffer.name}_cell")))
 
 
 def _borders(name: str, *neighbours: Stmt) -> bool:

@@ -1,5 +1,7 @@
 """For each rewrite, a way to propose it at a loop. A new rewrite needs a row in `PROPOSERS`.
 
+A rewrite with several forms has a further row for each, under a name.
+
 A proposal is well formed more often than not. A proposer never asks whether it is legal: that is the step's own job,
 and the thing under test.
 """
@@ -12,21 +14,16 @@ from functools import cache
 
 import numpy as np
 
-from hybrid.analysis.places import band, loops_on, node_paths
+from hybrid.analysis.places import band, leaves, loops_on, node_paths
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT32
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import allocated, find, loops_in, statements, touched, variables, written
+from hybrid.planning.gpu.nests import swept_axes
 from hybrid.planning.schedule import Schedule
 from hybrid.transforms import rewrites as r
-from hybrid.transforms.rewrites.padding import ClampedSplit, Pad, Shield, ZeroPad
-from hybrid.transforms.rewrites.placement import Advance, Enclose, Lift, Sink
-from hybrid.transforms.rewrites.prefetch import Prefetch
-from hybrid.transforms.rewrites.regrouping import leaves
-from hybrid.transforms.rewrites.sharing import Deal, Waves
-from hybrid.transforms.rewrites.staging import Keep, Relayout, Renew, Subtotal, swept_axes
-from hybrid.transforms.rewrites.untiling import Rejoin, Release
+from hybrid.transforms.rewrites.staging import work_for
 from tests.support import schedule_programs as programs
 from tests.support.scheduling import prepared
 
@@ -120,8 +117,22 @@ def reorder(site):
     return r.Reorder(site.name, order[::-1] if order == names else order)
 
 
-def clamped_split(site):
-    return ClampedSplit(site.name, site.factor(), site.pick([1, 1, 2]), site.fresh("tile"), site.fresh("row"))
+def split(site, factor=None, **form):
+    factor = site.factor() if factor is None else factor
+    return r.Split(site.name, factor, site.fresh("outer"), site.fresh("inner"), **form)
+
+
+def any_split(site):
+    factor = site.index() if site.chance() else site.factor()
+    return split(site, factor, by=site.pick(list(r.By)), tail=site.pick(list(r.Tail)), granule=site.pick([1, 1, 2, 0]))
+
+
+def move(site):
+    before, after = map(len, site.schedule.neighbours(site.name))
+    order = list(range(before + 1 + after + site.chance(0.05)))
+    for _ in range(site.draw.randint(1, 2)):
+        order.insert(site.draw.randrange(len(order)), order.pop(site.pick([before, site.draw.randrange(len(order))])))
+    return r.Move(site.name, tuple(order))
 
 
 def group(site):
@@ -136,7 +147,7 @@ def separate(site):
 
 def enclose(site):
     numbers = [number for number, stmt in enumerate(statements(site.schedule.program.body)) if stmt is site.loop]
-    return Enclose(site.fresh("once"), numbers[0] + site.draw.randint(-2, 2), site.draw.randint(1, 4))
+    return r.Enclose(site.fresh("once"), numbers[0] + site.draw.randint(-2, 2), site.draw.randint(1, 4))
 
 
 def specialise(site):
@@ -161,16 +172,36 @@ def pack(site):
     return r.Pack(site.name, number, site.shuffled(axes), site.fresh("packed"), tested=site.chance(0.3))
 
 
-def mirror(site):
+def pack_scalar(site):
+    scalar = site.private([0])
+    paths = [path for node, path in node_paths((site.loop,)) if node == ir.Allocate(scalar)]
+    used = variables(work_for(scalar, site.loop.body))
+    axes = [inner.name for path in paths for inner in loops_on(path) if (inner.var in used) != site.chance(0.1)]
+    return r.Pack(site.name, scalar.name, site.shuffled(axes), site.fresh("table"), tested=site.chance(0.1))
+
+
+def transposed(site, tight):
     buffer = site.tensor()
-    return r.Mirror(site.name, buffer.name, site.shuffled(range(len(buffer.shape))), site.fresh("copy"))
+    return r.Stage(site.name, buffer.name, site.fresh("copy"), site.shuffled(range(len(buffer.shape))), tight)
 
 
-def keep(site):
+def partial_result(site):
+    buffer = site.buffer({update.buffer for update in find(site.loop, ir.Update)})
+    axes = tuple(range(len(buffer.shape) * site.chance()))
+    return r.Stage(site.name, buffer.name, site.fresh("part"), axes, each_iteration=site.chance(), partial=True)
+
+
+def any_stage(site):
+    buffer = site.buffer(written(site.loop.body) if site.chance() else touched(site.loop))
+    axes = site.shuffled([axis for axis in range(len(buffer.shape)) if site.chance(0.6)])
+    return r.Stage(site.name, buffer.name, site.fresh("copy"), axes, site.chance(), site.chance(), site.chance(0.2))
+
+
+def each_slice(site):
     buffer = site.buffer(written(site.loop.body) if site.chance() else touched(site.loop))
     any_axes = tuple(axis for axis in range(len(buffer.shape)) if site.chance())
     axes = swept_axes(site.loop.body, buffer) if site.chance(0.7) else any_axes
-    return Keep(site.name, buffer.name, axes, site.fresh("kept"))
+    return r.Stage(site.name, buffer.name, site.fresh("slice"), axes, each_iteration=True)
 
 
 def relayout(site):
@@ -179,13 +210,15 @@ def relayout(site):
     low = site.pick([2, 3, 4])
     high = -(-math.prod(extents[-1:]) // low) - site.chance(0.2)
     digits = site.pick([extents, [*extents[:-1], high, low], [math.prod(extents)], extents[::-1]])
-    return Relayout(site.name, buffer.name, tuple(digits), site.shuffled(range(len(digits))), site.pick([0, 0, 1, -1]))
+    return r.Relayout(
+        site.name, buffer.name, tuple(digits), site.shuffled(range(len(digits))), site.pick([0, 0, 1, -1])
+    )
 
 
 def prefetch(site):
     nests = [stmt.name for stmt in site.loop.body if isinstance(stmt, ir.For)]
     nests = nests[site.chance(0.1) :][: site.pick([1, 1, 2])]
-    return Prefetch(site.name, tuple(nests), tuple(site.fresh("next") for _ in nests))
+    return r.Pipeline(site.name, tuple(nests), tuple(site.fresh("next") for _ in nests))
 
 
 def compute_at(site):
@@ -244,73 +277,77 @@ def plain(kind, *names):
 ACCUMULATIONS = (programs.neighbours, programs.kernels, programs.partly_written)
 PROPOSERS = {
     # How a loop counts
-    r.Split: Proposer(lambda s: r.Split(s.name, s.factor(), s.fresh("outer"), s.fresh("inner"))),
-    r.EvenSplit: Proposer(lambda s: r.EvenSplit(s.name, s.index(), s.fresh("outer"), s.fresh("inner"), s.chance())),
-    ClampedSplit: Proposer(clamped_split, (programs.rows, programs.neighbours)),
-    Deal: Proposer(lambda s: Deal(s.name, s.factor(), s.fresh("hand"), s.fresh("turn"))),
-    Waves: Proposer(lambda s: Waves(s.name, s.index(), s.fresh("wave"), s.fresh("inner"))),
-    Rejoin: Proposer(plain(Rejoin, "joined"), (programs.ragged, programs.neighbours), after=(r.Split,)),
-    r.Fuse: Proposer(plain(r.Fuse, "fused")),
+    r.Split: Proposer(split),
+    "Split by a size": Proposer(lambda s: split(s, s.index())),
+    "Split under a guard": Proposer(
+        lambda s: split(s, s.index(), by=s.pick([r.By.LENGTH, r.By.PARTS]), tail=r.Tail.GUARD)
+    ),
+    "Split clamped": Proposer(
+        lambda s: split(s, tail=r.Tail.CLAMP, granule=s.pick([1, 1, 2])), (programs.rows, programs.neighbours)
+    ),
+    "Split cyclically": Proposer(lambda s: split(s, by=r.By.CYCLE, tail=s.pick([r.Tail.SHORTEN, r.Tail.GUARD]))),
+    "Split in any way": Proposer(any_split),
+    r.Collapse: Proposer(plain(r.Collapse, "collapsed")),
+    "Collapse tiles": Proposer(plain(r.Collapse, "joined"), (programs.ragged, programs.neighbours), after=(r.Split,)),
     r.Reorder: Proposer(reorder, (programs.neighbours, programs.recurrences)),
     r.Cut: Proposer(lambda s: r.Cut(s.name, s.index(), s.fresh("rest"))),
     r.Shift: Proposer(lambda s: r.Shift(s.name, s.pick([-3, -1, 1, 2, 2**63 - 3]))),
     r.Widen: Proposer(lambda s: r.Widen(s.name, s.neighbour()), (programs.sequences, programs.stages)),
-    Pad: Proposer(lambda s: Pad(s.name, s.chance()), (programs.ragged, programs.neighbours), after=(r.Split,)),
-    ZeroPad: Proposer(lambda s: ZeroPad(s.name, s.factor()), (programs.halves,)),
+    r.Pad: Proposer(lambda s: r.Pad(s.name, s.chance()), (programs.ragged, programs.neighbours), after=(r.Split,)),
+    r.ZeroPad: Proposer(lambda s: r.ZeroPad(s.name, s.factor()), (programs.halves,)),
     r.Limit: Proposer(plain(r.Limit, "length"), (programs.lengths, programs.contractions)),
     # Which statements share a loop, and their order
     r.Fission: Proposer(
         lambda s: r.Fission(s.name, s.pick(range(1, len(s.loop.body)), 0), s.fresh("second")), after=(r.Expand,)
     ),
-    r.Merge: Proposer(lambda s: r.Merge(s.name, s.neighbour(earlier=True)), (programs.neighbours, programs.stages)),
+    r.Fuse: Proposer(lambda s: r.Fuse(s.name, s.neighbour(earlier=True)), (programs.neighbours, programs.stages)),
     r.Group: Proposer(group, (programs.neighbours, programs.recurrences)),
     r.Separate: Proposer(separate, (programs.neighbours, programs.recurrences)),
-    r.Postpone: Proposer(plain(r.Postpone), (programs.sequences, programs.neighbours)),
-    Advance: Proposer(plain(Advance), (programs.sequences, programs.neighbours)),
-    r.Adjoin: Proposer(lambda s: r.Adjoin(s.name, s.neighbour(earlier=True)), (programs.sequences,)),
-    Enclose: Proposer(enclose),
+    r.Move: Proposer(move, (programs.sequences, programs.neighbours)),
+    r.Enclose: Proposer(enclose),
     r.Inline: Proposer(lambda s: r.Inline(s.name, s.lazy()), (programs.temporaries, programs.stages)),
     r.ComputeAt: Proposer(compute_at, (programs.temporaries, programs.stages), after=(r.Split,)),
-    Prefetch: Proposer(prefetch, (programs.tiles,), after=(r.Pack,)),
+    r.Pipeline: Proposer(prefetch, (programs.tiles,), after=(r.Pack,)),
     # Tests and edges
     r.Rectify: Proposer(plain(r.Rectify), (programs.contractions, programs.recurrences)),
     r.Tighten: Proposer(lambda s: r.Tighten(s.name, s.chance()), (programs.contractions,), after=(r.Rectify,)),
-    r.Tidy: Proposer(plain(r.Tidy), after=(r.EvenSplit, r.Rectify)),
+    r.Simplify: Proposer(plain(r.Simplify), after=("Split under a guard", r.Rectify)),
     r.Skip: Proposer(plain(r.Skip), (programs.contractions, programs.branches), after=(r.Rectify, r.Split)),
     r.Speculate: Proposer(speculate, (programs.contractions,), after=(r.Rectify,)),
-    r.Settle: Proposer(plain(r.Settle), (programs.neighbours, programs.branches), after=(r.Cut,)),
+    r.EliminateGuards: Proposer(plain(r.EliminateGuards), (programs.neighbours, programs.branches), after=(r.Cut,)),
     r.Specialise: Proposer(specialise, (programs.ragged, programs.neighbours), after=(r.Split,)),
-    Sink: Proposer(plain(Sink), (programs.branches,)),
-    Shield: Proposer(plain(Shield), (programs.branches, programs.contractions), after=(r.EvenSplit,)),
+    r.Sink: Proposer(plain(r.Sink), (programs.branches,)),
+    r.PredicateLoads: Proposer(
+        plain(r.PredicateLoads), (programs.branches, programs.contractions), after=("Split under a guard",)
+    ),
     # Where values are kept
     r.Expand: Proposer(expand, (programs.tiles, programs.rows, programs.kernels)),
-    Lift: Proposer(lambda s: Lift(s.name, s.private().name), (programs.tiles, programs.sums, programs.kernels)),
-    r.Privatise: Proposer(plain(r.Privatise), (programs.sums, programs.neighbours), after=(Lift, r.Merge)),
-    r.Shrink: Proposer(shrink, (programs.temporaries,), after=(r.Merge,)),
-    Relayout: Proposer(relayout, (programs.tiles,), after=(r.Pack,)),
+    r.Lift: Proposer(lambda s: r.Lift(s.name, s.private().name), (programs.tiles, programs.sums, programs.kernels)),
+    r.Shrink: Proposer(shrink, (programs.temporaries,), after=(r.Fuse,)),
+    r.Relayout: Proposer(relayout, (programs.tiles,), after=(r.Pack,)),
     r.Pack: Proposer(pack),
-    r.Mirror: Proposer(mirror),
-    r.MoveAxis: Proposer(lambda s: r.MoveAxis(s.name, s.tensor().name, s.pick([0, 0, 1]), s.fresh("turned"))),
-    Keep: Proposer(keep, (programs.rows, programs.branches, *ACCUMULATIONS)),
-    r.Hold: Proposer(lambda s: r.Hold(s.name, s.target(ir.Update), s.fresh("held")), ACCUMULATIONS),
-    r.Factor: Proposer(lambda s: r.Factor(s.name, s.target(ir.Update), s.fresh("parts")), ACCUMULATIONS),
-    Subtotal: Proposer(
-        lambda s: Subtotal(s.name, s.target(ir.Update), s.fresh("part"), whole=s.chance()), ACCUMULATIONS
-    ),
-    r.Precompute: Proposer(lambda s: r.Precompute(s.name, s.private([0]).name, s.fresh("table")), (programs.sums,)),
+    "Pack a scalar": Proposer(pack_scalar, (programs.sums,)),
+    r.Stage: Proposer(any_stage),
+    "Stage a box": Proposer(lambda s: transposed(s, tight=True)),
+    "Stage transposed": Proposer(lambda s: transposed(s, tight=False)),
+    "Stage a slice": Proposer(each_slice, (programs.rows, programs.branches, *ACCUMULATIONS)),
+    "Stage an element": Proposer(lambda s: r.Stage(s.name, s.target(ir.Update), s.fresh("held")), ACCUMULATIONS),
+    "Stage a partial result": Proposer(partial_result, ACCUMULATIONS),
     r.Substitute: Proposer(lambda s: r.Substitute(s.name, s.private([0]).name), (programs.sums, programs.neighbours)),
-    Renew: Proposer(
-        lambda s: Renew(s.name, s.private([0]).name, s.fresh("renewed")), (programs.overwrites,), after=(Keep,)
+    r.Rename: Proposer(
+        lambda s: r.Rename(s.name, s.private([0]).name, s.fresh("renewed")),
+        (programs.overwrites,),
+        after=("Stage a slice",),
     ),
     # What is computed
     r.Unfold: Proposer(plain(r.Unfold), (programs.sums,)),
     r.Locate: Proposer(plain(r.Locate, "scoring", "finding"), (programs.searches, programs.kernels)),
-    r.Screen: Proposer(plain(r.Screen, "careful"), (programs.contractions,)),
+    r.VersionOnNan: Proposer(plain(r.VersionOnNan, "careful"), (programs.contractions,)),
     r.GroupTerms: Proposer(group_terms, (programs.dot_products,)),
-    r.Tensorize: Proposer(tensorize, (programs.vectors,), after=(r.EvenSplit,)),
+    r.Tensorize: Proposer(tensorize, (programs.vectors,), after=("Split under a guard",)),
     # How a loop runs
     r.SetKind: Proposer(set_kind),
-    Release: Proposer(plain(Release), (programs.neighbours,)),
-    r.Stream: Proposer(lambda s: r.Stream(s.name, s.target(ir.Store))),
-    r.Anticipate: Proposer(lambda s: r.Anticipate(s.name, s.tensor().name, s.pick([-9, 1, 2**40])), after=(r.SetKind,)),
+    r.Unschedule: Proposer(plain(r.Unschedule), (programs.neighbours,)),
+    r.NonTemporal: Proposer(lambda s: r.NonTemporal(s.name, s.target(ir.Store))),
+    r.Prefetch: Proposer(lambda s: r.Prefetch(s.name, s.tensor().name, s.pick([-9, 1, 2**40])), after=(r.SetKind,)),
 }

@@ -16,7 +16,15 @@ from hybrid.ir.verifier import verify
 from hybrid.planning.cpu.planner import plan
 from hybrid.planning.schedule import Schedule
 from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, run_passes
-from hybrid.transforms.rewrites import GroupTerms, Limit, Rectify, Screen, Skip, Speculate, Tighten
+from hybrid.transforms.rewrites import (
+    GroupTerms,
+    Limit,
+    Rectify,
+    Skip,
+    Speculate,
+    Tighten,
+    VersionOnNan,
+)
 from tests.support.scheduling import by_compiler, by_interpreter, outcome, prepared, with_threads_backwards
 from tests.support.stages import TINY
 
@@ -131,9 +139,13 @@ def test_steps_for_edges_and_special_values_are_refused_or_keep_the_result():
         source, arrays = contraction(draw, is_integer=False, sizes=[(3, 4), (4, 5), (2, 3)])
         schedule = Schedule(prepared(source, arrays, strict=False, symbolic=draw.random() < 0.2))
         expected = outcome(by_interpreter, schedule.program, arrays)
-        for kind in draw.sample([Limit, Screen, Rectify, Tighten, Skip, Speculate], 6):
+        for kind in draw.sample([Limit, VersionOnNan, Rectify, Tighten, Skip, Speculate], 6):
             loops = [loop.name for loop in loops_in(schedule.program.body)]
-            rest = {Limit: [schedule.fresh("length")], Screen: [schedule.fresh("careful")], Speculate: [("i", "j")]}
+            rest = {
+                Limit: [schedule.fresh("length")],
+                VersionOnNan: [schedule.fresh("careful")],
+                Speculate: [("i", "j")],
+            }
             steps = (kind(name, *rest.get(kind, [])) for name in draw.sample(loops, len(loops)))
             accepted[kind.__name__] += any(map(schedule.tries, steps))
         verify(schedule.program)

@@ -29,7 +29,7 @@ from hybrid.planning.cpu import planner as cpu
 from hybrid.planning.gpu import planner as gpu
 from hybrid.planning.schedule import Schedule, give_up
 from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, run_passes
-from hybrid.transforms.rewrites import Anticipate, SetKind, Step
+from hybrid.transforms.rewrites import Prefetch, SetKind, Step
 from tests.fuzz.schedule_proposers import PROPOSERS, Site
 from tests.support.schedule_programs import EVERY_FAMILY
 from tests.support.scheduling import (
@@ -46,7 +46,11 @@ CASES = int(os.environ.get("HYBRID_FUZZ_CASES", "58"))
 SEED = int(os.environ.get("HYBRID_FUZZ_SEED", "0"))
 PATIENCE = 40  # further cases in which a rewrite must be both accepted and refused
 MOST_WORK = 3000  # statements that a rewritten program may run, unless the original ran nearly as many
-STRUCTURAL = [kind for kind in PROPOSERS if kind not in (SetKind, Anticipate)]
+STRUCTURAL = [kind for kind in PROPOSERS if kind not in (SetKind, Prefetch)]
+
+
+def name_of(kind):
+    return getattr(kind, "__name__", kind)
 
 
 def work(program):
@@ -73,8 +77,8 @@ class Case:
             self.expected = outcome(by_interpreter, program, sample.arrays)
             if self.expected is not None:
                 break
-        self.schedule, self.latest = Schedule(program), None
-        self.on_gpu = focus is not Anticipate and draw.random() < 0.35
+        self.schedule, self.latest, self.forms = Schedule(program), None, {}
+        self.on_gpu = focus is not Prefetch and draw.random() < 0.35
         self.most_work = max(MOST_WORK, 2 * work(program))
 
     def run(self):
@@ -93,7 +97,7 @@ class Case:
             self.take_one(self.proposals(kind))
         if draw.random() < 0.4:
             # Kinds come last, so after them the rewrite must be refused wherever it could undo what one relies on.
-            for kind in [SetKind] * draw.randint(1, 4) + [Anticipate, self.focus]:
+            for kind in [SetKind] * draw.randint(1, 4) + [Prefetch, self.focus]:
                 self.take_one(self.proposals(kind))
 
     def try_the_focus(self):
@@ -132,7 +136,9 @@ class Case:
                 yield self.proposal(kind, loop)
 
     def proposal(self, kind, loop):
-        return PROPOSERS[kind].propose(Site(self.schedule, loop, self.draw, self.on_gpu, self.expected is None))
+        step = PROPOSERS[kind].propose(Site(self.schedule, loop, self.draw, self.on_gpu, self.expected is None))
+        self.forms[step] = kind
+        return step
 
     def mutations(self, step):
         """The step with one field nudged, or taken from a proposal. Then the step itself."""
@@ -150,13 +156,13 @@ class Case:
         try:
             after = step.apply(before)
         except ScheduleError:
-            self.tally[type(step), "refused"] += 1
+            self.tally[self.forms.get(step, type(step)), "refused"] += 1
             return False
         if after == before or work(after) > self.most_work:
             return False
         self.schedule.program = after
         self.schedule.steps.append(step)
-        self.tally[type(step), "accepted"] += 1
+        self.tally[self.forms.get(step, type(step)), "accepted"] += 1
         return True
 
     def take_one(self, steps):
@@ -202,23 +208,23 @@ class Case:
 @pytest.fixture(scope="module")
 def totals():
     yield (counts := Counter())
-    print(f"\n{counts['cases']} cases\n{'':14}accepted  refused")
+    print(f"\n{counts['cases']} cases\n{'':24}accepted  refused")
     for kind in PROPOSERS:
-        print(f"{kind.__name__:14}{counts[kind, 'accepted']:8} {counts[kind, 'refused']:8}")
+        print(f"{name_of(kind):24}{counts[kind, 'accepted']:8} {counts[kind, 'refused']:8}")
 
 
-@pytest.mark.parametrize("kind", PROPOSERS, ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("kind", PROPOSERS, ids=name_of)
 def test_a_rewrite_is_accepted_and_refused_and_keeps_the_result(kind, totals):
     share, tally = math.ceil(CASES / len(PROPOSERS)), Counter()
     for number in range(share + PATIENCE):
         if number >= share and tally[kind, "accepted"] and tally[kind, "refused"]:
             break
-        case = Case(kind, random.Random(f"{SEED} {kind.__name__} {number}"), tally)
+        case = Case(kind, random.Random(f"{SEED} {name_of(kind)} {number}"), tally)
         tally["cases"] += 1
         try:
             case.run()
         except Exception as error:
-            error.add_note(f"case {number} of {kind.__name__}\n{case}")
+            error.add_note(f"case {number} of {name_of(kind)}\n{case}")
             raise
     totals.update(tally)
     assert tally[kind, "accepted"], "a proposer whose steps never change a program checks nothing"
@@ -234,4 +240,6 @@ def test_every_rewrite_has_a_proposer():
         return {each for child in kind.__subclasses__() for each in (child, *descendants(child))}
 
     ours = {kind for kind in descendants(Step) if kind.__module__.startswith("hybrid.")}
-    assert {kind for kind in ours if not inspect.isabstract(kind)} == PROPOSERS.keys()
+    assert {kind for kind in ours if not inspect.isabstract(kind)} == {
+        kind for kind in PROPOSERS if not isinstance(kind, str)
+    }

@@ -15,7 +15,7 @@ from hybrid import allocate, output_tensor
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find
 from hybrid.planning.cpu.planner import plan
-from hybrid.transforms.rewrites import Factor, GroupTerms, Pack
+from hybrid.transforms.rewrites import GroupTerms, Pack
 from tests.planning.test_planner import AVX512, blank, register_tiles, steps, whole_numbers
 from tests.support.stages import TINY, canonical, run_planned, translated
 

@@ -21,7 +21,7 @@ from hybrid.planning.targets import Machine
 from hybrid.runtime import host
 from hybrid.tracing.jit import launches as launching
 from hybrid.transforms.passes.pipeline import BEFORE_SCHEDULING, run_passes
-from hybrid.transforms.rewrites import Adjoin, Shift, Shrink, Widen
+from hybrid.transforms.rewrites import Shift, Shrink, Widen
 from tests.support import graph_kernels as k
 from tests.support.agreement import function_text
 from tests.support.graph_kernels import launches, sample, unfused
@@ -211,9 +211,6 @@ STAGES = function_text(
         (Shift("b", 2**63 - 2), "may not fit"),
         (Widen("b", "c"), None),
         (Widen("c", "b"), "not wider"),
-        (Adjoin("c", "a"), None),
-        (Adjoin("d", "a"), "has to come between"),
-        (Adjoin("a", "c"), "not an earlier loop"),
         (Shrink("a", "t"), "needed outside"),
         (Shrink("d", "y"), "share cells"),
     ],

@@ -16,6 +16,7 @@ from hybrid.ir.interpreter import evaluate, interpret
 from hybrid.ir.nodes import Allocate
 from hybrid.ir.traversal import statements
 from hybrid.planning.gpu.planner import plan
+from hybrid.transforms.rewrites import By, Split, Stage, Tail
 from tests.frontends.test_te_schedules import product_in_shared_tiles
 from tests.support import gpu_samples as samples
 from tests.support.expressions import product
@@ -44,6 +45,21 @@ def sample(argument, sizes, seed):
     return values.astype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
 
 
+def form_of(step):
+    match step:
+        case Split(tail=Tail.CLAMP):
+            return "clamp"
+        case Split(by=By.CYCLE):
+            return "cycle"
+        case Split(outer=outer) if "wave" in outer:
+            return "wave"
+        case Stage(partial=True):
+            return "parts" if step.each_iteration else "partial"
+        case Stage():
+            return "slice" if step.each_iteration else "element"
+    return type(step).__name__
+
+
 def assert_keeps_the_answer(program, arrays, values=None, gpu=TINY_GPU):
     """The generated code runs on the simulator. Gives the kinds of step that the plan took."""
     schedule = plan(program, gpu)
@@ -53,59 +69,59 @@ def assert_keeps_the_answer(program, arrays, values=None, gpu=TINY_GPU):
     for got, wanted in zip(actual, expected, strict=True):
         tolerance = 1e-5 if got.itemsize > 2 else 2e-2
         np.testing.assert_allclose(got.astype(float), wanted.astype(float), rtol=tolerance, atol=tolerance)
-    return {type(step).__name__ for step in schedule.steps}
+    return set(map(form_of, schedule.steps))
 
 
 SMALL = [
-    (workloads.matmul, [(9, 21), (21, 19)], "ClampedSplit Pack Prefetch"),
-    (workloads.matmul, [(8, 20), (20, 36)], "ClampedSplit Prefetch"),
-    (workloads.matmul, [half(17, 19), half(19, 12)], "ZeroPad Renew"),
-    (workloads.matmul, [("bfloat16", (8, 48)), ("bfloat16", (48, 16))], "Prefetch"),
+    (workloads.matmul, [(9, 21), (21, 19)], "clamp Pack Pipeline"),
+    (workloads.matmul, [(8, 20), (20, 36)], "clamp Pipeline"),
+    (workloads.matmul, [half(17, 19), half(19, 12)], "ZeroPad Rename"),
+    (workloads.matmul, [("bfloat16", (8, 48)), ("bfloat16", (48, 16))], "Pipeline"),
     (workloads.batched_matmul, [(2, 9, 8), (2, 8, 12)], "Pack"),
-    (workloads.conv2d, [(2, 2, 5, 6), (9, 2, 3, 2)], "Fuse Pack"),
+    (workloads.conv2d, [(2, 2, 5, 6), (9, 2, 3, 2)], "Collapse Pack"),
     (workloads.min_plus, [(9, 10), (10, 11)], "Pack"),
     (workloads.pairwise_l1, [(9, 20), (13, 20)], "Pack"),
-    (workloads.attention, [(1, 8, 8), (1, 20, 8), (1, 20, 8)], "Expand Pack Keep"),
-    (workloads.softmax, [(9, 12)], "Keep Relayout"),
-    (workloads.softmax, [(3, 100)], "Keep Relayout"),
-    (workloads.layernorm, [(5, 37), (37,), (37,)], "Keep Relayout"),
-    (workloads.bias_gelu, [(7, 36), (36,), (7, 36)], "Fuse Deal"),
-    (workloads.column_sum, [(150, 12)], "Factor"),
+    (workloads.attention, [(1, 8, 8), (1, 20, 8), (1, 20, 8)], "Expand Pack slice"),
+    (workloads.softmax, [(9, 12)], "slice Relayout"),
+    (workloads.softmax, [(3, 100)], "slice Relayout"),
+    (workloads.layernorm, [(5, 37), (37,), (37,)], "slice Relayout"),
+    (workloads.bias_gelu, [(7, 36), (36,), (7, 36)], "Collapse cycle"),
+    (workloads.column_sum, [(150, 12)], "parts"),
     (workloads.transpose, [(19, 37)], "Pack Relayout"),
     (workloads.stencil, [(13, 40)], "Pad"),
     (workloads.blur, [(34, 48)], "ComputeAt"),
-    (workloads.gather, [(9, 20), ints(14)], "Deal"),
-    (samples.total, [(21, 50)], "Factor"),
-    (samples.standardise, [(700,)], "Factor"),
-    (samples.row_sums, [(40, 4)], "Hold"),
-    (samples.column_sums_by_rows, [(300, 3)], "Factor"),
+    (workloads.gather, [(9, 20), ints(14)], "cycle"),
+    (samples.total, [(21, 50)], "parts"),
+    (samples.standardise, [(700,)], "parts"),
+    (samples.row_sums, [(40, 4)], "element"),
+    (samples.column_sums_by_rows, [(300, 3)], "parts"),
     (samples.row_argmax, [(5, 70)], "Locate"),
-    (samples.argmax, [(21, 50)], "Locate Factor"),
-    (samples.scatter_add, [(30, 8), ints(30)], "Deal"),
-    (samples.histogram, [ints(500)], "Subtotal"),
-    (samples.running_sums, [(21, 20)], "Deal"),
+    (samples.argmax, [(21, 50)], "Locate parts"),
+    (samples.scatter_add, [(30, 8), ints(30)], "cycle"),
+    (samples.histogram, [ints(500)], "partial"),
+    (samples.running_sums, [(21, 20)], "cycle"),
     (samples.recurrence, [(9, 40)], "Reorder"),
     (samples.diffusion, [(3, 1100)], "Split"),
     (samples.diffusion, [(9, 40)], "Enclose"),
-    (samples.sorted_rows, [(70, 20)], "Waves Expand"),
-    (samples.batch_norm, [(3, 2, 5, 6)], "Keep"),
-    (samples.column_softmax, [(150, 8)], "Factor Fission"),
-    (samples.norm_gradient, [(9, 40), (9, 40)], "Keep"),
-    (samples.max_pool, [(3, 10, 14)], "Hold"),
+    (samples.sorted_rows, [(70, 20)], "wave Expand"),
+    (samples.batch_norm, [(3, 2, 5, 6)], "slice"),
+    (samples.column_softmax, [(150, 8)], "parts Fission"),
+    (samples.norm_gradient, [(9, 40), (9, 40)], "slice"),
+    (samples.max_pool, [(3, 10, 14)], "element"),
     (samples.channels_last, [(2, 6, 3, 7)], "Pack"),
     (samples.dense_layer, [half(9, 16), half(11, 16), half(11)], "Pack"),
-    (samples.add_product, [(9, 10), (9, 11), (10, 11)], "Subtotal Pack"),
+    (samples.add_product, [(9, 10), (9, 11), (10, 11)], "partial Pack"),
     (samples.gated_product, [(9, 8), (8, 12), (8, 12)], "Pack"),
-    (samples.padded_convolution, [(2, 3, 3), (8, 2, 3, 3)], "Shield Pack"),
-    (samples.convolution_gradient, [(8, 13), (8, 9, 3)], "Subtotal Pack"),
+    (samples.padded_convolution, [(2, 3, 3), (8, 2, 3, 3)], "PredicateLoads Pack"),
+    (samples.convolution_gradient, [(8, 13), (8, 9, 3)], "partial Pack"),
     (samples.nearest_centre, [(10, 8), (12, 8)], "Fission Pack"),
-    (samples.triangular_product, [(30, 30), (30,)], "Deal"),
-    (samples.scale_first, [(200,), ints(1)], "Deal"),
+    (samples.triangular_product, [(30, 30), (30,)], "cycle"),
+    (samples.scale_first, [(200,), ints(1)], "cycle"),
     (samples.scale_if, [(1100,), ints(1)], "Sink"),
-    (samples.cross_entropy, [(16, 40), ints(16)], "Factor"),
-    (samples.extremes, [(600,)], "Hold Factor"),
-    (samples.forces, [(12, 3)], "Keep"),
-    (samples.sequence_convolution, [(9, 4), (3, 4, 8)], "Sink Shield Pack"),
+    (samples.cross_entropy, [(16, 40), ints(16)], "parts"),
+    (samples.extremes, [(600,)], "element parts"),
+    (samples.forces, [(12, 3)], "slice"),
+    (samples.sequence_convolution, [(9, 4), (3, 4, 8)], "Sink PredicateLoads Pack"),
     (samples.two_layers, [(8, 8), (8, 9), (9, 8)], "Expand Pack"),
 ]
 
@@ -307,7 +323,7 @@ def test_a_schedule_for_a_cpu_is_planned_again(cached):
 
     (launch,) = launches(scheduled(1001))
     assert launch.blocks == 128 and "a_tile" in launch.tensors
-    assert "Rejoin" in assert_keeps_the_answer(scheduled(11), [sample((11, 11), {}, seed) for seed in range(2)])
+    assert "Collapse" in assert_keeps_the_answer(scheduled(11), [sample((11, 11), {}, seed) for seed in range(2)])
 
 
 @pytest.mark.parametrize("seed", range(8))

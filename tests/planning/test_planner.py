@@ -19,7 +19,7 @@ from hybrid.planning.cpu.planner import plan
 from hybrid.planning.targets import Machine
 from hybrid.runtime import native
 from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, run_passes
-from hybrid.transforms.rewrites import Factor, Pack, SetKind, Split
+from hybrid.transforms.rewrites import Pack, SetKind, Split
 from tests.support.stages import HOST, TINY, canonical, run_planned, translated
 
 AVX512 = Machine(64, 32, 48 << 10, 1 << 20, threads=2)

@@ -9,7 +9,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find, loops_in
 from hybrid.planning.cpu.planner import plan
 from hybrid.planning.targets import Machine
-from hybrid.transforms.rewrites import MoveAxis, Pack
+from hybrid.transforms.rewrites import Pack, Stage
 from tests.support.differences import Call
 from tests.support.stages import canonical, interpreted, run_scheduled
 
@@ -71,7 +71,10 @@ def test_a_scatter_to_places_that_channels_share_has_its_channels_last():
                 image[c, places[point]] += values[point, c]
         return image
 
-    assert any(isinstance(step, MoveAxis) for step in planned(splat, normal(40, 5), np.arange(40) % 3).steps)
+    assert any(
+        isinstance(step, Stage) and step.axes == (1, 0)
+        for step in planned(splat, normal(40, 5), np.arange(40) % 3).steps
+    )
 
 
 def test_a_product_with_a_computed_operand_gets_register_tiles():

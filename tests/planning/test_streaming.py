@@ -18,7 +18,7 @@ from hybrid.ir.traversal import allocated, find, loops_in
 from hybrid.planning.cpu.planner import plan
 from hybrid.runtime.executable import Executable
 from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, run_passes
-from hybrid.transforms.rewrites import Anticipate, Stream
+from hybrid.transforms.rewrites import NonTemporal, Prefetch
 from tests.codegen.test_vector_code import check, ramp
 from tests.planning.test_planner import AVX512, blank, whole_numbers
 from tests.support.scheduling import prepared
@@ -111,7 +111,7 @@ def test_rows_that_share_little_are_not():
 
 def test_the_last_pass_over_a_row_fetches_the_next():
     steps = plan(canonical(layernorm, blank(900, 800), blank(800), blank(800)), AVX512).steps
-    assert [(step.buffer, step.distance) for step in steps if isinstance(step, Anticipate)] == [("x", 800)]
+    assert [(step.buffer, step.distance) for step in steps if isinstance(step, Prefetch)] == [("x", 800)]
 
 
 def test_a_sum_of_short_rows_stays_in_registers():
@@ -171,8 +171,8 @@ def test_looking_ahead_reads_nothing_past_the_list_of_rows():
 def test_an_output_larger_than_the_caches_goes_past_them(columns):
     arrays = whole_numbers(9, columns), np.arange(300) % 9
     machine = replace(AVX512, l3_bytes=1024, launch_cycles=1)
-    assert any(isinstance(step, Stream) for step in plan(canonical(gather, *arrays), machine).steps)
-    assert not any(isinstance(step, Stream) for step in plan(canonical(gather, *arrays), AVX512).steps)
+    assert any(isinstance(step, NonTemporal) for step in plan(canonical(gather, *arrays), machine).steps)
+    assert not any(isinstance(step, NonTemporal) for step in plan(canonical(gather, *arrays), AVX512).steps)
     assert_array_equal(run_planned(translated(gather, *arrays), machine, *arrays)[0], arrays[0][arrays[1]])
 
 

@@ -1,6 +1,7 @@
 """The rewrites that only the GPU planner uses, each with cases that it allows and cases that it refuses."""
 
 import textwrap
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,13 +11,23 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import find
 from hybrid.ir.verifier import verify
-from hybrid.transforms.rewrites import SetKind
-from hybrid.transforms.rewrites.padding import ClampedSplit, Pad, Shield, ZeroPad
-from hybrid.transforms.rewrites.placement import Advance, Enclose, Lift, Sink
-from hybrid.transforms.rewrites.prefetch import Prefetch
-from hybrid.transforms.rewrites.sharing import Deal, Waves
-from hybrid.transforms.rewrites.staging import Keep, Relayout, Subtotal
-from hybrid.transforms.rewrites.untiling import Rejoin
+from hybrid.transforms.rewrites import (
+    By,
+    Collapse,
+    Enclose,
+    Lift,
+    Move,
+    Pad,
+    Pipeline,
+    PredicateLoads,
+    Relayout,
+    SetKind,
+    Sink,
+    Split,
+    Stage,
+    Tail,
+    ZeroPad,
+)
 from tests.support.stages import canonical, interpreted
 
 ARGUMENTS = {
@@ -27,7 +38,8 @@ ARGUMENTS = {
     "p": np.array([3, 0, 5, 3, -1, 2], np.int32),
 }
 BLOCKS, THREADS = SetKind("i", LoopKind.BLOCK), SetKind("j", LoopKind.THREAD, 4)
-CLAMP, FETCH = ClampedSplit("i", 4, 2, "tile", "row"), Prefetch("i", ("j",), ("next",))
+CYCLIC = Split("i", 2, "thread", "turn", By.CYCLE)
+CLAMP, FETCH = Split("i", 4, "tile", "row", tail=Tail.CLAMP, granule=2), Pipeline("i", ("j",), ("next",))
 
 
 def loop(name, bounds, *body):
@@ -58,22 +70,25 @@ def rewritten(body, steps, strict=False):
 ALLOWED = [
     (cells("c[i, j] += a[j, i]"), [BLOCKS, THREADS]),
     (rows("s = 0.0", loop("j", 6, "s += a[i, j]"), "d[i] = s"), [BLOCKS, THREADS]),
-    (loop("i", "1, 6", "d[0] += a[i, 0]"), [Deal("i", 2, "hand", "turn")]),
-    (loop("i", "p[0]", "d[i] += 1"), [Deal("i", 2, "hand", "turn")]),
-    (rows("d[i] += d[0]"), [Waves("i", ir.Const(4), "wave", "row")]),
+    (loop("i", "1, 6", "d[0] += a[i, 0]"), [replace(CYCLIC, tail=Tail.GUARD)]),
+    (loop("i", "p[0]", "d[i] += 1"), [CYCLIC]),
+    (rows("d[i] += d[0]"), [Split("i", ir.Const(4), "wave", "row")]),
     (rows(loop("j", "1, i", "c[i, j] += c[i, j - 1]")), [Pad("j")]),
     (rows("s = d[i]", loop("j", 6, "s += a[i, j]"), "d[i] = s", "c[0, 0] += s"), [CLAMP]),
     (rows("d[i] = a[p[i], 0]"), [CLAMP]),
     ("s = 0.0\n" + rows("s += float32(h[i]) * float32(h[5 - i])") + "\nd[0] = s", [ZeroPad("i", 4)]),
-    (rows("if i > 0:\n    d[i] += a[i - 1, i]"), [Shield("i")]),
-    (rows(loop("j", 3, "c[i, j] += 1"), loop("k", 6, "d[i] += c[i, k]")), [Keep("i", "c", (1,), "row")]),
-    (rows("d[2] += a[i, 0]"), [Subtotal("i", "d", "part")]),
-    (rows("d[p[i]] += a[i, 0]"), [Subtotal("i", "d", "part", whole=True)]),
+    (rows("if i > 0:\n    d[i] += a[i - 1, i]"), [PredicateLoads("i")]),
+    (
+        rows(loop("j", 3, "c[i, j] += 1"), loop("k", 6, "d[i] += c[i, k]")),
+        [Stage("i", "c", "row", (1,), each_iteration=True)],
+    ),
+    (rows("d[2] += a[i, 0]"), [Stage("i", "d", "part", partial=True)]),
+    (rows("d[p[i]] += a[i, 0]"), [Stage("i", "d", "part", (0,), partial=True)]),
     (staged("a[i, j]", "c[i, k] = t[5 - k] + t[k]"), [Relayout("i", "t", (2, 4), (1, 0), 1)]),
     (staged("exp(a[i, j])", "c[i, k] = t[5 - k] + t[k] + t[0]"), [FETCH, Lift("i", "t")]),
-    ("c[0, 0] = 9\nd[1] = 7\nc[1, 1] = 8\n" + rows("d[i] += 1"), [Advance("i"), Enclose("once", 0, 3)]),
+    ("c[0, 0] = 9\nd[1] = 7\nc[1, 1] = 8\n" + rows("d[i] += 1"), [Move("i", (0, 1, 3, 2)), Enclose("once", 0, 3)]),
     ("if p[0] > 0:\n    " + rows("    d[i] += 1") + "\nelse:\n    d[0] = 9", [Sink("i")]),
-    (loop("i", 2, loop("j", "min(4, 6 - 4 * i)", "d[4 * i + j] += d[0] + i")), [Rejoin("i", "joined")]),
+    (loop("i", 2, loop("j", "min(4, 6 - 4 * i)", "d[4 * i + j] += d[0] + i")), [Collapse("i", "joined")]),
 ]
 
 REFUSED = [
@@ -87,20 +102,20 @@ REFUSED = [
     (cells("c[i, j] = c[i, 5 - j]"), [BLOCKS, THREADS], "write and use"),
     (rows("s = 0.0", loop("j", 6, "if j == 2:\n    s = a[i, j]"), "d[i] = s"), [BLOCKS, THREADS], "assigns s"),
     (cells("c[i, j] = 1"), [BLOCKS, SetKind("j", LoopKind.MATRIX)], "16 by 8"),
-    (loop("i", "1, 6", "d[i] = d[i - 1]"), [Deal("i", 2, "hand", "turn")], "write and use"),
-    (rows("d[i] = 1"), [Waves("i", ir.Const(0), "wave", "row")], "from 1 to"),
+    (loop("i", "1, 6", "d[i] = d[i - 1]"), [CYCLIC], "write and use"),
+    (rows("d[i] = 1"), [Split("i", ir.Const(0), "wave", "row")], "must be positive"),
     (loop("i", "p[0]", "d[i] = 1"), [Pad("i")], "no constant limit"),
     (rows("s = a[6 // p[i], 0]", "p[i] = 1", "d[i] = s"), [CLAMP], "could go another way"),
     (loop("i", 5, "d[i] = 1"), [CLAMP], "whole number of granules"),
     (rows("d[0] += a[i, 0] * a[0, i]"), [ZeroPad("i", 4)], "not a sum of 16-bit products"),
-    (cells("c[i, j] += c[0, j]"), [Keep("i", "c", (1,), "row")], "more than one slice"),
-    (cells("if i > 0:\n    c[i, j] = a[i - 1, j]"), [Keep("i", "a", (1,), "row")], "only safe"),
-    (rows("d[p[i]] += 1"), [Subtotal("i", "d", "part")], "the cell moves"),
-    (rows("d[0] += 1", "c[i, 0] = d[0]"), [Subtotal("i", "d", "part")], "something other"),
+    (cells("c[i, j] += c[0, j]"), [Stage("i", "c", "row", (1,), each_iteration=True)], "another index"),
+    (cells("if i > 0:\n    c[i, j] = a[i - 1, j]"), [Stage("i", "a", "row", (1,), each_iteration=True)], "only safe"),
+    (rows("d[p[i]] += 1"), [Stage("i", "d", "part", partial=True)], "the region moves"),
+    (rows("d[0] += 1", "c[i, 0] = d[0]"), [Stage("i", "d", "part", partial=True)], "something other"),
     (staged("a[i, j]", "c[i, k] = t[5 - k] + t[k]"), [Relayout("i", "t", (2, 2), (1, 0))], "would fit"),
     (staged("d[j] + i", "d[k] = t[5 - k] + t[k]"), [FETCH], "the loop changes"),
     ("if d[1] > 0:\n    " + rows("    d[i] -= 1"), [Sink("i")], "its arms change it"),
-    (rows(loop("j", "min(4, i)", "c[i, j] = 1")), [Rejoin("i", "joined")], "not one tile"),
+    (rows(loop("j", "min(4, i)", "c[i, j] = 1")), [Collapse("i", "joined")], "fixed number"),
 ]
 
 

@@ -18,9 +18,9 @@ from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.streams.driver import Streaming
 from hybrid.planning.cpu.threads import TASKS_PER_THREAD, pays
 from hybrid.planning.schedule import Schedule, give_up, outermost_loops
-from hybrid.transforms.rewrites import Tidy
+from hybrid.transforms.rewrites import Simplify, Specialise
 from hybrid.transforms.rewrites.kinds import WIDEST_VECTOR
-from hybrid.transforms.rewrites.versions import Specialise, whole_length
+from hybrid.transforms.rewrites.versioning import whole_length
 
 _MOST_STATEMENTS = 128  # that unrolling may make of one loop; compiling takes time in proportion
 _OPERATORS_PER_STATEMENT = 16
@@ -109,7 +109,7 @@ def _unfuse(schedule: Schedule, nest: str) -> str:
         if wraps and isinstance(wraps[0], ir.Const) and not loops_in(loop.body) and loop.hint in ("", "parallel"):
             with schedule.attempt():
                 outer, _ = schedule.split(loop.name, int(wraps[0].value), "row", "column")
-                schedule.apply(Tidy(outer))
+                schedule.apply(Simplify(outer))
                 nest = outer if nest == loop.name else nest
     return nest
 

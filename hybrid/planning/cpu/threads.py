@@ -11,7 +11,6 @@ from hybrid.ir.traversal import variables
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.schedule import Schedule
 from hybrid.planning.targets import PAGE
-from hybrid.transforms.rewrites import Factor
 
 TASKS_PER_THREAD = 8  # enough that a slow core delays the rest by little
 _SMALL_SHARE = 1 / 16  # of the work, that partial results may add
@@ -110,11 +109,9 @@ def _partial_results(
         blocks, inner = _in_blocks(schedule, costs, loop, parts)
     else:
         blocks, inner = schedule.split(loop.name, math.ceil(costs.trips(loop) / parts), "part")
-    steps = [Factor(blocks, each.buffer.name, schedule.fresh(f"{each.buffer.name}_parts")) for each in dependences]
-    for step in steps:
-        schedule.apply(step)
+    combiners = [schedule.factor(blocks, each.buffer)[1] for each in dependences]
     fills = [stmt.name for stmt in schedule.loop(blocks).body if isinstance(stmt, ir.For) and stmt.name != inner]
-    return Sharing([inner, *names[1:]], [blocks], inside=fills, afterwards=[step.combiner for step in steps])
+    return Sharing([inner, *names[1:]], [blocks], inside=fills, afterwards=combiners)
 
 
 def _hoisted_loop(

@@ -3,23 +3,15 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from hybrid.analysis.contractions import tiled_reductions
 from hybrid.analysis.places import band, loops_on, node_paths
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import find, may_fault, statements, touched, written
+from hybrid.ir.traversal import find, may_fault, node_count, statements, touched, written
 from hybrid.planning.costs import is_reread
-from hybrid.planning.fusion.nests import (
-    count_by_cells,
-    is_fill,
-    is_map,
-    is_scheduled,
-    neighbours,
-    open_blocks,
-    size,
-    tiled_reductions,
-)
+from hybrid.planning.fusion.nests import count_by_cells, is_fill, is_map, is_scheduled, open_blocks
 from hybrid.planning.fusion.profitability import Profitability
 from hybrid.planning.schedule import give_up
-from hybrid.transforms.rewrites import Inline, Tidy
+from hybrid.transforms.rewrites import Inline, Simplify
 
 _LARGEST = 120  # nodes that one inlining may add; past that, merged loops name the value instead
 # In cycles for each vector:
@@ -47,7 +39,7 @@ def inline_maps(profit: Profitability, may_recompute: bool) -> None:
 def _consider(profit: Profitability, nest: ir.For, may_recompute: bool) -> None:
     (store,) = band(nest)[-1].body
     assert isinstance(store, ir.Store)
-    _, later = neighbours(profit.schedule, nest.name)
+    _, later = profit.schedule.neighbours(nest.name)
     readers = [stmt for stmt in later if store.buffer in touched(stmt)]
     reads = [
         _Read(node, reader, loops_on(path))
@@ -79,7 +71,7 @@ def _inline(profit: Profitability, nest: ir.For, store: ir.Store, readers: list[
         give_up("its reader has a schedule of its own")
     if may_fault(store):
         give_up("every cell has to be checked, whether or not it is read")
-    if size(store.value) * len(reads) > _LARGEST or not (is_fill(nest) or _is_cheap(profit, nest, store, reads)):
+    if node_count(store.value) * len(reads) > _LARGEST or not (is_fill(nest) or _is_cheap(profit, nest, store, reads)):
         give_up("computing it again for each use would cost more")
     nests = [reader for reader in readers if isinstance(reader, ir.For)]
     before = profit.scattered([nest, *nests])
@@ -87,7 +79,7 @@ def _inline(profit: Profitability, nest: ir.For, store: ir.Store, readers: list[
     schedule.apply(Inline(nest.name))
     # The indices of one reshape inside another only show how simple they are in their normal form.
     if nests and any(op.name in ("floordiv", "mod") for op in find((store, *(read.load for read in reads)), ir.Op)):
-        schedule.apply(Tidy(nests[0].name))
+        schedule.apply(Simplify(nests[0].name))
     profit.require_contiguous([schedule.loop(reader.name) for reader in nests], before)
 
 

@@ -9,19 +9,11 @@ from dataclasses import dataclass
 from hybrid.analysis.places import band
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import accesses, allocated, loops_in, touched, written
-from hybrid.planning.fusion.nests import (
-    LARGEST_NEST,
-    is_map,
-    is_scheduled,
-    neighbours,
-    open_blocks,
-    size,
-)
+from hybrid.ir.traversal import accesses, allocated, loops_in, node_count, touched, written
+from hybrid.planning.fusion.nests import LARGEST_NEST, is_map, is_scheduled, open_blocks
 from hybrid.planning.fusion.profitability import Profitability, Unfused
 from hybrid.planning.schedule import give_up
-from hybrid.transforms.rewrites import Adjoin, Merge, Shift, Shrink, Widen
-from hybrid.transforms.rewrites.locality import waiting_for
+from hybrid.transforms.rewrites import Fuse, Shift, Shrink, Widen
 
 _MOST_SIBLINGS = 4  # that are looked at for each nest
 _MOST_REFUSALS = 6  # after which a nest is left as it is
@@ -74,7 +66,7 @@ class _Merger:
     def _partner(self, name: str, allowed: set[str]) -> ir.For | None:
         """The nearest producer of what the loop uses; failing that, the nearest reader of the same."""
         uses = {buffer for buffer in touched(self._schedule.loop(name)) if buffer.shape}
-        loops = [stmt for stmt in reversed(neighbours(self._schedule, name)[0]) if isinstance(stmt, ir.For)]
+        loops = [stmt for stmt in reversed(self._schedule.neighbours(name)[0]) if isinstance(stmt, ir.For)]
         producers = (loop for loop in loops if loop.name in allowed and written(loop.body) & uses)
         readers = (loop for loop in loops if touched(loop) & uses)
         siblings = (loop for _, loop in zip(range(_MOST_SIBLINGS), readers, strict=False) if loop.name in allowed)
@@ -84,7 +76,7 @@ class _Merger:
         twins = _twins(earlier, later)
         if not all(map(self._is_loose, (twins.first, twins.second))):
             give_up("one of the loops has to run in order")
-        if size(earlier) + size(later) > LARGEST_NEST:
+        if node_count(earlier) + node_count(later) > LARGEST_NEST:
             give_up("the group is as large as one may be")
         unfused = Unfused(self._profit, (earlier, later), (twins.first, twins.second))
         name = self._join(earlier, later, twins, may_widen=not unfused.tiles)
@@ -111,16 +103,17 @@ class _Merger:
             if not (may_widen and is_border and written(short.body) & written(long.body)):
                 give_up("their loops cover different ranges")
             schedule.apply(Widen(short.name, long.name))
-        before, _ = neighbours(schedule, second)
+        before, _ = schedule.neighbours(second)
         start = next(at for at, stmt in enumerate(before) if stmt is schedule.loop(first))
-        if waiting_for(before[start], before[start + 1 :]) and not schedule.tries(Adjoin(second, first)):
+        waiting = [start + 1 + at for at in _waiting_for(before[start], before[start + 1 :])]
+        if not schedule.postpone(second, waiting):
             give_up("other work has to come between its producer and its reader")
-        schedule.apply(Merge(second, first))
+        schedule.apply(Fuse(second, first))
         return second
 
     def _shrink(self, name: str) -> list[ir.Buffer]:
         uses = touched(self._schedule.loop(name))
-        before, _ = neighbours(self._schedule, name)
+        before, _ = self._schedule.neighbours(name)
         temporaries = [stmt.buffer for stmt in before if isinstance(stmt, ir.Allocate) and stmt.buffer in uses]
         return [buffer for buffer in temporaries if buffer.shape and self._schedule.tries(Shrink(name, buffer.name))]
 
@@ -151,3 +144,15 @@ def _leads(buffer: ir.Buffer, earlier: ir.For, first: ir.Var, later: ir.For, sec
             case [[ir.Const(int(a))], [ir.Const(int(b))]]:
                 leads.add(a - b)
     return leads
+
+
+def _waiting_for(first: ir.Stmt, block: ir.Block) -> list[int]:
+    """The positions of the statements that cannot move ahead of `first`, or of one another."""
+    changed, used = written((first,)), touched(first)
+    positions = []
+    for position, stmt in enumerate(block):
+        changes, uses = written((stmt,)), touched(stmt)
+        if changed & uses or used & changes:
+            positions.append(position)
+            changed, used = changed | changes, used | uses
+    return positions

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-from hybrid.analysis.places import Path, band, loops_on, statement_paths
+from hybrid.analysis.places import band
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import allocated, blocks, find, loops_in, statements, variables, walk
-from hybrid.planning.arrange import free_loops, is_contraction
+from hybrid.ir.traversal import allocated, blocks, find, loops_in, statements, variables
 from hybrid.planning.schedule import Schedule
 from hybrid.transforms.rewrites import Shift
 
@@ -34,10 +33,6 @@ def is_scheduled(stmt: ir.Stmt) -> bool:
     return any(loop.fixed for loop in loops_in((stmt,)))
 
 
-def size(tree: ir.Expr | ir.Stmt) -> int:
-    return sum(1 for _ in walk(tree))
-
-
 def open_blocks(block: ir.Block) -> Iterator[ir.Block]:
     """The block and all of those inside it, outermost first, apart from what the user has scheduled."""
     yield block
@@ -45,29 +40,6 @@ def open_blocks(block: ir.Block) -> Iterator[ir.Block]:
         if not (isinstance(stmt, ir.For) and stmt.fixed):
             for inner in blocks(stmt):
                 yield from open_blocks(inner)
-
-
-def tiled_reductions(nest: ir.Stmt) -> list[ir.For]:
-    """The reduction loop of each contraction that can have a register tile as it stands."""
-    found = {}
-    for stmt, path in statement_paths((nest,)):
-        if isinstance(stmt, ir.Update) and len(path) > 2 and (reduction := _tiled_reduction(stmt, path)):
-            found[reduction.name] = reduction
-    return list(found.values())
-
-
-def _tiled_reduction(update: ir.Update, path: Path) -> ir.For | None:
-    free, loops = free_loops(update, path), loops_on(path)
-    if not free or free[-1] is loops[-1]:
-        return None
-    perfect = next(band(loop)[: len(free) - at] for at, loop in enumerate(free) if _ends_at(loop, free[-1]))
-    inner = [stmt for stmt in free[-1].body if loops_in((stmt,))]
-    is_alone = len(inner) == 1 and isinstance(inner[0], ir.For)
-    return loops_in(inner)[0] if is_alone and is_contraction(update, perfect) else None
-
-
-def _ends_at(loop: ir.For, last: ir.For) -> bool:
-    return any(inner is last for inner in band(loop))
 
 
 def count_by_cells(schedule: Schedule, name: str) -> None:
@@ -78,14 +50,3 @@ def count_by_cells(schedule: Schedule, name: str) -> None:
         match [*{linear.sub(index, loop.var) for index in indices if loop.var in variables(index)}]:
             case [ir.Const(int(by))] if by:
                 schedule.apply(Shift(loop.name, by))
-
-
-def neighbours(schedule: Schedule, name: str) -> tuple[ir.Block, ir.Block]:
-    """The statements of a loop's block that come before it, and those that come after."""
-    loop = schedule.loop(name)
-    return next(
-        (block[:at], block[at + 1 :])
-        for block in open_blocks(schedule.program.body)
-        for at, stmt in enumerate(block)
-        if stmt is loop
-    )

@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from hybrid.analysis.contractions import tiled_reductions
 from hybrid.analysis.lockstep import SHUFFLED_STRIDE
 from hybrid.analysis.places import band, loops_on, statement_paths
 from hybrid.errors import ScheduleError
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import Access, accesses, allocated, blocks, loops_in
 from hybrid.planning.costs import Costs
-from hybrid.planning.fusion.nests import LOSES_TILE, is_fill, is_map, tiled_reductions
+from hybrid.planning.fusion.nests import LOSES_TILE, is_fill, is_map
 from hybrid.planning.schedule import give_up, outermost_loops
 
 _CYCLES_PER_BYTE = 1 / 8  # to write a tensor that does not stay in cache, and to read it back

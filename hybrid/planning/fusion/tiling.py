@@ -5,22 +5,14 @@ Neighbouring tiles each compute the cells along their common edge, so no tile wa
 
 import math
 
+from hybrid.analysis.contractions import tiled_reductions
 from hybrid.analysis.places import band
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import accesses, allocated, loops_in, touched, variables, written
-from hybrid.planning.fusion.nests import (
-    LARGEST_NEST,
-    LOSES_TILE,
-    count_by_cells,
-    is_scheduled,
-    neighbours,
-    open_blocks,
-    size,
-    tiled_reductions,
-)
+from hybrid.ir.traversal import accesses, allocated, loops_in, node_count, touched, variables, written
+from hybrid.planning.fusion.nests import LARGEST_NEST, LOSES_TILE, count_by_cells, is_scheduled, open_blocks
 from hybrid.planning.fusion.profitability import Profitability
 from hybrid.planning.schedule import give_up, outermost_loops
-from hybrid.transforms.rewrites import ComputeAt, Tidy
+from hybrid.transforms.rewrites import ComputeAt, Simplify
 
 _SHARE_OF_L2 = 8  # tiles that fit in it
 _FEWEST_ROWS = 16  # in a tile, so that its edges add little
@@ -87,7 +79,7 @@ def _tile(profit: Profitability, reader: ir.For, made: list[ir.Buffer]) -> list[
         give_up("tiles of its reader would gain nothing")
     profit.require_contiguous(outermost_loops(schedule.loop(tiles[-1]).body), scattered)
     loops = loops_in((schedule.loop(tiles[0]),))
-    schedule.apply(Tidy(tiles[0]))
+    schedule.apply(Simplify(tiles[0]))
     return loops
 
 
@@ -120,7 +112,7 @@ def _split(profit: Profitability, reader: ir.For, swept: list[ir.Buffer]) -> lis
 
 
 def _feeding(profit: Profitability, name: str) -> list[ir.For]:
-    before, after = neighbours(profit.schedule, name)
+    before, after = profit.schedule.neighbours(name)
     return _producers(before + after, profit.schedule.loop(name))
 
 
@@ -132,7 +124,7 @@ def _compute_at(profit: Profitability, producer: ir.For, tiles: list[str]) -> No
     cells = sum(map(costs.bytes, made))
     count_by_cells(schedule, producer.name)
     schedule.apply(ComputeAt(producer.name, tiles[-1]))
-    if size(schedule.loop(tiles[0])) > LARGEST_NEST:
+    if node_count(schedule.loop(tiles[0])) > LARGEST_NEST:
         give_up("the group is as large as one may be")
     names = {buffer.name for buffer in made}
     kept = sum(costs.bytes(buffer) for buffer in allocated(schedule.loop(tiles[-1]).body) if buffer.name in names)

@@ -7,12 +7,11 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import allocated
 from hybrid.planning.gpu.costs import GpuCosts
-from hybrid.planning.gpu.dividing import factor, isolate, parts_outside, reduction_loops
+from hybrid.planning.gpu.dividing import factor, isolate, reduction_loops
 from hybrid.planning.gpu.memory import fixed_bytes
 from hybrid.planning.gpu.nests import in_order_of_reach, launch
 from hybrid.planning.gpu.phases import phases
 from hybrid.planning.schedule import give_up, outermost_loops
-from hybrid.transforms.rewrites.sharing import Deal
 
 FEWEST_TERMS = 4  # in a slice
 
@@ -37,10 +36,9 @@ def plan_columns(costs: GpuCosts, free: list[str]) -> None:
     if costs.trips(schedule.loop(terms)) < FEWEST_TERMS * slices:
         give_up("it is too short")
     blocks, tile = schedule.split(axis, columns)
-    step = Deal(terms, slices, schedule.fresh(f"{terms}_slice"), schedule.fresh(f"{terms}_turn"))
-    schedule.apply(step)
-    parts_outside(schedule, [tile], factor(costs, step.hand))
-    isolate(costs, [tile], step.hand)
+    step = schedule.split_cyclically(terms, slices, f"{terms}_slice", f"{terms}_turn")
+    factor(costs, [tile], step.outer)
+    isolate(costs, [tile], step.outer)
     if fixed_bytes(allocated(schedule.loop(blocks).body)) > gpu.shared_bytes // 2:
         give_up("its parts do not fit in shared memory")
     launch(schedule, [*outer, blocks], phases(costs, blocks, gpu.block_threads))

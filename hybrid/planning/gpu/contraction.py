@@ -13,6 +13,7 @@ Tiles at an edge are whole, and repeat their last rows or columns, so that only 
 import math
 from collections.abc import Sequence
 
+from hybrid.analysis.contractions import is_reduction
 from hybrid.analysis.places import Guard
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
@@ -21,23 +22,30 @@ from hybrid.ir.traversal import allocated, find, loops_in, variables, written
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.dividing import in_two_stages
 from hybrid.planning.gpu.memory import fixed_bytes, in_registers
-from hybrid.planning.gpu.nests import Kinds, fused_if_constant, hold_totals, launch, names_of
+from hybrid.planning.gpu.nests import Kinds, fused_if_constant, hold_totals, launch, names_of, stage_slice
 from hybrid.planning.gpu.operands import Operands, pack
-from hybrid.planning.gpu.products import Side, Tile, best_tile, is_reduction, loops_at, recognise
+from hybrid.planning.gpu.products import Side, Tile, best_product, best_tile, loops_at
 from hybrid.planning.schedule import around_loops, give_up
 from hybrid.planning.targets import VECTOR_BYTES, WIDEST_VECTOR
-from hybrid.transforms.rewrites import SetKind, Split
-from hybrid.transforms.rewrites.grid import MATRIX, runs_on_host
-from hybrid.transforms.rewrites.padding import ClampedSplit, Shield, ZeroPad
-from hybrid.transforms.rewrites.placement import Sink
-from hybrid.transforms.rewrites.staging import Keep, Relayout, Renew
+from hybrid.transforms.rewrites import (
+    By,
+    PredicateLoads,
+    Relayout,
+    Rename,
+    SetKind,
+    Sink,
+    Split,
+    Tail,
+    ZeroPad,
+)
+from hybrid.transforms.rewrites.kinds import MATRIX, runs_on_host
 
 _FEWEST_TERMS = 16  # tiles of terms, in one part of a reduction that is split
 
 
 def split_terms(costs: GpuCosts, free: list[str]) -> list[str]:
     """A product with few results and many terms runs as a batch of shorter ones. Gives the nests that it becomes."""
-    product, gpu = recognise(costs, free), costs.gpu
+    product, gpu = best_product(costs, free), costs.gpu
     side = 4 * math.isqrt(gpu.block_threads)
     tiles = math.prod(math.ceil(costs.trips(*loops) / side) for loops in (product.rows, product.columns))
     blocks, terms = costs.trips(*product.batch) * tiles, 2 * MATRIX[2]
@@ -49,7 +57,7 @@ def split_terms(costs: GpuCosts, free: list[str]) -> list[str]:
 
 def plan_contraction(costs: GpuCosts, free: list[str]) -> None:
     _sink_tests(costs, free[-1])
-    schedule, product = costs.schedule, recognise(costs, free)
+    schedule, product = costs.schedule, best_product(costs, free)
     schedule.reorder(names_of([*product.batch, *product.rows, *product.columns]))
     _keep_results(costs, product.columns[-1].name)
     (*above, row), (*beside, column) = (
@@ -79,9 +87,12 @@ def _keep_results(costs: GpuCosts, name: str) -> None:
     body = schedule.loop(name).body
     for buffer in sorted({store.buffer for store in find(body, ir.Store)} - allocated(body), key=lambda b: b.name):
         uses = [stmt for stmt in body if buffer in written((stmt,))]
-        step = Keep(name, buffer.name, (), schedule.fresh(f"{buffer.name}_cell"))
-        if len(uses) > 1 and schedule.tries(step) and buffer not in written(loops_at(body)):
-            schedule.tries(Renew(name, step.copy, schedule.fresh(step.copy)))
+        if (
+            len(uses) > 1
+            and (copy := stage_slice(schedule, name, buffer, ()))
+            and buffer not in written(loops_at(body))
+        ):
+            schedule.tries(Rename(name, copy, schedule.fresh(copy)))
     for loop in loops_at(schedule.loop(name).body):
         hold_totals(costs, loop.name)
 
@@ -94,7 +105,9 @@ def _whole_tiles(costs: GpuCosts, name: str, length: int) -> tuple[str, str]:
     granule = math.gcd(
         granule, max(VECTOR_BYTES // use.buffer.dtype.size for use, _ in costs.sites((schedule.loop(name),)))
     )
-    step = ClampedSplit(name, length, granule, schedule.fresh(f"{name}_tile"), schedule.fresh(f"{name}_in"))
+    step = Split(
+        name, length, schedule.fresh(f"{name}_tile"), schedule.fresh(f"{name}_in"), By.LENGTH, Tail.CLAMP, granule
+    )
     schedule.apply(step)
     return step.outer, step.inner
 
@@ -177,7 +190,7 @@ class _Block:
         if tile.on_tensor_cores and place.ranges.tails(loop, tile.terms) != set():
             schedule.apply(ZeroPad(name, tile.terms))
         if find(loop, ir.If):
-            schedule.apply(Shield(name))
+            schedule.apply(PredicateLoads(name))
         steps, terms = schedule.split(name, tile.terms, "step", "term")
         schedule.reorder([*outer, steps, rows, columns, terms])
         operands = Operands(self._costs, tile, steps, self._room)

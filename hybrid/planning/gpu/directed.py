@@ -18,9 +18,8 @@ from hybrid.planning.gpu.phases import share
 from hybrid.planning.gpu.rows import shuffle_bytes
 from hybrid.planning.schedule import Schedule, give_up, outermost_loops
 from hybrid.planning.targets import WIDEST_VECTOR
-from hybrid.transforms.rewrites import SetKind
-from hybrid.transforms.rewrites.grid import MOST_THREADS, WARP
-from hybrid.transforms.rewrites.padding import Pad
+from hybrid.transforms.rewrites import Pad, SetKind
+from hybrid.transforms.rewrites.kinds import MOST_THREADS, WARP
 
 _MOST_UNROLLED = 16
 

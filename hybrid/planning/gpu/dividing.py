@@ -7,26 +7,26 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from hybrid.analysis.contractions import free_loops, is_contraction
 from hybrid.analysis.places import loops_on, statement_paths
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import allocated, loops_in, touched, transform
-from hybrid.planning.arrange import free_loops, is_contraction
+from hybrid.ir.traversal import allocated, loops_in, own_tensors, touched, transform
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.memory import in_waves
 from hybrid.planning.gpu.nests import fused_if_constant, hold_totals, names_of
 from hybrid.planning.gpu.products import SMALLEST_SIDE
 from hybrid.planning.schedule import Schedule, give_up
-from hybrid.transforms.rewrites import Expand, Factor
-from hybrid.transforms.rewrites.placement import Advance
+from hybrid.transforms.rewrites import Expand
+from hybrid.transforms.rewrites.statements import may_overtake
 
 
 def isolate(costs: GpuCosts, free: Sequence[str], inner: str) -> list[str]:
     """Gives a loop in the body of the free loops a nest of its own. Gives all of the nests that they become."""
     schedule = costs.schedule
-    schedule.tries(Advance(inner))
+    _advance(schedule, inner)
     if not free:
         return [inner]
-    tensors = [s.buffer for s in schedule.loop(free[-1]).body if isinstance(s, ir.Allocate) and s.buffer.shape]
+    tensors = own_tensors(schedule.loop(free[-1]).body)
     free = in_waves(costs, free, tensors) if tensors else free
     for name in reversed(free):
         pieces = schedule.distribute(name, lambda *pair: any(loop.name == inner for loop in loops_in(pair)))
@@ -35,23 +35,35 @@ def isolate(costs: GpuCosts, free: Sequence[str], inner: str) -> list[str]:
     return pieces
 
 
-def factor(costs: GpuCosts, name: str) -> list[Factor]:
-    """Each iteration of the loop gets its own part of each total."""
+def _advance(schedule: Schedule, name: str) -> None:
+    """Moves a loop, with its allocations, ahead of the statements that it has nothing to do with. Launches stay."""
+    (before, _), loop = schedule.neighbours(name), schedule.loop(name)
+
+    def stops_it(stmt: ir.Stmt) -> bool:
+        is_launch = any(inner.kind is not ir.LoopKind.SERIAL for inner in loops_in((stmt,)))
+        return is_launch or not (isinstance(stmt, ir.Allocate) or may_overtake(loop, [stmt]))
+
+    start, uses = max((at + 1 for at, stmt in enumerate(before) if stops_it(stmt)), default=0), touched(loop)
+    passed = [
+        at for at, s in enumerate(before) if at >= start and not (isinstance(s, ir.Allocate) and s.buffer in uses)
+    ]
+    schedule.postpone(name, passed)
+
+
+def factor(costs: GpuCosts, free: Sequence[str], name: str) -> list[str]:
+    """Each iteration of the loop gets its own part of each total. Gives the loops that combine them.
+
+    The free loops become the later axes of the parts, so that threads which combine them read side by side.
+    """
     schedule = costs.schedule
     totals = [buffer for buffer in costs.totals(schedule.loop(name)) if not buffer.shape]
     if not totals:
         give_up("it has no totals to take in parts")
-    steps = [Factor(name, buffer.name, schedule.fresh(f"{buffer.name}_parts")) for buffer in totals]
-    for step in steps:
-        schedule.apply(step)
-    return steps
-
-
-def parts_outside(schedule: Schedule, free: Sequence[str], steps: Sequence[Factor]) -> None:
-    """The free loops become the later axes of the parts, so that threads which combine them read side by side."""
-    for step in steps:
-        for name in reversed(free):
-            schedule.apply(Expand(name, step.partial, 1))
+    factored = dict(schedule.factor(name, buffer) for buffer in totals)
+    for parts in factored:
+        for outer in reversed(free):
+            schedule.apply(Expand(outer, parts, 1))
+    return list(factored.values())
 
 
 def reduction_loops(costs: GpuCosts, name: str) -> list[str]:
@@ -76,10 +88,9 @@ def in_two_stages(costs: GpuCosts, free: Sequence[str], name: str, parts: int, g
         chunks, _ = schedule.split(outer.name, size, "part")
     else:
         give_up("it is too short")
-    steps = factor(costs, chunks)
-    parts_outside(schedule, free, steps)
+    combiners = factor(costs, free, chunks)
     nests = isolate(costs, free, chunks)
-    return nests if free else [*nests, *(step.combiner for step in steps)]
+    return nests if free else [*nests, *combiners]
 
 
 def bring_out_contraction(costs: GpuCosts, free: Sequence[str]) -> list[str]:

@@ -16,8 +16,8 @@ from hybrid.planning.gpu.memory import evict
 from hybrid.planning.gpu.nests import launch
 from hybrid.planning.gpu.phases import phases
 from hybrid.planning.gpu.rows import row_length, shuffle_bytes
-from hybrid.transforms.rewrites.grid import runs_on_host
-from hybrid.transforms.rewrites.placement import Enclose
+from hybrid.transforms.rewrites import Enclose
+from hybrid.transforms.rewrites.kinds import runs_on_host
 
 
 def plan_leftovers(costs: GpuCosts) -> None:

@@ -14,11 +14,19 @@ from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import allocated, find, loops_in, variables, written
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.memory import evict, fixed_bytes
-from hybrid.planning.gpu.nests import Kinds, fused, fused_if_constant, hold_inner_totals, in_order_of_reach, launch
+from hybrid.planning.gpu.nests import (
+    Kinds,
+    fused,
+    fused_if_constant,
+    hold_inner_totals,
+    in_order_of_reach,
+    launch,
+    stage_slice,
+    swept_axes,
+)
 from hybrid.planning.gpu.phases import deal, phases
 from hybrid.planning.schedule import give_up
-from hybrid.transforms.rewrites import Pack
-from hybrid.transforms.rewrites.staging import Keep, Relayout, Subtotal, swept_axes
+from hybrid.transforms.rewrites import Pack, Relayout, Stage
 
 _CELLS = 4  # that a thread takes at least, so that their loads are in flight together
 _SHORT_ROW = 16
@@ -50,7 +58,7 @@ def _keep_short_rows(costs: GpuCosts, free: list[str]) -> None:
         axes = swept_axes(body, buffer)
         cells = linear.product(buffer.shape[axis] for axis in axes)
         if buffer not in shared and axes and isinstance(cells, ir.Const) and cells.value <= _SHORT_ROW:
-            schedule.tries(Keep(free[-1], buffer.name, axes, schedule.fresh(f"{buffer.name}_row")))
+            stage_slice(schedule, free[-1], buffer, axes)
 
 
 def _joined(costs: GpuCosts, names: list[str]) -> list[str]:
@@ -73,7 +81,8 @@ def _crowded_scatter(costs: GpuCosts, names: list[str]) -> None:
     run = _CELLS * gpu.block_threads
     blocks, inside = schedule.split(name, run * math.ceil(costs.trips(schedule.loop(name)) / count / run))
     for buffer in targets:
-        schedule.apply(Subtotal(inside, buffer.name, schedule.fresh(f"{buffer.name}_own"), whole=True))
+        axes = tuple(range(len(buffer.shape)))
+        schedule.apply(Stage(inside, buffer.name, schedule.fresh(f"{buffer.name}_own"), axes, partial=True))
     launch(schedule, [blocks], phases(costs, blocks, gpu.block_threads))
 
 

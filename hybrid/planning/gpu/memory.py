@@ -8,11 +8,10 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import Access, allocated
 from hybrid.planning.gpu.costs import GpuCosts
-from hybrid.transforms.rewrites import Expand
-from hybrid.transforms.rewrites.placement import Lift
-from hybrid.transforms.rewrites.sharing import LONGEST_WAVE, Waves
+from hybrid.transforms.rewrites import Expand, Lift, Split
 
 _ALIGNMENT = 16
+_LONGEST_WAVE = 1 << 20  # iterations
 
 
 def fixed_bytes(buffers: Iterable[ir.Buffer]) -> float:
@@ -54,10 +53,10 @@ def in_waves(costs: GpuCosts, free: Sequence[str], tensors: Iterable[ir.Buffer])
     within: list[str] = []
     for name in reversed(free):
         loop, place = schedule.find(name)
-        most = place.ranges.ceiling(linear.extent(loop)) or ir.Const(LONGEST_WAVE)
-        amount = _even_share(build.op("max", build.op("min", most, ir.Const(LONGEST_WAVE)), build.ONE), each, budget)
+        most = place.ranges.ceiling(linear.extent(loop)) or ir.Const(_LONGEST_WAVE)
+        amount = _even_share(build.op("max", build.op("min", most, ir.Const(_LONGEST_WAVE)), build.ONE), each, budget)
         if not isinstance(amount, ir.Const) or amount != most:
-            step = Waves(name, amount, schedule.fresh(f"{name}_wave"), schedule.fresh(name))
+            step = Split(name, amount, schedule.fresh(f"{name}_wave"), schedule.fresh(name))
             schedule.apply(step)
             host.insert(0, step.outer)
             name = step.inner
@@ -71,7 +70,7 @@ def _even_share(count: ir.Expr, each: ir.Expr, budget: ir.Const) -> ir.Expr:
     """How many go in one of the fewest equal parts that fit the budget. As a quotient, isl need not look into it."""
     if count == build.ONE:
         return count
-    parts = build.op("floordiv", linear.add(linear.mul(count, each), budget, -1), budget)
+    parts = linear.ceil_div(linear.mul(count, each), budget)
     return linear.add(build.op("floordiv", linear.sub(count, 1), build.op("max", parts, build.ONE)), 1)
 
 

@@ -1,17 +1,17 @@
 """Ways to reshape a nest that several rules share."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import accesses, blocks, find, loops_in, statements, touched, variables
+from hybrid.ir.traversal import accesses, find, loops_in, touched, variables
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.schedule import Schedule, give_up
-from hybrid.transforms.rewrites import Fuse, Hold, Locate, SetKind
-from hybrid.transforms.rewrites.padding import Pad
+from hybrid.transforms.rewrites import Collapse, Locate, Pad, SetKind, Stage
 from hybrid.transforms.rewrites.search import as_search
-from hybrid.transforms.rewrites.staging import Subtotal
+from hybrid.transforms.rewrites.staging import sweeping
 
 _LONGEST_NAME = 16
 
@@ -80,9 +80,9 @@ def fused(schedule: Schedule, names: Sequence[str]) -> str:
     for each in reversed(outer):
         if not is_constant(schedule.loop(name)):
             schedule.tries(Pad(name))
-        step = Fuse(each, schedule.fresh(f"{each}_{name}" if len(each + name) < _LONGEST_NAME else "cell"))
+        step = Collapse(each, schedule.fresh(f"{each}_{name}" if len(each + name) < _LONGEST_NAME else "cell"))
         schedule.apply(step)
-        name = step.fused
+        name = step.collapsed
     return name
 
 
@@ -118,18 +118,13 @@ def hold_totals(costs: GpuCosts, name: str) -> None:
     schedule = costs.schedule
     loop = schedule.loop(name)
     for buffer in costs.totals(loop):
-        starts_here = any(isinstance(stmt, ir.Store) and stmt.buffer == buffer for stmt in _block_of(schedule, name))
+        beside = chain(*schedule.neighbours(name))
+        starts_here = any(isinstance(stmt, ir.Store) and stmt.buffer == buffer for stmt in beside)
         cells = {use.indices for use in accesses(loop, buffer)}
         for _ in cells if buffer.shape or costs.is_far(buffer) else ():
             scalar = schedule.fresh(f"{buffer.name}_cell")
-            steps = [Subtotal(name, buffer.name, scalar), Hold(name, buffer.name, scalar)]
-            any(map(schedule.tries, reversed(steps) if starts_here else steps))
-
-
-def _block_of(schedule: Schedule, name: str) -> ir.Block:
-    loop, body = schedule.loop(name), schedule.program.body
-    everywhere = (body, *(block for stmt in statements(body) for block in blocks(stmt)))
-    return next(block for block in everywhere if any(stmt is loop for stmt in block))
+            steps = (Stage(name, buffer.name, scalar, partial=partial) for partial in (not starts_here, starts_here))
+            any(map(schedule.tries, steps))
 
 
 def hold_inner_totals(costs: GpuCosts, name: str) -> None:
@@ -149,3 +144,20 @@ def locate(costs: GpuCosts, name: str) -> list[str]:
             schedule.apply(step)
             return [step.scoring, step.finding]
     return []
+
+
+def swept_axes(body: ir.Block, buffer: ir.Buffer) -> tuple[int, ...]:
+    """The axes along which those statements' own loops move."""
+    counters, uses = {loop.var for loop in loops_in(body)}, accesses(sweeping(body, buffer), buffer)
+    return tuple(
+        axis for axis in range(len(buffer.shape)) if any(variables(use.indices[axis]) & counters for use in uses)
+    )
+
+
+def stage_slice(schedule: Schedule, name: str, buffer: ir.Buffer, axes: tuple[int, ...]) -> str | None:
+    """Gives each iteration a copy of its slice of a buffer, if it uses only one. Gives the copy's name."""
+    uses = accesses(sweeping(schedule.loop(name).body, buffer), buffer)
+    slices = {tuple(index for axis, index in enumerate(use.indices) if axis not in axes) for use in uses}
+    copy = schedule.fresh(f"{buffer.name}_{'row' if axes else 'cell'}")
+    is_staged = len(slices) == 1 and schedule.tries(Stage(name, buffer.name, copy, axes, each_iteration=True))
+    return copy if is_staged else None

@@ -1,9 +1,9 @@
 """Brings the operands of a contraction's next few terms into shared memory."""
 
+from hybrid.analysis.contractions import half_factors, shared_operands
 from hybrid.analysis.places import node_paths
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import allocated, find, loops_in, touched, variables
-from hybrid.planning.cpu.contractions.microkernel import shared_operands
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.memory import fixed_bytes
 from hybrid.planning.gpu.nests import Kinds, is_constant
@@ -11,10 +11,7 @@ from hybrid.planning.gpu.phases import deal
 from hybrid.planning.gpu.products import Tile, loops_at
 from hybrid.planning.schedule import Schedule, give_up
 from hybrid.planning.targets import VECTOR_BYTES
-from hybrid.transforms.rewrites import Pack, SetKind
-from hybrid.transforms.rewrites.padding import Pad, half_factors
-from hybrid.transforms.rewrites.prefetch import Prefetch
-from hybrid.transforms.rewrites.staging import Relayout
+from hybrid.transforms.rewrites import Pack, Pad, Pipeline, Relayout, SetKind
 
 _TERMS_AT_ONCE = 8  # that a warp turns; with more, two of its threads would store to one bank
 
@@ -85,7 +82,7 @@ class Operands:
         schedule = self._schedule
         nests = loops_at(schedule.loop(self._steps).body)[:-1]
         buffers = [schedule.fresh(f"{find(nest, ir.Store)[0].buffer.name}_next") for nest in nests]
-        step = Prefetch(self._steps, tuple(nest.name for nest in nests), tuple(buffers))
+        step = Pipeline(self._steps, tuple(nest.name for nest in nests), tuple(buffers))
         if not nests or self._costs.trips(schedule.loop(self._steps)) < 2 or not schedule.tries(step):
             return []
         owner = {loop.name: buffer for nest, buffer in zip(nests, buffers, strict=True) for loop in loops_in((nest,))}

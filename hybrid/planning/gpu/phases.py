@@ -21,7 +21,6 @@ from hybrid.planning.gpu.nests import (
 )
 from hybrid.planning.schedule import give_up, outermost_loops
 from hybrid.transforms.rewrites import SetKind, Split
-from hybrid.transforms.rewrites.sharing import Deal
 
 _SHORTEST_REDUCTION = 4  # that is worth its shuffles
 _MOST_TURNS = 32  # that are written out
@@ -90,9 +89,8 @@ def deal(costs: GpuCosts, names: list[str], threads: int, width: int | None = No
         schedule.apply(split)
         axis, lanes = split.outer, [SetKind(split.inner, LoopKind.VECTOR, width)]
     name = fused(schedule, [*outer, axis])
-    step = Deal(name, threads, schedule.fresh("thread"), schedule.fresh("turn"))
-    schedule.apply(step)
-    return [SetKind(step.hand, LoopKind.THREAD, threads), *lanes, *_unrolled(costs, step.turn, len(lanes))]
+    step = schedule.split_cyclically(name, threads, "thread", "turn")
+    return [SetKind(step.outer, LoopKind.THREAD, threads), *lanes, *_unrolled(costs, step.inner, len(lanes))]
 
 
 def _unrolled(costs: GpuCosts, name: str, vector_loops: int) -> Kinds:

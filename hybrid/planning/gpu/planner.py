@@ -32,9 +32,8 @@ from hybrid.planning.gpu.rows import plan_rows, suits_rows
 from hybrid.planning.gpu.untiling import release, untile
 from hybrid.planning.schedule import Schedule, give_up
 from hybrid.planning.targets import Gpu
-from hybrid.transforms.rewrites.grid import runs_on_host
-from hybrid.transforms.rewrites.placement import Sink
-from hybrid.transforms.rewrites.sharing import Deal
+from hybrid.transforms.rewrites import Sink
+from hybrid.transforms.rewrites.kinds import runs_on_host
 
 _FEWEST_PARTS = 4  # of a reduction, that pay for a second launch
 _STEP_LAUNCHES = 8  # a step of a serial loop with less work than this many launches' is quicker within one block
@@ -115,10 +114,9 @@ def _dealt(costs: GpuCosts, loop: ir.For) -> str:
     most = min((costs.typical(extent) for index, extent in axes if loop.var in variables(index)), default=1)
     if most * max(1, costs.work(loop.body)) <= gpu.launch_work or not (costs.is_loose(loop) and costs.scatters(loop)):
         give_up("it is short, or its iterations are not free")
-    hands = min(most, gpu.busy_threads)
-    step = Deal(loop.name, hands, schedule.fresh(f"{loop.name}_share"), schedule.fresh(f"{loop.name}_turn"))
-    schedule.apply(step)
-    return step.hand
+    return schedule.split_cyclically(
+        loop.name, min(most, gpu.busy_threads), f"{loop.name}_share", f"{loop.name}_turn"
+    ).outer
 
 
 def _plan_free(costs: GpuCosts, free: list[str]) -> None:

@@ -1,19 +1,18 @@
-"""Recognises a contraction, whatever its operators, and chooses the tile of its results that a block computes."""
+"""Chooses which free loops of a contraction are its rows and columns, and the tile of results that a block computes."""
 
 import math
 from dataclasses import dataclass
-from itertools import permutations, product
+from itertools import product
 
+from hybrid.analysis.contractions import contractions, half_factors, is_reduction
 from hybrid.analysis.places import band
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32
-from hybrid.ir.traversal import allocated, find, loops_in, touched, variables
-from hybrid.planning.cpu.contractions.microkernel import shared_operands
+from hybrid.ir.traversal import allocated, find, loops_in, touched
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.schedule import give_up
 from hybrid.planning.targets import VECTOR_BYTES
-from hybrid.transforms.rewrites.grid import MATRIX, WARP
-from hybrid.transforms.rewrites.padding import half_factors
+from hybrid.transforms.rewrites.kinds import MATRIX, WARP
 
 SMALLEST_SIDE = 8  # of a contraction that is worth tiles
 _MOST_ACCUMULATORS = 256  # bytes in a thread
@@ -52,28 +51,23 @@ class Tile:
     on_tensor_cores: bool = False
 
 
-def recognise(costs: GpuCosts, free: list[str]) -> Product:
+def best_product(costs: GpuCosts, free: list[str]) -> Product:
     loops = [costs.schedule.loop(name) for name in free]
     body = loops[-1].body
     reductions = sorted(filter(is_reduction, loops_at(body)), key=lambda loop: -costs.work((loop,)))
     if not reductions or costs.work(reductions[:1]) < SMALLEST_SIDE or any(b.shape for b in allocated(body)):
         give_up("it has no reduction that is worth tiles")
-    terms = band(reductions[0])[-1].body
     results = [use for use, _ in costs.sites(body) if not isinstance(use, ir.Load)]
 
     def distance(loop: ir.For) -> float:
         return sum(abs(costs.step(use, loop.var) or costs.gpu.shared_bytes) for use in results)
 
     products = []
-    for column, row in permutations(sorted(loops, key=distance), 2):
-        down, across = (
-            variables(shared_operands(loops[0], terms, *pair)) for pair in permutations((row.var, column.var))
-        )
-        rows = sorted((loop for loop in loops if loop.var in down - across), key=distance, reverse=True)
-        columns = sorted((loop for loop in loops if loop.var in across - down), key=distance, reverse=True)
+    for each in contractions(loops, band(reductions[0]), sorted(loops, key=distance)):
+        # The first of a pair is the more contiguous, and so makes the better columns.
+        columns, rows = (sorted(each.loops(first, not first), key=distance, reverse=True) for first in (True, False))
         if min(costs.trips(*rows), costs.trips(*columns)) >= SMALLEST_SIDE:
-            batch = [loop for loop in loops if (loop.var in down) == (loop.var in across)]
-            products.append(Product(batch, rows, columns, reductions))
+            products.append(Product([loop for loop in loops if loop not in rows + columns], rows, columns, reductions))
     if not products:
         give_up("no two loops reread what the other steps through")
     return max(products, key=lambda each: min(costs.trips(*each.rows), costs.trips(*each.columns)))
@@ -81,14 +75,6 @@ def recognise(costs: GpuCosts, free: list[str]) -> Product:
 
 def loops_at(block: ir.Block) -> list[ir.For]:
     return [stmt for stmt in block if isinstance(stmt, ir.For)]
-
-
-def is_reduction(loop: ir.For) -> bool:
-    """Whether it is a perfect nest that accumulates into the same cells throughout."""
-    loops = band(loop)
-    updates = find(loops[-1].body, ir.Update)
-    stays = not variables([index for update in updates for index in update.indices]) & {each.var for each in loops}
-    return bool(updates) and stays and not loops_in(loops[-1].body)
 
 
 def suits_tensor_cores(costs: GpuCosts, body: ir.Block) -> bool:

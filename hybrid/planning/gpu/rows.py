@@ -13,12 +13,12 @@ from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import accesses, allocated, blocks, find, loops_in, touched, variables, written
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.memory import evict, fixed_bytes, in_registers
-from hybrid.planning.gpu.nests import Kinds, fused, hold_totals, launch, locate
+from hybrid.planning.gpu.nests import Kinds, fused, hold_totals, launch, locate, stage_slice, swept_axes
 from hybrid.planning.gpu.phases import phases
 from hybrid.planning.schedule import give_up, outermost_loops
-from hybrid.transforms.rewrites import SetKind
+from hybrid.transforms.rewrites import Relayout, SetKind
 from hybrid.transforms.rewrites.search import as_search
-from hybrid.transforms.rewrites.staging import Keep, Relayout, sweeping, swept_axes
+from hybrid.transforms.rewrites.staging import sweeping
 
 _CELLS = 16  # of a long row, for each thread
 _FEWEST_CELLS = 4
@@ -118,10 +118,9 @@ def _in_registers(costs: GpuCosts, name: str, threads: int, length: int, width: 
     rows = [s.buffer for s in schedule.loop(name).body if isinstance(s, ir.Allocate) and _cells(s.buffer) == length]
     copies: list[ir.Buffer] = []
     for buffer, axes in _reused_rows(costs, schedule.loop(name), length):
-        step = Keep(name, buffer.name, axes, schedule.fresh(f"{buffer.name}_row"))
         kept = fixed_bytes(rows + copies) / threads + buffer.dtype.size * length / threads
-        if kept <= _MOST_KEPT and schedule.tries(step):
-            copies += [each for each in allocated(schedule.loop(name).body) - own if each.name == step.copy]
+        if kept <= _MOST_KEPT and (copy := stage_slice(schedule, name, buffer, axes)):
+            copies += [each for each in allocated(schedule.loop(name).body) - own if each.name == copy]
     if not (kinds := phases(costs, name, threads, {length: width})):
         give_up("no loop inside can be shared")
     hands = {step.loop for step in kinds if step.kind is LoopKind.THREAD}

@@ -9,14 +9,14 @@ from hybrid.ir.traversal import accesses, allocated, loops_in, variables
 from hybrid.planning.fusion.nests import is_scheduled
 from hybrid.planning.gpu.directed import is_directed
 from hybrid.planning.schedule import Schedule, around_loops, outermost_loops
-from hybrid.transforms.rewrites import Tidy
-from hybrid.transforms.rewrites.untiling import Rejoin, Release, tile_length
+from hybrid.transforms.rewrites import Collapse, Simplify, Unschedule
+from hybrid.transforms.rewrites.iteration import tile_length
 
 
 def release(schedule: Schedule) -> None:
     """The loops that start a tile and those that accumulate it part ways, so that each can be joined up."""
     for nest in outermost_loops(schedule.program.body):
-        is_open = is_scheduled(nest) and not is_directed(nest) and schedule.tries(Release(nest.name))
+        is_open = is_scheduled(nest) and not is_directed(nest) and schedule.tries(Unschedule(nest.name))
         for loop in reversed(band(nest)) if is_open and not allocated(nest.body) else ():
             schedule.distribute(loop.name, around_loops)
 
@@ -29,9 +29,9 @@ def untile(schedule: Schedule) -> None:
         for order in ([*between, outer, inner], [outer, inner, *between]):
             with schedule.attempt():
                 schedule.reorder(order)
-                step = Rejoin(outer, schedule.fresh(outer.partition(".")[0]))
+                step = Collapse(outer, schedule.fresh(outer.partition(".")[0]))
                 schedule.apply(step)
-                schedule.apply(Tidy(step.joined))
+                schedule.apply(Simplify(step.collapsed))
                 break
 
 

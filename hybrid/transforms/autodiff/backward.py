@@ -11,13 +11,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hybrid.errors import CompileError
+from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import Names, allocated, find, loops_in, touched
 from hybrid.transforms.autodiff.activity import Source, activity_of
 from hybrid.transforms.autodiff.distribution import distribute
 from hybrid.transforms.autodiff.forward import prepared
 from hybrid.transforms.autodiff.layout import Layout
-from hybrid.transforms.autodiff.maps import copy, twin, zeroed
+from hybrid.transforms.autodiff.maps import copy, zeroed
 from hybrid.transforms.autodiff.pruning import prune
 from hybrid.transforms.autodiff.replay import in_stretches
 from hybrid.transforms.autodiff.reverse import Reverser, cotangent_for, turned_round
@@ -92,7 +93,7 @@ def _reversed(
     cotangents = {
         source: cotangent_for(source, names) for source in dict.fromkeys((*wanted, *seeded, *forward.outputs))
     }
-    seeds = [twin(buffer, "_seed", names) for buffer in seeded]
+    seeds = [build.twin(buffer, "_seed", names) for buffer in seeded]
     gradients = [
         ir.Buffer(names.fresh(f"{source.name}_gradient"), source.dtype, cotangents[source].shape) for source in wanted
     ]

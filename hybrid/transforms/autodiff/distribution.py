@@ -6,10 +6,10 @@ the loops that it leaves is handed over in a tensor, and what its innermost loop
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from itertools import combinations
 
+from hybrid.analysis.contractions import reread_each_other
 from hybrid.analysis.dependence import sole_reducer
-from hybrid.analysis.places import Guard, Path, Place, band, loops_on
+from hybrid.analysis.places import Guard, Path, Place, band, loops_on, nested
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import (
@@ -26,8 +26,8 @@ from hybrid.ir.traversal import (
     variables,
 )
 from hybrid.transforms.autodiff.gathers import as_gather, overlapping_axes
-from hybrid.transforms.autodiff.layout import Layout, Point, Site, inside
-from hybrid.transforms.autodiff.maps import twin, with_zero_fills, zeroed
+from hybrid.transforms.autodiff.layout import Layout, Point, Site
+from hybrid.transforms.autodiff.maps import with_zero_fills, zeroed
 from hybrid.transforms.autodiff.phases import in_phases
 from hybrid.transforms.autodiff.pruning import prune, pruned, writing_only
 from hybrid.transforms.autodiff.recorder import Recorder, typical_cells
@@ -96,11 +96,8 @@ def _is_product(layout: Layout, each: _Sum) -> bool:
     free = counters(each.updates[0].access)
     uses = [counters(load) for load in find(each.body, ir.Load) if load.buffer not in allocated(each.body)]
 
-    def rereads(first: ir.Var, second: ir.Var) -> bool:
-        return any(first not in used and second in used for used in uses)
-
     is_summed = any(loop.var not in free for loop in loops_on(path))
-    return is_summed and any(rereads(a, b) and rereads(b, a) for a, b in combinations(free, 2))
+    return is_summed and reread_each_other(uses, free)
 
 
 def _roots(layout: Layout, each: _Sum) -> list[Point]:
@@ -167,7 +164,7 @@ def _quickest(place: Place, path: Path, target: ir.Buffer, body: ir.Block, is_fi
     plain, terms = without_tests(body), _trips(place, path)
     is_long = _trips(Place(place.program), place.path + path) >= FEWEST_TERMS
     if plain != body and is_long and (is_first or terms >= _REUSE * typical_cells(place, target.shape)):
-        total = target if is_first else twin(target, "_part", names)
+        total = target if is_first else build.twin(target, "_part", names)
         quick, careful = (redirect(each, target, total, tuple) for each in (plain, body))
         nests = _nest(place, rectangular(place, path), total, careful, names)
         repairs = [repair for nest in nests if (repair := only_where_nan(place, nest, total))]
@@ -190,9 +187,9 @@ def _nest(place: Place, path: Path, target: ir.Buffer, body: ir.Block, names: Na
     loops, cell = loops_on(path), accesses(body, target)[0].indices
     bounds = [bound for loop in loops for bound in operands(loop)]
     if touched(bounds) or variables(bounds) & {loop.var for loop in loops}:
-        return inside(path, body)
+        return nested(path, body)
     axes = {counter: axis for axis, index in enumerate(cell) for counter in variables(index)}
     loops.sort(key=lambda loop: axes.get(loop.var, len(cell)))
-    body = inside([frame for frame in path if isinstance(frame, Guard)], body)
+    body = nested([frame for frame in path if isinstance(frame, Guard)], body)
     gathers = in_phases(place, loops, target, body, names) or as_gather(place, loops, target, body, names)
-    return gathers or inside(loops, body)
+    return gathers or nested(loops, body)

@@ -81,7 +81,7 @@ class _Contest:
             positions.append((ir.Const(number), *counters) if len(updates) > 1 else tuple(counters))
         parts = range(max(map(len, positions)))
         records = tuple(ir.Buffer(names.fresh(f"{buffer.name}_at"), INT64, slab.shape) for _ in parts)
-        best = ir.Buffer(names.fresh(f"{buffer.name}_best"), buffer.dtype, slab.shape)
+        best = build.twin(buffer, "_best", names, slab.shape)
         return _Contest(loop, slab, best, records, positions, names)
 
     def statements(self) -> ir.Block:

@@ -7,11 +7,12 @@ as local as it can be, since that is what the backward pass recomputes instead o
 from dataclasses import replace
 
 from hybrid.errors import CompileError
+from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import Names, allocated, find, transform, written
 from hybrid.transforms.autodiff.exits import with_single_exits
 from hybrid.transforms.autodiff.extrema import with_winners
-from hybrid.transforms.autodiff.maps import copy, twin, with_zero_fills
+from hybrid.transforms.autodiff.maps import copy, with_zero_fills
 from hybrid.transforms.autodiff.slabs import localise_slabs
 from hybrid.transforms.autodiff.versions import renamed, split_versions
 from hybrid.transforms.passes.barriers.split import split_at_barriers
@@ -35,7 +36,7 @@ def prepared(program: ir.Program) -> tuple[ir.Program, dict[ir.Buffer, ir.Buffer
     names = Names(program)
     program = with_zero_fills(program, allocated(program.body) | set(program.outputs), names)
     changed = written(program.body)
-    finals = {buffer: twin(buffer, "_after", names) for buffer in program.inputs if buffer in changed}
+    finals = {buffer: build.twin(buffer, "_after", names) for buffer in program.inputs if buffer in changed}
     copies = [stmt for buffer, final in finals.items() for stmt in copy(buffer, final, names)]
     body = (*copies, *(renamed(stmt, finals) for stmt in program.body))
     program = replace(program, outputs=(*program.outputs, *finals.values()), body=body)

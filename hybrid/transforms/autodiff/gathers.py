@@ -7,13 +7,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hybrid.analysis.bounds import proves, proves_less, stays_in_range
-from hybrid.analysis.places import Place
+from hybrid.analysis.places import Place, nested
 from hybrid.analysis.regions import hull, stretch_of
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.linear import Linear
-from hybrid.ir.traversal import Names, clone, conjuncts, find, may_fault, substitute, touched, transform, variables
-from hybrid.transforms.autodiff.layout import inside
+from hybrid.ir.traversal import (
+    Names,
+    clone,
+    conjuncts,
+    find,
+    is_arithmetic,
+    may_fault,
+    substitute,
+    touched,
+    transform,
+    variables,
+)
 from hybrid.transforms.autodiff.maps import Indices
 from hybrid.transforms.autodiff.pruning import pruned
 from hybrid.transforms.autodiff.recorder import typical_cells
@@ -67,7 +77,7 @@ def as_gather(
             clone(substitute(_alone(body, update, total), values), names),
         )
     start = (ir.Allocate(total), ir.Store(total, (), build.const(0, total.dtype)))
-    return inside(free, (*start, *inside(summed, terms), replace(updates[0], indices=cell, value=ir.Load(total))))
+    return nested(free, (*start, *nested(summed, terms), replace(updates[0], indices=cell, value=ir.Load(total))))
 
 
 def _pivot(place: Place, loops: Sequence[ir.For], cells: Sequence[Indices], axis: int) -> ir.For | None:
@@ -129,7 +139,7 @@ def _under(place: Place, swept: set[ir.Var], tests: list[ir.Expr], block: ir.Blo
     """Runs the block only where the tests hold. Padding with zeros instead would make NaN of an infinite weight."""
     while len(block) == 1 and isinstance(branch := block[0], ir.If) and not branch.otherwise:
         own = conjuncts(branch.condition)
-        if touched(own) or may_fault(own) or not all(variables(test) & swept for test in own):
+        if not is_arithmetic(own) or not all(variables(test) & swept for test in own):
             break
         tests, block = tests + own, branch.then
     condition = build.all_of(test for test in tests if not proves(place, test))

@@ -139,15 +139,3 @@ class Layout:
             return tuple(stmt for point in points for stmt in rebuilt(point))
 
         return replace(self.program, body=block(self.top))
-
-
-def inside(path: Sequence[ir.For | Guard], block: Sequence[ir.Stmt]) -> ir.Block:
-    """The block, in these loops and under these conditions."""
-    result = tuple(block)
-    for frame in reversed(path):
-        if isinstance(frame, ir.For):
-            result = (replace(frame, body=result),)
-        else:
-            assert frame.condition
-            result = (ir.If(frame.condition, result) if frame.holds else ir.If(frame.condition, (), result),)
-    return result

@@ -47,11 +47,6 @@ def zeroed(buffer: ir.Buffer, names: Names) -> ir.Block:
     return build.fill(buffer, build.const(0, buffer.dtype), names)
 
 
-def twin(buffer: ir.Buffer, suffix: str, names: Names) -> ir.Buffer:
-    """A new dense buffer of the same shape and dtype."""
-    return ir.Buffer(names.fresh(buffer.name + suffix), buffer.dtype, buffer.shape)
-
-
 def with_zero_fills(program: ir.Program, buffers: Collection[ir.Buffer], names: Names) -> ir.Program:
     """These temporaries and outputs start at zero, so that all of one can be copied when only a part is in use."""
 

@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from hybrid.analysis.places import Guard, Place, loops_on
+from hybrid.analysis.places import Guard, Place, loops_on, nested
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType
 from hybrid.ir.traversal import Names, jumps, touched
-from hybrid.transforms.autodiff.layout import Layout, Point, Site, inside
+from hybrid.transforms.autodiff.layout import Layout, Point, Site
 from hybrid.transforms.autodiff.maps import Indices, Slab
 from hybrid.transforms.autodiff.slabs import slab_of
 
@@ -90,7 +90,7 @@ class Recorder:
         key = anchor, value, *((guard.condition, guard.holds) for guard in guards)
         if key not in self._made:
             self._made[key] = self._new_tape(source, value.dtype, (), anchor, depth)
-            self.before[anchor] += inside(guards, [ir.Store(*self._made[key], value)])
+            self.before[anchor] += nested(guards, [ir.Store(*self._made[key], value)])
         return ir.Load(*self._made[key])
 
     def _new_tape(

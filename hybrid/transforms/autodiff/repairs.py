@@ -13,14 +13,13 @@ tests is either the same or NaN. So it runs first, and only the elements that co
 from dataclasses import replace
 
 from hybrid.analysis.bounds import stays_in_range
-from hybrid.analysis.places import Guard, Path, Place, band, loops_on
+from hybrid.analysis.places import Guard, Path, Place, band, loops_on, nested
 from hybrid.analysis.regions import stretch_of
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.linear import Linear
 from hybrid.ir.traversal import accesses, loops_in, operands, touched, transform, variables
 from hybrid.transforms.autodiff.chain_rule import is_element, unguarded
-from hybrid.transforms.autodiff.layout import inside
 
 
 def without_tests(block: ir.Block) -> ir.Block:
@@ -52,4 +51,4 @@ def only_where_nan(place: Place, nest: ir.Stmt, target: ir.Buffer) -> ir.Block |
         return None
     reset = ir.Store(target, cell, build.const(0, target.dtype))
     again = ir.If(build.op("isnan", ir.Load(target, cell)), (reset, *free[-1].body))
-    return inside(free, [again]) if stays_in_range(place.within(*free), [reset]) else None
+    return nested(free, [again]) if stays_in_range(place.within(*free), [reset]) else None

@@ -13,7 +13,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
 from hybrid.ir.traversal import Names, allocated, clone, substitute, transform, written
 from hybrid.transforms.autodiff.exits import as_run
-from hybrid.transforms.autodiff.maps import copy, twin
+from hybrid.transforms.autodiff.maps import copy
 from hybrid.transforms.autodiff.markers import REVERSING, value_only
 from hybrid.transforms.autodiff.recorder import typical_cells
 from hybrid.transforms.autodiff.versions import renamed
@@ -79,7 +79,7 @@ class _Stretches:
         return renamed(ir.For(counter, build.ZERO, count, body, span=loop.span), twins)
 
     def _twins(self, buffers: list[ir.Buffer], suffix: str) -> _Twins:
-        return {buffer: twin(buffer, suffix, self._names) for buffer in buffers}
+        return {buffer: build.twin(buffer, suffix, self._names) for buffer in buffers}
 
     def _copy_in(self, twins: _Twins) -> ir.Block:
         return tuple(stmt for source, target in twins.items() for stmt in copy(source, target, self._names))

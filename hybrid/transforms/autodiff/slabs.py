@@ -16,9 +16,9 @@ from hybrid.ir.traversal import (
     Names,
     accesses,
     find,
+    is_arithmetic,
     jumps,
     loops_in,
-    may_fault,
     operands,
     redirect,
     touched,
@@ -26,7 +26,7 @@ from hybrid.ir.traversal import (
     written,
 )
 from hybrid.transforms.autodiff.layout import Layout, Site
-from hybrid.transforms.autodiff.maps import Map, Slab, as_map, define, twin
+from hybrid.transforms.autodiff.maps import Map, Slab, as_map, define
 
 
 def localise_slabs(program: ir.Program) -> ir.Program:
@@ -47,7 +47,7 @@ def slab_of(place: Place, buffer: ir.Buffer, cells: Collection[tuple[ir.Expr, ..
     moving = {loop.var for loop in inner}
     fixed = {}
     for axis, (index, *others) in enumerate(zip(*cells, strict=True)):
-        is_still = not (set(others) - {index} or touched(index) or may_fault(index) or variables(index) & moving)
+        is_still = is_arithmetic(index) and not (set(others) - {index} or variables(index) & moving)
         if is_still and proves_between(place, build.ZERO, index, buffer.shape[axis]):
             fixed[axis] = index
     return Slab(buffer, fixed)
@@ -63,7 +63,7 @@ def _localised(stmts: list[ir.Stmt], place: Place, buffer: ir.Buffer, names: Nam
                 result = [each for each in result if each is not unread]
             elif not start and overwrites(place, (new,), buffer):
                 # With the old values in a tensor of their own, the loop need not be run to save them.
-                old = twin(buffer, "_old", names)
+                old = build.twin(buffer, "_old", names)
                 result = [ir.Allocate(old), *redirect(result, buffer, old, tuple)]
                 cell = build.counters_for(old, names)
                 new = _own(stmt, place, buffer, Map(buffer, cell, ir.Load(old, cell)), names) or new
@@ -95,7 +95,7 @@ def _own(loop: ir.For, place: Place, buffer: ir.Buffer, start: Map | None, names
             return replace(loop, body=tuple(deeper if stmt is only else stmt for stmt in loop.body))
     if len(slab.shape) > 1 and _fills_a_table(place.program, loop, buffer):
         return None
-    private = ir.Buffer(names.fresh(f"{buffer.name}_own"), buffer.dtype, slab.shape)
+    private = build.twin(buffer, "_own", names, slab.shape)
     copy_in = define(private, lambda cell: start.at(slab.outside(cell)) if start else slab.load(cell), names)
     cell = build.counters_for(private, names)
     copy_out = build.nest(cell, slab.shape, [ir.Store(buffer, slab.outside(cell), ir.Load(private, cell))])

@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
-from hybrid.analysis.places import band
+from hybrid.analysis.places import band, nested
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import Names, accesses, jumps, map_blocks, touched, transform, written
-from hybrid.transforms.autodiff.layout import inside
-from hybrid.transforms.autodiff.maps import as_map, twin
+from hybrid.transforms.autodiff.maps import as_map
 
 
 def split_versions(program: ir.Program) -> ir.Program:
@@ -23,7 +22,7 @@ def split_versions(program: ir.Program) -> ir.Program:
             target, mentioned = _replaced(stmt), touched(stmt)
             stmt = renamed(stmt, latest) if mentioned & latest.keys() else stmt
             if target in latest and target in used:
-                old, latest[target] = latest[target], twin(target, "", names)
+                old, latest[target] = latest[target], build.twin(target, "", names)
                 result.append(ir.Allocate(latest[target]))
                 stmt = _stored_in(stmt, old, latest[target])
             used |= mentioned
@@ -51,7 +50,7 @@ def _replaced(stmt: ir.Stmt) -> ir.Buffer | None:
     """The buffer of which the statement writes every cell once, as the last thing that it does with that cell."""
     loops = band(stmt) if isinstance(stmt, ir.For) else []
     *work, last = (loops[-1].body if loops else ()) or (stmt,)
-    whole = as_map(inside(loops, [last])[0])
+    whole = as_map(nested(loops, [last])[0])
     if whole is None or whole.buffer in written(work) or jumps(work):
         return None
     return whole.buffer if len({access.indices for access in accesses(stmt, whole.buffer)}) == 1 else None

@@ -7,7 +7,15 @@ from dataclasses import replace
 
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
-from hybrid.ir.traversal import jumps, map_blocks, may_fault, touched, transform, walk, written
+from hybrid.ir.traversal import (
+    jumps,
+    map_blocks,
+    may_fault,
+    node_count,
+    replace_expr,
+    touched,
+    written,
+)
 
 _LARGEST = 60  # nodes
 
@@ -45,7 +53,7 @@ def _value_after(block: ir.Block, definition: ir.Store) -> ir.Expr | None:
     """What the block leaves in the scalar, if it does nothing but choose that from counters and sizes."""
 
     def current(expr: ir.Expr) -> ir.Expr:
-        return transform(expr, lambda node: definition.value if node == ir.Load(definition.buffer) else node)
+        return replace_expr(expr, ir.Load(definition.buffer), definition.value)
 
     for stmt in block:
         match stmt:
@@ -58,11 +66,7 @@ def _value_after(block: ir.Block, definition: ir.Store) -> ir.Expr | None:
                 value = ir.Select(current(condition), chosen, other)
             case _:
                 return None
-        if (
-            touched((value, definition.value))
-            or may_fault((value, definition.value))
-            or len(list(walk(value))) > _LARGEST
-        ):
+        if touched((value, definition.value)) or may_fault((value, definition.value)) or node_count(value) > _LARGEST:
             return None
         definition = replace(definition, value=value)
     return definition.value

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from hybrid.analysis.places import Guard, Path, Place, loops_on, map_nested
+from hybrid.analysis.places import Place, loops_on, map_nested
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import conjuncts, loops_in, may_fault, touched, variables
+from hybrid.ir.traversal import conjuncts, is_arithmetic, loops_in, may_fault, touched, variables
 
 _FAR = 2**61  # sums of two numbers within this cannot overflow
 
@@ -47,16 +47,6 @@ def tighten_guards(
         return tuple(_tightened(s, place, lanes) if isinstance(s, ir.For) and wanted(s) else s for s in inner)
 
     return replace(program, body=visit(program.body, Place(program)))
-
-
-def is_arithmetic(condition: ir.Expr) -> bool:
-    return not (touched(condition) or may_fault(condition))
-
-
-def tests_on(path: Path) -> list[ir.Expr]:
-    """The tests of counters that hold at the end of a path."""
-    guards = (frame for frame in path if isinstance(frame, Guard) and frame.holds)
-    return [test for g in guards if g.condition and is_arithmetic(g.condition) for test in conjuncts(g.condition)]
 
 
 def _tests(stmt: ir.Stmt) -> list[ir.Expr]:

@@ -17,9 +17,9 @@ from hybrid.ir.traversal import (
     map_blocks,
     may_fault,
     operands,
+    replace_expr,
     statements,
     touched,
-    transform,
     walk,
     written,
 )
@@ -40,16 +40,11 @@ def inline_scalars(program: ir.Program) -> ir.Program:
                 users = [at for at in range(position + 1, len(pending)) if stmt.buffer in reads[at]]
                 if users and _can_inline(stmt, pending[position + 1 : users[-1] + 1]):
                     for at in users:
-                        pending[at] = _inlined(pending[at], stmt)
+                        pending[at] = replace_expr(pending[at], ir.Load(stmt.buffer), stmt.value)
                         reads[at] |= reads[position]
         return tuple(map_blocks(stmt, visit) for stmt in pending)
 
     return remove_unread(replace(program, body=visit(program.body)))
-
-
-def _inlined(stmt: ir.Stmt, definition: ir.Store) -> ir.Stmt:
-    name = ir.Load(definition.buffer)
-    return transform(stmt, lambda node: definition.value if isinstance(node, ir.Load) and node == name else node)
 
 
 def _can_inline(definition: ir.Store, stretch: list[ir.Stmt]) -> bool:

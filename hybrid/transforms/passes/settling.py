@@ -5,7 +5,7 @@ from collections.abc import Callable
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64
-from hybrid.ir.traversal import map_operands, may_fault, touched, variables
+from hybrid.ir.traversal import is_arithmetic, map_operands, variables
 
 Less = Callable[[ir.Expr, ir.Expr], bool | None]  # whether one index is below another, or None if that varies
 
@@ -19,7 +19,7 @@ def settled(expr: ir.Expr, counter: ir.Var, less: Less) -> ir.Expr:
         case ir.Op(name, args) if args[0].dtype is BOOL:
             return build.op(name, *args, span=expr.span)
         case ir.Op(_, args) if args[0].dtype is INT64 and counter in variables(expr):
-            return expr if touched(expr) or may_fault(expr) else _chosen(expr, less) or expr
+            return (is_arithmetic(expr) and _chosen(expr, less)) or expr
     return expr
 
 

@@ -10,7 +10,7 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64, DType, promote
 from hybrid.ir.operators import OPPOSITE
-from hybrid.ir.traversal import jumps, map_operands, may_fault, substitute, touched
+from hybrid.ir.traversal import is_arithmetic, jumps, map_operands, may_fault, substitute
 from hybrid.transforms.passes.division import divided
 
 _MOST_JUMPS = 16  # each continue that becomes a branch nests the rest of the loop one level deeper
@@ -43,9 +43,9 @@ def _choice(condition: ir.Expr, then: ir.Expr, otherwise: ir.Expr) -> ir.Expr:
     """A test of counters and sizes need not short-circuit. As a plain `and`, its parts can be moved one by one."""
     if then == otherwise and not may_fault(condition):
         return then
-    if otherwise == build.FALSE and not (touched(then) or may_fault(then)):
+    if otherwise == build.FALSE and is_arithmetic(then):
         return build.op("and", condition, then)
-    if then == build.TRUE and not (touched(otherwise) or may_fault(otherwise)):
+    if then == build.TRUE and is_arithmetic(otherwise):
         return build.op("or", condition, otherwise)
     return build.select(condition, then, otherwise)
 

@@ -12,6 +12,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import (
     Names,
     accesses,
+    is_arithmetic,
     loops_in,
     map_blocks,
     may_fault,
@@ -114,7 +115,7 @@ def _needed_axes(block: list[ir.Stmt] | ir.Block, buffer: ir.Buffer) -> list[int
     return [
         axis
         for axis, indices in enumerate(axes)
-        if len(set(indices)) > 1 or touched(indices) or may_fault(indices) or variables(indices) & counters
+        if len(set(indices)) > 1 or not is_arithmetic(indices) or variables(indices) & counters
     ]
 
 

@@ -1,69 +1,76 @@
 """The rewrites. Each checks its own legality, so any list of them either keeps the answer or is refused."""
 
-from hybrid.transforms.rewrites.buffers import Expand, Factor, Hold, Pack, Privatise
-from hybrid.transforms.rewrites.domains import Cut
+from hybrid.transforms.rewrites.buffers import Expand, Lift, Relayout, Rename, Shrink, Substitute
 from hybrid.transforms.rewrites.dot_products import GroupTerms
-from hybrid.transforms.rewrites.invariants import Precompute
-from hybrid.transforms.rewrites.iteration import EvenSplit, Fuse, Reorder, Split
+from hybrid.transforms.rewrites.guards import (
+    EliminateGuards,
+    PredicateLoads,
+    Rectify,
+    Simplify,
+    Sink,
+    Skip,
+    Speculate,
+    Tighten,
+)
+from hybrid.transforms.rewrites.iteration import Collapse, Pad, Reorder, Shift, Unschedule, Widen, ZeroPad
 from hybrid.transforms.rewrites.kinds import SetKind
-from hybrid.transforms.rewrites.layout import MoveAxis
-from hybrid.transforms.rewrites.lengths import Limit
-from hybrid.transforms.rewrites.locality import Adjoin, Shift, Shrink, Tidy, Widen
-from hybrid.transforms.rewrites.mirroring import Mirror
+from hybrid.transforms.rewrites.prefetching import NonTemporal, Pipeline, Prefetch
 from hybrid.transforms.rewrites.producers import ComputeAt, Inline
-from hybrid.transforms.rewrites.rectangles import Rectify, Skip, Speculate, Tighten
 from hybrid.transforms.rewrites.regrouping import Group, Separate
-from hybrid.transforms.rewrites.scalars import Substitute
-from hybrid.transforms.rewrites.screening import Screen
 from hybrid.transforms.rewrites.search import Locate
-from hybrid.transforms.rewrites.settle import Settle
-from hybrid.transforms.rewrites.statements import Fission, Merge, Postpone, Unfold
+from hybrid.transforms.rewrites.splitting import By, Cut, Split, Tail
+from hybrid.transforms.rewrites.staging import Pack, Stage
+from hybrid.transforms.rewrites.statements import Enclose, Fission, Fuse, Move, Unfold
 from hybrid.transforms.rewrites.step import Step
 from hybrid.transforms.rewrites.tensorize import Tensorize
-from hybrid.transforms.rewrites.traffic import Anticipate, Stream
-from hybrid.transforms.rewrites.versions import Specialise
+from hybrid.transforms.rewrites.versioning import Limit, Specialise, VersionOnNan
 
 __all__ = [
-    "Adjoin",
-    "Anticipate",
+    "By",
+    "Collapse",
     "ComputeAt",
     "Cut",
-    "EvenSplit",
+    "EliminateGuards",
+    "Enclose",
     "Expand",
-    "Factor",
     "Fission",
     "Fuse",
     "Group",
     "GroupTerms",
-    "Hold",
     "Inline",
+    "Lift",
     "Limit",
     "Locate",
-    "Merge",
-    "Mirror",
-    "MoveAxis",
+    "Move",
+    "NonTemporal",
     "Pack",
-    "Postpone",
-    "Precompute",
-    "Privatise",
+    "Pad",
+    "Pipeline",
+    "PredicateLoads",
+    "Prefetch",
     "Rectify",
+    "Relayout",
+    "Rename",
     "Reorder",
-    "Screen",
     "Separate",
     "SetKind",
-    "Settle",
     "Shift",
     "Shrink",
+    "Simplify",
+    "Sink",
     "Skip",
     "Specialise",
     "Speculate",
     "Split",
+    "Stage",
     "Step",
-    "Stream",
     "Substitute",
+    "Tail",
     "Tensorize",
-    "Tidy",
     "Tighten",
     "Unfold",
+    "Unschedule",
+    "VersionOnNan",
     "Widen",
+    "ZeroPad",
 ]

@@ -1,53 +1,30 @@
-"""Rewrites that change where values are kept."""
+"""Rewrites that change where a private buffer lives, what shape it has, or whether it is needed at all."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from hybrid.analysis.bounds import is_always_reached, stays_in_range
-from hybrid.analysis.dependence import can_hold, sole_reducer
-from hybrid.analysis.places import Path, Place, loops_on, node_paths
-from hybrid.analysis.ranges import LARGEST_TENSOR
+from hybrid.analysis.places import Place, map_nested
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.operators import may_reorder
 from hybrid.ir.traversal import (
     Access,
-    Names,
     accesses,
     allocated,
-    loops_in,
     map_blocks,
+    map_operands,
     may_fault,
     redirect,
-    statements,
+    replace_expr,
     substitute,
     touched,
     transform,
-    variables,
     written,
 )
-from hybrid.transforms.passes.guards import tests_on
-from hybrid.transforms.passes.storage import privatise
+from hybrid.transforms.passes.simplify import simplify_expr
 from hybrid.transforms.rewrites.step import Step, edit_block, replace_loop
 
 T = TypeVar("T")
-
-
-def most_trips(step: Step, loop: ir.For, place: Place) -> ir.Expr:
-    """An extent for a buffer, which is sized before the call: by the program's sizes, and not by its scalars."""
-    step.require_countable(loop, place)
-    most = place.ranges.ceiling(linear.extent(loop))
-    if most is None or place.ranges.may_wrap(most):
-        raise step.refusal(f"the number of iterations of {loop.name} has no known limit", loop)
-    return most if place.ranges.interval(most)[0] >= 0 else build.op("max", most, build.ZERO)
-
-
-def _allocation(step: Step, buffer: ir.Buffer, place: Place) -> ir.Allocate:
-    least_cells = math.prod(max(1, place.ranges.interval(extent)[0]) for extent in buffer.shape)
-    if least_cells * buffer.dtype.size > LARGEST_TENSOR:
-        raise step.refusal(f"{buffer.name} would be too large")
-    return ir.Allocate(buffer)
 
 
 def _inserted(items: tuple[T, ...], position: int, item: T) -> tuple[T, ...]:
@@ -72,195 +49,179 @@ class Expand(Step):
             raise self.refusal("the loop's body allocates no such buffer or axis", loop)
         old = own[0].buffer
         span = replace(loop, start=place.ranges.floor(loop.start) or loop.start) if self.aligned else loop
-        new = replace(old, shape=_inserted(old.shape, self.axis, most_trips(self, span, place)))
+        new = replace(old, shape=_inserted(old.shape, self.axis, self.most_trips(span, place)))
         position = linear.sub(loop.var, span.start)
         rest = tuple(stmt for stmt in loop.body if stmt is not own[0])
         body = redirect(rest, old, new, lambda indices: _inserted(indices, self.axis, position))
-        return replace_loop(program, self.loop, _allocation(self, new, place), replace(loop, body=body))
+        return replace_loop(program, self.loop, self.allocation(new, place), replace(loop, body=body))
 
 
 @dataclass(frozen=True)
-class Privatise(Step):
-    """Each buffer moves as far into the loops as it can. Merged loops may have made that further than before."""
+class Rename(Step):
+    """From the last statement of the loop's body that overwrites a private scalar, another takes its place."""
+
+    scalar: str
+    successor: str
 
     def describe(self) -> str:
-        return f"make private what only one iteration of {self.loop} uses"
+        return f"give the last value of {self.scalar} a name of its own, {self.successor}"
 
     def apply(self, program: ir.Program) -> ir.Program:
         loop, _ = self.editable(program, self.loop)
-        if any(other.kind is not ir.LoopKind.SERIAL for other in loops_in(program.body)):
-            raise self.refusal("some loops already have their kinds", loop)
-        return privatise(program)
+        self.require_new(program, self.successor)
+        for at, stmt in reversed(list(enumerate(loop.body))):
+            if isinstance(stmt, ir.Store) and stmt.buffer.name == self.scalar and not stmt.indices:
+                old, new = stmt.buffer, replace(stmt.buffer, name=self.successor)
+                if ir.Allocate(old) in loop.body and old in touched(loop.body[:at]) - touched(stmt.value):
+                    body = (*loop.body[:at], ir.Allocate(new), *redirect(loop.body[at:], old, new, tuple))
+                    return replace_loop(program, self.loop, replace(loop, body=body))
+        raise self.refusal("the body does not overwrite it", loop)
 
 
 @dataclass(frozen=True)
-class Pack(Step):
-    """An expression that the loop does not change is computed ahead of it, into a buffer with one axis per loop.
+class Relayout(Step):
+    """A tensor that the loop allocates takes another shape, and its cells other places.
 
-    `node` is the expression's number among `node_paths` of the loop. `axes` names the loops that it depends on,
-    in the order that the buffer lays them out. Each gets a twin, `<buffer>_<loop>`, that fills the buffer.
-    With `tested`, the fill repeats the tests of those counters that the expression stands under.
+    A cell's number is written in `digits`, which are extents, and the new axes are those digits in the given `order`.
+    The last axis gets `padding` cells that nothing uses.
     """
 
-    node: int
-    axes: tuple[str, ...]
     buffer: str
-    tested: bool = False
+    digits: tuple[int, ...]
+    order: tuple[int, ...]
+    padding: int = 0
+
+    @property
+    def is_layout(self) -> bool:
+        is_permutation = sorted(self.order) == list(range(len(self.digits)))
+        return is_permutation and min(self.digits, default=0) > 0 and self.padding >= 0
+
+    @property
+    def shape(self) -> list[int]:
+        *outer, last = (self.digits[position] for position in self.order)
+        return [*outer, last + self.padding]
 
     def describe(self) -> str:
-        return f"pack an operand into {self.buffer}[{', '.join(self.axes)}] before {self.loop}"
-
-    def twin(self, axis: str) -> str:
-        return f"{self.buffer}_{axis}"
+        return f"lay {self.buffer} out as {self.shape if self.is_layout else list(self.digits)}"
 
     def apply(self, program: ir.Program) -> ir.Program:
         loop, place = self.editable(program, self.loop)
-        self.require_new(program, self.buffer, *map(self.twin, self.axes))
-        value, path = self._operand(loop)
-        around = loops_on(path)
-        by_name = {inner.name: inner for inner in around}
-        if not set(self.axes) <= by_name.keys():
-            raise self.refusal("the axes are not loops around the expression", loop)
-        axes = [by_name[name] for name in self.axes]
-        nest = [inner for inner in around if inner.name in self.axes]
-        needs = (value, *(bound for inner in nest for bound in (inner.start, inner.stop)))
-        if variables(needs) & {inner.var for inner in around if inner.name not in self.axes}:
-            raise self.refusal("it depends on a loop that is not one of the axes", loop)
-        is_exposed = may_fault(value) and not is_always_reached(place, path)
-        if touched(needs) & (written((loop,)) | allocated((loop,))) or is_exposed:
-            raise self.refusal("the loop changes it, or it can fault", loop)
+        old = next((each for each in allocated(loop.body) if each.name == self.buffer and not each.strides), None)
+        cells = linear.product(old.shape) if old else None
+        if old is None or not isinstance(cells, ir.Const) or cells.value > math.prod(self.digits):
+            raise self.refusal("the loop allocates no such tensor that would fit", loop)
+        if not self.is_layout:
+            raise self.refusal("that is not a layout", loop)
+        new = replace(old, shape=tuple(map(ir.Const, self.shape)))
 
-        inside = place.within(*around)
-        buffer = ir.Buffer(self.buffer, value.dtype, tuple(most_trips(self, axis, inside) for axis in axes))
-        cell = ir.Load(buffer, tuple(linear.sub(axis.var, axis.start) for axis in axes))
-        store: ir.Stmt = ir.Store(buffer, cell.indices, value, span=value.span)
-        if self.tested:
-            others = {inner.var for inner in around if inner.name not in self.axes}
-            store = ir.If(build.all_of(test for test in tests_on(path) if not variables(test) & others), (store,))
-        fill = self._fill(nest, store)
-        if not stays_in_range(place, fill):
-            raise self.refusal("its loads are only safe where it stands", loop)
-        reader = _replaced_within(loop, nest[-1].name if nest else loop.name, value, cell)
-        packed = replace_loop(program, self.loop, _allocation(self, buffer, place), *fill, reader)
-        self.require_written(packed, list(statements((*fill, reader) if self.tested else fill)), loop)
-        return packed
+        def visit(block: ir.Block, inside: Place) -> ir.Block:
+            def move(node: Any) -> Any:
+                if isinstance(node, ir.Allocate | Access) and node.buffer == old:
+                    if isinstance(node, ir.Allocate):
+                        return replace(node, buffer=new)
+                    return replace(node, buffer=new, indices=self._indices(old, node.indices, inside))
+                return node
 
-    def _operand(self, loop: ir.For) -> tuple[ir.Expr, Path]:
-        """The expression, and the way to it from `loop` inwards."""
-        nodes = list(node_paths((loop,)))
-        value, path = nodes[self.node] if 0 <= self.node < len(nodes) else (None, ())
-        if not isinstance(value, ir.Expr):
-            raise self.refusal(f"node {self.node} is not an expression", loop)
-        return value, path
+            moved = (move(map_operands(stmt, lambda operand: transform(operand, move))) for stmt in block)
+            return tuple(map_nested(stmt, inside, visit) for stmt in moved)
 
-    def _fill(self, nest: list[ir.For], store: ir.Stmt) -> ir.Block:
-        twins = {inner.var: ir.Var(self.twin(inner.name)) for inner in nest}
-        fill: ir.Block = (store,)
-        for inner in reversed(nest):
-            fill = (ir.For(twins[inner.var], inner.start, inner.stop, fill),)
-        return substitute(fill, twins)
+        return replace_loop(program, self.loop, map_nested(loop, place, visit))
 
-
-def _replaced_within(loop: ir.For, name: str, old: ir.Expr, new: ir.Expr) -> ir.For:
-    """The loop, with an expression replaced in the body of the named loop and nowhere else."""
-
-    def swap(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
-        return new if type(node) is type(old) and node == old else node
-
-    def visit(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
-        is_named = isinstance(node, ir.For) and node.name == name
-        return map_blocks(node, lambda body: transform(body, swap)) if is_named else node
-
-    return transform(loop, visit)
+    def _indices(self, old: ir.Buffer, indices: tuple[ir.Expr, ...], place: Place) -> tuple[ir.Expr, ...]:
+        """Leading axes that stay as they are keep their indices, whether or not those could be worked out again."""
+        kept = 0
+        while kept < min(len(indices), len(self.digits)) - 1 and old.shape[kept] == ir.Const(self.digits[kept]):
+            kept += 1
+        if linear.product(old.shape[kept:]) != ir.Const(math.prod(self.digits[kept:])):
+            kept = 0
+        rest = linear.offset(replace(old, shape=old.shape[kept:]), indices[kept:])
+        low: list[ir.Expr] = []
+        only = {var: ir.Const(least) for var, (least, most) in place.ranges.intervals.items() if least == most}
+        rest = linear.add(substitute(rest, only))
+        for extent in reversed(self.digits[kept + 1 :]):
+            low.insert(0, simplify_expr(build.op("mod", rest, ir.Const(extent)), place.ranges))
+            rest = simplify_expr(build.op("floordiv", rest, ir.Const(extent)), place.ranges)
+        digits = [*indices[:kept], rest, *low]
+        return tuple(digits[position] for position in self.order)
 
 
 @dataclass(frozen=True)
-class Hold(Step):
-    """The cell of `buffer` that the loop updates lives in a scalar, through the loop and the stores next to it."""
+class Lift(Step):
+    """A buffer from anywhere inside the loop is allocated at the start of its body."""
 
     buffer: str
+
+    def describe(self) -> str:
+        return f"allocate {self.buffer} once for each iteration of {self.loop}"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        loop, _ = self.editable(program, self.loop)
+        moving = [ir.Allocate(buffer) for buffer in allocated(loop.body) if buffer.name == self.buffer]
+        if not moving:
+            raise self.refusal("the loop allocates no such buffer", loop)
+        rest = transform(loop.body, lambda node: () if isinstance(node, ir.Allocate) and node in moving else node)
+        return replace_loop(program, self.loop, replace(loop, body=(*moving, *rest)))
+
+
+@dataclass(frozen=True)
+class Shrink(Step):
+    """Only this loop uses a temporary, and each iteration has its own slice. Each gets a buffer of just that."""
+
+    buffer: str
+
+    def describe(self) -> str:
+        return f"keep only one iteration's part of {self.buffer}, inside {self.loop}"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        loop, _ = self.editable(program, self.loop)
+        uses = [access for access in accesses(loop.body) if access.buffer.name == self.buffer]
+        columns = [set(map(linear.add, column)) for column in zip(*(use.indices for use in uses), strict=True)]
+        same = {axis: column.pop() for axis, column in enumerate(columns) if len(column) == 1}
+        sliced = {axis for axis, index in same.items() if isinstance(linear.sub(index, loop.var), ir.Const)}
+        if not sliced:
+            raise self.refusal("its iterations share cells", loop)
+        old = uses[0].buffer
+        kept = [a for a in range(len(old.shape)) if a not in sliced and not isinstance(same.get(a), ir.Const)]
+        new = replace(old, shape=tuple(old.shape[axis] for axis in kept), strides=None)
+        body = (ir.Allocate(new), *redirect(loop.body, old, new, lambda indices: tuple(indices[a] for a in kept)))
+
+        def shrink(block: ir.Block, at: int) -> ir.Block:
+            if ir.Allocate(old) not in block or old in touched((*block[:at], *block[at + 1 :], loop.start, loop.stop)):
+                raise self.refusal("it is needed outside the loop", loop)
+            return tuple(replace(loop, body=body) if s is loop else s for s in block if s != ir.Allocate(old))
+
+        return edit_block(program, self.loop, shrink)
+
+
+@dataclass(frozen=True)
+class Substitute(Step):
+    """The one value of a scalar inside the loop replaces each read of it, so that other steps can see what it is."""
+
     scalar: str
 
     def describe(self) -> str:
-        return f"hold the cell of {self.buffer} in a register through {self.loop}"
+        return f"write out the value of {self.scalar} in {self.loop}"
 
     def apply(self, program: ir.Program) -> ir.Program:
-        loop, place = self.editable(program, self.loop)
-        self.require_new(program, self.scalar)
-        updates = [a for a in accesses(loop) if isinstance(a, ir.Update) and a.buffer.name == self.buffer]
-        if not updates or updates[0].buffer in allocated(loop.body):
-            raise self.refusal("the loop updates no such buffer", loop)
-        cell = ir.Load(updates[0].buffer, updates[0].indices)
-        scalar = ir.Buffer(self.scalar, cell.dtype)
-        load = ir.Store(scalar, (), cell)
-        store = ir.Store(cell.buffer, cell.indices, ir.Load(scalar), span=updates[0].span)
+        loop, _ = self.editable(program, self.loop)
 
-        def is_cell(node: ir.Expr | ir.Stmt) -> bool:
-            return isinstance(node, Access) and node.buffer == cell.buffer and node.indices == cell.indices
+        def visit(block: ir.Block) -> ir.Block:
+            declared = [s for s in block if isinstance(s, ir.Allocate) and s.buffer.name == self.scalar]
+            if not declared:
+                return tuple(map_blocks(stmt, visit) for stmt in block)
+            return self._substituted(tuple(stmt for stmt in block if stmt is not declared[0]), declared[0].buffer, loop)
 
-        def use_scalar(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
-            return replace(node, buffer=scalar, indices=()) if isinstance(node, Access) and is_cell(node) else node
+        if self.scalar not in {buffer.name for buffer in allocated(loop.body) if not buffer.shape}:
+            raise self.refusal("the loop allocates no such scalar", loop)
+        return replace_loop(program, self.loop, map_blocks(loop, visit))
 
-        def hold(block: ir.Block, at: int) -> ir.Block:
-            start, end = at, at + 1
-            while start and is_cell(block[start - 1]):
-                start -= 1
-            while end < len(block) and is_cell(block[end]):
-                end += 1
-            if not can_hold(place, block[start:end], cell):
-                raise self.refusal("the cell moves, or is also reached under another index", loop)
-            first = block[start]
-            overwritten = isinstance(first, ir.Store) and cell.buffer not in touched(first.value)
-            setup = (ir.Allocate(scalar),) if overwritten else (ir.Allocate(scalar), load)
-            return (*block[:start], *setup, *transform(block[start:end], use_scalar), store, *block[end:])
-
-        held = edit_block(program, self.loop, hold)
-        self.require_written(held, [load], loop)
-        return held
-
-
-@dataclass(frozen=True)
-class Factor(Step):
-    """Each iteration of a reduction loop gets its own copy of the result. The copies are then combined in order.
-
-    The loop that combines them is named `<partial>_part`.
-    """
-
-    buffer: str
-    partial: str
-
-    def describe(self) -> str:
-        return f"give each iteration of {self.loop} its own part of {self.buffer}, in {self.partial}"
-
-    @property
-    def combiner(self) -> str:
-        return f"{self.partial}_part"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, place = self.editable(program, self.loop)
-        self.require_new(program, self.partial, self.combiner)
-        uses = [access for access in accesses(loop) if access.buffer.name == self.buffer]
-        op = sole_reducer(uses)
-        if op is None or uses[0].buffer in allocated(loop.body):
-            raise self.refusal("the loop does something other than accumulate into it with one operator", loop)
-        whole = uses[0].buffer
-        if not may_reorder(whole.dtype, program.strict):
-            raise self.refusal("strict=True keeps the order of its terms", loop)
-        names = Names(program)
-        for name in (self.partial, self.combiner):
-            names.fresh(name)
-        parts = ir.Buffer(self.partial, whole.dtype, (most_trips(self, loop, place), *whole.shape))
-
-        def each_cell(counter: ir.Var, combine: bool) -> ir.Block:
-            at = build.counters_for(whole, names)
-            part = ir.Load(parts, (linear.sub(counter, loop.start), *at))
-            start = ir.Store(parts, part.indices, build.identity(op, whole.dtype))
-            return build.nest(at, whole.shape, [ir.Update(whole, at, part, op) if combine else start])
-
-        own = redirect(loop.body, whole, parts, lambda indices: (linear.sub(loop.var, loop.start), *indices))
-        counter = ir.Var(self.combiner)
-        combiner = ir.For(counter, loop.start, loop.stop, each_cell(counter, combine=True))
-        accumulate = replace(loop, body=each_cell(loop.var, combine=False) + own)
-        factored = replace_loop(program, self.loop, _allocation(self, parts, place), accumulate, combiner)
-        self.require_written(factored, list(statements((combiner,))), loop)
-        return factored
+    def _substituted(self, block: ir.Block, scalar: ir.Buffer, loop: ir.For) -> ir.Block:
+        users = [at for at, stmt in enumerate(block) if scalar in touched(stmt)]
+        if not (users and isinstance(store := block[users[0]], ir.Store) and store.buffer == scalar):
+            raise self.refusal("its first use is not a plain store", loop)
+        rest = block[users[0] + 1 :]
+        if may_fault(store) or {scalar, *touched(store.value)} & written(rest) or scalar in touched(store.value):
+            raise self.refusal("it or its operands change, or it can fault", loop)
+        if any(isinstance(use, ir.Window) for use in accesses(rest, scalar)):
+            raise self.refusal("it has to be in memory", loop)
+        return block[: users[0]] + replace_expr(rest, ir.Load(scalar), store.value)

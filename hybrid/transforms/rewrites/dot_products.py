@@ -10,14 +10,23 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from hybrid.analysis.bounds import stays_in_range
-from hybrid.analysis.places import Place, band, loops_on
+from hybrid.analysis.places import Place, band, loops_on, nested
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT32, INT64, DType
 from hybrid.ir.operators import DOT_PRODUCTS
-from hybrid.ir.traversal import Names, clone, find, may_fault, statements, substitute, touched, variables, written
-from hybrid.transforms.passes.guards import is_arithmetic
-from hybrid.transforms.rewrites.buffers import most_trips
+from hybrid.ir.traversal import (
+    Names,
+    clone,
+    find,
+    is_arithmetic,
+    may_fault,
+    statements,
+    substitute,
+    touched,
+    variables,
+    written,
+)
 from hybrid.transforms.rewrites.step import Step, replace_loop
 
 _OPERATOR_FOR = {INT32.size // first.size: name for name, (first, _) in DOT_PRODUCTS.items()}  # by terms in a word
@@ -68,12 +77,6 @@ def small_factors(update: ir.Update, terms: set[ir.Var]) -> tuple[_Factor, _Fact
     return (first, second) if fits or product.dtype.size >= total.size else None
 
 
-def _nested(loops: Sequence[ir.For], body: ir.Block) -> ir.Block:
-    for loop in reversed(loops):
-        body = (replace(loop, body=body),)
-    return body
-
-
 @dataclass(frozen=True)
 class GroupTerms(Step):
     """In this nest, the perfect nest at `reduction` takes `size` iterations of its loop `along` in one operation.
@@ -109,7 +112,7 @@ class GroupTerms(Step):
         term = ir.Update(dots, (), build.op(_OPERATOR_FOR[self.size], *words), "add", span=update.span)
         groups = replace(along, start=build.ZERO, stop=linear.ceil_div(linear.extent(along), self.size))
         body = (term if test is None else ir.If(test, (term,)),)
-        reduction = _nested([groups if loop is along else loop for loop in loops], body)
+        reduction = nested([groups if loop is along else loop for loop in loops], body)
 
         shifts = [build.cast(factor.shift or build.ZERO, total) for factor in factors]
         zero, ahead, value = build.const(0, total), ir.Block(), build.cast(ir.Load(dots), total)
@@ -184,11 +187,11 @@ class GroupTerms(Step):
         bounds = [bound for loop in axes + terms for bound in (loop.start, loop.stop)]
         if variables(bounds) & {loop.var for loop in free} or touched(bounds):
             raise self.refusal("a factor has to be moved, and its loops are no rectangle", terms[0])
-        shape = tuple(most_trips(self, axis, place) for axis in axes)
+        shape = tuple(self.most_trips(axis, place) for axis in axes)
         sums = ir.Buffer(
             names.fresh("_".join([*(load.buffer.name for load in find(raw, ir.Load)[:1]), "sums"])), INT32, shape
         )
         cell = ir.Load(sums, tuple(linear.sub(axis.var, axis.start) for axis in axes))
-        summing = _nested(terms, (ir.Update(sums, cell.indices, ir.Cast(raw, INT32), "add"),))
-        body = _nested(axes, (ir.Store(sums, cell.indices, build.const(0, INT32)), *summing))
+        summing = nested(terms, (ir.Update(sums, cell.indices, ir.Cast(raw, INT32), "add"),))
+        body = nested(axes, (ir.Store(sums, cell.indices, build.const(0, INT32)), *summing))
         return (ir.Allocate(sums), *clone(body, names)), build.cast(cell, dtype)

@@ -1,88 +1,26 @@
-"""Rewrites that change how a perfect nest counts through its iterations."""
+"""Rewrites that change how a nest counts through its iterations: their order, their numbering and their range."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
+from hybrid.analysis.bounds import proves_less
+from hybrid.analysis.contractions import half_factors
 from hybrid.analysis.dependence import reversed_by
 from hybrid.analysis.places import band
-from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.ir import build, linear
-from hybrid.ir.dtypes import INT64
-from hybrid.ir.nodes import Block, Const, Expr, For, Op, Program, Var
-from hybrid.ir.printer import show
-from hybrid.ir.traversal import loops_in, may_fault, substitute, touched, variables
+from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import FLOAT32, INT64
+from hybrid.ir.traversal import (
+    Access,
+    loops_in,
+    substitute,
+    touched,
+    transform,
+    variables,
+)
 from hybrid.transforms.passes.guards import guarded
 from hybrid.transforms.passes.simplify import simplify_expr
 from hybrid.transforms.rewrites.step import Step, replace_loop
-
-
-@dataclass(frozen=True)
-class Split(Step):
-    """One loop becomes two. The inner one has `factor` iterations, or fewer the last time round."""
-
-    factor: int
-    outer: str
-    inner: str
-
-    def describe(self) -> str:
-        return f"split {self.loop} into {self.outer} and {self.inner}, by {self.factor}"
-
-    def apply(self, program: Program) -> Program:
-        loop, place = self.editable(program, self.loop)
-        self.require_new(program, self.outer, self.inner)
-        if not 0 < self.factor <= LARGEST_SIZE:
-            raise self.refusal(f"the factor must be positive, and at most {LARGEST_SIZE}", loop)
-        trips = linear.extent(loop)
-        self.require_countable(loop, place, Op("add", (trips, Const(self.factor)), trips.dtype))
-        outer, inner = Var(self.outer), Var(self.inner)
-        done = linear.mul(outer, self.factor)
-        length: Expr = Const(self.factor)
-        if place.ranges.tails(loop, self.factor) != set():
-            length = build.op("min", length, linear.sub(trips, done))
-        body = substitute(loop.body, {loop.var: linear.add(loop.start, done, inner)})
-        tiles = replace(loop, var=outer, start=build.ZERO, stop=linear.ceil_div(trips, self.factor))
-        length = simplify_expr(length, place.ranges.within(tiles))
-        tile = replace(loop, var=inner, start=build.ZERO, stop=length, body=body)
-        return replace_loop(program, self.loop, replace(tiles, body=(tile,)))
-
-
-@dataclass(frozen=True)
-class EvenSplit(Step):
-    """Like Split, but every part has the same length, and a guard skips what is past the end.
-
-    So the two loops can be reordered and fused freely. `amount` is the length of the inner loop, or, with `parts`, of
-    the outer one. It may depend on the program's sizes.
-    """
-
-    amount: Expr
-    outer: str
-    inner: str
-    parts: bool = False
-
-    def describe(self) -> str:
-        how = f"in {show(self.amount)} parts" if self.parts else f"by {show(self.amount)}"
-        return f"split {self.loop} into {self.outer} and {self.inner}, {how}"
-
-    def apply(self, program: Program) -> Program:
-        loop, place = self.editable(program, self.loop)
-        self.require_new(program, self.outer, self.inner)
-        least, most = place.ranges.interval(self.amount)
-        if most < 1 or most > LARGEST_SIZE or touched(self.amount) or may_fault(self.amount):
-            raise self.refusal(f"the factor must be positive, and at most {LARGEST_SIZE}", loop)
-        if place.ranges.overflows(Op("sub", (loop.stop, loop.start), INT64)):
-            raise self.refusal(f"the number of iterations of {loop.name} may not fit in 64 bits", loop)
-        trips, amount = linear.extent(loop), self.amount if least > 0 else build.op("max", self.amount, build.ONE)
-        if place.ranges.overflows(Op("add", (trips, amount), INT64)):
-            other = linear.add(build.op("floordiv", linear.sub(trips, 1), amount), 1)
-        else:
-            other = simplify_expr(build.op("floordiv", linear.add(trips, amount, -1), amount), place.ranges)
-        count, length = (amount, other) if self.parts else (other, amount)
-        outer, inner = Var(self.outer), Var(self.inner)
-        done = linear.add(linear.mul(outer, length), inner)
-        body = substitute(loop.body, {loop.var: linear.add(loop.start, done)})
-        if not (isinstance(trips, Const) and linear.mul(count, length) == trips):
-            body = guarded(body, build.op("lt", done, trips))
-        tile = replace(loop, var=inner, start=build.ZERO, stop=length, body=body)
-        return replace_loop(program, self.loop, replace(loop, var=outer, start=build.ZERO, stop=count, body=(tile,)))
 
 
 @dataclass(frozen=True)
@@ -94,7 +32,7 @@ class Reorder(Step):
     def describe(self) -> str:
         return f"reorder the loops from {self.loop} as {', '.join(self.order)}"
 
-    def apply(self, program: Program) -> Program:
+    def apply(self, program: ir.Program) -> ir.Program:
         first, place = self.editable(program, self.loop)
         loops = band(first)[: len(self.order)]
         names = [loop.name for loop in loops]
@@ -102,8 +40,8 @@ class Reorder(Step):
             raise self.refusal(f"the perfect nest there is {', '.join(loop.name for loop in band(first))}", first)
         self.editable(program, names[-1])
         positions = [names.index(name) for name in self.order]
-        body: Block = loops[-1].body
-        inside: set[Var] = set()
+        body: ir.Block = loops[-1].body
+        inside: set[ir.Var] = set()
         for loop in (loops[position] for position in reversed(positions)):
             bounds = (loop.start, loop.stop)
             if variables(bounds) & inside:
@@ -121,37 +59,179 @@ class Reorder(Step):
 
 
 @dataclass(frozen=True)
-class Fuse(Step):
-    """A loop and the one loop inside it become a single loop over the same iterations, in the same order."""
+class Collapse(Step):
+    """The opposite of a split: a loop and the one loop inside it become a single loop, in the same order.
 
-    fused: str
+        for i in range(n):            for f in range(n * 4):
+            for j in range(4):            g(f // 4, f % 4)
+                g(i, j)
+
+    The inner loop has a fixed length, or is a tile that only the end cuts short.
+    """
+
+    collapsed: str
 
     def describe(self) -> str:
-        return f"fuse {self.loop} with the loop inside it, as {self.fused}"
+        return f"collapse {self.loop} with the loop inside it, as {self.collapsed}"
 
-    def apply(self, program: Program) -> Program:
+    def apply(self, program: ir.Program) -> ir.Program:
         outer, place = self.editable(program, self.loop)
-        self.require_new(program, self.fused)
+        self.require_new(program, self.collapsed)
         if len(band(outer)) < 2:
             raise self.refusal("its body is not a single loop", outer)
         inner, _ = self.editable(program, band(outer)[1].name)
         count, length = linear.extent(outer), linear.extent(inner)
-        if outer.var in variables(length) or touched(length):
+        ends: list[ir.Expr] = []
+        if tile := tile_length(outer, inner):
+            length, ends = ir.Const(tile[0]), tile[1]
+        elif outer.var in variables(length) or touched(length):
             raise self.refusal(f"{inner.name} does not have a fixed number of iterations", inner)
         ranges = place.ranges.within(outer)
-        if ranges.overflows(
-            Op("mul", tuple(Op("sub", (each.stop, each.start), INT64) for each in (outer, inner)), INT64)
+        rows, columns = (ir.Op("sub", (each.stop, each.start), INT64) for each in (outer, inner))
+        is_too_many = (
+            isinstance(count, ir.Const) and isinstance(length, ir.Const) and not INT64.holds(count.value * length.value)
+        )
+        if (
+            is_too_many
+            or ranges.overflows(columns)
+            or ranges.overflows(ir.Op("mul", (rows, length if tile else columns), INT64))
         ):
             raise self.refusal("the number of iterations may not fit in 64 bits", outer)
-        if isinstance(count, Const) and isinstance(length, Const) and not INT64.holds(count.value * length.value):
-            raise self.refusal("the number of iterations does not fit in 64 bits", outer)
         if not (ranges.is_natural(count) or ranges.is_natural(length)):
             count = build.op("max", count, build.ZERO)
         total = linear.mul(count, length)
-        counter = Var(self.fused)
+        for end in ends:
+            covers = count == simplify_expr(linear.ceil_div(end, length), place.ranges)
+            total = simplify_expr(end if covers and len(ends) == 1 else build.op("min", total, end), place.ranges)
+        counter = ir.Var(self.collapsed)
         row = {outer.var: linear.add(outer.start, build.op("floordiv", counter, length))}
         column = {inner.var: linear.add(inner.start, build.op("mod", counter, length))}
         body = substitute(substitute(inner.body, column), row)
         return replace_loop(
-            program, self.loop, For(counter, build.ZERO, total, body, fixed=outer.fixed, span=inner.span)
+            program, self.loop, ir.For(counter, build.ZERO, total, body, fixed=outer.fixed, span=inner.span)
         )
+
+
+def tile_length(outer: ir.For, inner: ir.For) -> tuple[int, list[ir.Expr]] | None:
+    """If `inner` is a tile and `outer` counts tiles: the length of a whole one, and where the tiles are cut short."""
+    limits = linear.minimands(inner.stop)
+    lengths = [int(limit.value) for limit in limits if isinstance(limit, ir.Const)]
+    if len(lengths) != 1 or lengths[0] < 1 or not outer.start == inner.start == build.ZERO or touched(inner.stop):
+        return None
+    ends = [linear.add(limit, linear.mul(outer.var, lengths[0])) for limit in limits if not isinstance(limit, ir.Const)]
+    return None if outer.var in variables(ends) else (lengths[0], ends)
+
+
+@dataclass(frozen=True)
+class Shift(Step):
+    """The loop's counter runs `by` higher."""
+
+    by: int
+
+    def describe(self) -> str:
+        return f"count {self.loop} from {abs(self.by)} {'higher' if self.by > 0 else 'lower'}"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        loop, place = self.editable(program, self.loop)
+        moved = [ir.Op("add", (bound, ir.Const(self.by)), bound.dtype) for bound in (loop.start, loop.stop)]
+        self.require_countable(loop, place, *moved)
+        start, stop = map(linear.add, moved)
+        body = transform(substitute(loop.body, {loop.var: linear.sub(loop.var, self.by)}), _with_folded_indices)
+        return replace_loop(program, self.loop, replace(loop, start=start, stop=stop, body=body))
+
+
+def _with_folded_indices(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
+    return replace(node, indices=tuple(map(linear.add, node.indices))) if isinstance(node, Access) else node
+
+
+@dataclass(frozen=True)
+class Widen(Step):
+    """The loop takes the wider bounds of one beside it, and a test skips the iterations that it gains."""
+
+    like: str
+
+    def describe(self) -> str:
+        return f"give {self.loop} the bounds of {self.like}"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        loop, place = self.editable(program, self.loop)
+        model, beside = self.find(program, self.like)
+        if list(map(id, place.path)) != list(map(id, beside.path)):
+            raise self.refusal("they are not in the same block", loop)
+        pairs = ((model.start, loop.start), (loop.stop, model.stop))
+        if touched([bound for pair in pairs for bound in pair]):
+            raise self.refusal("their bounds depend on data", loop)
+        if not all(proves_less(place, low, high, or_equal=True) for low, high in pairs):
+            raise self.refusal("those are not wider", loop)
+        inside = build.op("and", build.op("le", loop.start, loop.var), build.op("lt", loop.var, loop.stop))
+        body = (ir.If(inside, loop.body),)
+        return replace_loop(program, self.loop, replace(loop, start=model.start, stop=model.stop, body=body))
+
+
+@dataclass(frozen=True)
+class Pad(Step):
+    """The loop always goes as far as it ever does, and a guard skips the iterations that it gains.
+
+    With `inward`, the guard stands inside the loops of the body, so that a perfect nest stays so.
+    """
+
+    inward: bool = False
+
+    def describe(self) -> str:
+        return f"give {self.loop} a constant length"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        loop, place = self.editable(program, self.loop)
+        self.require_countable(loop, place)
+        trips = linear.extent(loop)
+        most = place.ranges.ceiling(trips)
+        if not isinstance(most, ir.Const) or touched((loop.start, loop.stop)):
+            raise self.refusal("its length has no constant limit", loop)
+        body = substitute(loop.body, {loop.var: linear.add(loop.start, loop.var)})
+        real = build.op("lt", loop.var, trips)
+        body = guarded(body, real) if self.inward else (ir.If(real, body),)
+        return replace_loop(program, self.loop, replace(loop, start=build.ZERO, stop=most, body=body))
+
+
+@dataclass(frozen=True)
+class ZeroPad(Step):
+    """A sum of products gains terms that are zero times zero, until its length is a multiple."""
+
+    multiple: int
+
+    def describe(self) -> str:
+        return f"pad {self.loop} with zeros to a multiple of {self.multiple}"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        loop, place = self.editable(program, self.loop)
+        factors, trips = half_factors(loop.body), linear.extent(loop)
+        update = loop.body[0] if factors else None
+        if (
+            not factors
+            or not isinstance(update, ir.Update)
+            or loop.var in variables(update.indices)
+            or self.multiple < 1
+        ):
+            raise self.refusal("it is not a sum of 16-bit products in one cell", loop)
+        if program.strict:
+            raise self.refusal("strict=True keeps the sign of a zero", loop)
+        self.require_countable(loop, place, ir.Op("add", (loop.stop, ir.Const(self.multiple)), INT64))
+        real = build.op("lt", loop.var, loop.stop)
+        padded = tuple(ir.Cast(ir.Select(real, each, build.const(0, each.dtype)), FLOAT32) for each in factors)
+        stop = linear.add(loop.start, linear.mul(linear.ceil_div(trips, self.multiple), self.multiple))
+        body = (replace(update, value=ir.Op("mul", padded, FLOAT32)),)
+        return replace_loop(program, self.loop, replace(loop, stop=stop, body=body))
+
+
+@dataclass(frozen=True)
+class Unschedule(Step):
+    """The nest's loops are no longer fixed in the order that the user gave them."""
+
+    def describe(self) -> str:
+        return f"set aside the schedule of {self.loop}"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        def release(node: Any) -> Any:
+            return replace(node, fixed=False, hint="") if isinstance(node, ir.For) else node
+
+        return replace_loop(program, self.loop, transform(self.editable(program, self.loop)[0], release))

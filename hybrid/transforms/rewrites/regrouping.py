@@ -6,33 +6,40 @@ The nest need not be perfect or rectangular. A step gives one expression for eac
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from hybrid.analysis.bounds import proves_between
+from hybrid.analysis.bounds import greatest, least, proves, proves_between
 from hybrid.analysis.dependence import overtaken
-from hybrid.analysis.places import Path, Place, loops_on, nested_blocks, statement_paths
+from hybrid.analysis.limits import limits
+from hybrid.analysis.places import (
+    Guard,
+    Path,
+    Place,
+    is_frame,
+    leaves,
+    loops_on,
+    map_nested,
+    statement_paths,
+)
 from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64, DType
+from hybrid.ir.linear import Linear
 from hybrid.ir.printer import show
-from hybrid.ir.traversal import Names, clone, jumps, loops_in, map_blocks, may_fault, substitute, touched, variables
-from hybrid.transforms.passes.narrowing import narrowed
+from hybrid.ir.traversal import (
+    clone_loop,
+    conjuncts,
+    is_arithmetic,
+    jumps,
+    map_blocks,
+    map_operands,
+    may_fault,
+    substitute,
+    touched,
+    transform,
+    variables,
+)
+from hybrid.transforms.passes.simplify import simplify_expr
 from hybrid.transforms.rewrites.step import Step, replace_loop
-
-
-def leaves(block: ir.Block, path: Path = ()) -> Iterator[tuple[ir.Stmt, Path]]:
-    """The statements that move whole: all but loops, allocations, and tests on counters that have loops in them."""
-    for stmt in block:
-        if _is_frame(stmt):
-            for inner, frame in nested_blocks(stmt):
-                yield from leaves(inner, (*path, frame))
-        elif not isinstance(stmt, ir.Allocate):
-            yield stmt, path
-
-
-def _is_frame(stmt: ir.Stmt) -> bool:
-    if isinstance(stmt, ir.If):
-        return bool(loops_in((stmt,))) and not (touched(stmt.condition) or may_fault(stmt.condition))
-    return isinstance(stmt, ir.For)
 
 
 def torn_buffers(nest: ir.For, keys: Sequence[ir.Expr]) -> list[tuple[ir.Buffer, Path]]:
@@ -73,7 +80,7 @@ class _Regrouping(Step):
 
     def _require_index(self, place: Place, *exprs: ir.Expr) -> None:
         for expr in exprs:
-            is_known = variables(expr) <= place.ranges.intervals.keys() and not (touched(expr) or may_fault(expr))
+            is_known = variables(expr) <= place.ranges.intervals.keys() and is_arithmetic(expr)
             if not is_known or place.ranges.may_wrap(expr) or max(map(abs, place.ranges.interval(expr))) > 2**56:
                 raise self.refusal(f"{show(expr)} is not made of sizes and counters, or is too large")
 
@@ -88,7 +95,7 @@ def _only(nest: ir.For, conditions: Sequence[ir.Expr]) -> ir.For:
 
     def guard(block: ir.Block) -> Iterator[ir.Stmt]:
         for stmt in block:
-            if _is_frame(stmt):
+            if is_frame(stmt):
                 yield map_blocks(stmt, lambda inner: tuple(guard(inner)))
             else:
                 yield stmt if isinstance(stmt, ir.Allocate) else ir.If(next(remaining), (stmt,))
@@ -148,10 +155,104 @@ class Separate(_Regrouping):
 
     def apply(self, program: ir.Program) -> ir.Program:
         nest, place = self._nest(program, BOOL)
-        self.require_new(program, self.second)
+        names = self.require_new(program, self.second)
         self._require_order(nest, place, [build.select(key, build.ZERO, build.ONE) for key in self.keys])
-        names, counter = Names(program), ir.Var(self.second)
-        names.fresh(self.second)
-        rest = _only(nest, [build.op("invert", key) for key in self.keys])
-        rest = replace(rest, var=counter, body=substitute(clone(rest.body, names), {nest.var: counter}))
+        rest = clone_loop(_only(nest, [build.op("invert", key) for key in self.keys]), self.second, names)
         return replace_loop(program, self.loop, *narrowed(place, _only(nest, self.keys)), *narrowed(place, rest))
+
+
+def narrowed(place: Place, nest: ir.For) -> ir.Block:
+    """Narrows each loop to the iterations in which something happens, and drops the tests that this decides.
+
+    Each loop then counts from the corner of its tile, so that interval arithmetic can see how short it is. The nest
+    must have no jumps, and bounds that neither load nor overflow.
+    """
+    outer = {loop.var for loop in loops_on(place.path)}
+    return _from_corners(
+        tuple(_narrowed_loop(each, place) for each in _reached((nest,), place) if isinstance(each, ir.For)),
+        place,
+        outer,
+    )
+
+
+def _reached(block: ir.Block, place: Place) -> ir.Block:
+    """Without the statements that never run, and the loops and buffers that only they needed."""
+    kept: list[ir.Stmt] = []
+    for stmt in (map_nested(stmt, place, _reached) for stmt in block):
+        match stmt:
+            case ir.For(body=()):
+                pass
+            case ir.If(condition, (), ()) if not may_fault(condition):
+                pass
+            case _ if isinstance(stmt, ir.For | ir.Allocate) or not proves(place, build.FALSE):
+                kept.append(stmt)
+    used = touched(kept)
+    return tuple(stmt for stmt in kept if not isinstance(stmt, ir.Allocate) or stmt.buffer in used)
+
+
+def _effects(loop: ir.For) -> list[Path]:
+    return [
+        path
+        for stmt, path in statement_paths((loop,))
+        if not isinstance(stmt, ir.For | ir.Allocate) and (not isinstance(stmt, ir.If) or may_fault(stmt.condition))
+    ]
+
+
+def _narrowed_block(block: ir.Block, place: Place) -> ir.Block:
+    return tuple(new for stmt in block for new in _narrowed_stmt(stmt, place))
+
+
+def _narrowed_stmt(stmt: ir.Stmt, place: Place) -> ir.Block:
+    match stmt:
+        case ir.For():
+            loop = _narrowed_loop(stmt, place)
+            return substitute(loop.body, {loop.var: loop.start}) if linear.extent(loop) == build.ONE else (loop,)
+        case ir.If(condition, then, otherwise):
+            test = _undecided(condition, place)
+            if isinstance(test, ir.Const):
+                return _narrowed_block(then if test.value else otherwise, place)
+            return (map_nested(replace(stmt, condition=test), place, _narrowed_block),)
+    return (map_operands(stmt, lambda operand: _narrowed_value(operand, place)),)
+
+
+def _narrowed_loop(loop: ir.For, place: Place) -> ir.For:
+    starts, stops = limits(place, [(loop.var, path) for path in _effects(loop)])
+    # To skip an empty iteration at the very start of a nest is not worth making every tile's start uneven.
+    starts = [start for start in starts if not isinstance(start, ir.Const)] or starts
+    loop = replace(loop, start=greatest(place, loop.start, *starts), stop=least(place, loop.stop, *stops))
+    return replace(loop, body=_narrowed_block(loop.body, place.within(loop)))
+
+
+def _narrowed_value(expr: ir.Expr, place: Place) -> ir.Expr:
+    if not isinstance(expr, ir.Select):
+        return map_operands(expr, lambda operand: _narrowed_value(operand, place))
+    arms = ((expr.then, True), (expr.otherwise, False))
+    then, otherwise = (_narrowed_value(arm, place.within(Guard(expr.condition, holds))) for arm, holds in arms)
+    return build.select(_undecided(expr.condition, place), then, otherwise)
+
+
+def _undecided(condition: ir.Expr, place: Place) -> ir.Expr:
+    if may_fault(condition):
+        return condition
+    if proves(place, build.op("invert", condition)):
+        return build.FALSE
+    return build.all_of(test for test in conjuncts(condition) if not proves(place, test))
+
+
+def _from_corners(block: ir.Block, place: Place, outer: set[ir.Var]) -> ir.Block:
+    def moved(stmt: ir.Stmt) -> ir.Stmt:
+        if not isinstance(stmt, ir.For):
+            return stmt
+        start = Linear.of(stmt.start)
+        terms: dict[ir.Expr, int] = {term: factor for term, factor in start.terms.items() if term in outer}
+        if not terms:
+            return stmt
+        is_fixed = variables(stmt.start) & {loop.var for loop in loops_on(place.path)} <= outer
+        corner = stmt.start if is_fixed else Linear(terms).expr()
+        loop = replace(stmt, start=linear.sub(stmt.start, corner), stop=linear.distance(corner, stmt.stop))
+        body = substitute(stmt.body, {stmt.var: linear.add(corner, stmt.var)})
+        ranges = place.ranges.within(loop)
+        folded = transform(body, lambda node: simplify_expr(node, ranges) if isinstance(node, ir.Op) else node)
+        return replace(loop, body=folded)
+
+    return tuple(map_nested(moved(stmt), place, lambda body, at: _from_corners(body, at, outer)) for stmt in block)

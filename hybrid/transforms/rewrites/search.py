@@ -6,7 +6,7 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
 from hybrid.ir.operators import MIRRORED
-from hybrid.ir.traversal import Names, allocated, clone, may_fault, substitute, touched, variables, written
+from hybrid.ir.traversal import allocated, clone_loop, may_fault, touched, variables, written
 from hybrid.transforms.rewrites.step import Step, replace_loop
 
 
@@ -56,13 +56,10 @@ class Locate(Step):
 
     def apply(self, program: ir.Program) -> ir.Program:
         loop, _ = self.editable(program, self.loop)
-        self.require_new(program, self.scoring, self.finding)
+        names = self.require_new(program, self.scoring, self.finding)
         search = as_search(loop)
         if search is None:
             raise self.refusal("it does more than keep what belongs to its best iteration", loop)
-        names = Names(program)
-        for name in (self.scoring, self.finding):
-            names.fresh(name)
         dtype = search.score.dtype
         top, where = (
             ir.Buffer(names.fresh(f"{loop.name}_score"), dtype),
@@ -73,10 +70,7 @@ class Locate(Step):
         by_position = "min" if search.comparison in ("gt", "lt") else "max"
 
         def reduction(name: str, last: ir.Stmt) -> ir.For:
-            counter = ir.Var(name)
-            return replace(
-                loop, var=counter, body=substitute(clone((*search.prelude, last), names), {loop.var: counter})
-            )
+            return clone_loop(replace(loop, body=(*search.prelude, last)), name, names)
 
         nowhere = build.identity(by_position, INT64)
         position = ir.Select(build.op("eq", search.score, ir.Load(top)), loop.var, nowhere)

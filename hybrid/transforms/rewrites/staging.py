@@ -1,13 +1,12 @@
-"""Rewrites that put values where a GPU's threads reach them soonest: in registers, or in shared memory."""
+"""The two rewrites that give a loop a new buffer: a copy of what it uses, or a table of what it would compute."""
 
-import math
 from dataclasses import dataclass, replace
-from typing import Any
 
-from hybrid.analysis.bounds import stays_in_range
-from hybrid.analysis.dependence import can_hold, sole_reducer
-from hybrid.analysis.liveness import overwrites, reads_old_contents
-from hybrid.analysis.places import Place, map_nested
+from hybrid.analysis.bounds import is_always_reached, proves, stays_in_range
+from hybrid.analysis.dependence import sole_reducer
+from hybrid.analysis.limits import tightest_range
+from hybrid.analysis.liveness import reads_old_contents
+from hybrid.analysis.places import Path, Place, loops_on, nested, node_paths, tests_on
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.operators import may_reorder
@@ -17,11 +16,15 @@ from hybrid.ir.traversal import (
     accesses,
     allocated,
     blocks,
+    clone,
+    find,
+    is_arithmetic,
+    jumps,
     loops_in,
-    map_operands,
+    map_blocks,
     may_fault,
     operands,
-    redirect,
+    replace_expr,
     statements,
     substitute,
     touched,
@@ -29,8 +32,152 @@ from hybrid.ir.traversal import (
     variables,
     written,
 )
-from hybrid.transforms.passes.simplify import simplify_expr
-from hybrid.transforms.rewrites.step import Step, replace_loop
+from hybrid.transforms.rewrites.step import Step, edit_block, replace_loop
+
+Indices = tuple[ir.Expr, ...]
+_Box = dict[int, tuple[ir.Expr, ir.Expr]]  # a start and a stop for each axis of the copy
+
+
+@dataclass(frozen=True)
+class Stage(Step):
+    """The loop works on `copy` in place of a region of `buffer`. It is copied in first, and out after, where needed.
+
+        for j in range(n):            for a in range(m): copy[a] = y[i, a]
+            for k in range(m):        for j in range(n):
+                y[i, k] += x[j, k]        for k in range(m): copy[k] += x[j, k]
+                                      for a in range(m): y[i, a] = copy[a]
+
+    The copy has the buffer's `axes`, in that order, so it may be transposed. On every other axis the region is one
+    position: that of the first update, or else store, or else load. With no axes this is scalar replacement, which
+    takes in the stores to that element next to the loop too.
+    """
+
+    buffer: str
+    copy: str
+    axes: tuple[int, ...] = ()
+    tight: bool = False  # the axes span only the box around what the loop writes, or else around what it reads
+    each_iteration: bool = False  # the copy is made inside the loop, around its body
+    partial: bool = False  # the copy of a reduction's result starts from the identity, and updates the buffer after
+
+    def describe(self) -> str:
+        what = "a partial result" if self.partial else "part" if self.axes else "an element"
+        how = "" if list(self.axes) == sorted(self.axes) else ", transposed"
+        where = f"each iteration of {self.loop}" if self.each_iteration else self.loop
+        return f"stage {what} of {self.buffer} in {self.copy} for {where}{how}"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        loop, place = self.editable(program, self.loop)
+        names = self.require_new(program, self.copy)
+        work = loop.body if self.each_iteration else (loop,)
+        whole = next((each for each in touched(work) - allocated(work) if each.name == self.buffer), None)
+        uses = accesses(sweeping(work, whole), whole) if whole else []
+        if not uses or sorted(self.axes) != sorted(set(self.axes) & set(range(len(uses[0].indices)))):
+            raise self.refusal("the loop uses no such buffer from outside, or those are not its axes", loop)
+        first = min(uses, key=lambda use: (not isinstance(use, ir.Update), isinstance(use, ir.Load)))
+        readers: list[ir.Stmt] = []
+
+        def is_element(stmt: ir.Stmt) -> bool:
+            is_same = isinstance(stmt, Access) and (stmt.buffer, stmt.indices) == (first.buffer, first.indices)
+            return is_same and not (self.axes or self.partial or self.each_iteration)
+
+        def stage(block: ir.Block, at: int) -> ir.Block:
+            start, end = at, at + 1
+            while start and is_element(block[start - 1]):
+                start -= 1
+            while end < len(block) and is_element(block[end]):
+                end += 1
+            if self.each_iteration:
+                body, reading = self._staged(loop, place.within(loop), work, first, names, is_live=True)
+                body = (replace(loop, body=body),)
+            else:
+                is_live = ir.Allocate(first.buffer) not in block or first.buffer in touched(block[end:])
+                body, reading = self._staged(loop, place, block[start:end], first, names, is_live)
+            readers.extend(reading)
+            return (*block[:start], *body, *block[end:])
+
+        staged = edit_block(program, self.loop, stage)
+        self.require_written(staged, list(statements(readers)), loop)
+        return staged
+
+    def _staged(
+        self, loop: ir.For, place: Place, work: ir.Block, first: Access, names: Names, is_live: bool
+    ) -> tuple[ir.Block, ir.Block]:
+        """What takes the place of `work`, and the new statements in that which read the buffer."""
+        whole, program = first.buffer, place.program
+        reducer = sole_reducer(accesses(work, whole)) if self.partial else None
+        if self.partial and reducer is None:
+            raise self.refusal("the loop does something other than accumulate into it with one operator", loop)
+        if self.partial and not may_reorder(whole.dtype, program.strict):
+            raise self.refusal("strict=True keeps the order of its terms", loop)
+        fixed = {axis: index for axis, index in enumerate(first.indices) if axis not in self.axes}
+        box, members = self._region(loop, place, work, whole, fixed)
+        lengths = {axis: linear.distance(*box[axis]) if self.tight else whole.shape[axis] for axis in sorted(box)}
+        shape = tuple(lengths[axis] for axis in self.axes)
+        if self.tight:
+            shape = tuple(self.most_trips(replace(loop, start=build.ZERO, stop=n), place) for n in shape)
+        copy = ir.Buffer(self.copy, whole.dtype, shape)
+
+        def in_copy(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
+            if not (isinstance(node, Access) and node.buffer == whole and _is_at(fixed, node.indices)):
+                return node
+            if self.tight and node.indices not in members:
+                return node
+            at = (linear.sub(node.indices[a], box[a][0]) if self.tight else node.indices[a] for a in self.axes)
+            return replace(node, buffer=copy, indices=tuple(at))
+
+        def transfer(inward: bool) -> ir.Block:
+            at = dict(zip(lengths, build.counters_for(copy, names), strict=True))
+            indices = fixed | {axis: linear.add(box[axis][0], at[axis]) for axis in at}
+            far = ir.Load(whole, tuple(indices[axis] for axis in sorted(indices)))
+            near = ir.Load(copy, tuple(at[axis] for axis in self.axes))
+            move: ir.Stmt = ir.Store(copy, near.indices, build.identity(reducer, copy.dtype) if reducer else far)
+            if not inward:
+                move = ir.Update(whole, far.indices, near, reducer) if reducer else ir.Store(whole, far.indices, near)
+                move = replace(move, span=None if self.each_iteration or (box and not reducer) else first.span)
+            return build.nest([*at.values()], [*lengths.values()], [move])
+
+        users = sweeping(work, whole)
+        body = tuple(transform(stmt, in_copy) if stmt in users else stmt for stmt in work)
+        copy_in, copy_out = transfer(inward=True), transfer(inward=False)
+        if not stays_in_range(place, copy_out):
+            raise self.refusal("the region is only safe to reach where it is used", loop)
+        if whole not in written(work) or not is_live:
+            copy_out = ()
+        if not reads_old_contents(place, body + copy_out, copy):
+            copy_in = ()
+        return (self.allocation(copy, place), *copy_in, *body, *copy_out), copy_out if reducer else copy_in
+
+    def _region(
+        self, loop: ir.For, place: Place, work: ir.Block, whole: ir.Buffer, fixed: dict[int, ir.Expr]
+    ) -> tuple[_Box, set[Indices]]:
+        """The box, and the indices that go to the copy. If the buffer is written, no others can reach into it."""
+        position, counters = [*fixed.values()], {inner.var for inner in loops_in(work)}
+        if (
+            variables(position) & counters
+            or touched(position) & (written(work) | allocated(work))
+            or may_fault(position)
+        ):
+            raise self.refusal("the region moves, or its position can fault", loop)
+        uses = [(n, p) for n, p in node_paths(sweeping(work, whole)) if isinstance(n, Access) and n.buffer == whole]
+        if self.tight and not all(is_arithmetic(use.indices) for use, _ in uses):
+            raise self.refusal("its indices depend on data, or can fault", loop)
+        aligned = {use.indices for use, _ in uses if _is_at(fixed, use.indices)}
+        stored = {use.indices for use, _ in uses if not isinstance(use, ir.Load)}
+        members = aligned & stored if self.tight and stored else aligned
+        while True:  # a tight box grows until it has taken in every access that may reach it
+            box: _Box = {}
+            for axis in self.axes:
+                sites = [(use.indices[axis], path) for use, path in uses if use.indices in members]
+                if not (reach := tightest_range(place, sites) if self.tight else (build.ZERO, whole.shape[axis])):
+                    raise self.refusal("its elements have no known limits", loop)
+                box[axis] = reach
+            others = [(use.indices, path) for use, path in uses if stored and use.indices not in members]
+            intruders = {at for at, path in others if not proves(place.within(*path), _misses(at, fixed, box))}
+            if not intruders:
+                return box, members
+            if not intruders <= aligned:
+                raise self.refusal("the region is also reached under another index", loop)
+            members |= intruders
 
 
 def sweeping(body: ir.Block, buffer: ir.Buffer) -> list[ir.Stmt]:
@@ -39,190 +186,112 @@ def sweeping(body: ir.Block, buffer: ir.Buffer) -> list[ir.Stmt]:
     return users if buffer in written(body) else [s for s in users if blocks(s) and not touched(operands(s))]
 
 
-def swept_axes(body: ir.Block, buffer: ir.Buffer) -> tuple[int, ...]:
-    """The axes along which those statements' own loops move."""
-    counters, uses = {loop.var for loop in loops_in(body)}, accesses(sweeping(body, buffer), buffer)
-    return tuple(
-        axis for axis in range(len(buffer.shape)) if any(variables(use.indices[axis]) & counters for use in uses)
-    )
+def _is_at(fixed: dict[int, ir.Expr], indices: Indices) -> bool:
+    return all(indices[axis] == index for axis, index in fixed.items())
+
+
+def _misses(indices: Indices, fixed: dict[int, ir.Expr], box: _Box) -> ir.Expr:
+    tests = [build.op("eq", indices[axis], index) for axis, index in fixed.items()]
+    for axis, (start, stop) in box.items():
+        tests += build.op("le", start, indices[axis]), build.op("lt", indices[axis], stop)
+    return build.op("invert", build.all_of(tests))
 
 
 @dataclass(frozen=True)
-class Keep(Step):
-    """Each iteration works on its own copy of the slice of `buffer` that it uses, which spans `axes`."""
+class Pack(Step):
+    """A value that the loop does not change is computed ahead of it, into a buffer with one axis per loop.
 
-    buffer: str
-    axes: tuple[int, ...]
-    copy: str
+        for i in range(n):                   for j in range(m): packed[j] = exp(w[j, 0])
+            for j in range(m):               for i in range(n):
+                y[i, j] = exp(w[j, 0])           for j in range(m): y[i, j] = packed[j]
 
-    def describe(self) -> str:
-        return (
-            f"keep each iteration of {self.loop} its {'row' if self.axes else 'cell'} of {self.buffer} in {self.copy}"
-        )
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, place = self.editable(program, self.loop)
-        self.require_new(program, self.copy)
-        whole = next((each for each in touched(loop.body) - allocated(loop.body) if each.name == self.buffer), None)
-        users = sweeping(loop.body, whole) if whole else []
-        if whole is None or not users or not set(self.axes) <= set(range(len(whole.shape))):
-            raise self.refusal("the loop uses no such buffer or axes", loop)
-        fixed = self._fixed_indices(loop, accesses(users, whole))
-        copy = ir.Buffer(self.copy, whole.dtype, tuple(whole.shape[axis] for axis in self.axes))
-        names, inside = Names(program), place.within(loop)
-        names.fresh(self.copy)
-
-        def transfer(inward: bool) -> ir.Block:
-            counters = build.counters_for(copy, names)
-            at = fixed | dict(zip(self.axes, counters, strict=True))
-            cells = [ir.Load(whole, tuple(at[axis] for axis in sorted(at))), ir.Load(copy, counters)]
-            source, target = cells if inward else reversed(cells)
-            return build.nest(counters, copy.shape, [ir.Store(target.buffer, target.indices, source)], loop.span)
-
-        def use_copy(stmt: ir.Stmt) -> ir.Stmt:
-            return redirect(stmt, whole, copy, lambda at: tuple(at[axis] for axis in self.axes))
-
-        body = tuple(use_copy(stmt) if stmt in users else stmt for stmt in loop.body)
-        changed = whole in written(loop.body)
-        needs_old = reads_old_contents(inside, body, copy) or (changed and not overwrites(inside, body, copy))
-        load, store = transfer(inward=True) if needs_old else (), transfer(inward=False) if changed else ()
-        if not stays_in_range(inside, load + store):
-            raise self.refusal("it is only safe to reach where it is used", loop)
-        kept = replace_loop(program, self.loop, replace(loop, body=(ir.Allocate(copy), *load, *body, *store)))
-        self.require_written(kept, list(statements(load)), loop)
-        return kept
-
-    def _fixed_indices(self, loop: ir.For, uses: list[Access]) -> dict[int, ir.Expr]:
-        moving = {inner.var for inner in loops_in(loop.body)}
-        fixed = {axis: index for axis, index in enumerate(uses[0].indices) if axis not in self.axes}
-        indices = tuple(fixed.values())
-        same = all(use.indices[axis] == index for use in uses for axis, index in fixed.items())
-        if not same or variables(indices) & moving or touched(indices) or may_fault(indices):
-            raise self.refusal("an iteration uses more than one slice", loop)
-        return fixed
-
-
-@dataclass(frozen=True)
-class Renew(Step):
-    """From the last statement of the loop's body that overwrites a private scalar, another takes its place."""
-
-    scalar: str
-    successor: str
-
-    def describe(self) -> str:
-        return f"give the last value of {self.scalar} a name of its own, {self.successor}"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, _ = self.editable(program, self.loop)
-        self.require_new(program, self.successor)
-        for at, stmt in reversed(list(enumerate(loop.body))):
-            if isinstance(stmt, ir.Store) and stmt.buffer.name == self.scalar and not stmt.indices:
-                old, new = stmt.buffer, replace(stmt.buffer, name=self.successor)
-                if ir.Allocate(old) in loop.body and old in touched(loop.body[:at]) - touched(stmt.value):
-                    body = (*loop.body[:at], ir.Allocate(new), *redirect(loop.body[at:], old, new, tuple))
-                    return replace_loop(program, self.loop, replace(loop, body=body))
-        raise self.refusal("the body does not overwrite it", loop)
-
-
-@dataclass(frozen=True)
-class Subtotal(Step):
-    """The loop accumulates in a copy of its own, which then updates `buffer` once. The copy is one cell, or `whole`."""
-
-    buffer: str
-    copy: str
-    whole: bool = False
-
-    def describe(self) -> str:
-        return f"collect what {self.loop} accumulates into {self.buffer} in {self.copy}"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, place = self.editable(program, self.loop)
-        self.require_new(program, self.copy)
-        uses = [access for access in accesses(loop) if access.buffer.name == self.buffer]
-        op = sole_reducer(uses)
-        if op is None or uses[0].buffer in allocated(loop.body):
-            raise self.refusal("the loop does something other than accumulate into it with one operator", loop)
-        target, cell = uses[0].buffer, uses[0].indices
-        if not may_reorder(target.dtype, program.strict):
-            raise self.refusal("strict=True keeps the order of its terms", loop)
-        one_cell = all(use.indices == cell for use in uses) and can_hold(place, (loop,), ir.Load(target, cell))
-        if not (self.whole or one_cell):
-            raise self.refusal("the cell moves", loop)
-        copy, names = ir.Buffer(self.copy, target.dtype, target.shape if self.whole else ()), Names(program)
-        names.fresh(self.copy)
-        start = build.fill(copy, build.identity(op, copy.dtype), names)
-        at = build.counters_for(copy, names)
-        update = ir.Update(target, at if self.whole else cell, ir.Load(copy, at), op, span=uses[0].span)
-        own = redirect(loop, target, copy, lambda indices: indices if self.whole else ())
-        collected = replace_loop(
-            program, self.loop, ir.Allocate(copy), *start, own, *build.nest(at, copy.shape, [update])
-        )
-        self.require_written(collected, [update], loop)
-        return collected
-
-
-@dataclass(frozen=True)
-class Relayout(Step):
-    """A tensor that the loop allocates takes another shape, and its cells other places.
-
-    A cell's number is written in `digits`, which are extents, and the new axes are those digits in the given `order`.
-    The last axis gets `padding` cells that nothing uses.
+    `value` is an expression's number among `node_paths` of the loop. Or it names a private scalar, such as a sum, and
+    then the statements that compute that move too. `axes` names the loops that the value depends on, in the order that
+    the buffer lays them out. Each gets a twin, `<buffer>_<loop>`, that fills the buffer.
     """
 
+    value: int | str
+    axes: tuple[str, ...]
     buffer: str
-    digits: tuple[int, ...]
-    order: tuple[int, ...]
-    padding: int = 0
-
-    @property
-    def is_layout(self) -> bool:
-        is_permutation = sorted(self.order) == list(range(len(self.digits)))
-        return is_permutation and min(self.digits, default=0) > 0 and self.padding >= 0
-
-    @property
-    def shape(self) -> list[int]:
-        *outer, last = (self.digits[position] for position in self.order)
-        return [*outer, last + self.padding]
+    tested: bool = False  # the fill repeats the tests of those counters that the value stands under
 
     def describe(self) -> str:
-        return f"lay {self.buffer} out as {self.shape if self.is_layout else list(self.digits)}"
+        what = self.value if isinstance(self.value, str) else "an operand"
+        return f"pack {what} into {self.buffer}[{', '.join(self.axes)}] before {self.loop}"
+
+    def twin(self, axis: str) -> str:
+        return f"{self.buffer}_{axis}"
 
     def apply(self, program: ir.Program) -> ir.Program:
         loop, place = self.editable(program, self.loop)
-        old = next((each for each in allocated(loop.body) if each.name == self.buffer and not each.strides), None)
-        cells = linear.product(old.shape) if old else None
-        if old is None or not isinstance(cells, ir.Const) or cells.value > math.prod(self.digits):
-            raise self.refusal("the loop allocates no such tensor that would fit", loop)
-        if not self.is_layout:
-            raise self.refusal("that is not a layout", loop)
-        new = replace(old, shape=tuple(map(ir.Const, self.shape)))
+        names = self.require_new(program, self.buffer, *map(self.twin, self.axes))
+        value, work, path = self._source(loop)
+        around, own = loops_on(path), allocated(work)
+        by_name = {inner.name: inner for inner in around}
+        if not set(self.axes) <= by_name.keys():
+            raise self.refusal("the axes are not loops around the value", loop)
+        nest = [inner for inner in around if inner.name in self.axes]
+        others = {inner.var for inner in around if inner.name not in self.axes}
+        needs = (value, *work, *(bound for inner in nest for bound in operands(inner)))
+        if variables(needs) & others:
+            raise self.refusal("it depends on a loop that is not one of the axes", loop)
+        is_exposed = (
+            may_fault(work) or find(work, ir.While) or (may_fault(value) and not is_always_reached(place, path))
+        )
+        if touched(needs) & (written((loop,)) | allocated((loop,))) - own or is_exposed:
+            raise self.refusal("the loop changes it, or it can fault", loop)
 
-        def visit(block: ir.Block, inside: Place) -> ir.Block:
-            def move(node: Any) -> Any:
-                if isinstance(node, ir.Allocate | Access) and node.buffer == old:
-                    if isinstance(node, ir.Allocate):
-                        return replace(node, buffer=new)
-                    return replace(node, buffer=new, indices=self._indices(old, node.indices, inside))
-                return node
+        axes, inside = [by_name[name] for name in self.axes], place.within(*around)
+        buffer = ir.Buffer(self.buffer, value.dtype, tuple(self.most_trips(axis, inside) for axis in axes))
+        element = ir.Load(buffer, tuple(linear.sub(axis.var, axis.start) for axis in axes))
+        fill = clone((*work, ir.Store(buffer, element.indices, value, span=(work[-1] if work else value).span)), names)
+        if self.tested:
+            fill = (ir.If(build.all_of(test for test in tests_on(path) if not variables(test) & others), fill),)
+        twins = {inner.var: ir.Var(self.twin(inner.name)) for inner in nest}
+        loops = [ir.For(twins[each.var], each.start, each.stop, (), span=each.span if work else None) for each in nest]
+        fill = substitute(nested(loops, fill), twins)
+        if not stays_in_range(place, fill):
+            raise self.refusal("its loads are only safe where it stands", loop)
 
-            moved = (move(map_operands(stmt, lambda operand: transform(operand, move))) for stmt in block)
-            return tuple(map_nested(stmt, inside, visit) for stmt in moved)
+        def read(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
+            is_innermost = isinstance(node, ir.For) and node.name == (nest or [loop])[-1].name
+            return map_blocks(node, lambda body: replace_expr(body, value, element)) if is_innermost else node
 
-        return replace_loop(program, self.loop, map_nested(loop, place, visit))
+        readers = transform(_without(own, (loop,)) if work else (loop,), read)
+        packed = replace_loop(program, self.loop, self.allocation(buffer, place), *fill, *readers)
+        self.require_written(packed, list(statements(fill + readers if self.tested else fill)), loop)
+        return packed
 
-    def _indices(self, old: ir.Buffer, indices: tuple[ir.Expr, ...], place: Place) -> tuple[ir.Expr, ...]:
-        """Leading axes that stay as they are keep their indices, whether or not those could be worked out again."""
-        kept = 0
-        while kept < min(len(indices), len(self.digits)) - 1 and old.shape[kept] == ir.Const(self.digits[kept]):
-            kept += 1
-        if linear.product(old.shape[kept:]) != ir.Const(math.prod(self.digits[kept:])):
-            kept = 0
-        rest = linear.offset(replace(old, shape=old.shape[kept:]), indices[kept:])
-        low: list[ir.Expr] = []
-        only = {var: ir.Const(least) for var, (least, most) in place.ranges.intervals.items() if least == most}
-        rest = linear.add(substitute(rest, only))
-        for extent in reversed(self.digits[kept + 1 :]):
-            low.insert(0, simplify_expr(build.op("mod", rest, ir.Const(extent)), place.ranges))
-            rest = simplify_expr(build.op("floordiv", rest, ir.Const(extent)), place.ranges)
-        digits = [*indices[:kept], rest, *low]
-        return tuple(digits[position] for position in self.order)
+    def _source(self, loop: ir.For) -> tuple[ir.Expr, ir.Block, Path]:
+        """The value, the statements that compute it, and the way to them from `loop` inwards."""
+        for number, (node, path) in enumerate(node_paths((loop,))):
+            if number == self.value and isinstance(node, ir.Expr):
+                return node, (), path
+            if isinstance(node, ir.Allocate) and node.buffer.name == self.value and not node.buffer.shape:
+                if len(loops_on(path)) < len(path):
+                    raise self.refusal(f"not every iteration computes {self.value}", loop)
+                scalar, body = node.buffer, loops_on(path)[-1].body
+                head = body[: max((at + 1 for at, stmt in enumerate(body) if scalar in written((stmt,))), default=0)]
+                if not head or scalar in touched(_without({scalar}, head)):
+                    raise self.refusal(f"{self.value} is read before it is finished", loop)
+                if any(jumps(inner) for stmt in statements(head) for inner in ((stmt,), *blocks(stmt))):
+                    raise self.refusal("a break or continue may cut its work short", loop)
+                return ir.Load(scalar), (node, *work_for(scalar, head)), path
+        raise self.refusal(f"{self.value} is not an expression or a private scalar", loop)
+
+
+def work_for(scalar: ir.Buffer, block: ir.Block) -> ir.Block:
+    """The statements that write a scalar, in the loops and branches that they stand in."""
+    writing = (stmt for stmt in block if scalar in written((stmt,)))
+    return tuple(map_blocks(stmt, lambda inner: work_for(scalar, inner)) for stmt in writing)
+
+
+def _without(scalars: set[ir.Buffer], block: ir.Block) -> ir.Block:
+    """Without the statements that make these. A loop that is left empty goes too."""
+    rest = (map_blocks(stmt, lambda inner: _without(scalars, inner)) for stmt in block)
+    return tuple(
+        stmt
+        for stmt in rest
+        if not (isinstance(stmt, ir.Allocate | ir.Store | ir.Update) and stmt.buffer in scalars)
+        and not (isinstance(stmt, ir.For) and not any(blocks(stmt)))
+    )

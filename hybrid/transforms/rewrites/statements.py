@@ -1,10 +1,21 @@
 """Rewrites that change which statements share a loop, or their order."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 
 from hybrid.analysis.dependence import backward
-from hybrid.ir.nodes import Allocate, Block, Expr, Load, Op, Program, Stmt, Store, Update, Var
-from hybrid.ir.traversal import calls_out, jumps, substitute, touched, written
+from hybrid.ir import build
+from hybrid.ir import nodes as ir
+from hybrid.ir.traversal import (
+    allocated,
+    calls_out,
+    conflict,
+    jumps,
+    map_blocks,
+    substitute,
+    touched,
+)
 from hybrid.transforms.rewrites.step import Step, edit_block, replace_loop
 
 
@@ -18,46 +29,46 @@ class Fission(Step):
     def describe(self) -> str:
         return f"give the statements of {self.loop} from number {self.at} their own loop, {self.second}"
 
-    def apply(self, program: Program) -> Program:
+    def apply(self, program: ir.Program) -> ir.Program:
         loop, place = self.editable(program, self.loop)
         self.require_new(program, self.second)
         if not 0 < self.at < len(loop.body):
             raise self.refusal(f"it has {len(loop.body)} statements", loop)
         head, tail = loop.body[: self.at], loop.body[self.at :]
         in_head, in_tail = touched(head), touched(tail)
-        moving = tuple(stmt for stmt in head if isinstance(stmt, Allocate) and stmt.buffer in in_tail)
+        moving = tuple(stmt for stmt in head if isinstance(stmt, ir.Allocate) and stmt.buffer in in_tail)
         for allocation in moving:
             if allocation.buffer in in_head:
                 raise self.refusal(f"both parts use {allocation.buffer.name}, which belongs to one iteration", loop)
         head, tail = tuple(stmt for stmt in head if stmt not in moving), moving + tail
         self.require_free(backward(place, loop, head, tail), loop)
-        counter = Var(self.second)
+        counter = ir.Var(self.second)
         second = replace(loop, var=counter, body=substitute(tail, {loop.var: counter}))
         return replace_loop(program, self.loop, replace(loop, body=head), second)
 
 
 @dataclass(frozen=True)
-class Merge(Step):
+class Fuse(Step):
     """The body of an earlier loop with the same bounds, in the same block, moves to the start of this loop's."""
 
     earlier: str
 
     def describe(self) -> str:
-        return f"merge {self.earlier} into {self.loop}"
+        return f"fuse {self.earlier} into {self.loop}"
 
-    def apply(self, program: Program) -> Program:
+    def apply(self, program: ir.Program) -> ir.Program:
         loop, place = self.editable(program, self.loop)
         earlier, _ = self.editable(program, self.earlier)
         if (earlier.start, earlier.stop) != (loop.start, loop.stop):
             raise self.refusal("their bounds differ", loop)
         moved = substitute(earlier.body, {earlier.var: loop.var})
 
-        def merge(block: Block, at: int) -> Block:
+        def merge(block: ir.Block, at: int) -> ir.Block:
             start = next((position for position, stmt in enumerate(block[:at]) if stmt is earlier), None)
             if start is None:
                 raise self.refusal(f"{self.earlier} is not an earlier loop of the same block", loop)
             between = block[start + 1 : at]
-            if not _commute(earlier, between):
+            if conflict((earlier,), between) or jumps(between) or calls_out(between):
                 raise self.refusal("the statements between them use the same data", loop)
             self.require_free(backward(place, loop, moved, loop.body), loop)
             merged = replace(loop, body=moved + loop.body, span=loop.span or earlier.span)
@@ -67,28 +78,41 @@ class Merge(Step):
 
 
 @dataclass(frozen=True)
-class Postpone(Step):
-    """The loop moves to the end of its block."""
+class Move(Step):
+    """The statements of the loop's block take another order. `order` lists their old positions."""
+
+    order: tuple[int, ...]
 
     def describe(self) -> str:
-        return f"run {self.loop} after the statements that follow it"
+        return f"move the statements around {self.loop}"
 
-    def apply(self, program: Program) -> Program:
+    def apply(self, program: ir.Program) -> ir.Program:
         loop, _ = self.editable(program, self.loop)
 
-        def postpone(block: Block, at: int) -> Block:
-            if not _commute(loop, block[at + 1 :]):
-                raise self.refusal("they use the same data", loop)
-            return (*block[:at], *block[at + 1 :], loop)
+        def move(block: ir.Block, _: int) -> ir.Block:
+            if sorted(self.order) != list(range(len(block))):
+                raise self.refusal(f"its block has {len(block)} statements", loop)
+            for rank, position in enumerate(self.order):
+                passed = [block[other] for other in self.order[rank:] if other < position]
+                if passed and not may_overtake(block[position], passed):
+                    raise self.refusal("they use the same data, or one of them may stop the others", loop)
+            return tuple(block[position] for position in self.order)
 
-        return edit_block(program, self.loop, postpone)
+        return edit_block(program, self.loop, move)
 
 
-def as_rescaling(store: Store) -> tuple[Expr, Expr] | None:
+def may_overtake(stmt: ir.Stmt, earlier: Sequence[ir.Stmt]) -> bool:
+    """Whether it may run before these. An assertion is never passed, since an access may rely on it."""
+    both = (*earlier, stmt)
+    stops = jumps(both) or calls_out(both) or any(isinstance(each, ir.Assert) for each in earlier)
+    return not (stops or conflict(earlier, (stmt,)) or allocated(earlier) & touched(stmt))
+
+
+def as_rescaling(store: ir.Store) -> tuple[ir.Expr, ir.Expr] | None:
     """For `cell = cell * scale + term`, the scale and the term."""
-    cell, value = Load(store.buffer, store.indices), store.value
-    for product, term in (value.args, value.args[::-1]) if isinstance(value, Op) and value.name == "add" else ():
-        if isinstance(product, Op) and product.name == "mul" and cell in product.args:
+    cell, value = ir.Load(store.buffer, store.indices), store.value
+    for product, term in (value.args, value.args[::-1]) if isinstance(value, ir.Op) and value.name == "add" else ():
+        if isinstance(product, ir.Op) and product.name == "mul" and cell in product.args:
             scale = product.args[product.args[0] == cell]
             return None if store.buffer in touched((scale, term, *store.indices)) else (scale, term)
     return None
@@ -101,14 +125,14 @@ class Unfold(Step):
     def describe(self) -> str:
         return f"write the rescaled sums of {self.loop} as updates"
 
-    def apply(self, program: Program) -> Program:
+    def apply(self, program: ir.Program) -> ir.Program:
         loop, _ = self.editable(program, self.loop)
 
-        def unfolded(stmt: Stmt) -> Block:
-            if not (isinstance(stmt, Store) and (parts := as_rescaling(stmt))):
+        def unfolded(stmt: ir.Stmt) -> ir.Block:
+            if not (isinstance(stmt, ir.Store) and (parts := as_rescaling(stmt))):
                 return (stmt,)
             pairs = zip(parts, ("mul", "add"), strict=True)
-            return tuple(Update(stmt.buffer, stmt.indices, part, op, span=stmt.span) for part, op in pairs)
+            return tuple(ir.Update(stmt.buffer, stmt.indices, part, op, span=stmt.span) for part, op in pairs)
 
         body = tuple(new for stmt in loop.body for new in unfolded(stmt))
         if len(body) == len(loop.body):
@@ -116,6 +140,41 @@ class Unfold(Step):
         return replace_loop(program, self.loop, replace(loop, body=body))
 
 
-def _commute(stmt: Stmt, block: Block) -> bool:
-    shared = written((stmt,)) & touched(block) or touched(stmt) & written(block)
-    return not (shared or jumps(block) or calls_out(block))
+@dataclass(frozen=True)
+class Enclose(Step):
+    """`length` statements of one block become the body of `loop`, a new loop of one iteration.
+
+    `first` is the number of the first among all of the program's statements. Buffers that only they use go with them.
+    """
+
+    first: int
+    length: int
+
+    def describe(self) -> str:
+        return f"gather {self.length} statement{'s' * (self.length != 1)} in {self.loop}"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        self.require_new(program, self.loop)
+        numbers = count()
+
+        def visit(block: ir.Block) -> ir.Block:
+            result = []
+            for at, stmt in enumerate(block):
+                if next(numbers) == self.first:
+                    return self._enclosed(block[:at], block[at : at + self.length], block[at + self.length :])
+                result.append(map_blocks(stmt, visit))
+            return tuple(result)
+
+        enclosed = replace(program, body=visit(program.body))
+        self.editable(enclosed, self.loop)
+        return enclosed
+
+    def _enclosed(self, before: ir.Block, run: ir.Block, after: ir.Block) -> ir.Block:
+        own = touched(run) - touched(before) - touched(after)
+        declared = [stmt for stmt in before + run if isinstance(stmt, ir.Allocate)]
+        inside = [stmt for stmt in declared if stmt.buffer in own]
+        work = [stmt for stmt in run if not isinstance(stmt, ir.Allocate)]
+        outside = [stmt for stmt in before if stmt not in inside]
+        outside += [stmt for stmt in run if isinstance(stmt, ir.Allocate) and stmt not in inside]
+        span = next((stmt.span for stmt in work if stmt.span), None)
+        return (*outside, ir.For(ir.Var(self.loop), build.ZERO, build.ONE, (*inside, *work), span=span), *after)

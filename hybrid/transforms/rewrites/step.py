@@ -1,5 +1,6 @@
 """What every rewrite has in common."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -7,8 +8,10 @@ from dataclasses import dataclass, replace
 from hybrid.analysis.dependence import Dependence
 from hybrid.analysis.liveness import reads_unwritten
 from hybrid.analysis.places import Place, locate, loops_on
+from hybrid.analysis.ranges import LARGEST_TENSOR
 from hybrid.errors import ScheduleError
-from hybrid.ir.nodes import Block, Expr, For, LoopKind, Program, Stmt
+from hybrid.ir import build, linear
+from hybrid.ir.nodes import Allocate, Block, Buffer, Expr, For, LoopKind, Program, Stmt
 from hybrid.ir.traversal import Names, calls_out, jumps, loops_in, map_blocks
 
 
@@ -46,11 +49,13 @@ class Step(ABC):
             raise self.refusal(f"{name} calls a Python function", loop)
         return loop, place
 
-    def require_new(self, program: Program, *names: str) -> None:
+    def require_new(self, program: Program, *names: str) -> Names:
+        """Gives a source of further names."""
         taken = Names(program)
         for name in names:
             if taken.fresh(name) != name:
                 raise self.refusal(f"the name {name} is taken")
+        return taken
 
     def require_countable(self, loop: For, place: Place, *derived: Expr) -> None:
         """Neither the loop's number of iterations, nor what is derived from that, may overflow.
@@ -71,6 +76,20 @@ class Step(ABC):
         for dependence in dependences:
             if dependence.reducer is None:
                 raise self.refusal(dependence.describe(), loop)
+
+    def most_trips(self, loop: For, place: Place) -> Expr:
+        """An extent for a buffer, which is sized before the call: by the program's sizes, and not by its scalars."""
+        self.require_countable(loop, place)
+        most = place.ranges.ceiling(linear.extent(loop))
+        if most is None or place.ranges.may_wrap(most):
+            raise self.refusal(f"the number of iterations of {loop.name} has no known limit", loop)
+        return most if place.ranges.interval(most)[0] >= 0 else build.op("max", most, build.ZERO)
+
+    def allocation(self, buffer: Buffer, place: Place) -> Allocate:
+        least_cells = math.prod(max(1, place.ranges.interval(extent)[0]) for extent in buffer.shape)
+        if least_cells * buffer.dtype.size > LARGEST_TENSOR:
+            raise self.refusal(f"{buffer.name} would be too large")
+        return Allocate(buffer)
 
 
 def edit_block(program: Program, name: str, edit: Callable[[Block, int], Sequence[Stmt]]) -> Program:

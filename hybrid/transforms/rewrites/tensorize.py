@@ -17,6 +17,7 @@ from hybrid.ir.traversal import (
     clone,
     conjuncts,
     find,
+    is_arithmetic,
     map_operands,
     may_fault,
     operands,
@@ -115,7 +116,7 @@ class _Match:
         """Without the tests of a tail. They become conditions on the box's last corner."""
         while isinstance(stmt, ir.If) and not stmt.otherwise and len(stmt.then) == 1 and not isinstance(wanted, ir.If):
             for test in conjuncts(stmt.condition):
-                excess = None if touched(test) or may_fault(test) else linear.as_negative(test)
+                excess = linear.as_negative(test) if is_arithmetic(test) else None
                 for loop in loops:
                     slope = excess and linear.slope(excess, loop.var)
                     if excess is None or not isinstance(slope, ir.Const):
@@ -144,7 +145,7 @@ class _Match:
         """Whether the two are equal, once a parameter that has no value yet is given this one."""
         parameter = _uncast(wanted)
         if isinstance(parameter, ir.Var) and parameter.name in self._parameters - self._values.keys():
-            if variables(value) & self._inner or touched(value) or may_fault(value):
+            if variables(value) & self._inner or not is_arithmetic(value):
                 return False
             self._values[parameter.name] = _uncast(value) if parameter.dtype.is_integer else value
         return self._ours(wanted) == simplify_expr(value, self._ranges)

@@ -16,7 +16,7 @@ from hybrid.planning.cpu.contractions.microkernel import Tile
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.threads import TASKS_PER_THREAD
 from hybrid.planning.targets import CACHE_LINE
-from hybrid.transforms.rewrites.rectangles import counter_tests
+from hybrid.transforms.rewrites.guards import counter_tests
 
 _REUSE_WORTH_PACKING = 4  # register tiles
 _PANELS = (1, 2, 3, 4, 6, 8, 16, 32, 64)  # in a block

@@ -1,7 +1,7 @@
 """Finds the contraction in a nest, and chooses among the ways to tile it."""
 
+from hybrid.analysis.contractions import has_contraction
 from hybrid.ir.traversal import loops_in
-from hybrid.planning.arrange import has_contraction
 from hybrid.planning.cpu.contractions import edges, inner_products
 from hybrid.planning.cpu.contractions.microkernel import Tile, best_tile
 from hybrid.planning.cpu.contractions.panels import Panels

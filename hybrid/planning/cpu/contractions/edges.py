@@ -12,7 +12,7 @@ from hybrid.ir.traversal import loops_in, variables
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.schedule import Schedule, outermost_loops
 from hybrid.transforms.rewrites import Rectify, Skip, Speculate, Tighten
-from hybrid.transforms.rewrites.rectangles import counter_tests, is_ragged
+from hybrid.transforms.rewrites.guards import counter_tests, is_ragged
 
 _MASKING = 4  # terms that take as long as making a tile's masks
 _MASKED, _BLENDED = 1.3, 2.5  # how much slower a masked term is, with registers for masks and without

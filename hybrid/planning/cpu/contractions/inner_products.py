@@ -15,7 +15,7 @@ from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.threads import mark_shared, pays
 from hybrid.planning.schedule import Schedule
 from hybrid.transforms.rewrites import SetKind
-from hybrid.transforms.rewrites.rectangles import is_ragged
+from hybrid.transforms.rewrites.guards import is_ragged
 
 _MOST_SHORT, _MOST_LONG = 6, 4  # results along the two sides of a tile
 _ACROSS_LANES = 6  # cycles for each result

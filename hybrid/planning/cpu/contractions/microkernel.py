@@ -1,15 +1,13 @@
-"""Recognises a contraction, whatever its operators, and chooses its register tile.
+"""Chooses a contraction's register tile: some rows by a vector of columns, whose results stay in registers.
 
-A contraction is independent loops around a reduction in which one loop (the rows) rereads what another (the lanes)
-steps through, and the other way round. A tile of results then stays in registers and shares each operand.
 Where the lane loop is too short to fill a tile's width, several iterations of a second loop lie side by side in it.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import permutations
 
+from hybrid.analysis.contractions import Contraction, contractions
 from hybrid.analysis.lockstep import varying_in
 from hybrid.analysis.places import band
 from hybrid.ir import build
@@ -19,24 +17,20 @@ from hybrid.ir.operators import DOT_PRODUCTS, OPERATORS
 from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import (
     find,
+    is_arithmetic,
     loops_in,
     map_blocks,
     map_operands,
-    may_fault,
     statements,
-    touched,
     value_operands,
     variables,
-    written,
 )
-from hybrid.planning.arrange import costly_parts
 from hybrid.planning.cpu.contractions import edges
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.schedule import Schedule
 from hybrid.planning.targets import CACHE_LINE
-from hybrid.transforms.passes.guards import is_arithmetic
+from hybrid.transforms.rewrites.guards import counter_tests
 from hybrid.transforms.rewrites.kinds import WIDEST_VECTOR, control_obstacle
-from hybrid.transforms.rewrites.rectangles import counter_tests
 
 _MOST_ROWS = 12
 _FUSED = ("mul", "square", *DOT_PRODUCTS)  # with the addition that takes them
@@ -88,34 +82,15 @@ def best_tile(schedule: Schedule, costs: CpuCosts, name: str) -> Tile | None:
     if loops_in(reduction[-1].body) or not find(reduction[-1], ir.Update):
         return None
     usable = [loop for loop in free if costs.trips(loop) > 1 and not control_obstacle(loop, LoopKind.VECTOR)]
-    tiles = [tile for row, lane in permutations(usable, 2) for tile in _tiles(costs, free, reduction, row, lane)]
+    tiles = [tile for contraction in contractions(free, reduction, usable) for tile in _tiles(costs, contraction)]
     ranked = {tile.describe(): tile for tile in sorted(tiles, key=lambda tile: tile.cycles)}
     return schedule.choices.one_of(f"register tile of {name}", ranked) if ranked else None
 
 
-def shared_operands(nest: ir.For, body: ir.Block, along: ir.Var, across: ir.Var) -> list[ir.Expr]:
-    """The largest expressions that read tensors or are costly, and vary with one counter and not the other."""
-    changing = written((nest,))
-
-    def search(node: ir.Expr | ir.Stmt) -> Iterator[ir.Expr]:
-        is_shared = isinstance(node, ir.Expr) and across not in variables(node) and not touched(node) & changing
-        if isinstance(node, ir.Expr) and is_shared and (isinstance(node, ir.Load) or not may_fault(node)):
-            is_operand = any(buffer.shape for buffer in touched(node)) or costly_parts(node)
-            yield from [node] if along in variables(node) and is_operand else []
-            return
-        for operand in value_operands(node):
-            yield from search(operand)
-
-    return list({operand: None for stmt in statements(body) for operand in search(stmt)})
-
-
-def _tiles(costs: CpuCosts, free: list[ir.For], reduction: list[ir.For], row: ir.For, lane: ir.For) -> Iterator[Tile]:
-    """The tile of each width that fills the registers."""
-    body = reduction[-1].body
-    lane_operands = shared_operands(free[0], body, lane.var, row.var)
-    row_operands = shared_operands(free[0], body, row.var, lane.var)
-    if not lane_operands or not row_operands:
-        return
+def _tiles(costs: CpuCosts, contraction: Contraction) -> Iterator[Tile]:
+    """The tile of each width that fills the registers. The columns go in the lanes."""
+    free, reduction, row, lane = contraction.free, contraction.reduction, contraction.row, contraction.column
+    body, lane_operands, row_operands = reduction[-1].body, contraction.column_operands, contraction.row_operands
     # Only an operand's value reaches the tile, however wide the arithmetic behind it.
     at_hand = {operand: ir.Load(ir.Buffer("operand", operand.dtype)) for operand in lane_operands + row_operands}
     lanes, varying = costs.lanes(_replaced(body, at_hand)), varying_in(lane)
@@ -130,7 +105,7 @@ def _tiles(costs: CpuCosts, free: list[ir.For], reduction: list[ir.For], row: ir
     scattered = sum(_scattering(costs, load, [row, *reduction]) for load in find(row_operands, ir.Load))
     # Copies of the lane loop take long to compile, and a nest that is over as soon as it starts never repays that.
     is_brief = costs.trips(*free) * depth * arithmetic / lanes < costs.machine.launch_cycles
-    stepped = set() if is_brief else variables(lane_operands) - variables(row_operands) - {lane.var}
+    stepped = set() if is_brief else {loop.var for loop in contraction.loops(rows=False, columns=True)} - {lane.var}
     outer_lanes = [loop for loop in free if loop.var in stepped - variables(counter_tests(body))]
 
     def step(rows: int, vectors: int) -> float:

@@ -13,19 +13,19 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from hybrid.analysis.places import loops_on, node_paths
+from hybrid.analysis.contractions import shared_operands
+from hybrid.analysis.places import loops_on, node_paths, tests_on
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import allocated, find, variables, written
 from hybrid.planning.cpu.contractions import edges
 from hybrid.planning.cpu.contractions.blocking import Blocking, blockings, partition
-from hybrid.planning.cpu.contractions.microkernel import Tile, shared_operands
+from hybrid.planning.cpu.contractions.microkernel import Tile
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.streams.driver import Streaming
 from hybrid.planning.cpu.threads import mark_shared, pays
 from hybrid.planning.schedule import Schedule, around_loops, give_up, outermost_loops
-from hybrid.transforms.passes.guards import tests_on
-from hybrid.transforms.rewrites import Factor, Pack, SetKind
+from hybrid.transforms.rewrites import Pack, SetKind
 
 _TILES_PER_GROUP = 8  # so that a transposed row operand is read a few cache lines at a time
 
@@ -87,9 +87,8 @@ class Panels:
         parts, terms = schedule.split(first.name, size, "part")
         schedule.reorder([parts, *free, terms])
         body = schedule.loop(parts).body
-        for result in sorted(buffer.name for buffer in written(body) - allocated(body)):
-            schedule.apply(step := Factor(parts, result, schedule.fresh(f"{result}_parts")))
-            others += step.combiner, outermost_loops(schedule.loop(parts).body)[0].name
+        for result in sorted(written(body) - allocated(body), key=lambda buffer: buffer.name):
+            others += schedule.factor(parts, result)[1], outermost_loops(schedule.loop(parts).body)[0].name
         if not self._plan_part(free[0], True):
             give_up("a part is not worth tiling")
         self._stream(others)

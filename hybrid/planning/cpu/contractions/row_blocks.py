@@ -7,15 +7,15 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from hybrid.analysis.contractions import rereads_matrix, tiled_reductions
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import allocated, find, loops_in, variables
+from hybrid.ir.traversal import allocated, loops_in, variables
 from hybrid.planning.arrange import arrange_within
 from hybrid.planning.cpu.contractions.blocking import evenly
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.threads import Sharing, pays
-from hybrid.planning.fusion.nests import tiled_reductions
 from hybrid.planning.schedule import Schedule, around_loops, give_up, has_loops
-from hybrid.transforms.rewrites import Postpone, Unfold
+from hybrid.transforms.rewrites import Move, Unfold
 
 _FEWEST_ROWS, _MOST_ROWS = 24, 256  # in a block
 _USUAL_TILE_ROWS = 6
@@ -30,8 +30,8 @@ def open_up(schedule: Schedule, costs: CpuCosts, tiled: TileCycles, name: str, t
     loops = schedule.band(name)
     if tiled_reductions(loops[0]):
         give_up("its contractions already have loops of their own")
-    free = schedule.leading_parallel(loops) if any(map(rereads, loops)) else []
-    if not free or not rereads(free[-1]):
+    free = schedule.leading_parallel(loops) if any(map(rereads_matrix, loops)) else []
+    if not free or not rereads_matrix(free[-1]):
         give_up("no independent loop rereads an operand")
     cycles = costs.best(loops[:1])
     threads = threads and pays(costs, cycles)
@@ -102,19 +102,9 @@ def _free_rescaled_sums(schedule: Schedule, row: str) -> None:
             if results and terms.var not in variables([index for result in results for index in result.indices]):
                 schedule.tries(Unfold(lanes.name))
                 if lanes is not terms.body[-1]:
-                    schedule.tries(Postpone(lanes.name))
+                    before, after = map(len, schedule.neighbours(lanes.name))
+                    schedule.tries(Move(lanes.name, (*range(before), *range(before + 1, before + 1 + after), before)))
 
 
 def _is_deep(stmt: ir.Stmt) -> bool:
     return isinstance(stmt, ir.For) and bool(loops_in(stmt.body))
-
-
-def rereads(row: ir.For) -> bool:
-    """Whether a reduction two loops down reads a matrix that is the same for every iteration of this loop."""
-    return any(
-        row.var not in variables(load) and {middle.var, inner.var} <= variables(load)
-        for middle in loops_in(row.body)
-        for inner in loops_in(middle.body)
-        if find(inner, ir.Update)
-        for load in find(inner, ir.Load)
-    )

@@ -6,9 +6,9 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find, loops_in, touched, variables
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.schedule import Schedule, outermost_loops
-from hybrid.transforms.rewrites import GroupTerms, Screen, Tidy
+from hybrid.transforms.rewrites import GroupTerms, Simplify, VersionOnNan
 from hybrid.transforms.rewrites.dot_products import small_factors
-from hybrid.transforms.rewrites.screening import extrema_of
+from hybrid.transforms.rewrites.versioning import extrema_of
 
 _SMALL_SHARE = 1 / 16  # of the work, that looking through the operands may add
 _WORTH_TWO_VERSIONS = 20  # times the work that is worth threads
@@ -33,7 +33,7 @@ def split_groups(schedule: Schedule, costs: CpuCosts, name: str) -> str:
         match list({divisor for value, divisor in quotients if value == loop.var}):
             case [ir.Const(int(size))] if 1 < size < costs.trips(loop) and loop.start == build.ZERO:
                 groups, _ = schedule.split(loop.name, size, "group")
-                schedule.apply(Tidy(groups))
+                schedule.apply(Simplify(groups))
                 name = groups if name == loop.name else name
     return name
 
@@ -50,7 +50,7 @@ def _screen(schedule: Schedule, costs: CpuCosts, name: str) -> None:
         cycles, machine = costs.best((nest,)), costs.machine
         looking = sum(map(costs.bytes, touched([update.value for update in updates]))) / machine.vector_bytes
         if looking < cycles * _SMALL_SHARE and cycles > _WORTH_TWO_VERSIONS * machine.launch_cycles:
-            schedule.tries(Screen(name, schedule.fresh(f"{name}_careful")))
+            schedule.tries(VersionOnNan(name, schedule.fresh(f"{name}_careful")))
 
 
 def _group(schedule: Schedule, costs: CpuCosts, name: str) -> None:

@@ -13,7 +13,7 @@ from hybrid.ir.traversal import Access, allocated, touched
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.fusion.nests import is_scheduled
 from hybrid.planning.schedule import Schedule, outermost_loops
-from hybrid.transforms.rewrites import MoveAxis
+from hybrid.transforms.rewrites import Stage
 
 _LEAST_VISITS = 8  # to each cell, that pay for copying it
 
@@ -30,7 +30,8 @@ def put_channels_last(schedule: Schedule, costs: CpuCosts) -> None:
             visits = sum(costs.trips(*loops_on(path)) for _, path in sites) * buffer.dtype.size
             axes = set.intersection(*(_channel_axes(costs, access, path) for access, path in sites))
             if axes and visits >= _LEAST_VISITS * costs.bytes(buffer):
-                schedule.tries(MoveAxis(nest.name, buffer.name, max(axes), schedule.fresh(f"{buffer.name}_turned")))
+                order = tuple(sorted(range(len(buffer.shape)), key=lambda axis: axis == max(axes)))
+                schedule.tries(Stage(nest.name, buffer.name, schedule.fresh(f"{buffer.name}_turned"), order))
 
 
 def _channel_axes(costs: CpuCosts, access: Access, path: Path) -> set[int]:

@@ -6,10 +6,10 @@ An operand that is too large to store is left to `row_blocks`, which stores it f
 
 from itertools import product
 
+from hybrid.analysis.contractions import is_contraction
 from hybrid.analysis.places import loops_on, statement_paths
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import allocated, find, operands, touched, variables
-from hybrid.planning.arrange import is_contraction
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.schedule import Schedule, give_up
 

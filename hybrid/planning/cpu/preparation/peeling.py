@@ -8,7 +8,7 @@ from hybrid.ir.traversal import loops_in, operands, statements
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.schedule import Schedule, give_up
 from hybrid.transforms.passes.settling import settled
-from hybrid.transforms.rewrites import Settle, Tidy
+from hybrid.transforms.rewrites import EliminateGuards, Simplify
 
 _EDGE_SHARE = 4  # an edge is at most one in this many of a row's cells
 
@@ -24,8 +24,8 @@ def peel_edges(schedule: Schedule, costs: CpuCosts, loop: ir.For) -> None:
     name = loop.name if start == loop.start else schedule.cut(loop.name, start)
     if stop != loop.stop:
         schedule.cut(name, stop)
-    schedule.apply(Settle(name))
-    schedule.apply(Tidy(name))
+    schedule.apply(EliminateGuards(name))
+    schedule.apply(Simplify(name))
     interior = schedule.loop(name)
     strides = [costs.stride(access, interior.var) for access in costs.memory_accesses(interior.body)]
     if any(stride and abs(stride) > SHUFFLED_STRIDE for stride in strides):

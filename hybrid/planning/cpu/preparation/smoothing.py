@@ -5,17 +5,17 @@ Contractions have their own rules, and so have nests with too little work to be 
 
 from collections.abc import Iterator
 
+from hybrid.analysis.contractions import free_loops, is_contraction
 from hybrid.analysis.lockstep import SHUFFLED_STRIDE
 from hybrid.analysis.places import loops_on, node_paths, statement_paths
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import find, loops_in, touched, variables
-from hybrid.planning.arrange import free_loops, is_contraction
+from hybrid.ir.traversal import find, loops_in, own_tensors, touched, variables
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.preparation.peeling import peel_edges
 from hybrid.planning.fusion.nests import is_scheduled
 from hybrid.planning.schedule import Schedule, give_up, outermost_loops
-from hybrid.transforms.rewrites import Expand, Pack, Tidy
+from hybrid.transforms.rewrites import Expand, Pack, Simplify
 
 _LEAST_REUSE = 8
 _MOST_PRIVATE_CELLS = 128  # of which each lane can have its own, and still stay in the first cache
@@ -56,7 +56,7 @@ def _open_loops(schedule: Schedule, costs: CpuCosts) -> list[str]:
 
 def _give_lanes_tensors(schedule: Schedule, costs: CpuCosts, loop: ir.For) -> None:
     """Each cell of a small tensor that belongs to one iteration becomes a vector."""
-    tensors = [stmt.buffer for stmt in loop.body if isinstance(stmt, ir.Allocate) and stmt.buffer.shape]
+    tensors = own_tensors(loop.body)
     cells = sum(costs.bytes(tensor) // tensor.dtype.size for tensor in tensors)
     if not 0 < cells <= _MOST_PRIVATE_CELLS or not schedule.is_parallel(loop):
         return
@@ -113,6 +113,6 @@ def _split_by_divisor(schedule: Schedule, costs: CpuCosts, loop: ir.For) -> None
         left_over = build.op("mod", linear.extent(loop), ir.Const(divisor))
         schedule.cut(loop.name, linear.sub(loop.stop, left_over))
     groups, _ = schedule.split(loop.name, divisor)
-    schedule.apply(Tidy(groups))
+    schedule.apply(Simplify(groups))
     if costs.best((schedule.loop(groups),)) > before / 2:
         give_up("its steps are no more even than they were")

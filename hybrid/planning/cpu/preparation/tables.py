@@ -3,16 +3,16 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from hybrid.analysis.contractions import costly_parts, has_contraction
 from hybrid.analysis.places import loops_on, node_paths, statement_paths
 from hybrid.ir import nodes as ir
 from hybrid.ir.operators import COSTLY, OPERATORS
 from hybrid.ir.traversal import allocated, loops_in, may_fault, operands, statements, touched, variables, written
-from hybrid.planning.arrange import costly_parts, has_contraction
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.fusion.nests import is_scheduled
 from hybrid.planning.schedule import Schedule, outermost_loops
-from hybrid.transforms.rewrites import Pack, Precompute, Substitute
-from hybrid.transforms.rewrites.invariants import work_for
+from hybrid.transforms.rewrites import Pack, Substitute
+from hybrid.transforms.rewrites.staging import work_for
 
 _LEAST_REUSE = 4
 _MOST_SCALARS = 8  # that are written out for one value, which may double its size each time
@@ -34,9 +34,9 @@ def precompute_sums(schedule: Schedule, costs: CpuCosts) -> None:
             tried.clear()  # a sum that was made from this one may now be free to go
 
 
-def _sums_to_move(schedule: Schedule, costs: CpuCosts, tried: set[ir.Buffer]) -> Iterator[list[Precompute]]:
+def _sums_to_move(schedule: Schedule, costs: CpuCosts, tried: set[ir.Buffer]) -> Iterator[list[Pack]]:
     """For each sum, and each scalar that is made from one, the loops that it could go ahead of, outermost first."""
-    tables = {step.table for step in schedule.steps if isinstance(step, Precompute)}
+    tables = {step.buffer for step in schedule.steps if isinstance(step, Pack)}
     for stmt, path in statement_paths(schedule.program.body):
         if not isinstance(stmt, ir.Allocate) or stmt.buffer.shape or stmt.buffer in tried:
             continue
@@ -46,9 +46,11 @@ def _sums_to_move(schedule: Schedule, costs: CpuCosts, tried: set[ir.Buffer]) ->
         used, steps = variables(work), []
         is_sum = loops_in(work) or any(buffer.name in tables for buffer in touched(work))
         for at, root in enumerate(loops) if is_sum else ():
-            cells = costs.trips(*(loop for loop in loops[at:] if loop.var in used))
+            axes = [loop for loop in loops[at:] if loop.var in used]
+            cells = costs.trips(*axes)
             if costs.trips(*loops[at:]) >= _LEAST_REUSE * cells and cells * scalar.dtype.size <= costs.machine.l3_bytes:
-                steps.append(Precompute(root.name, scalar.name, schedule.fresh(f"{scalar.name}_table")))
+                table = schedule.fresh(f"{scalar.name}_table")
+                steps.append(Pack(root.name, scalar.name, tuple(axis.name for axis in axes), table))
         yield steps
 
 

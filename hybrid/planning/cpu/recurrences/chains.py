@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import takewhile
 
+from hybrid.analysis.contractions import rereads_matrix
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_below
-from hybrid.ir.traversal import loops_in
+from hybrid.ir.traversal import loops_in, own_tensors
 from hybrid.planning.cpu.contractions.blocking import evenly
-from hybrid.planning.cpu.contractions.row_blocks import rereads
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.recurrences.crossing import crossed_tensors, mirror_results, turn_crossed
 from hybrid.planning.cpu.threads import Sharing, mark_shared, pays, share_out
@@ -68,7 +68,7 @@ class Chains:
         """Where each link multiplies by one matrix, as in a recurrent layer, a group of rows makes a contraction."""
         schedule, costs = self._schedule, self._costs
         chains = [each for each in row.body if isinstance(each, ir.For) and is_chain(schedule, each)]
-        if len(chains) != 1 or not rereads(replace(row, body=chains[0].body)):
+        if len(chains) != 1 or not rereads_matrix(replace(row, body=chains[0].body)):
             give_up("its links reread no matrix")
         tasks = costs.trips(*map(schedule.loop, outer))
         threads = threads and pays(costs, cycles := tasks * costs.best((row,)))
@@ -135,7 +135,7 @@ class Chains:
 
 
 def _own_tensors(loop: ir.For) -> list[ir.Buffer]:
-    return [stmt.buffer for stmt in loop.body if isinstance(stmt, ir.Allocate) and stmt.buffer.shape]
+    return own_tensors(loop.body)
 
 
 def _has_register_tile(nest: ir.For) -> bool:

@@ -8,7 +8,7 @@ from hybrid.ir.traversal import Access, accesses, allocated, find, loops_in, tou
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.fusion.nests import is_scheduled
 from hybrid.planning.schedule import Schedule, give_up, outermost_loops
-from hybrid.transforms.rewrites import Mirror
+from hybrid.transforms.rewrites import Stage
 
 _LEAST_VISITS = 8  # to each cell, that pay for copying it
 
@@ -68,4 +68,4 @@ def mirror_results(schedule: Schedule, name: str) -> None:
 
 def _mirror(schedule: Schedule, name: str, buffer: ir.Buffer, last_axis: int | None = None) -> None:
     order = sorted(range(len(buffer.shape)), key=lambda axis: axis == last_axis)
-    schedule.apply(Mirror(name, buffer.name, tuple(order), schedule.fresh(f"{buffer.name}_tile")))
+    schedule.apply(Stage(name, buffer.name, schedule.fresh(f"{buffer.name}_tile"), tuple(order), tight=True))

@@ -8,11 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hybrid.analysis.bounds import proves_less
-from hybrid.analysis.places import Path, Place, loops_on
+from hybrid.analysis.places import Path, Place, leaves, loops_on
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import allocated, find, touched, variables, written
-from hybrid.transforms.rewrites.regrouping import leaves
 
 ROW, COLUMN = -2, -1
 

@@ -4,7 +4,7 @@ A band of rows goes by diagonals, each row a little behind the one above. The ce
 """
 
 from hybrid.analysis.limits import tightest_range
-from hybrid.analysis.places import loops_on
+from hybrid.analysis.places import leaves, loops_on
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
@@ -14,7 +14,7 @@ from hybrid.planning.cpu.recurrences.chains import HEAVY_LINK, PlanNest, is_chai
 from hybrid.planning.cpu.threads import mark_shared, pays
 from hybrid.planning.schedule import Schedule, give_up
 from hybrid.transforms.rewrites import Expand, Group
-from hybrid.transforms.rewrites.regrouping import leaves, torn_buffers
+from hybrid.transforms.rewrites.regrouping import torn_buffers
 
 _BAND_ROWS = 8
 _LONGEST_LAG = 3

@@ -10,7 +10,7 @@ from hybrid.ir.traversal import Access, substitute, transform, variables
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.schedule import Schedule
 from hybrid.planning.targets import PAGE
-from hybrid.transforms.rewrites import Fuse
+from hybrid.transforms.rewrites import Collapse
 from hybrid.transforms.rewrites.search import as_search
 
 _MISS = 4  # how much more a step costs in a tensor that does not stay in cache
@@ -67,7 +67,7 @@ def join_rows(schedule: Schedule, names: list[str], suits: Callable[[ir.For], bo
         position = {outer.var: build.op("floordiv", counter, length), inner.var: build.op("mod", counter, length)}
         search = as_search(inner)
         vectorised = substitute((*search.prelude, search.score) if search else inner.body, position)
-        if not (_only_addresses(vectorised, counter) and schedule.tries(Fuse(outer.name, counter.name))):
+        if not (_only_addresses(vectorised, counter) and schedule.tries(Collapse(outer.name, counter.name))):
             break
         names = [*names[:-2], counter.name]
     return names

@@ -9,11 +9,10 @@ from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_above, power_of_two_below
-from hybrid.ir.traversal import allocated, find, loops_in, statements
+from hybrid.ir.traversal import allocated, find, loops_in, node_count, statements
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.streams import contiguity, reuse, traffic
 from hybrid.planning.cpu.threads import Sharing, mark_shared, share_out
-from hybrid.planning.fusion.nests import size
 from hybrid.planning.schedule import Schedule, around_loops, give_up, outermost_loops
 from hybrid.transforms.rewrites import Locate, Reorder, SetKind
 from hybrid.transforms.rewrites.kinds import WIDEST_VECTOR
@@ -171,7 +170,9 @@ class Streaming:
         for loop in reversed(loops_in(axis.body)) if is_hot else ():
             inner = outermost_loops(loop.body)
             if reuse.is_window(loop) and all(each.name in written for each in inner):
-                nodes = costs.trips(loop) * (size(loop) + sum(written[each.name] - size(each) for each in inner))
+                nodes = costs.trips(loop) * (
+                    node_count(loop) + sum(written[each.name] - node_count(each) for each in inner)
+                )
                 if nodes <= _LARGEST_UNROLLED and self._schedule.mark(loop.name, LoopKind.UNROLL, costs.trips(loop)):
                     written[loop.name] = nodes
 

@@ -6,7 +6,7 @@ from hybrid.analysis.lockstep import has_exits, varying_in
 from hybrid.analysis.places import loops_on, node_paths
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import Access, may_fault, statements, variables, walk, written
+from hybrid.ir.traversal import Access, may_fault, node_count, statements, variables, written
 from hybrid.planning.costs import is_reread
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.schedule import Schedule
@@ -30,7 +30,7 @@ def gains_from_jam(schedule: Schedule, costs: CpuCosts, around: Sequence[ir.For]
         return False
     if any(isinstance(stmt, ir.If) and rows.var in variables(stmt.condition) for stmt in statements(rows.body)):
         return False  # each row would go its own way
-    if len(list(walk(rows))) > _LARGEST or any(rows.var in variables((axis.start, axis.stop)) for axis in axes):
+    if node_count(rows) > _LARGEST or any(rows.var in variables((axis.start, axis.stop)) for axis in axes):
         return False
     traffic = [_traffic(schedule.program, costs, rows, axis) for axis in axes]
     total = sum(cycles for cycles, _ in traffic)

@@ -8,7 +8,7 @@ from hybrid.ir.traversal import accesses, loops_in
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.schedule import Schedule
 from hybrid.planning.targets import CACHE_LINE
-from hybrid.transforms.rewrites import Anticipate, Stream
+from hybrid.transforms.rewrites import NonTemporal, Prefetch
 
 _ROWS_IN_CACHE = 8
 
@@ -34,7 +34,7 @@ def stream_outputs(schedule: Schedule, costs: CpuCosts) -> None:
     for output in large:
         match writers[output]:
             case [(store, axis)] if len(accesses(program.body, output)) == 1 and costs.stride(store, axis.var) == 1:
-                schedule.apply(Stream(axis.name, output.name))
+                schedule.apply(NonTemporal(axis.name, output.name))
 
 
 def fetch_next_rows(schedule: Schedule, costs: CpuCosts) -> None:
@@ -49,4 +49,4 @@ def fetch_next_rows(schedule: Schedule, costs: CpuCosts) -> None:
                 second, read = reads[1]
                 step, row_bytes = costs.stride(read, rows.var), costs.trips(second) * buffer.dtype.size
                 if step and costs.stride(read, second.var) == 1 and row_bytes <= machine.l2_bytes // _ROWS_IN_CACHE:
-                    schedule.apply(Anticipate(second.name, buffer.name, step))
+                    schedule.apply(Prefetch(second.name, buffer.name, step))

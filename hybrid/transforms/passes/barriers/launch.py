@@ -16,12 +16,13 @@ from hybrid.ir.traversal import (
     loops_in,
     map_blocks,
     may_fault,
+    node_count,
+    replace_expr,
     statements,
     substitute,
     touched,
     transform,
     variables,
-    walk,
     written,
 )
 
@@ -100,17 +101,13 @@ def _inline_indices(nest: ir.For) -> ir.For:
             # The store stays to make its checks, so the copies need none.
             value = transform(stmt.value, lambda node: node.value if isinstance(node, ir.Check) else node)
             if not stmt.indices and _is_formula(value, changing):
-                pending[position + 1 :] = _replaced(pending[position + 1 :], ir.Load(stmt.buffer), value)
+                pending[position + 1 :] = replace_expr(pending[position + 1 :], ir.Load(stmt.buffer), value)
         read = {load.buffer for load in find(pending, ir.Load)}
         unused = {buffer for buffer in local - read if not buffer.shape and stores[buffer] == 1}
         kept = (s for s in pending if not (isinstance(s, ir.Store) and s.buffer in unused and not may_fault(s)))
         return tuple(map_blocks(stmt, visit) for stmt in kept)
 
     return map_blocks(nest, visit)
-
-
-def _replaced(block: list[ir.Stmt], name: ir.Load, value: ir.Expr) -> list[ir.Stmt]:
-    return transform(block, lambda node: value if isinstance(node, ir.Load) and node == name else node)
 
 
 def _is_formula(value: ir.Expr, changing: set[ir.Buffer]) -> bool:
@@ -121,5 +118,5 @@ def _is_formula(value: ir.Expr, changing: set[ir.Buffer]) -> bool:
         )
         return load.buffer not in changing and in_range == build.TRUE
 
-    small = len(list(walk(value))) <= _LARGEST_INLINED
+    small = node_count(value) <= _LARGEST_INLINED
     return small and not value.dtype.is_float and all(map(is_steady, find(value, ir.Load)))

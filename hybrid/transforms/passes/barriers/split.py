@@ -9,12 +9,12 @@ No Barrier remains. Loops that a schedule has fixed are left alone: their bindin
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from hybrid.analysis.places import Place, loops_on, map_nested
+from hybrid.analysis.places import Place, loops_on, map_nested, nested
 from hybrid.errors import CompileError
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
@@ -24,6 +24,7 @@ from hybrid.ir.traversal import (
     allocated,
     blocks,
     calls_out,
+    conflict,
     find,
     jumps,
     loops_in,
@@ -89,7 +90,7 @@ class _Splitter:
         body = transform(self._split(self._body, frozenset()), self._with_own_counter)
         # What is left outside the phases is the same for every thread, so the first one speaks for all.
         body = substitute(body, {axis.var: build.ZERO for axis in threads})
-        nest = (*self._limits.values(), *_nest([replace(axis, hint=SPLIT) for axis in grid], body))
+        nest = (*self._limits.values(), *nested([replace(axis, hint=SPLIT) for axis in grid], body))
         some = simplify_expr(build.all_of(build.op("gt", axis.stop, build.ZERO) for axis in threads), self._host)
         return nest if some == build.TRUE else (ir.If(some, nest),)
 
@@ -166,7 +167,7 @@ class _Splitter:
                 outliving.append(buffer)
         block: ir.Block = ()
         for part in parts:
-            block += _nest(self._loops(part.axes), part.body) if isinstance(part, _Phase) else (part,)
+            block += nested(self._loops(part.axes), part.body) if isinstance(part, _Phase) else (part,)
         for buffer in outliving:
             block = self._expanded(block, buffer)
         return block
@@ -203,18 +204,7 @@ def _schedule(parts: list[ir.Stmt | _Phase], new: _Phase) -> None:
         parts.append(new)
     elif last.axes == new.axes:
         last.body += new.body
-    elif new.axes < last.axes and _commute(last.body, new.body):
+    elif new.axes < last.axes and not (conflict(last.body, new.body) or calls_out(last.body + new.body)):
         parts.insert(-1, new)
     else:
         parts.append(new)
-
-
-def _commute(first: Sequence[ir.Stmt], second: Sequence[ir.Stmt]) -> bool:
-    return not (written(first) & touched(second) or written(second) & touched(first) or calls_out([*first, *second]))
-
-
-def _nest(axes: Sequence[ir.For], body: Sequence[ir.Stmt]) -> ir.Block:
-    block = tuple(body)
-    for axis in reversed(axes):
-        block = (replace(axis, body=block),)
-    return block

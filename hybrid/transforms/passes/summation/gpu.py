@@ -8,7 +8,7 @@ import math
 from dataclasses import replace
 from functools import partial
 
-from hybrid.analysis.places import Place, loops_on, map_nested
+from hybrid.analysis.places import Place, loops_on, map_nested, nested
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, FLOAT64
@@ -17,7 +17,7 @@ from hybrid.ir.powers_of_two import power_of_two_below
 from hybrid.ir.traversal import Names, allocated, clone, loops_in, redirect, transform, variables
 from hybrid.transforms.passes.summation import chains
 from hybrid.transforms.passes.summation.chains import Loop
-from hybrid.transforms.passes.summation.sums import Sum, within
+from hybrid.transforms.passes.summation.sums import Sum
 
 _AT_ONCE = 16  # terms, that tensor cores add
 _THREADS = 256
@@ -115,7 +115,7 @@ def _tile_in_parts(
     add, clear = replace(update, value=part), chains.cleared(part)
 
     def for_each_cell(*body: ir.Stmt) -> ir.Block:
-        return clone(within(cells, body), names)
+        return clone(nested(cells, body), names)
 
     most = ranges.ceiling(linear.extent(loop))
     tests.append(build.op("le", most, ir.Const(int(limit.longest / each_trip))) if most else build.FALSE)

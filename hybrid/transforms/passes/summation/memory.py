@@ -7,7 +7,7 @@ What a GPU's threads share is in `gpu.py`.
 from dataclasses import replace
 from functools import partial
 
-from hybrid.analysis.places import Place, loops_on, map_nested, statement_paths
+from hybrid.analysis.places import Place, loops_on, map_nested, nested, statement_paths
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind, in_register
@@ -25,7 +25,7 @@ from hybrid.ir.traversal import (
 )
 from hybrid.transforms.passes.summation import chains
 from hybrid.transforms.passes.summation.chains import Loop
-from hybrid.transforms.passes.summation.sums import Sum, within
+from hybrid.transforms.passes.summation.sums import Sum
 
 _IN_A_THREAD = 64  # cells
 _FILL_BYTES = 64
@@ -108,22 +108,22 @@ def _in_parts(total: Sum, names: Names) -> ir.Block | None:
     # Only then are the cells sure to be this thread's.
     if len(paths[0]) != len(cells) or not all(isinstance(frame, ir.For) for frame in paths[0]):
         return None
-    (part, new_part), (lost, new_lost) = (_twin(total, name, names) for name in ("part", "lost"))
+    (part, new_part), (lost, new_lost) = (_zeroed_box(total, name, names) for name in ("part", "lost"))
     part_cell, lost_cell = (ir.Load(twin, _in_box(total, update.indices)) for twin in (part, lost))
 
     def add() -> ir.Block:
         steps = chains.compensated(ir.Load(total.buffer, update.indices), lost_cell, part_cell, names)
-        return clone(within(cells, (*steps, chains.cleared(part_cell))), names)
+        return clone(nested(cells, (*steps, chains.cleared(part_cell))), names)
 
     _, first = chains.periodically(loop, chains.LIMITS.usual.part, add(), names)
     body = redirect(loop.body, total.buffer, part, partial(_in_box, total))
     return *new_part, *new_lost, replace(loop, body=first + body), *add()
 
 
-def _twin(total: Sum, name: str, names: Names) -> tuple[ir.Buffer, ir.Block]:
+def _zeroed_box(total: Sum, name: str, names: Names) -> tuple[ir.Buffer, ir.Block]:
     """A buffer with a cell for each that the sum reaches, and the statements that make it, all zero."""
     shape = tuple(length for _, length in total.box.values())
-    twin = ir.Buffer(names.fresh(f"{total.buffer.name}_{name}"), total.buffer.dtype, shape)
+    twin = build.twin(total.buffer, f"_{name}", names, shape)
     counters = build.counters_for(twin, names)
     fill: ir.Block = (chains.cleared(ir.Load(twin, counters)),)
     if counters and not any(outer.kind in ir.GPU_KINDS for outer in loops_on(total.place.path)):
@@ -137,7 +137,7 @@ def _in_box(total: Sum, cell: tuple[ir.Expr, ...]) -> tuple[ir.Expr, ...]:
 
 
 def _compensated(total: Sum, names: Names) -> ir.Block:
-    buffer, (lost, new_lost) = total.buffer, _twin(total, "lost", names)
+    buffer, (lost, new_lost) = total.buffer, _zeroed_box(total, "lost", names)
 
     def cell_of(stmt: ir.Stmt) -> tuple[ir.Expr, ...] | None:
         return stmt.indices if isinstance(stmt, ir.Update) and stmt.buffer == buffer else None

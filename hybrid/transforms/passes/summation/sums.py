@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from hybrid.analysis.bounds import stays_in_range
-from hybrid.analysis.places import Place, loops_on
+from hybrid.analysis.places import Place, loops_on, nested
 from hybrid.analysis.ranges import LARGEST_SIZE, Ranges
 from hybrid.analysis.regions import hull, stretch_of
 from hybrid.ir import build, linear
@@ -30,13 +30,6 @@ from hybrid.transforms.passes.summation.chains import Loop
 
 _SMALL_SCALAR = 8  # the most that an argument is typically, where it is the length of an inner loop
 _MARGIN = 4  # times their typical values, up to which sizes may grow before a short sum needs other code
-
-
-def within(loops: list[ir.For], body: ir.Block) -> ir.Block:
-    """The loops, as a perfect nest around another body."""
-    for loop in reversed(loops):
-        body = (replace(loop, body=body, ahead=()),)
-    return body
 
 
 @dataclass(frozen=True)
@@ -159,13 +152,13 @@ class Sum:
         """The loops that go over the cells, if every iteration of the sum's own loop goes over the same ones."""
         first = self.terms[0]
         indices, inner = first.update.indices, first.counted[1:]
-        cells = [loop for loop in inner if loop.var in variables(indices)]
+        cells = [replace(loop, ahead=()) for loop in inner if loop.var in variables(indices)]
         where = [*indices, *(bound for loop in cells for bound in (loop.start, loop.stop))]
         others = {loop.var for loop in first.counted} - {loop.var for loop in cells}
         is_alike = all(term.update.indices == indices for term in self.terms) and not self.is_atomic
         if not is_alike or touched(where) or variables(where) & others or may_fault(where):
             return None
-        return cells if stays_in_range(self.place, within(cells, (replace(first.update, value=build.ZERO),))) else None
+        return cells if stays_in_range(self.place, nested(cells, (replace(first.update, value=build.ZERO),))) else None
 
     def _is_long(self, sizes: Ranges, longest: int, trips: int = 0) -> bool:
         """With `trips`, if that were the number of the loop's own iterations."""

@@ -1,4 +1,4 @@
-"""The rewrite that overlaps the fetching of one tile with the work on the one before."""
+"""Rewrites that hide the wait for memory, or spare the caches."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,7 +20,7 @@ from hybrid.transforms.rewrites.step import Step, replace_loop
 
 
 @dataclass(frozen=True)
-class Prefetch(Step):
+class Pipeline(Step):
     """The nests that start the loop's body, and only copy, have their values fetched an iteration ahead.
 
     Each of `nests` gets a twin, whose loops are `<buffer>_<loop>`, that fills one of `buffers`. The twins run after the
@@ -81,3 +81,42 @@ class Prefetch(Step):
 
         copy = transform(nest, lambda node: replace(node, value=cell) if isinstance(node, ir.Store) else node)
         return cell.buffer, substitute(transform(nest, fetch), twins), copy
+
+
+@dataclass(frozen=True)
+class Prefetch(Step):
+    """Each vector of the buffer that the loop touches also starts to fetch the one `distance` cells further on."""
+
+    buffer: str
+    distance: int
+
+    def describe(self) -> str:
+        return f"fetch {self.buffer} {self.distance} cells ahead in {self.loop}"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        loop, _ = self.find(program, self.loop)
+        if loop.kind is not ir.LoopKind.VECTOR or all(buffer.name != self.buffer for buffer in touched(loop)):
+            raise self.refusal("it is not a vector loop that uses that buffer", loop)
+        return replace_loop(program, self.loop, replace(loop, ahead=(*loop.ahead, (self.buffer, self.distance))))
+
+
+@dataclass(frozen=True)
+class NonTemporal(Step):
+    """The loop's stores to a buffer go past the caches, wherever they fill whole lines."""
+
+    buffer: str
+
+    def describe(self) -> str:
+        return f"write {self.buffer} past the caches in {self.loop}"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        loop, _ = self.find(program, self.loop)
+
+        def streamed(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
+            if isinstance(node, ir.Store) and node.buffer.name == self.buffer:
+                return replace(node, streaming=True)
+            return node
+
+        if (changed := transform(loop, streamed)) == loop:
+            raise self.refusal("the loop has no such store", loop)
+        return replace_loop(program, self.loop, changed)

@@ -1,10 +1,14 @@
-"""Rewrites that let a triangular or guarded nest be tiled as a rectangle, and then give the skipped work back."""
+"""Rewrites of the tests in a nest: bounds become guards and guards bounds, and tests move or are eliminated.
+
+With them a triangular or guarded nest can be tiled as a rectangle, and then be given its skipped work back.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from hybrid.analysis.bounds import proves, stays_in_range
-from hybrid.analysis.places import Guard, Place, loops_on, statement_paths
+from hybrid.analysis.bounds import proves, proves_less, stays_in_range
+from hybrid.analysis.places import Guard, Place, loops_on, map_nested, statement_paths, tests_on
 from hybrid.analysis.regions import Stretch, stretch_of
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
@@ -13,16 +17,21 @@ from hybrid.ir.traversal import (
     allocated,
     conjuncts,
     find,
+    is_arithmetic,
     loops_in,
     map_blocks,
+    map_operands,
     may_fault,
     redirect,
     statements,
     touched,
+    transform,
     variables,
     written,
 )
-from hybrid.transforms.passes.guards import guarded, is_arithmetic, tests_on, tighten_guards
+from hybrid.transforms.passes.guards import guarded, tighten_guards
+from hybrid.transforms.passes.settling import settled
+from hybrid.transforms.passes.simplify import simplify
 from hybrid.transforms.rewrites.step import Step, replace_loop
 
 
@@ -215,3 +224,106 @@ def _with_copies(
         keeping += (ir.Store(scalar, (), ir.Load(copy)),)
         loop = redirect(loop, scalar, copy, tuple)
     return copying, loop, keeping
+
+
+@dataclass(frozen=True)
+class EliminateGuards(Step):
+    """Each clamp, wrap and test of the counter that is proved always to go one way is replaced by its outcome."""
+
+    def describe(self) -> str:
+        return f"drop the clamps and tests that the range of {self.loop} decides"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        loop, place = self.editable(program, self.loop)
+
+        def visit(block: ir.Block, here: Place) -> ir.Block:
+            def less(a: ir.Expr, b: ir.Expr) -> bool | None:
+                if here.ranges.may_wrap(a) or here.ranges.may_wrap(b):
+                    return None
+                if proves_less(here, a, b):
+                    return True
+                return False if proves_less(here, b, a, or_equal=True) else None
+
+            changed = (map_operands(stmt, lambda operand: settled(operand, loop.var, less)) for stmt in block)
+            return tuple(map_nested(stmt, here, visit) for stmt in changed)
+
+        body = visit(loop.body, place.within(loop))
+        if body == loop.body:
+            raise self.refusal("it decides none", loop)
+        return replace_loop(program, self.loop, replace(loop, body=body))
+
+
+@dataclass(frozen=True)
+class Simplify(Step):
+    """Guards in the nest become loop bounds where they can, and indices take their normal form."""
+
+    def describe(self) -> str:
+        return f"simplify the guards and indices of {self.loop}"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        nest, _ = self.editable(program, self.loop)
+        names = {loop.name for loop in loops_in((nest,))}
+        return simplify(tighten_guards(program, lambda loop: loop.name in names))
+
+
+@dataclass(frozen=True)
+class Sink(Step):
+    """The branch that the loop stands in goes, and each statement of its arms makes the test for itself."""
+
+    def describe(self) -> str:
+        return f"move the test around {self.loop} inside it"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        loop, _ = self.editable(program, self.loop)
+        branches = (stmt for stmt in statements(program.body) if isinstance(stmt, ir.If))
+        branch = next((each for each in branches if any(stmt is loop for stmt in each.then + each.otherwise)), None)
+        if branch is None:
+            raise self.refusal("it does not stand in a branch", loop)
+        test, arms = branch.condition, branch.then + branch.otherwise
+        for inner in loops_in(arms):
+            self.editable(program, inner.name)
+        if may_fault(test) or touched(test) & written(arms):
+            raise self.refusal("the test can fault, or its arms change it", loop)
+        sunk = _tested(branch.then, test) + _tested(branch.otherwise, build.op("invert", test))
+
+        def visit(block: ir.Block) -> ir.Block:
+            return tuple(new for stmt in block for new in (sunk if stmt is branch else (map_blocks(stmt, visit),)))
+
+        return replace(program, body=visit(program.body))
+
+
+def _tested(block: ir.Block, test: ir.Expr) -> ir.Block:
+    def guard(stmt: ir.Stmt) -> ir.Stmt:
+        if isinstance(stmt, ir.For) and not touched((stmt.start, stmt.stop)):
+            return replace(stmt, body=_tested(stmt.body, test))
+        return stmt if isinstance(stmt, ir.Allocate) else ir.If(test, (stmt,))
+
+    return tuple(map(guard, block))
+
+
+@dataclass(frozen=True)
+class PredicateLoads(Step):
+    """Each load that is safe only because of the tests around it in the loop repeats them. Then it can be packed."""
+
+    def describe(self) -> str:
+        return f"let the loads of {self.loop} carry their own tests"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        loop, outside = self.editable(program, self.loop)
+
+        def visit(block: ir.Block, place: Place) -> ir.Block:
+            frames = place.path[len(outside.path) :]
+            guards = [f for f in frames if isinstance(f, Guard) and f.condition and not touched(f.condition)]
+            tests = [g.condition if g.holds else build.op("invert", g.condition) for g in guards if g.condition]
+            bare = outside.within(*(frame for frame in frames if frame not in guards))
+
+            def shield(node: Any) -> Any:
+                if isinstance(node, ir.Load) and not stays_in_range(bare, [ir.Store(node.buffer, node.indices, node)]):
+                    return ir.Select(build.all_of(tests), node, build.const(0, node.dtype))
+                return node
+
+            if tests and not may_fault(tests):
+                block = tuple(map_operands(stmt, lambda operand: transform(operand, shield)) for stmt in block)
+            return tuple(map_nested(stmt, place, visit) for stmt in block)
+
+        return replace_loop(program, self.loop, map_nested(loop, outside, visit))

@@ -1,0 +1,160 @@
+"""Recognises contractions, for both planners, for fusion and for differentiation.
+
+A contraction is a reduction inside two independent loops, each of which rereads an operand that the other steps
+through. A tile of its results then shares every load. The operators do not matter: a matrix product, a convolution,
+a table of distances and a min-plus product are all contractions.
+
+A loop is *free* if its iterations have results of their own. The others count a result's *terms*.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import combinations, permutations
+
+from hybrid.analysis.places import Path, band, loops_on, statement_paths
+from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import FLOAT32
+from hybrid.ir.operators import COSTLY, OPERATORS
+from hybrid.ir.traversal import (
+    allocated,
+    find,
+    loops_in,
+    may_fault,
+    statements,
+    touched,
+    value_operands,
+    variables,
+    written,
+)
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """One way to read a nest as a product of rows and columns."""
+
+    free: list[ir.For]
+    reduction: list[ir.For]
+    row: ir.For
+    column: ir.For
+    row_operands: list[ir.Expr]  # vary with the row and not with the column
+    column_operands: list[ir.Expr]
+
+    def loops(self, rows: bool, columns: bool) -> list[ir.For]:
+        """The free loops that step through just these sides' operands."""
+        down, across = variables(self.row_operands), variables(self.column_operands)
+        return [loop for loop in self.free if (loop.var in down, loop.var in across) == (rows, columns)]
+
+
+def contractions(free: list[ir.For], reduction: list[ir.For], sides: Sequence[ir.For]) -> Iterator[Contraction]:
+    """For two perfect nests, one inside the other: each choice of a row and a column among `sides` that makes one."""
+
+    @cache
+    def operands(along: ir.Var, across: ir.Var) -> list[ir.Expr]:
+        return shared_operands(free[0], reduction[-1].body, along, across)
+
+    for row, column in permutations(sides, 2):
+        if (down := operands(row.var, column.var)) and (across := operands(column.var, row.var)):
+            yield Contraction(free, reduction, row, column, down, across)
+
+
+def reread_each_other(uses: Sequence[set[ir.Var]], free: Iterable[ir.Var]) -> bool:
+    """The quick test, given the variables of each operand."""
+
+    def rereads(first: ir.Var, second: ir.Var) -> bool:
+        return any(first not in used and second in used for used in uses)
+
+    return any(rereads(a, b) and rereads(b, a) for a, b in combinations(free, 2))
+
+
+def shared_operands(nest: ir.For, body: ir.Block, along: ir.Var, across: ir.Var) -> list[ir.Expr]:
+    """The largest expressions that read tensors or are costly, and vary with one counter and not the other."""
+    changing = written((nest,))
+
+    def search(node: ir.Expr | ir.Stmt) -> Iterator[ir.Expr]:
+        is_shared = isinstance(node, ir.Expr) and across not in variables(node) and not touched(node) & changing
+        if isinstance(node, ir.Expr) and is_shared and (isinstance(node, ir.Load) or not may_fault(node)):
+            is_operand = any(buffer.shape for buffer in touched(node)) or costly_parts(node)
+            yield from [node] if along in variables(node) and is_operand else []
+            return
+        for operand in value_operands(node):
+            yield from search(operand)
+
+    return list({operand: None for stmt in statements(body) for operand in search(stmt)})
+
+
+def costly_parts(tree: ir.Expr | ir.Stmt) -> list[ir.Op]:
+    return [op for op in find(tree, ir.Op) if OPERATORS[op.name].cost >= COSTLY]
+
+
+def free_loops(update: ir.Update, path: Path) -> list[ir.For]:
+    """The loops whose iterations accumulate into different cells, or each into accumulators of their own."""
+    indexing = variables(update.indices)
+    return [loop for loop in loops_on(path) if loop.var in indexing or update.buffer in allocated(loop.body)]
+
+
+def is_contraction(update: ir.Update, free: list[ir.For]) -> bool:
+    return reread_each_other([variables(load) for load in find(update.value, ir.Load)], (loop.var for loop in free))
+
+
+def has_contraction(nest: ir.For) -> bool:
+    """Whether the nest is worth a closer look: a reduction, in two loops that reread each other's operands."""
+    return any(
+        reread_each_other(
+            [*map(variables, find(loops[-1].body, ir.Load)), *map(variables, costly_parts(stmt))],
+            (loop.var for loop in free_loops(stmt, path)),
+        )
+        for stmt, path in statement_paths((nest,))
+        if isinstance(stmt, ir.Update) and len(loops := loops_on(path)) > 2
+    )
+
+
+def tiled_reductions(nest: ir.Stmt) -> list[ir.For]:
+    """The reduction loop of each contraction that can have a register tile as it stands."""
+    found = {}
+    for stmt, path in statement_paths((nest,)):
+        if isinstance(stmt, ir.Update) and len(path) > 2 and (reduction := _tiled_reduction(stmt, path)):
+            found[reduction.name] = reduction
+    return list(found.values())
+
+
+def _tiled_reduction(update: ir.Update, path: Path) -> ir.For | None:
+    free, loops = free_loops(update, path), loops_on(path)
+    if not free or free[-1] is loops[-1]:
+        return None
+    perfect = next(band(loop)[: len(free) - at] for at, loop in enumerate(free) if _ends_at(loop, free[-1]))
+    inner = [stmt for stmt in free[-1].body if loops_in((stmt,))]
+    is_alone = len(inner) == 1 and isinstance(inner[0], ir.For)
+    return loops_in(inner)[0] if is_alone and is_contraction(update, perfect) else None
+
+
+def _ends_at(loop: ir.For, last: ir.For) -> bool:
+    return any(inner is last for inner in band(loop))
+
+
+def rereads_matrix(row: ir.For) -> bool:
+    """Whether a reduction two loops down reads a matrix that is the same for every iteration of this loop."""
+    return any(
+        row.var not in variables(load) and {middle.var, inner.var} <= variables(load)
+        for middle in loops_in(row.body)
+        for inner in loops_in(middle.body)
+        if find(inner, ir.Update)
+        for load in find(inner, ir.Load)
+    )
+
+
+def is_reduction(loop: ir.For) -> bool:
+    """Whether it is a perfect nest that accumulates into the same cells throughout."""
+    loops = band(loop)
+    updates = find(loops[-1].body, ir.Update)
+    stays = not variables([index for update in updates for index in update.indices]) & {each.var for each in loops}
+    return bool(updates) and stays and not loops_in(loops[-1].body)
+
+
+def half_factors(body: ir.Block) -> tuple[ir.Expr, ir.Expr] | None:
+    """For a body that only adds the product of two 16-bit floats of one dtype to a float32, those two."""
+    match body:
+        case (ir.Update(total, _, ir.Op("mul", (ir.Cast(a), ir.Cast(b))), "add"),) if total.dtype is FLOAT32:
+            if a.dtype.is_half and a.dtype is b.dtype and total not in touched((a, b)):
+                return a, b
+    return None

@@ -1,0 +1,234 @@
+"""Rewrites that make one test outside a nest, so that the usual case runs without a test in every iteration."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+
+from hybrid.analysis.bounds import is_always_reached, stays_in_range
+from hybrid.analysis.places import Place, node_paths
+from hybrid.ir import build, linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import BOOL, FLOAT32, INT64
+from hybrid.ir.traversal import (
+    Names,
+    allocated,
+    clone,
+    clone_loop,
+    find,
+    loops_in,
+    statements,
+    substitute,
+    touched,
+    transform,
+    variables,
+    written,
+)
+from hybrid.transforms.passes.checks import without_proved_checks
+from hybrid.transforms.rewrites.step import Step, replace_loop
+
+_UNWATCHFUL = {"min": "lesser", "max": "greater"}
+_BOTH = frozenset({-1, 1})
+Infinities = frozenset[int]  # the signs of those that a value may be
+
+
+def whole_length(loop: ir.For) -> ir.Const | None:
+    """For a loop that stops at `min(constant, ...)`, the constant."""
+    limits = linear.minimands(loop.stop)
+    constants = [limit for limit in limits if isinstance(limit, ir.Const)]
+    return constants[0] if len(constants) == 1 < len(limits) and not touched(loop.stop) else None
+
+
+@dataclass(frozen=True)
+class Specialise(Step):
+    """The loop's body is written twice. The first copy runs where each loop in `whole` goes its whole length."""
+
+    whole: tuple[str, ...]
+
+    def describe(self) -> str:
+        return f"give the whole tiles of {self.loop} their own code"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        loop, _ = self.editable(program, self.loop)
+        inner = {each.name: each for each in loops_in(loop.body)}
+        lengths: dict[ir.Expr, ir.Const] = {}
+        for name in self.whole:
+            length = whole_length(inner[name]) if name in inner else None
+            if length is None or variables(inner[name].stop) & {each.var for each in inner.values()}:
+                raise self.refusal(f"{name} is not a tile whose length is known at the start of the body", loop)
+            lengths[inner[name].stop] = length
+
+        def lengthened(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
+            return replace(node, stop=lengths.get(node.stop, node.stop)) if isinstance(node, ir.For) else node
+
+        test = build.all_of(build.op("eq", stop, length) for stop, length in lengths.items())
+        versions = ir.If(test, transform(loop.body, lengthened), clone(loop.body, Names(program)))
+        return replace_loop(program, self.loop, replace(loop, body=(versions,)))
+
+
+@dataclass(frozen=True)
+class Limit(Step):
+    """The loop stops short of the first iteration that would run off the end of an axis, so its checks can go.
+
+    Its length is read into the scalar `length`, outside the loops that do not change it. If it was longer than the
+    limit, the checks that would have failed do so after those loops.
+    """
+
+    length: str
+
+    def describe(self) -> str:
+        return f"check the length of {self.loop} once, and not each index"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        loop, place = self.editable(program, self.loop)
+        self.require_new(program, self.length)
+        ends = self._ends(loop, place)
+        if not ends or not isinstance(loop.start, ir.Const):
+            raise self.refusal("no iteration is sure to index an axis by its counter", loop)
+        length, limit = ir.Buffer(self.length, INT64), reduce(partial(build.op, "min"), dict.fromkeys(ends.values()))
+        stop = build.op("min", build.op("max", ir.Load(length), loop.start), limit)  # so that no count can overflow
+        (limited,) = without_proved_checks((replace(loop, stop=stop),), place)
+        if len(find(limited, ir.Check)) >= len(find(loop, ir.Check)):
+            raise self.refusal("its checks would stay", loop)
+
+        first = build.op("max", loop.start, limit)
+        failing = (ir.Store(length, (), substitute(check, {loop.var: first}), span=check.span) for check in ends)
+        reading = ir.Store(length, (), loop.stop, span=loop.span)
+        outermost = self._outermost(loop, place, reading)
+        rewritten = replace_loop(program, self.loop, limited)
+        nest, afterwards = (
+            self.find(rewritten, outermost)[0],
+            ir.If(build.op("gt", ir.Load(length), first), tuple(failing)),
+        )
+        return replace_loop(rewritten, outermost, ir.Allocate(length), reading, nest, afterwards)
+
+    def _ends(self, loop: ir.For, place: Place) -> dict[ir.Check, ir.Expr]:
+        """The checks that every iteration makes of its counter, each with the counter's first value that fails."""
+        inside, ends = place.within(loop), {}
+        for node, path in node_paths(loop.body):
+            match node:
+                case ir.Check(value, (low, high)) if value.dtype is INT64 and not touched(node):
+                    shift = linear.sub(value, loop.var)
+                    is_fixed = place.ranges.ceiling(high) == high and place.ranges.ceiling(low) == low
+                    is_near = isinstance(shift, ir.Const) and abs(shift.value) < 2**32
+                    if is_near and is_fixed and is_always_reached(inside, path):
+                        ends[node] = linear.sub(high, shift)
+        return ends
+
+    def _outermost(self, loop: ir.For, place: Place, reading: ir.Store) -> str:
+        """The outermost loop ahead of which the length can be read."""
+        name = loop.name
+        for depth in reversed(range(len(place.path))):
+            outer, outside = place.path[depth], Place(place.program, place.path[:depth])
+            if not (isinstance(outer, ir.For) and is_always_reached(outside, (outer,))):
+                break
+            changes = outer.var in variables(loop.stop) or touched(loop.stop) & (
+                written((outer,)) | allocated((outer,))
+            )
+            if changes or not stays_in_range(outside, (reading,)):
+                break
+            name = outer.name
+        return name
+
+
+def extrema_of(nest: ir.For) -> list[ir.Update]:
+    return [update for update in find(nest, ir.Update) if update.op in _UNWATCHFUL and update.buffer.dtype.is_float]
+
+
+@dataclass(frozen=True)
+class _Operands:
+    """What follows if no fixed tensor has a NaN, or an infinity other than these."""
+
+    changing: set[ir.Buffer]
+    allowed: Infinities
+
+    def without_nan(self, expr: ir.Expr) -> tuple[ir.Expr, Infinities] | None:
+        """If the expression cannot be NaN: a cheaper spelling of it, and the infinities that it can be."""
+        match expr:
+            case _ if not expr.dtype.is_float:
+                return expr, Infinities()
+            case ir.Const(value) if not math.isnan(value):
+                return expr, Infinities([int(math.copysign(1, value))] if math.isinf(value) else [])
+            case ir.Load(buffer) if buffer not in self.changing:
+                return expr, self.allowed
+            case ir.Cast(value, dtype) if inner := self.without_nan(value):
+                widens = value.dtype.is_float and value.dtype.size < dtype.size
+                return replace(expr, value=inner[0]), inner[1] if widens else _BOTH
+            case ir.Op(name, args) if len(known := [*filter(None, map(self.without_nan, args))]) == len(args):
+                args, signs = tuple(arg for arg, _ in known), [each for _, each in known]
+                if name in _UNWATCHFUL:
+                    return replace(expr, name=_UNWATCHFUL[name], args=args[::-1]), signs[0] | signs[1]
+                if (infinities := _infinities(name, signs)) is not None:
+                    return replace(expr, args=args), infinities
+        return None
+
+
+def _infinities(name: str, operands: list[Infinities]) -> Infinities | None:
+    """None if the result may be NaN. Any arithmetic may overflow."""
+    match name, operands:
+        case "neg", [signs]:
+            return Infinities(-sign for sign in signs)
+        case "abs" | "square", _:
+            return Infinities([1])
+        case "add", [left, right] if not any(-sign in right for sign in left):
+            return _BOTH
+        case "sub", [left, right] if not left & right:
+            return _BOTH
+        case "mul", [left, right] if not left | right:
+            return _BOTH
+    return None
+
+
+@dataclass(frozen=True)
+class VersionOnNan(Step):
+    """The nest is written twice. The first copy runs if its operands are such that no term of an extremum is NaN.
+
+    The second is named `careful`.
+    """
+
+    careful: str
+
+    def describe(self) -> str:
+        return f"look for NaN before {self.loop}, and not in each of its terms"
+
+    def apply(self, program: ir.Program) -> ir.Program:
+        nest, _ = self.editable(program, self.loop)
+        names = self.require_new(program, self.careful)
+        updates, changing = extrema_of(nest), written((nest,)) | allocated((nest,))
+        if program.strict:
+            raise self.refusal("strict=True keeps the sign of a zero", nest)
+        # An infinity that never wins is common, as the length of a missing edge, so it is let through if it can be.
+        losing = Infinities(1 if update.op == "min" else -1 for update in updates)
+        for allowed in (_BOTH, losing, Infinities()):
+            terms = [_Operands(changing, allowed).without_nan(update.value) for update in updates]
+            if updates and all(terms):
+                break
+        else:
+            raise self.refusal("it has no extremum whose terms the operands can vouch for", nest)
+        quick = {
+            u: replace(u, op=_UNWATCHFUL[u.op], value=term[0]) for u, term in zip(updates, terms, strict=True) if term
+        }
+
+        suspect = ir.Buffer(names.fresh("suspect"), BOOL)
+        read = touched([update.value for update in updates]) - changing  # the others only reach tests and integers
+        tensors = sorted((tensor for tensor in read if tensor.dtype.is_float), key=lambda tensor: tensor.name)
+        looks = [stmt for tensor in tensors for stmt in _look(tensor, allowed, suspect, names)]
+        careful = clone_loop(nest, self.careful, names)
+        unwatchful = transform(nest, lambda node: quick.get(node, node) if isinstance(node, ir.Update) else node)
+        choice = ir.If(ir.Load(suspect), (careful,), (unwatchful,))
+        screened = replace_loop(
+            program, self.loop, ir.Allocate(suspect), ir.Store(suspect, (), build.FALSE), *looks, choice
+        )
+        self.require_written(screened, list(statements(looks)), nest)
+        return screened
+
+
+def _look(tensor: ir.Buffer, allowed: Infinities, suspect: ir.Buffer, names: Names) -> ir.Block:
+    counters = build.counters_for(tensor, names)
+    value: ir.Expr = ir.Load(tensor, counters)
+    value = build.cast(value, FLOAT32) if value.dtype.is_half else value
+    below, above = (build.const(bound, value.dtype) for bound in (-math.inf, math.inf))
+    tests = [
+        build.op("ge" if -1 in allowed else "gt", value, below),
+        build.op("le" if 1 in allowed else "lt", value, above),
+    ]
+    return build.nest(counters, tensor.shape, [ir.Update(suspect, (), build.op("invert", build.all_of(tests)), "or")])
