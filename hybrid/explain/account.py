@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from hybrid.explain import figures
-from hybrid.explain.checks import remaining_checks
-from hybrid.explain.document import Note, Tone, counted
-from hybrid.explain.fates import Fates
+from hybrid.analysis.places import Path, Place, loops_on, nested_blocks, operand_paths
+from hybrid.errors import Span
+from hybrid.explain.document import Listing, Note, Tone, counted
 from hybrid.explain.lineage import trace
-from hybrid.explain.margin import Margin
-from hybrid.explain.work import known, size_in_bytes, work_of
+from hybrid.explain.listings import is_ours, listings
+from hybrid.explain.remarks import Remarks
+from hybrid.explain.work import Values, brief, byte_count, known, size_in_bytes, totals, work_of
+from hybrid.frontends.script.source import Source
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import Number
 from hybrid.ir.printer import show
-from hybrid.ir.traversal import allocated, loops_in
+from hybrid.ir.traversal import allocated, find, loops_in, statements, walk
 from hybrid.runtime.builds import Build
 
 if TYPE_CHECKING:
     from hybrid.driver.loading import AnyBuild
+
+_HOISTED = "one test ahead of the loop stands for its checks; if that fails, a slower, checked copy runs"
 
 
 class Account:
@@ -29,18 +34,18 @@ class Account:
         parameters = (*(size for size, _ in self._program.sizes), *self._program.scalars)
         self._values = {var.name: value for var, value in zip(parameters, (*sizes, *scalars), strict=True)}
         self._lineage = trace(build.unscheduled, build.steps)
-        self._fates = Fates(build.unscheduled, self._lineage)
-        self._checks = remaining_checks(build.unscheduled, build.scheduled)
-        self.margin = Margin(build.unscheduled, self._fates, self._values)
+        self._remarks = Remarks(build.unscheduled, self._lineage)
+        self._checks = _remaining_checks(build.unscheduled, build.scheduled)
+        self.margin = Margin(build.unscheduled, self._remarks, self._values)
         for span, caution in (*self._checks, *((span, message) for message, span in build.warnings)):
             self.margin.add(span, Note(caution, Tone.CAUTION))
 
     def terms(self) -> list[str]:
-        return list(map(str, self._fates.terms))
+        return list(map(str, self._remarks.terms))
 
     def ways(self) -> list[str]:
         """How the loops run, without saying which is which."""
-        return list(self._fates.ways)
+        return list(self._remarks.ways)
 
     def signature(self) -> str:
         def typed(buffer: ir.Buffer) -> str:
@@ -53,10 +58,10 @@ class Account:
 
     def work(self, names_tensors: bool = True) -> list[str]:
         program = self._program
-        lines = list(figures.totals(work_of(program, program.body, self._values), program, names_tensors))
+        lines = list(totals(work_of(program, program.body, self._values), program, names_tensors))
         scratch = sorted((each for each in allocated(self._build.scheduled.body) if each.shape), key=lambda b: b.name)
         if scratch and names_tensors:
-            sizes = (f"{each.name} ({figures.size(size_in_bytes(each, self._values))})" for each in scratch)
+            sizes = (f"{each.name} ({byte_count(size_in_bytes(each, self._values))})" for each in scratch)
             lines.append(f"scratch: {', '.join(sizes)}")
         return lines
 
@@ -84,3 +89,99 @@ class Account:
         labels = [f"line{'s' * (len(each) > 1)} {', '.join(map(str, each[:3]))}" if each else "" for each in places]
         width = max(map(len, labels), default=0)
         return [f"{label:<{width}}  {step.describe()}" for label, step in zip(labels, self._build.steps, strict=True)]
+
+
+class Margin:
+    """The notes that stand beside the source: each loop's remark, each nest's work, and what to beware of."""
+
+    def __init__(self, program: ir.Program, remarks: Remarks, values: Values) -> None:
+        self._program, self._remarks = program, remarks
+        self._notes: dict[tuple[str, int], dict[Note, None]] = defaultdict(dict)  # by file and line
+        self._noted: dict[Span, None] = {}
+        self._first_notes: dict[tuple[Span, str], list[Note]] = {}
+        self.sourceless: list[str] = []  # the remarks on the loops that no line stands for
+        usual = _usual_statements(program.body)
+        loops = [(stmt, path) for stmt, path in usual if isinstance(stmt, ir.For | ir.While) and not _only_clears(stmt)]
+        for loop, path in loops:
+            self._note_loop(loop, path)
+        for loop, path in loops:
+            if not any(isinstance(frame, ir.For) or frame.condition is None for frame in path):
+                self.add(loop.span, Note(brief(work_of(program, (loop,), values))))
+
+    def listings(self, source: Source | None, missing: Note, is_shown: Callable[[str], bool]) -> list[Listing]:
+        """`missing` goes beside a loop that is not in the program. `is_shown` is asked about each file."""
+        spans = dict.fromkeys([*self._noted, *(node.span for node in walk(self._program.body))])
+        return listings(source, [span for span in spans if span and is_shown(span.file)], self._notes, missing)
+
+    def add(self, span: Span | None, note: Note) -> None:
+        if span:
+            self._notes[span.file, span.line][note] = self._noted[span] = None
+
+    def _note_loop(self, loop: ir.For | ir.While, path: Path) -> None:
+        if isinstance(loop, ir.While):
+            notes, label = [Note("serial: each turn of a while loop decides whether there is another", Tone.SERIAL)], ""
+        else:
+            notes, label = self._remarks.notes(loop, Place(self._program, path)), _label(loop, path)
+        if loop.span is None:
+            self.sourceless += [f"{show(loop).partition(':')[0]}: {note.text}" for note in notes]
+            return
+        # A helper that is called twice, or a backward pass, has several loops for one line.
+        first = self._first_notes.setdefault((loop.span, label), notes)
+        for note in notes:
+            again = "" if note in first else "again, "
+            self.add(loop.span, Note(label + again + note.text, note.tone))
+
+
+def _only_clears(loop: ir.For | ir.While) -> bool:
+    """Whether it is one of ours, that fills a new tensor."""
+    return loop.span is None and not find(loop, ir.Load)
+
+
+def _label(loop: ir.For, path: Path) -> str:
+    """Tells apart the nested loops that one line makes, as with `grid` or `compute`."""
+    around = [other for other in loops_on(path) if _line_of(other) == _line_of(loop)]
+    nest = [*around, *(inner for inner in loops_in((loop,)) if _line_of(inner) == _line_of(loop))]
+    names = [re.sub(r"(_\d+)+$", "", each.name) for each in nest]
+    if len(nest) == 1 or loop.span is None:
+        return ""
+    return f"{names[len(around)]}: " if len(set(names)) == len(nest) else f"axis {len(around)}: "
+
+
+def _line_of(node: ir.Node) -> tuple[str, int] | None:
+    return (node.span.file, node.span.line) if node.span else None
+
+
+def _remaining_checks(unscheduled: ir.Program, scheduled: ir.Program) -> list[tuple[Span | None, str]]:
+    """The checks that are left to run time, in words, in the order of their lines."""
+    usual = (
+        node for stmt, _ in _usual_statements(scheduled.body) for node in (stmt, *(n for n, _ in operand_paths(stmt)))
+    )
+    found = {(_users(node.span), _check(node)): None for node in usual if isinstance(node, ir.Check | ir.Assert)}
+    found |= {(_users(stmt.span), _HOISTED): None for stmt in statements(unscheduled.body) if _is_hoisted_test(stmt)}
+    return sorted(found, key=lambda each: each[0].line if each[0] else 0)
+
+
+def _users(span: Span | None) -> Span | None:
+    """A line of one of our own operators would mean nothing to the reader."""
+    return None if span is None or is_ours(span.file) else span
+
+
+def _is_hoisted_test(stmt: ir.Stmt) -> bool:
+    """It takes the span of the nest that it chooses a copy of."""
+    if not isinstance(stmt, ir.If) or stmt.span is None:
+        return False
+    return any(each.span == stmt.span and isinstance(each, ir.For | ir.While) for each in statements(stmt.otherwise))
+
+
+def _usual_statements(block: ir.Block, path: Path = ()) -> Iterator[tuple[ir.Stmt, Path]]:
+    """All but those of the checked copies of nests."""
+    for stmt in block:
+        yield stmt, path
+        for inner, frame in nested_blocks(stmt)[: 1 if _is_hoisted_test(stmt) else None]:
+            yield from _usual_statements(inner, (*path, frame))
+
+
+def _check(node: ir.Check | ir.Assert) -> str:
+    span = _users(node.span)
+    subject = f"`{span.text[span.start : span.end]}`" if span else "an operator" if node.span else "generated code"
+    return f"{subject} is checked as it runs, and may raise {node.fault.error.__name__}"

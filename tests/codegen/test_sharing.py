@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from hybrid.codegen.cpu.sharing import with_shared_arithmetic
+from hybrid.codegen.cpu.function import with_shared_arithmetic
 from hybrid.ir.traversal import Names
 
 

@@ -86,8 +86,8 @@ def test_loops_that_were_merged_or_flattened_keep_their_fates():
 
 def test_a_search_is_not_called_serial():
     text = "def f(x):\n  at = 0\n  for i in range(len(x)):\n    if x[i] > x[at]:\n      at = i\n  return at"
-    fate = notes(hybrid.kernel(text).explain(blank(4000)), "for i")
-    assert fate.startswith("vectors of") and "serial" not in fate
+    remark = notes(hybrid.kernel(text).explain(blank(4000)), "for i")
+    assert remark.startswith("vectors of") and "serial" not in remark
 
 
 @dataclass(frozen=True)
@@ -152,8 +152,8 @@ def test_the_other_frontends_and_a_backward_pass():
         return ib.get()
 
     x = blank(256, 256)
-    fates = notes(hybrid.kernel(product).explain(x, x, target="cuda"), "te.compute")
-    assert re.match(r"i: blocks.*\nj: blocks.*\nk: .*\n33.6 million operations", fates)
+    remarks = notes(hybrid.kernel(product).explain(x, x, target="cuda"), "te.compute")
+    assert re.match(r"i: blocks.*\nj: blocks.*\nk: .*\n33.6 million operations", remarks)
     built = hybrid.kernel(lambda v: te.extern(v.shape, [v], doubled, dtype=v.dtype))
     assert notes(built.explain(blank(256)), "ib.for_range").startswith("vectors of")
     report = backward_of(hybrid.kernel(workloads.softmax), [0], [0]).explain(x, (x,), (x,), target="cuda")

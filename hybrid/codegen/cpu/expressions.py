@@ -11,22 +11,17 @@ from dataclasses import dataclass, field, replace
 
 from hybrid.analysis.ranges import Ranges
 from hybrid.codegen import syntax
-from hybrid.codegen.cpu.accesses import Accesses
-from hybrid.codegen.cpu.faults import Faults, is_of_index
 from hybrid.codegen.cpu.function import FunctionBuilder
-from hybrid.codegen.cpu.lanes import Lanes
-from hybrid.codegen.cpu.lookahead import upcoming
-from hybrid.codegen.cpu.thresholds import threshold
-from hybrid.codegen.cpu.words import word_in_memory
-from hybrid.codegen.operands import factors, is_product, unconditional_loads
-from hybrid.ir import build
+from hybrid.codegen.cpu.idioms import FEWEST_COLUMNS, column_runs, strided_loads, threshold, upcoming, word_in_memory
+from hybrid.codegen.cpu.lanes import Accesses, Faults, Lanes, is_of_index
+from hybrid.codegen.expressions import ARITHMETIC, COMPARISONS, factors, is_product, unconditional_loads
+from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
 from hybrid.ir.operators import DOT_PRODUCTS
-from hybrid.ir.traversal import find, may_fault, touched
+from hybrid.ir.traversal import find, may_fault, substitute, touched
 
-_ARITHMETIC = {"add": ast.Add, "sub": ast.Sub, "mul": ast.Mult}
-_COMPARISONS = {"lt": ast.Lt, "le": ast.LtE, "gt": ast.Gt, "ge": ast.GtE, "eq": ast.Eq, "ne": ast.NotEq}
+_WIDEST_TRANSPOSE = 16
 
 
 @dataclass(frozen=True)
@@ -110,12 +105,12 @@ class Expressions:
         raise AssertionError(expr)  # the verifier lets a window or a text stand only in a call
 
     def _operation(self, expr: ir.Op, name: str, args: tuple[ir.Expr, ...]) -> ast.expr:
-        if args[0].dtype is INT64 and (name in _ARITHMETIC or name in _COMPARISONS) and not self.varies(expr):
+        if args[0].dtype is INT64 and (name in ARITHMETIC or name in COMPARISONS) and not self.varies(expr):
             a, b = map(self.value, args)
-            if name in _COMPARISONS:
-                return syntax.compare(a, _COMPARISONS[name](), b)
+            if name in COMPARISONS:
+                return syntax.compare(a, COMPARISONS[name](), b)
             # numba's own arithmetic assumes that there is no overflow.
-            return self.code.op(name, a, b) if self.ranges.may_wrap(expr) else syntax.binary(a, _ARITHMETIC[name](), b)
+            return self.code.op(name, a, b) if self.ranges.may_wrap(expr) else syntax.binary(a, ARITHMETIC[name](), b)
         if special := self._leading_lanes(expr) or self._wrapped_index(expr) or self._words(expr):
             return special
         if name in ("add", "sub") and self.multipliers_idle and expr.dtype.is_float and self.varies(expr):
@@ -124,7 +119,7 @@ class Expressions:
         return self.code.op(name, *map(self.value, args))
 
     def _leading_lanes(self, test: ir.Op) -> ast.expr | None:
-        if (lanes := self.lanes) is None or test.name not in _COMPARISONS:
+        if (lanes := self.lanes) is None or test.name not in COMPARISONS:
             return None
         if not (found := threshold(test, lanes.varying.counter, lanes.first, self.ranges)):
             return None
@@ -156,8 +151,7 @@ class Expressions:
             # An extremum tests its first operand for NaN, which for the term need not wait for the terms before.
             is_extremum = op in ("min", "max") and not self.program.strict
             return self.code.op(op, value, so_far) if is_extremum else self.code.op(op, so_far, value)
-        negated, parts = factors(term)
-        a, b = map(self.value, parts) if len(parts) == 2 else [self.code.named(self.value(parts[0]))] * 2
+        negated, a, b = factors(term, self.code, self.value)
         return self.code.op("fma", self.code.op("neg", a) if negated else a, b, so_far)
 
     def _select(self, expr: ir.Select) -> ast.expr:
@@ -190,3 +184,21 @@ class Expressions:
         if self.lanes and self.varies(model) and not self.varies(expr):
             return self.code.convert(self.value(expr), expr.dtype, self.lanes.width)
         return self.value(expr)
+
+
+def with_transposed_loads(expressions: Expressions, block: ir.Block) -> Expressions:
+    """Where strided loads together cover a block of memory, reads it by rows and turns it in registers."""
+    lanes, code = expressions.lanes, expressions.code
+    if lanes is None or lanes.mask or not FEWEST_COLUMNS <= lanes.width <= _WIDEST_TRANSPOSE:
+        return expressions
+    counter = lanes.varying.counter
+    loaded: dict[ir.Expr, ast.expr] = dict(expressions.loaded)
+    for (buffer, start, step), columns in strided_loads(block, counter).items():
+        for run in column_runs(columns, lanes.width):
+            names = [code.fresh(f"{buffer.name}_column") for _ in run]
+            corner = linear.add(substitute(start, {counter: lanes.first}), run.start)
+            operands = code.identifier(buffer.name), expressions.value(corner), expressions.value(step)
+            code.assign(names, code.call("load_columns", (lanes.width, len(run)), *operands))
+            for column, name in zip(run, names, strict=True):
+                loaded |= dict.fromkeys(columns[column], syntax.node(name))
+    return replace(expressions, loaded=loaded)

@@ -1,17 +1,22 @@
 """One of the CPU's functions under construction."""
 
 import ast
+import copy
 import keyword
 import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from itertools import groupby
 
 from hybrid.codegen import syntax
 from hybrid.codegen.cpu import abi
-from hybrid.codegen.cpu.sharing import with_shared_arithmetic
 from hybrid.codegen.function import Function, Writer, short_name
 from hybrid.codegen.syntax import Operand
 from hybrid.errors import Span
 from hybrid.ir.dtypes import BOOL, FLOAT64, INT64, DType
 from hybrid.ir.nodes import Const, Fault
+
+_Simple = ast.Assign | ast.Expr
 
 
 class FunctionBuilder(Writer):
@@ -53,3 +58,70 @@ class FunctionBuilder(Writer):
         for slot, number in enumerate(numbers):
             self.write(self.word("report", slot), self.convert(number, INT64))
         self.add(ast.Return(syntax.node(self.fault_code(fault, span))))
+
+
+def with_shared_arithmetic(block: Sequence[ast.stmt], fresh: Callable[[str], str]) -> list[ast.stmt]:
+    """Common subexpression elimination, for the index arithmetic that neighbouring statements repeat.
+
+    The addresses of a register tile differ only in a constant. LLVM would see that, but numba must first type and
+    lower every copy, which is much of a compilation. Assumes that Python's operators are applied only to indices.
+    """
+    shared: list[ast.stmt] = []
+    for is_simple, run in groupby(map(copy.copy, block), lambda stmt: isinstance(stmt, _Simple)):
+        statements = list(run)
+        for stmt in statements:
+            if isinstance(stmt, ast.If | ast.For | ast.While):
+                stmt.body, stmt.orelse = (with_shared_arithmetic(arm, fresh) for arm in (stmt.body, stmt.orelse))
+        shared += _Run(fresh).shared([s for s in statements if isinstance(s, _Simple)]) if is_simple else statements
+    return shared
+
+
+class _Run:
+    """Statements that always run one after another."""
+
+    def __init__(self, fresh: Callable[[str], str]) -> None:
+        self._fresh, self._code = fresh, syntax.Statements()
+        self._assignments: Counter[str] = Counter()
+        self._nodes: dict[Hashable, ast.expr] = {}
+        self._uses: Counter[ast.expr] = Counter()
+        self._names: dict[ast.expr, str] = {}
+
+    def shared(self, statements: list[_Simple]) -> list[ast.stmt]:
+        for stmt in statements:
+            stmt.value = self._interned(stmt.value)
+            self._uses[stmt.value] += 1
+            for target in stmt.targets if isinstance(stmt, ast.Assign) else ():
+                self._assignments.update(node.id for node in ast.walk(target) if isinstance(node, ast.Name))
+        for stmt in statements:
+            stmt.value = self._named(stmt.value)
+            self._code.add(stmt)
+        return self._code.block
+
+    def _interned(self, expr: ast.expr) -> ast.expr:
+        """One node for all the arithmetic that has the same value. Every call is a value of its own."""
+        node, operands = copy.copy(expr), []
+        key: Hashable = node
+        match node:
+            case ast.Name(name):
+                key = name, self._assignments[name]
+            case ast.Constant(value) | ast.UnaryOp(ast.USub(), ast.Constant(value)):
+                key = isinstance(node, ast.UnaryOp), repr(value)
+            case ast.BinOp(left, operator, right):
+                node.left, node.right = operands = [self._interned(left), self._interned(right)]
+                key = type(operator), *operands
+            case ast.Call(args=arguments):
+                node.args = operands = [self._interned(argument) for argument in arguments]
+        if key not in self._nodes:
+            self._nodes[key] = node
+            self._uses.update(operands)
+        return self._nodes[key]
+
+    def _named(self, node: ast.expr) -> ast.expr:
+        if isinstance(node, ast.Call):
+            node.args = [self._named(argument) for argument in node.args]
+        elif isinstance(node, ast.BinOp) and node not in self._names:
+            node.left, node.right = self._named(node.left), self._named(node.right)
+            if self._uses[node] > 1:
+                self._names[node] = self._fresh("offset")
+                self._code.assign(self._names[node], node)
+        return syntax.node(self._names.get(node, node))

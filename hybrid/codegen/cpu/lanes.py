@@ -1,17 +1,26 @@
-"""Which iterations of a vector loop the code at hand stands for."""
+"""What depends on which lanes are active: loads, stores, and the tests for faults."""
 
 from __future__ import annotations
 
 import ast
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from hybrid.analysis.lockstep import Varying
+from hybrid.analysis.lockstep import SHUFFLED_STRIDE, Varying
+from hybrid.analysis.ranges import Ranges
+from hybrid.codegen import syntax
 from hybrid.codegen.cpu.function import FunctionBuilder
+from hybrid.codegen.syntax import Operand
+from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import INT32, INT64
+from hybrid.ir.traversal import Access, substitute
 
 
 @dataclass(frozen=True)
 class Lanes:
+    """Which iterations of a vector loop the code at hand stands for."""
+
     varying: Varying
     width: int
     first: ir.Var  # the counter's value in lane 0
@@ -27,3 +36,133 @@ class Lanes:
         if self.mask is not None:
             condition = code.op("and", self.mask, condition)
         return replace(self, mask=code.named(condition, "mask"), diverged=True, may_be_empty=True)
+
+
+@dataclass(frozen=True)
+class Address:
+    """One offset; or lane 0's offset and the step to the next lane's; or, with no step, a vector of offsets."""
+
+    offset: ast.expr
+    step: ir.Expr | None
+    scalar: bool = False
+
+
+@dataclass(frozen=True)
+class Accesses:
+    """Loads and stores. How the cells of neighbouring lanes lie in memory decides which intrinsic makes each."""
+
+    code: FunctionBuilder
+    lanes: Lanes | None
+    value: Callable[[ir.Expr], ast.expr]
+
+    def address(self, access: Access) -> Address:
+        offset, lanes = linear.offset(access.buffer, access.indices), self.lanes
+        if lanes is None or (isinstance(access, ir.Load) and not lanes.varying.affects(access.indices)):
+            return Address(self.value(offset), None, scalar=True)
+        step = None if lanes.varying.affects_by_data(offset) else linear.slope(offset, lanes.varying.counter)
+        if step is None:
+            return Address(self.value(offset), None)
+        return Address(self.value(substitute(offset, {lanes.varying.counter: lanes.first})), step)
+
+    def load(self, access: Access, address: Address) -> ast.expr:
+        code, pointer = self.code, self.code.identifier(access.buffer.name)
+        if address.scalar or self.lanes is None:
+            return code.call("load", (1,), pointer, address.offset, name="load")
+        width, step = self.lanes.width, address.step
+        if isinstance(step, ir.Const) and (step.value == -1 or 1 <= step.value <= SHUFFLED_STRIDE):
+            spacing = {1: "", -1: "_reversed"}.get(int(step.value), f"_by{step.value}")
+            return self._masked("load", (width, int(step.value)), pointer, address.offset, name=f"load{width}{spacing}")
+        if step is not None and not self.lanes.mask:
+            return code.call("load_strided", (width,), pointer, address.offset, self.value(step))
+        return self._masked("gather", (), pointer, self._each_lane(address))
+
+    def load_words(self, lowest: ir.Load) -> ast.expr | None:
+        """The int32 that starts at each lane's cell, if those lie one after another."""
+        assert self.lanes
+        address, pointer = self.address(lowest), self.code.identifier(lowest.buffer.name)
+        if address.step != ir.Const(INT32.size // lowest.dtype.size):
+            return None
+        return self._masked("load_words", (self.lanes.width,), pointer, address.offset)
+
+    def prefetch(self, cell: ir.Load) -> None:
+        assert self.lanes
+        code, count = self.code, self.lanes.filled or self.lanes.width
+        code.add(code.call("prefetch", (count,), code.identifier(cell.buffer.name), self.address(cell).offset))
+
+    def store(self, access: Access, address: Address, value: ast.expr) -> None:
+        code, pointer = self.code, self.code.identifier(access.buffer.name)
+        if address.scalar or self.lanes is None:
+            code.add(code.call("store", (), pointer, address.offset, value))
+        elif address.step == build.ONE:
+            bypasses = isinstance(access, ir.Store) and access.streaming and not self.lanes.mask
+            code.add(self._masked("store_non_temporal" if bypasses else "store", (), pointer, address.offset, value))
+        elif address.step is not None and not self.lanes.mask:
+            code.add(code.call("store_strided", (), pointer, address.offset, value, self.value(address.step)))
+        else:
+            code.add(self._masked("scatter", (), pointer, self._each_lane(address), value))
+
+    def store_interleaved(self, first: ir.Store, fields: list[ast.expr]) -> None:
+        code, address = self.code, self.address(first)
+        assert isinstance(address.step, ir.Const)
+        operands = code.identifier(first.buffer.name), address.offset, ast.Tuple(fields, ast.Load())
+        code.add(self._masked("store_interleaved", (int(address.step.value),), *operands))
+
+    def _masked(self, family: str, parameters: tuple[int, ...], *operands: Operand, name: str = "") -> ast.expr:
+        """A call of the intrinsic, in its masked form unless every lane is active."""
+        assert self.lanes
+        if not (mask := self.lanes.mask):
+            return self.code.call(family, parameters, *operands, name=name)
+        return self.code.call(f"{family}_masked", parameters, *operands, mask, name=name and f"{name}_masked")
+
+    def _each_lane(self, address: Address) -> ast.expr:
+        assert self.lanes
+        if address.step is None:
+            return address.offset
+        steps = self.code.op("mul", self.code.call("count", (self.lanes.width,), 0), self.value(address.step))
+        return self.code.op("add", address.offset, steps)
+
+
+def is_of_index(check: ir.Check, extent: ir.Expr, ranges: Ranges) -> bool:
+    """Whether every value from 0 up to the extent passes, and no larger one."""
+    if check.dtype is not INT64 or check.bounds[1:] != (extent,):
+        return False
+    return ranges.interval(check.bounds[0])[1] <= 0 <= ranges.interval(extent)[0]
+
+
+@dataclass(frozen=True)
+class Faults:
+    """The tests that end a kernel with a fault. In a vector, the first active lane that fails gives the numbers."""
+
+    code: FunctionBuilder
+    lanes: Lanes | None
+
+    def check(self, check: ir.Check, value: ast.expr, *bounds: ast.expr) -> None:
+        code = self.code
+        if bounds and check.dtype.is_float:  # NaN fails too
+            failing = code.op(
+                "invert", code.op("and", code.op("ge", value, bounds[0]), code.op("lt", value, bounds[1]))
+            )
+        elif bounds:
+            failing = code.op("or", code.op("lt", value, bounds[0]), code.op("ge", value, bounds[1]))
+        else:
+            failing = code.op("eq", value, code.constant(build.const(0, check.dtype)))
+        self.fail_where(failing, check, *([value, bounds[1]] if bounds else []))
+
+    def wrapped_index(self, check: ir.Check, value: ast.expr, low: ast.expr, extent: ast.expr) -> ast.expr:
+        """One comparison lets through the usual index, which neither wraps nor faults. All lanes must share it."""
+        code, index = self.code, self.code.fresh("index")
+        code.assign(index, value)
+        with code.when(code.call("outside", (), index, extent)):
+            self.check(check, syntax.node(index), low, extent)
+            code.assign(index, code.op("add", index, extent))
+        return syntax.node(index)
+
+    def fail_where(self, failing: ast.expr, node: ir.Check | ir.Assert, *numbers: ast.expr) -> None:
+        code, lanes = self.code, self.lanes
+        if lanes and (lanes.may_be_empty or lanes.varying.affects(node)):
+            failed = lanes.where(code, failing).mask
+            assert failed
+            failing = code.call("any", (), failed)
+            numbers = tuple(code.call("first_where", (), failed, number) for number in numbers)
+        with code.when(failing):
+            code.fail(node.fault, node.span, *numbers)

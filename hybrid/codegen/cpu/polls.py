@@ -12,6 +12,7 @@ from hybrid.analysis.ranges import Ranges
 from hybrid.codegen import syntax
 from hybrid.codegen.cpu.abi import INTERRUPTED
 from hybrid.codegen.cpu.function import FunctionBuilder
+from hybrid.codegen.cpu.idioms import unchecked
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
@@ -89,15 +90,8 @@ def _is_bounded_by_memory(loop: ir.For) -> bool:
     if any(isinstance(stmt, ir.For | ir.While) for stmt in statements(loop.body)):
         return False
     certain = accesses([stmt.condition if isinstance(stmt, ir.If) else stmt for stmt in loop.body])
-    slopes = (linear.slope(_unchecked(index), loop.var) for access in certain for index in access.indices)
+    slopes = (linear.slope(unchecked(index), loop.var) for access in certain for index in access.indices)
     return any(isinstance(slope, ir.Const) and slope != build.ZERO for slope in slopes)
-
-
-def _unchecked(index: ir.Expr) -> ir.Expr:
-    match index:
-        case ir.Check(value) | ir.Op("wrap", (value, _)):
-            return _unchecked(value)
-    return index
 
 
 def start_budget(body: ir.Block, code: FunctionBuilder) -> None:

@@ -7,15 +7,15 @@ from dataclasses import replace
 
 from hybrid.analysis.lockstep import varying_in
 from hybrid.codegen import syntax
-from hybrid.codegen.cpu.calls import call_back
-from hybrid.codegen.cpu.expressions import Expressions
-from hybrid.codegen.cpu.interleaving import interleaved_stores
+from hybrid.codegen.cpu.abi import CALL_FAILED, Header
+from hybrid.codegen.cpu.expressions import Expressions, with_transposed_loads
+from hybrid.codegen.cpu.idioms import anticipated, interleaved_stores
 from hybrid.codegen.cpu.lanes import Lanes
-from hybrid.codegen.cpu.lookahead import anticipated
 from hybrid.codegen.cpu.polls import poll
-from hybrid.codegen.cpu.transposes import with_transposed_loads
+from hybrid.codegen.syntax import Operand
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import FLOAT64, INT64, DType
 from hybrid.ir.nodes import LoopKind, in_register
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.traversal import allocated, conjuncts, find, jumps, loops_in, may_fault
@@ -95,7 +95,7 @@ class Statements:
             case ir.Continue():
                 code.add(ast.Continue())
             case ir.Call():
-                call_back(stmt, len(self._calls), here)
+                _call_back(stmt, len(self._calls), here)
                 self._calls.append(stmt)
             case ir.Poll(cost):
                 poll(here.value(cost), code)
@@ -243,3 +243,29 @@ def _store(stmt: ir.Store | ir.Update, here: Expressions) -> None:
 
 def _stored_value(store: ir.Store, here: Expressions) -> ast.expr:
     return here.like(here.lanes.varying.counter, store.value) if here.lanes else here.value(store.value)
+
+
+def _call_back(call: ir.Call, number: int, here: Expressions) -> None:
+    """A call of a Python function: its arguments go into words on the stack, which the runtime's callback reads."""
+    code = here.code
+    words = [(INT64, 0), *(word for arg in call.args for word in _words(arg, here))]
+    code.assign(start := code.fresh("words"), code.call("address_of", (), code.call("local", (INT64, len(words)))))
+    for slot, (dtype, value) in enumerate(words):
+        code.write(code.word(start, slot, dtype), value)
+    code.add(code.call("call", (), code.read(Header.CALLBACK), "frame", number, start, 0, 0))
+    returned = code.call("load", (1,), code.word(start, 0), 0, name="load")
+    with code.when(syntax.compare(returned, ast.Eq(), 0)):
+        code.add(ast.Return(syntax.node(CALL_FAILED)))
+
+
+def _words(arg: ir.Expr, here: Expressions) -> list[tuple[DType, Operand]]:
+    code = here.code
+    if isinstance(arg, ir.Text):
+        return []
+    if not isinstance(arg, ir.Window):
+        wide = FLOAT64 if arg.dtype.is_float else INT64
+        return [(wide, code.named(here.value(build.cast(arg, wide))))]
+    offset = here.value(linear.mul(linear.offset(arg.buffer, arg.indices), arg.dtype.size))
+    address = code.op("add", code.call("address_of", (), code.identifier(arg.buffer.name)), offset)
+    strides = linear.strides(arg.buffer)[len(arg.indices) - len(arg.shape) :]
+    return [(INT64, code.named(value)) for value in (address, *map(here.value, (*arg.shape, *strides)))]

@@ -47,7 +47,7 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Launch:
+class KernelLaunch:
     kernel: int  # its position in `Module.kernels`
 
 
@@ -66,7 +66,7 @@ class Branch:
     otherwise: tuple[HostStep, ...]
 
 
-HostStep = Launch | Repeat | Branch | ir.Assert
+HostStep = KernelLaunch | Repeat | Branch | ir.Assert
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class Module:
     ) -> Iterator[tuple[int, int, list[ir.Buffer | Number]]]:
         for step in steps:
             match step:
-                case Launch(number):
+                case KernelLaunch(number):
                     kernel = self.kernels[number]
                     if (blocks := evaluate(kernel.blocks, values)) > 0:
                         given = [p if isinstance(p, ir.Buffer) else evaluate(p, values) for p in kernel.parameters]

@@ -3,20 +3,66 @@
 One is needed between two steps of which one may write a cell that another thread uses in the other. One is also
 needed between a step that may fault and one that waits for other threads, or that may never end without the fault:
 a thread that faults goes straight to the next Sync, and there takes the others with it.
+
+In a thread's program a THREAD loop has one iteration. It marks where threads part ways: inside it, control is the
+same only within each team of `width` neighbouring threads.
 """
 
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from hybrid.analysis.dependence import backward
 from hybrid.analysis.places import Guard, Place
-from hybrid.codegen.cuda.collectives import Sync, is_apart, is_product, waits
-from hybrid.codegen.cuda.shared_memory import Layout, overlap
+from hybrid.codegen.cuda.storage import Layout, overlap
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import find, jumps, map_blocks, may_fault, operands, statements, substitute, touched, written
+from hybrid.ir.traversal import (
+    Names,
+    find,
+    jumps,
+    map_blocks,
+    may_fault,
+    operands,
+    statements,
+    substitute,
+    touched,
+    written,
+)
 
 _Pending = tuple[ir.Stmt, ...]  # what may have run since the last Sync
+
+
+@dataclass(frozen=True)
+class Sync(ir.Barrier):
+    """A team of this many lanes meets, or with None the block. Each thread then sees what the others wrote."""
+
+    lanes: int | None
+
+
+@dataclass(frozen=True)
+class Combine(ir.Barrier):
+    """Each of `lanes` neighbouring threads gets the reduction of all their scalars. It orders no memory."""
+
+    scalar: ir.Buffer
+    op: str
+    lanes: int
+
+
+def apart(body: ir.Block, lanes: int, names: Names) -> ir.For:
+    return ir.For(ir.Var(names.fresh("apart")), build.ZERO, build.ONE, body, ir.LoopKind.THREAD, lanes)
+
+
+def is_apart(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.THREAD
+
+
+def is_matrix_nest(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.MATRIX
+
+
+def waits(block: ir.Block) -> bool:
+    """Whether a thread that runs it needs others to run it too."""
+    return any(isinstance(stmt, ir.Barrier) or is_matrix_nest(stmt) for stmt in statements(block))
 
 
 def synchronised(thread: ir.For, place: Place, memory: Collection[ir.Buffer], layout: Layout) -> ir.Block:
@@ -79,7 +125,7 @@ class _Barriers:
 
     def _is_entered(self, stmt: ir.Stmt) -> bool:
         """Whether it is control that the team shares, around something that may need a Sync."""
-        if is_apart(stmt) or is_product(stmt) or not isinstance(stmt, ir.If | ir.For | ir.While):
+        if is_apart(stmt) or is_matrix_nest(stmt) or not isinstance(stmt, ir.If | ir.For | ir.While):
             return False
         return any(map(is_apart, statements((stmt,)))) or waits((stmt,))
 

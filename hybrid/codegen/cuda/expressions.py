@@ -16,8 +16,8 @@ from hybrid.codegen import syntax
 from hybrid.codegen.cuda.abi import STATUS
 from hybrid.codegen.cuda.assumptions import HEADROOM, Assumptions
 from hybrid.codegen.cuda.storage import Storage
+from hybrid.codegen.expressions import ARITHMETIC, COMPARISONS, factors, is_product
 from hybrid.codegen.function import Writer, short_name
-from hybrid.codegen.operands import factors, is_product
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, FLOAT64, INT64, DType
@@ -25,8 +25,6 @@ from hybrid.ir.linear import Linear
 from hybrid.ir.traversal import Access, may_fault, touched
 from hybrid.transforms.passes.simplify import simplify_expr
 
-_ARITHMETIC = {"add": ast.Add, "sub": ast.Sub, "mul": ast.Mult}
-_COMPARISONS = {"lt": ast.Lt, "le": ast.LtE, "gt": ast.Gt, "ge": ast.GtE, "eq": ast.Eq, "ne": ast.NotEq}
 _ANY_ZERO = {"min": "least", "max": "greatest"}  # one instruction, which takes -0.0 to be less than 0.0
 
 
@@ -93,9 +91,9 @@ class Expressions:
 
     def _index(self, expr: ir.Op) -> ast.expr:
         name, args = expr.name, expr.args
-        if name in _COMPARISONS:
-            return syntax.compare(self.value(args[0]), _COMPARISONS[name](), self.value(args[1]))
-        if name in _ARITHMETIC:
+        if name in COMPARISONS:
+            return syntax.compare(self.value(args[0]), COMPARISONS[name](), self.value(args[1]))
+        if name in ARITHMETIC:
             return self.code.call("narrow", (), self._sum(expr)) if self.fits(expr) else self._sum(expr)
         if name in ("floordiv", "mod") and all(self.ranges.interval(arg)[0] >= 0 for arg in args):
             unsigned = DType.UINT32 if all(map(self.fits, args)) else DType.UINT64
@@ -106,14 +104,14 @@ class Expressions:
         return self._remembered(expr, self.op(name, INT64, *map(self.value, args)))
 
     def _sum(self, expr: ir.Expr) -> ast.expr:
-        if not (isinstance(expr, ir.Op) and expr.name in _ARITHMETIC) or expr in self.known:
+        if not (isinstance(expr, ir.Op) and expr.name in ARITHMETIC) or expr in self.known:
             return self.value(expr)
         a, b = map(self._sum, expr.args)
         # numba's own arithmetic assumes that there is no overflow.
         return (
             self.op(expr.name, INT64, a, b)
             if self.ranges.may_wrap(expr)
-            else syntax.binary(a, _ARITHMETIC[expr.name](), b)
+            else syntax.binary(a, ARITHMETIC[expr.name](), b)
         )
 
     def _remembered(self, expr: ir.Expr, value: ast.expr, wanted: str = "index") -> ast.expr:
@@ -129,8 +127,7 @@ class Expressions:
             return self.op(op, dtype, so_far, self.value(term))
         if op != "add" or not is_product(term):
             return self.op(_ANY_ZERO.get(op, op), dtype, so_far, self.value(term))
-        negated, parts = factors(term)
-        a, b = map(self.value, parts) if len(parts) == 2 else [self.code.named(self.value(parts[0]))] * 2
+        negated, a, b = factors(term, self.code, self.value)
         return self.op("fma", dtype, self.op("neg", dtype, a) if negated else a, b, so_far)
 
     def combination(self, op: str, dtype: DType, first: ast.expr, second: ast.expr) -> ast.expr:
@@ -205,7 +202,7 @@ class Expressions:
         rest = Linear(offset.terms, offset.constant - constant).expr()
         if isinstance(rest, ir.Const):
             return pointer, syntax.node(offset.constant)
-        if rest in self.known or not isinstance(rest, ir.Op) or rest.name not in _ARITHMETIC:
+        if rest in self.known or not isinstance(rest, ir.Op) or rest.name not in ARITHMETIC:
             return pointer, syntax.plus(self.value(rest), constant)
         # The cell is in range, so its offset is small if its buffer is, however large the terms may be.
         is_narrow = self.fits(rest) or self.assumptions.is_small(access.buffer)

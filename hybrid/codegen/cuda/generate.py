@@ -66,7 +66,7 @@ class _Generator:
         assert isinstance(stmt, ir.Assert)
         return stmt
 
-    def _in_one_block(self, body: ir.Block, outer: tuple[ir.For, ...]) -> abi.Launch:
+    def _in_one_block(self, body: ir.Block, outer: tuple[ir.For, ...]) -> abi.KernelLaunch:
         """For statements that the host cannot run, and that no planner has put in a grid."""
 
         def in_device_memory(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt | ir.Block:
@@ -80,8 +80,8 @@ class _Generator:
         only = ir.For(ir.Var(self._names.fresh("only")), build.ZERO, build.ONE, body, LoopKind.BLOCK, span=body[0].span)
         return self._launch(Band((only,)), outer)
 
-    def _launch(self, grid: Band, outer: tuple[ir.For, ...]) -> abi.Launch:
+    def _launch(self, grid: Band, outer: tuple[ir.For, ...]) -> abi.KernelLaunch:
         number, after_fault = len(self._kernels), bool(self._writer.faults) or may_fault(outer[:1])
         name = f"{self._program.name}_{number + 1}" if number else self._program.name
         self._kernels.append(self._writer.kernel(name, grid, outer, after_fault))
-        return abi.Launch(number)
+        return abi.KernelLaunch(number)

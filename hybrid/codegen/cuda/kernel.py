@@ -1,40 +1,46 @@
-"""One band of BLOCK loops becomes one kernel: the order of the stages."""
+"""One band of BLOCK loops becomes one kernel: the order of the stages, its parameters and its prologue."""
 
+import ast
 from dataclasses import dataclass, replace
 
 from hybrid.analysis.places import Place
 from hybrid.analysis.ranges import Ranges
-from hybrid.codegen.cuda import abi, opening
+from hybrid.codegen import syntax
+from hybrid.codegen.cuda import abi
 from hybrid.codegen.cuda.assumptions import Assumptions
 from hybrid.codegen.cuda.bands import Band
-from hybrid.codegen.cuda.barriers import synchronised
-from hybrid.codegen.cuda.collectives import Sync
+from hybrid.codegen.cuda.barriers import Sync, synchronised, waits
 from hybrid.codegen.cuda.expressions import Expressions
-from hybrid.codegen.cuda.parameters import with_doubles_from_host
-from hybrid.codegen.cuda.shared_memory import Layout, cells, lay_out, total_bytes
 from hybrid.codegen.cuda.spmd import distribute
 from hybrid.codegen.cuda.statements import Statements
-from hybrid.codegen.cuda.storage import Storage
+from hybrid.codegen.cuda.storage import Layout, Storage, cells, lay_out, total_bytes
 from hybrid.codegen.cuda.tensor_cores import TensorCores
 from hybrid.codegen.cuda.vectors import with_wide_accesses
-from hybrid.codegen.function import Writer
+from hybrid.codegen.function import Writer, short_name
 from hybrid.errors import CompileError, Span
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import FLOAT32, FLOAT64, INT64
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import (
     Names,
     allocated,
     jumps,
     loops_in,
+    map_operands,
     may_fault,
     statements,
     touched,
     transform,
+    variables,
+    walk,
+    written,
 )
 from hybrid.transforms.passes.simplify import simplify, simplify_expr
 
 _WORD = 8
+
+_Parameters = dict[str, ir.Buffer | ir.Expr]  # by their names in the source
 
 
 @dataclass(frozen=True)
@@ -50,19 +56,19 @@ class KernelWriter:
         loops = (*outer, *grid.loops)
         ranges = self.assumptions.ranges.within(*loops)
         thread, layout = self._thread_program(grid.body, loops, ranges)
-        thread, from_host = with_doubles_from_host(thread, self.program, self.names)
+        thread, from_host = _with_doubles_from_host(thread, self.program, self.names)
 
         code, storage = Writer(name, self.faults), Storage.of(thread.body)
         meetings = (None,) if may_fault(thread) and Sync(None) in statements(thread.body) else ()
         here = Expressions(code, ranges.within(thread), self.assumptions, self.program.strict, storage, meetings)
         buffers = sorted(storage.memory - layout.keys(), key=lambda buffer: buffer.name)
         buffers += [abi.STATUS] if after_fault or may_fault(thread) else []
-        numbers = {var: from_host.get(var, var) for var in opening.numbers_used(grid, thread, buffers)}
-        parameters = opening.take_buffers(buffers, thread, here) | opening.take_numbers(numbers, here)
+        numbers = {var: from_host.get(var, var) for var in _numbers_used(grid, thread, buffers)}
+        parameters = _take_buffers(buffers, thread, here) | _take_numbers(numbers, here)
         if after_fault:
-            opening.leave_after_fault(thread, here)
-        opening.name_indices(grid, thread, here)
-        opening.name_shared_buffers(layout, here)
+            _leave_after_fault(thread, here)
+        _name_indices(grid, thread, here)
+        _name_shared_buffers(layout, here)
         Statements(TensorCores(thread.var, layout)).block(thread.body, here)
 
         launch = simplify_expr(grid.trips, ranges), thread.width, total_bytes(layout)
@@ -119,3 +125,81 @@ def _check_limits(kernel: abi.Kernel, thread: ir.For, span: Span | None) -> None
     ):
         if amount > limit:
             raise CompileError(f"{kernel.function.name} needs {amount} {what}, and a GPU allows {limit}", span, remedy)
+
+
+def _with_doubles_from_host(thread: ir.For, program: ir.Program, names: Names) -> tuple[ir.For, dict[ir.Var, ir.Expr]]:
+    """Leaves float64 arithmetic on scalars and sizes to the host, so that a float32 kernel has none.
+
+    Also gives the new parameters, with their values.
+    """
+    parameters = {*program.scalars, *(size for size, _ in program.sizes)}
+    hoisted: dict[ir.Expr, ir.Var] = {}
+
+    def uses_doubles(expr: ir.Expr) -> bool:
+        return any(isinstance(node, ir.Expr) and node.dtype is FLOAT64 for node in walk(expr))
+
+    def outermost(expr: ir.Expr) -> ir.Expr:
+        if isinstance(expr, ir.Var | ir.Const) or not uses_doubles(expr):
+            return expr
+        if touched(expr) or may_fault(expr) or not variables(expr) <= parameters:
+            return map_operands(expr, outermost)
+        if expr not in hoisted:
+            hoisted[expr] = ir.Var(names.fresh("from_host"), expr.dtype)
+        return hoisted[expr]
+
+    if parameters:
+        thread = transform(thread, lambda node: map_operands(node, outermost) if isinstance(node, ir.Stmt) else node)
+    return thread, {var: expr for expr, var in hoisted.items()}
+
+
+def _take_buffers(buffers: list[ir.Buffer], thread: ir.For, here: Expressions) -> _Parameters:
+    code, changed = here.code, written(thread.body) | {abi.STATUS}
+    parameters: _Parameters = {}
+    for buffer in buffers:
+        parameters[address := code.fresh(f"{buffer.name}_address")] = buffer
+        family = "pointer" if buffer in changed else "input"
+        code.assign(code.identifier(buffer.name), code.call(family, (buffer.dtype,), address))
+    return parameters
+
+
+def _numbers_used(grid: Band, thread: ir.For, buffers: list[ir.Buffer]) -> list[ir.Var]:
+    """Every size that decides a buffer's extent is among them, so a launch says all that it may touch."""
+    extents = [extent for buffer in buffers for extent in (*buffer.shape, *(buffer.strides or ()))]
+    used = variables([thread, *extents, *(bound for loop in grid.loops for bound in (loop.start, loop.stop))])
+    return sorted(used - {*grid.counters, *(loop.var for loop in loops_in((thread,)))}, key=lambda var: var.name)
+
+
+def _take_numbers(values: dict[ir.Var, ir.Expr], here: Expressions) -> _Parameters:
+    code = here.code
+    parameters: _Parameters = {}
+    for var, value in values.items():
+        passed = var.dtype if var.dtype is FLOAT64 else FLOAT32 if var.dtype.is_float else INT64
+        parameters[given := code.fresh(f"{var.name}_given")] = build.cast(value, passed)
+        number = here.converted(syntax.node(given), passed, var.dtype)
+        is_narrow = var.dtype is INT64 and here.fits(var)
+        code.assign(code.identifier(var.name), code.call("narrow", (), number) if is_narrow else number)
+    return parameters
+
+
+def _leave_after_fault(thread: ir.For, here: Expressions) -> None:
+    """What an earlier launch left half done is not safe to go on with."""
+    code = here.code
+    failed = code.call("has_fault", (), code.identifier(abi.STATUS.name))
+    with code.when(here.vote(None, failed) if waits(thread.body) else failed):
+        code.add(ast.Return(None))
+
+
+def _name_indices(grid: Band, thread: ir.For, here: Expressions) -> None:
+    code, block = here.code, ir.Var("block number")  # the space keeps it apart from every name in the program
+    code.assign(code.identifier(thread.name), code.call("thread_index", (thread.width,), name="thread_index"))
+    code.assign(code.identifier(block.name), code.call("block_index", ()))
+    inside = here.nested(ir.For(block, build.ZERO, ir.Const(abi.MOST_BLOCKS), ()))
+    for counter, position in grid.positions(block).items():
+        code.assign(code.identifier(counter.name), inside.value(simplify_expr(position, inside.ranges)))
+
+
+def _name_shared_buffers(layout: Layout, here: Expressions) -> None:
+    for buffer, place in layout.items():
+        where = buffer.dtype, place.start, cells(buffer), total_bytes(layout)
+        pointer = here.code.call("shared", where, name=f"shared_{short_name(buffer.dtype)}")
+        here.code.assign(here.code.identifier(buffer.name), pointer)

@@ -4,14 +4,23 @@ A block is a team of threads, and a phase may divide it into smaller ones. Outsi
 do the same, except that only the first writes to memory.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 from hybrid.analysis.dependence import sole_reducer
 from hybrid.analysis.ranges import Ranges
-from hybrid.codegen.cuda import fragments, registers
 from hybrid.codegen.cuda.abi import WARP
 from hybrid.codegen.cuda.bands import Phase, thread_loops
-from hybrid.codegen.cuda.collectives import Combine, apart
+from hybrid.codegen.cuda.barriers import Combine, apart
+from hybrid.codegen.cuda.tensor_cores import (
+    Product,
+    fragment_indices,
+    fragment_of,
+    is_fragment,
+    matrix_nests,
+    own_cells,
+    with_tiles_written_out,
+)
 from hybrid.errors import InternalError
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
@@ -33,6 +42,8 @@ from hybrid.ir.traversal import (
 )
 
 _SHARED_KINDS = (LoopKind.BLOCK, LoopKind.THREAD, LoopKind.MATRIX)
+
+Axes = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -57,7 +68,7 @@ def distribute(body: ir.Block, ranges: Ranges, names: Names, strict: bool) -> Th
     threads = 1 if busiest == 1 else -(-busiest // WARP) * WARP
     thread = ir.For(ir.Var(names.fresh("thread")), build.ZERO, ir.Const(threads), (), LoopKind.THREAD, threads)
     lowering = _Lowering(thread.var, names, strict)
-    body = fragments.with_tiles_written_out(body, names)
+    body = with_tiles_written_out(body, names)
     body = lowering.team_body(body, _Team(thread.var, threads, ranges.within(thread)))
     return ThreadProgram(replace(thread, body=body), frozenset(lowering.shared))
 
@@ -103,7 +114,7 @@ class _Lowering:
         return self._together(body, replace(team, own=frozenset(buffers), alike=frozenset(alike)))
 
     def _stays_alike(self, scalar: ir.Buffer, body: ir.Block) -> bool:
-        parted = (*thread_loops(body), *fragments.matrix_nests(body))
+        parted = (*thread_loops(body), *matrix_nests(body))
         return all(
             loop.kind is LoopKind.THREAD and self._reducer(scalar, loop.body)
             for loop in parted
@@ -115,12 +126,12 @@ class _Lowering:
 
     def _place(self, buffer: ir.Buffer, body: ir.Block, team: _Team, slots: int) -> ir.Block:
         """Puts a buffer in registers if it can, and otherwise in shared memory."""
-        axes, lanes = registers.owned_axes(buffer, body, team.lanes) or ((), team.lanes)
-        in_fragments = lanes == WARP and len(buffer.shape) >= len(axes) + 2 and fragments.is_fragment(buffer, body)
+        axes, lanes = owned_axes(buffer, body, team.lanes) or ((), team.lanes)
+        in_fragments = lanes == WARP and len(buffer.shape) >= len(axes) + 2 and is_fragment(buffer, body)
         if lanes == 1 or in_fragments:
-            own = registers.without_axes(fragments.fragment_of(buffer) if in_fragments else buffer, axes)
-            held = fragments.fragment_indices if in_fragments else tuple
-            body = redirect(body, buffer, own, lambda at: registers.others(held(at), axes))
+            own = without_axes(fragment_of(buffer) if in_fragments else buffer, axes)
+            held = fragment_indices if in_fragments else tuple
+            body = redirect(body, buffer, own, lambda at: _other_axes(held(at), axes))
             self._private.add(own)
             return _reallocated(body, buffer, own)
         if not team.lanes:
@@ -158,10 +169,10 @@ class _Lowering:
         return apart((ir.If(condition, body),), 1, self._names)
 
     def _matrix(self, nest: ir.For, team: _Team) -> ir.Block:
-        product = fragments.Product.of(nest)
+        product = Product.of(nest)
         if team.lanes != WARP or (product and product.cell.buffer not in self._private):
             raise InternalError(f"the matrix loop {nest.name} is not a warp's, on its own fragments", nest.span)
-        return (nest,) if product else (apart(fragments.own_cells(nest, team.rank, self._names), 1, self._names),)
+        return (nest,) if product else (apart(own_cells(nest, team.rank, self._names), 1, self._names),)
 
     def _phase(self, phase: Phase, team: _Team) -> ir.Block:
         body, before, after = phase.band.body, list[ir.Stmt](), list[ir.Stmt]()
@@ -218,3 +229,39 @@ class _Lowering:
             ir.Store(part, (), ir.Select(exists, ir.Load(totals, (source,)), build.identity(op, part.dtype))),
             Combine(part, op, power_of_two_above(warps)),
         )
+
+
+def owned_axes(buffer: ir.Buffer, body: ir.Block, team: int | None) -> tuple[Axes, int] | None:
+    """The axes that only say whose a cell is, and how many lanes the owner has, if every access agrees.
+
+    No two threads then share the tensor, and each can keep its own part in registers.
+    """
+    found, seen = set(), 0
+    for loop in thread_loops(body):
+        phase = Phase.at(loop, team)
+        for use in accesses(loop.body, buffer):
+            if not all(counter in use.indices for counter in phase.band.counters):
+                return None
+            axes = tuple(map(use.indices.index, phase.band.counters))
+            if not _one_each(phase, tuple(buffer.shape[axis] for axis in axes)):
+                return None
+            found.add((axes, phase.lanes))
+            seen += 1
+    return found.pop() if len(found) == 1 and seen == len(accesses(body, buffer)) else None
+
+
+def _one_each(phase: Phase, extents: tuple[ir.Expr, ...]) -> bool:
+    """Whether the slot that runs an iteration is the position of its counters in axes of these extents."""
+    loops = phase.band.loops
+    lengths = [int(extent.value) for extent in extents if isinstance(extent, ir.Const)]
+    if len(lengths) < len(loops) or math.prod(lengths) > phase.slots:
+        return False
+    return all(loop.start == build.ZERO for loop in loops) and tuple(loop.stop for loop in loops[1:]) == extents[1:]
+
+
+def without_axes(buffer: ir.Buffer, axes: Axes) -> ir.Buffer:
+    return replace(buffer, shape=_other_axes(buffer.shape, axes), strides=None)
+
+
+def _other_axes(by_axis: tuple[ir.Expr, ...], axes: Axes) -> tuple[ir.Expr, ...]:
+    return tuple(each for axis, each in enumerate(by_axis) if axis not in axes)

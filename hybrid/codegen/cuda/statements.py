@@ -5,10 +5,9 @@ from dataclasses import replace
 from itertools import product
 
 from hybrid.codegen import syntax
-from hybrid.codegen.cuda.collectives import Combine, Sync
+from hybrid.codegen.cuda.barriers import Combine, Sync
 from hybrid.codegen.cuda.expressions import Expressions
-from hybrid.codegen.cuda.shared_memory import cells
-from hybrid.codegen.cuda.storage import moves
+from hybrid.codegen.cuda.storage import cells, moves
 from hybrid.codegen.cuda.tensor_cores import TensorCores
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir

@@ -1,16 +1,123 @@
-"""A 16x8x16 product as one `mma`, and the loads that give each lane its part of the operands."""
+"""MATRIX nests: how a 16x8 tile and its operands are dealt out among a warp's lanes, and their product as an `mma`."""
+
+from __future__ import annotations
 
 import ast
 from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 from hybrid.codegen import syntax
 from hybrid.codegen.cuda.abi import WARP
 from hybrid.codegen.cuda.expressions import Expressions
-from hybrid.codegen.cuda.fragments import COLUMNS, DEPTH, PAIR, ROWS, SIDE, Product, place_in_square
+from hybrid.errors import InternalError
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import substitute
+from hybrid.ir.dtypes import FLOAT32
+from hybrid.ir.nodes import LoopKind
+from hybrid.ir.traversal import Names, accesses, clone, loops_in, map_blocks, substitute, variables
 from hybrid.transforms.passes.simplify import simplify_expr
+
+ROWS, COLUMNS, DEPTH = 16, 8, 16
+SIDE = 8  # every fragment is made of squares of this side, in which a lane holds two neighbouring cells of one row
+PAIR = 2
+_LANES_IN_ROW = ir.Const(SIDE // PAIR)
+
+
+@dataclass(frozen=True)
+class Product:
+    """`cell += f32(left) * f32(right)` for every row, column and depth."""
+
+    row: ir.Var
+    column: ir.Var
+    depth: ir.Var
+    cell: ir.Load
+    left: ir.Load
+    right: ir.Load
+
+    @staticmethod
+    def of(nest: ir.For) -> Product | None:
+        columns = _columns(nest)
+        match columns.body:
+            case (ir.For(depth, ir.Const(0), ir.Const(trips), (ir.Update(op="add") as update,)),) if trips == DEPTH:
+                pass
+            case _:
+                return None
+        match update.value:
+            case ir.Op("mul", (ir.Cast(ir.Load() as left), ir.Cast(ir.Load() as right)), dtype) if dtype is FLOAT32:
+                if nest.var in variables(right):
+                    left, right = right, left
+                apart = nest.var not in variables(right) and columns.var not in variables(left)
+                if apart and left.dtype is right.dtype and left.dtype.is_half:
+                    return Product(nest.var, columns.var, depth, ir.Load(update.buffer, update.indices), left, right)
+        return None
+
+
+def _columns(nest: ir.For) -> ir.For:
+    match nest:
+        case ir.For(_, ir.Const(0), ir.Const(m), (ir.For(_, ir.Const(0), ir.Const(n)) as inner,)):
+            if (m, n) == (ROWS, COLUMNS):
+                return inner
+    raise InternalError(f"the matrix loop {nest.name} does not head a {ROWS}x{COLUMNS} nest", nest.span)
+
+
+def matrix_nests(block: ir.Block) -> list[ir.For]:
+    return [loop for loop in loops_in(block) if loop.kind is LoopKind.MATRIX]
+
+
+def place_in_square(lane: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
+    """The row that a lane has a pair in, and the first of its two columns."""
+    return build.op("floordiv", lane, _LANES_IN_ROW), linear.mul(build.op("mod", lane, _LANES_IN_ROW), PAIR)
+
+
+def is_fragment(buffer: ir.Buffer, body: ir.Block) -> bool:
+    """Whether only MATRIX nests use it, and each lane only the cells that it holds."""
+    own = [
+        use.indices[-2:] == (nest.var, _columns(nest).var)
+        for nest in matrix_nests(body)
+        for use in accesses(nest, buffer)
+    ]
+    return bool(own) and all(own) and len(own) == len(accesses(body, buffer))
+
+
+def fragment_of(buffer: ir.Buffer) -> ir.Buffer:
+    return replace(buffer, shape=(*buffer.shape[:-2], ir.Const(ROWS // SIDE), ir.Const(PAIR)), strides=None)
+
+
+def fragment_indices(indices: tuple[ir.Expr, ...]) -> tuple[ir.Expr, ...]:
+    *tile, row, column = indices
+    return *tile, build.op("floordiv", row, ir.Const(SIDE)), build.op("mod", column, ir.Const(PAIR))
+
+
+def own_cells(nest: ir.For, lane: ir.Expr, names: Names) -> ir.Block:
+    """The iterations of an element-wise nest that fall to a lane."""
+    columns, (row, first) = _columns(nest), place_in_square(lane)
+    pairs = []
+    for top in range(0, ROWS, SIDE):
+        side = ir.Var(names.fresh(columns.name))
+        at = {nest.var: linear.add(row, top), columns.var: linear.add(first, side)}
+        body = substitute(clone(columns.body, names), at)
+        pairs.append(ir.For(side, build.ZERO, ir.Const(PAIR), body, LoopKind.VECTOR, PAIR, span=nest.span))
+    return tuple(pairs)
+
+
+def with_tiles_written_out(block: ir.Block, names: Names) -> ir.Block:
+    """Unrolls the loops that choose among the tiles of an accumulator, as registers cannot be indexed."""
+    products = [product for nest in matrix_nests(block) if (product := Product.of(nest))]
+    uses = [use for buffer in {product.cell.buffer for product in products} for use in accesses(block, buffer)]
+    choosers = {var for use in uses for var in variables(use.indices[:-2])}
+
+    def write_out(inner: ir.Block) -> ir.Block:
+        result: list[ir.Stmt] = []
+        for stmt in inner:
+            match map_blocks(stmt, write_out):
+                case ir.For(var, ir.Const(start), ir.Const(stop), body, LoopKind.SERIAL) if var in choosers:
+                    for count in range(int(start), int(stop)):
+                        result += substitute(clone(body, names), {var: ir.Const(count)})
+                case other:
+                    result.append(other)
+        return tuple(result)
+
+    return write_out(block) if choosers else block
 
 
 class TensorCores:

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from hybrid.analysis.lockstep import Varying, varying_in
 from hybrid.codegen.cuda.abi import ALIGNMENT
-from hybrid.codegen.operands import unconditional_loads
+from hybrid.codegen.expressions import unconditional_loads
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind

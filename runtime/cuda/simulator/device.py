@@ -10,7 +10,7 @@ from hybrid.codegen.cuda.abi import Kernel
 from hybrid.errors import DeviceError
 from hybrid.runtime import buffers
 from hybrid.runtime.cuda.interface import Device, Launcher, Stream
-from hybrid.runtime.cuda.simulator.launching import Simulated
+from hybrid.runtime.cuda.simulator.kernel import Simulated
 from hybrid.runtime.profiling import wall_seconds
 
 _COUNT = 2  # so that mixing devices can be tried too

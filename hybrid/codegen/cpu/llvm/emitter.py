@@ -2,9 +2,8 @@
 
 from llvmlite import ir
 
-from hybrid.codegen.cpu.llvm.dot_products import native_dot
 from hybrid.codegen.llvm import elementary
-from hybrid.codegen.llvm.emitter import Emitter, call_intrinsic, lanes_of, llvm_type
+from hybrid.codegen.llvm.emitter import I8, I16, I32, Emitter, call_intrinsic, lanes_of, llvm_type, several
 from hybrid.ir.dtypes import DType
 
 
@@ -13,7 +12,26 @@ class CpuEmitter(Emitter):
         return elementary.emit(name, self.builder, args, self.features)
 
     def dot_product(self, name: str, first: ir.Value, second: ir.Value, total: ir.Value) -> ir.Value | None:
-        return native_dot(self, name, first, second, total)
+        """`total` plus each lane's dot product, where x86 has an instruction that multiplies and adds neighbours."""
+        features, lanes, b = self.features, lanes_of(first), self.builder
+        if name == "dot_bytes":
+            most = 16 if "avx512vnni" in features else 8 if "avxvnni" in features else 0
+        else:
+            most = 16 if "avx512bw" in features else 8 if "avx2" in features else 0
+        if min(lanes, most) < 4:
+            return None
+        if lanes > most:
+            halves = [range(lanes // 2), range(lanes // 2, lanes)]
+            low, high = (
+                self.dot_product(name, *(self.shuffle(x, half) for x in (first, second, total))) for half in halves
+            )
+            return self.shuffle(low, range(lanes), high)
+        if name == "dot_bytes":
+            operands = [b.bitcast(word, several(I8, 4 * lanes)) for word in (first, second)]
+            return call_intrinsic(b, f"x86.avx512.vpdpbusd.{32 * lanes}", total.type, [total, *operands], [])
+        instruction = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}[lanes]
+        operands = [b.bitcast(word, several(I16, 2 * lanes)) for word in (first, second)]
+        return b.add(total, call_intrinsic(b, instruction, several(I32, lanes), operands, []))
 
     def saturated(self, value: ir.Value, target: DType) -> ir.Value | None:
         if lanes_of(value) > 1:

@@ -68,7 +68,7 @@ class Memory:
             mask = self.emit.opaque(mask)
         self._masked("store", ir.VoidType(), data, pointer, data, pointer, I32(self.dtype.size), mask)
 
-    def stream(self, offset: ir.Value, value: ir.Value) -> None:
+    def store_non_temporal(self, offset: ir.Value, value: ir.Value) -> None:
         """Past the caches, if the vector covers whole lines. Other threads may not see it before a `fence`."""
         b, lanes = self.emit.builder, lanes_of(value)
         if not b.module.triple.startswith("x86") or lanes * self.dtype.size % _LINE:
@@ -78,7 +78,7 @@ class Memory:
         is_aligned = b.icmp_unsigned("==", b.and_(b.ptrtoint(pointer, I64), I64(_LINE - 1)), I64(0))
         with b.if_else(is_aligned) as (aligned, unaligned):
             with aligned:
-                # LLVM would merge two plain stores into one that does not stream.
+                # LLVM would merge two plain stores into an ordinary one.
                 store = b.store(self._to_stored(value), pointer, align=_LINE)
                 store.set_metadata("nontemporal", b.module.add_metadata([I32(1)]))
                 b.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)

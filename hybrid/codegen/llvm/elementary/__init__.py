@@ -9,7 +9,7 @@ from functools import partial
 
 from llvmlite import ir
 
-from hybrid.codegen.llvm.elementary import error_function, exponential, libm, logarithm, trigonometric
+from hybrid.codegen.llvm.elementary import exponential, libm, logarithm, trigonometric
 from hybrid.codegen.llvm.elementary.lanes import Lanes
 
 # Each function of the operator table that is not here is a call of the C library, once for each lane.
@@ -24,7 +24,7 @@ _FUNCTIONS: dict[str, Callable[..., Lanes]] = {
     "log10": logarithm.log10,
     "log1p": logarithm.log1p,
     "pow": logarithm.power,
-    "erf": error_function.erf,
+    "erf": exponential.erf,
     "sin": trigonometric.sin,
     "cos": trigonometric.cos,
     "tan": trigonometric.tan,

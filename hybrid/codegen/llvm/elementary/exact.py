@@ -2,8 +2,14 @@
 
 import math
 
-from hybrid.codegen.llvm.elementary import avx512
-from hybrid.codegen.llvm.elementary.lanes import Lanes, where
+from llvmlite import ir
+
+from hybrid.codegen.llvm.elementary.lanes import SINGLE, Lanes, where
+from hybrid.codegen.llvm.emitter import I32, call_intrinsic
+
+_CURRENT_ROUNDING = I32(4)
+_AROUND_ONE = 0b0011
+_NAN_IF_NEGATIVE = 0b1100
 
 
 def nearest_integer(x: Lanes, factor: float, offset: int = 0) -> tuple[Lanes, Lanes]:
@@ -30,8 +36,8 @@ class PowerOfTwo:
 
     def times(self, y: Lanes) -> Lanes:
         """y * 2**n for y near 1, rounded once even if it is subnormal."""
-        if avx512.handles(y):
-            return avx512.scale(y, self.n)
+        if _has_avx512(y):
+            return _avx512_scale(y, self.n)
         half = self._twice_biased >> 1
         return y * _from_exponent_field(half) * _from_exponent_field(self._twice_biased - half)
 
@@ -45,9 +51,9 @@ def decompose(x: Lanes) -> tuple[Lanes, Lanes]:
 
     Where log(x) is not finite, k is log(x), and m is NaN only if k is.
     """
-    if avx512.handles(x):
-        m = avx512.significand(x)
-        return avx512.exponent(x) - avx512.exponent(m), m
+    if _has_avx512(x):
+        m = _avx512_significand(x)
+        return _avx512_exponent(x) - _avx512_exponent(m), m
     places, bias = x.format.fraction_bits, x.format.bias
     subnormal = x < 2.0 ** (1 - bias)
     # Adding half to the fraction carries into the exponent exactly when the significand reaches 1.5.
@@ -88,3 +94,46 @@ def product_and_error(a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
 def _halves(x: Lanes) -> tuple[Lanes, Lanes]:
     high = (x.bits() & -(1 << (x.format.fraction_bits // 2 + 1))).as_float()
     return high, x - high
+
+
+def _has_avx512(x: Lanes) -> bool:
+    narrowest = 128 if "avx512vl" in x.features else 512
+    return "avx512f" in x.features and x.count * x.format.width >= narrowest
+
+
+def _avx512_scale(x: Lanes, n: Lanes) -> Lanes:
+    """x * 2**n, rounded once."""
+    return _per_register("scalef", [x, n], [])
+
+
+def _avx512_exponent(x: Lanes) -> Lanes:
+    """floor(log2(|x|))."""
+    return _per_register("getexp", [x], [])
+
+
+def _avx512_significand(x: Lanes) -> Lanes:
+    """x scaled into [0.75, 1.5) by a power of two; 1 for zeros and +inf, NaN below zero."""
+    return _per_register("getmant", [x], [I32(_AROUND_ONE | _NAN_IF_NEGATIVE)])
+
+
+def _per_register(instruction: str, operands: list[Lanes], immediates: list[ir.Value]) -> Lanes:
+    """LLVM splits only its generic operations, so halve the operands until they fit."""
+    x = operands[0]
+    width = x.count * x.format.width
+    if width > 512:
+        low, high = (
+            _per_register(instruction, [_shuffle(operand, operand, half) for operand in operands], immediates)
+            for half in (range(x.count // 2), range(x.count // 2, x.count))
+        )
+        return _shuffle(low, high, range(x.count))
+    every_lane = ir.IntType(max(x.count, 8))(-1)
+    args = [*(operand.value for operand in operands), *immediates, x.value, every_lane]
+    if width == 512:
+        args.append(_CURRENT_ROUNDING)
+    name = f"x86.avx512.mask.{instruction}.{'ps' if x.format is SINGLE else 'pd'}.{width}"
+    return x.wrap(call_intrinsic(x.builder, name, x.value.type, args, []))
+
+
+def _shuffle(first: Lanes, second: Lanes, picks: range) -> Lanes:
+    indices = ir.Constant(ir.VectorType(I32, len(picks)), list(picks))
+    return first.wrap(first.builder.shuffle_vector(first.value, second.value, indices))

@@ -1,6 +1,6 @@
-"""exp and its relatives. Each writes its argument as n * ln 2 + r with |r| <= ln 2 / 2, so that e**x = 2**n * e**r."""
+"""exp and its relatives, and erf. The first write x as n * ln 2 + r with |r| <= ln 2 / 2, so e**x = 2**n * e**r."""
 
-from hybrid.codegen.llvm.elementary.coefficients import COTH, EXP, EXPM1, LN2, LN2_PARTS, LOG2_E
+from hybrid.codegen.llvm.elementary.coefficients import COTH, ERF, ERFC_ROOT, EXP, EXPM1, LN2, LN2_PARTS, LOG2_E
 from hybrid.codegen.llvm.elementary.exact import PowerOfTwo, half_power_of_two, sum_and_error
 from hybrid.codegen.llvm.elementary.lanes import DOUBLE, SINGLE, Lanes, polynomial, where
 
@@ -10,6 +10,9 @@ _OVERFLOW = {SINGLE: 89.0, DOUBLE: 710.0}
 _UNDERFLOW = {SINGLE: -150.0, DOUBLE: -900.0}
 # e**-x is lost beside 1 above this.
 _NEGLIGIBLE = {SINGLE: 20.0, DOUBLE: 40.0}
+
+# erf rounds to 1 from here on.
+_SATURATED = {SINGLE: 4.0, DOUBLE: 6.0}
 
 
 def exp(x: Lanes) -> Lanes:
@@ -83,3 +86,14 @@ def _remainder(x: Lanes, n: Lanes, unit: float = 1.0) -> Lanes:
 
 def _exp_near_zero(r: Lanes) -> Lanes:
     return polynomial(r, (1, *EXP[r.format]))
+
+
+def erf(x: Lanes) -> Lanes:
+    """From two polynomials, and no exponential."""
+    size = abs(x).at_most(_SATURATED[x.format])
+    near_zero = size.mul_add(polynomial(size * size, ERF[x.format]), size)
+    # erfc falls too fast for a short polynomial, but its eighth root does not.
+    root = polynomial(size - 1, ERFC_ROOT[x.format])
+    for _ in range(2):
+        root = root * root
+    return where(size < 1, near_zero, root.mul_add(-root, 1)).with_sign_of(x)

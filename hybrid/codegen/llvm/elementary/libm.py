@@ -3,9 +3,7 @@
 from llvmlite import ir
 
 from hybrid.codegen.llvm.elementary.lanes import SINGLE, Lanes, where
-from hybrid.codegen.llvm.emitter import call_external, call_intrinsic
-
-_INDEX = ir.IntType(32)
+from hybrid.codegen.llvm.emitter import I32, call_external, call_intrinsic
 
 
 def call(name: str, *args: Lanes) -> Lanes:
@@ -22,13 +20,13 @@ def call(name: str, *args: Lanes) -> Lanes:
     loop, after = builder.append_basic_block(f"{name}.lane"), builder.append_basic_block(f"{name}.done")
     builder.branch(loop)
     builder.position_at_end(loop)
-    lane = builder.phi(_INDEX)
+    lane = builder.phi(I32)
     cells = [builder.gep(slot, [lane]) for slot in slots]
     builder.store(call_external(builder, symbol, x.element, [builder.load(cell) for cell in cells]), cells[0])
-    following = builder.add(lane, _INDEX(1))
-    lane.add_incoming(_INDEX(0), before)
+    following = builder.add(lane, I32(1))
+    lane.add_incoming(I32(0), before)
     lane.add_incoming(following, loop)
-    builder.cbranch(builder.icmp_unsigned("<", following, _INDEX(x.count)), loop, after)
+    builder.cbranch(builder.icmp_unsigned("<", following, I32(x.count)), loop, after)
     builder.position_at_end(after)
     return x.wrap(builder.load(builder.bitcast(slots[0], x.value.type.as_pointer()), align=x.format.width // 8))
 
@@ -53,6 +51,6 @@ def _spill(x: Lanes) -> ir.Value:
     # Anywhere but in the entry block, the slot would grow the stack on every trip of an enclosing loop.
     builder = x.builder
     with builder.goto_entry_block():
-        slot = builder.alloca(x.element, _INDEX(x.count))
+        slot = builder.alloca(x.element, I32(x.count))
     builder.store(x.value, builder.bitcast(slot, x.value.type.as_pointer()), align=x.format.width // 8)
     return slot

@@ -1,22 +1,23 @@
-"""Says what became of each loop: how it runs, or why it stayed serial."""
+"""Optimisation remarks: how each loop runs, or why it stayed serial."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from hybrid.analysis.dependence import Dependence, carried
+from hybrid.analysis.dependence import Dependence, carried, sole_reducer
 from hybrid.analysis.places import Place
 from hybrid.analysis.ranges import Ranges
 from hybrid.explain.document import Note, Tone, listed
 from hybrid.explain.lineage import Lineage, Route
 from hybrid.explain.listings import short_name
-from hybrid.explain.obstacles import why_in_order
 from hybrid.explain.work import data_operators, most_trips
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.operators import OPERATORS
-from hybrid.ir.traversal import loops_in
+from hybrid.ir.traversal import Access, accesses, loops_in
+from hybrid.transforms.rewrites.kinds import control_obstacle, obstacle
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ _GUESSED_TRIPS = 32
 _WORTH_MENTIONING = 0.25  # of the work of the part of a loop that does most
 
 
-class Fates:
+class Remarks:
     def __init__(self, program: ir.Program, lineage: Lineage) -> None:
         self._program, self._lineage = program, lineage
         self.ways: dict[str, None] = {}  # in which the loops so far run at once
@@ -161,3 +162,25 @@ def _kind(part: ir.For, route: Route) -> LoopKind:
     """The loops inside a product that the tensor cores take have no kind of their own."""
     around = route.after[: route.after.index(part)]
     return LoopKind.MATRIX if any(each.kind is LoopKind.MATRIX for each in around) else part.kind
+
+
+def why_in_order(program: ir.Program, loop: ir.For, dependences: Sequence[Dependence]) -> str | None:
+    """Why the iterations cannot run at once, in the user's own names. None if nothing stands in the way."""
+    if (reason := control_obstacle(loop, LoopKind.PARALLEL)) or not dependences:
+        return reason or obstacle(program, loop, LoopKind.PARALLEL, [])
+    # A true dependence says more than a reduction, whose order is free.
+    dependence = min(dependences, key=lambda each: (each.reducer is not None, not each.iterations))
+    uses = accesses(loop.body, dependence.buffer)
+    buffer = replace(dependence.buffer, name=_as_written(dependence.buffer.name, uses))
+    cell = f"the same cell of {buffer.name}" if buffer.shape else buffer.name
+    if program.strict and buffer.dtype.is_float and sole_reducer(uses):
+        return f"strict=True keeps the order in which it accumulates into {cell}"
+    if dependence.reducer:
+        return f"its iterations {'' if dependence.iterations else 'may '}accumulate into {cell}"
+    return replace(dependence, buffer=buffer).describe(loop.numbering)
+
+
+def _as_written(name: str, uses: Sequence[Access]) -> str:
+    """The user's `total`, where a pass has made a `total_2` or a `total_wide` of it."""
+    words = {word for use in uses if use.span for word in re.findall(r"\w+", use.span.text)}
+    return max((word for word in words if f"{name}_".startswith(f"{word}_")), key=len, default=name)

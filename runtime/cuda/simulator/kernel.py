@@ -1,28 +1,31 @@
 """One kernel, with a twin in Python for each of its intrinsics."""
 
+import ast
 import ctypes
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from types import CodeType
 from typing import Any
 
 import numpy as np
 
 from hybrid.codegen.cuda import abi
-from hybrid.codegen.function import Intrinsic
+from hybrid.codegen.function import Function, Intrinsic
 from hybrid.errors import InternalError
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType, Number
 from hybrid.ir.interpreter import evaluate
 from hybrid.runtime.cuda.simulator import numbers, warps
-from hybrid.runtime.cuda.simulator.blocks import run_block
-from hybrid.runtime.cuda.simulator.clock import Clock, Undefined
-from hybrid.runtime.cuda.simulator.memory import History, Input, Local, Shared, Watched
-from hybrid.runtime.cuda.simulator.source import GLOBALS, resumable
+from hybrid.runtime.cuda.simulator.memory import Clock, History, Input, Local, Shared, Undefined, Watched
+from hybrid.runtime.cuda.simulator.warps import run_block
 
 _FILENAME = "<simulated kernel>"
+
+_MEETINGS = frozenset({"sync_block", "sync_team", "any_in_block", "any_in_team", "shuffle", "mma", "load_squares"})
+_ACCESSES = frozenset({"load", "store", "load_wide", "store_wide", "load_packed", "store_packed"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,19 +41,19 @@ class _Extent:
 class Simulated:
     def __init__(self, kernel: abi.Kernel) -> None:
         self._kernel = kernel
-        self._code, self._places = resumable(kernel.function, _FILENAME)
+        self._code, self._places = _resumable(kernel.function, _FILENAME)
 
     def launch(self, blocks: int, arguments: Sequence[Number], only: Sequence[int] | None = None) -> None:
         """Buffers are given by their addresses in the host's memory. `only` picks some of the blocks to run."""
-        kernel, launch = self._kernel, _Launch(self._kernel.shared_bytes)
+        kernel, grid = self._kernel, _Grid(self._kernel.shared_bytes)
         self._check_limits(blocks, arguments)
-        namespace = GLOBALS | {name: launch.twin(intrinsic) for name, intrinsic in kernel.function.intrinsics.items()}
+        namespace = _GLOBALS | {name: grid.twin(intrinsic) for name, intrinsic in kernel.function.intrinsics.items()}
         exec(self._code, namespace)
-        thread, clock = partial(namespace[kernel.function.name], *self._arguments(arguments)), launch.clock
+        thread, clock = partial(namespace[kernel.function.name], *self._arguments(arguments)), grid.clock
         try:
             with numbers.LOCK, np.errstate(all="ignore"):
                 for block in range(blocks) if only is None else only:
-                    launch.begin_block(block)
+                    grid.begin_block(block)
                     if self._places:
                         run_block([thread() for _ in range(kernel.threads)], self._places, clock)
                         continue
@@ -102,7 +105,7 @@ def _report(status: Watched, *words: int) -> None:
             status.cells[position] = word
 
 
-class _Launch:
+class _Grid:
     def __init__(self, shared_bytes: int) -> None:
         self.clock, self._global, self._shared = Clock(), History(), History()
         self._space = (ctypes.c_char * (shared_bytes + abi.ALIGNMENT))()
@@ -113,7 +116,7 @@ class _Launch:
         self._shared.clear()
 
     def twin(self, intrinsic: Intrinsic) -> Any:
-        """None for those that `resumable` does away with."""
+        """None for those that `_resumable` does away with."""
         clock = self.clock
         match intrinsic.family, intrinsic.parameters:
             case "op", (str(name), DType() as dtype):
@@ -140,3 +143,65 @@ class _Launch:
             "thread_index": lambda: clock.thread,
             "block_index": lambda: clock.block,
         }.get(intrinsic.family)
+
+
+def _resumable(function: Function, filename: str) -> tuple[CodeType, list[Intrinsic]]:
+    """The source as a generator: a call that waits for other threads yields its place's number and its arguments.
+
+    Also gives the intrinsic at each such place. The other changes only save time: a constant is made once, an access
+    is a call of its pointer's method, and index arithmetic is checked in line.
+    """
+    rewriter = _Rewriter(function)
+    tree = ast.fix_missing_locations(rewriter.visit(ast.parse(function.source)))
+    return compile(tree, filename, "exec"), rewriter.places
+
+
+def _beyond(index: int, dtype: str) -> None:
+    raise Undefined(f"the index {index} does not fit in {dtype}")
+
+
+def _within(index: ast.expr, dtype: DType) -> ast.expr:
+    if isinstance(index, ast.Constant) and isinstance(index.value, int) and 0 < index.value <= dtype.limits[1]:
+        return index
+    low, high = map(ast.Constant, dtype.limits)
+    value = ast.Name("the index", ast.Load())  # the space keeps it apart from the source's names
+    test = ast.Compare(low, [ast.LtE(), ast.LtE()], [ast.NamedExpr(ast.Name(value.id, ast.Store()), index), high])
+    return ast.IfExp(test, value, ast.Call(ast.Name(_BEYOND, ast.Load()), [value, ast.Constant(str(dtype))], []))
+
+
+_BEYOND = "index beyond"
+_GLOBALS: dict[str, Any] = {_BEYOND: _beyond}  # what the rewritten source needs besides its intrinsics
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self, function: Function) -> None:
+        self._intrinsics = function.intrinsics
+        self.places: list[Intrinsic] = []
+
+    def visit_Call(self, call: ast.Call) -> Any:
+        self.generic_visit(call)
+        intrinsic = self._intrinsics.get(call.func.id) if isinstance(call.func, ast.Name) else None
+        return ast.copy_location(self._replacement(intrinsic, call), call) if intrinsic else call
+
+    def _replacement(self, intrinsic: Intrinsic, call: ast.Call) -> ast.expr:
+        match intrinsic.family, intrinsic.parameters:
+            case "literal", (DType() as dtype,):
+                return ast.Constant(numbers.held(ast.literal_eval(call.args[0]), dtype))
+            case "constant", (DType() as dtype, str(spelling)):
+                return ast.Constant(numbers.held(float(spelling) if dtype.is_float else int(spelling), dtype))
+            case "narrow", ():
+                return _within(call.args[0], DType.INT32)
+            case "divide", (name, DType() as unsigned):
+                value, divisor = (_within(arg, unsigned) for arg in call.args)
+                result = ast.BinOp(value, ast.Mod() if name == "mod" else ast.FloorDiv(), divisor)
+                return result if isinstance(divisor, ast.Constant) else ast.IfExp(divisor, result, ast.Constant(0))
+            case "blank", (_, int(count)):
+                return ast.Tuple([ast.Constant(0)] * count, ast.Load())
+            case family, parameters if family in _ACCESSES:
+                counts = [ast.Constant(count) for count in parameters if isinstance(count, int)]
+                return ast.Call(ast.Attribute(call.args[0], family, ast.Load()), [*counts, *call.args[1:]], [])
+            case family, _ if family in _MEETINGS:
+                self.places.append(intrinsic)
+                request = [ast.Constant(len(self.places) - 1), ast.Tuple(call.args, ast.Load())]
+                return ast.Yield(ast.Tuple(request, ast.Load()))
+        return call

@@ -1,0 +1,181 @@
+"""Idiom recognition: patterns in a vector loop that have a faster form than lane-by-lane code. It emits nothing."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import takewhile
+
+from hybrid.analysis.lockstep import SHUFFLED_STRIDE, Varying
+from hybrid.analysis.ranges import Ranges
+from hybrid.codegen.expressions import unconditional_loads
+from hybrid.ir import build, linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import INT32
+from hybrid.ir.linear import Linear
+from hybrid.ir.traversal import (
+    accesses,
+    find,
+    jumps,
+    loops_in,
+    may_fault,
+    substitute,
+    touched,
+    transform,
+    variables,
+    written,
+)
+
+_FEWEST_TURNED, _MOST_TURNED = 3, 16
+
+_DISTANCE = 16  # lookups ahead that a prefetch goes
+_SMALLEST_TABLE = 1 << 20  # bytes; a smaller one is in a near cache anyway
+FEWEST_COLUMNS = 4
+
+_Rows = tuple[ir.Buffer, ir.Expr, ir.Expr]  # where each lane's row starts, and the step from one row to the next
+_Columns = dict[int, list[ir.Load]]  # the loads at each distance along the rows
+
+
+def threshold(test: ir.Op, counter: ir.Var, first: ir.Var, ranges: Ranges) -> tuple[ir.Expr, bool] | None:
+    """A test that rises or falls with the counter divides the lanes at one point, which may be outside the vector.
+
+    Gives the number of lanes before it, as scalar arithmetic, and whether the test holds in them.
+    """
+    excess = linear.as_negative(test)
+    if excess is None or touched(test) or may_fault(test) or any(map(ranges.may_wrap, (*test.args, excess))):
+        return None
+    slope, at_first = linear.slope(excess, counter), substitute(excess, {counter: first})
+    if not isinstance(slope, ir.Const) or not slope.value:
+        return None
+    # A falling value is negative where its complement, which rises, is not.
+    shortfall = linear.sub(0, at_first) if slope.value > 0 else linear.add(at_first, 1)
+    count = linear.ceil_div(shortfall, abs(int(slope.value)))
+    return None if any(map(ranges.may_wrap, find(count, ir.Op))) else (count, slope.value > 0)
+
+
+def word_in_memory(expr: ir.Expr) -> ir.Load | None:
+    """The load of the lowest part of an int32 that is put together from its neighbours, and so can be read whole."""
+    parts = [_part(each) for each in linear.arguments("or", expr)] if expr.dtype is INT32 else []
+    if not parts or not (first := parts[0]) or len(parts) * first[0].dtype.size != INT32.size:
+        return None
+    lowest, bits = first[0], 8 * first[0].dtype.size
+    start = linear.offset(lowest.buffer, lowest.indices)
+    for number, part in enumerate(parts):
+        if not part or (part[0].buffer, part[1]) != (lowest.buffer, bits * number):
+            return None
+        if linear.sub(linear.offset(lowest.buffer, part[0].indices), start) != ir.Const(number):
+            return None
+    return lowest
+
+
+def _part(expr: ir.Expr) -> tuple[ir.Load, int] | None:
+    """A load's own bits, and how far they are shifted."""
+    match expr:
+        case ir.Op("lshift", (inner, ir.Const(int(shift)))) if (part := _part(inner)) and not part[1]:
+            return part[0], shift
+        case ir.Op("and", (ir.Cast(ir.Load() as load), ir.Const(mask))) if mask == 2 ** (8 * load.dtype.size) - 1:
+            is_plain = load.dtype.is_integer and not (touched(load.indices) or may_fault(load))
+            return (load, 0) if is_plain else None
+    return None
+
+
+def interleaved_stores(block: ir.Block, varying: Varying) -> list[list[int]]:
+    """Strided stores that together fill a stretch of memory, and so can be shuffled and stored together.
+
+    Gives each group's positions in the block, in the order of their cells. All may wait for the last to be reached.
+    Either the group fills the gaps between the lanes, or those are wide, and it gives each lane a short row.
+    """
+    fields: dict[tuple[ir.Buffer, ir.Expr, int], dict[int, int]] = defaultdict(dict)
+    for position, stmt in enumerate(block):
+        if isinstance(stmt, ir.Store) and stmt.indices and not (touched(stmt.indices) or may_fault(stmt.indices)):
+            offset = Linear.of(linear.offset(stmt.buffer, stmt.indices))
+            start = Linear(offset.terms).expr()
+            match linear.slope(start, varying.counter):
+                case ir.Const(int(step)) if step >= 2:
+                    fields[stmt.buffer, start, step][offset.constant] = position
+    groups = []
+    for (buffer, _, step), positions in fields.items():
+        while positions:
+            cells = takewhile(positions.__contains__, range(min(positions), min(positions) + min(step, _MOST_TURNED)))
+            group = [positions.pop(cell) for cell in cells]
+            stretch = block[min(group) : max(group) + 1]
+            is_enough = len(group) >= (step if step <= SHUFFLED_STRIDE else _FEWEST_TURNED)
+            if is_enough and len(group) == len(accesses(stretch, buffer)) and not jumps(stretch):
+                groups.append(group)
+    return groups
+
+
+def strided_loads(block: ir.Block, counter: ir.Var) -> dict[_Rows, _Columns]:
+    """Those that can be made at the top of the block, grouped by the rows that they read."""
+    changing = written(block)
+    groups: dict[_Rows, _Columns] = defaultdict(lambda: defaultdict(list))
+    for stmt in block:
+        if may_fault(stmt):
+            break  # an access after a check may rely on it
+        for load in unconditional_loads(stmt.value) if isinstance(stmt, ir.Store | ir.Update) else ():
+            if load.buffer in changing or touched(load.indices):
+                continue
+            offset = Linear.of(linear.offset(load.buffer, load.indices))
+            start = Linear(offset.terms).expr()
+            step = linear.slope(start, counter)
+            if step is not None and not (isinstance(step, ir.Const) and abs(step.value) < FEWEST_COLUMNS):
+                groups[load.buffer, start, step][offset.constant].append(load)
+    return groups
+
+
+def column_runs(columns: Iterable[int], longest: int) -> Iterator[range]:
+    """Stretches of neighbouring columns that are worth a transpose. Each length is a power of two."""
+    left = set(columns)
+    while left:
+        run = range(min(left), min(left) + longest)
+        while not left.issuperset(run):
+            run = run[: len(run) // 2]
+        left.difference_update(run)
+        if len(run) >= FEWEST_COLUMNS:
+            yield run
+
+
+def anticipated(loop: ir.For) -> list[ir.Load]:
+    """The cells that an iteration of a vector loop was asked to fetch. They may lie outside their tensors."""
+    cells = []
+    for name, distance in loop.ahead:
+        for use in (use for use in accesses(loop.body) if use.buffer.name == name):
+            is_plain = not (touched(use.indices) or may_fault(use.indices) or loops_in(loop.body))
+            if is_plain and linear.slope(linear.offset(use.buffer, use.indices), loop.var) == build.ONE:
+                cells.append(_flat(use.buffer, linear.add(linear.offset(use.buffer, use.indices), distance)))
+                break
+    return cells
+
+
+def _flat(buffer: ir.Buffer, offset: ir.Expr) -> ir.Load:
+    return ir.Load(replace(buffer, shape=(linear.product(buffer.shape),), strides=None), (offset,))
+
+
+def upcoming(program: ir.Program, load: ir.Load, varying: Varying) -> ir.Load | None:
+    """What to prefetch for a lookup: the same part of the row that a later entry of the list of rows names.
+
+    It may lie outside the table. The list is read only where the load has just read it, so it has an end to stop at.
+    """
+    rows = [index for index in load.indices if touched(index)]
+    if load.buffer not in program.inputs or len(rows) != 1 or varying.affects(rows[0]):
+        return None
+    typical = Ranges.typical(program)
+    if load.buffer.dtype.size * math.prod(typical.interval(n)[1] for n in load.buffer.shape) < _SMALLEST_TABLE:
+        return None
+    match find(row := transform(rows[0], unchecked), ir.Load):
+        case [lookup] if lookup.buffer in program.inputs and lookup.buffer.strides is None and variables(lookup):
+            # The list is taken as flat, so that the end of one of its rows looks into the next.
+            ahead = linear.add(linear.offset(lookup.buffer, lookup.indices), _DISTANCE)
+            last = linear.sub(linear.product(lookup.buffer.shape), 1)
+            cell = _flat(lookup.buffer, build.op("max", build.op("min", ahead, last), build.ZERO))
+            later = transform(row, lambda node: cell if node == lookup else node)
+            return replace(load, indices=tuple(later if index is rows[0] else index for index in load.indices))
+    return None
+
+
+def unchecked(index: ir.Expr) -> ir.Expr:
+    """Without the check and the wrapping around it."""
+    match index:
+        case ir.Check(value) | ir.Op("wrap", (value, _)):
+            return unchecked(value)
+    return index
