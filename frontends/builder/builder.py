@@ -140,14 +140,16 @@ class IRBuilder:
             self._unnamed_loops += 1
         start, stop = tir.as_exprs([begin, end])
         is_wide = any(isinstance(each, tir.IntImm) and not INT32.holds(each.value) for each in (start, stop))
-        counter = tir.Var(name, "int64" if is_wide and spelled(dtype) == "int32" else dtype)
-        return self._scope(counter, lambda body: st.For(counter, start, stop - start, _KINDS[kind], body, span=span))
+        induction_var = tir.Var(name, "int64" if is_wide and spelled(dtype) == "int32" else dtype)
+        return self._scope(
+            induction_var, lambda body: st.For(induction_var, start, stop - start, _KINDS[kind], body, span=span)
+        )
 
     @contextmanager
     def for_range_n(
         self, extents: object, prefix_name: str = "i", dtype: object = "int32", for_type: str = "serial"
     ) -> Iterator[list[tir.Var]]:
-        """A loop for each extent. Gives the list of their counters."""
+        """A loop for each extent. Gives the list of their induction variables."""
         with ExitStack() as loops:
             yield [
                 loops.enter_context(self.for_range(0, extent, f"{prefix_name}{axis}", dtype, for_type))
@@ -198,7 +200,7 @@ class IRBuilder:
         )
 
     def buffer_ptr(self, buf: Buffer, shape: object = None) -> BufferVar:
-        """With a shape, several indices name a cell of that shape rather than of the buffer's own."""
+        """With a shape, several indices name an element of that shape rather than of the buffer's own."""
         buffer = _buffer(buf, "buffer_ptr")
         return BufferVar(
             self.emit,

@@ -29,14 +29,14 @@ from hybrid.frontends.tir.node import Array, Node, Stmt
 from hybrid.frontends.tir.reducers import CommReducer, Reduce
 from hybrid.frontends.tir.stmt import Allocate, For, ForKind, IfThenElse, LetStmt, as_stmt, stmt_seq
 
-_Cell = Callable[[int], BufferLoad]  # where each of a reduction's values is kept
+_Element = Callable[[int], BufferLoad]  # where each of a reduction's values is kept
 
 _HALVES = ("float16", "bfloat16")
 
 
 @dataclass
 class Loops:
-    """The counters of a stage's loops, by which its schedule finds them again."""
+    """The induction variables of a stage's loops, by which its schedule finds them again."""
 
     nest: Var  # a loop of one iteration around the whole stage
     axes: dict[IterVar, Var] = field(default_factory=dict)
@@ -47,42 +47,42 @@ class Loops:
         return once(self.nest, body, span)
 
     def over(self, axes: Sequence[IterVar], body: Stmt, span: Span | None) -> Stmt:
-        """Axes may be shared between stages, so each loop gets a counter of its own."""
+        """Axes may be shared between stages, so each loop gets an induction variable of its own."""
         for axis in reversed(axes):
-            counter = self.axes[axis] = Var(axis.var.name, axis.var.dtype)
-            body = functor.substitute(body, {axis.var: counter})
-            body = For(counter, axis.dom.min, axis.dom.extent, ForKind.SERIAL, body, span=span)
+            induction_var = self.axes[axis] = Var(axis.var.name, axis.var.dtype)
+            body = functor.substitute(body, {axis.var: induction_var})
+            body = For(induction_var, axis.dom.min, axis.dom.extent, ForKind.SERIAL, body, span=span)
         return body
 
 
-def once(counter: Var, body: Stmt, span: Span | None) -> Stmt:
-    return For(counter, 0, 1, ForKind.SERIAL, body, span=span)
+def once(induction_var: Var, body: Stmt, span: Span | None) -> Stmt:
+    return For(induction_var, 0, 1, ForKind.SERIAL, body, span=span)
 
 
 def _when(condition: PrimExpr, body: Stmt) -> Stmt:
     return body if isinstance(condition, IntImm) and condition.value else IfThenElse(condition, body)
 
 
-def _store(cell: BufferLoad, value: PrimExpr) -> Stmt:
-    return BufferStore(cell.buffer, value, cell.indices, cell.span)
+def _store(element: BufferLoad, value: PrimExpr) -> Stmt:
+    return BufferStore(element.buffer, value, element.indices, element.span)
 
 
-def start_of(reduction: Reduce, cell: _Cell) -> Stmt:
+def start_of(reduction: Reduce, element: _Element) -> Stmt:
     first = reduction.init or reduction.combiner.identity_element
-    return _with_values(first, lambda values: stmt_seq(*(_store(cell(at), each) for at, each in enumerate(values))))
+    return _with_values(first, lambda values: stmt_seq(*(_store(element(at), each) for at, each in enumerate(values))))
 
 
-def step_of(reduction: Reduce, cell: _Cell) -> Stmt:
+def step_of(reduction: Reduce, element: _Element) -> Stmt:
     """Folds in one term. Several values are all worked out before any is stored."""
     combiner = reduction.combiner
 
     def fold(terms: list[PrimExpr]) -> Stmt:
-        operands: dict[Var, PrimExpr] = {var: cell(index) for index, var in enumerate(combiner.lhs)}
+        operands: dict[Var, PrimExpr] = {var: element(index) for index, var in enumerate(combiner.lhs)}
         results = substituted(combiner.result, operands | dict(zip(combiner.rhs, terms, strict=True)))
         if len(results) == 1:
-            return _store(cell(0), results[0])
+            return _store(element(0), results[0])
         names = [Var("next", result.dtype) for result in results]
-        body = stmt_seq(*(_store(cell(index), name) for index, name in enumerate(names)))
+        body = stmt_seq(*(_store(element(index), name) for index, name in enumerate(names)))
         for name, result in zip(names[::-1], results[::-1], strict=True):
             body = LetStmt(name, result, body)
         return body
@@ -93,14 +93,14 @@ def step_of(reduction: Reduce, cell: _Cell) -> Stmt:
 def compute_nest(
     op: ComputeOp, outputs: Sequence[Buffer], loops: Loops, wanted: PrimExpr, strict: bool, in_place: bool
 ) -> Stmt:
-    """Stores the cells that are `wanted`. `in_place` accumulates in the output, even if that has only 16 bits."""
+    """Stores the elements that are `wanted`. `in_place` accumulates in the output, even if that has only 16 bits."""
     position = [axis.var for axis in op.axis]
 
-    def cell(index: int) -> BufferLoad:
+    def element(index: int) -> BufferLoad:
         return BufferLoad(outputs[index], position, op.span)
 
     def stores(values: list[PrimExpr]) -> Stmt:
-        return stmt_seq(*(_when(wanted, _store(cell(index), value)) for index, value in enumerate(values)))
+        return stmt_seq(*(_when(wanted, _store(element(index), value)) for index, value in enumerate(values)))
 
     whole = plain_reduction(op)
     if (
@@ -109,7 +109,7 @@ def compute_nest(
         and wanted.value
         and (in_place or strict or widened(whole) is whole)
     ):
-        body = _reduction(whole, cell, loops)
+        body = _reduction(whole, element, loops)
     else:
         body = _with_values(op.body, stores, loops if op.reduce_axis else None, strict)
     return loops.around(loops.over(op.axis, body, op.span), op.span)
@@ -122,13 +122,13 @@ def with_ranges_outside(nest: Stmt, op: ComputeOp, loops: Loops) -> Stmt:
     """
     outer = [loops.nest, *(loops.axes[axis] for axis in op.axis)]
     inner = {loops.axes[axis] for axis in op.reduce_axis}
-    lets: dict[Var, list[tuple[Var, PrimExpr]]] = {counter: [] for counter in outer}
+    lets: dict[Var, list[tuple[Var, PrimExpr]]] = {induction_var: [] for induction_var in outer}
 
     def named(name: str, bound: PrimExpr) -> PrimExpr:
         used = set(functor.find(bound, Var))
         if not functor.find(bound, ProducerLoad) or used & inner:
             return bound
-        innermost = next((counter for counter in reversed(outer) if counter in used), loops.nest)
+        innermost = next((induction_var for induction_var in reversed(outer) if induction_var in used), loops.nest)
         lets[innermost].append((var := Var(name, bound.dtype), bound))
         return var
 
@@ -153,11 +153,11 @@ def plain_reduction(op: ComputeOp) -> Reduce | None:
     return groups[0][0] if is_plain else None
 
 
-def _reduction(reduction: Reduce, cell: _Cell, loops: Loops | None) -> Stmt:
+def _reduction(reduction: Reduce, element: _Element, loops: Loops | None) -> Stmt:
     loops = loops or Loops(Var("unused"))
     loops.start = Var("init")
-    start = once(loops.start, start_of(reduction, cell), reduction.span)
-    return stmt_seq(start, loops.over(reduction.axis, step_of(reduction, cell), reduction.span))
+    start = once(loops.start, start_of(reduction, element), reduction.span)
+    return stmt_seq(start, loops.over(reduction.axis, step_of(reduction, element), reduction.span))
 
 
 def _with_values(

@@ -62,15 +62,17 @@ def cached(stage: Stage, scope: str) -> tuple[Operation, ComputeOp]:
     """The computation, with an axis for each of the stage's ordinary loops, and the copy from it."""
     if isinstance(stage.op, TensorComputeOp) and not stage.relations:
         twin = _with_own_outputs(stage.op.replace(name=f"{stage.op.name}.{scope}"))
-        cell = _axes(twin.outputs[0].shape)
-        return twin, ComputeOp(stage.op.name, stage.op.tag, None, cell, [tensor(*cell) for tensor in twin.outputs])
+        element = _axes(twin.outputs[0].shape)
+        return twin, ComputeOp(
+            stage.op.name, stage.op.tag, None, element, [tensor(*element) for tensor in twin.outputs]
+        )
     op = _computation(stage, "cache the writes of")
     leaves = [leaf for leaf in stage.leaf_iter_vars if leaf.iter_type != IterVar.CommReduce]
     extents = extents_of(op.root_axes, stage.relations)
     axes = {leaf: IterVar((0, extents[leaf]), f"{leaf.var.name}.c", IterVar.DataPar) for leaf in leaves}
     values, tests = from_leaves(op.root_axes, stage.relations, {leaf: axis.var for leaf, axis in axes.items()})
     body = substituted(op.body, {root.var: value for root, value in values.items()})
-    if tests:  # the layout has cells that the tensor lacks
+    if tests:  # the layout has elements that the tensor lacks
         body = [Select(intrinsics.all(*tests), value, const(0, value.dtype)) for value in body]
     cache = ComputeOp(f"{op.name}.{scope}", op.tag, op.attrs, axes.values(), body)
     places = from_roots(op.root_axes, stage.relations, {root: root.var for root in op.axis})
@@ -105,8 +107,8 @@ def factored(stage: Stage, axis: IterVar, position: int) -> tuple[ComputeOp, Com
     parts = ComputeOp(f"{op.name}.rf", "", None, axes, _each_value(part))
 
     new_axes, remaining = _axes(op.outputs[0].shape), IterVar((0, extents[axis]), f"{axis.var.name}.v", axis.iter_type)
-    cell = [*new_axes[:position], remaining, *new_axes[position:]]
-    source = Array(tensor(*cell) for tensor in parts.outputs)
+    element = [*new_axes[:position], remaining, *new_axes[position:]]
+    source = Array(tensor(*element) for tensor in parts.outputs)
     totals = _each_value(whole.replace(source=source, axis=Array([remaining]), condition=const(True)))
     replacements = {id(member): totals[member.value_index] for member in group}
     body = [cast(functor.replaced(old, replacements), old.dtype) for old in op.body]

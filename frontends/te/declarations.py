@@ -52,7 +52,7 @@ def compute(
     attrs: Attrs = None,
     varargs_names: Sequence[str] | None = None,
 ) -> Any:
-    """The tensor whose cell `[i, j]` is `fcompute(i, j)`. If that gives several values, a tuple of tensors."""
+    """The tensor whose element `[i, j]` is `fcompute(i, j)`. If that gives several values, a tuple of tensors."""
     extents = as_shape(shape, name)
     names = _index_names(fcompute, len(extents), varargs_names)
     unnamed = [f"ax{axis}" for axis in range(len(names), len(extents))]

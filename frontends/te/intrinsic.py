@@ -129,7 +129,7 @@ def _box(part: TensorSlice) -> tuple[Array[PrimExpr], list[PrimExpr]]:
     for axis, extent in enumerate(part.tensor.shape):
         index = part.indices[axis] if axis < len(part.indices) else slice(None)
         if isinstance(index, slice) and index.step is not None:
-            raise CompileError("an intrinsic's slice has a step", part.span, "Use a slice of adjacent cells.")
+            raise CompileError("an intrinsic's slice has a step", part.span, "Use a slice of adjacent elements.")
         is_slice = isinstance(index, slice)
         corner.append(as_expr((0 if index.start is None else index.start) if is_slice else index))
         lengths.append((extent if index.stop is None else index.stop) - corner[-1] if is_slice else as_expr(1))

@@ -123,7 +123,7 @@ class _Lowering:
                 self._steps,
                 stage,
                 lowered.loops[own.nest],
-                {axis: lowered.loops[counter] for axis, counter in own.axes.items()},
+                {axis: lowered.loops[induction_var] for axis, induction_var in own.axes.items()},
             )
             for stage, own in pipeline.loops.items()
         }
@@ -155,7 +155,8 @@ class _Lowering:
         for stage in stages:
             own = self._pipeline.loops[stage]
             start, call = (
-                None if counter is None else self._lowered.loops[counter] for counter in (own.start, own.call)
+                None if induction_var is None else self._lowered.loops[induction_var]
+                for induction_var in (own.start, own.call)
             )
             if call is None:
                 tensorizing.tensorize(self._steps, stage, self._loops[stage], start)
@@ -168,13 +169,13 @@ class _Lowering:
         return program
 
     def _narrow(self, stages: list[Stage]) -> None:
-        """A tensor is only defined where it is read. That matters in a scan, and where a cell would be out of range."""
+        """A tensor is only defined where it is read. That matters in a scan, and for an index out of range."""
         schedule, pipeline = self._steps, self._pipeline
         temporaries = [stage for stage in stages if isinstance(stage.op, ComputeOp) and not pipeline.is_argument(stage)]
         faulty = any(may_fault(schedule.loop(self._loops[stage].nest)) for stage in temporaries)
         # What a stage needs of its producers shrinks with it, so narrowing starts from the outputs.
         for stage in reversed(temporaries):
-            if faulty or stage in pipeline.cells:
+            if faulty or stage in pipeline.elements:
                 schedule.tries(ComputeAt(self._loops[stage].nest, lazy=True))
         if schedule.steps:
             schedule.program = run_passes(schedule.program, (remove_proved_checks,))
@@ -193,7 +194,7 @@ class _Lowering:
             with explained(stage, "inline"):
                 self._steps.apply(step)
             return True
-        scan = self._pipeline.cells.get(stage)
+        scan = self._pipeline.elements.get(stage)
         is_update = scan is not None and isinstance(scan.op, ScanOp) and any(t.op is stage.op for t in scan.op.update)
         is_host = any(parent is stage for parent, _ in self._attachments.values())
         return is_update and not (is_host or _is_directed(stage)) and self._steps.tries(step)
@@ -208,7 +209,7 @@ class _Lowering:
 
     def _is_attached(self, stage: Stage) -> bool:
         """A stage of a scan's step is already at the scan's axis."""
-        return stage in self._attachments and self._attachments[stage][0] is not self._pipeline.cells.get(stage)
+        return stage in self._attachments and self._attachments[stage][0] is not self._pipeline.elements.get(stage)
 
     def _attach(self, stage: Stage) -> None:
         if self._is_attached(stage):

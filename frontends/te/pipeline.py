@@ -40,7 +40,7 @@ class Pipeline:
         self._binds = {self._key(each): to for each, to in binds.items() if {self._key(each), to} & given}
         self.strict = strict or any(isinstance(stage.op, HybridOp) and stage.op.strict for stage in schedule.stages)
         self.loops: dict[Stage, Loops] = {}
-        self.cells: dict[Stage, Stage] = {}  # each stage that runs once for each step of a scan, with that scan
+        self.elements: dict[Stage, Stage] = {}  # each stage that runs once for each step of a scan, with that scan
         self.outputs: list[Buffer] = []  # the arguments that are computed whole
         self._buffers: dict[_Output | Tensor, Buffer] = {}
         self._steps: dict[Buffer, Var] = {}  # for each scan's output, the row that is being computed
@@ -100,11 +100,11 @@ class Pipeline:
         for needed in producers_first(updates, lambda each: (p.op for p in schedule.producers(schedule[each]))):
             if not reached.isdisjoint(schedule.producers(stage := schedule[needed])):
                 reached.add(stage)
-                self.cells[stage] = scan
+                self.elements[stage] = scan
         for stage in schedule.stages:
             inputs = [schedule[first] for first in op.init] if stage is scan else schedule.producers(stage)
-            inside = stage in reached or self.cells.get(stage) is scan
-            if (not inside and not reached.isdisjoint(inputs)) or (stage in self.cells and self.is_argument(stage)):
+            inside = stage in reached or self.elements.get(stage) is scan
+            if (not inside and not reached.isdisjoint(inputs)) or (stage in self.elements and self.is_argument(stage)):
                 problem = f"`{stage.op.name}` needs the state of `{op.name}` outside the scan's updates"
                 raise CompileError(problem, stage.op.span, "Read the scan's result instead.")
 
@@ -112,12 +112,12 @@ class Pipeline:
         """The stages outside any scan, or those of one step of a scan."""
         nests, temporaries = [], []
         for stage in self._schedule.stages:
-            if self.cells.get(stage) is not scan:
+            if self.elements.get(stage) is not scan:
                 continue
             if isinstance(stage.op, PlaceholderOp):
                 self._require_given(stage)
                 continue
-            wanted = wanted_cells(self._schedule, stage)
+            wanted = wanted_elements(self._schedule, stage)
             is_opaque = isinstance(stage.op, TensorComputeOp) and stage not in self.rewritten
             is_whole = isinstance(wanted, IntImm) and wanted.value and not is_opaque
             for tensor, buffer in zip(stage.op.outputs, self.outputs_of(stage), strict=True):
@@ -182,17 +182,17 @@ class Pipeline:
 
 
 def _fill(target: Buffer, shape: Sequence[PrimExpr], source: Tensor | None, *row: Var) -> Stmt:
-    """Copies the source's cells, or one row of them, to the same cells of the target. No source means zeros."""
+    """Copies the source's elements, or one row of them, to the same elements of the target. No source means zeros."""
     axes = [IterVar((0, extent), f"{target.name}_{number}", IterVar.DataPar) for number, extent in enumerate(shape)]
-    cell = [*row, *(axis.var for axis in axes)]
-    value = 0 if source is None else ProducerLoad(source, cell, target.span)
-    return Loops(Var("fill")).over(axes, BufferStore(target, value, cell, target.span), target.span)
+    element = [*row, *(axis.var for axis in axes)]
+    value = 0 if source is None else ProducerLoad(source, element, target.span)
+    return Loops(Var("fill")).over(axes, BufferStore(target, value, element, target.span), target.span)
 
 
-def wanted_cells(schedule: Schedule, stage: Stage) -> PrimExpr:
-    """The predicate, in terms of the cell.
+def wanted_elements(schedule: Schedule, stage: Stage) -> PrimExpr:
+    """The predicate, in terms of the element.
 
-    The threads that share a reduction all end up with its result, so a cell is stored if any of them would store it.
+    The threads that share a reduction all end up with its result, so it is stored if any of them would store it.
     """
     predicate = stage.store_predicate
     if predicate is None:
@@ -204,14 +204,14 @@ def wanted_cells(schedule: Schedule, stage: Stage) -> PrimExpr:
         if attrs.bind_thread is not None and axis in values:
             known[attrs.bind_thread.var] = values[axis]
     wanted: PrimExpr = functor.substitute(predicate, known)
-    for counter, count in _shared_counters(schedule).items():
-        if any(node is counter for node in functor.walk(wanted)):
-            wanted = _for_some(wanted, counter, count)
+    for induction_var, count in _shared_induction_vars(schedule).items():
+        if any(node is induction_var for node in functor.walk(wanted)):
+            wanted = _for_some(wanted, induction_var, count)
     return wanted
 
 
-def _shared_counters(schedule: Schedule) -> dict[Var, int]:
-    """The counters of reductions and of threads, each with its number of values."""
+def _shared_induction_vars(schedule: Schedule) -> dict[Var, int]:
+    """The induction variables of reductions and of threads, each with its number of values."""
     counts = {}
     for stage in schedule.stages:
         for axis, extent in extents_of(stage.op.root_axes, stage.relations).items():
@@ -223,10 +223,10 @@ def _shared_counters(schedule: Schedule) -> dict[Var, int]:
     return counts
 
 
-def _for_some(test: PrimExpr, counter: Var, count: int) -> PrimExpr:
+def _for_some(test: PrimExpr, induction_var: Var, count: int) -> PrimExpr:
     cases: dict[str, PrimExpr] = {}
     for value in range(count):
-        case = simplify(functor.substitute(test, {counter: value}))
+        case = simplify(functor.substitute(test, {induction_var: value}))
         cases[repr(case)] = case
         if isinstance(case, IntImm) and case.value:
             return case

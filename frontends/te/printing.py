@@ -91,7 +91,7 @@ class _Printer:
                     statements.assign(expressions.name(buffer.name), expressions.typed(build.const(0, buffer.dtype)))
             case ir.Store(buffer, indices, value):
                 spelled = (expressions.typed if ir.in_register(self._program, buffer) else expressions.value)(value)
-                statements.add(ast.Assign([expressions.cell(buffer, indices)], spelled, lineno=0))
+                statements.add(ast.Assign([expressions.element(buffer, indices)], spelled, lineno=0))
             case ir.Update(buffer, indices, value, op):
                 self._statement(ir.Store(buffer, indices, build.op(op, ir.Load(buffer, indices), value)))
             case ir.For(var, _, _, body):
@@ -136,7 +136,7 @@ class Expressions:
             self._spellings[name] = self._names.fresh(plain if plain.isidentifier() else f"_{plain}")
         return self._spellings[name]
 
-    def cell(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> ast.expr:
+    def element(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> ast.expr:
         if ir.in_register(self._program, buffer):
             return syntax.node(self.name(buffer.name))
         items = [self._index(index) for index in indices]
@@ -165,7 +165,7 @@ class Expressions:
             case ir.Var(name):
                 return syntax.node(self.name(name))
             case ir.Load(buffer, indices):
-                return self.cell(buffer, indices)
+                return self.element(buffer, indices)
             case ir.Cast(ir.Check(value, _, fault), dtype) if fault.error is OverflowError:
                 zero, number = syntax.call(str(dtype), ast.Constant(0)), syntax.call("int", self.value(value))
                 return syntax.binary(zero, ast.Add(), number)  # a Python int that does not fit its operand raises

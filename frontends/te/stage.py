@@ -159,7 +159,7 @@ class Stage(Node):
     def _require_independent(self, axis: IterVar, action: str) -> None:
         self.position(axis, action)
         if axis.iter_type == IterVar.CommReduce:
-            raise self.refusal(action, axis, "its iterations accumulate into the same cell", _RFACTOR)
+            raise self.refusal(action, axis, "its iterations accumulate into the same element", _RFACTOR)
         if axis.iter_type == IterVar.Ordered:
             raise self.refusal(action, axis, "each step of a scan reads the ones before it")
 

@@ -24,14 +24,14 @@ Attrs = Mapping[str, Any] | None
 _TAG: ContextVar[str] = ContextVar("tag", default="")
 
 
-def _on_cells(name: str, rule: Callable[..., Any], *operands: Any) -> Any:
+def _on_elements(name: str, rule: Callable[..., Any], *operands: Any) -> Any:
     if not any(isinstance(operand, Tensor) and operand.shape for operand in operands):
         return rule(*(operand() if isinstance(operand, Tensor) else operand for operand in operands))
     return elementwise(name, rule, *operands)
 
 
 def _both(name: str, rule: Callable[[Any, Any], Any]) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
-    return (lambda a, b: _on_cells(name, rule, a, b)), (lambda b, a: _on_cells(name, rule, a, b))
+    return (lambda a, b: _on_elements(name, rule, a, b)), (lambda b, a: _on_elements(name, rule, a, b))
 
 
 class Tensor(ExprOp, Node):
@@ -72,10 +72,10 @@ class Tensor(ExprOp, Node):
     __truediv__, __rtruediv__ = _both("divide", operator.truediv)
 
     def __neg__(self) -> Any:
-        return _on_cells("negative", operator.neg, self)
+        return _on_elements("negative", operator.neg, self)
 
     def astype(self, dtype: object, span: object = None) -> Any:
-        return _on_cells("cast", lambda cell: cell.astype(dtype), self)
+        return _on_elements("cast", lambda element: element.astype(dtype), self)
 
     def __hash__(self) -> int:
         return id(self)
@@ -262,7 +262,7 @@ def broadcast_shape(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
     return shape
 
 
-def broadcast_cell(operand: Any, indices: Sequence[Any]) -> Any:
+def broadcast_element(operand: Any, indices: Sequence[Any]) -> Any:
     if not isinstance(operand, Tensor):
         return operand
     own = zip(indices[len(indices) - operand.ndim :], operand.shape, strict=True)
@@ -276,5 +276,5 @@ def elementwise(name: str, rule: Callable[..., Any], *operands: Any) -> Any:
         return rule(*operands)
     shape: list[Any] = reduce(broadcast_shape, shapes, [])
     axes = [IterVar((0, extent), f"i{number}", IterVar.DataPar) for number, extent in enumerate(shape)]
-    value = rule(*(broadcast_cell(operand, [axis.var for axis in axes]) for operand in operands))
+    value = rule(*(broadcast_element(operand, [axis.var for axis in axes]) for operand in operands))
     return ComputeOp(f"T_{name}", tagged(""), None, axes, [as_expr(value)]).outputs[0]

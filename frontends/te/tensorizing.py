@@ -28,16 +28,16 @@ def declared_nest(intrin: TensorIntrin, starts: bool = False) -> Stmt:
     op, reduction = intrin.op, plain_reduction(intrin.op)
     buffers = dict(zip([*intrin.inputs, *op.outputs], intrin.buffers, strict=True))
 
-    def cell(index: int) -> BufferLoad:
+    def element(index: int) -> BufferLoad:
         return BufferLoad(buffers[op.outputs[index]], op.axis, op.span)
 
     def load(node: Node) -> Node | None:
         return BufferLoad(buffers[node.producer], node.indices, node.span) if isinstance(node, ProducerLoad) else None
 
     if reduction is None:
-        body = stmt_seq(*(BufferStore(cell(index).buffer, value, op.axis) for index, value in enumerate(op.body)))
+        body = stmt_seq(*(BufferStore(element(index).buffer, value, op.axis) for index, value in enumerate(op.body)))
     else:
-        body = start_of(reduction, cell) if starts else step_of(reduction, cell)
+        body = start_of(reduction, element) if starts else step_of(reduction, element)
     nest = Loops(Var("pattern")).over(op.axis if starts else op.root_axes, body, op.span)
     return stmt_seq(functor.rewrite(nest, load))
 
@@ -49,11 +49,11 @@ def intrinsic_nest(op: TensorComputeOp, sources: Sequence[Buffer], loops: Loops,
     scalars = dict(zip([*intrin.scalar_params, *size_variables(intrin)], op.scalar_inputs, strict=True))
     boxes = list(zip(intrin.buffers, sources, [*op.starts, *[corner] * op.num_outputs], strict=True))
 
-    def on_boxes(counter: Var, code: Stmt | None, starts: bool) -> Stmt:
+    def on_boxes(induction_var: Var, code: Stmt | None, starts: bool) -> Stmt:
         code = declared_nest(intrin, starts) if declared or code is None else code
         for own, source, first in boxes[len(op.inputs) :] if starts else boxes:
             code = MatchBuffer(own, source, first, code, op.span)
-        return once(counter, functor.substitute(code, scalars), op.span)
+        return once(induction_var, functor.substitute(code, scalars), op.span)
 
     loops.call = Var("intrinsic")
     work = on_boxes(loops.call, intrin.reduce_update if op.reduce_axis else intrin.body, starts=False)

@@ -74,15 +74,15 @@ class Buffer(Node):
         return (self.data.type_annotation.storage_scope if self.data.type_annotation else "") or "global"
 
     def offset_of(self, indices: object) -> Array[PrimExpr]:
-        """Where a cell lies, in elements from `data`."""
-        cell = as_indices(self, indices)
+        """Where an element lies, in elements from `data`."""
+        element = as_indices(self, indices)
         offset = as_expr(0)
-        for axis, index in enumerate(cell):
+        for axis, index in enumerate(element):
             offset = offset + index * self.strides[axis] if self.strides else offset * self.shape[axis] + index
         return Array([add(offset, self.elem_offset)])
 
     def vload(self, begin: object, dtype: object = None) -> PrimExpr:
-        """The cell at `begin`, or with a vector dtype the cells that start there."""
+        """The element at `begin`, or with a vector dtype the elements that start there."""
         return BufferLoad(self, self._lanes_at(begin, spelled(dtype or self.dtype)))
 
     def vstore(self, begin: object, value: object) -> BufferStore:
@@ -98,10 +98,10 @@ class Buffer(Node):
         if element_of(dtype) is not element_of(self.dtype):
             problem = f"`{self.name}` holds {self.dtype}, and cannot be read as {dtype}"
             raise CompileError(problem, user_span(), "Load it as it is, and use `.astype`.")
-        cell, lanes = as_indices(self, begin), lanes_of(dtype)
-        if self._is_run(lanes) and cell and lanes_of(cell[-1].dtype) == 1:
-            return Array([*cell[:-1], Ramp(cell[-1], 1, lanes)])
-        return cell
+        element, lanes = as_indices(self, begin), lanes_of(dtype)
+        if self._is_run(lanes) and element and lanes_of(element[-1].dtype) == 1:
+            return Array([*element[:-1], Ramp(element[-1], 1, lanes)])
+        return element
 
     def access_ptr(self, access_mask: Any, ptr_type: str = HANDLE, content_lanes: int = 1, offset: object = 0) -> Call:
         """The address of an element, for an external call. The mask is "r", "w", "rw", or READ and WRITE combined."""
@@ -193,12 +193,12 @@ class Store(Stmt):
 
 
 def as_indices(target: Producer, indices: object) -> Array[PrimExpr]:
-    cell, rank = as_exprs(indices), len(target.shape)
-    if len(cell) != rank:
-        given = f"{len(cell)} {'index' if len(cell) == 1 else 'indices'}"
+    element, rank = as_exprs(indices), len(target.shape)
+    if len(element) != rank:
+        given = f"{len(element)} {'index' if len(element) == 1 else 'indices'}"
         problem = f"`{target.name}` has rank {rank}, but is given {given}"
         raise CompileError(problem, user_span(), "Use one index for each axis.")
-    return cell
+    return element
 
 
 def as_shape(shape: object, name: str) -> Array[PrimExpr]:

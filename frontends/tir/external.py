@@ -39,9 +39,9 @@ class Effects:
     def result(self, call: tir.Call) -> ir.Expr:
         context = self._context
         if call.name in _ATOMIC:
-            cell = self._target(call)
-            old = context.spill(cell, "old")
-            self._update(call, cell)
+            element = self._target(call)
+            old = context.spill(element, "old")
+            self._update(call, element)
             return old
         if call.name not in _EXTERNAL:
             raise context.error(f"`{call.name}` has no value", "Emit it as a statement.", call.span)
@@ -50,16 +50,16 @@ class Effects:
         return ir.Load(returned, (build.ZERO,))
 
     def _target(self, call: tir.Call) -> ir.Load:
-        if len(call.args) != 2 or (cell := self._addressed(call.args[0])) is None:
-            problem = f"`{call.name}` takes the address of a cell, and a value"
+        if len(call.args) != 2 or (element := self._addressed(call.args[0])) is None:
+            problem = f"`{call.name}` takes the address of an element, and a value"
             raise self._context.error(problem, "Give `address_of(p[i])` first.", call.span)
-        return cell
+        return element
 
-    def _update(self, call: tir.Call, cell: ir.Load) -> None:
-        """No schedule lets two threads race on a cell, so a plain update is atomic."""
-        operand = self._value(cast(call.args[1], cell.dtype))
-        new = apply(self._context, _ATOMIC[call.name], [cell, operand], cell.dtype, False, call.span)
-        self._context.emit(ir.Store(cell.buffer, cell.indices, converted(new, cell.dtype), span=call.span))
+    def _update(self, call: tir.Call, element: ir.Load) -> None:
+        """No schedule lets two threads race on an element, so a plain update is atomic."""
+        operand = self._value(cast(call.args[1], element.dtype))
+        new = apply(self._context, _ATOMIC[call.name], [element, operand], element.dtype, False, call.span)
+        self._context.emit(ir.Store(element.buffer, element.indices, converted(new, element.dtype), span=call.span))
 
     def _addressed(self, arg: object) -> ir.Load | None:
         match arg:
@@ -67,7 +67,7 @@ class Effects:
                 return self._pointers.load(load)
             case tir.Call(name="tvm_access_ptr", args=[_, tir.Var() as pointer, offset, _, _]):
                 memory = self._pointers.memory(pointer, arg.span)
-                return ir.Load(memory.buffer, memory.cell_at(self._index(offset), self._context, arg.span))
+                return ir.Load(memory.buffer, memory.element_at(self._index(offset), self._context, arg.span))
         return None
 
     def _call(self, call: tir.Call, *result: ir.Window) -> None:
@@ -111,10 +111,10 @@ class Effects:
         memory = self._pointers.memory(owner)
         memory.require_declared_layout(context)
         is_first = isinstance(arg, tir.Call) and len(arg.args) > 2 and self._index(arg.args[2]) == memory.layout.offset
-        cell = None if is_first else self._addressed(arg)
-        if cell is None:
+        element = None if is_first else self._addressed(arg)
+        if element is None:
             return memory.window("address", context, writable)
-        return ir.Window(cell.buffer, cell.indices, (), "address", writable, span=context.span)
+        return ir.Window(element.buffer, element.indices, (), "address", writable, span=context.span)
 
     def _in_memory(self, window: ir.Window) -> ir.Window:
         if not window.buffer.shape and window.buffer in self._pointers.allocated.values():

@@ -23,7 +23,7 @@ from hybrid.ir.printer import show
 from hybrid.ir.traversal import find
 from hybrid.transforms.passes.simplify import simplify_expr
 
-Cell = tuple[Expr, ...]
+Indices = tuple[Expr, ...]
 _Monomial = tuple[Expr, ...]  # its factors, in the order of their spellings
 _MOST_TERMS = 64  # past which a product is not multiplied out
 
@@ -98,45 +98,45 @@ def _split(offset: Expr, extent: Expr, place: Place) -> tuple[Expr, Expr] | None
     return None
 
 
-def dense_cell(offset: Expr, shape: Cell, place: Place) -> Cell:
+def dense_element(offset: Expr, shape: Indices, place: Place) -> Indices:
     """The indices of a row-major offset. If one is out of range, so is the offset."""
-    cell: list[Expr] = []
+    element: list[Expr] = []
     for extent in reversed(shape[1:]):
         parts = _split(offset, extent, place)
         if parts is None:
             quotient, rest = (part.expr() for part in _Polynomial.of(offset).divided(_Polynomial.of(extent)))
             parts = linear.add(quotient, build.op("floordiv", rest, extent)), build.op("mod", rest, extent)
         offset = parts[0]
-        cell.insert(0, parts[1])
-    return (offset, *cell)
+        element.insert(0, parts[1])
+    return (offset, *element)
 
 
-def has_rows(offset: Expr, shape: Cell, place: Place) -> bool:
+def has_rows(offset: Expr, shape: Indices, place: Place) -> bool:
     """Whether an offset is written in terms of the axes, rather than counting straight through them."""
     quotient, _ = _Polynomial.of(offset).divided(_Polynomial.of(shape[-1]))
     return any(quotient.terms) or _split(offset, shape[-1], place) is not None
 
 
-def strided_cell(offset: Expr, shape: Cell, strides: Cell, place: Place) -> tuple[Cell, Expr]:
-    """Indices, and what is left of the offset. Only where that is zero does the offset name a cell."""
+def strided_element(offset: Expr, shape: Indices, strides: Indices, place: Place) -> tuple[Indices, Expr]:
+    """Indices, and what is left of the offset. Only where that is zero does the offset name an element."""
     known = [int(stride.value) for stride in strides if isinstance(stride, Const)]
     axes = sorted(range(len(shape)), key=lambda axis: -abs(known[axis]) if len(known) == len(shape) else axis)
-    rest, cell = _Polynomial.of(offset), list(shape)
+    rest, element = _Polynomial.of(offset), list(shape)
     for axis in axes:
         quotient, rest = rest.divided(_Polynomial.of(strides[axis]))
-        cell[axis] = quotient.expr()
+        element[axis] = quotient.expr()
     if not rest.terms and (
-        not known or all(proves_between(place, build.ZERO, *pair) for pair in zip(cell, shape, strict=True))
+        not known or all(proves_between(place, build.ZERO, *pair) for pair in zip(element, shape, strict=True))
     ):
-        return tuple(cell), build.ZERO
+        return tuple(element), build.ZERO
     for axis in axes:
-        cell[axis] = build.op("floordiv", offset, strides[axis])
-        offset = linear.sub(offset, linear.mul(cell[axis], strides[axis]))
-    return tuple(cell), offset
+        element[axis] = build.op("floordiv", offset, strides[axis])
+        offset = linear.sub(offset, linear.mul(element[axis], strides[axis]))
+    return tuple(element), offset
 
 
-def axes_making(count: Expr, shape: Cell, place: Place) -> Cell | None:
-    """Neighbouring axes with `count` cells in all, where telling them apart would need a division by a variable."""
+def axes_making(count: Expr, shape: Indices, place: Place) -> Indices | None:
+    """Neighbouring axes with `count` elements in all, where telling them apart would need a division by a variable."""
     for first, last in combinations(range(len(shape)), 2):
         axes = shape[first : last + 1]
         is_constant = all(isinstance(extent, Const) for extent in axes[1:])
@@ -149,19 +149,19 @@ def axes_making(count: Expr, shape: Cell, place: Place) -> Cell | None:
 class Layout:
     """A buffer as the user declared it. The IR's may be larger, or lie differently in memory."""
 
-    shape: Cell
-    strides: Cell | None = None
+    shape: Indices
+    strides: Indices | None = None
     offset: ir.Expr = build.ZERO
 
     @property
-    def steps(self) -> Cell:
+    def steps(self) -> Indices:
         return self.strides or tuple(linear.product(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
 
-    def checked(self, name: str, indices: Cell, span: Span | None) -> Cell:
+    def checked(self, name: str, indices: Indices, span: Span | None) -> Indices:
         pairs = enumerate(zip(indices, self.shape, strict=True))
         return tuple(ir.Check(at, (build.ZERO, n), index_fault(name, axis), span=span) for axis, (at, n) in pairs)
 
-    def flattened(self, indices: Cell) -> ir.Expr:
+    def flattened(self, indices: Indices) -> ir.Expr:
         return linear.add(self.offset, *(linear.mul(at, step) for at, step in zip(indices, self.steps, strict=True)))
 
 
@@ -170,24 +170,24 @@ class Memory:
     name: str
     buffer: ir.Buffer
     layout: Layout
-    broadcasts: bool = False  # whether any index along an axis of length 1 reads its one cell
+    broadcasts: bool = False  # whether any index along an axis of length 1 reads its one element
     source: Memory | None = None  # of which this is a box, along its last axes
-    starts: Cell = ()
+    starts: Indices = ()
 
-    def cell(self, indices: Cell, span: Span | None) -> Cell:
+    def element(self, indices: Indices, span: Span | None) -> Indices:
         if self.broadcasts:
             pairs = zip(indices, self.layout.shape, strict=True)
             indices = tuple(build.select(build.op("eq", n, build.ONE), build.ZERO, at) for at, n in pairs)
         return self._placed(self.layout.checked(self.name, indices, span), span)
 
-    def _placed(self, indices: Cell, span: Span | None) -> Cell:
+    def _placed(self, indices: Indices, span: Span | None) -> Indices:
         if self.source is None:
             return indices
         padded = (build.ZERO,) * (len(self.starts) - len(indices)) + indices
-        return self.source.cell(tuple(map(linear.add, self.starts, padded)), span)
+        return self.source.element(tuple(map(linear.add, self.starts, padded)), span)
 
-    def cell_at(self, offset: ir.Expr, context: Context, span: Span | None) -> Cell:
-        """The cell that lies a number of elements from the pointer."""
+    def element_at(self, offset: ir.Expr, context: Context, span: Span | None) -> Indices:
+        """The element that lies a number of elements from the pointer."""
         shape, strides, place = self.layout.shape, self.layout.strides, context.place
         offset = linear.sub(offset, self.layout.offset)
         outside = ir.Fault(IndexError, f"index {{0}} is out of range for `{escaped(self.name)}`, of {{1}} elements")
@@ -197,13 +197,13 @@ class Memory:
                 context.keep(whole)
             return self._placed((), span)
         if strides is not None:
-            cell, rest = strided_cell(offset, shape, strides, place)
+            element, rest = strided_element(offset, shape, strides, place)
             if rest != build.ZERO:
-                between = ir.Fault(IndexError, f"an index falls between the cells of `{escaped(self.name)}`")
+                between = ir.Fault(IndexError, f"an index falls between the elements of `{escaped(self.name)}`")
                 context.emit(ir.Assert(build.op("eq", rest, build.ZERO), between, span=span))
-            return self._placed(self.layout.checked(self.name, cell, span), span)
+            return self._placed(self.layout.checked(self.name, element, span), span)
         if len(shape) == 1 or has_rows(offset, shape, place):
-            return self._placed(self.layout.checked(self.name, dense_cell(offset, shape, place), span), span)
+            return self._placed(self.layout.checked(self.name, dense_element(offset, shape, place), span), span)
         indices: list[ir.Expr] = [whole]
         for extent in reversed(shape[1:]):
             indices[:1] = build.op("floordiv", indices[0], extent), build.op("mod", indices[0], extent)
@@ -213,20 +213,20 @@ class Memory:
         """All of it, for an external call."""
         return self.box((build.ZERO,) * len(self.layout.shape), self.layout.shape, passed_as, writable, context)
 
-    def box(self, starts: Cell, shape: Cell, passed_as: _Passing, writable: bool, context: Context) -> ir.Window:
-        """The cells from `starts` on, along the last axes. Unless that is all of them, its corners are checked."""
+    def box(self, starts: Indices, shape: Indices, passed_as: _Passing, writable: bool, context: Context) -> ir.Window:
+        """The elements from `starts` on, along the last axes. Unless that is all of them, its corners are checked."""
         span = context.span
         if self.source is not None or shape != self.layout.shape or set(starts) - {build.ZERO}:
             extents = (build.ONE,) * (len(starts) - len(shape)) + shape
             last = tuple(linear.add(start, extent, -1) for start, extent in zip(starts, extents, strict=True))
-            for index in self.cell(last, span):
+            for index in self.element(last, span):
                 if not all(proves(context.place, build.passes(check)) for check in find(index, ir.Check)):
                     context.keep(index)
-            starts = self.cell(starts, span)
+            starts = self.element(starts, span)
         return ir.Window(self.buffer, starts, shape, passed_as, writable, span=span)
 
     @property
-    def actual_strides(self) -> Cell:
+    def actual_strides(self) -> Indices:
         return linear.strides(self.buffer)[len(self.buffer.shape) - len(self.layout.shape) :]
 
     def require_declared_layout(self, context: Context) -> None:

@@ -83,7 +83,7 @@ def apply(
     row = OPERATORS[{"truncdiv": "floordiv", "truncmod": "mod"}.get(name, name)]
     if declared is BOOL and name in _ON_BOOLS:
         return build.op(_ON_BOOLS[name], *values, span=span)
-    if row.rule is Rule.COMPARE:  # a counter is compared as it is, so that a guard bounds it
+    if row.rule is Rule.COMPARE:  # an induction variable is compared as it is, so that a guard bounds it
         in_index = any(value.dtype is INT64 and not isinstance(value, ir.Const) for value in values)
     args = (
         [converted(value, declared) for value in values] if name == "popcount" else unified(values, declared, in_index)

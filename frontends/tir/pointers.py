@@ -13,7 +13,7 @@ from hybrid.frontends.tir.buffer import Buffer, BufferLoad, BufferStore, Load, S
 from hybrid.frontends.tir.context import Context, bound
 from hybrid.frontends.tir.datatypes import element_of, lanes_of
 from hybrid.frontends.tir.functor import find, walk
-from hybrid.frontends.tir.memory import Cell, Layout, Memory, axes_making
+from hybrid.frontends.tir.memory import Indices, Layout, Memory, axes_making
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.printer import show
@@ -50,7 +50,7 @@ class Pointers:
         # A shape is worked out before the program runs, where nothing can fault.
         return linear.add(value if touched(value) else without_checks(value))
 
-    def _shape(self, extents: Sequence[tir.PrimExpr], dtype: str) -> Cell:
+    def _shape(self, extents: Sequence[tir.PrimExpr], dtype: str) -> Indices:
         lanes = lanes_of(dtype)
         return (*map(self._extent, extents), *([ir.Const(lanes)] if lanes > 1 else []))
 
@@ -122,22 +122,22 @@ class Pointers:
             yield
 
     def load(self, access: Access) -> ir.Load:
-        """The cell that a load or a store names."""
+        """The element that a load or a store names."""
         span = access.span or self._context.span
         if isinstance(access, Load | Store):
             memory = self.memory(access.buffer_var, span)
             if isinstance(access, Load):
                 self._require_dtype(memory, access.dtype, span)
-            return ir.Load(memory.buffer, memory.cell_at(self._index(access.index), self._context, span), span=span)
+            return ir.Load(memory.buffer, memory.element_at(self._index(access.index), self._context, span), span=span)
         buffer, indices = access.buffer, tuple(map(self._index, access.indices))
         memory = self.memory(buffer, span)
         self._require_dtype(memory, buffer.dtype, span)
         if buffer in self._memories or (layout := self.layout(buffer)) == memory.layout:
-            return ir.Load(memory.buffer, memory.cell(indices, span), span=span)
+            return ir.Load(memory.buffer, memory.element(indices, span), span=span)
         offset = layout.flattened(layout.checked(buffer.name, indices, span))
-        return ir.Load(memory.buffer, memory.cell_at(offset, self._context, span), span=span)
+        return ir.Load(memory.buffer, memory.element_at(offset, self._context, span), span=span)
 
-    def axes_counted(self, loop: st.For, count: ir.Expr) -> Cell | None:
+    def axes_counted(self, loop: st.For, count: ir.Expr) -> Indices | None:
         """The axes of a buffer that a loop runs straight through, as `p[f]` does for f below `m * n`."""
         for node in () if isinstance(count, ir.Const | ir.Var) else walk(loop.body):
             if isinstance(node, Load | Store) and loop.loop_var in set(find(node.index, tir.Var)):

@@ -94,20 +94,20 @@ def _through_ir(expr: tir.PrimExpr, ranges: Mapping[tir.Var, tir.Range]) -> tir.
     mentioned = dict.fromkeys([*ranges, *(var for each in (expr, *limits) for var in find(each, tir.Var))])
     context = Context([var for var in mentioned if isinstance(var, tir.SizeVar) and var not in ranges], set(), False)
     values = Values(context)
-    counters = {var: ir.Var(context.names.fresh(var.name)) for var in mentioned if var.dtype != "bool"}
-    counters = {var: counter for var, counter in counters.items() if var not in context.sizes}
-    context.values |= counters
+    induction_vars = {var: ir.Var(context.names.fresh(var.name)) for var in mentioned if var.dtype != "bool"}
+    induction_vars = {var: induction_var for var, induction_var in induction_vars.items() if var not in context.sizes}
+    context.values |= induction_vars
     lowest, highest = DType.INT32.limits
     anything = tir.Range(lowest, highest + 1)
-    confined = {var: anything for var in counters if var.dtype == "int32" and var not in ranges} | dict(ranges)
+    confined = {var: anything for var in induction_vars if var.dtype == "int32" and var not in ranges} | dict(ranges)
     for var, span in confined.items():
         start, extent = (without_checks(values.index(end)) for end in (span.min, span.extent))
-        context.place = context.place.within(ir.For(counters[var], start, linear.add(start, extent), ()))
+        context.place = context.place.within(ir.For(induction_vars[var], start, linear.add(start, extent), ()))
     value = without_checks(values.value(expr, in_index=True))
     if context.block:  # it was too large to take in at once
         return expr
     value = _simplified(value, context)
-    lowered = Lowered(context.place.program, (), {}, context.sizes | context.scalars | counters, {})
+    lowered = Lowered(context.place.program, (), {}, context.sizes | context.scalars | induction_vars, {})
     return cast(Viewer(lowered).expr(value), expr.dtype)
 
 

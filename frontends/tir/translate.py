@@ -16,7 +16,7 @@ from hybrid.frontends.tir.datatypes import element_of
 from hybrid.frontends.tir.expansions import as_intrinsic
 from hybrid.frontends.tir.external import EFFECTS
 from hybrid.frontends.tir.functor import buffers_of, find, walk
-from hybrid.frontends.tir.memory import Cell, Layout
+from hybrid.frontends.tir.memory import Indices, Layout
 from hybrid.frontends.tir.node import Node, Stmt
 from hybrid.frontends.tir.operations import converted
 from hybrid.frontends.tir.stmt import HINTS
@@ -100,10 +100,10 @@ def _variables(extents: list[tir.PrimExpr]) -> list[tir.Var]:
 
 
 def _may_not_fit(loop: st.For) -> bool:
-    """Whether its bounds have a wider dtype than its counter."""
-    counter = element_of(loop.loop_var.dtype)
+    """Whether its bounds have a wider dtype than its induction variable."""
+    induction_var = element_of(loop.loop_var.dtype)
     bounds = (element_of(bound.dtype) for bound in (loop.min, loop.extent))
-    return counter.size < 8 and any(promote(bound, counter) is not counter for bound in bounds)
+    return induction_var.size < 8 and any(promote(bound, induction_var) is not induction_var for bound in bounds)
 
 
 class Statements:
@@ -154,8 +154,8 @@ class Statements:
             case Store() if not (isinstance(stmt.predicate, tir.IntImm) and stmt.predicate):
                 self._statement(st.IfThenElse(stmt.predicate, stmt.replace(predicate=tir.const(True)), span=span))
             case BufferStore() | Store():
-                value, cell = values.value(stmt.value), values.pointers.load(stmt)
-                context.emit(ir.Store(cell.buffer, cell.indices, converted(value, cell.dtype), span=span))
+                value, element = values.value(stmt.value), values.pointers.load(stmt)
+                context.emit(ir.Store(element.buffer, element.indices, converted(value, element.dtype), span=span))
             case st.For():
                 self._for(stmt)
             case st.AttrStmt(node=tir.IterVar() as axis):
@@ -213,29 +213,31 @@ class Statements:
             self._rebind(stmt, outer, start, stop)
             return
         hint, fixed = stmt.annotations.get("hint", HINTS[stmt.kind]), bool(stmt.annotations.get("fixed"))
-        counter = ir.Var(context.names.fresh(stmt.loop_var.name))
-        self.loops.setdefault(stmt.loop_var, counter.name)
-        loop = ir.For(counter, start, stop, (), hint=hint, thread=thread, fixed=fixed, span=span)
+        induction_var = ir.Var(context.names.fresh(stmt.loop_var.name))
+        self.loops.setdefault(stmt.loop_var, induction_var.name)
+        loop = ir.For(induction_var, start, stop, (), hint=hint, thread=thread, fixed=fixed, span=span)
         is_free = start == build.ZERO and not (thread or stmt.annotations or _may_not_fit(stmt))
         axes = self._values.pointers.axes_counted(stmt, stop) if is_free else None
         if axes and not find(stmt.body, st.Break):
             self._nest(stmt, loop, axes)
             return
-        with bound(context.values, stmt.loop_var, counter):
+        with bound(context.values, stmt.loop_var, induction_var):
             loop = replace(loop, body=self._block(stmt.body, loop, is_loop=True))
-        if _may_not_fit(stmt) and counter in narrowed_variables(loop.body, dtype := element_of(stmt.loop_var.dtype)):
-            context.emit(counter_fits(loop, dtype))
+        if _may_not_fit(stmt) and induction_var in narrowed_variables(
+            loop.body, dtype := element_of(stmt.loop_var.dtype)
+        ):
+            context.emit(induction_var_fits(loop, dtype))
         context.emit(loop)
 
-    def _nest(self, stmt: st.For, whole: ir.For, axes: Cell) -> None:
+    def _nest(self, stmt: st.For, whole: ir.For, axes: Indices) -> None:
         """A loop for each axis in place of one through them all, so that flat indices need no division."""
         context, hinted = self._context, len(axes) - 1 if whole.hint == "vectorize" else 0
-        counters = (whole.var, *(ir.Var(context.names.fresh(whole.name)) for _ in axes[1:]))
+        induction_vars = (whole.var, *(ir.Var(context.names.fresh(whole.name)) for _ in axes[1:]))
         loops = [
-            replace(whole, var=counter, stop=extent, hint=whole.hint if axis == hinted else "")
-            for axis, (counter, extent) in enumerate(zip(counters, axes, strict=True))
+            replace(whole, var=induction_var, stop=extent, hint=whole.hint if axis == hinted else "")
+            for axis, (induction_var, extent) in enumerate(zip(induction_vars, axes, strict=True))
         ]
-        with bound(context.values, stmt.loop_var, Layout(axes).flattened(counters)):
+        with bound(context.values, stmt.loop_var, Layout(axes).flattened(induction_vars)):
             body = self._block(stmt.body, *loops, is_loop=True)
         for loop in reversed(loops):
             body = (replace(loop, body=body),)
@@ -271,7 +273,7 @@ def narrowed_variables(block: ir.Block, dtype: DType) -> set[ir.Var]:
 
 
 def narrowed_sizes(program: ir.Program) -> set[ir.Var]:
-    """The sizes that are used as int32 values, or bound a counter that is."""
+    """The sizes that are used as int32 values, or bound an induction variable that is."""
     found = narrowed_variables(program.body, INT32)
     for loop in reversed(loops_in(program.body)):
         if loop.var in found:
@@ -279,9 +281,11 @@ def narrowed_sizes(program: ir.Program) -> set[ir.Var]:
     return found & {size for size, _ in program.sizes}
 
 
-def counter_fits(loop: ir.For, dtype: DType) -> ir.Assert:
+def induction_var_fits(loop: ir.For, dtype: DType) -> ir.Assert:
     lowest, highest = dtype.limits
     ends = build.op("ge", loop.start, build.const(lowest)), build.op("le", loop.stop, build.const(highest + 1))
     fits = build.op("or", build.op("ge", loop.start, loop.stop), build.all_of(ends))
-    fault = ir.Fault(OverflowError, f"a loop counts past the range of its {dtype} counter", 'Give it dtype="int64".')
+    fault = ir.Fault(
+        OverflowError, f"a loop counts past the range of its {dtype} induction variable", 'Give it dtype="int64".'
+    )
     return ir.Assert(fits, fault, span=loop.span)

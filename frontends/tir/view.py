@@ -71,8 +71,8 @@ class Viewer:
             case ir.Store(buffer, _, value):
                 shown = self.expr(value)
                 if isinstance(shown, tir.Cast) and shown.dtype == shown.value.dtype == "int32":
-                    shown = shown.value  # storing a counter narrows it anyway
-                return BufferStore(self._buffers[buffer.name], shown, self._cell(stmt))
+                    shown = shown.value  # storing an induction variable narrows it anyway
+                return BufferStore(self._buffers[buffer.name], shown, self._element(stmt))
             case ir.Update(buffer, indices, value, op):
                 folded = ir.Op(op, (ir.Load(buffer, indices), value), buffer.dtype)
                 return self._stmt(ir.Store(buffer, indices, folded))
@@ -114,10 +114,10 @@ class Viewer:
                 return buffer
             if arg.passed_as == "address" and arg.buffer.strides is None:
                 return buffer.data
-        numbers = [*self._cell(arg), *self._indices(arg.shape)]
+        numbers = [*self._element(arg), *self._indices(arg.shape)]
         return tir.Call(None, "hybrid.window", [buffer, arg.passed_as, arg.writable, *numbers], arg.span)
 
-    def _cell(self, access: ir.Load | ir.Store | ir.Window) -> list[tir.PrimExpr]:
+    def _element(self, access: ir.Load | ir.Store | ir.Window) -> list[tir.PrimExpr]:
         name, indices = self._buffers[access.buffer.name].name, []
         for axis, (index, extent) in enumerate(zip(access.indices, access.buffer.shape, strict=True)):
             faults = index_fault(name, axis), index_fault(access.buffer.name, axis)
@@ -138,14 +138,14 @@ class Viewer:
                 return tir.const(value, "int32" if dtype is INT64 and DType.INT32.holds(value) else dtype)
             case ir.Var(name, dtype):
                 var = self._variables[name]
-                is_counter = dtype is INT64 and var.dtype == "int32"
-                return var if is_counter or (var.dtype == str(dtype) != "int32") else tir.Cast(dtype, var)
+                is_induction_var = dtype is INT64 and var.dtype == "int32"
+                return var if is_induction_var or (var.dtype == str(dtype) != "int32") else tir.Cast(dtype, var)
             case ir.Cast(ir.Var(name, DType.INT32), DType.INT64):
                 return self._variables[name]
             case ir.Cast(value, dtype):
                 return tir.Cast(dtype, self.expr(value))
             case ir.Load(buffer):
-                return BufferLoad(self._buffers[buffer.name], self._cell(expr)).replace(span=expr.span)
+                return BufferLoad(self._buffers[buffer.name], self._element(expr)).replace(span=expr.span)
             case ir.Select(condition, then, otherwise):
                 first, second = self._operands((then, otherwise))
                 return tir.Select(self.expr(condition), first, second)

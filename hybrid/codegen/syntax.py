@@ -82,8 +82,8 @@ class Statements:
             yield stmt.orelse
 
     @contextmanager
-    def loop(self, counter: str, iterable: ast.expr) -> Iterator[None]:
-        with self._suite(ast.For(ast.Name(counter, ast.Store()), iterable, [], [], lineno=0)):
+    def loop(self, induction_var: str, iterable: ast.expr) -> Iterator[None]:
+        with self._suite(ast.For(ast.Name(induction_var, ast.Store()), iterable, [], [], lineno=0)):
             yield
 
     @contextmanager

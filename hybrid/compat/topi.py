@@ -9,7 +9,7 @@ from typing import Any
 
 from hybrid import te, tir
 from hybrid.errors import ShapeError, user_span
-from hybrid.frontends.te.tensor import broadcast_cell, broadcast_shape, elementwise
+from hybrid.frontends.te.tensor import broadcast_element, broadcast_shape, elementwise
 from hybrid.frontends.tir.datatypes import element_of
 from hybrid.frontends.tir.expr import as_expr, as_exprs, literal, truth
 from hybrid.frontends.tir.simplify import simplify
@@ -77,7 +77,7 @@ def full_like(x: te.Tensor, fill_value: object) -> Any:
 def broadcast_to(data: te.Tensor, shape: Any) -> Any:
     if not tir.structural_equal(broadcast_shape(shape, data.shape), as_exprs(shape)):
         raise ShapeError(f"cannot broadcast {data.shape} to {shape}", user_span(), "Only an extent of 1 can grow.")
-    return te.compute(shape, lambda *at: broadcast_cell(data, at), "T_broadcast_to")
+    return te.compute(shape, lambda *at: broadcast_element(data, at), "T_broadcast_to")
 
 
 def _axes(given: Any, rank: int) -> list[int]:

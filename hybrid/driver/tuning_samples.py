@@ -16,7 +16,7 @@ from hybrid.runtime.buffers import Array
 from hybrid.runtime.executable import Executable
 
 _CACHE_LINE = 64
-_JUNK = 77  # in the outputs before a run, so that a cell which is not written shows
+_JUNK = 77  # in the outputs before a run, so that an element which is not written shows
 
 
 @dataclass(frozen=True)

@@ -172,11 +172,11 @@ def why_in_order(program: ir.Program, loop: ir.For, dependences: Sequence[Depend
     dependence = min(dependences, key=lambda each: (each.reducer is not None, not each.iterations))
     uses = accesses(loop.body, dependence.buffer)
     buffer = replace(dependence.buffer, name=_as_written(dependence.buffer.name, uses))
-    cell = f"the same cell of {buffer.name}" if buffer.shape else buffer.name
+    element = f"the same element of {buffer.name}" if buffer.shape else buffer.name
     if program.strict and buffer.dtype.is_float and sole_reducer(uses):
-        return f"strict=True keeps the order in which it accumulates into {cell}"
+        return f"strict=True keeps the order in which it accumulates into {element}"
     if dependence.reducer:
-        return f"its iterations {'' if dependence.iterations else 'may '}accumulate into {cell}"
+        return f"its iterations {'' if dependence.iterations else 'may '}accumulate into {element}"
     return replace(dependence, buffer=buffer).describe(loop.numbering)
 
 

@@ -26,7 +26,7 @@ from hybrid.ir.traversal import (
 Values = Mapping[str, Number]  # of a call's sizes and scalars
 
 _UNLIMITED = 2**30
-_MOST_SAMPLES, _SAMPLES_IN_A_NEST = 16, 2048  # of a counter on which an inner loop's length depends
+_MOST_SAMPLES, _SAMPLES_IN_A_NEST = 16, 2048  # of an induction variable on which an inner loop's length depends
 
 _SMALL = ("", " thousand", " million", " billion", " trillion")
 _BYTES = (" bytes", " kB", " MB", " GB", " TB")
@@ -38,7 +38,7 @@ _PLAIN_NAMES = {"lesser": "min", "greater": "max", "pow_half": "sqrt"} | dict.fr
 @dataclass
 class Work:
     operations: Counter[str] = field(default_factory=Counter)  # by operator
-    read: dict[ir.Buffer, int] = field(default_factory=dict)  # bytes, counting each cell once
+    read: dict[ir.Buffer, int] = field(default_factory=dict)  # bytes, counting each element once
     written: dict[ir.Buffer, int] = field(default_factory=dict)
     is_most: bool = False  # a branch may skip some of it
     open_loop: ir.Stmt | None = None  # one whose length depends on the data. Then the operations mean nothing
@@ -49,7 +49,7 @@ def work_of(program: ir.Program, block: ir.Block, values: Values) -> Work:
     work = Work()
     runs: dict[int, float] = defaultdict(float)  # by statement; `~id` counts a loop's iterations
     _count(block, values, 1, _SAMPLES_IN_A_NEST, runs, work)
-    cells: dict[tuple[bool, ir.Buffer, tuple[ir.Expr, ...]], float] = {}
+    elements: dict[tuple[bool, ir.Buffer, tuple[ir.Expr, ...]], float] = {}
     for stmt, path in statement_paths(block):
         if not runs[id(stmt)]:
             continue
@@ -62,10 +62,10 @@ def work_of(program: ir.Program, block: ir.Block, values: Values) -> Work:
                 repeats = (runs[~id(loop)] / runs[id(loop)] for loop in loops_on(path) if _repeats(access, loop))
                 reached = math.inf if isinstance(access, ir.Window) else runs[id(stmt)] / math.prod(repeats)
                 key = isinstance(access, ir.Store | ir.Update), access.buffer, access.indices
-                cells[key] = max(cells.get(key, 0), reached)
+                elements[key] = max(elements.get(key, 0), reached)
                 if isinstance(access, ir.Update):
-                    cells[False, *key[1:]] = cells[key]
-    for (is_write, buffer, _), count in cells.items():
+                    elements[False, *key[1:]] = elements[key]
+    for (is_write, buffer, _), count in elements.items():
         totals, most = work.written if is_write else work.read, size_in_bytes(buffer, values)
         more = most if work.open_loop else round(min(count * buffer.dtype.size, most))
         totals[buffer] = min(totals.get(buffer, 0) + more, most)
@@ -134,7 +134,7 @@ def _exactly(values: Values) -> Ranges:
 
 
 def _picks(loop: ir.For, counts: range, samples: int) -> list[dict[str, int]]:
-    """Values of the counter that stand for all of them. It needs none unless the loops inside depend on it."""
+    """Samples of the induction variable, which stand for all. It needs none unless an inner loop depends on it."""
     bounds = [
         bound for inner in statements(loop.body) if isinstance(inner, ir.For) for bound in (inner.start, inner.stop)
     ]
@@ -146,7 +146,7 @@ def _picks(loop: ir.For, counts: range, samples: int) -> list[dict[str, int]]:
 
 
 def _repeats(access: Access, loop: ir.For) -> bool:
-    """Whether every iteration comes back to the same cells. An index may depend on it through a scalar or a bound."""
+    """Whether every iteration revisits the same elements. An index may depend on it through a scalar or a bound."""
     if any(not buffer.shape for buffer in touched(access.indices)):
         return False
     used = variables(access.indices)
@@ -155,7 +155,7 @@ def _repeats(access: Access, loop: ir.For) -> bool:
 
 
 def data_operators(node: ir.Expr | ir.Stmt) -> Iterator[str]:
-    """Those that work on data, not on counters and indices."""
+    """Those that work on data, not on induction variables and indices."""
     match node:
         case ir.For():
             return
@@ -210,7 +210,7 @@ def totals(work: Work, program: ir.Program, names_tensors: bool) -> Iterator[str
     else:
         yield f"arithmetic: {most}{_operations(operations)} ({_mix(work)})" if operations else "arithmetic: none"
     traffic = (_traffic(counts, verb, names_tensors) for counts, verb in ((read, "read"), (written, "written")))
-    yield f"memory: {most}{' and '.join(traffic)}, counting each cell once"
+    yield f"memory: {most}{' and '.join(traffic)}, counting each element once"
     if operations and moved and not work.open_loop:
         yield f"operations for each byte: {operations / moved:,.{0 if operations > 100 * moved else 2}f}"
 

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Layout:
-    """How cells lie in memory, with the names of NumPy's flags. Strides count bytes. It compares by identity."""
+    """How elements lie in memory, with the names of NumPy's flags. Strides count bytes. It compares by identity."""
 
     __slots__ = ("c_contiguous", "dtype", "nbytes", "shape", "strides", "writeable")
 
@@ -204,7 +204,7 @@ def _restored(array: Array, ordinal: int) -> Storage:
 
 
 class Addresses:
-    """Shows NumPy where an array's cells are, as unsigned integers. Reading one of a GPU's would crash the process."""
+    """Shows NumPy where an array's elements are, as unsigned integers. Reading a GPU's would crash the process."""
 
     def __init__(self, layout: Layout, start: int, owner: object) -> None:
         self._owner = owner

@@ -191,12 +191,12 @@ def with_transposed_loads(expressions: Expressions, block: ir.Block) -> Expressi
     lanes, code = expressions.lanes, expressions.code
     if lanes is None or lanes.mask or not FEWEST_COLUMNS <= lanes.width <= _WIDEST_TRANSPOSE:
         return expressions
-    counter = lanes.varying.counter
+    induction_var = lanes.varying.counter
     loaded: dict[ir.Expr, ast.expr] = dict(expressions.loaded)
-    for (buffer, start, step), columns in strided_loads(block, counter).items():
+    for (buffer, start, step), columns in strided_loads(block, induction_var).items():
         for run in column_runs(columns, lanes.width):
             names = [code.fresh(f"{buffer.name}_column") for _ in run]
-            corner = linear.add(substitute(start, {counter: lanes.first}), run.start)
+            corner = linear.add(substitute(start, {induction_var: lanes.first}), run.start)
             operands = code.identifier(buffer.name), expressions.value(corner), expressions.value(step)
             code.assign(names, code.call("load_columns", (lanes.width, len(run)), *operands))
             for column, name in zip(run, names, strict=True):

@@ -42,11 +42,11 @@ def _tasks(block: ir.Block) -> list[ir.For]:
 
 def _shared_band(outermost: ir.For) -> list[ir.For]:
     """The directly nested parallel loops that make a rectangle, so that one number can count through them all."""
-    counters = {loop.var for loop in loops_in((outermost,))}
+    induction_vars = {loop.var for loop in loops_in((outermost,))}
 
     def joins(loop: ir.For) -> bool:
         bounds = loop.start, loop.stop
-        return loop.kind is LoopKind.PARALLEL and not variables(bounds) & counters and not touched(bounds)
+        return loop.kind is LoopKind.PARALLEL and not variables(bounds) & induction_vars and not touched(bounds)
 
     return [outermost, *takewhile(joins, band(outermost)[1:])]
 
@@ -149,10 +149,12 @@ class _Generator:
 
     def _launch(self, loop: ir.For, here: Expressions) -> None:
         code = here.code
-        counters = {inner.var for inner in loops_in((loop,))}
+        induction_vars = {inner.var for inner in loops_in((loop,))}
         loops = _shared_band(loop)
         scalars = {buffer for buffer in touched(loop) - allocated(loop.body) if in_register(self._program, buffer)}
-        captures = sorted((variables(loop) - counters - set(self._parameters)) | scalars, key=lambda item: item.name)
+        captures = sorted(
+            (variables(loop) - induction_vars - set(self._parameters)) | scalars, key=lambda item: item.name
+        )
         self._capture_words = max(self._capture_words, len(captures))
         for slot, item in enumerate(captures, self._first_capture):
             code.write(code.word("frame", slot, item.dtype), code.identifier(item.name))

@@ -36,15 +36,15 @@ _Rows = tuple[ir.Buffer, ir.Expr, ir.Expr]  # where each lane's row starts, and 
 _Columns = dict[int, list[ir.Load]]  # the loads at each distance along the rows
 
 
-def threshold(test: ir.Op, counter: ir.Var, first: ir.Var, ranges: Ranges) -> tuple[ir.Expr, bool] | None:
-    """A test that rises or falls with the counter divides the lanes at one point, which may be outside the vector.
+def threshold(test: ir.Op, induction_var: ir.Var, first: ir.Var, ranges: Ranges) -> tuple[ir.Expr, bool] | None:
+    """A test that rises or falls with the induction variable divides the lanes at one point.
 
-    Gives the number of lanes before it, as scalar arithmetic, and whether the test holds in them.
+    Gives the number of lanes before it, which may be outside the vector, and whether the test holds in them.
     """
     excess = linear.as_negative(test)
     if excess is None or touched(test) or may_fault(test) or any(map(ranges.may_wrap, (*test.args, excess))):
         return None
-    slope, at_first = linear.slope(excess, counter), substitute(excess, {counter: first})
+    slope, at_first = linear.slope(excess, induction_var), substitute(excess, {induction_var: first})
     if not isinstance(slope, ir.Const) or not slope.value:
         return None
     # A falling value is negative where its complement, which rises, is not.
@@ -82,7 +82,7 @@ def _part(expr: ir.Expr) -> tuple[ir.Load, int] | None:
 def interleaved_stores(block: ir.Block, varying: Varying) -> list[list[int]]:
     """Strided stores that together fill a stretch of memory, and so can be shuffled and stored together.
 
-    Gives each group's positions in the block, in the order of their cells. All may wait for the last to be reached.
+    Gives each group's positions in the block, in the order of their elements. All may wait for the last to be reached.
     Either the group fills the gaps between the lanes, or those are wide, and it gives each lane a short row.
     """
     fields: dict[tuple[ir.Buffer, ir.Expr, int], dict[int, int]] = defaultdict(dict)
@@ -96,8 +96,10 @@ def interleaved_stores(block: ir.Block, varying: Varying) -> list[list[int]]:
     groups = []
     for (buffer, _, step), positions in fields.items():
         while positions:
-            cells = takewhile(positions.__contains__, range(min(positions), min(positions) + min(step, _MOST_TURNED)))
-            group = [positions.pop(cell) for cell in cells]
+            elements = takewhile(
+                positions.__contains__, range(min(positions), min(positions) + min(step, _MOST_TURNED))
+            )
+            group = [positions.pop(element) for element in elements]
             stretch = block[min(group) : max(group) + 1]
             is_enough = len(group) >= (step if step <= SHUFFLED_STRIDE else _FEWEST_TURNED)
             if is_enough and len(group) == len(accesses(stretch, buffer)) and not jumps(stretch):
@@ -105,7 +107,7 @@ def interleaved_stores(block: ir.Block, varying: Varying) -> list[list[int]]:
     return groups
 
 
-def strided_loads(block: ir.Block, counter: ir.Var) -> dict[_Rows, _Columns]:
+def strided_loads(block: ir.Block, induction_var: ir.Var) -> dict[_Rows, _Columns]:
     """Those that can be made at the top of the block, grouped by the rows that they read."""
     changing = written(block)
     groups: dict[_Rows, _Columns] = defaultdict(lambda: defaultdict(list))
@@ -117,7 +119,7 @@ def strided_loads(block: ir.Block, counter: ir.Var) -> dict[_Rows, _Columns]:
                 continue
             offset = Linear.of(linear.offset(load.buffer, load.indices))
             start = Linear(offset.terms).expr()
-            step = linear.slope(start, counter)
+            step = linear.slope(start, induction_var)
             if step is not None and not (isinstance(step, ir.Const) and abs(step.value) < FEWEST_COLUMNS):
                 groups[load.buffer, start, step][offset.constant].append(load)
     return groups
@@ -136,15 +138,15 @@ def column_runs(columns: Iterable[int], longest: int) -> Iterator[range]:
 
 
 def anticipated(loop: ir.For) -> list[ir.Load]:
-    """The cells that an iteration of a vector loop was asked to fetch. They may lie outside their tensors."""
-    cells = []
+    """The elements that an iteration of a vector loop was asked to fetch. They may lie outside their tensors."""
+    elements = []
     for name, distance in loop.ahead:
         for use in (use for use in accesses(loop.body) if use.buffer.name == name):
             is_plain = not (touched(use.indices) or may_fault(use.indices) or loops_in(loop.body))
             if is_plain and linear.slope(linear.offset(use.buffer, use.indices), loop.var) == build.ONE:
-                cells.append(_flat(use.buffer, linear.add(linear.offset(use.buffer, use.indices), distance)))
+                elements.append(_flat(use.buffer, linear.add(linear.offset(use.buffer, use.indices), distance)))
                 break
-    return cells
+    return elements
 
 
 def _flat(buffer: ir.Buffer, offset: ir.Expr) -> ir.Load:
@@ -167,8 +169,8 @@ def upcoming(program: ir.Program, load: ir.Load, varying: Varying) -> ir.Load | 
             # The list is taken as flat, so that the end of one of its rows looks into the next.
             ahead = linear.add(linear.offset(lookup.buffer, lookup.indices), _DISTANCE)
             last = linear.sub(linear.product(lookup.buffer.shape), 1)
-            cell = _flat(lookup.buffer, build.op("max", build.op("min", ahead, last), build.ZERO))
-            later = transform(row, lambda node: cell if node == lookup else node)
+            element = _flat(lookup.buffer, build.op("max", build.op("min", ahead, last), build.ZERO))
+            later = transform(row, lambda node: element if node == lookup else node)
             return replace(load, indices=tuple(later if index is rows[0] else index for index in load.indices))
     return None
 

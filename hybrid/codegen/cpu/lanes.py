@@ -23,7 +23,7 @@ class Lanes:
 
     varying: Varying
     width: int
-    first: ir.Var  # the counter's value in lane 0
+    first: ir.Var  # the induction variable's value in lane 0
     mask: ast.expr | None = None  # the lanes that are active, unless all are
     filled: int = 0  # in a tail, the most lanes that are active
     diverged: bool = False  # a branch has turned lanes off that will be wanted again
@@ -49,7 +49,7 @@ class Address:
 
 @dataclass(frozen=True)
 class Accesses:
-    """Loads and stores. How the cells of neighbouring lanes lie in memory decides which intrinsic makes each."""
+    """Loads and stores. How the elements of neighbouring lanes lie in memory decides which intrinsic makes each."""
 
     code: FunctionBuilder
     lanes: Lanes | None
@@ -77,17 +77,17 @@ class Accesses:
         return self._masked("gather", (), pointer, self._each_lane(address))
 
     def load_words(self, lowest: ir.Load) -> ast.expr | None:
-        """The int32 that starts at each lane's cell, if those lie one after another."""
+        """The int32 that starts at each lane's element, if those lie one after another."""
         assert self.lanes
         address, pointer = self.address(lowest), self.code.identifier(lowest.buffer.name)
         if address.step != ir.Const(INT32.size // lowest.dtype.size):
             return None
         return self._masked("load_words", (self.lanes.width,), pointer, address.offset)
 
-    def prefetch(self, cell: ir.Load) -> None:
+    def prefetch(self, element: ir.Load) -> None:
         assert self.lanes
         code, count = self.code, self.lanes.filled or self.lanes.width
-        code.add(code.call("prefetch", (count,), code.identifier(cell.buffer.name), self.address(cell).offset))
+        code.add(code.call("prefetch", (count,), code.identifier(element.buffer.name), self.address(element).offset))
 
     def store(self, access: Access, address: Address, value: ast.expr) -> None:
         code, pointer = self.code, self.code.identifier(access.buffer.name)
@@ -95,7 +95,7 @@ class Accesses:
             code.add(code.call("store", (), pointer, address.offset, value))
         elif address.step == build.ONE:
             bypasses = isinstance(access, ir.Store) and access.streaming and not self.lanes.mask
-            code.add(self._masked("store_non_temporal" if bypasses else "store", (), pointer, address.offset, value))
+            code.add(self._masked("stream" if bypasses else "store", (), pointer, address.offset, value))
         elif address.step is not None and not self.lanes.mask:
             code.add(code.call("store_strided", (), pointer, address.offset, value, self.value(address.step)))
         else:

@@ -136,14 +136,14 @@ class Statements:
         for buffer, op in reducers.items():
             code.assign(accumulators[buffer], code.constant(build.identity(op, buffer.dtype), width))
         first = ir.Var(f"{loop.name} first")  # the space keeps it apart from every name in the program
-        counter = code.identifier(first.name)
+        induction_var = code.identifier(first.name)
         inside = replace(here, ranges=here.ranges.within(loop, replace(loop, var=first)))
         lanes = Lanes(varying_in(loop), width, first, accumulators=accumulators)
 
         def run_body(active: Lanes) -> None:
             in_lanes = replace(inside, lanes=active)
-            for cell in anticipated(loop):
-                in_lanes.accesses.prefetch(cell)
+            for element in anticipated(loop):
+                in_lanes.accesses.prefetch(element)
             self.block(loop.body, in_lanes)
 
         def value(expr: ir.Expr) -> ast.expr:
@@ -153,24 +153,24 @@ class Statements:
         left_over = simplify_expr(build.op("mod", trips, ir.Const(width)), here.ranges)
         whole_end = linear.sub(linear.add(loop.start, trips), left_over)
         if linear.extent(loop) == ir.Const(width) and here.ranges.can_count(loop):
-            code.assign(counter, value(loop.start))
+            code.assign(induction_var, value(loop.start))
             run_body(lanes)
         elif here.ranges.interval(trips)[1] >= width:
-            with code.loop(counter, syntax.call("range", value(loop.start), value(whole_end), width)):
+            with code.loop(induction_var, syntax.call("range", value(loop.start), value(whole_end), width)):
                 run_body(lanes)
 
         if (tails := here.ranges.tails(loop, width)) is None and not accumulators and _is_wide_tile(loop):
             # Half a tile runs as well as a whole one, so a tail of unknown length wastes less in halves.
             half, end = width // 2, code.named(value(linear.add(loop.start, trips)), "end")
-            with code.loop(counter, syntax.call("range", value(whole_end), end, half)):
-                mask = code.call("first", (half,), syntax.binary(end, ast.Sub(), syntax.node(counter)))
+            with code.loop(induction_var, syntax.call("range", value(whole_end), end, half)):
+                mask = code.call("first", (half,), syntax.binary(end, ast.Sub(), syntax.node(induction_var)))
                 run_body(replace(lanes, width=half, mask=code.named(mask, "tail")))
         elif tails := set(range(1, width)) if tails is None else tails:
             lanes = replace(lanes, filled=max(tails))
             if not accumulators:  # a short tail can use a narrower vector
                 lanes = replace(lanes, width=max(2, 1 << (max(tails) - 1).bit_length()))
             with code.when(value(build.op("gt", left_over, build.ZERO))):
-                code.assign(counter, value(whole_end))
+                code.assign(induction_var, value(whole_end))
                 if tails != {lanes.width}:
                     count = syntax.node(tails.pop()) if len(tails) == 1 else value(left_over)
                     lanes = replace(lanes, mask=code.named(code.call("first", (lanes.width,), count), "tail"))

@@ -1,7 +1,7 @@
 """What generated kernels and the runtime agree on. All of it is plain data.
 
 A kernel is launched on a one-dimensional grid of one-dimensional blocks, with no dynamic shared memory. For a buffer
-it takes the 64-bit address of the cell whose indices are all zero. For an expression it takes the value, which is an
+it takes the 64-bit address of the element whose indices are all zero. For an expression it takes the value, which is an
 int64, a float32 or a float64.
 """
 
@@ -40,7 +40,7 @@ STATUS = ir.Buffer("fault status", INT64, (ir.Const(len(Status)),))  # the space
 @dataclass(frozen=True)
 class Kernel:
     function: Function
-    parameters: tuple[ir.Buffer | ir.Expr, ...]  # expressions are of sizes, scalars and the host's counters
+    parameters: tuple[ir.Buffer | ir.Expr, ...]  # expressions are of sizes, scalars and the host's induction variables
     blocks: ir.Expr
     threads: int
     shared_bytes: int
@@ -53,7 +53,7 @@ class KernelLaunch:
 
 @dataclass(frozen=True)
 class Repeat:
-    counter: ir.Var
+    induction_var: ir.Var
     start: ir.Expr
     stop: ir.Expr
     body: tuple[HostStep, ...]
@@ -113,9 +113,9 @@ class Module:
                     if (blocks := evaluate(kernel.blocks, values)) > 0:
                         given = [p if isinstance(p, ir.Buffer) else evaluate(p, values) for p in kernel.parameters]
                         yield number, blocks, given
-                case Repeat(counter, start, stop, body):
+                case Repeat(induction_var, start, stop, body):
                     for count in range(evaluate(start, values), evaluate(stop, values)):
-                        yield from self._launches(body, {**values, counter.name: count})
+                        yield from self._launches(body, {**values, induction_var.name: count})
                 case Branch(condition, then, otherwise):
                     yield from self._launches(then if evaluate(condition, values) else otherwise, values)
                 case ir.Assert(condition, fault):

@@ -36,15 +36,15 @@ class Assumptions:
         return True
 
     def is_small(self, buffer: ir.Buffer) -> bool:
-        """Whether 32 bits hold the offset of each of its cells."""
+        """Whether 32 bits hold the offset of each of its elements."""
         if buffer.strides is None:
             return self.at_most(linear.product(buffer.shape), LARGEST_COUNT)
         reaches = (linear.mul(build.op("abs", step), n) for step, n in zip(buffer.strides, buffer.shape, strict=True))
         return self.at_most(linear.add(*reaches), LARGEST_COUNT)
 
-    def is_aligned(self, argument: ir.Buffer | None, offset: ir.Expr, cells: int) -> bool:
-        """Whether an address is a multiple of `cells`. The base of any buffer but an argument is."""
-        needed = self._needed(offset, cells)
+    def is_aligned(self, argument: ir.Buffer | None, offset: ir.Expr, elements: int) -> bool:
+        """Whether an address is a multiple of `elements`. The base of any buffer but an argument is."""
+        needed = self._needed(offset, elements)
         if needed is None or (self._general and (needed or argument)):
             return False
         for size, multiple in needed:

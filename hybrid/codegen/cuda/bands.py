@@ -35,7 +35,7 @@ class Band:
         return self.loops[-1].body
 
     @property
-    def counters(self) -> tuple[ir.Var, ...]:
+    def induction_vars(self) -> tuple[ir.Var, ...]:
         return tuple(loop.var for loop in self.loops)
 
     @property
@@ -43,7 +43,7 @@ class Band:
         return linear.product(map(_trips, self.loops))
 
     def positions(self, number: ir.Expr) -> dict[ir.Var, ir.Expr]:
-        """The counters in the iteration that has this number. The innermost is the fastest."""
+        """The induction variables in the iteration that has this number. The innermost is the fastest."""
         found = {}
         for loop in reversed(self.loops[1:]):
             trips = build.op("max", _trips(loop), build.ONE)

@@ -1,6 +1,6 @@
 """Puts a Sync in a thread's program wherever one is needed, and as late as possible.
 
-One is needed between two steps of which one may write a cell that another thread uses in the other. One is also
+One is needed between two steps of which one may write an element that another thread uses in the other. One is also
 needed between a step that may fault and one that waits for other threads, or that may never end without the fault:
 a thread that faults goes straight to the next Sync, and there takes the others with it.
 
@@ -81,7 +81,7 @@ def _in_teams(thread: ir.For, place: Place, memory: Collection[ir.Buffer], layou
     def team(phase: ir.For) -> ir.For:
         if phase.width == 1:
             return phase
-        # A team's lanes seldom share a cell, and one question about the whole phase saves one about each pair of steps.
+        # A team's lanes seldom share an element, so one query about the phase saves one about each pair of steps.
         changed = (buffer for buffer in written(phase.body) if buffer in memory)
         probe, used = _Barriers(thread, phase.width, memory, layout), touched(phase)
         shared = {buffer for buffer in changed if probe.collide(phase, phase, used - {buffer}, place)}
@@ -185,7 +185,7 @@ class _Barriers:
         return self._answers[key]
 
     def collide(self, earlier: ir.Stmt, later: ir.Stmt, ignored: set[ir.Buffer], place: Place) -> bool:
-        """Whether two different members touch one cell. To the analysis, a buffer that a step allocates is its own."""
+        """Whether two members touch one element. To the analysis, a buffer that a step allocates is its own."""
         path = tuple(self._as_member(frame) for frame in place.path)
         place = Place(place.program, (self._teams, *path))
         first, second = ((*map(ir.Allocate, ignored), substitute(step, self._thread)) for step in (earlier, later))

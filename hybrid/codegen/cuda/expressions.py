@@ -179,21 +179,23 @@ class Expressions:
         """Meets a team or the block, wherever its other threads vote next, and tells whether any has failed."""
         return self.code.call("any_in_team", (lanes,), failed) if lanes else self.code.call("any_in_block", (), failed)
 
-    def variable(self, cell: Access) -> str:
-        places = (simplify_expr(index, self.ranges) for index in cell.indices)
+    def variable(self, element: Access) -> str:
+        places = (simplify_expr(index, self.ranges) for index in element.indices)
         return self.code.identifier(
-            " ".join([cell.buffer.name, *(str(at.value) for at in places if isinstance(at, ir.Const))])
+            " ".join([element.buffer.name, *(str(at.value) for at in places if isinstance(at, ir.Const))])
         )
 
-    def unpack(self, cells: Sequence[Access], values: ast.expr) -> None:
-        """Stores a tuple in cells of one of the thread's own buffers."""
-        code, are_variables = self.code, cells[0].buffer in self.storage.variables
-        code.assign(names := [self.variable(cell) if are_variables else code.fresh("part") for cell in cells], values)
-        for cell, name in () if are_variables else zip(cells, names, strict=True):
-            code.add(code.call("store", (), *self.address(cell), name))
+    def unpack(self, elements: Sequence[Access], values: ast.expr) -> None:
+        """Stores a tuple in elements of one of the thread's own buffers."""
+        code, are_variables = self.code, elements[0].buffer in self.storage.variables
+        code.assign(
+            names := [self.variable(element) if are_variables else code.fresh("part") for element in elements], values
+        )
+        for element, name in () if are_variables else zip(elements, names, strict=True):
+            code.add(code.call("store", (), *self.address(element), name))
 
     def address(self, access: Access) -> tuple[str, ast.expr]:
-        """The pointer and the offset. Neighbouring cells differ only by a constant, which an instruction can hold."""
+        """The pointer and the offset. Neighbours differ only by a constant, which an instruction can hold."""
         pointer, offset = (
             self.code.identifier(access.buffer.name),
             Linear.of(linear.offset(access.buffer, access.indices)),
@@ -204,7 +206,7 @@ class Expressions:
             return pointer, syntax.node(offset.constant)
         if rest in self.known or not isinstance(rest, ir.Op) or rest.name not in ARITHMETIC:
             return pointer, syntax.plus(self.value(rest), constant)
-        # The cell is in range, so its offset is small if its buffer is, however large the terms may be.
+        # The element is in range, so its offset is small if its buffer is, however large the terms may be.
         is_narrow = self.fits(rest) or self.assumptions.is_small(access.buffer)
         base = self.code.call("narrow", (), self._sum(rest)) if is_narrow else self._sum(rest)
         return pointer, syntax.plus(self._remembered(rest, base, "at"), constant)

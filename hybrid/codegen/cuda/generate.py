@@ -59,8 +59,8 @@ class _Generator:
         match stmt:
             case ir.For(kind=LoopKind.BLOCK):
                 return self._launch(Band.at(stmt), outer)
-            case ir.For(counter, start, stop, body):
-                return abi.Repeat(counter, start, stop, self._steps(body, (*outer, stmt)))
+            case ir.For(induction_var, start, stop, body):
+                return abi.Repeat(induction_var, start, stop, self._steps(body, (*outer, stmt)))
             case ir.If(condition, then, otherwise):
                 return abi.Branch(condition, self._steps(then, outer), self._steps(otherwise, outer))
         assert isinstance(stmt, ir.Assert)

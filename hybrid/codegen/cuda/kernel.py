@@ -13,7 +13,7 @@ from hybrid.codegen.cuda.barriers import Sync, synchronised, waits
 from hybrid.codegen.cuda.expressions import Expressions
 from hybrid.codegen.cuda.spmd import distribute
 from hybrid.codegen.cuda.statements import Statements
-from hybrid.codegen.cuda.storage import Layout, Storage, cells, lay_out, total_bytes
+from hybrid.codegen.cuda.storage import Layout, Storage, elements, lay_out, total_bytes
 from hybrid.codegen.cuda.tensor_cores import TensorCores
 from hybrid.codegen.cuda.vectors import with_wide_accesses
 from hybrid.codegen.function import Writer, short_name
@@ -97,8 +97,10 @@ class KernelWriter:
             return Band((*grid.loops[:-1], replace(grid.loops[-1], body=once)))
         block = ir.Var(self.names.fresh("block"))
         body = grid.body
-        for counter, position in grid.positions(linear.add(block, linear.mul(turn, abi.MOST_BLOCKS))).items():
-            body = (ir.For(counter, position, linear.add(position, 1), body),)  # so that its division is done once
+        for induction_var, position in grid.positions(linear.add(block, linear.mul(turn, abi.MOST_BLOCKS))).items():
+            body = (
+                ir.For(induction_var, position, linear.add(position, 1), body),
+            )  # so that its division is done once
         turns = ir.For(turn, build.ZERO, linear.ceil_div(linear.sub(grid.trips, block), abi.MOST_BLOCKS), body)
         blocks = build.op("min", grid.trips, ir.Const(abi.MOST_BLOCKS))
         return Band((ir.For(block, build.ZERO, blocks, (turns,), LoopKind.BLOCK, span=grid.loops[0].span),))
@@ -116,7 +118,7 @@ class KernelWriter:
 
 
 def _check_limits(kernel: abi.Kernel, thread: ir.For, span: Span | None) -> None:
-    local_bytes = sum(cells(buffer) * buffer.dtype.size for buffer in allocated(thread.body))
+    local_bytes = sum(elements(buffer) * buffer.dtype.size for buffer in allocated(thread.body))
     for amount, limit, what, remedy in (
         (kernel.threads, abi.MOST_THREADS, "threads in a block", "Bind fewer iterations to threadIdx."),
         (kernel.shared_bytes, abi.MOST_SHARED_BYTES, "bytes of shared memory", "Use smaller tiles."),
@@ -166,7 +168,7 @@ def _numbers_used(grid: Band, thread: ir.For, buffers: list[ir.Buffer]) -> list[
     """Every size that decides a buffer's extent is among them, so a launch says all that it may touch."""
     extents = [extent for buffer in buffers for extent in (*buffer.shape, *(buffer.strides or ()))]
     used = variables([thread, *extents, *(bound for loop in grid.loops for bound in (loop.start, loop.stop))])
-    return sorted(used - {*grid.counters, *(loop.var for loop in loops_in((thread,)))}, key=lambda var: var.name)
+    return sorted(used - {*grid.induction_vars, *(loop.var for loop in loops_in((thread,)))}, key=lambda var: var.name)
 
 
 def _take_numbers(values: dict[ir.Var, ir.Expr], here: Expressions) -> _Parameters:
@@ -194,12 +196,12 @@ def _name_indices(grid: Band, thread: ir.For, here: Expressions) -> None:
     code.assign(code.identifier(thread.name), code.call("thread_index", (thread.width,), name="thread_index"))
     code.assign(code.identifier(block.name), code.call("block_index", ()))
     inside = here.nested(ir.For(block, build.ZERO, ir.Const(abi.MOST_BLOCKS), ()))
-    for counter, position in grid.positions(block).items():
-        code.assign(code.identifier(counter.name), inside.value(simplify_expr(position, inside.ranges)))
+    for induction_var, position in grid.positions(block).items():
+        code.assign(code.identifier(induction_var.name), inside.value(simplify_expr(position, inside.ranges)))
 
 
 def _name_shared_buffers(layout: Layout, here: Expressions) -> None:
     for buffer, place in layout.items():
-        where = buffer.dtype, place.start, cells(buffer), total_bytes(layout)
+        where = buffer.dtype, place.start, elements(buffer), total_bytes(layout)
         pointer = here.code.call("shared", where, name=f"shared_{short_name(buffer.dtype)}")
         here.code.assign(here.code.identifier(buffer.name), pointer)

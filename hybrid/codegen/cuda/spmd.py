@@ -18,7 +18,7 @@ from hybrid.codegen.cuda.tensor_cores import (
     fragment_of,
     is_fragment,
     matrix_nests,
-    own_cells,
+    own_elements,
     with_tiles_written_out,
 )
 from hybrid.errors import InternalError
@@ -170,9 +170,9 @@ class _Lowering:
 
     def _matrix(self, nest: ir.For, team: _Team) -> ir.Block:
         product = Product.of(nest)
-        if team.lanes != WARP or (product and product.cell.buffer not in self._private):
+        if team.lanes != WARP or (product and product.element.buffer not in self._private):
             raise InternalError(f"the matrix loop {nest.name} is not a warp's, on its own fragments", nest.span)
-        return (nest,) if product else (apart(own_cells(nest, team.rank, self._names), 1, self._names),)
+        return (nest,) if product else (apart(own_elements(nest, team.rank, self._names), 1, self._names),)
 
     def _phase(self, phase: Phase, team: _Team) -> ir.Block:
         body, before, after = phase.band.body, list[ir.Stmt](), list[ir.Stmt]()
@@ -232,7 +232,7 @@ class _Lowering:
 
 
 def owned_axes(buffer: ir.Buffer, body: ir.Block, team: int | None) -> tuple[Axes, int] | None:
-    """The axes that only say whose a cell is, and how many lanes the owner has, if every access agrees.
+    """The axes that only say whose an element is, and how many lanes the owner has, if every access agrees.
 
     No two threads then share the tensor, and each can keep its own part in registers.
     """
@@ -240,9 +240,9 @@ def owned_axes(buffer: ir.Buffer, body: ir.Block, team: int | None) -> tuple[Axe
     for loop in thread_loops(body):
         phase = Phase.at(loop, team)
         for use in accesses(loop.body, buffer):
-            if not all(counter in use.indices for counter in phase.band.counters):
+            if not all(induction_var in use.indices for induction_var in phase.band.induction_vars):
                 return None
-            axes = tuple(map(use.indices.index, phase.band.counters))
+            axes = tuple(map(use.indices.index, phase.band.induction_vars))
             if not _one_each(phase, tuple(buffer.shape[axis] for axis in axes)):
                 return None
             found.add((axes, phase.lanes))
@@ -251,7 +251,7 @@ def owned_axes(buffer: ir.Buffer, body: ir.Block, team: int | None) -> tuple[Axe
 
 
 def _one_each(phase: Phase, extents: tuple[ir.Expr, ...]) -> bool:
-    """Whether the slot that runs an iteration is the position of its counters in axes of these extents."""
+    """Whether the slot that runs an iteration is the position of its induction variables in axes of these extents."""
     loops = phase.band.loops
     lengths = [int(extent.value) for extent in extents if isinstance(extent, ir.Const)]
     if len(lengths) < len(loops) or math.prod(lengths) > phase.slots:

@@ -7,7 +7,7 @@ from itertools import product
 from hybrid.codegen import syntax
 from hybrid.codegen.cuda.barriers import Combine, Sync
 from hybrid.codegen.cuda.expressions import Expressions
-from hybrid.codegen.cuda.storage import cells, moves
+from hybrid.codegen.cuda.storage import elements, moves
 from hybrid.codegen.cuda.tensor_cores import TensorCores
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
@@ -15,7 +15,7 @@ from hybrid.ir.dtypes import BOOL
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import may_fault, touched
 
-_SHORT_LOOP = 32  # iterations: LLVM will write it out, so the width of its counter is of no account
+_SHORT_LOOP = 32  # iterations: LLVM will write it out, so the width of its induction variable is of no account
 
 
 class Statements:
@@ -37,7 +37,7 @@ class Statements:
         code = here.code
         match stmt:
             case ir.Allocate(buffer):
-                code.assign(code.identifier(buffer.name), code.call("local", (buffer.dtype, cells(buffer))))
+                code.assign(code.identifier(buffer.name), code.call("local", (buffer.dtype, elements(buffer))))
             case ir.Store() | ir.Update():
                 self._write(stmt, here)
             case ir.For(kind=LoopKind.THREAD):
@@ -96,18 +96,18 @@ class Statements:
             code.add(code.call("store", (), pointer, offset, total))
 
     def _loop(self, loop: ir.For, here: Expressions) -> None:
-        code, counter = here.code, here.code.identifier(loop.name)
+        code, induction_var = here.code, here.code.identifier(loop.name)
         start, stop = here.value(loop.start), here.value(loop.stop)
         match loop.start, loop.stop:
             case ir.Const(first), ir.Const(end) if 0 <= end - first <= _SHORT_LOOP:
-                with code.loop(counter, syntax.call("range", start, stop)):
+                with code.loop(induction_var, syntax.call("range", start, stop)):
                     self.block(loop.body, here.nested(loop))
                 return
         # numba's `range` always counts in 64 bits, and lets the difference of its bounds wrap.
         stop, inside = code.named(stop, f"{loop.name}_stop"), here.nested(loop)
         code.assign(following := code.fresh(f"{loop.name}_next"), start)
         with code.repeating(syntax.compare(following, ast.Lt(), stop)):
-            code.assign(counter, following)
+            code.assign(induction_var, following)
             code.assign(following, inside.value(linear.add(loop.var, 1)))
             self.block(loop.body, inside)
 

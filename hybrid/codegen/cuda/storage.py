@@ -24,8 +24,8 @@ class Storage:
     """Any other buffer is a local array, which is in registers only if LLVM writes out the loops around it."""
 
     memory: frozenset[ir.Buffer]  # global or shared
-    variables: frozenset[ir.Buffer]  # each cell is a Python variable
-    # Those of the variables that only carry groups of so many cells between two wide copies. One variable holds a
+    variables: frozenset[ir.Buffer]  # each element is a Python variable
+    # Those of the variables that only carry groups of so many elements between two wide copies. One variable holds a
     # whole group: taking it apart would make the thread wait for the load.
     packed: dict[ir.Buffer, int]
 
@@ -62,7 +62,7 @@ def moves(stmt: ir.Stmt) -> list[ir.Store]:
     return []
 
 
-def cells(buffer: ir.Buffer) -> int:
+def elements(buffer: ir.Buffer) -> int:
     """Of a buffer that a block or a thread has to itself."""
     reaches = (linear.mul(linear.sub(n, 1), step) for n, step in zip(buffer.shape, linear.strides(buffer), strict=True))
     count = linear.product(buffer.shape) if buffer.strides is None else linear.add(1, *reaches)
@@ -84,7 +84,7 @@ def lay_out(body: ir.Block, shared: Collection[ir.Buffer]) -> Layout:
     """The bytes of shared memory for each buffer. Those that are never in use at the same time may share theirs."""
     layout: Layout = {}
     lives = _lives(body, shared)
-    sizes = {buffer: -(-cells(buffer) * buffer.dtype.size // ALIGNMENT) * ALIGNMENT for buffer in lives}
+    sizes = {buffer: -(-elements(buffer) * buffer.dtype.size // ALIGNMENT) * ALIGNMENT for buffer in lives}
     is_roomy = sum(sizes.values()) <= _FREE_BYTES
     for buffer, size in sorted(sizes.items(), key=lambda item: -item[1]):
         taken = [place for other, place in layout.items() if is_roomy or overlap(lives[buffer], lives[other])]

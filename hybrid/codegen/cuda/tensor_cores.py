@@ -18,19 +18,19 @@ from hybrid.ir.traversal import Names, accesses, clone, loops_in, map_blocks, su
 from hybrid.transforms.passes.simplify import simplify_expr
 
 ROWS, COLUMNS, DEPTH = 16, 8, 16
-SIDE = 8  # every fragment is made of squares of this side, in which a lane holds two neighbouring cells of one row
+SIDE = 8  # every fragment is made of squares of this side, in which a lane holds two neighbouring elements of one row
 PAIR = 2
 _LANES_IN_ROW = ir.Const(SIDE // PAIR)
 
 
 @dataclass(frozen=True)
 class Product:
-    """`cell += f32(left) * f32(right)` for every row, column and depth."""
+    """`element += f32(left) * f32(right)` for every row, column and depth."""
 
     row: ir.Var
     column: ir.Var
     depth: ir.Var
-    cell: ir.Load
+    element: ir.Load
     left: ir.Load
     right: ir.Load
 
@@ -70,7 +70,7 @@ def place_in_square(lane: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
 
 
 def is_fragment(buffer: ir.Buffer, body: ir.Block) -> bool:
-    """Whether only MATRIX nests use it, and each lane only the cells that it holds."""
+    """Whether only MATRIX nests use it, and each lane only the elements that it holds."""
     own = [
         use.indices[-2:] == (nest.var, _columns(nest).var)
         for nest in matrix_nests(body)
@@ -88,7 +88,7 @@ def fragment_indices(indices: tuple[ir.Expr, ...]) -> tuple[ir.Expr, ...]:
     return *tile, build.op("floordiv", row, ir.Const(SIDE)), build.op("mod", column, ir.Const(PAIR))
 
 
-def own_cells(nest: ir.For, lane: ir.Expr, names: Names) -> ir.Block:
+def own_elements(nest: ir.For, lane: ir.Expr, names: Names) -> ir.Block:
     """The iterations of an element-wise nest that fall to a lane."""
     columns, (row, first) = _columns(nest), place_in_square(lane)
     pairs = []
@@ -103,7 +103,7 @@ def own_cells(nest: ir.For, lane: ir.Expr, names: Names) -> ir.Block:
 def with_tiles_written_out(block: ir.Block, names: Names) -> ir.Block:
     """Unrolls the loops that choose among the tiles of an accumulator, as registers cannot be indexed."""
     products = [product for nest in matrix_nests(block) if (product := Product.of(nest))]
-    uses = [use for buffer in {product.cell.buffer for product in products} for use in accesses(block, buffer)]
+    uses = [use for buffer in {product.element.buffer for product in products} for use in accesses(block, buffer)]
     choosers = {var for use in uses for var in variables(use.indices[:-2])}
 
     def write_out(inner: ir.Block) -> ir.Block:
@@ -135,15 +135,17 @@ class TensorCores:
         left = self._operand(product.left, product.row, ROWS, product.depth, here)
         right = self._operand(product.right, product.column, COLUMNS, product.depth, here)
         places = [(top, side) for top in range(0, ROWS, SIDE) for side in range(PAIR)]
-        cells = [_at(product.cell, {product.row: ir.Const(i), product.column: ir.Const(j)}, here) for i, j in places]
-        here.unpack(cells, code.call("mma", (product.left.dtype,), *left, *right, *map(here.value, cells)))
+        elements = [
+            _at(product.element, {product.row: ir.Const(i), product.column: ir.Const(j)}, here) for i, j in places
+        ]
+        here.unpack(elements, code.call("mma", (product.left.dtype,), *left, *right, *map(here.value, elements)))
 
     def _operand(self, load: ir.Load, across: ir.Var, extent: int, depth: ir.Var, here: Expressions) -> list[ast.expr]:
         """A register for each square of the operand, with a pair along the depth in it."""
         key = substitute(load, {across: ir.Var("the counter across"), depth: ir.Var("the depth")}), extent
         if key not in self._loaded:
             whole = self._whole_squares(load, across, extent, depth, here)
-            self._loaded[key] = whole or self._cell_by_cell(load, across, extent, depth, here)
+            self._loaded[key] = whole or self._element_by_element(load, across, extent, depth, here)
         return self._loaded[key]
 
     def _whole_squares(
@@ -172,7 +174,7 @@ class TensorCores:
         here.code.assign(names, here.code.call("load_squares", (count, order), *here.address(_at(load, at, here))))
         return [syntax.node(name) for name in names]
 
-    def _cell_by_cell(
+    def _element_by_element(
         self, load: ir.Load, across: ir.Var, extent: int, depth: ir.Var, here: Expressions
     ) -> list[ast.expr]:
         row, first = place_in_square(self._lane)
@@ -185,7 +187,7 @@ class TensorCores:
         return pairs
 
 
-def _at(load: ir.Load, counters: dict[ir.Var, ir.Expr], here: Expressions) -> ir.Load:
+def _at(load: ir.Load, induction_vars: dict[ir.Var, ir.Expr], here: Expressions) -> ir.Load:
     return ir.Load(
-        load.buffer, tuple(simplify_expr(index, here.ranges) for index in substitute(load.indices, counters))
+        load.buffer, tuple(simplify_expr(index, here.ranges) for index in substitute(load.indices, induction_vars))
     )

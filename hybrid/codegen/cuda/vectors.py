@@ -1,6 +1,6 @@
 """Writes out a thread's VECTOR loops, one statement at a time for all the lanes.
 
-What is left of them is copies between a few registers and as many aligned, neighbouring cells: one instruction each.
+What is left of them is copies between a few registers and as many aligned, neighbouring elements: one instruction each.
 """
 
 from collections.abc import Callable, Collection
@@ -28,7 +28,7 @@ from hybrid.ir.traversal import (
 )
 
 _Statement = TypeVar("_Statement", bound=ir.Stmt)
-IsAligned = Callable[[ir.Buffer, ir.Expr, int], bool]  # whether the cell at an offset starts a group of so many
+IsAligned = Callable[[ir.Buffer, ir.Expr, int], bool]  # whether the element at an offset starts a group of so many
 
 
 def with_wide_accesses(body: ir.Block, memory: Collection[ir.Buffer], is_aligned: IsAligned, names: Names) -> ir.Block:
@@ -110,27 +110,27 @@ class _Lanes:
 
     def _with_copies(self, stmt: _Statement) -> _Statement:
         """With an element of an array for each scalar that differs between the lanes."""
-        counter, own = self.varying.counter, self.varying.scalars - allocated((stmt,))
+        induction_var, own = self.varying.counter, self.varying.scalars - allocated((stmt,))
 
         def for_lane(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
             if isinstance(node, Access) and node.buffer in own:
-                return replace(node, buffer=self._copies(node.buffer), indices=(counter,))
+                return replace(node, buffer=self._copies(node.buffer), indices=(induction_var,))
             return node
 
         return transform(stmt, for_lane)
 
     def _each_lane(self, stmt: ir.Stmt) -> ir.Block:
-        counter, body = self.varying.counter, (self._with_copies(stmt),)
-        lanes = (substitute(clone(body, self.names), {counter: ir.Const(lane)}) for lane in range(self.width))
+        induction_var, body = self.varying.counter, (self._with_copies(stmt),)
+        lanes = (substitute(clone(body, self.names), {induction_var: ir.Const(lane)}) for lane in range(self.width))
         return tuple(new for lane in lanes for new in lane)
 
     def _write(self, stmt: ir.Store | ir.Update) -> ir.Block:
-        cell, here = ir.Load(stmt.buffer, stmt.indices), (self.varying.counter,)
-        is_wide = not (isinstance(stmt, ir.Update) and stmt.atomic) and self._is_wide(cell)
+        element, here = ir.Load(stmt.buffer, stmt.indices), (self.varying.counter,)
+        is_wide = not (isinstance(stmt, ir.Update) and stmt.atomic) and self._is_wide(element)
         if (
             isinstance(stmt, ir.Store)
             and isinstance(stmt.value, ir.Load)
-            and (move := self._move(stmt.value, cell, is_wide))
+            and (move := self._move(stmt.value, element, is_wide))
         ):
             return move
         result: list[ir.Stmt] = []
@@ -142,9 +142,13 @@ class _Lanes:
         stmt = transform(stmt, lambda node: loaded.get(node, node) if isinstance(node, ir.Load) else node)
         if not is_wide:
             return *result, *self._each_lane(stmt)
-        staged = self._registers(cell)
-        result += ir.Allocate(staged.buffer), *(self._copy(cell, staged) if isinstance(stmt, ir.Update) else ())
-        return *result, *self._each_lane(replace(stmt, buffer=staged.buffer, indices=here)), *self._copy(staged, cell)
+        staged = self._registers(element)
+        result += ir.Allocate(staged.buffer), *(self._copy(element, staged) if isinstance(stmt, ir.Update) else ())
+        return (
+            *result,
+            *self._each_lane(replace(stmt, buffer=staged.buffer, indices=here)),
+            *self._copy(staged, element),
+        )
 
     def _move(self, source: ir.Load, target: ir.Load, to_wide: bool) -> ir.Block:
         """A plain copy, if that is all that it takes."""
@@ -156,24 +160,24 @@ class _Lanes:
         is_own = other.buffer not in self.memory and self.varying.affects(other) and not touched(other.indices)
         return self._copy(source, target) if is_own and (from_wide or to_wide) and not may_fault(other) else ()
 
-    def _cells_at_once(self, load: ir.Load) -> int:
+    def _elements_at_once(self, load: ir.Load) -> int:
         return min(self.width, ALIGNMENT // load.dtype.size)
 
-    def _is_wide(self, cell: ir.Load) -> bool:
-        counter, offset = self.varying.counter, linear.offset(cell.buffer, cell.indices)
-        if cell.buffer not in self.memory or self.varying.affects_by_data(offset):
+    def _is_wide(self, element: ir.Load) -> bool:
+        induction_var, offset = self.varying.counter, linear.offset(element.buffer, element.indices)
+        if element.buffer not in self.memory or self.varying.affects_by_data(offset):
             return False
-        first = substitute(offset, {counter: build.ZERO})
-        return linear.slope(offset, counter) == build.ONE and self.is_aligned(
-            cell.buffer, first, self._cells_at_once(cell)
+        first = substitute(offset, {induction_var: build.ZERO})
+        return linear.slope(offset, induction_var) == build.ONE and self.is_aligned(
+            element.buffer, first, self._elements_at_once(element)
         )
 
-    def _registers(self, cell: ir.Load) -> ir.Load:
-        buffer = ir.Buffer(self.names.fresh(f"{cell.buffer.name}_lane"), cell.dtype, (ir.Const(self.width),))
+    def _registers(self, element: ir.Load) -> ir.Load:
+        buffer = ir.Buffer(self.names.fresh(f"{element.buffer.name}_lane"), element.dtype, (ir.Const(self.width),))
         return ir.Load(buffer, (self.varying.counter,))
 
     def _copy(self, source: ir.Load, target: ir.Load) -> ir.Block:
-        count, copies = self._cells_at_once(source), []
+        count, copies = self._elements_at_once(source), []
         move = self._with_copies(ir.Store(target.buffer, target.indices, source))
         for first in range(0, self.width, count):
             lane = ir.Var(self.names.fresh("lane"))

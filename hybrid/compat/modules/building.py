@@ -165,7 +165,7 @@ def _modules(
 
 def _signature(name: str, lowered: Lowered, on_gpu: bool) -> Signature:
     parameters = [lowered.buffers[p] if isinstance(p, Buffer) else lowered.variables[p] for p in lowered.params]
-    # An array is passed by the address of its first cell, so an offset that is left open is 0.
+    # An array is passed by the address of its first element, so an offset that is left open is 0.
     offsets = [param.elem_offset for param in lowered.params if isinstance(param, Buffer)]
     zeros = {
         scalar: ir.Const(0, scalar.dtype)

@@ -148,8 +148,8 @@ class Signature:
                 problem = f"has the shape {shape}, which is {_spelled(buffer.shape)} for no `{source.size.name}`"
                 raise self._mismatch(buffer, problem)
             if source.size in self._narrowed and not INT32.holds(size_value):
-                problem = f"makes `{source.size.name}` {size_value}, but that or a counter up to it is used as an int32"
-                remedy = 'Declare the size with dtype="int64", and keep its counters int64.'
+                problem = f"makes `{source.size.name}` {size_value}, but that or an index up to it is used as an int32"
+                remedy = 'Declare the size with dtype="int64", and keep its indices int64.'
                 raise self._mismatch(self.buffers[source.position], problem, remedy)
             known[source.size.name] = size_value
         for at, buffer in self.buffers.items():

@@ -100,9 +100,9 @@ class Simulated:
 
 
 def _report(status: Watched, *words: int) -> None:
-    if not status.cells[abi.Status.FAULT]:
+    if not status.elements[abi.Status.FAULT]:
         for position, word in enumerate(words):
-            status.cells[position] = word
+            status.elements[position] = word
 
 
 class _Grid:
@@ -139,7 +139,7 @@ class _Grid:
         return {
             "pack": warps.pack,
             "report": _report,
-            "has_fault": lambda status: status.cells[abi.Status.FAULT] != 0,
+            "has_fault": lambda status: status.elements[abi.Status.FAULT] != 0,
             "thread_index": lambda: clock.thread,
             "block_index": lambda: clock.block,
         }.get(intrinsic.family)

@@ -58,7 +58,7 @@ class Clock:
         return f"thread {moment % MOST_THREADS}" if moment >= self.block_began else "another block"
 
 
-def _cells(address: int, count: int, dtype: DType) -> Any:
+def _elements(address: int, count: int, dtype: DType) -> Any:
     code: Any = "H" if dtype.is_half else dtype.numpy.char
     return memoryview((ctypes.c_char * (count * dtype.size)).from_address(address)).cast("B").cast(code)
 
@@ -79,16 +79,16 @@ class History:
 
 
 class Input:
-    """Memory that the kernel only reads. Offsets run from `low` up to `high`, from the cell at `address`."""
+    """Memory that the kernel only reads. Offsets run from `low` up to `high`, from the element at `address`."""
 
     def __init__(self, address: int, dtype: DType, low: int, high: int) -> None:
         self.address, self.dtype, self.size, self.low, self.high = address, dtype, dtype.size, low, high
-        self.cells: Any = _cells(address + low * dtype.size, high - low, dtype) if high > low else ()
-        if self.cells and address % dtype.size:
+        self.elements: Any = _elements(address + low * dtype.size, high - low, dtype) if high > low else ()
+        if self.elements and address % dtype.size:
             raise Undefined(f"a {dtype} buffer is misaligned")
 
     def _stray(self, at: int) -> Undefined:
-        return Undefined(f"offset {at} is out of range for a {self.dtype} buffer of {self.high - self.low} cells")
+        return Undefined(f"offset {at} is out of range for a {self.dtype} buffer of {self.high - self.low} elements")
 
     def _check_wide(self, at: int, count: int) -> None:
         if at < self.low or at + count > self.high:
@@ -98,12 +98,12 @@ class Input:
 
     def load(self, at: int) -> Any:
         if self.low <= at < self.high:
-            return self.cells[at - self.low]
+            return self.elements[at - self.low]
         raise self._stray(at)
 
     def load_wide(self, count: int, at: int) -> Sequence[Any]:
         self._check_wide(at, count)
-        values: list[Any] = self.cells[at - self.low : at - self.low + count].tolist()
+        values: list[Any] = self.elements[at - self.low : at - self.low + count].tolist()
         return values
 
     def load_packed(self, count: int, at: int) -> Sequence[Any]:
@@ -155,7 +155,7 @@ class Watched(Input):
         if not self.low <= at < self.high:
             raise self._stray(at)
         self._note_reads(at, 1)
-        return self.cells[at - self.low]
+        return self.elements[at - self.low]
 
     def load_wide(self, count: int, at: int) -> Sequence[Any]:
         values = super().load_wide(count, at)
@@ -164,7 +164,7 @@ class Watched(Input):
 
     def store(self, at: int, value: Any) -> None:
         self._note_change(at, atomic=False)
-        self.cells[at - self.low] = value
+        self.elements[at - self.low] = value
 
     def store_wide(self, count: int, at: int, *values: Any) -> None:
         self._check_wide(at, count)
@@ -176,7 +176,7 @@ class Watched(Input):
 
     def atomic(self, combine: Callable[[Any, Any], Any], at: int, value: Any) -> None:
         self._note_change(at, atomic=True)
-        self.cells[at - self.low] = combine(self.cells[at - self.low], value)
+        self.elements[at - self.low] = combine(self.elements[at - self.low], value)
 
 
 class Shared(Watched):
@@ -184,7 +184,7 @@ class Shared(Watched):
 
     def __init__(self, address: int, dtype: DType, count: int, clock: Clock, history: History) -> None:
         super().__init__(address, dtype, 0, count, clock, history)
-        # Once two threads have read a cell, any write is a race already, so further reads need not be noted.
+        # Once two threads have read an element, any write is a race already, so further reads need not be noted.
         self._well_read: dict[int | tuple[int, int], Any] = {}
         clock.memos.append(self._well_read)
 
@@ -228,16 +228,16 @@ class Local:
     """A thread's own array."""
 
     def __init__(self, dtype: DType, count: int) -> None:
-        self.dtype, self._cells = dtype, dict.fromkeys(range(count))
+        self.dtype, self._elements = dtype, dict.fromkeys(range(count))
 
     def load(self, at: int) -> Any:
-        if (value := self._cells.get(at)) is None:
+        if (value := self._elements.get(at)) is None:
             raise Undefined(
                 f"offset {at} of a local array is {'uninitialised' if at in self._cells else 'out of range'}"
             )
         return value
 
     def store(self, at: int, value: Any) -> None:
-        if at not in self._cells:
+        if at not in self._elements:
             raise Undefined(f"offset {at} of a local array is out of range")
-        self._cells[at] = value
+        self._elements[at] = value

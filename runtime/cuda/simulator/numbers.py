@@ -27,24 +27,24 @@ def _single(x: float) -> float:
     return _SINGLE[0]
 
 
-def _add(a: float, b: float, cell: "array[float]" = _SINGLE) -> float:
-    cell[0] = a + b
-    return cell[0]
+def _add(a: float, b: float, element: "array[float]" = _SINGLE) -> float:
+    element[0] = a + b
+    return element[0]
 
 
-def _sub(a: float, b: float, cell: "array[float]" = _SINGLE) -> float:
-    cell[0] = a - b
-    return cell[0]
+def _sub(a: float, b: float, element: "array[float]" = _SINGLE) -> float:
+    element[0] = a - b
+    return element[0]
 
 
-def _mul(a: float, b: float, cell: "array[float]" = _SINGLE) -> float:
-    cell[0] = a * b
-    return cell[0]
+def _mul(a: float, b: float, element: "array[float]" = _SINGLE) -> float:
+    element[0] = a * b
+    return element[0]
 
 
-def _fma(a: float, b: float, c: float, cell: "array[float]" = _SINGLE) -> float:
-    cell[0] = a * b + c
-    return cell[0]
+def _fma(a: float, b: float, c: float, element: "array[float]" = _SINGLE) -> float:
+    element[0] = a * b + c
+    return element[0]
 
 
 def _least(a: float, b: float) -> float:

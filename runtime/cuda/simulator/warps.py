@@ -23,9 +23,9 @@ Requests = Sequence[tuple[Any, ...]]
 _LANE = np.arange(32)[:, None]
 _GROUP, _IN_GROUP = _LANE >> 2, _LANE % 4
 _A, _B, _C = np.arange(8), np.arange(4), np.arange(4)
-_A_CELLS = _GROUP + 8 * np.isin(_A, (2, 3, 6, 7)), _IN_GROUP * 2 + (_A & 1) + 8 * (_A >= 4)
-_B_CELLS = _IN_GROUP * 2 + (_B & 1) + 8 * (_B >= 2), _GROUP + 0 * _B
-_C_CELLS = _GROUP + 8 * (_C >= 2), _IN_GROUP * 2 + (_C & 1)
+_A_ELEMENTS = _GROUP + 8 * np.isin(_A, (2, 3, 6, 7)), _IN_GROUP * 2 + (_A & 1) + 8 * (_A >= 4)
+_B_ELEMENTS = _IN_GROUP * 2 + (_B & 1) + 8 * (_B >= 2), _GROUP + 0 * _B
+_C_ELEMENTS = _GROUP + 8 * (_C >= 2), _IN_GROUP * 2 + (_C & 1)
 
 
 def run_block(threads: Sequence[Thread], places: Sequence[Intrinsic], clock: Clock) -> None:
@@ -100,8 +100,8 @@ def mma(half: DType, requests: Requests) -> list[Any]:
     value = values_of_bits(half)
     halves = np.array([[value[pair >> shift & 0xFFFF] for pair in lane[:6] for shift in (0, 16)] for lane in requests])
     a, b, c = np.empty((16, 16)), np.empty((16, 8)), np.empty((16, 8))
-    a[_A_CELLS], b[_B_CELLS], c[_C_CELLS] = halves[:, :8], halves[:, 8:], [lane[6:] for lane in requests]
-    sums: list[Any] = (c + (a[:, :, None] * b).sum(axis=1)).astype(np.float32)[_C_CELLS].tolist()
+    a[_A_ELEMENTS], b[_B_ELEMENTS], c[_C_ELEMENTS] = halves[:, :8], halves[:, 8:], [lane[6:] for lane in requests]
+    sums: list[Any] = (c + (a[:, :, None] * b).sum(axis=1)).astype(np.float32)[_C_ELEMENTS].tolist()
     return sums
 
 
@@ -109,7 +109,7 @@ def load_squares(count: int, transposed: bool, requests: Requests, clock: Clock,
     rows = []
     for lane, (pointer, at) in enumerate(requests):
         if not isinstance(pointer, Shared) or pointer.size != 2:
-            raise Undefined("ldmatrix reads only 16-bit cells of shared memory")
+            raise Undefined("ldmatrix reads only 16-bit elements of shared memory")
         if lane < 8 * count:
             clock.run(first_thread + lane)
             rows.append(pointer.load_wide(8, at))

@@ -258,7 +258,7 @@ _FAMILIES: dict[str, tuple[int, Callable[..., Typed]]] = {
     "store_strided": (4, _writer(Memory.store_strided)),
     "store_interleaved": (3, _store_interleaved),
     "store_interleaved_masked": (4, _store_interleaved),
-    "store_non_temporal": (3, _writer(Memory.store_non_temporal)),
+    "stream": (3, _writer(Memory.store_non_temporal)),
     "fence": (0, _fixed(types.none, _fence)),
     "prefetch": (2, _prefetch),
     "scatter": (3, _writer(Memory.scatter)),

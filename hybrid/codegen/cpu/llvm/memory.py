@@ -1,4 +1,4 @@
-"""Loads and stores of scalars and vectors. None touches a cell past the first and last that its active lanes name."""
+"""Loads and stores of scalars and vectors. None reaches past the first and last elements of its active lanes."""
 
 from dataclasses import dataclass
 
@@ -93,9 +93,9 @@ class Memory:
             pairs = zip(joined[::2], joined[1::2], strict=True)
             joined = [emit.shuffle(a, range(2 * lanes_of(a)), b) for a, b in pairs]
         for start in range(0, count * lanes, lanes):
-            cells = range(start, start + lanes)
-            part = emit.shuffle(joined[0], [cell % count * lanes + cell // count for cell in cells])
-            active = None if mask is None else emit.shuffle(mask, [cell // count for cell in cells])
+            elements = range(start, start + lanes)
+            part = emit.shuffle(joined[0], [element % count * lanes + element // count for element in elements])
+            active = None if mask is None else emit.shuffle(mask, [element // count for element in elements])
             self.store(emit.builder.add(offset, I64(start)), part, active)
 
     def prefetch(self, offset: ir.Value, lanes: int) -> None:
@@ -116,7 +116,7 @@ class Memory:
             return emit.shuffle(self.load(b.sub(offset, I64(lanes - 1)), lanes, flipped), backwards)
         span, last = lanes << (step - 1).bit_length(), (lanes - 1) * step
         if mask is None and self.dtype.size < 4 and "avx512bw" not in emit.features:
-            # A masked load of narrow cells would be taken apart, so two whole loads overlap instead.
+            # A masked load of narrow elements would be taken apart, so two whole loads overlap instead.
             half = span // 2
             back = last + 1 - half
             first, second = self.load(offset, half), self.load(b.add(offset, I64(back)), half)
@@ -129,10 +129,12 @@ class Memory:
         return emit.shuffle(self.load(offset, span, wanted), range(0, last + 1, step))
 
     def load_words(self, offset: ir.Value, lanes: int, mask: ir.Value | None = None) -> ir.Value:
-        """Neighbouring cells, read as int32."""
+        """Neighbouring elements, read as int32."""
         each = 4 // self.dtype.size
-        cells = None if mask is None else self.emit.shuffle(mask, [cell // each for cell in range(lanes * each)])
-        return self.emit.builder.bitcast(self.load(offset, lanes * each, cells), several(I32, lanes))
+        elements = (
+            None if mask is None else self.emit.shuffle(mask, [element // each for element in range(lanes * each)])
+        )
+        return self.emit.builder.bitcast(self.load(offset, lanes * each, elements), several(I32, lanes))
 
     def _lane(self, offset: ir.Value, step: ir.Value, lane: int) -> ir.Value:
         return self.emit.builder.add(offset, self.emit.builder.mul(step, I64(lane)))
@@ -178,7 +180,7 @@ class Memory:
         emit, count, lanes = self.emit, len(columns), lanes_of(columns[0])
         side = 1 << (count - 1).bit_length()
         width = max(side, min(lanes, _LINE // self.dtype.size))  # so that no shuffle reaches across registers
-        in_row = numbers(I1, [cell < count for cell in range(side)])
+        in_row = numbers(I1, [element < count for element in range(side)])
         for first in range(0, lanes, width):
             order = [min(lane, lanes - 1) for lane in range(first, first + width)]
             squares = transposed(emit, [emit.shuffle(columns[min(at, count - 1)], order) for at in range(side)])

@@ -56,15 +56,21 @@ def _on_memory(intrinsic: Intrinsic, operands: Sequence[Type]) -> Definition | N
             return Definition(made := Pointer(dtype, "shared"), lambda e: memory.shared(e, made, offset, total))
         case "load", (), (Pointer() as pointer, _):
             group = Group(pointer.dtype, 1)
-            return Definition(pointer.dtype, lambda e, *cell: group.unpack(e, pointer.load(e, group, *cell))[0])
+            return Definition(pointer.dtype, lambda e, *element: group.unpack(e, pointer.load(e, group, *element))[0])
         case "load_wide", (int(count),), (Pointer() as pointer, _):
             group = Group(pointer.dtype, count)
-            return Definition((pointer.dtype,) * count, lambda e, *cell: group.unpack(e, pointer.load(e, group, *cell)))
+            return Definition(
+                (pointer.dtype,) * count, lambda e, *element: group.unpack(e, pointer.load(e, group, *element))
+            )
         case "load_packed", (int(count),), (Pointer() as pointer, _):
-            return Definition(group := Group(pointer.dtype, count), lambda e, *cell: pointer.load(e, group, *cell))
+            return Definition(
+                group := Group(pointer.dtype, count), lambda e, *element: pointer.load(e, group, *element)
+            )
         case "store" | "store_wide", _, (Pointer() as pointer, _, *stored) if set(stored) == {pointer.dtype}:
             group = Group(pointer.dtype, len(stored))
-            return Definition(None, lambda e, base, at, *cells: pointer.store(e, group, base, at, group.pack(e, cells)))
+            return Definition(
+                None, lambda e, base, at, *elements: pointer.store(e, group, base, at, group.pack(e, elements))
+            )
         case "store_packed", _, (Pointer() as pointer, _, Group() as group) if group.dtype is pointer.dtype:
             return Definition(None, lambda e, *args: pointer.store(e, group, *args))
         case "blank", (DType() as dtype, int(count)), _:
@@ -99,9 +105,9 @@ def _on_threads(intrinsic: Intrinsic, operands: Sequence[Type]) -> Definition | 
         case "mma", (DType() as half,), _:
             return Definition((FLOAT32,) * 4, lambda e, *args: threads.mma(e, half, args))
         case "load_squares", (int(count), order), (Pointer(space="shared") as pointer, _):
-            transposed, cell = order == "transposed", pointer.cell
+            transposed, element = order == "transposed", pointer.element
             return Definition(
                 (_PAIR,) * count,
-                lambda e, base, at: threads.load_squares(e, count, transposed, pointer.at(e, base, at, cell)),
+                lambda e, base, at: threads.load_squares(e, count, transposed, pointer.at(e, base, at, element)),
             )
     return None

@@ -18,7 +18,7 @@ _ORDER = "monotonic"
 
 @dataclass(frozen=True)
 class Group:
-    """Neighbouring cells as one access moves them. PTX has no vectors of more than four, so small cells go in words."""
+    """Neighbouring elements in one access. PTX has no vectors of more than four, so small ones go in words."""
 
     dtype: DType
     count: int
@@ -34,11 +34,13 @@ class Group:
 
     def unpack(self, emit: GpuEmitter, whole: ir.Value) -> list[ir.Value]:
         b, units, bits = emit.builder, lanes_of(whole), 8 * self.dtype.size
-        cells = [b.extract_element(whole, I32(n)) for n in range(units)] if units > 1 else [whole]
+        elements = [b.extract_element(whole, I32(n)) for n in range(units)] if units > 1 else [whole]
         if units < self.count:
-            shifts = range(0, cells[0].type.width, bits)
-            cells = [b.trunc(b.lshr(word, word.type(shift)), ir.IntType(bits)) for word in cells for shift in shifts]
-        return [b.icmp_unsigned("!=", cell, I8(0)) for cell in cells] if self.dtype is BOOL else cells
+            shifts = range(0, elements[0].type.width, bits)
+            elements = [
+                b.trunc(b.lshr(word, word.type(shift)), ir.IntType(bits)) for word in elements for shift in shifts
+            ]
+        return [b.icmp_unsigned("!=", element, I8(0)) for element in elements] if self.dtype is BOOL else elements
 
     def pack(self, emit: GpuEmitter, values: Sequence[ir.Value]) -> ir.Value:
         b, whole = emit.builder, ir.Constant(self.type, None)
@@ -62,12 +64,12 @@ class Pointer:
     space: str
 
     @property
-    def cell(self) -> ir.Type:
+    def element(self) -> ir.Type:
         return Group(self.dtype, 1).type
 
     @property
     def type(self) -> ir.Type:
-        return self.type_to(self.cell)
+        return self.type_to(self.element)
 
     def type_to(self, target: ir.Type) -> ir.Type:
         return target.as_pointer(_ADDRESS_SPACES[self.space])
@@ -86,7 +88,7 @@ class Pointer:
         emit.builder.store(whole, self.at(emit, base, offset, group.type), align=group.size)
 
     def atomic(self, emit: GpuEmitter, op: str, base: ir.Value, offset: ir.Value, value: ir.Value) -> None:
-        b, dtype, pointer = emit.builder, self.dtype, self.at(emit, base, offset, self.cell)
+        b, dtype, pointer = emit.builder, self.dtype, self.at(emit, base, offset, self.element)
         instruction = {"lesser": "min", "greater": "max"}.get(op, op)
         if dtype.is_float and op == "add":
             emit.ptx(f"red.{self.space}.add.f{8 * dtype.size} [$0], $1;", [], b.ptrtoint(pointer, I64), value)
@@ -97,7 +99,7 @@ class Pointer:
             self._swap_until_done(emit, op, b.ptrtoint(pointer, I64), value)
 
     def _swap_until_done(self, emit: GpuEmitter, op: str, address: ir.Value, value: ir.Value) -> None:
-        """Compare-and-swap, on the aligned word that holds the cell."""
+        """Compare-and-swap, on the aligned word that holds the element."""
         b, bits, one = emit.builder, ir.IntType(8 * self.dtype.size), Group(self.dtype, 1)
         word = I64 if bits == I64 else I32
         within = b.and_(address, I64(word.width // 8 - 1 if bits != word else 0))
@@ -108,7 +110,7 @@ class Pointer:
         b.branch(again)
         b.position_at_end(again)
         expected = b.phi(word)
-        old = one.unpack(emit, b.bitcast(b.trunc(b.lshr(expected, shift), bits), self.cell))[0]
+        old = one.unpack(emit, b.bitcast(b.trunc(b.lshr(expected, shift), bits), self.element))[0]
         new = b.bitcast(one.pack(emit, [operate(emit, op, self.dtype, old, value)]), bits)
         outcome = b.cmpxchg(pointer, expected, b.or_(b.and_(expected, others), b.shl(b.zext(new, word), shift)), _ORDER)
         expected.add_incoming(first, before)
@@ -119,7 +121,7 @@ class Pointer:
 
 def local(emit: GpuEmitter, pointer: Pointer, count: int) -> ir.Value:
     with emit.builder.goto_entry_block():
-        space = emit.builder.alloca(ir.ArrayType(pointer.cell, max(count, 1)))
+        space = emit.builder.alloca(ir.ArrayType(pointer.element, max(count, 1)))
     return emit.builder.bitcast(space, pointer.type)
 
 

@@ -21,8 +21,10 @@ def call(name: str, *args: Lanes) -> Lanes:
     builder.branch(loop)
     builder.position_at_end(loop)
     lane = builder.phi(I32)
-    cells = [builder.gep(slot, [lane]) for slot in slots]
-    builder.store(call_external(builder, symbol, x.element, [builder.load(cell) for cell in cells]), cells[0])
+    elements = [builder.gep(slot, [lane]) for slot in slots]
+    builder.store(
+        call_external(builder, symbol, x.element, [builder.load(element) for element in elements]), elements[0]
+    )
     following = builder.add(lane, I32(1))
     lane.add_incoming(I32(0), before)
     lane.add_incoming(following, loop)
