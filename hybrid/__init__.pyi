@@ -13,6 +13,11 @@ from hybrid import te as te
 from hybrid import testing as testing
 from hybrid import tir as tir
 from hybrid.array.tensor import Tensor as Tensor
+from hybrid.compat.modules.building import build as build
+from hybrid.compat.modules.building import lower as lower
+from hybrid.compat.modules.module import load_module as load_module
+from hybrid.compat.modules.ndarray import get_global_func as get_global_func
+from hybrid.compat.modules.ndarray import register_func as register_func
 from hybrid.dispatch.kernel import Kernel as Kernel
 from hybrid.dispatch.kernel import kernel as kernel
 from hybrid.dispatch.kernel import script as script
@@ -46,11 +51,6 @@ from hybrid.model.cell import Cell as Cell
 from hybrid.model.custom_op import CustomOp as CustomOp
 from hybrid.model.parameter import Parameter as Parameter
 from hybrid.model.primitive import UserDefined as UserDefined
-from hybrid.compat.modules.building import build as build
-from hybrid.compat.modules.building import lower as lower
-from hybrid.compat.modules.module import load_module as load_module
-from hybrid.compat.modules.ndarray import get_global_func as get_global_func
-from hybrid.compat.modules.ndarray import register_func as register_func
 from hybrid.runtime.profiling import profile as profile
 from hybrid.runtime.threads import get_num_threads as get_num_threads
 from hybrid.runtime.threads import set_num_threads as set_num_threads

@@ -5,7 +5,7 @@ different orders, the tile goes through shared memory, so that both the loads an
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import cycle, islice
 from typing import NamedTuple
 
@@ -117,23 +117,29 @@ def _program(tiling: _Tiling) -> ir.Program:
         ir.Buffer("source", dtype, shape, source_strides),
         ir.Buffer("target", dtype, shape, target_strides),
     )
-    staged = _shared_tile(tiling, dtype)
+    staged, threads = _shared_tile(tiling, dtype), min(_THREADS, math.prod(tile))
+    corner = tuple(map(linear.mul, blocks, tile))
 
-    def phase(reads: ir.Buffer, writes: ir.Buffer, order: Sequence[int]) -> ir.Stmt:
-        local = tuple(ir.Var(f"{writes.name}_thread{at}") for at in target_order)
-        whole = tuple(map(linear.add, map(linear.mul, blocks, tile), local))
-        move = ir.Store(
-            writes, local if writes is staged else whole, ir.Load(reads, local if reads is staged else whole)
-        )
-        stmt: ir.Stmt = ir.If(build.all_of(build.op("lt", *pair) for pair in zip(whole, shape, strict=True)), (move,))
-        threads = min(_THREADS, math.prod(tile))
+    def within(indices: Iterable[ir.Expr]) -> ir.Expr:
+        return build.all_of(build.op("lt", *pair) for pair in zip(indices, shape, strict=True))
+
+    def phase(reads: ir.Buffer, writes: ir.Buffer, order: Sequence[int], guarded: bool) -> ir.Stmt:
+        local = tuple(ir.Var(f"{writes.name}_{'edge' if guarded else 'thread'}{at}") for at in target_order)
+        indices = dict.fromkeys((source, target), tuple(map(linear.add, corner, local))) | {staged: local}
+        stmt: ir.Stmt = ir.Store(writes, indices[writes], ir.Load(reads, indices[reads]))
+        stmt = ir.If(within(indices[source]), (stmt,)) if guarded else stmt
         for at in reversed(order):
             stmt = ir.For(local[at], build.ZERO, ir.Const(tile[at]), (stmt,), ir.LoopKind.THREAD, threads)
         return stmt
 
-    body: ir.Block = (phase(source, target, target_order),)
+    def step(reads: ir.Buffer, writes: ir.Buffer, order: Sequence[int]) -> ir.Stmt:
+        """A whole tile needs no guards, so that a thread has all of its loads in flight at once."""
+        is_whole = within(linear.add(first, length - 1) for first, length in zip(corner, tile, strict=True))
+        return ir.If(is_whole, (phase(reads, writes, order, False),), (phase(reads, writes, order, True),))
+
+    body: ir.Block = (step(source, target, target_order),)
     if source_order != target_order:
-        body = ir.Allocate(staged), phase(source, staged, source_order), phase(staged, target, target_order)
+        body = ir.Allocate(staged), step(source, staged, source_order), step(staged, target, target_order)
     for at in reversed(target_order):
         body = (ir.For(blocks[at], build.ZERO, linear.ceil_div(shape[at], tile[at]), body, ir.LoopKind.BLOCK),)
     return ir.Program("copy", (source, target), (), body, sizes=tuple(zip(shape, tile, strict=True)), smallest_size=1)

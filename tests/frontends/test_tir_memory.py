@@ -98,9 +98,9 @@ def test_declared_strides_and_offset(strides):
     assert_array_equal(out, x.T)
 
 
-def test_an_offset_between_cells_is_a_fault():
+def test_an_offset_between_elements_is_a_fault():
     source = tir.decl_buffer((2, 3), "int64", strides=(8, 2))
-    with pytest.raises(IndexError, match="between the cells"):
+    with pytest.raises(IndexError, match="between the elements"):
         interpret(prepared([source], tir.Store(source.data, 1, 3)), [np.zeros((2, 3), "int64")])
 
 

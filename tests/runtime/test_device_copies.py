@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from hybrid.runtime.buffers import address
+from hybrid.runtime.cuda import copies, toolchain
 from hybrid.runtime.cuda.array import DeviceArray, layout_of, moved
 
 
@@ -28,7 +29,7 @@ def check(gpu, source_whole, source, target_whole, target):
     np.testing.assert_array_equal(target_memory.to_host(), target_whole)
 
 
-@pytest.mark.parametrize("shape", [(7,), (37, 41), (3, 1, 5, 6), (130, 3, 3)])
+@pytest.mark.parametrize("shape", [(7,), (37, 41), (3, 1, 5, 6), (70, 3, 3)])
 def test_any_two_layouts(gpu, shape):
     rng = np.random.default_rng(sum(shape))
     for dtype in ("uint8", "float16", "int32", "float64"):
@@ -46,3 +47,11 @@ def test_adjacent_elements_move_together_as_far_as_alignment_allows(gpu, columns
 def test_broadcast_source(gpu, shape):
     whole, target = np.arange(1, 1 + np.prod(shape), dtype="float32").reshape(shape), np.zeros((5, 6), "float32")
     check(gpu, whole, np.broadcast_to(whole, (5, 6)), target, target)
+
+
+@pytest.mark.parametrize("source_order", [(0, 1), (1, 0)])
+def test_the_kernels_assemble_with_nothing_on_the_stack(source_order):
+    pytest.importorskip("cuda.bindings")
+    (kernel,) = copies._generated(copies._program(copies._Tiling(4, (32, 32), source_order))).kernels
+    assert toolchain.assemble(kernel).stack_bytes == 0
+    assert (kernel.shared_bytes > 0) == (source_order == (1, 0))

@@ -233,7 +233,7 @@ class Local:
     def load(self, at: int) -> Any:
         if (value := self._elements.get(at)) is None:
             raise Undefined(
-                f"offset {at} of a local array is {'uninitialised' if at in self._cells else 'out of range'}"
+                f"offset {at} of a local array is {'uninitialised' if at in self._elements else 'out of range'}"
             )
         return value
 
