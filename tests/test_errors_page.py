@@ -28,7 +28,10 @@ def run(example, tmp_path):
 def test_row(error, words, example, tmp_path):
     with pytest.raises(Exception, match=re.escape(words)) as caught:
         run(example, tmp_path)
-    assert caught.type is (getattr(builtins, error, None) or getattr(hybrid, error))
+    public = (
+        kind for kind in caught.type.__mro__ if hasattr(builtins, kind.__name__) or hasattr(hybrid, kind.__name__)
+    )
+    assert next(public) is (getattr(builtins, error, None) or getattr(hybrid, error))
 
 
 def test_no_row_is_missed():

@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.frontends.script import intrinsics, numpy_functions
-from hybrid.frontends.script.source import Source, read_source
+from hybrid.frontends.arrays.catalogue import DEFINITIONS, METHODS
+from hybrid.frontends.arrays.primitives import COMPILE_TIME, PRIMITIVES
+from hybrid.frontends.script import intrinsics
+from hybrid.frontends.script.source import Source, package_of, read_source
 from hybrid.frontends.script.tvm_names import intrinsic_for
 from hybrid.frontends.script.wrappers import unwrapped
 
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "hybrid"})
-_DEFINED_AS = intrinsics.DEFINED_AS | numpy_functions.DEFINED_AS
+_DEFINED_AS = intrinsics.DEFINED_AS | DEFINITIONS
 
 
 @dataclass(frozen=True)
@@ -33,14 +35,15 @@ class Callee:
         """Whether its own text says what it means in a kernel."""
         if not isinstance(self.function, FunctionType):
             return isinstance(self.function, Source)
-        package = str(self.function.__globals__.get("__name__")).partition(".")[0]
-        return package not in _LIBRARIES or self.is_ours
+        if self.function in PRIMITIVES or self.function in COMPILE_TIME:
+            return False
+        is_library = str(self.function.__module__).startswith("hybrid.frontends.arrays.")
+        is_declared = self.function in intrinsics.WRITTEN_IN_THE_LANGUAGE
+        return is_library or is_declared or package_of(self.function) not in _LIBRARIES
 
     @property
     def is_ours(self) -> bool:
-        """Whether it is one of the library functions that we have written in the language."""
-        function = self.function
-        return function in intrinsics.WRITTEN_IN_THE_LANGUAGE or numpy_functions.is_written_in_the_language(function)
+        return isinstance(self.function, FunctionType) and package_of(self.function) == "hybrid"
 
 
 def callee_of(target: Any) -> Callee:
@@ -54,7 +57,7 @@ def callee_of(target: Any) -> Callee:
         elif isinstance(target, MethodType):
             target, args = target.__func__, (target.__self__, *args)
         elif _is_tensor_method(target):
-            target, args = numpy_functions.METHODS[target.__name__], (target.__self__, *args)
+            target, args = METHODS[target.__name__], (target.__self__, *args)
         elif not isinstance(target, FunctionType) and isinstance(getattr(target, "hybrid_source", None), Source):
             owner = () if target.hybrid_owner is None else (target.hybrid_owner,)
             return Callee(target.hybrid_source, (*owner, *args), keywords, target.hybrid_strict)
@@ -62,10 +65,12 @@ def callee_of(target: Any) -> Callee:
             target = inner
         elif not isinstance(target, type) and isinstance(method := type(target).__call__, FunctionType):
             target, args = method, (target, *args)
+        elif isinstance(target, Hashable) and target in _DEFINED_AS:
+            target = _DEFINED_AS[target]
         else:
-            return Callee(_DEFINED_AS.get(target, target) if isinstance(target, Hashable) else None, args, keywords)
+            return Callee(target if isinstance(target, Hashable) else None, args, keywords)
 
 
 def _is_tensor_method(target: Any) -> bool:
     is_bound = isinstance(target, BuiltinMethodType) and isinstance(target.__self__, np.ndarray | np.generic)
-    return is_bound and target.__name__ in numpy_functions.METHODS
+    return is_bound and target.__name__ in METHODS

@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.frontends.arrays.primitives import COMPILE_TIME
 from hybrid.frontends.limits import MOST_UNROLLED
-from hybrid.frontends.script import intrinsics, numpy_functions, tensors, unions
+from hybrid.frontends.script import intrinsics, tensors
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.operations import operate, select, unpack
-from hybrid.frontends.script.promotion import Scalar, common_type
+from hybrid.frontends.script.primitives import Primitives
+from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.values import Counted, Elementwise, Grid, Items, Refusal, Static, Value, View, describe
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import FLOAT64, INT64, DType, promote
+from hybrid.ir.dtypes import FLOAT64, INT64, DType
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.traversal import may_fault
 
@@ -52,9 +54,10 @@ class Intrinsics:
     """Each method has the signature that a kernel sees."""
 
     def __init__(self, context: Context) -> None:
-        self._context = context
+        self._context, self._primitives = context, Primitives(context)
         hints = (intrinsics.parallel, intrinsics.vectorize, intrinsics.unroll, intrinsics.serial, intrinsics.reduce)
         self._handlers: dict[object, Callable[..., Value]] = {
+            **self._primitives.handlers,
             intrinsics.output_tensor: self._output_tensor,
             intrinsics.allocate: self._allocate,
             range: partial(self._range, ""),
@@ -69,21 +72,8 @@ class Intrinsics:
             intrinsics.max_num_threads: lambda allow_none=None: Scalar.of(intrinsics.max_num_threads()),
             intrinsics.inf: lambda dtype: context.from_python(intrinsics.inf(context.dtype(dtype))),
             intrinsics.ninf: lambda dtype: context.from_python(intrinsics.ninf(context.dtype(dtype))),
-            numpy_functions.require: self._require,
-            numpy_functions.split_axes: self._split_axes,
-            numpy_functions.room: lambda tensor: tuple(map(Scalar, tensors.room_of(context, tensor))),
-            numpy_functions.zeros_within: self._zeros_within,
-            numpy_functions.cell: self._cell,
-            numpy_functions.copy: self._copy,
-            numpy_functions.where: self._where,
-            numpy_functions.within_range: self._within_range,
-            numpy_functions.is_strict: lambda: Scalar.of(context.arithmetic.strict),
-            numpy_functions.is_one: lambda extent: Scalar.of(context.scalar(extent).constant == 1),
-            numpy_functions.layout: self._layout,
             round: self._round,
-            np.asarray: lambda a, /: a if isinstance(a, View | Elementwise) else self._array(a, _NONE),
             np.ndindex: lambda *shape: self._grid(shape[0] if shape and isinstance(shape[0], tuple) else shape),
-            np.result_type: lambda a, b, /: Static(promote(context.dtype(a), context.dtype(b)).numpy),
             len: self._len,
             reversed: self._reversed,
             enumerate: self._enumerate,
@@ -96,6 +86,8 @@ class Intrinsics:
     def call(self, function: Any, args: list[Value], named: dict[str, Value]) -> Value | None:
         """None if the function is not one of these."""
         handler: Callable[..., Value]
+        if function in COMPILE_TIME:
+            return self._primitives.run(function, args)
         if function in intrinsics.OPERATOR_OF:
             name = intrinsics.OPERATOR_OF[function]
             operator = partial(self._operator, name, function)
@@ -107,7 +99,8 @@ class Intrinsics:
             handler = self._handlers[function]
         else:
             return None
-        bind_arguments(function.__name__, inspect.signature(handler), args, named)
+        if not self._context.frame.function.is_ours:  # reading a signature takes longer than most handlers
+            bind_arguments(function.__name__, inspect.signature(handler), args, named)
         return handler(*args, **named)
 
     def _operator(self, name: str, function: object, *operands: Value) -> Value:
@@ -122,7 +115,7 @@ class Intrinsics:
         return Scalar(self._context.scalar(value).to(FLOAT64), weak=True)
 
     def _output_tensor(self, shape: Value, dtype: Value = _FLOAT32) -> Value:
-        return tensors.new_tensor(self._context, shape, self._context.dtype(dtype))
+        return self._primitives.zeros(shape, dtype)
 
     def _allocate(self, shape: Value, dtype: Value = _FLOAT32, scope: Value | None = None) -> Value:
         return self._output_tensor(shape, dtype)
@@ -163,79 +156,6 @@ class Intrinsics:
                 context, lambda element: context.arithmetic.convert(element, dtype, span), [value]
             )
         return context.arithmetic.convert(context.scalar(value), dtype, span, weak)
-
-    def _require(self, condition: Value, problem: Static, remedy: Static) -> Value:
-        if not self._context.constant(Scalar(self._context.truth(condition), weak=True), "a rank"):
-            raise Refusal(str(problem.value), str(remedy.value))
-        return Static(None)
-
-    def _split_axes(self, rank: Scalar, axis: Value) -> Value:
-        context = self._context
-        given = axis if isinstance(axis, tuple) else (axis,)
-        if any(tensors.is_array(each) or (isinstance(each, Scalar) and each.dtype.is_float) for each in given):
-            raise Refusal("an axis must be an integer", "To compare two values, use np.maximum or np.minimum.")
-        numbers = None if axis == _NONE else [context.constant(each, "an axis") for each in given]
-        try:
-            return context.from_python(numpy_functions.split_axes(context.constant(rank, "a rank"), numbers))
-        except (ValueError, OverflowError):
-            raise Refusal("the axis is out of range, or repeated", "Check the rank of the tensor.") from None
-
-    def _zeros_within(self, shape: tuple[Scalar, ...], room: tuple[Scalar, ...], dtype: Value) -> Value:
-        extents, bounds = (tuple(number.expr for number in each) for each in (shape, room))
-        return tensors.new_part(self._context, extents, bounds, self._context.dtype(dtype))
-
-    def _cell(self, tensor: Value, at: tuple[Scalar, ...]) -> Value:
-        if isinstance(tensor, Elementwise):
-            return Scalar(tensor.at(tuple(position.expr for position in at)).expr)
-        return select(self._context, tensor, at)
-
-    def _copy(self, a: Value, dtype: Value = _NONE) -> Value:
-        context = self._context
-        if isinstance(a, tuple):
-            return self._array(a, dtype)
-        wanted = tensors.dtype_of(context, a) if dtype == _NONE else context.dtype(dtype)
-        return self._cast(wanted, False, a) if isinstance(a, Scalar) else tensors.copy(context, a, wanted)
-
-    def _array(self, items: Value, dtype: Value) -> Value:
-        context, shape, leaves = self._context, list[int](), list[Value]([items])
-        while all(isinstance(leaf, tuple) for leaf in leaves) and len({len(unpack(context, x)) for x in leaves}) == 1:
-            shape.append(len(unpack(context, leaves[0])))
-            leaves = [item for leaf in leaves for item in unpack(context, leaf)]
-        if not (leaves and all(isinstance(leaf, Scalar) for leaf in leaves)):
-            raise Refusal(
-                "an array is made from numbers, in lists of equal lengths", "Allocate it, and store the parts."
-            )
-        numbers = [context.scalar(context.writer.freeze(leaf)) for leaf in leaves]
-        kind = reduce(promote, (number.dtype for number in numbers)) if dtype == _NONE else context.dtype(dtype)
-        array = tensors.new_tensor(context, tuple(map(Scalar.of, shape)), kind)
-        for at, number in zip(np.ndindex(*shape), numbers, strict=True):
-            tensors.store(context, View(array.buffer, tuple(map(ir.Const, at)), ()), number)
-        return array
-
-    def _where(self, condition: Value, x: Value, y: Value, /) -> Value:
-        context, span, operands = self._context, self._context.span, (condition, x, y)
-
-        def choose(*numbers: Scalar) -> Scalar:
-            test, then, otherwise = (context.scalar(context.writer.freeze(number)) for number in numbers)
-            dtype = common_type(unions.collapsed(then).type, unions.collapsed(otherwise).type).dtype
-            arms = (context.arithmetic.cast(arm, dtype, span) for arm in (then, otherwise))
-            return Scalar(build.select(context.truth(test), *arms))
-
-        if any(map(tensors.is_array, operands)):
-            return tensors.elementwise(context, choose, operands)
-        return choose(*map(context.scalar, operands))
-
-    def _layout(self, tensor: Value) -> Value:
-        return self._context.from_python(
-            tensors.layout_of(self._context, tensor) if isinstance(tensor, View | Elementwise) else ()
-        )
-
-    def _within_range(self, bound: Value, name: Static, tensor: Value) -> Value:
-        context = self._context
-        dtype, is_python_int = tensors.dtype_of(context, tensor), isinstance(bound, Scalar) and bound.type.is_python_int
-        if not (is_python_int and dtype.is_integer):
-            return bound
-        return self._either_extreme(str(name.value), bound, Scalar.of(dtype.limits[name.value == "min"]))
 
     def _round(self, number: Value, /) -> Value:
         context = self._context

@@ -94,6 +94,7 @@ class Homes:
         context = self._context
         is_new = any(isinstance(stmt, ir.Allocate) and stmt.buffer is view.buffer for stmt in context.writer.block)
         others = context.other_values(name)
+        is_new &= view.remap is None
         return is_new and view.buffer.dtype is self._working_dtype(view) and not _reach(others, view.buffer)
 
 

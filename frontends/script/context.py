@@ -4,12 +4,13 @@ import ast
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from hybrid.analysis.ranges import Ranges
-from hybrid.errors import CompileError, ShapeError, Span
+from hybrid.errors import CompileError, HybridError, ShapeError, Span
 from hybrid.frontends.limits import LONGEST_TUPLE, MOST_EXPRESSIONS, MOST_STATEMENTS
 from hybrid.frontends.script import unions
 from hybrid.frontends.script.arithmetic import Arithmetic
@@ -18,7 +19,7 @@ from hybrid.frontends.script.frame import Frame, Function, Unknown
 from hybrid.frontends.script.integers import Integers
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.sharing import Sharing
-from hybrid.frontends.script.source import Source, read_source
+from hybrid.frontends.script.source import Source, package_of, read_source
 from hybrid.frontends.script.storage import Storage
 from hybrid.frontends.script.values import Items, Refusal, Static, Value, View, describe, within_limit
 from hybrid.frontends.script.writer import Writer
@@ -36,7 +37,7 @@ class Context:
         self.ranges = Ranges({}, {})  # of the sizes
         self.integers = Integers(self.ranges)
         self.arithmetic, self.writer = Arithmetic(strict, self.integers), Writer(self.integers)
-        self.captures = Captures()
+        self._captures, self._ignored = Captures(), Captures()
         self.sharing = Sharing()
         self.frames: list[Frame] = []
         self.span: Span | None = None  # of the syntax that is being translated
@@ -48,6 +49,11 @@ class Context:
     def frame(self) -> Frame:
         return self.frames[-1]
 
+    @property
+    def captures(self) -> Captures:
+        """What our own functions read never changes, so it is not checked on each call."""
+        return self._ignored if self.frames and self.frame.function.is_ours else self._captures
+
     @contextmanager
     def at(self, node: ast.AST) -> Iterator[None]:
         outer, self.span = self.span, self.frame.span(node)
@@ -56,6 +62,8 @@ class Context:
             yield
         except Refusal as refusal:
             raise CompileError(refusal.problem, self.span, refusal.remedy) from None
+        except HybridError as error:  # the library's plain Python does not know the place
+            raise error if error.span else type(error)(error.problem, self.span, error.remedy) from None
         finally:
             self.span = outer
 
@@ -65,7 +73,7 @@ class Context:
             case ast.Tuple(names), ast.Tuple(items) if len(names) == len(items):
                 for pair in zip(names, items, strict=True):
                     self.name_tensors(*pair)
-            case _ if not self.frame.is_ours:
+            case _ if not self.frame.is_hidden:
                 self._tensor_names[value] = target.id if isinstance(target, ast.Name) else "tensor"
 
     def other_values(self, name: str) -> list[Value | Unknown]:
@@ -85,7 +93,8 @@ class Context:
 
     def function(self, callee: Any) -> Function:
         if callee not in self._functions:
-            self._functions[callee] = Function(callee if isinstance(callee, Source) else read_source(callee))
+            is_ours = not isinstance(callee, Source) and package_of(callee) == "hybrid"
+            self._functions[callee] = (_prepared_once if is_ours else _prepared)(callee)
         return self._functions[callee]
 
     def from_python(self, value: object) -> Value:
@@ -108,7 +117,7 @@ class Context:
 
     def scalar(self, value: Value) -> Scalar:
         if isinstance(value, View) and not value.shape:
-            return self.load(value.buffer, value.cell(()))
+            return self.load(value.buffer, value.indices(()))
         if not isinstance(value, Scalar):
             indexable = hasattr(value, "shape")
             remedy = "Index every axis, or pass an argument of the rank that the kernel expects."
@@ -179,6 +188,13 @@ class Context:
             if isinstance(value, Scalar):
                 remedy = "Put the extents of a shape in one tuple, and give the dtype after it."
             raise Refusal(f"{label} is not a supported dtype", remedy) from None
+
+
+def _prepared(callee: Any) -> Function:
+    return Function(callee if isinstance(callee, Source) else read_source(callee))
+
+
+_prepared_once = cache(_prepared)
 
 
 def _too_large(limit: str) -> Refusal:

@@ -150,7 +150,8 @@ class Control:
         head = forget(before, changing)
         for name in changing:
             head[name] = replace(head[name], assignments=head[name].assignments | storage.carried(loop, name))
-        body = self._body(head, translate, homes)
+        with self._context.sharing.loop():
+            body = self._body(head, translate, homes)
         again = merge(*body.at_ends) or {}
         for name in changing:
             storage.carry(loop, name, again.get(name, UNSET).assignments - before.get(name, UNSET).assignments)
@@ -205,7 +206,7 @@ def _numbering(item: Value, counter: ir.Var) -> ir.Numbering:
 
 
 def _rebound(loop: ast.stmt, before: Bindings) -> set[str]:
-    """The names that a loop assigns. `row += 1` changes a tensor's cells, and not what its name stands for."""
+    """The names that a loop assigns. `row += 1` changes a tensor's elements, and not what its name stands for."""
     updated = {node.targets[0] for node in ast.walk(loop) if isinstance(node, Augmented)}
     tensors = {name for name, binding in before.items() if isinstance(binding.value, View)} if updated else ()
     return {target.id for target in assignments([loop]) if not (target in updated and target.id in tensors)}

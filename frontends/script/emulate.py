@@ -15,14 +15,15 @@ from typing import Any
 import numpy as np
 
 from hybrid.errors import CompileError
-from hybrid.frontends.script import intrinsics, numpy_functions, scalar_rules
+from hybrid.frontends.arrays import primitives
+from hybrid.frontends.script import intrinsics, scalar_rules
 from hybrid.frontends.script.callees import callee_of
 from hybrid.frontends.script.source import Source, read_source
 from hybrid.frontends.script.syntax import OPERATOR_NAMES
 from hybrid.frontends.script.trees import compile_function, copied, literal_number
 from hybrid.frontends.script.tvm_names import intrinsic_for
 from hybrid.frontends.supplied import SUPPLIED_MODULES
-from hybrid.ir.dtypes import DType, fits_in_place
+from hybrid.ir.dtypes import DType
 
 
 def as_plain_python(source: Source) -> Callable[..., Any]:
@@ -63,13 +64,17 @@ class _Callees:
         if key not in self._known:
             self._known[key] = self._from_text(key) if callee.is_in_the_language else intrinsics.emulated(key)
         function = self._known[key]
-        if function is None and key in (numpy_functions.copy, numpy_functions.where):
-            function = key
+        if key in primitives.PRIMITIVES:
+            function = self._elementwise if key is primitives.elementwise else key
         if function is None:
             return intrinsic_for(target) or target
         if callee.args or callee.keywords:
             function = partial(function, *callee.args, **callee.keywords)
-        return partial(_ours_or_numpys, function, target) if key in numpy_functions.DEFINED_AS.values() else function
+        is_numpys = callee.is_ours and not isinstance(target, FunctionType)
+        return partial(_ours_or_numpys, function, target) if is_numpys else function
+
+    def _elementwise(self, formula: Any, /, *operands: Any) -> Any:
+        return primitives.elementwise(self.resolve(formula), *operands)
 
     def _from_text(self, function: Any) -> Callable[..., Any] | None:
         try:
@@ -86,7 +91,7 @@ def _ours_or_numpys(ours: Callable[..., Any], numpys: Callable[..., Any], /, *ar
         return numpys(*args, **keywords)
     try:
         return ours(*args, **keywords)
-    except numpy_functions.Unsupported:
+    except primitives.Unsupported:
         return numpys(*args, **keywords)
 
 
@@ -121,8 +126,7 @@ def _in_place(operator: str, old: Any, term: Any) -> Any:
     if isinstance(old, list):
         old[:] = new
     elif isinstance(old, np.ndarray):
-        if not fits_in_place(DType.of(new.dtype), DType.of(old.dtype)):
-            raise TypeError(f"the result is {new.dtype}, so it cannot be put in place in an array of {old.dtype}")
+        primitives.require_same_kind(new.dtype, old.dtype)
         _Stored(old)[...] = np.asarray(new)
     else:
         return new
@@ -198,8 +202,8 @@ class _Rewriter(ast.NodeTransformer):
             value = _call("in_place", node, _named(node.op), ast.Name(target.id, ast.Load()), term)
             return ast.copy_location(ast.Assign([target], value, lineno=0), node)
         updated = _call("updated", target, _named(node.op), self.visit(target.value))
-        cell = ast.copy_location(ast.Subscript(updated, self.visit(target.slice), ast.Load()), target)
-        return ast.copy_location(ast.Expr(ast.Call(cell, [term], [])), node)
+        element = ast.copy_location(ast.Subscript(updated, self.visit(target.slice), ast.Load()), target)
+        return ast.copy_location(ast.Expr(ast.Call(element, [term], [])), node)
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
         self.generic_visit(node)

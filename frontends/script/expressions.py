@@ -5,7 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from hybrid.frontends.script import numpy_functions, operations, unions
+import numpy as np
+
+from hybrid.frontends.arrays.catalogue import METHODS
+from hybrid.frontends.script import operations, unions
 from hybrid.frontends.script.comprehensions import Comprehension
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.desugar import Import
@@ -119,7 +122,7 @@ class Expressions:
                 values = tuple(map(self._strictly, self.in_order(items)))
                 return within_limit(values if isinstance(node, ast.Tuple) else Items.of(list, values))
             case ast.BinOp(left, ast.MatMult(), right):
-                return self._call(node, Static(numpy_functions.matmul), self.in_order([left, right]), {})
+                return self._call(node, Static(np.matmul), self.in_order([left, right]), {})
             case ast.BinOp() if node in self._steps:
                 return self._step_of_sum(node)
             case ast.BinOp(left, op, right):
@@ -162,11 +165,11 @@ class Expressions:
 
     def _callee_and_values(self, function: ast.expr, operands: Sequence[ast.expr]) -> list[Value]:
         """A tensor's method is a function that takes the tensor first."""
-        if not (isinstance(function, ast.Attribute) and function.attr in numpy_functions.METHODS):
+        if not (isinstance(function, ast.Attribute) and function.attr in METHODS):
             return self.in_order([function, *operands])
         owner, *values = self.in_order([function.value, *operands])
         if isinstance(owner, View | Elementwise | Scalar):
-            return [Static(numpy_functions.METHODS[function.attr]), owner, *values]
+            return [Static(METHODS[function.attr]), owner, *values]
         with self._context.at(function):
             return [operations.attribute(self._context, owner, function.attr), *values]
 

@@ -13,7 +13,7 @@ from hybrid.frontends.script.arithmetic import Arithmetic
 from hybrid.frontends.script.comprehensions import COLLECTED, TOTAL, with_comprehensions
 from hybrid.frontends.script.desugar import RESULT, desugar
 from hybrid.frontends.script.promotion import Scalar, ScalarType
-from hybrid.frontends.script.source import Source
+from hybrid.frontends.script.source import Source, package_of
 from hybrid.frontends.script.storage import Assignments, Home, Storage
 from hybrid.frontends.script.trees import assignments, copied
 from hybrid.frontends.script.unions import Flag, Form
@@ -57,6 +57,10 @@ class Function:
 
     source: Source
     carried: set[str] = field(default_factory=set, compare=False)  # the variables that `carried.py` gives homes
+
+    @cached_property
+    def is_ours(self) -> bool:
+        return package_of(self.source.function) == "hybrid"
 
     @cached_property
     def parameters(self) -> dict[str, ast.arg]:
@@ -120,7 +124,7 @@ class Frame:
                 writer.emit(ir.Store(self._flag(name), (), build.FALSE))
 
     @property
-    def is_ours(self) -> bool:
+    def is_hidden(self) -> bool:
         return self._shown_at is not None
 
     def span(self, node: ast.AST) -> Span:
@@ -140,7 +144,8 @@ class Frame:
         writer, before = self._writer, self.bindings.get(name, UNSET)
         if not isinstance(value, Scalar):
             self._storage.define(number, None)
-            is_operand = self.is_ours and name in self.function.parameters  # we write none that we read
+            # The library writes nothing that its operands and results read, so they need not be computed yet.
+            is_operand = self.is_hidden and (name in self.function.parameters or name.startswith(RESULT))
             self.bindings[name] = Binding(writer.freeze(value, () if is_operand else None), frozenset([number]))
             return
         value = self._arithmetic.integers.bounded(value)
@@ -191,7 +196,7 @@ class Frame:
             if binding.arguments:
                 raise NeedsValue(set(binding.arguments))
             if name in self.function.carried:
-                raise _ambiguous(name, label, self.is_ours)
+                raise _ambiguous(name, label, self.is_hidden)
             self.function.carried.add(name)
             raise NeedsHome
         value, span = self._stored(name, binding, self.span(node)), self.span(node)
@@ -230,8 +235,8 @@ def _can_stand_for_name(value: Scalar) -> bool:
     return expr.dtype is INT64 and not touched(expr) and not may_fault(expr) and len(list(walk(expr))) <= _LARGEST_KNOWN
 
 
-def _ambiguous(name: str, label: str, is_ours: bool) -> Refusal:
-    if is_ours or name.startswith(TOTAL):
+def _ambiguous(name: str, label: str, is_hidden: bool) -> Refusal:
+    if is_hidden or name.startswith(TOTAL):
         remedy = "Use a method such as `x.sum(axis=0)`, or add to `np.zeros(...)` in a `for` loop."
         return Refusal("the items here must be numbers, since their loop is not unrolled", remedy)
     remedy = "Make it a number on every path, or a tensor on every path, also before the loop. Unpack a tuple."

@@ -60,7 +60,7 @@ def bind(tag: str, extent: int) -> range:
     return range(extent)
 
 
-class _Cells(Iterable[tuple[int, ...]]):
+class _Grid(Iterable[tuple[int, ...]]):
     def __init__(self, shape: Sequence[int]) -> None:
         self._axes = [range(extent) for extent in shape]
 
@@ -70,7 +70,7 @@ class _Cells(Iterable[tuple[int, ...]]):
 
 def grid(shape: Sequence[int]) -> Iterable[tuple[int, ...]]:
     """Every index tuple of a shape, in row-major order."""
-    return _Cells(shape)
+    return _Grid(shape)
 
 
 def attr(key: str, value: object) -> contextlib.AbstractContextManager[None]:
@@ -115,7 +115,32 @@ def _operator_names() -> dict[str, str]:
     return {name: name for name in floats + others if name != "pow_half"} | {"power": "pow"}
 
 
-_NUMPY_NAMES = {"minimum": "min", "maximum": "max", "absolute": "abs", "rint": "round", "square": "square"}
+_NUMPY_NAMES = {
+    "add": "add",
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "div",
+    "floor_divide": "floordiv",
+    "remainder": "mod",
+    "negative": "neg",
+    "square": "square",
+    "absolute": "abs",
+    "rint": "round",
+    "minimum": "min",
+    "maximum": "max",
+    "equal": "eq",
+    "not_equal": "ne",
+    "less": "lt",
+    "less_equal": "le",
+    "greater": "gt",
+    "greater_equal": "ge",
+    "bitwise_and": "and",
+    "bitwise_or": "or",
+    "bitwise_xor": "xor",
+    "invert": "invert",
+    "left_shift": "lshift",
+    "right_shift": "rshift",
+}
 MATH = {name: math_function(operator, name) for name, operator in _operator_names().items()}
 
 OPERATOR_OF: dict[object, str] = {builtins.abs: "abs", builtins.min: "min", builtins.max: "max", builtins.pow: "pow"}
@@ -146,10 +171,6 @@ def _math_pow(x: Any, y: Any) -> Any:
 
 def _math_fabs(x: Any) -> Any:
     return abs(float(x))
-
-
-def _fabs(x: Any) -> Any:
-    return np.copysign(x, 1)
 
 
 def _divmod(x: Any, y: Any) -> Any:
@@ -226,7 +247,6 @@ DEFINED_AS: dict[object, Callable[..., Any]] = {
     math.trunc: int,
     math.pow: _math_pow,
     math.fabs: _math_fabs,
-    np.fabs: _fabs,
     builtins.divmod: _divmod,
     builtins.sum: _sum,
     math.prod: _prod,

@@ -2,13 +2,13 @@
 
 import ast
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import reduce
 
+from hybrid.frontends.arrays.axes import exchange, permutation
+from hybrid.frontends.arrays.catalogue import METHODS
 from hybrid.frontends.limits import LONGEST_TUPLE
-from hybrid.frontends.script import tensors
+from hybrid.frontends.script import tensors, views
 from hybrid.frontends.script.context import Context
-from hybrid.frontends.script.numpy_functions import METHODS
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.syntax import OPERATOR_NAMES
 from hybrid.frontends.script.values import (
@@ -27,6 +27,7 @@ from hybrid.frontends.script.values import (
 )
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
+from hybrid.ir.operators import OPERATORS, Rule
 
 
 def operate(context: Context, name: str, operands: Sequence[Value], ufunc: bool = False) -> Value:
@@ -35,8 +36,10 @@ def operate(context: Context, name: str, operands: Sequence[Value], ufunc: bool 
     def apply(*scalars: Scalar) -> Scalar:
         return context.writer.bounded(context.arithmetic.apply(name, scalars, span, ufunc))
 
-    if any(map(tensors.is_array, operands)):
-        return tensors.elementwise(context, apply, operands)
+    if OPERATORS[name].rule is Rule.COMPARE:
+        operands = [_as_compared_with(context, *pair) for pair in (operands, operands[::-1])]
+    if ufunc or any(map(tensors.is_array, operands)):
+        return tensors.apply(context, apply, operands)
     match name, operands:
         case "add", [tuple() as first, tuple() as second]:
             return within_limit(like(first, first + second))
@@ -47,6 +50,14 @@ def operate(context: Context, name: str, operands: Sequence[Value], ufunc: bool 
             same = _equal(context, a, b)
             return Scalar(same if name == "eq" else build.op("invert", same), weak=True)
     return apply(*map(context.scalar, operands))
+
+
+def _as_compared_with(context: Context, value: Value, other: Value) -> Value:
+    """A tensor of 16-bit floats is read as float32, where its 0.1 would not equal Python's unless that is rounded."""
+    is_float = isinstance(value, Scalar) and value.weak and value.dtype.is_float
+    if is_float and isinstance(other, View) and other.buffer.dtype.is_half:
+        return context.arithmetic.convert(context.scalar(value), other.buffer.dtype, context.span)
+    return value
 
 
 def _all(context: Context, conditions: Iterable[Value]) -> ir.Expr:
@@ -109,11 +120,13 @@ def attribute(context: Context, owner: Value, name: str) -> Value:
             return Scalar.of(0 if isinstance(owner, Scalar) else len(owner.shape))
         case View() | Elementwise(), "size":
             return Scalar(linear.product(owner.shape), weak=True)
+        case Scalar(weak=False), "shape" | "size":
+            return () if name == "shape" else Scalar.of(1)
         case View() | Elementwise() | Scalar(weak=False), "dtype":
             return Static(tensors.dtype_of(context, owner).numpy)
-        case View() | Elementwise(), "T":
-            view = tensors.as_view(context, owner)
-            return replace(view, order=view.order[::-1])
+        case View() | Elementwise(), "T" | "mT":
+            rank = len(owner.shape)
+            return views.rearranged(context, owner, permutation(None, rank) if name == "T" else exchange(-1, -2, rank))
         case Static(inner), _:
             return context.from_python(context.captures.attribute(inner, name))
         case tuple(), _ if name in (fields := getattr(kind_of(owner), "_fields", ())):

@@ -5,16 +5,18 @@ a zero divisor does for integers, NumPy's floats saturate when they are cast, an
 """
 
 from collections.abc import Callable
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
 
+from hybrid.frontends.arrays.primitives import elementwise
 from hybrid.frontends.script.promotion import Scalar, common_type, float_type
 from hybrid.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
 from hybrid.ir.operators import OPERATORS, Rule
 
 _NUMBERS = (bool, int, float, np.generic)
+_OPERANDS = (*_NUMBERS, np.ndarray, tuple, list)
 _ON_OTHERS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "pow": pow}
 _ON_BOOLS = ("add", "sub", "mul", "and", "or", "xor", "neg", "sign", "min", "max", "invert", "abs")
 ON_PYTHON_INTS: dict[str, Callable[..., Any]] = {
@@ -46,8 +48,8 @@ def convert(value: Any, dtype: DType, weak: bool = False, is_checked: bool = Fal
 
 def operate(name: str, *args: Any) -> Any:
     if not all(isinstance(arg, _NUMBERS) for arg in args):
-        if all(isinstance(arg, (*_NUMBERS, np.ndarray)) for arg in args):
-            return _each_element(name, args)
+        if any(isinstance(arg, np.ndarray) for arg in args) and all(isinstance(arg, _OPERANDS) for arg in args):
+            return elementwise(partial(operate, name), *args)
         return _ON_OTHERS.get(name, OPERATORS[name].function)(*args)  # tuples, strings and dtypes
     if not any(isinstance(arg, np.generic) for arg in args):
         return _on_weak(name, args)
@@ -58,6 +60,9 @@ def operate(name: str, *args: Any) -> Any:
 @cache
 def math_function(name: str, spelling: str) -> Callable[..., Any]:
     def function(*args: Any) -> Any:
+        for arg in args:
+            if hasattr(arg, "__array_function__") and not isinstance(arg, np.ndarray):  # such as a Tensor
+                return arg.__array_function__(function, (type(arg),), args, {})
         return operate(name, *args)
 
     function.__name__ = function.__qualname__ = spelling
@@ -66,6 +71,7 @@ def math_function(name: str, spelling: str) -> Callable[..., Any]:
 
 def ufunc(name: str, *args: Any) -> Any:
     """One of NumPy's functions, which gives NumPy's numbers even for Python's."""
+    args = tuple(np.asarray(arg) if isinstance(arg, tuple | list) else arg for arg in args)
     if any(isinstance(arg, np.generic | np.ndarray) for arg in args):
         return operate(name, *args)
     return operate(name, *(convert(arg, Scalar.of(arg).dtype) for arg in args))
@@ -92,22 +98,6 @@ def rounded(value: Any) -> Any:
     """Python's `round`, which in a kernel also takes a tensor."""
     whole = operate("round", value) if "float" in np.asarray(value).dtype.name else value
     return whole if np.ndim(whole) else convert(whole, INT64, weak=True)
-
-
-def _each_element(name: str, args: tuple[Any, ...]) -> Any:
-    shape = np.broadcast_shapes(*map(np.shape, args))
-    arrays = [np.broadcast_to(arg, shape) if isinstance(arg, np.ndarray) else None for arg in args]
-    items = [
-        operate(name, *(arg if array is None else array[at] for arg, array in zip(args, arrays, strict=True)))
-        for at in np.ndindex(shape)
-    ]
-    if not items:
-        sample = operate(name, *(arg.dtype.type(1) if isinstance(arg, np.ndarray) else arg for arg in args))
-        return np.empty(shape, sample.dtype)
-    result = np.array(items).reshape(shape)
-    # The layout decides the order of a sum.
-    is_transposed = all(array.flags.f_contiguous for array in args if np.shape(array) == shape and shape)
-    return (np.asfortranarray(result) if is_transposed and len(shape) > 1 else result)[()]
 
 
 def _on_weak(name: str, args: tuple[Any, ...]) -> Any:

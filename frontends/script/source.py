@@ -67,6 +67,10 @@ def read_source(function: Callable[..., Any]) -> Source:
     return _check_depth(Source(plain, tree, first_line, tuple(line.rstrip() for line in own_lines)))
 
 
+def package_of(function: FunctionType) -> str:
+    return str(function.__globals__.get("__name__")).partition(".")[0]
+
+
 def _check_length(length: int) -> None:
     if length > LONGEST_SOURCE:
         raise CompileError(f"the source is over {LONGEST_SOURCE} characters long", remedy="Split it into kernels.")

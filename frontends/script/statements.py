@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
 from hybrid.errors import Span
+from hybrid.frontends.arrays.primitives import require_same_kind
 from hybrid.frontends.checks import escaped
 from hybrid.frontends.script import tensors
 from hybrid.frontends.script.calls import ANNOTATION
@@ -187,14 +188,14 @@ class Statements:
 
     def _target(self, node: ast.expr) -> View:
         if not isinstance(node, ast.Subscript):
-            raise Refusal("only a name or a tensor's cell can be assigned", "Use a local variable.")
+            raise Refusal("only a name or a tensor's element can be assigned", "Use a local variable.")
         owner, keys = self._expressions.subscript(node)
         if not isinstance(owner, View):
             raise Refusal(f"cannot store into {describe(owner)}", "Make a tensor with `allocate`, and store into that.")
         return tensors.index(self._context, owner, keys)
 
     def _update(self, view: View, op: ast.operator, node: ast.expr, in_place: bool = False) -> None:
-        """A cell that is indexed is read and stored as a number. A tensor that has a name is changed `in_place`."""
+        """An element that is indexed is read and stored as a number. A tensor that has a name is changed `in_place`."""
         context, writer = self._context, self._writer
         view = writer.freeze_view(view) if view.shape else view
         with writer.nested() as statements:
@@ -210,7 +211,7 @@ class Statements:
             term = Scalar(term.expr)  # float32 terms give the same in float64, and one dtype keeps it a reduction
         new = operate(context, operator_name(op), [old, term])
         if view.shape or in_place:
-            tensors.require_same_kind(context, view, new)
+            require_same_kind(tensors.dtype_of(context, new), view.buffer.dtype)
         tensors.store(context, view, new, is_array=in_place)
 
 

@@ -2,6 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
 
 from hybrid.analysis.ranges import LARGEST_TENSOR
 from hybrid.errors import ShapeError
@@ -9,15 +13,14 @@ from hybrid.frontends.checks import index_fault
 from hybrid.frontends.limits import DEEPEST_LOOP
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.promotion import Scalar
-from hybrid.frontends.script.values import Elementwise, Refusal, Static, Stretch, Value, View, describe
+from hybrid.frontends.script.values import Elementwise, Indices, Refusal, Static, Stretch, Value, View, describe
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import BOOL, DType, fits_in_place
+from hybrid.ir.dtypes import BOOL, DType, promote
 from hybrid.ir.printer import show
 from hybrid.ir.traversal import accesses
 from hybrid.transforms.passes.simplify import simplify_expr
 
-_Cell = tuple[ir.Expr, ...]
 _NEW_AXIS = Static(None)
 
 
@@ -27,7 +30,7 @@ def new_tensor(context: Context, shape: Value, dtype: DType) -> View:
     return View.whole(buffer)
 
 
-def new_part(context: Context, shape: _Cell, room: _Cell, dtype: DType) -> View:
+def new_part(context: Context, shape: Indices, room: Indices, dtype: DType) -> View:
     """Zeros. Where the shape depends on data, they are part of a larger tensor."""
     if shape == room:
         return new_tensor(context, tuple(map(Scalar, room)), dtype)
@@ -38,16 +41,36 @@ def new_part(context: Context, shape: _Cell, room: _Cell, dtype: DType) -> View:
 
 def _allocated(context: Context, shape: Value, dtype: DType) -> ir.Buffer:
     extents = tuple(context.size(item, "a shape") for item in (shape if isinstance(shape, tuple) else (shape,)))
-    if len(extents) > DEEPEST_LOOP:
-        raise ShapeError(f"a new tensor has over {DEEPEST_LOOP} axes", context.span, "Merge some of them.")
-    if any(isinstance(extent, ir.Const) and extent.value < 0 for extent in extents):
-        problem = f"the shape {spelled(extents)} has a negative extent"
-        raise ShapeError(problem, context.span, "Check the shapes of the arguments.")
+    require_shape(context, extents)
     if dtype.size * math.prod(max(context.ranges.interval(extent)[0], 1) for extent in extents) > LARGEST_TENSOR:
         raise ShapeError(f"the shape {spelled(extents)} is too large", context.span, "Use a smaller one.")
     buffer = ir.Buffer(context.writer.names.fresh(context.tensor_name.replace(" ", "_")), dtype, extents)
     context.writer.allocate(buffer, context.span)
     return buffer
+
+
+def require_shape(context: Context, extents: Indices) -> None:
+    if len(extents) > DEEPEST_LOOP:
+        raise ShapeError(f"a new tensor has over {DEEPEST_LOOP} axes", context.span, "Merge some of them.")
+    if any(isinstance(extent, ir.Const) and extent.value < 0 for extent in extents):
+        problem = f"the shape {spelled(extents)} has a negative extent"
+        raise ShapeError(problem, context.span, "Check the shapes of the arguments.")
+
+
+def from_items(context: Context, items: Value, dtype: DType | None = None) -> View:
+    """A new tensor of a number, or of nested lists of them."""
+    shape, leaves = list[int](), [items]
+    while (rows := [leaf for leaf in leaves if isinstance(leaf, tuple)]) == leaves and len({*map(len, rows)}) == 1:
+        shape.append(len(rows[0]))
+        leaves = [item for row in rows for item in row]
+    if not leaves or not all(isinstance(leaf, Scalar | View) and not is_array(leaf) for leaf in leaves):
+        raise Refusal("an array is made from numbers, in lists of equal lengths", "Use `np.stack`, or store the parts.")
+    numbers = [context.scalar(context.writer.freeze(context.scalar(leaf))) for leaf in leaves]
+    kind = dtype or reduce(promote, (number.dtype for number in numbers))
+    array = new_tensor(context, tuple(map(Scalar.of, shape)), kind)
+    for at, number in zip(np.ndindex(*shape), numbers, strict=True):
+        store(context, View(array.buffer, tuple(map(ir.Const, at)), ()), number)
+    return array
 
 
 def index(context: Context, view: View, items: Sequence[Value | slice]) -> View:
@@ -66,7 +89,7 @@ def index(context: Context, view: View, items: Sequence[Value | slice]) -> View:
             context.writer.keep(part)  # for its fault
         elif part != stretch:
             raise Refusal("an axis that `None` added cannot be sliced", "Slice the tensor first.")
-    return View(view.buffer, tuple(axes), tuple(order))
+    return replace(view, axes=tuple(axes), order=tuple(order))
 
 
 def _for_every_axis(view: View, items: Sequence[Value | slice]) -> list[Value | slice]:
@@ -144,6 +167,14 @@ def copy(context: Context, array: Value, dtype: DType) -> View:
     return target
 
 
+def apply(context: Context, function: Callable[..., Scalar], operands: Sequence[Value]) -> Scalar | Elementwise:
+    """A function of numbers, as a ufunc: lists are arrays, and it applies to each element of any array."""
+    operands = [from_items(context, each) if isinstance(each, tuple) else each for each in operands]
+    if any(map(is_array, operands)):
+        return elementwise(context, function, operands)
+    return function(*map(context.scalar, operands))
+
+
 def elementwise(context: Context, function: Callable[..., Scalar], operands: Sequence[Value]) -> Elementwise:
     """A function of scalars, applied to operands that broadcast against one another."""
     operands = [context.writer.freeze(operand, before=()) for operand in operands]
@@ -183,6 +214,8 @@ def layout_of(context: Context, array: View | Elementwise) -> tuple[int, ...]:
     """Its axes as they lie in NumPy's memory, the outermost first."""
     if isinstance(array, Elementwise):
         return array.layout or tuple(range(len(array.shape)))
+    if array.remap:
+        return tuple(sorted(range(len(array.shape)), key=lambda axis: array.order[axis] or 0))
     buffer = array.buffer
     depths = [context.ranges.interval(build.op("abs", stride))[1] for stride in buffer.strides or ()]
     order = context.writer.layouts.get(buffer) or sorted(
@@ -194,17 +227,40 @@ def layout_of(context: Context, array: View | Elementwise) -> tuple[int, ...]:
 def room_of(context: Context, array: View | Elementwise) -> tuple[ir.Expr, ...]:
     if isinstance(array, Elementwise):
         return array.room
-    axes = zip(array.order, array.shape, strict=True)
-    return tuple(n if number is None or context.is_size(n) else array.buffer.shape[number] for number, n in axes)
+    axes, whole = zip(array.order, array.shape, strict=True), array.remap.room if array.remap else array.buffer.shape
+    return tuple(n if number is None or context.is_size(n) else whole[number] for number, n in axes)
 
 
-def _broadcast(context: Context, value: Value, shape: _Cell) -> Callable[[_Cell], Scalar]:
+def _broadcast(context: Context, value: Value, shape: Indices) -> Callable[[Indices], Scalar]:
     """What reads the value at each position in a shape."""
     array = context.writer.freeze(value, before=())
     if not isinstance(array, View | Elementwise) or not array.shape:
         number = context.scalar(context.writer.freeze(context.scalar(array)))
         return lambda _: number
-    span, own_shape = context.span, array.shape
+    span, own_positions = context.span, broadcasting(context, array.shape, shape)
+
+    def read(positions: Indices) -> Scalar:
+        if isinstance(array, Elementwise):
+            return array.at(own_positions(positions))
+        indices = array.indices(own_positions(positions))
+        if array.remap is None:  # they are in range, but only a Check is trusted
+            fault = out_of_range(array.buffer)
+            indices = tuple(
+                ir.Check(position, (build.ZERO, extent), fault, span=span) if isinstance(axis, Stretch) else position
+                for axis, position, extent in zip(array.axes, indices, array.buffer.shape, strict=True)
+            )
+        return context.load(array.buffer, indices)
+
+    return read
+
+
+def out_of_range(buffer: ir.Buffer) -> ir.Fault:
+    return ir.Fault(IndexError, f"index {{0}} is out of range for `{buffer.name}`")
+
+
+def broadcasting(context: Context, own_shape: Indices, shape: Indices) -> Callable[[Indices], Indices]:
+    """What gives an array's own index for each position in a shape that it must broadcast to."""
+    span = context.span
     problem = f"the shape {spelled(own_shape)} does not broadcast to {spelled(shape)}"
     if len(own_shape) > len(shape):
         raise ShapeError(problem, span, "Index the extra axes.")
@@ -217,58 +273,47 @@ def _broadcast(context: Context, value: Value, shape: _Cell) -> Callable[[_Cell]
         repeat = is_one if isinstance(is_one, ir.Const) else simplify_expr(build.op("invert", same), context.ranges)
         repeat = build.FALSE if same == build.TRUE else repeat
         if fits == build.FALSE:
-            raise ShapeError(problem, span, "Make the slices the same length.")
+            raise ShapeError(problem, span, "Counting from the last axis, each extent must be the same or 1.")
         if fits != build.TRUE:
             context.writer.emit(ir.Assert(fits, ir.Fault(ValueError, "the shapes do not broadcast"), span=span))
         repeats.append(repeat)
 
-    def read(positions: _Cell) -> Scalar:
+    def own_positions(positions: Indices) -> Indices:
         own = positions[len(positions) - len(repeats) :]
-        kept = tuple(build.select(repeat, build.ZERO, p) for repeat, p in zip(repeats, own, strict=True))
-        if isinstance(array, Elementwise):
-            return array.at(kept)
-        # The Assert above makes these safe, but only a Check is trusted.
-        fault = ir.Fault(IndexError, f"index {{0}} is out of range for `{array.buffer.name}`")
-        cell = (
-            ir.Check(position, (build.ZERO, extent), fault, span=span) if isinstance(axis, Stretch) else position
-            for axis, position, extent in zip(array.axes, array.cell(kept), array.buffer.shape, strict=True)
-        )
-        return context.load(array.buffer, tuple(cell))
+        return tuple(build.select(repeat, build.ZERO, p) for repeat, p in zip(repeats, own, strict=True))
 
-    return read
-
-
-def require_same_kind(context: Context, target: View, value: Value) -> None:
-    """NumPy's rule for an operator that works in place."""
-    wanted, found = target.buffer.dtype, dtype_of(context, value)
-    if not fits_in_place(found, wanted):
-        remedy = "Use `//=` to divide integers, make the tensor's dtype wider, or cast with `x[...] = x / y`."
-        raise Refusal(f"the result is {found}, so it cannot be put in place in a tensor of {wanted}", remedy)
+    return own_positions
 
 
 def store(context: Context, target: View, value: Value, is_array: bool = False) -> None:
     """As in NumPy, an array is cast, and a number has to fit if it is one of Python's or the dtype is signed."""
+    if target.remap and target.remap.read_only:
+        raise target.remap.read_only
+    _store(context, target, value, is_array)
+    context.sharing.writes.append((target.buffer, context.span))
+
+
+def _store(context: Context, target: View, value: Value, is_array: bool) -> None:
     buffer, writer, span = target.buffer, context.writer, context.span
     if not isinstance(value, tuple | View | Elementwise) and not is_array:
         stored = context.arithmetic.cast(context.scalar(value), buffer.dtype, span, is_checked=buffer.dtype.is_signed)
         value = Scalar(stored)
-    context.sharing.writes.append((buffer, span))
     if not target.shape:
-        writer.emit(ir.Store(buffer, target.cell(()), context.scalar(value).to(buffer.dtype), span=span))
+        writer.emit(ir.Store(buffer, target.indices(()), context.scalar(value).to(buffer.dtype), span=span))
         return
     target = writer.freeze_view(target)
     if isinstance(value, tuple) and len(target.shape) == 1 and target.shape[0] == ir.Const(len(value)):
         for position, item in enumerate([writer.freeze(context.scalar(item)) for item in value]):
-            store(context, View(buffer, target.cell((ir.Const(position),)), ()), item)
+            store(context, View(buffer, target.indices((ir.Const(position),)), ()), item)
         return
     read = _broadcast(context, value, target.shape)
     counters = tuple(ir.Var(writer.names.fresh(f"{buffer.name}_{axis}")) for axis in range(len(target.shape)))
-    cell = target.cell(counters)
+    indices = target.indices(counters)
     with writer.nested() as steps:
         element = read(counters).to(buffer.dtype)
     loads = accesses([*steps, element], buffer)
-    if all(tuple(map(_unchecked, load.indices)) == cell for load in loads):
-        writer.emit(*build.nest(counters, target.shape, [*steps, ir.Store(buffer, cell, element, span=span)], span))
+    if all(tuple(map(_unchecked, load.indices)) == tuple(map(_unchecked, indices)) for load in loads):
+        writer.emit(*build.nest(counters, target.shape, [*steps, ir.Store(buffer, indices, element, span=span)], span))
         return
     # NumPy finishes reading the right side before it writes.
     whole = Elementwise(target.shape, read, room_of(context, target), frozenset([buffer]), span)
@@ -279,5 +324,5 @@ def _unchecked(position: ir.Expr) -> ir.Expr:
     return position.value if isinstance(position, ir.Check) else position
 
 
-def spelled(shape: _Cell) -> str:
+def spelled(shape: Indices) -> str:
     return f"({', '.join(map(show, shape))}{',' * (len(shape) == 1)})"

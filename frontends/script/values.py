@@ -11,6 +11,8 @@ from hybrid.frontends.script.promotion import Scalar
 from hybrid.ir import build, linear
 from hybrid.ir.nodes import Buffer, Expr
 
+Indices = tuple[Expr, ...]
+
 
 class Refusal(Exception):
     """A CompileError without its span: the translator adds the place that it was working on."""
@@ -35,6 +37,15 @@ class Stretch:
         )
 
 
+@dataclass(frozen=True, eq=False)
+class Remap:
+    """The axes of a reshaped or broadcast tensor, which stand between its views and its buffer."""
+
+    room: Indices  # bounds on their extents
+    locate: Callable[[Indices], Indices]  # gives the buffer's indices
+    read_only: Refusal | None  # why it cannot be written
+
+
 @dataclass(frozen=True)
 class View:
     """A tensor or part of one. Each of the buffer's axes is either fixed at an index or free along a stretch."""
@@ -42,6 +53,7 @@ class View:
     buffer: Buffer
     axes: tuple[Expr | Stretch, ...]
     order: tuple[int | None, ...]  # for each axis of the view, a free one of the buffer; None for one that `None` added
+    remap: Remap | None = None  # if there is one, `axes` are its axes
 
     @staticmethod
     def whole(buffer: Buffer) -> View:
@@ -60,9 +72,11 @@ class View:
     def shape(self) -> tuple[Expr, ...]:
         return tuple(stretch.extent for stretch in self.stretches)
 
-    def cell(self, positions: tuple[Expr, ...]) -> tuple[Expr, ...]:
+    def indices(self, positions: Indices) -> Indices:
+        """Where the buffer holds an element."""
         along = dict(zip(self.order, positions, strict=True))
-        return tuple(axis.at(along[at]) if isinstance(axis, Stretch) else axis for at, axis in enumerate(self.axes))
+        own = tuple(axis.at(along[at]) if isinstance(axis, Stretch) else axis for at, axis in enumerate(self.axes))
+        return self.remap.locate(own) if self.remap else own
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ class Writer:
         self.block: list[ir.Stmt] = []
         self.tensors: list[ir.Buffer] = []  # in the order of their making
         self.layouts: dict[ir.Buffer, tuple[int, ...]] = {}  # how NumPy would have laid out those that `evaluate` made
+        self.row_major: set[ir.Buffer] = set()  # those that NumPy is sure to have laid out in order
         self._scalars: dict[Hashable, ir.Buffer] = {}
         self._kept: set[ir.Buffer] = set()
         self._origins: dict[ir.Buffer, ir.Expr] = {}  # for each kept value, the first that was kept of its formula

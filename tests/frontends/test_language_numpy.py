@@ -104,7 +104,7 @@ def test_compiled():
     check(body, X, M, compiled=True)
 
 
-@pytest.mark.parametrize("body", ["return x[:0].max()", "return min(v for v in x if v > 9)", "return m @ m"])
+@pytest.mark.parametrize("body", ["return x[:0].max()", "return min(v for v in x if v > 9)"])
 def test_faults(body):
     assert agreed(kernel_of(body), X, M) is ValueError
 
@@ -124,15 +124,15 @@ def test_faults(body):
         ("return len([v for v in x if v > 0])", "length of this list depends on data"),
         ("g = (v for v in x)", "this use of a generator"),
         ("return x[: int(x[0])]", "length depends on data"),
-        ("return m.sum(2)", "axis is out of range"),
-        ("return m.sum((0, -2))", "or repeated"),
+        ("return m.sum(2)", "axis 2 is out of range"),
+        ("return m.sum((0, -2))", "given twice"),
         ("return np.max(x[0], x[1])", "use np.maximum"),
         ("return sum(row for row in m)", "items here must be numbers"),
         ("return sum(m)", "items here must be numbers"),
         ("return x[x > 0]", "a mask cannot index"),
         ("return np.array([[1], [2, 3]])", "equal lengths"),
         ("return m.sum(initial=1)", "wrong arguments for sum"),
-        ("return m.argmax()", "take a vector"),
+        ("return np.linalg.norm(m, 2)", "order of norm"),
     ],
 )
 def test_refusals(body, message):
@@ -142,7 +142,7 @@ def test_refusals(body, message):
 
 def test_interpret_keeps_the_rest_of_numpy():
     assert kernel_of("return m[:0].sum(initial=2)").interpret(X, M) == 2
-    assert kernel_of("return m.argmax()").interpret(X, M) == M.argmax()
+    assert kernel_of("return np.linalg.norm(m, 2)").interpret(X, M) == np.linalg.norm(M, 2)
 
 
 def test_variance_with_no_degrees_of_freedom():

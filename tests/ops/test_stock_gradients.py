@@ -7,7 +7,7 @@ import pytest
 
 import hybrid
 from hybrid import library, nn, ops
-from hybrid.frontends.script.numpy_functions import DEFINED_AS
+from hybrid.frontends.arrays.catalogue import DEFINITIONS
 from hybrid.ir.operators import OPERATORS
 from hybrid.ops.catalogue import STOCK
 from hybrid.transforms.passes import pipeline
@@ -135,4 +135,4 @@ def test_every_operator_has_a_row():
     assert set(nn.__all__) - operators(table.LAYERS) == {"Cell", "CellList", "SequentialCell"}
     assert set(library.__all__) - operators(table.LIBRARY) == {"BLOCK"}
     listed = operators(table.NUMPY) | set(table.NUMPY_WITHOUT_GRADIENTS)
-    assert set(DEFINED_AS.values()) == {ours for theirs, ours in DEFINED_AS.items() if theirs.__name__ in listed}
+    assert set(DEFINITIONS.values()) == {ours for theirs, ours in DEFINITIONS.items() if theirs.__name__ in listed}

@@ -337,5 +337,25 @@ NUMPY = {
     "array": Row(kernel("np.array(x)"), torch.clone, cells),
     "full": Row(kernel("np.full(2, x[1])"), lambda x: x[1].expand(2), shaped(2)),
     "full_like": Row(kernel("np.full_like(x, x[1])"), lambda x: x[1].expand(2), shaped(2)),
+    "astype": Row(kernel("np.astype(x, 'float64')"), torch.Tensor.double, cells),
+    "fabs": Row(kernel("np.fabs(x)"), torch.abs, cells),
+    "reciprocal": Row(kernel("np.reciprocal(x)"), torch.reciprocal, cells),
+    "fmod": Row(kernel("np.fmod(x, y)", "x, y"), torch.fmod, modest_pairs),
+    "divmod": Row(kernel("np.divmod(x, y)[1]", "x, y"), torch.remainder, modest_pairs),
+    "reduce": Row(hybrid.kernel(lambda x, total=np.add.reduce: total(x)), lambda x: x.sum(0), finite_rows),
+    "copyto": Row(updated(kernel("np.copyto(x, y)", "x, y")), updated(torch.Tensor.copy_), with_vectors(1)),
+    "take": Row(kernel("np.take(x, [2, 0, 2], 1)"), lambda x: x[:, [2, 0, 2]], rows),
+    "reshape": Row(kernel("np.reshape(x, (3, -1))"), lambda x: x.reshape(3, -1), rows),
+    "ravel": Row(kernel("np.ravel(x.T)"), lambda x: x.T.ravel(), rows),
+    "transpose": Row(kernel("np.transpose(x)"), torch.t, rows),
+    "swapaxes": Row(kernel("np.swapaxes(x, 0, 1)"), torch.t, rows),
+    "moveaxis": Row(kernel("np.moveaxis(x, 0, 1)"), torch.t, rows),
+    "expand_dims": Row(kernel("np.expand_dims(x, 1)"), lambda x: x[:, None], rows),
+    "squeeze": Row(kernel("np.squeeze(x)"), torch.squeeze, shaped((2, 1, 3))),
+    "broadcast_to": Row(kernel("np.broadcast_to(x, (2, 3))"), lambda x: x.expand(2, 3), shaped(3)),
+    "tile": Row(kernel("np.tile(x, 2)"), lambda x: x.tile(2), cells),
+    "concatenate": Row(kernel("np.concatenate([x, x])"), lambda x: torch.cat([x, x]), cells),
+    "stack": Row(kernel("np.stack([x, x], 1)"), lambda x: torch.stack([x, x], 1), cells),
 }
-NUMPY_WITHOUT_GRADIENTS = "any all argmax argmin zeros empty ones arange zeros_like empty_like ones_like".split()
+NUMPY_WITHOUT_GRADIENTS = """any all argmax argmin zeros empty ones arange zeros_like empty_like ones_like logical_and
+logical_or logical_xor logical_not""".split()

@@ -1,0 +1,172 @@
+"""Translates what the array library is built on: its primitives, and the functions that run while compiling."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache, reduce
+from typing import Any
+
+import numpy as np
+
+from hybrid.errors import ShapeError
+from hybrid.frontends.arrays import axes, primitives
+from hybrid.frontends.checks import escaped
+from hybrid.frontends.script import tensors, unions, views
+from hybrid.frontends.script.context import Context
+from hybrid.frontends.script.promotion import Scalar, ScalarType, common_type
+from hybrid.frontends.script.values import Elementwise, Indices, Refusal, Static, Value, View, describe
+from hybrid.frontends.script.views import Symbol
+from hybrid.ir import build
+from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import FLOAT32, DType, promote
+from hybrid.transforms.passes.simplify import simplify_expr
+
+_NONE, _FLOAT64 = Static(None), Static("float64")
+
+
+class Primitives:
+    """Each method has the signature that a kernel sees."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.handlers: dict[object, Callable[..., Value]] = {
+            primitives.require: self._require,
+            primitives.is_strict: lambda: Scalar.of(context.arithmetic.strict),
+            primitives.is_python_int: lambda value: Scalar.of(isinstance(value, Scalar) and value.type.is_python_int),
+            primitives.memory_order: lambda a: context.from_python(tensors.layout_of(context, a)),
+            primitives.room: lambda a: tuple(map(Scalar, tensors.room_of(context, a))),
+            primitives.zeros: self.zeros,
+            primitives.zeros_within: self._zeros_within,
+            primitives.astype: self._astype,
+            primitives.narrowed: self._narrowed,
+            primitives.element: lambda a, at: views.element(context, a, self._integers(at)),
+            primitives.where: self._where,
+            primitives.rearranged: lambda a, order: views.rearranged(context, a, self._known(order, "an order")),
+            primitives.reshape: lambda a, shape: views.reshaped(context, self._asarray(a), self._sizes(shape)),
+            primitives.ravel: lambda a: views.reshaped(context, self._asarray(a), (ir.Const(-1),), True),
+            primitives.broadcast_to: self._broadcast_to,
+            np.asarray: self._asarray,
+            np.result_type: self._result_type,
+        }
+
+    def run(self, function: Callable[..., Any], args: list[Value]) -> Value:
+        """Calls a `compile_time` function."""
+        parameters = _parameters(function)
+        known = []
+        for position, value in enumerate(args):
+            name, is_symbolic = parameters[min(position, len(parameters) - 1)]
+            known.append(self._symbolic(value) if is_symbolic else self._known(value, f"`{name}`"))
+        return self._from_python(function(*known))
+
+    def _known(self, value: Value, role: str) -> Any:
+        if isinstance(value, tuple):
+            return tuple(self._known(item, role) for item in value)
+        if isinstance(value, Static):
+            return value.value
+        if isinstance(value, Scalar):
+            if value.constant is not None:
+                return value.constant
+            self._context.require_values(value.expr)
+            if isinstance(folded := simplify_expr(value.expr, self._context.ranges), ir.Const):
+                return folded.value
+        instead = " To compare two values, use np.maximum or np.minimum." if role == "`axis`" else ""
+        raise Refusal(f"{role} must be known while compiling", f"Use a constant.{instead}")
+
+    def _symbolic(self, value: Value) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(self._symbolic, value))
+        return views.symbol_for(self._context.integer(value, "an extent"))
+
+    def _from_python(self, value: Any) -> Value:
+        if isinstance(value, tuple):
+            return tuple(map(self._from_python, value))
+        return Scalar(value.expr, weak=True) if isinstance(value, Symbol) else self._context.from_python(value)
+
+    def _integers(self, items: tuple[Value, ...]) -> Indices:
+        return tuple(self._context.integer(item, "an index") for item in items)
+
+    def _sizes(self, shape: Value) -> Indices:
+        return tuple(self._context.size(item, "a shape") for item in (shape if isinstance(shape, tuple) else (shape,)))
+
+    def _require(self, condition: Value, problem: Static, remedy: Static, *shown: Value) -> Value:
+        context = self._context
+        holds = simplify_expr(context.truth(condition), context.ranges)
+        if holds != build.TRUE:
+            values = (each.value if isinstance(each, Static) else self._symbolic(each) for each in shown)
+            message = str(problem.value).format(*values)
+            if holds == build.FALSE:
+                raise ShapeError(message, context.span, str(remedy.value))
+            fault = ir.Fault(ValueError, escaped(message), str(remedy.value))
+            context.writer.emit(ir.Assert(holds, fault, span=context.span))
+        return _NONE
+
+    def zeros(self, shape: Value, dtype: Value = _FLOAT64) -> Value:
+        tensor = tensors.new_tensor(self._context, shape, self._context.dtype(dtype))
+        self._context.writer.row_major.add(tensor.buffer)
+        return tensor
+
+    def _zeros_within(self, shape: tuple[Value, ...], room: tuple[Value, ...], dtype: Value) -> Value:
+        return tensors.new_part(self._context, self._integers(shape), self._integers(room), self._context.dtype(dtype))
+
+    def _asarray(self, a: Value, /) -> View | Elementwise:
+        return a if isinstance(a, View | Elementwise) else tensors.from_items(self._context, a)
+
+    def _broadcast_to(self, array: Value, shape: Value) -> Value:
+        extents = self._sizes(shape)
+        tensors.require_shape(self._context, extents)
+        return views.broadcast(self._context, self._asarray(array), extents)
+
+    def _astype(self, a: Value, dtype: Value) -> Value:
+        context = self._context
+        if isinstance(a, tuple):
+            return tensors.from_items(context, a, None if dtype == _NONE else context.dtype(dtype))
+        wanted = tensors.dtype_of(context, a) if dtype == _NONE else context.dtype(dtype)
+        if isinstance(a, Scalar):
+            return context.arithmetic.convert(a, wanted, context.span)
+        return tensors.copy(context, a, wanted)
+
+    def _type_of(self, value: Value) -> ScalarType:
+        """An array, a number, or a dtype."""
+        if isinstance(value, Scalar):
+            return unions.collapsed(value).type
+        if isinstance(value, tuple) and value:
+            return ScalarType(reduce(promote, (self._type_of(item).dtype for item in value)))
+        if not isinstance(value, View | Elementwise | Static):
+            raise Refusal(f"{describe(value)} has no dtype", "Give arrays, numbers or dtypes.")
+        context = self._context
+        return ScalarType(context.dtype(value) if isinstance(value, Static) else tensors.dtype_of(context, value))
+
+    def _result_type(self, first: Value, /, *others: Value) -> Static:
+        types = sorted(map(self._type_of, (first, *others)), key=lambda each: each.weak)  # it is not associative
+        return Static(common_type(*types).dtype.numpy)
+
+    def _narrowed(self, value: Value, dtype: Value, *operands: Value) -> Value:
+        context = self._context
+        if isinstance(value, tuple):
+            return tuple(self._narrowed(item, dtype, *operands) for item in value)
+        sources = [each for each in operands if each and not isinstance(each, Static)] if dtype == _NONE else [dtype]
+        if isinstance(value, Static) or not sources or tensors.dtype_of(context, value) is not FLOAT32:
+            return value
+        common = context.dtype(self._result_type(*sources))
+        if not (wanted := common if common.is_float else promote(common, DType.FLOAT16)).is_half:
+            return value
+        if tensors.is_array(value):
+            return tensors.elementwise(context, lambda number: Scalar(number.to(wanted)), [value])
+        return Scalar(value.to(wanted)) if isinstance(value, Scalar) else tensors.copy(context, value, wanted)
+
+    def _where(self, condition: Value, x: Value, y: Value, /) -> Value:
+        context, span = self._context, self._context.span
+
+        def choose(*numbers: Scalar) -> Scalar:
+            test, then, otherwise = (context.scalar(context.writer.freeze(number)) for number in numbers)
+            dtype = common_type(unions.collapsed(then).type, unions.collapsed(otherwise).type).dtype
+            arms = (context.arithmetic.cast(arm, dtype, span) for arm in (then, otherwise))
+            return Scalar(build.select(context.truth(test), *arms))
+
+        return tensors.apply(context, choose, (condition, x, y))
+
+
+@cache
+def _parameters(function: Callable[..., Any]) -> list[tuple[str, bool]]:
+    """Each one's name, and whether it takes symbols."""
+    parameters = inspect.signature(function).parameters.values()
+    return [(each.name, each.annotation in (axes.Index, axes.Integer)) for each in parameters]

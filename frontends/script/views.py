@@ -1,0 +1,150 @@
+"""Views that rearrange, reshape or broadcast a tensor. None of them moves an element."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hybrid.frontends.arrays import axes
+from hybrid.frontends.script import tensors
+from hybrid.frontends.script.context import Context
+from hybrid.frontends.script.promotion import Scalar
+from hybrid.frontends.script.values import Elementwise, Indices, Refusal, Remap, Stretch, Value, View
+from hybrid.ir import build, linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.printer import show
+
+_MAY_BE_A_COPY = Refusal(
+    "this writes to a reshaped tensor, which NumPy makes a view or a copy, depending on how its source lies in memory",
+    "Write to the source itself, or to a `.copy()` of the reshaped tensor.",
+)
+_BROADCAST = Refusal("a broadcast tensor cannot be written", "Write to a `.copy()` of it.")
+
+
+@dataclass(frozen=True, repr=False)
+class Symbol:
+    """An integer that is known only as the kernel runs, as a `compile_time` function sees it."""
+
+    expr: ir.Expr
+
+    def __add__(self, other: Symbol | int) -> Symbol | int:
+        return symbol_for(linear.add(self.expr, expr_of(other)))
+
+    def __mul__(self, other: Symbol | int) -> Symbol | int:
+        return symbol_for(linear.mul(self.expr, expr_of(other)))
+
+    def __floordiv__(self, other: Symbol | int) -> Symbol | int:
+        return self if other == 1 else symbol_for(build.op("floordiv", self.expr, expr_of(other)))
+
+    def __mod__(self, other: Symbol | int) -> Symbol | int:
+        return symbol_for(build.op("mod", self.expr, expr_of(other)))
+
+    def __rfloordiv__(self, other: int) -> Symbol | int:
+        return Symbol(expr_of(other)) // self
+
+    def __rmod__(self, other: int) -> Symbol | int:
+        return Symbol(expr_of(other)) % self
+
+    def __repr__(self) -> str:
+        return show(self.expr)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+def symbol_for(expr: ir.Expr) -> Symbol | int:
+    return int(expr.value) if isinstance(expr, ir.Const) else Symbol(expr)
+
+
+def expr_of(number: Symbol | int) -> ir.Expr:
+    return number.expr if isinstance(number, Symbol) else ir.Const(number)
+
+
+def _on_symbols(function: Callable[..., Sequence[Any]], exprs: Indices, *settings: Any) -> Indices:
+    return tuple(map(expr_of, function(tuple(map(symbol_for, exprs)), *settings)))
+
+
+def rearranged(context: Context, array: View | Elementwise, order: axes.Order) -> View | Elementwise:
+    rank = len(array.shape)
+    if isinstance(array, Elementwise) and order:
+        shape, room = (_on_symbols(axes.picked, each, order) for each in (array.shape, array.room))
+        in_memory = (None, *tensors.layout_of(context, array))
+        layout = tuple(sorted(range(len(order)), key=lambda axis: in_memory.index(order[axis])))
+        read = array.at
+        return replace(
+            array,
+            shape=shape,
+            room=room,
+            layout=layout,
+            at=lambda at: read(_on_symbols(axes.unpicked, at, order, rank)),
+        )
+    view = tensors.as_view(context, array)
+    dropped = {view.order[axis] for axis in range(rank) if axis not in order}
+    own = (axis.start if isinstance(axis, Stretch) and n in dropped else axis for n, axis in enumerate(view.axes))
+    return replace(view, axes=tuple(own), order=tuple(None if axis is None else view.order[axis] for axis in order))
+
+
+def element(context: Context, array: Value, at: Indices) -> Value:
+    """What some leading indices pick. They must be in range."""
+    if isinstance(array, View):
+        part = tensors.index(context, array, [Scalar(position) for position in at])
+        return part if part.shape else context.scalar(part)
+    if not isinstance(array, Elementwise):
+        return array
+    read, count = array.at, len(at)
+    if count == len(array.shape):
+        return Scalar(read(at).expr)
+    return replace(
+        array, shape=array.shape[count:], room=array.room[count:], layout=(), at=lambda rest: read(at + rest)
+    )
+
+
+def reshaped(context: Context, array: View | Elementwise, shape: Indices, copies_if_strided: bool = False) -> View:
+    """`np.reshape`, or with `copies_if_strided` `np.ravel`. Where NumPy may copy, what could tell is refused."""
+    source = context.writer.freeze_view(tensors.as_view(context, array))
+    old = tuple(map(symbol_for, source.shape))
+    new = list(axes.completed_shape(old, tuple(map(symbol_for, shape))))
+    if (size := math.prod(old)) != math.prod(new):
+        is_equal = build.op("eq", expr_of(size), expr_of(math.prod(new)))
+        context.writer.emit(ir.Assert(is_equal, ir.Fault(ValueError, "the shapes differ in size"), span=context.span))
+    runs = axes.matching_runs(old, tuple(new))
+    for before, after in runs if context.ranges.interval(expr_of(size))[0] > 0 else ():
+        if len(after) == 1:  # an extent that comes from the source lets the indices be proved in range for every size
+            new[after[0]] = math.prod(axes.picked(old, before))
+    is_plain = source == View.whole(source.buffer) and source.buffer in context.writer.row_major
+    is_split = not copies_if_strided and all(len(before) < 2 for before, _ in runs)
+    is_view = is_plain or is_split or isinstance(array, Elementwise)
+    note_read = (lambda: None) if is_view else context.sharing.perhaps_copied(source.buffer)
+    locate = axes.reshaping(old, tuple(new))
+
+    def positions(at: Indices) -> Indices:
+        note_read()
+        return _on_symbols(locate, at)
+
+    extents = tuple(map(expr_of, new))
+    room = extents if all(map(context.is_size, extents)) else (linear.product(tensors.room_of(context, source)),)
+    return _remapped(context, source, extents, room, positions, None if is_view else _MAY_BE_A_COPY)
+
+
+def broadcast(context: Context, array: View | Elementwise, shape: Indices) -> View:
+    source = context.writer.freeze_view(tensors.as_view(context, array))
+    return _remapped(context, source, shape, shape, tensors.broadcasting(context, source.shape, shape), _BROADCAST)
+
+
+def _remapped(
+    context: Context,
+    source: View,
+    shape: Indices,
+    room: Indices,
+    positions: Callable[[Indices], Indices],
+    read_only: Refusal | None,
+) -> View:
+    span, fault = context.span, tensors.out_of_range(source.buffer)
+
+    def locate(at: Indices) -> Indices:
+        own = zip(positions(at), source.shape, strict=True)
+        return source.indices(tuple(ir.Check(p, (build.ZERO, extent), fault, span=span) for p, extent in own))
+
+    remap = Remap(room, locate, read_only or (source.remap.read_only if source.remap else None))
+    return replace(View.corner(source.buffer, shape), remap=remap)
