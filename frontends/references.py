@@ -1,28 +1,20 @@
-"""What a function can reach: the names that it and its helpers use, resolved without running them.
-
-Classification reads the library names. A traced function is opaque once it runs, so this is also the only record of
-what it captured.
-"""
+"""The libraries' names that a function and its helpers use, resolved in their syntax trees without running them."""
 
 import argparse
 import ast
 import builtins
 import contextlib
-import hashlib
 import inspect
 import sys
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from types import BuiltinMethodType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-import numpy as np
-
 from hybrid.errors import CompileError
 from hybrid.frontends import scopes
+from hybrid.frontends.guards.guard_set import MISSING, GuardSet
 from hybrid.frontends.scopes import Imported, Known, Scope
 from hybrid.frontends.script.callees import callee_of
-from hybrid.frontends.script.captures import MISSING, reader_of
 from hybrid.frontends.script.source import Source
 
 Path = tuple[str, ...]
@@ -38,9 +30,6 @@ class References:
     def __init__(self) -> None:
         self.paths: set[Path] = set()  # of what is used from libraries
         self.unbound: set[str] = set()
-        self.attributes: set[str] = set()  # every name that follows a dot
-        self.functions: dict[FunctionType, set[str]] = {}  # the user's, each with the outer names that it reads
-        self.readings: dict[Hashable, Callable[[], object]] = {}  # of everything outside that a result may depend on
         self._visited: dict[Hashable, object] = {}  # holding an object keeps its id in use
         self._owners: dict[Scope, FunctionType] = {}  # whose closure and globals lie around an outermost scope
         self._resolving: set[tuple[Scope, str]] = set()
@@ -51,8 +40,6 @@ class References:
         if not self._is_new((function, *map(id, bound)), bound):
             return
         self._owners[scope] = function
-        self.functions.setdefault(function, set())
-        self.readings[function] = lambda: (function.__code__, function.__defaults__, _items(function.__kwdefaults__))
         parameters = inspect.signature(function, follow_wrapped=False).parameters
         defaults = [(name, each.default) for name, each in parameters.items() if each.default is not each.empty]
         for name, value in (*defaults, *zip(parameters, bound, strict=False)):
@@ -65,14 +52,16 @@ class References:
 
     def add_value(self, value: Any) -> None:
         """An object that may be used in any way."""
-        if value is None or isinstance(value, int | float | str | np.generic) or not self._is_new(id(value), value):
+        if (
+            isinstance(value, int | float | str)
+            or hasattr(type(value), "__array__")
+            or not self._is_new(id(value), value)
+        ):
             return
         parts: Iterable[object] = ()
         callee = callee_of(value) if callable(value) else None
-        if hasattr(type(value), "__array__"):
-            self.readings[id(value)] = partial(_digest, value)
-        elif isinstance(value, _CONTAINERS):
-            self.readings[id(value)], parts = partial(_items, value), _items(value)
+        if isinstance(value, _CONTAINERS):
+            parts = _items(value)
         elif isinstance(value, BuiltinMethodType | property):
             parts = [value.fget if isinstance(value, property) else value.__self__]
         elif callee and (isinstance(callee.function, Source) or _is_users_function(callee.function)):
@@ -80,7 +69,6 @@ class References:
                 self.add_function(callee.source(), callee.args)
             parts = [*callee.keywords.values(), *(arg for arg in callee.args if not _is_users(arg))]
         elif _is_users(value) or isinstance(value, SimpleNamespace | argparse.Namespace):
-            self.readings[id(value)] = partial(_state, value)
             if not isinstance(value, ModuleType):
                 parts = [*_state(value), *(value.__bases__ if isinstance(value, type) else [type(value)])]
         elif callee and isinstance(callee.function, FunctionType):
@@ -127,7 +115,6 @@ class References:
             case ast.Name(name):
                 return self._name(name, scope)
             case ast.Attribute(owner, name) | ast.Call(ast.Name("getattr"), [owner, ast.Constant(str(name))]):
-                self.attributes.add(name)
                 return [self._attribute(each, name) for each in self._meanings(owner, scope)]
             case _ if scopes.opens_scope(origin):
                 self._enter(origin, scope)
@@ -145,11 +132,8 @@ class References:
             return meanings
         if scope.outer:
             return self._name(name, scope.outer)
-        if function := self._owners.get(scope):
-            self.functions[function].add(name)
-            read = self.readings[function, name] = reader_of(function, name)
-            if (value := read()) is not MISSING:
-                return [Known(value)]
+        if scope in self._owners and (value := GuardSet().variable(self._owners[scope], name)) is not MISSING:
+            return [Known(value)]
         if hasattr(builtins, name):
             return []
         self.unbound.add(name)
@@ -169,10 +153,7 @@ class References:
             return Imported((*_path(holder), name))
         if isinstance(holder, _CONTAINERS) or hasattr(type(holder), "__array__"):
             return owner
-        read = partial(_attribute_if_any, holder, name)
-        if not isinstance(value := read(), BuiltinMethodType):  # which is a new object each time
-            self.readings[id(holder), name] = read
-        return Known(value)
+        return Known(_attribute_if_any(holder, name))
 
 
 def _is_reference(node: ast.AST) -> bool:
@@ -207,7 +188,9 @@ def _is_users_function(value: object) -> bool:
 def _functions_held_by(value: object) -> list[object]:
     """The user's functions inside a library's callable, such as a decorator's wrapper, a reducer or a primitive."""
     closure = (
-        [reader_of(value, name)() for name in value.__code__.co_freevars] if isinstance(value, FunctionType) else []
+        [GuardSet().variable(value, name) for name in value.__code__.co_freevars]
+        if isinstance(value, FunctionType)
+        else []
     )
     return [part for part in (*_state(value), *closure) if _is_users_function(part) or hasattr(part, "hybrid_source")]
 
@@ -227,8 +210,3 @@ def _state(value: object) -> tuple[object, ...]:
     slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
     own = [item for name, item in getattr(value, "__dict__", {}).items() if name != "__slotnames__"]
     return (*own, *(_attribute_if_any(value, name) for name in slots))
-
-
-def _digest(value: object) -> object:
-    array = np.asarray(value)
-    return array.dtype.str, array.shape, hashlib.sha256(array.tobytes()).hexdigest()

@@ -1,204 +1,414 @@
-"""Everything that a Python function can get at other than through its arguments, found without running it.
+"""Everything that a Python function can get at, found without running it, with a guard on each place on the way.
 
-Code reaches an attribute by a name that it spells. So the search keeps the set of names in all of the code found so
-far, and follows those in every object. It finds too much rather than too little.
+Code reaches an attribute by a name that it spells. So the search keeps the names in all of the user's code found so
+far, and follows those in every object. It finds too much rather than too little, and what it does not know is
+unguardable. A library's code is not read: `allowed` lists what is known of it.
 """
 
-import random
+import gc
+import logging
 import sys
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
-from enum import Enum, auto
-from functools import partial
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cache, partial
+from importlib.util import resolve_name
 from io import IOBase
-from types import (
-    BuiltinMethodType,
-    CellType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-    SimpleNamespace,
-)
+from itertools import accumulate
+from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from hybrid.array.tensor import Tensor
-from hybrid.dispatch.kernel import Kernel
 from hybrid.errors import HybridError
-from hybrid.frontends.guards.spelling import spelling
+from hybrid.frontends.guards import allowed
+from hybrid.frontends.guards.allowed import is_library, package
+from hybrid.frontends.guards.execution import Execution
+from hybrid.frontends.guards.guard_set import MISSING, GuardSet
+from hybrid.frontends.guards.spelling import How, Use, uses, with_inner
 from hybrid.runtime.buffers import Array
 from hybrid.runtime.cuda.array import Storage
 from hybrid.runtime.foreign import Library, library_of
+from hybrid.runtime.operand import Operand
 
-Reading = Callable[[], Iterable[object]]
+_Keys = tuple[object, ...]
 
-_PLAIN = (bool, int, float, str, bytes, type(None), np.generic, np.dtype)
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_TO_STATE = (ModuleType, MethodType, BuiltinMethodType)
-_LIBRARIES = frozenset({*sys.stdlib_module_names, "hybrid", "ml_dtypes", "numpy"}) - {"__main__"}
-_ANY_ATTRIBUTE = frozenset({"getattr", "vars", "__dict__", "attrgetter", "globals"})
-_CALLED_BY_SYNTAX = ("__call__", "__getitem__", "__getattr__", "__iter__", "__len__", "__bool__", "__enter__")
-_WRAPPED = {
-    MethodType: ("__func__", "__self__"),
-    BuiltinMethodType: ("__self__",),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    property: ("fget",),
-    partial: ("func", "args", "keywords"),
-}
+_WRAPPED = frozenset({"__wrapped__", "registry"})
+_NESTED = (list, tuple, set, deque, dict)
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 
 
-def _is_library(module: object) -> bool:
-    """Whether it is code whose own globals and class attributes nobody changes."""
-    return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES
-
-
-def _is_foreign(kind: type) -> bool:
-    return _is_library(kind.__module__) and not kind.__module__.startswith("hybrid")
-
-
-class _Space(Enum):
-    NAMED = auto()  # the names that code spells are followed and watched
-    OPEN = auto()  # and so are all the others, if any code computes a name
-    STOCK = auto()  # one of our own classes: followed for the names that its methods spell, but not watched
-    LIBRARY = auto()  # a library's module, whose only state of interest is a random generator
+@dataclass
+class _Namespace:
+    owner: Any
+    table: dict[str, Any]
+    is_library: bool
+    stock: frozenset[str] = frozenset()  # the names that the code of its library classes reads
+    is_reflected: bool = False  # that code went through all of its attributes
+    is_sealed: bool = False  # a Tensor, a kernel or a jit function, which looks after its private attributes itself
+    slots: dict[str, Any] = field(default_factory=dict)
+    followed: set[tuple[str, _Keys]] = field(default_factory=set)
 
 
 class Reach:
-    def __init__(self, roots: Iterable[object], only_consulted: bool = False) -> None:
-        """With `only_consulted`, a count or a log that the code updates but never looks at is out of reach."""
-        self.readings: list[Reading] = []  # each gives the objects that some places hold now
+    def __init__(
+        self,
+        roots: Iterable[object],
+        execution: Execution | None = None,
+        *,
+        only_executed: bool = False,
+        into_kernels: bool = False,
+    ) -> None:
+        """With an `execution`, a count or a log that is never looked at is out of reach, as is a special method that
+        did not run, and with `only_executed` any line that did not. A kernel that is launched has its own guards.
+        """
+        self.guards = GuardSet()
+        self.unguardable = ""  # the first reason why the guards are not enough
         self.arrays: list[Array] = []
         self.loans: list[Callable[[], Storage]] = []  # each gives another library's array, wherever it now lies
-        self.tensors: list[Tensor] = []
-        self.generators: list[Any] = []
-        self.has_hidden_state = False  # such as an iterator's, which cannot be watched
-        self._only_consulted = only_consulted
-        self._names = {*_CALLED_BY_SYNTAX, "__wrapped__"}
+        self.borrowed: list[tuple[Library, Any]] = []
+        self.tensors: list[Any] = []
+        self.functions: list[FunctionType] = []  # the user's
+        self.attributes: dict[str, set[tuple[How, _Keys]]] = defaultdict(set)  # what code does with each name
+        self._is_total, self._execution = execution is None, execution or Execution()
+        self._only_executed, self._into_kernels = only_executed, into_kernels
+        self._is_reflective = self._constructs = False
+        self._stock: set[str] = set()
         self._seen: dict[int, object] = {}
-        self._pending = list(roots)
-        self._spaces: dict[int, tuple[Mapping[str, object], _Space]] = {}
+        self._namespaces: dict[int, _Namespace] = {}
+        self._pending = [(root, getattr(root, "__name__", "") if callable(root) else "") for root in roots]
         while self._pending:
             while self._pending:
-                self._visit(self._pending.pop())
-            for space, kind in self._spaces.values():
-                found = (each for each in map(space.get, self._followed(space, kind)) if id(each) not in self._seen)
-                self._pending += (each for each in found if kind is not _Space.LIBRARY or isinstance(each, _TO_STATE))
-        for space, kind in self._spaces.values():
-            if self._is_wide_open(kind):
-                self.readings.append(partial(_entries, space))
-            elif kind in (_Space.NAMED, _Space.OPEN):
-                self.readings.append(partial(_named, space, self._followed(space, kind), self._names - space.keys()))
+                item, self._name = self._pending.pop()
+                if type(item) not in allowed.NUMBERS_AND_TEXT and id(item) not in self._seen:
+                    self._seen[id(item)] = item
+                    self._visit(item)
+            for space in self._namespaces.values():
+                self._follow(space)
+        if execution:
+            self._finish()
 
-    def _is_wide_open(self, kind: _Space) -> bool:
-        return kind is _Space.OPEN and not self._names.isdisjoint(_ANY_ATTRIBUTE)
+    def _add(self, items: Iterable[object]) -> None:
+        self._pending += [(item, self._name) for item in items if type(item) not in allowed.NUMBERS_AND_TEXT]
 
-    def _followed(self, space: Mapping[str, object], kind: _Space) -> list[str]:
-        return list(space if self._is_wide_open(kind) else self._names & space.keys())
+    def _refuse(self, what: str) -> None:
+        named = f" (through `{self._name}`)" if self._name else ""
+        self.unguardable = self.unguardable or f"it uses {what}{named}, which cannot be guarded"
 
     def _visit(self, item: Any) -> None:
-        if id(item) in self._seen:
-            return
-        self._seen[id(item)] = item
-        if isinstance(item, (*_PLAIN, Kernel)):  # a kernel watches what it captures itself
-            return
-        if isinstance(item, np.ndarray):
-            self.arrays.append(np.asarray(item))
-        elif isinstance(item, Tensor):
-            self.tensors.append(item)
-            if public := [name for name in vars(item) if not name.startswith("_")]:
-                self._watch(partial(map, vars(item).get, public))
-        elif isinstance(item, _GENERATORS):
-            self.generators.append(item)
-        elif isinstance(item, FunctionType):
+        kind = type(item)
+        if kind is FunctionType:
             self._function(item)
-        elif isinstance(item, ModuleType):
-            self._namespace(vars(item), _Space.LIBRARY if _is_library(item.__name__) else _Space.NAMED)
-        elif isinstance(item, type):
+        elif issubclass(kind, ModuleType):
+            is_theirs = is_library(vars(item).get("__name__")) or package(kind.__module__) == "hybrid"
+            self._namespaces[id(item)] = _Namespace(item, vars(item), is_theirs)
+            self._class(kind)
+        elif issubclass(kind, type):
+            self._constructs |= item is type or not is_library(item.__module__)
             self._class(item)
-        elif parts := [part for kind, parts in _WRAPPED.items() if isinstance(item, kind) for part in parts]:
-            self._pending += [getattr(item, part) for part in parts]
-        elif library := library_of(item):
+        elif issubclass(kind, np.ndarray):
+            self.arrays.append(np.asarray(item))
+            if item.dtype.hasobject or kind not in (np.ndarray, np.memmap):
+                self._refuse(f"a {kind.__name__} of dtype {item.dtype}")
+        elif kind in allowed.ROUTINES:
+            self._routine(item)
+        elif issubclass(kind, IOBase):
+            if item is not sys.stdout and item is not sys.stderr and (item.closed or item.readable()):
+                self._refuse("a file")
+        elif issubclass(kind, logging.Logger):
+            self.guards.watch("{0}.level", item)
+        elif item is sys.modules:
+            self._refuse("sys.modules")
+        elif library := library_of(item) if not issubclass(kind, Operand) else None:
             self._foreign_array(library, item)
-        else:
+        elif f"{kind.__module__}.{kind.__name__}" in allowed.VALUES:
+            pass
+        elif kind is np.void or not issubclass(kind, np.generic | np.dtype):
             self._object(item)
+
+    def _require_pure(self, module: str | None, name: str) -> None:
+        if package(module) == "numpy":
+            self.attributes[name].add(("read", ()))  # `shape(x)` reads `x.shape`
+        elif name in allowed.REFLECTIVE and package(module) != "hybrid":
+            self._is_reflective = True
+        if not allowed.is_pure(module, name):
+            self._refuse(f"{module}.{name}")
+
+    def _routine(self, item: Any) -> None:
+        if type(item) is allowed.CACHED and not is_library(item.__module__):
+            self._add(self.guards.watch("{1}({0})", item, _cached))
+        elif type(item) is BuiltinMethodType and not isinstance(item.__self__, ModuleType | None):
+            self.attributes[item.__name__].add(("read", ()))
+            self._add([item.__self__])
+        elif type(item) is not np.ufunc:
+            inner = getattr(item, "__wrapped__", None)
+            self._require_pure(inner.__globals__["__name__"] if inner else item.__module__, item.__name__)
+        elif item.__name__.endswith("(vectorized)"):
+            self._refuse("a ufunc that calls Python")
 
     def _foreign_array(self, library: Library, item: object) -> None:
         """Its own library may have computed with it, as NumPy may with an array."""
         try:
             array = library.borrow(item)
         except (HybridError, BufferError):
-            self.has_hidden_state = True
+            self._refuse(f"a {type(item).__name__} that its library is tracing")
             return
         if array.flags.writeable and isinstance(array, np.ndarray):
             self.loans.append(partial(library.borrow, item))
-        else:
-            self.has_hidden_state |= array.flags.writeable
-
-    def _namespace(self, space: Mapping[str, object], kind: _Space) -> None:
-        self._spaces.setdefault(id(space), (space, kind))
-
-    def _watch(self, reading: Reading) -> None:
-        self.readings.append(reading)
-        self._pending += reading()
+            self.borrowed.append((library, item))
+        elif array.flags.writeable:
+            self._refuse("another library's GPU array")
+        if not is_library(type(item).__module__):
+            self._object(item)
 
     def _function(self, function: FunctionType) -> None:
-        code, is_library = function.__code__, _is_library(function.__globals__.get("__name__"))
-        names, global_names, cell_names = spelling(code, self._only_consulted)
-        self._names |= names - _ANY_ATTRIBUTE if is_library and self._only_consulted else names
-        self._pending += [function.__defaults__, function.__kwdefaults__]
-        closure = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        if cells := [cell for name, cell in closure if name in cell_names]:
-            self._watch(partial(map, _contents, cells))
-        if not is_library:
-            self._watch(partial(map, function.__globals__.get, global_names))
-            if "globals" in global_names:
-                self._namespace(function.__globals__, _Space.OPEN)
-            if vars(function):
-                self._namespace(vars(function), _Space.NAMED)
+        module, code = function.__globals__.get("__name__"), function.__code__
+        # A public function that reads our settings is read as the user's code is, and that guards them.
+        if is_library(module) and code.co_qualname != "get_context":
+            if self._execution.ran(code):
+                self._require_pure(module, code.co_qualname)
+            held = (GuardSet().variable(function, name) for name in code.co_freevars)
+            self._add(each for each in held if _may_be_the_users(each))
+            if table := vars(function):
+                self._namespaces[id(function)] = _Namespace(function, table, True, _WRAPPED)
+            return
+        self.functions.append(function)
+        self._namespaces[id(function)] = _Namespace(function, vars(function), False)
+        self.guards.watch("{0}.__code__", function)
+        for defaults in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, defaults):
+                self._add([self.guards.watch(f"{{0}}.{defaults}", function)])
+        for inner in with_inner(code):
+            ran = [use for use in uses(inner) if not self._only_executed or self._execution.ran(inner, use.line)]
+            self._scan(function, ran)
+
+    def _scan(self, function: FunctionType, found: Iterable[Use]) -> None:
+        """A module that only stands before a dot is not searched, so `np.exp` does not bring in `np.random`."""
+        module: dict[str, Any] | None = None
+        for kind, name, how, _, then, keys in found:
+            table, module = module, None
+            self._name = name
+            if kind == "import":
+                self._import(name, function.__globals__.get("__package__"))
+                continue
+            if kind == "attribute":
+                self.attributes[name].add((how, keys))
+                self._is_reflective |= name in ("__dict__", "__getattribute__")
+                self._constructs |= name == "__class__"
+                if name in allowed.BACK_DOORS:
+                    self._refuse("the interpreter's own state")
+                if table is None:
+                    continue
+            elif kind == "cell" and name not in function.__code__.co_freevars:
+                continue  # a variable of the function itself
+            if how != "read" and not self._is_consulted(how, keys, _load(function, table, name, GuardSet())):
+                continue
+            value = self.guards.nested(_load(function, table, name, self.guards), keys)
+            if type(value) is ModuleType and then and package(value.__name__) == "hybrid":
+                getattr(value, then, None)  # we import each name when it is first used
+            if type(value) is ModuleType and then in vars(value):
+                module = vars(value)
+            else:
+                self._add([value, vars(value) if type(value) is SimpleNamespace and then == "__repr__" else None])
+
+    def _import(self, name: str, home: str | None) -> None:
+        name = resolve_name(name, home) if home and name.count(".") else name
+        for path in accumulate(name.split("."), "{}.{}".format):
+            if (module := self.guards.entry(sys.modules, path)) is MISSING:
+                self._refuse("a module that has not been imported")
+            self._add([module])
+
+    def _is_consulted(self, how: How, keys: _Keys, value: object) -> bool:
+        """Whether a result may depend on a value that is used in this way."""
+        if self._is_total or how == "read":
+            return True
+        if how == "update":
+            return not all(type(leaf) in allowed.NUMBERS_AND_TEXT for leaf in _leaves(GuardSet().nested(value, keys)))
+        return hasattr(type(value), "__set__") if how == "store" else not isinstance(value, list | set | deque | IOBase)
 
     def _class(self, kind: type) -> None:
-        self._pending += kind.__bases__
-        if not _is_foreign(kind):
-            self._namespace(vars(kind), _Space.STOCK if _is_library(kind.__module__) else _Space.NAMED)
+        for base in (*kind.__mro__[:-1], *type(kind).__mro__[:-2]):
+            if id(base) in self._namespaces:
+                continue
+            if allowed.is_native(base):
+                self._require_pure(base.__module__, base.__qualname__)
+            else:
+                self._namespaces[id(base)] = _Namespace(
+                    base, gc.get_referents(vars(base))[0], is_library(base.__module__)
+                )
+                self._stock |= _stock(base)[0]
 
     def _object(self, item: Any) -> None:
         kind = type(item)
-        self._pending.append(kind)
-        self.has_hidden_state |= isinstance(item, Iterator) and not isinstance(item, IOBase)
-        if isinstance(item, tuple | frozenset):
-            self._pending += item
-        elif isinstance(item, list | set | deque):
-            self._watch(item.__iter__)
-        elif isinstance(item, dict):
-            self._watch(partial(_entries, item))
-        if kind.__dictoffset__:
-            is_open = kind is SimpleNamespace or not _is_foreign(kind)
-            self._namespace(object.__getattribute__(item, "__dict__"), _Space.OPEN if is_open else _Space.NAMED)
-        slotted = (base for base in kind.__mro__ if "__slots__" in vars(base) and not _is_library(base.__module__))
-        if slots := [each for base in slotted for each in vars(base).values() if type(each) is MemberDescriptorType]:
-            self._watch(partial(map, partial(_slot, item), slots))
+        is_stock = package(kind.__module__) == "hybrid"
+        for base in kind.__mro__:
+            if base in allowed.CONTAINERS:
+                self._add(self.guards.watch(allowed.CONTAINERS[base], item, base))
+            elif base in allowed.WRAPPERS:
+                parts = allowed.WRAPPERS[base]
+                self._add([getattr(item, part) for part in parts] if parts else gc.get_referents(item))
+                if base is kind:
+                    return
+            elif allowed.is_native(base) and base not in allowed.STATELESS and not isinstance(item, tuple):
+                self._refuse(f"a {kind.__module__}.{kind.__qualname__}")
+                return
+        bases = [base for base in kind.__mro__ if not allowed.is_native(base)]
+        table = object.__getattribute__(item, "__dict__") if kind.__dictoffset__ else {}
+        space = _Namespace(item, table, is_stock, frozenset().union(*(_stock(base)[0] for base in bases)))
+        space.is_sealed = isinstance(item, Operand) or (is_stock and "__wrapped__" in table)
+        space.is_reflected = any(self._execution.ran(code) for base in bases for code in _stock(base)[1])
+        if not (space.is_sealed and is_stock):
+            self._class(kind)
+        if isinstance(item, Operand):
+            self.tensors.append(item)
+            self._add([getattr(item, "base", None)])
+        for base in bases:  # our own classes keep their caches in slots
+            if "__slots__" in vars(base) and package(base.__module__) != "hybrid":
+                space.slots |= {name: slot for name, slot in vars(base).items() if type(slot) is MemberDescriptorType}
+        self._namespaces[id(item)] = space
+
+    def _follow(self, space: _Namespace) -> None:
+        slots = {name: _slot(space.owner, slot) for name, slot in space.slots.items()}
+        for name, value in [*space.table.items(), *slots.items()]:
+            ways = {keys for how, keys in self.attributes.get(name, ()) if self._is_consulted(how, keys, value)}
+            if space.is_sealed and name[0] == "_" and (space.is_library or name in space.stock):
+                ways = set()
+            for keys in [()] if (name, ()) in space.followed or self._is_implied(space, name, value) else ways:
+                if (name, keys) in space.followed:
+                    continue
+                space.followed.add((name, keys))
+                self._pending.append((self.guards.nested(value, keys), name))
+                if name in slots:
+                    self.guards.watch("{2}({0}, {1})", space.owner, space.slots[name], _slot)
+                else:
+                    self.guards.entry(space.table, name)
+
+    def _is_implied(self, space: _Namespace, name: str, value: object) -> bool:
+        """Whether an attribute may be read without the user's code spelling its name."""
+        owner, is_special = space.owner, name[:2] == "__"
+        if space.is_sealed and name in ("__wrapped__", "hybrid_owner"):
+            return not hasattr(owner, "hybrid_source") or self._into_kernels or "interpret" in self.attributes
+        if space.is_sealed:
+            is_public = name[0] != "_" or not space.is_library
+            return name == "requires_grad" or (self._is_reflective and is_public and name not in space.stock)
+        if isinstance(owner, type):
+            if self._execution.is_known and type(value) is FunctionType:
+                return self._execution.ran(value.__code__)
+            if name in _CONSTRUCTORS:
+                return self._constructs or self._is_reflective
+            if name in self._stock and name not in ("__dict__", "__weakref__", "__doc__", "__slots__"):
+                return not is_special or callable(value)
+            is_method = callable(value) or isinstance(value, property | classmethod)
+            return not space.is_library and (is_method if is_special else self._is_reflective)
+        if isinstance(owner, ModuleType):
+            is_public = name in space.table.get("__all__", space.table) if space.is_library else not is_special
+            return name == "__getattr__" or (self._is_reflective and is_public and not is_special)
+        if space.is_library:
+            return (name in space.stock and callable(owner)) or (space.is_reflected and _may_be_a_member(value))
+        if name in space.stock or self._is_open(space):
+            return True
+        return space.is_reflected and _may_be_a_member(value)
+
+    def _is_open(self, space: _Namespace) -> bool:
+        """Whether any of an object's attributes may be read."""
+        if self._is_reflective or (space.is_reflected and not _is_ours(space.owner)):
+            return True
+        if type(space.owner) is not SimpleNamespace or "==" not in self.attributes:
+            return False
+        return (
+            id(SimpleNamespace) in self._seen or sum(type(each) is SimpleNamespace for each in self._seen.values()) > 1
+        )
+
+    def _finish(self) -> None:
+        """Guards what must stay absent, and what the arrays hold."""
+        names = {name for name, hows in self.attributes.items() if hows != {("store", ())}}
+        for space in self._namespaces.values():
+            owner, table = space.owner, space.table
+            if isinstance(owner, type) and not space.is_library:
+                self.guards.watch("len({0})", table)  # a special method may be added
+            if not isinstance(owner, type | ModuleType | FunctionType) and not space.is_library:
+                self.guards.watch("type({0})", owner)
+                if type(owner).__dictoffset__:
+                    self.guards.watch("{0}.__dict__", owner)
+            if space.is_library and not isinstance(owner, ModuleType | Operand) and not space.is_reflected:
+                continue
+            if not space.is_sealed and (space.is_reflected or self._is_open(space)):
+                self.guards.watch("(*{0},)", table, key=None if not space.is_library else object())
+            elif absent := {*names, *space.stock}.difference(table):
+                key = object() if space.is_library else ("absent", id(table))
+                self.guards.watch("{0}.isdisjoint({1})", table.keys(), absent, key=key)
+        if names & {"isEnabledFor", "getEffectiveLevel"}:
+            self.guards.watch("{0}()", _log_levels)
+        if id(len) in self._seen or names & {"shape", "ndim", "size"}:
+            for tensor in self.tensors:
+                self.guards.watch("{0}.shape == {1}", tensor, tensor.shape, key=("shape", id(tensor)))
+        for tensor in self.tensors if "device" in names else ():
+            self.guards.watch("{0}.device", tensor)
+        for array in self.arrays:
+            self.guards.watch("{0}", array, is_array=True)
+        for library, item in self.borrowed:
+            self.guards.watch("{0}.borrow({1})", library, item, is_array=True)
+            for name in names.intersection(dir(item)):
+                if name in ("bernoulli", "multinomial", "grad") or name[-1] == "_" != name[0]:
+                    self._name = name
+                    self._refuse("another library's random numbers or state")
 
 
-def _entries(table: Mapping[Any, object]) -> tuple[object, ...]:
-    return *table, *table.values()
+def _load(function: FunctionType, module: dict[str, Any] | None, name: str, guards: GuardSet) -> object:
+    value = guards.variable(function, name) if module is None else guards.entry(module, name)
+    return guards.entry(function.__builtins__, name) if value is MISSING else value
 
 
-def _named(space: Mapping[str, object], present: list[str], absent: set[str]) -> tuple[object, ...]:
-    """A name that was absent matters too: it would hide a class's attribute."""
-    return space.keys().isdisjoint(absent), *map(space.get, present)
+@cache
+def _stock(kind: type) -> tuple[frozenset[str], list[CodeType]]:
+    """The names in the code of a library's class and its helpers, and that part of it which lists attributes."""
+    if not allowed.is_pure(kind.__module__, kind.__qualname__):  # the user's code is read, and any other must not run
+        return frozenset(), []
+    members = [getattr(each, "fget", getattr(each, "__func__", each)) for each in vars(kind).values()]
+    functions = [each for each in members if type(each) is FunctionType]
+    home = functions[0].__globals__ if functions else {}
+    functions += [each for each in home.values() if type(each) is FunctionType and each.__globals__ is home]
+    codes = [code for each in functions for code in with_inner(each.__code__)]
+    listing = [code for code in codes if {"vars", "__dict__"} & {*code.co_names} and code.co_name != "__setattr__"]
+    return frozenset(vars(kind)).union(*(code.co_names for code in codes)), listing
 
 
-def _contents(cell: CellType) -> object:
-    with suppress(ValueError):
-        return cell.cell_contents
-    return cell
+def _leaves(value: object, depth: int = 4) -> Iterator[object]:
+    if depth and type(value).__module__ in ("builtins", "collections") and isinstance(value, _NESTED):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item, depth - 1)
+    else:
+        yield value
+
+
+def _is_ours(value: object) -> bool:
+    return any(package(base.__module__) == "hybrid" for base in type(value).__mro__)
+
+
+def _may_be_a_member(value: object) -> bool:
+    """Our own code goes through a model's attributes only to find its cells and parameters."""
+    return value is None or (type(value) in _NESTED and not value) or any(map(_is_ours, _leaves(value)))
+
+
+def _may_be_the_users(value: object) -> bool:
+    """Of what a library's function holds in its closure."""
+    return isinstance(value, list | tuple | Operand) or (callable(value) and not isinstance(value, BuiltinMethodType))
+
+
+def _cached(function: Any) -> tuple[object, ...]:
+    """The function inside an `lru_cache`, and the results that it holds."""
+    parts = [each for each in gc.get_referents(function) if each is not vars(function)]
+    parts = [part for each in parts for part in ((*each, *each.values()) if type(each) is dict else [each])]
+    return tuple(sorted((each for each in parts if type(each).__name__ != "_lru_list_elem"), key=id))
+
+
+def _log_levels() -> tuple[object, ...]:
+    manager = logging.root.manager
+    return manager.disable, logging.root.level, *[getattr(each, "level", 0) for each in manager.loggerDict.values()]
 
 
 def _slot(owner: object, slot: MemberDescriptorType) -> object:
-    with suppress(AttributeError):
+    try:
         return slot.__get__(owner)
-    return slot
+    except AttributeError:
+        return MISSING

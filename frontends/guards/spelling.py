@@ -1,63 +1,124 @@
-"""The names by which a function's code can get at objects."""
+"""The names by which a function's bytecode gets at objects, and what it does with each."""
 
 import dis
+import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import pairwise
 from types import CodeType
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
-_CELL_LOADS = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
-_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
-_LOADS = (*_GLOBAL_LOADS, *_CELL_LOADS, *_ATTRIBUTE_LOADS)
-_ADDERS = ("append", "extend")
+# "update" is `calls += 1` or `table[key] = x`, and "append" is `log.append(x)`. Neither need depend on the old value.
+How = Literal["read", "update", "append", "store"]
 
-
-class Spelling(NamedTuple):
-    names: frozenset[str]  # all but those of cells, and with the words in strings
-    global_names: frozenset[str]
-    cell_names: frozenset[str]
-
-
-@lru_cache(maxsize=4096)
-def spelling(code: CodeType, only_consulted: bool) -> Spelling:
-    """With `only_consulted`, leaves out what the code merely updates, as in `calls += 1` and `log.append(x)`."""
-    loads: list[dis.Instruction] = []
-    names: set[str] = set()
-    for each in _with_inner(code):
-        instructions = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
-        updates = _updates(instructions) if only_consulted else set()
-        loads += (step for step in instructions if step.opname in _LOADS and step.offset not in updates)
-        words = (word for item in each.co_consts for word in (item if isinstance(item, tuple) else (item,)))
-        names.update(word for word in words if isinstance(word, str) and word.isidentifier())
-        names.update(() if only_consulted else each.co_names)
-
-    def loaded_by(*opnames: str) -> frozenset[str]:
-        return frozenset(step.argval for step in loads if step.opname in opnames)
-
-    cell_names = loaded_by(*_CELL_LOADS) if only_consulted else frozenset(code.co_freevars)
-    return Spelling(loaded_by(*_GLOBAL_LOADS, *_ATTRIBUTE_LOADS) | names, loaded_by(*_GLOBAL_LOADS), cell_names)
+_KINDS = {
+    opname: kind
+    for kind, opnames in {
+        "global": "LOAD_GLOBAL LOAD_NAME LOAD_FROM_DICT_OR_GLOBALS STORE_GLOBAL",
+        "cell": "LOAD_DEREF LOAD_CLASSDEREF LOAD_FROM_DICT_OR_DEREF STORE_DEREF",
+        "attribute": "LOAD_ATTR LOAD_METHOD LOAD_SUPER_ATTR IMPORT_FROM STORE_ATTR",
+    }.items()
+    for opname in opnames.split()
+}
+_DOTS = ("LOAD_ATTR", "LOAD_METHOD")
+_IGNORED = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "COPY")
+_ADDERS = ("append", "extend", "add", "write")
+_FORMAT_FIELDS = re.compile(r"\{\w*\.([\w.]+)")  # as in "{0.scale}".format(settings)
 
 
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
+class Use(NamedTuple):
+    kind: str  # "global", "cell", "attribute" or "import"
+    name: str
+    how: How
+    line: int | None
+    then: str = ""  # the attribute that the next use takes straight from this one's value
+    keys: tuple[object, ...] = ()  # or the constant keys that it is indexed with, as in `config["model"]["depth"]`
+
+
+def with_inner(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _with_inner(constant)
+            yield from with_inner(constant)
 
 
-def _updates(instructions: Sequence[dis.Instruction]) -> set[int]:
-    """The offsets of the loads whose values are only changed. Positions in the source show what a store belongs to."""
-    offsets = set()
-    loads: dict[tuple[int | None, int | None], dis.Instruction] = {}  # the last to start at each line and column
-    for previous, step in pairwise(instructions):
-        if previous.opname in _LOADS and previous.positions and previous.positions.col_offset is not None:
-            loads[previous.positions.lineno, previous.positions.col_offset] = previous
-        if step.opname in _ATTRIBUTE_LOADS and step.argval in _ADDERS:
-            offsets.add(previous.offset)
-        elif step.opname.startswith(("STORE_", "CALL")) and step.positions:
-            load = loads.pop((step.positions.lineno, step.positions.col_offset), None)
-            if load and (load.positions == step.positions or step.opname == "STORE_SUBSCR"):
-                offsets.add(load.offset)
-    return offsets
+def global_names(code: CodeType) -> set[str]:
+    return {use.name for each in with_inner(code) for use in uses(each) if use.kind == "global"}
+
+
+def uses(code: CodeType) -> list[Use]:
+    return _uses(code, code.co_linetable)  # equal code objects may lie on different lines
+
+
+@lru_cache(maxsize=4096)
+def _uses(code: CodeType, _: bytes) -> list[Use]:
+    steps = [step for step in dis.get_instructions(code) if step.opname not in _IGNORED or step.is_jump_target]
+    found: list[Use] = []
+    hows = _hows(steps)
+    for at, step in enumerate(steps):
+        kind, name, line = _KINDS.get(step.opname), step.argval, step.positions and step.positions.lineno
+        if step.opname == "IMPORT_NAME":
+            level = next(each.argval for each in reversed(steps[:at]) if type(each.argval) is int)
+            found.append(Use("import", "." * level + name, "read", line))
+        elif step.opname == "LOAD_CONST" and isinstance(name, str):
+            words = [word for field in _FORMAT_FIELDS.findall(name) for word in field.split(".")]
+            found += (Use("attribute", word, "read", line) for word in words)
+        elif step.opname == "MATCH_CLASS":
+            found.append(Use("attribute", "__dict__", "read", line))
+        elif step.opname == "COMPARE_OP" and name in ("==", "!=") and not _is_constant(steps[at - 1]):
+            found.append(Use("attribute", "==", "read", line))
+        elif kind == "global" and name in ("getattr", "hasattr") and (literal := _literal_name(steps[at + 1 :])):
+            found.append(Use("attribute", literal, "read", line))
+        elif kind and name.isidentifier():  # pytest adds helpers with other names to an `assert`
+            after = steps[at + 1]
+            is_chained = after.opname in _DOTS and not after.is_jump_target
+            is_shown = after.opname.startswith(("FORMAT_", "CONVERT_")) or steps[at - 1].argval in ("str", "repr")
+            then = after.argval if is_chained else "__repr__" if is_shown else ""
+            line = found[-1].line if found and found[-1].then == name else line
+            found.append(Use(kind, name, hows.get(at, "read"), line, then, _keys(steps, at + 1)))
+    return found
+
+
+def _is_constant(step: dis.Instruction) -> bool:
+    return step.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+
+
+def _ends_call(steps: Sequence[dis.Instruction], arguments: int) -> bool:
+    """Whether the steps are a constant, which is a call's argument with that number, and at most one plain other."""
+    rest = [(step.opname, step.arg) for step in steps[1:3]]
+    has_default = rest[1:] == [("CALL", arguments + 1)] and rest[0][0].startswith("LOAD_") and rest[0][0] not in _DOTS
+    return _is_constant(steps[0]) and (has_default or rest[:1] == [("CALL", arguments)])
+
+
+def _literal_name(steps: Sequence[dis.Instruction]) -> str:
+    """The second argument, if these are the rest of a plain call such as `getattr(self.settings, "scale", None)`."""
+    at = next(at for at, step in enumerate(steps) if at and step.opname != "LOAD_ATTR")
+    is_plain = isinstance(steps[0].argval, str) and isinstance(steps[at].argval, str)
+    return steps[at].argval if is_plain and _ends_call(steps[at:], 2) else ""
+
+
+def _keys(steps: Sequence[dis.Instruction], at: int) -> tuple[object, ...]:
+    if _is_constant(steps[at]) and steps[at + 1].opname == "BINARY_SUBSCR":
+        return steps[at].argval, *_keys(steps, at + 2)
+    is_get = steps[at].opname in _DOTS and steps[at].argval == "get" and _ends_call(steps[at + 1 : at + 4], 1)
+    return (steps[at + 1].argval,) if is_get else ()
+
+
+def _hows(steps: Sequence[dis.Instruction]) -> dict[int, How]:
+    """For the steps that are not plain reads. Positions in the source show which load a store belongs to."""
+    hows: dict[int, How] = {}
+    loads: dict[object, int] = {}  # the last to start at each line and column
+    for at, step in enumerate(steps):
+        where = step.positions
+        start = (where.lineno, where.col_offset) if where and where.col_offset is not None else at
+        load = loads.get(start)
+        if _KINDS.get(step.opname) == "attribute" and step.argval in _ADDERS and step.opname.startswith("LOAD_"):
+            is_direct = steps[at - 1].opname in _KINDS
+            hows[at - 1 if is_direct or load is None else load] = "append" if is_direct else "update"
+        elif step.opname.startswith("STORE_"):
+            hows[at] = "store"
+            is_augmented = load is not None and (steps[load].positions, steps[load].argval) == (where, step.argval)
+            if load is not None and (is_augmented or step.opname in ("STORE_SUBSCR", "STORE_SLICE")):
+                hows[load] = "update"
+        elif step.opname in _KINDS:
+            loads[start] = at
+    return hows

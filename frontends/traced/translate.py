@@ -1,21 +1,24 @@
 """The way in: a function is run on placeholders, and the tensors that it returns become a program."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from types import FunctionType
 from typing import Any
 
-from hybrid.frontends.script.captures import Captures
+from hybrid.frontends.guards.dependencies import run_guarded
+from hybrid.frontends.guards.reach import Reach
 from hybrid.frontends.script.source import Source
 from hybrid.frontends.signature import Argument, ConstantArgument, Result, Size, TensorArgument, Translation
 from hybrid.frontends.sizes import map_buffers
 from hybrid.frontends.te.declarations import placeholder
 from hybrid.frontends.te.lowering import lower_schedule
+from hybrid.frontends.te.schedule import Schedule, create_schedule
 from hybrid.frontends.te.tensor import Tensor
 from hybrid.frontends.tir.context import Lowered
 from hybrid.frontends.tir.expr import SizeVar
 from hybrid.frontends.traced.containers import untagged
-from hybrid.frontends.traced.returned import Returned
-from hybrid.frontends.traced.running import run
+from hybrid.frontends.traced.surroundings import as_attribute, supplied_names
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import Names, find
@@ -27,8 +30,8 @@ def translate(source: Source, arguments: Mapping[str, Argument], strict: bool = 
     With sizes among them the result is only a candidate: see `sizes.agrees`.
     """
     stand_ins = _StandIns()
-    value, references = run(source, {name: untagged(stand_ins.make(name, each)) for name, each in arguments.items()})
-    inputs, returned = stand_ins.tensors, Returned.of(value, stand_ins.tensors, source)
+    inputs, named = stand_ins.tensors, {name: untagged(stand_ins.make(name, each)) for name, each in arguments.items()}
+    returned, is_current = run(source, named, lambda value: _Returned.of(value, inputs, source))
     outputs = [tensor for tensor in dict.fromkeys(returned.tensors) if tensor not in inputs]
     lowered = lower_schedule(returned.schedule, [*inputs, *outputs], source.tree.name, strict=strict)
     for var in lowered.variables.keys() - stand_ins.sizes.values():
@@ -39,11 +42,8 @@ def translate(source: Source, arguments: Mapping[str, Argument], strict: bool = 
         Result("argument", inputs[tensor].position) if tensor in inputs else Result("output", outputs.index(tensor))
         for tensor in returned.tensors
     )
-    captures = Captures()  # taken now, so that what the function itself changes does not make it stale
-    for key, read in references.readings.items():
-        captures.watch(key, read)
     positions = tuple(argument.position for argument in inputs.values())
-    return Translation(program, positions, (), results[0] if returned.is_single else results, captures.unchanged)
+    return Translation(program, positions, (), results[0] if returned.is_single else results, is_current)
 
 
 class _StandIns:
@@ -94,3 +94,62 @@ class _StandIns:
         sizes = tuple((known[number], typical[number]) for number in sorted(known))
         program = replace(program, sizes=sizes, smallest_size=ir.SMALLEST_SIZE)
         return map_buffers(program, lambda buffer: strided.get(buffer, buffer)) if strided else program
+
+
+@dataclass(frozen=True)
+class _Returned:
+    """Tensors, with perhaps a dict of attributes, a schedule, or a function of one."""
+
+    tensors: tuple[Tensor, ...]
+    is_single: bool  # whether the call gives one tensor, and not a tuple
+    schedule: Schedule
+
+    @staticmethod
+    def of(value: object, inputs: Collection[Tensor], source: Source) -> "_Returned":
+        items = list(value) if isinstance(value, list | tuple) else [value]
+        payload = [item for item in items if not isinstance(item, Mapping | Schedule | FunctionType)]
+        if len(payload) == 1 < len(items):
+            value = payload[0]
+        tensors: list[Any] = [each for item in payload for each in (item if isinstance(item, list | tuple) else [item])]
+        for wrong in (each for each in tensors or [value] if not isinstance(each, Tensor)):
+            what = "nothing" if wrong is None else f"a {type(wrong).__name__}"
+            remedy = "Return the tensors that `compute`, `scan` or `extern` gives."
+            raise source.error(source.tree, f"{source.tree.name} returns {what} in place of a tensor", remedy)
+        made = [tensor for tensor in tensors if tensor not in inputs]
+        for schedule in (item for item in items if isinstance(item, Schedule)):
+            return _Returned(tuple(made), len(made) == 1, schedule)  # it comes with its arguments, inputs and all
+        schedule = create_schedule([tensor.op for tensor in made or tensors])
+        for apply in (item for item in items if isinstance(item, FunctionType)):
+            apply(schedule)
+        return _Returned(tuple(tensors), isinstance(value, Tensor), schedule)
+
+
+def run(
+    source: Source, arguments: dict[str, Any], finish: Callable[[Any], Any] = lambda value: value
+) -> tuple[Any, Callable[[], bool]]:
+    """What `finish` makes of the result, given a value for each parameter, and whether that is still good."""
+    roots = [source.function, *(leaf for leaf in _leaves(arguments) if not isinstance(leaf, Tensor))]
+    reach = Reach(roots, into_kernels=True)
+
+    def prepared(value: Any) -> Any:
+        if type(value) is dict:
+            return {key: prepared(item) for key, item in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(prepared, value))
+        return as_attribute(value, reach.attributes)
+
+    bound = inspect.BoundArguments(inspect.signature(source.function, follow_wrapped=False), prepared(arguments))
+
+    def call() -> Any:
+        with supplied_names(reach.functions):
+            return finish(source.function(*bound.args, **bound.kwargs))
+
+    return run_guarded(roots, call)[:2]
+
+
+def _leaves(value: object) -> Iterator[object]:
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    else:
+        yield value

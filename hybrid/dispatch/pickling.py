@@ -13,7 +13,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from hybrid.errors import CompileError, HybridError
-from hybrid.frontends.references import References
+from hybrid.frontends.guards.spelling import global_names
 from hybrid.frontends.script.callees import callee_of
 from hybrid.frontends.script.intrinsics import SUPPLIED
 from hybrid.frontends.script.source import Source, read_source, source_from_text
@@ -131,7 +131,5 @@ def _captured(source: Source) -> dict[str, Any]:
         raise CompileError(
             "a captured variable has no value yet", source.span(source.tree), "Assign it first."
         ) from None
-    references = References()
-    references.add_function(source)
-    free = sorted(references.functions[function])
+    free = sorted(global_names(function.__code__))
     return {name: function.__globals__[name] for name in free if name in function.__globals__} | dict(outer)

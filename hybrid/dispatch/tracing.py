@@ -22,8 +22,7 @@ from hybrid.frontends.signature import Result, Translation
 from hybrid.frontends.sizes import agrees
 from hybrid.frontends.traced.containers import tagged
 from hybrid.frontends.traced.operands import with_run_time_operands
-from hybrid.frontends.traced.running import run
-from hybrid.frontends.traced.translate import translate
+from hybrid.frontends.traced.translate import run, translate
 from hybrid.ir.interpreter import interpret
 from hybrid.runtime.cuda.array import first_device
 from hybrid.runtime.external import FUNCTIONS
