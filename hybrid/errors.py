@@ -1,6 +1,7 @@
 """The errors that users see, and the place in their source that each one points to."""
 
 import linecache
+import os
 import sys
 from dataclasses import dataclass
 from itertools import islice
@@ -39,6 +40,11 @@ def user_span() -> Span | None:
         return len(text.encode()[:offset].decode(errors="ignore"))
 
     return Span(file, line, column(start or 0), column(end if last == first else None), text)
+
+
+def unless_ours(span: Span | None) -> Span | None:
+    """A line of one of our own kernels would tell the user nothing."""
+    return None if span and span.file.startswith(os.path.dirname(__file__) + os.sep) else span
 
 
 def printable(text: str) -> str:

@@ -202,11 +202,11 @@ def _tiled_index(shape: Index, counts: Index, at: Index) -> Index:
 @implements(np.take, method="take")
 def _take(a: Any, indices: Any, axis: Any = None) -> Any:
     source = np.ravel(a) if axis is None else np.asarray(a)
-    result = gather(source, np.asarray(indices), 0 if axis is None else axis)
+    result = take_along(source, np.asarray(indices), 0 if axis is None else axis)
     return result if result.ndim else result[()]
 
 
-def gather(a: Any, indices: Any, axis: Any) -> Any:
+def take_along(a: Any, indices: Any, axis: Any) -> Any:
     """`np.take` along an axis, as an array of any rank."""
     is_integer = indices.dtype.kind in ("i", "u")
     require(is_integer, "this needs integer indices, not {}", "Convert them with `astype`.", indices.dtype)

@@ -23,8 +23,8 @@ PRIMITIVES: set[object] = set()
 COMPILE_TIME: set[object] = set()
 
 
-class Unsupported(CompileError):
-    """A form of call that the library lacks. Outside a compiled kernel it is left to NumPy."""
+class Unsupported(CompileError, ShapeError, TypeError):
+    """A form of call, or a dtype, that the library lacks. Outside a compiled kernel it is left to NumPy."""
 
 
 class AxisError(ShapeError, CompileError, IndexError):

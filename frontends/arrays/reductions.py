@@ -14,6 +14,7 @@ from hybrid.frontends.arrays.primitives import (
     is_strict,
     memory_order,
     rearranged,
+    require,
     room,
     unsupported,
     zeros_within,
@@ -145,8 +146,7 @@ def _identity(better: Any, dtype: Any) -> Any:
 
 
 def _require_terms(a: Any, axis: Any) -> None:
-    if count(a, axis) == 0:
-        raise ValueError("an empty tensor has no least or greatest value")
+    require(count(a, axis), "an empty tensor has no least or greatest value", "Reduce over at least one element.")
 
 
 def _extreme(better: Any, a: Any, axis: Any, keepdims: Any) -> Any:
@@ -176,10 +176,12 @@ def _all(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     return _reduce(_fold, a, sorted_axes(axis, a.ndim), keepdims, bool, np.bitwise_and, np.True_)
 
 
-def position_of_extreme(better: Any, a: Any, axis: Any, keepdims: Any, dtype: Any) -> Any:
+def position_of_extreme(a: Any, better: Any, axis: Any, keepdims: Any, dtype: Any) -> Any:
     values = np.asarray(a)
     folded = sorted_axes(None if axis is None else normalized_axis(axis, values.ndim), values.ndim)
     _require_terms(values, folded)
+    fits = np.dtype(dtype).kind in ("i", "u") and count(values, folded) - 1 <= np.iinfo(dtype).max
+    require(fits, "{} cannot hold the positions", "Use int32 or int64.", dtype)
     return _reduce(_first_position, values, folded, keepdims, dtype, better)
 
 
@@ -194,12 +196,12 @@ def _first_position(block: Any, better: Any) -> Any:
 
 @implements(np.argmax, method="argmax")
 def _argmax(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    return position_of_extreme(np.maximum, a, axis, keepdims, "int64")
+    return position_of_extreme(a, np.maximum, axis, keepdims, "int64")
 
 
 @implements(np.argmin, method="argmin")
 def _argmin(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    return position_of_extreme(np.minimum, a, axis, keepdims, "int64")
+    return position_of_extreme(a, np.minimum, axis, keepdims, "int64")
 
 
 def _as_ufunc_method(ufunc: Any, function: Any) -> None:

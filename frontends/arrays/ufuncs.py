@@ -26,7 +26,7 @@ def update(out: Any, value: Any) -> Any:
 
 
 @implements(method="clip")
-def _clip(a: Any, min: Any = None, max: Any = None) -> Any:
+def _clip_method(a: Any, min: Any = None, max: Any = None) -> Any:
     if min is None and max is None:
         return np.copy(a)
     if min is not None:
@@ -35,8 +35,9 @@ def _clip(a: Any, min: Any = None, max: Any = None) -> Any:
 
 
 @implements(np.clip)
-def _clip_function(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    return _clip(a, min if a_min is None else a_min, max if a_max is None else a_max)
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, min: Any = None, max: Any = None) -> Any:
+    a = _clip_method(a, min if a_min is None else a_min, max if a_max is None else a_max)
+    return a if out is None else update(out, a)
 
 
 # At a bound the gradient goes to `x`, as in PyTorch. `maximum` and `minimum` would give it to a constant.

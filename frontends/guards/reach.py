@@ -141,8 +141,10 @@ class Reach:
             self.attributes[item.__name__].add(("read", ()))
             self._add([item.__self__])
         elif type(item) is not np.ufunc:
-            inner = getattr(item, "__wrapped__", None)
-            self._require_pure(inner.__globals__["__name__"] if inner else item.__module__, item.__name__)
+            inner: Any = getattr(item, "__wrapped__", None)
+            self._require_pure(
+                inner.__globals__["__name__"] if hasattr(inner, "__globals__") else item.__module__, item.__name__
+            )
         elif item.__name__.endswith("(vectorized)"):
             self._refuse("a ufunc that calls Python")
 

@@ -54,6 +54,11 @@ class Context:
         """What our own functions read never changes, so it is not checked on each call."""
         return self._ignored if self.frames and self.frame.function.is_ours else self._captures
 
+    def require_shapes(self, condition: ir.Expr, problem: str, remedy: str = "") -> None:
+        """Checked as the kernel runs. One of our own raises the same error then as it would while compiling."""
+        fault = ir.Fault(ShapeError if self.frames[0].function.is_ours else ValueError, problem, remedy)
+        self.writer.emit(ir.Assert(condition, fault, span=self.span))
+
     @contextmanager
     def at(self, node: ast.AST) -> Iterator[None]:
         outer, self.span = self.span, self.frame.span(node)

@@ -95,8 +95,7 @@ class Primitives:
             message = str(problem.value).format(*values)
             if holds == build.FALSE:
                 raise ShapeError(message, context.span, str(remedy.value))
-            fault = ir.Fault(ValueError, escaped(message), str(remedy.value))
-            context.writer.emit(ir.Assert(holds, fault, span=context.span))
+            context.require_shapes(holds, escaped(message), str(remedy.value))
         return _NONE
 
     def zeros(self, shape: Value, dtype: Value = _FLOAT64) -> Value:

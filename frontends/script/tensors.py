@@ -275,7 +275,7 @@ def broadcasting(context: Context, own_shape: Indices, shape: Indices) -> Callab
         if fits == build.FALSE:
             raise ShapeError(problem, span, "Counting from the last axis, each extent must be the same or 1.")
         if fits != build.TRUE:
-            context.writer.emit(ir.Assert(fits, ir.Fault(ValueError, "the shapes do not broadcast"), span=span))
+            context.require_shapes(fits, "the shapes do not broadcast")
         repeats.append(repeat)
 
     def own_positions(positions: Indices) -> Indices:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 
 from hybrid.analysis.ranges import LARGEST_SIZE
+from hybrid.errors import CompileError, ShapeError, user_span
+from hybrid.frontends.arrays.primitives import Unsupported
 from hybrid.frontends.limits import check_nesting
 from hybrid.frontends.script import tensors
 from hybrid.frontends.script.context import Context
@@ -47,6 +49,12 @@ def translate(
             if storage.settle():
                 check_nesting(translation.program.body, translation.program.span)
                 return translation
+    except (CompileError, ShapeError) as error:
+        if not kernel.is_ours:
+            raise
+        # Our own kernels compile, so their arguments are at fault. The line to show is the user's call.
+        kind = Unsupported if type(error) is CompileError else type(error)
+        raise kind(f"{source.tree.name}: {error.problem}", user_span(), error.remedy) from None
     except RecursionError:
         raise source.error(source.tree, "the kernel nests too deeply", "Compute it in smaller steps.") from None
 

@@ -106,8 +106,7 @@ def reshaped(context: Context, array: View | Elementwise, shape: Indices, copies
     old = tuple(map(symbol_for, source.shape))
     new = list(axes.completed_shape(old, tuple(map(symbol_for, shape))))
     if (size := math.prod(old)) != math.prod(new):
-        is_equal = build.op("eq", expr_of(size), expr_of(math.prod(new)))
-        context.writer.emit(ir.Assert(is_equal, ir.Fault(ValueError, "the shapes differ in size"), span=context.span))
+        context.require_shapes(build.op("eq", expr_of(size), expr_of(math.prod(new))), "the shapes differ in size")
     runs = axes.matching_runs(old, tuple(new))
     for before, after in runs if context.ranges.interval(expr_of(size))[0] > 0 else ():
         if len(after) == 1:  # an extent that comes from the source lets the indices be proved in range for every size
@@ -115,7 +114,7 @@ def reshaped(context: Context, array: View | Elementwise, shape: Indices, copies
     is_plain = source == View.whole(source.buffer) and source.buffer in context.writer.row_major
     is_split = not copies_if_strided and all(len(before) < 2 for before, _ in runs)
     is_view = is_plain or is_split or isinstance(array, Elementwise)
-    note_read = (lambda: None) if is_view else context.sharing.perhaps_copied(source.buffer)
+    note_read: Callable[[], None] = (lambda: None) if is_view else context.sharing.perhaps_copied(source.buffer)
     locate = axes.reshaping(old, tuple(new))
 
     def positions(at: Indices) -> Indices:

@@ -1,99 +1,160 @@
-"""A Tensor's operators and methods that compute, and NumPy's protocols."""
+"""A Tensor's operators and methods that compute, and NumPy's protocols. All of them call the array library."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cache
-from importlib import import_module
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from operator import is_
 from typing import Any
 
 import numpy as np
 
-from hybrid.array.casting import require_same_kind
+from hybrid.array.functions import Function, apply, call, in_place, into, kernel_for, name_of, operand, setting
+from hybrid.errors import DeviceError
+from hybrid.frontends.arrays import axes
+from hybrid.frontends.arrays.catalogue import DEFINITIONS, METHODS
+from hybrid.frontends.arrays.primitives import Unsupported
+from hybrid.frontends.script.intrinsics import MATH, OPERATOR_OF
 from hybrid.runtime.operand import Operand
 
-_Method = Callable[..., Any]
+_READY = (Operand, float, int)
 _NEED_NO_VALUES = (np.shape, np.ndim, np.size, np.result_type)
+_MOST_JOINED = 32  # by one kernel, which has a loop for each to compile
+# NumPy gives views here, and so do Tensor's own methods.
+_VIEWS: dict[object, Function] = {
+    np.reshape: lambda a, shape: a.reshape(shape),
+    np.ravel: lambda a: a.ravel(),
+    np.squeeze: lambda a, axis=None: a.reshape(axes.picked(a.shape, axes.squeezing(axis, a.shape))),
+    np.expand_dims: lambda a, axis: a.reshape(axes.picked(a.shape, axes.expansion(axis, a.ndim))),
+    np.transpose: lambda a, axes=None: a.transpose(axes),
+    np.swapaxes: lambda a, axis1, axis2: a.swapaxes(axis1, axis2),
+    np.moveaxis: lambda a, source, destination: a.transpose(axes.movement(source, destination, a.ndim)),
+    np.broadcast_to: lambda array, shape: array.broadcast_to(shape),
+}
 
 
-@cache
-def _ops() -> Any:
-    """The operators are kernels, and kernels take Tensors. So they are found by name, when the first one is used."""
-    return import_module("hybrid.ops")
+def _operator(ufunc: Function, is_reflected: bool = False, form: Function | None = None) -> Function:
+    name = name_of(ufunc)
+
+    def method(self: Arithmetic, other: Any) -> Any:
+        if form and (self.is_scalar or self.is_weak):
+            return NotImplemented  # so Python binds the name to a new value, as it does for a number
+        if not isinstance(other, _READY):
+            if not (isinstance(other, np.generic | list | tuple) or hasattr(other, "__dlpack__")):
+                return NotImplemented
+            other = operand(self, other)
+        if form and (other is self or getattr(other, "_origin", None) or getattr(self, "_origin", None)):
+            other = other.copy() if isinstance(other, Arithmetic) else other
+        if is_reflected:
+            return kernel_for(name, ufunc, 2, form)(other, self)
+        return apply(ufunc, (self, other), form) if ufunc is np.power else kernel_for(name, ufunc, 2, form)(self, other)
+
+    return method
 
 
-def _method(name: str) -> _Method:
+def _operators(ufunc: Function) -> tuple[Function, Function, Function]:
+    return _operator(ufunc), _operator(ufunc, is_reflected=True), _operator(ufunc, form=in_place)
+
+
+def _ufunc_method(ufunc: Any) -> Function:
+    def method(self: Arithmetic, *others: Any) -> Any:
+        return apply(ufunc, (self, *[operand(self, other) for other in others]))
+
+    return method
+
+
+def _method(name: str) -> Function:
     def method(self: Arithmetic, *args: Any, **kwargs: Any) -> Any:
-        return getattr(_ops(), name)(self, *args, **kwargs)
+        return call(self, METHODS[name], (self, *args), kwargs)
 
-    method.__doc__ = f"`ops.{name}` of this tensor."
+    method.__doc__ = f"As `numpy.ndarray.{name}`."
     return method
 
 
-def _binary(name: str, reflected: bool = False) -> _Method:
-    def method(self: Arithmetic, other: Any) -> Any:
-        if not (isinstance(other, (int, float, np.generic, list, tuple)) or hasattr(other, "__dlpack__")):
-            return NotImplemented
-        return getattr(_ops(), name)(*((other, self) if reflected else (self, other)))
+def _reduction(name: str) -> Function:
+    def method(self: Arithmetic, axis: Any = None, *args: Any, dim: Any = None, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], int):
+            kwargs["keepdims"], args = args[0], args[1:]
+        named = {"keepdims" if key in ("keep_dims", "keepdim") else key: value for key, value in kwargs.items()}
+        return call(self, METHODS[name], (self, dim if axis is None else axis, *args), named)
 
-    return method
-
-
-def _both_ways(name: str) -> tuple[_Method, _Method]:
-    return _binary(name), _binary(name, reflected=True)
-
-
-def _augmented(symbol: str, name: str) -> _Method:
-    """It gives a new tensor, but refuses what NumPy could not store in the old one."""
-
-    def method(self: Arithmetic, other: Any) -> Any:
-        if (result := getattr(self, f"__{name}__")(other)) is not NotImplemented:
-            require_same_kind(f"`{symbol}=`", result.dtype, self.dtype)
-        return result
-
+    method.__doc__ = f"As `numpy.ndarray.{name}`. It also takes MindSpore's `dim`, and its spellings of `keepdims`."
     return method
 
 
 class Arithmetic(Operand):
-    def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """NumPy's functions see an array. Otherwise `np.sum` would call our `sum` with NumPy's keywords."""
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if method != "__call__":
+            return self.__array_function__(getattr(ufunc, method), (), inputs, kwargs)
+        out = kwargs.get("out", ())
+        if (ufunc in OPERATOR_OF or ufunc in DEFINITIONS) and kwargs.keys() <= {"out"} and len(out) < 2:
+            with suppress(Unsupported):
+                operands = [operand(self, each) for each in inputs]
+                if out and out[0] is not operands[0]:
+                    return apply(ufunc, operands, into, operand(self, out[0]))
+                return apply(ufunc, operands, in_place if out else None)
+        return _in_numpy(ufunc, inputs, kwargs)
+
+    def __array_function__(self, function: Function, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if function in _NEED_NO_VALUES:
             args = [np.broadcast_to(a.dtype.type(0), a.shape) if isinstance(a, Operand) else a for a in args]
-        return function(*_as_arrays(args), **{name: _as_arrays(value) for name, value in kwargs.items()})
-
-    def __pos__(self) -> Any:
-        return self.copy()
+        elif function in _VIEWS:
+            with suppress(TypeError):  # an argument such as `order`
+                return _VIEWS[function](*args, **{key: v if v is self else setting(v) for key, v in kwargs.items()})
+        elif function is np.round and len(args) == 1 and not kwargs:
+            return apply(function, args)
+        elif function in (np.concatenate, np.stack) and len(args[0]) > _MOST_JOINED and kwargs.keys() <= {"axis"}:
+            runs = (args[0][start : start + _MOST_JOINED] for start in range(0, len(args[0]), _MOST_JOINED))
+            return np.concatenate([function(run, *args[1:], **kwargs) for run in runs], *args[1:], **kwargs)
+        elif function in DEFINITIONS:
+            with suppress(Unsupported, DeviceError):
+                return call(self, DEFINITIONS[function], args, kwargs)
+        return _in_numpy(function, args, kwargs)
 
     __hash__ = object.__hash__
-    __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
-    __lt__, __gt__ = _binary("less"), _binary("greater")
-    __le__, __ge__ = _binary("less_equal"), _binary("greater_equal")
-    __add__, __radd__ = _both_ways("add")
-    __sub__, __rsub__ = _both_ways("sub")
-    __mul__, __rmul__ = _both_ways("mul")
-    __truediv__, __rtruediv__ = _both_ways("div")
-    __floordiv__, __rfloordiv__ = _both_ways("floor_div")
-    __mod__, __rmod__ = _both_ways("floor_mod")
-    __pow__, __rpow__ = _both_ways("pow")
-    __matmul__, __rmatmul__ = _both_ways("matmul")
-    __and__, __rand__ = _both_ways("bitwise_and")
-    __or__, __ror__ = _both_ways("bitwise_or")
-    __xor__, __rxor__ = _both_ways("bitwise_xor")
-    __iadd__, __isub__, __imul__ = map(_augmented, "+-*", ("add", "sub", "mul"))
-    __itruediv__, __ifloordiv__, __imod__ = map(_augmented, ("/", "//", "%"), ("truediv", "floordiv", "mod"))
-    __ipow__, __imatmul__ = map(_augmented, ("**", "@"), ("pow", "matmul"))
-    __iand__, __ior__, __ixor__ = map(_augmented, "&|^", ("and", "or", "xor"))
-    __neg__, __abs__, __invert__ = map(_method, ("neg", "abs", "invert"))
+    __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)
+    __lt__, __gt__ = _operator(np.less), _operator(np.greater)
+    __le__, __ge__ = _operator(np.less_equal), _operator(np.greater_equal)
+    __add__, __radd__, __iadd__ = _operators(np.add)
+    __sub__, __rsub__, __isub__ = _operators(np.subtract)
+    __mul__, __rmul__, __imul__ = _operators(np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _operators(np.remainder)
+    __pow__, __rpow__, __ipow__ = _operators(np.power)
+    __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul)
+    __and__, __rand__, __iand__ = _operators(np.bitwise_and)
+    __or__, __ror__, __ior__ = _operators(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _operators(np.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _operators(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _operators(np.right_shift)
+    __divmod__, __rdivmod__ = _operators(np.divmod)[:2]
+    __neg__, __pos__, __abs__, __invert__ = map(_ufunc_method, (np.negative, np.positive, np.absolute, np.invert))
 
-    astype, copy = map(_method, ("cast", "identity"))
-    add, sub, mul, div, pow, matmul, clip = map(_method, ("add", "sub", "mul", "div", "pow", "matmul", "clip"))
-    abs, square, sqrt, exp, log = map(_method, ("abs", "square", "sqrt", "exp", "log"))
-    tanh, sigmoid = map(_method, ("tanh", "sigmoid"))
-    sum, mean, prod, any, all = map(_method, ("sum", "mean", "prod", "any", "all"))
-    max, min, argmax, argmin = map(_method, ("amax", "amin", "argmax", "argmin"))
+    add, sub, mul, div = map(_ufunc_method, (np.add, np.subtract, np.multiply, np.divide))
+    pow, matmul, abs, square = map(_ufunc_method, (np.power, np.matmul, np.absolute, np.square))
+    sqrt, exp, log, tanh, sigmoid = (_ufunc_method(MATH[name]) for name in ("sqrt", "exp", "log", "tanh", "sigmoid"))
+    astype, copy, clip, dot, take, fill = map(_method, ("astype", "copy", "clip", "dot", "take", "fill"))
+    sum, prod, mean, var, std = map(_reduction, ("sum", "prod", "mean", "var", "std"))
+    max, min, argmax, argmin, any, all = map(_reduction, ("max", "min", "argmax", "argmin", "any", "all"))
+
+
+def _in_numpy(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """What the library lacks is done by NumPy, on the tensors' values."""
+    named = {name: _as_arrays(value) for name, value in kwargs.items()}
+    result = function(*_as_arrays(args), **named)
+    if (out := kwargs.get("out")) is None or isinstance(result, tuple):
+        return result
+    return out[0] if isinstance(out, tuple) else out
 
 
 def _as_arrays(value: Any) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)(map(_as_arrays, value))
-    return np.asarray(value) if isinstance(value, Operand) else value
+    if isinstance(value, tuple | list):
+        items = [*map(_as_arrays, value)]
+        return value if all(map(is_, items, value)) else items if isinstance(value, list) else tuple(items)
+    if not isinstance(value, Operand):
+        return value
+    array = np.asarray(value)
+    if not isinstance(value.storage(), np.ndarray):
+        array.flags.writeable = False  # it is a copy from a GPU, so a write would be lost
+    return array

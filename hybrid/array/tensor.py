@@ -54,7 +54,6 @@ class Tensor(Arithmetic, metaclass=_TensorType):
     """
 
     __module__ = "hybrid"  # the name that pickles store, which must not move
-    __array_priority__ = 100  # so that NumPy leaves `array + tensor` to the tensor
     is_weak = False  # it stands for a Python number, and takes the dtype of the tensors that it meets
     owns_memory = False  # no array had its memory first
     _origin: Any = None  # set by `ops.views`: where in which tensors this was read from
@@ -62,6 +61,9 @@ class Tensor(Arithmetic, metaclass=_TensorType):
     def __init__(self, data: Any, dtype: Any = None) -> None:
         is_ready = type(data) in _STORAGES and dtype is None and is_supported(data.dtype)
         self._array: Storage = data if is_ready else _storage_for(data, dtype)
+
+    def _of(self, data: Any, dtype: Any) -> Tensor:
+        return Tensor(data, dtype)
 
     @classmethod
     def from_numpy(cls, array: NDArray[Any]) -> Self:

@@ -9,6 +9,19 @@ from typing import Any
 
 from hybrid import te, tir
 from hybrid.errors import ShapeError, user_span
+from hybrid.frontends.arrays.axes import (
+    Order,
+    expansion,
+    flat_index,
+    normalized_axis,
+    permutation,
+    picked,
+    reduction,
+    sorted_axes,
+    squeezing,
+    unpicked,
+    unravel_index,
+)
 from hybrid.frontends.te.tensor import broadcast_element, broadcast_shape, elementwise
 from hybrid.frontends.tir.datatypes import element_of
 from hybrid.frontends.tir.expr import as_expr, as_exprs, literal, truth
@@ -80,57 +93,41 @@ def broadcast_to(data: te.Tensor, shape: Any) -> Any:
     return te.compute(shape, lambda *at: broadcast_element(data, at), "T_broadcast_to")
 
 
-def _axes(given: Any, rank: int) -> list[int]:
-    axes = [operator.index(axis) for axis in (given if isinstance(given, list | tuple | range) else [given])]
-    if not all(-rank <= axis < rank for axis in axes) or len({axis % rank for axis in axes}) < len(axes):
-        raise ShapeError(f"{given} is not a choice of the {rank} axes", user_span(), "Name each axis at most once.")
-    return [axis % rank for axis in axes]
-
-
 def _reduced(reducer: Callable[..., Any], data: te.Tensor, axis: Any = None, keepdims: bool = False) -> Any:
-    chosen = _axes(range(data.ndim) if axis is None else axis, data.ndim)
-    counters = {each: te.reduce_axis((0, data.shape[each]), f"k{each}") for each in sorted(chosen)}
-    kept = [each for each in range(data.ndim) if keepdims or each not in counters]
+    folded = {each: te.reduce_axis((0, data.shape[each]), f"k{each}") for each in sorted_axes(axis, data.ndim)}
+    order = reduction(tuple(folded), data.ndim, keepdims)
 
-    def cell(*at: tir.Var) -> Any:
-        indices = dict(zip(kept, at, strict=True)) | counters
-        return reducer(data(*(indices[each] for each in range(data.ndim))), list(counters.values()))
+    def element(*at: tir.Var) -> Any:
+        indices = (folded.get(each, index) for each, index in enumerate(unpicked(at, order, data.ndim)))
+        return reducer(data(*indices), list(folded.values()))
 
-    return te.compute([1 if each in counters else data.shape[each] for each in kept], cell, f"{data.name}_red")
+    return te.compute(picked(tuple(data.shape), order), element, f"{data.name}_red")
 
 
 _PRODUCT = te.comm_reducer(operator.mul, partial(tir.const, 1), "prod")
 sum, max, min, prod = (partial(_reduced, reducer) for reducer in (te.sum, te.max, te.min, _PRODUCT))
 
 
+def _rearranged(a: te.Tensor, order: Order, name: str) -> Any:
+    return te.compute(picked(tuple(a.shape), order), lambda *at: a(*unpicked(at, order, a.ndim)), name)
+
+
 def transpose(a: te.Tensor, axes: Any = None) -> Any:
-    order = _axes(range(a.ndim)[::-1] if axes is None else axes, a.ndim)
-    shape = [a.shape[axis] for axis in order]
-    return te.compute(shape, lambda *at: a(*(at[order.index(axis)] for axis in range(len(order)))), "T_transpose")
+    return _rearranged(a, permutation(axes, a.ndim), "T_transpose")
 
 
 def expand_dims(a: te.Tensor, axis: int, num_newaxis: int = 1) -> Any:
-    (place,) = _axes(axis, a.ndim + 1)
-    shape = [*a.shape[:place], *[1] * num_newaxis, *a.shape[place:]]
-    return te.compute(shape, lambda *at: a(*at[:place], *at[place + num_newaxis :]), "T_expand_dims")
+    place = normalized_axis(axis, a.ndim + 1)
+    return _rearranged(a, expansion([*range(place, place + num_newaxis)], a.ndim), "T_expand_dims")
 
 
 def squeeze(a: te.Tensor, axis: Any = None) -> Any:
-    ones = [each for each, extent in enumerate(get_const_tuple(a.shape)) if isinstance(extent, int) and extent == 1]
-    dropped = _axes(ones if axis is None else axis, a.ndim)
-    if not set(dropped) <= set(ones):
-        raise ShapeError(f"cannot squeeze axis {axis} of {a.shape}", user_span(), "Name only axes of length 1.")
-    kept = [each for each in range(a.ndim) if each not in dropped]
-
-    def cell(*at: tir.Var) -> Any:
-        return a(*(at[kept.index(each)] if each in kept else 0 for each in range(a.ndim)))
-
-    return te.compute([a.shape[each] for each in kept], cell, "T_squeeze")
+    return _rearranged(a, squeezing(axis, get_const_tuple(a.shape)), "T_squeeze")
 
 
 def concatenate(a_tuple: Sequence[te.Tensor], axis: int = 0) -> Any:
     first, *others = a_tuple
-    (along,) = _axes(axis, first.ndim)
+    along = normalized_axis(axis, first.ndim)
     for other in others:
         gaps = [
             simplify(a - b) for each, (a, b) in enumerate(zip(first.shape, other.shape, strict=False)) if each != along
@@ -139,31 +136,22 @@ def concatenate(a_tuple: Sequence[te.Tensor], axis: int = 0) -> Any:
             raise ShapeError(f"cannot join {first.shape} and {other.shape}", user_span(), "Make the other axes agree.")
     *starts, total = accumulate((part.shape[along] for part in a_tuple), initial=tir.const(0))
 
-    def cell(*at: tir.Var) -> Any:
+    def element(*at: tir.Var) -> Any:
         value = first(*at)
         for part, start in zip(others, starts[1:], strict=True):
             value = tir.if_then_else(at[along] >= start, part(*at[:along], at[along] - start, *at[along + 1 :]), value)
         return value
 
-    return te.compute([*first.shape[:along], simplify(total), *first.shape[along + 1 :]], cell, "T_concat")
+    return te.compute([*first.shape[:along], simplify(total), *first.shape[along + 1 :]], element, "T_concat")
 
 
 def reshape(a: te.Tensor, newshape: Any) -> Any:
     shape = as_exprs(newshape)
     excess = simplify(reduce(operator.mul, shape, 1) - reduce(operator.mul, a.shape, 1))
     if isinstance(excess, tir.IntImm) and excess:
-        raise ShapeError(f"cannot reshape {a.shape} to {shape}", user_span(), "Keep the number of cells.")
-
-    def cell(*at: tir.Var) -> Any:
-        flat: Any = 0
-        for index, extent in zip(at, shape, strict=True):
-            flat = flat * extent + index
-        indices: list[Any] = []
-        for extent in a.shape[:0:-1]:
-            flat, indices = flat // extent, [flat % extent, *indices]
-        return a(*[flat, *indices][: a.ndim])
-
-    return te.compute(shape, cell, "T_reshape")
+        raise ShapeError(f"cannot reshape {a.shape} to {shape}", user_span(), "Keep the number of elements.")
+    old = get_const_tuple(a.shape)
+    return te.compute(shape, lambda *at: a(*unravel_index(flat_index(at, tuple(shape)), old)), "T_reshape")
 
 
 def matmul(a: te.Tensor, b: te.Tensor, transp_a: bool = False, transp_b: bool = False) -> Any:
@@ -196,9 +184,9 @@ def softmax(x: te.Tensor, axis: int = -1) -> Any:
 def pad(data: te.Tensor, pad_before: Any, pad_after: Any = None, pad_value: Any = 0.0, name: str = "PadInput") -> Any:
     axes = list(zip(pad_before, data.shape, pad_after or pad_before, strict=True))
 
-    def cell(*at: tir.Var) -> Any:
+    def element(*at: tir.Var) -> Any:
         indices = [index - before for index, (before, _, _) in zip(at, axes, strict=True)]
         inside = (tir.all(index >= 0, index < extent) for index, extent in zip(indices, data.shape, strict=True))
         return tir.if_then_else(tir.all(True, *inside), data(*indices), tir.cast(pad_value, data.dtype))
 
-    return te.compute([simplify(builtins.sum(parts)) for parts in axes], cell, name)
+    return te.compute([simplify(builtins.sum(parts)) for parts in axes], element, name)

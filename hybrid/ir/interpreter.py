@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hybrid.errors import HybridError, InternalError, Span, describe
+from hybrid.errors import HybridError, InternalError, Span, describe, unless_ours
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64, Number
 from hybrid.ir.operators import OPERATORS
@@ -23,7 +23,7 @@ Functions = Mapping[str, Callable[..., Any]]
 
 
 def fault_error(fault: ir.Fault, span: Span | None, value: int = 0, bound: int = 0) -> Exception:
-    return fault.error(describe(fault.message.format(value, bound), span, fault.remedy))
+    return fault.error(describe(fault.message.format(value, bound), unless_ours(span), fault.remedy))
 
 
 def call_function(call: ir.Call, values: Sequence[Any], functions: Functions) -> None:

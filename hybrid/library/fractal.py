@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from hybrid.dispatch.kernel import Kernel
 from hybrid.errors import ShapeError, user_span
+from hybrid.frontends.arrays.axes import Index
 from hybrid.frontends.script.intrinsics import grid, output_tensor
 from hybrid.library.operands import shape_of
-from hybrid.ops.loops import Index
 from hybrid.ops.operands import integers
 
 BLOCK = 16

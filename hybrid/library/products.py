@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from hybrid.dispatch.kernel import Kernel
 from hybrid.errors import CompileError, ShapeError, user_span
+from hybrid.frontends.arrays.axes import broadcast_index, picked
 from hybrid.frontends.script.intrinsics import grid, output_tensor
 from hybrid.ir.dtypes import FLOAT32, DType, promote
 from hybrid.library.fractal import Layout, arranged, layout_named, permuted
 from hybrid.library.operands import Extents, dtype_name, same, shape_of
-from hybrid.ops.loops import broadcast_index, picked
 from hybrid.ops.operands import dtype_of
 
 

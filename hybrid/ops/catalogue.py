@@ -80,7 +80,7 @@ _CLASSES = [
     _operator("Zeros", layout.zeros),
     _operator("Ones", layout.ones),
     _operator("Fill", lambda dtype, shape, value: layout.full(shape, value, dtype)),
-    _operator("Gather", indexing.gather),
+    _operator("Gather", layout.gather),
     _operator("Slice", indexing.window),
     _operator("StridedSlice", indexing.strided_slice),
     _operator("Assign", indexing.assign),
@@ -106,10 +106,10 @@ _CLASSES = [
 ]
 _FUNCTIONS: list[Any] = [
     *(formulas.pow, formulas.cast, formulas.addn, formulas.clip, formulas.gelu, formulas.elu, formulas.leaky_relu),
-    *(reductions.argmax, reductions.argmin, normalisation.softmax, normalisation.log_softmax),
+    *(normalisation.softmax, normalisation.log_softmax),
     *(products.matmul, products.bias_add, layout.zeros, layout.ones, layout.full, shape, depend),
     *(layout.reshape, layout.flatten, layout.expand_dims, layout.squeeze, layout.transpose, layout.swapaxes),
-    *(layout.broadcast_to, layout.tile, layout.concat, layout.stack, indexing.gather, indexing.strided_slice),
+    *(layout.broadcast_to, layout.tile, layout.concat, layout.stack, layout.gather, indexing.strided_slice),
     *(views.getitem, views.setitem, indexing.assign, indexing.assign_add, indexing.assign_sub),
     composites.one_hot,
 ]
@@ -152,6 +152,6 @@ _SYNONYMS = {
 }
 
 STOCK: dict[str, Any] = {each.__name__: each for each in (*_CLASSES, *_FUNCTIONS)} | {"slice": indexing.window}
-STOCK |= {each.name: each for each in formulas.BY_CLASS.values()}
-STOCK |= {each.name: each for each in reductions.BY_CLASS.values()}
+_ROWS = *formulas.BY_CLASS.values(), *reductions.BY_CLASS.values(), reductions.argmax, reductions.argmin
+STOCK |= {each.name: each for each in _ROWS}
 STOCK |= {synonym: STOCK[name] for name, synonyms in _SYNONYMS.items() for synonym in synonyms.split()}

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from hybrid.errors import ShapeError
+from hybrid.frontends.arrays.axes import normalized_axis
 from hybrid.ops import indexing, layout, products, reductions, views
 from hybrid.ops.formulas import BY_CLASS, cast
-from hybrid.ops.operands import Shape, array, axis_of, integers
+from hybrid.ops.operands import Shape, array, integers
 
 _select, _equal, _exp, _rsqrt = (BY_CLASS[name] for name in ("Select", "Equal", "Exp", "Rsqrt"))
 _sum, _mean = (reductions.BY_CLASS[name] for name in ("ReduceSum", "ReduceMean"))
@@ -16,14 +17,14 @@ _sum, _mean = (reductions.BY_CLASS[name] for name in ("ReduceSum", "ReduceMean")
 def one_hot(indices: Any, depth: int, on_value: Any = 1, off_value: Any = 0, axis: int = -1) -> Any:
     """An index that is out of range, or negative, gives only `off_value`."""
     indices = layout.expand_dims(indices, axis)
-    place, (count,) = axis_of("one_hot", axis, indices.ndim), integers("one_hot", "depth", depth)
+    place, (count,) = normalized_axis(axis, indices.ndim), integers("one_hot", "depth", depth)
     classes = np.arange(count).reshape(count, *[1] * (indices.ndim - place - 1))
     return _select(_equal(indices, *indexing.beside(indices, [classes])), on_value, off_value)
 
 
 def split(x: Any, axis: int = 0, output_num: int = 1) -> tuple[Any, ...]:
     x = array(x)
-    place = axis_of("Split", axis, x.ndim)
+    place = normalized_axis(axis, x.ndim)
     if output_num < 1 or x.shape[place] % output_num:
         problem = f"Split cannot cut an extent of {x.shape[place]} into {output_num} equal parts"
         raise ShapeError(problem, remedy="Give an output_num that divides it.")
@@ -101,7 +102,7 @@ def layer_norm_grad(
     dtype = array(x).dtype
     work = np.result_type(dtype, np.float32)
     x, dy, variance, mean, gamma = (cast(each, work) for each in (x, dy, variance, mean, gamma))
-    axes = range(axis_of("LayerNormGrad", begin_norm_axis, x.ndim), x.ndim)
+    axes = range(normalized_axis(begin_norm_axis, x.ndim), x.ndim)
     scale = _rsqrt(variance + epsilon)
     normal, pulled = (x - mean) * scale, dy * gamma
     dx = (pulled - _mean(pulled, axes, True) - normal * _mean(pulled * normal, axes, True)) * scale

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
-from hybrid.array.casting import require_same_kind
 from hybrid.array.tensor import Tensor
 from hybrid.dispatch.kernel import Kernel, LibraryKernel, kernel
 from hybrid.errors import ShapeError
+from hybrid.frontends.arrays.axes import Index, broadcast_index
+from hybrid.frontends.arrays.primitives import require_same_kind
 from hybrid.frontends.script.intrinsics import const_range, grid, output_tensor
 from hybrid.frontends.script.promotion import Scalar, ScalarType, common_type
 from hybrid.ir.dtypes import DType, promote
-from hybrid.ops.loops import Index, broadcast_index
-from hybrid.ops.operands import Array, Shape, array, axis_of, broadcast, dtype_of, integers, outline, require_broadcast
+from hybrid.ops.operands import Array, Shape, array, broadcast, dtype_of, integers, outline, require_broadcast
 
 
 class _Axis(NamedTuple):
@@ -175,7 +175,7 @@ def write(name: str, x: Any, key: Any, value: Any, sign: int = 0) -> Any:
     if not isinstance(x, Tensor | np.ndarray):
         raise ShapeError(f"{name} cannot change a {type(x).__name__}", remedy="Pass a Tensor or a Parameter.")
     if sign:
-        require_same_kind(name, _sum_dtype(name, x, value), x.dtype)
+        require_same_kind(_sum_dtype(name, x, value), x.dtype)
     if not isinstance(value, Tensor | np.ndarray):
         value = _literal(name, value, x)
     elif value is x:
@@ -209,33 +209,6 @@ def assign_add(variable: Any, value: Any) -> Any:
 
 def assign_sub(variable: Any, value: Any) -> Any:
     return write("assign_sub", variable, ..., value, sign=-1)
-
-
-@cache
-def _gatherer(axis: int) -> Kernel:
-    def gather(params: Any, indices: Any) -> Any:
-        before, after = params.shape[:axis], params.shape[axis + 1 :]
-        gathered = output_tensor(before + indices.shape + after, params.dtype)
-        for i in grid(before):
-            for j in grid(indices.shape):
-                for k in grid(after):
-                    gathered[i + j + k] = params[(*i, indices[j], *k)]
-        return gathered
-
-    return Kernel(gather)
-
-
-def gatherer(rank: int, index_dtype: Any, axis: int) -> Kernel:
-    """The kernel of a tensor and its indices."""
-    if not dtype_of("gather", index_dtype).is_integer:
-        raise ShapeError(f"gather needs integer indices, not {index_dtype}", remedy="Convert them with `astype`.")
-    return _gatherer(axis_of("gather", axis, rank))
-
-
-def gather(input_params: Any, input_indices: Any, axis: int = 0) -> Any:
-    """NumPy's `take`. An index that is out of range raises IndexError."""
-    x, indices = array(input_params), array(input_indices)
-    return gatherer(x.ndim, indices.dtype, axis)(x, *beside(x, [indices]))
 
 
 def window(x: Any, begin: Any, size: Any) -> Any:

@@ -1,29 +1,57 @@
-"""Reading an operator's arguments: tensors, dtypes, axes and shapes. Only shapes and dtypes are looked at."""
+"""What the operators share: reading arguments by MindSpore's rules, and calling the array library on them."""
 
 import operator
+import pkgutil
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hybrid.array.functions import Function, kernel_for, require_supported, setting
 from hybrid.array.tensor import Tensor
 from hybrid.errors import ShapeError
 from hybrid.ir.dtypes import FLOAT32, FLOAT64, DType, is_supported, promote
 
 Shape = tuple[int, ...]
 Array = Tensor | NDArray[Any]
+NUMBERS = (int, float, np.generic)
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    """An operator that is a row of a table. Like a function, it is pickled and copied by its name."""
+
+    name: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"hybrid.ops:{self.name}",)
+
+
+def as_array(function: Any, *operands: Any) -> Any:
+    """The form of every operator's kernel: a result of rank 0 is an array, where NumPy's is a scalar."""
+    return np.asarray(function(*operands))
+
+
+def launch(name: str, function: Function, *operands: Any, **settings: Any) -> Any:
+    return kernel_for(name, function, len(operands), as_array, **settings)(*operands)
 
 
 def array(value: Any) -> Array:
-    return value if isinstance(value, Tensor | np.ndarray) else Tensor(value)
+    if isinstance(value, Tensor):
+        return value
+    if not isinstance(value, np.ndarray):
+        return Tensor(value)
+    require_supported(value)
+    return value
 
 
 def arrays(values: Sequence[Any], keep_numbers: bool = False) -> list[Any]:
     """Operands that meet. A list of Python floats is float32, unless its values would then be widened to float64."""
-    kept = (Tensor, np.ndarray, int, float, np.generic) if keep_numbers else (Tensor, np.ndarray)
-    operands: list[Any] = [value if isinstance(value, kept) else Tensor(value) for value in values]
+    keep_numbers = keep_numbers and not all(isinstance(value, NUMBERS) for value in values)
+    operands: list[Any] = [value if keep_numbers and isinstance(value, NUMBERS) else array(value) for value in values]
     for place, value in enumerate(values):
         if operands[place] is not value and not hasattr(value, "dtype") and operands[place].dtype == np.float32:
             dtypes = (DType.of(each.dtype) for each in operands if hasattr(each, "dtype") and is_supported(each.dtype))
@@ -45,30 +73,16 @@ _known_dtype = lru_cache(maxsize=64, typed=True)(DType.of)
 
 def integers(name: str, role: str, value: Any) -> Shape:
     """From one integer or several."""
-    items = value.tolist() if isinstance(value, Tensor | np.ndarray) else value
+    items = setting(value)
     try:
         return tuple(map(operator.index, items if isinstance(items, Iterable) else (items,)))
     except TypeError:
         raise ShapeError(f"the {role} of {name} is {value!r}", remedy="Give an integer or a tuple of them.") from None
 
 
-def axes_of(name: str, axis: Any, rank: int) -> Shape:
-    """Counted from the start, in the order given."""
-    given = integers(name, "axis", axis)
-    if any(not -rank <= each < rank for each in given):
-        remedy = f"Use axes from {-rank} to {rank - 1}." if rank else "Leave the axis out."
-        raise ShapeError(f"the axis {axis} of {name} is out of range for rank {rank}", remedy=remedy)
-    axes = tuple(each % rank for each in given)
-    if len(set(axes)) < len(axes):
-        raise ShapeError(f"{name} is given an axis twice in {axis}", remedy="Name each axis once.")
-    return axes
-
-
-def axis_of(name: str, axis: Any, rank: int) -> int:
-    axes = axes_of(name, axis, rank)
-    if len(axes) != 1:
-        raise ShapeError(f"{name} works along one axis, not {axis}", remedy="Give one integer.")
-    return axes[0]
+def axes_or_all(name: str, axis: Any) -> int | Shape | None:
+    """To MindSpore, no axes mean all of them."""
+    return axis if axis is None or type(axis) is int else integers(name, "axis", axis) or None
 
 
 def broadcast(name: str, shapes: Sequence[Shape]) -> Shape:

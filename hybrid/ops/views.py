@@ -10,6 +10,7 @@ import numpy as np
 
 from hybrid.array.tensor import READER, Tensor
 from hybrid.dispatch.parts import detached
+from hybrid.frontends.arrays.axes import exchange, permutation
 from hybrid.ops import indexing, layout
 from hybrid.ops.operands import Shape, array
 from hybrid.runtime.arrays import overlap
@@ -174,12 +175,12 @@ def setitem(x: Any, key: Any, value: Any) -> Any:
 
 
 def transposed(x: Tensor, axes: Any) -> Tensor:
-    step = _Transposed(layout.permutation(x.ndim, axes))
+    step = _Transposed(permutation(axes, x.ndim))
     return _as_view(step.read(x), x, step)
 
 
 def swapped(x: Tensor, axis0: int, axis1: int) -> Tensor:
-    return transposed(x, layout.exchange(x.ndim, axis0, axis1))
+    return transposed(x, exchange(axis0, axis1, x.ndim))
 
 
 def reshaped(x: Tensor, part: Tensor) -> Tensor:

@@ -44,8 +44,7 @@ def test_a_foreign_array_is_an_operand():
 def test_numpy_sees_an_array():
     tensor = Tensor(X)
     assert np.shares_memory(np.from_dlpack(tensor), X) and not np.shares_memory(np.array(tensor), X)
-    assert np.sum(tensor) == X.sum() and np.shape(tensor) == X.shape
-    assert_array_equal(np.concatenate([tensor, np.exp(tensor)]), np.concatenate([X, np.exp(X)]))
+    assert np.median(tensor) == np.median(X) and np.shape(tensor) == X.shape
 
 
 @pytest.mark.parametrize("data", [None, "12", [[1], [2, 3]], 1j, np.ma.array([1.0]), 2**70])

@@ -77,7 +77,7 @@ def test_assign_add(value):
 def test_under_transformations(transform):
     with pytest.raises(OverflowError, match="300"):
         transform(lambda x, counts: (x * (counts + 300)).sum())(np.ones(1), np.uint8([1]))
-    with pytest.raises(TypeError, match="`/=` gives float64"):
+    with pytest.raises(TypeError, match="float64, so it cannot be put in place"):
         transform(lambda x, counts: (x * operator.itruediv(counts, 2)).sum())(np.ones(1), np.uint8([1]))
 
 

@@ -145,7 +145,7 @@ def test_gather_is_take(axis, shape, dtype):
 
 @pytest.mark.parametrize("index", [6, -7])
 def test_gather_checks_its_indices(index):
-    with pytest.raises(IndexError, match=f"index {index} is out of range for axis 1 of `params`"):
+    with pytest.raises(IndexError, match=f"index {index} is out of range for axis 1 of `x`, of length 6$"):
         gather(sample(9, 6), np.int32([0, index]), 1)
 
 

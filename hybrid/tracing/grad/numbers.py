@@ -45,7 +45,7 @@ class TrackedNumber(Tracked):
 
 
 def is_taken_as_number(array: Any, kernel: Kernel) -> bool:
-    """A stock operator has already chosen a kernel that takes it as a tensor."""
+    """Indexing has already chosen a kernel that takes it as a tensor."""
     return isinstance(array, TrackedNumber) and not str(kernel.__module__).startswith("hybrid.ops.")
 
 

@@ -1,0 +1,119 @@
+"""The array library's functions as kernels, for Tensor's methods, NumPy's protocols and `ops`.
+
+A function's operands are the kernel's arguments. Its settings, such as an axis, are compiled in. Shapes and dtypes are
+checked while compiling, so a repeated call does little more than look its kernel up.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from hybrid.errors import user_span
+from hybrid.frontends.arrays.catalogue import DEFINITIONS
+from hybrid.frontends.arrays.primitives import Unsupported, narrowed
+from hybrid.frontends.arrays.ufuncs import update
+from hybrid.frontends.script.intrinsics import OPERATOR_OF
+from hybrid.ir.dtypes import DType, is_supported
+from hybrid.runtime.operand import Operand
+
+Function = Callable[..., Any]
+
+_SETTINGS = frozenset({"axis", "ddof", "dtype", "keepdims", "ord", "reps"})
+_CHEAP_EXPONENTS = (1, 2, 3, 4, 0.5, -0.5, -1)  # those that the compiler turns into products and roots
+_DECIDE_DTYPE = {DEFINITIONS[np.where]: (1, 2), DEFINITIONS[np.take]: (0,)}  # elsewhere every operand does
+_signature = cache(inspect.signature)
+
+
+@lru_cache(maxsize=4096, typed=True)
+def kernel_for(name: str, function: Function, count: int, form: Function | None = None, **settings: Any) -> Function:
+    """The kernel that calls `function` on `count` operands, by way of a `form` such as `in_place`."""
+    from hybrid.dispatch.kernel import LibraryKernel
+
+    deciding = _DECIDE_DTYPE.get(DEFINITIONS.get(function, function), tuple(range(count)))
+    call = partial(_rounded, partial(function, **settings), settings.get("dtype"), deciding)
+    call = partial(form, call) if form else call
+
+    def unary(x: Any) -> Any:
+        return call(x)
+
+    def binary(x: Any, y: Any) -> Any:
+        return call(x, y)
+
+    def several(*x: Any) -> Any:
+        return call(*x)
+
+    kernels: dict[int, Function] = {1: unary, 2: binary}
+    return LibraryKernel(name, kernels.get(count + (form is into), several))
+
+
+# These four are written in the kernel language.
+def _rounded(function: Any, dtype: Any, deciding: Any, *operands: Any) -> Any:
+    return narrowed(function(*operands), dtype, *[operands[place] for place in deciding])
+
+
+def in_place(function: Any, *operands: Any) -> Any:
+    return update(operands[0], function(*operands))
+
+
+def into(function: Any, out: Any, *operands: Any) -> Any:
+    return update(out, function(*operands))
+
+
+def _power(x: Any, exponent: Any) -> Any:
+    return np.power(x, exponent)
+
+
+def name_of(function: Function) -> str:
+    return OPERATOR_OF.get(function) or function.__name__.lstrip("_")
+
+
+def apply(function: Function, operands: Sequence[Any], form: Function | None = None, *out: Any) -> Any:
+    """Calls a function that has no settings."""
+    if function is np.power and type(exponent := operands[1]) in (int, float) and exponent in _CHEAP_EXPONENTS:
+        return kernel_for("pow", _power, 1, form, exponent=exponent)(*out, operands[0])
+    return kernel_for(name_of(function), function, len(operands), form)(*out, *operands)
+
+
+def call(like: Any, definition: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Calls one of the library's definitions with NumPy's arguments. `like` is a Tensor among them."""
+    name, signature = name_of(definition), _signature(definition)
+    try:
+        given = signature.bind(*args, **kwargs).arguments
+    except TypeError as error:
+        remedy = f"It takes ({', '.join(signature.parameters)})."
+        raise Unsupported(f"wrong arguments for {name}: {error}", user_span(), remedy) from None
+    settings = {key: setting(given.pop(key)) for key in sorted(_SETTINGS.intersection(given))}
+    if isinstance(parts := given.get("arrays"), tuple | list):
+        operands = [tuple([operand(like, part) for part in parts])]
+    else:
+        operands = [operand(like, given.get(key)) for key in signature.parameters if key not in _SETTINGS]
+    return kernel_for(name, definition, len(operands), **settings)(*operands)
+
+
+def setting(value: Any) -> Any:
+    """In a form that can be hashed."""
+    if isinstance(value, Operand | np.ndarray):
+        value = np.asarray(value).tolist()
+    return tuple(map(setting, value)) if isinstance(value, tuple | list) else value
+
+
+def operand(like: Any, value: Any) -> Any:
+    """As NumPy takes it. A list, or another library's array, becomes a tensor `like` this one."""
+    if value is None or isinstance(value, Operand | int | float):
+        return value
+    if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
+        return like._of(value, None)
+    array = np.asarray(value) if isinstance(value, tuple | list | range) else value
+    require_supported(array)
+    return array if array is value else like._of(array, None)
+
+
+def require_supported(array: Any) -> None:
+    if not isinstance(array, np.ndarray | np.generic) or isinstance(array, np.ma.MaskedArray | np.matrix):
+        raise Unsupported(f"a {type(array).__name__} cannot be an operand", user_span(), "Give an array or a number.")
+    if not is_supported(array.dtype):
+        remedy = f"Use one of {', '.join(map(str, DType))}."
+        raise Unsupported(f"a kernel does not support the dtype {array.dtype}", user_span(), remedy)

@@ -1,0 +1,96 @@
+"""A function of the array library has NumPy's values and dtypes in a kernel and on Tensors, and works under a trace."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import hybrid
+from hybrid import Tensor, ops
+from tests.support.interpreting import interpreting
+
+X = np.random.default_rng(0).uniform(1, 4, (2, 3, 3))
+
+EXPRESSIONS = """
+x.sum(), x.prod(1), x.mean((0, 2), keepdims=True), x.sum(0, np.float64), x.sum(()), np.add.reduce(x)
+x.var(1, ddof=1), x.std(), np.linalg.norm(x, axis=-1), x.max(-1), x.argmax(1), x.argmin(), x.all(0)
+x @ x, x[0, 0] @ x, x[0].dot(x[1]), x[0, 0].dot(x[0, 1]), np.outer(x[0], x[0, 0])
+np.exp(x), np.maximum(x[0], 2), np.round(x), np.fmod(x, 2), x**2, 2**x, x / 3, divmod(x, 2)[1], +x
+np.where(x[0], x, 0), x.clip(2, 3), np.clip(x, max=x[0]), np.logical_xor(x > 2, x), np.full_like(x, 7)
+np.concatenate([x, x[:1]]), np.concatenate((x, x), None), np.stack([x, x > 2], -1), np.tile(x, (2, 1))
+x.take([2, -1], 1), np.take(x, 4), x.astype('int16'), x.copy(), np.broadcast_to(x, (2, 2, 3, 3))
+np.reshape(x, (-1, 2)), np.transpose(x), np.moveaxis(x, 0, -1), np.squeeze(np.expand_dims(x, (0, 2)), 0), np.ravel(x)
+"""
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "uint8"])
+@pytest.mark.parametrize("expressions", EXPRESSIONS.strip().splitlines())
+def test_values_and_dtypes(expressions, dtype):
+    x = X.astype(dtype)
+    expected = eval(expressions, {"np": np, "x": x})
+    with interpreting():
+        on_tensors = eval(expressions, {"np": np, "x": Tensor(x)})
+        in_kernel = hybrid.kernel(f"def f(x):\n    return {expressions}", strict=True)(x)
+    for number, (theirs, ours, inlined) in enumerate(zip(expected, on_tensors, in_kernel, strict=True)):
+        assert isinstance(ours, Tensor), number
+        for found in (ours, inlined):
+            assert (number, found.shape, found.dtype) == (number, theirs.shape, theirs.dtype)
+            assert_allclose(np.float64(found), np.float64(theirs), 4e-3 if theirs.dtype == "float16" else 1e-5)
+
+
+def test_only_ops_has_mindspores_dtypes():
+    x = Tensor(np.full(4, 2**30, "int32"))
+    with interpreting():
+        assert x.sum().item() == np.sum(x).item() == 2**32 and ops.sum(x).dtype == "int32"
+        assert (Tensor([1.0]) * [0.1]).dtype == "float64" and ops.mul(Tensor([1.0]), [0.1]).dtype == "float32"
+        assert x.sum(0, True).shape == x.max(dim=0, keep_dims=True).shape == (1,)
+
+
+def test_out_is_written_and_returned():
+    values, array = np.float32([1, 2]), np.zeros((2, 2))
+    x = Tensor(values)
+    with interpreting():
+        assert np.multiply(x, 3, out=x) is x and np.subtract(10, x, out=array) is array
+        with pytest.raises(TypeError, match="cannot be put in place"):
+            np.sqrt(x, out=np.zeros(2, int))
+    assert values.tolist() == [3, 6] and array.tolist() == [[7, 4]] * 2
+
+
+def test_what_the_library_lacks_is_left_to_numpy():
+    x, out = Tensor(X[0]), Tensor(np.zeros(3))
+    with hybrid.profile() as seen:
+        assert_array_equal(np.cumsum(x), X[0].cumsum())
+        assert_array_equal(np.cbrt(x), np.cbrt(X[0]))
+        assert_array_equal(np.multiply(x, 1j), X[0] * 1j)
+        assert_array_equal(np.round(x, 1), X[0].round(1))
+        assert_array_equal(np.reshape(x, -1, order="F"), X[0].T.ravel())
+        assert np.sum(x, where=X[0] > 2) == X[0].sum(where=X[0] > 2)
+        assert np.linalg.norm(x, 2) == np.linalg.norm(X[0], 2)
+        assert np.sum(x, 0, out=out) is out and out.tolist() == X[0].sum(0).tolist()
+    assert not seen.launches
+
+
+def test_many_tensors_are_joined_by_few_kernels():
+    rows = np.arange(140.0).reshape(70, 2)
+    with interpreting() as calls:
+        assert_array_equal(np.stack([Tensor(row) for row in rows], -1), rows.T)
+    assert len(calls) == 4
+
+
+def test_a_local_array_accumulates_under_a_trace():
+    def twice(x):
+        total = np.zeros(2)
+        for _ in range(2):
+            total += x
+        return total.sum()
+
+    traced = hybrid.jit(twice)
+    assert [traced(np.ones(2)) for _ in range(3)] == [4, 4, 4]
+    with pytest.raises(hybrid.CompileError, match="is written to an array"):
+        hybrid.grad(twice)(np.ones(2))
+
+
+def test_shapes_that_are_left_to_run_time_are_still_checked():
+    with pytest.raises(hybrid.ShapeError, match="broadcast"):
+        for first, second in ((20, 20), (30, 1), (40, 40), (41, 42)):
+            ops.logical_xor(np.zeros(first, "uint16"), np.zeros(second, "uint16"))
+    assert second == 42
