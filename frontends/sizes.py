@@ -1,17 +1,41 @@
-"""Whether a trace with symbolic sizes may stand for an exact one. Python can branch on a size, so this is checked."""
+"""A program's symbolic sizes: where their values come from, and what it becomes once they are known."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from hybrid.analysis.ranges import Ranges
 from hybrid.frontends.signature import Translation
+from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import Access, substitute, transform
+from hybrid.ir.traversal import Access, substitute, transform, variables
 from hybrid.transforms.passes.simplify import simplify, simplify_expr
 
 
+class SizeSource(NamedTuple):
+    """An axis of a buffer whose extent is `slope * size + rest`, where those two are known by then."""
+
+    size: ir.Var
+    buffer: ir.Buffer
+    axis: int
+    slope: ir.Expr
+    rest: ir.Expr
+
+
+def size_sources(buffers: Sequence[ir.Buffer], known: set[ir.Var]) -> list[SizeSource]:
+    """For the sizes that follow from the shapes, in an order in which they can be worked out."""
+    options = []
+    for buffer in buffers:
+        for axis, extent in enumerate(buffer.shape):
+            match list(variables(extent) - known):
+                case [size] if (slope := linear.slope(extent, size)) and slope != build.ZERO:
+                    options.append(SizeSource(size, buffer, axis, slope, substitute(extent, {size: build.ZERO})))
+    best = min(options, key=lambda option: not isinstance(option.slope, ir.Const), default=None)
+    return [best, *size_sources(buffers, known | {best.size})] if best else []
+
+
 def agrees(general: Translation, sizes: Sequence[int], exact: Translation) -> bool:
-    """Whether the general program, given these sizes, is the exact one."""
+    """Whether the general program, given these sizes, is the exact one. Python can branch on a size."""
     same_call = (general.input_positions, general.returns) == (exact.input_positions, exact.returns)
     return same_call and specialised(general.program, sizes) == specialised(exact.program, ())
 

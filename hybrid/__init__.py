@@ -7,8 +7,10 @@ read `__init__.pyi` instead.
 from importlib import import_module
 from typing import Any
 
+from hybrid.compat.names import module_named as _module_named
 from hybrid.errors import CompileError, DeviceError, HybridError, ScheduleError, ShapeError
 from hybrid.frontends.script.intrinsics import SUPPLIED as _SUPPLIED
+from hybrid.frontends.supplied import SUPPLIED_MODULES as _SUPPLIED_MODULES
 
 _HOMES = {
     "Cell": "hybrid.model.cell",
@@ -39,50 +41,13 @@ _HOMES = {
     "vjp": "hybrid.tracing.grad.functions",
 }
 
-__all__ = [
-    "Cell",
-    "CompileError",
-    "CustomOp",
-    "DeviceError",
-    "HybridError",
-    "Kernel",
-    "Parameter",
-    "ScheduleError",
-    "ShapeError",
-    "Tensor",
-    "UserDefined",
-    "build",
-    "classify",
-    "compat",
-    "context",
-    "get_global_func",
-    "get_num_threads",
-    "grad",
-    "gradcheck",
-    "ir_builder",
-    "jit",
-    "kernel",
-    "library",
-    "load_json",
-    "load_module",
-    "lower",
-    "nd",
-    "nn",
-    "ops",
-    "profile",
-    "register_func",
-    "save_json",
-    "script",
-    "set_num_threads",
-    "te",
-    "testing",
-    "tir",
-    "to_jax",
-    "to_torch",
-    "tune",
-    "vjp",
-]
-__all__ += sorted(_SUPPLIED)
+_MODULES = ("compat", "context", "ir_builder", "library", "nd", "nn", "ops", "te", "testing", "tir")
+
+__all__ = ["CompileError", "DeviceError", "HybridError", "ScheduleError", "ShapeError"]
+__all__ += sorted([*_HOMES, *_MODULES, *_SUPPLIED])
+
+_SUPPLIED_MODULES.update({name: _module_named(name) for name in ("akg", "tvm")})
+_SUPPLIED_MODULES.update({name: _module_named(f"tvm.{name}") for name in ("te", "tir")})
 
 
 def __getattr__(name: str) -> Any:
@@ -90,7 +55,7 @@ def __getattr__(name: str) -> Any:
         value = _SUPPLIED[name]
     elif name in _HOMES:
         value = getattr(import_module(_HOMES[name]), name)
-    elif name in __all__:
+    elif name in _MODULES:
         value = import_module(f"hybrid.{name}")
     else:
         raise AttributeError(f"module 'hybrid' has no attribute {name!r}")

@@ -1,7 +1,6 @@
 """Arrays and devices for built modules, with the spellings of `tvm.nd`."""
 
-from hybrid.compat.modules.devices import Device, cpu, cuda, device
-from hybrid.compat.modules.ndarray import NDArray, array, empty, from_dlpack
+from hybrid.compat.modules.ndarray import Device, NDArray, array, cpu, cuda, device, empty, from_dlpack
 
 gpu, context = cuda, device
 

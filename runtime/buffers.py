@@ -4,6 +4,7 @@ import ctypes
 import math
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ SMALLEST_ALIGNED = 4 << 10
 SMALLEST_REUSED = 128 << 10
 MOST_KEPT = 256 << 20  # bytes of idle blocks
 _MOST_BLOCKS = 16
+_BYTE = np.dtype(np.uint8)
 _pointer_at = ctypes.c_int64.from_address
 
 # Only the deque's atomic operations are used, so no lock is needed, in a finaliser or across a fork.
@@ -28,10 +30,6 @@ _idle: deque[Array] = deque(maxlen=_MOST_BLOCKS)
 def address(array: Array) -> int:
     """`array.ctypes.data`, in a tenth of the time."""
     return _pointer_at(id(array) + DATA).value
-
-
-def _aligned(size: int) -> Array:
-    return _fresh((size,), np.dtype(np.uint8), size)
 
 
 class Lease:
@@ -68,12 +66,11 @@ def _take(size: int) -> Array:
         pass
     finally:
         _idle.extend(reversed(passed))
-    try:
-        return _aligned(size)
-    except MemoryError:
-        passed.clear()
-        _idle.clear()
-        return _aligned(size)
+    with suppress(MemoryError):
+        return _fresh((size,), _BYTE, size)
+    passed.clear()
+    release_idle()
+    return _fresh((size,), _BYTE, size)
 
 
 def release_idle() -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from hybrid.errors import Span
 from hybrid.ir.nodes import Program
 from hybrid.planning.targets import Answers
+from hybrid.runtime import interrupts
 
 if TYPE_CHECKING:
     from hybrid.codegen.cpu import abi as cpu
@@ -53,3 +54,10 @@ class DeviceBuild(Plan):
         from hybrid.runtime.cuda.toolchain import binary
 
         return "\n\n".join(binary(kernel, self.capability).ptx for kernel in self.module.kernels)
+
+
+def generated(program: Program, general: bool = False) -> cuda.Module:
+    """The kernels of a program in block form."""
+    with interrupts.deferred():
+        from hybrid.codegen.cuda.generate import generate  # slow to import, and a warm start has no need of it
+    return generate(program, general)

@@ -5,21 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from typing import Any
 
-import numpy as np
-
 from hybrid.codegen.cpu.abi import PARAMETERS, WORD
 from hybrid.ir import nodes as ir
 from hybrid.ir.interpreter import call_function
 from hybrid.runtime.buffers import Array
+from hybrid.runtime.cuda.array import host_view, layout_of
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
-
-
-class _Memory:
-    """Bytes that NumPy can view. A view that the callee keeps also keeps their owners."""
-
-    def __init__(self, interface: dict[str, Any], owners: object) -> None:
-        self.__array_interface__, self._owners = interface, owners
 
 
 class Calls:
@@ -57,14 +49,9 @@ class Calls:
     def _view(self, window: ir.Window, addresses: Iterator[int]) -> Array:
         rank, size = len(window.shape), window.dtype.size
         first, *numbers = [ctypes.c_int64.from_address(next(addresses)).value for _ in range(1 + 2 * rank)]
-        interface = {
-            "data": (first, not window.writable),
-            "shape": tuple(numbers[:rank]),
-            "strides": tuple(size * stride for stride in numbers[rank:]),
-            "typestr": f"=u{size}",  # bfloat16 has no spelling here
-            "version": 3,
-        }
-        return np.asarray(_Memory(interface, self._owners)).view(window.dtype.numpy)
+        strides = tuple(size * stride for stride in numbers[rank:])
+        layout = layout_of(window.dtype.numpy, tuple(numbers[:rank]), strides, window.writable)
+        return host_view(layout, first, self._owners)
 
 
 _running: dict[int, Calls] = {}  # by the address of the frame

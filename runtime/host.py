@@ -70,9 +70,8 @@ def container_quota(groups: Path = Path("/proc/self/cgroup"), mount: Path = Path
             continue
         group = Path(path.lstrip("/"))
         for folder in (mount / controllers / each for each in (group, *group.parents)):
-            words = _read(folder / "cpu.max").split() or [
-                _read(folder / f"cpu.cfs_{n}_us") for n in ("quota", "period")
-            ]
+            words = _read(folder / "cpu.max").split()
+            words = words or [_read(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
             if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
                 limits.append(math.ceil(int(words[0]) / int(words[1])))
     return min(limits, default=None)
@@ -88,11 +87,8 @@ def _read(path: Path) -> str:
 def _cache_bytes(level: int) -> int:
     """One core's share of its data cache at this level, or 0 if the system does not say."""
     if sys.platform == "darwin":
-        size, sharers = (
-            _sysctl("l1dcachesize" if level == 1 else "l2cachesize"),
-            _sysctl("cpusperl2") if level == 2 else 1,
-        )
-        return size // max(sharers, 1)
+        sharers = _sysctl("cpusperl2") if level == 2 else 1
+        return _sysctl("l1dcachesize" if level == 1 else "l2cachesize") // max(sharers, 1)
     for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         size = _read(folder / "size")
         if _read(folder / "level") == str(level) and _read(folder / "type") != "Instruction" and size[:-1].isdigit():

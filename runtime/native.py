@@ -1,6 +1,5 @@
 """Generated functions become object code, and object code becomes addresses. Loading needs no numba."""
 
-import ctypes
 import gc
 import mmap
 import os
@@ -13,7 +12,6 @@ from typing import Any
 
 from llvmlite import binding
 
-from hybrid.codegen.cpu.abi import PARAMETERS
 from hybrid.codegen.function import Function
 from hybrid.errors import InternalError
 from hybrid.runtime import interrupts
@@ -50,10 +48,6 @@ def _require_room(size: int) -> None:
         raise MemoryError(f"compiling or loading a kernel needs {size >> 20} MiB of free memory") from None
 
 
-# ctypes releases the GIL for the length of the call.
-_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(PARAMETERS))
-
-
 def _new_target_machine() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
@@ -76,19 +70,23 @@ def _lowered(function: Function, number: int) -> str:
     with interrupts.deferred():  # numba makes LLVM objects of its own as it lowers
         from hybrid.runtime import numba_bridge  # slow to import, and not needed for code that is already compiled
 
-        with _blamed_on(function):
+        with blamed_on(function):
             return numba_bridge.lower(function, _symbol(number), target().features)
 
 
 @contextmanager
-def _blamed_on(function: Function) -> Iterator[None]:
+def blamed_on(function: Function) -> Iterator[None]:
     try:
         yield
     except MemoryError:
         raise
     except Exception as error:
-        problem = f"the code generated for {function.name} did not compile: {textwrap.shorten(str(error), 400)}"
-        raise InternalError(problem, remedy="This is a bug in hybrid. Please report it with the kernel.") from None
+        raise miscompiled(function, str(error)) from None
+
+
+def miscompiled(function: Function, details: str) -> InternalError:
+    problem = f"the code generated for {function.name} did not compile: {textwrap.shorten(details, 600)}"
+    return InternalError(problem, remedy="This is a bug in hybrid. Please report it with the kernel.")
 
 
 @contextmanager
@@ -98,7 +96,7 @@ def _linked(functions: Sequence[Function]) -> Iterator[Any]:
     with interrupts.deferred(), binding.create_context() as context, binding.parse_assembly("", context) as module:
         module.triple = target().triple
         for function, text in zip(functions, texts, strict=True):
-            with _blamed_on(function):
+            with blamed_on(function):
                 module.link_in(binding.parse_assembly(text, context))
         yield module
 
@@ -145,6 +143,3 @@ class Library:
             self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
             self.addresses: list[int] = [self._engine.get_function_address(_symbol(number)) for number in range(count)]
-
-    def entry(self, number: int) -> Any:
-        return _ENTRY(self.addresses[number])

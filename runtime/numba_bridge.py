@@ -10,17 +10,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import (
-    codegen,
-    compiler,
-    compiler_lock,
-    compiler_machinery,
-    cpu,
-    imputils,
-    typed_passes,
-    typing,
-    untyped_passes,
-)
+from numba.core import codegen, compiler, cpu, imputils, typed_passes, typing, untyped_passes
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.compiler_machinery import PassManager
 from numba.core.typing import builtins as declarations
 from numba.cpython import builtins, iterators, numbers, rangeobj, tupleobj  # noqa: F401 (they register themselves)
 from numba.extending import models, register_model
@@ -128,7 +120,7 @@ class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]
 
 class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
     def define_pipelines(self) -> list[Any]:
-        passes = compiler_machinery.PassManager("hybrid")
+        passes = PassManager("hybrid")
         for step in (
             untyped_passes.TranslateByteCode,
             untyped_passes.FixupArgs,
@@ -148,7 +140,7 @@ def lower(function: Function, symbol: str, features: frozenset[str]) -> str:
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
     flags.error_model = "numpy"
     arguments = (types.int64,) * len(PARAMETERS)
-    with compiler_lock.global_compiler_lock:
+    with global_compiler_lock:
         namespace = {name: _IntrinsicType(wanted, features) for name, wanted in function.intrinsics.items()}
         exec(compile(function.source, "<hybrid>", "exec"), namespace)
         library = _Library(_TARGET.codegen(), symbol)

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Mapping
 from types import ModuleType
 
+from hybrid.codegen.cpu.abi import PARAMETERS
 from hybrid.codegen.function import Function, Intrinsic
 from hybrid.errors import HybridError
 from hybrid.runtime import host, native, store
@@ -51,9 +52,8 @@ class Pool:
         library = _library()
         self.threads, self.launch = threads, library.addresses[0]
         # Never freed: a worker may still be looking at it while the interpreter shuts down.
-        self.address: int = (
-            -(-_LIBC.calloc(1, layout.UNCLAIMED + layout.LINE * (threads + 1)) // layout.LINE) * layout.LINE
-        )
+        start: int = _LIBC.calloc(1, layout.UNCLAIMED + layout.LINE * (threads + 1))
+        self.address = start + -start % layout.LINE
         self._set(layout.THREADS, threads)
         self._set(layout.DRAIN, library.addresses[1])
         self._set(layout.SLEEP, library.addresses[3])
@@ -64,9 +64,7 @@ class Pool:
         _LIBC.pthread_cond_init(self._condition, None)
         for worker in range(1, threads):
             try:
-                threading.Thread(
-                    target=_work, args=(library, self.address, worker), name=f"hybrid-{worker}", daemon=True
-                ).start()
+                threading.Thread(None, _work, f"hybrid-{worker}", (library, self.address, worker), daemon=True).start()
             except RuntimeError:
                 break  # the system allows no more; the threads that there are take every chunk
 
@@ -82,7 +80,8 @@ class Pool:
 
 
 def _work(library: native.Library, pool: int, worker: int) -> None:
-    library.entry(2)(pool, worker, 0, 0, 0)
+    """ctypes releases the GIL for the length of the call."""
+    ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(PARAMETERS))(library.addresses[2])(pool, worker, 0, 0, 0)
 
 
 _pool: Pool | None = None

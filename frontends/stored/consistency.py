@@ -3,12 +3,20 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from hybrid.errors import CompileError
-from hybrid.frontends.te import operations as ops
-from hybrid.frontends.te.intrinsic import TensorComputeOp, TensorIntrin, size_variables
-from hybrid.frontends.te.relations import Split, products, sources
+from hybrid.frontends.te.intrinsic import TensorComputeOp, TensorIntrin, scalars_of
 from hybrid.frontends.te.schedule import Schedule
-from hybrid.frontends.te.stage import AttachType, IterVarAttr, Stage
-from hybrid.frontends.te.tensor import BaseComputeOp, ComputeOp, Operation, PlaceholderOp, Tensor, outermost_reductions
+from hybrid.frontends.te.stage import AttachType, IterVarAttr, Split, Stage, products, sources
+from hybrid.frontends.te.tensor import (
+    BaseComputeOp,
+    ComputeOp,
+    ExternOp,
+    HybridOp,
+    Operation,
+    PlaceholderOp,
+    ScanOp,
+    Tensor,
+    outermost_reductions,
+)
 from hybrid.frontends.tir import expr as tir
 from hybrid.frontends.tir import stmt as st
 from hybrid.frontends.tir.buffer import Buffer, BufferLoad, BufferStore, ProducerLoad, ProducerStore
@@ -47,7 +55,7 @@ def _alike(first: Sequence[Tensor | Buffer], second: Sequence[Tensor | Buffer]) 
 
 
 def _rules(node: Node) -> _Rules:
-    if "dtype" in node.FIELDS:
+    if "dtype" in vars(node):
         yield _is_dtype(vars(node)["dtype"]), "the dtype is unknown"
     match node:
         case IntImm() | tir.FloatImm():
@@ -55,10 +63,9 @@ def _rules(node: Node) -> _Rules:
             yield is_number, "the dtype does not suit the value"
         case tir.BinaryOpExpr():
             yield isinstance(node, tir.CmpExpr) <= node.dtype.startswith("bool"), "a comparison is not a bool"
-        case ProducerLoad(producer=target) | ProducerStore(producer=target):
+        case ProducerLoad() | ProducerStore() | BufferLoad() | BufferStore():
+            target = node.buffer if isinstance(node, BufferLoad | BufferStore) else node.producer
             yield len(node.indices) == len(target.shape), "the indices do not match the rank"
-        case BufferLoad(buffer=buffer) | BufferStore(buffer=buffer):
-            yield len(node.indices) == len(buffer.shape), "the indices do not match the rank"
         case st.MatchBuffer():
             yield len(node.starts) == len(node.source.shape), "the indices do not match the rank"
         case Buffer():
@@ -99,10 +106,8 @@ def _operation(op: Operation) -> _Rules:
         case PlaceholderOp():
             yield op.num_outputs == 1, "there is not exactly one output"
         case ComputeOp():
-            yield (
-                [each.dtype for each in op.body] == [each.dtype for each in op.outputs],
-                "the body is not the outputs'",
-            )
+            dtypes = [each.dtype for each in op.body]
+            yield dtypes == [each.dtype for each in op.outputs], "the body is not the outputs'"
             groups = outermost_reductions(op.body)
             yield _same(op.reduce_axis, groups[0][0].axis if len(groups) == 1 else ()), "the axes are not the body's"
         case TensorComputeOp():
@@ -110,25 +115,19 @@ def _operation(op: Operation) -> _Rules:
             yield 0 <= op.schedulable_ndim <= len(op.axis), "it schedules axes that it lacks"
             yield (len(op.inputs), op.num_outputs) == (len(intrin.inputs), intrin.op.num_outputs), "a tensor is missing"
             yield [tensor.ndim for tensor in op.inputs] == list(map(len, op.starts)), "a slice does not match its rank"
-            yield (
-                len(op.scalar_inputs) == len(intrin.scalar_params) + len(size_variables(intrin)),
-                "a scalar is missing",
-            )
+            yield len(op.scalar_inputs) == len(scalars_of(intrin)), "a scalar is missing"
             yield not op.reduce_axis or intrin.reduce_update is not None, "the intrinsic cannot continue a reduction"
-        case ops.ScanOp():
+        case ScanOp():
             yield _ranged([op.scan_axis], IterVar.Ordered), "the axis is not a scan's"
             parts = (op.init, op.update, op.state_placeholder)
             ranks = {tuple(tensor.ndim for tensor in part) for part in parts}  # a row is cast when it is stored
             yield len(ranks) == 1 and _alike(parts[2], op.outputs), "the inits, updates and states do not match"
-            yield (
-                all(isinstance(state.op, PlaceholderOp) and state.ndim for state in parts[2]),
-                "a state is invalid",
-            )
-        case ops.ExternOp():
+            yield all(isinstance(state.op, PlaceholderOp) and state.ndim for state in parts[2]), "a state is invalid"
+        case ExternOp():
             yield len(op.inputs) == len(op.input_placeholders), "the buffers do not match the inputs"
             yield _alike(op.outputs, op.output_placeholders), "the buffers do not match the outputs"
-    if isinstance(op, ops.HybridOp):
-        made = ops.HybridOp("", "", None, (), (), (), op.code)
+    if isinstance(op, HybridOp):
+        made = HybridOp("", (), (), (), op.code, op.strict)
         is_same = _same((axis.var for axis in op.axis), (axis.var for axis in made.axis))
         yield is_same and _ranged(op.axis, IterVar.DataPar), "the axes are not the body's loops"
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from hybrid.errors import Span, user_span
@@ -118,17 +119,13 @@ class _Reader:
             case [("list" | "tuple" as kind, list(items))]:
                 return (list if kind == "list" else tuple)(self._value(items, place))
             case [("float", str(digits))]:
-                return self._converted(float, digits, place)
+                with suppress(ValueError):
+                    return float(digits)
             case [("dict", list(pairs))] if all(isinstance(pair, list) for pair in pairs):
-                return self._converted(dict, self._value(pairs, place), place)
+                items = self._value(pairs, place)
+                with suppress(TypeError, ValueError):
+                    return dict(items)
         raise _damaged(f"{place} cannot be {_excerpt(stored)}")
-
-    @staticmethod
-    def _converted(kind: type, value: object, place: str) -> Any:
-        try:
-            return kind(value)
-        except (TypeError, ValueError):
-            raise _damaged(f"{place} is not a {kind.__name__}") from None
 
 
 def _excerpt(stored: object) -> str:

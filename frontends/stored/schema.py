@@ -6,12 +6,10 @@ Files in this format must open in every later release. To change a row, add a fo
 from types import NoneType
 from typing import Any
 
-from hybrid.frontends.te import operations as ops
 from hybrid.frontends.te.intrinsic import TensorComputeOp, TensorIntrin
-from hybrid.frontends.te.relations import Fuse, Singleton, Split
 from hybrid.frontends.te.schedule import Schedule
-from hybrid.frontends.te.stage import IterVarAttr, Stage
-from hybrid.frontends.te.tensor import ComputeOp, Operation, PlaceholderOp, Tensor
+from hybrid.frontends.te.stage import Fuse, IterVarAttr, Relation, Singleton, Split, Stage
+from hybrid.frontends.te.tensor import ComputeOp, ExternOp, HybridOp, Operation, PlaceholderOp, ScanOp, Tensor
 from hybrid.frontends.tir import expr as tir
 from hybrid.frontends.tir import stmt as st
 from hybrid.frontends.tir.buffer import Buffer, BufferLoad, BufferStore, Load, ProducerLoad, ProducerStore, Store
@@ -36,13 +34,8 @@ _LANES, _ITER_TYPES = range(1, 2**16), range(9)
 # An operation owns its tensors: it stores the shape and dtype of each, and a stored Tensor only picks one of them.
 _OPERATION = {"name": str, "tag": str, "attrs": _NOTES, "outputs": [{str: ([PrimExpr], str)}]}
 _COMPUTE = {**_OPERATION, "axis": [IterVar], "reduce_axis": [IterVar]}
-_EXTERN = {
-    **_OPERATION,
-    "inputs": [Tensor],
-    "input_placeholders": [Buffer],
-    "output_placeholders": [Buffer],
-    "code": Stmt,
-}
+_PLACEHOLDERS = {"input_placeholders": [Buffer], "output_placeholders": [Buffer]}
+_EXTERN = {**_OPERATION, "inputs": [Tensor], **_PLACEHOLDERS, "code": Stmt}
 
 SCHEMA: dict[str, tuple[type[Node], dict[str, Kind]]] = {
     "PrimType": (PrimType, {"dtype": str}),
@@ -54,23 +47,7 @@ SCHEMA: dict[str, tuple[type[Node], dict[str, Kind]]] = {
     "StringImm": (tir.StringImm, {"value": str}),
     "Cast": (tir.Cast, _UNARY),
     "ImplicitCast": (tir.ImplicitCast, _UNARY),
-    "Add": (tir.Add, _BINARY),
-    "Sub": (tir.Sub, _BINARY),
-    "Mul": (tir.Mul, _BINARY),
-    "Min": (tir.Min, _BINARY),
-    "Max": (tir.Max, _BINARY),
-    "Div": (tir.Div, _BINARY),
-    "Mod": (tir.Mod, _BINARY),
-    "FloorDiv": (tir.FloorDiv, _BINARY),
-    "FloorMod": (tir.FloorMod, _BINARY),
-    "EQ": (tir.EQ, _BINARY),
-    "NE": (tir.NE, _BINARY),
-    "LT": (tir.LT, _BINARY),
-    "LE": (tir.LE, _BINARY),
-    "GT": (tir.GT, _BINARY),
-    "GE": (tir.GE, _BINARY),
-    "And": (tir.And, _BINARY),
-    "Or": (tir.Or, _BINARY),
+    **{node.__name__: (node, _BINARY) for node in tir.BINARY},
     "Not": (tir.Not, {"dtype": str, "a": PrimExpr}),
     "Select": (tir.Select, {"dtype": str, "condition": PrimExpr, "true_value": PrimExpr, "false_value": PrimExpr}),
     "Let": (tir.Let, {"dtype": str, "var": Var, "value": PrimExpr, "body": PrimExpr}),
@@ -84,10 +61,7 @@ SCHEMA: dict[str, tuple[type[Node], dict[str, Kind]]] = {
     "Load": (Load, {"dtype": str, "buffer_var": Var, "index": PrimExpr, "predicate": PrimExpr}),
     "Range": (tir.Range, {"min": PrimExpr, "extent": PrimExpr}),
     "IterVar": (IterVar, {"dom": (tir.Range, NoneType), "var": Var, "iter_type": _ITER_TYPES, "thread_tag": str}),
-    "CommReducer": (
-        CommReducer,
-        {"lhs": [Var], "rhs": [Var], "result": [PrimExpr], "identity_element": [PrimExpr]},
-    ),
+    "CommReducer": (CommReducer, {"lhs": [Var], "rhs": [Var], "result": [PrimExpr], "identity_element": [PrimExpr]}),
     "Reduce": (
         Reduce,
         {"dtype": str, "combiner": CommReducer, "source": [PrimExpr], "axis": [IterVar]}
@@ -139,12 +113,12 @@ SCHEMA: dict[str, tuple[type[Node], dict[str, Kind]]] = {
         | {"starts": [[PrimExpr]], "scalar_inputs": [PrimExpr]},
     ),
     "ScanOp": (
-        ops.ScanOp,
+        ScanOp,
         {**_OPERATION, "scan_axis": IterVar, "init": [Tensor], "update": [Tensor]}
         | {"state_placeholder": [Tensor], "inputs": [Tensor]},
     ),
-    "ExternOp": (ops.ExternOp, _EXTERN),
-    "HybridOp": (ops.HybridOp, {**_EXTERN, "axis": [IterVar], "strict": bool}),
+    "ExternOp": (ExternOp, _EXTERN),
+    "HybridOp": (HybridOp, {**_EXTERN, "axis": [IterVar], "strict": bool}),
     "TensorIntrin": (
         TensorIntrin,
         {"name": str, "op": ComputeOp, "inputs": [Tensor], "buffers": [Buffer], "scalar_params": [Var]}
@@ -164,7 +138,7 @@ SCHEMA: dict[str, tuple[type[Node], dict[str, Kind]]] = {
     "Stage": (
         Stage,
         {"op": Operation, "origin_op": Operation, "all_iter_vars": [IterVar], "leaf_iter_vars": [IterVar]}
-        | {"relations": [(Split, Fuse, Singleton)], "iter_var_attrs": {IterVar: IterVarAttr}}
+        | {"relations": [Relation], "iter_var_attrs": {IterVar: IterVarAttr}}
         | {"attach_type": int, "attach_stage": (Stage, NoneType), "attach_ivar": _MAYBE_AXIS, "scope": str}
         | {"store_predicate": _MAYBE_EXPR, "is_output": bool, "group": (Stage, NoneType)},
     ),

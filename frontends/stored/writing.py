@@ -15,6 +15,7 @@ import numpy as np
 from hybrid.errors import Span, user_span
 from hybrid.frontends.stored.schema import FORMAT, LINKS, SCHEMA, VERSION, fits
 from hybrid.frontends.te.tensor import Operation, TensorSlice
+from hybrid.frontends.tir.functor import post_order
 from hybrid.frontends.tir.node import Array, Node, StorageError, unsupported
 
 _NAMES = {cls: name for name, (cls, _) in SCHEMA.items()}
@@ -31,9 +32,8 @@ def write(root: object) -> tuple[str, list[Node]]:
     try:
         root = _plain(root)
     except RecursionError:
-        raise StorageError(
-            "cannot save a list or a dict that holds itself, or is nested so deep", user_span()
-        ) from None
+        problem = "cannot save a list or a dict that holds itself, or is nested so deep"
+        raise StorageError(problem, user_span()) from None
     nodes, fields = _ordered(root)
     rows = {id(node): row for row, node in enumerate(nodes)}
     spans: dict[Span, int] = {}
@@ -49,21 +49,15 @@ def write(root: object) -> tuple[str, list[Node]]:
 
 def _ordered(root: object) -> tuple[list[Node], dict[int, dict[str, Any]]]:
     """Each node after those that it holds, and the fields of each."""
-    nodes: list[Node] = []
     fields: dict[int, dict[str, Any]] = {}
     starts = list(_nodes_in(root))
-    for start in starts:
-        pending = [(start, False)]
-        while pending:
-            node, is_entered = pending.pop()
-            if is_entered:
-                nodes.append(node)
-            elif id(node) not in fields:
-                held = fields[id(node)] = _fields(node)
-                starts += _nodes_in([value for name, value in held.items() if name in LINKS])
-                children = list(_nodes_in([value for name, value in held.items() if name not in LINKS]))
-                pending += [(node, True), *((child, False) for child in reversed(children))]
-    return nodes, fields
+
+    def held(node: Node) -> Iterator[Node]:
+        own = fields[id(node)] = _fields(node)
+        starts.extend(_nodes_in([value for name, value in own.items() if name in LINKS]))
+        return _nodes_in([value for name, value in own.items() if name not in LINKS])
+
+    return list(post_order(starts, held)), fields
 
 
 def _fields(node: Node) -> dict[str, Any]:

@@ -6,28 +6,15 @@ from functools import reduce
 from typing import Any
 
 from hybrid.errors import Span
+from hybrid.frontends.te.intrinsic import TensorComputeOp, TensorIntrin, scalars_of
 from hybrid.frontends.te.tensor import ComputeOp, outermost_reductions
+from hybrid.frontends.tir import expr as tir
 from hybrid.frontends.tir import functor
 from hybrid.frontends.tir.buffer import Buffer, BufferLoad, BufferStore, ProducerLoad
-from hybrid.frontends.tir.expr import (
-    Call,
-    Cast,
-    IntImm,
-    IterVar,
-    PrimExpr,
-    Range,
-    Select,
-    Var,
-    as_expr,
-    cast,
-    const,
-    logical_and,
-    logical_not,
-    logical_or,
-)
+from hybrid.frontends.tir.expr import IterVar, PrimExpr, Var, cast, const
 from hybrid.frontends.tir.node import Array, Node, Stmt
 from hybrid.frontends.tir.reducers import CommReducer, Reduce
-from hybrid.frontends.tir.stmt import Allocate, For, ForKind, IfThenElse, LetStmt, as_stmt, stmt_seq
+from hybrid.frontends.tir.stmt import Allocate, For, ForKind, IfThenElse, LetStmt, MatchBuffer, as_stmt, stmt_seq
 
 _Element = Callable[[int], BufferLoad]  # where each of a reduction's values is kept
 
@@ -60,7 +47,7 @@ def once(induction_var: Var, body: Stmt, span: Span | None) -> Stmt:
 
 
 def _when(condition: PrimExpr, body: Stmt) -> Stmt:
-    return body if isinstance(condition, IntImm) and condition.value else IfThenElse(condition, body)
+    return body if tir.is_true(condition) else IfThenElse(condition, body)
 
 
 def _store(element: BufferLoad, value: PrimExpr) -> Stmt:
@@ -103,12 +90,7 @@ def compute_nest(
         return stmt_seq(*(_when(wanted, _store(element(index), value)) for index, value in enumerate(values)))
 
     whole = plain_reduction(op)
-    if (
-        whole is not None
-        and isinstance(wanted, IntImm)
-        and wanted.value
-        and (in_place or strict or widened(whole) is whole)
-    ):
+    if whole is not None and tir.is_true(wanted) and (in_place or strict or widened(whole) is whole):
         body = _reduction(whole, element, loops)
     else:
         body = _with_values(op.body, stores, loops if op.reduce_axis else None, strict)
@@ -171,12 +153,12 @@ def _with_values(
     for group in groups:
         reduction = group[0] if strict else widened(group[0])
         own = [Buffer((), term.dtype, "total", span=reduction.span) for term in reduction.source]
-        reduction = reduction.replace(condition=logical_and(_reached(values, group, results), reduction.condition))
+        reduction = reduction.replace(condition=tir.logical_and(_reached(values, group, results), reduction.condition))
         work.append(_reduction(reduction, lambda index: BufferLoad(own[index], (), reduction.span), loops))  # noqa: B023
         scalars += own
         for member in group:
             results[id(member)] = BufferLoad(own[member.value_index], (), member.span)
-    body = stmt_seq(*work, use([functor.replaced(value, results) for value in values]))
+    body = stmt_seq(*work, use([functor.rewrite(value, done=dict(results)) for value in values]))
     for scalar in reversed(scalars):
         body = Allocate.of(scalar, body, zeroed=False)
     return body
@@ -185,51 +167,40 @@ def _with_values(
 def _reached(values: Sequence[Node], group: list[Reduce], results: dict[int, PrimExpr]) -> PrimExpr:
     """Whether evaluating the values needs this reduction. One in an arm that is not taken must not read anything."""
     reached = {id(member): const(True) for member in group}
-    for node in (node for value in values for node in functor.walk(value) if id(node) not in reached):
+    for node in (node for node in functor.walk(*values) if id(node) not in reached):
         needs = [] if isinstance(node, Reduce) else [reached[id(part)] for part in functor.children(node)]
-        if (test := _test_of(node)) is not None and _is_never(needs[0]) and not all(map(_is_never, needs)):
-            taken = functor.replaced(test, results)
-            needs = [logical_and(taken, needs[1]), logical_and(logical_not(taken), needs[2])]
-        reached[id(node)] = reduce(logical_or, needs, const(False))
-    return reduce(logical_or, (reached[id(value)] for value in values))
+        if (
+            (test := _test_of(node)) is not None
+            and tir.equals(needs[0], 0)
+            and not all(tir.equals(n, 0) for n in needs)
+        ):
+            taken = functor.rewrite(test, done=dict(results))
+            needs = [tir.logical_and(taken, needs[1]), tir.logical_and(tir.logical_not(taken), needs[2])]
+        reached[id(node)] = reduce(tir.logical_or, needs, const(False))
+    return reduce(tir.logical_or, (reached[id(value)] for value in values))
 
 
 def _test_of(node: Node) -> PrimExpr | None:
-    if isinstance(node, Call) and node.name == "if_then_else":
-        return as_expr(node.args[0])
-    return node.condition if isinstance(node, Select) else None
+    if isinstance(node, tir.Call) and node.name == "if_then_else":
+        return tir.as_expr(node.args[0])
+    return node.condition if isinstance(node, tir.Select) else None
 
 
-def _is_never(condition: PrimExpr) -> bool:
-    return isinstance(condition, IntImm) and not condition.value
-
-
-def substituted(trees: Iterable[PrimExpr], values: Mapping[Var, PrimExpr]) -> list[PrimExpr]:
+def substituted(trees: Sequence[PrimExpr], values: Mapping[Var, PrimExpr]) -> list[PrimExpr]:
     """With variables replaced, also in a reduction's ranges and combiner. What the trees share stays shared."""
-    done: dict[int, tuple[Node, Any]] = {}
-
-    def axis(old: IterVar) -> Any:
-        if id(old) not in done:
-            bounds = [old.dom.min, old.dom.extent]
-            new = [visit(bound) for bound in bounds]
-            is_same = all(a is b for a, b in zip(bounds, new, strict=True))
-            done[id(old)] = old, old if is_same else old.replace(dom=Range.from_min_extent(*new))
-        return done[id(old)][1]
-
-    def combiner(old: CommReducer) -> Any:
-        if id(old) not in done:
-            results, identities = (Array(map(visit, part)) for part in (old.result, old.identity_element))
-            done[id(old)] = old, old.replace(result=results, identity_element=identities)
-        return done[id(old)][1]
+    done: dict[int, Any] = {}
 
     def visit(tree: Node) -> Any:
-        for node in functor.walk(tree):
-            if id(node) not in done:
-                rebuilt = functor.map_children(node, lambda child: done[id(child)][1])
-                if isinstance(rebuilt, Reduce):
-                    rebuilt = rebuilt.replace(axis=Array(map(axis, rebuilt.axis)), combiner=combiner(rebuilt.combiner))
-                done[id(node)] = node, values.get(node, node) if isinstance(node, Var) else rebuilt
-        return done[id(tree)][1]
+        return functor.rewrite(tree, change, done)
+
+    def axis(old: IterVar) -> Any:
+        dom = functor.map_children(old.dom, visit)
+        return done.setdefault(id(old), old if dom is old.dom else old.replace(dom=dom))
+
+    def change(node: Node) -> Node | None:
+        if isinstance(node, Reduce):
+            return node.replace(axis=Array(map(axis, node.axis)), combiner=visit(node.combiner))
+        return values.get(node) if isinstance(node, Var) else None
 
     return [visit(tree) for tree in trees]
 
@@ -252,7 +223,7 @@ def widened(reduction: Reduce) -> Reduce:
     def retyped(node: Node) -> Node | None:
         if isinstance(node, Var):
             return operands.get(node)
-        if isinstance(node, PrimExpr) and functor.children(node) and not isinstance(node, Cast):
+        if isinstance(node, PrimExpr) and functor.children(node) and not isinstance(node, tir.Cast):
             return node.replace(dtype=accumulator_type(node.dtype))
         return None
 
@@ -261,3 +232,44 @@ def widened(reduction: Reduce) -> Reduce:
     combiner = CommReducer(lhs, rhs, results, wide(old.identity_element))
     dtype = accumulator_type(reduction.dtype)
     return reduction.replace(dtype=dtype, combiner=combiner, source=wide(reduction.source), init=wide(reduction.init))
+
+
+def declared_nest(intrin: TensorIntrin, starts: bool = False) -> Stmt:
+    """The perfect nest that does the intrinsic's work, or that starts its reduction."""
+    op, reduction = intrin.op, plain_reduction(intrin.op)
+    buffers = dict(zip([*intrin.inputs, *op.outputs], intrin.buffers, strict=True))
+
+    def element(index: int) -> BufferLoad:
+        return BufferLoad(buffers[op.outputs[index]], op.axis, op.span)
+
+    def load(node: Node) -> Node | None:
+        return BufferLoad(buffers[node.producer], node.indices, node.span) if isinstance(node, ProducerLoad) else None
+
+    if reduction is None:
+        body = stmt_seq(*(BufferStore(element(index).buffer, value, op.axis) for index, value in enumerate(op.body)))
+    else:
+        body = start_of(reduction, element) if starts else step_of(reduction, element)
+    nest = Loops(Var("pattern")).over(op.axis if starts else op.root_axes, body, op.span)
+    return stmt_seq(functor.rewrite(nest, load))
+
+
+def intrinsic_nest(op: TensorComputeOp, sources: Sequence[Buffer], loops: Loops, declared: bool) -> Stmt:
+    """With `declared` it has the intrinsic's own loops, which can be analysed, and the code replaces them later."""
+    intrin, indexed = op.intrin, op.axis[: op.schedulable_ndim]
+    corner = [*(axis.var for axis in indexed), *[0] * (len(op.axis) - len(indexed))]
+    scalars = dict(zip(scalars_of(intrin), op.scalar_inputs, strict=True))
+    boxes = list(zip(intrin.buffers, sources, [*op.starts, *[corner] * op.num_outputs], strict=True))
+
+    def on_boxes(induction_var: Var, code: Stmt | None, starts: bool) -> Stmt:
+        code = declared_nest(intrin, starts) if declared or code is None else code
+        for own, source, first in boxes[len(op.inputs) :] if starts else boxes:
+            code = MatchBuffer(own, source, first, code, op.span)
+        return once(induction_var, functor.substitute(code, scalars), op.span)
+
+    loops.call = Var("intrinsic")
+    work = on_boxes(loops.call, intrin.reduce_update if op.reduce_axis else intrin.body, starts=False)
+    body = loops.over(op.reduce_axis, work, op.span)
+    if op.reduce_axis or (declared and intrin.op.reduce_axis):
+        loops.start = Var("init")
+        body = stmt_seq(on_boxes(loops.start, intrin.reduce_init, starts=True), body)
+    return loops.around(loops.over(indexed, body, op.span), op.span)

@@ -5,14 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hybrid.errors import CompileError, ShapeError, user_span
-from hybrid.frontends.te.intrinsic import IntrinsicCall
-from hybrid.frontends.te.operations import ExternOp, ScanOp
-from hybrid.frontends.te.tensor import Attrs, ComputeOp, Operation, PlaceholderOp, Tensor, tagged
+from hybrid.frontends.te.intrinsic import IntrinsicCall, TensorComputeOp
+from hybrid.frontends.te.tensor import Attrs, ComputeOp, ExternOp, Operation, PlaceholderOp, ScanOp, Tensor, tagged
 from hybrid.frontends.tir.buffer import Buffer, as_shape
 from hybrid.frontends.tir.datatypes import spelled
-from hybrid.frontends.tir.expr import IntImm, IterVar, PrimExpr, Range, SizeVar, Var, as_expr
+from hybrid.frontends.tir.expr import IntImm, IterVar, PrimExpr, Range, SizeVar, Var, as_expr, differ
+from hybrid.frontends.tir.node import listed
 from hybrid.frontends.tir.reducers import is_widened_by_literals
 from hybrid.frontends.tir.stmt import as_stmt
+
+__all__ = ["compute", "extern", "placeholder", "reduce_axis", "scan", "size_var", "thread_axis", "var"]
 
 
 def var(name: str = "tindex", dtype: object = "int32", span: object = None) -> Var:
@@ -59,7 +61,7 @@ def compute(
     axes = [IterVar((0, n), each, IterVar.DataPar) for n, each in zip(extents, [*names, *unnamed], strict=False)]
     body = fcompute(*(axis.var for axis in axes[: len(names)])) if len(names) <= len(extents) else None
     if isinstance(body, IntrinsicCall):
-        return _results(body.as_operation(name, tagged(tag), axes, len(names)), tuple)
+        return _results(TensorComputeOp(name, tagged(tag), axes, len(names), body), tuple)
     if len(names) != len(extents):
         problem = f"`{name}` has rank {len(extents)}, but its function takes {len(names)} indices"
         raise CompileError(problem, user_span(), "Give it one parameter for each axis, or `*indices`.")
@@ -76,15 +78,11 @@ def _index_names(function: Callable[..., Any], rank: int, more: Sequence[str] | 
     return names
 
 
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
-
-
 def _tensors(value: Any, role: str) -> list[Tensor]:
-    for item in _listed(value):
+    for item in listed(value):
         if not isinstance(item, Tensor):
             raise CompileError(f"{role} holds a {type(item).__name__}", user_span(), "Give only `te` tensors.")
-    return _listed(value)
+    return listed(value)
 
 
 def scan(
@@ -109,7 +107,7 @@ def scan(
         rows = (firsts[0].shape[:1], states[0].shape[:1], states[0].shape[:1])
         for tensor, count in zip((first, step, state), rows, strict=True):
             wanted = (*count, *state.shape[1:])
-            if not _can_fill(tensor, state) or tensor.ndim != state.ndim or any(map(_differ, tensor.shape, wanted)):
+            if not _can_fill(tensor, state) or tensor.ndim != state.ndim or any(map(differ, tensor.shape, wanted)):
                 problem = f"`{tensor.name}` is {tensor.dtype} {tensor.shape!r}, not {state.dtype} {list(wanted)!r}"
                 raise ShapeError(problem, user_span(), "Only the number of rows of `init` may differ from the state's.")
     axis = IterVar(Range(firsts[0].shape[0], states[0].shape[0]), f"{name}.idx", IterVar.Ordered)
@@ -120,10 +118,6 @@ def scan(
 
 def _can_fill(rows: Tensor, state: Tensor) -> bool:
     return rows.dtype == state.dtype or is_widened_by_literals(rows(*[0] * rows.ndim), state.dtype)
-
-
-def _differ(a: PrimExpr, b: PrimExpr) -> bool:
-    return isinstance(a, IntImm) and isinstance(b, IntImm) and a.value != b.value
 
 
 def extern(
@@ -140,15 +134,15 @@ def extern(
     """Tensors that a statement fills. `fcompute(ins, outs)` is given buffers, and gives the statement or a call."""
     several = isinstance(shape, list | tuple) and any(isinstance(item, list | tuple) for item in shape)
     shapes, tensors = [as_shape(each, name) for each in (shape if several else [shape])], _tensors(inputs, "`inputs`")
-    ins = [Buffer(t.shape, t.dtype, t.name) for t in tensors] if in_buffers is None else _listed(in_buffers)
+    ins = [Buffer(t.shape, t.dtype, t.name) for t in tensors] if in_buffers is None else listed(in_buffers)
     if out_buffers is None:
-        dtypes = _listed(dtype) or list({tensor.dtype for tensor in tensors})
+        dtypes = listed(dtype) or list({tensor.dtype for tensor in tensors})
         if (dtype is None and len(dtypes) != 1) or len(dtypes) not in (1, len(shapes)):
             remedy = "Pass `dtype=`, with one dtype for all outputs or one for each."
             raise CompileError(f"the dtypes of the outputs of `{name}` are not known", user_span(), remedy)
         outs = [Buffer(each, kind, name) for each, kind in zip(shapes, dtypes * len(shapes), strict=False)]
     else:
-        outs = _listed(out_buffers)
+        outs = listed(out_buffers)
     _check_buffers(name, ins, tensors, outs, shapes)
     body = as_stmt(fcompute(list(ins), list(outs)))
     return _results(ExternOp(name, tagged(tag), attrs, tensors, ins, outs, body), list)
@@ -162,7 +156,7 @@ def _check_buffers(
             problem = f"`{name}` has {count} {role}, but {sum(isinstance(b, Buffer) for b in buffers)} buffers for them"
             raise CompileError(problem, user_span(), "Give one buffer for each, from `decl_buffer`.")
     for buffer, shape in zip([*ins, *outs], [*(tensor.shape for tensor in tensors), *shapes], strict=True):
-        if len(buffer.shape) != len(shape) or any(map(_differ, buffer.shape, shape)):
+        if len(buffer.shape) != len(shape) or any(map(differ, buffer.shape, shape)):
             problem = f"`{buffer.name}` has the shape {buffer.shape!r}, but stands for a tensor of {shape!r}"
             raise ShapeError(problem, user_span(), "Declare it with that shape. `buffer_ptr` can give it another.")
     owners: dict[Var, object] = {}

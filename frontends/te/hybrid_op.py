@@ -18,11 +18,10 @@ from hybrid.frontends.signature import (
     TensorArgument,
     Translation,
 )
-from hybrid.frontends.te.operations import HybridOp
-from hybrid.frontends.te.tensor import Tensor
+from hybrid.frontends.te.tensor import HybridOp, Tensor
 from hybrid.frontends.tir import functor
 from hybrid.frontends.tir.buffer import Buffer
-from hybrid.frontends.tir.context import Lowered
+from hybrid.frontends.tir.context import TYPICAL_SIZE, Lowered
 from hybrid.frontends.tir.datatypes import element_of
 from hybrid.frontends.tir.expr import ExprOp, FloatImm, IntImm, PrimExpr, SizeVar, StringImm, Var
 from hybrid.frontends.tir.stmt import AssertStmt
@@ -36,8 +35,6 @@ from hybrid.transforms.passes.pipeline import run_passes
 from hybrid.transforms.passes.scalars import inline_scalars
 from hybrid.transforms.passes.simplify import simplify_expr
 from hybrid.transforms.passes.storage import privatise, remove_dead_fills
-
-_TYPICAL_SIZE = 512
 
 
 def declare(source: Source, arguments: Mapping[str, Any], strict: bool) -> Tensor | list[Tensor]:
@@ -115,7 +112,7 @@ class SymbolicArguments:
         if (number := self._number_of(expr)) is None:
             number = len(self.sizes)
             self.sizes.append(expr)
-        return Size(number, _TYPICAL_SIZE)
+        return Size(number, TYPICAL_SIZE)
 
     def _number_of(self, expr: PrimExpr) -> int | None:
         return next((number for number, size in enumerate(self.sizes) if functor.structural_equal(size, expr)), None)
@@ -189,7 +186,7 @@ def _operation(
     for size in given.assumed:
         body = AssertStmt(size >= 0, f"a size, `{size!r}`, is negative", body, program.span, error="ValueError")
     ins, outs = [*buffers][: len(inputs)], [*buffers][len(inputs) :]
-    return HybridOp(program.name, "hybrid", None, inputs, ins, outs, body, program.strict)
+    return HybridOp(program.name, inputs, ins, outs, body, program.strict)
 
 
 def _simplify_expressions(program: ir.Program) -> ir.Program:
@@ -207,9 +204,8 @@ def _simplify_expressions(program: ir.Program) -> ir.Program:
 
 def _does_nothing(stmt: ir.Stmt) -> bool:
     """Such as what is left of a temporary's fill, once the temporary has moved into a loop."""
-    return (isinstance(stmt, ir.For) and not stmt.body) or (
-        isinstance(stmt, ir.Assert) and stmt.condition == build.TRUE
-    )
+    is_empty_loop = isinstance(stmt, ir.For) and not stmt.body
+    return is_empty_loop or (isinstance(stmt, ir.Assert) and stmt.condition == build.TRUE)
 
 
 _PROVE = (_simplify_expressions, remove_proved_checks, privatise, inline_scalars)

@@ -3,30 +3,20 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from hybrid.errors import CompileError, ShapeError, user_span
-from hybrid.frontends.te.tensor import (
-    BaseComputeOp,
-    ComputeOp,
-    Operation,
-    PlaceholderOp,
-    Tensor,
-    TensorSlice,
-    tensors_in,
-)
+from hybrid.frontends.te.tensor import BaseComputeOp, ComputeOp, PlaceholderOp, Tensor, TensorSlice, tensors_in
 from hybrid.frontends.tir.buffer import Buffer
-from hybrid.frontends.tir.expr import IntImm, IterVar, PrimExpr, Var, as_expr, as_exprs
-from hybrid.frontends.tir.node import Array, Node, Stmt
+from hybrid.frontends.tir.expr import IterVar, PrimExpr, Var, as_expr, as_exprs, differ
+from hybrid.frontends.tir.node import Array, Node, Stmt, listed
 from hybrid.frontends.tir.stmt import as_stmt
 
 
 class TensorIntrin(Node):
     """`body` computes the whole of `op`. For a reduction that is done in parts, the other two start and continue it."""
-
-    FIELDS = ("name", "op", "inputs", "buffers", "scalar_params", "body", "reduce_init", "reduce_update")
 
     def __init__(
         self, name: str, op: ComputeOp, buffers: Sequence[Buffer], scalars: Sequence[Var], code: Sequence[Stmt | None]
@@ -43,45 +33,29 @@ class TensorIntrin(Node):
             wanted = f"{len(self.inputs)} tensors and {len(self.scalar_params)} scalars"
             problem = f"`{self.name}` takes {wanted}, but is given {len(slices)} and {len(scalars)}"
             raise CompileError(problem, user_span(), "Give a slice, such as `A[i, 0:16]`, for each tensor.")
-        axes = list(reduce_axis) if isinstance(reduce_axis, list | tuple) else [reduce_axis]
-        return IntrinsicCall(self, slices, scalars, axes)
+        return IntrinsicCall(self, slices, scalars, listed(reduce_axis))
 
     def __repr__(self) -> str:
         return f"TensorIntrin({self.name})"
-
-    __str__ = __repr__
 
 
 class TensorComputeOp(BaseComputeOp):
     """Calls an intrinsic for each value of its first `schedulable_ndim` axes. The intrinsic spans the last axes."""
 
-    FIELDS = (
-        *Operation.FIELDS,
-        "axis",
-        "reduce_axis",
-        "schedulable_ndim",
-        "intrin",
-        "inputs",
-        "starts",
-        "scalar_inputs",
-    )
-
-    def __init__(
-        self,
-        name: str,
-        tag: str,
-        axis: Iterable[IterVar],
-        reduce_axis: Iterable[IterVar],
-        schedulable_ndim: int,
-        intrin: TensorIntrin,
-        inputs: Iterable[Tensor],
-        starts: Iterable[Array[PrimExpr]],
-        scalar_inputs: Iterable[PrimExpr],
-    ) -> None:
-        self.axis, self.reduce_axis, self.schedulable_ndim = Array(axis), Array(reduce_axis), schedulable_ndim
-        self.intrin, self.inputs, self.starts = intrin, Array(inputs), Array(starts)
-        self.scalar_inputs = Array(scalar_inputs)
-        shape = [each.dom.extent for each in self.axis]
+    def __init__(self, name: str, tag: str, axes: list[IterVar], indexed: int, call: IntrinsicCall) -> None:
+        intrin = self.intrin = call.intrin
+        if call.reduce_axis and intrin.reduce_update is None:
+            remedy = "Return (body, reset, update) from the intrinsic's function."
+            raise CompileError(f"`{intrin.name}` cannot continue a reduction", user_span(), remedy)
+        self.axis, self.reduce_axis, self.schedulable_ndim = Array(axes), Array(call.reduce_axis), indexed
+        sizes: dict[PrimExpr, PrimExpr] = {}
+        boxes, shape = list(map(_box, call.slices)), [axis.dom.extent for axis in axes]
+        for part, (_, lengths), buffer in zip(call.slices, boxes, intrin.buffers, strict=False):
+            _fit(part.tensor.name, part.dtype, lengths, buffer, sizes)
+        for buffer in intrin.buffers[len(boxes) :]:
+            _fit(name, buffer.dtype, [as_expr(1)] * indexed + shape[indexed:], buffer, sizes)
+        self.inputs, self.starts = Array(part.tensor for part in call.slices), Array(corner for corner, _ in boxes)
+        self.scalar_inputs = Array([*call.scalars, *(sizes[var] for var in scalars_of(intrin)[len(call.scalars) :])])
         super().__init__(name, tag, None, [(shape, output.dtype) for output in intrin.op.outputs])
 
     @property
@@ -100,28 +74,11 @@ class IntrinsicCall:
     scalars: Array[PrimExpr]
     reduce_axis: list[IterVar]
 
-    def as_operation(self, name: str, tag: str, axes: list[IterVar], indexed: int) -> TensorComputeOp:
-        intrin = self.intrin
-        if self.reduce_axis and intrin.reduce_update is None:
-            remedy = "Return (body, reset, update) from the intrinsic's function."
-            raise CompileError(f"`{intrin.name}` cannot continue a reduction", user_span(), remedy)
-        sizes: dict[PrimExpr, PrimExpr] = {}
-        starts = []
-        for part, buffer in zip(self.slices, intrin.buffers, strict=False):
-            corner, lengths = _box(part)
-            _fit(part.tensor.name, part.dtype, lengths, buffer, sizes)
-            starts.append(corner)
-        lengths = [as_expr(1)] * indexed + [axis.dom.extent for axis in axes[indexed:]]
-        for buffer in intrin.buffers[len(self.slices) :]:
-            _fit(name, buffer.dtype, lengths, buffer, sizes)
-        tensors = [part.tensor for part in self.slices]
-        scalars = [*self.scalars, *(sizes[size] for size in size_variables(intrin))]
-        return TensorComputeOp(name, tag, axes, self.reduce_axis, indexed, intrin, tensors, starts, scalars)
 
-
-def size_variables(intrin: TensorIntrin) -> list[Var]:
-    """The extents that the intrinsic leaves open. A call's scalars are its parameters, and then these."""
-    return list(dict.fromkeys(n for buffer in intrin.buffers for n in buffer.shape if isinstance(n, Var)))
+def scalars_of(intrin: TensorIntrin) -> list[Var]:
+    """What a call gives values to: the parameters, and then the extents that the intrinsic leaves open."""
+    extents = (n for buffer in intrin.buffers for n in buffer.shape if isinstance(n, Var))
+    return [*intrin.scalar_params, *dict.fromkeys(extents)]
 
 
 def _box(part: TensorSlice) -> tuple[Array[PrimExpr], list[PrimExpr]]:
@@ -141,11 +98,9 @@ def _fit(name: str, dtype: str, lengths: list[PrimExpr], buffer: Buffer, sizes: 
     wanted = [as_expr(1)] * extra + list(buffer.shape)
     for length, extent in zip(lengths, wanted, strict=False):
         extent = sizes.setdefault(extent, length) if isinstance(extent, Var) else extent
-        differs = isinstance(length, IntImm) and isinstance(extent, IntImm) and length.value != extent.value
-        if differs or extra < 0 or dtype != buffer.dtype:
-            problem = (
-                f"the part of `{name}` is {dtype} {lengths!r}, but the intrinsic takes {buffer.dtype} {buffer.shape!r}"
-            )
+        if differ(length, extent) or extra < 0 or dtype != buffer.dtype:
+            taken = f"{buffer.dtype} {buffer.shape!r}"
+            problem = f"the part of `{name}` is {dtype} {lengths!r}, but the intrinsic takes {taken}"
             raise ShapeError(problem, user_span(), "Slice out a box of the intrinsic's shape.")
 
 

@@ -1,19 +1,30 @@
-"""One stage's splits, fusions, order and marks, as checked rewrites of its loops."""
+"""One stage's splits, fusions, order, marks and intrinsic, as checked rewrites of its loops."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 from hybrid.analysis.liveness import overwrites, reads_old_contents
+from hybrid.analysis.places import loops_on
 from hybrid.errors import ScheduleError
-from hybrid.frontends.te.relations import Fuse, Singleton, Split
-from hybrid.frontends.te.stage import Stage
-from hybrid.frontends.tir.expr import IntImm, IterVar, PrimExpr
+from hybrid.frontends.te.computes import Loops, declared_nest, plain_reduction
+from hybrid.frontends.te.intrinsic import TensorComputeOp, TensorIntrin
+from hybrid.frontends.te.stage import Fuse, Singleton, Split, Stage
+from hybrid.frontends.te.tensor import ComputeOp
+from hybrid.frontends.tir import functor
+from hybrid.frontends.tir.context import Lowered
+from hybrid.frontends.tir.expr import IntImm, IterVar, PrimExpr, Var
+from hybrid.frontends.tir.node import Stmt
+from hybrid.frontends.tir.translate import translate
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
+from hybrid.ir.nodes import Program
 from hybrid.ir.traversal import allocated, calls_out, find, loops_in, transform, written
 from hybrid.planning.schedule import Schedule
 from hybrid.transforms import rewrites
+from hybrid.transforms.passes.checks import remove_proved_checks
+from hybrid.transforms.passes.pipeline import run_passes
+from hybrid.transforms.passes.reductions import recognise_reductions
 from hybrid.transforms.rewrites.step import replace_loop
 
 _HINTS = {IterVar.Parallelized: "parallel", IterVar.Vectorized: "vectorize", IterVar.Unrolled: "unroll"}
@@ -41,9 +52,10 @@ def lending(block: ir.Block, owned: Collection[ir.Buffer]) -> ir.Block:
 class StageLoops:
     """Follows which loop of the program each axis is. Where a loop is cut in two, that is the one with the work."""
 
-    def __init__(self, schedule: Schedule, stage: Stage, nest: str, names: dict[IterVar, str]) -> None:
-        self._schedule, self._stage = schedule, stage
-        self.nest, self.names = nest, names
+    def __init__(self, schedule: Schedule, stage: Stage, loops: Loops, lowered: Lowered) -> None:
+        self._schedule, self._stage, self.nest = schedule, stage, lowered.loops[loops.nest]
+        self._start, self._call = ("" if var is None else lowered.loops[var] for var in (loops.start, loops.call))
+        self.names = {axis: lowered.loops[var] for axis, var in loops.axes.items()}
 
     def apply(self, index: Callable[[PrimExpr], ir.Expr]) -> None:
         """`index` translates a split's factor."""
@@ -133,12 +145,58 @@ class StageLoops:
             window = slice(moved[0], moved[-1] + 1)
             with explained(self._stage, "reorder", order[moved[0]]):
                 self.perfect(now[window])
-                self._schedule.apply(
-                    rewrites.Reorder(self.names[now[moved[0]]], tuple(map(self.names.__getitem__, order[window])))
-                )
+                self._schedule.reorder([self.names[axis] for axis in order[window]])
 
     def perfect(self, axes: Sequence[IterVar]) -> None:
         self.names |= zip(axes, self._schedule.perfect([self.names[axis] for axis in axes]), strict=True)
+
+    def _tensorized(self) -> tuple[int, TensorIntrin] | None:
+        """The position of the outermost loop that an intrinsic replaces."""
+        marks = self._stage.iter_var_attrs
+        for position, leaf in enumerate(self._stage.leaf_iter_vars):
+            if leaf in marks and (intrin := marks[leaf].tensor_intrin) is not None:
+                return position, intrin
+        return None
+
+    def isolate(self) -> None:
+        """Parts the loops that an intrinsic will replace from those that start the reduction."""
+        if found := self._tensorized():
+            with explained(self._stage, "tensorize", self._stage.leaf_iter_vars[found[0]]):
+                self.perfect(self._stage.leaf_iter_vars[found[0] :])
+
+    def insert_intrinsic(self, declared: bool) -> None:
+        """`declared` says that the body of a `compute` of an intrinsic is still the loops that it declares."""
+        op = self._stage.op
+        if isinstance(op, TensorComputeOp) and declared:
+            with explained(self._stage, "call the intrinsic of"):
+                self._replace(op.intrin, self._call, self._start, is_partial=bool(op.reduce_axis))
+        elif isinstance(op, ComputeOp) and (found := self._tensorized()):
+            with explained(self._stage, "tensorize", self._stage.leaf_iter_vars[found[0]]):
+                self._tensorize(op, *found)
+
+    def _tensorize(self, op: ComputeOp, position: int, intrin: TensorIntrin) -> None:
+        leaves, start = self._stage.leaf_iter_vars, self._start
+        ours, theirs = plain_reduction(op), plain_reduction(intrin.op)
+        is_partial = any(leaf.iter_type == IterVar.CommReduce for leaf in leaves[:position])
+        if (ours is None) != (theirs is None) or (theirs is None and intrin.op.reduce_axis):
+            raise ScheduleError("only one of the stage and the intrinsic is a plain reduction")
+        if is_partial and intrin.reduce_update is None:
+            raise ScheduleError("a reduction loop is outside it, and the intrinsic has no code to continue a reduction")
+        firsts = [each.init or each.combiner.identity_element for each in (ours, theirs) if each is not None]
+        if firsts and not functor.structural_equal(firsts[0], firsts[1]):
+            raise ScheduleError("the two reductions start from different values")
+        if is_partial and start:
+            around = [*(loop.name for loop in loops_on(self._schedule.find(start)[1].path)), start]
+            start = around[-1 - sum(leaf.iter_type != IterVar.CommReduce for leaf in leaves[position:])]
+        self._replace(intrin, self.names[leaves[position]], start, is_partial)
+
+    def _replace(self, intrin: TensorIntrin, work: str, start: str, is_partial: bool) -> None:
+        """The intrinsic's declaration becomes a pattern, and its code replaces the loops that match."""
+        if is_partial and intrin.reduce_init is not None and start:
+            pattern, reset = _program(intrin, declared_nest(intrin, starts=True)), _program(intrin, intrin.reduce_init)
+            self._schedule.apply(rewrites.Tensorize(start, pattern, reset))
+        code = _program(intrin, intrin.reduce_update if is_partial else intrin.body)
+        self._schedule.apply(rewrites.Tensorize(work, _program(intrin, declared_nest(intrin)), code))
 
 
 def _steps(loop: ir.For) -> float:
@@ -147,3 +205,13 @@ def _steps(loop: ir.For) -> float:
     if not isinstance(trips, ir.Const):
         return float("inf")
     return inside * (1 if loop.hint == "vectorize" else trips.value)
+
+
+def _program(intrin: TensorIntrin, body: Stmt | None) -> Program:
+    """Every variable is a parameter, so that the pattern and the code give it the same name."""
+    assert body is not None
+    layouts = [part for buffer in intrin.buffers for part in (*buffer.shape, *buffer.strides)]
+    variables = dict.fromkeys([*intrin.scalar_params, *(var for part in layouts for var in functor.find(part, Var))])
+    program = translate(intrin.name, [*intrin.buffers, *variables], body).program
+    program = replace(program, body=lending(program.body, program.inputs[len(intrin.inputs) :]))
+    return run_passes(program, (remove_proved_checks, recognise_reductions))

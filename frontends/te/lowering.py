@@ -5,7 +5,7 @@ attached to. Loop kinds are left as hints on `fixed` loops, for a target's plann
 """
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
@@ -14,15 +14,12 @@ from hybrid.analysis.dependence import carried
 from hybrid.analysis.places import locate, loops_on
 from hybrid.errors import ScheduleError, Span
 from hybrid.frontends.limits import ExpressionSizes
-from hybrid.frontends.te import tensorizing
 from hybrid.frontends.te.intrinsic import TensorComputeOp
 from hybrid.frontends.te.loops import StageLoops, explained
-from hybrid.frontends.te.operations import ExternOp, ScanOp
-from hybrid.frontends.te.pipeline import Pipeline
-from hybrid.frontends.te.relations import products, sources
+from hybrid.frontends.te.pipeline import Binds, Pipeline
 from hybrid.frontends.te.schedule import Schedule
-from hybrid.frontends.te.stage import AttachType, Stage
-from hybrid.frontends.te.tensor import BaseComputeOp, ComputeOp, Tensor
+from hybrid.frontends.te.stage import AttachType, Stage, products, sources
+from hybrid.frontends.te.tensor import BaseComputeOp, ComputeOp, ExternOp, ScanOp
 from hybrid.frontends.tir import functor
 from hybrid.frontends.tir.buffer import Buffer
 from hybrid.frontends.tir.context import Lowered
@@ -48,11 +45,7 @@ _VERBS = {"parallel": "parallelise", "vectorize": "vectorise", "bind": "bind"}
 
 
 def lower_schedule(
-    schedule: Schedule,
-    args: Sequence[object],
-    name: str = "main",
-    binds: Mapping[Tensor, Buffer] | None = None,
-    strict: bool = False,
+    schedule: Schedule, args: Sequence[object], name: str = "main", binds: Binds | None = None, strict: bool = False
 ) -> Lowered:
     attachments = {stage: place for stage in schedule.stages if (place := _attachment(stage))}
     rewritten = {*filter(_is_directed, schedule.stages), *attachments, *(host for host, _ in attachments.values())}
@@ -118,15 +111,7 @@ class _Lowering:
         self._pipeline, self._lowered, self._attachments = pipeline, lowered, attachments
         self._sizes = ExpressionSizes()
         self._steps = steps.Schedule(run_passes(lowered.program, (remove_proved_checks, recognise_reductions)))
-        self._loops = {
-            stage: StageLoops(
-                self._steps,
-                stage,
-                lowered.loops[own.nest],
-                {axis: lowered.loops[induction_var] for axis, induction_var in own.axes.items()},
-            )
-            for stage, own in pipeline.loops.items()
-        }
+        self._loops = {stage: StageLoops(self._steps, stage, own, lowered) for stage, own in pipeline.loops.items()}
 
     def run(self, schedule: Schedule) -> ir.Program:
         stages = [stage for stage in schedule.stages if stage in self._loops]
@@ -148,20 +133,12 @@ class _Lowering:
                 continue
             self._attach(stage)
             self._loops[stage].apply(self._index)
-            tensorizing.isolate(stage, self._loops[stage])
+            self._loops[stage].isolate()
         for stage in stages:
             self._loops[stage].unroll_automatically()
         self._fix({self._loops[stage].nest for stage in directed})
         for stage in stages:
-            own = self._pipeline.loops[stage]
-            start, call = (
-                None if induction_var is None else self._lowered.loops[induction_var]
-                for induction_var in (own.start, own.call)
-            )
-            if call is None:
-                tensorizing.tensorize(self._steps, stage, self._loops[stage], start)
-            elif stage in self._pipeline.rewritten:
-                tensorizing.insert_calls(self._steps, stage, call, start)
+            self._loops[stage].insert_intrinsic(declared=stage in self._pipeline.rewritten)
         tighten = partial(tighten_guards, wanted=lambda loop: loop.fixed)
         program = run_passes(self._steps.program, (simplify, tighten, simplify, privatise))
         for stage in stages:
@@ -233,9 +210,8 @@ class _Lowering:
             window = slice(is_thread.index(True), last + 1)
             old = [each.name for each in loops[window]]
             new = self._steps.perfect(old)
-            self._steps.reorder(
-                [name for _, name in sorted(zip(is_thread[window], new, strict=True), key=itemgetter(0))]
-            )
+            threads_last = sorted(zip(is_thread[window], new, strict=True), key=itemgetter(0))
+            self._steps.reorder([name for _, name in threads_last])
             renamed = dict(zip(old, new, strict=True))
             for own in self._loops.values():
                 own.names = {axis: renamed.get(name, name) for axis, name in own.names.items()}

@@ -1,24 +1,23 @@
 """A whole schedule as one statement, before any of its steps: each stage has a nest, and fills its whole tensor."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import reduce
 
 from hybrid.errors import CompileError, ShapeError, user_span
-from hybrid.frontends.te.computes import Loops, compute_nest, with_ranges_outside
+from hybrid.frontends.te.computes import Loops, compute_nest, intrinsic_nest, with_ranges_outside
 from hybrid.frontends.te.intrinsic import TensorComputeOp
-from hybrid.frontends.te.operations import ExternOp, HybridOp, ScanOp
-from hybrid.frontends.te.relations import extents_of, from_roots
-from hybrid.frontends.te.schedule import Schedule, producers_first
-from hybrid.frontends.te.stage import Stage
-from hybrid.frontends.te.tensor import ComputeOp, PlaceholderOp, Tensor
-from hybrid.frontends.te.tensorizing import intrinsic_nest
+from hybrid.frontends.te.schedule import Schedule
+from hybrid.frontends.te.stage import Stage, extents_of, from_roots
+from hybrid.frontends.te.tensor import ComputeOp, ExternOp, HybridOp, PlaceholderOp, ScanOp, Tensor, axes_over
 from hybrid.frontends.tir import functor
 from hybrid.frontends.tir.buffer import Buffer, BufferLoad, BufferStore, ProducerLoad
-from hybrid.frontends.tir.expr import IntImm, IterVar, PrimExpr, Var, const, logical_or
+from hybrid.frontends.tir.expr import IntImm, IterVar, PrimExpr, Var, const, is_true, logical_or
 from hybrid.frontends.tir.intrinsics import checked
 from hybrid.frontends.tir.node import Node, Stmt
 from hybrid.frontends.tir.simplify import simplify
 from hybrid.frontends.tir.stmt import Allocate, For, ForKind, MatchBuffer, stmt_seq
 
+Binds = Mapping[Tensor, Buffer]
 _Output = tuple[Stage, int]
 
 _MOST_THREADS = 1024  # in a block
@@ -26,12 +25,7 @@ _MOST_THREADS = 1024  # in a block
 
 class Pipeline:
     def __init__(
-        self,
-        schedule: Schedule,
-        args: Sequence[object],
-        binds: Mapping[Tensor, Buffer],
-        strict: bool,
-        rewritten: Collection[Stage],
+        self, schedule: Schedule, args: Sequence[object], binds: Binds, strict: bool, rewritten: Collection[Stage]
     ) -> None:
         """In the stages that will be `rewritten`, an intrinsic's declaration stands in for its code."""
         self._schedule, self.rewritten = schedule, rewritten
@@ -45,19 +39,14 @@ class Pipeline:
         self._buffers: dict[_Output | Tensor, Buffer] = {}
         self._steps: dict[Buffer, Var] = {}  # for each scan's output, the row that is being computed
         self.params = [self._parameter(arg) for arg in args]
-        for position, param in enumerate(self.params):
-            if any(param is earlier for earlier in self.params[:position]):
-                raise CompileError(f"`{param.name}` is an argument twice", user_span(), "List each argument once.")
+        self._arguments = {param for param in self.params if isinstance(param, Buffer)}
         for stage in reversed(schedule.stages):
             if isinstance(stage.op, ScanOp):
                 self._enter_scan(stage, stage.op)
         self.body = self._block(None)
 
     def is_argument(self, stage: Stage) -> bool:
-        return any(buffer in self._parameters() for buffer in self.outputs_of(stage))
-
-    def _parameters(self) -> set[Buffer]:
-        return {param for param in self.params if isinstance(param, Buffer)}
+        return any(buffer in self._arguments for buffer in self.outputs_of(stage))
 
     def _parameter(self, arg: object) -> Buffer | Var:
         if isinstance(arg, Tensor):
@@ -96,9 +85,8 @@ class Pipeline:
                 raise CompileError(problem, op.span, "Give each scan its own state, and pass only its result.")
             self._buffers[self._key(state)], self._steps[result] = result, step
         reached = {schedule.stage_map[state.op] for state in op.state_placeholder if state.op in schedule.stage_map}
-        updates = [schedule[tensor].op for tensor in op.update]
-        for needed in producers_first(updates, lambda each: (p.op for p in schedule.producers(schedule[each]))):
-            if not reached.isdisjoint(schedule.producers(stage := schedule[needed])):
+        for stage in functor.post_order([schedule[tensor] for tensor in op.update], schedule.producers):
+            if not reached.isdisjoint(schedule.producers(stage)):
                 reached.add(stage)
                 self.elements[stage] = scan
         for stage in schedule.stages:
@@ -119,9 +107,9 @@ class Pipeline:
                 continue
             wanted = wanted_elements(self._schedule, stage)
             is_opaque = isinstance(stage.op, TensorComputeOp) and stage not in self.rewritten
-            is_whole = isinstance(wanted, IntImm) and wanted.value and not is_opaque
+            is_whole = is_true(wanted) and not is_opaque
             for tensor, buffer in zip(stage.op.outputs, self.outputs_of(stage), strict=True):
-                if buffer not in self._parameters():
+                if buffer not in self._arguments:
                     temporaries.append((buffer, not is_whole))
                 elif is_whole and self._holds_only(buffer, tensor):
                     self.outputs.append(buffer)
@@ -137,7 +125,7 @@ class Pipeline:
 
     def _require_given(self, stage: Stage) -> None:
         (buffer,) = self.outputs_of(stage)
-        if buffer not in self._parameters() and buffer not in self._steps:
+        if buffer not in self._arguments and buffer not in self._steps:
             problem = f"the placeholder `{stage.op.name}` is needed, but is not among the arguments"
             raise CompileError(problem, stage.op.span, "Add it to the list of arguments.")
 
@@ -183,7 +171,7 @@ class Pipeline:
 
 def _fill(target: Buffer, shape: Sequence[PrimExpr], source: Tensor | None, *row: Var) -> Stmt:
     """Copies the source's elements, or one row of them, to the same elements of the target. No source means zeros."""
-    axes = [IterVar((0, extent), f"{target.name}_{number}", IterVar.DataPar) for number, extent in enumerate(shape)]
+    axes = axes_over(shape, f"{target.name}_")
     element = [*row, *(axis.var for axis in axes)]
     value = 0 if source is None else ProducerLoad(source, element, target.span)
     return Loops(Var("fill")).over(axes, BufferStore(target, value, element, target.span), target.span)
@@ -228,9 +216,6 @@ def _for_some(test: PrimExpr, induction_var: Var, count: int) -> PrimExpr:
     for value in range(count):
         case = simplify(functor.substitute(test, {induction_var: value}))
         cases[repr(case)] = case
-        if isinstance(case, IntImm) and case.value:
+        if is_true(case):
             return case
-    result = const(False)
-    for case in cases.values():
-        result = logical_or(result, case)
-    return result
+    return reduce(logical_or, cases.values(), const(False))

@@ -1,57 +1,55 @@
-"""A schedule: a stage for each operation that the outputs need, producers first."""
+"""A schedule: a stage for each operation that the outputs need, producers first.
+
+The steps that add a tensor are here too: each writes one operation as two that give the same values.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from hybrid.errors import ScheduleError, user_span
-from hybrid.frontends.te import dataflow
-from hybrid.frontends.te.operations import ScanOp
-from hybrid.frontends.te.stage import Stage
-from hybrid.frontends.te.tensor import ComputeOp, Operation, PlaceholderOp, Tensor, outermost_reductions
-from hybrid.frontends.tir.expr import IterVar
-from hybrid.frontends.tir.node import Array, Node
+from hybrid.frontends.te.computes import substituted, widened
+from hybrid.frontends.te.intrinsic import TensorComputeOp
+from hybrid.frontends.te.stage import Stage, extents_of, from_leaves, from_roots, products, sources
+from hybrid.frontends.te.tensor import (
+    ComputeOp,
+    Operation,
+    PlaceholderOp,
+    ScanOp,
+    Tensor,
+    axes_over,
+    outermost_reductions,
+)
+from hybrid.frontends.tir import functor, intrinsics
+from hybrid.frontends.tir.buffer import ProducerLoad
+from hybrid.frontends.tir.expr import IterVar, Select, cast, const
+from hybrid.frontends.tir.node import Array, Node, Stmt
+from hybrid.frontends.tir.reducers import Reduce
+from hybrid.frontends.tir.stmt import SeqStmt
 
 
 def _operations(given: Any) -> list[Operation]:
     items = given if isinstance(given, list | tuple) else [given]
     for item in items:
         if not isinstance(item, Operation | Tensor):
-            raise ScheduleError(
-                f"a {type(item).__name__} has no stage", user_span(), "Give a `te` tensor or its `.op`."
-            )
+            remedy = "Give a `te` tensor or its `.op`."
+            raise ScheduleError(f"a {type(item).__name__} has no stage", user_span(), remedy)
     return [item.op if isinstance(item, Tensor) else item for item in items]
-
-
-def producers_first(ends: Iterable[Operation], inputs: Callable[[Operation], Iterable[Operation]]) -> list[Operation]:
-    done: dict[Operation, None] = {}
-    pending = [(op, False) for op in reversed(list(ends))]
-    while pending:
-        op, is_ready = pending.pop()
-        if is_ready:
-            done[op] = None
-        elif op not in done:
-            pending += [(op, True), *((before, False) for before in reversed(list(inputs(op))))]
-    return list(done)
 
 
 class Schedule(Node):
     """`stage_map` finds a stage by any operation that it has had, so a tensor keeps its stage through every rewrite."""
 
-    FIELDS = ("outputs", "stages", "groups", "stage_map")
-
     def __init__(self, outputs: Sequence[Operation]) -> None:
         self.outputs, self.span = Array(dict.fromkeys(outputs)), user_span()
-        needed = producers_first(self.outputs, lambda op: (tensor.op for tensor in op.input_tensors))
+        needed = functor.post_order(self.outputs, lambda op: (tensor.op for tensor in op.input_tensors))
         self.stage_map = {op: Stage(op, op in self.outputs) for op in needed}
         self.stages = Array(self.stage_map.values())
         self.groups: Array[Stage] = Array()
 
     def __repr__(self) -> str:
         return f"schedule({', '.join(stage.op.name for stage in self.stages)})"
-
-    __str__ = __repr__
 
     def __getitem__(self, key: Tensor | Operation) -> Stage:
         op, *others = _operations(key)
@@ -78,10 +76,8 @@ class Schedule(Node):
 
     def inputs(self) -> list[Tensor]:
         """The placeholders that a caller has to supply."""
-        states = self._states()
-        return [
-            stage.op.outputs[0] for stage in self.stages if isinstance(stage.op, PlaceholderOp) and stage not in states
-        ]
+        supplied = set(self.stages) - self._states()
+        return [each.op.outputs[0] for each in self.stages if isinstance(each.op, PlaceholderOp) and each in supplied]
 
     def _add(self, op: Operation, beside: Stage, after: bool) -> Stage:
         stage, position = Stage(op), self.stages.index(beside) + after
@@ -99,7 +95,7 @@ class Schedule(Node):
         """A new stage that copies the tensor. The readers read the copy."""
         if not isinstance(tensor, Tensor):
             raise ScheduleError(f"`cache_read` takes a tensor, not {tensor!r}", user_span(), "Give a `te` tensor.")
-        source, copy = self[tensor], dataflow.copy_of(tensor, scope)
+        source, copy = self[tensor], _copy_of(tensor, scope)
         stages = list(dict.fromkeys(self[op] for op in _operations(readers)))
         # A reader may know the tensor as the output of an earlier operation of the same stage.
         names = {op.outputs[tensor.value_index] for op, stage in self.stage_map.items() if stage is source}
@@ -107,7 +103,7 @@ class Schedule(Node):
             if names.isdisjoint(stage.op.input_tensors):
                 raise stage.refusal(f"cache `{tensor.name}` for", None, "it does not read that tensor")
         for stage in stages:
-            stage.op = dataflow.reading(stage.op, dict.fromkeys(names, copy))
+            stage.op = _reading(stage.op, dict.fromkeys(names, copy))
             self.stage_map[stage.op] = stage
         self._add(copy.op, source, after=True).scope = scope
         return copy
@@ -121,22 +117,21 @@ class Schedule(Node):
         if stage.relations and stage in self.after(self._states(), stops_at=ScanOp):
             reason = "it is part of a scan's step, which has only one row at a time to lay out"
             raise stage.refusal("cache the writes of", None, reason, "Call `cache_write` before any split or fusion.")
-        return self._split_off(stage, *dataflow.cached(stage, scope), scope)
+        return self._split_off(stage, *_cached(stage, scope), scope)
 
     def rfactor(self, tensor: Tensor, axis: IterVar, factor_axis: int = 0) -> Any:
         """A new stage with a partial result for each value of a reduction axis. The old stage combines them."""
         stage = self[tensor]
-        return self._split_off(stage, *dataflow.factored(stage, axis, int(factor_axis)))
+        return self._split_off(stage, *_factored(stage, axis, int(factor_axis)))
 
     def create_group(self, outputs: Any, inputs: Any, include_inputs: bool = False) -> Stage:
         """A stage that stands for those from `inputs` to `outputs`, so that they can be attached together."""
         group = Stage(Operation("group", "", None, ()))
         edge = {self[op] for op in _operations(inputs)}
         reached = self.after(edge)
-        ends = [self[op].op for op in _operations(outputs)]
-        needed = producers_first(ends, lambda op: () if self[op] in edge else (p.op for p in self.producers(self[op])))
-        members = [self[op] for op in needed if self[op] in reached and (include_inputs or self[op] not in edge)]
-        for member in members:
+        ends = [self[op] for op in _operations(outputs)]
+        needed = functor.post_order(ends, lambda stage: () if stage in edge else self.producers(stage))
+        for member in (stage for stage in needed if stage in reached and (include_inputs or stage not in edge)):
             while member.group is not None and member.group is not group:
                 member = member.group
             member.group = group
@@ -160,3 +155,111 @@ def auto_inline_injective(schedule: Schedule) -> None:
         readers = [other for other in schedule.stages if stage in schedule.producers(other)] if is_map else []
         if is_map and is_untouched and all(isinstance(other.op, ComputeOp) for other in readers):
             stage.compute_inline()
+
+
+def _copy_of(tensor: Tensor, scope: str) -> Tensor:
+    axes = axes_over(tensor.shape)
+    return ComputeOp(f"{tensor.name}.{scope}", "", None, axes, [tensor(*axes)]).outputs[0]
+
+
+def _reading(op: Operation, copies: Mapping[Tensor, Tensor]) -> Operation:
+    """The operation, with the same axes, reading other tensors."""
+
+    def load(node: Node) -> Node | None:
+        if isinstance(node, ProducerLoad) and node.producer in copies:
+            return node.replace(producer=copies[node.producer])
+        return None
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, Stmt):
+            return functor.rewrite(value, load)
+        if any(isinstance(item, Tensor) for item in value):
+            return Array(copies.get(tensor, tensor) for tensor in value)
+        # As one tree, so that the values of one reduction stay together. Its axes stay the stage's own.
+        return Array(stmt.value for stmt in functor.rewrite(SeqStmt(value), load))
+
+    names = [name for name in ("body", "code", "inputs", "init", "update") if name in vars(op)]
+    return _with_own_outputs(op.replace(**{name: changed(getattr(op, name)) for name in names}))
+
+
+def _with_own_outputs(copy: Operation) -> Operation:
+    copy.outputs = Array(tensor.replace(op=copy) for tensor in copy.outputs)
+    return copy
+
+
+def _computation(stage: Stage, action: str, axis: IterVar | None = None) -> ComputeOp:
+    if not isinstance(stage.op, ComputeOp):
+        raise stage.refusal(action, axis, "it is not a `compute`")
+    if any(len({each.iter_type for each in sources(relation)}) > 1 for relation in stage.relations):
+        raise stage.refusal(action, axis, "a reduction axis has been fused with an ordinary one", "Do this step first.")
+    return stage.op
+
+
+def _cached(stage: Stage, scope: str) -> tuple[Operation, ComputeOp]:
+    """The computation, with an axis for each of the stage's ordinary loops, and the copy from it."""
+    if isinstance(stage.op, TensorComputeOp) and not stage.relations:
+        twin = _with_own_outputs(stage.op.replace(name=f"{stage.op.name}.{scope}"))
+        element = axes_over(twin.outputs[0].shape)
+        copies = [tensor(*element) for tensor in twin.outputs]
+        return twin, ComputeOp(stage.op.name, stage.op.tag, None, element, copies)
+    op = _computation(stage, "cache the writes of")
+    leaves = [leaf for leaf in stage.leaf_iter_vars if leaf.iter_type != IterVar.CommReduce]
+    extents = extents_of(op.root_axes, stage.relations)
+    axes = {leaf: IterVar((0, extents[leaf]), f"{leaf.var.name}.c", IterVar.DataPar) for leaf in leaves}
+    values, tests = from_leaves(op.root_axes, stage.relations, {leaf: axis.var for leaf, axis in axes.items()})
+    body = substituted(op.body, {root.var: value for root, value in values.items()})
+    if tests:  # the layout has elements that the tensor lacks
+        body = [Select(intrinsics.all(*tests), value, const(0, value.dtype)) for value in body]
+    cache = ComputeOp(f"{op.name}.{scope}", op.tag, op.attrs, axes.values(), body)
+    places = from_roots(op.root_axes, stage.relations, {root: root.var for root in op.axis})
+    copies = [tensor(*(places[leaf] for leaf in leaves)) for tensor in cache.outputs]
+    return cache, ComputeOp(op.name, op.tag, op.attrs, op.axis, copies)
+
+
+def _factored(stage: Stage, axis: IterVar, position: int) -> tuple[ComputeOp, ComputeOp]:
+    """The partial results, which are float32 where the whole is narrower, and their combination."""
+    op = _computation(stage, "factor", axis)
+    stage.position(axis, "factor")
+    if axis.iter_type != IterVar.CommReduce:
+        raise stage.refusal("factor", axis, "it is not a reduction axis")
+    if not -len(op.axis) - 1 <= position <= len(op.axis):
+        raise stage.refusal("factor", axis, f"the partial results have no axis {position}")
+    position %= len(op.axis) + 1
+    (group,) = outermost_reductions(op.body)
+    whole, extents = widened(group[0]), extents_of(op.root_axes, stage.relations)
+    if any(each.var in functor.find(extents[axis], type(each.var)) for each in op.root_axes):
+        raise stage.refusal("factor", axis, "its length depends on another axis")
+
+    family = _relatives(stage, axis)
+    leaves = [leaf for leaf in stage.leaf_iter_vars if leaf in family]
+    values, tests = from_leaves(op.root_axes, stage.relations, {leaf: leaf.var for leaf in leaves})
+    others = [root for root in op.reduce_axis if root not in family]
+    others += [IterVar((0, extents[leaf]), leaf.var, IterVar.CommReduce) for leaf in leaves if leaf is not axis]
+    axes = [*op.axis[:position], IterVar((0, extents[axis]), axis.var, IterVar.DataPar), *op.axis[position:]]
+    inner = whole.replace(axis=Array(others), init=Array())
+    (part,) = substituted([inner], {root.var: value for root, value in values.items()})
+    assert isinstance(part, Reduce)
+    part = part.replace(condition=intrinsics.all(*tests, part.condition))
+    parts = ComputeOp(f"{op.name}.rf", "", None, axes, _each_value(part))
+
+    new_axes, remaining = (
+        axes_over(op.outputs[0].shape),
+        IterVar((0, extents[axis]), f"{axis.var.name}.v", axis.iter_type),
+    )
+    element = [*new_axes[:position], remaining, *new_axes[position:]]
+    source = Array(tensor(*element) for tensor in parts.outputs)
+    totals = _each_value(whole.replace(source=source, axis=Array([remaining]), condition=const(True)))
+    replacements = {id(member): totals[member.value_index] for member in group}
+    body = [cast(functor.rewrite(old, done=replacements), old.dtype) for old in op.body]
+    body = substituted(body, {old.var: new.var for old, new in zip(op.axis, new_axes, strict=True)})
+    return parts, ComputeOp(op.name, op.tag, op.attrs, new_axes, body)
+
+
+def _relatives(stage: Stage, axis: IterVar) -> set[IterVar]:
+    """The axes that splits and fusions connect with this one."""
+    groups = [{*sources(relation), *products(relation)} for relation in stage.relations]
+    return set(functor.post_order([axis], lambda each: (other for group in groups if each in group for other in group)))
+
+
+def _each_value(reduction: Reduce) -> list[Reduce]:
+    return [reduction.replace(value_index=index, dtype=term.dtype) for index, term in enumerate(reduction.source)]

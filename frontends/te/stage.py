@@ -1,19 +1,103 @@
-"""A stage: what the user has asked of one operation. Nothing is rewritten until the schedule is lowered."""
+"""A stage: what the user has asked of one operation, and the axes which that makes. Lowering does the rewriting."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import Any
 
 from hybrid.errors import ScheduleError, user_span
 from hybrid.frontends.te.intrinsic import TensorIntrin
-from hybrid.frontends.te.relations import Fuse, Relation, Singleton, Split
 from hybrid.frontends.te.tensor import ComputeOp, Operation, PlaceholderOp, Tensor
-from hybrid.frontends.tir.expr import ExprOp, IntImm, IterVar, PrimExpr, StringImm, as_expr, truth
-from hybrid.frontends.tir.node import Array, Node
+from hybrid.frontends.tir import functor
+from hybrid.frontends.tir.expr import ExprOp, IntImm, IterVar, PrimExpr, StringImm, as_expr, ceildiv, equals, truth
+from hybrid.frontends.tir.node import Array, Node, listed
 
 _RFACTOR = "Use `rfactor` to make an ordinary axis of it."
+
+
+class Relation(Node):
+    """How axes that a schedule makes follow from those that it had."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__.lower()}({', '.join(axis.var.name for axis in sources(self) + products(self))})"
+
+
+class Split(Relation):
+    """One of `factor` and `nparts` is None."""
+
+    def __init__(self, parent: IterVar, outer: IterVar, inner: IterVar, *amounts: PrimExpr | None) -> None:
+        self.parent, self.outer, self.inner = parent, outer, inner
+        self.factor, self.nparts = amounts
+
+
+class Fuse(Relation):
+    def __init__(self, outer: IterVar, inner: IterVar, fused: IterVar) -> None:
+        self.outer, self.inner, self.fused = outer, inner, fused
+
+
+class Singleton(Relation):
+    """A new axis with one iteration, outside all the others."""
+
+    def __init__(self, axis: IterVar) -> None:
+        self.iter = axis
+
+
+def sources(relation: Relation) -> tuple[IterVar, ...]:
+    if isinstance(relation, Split):
+        return (relation.parent,)
+    return (relation.outer, relation.inner) if isinstance(relation, Fuse) else ()
+
+
+def products(relation: Relation) -> tuple[IterVar, ...]:
+    return tuple(functor.children(relation, IterVar)[len(sources(relation)) :])
+
+
+def extents_of(roots: Sequence[IterVar], relations: Sequence[Relation]) -> dict[IterVar, PrimExpr]:
+    """The length of every axis, when the whole tensor is computed."""
+    extents = {root: root.dom.extent for root in roots}
+    for relation in relations:
+        match relation:
+            case Split(parent=parent, outer=outer, inner=inner, factor=factor, nparts=nparts):
+                extents[outer] = ceildiv(extents[parent], factor) if nparts is None else nparts
+                extents[inner] = ceildiv(extents[parent], nparts) if factor is None else factor
+            case Fuse(outer=outer, inner=inner, fused=fused):
+                extents[fused] = extents[outer] * extents[inner]
+            case Singleton():
+                extents[relation.iter] = as_expr(1)
+    return extents
+
+
+def from_leaves(
+    roots: Sequence[IterVar], relations: Sequence[Relation], leaves: Mapping[IterVar, PrimExpr]
+) -> tuple[dict[IterVar, PrimExpr], list[PrimExpr]]:
+    """The values of the roots that these leaves decide, and the tests that they are not past the end."""
+    extents, values, tests = extents_of(roots, relations), dict(leaves), []
+    for relation in reversed(relations):
+        match relation:
+            case Split(parent=parent, outer=outer, inner=inner) if outer in values:
+                values[parent] = values[outer] * extents[inner] + values[inner]
+                if not equals(extents[outer] * extents[inner] - extents[parent], 0):
+                    tests.append(values[parent] < extents[parent])
+            case Fuse(outer=outer, inner=inner, fused=fused) if fused in values:
+                values[outer], values[inner] = values[fused] // extents[inner], values[fused] % extents[inner]
+    return {root: root.dom.min + values[root] for root in roots if root in values}, tests
+
+
+def from_roots(
+    roots: Sequence[IterVar], relations: Sequence[Relation], given: Mapping[IterVar, PrimExpr]
+) -> dict[IterVar, PrimExpr]:
+    """The values of all the axes that these roots decide, each counted from its start."""
+    extents, values = extents_of(roots, relations), {root: value - root.dom.min for root, value in given.items()}
+    for relation in relations:
+        match relation:
+            case Split(parent=parent, outer=outer, inner=inner) if parent in values:
+                values[outer], values[inner] = values[parent] // extents[inner], values[parent] % extents[inner]
+            case Fuse(outer=outer, inner=inner, fused=fused) if outer in values and inner in values:
+                values[fused] = values[outer] * extents[inner] + values[inner]
+            case Singleton():
+                values[relation.iter] = as_expr(0)
+    return values
 
 
 class AttachType(IntEnum):
@@ -23,8 +107,6 @@ class AttachType(IntEnum):
 
 
 class IterVarAttr(Node):
-    FIELDS = ("iter_type", "bind_thread", "tensor_intrin", "pragma_keys", "pragma_values")
-
     def __init__(self) -> None:
         self.iter_type: int = IterVar.DataPar
         self.bind_thread: IterVar | None = None
@@ -35,27 +117,9 @@ class IterVarAttr(Node):
     def __repr__(self) -> str:
         return f"IterVarAttr(iter_type={self.iter_type})"
 
-    __str__ = __repr__
-
 
 class Stage(Node):
     """`op` is what is computed now: caching and `rfactor` replace it. A group's stage has no operation."""
-
-    FIELDS = (
-        "op",
-        "origin_op",
-        "all_iter_vars",
-        "leaf_iter_vars",
-        "relations",
-        "iter_var_attrs",
-        "attach_type",
-        "attach_stage",
-        "attach_ivar",
-        "scope",
-        "store_predicate",
-        "is_output",
-        "group",
-    )
 
     def __init__(self, op: Operation, is_output: bool = False) -> None:
         self.origin_op, self.is_output = op, is_output
@@ -77,8 +141,6 @@ class Stage(Node):
     def __repr__(self) -> str:
         return f"stage({self.op.name})"
 
-    __str__ = __repr__
-
     def refusal(self, action: str, axis: object, reason: str, remedy: str = "") -> ScheduleError:
         label = f"`{axis.var.name}` of " if isinstance(axis, IterVar) else "" if axis is None else f"{axis!r} of "
         return ScheduleError(f"cannot {action} {label}`{self.op.name}`: {reason}", user_span(), remedy)
@@ -93,9 +155,9 @@ class Stage(Node):
         names = ", ".join(leaf.var.name for leaf in self.leaf_iter_vars) or "none"
         raise self.refusal(action, axis, reason, f"The stage's loops are now: {names}.")
 
-    def _relate(self, relation: Relation, position: int, count: int, made: Sequence[IterVar]) -> None:
-        leaves = self.leaf_iter_vars
-        self.leaf_iter_vars = Array([*leaves[:position], *made, *leaves[position + count :]])
+    def _relate(self, relation: Relation, position: int) -> None:
+        leaves, made = self.leaf_iter_vars, products(relation)
+        self.leaf_iter_vars = Array([*leaves[:position], *made, *leaves[position + len(sources(relation)) :]])
         self.all_iter_vars, self.relations = Array([*self.all_iter_vars, *made]), Array([*self.relations, relation])
 
     def split(
@@ -111,7 +173,7 @@ class Stage(Node):
             raise self.refusal("split", parent, f"{amount!r} is not a positive integer")
         outer, inner = (IterVar(None, f"{parent.var.name}.{part}", parent.iter_type) for part in ("outer", "inner"))
         by = (amount, None) if nparts is None else (None, amount)
-        self._relate(Split(parent, outer, inner, *by), position, 1, (outer, inner))
+        self._relate(Split(parent, outer, inner, *by), position)
         return outer, inner
 
     def tile(self, x_parent: IterVar, y_parent: IterVar, x_factor: Any, y_factor: Any) -> tuple[IterVar, ...]:
@@ -128,7 +190,7 @@ class Stage(Node):
         """Joins adjacent axes. With none, it adds an axis of one iteration."""
         if not args:
             single = IterVar((0, 1), "singleton", IterVar.DataPar)
-            self._relate(Singleton(single), 0, 0, (single,))
+            self._relate(Singleton(single), 0)
             return single
         axes = sorted(args, key=lambda axis: self.position(axis, "fuse")) if len(args) == 2 else args
         first = self.position(axes[0], "fuse")
@@ -139,7 +201,7 @@ class Stage(Node):
         outer = axes[0]
         for inner in axes[1:]:
             fused = IterVar(None, f"{outer.var.name}.{inner.var.name}.fused", max(outer.iter_type, inner.iter_type))
-            self._relate(Fuse(outer, inner, fused), first, 2, (fused,))
+            self._relate(Fuse(outer, inner, fused), first)
             outer = fused
         return outer
 
@@ -240,6 +302,6 @@ class Stage(Node):
     rolling_buffer = double_buffer
 
     def env_threads(self, threads: IterVar | Sequence[IterVar]) -> None:
-        for thread in threads if isinstance(threads, Sequence) else (threads,):
+        for thread in listed(threads):
             if not isinstance(thread, IterVar) or thread.iter_type != IterVar.ThreadIndex:
                 raise self.refusal("launch", None, f"{thread!r} is not a thread axis", "Make one with `thread_axis`.")

@@ -1,4 +1,4 @@
-"""Tensors, and the operations that arithmetic on them makes. Both compare by identity, and never change.
+"""Tensors, and the operations that make them. Both compare by identity, and never change.
 
 A tensor is one output of an operation, with a shape and a dtype but no values.
 """
@@ -10,16 +10,22 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import reduce
-from typing import Any, ClassVar
+from typing import Any
 
 from hybrid.errors import CompileError, ShapeError, Span, user_span
 from hybrid.frontends.tir import functor
-from hybrid.frontends.tir.buffer import ProducerLoad
-from hybrid.frontends.tir.expr import ExprOp, IntImm, IterVar, PrimExpr, as_expr, as_exprs, convert
-from hybrid.frontends.tir.node import Array, Node
+from hybrid.frontends.tir.buffer import Buffer, BufferLoad, BufferStore, ProducerLoad, ProducerStore
+from hybrid.frontends.tir.expr import ExprOp, IterVar, PrimExpr, Range, as_expr, as_exprs, convert, equals
+from hybrid.frontends.tir.node import Array, Node, Stmt
 from hybrid.frontends.tir.reducers import Reduce
+from hybrid.frontends.tir.stmt import For, as_stmt
+
+__all__ = ["BaseComputeOp", "ComputeOp", "ExternOp", "HybridOp", "Operation", "PlaceholderOp", "ScanOp"]
+__all__ += ["Tensor", "TensorSlice", "tag_scope"]
 
 Attrs = Mapping[str, Any] | None
+_Tensors = Iterable["Tensor"]
+_Buffers = Iterable[Buffer]
 
 _TAG: ContextVar[str] = ContextVar("tag", default="")
 
@@ -36,8 +42,6 @@ def _both(name: str, rule: Callable[[Any, Any], Any]) -> tuple[Callable[[Any, An
 
 class Tensor(ExprOp, Node):
     """In an expression, one of rank 0 stands for its value. Arithmetic on any other gives a new tensor."""
-
-    FIELDS = ("op", "value_index", "shape", "dtype")
 
     def __init__(self, op: Operation, value_index: int, shape: Array[PrimExpr], dtype: str) -> None:
         self.op, self.value_index, self.shape, self.dtype = op, value_index, shape, dtype
@@ -92,8 +96,6 @@ class Tensor(ExprOp, Node):
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape!r}, op.name={self.op.name})"
 
-    __str__ = __repr__
-
 
 class TensorSlice(ExprOp):
     """A tensor with its first indices, as in `A[i]` of `A[i][j]`. A tensor intrinsic also takes slices among them."""
@@ -117,10 +119,8 @@ class TensorSlice(ExprOp):
 
     def asobject(self) -> PrimExpr:
         if any(isinstance(index, slice) for index in self.indices):
-            problem = f"a slice of `{self.tensor.name}` is used as a value"
-            raise CompileError(
-                problem, self.span, "Give one index for each axis; only a tensor intrinsic takes slices."
-            )
+            remedy = "Give one index for each axis; only a tensor intrinsic takes slices."
+            raise CompileError(f"a slice of `{self.tensor.name}` is used as a value", self.span, remedy)
         return ProducerLoad(self.tensor, self.indices, self.span)
 
     def __repr__(self) -> str:
@@ -128,8 +128,6 @@ class TensorSlice(ExprOp):
 
 
 class Operation(Node):
-    FIELDS: ClassVar[tuple[str, ...]] = ("name", "tag", "attrs", "outputs")
-
     def __init__(self, name: str, tag: str, attrs: Attrs, types: Iterable[tuple[Sequence[PrimExpr], str]]) -> None:
         self.name, self.tag, self.attrs, self.span = str(name), tag, convert(attrs or {}), user_span()
         self.outputs = Array(Tensor(self, index, Array(shape), dtype) for index, (shape, dtype) in enumerate(types))
@@ -153,12 +151,10 @@ class Operation(Node):
     def __repr__(self) -> str:
         return f"{type(self).__name__.removesuffix('Op').lower()}({self.name})"
 
-    __str__ = __repr__
-
 
 def _nodes(trees: Iterable[Node]) -> Iterator[Node]:
     """With those in a reduction's ranges and combiner, which may read tensors too."""
-    for node in (node for tree in trees for node in functor.walk(tree)):
+    for node in functor.walk(*trees):
         yield node
         if isinstance(node, Reduce):
             yield from _nodes(bound for axis in node.axis for bound in (axis.dom.min, axis.dom.extent))
@@ -173,18 +169,9 @@ def tensors_in(trees: Iterable[Node], first: Iterable[Tensor] = ()) -> Array[Ten
 def outermost_reductions(values: Iterable[Node]) -> list[list[Reduce]]:
     """The reductions that are inside no other. Those that are values of one reduction over tuples go together."""
     groups: dict[tuple[int, ...], list[Reduce]] = {}
-    seen: set[int] = set()
-    pending = list(values)[::-1]
-    while pending:
-        node = pending.pop()
-        if id(node) in seen:
-            continue
-        seen.add(id(node))
+    for node in functor.post_order(values, lambda node: [] if isinstance(node, Reduce) else functor.children(node)):
         if isinstance(node, Reduce):
-            parts = (node.combiner, *node.source, *node.axis, *node.init)
-            groups.setdefault(tuple(map(id, parts)), []).append(node)
-        else:
-            pending += reversed(functor.children(node))
+            groups.setdefault(tuple(map(id, (node.combiner, *node.source, *node.axis, *node.init))), []).append(node)
     return list(groups.values())
 
 
@@ -212,8 +199,6 @@ class BaseComputeOp(Operation):
 
 class ComputeOp(BaseComputeOp):
     """`reduce_axis` has the axes of the body's reduction, if it has just one. Any others cannot be scheduled."""
-
-    FIELDS = (*Operation.FIELDS, "axis", "reduce_axis", "body")
 
     def __init__(self, name: str, tag: str, attrs: Attrs, axis: Iterable[IterVar], body: Iterable[PrimExpr]) -> None:
         self.axis, self.body = Array(axis), Array(body)
@@ -245,8 +230,8 @@ def tagged(tag: str) -> str:
     return tag or _TAG.get()
 
 
-def _is(extent: PrimExpr, value: int) -> bool:
-    return isinstance(extent, IntImm) and extent.value == value
+def axes_over(shape: Sequence[PrimExpr], prefix: str = "ax") -> list[IterVar]:
+    return [IterVar((0, extent), f"{prefix}{number}", IterVar.DataPar) for number, extent in enumerate(shape)]
 
 
 def broadcast_shape(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
@@ -255,9 +240,9 @@ def broadcast_shape(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
     longer, shorter = sorted((as_exprs(first), as_exprs(second)), key=len, reverse=True)
     shape = list(longer)
     for axis, extent in enumerate(shorter, len(longer) - len(shorter)):
-        if _is(shape[axis], 1):
+        if equals(shape[axis], 1):
             shape[axis] = extent
-        elif not (_is(extent, 1) or _is(simplify(extent - shape[axis]), 0)):
+        elif not (equals(extent, 1) or equals(simplify(extent - shape[axis]), 0)):
             raise ShapeError(f"cannot broadcast {first} with {second}", user_span(), "Use the same extent, or 1.")
     return shape
 
@@ -266,7 +251,7 @@ def broadcast_element(operand: Any, indices: Sequence[Any]) -> Any:
     if not isinstance(operand, Tensor):
         return operand
     own = zip(indices[len(indices) - operand.ndim :], operand.shape, strict=True)
-    return operand(*(0 if _is(extent, 1) else index for index, extent in own))
+    return operand(*(0 if equals(extent, 1) else index for index, extent in own))
 
 
 def elementwise(name: str, rule: Callable[..., Any], *operands: Any) -> Any:
@@ -275,6 +260,78 @@ def elementwise(name: str, rule: Callable[..., Any], *operands: Any) -> Any:
     if not shapes:
         return rule(*operands)
     shape: list[Any] = reduce(broadcast_shape, shapes, [])
-    axes = [IterVar((0, extent), f"i{number}", IterVar.DataPar) for number, extent in enumerate(shape)]
+    axes = axes_over(shape, "i")
     value = rule(*(broadcast_element(operand, [axis.var for axis in axes]) for operand in operands))
     return ComputeOp(f"T_{name}", tagged(""), None, axes, [as_expr(value)]).outputs[0]
+
+
+class ScanOp(Operation):
+    """Each output starts with the rows of its `init`. Each later row is its `update`'s, which reads earlier ones."""
+
+    def __init__(self, name: str, tag: str, attrs: Attrs, scan_axis: IterVar, *tensors: _Tensors) -> None:
+        self.scan_axis = scan_axis
+        self.init, self.update, self.state_placeholder, self.inputs = map(Array, tensors)
+        super().__init__(name, tag, attrs, [(state.shape, state.dtype) for state in self.state_placeholder])
+
+    @property
+    def input_tensors(self) -> Array[Tensor]:
+        return tensors_in((), [*self.init, *self.update])
+
+    @property
+    def root_axes(self) -> Array[IterVar]:
+        return Array([self.scan_axis])
+
+
+class ExternOp(Operation):
+    """A statement that reads and writes buffers which stand for the tensors. Its outputs start at zero."""
+
+    def __init__(
+        self, name: str, tag: str, attrs: Attrs, inputs: _Tensors, ins: _Buffers, outs: _Buffers, body: Stmt
+    ) -> None:
+        self.inputs, self.code = Array(inputs), body
+        self.input_placeholders, self.output_placeholders = Array(ins), Array(outs)
+        super().__init__(name, tag, attrs, [(buffer.shape, buffer.dtype) for buffer in self.output_placeholders])
+
+    @property
+    def input_tensors(self) -> Array[Tensor]:
+        return tensors_in([self.code], self.inputs)
+
+    @property
+    def body(self) -> Stmt:
+        return self.code
+
+
+class HybridOp(ExternOp):
+    """A hybrid function's statements. It has an axis for each of their loops, in the order of the text."""
+
+    def __init__(self, name: str, inputs: _Tensors, ins: _Buffers, outs: _Buffers, body: Stmt, strict: bool) -> None:
+        super().__init__(name, "hybrid", None, inputs, ins, outs, body)
+        ranges = ((Range.from_min_extent(loop.min, loop.extent), loop.loop_var) for loop in _loops(body))
+        self.axis, self.strict = Array(IterVar(dom, var, IterVar.DataPar) for dom, var in ranges), strict
+
+    @property
+    def root_axes(self) -> Array[IterVar]:
+        return self.axis
+
+    @property
+    def body(self) -> Stmt:
+        """The statements as TVM shows them: on tensors, where the code has the buffers that stand for them."""
+        results = (PlaceholderOp(each.name, each.shape, each.dtype).outputs[0] for each in self.output_placeholders)
+        buffers = [*self.input_placeholders, *self.output_placeholders]
+        tensors = dict(zip(buffers, [*self.inputs, *results], strict=True))
+
+        def on_tensors(node: Node) -> Node | None:
+            if isinstance(node, BufferLoad) and node.buffer in tensors:
+                return ProducerLoad(tensors[node.buffer], node.indices, node.span)
+            if isinstance(node, BufferStore) and node.buffer in tensors:
+                return ProducerStore(tensors[node.buffer], node.value, node.indices, node.span)
+            return None
+
+        return as_stmt(functor.rewrite(self.code, on_tensors))
+
+
+def _loops(stmt: Node) -> Iterator[For]:
+    if isinstance(stmt, For):
+        yield stmt
+    for child in functor.children(stmt, Stmt):
+        yield from _loops(child)

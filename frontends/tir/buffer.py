@@ -10,36 +10,15 @@ from functools import reduce
 from typing import Any, Protocol
 
 from hybrid.errors import CompileError, ShapeError, Span, user_span
+from hybrid.frontends.tir import expr as tir
 from hybrid.frontends.tir.datatypes import HANDLE, element_of, lanes_of, spelled, with_lanes
-from hybrid.frontends.tir.expr import (
-    Call,
-    ExprOp,
-    FloatImm,
-    IntImm,
-    PrimExpr,
-    Ramp,
-    Var,
-    add,
-    as_expr,
-    as_exprs,
-    cast,
-    multiply,
-)
+from hybrid.frontends.tir.expr import Call, PrimExpr, Var, as_expr, as_exprs, cast
 from hybrid.frontends.tir.node import Array, Node, PointerType, PrimType, Stmt
+
+__all__ = ["Buffer", "BufferLoad", "BufferStore", "Load", "ProducerLoad", "ProducerStore", "Store", "decl_buffer"]
 
 
 class Buffer(Node):
-    FIELDS = (
-        "shape",
-        "dtype",
-        "name",
-        "data",
-        "strides",
-        "elem_offset",
-        "data_alignment",
-        "offset_factor",
-        "buffer_type",
-    )
     READ, WRITE = 1, 2
 
     def __init__(
@@ -79,7 +58,7 @@ class Buffer(Node):
         offset = as_expr(0)
         for axis, index in enumerate(element):
             offset = offset + index * self.strides[axis] if self.strides else offset * self.shape[axis] + index
-        return Array([add(offset, self.elem_offset)])
+        return Array([tir.add(offset, self.elem_offset)])
 
     def vload(self, begin: object, dtype: object = None) -> PrimExpr:
         """The element at `begin`, or with a vector dtype the elements that start there."""
@@ -87,20 +66,16 @@ class Buffer(Node):
 
     def vstore(self, begin: object, value: object) -> BufferStore:
         lanes = lanes_of(as_expr(value).dtype)
-        return BufferStore(
-            self, value, self._lanes_at(begin, f"{self.dtype}x{lanes}") if self._is_run(lanes) else begin
-        )
-
-    def _is_run(self, lanes: int) -> bool:
-        return lanes > 1 and lanes_of(self.dtype) == 1
+        is_run = lanes > 1 and lanes_of(self.dtype) == 1
+        return BufferStore(self, value, self._lanes_at(begin, f"{self.dtype}x{lanes}") if is_run else begin)
 
     def _lanes_at(self, begin: object, dtype: str) -> Array[PrimExpr]:
         if element_of(dtype) is not element_of(self.dtype):
             problem = f"`{self.name}` holds {self.dtype}, and cannot be read as {dtype}"
             raise CompileError(problem, user_span(), "Load it as it is, and use `.astype`.")
         element, lanes = as_indices(self, begin), lanes_of(dtype)
-        if self._is_run(lanes) and element and lanes_of(element[-1].dtype) == 1:
-            return Array([*element[:-1], Ramp(element[-1], 1, lanes)])
+        if element and lanes > 1 == lanes_of(self.dtype) == lanes_of(element[-1].dtype):
+            return Array([*element[:-1], tir.Ramp(element[-1], 1, lanes)])
         return element
 
     def access_ptr(self, access_mask: Any, ptr_type: str = HANDLE, content_lanes: int = 1, offset: object = 0) -> Call:
@@ -109,9 +84,9 @@ class Buffer(Node):
             if not set(access_mask) <= set("rw"):
                 raise CompileError(f"{access_mask!r} is not an access mask", user_span(), 'Use "r", "w" or "rw".')
             access_mask = self.READ * ("r" in access_mask) | self.WRITE * ("w" in access_mask)
-        size = self.strides[0] * self.shape[0] if self.strides else reduce(multiply, self.shape, as_expr(1))
+        size = self.strides[0] * self.shape[0] if self.strides else reduce(tir.multiply, self.shape, as_expr(1))
         element = Call(self.dtype, "type_annotation", [])
-        arguments = [element, self.data, add(self.elem_offset, offset), size - offset, access_mask]
+        arguments = [element, self.data, tir.add(self.elem_offset, offset), size - offset, access_mask]
         return Call(ptr_type, "tvm_access_ptr", arguments)
 
 
@@ -128,8 +103,6 @@ class Producer(Protocol):
 
 
 class ProducerLoad(PrimExpr):
-    FIELDS = ("dtype", "producer", "indices")
-
     def __init__(self, producer: Producer, indices: Iterable[object], span: Span | None = None) -> None:
         self.producer: Any = producer
         self.indices, self.span = as_indices(producer, indices), span or user_span()
@@ -137,8 +110,6 @@ class ProducerLoad(PrimExpr):
 
 
 class BufferLoad(PrimExpr):
-    FIELDS = ("dtype", "buffer", "indices")
-
     def __init__(self, buffer: Buffer, indices: Iterable[object], span: Span | None = None) -> None:
         self.buffer, self.indices, self.span = buffer, as_indices(buffer, indices), span or user_span()
         lanes = max([lanes_of(buffer.dtype), *(lanes_of(index.dtype) for index in self.indices)])
@@ -147,8 +118,6 @@ class BufferLoad(PrimExpr):
 
 class Load(PrimExpr):
     """Reads through a pointer. The index counts scalar elements."""
-
-    FIELDS = ("dtype", "buffer_var", "index", "predicate")
 
     def __init__(
         self, dtype: object, buffer_var: Var, index: object, predicate: object = True, span: Span | None = None
@@ -160,16 +129,12 @@ class Load(PrimExpr):
 class BufferStore(Stmt):
     """The value is cast to the buffer's dtype when it is stored."""
 
-    FIELDS = ("buffer", "value", "indices")
-
     def __init__(self, buffer: Buffer, value: object, indices: object, span: Span | None = None) -> None:
-        self.buffer, self.indices, self.span = buffer, as_indices(buffer, indices), span or user_span()
-        self.value = _stored(value, buffer.dtype)
+        self.buffer, self.value = buffer, _stored(value, buffer.dtype)
+        self.indices, self.span = as_indices(buffer, indices), span or user_span()
 
 
 class ProducerStore(Stmt):
-    FIELDS = ("producer", "value", "indices")
-
     def __init__(self, producer: Producer, value: object, indices: object, span: Span | None = None) -> None:
         self.producer: Any = producer
         self.value, self.indices = _stored(value, producer.dtype), as_indices(producer, indices)
@@ -177,13 +142,11 @@ class ProducerStore(Stmt):
 
 
 def _stored(value: object, dtype: str) -> PrimExpr:
-    return value.asobject() if isinstance(value, ExprOp) else cast(value, dtype)
+    return value.asobject() if isinstance(value, tir.ExprOp) else cast(value, dtype)
 
 
 class Store(Stmt):
     """Writes through a pointer. The index counts scalar elements."""
-
-    FIELDS = ("buffer_var", "value", "index", "predicate")
 
     def __init__(
         self, buffer_var: Var, value: object, index: object, predicate: object = True, span: Span | None = None
@@ -204,11 +167,11 @@ def as_indices(target: Producer, indices: object) -> Array[PrimExpr]:
 def as_shape(shape: object, name: str) -> Array[PrimExpr]:
     """A whole float counts as an integer, since TVM's programs write `(n / block, block)`."""
     extents = Array(
-        as_expr(int(each.value)) if isinstance(each, FloatImm) and each.value.is_integer() else each
+        as_expr(int(each.value)) if isinstance(each, tir.FloatImm) and each.value.is_integer() else each
         for each in as_exprs(shape)
     )
     for extent in extents:
-        if "int" not in extent.dtype or (isinstance(extent, IntImm) and extent.value < 0):
+        if "int" not in extent.dtype or (isinstance(extent, tir.IntImm) and extent.value < 0):
             problem = f"`{name}` cannot have the shape {extents!r}"
             raise ShapeError(problem, user_span(), "Extents are integers that are not negative; divide with `//`.")
     return extents

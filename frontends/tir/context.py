@@ -16,7 +16,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64, DType
 from hybrid.ir.traversal import Names, may_fault, touched
 
-_TYPICAL_SIZE = 512
+TYPICAL_SIZE = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +40,7 @@ class Context:
         self._declared = declared
         self._sizes = ExpressionSizes()
         self._spilled: set[ir.Buffer] = set()  # each is written once
-        typical = tuple((size, _TYPICAL_SIZE) for size in self.sizes.values())
+        typical = tuple((size, TYPICAL_SIZE) for size in self.sizes.values())
         self.place = Place(ir.Program("", (), (), (), sizes=typical, strict=strict, smallest_size=0))
 
     def error(self, problem: str, remedy: str, span: Span | None = None) -> CompileError:

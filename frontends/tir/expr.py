@@ -20,6 +20,13 @@ from hybrid.frontends.tir.node import Array, Node, PointerType, PrimType
 from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, Number
 from hybrid.ir.operators import OPERATORS
 
+__all__ = ["EQ", "GE", "GT", "LE", "LT", "NE", "And", "Not", "Or"]
+__all__ += ["Add", "Div", "FloorDiv", "FloorMod", "Max", "Min", "Mod", "Mul", "Sub"]
+__all__ += ["FloatImm", "IntImm", "IterVar", "PrimExpr", "Range", "SizeVar", "StringImm", "Var"]
+__all__ += ["Broadcast", "Call", "Cast", "Let", "Op", "Ramp", "Select", "Shuffle", "cast", "const", "convert"]
+__all__ += ["add", "ceildiv", "floordiv", "floormod", "multiply", "power", "subtract", "truncdiv", "truncmod"]
+__all__ += ["bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "shift_left", "shift_right"]
+
 _Binary = Callable[..., "PrimExpr"]
 
 
@@ -108,8 +115,6 @@ class PrimExpr(ExprOp, Node):
 
 
 class Var(PrimExpr):
-    FIELDS = ("name", "dtype", "type_annotation")
-
     def __init__(self, name: str, dtype: object = "int32", span: Span | None = None) -> None:
         self.name, self.span = str(name), span
         self.type_annotation = dtype if isinstance(dtype, PointerType) else None
@@ -122,8 +127,6 @@ class SizeVar(Var):
 
 class IntImm(PrimExpr):
     """An integer or a bool. It can be used wherever Python wants an int."""
-
-    FIELDS = ("dtype", "value")
 
     def __init__(self, dtype: object, value: Any, span: Span | None = None) -> None:
         self.dtype, self.value, self.span = spelled(dtype), int(value), span
@@ -144,8 +147,6 @@ class IntImm(PrimExpr):
 class FloatImm(PrimExpr):
     """Its value is as it was written, and is rounded to the precision that it is used in."""
 
-    FIELDS = ("dtype", "value")
-
     def __init__(self, dtype: object, value: Any, span: Span | None = None) -> None:
         self.dtype, self.value, self.span = spelled(dtype), float(value), span
 
@@ -159,8 +160,10 @@ class FloatImm(PrimExpr):
         return self.value != 0
 
 
+Constant = IntImm | FloatImm
+
+
 class StringImm(PrimExpr):
-    FIELDS = ("value",)
     dtype = HANDLE
 
     def __init__(self, value: str, span: Span | None = None) -> None:
@@ -177,8 +180,6 @@ class StringImm(PrimExpr):
 
 
 class Cast(PrimExpr):
-    FIELDS = ("dtype", "value")
-
     def __init__(self, dtype: object, value: object, span: Span | None = None) -> None:
         self.dtype, self.value, self.span = spelled(dtype), as_expr(value), span
 
@@ -190,10 +191,8 @@ class ImplicitCast(Cast):
 class BinaryOpExpr(PrimExpr):
     """Its operands are promoted to one dtype."""
 
-    FIELDS = ("dtype", "a", "b")
-
     def __init__(self, a: object, b: object, span: Span | None = None) -> None:
-        self.a, self.b = matched(a, b)
+        self.a, self.b = promoted(a, b)
         self.dtype, self.span = self.a.dtype, span
 
 
@@ -268,8 +267,6 @@ class Or(CmpExpr):
 
 
 class Not(PrimExpr):
-    FIELDS = ("dtype", "a")
-
     def __init__(self, a: object, span: Span | None = None) -> None:
         self.a, self.span = as_expr(a), span
         self.dtype = with_lanes(BOOL, lanes_of(self.a.dtype))
@@ -278,18 +275,14 @@ class Not(PrimExpr):
 class Select(PrimExpr):
     """Evaluates only the chosen value. TVM wants two of one dtype, so a literal takes the other's if it fits."""
 
-    FIELDS = ("dtype", "condition", "true_value", "false_value")
-
     def __init__(self, condition: object, true_value: object, false_value: object, span: Span | None = None) -> None:
         self.condition, self.span = as_expr(condition), span
         values = beside(true_value, false_value), beside(false_value, true_value)
-        self.true_value, self.false_value = matched(*values, lanes_of(self.condition.dtype))
+        self.true_value, self.false_value = promoted(*values, lanes=lanes_of(self.condition.dtype))
         self.dtype = self.true_value.dtype
 
 
 class Let(PrimExpr):
-    FIELDS = ("dtype", "var", "value", "body")
-
     def __init__(self, var: Var, value: object, body: object, span: Span | None = None) -> None:
         self.var, self.value, self.body, self.span = var, as_expr(value), as_expr(body), span
         self.dtype = self.body.dtype
@@ -297,8 +290,6 @@ class Let(PrimExpr):
 
 class Op(Node):
     """What a Call calls, such as "tir.exp"."""
-
-    FIELDS = ("name",)
 
     def __init__(self, name: str) -> None:
         self.name = name if "." in name else f"tir.{name}"
@@ -320,8 +311,6 @@ class Op(Node):
 class Call(PrimExpr):
     """Its arguments are expressions, and for an external call also Buffers."""
 
-    FIELDS = ("dtype", "op", "args")
-
     def __init__(self, dtype: object, op: Op | str, args: Iterable[object], span: Span | None = None) -> None:
         self.dtype = HANDLE if dtype is None else spelled(dtype)
         self.op, self.span = op if isinstance(op, Op) else Op(op), span or user_span()
@@ -333,17 +322,13 @@ class Call(PrimExpr):
 
 
 class Ramp(PrimExpr):
-    FIELDS = ("dtype", "base", "stride", "lanes")
-
     def __init__(self, base: object, stride: object, lanes: int, span: Span | None = None) -> None:
-        self.base, self.stride = matched(base, stride)
+        self.base, self.stride = promoted(base, stride)
         self.lanes, self.span = int(lanes), span
         self.dtype = with_lanes(element_of(self.base.dtype), self.lanes)
 
 
 class Broadcast(PrimExpr):
-    FIELDS = ("dtype", "value", "lanes")
-
     def __init__(self, value: object, lanes: int, span: Span | None = None) -> None:
         self.value, self.lanes, self.span = as_expr(value), int(lanes), span
         self.dtype = with_lanes(element_of(self.value.dtype), self.lanes)
@@ -352,16 +337,12 @@ class Broadcast(PrimExpr):
 class Shuffle(PrimExpr):
     """Picks lanes from its vectors, laid end to end."""
 
-    FIELDS = ("dtype", "vectors", "indices")
-
     def __init__(self, vectors: Iterable[object], indices: Iterable[object], span: Span | None = None) -> None:
         self.vectors, self.indices, self.span = as_exprs(vectors), as_exprs(indices), span
         self.dtype = with_lanes(element_of(self.vectors[0].dtype), len(self.indices))
 
 
 class Range(Node):
-    FIELDS = ("min", "extent")
-
     def __init__(self, begin: object, end: object = None, span: Span | None = None) -> None:
         self.min = as_expr(0 if end is None else begin)
         self.extent, self.span = as_expr(begin) if end is None else as_expr(end) - self.min, span
@@ -376,7 +357,6 @@ class Range(Node):
 class IterVar(ExprOp, Node):
     """An axis: a variable with its range. In an expression it stands for the variable."""
 
-    FIELDS = ("dom", "var", "iter_type", "thread_tag")
     DataPar, ThreadIndex, CommReduce, Ordered, DimInfo, Unrolled, Vectorized, Parallelized, Tensorized = range(9)
     Opaque: ClassVar[int] = DimInfo
 
@@ -409,7 +389,7 @@ class IterVar(ExprOp, Node):
 
 def const(value: Any, dtype: object = None, span: Span | None = None) -> PrimExpr:
     """A constant. Left to itself, a Python number is int32 or float32 if it fits, and a NumPy one keeps its dtype."""
-    if isinstance(value, IntImm | FloatImm):
+    if isinstance(value, Constant):
         value, dtype = value.value, dtype or value.dtype
     if isinstance(value, np.generic | np.ndarray) and value.size == 1:
         value, dtype = value.item(), dtype or value.dtype
@@ -462,11 +442,6 @@ def as_exprs(values: object) -> Array[PrimExpr]:
     return Array(as_expr(int(item) if isinstance(item, np.integer) else item) for item in items)
 
 
-def matched(a: object, b: object, lanes: int = 1) -> tuple[PrimExpr, PrimExpr]:
-    first, second = promoted(a, b, lanes=lanes)
-    return first, second
-
-
 def literal(value: object) -> Number | None:
     """The value of a Python or NumPy number; None for anything else."""
     number = value.item() if isinstance(value, np.generic) else value
@@ -482,7 +457,7 @@ def cast(value: object, dtype: object, span: object = None) -> PrimExpr:
         return expr
     element, lanes = element_of(name), lanes_of(name)
     source, own_lanes = element_of(expr.dtype), lanes_of(expr.dtype)
-    if isinstance(expr, IntImm | FloatImm):
+    if isinstance(expr, Constant):
         return const(expr.value if element.is_float else element.convert(source.convert(expr.value)), name)
     if own_lanes == lanes:
         return Cast(name, expr)
@@ -542,8 +517,17 @@ def _adopted(operand: object, dtype: str) -> PrimExpr:
     return ImplicitCast(dtype, operand) if is_new_half and as_expr(operand).dtype != dtype else expr
 
 
-def _is(expr: PrimExpr, value: int) -> bool:
+def equals(expr: PrimExpr, value: int) -> bool:
     return isinstance(expr, IntImm) and expr.value == value
+
+
+def is_true(condition: PrimExpr) -> bool:
+    return isinstance(condition, IntImm) and condition.value != 0
+
+
+def differ(a: PrimExpr, b: PrimExpr) -> bool:
+    """Whether two extents are known not to be equal."""
+    return isinstance(a, IntImm) and isinstance(b, IntImm) and a.value != b.value
 
 
 def _integer(value: int, dtype: str) -> PrimExpr:
@@ -551,37 +535,30 @@ def _integer(value: int, dtype: str) -> PrimExpr:
     return wrapped(value, INT64 if dtype == "int32" and not DType.INT32.holds(value) else element_of(dtype))
 
 
-def _folded(name: str, a: PrimExpr, b: PrimExpr) -> PrimExpr | None:
-    if not (isinstance(a, IntImm | FloatImm) and isinstance(b, IntImm | FloatImm)):
-        return None
+def _folded(node: _Binary, name: str, *operands: PrimExpr) -> PrimExpr:
+    """The value of a row of the operator table if that is a constant, and otherwise the node."""
+    a, b = operands
     element, row = element_of(a.dtype), OPERATORS[name]
-    if element.is_half or not row.takes(element):
-        return None
+    if not (isinstance(a, Constant) and isinstance(b, Constant)) or element.is_half or not row.takes(element):
+        return node(a, b)
     working = FLOAT64 if element.is_float else INT64 if element is DType.INT32 else element  # as in TVM
     value = row.evaluate(working.convert(a.value), working.convert(b.value)).item()
-    if row.result(element) is BOOL:
-        return const(value, BOOL)
-    return const(value, element) if element.is_float else _integer(value, a.dtype)
+    return const(value, element) if element.is_float or element is BOOL else _integer(value, a.dtype)
 
 
 def add(a: object, b: object, span: object = None) -> PrimExpr:
     a, b = promoted(a, b, modular=True)
-    return b if _is(a, 0) else a if _is(b, 0) else _fold_or(Add, "add", a, b)
+    return b if equals(a, 0) else a if equals(b, 0) else _folded(Add, "add", a, b)
 
 
 def subtract(a: object, b: object, span: object = None) -> PrimExpr:
     a, b = promoted(a, b, modular=True)
-    return a if _is(b, 0) else _fold_or(Sub, "sub", a, b)
+    return a if equals(b, 0) else _folded(Sub, "sub", a, b)
 
 
 def multiply(a: object, b: object, span: object = None) -> PrimExpr:
     a, b = promoted(a, b, modular=True)
-    return b if _is(a, 1) or _is(b, 0) else a if _is(b, 1) or _is(a, 0) else _fold_or(Mul, "mul", a, b)
-
-
-def _fold_or(node: _Binary, name: str, a: PrimExpr, b: PrimExpr) -> PrimExpr:
-    folded = _folded(name, a, b)
-    return node(a, b) if folded is None else folded
+    return b if equals(a, 1) or equals(b, 0) else a if equals(b, 1) or equals(a, 0) else _folded(Mul, "mul", a, b)
 
 
 def negative(a: object, span: object = None) -> PrimExpr:
@@ -606,22 +583,22 @@ def as_floats(a: object, b: object) -> list[PrimExpr]:
 
 
 def true_divide(a: object, b: object, span: object = None) -> PrimExpr:
-    return _fold_or(Div, "div", *as_floats(a, b))
+    return _folded(Div, "div", *as_floats(a, b))
 
 
 def _division(node: _Binary, name: str, truncates: bool = False) -> _Binary:
     def divide(a: object, b: object, span: object = None) -> PrimExpr:
         a, b = promoted(a, b)
-        if _is(b, 0):
+        if equals(b, 0):
             raise CompileError("integer division or modulo by zero", user_span(), "Use another divisor.")
-        if _is(b, 1):
+        if equals(b, 1):
             return a if name == "floordiv" else const(0, a.dtype)
         if not truncates:
-            return _fold_or(node, name, a, b)
+            return _folded(node, name, a, b)
         if isinstance(a, IntImm) and isinstance(b, IntImm):
             quotient = abs(a.value) // abs(b.value) * (1 if (a.value < 0) == (b.value < 0) else -1)
             return _integer(quotient if name == "floordiv" else a.value - quotient * b.value, a.dtype)
-        return _fold_or(node, "div", a, b) if node is Div and isinstance(a, FloatImm) else node(a, b)
+        return _folded(node, "div", a, b) if node is Div and isinstance(a, FloatImm) else node(a, b)
 
     return divide
 
@@ -637,11 +614,11 @@ def ceildiv(a: object, b: object, span: object = None) -> PrimExpr:
 
 
 def minimum(a: object, b: object, span: object = None) -> PrimExpr:
-    return _fold_or(Min, "min", *promoted(a, b))
+    return _folded(Min, "min", *promoted(a, b))
 
 
 def maximum(a: object, b: object, span: object = None) -> PrimExpr:
-    return _fold_or(Max, "max", *promoted(a, b))
+    return _folded(Max, "max", *promoted(a, b))
 
 
 def absolute(x: object, span: object = None) -> PrimExpr:
@@ -660,7 +637,7 @@ def power(x: object, y: object, span: object = None) -> PrimExpr:
 
 def _comparison(node: _Binary, name: str) -> _Binary:
     def compare(a: object, b: object, span: object = None) -> PrimExpr:
-        values = [each.value if isinstance(each, IntImm | FloatImm) else literal(each) for each in (a, b)]
+        values = [each.value if isinstance(each, Constant) else literal(each) for each in (a, b)]
         if None not in values:
             return const(getattr(operator, name)(*values))
         if HANDLE in (as_expr(a).dtype, as_expr(b).dtype) and name in ("eq", "ne"):
@@ -701,12 +678,12 @@ def truth(value: object) -> PrimExpr:
 
 def logical_and(a: object, b: object) -> PrimExpr:
     a, b = truth(a), truth(b)
-    return b if _is(a, 1) or _is(b, 0) else a if _is(b, 1) or _is(a, 0) else And(a, b)
+    return b if equals(a, 1) or equals(b, 0) else a if equals(b, 1) or equals(a, 0) else And(a, b)
 
 
 def logical_or(a: object, b: object) -> PrimExpr:
     a, b = truth(a), truth(b)
-    return b if _is(a, 0) or _is(b, 1) else a if _is(b, 0) or _is(a, 1) else Or(a, b)
+    return b if equals(a, 0) or equals(b, 1) else a if equals(b, 0) or equals(a, 1) else Or(a, b)
 
 
 def logical_not(a: object) -> PrimExpr:
@@ -728,8 +705,7 @@ def _bitwise(function: str, name: str) -> _Binary:
         if name.endswith("shift") and isinstance(b, IntImm) and not 0 <= b.value < bits:
             problem = f"a shift of {a.dtype} by {b.value} bits"
             raise CompileError(problem, user_span(), f"Shift by 0 to {bits - 1}, or cast to a wider dtype first.")
-        folded = _folded(name, a, b)
-        return Call(a.dtype, function, [a, b]) if folded is None else cast(folded, a.dtype)
+        return cast(_folded(lambda *args: Call(args[0].dtype, function, args), name, a, b), a.dtype)
 
     return apply
 
@@ -746,3 +722,25 @@ def bitwise_not(a: object, span: object = None) -> PrimExpr:
     if require_bits(a, "~") is BOOL:
         return logical_not(a)
     return wrapped(~a.value, element_of(a.dtype)) if isinstance(a, IntImm) else Call(a.dtype, "tir.bitwise_not", [a])
+
+
+# For each node: its row of the IR's operator table, where there is one, and the function that folds it.
+BINARY: dict[type[BinaryOpExpr], tuple[str, _Binary]] = {
+    Add: ("add", add),
+    Sub: ("sub", subtract),
+    Mul: ("mul", multiply),
+    Min: ("min", minimum),
+    Max: ("max", maximum),
+    Div: ("truncdiv", truncdiv),
+    Mod: ("truncmod", truncmod),
+    FloorDiv: ("floordiv", floordiv),
+    FloorMod: ("mod", floormod),
+    EQ: ("eq", equal),
+    NE: ("ne", not_equal),
+    LT: ("lt", less),
+    LE: ("le", less_equal),
+    GT: ("gt", greater),
+    GE: ("ge", greater_equal),
+    And: ("and", logical_and),
+    Or: ("or", logical_or),
+}

@@ -1,6 +1,6 @@
 """The one way to visit and rebuild trees. Buffers, axes, combiners and tensors are leaves: they are shared."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from hybrid.frontends.tir import expr as tir
@@ -9,6 +9,8 @@ from hybrid.frontends.tir.buffer import Buffer, BufferLoad, BufferStore, Load, S
 from hybrid.frontends.tir.expr import ExprOp, PrimExpr, Var, as_expr
 from hybrid.frontends.tir.node import Array, Node, Stmt
 
+__all__ = ["ir_transform", "post_order_visit", "structural_equal", "substitute"]
+
 N = TypeVar("N", bound=Node)
 
 _DECLARATIONS = ("loop_var", "var", "buffer_var", "node", "params")
@@ -16,26 +18,31 @@ _Child = PrimExpr | Stmt
 
 
 def _fields(node: Node) -> Iterator[tuple[str, Any]]:
-    return ((name, getattr(node, name)) for name in node.FIELDS if name not in _DECLARATIONS)
+    return (field for field in vars(node).items() if field[0] not in _DECLARATIONS)
 
 
-def children(node: Node) -> list[Node]:
-    """The expressions and statements directly under a node, without the variables that it declares."""
+def children(node: Node, kind: Any = _Child) -> list[Any]:
+    """The expressions and statements directly under a node, or its leaves of another kind. Not what it declares."""
     values = (value if isinstance(value, tuple) else (value,) for _, value in _fields(node))
-    return [item for items in values for item in items if isinstance(item, _Child)]
+    return [item for items in values for item in items if isinstance(item, kind)]
 
 
-def walk(tree: Node) -> Iterator[Node]:
-    """Every node once, children first."""
+def post_order(roots: Iterable[N], below: Callable[[N], Iterable[N]]) -> Iterator[N]:
+    """Every node of a graph once, after those below it. Its depth costs no stack."""
     seen: set[int] = set()
-    pending = [(tree, False)]
-    while pending:
-        node, is_entered = pending.pop()
-        if is_entered:
-            yield node
-        elif id(node) not in seen:
-            seen.add(id(node))
-            pending += [(node, True), *((child, False) for child in reversed(children(node)))]
+    for root in roots:
+        pending = [(root, False)]
+        while pending:
+            node, is_entered = pending.pop()
+            if is_entered:
+                yield node
+            elif id(node) not in seen:
+                seen.add(id(node))
+                pending += [(node, True), *((child, False) for child in reversed([*below(node)]))]
+
+
+def walk(*trees: Node) -> Iterator[Node]:
+    return post_order(trees, children)
 
 
 def find(tree: Node, kind: type[N]) -> list[N]:
@@ -59,22 +66,17 @@ def map_children(node: N, change: Callable[[Any], Any]) -> N:
     return node.replace(**changes) if changes else node
 
 
-def rewrite(tree: Node, change: Callable[[Any], Any]) -> Any:
-    """Rebuilds from the leaves up. `change` gives a node's replacement, or None to keep it. Spans are kept."""
-    done: dict[int, Node] = {}
-    for node in walk(tree):
-        rebuilt = map_children(node, lambda child: done[id(child)])
-        replacement = change(rebuilt)
-        done[id(node)] = rebuilt if replacement is None else replacement
-    return done[id(tree)]
+def rewrite(tree: Node, change: Callable[[Any], Any] = lambda _: None, done: dict[int, Any] | None = None) -> Any:
+    """Rebuilds from the leaves up. `change` gives a node's replacement, or None to keep it. Spans are kept.
 
-
-def replaced(tree: Node, replacements: Mapping[int, Node]) -> Any:
-    """With other nodes in place of those that have these ids."""
-    done = dict(replacements)
+    `done` has the replacements that are known already, by the ids of the nodes, and gains the others.
+    """
+    done = {} if done is None else done
     for node in walk(tree):
         if id(node) not in done:
-            done[id(node)] = map_children(node, lambda child: done[id(child)])
+            rebuilt = map_children(node, lambda child: done[id(child)])
+            replacement = change(rebuilt)
+            done[id(node)] = rebuilt if replacement is None else replacement
     return done[id(tree)]
 
 
@@ -104,12 +106,9 @@ def substitute(node: Any, vmap: Mapping[Any, Any]) -> Any:
     values: dict[PrimExpr, PrimExpr] = {old.data: new.data for old, new in buffers.items()}
     values |= {as_expr(old): as_expr(new) for old, new in vmap.items() if not isinstance(old, Buffer)}
 
-    def expr(old: PrimExpr) -> Any:
-        return rewrite(old, change)
-
     def buffer(old: Buffer) -> Buffer:
         if old not in buffers:
-            buffers[old] = map_children(old, expr)
+            buffers[old] = map_children(old, lambda extent: rewrite(extent, change))
         return buffers[old]
 
     def change(node: Node) -> Node | None:
@@ -127,12 +126,6 @@ def substitute(node: Any, vmap: Mapping[Any, Any]) -> Any:
         return None
 
     return rewrite(as_expr(node) if isinstance(node, ExprOp) else node, change)
-
-
-def buffers_of(node: Node) -> list[Buffer]:
-    """The Buffers that a node itself refers to."""
-    values = (value if isinstance(value, tuple) else (value,) for _, value in _fields(node))
-    return [item for items in values for item in items if isinstance(item, Buffer)]
 
 
 def structural_equal(lhs: Any, rhs: Any, map_free_vars: bool = False) -> bool:
@@ -153,14 +146,14 @@ def structural_equal(lhs: Any, rhs: Any, map_free_vars: bool = False) -> bool:
             return type(a) is type(b) and (a is b or repr(a) == repr(b))
         if type(a) is not type(b):
             return False
-        if "outputs" in a.FIELDS:  # an operation, whose tensors refer back to it
+        if "outputs" in vars(a):  # an operation, whose tensors refer back to it
             return a is b
         if isinstance(a, Var) and isinstance(b, Var):
             return a.dtype == b.dtype and (pair(a, b) if declares or id(a) in paired else a is b)
         if (id(a), id(b), declares) in compared:
             return True
         compared.add((id(a), id(b), declares))
-        names = [name for name in a.FIELDS if not (name == "name" and isinstance(a, Buffer))]
+        names = [name for name in a.stored_fields() if not (name == "name" and isinstance(a, Buffer))]
         names.sort(key=lambda name: not _declares(a, name))
         return all(same(getattr(a, name), getattr(b, name), declares or _declares(a, name)) for name in names)
 

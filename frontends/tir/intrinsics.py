@@ -6,32 +6,16 @@ from functools import reduce
 from typing import Any
 
 from hybrid.errors import CompileError, user_span
+from hybrid.frontends.tir import expr as tir
 from hybrid.frontends.tir.datatypes import HANDLE, element_of, lanes_of, spelled, with_lanes
-from hybrid.frontends.tir.expr import (
-    Call,
-    FloatImm,
-    IntImm,
-    Op,
-    PrimExpr,
-    Select,
-    StringImm,
-    absolute,
-    as_expr,
-    as_float,
-    as_floats,
-    const,
-    floordiv,
-    floormod,
-    logical_and,
-    logical_or,
-    matched,
-    power,
-    promoted,
-    require_bits,
-    truncdiv,
-    truth,
-)
+from hybrid.frontends.tir.expr import Call, IntImm, PrimExpr, as_expr, as_float, const, truth
 from hybrid.ir.dtypes import BOOL, DType
+
+# Those that `te` has too.
+__all__ = ["abs", "ceil", "div", "floor", "fmod", "indexdiv", "indexmod", "nearbyint", "popcount", "round", "trunc"]
+__all__ += ["acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "sin", "sinh", "tan", "tanh"]
+__all__ += ["erf", "exp", "log", "log2", "log10", "rsqrt", "sigmoid", "sqrt"]
+__all__ += ["all", "any", "if_then_else", "isfinite", "isinf", "isnan", "max_value", "min_value"]
 
 _Function = Callable[..., PrimExpr]
 
@@ -51,7 +35,7 @@ def _unary(name: str) -> _Function:
 
 def _binary(name: str) -> _Function:
     def function(x1: object, x2: object, span: object = None) -> PrimExpr:
-        operands = as_floats(x1, x2)
+        operands = tir.as_floats(x1, x2)
         return Call(operands[0].dtype, name, operands)
 
     return _named(function, name)
@@ -61,8 +45,8 @@ def _rounding(name: str, rule: Callable[[float], int]) -> _Function:
     def function(x: object, span: object = None) -> PrimExpr:
         x = as_expr(x)
         element = element_of(x.dtype)
-        if isinstance(x, FloatImm) and element.holds(x.value) and math.isfinite(x.value):
-            return FloatImm(x.dtype, math.copysign(rule(element.convert(x.value).item()), x.value))
+        if isinstance(x, tir.FloatImm) and element.holds(x.value) and math.isfinite(x.value):
+            return tir.FloatImm(x.dtype, math.copysign(rule(element.convert(x.value).item()), x.value))
         return Call(x.dtype, name, [x]) if element.is_float else x
 
     return _named(function, name)
@@ -87,7 +71,7 @@ nearbyint = _rounding("nearbyint", round)
 round = _rounding("round", lambda x: math.trunc(2 * x) - math.trunc(x))  # halves go away from zero, as in C
 isnan, isinf, isfinite = map(_test, ("isnan", "isinf", "isfinite"))
 
-abs, pow, div, indexdiv, indexmod = absolute, power, truncdiv, floordiv, floormod
+abs, pow, div, indexdiv, indexmod = tir.absolute, tir.power, tir.truncdiv, tir.floordiv, tir.floormod
 
 
 def ldexp(x1: object, x2: object) -> PrimExpr:
@@ -97,14 +81,14 @@ def ldexp(x1: object, x2: object) -> PrimExpr:
 
 def popcount(x: object) -> PrimExpr:
     x = as_expr(x)
-    require_bits(x, "popcount")
+    tir.require_bits(x, "popcount")
     return Call(x.dtype, "popcount", [x])
 
 
 def clz(x: object) -> PrimExpr:
     """The number of zero bits above the highest one."""
     x = as_expr(x)
-    require_bits(x, "clz")
+    tir.require_bits(x, "clz")
     return Call(with_lanes(DType.INT32, lanes_of(x.dtype)), "clz", [x])
 
 
@@ -115,7 +99,8 @@ def q_multiply_shift(x: object, y: object, q: object, s: object) -> PrimExpr:
 
 def if_then_else(cond: object, t: object, f: object, span: object = None) -> PrimExpr:
     """Evaluates only the chosen value, so the condition can guard a load."""
-    choice = Select(truth(cond), *matched(t, f))
+    t, f = tir.promoted(t, f)
+    choice = tir.Select(truth(cond), t, f)
     if isinstance(choice.condition, IntImm):
         return choice.true_value if choice.condition.value else choice.false_value
     return Call(choice.dtype, "if_then_else", [choice.condition, choice.true_value, choice.false_value])
@@ -134,12 +119,12 @@ def _joined(name: str, join: _Function, conditions: tuple[object, ...]) -> PrimE
 
 def all(*args: object, span: object = None) -> PrimExpr:
     """Tests the conditions in order, and stops at the first that fails."""
-    return _joined("all", logical_and, args)
+    return _joined("all", tir.logical_and, args)
 
 
 def any(*args: object, span: object = None) -> PrimExpr:
     """Tests the conditions in order, and stops at the first that holds."""
-    return _joined("any", logical_or, args)
+    return _joined("any", tir.logical_or, args)
 
 
 def min_value(dtype: object, span: object = None) -> PrimExpr:
@@ -172,7 +157,7 @@ def call_pure_extern(dtype: object, func_name: str, *args: object, span: object 
     return Call(dtype, "call_pure_extern", [func_name, *args])
 
 
-def call_intrin(dtype: object, func_name: Op | str, *args: object, span: object = None) -> PrimExpr:
+def call_intrin(dtype: object, func_name: tir.Op | str, *args: object, span: object = None) -> PrimExpr:
     return Call(dtype, func_name, args)
 
 
@@ -188,5 +173,5 @@ def checked(value: object, bounds: tuple[object, ...], error: type[Exception], m
 
     In the message, `{0}` is the value and `{1}` its upper bound.
     """
-    operands: list[Any] = promoted(value, *bounds)
-    return Call(operands[0].dtype, "hybrid.check", [*map(StringImm, (error.__name__, message, remedy)), *operands])
+    operands: list[Any] = tir.promoted(value, *bounds)
+    return Call(operands[0].dtype, "hybrid.check", [*map(tir.StringImm, (error.__name__, message, remedy)), *operands])

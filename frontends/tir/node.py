@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, ClassVar, Self, SupportsIndex, TypeVar, overload
+from typing import Any, Self, SupportsIndex, TypeVar, overload
 
 from hybrid.errors import HybridError, Span, user_span
-from hybrid.frontends.tir.datatypes import (
-    spelled,
-)
+from hybrid.frontends.tir.datatypes import spelled
 from hybrid.frontends.tir.printer import Printer
 
 T = TypeVar("T")
@@ -17,8 +15,11 @@ T = TypeVar("T")
 class Node:
     """A node is hashed by identity, and never changed once it is made."""
 
-    FIELDS: ClassVar[tuple[str, ...]] = ()  # everything that it stores, other than its span
     span: Span | None = None
+
+    def stored_fields(self) -> dict[str, Any]:
+        """All but its span, in the order that its constructor sets them."""
+        return {name: value for name, value in vars(self).items() if name != "span"}
 
     def same_as(self, other: object) -> bool:
         return self is other
@@ -37,7 +38,7 @@ class Node:
         raise unsupported(self)
 
     def __str__(self) -> str:
-        return "\n".join(Printer(typed=True).lines(self))
+        return "\n".join(Printer(typed=True).lines(self)) if type(self).__repr__ is Node.__repr__ else repr(self)
 
     def __repr__(self) -> str:
         return "\n".join(Printer(typed=False).lines(self))
@@ -47,15 +48,11 @@ class Stmt(Node): ...
 
 
 class PrimType(Node):
-    FIELDS = ("dtype",)
-
     def __init__(self, dtype: object) -> None:
         self.dtype = spelled(dtype)
 
 
 class PointerType(Node):
-    FIELDS = ("element_type", "storage_scope")
-
     def __init__(self, element_type: PrimType, storage_scope: str = "") -> None:
         self.element_type, self.storage_scope = element_type, storage_scope
 
@@ -99,6 +96,11 @@ class Array(_EitherSequence, tuple[T, ...]):
 
     def __copy__(self) -> Self:
         return self
+
+
+def listed(value: Any) -> list[Any]:
+    """For an argument that may be one item, several, or None."""
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
 class StorageError(HybridError, ValueError, RuntimeError):

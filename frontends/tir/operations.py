@@ -8,32 +8,13 @@ from collections.abc import Sequence
 
 from hybrid.errors import Span
 from hybrid.frontends.checks import operate
-from hybrid.frontends.tir import expr as tir
 from hybrid.frontends.tir.context import Context
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, FLOAT32, INT64, DType
 from hybrid.ir.operators import OPERATORS, Rule
 
-# How TVM spells the IR's operators. One that is not here is the Call "hybrid.<name>".
-NODES: dict[type[tir.BinaryOpExpr], str] = {
-    tir.Add: "add",
-    tir.Sub: "sub",
-    tir.Mul: "mul",
-    tir.Div: "truncdiv",
-    tir.Mod: "truncmod",
-    tir.FloorDiv: "floordiv",
-    tir.FloorMod: "mod",
-    tir.Min: "min",
-    tir.Max: "max",
-    tir.EQ: "eq",
-    tir.NE: "ne",
-    tir.LT: "lt",
-    tir.LE: "le",
-    tir.GT: "gt",
-    tir.GE: "ge",
-}
-
+# How TVM spells the IR's operators. One that is neither here nor in `tir.BINARY` is the Call "hybrid.<name>".
 _SAME_NAME = """
     acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf exp exp2 floor hypot isfinite isinf isnan
     log log10 log1p log2 popcount pow rsqrt sigmoid sin sinh sqrt tan tanh trunc
@@ -85,9 +66,9 @@ def apply(
         return build.op(_ON_BOOLS[name], *values, span=span)
     if row.rule is Rule.COMPARE:  # an induction variable is compared as it is, so that a guard bounds it
         in_index = any(value.dtype is INT64 and not isinstance(value, ir.Const) for value in values)
-    args = (
-        [converted(value, declared) for value in values] if name == "popcount" else unified(values, declared, in_index)
-    )
+    args = unified(values, declared, in_index)
+    if name == "popcount":
+        args = [converted(value, declared) for value in values]
     if declared.is_half or (declared is BOOL and not row.takes(BOOL)):
         args = [build.cast(arg, FLOAT32 if declared.is_half else DType.INT32) for arg in args]
     if len(args) != row.arity or not row.takes(args[0].dtype):

@@ -29,7 +29,7 @@ _KINDS = ("", ' "parallel"', ' "vectorized"', ' "unroll"', ' "thread_binding"')
 
 def _class_of(node: object) -> str:
     """Empty for what is not a node."""
-    return type(node).__name__ if hasattr(node, "FIELDS") else ""
+    return type(node).__name__ if hasattr(node, "stored_fields") else ""
 
 
 def _number(constant: Any) -> str:
@@ -110,7 +110,7 @@ class Printer:
                 return f"{self._name(node.data)}: Buffer({node.dtype}, [{self._list(node.shape)}]{layout})"
             case "":
                 return f"[{self._list(node)}]" if isinstance(node, tuple | list) else str(node)
-        fields = ", ".join(f"{name}={text(getattr(node, name))}" for name in node.FIELDS if name != "dtype")
+        fields = ", ".join(f"{name}={text(value)}" for name, value in node.stored_fields().items() if name != "dtype")
         return f"{kind}({fields or getattr(node, 'dtype', '')})"
 
     def _suite(self, header: str, body: Any, closed: bool = True) -> Iterator[str]:

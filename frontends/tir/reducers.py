@@ -11,29 +11,15 @@ from hybrid.errors import CompileError, Span, user_span
 from hybrid.frontends.tir import expr as tir
 from hybrid.frontends.tir.buffer import ProducerLoad
 from hybrid.frontends.tir.datatypes import common_element, element_of, lanes_of, with_lanes
-from hybrid.frontends.tir.expr import (
-    Broadcast,
-    Cast,
-    FloatImm,
-    ImplicitCast,
-    IntImm,
-    IterVar,
-    PrimExpr,
-    Var,
-    as_expr,
-    as_exprs,
-    cast,
-    const,
-    literal,
-    literal_fits,
-)
+from hybrid.frontends.tir.expr import IterVar, PrimExpr, Var, as_expr, as_exprs, cast, const
+from hybrid.frontends.tir.functor import post_order
 from hybrid.frontends.tir.node import Array, Node
 from hybrid.ir.dtypes import BOOL, FLOAT32, INT32
 
+__all__ = ["comm_reducer", "max", "min", "sum"]  # those that `te` has too
+
 
 class CommReducer(Node):
-    FIELDS = ("lhs", "rhs", "result", "identity_element")
-
     def __init__(
         self,
         lhs: Iterable[Var],
@@ -49,8 +35,6 @@ class CommReducer(Node):
 class Reduce(PrimExpr):
     """One of the values of a reduction. `init` is empty where it starts from the combiner's identity."""
 
-    FIELDS = ("dtype", "combiner", "source", "axis", "condition", "value_index", "init")
-
     def __init__(
         self,
         combiner: CommReducer,
@@ -62,8 +46,8 @@ class Reduce(PrimExpr):
         span: Span | None = None,
     ) -> None:
         self.combiner, self.source, self.axis = combiner, as_exprs(source), Array(axis)
-        self.condition, self.init = as_expr(True if condition is None else condition), as_exprs(init or ())
-        self.value_index, self.span = value_index, span or user_span()
+        self.condition, self.value_index = as_expr(True if condition is None else condition), value_index
+        self.init, self.span = as_exprs(init or ()), span or user_span()
         self.dtype = self.source[value_index].dtype
 
 
@@ -114,12 +98,12 @@ class Reducer:
     def _converted(self, role: str, value: Any, dtype: str) -> PrimExpr:
         """A float reduction rounds what it is given. An integer one refuses what it would wrap or truncate."""
         element = element_of(dtype)
-        number = value.value if isinstance(value, IntImm | FloatImm) else literal(value)
+        number = value.value if isinstance(value, tir.Constant) else tir.literal(value)
         if number is not None:
             if element.is_float or abs(number) == math.inf or number % 1 == 0:
                 return const(number, dtype)
         elif is_widened_by_literals(value := as_expr(value), dtype):
-            return ImplicitCast(dtype, value) if element.is_half else cast(value, dtype)
+            return tir.ImplicitCast(dtype, value) if element.is_half else cast(value, dtype)
         elif element.is_float or common_element(element_of(value.dtype), element) is element:
             return cast(value, dtype)
         problem = f"`{self.__name__}` reduces {dtype}, but its {role} is {as_expr(value).dtype}"
@@ -141,21 +125,16 @@ def is_widened_by_literals(expr: PrimExpr, dtype: str) -> bool:
     wide = with_lanes(FLOAT32 if element.is_float else INT32, lanes_of(dtype))
     if element.size >= 4 or element is BOOL or expr.dtype != wide:
         return False
-    pending, seen, has_literal = [expr], set(), False
-    while pending:
-        node = pending.pop()
-        if id(node) in seen:
-            continue
-        seen.add(id(node))
-        if isinstance(node, IntImm | FloatImm) and literal_fits(node.value, element):
-            has_literal = True
-        elif isinstance(node, Cast) and common_element(element_of(node.value.dtype), element) is element:
-            has_literal |= node is expr and node.value.dtype == dtype  # all that is left of `x * 1`
-        elif operands := _operands(node):
-            pending += operands
-        else:
-            return False
-    return has_literal
+
+    def is_literal(node: PrimExpr) -> bool:
+        return isinstance(node, tir.Constant) and tir.literal_fits(node.value, element)
+
+    def is_narrow(node: PrimExpr) -> bool:
+        return isinstance(node, tir.Cast) and common_element(element_of(node.value.dtype), element) is element
+
+    leaves = [node for node in post_order([expr], _operands) if not _operands(node)]
+    is_bare = isinstance(expr, tir.Cast) and expr.value.dtype == dtype  # all that is left of `x * 1`
+    return all(is_literal(leaf) or is_narrow(leaf) for leaf in leaves) and (is_bare or any(map(is_literal, leaves)))
 
 
 def _operands(expr: PrimExpr) -> Sequence[PrimExpr]:
@@ -164,7 +143,7 @@ def _operands(expr: PrimExpr) -> Sequence[PrimExpr]:
             return expr.a, expr.b
         case tir.Select():
             return expr.true_value, expr.false_value
-        case Broadcast():
+        case tir.Broadcast():
             return (expr.value,)
         case tir.Call():
             return [arg for arg in expr.args if isinstance(arg, PrimExpr) and arg.dtype == expr.dtype]

@@ -18,25 +18,6 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, DType
 from hybrid.transforms.passes.simplify import simplify_expr
 
-_FOLDING: dict[type, Callable[..., tir.PrimExpr]] = {
-    tir.Add: tir.add,
-    tir.Sub: tir.subtract,
-    tir.Mul: tir.multiply,
-    tir.Div: tir.truncdiv,
-    tir.Mod: tir.truncmod,
-    tir.FloorDiv: tir.floordiv,
-    tir.FloorMod: tir.floormod,
-    tir.Min: tir.minimum,
-    tir.Max: tir.maximum,
-    tir.EQ: tir.equal,
-    tir.NE: tir.not_equal,
-    tir.LT: tir.less,
-    tir.LE: tir.less_equal,
-    tir.GT: tir.greater,
-    tir.GE: tir.greater_equal,
-    tir.And: tir.logical_and,
-    tir.Or: tir.logical_or,
-}
 _FOLDING_CALLS: dict[str, Callable[..., tir.PrimExpr]] = {
     **{f"tir.{name}": getattr(intrinsics, name) for name in ("likely", "floor", "ceil", "trunc", "round", "nearbyint")},
     **{f"tir.bitwise_{name}": getattr(tir, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
@@ -50,7 +31,6 @@ _FORMULA_NODES = (tir.Var, tir.IntImm, tir.BinaryOpExpr, tir.Not, tir.Cast, tir.
 
 def simplify(expr: object, ranges: Mapping[tir.Var, tir.Range] | None = None) -> tir.PrimExpr:
     """`ranges` confines some variables. A SizeVar is never negative."""
-
     done: dict[int, tir.PrimExpr] = {}
 
     def visit(old: tir.PrimExpr) -> tir.PrimExpr:
@@ -74,7 +54,7 @@ def _is_formula(expr: tir.PrimExpr) -> bool:
 def _folded(node: tir.PrimExpr) -> tir.PrimExpr:
     match node:
         case tir.BinaryOpExpr():
-            return _FOLDING[type(node)](node.a, node.b)
+            return tir.BINARY[type(node)][1](node.a, node.b)
         case tir.Not():
             return tir.logical_not(node.a)
         case tir.Cast() if not isinstance(node, tir.ImplicitCast):
@@ -84,7 +64,7 @@ def _folded(node: tir.PrimExpr) -> tir.PrimExpr:
             | tir.Call(name="if_then_else", args=[tir.IntImm(value=taken), then, otherwise])
         ):
             return then if taken else otherwise
-        case tir.Call(op=op, args=args) if all(isinstance(arg, tir.IntImm | tir.FloatImm) for arg in args):
+        case tir.Call(op=op, args=args) if all(isinstance(arg, tir.Constant) for arg in args):
             return _FOLDING_CALLS[op.name](*args) if op.name in _FOLDING_CALLS else node
     return node
 

@@ -12,6 +12,9 @@ from hybrid.frontends.tir.datatypes import HANDLE, spelled
 from hybrid.frontends.tir.expr import ExprOp, IterVar, Range, Var, as_expr, as_exprs, convert
 from hybrid.frontends.tir.node import Array, Node, Stmt
 
+__all__ = ["Allocate", "AssertStmt", "AttrStmt", "Evaluate", "LetStmt", "MatchBuffer", "Prefetch", "PrimFunc"]
+__all__ += ["Break", "Continue", "For", "ForKind", "IfThenElse", "SeqStmt", "While", "stmt_list", "stmt_seq"]
+
 
 class ForKind(IntEnum):
     SERIAL = 0
@@ -21,20 +24,12 @@ class ForKind(IntEnum):
     THREAD_BINDING = 4
 
 
-# The IR's hint for each kind.
-HINTS: dict[int, str] = {
-    ForKind.SERIAL: "",
-    ForKind.PARALLEL: "parallel",
-    ForKind.VECTORIZED: "vectorize",
-    ForKind.UNROLLED: "unroll",
-    ForKind.THREAD_BINDING: "bind",
-}
+HINTS: dict[int, str] = dict(zip(ForKind, ("", "parallel", "vectorize", "unroll", "bind"), strict=True))  # the IR's
 
 
 class For(Stmt):
     """The annotations "hint" and "fixed" are those of a loop of the IR, which is then made just as it is written."""
 
-    FIELDS = ("loop_var", "min", "extent", "kind", "body", "thread_binding", "annotations")
     Serial, Parallel, Vectorized, Unrolled = range(4)
 
     def __init__(
@@ -58,15 +53,11 @@ class For(Stmt):
 
 
 class While(Stmt):
-    FIELDS = ("condition", "body")
-
     def __init__(self, condition: object, body: Stmt, span: Span | None = None) -> None:
         self.condition, self.body, self.span = as_expr(condition), as_stmt(body), span or user_span()
 
 
 class IfThenElse(Stmt):
-    FIELDS = ("condition", "then_case", "else_case")
-
     def __init__(
         self, condition: object, then_case: Stmt, else_case: Stmt | None = None, span: Span | None = None
     ) -> None:
@@ -79,8 +70,6 @@ class Allocate(Stmt):
 
     It starts at zero, unless the annotation "zeroed" is false.
     """
-
-    FIELDS = ("buffer_var", "dtype", "extents", "condition", "body", "annotations")
 
     def __init__(
         self,
@@ -108,32 +97,24 @@ class MatchBuffer(Stmt):
     Variables in the buffer's shape, strides and offset that have no value yet take those of the source.
     """
 
-    FIELDS = ("buffer", "source", "starts", "body")
-
     def __init__(self, buffer: Buffer, source: Buffer, starts: object, body: Stmt, span: Span | None = None) -> None:
         self.buffer, self.source, self.starts = buffer, source, as_indices(source, starts)
         self.body, self.span = as_stmt(body), span or user_span()
 
 
 class AttrStmt(Stmt):
-    FIELDS = ("node", "attr_key", "value", "body")
-
     def __init__(self, node: Any, attr_key: str, value: object, body: Stmt, span: Span | None = None) -> None:
         self.node, self.attr_key, self.value = convert(node), attr_key, as_expr(value)
         self.body, self.span = as_stmt(body), span or user_span()
 
 
 class LetStmt(Stmt):
-    FIELDS = ("var", "value", "body")
-
     def __init__(self, var: Var, value: object, body: Stmt, span: Span | None = None) -> None:
         self.var, self.value, self.body, self.span = var, as_expr(value), as_stmt(body), span
 
 
 class AssertStmt(Stmt):
     """Raises the built-in exception that `error` names."""
-
-    FIELDS = ("condition", "message", "body", "error", "remedy")
 
     def __init__(
         self,
@@ -150,8 +131,6 @@ class AssertStmt(Stmt):
 
 
 class SeqStmt(Stmt):
-    FIELDS = ("seq",)
-
     def __init__(self, seq: Iterable[Stmt], span: Span | None = None) -> None:
         self.seq, self.span = Array(map(as_stmt, seq)), span
 
@@ -166,16 +145,12 @@ class SeqStmt(Stmt):
 
 
 class Evaluate(Stmt):
-    FIELDS = ("value",)
-
     def __init__(self, value: object, span: Span | None = None) -> None:
         self.value, self.span = as_expr(value), span
 
 
 class Prefetch(Stmt):
     """A hint, which is ignored."""
-
-    FIELDS = ("buffer", "bounds")
 
     def __init__(self, buffer: Buffer, bounds: Iterable[Range], span: Span | None = None) -> None:
         self.buffer, self.bounds, self.span = buffer, Array(bounds), span
@@ -189,8 +164,6 @@ class Continue(Stmt): ...
 
 class PrimFunc(Node):
     """A Buffer among the parameters becomes a handle, which `buffer_map` maps to it."""
-
-    FIELDS = ("params", "body", "ret_type", "buffer_map", "attrs")
 
     def __init__(
         self,

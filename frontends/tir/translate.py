@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from hybrid.analysis.places import Guard, loops_on
-from hybrid.errors import CompileError
+from hybrid.errors import CompileError, user_span
 from hybrid.frontends.checks import escaped
 from hybrid.frontends.limits import check_nesting
 from hybrid.frontends.tir import expr as tir
@@ -15,7 +15,7 @@ from hybrid.frontends.tir.context import Context, Lowered, bound
 from hybrid.frontends.tir.datatypes import element_of
 from hybrid.frontends.tir.expansions import as_intrinsic
 from hybrid.frontends.tir.external import EFFECTS
-from hybrid.frontends.tir.functor import buffers_of, find, walk
+from hybrid.frontends.tir.functor import children, find, walk
 from hybrid.frontends.tir.memory import Indices, Layout
 from hybrid.frontends.tir.node import Node, Stmt
 from hybrid.frontends.tir.operations import converted
@@ -48,7 +48,7 @@ def translate(
     may write. `layouts` gives the strides that a Buffer really has. Variables in shapes become the program's sizes.
     """
     if repeated := [param for position, param in enumerate(params) if any(param is p for p in params[:position])]:
-        raise CompileError(f"`{repeated[0].name}` is listed twice among the arguments", None, "List each once.")
+        raise CompileError(f"`{repeated[0].name}` is an argument twice", user_span(), "List each argument once.")
     body = scalarised(st.as_stmt(body))
     nodes, arguments = list(walk(body)), [param for param in params if isinstance(param, Buffer)]
     declared = _declared(nodes)
@@ -80,7 +80,8 @@ def translate(
     )
     check_nesting(program.body, body.span)
     allocated = values.pointers.allocated
-    buffers |= {each: allocated[each.data] for node in nodes for each in buffers_of(node) if each.data in allocated}
+    used = [each for node in nodes for each in children(node, Buffer)]
+    buffers |= {each: allocated[each.data] for each in used if each.data in allocated}
     return Lowered(program, tuple(params), buffers, context.sizes | context.scalars, statements.loops)
 
 
@@ -123,9 +124,7 @@ class Statements:
                     for part in stmt.seq[:-1]:
                         self.translate(part)
                     stmt = stmt.seq[-1]
-                elif isinstance(stmt, _Heading) and not (
-                    isinstance(stmt, st.AttrStmt) and stmt.attr_key in THREAD_KEYS
-                ):
+                elif isinstance(stmt, _Heading) and getattr(stmt, "attr_key", "") not in THREAD_KEYS:
                     self._open(stmt, headings)
                     stmt = stmt.body
                 else:
@@ -151,7 +150,7 @@ class Statements:
     def _statement(self, stmt: Stmt) -> None:
         context, values, span = self._context, self._values, self._context.span
         match stmt:
-            case Store() if not (isinstance(stmt.predicate, tir.IntImm) and stmt.predicate):
+            case Store() if not tir.is_true(stmt.predicate):
                 self._statement(st.IfThenElse(stmt.predicate, stmt.replace(predicate=tir.const(True)), span=span))
             case BufferStore() | Store():
                 value, element = values.value(stmt.value), values.pointers.load(stmt)
@@ -223,9 +222,8 @@ class Statements:
             return
         with bound(context.values, stmt.loop_var, induction_var):
             loop = replace(loop, body=self._block(stmt.body, loop, is_loop=True))
-        if _may_not_fit(stmt) and induction_var in narrowed_variables(
-            loop.body, dtype := element_of(stmt.loop_var.dtype)
-        ):
+        dtype = element_of(stmt.loop_var.dtype)
+        if _may_not_fit(stmt) and induction_var in narrowed_variables(loop.body, dtype):
             context.emit(induction_var_fits(loop, dtype))
         context.emit(loop)
 
@@ -285,7 +283,5 @@ def induction_var_fits(loop: ir.For, dtype: DType) -> ir.Assert:
     lowest, highest = dtype.limits
     ends = build.op("ge", loop.start, build.const(lowest)), build.op("le", loop.stop, build.const(highest + 1))
     fits = build.op("or", build.op("ge", loop.start, loop.stop), build.all_of(ends))
-    fault = ir.Fault(
-        OverflowError, f"a loop counts past the range of its {dtype} induction variable", 'Give it dtype="int64".'
-    )
-    return ir.Assert(fits, fault, span=loop.span)
+    problem = f"a loop counts past the range of its {dtype} induction variable"
+    return ir.Assert(fits, ir.Fault(OverflowError, problem, 'Give it dtype="int64".'), span=loop.span)

@@ -17,7 +17,7 @@ from hybrid.frontends.tir.expr import cast
 from hybrid.frontends.tir.external import EFFECTS, Effects
 from hybrid.frontends.tir.functor import children, walk
 from hybrid.frontends.tir.node import Node
-from hybrid.frontends.tir.operations import CALLS, NODES, apply, converted, truth, unified
+from hybrid.frontends.tir.operations import CALLS, apply, converted, truth, unified
 from hybrid.frontends.tir.pointers import Pointers
 from hybrid.frontends.tir.reducers import Reduce
 from hybrid.ir import build
@@ -130,7 +130,7 @@ class Values:
             case tir.Mod() if dtype.is_float:
                 return self.value(EXPANSIONS["fmod"](expr.a, expr.b))
             case tir.BinaryOpExpr():
-                name = "div" if isinstance(expr, tir.Div) and dtype.is_float else NODES[type(expr)]
+                name = "div" if isinstance(expr, tir.Div) and dtype.is_float else tir.BINARY[type(expr)][0]
                 return self._apply(name, [expr.a, expr.b], in_index, expr)
             case tir.Select():
                 expr = balanced(expr)
@@ -142,10 +142,8 @@ class Values:
             case BufferLoad():
                 return self.pointers.load(expr)
             case Load():
-                zero = build.const(0, dtype)
-                return self._choice(
-                    self.condition(expr.predicate), lambda: self.pointers.load(expr), lambda: zero, dtype
-                )
+                load, zero = partial(self.pointers.load, expr), partial(build.const, 0, dtype)
+                return self._choice(self.condition(expr.predicate), load, zero, dtype)
             case Reduce():
                 raise context.error("a reduction must be the whole body of a `compute`", _OWN_STAGE, expr.span)
             case ProducerLoad():
@@ -214,9 +212,8 @@ class Values:
             try:
                 inspect.signature(EXPANSIONS[name]).bind(*args)
             except TypeError:
-                raise context.error(
-                    f"`{name}` cannot take {len(args)} operands", "Check the call.", call.span
-                ) from None
+                problem = f"`{name}` cannot take {len(args)} operands"
+                raise context.error(problem, "Check the call.", call.span) from None
             return self.value(cast(EXPANSIONS[name](*args), call.dtype), in_index)
         operator = CALLS.get(call.op.name, name)
         if operator not in OPERATORS:

@@ -13,14 +13,14 @@ from hybrid.frontends.tir.buffer import Buffer, BufferLoad, BufferStore
 from hybrid.frontends.tir.context import Lowered
 from hybrid.frontends.tir.expr import cast, promoted
 from hybrid.frontends.tir.node import Stmt
-from hybrid.frontends.tir.operations import CALLS, NODES
+from hybrid.frontends.tir.operations import CALLS
 from hybrid.frontends.tir.stmt import HINTS
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64, DType
 from hybrid.ir.traversal import may_fault, touched
 
-_NODES = {name: node for node, name in NODES.items()} | {"div": tir.Div}
+_NODES = {name: node for node, (name, _) in tir.BINARY.items() if name not in ("and", "or")} | {"div": tir.Div}
 _CALLS = {name: call for call, name in CALLS.items()}
 _KINDS = {hint: kind for kind, hint in HINTS.items()}
 _SCHEDULED_KINDS = {

@@ -1,6 +1,19 @@
-"""Every module that `install` provides, and where its names come from."""
+"""Every module that `install` provides, and where its names come from.
 
-from typing import NamedTuple
+A module looks each name up on first use, so nothing is imported by a program that does not ask for it.
+"""
+
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from hybrid.errors import CompileError
+from hybrid.frontends.supplied import Namespace
+
+REMEDY = "docs/tvm.md lists what works."
+
+
+class UnsupportedName(CompileError, AttributeError):
+    """A name that TVM may have, and we do not."""
 
 
 class Names(NamedTuple):
@@ -19,13 +32,13 @@ def _some(home: str, names: str) -> dict[str, str]:
 
 
 _TE, _TIR, _OPS = "hybrid.te", "hybrid.tir", "hybrid.ops"
-_ANALYSIS, _NODES, _PASSES = "hybrid.compat.analysis", "hybrid.frontends.tir.old_spellings", "hybrid.compat.passes"
+_NODES, _PASSES = "hybrid.compat.old_spellings", "hybrid.compat.passes"
 _RUNTIME, _TOPI = "hybrid.compat.runtime", "hybrid.compat.topi"
 _MINDSPORE = "hybrid.compat.mindspore"
 
 _ERRORS = {"TVMError": "hybrid:HybridError"}
 _JSON = _some("hybrid", "save_json load_json")
-_BUILDING = _some(_PASSES, "build lower")
+_BUILDING, _CONFIG = _some(_PASSES, "build lower"), _some(_PASSES, "build_config")
 _CONTAINERS = {"Array": "hybrid.frontends.tir.node:Array", "Map": "builtins:dict", **_some(_TIR, "Range")}
 _IR_MODULE = _some("hybrid.compat.modules.building", "IRModule")
 _REGISTRY = _some("hybrid.compat.modules.ndarray", "register_func get_global_func")
@@ -33,14 +46,10 @@ _DEVICES = _some("hybrid.nd", "cpu cuda gpu device context") | _some(_RUNTIME, "
 _MODULES = _some("hybrid.compat.modules.module", "Module load_module") | _some(_RUNTIME, "enabled")
 _OBJECT = dict.fromkeys(("Object", "Node", "NodeBase"), "hybrid.frontends.tir.node:Node")
 _SCHEDULING = dict.fromkeys(("AutoInlineBroadcast", "AutoInlineElemWise"), f"{_TE}:AutoInlineInjective")
-_SCHEDULING |= _some(_ANALYSIS, "InferBound ScheduleOps")
+_SCHEDULING |= _some(_PASSES, "InferBound ScheduleOps")
 _BLOCKS = dict.fromkeys(("BLOCK_IN", "BLOCK_OUT", "BLOCK_REDUCE"), "hybrid.library:BLOCK")
 _EXPRESSIONS = _module(_TIR, **_some("hybrid.frontends.tir.expr", "ExprOp BinaryOpExpr CmpExpr"))
-_MODEL = {
-    "Tensor": f"{_MINDSPORE}:Tensor",
-    **_some("hybrid", "Parameter"),
-    **_some(_MINDSPORE, "ParameterTuple set_seed"),
-}
+_MODEL = _some("hybrid", "Parameter") | _some(_MINDSPORE, "ParameterTuple Tensor set_seed")
 _JIT = dict.fromkeys(("jit", "ms_function"), f"{_MINDSPORE}:jit")
 
 MODULES = {
@@ -48,20 +57,18 @@ MODULES = {
     "tvm": _module(
         *(_TE, _TIR),
         **(_BUILDING | _DEVICES | _ERRORS | _IR_MODULE | _JSON | _REGISTRY),
-        **_some(_RUNTIME, "__version__ DataType int8 int32 float32 handle") | _some(_PASSES, "build_config"),
+        **_some(_RUNTIME, "__version__ DataType int8 int32 float32 handle") | _CONFIG,
     ),
     "tvm._ffi": _module(**_ERRORS, **_REGISTRY),
-    "tvm.arith": _module(**_some(_ANALYSIS, "Analyzer")),
+    "tvm.arith": _module(**_some(_PASSES, "Analyzer")),
     "tvm.contrib": _module(),
     "tvm.contrib.cblas": _module(matmul=f"{_TOPI}:blas_matmul"),
     "tvm.contrib.utils": _module(**_some(_RUNTIME, "tempdir TempDirectory")),
     "tvm.driver": _module(**_BUILDING),
-    "tvm.driver.build_module": _module(
-        **_BUILDING, **_some(_PASSES, "build_config"), schedule_to_module=f"{_PASSES}:lower"
-    ),
+    "tvm.driver.build_module": _module(**_BUILDING, **_CONFIG, schedule_to_module=f"{_PASSES}:lower"),
     "tvm.error": _module(**_ERRORS, **_some("hybrid.errors", "InternalError")),
     "tvm.ir": _module(
-        **(_CONTAINERS | _IR_MODULE | _JSON | _OBJECT | _some(_ANALYSIS, "assert_structural_equal")),
+        **(_CONTAINERS | _IR_MODULE | _JSON | _OBJECT | _some(_PASSES, "assert_structural_equal")),
         **_some(_TIR, "Op PointerType PrimExpr PrimType structural_equal"),
     ),
     "tvm.ir.container": _module(**_CONTAINERS),
@@ -72,9 +79,7 @@ MODULES = {
         **_some(_RUNTIME, "DataType") | {"String": "builtins:str"},
     ),
     "tvm.runtime.module": _module(**_MODULES, load="hybrid.compat.modules.module:load_module"),
-    "tvm.target": _module(
-        **_some(_RUNTIME, "Target arm_cpu create cuda current_target"), **_some(_PASSES, "build_config")
-    ),
+    "tvm.target": _module(**_some(_RUNTIME, "Target arm_cpu create cuda current_target"), **_CONFIG),
     "tvm.te": _module(_TE),
     "tvm.te.hybrid": _module("hybrid.te.hybrid"),
     "tvm.te.hybrid.runtime": _module("hybrid.te.hybrid"),
@@ -85,7 +90,7 @@ MODULES = {
     "tvm.tir.expr": _EXPRESSIONS,
     "tvm.tir.ir_builder": _module("hybrid.ir_builder"),
     "tvm.tir.stmt_functor": _module(**_some(_TIR, "ir_transform post_order_visit substitute")),
-    "tvm.tir.transform": _module(**_some(_PASSES, "Simplify prim_func_pass")),
+    "tvm.tir.transform": _module(**_some(_PASSES, "prim_func_pass"), Simplify=f"{_PASSES}:simplifying"),
     "tvm.topi": _module(_TOPI),
     "tvm.topi.nn": _module(**_some(_TOPI, "dense pad relu softmax")),
     "tvm.topi.tag": _module(**_some(_TOPI, "BROADCAST COMM_REDUCE ELEMWISE INJECTIVE")),
@@ -94,9 +99,7 @@ MODULES = {
     **{f"tvm.contrib.{name}": _module() for name in ("cc", "clang", "nvcc")},
     # Only in TVM 0.6.
     "tvm.expr": _module(_NODES, _TIR, **_EXPRESSIONS.aliases),
-    "tvm.ir_pass": _module(
-        **_some(_ANALYSIS, "CanonicalSimplify Equal IRTransform PostOrderVisit Simplify Substitute")
-    ),
+    "tvm.ir_pass": _module(**_some(_PASSES, "CanonicalSimplify Equal IRTransform PostOrderVisit Simplify Substitute")),
     "akg": _module(build=f"{_PASSES}:akg_build", lower=f"{_PASSES}:akg_lower"),
     "akg.backend": _module(**_BLOCKS),
     "akg.utils": _module(),
@@ -157,3 +160,44 @@ SYNONYMS = {
     **_under("mindspore.ops", "composite function functional op_info_register operations primitive"),
     **_under("mindspore.ops", "_grad_ops _inner_ops _ms_kernel array_ops custom_ops math_ops nn_ops"),
 }
+
+
+def listed_as(name: str) -> str:
+    for synonym, listed in SYNONYMS.items():
+        if f"{name}.".startswith(f"{synonym}."):
+            return listed_as(listed + name.removeprefix(synonym))
+    return name
+
+
+class LegacyModule(Namespace):
+    """Its submodules are attributes, whether or not they have been imported. Setting an attribute adds a name."""
+
+    def __getattr__(self, name: str) -> Any:
+        homes, aliases = MODULES[self.__name__]
+        if listed_as(path := f"{self.__name__}.{name}") in MODULES:
+            value: Any = module_named(path)
+        elif name == "__all__":
+            return dir(self)
+        elif name in aliases:
+            home, _, inner = aliases[name].partition(":")
+            value = getattr(import_module(home), inner)
+        elif name[:1] != "_" and (owner := next((m for m in map(import_module, homes) if hasattr(m, name)), None)):
+            value = getattr(owner, name)
+        else:
+            raise UnsupportedName(f"`{path}` is not supported by hybrid", remedy=REMEDY)
+        setattr(self, name, value)
+        return value
+
+    def __dir__(self) -> list[str]:
+        (homes, aliases), paths = MODULES[self.__name__], (path.rpartition(".") for path in (*MODULES, *SYNONYMS))
+        names = {child for parent, _, child in paths if parent == self.__name__}
+        names.update(aliases, *(import_module(home).__all__ for home in homes))
+        return sorted(name for name in names if not name.startswith("_"))
+
+
+_MADE: dict[str, LegacyModule] = {}
+
+
+def module_named(name: str) -> LegacyModule:
+    """Every way to a module gives the same object."""
+    return _MADE.setdefault(listed_as(name), LegacyModule(listed_as(name)))

@@ -13,11 +13,11 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, Self
 
-from hybrid.compat.modules.devices import cpu, device
+from hybrid.compat.modules.ndarray import cpu, device
 from hybrid.errors import DeviceError
 from hybrid.frontends.tir.datatypes import lanes_of, spelled
 
-_ENTERED: ContextVar[tuple[Target, ...]] = ContextVar("targets", default=())
+_ENTERED: ContextVar[tuple[Scoped, ...]] = ContextVar("entered", default=())
 
 __version__ = "0.8.0"
 int8, int32, float32, handle = "int8", "int32", "float32", "handle"
@@ -26,7 +26,22 @@ cl, opencl, metal, rocm, vulkan = (partial(device, name) for name in ("cl", "ope
 _TYPE_CODES = {"int": 0, "uint": 1, "bool": 1, "float": 2, "handle": 3, "bfloat": 4}
 
 
-class Target:
+class Scoped:
+    """A setting that holds inside a `with` block."""
+
+    @classmethod
+    def _innermost(cls) -> Self | None:
+        return next((each for each in _ENTERED.get() if isinstance(each, cls)), None)
+
+    def __enter__(self) -> Self:
+        _ENTERED.set((self, *_ENTERED.get()))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _ENTERED.set(_ENTERED.get()[1:])
+
+
+class Target(Scoped):
     """From a string such as "llvm -mcpu=skylake", a dict with a "kind", or another target.
 
     Code is always made for this machine, whatever options a target has.
@@ -52,16 +67,9 @@ class Target:
     @staticmethod
     def current(allow_none: bool = True) -> Target | None:
         """The target of the innermost `with` block."""
-        if not (_ENTERED.get() or allow_none):
+        if not (Target._innermost() or allow_none):
             raise DeviceError("there is no current target", remedy="Use one in a `with` block.")
-        return _ENTERED.get()[-1] if _ENTERED.get() else None
-
-    def __enter__(self) -> Self:
-        _ENTERED.set((*_ENTERED.get(), self))
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        _ENTERED.set(_ENTERED.get()[:-1])
+        return Target._innermost()
 
     def __repr__(self) -> str:
         return " ".join([self.kind.name, *(f"-{key}={value}" for key, value in self.attrs.items())])

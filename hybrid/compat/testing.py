@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.compat.analysis import Analyzer
-from hybrid.compat.modules.devices import Device, device
+from hybrid.compat.modules.ndarray import Device, device
+from hybrid.compat.passes import Analyzer
 from hybrid.compat.runtime import enabled as device_enabled
 
 _NEEDS = "cuda cudagraph llvm metal micro nvptx opencl rocm rpc tensorcore vulkan"

@@ -7,13 +7,13 @@ and the versions of what they use. A captured value or a helper function is part
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from hybrid.ir.nodes import Program
 from hybrid.ir.traversal import walk
 from hybrid.planning.targets import Gpu, Machine
 from hybrid.runtime import interrupts, native, profiling, store
-from hybrid.runtime.builds import Build, DeviceBuild
+from hybrid.runtime.builds import Build, DeviceBuild, generated
 
 if TYPE_CHECKING:
     from hybrid.codegen.cuda.abi import Module
@@ -23,35 +23,28 @@ SOURCES = (*store.SOURCES, "transforms", "planning", "driver")  # all that this 
 
 
 def find_or_build(program: Program, machine: Machine) -> Build:
-    def build() -> Build:
-        with native.compiling(), interrupts.deferred():
-            from hybrid.driver import pipeline
-        return pipeline.build(program, machine)
-
-    return _compiled(program, machine, build)
+    build: Build = _compiled(program, machine, lambda: _pipeline().build(program, machine))
+    return build
 
 
 def find_or_build_for_device(program: Program, gpu: Gpu, capability: tuple[int, int]) -> DeviceBuild:
-    def build() -> DeviceBuild:
-        with native.compiling(), interrupts.deferred():
-            from hybrid.driver import pipeline
-        return pipeline.build_for_device(program, gpu, capability)
-
+    target = gpu, capability
     with native.COMPILER_LOCK:
-        return _compiled(program, (gpu, capability), build)
+        build: DeviceBuild = _compiled(program, target, lambda: _pipeline().build_for_device(program, *target))
+    return build
 
 
 def general_module(build: DeviceBuild) -> Module:
     """The variant that assumes nothing of sizes and alignment. Most programs never need it."""
-
-    def generated() -> Module:
-        with interrupts.deferred():
-            from hybrid.codegen.cuda.generate import generate
-            from hybrid.driver import pipeline
-        return generate(pipeline.lowered(build.scheduled), general=True)
-
     with native.compiling():
-        return store.remembered(key_of("general " + spelled(build.scheduled)), generated)
+        key = key_of("general " + spelled(build.scheduled))
+        return store.remembered(key, lambda: generated(_pipeline().lowered(build.scheduled), general=True))
+
+
+def _pipeline() -> Any:
+    with native.compiling(), interrupts.deferred():
+        from hybrid.driver import pipeline
+    return pipeline
 
 
 def spelled(program: Program) -> str:

@@ -10,7 +10,7 @@ from hybrid.planning.cpu.planner import plan
 from hybrid.planning.hints import unsafe_hints
 from hybrid.planning.targets import Gpu, Machine
 from hybrid.runtime import interrupts, native
-from hybrid.runtime.builds import Build, DeviceBuild, Plan
+from hybrid.runtime.builds import Build, DeviceBuild, Plan, generated
 from hybrid.transforms.passes.barriers.races import race_warnings
 from hybrid.transforms.passes.barriers.split import split_at_barriers
 from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, BEFORE_SCHEDULING, run_passes
@@ -43,12 +43,11 @@ def build_scheduled(unscheduled: Program, steps: Sequence[Step], scheduled: Prog
 
 def build_for_device(program: Program, gpu: Gpu, capability: tuple[int, int]) -> DeviceBuild:
     with native.compiling():
-        with interrupts.deferred():  # a process that has no GPU never loads these
-            from hybrid.codegen.cuda import generate as cuda
+        with interrupts.deferred():  # a process that has no GPU never loads it
             from hybrid.planning.gpu import planner
         unscheduled = prepared(program)
         schedule = planner.plan(unscheduled, gpu)
-        module = cuda.generate(lowered(schedule.program))
+        module = generated(lowered(schedule.program))
         recorded = _recorded(unscheduled, schedule.steps, schedule.program)
         return DeviceBuild(**vars(recorded), module=module, capability=capability)
 

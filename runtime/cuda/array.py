@@ -132,12 +132,8 @@ class DeviceArray:
 
     def interface(self) -> dict[str, Any]:
         """Its `__cuda_array_interface__`."""
-        strides = None if self.flags.c_contiguous else self.strides
-        return self.addresses().__array_interface__ | {
-            "typestr": self.dtype.str,
-            "strides": strides,
-            "stream": self.stream,
-        }
+        own = {"typestr": self.dtype.str, "strides": None if self.flags.c_contiguous else self.strides}
+        return self.addresses().__array_interface__ | own | {"stream": self.stream}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (self.to_host(), self.device.ordinal)
@@ -201,6 +197,11 @@ def moved(array: Storage, device: Device | None) -> Storage:
 def _restored(array: Array, ordinal: int) -> Storage:
     """Pickles hold this name, so it must not move."""
     return moved(array, devices.find(ordinal))
+
+
+def host_view(layout: Layout, start: int, owner: object) -> Array:
+    """Of the host's memory at an address. It keeps the owner alive."""
+    return np.asarray(Addresses(layout, start, owner)).view(layout.dtype)
 
 
 class Addresses:

@@ -13,8 +13,9 @@ from hybrid.codegen.cuda.abi import Module
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType
-from hybrid.runtime import interrupts, native, store
+from hybrid.runtime import native, store
 from hybrid.runtime.bounded import BoundedCache
+from hybrid.runtime.builds import generated
 from hybrid.runtime.cuda.interface import Device, Stream
 from hybrid.runtime.cuda.scripts import LoadedModule, Script
 
@@ -97,13 +98,9 @@ def _script(device: Device, axes: Sequence[_Axis], itemsize: int) -> Script:
 
 
 def _generated(program: ir.Program) -> Module:
-    def generated() -> Module:
-        with interrupts.deferred():
-            from hybrid.codegen.cuda.generate import generate  # slow to import, and a warm start has no need of it
-        return generate(program, general=True)
-
     with native.compiling():
-        return store.remembered(store.key_of(repr(program), (*store.SOURCES, "transforms")), generated)
+        key = store.key_of(repr(program), (*store.SOURCES, "transforms"))
+        return store.remembered(key, lambda: generated(program, general=True))
 
 
 def _program(tiling: _Tiling) -> ir.Program:
@@ -113,10 +110,8 @@ def _program(tiling: _Tiling) -> ir.Program:
     shape, source_strides, target_strides, blocks = (
         tuple(ir.Var(f"{name}{at}") for at in target_order) for name in (*_Axis._fields, "block")
     )
-    source, target = (
-        ir.Buffer("source", dtype, shape, source_strides),
-        ir.Buffer("target", dtype, shape, target_strides),
-    )
+    source = ir.Buffer("source", dtype, shape, source_strides)
+    target = ir.Buffer("target", dtype, shape, target_strides)
     staged, threads = _shared_tile(tiling, dtype), min(_THREADS, math.prod(tile))
     corner = tuple(map(linear.mul, blocks, tile))
 

@@ -57,21 +57,18 @@ class DriverDevice(Device):
             problem = f"NVIDIA's driver supports CUDA {version // 1000}.{version % 1000 // 10}, and hybrid needs 13.0"
             raise DeviceError(problem, remedy="Install a driver of release 580 or later, or run on the CPU.")
         handle = _ask(cu.cuDeviceGet, ordinal)
-        major, minor, self.multiprocessors, has_pools = (
-            _ask(cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)
-            for name in (
-                "COMPUTE_CAPABILITY_MAJOR",
-                "COMPUTE_CAPABILITY_MINOR",
-                "MULTIPROCESSOR_COUNT",
-                "MEMORY_POOLS_SUPPORTED",
-            )
-        )
+
+        def attribute(name: str) -> Any:
+            return _ask(cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)
+
+        major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         self.ordinal, self.capability = ordinal, (major, minor)
         self.name = _ask(cu.cuDeviceGetName, 256, handle).partition(b"\0")[0].decode()
         if self.capability < OLDEST:
             problem = f"{self.name} has compute capability {major}.{minor}"
             raise DeviceError(problem, remedy="Use a GPU of 8.0 or later, or run on the CPU.")
-        if not has_pools:
+        if not attribute("MEMORY_POOLS_SUPPORTED"):
             problem = f"{self.name} has no stream-ordered memory pools, as some virtual GPUs do not"
             raise DeviceError(problem, remedy="Use another GPU, or run on the CPU.")
         self._context, self._is_forked = _ask(cu.cuDevicePrimaryCtxRetain, handle), False

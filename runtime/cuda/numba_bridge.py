@@ -56,17 +56,17 @@ def _theirs(ours: Type | tuple[DType, ...] | None) -> Any:
 def _numba_intrinsic(wanted: Intrinsic, arity: int) -> Any:
     def typer(_: Any, *given: Any) -> tuple[Any, Any]:
         operands = [types.unliteral(operand) for operand in given]
-        definition = define(wanted, [t.ours if isinstance(t, OpaqueType) else DType.of(t.name) for t in operands])
+        result, emit = define(wanted, [t.ours if isinstance(t, OpaqueType) else DType.of(t.name) for t in operands])
 
         def lower(context: Any, outer: ir.IRBuilder, _: Any, args: list[ir.Value]) -> ir.Value:
             builder = Builder(outer.block)
-            value = definition.emit(GpuEmitter(builder, frozenset()), *args)
+            value = emit(GpuEmitter(builder, frozenset()), *args)
             outer.position_at_end(builder.block)
             if isinstance(value, list):
                 return cgutils.pack_array(outer, value)
             return context.get_dummy_value() if value is None else value
 
-        return _theirs(definition.result)(*operands), lower
+        return _theirs(result)(*operands), lower
 
     # numba would gather `*given` into a tuple, so it is shown a fixed list of parameters.
     names = ["context", *(f"argument{number}" for number in range(arity))]
@@ -79,10 +79,8 @@ def ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
     function, tree = kernel.function, ast.parse(kernel.function.source)
     calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
     arities = {call.func.id: len(call.args) for call in calls if isinstance(call.func, ast.Name)}
-    namespace: dict[str, Any] = {"__name__": "hybrid"}
-    namespace |= {
-        name: _numba_intrinsic(one, arities[name]) for name, one in function.intrinsics.items() if name in arities
-    }
+    called = ((name, wanted) for name, wanted in function.intrinsics.items() if name in arities)
+    namespace = {name: _numba_intrinsic(wanted, arities[name]) for name, wanted in called} | {"__name__": "hybrid"}
     exec(compile(tree, "<hybrid>", "exec"), namespace)
     signature = tuple(_theirs(INT64 if isinstance(given, Buffer) else given.dtype) for given in kernel.parameters)
     text, _ = cuda.compile_ptx(namespace[function.name], signature, cc=capability, launch_bounds=kernel.threads)

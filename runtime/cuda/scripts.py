@@ -2,14 +2,13 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, cast
 
 import numpy as np
 
-from hybrid.codegen.cuda import abi
 from hybrid.codegen.cuda.abi import STATUS, Module, Status
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import Number
@@ -71,12 +70,11 @@ class LoadedModule:
         parameters = [each for kernel in module.kernels for each in kernel.parameters if self._position(each) is None]
         steering = [
             module.requires,
-            *_control(module.host),
             *(kernel.blocks for kernel in module.kernels),
             *(extent for buffer in module.temporaries for extent in buffer.shape),
             *(each for each in parameters if not isinstance(each, ir.Buffer)),
         ]
-        used = variables(steering)
+        used = variables(steering) | variables(module.host)
         # The scalars that a script depends on. The others pass through it.
         self.deciding = [number for number, var in enumerate(program.scalars) if var in used]
 
@@ -111,17 +109,6 @@ class LoadedModule:
             is_exact = inner.dtype.is_float == parameter.dtype.is_float and inner.dtype.size < parameter.dtype.size
             parameter = inner if is_exact and not inner.dtype.is_float else parameter
         return self._given.get(parameter) if isinstance(parameter, ir.Buffer | ir.Var) else None
-
-
-def _control(steps: Sequence[abi.HostStep]) -> Iterator[ir.Expr]:
-    for step in steps:
-        match step:
-            case abi.Repeat(_, start, stop, body):
-                yield from (start, stop, *_control(body))
-            case abi.Branch(condition, then, otherwise):
-                yield from (condition, *_control(then + otherwise))
-            case ir.Assert(condition):
-                yield condition
 
 
 def _gatherer(positions: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:

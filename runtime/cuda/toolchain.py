@@ -5,13 +5,12 @@ import pickle
 import re
 import subprocess
 import sys
-import textwrap
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 
 from hybrid.codegen.cuda.abi import Kernel
-from hybrid.errors import DeviceError, InternalError
+from hybrid.errors import DeviceError
 from hybrid.runtime import native, store
 from hybrid.runtime.cuda.interface import INSTALL, SIMULATOR_SETTING, is_simulated
 
@@ -57,12 +56,8 @@ def ptx(kernel: Kernel, capability: tuple[int, int] = (9, 0)) -> str:
 
     if not numba_bridge.CAN_COMPILE:
         return _from_another_process(kernel, capability)
-    try:
+    with native.blamed_on(kernel.function):
         return numba_bridge.ptx(kernel, capability)
-    except MemoryError:
-        raise
-    except Exception as error:
-        raise _bug(kernel, str(error)) from None
 
 
 def assemble(kernel: Kernel, capability: tuple[int, int] = (9, 0)) -> Binary:
@@ -91,7 +86,7 @@ def _assembled(kernel: Kernel, text: str, capability: tuple[int, int], *more: st
         nvjitlink.get_info_log(linker, log := bytearray(nvjitlink.get_info_log_size(linker)))
     except nvjitlink.nvJitLinkError as error:
         nvjitlink.get_error_log(linker, log := bytearray(nvjitlink.get_error_log_size(linker)))
-        raise _bug(kernel, f"{error} {log.decode()}") from None
+        raise native.miscompiled(kernel.function, f"{error} {log.decode()}") from None
     finally:
         nvjitlink.destroy(linker)
 
@@ -103,17 +98,12 @@ def _assembled(kernel: Kernel, text: str, capability: tuple[int, int], *more: st
     return Binary(entry, text, bytes(cubin), *usage)
 
 
-def _bug(kernel: Kernel, details: str) -> InternalError:
-    problem = f"the code generated for {kernel.function.name} did not compile: {textwrap.shorten(details, 600)}"
-    return InternalError(problem, remedy="This is a bug in hybrid. Please report it with the kernel.")
-
-
 def _from_another_process(kernel: Kernel, capability: tuple[int, int]) -> str:
     """Under the simulator's setting, numba.cuda is a stand-in that cannot compile."""
     command, environment = [sys.executable, "-m", __name__], os.environ | {SIMULATOR_SETTING: "0"}
     done = subprocess.run(command, input=pickle.dumps((kernel, capability)), env=environment, capture_output=True)
     if done.returncode:
-        raise _bug(kernel, done.stderr.decode(errors="replace")[-500:])
+        raise native.miscompiled(kernel.function, done.stderr.decode(errors="replace")[-500:])
     return done.stdout.decode()
 
 

@@ -13,7 +13,8 @@ import pytest
 import hybrid
 from hybrid import HybridError, te, tir
 from hybrid.frontends.stored.schema import SCHEMA
-from hybrid.frontends.stored.writing import checksum
+from hybrid.frontends.stored.writing import checksum, write
+from hybrid.frontends.tir.functor import children
 from hybrid.frontends.tir.node import Node
 from hybrid.ir.verifier import verify
 from tests.conftest import ROOT
@@ -60,10 +61,16 @@ def test_the_schema_has_every_class_and_field():
     def family(cls):
         return {cls}.union(*map(family, cls.__subclasses__()))
 
-    abstract = {"Node", "PrimExpr", "BinaryOpExpr", "Division", "CmpExpr", "Stmt", "BaseComputeOp"}
-    concrete = {cls: cls.FIELDS for cls in family(Node) if cls.__name__ not in abstract}
-    concrete[te.Tensor] = tuple(name for name in te.Tensor.FIELDS if name not in ("shape", "dtype"))
-    assert concrete == {cls: tuple(fields) for cls, fields in SCHEMA.values()}
+    abstract = {"Node", "PrimExpr", "BinaryOpExpr", "Division", "CmpExpr", "Stmt", "BaseComputeOp", "Relation"}
+    assert {cls for cls in family(Node) if cls.__name__ not in abstract} == {cls for cls, _ in SCHEMA.values()}
+    for node in write(samples())[1]:
+        stored = list(SCHEMA[type(node).__name__][1])
+        assert set(node.stored_fields()) == {*stored, *(("shape", "dtype") if isinstance(node, te.Tensor) else ())}
+        # A loaded node has its fields in the stored order, which must visit its children as a new one does.
+        reordered = object.__new__(type(node))
+        vars(reordered).update({name: getattr(node, name) for name in stored})
+        if isinstance(node, tir.PrimExpr | tir.Stmt | tir.Buffer):
+            assert list(map(id, children(reordered))) == list(map(id, children(node)))
 
 
 def test_a_pickle_names_only_the_public_loader():

@@ -12,8 +12,7 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 
 import hybrid
-from hybrid.compat.importer import LegacyModule
-from hybrid.compat.names import MODULES, SYNONYMS
+from hybrid.compat.names import MODULES, SYNONYMS, module_named
 from hybrid.ops.catalogue import Operator
 
 LISTING = Path(__file__).parents[2] / "docs" / "names.txt"
@@ -48,7 +47,7 @@ INTERNAL = {
     "_Function": "function settings",
     "LayerNorm": "layer_norm",
     "HybridError": "span",
-    "Node": "FIELDS replace",
+    "Node": "replace stored_fields",
     "Buffer": "offset_of",
     "Allocate": "of",
     "PrimFunc": "arguments",
@@ -109,7 +108,7 @@ def is_ours(value):
 
 def attributes(kind):
     """Those that its methods give an instance, and its fields."""
-    found = {*vars(kind).get("__annotations__", ()), *vars(kind).get("FIELDS", ())}
+    found = set(vars(kind).get("__annotations__", ()))
     for method in vars(kind).values():
         if isinstance(method, FunctionType) and inspect.unwrap(method).__code__.co_filename.endswith(".py"):
             for node in ast.walk(ast.parse(f"if 1:\n{textwrap.indent(inspect.getsource(method), ' ')}")):
@@ -192,7 +191,7 @@ def listed():
     lister.lines += ["", "[after hybrid.compat.install(), with the signatures that TVM, AKG and MindSpore give them]"]
     for name in sorted(MODULES):
         homes = [home for home in MODULES[name].homes if home in lister.modules]
-        others = set(dir(LegacyModule(name, {}))).difference(*(import_module(home).__all__ for home in homes))
+        others = set(dir(module_named(name))).difference(*(import_module(home).__all__ for home in homes))
         lead = f"{name}: " + "".join(f"all of {lister.modules[home]}; " for home in homes)
         lister.lines += wrapped(lead, others) or [lead.rstrip("; ")]
     lister.lines += [f"{synonym} = {name}" for synonym, name in sorted(SYNONYMS.items())]

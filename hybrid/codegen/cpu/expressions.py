@@ -14,7 +14,7 @@ from hybrid.codegen import syntax
 from hybrid.codegen.cpu.function import FunctionBuilder
 from hybrid.codegen.cpu.idioms import FEWEST_COLUMNS, column_runs, strided_loads, threshold, upcoming, word_in_memory
 from hybrid.codegen.cpu.lanes import Accesses, Faults, Lanes, is_of_index
-from hybrid.codegen.expressions import ARITHMETIC, COMPARISONS, factors, is_product, unconditional_loads
+from hybrid.codegen.forms import ARITHMETIC, COMPARISONS, factors, is_product, unconditional_loads
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64

@@ -49,7 +49,10 @@ class FunctionBuilder(Writer):
         return self.call("pointer", (dtype,), syntax.plus(base, abi.WORD * slot))
 
     def read(self, slot: int, dtype: DType = INT64) -> ast.expr:
-        return self.call("load", (1,), self.word("frame", slot, dtype), 0, name="load")
+        return self.load(self.word("frame", slot, dtype), 0)
+
+    def load(self, pointer: Operand, offset: Operand) -> ast.expr:
+        return self.call("load", (1, 1), pointer, offset, name="load")
 
     def write(self, pointer: ast.expr, value: Operand) -> None:
         self.add(self.call("store", (), pointer, 0, value))

@@ -5,9 +5,8 @@ Assumes that jammed loops have been written out.
 
 import ast
 from dataclasses import replace
-from itertools import accumulate, takewhile
+from itertools import accumulate
 
-from hybrid.analysis.places import band, loops_on, statement_paths
 from hybrid.analysis.ranges import Ranges
 from hybrid.codegen import syntax
 from hybrid.codegen.cpu import abi, polls
@@ -15,6 +14,7 @@ from hybrid.codegen.cpu.abi import Header
 from hybrid.codegen.cpu.expressions import Expressions
 from hybrid.codegen.cpu.function import FunctionBuilder
 from hybrid.codegen.cpu.statements import Statements
+from hybrid.codegen.forms import Band, outermost_loops
 from hybrid.codegen.function import Function
 from hybrid.errors import Span
 from hybrid.ir import build, linear
@@ -30,25 +30,6 @@ _STACK_ALLOWANCE = 128 * 1024
 
 def generate(program: ir.Program) -> abi.Module:
     return _Generator(polls.with_polls(program)).module()
-
-
-def _tasks(block: ir.Block) -> list[ir.For]:
-    """The outermost parallel loops."""
-    found = (
-        stmt for stmt, path in statement_paths(block) if all(o.kind is not LoopKind.PARALLEL for o in loops_on(path))
-    )
-    return [stmt for stmt in found if isinstance(stmt, ir.For) and stmt.kind is LoopKind.PARALLEL]
-
-
-def _shared_band(outermost: ir.For) -> list[ir.For]:
-    """The directly nested parallel loops that make a rectangle, so that one number can count through them all."""
-    induction_vars = {loop.var for loop in loops_in((outermost,))}
-
-    def joins(loop: ir.For) -> bool:
-        bounds = loop.start, loop.stop
-        return loop.kind is LoopKind.PARALLEL and not variables(bounds) & induction_vars and not touched(bounds)
-
-    return [outermost, *takewhile(joins, band(outermost)[1:])]
 
 
 def _bytes(buffer: ir.Buffer) -> ir.Expr:
@@ -87,7 +68,7 @@ class _Arena:
 
 class _Generator:
     def __init__(self, program: ir.Program) -> None:
-        self._program, self._tasks = program, _tasks(program.body)
+        self._program, self._tasks = program, list(outermost_loops(program.body, LoopKind.PARALLEL))
         self._written = written(program.body)
         self._faults: list[tuple[ir.Fault, Span | None]] = []
         self._calls: list[ir.Call] = []
@@ -149,26 +130,23 @@ class _Generator:
 
     def _launch(self, loop: ir.For, here: Expressions) -> None:
         code = here.code
-        induction_vars = {inner.var for inner in loops_in((loop,))}
-        loops = _shared_band(loop)
+        shared = Band.at(loop)
         scalars = {buffer for buffer in touched(loop) - allocated(loop.body) if in_register(self._program, buffer)}
-        captures = sorted(
-            (variables(loop) - induction_vars - set(self._parameters)) | scalars, key=lambda item: item.name
-        )
+        outer = variables(loop) - {*self._parameters, *(inner.var for inner in loops_in((loop,)))}
+        captures = sorted(outer | scalars, key=lambda item: item.name)
         self._capture_words = max(self._capture_words, len(captures))
         for slot, item in enumerate(captures, self._first_capture):
             code.write(code.word("frame", slot, item.dtype), code.identifier(item.name))
-        self._task_functions[loop.name] = self._task(loops, captures, here.ranges)
+        self._task_functions[loop.name] = self._task(shared.loops, captures, here.ranges)
 
         _publish(code, self._program.body)
-        trips = linear.product(linear.sub(build.op("max", inner.start, inner.stop), inner.start) for inner in loops)
         task = code.read(len(Header) + self._tasks.index(loop))
-        launch = (code.read(Header.LAUNCH), "frame", task, here.value(trips), loop.width, code.read(Header.POOL))
+        launch = code.read(Header.LAUNCH), "frame", task, here.value(shared.trips), loop.width, code.read(Header.POOL)
         fault = code.named(code.call("call", (), *launch), "fault")
         with code.when(syntax.compare(fault, ast.NotEq(), 0)):
             code.add(ast.Return(fault))
 
-    def _task(self, loops: list[ir.For], captures: list[ir.Var | ir.Buffer], ranges: Ranges) -> Function:
+    def _task(self, loops: tuple[ir.For, ...], captures: list[ir.Var | ir.Buffer], ranges: Ranges) -> Function:
         here = self._begin(f"{self._program.name}_{loops[0].name}", (loops[0],), ranges)
         code = here.code
         for slot, item in enumerate(captures, self._first_capture):

@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from hybrid.analysis.lockstep import SHUFFLED_STRIDE, Varying
 from hybrid.analysis.ranges import Ranges
-from hybrid.codegen.expressions import unconditional_loads
+from hybrid.codegen.forms import unconditional_loads
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT32
@@ -96,10 +96,8 @@ def interleaved_stores(block: ir.Block, varying: Varying) -> list[list[int]]:
     groups = []
     for (buffer, _, step), positions in fields.items():
         while positions:
-            elements = takewhile(
-                positions.__contains__, range(min(positions), min(positions) + min(step, _MOST_TURNED))
-            )
-            group = [positions.pop(element) for element in elements]
+            nearby = range(min(positions), min(positions) + min(step, _MOST_TURNED))
+            group = [positions.pop(element) for element in takewhile(positions.__contains__, nearby)]
             stretch = block[min(group) : max(group) + 1]
             is_enough = len(group) >= (step if step <= SHUFFLED_STRIDE else _FEWEST_TURNED)
             if is_enough and len(group) == len(accesses(stretch, buffer)) and not jumps(stretch):

@@ -67,7 +67,7 @@ class Accesses:
     def load(self, access: Access, address: Address) -> ast.expr:
         code, pointer = self.code, self.code.identifier(access.buffer.name)
         if address.scalar or self.lanes is None:
-            return code.call("load", (1,), pointer, address.offset, name="load")
+            return code.load(pointer, address.offset)
         width, step = self.lanes.width, address.step
         if isinstance(step, ir.Const) and (step.value == -1 or 1 <= step.value <= SHUFFLED_STRIDE):
             spacing = {1: "", -1: "_reversed"}.get(int(step.value), f"_by{step.value}")
@@ -139,9 +139,8 @@ class Faults:
     def check(self, check: ir.Check, value: ast.expr, *bounds: ast.expr) -> None:
         code = self.code
         if bounds and check.dtype.is_float:  # NaN fails too
-            failing = code.op(
-                "invert", code.op("and", code.op("ge", value, bounds[0]), code.op("lt", value, bounds[1]))
-            )
+            inside = code.op("and", code.op("ge", value, bounds[0]), code.op("lt", value, bounds[1]))
+            failing = code.op("invert", inside)
         elif bounds:
             failing = code.op("or", code.op("lt", value, bounds[0]), code.op("ge", value, bounds[1]))
         else:

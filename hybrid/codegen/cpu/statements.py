@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from hybrid.analysis.lockstep import varying_in
 from hybrid.codegen import syntax
@@ -12,6 +12,7 @@ from hybrid.codegen.cpu.expressions import Expressions, with_transposed_loads
 from hybrid.codegen.cpu.idioms import anticipated, interleaved_stores
 from hybrid.codegen.cpu.lanes import Lanes
 from hybrid.codegen.cpu.polls import poll
+from hybrid.codegen.forms import trip_count
 from hybrid.codegen.syntax import Operand
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
@@ -25,18 +26,11 @@ _WORTH_SKIPPING = 30  # instructions in a branch that no lane takes
 _WIDE_TILE, _TALL_TILE = 32, 4  # lanes, and rows
 
 
+@dataclass(frozen=True)
 class Statements:
-    def __init__(
-        self,
-        allocate: Callable[[ir.Buffer, Expressions], None],
-        launch: Callable[[ir.For, Expressions], None] | None,
-        calls: list[ir.Call],
-    ) -> None:
-        """`allocate` gives a tensor its memory. Without `launch`, a parallel loop is a plain one.
-
-        Each call that is generated is added to `calls`.
-        """
-        self._allocate, self._launch, self._calls = allocate, launch, calls
+    allocate: Callable[[ir.Buffer, Expressions], None]  # gives a tensor its memory
+    launch: Callable[[ir.For, Expressions], None] | None  # without it, a parallel loop is a plain one
+    calls: list[ir.Call]  # each that is generated is added
 
     def block(self, block: ir.Block, outer: Expressions) -> None:
         here = with_transposed_loads(outer, block)
@@ -57,7 +51,7 @@ class Statements:
         code = here.code
         match stmt:
             case ir.Allocate(buffer) if buffer.shape:
-                self._allocate(buffer, here)
+                self.allocate(buffer, here)
             case ir.Allocate(buffer):
                 width = here.lanes.width if here.lanes and buffer in here.lanes.varying.scalars else 1
                 code.assign(code.declare(buffer.name), code.constant(build.const(0, buffer.dtype), width))
@@ -65,8 +59,8 @@ class Statements:
                 (_assign if in_register(here.program, buffer) else _store)(stmt, here.sharing_loads(stmt.value))
             case ir.For(kind=LoopKind.VECTOR):
                 self._vector_loop(stmt, here)
-            case ir.For(kind=LoopKind.PARALLEL) if self._launch:
-                self._launch(stmt, here)
+            case ir.For(kind=LoopKind.PARALLEL) if self.launch:
+                self.launch(stmt, here)
             case ir.For(var, start, stop, body):
                 if not here.ranges.can_count(stmt):
                     stop = build.op("max", start, stop)  # numba's `range` subtracts its bounds, and lets that wrap
@@ -95,8 +89,8 @@ class Statements:
             case ir.Continue():
                 code.add(ast.Continue())
             case ir.Call():
-                _call_back(stmt, len(self._calls), here)
-                self._calls.append(stmt)
+                _call_back(stmt, len(self.calls), here)
+                self.calls.append(stmt)
             case ir.Poll(cost):
                 poll(here.value(cost), code)
             case ir.Barrier():
@@ -149,7 +143,7 @@ class Statements:
         def value(expr: ir.Expr) -> ast.expr:
             return here.value(simplify_expr(expr, here.ranges))
 
-        trips = linear.sub(build.op("max", loop.start, loop.stop), loop.start)
+        trips = trip_count(loop)
         left_over = simplify_expr(build.op("mod", trips, ir.Const(width)), here.ranges)
         whole_end = linear.sub(linear.add(loop.start, trips), left_over)
         if linear.extent(loop) == ir.Const(width) and here.ranges.can_count(loop):
@@ -253,7 +247,7 @@ def _call_back(call: ir.Call, number: int, here: Expressions) -> None:
     for slot, (dtype, value) in enumerate(words):
         code.write(code.word(start, slot, dtype), value)
     code.add(code.call("call", (), code.read(Header.CALLBACK), "frame", number, start, 0, 0))
-    returned = code.call("load", (1,), code.word(start, 0), 0, name="load")
+    returned = code.load(code.word(start, 0), 0)
     with code.when(syntax.compare(returned, ast.Eq(), 0)):
         code.add(ast.Return(syntax.node(CALL_FAILED)))
 

@@ -5,8 +5,6 @@ it takes the 64-bit address of the element whose indices are all zero. For an ex
 int64, a float32 or a float64.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -24,6 +22,8 @@ MOST_BLOCKS = 2**31 - 1
 MOST_SHARED_BYTES = 48 * 1024
 MOST_LOCAL_BYTES = 512 * 1024
 MOST_PARAMETER_BYTES = 4096
+
+KernelLaunch = tuple[int, int, list[ir.Buffer | Number]]  # a kernel's position, its blocks and its arguments
 
 
 class Status(IntEnum):
@@ -47,34 +47,11 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class KernelLaunch:
-    kernel: int  # its position in `Module.kernels`
-
-
-@dataclass(frozen=True)
-class Repeat:
-    induction_var: ir.Var
-    start: ir.Expr
-    stop: ir.Expr
-    body: tuple[HostStep, ...]
-
-
-@dataclass(frozen=True)
-class Branch:
-    condition: ir.Expr
-    then: tuple[HostStep, ...]
-    otherwise: tuple[HostStep, ...]
-
-
-HostStep = KernelLaunch | Repeat | Branch | ir.Assert
-
-
-@dataclass(frozen=True)
 class Module:
     """It is right only where `requires` holds and each buffer in `aligned` starts at a multiple of ALIGNMENT."""
 
     kernels: tuple[Kernel, ...]
-    host: tuple[HostStep, ...]
+    host: ir.Block  # loops, branches and assertions around the launches: calls, each with its kernel's position
     temporaries: tuple[ir.Buffer, ...]  # dense, in device memory, and always aligned
     faults: tuple[tuple[ir.Fault, Span | None], ...]
     aligned: frozenset[ir.Buffer]
@@ -96,28 +73,19 @@ class Module:
         fault, span = self.faults[status[Status.FAULT] - 1]
         return fault_error(fault, span, int(status[Status.VALUE]), int(status[Status.BOUND]))
 
-    def launches(self, values: Mapping[str, Number]) -> Iterator[tuple[int, int, list[ir.Buffer | Number]]]:
-        """For these sizes and scalars, each launch in turn: the kernel's position, its blocks and its arguments.
-
-        Empty grids are left out, and a fault that the host can see is raised when its turn comes.
-        """
-        return self._launches(self.host, values)
-
-    def _launches(
-        self, steps: Sequence[HostStep], values: Mapping[str, Number]
-    ) -> Iterator[tuple[int, int, list[ir.Buffer | Number]]]:
-        for step in steps:
+    def launches(self, values: Mapping[str, Number], steps: ir.Block | None = None) -> Iterator[KernelLaunch]:
+        """For these sizes and scalars. Empty grids are left out, and a fault of the host's is raised in its turn."""
+        for step in self.host if steps is None else steps:
             match step:
-                case KernelLaunch(number):
+                case ir.Call(_, (ir.Const(int(number)),)):
                     kernel = self.kernels[number]
                     if (blocks := evaluate(kernel.blocks, values)) > 0:
                         given = [p if isinstance(p, ir.Buffer) else evaluate(p, values) for p in kernel.parameters]
                         yield number, blocks, given
-                case Repeat(induction_var, start, stop, body):
+                case ir.For(var, start, stop, body):
                     for count in range(evaluate(start, values), evaluate(stop, values)):
-                        yield from self._launches(body, {**values, induction_var.name: count})
-                case Branch(condition, then, otherwise):
-                    yield from self._launches(then if evaluate(condition, values) else otherwise, values)
-                case ir.Assert(condition, fault):
-                    if not evaluate(condition, values):
-                        raise fault_error(fault, step.span)
+                        yield from self.launches({**values, var.name: count}, body)
+                case ir.If(condition, then, otherwise):
+                    yield from self.launches(values, then if evaluate(condition, values) else otherwise)
+                case ir.Assert(condition, fault) if not evaluate(condition, values):
+                    raise fault_error(fault, step.span)

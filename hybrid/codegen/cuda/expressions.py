@@ -16,8 +16,9 @@ from hybrid.codegen import syntax
 from hybrid.codegen.cuda.abi import STATUS
 from hybrid.codegen.cuda.assumptions import HEADROOM, Assumptions
 from hybrid.codegen.cuda.storage import Storage
-from hybrid.codegen.expressions import ARITHMETIC, COMPARISONS, factors, is_product
+from hybrid.codegen.forms import ARITHMETIC, COMPARISONS, factors, is_product
 from hybrid.codegen.function import Writer, short_name
+from hybrid.codegen.syntax import Operand
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, FLOAT64, INT64, DType
@@ -51,11 +52,8 @@ class Expressions:
             name = f"{short_name(dtype)}_{value}".replace("-", "minus_")
             return self.code.call("constant", (dtype, repr(value)), name=name)
         literal = syntax.node(float(value) if dtype.is_float else value)
-        return (
-            literal
-            if dtype in (BOOL, INT64, FLOAT64)
-            else self.code.call("literal", (dtype,), literal, name=short_name(dtype))
-        )
+        is_native = dtype in (BOOL, INT64, FLOAT64)
+        return literal if is_native else self.code.call("literal", (dtype,), literal, name=short_name(dtype))
 
     def converted(self, value: ast.expr, source: DType, target: DType) -> ast.expr:
         name = f"{short_name(source)}_to_{short_name(target)}"
@@ -97,22 +95,17 @@ class Expressions:
             return self.code.call("narrow", (), self._sum(expr)) if self.fits(expr) else self._sum(expr)
         if name in ("floordiv", "mod") and all(self.ranges.interval(arg)[0] >= 0 for arg in args):
             unsigned = DType.UINT32 if all(map(self.fits, args)) else DType.UINT64
-            spelling = f"{name}_as_{short_name(unsigned)}"
-            return self._remembered(
-                expr, self.code.call("divide", (name, unsigned), *map(self.value, args), name=spelling)
-            )
+            operands, spelling = map(self.value, args), f"{name}_as_{short_name(unsigned)}"
+            return self._remembered(expr, self.code.call("divide", (name, unsigned), *operands, name=spelling))
         return self._remembered(expr, self.op(name, INT64, *map(self.value, args)))
 
     def _sum(self, expr: ir.Expr) -> ast.expr:
         if not (isinstance(expr, ir.Op) and expr.name in ARITHMETIC) or expr in self.known:
             return self.value(expr)
         a, b = map(self._sum, expr.args)
-        # numba's own arithmetic assumes that there is no overflow.
-        return (
-            self.op(expr.name, INT64, a, b)
-            if self.ranges.may_wrap(expr)
-            else syntax.binary(a, ARITHMETIC[expr.name](), b)
-        )
+        if self.ranges.may_wrap(expr):  # numba's own arithmetic assumes that there is no overflow
+            return self.op(expr.name, INT64, a, b)
+        return syntax.binary(a, ARITHMETIC[expr.name](), b)
 
     def _remembered(self, expr: ir.Expr, value: ast.expr, wanted: str = "index") -> ast.expr:
         if touched(expr):
@@ -158,16 +151,11 @@ class Expressions:
             self.fail_if(self.op("eq", dtype, value, self.constant(build.const(0, dtype))), check)
         return self._remembered(check, value)
 
-    def fail_if(
-        self, failing: ast.expr, node: ir.Check | ir.Assert, value: syntax.Operand = 0, bound: syntax.Operand = 0
-    ) -> None:
+    def fail_if(self, failing: ast.expr, node: ir.Check | ir.Assert, value: Operand = 0, bound: Operand = 0) -> None:
         code = self.code
         with code.when(failing):
-            code.add(
-                code.call(
-                    "report", (), code.identifier(STATUS.name), code.fault_code(node.fault, node.span), value, bound
-                )
-            )
+            status, fault = code.identifier(STATUS.name), code.fault_code(node.fault, node.span)
+            code.add(code.call("report", (), status, fault, value, bound))
             self.give_up()
 
     def give_up(self) -> None:
@@ -175,31 +163,27 @@ class Expressions:
             self.code.add(self.vote(lanes, True))
         self.code.add(ast.Return(None))
 
-    def vote(self, lanes: int | None, failed: syntax.Operand) -> ast.expr:
+    def vote(self, lanes: int | None, failed: Operand) -> ast.expr:
         """Meets a team or the block, wherever its other threads vote next, and tells whether any has failed."""
         return self.code.call("any_in_team", (lanes,), failed) if lanes else self.code.call("any_in_block", (), failed)
 
     def variable(self, element: Access) -> str:
         places = (simplify_expr(index, self.ranges) for index in element.indices)
-        return self.code.identifier(
-            " ".join([element.buffer.name, *(str(at.value) for at in places if isinstance(at, ir.Const))])
-        )
+        numbers = (str(at.value) for at in places if isinstance(at, ir.Const))
+        return self.code.identifier(" ".join([element.buffer.name, *numbers]))
 
     def unpack(self, elements: Sequence[Access], values: ast.expr) -> None:
         """Stores a tuple in elements of one of the thread's own buffers."""
         code, are_variables = self.code, elements[0].buffer in self.storage.variables
-        code.assign(
-            names := [self.variable(element) if are_variables else code.fresh("part") for element in elements], values
-        )
+        names = [self.variable(element) if are_variables else code.fresh("part") for element in elements]
+        code.assign(names, values)
         for element, name in () if are_variables else zip(elements, names, strict=True):
             code.add(code.call("store", (), *self.address(element), name))
 
     def address(self, access: Access) -> tuple[str, ast.expr]:
         """The pointer and the offset. Neighbours differ only by a constant, which an instruction can hold."""
-        pointer, offset = (
-            self.code.identifier(access.buffer.name),
-            Linear.of(linear.offset(access.buffer, access.indices)),
-        )
+        pointer = self.code.identifier(access.buffer.name)
+        offset = Linear.of(linear.offset(access.buffer, access.indices))
         constant = offset.constant if abs(offset.constant) < HEADROOM else 0
         rest = Linear(offset.terms, offset.constant - constant).expr()
         if isinstance(rest, ir.Const):

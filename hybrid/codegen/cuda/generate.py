@@ -7,13 +7,14 @@ from itertools import groupby
 
 from hybrid.codegen.cuda import abi
 from hybrid.codegen.cuda.assumptions import Assumptions
-from hybrid.codegen.cuda.bands import Band, thread_loops
 from hybrid.codegen.cuda.kernel import KernelWriter
+from hybrid.codegen.cuda.spmd import thread_loops
+from hybrid.codegen.forms import Band
 from hybrid.errors import CompileError
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import Names, find, jumps, loops_in, may_fault, operands, touched, transform
+from hybrid.ir.traversal import Names, find, jumps, loops_in, map_blocks, may_fault, operands, touched, transform
 
 
 def generate(program: ir.Program, general: bool = False) -> abi.Module:
@@ -47,26 +48,20 @@ class _Generator:
         faults = tuple(self._writer.faults)
         return abi.Module(kernels, host, used, faults, frozenset(assumptions.aligned), assumptions.condition())
 
-    def _steps(self, block: ir.Block, outer: tuple[ir.For, ...]) -> tuple[abi.HostStep, ...]:
+    def _steps(self, block: ir.Block, outer: tuple[ir.For, ...]) -> ir.Block:
         self._temporaries += [stmt.buffer for stmt in block if isinstance(stmt, ir.Allocate)]
-        steps: list[abi.HostStep] = []
+        steps: list[ir.Stmt] = []
         for for_host, group in groupby((stmt for stmt in block if not isinstance(stmt, ir.Allocate)), _is_for_host):
             run = tuple(group)
             steps += [self._step(stmt, outer) for stmt in run] if for_host else [self._in_one_block(run, outer)]
         return tuple(steps)
 
-    def _step(self, stmt: ir.Stmt, outer: tuple[ir.For, ...]) -> abi.HostStep:
-        match stmt:
-            case ir.For(kind=LoopKind.BLOCK):
-                return self._launch(Band.at(stmt), outer)
-            case ir.For(induction_var, start, stop, body):
-                return abi.Repeat(induction_var, start, stop, self._steps(body, (*outer, stmt)))
-            case ir.If(condition, then, otherwise):
-                return abi.Branch(condition, self._steps(then, outer), self._steps(otherwise, outer))
-        assert isinstance(stmt, ir.Assert)
-        return stmt
+    def _step(self, stmt: ir.Stmt, outer: tuple[ir.For, ...]) -> ir.Stmt:
+        if isinstance(stmt, ir.For) and stmt.kind is LoopKind.BLOCK:
+            return self._launch(Band.at(stmt), outer)
+        return map_blocks(stmt, lambda inner: self._steps(inner, (*outer, stmt) if isinstance(stmt, ir.For) else outer))
 
-    def _in_one_block(self, body: ir.Block, outer: tuple[ir.For, ...]) -> abi.KernelLaunch:
+    def _in_one_block(self, body: ir.Block, outer: tuple[ir.For, ...]) -> ir.Call:
         """For statements that the host cannot run, and that no planner has put in a grid."""
 
         def in_device_memory(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt | ir.Block:
@@ -80,8 +75,8 @@ class _Generator:
         only = ir.For(ir.Var(self._names.fresh("only")), build.ZERO, build.ONE, body, LoopKind.BLOCK, span=body[0].span)
         return self._launch(Band((only,)), outer)
 
-    def _launch(self, grid: Band, outer: tuple[ir.For, ...]) -> abi.KernelLaunch:
+    def _launch(self, grid: Band, outer: tuple[ir.For, ...]) -> ir.Call:
         number, after_fault = len(self._kernels), bool(self._writer.faults) or may_fault(outer[:1])
         name = f"{self._program.name}_{number + 1}" if number else self._program.name
         self._kernels.append(self._writer.kernel(name, grid, outer, after_fault))
-        return abi.KernelLaunch(number)
+        return ir.Call(name, (ir.Const(number),))

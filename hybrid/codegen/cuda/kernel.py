@@ -8,7 +8,6 @@ from hybrid.analysis.ranges import Ranges
 from hybrid.codegen import syntax
 from hybrid.codegen.cuda import abi
 from hybrid.codegen.cuda.assumptions import Assumptions
-from hybrid.codegen.cuda.bands import Band
 from hybrid.codegen.cuda.barriers import Sync, synchronised, waits
 from hybrid.codegen.cuda.expressions import Expressions
 from hybrid.codegen.cuda.spmd import distribute
@@ -16,6 +15,7 @@ from hybrid.codegen.cuda.statements import Statements
 from hybrid.codegen.cuda.storage import Layout, Storage, elements, lay_out, total_bytes
 from hybrid.codegen.cuda.tensor_cores import TensorCores
 from hybrid.codegen.cuda.vectors import with_wide_accesses
+from hybrid.codegen.forms import Band
 from hybrid.codegen.function import Writer, short_name
 from hybrid.errors import CompileError, Span
 from hybrid.ir import build, linear
@@ -77,10 +77,10 @@ class KernelWriter:
         return kernel
 
     def _thread_program(self, body: ir.Block, loops: tuple[ir.For, ...], ranges: Ranges) -> tuple[ir.For, Layout]:
-        lowered = distribute(body, ranges, self.names, self.program.strict)
-        thread = self._simplified(lowered.thread, loops)
-        layout = lay_out(thread.body, lowered.shared)
-        thread = transform(thread, lambda n: () if isinstance(n, ir.Allocate) and n.buffer in lowered.shared else n)
+        thread, shared = distribute(body, ranges, self.names, self.program.strict)
+        thread = self._simplified(thread, loops)
+        layout = lay_out(thread.body, shared)
+        thread = transform(thread, lambda node: () if isinstance(node, ir.Allocate) and node.buffer in shared else node)
         memory = touched(thread) - allocated(thread.body)
         body = synchronised(thread, Place(self.program, loops), memory, layout)
         body = with_wide_accesses(body, memory, self._is_aligned, self.names)
@@ -98,9 +98,7 @@ class KernelWriter:
         block = ir.Var(self.names.fresh("block"))
         body = grid.body
         for induction_var, position in grid.positions(linear.add(block, linear.mul(turn, abi.MOST_BLOCKS))).items():
-            body = (
-                ir.For(induction_var, position, linear.add(position, 1), body),
-            )  # so that its division is done once
+            body = (ir.For(induction_var, position, linear.add(position, 1), body),)  # so that it divides once
         turns = ir.For(turn, build.ZERO, linear.ceil_div(linear.sub(grid.trips, block), abi.MOST_BLOCKS), body)
         blocks = build.op("min", grid.trips, ir.Const(abi.MOST_BLOCKS))
         return Band((ir.For(block, build.ZERO, blocks, (turns,), LoopKind.BLOCK, span=grid.loops[0].span),))

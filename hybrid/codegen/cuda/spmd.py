@@ -4,23 +4,18 @@ A block is a team of threads, and a phase may divide it into smaller ones. Outsi
 do the same, except that only the first writes to memory.
 """
 
+from __future__ import annotations
+
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from hybrid.analysis.dependence import sole_reducer
 from hybrid.analysis.ranges import Ranges
+from hybrid.codegen.cuda import tensor_cores
 from hybrid.codegen.cuda.abi import WARP
-from hybrid.codegen.cuda.bands import Phase, thread_loops
 from hybrid.codegen.cuda.barriers import Combine, apart
-from hybrid.codegen.cuda.tensor_cores import (
-    Product,
-    fragment_indices,
-    fragment_of,
-    is_fragment,
-    matrix_nests,
-    own_elements,
-    with_tiles_written_out,
-)
+from hybrid.codegen.forms import Band, outermost_loops
 from hybrid.errors import InternalError
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
@@ -41,15 +36,33 @@ from hybrid.ir.traversal import (
     written,
 )
 
-_SHARED_KINDS = (LoopKind.BLOCK, LoopKind.THREAD, LoopKind.MATRIX)
+_PARTING_KINDS = (LoopKind.THREAD, LoopKind.MATRIX)  # in these the threads of a team do different things
 
 Axes = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class ThreadProgram:
-    thread: ir.For  # counts the threads of a block, and holds what each does
-    shared: frozenset[ir.Buffer]
+class Phase:
+    """A band of THREAD loops, which runs `slots` iterations at a time, each on a team of `lanes` threads."""
+
+    band: Band
+    slots: int
+    lanes: int
+
+    @staticmethod
+    def at(outermost: ir.For, team: int | None) -> Phase:
+        """Within a team of the given size, which is not divided again, or within the whole block."""
+        shared = Band.at(outermost)
+        if team:
+            return Phase(shared, min(outermost.width, team), 1)
+        widest = max((inner.width for inner in thread_loops(shared.body)), default=1)
+        lanes = WARP if any(loop.kind is LoopKind.MATRIX for loop in loops_in(shared.body)) else min(WARP, widest)
+        lanes = power_of_two_above(lanes)
+        return Phase(shared, max(1, outermost.width // lanes), lanes)
+
+
+def thread_loops(block: ir.Block) -> Iterator[ir.For]:
+    return outermost_loops(block, LoopKind.THREAD)
 
 
 @dataclass(frozen=True)
@@ -62,23 +75,25 @@ class _Team:
     alike: frozenset[ir.Buffer] = frozenset()  # the scalars of which every thread has an equal copy
 
 
-def distribute(body: ir.Block, ranges: Ranges, names: Names, strict: bool) -> ThreadProgram:
+def distribute(body: ir.Block, ranges: Ranges, names: Names, strict: bool) -> tuple[ir.For, set[ir.Buffer]]:
+    """The loop over a block's threads, which holds what each does, and the buffers in shared memory."""
     phases = [Phase.at(loop, None) for loop in thread_loops(body)]
     busiest = max((phase.slots * phase.lanes for phase in phases), default=1)
     threads = 1 if busiest == 1 else -(-busiest // WARP) * WARP
     thread = ir.For(ir.Var(names.fresh("thread")), build.ZERO, ir.Const(threads), (), LoopKind.THREAD, threads)
     lowering = _Lowering(thread.var, names, strict)
-    body = with_tiles_written_out(body, names)
+    body = tensor_cores.with_tiles_written_out(body, names)
     body = lowering.team_body(body, _Team(thread.var, threads, ranges.within(thread)))
-    return ThreadProgram(replace(thread, body=body), frozenset(lowering.shared))
+    return replace(thread, body=body), lowering.shared
 
 
 def _alone(block: ir.Block) -> ir.Block:
     """For one thread to run all of."""
 
     def in_order(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
-        shared = isinstance(node, ir.For) and node.kind in _SHARED_KINDS
-        return replace(node, kind=LoopKind.SERIAL, width=1) if shared and isinstance(node, ir.For) else node
+        if isinstance(node, ir.For) and node.kind in ir.GPU_KINDS:
+            return replace(node, kind=LoopKind.SERIAL, width=1)
+        return node
 
     return transform(block, in_order)
 
@@ -91,7 +106,7 @@ def _reallocated(block: ir.Block, old: ir.Buffer, new: ir.Buffer | None) -> ir.B
 def _team_buffers(block: ir.Block) -> list[ir.Buffer]:
     """Those that are allocated where the team keeps together."""
     found = [stmt.buffer for stmt in block if isinstance(stmt, ir.Allocate)]
-    together = (stmt for stmt in block if not (isinstance(stmt, ir.For) and stmt.kind in _SHARED_KINDS[1:]))
+    together = (stmt for stmt in block if not (isinstance(stmt, ir.For) and stmt.kind in _PARTING_KINDS))
     return found + [buffer for stmt in together for inner in blocks(stmt) for buffer in _team_buffers(inner)]
 
 
@@ -114,7 +129,7 @@ class _Lowering:
         return self._together(body, replace(team, own=frozenset(buffers), alike=frozenset(alike)))
 
     def _stays_alike(self, scalar: ir.Buffer, body: ir.Block) -> bool:
-        parted = (*thread_loops(body), *matrix_nests(body))
+        parted = (*thread_loops(body), *tensor_cores.matrix_nests(body))
         return all(
             loop.kind is LoopKind.THREAD and self._reducer(scalar, loop.body)
             for loop in parted
@@ -127,10 +142,11 @@ class _Lowering:
     def _place(self, buffer: ir.Buffer, body: ir.Block, team: _Team, slots: int) -> ir.Block:
         """Puts a buffer in registers if it can, and otherwise in shared memory."""
         axes, lanes = owned_axes(buffer, body, team.lanes) or ((), team.lanes)
-        in_fragments = lanes == WARP and len(buffer.shape) >= len(axes) + 2 and is_fragment(buffer, body)
+        in_fragments = lanes == WARP and len(buffer.shape) >= len(axes) + 2 and tensor_cores.is_fragment(buffer, body)
         if lanes == 1 or in_fragments:
-            own = without_axes(fragment_of(buffer) if in_fragments else buffer, axes)
-            held = fragment_indices if in_fragments else tuple
+            own = tensor_cores.fragment_of(buffer) if in_fragments else buffer
+            own = replace(own, shape=_other_axes(own.shape, axes), strides=None)
+            held = tensor_cores.fragment_indices if in_fragments else tuple
             body = redirect(body, buffer, own, lambda at: _other_axes(held(at), axes))
             self._private.add(own)
             return _reallocated(body, buffer, own)
@@ -152,7 +168,7 @@ class _Lowering:
         if isinstance(stmt, ir.For) and stmt.kind is LoopKind.MATRIX:
             return self._matrix(stmt, team)
         changed = written((stmt,))
-        is_shared = any(loop.kind in _SHARED_KINDS[1:] for loop in loops_in((stmt,)))
+        is_shared = any(loop.kind in _PARTING_KINDS for loop in loops_in((stmt,)))
         only_for_memory = changed - team.alike and not (changed - allocated((stmt,))) & team.alike
         if only_for_memory and not is_shared and not jumps((stmt,)):
             return (self._only(build.op("eq", team.rank, build.ZERO), _alone((stmt,))),)
@@ -169,10 +185,10 @@ class _Lowering:
         return apart((ir.If(condition, body),), 1, self._names)
 
     def _matrix(self, nest: ir.For, team: _Team) -> ir.Block:
-        product = Product.of(nest)
+        product = tensor_cores.Product.of(nest)
         if team.lanes != WARP or (product and product.element.buffer not in self._private):
             raise InternalError(f"the matrix loop {nest.name} is not a warp's, on its own fragments", nest.span)
-        return (nest,) if product else (apart(own_elements(nest, team.rank, self._names), 1, self._names),)
+        return (nest if product else apart(tensor_cores.own_elements(nest, team.rank, self._names), 1, self._names),)
 
     def _phase(self, phase: Phase, team: _Team) -> ir.Block:
         body, before, after = phase.band.body, list[ir.Stmt](), list[ir.Stmt]()
@@ -188,9 +204,8 @@ class _Lowering:
                 after += self._statement(total, team)
 
         lanes, ranges = ir.Const(phase.lanes), team.ranges.within(*phase.band.loops)
-        body = self.team_body(
-            body, _Team(build.op("mod", team.rank, lanes), phase.lanes, ranges, phase.lanes), phase.slots
-        )
+        inner = _Team(build.op("mod", team.rank, lanes), phase.lanes, ranges, phase.lanes)
+        body = self.team_body(body, inner, phase.slots)
         slot = build.op("floordiv", team.rank, lanes) if phase.lanes > 1 else team.rank
         turns = self._turns(phase, slot, body, team.ranges)
         if not team.lanes:
@@ -257,10 +272,6 @@ def _one_each(phase: Phase, extents: tuple[ir.Expr, ...]) -> bool:
     if len(lengths) < len(loops) or math.prod(lengths) > phase.slots:
         return False
     return all(loop.start == build.ZERO for loop in loops) and tuple(loop.stop for loop in loops[1:]) == extents[1:]
-
-
-def without_axes(buffer: ir.Buffer, axes: Axes) -> ir.Buffer:
-    return replace(buffer, shape=_other_axes(buffer.shape, axes), strides=None)
 
 
 def _other_axes(by_axis: tuple[ir.Expr, ...], axes: Axes) -> tuple[ir.Expr, ...]:

@@ -134,10 +134,8 @@ class TensorCores:
         assert product
         left = self._operand(product.left, product.row, ROWS, product.depth, here)
         right = self._operand(product.right, product.column, COLUMNS, product.depth, here)
-        places = [(top, side) for top in range(0, ROWS, SIDE) for side in range(PAIR)]
-        elements = [
-            _at(product.element, {product.row: ir.Const(i), product.column: ir.Const(j)}, here) for i, j in places
-        ]
+        places = [(ir.Const(top), ir.Const(side)) for top in range(0, ROWS, SIDE) for side in range(PAIR)]
+        elements = [_at(product.element, {product.row: i, product.column: j}, here) for i, j in places]
         here.unpack(elements, code.call("mma", (product.left.dtype,), *left, *right, *map(here.value, elements)))
 
     def _operand(self, load: ir.Load, across: ir.Var, extent: int, depth: ir.Var, here: Expressions) -> list[ast.expr]:
@@ -188,6 +186,5 @@ class TensorCores:
 
 
 def _at(load: ir.Load, induction_vars: dict[ir.Var, ir.Expr], here: Expressions) -> ir.Load:
-    return ir.Load(
-        load.buffer, tuple(simplify_expr(index, here.ranges) for index in substitute(load.indices, induction_vars))
-    )
+    indices = substitute(load.indices, induction_vars)
+    return ir.Load(load.buffer, tuple(simplify_expr(index, here.ranges) for index in indices))

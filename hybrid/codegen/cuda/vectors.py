@@ -5,11 +5,11 @@ What is left of them is copies between a few registers and as many aligned, neig
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from hybrid.analysis.lockstep import Varying, varying_in
 from hybrid.codegen.cuda.abi import ALIGNMENT
-from hybrid.codegen.expressions import unconditional_loads
+from hybrid.codegen.forms import trip_count, unconditional_loads
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
@@ -50,7 +50,7 @@ def with_wide_accesses(body: ir.Block, memory: Collection[ir.Buffer], is_aligned
 
         if linear.extent(loop) == ir.Const(loop.width):
             return group(loop.start)
-        number, trips = ir.Var(names.fresh("group")), linear.sub(build.op("max", loop.start, loop.stop), loop.start)
+        number, trips = ir.Var(names.fresh("group")), trip_count(loop)
         groups = build.op("floordiv", trips, ir.Const(loop.width))
         whole = ir.For(number, build.ZERO, groups, group(linear.add(loop.start, linear.mul(number, loop.width))))
         rest = linear.add(loop.start, linear.mul(groups, loop.width))
@@ -127,11 +127,8 @@ class _Lanes:
     def _write(self, stmt: ir.Store | ir.Update) -> ir.Block:
         element, here = ir.Load(stmt.buffer, stmt.indices), (self.varying.counter,)
         is_wide = not (isinstance(stmt, ir.Update) and stmt.atomic) and self._is_wide(element)
-        if (
-            isinstance(stmt, ir.Store)
-            and isinstance(stmt.value, ir.Load)
-            and (move := self._move(stmt.value, element, is_wide))
-        ):
+        is_copy = isinstance(stmt, ir.Store) and isinstance(stmt.value, ir.Load)
+        if is_copy and (move := self._move(cast(ir.Load, stmt.value), element, is_wide)):
             return move
         result: list[ir.Stmt] = []
         loaded: dict[ir.Expr | ir.Stmt, ir.Load] = {}
@@ -144,11 +141,8 @@ class _Lanes:
             return *result, *self._each_lane(stmt)
         staged = self._registers(element)
         result += ir.Allocate(staged.buffer), *(self._copy(element, staged) if isinstance(stmt, ir.Update) else ())
-        return (
-            *result,
-            *self._each_lane(replace(stmt, buffer=staged.buffer, indices=here)),
-            *self._copy(staged, element),
-        )
+        result += self._each_lane(replace(stmt, buffer=staged.buffer, indices=here))
+        return *result, *self._copy(staged, element)
 
     def _move(self, source: ir.Load, target: ir.Load, to_wide: bool) -> ir.Block:
         """A plain copy, if that is all that it takes."""
@@ -168,9 +162,8 @@ class _Lanes:
         if element.buffer not in self.memory or self.varying.affects_by_data(offset):
             return False
         first = substitute(offset, {induction_var: build.ZERO})
-        return linear.slope(offset, induction_var) == build.ONE and self.is_aligned(
-            element.buffer, first, self._elements_at_once(element)
-        )
+        is_contiguous = linear.slope(offset, induction_var) == build.ONE
+        return is_contiguous and self.is_aligned(element.buffer, first, self._elements_at_once(element))
 
     def _registers(self, element: ir.Load) -> ir.Load:
         buffer = ir.Buffer(self.names.fresh(f"{element.buffer.name}_lane"), element.dtype, (ir.Const(self.width),))

@@ -8,16 +8,8 @@ from hybrid.ir.operators import DOT_PRODUCTS, OPERATORS, Rule
 
 _INSTRUCTIONS = {"add": "add", "sub": "sub", "mul": "mul", "and": "and_", "or": "or_", "xor": "xor", "invert": "not_"}
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
-_FLOAT_INTRINSICS = {
-    "abs": "fabs",
-    "sqrt": "sqrt",
-    "fma": "fmuladd",
-    "copysign": "copysign",
-    "floor": "floor",
-    "ceil": "ceil",
-    "trunc": "trunc",
-    "round": "rint",
-}
+_FLOAT_INTRINSICS = {name: name for name in ("sqrt", "copysign", "floor", "ceil", "trunc")}
+_FLOAT_INTRINSICS |= {"abs": "fabs", "fma": "fmuladd", "round": "rint"}
 
 
 def operate(emit: Emitter, name: str, dtype: DType, *args: ir.Value) -> ir.Value:
@@ -45,9 +37,8 @@ def operate(emit: Emitter, name: str, dtype: DType, *args: ir.Value) -> ir.Value
 def reduce_lanes(emit: Emitter, name: str, dtype: DType, vector: ir.Value) -> ir.Value:
     """Folds the upper half onto the lower until one lane is left, so the order is the same on every run."""
     while (half := lanes_of(vector) // 2) > 1:
-        vector = operate(
-            emit, name, dtype, emit.shuffle(vector, range(half)), emit.shuffle(vector, range(half, 2 * half))
-        )
+        low, high = emit.shuffle(vector, range(half)), emit.shuffle(vector, range(half, 2 * half))
+        vector = operate(emit, name, dtype, low, high)
     return operate(emit, name, dtype, *(emit.builder.extract_element(vector, I32(lane)) for lane in (0, 1)))
 
 
@@ -73,9 +64,8 @@ def _on_floats(emit: Emitter, name: str, dtype: DType, *args: ir.Value) -> ir.Va
         case "rsqrt":
             return b.fdiv(one, emit.intrinsic("sqrt", x))
         case "pow_half":
-            return emit.intrinsic(
-                "fabs", b.select(b.fcmp_ordered("==", x, b.fneg(infinity)), x, emit.intrinsic("sqrt", x))
-            )
+            root = b.select(b.fcmp_ordered("==", x, b.fneg(infinity)), x, emit.intrinsic("sqrt", x))
+            return emit.intrinsic("fabs", root)
         case "sign":
             signed = b.select(b.fcmp_ordered("==", x, zero), zero, emit.intrinsic("copysign", one, x))
             return b.select(b.fcmp_ordered("ord", x, x), signed, x)

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hybrid.compat.modules.devices import is_gpu
+from hybrid.compat.modules.function import Signature
 from hybrid.compat.modules.module import MissingFunctionError, Module
-from hybrid.compat.modules.signature import Signature
+from hybrid.compat.modules.ndarray import is_gpu
 from hybrid.errors import CompileError, user_span
 from hybrid.frontends.te.lowering import lower_schedule
 from hybrid.frontends.te.schedule import Schedule, create_schedule

@@ -13,9 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hybrid.compat.modules.devices import opened
-from hybrid.compat.modules.function import Function
-from hybrid.compat.modules.signature import Signature
+from hybrid.compat.modules.function import Function, Signature
+from hybrid.compat.modules.ndarray import opened
 from hybrid.errors import HybridError
 from hybrid.ir import nodes
 from hybrid.ir.printer import show

@@ -1,25 +1,106 @@
-"""TVM's array, which is a thin cover for NumPy's or a GPU's, and the registered functions that kernels pass it to."""
+"""TVM's devices and arrays, which are thin covers for the runtime's, and the registered functions that take them."""
 
 from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from hybrid.compat.modules.devices import Device, cpu, cuda, opened
-from hybrid.errors import HybridError, ShapeError
+from hybrid.errors import DeviceError, HybridError, ShapeError
 from hybrid.ir.dtypes import DType
 from hybrid.runtime import dlpack
-from hybrid.runtime.buffers import Array
-from hybrid.runtime.cuda.array import DeviceArray, Storage, empty_on, on_host
+from hybrid.runtime.buffers import Array, address
+from hybrid.runtime.cuda import device as gpus
+from hybrid.runtime.cuda.array import DeviceArray, Storage, empty_on, host_view, layout_of, on_host
 from hybrid.runtime.external import FUNCTIONS
 
-Function = Callable[..., Any]
+# DLPack's number for each kind of device, with its own name and then those of the targets that run on it.
+_KINDS = {
+    1: ("cpu", "llvm", "c", "stackvm"),
+    2: ("cuda", "gpu", "nvptx"),
+    4: ("opencl", "cl"),
+    7: ("vulkan",),
+    8: ("metal",),
+    9: ("vpi",),
+    10: ("rocm",),
+    11: ("opengl",),
+    12: ("ext_dev",),
+    14: ("hexagon",),
+    15: ("webgpu",),
+}
+_NUMBERS = {name: number for number, names in _KINDS.items() for name in names}
+_CPU, _CUDA = _NUMBERS["cpu"], _NUMBERS["cuda"]
+_Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Device:
+    device_type: int
+    device_id: int = 0
+
+    @property
+    def exist(self) -> bool:
+        return self.device_type == _CPU or (self.device_type == _CUDA and not gpus.absence(self.device_id))
+
+    @property
+    def device_name(self) -> str | None:
+        return gpu.name if (gpu := opened(self)) else None
+
+    @property
+    def compute_version(self) -> str | None:
+        return "{}.{}".format(*gpu.capability) if (gpu := opened(self)) else None
+
+    @property
+    def multi_processor_count(self) -> int | None:
+        return gpu.multiprocessors if (gpu := opened(self)) else None
+
+    def sync(self) -> None:
+        """Waits for the calls that have been made. One on the CPU ends only when its work has."""
+        if gpu := opened(self):
+            gpu.synchronize(gpus.DEFAULT_STREAM)
+
+    def __repr__(self) -> str:
+        return f"{_KINDS[self.device_type][0]}({self.device_id})"
+
+
+def device(dev_type: Any, dev_id: int = 0) -> Device:
+    """From a device's name or number, or from a target that runs on it, such as "llvm -mcpu=skylake"."""
+    if isinstance(dev_type, Device):
+        return dev_type
+    if isinstance(dev_type, int) and dev_type in _KINDS:
+        return Device(dev_type, dev_id)
+    spelling = dev_type.get("kind") if isinstance(dev_type, Mapping) else dev_type
+    name = str(spelling).strip().partition(" ")[0]
+    if name not in _NUMBERS:
+        raise DeviceError(f"{dev_type!r} is not a device or a target", remedy='Use "llvm" for the CPU, or "cuda".')
+    return Device(_NUMBERS[name], dev_id)
+
+
+def cpu(dev_id: int = 0) -> Device:
+    return device("cpu", dev_id)
+
+
+def cuda(dev_id: int = 0) -> Device:
+    return device("cuda", dev_id)
+
+
+def is_gpu(place: Any) -> bool:
+    """`place` is a device, a target, or None for the CPU. One with no back end is refused."""
+    kind = _CPU if place is None else device(place).device_type
+    if kind not in (_CPU, _CUDA):
+        remedy = 'Use the target "llvm" or "cuda". Thread bindings and barriers mean the same on both.'
+        raise DeviceError(f"{device(place)} is not available: hybrid has no back end for it", remedy=remedy)
+    return kind == _CUDA
+
+
+def opened(place: Any) -> gpus.Device | None:
+    """The runtime's GPU, or None for the CPU."""
+    return gpus.find(device(place).device_id) if is_gpu(place) else None
 
 
 class NDArray:
@@ -130,14 +211,9 @@ def from_dlpack(source: Any) -> NDArray:
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ShapeError(f"cannot share the memory of a {type(source).__name__}: {error}") from None
     # NumPy takes a capsule that has no version for read-only, where everyone else writes through it.
-    unversioned = exporter is not source and "versioned" not in repr(source)
-    return NDArray(np.asarray(_Writable(data)) if unversioned else data)
-
-
-class _Writable:
-    def __init__(self, data: Array) -> None:
-        self._owner = data
-        self.__array_interface__ = data.__array_interface__ | {"data": (data.ctypes.data, False)}
+    if exporter is not source and "versioned" not in repr(source):
+        data = host_view(layout_of(data.dtype, data.shape, data.strides, True), address(data), data)
+    return NDArray(data)
 
 
 class RegistryError(HybridError, ValueError, RuntimeError):
@@ -146,13 +222,13 @@ class RegistryError(HybridError, ValueError, RuntimeError):
 
 @dataclass(frozen=True)
 class _Packed:
-    function: Function
+    function: _Function
 
     def __call__(self, *args: Any) -> Any:
         return self.function(*(NDArray(arg) if isinstance(arg, np.ndarray) else arg for arg in args))
 
 
-def register_func(func_name: str | Function, f: Function | None = None, override: bool = False) -> Any:
+def register_func(func_name: str | _Function, f: _Function | None = None, override: bool = False) -> Any:
     """Call it with a name and a function, or use it as a decorator, with a name or without."""
     if callable(func_name):
         return register_func(func_name.__name__, func_name, override)
@@ -166,7 +242,7 @@ def register_func(func_name: str | Function, f: Function | None = None, override
     return f
 
 
-def get_global_func(name: str, allow_missing: bool = False) -> Function | None:
+def get_global_func(name: str, allow_missing: bool = False) -> _Function | None:
     """The function as kernels see it: NumPy arrays reach it as NDArrays."""
     if name not in FUNCTIONS and not allow_missing:
         raise RegistryError(f"no function is registered as `{name}`", remedy="Register it with `register_func`.")

@@ -4,9 +4,7 @@ import ast
 import ctypes
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache, partial
-from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -23,31 +21,28 @@ from hybrid.runtime.cuda.simulator.memory import Clock, History, Input, Local, S
 from hybrid.runtime.cuda.simulator.warps import run_block
 
 _FILENAME = "<simulated kernel>"
+_BEYOND = "index beyond"  # the space keeps it apart from the source's names
 
 _MEETINGS = frozenset({"sync_block", "sync_team", "any_in_block", "any_in_team", "shuffle", "mma", "load_squares"})
 _ACCESSES = frozenset({"load", "store", "load_wide", "store_wide", "load_packed", "store_packed"})
 
 
-@dataclass(frozen=True, eq=False)
-class _Extent:
-    """What a simulated kernel gets for an address: with it, the offsets that belong to the buffer."""
-
-    address: int
-    dtype: DType
-    low: int
-    high: int
+_Extent = tuple[int, DType, int, int]  # what a kernel gets for an address: with it, the offsets that belong to it
 
 
 class Simulated:
     def __init__(self, kernel: abi.Kernel) -> None:
         self._kernel = kernel
-        self._code, self._places = _resumable(kernel.function, _FILENAME)
+        rewriter = _Resumable(kernel.function)
+        tree = ast.fix_missing_locations(rewriter.visit(ast.parse(kernel.function.source)))
+        self._code, self._places = compile(tree, _FILENAME, "exec"), rewriter.places
 
     def launch(self, blocks: int, arguments: Sequence[Number], only: Sequence[int] | None = None) -> None:
         """Buffers are given by their addresses in the host's memory. `only` picks some of the blocks to run."""
         kernel, grid = self._kernel, _Grid(self._kernel.shared_bytes)
         self._check_limits(blocks, arguments)
-        namespace = _GLOBALS | {name: grid.twin(intrinsic) for name, intrinsic in kernel.function.intrinsics.items()}
+        namespace = {name: grid.twin(wanted) for name, wanted in kernel.function.intrinsics.items()}
+        namespace[_BEYOND] = _beyond
         exec(self._code, namespace)
         thread, clock = partial(namespace[kernel.function.name], *self._arguments(arguments)), grid.clock
         try:
@@ -94,7 +89,7 @@ class Simulated:
             shape, strides = ([evaluate(n, values) for n in part] for part in (buffer.shape, linear.strides(buffer)))
             reaches = [(n - 1) * step for n, step in zip(shape, strides, strict=True)]
             low, high = sum(min(0, reach) for reach in reaches), sum(max(0, reach) for reach in reaches) + 1
-            return _Extent(address, buffer.dtype, low, high if all(n > 0 for n in shape) else low)
+            return address, buffer.dtype, low, high if all(n > 0 for n in shape) else low
 
         return [extent(p, int(x)) if isinstance(p, ir.Buffer) else numbers.held(x, p.dtype) for p, x in pairs]
 
@@ -116,7 +111,7 @@ class _Grid:
         self._shared.clear()
 
     def twin(self, intrinsic: Intrinsic) -> Any:
-        """None for those that `_resumable` does away with."""
+        """None for those that `_Resumable` does away with."""
         clock = self.clock
         match intrinsic.family, intrinsic.parameters:
             case "op", (str(name), DType() as dtype):
@@ -124,13 +119,13 @@ class _Grid:
             case "convert", (DType() as source, DType() as target):
                 return numbers.conversion(source, target)
             case "input", _:
-                return cache(lambda at: Input(at.address, at.dtype, at.low, at.high))
+                return cache(lambda extent: Input(*extent))
             case "pointer", _:
-                return cache(lambda at: Watched(at.address, at.dtype, at.low, at.high, clock, self._global))
+                return cache(lambda extent: Watched(clock, self._global, *extent))
             case "shared", (DType() as dtype, int(offset), int(count), _):
                 base = ctypes.addressof(self._space) + -ctypes.addressof(self._space) % abi.ALIGNMENT
                 room = max(0, self._shared_bytes - offset) // dtype.size
-                pointer = Shared(base + offset, dtype, min(count, room), clock, self._shared)
+                pointer = Shared(clock, self._shared, base + offset, dtype, min(count, room))
                 return lambda: pointer
             case "local", (DType() as dtype, int(count)):
                 return partial(Local, dtype, count)
@@ -143,17 +138,6 @@ class _Grid:
             "thread_index": lambda: clock.thread,
             "block_index": lambda: clock.block,
         }.get(intrinsic.family)
-
-
-def _resumable(function: Function, filename: str) -> tuple[CodeType, list[Intrinsic]]:
-    """The source as a generator: a call that waits for other threads yields its place's number and its arguments.
-
-    Also gives the intrinsic at each such place. The other changes only save time: a constant is made once, an access
-    is a call of its pointer's method, and index arithmetic is checked in line.
-    """
-    rewriter = _Rewriter(function)
-    tree = ast.fix_missing_locations(rewriter.visit(ast.parse(function.source)))
-    return compile(tree, filename, "exec"), rewriter.places
 
 
 def _beyond(index: int, dtype: str) -> None:
@@ -169,11 +153,13 @@ def _within(index: ast.expr, dtype: DType) -> ast.expr:
     return ast.IfExp(test, value, ast.Call(ast.Name(_BEYOND, ast.Load()), [value, ast.Constant(str(dtype))], []))
 
 
-_BEYOND = "index beyond"
-_GLOBALS: dict[str, Any] = {_BEYOND: _beyond}  # what the rewritten source needs besides its intrinsics
+class _Resumable(ast.NodeTransformer):
+    """Makes a generator of the source: a call that waits for other threads yields its place's number and arguments.
 
+    The other changes only save time: a constant is made once, an access is a call of its pointer's method, and index
+    arithmetic is checked in line.
+    """
 
-class _Rewriter(ast.NodeTransformer):
     def __init__(self, function: Function) -> None:
         self._intrinsics = function.intrinsics
         self.places: list[Intrinsic] = []
@@ -198,8 +184,11 @@ class _Rewriter(ast.NodeTransformer):
             case "blank", (_, int(count)):
                 return ast.Tuple([ast.Constant(0)] * count, ast.Load())
             case family, parameters if family in _ACCESSES:
-                counts = [ast.Constant(count) for count in parameters if isinstance(count, int)]
-                return ast.Call(ast.Attribute(call.args[0], family, ast.Load()), [*counts, *call.args[1:]], [])
+                (pointer, *args), counts = call.args, [ast.Constant(n) for n in parameters if isinstance(n, int)]
+                if family == "store_packed":
+                    args[-1] = ast.Starred(args[-1], ast.Load())
+                method = ast.Attribute(pointer, family.replace("packed", "wide"), ast.Load())
+                return ast.Call(method, [*counts, *args], [])
             case family, _ if family in _MEETINGS:
                 self.places.append(intrinsic)
                 request = [ast.Constant(len(self.places) - 1), ast.Tuple(call.args, ast.Load())]

@@ -54,9 +54,6 @@ class Clock:
             for (lanes, team), met in self.team_syncs.items()
         )
 
-    def who(self, moment: int) -> str:
-        return f"thread {moment % MOST_THREADS}" if moment >= self.block_began else "another block"
-
 
 def _elements(address: int, count: int, dtype: DType) -> Any:
     code: Any = "H" if dtype.is_half else dtype.numpy.char
@@ -106,21 +103,17 @@ class Input:
         values: list[Any] = self.elements[at - self.low : at - self.low + count].tolist()
         return values
 
-    def load_packed(self, count: int, at: int) -> Sequence[Any]:
-        return self.load_wide(count, at)
-
 
 class Watched(Input):
     """Memory that the kernel writes, where two threads may race."""
 
-    def __init__(self, address: int, dtype: DType, low: int, high: int, clock: Clock, history: History) -> None:
+    def __init__(self, clock: Clock, history: History, address: int, dtype: DType, low: int, high: int) -> None:
         super().__init__(address, dtype, low, high)
         self.clock, self.history = clock, history
 
     def _race(self, verb: str, at: int, moment: int, done: str) -> Undefined:
-        return Undefined(
-            f"a race: it {verb} offset {at}, which {self.clock.who(moment)} {done} with no barrier between"
-        )
+        who = f"thread {moment % MOST_THREADS}" if moment >= self.clock.block_began else "another block"
+        return Undefined(f"a race: it {verb} offset {at}, which {who} {done} with no barrier between")
 
     def _note_reads(self, at: int, count: int) -> None:
         clock, history, size = self.clock, self.history, self.size
@@ -171,9 +164,6 @@ class Watched(Input):
         for lane, value in enumerate(values):
             self.store(at + lane, value)
 
-    def store_packed(self, count: int, at: int, values: Sequence[Any]) -> None:
-        self.store_wide(count, at, *values)
-
     def atomic(self, combine: Callable[[Any, Any], Any], at: int, value: Any) -> None:
         self._note_change(at, atomic=True)
         self.elements[at - self.low] = combine(self.elements[at - self.low], value)
@@ -182,8 +172,8 @@ class Watched(Input):
 class Shared(Watched):
     """One buffer in a block's shared memory. Whatever was not written through this very buffer is rubbish."""
 
-    def __init__(self, address: int, dtype: DType, count: int, clock: Clock, history: History) -> None:
-        super().__init__(address, dtype, 0, count, clock, history)
+    def __init__(self, clock: Clock, history: History, address: int, dtype: DType, count: int) -> None:
+        super().__init__(clock, history, address, dtype, 0, count)
         # Once two threads have read an element, any write is a race already, so further reads need not be noted.
         self._well_read: dict[int | tuple[int, int], Any] = {}
         clock.memos.append(self._well_read)
@@ -232,9 +222,8 @@ class Local:
 
     def load(self, at: int) -> Any:
         if (value := self._elements.get(at)) is None:
-            raise Undefined(
-                f"offset {at} of a local array is {'uninitialised' if at in self._elements else 'out of range'}"
-            )
+            state = "uninitialised" if at in self._elements else "out of range"
+            raise Undefined(f"offset {at} of a local array is {state}")
         return value
 
     def store(self, at: int, value: Any) -> None:

@@ -52,9 +52,8 @@ def run_block(threads: Sequence[Thread], places: Sequence[Intrinsic], clock: Clo
     for (size, first), group in waiting.items():
         absent = next(number for number in range(first, first + abs(size)) if number not in group)
         clock.run(stuck := min(group))
-        raise Undefined(
-            f"it waits at {places[group[stuck][0]].family}, but thread {absent} has diverged and never comes"
-        )
+        meeting = places[group[stuck][0]].family
+        raise Undefined(f"it waits at {meeting}, but thread {absent} has diverged and never comes")
 
 
 def _group_size(place: Intrinsic, threads: int) -> int:

@@ -13,12 +13,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-from hybrid.analysis.lockstep import SHUFFLED_STRIDE
 from hybrid.codegen.cpu.abi import ALIGNMENT, PARAMETERS, WORD, Header
-from hybrid.codegen.cpu.llvm.emitter import CpuEmitter
 from hybrid.codegen.cpu.llvm.memory import Memory, stored_type
 from hybrid.codegen.function import Intrinsic
-from hybrid.codegen.llvm import arithmetic, conversions
+from hybrid.codegen.llvm import arithmetic, conversions, elementary
 from hybrid.codegen.llvm.emitter import I1, I32, I64, Emitter, call_intrinsic, constant, lanes_of, llvm_type, numbers
 from hybrid.ir.dtypes import BOOL, FLOAT64, INT32, INT64, DType
 from hybrid.ir.operators import OPERATORS
@@ -27,6 +25,39 @@ NumbaType = Any
 Typed = tuple[NumbaType, Callable[..., Any]]  # the result, and what emits it from an Emitter and the arguments
 
 _NATIVE = {BOOL: types.boolean, INT64: types.int64, FLOAT64: types.float64}
+
+
+class CpuEmitter(Emitter):
+    def elementary(self, name: str, *args: ir.Value) -> ir.Value:
+        return elementary.emit(name, self.builder, args, self.features)
+
+    def dot_product(self, name: str, first: ir.Value, second: ir.Value, total: ir.Value) -> ir.Value | None:
+        """`total` plus each lane's dot product, where x86 has an instruction that multiplies and adds neighbours."""
+        features, lanes, b = self.features, lanes_of(first), self.builder
+        if name == "dot_bytes":
+            most = 16 if "avx512vnni" in features else 8 if "avxvnni" in features else 0
+        else:
+            most = 16 if "avx512bw" in features else 8 if "avx2" in features else 0
+        if min(lanes, most) < 4:
+            return None
+        if lanes > most:
+            halves = [range(lanes // 2), range(lanes // 2, lanes)]
+            low, high = (
+                self.dot_product(name, *(self.shuffle(x, half) for x in (first, second, total))) for half in halves
+            )
+            return self.shuffle(low, range(lanes), high)
+        if name == "dot_bytes":
+            operands = [b.bitcast(word, llvm_type(DType.INT8, 4 * lanes)) for word in (first, second)]
+            return call_intrinsic(b, f"x86.avx512.vpdpbusd.{32 * lanes}", total.type, [total, *operands], [])
+        instruction = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}[lanes]
+        operands = [b.bitcast(word, llvm_type(DType.INT16, 2 * lanes)) for word in (first, second)]
+        return b.add(total, call_intrinsic(b, instruction, llvm_type(DType.INT32, lanes), operands, []))
+
+    def saturated(self, value: ir.Value, target: DType) -> ir.Value | None:
+        if lanes_of(value) > 1:
+            return None  # on x86 LLVM takes the vector form of the intrinsic apart, lane by lane
+        name, to = "fptosi.sat" if target.is_signed else "fptoui.sat", llvm_type(target)
+        return call_intrinsic(self.builder, name, to, [value], [to, value.type])
 
 
 class ValueType(types.Type):  # type: ignore[misc]
@@ -39,9 +70,6 @@ class PointerType(types.Type):  # type: ignore[misc]
     def __init__(self, dtype: DType, constant: bool) -> None:
         self.element, self.constant = dtype, constant
         super().__init__(f"{'input' if constant else 'pointer'}({dtype})")
-
-    def memory(self, emit: Emitter, base: ir.Value) -> Memory:
-        return Memory(emit, base, self.element, self.constant)
 
 
 register_model(ValueType)(lambda manager, t: models.PrimitiveModel(manager, t, llvm_type(t.element, t.lanes)))
@@ -92,62 +120,20 @@ def _pointer(dtype: DType, _: NumbaType, constant: bool) -> Typed:
     return PointerType(dtype, constant), emit
 
 
-def _load(*given: Any) -> Typed:
-    """The parameters are the number of lanes and, unless it is 1, the step between them."""
-    lanes, step, pointer = given[:3] if isinstance(given[1], int) else (given[0], 1, given[1])
-
-    def emit(e: Emitter, base: ir.Value, at: ir.Value, mask: ir.Value | None = None) -> ir.Value:
-        return pointer.memory(e, base).load_spaced(at, lanes, step, mask)
-
-    return _type(pointer.element, lanes), emit
-
-
-def _load_words(lanes: int, pointer: PointerType, *_: NumbaType) -> Typed:
-    def emit(e: Emitter, base: ir.Value, at: ir.Value, mask: ir.Value | None = None) -> ir.Value:
-        return pointer.memory(e, base).load_words(at, lanes, mask)
-
-    return _type(INT32, lanes), emit
-
-
-def _load_strided(lanes: int, pointer: PointerType, *_: NumbaType) -> Typed:
-    def emit(e: Emitter, base: ir.Value, at: ir.Value, step: ir.Value) -> ir.Value:
-        return pointer.memory(e, base).load_strided(at, step, lanes)
-
-    return _type(pointer.element, lanes), emit
-
-
-def _load_columns(lanes: int, count: int, pointer: PointerType, *_: NumbaType) -> Typed:
-    def emit(e: Emitter, base: ir.Value, at: ir.Value, step: ir.Value) -> ir.Value:
-        return cgutils.pack_array(e.builder, pointer.memory(e, base).load_columns(at, step, lanes, count))
-
-    return types.UniTuple(_type(pointer.element, lanes), count), emit
-
-
-def _gather(pointer: PointerType, offsets: NumbaType, *_: NumbaType) -> Typed:
-    return _type(pointer.element, offsets.lanes), lambda e, base, *args: pointer.memory(e, base).gather(*args)
-
-
-def _writer(method: Callable[..., None]) -> Callable[..., Typed]:
-    def typed(pointer: PointerType, offset: NumbaType, value: NumbaType, *_: NumbaType) -> Typed:
+def _access(family: str, parameters: tuple[Any, ...], pointer: PointerType, *operands: NumbaType) -> Typed:
+    """A method of Memory, which takes the parameters and then the operands. A load's first is its number of lanes."""
+    result, method = types.none, _LOADS.get(family) or _STORES[family]
+    if family in _LOADS:
+        result = _type(INT32 if family == "load_words" else pointer.element, (*parameters, _lanes(*operands))[0])
+    elif family != "prefetch":
+        value = operands[1].dtype if isinstance(operands[1], types.UniTuple) else operands[1]
         assert _dtype(value) is pointer.element and not pointer.constant, (pointer, value)
-        return types.none, lambda e, base, *args: method(pointer.memory(e, base), *args)
 
-    return typed
+    def emit(e: Emitter, base: ir.Value, *args: ir.Value) -> ir.Value:
+        loaded = method(Memory(e, base, pointer.element, pointer.constant), *parameters, *args)
+        return cgutils.pack_array(e.builder, loaded) if isinstance(loaded, list) else loaded
 
-
-def _store_interleaved(step: int, pointer: PointerType, offset: NumbaType, fields: NumbaType, *_: NumbaType) -> Typed:
-    def emit(e: Emitter, base: ir.Value, at: ir.Value, values: ir.Value, mask: ir.Value | None = None) -> None:
-        memory, vectors = pointer.memory(e, base), cgutils.unpack_tuple(e.builder, values, len(fields))
-        if step == len(vectors) <= SHUFFLED_STRIDE:
-            memory.store_interleaved(at, vectors, mask)
-        else:
-            memory.store_columns(at, step, vectors, mask)
-
-    return types.none, emit
-
-
-def _prefetch(lanes: int, pointer: PointerType, _: NumbaType) -> Typed:
-    return types.none, lambda e, base, at: pointer.memory(e, base).prefetch(at, lanes)
+    return types.UniTuple(result, parameters[1]) if family == "load_columns" else result, emit
 
 
 def _count(lanes: int, _: NumbaType) -> Typed:
@@ -237,57 +223,44 @@ def _fixed(result: NumbaType, emit: Callable[..., Any]) -> Callable[..., Typed]:
 
 
 _ORDER = "seq_cst"
-# Each family has its number of arguments, and a function from its parameters and argument types to a Typed.
-_FAMILIES: dict[str, tuple[int, Callable[..., Typed]]] = {
-    "op": (3, _op),  # fma and select; the table's operators have their own numbers
-    "convert": (1, _convert),
-    "special": (0, lambda name: (types.float64, lambda _: constant(ir.DoubleType(), float(name)))),
-    "pointer": (1, partial(_pointer, constant=False)),
-    "input": (1, partial(_pointer, constant=True)),
-    "local": (0, _local),
-    "load": (2, _load),
-    "load_masked": (3, _load),
-    "load_words": (2, _load_words),
-    "load_words_masked": (3, _load_words),
-    "load_strided": (3, _load_strided),
-    "load_columns": (3, _load_columns),
-    "gather": (2, _gather),
-    "gather_masked": (3, _gather),
-    "store": (3, _writer(Memory.store)),
-    "store_masked": (4, _writer(Memory.store)),
-    "store_strided": (4, _writer(Memory.store_strided)),
-    "store_interleaved": (3, _store_interleaved),
-    "store_interleaved_masked": (4, _store_interleaved),
-    "stream": (3, _writer(Memory.store_non_temporal)),
-    "fence": (0, _fixed(types.none, _fence)),
-    "prefetch": (2, _prefetch),
-    "scatter": (3, _writer(Memory.scatter)),
-    "scatter_masked": (4, _writer(Memory.scatter)),
-    "count": (1, _count),
-    "first": (1, _first),
-    "any": (1, _any),
-    "likely": (1, _fixed(types.boolean, lambda e, test: e.intrinsic("expect", test, I1(1)))),
-    "outside": (2, _fixed(types.boolean, _outside)),
-    "first_where": (2, _first_where),
-    "reduce": (1, _reduce),
-    "call": (6, _fixed(types.int64, _call)),
-    "address_of": (1, _fixed(types.int64, lambda e, pointer: e.builder.ptrtoint(pointer, I64))),
-    "vacate_registers": (0, _fixed(types.none, _vacate)),
-    "interrupted": (1, _fixed(types.boolean, _interrupted)),
-    "pause": (0, _fixed(types.none, _pause)),
-    "atomic_read": (1, _fixed(types.int64, lambda e, at: e.builder.load_atomic(_word(e, at), _ORDER, 8))),
-    "atomic_write": (2, _fixed(types.none, lambda e, at, new: e.builder.store_atomic(new, _word(e, at), "release", 8))),
-    "atomic_add": (2, _fixed(types.int64, lambda e, at, by: e.builder.atomic_rmw("add", _word(e, at), by, _ORDER))),
-    "atomic_replace": (3, _fixed(types.boolean, _atomic_replace)),
+# These also have masked forms, whose names end in "_masked".
+_LOADS: dict[str, Callable[..., Any]] = {"load": Memory.load_spaced}
+_LOADS |= {name: getattr(Memory, name) for name in ("load_words", "load_strided", "load_columns", "gather")}
+_STORES: dict[str, Callable[..., Any]] = {"stream": Memory.store_non_temporal, "prefetch": Memory.prefetch}
+_STORES |= {name: getattr(Memory, name) for name in ("store", "store_strided", "store_interleaved", "scatter")}
+# For each other family, a function of its parameters and of its operands' types.
+_FAMILIES: dict[str, Callable[..., Typed]] = {
+    "op": _op,
+    "convert": _convert,
+    "special": lambda name: (types.float64, lambda _: constant(ir.DoubleType(), float(name))),
+    "pointer": partial(_pointer, constant=False),
+    "input": partial(_pointer, constant=True),
+    "local": _local,
+    "fence": _fixed(types.none, _fence),
+    "count": _count,
+    "first": _first,
+    "any": _any,
+    "likely": _fixed(types.boolean, lambda e, test: e.intrinsic("expect", test, I1(1))),
+    "outside": _fixed(types.boolean, _outside),
+    "first_where": _first_where,
+    "reduce": _reduce,
+    "call": _fixed(types.int64, _call),
+    "address_of": _fixed(types.int64, lambda e, pointer: e.builder.ptrtoint(pointer, I64)),
+    "vacate_registers": _fixed(types.none, _vacate),
+    "interrupted": _fixed(types.boolean, _interrupted),
+    "pause": _fixed(types.none, _pause),
+    "atomic_read": _fixed(types.int64, lambda e, at: e.builder.load_atomic(_word(e, at), _ORDER, 8)),
+    "atomic_write": _fixed(types.none, lambda e, at, new: e.builder.store_atomic(new, _word(e, at), "release", 8)),
+    "atomic_add": _fixed(types.int64, lambda e, at, by: e.builder.atomic_rmw("add", _word(e, at), by, _ORDER)),
+    "atomic_replace": _fixed(types.boolean, _atomic_replace),
 }
 
 
 @cache
 def resolve(wanted: Intrinsic, operands: tuple[NumbaType, ...], features: frozenset[str]) -> Typed:
     """The result's type, and what emits it from an IR builder and the arguments."""
-    arity, typer = _FAMILIES[wanted.family]
-    if wanted.family == "op" and (name := str(wanted.parameters[0]).removesuffix("_by_multiplier")) in OPERATORS:
-        arity = OPERATORS[name].arity
-    assert len(operands) == arity, (wanted, operands)
-    result, emit = typer(*wanted.parameters, *operands)
+    if wanted.family in _FAMILIES:
+        result, emit = _FAMILIES[wanted.family](*wanted.parameters, *operands)
+    else:
+        result, emit = _access(wanted.family.removesuffix("_masked"), wanted.parameters, *operands)
     return result, lambda builder, args: emit(CpuEmitter(builder, features), *args)

@@ -4,26 +4,15 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from hybrid.codegen.llvm.emitter import (
-    I1,
-    I8,
-    I32,
-    I64,
-    Emitter,
-    call_intrinsic,
-    constant,
-    lanes_of,
-    llvm_type,
-    numbers,
-    several,
-)
+from hybrid.analysis.lockstep import SHUFFLED_STRIDE
+from hybrid.codegen.llvm.emitter import I1, I32, I64, Emitter, call_intrinsic, constant, lanes_of, llvm_type, numbers
 from hybrid.ir.dtypes import BOOL, FLOAT32, DType
 
 _LINE = 64  # bytes
 
 
 def stored_type(dtype: DType, lanes: int = 1) -> ir.Type:
-    return several(I8, lanes) if dtype is BOOL else llvm_type(dtype, lanes)
+    return llvm_type(DType.UINT8 if dtype is BOOL else dtype, lanes)
 
 
 @dataclass(frozen=True)
@@ -43,16 +32,19 @@ class Memory:
     def _to_stored(self, value: ir.Value) -> ir.Value:
         return self.emit.builder.zext(value, stored_type(BOOL, lanes_of(value))) if self.dtype is BOOL else value
 
-    def _masked(self, name: str, result: ir.Type, data: ir.Value, pointer: ir.Value, *args: ir.Value) -> ir.Value:
-        return call_intrinsic(self.emit.builder, f"masked.{name}", result, args, [data.type, pointer.type])
+    def _masked_load(self, name: str, lanes: int, pointer: ir.Value, mask: ir.Value) -> ir.Value:
+        zeros = constant(stored_type(self.dtype, lanes), 0)
+        args, overloads = [pointer, I32(self.dtype.size), mask, zeros], [zeros.type, pointer.type]
+        return self._from_stored(call_intrinsic(self.emit.builder, f"masked.{name}", zeros.type, args, overloads))
+
+    def _masked_store(self, name: str, data: ir.Value, pointer: ir.Value, mask: ir.Value) -> None:
+        args = [data, pointer, I32(self.dtype.size), mask]
+        call_intrinsic(self.emit.builder, f"masked.{name}", ir.VoidType(), args, [data.type, pointer.type])
 
     def load(self, offset: ir.Value, lanes: int, mask: ir.Value | None = None) -> ir.Value:
         b, pointer = self.emit.builder, self._at(offset, lanes)
         if mask is not None:
-            zeros = constant(stored_type(self.dtype, lanes), 0)
-            return self._from_stored(
-                self._masked("load", zeros.type, zeros, pointer, pointer, I32(self.dtype.size), mask, zeros)
-            )
+            return self._masked_load("load", lanes, pointer, mask)
         value = b.load(pointer, align=self.dtype.size)
         if self.constant:
             value.set_metadata("invariant.load", b.module.add_metadata([]))
@@ -66,7 +58,7 @@ class Memory:
         if "avx512f" in self.emit.features and self.dtype.size < 8 and self.dtype is not FLOAT32:
             # LLVM 22 writes the whole wide element when it sees that a truncating store has only one active lane.
             mask = self.emit.opaque(mask)
-        self._masked("store", ir.VoidType(), data, pointer, data, pointer, I32(self.dtype.size), mask)
+        self._masked_store("store", data, pointer, mask)
 
     def store_non_temporal(self, offset: ir.Value, value: ir.Value) -> None:
         """Past the caches, if the vector covers whole lines. Other threads may not see it before a `fence`."""
@@ -85,9 +77,13 @@ class Memory:
             with unaligned:
                 self.store(offset, value)
 
-    def store_interleaved(self, offset: ir.Value, fields: list[ir.Value], mask: ir.Value | None = None) -> None:
-        """The first lane of each field, then the second of each, and so on."""
+    def store_interleaved(self, step: int, offset: ir.Value, group: ir.Value, mask: ir.Value | None = None) -> None:
+        """The first lane of each vector of the group, then, `step` further on, the second of each, and so on."""
+        fields = [self.emit.builder.extract_value(group, number) for number in range(group.type.count)]
         emit, count, lanes = self.emit, len(fields), lanes_of(fields[0])
+        if not step == count <= SHUFFLED_STRIDE:
+            self._store_columns(step, offset, fields, mask)
+            return
         joined = fields + fields[-1:] * ((1 << (count - 1).bit_length()) - count)
         while len(joined) > 1:
             pairs = zip(joined[::2], joined[1::2], strict=True)
@@ -98,14 +94,14 @@ class Memory:
             active = None if mask is None else emit.shuffle(mask, [element // count for element in elements])
             self.store(emit.builder.add(offset, I64(start)), part, active)
 
-    def prefetch(self, offset: ir.Value, lanes: int) -> None:
+    def prefetch(self, lanes: int, offset: ir.Value) -> None:
         """Asks for the lines of a vector. It never faults, wherever they are."""
         b = self.emit.builder
         for lane in range(0, lanes, _LINE // self.dtype.size):
             pointer = self._at(b.add(offset, I64(lane)))
             call_intrinsic(b, "prefetch", ir.VoidType(), [pointer, I32(0), I32(3), I32(1)], [pointer.type])
 
-    def load_spaced(self, offset: ir.Value, lanes: int, step: int, mask: ir.Value | None = None) -> ir.Value:
+    def load_spaced(self, lanes: int, step: int, offset: ir.Value, mask: ir.Value | None = None) -> ir.Value:
         """For a short step: whole vectors, and a shuffle."""
         emit, b = self.emit, self.emit.builder
         if step == 1:
@@ -128,19 +124,17 @@ class Memory:
             wanted = emit.shuffle(mask, order, constant(mask.type, 0))
         return emit.shuffle(self.load(offset, span, wanted), range(0, last + 1, step))
 
-    def load_words(self, offset: ir.Value, lanes: int, mask: ir.Value | None = None) -> ir.Value:
+    def load_words(self, lanes: int, offset: ir.Value, mask: ir.Value | None = None) -> ir.Value:
         """Neighbouring elements, read as int32."""
         each = 4 // self.dtype.size
-        elements = (
-            None if mask is None else self.emit.shuffle(mask, [element // each for element in range(lanes * each)])
-        )
-        return self.emit.builder.bitcast(self.load(offset, lanes * each, elements), several(I32, lanes))
+        elements = None if mask is None else self.emit.shuffle(mask, [at // each for at in range(lanes * each)])
+        return self.emit.builder.bitcast(self.load(offset, lanes * each, elements), llvm_type(DType.INT32, lanes))
 
     def _lane(self, offset: ir.Value, step: ir.Value, lane: int) -> ir.Value:
         return self.emit.builder.add(offset, self.emit.builder.mul(step, I64(lane)))
 
     # One element at a time, which on most processors beats their own gather and scatter.
-    def load_strided(self, offset: ir.Value, step: ir.Value, lanes: int) -> ir.Value:
+    def load_strided(self, lanes: int, offset: ir.Value, step: ir.Value) -> ir.Value:
         vector = constant(llvm_type(self.dtype, lanes), 0)
         for lane in range(lanes):
             vector = self.emit.builder.insert_element(vector, self.load(self._lane(offset, step, lane), 1), I32(lane))
@@ -156,18 +150,14 @@ class Memory:
         return pointers
 
     def gather(self, offsets: ir.Value, mask: ir.Value | None = None) -> ir.Value:
-        lanes, pointers = lanes_of(offsets), self._pointers(offsets)
-        zeros, active = constant(stored_type(self.dtype, lanes), 0), mask or constant(several(I1, lanes), 1)
-        return self._from_stored(
-            self._masked("gather", zeros.type, zeros, pointers, pointers, I32(self.dtype.size), active, zeros)
-        )
+        active = mask or constant(llvm_type(BOOL, lanes_of(offsets)), 1)
+        return self._masked_load("gather", lanes_of(offsets), self._pointers(offsets), active)
 
     def scatter(self, offsets: ir.Value, value: ir.Value, mask: ir.Value | None = None) -> None:
-        data, pointers = self._to_stored(value), self._pointers(offsets)
-        active = mask or constant(several(I1, lanes_of(offsets)), 1)
-        self._masked("scatter", ir.VoidType(), data, pointers, data, pointers, I32(self.dtype.size), active)
+        active = mask or constant(llvm_type(BOOL, lanes_of(offsets)), 1)
+        self._masked_store("scatter", self._to_stored(value), self._pointers(offsets), active)
 
-    def load_columns(self, offset: ir.Value, step: ir.Value, lanes: int, count: int) -> list[ir.Value]:
+    def load_columns(self, lanes: int, count: int, offset: ir.Value, step: ir.Value) -> list[ir.Value]:
         """The first `count` columns of `lanes` rows that are `step` apart."""
         rows = [self.load(self._lane(offset, step, lane), count) for lane in range(lanes)]
         while len(rows) > count:
@@ -175,7 +165,7 @@ class Memory:
             rows = [self.emit.shuffle(a, range(2 * lanes_of(a)), b) for a, b in pairs]
         return transposed(self.emit, rows)
 
-    def store_columns(self, offset: ir.Value, step: int, columns: list[ir.Value], mask: ir.Value | None = None) -> None:
+    def _store_columns(self, step: int, offset: ir.Value, columns: list[ir.Value], mask: ir.Value | None) -> None:
         """Each lane has a short row, `step` after that of the lane before."""
         emit, count, lanes = self.emit, len(columns), lanes_of(columns[0])
         side = 1 << (count - 1).bit_length()

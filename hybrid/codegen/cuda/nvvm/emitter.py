@@ -6,9 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 from llvmlite import ir
 
+from hybrid.codegen.llvm import arithmetic, conversions
 from hybrid.codegen.llvm.elementary import trigonometric
 from hybrid.codegen.llvm.elementary.lanes import Lanes
-from hybrid.codegen.llvm.emitter import I32, I64, Emitter, constant
+from hybrid.codegen.llvm.emitter import I16, I32, I64, Emitter, call_external, constant, llvm_type
+from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 
 SINGLE, DOUBLE, VOID = ir.FloatType(), ir.DoubleType(), ir.VoidType()
 _ORDERINGS = {"smin": "<", "smax": ">", "umin": "<", "umax": ">"}
@@ -20,17 +22,12 @@ _TWO_OVER_PI = 0xA2F9836E_4E441529_FC2757D1_F534DDC0_DB629599_3C439041_FE5163AB_
 _HIGHEST_EXPONENT = 254  # of a finite float32, whose last place is then 2**104
 _DIGITS = _TWO_OVER_PI >> (256 - 104 - 94)  # times that last place, with 94 bits after the point
 _FRACTION_BITS = 62
-
-
-def call(builder: ir.IRBuilder, symbol: str, result: ir.Type, *args: ir.Value) -> ir.Value:
-    function = builder.module.globals.get(symbol)
-    return builder.call(
-        function or ir.Function(builder.module, ir.FunctionType(result, [a.type for a in args]), symbol), args
-    )
+_ORDERED_ZEROS = {"least": "min", "greatest": "max"}
+_HALVES = {DType.FLOAT16: "f16", DType.BFLOAT16: "bf16"}
 
 
 def libdevice(builder: ir.IRBuilder, name: str, *args: ir.Value) -> ir.Value:
-    return call(builder, f"__nv_{name}{'f' if args[0].type == SINGLE else ''}", args[0].type, *args)
+    return call_external(builder, f"__nv_{name}{'f' if args[0].type == SINGLE else ''}", args[0].type, args)
 
 
 class Builder(ir.IRBuilder):  # type: ignore[misc]
@@ -38,7 +35,7 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
 
     def fmul(self, a: ir.Value, b: ir.Value) -> ir.Value:
         """With its rounding spelled out, which keeps NVVM and ptxas from fusing it with an addition."""
-        return call(self, "__nv_fmul_rn" if a.type == SINGLE else "__nv_dmul_rn", a.type, a, b)
+        return call_external(self, "__nv_fmul_rn" if a.type == SINGLE else "__nv_dmul_rn", a.type, [a, b])
 
     def fneg(self, a: ir.Value) -> ir.Value:
         return self.fsub(constant(a.type, -0.0), a)
@@ -67,7 +64,7 @@ class GpuEmitter(Emitter):
             case "ctpop":
                 return super().intrinsic(name, x)
             case "sqrt":
-                return call(b, "__nv_fsqrt_rn" if x.type == SINGLE else "__nv_dsqrt_rn", x.type, x)
+                return call_external(b, "__nv_fsqrt_rn" if x.type == SINGLE else "__nv_dsqrt_rn", x.type, [x])
         return libdevice(b, "fma" if name == "fmuladd" else name, *args)
 
     def ptx(self, text: str, results: Sequence[ir.Type], *args: ir.Value, pure: bool = False) -> ir.Value:
@@ -117,3 +114,54 @@ def _far_quarter_turns(size: Lanes) -> tuple[Lanes, Lanes]:
     scale = math.pi / 2 / 2**_FRACTION_BITS
     rough = float(np.float32(scale))
     return size.wrap(b.trunc(turns.value, I32)), head.mul_add(rough, head.mul_add(scale - rough, tail * rough))
+
+
+def operate(emit: GpuEmitter, name: str, dtype: DType, *args: ir.Value) -> ir.Value:
+    """`least` and `greatest` keep a NaN as `min` and `max` do, and take -0.0 to be less than 0.0."""
+    b = emit.builder
+    if name not in _ORDERED_ZEROS:
+        return arithmetic.operate(emit, name, dtype, *args)
+    if dtype is FLOAT32:
+        return emit.ptx(f"{_ORDERED_ZEROS[name]}.NaN.f32 $0, $1, $2;", [SINGLE], *args, pure=True)
+    return b.select(b.fcmp_unordered("uno", *args), b.fadd(*args), libdevice(b, f"f{_ORDERED_ZEROS[name]}", *args))
+
+
+def convert(emit: GpuEmitter, value: ir.Value, source: DType, target: DType) -> ir.Value:
+    if source is DType.FLOAT16 and target is not source:
+        return convert(emit, emit.ptx("cvt.f32.f16 $0, $1;", [SINGLE], value, pure=True), FLOAT32, target)
+    if target.is_half and (source is FLOAT32 or (source.size <= 2 and not source.is_float)):
+        single = convert(emit, value, source, FLOAT32)
+        return emit.ptx(f"cvt.rn.{_HALVES[target]}.f32 $0, $1;", [I16], single, pure=True)
+    if target.is_half and source.is_integer:
+        return convert(emit, _integer_to_odd(emit, value, source), FLOAT32, target)
+    return conversions.convert(emit, value, source, target)
+
+
+def _integer_to_odd(emit: GpuEmitter, value: ir.Value, source: DType) -> ir.Value:
+    """A float32 that rounds to 16 bits exactly as the integer would have, with no float64 on the way."""
+    b, word = emit.builder, llvm_type(DType.UINT32)
+    kind = f"{'s' if source.is_signed else 'u'}{8 * source.size}"
+    below, above = (
+        b.bitcast(emit.ptx(f"cvt.{way}.f32.{kind} $0, $1;", [SINGLE], value, pure=True), word) for way in ("rm", "rp")
+    )
+    return b.bitcast(b.select(b.trunc(below, llvm_type(BOOL)), below, above), SINGLE)
+
+
+def literal(emit: GpuEmitter, dtype: DType, value: ir.Value) -> ir.Value:
+    return conversions.convert(emit, value, FLOAT64 if dtype.is_float else INT64, dtype)
+
+
+def exact_constant(emit: GpuEmitter, dtype: DType, spelling: str) -> ir.Value:
+    number = dtype.convert(float(spelling) if dtype.is_float else int(spelling))
+    bits = ir.IntType(8 * dtype.size)(int(number.view(f"i{dtype.size}")))
+    return emit.builder.bitcast(bits, llvm_type(dtype))
+
+
+def narrow(emit: GpuEmitter, index: ir.Value) -> ir.Value:
+    return emit.builder.sext(emit.builder.trunc(index, llvm_type(DType.INT32)), I64)
+
+
+def divide(emit: GpuEmitter, name: str, unsigned: DType, *args: ir.Value) -> ir.Value:
+    """Of two int64 that the unsigned dtype holds."""
+    result = arithmetic.operate(emit, name, unsigned, *(convert(emit, arg, INT64, unsigned) for arg in args))
+    return convert(emit, result, unsigned, INT64)

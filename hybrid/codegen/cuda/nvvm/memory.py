@@ -7,8 +7,7 @@ from functools import reduce
 from llvmlite import ir
 
 from hybrid.codegen.cuda.abi import ALIGNMENT, Status
-from hybrid.codegen.cuda.nvvm.emitter import GpuEmitter
-from hybrid.codegen.cuda.nvvm.numbers import operate
+from hybrid.codegen.cuda.nvvm.emitter import GpuEmitter, operate
 from hybrid.codegen.llvm.emitter import I8, I32, I64, lanes_of, llvm_type, several
 from hybrid.ir.dtypes import BOOL, DType
 
@@ -37,9 +36,7 @@ class Group:
         elements = [b.extract_element(whole, I32(n)) for n in range(units)] if units > 1 else [whole]
         if units < self.count:
             shifts = range(0, elements[0].type.width, bits)
-            elements = [
-                b.trunc(b.lshr(word, word.type(shift)), ir.IntType(bits)) for word in elements for shift in shifts
-            ]
+            elements = [b.trunc(b.lshr(word, word.type(by)), ir.IntType(bits)) for word in elements for by in shifts]
         return [b.icmp_unsigned("!=", element, I8(0)) for element in elements] if self.dtype is BOOL else elements
 
     def pack(self, emit: GpuEmitter, values: Sequence[ir.Value]) -> ir.Value:
@@ -74,8 +71,9 @@ class Pointer:
     def type_to(self, target: ir.Type) -> ir.Type:
         return target.as_pointer(_ADDRESS_SPACES[self.space])
 
-    def at(self, emit: GpuEmitter, base: ir.Value, offset: ir.Value, target: ir.Type) -> ir.Value:
-        return emit.builder.bitcast(emit.builder.gep(base, [offset], inbounds=True), self.type_to(target))
+    def at(self, emit: GpuEmitter, base: ir.Value, offset: ir.Value, target: ir.Type | None = None) -> ir.Value:
+        element = emit.builder.gep(base, [offset], inbounds=True)
+        return emit.builder.bitcast(element, self.type_to(target)) if target else element
 
     def load(self, emit: GpuEmitter, group: Group, base: ir.Value, offset: ir.Value) -> ir.Value:
         b = emit.builder
@@ -88,7 +86,7 @@ class Pointer:
         emit.builder.store(whole, self.at(emit, base, offset, group.type), align=group.size)
 
     def atomic(self, emit: GpuEmitter, op: str, base: ir.Value, offset: ir.Value, value: ir.Value) -> None:
-        b, dtype, pointer = emit.builder, self.dtype, self.at(emit, base, offset, self.element)
+        b, dtype, pointer = emit.builder, self.dtype, self.at(emit, base, offset)
         instruction = {"lesser": "min", "greater": "max"}.get(op, op)
         if dtype.is_float and op == "add":
             emit.ptx(f"red.{self.space}.add.f{8 * dtype.size} [$0], $1;", [], b.ptrtoint(pointer, I64), value)

@@ -14,22 +14,10 @@ from hybrid.codegen.llvm.elementary.lanes import Lanes
 
 # Each function of the operator table that is not here is a call of the C library, once for each lane.
 _FUNCTIONS: dict[str, Callable[..., Lanes]] = {
-    "exp": exponential.exp,
-    "exp2": exponential.exp2,
-    "expm1": exponential.expm1,
-    "tanh": exponential.tanh,
-    "sigmoid": exponential.sigmoid,
-    "log": logarithm.log,
-    "log2": logarithm.log2,
-    "log10": logarithm.log10,
-    "log1p": logarithm.log1p,
+    **{name: getattr(exponential, name) for name in ("exp", "exp2", "expm1", "tanh", "sigmoid", "erf")},
+    **{name: getattr(logarithm, name) for name in ("log", "log2", "log10", "log1p")},
+    **{name: getattr(trigonometric, name) for name in ("sin", "cos", "tan", "atan", "atan2")},
     "pow": logarithm.power,
-    "erf": exponential.erf,
-    "sin": trigonometric.sin,
-    "cos": trigonometric.cos,
-    "tan": trigonometric.tan,
-    "atan": trigonometric.atan,
-    "atan2": trigonometric.atan2,
 }
 
 

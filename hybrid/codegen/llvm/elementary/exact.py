@@ -5,7 +5,7 @@ import math
 from llvmlite import ir
 
 from hybrid.codegen.llvm.elementary.lanes import SINGLE, Lanes, where
-from hybrid.codegen.llvm.emitter import I32, call_intrinsic
+from hybrid.codegen.llvm.emitter import I32, call_intrinsic, numbers
 
 _CURRENT_ROUNDING = I32(4)
 _AROUND_ONE = 0b0011
@@ -37,7 +37,7 @@ class PowerOfTwo:
     def times(self, y: Lanes) -> Lanes:
         """y * 2**n for y near 1, rounded once even if it is subnormal."""
         if _has_avx512(y):
-            return _avx512_scale(y, self.n)
+            return _per_register("scalef", [y, self.n])
         half = self._twice_biased >> 1
         return y * _from_exponent_field(half) * _from_exponent_field(self._twice_biased - half)
 
@@ -52,8 +52,8 @@ def decompose(x: Lanes) -> tuple[Lanes, Lanes]:
     Where log(x) is not finite, k is log(x), and m is NaN only if k is.
     """
     if _has_avx512(x):
-        m = _avx512_significand(x)
-        return _avx512_exponent(x) - _avx512_exponent(m), m
+        m = _per_register("getmant", [x], I32(_AROUND_ONE | _NAN_IF_NEGATIVE))  # 1 for zeros and +inf
+        return _per_register("getexp", [x]) - _per_register("getexp", [m]), m
     places, bias = x.format.fraction_bits, x.format.bias
     subnormal = x < 2.0 ** (1 - bias)
     # Adding half to the fraction carries into the exponent exactly when the significand reaches 1.5.
@@ -101,28 +101,13 @@ def _has_avx512(x: Lanes) -> bool:
     return "avx512f" in x.features and x.count * x.format.width >= narrowest
 
 
-def _avx512_scale(x: Lanes, n: Lanes) -> Lanes:
-    """x * 2**n, rounded once."""
-    return _per_register("scalef", [x, n], [])
-
-
-def _avx512_exponent(x: Lanes) -> Lanes:
-    """floor(log2(|x|))."""
-    return _per_register("getexp", [x], [])
-
-
-def _avx512_significand(x: Lanes) -> Lanes:
-    """x scaled into [0.75, 1.5) by a power of two; 1 for zeros and +inf, NaN below zero."""
-    return _per_register("getmant", [x], [I32(_AROUND_ONE | _NAN_IF_NEGATIVE)])
-
-
-def _per_register(instruction: str, operands: list[Lanes], immediates: list[ir.Value]) -> Lanes:
-    """LLVM splits only its generic operations, so halve the operands until they fit."""
+def _per_register(instruction: str, operands: list[Lanes], *immediates: ir.Value) -> Lanes:
+    """An instruction of AVX-512. LLVM splits only its generic operations, so halve the operands until they fit."""
     x = operands[0]
     width = x.count * x.format.width
     if width > 512:
         low, high = (
-            _per_register(instruction, [_shuffle(operand, operand, half) for operand in operands], immediates)
+            _per_register(instruction, [_shuffle(operand, operand, half) for operand in operands], *immediates)
             for half in (range(x.count // 2), range(x.count // 2, x.count))
         )
         return _shuffle(low, high, range(x.count))
@@ -135,5 +120,4 @@ def _per_register(instruction: str, operands: list[Lanes], immediates: list[ir.V
 
 
 def _shuffle(first: Lanes, second: Lanes, picks: range) -> Lanes:
-    indices = ir.Constant(ir.VectorType(I32, len(picks)), list(picks))
-    return first.wrap(first.builder.shuffle_vector(first.value, second.value, indices))
+    return first.wrap(first.builder.shuffle_vector(first.value, second.value, numbers(I32, picks)))

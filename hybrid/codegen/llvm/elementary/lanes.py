@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from hybrid.codegen.llvm.emitter import call_intrinsic
+from hybrid.codegen.llvm.emitter import call_intrinsic, lanes_of, several
 
 _FMA_FEATURES = frozenset({"fma", "fma4", "avx512f", "neon"})
 
@@ -30,15 +30,19 @@ SINGLE = Format(32, 23, 127, ir.FloatType())
 DOUBLE = Format(64, 52, 1023, ir.DoubleType())
 
 
+def _operator(on_integers: str, on_floats: str = "") -> Callable[[Lanes, Operand], Lanes]:
+    def apply(a: Lanes, b: Operand) -> Lanes:
+        return a.wrap(getattr(a.builder, on_integers if a._is_integer else on_floats)(a.value, a.like(b).value))
+
+    return apply
+
+
 class Lanes:
     """Floats, unsigned integers or a mask. A Python number next to one becomes a constant of its type."""
 
     def __init__(self, builder: ir.IRBuilder, value: ir.Value, features: frozenset[str]) -> None:
-        self.builder = builder
-        self.value = value
-        self.features = features
-        self.is_vector = isinstance(value.type, ir.VectorType)
-        self.count: int = value.type.count if self.is_vector else 1
+        self.builder, self.value, self.features = builder, value, features
+        self.is_vector, self.count = isinstance(value.type, ir.VectorType), lanes_of(value)
         self.element: ir.Type = value.type.element if self.is_vector else value.type
 
     @property
@@ -62,14 +66,14 @@ class Lanes:
         if format_ is self.format:
             return self
         convert = self.builder.fpext if format_ is DOUBLE else self.builder.fptrunc
-        return self.wrap(convert(self.value, self._shaped(format_.element)))
+        return self.wrap(convert(self.value, several(format_.element, self.count)))
 
     def bits(self) -> Lanes:
-        return self.wrap(self.builder.bitcast(self.value, self._shaped(ir.IntType(self.format.width))))
+        return self.wrap(self.builder.bitcast(self.value, several(ir.IntType(self.format.width), self.count)))
 
     def as_float(self) -> Lanes:
         format_ = SINGLE if self.element.width == SINGLE.width else DOUBLE
-        return self.wrap(self.builder.bitcast(self.value, self._shaped(format_.element)))
+        return self.wrap(self.builder.bitcast(self.value, several(format_.element, self.count)))
 
     def mul_add(self, factor: Operand, term: Operand) -> Lanes:
         return self._intrinsic("fma" if self.has_fma else "fmuladd", factor, term)
@@ -99,35 +103,8 @@ class Lanes:
     def __invert__(self) -> Lanes:
         return self ^ -1
 
-    def __add__(self, other: Operand) -> Lanes:
-        return self._binary(self.builder.add if self._is_integer else self.builder.fadd, other)
-
-    def __sub__(self, other: Operand) -> Lanes:
-        return self._binary(self.builder.sub if self._is_integer else self.builder.fsub, other)
-
     def __rsub__(self, other: float) -> Lanes:
         return self.like(other) - self
-
-    def __mul__(self, other: Operand) -> Lanes:
-        return self._binary(self.builder.fmul, other)
-
-    def __truediv__(self, other: Operand) -> Lanes:
-        return self._binary(self.builder.fdiv, other)
-
-    def __and__(self, other: Lanes | int) -> Lanes:
-        return self._binary(self.builder.and_, other)
-
-    def __or__(self, other: Lanes | int) -> Lanes:
-        return self._binary(self.builder.or_, other)
-
-    def __xor__(self, other: Lanes | int) -> Lanes:
-        return self._binary(self.builder.xor, other)
-
-    def __lshift__(self, places: int) -> Lanes:
-        return self._binary(self.builder.shl, places)
-
-    def __rshift__(self, places: int) -> Lanes:
-        return self._binary(self.builder.lshr, places)
 
     def __lt__(self, other: Operand) -> Lanes:
         return self._compare("<", other)
@@ -135,15 +112,14 @@ class Lanes:
     def __gt__(self, other: Operand) -> Lanes:
         return self._compare(">", other)
 
+    __add__, __sub__ = _operator("add", "fadd"), _operator("sub", "fsub")
+    __mul__, __truediv__ = _operator("mul", "fmul"), _operator("udiv", "fdiv")
+    __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
+
     @property
     def _is_integer(self) -> bool:
         return isinstance(self.element, ir.IntType)
-
-    def _shaped(self, element: ir.Type) -> ir.Type:
-        return ir.VectorType(element, self.count) if self.is_vector else element
-
-    def _binary(self, instruction: Callable[[ir.Value, ir.Value], ir.Value], other: Operand) -> Lanes:
-        return self.wrap(instruction(self.value, self.like(other).value))
 
     def _compare(self, relation: str, other: Operand) -> Lanes:
         compare = self.builder.icmp_unsigned if self._is_integer else self.builder.fcmp_ordered

@@ -22,9 +22,8 @@ def call(name: str, *args: Lanes) -> Lanes:
     builder.position_at_end(loop)
     lane = builder.phi(I32)
     elements = [builder.gep(slot, [lane]) for slot in slots]
-    builder.store(
-        call_external(builder, symbol, x.element, [builder.load(element) for element in elements]), elements[0]
-    )
+    operands = [builder.load(element) for element in elements]
+    builder.store(call_external(builder, symbol, x.element, operands), elements[0])
     following = builder.add(lane, I32(1))
     lane.add_incoming(I32(0), before)
     lane.add_incoming(following, loop)

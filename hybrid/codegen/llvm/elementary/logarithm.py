@@ -2,17 +2,8 @@
 
 import math
 
-from hybrid.codegen.llvm.elementary.coefficients import (
-    ATANH,
-    ATANH_TAIL,
-    LN2,
-    LN2_PARTS,
-    LOG1P,
-    LOG2_E,
-    LOG10_2_PARTS,
-    LOG10_E,
-    TWO_THIRDS_PARTS,
-)
+from hybrid.codegen.llvm.elementary import coefficients
+from hybrid.codegen.llvm.elementary.coefficients import ATANH, ATANH_TAIL, LN2, LN2_PARTS, LOG1P, LOG2_E, LOG10_E
 from hybrid.codegen.llvm.elementary.exact import decompose, is_integer, product_and_error, sum_and_error
 from hybrid.codegen.llvm.elementary.exponential import exp, exp_of_sum
 from hybrid.codegen.llvm.elementary.lanes import DOUBLE, SINGLE, Lanes, polynomial, where
@@ -34,7 +25,7 @@ def log2(x: Lanes) -> Lanes:
 def log10(x: Lanes) -> Lanes:
     """The constant comes in two parts so that powers of ten give integers."""
     k, m = decompose(x)
-    high, low = LOG10_2_PARTS[x.format]
+    high, low = coefficients.LOG10_2_PARTS[x.format]
     return k.mul_add(high, _log_near_one(m).mul_add(LOG10_E, k * low))
 
 
@@ -83,7 +74,7 @@ def _log_and_error(x: Lanes) -> tuple[Lanes, Lanes]:
     z, z_error = product_and_error(s, s)
     cube, cube_error = product_and_error(z, s)
     cube_error = z_error.mul_add(s, cube_error)
-    two_thirds, two_thirds_error = TWO_THIRDS_PARTS
+    two_thirds, two_thirds_error = coefficients.TWO_THIRDS_PARTS
     series, series_error = sum_and_error(x.like(two_thirds), z.mul_add(polynomial(z, ATANH_TAIL), two_thirds_error))
     tail, tail_error = product_and_error(cube, series)
     tail_error = cube.mul_add(series_error, cube_error.mul_add(series, tail_error))

@@ -17,12 +17,7 @@ from hybrid.ir.dtypes import INT32
 
 T = TypeVar("T")
 _Wrapper = Callable[[Stmt], Stmt]
-_KINDS = {
-    "serial": st.ForKind.SERIAL,
-    "parallel": st.ForKind.PARALLEL,
-    "vectorize": st.ForKind.VECTORIZED,
-    "unroll": st.ForKind.UNROLLED,
-}
+_KINDS = {hint or "serial": kind for kind, hint in st.HINTS.items() if kind != st.ForKind.THREAD_BINDING}
 
 
 class ScopeError(HybridError, RuntimeError):
@@ -140,10 +135,8 @@ class IRBuilder:
             self._unnamed_loops += 1
         start, stop = tir.as_exprs([begin, end])
         is_wide = any(isinstance(each, tir.IntImm) and not INT32.holds(each.value) for each in (start, stop))
-        induction_var = tir.Var(name, "int64" if is_wide and spelled(dtype) == "int32" else dtype)
-        return self._scope(
-            induction_var, lambda body: st.For(induction_var, start, stop - start, _KINDS[kind], body, span=span)
-        )
+        var = tir.Var(name, "int64" if is_wide and spelled(dtype) == "int32" else dtype)
+        return self._scope(var, lambda body: st.For(var, start, stop - start, _KINDS[kind], body, span=span))
 
     @contextmanager
     def for_range_n(
@@ -195,19 +188,14 @@ class IRBuilder:
         return self.buffer_ptr(buffer)
 
     def pointer(self, content_type: object, name: str = "ptr", scope: str = "") -> BufferVar:
-        return BufferVar(
-            self.emit, tir.Var(name, PointerType(PrimType(content_type), scope)), spelled(content_type), None
-        )
+        var = tir.Var(name, PointerType(PrimType(content_type), scope))
+        return BufferVar(self.emit, var, spelled(content_type), None)
 
     def buffer_ptr(self, buf: Buffer, shape: object = None) -> BufferVar:
         """With a shape, several indices name an element of that shape rather than of the buffer's own."""
         buffer = _buffer(buf, "buffer_ptr")
-        return BufferVar(
-            self.emit,
-            buffer.data,
-            buffer.dtype,
-            buffer if shape is None else Buffer(shape, buffer.dtype, buffer.name, buffer.data),
-        )
+        shaped = buffer if shape is None else Buffer(shape, buffer.dtype, buffer.name, buffer.data)
+        return BufferVar(self.emit, buffer.data, buffer.dtype, shaped)
 
     def load(self, buf: Buffer | BufferVar, index: object) -> tir.PrimExpr:
         return buf[index] if isinstance(buf, BufferVar) else _buffer(buf, "load").vload(index)

@@ -1,1 +1,0 @@
-"""The IR builder: statements written with `with` blocks."""
