@@ -1,6 +1,6 @@
 """Turns indices and conditions into isl constraints.
 
-Every counter, size and unknown value is a named isl parameter, so sets from different statements combine by name.
+Every loop variable, size and unknown value is a named isl parameter, so sets from different statements combine by name.
 Whatever is not affine becomes a fresh unknown. That can only add solutions, and it clears `exact`.
 """
 
@@ -42,40 +42,40 @@ class Question:
         return all_of(parameter(self.name(size)).eq_set(number(value)) for size, value in self.place.program.sizes)
 
     def is_exact(self, access: Access, path: Path) -> bool:
-        """Whether isl is told all about when the access is made, and which cell it touches."""
+        """Whether isl is told all about when the access is made, and which element it touches."""
         instance = Instance(self, path, "")
         instance.domain(path)
         instance.touches(reach(access))
         return instance.exact and not isinstance(access, Window)
 
-    def free_counters(self) -> list[str]:
-        """The counters around the place that really take every value which the constraints so far allow."""
+    def free_loop_vars(self) -> list[str]:
+        """The loop variables around the place that really take every value which the constraints so far allow."""
         instance = Instance(self, (), "")
         instance.domain(self.place.path)
-        counters = [loop.var for loop in loops_on(self.place.path)] if instance.exact else []
-        return [self.name(counter) for counter in counters if counter not in self.hidden]
+        loop_vars = [loop.var for loop in loops_on(self.place.path)] if instance.exact else []
+        return [self.name(loop_var) for loop_var in loop_vars if loop_var not in self.hidden]
 
-    def cell(self, rank: int) -> list[Affine]:
-        return [parameter(self.name(("cell", axis))) for axis in range(rank)]
+    def element(self, rank: int) -> list[Affine]:
+        return [parameter(self.name(("element", axis))) for axis in range(rank)]
 
-    def cell_within(self, shape: tuple[Expr, ...]) -> Set:
+    def element_within(self, shape: tuple[Expr, ...]) -> Set:
         extents = map(Instance(self, (), "").value, shape)
-        pairs = zip(self.cell(len(shape)), extents, strict=True)
+        pairs = zip(self.element(len(shape)), extents, strict=True)
         return all_of(axis.ge_set(number(0)).intersect(axis.lt_set(extent)) for axis, extent in pairs)
 
 
 class Instance:
-    """One execution of a node at the end of `path`. Instances with the same label share their counters."""
+    """One execution of a node at the end of `path`. Instances with the same label share their loop variables."""
 
     def __init__(self, question: Question, path: Path, label: str) -> None:
         self._question = question
         loops = loops_on(path)
         self._ranges = question.place.ranges.within(*loops)
-        self.counters = {loop.var: question.name((loop.var, label)) for loop in loops}
+        self.loop_vars = {loop.var: question.name((loop.var, label)) for loop in loops}
         self.unknowns: list[str] = []
         self.exact = True
 
-    def counter(self, loop: For) -> Affine:
+    def loop_var(self, loop: For) -> Affine:
         return self.value(loop.var)
 
     def domain(self, path: Path) -> Set:
@@ -86,16 +86,16 @@ class Instance:
             return self.truth(frame.condition, frame.holds)
         if any(isinstance(jump, Break) for jump in jumps(frame.body)):
             self.exact = False
-        counter = self.counter(frame)
-        return self._compare("ge", counter, frame.start).intersect(self._compare("lt", counter, frame.stop))
+        loop_var = self.loop_var(frame)
+        return self._compare("ge", loop_var, frame.start).intersect(self._compare("lt", loop_var, frame.stop))
 
     def touches(self, indices: tuple[Expr, ...]) -> Set:
-        """Where the indices name the question's cell."""
-        cell = self._question.cell(len(indices))
-        return all_of(axis.eq_set(self.value(index)) for axis, index in zip(cell, indices, strict=True))
+        """Where the indices name the question's element."""
+        element = self._question.element(len(indices))
+        return all_of(axis.eq_set(self.value(index)) for axis, index in zip(element, indices, strict=True))
 
     def _compare(self, name: str, left: Affine, right: Expr) -> Set:
-        # One convex set for the usual `counter < min(a, b)`, where isl's own min would split it in two.
+        # One convex set for the usual `loop_var < min(a, b)`, where isl's own min would split it in two.
         if isinstance(right, Op) and (name, right.name) in (("lt", "min"), ("ge", "max")):
             return all_of(self._compare(name, left, arg) for arg in right.args)
         return getattr(left, f"{name}_set")(self.value(right))
@@ -122,7 +122,7 @@ class Instance:
             case Const(value):
                 return number(int(value))
             case Var():
-                return parameter(self.counters.get(expr) or self._question.name(expr))
+                return parameter(self.loop_vars.get(expr) or self._question.name(expr))
             case Check(value):
                 return self.value(value)
             case Op(name, args) if not self._ranges.may_wrap(expr):
@@ -136,7 +136,7 @@ class Instance:
                     return choose(taken, self.value(then), self.value(otherwise))
             case Cast(value) if value.dtype is BOOL:
                 return self.value(Select(value, Const(1), Const(0)))
-        if not touched(expr) and not variables(expr) & self.counters.keys():
+        if not touched(expr) and not variables(expr) & self.loop_vars.keys():
             self._question.hidden |= variables(expr)
             return parameter(self._question.name(expr))  # unknown, but the same for every instance
         self.exact = False

@@ -68,7 +68,7 @@ def reread_each_other(uses: Sequence[set[ir.Var]], free: Iterable[ir.Var]) -> bo
 
 
 def shared_operands(nest: ir.For, body: ir.Block, along: ir.Var, across: ir.Var) -> list[ir.Expr]:
-    """The largest expressions that read tensors or are costly, and vary with one counter and not the other."""
+    """The largest expressions that read tensors or are costly, and vary with one loop variable and not the other."""
     changing = written((nest,))
 
     def search(node: ir.Expr | ir.Stmt) -> Iterator[ir.Expr]:
@@ -88,7 +88,7 @@ def costly_parts(tree: ir.Expr | ir.Stmt) -> list[ir.Op]:
 
 
 def free_loops(update: ir.Update, path: Path) -> list[ir.For]:
-    """The loops whose iterations accumulate into different cells, or each into accumulators of their own."""
+    """The loops whose iterations accumulate into different elements, or each into accumulators of their own."""
     indexing = variables(update.indices)
     return [loop for loop in loops_on(path) if loop.var in indexing or update.buffer in allocated(loop.body)]
 
@@ -144,7 +144,7 @@ def rereads_matrix(row: ir.For) -> bool:
 
 
 def is_reduction(loop: ir.For) -> bool:
-    """Whether it is a perfect nest that accumulates into the same cells throughout."""
+    """Whether it is a perfect nest that accumulates into the same elements throughout."""
     loops = band(loop)
     updates = find(loops[-1].body, ir.Update)
     stays = not variables([index for update in updates for index in update.indices]) & {each.var for each in loops}

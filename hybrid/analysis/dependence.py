@@ -1,4 +1,4 @@
-"""Which executions of statements must keep their order, because they touch one cell and one of them writes it."""
+"""Which executions of statements must keep their order, because they touch one element and one of them writes it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -9,12 +9,12 @@ from itertools import product
 from hybrid.analysis import solver
 from hybrid.analysis.affine import Instance, Question
 from hybrid.analysis.bounds import stays_in_range
-from hybrid.analysis.decoding import decoded_counters, with_unit_step
+from hybrid.analysis.delinearisation import delinearised_vars, with_unit_step
 from hybrid.analysis.places import Path, Place, loops_on, node_paths
 from hybrid.analysis.solver import Affine, Set
 from hybrid.ir.nodes import Buffer, Expr, For, Load, Numbering, Stmt, Store, Update, Var
 from hybrid.ir.operators import may_reorder
-from hybrid.ir.traversal import Access, allocated, loops_in, may_fault, reach, touched, variables, written
+from hybrid.ir.traversal import Access, allocated, loops_in, may_fault, reach, touched, unstable, variables, written
 
 _READ, _WRITE = "read", "write"
 _NO_ITERATIONS: tuple[int, ...] = ()
@@ -32,20 +32,20 @@ class Dependence:
 
     @property
     def iterations(self) -> tuple[int, ...]:
-        """The counters of two iterations that are proved to collide, or nothing."""
+        """The loop variables of two iterations that are proved to collide, or nothing."""
         return self.search()
 
     def describe(self, numbering: Numbering = (0, 1)) -> str:
         """For a loop as the user wrote it, pass its `numbering`."""
         name = self.buffer.name
         verb = "accumulate into" if self.reducer else "write and use"
-        clash = f"{verb} the same cell of {name}" if self.buffer.shape else f"{verb} {name}"
+        clash = f"{verb} the same element of {name}" if self.buffer.shape else f"{verb} {name}"
         if not self.iterations:
-            sharing = f"share a cell of {name}" if self.buffer.shape else f"share {name}"
+            sharing = f"share an element of {name}" if self.buffer.shape else f"share {name}"
             return f"it could not be proved that different iterations never {clash if self.reducer else sharing}"
         if numbering is None:
             return f"different iterations {clash}"
-        earlier, later = (numbering[0] + numbering[1] * counter for counter in self.iterations)
+        earlier, later = (numbering[0] + numbering[1] * loop_var for loop_var in self.iterations)
         return f"iterations {earlier} and {later} {clash}"
 
 
@@ -97,7 +97,7 @@ def overtaken(place: Place, nest: For, ranked: Sequence[tuple[tuple[Stmt, Path],
     def swapped(first: int, second: int) -> Set:
         ((_, path), rank), ((_, other_path), other_rank) = ranked[first], ranked[second]
         a, b = Instance(question, path, "a"), Instance(question, other_path, "b")
-        common = [(a.counter(loop), b.counter(loop)) for loop in loops_on(path) if loop.var in b.counters]
+        common = [(a.loop_var(loop), b.loop_var(loop)) for loop in loops_on(path) if loop.var in b.loop_vars]
         order = solver.precedes(common, or_equal=first < second).intersect(a.value(rank).gt_set(b.value(other_rank)))
         return solver.all_of([a.domain(path), b.domain(other_path), question.context(), order])
 
@@ -118,7 +118,7 @@ def overtaken(place: Place, nest: For, ranked: Sequence[tuple[tuple[Stmt, Path],
 
 
 def disturbs(place: Place, writers: Sequence[Stmt], users: Sequence[Stmt]) -> Buffer | None:
-    """A buffer of which `writers` may write a cell that `users` touch, if there is one."""
+    """A buffer of which `writers` may write an element that `users` touch, if there is one."""
     shared = written(writers) & touched(users)
     changes, uses = _sites(writers, shared, strict=True), _sites(users, shared, strict=True)
 
@@ -139,24 +139,26 @@ def sole_reducer(uses: Sequence[Access]) -> str | None:
     return operators.pop() if len(operators) == 1 else None
 
 
-def can_hold(place: Place, block: Sequence[Stmt], cell: Load) -> bool:
-    """Whether a scalar can stand in for a cell throughout a block, wherever the block spells it the same way."""
-    if variables(cell) & {loop.var for loop in loops_in(block)}:
+def can_be_scalar(place: Place, block: Sequence[Stmt], element: Load) -> bool:
+    """Whether a scalar can stand in for an element throughout a block, wherever the block spells it the same way."""
+    if variables(element) & {loop.var for loop in loops_in(block)}:
         return False
-    if touched(cell.indices) & (written(block) | allocated(block)):
+    if touched(element.indices) & unstable(block):
         return False
-    if may_fault(cell) or not stays_in_range(place, [Store(cell.buffer, cell.indices, cell)]):
+    if may_fault(element) or not stays_in_range(place, [Store(element.buffer, element.indices, element)]):
         return False
     others = [
         (node, path)
         for node, path in node_paths(block)
-        if isinstance(node, Access) and node.buffer == cell.buffer and reach(node) != cell.indices
+        if isinstance(node, Access) and node.buffer == element.buffer and reach(node) != element.indices
     ]
     question = Question(place)
 
     def overlap() -> bool:
         reached = _footprint(question, [], others, "other")
-        return not solver.all_of([question.context(), reached, _footprint(question, [], [(cell, ())], "")]).is_empty()
+        return not solver.all_of(
+            [question.context(), reached, _footprint(question, [], [(element, ())], "")]
+        ).is_empty()
 
     return not others or not solver.decide(overlap, unknown=True)
 
@@ -171,7 +173,7 @@ def _conflicts(
     found = []
     for buffer in sorted(earlier.keys() & later.keys(), key=lambda buffer: buffer.name):
         sites = [site for group in (earlier[buffer], later[buffer]) for role in group.values() for site in role]
-        equal = decoded_counters(place, loops, sites)
+        equal = delinearised_vars(place, loops, sites)
         if len(equal) < len(loops):
             ask = partial(_clashes, Question(place), loops, equal, earlier[buffer], later[buffer], order)
             assumed: set[str | None] = {None}
@@ -194,21 +196,21 @@ def _sites(block: Sequence[Stmt], buffers: set[Buffer], strict: bool) -> dict[Bu
 
 
 def _footprint(question: Question, loops: Sequence[For], sites: list[tuple[Access, Path]], label: str) -> Set:
-    """Relates the counters of `loops` to the cells that the accesses touch."""
+    """Relates the loop variables of `loops` to the elements that the accesses touch."""
     parts = []
     distinct = {(reach(access), *map(id, path)): (reach(access), path) for access, path in sites}
     for indices, path in distinct.values():
         instance = Instance(question, (*loops, *path), label)
         reached = instance.domain((*loops, *path)).intersect(instance.touches(indices))
-        inner_counters = [instance.counters[loop.var] for loop in loops_on(path)]
-        parts.append(solver.forget(reached, inner_counters + instance.unknowns))
+        inner_loop_vars = [instance.loop_vars[loop.var] for loop in loops_on(path)]
+        parts.append(solver.forget(reached, inner_loop_vars + instance.unknowns))
     return solver.any_of(parts).coalesce()
 
 
 def _clashes(
     question: Question, loops: Sequence[For], equal: set[Var], first: _Sites, second: _Sites, order: _Order
 ) -> set[str | None]:
-    """The operators whose updates may meet in a cell, or just None if any other two accesses may."""
+    """The operators whose updates may meet in an element, or just None if any other two accesses may."""
     a, b = ([solver.parameter(question.name((loop.var, label))) for loop in loops] for label in "ab")
     same = (x.eq_set(y) for x, y, loop in zip(a, b, loops, strict=True) if loop.var in equal)
     pairs = solver.all_of([question.context(), order(a, b), *same])
@@ -247,19 +249,19 @@ def _witness(
     names = [[question.name((loop.var, label)) for loop in loops] for label in "ab"]
     a, b = (list(map(solver.parameter, side)) for side in names)
     wanted, pairs = [side[0] for side in names], solver.all_of([question.context(), order(a, b), a[0].ne_set(b[0])])
-    cell = [question.name(("cell", axis)) for axis in range(len(buffer.shape))]
+    element = [question.name(("element", axis)) for axis in range(len(buffer.shape))]
 
     def reached(sites: list[tuple[Access, Path]], label: str) -> Set:
         exact = [(use, path) for use, path in sites if question.is_exact(use, (*loops, *path))]
-        return _footprint(question, loops, exact, label).intersect(question.cell_within(buffer.shape))
+        return _footprint(question, loops, exact, label).intersect(question.element_within(buffer.shape))
 
     for role, other in product(first, second):
         if role == other == _READ or _reducer(role, other) != reducer:
             continue
         one, two = reached(first[role], "a"), reached(second[other], "b")
-        chosen = [*question.free_counters(), *names[0][1:], *names[1][1:]]
-        meet = solver.forget(solver.all_of([pairs, one, two]), chosen + cell)
-        run = solver.forget(solver.all_of([pairs, solver.forget(one, cell), solver.forget(two, cell)]), chosen)
+        chosen = [*question.free_loop_vars(), *names[0][1:], *names[1][1:]]
+        meet = solver.forget(solver.all_of([pairs, one, two]), chosen + element)
+        run = solver.forget(solver.all_of([pairs, solver.forget(one, element), solver.forget(two, element)]), chosen)
         sure = solver.keep(meet.intersect(question.typical()), wanted).subtract(solver.keep(run.subtract(meet), wanted))
         if not sure.is_empty():
             return tuple(sorted(solver.example(sure, wanted)))

@@ -23,12 +23,12 @@ class _Event:
 
 
 def reads_old_contents(place: Place, block: Sequence[Stmt], buffer: Buffer) -> bool:
-    """Whether the block can read a cell that it has not yet written."""
+    """Whether the block can read an element that it has not yet written."""
     return _may_have_exposed_read(place, buffer, list(_events(block, buffer)))
 
 
 def reads_unwritten(program: Program, readers: Sequence[Stmt], among: set[Buffer] | None = None) -> Buffer | None:
-    """A buffer of which one of these statements may read a cell that nothing has written, if there is one.
+    """A buffer of which one of these statements may read an element that nothing has written, if there is one.
 
     The readers are the program's own nodes. The statements nested in them do not count.
     """
@@ -44,9 +44,9 @@ def reads_unwritten(program: Program, readers: Sequence[Stmt], among: set[Buffer
 
 
 def overwrites(place: Place, block: Sequence[Stmt], buffer: Buffer) -> bool:
-    """Whether the block is sure to store to every cell."""
-    counters = [Var(f"cell {axis}") for axis in range(len(buffer.shape))]
-    final_read = build.nest(counters, buffer.shape, [Store(buffer, tuple(counters), Load(buffer, tuple(counters)))])
+    """Whether the block is sure to store to every element."""
+    loop_vars = [Var(f"element {axis}") for axis in range(len(buffer.shape))]
+    final_read = build.nest(loop_vars, buffer.shape, [Store(buffer, tuple(loop_vars), Load(buffer, tuple(loop_vars)))])
     events = [event for event in _events(block, buffer) if event.writes] + list(_events(final_read, buffer))
     return not _may_have_exposed_read(place, buffer, events)
 
@@ -55,7 +55,7 @@ def _events(block: Sequence[Stmt], buffer: Buffer) -> Iterator[_Event]:
     """The buffer's reads and stores, in the order of the text."""
     open_branches: list[tuple[If, Path]] = []
     for stmt, path in [*statement_paths(block), (None, ())]:
-        # A cell that both arms of a branch store to is written after it, whatever the condition.
+        # An element that both arms of a branch store to is written after it, whatever the condition.
         while open_branches and not _is_inside(path, *open_branches[-1]):
             branch, outer = open_branches.pop()
             if not jumps((branch,)):
@@ -76,13 +76,13 @@ def _is_inside(path: Path, branch: If, outer: Path) -> bool:
 
 
 def _always_stored(block: Sequence[Stmt], buffer: Buffer) -> set[Indices]:
-    cells = set()
+    elements = set()
     for stmt in block:
         if isinstance(stmt, Store) and stmt.buffer == buffer and not touched(stmt.indices):
-            cells.add(stmt.indices)
+            elements.add(stmt.indices)
         elif isinstance(stmt, If):
-            cells |= _always_stored(stmt.then, buffer) & _always_stored(stmt.otherwise, buffer)
-    return cells
+            elements |= _always_stored(stmt.then, buffer) & _always_stored(stmt.otherwise, buffer)
+    return elements
 
 
 def _common_length(first: Path, second: Path) -> int:
@@ -91,7 +91,7 @@ def _common_length(first: Path, second: Path) -> int:
 
 
 def _plainly_covers(store: _Event, read: _Event) -> bool:
-    """The common case, settled without isl: the same cell was stored on the way to the read."""
+    """The common case, settled without isl: the same element was stored on the way to the read."""
     on_the_way = _common_length(store.path, read.path) == len(store.path)
     return on_the_way and store.indices == read.indices and not touched(read.indices)
 
@@ -107,7 +107,7 @@ def _has_exposed_read(question: Question, buffer: Buffer, events: list[_Event]) 
             continue
         reader = Instance(question, read.path, "read")
         reads = solver.all_of([question.context(), reader.domain(read.path), reader.touches(read.indices)])
-        exposed = solver.forget(reads, reader.unknowns).intersect(question.cell_within(buffer.shape))
+        exposed = solver.forget(reads, reader.unknowns).intersect(question.element_within(buffer.shape))
         for at, store in stores:
             if exposed.is_empty():
                 break
@@ -118,7 +118,7 @@ def _has_exposed_read(question: Question, buffer: Buffer, events: list[_Event]) 
 
 
 def _covered(question: Question, store: _Event, reader: Instance, read_path: Path, store_is_first: bool) -> Set:
-    """The reader's iterations and cells for which this store has surely run."""
+    """The reader's iterations and elements for which this store has surely run."""
     writer = Instance(question, store.path, "store")
     common = _common_length(store.path, read_path)
     constraints = [writer.touches(store.indices)]
@@ -132,7 +132,7 @@ def _covered(question: Question, store: _Event, reader: Instance, read_path: Pat
             pinned, writer.exact = depth + 1, True
     if pinned > common:
         return solver.any_of(())
-    same = [writer.counter(loop).eq_set(reader.counter(loop)) for loop in loops_on(store.path[:pinned])]
-    shared = [(writer.counter(loop), reader.counter(loop)) for loop in loops_on(store.path[pinned:common])]
+    same = [writer.loop_var(loop).eq_set(reader.loop_var(loop)) for loop in loops_on(store.path[:pinned])]
+    shared = [(writer.loop_var(loop), reader.loop_var(loop)) for loop in loops_on(store.path[pinned:common])]
     earlier = solver.precedes(shared, or_equal=store_is_first)
-    return solver.forget(solver.all_of([*constraints, *same, earlier]), [*writer.counters.values(), *writer.unknowns])
+    return solver.forget(solver.all_of([*constraints, *same, earlier]), [*writer.loop_vars.values(), *writer.unknowns])

@@ -11,14 +11,14 @@ SHUFFLED_STRIDE = 4  # up to this stride, an access is whole vectors and a shuff
 
 @dataclass(frozen=True)
 class Varying:
-    """The counter, and the loop's own scalars that depend on it. Everything else is the same in every iteration."""
+    """The loop variable, and the loop's own scalars that depend on it. All else is the same in every iteration."""
 
-    counter: Var
+    var: Var
     scalars: frozenset[Buffer]
 
     def affects(self, tree: Tree) -> bool:
         return any(
-            node == self.counter if isinstance(node, Var) else isinstance(node, Load) and node.buffer in self.scalars
+            node == self.var if isinstance(node, Var) else isinstance(node, Load) and node.buffer in self.scalars
             for node in walk(tree)
         )
 

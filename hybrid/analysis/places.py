@@ -119,13 +119,13 @@ def nested(path: Sequence[For | Guard], block: Sequence[Stmt]) -> Block:
 
 
 def tests_on(path: Path) -> list[Expr]:
-    """The tests of counters that hold at the end of a path."""
+    """The tests of loop variables that hold at the end of a path."""
     guards = (frame for frame in path if isinstance(frame, Guard) and frame.holds)
     return [test for g in guards if g.condition and is_arithmetic(g.condition) for test in conjuncts(g.condition)]
 
 
 def leaves(block: Block, path: Path = ()) -> Iterator[tuple[Stmt, Path]]:
-    """The statements that move whole: all but loops, allocations, and tests on counters that have loops in them."""
+    """The statements that move whole: all but loops, allocations, and index tests that have loops in them."""
     for stmt in block:
         if is_frame(stmt):
             for inner, frame in nested_blocks(stmt):

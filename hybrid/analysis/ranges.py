@@ -61,9 +61,9 @@ class Ranges:
         return self._unwrapped(expr) is None
 
     def overflows(self, expr: Expr) -> bool:
-        """Like `may_wrap` for any part, but trusting products of sizes and counters that have no large constant.
+        """Like `may_wrap` for any part, but trusting products of sizes and loop variables that have no large constant.
 
-        Those count cells or iterations, and a count past 2**63 could be neither allocated nor finished.
+        Those count elements or iterations, and a count past 2**63 could be neither allocated nor finished.
         """
         doubtful = [op for op in find(expr, Op) if op.dtype is INT64 and self.may_wrap(op)]
         if not doubtful:

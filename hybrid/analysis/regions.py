@@ -1,18 +1,24 @@
-"""Bound inference: the stretch of an axis that an index sweeps, in terms of the loops around a place."""
+"""Bound inference: the part of an axis that an index sweeps, in terms of the loops around a place.
 
-from collections.abc import Sequence
+`stretch_of` works on the form of the index, and also bounds the length. `limits` asks isl, and so sees guards too.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from hybrid.analysis.bounds import proves_less
-from hybrid.analysis.places import Place
+from hybrid.analysis import solver
+from hybrid.analysis.affine import Instance, Question
+from hybrid.analysis.bounds import greatest, least, proves_less
+from hybrid.analysis.places import Path, Place
 from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.ir import build, linear
 from hybrid.ir.linear import Linear
-from hybrid.ir.nodes import Check, Const, Expr, For, Op, Select, Var
-from hybrid.ir.traversal import is_arithmetic, variables
+from hybrid.ir.nodes import Buffer, Check, Const, Expr, For, Load, Op, Select, Var
+from hybrid.ir.traversal import find, is_arithmetic, variables
 
-_WIDEST_SLACK = 64  # cells between stretches that do not keep a fixed distance, as at a clamped edge
+_WIDEST_SLACK = 64  # elements between stretches that do not keep a fixed distance, as at a clamped edge
+Site = tuple[Expr, Path]  # an index, and the way to it from a place
 
 
 @dataclass(frozen=True)
@@ -110,7 +116,7 @@ class _Sweep:
     def _term(self, term: Expr) -> Stretch | None:
         match term:
             case Var():
-                return self._counter(self._loops[term])
+                return self._loop_var(self._loops[term])
             case Check(value):
                 return self.of(value)
             case Select(_, then, otherwise):
@@ -131,10 +137,63 @@ class _Sweep:
                     return Stretch(linear.mul(part.low, scale), linear.mul(part.high, scale), length)
         return None
 
-    def _counter(self, loop: For) -> Stretch | None:
+    def _loop_var(self, loop: For) -> Stretch | None:
         first, last = self.of(loop.start), self.of(linear.sub(loop.stop, 1))
         if first is None or last is None:
             return None
         trips = linear.add(linear.sub(last.high, first.low), 1)
         length = self._ranges.ceiling(trips)
         return None if length is None else Stretch(first.low, last.high, length)
+
+
+@dataclass(frozen=True)
+class Slab:
+    """The elements of a buffer that have given indices on some of its axes."""
+
+    whole: Buffer
+    fixed: Mapping[int, Expr]
+
+    @property
+    def shape(self) -> tuple[Expr, ...]:
+        return self.inside(self.whole.shape)
+
+    def inside(self, indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        """The slab's indices for an element of the buffer."""
+        return tuple(index for axis, index in enumerate(indices) if axis not in self.fixed)
+
+    def outside(self, indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        """The buffer's indices for an element of the slab."""
+        rest = iter(indices)
+        return tuple(self.fixed[axis] if axis in self.fixed else next(rest) for axis in range(len(self.whole.shape)))
+
+    def load(self, indices: tuple[Expr, ...]) -> Load:
+        return Load(self.whole, self.outside(indices))
+
+
+def limits(place: Place, sites: Sequence[Site]) -> tuple[list[Expr], list[Expr]]:
+    """Starts and stops, of which any pair makes a range that holds every value of the indices. There may be none."""
+    question = Question(place)
+    target = question.name("limited")
+
+    def values(index: Expr, path: Path) -> solver.Set:
+        instance = Instance(question, path, "site")
+        reached = instance.domain(path).intersect(solver.parameter(target).eq_set(instance.value(index)))
+        return solver.forget(reached.intersect(question.context()), [*instance.loop_vars.values(), *instance.unknowns])
+
+    hull = solver.decide(lambda: solver.hull(solver.any_of(values(*site) for site in sites)), unknown=None)
+    starts: list[Expr] = []
+    stops: list[Expr] = []
+    known = {question.name(var): var for var in place.ranges.intervals}
+    for factors, constant in hull or ():
+        own = factors.pop(target, 0)
+        if own and factors.keys() <= known.keys() and abs(constant) < 2**62:
+            rest = Linear({known[name]: factor for name, factor in factors.items()}, constant)
+            limit = linear.ceil_div(linear.sub(0, rest.expr()) if own > 0 else linear.add(rest.expr(), 1), abs(own))
+            if not any(map(place.ranges.may_wrap, find(limit, Op))):
+                (starts if own > 0 else stops).append(limit)
+    return starts, stops
+
+
+def tightest_range(place: Place, sites: Sequence[Site]) -> tuple[Expr, Expr] | None:
+    starts, stops = limits(place, sites)
+    return (greatest(place, *starts), least(place, *stops)) if starts and stops else None

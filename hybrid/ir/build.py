@@ -63,10 +63,10 @@ def passes(check: Check) -> Expr:
     return op("and", op("le", low, check.value), op("lt", check.value, high))
 
 
-def nest(counters: Sequence[Var], extents: Sequence[Expr], body: Sequence[Stmt], span: Span | None = None) -> Block:
+def nest(loop_vars: Sequence[Var], extents: Sequence[Expr], body: Sequence[Stmt], span: Span | None = None) -> Block:
     block = tuple(body)
-    for counter, extent in reversed(list(zip(counters, extents, strict=True))):
-        block = (For(counter, ZERO, extent, block, span=span),)
+    for loop_var, extent in reversed(list(zip(loop_vars, extents, strict=True))):
+        block = (For(loop_var, ZERO, extent, block, span=span),)
     return block
 
 
@@ -80,5 +80,5 @@ def counters_for(buffer: Buffer, names: Names) -> tuple[Var, ...]:
 
 
 def fill(buffer: Buffer, value: Expr, names: Names, span: Span | None = None) -> Block:
-    counters = counters_for(buffer, names)
-    return nest(counters, buffer.shape, [Store(buffer, counters, value, span=span)], span)
+    loop_vars = counters_for(buffer, names)
+    return nest(loop_vars, buffer.shape, [Store(buffer, loop_vars, value, span=span)], span)

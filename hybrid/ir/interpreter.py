@@ -1,7 +1,7 @@
 """Runs the IR as written, one iteration at a time: the oracle for every pass, rewrite and back end.
 
-It trusts nothing that compiled code relies on: an unchecked index that is out of range, a read of a cell that was
-never written, and an output cell that is left unwritten are all reported as bugs.
+It trusts nothing that compiled code relies on: an unchecked index that is out of range, a read of an element that was
+never written, and an output element that is left unwritten are all reported as bugs.
 """
 
 import ctypes
@@ -41,7 +41,7 @@ def call_function(call: ir.Call, values: Sequence[Any], functions: Functions) ->
         else:
             results.append((value, arg.dtype))
     returned = function(*given)
-    for cell, dtype in results:
+    for element, dtype in results:
         number = returned.item() if isinstance(returned, np.generic) else returned
         if not isinstance(number, Number):
             problem = f"`{call.function}` returned {returned!r}, where the kernel uses a number"
@@ -50,7 +50,7 @@ def call_function(call: ir.Call, values: Sequence[Any], functions: Functions) ->
             raise OverflowError(
                 describe(f"`{call.function}` returned {number}, which does not fit in {dtype}", call.span, "")
             )
-        cell[...] = dtype.convert(number)
+        element[...] = dtype.convert(number)
 
 
 def evaluate(expr: ir.Expr, values: Mapping[str, Number]) -> Any:
@@ -90,13 +90,13 @@ class _Interpreter:
                     self.arrays[buffer.name] = np.zeros(shape, buffer.dtype.numpy)
                     self.defined[buffer.name] = np.zeros(shape, bool)
                 case ir.Store(buffer, _, value) | ir.Update(buffer, _, value):
-                    result, cell = self.value(value), self._cell(stmt)
+                    result, element = self.value(value), self._element(stmt)
                     if isinstance(stmt, ir.Update):
-                        result = OPERATORS[stmt.op].evaluate(self._read(stmt, cell), result)
-                    self.arrays[buffer.name][cell], self.defined[buffer.name][cell] = result, True
+                        result = OPERATORS[stmt.op].evaluate(self._read(stmt, element), result)
+                    self.arrays[buffer.name][element], self.defined[buffer.name][element] = result, True
                 case ir.For(var, start, stop, body):
-                    for counter in range(self.value(start), self.value(stop)):
-                        self.values[var.name] = counter
+                    for loop_var in range(self.value(start), self.value(stop)):
+                        self.values[var.name] = loop_var
                         if isinstance(self.run(body), ir.Break):
                             break
                 case ir.While(condition, body):
@@ -123,7 +123,7 @@ class _Interpreter:
             case ir.Var(name, dtype):
                 return dtype.numpy.type(self.values[name])
             case ir.Load():
-                return self._read(expr, self._cell(expr))
+                return self._read(expr, self._element(expr))
             case ir.Op(name, args):
                 return OPERATORS[name].evaluate(*map(self.value, args))
             case ir.Cast(value, dtype):
@@ -155,13 +155,13 @@ class _Interpreter:
         view.flags.writeable &= window.writable
         return view
 
-    def _cell(self, access: Access) -> tuple[int, ...]:
-        cell = tuple(int(self.value(index)) for index in access.indices)
-        if not all(0 <= at < extent for at, extent in zip(cell, self.arrays[access.buffer.name].shape, strict=True)):
-            raise InternalError(f"the unchecked index {cell} is out of range in `{show(access)}`", access.span)
-        return cell
+    def _element(self, access: Access) -> tuple[int, ...]:
+        element = tuple(int(self.value(index)) for index in access.indices)
+        if not all(0 <= at < extent for at, extent in zip(element, self.arrays[access.buffer.name].shape, strict=True)):
+            raise InternalError(f"the unchecked index {element} is out of range in `{show(access)}`", access.span)
+        return element
 
-    def _read(self, access: Access, cell: tuple[int, ...]) -> Any:
-        if not self.defined[access.buffer.name][cell]:
-            raise InternalError(f"`{show(access)}` reads the unwritten cell {cell}", access.span)
-        return self.arrays[access.buffer.name][cell]
+    def _read(self, access: Access, element: tuple[int, ...]) -> Any:
+        if not self.defined[access.buffer.name][element]:
+            raise InternalError(f"`{show(access)}` reads the unwritten element {element}", access.span)
+        return self.arrays[access.buffer.name][element]

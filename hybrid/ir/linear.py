@@ -134,7 +134,7 @@ def strides(buffer: Buffer) -> tuple[Expr, ...]:
 
 
 def offset(buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
-    """Where a cell lies, in elements from the buffer's first."""
+    """Where an element lies, in elements from the buffer's first."""
     axes = list(zip(indices, buffer.shape, strides(buffer), strict=True))
     # `x[f // n, f % n]` steps through memory as `f` does. For a constant `n`, `add` sees that by itself.
     for axis in range(1, len(axes)) if buffer.strides is None else ():
@@ -160,3 +160,8 @@ def slope(expr: Expr, var: Var) -> Expr | None:
                 return None
             parts.append(mul(mul(inner, fixed), factor))
     return add(*parts)
+
+
+def extreme(name: str, values: Iterable[Expr]) -> Expr:
+    """Their min or max, with each part once."""
+    return reduce(partial(build.op, name), dict.fromkeys(part for each in values for part in arguments(name, each)))

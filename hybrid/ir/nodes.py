@@ -60,7 +60,7 @@ class Const(Node):
 
 @dataclass(frozen=True)
 class Var(Node):
-    """A value that is never assigned: a loop's counter, a size or a scalar argument."""
+    """A value that is never assigned: a loop's variable, a size or a scalar argument."""
 
     name: str
     dtype: DType = INT64
@@ -119,10 +119,10 @@ class Check(Node):
 
 @dataclass(frozen=True)
 class Window(Node):
-    """A box of cells that a Call may read and write. It starts at `indices`, and `shape` spans the last axes.
+    """A box of elements that a Call may read and write. It starts at `indices`, and `shape` spans the last axes.
 
     Its buffer is in memory, never a scalar variable. The callee gets it as an array, as an address, or, where it is
-    "result", not at all: then its one cell receives what the callee returns.
+    "result", not at all: then its one element receives what the callee returns.
     """
 
     buffer: Buffer
@@ -164,13 +164,13 @@ class Store(Node):
 
 @dataclass(frozen=True)
 class Update(Node):
-    """`cell = op(cell, value)` for a reducing operator. Updates of a cell by the same operator may be reordered."""
+    """`element = op(element, value)` for a reducing operator. Updates by one operator may be reordered."""
 
     buffer: Buffer
     indices: tuple[Expr, ...]
     value: Expr
     op: str
-    atomic: bool = False  # other threads of a GPU may update the cell at the same time
+    atomic: bool = False  # other threads of a GPU may update the element at the same time
 
 
 class LoopKind(Enum):
@@ -187,7 +187,7 @@ class LoopKind(Enum):
 
 
 GPU_KINDS = (LoopKind.BLOCK, LoopKind.THREAD, LoopKind.MATRIX)  # they say who does the work, even of one iteration
-# The user's counter is `first + step * counter`, for these two numbers. None where they are not constants.
+# The user's loop variable is `first + step * var`, for these two numbers. None where they are not constants.
 Numbering = tuple[int, int] | None
 
 
@@ -204,7 +204,7 @@ class For(Node):
     hint: str = ""  # what the user asked for in place of `range`
     thread: str = ""  # the GPU axis that the user bound it to, such as "threadIdx.x"
     fixed: bool = False  # it is part of a nest that the user scheduled: a planner keeps its order and obeys its hint
-    ahead: tuple[tuple[str, int], ...] = ()  # buffers whose vectors also fetch the lines this many cells further on
+    ahead: tuple[tuple[str, int], ...] = ()  # buffers whose vectors also fetch the lines this many elements further on
     numbering: Numbering = field(default=(0, 1), compare=False, repr=False)  # for messages; rewrites do not update it
 
     @property

@@ -23,9 +23,9 @@ def _expr(expr: ir.Expr, above: int = 0) -> str:
         case ir.Var(name):
             return name
         case ir.Load(buffer, indices):
-            return _cell(buffer, indices)
+            return _element(buffer, indices)
         case ir.Window(buffer, indices, shape, passed_as):
-            return f"{passed_as}({_cell(buffer, indices)}, shape=[{_list(shape)}])"
+            return f"{passed_as}({_element(buffer, indices)}, shape=[{_list(shape)}])"
         case ir.Text(text):
             return repr(text)
         case ir.Cast(value, dtype):
@@ -48,7 +48,7 @@ def _list(exprs: Sequence[ir.Expr]) -> str:
     return ", ".join(map(_expr, exprs))
 
 
-def _cell(buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> str:
+def _element(buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> str:
     return f"{buffer.name}[{_list(indices)}]" if indices else buffer.name
 
 
@@ -70,10 +70,10 @@ def _stmt(stmt: ir.Stmt) -> Iterator[str]:
         case ir.Allocate(buffer):
             yield _declaration(buffer)
         case ir.Store(buffer, indices, value):
-            yield f"{_cell(buffer, indices)} = {_expr(value)}"
+            yield f"{_element(buffer, indices)} = {_expr(value)}"
         case ir.Update(buffer, indices, value, op):
             prefix = "atomic " if stmt.atomic else ""
-            yield f"{prefix}{_cell(buffer, indices)} {OPERATORS[op].symbol or op}= {_expr(value)}"
+            yield f"{prefix}{_element(buffer, indices)} {OPERATORS[op].symbol or op}= {_expr(value)}"
         case ir.For(var, start, stop, body, kind, width):
             form = "range" if kind is ir.LoopKind.SERIAL else f"{kind.value}[{width}]"
             bounds = _list([stop] if start == ir.Const(0) else [start, stop])

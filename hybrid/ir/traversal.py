@@ -137,6 +137,16 @@ def allocated(block: Sequence[Stmt]) -> set[Buffer]:
     return {stmt.buffer for stmt in statements(block) if isinstance(stmt, Allocate)}
 
 
+def results_of(block: Sequence[Stmt]) -> list[Buffer]:
+    """The buffers that it writes and that outlive it, in the order of their names."""
+    return sorted(written(block) - allocated(block), key=lambda buffer: buffer.name)
+
+
+def unstable(block: Sequence[Stmt]) -> set[Buffer]:
+    """The buffers that cannot be read ahead of it: those that it writes, or allocates."""
+    return written(block) | allocated(block)
+
+
 def own_tensors(block: Sequence[Stmt]) -> list[Buffer]:
     """The tensors that the block itself allocates, and not a statement nested in it."""
     return [stmt.buffer for stmt in block if isinstance(stmt, Allocate) and stmt.buffer.shape]
@@ -271,7 +281,7 @@ class Names:
 def clone(block: Sequence[Stmt], names: Names) -> Block:
     """A copy whose loops and buffers have fresh names, so that it can stand beside the original."""
     declared = [stmt for stmt in statements(block) if isinstance(stmt, For | Allocate)]
-    counters = {stmt.var: Var(names.fresh(stmt.name)) for stmt in declared if isinstance(stmt, For)}
+    loop_vars = {stmt.var: Var(names.fresh(stmt.name)) for stmt in declared if isinstance(stmt, For)}
     buffers = {
         stmt.buffer: replace(stmt.buffer, name=names.fresh(stmt.buffer.name))
         for stmt in declared
@@ -280,9 +290,9 @@ def clone(block: Sequence[Stmt], names: Names) -> Block:
 
     def rename(node: Expr | Stmt) -> Expr | Stmt:
         if isinstance(node, Var):
-            return counters.get(node, node)
+            return loop_vars.get(node, node)
         if isinstance(node, For):
-            return replace(node, var=counters[node.var])
+            return replace(node, var=loop_vars[node.var])
         if isinstance(node, Access | Allocate) and node.buffer in buffers:
             return replace(node, buffer=buffers[node.buffer])
         return node

@@ -15,7 +15,7 @@ def arrange(schedule: Schedule) -> None:
 
 
 def arrange_within(schedule: Schedule, row: str) -> None:
-    """For a loop whose iterations will be taken in blocks. What is private to one then varies with its counter, and
+    """For a loop whose iterations will be taken in blocks. What is private to one then varies with the loop, and
     may grow to hold a value for each term.
     """
     _arrange(schedule, lambda: (schedule.loop(row),), row)
@@ -49,14 +49,14 @@ def _misplaced_reductions(block: ir.Block, row: str | None) -> list[tuple[str, .
 
 def _move_reduction_inward(schedule: Schedule, nest: tuple[str, ...], may_expand: bool) -> None:
     names = list(nest)
-    if is_triangular := any(_follows_counter(schedule.loop(name), names) for name in names):
+    if is_triangular := any(_follows_loop_var(schedule.loop(name), names) for name in names):
         schedule.apply(Rectify(names[0]))
     private = allocated(schedule.loop(names[0]).body)
     for depth in reversed(range(len(names) - 1)):
         pieces = schedule.distribute(names[depth], around_loops)
         names[depth] = schedule.holding(pieces, names[depth + 1])
     if not (may_expand or private <= allocated(schedule.program.body)):
-        give_up("a temporary would need a cell for every iteration")
+        give_up("a temporary would need an element for every iteration")
     loops = [schedule.loop(name) for name in names]
     free = variables([index for update in find(loops[-1], ir.Update) for index in update.indices])
     order = [loop.name for loop in sorted(loops, key=lambda loop: loop.var not in free)]
@@ -65,5 +65,5 @@ def _move_reduction_inward(schedule: Schedule, nest: tuple[str, ...], may_expand
         schedule.apply(Tighten(order[0]))
 
 
-def _follows_counter(loop: ir.For, names: list[str]) -> bool:
+def _follows_loop_var(loop: ir.For, names: list[str]) -> bool:
     return any(var.name in names for var in variables((loop.start, loop.stop)))

@@ -62,9 +62,9 @@ class Costs:
     def bytes(self, buffer: ir.Buffer) -> int:
         return buffer.dtype.size * math.prod(map(self.typical, buffer.shape))
 
-    def stride(self, access: Access, counter: ir.Var) -> int | None:
+    def stride(self, access: Access, loop_var: ir.Var) -> int | None:
         """In elements. None if the steps are irregular."""
-        slope = _slope(access.buffer, access.indices, counter)
+        slope = _slope(access.buffer, access.indices, loop_var)
         return None if slope is None else self.typical(slope)
 
     def memory_accesses(self, block: Sequence[ir.Stmt]) -> list[Access]:
@@ -73,7 +73,7 @@ class Costs:
         return [node for node in everything if isinstance(node, Access) and not in_register(program, node.buffer)]
 
     def _unmoved(self, loop: ir.For) -> list[Access]:
-        """The loads and updates of an innermost loop whose cells can stay in registers throughout."""
+        """The loads and updates of an innermost loop whose elements can stay in registers throughout."""
         accesses = self.memory_accesses(loop.body)
         unmoved = [each for each in accesses if loop.var not in variables(each.indices) and not touched(each.indices)]
         stays = all(
@@ -88,7 +88,7 @@ class Costs:
         return max(2, self.target.vector_bytes // max(sizes, default=4))
 
     def vectorisable(self, loop: ir.For) -> bool:
-        """Whether the loop could be the vector axis, once the cells that it accumulates into are in registers."""
+        """Whether the loop could be the vector axis, once the elements that it accumulates into are in registers."""
         if control_obstacle(loop, LoopKind.VECTOR) or self.trips(loop) < 2:
             return False
         still = {u.buffer for u in find(loop, ir.Update) if not varying_in(loop).affects(u.indices)}
@@ -165,11 +165,7 @@ class Costs:
 
     def _access(self, node: Access, varying: Varying | None, lanes: int) -> float:
         stride = (
-            0
-            if varying is None
-            else None
-            if varying.affects_by_data(node.indices)
-            else self.stride(node, varying.counter)
+            0 if varying is None else None if varying.affects_by_data(node.indices) else self.stride(node, varying.var)
         )
         cycles = 2 * sum(self.own(index, varying, lanes) for index in node.indices) if stride is None else 0
         if isinstance(node, ir.Load):
@@ -201,12 +197,12 @@ class Costs:
 
 
 @lru_cache(maxsize=4096)
-def _slope(buffer: ir.Buffer, indices: tuple[ir.Expr, ...], counter: ir.Var) -> ir.Expr | None:
-    return linear.slope(linear.offset(buffer, indices), counter)
+def _slope(buffer: ir.Buffer, indices: tuple[ir.Expr, ...], loop_var: ir.Var) -> ir.Expr | None:
+    return linear.slope(linear.offset(buffer, indices), loop_var)
 
 
 def _data(node: ir.Expr | ir.Stmt) -> Iterator[ir.Expr]:
-    """The values that a node computes with, leaving out indices, conditions on counters, and scalar arguments."""
+    """The values that a node computes with, leaving out indices, conditions on loop variables, and scalar arguments."""
     if isinstance(node, ir.For):
         return
     for operand in value_operands(node):
@@ -216,8 +212,8 @@ def _data(node: ir.Expr | ir.Stmt) -> Iterator[ir.Expr]:
             yield from _data(operand)
 
 
-def is_reread(cell: ir.Load, rows: ir.For, cells: list[ir.Load]) -> bool:
-    """Whether what this is in the next row is one of the cells in this row."""
-    following = linear.offset(cell.buffer, substitute(cell.indices, {rows.var: linear.add(rows.var, 1)}))
-    offsets = (linear.offset(other.buffer, other.indices) for other in cells if other.buffer == cell.buffer)
+def is_reread(element: ir.Load, rows: ir.For, elements: list[ir.Load]) -> bool:
+    """Whether what this is in the next row is one of the elements in this row."""
+    following = linear.offset(element.buffer, substitute(element.indices, {rows.var: linear.add(rows.var, 1)}))
+    offsets = (linear.offset(other.buffer, other.indices) for other in elements if other.buffer == element.buffer)
     return any(linear.sub(offset, following) == ir.Const(0) for offset in offsets)

@@ -10,12 +10,24 @@ from typing import NoReturn
 from hybrid.analysis.dependence import Dependence, carried
 from hybrid.analysis.places import Path, Place, band, loops_on, statement_paths
 from hybrid.errors import ScheduleError
+from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import Allocate, Block, Buffer, Expr, For, LoopKind, Program, Stmt, Update, in_register
-from hybrid.ir.traversal import Names, allocated, blocks, find, loops_in, statements, touched, variables
+from hybrid.ir.traversal import (
+    Names,
+    allocated,
+    blocks,
+    find,
+    loops_in,
+    statements,
+    touched,
+    variables,
+)
 from hybrid.planning.choices import Choices
 from hybrid.planning.targets import Answers
 from hybrid.transforms.rewrites import By, Cut, Expand, Fission, Move, Reorder, SetKind, Split, Stage, Step, Tail
 from hybrid.transforms.rewrites.kinds import obstacle
+
+PlanNest = Callable[[str, bool], None]  # plans the named nest, and is told whether it may use threads
 
 
 class Schedule:
@@ -181,14 +193,18 @@ class Schedule:
         body = self.loop(name).body
         return [position for position, stmt in enumerate(body) if not isinstance(stmt, Allocate)][count - 1] + 1
 
-    def hold_cells(self, name: str) -> None:
-        """Keep each cell that the loop accumulates into in a register, if it is the same cell throughout."""
+    def replace_scalars_in(self, block: Block) -> None:
+        for loop in loops_in(block):
+            self.replace_scalars(loop.name)
+
+    def replace_scalars(self, name: str) -> None:
+        """Keep each element that the loop accumulates into in a register, if it is the same element throughout."""
         loop = self.loop(name)
         moving, private = {inner.var for inner in loops_in((loop,))}, allocated(loop.body)
         updates = [update for update in find(loop, Update) if update.buffer not in private]
         for buffer, indices in {(update.buffer, update.indices): None for update in updates}:
             if not in_register(self.program, buffer) and not variables(indices) & moving:
-                self.tries(Stage(name, buffer.name, self.fresh(f"{buffer.name}_cell")))
+                self.tries(Stage(name, buffer.name, self.fresh(f"{buffer.name}_scalar")))
 
 
 def _borders(name: str, *neighbours: Stmt) -> bool:
@@ -215,3 +231,8 @@ def has_loops(stmt: Stmt) -> bool:
 
 def around_loops(before: Stmt, after: Stmt) -> bool:
     return has_loops(before) or has_loops(after)
+
+
+def is_scheduled(stmt: ir.Stmt) -> bool:
+    """Whether the user chose the order of some of its loops."""
+    return any(loop.fixed for loop in loops_in((stmt,)))

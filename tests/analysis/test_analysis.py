@@ -76,13 +76,13 @@ def statement(draw, counters, opaque, depth=1):
         arms = [tuple(statement(draw, counters, opaque, 0) for _ in range(n)) for n in (1, draw.randint(0, 1))]
         return ir.If(condition, *arms)
     index = UNKNOWN if opaque and draw.random() < 0.1 else affine(draw, counters, 1)
-    cell = (op("mod", index, Const(CELLS)),)
-    read, store = ir.Store(SINK, (), ir.Load(T, cell)), ir.Store(T, cell, ONE)
-    return draw.choice([read, store, store, ir.Update(T, cell, ONE, "add")])
+    element = (op("mod", index, Const(CELLS)),)
+    read, store = ir.Store(SINK, (), ir.Load(T, element)), ir.Store(T, element, ONE)
+    return draw.choice([read, store, store, ir.Update(T, element, ONE, "add")])
 
 
 def trace(block, values, data):
-    """Yields (role, cell, counters) for each access of `t`, and gives the jump that left the block."""
+    """Yields (role, element, counters) for each access of `t`, and gives the jump that left the block."""
 
     def value(expr):
         return evaluate(transform(expr, lambda node: Const(data) if node == UNKNOWN else node), values)
@@ -108,8 +108,8 @@ def trace(block, values, data):
 def worst_conflict(first, second, matters):
     """2 if some pair must keep its order, 1 if only sums conflict, and otherwise 0."""
     worst = 0
-    for (role, cell, at), (other_role, other_cell, other_at) in product(first, second):
-        if cell == other_cell and {role, other_role} != {"read"} and matters(at, other_at):
+    for (role, element, at), (other_role, other_element, other_at) in product(first, second):
+        if element == other_element and {role, other_role} != {"read"} and matters(at, other_at):
             worst = max(worst, 1 if role == other_role == "add" else 2)
     return worst
 
@@ -198,9 +198,9 @@ def test_liveness(opaque):
         exposed, complete = False, True
         for data in range(4) if opaque else [0]:
             stored = set()
-            for role, cell, _ in trace(block, {}, data):
-                exposed |= role != "store" and cell not in stored
-                stored |= {cell} if role == "store" else set()
+            for role, element, _ in trace(block, {}, data):
+                exposed |= role != "store" and element not in stored
+                stored |= {element} if role == "store" else set()
             complete &= len(stored) == CELLS
         reads, fills = reads_old_contents(TOP, block, T), overwrites(TOP, block, T)
         assert (reads >= exposed and fills <= complete) if opaque else (reads, fills) == (exposed, complete), seed

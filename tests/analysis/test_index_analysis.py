@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from hybrid.analysis.decoding import decoded_counters
+from hybrid.analysis.delinearisation import delinearised_vars
 from hybrid.analysis.places import Place
 from hybrid.analysis.regions import capped, hull, stretch_of
 from hybrid.ir import nodes as ir
@@ -89,14 +89,14 @@ def test_a_decoded_counter_follows_from_the_cell(seed):
     rng, found = random.Random(seed), 0
     for _ in range(60):
         loops, whole, by = nest(rng), index(rng, 2), rng.choice((3, N))
-        cell = rng.choice([(whole,), (whole, index(rng, 1)), (op("floordiv", whole, by), op("mod", whole, by))])
-        load = ir.Load(ir.Buffer("x", INT64, (N,) * len(cell)), cell)
-        for counter in decoded_counters(PLACE, loops, [(load, ())]):
+        element = rng.choice([(whole,), (whole, index(rng, 1)), (op("floordiv", whole, by), op("mod", whole, by))])
+        load = ir.Load(ir.Buffer("x", INT64, (N,) * len(element)), element)
+        for counter in delinearised_vars(PLACE, loops, [(load, ())]):
             found += 1
             for sizes in SIZES:
                 seen = {}
                 for point in points(loops, sizes):
-                    at = tuple(evaluate(each, point) for each in cell)
+                    at = tuple(evaluate(each, point) for each in element)
                     assert seen.setdefault(at, point[counter.name]) == point[counter.name], show(load)
     assert found >= 15
 
@@ -113,4 +113,4 @@ def test_a_flat_index_is_decoded_only_if_its_rows_do_not_overlap():
     load = ir.Load(ir.Buffer("x", INT64, (N,)), (op("add", op("mul", i, N), j),))
     for stop, decoded in ((N, {i, j}), (M, set()), (op("add", N, 1), set())):
         loops = [ir.For(i, ir.Const(0), M, ()), ir.For(j, ir.Const(0), stop, ())]
-        assert decoded_counters(PLACE, loops, [(load, ())]) == decoded
+        assert delinearised_vars(PLACE, loops, [(load, ())]) == decoded

@@ -59,7 +59,7 @@ def test_notes_stand_beside_the_lines_of_a_kernel_and_its_helper():
     assert isinstance(report, str) and report.startswith("centred(x: float32[2000, 500], rows: int32[2000])")
     assert notes(report, "for i in").startswith("threads")
     assert re.match(r"vectors of \d+, partial results|serial: .* accumulate into total", notes(report, "for k in"))
-    assert re.match(r"serial: iterations .* same cell of y\n.*hint was dropped", notes(report, "for j in"))
+    assert re.match(r"serial: iterations .* same element of y\n.*hint was dropped", notes(report, "for j in"))
     assert notes(report, "for _ in").startswith("no loop is left")
     assert notes(report, "total += x") == "`x[i, k]` is checked as it runs, and may raise IndexError"
     assert " in parallel[" in report.ir

@@ -282,7 +282,7 @@ def test_a_hybrid_function_is_scheduled_by_its_dependences():
     assert "squares: int32[9, 8]" in lowered_text(s, [x, y])
     assert_array_equal(run([x, y], data, schedule=s), (data * data).cumsum(0))
     s[y].parallel(i)
-    with pytest.raises(hybrid.ScheduleError, match=r"parallelise `i`.*write and use the same cell"):
+    with pytest.raises(hybrid.ScheduleError, match=r"parallelise `i`.*write and use the same element"):
         hybrid.lower(s, [x, y])
 
 
@@ -324,7 +324,7 @@ def inside_an_inlined_stage(s, a, scaled, c, d):
         (lambda s, a, scaled, c, d: s[c].fuse(c.op.axis[0], *c.op.reduce_axis), "fuse `k` of `c`: it does not come"),
         (lambda s, a, scaled, c, d: s[c].parallel(s[c].fuse(*s[c].leaf_iter_vars)), "`i.j.fused.k.fused`"),
         (lambda s, a, scaled, c, d: s[c].reorder(c.op.axis[0], c.op.axis[0]), "`i` of `c`: it is named twice"),
-        (lambda s, a, scaled, c, d: s[c].parallel(*c.op.reduce_axis), "(?s)`k` of `c`.*same cell.*rfactor"),
+        (lambda s, a, scaled, c, d: s[c].parallel(*c.op.reduce_axis), "(?s)`k` of `c`.*same element.*rfactor"),
         (lambda s, a, scaled, c, d: s[c].vectorize(*c.op.reduce_axis), "vectorise `k`"),
         (lambda s, a, scaled, c, d: s[c].bind(*c.op.axis), "not a thread axis"),
         (lambda s, a, scaled, c, d: s[c].compute_inline(), "inline `c`: it is a reduction"),
@@ -358,7 +358,7 @@ def test_an_argument_that_is_attached_is_whole_and_free_of_races():
     data = sample(15, 39, dtype="int32")
     assert_array_equal(run([x, across, y], data, schedule=s)[0], data[:, :-2] + data[:, 1:-1] + data[:, 2:])
     s[y].parallel(y.op.axis[0])
-    with pytest.raises(hybrid.ScheduleError, match="same cell of across"):
+    with pytest.raises(hybrid.ScheduleError, match="same element of across"):
         hybrid.lower(s, [x, across, y])
     corner = te.compute((2,), lambda i: across[i, i])
     s = te.create_schedule(corner.op)

@@ -322,7 +322,6 @@ PROPOSERS = {
     ),
     # Where values are kept
     r.Expand: Proposer(expand, (programs.tiles, programs.rows, programs.kernels)),
-    r.Lift: Proposer(lambda s: r.Lift(s.name, s.private().name), (programs.tiles, programs.sums, programs.kernels)),
     r.Shrink: Proposer(shrink, (programs.temporaries,), after=(r.Fuse,)),
     r.Relayout: Proposer(relayout, (programs.tiles,), after=(r.Pack,)),
     r.Pack: Proposer(pack),

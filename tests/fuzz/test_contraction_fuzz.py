@@ -68,14 +68,14 @@ SMALL = ("int8", "int8", "uint8", "uint8", "int16", "uint16")
 def contraction(draw, is_integer, sizes=((7, 9, 12), (8, 11, 13), (4, 6, 8, 15))):
     """Its source and its inputs. Floats are whole numbers or special, so every order of summing gives the same."""
     dtype = draw.choice(["int32", "int32", "int64"] if is_integer else ["float32", "float64"])
-    cell, row, loops = draw.choice(["c[i, j]", "s", "s"]), "i", [f"for k in range({draw.choice(TERMS)}):"]
+    element, row, loops = draw.choice(["c[i, j]", "s", "s"]), "i", [f"for k in range({draw.choice(TERMS)}):"]
     if draw.random() < 0.4:
         row, test = draw.choice(WINDOWS)
         window = ["for r in range(3):", f"if {test}:"]
         loops = draw.choice([loops + window, window + loops])
     term = draw.choice(INTEGER_FOLDS if is_integer else FLOAT_FOLDS)
-    work = nested([*loops, term.format(s=cell, a=f"a[{row}, k]", b=draw.choice(["b[k, j]", "bt[j, k]"]))])
-    if cell == "s":
+    work = nested([*loops, term.format(s=element, a=f"a[{row}, k]", b=draw.choice(["b[k, j]", "bt[j, k]"]))])
+    if element == "s":
         work = ["s = c[i, j] + 1", *work, "c[i, j] = s", *draw.choice([[], [], ["e[j, i] = s"]])]
     if draw.random() < 0.25:
         work = [f"if {draw.choice(RESULT_TESTS)}:", *indented(work)]

@@ -30,12 +30,12 @@ def stage(choices, target, sources):
         odd = (f"{SIDE - 1} - {name}", f"max({name} - 1, 0)", f"{name} // 2", "0", f"({name} + 1) % {SIDE}")
         return choices.choice(odd) if choices.random() < 0.12 else near
 
-    def cell(name):
+    def element(name):
         first, second = index("i"), index("j")
         return f"{name}[{second}, {first}]" if choices.random() < 0.12 else f"{name}[{first}, {second}]"
 
     def value():
-        terms = [cell(choices.choice(sources[-2:] if choices.random() < 0.7 else sources)) for _ in range(3)]
+        terms = [element(choices.choice(sources[-2:] if choices.random() < 0.7 else sources)) for _ in range(3)]
         return choices.choice(("{0} * 3", "{0} + {1}", "({0} - {1}) // 3 + {2}", "{0} if {1} > 0 else {2}")).format(
             *terms
         )
@@ -45,14 +45,14 @@ def stage(choices, target, sources):
         for name in choices.choice(("ij", "ij", "ij", "ji"))
     )
     bodies = [
-        *[[f"{cell(target)} = {value()}"]] * 4,
+        *[[f"{element(target)} = {value()}"]] * 4,
         [f"{target}[i, j] = {value()}"],
         [f"{target}[i, j] += {value()}"],
         [f"{target}[i, 0] += {value()}"],
         [f"v = {value()}", f"{target}[i, j] = v * v + v"],
-        [f"if {cell(sources[-1])} > 0:", f" {target}[i, j] = {value()}"],
+        [f"if {element(sources[-1])} > 0:", f" {target}[i, j] = {value()}"],
         [f"for k in range({SIDE}):", f" {target}[i, j] += {choices.choice(sources)}[i, k] * {sources[-1]}[k, j]"],
-        [f"{target}[i, j] = {sources[-1]}[abs({cell('x')}) + {choices.choice((0, 0, 0, 3))}, j]"],
+        [f"{target}[i, j] = {sources[-1]}[abs({element('x')}) + {choices.choice((0, 0, 0, 3))}, j]"],
     ]
     return [outer, f" {inner}", *(f"  {line}" for line in choices.choice(bodies))]
 

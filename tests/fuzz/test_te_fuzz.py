@@ -1,6 +1,6 @@
 """Random schedules of random tensor expressions: each is refused, or gives the plain-Python answer.
 
-The interpreter runs every lowered program, and also finds unchecked indices and unwritten cells. Some are compiled.
+The interpreter runs every lowered program, and also finds unchecked indices and unwritten elements. Some are compiled.
 """
 
 import os

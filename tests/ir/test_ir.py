@@ -166,7 +166,7 @@ def test_the_verifier_refuses(rule):
     ("body", "error", "message"),
     [
         (loop(store(HALF, i), stop=const(3)), InternalError, "never written"),
-        (loop(store(ir.Load(Y, (i,)), i)), InternalError, "reads the unwritten cell"),
+        (loop(store(ir.Load(Y, (i,)), i)), InternalError, "reads the unwritten element"),
         (store(HALF, const(-1)), InternalError, "unchecked index"),
         (loop(store(HALF, CHECKED), stop=const(5)), IndexError, "4 is not below 4"),
     ],

@@ -15,7 +15,7 @@ from hybrid import allocate, output_tensor
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find
 from hybrid.planning.cpu.planner import plan
-from hybrid.transforms.rewrites import GroupTerms, Pack
+from hybrid.transforms.rewrites import GroupTerms, Pack, Stage
 from tests.planning.test_planner import AVX512, blank, register_tiles, steps, whole_numbers
 from tests.support.stages import TINY, canonical, run_planned, translated
 
@@ -218,7 +218,10 @@ def test_few_rows_put_the_terms_in_the_lanes():
 
 def test_few_results_share_out_their_terms():
     x, w = whole_numbers(40, 9000), whole_numbers(9000, 48)
-    assert any(isinstance(step, Factor) for step in steps(int8_product, *(each.astype("int32") for each in (x, w))))
+    assert any(
+        isinstance(step, Stage) and step.partial
+        for step in steps(int8_product, *(each.astype("int32") for each in (x, w)))
+    )
     assert_array_equal(hybrid.kernel(int8_product)(x.astype("int32"), w.astype("int32")), x @ w)
 
 

@@ -119,9 +119,9 @@ def test_contractions_keep_their_tiles(planned):
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda x: k.softmax(x @ x), "from matmul: it would cost a contraction its register tile"),
-        (lambda x: (x @ x) * (x @ x.T), "register tile"),
-        (lambda x: ops.tanh(x) @ x, "from tanh: .*computing it again for each use would cost more"),
+        (lambda x: k.softmax(x @ x), "from matmul: the matrix product would lose its register tiling and run slower"),
+        (lambda x: (x @ x) * (x @ x.T), "register tiling"),
+        (lambda x: ops.tanh(x) @ x, "from tanh: .*recomputing it for each use would cost more than storing it"),
         (lambda x: k.bump(k.add_into(k.bump(x), x))[0], "add_into writes in place"),
         (lambda x: hybrid.kernel(k.bump, strict=True)(x * 2.0), "bump is strict"),
     ],
@@ -212,7 +212,7 @@ STAGES = function_text(
         (Widen("b", "c"), None),
         (Widen("c", "b"), "not wider"),
         (Shrink("a", "t"), "needed outside"),
-        (Shrink("d", "y"), "share cells"),
+        (Shrink("d", "y"), "share elements"),
     ],
 )
 def test_the_steps_check_themselves(step, refusal):

@@ -195,11 +195,11 @@ def test_each_layer_of_a_loop_over_rows_is_tiled():
 
 
 def test_tiles_grow_with_the_product():
-    def cells(side):
+    def elements(side):
         (launch,) = launches(for_shapes(workloads.matmul, (side, side), (side, side)))
-        return math.prod(launch.tensors["c_cell"][2:])
+        return math.prod(launch.tensors["c_element"][2:])
 
-    assert [cells(side) for side in (128, 512, 1024, 4096)] == [1, 8, 32, 64]
+    assert [elements(side) for side in (128, 512, 1024, 4096)] == [1, 8, 32, 64]
 
 
 @pytest.mark.parametrize("shapes", [[(1024, 1024)] * 2, [(1001, 999), (999, 1003)], [("n", "n")] * 2])

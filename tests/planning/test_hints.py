@@ -15,7 +15,7 @@ from hybrid.planning.hints import unsafe_hints
 from tests.support.scheduling import prepared
 
 ARRAYS = [np.zeros(24), np.zeros((24, 24)), np.arange(24), np.array(3, np.int32)]
-DOUBT = "it could not be proved that different iterations never share a cell of y"
+DOUBT = "it could not be proved that different iterations never share an element of y"
 
 
 def program_of(*lines, symbolic=False):
@@ -40,7 +40,7 @@ def reasons(*lines, symbolic=False):
 )
 def test_the_iterations_that_are_named_are_the_users_and_collide(bounds, written, read, symbolic):
     (reason,) = reasons(f"for i in parallel({bounds}): y[{written}] = y[{read}] * 2 + y[i - 1]", symbolic=symbolic)
-    pair = re.fullmatch(r"iterations (\d+) and (\d+) write and use the same cell of y", reason).groups()
+    pair = re.fullmatch(r"iterations (\d+) and (\d+) write and use the same element of y", reason).groups()
     known = {"n": 24, "p": ARRAYS[2]}
     first, second = (eval(f"[{written}, {read}, i - 1]", {**known, "i": int(i)}) for i in pair)
     assert len(set(map(int, pair)) & set(eval(f"range({bounds})", known))) == 2
@@ -55,7 +55,7 @@ def test_a_loop_that_is_reversed_or_enumerated_has_the_users_numbers():
 
 def test_a_collision_has_no_numbers_where_they_depend_on_the_call():
     found = reasons("for i in parallel(n - 1, 1, -2): y[i] = y[i - 2] * 2", symbolic=True)
-    assert found == ["different iterations write and use the same cell of y"]
+    assert found == ["different iterations write and use the same element of y"]
 
 
 def test_a_collision_may_be_in_one_iteration_of_an_outer_loop():
@@ -98,7 +98,7 @@ def test_running_out_of_work_is_a_doubt(monkeypatch):
 
 def test_a_collision_is_reported_before_a_doubt():
     (reason,) = reasons("for i in parallel(1, n): table[p[i], 0] = i; y[p[i]] = i; y[i] = y[i - 1] * 2")
-    assert re.fullmatch(r"iterations \d+ and \d+ write and use the same cell of y", reason)
+    assert re.fullmatch(r"iterations \d+ and \d+ write and use the same element of y", reason)
 
 
 @pytest.mark.parametrize("symbolic", [False, True])
@@ -133,5 +133,7 @@ def test_explain_is_as_careful_as_the_warning():
             z[j] = z[j - 5] * 2
 
     report = hybrid.kernel(f).explain(np.zeros(2000), np.zeros(2000))
-    first, second = map(int, re.search(r"iterations (\d+) and (\d+) write and use the same cell of z", report).groups())
+    first, second = map(
+        int, re.search(r"iterations (\d+) and (\d+) write and use the same element of z", report).groups()
+    )
     assert DOUBT in report and first in range(1000, 2000, 5) and second == first + 5

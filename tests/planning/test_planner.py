@@ -19,7 +19,7 @@ from hybrid.planning.cpu.planner import plan
 from hybrid.planning.targets import Machine
 from hybrid.runtime import native
 from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, run_passes
-from hybrid.transforms.rewrites import Pack, SetKind, Split
+from hybrid.transforms.rewrites import Pack, SetKind, Split, Stage
 from tests.support.stages import HOST, TINY, canonical, run_planned, translated
 
 AVX512 = Machine(64, 32, 48 << 10, 1 << 20, threads=2)
@@ -198,7 +198,7 @@ def histogram(x):
 @pytest.mark.parametrize("function", [total, argmax, histogram])
 def test_whole_array_reductions_use_every_core(function):
     chosen = steps(function, blank(1000, 1000))
-    assert any(isinstance(step, Factor) for step in chosen)
+    assert any(isinstance(step, Stage) and step.partial for step in chosen)
     assert marked(chosen, LoopKind.PARALLEL)
 
 

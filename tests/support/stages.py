@@ -18,7 +18,7 @@ from hybrid.transforms.passes.summation.chains import Limit, Limits
 # Makes the planner tile, pack and use threads at sizes that plain Python can check.
 TINY = Machine(vector_bytes=16, vector_registers=16, l1_bytes=256, l2_bytes=1024, threads=3, launch_cycles=1)
 TINY_GPU = Gpu(multiprocessors=1, warp=4, block_threads=16, shared_bytes=8192, thread_bytes=64, scratch_bytes=4096)
-SHORT_CHAINS = Limits(Limit(4, 2, 2), Limit(4, 4, 2), Limit(8, 4), scattered_terms=16, terms_for_each_cell=1)
+SHORT_CHAINS = Limits(Limit(4, 2, 2), Limit(4, 4, 2), Limit(8, 4), scattered_terms=16, terms_for_each_element=1)
 HOST = host.machine()
 _OBJECT_CODE = {}
 

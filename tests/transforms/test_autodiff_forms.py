@@ -108,8 +108,8 @@ def test_a_strided_convolution_becomes_a_gather():
     x, w = np.random.default_rng(0).normal(size=(2, 12)), np.random.default_rng(1).normal(size=(3, 2, 3))
     call = Call(translated(gradient_kernels.padded_convolution, x, w, 2), [x, w])
     program = check_gradients(call, wanted=call.sources[:1]).program
-    channels, cells = band(program.body[-1])
-    assert not carried(Place(program, (channels,)), cells)
+    channels, elements = band(program.body[-1])
+    assert not carried(Place(program, (channels,)), elements)
 
 
 @pytest.mark.parametrize(("step", "taps", "padding", "size"), [(2, 3, 1, 8), (2, 4, 0, 7), (3, 5, 2, 7), (2, 3, 3, 1)])

@@ -15,7 +15,7 @@ from hybrid.transforms.rewrites import (
     By,
     Collapse,
     Enclose,
-    Lift,
+    Expand,
     Move,
     Pad,
     Pipeline,
@@ -50,7 +50,7 @@ def rows(*body):
     return loop("i", 6, *body)
 
 
-def cells(*body):
+def elements(*body):
     return rows(loop("j", 6, *body))
 
 
@@ -68,7 +68,7 @@ def rewritten(body, steps, strict=False):
 
 
 ALLOWED = [
-    (cells("c[i, j] += a[j, i]"), [BLOCKS, THREADS]),
+    (elements("c[i, j] += a[j, i]"), [BLOCKS, THREADS]),
     (rows("s = 0.0", loop("j", 6, "s += a[i, j]"), "d[i] = s"), [BLOCKS, THREADS]),
     (loop("i", "1, 6", "d[0] += a[i, 0]"), [replace(CYCLIC, tail=Tail.GUARD)]),
     (loop("i", "p[0]", "d[i] += 1"), [CYCLIC]),
@@ -82,10 +82,11 @@ ALLOWED = [
         rows(loop("j", 3, "c[i, j] += 1"), loop("k", 6, "d[i] += c[i, k]")),
         [Stage("i", "c", "row", (1,), each_iteration=True)],
     ),
+    (elements("s = d[j]", "d[j] = i", "c[i, j] = s"), [Expand("i", "s")]),
     (rows("d[2] += a[i, 0]"), [Stage("i", "d", "part", partial=True)]),
     (rows("d[p[i]] += a[i, 0]"), [Stage("i", "d", "part", (0,), partial=True)]),
     (staged("a[i, j]", "c[i, k] = t[5 - k] + t[k]"), [Relayout("i", "t", (2, 4), (1, 0), 1)]),
-    (staged("exp(a[i, j])", "c[i, k] = t[5 - k] + t[k] + t[0]"), [FETCH, Lift("i", "t")]),
+    (staged("exp(a[i, j])", "c[i, k] = t[5 - k] + t[k] + t[0]"), [FETCH]),
     ("c[0, 0] = 9\nd[1] = 7\nc[1, 1] = 8\n" + rows("d[i] += 1"), [Move("i", (0, 1, 3, 2)), Enclose("once", 0, 3)]),
     ("if p[0] > 0:\n    " + rows("    d[i] += 1") + "\nelse:\n    d[0] = 9", [Sink("i")]),
     (loop("i", 2, loop("j", "min(4, 6 - 4 * i)", "d[4 * i + j] += d[0] + i")), [Collapse("i", "joined")]),
@@ -97,19 +98,23 @@ REFUSED = [
     ("if p[0] > 0:\n    " + rows("    d[i] = 1"), [BLOCKS], "the host would have to read"),
     (rows(loop("j", "i", "c[i, j] = 1")), [BLOCKS, SetKind("j", LoopKind.BLOCK)], "bounds depend"),
     (rows("d[i] = 0", loop("j", 6, "c[i, j] = 1")), [BLOCKS, SetKind("j", LoopKind.BLOCK)], "inside another launch"),
-    (cells("c[i, j] = 1"), [THREADS], "not inside a launch"),
-    (cells("c[i, j] = 1"), [BLOCKS, SetKind("j", LoopKind.THREAD, 2048)], "at most 1024"),
-    (cells("c[i, j] = c[i, 5 - j]"), [BLOCKS, THREADS], "write and use"),
+    (elements("c[i, j] = 1"), [THREADS], "not inside a launch"),
+    (elements("c[i, j] = 1"), [BLOCKS, SetKind("j", LoopKind.THREAD, 2048)], "at most 1024"),
+    (elements("c[i, j] = c[i, 5 - j]"), [BLOCKS, THREADS], "write and use"),
     (rows("s = 0.0", loop("j", 6, "if j == 2:\n    s = a[i, j]"), "d[i] = s"), [BLOCKS, THREADS], "assigns s"),
-    (cells("c[i, j] = 1"), [BLOCKS, SetKind("j", LoopKind.MATRIX)], "16 by 8"),
+    (elements("c[i, j] = 1"), [BLOCKS, SetKind("j", LoopKind.MATRIX)], "16 by 8"),
     (loop("i", "1, 6", "d[i] = d[i - 1]"), [CYCLIC], "write and use"),
     (rows("d[i] = 1"), [Split("i", ir.Const(0), "wave", "row")], "must be positive"),
     (loop("i", "p[0]", "d[i] = 1"), [Pad("i")], "no constant limit"),
     (rows("s = a[6 // p[i], 0]", "p[i] = 1", "d[i] = s"), [CLAMP], "could go another way"),
     (loop("i", 5, "d[i] = 1"), [CLAMP], "whole number of granules"),
     (rows("d[0] += a[i, 0] * a[0, i]"), [ZeroPad("i", 4)], "not a sum of 16-bit products"),
-    (cells("c[i, j] += c[0, j]"), [Stage("i", "c", "row", (1,), each_iteration=True)], "another index"),
-    (cells("if i > 0:\n    c[i, j] = a[i - 1, j]"), [Stage("i", "a", "row", (1,), each_iteration=True)], "only safe"),
+    (elements("c[i, j] += c[0, j]"), [Stage("i", "c", "row", (1,), each_iteration=True)], "another index"),
+    (
+        elements("if i > 0:\n    c[i, j] = a[i - 1, j]"),
+        [Stage("i", "a", "row", (1,), each_iteration=True)],
+        "only safe",
+    ),
     (rows("d[p[i]] += 1"), [Stage("i", "d", "part", partial=True)], "the region moves"),
     (rows("d[0] += 1", "c[i, 0] = d[0]"), [Stage("i", "d", "part", partial=True)], "something other"),
     (staged("a[i, j]", "c[i, k] = t[5 - k] + t[k]"), [Relayout("i", "t", (2, 2), (1, 0))], "would fit"),

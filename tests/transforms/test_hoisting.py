@@ -32,14 +32,13 @@ def test_random_nests(seed):
     rng, versioned, finished = random.Random(seed), 0, 0
     arrays = [np.arange(81).reshape(9, 9) % 5, np.arange(81).reshape(9, 9) % 7]
 
-    def cell(name, counters):
+    def element(name, counters):
         return f"{name}[{', '.join(rng.choice(INDICES).format(counter) for counter in counters)}]"
 
     for _ in range(25):
         loops = "".join(f"{' ' * depth}for {c} in range({rng.choice(BOUNDS)}):\n" for depth, c in enumerate("ijk", 1))
-        statement = (
-            f"{cell(rng.choice('yya'), 'ij')} {rng.choice(['=', '+=', '+='])} {cell('a', 'ik')} * {cell('b', 'kj')}"
-        )
+        target, assignment = element(rng.choice("yya"), "ij"), rng.choice(["=", "+=", "+="])
+        statement = f"{target} {assignment} {element('a', 'ik')} * {element('b', 'kj')}"
         text = f"def f(a, b, m, n):\n y = output_tensor(a.shape, a.dtype)\n{loops}    {statement}\n return y"
         source = source_from_text(text)
         arguments = describe(dict(zip("abmn", [*arrays, 0, 0], strict=True)), (), source.span(source.tree), None)

@@ -178,7 +178,7 @@ LEGAL = {
     "group an imperfect nest": (nest("d[i] = 2", loop("j", "i", "d[i] -= d[j]")), group(ROW, ROW)),
     "separate early terms": (nest("d[i] += c[i, j]", j="i"), separate(COLUMN)),
     "separate a private scalar whole": (PRIVATE, separate(ROW, ROW, ROW)),
-    "stage a box: beside other cells": (nest("c[i, j] += c[0, j]", i="2, 5", j="i"), TURN),
+    "stage a box: beside other elements": (nest("c[i, j] += c[0, j]", i="2, 5", j="i"), TURN),
     "stage a box: what is only read": (nest("d[i] += c[i, j]", j="1, 4"), TURN),
     "stage a box: a recurrence": (nest("c[i, j] = c[i, j - 1] + 1", j="2, 6"), TURN),
     "reorder along a diagonal": (nest("c[i, j] = c[i - 1, j - 1] + 1", i="1, 6", j="1, 6"), SWAP),
@@ -200,7 +200,7 @@ LEGAL = {
     "transpose an axis that is read": (nest("d[i] += a[j, p[i]]", j="6"), Stage("i", "a", "turned", (1, 0))),
     "transpose an axis that is added to": (nest("c[j, p[i]] += d[i]", j="4"), Stage("i", "c", "turned", (1, 0))),
     "transpose an axis that is replaced": (nest(COPY_ALL, j="6"), Stage("i", "c", "turned", (1, 0))),
-    "stage an element: beside other cells": (nest("d[0] += d[i]", i="1, 6"), HOLD),
+    "stage an element: beside other elements": (nest("d[0] += d[i]", i="1, 6"), HOLD),
     "stage an element: with its stores": ("d[0] = 1\n" + nest("d[0] += a[i, 0]") + "d[0] = d[0] / 2", HOLD),
     "stage an element: through no iterations": (nest("d[0] += a[0, 0]", i="p[4]"), HOLD),
     "stage an element: a rank-0 argument": (nest("z[()] += d[i]"), Stage("i", "z", "held")),
@@ -209,7 +209,7 @@ LEGAL = {
     "factor with a name like a counter's": (nest("d[j] += a[i, j]", j="6"), replace(PARTS, copy="d_0")),
     "tensorize boxes that overlap": (nest("c[i, j + 1] = c[i, j] + a[i, j]", j="4"), tensorize),
     "tensorize boxes that overlap in one row": (nest("c[i, j] = c[2, j] + a[i, j]", j="4"), tensorize),
-    "threads on odd and even cells": (nest("d[2 * i] = d[2 * i + 1]", i="3"), THREADS),
+    "threads on odd and even elements": (nest("d[2 * i] = d[2 * i + 1]", i="3"), THREADS),
     "threads with a private scalar": (PRIVATE, THREADS),
     "lanes with a while": (nest("while d[i] > 2: d[i] -= 1"), LANES),
     "lanes with a break": (nest("for j in range(6):", "    d[i] += 1", "    if a[i, j] > 1: break"), LANES),
@@ -233,7 +233,7 @@ ILLEGAL = {
     "substitute a fault": (nest("s = d[p[i]]", "c[i, 0] = s", "c[i, 1] = s"), Substitute("i", "s"), "can fault"),
     "substitute a carried scalar": (SUM, Substitute("i", "s"), "no such scalar"),
     "transpose an axis that is not there": (nest(COPY), Stage("i", "a", "turned", (0, 2)), "not its axes"),
-    "transpose an axis of unwritten cells": (
+    "transpose an axis of unwritten elements": (
         HALF_WRITTEN + nest("c[i, 0] = t[i] + 1", i="3"),
         Stage("i", "t", "turned", (0,)),
         "before it is written",
@@ -244,7 +244,7 @@ ILLEGAL = {
     "split a break": (nest("if d[i] > 2: break", COPY), SPLIT, "a break or continue leaves i"),
     "split any length": (nest("z[()] += 1", i="big[1], big[0]"), SPLIT, "64 bits"),
     "split a bound that wraps": (nest("z[()] += 1", i="big[0], big[0] + 3"), SPLIT, "64 bits"),
-    "cut at an inner counter": (nest(COPY_ALL, j="6"), Cut("i", ir.Var("j"), "rest"), "outer counters"),
+    "cut at an inner loop variable": (nest(COPY_ALL, j="6"), Cut("i", ir.Var("j"), "rest"), "outer loop variables"),
     "cut a break": (nest("if d[i] > 2: break", COPY), Cut("i", ir.Const(3), "rest"), "leaves i"),
     "skip what always runs": (nest("if j > i + 2: d[j] += 1", "d[j] += 1", j="6"), Skip("j"), "always runs"),
     "speculate a guarded load": (guarded_sum("s += a[k, i - j]"), SPECULATE, "only safe under the test"),
@@ -271,38 +271,42 @@ ILLEGAL = {
     "move ahead of an assertion": (nest("assert d[i] >= 0", loop("j", "6", COPY_ALL)), Move("j", (1, 0)), "may stop"),
     "move past a break": (nest("if d[i] > 2: break", loop("j", "6", COPY_ALL)), Move("j", (1, 0)), "may stop"),
     "move a statement twice": (nest(loop("j", "6", COPY_ALL), COPY), Move("j", (1, 1)), "has 2 statements"),
-    "unfold a term that reads the cells": (nest("d[j] = d[j] * 2 + d[0]", j="6"), Unfold("j"), "has none"),
+    "unfold a term that reads the elements": (nest("d[j] = d[j] * 2 + d[0]", j="6"), Unfold("j"), "has none"),
     "version what the nest writes": (nest("d[i] = min(d[i], d[0] + a[i, 0])"), VersionOnNan("i", "careful"), "vouch"),
     "version a quotient": (nest("d[i] = min(d[i], a[i, j] / c[j, i])", j="6"), VersionOnNan("i", "careful"), "vouch"),
-    "group against a dependence": (nest("c[i, j] = c[i - 1, j + 1]", i="1, 6", j="5"), group(COLUMN), "cell of c"),
+    "group against a dependence": (nest("c[i, j] = c[i - 1, j + 1]", i="1, 6", j="5"), group(COLUMN), "element of c"),
     "group too few keys": (nest(COPY_ALL, j="6"), group(COLUMN, stop=4), "outside the blocks"),
-    "group by an inner counter": (nest(COPY, loop("j", "6", COPY_ALL)), group(COLUMN, COLUMN), "sizes and counters"),
-    "group bounds from data": (nest(COPY_ALL, j="p[0]"), group(ROW), "sizes and counters"),
+    "group by an inner loop variable": (
+        nest(COPY, loop("j", "6", COPY_ALL)),
+        group(COLUMN, COLUMN),
+        "sizes and loop variables",
+    ),
+    "group bounds from data": (nest(COPY_ALL, j="p[0]"), group(ROW), "sizes and loop variables"),
     "group an inner break": (nest("if a[i, j] > 2: break", COPY_ALL, j="6"), group(COLUMN, COLUMN), "leaves j"),
-    "separate terms that are not ready": (nest("d[i] += d[j]", j="6"), separate(COLUMN), "cell of d"),
+    "separate terms that are not ready": (nest("d[i] += d[j]", j="6"), separate(COLUMN), "element of d"),
     "separate a private scalar": (PRIVATE, separate(ROW, ROW, build.ZERO), "several groups use s"),
     "stage a box: a gather": (nest("d[i] = c[p[i], 0]"), TURN, "depend on data"),
     "stage a box: other axes": (nest(COPY_ALL, j="6"), replace(TURN, axes=(0, 0)), "not its axes"),
-    "stage a box: unwritten cells": (
+    "stage a box: unwritten elements": (
         HALF_WRITTEN + nest("t[2 * i + 1] = t[0]", i="3") + "z[()] = t[5]",
         Stage("i", "t", "copy", (0,), tight=True),
         "before it is written",
     ),
-    "reorder across a diagonal": (nest("c[i, j] = c[i - 1, j + 1]", i="1, 6", j="5"), SWAP, "same cell of c"),
+    "reorder across a diagonal": (nest("c[i, j] = c[i - 1, j + 1]", i="1, 6", j="5"), SWAP, "same element of c"),
     "reorder a triangle": (nest(COPY_ALL, j="i"), SWAP, "bounds of j depend"),
     "reorder an imperfect nest": (nest(COPY, loop("j", "6", COPY_ALL)), SWAP, "perfect nest there is i"),
     "reorder a loaded bound": (nest(COPY_ALL, j="p[0]"), SWAP, "read a tensor"),
     "reorder an inner break": (nest("if a[i, j] > 2: break", COPY_ALL, j="6"), SWAP, "leaves j"),
-    "reorder two reducers": (nest("d[0] += a[i, j]", "d[0] *= c[i, j]", j="6"), SWAP, "same cell of d"),
-    "reorder the last store": (nest("d[p[j] + p[i]] = a[i, j]", j="6"), SWAP, "share a cell of d"),
+    "reorder two reducers": (nest("d[0] += a[i, j]", "d[0] *= c[i, j]", j="6"), SWAP, "same element of d"),
+    "reorder the last store": (nest("d[p[j] + p[i]] = a[i, j]", j="6"), SWAP, "share an element of d"),
     "collapse one loop": (nest(COPY), COLLAPSE, "not a single loop"),
     "collapse a triangle": (nest(COPY_ALL, j="i"), COLLAPSE, "fixed number of iterations"),
     "collapse too many": (nest("z[()] += 1", i="2**40", j="2**40"), COLLAPSE, "64 bits"),
     "collapse a bound that wraps": (nest("z[()] += 1", j="big[0], big[0] + 3"), COLLAPSE, "64 bits"),
-    "fission backwards": (nest(COPY, "c[i, 0] = d[i + 1]", i="5"), CUT, "same cell of d"),
+    "fission backwards": (nest(COPY, "c[i, 0] = d[i + 1]", i="5"), CUT, "same element of d"),
     "fission a private scalar": (PRIVATE, replace(CUT, at=2), "both parts use s"),
     "fission nothing": (nest(COPY), CUT, "it has 1 statements"),
-    "fuse backwards": (nest(COPY, i="5") + loop("k", "5", "c[k, 0] = d[k + 1]"), FUSE, "same cell of d"),
+    "fuse backwards": (nest(COPY, i="5") + loop("k", "5", "c[k, 0] = d[k + 1]"), FUSE, "same element of d"),
     "fuse other bounds": (nest(COPY) + loop("k", "5", "c[k, 0] = 1"), FUSE, "bounds differ"),
     "fuse past a use": (nest(COPY) + "z[()] = d[5]\n" + loop("k", "6", "c[k, 0] = 1"), FUSE, "between them"),
     "fuse past a new bound": (
@@ -324,24 +328,24 @@ ILLEGAL = {
         pack("a[i + 1, 0]", "i"),
         "only safe where",
     ),
-    "pack unwritten cells": (
+    "pack unwritten elements": (
         HALF_WRITTEN + nest("if i < 3: c[i, 0] = t[i]"),
         pack("t[i]", "i"),
         "before it is written",
     ),
     "pack a statement": (nest(COPY), Pack("i", 99, (), "packed"), "not an expression"),
-    "stage an element: a moving cell": (nest("d[i // 2] += a[i, 0]"), HOLD, "the region moves"),
-    "stage an element: an aliased cell": (nest("d[2] *= d[i]"), HOLD, "another index"),
-    "stage an element: a checked cell": (nest("d[p[0]] += a[i, 0]"), HOLD, "the region moves"),
+    "stage an element: a moving element": (nest("d[i // 2] += a[i, 0]"), HOLD, "the region moves"),
+    "stage an element: an aliased element": (nest("d[2] *= d[i]"), HOLD, "another index"),
+    "stage an element: a checked element": (nest("d[p[0]] += a[i, 0]"), HOLD, "the region moves"),
     "stage an element: what is not used": (nest("c[i, 0] = 1"), HOLD, "uses no such buffer"),
-    "stage an element: an unwritten cell": (
+    "stage an element: an unwritten element": (
         HALF_WRITTEN + loop("q", "6", nest("if q < 3: t[q] += a[q, i]")) + "z[()] = t[0]",
         Stage("i", "t", "held"),
         "before it is written",
     ),
     "factor what is read": (nest("d[0] += a[i, 0]", "c[i, 0] = d[0]"), FACTOR, "other than accumulate"),
     "factor two reducers": (nest("d[0] += a[i, 0]", "d[0] *= c[i, 0]"), FACTOR, "other than accumulate"),
-    "factor unwritten cells": (
+    "factor unwritten elements": (
         HALF_WRITTEN + nest("t[j] += a[i, j]", j="3") + "z[()] = t[0]",
         replace(PARTS, buffer="t"),
         "before it is written",
@@ -353,7 +357,7 @@ ILLEGAL = {
         Relayout("i", "t", (2, 3), (0, 2)),
         "not a layout",
     ),
-    "threads on a recurrence": (nest("d[i] = d[i - 1]", i="1, 6"), THREADS, "same cell of d"),
+    "threads on a recurrence": (nest("d[i] = d[i - 1]", i="1, 6"), THREADS, "same element of d"),
     "threads on a wrapped index": (nest("d[i - 5] = 1", i="7"), THREADS, "iterations 0 and 6"),
     "threads under a triangle": (
         nest("for k in range(j): c[j, i] += c[k, i]", j="3"),
@@ -370,7 +374,7 @@ ILLEGAL = {
     "lanes on a scatter": (nest("d[p[i]] += 1"), LANES, "accumulate into"),
     "lanes on a rank-0 argument": (nest("z[()] += d[i]"), LANES, "accumulate into z"),
     "lanes on a triangle": (nest(COPY_ALL, j="i"), LANES, "length of j differs"),
-    "lanes with a shared while": (nest("while d[0] > i: d[0] -= 1"), LANES, "share a cell of d"),
+    "lanes with a shared while": (nest("while d[0] > i: d[0] -= 1"), LANES, "share an element of d"),
     "lanes with a continue": (
         nest(
             "while d[i] > 2:", "    if d[i] > 3:", "        d[i] -= 1", "        if d[i] > 3: continue", "    d[i] -= 1"
@@ -387,7 +391,7 @@ ILLEGAL = {
     ),
     "fetch ahead without lanes": (nest(COPY), Prefetch("i", "d", 8), "not a vector loop"),
     "stream an update": (nest("d[i // 2] += 1"), NonTemporal("i", "d"), "no such store"),
-    "jam a recurrence": (nest("d[i] = d[i - 1]", i="1, 6"), JAM, "same cell of d"),
+    "jam a recurrence": (nest("d[i] = d[i - 1]", i="1, 6"), JAM, "same element of d"),
     "jam a private tensor": (nest(HALF_WRITTEN, "c[i, 0] = t[0] + t[2]"), JAM, "its own tensor t"),
 }
 
@@ -453,7 +457,7 @@ def test_strict_may_reorder_an_integer_sum():
 
 
 def test_a_step_is_refused_when_isl_runs_out_of_work(monkeypatch):
-    body, step = LEGAL["threads on odd and even cells"]
+    body, step = LEGAL["threads on odd and even elements"]
     program = program_of(body)
     monkeypatch.setattr(solver, "WORK_LIMIT", 10)
     with pytest.raises(ScheduleError, match="different iterations"):

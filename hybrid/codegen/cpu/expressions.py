@@ -80,7 +80,7 @@ class Expressions:
         match expr:
             case ir.Const():
                 return code.constant(expr)
-            case ir.Var() if lanes and expr == lanes.varying.counter:
+            case ir.Var() if lanes and expr == lanes.varying.var:
                 return code.call("count", (lanes.width,), self.value(lanes.first))
             case ir.Var(name):
                 return syntax.node(code.identifier(name))
@@ -121,7 +121,7 @@ class Expressions:
     def _leading_lanes(self, test: ir.Op) -> ast.expr | None:
         if (lanes := self.lanes) is None or test.name not in COMPARISONS:
             return None
-        if not (found := threshold(test, lanes.varying.counter, lanes.first, self.ranges)):
+        if not (found := threshold(test, lanes.varying.var, lanes.first, self.ranges)):
             return None
         count = build.op("min", build.op("max", found[0], build.ZERO), ir.Const(lanes.width))
         mask = self.code.call("first", (lanes.width,), self.value(count))
@@ -191,7 +191,7 @@ def with_transposed_loads(expressions: Expressions, block: ir.Block) -> Expressi
     lanes, code = expressions.lanes, expressions.code
     if lanes is None or lanes.mask or not FEWEST_COLUMNS <= lanes.width <= _WIDEST_TRANSPOSE:
         return expressions
-    induction_var = lanes.varying.counter
+    induction_var = lanes.varying.var
     loaded: dict[ir.Expr, ast.expr] = dict(expressions.loaded)
     for (buffer, start, step), columns in strided_loads(block, induction_var).items():
         for run in column_runs(columns, lanes.width):

@@ -90,7 +90,7 @@ def interleaved_stores(block: ir.Block, varying: Varying) -> list[list[int]]:
         if isinstance(stmt, ir.Store) and stmt.indices and not (touched(stmt.indices) or may_fault(stmt.indices)):
             offset = Linear.of(linear.offset(stmt.buffer, stmt.indices))
             start = Linear(offset.terms).expr()
-            match linear.slope(start, varying.counter):
+            match linear.slope(start, varying.var):
                 case ir.Const(int(step)) if step >= 2:
                     fields[stmt.buffer, start, step][offset.constant] = position
     groups = []

@@ -59,10 +59,10 @@ class Accesses:
         offset, lanes = linear.offset(access.buffer, access.indices), self.lanes
         if lanes is None or (isinstance(access, ir.Load) and not lanes.varying.affects(access.indices)):
             return Address(self.value(offset), None, scalar=True)
-        step = None if lanes.varying.affects_by_data(offset) else linear.slope(offset, lanes.varying.counter)
+        step = None if lanes.varying.affects_by_data(offset) else linear.slope(offset, lanes.varying.var)
         if step is None:
             return Address(self.value(offset), None)
-        return Address(self.value(substitute(offset, {lanes.varying.counter: lanes.first})), step)
+        return Address(self.value(substitute(offset, {lanes.varying.var: lanes.first})), step)
 
     def load(self, access: Access, address: Address) -> ast.expr:
         code, pointer = self.code, self.code.identifier(access.buffer.name)

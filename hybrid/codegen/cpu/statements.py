@@ -236,7 +236,7 @@ def _store(stmt: ir.Store | ir.Update, here: Expressions) -> None:
 
 
 def _stored_value(store: ir.Store, here: Expressions) -> ast.expr:
-    return here.like(here.lanes.varying.counter, store.value) if here.lanes else here.value(store.value)
+    return here.like(here.lanes.varying.var, store.value) if here.lanes else here.value(store.value)
 
 
 def _call_back(call: ir.Call, number: int, here: Expressions) -> None:

@@ -87,7 +87,7 @@ class _Lanes:
             case ir.If(condition) if not self.varying.affects(condition):
                 return (map_blocks(stmt, self.block),)
             case ir.If(condition, then) if self._is_convex(condition):
-                ends = (substitute(condition, {self.varying.counter: ir.Const(at)}) for at in (0, self.width - 1))
+                ends = (substitute(condition, {self.varying.var: ir.Const(at)}) for at in (0, self.width - 1))
                 if find(wide := self.block(then), ir.For):
                     return (ir.If(build.all_of(ends), wide, self._each_lane(stmt), span=stmt.span),)
         return self._each_lane(stmt)
@@ -103,14 +103,14 @@ class _Lanes:
             case ir.Op("and", (first, second)) | ir.Select(first, second, ir.Const(False)):
                 return self._is_convex(first) and self._is_convex(second)
         distance = None if touched(condition) or may_fault(condition) else linear.as_negative(condition)
-        return distance is not None and linear.slope(distance, self.varying.counter) is not None
+        return distance is not None and linear.slope(distance, self.varying.var) is not None
 
     def _copies(self, scalar: ir.Buffer) -> ir.Buffer:
         return replace(scalar, shape=(ir.Const(self.width),))
 
     def _with_copies(self, stmt: _Statement) -> _Statement:
         """With an element of an array for each scalar that differs between the lanes."""
-        induction_var, own = self.varying.counter, self.varying.scalars - allocated((stmt,))
+        induction_var, own = self.varying.var, self.varying.scalars - allocated((stmt,))
 
         def for_lane(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
             if isinstance(node, Access) and node.buffer in own:
@@ -120,12 +120,12 @@ class _Lanes:
         return transform(stmt, for_lane)
 
     def _each_lane(self, stmt: ir.Stmt) -> ir.Block:
-        induction_var, body = self.varying.counter, (self._with_copies(stmt),)
+        induction_var, body = self.varying.var, (self._with_copies(stmt),)
         lanes = (substitute(clone(body, self.names), {induction_var: ir.Const(lane)}) for lane in range(self.width))
         return tuple(new for lane in lanes for new in lane)
 
     def _write(self, stmt: ir.Store | ir.Update) -> ir.Block:
-        element, here = ir.Load(stmt.buffer, stmt.indices), (self.varying.counter,)
+        element, here = ir.Load(stmt.buffer, stmt.indices), (self.varying.var,)
         is_wide = not (isinstance(stmt, ir.Update) and stmt.atomic) and self._is_wide(element)
         is_copy = isinstance(stmt, ir.Store) and isinstance(stmt.value, ir.Load)
         if is_copy and (move := self._move(cast(ir.Load, stmt.value), element, is_wide)):
@@ -158,7 +158,7 @@ class _Lanes:
         return min(self.width, ALIGNMENT // load.dtype.size)
 
     def _is_wide(self, element: ir.Load) -> bool:
-        induction_var, offset = self.varying.counter, linear.offset(element.buffer, element.indices)
+        induction_var, offset = self.varying.var, linear.offset(element.buffer, element.indices)
         if element.buffer not in self.memory or self.varying.affects_by_data(offset):
             return False
         first = substitute(offset, {induction_var: build.ZERO})
@@ -167,13 +167,13 @@ class _Lanes:
 
     def _registers(self, element: ir.Load) -> ir.Load:
         buffer = ir.Buffer(self.names.fresh(f"{element.buffer.name}_lane"), element.dtype, (ir.Const(self.width),))
-        return ir.Load(buffer, (self.varying.counter,))
+        return ir.Load(buffer, (self.varying.var,))
 
     def _copy(self, source: ir.Load, target: ir.Load) -> ir.Block:
         count, copies = self._elements_at_once(source), []
         move = self._with_copies(ir.Store(target.buffer, target.indices, source))
         for first in range(0, self.width, count):
             lane = ir.Var(self.names.fresh("lane"))
-            body = substitute((move,), {self.varying.counter: linear.add(lane, first)})
+            body = substitute((move,), {self.varying.var: linear.add(lane, first)})
             copies.append(ir.For(lane, build.ZERO, ir.Const(count), body, LoopKind.VECTOR, count))
         return tuple(copies)

@@ -15,7 +15,7 @@ from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import accesses, blocks, find, loops_in, variables
 from hybrid.planning.cpu.costs import CpuCosts
-from hybrid.planning.cpu.streams.driver import Streaming
+from hybrid.planning.cpu.streaming import Streaming
 from hybrid.planning.cpu.threads import TASKS_PER_THREAD, pays
 from hybrid.planning.schedule import Schedule, give_up, outermost_loops
 from hybrid.transforms.rewrites import Simplify, Specialise
@@ -33,9 +33,8 @@ def follow(schedule: Schedule, costs: CpuCosts, name: str) -> None:
     for lanes in [loop.name for loop in loops_in((schedule.loop(name),)) if loop.hint == "vectorize"]:
         with schedule.attempt():
             tiles[lanes], name = _around_reduction(schedule, costs, lanes, name)
-    name = _unfuse(schedule, name)
-    for loop in loops_in((schedule.loop(name),)):
-        schedule.hold_cells(loop.name)
+    name = _uncollapse(schedule, name)
+    schedule.replace_scalars_in((schedule.loop(name),))
     jammed = {row for rows in tiles.values() for row in rows}
     threaded = _threaded((schedule.loop(name),), costs)
     unrolled = [loop.name for loop in loops_in((schedule.loop(name),)) if loop.hint == "unroll"]
@@ -69,9 +68,9 @@ def _separate_whole_tiles(schedule: Schedule, name: str) -> set[str]:
     best: Specialise | None = None
     for loop in loops_in((schedule.loop(name),)):
         inner = loops_in(loop.body)
-        counters = {each.var for each in inner}
+        loop_vars = {each.var for each in inner}
         tiles = [each for each in inner if each.hint in ("vectorize", "unroll") and whole_length(each)]
-        known = tuple(each.name for each in tiles if not variables(each.stop) & counters)
+        known = tuple(each.name for each in tiles if not variables(each.stop) & loop_vars)
         if loop.hint not in ("vectorize", "unroll") and len(known) > (len(best.whole) if best else 0):
             best = Specialise(loop.name, known)
     if best is None or not schedule.tries(best):
@@ -86,22 +85,22 @@ def _around_reduction(schedule: Schedule, costs: CpuCosts, lanes: str, nest: str
     """
     vector, place = schedule.find(lanes)
     updates = [stmt for stmt in vector.body if isinstance(stmt, ir.Update)]
-    cells = variables([index for update in updates for index in update.indices])
+    elements = variables([index for update in updates for index in update.indices])
     perfect = [loop for loop in reversed(loops_on(place.path)) if band(loop)[-1] is vector]
-    rows = list(takewhile(lambda loop: loop.hint == "unroll" and loop.var in cells, perfect))[::-1]
-    terms = list(takewhile(lambda loop: loop.var not in cells, perfect[len(rows) :]))[::-1]
+    rows = list(takewhile(lambda loop: loop.hint == "unroll" and loop.var in elements, perfect))[::-1]
+    terms = list(takewhile(lambda loop: loop.var not in elements, perfect[len(rows) :]))[::-1]
     width = power_of_two_above(costs.trips(vector))
     registers = costs.trips(*rows) * len(updates) * math.ceil(width / costs.lanes(vector.body))
     is_whole = all(isinstance(linear.extent(loop), ir.Const) for loop in rows)
     is_short = place.ranges.interval(linear.extent(vector))[1] <= width <= WIDEST_VECTOR
-    if not (terms and vector.var in cells and is_whole and is_short and registers < costs.machine.vector_registers):
+    if not (terms and vector.var in elements and is_whole and is_short and registers < costs.machine.vector_registers):
         give_up("it is not a tile of accumulators that fits in registers")
     order = [loop.name for loop in (*rows, vector, *terms)]
     schedule.reorder(order)
     return order[: len(rows)], order[0] if nest in order else nest
 
 
-def _unfuse(schedule: Schedule, nest: str) -> str:
+def _uncollapse(schedule: Schedule, nest: str) -> str:
     """Splits an unmarked innermost loop at the rows that it was fused from, where its accesses need their indices."""
     for loop in loops_in((schedule.loop(nest),)):
         offsets = [linear.offset(access.buffer, access.indices) for access in accesses(loop.body)]

@@ -1,27 +1,23 @@
 """Chooses a schedule for the CPU. It only lists steps; each step checks itself."""
 
+from functools import partial
+
 from hybrid.ir.nodes import Program
 from hybrid.planning.arrange import arrange
 from hybrid.planning.cpu.contractions.driver import Contractions
 from hybrid.planning.cpu.contractions.row_blocks import open_up
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.directed import follow
-from hybrid.planning.cpu.preparation.lengths import limit_lengths
-from hybrid.planning.cpu.preparation.lookups import put_channels_last
-from hybrid.planning.cpu.preparation.operands import store_operands
-from hybrid.planning.cpu.preparation.smoothing import hold_rows, smooth
-from hybrid.planning.cpu.preparation.tables import precompute_sums, tabulate
-from hybrid.planning.cpu.recurrences.chains import Chains
-from hybrid.planning.cpu.recurrences.crossing import turn_columns
-from hybrid.planning.cpu.recurrences.elimination import plan_elimination
-from hybrid.planning.cpu.recurrences.lone_iterations import set_apart
-from hybrid.planning.cpu.recurrences.waves import plan_waves
-from hybrid.planning.cpu.streams.driver import Streaming
-from hybrid.planning.cpu.streams.traffic import fetch_next_rows, stream_outputs
+from hybrid.planning.cpu.factorisations import plan_factorisation
+from hybrid.planning.cpu.layouts import put_channels_last, turn_columns
+from hybrid.planning.cpu.locality import prefetch_next_rows, write_past_caches
+from hybrid.planning.cpu.precomputation import precompute_sums, store_operands, tabulate
+from hybrid.planning.cpu.recurrences import Scans, peel_lone_iteration, plan_wavefronts
+from hybrid.planning.cpu.streaming import Streaming
 from hybrid.planning.cpu.threads import mark_shared
+from hybrid.planning.cpu.vector_axes import limit_lengths, prepare_vector_axes, sink_row_sums
 from hybrid.planning.fusion.driver import fuse_with
-from hybrid.planning.fusion.nests import is_scheduled
-from hybrid.planning.schedule import Schedule, outermost_loops
+from hybrid.planning.schedule import Schedule, is_scheduled, outermost_loops
 from hybrid.planning.targets import Machine
 
 
@@ -35,9 +31,9 @@ def plan(program: Program, machine: Machine) -> Schedule:
             follow(schedule, costs, loop.name)
         else:
             nests.plan(loop.name, threads=schedule.choices.whether(f"threads for {loop.name}"))
-    stream_outputs(schedule, costs)
+    write_past_caches(schedule, costs)
     with schedule.optional("fetching the next row"):
-        fetch_next_rows(schedule, costs)
+        prefetch_next_rows(schedule, costs)
     return schedule
 
 
@@ -48,51 +44,41 @@ def _prepare(schedule: Schedule, costs: CpuCosts) -> None:
     store_operands(schedule, costs)
     turn_columns(schedule, costs)
     arrange(schedule)
-    hold_rows(schedule, costs)
+    sink_row_sums(schedule, costs)
     with schedule.optional("fusion"):
         fuse_with(costs)
     tabulate(schedule, costs)
     put_channels_last(schedule, costs)
-    smooth(schedule, costs)
+    prepare_vector_axes(schedule, costs)
 
 
 class _Nests:
-    """Each rule hands the nests that it cuts out back to `plan`."""
+    """A rule gives up on a nest that it does not suit. It hands the nests that it cuts out back to `plan`."""
 
     def __init__(self, schedule: Schedule, costs: CpuCosts) -> None:
         self._schedule, self._costs = schedule, costs
         self._streaming = Streaming(schedule, costs, self.plan)
-        self._chains = Chains(schedule, costs, self.plan)
+        self._scans = Scans(schedule, costs, self.plan)
         self._contractions = Contractions(schedule, costs, self._streaming)
 
     def plan(self, name: str, threads: bool) -> None:
         """The first rule that fits, from the one that gains most."""
-        as_products = self._contractions.plan, self._elimination, self._row_blocks
-        side_by_side = self._lone_iteration, self._chains.plan, self._waves
-        if not any(rule(name, threads) for rule in (*as_products, *side_by_side)):
-            self._streaming.plan(name, threads)
+        schedule, costs = self._schedule, self._costs
+        factorisations, wavefronts = (
+            partial(rule, schedule, costs, self.plan) for rule in (plan_factorisation, plan_wavefronts)
+        )
+        as_products = self._contractions.lay_out, factorisations, self._row_blocks
+        for rule in (*as_products, self._lone_iteration, self._scans.plan, wavefronts):
+            with schedule.attempt():
+                return rule(name, threads)
+        return self._streaming.plan(name, threads)
 
-    def _elimination(self, name: str, threads: bool) -> bool:
-        with self._schedule.attempt():
-            plan_elimination(self._schedule, self._costs, self.plan, name, threads)
-            return True
-        return False
+    def _row_blocks(self, name: str, threads: bool) -> None:
+        sharing = open_up(self._schedule, self._costs, self._contractions.cycles, name, threads)
+        for piece in sharing.inside:
+            self._contractions.plan(piece, threads=False)
+        mark_shared(self._schedule, self._costs, sharing.shared, sharing.cycles)
 
-    def _row_blocks(self, name: str, threads: bool) -> bool:
-        with self._schedule.attempt():
-            sharing = open_up(self._schedule, self._costs, self._contractions.cycles, name, threads)
-            for piece in sharing.inside:
-                if not self._contractions.plan(piece, threads=False):
-                    self._streaming.plan(piece, threads=False)
-            mark_shared(self._schedule, self._costs, sharing.shared, sharing.cycles)
-            return True
-        return False
-
-    def _lone_iteration(self, name: str, threads: bool) -> bool:
-        pieces = set_apart(self._schedule, self._costs, name, threads)
-        for piece in pieces:
+    def _lone_iteration(self, name: str, threads: bool) -> None:
+        for piece in peel_lone_iteration(self._schedule, self._costs, name, threads):
             self._streaming.plan(piece, threads)
-        return bool(pieces)
-
-    def _waves(self, name: str, threads: bool) -> bool:
-        return plan_waves(self._schedule, self._costs, self.plan, name, threads)

@@ -2,10 +2,9 @@
 
 from hybrid.planning.arrange import arrange
 from hybrid.planning.costs import Costs
-from hybrid.planning.fusion.inlining import inline_maps
-from hybrid.planning.fusion.merging import merge_nests
+from hybrid.planning.fusion.loops import fuse_nests
+from hybrid.planning.fusion.producers import inline_maps, tile_stencils
 from hybrid.planning.fusion.profitability import Profitability
-from hybrid.planning.fusion.tiling import tile_stencils
 from hybrid.planning.schedule import Schedule
 from hybrid.planning.targets import Target
 
@@ -21,11 +20,11 @@ def fuse_with(costs: Costs, boundary_cycles: int = 0) -> dict[str, str]:
     """
     schedule, profit = costs.schedule, Profitability(costs, boundary_cycles)
     inline_maps(profit, may_recompute=False)
-    merge_nests(profit)
-    merged = schedule.program
+    fuse_nests(profit)
+    fused = schedule.program
     inline_maps(profit, may_recompute=True)
-    if schedule.program is not merged:
-        merge_nests(profit)
+    if schedule.program is not fused:
+        fuse_nests(profit)
     tile_stencils(profit)
     return {name: "; ".join(reasons) for name, reasons in profit.reasons.items()}
 
@@ -33,4 +32,4 @@ def fuse_with(costs: Costs, boundary_cycles: int = 0) -> dict[str, str]:
 def fuse_loops(schedule: Schedule, target: Target) -> None:
     """Only the fusion that recomputes nothing and cuts no tiles, so that more can follow in a larger program."""
     arrange(schedule)
-    merge_nests(Profitability(Costs(schedule, target), boundary_cycles=0))
+    fuse_nests(Profitability(Costs(schedule, target), boundary_cycles=0))

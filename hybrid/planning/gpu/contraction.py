@@ -20,11 +20,19 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import allocated, find, loops_in, variables, written
 from hybrid.planning.gpu.costs import GpuCosts
-from hybrid.planning.gpu.dividing import in_two_stages
-from hybrid.planning.gpu.memory import fixed_bytes, in_registers
-from hybrid.planning.gpu.nests import Kinds, fused_if_constant, hold_totals, launch, names_of, stage_slice
-from hybrid.planning.gpu.operands import Operands, pack
-from hybrid.planning.gpu.products import Side, Tile, best_product, best_tile, loops_at
+from hybrid.planning.gpu.distribution import in_two_stages
+from hybrid.planning.gpu.nests import (
+    Kinds,
+    collapsed_if_constant,
+    fixed_bytes,
+    in_registers,
+    launch,
+    loops_at,
+    names_of,
+    stage_slice,
+    stage_totals,
+)
+from hybrid.planning.gpu.tiles import Operands, Side, Tile, best_product, best_tile, pack
 from hybrid.planning.schedule import around_loops, give_up
 from hybrid.planning.targets import VECTOR_BYTES, WIDEST_VECTOR
 from hybrid.transforms.rewrites import (
@@ -59,9 +67,9 @@ def plan_contraction(costs: GpuCosts, free: list[str]) -> None:
     _sink_tests(costs, free[-1])
     schedule, product = costs.schedule, best_product(costs, free)
     schedule.reorder(names_of([*product.batch, *product.rows, *product.columns]))
-    _keep_results(costs, product.columns[-1].name)
+    _stage_results(costs, product.columns[-1].name)
     (*above, row), (*beside, column) = (
-        fused_if_constant(schedule, names_of(g)) for g in (product.rows, product.columns)
+        collapsed_if_constant(schedule, names_of(g)) for g in (product.rows, product.columns)
     )
     batch = [*names_of(product.batch), *above, *beside]
     counts = costs.trips(*map(schedule.loop, batch)), *(costs.trips(schedule.loop(name)) for name in (row, column))
@@ -81,7 +89,7 @@ def _sink_tests(costs: GpuCosts, name: str) -> None:
                 schedule.apply(Sink(loop.name))
 
 
-def _keep_results(costs: GpuCosts, name: str) -> None:
+def _stage_results(costs: GpuCosts, name: str) -> None:
     """Every result is worked on in a scalar, and stored once."""
     schedule = costs.schedule
     body = schedule.loop(name).body
@@ -94,7 +102,7 @@ def _keep_results(costs: GpuCosts, name: str) -> None:
         ):
             schedule.tries(Rename(name, copy, schedule.fresh(copy)))
     for loop in loops_at(schedule.loop(name).body):
-        hold_totals(costs, loop.name)
+        stage_totals(costs, loop.name)
 
 
 def _whole_tiles(costs: GpuCosts, name: str, length: int) -> tuple[str, str]:
@@ -128,25 +136,25 @@ class _Block:
             if len(loops) > 2 and is_reduction(loops[2]):
                 kinds += self._reduce(loops[0].name, loops[1].name, names_of(loops[2:]))
             else:
-                kinds += self._each_cell(loops[0].name, loops[1].name)
+                kinds += self._each_element(loops[0].name, loops[1].name)
         self._to_registers(lasting, {step.loop for step in kinds if step.kind is LoopKind.THREAD})
         return kinds
 
     def _parts(self, name: str, side: Side, role: str) -> tuple[str, str, str]:
-        """The loops over a side's workers, their repeats, and the cells of a run.
+        """The loops over a side's workers, their repeats, and the elements of a run.
 
         The runs of neighbouring threads lie side by side, so that they read shared memory from different banks.
         """
-        worker, repeat, cell, run = (
-            self._schedule.fresh(f"{role}_{part}") for part in ("worker", "repeat", "cell", "run")
+        worker, repeat, element, run = (
+            self._schedule.fresh(f"{role}_{part}") for part in ("worker", "repeat", "element", "run")
         )
-        self._schedule.apply(Split(name, side.workers * side.cells, repeat, run))
-        self._schedule.apply(Split(run, side.cells, worker, cell))
-        return worker, repeat, cell
+        self._schedule.apply(Split(name, side.workers * side.elements, repeat, run))
+        self._schedule.apply(Split(run, side.elements, worker, element))
+        return worker, repeat, element
 
     def _to_registers(self, buffers: Sequence[str], threads: set[str]) -> None:
         rows, columns = self._tile.rows, self._tile.columns
-        digits = tuple(count for side in (rows, columns) for count in (side.repeats, side.workers, side.cells))
+        digits = tuple(count for side in (rows, columns) for count in (side.repeats, side.workers, side.elements))
         for name in buffers:
             self._schedule.apply(Relayout(self._name, name, digits, (1, 4, 0, 3, 2, 5)))
         body = self._schedule.loop(self._name).body
@@ -156,13 +164,13 @@ class _Block:
     def _spread(
         self, rows: str, columns: str, terms: Sequence[str] = (), last: Sequence[str] = ()
     ) -> tuple[Kinds, list[str]]:
-        """Gives the kinds for the threads, and each thread's own loops: two of repeats, and two of cells."""
+        """Gives the kinds for the threads, and each thread's own loops: two of repeats, and two of elements."""
         parts = zip(
             self._parts(rows, self._tile.rows, "row"), self._parts(columns, self._tile.columns, "column"), strict=True
         )
-        workers, repeats, cells = parts
-        self._schedule.reorder([*workers, *terms, *repeats, *cells, *last])
-        return [SetKind(name, LoopKind.THREAD, self._tile.threads) for name in workers], [*repeats, *cells]
+        workers, repeats, elements = parts
+        self._schedule.reorder([*workers, *terms, *repeats, *elements, *last])
+        return [SetKind(name, LoopKind.THREAD, self._tile.threads) for name in workers], [*repeats, *elements]
 
     def _unrolled(self, names: Sequence[str]) -> Kinds:
         counts = {name: self._costs.trips(self._schedule.loop(name)) for name in names}
@@ -173,7 +181,7 @@ class _Block:
         width = self._costs.trips(self._schedule.loop(last))
         return self._unrolled(outer) + [SetKind(last, LoopKind.VECTOR, width)] * (width > 1)
 
-    def _each_cell(self, rows: str, columns: str) -> Kinds:
+    def _each_element(self, rows: str, columns: str) -> Kinds:
         kinds, own = self._spread(rows, columns)
         if self._tile.on_tensor_cores:
             return [*kinds, *self._unrolled(own[:2]), SetKind(own[2], LoopKind.MATRIX)]
@@ -185,7 +193,7 @@ class _Block:
 
     def _reduce(self, rows: str, columns: str, reduction: list[str]) -> Kinds:
         schedule, tile = self._schedule, self._tile
-        *outer, name = fused_if_constant(schedule, reduction)
+        *outer, name = collapsed_if_constant(schedule, reduction)
         loop, place = schedule.find(name)
         if tile.on_tensor_cores and place.ranges.tails(loop, tile.terms) != set():
             schedule.apply(ZeroPad(name, tile.terms))

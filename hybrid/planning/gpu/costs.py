@@ -32,7 +32,7 @@ from hybrid.transforms.rewrites.kinds import control_obstacle
 from hybrid.transforms.rewrites.search import as_search
 
 _SECTOR = 32  # bytes that memory delivers, however few are wanted
-_BROADCAST = 0.125  # what it costs, beside a contiguous access, when a warp's threads all reach for one cell
+_BROADCAST = 0.125  # what it costs, beside a contiguous access, when a warp's threads all reach for one element
 _STORE = 2.5  # loads; a part of a sector has to be merged with the rest
 _GROUP, _LANE = ir.Var("vector group"), ir.Var("vector lane")
 
@@ -52,7 +52,7 @@ class GpuCosts(Costs):
         return sum(self.trips(stmt) * max(1, work) if isinstance(stmt, ir.For) else work for stmt, work in inside)
 
     def is_loose(self, loop: ir.For) -> bool:
-        """Whether its iterations share cells only by accumulating into them."""
+        """Whether its iterations share elements only by accumulating into them."""
         dependences = self.schedule.carried(loop)
         assigned = {buffer for buffer in written(loop.body) - allocated(loop.body) if not buffer.shape}
         reduced = {each.buffer for each in dependences if each.reducer}
@@ -60,14 +60,14 @@ class GpuCosts(Costs):
         return not (in_order or control_obstacle(loop, LoopKind.UNROLL))
 
     def totals(self, loop: ir.For) -> list[ir.Buffer]:
-        """The buffers of which every iteration accumulates into the same one cell."""
+        """The buffers of which every iteration accumulates into the same one element."""
         moving = {inner.var for inner in loops_in((loop,))}
         updates, private = find(loop, ir.Update), allocated(loop.body)
         wandering = {u.buffer for u in updates if variables(u.indices) & moving or touched(u.indices) & private}
         return [each.buffer for each in self.schedule.carried(loop) if each.buffer not in wandering]
 
     def scatters(self, loop: ir.For) -> bool:
-        """Whether the cells that its iterations share change with them, so that atomic updates seldom collide."""
+        """Whether the elements that its iterations share change with them, so that atomic updates seldom collide."""
         shared, varying = {each.buffer for each in self.schedule.carried(loop)}, varying_in(loop)
         return all(varying.affects(update.indices) for update in find(loop, ir.Update) if update.buffer in shared)
 
@@ -78,7 +78,7 @@ class GpuCosts(Costs):
         return self.is_loose(loop) and not self._crowds(loop)
 
     def _crowds(self, loop: ir.For) -> bool:
-        """Whether all of its iterations update the same few cells, which no scalar can stand in for."""
+        """Whether all of its iterations update the same few elements, which no scalar can stand in for."""
         rows = {each.buffer for each in self.schedule.carried(loop)} - set(self.totals(loop))
         varying = varying_in(loop)
         return any(update.buffer in rows and not varying.affects(update.indices) for update in find(loop, ir.Update))
@@ -107,28 +107,30 @@ class GpuCosts(Costs):
                     seen.add(key)
                     yield node, loops
 
-    def step(self, access: Access, counter: ir.Var) -> int | None:
+    def step(self, access: Access, loop_var: ir.Var) -> int | None:
         """Like `stride`, but through divisions and clamps too, it gives the usual step."""
-        if (stride := self.stride(access, counter)) is not None or touched(access.indices):
+        if (stride := self.stride(access, loop_var)) is not None or touched(access.indices):
             return stride
         offset = transform(linear.offset(access.buffer, access.indices), _unchecked)
         start = dict.fromkeys(variables(offset), build.ONE) | self._typical_sizes()
-        places = [simplify_expr(substitute(offset, start | {counter: ir.Const(at)}), Ranges({}, {})) for at in range(4)]
+        places = [
+            simplify_expr(substitute(offset, start | {loop_var: ir.Const(at)}), Ranges({}, {})) for at in range(4)
+        ]
         known = [int(place.value) for place in places if isinstance(place, ir.Const)]
         return median_low(after - before for before, after in pairwise(known)) if known else None
 
-    def waste(self, access: Access, counter: ir.Var) -> float:
-        """The cost of an access when neighbouring threads differ in this counter. It is 1 if they are contiguous."""
-        step, most = self.step(access, counter), _SECTOR // access.buffer.dtype.size
+    def waste(self, access: Access, loop_var: ir.Var) -> float:
+        """The cost of an access when neighbouring threads differ in this loop variable. It is 1 if contiguous."""
+        step, most = self.step(access, loop_var), _SECTOR // access.buffer.dtype.size
         cost = most if step is None else min(abs(step), most) or _BROADCAST
         return cost * (1 if isinstance(access, ir.Load) else _STORE)
 
-    def traffic(self, block: Sequence[ir.Stmt], counter: ir.Var) -> float:
-        return sum(self.waste(access, counter) * self.trips(*loops) for access, loops in self.sites(block))
+    def traffic(self, block: Sequence[ir.Stmt], loop_var: ir.Var) -> float:
+        return sum(self.waste(access, loop_var) * self.trips(*loops) for access, loops in self.sites(block))
 
-    def reach(self, block: Sequence[ir.Stmt], counter: ir.Var) -> float:
-        """How long the steps are that the counter takes through memory."""
-        steps = (self.step(access, counter) for access, _ in self.sites(block))
+    def reach(self, block: Sequence[ir.Stmt], loop_var: ir.Var) -> float:
+        """How long the steps are that the loop variable takes through memory."""
+        steps = (self.step(access, loop_var) for access, _ in self.sites(block))
         return sum(math.inf if step is None else abs(step) for step in steps)
 
     def vector_width(self, loop: ir.For) -> int:

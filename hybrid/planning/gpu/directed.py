@@ -1,6 +1,9 @@
-"""Finishes a nest whose loops the user bound to blocks and threads. They run there, unless that would be a race."""
+"""Nests that the user scheduled. Loops that are bound to blocks and threads run there, unless that would be a race.
 
-from collections.abc import Callable
+A schedule that was made for a CPU is undone.
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import takewhile
 
@@ -10,15 +13,24 @@ from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_above
-from hybrid.ir.traversal import allocated, loops_in, variables
+from hybrid.ir.traversal import accesses, allocated, loops_in, variables
 from hybrid.planning.gpu.costs import GpuCosts
-from hybrid.planning.gpu.memory import fixed_bytes, in_registers, move_out
-from hybrid.planning.gpu.nests import Kinds, hold_inner_totals, hold_totals, launch, names_of
+from hybrid.planning.gpu.nests import (
+    Kinds,
+    fixed_bytes,
+    in_registers,
+    launch,
+    move_out,
+    names_of,
+    stage_inner_totals,
+    stage_totals,
+)
 from hybrid.planning.gpu.phases import share
-from hybrid.planning.gpu.rows import shuffle_bytes
-from hybrid.planning.schedule import Schedule, give_up, outermost_loops
+from hybrid.planning.gpu.reductions import shuffle_bytes
+from hybrid.planning.schedule import Schedule, around_loops, give_up, is_scheduled, outermost_loops
 from hybrid.planning.targets import WIDEST_VECTOR
-from hybrid.transforms.rewrites import Pad, SetKind
+from hybrid.transforms.rewrites import Collapse, Pad, SetKind, Simplify, Unschedule
+from hybrid.transforms.rewrites.iteration import tile_length
 from hybrid.transforms.rewrites.kinds import MOST_THREADS, WARP
 
 _MOST_UNROLLED = 16
@@ -79,16 +91,16 @@ def _bound_threads(costs: GpuCosts, name: str) -> Kinds:
 
 
 def _phase(costs: GpuCosts, name: str) -> Kinds:
-    """Threads that reduce into a cell of their own iteration of an outer thread loop are a team within a warp."""
+    """Threads that reduce into an element of their own iteration of an outer thread loop are a team within a warp."""
     schedule = costs.schedule
-    hold_totals(costs, name)
+    stage_totals(costs, name)
     loops = schedule.band(name)
     for loop in filter(_is_thread, loops):
         if variables(loop.stop) & {each.var for each in loops}:
             schedule.apply(Pad(loop.name, inward=True))
     order = _outermost(schedule, name, _is_thread)
     for each in order:
-        hold_totals(costs, each)
+        stage_totals(costs, each)
     threads = list(takewhile(_is_thread, schedule.band(order[0])))
     if not all(map(costs.is_loose, threads)):
         give_up("its threads would race")
@@ -97,7 +109,7 @@ def _phase(costs: GpuCosts, name: str) -> Kinds:
     if lanes > WARP or any(is_directed(inner) for step in team for inner in loops_in(schedule.loop(step.loop).body)):
         give_up("the threads inside are not one loop that fits a warp")
     if not team:
-        hold_inner_totals(costs, threads[-1].name)
+        stage_inner_totals(costs, threads[-1].name)
     count = min(MOST_THREADS, costs.trips(*threads) * lanes)
     return [SetKind(loop.name, LoopKind.THREAD, count) for loop in threads] + [replace(s, width=lanes) for s in team]
 
@@ -144,3 +156,46 @@ def _too_large(costs: GpuCosts, name: str, threads: set[str]) -> list[ir.Buffer]
     room = gpu.shared_bytes - shuffle_bytes(costs, name)
     shared.sort(key=lambda each: (fixed_bytes([each]), each.name))
     return [each for at, each in enumerate(shared) if fixed_bytes(shared[: at + 1]) > room]
+
+
+def release(schedule: Schedule) -> None:
+    """The loops that start a tile and those that accumulate it part ways, so that each can be joined up."""
+    for nest in outermost_loops(schedule.program.body):
+        is_open = is_scheduled(nest) and not is_directed(nest) and schedule.tries(Unschedule(nest.name))
+        for loop in reversed(band(nest)) if is_open and not allocated(nest.body) else ():
+            schedule.distribute(loop.name, around_loops)
+
+
+def untile(schedule: Schedule) -> None:
+    """Takes out tiles that were made for a CPU, by a schedule or by hand. The planner's rules look for plain loops."""
+    tried: set[tuple[str, ...]] = set()
+    while names := next((names for names in _tiles(schedule.program.body) if names not in tried), None):
+        tried.add(names)
+        outer, *between, inner = names
+        for order in ([*between, outer, inner], [outer, inner, *between]):
+            with schedule.attempt():
+                schedule.reorder(order)
+                step = Collapse(outer, schedule.fresh(outer.partition(".")[0]))
+                schedule.apply(step)
+                schedule.apply(Simplify(step.collapsed))
+                break
+
+
+def _tiles(body: ir.Block) -> Iterator[tuple[str, ...]]:
+    """The parts of perfect nests that reach from a loop over tiles to the loop across one."""
+    for nest in outermost_loops(body):
+        for loops in () if is_directed(nest) else map(band, loops_in((nest,))):
+            for depth, inner in enumerate(loops[1:], 2):
+                if (tile := tile_length(loops[0], inner)) and _steps_by_tiles(loops[0], inner, tile[0]):
+                    yield tuple(loop.name for loop in loops[:depth])
+
+
+def _steps_by_tiles(outer: ir.For, inner: ir.For, length: int) -> bool:
+    """Whether the two count as one in what they store to, or else in all that they reach. A pooling window does not."""
+
+    def is_joint(index: ir.Expr) -> bool:
+        return (linear.slope(index, outer.var), linear.slope(index, inner.var)) == (ir.Const(length), ir.Const(1))
+
+    uses = [use for use in accesses(inner.body) if variables(use.indices) & {outer.var, inner.var}]
+    stores = [use for use in uses if not isinstance(use, ir.Load)]
+    return bool(uses) and all(any(map(is_joint, use.indices)) for use in stores or uses)

@@ -13,30 +13,31 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import allocated, find, loops_in, variables, written
 from hybrid.planning.gpu.costs import GpuCosts
-from hybrid.planning.gpu.memory import evict, fixed_bytes
 from hybrid.planning.gpu.nests import (
     Kinds,
-    fused,
-    fused_if_constant,
-    hold_inner_totals,
+    collapsed,
+    collapsed_if_constant,
+    evict,
+    fixed_bytes,
     in_order_of_reach,
     launch,
+    stage_inner_totals,
     stage_slice,
     swept_axes,
 )
-from hybrid.planning.gpu.phases import deal, phases
+from hybrid.planning.gpu.phases import phases, spread_cyclically
 from hybrid.planning.schedule import give_up
 from hybrid.transforms.rewrites import Pack, Relayout, Stage
 
-_CELLS = 4  # that a thread takes at least, so that their loads are in flight together
+_ELEMENTS = 4  # that a thread takes at least, so that their loads are in flight together
 _SHORT_ROW = 16
 _BANK = 4  # bytes
 
 
 def plan_map(costs: GpuCosts, free: list[str]) -> None:
     schedule = costs.schedule
-    hold_inner_totals(costs, free[-1])
-    _keep_short_rows(costs, free)
+    stage_inner_totals(costs, free[-1])
+    _stage_short_rows(costs, free)
     names = evict(costs, in_order_of_reach(costs, free), costs.gpu.thread_bytes, interleaved=True)
     if len(names) > 1 and not loops_in(schedule.loop(names[-1]).body):
         for rule in (_transpose, _stencil):
@@ -49,24 +50,24 @@ def plan_map(costs: GpuCosts, free: list[str]) -> None:
     return _runs(costs, names)
 
 
-def _keep_short_rows(costs: GpuCosts, free: list[str]) -> None:
-    """A few cells that an iteration accumulates into again and again, such as a force's components, get registers."""
+def _stage_short_rows(costs: GpuCosts, free: list[str]) -> None:
+    """A few elements that an iteration keeps accumulating into, such as a force's components, get registers."""
     schedule, body = costs.schedule, costs.schedule.loop(free[-1]).body
     shared = allocated(body) | {each.buffer for name in free for each in schedule.carried(schedule.loop(name))}
     inner = loops_in(body)
     for buffer in dict.fromkeys(each.buffer for loop in inner for each in schedule.carried(loop) if each.reducer):
         axes = swept_axes(body, buffer)
-        cells = linear.product(buffer.shape[axis] for axis in axes)
-        if buffer not in shared and axes and isinstance(cells, ir.Const) and cells.value <= _SHORT_ROW:
+        elements = linear.product(buffer.shape[axis] for axis in axes)
+        if buffer not in shared and axes and isinstance(elements, ir.Const) and elements.value <= _SHORT_ROW:
             stage_slice(schedule, free[-1], buffer, axes)
 
 
 def _joined(costs: GpuCosts, names: list[str]) -> list[str]:
     """Dividing by a length that is not known until the call is slow, so a long enough row keeps its own blocks."""
     schedule = costs.schedule
-    names = fused_if_constant(schedule, names)
-    is_short = costs.trips(schedule.loop(names[-1])) < _CELLS * costs.gpu.block_threads
-    return [fused(schedule, names)] if is_short else names
+    names = collapsed_if_constant(schedule, names)
+    is_short = costs.trips(schedule.loop(names[-1])) < _ELEMENTS * costs.gpu.block_threads
+    return [collapsed(schedule, names)] if is_short else names
 
 
 def _crowded_scatter(costs: GpuCosts, names: list[str]) -> None:
@@ -77,8 +78,8 @@ def _crowded_scatter(costs: GpuCosts, names: list[str]) -> None:
     size = fixed_bytes(targets)
     if not 0 < size <= gpu.shared_bytes // 2 or (count := min(gpu.busy_blocks, costs.trips(*loops) // int(size))) < 2:
         give_up("its updates seldom meet")
-    name = fused(schedule, names)
-    run = _CELLS * gpu.block_threads
+    name = collapsed(schedule, names)
+    run = _ELEMENTS * gpu.block_threads
     blocks, inside = schedule.split(name, run * math.ceil(costs.trips(schedule.loop(name)) / count / run))
     for buffer in targets:
         axes = tuple(range(len(buffer.shape)))
@@ -92,14 +93,14 @@ def _runs(costs: GpuCosts, names: list[str]) -> None:
     *outer, axis = names
     loop = schedule.loop(axis)
     width = costs.vector_width(loop)
-    cells = width if loops_in(loop.body) else max(width, _CELLS)
-    while cells > 1 and loops_in(loop.body) and total < cells * gpu.busy_threads:
-        cells //= 2
+    elements = width if loops_in(loop.body) else max(width, _ELEMENTS)
+    while elements > 1 and loops_in(loop.body) and total < elements * gpu.busy_threads:
+        elements //= 2
     threads = gpu.block_threads
-    while threads > gpu.warp and total < threads * cells * gpu.multiprocessors:
+    while threads > gpu.warp and total < threads * elements * gpu.multiprocessors:
         threads //= 2
-    blocks, inside = schedule.split(axis, threads * cells)
-    launch(schedule, [*outer, blocks], deal(costs, [inside], threads, min(width, cells)))
+    blocks, inside = schedule.split(axis, threads * elements)
+    launch(schedule, [*outer, blocks], spread_cyclically(costs, [inside], threads, min(width, elements)))
 
 
 def _tiles(costs: GpuCosts, names: list[str], other: str, height: int, length: int) -> tuple[list[str], list[str]]:
@@ -133,10 +134,10 @@ def _transpose(costs: GpuCosts, names: list[str]) -> None:
             fill, used = _stage(costs, blocks[-1], tile, buffer)
             if used > room:
                 give_up("shared memory is full")
-            kinds, room = kinds + deal(costs, fill, gpu.block_threads), room - int(used)
+            kinds, room = kinds + spread_cyclically(costs, fill, gpu.block_threads), room - int(used)
     if not kinds:
         give_up("it cannot be read ahead")
-    launch(schedule, blocks, kinds + deal(costs, tile, gpu.block_threads))
+    launch(schedule, blocks, kinds + spread_cyclically(costs, tile, gpu.block_threads))
 
 
 def _stage(costs: GpuCosts, block: str, tile: list[str], buffer: ir.Buffer) -> tuple[list[str], float]:
@@ -164,8 +165,8 @@ def _stencil(costs: GpuCosts, names: list[str]) -> None:
         for at, index in enumerate(access.indices)
         if other.var in variables(index) and axis.var not in variables(index)
     }
-    length = _CELLS * gpu.warp
+    length = _ELEMENTS * gpu.warp
     if len(rows) == len({(buffer, at) for buffer, at, _ in rows}) or costs.trips(axis) < 2 * length:
         give_up("no row is read twice, or a block has several rows anyway")
     blocks, tile = _tiles(costs, names, other.name, 2 * gpu.block_threads // gpu.warp, length)
-    launch(schedule, blocks, deal(costs, tile, gpu.block_threads))
+    launch(schedule, blocks, spread_cyclically(costs, tile, gpu.block_threads))

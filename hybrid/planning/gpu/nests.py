@@ -1,21 +1,25 @@
-"""Ways to reshape a nest that several rules share."""
+"""What several rules share: ways to reshape a nest, and to place its private tensors in registers or in memory."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Iterable, Sequence
 from itertools import chain
 
-from hybrid.ir import linear
+from hybrid.analysis.places import loops_on, node_paths
+from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import accesses, find, loops_in, touched, variables
+from hybrid.ir.traversal import Access, accesses, allocated, find, loops_in, touched, variables
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.schedule import Schedule, give_up
-from hybrid.transforms.rewrites import Collapse, Locate, Pad, SetKind, Stage
+from hybrid.transforms.rewrites import Collapse, Expand, Locate, Pad, SetKind, Split, Stage
 from hybrid.transforms.rewrites.search import as_search
 from hybrid.transforms.rewrites.staging import sweeping
 
 _LONGEST_NAME = 16
 
 Kinds = list[SetKind]  # for the loops of one launch, outermost first. They wait until it has its final shape
+_ALIGNMENT = 16
+_LONGEST_ROUND = 1 << 20  # iterations
 
 
 def launch(schedule: Schedule, grid: Sequence[str], kinds: Kinds) -> None:
@@ -42,7 +46,7 @@ def free_outermost(costs: GpuCosts, name: str, wanted: int, may_crowd: bool = Tr
     """Moves to the outside of a perfect nest the loops whose iterations can all run at once. Gives their names.
 
     Loops that need atomic updates are among them only if the others have fewer iterations than wanted.
-    `may_crowd` allows, for want of any other, one whose iterations all update the same cells.
+    `may_crowd` allows, for want of any other, one whose iterations all update the same elements.
     """
     schedule, order = costs.schedule, names_of(costs.schedule.band(name))
     count, atomic = 0, False
@@ -74,25 +78,25 @@ def _is_crowded(costs: GpuCosts, loop: ir.For, free: list[ir.For]) -> bool:
     return not free and costs.is_loose(loop) and not costs.totals(loop)
 
 
-def fused(schedule: Schedule, names: Sequence[str]) -> str:
-    """One loop over a perfect nest. Tiles are padded first, so that only constants divide the counter."""
+def collapsed(schedule: Schedule, names: Sequence[str]) -> str:
+    """One loop over a perfect nest. Tiles are padded first, so that only constants divide the loop variable."""
     *outer, name = names
     for each in reversed(outer):
         if not is_constant(schedule.loop(name)):
             schedule.tries(Pad(name))
-        step = Collapse(each, schedule.fresh(f"{each}_{name}" if len(each + name) < _LONGEST_NAME else "cell"))
+        step = Collapse(each, schedule.fresh(f"{each}_{name}" if len(each + name) < _LONGEST_NAME else "element"))
         schedule.apply(step)
         name = step.collapsed
     return name
 
 
-def fused_if_constant(schedule: Schedule, names: Sequence[str]) -> list[str]:
+def collapsed_if_constant(schedule: Schedule, names: Sequence[str]) -> list[str]:
     """Fuses the innermost loops for as long as their lengths are known. Gives the loops that are left."""
     count = next(
         (at for at, name in enumerate(reversed(names[1:])) if not is_constant(schedule.loop(name))), len(names) - 1
     )
     with schedule.attempt():
-        return [*names[: -count - 1], fused(schedule, names[-count - 1 :])]
+        return [*names[: -count - 1], collapsed(schedule, names[-count - 1 :])]
     return list(names)
 
 
@@ -110,27 +114,27 @@ def in_order_of_reach(costs: GpuCosts, names: Sequence[str]) -> list[str]:
     return list(names)
 
 
-def hold_totals(costs: GpuCosts, name: str) -> None:
-    """Each cell that the loop accumulates into throughout gets a scalar.
+def stage_totals(costs: GpuCosts, name: str) -> None:
+    """Each element that the loop accumulates into throughout gets a scalar.
 
-    A cell that is not given its first value here may be one that other threads update too, so it is not read early.
+    An element that is not given its first value here may be one that other threads update too, so it is not read early.
     """
     schedule = costs.schedule
     loop = schedule.loop(name)
     for buffer in costs.totals(loop):
         beside = chain(*schedule.neighbours(name))
         starts_here = any(isinstance(stmt, ir.Store) and stmt.buffer == buffer for stmt in beside)
-        cells = {use.indices for use in accesses(loop, buffer)}
-        for _ in cells if buffer.shape or costs.is_far(buffer) else ():
-            scalar = schedule.fresh(f"{buffer.name}_cell")
+        elements = {use.indices for use in accesses(loop, buffer)}
+        for _ in elements if buffer.shape or costs.is_far(buffer) else ():
+            scalar = schedule.fresh(f"{buffer.name}_scalar")
             steps = (Stage(name, buffer.name, scalar, partial=partial) for partial in (not starts_here, starts_here))
             any(map(schedule.tries, steps))
 
 
-def hold_inner_totals(costs: GpuCosts, name: str) -> None:
+def stage_inner_totals(costs: GpuCosts, name: str) -> None:
     for loop in loops_in(costs.schedule.loop(name).body):
         if find(loop, ir.Update):
-            hold_totals(costs, loop.name)
+            stage_totals(costs, loop.name)
 
 
 def locate(costs: GpuCosts, name: str) -> list[str]:
@@ -139,7 +143,7 @@ def locate(costs: GpuCosts, name: str) -> list[str]:
     loops = schedule.band(name)
     if as_search(loops[-1]) and not touched(loops[-1].start) and not any(map(costs.is_loose, loops)):
         with schedule.attempt():
-            name = fused(schedule, names_of(loops))
+            name = collapsed(schedule, names_of(loops))
             step = Locate(name, schedule.fresh(f"{name}_best"), schedule.fresh(f"{name}_where"))
             schedule.apply(step)
             return [step.scoring, step.finding]
@@ -148,9 +152,9 @@ def locate(costs: GpuCosts, name: str) -> list[str]:
 
 def swept_axes(body: ir.Block, buffer: ir.Buffer) -> tuple[int, ...]:
     """The axes along which those statements' own loops move."""
-    counters, uses = {loop.var for loop in loops_in(body)}, accesses(sweeping(body, buffer), buffer)
+    loop_vars, uses = {loop.var for loop in loops_in(body)}, accesses(sweeping(body, buffer), buffer)
     return tuple(
-        axis for axis in range(len(buffer.shape)) if any(variables(use.indices[axis]) & counters for use in uses)
+        axis for axis in range(len(buffer.shape)) if any(variables(use.indices[axis]) & loop_vars for use in uses)
     )
 
 
@@ -158,6 +162,89 @@ def stage_slice(schedule: Schedule, name: str, buffer: ir.Buffer, axes: tuple[in
     """Gives each iteration a copy of its slice of a buffer, if it uses only one. Gives the copy's name."""
     uses = accesses(sweeping(schedule.loop(name).body, buffer), buffer)
     slices = {tuple(index for axis, index in enumerate(use.indices) if axis not in axes) for use in uses}
-    copy = schedule.fresh(f"{buffer.name}_{'row' if axes else 'cell'}")
+    copy = schedule.fresh(f"{buffer.name}_{'row' if axes else 'element'}")
     is_staged = len(slices) == 1 and schedule.tries(Stage(name, buffer.name, copy, axes, each_iteration=True))
     return copy if is_staged else None
+
+
+def fixed_bytes(buffers: Iterable[ir.Buffer]) -> float:
+    """The room that these tensors take. A block or a thread has none for a size that is not known until the call."""
+    total = 0
+    for buffer in buffers:
+        if buffer.shape:
+            elements = linear.product(buffer.shape)
+            if not all(isinstance(extent, ir.Const) for extent in buffer.shape) or not isinstance(elements, ir.Const):
+                return math.inf
+            total += math.ceil(max(elements.value, 1) * buffer.dtype.size / _ALIGNMENT) * _ALIGNMENT
+    return total
+
+
+def in_registers(block: ir.Block, buffer: ir.Buffer, threads: Collection[str]) -> bool:
+    """Whether each thread uses only its own part: these loops' variables index the same axes in every access."""
+    owners = set()
+    for node, path in node_paths(block):
+        if isinstance(node, Access) and node.buffer == buffer:
+            loops = [loop for loop in loops_on(path) if loop.name in threads]
+            own: list[tuple[ir.Expr, ...]] = [(loop.var, loop.start, loop.stop) for loop in loops]
+            axes: list[tuple[ir.Expr, ...]] = [
+                (at, build.ZERO, n) for at, n in zip(node.indices, buffer.shape, strict=True)
+            ]
+            if not own or not all(each in axes for each in own):
+                return False
+            owners.add(tuple(map(axes.index, own)))
+    return len(owners) < 2 and fixed_bytes([buffer]) < math.inf
+
+
+def in_rounds(costs: GpuCosts, free: Sequence[str], tensors: Iterable[ir.Buffer]) -> list[str]:
+    """Has the host run the free loops a part at a time, so that every iteration of a part can have these tensors.
+
+    Gives the loops within a part.
+    """
+    schedule, budget = costs.schedule, ir.Const(costs.gpu.scratch_bytes)
+    each = linear.add(*(linear.product((*buffer.shape, buffer.dtype.size)) for buffer in tensors))
+    host: list[str] = []
+    within: list[str] = []
+    for name in reversed(free):
+        loop, place = schedule.find(name)
+        most = place.ranges.ceiling(linear.extent(loop)) or ir.Const(_LONGEST_ROUND)
+        amount = _even_share(build.op("max", build.op("min", most, ir.Const(_LONGEST_ROUND)), build.ONE), each, budget)
+        if not isinstance(amount, ir.Const) or amount != most:
+            step = Split(name, amount, schedule.fresh(f"{name}_wave"), schedule.fresh(name))
+            schedule.apply(step)
+            host.insert(0, step.outer)
+            name = step.inner
+        within.insert(0, name)
+        each = linear.mul(each, amount)
+    schedule.reorder([*host, *within])
+    return within
+
+
+def _even_share(count: ir.Expr, each: ir.Expr, budget: ir.Const) -> ir.Expr:
+    """How many go in one of the fewest equal parts that fit the budget. As a quotient, isl need not look into it."""
+    if count == build.ONE:
+        return count
+    parts = linear.ceil_div(linear.mul(count, each), budget)
+    return linear.add(build.op("floordiv", linear.sub(count, 1), build.op("max", parts, build.ONE)), 1)
+
+
+def evict(costs: GpuCosts, free: Sequence[str], limit: float, interleaved: bool) -> list[str]:
+    """The largest private tensors move to the device's memory, until the others fit the limit. Gives the free loops.
+
+    `interleaved` puts the copies of an element side by side, for iterations that neighbouring threads will run.
+    """
+    schedule = costs.schedule
+    tensors = sorted(allocated(schedule.loop(free[-1]).body), key=lambda each: (fixed_bytes([each]), each.name))
+    leaving = [buffer for at, buffer in enumerate(tensors) if fixed_bytes(tensors[: at + 1]) > limit]
+    return move_out(costs, free, leaving, interleaved) if leaving else list(free)
+
+
+def move_out(costs: GpuCosts, free: Sequence[str], tensors: Sequence[ir.Buffer], interleaved: bool) -> list[str]:
+    schedule, within = costs.schedule, in_rounds(costs, free, tensors)
+    for buffer in tensors:
+        for name in reversed(within):
+            schedule.apply(Expand(name, buffer.name, len(buffer.shape) if interleaved else 0))
+    return within
+
+
+def loops_at(block: ir.Block) -> list[ir.For]:
+    return [stmt for stmt in block if isinstance(stmt, ir.For)]

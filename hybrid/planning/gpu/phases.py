@@ -7,17 +7,17 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import allocated, loops_in
 from hybrid.planning.gpu.costs import GpuCosts
-from hybrid.planning.gpu.memory import fixed_bytes
 from hybrid.planning.gpu.nests import (
     Kinds,
+    collapsed,
+    fixed_bytes,
     free_outermost,
-    fused,
-    hold_inner_totals,
-    hold_totals,
     in_order_of_reach,
     is_constant,
     locate,
     names_of,
+    stage_inner_totals,
+    stage_totals,
 )
 from hybrid.planning.schedule import give_up, outermost_loops
 from hybrid.transforms.rewrites import SetKind, Split
@@ -51,14 +51,14 @@ def _phase(costs: GpuCosts, name: str, threads: int, widths: Mapping[int, int]) 
         give_up("the loops inside it would keep more threads busy")
     if fixed_bytes(allocated(body)) > costs.gpu.thread_bytes:
         give_up("its tensors are too large for one thread")
-    hold_inner_totals(costs, names[-1])
-    return deal(costs, in_order_of_reach(costs, names), threads, widths.get(trips))
+    stage_inner_totals(costs, names[-1])
+    return spread_cyclically(costs, in_order_of_reach(costs, names), threads, widths.get(trips))
 
 
 def _reduction(costs: GpuCosts, name: str) -> list[str]:
     """The outer loops of a nest that accumulate into scalars, once it has been given some."""
     schedule = costs.schedule
-    hold_totals(costs, name)
+    stage_totals(costs, name)
     loops = schedule.band(name)
     count = next((at for at, loop in enumerate(loops) if not costs.is_loose(loop)), len(loops))
     while count > 1 and not all(map(is_constant, loops[1:count])):
@@ -68,11 +68,11 @@ def _reduction(costs: GpuCosts, name: str) -> list[str]:
     return names_of(loops[:count])
 
 
-def deal(costs: GpuCosts, names: list[str], threads: int, width: int | None = None) -> Kinds:
+def spread_cyclically(costs: GpuCosts, names: list[str], threads: int, width: int | None = None) -> Kinds:
     """Neighbouring threads take neighbouring vectors of a perfect nest, in as many turns as that takes."""
     schedule = costs.schedule
     if all(is_constant(schedule.loop(name)) for name in names):
-        names = [fused(schedule, names)]
+        names = [collapsed(schedule, names)]
     *outer, axis = names
     if width is None:
         width = costs.vector_width(schedule.loop(axis))
@@ -88,7 +88,7 @@ def deal(costs: GpuCosts, names: list[str], threads: int, width: int | None = No
         split = Split(axis, width, schedule.fresh("vector"), schedule.fresh("lane"))
         schedule.apply(split)
         axis, lanes = split.outer, [SetKind(split.inner, LoopKind.VECTOR, width)]
-    name = fused(schedule, [*outer, axis])
+    name = collapsed(schedule, [*outer, axis])
     step = schedule.split_cyclically(name, threads, "thread", "turn")
     return [SetKind(step.outer, LoopKind.THREAD, threads), *lanes, *_unrolled(costs, step.inner, len(lanes))]
 

@@ -4,35 +4,43 @@ The result is in block form: all work is inside BLOCK loops, and what is outside
 A nest's free loops, whose iterations can all run at once, go outermost. Then the first rule that suits it decides:
 
     contraction   two free loops each reread what the other steps through: tiles in shared memory and registers
-    dividing      it hides a contraction, or has too few free iterations: several nests, each planned in turn
+    distribution  it hides a contraction, or has too few free iterations: several nests, each planned in turn
     rows          the loops inside go along memory: a block, or part of a warp, shares them
     columns       a reduction with few results, side by side: each block takes some, in slices
     maps          each free iteration gets a thread
-    leftovers     anything else, in a single block
+    fallback      anything else runs in a single block
 """
 
 import math
+from collections.abc import Iterator
 
 from hybrid.analysis.places import Guard
 from hybrid.errors import DeviceError, ScheduleError
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import accesses, loops_in, statements, touched, variables
+from hybrid.ir.nodes import LoopKind
+from hybrid.ir.powers_of_two import power_of_two_above
+from hybrid.ir.traversal import accesses, blocks, loops_in, statements, touched, variables
 from hybrid.planning.arrange import arrange
 from hybrid.planning.fusion.driver import fuse_with
-from hybrid.planning.gpu.columns import FEWEST_TERMS, block_columns, plan_columns
 from hybrid.planning.gpu.contraction import plan_contraction, split_terms
 from hybrid.planning.gpu.costs import GpuCosts
-from hybrid.planning.gpu.directed import follow, has_grid, is_directed
-from hybrid.planning.gpu.dividing import bring_out_contraction, in_two_stages, isolate
-from hybrid.planning.gpu.leftovers import plan_leftovers
+from hybrid.planning.gpu.directed import follow, follow_threads, has_grid, is_directed, release, untile
+from hybrid.planning.gpu.distribution import bring_out_contraction, in_two_stages, isolate
 from hybrid.planning.gpu.maps import plan_map
-from hybrid.planning.gpu.nests import free_outermost, locate, names_of
-from hybrid.planning.gpu.products import loops_at
-from hybrid.planning.gpu.rows import plan_rows, suits_rows
-from hybrid.planning.gpu.untiling import release, untile
+from hybrid.planning.gpu.nests import evict, free_outermost, launch, locate, loops_at, names_of
+from hybrid.planning.gpu.phases import phases
+from hybrid.planning.gpu.reductions import (
+    FEWEST_TERMS,
+    block_columns,
+    plan_columns,
+    plan_rows,
+    row_length,
+    shuffle_bytes,
+    suits_rows,
+)
 from hybrid.planning.schedule import Schedule, give_up
 from hybrid.planning.targets import Gpu
-from hybrid.transforms.rewrites import Sink
+from hybrid.transforms.rewrites import Enclose, Sink
 from hybrid.transforms.rewrites.kinds import runs_on_host
 
 _FEWEST_PARTS = 4  # of a reduction, that pay for a second launch
@@ -52,7 +60,7 @@ def plan(program: ir.Program, gpu: Gpu) -> Schedule:
     fuse_with(costs)
     untile(schedule)  # fusion makes perfect nests of tiles that were started, accumulated and stored by separate loops
     _plan_nests(costs, schedule.program.body)
-    plan_leftovers(costs)
+    plan_single_blocks(costs)
     return schedule
 
 
@@ -82,7 +90,7 @@ def _plan_nest(costs: GpuCosts, name: str) -> None:
             return _plan_nests(costs, loop.body)
     if touched((loop.start, loop.stop)):
         with schedule.attempt():
-            return _plan_free(costs, [_dealt(costs, loop)])
+            return _plan_free(costs, [_grid_stride(costs, loop)])
         return None
     if costs.work((loop,)) <= gpu.launch_work:
         return None
@@ -107,7 +115,7 @@ def _plan_all(costs: GpuCosts, names: list[str]) -> None:
         _plan_nest(costs, name)
 
 
-def _dealt(costs: GpuCosts, loop: ir.For) -> str:
+def _grid_stride(costs: GpuCosts, loop: ir.For) -> str:
     """The host cannot size a grid by what a tensor holds, so a grid of a fixed size goes through the loop in turns."""
     schedule, gpu = costs.schedule, costs.gpu
     axes = (axis for use in accesses(loop.body) for axis in zip(use.indices, use.buffer.shape, strict=True))
@@ -166,3 +174,47 @@ def _widen(costs: GpuCosts, free: list[str], by_rows: bool) -> None:
             schedule.reorder([inner.name, *free])
             return _plan_nest(costs, free[0])
     raise ScheduleError("no loop inside is long enough")
+
+
+def plan_single_blocks(costs: GpuCosts) -> None:
+    """Whatever no grid has taken runs in a single block: scalars, small nests, and control that depends on data.
+
+    Neighbouring statements share that block, since a barrier between them costs far less than a launch.
+    """
+    while run := next(_unlaunched(costs.schedule.program.body), None):
+        _plan_one_block(costs, *run)
+
+
+def _unlaunched(block: ir.Block, number: int = 0) -> Iterator[tuple[int, int]]:
+    """The runs of statements that are neither launches nor the host's: the number of the first, and how many."""
+    first = length = 0
+    for stmt in block:
+        holds_launch = any(loop.kind is LoopKind.BLOCK for loop in loops_in((stmt,)))
+        on_host = isinstance(stmt, ir.Allocate) or (isinstance(stmt, ir.Assert) and runs_on_host(Guard(stmt.condition)))
+        if holds_launch and length:
+            break
+        if holds_launch and not (isinstance(stmt, ir.For) and stmt.kind is LoopKind.BLOCK):
+            inner_number = number + 1
+            for inner in blocks(stmt):
+                yield from _unlaunched(inner, inner_number)
+                inner_number += len(list(statements(inner)))
+        elif not holds_launch and (length or not on_host):
+            first, length = first if length else number, length + 1
+        number += len(list(statements((stmt,))))
+    if length:
+        yield first, length
+
+
+def _plan_one_block(costs: GpuCosts, first: int, length: int) -> None:
+    """Its threads share what they can. Failing that, one thread does everything."""
+    schedule, gpu = costs.schedule, costs.gpu
+    name = schedule.fresh("block")
+    schedule.apply(Enclose(name, first, length))
+    if is_directed(schedule.loop(name)):
+        with schedule.attempt():
+            return follow_threads(costs, [name])
+    with schedule.attempt():
+        grid = evict(costs, [name], gpu.shared_bytes - shuffle_bytes(costs, name), interleaved=False)
+        threads = min(gpu.widest_block, power_of_two_above(row_length(costs, schedule.loop(grid[0]).body)))
+        return launch(schedule, grid, phases(costs, grid[0], threads) if threads > 1 else [])
+    return launch(schedule, evict(costs, [name], 0, interleaved=False), [])

@@ -1,10 +1,10 @@
-"""Sends a cotangent back through one expression, to the cells and scalars that the expression reads."""
+"""Sends a cotangent back through one expression, to the elements and scalars that the expression reads."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from hybrid.analysis.places import operand_paths
@@ -13,11 +13,8 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, FLOAT32, DType
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.traversal import Names, find, map_operands, touched
-from hybrid.transforms.autodiff.activity import Activity, Source, differentiable_operands
-from hybrid.transforms.autodiff.extrema import BEATS
-from hybrid.transforms.autodiff.formulas import partial_derivatives
+from hybrid.transforms.autodiff.activity import BEATS, Activity, Source, differentiable_operands, is_saved, resolved
 from hybrid.transforms.autodiff.layout import Site
-from hybrid.transforms.autodiff.markers import is_saved, resolved
 
 _SINGULAR_COST = 8  # an operator this dear may have an infinite derivative, and a test for that is cheap beside it
 
@@ -63,7 +60,7 @@ class ChainRule:
 
     def pull_back(self, code: Code, cotangent: ir.Expr) -> None:
         value = self._stmt.value
-        # A cell that is read whichever arm is chosen is updated once, after the branches.
+        # An element that is read whichever arm is chosen is updated once, after the branches.
         if any(not is_saved(choice) for choice in find(value, ir.Select)):
             always = {leaf for leaf, path in operand_paths(self._stmt) if not path and isinstance(leaf, ir.Load)}
             for leaf in self._in_order(value, into_arms=True):
@@ -117,13 +114,13 @@ class ChainRule:
 
     def _deposit(self, code: Code, leaf: ir.Expr, value: ir.Expr) -> None:
         if leaf in self._sums:
-            cell = self._sums[leaf]
+            element = self._sums[leaf]
         elif isinstance(leaf, ir.Load):
-            cell = ir.Load(self._cotangents[leaf.buffer], resolved(leaf.indices))
+            element = ir.Load(self._cotangents[leaf.buffer], resolved(leaf.indices))
         else:
             assert isinstance(leaf, ir.Var)
-            cell = ir.Load(self._cotangents[leaf])
-        code.stmts.append(ir.Update(cell.buffer, cell.indices, value, "add", span=self._stmt.span))
+            element = ir.Load(self._cotangents[leaf])
+        code.stmts.append(ir.Update(element.buffer, element.indices, value, "add", span=self._stmt.span))
 
     def _terms(
         self, code: Code, expr: ir.Op, result: ir.Expr | None, cotangent: ir.Expr, is_masked: bool
@@ -173,3 +170,43 @@ def unguarded(node: ir.Expr | ir.Stmt) -> ir.Expr | None:
         case ir.Select(ir.Op("and", (_, ir.Op("invert", (ir.Op("isfinite", (tested,)),)))), _, partial):
             return partial if tested == partial else None
     return None
+
+
+def partial_derivatives(name: str, result: ir.Expr, operands: Sequence[ir.Expr]) -> list[ir.Expr]:
+    """Evaluates a row's derivative, which is written with Python's arithmetic, to expressions of the IR."""
+    derivative, functions = OPERATORS[name].derivative, _Functions(result.dtype)
+    assert derivative, name
+    found = derivative(functions, *(_Term(each, functions) for each in (result, *operands)))
+    return [functions.expr(each) for each in (found if isinstance(found, tuple) else (found,))]
+
+
+@dataclass(frozen=True)
+class _Functions:
+    dtype: DType  # of the numbers in a formula
+
+    def expr(self, term: _Term | float) -> ir.Expr:
+        return term.expr if isinstance(term, _Term) else build.const(term, self.dtype)
+
+    def select(self, *terms: _Term | float) -> _Term:
+        return _Term(build.select(*map(self.expr, terms)), self)
+
+    def __getattr__(self, name: str) -> Callable[..., _Term]:
+        return lambda *terms: _Term(build.op(name, *map(self.expr, terms)), self)
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[[_Term, _Term | float], _Term]:
+    return lambda own, other: getattr(own.functions, name)(*((other, own) if reflected else (own, other)))
+
+
+@dataclass(frozen=True)
+class _Term:
+    expr: ir.Expr
+    functions: _Functions
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+
+    def __neg__(self) -> _Term:
+        return self.functions.neg(self)

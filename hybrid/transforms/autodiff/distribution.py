@@ -2,16 +2,29 @@
 
 One forward loop sends gradients to several tensors, each of which wants another loop order. What a nest needs from
 the loops that it leaves is handed over in a tensor, and what its innermost loop computed is computed again.
+
+The tests for NaN stay out of these products, which they would slow several times over.
+Behind a branch, a zero cotangent must give zero even where the other factor is infinite or NaN. A sum without those
+tests is either the same or NaN. So it runs first, and only the elements that come out as NaN are summed again:
+
+    for i, k, j:  da[i, k] += dc[i, j] * b[k, j]
+    for i, k:
+        if isnan(da[i, k]):
+            da[i, k] = 0
+            for j:  da[i, k] += dc[i, j] * (0 if dc[i, j] == 0 and not isfinite(b[k, j]) else b[k, j])
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from hybrid.analysis.bounds import stays_in_range
 from hybrid.analysis.contractions import reread_each_other
 from hybrid.analysis.dependence import sole_reducer
 from hybrid.analysis.places import Guard, Path, Place, band, loops_on, nested
+from hybrid.analysis.regions import stretch_of
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
+from hybrid.ir.linear import Linear
 from hybrid.ir.traversal import (
     Names,
     accesses,
@@ -25,13 +38,11 @@ from hybrid.ir.traversal import (
     transform,
     variables,
 )
-from hybrid.transforms.autodiff.gathers import as_gather, overlapping_axes
-from hybrid.transforms.autodiff.layout import Layout, Point, Site
-from hybrid.transforms.autodiff.maps import with_zero_fills, zeroed
-from hybrid.transforms.autodiff.phases import in_phases
+from hybrid.transforms.autodiff.chain_rule import is_element, unguarded
+from hybrid.transforms.autodiff.gathers import as_gather, in_phases, overlapping_axes
+from hybrid.transforms.autodiff.layout import Layout, Point, Site, with_zero_fills, zeroed
 from hybrid.transforms.autodiff.pruning import prune, pruned, writing_only
-from hybrid.transforms.autodiff.recorder import Recorder, typical_cells
-from hybrid.transforms.autodiff.repairs import only_where_nan, rectangular, without_tests
+from hybrid.transforms.autodiff.tapes import Recorder, typical_elements
 
 _MOST_BYTES = 2**26  # to hand over, unless the program's arguments are larger still
 FEWEST_TERMS = 2**16  # in a sum, that pay for compiling its repair
@@ -73,12 +84,12 @@ def _sums(layout: Layout, adjoint_loops: Collection[str]) -> list[_Sum]:
         work = tuple(point.stmt for point in loop.blocks[0])
         each = _Sum(target, loop, updates, pruned(writing_only(work, {target, *allocated(work)}), {target}))
         is_plain = not loops_in(each.body) and not touched(each.body) & loop.written - {target, *allocated(work)}
-        if is_plain and (_is_product(layout, each) or overlapping_axes(_cells(each), _loops(layout, each))):
+        if is_plain and (_is_product(layout, each) or overlapping_axes(_elements(each), _loops(layout, each))):
             sums.append(each)
     return sums
 
 
-def _cells(each: _Sum) -> list[tuple[ir.Expr, ...]]:
+def _elements(each: _Sum) -> list[tuple[ir.Expr, ...]]:
     return [update.access.indices for update in each.updates]
 
 
@@ -90,11 +101,11 @@ def _is_product(layout: Layout, each: _Sum) -> bool:
     """Whether it is a sum, for which there are two loops that each reread what the other steps through."""
     path = each.updates[0].path
 
-    def counters(access: ir.Load | ir.Store | ir.Update) -> set[ir.Var]:
+    def loop_vars(access: ir.Load | ir.Store | ir.Update) -> set[ir.Var]:
         return variables(access.indices) | {loop.var for loop in loops_on(path[: layout.depth(access.buffer)])}
 
-    free = counters(each.updates[0].access)
-    uses = [counters(load) for load in find(each.body, ir.Load) if load.buffer not in allocated(each.body)]
+    free = loop_vars(each.updates[0].access)
+    uses = [loop_vars(load) for load in find(each.body, ir.Load) if load.buffer not in allocated(each.body)]
 
     is_summed = any(loop.var not in free for loop in loops_on(path))
     return is_summed and reread_each_other(uses, free)
@@ -102,12 +113,12 @@ def _is_product(layout: Layout, each: _Sum) -> bool:
 
 def _roots(layout: Layout, each: _Sum) -> list[Point]:
     """The loops that it would gain by leaving."""
-    cell, overlapping = _cells(each)[0], overlapping_axes(_cells(each), _loops(layout, each))
-    shifted, is_product = variables([cell[axis] for axis in overlapping]), _is_product(layout, each)
+    element, overlapping = _elements(each)[0], overlapping_axes(_elements(each), _loops(layout, each))
+    shifted, is_product = variables([element[axis] for axis in overlapping]), _is_product(layout, each)
     roots = []
     for point in each.loop.chain:
-        counter = point.stmt.var if isinstance(point.stmt, ir.For) else None
-        if counter and (counter in shifted or (is_product and counter not in variables(cell))):
+        loop_var = point.stmt.var if isinstance(point.stmt, ir.For) else None
+        if loop_var and (loop_var in shifted or (is_product and loop_var not in variables(element))):
             # It costs nothing to leave the whole of a perfect nest.
             perfect = (o for o in point.outer if isinstance(o.stmt, ir.For) and band(o.stmt)[-1] is each.loop.stmt)
             roots += [root for root in (*perfect, point) if _can_leave(layout, each, root)]
@@ -141,7 +152,7 @@ def _taken_out(layout: Layout, root: Point, sums: list[_Sum]) -> ir.Program | No
         nests += clone(_quickest(place, path, each.target, body, _comes_first(layout, each, root), names), names)
     arguments = layout.program.inputs + layout.program.outputs
     handed = allocated(recorder.before[root])
-    needed, given = (sum(typical_cells(place, b.shape) * b.dtype.size for b in some) for some in (handed, arguments))
+    needed, given = (sum(typical_elements(place, b.shape) * b.dtype.size for b in some) for some in (handed, arguments))
     if recorder.endless or needed > max(_MOST_BYTES, given):
         return None
     removed: dict[Point, ir.Stmt | None] = {update.point: None for each in sums for update in each.updates}
@@ -153,7 +164,7 @@ def _comes_first(layout: Layout, each: _Sum, root: Point) -> bool:
     depth, own = layout.depth(each.target), {update.point for update in each.updates}
     others = (write for write in layout.writes[each.target] if write.point not in own)
     earlier = (write.access for write in others if write.point.chain[depth].number <= root.chain[depth].number)
-    picked = [set(indices) for indices in zip(*_cells(each), strict=True)]
+    picked = [set(indices) for indices in zip(*_elements(each), strict=True)]
     is_revisited = any({loop.var} not in picked for loop in loops_on(root.path[depth:]))
     zero = build.const(0, each.target.dtype)
     return not is_revisited and all(isinstance(write, ir.Store) and write.value == zero for write in earlier)
@@ -163,7 +174,7 @@ def _quickest(place: Place, path: Path, target: ir.Buffer, body: ir.Block, is_fi
     """Where it pays, a sum whose terms are tested for NaN runs without the tests, and is repaired afterwards."""
     plain, terms = without_tests(body), _trips(place, path)
     is_long = _trips(Place(place.program), place.path + path) >= FEWEST_TERMS
-    if plain != body and is_long and (is_first or terms >= _REUSE * typical_cells(place, target.shape)):
+    if plain != body and is_long and (is_first or terms >= _REUSE * typical_elements(place, target.shape)):
         total = target if is_first else build.twin(target, "_part", names)
         quick, careful = (redirect(each, target, total, tuple) for each in (plain, body))
         nests = _nest(place, rectangular(place, path), total, careful, names)
@@ -172,24 +183,56 @@ def _quickest(place: Place, path: Path, target: ir.Buffer, body: ir.Block, is_fi
             work = (*_nest(place, path, total, quick, names), *clone(sum(repairs, ()), names))
             if is_first:
                 return work
-            cell = build.counters_for(total, names)
-            adding = build.nest(cell, total.shape, [ir.Update(target, cell, ir.Load(total, cell), "add")])
+            element = build.counters_for(total, names)
+            adding = build.nest(element, total.shape, [ir.Update(target, element, ir.Load(total, element), "add")])
             return ir.Allocate(total), *zeroed(total, names), *work, *adding
     return _nest(place, path, target, body, names)
 
 
 def _trips(place: Place, path: Path) -> int:
-    return typical_cells(place, [linear.extent(loop) for loop in loops_on(rectangular(place, path))])
+    return typical_elements(place, [linear.extent(loop) for loop in loops_on(rectangular(place, path))])
 
 
 def _nest(place: Place, path: Path, target: ir.Buffer, body: ir.Block, names: Names) -> ir.Block:
-    """Where the bounds allow it, a perfect nest with the loops over the target's cells outermost."""
-    loops, cell = loops_on(path), accesses(body, target)[0].indices
+    """Where the bounds allow it, a perfect nest with the loops over the target's elements outermost."""
+    loops, element = loops_on(path), accesses(body, target)[0].indices
     bounds = [bound for loop in loops for bound in operands(loop)]
     if touched(bounds) or variables(bounds) & {loop.var for loop in loops}:
         return nested(path, body)
-    axes = {counter: axis for axis, index in enumerate(cell) for counter in variables(index)}
-    loops.sort(key=lambda loop: axes.get(loop.var, len(cell)))
+    axes = {loop_var: axis for axis, index in enumerate(element) for loop_var in variables(index)}
+    loops.sort(key=lambda loop: axes.get(loop.var, len(element)))
     body = nested([frame for frame in path if isinstance(frame, Guard)], body)
     gathers = in_phases(place, loops, target, body, names) or as_gather(place, loops, target, body, names)
     return gathers or nested(loops, body)
+
+
+def without_tests(block: ir.Block) -> ir.Block:
+    """Of the factors that are elements of tensors."""
+    return transform(block, lambda node: factor if (factor := unguarded(node)) and is_element(factor) else node)
+
+
+def rectangular(place: Place, path: Path) -> Path:
+    """A triangle's loops cover the rectangle around it, under guards, so that they can be put in any order."""
+    loops, frames = loops_on(path), list[ir.For | Guard]()
+    for frame in path:
+        if isinstance(frame, ir.For) and variables(operands(frame)) & {loop.var for loop in loops}:
+            first, last = (stretch_of(place, bound, loops) for bound in operands(frame))
+            if first and last and not touched(operands(frame)):
+                within = build.all_of([build.op("le", frame.start, frame.var), build.op("lt", frame.var, frame.stop)])
+                frames += replace(frame, start=first.low, stop=last.high), Guard(within)
+                continue
+        frames.append(frame)
+    return tuple(frames)
+
+
+def only_where_nan(place: Place, nest: ir.Stmt, target: ir.Buffer) -> ir.Block | None:
+    """The nest only adds to the target. It needs outer loops that come to each of its elements once."""
+    element, *others = {access.indices for access in accesses(nest, target)}
+    moving = variables(element) & {loop.var for loop in loops_in((nest,))}
+    free = band(nest)[: len(moving)] if isinstance(nest, ir.For) else []
+    is_injective = all(any(Linear.of(index).terms.keys() == {loop_var} for index in element) for loop_var in moving)
+    if others or touched(element) or not moving or moving != {loop.var for loop in free} or not is_injective:
+        return None
+    reset = ir.Store(target, element, build.const(0, target.dtype))
+    again = ir.If(build.op("isnan", ir.Load(target, element)), (reset, *free[-1].body))
+    return nested(free, [again]) if stays_in_range(place.within(*free), [reset]) else None

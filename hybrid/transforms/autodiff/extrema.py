@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from hybrid.analysis.dependence import sole_reducer
 from hybrid.analysis.places import Place, loops_on, map_nested, statement_paths
+from hybrid.analysis.regions import Slab
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
@@ -22,12 +23,10 @@ from hybrid.ir.traversal import (
     transform,
     written,
 )
-from hybrid.transforms.autodiff.maps import Slab, define
-from hybrid.transforms.autodiff.markers import REVERSING, gradient_only, saved, value_only
-from hybrid.transforms.autodiff.slabs import slab_of
-from hybrid.transforms.autodiff.versions import as_store
+from hybrid.transforms.autodiff.activity import BEATS, REVERSING, gradient_only, saved, value_only
+from hybrid.transforms.autodiff.layout import define
+from hybrid.transforms.autodiff.versions import as_store, slab_of
 
-BEATS = {"min": "lt", "lesser": "lt", "max": "gt", "greater": "gt"}
 _NOWHERE = ir.Const(-(2**62))
 
 
@@ -52,7 +51,7 @@ def with_winners(program: ir.Program) -> ir.Program:
 
 
 def _running_extremum(loop: ir.For) -> ir.Buffer | None:
-    """A buffer that the loop only folds terms into, by min or by max, coming back to the same cells."""
+    """A buffer that the loop only folds terms into, by min or by max, coming back to the same elements."""
     private = allocated(loop.body)
     for update in find(loop, ir.Update):
         if update.op in BEATS and update.buffer.dtype.is_float and update.buffer not in private:
@@ -65,9 +64,9 @@ def _running_extremum(loop: ir.For) -> ir.Buffer | None:
 @dataclass(frozen=True)
 class _Contest:
     loop: ir.For
-    slab: Slab  # the cells that the loop updates
+    slab: Slab  # the elements that the loop updates
     best: ir.Buffer
-    records: tuple[ir.Buffer, ...]  # for each cell, the parts of its winner's position
+    records: tuple[ir.Buffer, ...]  # for each element, the parts of its winner's position
     positions: list[tuple[ir.Expr, ...]]  # for each update
     names: Names
 
@@ -77,8 +76,8 @@ class _Contest:
         slab = slab_of(place, buffer, [update.indices for update, _ in updates], loops_in((loop,)))
         positions: list[tuple[ir.Expr, ...]] = []
         for number, (update, path) in enumerate(updates):
-            counters = [each.var for each in loops_on(path) if each.var not in update.indices]
-            positions.append((ir.Const(number), *counters) if len(updates) > 1 else tuple(counters))
+            loop_vars = [each.var for each in loops_on(path) if each.var not in update.indices]
+            positions.append((ir.Const(number), *loop_vars) if len(updates) > 1 else tuple(loop_vars))
         parts = range(max(map(len, positions)))
         records = tuple(ir.Buffer(names.fresh(f"{buffer.name}_at"), INT64, slab.shape) for _ in parts)
         best = build.twin(buffer, "_best", names, slab.shape)
@@ -89,10 +88,10 @@ class _Contest:
         setup: list[ir.Stmt] = [*map(ir.Allocate, (self.best, *self.records))]
         setup.append(value_only(*define(self.best, self.slab.load, names)))
         setup += [stmt for record in self.records for stmt in build.fill(record, _NOWHERE, names)]
-        cell = build.counters_for(self.best, names)
-        forget = ir.Store(buffer, self.slab.outside(cell), build.const(0, buffer.dtype))
-        beaten = ir.If(build.op("ne", _final(self.records[0], cell), _NOWHERE), (forget,))
-        setup.append(gradient_only(*build.nest(cell, self.slab.shape, [beaten])))
+        element = build.counters_for(self.best, names)
+        forget = ir.Store(buffer, self.slab.outside(element), build.const(0, buffer.dtype))
+        beaten = ir.If(build.op("ne", _final(self.records[0], element), _NOWHERE), (forget,))
+        setup.append(gradient_only(*build.nest(element, self.slab.shape, [beaten])))
         if self._is_only_a_search():
             search = clone((self._with(self._search),), names)
             return (*setup, ir.If(REVERSING, clone((self._at_the_winner(),), names), (*search, self.loop)))
@@ -116,15 +115,15 @@ class _Contest:
         return transform(self.loop, change)
 
     def _search(self, update: ir.Update, position: tuple[ir.Expr, ...]) -> ir.Block:
-        cell = self.slab.inside(update.indices)
-        record = [ir.Store(record, cell, part) for record, part in zip(self.records, position, strict=False)]
-        beats = build.op(BEATS[update.op], update.value, ir.Load(self.best, cell))
-        return (ir.If(beats, (ir.Store(self.best, cell, update.value), *record)),)
+        element = self.slab.inside(update.indices)
+        record = [ir.Store(record, element, part) for record, part in zip(self.records, position, strict=False)]
+        beats = build.op(BEATS[update.op], update.value, ir.Load(self.best, element))
+        return (ir.If(beats, (ir.Store(self.best, element, update.value), *record)),)
 
     def _if_it_won(self, update: ir.Update, position: tuple[ir.Expr, ...]) -> ir.Stmt:
-        cell = self.slab.inside(update.indices)
+        element = self.slab.inside(update.indices)
         parts = zip(self.records, position, strict=False)
-        won = build.all_of(build.op("eq", _final(record, cell), part) for record, part in parts)
+        won = build.all_of(build.op("eq", _final(record, element), part) for record, part in parts)
         term = ir.Select(won, update.value, build.const(0, update.value.dtype))
         return gradient_only(replace(update, value=term, op="add"))
 
@@ -143,6 +142,6 @@ class _Contest:
         return transform(self._with(lambda update, _: (replace(update, op="add"),)), narrow)
 
 
-def _final(record: ir.Buffer, cell: tuple[ir.Expr, ...]) -> ir.Expr:
+def _final(record: ir.Buffer, element: tuple[ir.Expr, ...]) -> ir.Expr:
     """What a record holds when the loop has ended."""
-    return saved(ir.Load(record, cell), ir.Load(record, cell))
+    return saved(ir.Load(record, element), ir.Load(record, element))

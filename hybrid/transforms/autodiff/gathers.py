@@ -1,10 +1,11 @@
 """Turns the scatter that is a stencil's or a convolution's adjoint, `dx[i + r] += v(i, r)`, into a gather.
 
-With `p = i + r` as the counter, each cell is summed by one iteration, so the loop can run in vectors and on threads.
+With `p = i + r` as the loop variable, each element is summed by one iteration, so the loop can use vectors and threads.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import product
 
 from hybrid.analysis.bounds import proves, proves_less, stays_in_range
 from hybrid.analysis.places import Place, nested
@@ -14,32 +15,35 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.linear import Linear
 from hybrid.ir.traversal import (
     Names,
+    accesses,
     clone,
     conjuncts,
     find,
     is_arithmetic,
     may_fault,
+    redirect,
     substitute,
     touched,
     transform,
     variables,
 )
-from hybrid.transforms.autodiff.maps import Indices
+from hybrid.transforms.autodiff.layout import Indices
 from hybrid.transforms.autodiff.pruning import pruned
-from hybrid.transforms.autodiff.recorder import typical_cells
+from hybrid.transforms.autodiff.tapes import typical_elements
 
 _LONGEST_STEP = 4  # of a strided scatter; as a gather, only one in this many of its terms is not zero
 _MOST_TERMS = 32  # updates that are written out, each with its own copy of what it needs
+_MOST_PHASES = 9  # each is a nest to compile
 
 
-def overlapping_axes(cells: Sequence[Indices], loops: Sequence[ir.For]) -> list[int]:
-    """The axes along which different iterations reach the same cells, by shifted or sliding indices."""
-    counters = {loop.var for loop in loops}
+def overlapping_axes(elements: Sequence[Indices], loops: Sequence[ir.For]) -> list[int]:
+    """The axes along which different iterations reach the same elements, by shifted or sliding indices."""
+    loop_vars = {loop.var for loop in loops}
     return [
         axis
-        for axis, indices in enumerate(zip(*cells, strict=True))
+        for axis, indices in enumerate(zip(*elements, strict=True))
         if not touched(indices)
-        and all(moving := [counters & Linear.of(index).terms.keys() for index in indices])
+        and all(moving := [loop_vars & Linear.of(index).terms.keys() for index in indices])
         and (len(set(indices)) > 1 or len(moving[0]) > 1)
     ]
 
@@ -49,26 +53,36 @@ def as_gather(
 ) -> ir.Block | None:
     """The loops make a rectangular nest around the body, which only adds to the target."""
     updates = [update for update in find(body, ir.Update) if update.buffer == target]
-    cells = [update.indices for update in updates]
-    axes = overlapping_axes(cells, loops)
-    pivots = {axis: pivot for axis in axes if (pivot := _pivot(place, loops, cells, axis))}
-    sweeps = {axis: sweep for axis in pivots if (sweep := _sweep(place, loops, target, cells, axis, names))}
-    new_cells = {tuple(sweeps[a].var if a in sweeps else index for a, index in enumerate(cell)) for cell in cells}
-    if not axes or len(sweeps) < len(axes) or len(new_cells) > 1 or len(updates) > _MOST_TERMS or may_fault(cells[0]):
+    elements = [update.indices for update in updates]
+    axes = overlapping_axes(elements, loops)
+    pivots = {axis: pivot for axis in axes if (pivot := _pivot(place, loops, elements, axis))}
+    sweeps = {axis: sweep for axis in pivots if (sweep := _sweep(place, loops, target, elements, axis, names))}
+    new_elements = {
+        tuple(sweeps[a].var if a in sweeps else index for a, index in enumerate(element)) for element in elements
+    }
+    if (
+        not axes
+        or len(sweeps) < len(axes)
+        or len(new_elements) > 1
+        or len(updates) > _MOST_TERMS
+        or may_fault(elements[0])
+    ):
         return None
-    [cell] = new_cells
+    [element] = new_elements
     swapped = {pivots[axis].var: sweeps[axis] for axis in axes}
     outer = [swapped.get(loop.var, loop) for loop in loops]
-    free = [loop for loop in outer if loop.var in variables(cell)]
-    summed = [loop for loop in outer if loop.var not in variables(cell)]
+    free = [loop for loop in outer if loop.var in variables(element)]
+    summed = [loop for loop in outer if loop.var not in variables(element)]
     within = place.within(*free, *summed)
-    if touched(cell) or not stays_in_range(place.within(*free), [ir.Store(target, cell, build.const(0, target.dtype))]):
+    if touched(element) or not stays_in_range(
+        place.within(*free), [ir.Store(target, element, build.const(0, target.dtype))]
+    ):
         return None
     total = ir.Buffer(names.fresh(f"{target.name}_sum"), target.dtype)
     terms: list[ir.Stmt] = []
     for update in updates:
         solved = {pivots[axis].var: _solved(update.indices[axis], pivots[axis], sweeps[axis].var) for axis in axes}
-        values = {counter: value for counter, (value, _) in solved.items()}
+        values = {loop_var: value for loop_var, (value, _) in solved.items()}
         tests = [test for _, own in solved.values() for test in own]
         terms += _under(
             within,
@@ -77,41 +91,41 @@ def as_gather(
             clone(substitute(_alone(body, update, total), values), names),
         )
     start = (ir.Allocate(total), ir.Store(total, (), build.const(0, total.dtype)))
-    return nested(free, (*start, *nested(summed, terms), replace(updates[0], indices=cell, value=ir.Load(total))))
+    return nested(free, (*start, *nested(summed, terms), replace(updates[0], indices=element, value=ir.Load(total))))
 
 
-def _pivot(place: Place, loops: Sequence[ir.For], cells: Sequence[Indices], axis: int) -> ir.For | None:
-    """The longest loop that moves along the axis, if it moves along no other, in steps that make its cells overlap."""
-    moving = [loop for loop in loops if loop.var in variables([cell[axis] for cell in cells])]
-    pivot = max(moving, key=lambda loop: typical_cells(place, (linear.extent(loop),)))
-    steps = {linear.slope(cell[axis], pivot.var) for cell in cells}
-    if any(pivot.var in variables(cell[:axis] + cell[axis + 1 :]) for cell in cells):
+def _pivot(place: Place, loops: Sequence[ir.For], elements: Sequence[Indices], axis: int) -> ir.For | None:
+    """The longest loop that moves along the axis, if it moves along no other, in steps that make windows overlap."""
+    moving = [loop for loop in loops if loop.var in variables([element[axis] for element in elements])]
+    pivot = max(moving, key=lambda loop: typical_elements(place, (linear.extent(loop),)))
+    steps = {linear.slope(element[axis], pivot.var) for element in elements}
+    if any(pivot.var in variables(element[:axis] + element[axis + 1 :]) for element in elements):
         return None
     if steps <= {ir.Const(1), ir.Const(-1)}:
         return pivot
     match list(steps):
         case [ir.Const(step)] if 1 < step <= _LONGEST_STEP:
-            starts = (substitute(cell[axis], {pivot.var: build.ZERO}) for cell in cells)
+            starts = (substitute(element[axis], {pivot.var: build.ZERO}) for element in elements)
             window = hull(place, [stretch_of(place, start, loops) for start in starts])
-            return pivot if window and typical_cells(place, (window.length,)) > step else None
+            return pivot if window and typical_elements(place, (window.length,)) > step else None
     return None
 
 
 def _sweep(
-    place: Place, loops: Sequence[ir.For], target: ir.Buffer, cells: Sequence[Indices], axis: int, names: Names
+    place: Place, loops: Sequence[ir.For], target: ir.Buffer, elements: Sequence[Indices], axis: int, names: Names
 ) -> ir.For | None:
-    """A loop over the cells that the updates can reach on an axis."""
-    stretch = hull(place, [stretch_of(place, cell[axis], loops) for cell in cells])
+    """A loop over the elements that the updates can reach on an axis."""
+    stretch = hull(place, [stretch_of(place, element[axis], loops) for element in elements])
     if stretch is None:
         return None
     start, stop, extent = stretch.low, linear.add(stretch.high, 1), target.shape[axis]
     start = build.ZERO if proves_less(place, start, build.ONE) else build.op("max", start, build.ZERO)
     stop = extent if proves_less(place, extent, stop, or_equal=True) else build.op("min", stop, extent)
-    return ir.For(ir.Var(names.fresh("cell")), start, stop, ())
+    return ir.For(ir.Var(names.fresh("element")), start, stop, ())
 
 
 def _solved(index: ir.Expr, loop: ir.For, position: ir.Var) -> tuple[ir.Expr, list[ir.Expr]]:
-    """The value of the loop's counter for which the index is the position, and the tests that there is one."""
+    """The value of the loop's variable for which the index is the position, and the tests that there is one."""
     step, value = linear.slope(index, loop.var), linear.sub(position, substitute(index, {loop.var: build.ZERO}))
     assert isinstance(step, ir.Const)
     tests = []
@@ -124,7 +138,7 @@ def _solved(index: ir.Expr, loop: ir.For, position: ir.Var) -> tuple[ir.Expr, li
 
 
 def _alone(body: ir.Block, update: ir.Update, total: ir.Buffer) -> ir.Block:
-    """What one of the updates needs, with a scalar in place of its cell."""
+    """What one of the updates needs, with a scalar in place of its element."""
     others = iter([each is not update for each in find(body, ir.Update) if each.buffer == update.buffer])
 
     def change(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt | ir.Block:
@@ -144,3 +158,78 @@ def _under(place: Place, swept: set[ir.Var], tests: list[ir.Expr], block: ir.Blo
         tests, block = tests + own, branch.then
     condition = build.all_of(test for test in tests if not proves(place, test))
     return block if condition == build.TRUE else (ir.If(condition, block),)
+
+
+@dataclass(frozen=True)
+class _Phase:
+    """Every `step`th tap of an axis, which `taps` counts from zero."""
+
+    axis: int
+    step: int
+    taps: ir.For
+    first_tap: int
+    first_element: int
+    index: ir.Expr  # among the elements that the phase reaches
+
+
+def in_phases(
+    place: Place, loops: Sequence[ir.For], target: ir.Buffer, body: ir.Block, names: Names
+) -> ir.Block | None:
+    """Splits a strided convolution's adjoint, `dx[2 * i + r] += v(i, r)`, into a gather for each remainder of `r`.
+
+    The taps of one remainder reach every second element, in steps of one. In a single gather most terms would be zero.
+    The loops make a rectangular nest around the body, which only adds to the target.
+    """
+    element, *others = (update.indices for update in accesses(body, target))
+    by_axis = [phases for axis in overlapping_axes([element], loops) if (phases := _phases(loops, element, axis))]
+    combinations = list(product(*by_axis))
+    if others or not by_axis or len(combinations) > _MOST_PHASES:
+        return None
+    nests = [_gather(place, loops, target, body, phases, names) for phases in combinations]
+    return None if None in nests else tuple(stmt for nest in nests for stmt in clone(nest or (), names))
+
+
+def _phases(loops: Sequence[ir.For], element: tuple[ir.Expr, ...], axis: int) -> list[_Phase]:
+    form, by_loop_var = Linear.of(element[axis]), {loop.var: loop for loop in loops}
+    match sorted(form.terms.items(), key=lambda term: term[1]):
+        case [(ir.Var() as tap, 1), (ir.Var() as position, step)] if step > 1 and {tap, position} <= by_loop_var.keys():
+            taps = by_loop_var[tap]
+        case _:
+            return []
+    if not (isinstance(taps.start, ir.Const) and isinstance(taps.stop, ir.Const)):
+        return []
+    every = range(int(taps.start.value), int(taps.stop.value))
+    if len(every) <= step or tap in variables(element[:axis] + element[axis + 1 :]):
+        return []
+    phases = []
+    for number, first_tap in enumerate(every[:step]):
+        shift, first_element = divmod(first_tap + form.constant, step)
+        own = replace(taps, start=build.ZERO, stop=ir.Const(len(every[number::step])))
+        phases.append(_Phase(axis, step, own, first_tap, first_element, linear.add(position, tap, shift)))
+    return phases
+
+
+def _gather(
+    place: Place, loops: Sequence[ir.For], target: ir.Buffer, body: ir.Block, phases: Sequence[_Phase], names: Names
+) -> ir.Block | None:
+    """The gather is made for a tensor of only the elements that the phases reach, and then pointed at the target."""
+    by_axis, taps = {phase.axis: phase for phase in phases}, {phase.taps.var: phase.taps for phase in phases}
+    shape = tuple(
+        linear.ceil_div(linear.sub(extent, phase.first_element), phase.step) if (phase := by_axis.get(axis)) else extent
+        for axis, extent in enumerate(target.shape)
+    )
+    part = ir.Buffer(names.fresh(f"{target.name}_phase"), target.dtype, shape)
+
+    def in_part(indices: tuple[ir.Expr, ...]) -> tuple[ir.Expr, ...]:
+        return tuple(by_axis[axis].index if axis in by_axis else index for axis, index in enumerate(indices))
+
+    def in_target(indices: tuple[ir.Expr, ...]) -> tuple[ir.Expr, ...]:
+        return tuple(
+            linear.add(linear.mul(index, phase.step), phase.first_element) if (phase := by_axis.get(axis)) else index
+            for axis, index in enumerate(indices)
+        )
+
+    values = {phase.taps.var: linear.add(linear.mul(phase.taps.var, phase.step), phase.first_tap) for phase in phases}
+    scatter = redirect(substitute(body, values), target, part, in_part)
+    gather = as_gather(place, [taps.get(loop.var, loop) for loop in loops], part, scatter, names)
+    return gather and redirect(gather, part, target, in_target)

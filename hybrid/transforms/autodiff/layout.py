@@ -1,18 +1,21 @@
-"""Where each statement of a program stands, and which accesses can reach a cell before which others."""
+"""Where each statement stands, the order in which accesses can reach an element, and the nests that fill or copy."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from hybrid.analysis import solver
 from hybrid.analysis.affine import Instance, Question
-from hybrid.analysis.decoding import decoded_counters
-from hybrid.analysis.places import Guard, Path, Place, loops_on, nested_blocks
+from hybrid.analysis.delinearisation import delinearised_vars
+from hybrid.analysis.places import Guard, Path, Place, band, loops_on, nested_blocks
+from hybrid.ir import build
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import map_blocks, written
+from hybrid.ir.traversal import Names, map_blocks, substitute, written
+
+Indices = tuple[ir.Expr, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,11 +94,11 @@ class Layout:
         return Place(self.program, point.path)
 
     def is_overwritten(self, site: Site) -> bool:
-        """Whether the cell may be written after this access, in the same life of its buffer."""
+        """Whether the element may be written after this access, in the same life of its buffer."""
         return any(self.may_precede(site, write) for write in self.writes[site.access.buffer])
 
     def may_precede(self, first: Site, second: Site, depth: int | None = None) -> bool:
-        """Whether one access can touch a cell, and the other touch it later in the same life of their buffer.
+        """Whether one access can touch an element, and the other touch it later in the same life of their buffer.
 
         With a depth, it is later in the same visit to the block at that depth, which is around them both.
         """
@@ -113,9 +116,9 @@ class Layout:
             a, b = Instance(question, first.path[depth:], "a"), Instance(question, second.path[depth:], "b")
             reached = [a.domain(first.path[depth:]), b.domain(second.path[depth:])]
             reached += a.touches(first.access.indices), b.touches(second.access.indices)
-            order = solver.precedes(((a.counter(loop), b.counter(loop)) for loop in loops), in_one_iteration)
-            equal = decoded_counters(place, loops, [(site.access, site.path[shared:]) for site in (first, second)])
-            same = [a.counter(loop).eq_set(b.counter(loop)) for loop in loops if loop.var in equal]
+            order = solver.precedes(((a.loop_var(loop), b.loop_var(loop)) for loop in loops), in_one_iteration)
+            equal = delinearised_vars(place, loops, [(site.access, site.path[shared:]) for site in (first, second)])
+            same = [a.loop_var(loop).eq_set(b.loop_var(loop)) for loop in loops if loop.var in equal]
             return not solver.all_of([question.context(), *reached, *same, order]).is_empty()
 
         return solver.decide(collide, unknown=True)
@@ -139,3 +142,55 @@ class Layout:
             return tuple(stmt for point in points for stmt in rebuilt(point))
 
         return replace(self.program, body=block(self.top))
+
+
+@dataclass(frozen=True)
+class Map:
+    buffer: ir.Buffer
+    loop_vars: tuple[ir.Var, ...]
+    value: ir.Expr
+
+    def at(self, indices: Indices) -> ir.Expr:
+        return substitute(self.value, dict(zip(self.loop_vars, indices, strict=True)))
+
+
+def as_map(stmt: ir.Stmt) -> Map | None:
+    """Recognises a nest that has one loop for each axis of a buffer, and only stores to it."""
+    loops = band(stmt) if isinstance(stmt, ir.For) else []
+    match loops[-1].body if loops else (stmt,):
+        case (ir.Store(buffer, indices, value),):
+            # An axis of one element has lost its loop.
+            axes = [axis for axis in zip(indices, buffer.shape, strict=True) if axis != (build.ZERO, build.ONE)]
+            whole = {(loop.var, loop.stop) for loop in loops if loop.start == build.ZERO}
+            if len(axes) == len(loops) == len(whole) and whole == set(axes):
+                return Map(buffer, tuple(i if isinstance(i, ir.Var) else ir.Var("") for i in indices), value)
+    return None
+
+
+def define(buffer: ir.Buffer, value: Callable[[Indices], ir.Expr], names: Names) -> ir.Block:
+    loop_vars = build.counters_for(buffer, names)
+    return build.nest(
+        loop_vars, buffer.shape, [ir.Store(buffer, loop_vars, build.cast(value(loop_vars), buffer.dtype))]
+    )
+
+
+def copy(source: ir.Buffer, target: ir.Buffer, names: Names) -> ir.Block:
+    return define(target, lambda element: ir.Load(source, element), names)
+
+
+def zeroed(buffer: ir.Buffer, names: Names) -> ir.Block:
+    return build.fill(buffer, build.const(0, buffer.dtype), names)
+
+
+def with_zero_fills(program: ir.Program, buffers: Collection[ir.Buffer], names: Names) -> ir.Program:
+    """These temporaries and outputs start at zero, so that all of one can be copied when only a part is in use."""
+
+    def visit(block: ir.Block) -> ir.Block:
+        result: list[ir.Stmt] = []
+        for stmt in block:
+            result.append(map_blocks(stmt, visit))
+            result += zeroed(stmt.buffer, names) if isinstance(stmt, ir.Allocate) and stmt.buffer in buffers else ()
+        return tuple(result)
+
+    fills = tuple(stmt for output in program.outputs if output in buffers for stmt in zeroed(output, names))
+    return replace(program, body=fills + visit(program.body))

@@ -11,11 +11,11 @@ from hybrid.analysis.places import Place
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
-from hybrid.ir.traversal import Names, allocated, clone, substitute, transform, written
-from hybrid.transforms.autodiff.exits import as_run
-from hybrid.transforms.autodiff.maps import copy
-from hybrid.transforms.autodiff.markers import REVERSING, value_only
-from hybrid.transforms.autodiff.recorder import typical_cells
+from hybrid.ir.traversal import Names, clone, results_of, substitute, transform
+from hybrid.transforms.autodiff.activity import REVERSING, value_only
+from hybrid.transforms.autodiff.forward import as_run
+from hybrid.transforms.autodiff.layout import copy
+from hybrid.transforms.autodiff.tapes import typical_elements
 from hybrid.transforms.autodiff.versions import renamed
 
 SHORTEST_STRETCH, LONGEST_STRETCH = 64, 4096
@@ -36,11 +36,11 @@ def in_stretches(program: ir.Program, loop: ir.For, taped: Collection[ir.Buffer]
 class _Stretches:
     def __init__(self, program: ir.Program, loop: ir.For, taped: Collection[ir.Buffer]) -> None:
         self._loop, self._run, self._names = loop, as_run(loop), Names(program)
-        self._state = sorted(written(loop.body) - allocated(loop.body), key=lambda buffer: buffer.name)
+        self._state = results_of(loop.body)
         self._taped = [buffer for buffer in self._state if buffer in taped]
         self._first = self._twins(self._state, "_first")
         self._start, self._trips = (ir.Buffer(self._names.fresh(name), INT64) for name in ("start", "trips"))
-        size = sum(typical_cells(Place(program), buffer.shape) * buffer.dtype.size for buffer in taped)
+        size = sum(typical_elements(Place(program), buffer.shape) * buffer.dtype.size for buffer in taped)
         self._length = min(max(_STRETCH_BYTES // max(size, 1), SHORTEST_STRETCH), LONGEST_STRETCH)
 
     def statements(self) -> ir.Block:
@@ -73,10 +73,10 @@ class _Stretches:
         return ir.For(stretch, build.ZERO, linear.ceil_div(trips, self._length), body, span=self._loop.span)
 
     def _iterations(self, skipped: ir.Expr, count: ir.Expr, twins: _Twins) -> ir.Stmt:
-        loop, counter = self._loop, ir.Var(self._names.fresh(self._loop.name))
-        at = linear.add(loop.start if isinstance(loop.start, ir.Const) else ir.Load(self._start), skipped, counter)
+        loop, loop_var = self._loop, ir.Var(self._names.fresh(self._loop.name))
+        at = linear.add(loop.start if isinstance(loop.start, ir.Const) else ir.Load(self._start), skipped, loop_var)
         body = substitute(clone(self._run.body, self._names), {loop.var: at})
-        return renamed(ir.For(counter, build.ZERO, count, body, span=loop.span), twins)
+        return renamed(ir.For(loop_var, build.ZERO, count, body, span=loop.span), twins)
 
     def _twins(self, buffers: list[ir.Buffer], suffix: str) -> _Twins:
         return {buffer: build.twin(buffer, suffix, self._names) for buffer in buffers}

@@ -1,4 +1,4 @@
-"""Guards that keep a nest rectangular while it is rewritten, and their turning back into loop bounds afterwards."""
+"""Guards: those that keep a nest rectangular while it is rewritten, their return to loop bounds, and their removal."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -7,9 +7,11 @@ from hybrid.analysis.places import Place, loops_on, map_nested
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import conjuncts, is_arithmetic, loops_in, may_fault, touched, variables
+from hybrid.ir.dtypes import BOOL, INT64
+from hybrid.ir.traversal import conjuncts, is_arithmetic, loops_in, map_operands, may_fault, touched, variables
 
 _FAR = 2**61  # sums of two numbers within this cannot overflow
+Less = Callable[[ir.Expr, ir.Expr], bool | None]  # whether one index is below another, or None if that varies
 
 
 def guarded(block: ir.Block, condition: ir.Expr) -> ir.Block:
@@ -39,7 +41,7 @@ def tighten_guards(
 ) -> ir.Program:
     """A test that guards a wanted loop's whole body moves out of the loop, or becomes one of its bounds.
 
-    `lanes` are the counters of loops that will be vectors, besides those that the user marked.
+    `lanes` are the loop variables of loops that will be vectors, besides those that the user marked.
     """
 
     def visit(block: ir.Block, place: Place) -> ir.Block:
@@ -74,11 +76,11 @@ def _bounded(loop: ir.For, test: ir.Expr, ranges: Ranges) -> ir.For | None:
     return replace(loop, start=build.op("max", loop.start, bound))
 
 
-def _clamped(test: ir.Expr, counter: ir.Var, ranges: Ranges) -> ir.Expr:
-    """The same comparison, with the side that the counter leaves alone held to just beyond the other's range."""
+def _clamped(test: ir.Expr, loop_var: ir.Var, ranges: Ranges) -> ir.Expr:
+    """The same comparison, with the side that the loop variable leaves alone held to just beyond the other's range."""
     if not (isinstance(test, ir.Op) and linear.as_negative(test)):
         return test
-    still, moving = sorted(test.args, key=lambda side: counter in variables(side))
+    still, moving = sorted(test.args, key=lambda side: loop_var in variables(side))
     low, high = ranges.interval(moving)
     if max(-low, high) > _FAR:
         return test
@@ -110,3 +112,43 @@ def _tightened(loop: ir.For, place: Place, vectors: Collection[ir.Var]) -> ir.St
         else:
             inside.append(test)
     return _under(outside, (replace(loop, body=_under(inside, body)),))[0]
+
+
+def without_decided(expr: ir.Expr, loop_var: ir.Var, less: Less) -> ir.Expr:
+    """Without the clamps, wraps and tests of the loop variable whose outcome is known, as it is away from an edge."""
+    expr = map_operands(expr, lambda operand: without_decided(operand, loop_var, less))
+    match expr:
+        case ir.Select(condition, then, otherwise):
+            return build.select(condition, then, otherwise)
+        case ir.Op(name, args) if args[0].dtype is BOOL:
+            return build.op(name, *args, span=expr.span)
+        case ir.Op(_, args) if args[0].dtype is INT64 and loop_var in variables(expr):
+            return (is_arithmetic(expr) and _chosen(expr, less)) or expr
+    return expr
+
+
+def _chosen(op: ir.Op, less: Less) -> ir.Expr | None:
+    def either(a: ir.Expr, b: ir.Expr, if_less: ir.Expr, otherwise: ir.Expr) -> ir.Expr | None:
+        return {True: if_less, False: otherwise, None: None}[less(a, b)]
+
+    match op.name, op.args:
+        case ("lt", (a, b)) | ("gt", (b, a)):
+            return either(a, b, build.TRUE, build.FALSE)
+        case ("ge", (a, b)) | ("le", (b, a)):
+            return either(a, b, build.FALSE, build.TRUE)
+        case "eq" | "ne", (a, b) if less(a, b) or less(b, a):
+            return build.const(op.name == "ne", BOOL)
+        case "min", (a, b):
+            return either(a, b, a, b)
+        case "max", (a, b):
+            return either(a, b, b, a)
+        case "abs", (a,):
+            return either(a, build.ZERO, build.op("neg", a), a)
+        case "wrap", (a, extent):
+            return either(a, build.ZERO, build.op("add", a, extent), a)
+        case "mod", (a, period):
+            for turns in (0, 1, -1):
+                low, high = (ir.Op("mul", (ir.Const(count), period), INT64) for count in (turns, turns + 1))
+                if less(a, low) is False and less(a, high):
+                    return linear.sub(a, low)
+    return None

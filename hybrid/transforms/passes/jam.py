@@ -1,7 +1,6 @@
 """Writes out each unrolled or jammed loop: `width` copies of its body. Jammed copies share their inner loops."""
 
 from dataclasses import replace
-from functools import partial, reduce
 from itertools import chain
 
 from hybrid.analysis.ranges import Ranges
@@ -68,13 +67,8 @@ def _can_be_cut(loop: ir.For) -> bool:
 def _ragged(loops: list[ir.For], names: Names) -> ir.Block:
     """The copies share the range that they have in common. Each runs alone before it and after it."""
     starts, stops = [loop.start for loop in loops], [loop.stop for loop in loops]
-    start, stop = _extreme("max", starts), _extreme("min", stops)
+    start, stop = linear.extreme("max", starts), linear.extreme("min", stops)
     heads = [replace(loop, stop=build.op("min", loop.stop, start)) for loop in loops if loop.start != start]
     tails = [replace(loop, start=build.op("max", start, stop)) for loop in loops if loop.stop != stop]
     common = _interleave([(replace(loop, start=start, stop=stop),) for loop in loops], names)
     return *clone(heads, names), *common, *clone(tails, names)
-
-
-def _extreme(name: str, bounds: list[ir.Expr]) -> ir.Expr:
-    """Their min or max."""
-    return reduce(partial(build.op, name), dict.fromkeys(part for b in bounds for part in linear.arguments(name, b)))

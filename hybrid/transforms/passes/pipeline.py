@@ -4,26 +4,26 @@ from collections.abc import Callable, Sequence
 
 from hybrid.ir.nodes import Program
 from hybrid.ir.verifier import verify
-from hybrid.transforms.passes.accumulators import widen_accumulators
-from hybrid.transforms.passes.checks import remove_proved_checks
-from hybrid.transforms.passes.corrections import fold_corrections
-from hybrid.transforms.passes.forwarding import forward_temporaries
-from hybrid.transforms.passes.hoisting import hoist_checks
+from hybrid.transforms.passes.checks import hoist_checks, remove_proved_checks
 from hybrid.transforms.passes.jam import unroll_and_jam
 from hybrid.transforms.passes.precision import narrow_floats
-from hybrid.transforms.passes.reductions import recognise_reductions, round_lone_products
-from hybrid.transforms.passes.scalars import inline_scalars
-from hybrid.transforms.passes.searches import remember_best_scores
+from hybrid.transforms.passes.reductions import (
+    recognise_reductions,
+    remember_best_scores,
+    round_lone_products,
+    widen_accumulators,
+)
+from hybrid.transforms.passes.scalars import convert_ifs, inline_scalars
 from hybrid.transforms.passes.simplify import simplify
-from hybrid.transforms.passes.storage import privatise, remove_dead_fills
+from hybrid.transforms.passes.storage import forward_temporaries, privatise, remove_dead_fills
 from hybrid.transforms.passes.summation.gpu import cut_shared_sums
-from hybrid.transforms.passes.summation.memory import compensate_sums, restart_held_sums
+from hybrid.transforms.passes.summation.memory import compensate_sums, restart_staged_sums
 from hybrid.transforms.passes.summation.registers import add_in_parts
 
 Pass = Callable[[Program], Program]
 
 # Only a value that cannot fault is inlined, and only an inlined index can be proved: hence the two rounds.
-_PROVE: tuple[Pass, ...] = (simplify, remove_proved_checks, privatise, fold_corrections, inline_scalars)
+_PROVE: tuple[Pass, ...] = (simplify, remove_proved_checks, privatise, convert_ifs, inline_scalars)
 BEFORE_SCHEDULING: tuple[Pass, ...] = (
     *_PROVE,
     *_PROVE,
@@ -42,7 +42,7 @@ BEFORE_SCHEDULING: tuple[Pass, ...] = (
 )
 AFTER_SCHEDULING: tuple[Pass, ...] = (
     simplify,
-    restart_held_sums,
+    restart_staged_sums,
     cut_shared_sums,
     unroll_and_jam,
     simplify,

@@ -14,8 +14,10 @@ from hybrid.ir.operators import OPERATORS
 from hybrid.ir.traversal import (
     allocated,
     find,
+    jumps,
     map_blocks,
     may_fault,
+    node_count,
     operands,
     replace_expr,
     statements,
@@ -93,3 +95,56 @@ def _without(block: ir.Block, dead: set[ir.Buffer]) -> ir.Block:
         stmt for stmt in block if not (isinstance(stmt, ir.Allocate | ir.Store | ir.Update) and stmt.buffer in dead)
     )
     return tuple(map_blocks(stmt, lambda inner: _without(inner, dead)) for stmt in live)
+
+
+def convert_ifs(program: ir.Program) -> ir.Program:
+    """If-conversion: `k = j - 1` and then `if k < 0: k = 0` become one assignment, which can be inlined and proved."""
+    return replace(program, body=_converted(program.body))
+
+
+def _converted(block: ir.Block) -> ir.Block:
+    result: list[ir.Stmt] = []
+    for stmt in block:
+        if not (isinstance(stmt, ir.If) and _absorbs(result, stmt)):
+            result.append(map_blocks(stmt, _converted))
+    return tuple(result)
+
+
+def _absorbs(before: list[ir.Stmt], branch: ir.If) -> bool:
+    """Changes the assignment among the statements before the branch, if it can do the branch's work."""
+    match list(written((branch,))):
+        case [ir.Buffer(dtype=dtype, shape=()) as scalar] if dtype is INT64:
+            for at in reversed(range(len(before))):
+                if scalar in touched(first := before[at]) or jumps((first,)):
+                    if (
+                        isinstance(first, ir.Store)
+                        and first.buffer == scalar
+                        and (value := _value_after((branch,), first))
+                    ):
+                        before[at] = replace(first, value=value)
+                        return True
+                    break
+    return False
+
+
+def _value_after(block: ir.Block, definition: ir.Store) -> ir.Expr | None:
+    """What the block leaves in the scalar, if it does nothing but choose that from loop variables and sizes."""
+
+    def current(expr: ir.Expr) -> ir.Expr:
+        return replace_expr(expr, ir.Load(definition.buffer), definition.value)
+
+    for stmt in block:
+        match stmt:
+            case ir.Store():
+                value = current(stmt.value)
+            case ir.If(condition, then, otherwise):
+                chosen, other = _value_after(then, definition), _value_after(otherwise, definition)
+                if chosen is None or other is None:
+                    return None
+                value = ir.Select(current(condition), chosen, other)
+            case _:
+                return None
+        if touched((value, definition.value)) or may_fault((value, definition.value)) or node_count(value) > _LARGE:
+            return None
+        definition = replace(definition, value=value)
+    return definition.value

@@ -3,15 +3,16 @@
 Keeps every value to the bit, and every fault.
 """
 
+import math
 from dataclasses import replace
 
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64, DType, promote
+from hybrid.ir.linear import Linear
 from hybrid.ir.operators import OPPOSITE
 from hybrid.ir.traversal import is_arithmetic, jumps, map_operands, may_fault, substitute
-from hybrid.transforms.passes.division import divided
 
 _MOST_JUMPS = 16  # each continue that becomes a branch nests the rest of the loop one level deeper
 
@@ -40,7 +41,7 @@ def simplify_expr(expr: ir.Expr, ranges: Ranges) -> ir.Expr:
 
 
 def _choice(condition: ir.Expr, then: ir.Expr, otherwise: ir.Expr) -> ir.Expr:
-    """A test of counters and sizes need not short-circuit. As a plain `and`, its parts can be moved one by one."""
+    """A test of indices and sizes need not short-circuit. As a plain `and`, its parts can be moved one by one."""
     if then == otherwise and not may_fault(condition):
         return then
     if otherwise == build.FALSE and is_arithmetic(then):
@@ -65,7 +66,7 @@ def _index(expr: ir.Op, ranges: Ranges) -> ir.Expr:
     if len(expr.args) != 2 or may_fault(expr):
         return expr
     a, b = expr.args
-    if expr.name in ("floordiv", "mod") and isinstance(b, ir.Const) and (parts := divided(a, int(b.value), ranges)):
+    if expr.name in ("floordiv", "mod") and isinstance(b, ir.Const) and (parts := _divided(a, int(b.value), ranges)):
         return parts[expr.name == "mod"]
     (a_low, a_high), (b_low, b_high) = ranges.interval(a), ranges.interval(b)
     at_most, below = a_high <= b_low or a == b, a_high < b_low
@@ -154,3 +155,26 @@ def _branch(branch: ir.If) -> ir.Block:
             if (first.buffer, first.indices) == (second.buffer, second.indices) and not may_fault(first.indices):
                 return (replace(first, value=ir.Select(branch.condition, first.value, second.value)),)
     return (branch,)
+
+
+def _divided(value: ir.Expr, divisor: int, ranges: Ranges) -> tuple[ir.Expr, ir.Expr] | None:
+    """The quotient and the remainder, if they are simpler, as for `(32 * i + j) // 32`. The value must not fault."""
+    if divisor < 2 or ranges.may_wrap(value):
+        return None
+    form = Linear.of(value)
+    for unit in sorted({divisor, *(math.gcd(divisor, factor) for factor in form.terms.values())} - {1}, reverse=True):
+        units, rest = _in_units(form, unit)
+        low, high = ranges.interval(rest)
+        if low // unit == high // unit and not ranges.may_wrap(rest):
+            units, rest = linear.add(units, low // unit), linear.sub(rest, low // unit * unit)
+            if unit == divisor:
+                return units, rest
+            per = ir.Const(divisor // unit)
+            return build.op("floordiv", units, per), linear.add(linear.mul(build.op("mod", units, per), unit), rest)
+    return None
+
+
+def _in_units(form: Linear, unit: int) -> tuple[ir.Expr, ir.Expr]:
+    whole = {term: factor // unit for term, factor in form.terms.items() if factor % unit == 0}
+    rest = {term: factor for term, factor in form.terms.items() if term not in whole}
+    return Linear(whole).expr(), Linear(rest, form.constant).expr()

@@ -3,21 +3,25 @@
 A buffer that is allocated inside a loop is private to each iteration, so it no longer ties them together.
 """
 
+from collections import Counter
 from dataclasses import replace
 
 from hybrid.analysis.dependence import carried
 from hybrid.analysis.liveness import overwrites, reads_old_contents
-from hybrid.analysis.places import Place, band, map_nested, nested_blocks
+from hybrid.analysis.places import Place, band, loops_on, map_nested, nested_blocks
+from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import (
     Names,
     accesses,
+    find,
     is_arithmetic,
     loops_in,
     map_blocks,
     may_fault,
     operands,
     redirect,
+    substitute,
     touched,
     variables,
 )
@@ -108,14 +112,14 @@ def _needed_axes(block: list[ir.Stmt] | ir.Block, buffer: ir.Buffer) -> list[int
     """An axis is not needed if the block only ever uses one position on it."""
     if not buffer.shape:
         return []
-    counters, uses = {loop.var for loop in loops_in(block)}, accesses(block, buffer)
+    loop_vars, uses = {loop.var for loop in loops_in(block)}, accesses(block, buffer)
     if any(isinstance(use, ir.Window) for use in uses):
         return list(range(len(buffer.shape)))
     axes = zip(*(use.indices for use in uses), strict=True)
     return [
         axis
         for axis, indices in enumerate(axes)
-        if len(set(indices)) > 1 or not is_arithmetic(indices) or variables(indices) & counters
+        if len(set(indices)) > 1 or not is_arithmetic(indices) or variables(indices) & loop_vars
     ]
 
 
@@ -128,3 +132,67 @@ def _gains(place: Place, loop: ir.Stmt, buffer: ir.Buffer) -> bool:
     if not buffer.shape or not isinstance(loop, ir.For) or len(_needed_axes(loop.body, buffer)) < len(buffer.shape):
         return True
     return any(dependence.buffer == buffer for dependence in carried(place, loop))
+
+
+def forward_temporaries(program: ir.Program) -> ir.Program:
+    """Stores a slice's new values straight into it, where none of them reads an element that another one replaces.
+
+    `x[i] -= f * x[k]` arrives as two nests, the first of which fills a temporary, in case the two rows are one.
+    """
+    uses = Counter(access.buffer for access in accesses(program.body))
+
+    def visit(block: ir.Block, place: Place) -> ir.Block:
+        kept: list[ir.Stmt] = []
+        for stmt in (map_nested(stmt, place, visit) for stmt in block):
+            match kept[-2:], stmt:
+                case [ir.Allocate(temporary), ir.For() as fill], ir.For() as copy if uses[temporary] == 2:
+                    if nest := _forwarded(place, temporary, band(fill), band(copy)):
+                        kept[-2:] = [nest]
+                        continue
+            kept.append(stmt)
+        return tuple(kept)
+
+    return replace(program, body=visit(program.body, Place(program, ())))
+
+
+def _forwarded(place: Place, temporary: ir.Buffer, fills: list[ir.For], copies: list[ir.For]) -> ir.For | None:
+    """One nest that does the work of both, if the second only copies what the first stores."""
+    first, second = _lone_store(fills), _lone_store(copies)
+    own, loop_vars = (tuple(loop.var for loop in loops) for loops in (fills, copies))
+    if not (first and second) or _bounds(fills) != _bounds(copies):
+        return None
+    if (first.buffer, first.indices, second.value) != (temporary, own, ir.Load(temporary, loop_vars)):
+        return None
+    if second.buffer in touched([*second.indices, *_bounds(copies)]) or may_fault(second.indices):
+        return None
+    body: ir.Block = (replace(second, value=substitute(first.value, dict(zip(own, loop_vars, strict=True)))),)
+    for depth in reversed(range(len(copies))):
+        nest = replace(copies[depth], body=body)
+        if carried(place.within(*copies[:depth]), nest):
+            return None
+        body = (nest := _counting_elements(place, nest, second.indices),)
+    return nest
+
+
+def _lone_store(loops: list[ir.For]) -> ir.Store | None:
+    """All that the perfect nest does, unless the user has said how it should run."""
+    match loops[-1].body:
+        case (ir.Store() as store,) if not any(loop.fixed or loop.hint for loop in loops):
+            return store
+    return None
+
+
+def _bounds(loops: list[ir.For]) -> list[ir.Expr]:
+    return [bound for loop in loops for bound in (loop.start, loop.stop)]
+
+
+def _counting_elements(place: Place, loop: ir.For, indices: tuple[ir.Expr, ...]) -> ir.For:
+    """Where the slice's start moves with outer loop variables, as in `a[i, k + 1:]`, the loop starts there too."""
+    outer = {each.var for each in loops_on(place.path)}
+    for shift in (linear.sub(index, loop.var) for index in indices if loop.var in variables(index)):
+        start, stop = linear.add(loop.start, shift), linear.add(loop.stop, shift)
+        is_moving = set() < variables(shift) <= outer and not touched(shift)
+        if is_moving and not any(map(place.ranges.may_wrap, find([loop.start, loop.stop, start, stop], ir.Op))):
+            body = substitute(loop.body, {loop.var: linear.sub(loop.var, shift)})
+            return replace(loop, start=start, stop=stop, body=body)
+    return loop

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from hybrid.analysis.places import Place, map_nested
 from hybrid.ir import build, linear
@@ -24,16 +24,10 @@ from hybrid.ir.traversal import (
 from hybrid.transforms.passes.simplify import simplify_expr
 from hybrid.transforms.rewrites.step import Step, edit_block, replace_loop
 
-T = TypeVar("T")
-
-
-def _inserted(items: tuple[T, ...], position: int, item: T) -> tuple[T, ...]:
-    return (*items[:position], item, *items[position:])
-
 
 @dataclass(frozen=True)
 class Expand(Step):
-    """A buffer that is private to each iteration moves out of the loop, and gains an axis for the iterations."""
+    """A buffer that is allocated inside the loop moves out of the loop, and gains an axis for the iterations."""
 
     buffer: str
     axis: int = 0
@@ -44,15 +38,14 @@ class Expand(Step):
 
     def apply(self, program: ir.Program) -> ir.Program:
         loop, place = self.editable(program, self.loop)
-        own = [stmt for stmt in loop.body if isinstance(stmt, ir.Allocate) and stmt.buffer.name == self.buffer]
-        if not own or not 0 <= self.axis <= len(own[0].buffer.shape):
+        old = next((each for each in allocated(loop.body) if each.name == self.buffer), None)
+        if old is None or not 0 <= self.axis <= len(old.shape):
             raise self.refusal("the loop's body allocates no such buffer or axis", loop)
-        old = own[0].buffer
         span = replace(loop, start=place.ranges.floor(loop.start) or loop.start) if self.aligned else loop
-        new = replace(old, shape=_inserted(old.shape, self.axis, self.most_trips(span, place)))
+        new = replace(old, shape=(*old.shape[: self.axis], self.most_trips(span, place), *old.shape[self.axis :]))
         position = linear.sub(loop.var, span.start)
-        rest = tuple(stmt for stmt in loop.body if stmt is not own[0])
-        body = redirect(rest, old, new, lambda indices: _inserted(indices, self.axis, position))
+        rest = transform(loop.body, lambda node: () if isinstance(node, ir.Allocate) and node.buffer == old else node)
+        body = redirect(rest, old, new, lambda at: (*at[: self.axis], position, *at[self.axis :]))
         return replace_loop(program, self.loop, self.allocation(new, place), replace(loop, body=body))
 
 
@@ -80,10 +73,10 @@ class Rename(Step):
 
 @dataclass(frozen=True)
 class Relayout(Step):
-    """A tensor that the loop allocates takes another shape, and its cells other places.
+    """A tensor that the loop allocates takes another shape, and its elements other places.
 
-    A cell's number is written in `digits`, which are extents, and the new axes are those digits in the given `order`.
-    The last axis gets `padding` cells that nothing uses.
+    An element's number is written in `digits`, which are extents. The new axes are those digits in the given `order`.
+    The last axis gets `padding` elements that nothing uses.
     """
 
     buffer: str
@@ -107,8 +100,8 @@ class Relayout(Step):
     def apply(self, program: ir.Program) -> ir.Program:
         loop, place = self.editable(program, self.loop)
         old = next((each for each in allocated(loop.body) if each.name == self.buffer and not each.strides), None)
-        cells = linear.product(old.shape) if old else None
-        if old is None or not isinstance(cells, ir.Const) or cells.value > math.prod(self.digits):
+        elements = linear.product(old.shape) if old else None
+        if old is None or not isinstance(elements, ir.Const) or elements.value > math.prod(self.digits):
             raise self.refusal("the loop allocates no such tensor that would fit", loop)
         if not self.is_layout:
             raise self.refusal("that is not a layout", loop)
@@ -146,24 +139,6 @@ class Relayout(Step):
 
 
 @dataclass(frozen=True)
-class Lift(Step):
-    """A buffer from anywhere inside the loop is allocated at the start of its body."""
-
-    buffer: str
-
-    def describe(self) -> str:
-        return f"allocate {self.buffer} once for each iteration of {self.loop}"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, _ = self.editable(program, self.loop)
-        moving = [ir.Allocate(buffer) for buffer in allocated(loop.body) if buffer.name == self.buffer]
-        if not moving:
-            raise self.refusal("the loop allocates no such buffer", loop)
-        rest = transform(loop.body, lambda node: () if isinstance(node, ir.Allocate) and node in moving else node)
-        return replace_loop(program, self.loop, replace(loop, body=(*moving, *rest)))
-
-
-@dataclass(frozen=True)
 class Shrink(Step):
     """Only this loop uses a temporary, and each iteration has its own slice. Each gets a buffer of just that."""
 
@@ -179,7 +154,7 @@ class Shrink(Step):
         same = {axis: column.pop() for axis, column in enumerate(columns) if len(column) == 1}
         sliced = {axis for axis, index in same.items() if isinstance(linear.sub(index, loop.var), ir.Const)}
         if not sliced:
-            raise self.refusal("its iterations share cells", loop)
+            raise self.refusal("its iterations share elements", loop)
         old = uses[0].buffer
         kept = [a for a in range(len(old.shape)) if a not in sliced and not isinstance(same.get(a), ir.Const)]
         new = replace(old, shape=tuple(old.shape[axis] for axis in kept), strides=None)

@@ -154,7 +154,7 @@ class GroupTerms(Step):
         if len(body) == 1 and isinstance(body[0], ir.If) and not body[0].otherwise and is_arithmetic(body[0].condition):
             test, body = body[0].condition, body[0].then
         if len(body) != 1 or not isinstance(update := body[0], ir.Update) or variables(update.indices) & terms:
-            raise self.refusal("it is not one sum into one cell", nest)
+            raise self.refusal("it is not one sum into one element", nest)
         factors = small_factors(update, terms)
         if not factors or max(factor.raw.dtype.size for factor in factors) * self.size > INT32.size:
             raise self.refusal("its terms are not products of integers that are small enough", nest)
@@ -182,7 +182,7 @@ class GroupTerms(Step):
     def _sums(
         self, raw: ir.Expr, dtype: DType, free: list[ir.For], terms: list[ir.For], place: Place, names: Names
     ) -> tuple[ir.Block, ir.Expr]:
-        """The nest that sums a factor ahead of time, and the cell that has the sum for an iteration of `free`."""
+        """The nest that sums a factor ahead of time, and the element that has the sum for an iteration of `free`."""
         axes = [loop for loop in free if loop.var in variables(raw)]
         bounds = [bound for loop in axes + terms for bound in (loop.start, loop.stop)]
         if variables(bounds) & {loop.var for loop in free} or touched(bounds):
@@ -191,7 +191,7 @@ class GroupTerms(Step):
         sums = ir.Buffer(
             names.fresh("_".join([*(load.buffer.name for load in find(raw, ir.Load)[:1]), "sums"])), INT32, shape
         )
-        cell = ir.Load(sums, tuple(linear.sub(axis.var, axis.start) for axis in axes))
-        summing = nested(terms, (ir.Update(sums, cell.indices, ir.Cast(raw, INT32), "add"),))
-        body = nested(axes, (ir.Store(sums, cell.indices, build.const(0, INT32)), *summing))
-        return (ir.Allocate(sums), *clone(body, names)), build.cast(cell, dtype)
+        element = ir.Load(sums, tuple(linear.sub(axis.var, axis.start) for axis in axes))
+        summing = nested(terms, (ir.Update(sums, element.indices, ir.Cast(raw, INT32), "add"),))
+        body = nested(axes, (ir.Store(sums, element.indices, build.const(0, INT32)), *summing))
+        return (ir.Allocate(sums), *clone(body, names)), build.cast(element, dtype)

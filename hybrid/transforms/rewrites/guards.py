@@ -14,7 +14,6 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import (
     Names,
-    allocated,
     conjuncts,
     find,
     is_arithmetic,
@@ -23,26 +22,26 @@ from hybrid.ir.traversal import (
     map_operands,
     may_fault,
     redirect,
+    results_of,
     statements,
     touched,
     transform,
     variables,
     written,
 )
-from hybrid.transforms.passes.guards import guarded, tighten_guards
-from hybrid.transforms.passes.settling import settled
+from hybrid.transforms.passes.guards import guarded, tighten_guards, without_decided
 from hybrid.transforms.passes.simplify import simplify
 from hybrid.transforms.rewrites.step import Step, replace_loop
 
 
 def is_ragged(nest: ir.For) -> bool:
-    """Whether counters decide a loop's bounds, or whether a statement runs."""
-    counters = {loop.var for loop in loops_in((nest,))}
+    """Whether loop variables decide a loop's bounds, or whether a statement runs."""
+    loop_vars = {loop.var for loop in loops_in((nest,))}
     bounds = [bound for loop in loops_in(nest.body) for bound in (loop.start, loop.stop)]
-    return bool(variables([*bounds, *counter_tests(nest.body)]) & counters)
+    return bool(variables([*bounds, *index_tests(nest.body)]) & loop_vars)
 
 
-def counter_tests(block: ir.Block) -> list[ir.Expr]:
+def index_tests(block: ir.Block) -> list[ir.Expr]:
     """The tests in a block that need no data, and have no other arm."""
     branches = (stmt for stmt in statements(block) if isinstance(stmt, ir.If) and not stmt.otherwise)
     return [test for branch in branches if is_arithmetic(branch.condition) for test in conjuncts(branch.condition)]
@@ -50,7 +49,7 @@ def counter_tests(block: ir.Block) -> list[ir.Expr]:
 
 @dataclass(frozen=True)
 class Rectify(Step):
-    """Each loop of the nest covers all that it ever does, and tests of counters stand inside the innermost loops."""
+    """Each loop of the nest covers all that it ever does, and index tests stand inside the innermost loops."""
 
     def describe(self) -> str:
         return f"treat the nest at {self.loop} as a rectangle, with tests for its edges"
@@ -90,7 +89,7 @@ def _widened(loop: ir.For, place: Place, around: Sequence[ir.For]) -> ir.For:
 class Tighten(Step):
     """In this nest, a test that guards a loop's whole body becomes one of its bounds, or moves out of it.
 
-    With `lanes`, the named loop is going to be a vector, so no bound takes a test of its counter. Neighbours in its
+    With `lanes`, the named loop is going to be a vector, so no bound takes a test of its variable. Neighbours in its
     body that have the same test then share it.
     """
 
@@ -122,7 +121,7 @@ def _sharing_tests(block: ir.Block) -> ir.Block:
 
 
 def _relaxed(place: Place, tests: Sequence[ir.Expr], loops: Sequence[ir.For]) -> list[ir.Expr]:
-    """Tests that do not use the loops' counters, and that hold if the given ones do in any of their iterations."""
+    """Tests that do not use the loops' variables, and that hold if the given ones do in any of their iterations."""
     found = []
     for test in tests:
         excess = linear.as_negative(test)
@@ -173,7 +172,7 @@ class Speculate(Step):
         loop, place = self.editable(program, self.loop)
         tile, test = self._surroundings(loop, place)
         self.editable(program, tile[-1].name)
-        results = sorted(written(loop.body) - allocated(loop.body), key=lambda buffer: buffer.name)
+        results = results_of(loop.body)
         if may_fault(loop) or find(loop, ir.While) or not all(ir.in_register(program, each) for each in results):
             raise self.refusal("it does more than compute scalars", loop)
         if touched([bound for inner in loops_in((loop,)) for bound in (inner.start, inner.stop)]):
@@ -205,7 +204,7 @@ class Speculate(Step):
         """The tile's loops, and the test between them and the loop."""
         *outside, guard = place.path or (None,)
         if not (isinstance(guard, Guard) and guard.holds and guard.condition and is_arithmetic(guard.condition)):
-            raise self.refusal("it does not stand directly under a test of counters", loop)
+            raise self.refusal("it does not stand directly under a test of loop variables", loop)
         tile = [frame for frame in outside if isinstance(frame, ir.For) and frame.name in self.tile]
         if not tile or outside[-len(tile) :] != tile:
             raise self.refusal("the test does not stand directly in those loops", loop)
@@ -228,7 +227,7 @@ def _with_copies(
 
 @dataclass(frozen=True)
 class EliminateGuards(Step):
-    """Each clamp, wrap and test of the counter that is proved always to go one way is replaced by its outcome."""
+    """Each clamp, wrap and test of the loop variable that is proved always to go one way is replaced by its outcome."""
 
     def describe(self) -> str:
         return f"drop the clamps and tests that the range of {self.loop} decides"
@@ -244,7 +243,7 @@ class EliminateGuards(Step):
                     return True
                 return False if proves_less(here, b, a, or_equal=True) else None
 
-            changed = (map_operands(stmt, lambda operand: settled(operand, loop.var, less)) for stmt in block)
+            changed = (map_operands(stmt, lambda operand: without_decided(operand, loop.var, less)) for stmt in block)
             return tuple(map_nested(stmt, here, visit) for stmt in changed)
 
         body = visit(loop.body, place.within(loop))

@@ -46,7 +46,7 @@ class Reorder(Step):
             bounds = (loop.start, loop.stop)
             if variables(bounds) & inside:
                 raise self.refusal(f"the bounds of {loop.name} depend on what would be inside it", loop)
-            # A bound that loads a cell was proved safe only where the loops around it are not empty.
+            # A bound that loads an element was proved safe only where the loops around it are not empty.
             was_around = {outer.var for outer in loops[: names.index(loop.name)]}
             if inside & was_around and any(buffer.shape for buffer in touched(bounds)):
                 raise self.refusal(f"the bounds of {loop.name} read a tensor", loop)
@@ -103,12 +103,12 @@ class Collapse(Step):
         for end in ends:
             covers = count == simplify_expr(linear.ceil_div(end, length), place.ranges)
             total = simplify_expr(end if covers and len(ends) == 1 else build.op("min", total, end), place.ranges)
-        counter = ir.Var(self.collapsed)
-        row = {outer.var: linear.add(outer.start, build.op("floordiv", counter, length))}
-        column = {inner.var: linear.add(inner.start, build.op("mod", counter, length))}
+        loop_var = ir.Var(self.collapsed)
+        row = {outer.var: linear.add(outer.start, build.op("floordiv", loop_var, length))}
+        column = {inner.var: linear.add(inner.start, build.op("mod", loop_var, length))}
         body = substitute(substitute(inner.body, column), row)
         return replace_loop(
-            program, self.loop, ir.For(counter, build.ZERO, total, body, fixed=outer.fixed, span=inner.span)
+            program, self.loop, ir.For(loop_var, build.ZERO, total, body, fixed=outer.fixed, span=inner.span)
         )
 
 
@@ -124,7 +124,7 @@ def tile_length(outer: ir.For, inner: ir.For) -> tuple[int, list[ir.Expr]] | Non
 
 @dataclass(frozen=True)
 class Shift(Step):
-    """The loop's counter runs `by` higher."""
+    """The loop's variable runs `by` higher."""
 
     by: int
 
@@ -212,7 +212,7 @@ class ZeroPad(Step):
             or loop.var in variables(update.indices)
             or self.multiple < 1
         ):
-            raise self.refusal("it is not a sum of 16-bit products in one cell", loop)
+            raise self.refusal("it is not a sum of 16-bit products in one element", loop)
         if program.strict:
             raise self.refusal("strict=True keeps the sign of a zero", loop)
         self.require_countable(loop, place, ir.Op("add", (loop.stop, ir.Const(self.multiple)), INT64))

@@ -20,6 +20,7 @@ from hybrid.ir.traversal import (
     is_arithmetic,
     jumps,
     loops_in,
+    results_of,
     touched,
     transform,
     variables,
@@ -90,7 +91,7 @@ def obstacle(program: ir.Program, loop: ir.For, kind: LoopKind, dependences: lis
         if not (dependence.reducer and (private_parts or kind is LoopKind.JAM)):
             return dependence.describe()
     # Threads and lanes work on copies of a scalar, so even one iteration's lone store to it would be lost.
-    for scalar in sorted(written(loop.body) - allocated(loop.body), key=lambda buffer: buffer.name):
+    for scalar in results_of(loop.body):
         if in_register(program, scalar) and kind is not LoopKind.JAM:
             op = sole_reducer(accesses(loop.body, scalar))
             if not (kind is LoopKind.VECTOR and op and may_reorder(scalar.dtype, program.strict)):

@@ -65,33 +65,33 @@ class Pipeline(Step):
         stores = [stmt for stmt in statements((nest,)) if not isinstance(stmt, ir.For | ir.If)]
         extents = [each.stop for each in loops if each.start == build.ZERO and isinstance(each.stop, ir.Const)]
         store = stores[0] if len(stores) == 1 else None
-        is_chain = all(len([s for block in blocks(stmt) for s in block]) <= 1 for stmt in statements((nest,)))
-        if not (isinstance(store, ir.Store) and is_chain and len(extents) == len(loops)) or may_fault(nest):
+        is_single_path = all(len([s for block in blocks(stmt) for s in block]) <= 1 for stmt in statements((nest,)))
+        if not (isinstance(store, ir.Store) and is_single_path and len(extents) == len(loops)) or may_fault(nest):
             raise self.refusal(f"{nest.name} is not a copy of constant size", nest)
         if any(isinstance(use, ir.Load) and use.buffer in written(loop.body) for use in accesses(nest)):
             raise self.refusal(f"the loop changes what {nest.name} reads", nest)
         twins = {each.var: ir.Var(self.twin(name, each.name)) for each in loops}
         self.require_new(program, name, *(twin.name for twin in twins.values()))
-        cell = ir.Load(ir.Buffer(name, store.value.dtype, tuple(extents)), tuple(each.var for each in loops))
+        element = ir.Load(ir.Buffer(name, store.value.dtype, tuple(extents)), tuple(each.var for each in loops))
 
         def fetch(node: Any) -> Any:
             if isinstance(node, ir.Store):
-                return replace(node, buffer=cell.buffer, indices=cell.indices)
+                return replace(node, buffer=element.buffer, indices=element.indices)
             return replace(node, var=twins[node.var]) if isinstance(node, ir.For) else node
 
-        copy = transform(nest, lambda node: replace(node, value=cell) if isinstance(node, ir.Store) else node)
-        return cell.buffer, substitute(transform(nest, fetch), twins), copy
+        copy = transform(nest, lambda node: replace(node, value=element) if isinstance(node, ir.Store) else node)
+        return element.buffer, substitute(transform(nest, fetch), twins), copy
 
 
 @dataclass(frozen=True)
 class Prefetch(Step):
-    """Each vector of the buffer that the loop touches also starts to fetch the one `distance` cells further on."""
+    """Each vector of the buffer that the loop touches also starts to fetch the one `distance` elements further on."""
 
     buffer: str
     distance: int
 
     def describe(self) -> str:
-        return f"fetch {self.buffer} {self.distance} cells ahead in {self.loop}"
+        return f"fetch {self.buffer} {self.distance} elements ahead in {self.loop}"
 
     def apply(self, program: ir.Program) -> ir.Program:
         loop, _ = self.find(program, self.loop)

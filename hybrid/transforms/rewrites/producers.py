@@ -1,6 +1,6 @@
 """Rewrites that move the nest which fills a buffer towards the code which reads it.
 
-Both compute only the cells that are read. That would hide a fault in any other cell, so a nest that can fault is
+Both compute only the elements that are read. That would hide a fault in any other element, so a nest that can fault is
 refused, unless the step is `lazy`: a tensor expression is only defined where it is read.
 """
 
@@ -17,11 +17,11 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import (
     Access,
     accesses,
-    allocated,
     find,
     loops_in,
     may_fault,
     redirect,
+    results_of,
     substitute,
     touched,
     transform,
@@ -33,13 +33,9 @@ from hybrid.transforms.passes.simplify import simplify_expr
 from hybrid.transforms.rewrites.step import Step, edit_block
 
 
-def _by_name(buffers: set[ir.Buffer]) -> list[ir.Buffer]:
-    return sorted(buffers, key=lambda buffer: buffer.name)
-
-
 def _check_movable(step: Step, nest: ir.For, place: Place, across: Sequence[ir.Stmt], lazy: bool) -> list[ir.Buffer]:
     """Gives the buffers that the nest fills, if it would fill them alike anywhere among the statements `across`."""
-    results = _by_name(written(nest.body) - allocated(nest.body))
+    results = results_of(nest.body)
     if may_fault(nest) and not lazy:
         raise step.refusal("it can fault", nest)
     for buffer in results:
@@ -62,7 +58,7 @@ def _without_allocations(block: ir.Block, buffers: Sequence[ir.Buffer]) -> ir.Bl
 
 @dataclass(frozen=True)
 class Inline(Step):
-    """The nest at `loop` only stores a value to each cell of a temporary. That value replaces each read of the cell."""
+    """The nest at `loop` only stores a value to each element of a temporary. That value replaces each read."""
 
     lazy: bool = False
 
@@ -95,22 +91,22 @@ class Inline(Step):
 
     def _stores(self, nest: ir.For) -> dict[ir.Buffer, ir.Store]:
         loops = band(nest)
-        # A cell that a guard skips is never written, so nothing reads it.
+        # An element that a guard skips is never written, so nothing reads it.
         body = [
             s for stmt in loops[-1].body for s in (stmt.then + stmt.otherwise if isinstance(stmt, ir.If) else (stmt,))
         ]
         stores = {stmt.buffer: stmt for stmt in body if isinstance(stmt, ir.Store)}
         if not body or len(stores) < len(body) or touched([store.value for store in stores.values()]) & stores.keys():
-            raise self.refusal("it does more than store one value to each cell", nest)
+            raise self.refusal("it does more than store one value to each element", nest)
         if any(isinstance(stmt, ir.If) and may_fault(stmt.condition) for stmt in loops[-1].body):
             raise self.refusal("its guard can fault", nest)
         for buffer, store in stores.items():
             once = {loop.var: loop.start for loop in loops if loop.var not in store.indices}
             repeats = any(linear.extent(loop) != build.ONE for loop in loops if loop.var in once)
             fixed_starts = all(isinstance(start, ir.Const) for start in once.values())
-            counters = {index for index in store.indices if isinstance(index, ir.Var)} & {loop.var for loop in loops}
+            loop_vars = {index for index in store.indices if isinstance(index, ir.Var)} & {loop.var for loop in loops}
             moving = [index for index in store.indices if not isinstance(index, ir.Const)]
-            if repeats or not fixed_starts or len(counters) < len(moving):
+            if repeats or not fixed_starts or len(loop_vars) < len(moving):
                 raise self.refusal(f"its loops are not the axes of {buffer.name}", nest)
             stores[buffer] = substitute(store, once)
         return stores
@@ -118,10 +114,10 @@ class Inline(Step):
 
 def _value_at(store: ir.Store, load: ir.Load) -> ir.Expr:
     pairs = list(zip(store.indices, load.indices, strict=True))
-    value = substitute(store.value, {counter: index for counter, index in pairs if isinstance(counter, ir.Var)})
+    value = substitute(store.value, {loop_var: index for loop_var, index in pairs if isinstance(loop_var, ir.Var)})
     always_used = set() if find(store.value, ir.Select) else variables(store.value)
-    for counter, index in pairs:
-        if may_fault(index) and counter not in always_used:
+    for loop_var, index in pairs:
+        if may_fault(index) and loop_var not in always_used:
             value = ir.Select(build.op("eq", index, index), value, build.const(0, value.dtype))
     return value
 
@@ -187,7 +183,7 @@ def _with_body(program: ir.Program, block: ir.Block, name: str, body: ir.Block) 
 
 
 def _axes_of(nest: ir.For, loop: ir.For, results: list[ir.Buffer]) -> dict[ir.Buffer, int] | None:
-    """For each result, the axis on which every access has the loop's counter. Then any iteration can run alone."""
+    """For each result, the axis on which every access has the loop's variable. Then any iteration can run alone."""
     if touched((loop.start, loop.stop)) or variables((loop.start, loop.stop)) & {outer.var for outer in band(nest)}:
         return None
     axes = {}

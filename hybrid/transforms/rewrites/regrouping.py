@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 from hybrid.analysis.bounds import greatest, least, proves, proves_between
 from hybrid.analysis.dependence import overtaken
-from hybrid.analysis.limits import limits
 from hybrid.analysis.places import (
     Guard,
     Path,
@@ -20,6 +19,7 @@ from hybrid.analysis.places import (
     statement_paths,
 )
 from hybrid.analysis.ranges import LARGEST_SIZE
+from hybrid.analysis.regions import limits
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64, DType
@@ -82,11 +82,11 @@ class _Regrouping(Step):
         for expr in exprs:
             is_known = variables(expr) <= place.ranges.intervals.keys() and is_arithmetic(expr)
             if not is_known or place.ranges.may_wrap(expr) or max(map(abs, place.ranges.interval(expr))) > 2**56:
-                raise self.refusal(f"{show(expr)} is not made of sizes and counters, or is too large")
+                raise self.refusal(f"{show(expr)} is not made of sizes and loop variables, or is too large")
 
     def _require_order(self, nest: ir.For, place: Place, ranks: Sequence[ir.Expr]) -> None:
         if buffer := overtaken(place, nest, list(zip(leaves((nest,)), ranks, strict=True))):
-            raise self.refusal(f"that would change the order in which a cell of {buffer.name} is used", nest)
+            raise self.refusal(f"that would change the order in which an element of {buffer.name} is used", nest)
 
 
 def _only(nest: ir.For, conditions: Sequence[ir.Expr]) -> ir.For:
@@ -107,7 +107,7 @@ def _only(nest: ir.For, conditions: Sequence[ir.Expr]) -> ir.For:
 class Group(_Regrouping):
     """A new loop, `outer`, goes from `start` to `stop` by `size`, and runs the executions whose keys are in each block.
 
-    Where the keys are the rows of the cells that the statements compute, this tiles the nest by rows of its results.
+    Where the keys are the rows of the elements that the statements compute, this tiles the nest by rows of its results.
     """
 
     start: ir.Expr

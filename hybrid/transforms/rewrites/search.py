@@ -31,14 +31,16 @@ def as_search(loop: ir.For) -> Search | None:
         return None
     targets = [stmt for stmt in stores if isinstance(stmt, ir.Store)]
     kept, moving = written(stores), private | written(stores)
-    cells = [ir.Load(store.buffer, store.indices) for store in targets]
+    elements = [ir.Load(store.buffer, store.indices) for store in targets]
     if len(targets) != len(stores) or kept & private or may_fault(stores):
         return None
-    if any(loop.var in variables(cell) or touched(cell.indices) & moving for cell in cells):
+    if any(loop.var in variables(element) or touched(element.indices) & moving for element in elements):
         return None
     for score, best, comparison in ((a, b, name), (b, a, MIRRORED[name])):
-        replaces_best = any(cell == best and store.value == score for cell, store in zip(cells, targets, strict=True))
-        stored_once = isinstance(best, ir.Load) and sum(cell.buffer == best.buffer for cell in cells) == 1
+        replaces_best = any(
+            element == best and store.value == score for element, store in zip(elements, targets, strict=True)
+        )
+        stored_once = isinstance(best, ir.Load) and sum(element.buffer == best.buffer for element in elements) == 1
         if replaces_best and stored_once and not touched((*prelude, score, *(store.value for store in targets))) & kept:
             return Search(tuple(prelude), score, comparison)
     return None

@@ -159,7 +159,7 @@ class Split(Step):
 class Cut(Step):
     """The iterations from `at` onwards get a loop of their own, named `second`. Either part may be empty.
 
-    `at` may use the program's sizes and the counters of the loops around. The loops inside `second` get new names.
+    `at` may use the program's sizes and the variables of the loops around. The loops inside `second` get new names.
     """
 
     at: ir.Expr
@@ -173,6 +173,6 @@ class Cut(Step):
         names = self.require_new(program, self.second)
         known = place.ranges.intervals.keys() | set(program.scalars)
         if self.at.dtype is not INT64 or not is_arithmetic(self.at) or not variables(self.at) <= known:
-            raise self.refusal("that is not an index made of sizes and outer counters", loop)
+            raise self.refusal("that is not an index made of sizes and outer loop variables", loop)
         second = replace(clone_loop(loop, self.second, names), start=greatest(place, self.at, loop.start))
         return replace_loop(program, self.loop, replace(loop, stop=least(place, self.at, loop.stop)), second)

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from hybrid.analysis.bounds import is_always_reached, proves, stays_in_range
 from hybrid.analysis.dependence import sole_reducer
-from hybrid.analysis.limits import tightest_range
 from hybrid.analysis.liveness import reads_old_contents
 from hybrid.analysis.places import Path, Place, loops_on, nested, node_paths, tests_on
+from hybrid.analysis.regions import tightest_range
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.operators import may_reorder
@@ -29,6 +29,7 @@ from hybrid.ir.traversal import (
     substitute,
     touched,
     transform,
+    unstable,
     variables,
     written,
 )
@@ -151,12 +152,8 @@ class Stage(Step):
         self, loop: ir.For, place: Place, work: ir.Block, whole: ir.Buffer, fixed: dict[int, ir.Expr]
     ) -> tuple[_Box, set[Indices]]:
         """The box, and the indices that go to the copy. If the buffer is written, no others can reach into it."""
-        position, counters = [*fixed.values()], {inner.var for inner in loops_in(work)}
-        if (
-            variables(position) & counters
-            or touched(position) & (written(work) | allocated(work))
-            or may_fault(position)
-        ):
+        position, loop_vars = [*fixed.values()], {inner.var for inner in loops_in(work)}
+        if variables(position) & loop_vars or touched(position) & unstable(work) or may_fault(position):
             raise self.refusal("the region moves, or its position can fault", loop)
         uses = [(n, p) for n, p in node_paths(sweeping(work, whole)) if isinstance(n, Access) and n.buffer == whole]
         if self.tight and not all(is_arithmetic(use.indices) for use, _ in uses):
@@ -213,7 +210,7 @@ class Pack(Step):
     value: int | str
     axes: tuple[str, ...]
     buffer: str
-    tested: bool = False  # the fill repeats the tests of those counters that the value stands under
+    tested: bool = False  # the fill repeats the tests of those loop variables that the value stands under
 
     def describe(self) -> str:
         what = self.value if isinstance(self.value, str) else "an operand"
@@ -238,7 +235,7 @@ class Pack(Step):
         is_exposed = (
             may_fault(work) or find(work, ir.While) or (may_fault(value) and not is_always_reached(place, path))
         )
-        if touched(needs) & (written((loop,)) | allocated((loop,))) - own or is_exposed:
+        if touched(needs) & unstable((loop,)) - own or is_exposed:
             raise self.refusal("the loop changes it, or it can fault", loop)
 
         axes, inside = [by_name[name] for name in self.axes], place.within(*around)

@@ -42,8 +42,8 @@ class Fission(Step):
                 raise self.refusal(f"both parts use {allocation.buffer.name}, which belongs to one iteration", loop)
         head, tail = tuple(stmt for stmt in head if stmt not in moving), moving + tail
         self.require_free(backward(place, loop, head, tail), loop)
-        counter = ir.Var(self.second)
-        second = replace(loop, var=counter, body=substitute(tail, {loop.var: counter}))
+        loop_var = ir.Var(self.second)
+        second = replace(loop, var=loop_var, body=substitute(tail, {loop.var: loop_var}))
         return replace_loop(program, self.loop, replace(loop, body=head), second)
 
 
@@ -109,18 +109,18 @@ def may_overtake(stmt: ir.Stmt, earlier: Sequence[ir.Stmt]) -> bool:
 
 
 def as_rescaling(store: ir.Store) -> tuple[ir.Expr, ir.Expr] | None:
-    """For `cell = cell * scale + term`, the scale and the term."""
-    cell, value = ir.Load(store.buffer, store.indices), store.value
+    """For `element = element * scale + term`, the scale and the term."""
+    element, value = ir.Load(store.buffer, store.indices), store.value
     for product, term in (value.args, value.args[::-1]) if isinstance(value, ir.Op) and value.name == "add" else ():
-        if isinstance(product, ir.Op) and product.name == "mul" and cell in product.args:
-            scale = product.args[product.args[0] == cell]
+        if isinstance(product, ir.Op) and product.name == "mul" and element in product.args:
+            scale = product.args[product.args[0] == element]
             return None if store.buffer in touched((scale, term, *store.indices)) else (scale, term)
     return None
 
 
 @dataclass(frozen=True)
 class Unfold(Step):
-    """In the loop's body, `cell = cell * scale + term` becomes two updates, which can keep the cell in a register."""
+    """In the loop's body, `y[j] = y[j] * scale + term` becomes two updates, which can keep `y[j]` in a register."""
 
     def describe(self) -> str:
         return f"write the rescaled sums of {self.loop} as updates"

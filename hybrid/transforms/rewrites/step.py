@@ -67,9 +67,9 @@ class Step(ABC):
             raise self.refusal(f"the number of iterations of {loop.name} may not fit in 64 bits", loop)
 
     def require_written(self, rewritten: Program, readers: Sequence[Stmt], loop: For) -> None:
-        """For statements that may read more cells than the loop did."""
+        """For statements that may read more elements than the loop did."""
         if buffer := reads_unwritten(rewritten, readers):
-            raise self.refusal(f"that may read a cell of {buffer.name} before it is written", loop)
+            raise self.refusal(f"that may read an element of {buffer.name} before it is written", loop)
 
     def require_free(self, dependences: Sequence[Dependence], loop: For) -> None:
         """Updates by one operator may change their order. Nothing else may."""
@@ -86,8 +86,8 @@ class Step(ABC):
         return most if place.ranges.interval(most)[0] >= 0 else build.op("max", most, build.ZERO)
 
     def allocation(self, buffer: Buffer, place: Place) -> Allocate:
-        least_cells = math.prod(max(1, place.ranges.interval(extent)[0]) for extent in buffer.shape)
-        if least_cells * buffer.dtype.size > LARGEST_TENSOR:
+        least_elements = math.prod(max(1, place.ranges.interval(extent)[0]) for extent in buffer.shape)
+        if least_elements * buffer.dtype.size > LARGEST_TENSOR:
             raise self.refusal(f"{buffer.name} would be too large")
         return Allocate(buffer)
 

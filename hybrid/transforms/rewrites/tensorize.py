@@ -76,8 +76,8 @@ class _Match:
         self._step, self._nest, self._ranges = step, nest, ranges
         self._parameters = set(_parameter_names(step.pattern))
         self._values: dict[str, ir.Expr] = {}
-        self._counters: dict[ir.Var, ir.Expr] = {}
-        self._boxes: dict[str, ir.Load] = {}  # for each of the pattern's buffers, the cell where it starts
+        self._loop_vars: dict[ir.Var, ir.Expr] = {}
+        self._boxes: dict[str, ir.Load] = {}  # for each of the pattern's buffers, the element where it starts
         self.conditions: list[ir.Expr] = []
         ours, theirs = band(nest), band(step.pattern.body[0]) if isinstance(step.pattern.body[0], ir.For) else []
         self._inner = {loop.var for loop in ours}
@@ -97,7 +97,7 @@ class _Match:
         mine, wanted = ours[-1].body, theirs[-1].body if theirs else self._step.pattern.body
         ours, theirs = list(ours), list(theirs)
         for loop in [loop for loop in theirs if linear.extent(loop) == build.ONE]:
-            self._counters[loop.var] = loop.start
+            self._loop_vars[loop.var] = loop.start
             theirs.remove(loop)
         for loop in [loop for loop in ours if linear.extent(loop) == build.ONE]:
             if len(ours) > len(theirs):
@@ -106,7 +106,7 @@ class _Match:
         if len(ours) != len(theirs):
             raise self._mismatch(f"the nest has {len(ours)} loops, and the intrinsic {len(theirs)}")
         for a, b in zip(ours, theirs, strict=True):
-            self._counters[b.var] = linear.add(linear.sub(a.var, a.start), b.start)
+            self._loop_vars[b.var] = linear.add(linear.sub(a.var, a.start), b.start)
             if not self._bind(linear.extent(b), linear.extent(a)):
                 lengths = f"{show(linear.extent(a))} iterations, and the intrinsic's {show(linear.extent(b))}"
                 raise self._mismatch(f"{a.name} has {lengths}")
@@ -130,16 +130,16 @@ class _Match:
     def _ours(self, expr: ir.Expr) -> ir.Expr:
         """One of the intrinsic's expressions, in the program's terms."""
 
-        return simplify_expr(self._with_values(expr, self._counters), self._ranges)
+        return simplify_expr(self._with_values(expr, self._loop_vars), self._ranges)
 
-    def _with_values(self, expr: ir.Expr, counters: Mapping[ir.Var, ir.Expr] | None = None) -> ir.Expr:
+    def _with_values(self, expr: ir.Expr, loop_vars: Mapping[ir.Var, ir.Expr] | None = None) -> ir.Expr:
         """A parameter that is widened to be an index stands for its value at full width."""
         match expr:
             case ir.Var(name) | ir.Cast(ir.Var(name), DType.INT64) if name in self._values:
                 return build.cast(self._values[name], expr.dtype)
-            case ir.Var() if counters and expr in counters:
-                return counters[expr]
-        return map_operands(expr, lambda operand: self._with_values(operand, counters))
+            case ir.Var() if loop_vars and expr in loop_vars:
+                return loop_vars[expr]
+        return map_operands(expr, lambda operand: self._with_values(operand, loop_vars))
 
     def _bind(self, wanted: ir.Expr, value: ir.Expr) -> bool:
         """Whether the two are equal, once a parameter that has no value yet is given this one."""
@@ -186,8 +186,8 @@ class _Match:
             is_still = not (variables(corner) & self._inner or touched(corner.indices) or may_fault(corner))
             if is_still and self._boxes.setdefault(name, corner) == corner:
                 return
-        cells = [show(ir.Load(each.buffer, each.indices)) for each in (access, wanted)]
-        raise self._mismatch(f"`{cells[0]}` does not step through a box as the intrinsic's `{cells[1]}` does")
+        elements = [show(ir.Load(each.buffer, each.indices)) for each in (access, wanted)]
+        raise self._mismatch(f"`{elements[0]}` does not step through a box as the intrinsic's `{elements[1]}` does")
 
     def _place_boxes(self) -> None:
         code = self._step.code

@@ -11,7 +11,6 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, FLOAT32, INT64
 from hybrid.ir.traversal import (
     Names,
-    allocated,
     clone,
     clone_loop,
     find,
@@ -20,8 +19,8 @@ from hybrid.ir.traversal import (
     substitute,
     touched,
     transform,
+    unstable,
     variables,
-    written,
 )
 from hybrid.transforms.passes.checks import without_proved_checks
 from hybrid.transforms.rewrites.step import Step, replace_loop
@@ -83,7 +82,7 @@ class Limit(Step):
         self.require_new(program, self.length)
         ends = self._ends(loop, place)
         if not ends or not isinstance(loop.start, ir.Const):
-            raise self.refusal("no iteration is sure to index an axis by its counter", loop)
+            raise self.refusal("no iteration is sure to index an axis by its loop variable", loop)
         length, limit = ir.Buffer(self.length, INT64), reduce(partial(build.op, "min"), dict.fromkeys(ends.values()))
         stop = build.op("min", build.op("max", ir.Load(length), loop.start), limit)  # so that no count can overflow
         (limited,) = without_proved_checks((replace(loop, stop=stop),), place)
@@ -102,7 +101,7 @@ class Limit(Step):
         return replace_loop(rewritten, outermost, ir.Allocate(length), reading, nest, afterwards)
 
     def _ends(self, loop: ir.For, place: Place) -> dict[ir.Check, ir.Expr]:
-        """The checks that every iteration makes of its counter, each with the counter's first value that fails."""
+        """The checks that every iteration makes of its loop variable, each with the first value that fails."""
         inside, ends = place.within(loop), {}
         for node, path in node_paths(loop.body):
             match node:
@@ -121,9 +120,7 @@ class Limit(Step):
             outer, outside = place.path[depth], Place(place.program, place.path[:depth])
             if not (isinstance(outer, ir.For) and is_always_reached(outside, (outer,))):
                 break
-            changes = outer.var in variables(loop.stop) or touched(loop.stop) & (
-                written((outer,)) | allocated((outer,))
-            )
+            changes = outer.var in variables(loop.stop) or touched(loop.stop) & (unstable((outer,)))
             if changes or not stays_in_range(outside, (reading,)):
                 break
             name = outer.name
@@ -193,7 +190,7 @@ class VersionOnNan(Step):
     def apply(self, program: ir.Program) -> ir.Program:
         nest, _ = self.editable(program, self.loop)
         names = self.require_new(program, self.careful)
-        updates, changing = extrema_of(nest), written((nest,)) | allocated((nest,))
+        updates, changing = extrema_of(nest), unstable((nest,))
         if program.strict:
             raise self.refusal("strict=True keeps the sign of a zero", nest)
         # An infinity that never wins is common, as the length of a missing edge, so it is let through if it can be.
@@ -215,20 +212,20 @@ class VersionOnNan(Step):
         careful = clone_loop(nest, self.careful, names)
         unwatchful = transform(nest, lambda node: quick.get(node, node) if isinstance(node, ir.Update) else node)
         choice = ir.If(ir.Load(suspect), (careful,), (unwatchful,))
-        screened = replace_loop(
+        versioned = replace_loop(
             program, self.loop, ir.Allocate(suspect), ir.Store(suspect, (), build.FALSE), *looks, choice
         )
-        self.require_written(screened, list(statements(looks)), nest)
-        return screened
+        self.require_written(versioned, list(statements(looks)), nest)
+        return versioned
 
 
 def _look(tensor: ir.Buffer, allowed: Infinities, suspect: ir.Buffer, names: Names) -> ir.Block:
-    counters = build.counters_for(tensor, names)
-    value: ir.Expr = ir.Load(tensor, counters)
+    loop_vars = build.counters_for(tensor, names)
+    value: ir.Expr = ir.Load(tensor, loop_vars)
     value = build.cast(value, FLOAT32) if value.dtype.is_half else value
     below, above = (build.const(bound, value.dtype) for bound in (-math.inf, math.inf))
     tests = [
         build.op("ge" if -1 in allowed else "gt", value, below),
         build.op("le" if 1 in allowed else "lt", value, above),
     ]
-    return build.nest(counters, tensor.shape, [ir.Update(suspect, (), build.op("invert", build.all_of(tests)), "or")])
+    return build.nest(loop_vars, tensor.shape, [ir.Update(suspect, (), build.op("invert", build.all_of(tests)), "or")])

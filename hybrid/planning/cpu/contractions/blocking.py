@@ -16,7 +16,7 @@ from hybrid.planning.cpu.contractions.microkernel import Tile
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.threads import TASKS_PER_THREAD
 from hybrid.planning.targets import CACHE_LINE
-from hybrid.transforms.rewrites.guards import counter_tests
+from hybrid.transforms.rewrites.guards import index_tests
 
 _REUSE_WORTH_PACKING = 4  # register tiles
 _PANELS = (1, 2, 3, 4, 6, 8, 16, 32, 64)  # in a block
@@ -180,7 +180,7 @@ class _Chooser:
         long_loops = {
             loop.var for loop in self.tile.free + self.tile.reduction if self.costs.trips(loop) > self.tile.width
         }
-        return any(len(variables(test) & long_loops) > 1 for test in counter_tests(self.tile.reduction[-1].body))
+        return any(len(variables(test) & long_loops) > 1 for test in index_tests(self.tile.reduction[-1].body))
 
     @cached_property
     def budget(self) -> int:
@@ -200,12 +200,14 @@ class _Chooser:
         """Cycles to bring in the row operands once, and to pack those that are packed."""
         costs, tile, total = self.costs, self.tile, 0.0
         for number, operand in enumerate(tile.row_operands):
-            cells = costs.trips(*(loop for loop in tile.free + tile.reduction if loop.var in variables(operand)))
-            total += min(cells * operand.dtype.size, sum(map(costs.bytes, touched(operand)))) * _FETCH * _UNHIDDEN
+            elements = costs.trips(*(loop for loop in tile.free + tile.reduction if loop.var in variables(operand)))
+            total += min(elements * operand.dtype.size, sum(map(costs.bytes, touched(operand)))) * _FETCH * _UNHIDDEN
             if number in self.packed_rows:
                 is_along = self._runs_along_terms(operand)
                 total += (
-                    cells * (2 + costs.own(operand)) / (costs.lanes(tile.reduction[-1].body) if is_along else tile.rows)
+                    elements
+                    * (2 + costs.own(operand))
+                    / (costs.lanes(tile.reduction[-1].body) if is_along else tile.rows)
                 )
         return total
 

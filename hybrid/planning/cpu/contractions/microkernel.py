@@ -4,13 +4,13 @@ Where the lane loop is too short to fill a tile's width, several iterations of a
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hybrid.analysis.contractions import Contraction, contractions
 from hybrid.analysis.lockstep import varying_in
 from hybrid.analysis.places import band
-from hybrid.ir import build
+from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.operators import DOT_PRODUCTS, OPERATORS
@@ -25,17 +25,25 @@ from hybrid.ir.traversal import (
     value_operands,
     variables,
 )
-from hybrid.planning.cpu.contractions import edges
 from hybrid.planning.cpu.costs import CpuCosts
+from hybrid.planning.cpu.threads import mark_shared, pays
 from hybrid.planning.schedule import Schedule
 from hybrid.planning.targets import CACHE_LINE
-from hybrid.transforms.rewrites.guards import counter_tests
+from hybrid.transforms.rewrites import SetKind
+from hybrid.transforms.rewrites.guards import index_tests, is_ragged
 from hybrid.transforms.rewrites.kinds import WIDEST_VECTOR, control_obstacle
 
 _MOST_ROWS = 12
+_MASKING = 4  # terms that take as long as making a tile's masks
+_MASKED, _BLENDED = 1.3, 2.5  # how much slower a masked term is, with registers for masks and without
+_WITH_MASK_REGISTERS = 64  # bytes in a vector
+_ALONE = 1.2  # how much more a term costs where a row of the tile takes it alone
 _FUSED = ("mul", "square", *DOT_PRODUCTS)  # with the addition that takes them
 _LINE_CYCLES = 2  # to reach into a cache line, however little of it is wanted
 _LATENCY = 4  # cycles before an accumulator can take its next term
+_MOST_SHORT, _MOST_LONG = 6, 4  # results along the two sides of a tile
+_ACROSS_LANES = 6  # cycles for each result
+_SPLIT_LINES = 1.3  # how much slower a vector is to load, since rows start anywhere
 
 
 @dataclass(frozen=True)
@@ -106,7 +114,7 @@ def _tiles(costs: CpuCosts, contraction: Contraction) -> Iterator[Tile]:
     # Copies of the lane loop take long to compile, and a nest that is over as soon as it starts never repays that.
     is_brief = costs.trips(*free) * depth * arithmetic / lanes < costs.machine.launch_cycles
     stepped = set() if is_brief else {loop.var for loop in contraction.loops(rows=False, columns=True)} - {lane.var}
-    outer_lanes = [loop for loop in free if loop.var in stepped - variables(counter_tests(body))]
+    outer_lanes = [loop for loop in free if loop.var in stepped - variables(index_tests(body))]
 
     def step(rows: int, vectors: int) -> float:
         loads = (rows * len(row_operands) + vectors * len(lane_operands)) / 2
@@ -125,7 +133,7 @@ def _tiles(costs: CpuCosts, contraction: Contraction) -> Iterator[Tile]:
         heights = (most, math.ceil(height / math.ceil(height / most)))
         steps = {rows: height // rows * step(rows, vectors) + step(height % rows, vectors) for rows in heights}
         rows = min(steps, key=steps.__getitem__)
-        each_term = steps[rows] / height * edges.slowdown(costs, reduction, row, lane, rows)
+        each_term = steps[rows] / height * _slowdown(costs, reduction, row, lane, rows)
         all_rows = costs.trips(*free) / columns
         packed, finishing = (
             all_rows / rereading * panels * depth * vectors * packing,
@@ -174,7 +182,9 @@ def _finishing(costs: CpuCosts, body: ir.Block, reduction: ir.For, row: ir.For, 
     results = [ir.Store(u.buffer, u.indices, build.const(0, u.buffer.dtype)) for u in find(reduction, ir.Update)]
     stores = rest if find(rest, ir.Store) else results
     cycles = costs.lock_step(stores, varying_in(lane), lanes)
-    strides = [(costs.stride(cell, lane.var), costs.stride(cell, row.var)) for cell in costs.memory_accesses(results)]
+    strides = [
+        (costs.stride(element, lane.var), costs.stride(element, row.var)) for element in costs.memory_accesses(results)
+    ]
     # Where neither the lanes nor the rows are neighbours in memory, every element is in a cache line of its own.
     if any(1 not in pair for pair in strides):
         return 2 * cycles
@@ -193,3 +203,64 @@ def _arithmetic(node: ir.Expr | ir.Stmt, shared: set[ir.Expr], costs: CpuCosts, 
     else:
         own = OPERATORS[node.name].cost if isinstance(node, ir.Op) else isinstance(node, ir.Cast | ir.Select | ir.If)
     return own / 2 + sum(_arithmetic(part, shared, costs, lane, lanes) for part in value_operands(node))
+
+
+def _slowdown(costs: CpuCosts, reduction: Sequence[ir.For], row: ir.For, lane: ir.For, rows: int) -> float:
+    """What the tests of terms multiply the time of a tile with this many rows by."""
+    terms = {loop.var for loop in reduction}
+    tests = [test for test in index_tests(reduction[-1].body) if variables(test) & terms]
+    untested = costs.trips(*(loop for loop in reduction if loop.var not in variables(tests)))
+    if lane.var in variables(tests):
+        return (_MASKED if costs.machine.vector_bytes >= _WITH_MASK_REGISTERS else _BLENDED) + _MASKING / untested
+    by_row = [test for test in tests if row.var in variables(test)]
+    if any(linear.slope(linear.as_negative(test) or test, row.var) is None for test in by_row):
+        return 1 + 2 * _ALONE
+    return 1 + _ALONE * rows / costs.trips(row) / 2 * bool(by_row)
+
+
+@dataclass(frozen=True)
+class InnerProducts:
+    """A contraction with few rows, whose operands both run along its terms, as in `x[i, k] * w[j, k]`.
+
+    Packing would then cost as much as the arithmetic. So the terms fill the lanes, and a small tile of results shares
+    each vector of them. The price is a sum across the lanes for every result.
+    """
+
+    tile: Tile
+    short: ir.For
+    long: ir.For  # its operand is the larger, and is read only once
+    sides: tuple[int, int]
+    cycles: float
+
+
+def as_inner_products(costs: CpuCosts, tile: Tile) -> InnerProducts | None:
+    """The other way to tile this contraction, if it has one."""
+    terms, operands = tile.reduction[-1], tile.lane_operands + tile.row_operands
+    if is_ragged(tile.free[0]) or any(costs.stride(load, terms.var) not in (0, 1) for load in find(operands, ir.Load)):
+        return None
+    short, long = sorted((tile.row, tile.lane), key=costs.trips)
+    registers, updates = costs.machine.vector_registers, len(find(terms, ir.Update))
+    rows = math.ceil(costs.trips(short) / math.ceil(costs.trips(short) / _MOST_SHORT))
+    columns = min(_MOST_LONG, (registers - 2 * len(operands)) // (rows * updates + 1))
+    if columns < 2:
+        return None
+    fetching = sum(costs.own(operand) for operand in operands) / len(operands) * _SPLIT_LINES
+    step = max(rows * columns * tile.arithmetic, (rows + columns) * fetching * len(operands) / 2) + 1
+    vectors = costs.trips(*tile.reduction[:-1]) * math.ceil(costs.trips(terms) / costs.lanes(terms.body))
+    each = vectors * step / (rows * columns) + _ACROSS_LANES * updates * costs.trips(*tile.reduction[:-1])
+    return InnerProducts(tile, short, long, (rows, columns), costs.trips(*tile.free) * each)
+
+
+def lay_out_inner_products(schedule: Schedule, costs: CpuCosts, products: InnerProducts, threads: bool) -> None:
+    tile, sides = products.tile, (products.short, products.long)
+    terms = tile.reduction[-1]
+    (short_tiles, rows), (long_tiles, columns) = (
+        schedule.split(loop.name, size, "tile") for loop, size in zip(sides, products.sides, strict=True)
+    )
+    tasks = [*(loop.name for loop in tile.free if loop not in sides), long_tiles]
+    schedule.reorder([*tasks, short_tiles, rows, columns])
+    schedule.replace_scalars_in(schedule.loop(columns).body)
+    schedule.apply(SetKind(terms.name, LoopKind.VECTOR, costs.lanes(terms.body)))
+    for name, size in zip((rows, columns), products.sides, strict=True):
+        schedule.apply(SetKind(name, LoopKind.JAM, size))
+    mark_shared(schedule, costs, tasks if threads and pays(costs, products.cycles) else [], products.cycles)

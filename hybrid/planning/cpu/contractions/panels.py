@@ -7,33 +7,35 @@
                 the reduction, on a tile of accumulators
 
 A reduction that is too long for that is first cut into blocks, with the results waiting in memory between them.
+
+A contraction whose loops make a triangle, or whose terms are guarded, is tiled as the rectangle around it.
+Tiles that are wholly outside are skipped. A test of results alone leaves the reduction and guards their stores.
+A test of terms becomes the reduction's bounds, of which the rows of a tile share what they have in common.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 
 from hybrid.analysis.contractions import shared_operands
 from hybrid.analysis.places import loops_on, node_paths, tests_on
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import allocated, find, variables, written
-from hybrid.planning.cpu.contractions import edges
+from hybrid.ir.traversal import find, results_of, variables
 from hybrid.planning.cpu.contractions.blocking import Blocking, blockings, partition
 from hybrid.planning.cpu.contractions.microkernel import Tile
 from hybrid.planning.cpu.costs import CpuCosts
-from hybrid.planning.cpu.streams.driver import Streaming
+from hybrid.planning.cpu.streaming import Streaming
 from hybrid.planning.cpu.threads import mark_shared, pays
-from hybrid.planning.schedule import Schedule, around_loops, give_up, outermost_loops
-from hybrid.transforms.rewrites import Pack, SetKind
+from hybrid.planning.schedule import PlanNest, Schedule, around_loops, outermost_loops
+from hybrid.transforms.rewrites import Pack, SetKind, Skip, Speculate, Tighten
+from hybrid.transforms.rewrites.guards import index_tests
 
 _TILES_PER_GROUP = 8  # so that a transposed row operand is read a few cache lines at a time
 
 
 class Panels:
-    def __init__(
-        self, schedule: Schedule, costs: CpuCosts, streaming: Streaming, plan_part: Callable[[str, bool], bool]
-    ) -> None:
+    def __init__(self, schedule: Schedule, costs: CpuCosts, streaming: Streaming, plan_part: PlanNest) -> None:
         """`plan_part` is for a part of the terms, and is told whether it may cut them further."""
         self._schedule, self._costs, self._streaming, self._plan_part = schedule, costs, streaming, plan_part
 
@@ -74,8 +76,7 @@ class Panels:
         free, others = self._isolate(tile, [*rows, *lanes])
         blocks, terms = self._partition([loop.name for loop in tile.reduction], blocking.term_blocks)
         schedule.reorder([*blocks, *free, *terms])
-        if not self._plan_part(free[0], False):
-            give_up("a block is not worth tiling")
+        self._plan_part(free[0], False)
         self._stream(others)
         return tasks
 
@@ -87,10 +88,9 @@ class Panels:
         parts, terms = schedule.split(first.name, size, "part")
         schedule.reorder([parts, *free, terms])
         body = schedule.loop(parts).body
-        for result in sorted(written(body) - allocated(body), key=lambda buffer: buffer.name):
+        for result in results_of(body):
             others += schedule.factor(parts, result)[1], outermost_loops(schedule.loop(parts).body)[0].name
-        if not self._plan_part(free[0], True):
-            give_up("a part is not worth tiling")
+        self._plan_part(free[0], True)
         self._stream(others)
         return [parts]
 
@@ -103,7 +103,7 @@ class Panels:
 
     def _stream(self, nests: list[str]) -> None:
         for name in nests:
-            edges.restore_bounds(self._schedule, name)
+            restore_bounds(self._schedule, name)
             self._streaming.plan(name, threads=False)
 
     def _tile_registers(self, tile: Tile, blocking: Blocking) -> list[str]:
@@ -120,9 +120,9 @@ class Panels:
         schedule.reorder([*tasks, *within, panels, rows, *across])
 
         for name in (within[0], rows):
-            edges.skip_outside(schedule, name)
+            skip_outside(schedule, name)
 
-        terms = edges.tested_first(schedule, [loop.name for loop in tile.reduction])
+        terms = tested_first(schedule, [loop.name for loop in tile.reduction])
         copies = []
         for number in blocking.packed_lanes:
             copies += self._pack(within[0], [panels, *terms, *across], terms[-1], (lanes, rows), number)
@@ -130,7 +130,7 @@ class Panels:
             by_group = number in blocking.transposed_rows
             before, layout = (within[-1], [within[-1], *terms, rows]) if by_group else (panels, [rows, *terms])
             copies += self._pack(before, layout, terms[-1], (rows, lanes), number)
-        edges.settle_tests(schedule, [rows, *across])
+        hoist_tests(schedule, [rows, *across])
         schedule.apply(SetKind(lanes, LoopKind.VECTOR, tile.width))
         if tile.outer_lane:
             schedule.apply(SetKind(across[0], LoopKind.JAM, tile.copies))
@@ -151,3 +151,34 @@ class Panels:
             if schedule.tries(step) or (tests_on(path) and schedule.tries(replace(step, tested=True))):
                 return [step.twin(loop.name) for loop in loops_on(path) if loop.name in axes][:1]
         return []
+
+
+def tested_first(schedule: Schedule, terms: list[str]) -> list[str]:
+    """Of a reduction's loops, those that are tested go outermost, so that the tests are made least often."""
+    tested = variables(index_tests(schedule.loop(terms[-1]).body))
+    with schedule.attempt():
+        schedule.reorder(order := sorted(terms, key=lambda name: ir.Var(name) not in tested))
+        return order
+    return terms
+
+
+def skip_outside(schedule: Schedule, name: str) -> None:
+    if index_tests(schedule.loop(name).body):
+        schedule.tries(Skip(name))
+
+
+def restore_bounds(schedule: Schedule, name: str) -> None:
+    """For a part of the rectangle that gets no tile."""
+    if index_tests(schedule.loop(name).body):
+        schedule.apply(Tighten(name))
+
+
+def hoist_tests(schedule: Schedule, tile: Sequence[str]) -> None:
+    """Takes the tests out of the loops inside a register tile, and keeps the elements of those loops in registers."""
+    inside = outermost_loops(schedule.loop(tile[-1]).body)
+    tested = [loop.name for loop in inside if index_tests(loop.body)]
+    if tested:
+        schedule.apply(Tighten(tile[-1], lanes=True))
+    schedule.replace_scalars_in(schedule.loop(tile[-1]).body)
+    for name in tested:
+        schedule.tries(Speculate(name, tuple(tile)))

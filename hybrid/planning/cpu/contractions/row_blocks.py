@@ -59,7 +59,7 @@ class _Opening:
     def apply(self) -> tuple[str, list[str]]:
         """Gives the loop over blocks, and the nests in it."""
         schedule, costs, row = self.schedule, self.costs, self.schedule.loop(self.row)
-        # A scalar that crosses a cut inside an inner loop will need a cell for each of that loop's iterations.
+        # A scalar that crosses a cut inside an inner loop will need an element for each of that loop's iterations.
         longest = max(costs.trips(loop) for loop in loops_in(row.body))
         row_bytes = max(4 * longest, sum(map(costs.bytes, allocated(row.body))))
         most = min(_MOST_ROWS, self.most_rows, costs.machine.l2_bytes // 2 // row_bytes)

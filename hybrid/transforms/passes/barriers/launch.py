@@ -1,27 +1,36 @@
-"""Reads a nest of thread-bound loops as a GPU would: as one launch, with a grid of blocks and a block of threads."""
+"""Reads a nest of thread-bound loops as a GPU would: as one launch, with a grid of blocks and a block of threads.
+
+A "shared" buffer is then its block's, and a "local" one its thread's, wherever it was allocated.
+"""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, TypeGuard
 
-from hybrid.analysis.places import loops_on, statement_paths
+from hybrid.analysis.places import band, loops_on, statement_paths
 from hybrid.errors import CompileError
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import (
-    allocated,
+    Names,
+    accesses,
+    blocks,
     find,
     jumps,
     loops_in,
     map_blocks,
     may_fault,
     node_count,
+    operands,
+    redirect,
     replace_expr,
     statements,
     substitute,
     touched,
     transform,
+    unstable,
     variables,
     written,
 )
@@ -45,7 +54,7 @@ class Launch:
 
     blocks: tuple[ir.For, ...]
     threads: tuple[ir.For, ...]
-    body: ir.Block  # one block's work. Its thread loops stand where they did, but share their axes' counters
+    body: ir.Block  # one block's work. Its thread loops stand where they did, but share their axes' variables
 
 
 def read_launch(nest: ir.For) -> Launch:
@@ -59,7 +68,7 @@ def read_launch(nest: ir.For) -> Launch:
     axes = [(_axis(loops), loops) for loops in users.values()]
     axis_of = {loop.var: axis for axis, loops in axes for loop in loops}
 
-    def share_counter(node: Any) -> Any:
+    def share_loop_var(node: Any) -> Any:
         if not is_bound(node):
             return node
         axis, extent = axis_of[node.var], linear.extent(node)
@@ -70,7 +79,7 @@ def read_launch(nest: ir.For) -> Launch:
 
     blocks = tuple(axis for axis, _ in axes if not counts_threads(axis))
     threads = tuple(axis for axis, _ in axes if counts_threads(axis))
-    return Launch(blocks, threads, transform((inlined,), share_counter))
+    return Launch(blocks, threads, transform((inlined,), share_loop_var))
 
 
 def _axis(loops: list[ir.For]) -> ir.For:
@@ -91,7 +100,7 @@ def _require_launchable(loop: ir.For, nest: ir.For) -> None:
 def _inline_indices(nest: ir.For) -> ir.For:
     """Spells out the integers that only name a formula, so that an index is still affine after a barrier."""
     stores = Counter(stmt.buffer for stmt in statements((nest,)) if isinstance(stmt, ir.Store | ir.Update))
-    changing = written((nest,)) | allocated((nest,))
+    changing = unstable((nest,))
 
     def visit(block: ir.Block) -> ir.Block:
         pending, local = list(block), {stmt.buffer for stmt in block if isinstance(stmt, ir.Allocate)}
@@ -120,3 +129,101 @@ def _is_formula(value: ir.Expr, changing: set[ir.Buffer]) -> bool:
 
     small = node_count(value) <= _LARGEST_INLINED
     return small and not value.dtype.is_float and all(map(is_steady, find(value, ir.Load)))
+
+
+def is_shared(buffer: ir.Buffer) -> bool:
+    return buffer.scope.startswith("shared")
+
+
+def _is_local(buffer: ir.Buffer) -> bool:
+    return buffer.scope.startswith("local")
+
+
+def private_buffers(body: ir.Block) -> set[ir.Buffer]:
+    """Those of a launch that each thread has for itself. A tensor with neither scope is its innermost loop's."""
+    return {
+        stmt.buffer
+        for stmt, path in statement_paths(body)
+        if isinstance(stmt, ir.Allocate) and not is_shared(stmt.buffer)
+        if _is_local(stmt.buffer) or not stmt.buffer.shape or any(map(is_bound, loops_on(path)))
+    }
+
+
+def lift_shared(stmt: ir.Stmt) -> tuple[ir.Block, ir.Stmt]:
+    """The shared buffers that a statement allocates, each with its fill, and the statement without them."""
+    lifted: list[ir.Stmt] = []
+
+    def visit(block: ir.Block) -> Iterator[ir.Stmt]:
+        for before, each in zip((None, *block), block, strict=False):
+            fills = isinstance(before, ir.Allocate) and is_shared(before.buffer) and _fill_value(each, before.buffer)
+            if fills or (isinstance(each, ir.Allocate) and is_shared(each.buffer)):
+                lifted.append(each)
+            else:
+                yield map_blocks(each, lambda inner: tuple(visit(inner)))
+
+    rest = map_blocks(stmt, lambda inner: tuple(visit(inner)))
+    return tuple(lifted), rest
+
+
+def _fill_value(stmt: ir.Stmt, buffer: ir.Buffer) -> ir.Const | None:
+    """The constant that the statement stores to every element of the buffer, if that is all it does."""
+    loops = band(stmt) if isinstance(stmt, ir.For) else []
+    match loops[-1].body if loops else (stmt,):
+        case (ir.Store(target, indices, ir.Const() as value),) if target == buffer:
+            whole = [(loop.start, loop.stop) for loop in loops] == [(build.ZERO, n) for n in buffer.shape]
+            return value if whole and indices == tuple(loop.var for loop in loops) else None
+    return None
+
+
+def move_into_launches(program: ir.Program, names: Names) -> ir.Program:
+    """Gives each launch its own copy of the shared and local buffers that it writes but does not allocate."""
+    outside = {stmt.buffer for stmt in _host_statements(program.body) if isinstance(stmt, ir.Allocate)}
+    in_launches = written(list(filter(is_bound, _host_statements(program.body))))
+    for buffer in sorted(outside & in_launches, key=lambda buffer: buffer.name):
+        if is_shared(buffer) or _is_local(buffer):
+            program = replace(program, body=_moved(program.body, buffer, names))
+    return program
+
+
+def _host_statements(block: ir.Block) -> Iterator[ir.Stmt]:
+    """Like `statements`, without entering launches."""
+    for stmt in block:
+        yield stmt
+        for inner in () if is_bound(stmt) else blocks(stmt):
+            yield from _host_statements(inner)
+
+
+def _moved(body: ir.Block, buffer: ir.Buffer, names: Names) -> ir.Block:
+    host = list(_host_statements(body))
+    writers = [stmt for stmt in host if is_bound(stmt) and buffer in written((stmt,))]
+    others = [stmt for stmt in host if not any(stmt is writer for writer in writers)]
+    for stmt in host[host.index(writers[0]) :]:
+        if stmt in others and (reads := [use for use in _uses(stmt, buffer) if not isinstance(use, ir.Store)]):
+            problem = f"`{buffer.name}` is {buffer.scope} memory, so what a launch writes to it ends with that launch"
+            raise CompileError(problem, reads[0].span or stmt.span, 'Allocate it with scope="global" to keep it.')
+    fill = _fill_value(host[host.index(ir.Allocate(buffer)) + 1], buffer)
+    only_filled = sum(len(_uses(stmt, buffer)) for stmt in others) == (fill is not None)
+    # The host's own copy goes if it is only filled. Otherwise each launch starts from what the host put there.
+    copies = [buffer] if only_filled else []
+
+    def visit(block: ir.Block) -> ir.Block:
+        result: list[ir.Stmt] = []
+        for stmt in block:
+            if is_bound(stmt) and stmt in writers:
+                own = copies.pop() if copies else replace(buffer, name=names.fresh(buffer.name))
+                loop_vars = build.counters_for(own, names)
+                first = fill if only_filled else ir.Load(buffer, loop_vars)
+                start = build.nest(loop_vars, own.shape, [ir.Store(own, loop_vars, first)]) if first else ()
+                result.append(replace(stmt, body=(ir.Allocate(own), *start, *redirect(stmt.body, buffer, own, tuple))))
+            elif is_bound(stmt):
+                result.append(stmt)
+            elif not (only_filled and isinstance(stmt, ir.Allocate | ir.Store) and stmt.buffer == buffer):
+                result.append(map_blocks(stmt, visit))
+        return tuple(result)
+
+    return visit(body)
+
+
+def _uses(stmt: ir.Stmt, buffer: ir.Buffer) -> list[ir.Load | ir.Store | ir.Update | ir.Window]:
+    """A launch's accesses, or those of another statement without the ones nested in it."""
+    return accesses(operands(stmt) if blocks(stmt) and not is_bound(stmt) else stmt, buffer)

@@ -1,6 +1,6 @@
 """The races that are sure to be left in a thread loop once it has been split at its barriers.
 
-Right GPU programs are full of accesses that analysis cannot follow, such as `cells[thread + stride]`. Those keep a loop
+Right GPU programs are full of accesses that analysis cannot follow, such as `sums[thread + stride]`. Those keep a loop
 serial, but they are no ground for a warning. So only collisions that are proved count here.
 """
 
@@ -26,7 +26,7 @@ def _certain_races(place: Place, loop: ir.For) -> list[Dependence]:
     changing, read = written(loop.body), {load.buffer for load in find(loop.body, ir.Load)}
 
     def is_harmless(node: ir.Expr | ir.Stmt) -> bool:
-        """Whether every thread that gets here stores the same to the same cell, which none of them looks at."""
+        """Whether every thread that gets here stores the same to the same element, which none of them looks at."""
         is_unread = isinstance(node, ir.Store) and node.buffer not in read
         return is_unread and loop.var not in variables(node) and not touched(operands(node)) & changing
 

@@ -20,6 +20,7 @@ from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import (
     Names,
+    Tree,
     accesses,
     allocated,
     blocks,
@@ -30,19 +31,30 @@ from hybrid.ir.traversal import (
     loops_in,
     map_blocks,
     map_operands,
+    operands,
     redirect,
     statements,
     substitute,
     touched,
     transform,
+    variables,
     written,
 )
-from hybrid.transforms.passes.barriers.launch import SPLIT, Launch, counts_threads, is_bound, read_launch
-from hybrid.transforms.passes.barriers.scopes import is_shared, lift_shared, move_into_launches, private_buffers
-from hybrid.transforms.passes.barriers.taint import Axes, Taint, steering, trace_values
+from hybrid.transforms.passes.barriers.launch import (
+    SPLIT,
+    Launch,
+    counts_threads,
+    is_bound,
+    is_shared,
+    lift_shared,
+    move_into_launches,
+    private_buffers,
+    read_launch,
+)
 from hybrid.transforms.passes.simplify import simplify_expr
 
 _MOST_THREADS = 1024  # along an axis whose extent has no bound; no GPU allows more
+Axes = frozenset[ir.Var]
 
 
 def split_at_barriers(program: ir.Program) -> ir.Program:
@@ -87,7 +99,7 @@ class _Splitter:
         while sum(self._storage.spread(stmt, self._axes_of(stmt, around)) for stmt, around in work):
             pass
         grid, threads = self._launch.blocks, self._launch.threads
-        body = transform(self._split(self._body, frozenset()), self._with_own_counter)
+        body = transform(self._split(self._body, frozenset()), self._with_own_loop_var)
         # What is left outside the phases is the same for every thread, so the first one speaks for all.
         body = substitute(body, {axis.var: build.ZERO for axis in threads})
         nest = (*self._limits.values(), *nested([replace(axis, hint=SPLIT) for axis in grid], body))
@@ -190,11 +202,11 @@ class _Splitter:
         self._limits[axis.var] = ir.Assert(build.op("le", axis.stop, most), fault, span=axis.span)
         return most
 
-    def _with_own_counter(self, node: Any) -> Any:
+    def _with_own_loop_var(self, node: Any) -> Any:
         if not is_bound(node):
             return node
-        counter = ir.Var(self._names.fresh(node.name))
-        return replace(node, var=counter, body=substitute(node.body, {node.var: counter}), hint=SPLIT)
+        loop_var = ir.Var(self._names.fresh(node.name))
+        return replace(node, var=loop_var, body=substitute(node.body, {node.var: loop_var}), hint=SPLIT)
 
 
 def _schedule(parts: list[ir.Stmt | _Phase], new: _Phase) -> None:
@@ -208,3 +220,52 @@ def _schedule(parts: list[ir.Stmt | _Phase], new: _Phase) -> None:
         parts.insert(-1, new)
     else:
         parts.append(new)
+
+
+class Taint:
+    """The thread axes along which each private buffer can differ. They only ever grow."""
+
+    def __init__(self, launch: Launch, private: set[ir.Buffer]) -> None:
+        self._loop_vars = frozenset(axis.var for axis in launch.threads)
+        self.buffers: dict[ir.Buffer, Axes] = dict.fromkeys(private, frozenset())
+
+    def of(self, tree: Tree) -> Axes:
+        return (self._loop_vars & variables(tree)).union(*(self.buffers.get(buffer, ()) for buffer in touched(tree)))
+
+    def spread(self, stmt: ir.Stmt, axes: Axes) -> bool:
+        """Gives the axes to the private buffers that a statement writes, and says whether any were new."""
+        grown = [buffer for buffer in written((stmt,)) if not axes <= self.buffers.get(buffer, axes)]
+        for buffer in grown:
+            self.buffers[buffer] |= axes
+        return bool(grown)
+
+
+def trace_values(launch: Launch, private: set[ir.Buffer]) -> Taint:
+    """Follows the thread loop variables through assignments, and through the control flow around them."""
+    taint = Taint(launch, private)
+
+    def visit(block: ir.Block, control: Axes, around: Axes) -> Iterator[bool]:
+        for stmt in block:
+            axes = control | taint.of(steering(stmt))
+            if isinstance(stmt, ir.Call):
+                yield taint.spread(stmt, axes | around)  # each thread makes its own call
+            elif isinstance(stmt, ir.Store | ir.Update):
+                yield taint.spread(stmt, axes)
+            for inner in blocks(stmt):
+                yield from visit(inner, axes, around | {stmt.var} if is_bound(stmt) else around)
+
+    while sum(visit(launch.body, frozenset(), frozenset())):
+        pass
+    return taint
+
+
+def steering(stmt: ir.Stmt) -> list[ir.Expr]:
+    """The expressions that decide what a statement does. For a loop they include the conditions of its jumps."""
+    return operands(stmt) + (_jump_conditions(stmt.body) if isinstance(stmt, ir.For | ir.While) else [])
+
+
+def _jump_conditions(block: ir.Block) -> list[ir.Expr]:
+    branches = [stmt for stmt in block if isinstance(stmt, ir.If) and jumps((stmt,))]
+    return [
+        each for branch in branches for each in (branch.condition, *_jump_conditions(branch.then + branch.otherwise))
+    ]

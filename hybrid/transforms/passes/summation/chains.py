@@ -1,18 +1,36 @@
-"""What the summation passes share: the sums that a loop makes, their lengths, and a compensated addition."""
+"""What the summation passes share: the sums that a loop makes, the lengths of their chains, and Kahan's addition."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from hybrid.analysis.bounds import proves_less
+from hybrid.analysis.bounds import proves_less, stays_in_range
 from hybrid.analysis.dependence import sole_reducer
-from hybrid.analysis.places import Place
-from hybrid.analysis.ranges import Ranges
+from hybrid.analysis.places import Place, loops_on, nested
+from hybrid.analysis.ranges import LARGEST_SIZE, Ranges
+from hybrid.analysis.regions import hull, stretch_of
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import Names, accesses, allocated, statements
+from hybrid.ir.dtypes import INT64
+from hybrid.ir.traversal import (
+    Names,
+    accesses,
+    allocated,
+    clone,
+    loops_in,
+    may_fault,
+    statements,
+    substitute,
+    touched,
+    unstable,
+    variables,
+)
 
 Loop = ir.For | ir.While
+_SMALL_SCALAR = 8  # the most that an argument is typically, where it is the length of an inner loop
+_MARGIN = 4  # times their typical values, up to which sizes may grow before a short sum needs other code
 
 
 @dataclass(frozen=True)
@@ -28,9 +46,9 @@ class Limits:
     # A register tile has no room for its totals, so each part costs it a trip to memory. These are a BLAS's blocks.
     tile: Limit = Limit(256, 256, 64)
     gpu_tile: Limit = Limit(4096, 512)  # the totals double a thread's registers, so only a long sum gets them
-    # Nobody knows a scatter's chains before it runs. It is left alone if its terms are few, and few for each cell.
+    # Nobody knows a scatter's chains before it runs. It is left alone if its terms are few, and few for each element.
     scattered_terms: int = 2**14
-    terms_for_each_cell: int = 16
+    terms_for_each_element: int = 16
 
 
 LIMITS = Limits()
@@ -62,8 +80,8 @@ def zeroed(wanted: str, like: ir.Buffer, names: Names) -> tuple[ir.Buffer, ir.Bl
     return scalar, (ir.Allocate(scalar), cleared(ir.Load(scalar)))
 
 
-def cleared(cell: ir.Load) -> ir.Store:
-    return ir.Store(cell.buffer, cell.indices, build.identity("add", cell.dtype))
+def cleared(element: ir.Load) -> ir.Store:
+    return ir.Store(element.buffer, element.indices, build.identity("add", element.dtype))
 
 
 def compensated(total: ir.Load, lost: ir.Load, term: ir.Expr, names: Names) -> ir.Block:
@@ -91,8 +109,175 @@ def periodically(loop: Loop, period: int, work: Sequence[ir.Stmt], names: Names)
     if isinstance(loop, ir.For):
         count = linear.add(linear.sub(loop.var, loop.start), 1)
     else:
-        counter = ir.Buffer(names.fresh("turns"), build.ONE.dtype)
-        before += ir.Allocate(counter), ir.Store(counter, (), build.ZERO)
-        first += (ir.Store(counter, (), linear.add(count := ir.Load(counter), 1)),)
+        loop_var = ir.Buffer(names.fresh("turns"), build.ONE.dtype)
+        before += ir.Allocate(loop_var), ir.Store(loop_var, (), build.ZERO)
+        first += (ir.Store(loop_var, (), linear.add(count := ir.Load(loop_var), 1)),)
     is_due = build.op("eq", build.op("and", count, ir.Const(period - 1)), build.ZERO)
     return tuple(before), (*first, ir.If(is_due, tuple(work)))
+
+
+@dataclass(frozen=True)
+class Term:
+    update: ir.Update
+    around: tuple[Loop, ...]  # from the sum's own loop inwards
+
+    @property
+    def counted(self) -> list[ir.For]:
+        return [loop for loop in self.around if isinstance(loop, ir.For)]
+
+    @cached_property
+    def indices(self) -> tuple[ir.Expr, ...]:
+        """With every loop counting from zero, so that a tile's loop variable shows in them."""
+        indices = self.update.indices
+        for loop in reversed(self.counted):
+            if not touched(loop.start):
+                indices = substitute(indices, {loop.var: linear.add(loop.start, loop.var)})
+        return indices
+
+    @property
+    def is_affine(self) -> bool:
+        return all(linear.slope(index, loop.var) for index in self.indices for loop in self.counted)
+
+    def repeating(self, typical: Ranges) -> list[Loop]:
+        """The loops whose iterations may add to one element.
+
+        The element fixes every loop variable of a tiled or flattened index, but only one of a window's, like `i + r`.
+        """
+        told = {loop.var for loop in self.counted if loop.kind is ir.LoopKind.PARALLEL}
+        for index in (index for index in self.indices if not touched(index)):
+            steps = ((loop, linear.slope(index, loop.var)) for loop in self.counted)
+            axes = [(abs(typical.interval(s)[1]), most_trips(o, typical), o.var) for o, s in steps if s]
+            reach = 1.0  # the elements that the loop variables so far span
+            for stride, trips, loop_var in sorted(axes, key=lambda axis: (axis[0], -axis[1])):
+                if stride >= reach:
+                    told.add(loop_var)
+                    reach = stride * trips
+        return [loop for loop in self.around if not (isinstance(loop, ir.For) and loop.var in told)]
+
+
+@dataclass(frozen=True)
+class Sum:
+    """A loop that does nothing to a buffer but add to it."""
+
+    loop: Loop
+    place: Place
+    buffer: ir.Buffer
+
+    @cached_property
+    def terms(self) -> list[Term]:
+        def found(block: ir.Block, around: tuple[Loop, ...]) -> Iterator[Term]:
+            for stmt in block:
+                if isinstance(stmt, ir.Update) and stmt.buffer == self.buffer:
+                    yield Term(stmt, around)
+                elif isinstance(stmt, ir.If):
+                    yield from found(stmt.then + stmt.otherwise, around)
+                elif isinstance(stmt, Loop):
+                    yield from found(stmt.body, (*around, stmt))
+
+        return list(found((self.loop,), ()))
+
+    @property
+    def is_atomic(self) -> bool:
+        return any(term.update.atomic for term in self.terms)
+
+    @property
+    def revisits(self) -> bool:
+        """Whether two of the loop's own iterations may add to one element."""
+        return any(loop is self.loop for loops in self._repeating for loop in loops)
+
+    @cached_property
+    def box(self) -> dict[int, tuple[ir.Expr, ir.Expr]]:
+        """The first position and the length of what is reached on each axis, unless that is a single position."""
+        found, typical = {}, self._typical
+        for axis, extent in enumerate(self.buffer.shape):
+            indices = [term.update.indices[axis] for term in self.terms]
+            if len(set(indices)) == 1 and not self._moves(indices[0]):
+                continue
+            stretches = [stretch_of(self.place, term.update.indices[axis], term.counted) for term in self.terms]
+            part = hull(self.place, stretches)
+            is_part = part and typical.interval(part.length)[1] < typical.interval(extent)[1]
+            found[axis] = (
+                (part.low, build.op("max", part.length, build.ZERO)) if part and is_part else (build.ZERO, extent)
+            )
+        return found
+
+    def cut_by(self, cut: Callable[["Sum", Names], ir.Block], names: Names) -> ir.Block | None:
+        """None if its chains are short."""
+        if not self._is_long(Ranges.of(self.place.program), longest := LIMITS.usual.longest):
+            return None
+        return self.unless_short(cut(self, names), longest, names)
+
+    def unless_short(self, cut: ir.Block, longest: int, names: Names) -> ir.Block:
+        """Where its chains are typically short, the loop as it is stays beside the one that is cut, under a test."""
+        program, loop = self.place.program, self.loop
+        if not isinstance(loop, ir.For):
+            return cut
+        around = loops_on(self.place.path) + loops_in((loop,))
+        inner = variables([bound for each in loops_in(loop.body) for bound in (each.start, each.stop)])
+        for each in reversed(around):  # an inner loop's length may follow an outer loop variable
+            inner |= variables((each.start, each.stop)) if each.var in inner else set()
+        margins = {size: (typical // _MARGIN, _MARGIN * typical) for size, typical in program.sizes if size in inner}
+        margins |= {var: (0, _SMALL_SCALAR) for var in program.scalars if var in inner and var.dtype.is_signed}
+        assumed, bounds = Ranges(Ranges.typical(program).intervals | margins, {}), (loop.start, loop.stop)
+        is_unknown = touched(bounds) or variables(bounds) & set(program.scalars)
+        # The test lets the loop run for as many iterations as keep its chains short.
+        trips = 1 if is_unknown else int(min(most_trips(loop, self._typical), LARGEST_SIZE))
+        if self._is_long(assumed, longest, 2 if is_unknown else trips):
+            return cut
+        while trips < LARGEST_SIZE and not self._is_long(assumed, longest, 2 * trips):
+            trips *= 2
+        tests = [build.op("le", loop.stop, linear.add(loop.start, trips))]
+        for var, (least, most) in margins.items():
+            value = build.cast(var, INT64)
+            tests += build.op("ge", value, ir.Const(least)), build.op("le", value, ir.Const(most))
+        return (ir.If(build.all_of(tests), clone((loop,), names), cut, is_likely=True),)
+
+    def element_loops(self) -> list[ir.For] | None:
+        """The loops that go over the elements, if every iteration of the sum's own loop goes over the same ones."""
+        first = self.terms[0]
+        indices, inner = first.update.indices, first.counted[1:]
+        elements = [replace(loop, ahead=()) for loop in inner if loop.var in variables(indices)]
+        where = [*indices, *(bound for loop in elements for bound in (loop.start, loop.stop))]
+        others = {loop.var for loop in first.counted} - {loop.var for loop in elements}
+        is_alike = all(term.update.indices == indices for term in self.terms) and not self.is_atomic
+        if not is_alike or touched(where) or variables(where) & others or may_fault(where):
+            return None
+        return (
+            elements
+            if stays_in_range(self.place, nested(elements, (replace(first.update, value=build.ZERO),)))
+            else None
+        )
+
+    def _is_long(self, sizes: Ranges, longest: int, trips: int = 0) -> bool:
+        """With `trips`, if that were the number of the loop's own iterations."""
+        ranges, limits = self._within(sizes), LIMITS
+
+        def count(loops: list[Loop] | tuple[Loop, ...]) -> float:
+            return math.prod(trips if trips and o is self.loop else most_trips(o, ranges) for o in loops)
+
+        by_element: dict[tuple[ir.Expr, ...], float] = defaultdict(float)
+        for term, loops in zip(self.terms, self._repeating, strict=True):
+            by_element[term.update.indices] += count(loops)
+        is_scatter = any(self._moves(load) for term in self.terms for load in accesses(term.update.indices))
+        if not is_scatter and all(term.is_affine for term in self.terms):
+            return max(by_element.values()) > longest
+        elements = math.prod(max(1, ranges.interval(length)[0]) for _, length in self.box.values())
+        chain, average = sum(by_element.values()), sum(count(term.around) for term in self.terms) / elements
+        is_crowded = chain > longest and average > limits.terms_for_each_element
+        return is_crowded or (is_scatter and chain > limits.scattered_terms)
+
+    def _moves(self, node: ir.Expr | ir.Stmt) -> bool:
+        block = (self.loop,)
+        loop_vars = {loop.var for loop in loops_in(block)}
+        return bool(variables(node) & loop_vars or touched(node) & unstable(block))
+
+    def _within(self, sizes: Ranges) -> Ranges:
+        return sizes.within(*loops_on(self.place.path), *loops_in((self.loop,)))
+
+    @cached_property
+    def _typical(self) -> Ranges:
+        return self._within(Ranges.typical(self.place.program))
+
+    @cached_property
+    def _repeating(self) -> list[list[Loop]]:
+        return [term.repeating(self._typical) for term in self.terms]

@@ -16,8 +16,7 @@ from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_below
 from hybrid.ir.traversal import Names, allocated, clone, loops_in, redirect, transform, variables
 from hybrid.transforms.passes.summation import chains
-from hybrid.transforms.passes.summation.chains import Loop
-from hybrid.transforms.passes.summation.sums import Sum
+from hybrid.transforms.passes.summation.chains import Loop, Sum
 
 _AT_ONCE = 16  # terms, that tensor cores add
 _THREADS = 256
@@ -68,11 +67,11 @@ def _widened(total: Sum, names: Names) -> ir.Block:
 def _copy(source: ir.Buffer, target: ir.Buffer, names: Names) -> ir.For:
     block, thread = (ir.Var(names.fresh(f"{target.name}_{name}")) for name in ("block", "thread"))
     count, number = linear.product(source.shape), linear.add(linear.mul(block, _THREADS), thread)
-    cell: tuple[ir.Expr, ...] = ()
+    element: tuple[ir.Expr, ...] = ()
     rest = number
     for extent in (build.op("max", each, build.ONE) for each in reversed(source.shape)):
-        cell, rest = (build.op("mod", rest, extent), *cell), build.op("floordiv", rest, extent)
-    move = ir.Store(target, cell, build.cast(ir.Load(source, cell), target.dtype))
+        element, rest = (build.op("mod", rest, extent), *element), build.op("floordiv", rest, extent)
+    move = ir.Store(target, element, build.cast(ir.Load(source, element), target.dtype))
     body = (ir.If(build.op("lt", number, count), (move,)),)
     threads = ir.For(thread, build.ZERO, ir.Const(_THREADS), body, LoopKind.THREAD, _THREADS)
     return ir.For(block, build.ZERO, linear.ceil_div(count, _THREADS), (threads,), LoopKind.BLOCK)
@@ -102,24 +101,24 @@ def _in_block(block: ir.Block, place: Place, names: Names, tests: list[ir.Expr])
 def _tile_in_parts(
     loop: ir.For, total: Sum, names: Names, tests: list[ir.Expr]
 ) -> tuple[ir.Block, ir.For, ir.Block] | None:
-    """What goes before the loop, the loop, and what goes after it. The same threads keep the same cells."""
+    """What goes before the loop, the loop, and what goes after it. The same threads keep the same elements."""
     tile, limit, update = total.buffer, chains.LIMITS.gpu_tile, total.terms[0].update
     inner = total.terms[0].counted[1:]
     ranges = total.place.ranges.within(loop, *inner)
     each_trip = math.prod(chains.most_trips(o, ranges) for o in inner if o.var not in variables(update.indices))
     if any(each.kind is LoopKind.MATRIX for each in inner):
         each_trip = max(1, each_trip / _AT_ONCE)
-    if each_trip * chains.most_trips(loop, ranges) <= limit.longest or (cells := total.cell_loops()) is None:
+    if each_trip * chains.most_trips(loop, ranges) <= limit.longest or (elements := total.element_loops()) is None:
         return None
     part = ir.Load(replace(tile, name=names.fresh(f"{tile.name}_part")), update.indices)
     add, clear = replace(update, value=part), chains.cleared(part)
 
-    def for_each_cell(*body: ir.Stmt) -> ir.Block:
-        return clone(nested(cells, body), names)
+    def for_each_element(*body: ir.Stmt) -> ir.Block:
+        return clone(nested(elements, body), names)
 
     most = ranges.ceiling(linear.extent(loop))
     tests.append(build.op("le", most, ir.Const(int(limit.longest / each_trip))) if most else build.FALSE)
     period = power_of_two_below(limit.part / each_trip)
-    _, first = chains.periodically(loop, period, for_each_cell(add, clear), names)
+    _, first = chains.periodically(loop, period, for_each_element(add, clear), names)
     cut = replace(loop, body=first + redirect(loop.body, tile, part.buffer, tuple))
-    return (ir.Allocate(part.buffer), *for_each_cell(clear)), cut, for_each_cell(add)
+    return (ir.Allocate(part.buffer), *for_each_element(clear)), cut, for_each_element(add)

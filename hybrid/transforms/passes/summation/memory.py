@@ -1,7 +1,6 @@
 """Cuts the chains of sums that are kept in memory, such as column sums and scatters.
 
-On the CPU, and within one thread of a GPU, each cell gets a second one for the compensation of Kahan's summation.
-What a GPU's threads share is in `gpu.py`.
+On the CPU, and within one thread of a GPU, each element gets a second one for the compensation of Kahan's summation.
 """
 
 from dataclasses import replace
@@ -24,14 +23,13 @@ from hybrid.ir.traversal import (
     written,
 )
 from hybrid.transforms.passes.summation import chains
-from hybrid.transforms.passes.summation.chains import Loop
-from hybrid.transforms.passes.summation.sums import Sum
+from hybrid.transforms.passes.summation.chains import Loop, Sum
 
-_IN_A_THREAD = 64  # cells
+_IN_A_THREAD = 64  # elements
 _FILL_BYTES = 64
 
 
-def restart_held_sums(program: ir.Program) -> ir.Program:
+def restart_staged_sums(program: ir.Program) -> ir.Program:
     """`s = y[i]`, a loop that adds to `s`, and `y[i] = s` become `s = 0`, the loop, and `y[i] += s`.
 
     Otherwise the chain would run on unseen through the loops around them, such as one over blocks of terms.
@@ -41,21 +39,23 @@ def restart_held_sums(program: ir.Program) -> ir.Program:
         result = [map_blocks(stmt, visit) for stmt in block]
         for scalar in (stmt.buffer for stmt in block if isinstance(stmt, ir.Allocate) and stmt.buffer.dtype.is_float):
             users = [] if scalar.shape else [at for at, stmt in enumerate(result) if scalar in touched(stmt)]
-            if len(users) > 2 and (cell := _held_cell(scalar, result[users[0] : users[-1] + 1])):
+            if len(users) > 2 and (element := _staged_element(scalar, result[users[0] : users[-1] + 1])):
                 result[users[0]] = chains.cleared(ir.Load(scalar))
-                result[users[-1]] = ir.Update(cell.buffer, cell.indices, ir.Load(scalar), "add", span=cell.span)
+                result[users[-1]] = ir.Update(
+                    element.buffer, element.indices, ir.Load(scalar), "add", span=element.span
+                )
         return tuple(result)
 
     return program if program.strict else replace(program, body=visit(program.body))
 
 
-def _held_cell(scalar: ir.Buffer, stretch: list[ir.Stmt]) -> ir.Load | None:
+def _staged_element(scalar: ir.Buffer, stretch: list[ir.Stmt]) -> ir.Load | None:
     match stretch:
-        case ir.Store(held, _, ir.Load(buffer, indices) as cell), *between, ir.Store() as last if held == scalar:
+        case ir.Store(held, _, ir.Load(buffer, indices) as element), *between, ir.Store() as last if held == scalar:
             is_sum = all(isinstance(use, ir.Update) and use.op == "add" for use in accesses(between, scalar))
-            is_kept = not touched(cell) & written(between) and not may_fault(cell) and bool(indices)
+            is_kept = not touched(element) & written(between) and not may_fault(element) and bool(indices)
             if is_sum and is_kept and last == ir.Store(buffer, indices, ir.Load(scalar)) and loops_in(between):
-                return cell
+                return element
     return None
 
 
@@ -91,8 +91,8 @@ def _has_room(total: Sum, is_for_gpu: bool) -> bool:
         return LoopKind.VECTOR not in kinds or not total.box
     if total.is_atomic or _has_gpu_loops((loop,)) or LoopKind.MATRIX in kinds:
         return False
-    cells = linear.product(length for _, length in total.box.values())
-    return isinstance(cells, ir.Const) and cells.value <= (_IN_A_THREAD if LoopKind.THREAD in kinds else 1)
+    elements = linear.product(length for _, length in total.box.values())
+    return isinstance(elements, ir.Const) and elements.value <= (_IN_A_THREAD if LoopKind.THREAD in kinds else 1)
 
 
 def _cut(total: Sum, names: Names) -> ir.Block:
@@ -100,20 +100,20 @@ def _cut(total: Sum, names: Names) -> ir.Block:
 
 
 def _in_parts(total: Sum, names: Names) -> ir.Block | None:
-    """Where every iteration adds to the same cells, it adds to a part instead, and only that part is compensated."""
-    loop, update, cells = total.loop, total.terms[0].update, total.cell_loops()
+    """Where every iteration adds to the same elements, it adds to a part instead, and only that part is compensated."""
+    loop, update, elements = total.loop, total.terms[0].update, total.element_loops()
     paths = [path for stmt, path in statement_paths(loop.body) if stmt is update]
-    if not (isinstance(loop, ir.For) and total.revisits and cells and len(total.terms) == 1):
+    if not (isinstance(loop, ir.For) and total.revisits and elements and len(total.terms) == 1):
         return None
-    # Only then are the cells sure to be this thread's.
-    if len(paths[0]) != len(cells) or not all(isinstance(frame, ir.For) for frame in paths[0]):
+    # Only then are the elements sure to be this thread's.
+    if len(paths[0]) != len(elements) or not all(isinstance(frame, ir.For) for frame in paths[0]):
         return None
     (part, new_part), (lost, new_lost) = (_zeroed_box(total, name, names) for name in ("part", "lost"))
-    part_cell, lost_cell = (ir.Load(twin, _in_box(total, update.indices)) for twin in (part, lost))
+    part_element, lost_element = (ir.Load(twin, _in_box(total, update.indices)) for twin in (part, lost))
 
     def add() -> ir.Block:
-        steps = chains.compensated(ir.Load(total.buffer, update.indices), lost_cell, part_cell, names)
-        return clone(nested(cells, (*steps, chains.cleared(part_cell))), names)
+        steps = chains.compensated(ir.Load(total.buffer, update.indices), lost_element, part_element, names)
+        return clone(nested(elements, (*steps, chains.cleared(part_element))), names)
 
     _, first = chains.periodically(loop, chains.LIMITS.usual.part, add(), names)
     body = redirect(loop.body, total.buffer, part, partial(_in_box, total))
@@ -121,43 +121,43 @@ def _in_parts(total: Sum, names: Names) -> ir.Block | None:
 
 
 def _zeroed_box(total: Sum, name: str, names: Names) -> tuple[ir.Buffer, ir.Block]:
-    """A buffer with a cell for each that the sum reaches, and the statements that make it, all zero."""
+    """A buffer with an element for each that the sum reaches, and the statements that make it, all zero."""
     shape = tuple(length for _, length in total.box.values())
     twin = build.twin(total.buffer, f"_{name}", names, shape)
-    counters = build.counters_for(twin, names)
-    fill: ir.Block = (chains.cleared(ir.Load(twin, counters)),)
-    if counters and not any(outer.kind in ir.GPU_KINDS for outer in loops_on(total.place.path)):
-        fill = (ir.For(counters[-1], build.ZERO, shape[-1], fill, LoopKind.VECTOR, _FILL_BYTES // twin.dtype.size),)
-        counters, shape = counters[:-1], shape[:-1]
-    return twin, (ir.Allocate(twin), *build.nest(counters, shape, fill))
+    loop_vars = build.counters_for(twin, names)
+    fill: ir.Block = (chains.cleared(ir.Load(twin, loop_vars)),)
+    if loop_vars and not any(outer.kind in ir.GPU_KINDS for outer in loops_on(total.place.path)):
+        fill = (ir.For(loop_vars[-1], build.ZERO, shape[-1], fill, LoopKind.VECTOR, _FILL_BYTES // twin.dtype.size),)
+        loop_vars, shape = loop_vars[:-1], shape[:-1]
+    return twin, (ir.Allocate(twin), *build.nest(loop_vars, shape, fill))
 
 
-def _in_box(total: Sum, cell: tuple[ir.Expr, ...]) -> tuple[ir.Expr, ...]:
-    return tuple(linear.sub(cell[axis], first) for axis, (first, _) in total.box.items())
+def _in_box(total: Sum, element: tuple[ir.Expr, ...]) -> tuple[ir.Expr, ...]:
+    return tuple(linear.sub(element[axis], first) for axis, (first, _) in total.box.items())
 
 
 def _compensated(total: Sum, names: Names) -> ir.Block:
     buffer, (lost, new_lost) = total.buffer, _zeroed_box(total, "lost", names)
 
-    def cell_of(stmt: ir.Stmt) -> tuple[ir.Expr, ...] | None:
+    def element_of(stmt: ir.Stmt) -> tuple[ir.Expr, ...] | None:
         return stmt.indices if isinstance(stmt, ir.Update) and stmt.buffer == buffer else None
 
     def visit(block: ir.Block) -> ir.Block:
         result, parts = list[ir.Stmt](), dict[tuple[ir.Expr, ...], ir.Buffer]()
         for at, stmt in enumerate(block):
-            if not isinstance(stmt, ir.Update) or (cell := cell_of(stmt)) is None:
+            if not isinstance(stmt, ir.Update) or (element := element_of(stmt)) is None:
                 result.append(map_blocks(stmt, visit))
                 continue
-            if cell not in parts:
-                parts[cell], setup = chains.zeroed("terms", buffer, names)
+            if element not in parts:
+                parts[element], setup = chains.zeroed("terms", buffer, names)
                 result += setup
-            result.append(replace(stmt, buffer=parts[cell], indices=()))
-            # The rows of a jammed loop add to one cell, and share one compensated addition.
-            later = next((n for n in range(at + 1, len(block)) if cell_of(block[n]) == cell), None)
-            if later is None or touched(cell) or jumps(block[at:later]):
-                where = _in_box(total, cell)
+            result.append(replace(stmt, buffer=parts[element], indices=()))
+            # The rows of a jammed loop add to one element, and share one compensated addition.
+            later = next((n for n in range(at + 1, len(block)) if element_of(block[n]) == element), None)
+            if later is None or touched(element) or jumps(block[at:later]):
+                where = _in_box(total, element)
                 result += chains.compensated(
-                    ir.Load(buffer, cell), ir.Load(lost, where), ir.Load(parts.pop(cell)), names
+                    ir.Load(buffer, element), ir.Load(lost, where), ir.Load(parts.pop(element)), names
                 )
         return tuple(result)
 

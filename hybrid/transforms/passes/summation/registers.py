@@ -21,8 +21,7 @@ from hybrid.ir.nodes import LoopKind, in_register
 from hybrid.ir.powers_of_two import power_of_two_below
 from hybrid.ir.traversal import Names, accesses, find, jumps, loops_in, statements, transform
 from hybrid.transforms.passes.summation import chains
-from hybrid.transforms.passes.summation.chains import Loop
-from hybrid.transforms.passes.summation.sums import Sum
+from hybrid.transforms.passes.summation.chains import Loop, Sum
 
 _Chains = dict[ir.Buffer, float]
 _TILE = 6  # sums of several operands, in one loop

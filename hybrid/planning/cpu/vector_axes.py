@@ -8,20 +8,21 @@ from collections.abc import Iterator
 from hybrid.analysis.contractions import free_loops, is_contraction
 from hybrid.analysis.lockstep import SHUFFLED_STRIDE
 from hybrid.analysis.places import loops_on, node_paths, statement_paths
+from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import find, loops_in, own_tensors, touched, variables
+from hybrid.ir.traversal import find, loops_in, operands, own_tensors, statements, touched, variables
 from hybrid.planning.cpu.costs import CpuCosts
-from hybrid.planning.cpu.preparation.peeling import peel_edges
-from hybrid.planning.fusion.nests import is_scheduled
-from hybrid.planning.schedule import Schedule, give_up, outermost_loops
-from hybrid.transforms.rewrites import Expand, Pack, Simplify
+from hybrid.planning.schedule import Schedule, give_up, is_scheduled, outermost_loops
+from hybrid.transforms.passes.guards import without_decided
+from hybrid.transforms.rewrites import EliminateGuards, Expand, Limit, Pack, Simplify
 
 _LEAST_REUSE = 8
-_MOST_PRIVATE_CELLS = 128  # of which each lane can have its own, and still stay in the first cache
+_MOST_PRIVATE_ELEMENTS = 128  # of which each lane can have its own, and still stay in the first cache
+_EDGE_SHARE = 4  # an edge is at most one in this many of a row's elements
 
 
-def hold_rows(schedule: Schedule, costs: CpuCosts) -> None:
+def sink_row_sums(schedule: Schedule, costs: CpuCosts) -> None:
     """A sum of rows that are looked up, as in a sparse product, moves inside the loop along them.
 
     The result can then stay in registers. This comes before fusion, which merges its fill into the same loop.
@@ -37,7 +38,7 @@ def hold_rows(schedule: Schedule, costs: CpuCosts) -> None:
                         schedule.reorder([row.name, name])
 
 
-def smooth(schedule: Schedule, costs: CpuCosts) -> None:
+def prepare_vector_axes(schedule: Schedule, costs: CpuCosts) -> None:
     for rule in (_give_lanes_tensors, _peel, _split_by_divisor):
         for name in reversed(_open_loops(schedule, costs)):
             with schedule.attempt():
@@ -55,10 +56,10 @@ def _open_loops(schedule: Schedule, costs: CpuCosts) -> list[str]:
 
 
 def _give_lanes_tensors(schedule: Schedule, costs: CpuCosts, loop: ir.For) -> None:
-    """Each cell of a small tensor that belongs to one iteration becomes a vector."""
+    """Each element of a small tensor that belongs to one iteration becomes a vector."""
     tensors = own_tensors(loop.body)
-    cells = sum(costs.bytes(tensor) // tensor.dtype.size for tensor in tensors)
-    if not 0 < cells <= _MOST_PRIVATE_CELLS or not schedule.is_parallel(loop):
+    elements = sum(costs.bytes(tensor) // tensor.dtype.size for tensor in tensors)
+    if not 0 < elements <= _MOST_PRIVATE_ELEMENTS or not schedule.is_parallel(loop):
         return
     before = costs.best((loop,))
     _, lanes = schedule.split(loop.name, costs.lanes(loop.body))
@@ -78,8 +79,8 @@ def _turn_operands(schedule: Schedule, costs: CpuCosts, lanes: str) -> None:
             if isinstance(node, ir.Load) and abs(costs.stride(node, ir.Var(lanes)) or 0) > SHUFFLED_STRIDE:
                 inner = loops_on(path)[1:]
                 axes = [loop for loop in inner if loop.var in variables(node)]
-                cells = costs.trips(*axes)
-                if axes and cells <= _MOST_PRIVATE_CELLS and costs.trips(*inner) >= _LEAST_REUSE * cells:
+                elements = costs.trips(*axes)
+                if axes and elements <= _MOST_PRIVATE_ELEMENTS and costs.trips(*inner) >= _LEAST_REUSE * elements:
                     order = (*(loop.name for loop in axes), lanes)
                     yield Pack(lanes, number, order, schedule.fresh(f"{node.buffer.name}_packed"))
 
@@ -116,3 +117,64 @@ def _split_by_divisor(schedule: Schedule, costs: CpuCosts, loop: ir.For) -> None
     schedule.apply(Simplify(groups))
     if costs.best((schedule.loop(groups),)) > before / 2:
         give_up("its steps are no more even than they were")
+
+
+def peel_edges(schedule: Schedule, costs: CpuCosts, loop: ir.For) -> None:
+    """Gives the ends of a row their own loops, so that the clamps, wraps and guards of a window leave its interior."""
+    edges = _Edges(schedule.program, costs, loop)
+    for stmt in statements(loop.body):
+        for operand in operands(stmt):
+            without_decided(operand, loop.var, edges.less)
+    start, stop = max(edges.starts, key=costs.typical), min(edges.stops, key=costs.typical)
+    if (start, stop) == (loop.start, loop.stop) or not costs.vectorisable(loop):
+        give_up("it has no edges that keep it from being a vector axis")
+    name = loop.name if start == loop.start else schedule.cut(loop.name, start)
+    if stop != loop.stop:
+        schedule.cut(name, stop)
+    schedule.apply(EliminateGuards(name))
+    schedule.apply(Simplify(name))
+    interior = schedule.loop(name)
+    strides = [costs.stride(access, interior.var) for access in costs.memory_accesses(interior.body)]
+    if any(stride and abs(stride) > SHUFFLED_STRIDE for stride in strides):
+        give_up("it would not be the vector axis")
+
+
+class _Edges:
+    """Says how a comparison comes out in the middle of a row, and notes from where, or up to where, that holds."""
+
+    def __init__(self, program: ir.Program, costs: CpuCosts, loop: ir.For) -> None:
+        self._costs, self._loop = costs, loop
+        self._ranges = Ranges.of(program).within(*loops_in(loop.body))
+        self.starts, self.stops = [loop.start], [loop.stop]
+
+    def less(self, a: ir.Expr, b: ir.Expr) -> bool | None:
+        match linear.slope(difference := linear.sub(a, b), self._loop.var):
+            case ir.Const(int(slope)) if slope > 0:
+                return self._is_negative(difference, slope)
+            case ir.Const(int(slope)) if slope < 0:
+                opposite = self._is_negative(linear.sub(-1, difference), -slope)
+                return None if opposite is None else not opposite
+        return None
+
+    def _is_negative(self, rising: ir.Expr, slope: int) -> bool | None:
+        loop, typical = self._loop, self._costs.typical
+        shortfall = linear.sub(linear.mul(loop.var, slope), rising)
+        least, most = self._ranges.floor(shortfall), self._ranges.ceiling(shortfall)
+        if least is None or most is None:
+            return None
+        earliest, latest = linear.ceil_div(least, slope), linear.ceil_div(most, slope)
+        margin = self._costs.trips(loop) // _EDGE_SHARE
+        if typical(latest) <= typical(loop.start) + margin:
+            self.starts.append(latest)
+            return False
+        if typical(earliest) >= typical(loop.stop) - margin:
+            self.stops.append(earliest)
+            return True
+        return None
+
+
+def limit_lengths(schedule: Schedule) -> None:
+    """A loop whose length is data gets a known limit, so that its indices need no checks."""
+    for loop in loops_in(schedule.program.body):
+        if touched(loop.stop) and isinstance(loop.start, ir.Const) and find(loop, ir.Check) and not loop.fixed:
+            schedule.tries(Limit(loop.name, schedule.fresh(f"{loop.name}_length")))

@@ -1,7 +1,6 @@
 """Plans a nest that is not a contraction, around the loop that makes the cheapest vector axis."""
 
 import math
-from collections.abc import Callable
 
 from hybrid.analysis.lockstep import SHUFFLED_STRIDE, has_exits, varying_in
 from hybrid.analysis.places import loops_on
@@ -10,10 +9,10 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_above, power_of_two_below
 from hybrid.ir.traversal import allocated, find, loops_in, node_count, statements
+from hybrid.planning.cpu import locality
 from hybrid.planning.cpu.costs import CpuCosts
-from hybrid.planning.cpu.streams import contiguity, reuse, traffic
 from hybrid.planning.cpu.threads import Sharing, mark_shared, share_out
-from hybrid.planning.schedule import Schedule, around_loops, give_up, outermost_loops
+from hybrid.planning.schedule import PlanNest, Schedule, around_loops, give_up, outermost_loops
 from hybrid.transforms.rewrites import Locate, Reorder, SetKind
 from hybrid.transforms.rewrites.kinds import WIDEST_VECTOR
 from hybrid.transforms.rewrites.search import as_search
@@ -24,14 +23,14 @@ _HEAVY = 8  # cycles in a body that has enough work of its own to overlap
 _ROWS_AT_ONCE = 8  # that are reduced in one pass over the results
 _LONG_SUM = 16  # terms
 _LARGEST_UNROLLED = 400  # nodes
-_HELD_ROW = 4  # vectors
+_REGISTER_ROW = 4  # vectors
 _TILE_BYTES = 256  # along each side of a transposed tile
 _TALL = 16  # times as far along the loads, where the stores do not mind
 _LARGEST_SQUARE = 16
 
 
 class Streaming:
-    def __init__(self, schedule: Schedule, costs: CpuCosts, plan_any: Callable[[str, bool], None]) -> None:
+    def __init__(self, schedule: Schedule, costs: CpuCosts, plan_any: PlanNest) -> None:
         """`plan_any` is for the nests inside this one, which may be contractions."""
         self._schedule, self._costs, self._plan_any = schedule, costs, plan_any
         self._jammed: dict[str, int] = {}  # the loops that will be, and by how much, once those inside them are planned
@@ -69,10 +68,10 @@ class Streaming:
     def _in_groups(self, names: list[str], axes: list[ir.For], threads: bool) -> Sharing | None:
         """Takes the last of the loops a few rows at a time, if those share what the vector loops `axes` load."""
         schedule = self._schedule
-        if not (names and axes and reuse.gains_from_jam(schedule, self._costs, [*map(schedule.loop, names)], axes)):
+        if not (names and axes and locality.gains_from_jam(schedule, self._costs, [*map(schedule.loop, names)], axes)):
             return None
         with schedule.attempt():
-            count = schedule.choices.size(f"rows of {names[-1]} at once", reuse.ROWS, 4 * reuse.ROWS)
+            count = schedule.choices.size(f"rows of {names[-1]} at once", locality.ROWS, 4 * locality.ROWS)
             groups, rows = schedule.split(names[-1], count, "group")
             sharing = self._share([*names[:-1], groups], threads)
             sharing.loops.append(rows)
@@ -93,7 +92,7 @@ class Streaming:
         are_axes = all(not loops_in(child.body) and self._costs.vectorisable(child) for child in children)
         sharing = (are_axes and self._in_groups(names, children, threads)) or self._share(names, threads)
         for name in sharing.loops:
-            self._schedule.hold_cells(name)
+            self._schedule.replace_scalars(name)
         for child in children:
             self._plan_any(child.name, threads and not sharing.shared)
         self._finish(sharing)
@@ -103,7 +102,7 @@ class Streaming:
         schedule = self._schedule
         if not as_search(schedule.loop(names[-1])):
             give_up("it is not a search")
-        *outer, name = contiguity.join_rows(schedule, names, lambda loop: not schedule.is_parallel(loop), math.inf)
+        *outer, name = locality.join_rows(schedule, names, lambda loop: not schedule.is_parallel(loop), math.inf)
         if not self._costs.searchable(schedule.loop(name)):
             give_up("it is too short")
         sharing = self._share(outer, threads)
@@ -117,13 +116,13 @@ class Streaming:
         schedule, costs = self._schedule, self._costs
         if self._stays_outside(schedule.loop(axis)):
             return self._vectorise(names, axis, threads)
-        if order := contiguity.move_fields_inside(schedule, costs, names, axis):
+        if order := locality.move_fields_inside(schedule, costs, names, axis):
             return self._vectorise(order, axis, threads)
-        names = contiguity.move_innermost(schedule, costs, names, axis)
+        names = locality.move_innermost(schedule, costs, names, axis)
         body = schedule.loop(axis).body
         if loops_in(body):
             return self._sink(names, threads)
-        names = contiguity.join_rows(schedule, names, costs.vectorisable, _SHORT_ROW * costs.lanes(body))
+        names = locality.join_rows(schedule, names, costs.vectorisable, _SHORT_ROW * costs.lanes(body))
         if crossing := costs.crossing_loop(names):
             return self._transpose(names, crossing, threads)
         return self._vectorise(names, names[-1], threads)
@@ -142,20 +141,20 @@ class Streaming:
         sharing = sharing or self._share(names, threads, axis)
         from_the_end = depth - len(names)
         axis = sharing.loops[from_the_end]
-        if from_the_end == -1 and self._holds_row(sharing.loops):
+        if from_the_end == -1 and self._sinks_row_sum(sharing.loops):
             sharing.loops[-2:], from_the_end = [axis, sharing.loops[-2]], -2
         for name in [*sharing.loops, *(inner.name for inner in loops_in(schedule.loop(sharing.loops[-1]).body))]:
-            schedule.hold_cells(name)
+            schedule.replace_scalars(name)
         schedule.apply(SetKind(axis, LoopKind.VECTOR, self._width(schedule.loop(axis))))
         self._unroll_inside(axis)
         if from_the_end == -1 and len(sharing.loops) > 1:
             self._jam_reduction(schedule.loop(sharing.loops[-2]))
         self._finish(sharing)
 
-    def _holds_row(self, names: list[str]) -> bool:
+    def _sinks_row_sum(self, names: list[str]) -> bool:
         """Moves a sum of short rows inside the loop along them, so that the result stays in registers."""
         schedule, costs, axis = self._schedule, self._costs, self._schedule.loop(names[-1])
-        is_short = costs.trips(axis) <= _HELD_ROW * costs.lanes(axis.body) and schedule.is_parallel(axis)
+        is_short = costs.trips(axis) <= _REGISTER_ROW * costs.lanes(axis.body) and schedule.is_parallel(axis)
         if len(names) > 1 and is_short and not loops_in(axis.body):
             terms, updates = schedule.loop(names[-2]), find(axis, ir.Update)
             if updates and all(each.indices and costs.stride(each, terms.var) == 0 for each in updates):
@@ -169,7 +168,7 @@ class Streaming:
         written: dict[str, int] = {}  # the nodes that each loop becomes
         for loop in reversed(loops_in(axis.body)) if is_hot else ():
             inner = outermost_loops(loop.body)
-            if reuse.is_window(loop) and all(each.name in written for each in inner):
+            if locality.is_window(loop) and all(each.name in written for each in inner):
                 nodes = costs.trips(loop) * (
                     node_count(loop) + sum(written[each.name] - node_count(each) for each in inner)
                 )
@@ -197,7 +196,7 @@ class Streaming:
         else:
             registers = 2
         if self._jammed.keys() & {outer.name for outer in loops_on(self._schedule.find(loop.name)[1].path)}:
-            registers = min(registers, max(1, costs.machine.vector_registers // (4 * reuse.ROWS * max(chains, 1))))
+            registers = min(registers, max(1, costs.machine.vector_registers // (4 * locality.ROWS * max(chains, 1))))
         guess, most = registers * costs.lanes(loop.body, varying_in(loop)), power_of_two_above(costs.trips(loop))
         return self._schedule.choices.size(f"vector width of {loop.name}", guess, min(most, WIDEST_VECTOR))
 
@@ -245,7 +244,7 @@ class Streaming:
         tile = max(lanes, _TILE_BYTES * lanes // costs.machine.vector_bytes)
         stores = [each for each in find(schedule.loop(names[-1]), ir.Store) if each.indices]
         # Whole lines that go past the caches may be written in any order, so the loads can have long runs.
-        is_streamed = all(traffic.streams_rows(costs, store, ir.Var(crossing)) for store in stores)
+        is_streamed = all(locality.streams_rows(costs, store, ir.Var(crossing)) for store in stores)
         tall, wide = (_TALL * tile, tile // 2) if stores and is_streamed else (tile, tile)
         row_tiles, rows = schedule.split(crossing, tall, "tile")
         column_tiles, columns = schedule.split(names[-1], wide, "tile")

@@ -1,24 +1,27 @@
-"""A costly value that outer loops would compute again and again, such as a position's sine, is kept in a table."""
+"""Stores what a nest would compute again and again, or what keeps it from being a plain contraction."""
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import product
 
-from hybrid.analysis.contractions import costly_parts, has_contraction
+from hybrid.analysis.contractions import costly_parts, has_contraction, is_contraction
 from hybrid.analysis.places import loops_on, node_paths, statement_paths
 from hybrid.ir import nodes as ir
 from hybrid.ir.operators import COSTLY, OPERATORS
-from hybrid.ir.traversal import allocated, loops_in, may_fault, operands, statements, touched, variables, written
+from hybrid.ir.traversal import allocated, find, loops_in, may_fault, operands, statements, touched, unstable, variables
 from hybrid.planning.cpu.costs import CpuCosts
-from hybrid.planning.fusion.nests import is_scheduled
-from hybrid.planning.schedule import Schedule, outermost_loops
+from hybrid.planning.schedule import Schedule, give_up, is_scheduled, outermost_loops
 from hybrid.transforms.rewrites import Pack, Substitute
 from hybrid.transforms.rewrites.staging import work_for
 
 _LEAST_REUSE = 4
 _MOST_SCALARS = 8  # that are written out for one value, which may double its size each time
+_MOST_BYTES = 2**24
+_OPERAND_REUSE = 16  # of each operand
 
 
 def tabulate(schedule: Schedule, costs: CpuCosts) -> None:
+    """A costly value that outer loops would compute again and again, such as a position's sine, is kept in a table."""
     seen: set[str] = set()  # the nest that fills a table may gain by another
     while nest := next((loop for loop in outermost_loops(schedule.program.body) if loop.name not in seen), None):
         seen.add(nest.name)
@@ -27,7 +30,7 @@ def tabulate(schedule: Schedule, costs: CpuCosts) -> None:
 
 
 def precompute_sums(schedule: Schedule, costs: CpuCosts) -> None:
-    """So is a sum, such as the length of each vector in a table of cosines."""
+    """A sum that outer loops would repeat, such as a vector's length in a table of cosines, is kept in a table."""
     tried: set[ir.Buffer] = set()
     while steps := next(filter(None, _sums_to_move(schedule, costs, tried)), None):
         if any(map(schedule.tries, steps)):
@@ -47,8 +50,11 @@ def _sums_to_move(schedule: Schedule, costs: CpuCosts, tried: set[ir.Buffer]) ->
         is_sum = loops_in(work) or any(buffer.name in tables for buffer in touched(work))
         for at, root in enumerate(loops) if is_sum else ():
             axes = [loop for loop in loops[at:] if loop.var in used]
-            cells = costs.trips(*axes)
-            if costs.trips(*loops[at:]) >= _LEAST_REUSE * cells and cells * scalar.dtype.size <= costs.machine.l3_bytes:
+            elements = costs.trips(*axes)
+            if (
+                costs.trips(*loops[at:]) >= _LEAST_REUSE * elements
+                and elements * scalar.dtype.size <= costs.machine.l3_bytes
+            ):
                 table = schedule.fresh(f"{scalar.name}_table")
                 steps.append(Pack(root.name, scalar.name, tuple(axis.name for axis in axes), table))
         yield steps
@@ -114,8 +120,56 @@ class _Tables:
         for at, root in enumerate(around):
             own = [axis for axis in axes if axis in loops[at:]]
             reuse = costs.trips(*(loop for loop in around[at:] if loop not in axes))
-            is_steady = not (touched(values) - ignored) & (written((root,)) | allocated((root,)))
+            is_steady = not (touched(values) - ignored) & unstable((root,))
             fits = costs.trips(*own) * values[0].dtype.size <= costs.machine.l2_bytes // 4
             if root not in axes and is_steady and fits and reuse >= _LEAST_REUSE:
                 return root, own
         return None
+
+
+def store_operands(schedule: Schedule, costs: CpuCosts) -> None:
+    """An operand that is computed on the way, as in `v = f(i, k); for j: y[i, j] += v * w[k, j]`, is stored first.
+
+    So is a product's result that is scattered on the way. What is left is a plain contraction.
+    An operand that is too large to store is left to `row_blocks`, which stores it for a block of rows at a time.
+    """
+    for stmt, path in statement_paths(schedule.program.body):
+        loops = loops_on(path)
+        if not (isinstance(stmt, ir.Update) and len(path) == len(loops) > 2 and loops[-1].body == (stmt,)):
+            continue
+        if any(loop.fixed or touched(operands(loop)) for loop in loops):
+            continue
+        if names := _around_operand(costs, stmt, loops) or _around_result(costs, stmt, loops):
+            with schedule.attempt():
+                names = schedule.perfect(names)
+                if len(schedule.band(names[0])) < len(names):
+                    give_up("the product cannot be taken out")
+
+
+def _around_operand(costs: CpuCosts, update: ir.Update, loops: list[ir.For]) -> list[str]:
+    """The loops, from some depth inward, that should hold the update alone."""
+    scalars = {ir.Allocate(buffer): buffer for buffer in touched(update.value) if not buffer.shape}
+    homes = [(depth, scalars[stmt]) for depth, loop in enumerate(loops) for stmt in loop.body if stmt in scalars]
+    if not homes or touched(update.indices):
+        return []
+    end, element = homes[-1][0] + 1, variables(update.indices)
+    size = sum(buffer.dtype.size for _, buffer in homes)
+    start = next(at for at in range(end + 1) if size * costs.trips(*loops[at:end]) <= _MOST_BYTES)
+    rows, columns = ([loop for loop in part if loop.var in element] for part in (loops[start:end], loops[end:]))
+    uses = [variables(load) for load in find(update.value, ir.Load)]
+    shared = {r.name: r for r, c, used in product(rows, columns, uses) if c.var in used and r.var not in used}
+    is_summed = any(loop.var not in element for loop in loops[start:end])
+    pays = min(costs.trips(*shared.values()), costs.trips(*columns)) >= _OPERAND_REUSE
+    return [loop.name for loop in loops[start:]] if is_summed and pays else []
+
+
+def _around_result(costs: CpuCosts, update: ir.Update, loops: list[ir.For]) -> list[str]:
+    """The same for a sum in a scalar, whose iterations only a scatter beside it ties together."""
+    *free, summed = loops
+    is_scattered = any(touched(other.indices) for other in find(free[-1], ir.Update))
+    if not (is_scattered and ir.Allocate(update.buffer) in free[-1].body and costs.trips(summed) >= _OPERAND_REUSE):
+        return []
+    size = sum(map(costs.bytes, allocated(free[-1].body)))
+    start = next((at for at in range(len(free)) if size * costs.trips(*free[at:]) <= _MOST_BYTES), len(free))
+    long = [loop for loop in free[start:] if costs.trips(loop) >= _OPERAND_REUSE]
+    return [loop.name for loop in loops[start:]] if is_contraction(update, long) else []

@@ -1,6 +1,7 @@
-"""Gives each iteration of a nest's free loops to a block, or to a part of a warp, whose threads share its inner loops.
+"""Nests whose inner loops a block's threads share: by rows, or by slices of columns.
 
-A row that several of those loops go through is kept in the threads' registers meanwhile.
+By rows, each iteration of the free loops gets a block or a part of a warp. A row that several of the inner loops go
+through is kept in the threads' registers meanwhile.
 """
 
 import math
@@ -12,26 +13,39 @@ from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import accesses, allocated, blocks, find, loops_in, touched, variables, written
 from hybrid.planning.gpu.costs import GpuCosts
-from hybrid.planning.gpu.memory import evict, fixed_bytes, in_registers
-from hybrid.planning.gpu.nests import Kinds, fused, hold_totals, launch, locate, stage_slice, swept_axes
+from hybrid.planning.gpu.distribution import factor, isolate, reduction_loops
+from hybrid.planning.gpu.nests import (
+    Kinds,
+    collapsed,
+    evict,
+    fixed_bytes,
+    in_order_of_reach,
+    in_registers,
+    launch,
+    locate,
+    stage_slice,
+    stage_totals,
+    swept_axes,
+)
 from hybrid.planning.gpu.phases import phases
 from hybrid.planning.schedule import give_up, outermost_loops
 from hybrid.transforms.rewrites import Relayout, SetKind
 from hybrid.transforms.rewrites.search import as_search
 from hybrid.transforms.rewrites.staging import sweeping
 
-_CELLS = 16  # of a long row, for each thread
-_FEWEST_CELLS = 4
-_MOST_CELLS = 32  # of one row, that a thread keeps
-_MOST_KEPT = 256  # bytes of rows in a thread's registers
+_ELEMENTS = 16  # of a long row, for each thread
+_FEWEST_ELEMENTS = 4
+_MOST_ELEMENTS = 32  # of one row, that a thread keeps
+_MOST_STAGED = 256  # bytes of rows in a thread's registers
 _WHILE = 8  # iterations, for want of knowing
 _SHUFFLES = 16  # what sharing a loop costs, in iterations
+FEWEST_TERMS = 4  # in a slice
 
 
 def suits_rows(costs: GpuCosts, free: list[ir.For]) -> bool:
     """Whether threads do better to share the loops inside than to take an iteration of the free loops each."""
     body, gpu = free[-1].body, costs.gpu
-    if (breadth := costs.breadth(body)) < 2 * _FEWEST_CELLS:
+    if (breadth := costs.breadth(body)) < 2 * _FEWEST_ELEMENTS:
         return False
     count, alone = costs.trips(*free), _serial_work(costs, body)
     apart = alone + min(costs.traffic(body, loop.var) for loop in [f for f in free if costs.trips(f) > 1] or free)
@@ -65,16 +79,16 @@ def plan_rows(costs: GpuCosts, free: list[str]) -> None:
     row = schedule.loop(free[-1])
     count, length = costs.trips(*map(schedule.loop, free)), row_length(costs, row.body)
     threads = max(
-        min(gpu.warp, power_of_two_above(math.ceil(length / _FEWEST_CELLS))),
-        power_of_two_above(math.ceil(length / _CELLS)),
+        min(gpu.warp, power_of_two_above(math.ceil(length / _FEWEST_ELEMENTS))),
+        power_of_two_above(math.ceil(length / _ELEMENTS)),
     )
-    while count * threads < gpu.busy_threads and threads * _FEWEST_CELLS < length:
+    while count * threads < gpu.busy_threads and threads * _FEWEST_ELEMENTS < length:
         threads *= 2
     threads = max(2, min(threads, gpu.widest_block))
     teams = gpu.block_threads // 2 // threads
     if threads <= gpu.warp and count > 1 and teams * fixed_bytes(allocated(row.body)) <= gpu.shared_bytes // 2:
         with schedule.attempt():
-            groups, team = schedule.split(fused(schedule, free), teams)
+            groups, team = schedule.split(collapsed(schedule, free), teams)
             kinds = _passes(costs, team, threads, length)
             return launch(schedule, [groups], [SetKind(team, LoopKind.THREAD, teams * threads), *kinds])
     return launch(schedule, free, _passes(costs, free[-1], threads, length))
@@ -101,9 +115,9 @@ def _passes(costs: GpuCosts, name: str, threads: int, length: int) -> Kinds:
     schedule = costs.schedule
     for loop in outermost_loops(schedule.loop(name).body):
         if not locate(costs, loop.name):
-            hold_totals(costs, loop.name)
+            stage_totals(costs, loop.name)
     sweeps = [loop for loop in outermost_loops(schedule.loop(name).body) if costs.trips(*band(loop)) == length]
-    if sweeps and length <= _MOST_CELLS * threads:
+    if sweeps and length <= _MOST_ELEMENTS * threads:
         with schedule.attempt():
             return _in_registers(costs, name, threads, length, max(costs.vector_width(band(s)[-1]) for s in sweeps))
     if not (kinds := phases(costs, name, threads)):
@@ -112,39 +126,39 @@ def _passes(costs: GpuCosts, name: str, threads: int, length: int) -> Kinds:
 
 
 def _in_registers(costs: GpuCosts, name: str, threads: int, length: int, width: int) -> Kinds:
-    """Every pass deals the row out alike, so a thread meets the same cells in each."""
+    """Every pass splits the row among the threads alike, so a thread meets the same elements in each."""
     schedule = costs.schedule
     own = allocated(schedule.loop(name).body)
-    rows = [s.buffer for s in schedule.loop(name).body if isinstance(s, ir.Allocate) and _cells(s.buffer) == length]
+    rows = [s.buffer for s in schedule.loop(name).body if isinstance(s, ir.Allocate) and _elements(s.buffer) == length]
     copies: list[ir.Buffer] = []
     for buffer, axes in _reused_rows(costs, schedule.loop(name), length):
         kept = fixed_bytes(rows + copies) / threads + buffer.dtype.size * length / threads
-        if kept <= _MOST_KEPT and (copy := stage_slice(schedule, name, buffer, axes)):
+        if kept <= _MOST_STAGED and (copy := stage_slice(schedule, name, buffer, axes)):
             copies += [each for each in allocated(schedule.loop(name).body) - own if each.name == copy]
     if not (kinds := phases(costs, name, threads, {length: width})):
         give_up("no loop inside can be shared")
-    hands = {step.loop for step in kinds if step.kind is LoopKind.THREAD}
+    thread_loops = {step.loop for step in kinds if step.kind is LoopKind.THREAD}
     digits = (math.ceil(length / threads / width), threads, width)
     shared = set(own) | set(copies)
     for buffer in rows + copies:
         with schedule.attempt():
             schedule.apply(Relayout(name, buffer.name, digits, (1, 0, 2)))
             body = schedule.loop(name).body
-            if not in_registers(body, next(each for each in allocated(body) if each.name == buffer.name), hands):
-                give_up("a thread needs the cells of others")
+            if not in_registers(body, next(each for each in allocated(body) if each.name == buffer.name), thread_loops):
+                give_up("a thread needs the elements of others")
             shared.remove(buffer)
     if shared - own and (threads <= costs.gpu.warp or fixed_bytes(shared) > costs.gpu.shared_bytes // 2):
         give_up("the rows are better left to the cache")
     return kinds
 
 
-def _cells(buffer: ir.Buffer) -> int | None:
-    cells = linear.product(buffer.shape)
-    return int(cells.value) if buffer.shape and isinstance(cells, ir.Const) else None
+def _elements(buffer: ir.Buffer) -> int | None:
+    elements = linear.product(buffer.shape)
+    return int(elements.value) if buffer.shape and isinstance(elements, ir.Const) else None
 
 
 def _reused_rows(costs: GpuCosts, row: ir.For, length: int) -> list[tuple[ir.Buffer, tuple[int, ...]]]:
-    """The tensors of which several passes use this iteration's own `length` cells, each with the axes of those."""
+    """The tensors of which several passes use this iteration's own `length` elements, each with the axes of those."""
     found = []
     for buffer in sorted(touched(row.body) - allocated(row.body), key=lambda each: each.name):
         users, axes = sweeping(row.body, buffer), swept_axes(row.body, buffer)
@@ -153,3 +167,35 @@ def _reused_rows(costs: GpuCosts, row: ir.For, length: int) -> list[tuple[ir.Buf
         if is_own and is_row and sum(isinstance(stmt, ir.For) for stmt in users) > 1:
             found.append((buffer, axes))
     return found
+
+
+def block_columns(costs: GpuCosts, axis: ir.For) -> tuple[int, int]:
+    """How many of the loop's iterations a block takes, and into how many slices it cuts their terms."""
+    width, gpu = max(1, costs.vector_width(axis)), costs.gpu
+    threads = min(gpu.warp, power_of_two_above(-(-costs.trips(axis) // width)))
+    return threads * width, gpu.block_threads // threads
+
+
+def plan_columns(costs: GpuCosts, free: list[str]) -> None:
+    """A reduction whose results are neighbours in memory, and too few to give every thread one.
+
+    A block takes a few of the results. Each row of its threads reduces a slice of the terms, into shared memory.
+    """
+    schedule, gpu = costs.schedule, costs.gpu
+    inside = outermost_loops(schedule.loop(free[-1]).body)
+    if len(inside) != 1 or inside[0] not in schedule.loop(free[-1]).body:
+        give_up("it is not one reduction")
+    if costs.trips(*map(schedule.loop, free)) >= 2 * gpu.busy_threads:
+        give_up("there are results enough")
+    terms = reduction_loops(costs, inside[0].name)[0]
+    *outer, axis = in_order_of_reach(costs, free)
+    columns, slices = block_columns(costs, schedule.loop(axis))
+    if costs.trips(schedule.loop(terms)) < FEWEST_TERMS * slices:
+        give_up("it is too short")
+    blocks, tile = schedule.split(axis, columns)
+    step = schedule.split_cyclically(terms, slices, f"{terms}_slice", f"{terms}_turn")
+    factor(costs, [tile], step.outer)
+    isolate(costs, [tile], step.outer)
+    if fixed_bytes(allocated(schedule.loop(blocks).body)) > gpu.shared_bytes // 2:
+        give_up("its parts do not fit in shared memory")
+    launch(schedule, [*outer, blocks], phases(costs, blocks, gpu.block_threads))

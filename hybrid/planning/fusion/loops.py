@@ -1,4 +1,4 @@
-"""Merges nests that step through a tensor together, one level of loops at a time, and shrinks the tensor as it goes.
+"""Fuses nests that step through a tensor together, one level of loops at a time, and shrinks the tensor as it goes.
 
 This fuses chains with several uses or results, reductions with what feeds and follows them, epilogues, and siblings.
 """
@@ -10,9 +10,8 @@ from hybrid.analysis.places import band
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import accesses, allocated, loops_in, node_count, touched, written
-from hybrid.planning.fusion.nests import LARGEST_NEST, is_map, is_scheduled, open_blocks
-from hybrid.planning.fusion.profitability import Profitability, Unfused
-from hybrid.planning.schedule import give_up
+from hybrid.planning.fusion.profitability import LARGEST_NEST, Profitability, Unfused, is_map, open_blocks
+from hybrid.planning.schedule import give_up, is_scheduled
 from hybrid.transforms.rewrites import Fuse, Shift, Shrink, Widen
 
 _MOST_SIBLINGS = 4  # that are looked at for each nest
@@ -28,15 +27,15 @@ class _Twins:
     lead: int
 
 
-def merge_nests(profit: Profitability) -> None:
-    merger = _Merger(profit)
+def fuse_nests(profit: Profitability) -> None:
+    fuser = _Fuser(profit)
     done: set[str] = set()
-    # Merging rebuilds the blocks, so they are found again after each.
+    # Fusion rebuilds the blocks, so they are found again after each.
     while names := next(
         filter(None, (_waiting(block, done) for block in open_blocks(profit.schedule.program.body))), []
     ):
         done.update(names)
-        done.update(merger.among(names, names))
+        done.update(fuser.among(names, names))
 
 
 def _waiting(block: ir.Block, done: set[str]) -> list[str]:
@@ -44,7 +43,7 @@ def _waiting(block: ir.Block, done: set[str]) -> list[str]:
     return names if len(names) > 1 and not done.issuperset(names) else []
 
 
-class _Merger:
+class _Fuser:
     def __init__(self, profit: Profitability) -> None:
         self._profit, self._schedule, self._costs = profit, profit.schedule, profit.costs
 
@@ -56,10 +55,10 @@ class _Merger:
             while len(refused) < _MOST_REFUSALS and (other := self._partner(name, available - refused)):
                 refused.add(other.name)
                 with self._profit.attempt(written(other.body) & touched(self._schedule.loop(name))):
-                    merged = self._merge(other, self._schedule.loop(name))
-                    available = available - {other.name, name} | {merged}
+                    fused = self._fuse(other, self._schedule.loop(name))
+                    available = available - {other.name, name} | {fused}
                     refused.remove(other.name)
-                    name = merged
+                    name = fused
             results.append(name)
         return results
 
@@ -72,12 +71,12 @@ class _Merger:
         siblings = (loop for _, loop in zip(range(_MOST_SIBLINGS), readers, strict=False) if loop.name in allowed)
         return next(producers, None) or next(siblings, None)
 
-    def _merge(self, earlier: ir.For, later: ir.For) -> str:
+    def _fuse(self, earlier: ir.For, later: ir.For) -> str:
         twins = _twins(earlier, later)
         if not all(map(self._is_loose, (twins.first, twins.second))):
-            give_up("one of the loops has to run in order")
+            give_up("one of the loops carries a dependence, so it has to run in order")
         if node_count(earlier) + node_count(later) > LARGEST_NEST:
-            give_up("the group is as large as one may be")
+            give_up("the fused nest would be too large to compile quickly")
         unfused = Unfused(self._profit, (earlier, later), (twins.first, twins.second))
         name = self._join(earlier, later, twins, may_widen=not unfused.tiles)
         gone = self._shrink(name)
@@ -91,7 +90,7 @@ class _Merger:
         return all(dependence.reducer for dependence in self._schedule.carried(loop))
 
     def _join(self, earlier: ir.For, later: ir.For, twins: _Twins, may_widen: bool) -> str:
-        """Makes the twins the outermost loops, with the same bounds and nothing in the way, and merges them."""
+        """Makes the twins the outermost loops, with the same bounds and nothing in the way, and fuses them."""
         schedule, first, second = self._schedule, twins.first.name, twins.second.name
         for nest, twin in ((earlier, first), (later, second)):
             schedule.reorder([twin, *(loop.name for loop in band(nest) if loop.name != twin)])
@@ -101,13 +100,13 @@ class _Merger:
         if (short.start, short.stop) != (long.start, long.stop):
             is_border = 2 * self._costs.trips(short) >= self._costs.trips(long) and loops_in(short.body)
             if not (may_widen and is_border and written(short.body) & written(long.body)):
-                give_up("their loops cover different ranges")
+                give_up("the producer's and the reader's loops have different bounds")
             schedule.apply(Widen(short.name, long.name))
         before, _ = schedule.neighbours(second)
         start = next(at for at, stmt in enumerate(before) if stmt is schedule.loop(first))
         waiting = [start + 1 + at for at in _waiting_for(before[start], before[start + 1 :])]
         if not schedule.postpone(second, waiting):
-            give_up("other work has to come between its producer and its reader")
+            give_up("another statement has to run between the producer and the reader")
         schedule.apply(Fuse(second, first))
         return second
 
@@ -132,15 +131,15 @@ def _twins(earlier: ir.For, later: ir.For) -> _Twins:
         common = set.intersection(*leads) if passed else set.union(*leads) & {0}
         if common:
             return _Twins(first, second, min(common, key=abs))
-    return give_up("its reader does not step through it together with its producer")
+    return give_up("its reader does not use the elements in the order that they are produced")
 
 
 def _leads(buffer: ir.Buffer, earlier: ir.For, first: ir.Var, later: ir.For, second: ir.Var) -> set[int]:
-    """For each axis that both counters step along, how far the second must count ahead to reach the same slice."""
+    """For each axis that both loops step along, how far the second must count ahead to reach the same slice."""
     leads = set()
     sides = [(accesses(earlier, buffer), first), (accesses(later, buffer), second)]
     for axis in range(len(buffer.shape)):
-        match [[*{linear.sub(access.indices[axis], counter) for access in uses}] for uses, counter in sides]:
+        match [[*{linear.sub(access.indices[axis], loop_var) for access in uses}] for uses, loop_var in sides]:
             case [[ir.Const(int(a))], [ir.Const(int(b))]]:
                 leads.add(a - b)
     return leads

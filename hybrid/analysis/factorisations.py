@@ -1,7 +1,7 @@
-"""Recognises an elimination: a nest whose cells accumulate terms made of cells that it has finished earlier.
+"""Recognises a factorisation: a nest whose elements accumulate terms made of elements that it has finished earlier.
 
-Substitution and the factorisations are of this kind, in any order of their loops. Each term has a pivot, the index at
-which it reads finished cells. That never comes after the row of the cell that gets the term, or its column, or both.
+LU, Cholesky and triangular substitution are of this kind, in any order of their loops. Each term has a pivot, the
+index at which it reads finished elements. That never comes after the written element's row, or its column, or both.
 """
 
 from collections.abc import Callable
@@ -22,35 +22,35 @@ class Leaf:
 
     stmt: ir.Stmt
     path: Path
-    cell: tuple[ir.Expr, ...]  # a row and a column, or one index where the results are a vector
+    element: tuple[ir.Expr, ...]  # a row and a column, or one index where the results are a vector
     pivot: ir.Expr | None  # set if the statement accumulates terms
 
     @property
     def term_loop(self) -> ir.For:
-        return [loop for loop in loops_on(self.path) if loop.var not in variables(self.cell)][-1]
+        return [loop for loop in loops_on(self.path) if loop.var not in variables(self.element)][-1]
 
 
 @dataclass(frozen=True)
-class Elimination:
+class Factorisation:
     results: frozenset[ir.Buffer]
-    sign: int  # -1 if the cells are finished from the last to the first
+    sign: int  # -1 if the elements are finished from the last to the first
     axes: tuple[int, ...]
-    ordered: tuple[int, ...]  # the axes on which no pivot comes after its cell
+    ordered: tuple[int, ...]  # the axes on which no pivot comes after its element
 
     @property
     def free(self) -> int | None:
         return next((axis for axis in self.axes if axis not in self.ordered), None)
 
     def key(self, leaf: Leaf) -> ir.Expr:
-        """It grows in the order that cells can be finished."""
+        """It grows in the order that elements can be finished."""
         keys = [self.along(leaf, axis) for axis in self.ordered]
         return keys[0] if len(set(keys)) == 1 else build.op("min", *keys)
 
     def along(self, leaf: Leaf, axis: int) -> ir.Expr:
-        return linear.mul(leaf.cell[axis], self.sign if axis in self.ordered else 1)
+        return linear.mul(leaf.element[axis], self.sign if axis in self.ordered else 1)
 
 
-def as_elimination(place: Place, nest: ir.For, is_long: Callable[[ir.For], bool]) -> Elimination | None:
+def as_factorisation(place: Place, nest: ir.For, is_long: Callable[[ir.For], bool]) -> Factorisation | None:
     """Only if one of its loops over terms is long."""
     stored = written((nest,)) - allocated(nest.body)
     rank = max((len(buffer.shape) for buffer in stored), default=0)
@@ -61,13 +61,13 @@ def as_elimination(place: Place, nest: ir.For, is_long: Callable[[ir.For], bool]
     for sign in (1, -1) if any(is_long(leaf.term_loop) for leaf in sums) else ():
         axes = (ROW, COLUMN)[-rank:]
         if ordered := tuple(axis for axis in axes if all(_trails(place, leaf, axis, sign) for leaf in sums)):
-            return Elimination(results, sign, axes, ordered)
+            return Factorisation(results, sign, axes, ordered)
     return None
 
 
 def _trails(place: Place, leaf: Leaf, axis: int, sign: int) -> bool:
     assert leaf.pivot
-    pivot, index = (linear.mul(each, sign) for each in (leaf.pivot, leaf.cell[axis]))
+    pivot, index = (linear.mul(each, sign) for each in (leaf.pivot, leaf.element[axis]))
     return proves_less(place.within(*leaf.path), pivot, index, or_equal=True)
 
 
@@ -83,8 +83,10 @@ def placed_leaves(nest: ir.For, results: frozenset[ir.Buffer]) -> list[Leaf]:
     placed = []
     for (stmt, path), own in zip(found, stores, strict=True):
         choices = [[store.indices[axis] for store in own or everywhere] for axis in axes]
-        cell = tuple(_innermost(each, nest, path) or _innermost(reads, nest, path[:1]) or nest.var for each in choices)
-        placed.append(Leaf(stmt, path, cell, _pivot(stmt, path, cell, changing)))
+        element = tuple(
+            _innermost(each, nest, path) or _innermost(reads, nest, path[:1]) or nest.var for each in choices
+        )
+        placed.append(Leaf(stmt, path, element, _pivot(stmt, path, element, changing)))
     return placed
 
 
@@ -100,10 +102,10 @@ def _innermost(indices: list[ir.Expr], nest: ir.For, path: Path) -> ir.Expr | No
     return max(usable, key=lambda index: max((depths.get(var, 0) for var in variables(index)), default=0), default=None)
 
 
-def _pivot(stmt: ir.Stmt, path: Path, cell: tuple[ir.Expr, ...], changing: set[ir.Buffer]) -> ir.Expr | None:
+def _pivot(stmt: ir.Stmt, path: Path, element: tuple[ir.Expr, ...], changing: set[ir.Buffer]) -> ir.Expr | None:
     if not isinstance(stmt, ir.Update):
         return None
-    terms = {loop.var for loop in loops_on(path)} - variables(cell) - variables(stmt.indices)
+    terms = {loop.var for loop in loops_on(path)} - variables(element) - variables(stmt.indices)
     indices = [index for load in find(stmt.value, ir.Load) if load.buffer in changing for index in load.indices]
     usable = [index for index in indices if variables(index) & terms and not touched(index)]
     return min(usable, key=lambda index: len(variables(index)), default=None) if len(terms) == 1 else None

@@ -1,6 +1,6 @@
-"""Runs an elimination a block of pivots at a time, so that nearly all of its work becomes contractions.
+"""Runs a factorisation a block of pivots at a time, so that nearly all of its work becomes contractions.
 
-    a strip of the cells that do not wait for one another, on threads
+    a strip of the elements that do not wait for one another, on threads
         a block of pivots
             the terms whose pivots are in earlier blocks: a contraction
             the triangle of terms that is left, in order, with the strip in the lanes
@@ -12,16 +12,16 @@ diagonal, and then the strips to the right of that and below it.
 from collections.abc import Callable
 from itertools import takewhile
 
-from hybrid.analysis.limits import tightest_range
+from hybrid.analysis.factorisations import COLUMN, ROW, Factorisation, Leaf, as_factorisation, placed_leaves
 from hybrid.analysis.places import loops_on
+from hybrid.analysis.regions import tightest_range
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import allocated, find, loops_in, touched, variables, written
 from hybrid.planning.cpu.costs import CpuCosts
-from hybrid.planning.cpu.recurrences.crossing import mirror_results, turn_crossed
-from hybrid.planning.cpu.recurrences.pivots import COLUMN, ROW, Elimination, Leaf, as_elimination, placed_leaves
+from hybrid.planning.cpu.layouts import stage_results, turn_crossed
 from hybrid.planning.cpu.threads import mark_shared, pays
-from hybrid.planning.schedule import Schedule, give_up, outermost_loops
+from hybrid.planning.schedule import PlanNest, Schedule, give_up, outermost_loops
 from hybrid.transforms.rewrites import Expand, Group, Separate
 from hybrid.transforms.rewrites.regrouping import torn_buffers
 
@@ -30,16 +30,14 @@ _FEWEST_BLOCKS = 3
 _MANY_BLOCKS = 32  # with more, the triangles are so small a share that blocks and strips can be twice as wide
 
 
-def plan_elimination(
-    schedule: Schedule, costs: CpuCosts, plan_nest: Callable[[str, bool], None], name: str, threads: bool
-) -> None:
-    """Gives up unless the nest is an elimination, or a batch of them."""
+def plan_factorisation(schedule: Schedule, costs: CpuCosts, plan_nest: PlanNest, name: str, threads: bool) -> None:
+    """Gives up unless the nest is a factorisation, or a batch of them."""
     loops = schedule.band(name)
     batch = schedule.leading_parallel(list(takewhile(_chooses_matrix, loops[:-1])))
     nest, place = schedule.find(loops[len(batch)].name)
     lanes = costs.lanes(nest.body)
-    if not (form := as_elimination(place, nest, lambda terms: costs.trips(terms) >= _fewest_pivots(lanes))):
-        give_up("it is not an elimination")
+    if not (form := as_factorisation(place, nest, lambda terms: costs.trips(terms) >= _fewest_pivots(lanes))):
+        give_up("it is not a factorisation")
     if len(form.axes) == 1 and all(_reads_in_order(costs, leaf) for leaf in placed_leaves(nest, form.results)):
         give_up("each term is read once, and in order")
     cycles = costs.best(loops[:1])
@@ -72,7 +70,7 @@ def _reads_in_order(costs: CpuCosts, leaf: Leaf) -> bool:
 
 
 class _Blocking:
-    def __init__(self, schedule: Schedule, form: Elimination, unit: int) -> None:
+    def __init__(self, schedule: Schedule, form: Factorisation, unit: int) -> None:
         self._schedule, self._form, self._unit = schedule, form, unit
         self.strips: list[str] = []
 
@@ -112,7 +110,7 @@ class _Blocking:
                 with schedule.attempt():
                     self._as_contraction(loop.name, len(place.path))
         if free == ROW:
-            turn_crossed(schedule, triangle, variables([leaf.cell[ROW] for leaf in self._leaves(triangle)]))
+            turn_crossed(schedule, triangle, variables([leaf.element[ROW] for leaf in self._leaves(triangle)]))
 
     def _as_contraction(self, innermost: str, depth: int) -> None:
         """The update gets a nest of its own, with its terms innermost, that writes nothing that it reads."""
@@ -127,7 +125,7 @@ class _Blocking:
             names = sorted(nested, key=lambda name: is_term[nested.index(name)])
             schedule.reorder(names)
         if len(loops) > 2:
-            mirror_results(schedule, names[0])
+            stage_results(schedule, names[0])
 
     def _leaves(self, name: str) -> list[Leaf]:
         return placed_leaves(self._schedule.loop(name), self._form.results) or give_up("a part of it has no results")
@@ -135,7 +133,7 @@ class _Blocking:
     def _group(self, name: str, key: Callable[[Leaf], ir.Expr], size: int, suffix: str) -> Group:
         schedule = self._schedule
         sites = [(key(leaf), leaf.path) for leaf in self._leaves(name)]
-        reach = tightest_range(schedule.find(name)[1], sites) or give_up("its cells have no known limits")
+        reach = tightest_range(schedule.find(name)[1], sites) or give_up("its elements have no known limits")
         step = Group(name, tuple(key for key, _ in sites), *reach, size, schedule.fresh(f"{name}_{suffix}"))
         self._regroup(step)
         return step
@@ -146,13 +144,13 @@ class _Blocking:
         return step.second if any(loop.name == step.second for loop in loops_in(self._schedule.program.body)) else None
 
     def _regroup(self, step: Group | Separate) -> None:
-        """A temporary that several groups would need first gets a cell for each iteration, laid out like a result."""
+        """A temporary that several groups would need first gets an element an iteration, laid out like a result."""
         for buffer, path in torn_buffers(self._schedule.loop(step.loop), step.keys):
             if len(buffer.shape) + len(loops_on(path)) > len((ROW, COLUMN)):
                 give_up(f"{buffer.name} would outgrow the matrix")
             user = next(leaf for leaf in self._leaves(step.loop) if buffer in touched(leaf.stmt))
             for rank, loop in enumerate(reversed(loops_on(path)), len(buffer.shape)):
-                axis = rank if loop.var in variables(user.cell[COLUMN]) else 0
+                axis = rank if loop.var in variables(user.element[COLUMN]) else 0
                 self._schedule.apply(Expand(loop.name, buffer.name, axis, aligned=True))
         self._schedule.apply(step)
 

@@ -12,9 +12,8 @@ from hybrid.analysis.places import loops_on, statement_paths
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import allocated, loops_in, own_tensors, touched, transform
 from hybrid.planning.gpu.costs import GpuCosts
-from hybrid.planning.gpu.memory import in_waves
-from hybrid.planning.gpu.nests import fused_if_constant, hold_totals, names_of
-from hybrid.planning.gpu.products import SMALLEST_SIDE
+from hybrid.planning.gpu.nests import collapsed_if_constant, in_rounds, names_of, stage_totals
+from hybrid.planning.gpu.tiles import SMALLEST_SIDE
 from hybrid.planning.schedule import Schedule, give_up
 from hybrid.transforms.rewrites import Expand
 from hybrid.transforms.rewrites.statements import may_overtake
@@ -27,7 +26,7 @@ def isolate(costs: GpuCosts, free: Sequence[str], inner: str) -> list[str]:
     if not free:
         return [inner]
     tensors = own_tensors(schedule.loop(free[-1]).body)
-    free = in_waves(costs, free, tensors) if tensors else free
+    free = in_rounds(costs, free, tensors) if tensors else free
     for name in reversed(free):
         pieces = schedule.distribute(name, lambda *pair: any(loop.name == inner for loop in loops_in(pair)))
     if len(pieces) == 1:
@@ -68,12 +67,12 @@ def factor(costs: GpuCosts, free: Sequence[str], name: str) -> list[str]:
 
 def reduction_loops(costs: GpuCosts, name: str) -> list[str]:
     """Gives a reduction's totals scalars, and makes one loop of its perfect nest where it can."""
-    hold_totals(costs, name)
+    stage_totals(costs, name)
     loops = costs.schedule.band(name)
     count = next((at for at, loop in enumerate(loops) if not costs.is_loose(loop)), len(loops))
     if not count:
         give_up("it has to run in order")
-    return fused_if_constant(costs.schedule, names_of(loops[:count]))
+    return collapsed_if_constant(costs.schedule, names_of(loops[:count]))
 
 
 def in_two_stages(costs: GpuCosts, free: Sequence[str], name: str, parts: int, granule: int) -> list[str]:

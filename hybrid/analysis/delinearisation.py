@@ -1,4 +1,4 @@
-"""Which loop counters can be read back from the cell that an access touches.
+"""Which loop variables can be read back from the element that an access touches.
 
 This needs no isl, and it sees through what isl cannot: `i * n + j`, and `f // n` beside `f % n`, for any `n`.
 """
@@ -17,19 +17,19 @@ from hybrid.ir.traversal import Access, conjuncts, reach, touched, transform, va
 _PARTNERS = {"floordiv": "mod", "mod": "floordiv"}
 
 
-def decoded_counters(place: Place, loops: Sequence[For], sites: Sequence[tuple[Access, Path]]) -> set[Var]:
-    """The counters of `loops` that must be equal whenever two of these accesses touch one cell."""
+def delinearised_vars(place: Place, loops: Sequence[For], sites: Sequence[tuple[Access, Path]]) -> set[Var]:
+    """The loop variables of `loops` that must be equal whenever two of these accesses touch one element."""
     distinct = {(reach(access), *map(id, path)): (reach(access), path) for access, path in sites}
     common: set[tuple[Var, Hashable]] | None = None
     for indices, path in distinct.values():
-        decoder = _Decoder(place, (*loops, *path))
+        known = _Delineariser(place, (*loops, *path))
         for axis, index in enumerate(indices):
-            decoder.learn(index, axis)
-        found = {(loop.var, recipe) for loop in loops for recipe in decoder.recipes.get(loop.var, ())}
+            known.learn(index, axis)
+        found = {(loop.var, recipe) for loop in loops for recipe in known.recipes.get(loop.var, ())}
         common = found if common is None else common & found
         if not common:
             break
-    return {counter for counter, _ in common or ()}
+    return {loop_var for loop_var, _ in common or ()}
 
 
 def with_unit_step(place: Place, loop: For) -> For | None:
@@ -55,8 +55,8 @@ def with_unit_step(place: Place, loop: For) -> For | None:
     return replace(loop, start=start, stop=stop, body=with_offset(loop.var))
 
 
-class _Decoder:
-    """A recipe stands for a function of the cell. Equal recipes give equal values."""
+class _Delineariser:
+    """A recipe stands for a function of the element. Equal recipes give equal values."""
 
     def __init__(self, place: Place, path: Path) -> None:
         self._place, self._path = place, path

@@ -1,0 +1,204 @@
+"""How a nest that streams through memory uses the caches: long contiguous runs, rows that share loads, prefetching."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from hybrid.analysis.lockstep import SHUFFLED_STRIDE, has_exits, varying_in
+from hybrid.analysis.places import loops_on, node_paths, statement_paths
+from hybrid.ir import build, linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.traversal import (
+    Access,
+    accesses,
+    loops_in,
+    may_fault,
+    node_count,
+    statements,
+    substitute,
+    transform,
+    variables,
+    written,
+)
+from hybrid.planning.costs import is_reread
+from hybrid.planning.cpu.costs import CpuCosts
+from hybrid.planning.schedule import Schedule
+from hybrid.planning.targets import CACHE_LINE, PAGE, Machine
+from hybrid.transforms.rewrites import Collapse, NonTemporal, Prefetch
+from hybrid.transforms.rewrites.kinds import control_obstacle
+from hybrid.transforms.rewrites.search import as_search
+
+_MISS = 4  # how much more a step costs in a tensor that does not stay in cache
+ROWS = Machine.jammed_rows
+_LEAST_SHARED = 0.25  # of the cycles that go to vector loads and stores
+_LARGEST = 250  # nodes in a body that is written out for each row
+_WIDEST_WINDOW = 7
+_LEAST_WORK = 2  # launches' worth of cycles, below which more code would only slow the compiler
+_FEWEST_GROUPS = 4  # of rows, for each thread
+_ROWS_IN_CACHE = 8
+
+
+def move_innermost(schedule: Schedule, costs: CpuCosts, names: list[str], axis: str) -> list[str]:
+    """Of the other loops, the longer one's steps through memory are, the further out it goes."""
+    accesses = costs.memory_accesses(schedule.loop(names[-1]).body)
+
+    def reach(name: str) -> int:
+        total = 0
+        for access in accesses:
+            stride = costs.stride(access, ir.Var(name))
+            step = PAGE if stride is None else min(abs(stride) * access.buffer.dtype.size, PAGE)
+            total += step * (_MISS if costs.bytes(access.buffer) > costs.machine.l2_bytes // 2 else 1)
+        return total
+
+    others = [name for name in names if name != axis]
+    with schedule.attempt():
+        order = [*sorted(others, key=reach, reverse=True), axis]
+        schedule.reorder(order)
+        return order
+    schedule.reorder([*others, axis])
+    return [*others, axis]
+
+
+def move_fields_inside(schedule: Schedule, costs: CpuCosts, names: list[str], axis: str) -> list[str] | None:
+    """A short loop that fills the gaps between the axis's stores, as over a pixel's channels, goes inside it."""
+    accesses = costs.memory_accesses(schedule.loop(names[-1]).body)
+    for name in names[: names.index(axis)] if axis == names[-1] else ():
+        if any(fills_gaps(costs, schedule.loop(name), access, ir.Var(axis)) for access in accesses):
+            order = [*(other for other in names if other != name), name]
+            with schedule.attempt():
+                schedule.reorder(order)
+                return order
+    return None
+
+
+def fills_gaps(costs: CpuCosts, loop: ir.For, access: Access, axis: ir.Var) -> bool:
+    count = linear.extent(loop)
+    if not (isinstance(access, ir.Store) and isinstance(count, ir.Const) and 1 < count.value <= SHUFFLED_STRIDE):
+        return False
+    return (costs.stride(access, loop.var), costs.stride(access, axis)) == (1, count.value)
+
+
+def join_rows(schedule: Schedule, names: list[str], suits: Callable[[ir.For], bool], longest: float) -> list[str]:
+    """Rows of up to `longest` iterations that follow one another in memory become one long row."""
+    while len(names) > 1:
+        outer, inner = schedule.loop(names[-2]), schedule.loop(names[-1])
+        length = linear.extent(inner)
+        if not (isinstance(length, ir.Const) and length.value <= longest and suits(outer)):
+            break
+        loop_var = ir.Var(schedule.fresh(f"{outer.name}_{inner.name}"))
+        position = {outer.var: build.op("floordiv", loop_var, length), inner.var: build.op("mod", loop_var, length)}
+        search = as_search(inner)
+        vectorised = substitute((*search.prelude, search.score) if search else inner.body, position)
+        if not (_only_addresses(vectorised, loop_var) and schedule.tries(Collapse(outer.name, loop_var.name))):
+            break
+        names = [*names[:-2], loop_var.name]
+    return names
+
+
+def _only_addresses(nodes: tuple[ir.Expr | ir.Stmt, ...], loop_var: ir.Var) -> bool:
+    """Whether the loop variable is used only in accesses that it moves by even steps."""
+
+    def without_address(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
+        if isinstance(node, Access) and linear.slope(linear.offset(node.buffer, node.indices), loop_var) is not None:
+            return replace(node, indices=())
+        return node
+
+    return loop_var not in variables(transform(nodes, without_address))
+
+
+def gains_from_jam(schedule: Schedule, costs: CpuCosts, around: Sequence[ir.For], axes: Sequence[ir.For]) -> bool:
+    """For the last of the loops `around`, which holds the vector loops `axes`."""
+    rows, machine = around[-1], costs.machine
+    if costs.trips(rows) < 2 * ROWS or costs.trips(*around) < ROWS * _FEWEST_GROUPS * machine.threads:
+        return False
+    if control_obstacle(rows, ir.LoopKind.JAM) or has_exits(rows.body) or may_fault(rows):
+        return False
+    if any(isinstance(stmt, ir.If) and rows.var in variables(stmt.condition) for stmt in statements(rows.body)):
+        return False  # each row would go its own way
+    if node_count(rows) > _LARGEST or any(rows.var in variables((axis.start, axis.stop)) for axis in axes):
+        return False
+    traffic = [_traffic(schedule.program, costs, rows, axis) for axis in axes]
+    total = sum(cycles for cycles, _ in traffic)
+    is_large = total * costs.trips(*around) >= _LEAST_WORK * machine.launch_cycles
+    passes = [(cycles, shared) for cycles, shared in traffic if cycles > total / (4 * len(axes))]
+    return (
+        is_large and all(shared >= _LEAST_SHARED * cycles for cycles, shared in passes) and schedule.is_parallel(rows)
+    )
+
+
+def is_window(loop: ir.For) -> bool:
+    """Whether it is short enough to be written out."""
+    return isinstance(count := linear.extent(loop), ir.Const) and count.value <= _WIDEST_WINDOW
+
+
+def _overlap(costs: CpuCosts, element: ir.Load, rows: ir.For, window: ir.For) -> float:
+    """The share of a window that the next row's covers too."""
+    step, inner = costs.stride(element, rows.var), costs.stride(element, window.var)
+    if not (is_window(window) and step and inner) or step % inner:
+        return 0
+    return max(0, 1 - abs(step // inner) / costs.trips(window))
+
+
+def _traffic(program: ir.Program, costs: CpuCosts, rows: ir.For, axis: ir.For) -> tuple[float, float]:
+    """The cycles of one row's vector loads and stores, and those of the loads that the row before has made too."""
+    sites, varying, lanes = _vector_accesses(costs, axis), varying_in(axis), costs.lanes(axis.body)
+    changing = written(program.body)  # LLVM cannot keep a load of these across the stores of the row before
+    has_stores = any(element.buffer in changing for element in sites)
+    total = shared = 0.0
+    for element, inner in sites.items():
+        cycles = costs.trips(axis, *inner) / lanes * costs.own(element, varying, lanes)
+        total += cycles
+        # Beside a stream of stores, a row that is always the same, such as a bias, costs nothing to load again.
+        is_free = has_stores and costs.stride(element, rows.var) == 0 and costs.stride(element, axis.var) == 1
+        if element.buffer not in changing and not is_free:
+            overlaps = (_overlap(costs, element, rows, loop) for loop in inner)
+            shared += cycles * (1 if is_reread(element, rows, list(sites)) else max(overlaps, default=0))
+    return total, shared
+
+
+def _vector_accesses(costs: CpuCosts, axis: ir.For) -> dict[ir.Load, list[ir.For]]:
+    """The elements that differ between lanes, each with the loops around it inside the axis."""
+    return {
+        ir.Load(node.buffer, node.indices): loops_on(path)
+        for node, path in node_paths(axis.body)
+        if isinstance(node, Access) and costs.stride(node, axis.var) != 0
+    }
+
+
+def _overflows_caches(costs: CpuCosts, buffer: ir.Buffer) -> bool:
+    return costs.bytes(buffer) >= costs.machine.l3_bytes * costs.machine.threads
+
+
+def streams_rows(costs: CpuCosts, store: ir.Store, rows: ir.Var) -> bool:
+    """Whether the store should go past the caches, in rows that each start a line."""
+    row_bytes = (costs.stride(store, rows) or 1) * store.buffer.dtype.size
+    return _overflows_caches(costs, store.buffer) and row_bytes % CACHE_LINE == 0
+
+
+def write_past_caches(schedule: Schedule, costs: CpuCosts) -> None:
+    """An output that one vector loop writes goes past the caches, which saves reading each line first."""
+    program = schedule.program
+    large = [output for output in program.outputs if _overflows_caches(costs, output)]
+    writers: dict[ir.Buffer, list[tuple[ir.Store, ir.For]]] = defaultdict(list)
+    for stmt, path in statement_paths(program.body) if large else ():
+        if isinstance(stmt, ir.Store) and stmt.buffer in large:
+            writers[stmt.buffer] += [(stmt, loop) for loop in loops_on(path) if loop.kind is ir.LoopKind.VECTOR]
+    for output in large:
+        match writers[output]:
+            case [(store, axis)] if len(accesses(program.body, output)) == 1 and costs.stride(store, axis.var) == 1:
+                schedule.apply(NonTemporal(axis.name, output.name))
+
+
+def prefetch_next_rows(schedule: Schedule, costs: CpuCosts) -> None:
+    """Memory would idle while a row is gone over a second time, so that pass fetches the next row."""
+    machine = costs.machine
+    large = [each for each in schedule.program.inputs if costs.bytes(each) > machine.l2_bytes * machine.threads]
+    for rows in loops_in(schedule.program.body) if large else ():
+        passes = [stmt for stmt in rows.body if isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.VECTOR]
+        for buffer in large:
+            reads = [(each, use) for each in passes if not loops_in(each.body) for use in accesses(each, buffer)[:1]]
+            if len(reads) > 1:
+                second, read = reads[1]
+                step, row_bytes = costs.stride(read, rows.var), costs.trips(second) * buffer.dtype.size
+                if step and costs.stride(read, second.var) == 1 and row_bytes <= machine.l2_bytes // _ROWS_IN_CACHE:
+                    schedule.apply(Prefetch(second.name, buffer.name, step))

@@ -1,1 +1,0 @@
-"""Rules that run over the whole program, before any nest is planned."""

@@ -1,1 +1,0 @@
-"""Every other nest: it goes through memory along one vector axis."""
