@@ -42,6 +42,11 @@ def matmul(a: Any, b: Any) -> Any:
     return product
 
 
+def transposed_matmul(a: Any, b: Any, transpose_a: Any, transpose_b: Any) -> Any:
+    """MindSpore's form. A vector is its own transpose."""
+    return matmul(a.mT if transpose_a and a.ndim > 1 else a, b.mT if transpose_b and b.ndim > 1 else b)
+
+
 @implements(np.dot, method="dot")
 def _dot(a: Any, b: Any) -> Any:
     left, right = np.asarray(a), np.asarray(b)

@@ -108,7 +108,7 @@ def reshaped(context: Context, array: View | Elementwise, shape: Indices, copies
     if (size := math.prod(old)) != math.prod(new):
         context.require_shapes(build.op("eq", expr_of(size), expr_of(math.prod(new))), "the shapes differ in size")
     runs = axes.matching_runs(old, tuple(new))
-    for before, after in runs if context.ranges.interval(expr_of(size))[0] > 0 else ():
+    for before, after in runs if all(context.ranges.interval(extent)[0] > 0 for extent in source.shape) else ():
         if len(after) == 1:  # an extent that comes from the source lets the indices be proved in range for every size
             new[after[0]] = math.prod(axes.picked(old, before))
     is_plain = source == View.whole(source.buffer) and source.buffer in context.writer.row_major

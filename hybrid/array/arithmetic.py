@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from operator import is_
@@ -14,7 +15,9 @@ from hybrid.errors import DeviceError
 from hybrid.frontends.arrays import axes
 from hybrid.frontends.arrays.catalogue import DEFINITIONS, METHODS
 from hybrid.frontends.arrays.primitives import Unsupported
+from hybrid.frontends.arrays.products import transposed_matmul
 from hybrid.frontends.script.intrinsics import MATH, OPERATOR_OF
+from hybrid.ir.operators import OPERATORS
 from hybrid.runtime.operand import Operand
 
 _READY = (Operand, float, int)
@@ -67,18 +70,25 @@ def _method(name: str) -> Function:
     def method(self: Arithmetic, *args: Any, **kwargs: Any) -> Any:
         return call(self, METHODS[name], (self, *args), kwargs)
 
+    vars(method)["__signature__"] = inspect.signature(METHODS[name])
     method.__doc__ = f"As `numpy.ndarray.{name}`."
     return method
 
 
 def _reduction(name: str) -> Function:
-    def method(self: Arithmetic, axis: Any = None, *args: Any, dim: Any = None, **kwargs: Any) -> Any:
-        if args and isinstance(args[0], int):
-            kwargs["keepdims"], args = args[0], args[1:]
-        named = {"keepdims" if key in ("keep_dims", "keepdim") else key: value for key, value in kwargs.items()}
-        return call(self, METHODS[name], (self, dim if axis is None else axis, *args), named)
+    definition = METHODS[name]
 
-    method.__doc__ = f"As `numpy.ndarray.{name}`. It also takes MindSpore's `dim`, and its spellings of `keepdims`."
+    def method(self: Arithmetic, axis: Any = None, *args: Any, keepdims: Any = False, **kwargs: Any) -> Any:
+        if not (args or kwargs) and (axis is None or type(axis) is int):
+            return kernel_for(name, definition, 1, axis=axis, keepdims=keepdims)(self)
+        if args and isinstance(args[0], int):
+            keepdims, args = args[0], args[1:]
+        kwargs["keepdims"] = kwargs.pop("keep_dims", False) | kwargs.pop("keepdim", False) | keepdims
+        axis, index_type = kwargs.pop("dim", axis), kwargs.pop("output_type", None)
+        result = call(self, definition, (self, axis, *args), kwargs)
+        return result if index_type is None else result.astype(index_type)
+
+    method.__doc__ = f"As `numpy.ndarray.{name}`. It also takes the keywords of the function in `ops`."
     return method
 
 
@@ -101,8 +111,8 @@ class Arithmetic(Operand):
         elif function in _VIEWS:
             with suppress(TypeError):  # an argument such as `order`
                 return _VIEWS[function](*args, **{key: v if v is self else setting(v) for key, v in kwargs.items()})
-        elif function is np.round and len(args) == 1 and not kwargs:
-            return apply(function, args)
+        elif function in OPERATOR_OF and len(args) == OPERATORS[OPERATOR_OF[function]].arity and not kwargs:
+            return apply(function, [operand(self, each) for each in args])
         elif function in (np.concatenate, np.stack) and len(args[0]) > _MOST_JOINED and kwargs.keys() <= {"axis"}:
             runs = (args[0][start : start + _MOST_JOINED] for start in range(0, len(args[0]), _MOST_JOINED))
             return np.concatenate([function(run, *args[1:], **kwargs) for run in runs], *args[1:], **kwargs)
@@ -110,6 +120,13 @@ class Arithmetic(Operand):
             with suppress(Unsupported, DeviceError):
                 return call(self, DEFINITIONS[function], args, kwargs)
         return _in_numpy(function, args, kwargs)
+
+    def pow(self, exponent: Any) -> Any:
+        return apply(np.power, (self, operand(self, exponent)))
+
+    def matmul(self, b: Any, transpose_a: bool = False, transpose_b: bool = False) -> Any:
+        kernel = kernel_for("matmul", transposed_matmul, 2, transpose_a=transpose_a, transpose_b=transpose_b)
+        return kernel(self, operand(self, b))
 
     __hash__ = object.__hash__
     __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)
@@ -132,7 +149,7 @@ class Arithmetic(Operand):
     __neg__, __pos__, __abs__, __invert__ = map(_ufunc_method, (np.negative, np.positive, np.absolute, np.invert))
 
     add, sub, mul, div = map(_ufunc_method, (np.add, np.subtract, np.multiply, np.divide))
-    pow, matmul, abs, square = map(_ufunc_method, (np.power, np.matmul, np.absolute, np.square))
+    abs, square = map(_ufunc_method, (np.absolute, np.square))
     sqrt, exp, log, tanh, sigmoid = (_ufunc_method(MATH[name]) for name in ("sqrt", "exp", "log", "tanh", "sigmoid"))
     astype, copy, clip, dot, take, fill = map(_method, ("astype", "copy", "clip", "dot", "take", "fill"))
     sum, prod, mean, var, std = map(_reduction, ("sum", "prod", "mean", "var", "std"))

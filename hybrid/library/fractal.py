@@ -4,15 +4,13 @@ In a layout's name the capital is the order of the blocks, and the small letter 
 and n column-major.
 """
 
-from functools import cache
 from typing import Any, NamedTuple
 
-from hybrid.dispatch.kernel import Kernel
 from hybrid.errors import ShapeError, user_span
 from hybrid.frontends.arrays.axes import Index
 from hybrid.frontends.script.intrinsics import grid, output_tensor
 from hybrid.library.operands import shape_of
-from hybrid.ops.operands import integers
+from hybrid.ops.operands import integers, launch
 
 BLOCK = 16
 
@@ -21,11 +19,11 @@ class Layout(NamedTuple):
     """Each is the step that reads a pair of axes as (row, column): -1 where the column comes first."""
 
     blocks: int
-    cells: int
+    elements: int
 
     def transposed(self) -> "Layout":
         """The layout in which the same memory holds the transpose."""
-        return Layout(-self.blocks, -self.cells)
+        return Layout(-self.blocks, -self.elements)
 
 
 _LAYOUTS = {"zZ": Layout(1, 1), "zN": Layout(-1, 1), "nZ": Layout(1, -1), "nN": Layout(-1, -1)}
@@ -39,44 +37,32 @@ def layout_named(title: str, name: Any) -> Layout:
 
 def arranged(items: Index, layout: Layout) -> Index:
     """(row of blocks, column of blocks, row, column) in the order of the layout's axes, or the other way round."""
-    blocks, cells = layout
-    return items[:2][::blocks] + items[2:][::cells]
+    return items[:2][:: layout.blocks] + items[2:][:: layout.elements]
 
 
-permuted = Kernel(arranged)  # the same, for kernels to inline
+def _split(x: Any, layout: Any, height: Any, width: Any) -> Any:
+    batch, rows, columns = x.shape[:-2], x.shape[-2], x.shape[-1]
+    extents = ((rows + height - 1) // height, (columns + width - 1) // width, height, width)
+    fractal = output_tensor(batch + arranged(extents, layout), x.dtype)
+    for n in grid(batch):
+        for at in grid(fractal.shape[-4:]):
+            block_row, block_column, row, column = arranged(at, layout)
+            i, j = block_row * height + row, block_column * width + column
+            if i < rows and j < columns:
+                fractal[n + at] = x[(*n, i, j)]
+    return fractal
 
 
-@cache
-def _splitter(layout: Layout, height: int, width: int) -> Kernel:
-    def to_fractal(x: Any) -> Any:
-        batch, rows, columns = x.shape[:-2], x.shape[-2], x.shape[-1]
-        extents = ((rows + height - 1) // height, (columns + width - 1) // width, height, width)
-        fractal = output_tensor(batch + permuted(extents, layout), x.dtype)
-        for n in grid(batch):
-            for at in grid(fractal.shape[-4:]):
-                block_row, block_column, row, column = permuted(at, layout)
-                i, j = block_row * height + row, block_column * width + column
-                if i < rows and j < columns:
-                    fractal[n + at] = x[(*n, i, j)]
-        return fractal
-
-    return Kernel(to_fractal)
-
-
-@cache
-def _joiner(layout: Layout, size: tuple[int, ...]) -> Kernel:
-    def from_fractal(x: Any) -> Any:
-        block_rows, block_columns, height, width = permuted(x.shape[-4:], layout)
-        rows, columns = size if size else (block_rows * height, block_columns * width)
-        matrix = output_tensor((*x.shape[:-4], rows, columns), x.dtype)
-        for n in grid(x.shape[:-4]):
-            for block_row, row, block_column, column in grid((block_rows, height, block_columns, width)):
-                i, j = block_row * height + row, block_column * width + column
-                if i < rows and j < columns:
-                    matrix[(*n, i, j)] = x[n + permuted((block_row, block_column, row, column), layout)]
-        return matrix
-
-    return Kernel(from_fractal)
+def _joined(x: Any, layout: Any, size: Any) -> Any:
+    block_rows, block_columns, height, width = arranged(x.shape[-4:], layout)
+    rows, columns = size if size else (block_rows * height, block_columns * width)
+    matrix = output_tensor((*x.shape[:-4], rows, columns), x.dtype)
+    for n in grid(x.shape[:-4]):
+        for block_row, row, block_column, column in grid((block_rows, height, block_columns, width)):
+            i, j = block_row * height + row, block_column * width + column
+            if i < rows and j < columns:
+                matrix[(*n, i, j)] = x[n + arranged((block_row, block_column, row, column), layout)]
+    return matrix
 
 
 def to_fractal(x: Any, layout: str = "zZ", block: int | tuple[int, int] = BLOCK) -> Any:
@@ -85,7 +71,8 @@ def to_fractal(x: Any, layout: str = "zZ", block: int | tuple[int, int] = BLOCK)
     sides = integers("to_fractal", "block", block)
     if len(sides) not in (1, 2) or min(sides) < 1:
         raise ShapeError(f"a block cannot have the size {block}", user_span(), "Give one or two positive integers.")
-    return _splitter(layout_named("`layout` of to_fractal", layout), sides[0], sides[-1])(x)
+    order = layout_named("`layout` of to_fractal", layout)
+    return launch("to_fractal", _split, x, layout=order, height=sides[0], width=sides[-1])
 
 
 def from_fractal(x: Any, layout: str = "zZ", shape: tuple[int, int] | None = None) -> Any:
@@ -93,9 +80,9 @@ def from_fractal(x: Any, layout: str = "zZ", shape: tuple[int, int] | None = Non
     order = layout_named("`layout` of from_fractal", layout)
     block_rows, block_columns, height, width = arranged(shape_of("`x` of from_fractal", x, least_rank=4)[-4:], order)
     if shape is None:
-        return _joiner(order, ())(x)
+        return launch("from_fractal", _joined, x, layout=order, size=())
     size, whole = integers("from_fractal", "shape", shape), (block_rows * height, block_columns * width)
     if len(size) != 2 or not all(isinstance(most, int) and 0 <= n <= most for n, most in zip(size, whole, strict=True)):
         problem = f"from_fractal cannot take the shape {size} from a matrix of {whole}"
         raise ShapeError(problem, user_span(), "Give the rows and columns, no more than the blocks hold.")
-    return _joiner(order, size)(x)
+    return launch("from_fractal", _joined, x, layout=order, size=size)

@@ -1,54 +1,37 @@
 """The product of matrices in fractal layouts."""
 
 from collections.abc import Mapping
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
-from hybrid.dispatch.kernel import Kernel
+import numpy as np
+
 from hybrid.errors import CompileError, ShapeError, user_span
-from hybrid.frontends.arrays.axes import broadcast_index, picked
+from hybrid.frontends.arrays.axes import broadcast_index, broadcast_shape
+from hybrid.frontends.arrays.reductions import number_for_sums
 from hybrid.frontends.script.intrinsics import grid, output_tensor
-from hybrid.ir.dtypes import FLOAT32, DType, promote
-from hybrid.library.fractal import Layout, arranged, layout_named, permuted
+from hybrid.ir.dtypes import DType, promote
+from hybrid.library.fractal import arranged, layout_named
 from hybrid.library.operands import Extents, dtype_name, same, shape_of
-from hybrid.ops.operands import dtype_of
+from hybrid.ops.operands import dtype_of, launch
 
 
-class _Broadcasting(NamedTuple):
-    """It is settled outside the kernel, which cannot ask whether a symbolic extent is 1."""
-
-    x: Extents  # of each operand, 1 for an axis that is stretched and 0 for any other
-    y: Extents
-    bias: Extents
-    batch: tuple[int, ...]  # where each of the result's batch extents is, among those of x and then y
-
-
-@cache
-def _multiplier(
-    left: Layout, right: Layout, result: Layout, stretched: _Broadcasting, accumulator: DType, stored: DType
-) -> Kernel:
-    zero, dtype = accumulator.convert(0), stored.value
-    x_axes, y_axes, bias_axes, batch_sources = stretched
-
-    def fractal_matmul(x: Any, y: Any, bias: Any) -> Any:
-        m_blocks, k_blocks, height, depth = permuted(x.shape[-4:], left)
-        _, n_blocks, _, width = permuted(y.shape[-4:], right)
-        batch = picked(x.shape[:-4] + y.shape[:-4], batch_sources)
-        product = output_tensor(batch + permuted((m_blocks, n_blocks, height, width), result), dtype)
-        for outer in grid(batch):
-            in_x, in_y = broadcast_index(x_axes, outer), broadcast_index(y_axes, outer)
-            for at in grid(product.shape[-4:]):
-                m1, n1, m, n = permuted(at, result)
-                total = zero
-                for k1 in range(k_blocks):
-                    for k in range(depth):
-                        total += x[in_x + permuted((m1, k1, m, k), left)] * y[in_y + permuted((k1, n1, k, n), right)]
-                if bias is not None:
-                    total += bias[n1 * width + n] if bias.ndim == 1 else bias[broadcast_index(bias_axes, outer + at)]
-                product[outer + at] = total
-        return product
-
-    return Kernel(fractal_matmul)
+def _product(x: Any, y: Any, bias: Any, left: Any, right: Any, result: Any, dtype: Any) -> Any:
+    m_blocks, k_blocks, height, depth = arranged(x.shape[-4:], left)
+    _, n_blocks, _, width = arranged(y.shape[-4:], right)
+    batch = broadcast_shape(x.shape[:-4], y.shape[:-4])
+    product = output_tensor(batch + arranged((m_blocks, n_blocks, height, width), result), dtype)
+    for outer in grid(batch):
+        in_x, in_y = broadcast_index(x.shape[:-4], outer), broadcast_index(y.shape[:-4], outer)
+        for at in grid(product.shape[-4:]):
+            m1, n1, m, n = arranged(at, result)
+            total = number_for_sums(0, np.result_type(x, y, dtype))
+            for k1 in range(k_blocks):
+                for k in range(depth):
+                    total += x[in_x + arranged((m1, k1, m, k), left)] * y[in_y + arranged((k1, n1, k, n), right)]
+            if bias is not None:
+                total += bias[n1 * width + n] if bias.ndim == 1 else bias[broadcast_index(bias.shape, outer + at)]
+            product[outer + at] = total
+    return product
 
 
 def fractal_matmul(
@@ -80,12 +63,13 @@ def fractal_matmul(
         remedy = "fractal_matmul needs these to agree. Check the formats and the transpositions."
         raise ShapeError(f"{problem} of {y_depth} rows", user_span(), remedy)
     x_batch, y_batch = x_shape[:-4], y_shape[:-4]
-    sources = _batch_sources(x_batch, y_batch)
-    shape = tuple((x_batch + y_batch)[at] for at in sources) + arranged((m_blocks, n_blocks, height, width), result)
+    if not all(same(a, b) or same(a, 1) or same(b, 1) for a, b in zip(x_batch[::-1], y_batch[::-1], strict=False)):
+        problem = f"fractal_matmul cannot broadcast the batch axes {x_batch} and {y_batch}"
+        raise ShapeError(problem, user_span(), "Counting from the last, extents must be equal or 1.")
+    shape = broadcast_shape(x_batch, y_batch) + arranged((m_blocks, n_blocks, height, width), result)
 
-    bias_shape = () if b is None else shape_of("the bias of fractal_matmul", b)
     if b is not None:
-        _require_bias(bias_shape, shape, n_blocks * width)
+        _require_bias(shape_of("the bias of fractal_matmul", b), shape, n_blocks * width)
         _float_dtype("the bias", dtype_name(b))
     elif has_bias:
         raise ShapeError("fractal_matmul is told has_bias=True, but `b` is None", user_span(), "Pass the bias.")
@@ -93,31 +77,13 @@ def fractal_matmul(
         raise CompileError(f'attrs["bypass"] of fractal_matmul is {bypass!r}', user_span(), "Use 0, 1 or 2.")
     operands = promote(_float_dtype("`x`", dtype_name(x)), _float_dtype("`y`", dtype_name(y)))
     stored = operands if out_dtype is None else _float_dtype("`out_dtype`", out_dtype)
-    stretched = _Broadcasting(_ones(x_batch), _ones(y_batch), _ones(bias_shape), sources)
-    return _multiplier(left, right, result, stretched, promote(promote(operands, stored), FLOAT32), stored)(x, y, b)
+    return launch("fractal_matmul", _product, x, y, b, left=left, right=right, result=result, dtype=stored.value)
 
 
 def _float_dtype(title: str, spelling: Any) -> DType:
     if not (dtype := dtype_of("fractal_matmul", spelling)).is_float:
         raise ShapeError(f"{title} of fractal_matmul is {dtype}", user_span(), "Use a floating-point dtype.")
     return dtype
-
-
-def _ones(shape: Extents) -> Extents:
-    return tuple(int(same(extent, 1)) for extent in shape)
-
-
-def _batch_sources(first: Extents, second: Extents) -> tuple[int, ...]:
-    """Where each extent of their broadcast shape is in `first + second`."""
-    if not all(same(a, b) or same(a, 1) or same(b, 1) for a, b in zip(first[::-1], second[::-1], strict=False)):
-        problem = f"fractal_matmul cannot broadcast the batch axes {first} and {second}"
-        raise ShapeError(problem, user_span(), "Counting from the last, extents must be equal or 1.")
-
-    def source(axis: int) -> int:
-        is_first = -axis > len(second) or (-axis <= len(first) and same(second[axis], 1))
-        return len(first) + axis + (0 if is_first else len(second))
-
-    return tuple(map(source, range(-max(len(first), len(second)), 0)))
 
 
 def _require_bias(bias: Extents, result: Extents, columns: Any) -> None:

@@ -5,17 +5,14 @@ from typing import Any
 import numpy as np
 
 from hybrid.errors import ShapeError
+from hybrid.frontends.arrays.products import transposed_matmul
 from hybrid.ops.operands import arrays, launch
-
-
-def _product(a: Any, b: Any, transpose_a: Any, transpose_b: Any) -> Any:
-    """A vector is its own transpose."""
-    return (a.mT if transpose_a and a.ndim > 1 else a) @ (b.mT if transpose_b and b.ndim > 1 else b)
 
 
 def matmul(a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False) -> Any:
     """NumPy's: the last two axes are a matrix, and any before them broadcast."""
-    return launch("matmul", _product, *arrays((a, b)), transpose_a=bool(transpose_a), transpose_b=bool(transpose_b))
+    flags = {"transpose_a": bool(transpose_a), "transpose_b": bool(transpose_b)}
+    return launch("matmul", transposed_matmul, *arrays((a, b)), **flags)
 
 
 def channel_axis(name: str, data_format: str) -> int:

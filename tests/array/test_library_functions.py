@@ -14,7 +14,7 @@ EXPRESSIONS = """
 x.sum(), x.prod(1), x.mean((0, 2), keepdims=True), x.sum(0, np.float64), x.sum(()), np.add.reduce(x)
 x.var(1, ddof=1), x.std(), np.linalg.norm(x, axis=-1), x.max(-1), x.argmax(1), x.argmin(), x.all(0)
 x @ x, x[0, 0] @ x, x[0].dot(x[1]), x[0, 0].dot(x[0, 1]), np.outer(x[0], x[0, 0])
-np.exp(x), np.maximum(x[0], 2), np.round(x), np.fmod(x, 2), x**2, 2**x, x / 3, divmod(x, 2)[1], +x
+np.exp(x), hybrid.sqrt(x), np.maximum(x[0], 2), np.round(x), np.fmod(x, 2), x**2, 2**x, x / 3, divmod(x, 2)[1], +x
 np.where(x[0], x, 0), x.clip(2, 3), np.clip(x, max=x[0]), np.logical_xor(x > 2, x), np.full_like(x, 7)
 np.concatenate([x, x[:1]]), np.concatenate((x, x), None), np.stack([x, x > 2], -1), np.tile(x, (2, 1))
 x.take([2, -1], 1), np.take(x, 4), x.astype('int16'), x.copy(), np.broadcast_to(x, (2, 2, 3, 3))
@@ -26,9 +26,9 @@ np.reshape(x, (-1, 2)), np.transpose(x), np.moveaxis(x, 0, -1), np.squeeze(np.ex
 @pytest.mark.parametrize("expressions", EXPRESSIONS.strip().splitlines())
 def test_values_and_dtypes(expressions, dtype):
     x = X.astype(dtype)
-    expected = eval(expressions, {"np": np, "x": x})
+    expected = eval(expressions, {"np": np, "hybrid": hybrid, "x": x})
     with interpreting():
-        on_tensors = eval(expressions, {"np": np, "x": Tensor(x)})
+        on_tensors = eval(expressions, {"np": np, "hybrid": hybrid, "x": Tensor(x)})
         in_kernel = hybrid.kernel(f"def f(x):\n    return {expressions}", strict=True)(x)
     for number, (theirs, ours, inlined) in enumerate(zip(expected, on_tensors, in_kernel, strict=True)):
         assert isinstance(ours, Tensor), number
@@ -43,6 +43,7 @@ def test_only_ops_has_mindspores_dtypes():
         assert x.sum().item() == np.sum(x).item() == 2**32 and ops.sum(x).dtype == "int32"
         assert (Tensor([1.0]) * [0.1]).dtype == "float64" and ops.mul(Tensor([1.0]), [0.1]).dtype == "float32"
         assert x.sum(0, True).shape == x.max(dim=0, keep_dims=True).shape == (1,)
+        assert x.argmax(output_type="int32").dtype == "int32" and x[None].matmul(x[None], True).shape == (4, 4)
 
 
 def test_out_is_written_and_returned():

@@ -204,6 +204,7 @@ def test_reductions_of_nothing_and_of_one_cell():
     assert_same(interpreted(ops.amax, sample(0, 3), 1), np.zeros(0, "float32"))
     assert_same(interpreted(ops.mean, np.array(2.5)), np.array(2.5))
     assert_same(interpreted(ops.softmax, np.array(2.5)), np.array(1.0))
+    assert_same(interpreted(ops.softmax, sample(3, 0)), sample(3, 0))
 
 
 def test_a_long_sum_is_accurate():
@@ -339,7 +340,7 @@ def test_new_operators_and_batch_sizes_reuse_their_code(function):
         (lambda x: ops.MatMul(transpose_a=True)(x, x.T), r"the shapes \(3, 2\) and \(3, 2\)"),
         (lambda x: ops.matmul(sample(2, 1, 1), sample(3, 1, 1)), "cannot broadcast"),
         (lambda x: ops.bias_add(x, x[:, 0]), "cannot add the shape"),
-        (lambda x: ops.LayerNorm()(x, x[:, 0], x[0]), r"cannot broadcast the shape \(2,\)"),
+        (lambda x: ops.LayerNorm()(x, x[:, 0], x[0]), r"the shape \(2,\) does not broadcast"),
         (lambda x: ops.reshape(x, (4, -1)), "cannot turn the shape"),
         (lambda x: ops.reshape(x, (-2, -3)), "cannot turn the shape"),
         (lambda x: ops.squeeze(x, 0), "cannot drop"),

@@ -4,7 +4,6 @@ import ast
 import enum
 import inspect
 import pkgutil
-import re
 import textwrap
 from collections import defaultdict
 from importlib import import_module
@@ -41,7 +40,7 @@ RESULTS = {
 # Members that have no underscore only because another of our packages uses them.
 INTERNAL = {
     "Kernel": "hybrid_owner hybrid_source hybrid_strict",
-    "Tensor": "is_weak owns_memory settle storage",
+    "Tensor": "is_scalar is_weak owns_memory settle storage",
     "Parameter": "name_after",
     "NDArray": "storage",
     "_Function": "function settings",
@@ -172,9 +171,7 @@ class Lister:
         for name, value in sorted(members.items()):
             if (name.startswith("_") and name != "__call__") or any(name == each for _, each in hidden):
                 continue
-            if isinstance(value, FunctionType) and (operator := re.match(r"`(ops\.\w+)` of", value.__doc__ or "")):
-                self.lines.append(f"    {name} = hybrid.{operator[1]}, of this tensor")
-            elif isinstance(value, FunctionType | classmethod | staticmethod):
+            if isinstance(value, FunctionType | classmethod | staticmethod):
                 self.lines.append(f"    {name}{signature(getattr(kind, name), isinstance(value, FunctionType))}")
             else:
                 plain.append(name)
