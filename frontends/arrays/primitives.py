@@ -88,10 +88,13 @@ def require_same_kind(result: Any, target: Any) -> None:
 
 
 @_primitive
-def require(condition: Any, problem: str, remedy: str, *shown: Any) -> None:
-    """A ShapeError, with `shown` for each `{}`. If it cannot be decided while compiling, a ValueError as it runs."""
+def require(condition: Any, problem: str, remedy: str, *shown: Any, if_reached: bool = False) -> None:
+    """A ShapeError, with `shown` for each `{}`. If it cannot be decided while compiling, a ValueError as it runs.
+
+    With `if_reached` it is always left until a user's kernel runs, which may never come to it.
+    """
     if not condition:
-        raise ShapeError(problem.format(*shown), remedy=remedy)
+        raise ValueError(problem) if if_reached else ShapeError(problem.format(*shown), remedy=remedy)
 
 
 @_primitive

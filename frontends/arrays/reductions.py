@@ -146,7 +146,8 @@ def _identity(better: Any, dtype: Any) -> Any:
 
 
 def _require_terms(a: Any, axis: Any) -> None:
-    require(count(a, axis), "an empty tensor has no least or greatest value", "Reduce over at least one element.")
+    problem = "an empty tensor has no least or greatest value"
+    require(count(a, axis), problem, "Reduce over at least one element.", if_reached=True)
 
 
 def _extreme(better: Any, a: Any, axis: Any, keepdims: Any) -> Any:

@@ -15,12 +15,11 @@ from hybrid.frontends.limits import LONGEST_TUPLE, MOST_EXPRESSIONS, MOST_STATEM
 from hybrid.frontends.script import unions
 from hybrid.frontends.script.arithmetic import Arithmetic
 from hybrid.frontends.script.captures import Captures
-from hybrid.frontends.script.frame import Frame, Function, Unknown
+from hybrid.frontends.script.frame import Frame, Function, Storage, Unknown
 from hybrid.frontends.script.integers import Integers
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.sharing import Sharing
 from hybrid.frontends.script.source import Source, package_of, read_source
-from hybrid.frontends.script.storage import Storage
 from hybrid.frontends.script.values import Items, Refusal, Static, Value, View, describe, within_limit
 from hybrid.frontends.script.writer import Writer
 from hybrid.frontends.signature import NeedsValue

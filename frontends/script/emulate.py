@@ -17,11 +17,10 @@ import numpy as np
 from hybrid.errors import CompileError
 from hybrid.frontends.arrays import primitives
 from hybrid.frontends.script import intrinsics, scalar_rules
-from hybrid.frontends.script.callees import callee_of
+from hybrid.frontends.script.callees import callee_of, intrinsic_for
 from hybrid.frontends.script.source import Source, read_source
 from hybrid.frontends.script.syntax import OPERATOR_NAMES
 from hybrid.frontends.script.trees import compile_function, copied, literal_number
-from hybrid.frontends.script.tvm_names import intrinsic_for
 from hybrid.frontends.supplied import SUPPLIED_MODULES
 from hybrid.ir.dtypes import DType
 

@@ -87,13 +87,15 @@ class Primitives:
     def _sizes(self, shape: Value) -> Indices:
         return tuple(self._context.size(item, "a shape") for item in (shape if isinstance(shape, tuple) else (shape,)))
 
-    def _require(self, condition: Value, problem: Static, remedy: Static, *shown: Value) -> Value:
+    def _require(
+        self, condition: Value, problem: Static, remedy: Static, *shown: Value, if_reached: Value = _NONE
+    ) -> Value:
         context = self._context
         holds = simplify_expr(context.truth(condition), context.ranges)
         if holds != build.TRUE:
             values = (each.value if isinstance(each, Static) else self._symbolic(each) for each in shown)
             message = str(problem.value).format(*values)
-            if holds == build.FALSE:
+            if holds == build.FALSE and (if_reached == _NONE or context.frames[0].function.is_ours):
                 raise ShapeError(message, context.span, str(remedy.value))
             context.require_shapes(holds, escaped(message), str(remedy.value))
         return _NONE

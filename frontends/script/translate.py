@@ -8,11 +8,10 @@ from hybrid.frontends.arrays.primitives import Unsupported
 from hybrid.frontends.limits import check_nesting
 from hybrid.frontends.script import tensors
 from hybrid.frontends.script.context import Context
-from hybrid.frontends.script.frame import Function, NeedsHome
+from hybrid.frontends.script.frame import Function, NeedsHome, Storage
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.source import Source
 from hybrid.frontends.script.statements import Statements
-from hybrid.frontends.script.storage import Storage
 from hybrid.frontends.script.values import Elementwise, Items, Refusal, Static, Value, View, describe
 from hybrid.frontends.signature import (
     Argument,

@@ -88,7 +88,7 @@ class Writer:
         is_kept = isinstance(expr, ir.Load) and expr.buffer in self._kept
         if is_kept or not (touched(expr) or may_fault(expr)):
             return expr
-        # Two uses of `x[index[i]]` in a statement get one value, which shows that they are the same cell.
+        # Two uses of `x[index[i]]` in a statement get one value, which shows that they are the same element.
         for stmt in reversed(self.block[-_FARTHEST_REUSE:]):
             if isinstance(stmt, ir.Store) and stmt.buffer in self._spares:
                 continue

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from operator import is_
@@ -108,6 +109,8 @@ class Arithmetic(Operand):
     def __array_function__(self, function: Function, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if function in _NEED_NO_VALUES:
             args = [np.broadcast_to(a.dtype.type(0), a.shape) if isinstance(a, Operand) else a for a in args]
+        elif str(sys._getframe(1).f_globals.get("__name__")).startswith("dask."):
+            return _in_numpy(function, args, kwargs)  # Dask joins the Tensors that a Cell gives into NumPy's arrays
         elif function in _VIEWS:
             with suppress(TypeError):  # an argument such as `order`
                 return _VIEWS[function](*args, **{key: v if v is self else setting(v) for key, v in kwargs.items()})
@@ -128,6 +131,7 @@ class Arithmetic(Operand):
         kernel = kernel_for("matmul", transposed_matmul, 2, transpose_a=transpose_a, transpose_b=transpose_b)
         return kernel(self, operand(self, b))
 
+    __array_priority__ = 100  # for the libraries that do not ask `__array_ufunc__`
     __hash__ = object.__hash__
     __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)
     __lt__, __gt__ = _operator(np.less), _operator(np.greater)

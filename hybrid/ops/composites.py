@@ -47,7 +47,7 @@ def equal_count(x: Any, y: Any) -> Any:
 
 
 def float_status(x: Any) -> Any:
-    """One float32, which is 1 if any cell is infinite or NaN."""
+    """One float32, which is 1 if any element is infinite or NaN."""
     return layout.reshape(cast(~reductions.BY_CLASS["ReduceAll"](BY_CLASS["IsFinite"](x)), "float32"), 1)
 
 

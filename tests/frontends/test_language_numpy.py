@@ -60,6 +60,7 @@ def test_reductions_and_products(dtype):
         "for i in range(3): ;; > m[:i] -= m[:i].max(1, keepdims=True) + np.ones_like(x[:i]).sum() ;; return m",
         "x[2] = np.nan ;; return x.argmax(), x.argmin(), x.max()",
         "for i, j in np.ndindex(m.shape): ;; > m[i, j] = i ;; for at in np.ndindex(2, 2): ;; > m[at] = 5 ;; return m",
+        "for v in x[:0]: ;; > m[0] = v - x[:0].max() ;; return m",
         "return m[1], m[:, ::-2], (m * 2)[1:, 0]",
         "return m[0, : int(x[0] > -9) + 1].copy().sum()",
         "return sum(v * v for v in x), sum([m[i, j] for i in range(3) for j in range(i) if x[j] > 0])",
