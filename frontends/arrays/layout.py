@@ -26,6 +26,7 @@ from hybrid.frontends.arrays.primitives import (
     require,
     require_same_kind,
     room,
+    unsupported,
     zeros_within,
 )
 
@@ -208,8 +209,8 @@ def _take(a: Any, indices: Any, axis: Any = None) -> Any:
 
 def take_along(a: Any, indices: Any, axis: Any) -> Any:
     """`np.take` along an axis, as an array of any rank."""
-    is_integer = indices.dtype.kind in ("i", "u")
-    require(is_integer, "this needs integer indices, not {}", "Convert them with `astype`.", indices.dtype)
+    if indices.dtype.kind not in ("i", "u"):
+        unsupported("this needs integer indices", "Convert them with `astype`.")
     along = normalized_axis(axis, a.ndim)
     before, after = a.shape[:along], a.shape[along + 1 :]
     most = room(a)[:along] + room(indices) + room(a)[along + 1 :]

@@ -101,9 +101,11 @@ class Arithmetic(Operand):
         if (ufunc in OPERATOR_OF or ufunc in DEFINITIONS) and kwargs.keys() <= {"out"} and len(out) < 2:
             with suppress(Unsupported):
                 operands = [operand(self, each) for each in inputs]
-                if out and out[0] is not operands[0]:
-                    return apply(ufunc, operands, into, operand(self, out[0]))
-                return apply(ufunc, operands, in_place if out else None)
+                if not out:
+                    return apply(ufunc, operands)
+                form = (in_place,) if out[0] is operands[0] else (into, operand(self, out[0]))
+                apply(ufunc, operands, *form)
+                return out[0]
         return _in_numpy(ufunc, inputs, kwargs)
 
     def __array_function__(self, function: Function, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:

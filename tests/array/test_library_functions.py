@@ -49,10 +49,9 @@ def test_only_ops_has_mindspores_dtypes():
 def test_out_is_written_and_returned():
     values, array = np.float32([1, 2]), np.zeros((2, 2))
     x = Tensor(values)
-    with interpreting():
-        assert np.multiply(x, 3, out=x) is x and np.subtract(10, x, out=array) is array
-        with pytest.raises(TypeError, match="cannot be put in place"):
-            np.sqrt(x, out=np.zeros(2, int))
+    assert np.multiply(x, 3, out=x) is x and np.subtract(np.full(2, 10, ">f4"), x, out=array) is array
+    with pytest.raises(TypeError, match="cannot be put in place"):
+        np.sqrt(x, out=np.zeros(2, int))
     assert values.tolist() == [3, 6] and array.tolist() == [[7, 4]] * 2
 
 
@@ -85,7 +84,7 @@ def test_a_local_array_accumulates_under_a_trace():
         return total.sum()
 
     traced = hybrid.jit(twice)
-    assert [traced(np.ones(2)) for _ in range(3)] == [4, 4, 4]
+    assert [traced(np.full(2, n)) for n in (1.0, 2.0, 3.0)] == [4, 8, 12]
     with pytest.raises(hybrid.CompileError, match="is written to an array"):
         hybrid.grad(twice)(np.ones(2))
 
