@@ -36,6 +36,8 @@ _PURE = dict.fromkeys(_WHOLLY_PURE.split(), "") | {
 _PARTLY_PURE = {
     "argparse": "Namespace _AttributeHolder",
     "logging": "critical debug error exception getLogger info log warning",
+    "pathlib": "PurePath _Flavour _PosixFlavour",
+    "posixpath": "basename dirname join splitext",
     "scipy": "linalg special",
 }
 _THIRD_PARTY = """IPython _pytest cupy ipykernel jax jaxlib matplotlib numba pandas pytest sklearn tensorflow torch

@@ -20,8 +20,8 @@ _GIVE_MEMORY = ("asnumpy", "numpy", "asarray", "from_dlpack")  # of a Tensor, fo
 
 def run_guarded(
     roots: Sequence[object], run: Callable[[], T], read: Callable[[T], Iterable[Operand]] | None = None
-) -> tuple[T, Callable[[], bool], str]:
-    """The result of `run`, which starts from the roots; whether that is still good; and why it never is, or "".
+) -> tuple[T, Callable[[], bool] | None, str]:
+    """The result of `run`, which starts from the roots; the check of whether that is still good; and why there is none.
 
     `read` gives the Tensors whose values Python saw. Without it the run builds a kernel, which compiles in every
     Tensor and every other kernel that it reaches.
@@ -35,20 +35,21 @@ def run_guarded(
     with execution.watch(expected):
         result = run()
     after = Reach(roots, execution, into_kernels=into_kernels)
-    reason = after.unguardable and Reach(roots, execution, only_executed=True, into_kernels=into_kernels).unguardable
+    if (reason := after.unguardable) and not after.has_kernels:
+        reason = Reach(roots, execution, only_executed=True, into_kernels=into_kernels).unguardable
     try:
         _watch(after, read(result) if read else after.tensors)
     except HybridError:
         reason = "it uses a tensor that is being traced"
     # Such a function may do something else on its next call, whatever the arguments.
-    if not before.guards.hold_for(after.guards.guards):
+    if after.differs_from(before):
         reason = reason or "it changes something that it also reads"
     if _random_state() != drawn:  # as a layer does that is made in the function
         reason = reason or "it draws random numbers"
     for code in (function.__code__ for function in after.functions):
         if id(code) not in expected and execution.ran(code):
             reason = reason or f"it runs {code.co_qualname}, which could not be found beforehand"
-    return result, bool if reason else after.guards.compiled(), reason  # bool() is False
+    return result, None if reason else after.guards.compiled(), reason
 
 
 def _random_state() -> bytes:

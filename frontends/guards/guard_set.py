@@ -84,7 +84,7 @@ class GuardSet:
 
 @cache
 def _reader(form: str) -> Callable[..., Any]:
-    reader: Callable[..., Any] = eval(f"lambda a, b=None, c=None: {form.format(*'abc')}", {})
+    reader: Callable[..., Any] = eval(f"lambda a, b=None, c=None: ({form.format(*'abc')})", {})
     return reader
 
 

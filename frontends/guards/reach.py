@@ -5,6 +5,7 @@ far, and follows those in every object. It finds too much rather than too little
 unguardable. A library's code is not read: `allowed` lists what is known of it.
 """
 
+import builtins
 import gc
 import logging
 import sys
@@ -49,6 +50,9 @@ class _Namespace:
     slots: dict[str, Any] = field(default_factory=dict)
     followed: set[tuple[str, _Keys]] = field(default_factory=set)
 
+    def __post_init__(self) -> None:
+        self.names = set(self.table)  # as they were when it was found
+
 
 class Reach:
     def __init__(
@@ -70,6 +74,7 @@ class Reach:
         self.tensors: list[Any] = []
         self.functions: list[FunctionType] = []  # the user's
         self.attributes: dict[str, set[tuple[How, _Keys]]] = defaultdict(set)  # what code does with each name
+        self.has_kernels = False  # that are compiled in, so that their code counts although it never runs
         self._is_total, self._execution = execution is None, execution or Execution()
         self._only_executed, self._into_kernels = only_executed, into_kernels
         self._is_reflective = self._constructs = False
@@ -87,6 +92,14 @@ class Reach:
                 self._follow(space)
         if execution:
             self._finish()
+
+    def differs_from(self, before: "Reach") -> bool:
+        """Whether anything that is read has changed, or has come to exist, since an earlier search."""
+        pairs = [
+            (space, before._namespaces[key]) for key, space in self._namespaces.items() if key in before._namespaces
+        ]
+        added = {name for space, old in pairs for name, _ in space.followed if name in space.names - old.names}
+        return not added.isdisjoint(self.attributes) or not before.guards.hold_for(self.guards.guards)
 
     def _add(self, items: Iterable[object]) -> None:
         self._pending += [(item, self._name) for item in items if type(item) not in allowed.NUMBERS_AND_TEXT]
@@ -115,8 +128,8 @@ class Reach:
         elif issubclass(kind, IOBase):
             if item is not sys.stdout and item is not sys.stderr and (item.closed or item.readable()):
                 self._refuse("a file")
-        elif issubclass(kind, logging.Logger):
-            self.guards.watch("{0}.level", item)
+        elif issubclass(kind, logging.Logger | logging.LoggerAdapter):
+            self.guards.watch("{0}.level, {0}.disabled", getattr(item, "logger", item))
         elif item is sys.modules:
             self._refuse("sys.modules")
         elif library := library_of(item) if not issubclass(kind, Operand) else None:
@@ -141,10 +154,8 @@ class Reach:
             self.attributes[item.__name__].add(("read", ()))
             self._add([item.__self__])
         elif type(item) is not np.ufunc:
-            inner: Any = getattr(item, "__wrapped__", None)
-            self._require_pure(
-                inner.__globals__["__name__"] if hasattr(inner, "__globals__") else item.__module__, item.__name__
-            )
+            home = getattr(getattr(item, "__wrapped__", None), "__globals__", {"__name__": item.__module__})
+            self._require_pure(home["__name__"], item.__name__)
         elif item.__name__.endswith("(vectorized)"):
             self._refuse("a ufunc that calls Python")
 
@@ -275,27 +286,27 @@ class Reach:
             ways = {keys for how, keys in self.attributes.get(name, ()) if self._is_consulted(how, keys, value)}
             if space.is_sealed and name[0] == "_" and (space.is_library or name in space.stock):
                 ways = set()
-            for keys in [()] if (name, ()) in space.followed or self._is_implied(space, name, value) else ways:
-                if (name, keys) in space.followed:
-                    continue
+            is_implied = (name, ()) not in space.followed and self._is_implied(space, name, value)
+            for keys in (keys for keys in [*ways, *[()] * is_implied] if (name, keys) not in space.followed):
                 space.followed.add((name, keys))
                 self._pending.append((self.guards.nested(value, keys), name))
                 if name in slots:
                     self.guards.watch("{2}({0}, {1})", space.owner, space.slots[name], _slot)
-                else:
+                elif not (space.is_library and isinstance(space.owner, type)) or ways or _is_users_function(value):
                     self.guards.entry(space.table, name)
 
     def _is_implied(self, space: _Namespace, name: str, value: object) -> bool:
         """Whether an attribute may be read without the user's code spelling its name."""
         owner, is_special = space.owner, name[:2] == "__"
         if space.is_sealed and name in ("__wrapped__", "hybrid_owner"):
+            self.has_kernels |= self._into_kernels and hasattr(owner, "hybrid_source")
             return not hasattr(owner, "hybrid_source") or self._into_kernels or "interpret" in self.attributes
         if space.is_sealed:
             is_public = name[0] != "_" or not space.is_library
             return name == "requires_grad" or (self._is_reflective and is_public and name not in space.stock)
         if isinstance(owner, type):
             if self._execution.is_known and type(value) is FunctionType:
-                return self._execution.ran(value.__code__)
+                return self._execution.ran(value.__code__) or (self.has_kernels and name == "__call__")
             if name in _CONSTRUCTORS:
                 return self._constructs or self._is_reflective
             if name in self._stock and name not in ("__dict__", "__weakref__", "__doc__", "__slots__"):
@@ -358,7 +369,7 @@ class Reach:
 
 def _load(function: FunctionType, module: dict[str, Any] | None, name: str, guards: GuardSet) -> object:
     value = guards.variable(function, name) if module is None else guards.entry(module, name)
-    return guards.entry(function.__builtins__, name) if value is MISSING else value
+    return guards.entry(vars(builtins), name) if value is MISSING else value
 
 
 @cache
@@ -381,6 +392,10 @@ def _leaves(value: object, depth: int = 4) -> Iterator[object]:
             yield from _leaves(item, depth - 1)
     else:
         yield value
+
+
+def _is_users_function(value: object) -> bool:
+    return type(value) is FunctionType and not is_library(value.__globals__.get("__name__"))
 
 
 def _is_ours(value: object) -> bool:

@@ -22,6 +22,7 @@ _KINDS = {
 _DOTS = ("LOAD_ATTR", "LOAD_METHOD")
 _IGNORED = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "COPY")
 _ADDERS = ("append", "extend", "add", "write")
+_FORMATTERS = ("format", "format_map")
 _FORMAT_FIELDS = re.compile(r"\{\w*\.([\w.]+)")  # as in "{0.scale}".format(settings)
 
 
@@ -62,7 +63,9 @@ def _uses(code: CodeType, _: bytes) -> list[Use]:
         elif step.opname == "LOAD_CONST" and isinstance(name, str):
             words = [word for field in _FORMAT_FIELDS.findall(name) for word in field.split(".")]
             found += (Use("attribute", word, "read", line) for word in words)
-        elif step.opname == "MATCH_CLASS":
+        elif step.opname == "MATCH_CLASS" or (
+            step.opname in _DOTS and name in _FORMATTERS and not _is_constant(steps[at - 1])
+        ):
             found.append(Use("attribute", "__dict__", "read", line))
         elif step.opname == "COMPARE_OP" and name in ("==", "!=") and not _is_constant(steps[at - 1]):
             found.append(Use("attribute", "==", "read", line))

@@ -43,7 +43,29 @@ def translate(source: Source, arguments: Mapping[str, Argument], strict: bool = 
         for tensor in returned.tensors
     )
     positions = tuple(argument.position for argument in inputs.values())
-    return Translation(program, positions, (), results[0] if returned.is_single else results, is_current)
+    returns = results[0] if returned.is_single else results
+    is_current = is_current or _Retrace((program, returns), lambda: translate(source, arguments, strict))
+    return Translation(program, positions, (), returns, is_current)
+
+
+class _Retrace:
+    """The check where there are no guards: the function is traced again, and has to give the same program."""
+
+    def __init__(self, expected: object, trace: Callable[[], Translation]) -> None:
+        self._expected, self._trace = expected, trace
+        self._check: Callable[[], bool] | None = None
+
+    def __call__(self) -> bool:
+        if self._check:
+            return self._check()
+        try:
+            again = self._trace()
+        except Exception:  # the call that follows will report it
+            return False
+        is_same = (again.program, again.returns) == self._expected
+        if not (is_same and isinstance(again.is_current, _Retrace)):  # a first run may only have filled a cache
+            self._check = again.is_current if is_same else lambda: False
+        return is_same
 
 
 class _StandIns:
@@ -126,8 +148,8 @@ class _Returned:
 
 def run(
     source: Source, arguments: dict[str, Any], finish: Callable[[Any], Any] = lambda value: value
-) -> tuple[Any, Callable[[], bool]]:
-    """What `finish` makes of the result, given a value for each parameter, and whether that is still good."""
+) -> tuple[Any, Callable[[], bool] | None]:
+    """What `finish` makes of the result, given a value for each parameter, and its guards if it can have any."""
     roots = [source.function, *(leaf for leaf in _leaves(arguments) if not isinstance(leaf, Tensor))]
     reach = Reach(roots, into_kernels=True)
 

@@ -30,6 +30,8 @@ HYBRID = [
     text("return x", "def unused(x):\n    return tvm.compute(x.shape, x)\nother = tvm.placeholder"),
     text("return helper(x)", "@hybrid.kernel\ndef helper(x):\n    return x"),
     text("return f(x)"),
+    text("y = x\nreturn y", "x = y = tvm.placeholder((1,))\ndef unused():\n    y = tvm.compute"),
+    text("from hybrid import exp\nreturn x.compute(exp)"),
     text("y = output_tensor(x.shape)\nhelper(y)\nreturn y", "def helper(y):\n    return y or tvm.compute"),
 ]
 COMPUTE = [

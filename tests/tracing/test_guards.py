@@ -6,6 +6,8 @@ import importlib
 import itertools
 import os
 import random
+import sys
+import threading
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -19,7 +21,7 @@ from tests.support.graph_kernels import bump, scaled
 X = np.float32([1, 2, 3])
 FACTOR = 2.0
 MODULES = """argparse array collections contextlib contextvars copy datetime functools io logging math operator pathlib
-    re sys threading time weakref"""
+    re time weakref"""
 NAMES = {name: importlib.import_module(name) for name in MODULES.split()} | {"ModuleType": ModuleType, "ops": ops}
 
 
@@ -96,6 +98,18 @@ def test_a_function_that_changes_what_it_reads_is_traced_again():
         with hybrid.profile() as seen:
             assert_array_equal([traced(X) for _ in range(6)], np.outer(range(1, 7), X))
         assert seen.compiles <= 3
+
+
+@pytest.mark.parametrize("kind", [SimpleNamespace, nn.Cell, Slotted])
+def test_an_attribute_that_the_function_adds_is_a_change(kind):
+    model = kind()
+
+    @hybrid.jit
+    def counted(x):
+        model.factor = getattr(model, "factor", 0) + 1
+        return x * model.factor
+
+    assert [counted(X)[0] for _ in range(3)] == [1, 2, 3]
 
 
 def test_counts_that_nothing_reads_leave_one_trace():
@@ -209,6 +223,7 @@ CHANGES = [
     ("Settings()", "x * len(vars(s))", "s.more = 0"),
     ("Settings()", "x * float('{0.scale}'.format(s))", "s.scale = 3.0"),
     ("Settings()", "x * float('{c.scale}'.format(c=s))", "s.scale = 3.0"),
+    ("Settings(), '{0.scale}'", "x * float(s[1].format(s[0]))", "s[0].scale = 3.0"),
     ("Settings()", "x * operator.attrgetter('scale')(s)", "s.scale = 3.0"),
     ("Settings()", "x * copy.copy(s).scale", "s.scale = 3.0"),
     ("Settings()", "x * s.scale", "s.__dict__ = {'scale': 3.0}"),
@@ -243,6 +258,7 @@ CHANGES = [
     ("lambda: 2.0", "x * s()", "s.__code__ = (lambda: 3.0).__code__"),
     ("ModuleType('settings')", "x * getattr(s, 'SCALE', 2.0)", "s.SCALE = 3.0"),
     ("np.full(2, 2.0)[1:]", "x * float(s[0])", "s.base[1] = 3"),
+    ("SimpleNamespace(name='relu')", "getattr(ops, s.name)(x)", "s.name = 'square'"),
     ("Tensor([2.0])", "x * s.item()", "s.asnumpy()[0] = 3"),
     ("Parameter([2.0])", "x * len(s)", "s.set_data([2.0, 2.0], slice_shape=True)"),
     ("Parameter([2.0])", "x * (2 + s.requires_grad)", "s.requires_grad = False"),
@@ -282,6 +298,7 @@ def test_a_change_costs_one_trace(state, expression, change):
         ("None", "__import__('random').random()"),
         ("np.random", "s.rand()"),
         ("np", "s.random.rand()"),
+        ("'random'", "getattr(np, s).rand()"),
         ("[np]", "s[0].random.rand()"),
         ("random.random", "s()"),
         ("None", "nn.Dense(1, 1)"),
@@ -327,6 +344,8 @@ def test_what_cannot_be_guarded_is_never_replayed(state, expression):
         ("SimpleNamespace(scale=2, seed=random.Random(), out=pathlib.Path())", "s.scale"),
         ("{'scale': 2, 'out': pathlib.Path(), 'rng': np.random.default_rng()}", "s['scale']"),
         ("{'scale': 2, 'out': pathlib.Path(), 'start': datetime.datetime.now()}", "dict(**s)"),
+        ("pathlib.Path('runs')", "print(s / 'log'), os.path.join('runs', 'log')"),
+        ("logging.LoggerAdapter(logging.getLogger('model'))", "s.info('traced')"),
         ("functools.cache(lambda n: n + 1)", "s(1)"),
         ("functools.singledispatch(lambda n: n)", "s(1)"),
         ("contextlib.contextmanager(lambda: (yield))", "s().__enter__()"),
@@ -373,3 +392,56 @@ def test_a_traced_kernel_follows_what_cannot_be_guarded(monkeypatch):
         for shift in (1, 2, 1):
             monkeypatch.setenv("SHIFT", str(shift))
             assert_array_equal(call(X), X + shift)
+    assert_array_equal(hybrid.grad(lambda x: (shifted(x) * x).sum())(X), 2 * X + 1)
+
+
+def test_a_traced_kernel_that_fills_a_cache_settles():
+    sizes, runs = {}, []
+
+    @hybrid.kernel
+    def times_size(x):
+        runs.append(None)
+        return te.compute(x.shape, lambda i: x[i] * sizes.setdefault("x", 3))
+
+    assert_array_equal(hybrid.grad(lambda x: times_size(x).sum())(X), [3, 3, 3])
+    times_size(X), times_size(X), runs.clear()
+    assert_array_equal(times_size(X), X * 3)
+    assert not runs
+
+
+@pytest.mark.parametrize("holder", [SimpleNamespace, threading.local])
+def test_a_traced_kernel_follows_the_kernels_that_it_calls(holder):
+    class Gain:
+        def __call__(self, value):
+            return value * state.scale
+
+    state, gain = holder(), Gain()
+
+    @hybrid.kernel
+    def inner(x):
+        y = output_tensor(x.shape, x.dtype)
+        for i in range(x.shape[0]):
+            y[i] = gain(x[i])
+        return y
+
+    @hybrid.kernel
+    def outer(x):
+        y = inner(x)
+        return te.compute(x.shape, lambda i: y[i] + 1)
+
+    for state.scale in (2.0, 3.0):
+        assert_array_equal(outer(X), X * state.scale + 1)
+
+
+@pytest.mark.parametrize("hooks", [[sys.settrace], [sys.settrace, sys.setprofile]])
+def test_a_debugger_keeps_its_hook(hooks):
+    traced, traces = counting(defined("s(x)", s=(model := Scale())))
+    before = sys.gettrace(), sys.getprofile()
+    for install in hooks:
+        install(hook := lambda *_: None)
+    try:
+        found = [traced(X)[0] for model.scale in (2.0, 2.0, 3.0)]
+        assert hook in (sys.gettrace(), sys.getprofile())
+    finally:
+        sys.settrace(before[0]), sys.setprofile(before[1])
+    assert (found, len(traces)) == ([2, 2, 3], 2)

@@ -54,7 +54,7 @@ class TraceCache(Generic[T]):
             held = (each.storage() for each in reach.tensors if getattr(each, "has_memory", hasattr(each, "_array")))
             if made.exposed and not made.exposed <= {id(owner(each)) for each in (*reach.arrays, *held)}:
                 self.reason = self.reason or "it writes or returns an array that it made, which is new on each call"
-            if not self.reason:
+            if is_current and not self.reason:
                 if len(self._traces) >= _MOST_TRACES:
                     self.discard(next(iter(self._traces)))
                 self._traces[key] = made, is_current, reach.tensors
