@@ -13,11 +13,11 @@ from hybrid import te as te
 from hybrid import testing as testing
 from hybrid import tir as tir
 from hybrid.array.tensor import Tensor as Tensor
-from hybrid.compat.modules.building import build as build
-from hybrid.compat.modules.building import lower as lower
-from hybrid.compat.modules.module import load_module as load_module
-from hybrid.compat.modules.ndarray import get_global_func as get_global_func
-from hybrid.compat.modules.ndarray import register_func as register_func
+from hybrid.compat.modules import build as build
+from hybrid.compat.modules import lower as lower
+from hybrid.compat.modules import load_module as load_module
+from hybrid.compat.ndarray import get_global_func as get_global_func
+from hybrid.compat.ndarray import register_func as register_func
 from hybrid.dispatch.kernel import Kernel as Kernel
 from hybrid.dispatch.kernel import kernel as kernel
 from hybrid.dispatch.kernel import script as script

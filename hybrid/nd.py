@@ -1,6 +1,6 @@
 """Arrays and devices for built modules, with the spellings of `tvm.nd`."""
 
-from hybrid.compat.modules.ndarray import Device, NDArray, array, cpu, cuda, device, empty, from_dlpack
+from hybrid.compat.ndarray import Device, NDArray, array, cpu, cuda, device, empty, from_dlpack
 
 gpu, context = cuda, device
 

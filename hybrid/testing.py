@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.compat.modules.building import build
-from hybrid.compat.modules.function import Signature
-from hybrid.compat.modules.module import Module, measure
-from hybrid.compat.modules.ndarray import Device, NDArray, array, cuda, opened
+from hybrid.compat.function import Signature
+from hybrid.compat.modules import Module, build, measure
+from hybrid.compat.ndarray import Device, NDArray, array, cuda, opened
 from hybrid.dispatch.arguments import leaves_of
 from hybrid.driver.tuning import Clock, Tuning, tune
 from hybrid.driver.tuning_samples import Sample

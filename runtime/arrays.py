@@ -1,4 +1,4 @@
-"""What compiled code asks of the arrays that it is given: whole aligned elements, and no second name for a cell."""
+"""What compiled code asks of the arrays that it is given: whole aligned elements, and no second name for an element."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,11 +25,11 @@ def plain_copy(array: Storage) -> Any:
 
 
 def require_writable(name: str, array: Storage, others: Sequence[tuple[str, Storage]], span: Span | None) -> None:
-    """Compiled code assumes that a cell which it writes has no second name."""
+    """Compiled code assumes that an element which it writes has no second name."""
     if not array.flags.writeable:
         raise CompileError(f"the kernel writes `{name}`, which is read-only", span, "Pass a writable copy.")
     if _overlaps_itself(array):
-        raise CompileError(f"the kernel writes `{name}`, whose cells overlap one another", span, "Pass a copy.")
+        raise CompileError(f"the kernel writes `{name}`, whose elements overlap one another", span, "Pass a copy.")
     for other_name, other in others:
         if overlap(array, other):
             problem = f"the kernel writes `{name}`, which shares memory with `{other_name}`"
@@ -38,15 +38,14 @@ def require_writable(name: str, array: Storage, others: Sequence[tuple[str, Stor
 
 def overlap(first: Storage, second: Storage) -> bool:
     """They are on one device."""
-    cells: tuple[Any, Any] = first, second
+    elements: tuple[Any, Any] = first, second
     if isinstance(first, DeviceArray) and isinstance(second, DeviceArray):
         if first.flags.c_contiguous and second.flags.c_contiguous:
-            return max(first.address, second.address) < min(
-                each.address + each.flags.nbytes for each in (first, second)
-            )
-        cells = first.addresses(), second.addresses()
+            ends = first.address + first.flags.nbytes, second.address + second.flags.nbytes
+            return max(first.address, second.address) < min(ends)
+        elements = first.addresses(), second.addresses()
     try:
-        return bool(np.shares_memory(*cells, max_work=_OVERLAP_WORK))  # type: ignore[arg-type]
+        return bool(np.shares_memory(*elements, max_work=_OVERLAP_WORK))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 
@@ -55,9 +54,8 @@ def _overlaps_itself(array: Storage) -> bool:
     if array.flags.c_contiguous:
         return False
     covered = array.itemsize
-    for stride, extent in sorted(
-        (abs(stride), n) for stride, n in zip(array.strides, array.shape, strict=True) if n > 1
-    ):
+    axes = ((abs(stride), extent) for stride, extent in zip(array.strides, array.shape, strict=True) if extent > 1)
+    for stride, extent in sorted(axes):
         if stride < covered:
             return True
         covered += stride * (extent - 1)

@@ -1,6 +1,8 @@
 """Every example and every code block in the docs runs, and the docs list exactly the public names."""
 
+import os
 import re
+from functools import partial
 
 import pytest
 
@@ -8,6 +10,12 @@ import hybrid
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.fixture
+def run_python(run_python):
+    """With the session's cache, so that the runtime's own native code and the stock operators are compiled once."""
+    return partial(run_python, HYBRID_CACHE_DIR=os.environ["HYBRID_CACHE_DIR"])
 
 
 def skip_without_extras(code):

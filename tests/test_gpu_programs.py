@@ -10,7 +10,7 @@ from benchmarks.graphs import GRAPHS
 from benchmarks.workloads import WORKLOADS
 from hybrid import CustomOp, DeviceError, Parameter, Tensor, context, nd, nn, ops, te
 from hybrid.compat import testing as tvm_testing
-from hybrid.compat.modules.module import load_module
+from hybrid.compat.modules import load_module
 from tests.frontends.test_te_schedules import product_in_shared_tiles
 from tests.support import graph_kernels as k
 from tests.support.devices import calls_of, counted, on_gpu

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
-from hybrid.frontends.stored.reading import read
 from hybrid.frontends.stored.schema import SCHEMA
-from hybrid.frontends.stored.writing import write
+from hybrid.frontends.stored.tables import read, write
 from hybrid.frontends.tir.node import Array, Node
 
 

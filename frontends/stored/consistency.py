@@ -3,20 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from hybrid.errors import CompileError
+from hybrid.frontends.te import tensor as te
 from hybrid.frontends.te.intrinsic import TensorComputeOp, TensorIntrin, scalars_of
 from hybrid.frontends.te.schedule import Schedule
 from hybrid.frontends.te.stage import AttachType, IterVarAttr, Split, Stage, products, sources
-from hybrid.frontends.te.tensor import (
-    BaseComputeOp,
-    ComputeOp,
-    ExternOp,
-    HybridOp,
-    Operation,
-    PlaceholderOp,
-    ScanOp,
-    Tensor,
-    outermost_reductions,
-)
 from hybrid.frontends.tir import expr as tir
 from hybrid.frontends.tir import stmt as st
 from hybrid.frontends.tir.buffer import Buffer, BufferLoad, BufferStore, ProducerLoad, ProducerStore
@@ -50,7 +40,7 @@ def _ranged(axes: Sequence[IterVar], *kinds: int) -> bool:
     return _same(axes, set(axes)) and all(axis.dom is not None and axis.iter_type in kinds for axis in axes)
 
 
-def _alike(first: Sequence[Tensor | Buffer], second: Sequence[Tensor | Buffer]) -> bool:
+def _alike(first: Sequence[te.Tensor | Buffer], second: Sequence[te.Tensor | Buffer]) -> bool:
     return [(len(each.shape), each.dtype) for each in first] == [(len(each.shape), each.dtype) for each in second]
 
 
@@ -78,7 +68,7 @@ def _rules(node: Node) -> _Rules:
             yield len(node.source) == count and len(node.init) in (0, count), "the values do not match the combiner"
             yield 0 <= node.value_index < count, "it picks a value that the reduction lacks"
             yield _ranged(node.axis, IterVar.CommReduce), "an axis is not a reduction's"
-        case Operation():
+        case te.Operation():
             yield from _operation(node)
         case TensorIntrin():
             yield _same(node.inputs, node.op.input_tensors), "the inputs are not those of the operation"
@@ -96,19 +86,19 @@ def _rules(node: Node) -> _Rules:
             yield from _schedule(node)
 
 
-def _operation(op: Operation) -> _Rules:
+def _operation(op: te.Operation) -> _Rules:
     yield all(_is_dtype(tensor.dtype) for tensor in op.outputs), "the dtype of an output is unknown"
-    if isinstance(op, BaseComputeOp):
+    if isinstance(op, te.BaseComputeOp):
         yield _ranged(op.axis, IterVar.DataPar), "an axis is not an ordinary one"
         yield _ranged(op.reduce_axis, IterVar.CommReduce), "an axis is not a reduction's"
         yield {tensor.ndim for tensor in op.outputs} == {len(op.axis)}, "the axes do not match the rank"
     match op:
-        case PlaceholderOp():
+        case te.PlaceholderOp():
             yield op.num_outputs == 1, "there is not exactly one output"
-        case ComputeOp():
+        case te.ComputeOp():
             dtypes = [each.dtype for each in op.body]
             yield dtypes == [each.dtype for each in op.outputs], "the body is not the outputs'"
-            groups = outermost_reductions(op.body)
+            groups = te.outermost_reductions(op.body)
             yield _same(op.reduce_axis, groups[0][0].axis if len(groups) == 1 else ()), "the axes are not the body's"
         case TensorComputeOp():
             intrin = op.intrin
@@ -117,17 +107,17 @@ def _operation(op: Operation) -> _Rules:
             yield [tensor.ndim for tensor in op.inputs] == list(map(len, op.starts)), "a slice does not match its rank"
             yield len(op.scalar_inputs) == len(scalars_of(intrin)), "a scalar is missing"
             yield not op.reduce_axis or intrin.reduce_update is not None, "the intrinsic cannot continue a reduction"
-        case ScanOp():
+        case te.ScanOp():
             yield _ranged([op.scan_axis], IterVar.Ordered), "the axis is not a scan's"
             parts = (op.init, op.update, op.state_placeholder)
             ranks = {tuple(tensor.ndim for tensor in part) for part in parts}  # a row is cast when it is stored
             yield len(ranks) == 1 and _alike(parts[2], op.outputs), "the inits, updates and states do not match"
-            yield all(isinstance(state.op, PlaceholderOp) and state.ndim for state in parts[2]), "a state is invalid"
-        case ExternOp():
+            yield all(isinstance(state.op, te.PlaceholderOp) and state.ndim for state in parts[2]), "a state is invalid"
+        case te.ExternOp():
             yield len(op.inputs) == len(op.input_placeholders), "the buffers do not match the inputs"
             yield _alike(op.outputs, op.output_placeholders), "the buffers do not match the outputs"
-    if isinstance(op, HybridOp):
-        made = HybridOp("", (), (), (), op.code, op.strict)
+    if isinstance(op, te.HybridOp):
+        made = te.HybridOp("", (), (), (), op.code, op.strict)
         is_same = _same((axis.var for axis in op.axis), (axis.var for axis in made.axis))
         yield is_same and _ranged(op.axis, IterVar.DataPar), "the axes are not the body's loops"
 
@@ -145,7 +135,7 @@ def _stage(stage: Stage) -> _Rules:
     yield _same(stage.leaf_iter_vars, leaves) and _same(stage.all_iter_vars, known), "the axes do not follow"
     yield known.issuperset(stage.iter_var_attrs), "a mark is on an axis of another stage"
     is_tensorized = any(attrs.tensor_intrin for attrs in stage.iter_var_attrs.values())
-    yield isinstance(stage.op, ComputeOp) or not is_tensorized, "what is tensorized is not a compute"
+    yield isinstance(stage.op, te.ComputeOp) or not is_tensorized, "what is tensorized is not a compute"
     yield stage.attach_type in list(AttachType), "the kind of attachment is unknown"
     parts = {stage.attach_type == AttachType.SCOPE, stage.attach_stage is not None, stage.attach_ivar is not None}
     yield len(parts) == 1, "the attachment is incomplete"

@@ -1,6 +1,6 @@
-"""Format 1 of stored nodes: each class by its stored name, with its fields in their stored order.
+"""Format 1 of stored nodes: each class, which is stored by its name, with its fields in their stored order.
 
-Files in this format must open in every later release. To change a row, add a format, and keep reading this one.
+Files in this format must open in every later release. To change a class, add a format, and keep reading this one.
 """
 
 from types import NoneType
@@ -37,116 +37,91 @@ _COMPUTE = {**_OPERATION, "axis": [IterVar], "reduce_axis": [IterVar]}
 _PLACEHOLDERS = {"input_placeholders": [Buffer], "output_placeholders": [Buffer]}
 _EXTERN = {**_OPERATION, "inputs": [Tensor], **_PLACEHOLDERS, "code": Stmt}
 
-SCHEMA: dict[str, tuple[type[Node], dict[str, Kind]]] = {
-    "PrimType": (PrimType, {"dtype": str}),
-    "PointerType": (PointerType, {"element_type": PrimType, "storage_scope": str}),
-    "Var": (Var, _VARIABLE),
-    "SizeVar": (tir.SizeVar, _VARIABLE),
-    "IntImm": (tir.IntImm, {"dtype": str, "value": range(-(2**63), 2**64)}),
-    "FloatImm": (tir.FloatImm, {"dtype": str, "value": float}),
-    "StringImm": (tir.StringImm, {"value": str}),
-    "Cast": (tir.Cast, _UNARY),
-    "ImplicitCast": (tir.ImplicitCast, _UNARY),
-    **{node.__name__: (node, _BINARY) for node in tir.BINARY},
-    "Not": (tir.Not, {"dtype": str, "a": PrimExpr}),
-    "Select": (tir.Select, {"dtype": str, "condition": PrimExpr, "true_value": PrimExpr, "false_value": PrimExpr}),
-    "Let": (tir.Let, {"dtype": str, "var": Var, "value": PrimExpr, "body": PrimExpr}),
-    "Op": (tir.Op, {"name": str}),
-    "Call": (tir.Call, {"dtype": str, "op": tir.Op, "args": [(PrimExpr, Buffer)]}),
-    "Ramp": (tir.Ramp, {"dtype": str, "base": PrimExpr, "stride": PrimExpr, "lanes": _LANES}),
-    "Broadcast": (tir.Broadcast, {**_UNARY, "lanes": _LANES}),
-    "Shuffle": (tir.Shuffle, {"dtype": str, "vectors": [PrimExpr], "indices": [PrimExpr]}),
-    "ProducerLoad": (ProducerLoad, {"dtype": str, "producer": Tensor, "indices": [PrimExpr]}),
-    "BufferLoad": (BufferLoad, {"dtype": str, "buffer": Buffer, "indices": [PrimExpr]}),
-    "Load": (Load, {"dtype": str, "buffer_var": Var, "index": PrimExpr, "predicate": PrimExpr}),
-    "Range": (tir.Range, {"min": PrimExpr, "extent": PrimExpr}),
-    "IterVar": (IterVar, {"dom": (tir.Range, NoneType), "var": Var, "iter_type": _ITER_TYPES, "thread_tag": str}),
-    "CommReducer": (CommReducer, {"lhs": [Var], "rhs": [Var], "result": [PrimExpr], "identity_element": [PrimExpr]}),
-    "Reduce": (
-        Reduce,
-        {"dtype": str, "combiner": CommReducer, "source": [PrimExpr], "axis": [IterVar]}
-        | {"condition": PrimExpr, "value_index": int, "init": [PrimExpr]},
-    ),
-    "Buffer": (
-        Buffer,
-        {"shape": [PrimExpr], "dtype": str, "name": str, "data": Var, "strides": [PrimExpr], "elem_offset": PrimExpr}
-        | {"data_alignment": int, "offset_factor": int, "buffer_type": str},
-    ),
-    "For": (
-        st.For,
-        {"loop_var": Var, "min": PrimExpr, "extent": PrimExpr, "kind": range(5), "body": Stmt}
-        | {"thread_binding": _MAYBE_AXIS, "annotations": _NOTES},
-    ),
-    "While": (st.While, {"condition": PrimExpr, "body": Stmt}),
-    "IfThenElse": (st.IfThenElse, {"condition": PrimExpr, "then_case": Stmt, "else_case": _MAYBE_STMT}),
-    "BufferStore": (BufferStore, {"buffer": Buffer, "value": PrimExpr, "indices": [PrimExpr]}),
-    "ProducerStore": (ProducerStore, {"producer": Tensor, "value": PrimExpr, "indices": [PrimExpr]}),
-    "Store": (Store, {"buffer_var": Var, "value": PrimExpr, "index": PrimExpr, "predicate": PrimExpr}),
-    "Allocate": (
-        st.Allocate,
-        {"buffer_var": Var, "dtype": str, "extents": [PrimExpr], "condition": PrimExpr}
-        | {"body": Stmt, "annotations": _NOTES},
-    ),
-    "MatchBuffer": (st.MatchBuffer, {"buffer": Buffer, "source": Buffer, "starts": [PrimExpr], "body": Stmt}),
-    "AttrStmt": (st.AttrStmt, {"node": object, "attr_key": str, "value": PrimExpr, "body": Stmt}),
-    "LetStmt": (st.LetStmt, {"var": Var, "value": PrimExpr, "body": Stmt}),
-    "AssertStmt": (
-        st.AssertStmt,
-        {"condition": PrimExpr, "message": PrimExpr, "body": Stmt, "error": str, "remedy": str},
-    ),
-    "SeqStmt": (st.SeqStmt, {"seq": [Stmt]}),
-    "Evaluate": (st.Evaluate, {"value": PrimExpr}),
-    "Prefetch": (st.Prefetch, {"buffer": Buffer, "bounds": [tir.Range]}),
-    "Break": (st.Break, {}),
-    "Continue": (st.Continue, {}),
-    "PrimFunc": (
-        st.PrimFunc,
-        {"params": [Var], "body": Stmt, "ret_type": object, "buffer_map": {Var: Buffer}, "attrs": (_NOTES, NoneType)},
-    ),
-    "Tensor": (Tensor, {"op": Operation, "value_index": int}),
-    "Operation": (Operation, _OPERATION),
-    "PlaceholderOp": (PlaceholderOp, _OPERATION),
-    "ComputeOp": (ComputeOp, {**_COMPUTE, "body": [PrimExpr]}),
-    "TensorComputeOp": (
-        TensorComputeOp,
-        {**_COMPUTE, "schedulable_ndim": int, "intrin": TensorIntrin, "inputs": [Tensor]}
-        | {"starts": [[PrimExpr]], "scalar_inputs": [PrimExpr]},
-    ),
-    "ScanOp": (
-        ScanOp,
-        {**_OPERATION, "scan_axis": IterVar, "init": [Tensor], "update": [Tensor]}
-        | {"state_placeholder": [Tensor], "inputs": [Tensor]},
-    ),
-    "ExternOp": (ExternOp, _EXTERN),
-    "HybridOp": (HybridOp, {**_EXTERN, "axis": [IterVar], "strict": bool}),
-    "TensorIntrin": (
-        TensorIntrin,
-        {"name": str, "op": ComputeOp, "inputs": [Tensor], "buffers": [Buffer], "scalar_params": [Var]}
-        | {"body": _MAYBE_STMT, "reduce_init": _MAYBE_STMT, "reduce_update": _MAYBE_STMT},
-    ),
-    "Split": (
-        Split,
-        {"parent": IterVar, "outer": IterVar, "inner": IterVar, "factor": _MAYBE_EXPR, "nparts": _MAYBE_EXPR},
-    ),
-    "Fuse": (Fuse, {"outer": IterVar, "inner": IterVar, "fused": IterVar}),
-    "Singleton": (Singleton, {"iter": IterVar}),
-    "IterVarAttr": (
-        IterVarAttr,
-        {"iter_type": _ITER_TYPES, "bind_thread": _MAYBE_AXIS, "tensor_intrin": (TensorIntrin, NoneType)}
-        | {"pragma_keys": [tir.StringImm], "pragma_values": [PrimExpr]},
-    ),
-    "Stage": (
-        Stage,
-        {"op": Operation, "origin_op": Operation, "all_iter_vars": [IterVar], "leaf_iter_vars": [IterVar]}
-        | {"relations": [Relation], "iter_var_attrs": {IterVar: IterVarAttr}}
-        | {"attach_type": int, "attach_stage": (Stage, NoneType), "attach_ivar": _MAYBE_AXIS, "scope": str}
-        | {"store_predicate": _MAYBE_EXPR, "is_output": bool, "group": (Stage, NoneType)},
-    ),
-    "Schedule": (
-        Schedule,
-        {"outputs": [Operation], "stages": [Stage], "groups": [Stage], "stage_map": {Operation: Stage}},
-    ),
+_FIELDS: dict[type[Node], dict[str, Kind]] = {
+    PrimType: {"dtype": str},
+    PointerType: {"element_type": PrimType, "storage_scope": str},
+    Var: _VARIABLE,
+    tir.SizeVar: _VARIABLE,
+    tir.IntImm: {"dtype": str, "value": range(-(2**63), 2**64)},
+    tir.FloatImm: {"dtype": str, "value": float},
+    tir.StringImm: {"value": str},
+    tir.Cast: _UNARY,
+    tir.ImplicitCast: _UNARY,
+    **dict.fromkeys(tir.BINARY, _BINARY),
+    tir.Not: {"dtype": str, "a": PrimExpr},
+    tir.Select: {"dtype": str, "condition": PrimExpr, "true_value": PrimExpr, "false_value": PrimExpr},
+    tir.Let: {"dtype": str, "var": Var, "value": PrimExpr, "body": PrimExpr},
+    tir.Op: {"name": str},
+    tir.Call: {"dtype": str, "op": tir.Op, "args": [(PrimExpr, Buffer)]},
+    tir.Ramp: {"dtype": str, "base": PrimExpr, "stride": PrimExpr, "lanes": _LANES},
+    tir.Broadcast: {**_UNARY, "lanes": _LANES},
+    tir.Shuffle: {"dtype": str, "vectors": [PrimExpr], "indices": [PrimExpr]},
+    ProducerLoad: {"dtype": str, "producer": Tensor, "indices": [PrimExpr]},
+    BufferLoad: {"dtype": str, "buffer": Buffer, "indices": [PrimExpr]},
+    Load: {"dtype": str, "buffer_var": Var, "index": PrimExpr, "predicate": PrimExpr},
+    tir.Range: {"min": PrimExpr, "extent": PrimExpr},
+    IterVar: {"dom": (tir.Range, NoneType), "var": Var, "iter_type": _ITER_TYPES, "thread_tag": str},
+    CommReducer: {"lhs": [Var], "rhs": [Var], "result": [PrimExpr], "identity_element": [PrimExpr]},
+    Reduce: {"dtype": str, "combiner": CommReducer, "source": [PrimExpr], "axis": [IterVar]}
+    | {"condition": PrimExpr, "value_index": int, "init": [PrimExpr]},
+    Buffer: {
+        "shape": [PrimExpr],
+        "dtype": str,
+        "name": str,
+        "data": Var,
+        "strides": [PrimExpr],
+        "elem_offset": PrimExpr,
+    }
+    | {"data_alignment": int, "offset_factor": int, "buffer_type": str},
+    st.For: {"loop_var": Var, "min": PrimExpr, "extent": PrimExpr, "kind": range(5), "body": Stmt}
+    | {"thread_binding": _MAYBE_AXIS, "annotations": _NOTES},
+    st.While: {"condition": PrimExpr, "body": Stmt},
+    st.IfThenElse: {"condition": PrimExpr, "then_case": Stmt, "else_case": _MAYBE_STMT},
+    BufferStore: {"buffer": Buffer, "value": PrimExpr, "indices": [PrimExpr]},
+    ProducerStore: {"producer": Tensor, "value": PrimExpr, "indices": [PrimExpr]},
+    Store: {"buffer_var": Var, "value": PrimExpr, "index": PrimExpr, "predicate": PrimExpr},
+    st.Allocate: {"buffer_var": Var, "dtype": str, "extents": [PrimExpr], "condition": PrimExpr}
+    | {"body": Stmt, "annotations": _NOTES},
+    st.MatchBuffer: {"buffer": Buffer, "source": Buffer, "starts": [PrimExpr], "body": Stmt},
+    st.AttrStmt: {"node": object, "attr_key": str, "value": PrimExpr, "body": Stmt},
+    st.LetStmt: {"var": Var, "value": PrimExpr, "body": Stmt},
+    st.AssertStmt: {"condition": PrimExpr, "message": PrimExpr, "body": Stmt, "error": str, "remedy": str},
+    st.SeqStmt: {"seq": [Stmt]},
+    st.Evaluate: {"value": PrimExpr},
+    st.Prefetch: {"buffer": Buffer, "bounds": [tir.Range]},
+    st.Break: {},
+    st.Continue: {},
+    st.PrimFunc: {
+        "params": [Var],
+        "body": Stmt,
+        "ret_type": object,
+        "buffer_map": {Var: Buffer},
+        "attrs": (_NOTES, NoneType),
+    },
+    Tensor: {"op": Operation, "value_index": int},
+    Operation: _OPERATION,
+    PlaceholderOp: _OPERATION,
+    ComputeOp: {**_COMPUTE, "body": [PrimExpr]},
+    TensorComputeOp: {**_COMPUTE, "schedulable_ndim": int, "intrin": TensorIntrin, "inputs": [Tensor]}
+    | {"starts": [[PrimExpr]], "scalar_inputs": [PrimExpr]},
+    ScanOp: {**_OPERATION, "scan_axis": IterVar, "init": [Tensor], "update": [Tensor]}
+    | {"state_placeholder": [Tensor], "inputs": [Tensor]},
+    ExternOp: _EXTERN,
+    HybridOp: {**_EXTERN, "axis": [IterVar], "strict": bool},
+    TensorIntrin: {"name": str, "op": ComputeOp, "inputs": [Tensor], "buffers": [Buffer], "scalar_params": [Var]}
+    | {"body": _MAYBE_STMT, "reduce_init": _MAYBE_STMT, "reduce_update": _MAYBE_STMT},
+    Split: {"parent": IterVar, "outer": IterVar, "inner": IterVar, "factor": _MAYBE_EXPR, "nparts": _MAYBE_EXPR},
+    Fuse: {"outer": IterVar, "inner": IterVar, "fused": IterVar},
+    Singleton: {"iter": IterVar},
+    IterVarAttr: {"iter_type": _ITER_TYPES, "bind_thread": _MAYBE_AXIS, "tensor_intrin": (TensorIntrin, NoneType)}
+    | {"pragma_keys": [tir.StringImm], "pragma_values": [PrimExpr]},
+    Stage: {"op": Operation, "origin_op": Operation, "all_iter_vars": [IterVar], "leaf_iter_vars": [IterVar]}
+    | {"relations": [Relation], "iter_var_attrs": {IterVar: IterVarAttr}}
+    | {"attach_type": int, "attach_stage": (Stage, NoneType), "attach_ivar": _MAYBE_AXIS, "scope": str}
+    | {"store_predicate": _MAYBE_EXPR, "is_output": bool, "group": (Stage, NoneType)},
+    Schedule: {"outputs": [Operation], "stages": [Stage], "groups": [Stage], "stage_map": {Operation: Stage}},
 }
+SCHEMA = {cls.__name__: (cls, fields) for cls, fields in _FIELDS.items()}
 
 
 def fits(value: object, kind: Kind) -> bool:

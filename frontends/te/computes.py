@@ -169,11 +169,8 @@ def _reached(values: Sequence[Node], group: list[Reduce], results: dict[int, Pri
     reached = {id(member): const(True) for member in group}
     for node in (node for node in functor.walk(*values) if id(node) not in reached):
         needs = [] if isinstance(node, Reduce) else [reached[id(part)] for part in functor.children(node)]
-        if (
-            (test := _test_of(node)) is not None
-            and tir.equals(needs[0], 0)
-            and not all(tir.equals(n, 0) for n in needs)
-        ):
+        is_behind_test = bool(needs) and tir.equals(needs[0], 0) and not all(tir.equals(need, 0) for need in needs)
+        if is_behind_test and (test := _test_of(node)) is not None:
             taken = functor.rewrite(test, done=dict(results))
             needs = [tir.logical_and(taken, needs[1]), tir.logical_and(tir.logical_not(taken), needs[2])]
         reached[id(node)] = reduce(tir.logical_or, needs, const(False))

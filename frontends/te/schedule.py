@@ -9,18 +9,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from hybrid.errors import ScheduleError, user_span
+from hybrid.frontends.te import tensor as te
 from hybrid.frontends.te.computes import substituted, widened
 from hybrid.frontends.te.intrinsic import TensorComputeOp
 from hybrid.frontends.te.stage import Stage, extents_of, from_leaves, from_roots, products, sources
-from hybrid.frontends.te.tensor import (
-    ComputeOp,
-    Operation,
-    PlaceholderOp,
-    ScanOp,
-    Tensor,
-    axes_over,
-    outermost_reductions,
-)
+from hybrid.frontends.te.tensor import ComputeOp, Operation, Tensor, axes_over, outermost_reductions
 from hybrid.frontends.tir import functor, intrinsics
 from hybrid.frontends.tir.buffer import ProducerLoad
 from hybrid.frontends.tir.expr import IterVar, Select, cast, const
@@ -70,14 +63,16 @@ class Schedule(Node):
         return reached
 
     def _states(self) -> set[Stage]:
-        scans = (stage.op for stage in self.stages if isinstance(stage.op, ScanOp))
+        scans = (stage.op for stage in self.stages if isinstance(stage.op, te.ScanOp))
         states = (state.op for scan in scans for state in scan.state_placeholder)
         return {self.stage_map[op] for op in states if op in self.stage_map}
 
     def inputs(self) -> list[Tensor]:
         """The placeholders that a caller has to supply."""
         supplied = set(self.stages) - self._states()
-        return [each.op.outputs[0] for each in self.stages if isinstance(each.op, PlaceholderOp) and each in supplied]
+        return [
+            each.op.outputs[0] for each in self.stages if isinstance(each.op, te.PlaceholderOp) and each in supplied
+        ]
 
     def _add(self, op: Operation, beside: Stage, after: bool) -> Stage:
         stage, position = Stage(op), self.stages.index(beside) + after
@@ -114,7 +109,7 @@ class Schedule(Node):
         if len(stages) != 1:
             raise ScheduleError("`cache_write` takes the outputs of one operation", user_span(), "Cache each in turn.")
         stage = stages.pop()
-        if stage.relations and stage in self.after(self._states(), stops_at=ScanOp):
+        if stage.relations and stage in self.after(self._states(), stops_at=te.ScanOp):
             reason = "it is part of a scan's step, which has only one row at a time to lay out"
             raise stage.refusal("cache the writes of", None, reason, "Call `cache_write` before any split or fusion.")
         return self._split_off(stage, *_cached(stage, scope), scope)
@@ -242,10 +237,8 @@ def _factored(stage: Stage, axis: IterVar, position: int) -> tuple[ComputeOp, Co
     part = part.replace(condition=intrinsics.all(*tests, part.condition))
     parts = ComputeOp(f"{op.name}.rf", "", None, axes, _each_value(part))
 
-    new_axes, remaining = (
-        axes_over(op.outputs[0].shape),
-        IterVar((0, extents[axis]), f"{axis.var.name}.v", axis.iter_type),
-    )
+    new_axes = axes_over(op.outputs[0].shape)
+    remaining = IterVar((0, extents[axis]), f"{axis.var.name}.v", axis.iter_type)
     element = [*new_axes[:position], remaining, *new_axes[position:]]
     source = Array(tensor(*element) for tensor in parts.outputs)
     totals = _each_value(whole.replace(source=source, axis=Array([remaining]), condition=const(True)))

@@ -52,14 +52,6 @@ class Buffer(Node):
     def scope(self) -> str:
         return (self.data.type_annotation.storage_scope if self.data.type_annotation else "") or "global"
 
-    def offset_of(self, indices: object) -> Array[PrimExpr]:
-        """Where an element lies, in elements from `data`."""
-        element = as_indices(self, indices)
-        offset = as_expr(0)
-        for axis, index in enumerate(element):
-            offset = offset + index * self.strides[axis] if self.strides else offset * self.shape[axis] + index
-        return Array([tir.add(offset, self.elem_offset)])
-
     def vload(self, begin: object, dtype: object = None) -> PrimExpr:
         """The element at `begin`, or with a vector dtype the elements that start there."""
         return BufferLoad(self, self._lanes_at(begin, spelled(dtype or self.dtype)))

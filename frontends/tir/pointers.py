@@ -54,13 +54,12 @@ class Pointers:
         lanes = lanes_of(dtype)
         return (*map(self._extent, extents), *([ir.Const(lanes)] if lanes > 1 else []))
 
-    def parameter(self, buffer: Buffer, strides: Sequence[object] | None) -> ir.Buffer:
+    def parameter(self, buffer: Buffer) -> ir.Buffer:
         layout = self.layout(buffer)
-        actual = layout.strides if strides is None else tuple(map(self._extent, tir.as_exprs(strides)))
         if touched(layout.shape):
             problem = f"the shape of `{buffer.name}` depends on data"
             raise ShapeError(problem, buffer.span, "Give it the largest shape that it can need, and return a count.")
-        made = ir.Buffer(self._context.names.fresh(buffer.name), element_of(buffer.dtype), layout.shape, actual)
+        made = ir.Buffer(self._context.names.fresh(buffer.name), element_of(buffer.dtype), layout.shape, layout.strides)
         memory = Memory(buffer.name, made, layout, broadcasts=buffer.buffer_type == "auto_broadcast")
         self._memories[buffer] = self._memories[buffer.data] = memory
         return made
@@ -101,10 +100,8 @@ class Pointers:
             problem = f"`{buffer.name}` has more axes than `{node.source.name}`, of which it is a part"
             raise ShapeError(problem, node.span, "Declare it with fewer.")
         rest = map(linear.sub, source.layout.shape[first:], starts[first:])
-        actual = (
-            *zip(buffer.shape, rest, strict=False),
-            *zip(buffer.strides, source.actual_strides[first:], strict=False),
-        )
+        actual = [*zip(buffer.shape, rest, strict=False)]
+        actual += zip(buffer.strides, source.actual_strides[first:], strict=False)
         with ExitStack() as stack:
             for declared, value in (*actual, (buffer.elem_offset, build.ZERO)):
                 if isinstance(declared, tir.Var) and declared not in context.values:

@@ -8,22 +8,11 @@ from typing import Any
 
 from hybrid.frontends.tir.datatypes import element_of
 from hybrid.ir.dtypes import BOOL
+from hybrid.ir.operators import OPERATORS
 
-_INFIX = {
-    "Add": " + ",
-    "Sub": " - ",
-    "Mul": "*",
-    "Div": " / ",
-    "Mod": " % ",
-    "EQ": " == ",
-    "NE": " != ",
-    "LT": " < ",
-    "LE": " <= ",
-    "GT": " > ",
-    "GE": " >= ",
-    "And": " && ",
-    "Or": " || ",
-}
+_AS_IN_PYTHON = ("Add", "Sub", "Div", "Mod", "EQ", "NE", "LT", "LE", "GT", "GE")
+_INFIX = {"Mul": "*", "And": " && ", "Or": " || "}
+_INFIX |= {name: f" {OPERATORS[name.lower()].symbol} " for name in _AS_IN_PYTHON}
 _KINDS = ("", ' "parallel"', ' "vectorized"', ' "unroll"', ' "thread_binding"')
 
 

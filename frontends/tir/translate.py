@@ -1,6 +1,6 @@
 """The way from TVM's trees to the loop IR."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -13,14 +13,12 @@ from hybrid.frontends.tir import stmt as st
 from hybrid.frontends.tir.buffer import Buffer, BufferStore, ProducerStore, Store
 from hybrid.frontends.tir.context import Context, Lowered, bound
 from hybrid.frontends.tir.datatypes import element_of
-from hybrid.frontends.tir.expansions import as_intrinsic
-from hybrid.frontends.tir.external import EFFECTS
 from hybrid.frontends.tir.functor import children, find, walk
 from hybrid.frontends.tir.memory import Indices, Layout
 from hybrid.frontends.tir.node import Node, Stmt
-from hybrid.frontends.tir.operations import converted
+from hybrid.frontends.tir.operations import as_intrinsic, converted
 from hybrid.frontends.tir.stmt import HINTS
-from hybrid.frontends.tir.values import Values
+from hybrid.frontends.tir.values import EFFECTS, Values
 from hybrid.frontends.tir.vectors import scalarised
 from hybrid.ir import build, linear, traversal
 from hybrid.ir import nodes as ir
@@ -33,19 +31,12 @@ THREAD_KEYS = ("thread_extent", "virtual_thread")
 
 
 def translate(
-    name: str,
-    params: Sequence[Buffer | tir.Var],
-    body: Stmt,
-    *,
-    outputs: Collection[Buffer] = (),
-    zeroed: Collection[Buffer] = (),
-    strict: bool = False,
-    layouts: Mapping[Buffer, Sequence[object]] | None = None,
+    name: str, params: Sequence[Buffer | tir.Var], body: Stmt, outputs: Collection[Buffer] = (), strict: bool = False
 ) -> Lowered:
     """Every index and integer divisor of the result is checked.
 
-    The body must define all of each output, other than those that are `zeroed`. Other Buffers are inputs, which it
-    may write. `layouts` gives the strides that a Buffer really has. Variables in shapes become the program's sizes.
+    The body must define all of each output. Other Buffers are inputs, which it may write. Variables in shapes become
+    the program's sizes.
     """
     if repeated := [param for position, param in enumerate(params) if any(param is p for p in params[:position])]:
         raise CompileError(f"`{repeated[0].name}` is an argument twice", user_span(), "List each argument once.")
@@ -62,9 +53,7 @@ def translate(
 
     values = Values(context)
     statements = Statements(context, values)
-    buffers = {buffer: values.pointers.parameter(buffer, (layouts or {}).get(buffer)) for buffer in arguments}
-    for buffer in (buffers[each] for each in arguments if each in zeroed):
-        context.emit(*build.fill(buffer, build.const(0, buffer.dtype), context.names))
+    buffers = {buffer: values.pointers.parameter(buffer) for buffer in arguments}
     try:
         statements.translate(body)
     except RecursionError:

@@ -1,23 +1,25 @@
-"""Translates expressions. What an expression needs done first goes into the context as statements."""
+"""Translates expressions, and the calls that do something: external calls, atomic updates and barriers.
+
+What an expression needs done first goes into the context as statements.
+"""
 
 import builtins
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from hybrid.analysis.places import Guard
 from hybrid.frontends.limits import DEEPEST_EXPRESSION
 from hybrid.frontends.tir import expr as tir
 from hybrid.frontends.tir.buffer import Buffer, BufferLoad, Load, ProducerLoad
 from hybrid.frontends.tir.context import Context, bound
-from hybrid.frontends.tir.datatypes import element_of
-from hybrid.frontends.tir.expansions import EXPANSIONS, as_intrinsic, balanced
+from hybrid.frontends.tir.datatypes import HANDLE, element_of
 from hybrid.frontends.tir.expr import cast
-from hybrid.frontends.tir.external import EFFECTS, Effects
 from hybrid.frontends.tir.functor import children, walk
 from hybrid.frontends.tir.node import Node
-from hybrid.frontends.tir.operations import CALLS, apply, converted, truth, unified
+from hybrid.frontends.tir.operations import CALLS, EXPANSIONS, apply, as_intrinsic, balanced, converted, truth, unified
 from hybrid.frontends.tir.pointers import Pointers
 from hybrid.frontends.tir.reducers import Reduce
 from hybrid.ir import build
@@ -31,6 +33,11 @@ _OWN_STAGE = "Compute it in a tensor of its own, or write it as a loop."
 _EXTERNAL = "Register a Python function with `register_func`, and call it with `call_packed`."
 # These make offsets. Under any other, as in `key * 31 % size`, arithmetic on data wraps as it does outside an index.
 _OFFSET_NODES = (tir.Add, tir.Sub, tir.Mul, tir.Min, tir.Max)
+_CALLS_OUT = ("tvm_call_packed", "call_packed", "call_extern", "call_pure_extern")
+_ATOMIC = {"atomic_add": "add", "atomic_min": "min", "atomic_max": "max"}
+EFFECTS = (*_CALLS_OUT, *_ATOMIC, "tvm_storage_sync")
+
+_Translate = Callable[[tir.PrimExpr], ir.Expr]
 
 
 def _has_effect(expr: tir.PrimExpr) -> bool:
@@ -227,3 +234,106 @@ class Values:
         if not (isinstance(kind, type) and issubclass(kind, Exception)):
             raise self._context.error(f"{error} is not a built-in exception", "Name one, such as ValueError.")
         return ir.Fault(kind, message, remedy)
+
+
+class Effects:
+    def __init__(self, context: Context, pointers: Pointers, value: _Translate, index: _Translate) -> None:
+        self._context, self._pointers, self._value, self._index = context, pointers, value, index
+
+    def perform(self, call: tir.Call) -> None:
+        """Makes a call whose result is not used."""
+        if call.name in _ATOMIC:
+            self._update(call, self._target(call))
+        elif call.name in _CALLS_OUT:
+            self._call(call)
+        elif list(call.args) == ["global"]:
+            problem = "a barrier can hold the threads of one block, not those of the whole grid"
+            raise self._context.error(problem, "End the launch with `new_scope`, and begin another.", call.span)
+        else:
+            self._context.emit(ir.Barrier(span=call.span))
+
+    def result(self, call: tir.Call) -> ir.Expr:
+        context = self._context
+        if call.name in _ATOMIC:
+            element = self._target(call)
+            old = context.spill(element, "old")
+            self._update(call, element)
+            return old
+        if call.name not in _CALLS_OUT:
+            raise context.error(f"`{call.name}` has no value", "Emit it as a statement.", call.span)
+        returned = context.temporary("returned", element_of(call.dtype, call.span), (build.ONE,))
+        self._call(call, ir.Window(returned, (build.ZERO,), (), "result"))
+        return ir.Load(returned, (build.ZERO,))
+
+    def _target(self, call: tir.Call) -> ir.Load:
+        if len(call.args) != 2 or (element := self._addressed(call.args[0])) is None:
+            problem = f"`{call.name}` takes the address of an element, and a value"
+            raise self._context.error(problem, "Give `address_of(p[i])` first.", call.span)
+        return element
+
+    def _update(self, call: tir.Call, element: ir.Load) -> None:
+        """No schedule lets two threads race on an element, so a plain update is atomic."""
+        operand = self._value(cast(call.args[1], element.dtype))
+        new = apply(self._context, _ATOMIC[call.name], [element, operand], element.dtype, False, call.span)
+        self._context.emit(ir.Store(element.buffer, element.indices, converted(new, element.dtype), span=call.span))
+
+    def _addressed(self, arg: object) -> ir.Load | None:
+        match arg:
+            case tir.Call(name="address_of" | "tvm_address_of", args=[Load() | BufferLoad() as load]):
+                return self._pointers.load(load)
+            case tir.Call(name="tvm_access_ptr", args=[_, tir.Var() as pointer, offset, _, _]):
+                memory = self._pointers.memory(pointer, arg.span)
+                return ir.Load(memory.buffer, memory.element_at(self._index(offset), self._context, arg.span))
+        return None
+
+    def _call(self, call: tir.Call, *result: ir.Window) -> None:
+        if not (call.args and isinstance(call.args[0], tir.StringImm)):
+            raise self._context.error("a call needs the name of its function", "Give it first, as a string.", call.span)
+        arguments = (*map(self._argument, call.args[1:]), *result)
+        self._context.emit(ir.Call(call.args[0].value, arguments, span=call.span))
+
+    def _argument(self, arg: Any) -> ir.Expr:
+        match arg:
+            case tir.StringImm():
+                return ir.Text(arg.value)
+            case Buffer():
+                memory = self._pointers.memory(arg)
+                if self._pointers.layout(arg).shape != memory.layout.shape:
+                    problem = f"`{arg.name}` gives the memory of `{memory.name}` another shape"
+                    raise self._context.error(problem, f"Pass `{memory.name}` itself, and reshape it in the function.")
+                return self._in_memory(memory.window("array", self._context))
+            case tir.Call(op=tir.Op(name="hybrid.window"), args=[buffer, passed_as, writable, *extents]):
+                memory, numbers = self._pointers.memory(buffer), tuple(map(self._index, extents))
+                rank = len(memory.layout.shape)
+                return memory.box(numbers[:rank], numbers[rank:], passed_as.value, bool(writable), self._context)
+            case tir.PrimExpr() if arg.dtype == HANDLE:
+                return self._in_memory(self._address(arg))
+            case tir.PrimExpr():
+                return self._value(arg)
+        problem = f"a {type(arg).__name__} cannot be passed to an external function"
+        raise self._context.error(problem, "Pass Buffers, addresses, numbers and strings.")
+
+    def _address(self, arg: tir.PrimExpr) -> ir.Window:
+        context, writable = self._context, True
+        match arg:
+            case tir.Var():
+                owner: Buffer | tir.Var = arg
+            case tir.Call(name="tvm_access_ptr", args=[_, tir.Var() as owner, _, _, tir.IntImm() as mask]):
+                writable = bool(mask.value & Buffer.WRITE)
+            case tir.Call(args=[Load(buffer_var=owner) | BufferLoad(buffer=owner)]):
+                pass
+            case _:
+                raise context.error(f"`{arg!r}` is not an address in a buffer", "Use `access_ptr` or `address_of`.")
+        memory = self._pointers.memory(owner)
+        memory.require_declared_layout(context)
+        is_first = isinstance(arg, tir.Call) and len(arg.args) > 2 and self._index(arg.args[2]) == memory.layout.offset
+        element = None if is_first else self._addressed(arg)
+        if element is None:
+            return memory.window("address", context, writable)
+        return ir.Window(element.buffer, element.indices, (), "address", writable, span=context.span)
+
+    def _in_memory(self, window: ir.Window) -> ir.Window:
+        if not window.buffer.shape and window.buffer in self._pointers.allocated.values():
+            problem = f"`{window.buffer.name}` has rank 0, so it has no address to pass"
+            raise self._context.error(problem, "Give it the shape (1,).")
+        return window

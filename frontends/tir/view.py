@@ -23,12 +23,6 @@ from hybrid.ir.traversal import may_fault, touched
 _NODES = {name: node for node, (name, _) in tir.BINARY.items() if name not in ("and", "or")} | {"div": tir.Div}
 _CALLS = {name: call for call, name in CALLS.items()}
 _KINDS = {hint: kind for kind, hint in HINTS.items()}
-_SCHEDULED_KINDS = {
-    ir.LoopKind.PARALLEL: st.ForKind.PARALLEL,
-    ir.LoopKind.VECTOR: st.ForKind.VECTORIZED,
-    ir.LoopKind.JAM: st.ForKind.UNROLLED,
-    ir.LoopKind.UNROLL: st.ForKind.UNROLLED,
-}
 
 
 def view(lowered: Lowered) -> st.PrimFunc:
@@ -81,9 +75,8 @@ class Viewer:
             case ir.While(condition, body):
                 return st.While(self.expr(condition), self.block(body))
             case ir.If(condition, then, otherwise):
-                return st.IfThenElse(
-                    self.expr(condition), self.block(then), self.block(otherwise) if otherwise else None
-                )
+                test, first = self.expr(condition), self.block(then)
+                return st.IfThenElse(test, first, self.block(otherwise) if otherwise else None)
             case ir.Assert(condition, fault):
                 message, error = fault.message.format(0, 0), fault.error.__name__
                 return st.AssertStmt(self.expr(condition), message, st.Evaluate(0), error=error, remedy=fault.remedy)
@@ -99,7 +92,7 @@ class Viewer:
             var = self._variables[loop.name] = tir.Var(loop.name)
         start = self._index(loop.start)
         extent = tir.Sub(self._index(loop.stop), start) if touched(loop.start) else self._index(linear.extent(loop))
-        kind = _SCHEDULED_KINDS.get(loop.kind) or _KINDS.get(loop.hint, st.ForKind.SERIAL)
+        kind = _KINDS.get(loop.hint, st.ForKind.SERIAL)
         binding = tir.IterVar(None, var, tir.IterVar.ThreadIndex, loop.thread) if loop.thread else None
         annotations: dict[str, object] = {"hint": loop.hint} if loop.thread or loop.hint != HINTS[kind] else {}
         annotations |= {"fixed": True} if loop.fixed else {}

@@ -40,10 +40,10 @@ _ERRORS = {"TVMError": "hybrid:HybridError"}
 _JSON = _some("hybrid", "save_json load_json")
 _BUILDING, _CONFIG = _some(_PASSES, "build lower"), _some(_PASSES, "build_config")
 _CONTAINERS = {"Array": "hybrid.frontends.tir.node:Array", "Map": "builtins:dict", **_some(_TIR, "Range")}
-_IR_MODULE = _some("hybrid.compat.modules.building", "IRModule")
-_REGISTRY = _some("hybrid.compat.modules.ndarray", "register_func get_global_func")
+_IR_MODULE = _some("hybrid.compat.modules", "IRModule")
+_REGISTRY = _some("hybrid.compat.ndarray", "register_func get_global_func")
 _DEVICES = _some("hybrid.nd", "cpu cuda gpu device context") | _some(_RUNTIME, "cl opencl metal rocm vulkan")
-_MODULES = _some("hybrid.compat.modules.module", "Module load_module") | _some(_RUNTIME, "enabled")
+_MODULES = _some("hybrid.compat.modules", "Module load_module") | _some(_RUNTIME, "enabled")
 _OBJECT = dict.fromkeys(("Object", "Node", "NodeBase"), "hybrid.frontends.tir.node:Node")
 _SCHEDULING = dict.fromkeys(("AutoInlineBroadcast", "AutoInlineElemWise"), f"{_TE}:AutoInlineInjective")
 _SCHEDULING |= _some(_PASSES, "InferBound ScheduleOps")
@@ -78,7 +78,7 @@ MODULES = {
         **(_DEVICES | _MODULES | _OBJECT | _some(_TIR, "const convert") | _some("hybrid.nd", "Device NDArray")),
         **_some(_RUNTIME, "DataType") | {"String": "builtins:str"},
     ),
-    "tvm.runtime.module": _module(**_MODULES, load="hybrid.compat.modules.module:load_module"),
+    "tvm.runtime.module": _module(**_MODULES, load="hybrid.compat.modules:load_module"),
     "tvm.target": _module(**_some(_RUNTIME, "Target arm_cpu create cuda current_target"), **_CONFIG),
     "tvm.te": _module(_TE),
     "tvm.te.hybrid": _module("hybrid.te.hybrid"),

@@ -7,9 +7,8 @@ from functools import partial, wraps
 from typing import Any
 
 from hybrid import te, tir
-from hybrid.compat.modules import building
-from hybrid.compat.modules.building import IRModule
-from hybrid.compat.modules.module import Module
+from hybrid.compat import modules
+from hybrid.compat.modules import IRModule, Module
 from hybrid.compat.names import UnsupportedName
 from hybrid.compat.runtime import Scoped, Target
 from hybrid.frontends.te.stage import extents_of
@@ -77,7 +76,7 @@ def InferBound(schedule: te.Schedule) -> dict[tir.IterVar, tir.Range]:
 def ScheduleOps(schedule: te.Schedule, bounds: object = None, debug_keep_trivial_loop: bool = False) -> tir.Stmt:
     """The statement that `lower` gives, with the placeholders and the outputs as its arguments."""
     outputs = (tensor for op in schedule.outputs for tensor in op.outputs)
-    return building.lower(schedule, list(dict.fromkeys([*schedule.inputs(), *outputs]))).body
+    return modules.lower(schedule, list(dict.fromkeys([*schedule.inputs(), *outputs]))).body
 
 
 def _on_statements(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -137,7 +136,7 @@ def Sequential(passes: Sequence[Pass] = (), *ignored: object, **_: object) -> Pa
 def lower(inp: Any, args: Any = None, name: str = "main", binds: Any = None, simple_mode: bool = False) -> IRModule:
     """`hybrid.lower`, and then the context's passes, in the order of their phases."""
     added = sorted(PassContext.current().config.get("tir.add_lower_pass", ()), key=lambda entry: entry[0])
-    return Sequential([each for _, each in added])(building.lower(inp, args, name, binds, simple_mode))
+    return Sequential([each for _, each in added])(modules.lower(inp, args, name, binds, simple_mode))
 
 
 def build(
@@ -150,7 +149,7 @@ def build(
 ) -> Module:
     """`hybrid.build`, for the current target if none is given, and with the context's passes."""
     lowered = lower(inputs, args, name, binds) if isinstance(inputs, te.Schedule | tir.PrimFunc) else inputs
-    return building.build(lowered, args, target or Target.current(), target_host, name, binds)
+    return modules.build(lowered, args, target or Target.current(), target_host, name, binds)
 
 
 def _without_options(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, Self
 
-from hybrid.compat.modules.ndarray import cpu, device
+from hybrid.compat.ndarray import cpu, device
 from hybrid.errors import DeviceError
 from hybrid.frontends.tir.datatypes import lanes_of, spelled
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.compat.modules.ndarray import Device, device
+from hybrid.compat.ndarray import Device, device
 from hybrid.compat.passes import Analyzer
 from hybrid.compat.runtime import enabled as device_enabled
 
@@ -17,16 +17,8 @@ _NEEDS = "cuda cudagraph llvm metal micro nvptx opencl rocm rpc tensorcore vulka
 _TARGETS = {f"requires_{name}": name for name in _NEEDS.split()} | {"requires_gpu": "cuda"}
 _TARGETS |= {"uses_gpu": "llvm", "slow": "llvm"}  # these two never skip
 
-__all__ = [
-    "assert_allclose",
-    "assert_prim_expr_equal",
-    "device_enabled",
-    "enabled_targets",
-    "fixture",
-    "main",
-    "parameter",
-    "parametrize_targets",
-]
+__all__ = ["assert_allclose", "assert_prim_expr_equal", "device_enabled", "enabled_targets"]
+__all__ += ["fixture", "main", "parameter", "parametrize_targets"]
 __all__ += _TARGETS
 
 _Test = Callable[..., Any]

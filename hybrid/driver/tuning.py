@@ -21,6 +21,7 @@ from hybrid.runtime.executable import Executable
 from hybrid.transforms.rewrites import Step
 
 Clock = Callable[[], float]
+Reporter = Callable[["Trial"], None]
 
 _RESOLUTION = 1e-9
 _TURN = 0.005  # seconds of calls
@@ -75,7 +76,7 @@ def tune(
     deadline: float = math.inf,
     most_trials: float = math.inf,
     earlier: Answers = (),
-    report: Callable[[Trial], None] = lambda _: None,
+    report: Reporter = lambda _: None,
     clock: Clock = time.perf_counter,
 ) -> Tuning:
     """Without a sample, one is made up. If the program faults on a sample that was given, that is raised.
@@ -83,12 +84,11 @@ def tune(
     The `earlier` winner is tried first, however near the deadline is.
     """
     executable = _compiled(program, host.machine())
-    default = Trial(host.machine(), executable.build.steps)
     if calls_out(program.body):
-        return _untimed(default, "since it calls Python functions, which may have effects")
+        return _untimed(executable, "since it calls Python functions, which may have effects")
     if (sample := sample or invented(program, executable)) is None:
-        return _untimed(default, "since no random data is known to suit it")
-    search = _Search(program, Rig(program, sample), default, executable, clock, report)
+        return _untimed(executable, "since no random data is known to suit it")
+    search = _Search(program, Rig(program, sample), executable, clock, report)
     if earlier:
         search.try_answers(earlier)
     while search.untried and len(search.trials) < most_trials and search.has_time_until(deadline):
@@ -96,8 +96,8 @@ def tune(
     return search.finish(deadline)
 
 
-def _untimed(default: Trial, remark: str) -> Tuning:
-    default = replace(default, remark=remark)
+def _untimed(executable: Executable, remark: str) -> Tuning:
+    default = Trial(host.machine(), executable.build.steps, remark=remark)
     return Tuning((default,), default)
 
 
@@ -178,26 +178,18 @@ class Track:
 
 
 class _Search:
-    def __init__(
-        self,
-        program: Program,
-        rig: Rig,
-        default: Trial,
-        executable: Executable,
-        clock: Clock,
-        report: Callable[[Trial], None],
-    ) -> None:
+    def __init__(self, program: Program, rig: Rig, executable: Executable, clock: Clock, report: Reporter) -> None:
         self._program, self._rig, self._clock, self._report = program, rig, clock, report
         self._unscheduled = executable.build.unscheduled
         self._track, self._expected = Track(rig, clock), rig.results(executable)
         self._usual_seconds = self._leader_seconds = self._track.seconds(executable)
         self._longest_trial = _USUAL_COMPILE + self._track.shortest_final
-        self.trials = [replace(default, seconds=self._usual_seconds)]
+        self.trials = [Trial(host.machine(), executable.build.steps, self._usual_seconds)]
         self._leaders = [(0, executable)]  # each trial that has been in front
-        self._seen = {default.steps}
+        self._seen = {executable.build.steps}
         self._asked: set[tuple[str, Answer]] = set()
         report(self.trials[0])
-        self.untried = self._planned(default.machine)[1]  # changes to the leader's answers
+        self.untried = self._planned(host.machine())[1]  # changes to the leader's answers
 
     def has_time_until(self, deadline: float) -> bool:
         return self._clock() + self._longest_trial + self._track.shortest_final <= deadline

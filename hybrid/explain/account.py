@@ -77,10 +77,8 @@ class Account:
             grid = f"{show(kernel.blocks)} blocks" if blocks is None else counted(blocks, "block")
             memory = f"{kernel.shared_bytes:,} bytes of shared memory"
             lines.append(f"{kernel.function.name}: {grid} of {counted(kernel.threads, 'thread')}, {memory}")
-        return [
-            *lines,
-            "the call waits for the GPU, to hear of a fault" if module.may_fault else "the call does not wait",
-        ]
+        waiting = "the call waits for the GPU, to hear of a fault" if module.may_fault else "the call does not wait"
+        return [*lines, waiting]
 
     def steps(self) -> list[str]:
         """Each after the lines of the loops that it concerns."""
@@ -153,9 +151,8 @@ def _line_of(node: ir.Node) -> tuple[str, int] | None:
 
 def _remaining_checks(unscheduled: ir.Program, scheduled: ir.Program) -> list[tuple[Span | None, str]]:
     """The checks that are left to run time, in words, in the order of their lines."""
-    usual = (
-        node for stmt, _ in _usual_statements(scheduled.body) for node in (stmt, *(n for n, _ in operand_paths(stmt)))
-    )
+    steps = [stmt for stmt, _ in _usual_statements(scheduled.body)]
+    usual = (node for stmt in steps for node in (stmt, *(operand for operand, _ in operand_paths(stmt))))
     found = {(_users(node.span), _check(node)): None for node in usual if isinstance(node, ir.Check | ir.Assert)}
     found |= {(_users(stmt.span), _HOISTED): None for stmt in statements(unscheduled.body) if _is_hoisted_test(stmt)}
     return sorted(found, key=lambda each: each[0].line if each[0] else 0)

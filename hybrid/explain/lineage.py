@@ -17,6 +17,7 @@ from hybrid.ir.traversal import blocks, loops_in, map_blocks, statements, touche
 from hybrid.transforms.rewrites import Step
 
 Origins = dict[str, frozenset[str]]  # for a loop's name, the names of the unscheduled loops that it does the work of
+_Homes = dict[Span, tuple[ir.For, ...]]  # for a statement's number, the unscheduled loops around it
 _Nests = dict[Span, list[list[ir.For]]]  # for a statement's number, the loops around each of its copies
 
 
@@ -38,7 +39,7 @@ class Lineage:
 
 
 def trace(unscheduled: ir.Program, steps: Sequence[Step]) -> Lineage:
-    homes: dict[Span, tuple[ir.For, ...]] = {}
+    homes: _Homes = {}
 
     def numbered(block: ir.Block, around: tuple[ir.For, ...]) -> ir.Block:
         def number(stmt: ir.Stmt) -> ir.Stmt:
@@ -64,28 +65,17 @@ def trace(unscheduled: ir.Program, steps: Sequence[Step]) -> Lineage:
             had, has = (_loops_of(nests.get(mark, [])) for nests in (before, after))
             if len(has) < len(had):
                 endings |= {loop.name: step for loop in homes[mark]}
-    routes = [
-        Route(stmt, homes[stmt.span], tuple(loops_on(path)))
-        for stmt, path in statement_paths(program.body)
-        if stmt.span in homes and not blocks(stmt)
-    ]
-    return Lineage(routes + _added_reductions(unscheduled, program, homes, origins), origins, subjects, endings)
+    return Lineage(list(_routes(unscheduled, program, homes, origins)), origins, subjects, endings)
 
 
-def _added_reductions(
-    unscheduled: ir.Program, program: ir.Program, marks: Container[Span], origins: Origins
-) -> list[Route]:
-    """A step may do a loop's work in reductions of its own making. The copies that it adds are no part of that work."""
-    nests = {
-        stmt.name: (*loops_on(path), stmt)
-        for stmt, path in statement_paths(unscheduled.body)
-        if isinstance(stmt, ir.For)
-    }
-    routes = []
-    for stmt, path in statement_paths(program.body):
-        if isinstance(stmt, ir.Update) and stmt.span not in marks and (around := loops_on(path)):
-            routes += [Route(stmt, nests[name], tuple(around)) for name in sorted(origins[around[-1].name])]
-    return routes
+def _routes(unscheduled: ir.Program, program: ir.Program, homes: _Homes, origins: Origins) -> Iterator[Route]:
+    paths = [(stmt, tuple(loops_on(path))) for stmt, path in statement_paths(program.body) if not blocks(stmt)]
+    yield from (Route(stmt, homes[stmt.span], around) for stmt, around in paths if stmt.span in homes)
+    # A step may do a loop's work in reductions of its own making. The copies that it adds are no part of that work.
+    nests = {s.name: (*loops_on(path), s) for s, path in statement_paths(unscheduled.body) if isinstance(s, ir.For)}
+    for stmt, around in paths:
+        if isinstance(stmt, ir.Update) and stmt.span not in homes and around:
+            yield from (Route(stmt, nests[name], around) for name in sorted(origins[around[-1].name]))
 
 
 def _mark(label: str) -> Span:
@@ -97,7 +87,7 @@ def _with_marked_loops(block: ir.Block) -> ir.Block:
     return tuple(replace(stmt, span=_mark(stmt.name)) if isinstance(stmt, ir.For) else stmt for stmt in nested)
 
 
-def _nests(program: ir.Program, marks: dict[Span, tuple[ir.For, ...]]) -> _Nests:
+def _nests(program: ir.Program, marks: _Homes) -> _Nests:
     nests: _Nests = defaultdict(list)
     for stmt, path in statement_paths(program.body):
         if stmt.span in marks and not blocks(stmt):
@@ -109,7 +99,7 @@ def _loops_of(nests: list[list[ir.For]]) -> dict[str, ir.For]:
     return {loop.name: loop for nest in nests for loop in nest}
 
 
-def _still_housed(origins: Origins, nests: _Nests, homes: dict[Span, tuple[ir.For, ...]]) -> Origins:
+def _still_housed(origins: Origins, nests: _Nests, homes: _Homes) -> Origins:
     """Where merged loops have been cut apart again, each keeps only the origins of its own statements."""
     housed: dict[str, set[str]] = defaultdict(set)
     for mark, copies in nests.items():
@@ -153,6 +143,5 @@ def _spare_loops(program: ir.Program, old: Container[str]) -> Iterator[str]:
         if isinstance(test, ir.If) and touched(test.condition):
             for usual, spare in permutations(map(loops_in, blocks(test))):
                 kept = {loop.name for loop in usual}
-                yield from (
-                    loop.name for loop in spare if loop.name not in old and loop.span and loop.span.text in kept
-                )
+                copies = (loop for loop in spare if loop.span and loop.span.text in kept)
+                yield from (loop.name for loop in copies if loop.name not in old)

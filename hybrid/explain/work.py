@@ -8,20 +8,12 @@ from itertools import product
 
 from hybrid.analysis.places import loops_on, operand_paths, statement_paths
 from hybrid.analysis.ranges import Ranges
-from hybrid.ir import linear
+from hybrid.ir import linear, traversal
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import Number
 from hybrid.ir.interpreter import evaluate
-from hybrid.ir.traversal import (
-    Access,
-    blocks,
-    find,
-    may_fault,
-    statements,
-    touched,
-    value_operands,
-    variables,
-)
+from hybrid.ir.operators import OPPOSITE
+from hybrid.ir.traversal import Access, may_fault, touched, variables
 
 Values = Mapping[str, Number]  # of a call's sizes and scalars
 
@@ -30,9 +22,7 @@ _MOST_SAMPLES, _SAMPLES_IN_A_NEST = 16, 2048  # of an induction variable on whic
 
 _SMALL = ("", " thousand", " million", " billion", " trillion")
 _BYTES = (" bytes", " kB", " MB", " GB", " TB")
-_PLAIN_NAMES = {"lesser": "min", "greater": "max", "pow_half": "sqrt"} | dict.fromkeys(
-    ("lt", "le", "gt", "ge", "eq", "ne"), "compare"
-)
+_PLAIN_NAMES = {"lesser": "min", "greater": "max", "pow_half": "sqrt"} | dict.fromkeys(OPPOSITE, "compare")
 
 
 @dataclass
@@ -88,7 +78,7 @@ def known(expr: ir.Expr, values: Values) -> int | None:
 def _count(block: ir.Block, values: Values, times: float, samples: int, runs: dict[int, float], work: Work) -> None:
     for stmt in block:
         runs[id(stmt)] += times
-        inner, each = blocks(stmt), times
+        inner, each = traversal.blocks(stmt), times
         if isinstance(stmt, ir.For):
             start, stop = known(stmt.start, values), known(stmt.stop, values)
             if start is not None and stop is not None:
@@ -135,9 +125,7 @@ def _exactly(values: Values) -> Ranges:
 
 def _picks(loop: ir.For, counts: range, samples: int) -> list[dict[str, int]]:
     """Samples of the induction variable, which stand for all. It needs none unless an inner loop depends on it."""
-    bounds = [
-        bound for inner in statements(loop.body) if isinstance(inner, ir.For) for bound in (inner.start, inner.stop)
-    ]
+    bounds = [bound for inner in traversal.loops_in(loop.body) for bound in (inner.start, inner.stop)]
     if loop.var not in variables(bounds):
         return [{}] if counts else []
     trips = counts.stop - counts.start
@@ -150,7 +138,9 @@ def _repeats(access: Access, loop: ir.For) -> bool:
     if any(not buffer.shape for buffer in touched(access.indices)):
         return False
     used = variables(access.indices)
-    starts = [inner.start for inner in statements(loop.body) if isinstance(inner, ir.For) and inner.var in used]
+    starts = [
+        inner.start for inner in traversal.statements(loop.body) if isinstance(inner, ir.For) and inner.var in used
+    ]
     return loop.var not in used | variables(starts)
 
 
@@ -164,9 +154,9 @@ def data_operators(node: ir.Expr | ir.Stmt) -> Iterator[str]:
             return
         case ir.Update(op=name):
             yield name
-        case ir.Op(name) if find(node, ir.Load) or node.dtype.is_float:
+        case ir.Op(name) if traversal.find(node, ir.Load) or node.dtype.is_float:
             yield name
-    for operand in value_operands(node):
+    for operand in traversal.value_operands(node):
         yield from data_operators(operand)
 
 

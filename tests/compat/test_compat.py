@@ -307,9 +307,9 @@ def test_running_pytest(tmp_path):
     assert "3 passed, 2 skipped" in done.stdout, done.stdout
 
 
-def test_building_does_not_load_the_importer(run_python):
-    program = "import sys, hybrid.te, hybrid.nn; hybrid.build; print('hybrid.compat.importer' in sys.modules)"
-    assert run_python(program) == "False"
+def test_no_import_is_redirected_before_install(run_python):
+    program = "import importlib.util, hybrid.te; hybrid.build; print(importlib.util.find_spec('akg'))"
+    assert run_python(program) == "None"
 
 
 def test_akg_builds_with_its_own_options(tvm):

@@ -6,9 +6,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import hybrid
 from hybrid import nd, te, tir
-from hybrid.compat.modules.building import IRModule
-from hybrid.compat.modules.module import load_module
-from hybrid.compat.modules.ndarray import get_global_func
+from hybrid.compat.modules import IRModule, load_module
+from hybrid.compat.ndarray import get_global_func
 from hybrid.errors import CompileError, DeviceError, HybridError, ShapeError
 from hybrid.runtime import external
 
@@ -222,7 +221,7 @@ def test_export_and_load(reverse, tmp_path, monkeypatch):
         (tmp_path / "other").write_bytes(content)
         with pytest.raises(HybridError, match=message):
             load_module(tmp_path / "other")
-    monkeypatch.setattr("hybrid.compat.modules.module._FORMAT", 0)
+    monkeypatch.setattr("hybrid.compat.modules._FORMAT", 0)
     with pytest.raises(HybridError, match="another format"):
         load_module(path)
 

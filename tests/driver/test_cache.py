@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import signal
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,9 @@ import numpy as np
 import pytest
 
 import hybrid
+from hybrid.driver import cache
 from hybrid.runtime import store
+from tests.conftest import ROOT
 
 KEY, OTHER = "a" * 64, "b" * 64
 SHIFT = """
@@ -145,3 +148,10 @@ def test_unusable_folder(folder, monkeypatch, fault):
     else:
         folder.parent.write_text("")
     assert hybrid.kernel("def f(x):\n  return x[0] + 1")(np.arange(3)) == 1
+
+
+def test_the_key_covers_every_package_that_compiling_imports():
+    paths = [ROOT / "hybrid" / name for name in cache.SOURCES]
+    texts = [file.read_text() for path in paths for file in (path.rglob("*.py") if path.is_dir() else [path])]
+    imported = {name for text in texts for name in re.findall(r"^ *from hybrid\.(\w+)", text, re.M)}
+    assert imported == {path.stem for path in paths}

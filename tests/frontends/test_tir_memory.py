@@ -92,7 +92,7 @@ def test_declared_strides_and_offset(strides):
     source, result = tir.decl_buffer((2, 3), "int64", strides=strides, elem_offset=5), tir.decl_buffer((3, 2), "int64")
     ib = ir_builder.create()
     with ib.for_range_n([2, 3]) as (i, j):
-        ib.store(result, [j, i], ib.buffer_ptr(source)[source.offset_of([i, j])[0]])
+        ib.store(result, [j, i], ib.buffer_ptr(source)[5 + i * strides[0] + j * strides[1]])
     x, out = np.arange(6).reshape(2, 3), np.zeros((3, 2), "int64")
     interpret(prepared([source, result], ib.get()), [x, out], {"s": 1, "t": 2})
     assert_array_equal(out, x.T)

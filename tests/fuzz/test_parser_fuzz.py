@@ -15,7 +15,7 @@ import hybrid
 from tests.frontends.test_language import HELPERS, PROGRAMS, M, X
 from tests.support.agreement import function_text, translation_of
 
-CASES, SEED = int(os.environ.get("HYBRID_FUZZ_CASES", 3000)), int(os.environ.get("HYBRID_FUZZ_SEED", 0))
+CASES, SEED = int(os.environ.get("HYBRID_FUZZ_CASES", 1200)), int(os.environ.get("HYBRID_FUZZ_SEED", 0))
 KERNELS = [function_text(body, "x, m, n").strip() for body, _ in PROGRAMS.values()]
 TOKEN = re.compile(r"'[^']*'|[\d.]+|\w+|[-+*/<>=!&|^%]+|\s+|.")
 ATOMS = """

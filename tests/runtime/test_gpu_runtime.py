@@ -116,7 +116,7 @@ def test_writing_in_place():
     for other in (np.s_[:, ::2], np.s_[:, 3:13]):
         with pytest.raises(CompileError, match="writes `target`, which shares memory with `x`"):
             k.add_into(view_of(target, np.s_[:, ::2]), view_of(target, other))
-    with pytest.raises(CompileError, match="cells overlap one another"):
+    with pytest.raises(CompileError, match="elements overlap one another"):
         k.add_into(on_gpu(np.broadcast_to(X[0], (6, 10))), on_gpu(X))
 
 

@@ -12,7 +12,7 @@ from hybrid.errors import InternalError
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
-from hybrid.runtime.cuda.simulator.kernel import Simulated
+from hybrid.runtime.cuda.simulator.device import Simulated
 from tests.support.block_forms import CASES, built
 from tests.support.simulating import aligned, module_of, simulate
 

@@ -5,7 +5,7 @@ import numpy as np
 from hybrid.codegen.cuda import abi
 from hybrid.codegen.cuda.generate import generate
 from hybrid.ir.interpreter import evaluate, interpret
-from hybrid.runtime.cuda.simulator.kernel import Simulated
+from hybrid.runtime.cuda.simulator.device import Simulated
 from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, run_passes
 
 

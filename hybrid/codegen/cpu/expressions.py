@@ -13,7 +13,7 @@ from hybrid.analysis.ranges import Ranges
 from hybrid.codegen import syntax
 from hybrid.codegen.cpu.function import FunctionBuilder
 from hybrid.codegen.cpu.idioms import FEWEST_COLUMNS, column_runs, strided_loads, threshold, upcoming, word_in_memory
-from hybrid.codegen.cpu.lanes import Accesses, Faults, Lanes, is_of_index
+from hybrid.codegen.cpu.lanes import Accesses, Lanes
 from hybrid.codegen.forms import ARITHMETIC, COMPARISONS, factors, is_product, unconditional_loads
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
@@ -36,10 +36,6 @@ class Expressions:
     @property
     def accesses(self) -> Accesses:
         return Accesses(self.code, self.lanes, self.value)
-
-    @property
-    def faults(self) -> Faults:
-        return Faults(self.code, self.lanes)
 
     def varies(self, expr: ir.Expr | tuple[ir.Expr, ...]) -> bool:
         return self.lanes is not None and self.lanes.varying.affects(expr)
@@ -100,7 +96,7 @@ class Expressions:
                 return self._select(expr)
             case ir.Check():
                 checked, *bounds = self._checked_parts(expr)
-                self.faults.check(expr, checked, *bounds)
+                self._check(expr, checked, *bounds)
                 return checked
         raise AssertionError(expr)  # the verifier lets a window or a text stand only in a call
 
@@ -131,11 +127,40 @@ class Expressions:
         return [self.code.named(self.like(check, part)) for part in (check.value, *check.bounds)]
 
     def _wrapped_index(self, expr: ir.Op) -> ast.expr | None:
-        match expr:
-            case ir.Op("wrap", (ir.Check() as check, extent)) if not self.varies(check):
-                if is_of_index(check, extent, self.ranges):
-                    return self.faults.wrapped_index(check, *self._checked_parts(check))
-        return None
+        """One comparison lets through the usual index, which neither wraps nor faults. All lanes must share it."""
+        check, extent = expr.args[0], expr.args[-1]
+        if expr.name != "wrap" or not isinstance(check, ir.Check) or check.bounds[1:] != (extent,):
+            return None
+        if self.varies(check) or not self.ranges.interval(check.bounds[0])[1] <= 0 <= self.ranges.interval(extent)[0]:
+            return None
+        code, (value, low, high) = self.code, self._checked_parts(check)
+        code.assign(index := code.fresh("index"), value)
+        with code.when(code.call("outside", (), index, high)):
+            self._check(check, syntax.node(index), low, high)
+            code.assign(index, code.op("add", index, high))
+        return syntax.node(index)
+
+    def _check(self, check: ir.Check, value: ast.expr, *bounds: ast.expr) -> None:
+        code = self.code
+        if bounds and check.dtype.is_float:  # NaN fails too
+            inside = code.op("and", code.op("ge", value, bounds[0]), code.op("lt", value, bounds[1]))
+            failing = code.op("invert", inside)
+        elif bounds:
+            failing = code.op("or", code.op("lt", value, bounds[0]), code.op("ge", value, bounds[1]))
+        else:
+            failing = code.op("eq", value, code.constant(build.const(0, check.dtype)))
+        self.fail_where(failing, check, *([value, bounds[1]] if bounds else []))
+
+    def fail_where(self, failing: ast.expr, node: ir.Check | ir.Assert, *numbers: ast.expr) -> None:
+        """Ends the kernel with a fault. In a vector, the first active lane that fails gives the numbers."""
+        code, lanes = self.code, self.lanes
+        if lanes and (lanes.may_be_empty or lanes.varying.affects(node)):
+            failed = lanes.where(code, failing).mask
+            assert failed
+            failing = code.call("any", (), failed)
+            numbers = tuple(code.call("first_where", (), failed, number) for number in numbers)
+        with code.when(failing):
+            code.fail(node.fault, node.span, *numbers)
 
     def _words(self, expr: ir.Op) -> ast.expr | None:
         lowest = word_in_memory(expr) if expr.name == "or" and self.varies(expr) else None

@@ -9,22 +9,11 @@ from itertools import takewhile
 from hybrid.analysis.lockstep import SHUFFLED_STRIDE, Varying
 from hybrid.analysis.ranges import Ranges
 from hybrid.codegen.forms import unconditional_loads
-from hybrid.ir import build, linear
+from hybrid.ir import build, linear, traversal
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT32
 from hybrid.ir.linear import Linear
-from hybrid.ir.traversal import (
-    accesses,
-    find,
-    jumps,
-    loops_in,
-    may_fault,
-    substitute,
-    touched,
-    transform,
-    variables,
-    written,
-)
+from hybrid.ir.traversal import accesses, may_fault, substitute, touched, transform, variables, written
 
 _FEWEST_TURNED, _MOST_TURNED = 3, 16
 
@@ -50,7 +39,7 @@ def threshold(test: ir.Op, induction_var: ir.Var, first: ir.Var, ranges: Ranges)
     # A falling value is negative where its complement, which rises, is not.
     shortfall = linear.sub(0, at_first) if slope.value > 0 else linear.add(at_first, 1)
     count = linear.ceil_div(shortfall, abs(int(slope.value)))
-    return None if any(map(ranges.may_wrap, find(count, ir.Op))) else (count, slope.value > 0)
+    return None if any(map(ranges.may_wrap, traversal.find(count, ir.Op))) else (count, slope.value > 0)
 
 
 def word_in_memory(expr: ir.Expr) -> ir.Load | None:
@@ -100,7 +89,7 @@ def interleaved_stores(block: ir.Block, varying: Varying) -> list[list[int]]:
             group = [positions.pop(element) for element in takewhile(positions.__contains__, nearby)]
             stretch = block[min(group) : max(group) + 1]
             is_enough = len(group) >= (step if step <= SHUFFLED_STRIDE else _FEWEST_TURNED)
-            if is_enough and len(group) == len(accesses(stretch, buffer)) and not jumps(stretch):
+            if is_enough and len(group) == len(accesses(stretch, buffer)) and not traversal.jumps(stretch):
                 groups.append(group)
     return groups
 
@@ -140,7 +129,7 @@ def anticipated(loop: ir.For) -> list[ir.Load]:
     elements = []
     for name, distance in loop.ahead:
         for use in (use for use in accesses(loop.body) if use.buffer.name == name):
-            is_plain = not (touched(use.indices) or may_fault(use.indices) or loops_in(loop.body))
+            is_plain = not (touched(use.indices) or may_fault(use.indices) or traversal.loops_in(loop.body))
             if is_plain and linear.slope(linear.offset(use.buffer, use.indices), loop.var) == build.ONE:
                 elements.append(_flat(use.buffer, linear.add(linear.offset(use.buffer, use.indices), distance)))
                 break
@@ -162,7 +151,7 @@ def upcoming(program: ir.Program, load: ir.Load, varying: Varying) -> ir.Load | 
     typical = Ranges.typical(program)
     if load.buffer.dtype.size * math.prod(typical.interval(n)[1] for n in load.buffer.shape) < _SMALLEST_TABLE:
         return None
-    match find(row := transform(rows[0], unchecked), ir.Load):
+    match traversal.find(row := transform(rows[0], unchecked), ir.Load):
         case [lookup] if lookup.buffer in program.inputs and lookup.buffer.strides is None and variables(lookup):
             # The list is taken as flat, so that the end of one of its rows looks into the next.
             ahead = linear.add(linear.offset(lookup.buffer, lookup.indices), _DISTANCE)

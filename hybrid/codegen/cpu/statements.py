@@ -80,7 +80,7 @@ class Statements:
                 with code.into(else_block):
                     self.block(otherwise, here)
             case ir.Assert(condition):
-                here.faults.fail_where(code.op("invert", here.value(condition)), stmt)
+                here.fail_where(code.op("invert", here.value(condition)), stmt)
             case ir.Break() if here.lanes and here.lanes.mask:
                 running = here.lanes.running
                 code.assign(running, code.op("and", running, code.op("invert", here.lanes.mask)))

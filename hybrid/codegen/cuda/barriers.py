@@ -14,20 +14,9 @@ from dataclasses import dataclass, replace
 from hybrid.analysis.dependence import backward
 from hybrid.analysis.places import Guard, Place
 from hybrid.codegen.cuda.storage import Layout, overlap
-from hybrid.ir import build, linear
+from hybrid.ir import build, linear, traversal
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import (
-    Names,
-    find,
-    jumps,
-    map_blocks,
-    may_fault,
-    operands,
-    statements,
-    substitute,
-    touched,
-    written,
-)
+from hybrid.ir.traversal import Names, may_fault, substitute, touched, written
 
 _Pending = tuple[ir.Stmt, ...]  # what may have run since the last Sync
 
@@ -48,11 +37,11 @@ class Combine(ir.Barrier):
     lanes: int
 
 
-def apart(body: ir.Block, lanes: int, names: Names) -> ir.For:
-    return ir.For(ir.Var(names.fresh("apart")), build.ZERO, build.ONE, body, ir.LoopKind.THREAD, lanes)
+def divergent(body: ir.Block, lanes: int, names: Names) -> ir.For:
+    return ir.For(ir.Var(names.fresh("divergent")), build.ZERO, build.ONE, body, ir.LoopKind.THREAD, lanes)
 
 
-def is_apart(stmt: ir.Stmt) -> bool:
+def is_divergent(stmt: ir.Stmt) -> bool:
     return isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.THREAD
 
 
@@ -62,7 +51,7 @@ def is_matrix_nest(stmt: ir.Stmt) -> bool:
 
 def waits(block: ir.Block) -> bool:
     """Whether a thread that runs it needs others to run it too."""
-    return any(isinstance(stmt, ir.Barrier) or is_matrix_nest(stmt) for stmt in statements(block))
+    return any(isinstance(stmt, ir.Barrier) or is_matrix_nest(stmt) for stmt in traversal.statements(block))
 
 
 def synchronised(thread: ir.For, place: Place, memory: Collection[ir.Buffer], layout: Layout) -> ir.Block:
@@ -70,13 +59,15 @@ def synchronised(thread: ir.For, place: Place, memory: Collection[ir.Buffer], la
     if thread.width == 1:
         return thread.body
     body, pending = _Barriers(thread, None, memory, layout).block(_in_teams(thread, place, memory, layout), (), place)
-    meets = Sync(None) in statements(body)
+    meets = Sync(None) in traversal.statements(body)
     return (*body, Sync(None)) if meets and may_fault(pending) else body
 
 
 def _in_teams(thread: ir.For, place: Place, memory: Collection[ir.Buffer], layout: Layout) -> ir.Block:
     def visit(block: ir.Block) -> ir.Block:
-        return tuple(team(s) if isinstance(s, ir.For) and is_apart(s) else map_blocks(s, visit) for s in block)
+        return tuple(
+            team(s) if isinstance(s, ir.For) and is_divergent(s) else traversal.map_blocks(s, visit) for s in block
+        )
 
     def team(phase: ir.For) -> ir.For:
         if phase.width == 1:
@@ -125,9 +116,9 @@ class _Barriers:
 
     def _is_entered(self, stmt: ir.Stmt) -> bool:
         """Whether it is control that the team shares, around something that may need a Sync."""
-        if is_apart(stmt) or is_matrix_nest(stmt) or not isinstance(stmt, ir.If | ir.For | ir.While):
+        if is_divergent(stmt) or is_matrix_nest(stmt) or not isinstance(stmt, ir.If | ir.For | ir.While):
             return False
-        return any(map(is_apart, statements((stmt,)))) or waits((stmt,))
+        return any(map(is_divergent, traversal.statements((stmt,)))) or waits((stmt,))
 
     def _matters(self, step: ir.Stmt) -> bool:
         return may_fault(step) or any(buffer in self._memory for buffer in touched(step))
@@ -153,11 +144,11 @@ class _Barriers:
         return before, replace(loop, body=body), left if cleared else (*pending, *left)
 
     def _always_meets(self, body: ir.Block) -> bool:
-        return self._sync in body and not jumps(body)
+        return self._sync in body and not traversal.jumps(body)
 
     def _left_by(self, loop: ir.For | ir.While, body: ir.Block, inside: Place, finished: bool) -> _Pending:
         """What is pending from the iterations before this one, or from them all."""
-        steps = body if jumps(body) else self.block(body, (), inside)[1]
+        steps = body if traversal.jumps(body) else self.block(body, (), inside)[1]
         if isinstance(loop, ir.While) or not steps:
             return steps
         past, stop = ir.Var(f"past {loop.name}"), loop.stop if finished else loop.var
@@ -165,7 +156,7 @@ class _Barriers:
         return (ir.For(past, start, stop, substitute(steps, {loop.var: past})),)
 
     def _conflict(self, earlier: ir.Stmt, later: ir.Stmt, place: Place) -> bool:
-        if may_fault(earlier) and (waits((later,)) or find(later, ir.While)):
+        if may_fault(earlier) and (waits((later,)) or traversal.find(later, ir.While)):
             return True
         first, second = touched(earlier), touched(later)
         reused = (
@@ -202,4 +193,4 @@ def _header(control: ir.Stmt) -> ir.Stmt:
     """A step that evaluates what the statement does before it enters a block."""
     if isinstance(control, ir.While):
         return replace(control, body=())
-    return ir.If(build.TRUE, tuple(ir.If(operand, ()) for operand in operands(control)))
+    return ir.If(build.TRUE, tuple(ir.If(operand, ()) for operand in traversal.operands(control)))

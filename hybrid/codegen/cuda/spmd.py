@@ -14,27 +14,15 @@ from hybrid.analysis.dependence import sole_reducer
 from hybrid.analysis.ranges import Ranges
 from hybrid.codegen.cuda import tensor_cores
 from hybrid.codegen.cuda.abi import WARP
-from hybrid.codegen.cuda.barriers import Combine, apart
+from hybrid.codegen.cuda.barriers import Combine, divergent
 from hybrid.codegen.forms import Band, outermost_loops
 from hybrid.errors import InternalError
-from hybrid.ir import build, linear
+from hybrid.ir import build, linear, traversal
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.operators import may_reorder
 from hybrid.ir.powers_of_two import power_of_two_above
-from hybrid.ir.traversal import (
-    Names,
-    accesses,
-    allocated,
-    blocks,
-    jumps,
-    loops_in,
-    map_blocks,
-    redirect,
-    substitute,
-    transform,
-    written,
-)
+from hybrid.ir.traversal import Names, accesses, substitute, transform, written
 
 _PARTING_KINDS = (LoopKind.THREAD, LoopKind.MATRIX)  # in these the threads of a team do different things
 
@@ -56,7 +44,9 @@ class Phase:
         if team:
             return Phase(shared, min(outermost.width, team), 1)
         widest = max((inner.width for inner in thread_loops(shared.body)), default=1)
-        lanes = WARP if any(loop.kind is LoopKind.MATRIX for loop in loops_in(shared.body)) else min(WARP, widest)
+        lanes = (
+            WARP if any(loop.kind is LoopKind.MATRIX for loop in traversal.loops_in(shared.body)) else min(WARP, widest)
+        )
         lanes = power_of_two_above(lanes)
         return Phase(shared, max(1, outermost.width // lanes), lanes)
 
@@ -107,7 +97,7 @@ def _team_buffers(block: ir.Block) -> list[ir.Buffer]:
     """Those that are allocated where the team keeps together."""
     found = [stmt.buffer for stmt in block if isinstance(stmt, ir.Allocate)]
     together = (stmt for stmt in block if not (isinstance(stmt, ir.For) and stmt.kind in _PARTING_KINDS))
-    return found + [buffer for stmt in together for inner in blocks(stmt) for buffer in _team_buffers(inner)]
+    return found + [buffer for stmt in together for inner in traversal.blocks(stmt) for buffer in _team_buffers(inner)]
 
 
 class _Lowering:
@@ -147,7 +137,7 @@ class _Lowering:
             own = tensor_cores.fragment_of(buffer) if in_fragments else buffer
             own = replace(own, shape=_other_axes(own.shape, axes), strides=None)
             held = tensor_cores.fragment_indices if in_fragments else tuple
-            body = redirect(body, buffer, own, lambda at: _other_axes(held(at), axes))
+            body = traversal.redirect(body, buffer, own, lambda at: _other_axes(held(at), axes))
             self._private.add(own)
             return _reallocated(body, buffer, own)
         if not team.lanes:
@@ -157,7 +147,7 @@ class _Lowering:
         copies = replace(buffer, shape=(ir.Const(slots), *buffer.shape), strides=None)
         self.shared.add(copies)
         self._hoisted.append(ir.Allocate(copies))
-        return _reallocated(redirect(body, buffer, copies, lambda at: (slot, *at)), buffer, None)
+        return _reallocated(traversal.redirect(body, buffer, copies, lambda at: (slot, *at)), buffer, None)
 
     def _together(self, block: ir.Block, team: _Team) -> ir.Block:
         return tuple(new for stmt in block for new in self._statement(stmt, team))
@@ -168,9 +158,9 @@ class _Lowering:
         if isinstance(stmt, ir.For) and stmt.kind is LoopKind.MATRIX:
             return self._matrix(stmt, team)
         changed = written((stmt,))
-        is_shared = any(loop.kind in _PARTING_KINDS for loop in loops_in((stmt,)))
-        only_for_memory = changed - team.alike and not (changed - allocated((stmt,))) & team.alike
-        if only_for_memory and not is_shared and not jumps((stmt,)):
+        is_shared = any(loop.kind in _PARTING_KINDS for loop in traversal.loops_in((stmt,)))
+        only_for_memory = changed - team.alike and not (changed - traversal.allocated((stmt,))) & team.alike
+        if only_for_memory and not is_shared and not traversal.jumps((stmt,)):
             return (self._only(build.op("eq", team.rank, build.ZERO), _alone((stmt,))),)
         match stmt:
             case ir.For():
@@ -179,25 +169,27 @@ class _Lowering:
             case ir.While(condition, body):  # so that a barrier can come before the test
                 leave = ir.If(build.op("invert", condition), (ir.Break(),))
                 return (replace(stmt, condition=build.TRUE, body=(leave, *self._together(body, team))),)
-        return (map_blocks(stmt, lambda inner: self._together(inner, team)),)
+        return (traversal.map_blocks(stmt, lambda inner: self._together(inner, team)),)
 
     def _only(self, condition: ir.Expr, body: ir.Block) -> ir.For:
-        return apart((ir.If(condition, body),), 1, self._names)
+        return divergent((ir.If(condition, body),), 1, self._names)
 
     def _matrix(self, nest: ir.For, team: _Team) -> ir.Block:
         product = tensor_cores.Product.of(nest)
         if team.lanes != WARP or (product and product.element.buffer not in self._private):
             raise InternalError(f"the matrix loop {nest.name} is not a warp's, on its own fragments", nest.span)
-        return (nest if product else apart(tensor_cores.own_elements(nest, team.rank, self._names), 1, self._names),)
+        return (
+            nest if product else divergent(tensor_cores.own_elements(nest, team.rank, self._names), 1, self._names),
+        )
 
     def _phase(self, phase: Phase, team: _Team) -> ir.Block:
         body, before, after = phase.band.body, list[ir.Stmt](), list[ir.Stmt]()
-        outer = written(body) - allocated(body) - self._private - self._parts
+        outer = written(body) - traversal.allocated(body) - self._private - self._parts
         for scalar in sorted((buffer for buffer in outer if not buffer.shape), key=lambda buffer: buffer.name):
             if op := self._reducer(scalar, body):
                 part = ir.Buffer(self._names.fresh(f"{scalar.name}_part"), scalar.dtype)
                 self._parts.add(part)
-                body = redirect(body, scalar, part, lambda at: at)
+                body = traversal.redirect(body, scalar, part, lambda at: at)
                 before += ir.Allocate(part), ir.Store(part, (), build.identity(op, part.dtype))
                 after += self._combined(part, op, phase.slots * phase.lanes, team)
                 total = ir.Update(scalar, (), ir.Load(part), op, atomic=scalar not in team.own)
@@ -210,7 +202,7 @@ class _Lowering:
         turns = self._turns(phase, slot, body, team.ranges)
         if not team.lanes:
             before, self._hoisted = [*before, *self._hoisted], []
-        return *before, apart((turns,), phase.lanes, self._names), *after
+        return *before, divergent((turns,), phase.lanes, self._names), *after
 
     def _turns(self, phase: Phase, slot: ir.Expr, body: ir.Block, ranges: Ranges) -> ir.Stmt:
         """The iterations that fall to one slot."""

@@ -46,8 +46,8 @@ class Product:
             case ir.Op("mul", (ir.Cast(ir.Load() as left), ir.Cast(ir.Load() as right)), dtype) if dtype is FLOAT32:
                 if nest.var in variables(right):
                     left, right = right, left
-                apart = nest.var not in variables(right) and columns.var not in variables(left)
-                if apart and left.dtype is right.dtype and left.dtype.is_half:
+                is_outer = nest.var not in variables(right) and columns.var not in variables(left)
+                if is_outer and left.dtype is right.dtype and left.dtype.is_half:
                     return Product(nest.var, columns.var, depth, ir.Load(update.buffer, update.indices), left, right)
         return None
 
@@ -140,7 +140,7 @@ class TensorCores:
 
     def _operand(self, load: ir.Load, across: ir.Var, extent: int, depth: ir.Var, here: Expressions) -> list[ast.expr]:
         """A register for each square of the operand, with a pair along the depth in it."""
-        key = substitute(load, {across: ir.Var("the counter across"), depth: ir.Var("the depth")}), extent
+        key = substitute(load, {across: ir.Var("the index across"), depth: ir.Var("the depth")}), extent
         if key not in self._loaded:
             whole = self._whole_squares(load, across, extent, depth, here)
             self._loaded[key] = whole or self._element_by_element(load, across, extent, depth, here)

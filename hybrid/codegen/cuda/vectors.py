@@ -10,22 +10,10 @@ from typing import TypeVar, cast
 from hybrid.analysis.lockstep import Varying, varying_in
 from hybrid.codegen.cuda.abi import ALIGNMENT
 from hybrid.codegen.forms import trip_count, unconditional_loads
-from hybrid.ir import build, linear
+from hybrid.ir import build, linear, traversal
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import (
-    Access,
-    Names,
-    allocated,
-    clone,
-    find,
-    map_blocks,
-    may_fault,
-    statements,
-    substitute,
-    touched,
-    transform,
-)
+from hybrid.ir.traversal import Access, Names, may_fault, substitute, touched, transform
 
 _Statement = TypeVar("_Statement", bound=ir.Stmt)
 IsAligned = Callable[[ir.Buffer, ir.Expr, int], bool]  # whether the element at an offset starts a group of so many
@@ -35,17 +23,17 @@ def with_wide_accesses(body: ir.Block, memory: Collection[ir.Buffer], is_aligned
     def change(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt | ir.Block:
         if not (isinstance(node, ir.For) and node.kind is LoopKind.VECTOR):
             return node
-        irregular = any(isinstance(stmt, ir.While | ir.Break | ir.Continue) for stmt in statements(node.body))
-        if irregular or any(buffer.shape for buffer in allocated(node.body)):
+        irregular = any(isinstance(stmt, ir.While | ir.Break | ir.Continue) for stmt in traversal.statements(node.body))
+        if irregular or any(buffer.shape for buffer in traversal.allocated(node.body)):
             return replace(node, kind=LoopKind.SERIAL, width=1)
         return in_groups(node)
 
     def in_groups(loop: ir.For) -> ir.Block:
         def group(first: ir.Expr) -> ir.Block:
             lane = ir.Var(names.fresh(loop.name))
-            body = substitute(clone(loop.body, names), {loop.var: linear.add(first, lane)})
+            body = substitute(traversal.clone(loop.body, names), {loop.var: linear.add(first, lane)})
             varying = varying_in(replace(loop, var=lane, body=body))
-            lanes = _Lanes(varying, loop.width, allocated(body), memory, is_aligned, names)
+            lanes = _Lanes(varying, loop.width, traversal.allocated(body), memory, is_aligned, names)
             return lanes.block(body)
 
         if linear.extent(loop) == ir.Const(loop.width):
@@ -83,17 +71,17 @@ class _Lanes:
             case ir.Store() | ir.Update():
                 return self._write(stmt)
             case ir.For(_, start, stop) if not self.varying.affects((start, stop)):
-                return (map_blocks(stmt, self.block),)
+                return (traversal.map_blocks(stmt, self.block),)
             case ir.If(condition) if not self.varying.affects(condition):
-                return (map_blocks(stmt, self.block),)
+                return (traversal.map_blocks(stmt, self.block),)
             case ir.If(condition, then) if self._is_convex(condition):
                 ends = (substitute(condition, {self.varying.var: ir.Const(at)}) for at in (0, self.width - 1))
-                if find(wide := self.block(then), ir.For):
+                if traversal.find(wide := self.block(then), ir.For):
                     return (ir.If(build.all_of(ends), wide, self._each_lane(stmt), span=stmt.span),)
         return self._each_lane(stmt)
 
     def _guards_wide_load(self, condition: ir.Expr, value: ir.Expr) -> bool:
-        return self._is_convex(condition) and any(map(self._is_wide, find(value, ir.Load)))
+        return self._is_convex(condition) and any(map(self._is_wide, traversal.find(value, ir.Load)))
 
     def _is_convex(self, condition: ir.Expr) -> bool:
         """Whether it holds in every lane if it does in the first and the last."""
@@ -110,7 +98,7 @@ class _Lanes:
 
     def _with_copies(self, stmt: _Statement) -> _Statement:
         """With an element of an array for each scalar that differs between the lanes."""
-        induction_var, own = self.varying.var, self.varying.scalars - allocated((stmt,))
+        induction_var, own = self.varying.var, self.varying.scalars - traversal.allocated((stmt,))
 
         def for_lane(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
             if isinstance(node, Access) and node.buffer in own:
@@ -121,7 +109,9 @@ class _Lanes:
 
     def _each_lane(self, stmt: ir.Stmt) -> ir.Block:
         induction_var, body = self.varying.var, (self._with_copies(stmt),)
-        lanes = (substitute(clone(body, self.names), {induction_var: ir.Const(lane)}) for lane in range(self.width))
+        lanes = (
+            substitute(traversal.clone(body, self.names), {induction_var: ir.Const(lane)}) for lane in range(self.width)
+        )
         return tuple(new for lane in lanes for new in lane)
 
     def _write(self, stmt: ir.Store | ir.Update) -> ir.Block:

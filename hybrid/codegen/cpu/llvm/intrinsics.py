@@ -226,7 +226,7 @@ _ORDER = "seq_cst"
 # These also have masked forms, whose names end in "_masked".
 _LOADS: dict[str, Callable[..., Any]] = {"load": Memory.load_spaced}
 _LOADS |= {name: getattr(Memory, name) for name in ("load_words", "load_strided", "load_columns", "gather")}
-_STORES: dict[str, Callable[..., Any]] = {"stream": Memory.store_non_temporal, "prefetch": Memory.prefetch}
+_STORES: dict[str, Callable[..., Any]] = {"store_non_temporal": Memory.store_non_temporal, "prefetch": Memory.prefetch}
 _STORES |= {name: getattr(Memory, name) for name in ("store", "store_strided", "store_interleaved", "scatter")}
 # For each other family, a function of its parameters and of its operands' types.
 _FAMILIES: dict[str, Callable[..., Typed]] = {

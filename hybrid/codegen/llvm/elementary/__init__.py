@@ -9,15 +9,15 @@ from functools import partial
 
 from llvmlite import ir
 
-from hybrid.codegen.llvm.elementary import exponential, libm, logarithm, trigonometric
+from hybrid.codegen.llvm.elementary import exponential, libm, trigonometric
 from hybrid.codegen.llvm.elementary.lanes import Lanes
 
 # Each function of the operator table that is not here is a call of the C library, once for each lane.
 _FUNCTIONS: dict[str, Callable[..., Lanes]] = {
     **{name: getattr(exponential, name) for name in ("exp", "exp2", "expm1", "tanh", "sigmoid", "erf")},
-    **{name: getattr(logarithm, name) for name in ("log", "log2", "log10", "log1p")},
+    **{name: getattr(exponential, name) for name in ("log", "log2", "log10", "log1p")},
     **{name: getattr(trigonometric, name) for name in ("sin", "cos", "tan", "atan", "atan2")},
-    "pow": logarithm.power,
+    "pow": exponential.power,
 }
 
 

@@ -1,8 +1,26 @@
-"""exp and its relatives, and erf. The first write x as n * ln 2 + r with |r| <= ln 2 / 2, so e**x = 2**n * e**r."""
+"""Exponentials, logarithms and powers, and the functions that are made of them.
 
-from hybrid.codegen.llvm.elementary.coefficients import COTH, ERF, ERFC_ROOT, EXP, EXPM1, LN2, LN2_PARTS, LOG2_E
-from hybrid.codegen.llvm.elementary.exact import PowerOfTwo, half_power_of_two, sum_and_error
-from hybrid.codegen.llvm.elementary.lanes import DOUBLE, SINGLE, Lanes, polynomial, where
+An exponential writes x as n * ln 2 + r with |r| <= ln 2 / 2, so e**x = 2**n * e**r. A logarithm writes x as 2**k * m
+with m near 1, and k carries the special cases into the result.
+"""
+
+import math
+
+from hybrid.codegen.llvm.elementary import coefficients
+from hybrid.codegen.llvm.elementary.coefficients import LN2, LN2_PARTS, LOG2_E
+from hybrid.codegen.llvm.elementary.lanes import (
+    DOUBLE,
+    SINGLE,
+    Lanes,
+    PowerOfTwo,
+    decompose,
+    half_power_of_two,
+    is_integer,
+    polynomial,
+    product_and_error,
+    sum_and_error,
+    where,
+)
 
 # e**x is infinite above this.
 _OVERFLOW = {SINGLE: 89.0, DOUBLE: 710.0}
@@ -13,6 +31,8 @@ _NEGLIGIBLE = {SINGLE: 20.0, DOUBLE: 40.0}
 
 # erf rounds to 1 from here on.
 _SATURATED = {SINGLE: 4.0, DOUBLE: 6.0}
+# Beyond this exponent every base but 1 overflows or underflows.
+_HUGE_EXPONENT = 2.0**70
 
 
 def exp(x: Lanes) -> Lanes:
@@ -27,7 +47,7 @@ def exp2(x: Lanes) -> Lanes:
     return power.times(_exp_near_zero((x - power.n) * LN2))
 
 
-def exp_of_sum(high: Lanes, low: Lanes) -> Lanes:
+def _exp_of_sum(high: Lanes, low: Lanes) -> Lanes:
     """e**(high + low) for a tiny `low`, which is ignored where the result is out of range.
 
     All but the last rounding are small, so a result that the format can hold comes out exactly.
@@ -38,7 +58,7 @@ def exp_of_sum(high: Lanes, low: Lanes) -> Lanes:
     low = where(x.equals(high), low, x.like(0))
     r, r_error = sum_and_error(power.n.mul_add(-ln2_high, x), power.n.mul_add(-ln2_low, low))
     linear, linear_error = sum_and_error(x.like(1), r)
-    rest = (r * r).mul_add(polynomial(r, EXPM1[x.format]), r_error.mul_add(linear, linear_error))
+    rest = (r * r).mul_add(polynomial(r, coefficients.EXPM1[x.format]), r_error.mul_add(linear, linear_error))
     return power.times(linear + rest)
 
 
@@ -47,7 +67,7 @@ def expm1(x: Lanes) -> Lanes:
     # 2**n itself can overflow when the result does not.
     n, half_power = half_power_of_two(clamped, LOG2_E)
     r = _remainder(clamped, n)
-    near_zero = (r * r).mul_add(polynomial(r, EXPM1[x.format]), r)
+    near_zero = (r * r).mul_add(polynomial(r, coefficients.EXPM1[x.format]), r)
     return where(n.equals(0), near_zero.with_sign_of(x), half_power.mul_add(near_zero, half_power - 0.5) * 2)
 
 
@@ -57,7 +77,7 @@ def tanh(x: Lanes) -> Lanes:
     n, half_power = half_power_of_two(size, 2 * LOG2_E)
     # One float32 is close enough to ln 2 here, because tanh flattens out as n grows.
     r = n.mul_add(-LN2 / 2, size) if x.format is SINGLE else _remainder(size, n, 0.5)
-    c = polynomial(r * r, (1, *COTH[x.format]))
+    c = polynomial(r * r, (1, *coefficients.COTH[x.format]))
     weight, growth = half_power - 0.5, c + r
     return (weight.mul_add(growth, r) / weight.mul_add(growth, c)).with_sign_of(x)
 
@@ -68,7 +88,7 @@ def sigmoid(x: Lanes) -> Lanes:
     power = PowerOfTwo(falling, LOG2_E)
     r = _remainder(falling, power.n)
     # r * coth(r / 2): the halving goes into the coefficients.
-    c = polynomial(r * r, [2 * term / 4**degree for degree, term in enumerate((1, *COTH[x.format]))])
+    c = polynomial(r * r, [2 * term / 4**degree for degree, term in enumerate((1, *coefficients.COTH[x.format]))])
     above, below = power.times(c + r), c - r
     return where(x < 0, above, below) / (above + below)
 
@@ -85,15 +105,91 @@ def _remainder(x: Lanes, n: Lanes, unit: float = 1.0) -> Lanes:
 
 
 def _exp_near_zero(r: Lanes) -> Lanes:
-    return polynomial(r, (1, *EXP[r.format]))
+    return polynomial(r, (1, *coefficients.EXP[r.format]))
 
 
 def erf(x: Lanes) -> Lanes:
     """From two polynomials, and no exponential."""
     size = abs(x).at_most(_SATURATED[x.format])
-    near_zero = size.mul_add(polynomial(size * size, ERF[x.format]), size)
+    near_zero = size.mul_add(polynomial(size * size, coefficients.ERF[x.format]), size)
     # erfc falls too fast for a short polynomial, but its eighth root does not.
-    root = polynomial(size - 1, ERFC_ROOT[x.format])
+    root = polynomial(size - 1, coefficients.ERFC_ROOT[x.format])
     for _ in range(2):
         root = root * root
     return where(size < 1, near_zero, root.mul_add(-root, 1)).with_sign_of(x)
+
+
+def log(x: Lanes) -> Lanes:
+    k, m = decompose(x)
+    return k.mul_add(LN2, _log_near_one(m))
+
+
+def log2(x: Lanes) -> Lanes:
+    k, m = decompose(x)
+    return _log_near_one(m).mul_add(LOG2_E, k)
+
+
+def log10(x: Lanes) -> Lanes:
+    """The constant comes in two parts so that powers of ten give integers."""
+    k, m = decompose(x)
+    high, low = coefficients.LOG10_2_PARTS[x.format]
+    return k.mul_add(high, _log_near_one(m).mul_add(coefficients.LOG10_E, k * low))
+
+
+def log1p(x: Lanes) -> Lanes:
+    rounded = x + 1
+    k, m = decompose(rounded)
+    correction = where(k.is_finite(), (x - (rounded - 1)) / rounded, k)
+    return k.mul_add(LN2, _log_near_one(m) + correction).with_sign_of(x)
+
+
+def power(x: Lanes, y: Lanes) -> Lanes:
+    """e**(y * log|x|), with the special cases of C99. The product needs some ten bits more than the format has."""
+    bounded = y.at_least(-_HUGE_EXPONENT).at_most(_HUGE_EXPONENT)
+    if x.format is SINGLE:
+        size = exp(bounded.to(DOUBLE) * log(abs(x).to(DOUBLE))).to(SINGLE)
+    else:
+        high, low = _log_and_error(abs(x))
+        product, error = product_and_error(bounded, high)
+        size = _exp_of_sum(product, bounded.mul_add(low, error))
+    whole = is_integer(y)
+    signed = where(whole & ~is_integer(y * 0.5), size.with_sign_of(x), size)
+    real = where((x < 0) & x.is_finite() & ~whole, math.nan, signed)
+    return where(x.equals(1) | y.equals(0), 1, real)
+
+
+def _log_near_one(m: Lanes) -> Lanes:
+    f = m - 1
+    if m.format is SINGLE:
+        return (f * f).mul_add(polynomial(f, coefficients.LOG1P), f)
+    # log m = 2 atanh s, which needs far fewer terms. 2s = f - s * f keeps the leading term exact.
+    s = f / (m + 1)
+    z = s * s
+    return s.mul_add(z.mul_add(polynomial(z, coefficients.ATANH), -f), f)
+
+
+def _log_and_error(x: Lanes) -> tuple[Lanes, Lanes]:
+    """log x to about 62 bits, as k ln 2 + 2s + s**3 * (2/3 + ...) with s = (m - 1) / (m + 1), in float64."""
+    k, m = decompose(x)
+    f = m - 1
+    divisor, divisor_error = sum_and_error(x.like(2), f)
+    s = f / divisor
+    back, back_error = product_and_error(s, divisor)
+    # 1 / divisor = (1 - s) / 2, and the slope of 2 atanh s is 2 / (1 - s**2).
+    from_s_error = (f - back - back_error - s * divisor_error) / (s + 1)
+
+    z, z_error = product_and_error(s, s)
+    cube, cube_error = product_and_error(z, s)
+    cube_error = z_error.mul_add(s, cube_error)
+    two_thirds, two_thirds_error = coefficients.TWO_THIRDS_PARTS
+    series, series_error = sum_and_error(
+        x.like(two_thirds), z.mul_add(polynomial(z, coefficients.ATANH_TAIL), two_thirds_error)
+    )
+    tail, tail_error = product_and_error(cube, series)
+    tail_error = cube.mul_add(series_error, cube_error.mul_add(series, tail_error))
+
+    ln2_high, ln2_low = LN2_PARTS[DOUBLE]
+    total, first_error = sum_and_error(k * ln2_high, s * 2)
+    total, second_error = sum_and_error(total, tail)
+    total, error = sum_and_error(total, k.mul_add(ln2_low, first_error + second_error + (tail_error + from_s_error)))
+    return where(k.is_finite(), total, k), error

@@ -4,8 +4,7 @@ import math
 
 from hybrid.codegen.llvm.elementary import libm
 from hybrid.codegen.llvm.elementary.coefficients import ATAN, COS, HALF_PI_PARTS, HALF_PI_SHORT_PARTS, SIN, TAN
-from hybrid.codegen.llvm.elementary.exact import nearest_integer, sum_and_error
-from hybrid.codegen.llvm.elementary.lanes import DOUBLE, Lanes, polynomial, where
+from hybrid.codegen.llvm.elementary.lanes import DOUBLE, Lanes, nearest_integer, polynomial, sum_and_error, where
 
 # Up to here the parts of pi / 2 leave an accurate remainder.
 REDUCIBLE = 2.0**20

@@ -12,7 +12,7 @@ import numpy as np
 
 from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.array.tensor import Tensor
-from hybrid.compat.modules.ndarray import NDArray
+from hybrid.compat.ndarray import NDArray
 from hybrid.dispatch import placement
 from hybrid.driver.loading import Runnable, build_for_gpu, load, warn_about
 from hybrid.errors import CompileError, DeviceError, ShapeError

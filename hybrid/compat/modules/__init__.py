@@ -1,1 +1,0 @@
-"""`lower` and `build`, and the modules and arrays that they work with."""
