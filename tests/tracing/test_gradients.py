@@ -115,13 +115,13 @@ def test_new_sizes_share_code_and_captured_values_are_watched():
         pullback(np.ones(10))
 
 
-def test_both_passes_come_from_one_trace():
+def test_the_passes_never_come_from_different_traces():
     @hybrid.kernel
     def noisy(x):
         return te.compute(x.shape, lambda i: x[i] * np.random.rand())
 
-    out, pullback = vjp(noisy, X)
-    assert_allclose(pullback(X)[0], out)
+    with pytest.raises(hybrid.CompileError, match="Pass that value as an argument"):
+        vjp(noisy, X)[1](X)
 
 
 def test_a_product_runs_only_what_is_asked_for_and_copies_nothing():
