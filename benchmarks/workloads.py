@@ -277,9 +277,9 @@ class Workload:
         return [make(argument) for argument in (self.small if small else self.shapes)]
 
     def result_shape(self, inputs: Sequence[np.ndarray]) -> tuple[int, ...]:
-        from hybrid.dispatch.kernel import result_types  # most peers' processes never load the compiler
+        from hybrid.dispatch.kernel import bind, result_types  # most peers' processes never load the compiler
 
-        return result_types(hybrid.kernel(self.kernel), inputs).shape
+        return result_types(bind(hybrid.kernel(self.kernel), inputs))[0].shape
 
     def expected(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
         """The reference's result in float64."""

@@ -1,14 +1,16 @@
 """What a frontend is told about a call's arguments, and what it gives back."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import MethodType
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from hybrid.ir.dtypes import DType, Number
 from hybrid.ir.nodes import Program
+from hybrid.ir.traversal import written
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Size:
 
 @dataclass(frozen=True)
 class TensorArgument:
-    position: int  # among the call's arguments, with tuples flattened
+    position: int  # among the call's arguments, flattened
     dtype: DType
     shape: tuple[int | Size, ...]
     strides: tuple[int | Size, ...] | None = None
@@ -60,30 +62,8 @@ def identity_of(value: object) -> object:
     return id(value)
 
 
-Argument = TensorArgument | ScalarArgument | ConstantArgument | Size | tuple["Argument", ...]
-
-
-class NamedArguments(tuple[Argument, ...]):
-    """The items of a named tuple. It equals only another of the same `kind`."""
-
-    kind: type
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, NamedArguments) and self.kind is other.kind and super().__eq__(other)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    __hash__ = tuple.__hash__
-
-
-def grouped_like(original: Sequence[object], items: Iterable[Argument]) -> tuple[Argument, ...]:
-    """`original` is a tuple or list that was passed, or its description."""
-    if not isinstance(original, NamedArguments) and not hasattr(original, "_fields"):
-        return tuple(items)
-    named = NamedArguments(items)
-    named.kind = original.kind if isinstance(original, NamedArguments) else type(original)
-    return named
+Leaf = TensorArgument | ScalarArgument | ConstantArgument
+Argument = Leaf | Size | tuple[Any, ...] | list[Any] | dict[Any, Any]  # the containers hold more of them
 
 
 class NeedsValue(Exception):
@@ -109,3 +89,15 @@ class Translation:
     returns: Result | tuple[Result, ...] | None
     is_current: Callable[[], bool]  # whether everything that the function captured still has the value it had
     constants: tuple[Number, ...] = ()  # the values of the rest of `program.scalars`
+
+    @cached_property
+    def written(self) -> tuple[int, ...]:
+        """The positions of the arguments that the program changes."""
+        changed = written(self.program.body)
+        return tuple(
+            at for at, buffer in zip(self.input_positions, self.program.inputs, strict=True) if buffer in changed
+        )
+
+    @property
+    def results(self) -> tuple[Result, ...]:
+        return self.returns if isinstance(self.returns, tuple) else () if self.returns is None else (self.returns,)

@@ -11,6 +11,7 @@ from hybrid.compat.names import module_named as _module_named
 from hybrid.errors import CompileError, DeviceError, HybridError, ScheduleError, ShapeError
 from hybrid.frontends.script.intrinsics import SUPPLIED as _SUPPLIED
 from hybrid.frontends.supplied import SUPPLIED_MODULES as _SUPPLIED_MODULES
+from hybrid.runtime import LOADERS as _LOADERS
 
 _HOMES = {
     "Cell": "hybrid.model.cell",
@@ -35,8 +36,8 @@ _HOMES = {
     "save_json": "hybrid.frontends.stored",
     "script": "hybrid.dispatch.kernel",
     "set_num_threads": "hybrid.runtime.threads",
-    "to_jax": "hybrid.tracing.frameworks.extras",
-    "to_torch": "hybrid.tracing.frameworks.extras",
+    "to_jax": "hybrid.tracing.extras",
+    "to_torch": "hybrid.tracing.extras",
     "tune": "hybrid.dispatch.tuning",
     "vjp": "hybrid.tracing.grad.functions",
 }
@@ -48,6 +49,27 @@ __all__ += sorted([*_HOMES, *_MODULES, *_SUPPLIED])
 
 _SUPPLIED_MODULES.update({name: _module_named(name) for name in ("akg", "tvm")})
 _SUPPLIED_MODULES.update({name: _module_named(f"tvm.{name}") for name in ("te", "tir")})
+
+
+def _torch() -> Any:
+    from hybrid.tracing.torch import operator
+
+    return operator
+
+
+def _dynamo() -> Any:
+    from hybrid.tracing.torch import dynamo  # `torch.compile` follows only a plain import statement
+
+    return dynamo
+
+
+def _jax() -> Any:
+    from hybrid.tracing.jax import operator
+
+    return operator
+
+
+_LOADERS.update(torch=_torch, dynamo=_dynamo, jax=_jax, tensor=lambda: __getattr__("Tensor"))
 
 
 def __getattr__(name: str) -> Any:

@@ -14,8 +14,8 @@ from hybrid import testing as testing
 from hybrid import tir as tir
 from hybrid.array.tensor import Tensor as Tensor
 from hybrid.compat.modules import build as build
-from hybrid.compat.modules import lower as lower
 from hybrid.compat.modules import load_module as load_module
+from hybrid.compat.modules import lower as lower
 from hybrid.compat.ndarray import get_global_func as get_global_func
 from hybrid.compat.ndarray import register_func as register_func
 from hybrid.dispatch.kernel import Kernel as Kernel
@@ -54,8 +54,8 @@ from hybrid.model.primitive import UserDefined as UserDefined
 from hybrid.runtime.profiling import profile as profile
 from hybrid.runtime.threads import get_num_threads as get_num_threads
 from hybrid.runtime.threads import set_num_threads as set_num_threads
-from hybrid.tracing.frameworks.extras import to_jax as to_jax
-from hybrid.tracing.frameworks.extras import to_torch as to_torch
+from hybrid.tracing.extras import to_jax as to_jax
+from hybrid.tracing.extras import to_torch as to_torch
 from hybrid.tracing.grad.checking import gradcheck as gradcheck
 from hybrid.tracing.grad.functions import grad as grad
 from hybrid.tracing.grad.functions import vjp as vjp

@@ -13,7 +13,6 @@ import numpy as np
 from hybrid.compat.function import Signature
 from hybrid.compat.modules import Module, build, measure
 from hybrid.compat.ndarray import Device, NDArray, array, cuda, opened
-from hybrid.dispatch.arguments import leaves_of
 from hybrid.driver.tuning import Clock, Tuning, tune
 from hybrid.driver.tuning_samples import Sample
 from hybrid.errors import CompileError, ShapeError, user_span
@@ -60,7 +59,7 @@ def op_build_test(
     """
     inputs = _placeholders(input_shapes, input_types)
     name = kernel_name if kernel_name and isinstance(kernel_name, str) else getattr(op_func, "__name__", "operator")
-    returned = leaves_of([op_func(*inputs, *(op_attrs or ()))])
+    returned = _items(op_func(*inputs, *(op_attrs or ())))
     outputs = [item for item in returned if isinstance(item, Tensor)]
     defaults = [item for item in returned if isinstance(item, Mapping)]
     schedulers = [item for item in returned if callable(item) and not isinstance(item, Tensor)]
@@ -73,8 +72,12 @@ def op_build_test(
     for scheduler in schedulers:
         scheduler(schedule)
     binds = next((each["binds"] for each in (attrs or {}, *defaults) if each.get("binds")), None)
-    module = build(schedule, [*leaves_of(inputs), *outputs], name=name, binds=binds)
+    module = build(schedule, [*_items(inputs), *outputs], name=name, binds=binds)
     return _tuned(module.entry_func.signature, sample, clock) if tuning else module
+
+
+def _items(value: Any) -> list[Any]:
+    return [each for item in value for each in _items(item)] if isinstance(value, tuple | list) else [value]
 
 
 def mod_launch(

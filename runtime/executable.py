@@ -3,8 +3,9 @@
 import math
 import struct
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +35,7 @@ class Extents:
     shared_bytes: int
     scratch_bytes: int
     frame: Array = field(compare=False)  # the words that every call shares
+    makers: tuple[Callable[[], Array], ...] = field(compare=False)  # each gives a new array for one output
 
 
 class Executable:
@@ -46,7 +48,7 @@ class Executable:
         self._dtypes = [output.dtype.numpy for output in self.program.outputs]
         self._kinds = [READ_ARRAY] * (len(self.program.inputs) + len(self.program.outputs))
         self._kinds += [FLOAT if scalar.dtype.is_float else INTEGER for scalar in self.program.scalars]
-        self._slots = self.slots(range(len(self._kinds)), {}, ())
+        self._slots = self._packed(range(len(self._kinds)), {}, (), ())
 
     def extents(self, sizes: Sequence[int] = (), scalars: Mapping[str, Number] | None = None) -> Extents:
         """`scalars` are needed only where one of them decides the shape of a temporary."""
@@ -55,33 +57,58 @@ class Executable:
         shared, scratch = evaluate(module.shared_bytes, values), evaluate(module.scratch_bytes, values)
         words = [*[0] * len(Header), *self._tasks, *[0] * len(self._kinds), *sizes, *[0] * module.capture_words]
         words[Header.SCRATCH_STEP], words[Header.CALLBACK] = scratch, external.CALLBACK
-        return Extents(tuple(sizes), shapes, shared, scratch, np.array(words, np.int64))
+        makers = tuple(map(buffers.maker, shapes, self._dtypes))
+        return Extents(tuple(sizes), shapes, shared, scratch, np.array(words, np.int64), makers)
 
-    def slots(
-        self, positions: Sequence[int], reaches: Mapping[int, tuple[int, int]], written: Collection[int]
-    ) -> Array:
-        """For `Entry.fill`, given the positions of the inputs, outputs and scalars among its values.
+    def bound(
+        self,
+        extents: Extents,
+        positions: Sequence[int],
+        reaches: Mapping[int, tuple[int, int]],
+        written: Collection[int],
+        addresses: Collection[int],
+    ) -> Callable[[tuple[Any, ...]], bool]:
+        """A quicker `run`, of values among which the inputs, outputs and scalars have these positions.
 
-        The arrays at the `written` positions are checked against the others, each as far as it `reaches`.
+        It runs nothing, and gives False, if a `written` array may meet another, each as far as it `reaches`.
+        The arrays at the positions in `addresses` are given as integers.
         """
-        first = len(Header) + len(self._tasks)
-        return packed(
-            [
-                Slot(WORD * word, at, WRITTEN_ARRAY if at in written else kind, *reaches.get(at, ()))
-                for word, (at, kind) in enumerate(zip(positions, self._kinds, strict=True), first)
-            ]
-        )
+        slots, new_frame = self._packed(positions, reaches, written, addresses), extents.frame.copy
+        fill, run, main = self.entry.fill, self.entry.run, self._main
+        is_bare = not (self._tasks or self._calls or extents.shared_bytes or extents.scratch_bytes)
+
+        def launch(values: tuple[Any, ...]) -> bool:
+            if not fill(frame := new_frame(), slots, values):
+                return False
+            if not is_bare or profiling.ACTIVE:
+                self._run_frame(frame, extents, values)
+            elif fault := run(main, frame):
+                raise self._error(fault, frame)
+            return True
+
+        return launch
+
+    def _packed(
+        self,
+        positions: Sequence[int],
+        reaches: Mapping[int, tuple[int, int]],
+        written: Collection[int],
+        addresses: Collection[int],
+    ) -> Array:
+        kinds = dict.fromkeys(written, WRITTEN_ARRAY) | dict.fromkeys(addresses, INTEGER)
+        words = enumerate(zip(positions, self._kinds, strict=True), len(Header) + len(self._tasks))
+        return packed([Slot(WORD * word, at, kinds.get(at, kind), *reaches.get(at, ())) for word, (at, kind) in words])
 
     def new_outputs(self, extents: Extents) -> list[Array]:
-        return list(map(buffers.empty, extents.output_shapes, self._dtypes))
+        return [make() for make in extents.makers]
 
     def run(self, arrays: Sequence[Array], scalars: Sequence[Number], extents: Extents) -> None:
         """`arrays` are the inputs and then the outputs, with the dtypes, shapes and strides that were compiled for."""
         frame = extents.frame.copy()
         self.entry.fill(frame, self._slots, (*arrays, *scalars))
-        self.run_frame(frame, extents, arrays)
+        self._run_frame(frame, extents, arrays)
 
-    def run_frame(self, frame: Array, extents: Extents, owners: object) -> None:
+    def _run_frame(self, frame: Array, extents: Extents, owners: object) -> None:
         """`frame` is a copy of the extents' own, filled with the arguments. `owners` holds their memory."""
         team, workspace = 1, None
         if self._tasks:
@@ -101,8 +128,11 @@ class Executable:
         if began:
             profiling.record(profiling.Launch(self.program.name, "cpu", time.perf_counter() - began))
         if fault:
-            kind, span = self.build.module.faults[fault - 1]
-            raise fault_error(kind, span, int(frame[Header.FAULT_VALUE]), int(frame[Header.FAULT_BOUND]))
+            raise self._error(fault, frame)
+
+    def _error(self, fault: int, frame: Array) -> BaseException:
+        kind, span = self.build.module.faults[fault - 1]
+        return fault_error(kind, span, int(frame[Header.FAULT_VALUE]), int(frame[Header.FAULT_BOUND]))
 
 
 def checked_shapes(program: Program, values: Mapping[str, Number]) -> tuple[tuple[int, ...], ...]:

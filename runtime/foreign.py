@@ -7,42 +7,40 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, lru_cache
-from importlib import import_module
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from hybrid.errors import CompileError, DeviceError, ShapeError
 from hybrid.ir.dtypes import DType
-from hybrid.runtime import dlpack
+from hybrid.runtime import LOADERS, dlpack
 from hybrid.runtime.cuda import device as devices
 from hybrid.runtime.cuda.array import Addresses, DeviceArray, Layout, Shape, Storage, layout_of
 from hybrid.runtime.cuda.device import DEFAULT_STREAM, Device
 
+_place = attrgetter("address", "shape", "strides")
 _PROTOCOLS = ("__dlpack__", "__cuda_array_interface__")
 
 
 class Watched(CompileError):
     """A framework is recording or tracing what is done with an array, so its memory cannot just be borrowed."""
 
-    framework = ""
-
     @staticmethod
     def by(framework: str) -> Watched:
         remedy = f"Pass it as an argument to a kernel, or to a function that `hybrid.to_{framework}` wraps."
-        error = Watched(f"this would hide from {framework} what is done with one of its arrays", remedy=remedy)
-        error.framework = framework
-        return error
+        return Watched(f"this would hide from {framework} what is done with one of its arrays", remedy=remedy)
 
 
 class Library:
     """Any library whose arrays support DLPack or `__cuda_array_interface__`. Calling it wraps a result."""
 
-    framework = ""  # its module in `hybrid.tracing.frameworks`
+    framework = ""  # the name of its interceptor, if it has one
 
-    def __init__(self, from_dlpack: Callable[[Any], Any]) -> None:
+    def __init__(self, from_dlpack: Callable[[Any], Any] | None) -> None:
+        """Without its own way to take an array, its results are Tensors."""
         self._from_dlpack = from_dlpack
 
     def borrow(self, array: Any) -> Storage:
@@ -57,30 +55,33 @@ class Library:
         """Whether it has memory, and its library does not need to know what is computed from it."""
         return True
 
-    def note_writes(self, leaves: Sequence[Any]) -> None:
-        """Told of the arguments that a call is about to write, before any is."""
+    def note_write(self, array: Any) -> None:
+        """Told of each argument that a call is about to write."""
 
-    def __call__(self, array: Storage) -> Any:
-        return self._from_dlpack(dlpack.Exporter(array))
+    def require_memory(self, array: Any) -> None:
+        """Refuses an array whose memory does not tell all."""
+        if not self.is_plain(array):
+            raise Watched.by(self.framework)
+
+    def __call__(self, array: Storage, is_scalar: bool = False) -> Any:
+        return self._from_dlpack(dlpack.Exporter(array)) if self._from_dlpack else LOADERS["tensor"]().wrap(array)
 
 
 class _Jax(Library):
     framework = "jax"
 
     def __init__(self) -> None:
-        super().__init__(import_module("jax.dlpack").from_dlpack)
+        super().__init__(sys.modules["jax"].dlpack.from_dlpack)
 
     def borrow(self, array: Any) -> Storage:
-        if not self.is_plain(array):
-            raise Watched.by(self.framework)
+        self.require_memory(array)
         return dlpack.imported(array, writable=False)
 
     def is_plain(self, array: Any) -> bool:
         return not isinstance(array, sys.modules["jax"].core.Tracer)
 
-    def note_writes(self, leaves: Sequence[Any]) -> None:
-        if any(_is_jax(type(leaf)) for leaf in leaves):
-            raise Watched.by(self.framework)  # its operator writes a copy
+    def note_write(self, array: Any) -> None:
+        raise Watched.by(self.framework)  # its operator writes a copy
 
 
 class Torch(Library):
@@ -98,11 +99,13 @@ class Torch(Library):
         self._layout = lru_cache(maxsize=4096)(self._layout_of)
         self._device = cache(_real_device)
 
-    def borrow(self, array: Any) -> Storage:
-        if not self.is_plain(array):
-            raise Watched.by(self.framework)
+    def require_memory(self, array: Any) -> None:
+        super().require_memory(array)
         if array.is_neg() or array._is_zerotensor():
             raise ShapeError("this torch tensor's values are not in its memory", remedy="Pass `tensor.clone()`.")
+
+    def borrow(self, array: Any) -> Storage:
+        self.require_memory(array)
         if not (array.is_cuda or array.is_cpu) or array.layout is not self._torch.strided or array.is_nested:
             return dlpack.imported(array.detach())  # which says what is wrong with it
         layout = self._layout(array.dtype, array.shape, array.stride())
@@ -116,15 +119,19 @@ class Torch(Library):
             layout, self._torch.empty(layout.shape, dtype=self._dtypes[layout.dtype], device=device.ordinal)
         )
 
-    def __call__(self, array: Storage) -> Any:
-        if isinstance(array, DeviceArray) and isinstance(array.owner, self._torch.Tensor):
-            return array.owner
-        if isinstance(array, np.ndarray) and array.dtype.isbuiltin == 1 and array.flags.carray:
+    def __call__(self, array: Storage, is_scalar: bool = False) -> Any:
+        if isinstance(array, np.ndarray) and array.size and array.dtype.isbuiltin == 1 and array.flags.carray:
             return self._torch.from_numpy(array)
+        if isinstance(array, DeviceArray) and _is_all_of(array, self._torch.Tensor, self):
+            return array.owner
+        if isinstance(array, np.ndarray) and not array.size:  # NumPy's strides are not those that torch would choose
+            return self._torch.empty(array.shape, dtype=self._dtypes[array.dtype], device="cpu")
+        if min(array.strides, default=0) < 0:  # torch has no such view
+            array = array.copy()
         return super().__call__(array)
 
-    def note_writes(self, leaves: Sequence[Any]) -> None:
-        self._torch.autograd.graph.increment_version([leaf for leaf in leaves if isinstance(leaf, self._torch.Tensor)])
+    def note_write(self, array: Any) -> None:
+        self._torch.autograd.graph.increment_version(array)
 
     def is_plain(self, array: Any) -> bool:
         torch, forward_mode = self._torch, self._torch.autograd.forward_ad
@@ -138,6 +145,10 @@ class Torch(Library):
             or (forward_mode._current_level >= 0 and forward_mode.unpack_dual(array).tangent is not None)
         )
 
+    def is_in_memory(self, array: Any) -> bool:
+        is_wrapped = self._torch._C._functorch.is_functorch_wrapped_tensor(array)
+        return not (array.is_meta or is_wrapped or array.is_neg() or array._is_zerotensor())
+
     def base_of(self, array: Any) -> Any:
         """The tensor that it is a view of, or else itself."""
         return array if array._base is None else array._base
@@ -149,6 +160,12 @@ class Torch(Library):
         """Whether forward mode, or a transformation of `torch.func`, is under way."""
         torch = self._torch
         return bool(torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
+
+    def is_watching(self) -> bool:
+        """Whether anything but autograd has to be told of every call."""
+        modes = self._torch._C
+        is_in_mode = modes._len_torch_dispatch_stack() or modes._is_torch_function_mode_enabled() or modes._is_tracing()
+        return bool(is_in_mode or self.is_transforming())
 
     def open_to_opcheck(self, kind: Any, overload_of: Callable[[Any], Any]) -> None:
         """Tells `opcheck` which registered operator an instance of this subclass of `CustomOpDef` stands for."""
@@ -183,10 +200,16 @@ class CuPy(Library):
         with self._cupy.cuda.Device(device.ordinal):
             return self.borrow(self._cupy.empty(layout.shape, layout.dtype))
 
-    def __call__(self, array: Storage) -> Any:
-        if isinstance(array, DeviceArray) and isinstance(array.owner, self._cupy.ndarray):
+    def __call__(self, array: Storage, is_scalar: bool = False) -> Any:
+        if isinstance(array, DeviceArray) and _is_all_of(array, self._cupy.ndarray, self):
             return array.owner
         return super().__call__(array)
+
+
+def _is_all_of(array: DeviceArray, kind: type, library: Library) -> bool:
+    """Whether its owner is one of the library's arrays, and it is no view of a part of that."""
+    whole = library.borrow(array.owner) if isinstance(array.owner, kind) else None
+    return isinstance(whole, DeviceArray) and _place(whole) == _place(array)
 
 
 def _real_device(ordinal: int) -> Device:
@@ -203,9 +226,9 @@ def is_array(value: object) -> bool:
 
 def shared(array: Any) -> Storage:
     """The memory of any library's array, for as long as the result is kept."""
-    if (library := library_of(array)) and not library.is_plain(array):
-        raise Watched.by(library.framework)
-    if hasattr(array, "__dlpack__"):
+    if library := library_of(array):
+        library.require_memory(array)
+    if not hasattr(array, "__cuda_array_interface__") or hasattr(array, "__dlpack__"):
         return dlpack.imported(array, writable=not _is_jax(type(array)))
     interface = array.__cuda_array_interface__
     if interface.get("mask") is not None:
@@ -241,7 +264,7 @@ def _library_for(value: Any) -> Library | None:
     if all(inspect.getattr_static(value, name, None) is None for name in _PROTOCOLS):  # a constant may be anything
         return None
     home = value.__array_namespace__() if hasattr(value, "__array_namespace__") else type(value)
-    return Library(getattr(home, "from_dlpack", None) or import_module("hybrid.array.tensor").Tensor.from_dlpack)
+    return Library(getattr(home, "from_dlpack", None))
 
 
 @cache

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from hybrid.runtime.cuda.array import Storage
+from hybrid.runtime.cuda.interface import Device
 
 
 class Operand:
@@ -21,5 +22,17 @@ class Operand:
     def dtype(self) -> np.dtype[Any]:
         raise NotImplementedError
 
+    @property
+    def device(self) -> str:
+        raise NotImplementedError
+
     def storage(self) -> Storage:
+        raise NotImplementedError
+
+    def settle(self, device: Device | None) -> None:
+        raise NotImplementedError
+
+    @staticmethod
+    def wrap(array: Storage, is_scalar: bool = False) -> Any:
+        """A plain Tensor of a result, with nothing checked."""
         raise NotImplementedError

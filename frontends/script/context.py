@@ -102,6 +102,8 @@ class Context:
         return self._functions[callee]
 
     def from_python(self, value: object) -> Value:
+        if isinstance(value, Scalar | View | Items | Static):  # an item of a dict that is an argument
+            return value
         if isinstance(value, np.generic) and not isinstance(value, str):
             self.dtype(Static(value.dtype))
             return self.arithmetic.value(Scalar.of(value).expr)

@@ -16,7 +16,6 @@ from hybrid.frontends.script.values import Elementwise, Items, Refusal, Static, 
 from hybrid.frontends.signature import (
     Argument,
     ConstantArgument,
-    NamedArguments,
     Result,
     ScalarArgument,
     Size,
@@ -114,7 +113,9 @@ class _Attempt:
                 return Scalar(self._extent(argument), weak=True)
             case ConstantArgument(value):
                 return context.from_python(value)
-        kind = argument.kind if isinstance(argument, NamedArguments) else tuple
+            case dict():
+                return Static({key: self._argument(name, item) for key, item in argument.items()})
+        kind = type(argument) if hasattr(argument, "_fields") else tuple
         return Items.of(kind, (self._argument(name, item) for item in argument))
 
     def _extent(self, extent: int | Size) -> ir.Expr:

@@ -17,7 +17,6 @@ from hybrid.frontends.te.schedule import Schedule, create_schedule
 from hybrid.frontends.te.tensor import Tensor
 from hybrid.frontends.tir.context import Lowered
 from hybrid.frontends.tir.expr import SizeVar
-from hybrid.frontends.traced.containers import untagged
 from hybrid.frontends.traced.surroundings import as_attribute, supplied_names
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
@@ -25,12 +24,12 @@ from hybrid.ir.traversal import Names, find
 
 
 def translate(source: Source, arguments: Mapping[str, Argument], strict: bool = False) -> Translation:
-    """The arguments' containers are tagged, and their numbers are all constants.
+    """The arguments' numbers are all constants.
 
     With sizes among them the result is only a candidate: see `sizes.agrees`.
     """
     stand_ins = _StandIns()
-    inputs, named = stand_ins.tensors, {name: untagged(stand_ins.make(name, each)) for name, each in arguments.items()}
+    inputs, named = stand_ins.tensors, {name: stand_ins.make(name, each) for name, each in arguments.items()}
     returned, is_current = run(source, named, lambda value: _Returned.of(value, inputs, source))
     outputs = [tensor for tensor in dict.fromkeys(returned.tensors) if tensor not in inputs]
     lowered = lower_schedule(returned.schedule, [*inputs, *outputs], source.tree.name, strict=strict)
@@ -82,8 +81,10 @@ class _StandIns:
                 return tensor
             case ConstantArgument(value):
                 return value
-        assert isinstance(argument, tuple), argument
-        return tuple(self.make(name, item) for item in argument)
+            case dict():
+                return {key: self.make(name, item) for key, item in argument.items()}
+        assert isinstance(argument, tuple | list), argument
+        return getattr(argument, "_make", type(argument))([self.make(name, item) for item in argument])
 
     def _extent(self, extent: int | Size) -> object:
         if isinstance(extent, int):

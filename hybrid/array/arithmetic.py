@@ -47,8 +47,6 @@ def _operator(ufunc: Function, is_reflected: bool = False, form: Function | None
             if not (isinstance(other, np.generic | list | tuple) or hasattr(other, "__dlpack__")):
                 return NotImplemented
             other = operand(self, other)
-        if form and (other is self or getattr(other, "_origin", None) or getattr(self, "_origin", None)):
-            other = other.copy() if isinstance(other, Arithmetic) else other
         if is_reflected:
             return kernel_for(name, ufunc, 2, form)(other, self)
         return apply(ufunc, (self, other), form) if ufunc is np.power else kernel_for(name, ufunc, 2, form)(self, other)

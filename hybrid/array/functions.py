@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.dispatch.kernel import LibraryKernel
 from hybrid.errors import user_span
 from hybrid.frontends.arrays.catalogue import DEFINITIONS
-from hybrid.frontends.arrays.primitives import Unsupported, narrowed
+from hybrid.frontends.arrays.primitives import Unsupported, narrowed, rearranged
 from hybrid.frontends.arrays.ufuncs import update
 from hybrid.frontends.script.intrinsics import OPERATOR_OF
 from hybrid.ir.dtypes import DType, is_supported
@@ -30,8 +31,6 @@ _signature = cache(inspect.signature)
 @lru_cache(maxsize=4096, typed=True)
 def kernel_for(name: str, function: Function, count: int, form: Function | None = None, **settings: Any) -> Function:
     """The kernel that calls `function` on `count` operands, by way of a `form` such as `in_place`."""
-    from hybrid.dispatch.kernel import LibraryKernel
-
     deciding = _DECIDE_DTYPE.get(DEFINITIONS.get(function, function), tuple(range(count)))
     call = partial(_rounded, partial(function, **settings), settings.get("dtype"), deciding)
     call = partial(form, call) if form else call
@@ -64,6 +63,24 @@ def into(function: Any, out: Any, *operands: Any) -> Any:
 
 def _power(x: Any, exponent: Any) -> Any:
     return np.power(x, exponent)
+
+
+def as_array(function: Any, *operands: Any) -> Any:
+    """The form of every operator's kernel: a result of rank 0 is an array, where NumPy's is a scalar."""
+    return np.asarray(function(*operands))
+
+
+def launch(name: str, function: Function, *operands: Any, **settings: Any) -> Any:
+    return kernel_for(name, function, len(operands), as_array, **settings)(*operands)
+
+
+def shaped(x: Any, like: Any, by: Any) -> Any:
+    """Gives one of NumPy's functions the extents of an outline."""
+    return by(x, like.shape[1:]) if by is np.tile else np.copy(by(np.asarray(x), like.shape[1:]))
+
+
+def reordered(x: Any, order: Any) -> Any:
+    return np.copy(rearranged(np.asarray(x), order))
 
 
 def name_of(function: Function) -> str:

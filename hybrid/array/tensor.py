@@ -2,48 +2,38 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 import threading
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from functools import cache
-from importlib import import_module
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hybrid.array import indexing, views
 from hybrid.array.arithmetic import Arithmetic
-from hybrid.errors import HybridError, ShapeError
+from hybrid.array.operands import broadcast_copy, integers, numbers_of
+from hybrid.dispatch.call import ACTIVE, INTERCEPTOR, note_read
+from hybrid.errors import ShapeError
+from hybrid.frontends.arrays.axes import completed_shape, exchange, expansion, permutation, picked, squeezing
 from hybrid.ir.dtypes import DType, is_supported
 from hybrid.runtime import dlpack, foreign
 from hybrid.runtime.cuda import device as devices
 from hybrid.runtime.cuda.array import DeviceArray, Storage, device_of, moved, on_host
 
 _STORAGES = (np.ndarray, DeviceArray)
+_LINKS = ("base", "_parent", "_step", "_seen", "is_scalar")  # which a copy does not have
 _MOVING = threading.Lock()  # two threads that move one Parameter must end with the same copy
-
-# While a graph is being traced, this is told of each tensor whose values Python looks at.
-READER: ContextVar[Callable[[Tensor], None] | None] = ContextVar("reader", default=None)
-
-
-@cache
-def _ops() -> Any:
-    """The operators are kernels, and kernels take Tensors. So they are found by name, when the first one is used."""
-    return import_module("hybrid.ops")
-
-
-@cache
-def _views() -> Any:
-    return import_module("hybrid.ops.views")
+_new = object.__new__
 
 
 class _TensorType(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        """In a trace, `Tensor(x, dtype)` of a tensor is a node of the graph, and does not need the values."""
-        if cls is Tensor and args and isinstance(args[0], Tensor) and READER.get() is not None:
-            dtype = args[1] if args[1:] else kwargs.get("dtype")
-            return args[0] if dtype is None else args[0].astype(dtype)
+        """In a trace, `Tensor(x, dtype)` of a tensor does not need its values."""
+        if cls is Tensor and args and isinstance(args[0], Tensor) and INTERCEPTOR.get() is not None:
+            dtype = numbers_of(np.empty(0, args[0].dtype), args[1] if args[1:] else kwargs.get("dtype")).dtype
+            return args[0] if dtype == args[0].dtype else args[0].astype(dtype)
         return super().__call__(*args, **kwargs)
 
 
@@ -54,15 +44,30 @@ class Tensor(Arithmetic, metaclass=_TensorType):
     """
 
     __module__ = "hybrid"  # the name that pickles store, which must not move
-    is_weak = False  # it stands for a Python number, and takes the dtype of the tensors that it meets
     owns_memory = False  # no array had its memory first
-    _origin: Any = None  # set by `ops.views`: where in which tensors this was read from
+    has_memory = True
+    base: Tensor | None = None  # for a view, the tensor whose memory it has
+
+    # A view is one step from its parent. It takes the steps again if its base is given other memory than it has seen.
+    _parent: Any = None
+    _step: Any = None
+    _seen: Any = None
 
     def __init__(self, data: Any, dtype: Any = None) -> None:
         is_ready = type(data) in _STORAGES and dtype is None and is_supported(data.dtype)
         self._array: Storage = data if is_ready else _storage_for(data, dtype)
 
-    def _of(self, data: Any, dtype: Any) -> Tensor:
+    @staticmethod
+    def wrap(array: Storage, is_scalar: bool = False) -> Tensor:
+        """It is not public."""
+        tensor = _new(Tensor)
+        tensor._array = array
+        if is_scalar:
+            tensor.is_scalar = True
+        return tensor
+
+    @staticmethod
+    def _of(data: Any, dtype: Any = None) -> Tensor:
         return Tensor(data, dtype)
 
     @classmethod
@@ -71,7 +76,7 @@ class Tensor(Arithmetic, metaclass=_TensorType):
 
     @classmethod
     def from_dlpack(cls, source: Any) -> Self:
-        return cls(dlpack.imported(source))
+        return cls(foreign.shared(source))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -92,7 +97,7 @@ class Tensor(Arithmetic, metaclass=_TensorType):
     @property
     def device(self) -> str:
         """Either "cpu", or a name such as "cuda:0"."""
-        return str(device_of(self._array) or "cpu")
+        return str(device_of(self.root._array) or "cpu")
 
     def to(self, device: Any) -> Tensor:
         """This tensor if it is on the device already, and otherwise a copy there."""
@@ -102,15 +107,48 @@ class Tensor(Arithmetic, metaclass=_TensorType):
     move_to = to  # MindSpore's name
 
     def settle(self, device: devices.Device | None) -> None:
-        """Moves this very tensor. It is not public."""
+        """Moves this very tensor, or the one that it is a view of. It is not public."""
         with _MOVING:
-            self._array = moved(self._array, device)
+            self.root._array = moved(self.root._array, device)
 
     def storage(self) -> Storage:
         """The memory, wherever it is. Everything that needs the values comes through here. It is not public."""
-        if (note := READER.get()) is not None:
-            note(self)
+        if (base := self.base) is None:
+            if ACTIVE:
+                note_read(self)
+        elif (memory := base.storage()) is not self._seen:
+            self._follow(memory)
         return self._array
+
+    @property
+    def root(self) -> Tensor:
+        """Its base, or else itself. It is not public."""
+        return self if self.base is None else self.base
+
+    def steps(self) -> list[views.Step]:
+        """From its base. It is not public."""
+        steps, tensor = [], self
+        while tensor is not self.root:
+            steps.append(tensor._step)
+            tensor = tensor._parent
+        return steps[::-1]
+
+    def _follow(self, memory: Storage) -> None:
+        if memory.shape == self._seen.shape:
+            self._array, self._seen = views.followed(memory, self.steps()), memory
+            return
+        self._array = moved(self._array, device_of(memory))  # a Parameter with a new shape leaves its views behind
+        self.base = self._seen = None
+
+    def viewed(self, step: views.Step) -> Tensor:
+        """It is not public."""
+        if step.is_dynamic:
+            trace: Any = INTERCEPTOR.get()
+            return trace.view(self, step)  # type: ignore[no-any-return]
+        view, array = _new(Tensor), self._array
+        view._array, view._parent, view._step = views.viewed(array, step), self, step
+        view.base, view._seen = (self, array) if self.base is None else (self.base, self._seen)
+        return view
 
     def asnumpy(self) -> NDArray[Any]:
         """The values: on the CPU without a copy, and from a GPU as a copy that waits for them."""
@@ -152,7 +190,7 @@ class Tensor(Arithmetic, metaclass=_TensorType):
         return (self[position] for position in range(len(self)))
 
     def __contains__(self, value: Any) -> bool:
-        return bool(_ops().equal(self, value).any())
+        return bool((self == value).any())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False and self.device != "cpu":
@@ -172,7 +210,11 @@ class Tensor(Arithmetic, metaclass=_TensorType):
         return array.interface()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_origin"}
+        return {name: value for name, value in vars(self).items() if name not in _LINKS} | {"_array": self.storage()}
+
+    def __copy__(self) -> Self:
+        """As in NumPy, the values are copied too."""
+        return copy.deepcopy(self)
 
     def __repr__(self) -> str:
         name = type(self).__name__
@@ -184,43 +226,59 @@ class Tensor(Arithmetic, metaclass=_TensorType):
         return format(self.item(), specification) if specification else str(self)
 
     def reshape(self, *shape: Any) -> Tensor:
-        return self._regrouped(_ops().reshape(self, _spread(shape)))
+        """A view where NumPy would give one, and otherwise a copy. One extent may be -1."""
+        step = views.Reshape(completed_shape(self.shape, integers("reshape", "shape", _spread(shape))))
+        try:
+            return self.viewed(step)
+        except ValueError:
+            return step.read(self)  # type: ignore[no-any-return]
 
     def ravel(self) -> Tensor:
-        return self.reshape(-1)
+        return self.reshape(-1) if self._array.flags.c_contiguous else self.flatten()
 
     def flatten(self) -> Tensor:
-        """As in NumPy, a change to the result stays there."""
-        flat: Tensor = _ops().reshape(self, -1)
-        return flat
+        """Always a copy."""
+        return views.Reshape((self.size,)).read(self)  # type: ignore[no-any-return]
 
     def squeeze(self, axis: Any = None) -> Tensor:
-        return self._regrouped(_ops().squeeze(self, axis))
+        return self.viewed(views.Reshape(picked(self.shape, squeezing(axis, self.shape))))
 
     def expand_dims(self, axis: int) -> Tensor:
-        return self._regrouped(_ops().expand_dims(self, axis))
+        return self.viewed(views.Reshape(picked(self.shape, expansion(axis, self.ndim))))
 
     def transpose(self, *axes: Any) -> Tensor:
         """With no axes, reverses them."""
-        part: Tensor = _views().transposed(self, _spread(axes) if axes else None)
-        return part
+        order = permutation(_spread(axes), self.ndim) if axes else tuple(range(self.ndim - 1, -1, -1))
+        return self.viewed(views.Transpose(order))
 
     def swapaxes(self, axis0: int, axis1: int) -> Tensor:
-        part: Tensor = _views().swapped(self, axis0, axis1)
-        return part
-
-    def _regrouped(self, cells: Tensor) -> Tensor:
-        part: Tensor = _views().reshaped(self, cells)
-        return part
+        return self.viewed(views.Transpose(exchange(axis0, axis1, self.ndim)))
 
     def __getitem__(self, key: Any) -> Any:
-        return _ops().getitem(self, key)
+        if (step := views.index_of(key)) is None:
+            return indexing.read("getitem", self, key)
+        try:
+            view = self.viewed(step)
+        except (IndexError, ValueError):
+            indexing.selection_of(self.shape, key)  # which says what is wrong in our own words
+            raise
+        if view._array.ndim or any(item is ... for item in (key if type(key) is tuple else (key,))):
+            return view
+        # As in NumPy, one element is a copy, so that `x[0], x[1] = x[1], x[0]` swaps them.
+        element = step.read(self) if INTERCEPTOR.get() else Tensor.wrap(view.storage().copy())
+        element.is_scalar = True
+        return element
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        _ops().setitem(self, key, value)
+        if isinstance(value, Tensor) and value._parent is self and value.base is self.root:
+            step = views.index_of(key) if isinstance(value._step, views.Index) and not value._step.is_dynamic else None
+            if step and not step.is_dynamic and step == value._step:
+                return  # it ends `x[key] += y`, which has been done in place
+        indexing.write("setitem", self, key, value)
 
     def broadcast_to(self, shape: Any) -> Any:
-        return _ops().broadcast_to(self, shape)
+        """A copy. An extent of -1 keeps the tensor's."""
+        return broadcast_copy(self, shape)
 
     view, permute, unsqueeze, T = reshape, transpose, expand_dims, property(transpose)
 
@@ -236,34 +294,7 @@ def _storage_for(data: Any, dtype: Any) -> Storage:
     elif not isinstance(data, np.ndarray) and foreign.is_array(data):
         data = foreign.shared(data)
     if not isinstance(data, DeviceArray):
-        return _array_of(data, dtype)
-    wanted = _array_of(np.empty(0, data.dtype), dtype).dtype
+        return numbers_of(data, dtype)
+    wanted = numbers_of(np.empty(0, data.dtype), dtype).dtype
     plain = DeviceArray(data.flags, data.address, data.device, data.stream, data.owner)
     return plain if wanted == data.dtype else Tensor(plain).astype(wanted).storage()
-
-
-def _holds_numbers(array: NDArray[Any]) -> bool:
-    """NumPy keeps an int of more than 64 bits as an object."""
-    return (
-        all(isinstance(each, int | float) for each in array.flat)
-        if array.dtype == object
-        else array.dtype.kind in "biuf"
-    )
-
-
-def _array_of(data: Any, dtype: Any) -> NDArray[Any]:
-    try:
-        array = np.asarray(data)
-        if dtype is not None and not hasattr(data, "dtype") and _holds_numbers(array):
-            # Python's numbers are converted one by one, so that an int stays exact or raises OverflowError.
-            kind = DType.of(dtype)
-            array = np.asarray(data, kind.numpy if kind.is_integer else "float64" if array.dtype == object else None)
-        if dtype is None:
-            dtype = "float32" if array.dtype == np.float64 and not hasattr(data, "dtype") else array.dtype
-        if array.dtype.kind in "biufV" and not isinstance(data, np.ma.MaskedArray):
-            return array.astype(DType.of(dtype).numpy, copy=False)
-    except (TypeError, ValueError) as error:
-        if isinstance(error, HybridError):
-            raise
-    problem = f"cannot make a Tensor of dtype {dtype} from {type(data).__name__} data"
-    raise ShapeError(problem, remedy=f"Give a regular array of numbers, and one of {', '.join(map(str, DType))}.")

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import hybrid
+from hybrid.array.operands import integers
 from hybrid.nn import initial_values
-from hybrid.ops.operands import integers
 from hybrid.tracing.jit.jit import jit as traced
 
 __version__ = "2.1.0"

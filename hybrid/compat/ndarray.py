@@ -13,7 +13,7 @@ import numpy as np
 
 from hybrid.errors import DeviceError, HybridError, ShapeError
 from hybrid.ir.dtypes import DType
-from hybrid.runtime import dlpack
+from hybrid.runtime import dlpack, foreign
 from hybrid.runtime.buffers import Array, address
 from hybrid.runtime.cuda import device as gpus
 from hybrid.runtime.cuda.array import DeviceArray, Storage, empty_on, host_view, layout_of, on_host
@@ -203,6 +203,8 @@ def array(arr: Any, device: Device | None = None, *, ctx: Device | None = None) 
 
 def from_dlpack(source: Any) -> NDArray:
     """Shares the memory of a DLPack capsule, or of an object that can make one."""
+    if library := foreign.library_of(source):
+        library.require_memory(source)
     exporter = source if hasattr(source, "__dlpack__") else dlpack.Capsule(source)
     if dlpack.is_on_gpu(exporter):
         return NDArray(dlpack.imported(exporter))

@@ -1,1 +1,1 @@
-"""`Kernel`: a function, its compiled variants, and the calls that choose among them."""
+"""From a call of a kernel to one flat `Call`, and from that to its interceptor or its compiled code."""

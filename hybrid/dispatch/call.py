@@ -1,118 +1,235 @@
-"""One compiled variant bound to one set of shapes: all that is left to do on each call."""
+"""A kernel's call, bound and flattened once, and the interceptors that may take it in place of its compiled code."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar, Token
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from hybrid.dispatch import arguments
-from hybrid.dispatch.placement import Visitor, Wrap, destination
-from hybrid.driver.loading import Runnable
-from hybrid.errors import DeviceError, ShapeError
-from hybrid.frontends.signature import Result, Translation
-from hybrid.ir.dtypes import Number
-from hybrid.ir.traversal import written
-from hybrid.runtime.arrays import needs_copy, overlap, plain_copy, require_writable
-from hybrid.runtime.cuda.array import DeviceArray, Storage, empty_on, first_device
-from hybrid.runtime.foreign import Library
+from hybrid.dispatch import trees
+from hybrid.dispatch.arguments import ArrayType
+from hybrid.dispatch.launcher import Launcher, listing
+from hybrid.dispatch.operation import Operation
+from hybrid.dispatch.placement import HostCopies, Wrap, destination, foreign_library, place, storage_of
+from hybrid.dispatch.shortcuts import MISSED
+from hybrid.errors import ShapeError
+from hybrid.frontends.signature import Result
+from hybrid.ir.interpreter import interpret
+from hybrid.runtime import LOADERS
+from hybrid.runtime.arrays import overlap, plain_copy
+from hybrid.runtime.cuda.array import DeviceArray, Storage
+from hybrid.runtime.external import FUNCTIONS
+from hybrid.runtime.operand import Operand
 
 _STORAGES = (np.ndarray, DeviceArray)
 
 
-class BoundCall:
-    def __init__(self, translation: Translation, executable: Runnable, extents: Any, leaves: Sequence[Any]) -> None:
-        self.translation, self.executable, self.extents = translation, executable, extents
-        self.is_current, self.device = translation.is_current, first_device(leaves)
-        program = translation.program
-        changed = written(program.body)
-        self._names = [buffer.name for buffer in program.inputs]
-        self._written = [number for number, buffer in enumerate(program.inputs) if buffer in changed]
-        self.written_positions = [translation.input_positions[number] for number in self._written]
-        self._copied = [
-            number
-            for number, (buffer, at) in enumerate(zip(program.inputs, translation.input_positions, strict=True))
-            if needs_copy(leaves[at]) or (buffer.strides is None and not leaves[at].flags.c_contiguous)
+@dataclass(slots=True)
+class Call:
+    """Its translation says which leaves are read and written, and what is returned."""
+
+    operation: Operation
+    leaves: Sequence[Any]
+    out: Sequence[Any] | None = None  # an array for each of the program's outputs
+
+    @property
+    def given(self) -> tuple[Any, ...]:
+        return (*self.leaves, *self.out) if self.out else tuple(self.leaves)
+
+    def on(self, given: Sequence[Any]) -> Call:
+        """The same call, with other values in place of those of `given`."""
+        count = len(self.leaves)
+        return Call(self.operation, given[:count], None if self.out is None else given[count:])
+
+    def dispatch(self) -> Any:
+        """What the kernel returns."""
+        interceptor = INTERCEPTOR.get()
+        return self.run() if interceptor is None else interceptor.call(self)
+
+    def run(self) -> Any:
+        shortcuts, given = self.operation.shortcuts, self.given
+        shortcut = shortcuts.get(shortcuts.fingerprint(given))
+        if shortcut is not None and (self.out is None or self.out) and (returned := shortcut.run(given)) is not MISSED:
+            return returned
+        for library in map(foreign_library, given):
+            if library and library.framework:
+                return LOADERS[library.framework]().run(self)
+        return self.launch()
+
+    def launch(self, learn: Callable[[Launcher, Sequence[Any]], None] | None = None) -> Any:
+        """Runs the compiled code on the leaves' memory. `learn` is told of both, if a shortcut could come of it."""
+        arrays, wrap = place(self.leaves)
+        launcher = self.operation.launcher(arrays)
+        written = launcher.translation.written
+        is_repeatable = not (written and self.operation.settings.copies_overlaps and _copy_overlaps(arrays, written))
+        if not is_repeatable:
+            launcher = self.operation.launcher(arrays)
+        out = None if self.out is None else [destination(leaf, launcher.device) for leaf in self.out]
+        if written or out:
+            for target in (*(self.leaves[at] for at in written), *(self.out or ())):
+                if library := foreign_library(target):
+                    library.note_write(target)
+        outputs = launcher.run(arrays, out)
+        if is_repeatable and launcher.device is None:
+            if learn:
+                learn(launcher, arrays)
+            else:
+                self.operation.shortcuts.learn(launcher, arrays, out or (), self.given)
+        return self._wrapped(launcher.translation.returns, outputs, wrap)
+
+    def interpret(self) -> Any:
+        """Runs the program as the frontend made it, in the IR's interpreter."""
+        from hybrid.transforms.passes.barriers.split import split_at_barriers  # a warm start loads no pass
+
+        translation = self.operation.translate(self.leaves, range(len(self.leaves)))
+        with HostCopies() as copies:
+            inputs = [copies(self.leaves[position]) for position in translation.input_positions]
+            outputs = interpret(split_at_barriers(translation.program), inputs, {}, functions=FUNCTIONS)
+        wrap = next((leaf.wrap for leaf in self.leaves if isinstance(leaf, Operand)), None)
+        return self._wrapped(translation.returns, [*map(copies.result, outputs)], wrap)
+
+    def result(self, returns: Result | tuple[Result, ...] | None, outputs: Sequence[Any]) -> Any:
+        """What the kernel returns, given a value for each output. A returned argument, or `out`, is itself."""
+        if returns is None:
+            return None
+        if isinstance(returns, tuple):
+            return tuple([self.result(each, outputs) for each in returns])
+        return (self.leaves if returns.kind == "argument" else self.out or outputs)[returns.index]
+
+    def _wrapped(self, returns: Result | tuple[Result, ...] | None, outputs: Sequence[Any], wrap: Wrap | None) -> Any:
+        if isinstance(returns, tuple):
+            return tuple([self._wrapped(each, outputs, wrap) for each in returns])
+        if returns is None or returns.kind == "argument" or self.out:
+            return self.result(returns, outputs)
+        value, is_scalar = outputs[returns.index], returns.kind == "scalar"
+        if wrap:
+            return wrap(value, is_scalar)
+        return value[()] if is_scalar and isinstance(value, np.ndarray) else value
+
+
+def _copy_overlaps(arrays: list[Any], written: Sequence[int]) -> bool:
+    """Replaces each array that overlaps a written one by a copy, and says whether there was any."""
+    others = (at for at, array in enumerate(arrays) if isinstance(array, _STORAGES) and at not in written)
+    overlapping = [at for at in others if any(overlap(arrays[at], arrays[target]) for target in written)]
+    for at in overlapping:
+        arrays[at] = plain_copy(arrays[at])
+    return bool(overlapping)
+
+
+@dataclass(frozen=True)
+class PythonCall:
+    """A call of plain Python, which gives one array of each type. No transformation can see into it."""
+
+    name: str
+    function: Callable[..., Sequence[Any] | None]
+    treedef: trees.TreeDef
+    leaves: Sequence[Any]
+    types: Sequence[ArrayType]
+    on_host: bool  # it takes and gives NumPy arrays, which are copied from any GPU and back
+
+    def dispatch(self) -> list[Any]:
+        if (interceptor := INTERCEPTOR.get()) is not None:
+            return interceptor.call_python(self)
+        arrays = self.run([leaf.storage() if isinstance(leaf, Operand) else leaf for leaf in self.leaves])
+        wrap = next((leaf.wrap for leaf in self.leaves if isinstance(leaf, Operand)), None)
+        return list(map(wrap, arrays)) if wrap else arrays
+
+    def run(self, leaves: Sequence[Any]) -> list[Storage]:
+        with HostCopies() as copies:
+            results = self.function(*trees.unflatten(self.treedef, map(copies, leaves) if self.on_host else leaves))
+        arrays = [
+            each if isinstance(each, DeviceArray) else np.asarray(each) for each in map(storage_of, results or ())
         ]
-        self.copies_inputs = bool(self._copied)
-        results = translation.returns if isinstance(translation.returns, tuple) else (translation.returns,)
-        self.returns_argument = any(result and result.kind == "argument" for result in results)
-
-    def run(self, leaves: Sequence[Any], out: Any = None, wrap: Wrap | None = None, passed: Sequence[Any] = ()) -> Any:
-        """`passed` has the leaves as the caller gave them, so that one that is returned can be itself."""
-        translation, executable = self.translation, self.executable
-        given = [leaves[position] for position in translation.input_positions]
-        inputs = given
-        if self._written:
-            self.check_writes(given)
-        if self._copied:
-            inputs = [plain_copy(array) if n in self._copied else array for n, array in enumerate(given)]
-        if out is not None:
-            targets = [destination(leaf, self.device) for leaf in arguments.leaves_of([out])]
-            outputs = self._outputs_for(targets, given)
-        elif self.device and isinstance(wrap, Library):
-            outputs = [wrap.empty(layout, self.device) for layout in self.extents.output_layouts]
-        else:
-            outputs = executable.new_outputs(self.extents)
-        scalars: Sequence[Number] = translation.constants
-        if translation.scalar_positions:
-            scalars = [*(_number(leaves[at]) for at in translation.scalar_positions), *scalars]
-        executable.run(inputs + outputs, scalars, self.extents)
-        for number in self._copied:
-            if number in self._written:
-                given[number][...] = inputs[number]
-        if out is not None:
-            for target, array in zip(targets, outputs, strict=True):
-                if target is not array:
-                    target[...] = array
-            outputs = list(out) if isinstance(out, tuple | list) else [out]
-
-        def value(result: Result) -> Any:
-            if passed and result.kind == "argument" and not isinstance(passed[result.index], _STORAGES):
-                return passed[result.index]
-            array: Any = leaves[result.index] if result.kind == "argument" else outputs[result.index]
-            if wrap and isinstance(array, _STORAGES):
-                return wrap(array)
-            return array[()] if result.kind == "scalar" and out is None and not self.device else array
-
-        returns = translation.returns
-        return tuple(map(value, returns)) if isinstance(returns, tuple) else returns and value(returns)
-
-    def check_writes(self, given: Sequence[Storage]) -> None:
-        """Refuses the program's inputs if it could not write those that it changes."""
-        for number in self._written:
-            if isinstance(given[number], Visitor):
-                problem = f"the kernel runs on {self.device}, but writes `{self._names[number]}`, which is on the CPU"
-                raise DeviceError(problem, self.translation.program.span, "Pass a Tensor that is on that device.")
-            others = [pair for other, pair in enumerate(zip(self._names, given, strict=True)) if other != number]
-            require_writable(self._names[number], given[number], others, self.translation.program.span)
-
-    def _outputs_for(self, targets: list[Any], inputs: list[Storage]) -> list[Storage]:
-        """The arrays of `out` themselves, or new ones where compiled code could not write to them directly."""
-        program = self.translation.program
-        wanted = [
-            (shape, buffer.dtype.numpy)
-            for shape, buffer in zip(self.extents.output_shapes, program.outputs, strict=True)
-        ]
-        found = [
-            (t.shape, t.dtype.newbyteorder("=")) if isinstance(t, _STORAGES) else type(t).__name__ for t in targets
-        ]
-        if found != wanted:
-            problem = f"`out` is {_listing(found)}, but {program.name} makes {_listing(wanted)}"
-            raise ShapeError(problem, program.span, "Pass one array of that shape and dtype for each new tensor.")
-        changed = [(self._names[number], inputs[number]) for number in self._written]
-        for number, target in enumerate(targets):
-            require_writable("out", target, [*changed, *(("out", t) for t in targets[:number])], program.span)
-        return [
-            target
-            if target.flags.c_contiguous and not needs_copy(target) and not any(overlap(target, a) for a in inputs)
-            else empty_on(self.device, *kind)
-            for target, kind in zip(targets, wanted, strict=True)
-        ]
+        if (found := [ArrayType(array.shape, array.dtype) for array in arrays]) != list(self.types):
+            problem = f"{self.name} gave {listing(found)}, but declares {listing(self.types)}"
+            raise ShapeError(problem, remedy="Make the two agree.")
+        return list(map(copies.result, arrays)) if self.on_host else arrays
 
 
-def _number(scalar: Any) -> Any:
-    return scalar.item() if isinstance(scalar, np.generic) else scalar
+def call_python(
+    function: Callable[..., Any], inputs: Sequence[Any], types: Sequence[ArrayType], name: str, on_host: bool = True
+) -> list[Any]:
+    """`function(*inputs)`, with arrays in place of Tensors. In a graph it is never dropped, merged or reordered."""
+    leaves, treedef = trees.flatten(tuple(inputs))
+    return PythonCall(name, function, treedef, leaves, types, on_host).dispatch()
 
 
-def _listing(kinds: Sequence[Any]) -> str:
-    return " and ".join(f"a {kind}" if isinstance(kind, str) else f"{kind[1]} {kind[0]}" for kind in kinds) or "nothing"
+class Interceptor:
+    """Takes the calls that are made inside a `with` block on it. It passes its own on to the one that it began in."""
+
+    hides_values = False  # Python cannot look at what its calls give
+
+    def __init__(self) -> None:
+        self.outer, self.is_open = INTERCEPTOR.get(), True
+        self._entries: list[tuple[Token[Interceptor | None], Interceptor | None]] = []
+
+    def __enter__(self) -> None:
+        current = INTERCEPTOR.get()
+        self._entries.append((INTERCEPTOR.set(self), self.outer))
+        self.outer, self.is_open = self.outer if current is self else current, True
+        ACTIVE.append(self)
+
+    def __exit__(self, *_: object) -> None:
+        ACTIVE.remove(self)
+        token, self.outer = self._entries.pop()
+        INTERCEPTOR.reset(token)
+        self.is_open = bool(self._entries)
+
+    def outside(self) -> _Intercepting:
+        """A context in which calls go where they went before this began. Once it has ended, that changes nothing."""
+        return _Intercepting(self.outer if self.is_open else INTERCEPTOR.get())
+
+    def call(self, call: Call) -> Any:
+        with self.outside():
+            return call.dispatch()
+
+    def call_python(self, call: PythonCall) -> list[Any]:
+        with self.outside():
+            return call.dispatch()
+
+    def stop_gradient(self, leaf: Any) -> Any:
+        with self.outside():
+            return leaf if self.outer is None else self.outer.stop_gradient(leaf)
+
+    def custom_gradient(self, rule: Any, inputs: Sequence[Any]) -> Any:
+        """What the forward function of a `GradientRule` gives."""
+        return rule.forward(*inputs)
+
+    def note_read(self, tensor: Any) -> None:
+        """Python is about to be given the memory of a Tensor that is no view."""
+
+    def note_eager_read(self, tensor: Any) -> None:
+        """The same, where no call is intercepted: under one of its own calls, or on another thread."""
+
+
+class _Intercepting:
+    __slots__ = ("_interceptor", "_token")
+
+    def __init__(self, interceptor: Interceptor | None) -> None:
+        self._interceptor = interceptor
+
+    def __enter__(self) -> None:
+        self._token = INTERCEPTOR.set(self._interceptor)
+
+    def __exit__(self, *_: object) -> None:
+        INTERCEPTOR.reset(self._token)
+
+
+INTERCEPTOR: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
+ACTIVE: list[Interceptor] = []  # on any thread
+
+
+def eagerly() -> _Intercepting:
+    """A context in which no call is intercepted."""
+    return _Intercepting(None)
+
+
+def note_read(tensor: Operand) -> None:
+    if (interceptor := INTERCEPTOR.get()) is not None:
+        interceptor.note_read(tensor)
+    else:
+        for each in tuple(ACTIVE):
+            each.note_eager_read(tensor)

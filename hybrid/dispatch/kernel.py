@@ -5,36 +5,35 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextvars import ContextVar
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from hybrid.dispatch import arguments, frameworks, pickling
-from hybrid.dispatch.dispatch import Dispatcher, Found
-from hybrid.dispatch.parts import pass_on_writes, prepare_writes, sources_of
-from hybrid.dispatch.placement import storage_of
+from hybrid.dispatch import frameworks, pickling, trees
+from hybrid.dispatch.arguments import ArrayType
+from hybrid.dispatch.binding import Binder
+from hybrid.dispatch.call import INTERCEPTOR, Call
+from hybrid.dispatch.operation import output_types
+from hybrid.dispatch.placement import HostCopies, place, storage_of
 from hybrid.dispatch.shortcuts import MISSED
 from hybrid.driver import cache
 from hybrid.driver.loading import AnyBuild, build_for_gpu
 from hybrid.errors import CompileError, DeviceError
 from hybrid.frontends.classify import Kind, checked_kind, kind_of
+from hybrid.frontends.script.emulate import as_plain_python
 from hybrid.frontends.script.source import Source, read_source, source_from_text
-from hybrid.frontends.signature import Result, Translation
-from hybrid.ir.interpreter import evaluate
+from hybrid.frontends.signature import Translation
 from hybrid.ir.printer import show
 from hybrid.runtime import host, native
 from hybrid.runtime.builds import Build
 from hybrid.runtime.cuda.array import first_device
-from hybrid.runtime.foreign import Library, Watched
+from hybrid.runtime.operand import Operand
 
 if TYPE_CHECKING:
     from hybrid.explain.report import Report
-
-# While a graph is being traced, this is given each call of a kernel, as (kernel, args, kwargs, out), to record.
-RECORDER: ContextVar[Callable[..., Any] | None] = ContextVar("recorder", default=None)
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class Kernel:
     """
 
     __module__ = "hybrid"  # the name that pickles store, which must not move
-    _is_unpickled = False
+    _is_unpickled = _copies_overlaps = False
 
     def __init__(
         self, fn_or_source: Callable[..., Any] | str, *, strict: bool = False, func_type: str | None = None
@@ -80,9 +79,7 @@ class Kernel:
         functools.update_wrapper(self, source.function, updated=())
         self._signature = inspect.signature(source.function, follow_wrapped=False)
         self._declared_kind: Kind | None = None if func_type is None else checked_kind(func_type)
-        self._dispatchers: dict[type, Dispatcher] = {}  # by the owner's class, whose methods may decide the kind
-        self._derived_dispatchers: dict[Hashable, dict[type, Dispatcher]] = {}  # those of the kernels made from it
-        self._derived_translations: dict[Hashable, Translation] = {}  # what the frontend has given any of those
+        self._binders: dict[type, Binder] = {}  # by the owner's class, whose methods may decide the kind
 
     @property
     def func_type(self) -> Kind:
@@ -98,50 +95,51 @@ class Kernel:
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         if out is not None and "out" in self._signature.parameters:
             kwargs["out"], out = out, None
-        if handler := frameworks.compiling_handler():
+        if "torch._dynamo" in sys.modules and (handler := frameworks.compiling_handler()):
             return handler(self, args, kwargs if out is None else kwargs | {"out": out})
-        dispatcher = self._dispatchers.get(type(self.hybrid_owner))
-        if dispatcher and RECORDER.get() is None:
-            returned = dispatcher.shortcuts.run(args, kwargs, out)
-            if returned is not MISSED:
-                return returned
-        return self._call_the_long_way(args, kwargs, out)
-
-    def _call_the_long_way(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
-        if arguments.are_symbolic(args, kwargs, self.hybrid_source):
+        binder = self._binders.get(type(self.hybrid_owner))
+        if binder is not None and INTERCEPTOR.get() is None:
+            # Nested arguments have no shortcut here, so a hit shows that these are the leaves.
+            values = binder.values(self.hybrid_owner, args, kwargs) if kwargs or len(args) != binder.arity else args
             if out is not None:
-                raise CompileError("`out=` cannot be used with te tensors", remedy="Use the tensor that is returned.")
-            return self._dispatcher().declare(self.hybrid_owner, args, kwargs)
-        if (record := RECORDER.get()) is not None:
-            return record(self, args, kwargs, out)
+                values += (out or (None,)) if type(out) is tuple else (out,)
+            shortcuts = binder.flat.shortcuts
+            shortcut = shortcuts.get(shortcuts.fingerprint(values))
+            if shortcut is not None and (returned := shortcut.run(values)) is not MISSED:
+                return returned
+        binder = self._binder()
         try:
-            call, leaves, wrap = self._find(args, kwargs)
-            outs = [] if out is None else arguments.leaves_of([out])
-            given = leaves_for(self, args, kwargs) if wrap and (call.written_positions or call.returns_argument) else ()
-            written = [given[at] for at in call.written_positions] if given else []
-            targets = written + outs
-            if targets and isinstance(wrap, Library):
-                wrap.note_writes(targets)
-        except Watched as watched:
-            handler = frameworks.handler_of(watched.framework)
-        else:
-            if has_parts := targets and any(map(sources_of, targets)):
-                prepare_writes(call.translation.program.name, given or leaves_for(self, args, kwargs), written, outs)
-            returned = call.run(leaves, out, wrap, given)
-            if has_parts:
-                pass_on_writes(targets)
-            if wrap is None and self.hybrid_owner is None:
-                self._dispatcher().shortcuts.learn(call, leaves, args, kwargs, out)
-            return returned
-        return handler(self, args, kwargs if out is None else kwargs | {"out": out})
+            return self._call(binder, args, kwargs, out)
+        except Exception:
+            if self.func_type == binder.kind:
+                raise
+        self._binders.pop(type(self.hybrid_owner), None)  # a helper has been rewritten in another kind
+        return self._call(self._binder(), args, kwargs, out)
+
+    def _call(self, binder: Binder, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Any:
+        call = binder.bind(self.hybrid_owner, args, kwargs, out)
+        if not is_symbolic(call):
+            return call.dispatch()
+        if out is not None:
+            raise CompileError("`out=` cannot be used with te tensors", remedy="Use the tensor that is returned.")
+        return binder.declare(call)
 
     def interpret(self, *args: Any, **kwargs: Any) -> Any:
         """Runs a hybrid function itself as plain Python, so that `print` and `pdb` work. Other kinds run as IR."""
-        return self._dispatcher().interpret(self.hybrid_owner, args, kwargs)
+        call = bind(self, args, kwargs)
+        if call.operation.is_traced:
+            return call.interpret()
+        with HostCopies() as copies, np.errstate(all="ignore"):
+            values = trees.unflatten(call.operation.treedef, map(copies, call.leaves), plain=True)
+            bound = inspect.BoundArguments(self._signature, dict(zip(self._signature.parameters, values, strict=True)))
+            result = as_plain_python(self.hybrid_source)(*bound.args, **bound.kwargs)
+        if wrap := next((leaf.wrap for leaf in call.leaves if isinstance(leaf, Operand)), None):
+            return trees.map_leaves(lambda x: x if x is None else wrap(copies.result(np.asarray(x))), result)
+        return result
 
     def compile(self, *args: Any, target: str | None = None, **kwargs: Any) -> Compiled:
         """Compiles for these arguments, without running: for "cpu", for "cuda", or for where a call would run."""
-        build = self._build(args, kwargs, target)[0]
+        build = _build(bind(self, args, kwargs), target)[0]
         return Compiled(show(build.scheduled), build.module.source, build)
 
     def explain(self, *args: Any, **kwargs: Any) -> Report:
@@ -149,11 +147,12 @@ class Kernel:
 
         It takes `target` as `compile` does, unless the function has a parameter of that name.
         """
-        from hybrid.dispatch.explain import explain  # it loads the analyses, which a warm start does without
+        from hybrid.explain.kernel import explain  # it loads the analyses, which a warm start does without
 
         target = None if "target" in self._signature.parameters else kwargs.pop("target", None)
+        call = bind(self, args, kwargs)
         with native.COMPILER_LOCK:
-            return explain(self.hybrid_source, *self._build(args, kwargs, target), leaves_for(self, args, kwargs))
+            return explain(self.hybrid_source, *_build(call, target), call.leaves)
 
     def __get__(self, instance: object, owner: type | None = None) -> Kernel:
         """In a class, a kernel whose first parameter is `self` is a method. Any other stays a plain function."""
@@ -174,47 +173,31 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<hybrid kernel {self.hybrid_source.tree.name}{self._signature}>"
 
-    def _dispatcher(self) -> Dispatcher:
+    def _binder(self) -> Binder:
         """The kind is settled on first use, when the helpers below the function have been defined."""
-        dispatcher = self._dispatchers.get(type(self.hybrid_owner))
-        if dispatcher is None:
-            dispatcher = self._dispatchers[type(self.hybrid_owner)] = self._new_dispatcher()
-        return dispatcher
+        if (binder := self._binders.get(owner := type(self.hybrid_owner))) is None:
+            # An unpickled kernel may serve one task, and so never meet a second shape itself.
+            options = self.hybrid_strict, self._copies_overlaps, self._is_unpickled
+            binder = Binder(
+                self.hybrid_source, self._signature, self.func_type, self.hybrid_owner is not None, *options
+            )
+            binder = self._binders.setdefault(owner, binder)
+        return binder
 
-    def _new_dispatcher(self) -> Dispatcher:
-        kind, make = self.func_type, Dispatcher
-        if kind != "hybrid":
-            from hybrid.dispatch.tracing import TracingDispatcher  # a hybrid function never loads te
 
-            make = TracingDispatcher
-        dispatcher = make(self.hybrid_source, kind, self.hybrid_strict, self.hybrid_owner is not None)
-        if self._is_unpickled:  # it may serve one task, and so never meet a second shape itself
-            dispatcher.share_history()
-        return dispatcher
+class LibraryKernel(Kernel):
+    """One of our own. Profiles and reports call it by the name of the operator that it serves.
 
-    def _find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Found:
-        dispatcher = self._dispatcher()
-        try:
-            return dispatcher.find(self.hybrid_owner, args, kwargs)
-        except Exception:
-            if self.func_type == dispatcher.kind:
-                raise
-        self._dispatchers.pop(type(self.hybrid_owner), None)  # a helper has been rewritten in another kind
-        return self._dispatcher().find(self.hybrid_owner, args, kwargs)
+    As in NumPy, an operand that overlaps a written one is copied first.
+    """
 
-    def _build(
-        self, args: Sequence[Any], kwargs: dict[str, Any], target: str | None
-    ) -> tuple[AnyBuild, Translation, Sequence[int]]:
-        """With the values of the sizes that it leaves to run time."""
-        if target not in (None, "cpu", "cuda"):
-            raise DeviceError(f"there is no target {target!r}", remedy='Use target="cpu" or target="cuda".')
-        if target == "cuda" and not first_device(map(storage_of, arguments.leaves_of([*args, *kwargs.values()]))):
-            translation = self._dispatcher().translate_in_place(self.hybrid_owner, args, kwargs)
-            return build_for_gpu(translation.program), translation, ()
-        call = self._find(args, kwargs)[0]
-        if target == "cpu" and call.device:
-            return cache.find_or_build(call.translation.program, host.machine()), call.translation, call.extents.sizes
-        return call.executable.build, call.translation, call.extents.sizes
+    _copies_overlaps = True
+
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        tree = copy.copy(self.hybrid_source.tree)
+        tree.name = name
+        self._start(replace(self.hybrid_source, tree=tree), strict=False, func_type="hybrid")
 
 
 @overload
@@ -232,81 +215,54 @@ def kernel(
 script = kernel  # TVM's name
 
 
+def bind(kernel: Kernel, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Call:
+    return kernel._binder().bind(kernel.hybrid_owner, args, kwargs or {})
+
+
 def with_attributes(
     kernel: Kernel, args: Sequence[Any], kwargs: Mapping[str, Any], attributes: Mapping[str, Any]
 ) -> tuple[Sequence[Any], Mapping[str, Any]]:
     """A call's arguments, with a primitive's attributes among them as the function's kind expects."""
-    return kernel._dispatcher().convention.with_attributes(args, kwargs, attributes) if attributes else (args, kwargs)
-
-
-def translation_for(
-    kernel: Kernel, args: Sequence[Any], kwargs: Mapping[str, Any], by_value: Callable[[Any], bool] = lambda _: False
-) -> tuple[Translation, list[Any]]:
-    """The program for a call's exact shapes, and the arguments' leaves, which its positions count. Nothing is compiled.
-
-    Arrays and Tensors are taken to be dense, and need no data. A number is left to run time unless `by_value` holds
-    for it, the program's structure depends on it, or the function is traced.
-    """
-    return kernel._dispatcher().translate(kernel.hybrid_owner, args, kwargs, by_value)
-
-
-def find_call(kernel: Kernel, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Found:
-    """The compiled code for a call, ready to run on the arguments' own memory."""
-    return kernel._find(args, dict(kwargs))
+    return kernel._binder().convention.with_attributes(args, kwargs, attributes) if attributes else (args, kwargs)
 
 
 def forget_code(kernel: Kernel) -> None:
     """Makes the next calls look in the cache again."""
-    kernel._dispatchers.clear()
+    kernel._binders.clear()
 
 
-def compiled_translation(kernel: Kernel, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Translation:
-    """That of the code which the call would run. It serves many shapes, so it is seldom made anew."""
-    return kernel._find(args, dict(kwargs))[0].translation
+def is_symbolic(call: Call) -> bool:
+    """Whether it is on te tensors, variables or constants. There are none until their module has been loaded."""
+    node = getattr(sys.modules.get("hybrid.frontends.tir.node"), "Node", None)
+    if node is None or not any(isinstance(leaf, node) for leaf in call.leaves):
+        return False
+    if any(isinstance(leaf, np.ndarray | Operand) for leaf in call.leaves):
+        source = call.operation.settings.source
+        remedy = "Pass only te values to declare a stage, or only arrays and numbers to run the kernel."
+        raise source.error(source.tree, "the arguments mix te values with arrays", remedy)
+    return True
 
 
-def is_traced(kernel: Kernel) -> bool:
-    """Whether its function is run on placeholders. Unlike `func_type`, this classifies it only once."""
-    return kernel._dispatcher().kind != "hybrid"
-
-
-def leaves_for(kernel: Kernel, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """What a translation's positions count."""
-    return arguments.leaves_of(kernel._dispatcher().values(kernel.hybrid_owner, args, kwargs))
-
-
-@dataclass(frozen=True)
-class ResultType:
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-
-
-def result_types(
-    kernel: Kernel, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, *, compiled: bool = False
-) -> ResultType | tuple[ResultType, ...]:
-    """What a call would return. For a call that is about to be made, asking the `compiled` code is quicker."""
-    leaves: Sequence[Any]
+def result_types(call: Call, compiled: bool = False) -> tuple[Any, Translation]:
+    """What it would return, with a type for each array. If it is about to be made, `compiled` code answers sooner."""
+    leaves = place(call.leaves)[0] if compiled else call.leaves
     if compiled:
-        call, leaves, _ = kernel._find(args, dict(kwargs or {}))
-        translation, shapes = call.translation, call.extents.output_shapes
+        translation, types = (launcher := call.operation.launcher(leaves)).translation, launcher.output_types
     else:
-        translation, leaves = translation_for(kernel, args, kwargs or {})
-        shapes = tuple(tuple(evaluate(n, {}) for n in output.shape) for output in translation.program.outputs)
-
-    def type_of(result: Result) -> ResultType:
-        if result.kind == "argument":
-            return ResultType(leaves[result.index].shape, leaves[result.index].dtype.newbyteorder("="))
-        return ResultType(shapes[result.index], translation.program.outputs[result.index].dtype.numpy)
-
-    returns = translation.returns
-    return type_of(returns) if isinstance(returns, Result) else tuple(map(type_of, returns or ()))
+        types = output_types(translation := call.operation.translate(leaves))
+    returned = Call(call.operation, leaves).result(translation.returns, types)
+    return () if returned is None else trees.map_leaves(ArrayType.of, returned), translation
 
 
-class LibraryKernel(Kernel):
-    """One function serves many operators, and profiles and reports should say which of them ran."""
-
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        tree = copy.copy(self.hybrid_source.tree)
-        tree.name = name
-        self._start(replace(self.hybrid_source, tree=tree), strict=False, func_type="hybrid")
+def _build(call: Call, target: str | None) -> tuple[AnyBuild, Translation, Sequence[int]]:
+    """With the values of the sizes that it leaves to run time."""
+    if target not in (None, "cpu", "cuda"):
+        raise DeviceError(f"there is no target {target!r}", remedy='Use target="cpu" or target="cuda".')
+    if target == "cuda" and not first_device(arrays := list(map(storage_of, call.leaves))):
+        translation = call.operation.translate(arrays, in_place=True)
+        return build_for_gpu(translation.program), translation, ()
+    launcher = call.operation.launcher(place(call.leaves)[0])
+    build, translation = launcher.executable.build, launcher.translation
+    if target == "cpu" and launcher.device:
+        build = cache.find_or_build(translation.program, host.machine())
+    return build, translation, launcher.extents.sizes

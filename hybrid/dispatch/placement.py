@@ -10,28 +10,23 @@ from typing import Any, Self
 
 import numpy as np
 
-from hybrid.array.tensor import Tensor
 from hybrid.errors import DeviceError
 from hybrid.runtime.buffers import Array
 from hybrid.runtime.cuda.array import DeviceArray, Storage, device_of, moved
 from hybrid.runtime.cuda.device import Device
 from hybrid.runtime.foreign import Library, library_of
+from hybrid.runtime.operand import Operand
 
-Wrap = Callable[[Storage], Any]
+Wrap = Callable[..., Any]  # takes a result's memory, and perhaps whether NumPy would have a scalar
 
 PLAIN = frozenset({np.ndarray, int, float, bool, str, type(None)})  # a call on only these needs no placing
 
-_target: Device | None = None
-
-
-def target() -> Device | None:
-    """Where calls on Tensors run, unless the Tensors are on a GPU already."""
-    return _target
+TARGET: Device | None = None  # where calls on Tensors run, unless the Tensors are on a GPU already
 
 
 def set_target(device: Device | None) -> None:
-    global _target
-    _target = device
+    global TARGET
+    TARGET = device
 
 
 class Visitor(DeviceArray):
@@ -71,18 +66,18 @@ class HostCopies:
 
 def follow_target(leaf: Any) -> None:
     """Moves a Tensor that is on the host to where `device_target` says."""
-    if _target and isinstance(leaf, Tensor) and leaf.device == "cpu":
-        leaf.settle(_target)
+    if TARGET and isinstance(leaf, Operand) and leaf.device == "cpu":
+        leaf.settle(TARGET)
 
 
 def foreign_library(leaf: Any) -> Library | None:
     """None unless it is another library's array."""
-    return None if isinstance(leaf, Tensor) or type(leaf) in PLAIN else library_of(leaf)
+    return None if type(leaf) in PLAIN or isinstance(leaf, Operand) else library_of(leaf)
 
 
 def storage_of(leaf: Any) -> Any:
     """The memory of an array of any kind, wherever it is. Anything else stands for itself."""
-    if isinstance(leaf, Tensor):
+    if isinstance(leaf, Operand):
         return leaf.storage()
     return library.borrow(leaf) if (library := library_of(leaf)) else leaf
 
@@ -93,8 +88,8 @@ def place(leaves: Sequence[Any]) -> tuple[list[Any], Wrap | None]:
     wrap: Wrap | None = None
     device, is_mixed, has_tensor = None, False, False
     for leaf in leaves:
-        if isinstance(leaf, Tensor):
-            leaf, wrap, has_tensor = leaf.storage(), wrap or Tensor, True
+        if isinstance(leaf, Operand):
+            leaf, wrap, has_tensor = leaf.storage(), wrap or leaf.wrap, True
         elif type(leaf) not in PLAIN and (library := library_of(leaf)):
             leaf, wrap = library.borrow(leaf), wrap or library
         if isinstance(leaf, DeviceArray):
@@ -103,7 +98,7 @@ def place(leaves: Sequence[Any]) -> tuple[list[Any], Wrap | None]:
         elif isinstance(leaf, np.ndarray):
             is_mixed = True
         placed.append(leaf)
-    if is_mixed and (device := device or (_target if has_tensor else None)):
+    if is_mixed and (device := device or (TARGET if has_tensor else None)):
         placed = [brought(*pair, device, has_tensor) for pair in zip(leaves, placed, strict=True)]
     return placed, wrap
 
@@ -114,8 +109,8 @@ def brought(leaf: Any, array: Any, device: Device, among_tensors: bool) -> Any:
         return array
     if isinstance(array, np.ma.MaskedArray) or array.dtype.hasobject:
         return array  # to be refused by name
-    follows = among_tensors and _target is not None and not isinstance(array, DeviceArray)
-    if follows and isinstance(leaf, Tensor):
+    follows = among_tensors and TARGET is not None and not isinstance(array, DeviceArray)
+    if follows and isinstance(leaf, Operand):
         leaf.settle(device)
         return leaf.storage()
     if follows or (isinstance(array, np.ndarray) and not (array.ndim and array.size)):

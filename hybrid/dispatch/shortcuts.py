@@ -1,89 +1,141 @@
-"""The quick way to repeat a call on NumPy arrays and numbers.
+"""The quick way to repeat a call on the CPU.
 
 Most of what a call checks follows from its arguments' types, dtypes, shapes and strides. Once a call has passed, any
 other with the same fingerprint is checked only for what can still differ: the function's captured values, the values
 that were compiled in, and overlap. Whatever is in doubt goes the long way, which also raises every error about it.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
-from inspect import Parameter
 from operator import itemgetter
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from hybrid.dispatch.call import BoundCall
-from hybrid.dispatch.placement import PLAIN
-from hybrid.frontends.signature import Result, identity_of
-from hybrid.runtime import buffers
+from hybrid.dispatch import placement
+from hybrid.dispatch.arguments import ARRAYS
+from hybrid.dispatch.launcher import Launcher
+from hybrid.dispatch.placement import Wrap
+from hybrid.frontends.signature import Result, Translation, identity_of
 from hybrid.runtime.arrays import needs_copy
+from hybrid.runtime.bounded import BoundedCache
 from hybrid.runtime.buffers import Array
+from hybrid.runtime.entry import entry
 from hybrid.runtime.executable import Executable
+from hybrid.runtime.operand import Operand
 
 MISSED: Any = object()
 _MOST_SHORTCUTS = 4096
-_KNOWN_TYPES = PLAIN | {np.dtype(code).type for code in np.typecodes["AllInteger"] + "efd"}
+_NUMBERS = frozenset({int, float, *(np.dtype(code).type for code in np.typecodes["AllInteger"] + "efd")})
+_OWN_IDENTITY = frozenset({int, bool, str, type(None)})  # among values of one of these types, `==` misses nothing
+
+Values = tuple[Any, ...]
 
 
-class _Shortcut:
-    """Its positions count through the values that were given, then the new outputs, and then `_constants`."""
+class Shortcut(Protocol):
+    def run(self, values: Values, given: Values = (), wrap: Wrap | None = None) -> Any:
+        """The call's result, or MISSED if nothing has run.
+
+        `values` are its leaves and then its `out`. With `wrap`, they stand for those of `given`, which are no NumPy
+        arrays, and nor are the results.
+        """
+
+
+class Shortcuts(BoundedCache[Hashable, Shortcut]):
+    def __init__(self) -> None:
+        super().__init__(_MOST_SHORTCUTS)
+        self.fingerprint: Callable[[Values], bytes] = lambda _: b""  # it is compiled, so it waits until it is of use
+
+    def add(
+        self, values: Values, make: Callable[[], Shortcut], compiled_in: Sequence[int] = (), key: Any = None
+    ) -> None:
+        """For the calls that have this fingerprint, or else this key, and these values at some positions."""
+        self.fingerprint = entry().fingerprint
+        if not (key := key or self.fingerprint(values)):
+            return
+        if not compiled_in:
+            self[key] = make()
+            return
+        if not (isinstance(table := self.get(key), _ByValue) and table.positions == compiled_in):
+            table = self[key] = _ByValue(compiled_in, values)
+        table[table.key(values)] = make()
+
+    def learn(self, launcher: Launcher, leaves: Sequence[Any], out: Sequence[Any], given: Values) -> None:
+        """From a call that has succeeded the long way. `given` has the leaves and `out` as the caller gave them."""
+        if not is_direct(launcher, leaves, out):
+            return
+        values = (*leaves, *out)
+        self.add(values, partial(Direct, launcher, leaves, out), constants_among(launcher.translation, leaves))
+        tensors = [at for at, leaf in enumerate(given) if leaf is not values[at]]
+        if tensors and all(isinstance(given[at], Operand) for at in tensors) and tensors[0] < len(leaves):
+            self.add(given, partial(_OnTensors, self, tensors, given[tensors[0]].wrap))
+
+
+def is_direct(launcher: Launcher, leaves: Sequence[Any], out: Sequence[Any]) -> bool:
+    """Whether compiled code can take these values as they are."""
+    return (
+        isinstance(launcher.executable, Executable)
+        and not launcher.copied
+        and all(type(leaf) is np.ndarray for leaf in (*leaves, *out) if isinstance(leaf, ARRAYS))
+        and all(type(leaves[at]) in _NUMBERS for at in launcher.translation.scalar_positions)
+        and all(each.flags.c_contiguous and not needs_copy(each) for each in out)
+    )
+
+
+def constants_among(translation: Translation, leaves: Sequence[Any]) -> list[int]:
+    """The positions of the values that are compiled in."""
+    others = (at for at, leaf in enumerate(leaves) if leaf is not None and not isinstance(leaf, ARRAYS))
+    return [at for at in others if at not in translation.scalar_positions]
+
+
+class Direct:
+    """Its positions count through the given values, then the new outputs, and then the program's constants."""
 
     def __init__(
-        self, call: BoundCall, given: Sequence[Any], places: Sequence[int], defaults: Sequence[Any], out_count: int
+        self, launcher: Launcher, leaves: Sequence[Any], out: Sequence[Any], addresses: Collection[int] = ()
     ) -> None:
-        """`places` says where each parameter's value is, among `given` followed by `defaults`."""
-        assert isinstance(call.executable, Executable)
-        translation, program = call.translation, call.translation.program
-        self._executable, self._extents = call.executable, call.extents
-        self._is_current, self._fill = translation.is_current, call.executable.entry.fill
-        kinds = zip(call.extents.output_shapes, program.outputs, strict=True)
-        self._makers = [] if out_count else [buffers.maker(shape, output.dtype.numpy) for shape, output in kinds]
-        self._constants = (*defaults, *translation.constants)
-        end = len(given) + len(self._makers)
-        places = [place if place < len(given) else place + len(self._makers) for place in places]
-        outputs = range(end - len(program.outputs), end)
-        arrays = [*(places[at] for at in translation.input_positions), *outputs]
-        scalars = [places[at] for at in translation.scalar_positions]
-        self._slots = call.executable.slots(
-            (*arrays, *scalars, *range(end + len(defaults), end + len(self._constants))),
-            reaches={at: _reach(given[at]) for at in arrays if at < len(given)},
-            written={*(places[at] for at in call.written_positions), *(outputs if out_count else ())},
+        """The arrays at the positions in `addresses` are given as integers. No array may then be written."""
+        executable, translation = launcher.executable, launcher.translation
+        assert isinstance(executable, Executable)
+        self._is_current, self._constants = translation.is_current, translation.constants
+        self._makers = () if out else launcher.extents.makers
+        outputs = range(len(leaves), end := len(leaves) + len(launcher.output_types))
+        arrays, given = (*translation.input_positions, *outputs), (*leaves, *out)
+        written = {*translation.written, *(outputs if out else ())}
+        self._launch = executable.bound(
+            launcher.extents,
+            (*arrays, *translation.scalar_positions, *range(end, end + len(self._constants))),
+            reaches={at: _reach(given[at]) for at in arrays if written and at < len(given)},
+            written=written,
+            addresses=addresses,
         )
 
-        def picker(result: Result) -> Callable[[Sequence[Any]], Any]:
-            at = (places if result.kind == "argument" else outputs)[result.index]
-            return partial(_scalar_at, at) if result.kind == "scalar" and not out_count else itemgetter(at)
+        def place(result: Result) -> tuple[int, bool]:
+            return result.index if result.kind == "argument" else outputs[result.index], result.kind == "scalar"
 
-        returns = translation.returns
-        if isinstance(returns, tuple):
-            self._result: Callable[[Sequence[Any]], Any] = partial(_several, [*map(picker, returns)])
-        else:
-            self._result = picker(returns) if returns else _nothing
+        self._places = [place(result) for result in translation.results]
+        self._is_several = isinstance(translation.returns, tuple)
+        is_plain = len(self._places) == 1 and not self._is_several and not self._places[0][1]
+        self._only = self._places[0][0] if is_plain else None
+        self._given = len(given)
 
-    def run(self, values: tuple[Any, ...]) -> Any:
+    def run(self, values: Values, given: Values = (), wrap: Wrap | None = None) -> Any:
         if not self._is_current():
             return MISSED
         for make in self._makers:
             values += (make(),)
-        values += self._constants
-        frame = self._extents.frame.copy()
-        if not self._fill(frame, self._slots, values):
+        if not self._launch(values + self._constants):
             return MISSED
-        self._executable.run_frame(frame, self._extents, values)
-        return self._result(values)
-
-
-def _scalar_at(position: int, values: Sequence[Any]) -> Any:
-    return values[position][()]
-
-
-def _several(pickers: Sequence[Callable[[Sequence[Any]], Any]], values: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple([pick(values) for pick in pickers])
-
-
-def _nothing(_: Sequence[Any]) -> None:
-    return None
+        if wrap is None and self._only is not None:
+            return values[self._only]
+        results = []
+        for at, is_scalar in self._places:
+            if wrap is None:
+                results.append(values[at][()] if is_scalar and at >= self._given else values[at])
+            else:
+                is_given = at < self._given and given[at] is not values[at]
+                results.append(given[at] if is_given else wrap(values[at], is_scalar and at >= self._given))
+        return tuple(results) if self._is_several else results[0] if results else None
 
 
 def _reach(array: Array) -> tuple[int, int]:
@@ -92,69 +144,33 @@ def _reach(array: Array) -> tuple[int, int]:
     return sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps) + array.itemsize
 
 
-class Shortcuts:
-    _fingerprint: Callable[[tuple[Any, ...]], bytes]  # loaded by the first call that runs on the CPU
+class _ByValue(BoundedCache[Hashable, Shortcut]):
+    """Chooses by the values that were compiled in. Their types are in the fingerprint."""
 
-    def __init__(self, parameters: Mapping[str, Parameter]) -> None:
-        self._parameters = parameters
-        self.forget()
+    def __init__(self, positions: Sequence[int], values: Values) -> None:
+        super().__init__(_MOST_SHORTCUTS)
+        self.positions = positions
+        self.key: Callable[[Values], Hashable] = itemgetter(*positions)
+        if not all(type(values[at]) in _OWN_IDENTITY or isinstance(values[at], np.dtype) for at in positions):
+            self.key = lambda values: tuple([identity_of(values[at]) for at in positions])
 
-    def forget(self) -> None:
-        self._known: dict[Hashable, _Shortcut] = {}
-        self._tried: dict[Hashable, BoundCall] = {}  # whether or not a shortcut came of it
-        self._compiled_in: dict[Hashable, tuple[int, ...]] = {}  # the positions whose values are part of the key
+    def run(self, values: Values, given: Values = (), wrap: Wrap | None = None) -> Any:
+        shortcut = self.get(self.key(values))
+        return MISSED if shortcut is None else shortcut.run(values, given, wrap)
 
-    def run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], out: Any) -> Any:
-        """The call's result, or MISSED if nothing has run."""
-        if not self._known:
+
+class _OnTensors:
+    """Looks again, with each Tensor as its memory."""
+
+    def __init__(self, shortcuts: Shortcuts, positions: Sequence[int], wrap: Wrap) -> None:
+        self._find, self._fingerprint = shortcuts.get, shortcuts.fingerprint
+        self._positions, self._wrap = positions, wrap
+
+    def run(self, values: Values, given: Values = (), wrap: Wrap | None = None) -> Any:
+        if placement.TARGET:
             return MISSED
-        given, key = self._spelled(args, kwargs, out)
-        if self._compiled_in and (positions := self._compiled_in.get(key)):
-            key = _with_values(key, positions, given)
-        shortcut = self._known.get(key)
-        return MISSED if shortcut is None else shortcut.run(given)
-
-    def learn(
-        self, call: BoundCall, leaves: Sequence[Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], out: Any
-    ) -> None:
-        """From a call that has succeeded the long way, with `leaves` as what its translation's positions count."""
-        if not isinstance(call.executable, Executable) or call.copies_inputs:
-            return
-        if not _KNOWN_TYPES.issuperset(map(type, (*args, *kwargs.values()))):
-            return
-        self._fingerprint = call.executable.entry.fingerprint
-        given, key = self._spelled(args, kwargs, out)
-        if self._tried.get(key) is call:
-            return
-        if len(self._tried) >= _MOST_SHORTCUTS or len(self._known) >= _MOST_SHORTCUTS:
-            self.forget()
-        self._tried[key] = call
-        targets = given[len(args) + len(kwargs) :]
-        names = [*[*self._parameters][: len(args)], *kwargs]
-        defaults = {name: each.default for name, each in self._parameters.items() if name not in names}
-        names, values = [*names, *[""] * len(targets), *defaults], [*given, *defaults.values()]
-        places = [names.index(name) for name in self._parameters]
-        is_spelled_plainly = len(names) == len(values) and [id(values[at]) for at in places] == [*map(id, leaves)]
-        if (
-            is_spelled_plainly
-            and all(type(value) in _KNOWN_TYPES - {np.ndarray} for value in defaults.values())
-            and all(type(each) is np.ndarray and each.flags.c_contiguous and not needs_copy(each) for each in targets)
-            and self._fingerprint(given)
-        ):
-            at_run_time = {places[at] for at in call.translation.scalar_positions}
-            numbers = (at for at, value in enumerate(given) if type(value) is not np.ndarray and value is not None)
-            if positions := tuple(at for at in numbers if at not in at_run_time):
-                self._compiled_in[key] = positions
-                key = _with_values(key, positions, given)
-            self._known[key] = _Shortcut(call, given, places, [*defaults.values()], len(targets))
-
-    def _spelled(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], out: Any) -> tuple[tuple[Any, ...], Hashable]:
-        """All that a call was given, and its key."""
-        if out is None and not kwargs:
-            return args, self._fingerprint(args)
-        given = (*args, *kwargs.values(), *(() if out is None else out if type(out) is tuple else (out,)))
-        return given, (self._fingerprint(given), len(args), out is None, *kwargs)
-
-
-def _with_values(key: Hashable, positions: tuple[int, ...], values: Sequence[Any]) -> Hashable:
-    return key, positions, *[identity_of(values[at]) for at in positions]
+        arrays = list(values)
+        for at in self._positions:
+            arrays[at] = arrays[at].storage()
+        shortcut = self._find(self._fingerprint(memory := tuple(arrays)))
+        return MISSED if shortcut is None else shortcut.run(memory, values, self._wrap)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.dispatch import arguments
-from hybrid.dispatch.kernel import Kernel, find_call, forget_code
+from hybrid.dispatch.kernel import Kernel, bind, forget_code, is_symbolic
+from hybrid.dispatch.placement import place
 from hybrid.driver import tuned, tuning
 from hybrid.driver.tuning import Trial, Tuning
 from hybrid.driver.tuning_samples import Sample
@@ -26,25 +26,26 @@ def tune(kernel: Kernel, /, *args: Any, budget: float = 20, progress: bool = Tru
     """
     start = perf_counter()
     _check(kernel, budget)
-    if arguments.are_symbolic(args, kwargs, kernel.hybrid_source):
+    if is_symbolic(call := bind(kernel, args, kwargs)):
         raise CompileError("te tensors hold no data to time a kernel on", remedy="Tune it on arrays.")
     try:
-        call, leaves, _ = find_call(kernel, args, kwargs)
-    except Watched as watched:
-        problem = f"{watched.framework} is recording what is done with an argument, so it cannot be timed on"
+        leaves = place(call.leaves)[0]
+    except Watched:
+        problem = "a framework is recording what is done with an argument, so it cannot be timed on"
         raise CompileError(problem, remedy="Tune on plain arrays of the same shapes and dtypes.") from None
-    name, span = call.translation.program.name, call.translation.program.span
-    if call.device:
-        problem = f"only CPU schedules are tuned, but {name} would run on {call.device}"
+    launcher = call.operation.launcher(leaves)
+    name, span = launcher.translation.program.name, launcher.translation.program.span
+    if launcher.device:
+        problem = f"only CPU schedules are tuned, but {name} would run on {launcher.device}"
         raise DeviceError(problem, span, "Pass arrays that are on the CPU.")
-    if calls_out(call.translation.program.body):
+    if calls_out(launcher.translation.program.body):
         problem = f"{name} calls Python functions, whose effects would be repeated by timing it"
         raise CompileError(problem, span, "Tune a kernel without external calls.")
-    call.check_writes([leaves[position] for position in call.translation.input_positions])
+    launcher.check_writes([leaves[position] for position in launcher.translation.input_positions])
     tuned.keep_shapes(kernel.hybrid_source.tree, leaves)
     forget_code(kernel)  # which may serve a whole band of shapes
-    call, leaves, _ = find_call(kernel, args, kwargs)
-    translation, program = call.translation, call.translation.program
+    launcher = bind(kernel, args, kwargs).operation.launcher(leaves)
+    translation, program = launcher.translation, launcher.translation.program
 
     def show(text: Trial | str) -> None:
         if progress:
@@ -52,7 +53,7 @@ def tune(kernel: Kernel, /, *args: Any, budget: float = 20, progress: bool = Tru
 
     inputs = [leaves[position] for position in translation.input_positions]
     numbers = [np.asarray(leaves[position]).item() for position in translation.scalar_positions]
-    sample = Sample(inputs, [*numbers, *translation.constants], call.extents.sizes)
+    sample = Sample(inputs, [*numbers, *translation.constants], launcher.extents.sizes)
     earlier = tuned.machine_for(program).answers
     found = tuning.tune(program, sample, deadline=start + budget, earlier=earlier, report=show, clock=perf_counter)
     tuned.keep(program, found.best.machine.answers)

@@ -6,11 +6,12 @@ and n column-major.
 
 from typing import Any, NamedTuple
 
+from hybrid.array.functions import launch
+from hybrid.array.operands import integers
 from hybrid.errors import ShapeError, user_span
 from hybrid.frontends.arrays.axes import Index
 from hybrid.frontends.script.intrinsics import grid, output_tensor
 from hybrid.library.operands import shape_of
-from hybrid.ops.operands import integers, launch
 
 BLOCK = 16
 

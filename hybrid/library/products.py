@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.array.functions import launch
+from hybrid.array.operands import dtype_of
 from hybrid.errors import CompileError, ShapeError, user_span
 from hybrid.frontends.arrays.axes import broadcast_index, broadcast_shape
 from hybrid.frontends.arrays.reductions import number_for_sums
@@ -12,7 +14,6 @@ from hybrid.frontends.script.intrinsics import grid, output_tensor
 from hybrid.ir.dtypes import DType, promote
 from hybrid.library.fractal import arranged, layout_named
 from hybrid.library.operands import Extents, dtype_name, same, shape_of
-from hybrid.ops.operands import dtype_of, launch
 
 
 def _product(x: Any, y: Any, bias: Any, left: Any, right: Any, result: Any, dtype: Any) -> Any:

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any, Self, cast
 import numpy as np
 
 from hybrid.array.tensor import Tensor
+from hybrid.dispatch.call import INTERCEPTOR
 from hybrid.dispatch.frameworks import handler_for
-from hybrid.dispatch.kernel import RECORDER
+from hybrid.errors import user_span
 from hybrid.model.parameter import Parameter
 from hybrid.model.settings import GRAPH_MODE, get_context
 from hybrid.runtime.cuda import device as devices
+from hybrid.tracing.rules import GradientRule
 
 if TYPE_CHECKING:
     from hybrid.explain.report import Report
@@ -45,13 +47,11 @@ class Cell:
         if handler := handler_for(args, kwargs):
             return handler(self, args, kwargs)
         args, kwargs = _as_tensors(args, kwargs)
-        if RECORDER.get() is None:
+        if INTERCEPTOR.get() is None:
             return (self._jit() if get_context("mode") == GRAPH_MODE else self.construct)(*args, **kwargs)
         if self.bprop is None:
             return self.construct(*args, **kwargs)
-        from hybrid.tracing.grad.rules import with_bprop  # a model that is only run never pays for loading it
-
-        return with_bprop(type(self).__name__, partial(self.construct, **kwargs), self.bprop, args)
+        return GradientRule(type(self).__name__, partial(self.construct, **kwargs), self.bprop, user_span())(*args)
 
     def explain(self, *args: Any, **kwargs: Any) -> Report:
         """What graph mode makes of a call with these arguments: the fused groups, and why each boundary stayed."""
@@ -141,11 +141,13 @@ class Cell:
 
 def _as_tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A trace sees NumPy arrays as Tensors, and so must an eager call, for both modes to agree."""
+    if np.ndarray not in map(type, args) and not kwargs:
+        return args, kwargs
+    return tuple(map(_as_tensor, args)), {name: _as_tensor(value) for name, value in kwargs.items()}
 
-    def converted(value: Any) -> Any:
-        return Tensor(value) if type(value) is np.ndarray and value.dtype.kind in "biufV" else value
 
-    return tuple(map(converted, args)), {name: converted(value) for name, value in kwargs.items()}
+def _as_tensor(value: Any) -> Any:
+    return Tensor(value) if type(value) is np.ndarray and value.dtype.kind in "biufV" else value
 
 
 def _members(

@@ -10,11 +10,13 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from hybrid.array.tensor import Tensor
-from hybrid.dispatch.kernel import Kernel, ResultType
+from hybrid.dispatch.arguments import ArrayType
+from hybrid.dispatch.kernel import Kernel
 from hybrid.dispatch.placement import follow_target, foreign_library
 from hybrid.errors import CompileError, DeviceError, HybridError, ShapeError, user_span
 from hybrid.model.custom_op_declarations import ANY_RANK, OperandInfo, ParameterError, ParamInfo, device_named
 from hybrid.model.custom_op_stages import Invocation, Params, Stage
+from hybrid.model.operator import Operator
 
 Inference = Callable[[list[Any], dict[str, Any]], Sequence[Any]]
 
@@ -27,7 +29,7 @@ class UnknownOperatorError(HybridError, KeyError, ValueError):
     """No operator is registered under that name."""
 
 
-class CustomOp:
+class CustomOp(Operator):
     """Every `add_` and `set_` method returns the operator, so a declaration is one chain of calls."""
 
     VERSION: ClassVar[int] = 1
@@ -140,7 +142,10 @@ class CustomOp:
     def infer_output_format(self, inputs: Sequence[str], params: Params | None = None) -> list[str]:
         return self._infer("format", inputs, self._params(params))
 
-    def __call__(self, /, *inputs: Any, **params: Any) -> Any:
+    def _title(self) -> str:
+        return self.op_type
+
+    def _run(self, /, *inputs: Any, **params: Any) -> Any:
         """Gives the only output, or a tuple of them."""
         self._require_count(inputs, self.inputs_info, f"{self.op_type} is given", "inputs")
         arrays = [_as_array(info, value) for info, value in zip(self.inputs_info, inputs, strict=True)]
@@ -151,7 +156,7 @@ class CustomOp:
         self._infer("format", ["default"] * len(arrays), params)
         if not self.outputs_info:
             return ()
-        types = list(map(ResultType, shapes, dtypes))
+        types = list(map(ArrayType, shapes, dtypes))
         invocation = Invocation(self.op_type, self._stages_for(devices), params, self.outputs_info, types, devices[0])
         outputs = invocation.run(arrays)
         if library := next(filter(None, map(foreign_library, inputs)), None):

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from hybrid.array.tensor import Tensor
-from hybrid.dispatch.kernel import Kernel, ResultType, with_attributes
+from hybrid.dispatch.arguments import ArrayType
+from hybrid.dispatch.call import INTERCEPTOR, call_python
+from hybrid.dispatch.kernel import Kernel, with_attributes
 from hybrid.dispatch.placement import foreign_library, storage_of
 from hybrid.errors import CompileError, ShapeError, user_span
 from hybrid.model.custom_op_declarations import OperandInfo
 from hybrid.runtime.cuda.array import first_device
-from hybrid.tracing.jit.trace import call_python, is_tracing
 
 Stage = Callable[..., Any]
 Params = Mapping[str, Any]
@@ -27,7 +28,7 @@ class Invocation:
     stages: Mapping[str, Stage]  # "compute", and perhaps "preprocess" and "postprocess"
     params: Params
     outputs: Sequence[OperandInfo]
-    types: Sequence[ResultType]
+    types: Sequence[ArrayType]
     device: str  # of the outputs: "cpu" or "cuda"
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
@@ -39,7 +40,7 @@ class Invocation:
 
     def _gathered(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """The inputs, on the outputs' device. A graph has only one device, so there they stay where they are."""
-        if is_tracing():
+        if INTERCEPTOR.get() is not None:
             return inputs
         places = [each.device for each in inputs if isinstance(each, Tensor) and each.device.startswith(self.device)]
         if self.device == "cpu":

@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.dispatch.kernel import Kernel, ResultType, result_types, with_attributes
+from hybrid.dispatch.kernel import Kernel, bind, result_types, with_attributes
 from hybrid.errors import ShapeError
 from hybrid.ir.dtypes import DType
+from hybrid.model.operator import Types
 
 _ANY_EXTENT = 8
 _RANKS = (1, 2, 3, 4, 5, 0)
 _MOST_TRIES = 1500
-
-_Types = ResultType | tuple[ResultType, ...]
 
 
 def shapes_of(inputs: Sequence[Any]) -> tuple[Any, ...]:
@@ -44,23 +43,23 @@ def _stand_in(shape: Any, dtype: Any) -> Any:
         raise ShapeError(f"no input can have the shape {shape!r} and the dtype {dtype!r}", remedy=remedy) from None
 
 
-def _first_that_fits(kernel: Kernel, candidates: Iterator[Sequence[Any]], attributes: Mapping[str, Any]) -> _Types:
+def _first_that_fits(kernel: Kernel, candidates: Iterator[Sequence[Any]], attributes: Mapping[str, Any]) -> Types:
     errors: list[Exception] = []
     for arrays in candidates:
         try:
-            return result_types(kernel, *with_attributes(kernel, arrays, {}, attributes))
+            return result_types(bind(kernel, *with_attributes(kernel, arrays, {}, attributes)))[0]  # type: ignore[no-any-return]
         except Exception as error:  # a traced function may raise anything at an input of the wrong rank
             errors.append(error)
     raise errors[0]
 
 
-def given_shapes(kernel: Kernel, shapes: Sequence[Any], attributes: Mapping[str, Any]) -> _Types:
+def given_shapes(kernel: Kernel, shapes: Sequence[Any], attributes: Mapping[str, Any]) -> Types:
     """An integer dtype is accepted nearly everywhere, as data and as indices."""
     candidates = ([_stand_in(shape, dtype) for shape in shapes] for dtype in ("float32", "int32"))
     return _first_that_fits(kernel, candidates, attributes)
 
 
-def given_dtypes(kernel: Kernel, dtypes: Sequence[Any], attributes: Mapping[str, Any]) -> _Types:
+def given_dtypes(kernel: Kernel, dtypes: Sequence[Any], attributes: Mapping[str, Any]) -> Types:
     """The ranks are not given, so they are searched for. An input indexed as `x[i, j]` starts with that rank."""
     tree = kernel.hybrid_source.tree
     indexed = {

@@ -4,7 +4,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from hybrid.array.tensor import READER, Tensor
+from hybrid.array.tensor import Tensor
+from hybrid.dispatch.call import INTERCEPTOR
 from hybrid.errors import ShapeError
 from hybrid.runtime.cuda.array import device_of, moved
 
@@ -31,7 +32,7 @@ class Parameter(Tensor):
         """Takes a copy, in the parameter's own dtype. A number fills it. Only `slice_shape` lets the shape change."""
         new = data if isinstance(data, Tensor) else Tensor(data, self.dtype)
         shape = self.shape if isinstance(data, int | float) else new.shape
-        is_traced = READER.get() is not None
+        is_traced = INTERCEPTOR.get() is not None
         if shape != self.shape and (is_traced or not slice_shape):
             problem = f"the parameter {self.name} has the shape {self.shape}, but is given {shape}"
             raise ShapeError(problem, remedy="Give the same shape, or pass slice_shape=True outside any graph.")
@@ -51,10 +52,6 @@ class Parameter(Tensor):
         """Takes its name from the outermost cell that holds it, `depth` cells up. A name given at depth 0 stays."""
         if depth > self._name_depth:
             self.name, self._name_depth = path, depth
-
-    def __getstate__(self) -> dict[str, Any]:
-        self.storage()  # a copy has read the values, which a graph or a gradient must be told
-        return vars(self)
 
     def __repr__(self) -> str:
         details = f"shape={self.shape}, dtype={self.dtype}, requires_grad={self.requires_grad}"

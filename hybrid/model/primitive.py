@@ -9,24 +9,21 @@ from typing import Any, Self
 
 import numpy as np
 
-from hybrid.dispatch.arguments import are_symbolic
-from hybrid.dispatch.frameworks import handler_for
-from hybrid.dispatch.kernel import RECORDER, Kernel, ResultType, result_types, with_attributes
+from hybrid.dispatch.kernel import Kernel, with_attributes
 from hybrid.errors import CompileError, ShapeError
 from hybrid.frontends.classify import checked_kind
 from hybrid.ir.dtypes import DType
 from hybrid.model import inference
+from hybrid.model.operator import Operator, Types
 
 _BOOKKEEPING = ("akg", "op_imply_path", "input_names", "output_names", "primitive_target")
 
 
-class PrimitiveWithInfer:
+class PrimitiveWithInfer(Operator):
     """MindSpore's base class. A subclass gives its function as the attributes `func_source_str` and `func_name`.
 
-    If it defines `infer_shape` or `infer_dtype`, each call checks them against what the function makes.
+    If it defines `infer_shape` or `infer_dtype`, they are checked against what the function makes.
     """
-
-    bprop: Callable[..., Any] | None = None
 
     def __init__(self, name: str | None = None) -> None:
         self.name = name or type(self).__name__
@@ -50,28 +47,21 @@ class PrimitiveWithInfer:
     def infer_dtype(self, *dtypes: Any) -> Any:
         return _field(inference.given_dtypes(self._function(), dtypes, self._attributes()), "dtype")
 
-    def get_bprop(self) -> Callable[..., Any] | None:
-        """`bprop(*inputs, out, dout)`, which gives the inputs' gradients in place of the automatic ones."""
-        return self.bprop
-
-    def __call__(self, *inputs: Any, **attrs: Any) -> Any:
-        if handler := handler_for(inputs, attrs):
-            return handler(self, inputs, attrs)
-        if RECORDER.get() is None or (bprop := self.get_bprop()) is None:
-            return self._run(*inputs, **attrs)
-        from hybrid.tracing.grad.rules import with_bprop  # a model that is only run never pays for loading it
-
-        return with_bprop(self.attrs.get("func_name", self.name), functools.partial(self._run, **attrs), bprop, inputs)
+    def _title(self) -> str:
+        return self.attrs.get("func_name", self.name)  # type: ignore[no-any-return]
 
     def _run(self, /, *inputs: Any, **attrs: Any) -> Any:
         kernel, out = self._function(), {"out": attrs.pop("out")} if "out" in attrs else {}
         args, kwargs = with_attributes(kernel, inputs, attrs, self._attributes())
-        if (declared := self._declared()) and not are_symbolic(args, kwargs, kernel.hybrid_source):
-            made = result_types(kernel, args, kwargs, compiled=RECORDER.get() is None)
-            if "shape" in declared:
+
+        def check(made: Types) -> None:
+            if self._declares("shape"):
                 _compare(kernel, "shape", self.infer_shape(*inference.shapes_of(inputs)), made, _as_shapes)
-            if "dtype" in declared:
+            if self._declares("dtype"):
                 _compare(kernel, "dtype", self.infer_dtype(*inference.dtypes_of(inputs)), made, _as_dtypes)
+
+        if self._declares("shape") or self._declares("dtype"):
+            self._require_declared(kernel, args, kwargs, check)
         return kernel(*args, **kwargs, **out)
 
     def _function(self) -> Kernel:
@@ -84,15 +74,12 @@ class PrimitiveWithInfer:
 
     def _attributes(self) -> Mapping[str, Any]:
         """Those that the function is given."""
-        own = [name for name in self.attrs if name.startswith("func_") or "_format" in name or name in _BOOKKEEPING]
-        return {name: value for name, value in self.attrs.items() if name not in own}
+        names = _given_names(*self.attrs)
+        return {name: self.attrs[name] for name in names} if names else {}
 
-    def _declared(self) -> list[str]:
-        """Which of "shape" and "dtype" the user has said something about."""
-        methods = {what: f"infer_{what}" for what in ("shape", "dtype")}
-        return [
-            what for what, name in methods.items() if getattr(type(self), name) is not vars(PrimitiveWithInfer)[name]
-        ]
+    def _declares(self, what: str) -> bool:
+        """Whether the user has said something about the results' "shape" or "dtype"."""
+        return getattr(type(self), f"infer_{what}") is not getattr(PrimitiveWithInfer, f"infer_{what}")
 
 
 class UserDefined(PrimitiveWithInfer):
@@ -131,8 +118,8 @@ class UserDefined(PrimitiveWithInfer):
     def _function(self) -> Kernel:
         return self._kernel
 
-    def _declared(self) -> list[str]:
-        return [what for what, given in (("shape", self._shape), ("dtype", self._dtype)) if given is not None]
+    def _declares(self, what: str) -> bool:
+        return (self._shape if what == "shape" else self._dtype) is not None
 
 
 def prim_attr_register(init: Callable[..., None]) -> Callable[..., None]:
@@ -150,6 +137,11 @@ def prim_attr_register(init: Callable[..., None]) -> Callable[..., None]:
 
 
 @functools.lru_cache(maxsize=256)
+def _given_names(*names: str) -> list[str]:
+    return [name for name in names if not (name.startswith("func_") or "_format" in name or name in _BOOKKEEPING)]
+
+
+@functools.lru_cache(maxsize=256)
 def _kernel_from(text: str, name: str | None) -> Kernel:
     """The `func_type` attribute is usually guessed from substrings, so the source alone decides the kind."""
     kernel = Kernel(text)
@@ -161,7 +153,7 @@ def _compare(
     kernel: Kernel,
     what: str,
     declared: Any,
-    made: ResultType | tuple[ResultType, ...],
+    made: Types,
     read: Callable[[Any], list[Any]],
 ) -> None:
     actual = _field(made, what)
@@ -176,7 +168,7 @@ def _compare(
         raise ShapeError(f"{given}, but the kernel makes {_spelled(actual)}", source.span(source.tree), remedy)
 
 
-def _field(types: ResultType | tuple[ResultType, ...], name: str) -> Any:
+def _field(types: Types, name: str) -> Any:
     return tuple(getattr(each, name) for each in types) if isinstance(types, tuple) else getattr(types, name)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 from hybrid.errors import CompileError
-from hybrid.ops import composites, formulas, indexing, layout, normalisation, products, reductions, views
+from hybrid.ops import composites, formulas, indexing, layout, normalisation, products, reductions
 from hybrid.ops.operands import array
 
 _REQUIRED = inspect.Parameter.empty
@@ -110,7 +110,7 @@ _FUNCTIONS: list[Any] = [
     *(products.matmul, products.bias_add, layout.zeros, layout.ones, layout.full, shape, depend),
     *(layout.reshape, layout.flatten, layout.expand_dims, layout.squeeze, layout.transpose, layout.swapaxes),
     *(layout.broadcast_to, layout.tile, layout.concat, layout.stack, layout.gather, indexing.strided_slice),
-    *(views.getitem, views.setitem, indexing.assign, indexing.assign_add, indexing.assign_sub),
+    *(indexing.getitem, indexing.setitem, indexing.assign, indexing.assign_add, indexing.assign_sub),
     composites.one_hot,
 ]
 _SYNONYMS = {

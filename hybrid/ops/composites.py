@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.array import indexing
+from hybrid.array.operands import Shape, integers
 from hybrid.errors import ShapeError
 from hybrid.frontends.arrays.axes import normalized_axis
-from hybrid.ops import indexing, layout, products, reductions, views
+from hybrid.ops import layout, products, reductions
 from hybrid.ops.formulas import BY_CLASS, cast
-from hybrid.ops.operands import Shape, array, integers
+from hybrid.ops.operands import array
 
 _select, _equal, _exp, _rsqrt = (BY_CLASS[name] for name in ("Select", "Equal", "Exp", "Rsqrt"))
 _sum, _mean = (reductions.BY_CLASS[name] for name in ("ReduceSum", "ReduceMean"))
@@ -29,7 +31,7 @@ def split(x: Any, axis: int = 0, output_num: int = 1) -> tuple[Any, ...]:
         problem = f"Split cannot cut an extent of {x.shape[place]} into {output_num} equal parts"
         raise ShapeError(problem, remedy="Give an output_num that divides it.")
     length, before = x.shape[place] // output_num, [slice(None)] * place
-    return tuple(views.getitem(x, (*before, slice(k * length, (k + 1) * length))) for k in range(output_num))
+    return tuple(indexing.read("split", x, (*before, slice(k * length, (k + 1) * length))) for k in range(output_num))
 
 
 def argmax_with_value(x: Any, axis: int = 0, keep_dims: bool = False) -> tuple[Any, Any]:

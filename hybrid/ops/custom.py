@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.array.operands import dtype_of, integers
 from hybrid.array.tensor import Tensor
-from hybrid.dispatch.kernel import Kernel, ResultType
+from hybrid.dispatch.arguments import ArrayType
+from hybrid.dispatch.call import call_python
+from hybrid.dispatch.kernel import Kernel
 from hybrid.errors import CompileError, ShapeError
 from hybrid.frontends.classify import KINDS
 from hybrid.frontends.scopes import own_nodes
 from hybrid.model.inference import dtypes_of, shapes_of
 from hybrid.model.primitive import PrimitiveWithInfer, UserDefined
 from hybrid.ops.declaration import Declaration
-from hybrid.ops.operands import dtype_of, integers
 
 _ELSEWHERE = ("aot", "tbe", "aicpu", "julia")
 _IN_PLACE = "inplace_assign_output"
@@ -96,8 +98,6 @@ class Custom(UserDefined):
         return (result,) if _is_several(self.infer_shape(*shapes_of(inputs))) else result
 
     def _call_python(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> Any:
-        from hybrid.tracing.jit.trace import call_python  # other operators never pay for loading it
-
         name, shapes = self.attrs["func_name"], self.infer_shape(*shapes_of(inputs))
         types = _result_types(name, shapes, self.infer_dtype(*dtypes_of(inputs)))
         function = self._python.interpret if isinstance(self._python, Kernel) else self._python
@@ -119,14 +119,14 @@ def _is_several(shapes: Any) -> bool:
     return isinstance(shapes, tuple | list) and any(isinstance(item, tuple | list) for item in shapes)
 
 
-def _result_types(name: str, shapes: Any, dtypes: Any) -> list[ResultType]:
+def _result_types(name: str, shapes: Any, dtypes: Any) -> list[ArrayType]:
     each_dtype = list(dtypes) if isinstance(dtypes, tuple | list) else [dtypes]
     each_shape = shapes if _is_several(shapes) else [shapes] if each_dtype or shapes else []
     if len(each_shape) != len(each_dtype):
         problem = f"{name} declares {len(each_shape)} shapes, but {len(each_dtype)} dtypes"
         raise ShapeError(problem, remedy="Give one of each for each output.")
     pairs = zip(each_shape, each_dtype, strict=True)
-    return [ResultType(integers(name, "out_shape", shape), dtype_of(name, dtype).numpy) for shape, dtype in pairs]
+    return [ArrayType(integers(name, "out_shape", shape), dtype_of(name, dtype).numpy) for shape, dtype in pairs]
 
 
 def _registered_on(function: Any) -> Any:

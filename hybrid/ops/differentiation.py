@@ -8,7 +8,7 @@ from hybrid.array.tensor import Tensor
 from hybrid.errors import CompileError, user_span
 from hybrid.tracing.grad.functions import checked_positions, picked, positions_among
 from hybrid.tracing.grad.recording import Recording
-from hybrid.tracing.grad.rules import stop_gradient
+from hybrid.tracing.rules import stop_gradient
 
 
 class StopGradient:

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.array.functions import Function, apply, kernel_for
+from hybrid.array.functions import Function, apply, as_array, kernel_for, launch
+from hybrid.array.operands import dtype_of
 from hybrid.array.tensor import Tensor
 from hybrid.errors import ShapeError
 from hybrid.frontends.arrays.primitives import astype, elementwise
 from hybrid.frontends.script.intrinsics import MATH
-from hybrid.ops.operands import Row, array, arrays, as_array, dtype_of, launch
+from hybrid.ops.operands import Row, array, arrays
 
 _READY = (Tensor, float, int)
 _sigmoid, _erf = MATH["sigmoid"], MATH["erf"]  # unlike those of `math`, these keep their operand's dtype

@@ -6,28 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.array.functions import Function, setting
+from hybrid.array.functions import Function, launch, reordered, setting, shaped
+from hybrid.array.operands import broadcast_copy, integers, outline
 from hybrid.array.tensor import Tensor
 from hybrid.errors import ShapeError
 from hybrid.frontends.arrays import axes
 from hybrid.frontends.arrays.layout import take_along
-from hybrid.frontends.arrays.primitives import rearranged
-from hybrid.ops.operands import array, arrays, axes_or_all, integers, launch, outline
-
-
-def _shaped(x: Any, like: Any, by: Any) -> Any:
-    """Gives one of NumPy's functions the extents of an outline."""
-    return by(x, like.shape[1:]) if by is np.tile else np.copy(by(np.asarray(x), like.shape[1:]))
-
-
-def _rearranged(x: Any, order: Any) -> Any:
-    return np.copy(rearranged(np.asarray(x), order))
+from hybrid.ops.operands import array, arrays, axes_or_all
 
 
 def reshape(x: Any, shape: Any) -> Any:
     """One extent may be -1, to be worked out from the others."""
     new = axes.completed_shape((x := array(x)).shape, integers("reshape", "shape", shape))
-    return launch("reshape", _shaped, x, outline(new), by=np.reshape)
+    return launch("reshape", shaped, x, outline(new), by=np.reshape)
 
 
 def flatten(x: Any, *, start_dim: int = 1, end_dim: int = -1) -> Any:
@@ -42,16 +33,16 @@ def flatten(x: Any, *, start_dim: int = 1, end_dim: int = -1) -> Any:
 
 
 def expand_dims(x: Any, axis: int) -> Any:
-    return launch("expand_dims", _rearranged, x := array(x), order=axes.expansion(setting(axis), x.ndim))
+    return launch("expand_dims", reordered, x := array(x), order=axes.expansion(setting(axis), x.ndim))
 
 
 def squeeze(x: Any, axis: Any = None) -> Any:
-    return launch("squeeze", _rearranged, x := array(x), order=axes.squeezing(axes_or_all("squeeze", axis), x.shape))
+    return launch("squeeze", reordered, x := array(x), order=axes.squeezing(axes_or_all("squeeze", axis), x.shape))
 
 
 def transpose(x: Any, input_perm: Any = None) -> Any:
     """With no permutation, reverses the axes."""
-    return launch("transpose", _rearranged, x := array(x), order=axes.permutation(setting(input_perm), x.ndim))
+    return launch("transpose", reordered, x := array(x), order=axes.permutation(setting(input_perm), x.ndim))
 
 
 def swapaxes(x: Any, axis0: int, axis1: int) -> Any:
@@ -60,19 +51,16 @@ def swapaxes(x: Any, axis0: int, axis1: int) -> Any:
 
 def broadcast_to(x: Any, shape: Any) -> Any:
     """An extent of -1 keeps the input's."""
-    x, given = array(x), integers("broadcast_to", "shape", shape)
-    own = (-1,) * (len(given) - x.ndim) + x.shape
-    target = tuple(kept if extent == -1 else extent for extent, kept in zip(given, own, strict=False))
-    return launch("broadcast_to", _shaped, x, outline(target), by=np.broadcast_to)
+    return broadcast_copy(array(x), shape)
 
 
 def tile(x: Any, multiples: Any) -> Any:
-    return launch("tile", _shaped, array(x), outline(integers("tile", "multiples", multiples)), by=np.tile)
+    return launch("tile", shaped, array(x), outline(integers("tile", "multiples", multiples)), by=np.tile)
 
 
 def full(size: Any, fill_value: Any, dtype: Any = None) -> Any:
     like = outline(integers("full", "shape", size))
-    return launch("full", _shaped, Tensor(fill_value, dtype), like, by=np.broadcast_to)
+    return launch("full", shaped, Tensor(fill_value, dtype), like, by=np.broadcast_to)
 
 
 def zeros(size: Any, dtype: Any = None) -> Any:

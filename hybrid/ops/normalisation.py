@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.array.functions import kernel_for
+from hybrid.array.functions import kernel_for, launch
 from hybrid.frontends.arrays.axes import normalized_axis
 from hybrid.frontends.arrays.primitives import astype
 from hybrid.frontends.arrays.ufuncs import cast
 from hybrid.frontends.script.intrinsics import MATH, grid, output_tensor
-from hybrid.ops.operands import array, arrays, axes_or_all, launch
+from hybrid.ops.operands import array, arrays, axes_or_all
 
 _rsqrt = MATH["rsqrt"]
 

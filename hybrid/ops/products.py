@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.array.functions import launch
 from hybrid.errors import ShapeError
 from hybrid.frontends.arrays.products import transposed_matmul
-from hybrid.ops.operands import arrays, launch
+from hybrid.ops.operands import arrays
 
 
 def matmul(a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False) -> Any:

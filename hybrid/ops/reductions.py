@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.array.functions import Function, kernel_for, setting
+from hybrid.array.functions import Function, as_array, kernel_for, launch, setting
+from hybrid.array.operands import dtype_of
 from hybrid.frontends.arrays.reductions import position_of_extreme
-from hybrid.ops.operands import Row, array, as_array, axes_or_all, dtype_of, launch
+from hybrid.ops.operands import Row, array, axes_or_all
 
 
 @dataclass(frozen=True, eq=False)

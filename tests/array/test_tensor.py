@@ -4,6 +4,7 @@ import copy
 import operator
 import pickle
 
+import ml_dtypes  # noqa: F401  It teaches NumPy the name bfloat16.
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -218,14 +219,14 @@ def test_a_kernel_and_a_graph_write_through_a_transpose():
     assert x.tolist() == [[11, 10, 11], [21, 20, 21]]
 
 
-def test_a_graph_writes_through_a_part_that_it_is_given():
+def test_a_graph_writes_through_a_view_that_it_is_given():
     x, bump = Tensor(np.zeros((2, 2), "float32")), hybrid.jit(lambda row: hybrid.ops.assign_add(row, 1.0))
     for row in (0, 1, 1):
         bump(x[row])
     assert x.tolist() == [[1, 1], [2, 2]]
 
 
-def test_a_part_keeps_its_place_when_its_index_changes():
+def test_a_view_keeps_its_place_when_its_index_changes():
     x, at = Tensor(np.zeros((3, 2), "float32")), Tensor(1)
     row, rest = x[at], x[at:]
     at[...] = 0

@@ -1,4 +1,4 @@
-"""Kernels that write parts of a Tensor, against the same calls on NumPy's views."""
+"""Views of a Tensor and writes to them, against the same calls on NumPy's."""
 
 import numpy as np
 import pytest
@@ -57,7 +57,7 @@ every_mode = pytest.mark.parametrize("run", MODES.values(), ids=MODES)
 
 
 @every_mode
-def test_a_part_is_up_to_date_when_it_is_written(run):
+def test_a_view_sees_every_write(run):
     assert_array_equal(run(edit, X), edit(X))
 
 
@@ -95,11 +95,11 @@ def test_the_gradient_follows_the_newest_values():
 def test_overlap_is_refused_as_it_is_for_arrays(call, run):
     with pytest.raises(CompileError, match="shares memory"):
         call(X.copy())
-    with pytest.raises(CompileError, match="may overlap"):
+    with pytest.raises(CompileError, match="shares memory"):
         run(call, X.copy())
 
 
-def test_a_graph_that_is_given_a_part_or_captures_one():
+def test_a_graph_that_is_given_a_view_or_captures_one():
     def program(x, wrap):
         row, other = x[0], x[1]
         given, captured = wrap(lambda a, b: bump(a, b)), wrap(lambda b: bump(row, b))
@@ -112,8 +112,8 @@ def test_a_graph_that_is_given_a_part_or_captures_one():
 
     assert_array_equal(program(Tensor(X.copy()), hybrid.jit), program(X.copy(), lambda f: f))
     x = Tensor(X.copy())
-    for call in (lambda a, b: bump_both(a, b), lambda a, _: bump(a, x[1])):
-        with pytest.raises(CompileError, match="the graph writes a part"):
+    for call in (lambda a, b: bump_both(a, b), lambda a, _: bump(a, x[:, 1])):
+        with pytest.raises(CompileError, match="shares memory"):
             hybrid.jit(call)(x[0], x[:, 0])
 
 
@@ -130,7 +130,7 @@ def test_an_index_that_is_a_tensor():
     rows(expected, 2), halves(expected, 1)
     assert_array_equal(x, expected)
     for call in (rows, hybrid.jit(rows)):
-        with pytest.raises(CompileError, match="may overlap"):
+        with pytest.raises(CompileError, match="shares memory"):
             call(x, Tensor(1))
 
 

@@ -147,7 +147,7 @@ def test_a_scalar_that_sets_a_shape_is_compiled_in():
         ((np.zeros(2, complex),), "`x` has dtype complex128"),
         ((numbers(2).view(np.matrix),), r"`x` is a numpy\.matrix"),
         ((np.ma.masked_array(numbers(2)),), r"`x` is a numpy\.ma.*MaskedArray"),
-        (({},), "`x` is a dict"),
+        (({1},), "`x` is a set"),
     ],
 )
 def test_bad_arguments_point_at_the_function(args, message):

@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import hybrid
 from hybrid import CompileError, ShapeError
-from hybrid.dispatch.call import BoundCall
+from hybrid.dispatch.launcher import Launcher
 
 
 @hybrid.kernel
@@ -27,8 +27,8 @@ def accumulate(total, x):
 @pytest.fixture
 def long_ways(monkeypatch):
     """Has an item for each call that took no shortcut."""
-    taken, run = [], BoundCall.run
-    monkeypatch.setattr(BoundCall, "run", lambda *args: taken.append(None) or run(*args))
+    taken, run = [], Launcher.run
+    monkeypatch.setattr(Launcher, "run", lambda *args: taken.append(None) or run(*args))
     return taken
 
 

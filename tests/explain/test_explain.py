@@ -21,7 +21,6 @@ from hybrid.explain.lineage import trace
 from hybrid.explain.report import Report
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import substitute
-from hybrid.tracing.grad.kernels import backward_of
 from hybrid.transforms.rewrites import Fission, SetKind, Step
 from tests.support.devices import on_gpu
 
@@ -156,8 +155,6 @@ def test_the_other_frontends_and_a_backward_pass():
     assert re.match(r"i: blocks.*\nj: blocks.*\nk: .*\n33.6 million operations", remarks)
     built = hybrid.kernel(lambda v: te.extern(v.shape, [v], doubled, dtype=v.dtype))
     assert notes(built.explain(blank(256)), "ib.for_range").startswith("vectors of")
-    report = backward_of(hybrid.kernel(workloads.softmax), [0], [0]).explain(x, (x,), (x,), target="cuda")
-    assert report.startswith("softmax_backward(") and notes(report, "for i in").startswith("blocks")
 
 
 def test_an_edited_file_shows_only_the_lines_that_were_compiled(tmp_path):

@@ -11,7 +11,7 @@ import pytest
 
 import hybrid
 from hybrid import ops
-from hybrid.dispatch.kernel import translation_for
+from hybrid.dispatch.kernel import bind
 from hybrid.ir.interpreter import interpret
 
 SEED, CASES = int(os.environ.get("HYBRID_FUZZ_SEED", "0")), int(os.environ.get("HYBRID_FUZZ_CASES", "5"))
@@ -62,7 +62,7 @@ def outcome(function, *args):
 
 def first_call(source, *arrays):
     """What a new kernel translates, in the interpreter, which spares a compilation."""
-    return interpret(translation_for(hybrid.kernel(source), arrays, {})[0].program, arrays)[0]
+    return interpret(bind(hybrid.kernel(source), arrays).operation.translate(arrays).program, arrays)[0]
 
 
 def lengths(name):

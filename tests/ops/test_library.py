@@ -9,13 +9,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 import hybrid
 from benchmarks import fractal as benchmark
 from hybrid import ShapeError, Tensor, ops, te
-from hybrid.dispatch.kernel import RECORDER, translation_for
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import loops_in
 from hybrid.library import fractal_matmul, from_fractal, gather, to_fractal
 from hybrid.planning.cpu.planner import plan
 from hybrid.planning.targets import Machine
-from tests.support.stages import TINY, canonical, interpreted, run_planned, translated
+from tests.support.interpreting import interpreting
+from tests.support.stages import TINY, canonical, run_planned, translated
 
 ORDERS = {"zZ": (0, 2, 1, 3), "zN": (2, 0, 1, 3), "nZ": (0, 2, 3, 1), "nN": (2, 0, 3, 1)}
 AVX512 = Machine(64, 32, 48 << 10, 1 << 20, threads=2)
@@ -38,16 +38,8 @@ def blocked(matrix, layout, height=16, width=16):
 
 def through_the_interpreter(operator, *args):
     """The operator's one kernel, run as IR: every layout would take too long to compile."""
-
-    def run(kernel, args, kwargs, out):
-        translation, leaves = translation_for(kernel, args, kwargs)
-        return interpreted(translation.program, *(leaves[at] for at in translation.input_positions))[0]
-
-    token = RECORDER.set(run)
-    try:
+    with interpreting():
         return operator(*args)
-    finally:
-        RECORDER.reset(token)
 
 
 @pytest.mark.parametrize(("left", "right", "result"), list(product(ORDERS, repeat=3)))

@@ -19,7 +19,7 @@ from hybrid.ir.traversal import allocated, loops_in
 from hybrid.planning.cpu.planner import plan
 from hybrid.planning.targets import Machine
 from hybrid.runtime import host
-from hybrid.tracing.jit import launches as launching
+from hybrid.tracing.jit import plan as launching
 from hybrid.transforms.passes.pipeline import BEFORE_SCHEDULING, run_passes
 from hybrid.transforms.rewrites import Shift, Shrink, Widen
 from tests.support import graph_kernels as k

@@ -12,6 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import hybrid
 from hybrid import CompileError, DeviceError, Tensor, context, output_tensor
+from hybrid.dispatch.kernel import bind
+from hybrid.dispatch.placement import place
 from hybrid.runtime.cuda import device as devices
 from hybrid.runtime.cuda.executable import DeviceExecutable
 from tests.support import graph_kernels as k
@@ -101,7 +103,9 @@ def test_strided_arguments_are_not_copied(view, gpu, monkeypatch):
 def test_wide_accesses_are_used_only_on_aligned_arrays(monkeypatch):
     whole, kernel = on_gpu(values := sample(4101)), hybrid.kernel(k.bump)
     assert_on_gpu(kernel(view_of(whole, np.s_[4:4100])), values[4:4100] + 1)
-    executable = kernel._find([view_of(whole, np.s_[:4096])], {})[0].executable
+    executable = (
+        (call := bind(kernel, [view_of(whole, np.s_[:4096])])).operation.launcher(place(call.leaves)[0]).executable
+    )
     assert isinstance(executable, DeviceExecutable) and executable.build.module.aligned
     assert "_general" not in vars(executable)
     assert_on_gpu(kernel(view_of(whole, np.s_[1:4097])), values[1:4097] + 1)

@@ -5,9 +5,8 @@ import copy
 import numpy as np
 
 import hybrid
-from hybrid.dispatch.arguments import describe, flatten
-from hybrid.frontends.script.translate import translate
-from hybrid.frontends.signature import NeedsValue
+from hybrid.dispatch.kernel import bind
+from hybrid.dispatch.trees import leaves_of
 from hybrid.ir.interpreter import interpret
 from hybrid.ir.verifier import verify
 
@@ -16,25 +15,14 @@ FAULTS = (ArithmeticError, AssertionError, IndexError, TypeError, UnboundLocalEr
 
 def translation_of(kernel, *args):
     """As for a real call: a scalar argument is a run-time value unless the frontend asks for it."""
-    source, by_value = kernel.hybrid_source, set()
-    named = kernel._dispatcher().bind(kernel.hybrid_owner, args, {}).arguments
-    while True:
-        try:
-            described = describe(named, by_value, source.span(source.tree), flatten([*named.values()]))
-            translation = translate(source, described, kernel.hybrid_strict)
-        except NeedsValue as need:
-            assert not need.positions <= by_value
-            by_value |= need.positions
-        else:
-            verify(translation.program)
-            return translation
+    call = bind(kernel, args)
+    translation = call.operation.translate(call.leaves, in_place=True)
+    verify(translation.program)
+    return translation
 
 
 def run_ir(kernel, *args):
-    translation, leaves = (
-        translation_of(kernel, *args),
-        flatten([*kernel._dispatcher().bind(kernel.hybrid_owner, args, {}).arguments.values()]),
-    )
+    translation, leaves = translation_of(kernel, *args), bind(kernel, args).leaves
     program = translation.program
     scalars = {var.name: leaves[at] for var, at in zip(program.scalars, translation.scalar_positions, strict=True)}
     outputs = interpret(program, [leaves[at] for at in translation.input_positions], scalars)
@@ -50,7 +38,7 @@ def _outcome(run, args):
     """What was returned and what the arguments hold afterwards, or the type of the fault."""
     args = copy.deepcopy(args)
     try:
-        return run(*args), [leaf for leaf in flatten(args) if isinstance(leaf, np.ndarray)]
+        return run(*args), [leaf for leaf in leaves_of(args) if isinstance(leaf, np.ndarray)]
     except hybrid.HybridError:
         raise
     except FAULTS as fault:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hybrid.dispatch.kernel import translation_for
+from hybrid.dispatch.kernel import bind
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType
 from hybrid.ir.interpreter import interpret
@@ -30,7 +30,8 @@ class Call:
 
     @classmethod
     def of(cls, kernel, *args):
-        translation, leaves = translation_for(kernel, args, {})
+        leaves = (call := bind(kernel, args)).leaves
+        translation = call.operation.translate(leaves)
         program = translation.program
         values = {var.name: leaves[at] for var, at in zip(program.scalars, translation.scalar_positions, strict=True)}
         return cls(program, [leaves[at] for at in translation.input_positions], values)

@@ -5,8 +5,8 @@ import numpy as np
 import hybrid
 from benchmarks import workloads
 from hybrid import allocate, exp, grid, output_tensor, tanh
+from hybrid.dispatch.trees import leaves_of
 from hybrid.tracing.jit.jit import Jit
-from hybrid.tracing.jit.trees import leaves_of
 
 softmax, layernorm, matmul, stencil, transpose, column_sum, gather = (
     hybrid.kernel(getattr(workloads, name))

@@ -2,40 +2,31 @@
 
 from contextlib import contextmanager
 
-import numpy as np
-
 from hybrid import Tensor
-from hybrid.dispatch.kernel import RECORDER, translation_for
-from hybrid.ir.interpreter import interpret
+from hybrid.dispatch.call import Interceptor
+
+
+class Interpreter(Interceptor):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def call(self, call):
+        self.calls.append(call)
+        with self.outside():
+            return call.interpret()
 
 
 @contextmanager
 def interpreting():
-    """Gives the list of the kernels that are called."""
-    calls = []
-
-    def run(kernel, args, kwargs, out):
-        calls.append(kernel)
-        translation, leaves = translation_for(kernel, args, kwargs)
-        program, result = translation.program, translation.returns
-        values = {var.name: leaves[at] for var, at in zip(program.scalars, translation.scalar_positions, strict=True)}
-        outputs = interpret(program, [np.asarray(leaves[at]) for at in translation.input_positions], values)
-
-        def value(each):
-            return leaves[each.index] if each.kind == "argument" else Tensor(outputs[each.index])
-
-        return tuple(map(value, result)) if isinstance(result, tuple) else value(result)
-
-    token = RECORDER.set(run)
-    try:
-        yield calls
-    finally:
-        RECORDER.reset(token)
+    """Gives the list of the calls that are made."""
+    with (interpreter := Interpreter()):
+        yield interpreter.calls
 
 
 def interpreted(function, *args, **kwargs):
-    """Calls a function that must make exactly one kernel call."""
+    """Calls a function that must make one kernel call, or none if it gives a view."""
     with interpreting() as calls:
         result = function(*args, **kwargs)
-    assert len(calls) == 1
+    assert len(calls) == (getattr(result, "base", None) is None or not isinstance(result, Tensor))
     return result

@@ -4,10 +4,9 @@ from unittest import mock
 
 import numpy as np
 
-from hybrid.dispatch.arguments import describe
+import hybrid
+from hybrid.dispatch.kernel import bind
 from hybrid.driver import pipeline
-from hybrid.frontends.script.source import read_source, source_from_text
-from hybrid.frontends.script.translate import translate
 from hybrid.ir.interpreter import interpret
 from hybrid.planning.targets import Gpu, Machine
 from hybrid.runtime import host, native
@@ -25,9 +24,8 @@ _OBJECT_CODE = {}
 
 def translated(function, *args, strict=False):
     """The frontend's program. Scalar arguments become constants."""
-    source = source_from_text(function) if isinstance(function, str) else read_source(function)
-    named = dict(zip([parameter.arg for parameter in source.tree.args.args], args, strict=True))
-    return translate(source, describe(named, range(len(args)), source.span(source.tree), args), strict).program
+    call = bind(hybrid.kernel(function, strict=strict, func_type="hybrid"), args)
+    return call.operation.translate(call.leaves, range(len(call.leaves)), in_place=True).program
 
 
 def canonical(function, *args, strict=False):

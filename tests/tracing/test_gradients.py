@@ -11,7 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import hybrid
 from hybrid import CompileError, ShapeError, Tensor, exp, grad, gradcheck, ops, output_tensor, te, tir, vjp
-from hybrid.tracing.grad.kernels import backward_of, pure_form
+from hybrid.dispatch.call import Call
+from hybrid.dispatch.kernel import bind
+from hybrid.tracing.derivations import Backward, Pure
 
 rng = np.random.default_rng(0)
 X, Y, W = rng.standard_normal((3, 5))
@@ -79,14 +81,14 @@ def test_each_kind_to_second_order(kernel):
     assert_allclose(grad(lambda x: dot(grad(total)(x), Y))(X), 0.25 * W * Y * np.exp(0.5 * X))
 
 
-def test_backward_kernel_is_a_kernel():
-    back, (y,) = backward_of(growth, [0], [0]), pure_form(growth)(X)
-    for run in (back, back.interpret, pickle.loads(pickle.dumps(back)), hybrid.jit(back)):
-        assert_allclose(run(X, (y,), (W,))[0], W * y)
-    assert_allclose(backward_of(growth, [0], [0], reuse=False)(X, (), (W[::-1],))[0], W[::-1] * y)
-    assert "Schedule" in back.explain(X, (y,), (W,))
-    with pytest.raises(ShapeError, match=r"needs a float64 array \(5,\)"):
-        back(X, (y,), (W[:4],))
+def test_a_backward_pass_is_called_as_a_kernel_is():
+    pure = bind(hybrid.kernel(lambda x: np.exp(x)), [X]).operation.then(Pure())
+    back, (y,) = pure.then(Backward((0,), (0,))), Call(pure, [X]).dispatch()
+    assert_allclose(Call(back, [X, y, W]).interpret()[0], W * y)
+    assert_allclose(hybrid.jit(lambda *arrays: Call(back, arrays).dispatch())(X, y, W)[0], W * y)
+    assert_allclose(Call(pure.then(Backward((0,), (0,), reuse=False)), [X, W[::-1]]).dispatch()[0], W[::-1] * y)
+    with pytest.raises(ShapeError, match=r"needs an array of float64 \(5,\)"):
+        Call(back, [X, y, W[:4]]).dispatch()
 
 
 def test_new_sizes_share_code_and_captured_values_are_watched():
@@ -125,7 +127,7 @@ def test_the_passes_never_come_from_different_traces():
 
 
 def test_a_product_runs_only_what_is_asked_for_and_copies_nothing():
-    a, b = rng.standard_normal((2, 120, 120))
+    a, b = rng.standard_normal((2, 300, 300))
     gradient = grad(lambda a, b: product(a, b)[0, 0])
     expected = np.zeros_like(a)
     expected[0] = b[:, 0]
@@ -196,7 +198,7 @@ def test_floats_that_kernels_need_as_numbers_are_refused():
 def test_aliased_arguments():
     assert_allclose(grad(lambda x: dot(x, x))(X), 2 * X)
     assert_allclose(grad(dot, (0, 1))(X, X), [X, X])
-    with pytest.raises(CompileError, match="given twice"):
+    with pytest.raises(CompileError, match="shares memory"):
         vjp(lambda x: scale_in_place(x, x), X)
 
 

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import hybrid
 from hybrid import CompileError, Parameter, ShapeError, Tensor, context, grad, gradcheck, nn, ops, output_tensor, vjp
 from hybrid.ops import formulas, reductions
-from hybrid.tracing.jit.trace import handlers
+from tests.support.interpreting import interpreting
 
 rng = np.random.default_rng(0)
 X, Y, W = rng.uniform(0.2, 0.9, (3, 2, 3))
@@ -226,7 +226,7 @@ def test_every_stock_function_has_a_use_here():
 @pytest.mark.parametrize("name", [name for name, use in USES.items() if use])
 def test_stock_operator(name):
     """In the IR interpreter, since a compile for each pass of each operator would take most of a minute."""
-    with handlers(lambda kernel, args, kwargs, out: kernel.interpret(*args, **kwargs), None):
+    with interpreting():
         assert gradcheck(lambda x, y: (USES[name](x, y), x), X, Y)
 
 

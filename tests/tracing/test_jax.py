@@ -131,7 +131,7 @@ def test_written_arguments_are_copied():
     agree(lambda f: [f(y, x), jax.grad(loss(f), (0, 1))(y, x)], kernels.scale_in_place, jnp.multiply)
     assert_same(kernels.scale_in_place(y, x), y * x)
     assert_array_equal(y, normal(5))
-    with pytest.raises(hybrid.CompileError, match="no effect"):
+    with pytest.raises(hybrid.CompileError, match="would be lost"):
         hybrid.kernel("def clear(x):\n    x[0] = 0")(y)
 
 

@@ -12,9 +12,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import hybrid
 from hybrid import Tensor, output_tensor
-from hybrid.dispatch.kernel import ResultType
+from hybrid.dispatch.arguments import ArrayType
+from hybrid.dispatch.call import call_python
 from hybrid.runtime import buffers
-from hybrid.tracing.jit.trace import call_python
 from tests.support.graph_kernels import add_into, bump, gather, launches, sample, scaled, unfused
 
 X = np.float32([1, 2, 3])
@@ -159,7 +159,7 @@ def test_python_calls_are_never_dropped_merged_or_reordered():
         return [x[::-1]]
 
     def logged(x):
-        kind = [ResultType(x.shape, x.dtype)]
+        kind = [ArrayType(x.shape, x.dtype)]
         call_python(log, [x, "a"], kind, "log")
         call_python(log, [x, "a"], kind, "log")
         return bump(call_python(log, [bump(x), "b"], kind, "log")[0])
@@ -167,7 +167,7 @@ def test_python_calls_are_never_dropped_merged_or_reordered():
     assert_array_equal(hybrid.jit(logged)(X), logged(X))
     assert seen == [("a", 1), ("a", 1), ("b", 2)] * 2
     with pytest.raises(hybrid.ShapeError, match=r"log gave float32 \(3,\), but declares float32 \(4,\)"):
-        hybrid.jit(lambda x: call_python(log, [x, ""], [ResultType((4,), x.dtype)], "log"))(X)
+        hybrid.jit(lambda x: call_python(log, [x, ""], [ArrayType((4,), x.dtype)], "log"))(X)
 
 
 def test_captured_tensors_are_read_on_each_call():

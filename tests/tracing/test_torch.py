@@ -299,14 +299,19 @@ def test_an_operator_is_copied_and_pickled():
         assert_close(other(normal(5), shift=3), wave(normal(5), shift=3))
 
 
+def test_out_is_recorded():
+    x, out = normal(5, grad=True), normal(5)
+    assert kernels.wave(x, out=out) is out
+    found, expected = (torch.autograd.grad(y.sum(), x)[0] for y in (out, kernels.wave(x)))
+    assert torch.equal(found, expected) and torch.equal(out, kernels.wave(x))
+
+
 def test_refusals():
     op = hybrid.to_torch(kernels.wave)
     with pytest.raises(hybrid.ShapeError, match="complex"):
         op(normal(5).to(torch.complex64))
     with pytest.raises(hybrid.CompileError, match="cannot record"):
         torch.jit.trace(lambda x: kernels.wave(x), normal(5))
-    with pytest.raises(hybrid.CompileError, match="`out=`"):
-        kernels.wave(normal(5, grad=True), out=normal(5))
     weight = normal(5, grad=True)
     with pytest.raises(hybrid.CompileError, match="hide from torch"):
         hybrid.jit(lambda x: x * weight)(normal(5))

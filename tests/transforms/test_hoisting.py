@@ -6,13 +6,12 @@ import random
 import numpy as np
 import pytest
 
-from hybrid.dispatch.arguments import describe
-from hybrid.frontends.script.source import source_from_text
-from hybrid.frontends.script.translate import translate
+import hybrid
 from hybrid.ir.interpreter import interpret
 from hybrid.ir.nodes import If
 from hybrid.planning.cpu.planner import plan
 from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, BEFORE_SCHEDULING, run_passes
+from tests.support.agreement import translation_of
 from tests.support.stages import TINY
 
 BOUNDS = ["m", "n", "m, n", "1, n", "m, 7", "n - m", "m + 1, n + 2", "n - 1, -1, -1", "0, n, 2", "6"]
@@ -40,9 +39,7 @@ def test_random_nests(seed):
         target, assignment = element(rng.choice("yya"), "ij"), rng.choice(["=", "+=", "+="])
         statement = f"{target} {assignment} {element('a', 'ik')} * {element('b', 'kj')}"
         text = f"def f(a, b, m, n):\n y = output_tensor(a.shape, a.dtype)\n{loops}    {statement}\n return y"
-        source = source_from_text(text)
-        arguments = describe(dict(zip("abmn", [*arrays, 0, 0], strict=True)), (), source.span(source.tree), None)
-        original = translate(source, arguments).program
+        original = translation_of(hybrid.kernel(text), *arrays, 0, 0).program
         unscheduled = run_passes(original, BEFORE_SCHEDULING)
         scheduled = run_passes(plan(unscheduled, TINY).program, AFTER_SCHEDULING)
         versioned += any(isinstance(stmt, If) for stmt in unscheduled.body)

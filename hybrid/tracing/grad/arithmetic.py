@@ -5,16 +5,17 @@ from typing import Any
 import numpy as np
 
 from hybrid.array.tensor import Tensor
-from hybrid.dispatch.kernel import RECORDER, kernel
+from hybrid.dispatch.call import INTERCEPTOR
+from hybrid.dispatch.kernel import kernel
+from hybrid.dispatch.placement import foreign_library
 from hybrid.frontends.script.intrinsics import grid, output_tensor
 from hybrid.ir.dtypes import is_bfloat16
-from hybrid.runtime.foreign import library_of
 
-_SMALLEST_COMPILED = 1 << 18  # cells. NumPy copies or fills fewer before threads would have started
+_SMALLEST_COMPILED = 1 << 18  # elements. NumPy copies or fills fewer before threads would have started
 
 
 def is_array(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray | Tensor) or library_of(leaf) is not None
+    return isinstance(leaf, np.ndarray | Tensor) or foreign_library(leaf) is not None
 
 
 def is_float(array: Any) -> bool:
@@ -23,8 +24,7 @@ def is_float(array: Any) -> bool:
 
 def native(array: Any) -> Any:
     """A NumPy array or a Tensor with the same memory."""
-    library = None if isinstance(array, Tensor) else library_of(array)
-    return Tensor(library.borrow(array)) if library else array
+    return Tensor(library.borrow(array)) if (library := foreign_library(array)) else array
 
 
 def converted(value: Any, dtype: np.dtype[Any]) -> Any:
@@ -33,7 +33,7 @@ def converted(value: Any, dtype: np.dtype[Any]) -> Any:
 
 def copied(value: Any) -> Any:
     if _is_small(value):
-        return Tensor(value.asnumpy().copy()) if isinstance(value, Tensor) else value.copy()
+        return Tensor.wrap(value.storage().copy()) if isinstance(value, Tensor) else value.copy()
     return convert(value, value.dtype.name)
 
 
@@ -42,7 +42,7 @@ def filled(like: Any, number: int) -> Any:
 
 
 def _is_small(value: Any) -> bool:
-    return RECORDER.get() is None and value.device == "cpu" and value.size < _SMALLEST_COMPILED
+    return INTERCEPTOR.get() is None and value.device == "cpu" and value.size < _SMALLEST_COMPILED
 
 
 @kernel
@@ -67,9 +67,3 @@ def accumulate(total: Any, term: Any) -> Any:
     for at in grid(total.shape):
         y[at] = total[at] + term[at]
     return y
-
-
-@kernel
-def assign(target: Any, value: Any) -> None:
-    for at in grid(target.shape):
-        target[at] = value[at]

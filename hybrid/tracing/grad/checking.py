@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from hybrid.array.tensor import Tensor
+from hybrid.dispatch import trees
 from hybrid.errors import HybridError, ShapeError, user_span
 from hybrid.runtime.buffers import Array
 from hybrid.tracing.grad.arithmetic import is_array, is_float, native
 from hybrid.tracing.grad.recording import Recording
-from hybrid.tracing.grad.rules import BpropStep
-from hybrid.tracing.jit import trees
+from hybrid.tracing.grad.tape import BpropStep
 
 _STEPS = (1e-6, 1e-4, 3e-3, 5e-2)  # a function that rounds to a narrow float somewhere needs a long one
 _MOST_CELLS = 200  # of one argument that are moved singly
@@ -47,10 +47,9 @@ class _Check:
     """The results are summed with random weights, so that one pullback covers them all."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        self._function, self._leaves = function, list[Any]()
-        self._outline = trees.flatten(args, self._leaves)
+        self._function, (self._leaves, self._treedef) = function, trees.flatten(args)
         recording, random = self._record(self._leaves), np.random.default_rng(0)
-        self._bprops = [step for step in recording.steps if isinstance(step, BpropStep)]
+        self._bprops = [step.rule for step in recording.steps if isinstance(step, BpropStep)]
         out = recording.results()
         if not _floats(out):
             raise ShapeError("gradcheck needs a function that gives floats", user_span(), "Return what it computes.")
@@ -108,7 +107,7 @@ class _Check:
         return _floats(self._record(leaves).results())
 
     def _record(self, leaves: list[Any]) -> Recording:
-        args = trees.rebuild(self._outline, iter(leaves))
+        args = trees.unflatten(self._treedef, leaves)
         return Recording(self._function, args, {}, range(len(args)))
 
 

@@ -1,22 +1,24 @@
 """One run of a function on a tape: its arguments and results as the user nests them, in the user's kinds of array."""
 
 from collections.abc import Callable, Collection, Sequence
-from functools import partial, reduce
+from functools import reduce
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from hybrid.array import views
 from hybrid.array.tensor import Tensor
-from hybrid.dispatch.kernel import RECORDER
+from hybrid.array.tracer import Tracer
+from hybrid.dispatch import trees
+from hybrid.dispatch.call import INTERCEPTOR, eagerly
+from hybrid.dispatch.placement import foreign_library, storage_of
 from hybrid.errors import CompileError, ShapeError, user_span
-from hybrid.runtime.foreign import library_of
 from hybrid.tracing.grad import steps
+from hybrid.tracing.grad.aliases import Aliases
 from hybrid.tracing.grad.arithmetic import accumulate, converted, filled, is_array, is_float, native
-from hybrid.tracing.grad.numbers import TrackedNumber
-from hybrid.tracing.grad.tape import Tape
-from hybrid.tracing.grad.tracked import Tracked, Version
-from hybrid.tracing.jit import trees
+from hybrid.tracing.grad.steps import Version
+from hybrid.tracing.grad.tape import Number, Tape
 
 _CONSTANTS = (int, float, str, bytes, np.generic, np.dtype, type(None))
 
@@ -34,45 +36,57 @@ class Recording:
         if not callable(function):
             problem = f"a {type(function).__name__} is not a function, so it has no gradient"
             raise CompileError(problem, user_span(), "Pass the function first, and then its arguments.")
-        tape = Tape()
-        self._args, self._weights = args, weights
+        leaves, self._treedef = trees.flatten([*args, *weights, kwargs])
+        counts = list(map(trees.leaf_count, self._treedef[2]))  # type: ignore[index]
+        is_wanted = [n in wanted for n, count in enumerate(counts) for _ in range(count)]
+        weighted = range(first := sum(counts[: len(args)]), first + len(weights))
+        arrays = {at: native(leaf) for at, leaf in enumerate(leaves) if is_array(leaf)}
+        tape = Tape(aliases := Aliases(function, [leaf for at, leaf in enumerate(leaves) if at not in arrays]))
+        at_risk = aliases.at_risk(arrays.values())
         # A weight's gradient is the sum over its names: itself, and each argument that it is passed as.
-        names = {id(weight): [tape.watch(weight, True)] for weight in weights if is_float(weight)}
-
-        def tracked(is_wanted: bool, leaf: Any) -> Any:
-            stand_in = _tracked(tape, is_wanted or id(leaf) in names, leaf)
-            if id(leaf) in names:
-                names[id(leaf)].append(stand_in.version)
-            return stand_in
-
-        given = [trees.map_leaves(partial(tracked, n in wanted), arg) for n, arg in enumerate(args)]
-        keywords = trees.map_leaves(partial(tracked, False), kwargs)
-        self._sources = [  # for each leaf, the versions that its gradient is summed from
-            [leaf.version] if n in wanted and tape.is_active(leaf) else []
-            for n, arg in enumerate(given)
-            for leaf in trees.leaves_of(arg)
-        ]
-        self._sources += [names.get(id(weight), []) for weight in weights]
-        try:
-            self._returned = tape.run(function, given, keywords)
-        finally:
-            tape.is_open = False
+        names = {id(weight.root): [tape.watch(weight.root, True)] for weight in weights if is_float(weight)}
+        given, self._leaves = list(leaves), leaves
+        self._sources: list[list[Version]] = []  # for each leaf, the versions that its gradient is summed from
+        self._views: dict[int, list[views.Step]] = {}  # where those are of its base, the steps from that
+        for at, leaf in enumerate(leaves):
+            sources: list[Version] = []
+            if isinstance(leaf, Tensor) and id(leaf.root) in names:
+                self._views[at], sources = leaf.steps(), names[id(leaf.root)]
+                if at not in weighted:
+                    sources.append((whole := tape.track(leaf.root, True)).value)
+                    given[at], sources = reduce(tape.view, self._views[at], whole), sources[-1:]
+            elif at not in weighted:
+                given[at] = _tracked(tape, arrays.get(at, leaf), is_wanted[at])
+                sources = [given[at].value] if tape.is_active(given[at]) else []
+            self._sources.append(sources if is_wanted[at] or at in weighted else [])
+        before = [(array, _contents(array)) for array in at_risk if array.device == "cpu"]
+        for array in at_risk if INTERCEPTOR.get() is None else ():
+            tape.protect(array)
+        *given, keywords = trees.unflatten(self._treedef, given)
+        self._returned = tape.run(function, given[: len(args)], keywords)
+        if any(
+            id(getattr(each, "root", each)) not in tape.changed and _contents(each) != held for each, held in before
+        ):
+            problem = "the function changes an argument or a weight through another name for its memory"
+            raise CompileError(problem, user_span(), "Pass a copy of it, or change it after the function has returned.")
+        if tape.is_read_elsewhere and aliases.reach.unguardable:
+            problem = "another thread uses a weight, perhaps for the function that is being differentiated"
+            raise CompileError(problem, user_span(), "Gradients follow one thread. Use the weight on this one.")
         self.steps, tape.steps = tape.steps, []
         self._results = [_ending(tape, leaf) for leaf in trees.leaves_of(self._returned)]
-        others = (x for x in trees.leaves_of((args, kwargs, weights)) if is_array(x) and not isinstance(x, np.ndarray))
-        self._first = next(others, None)  # the results are of its kind
+        self._first = next((leaves[at] for at in arrays if not isinstance(leaves[at], np.ndarray)), None)
 
     def results(self) -> Any:
-        """What the function returned. The caller may change these."""
-        leaves: list[Any] = []
-        outline = trees.flatten(self._returned, leaves)
+        """What the function returned, as the kind of array that it was first given. The caller may change these."""
+        leaves, treedef = trees.flatten(self._returned)
         for position, (leaf, version) in enumerate(zip(leaves, self._results, strict=True)):
-            if version and (version.is_active or isinstance(leaf, Tracked)):
+            if version and (version.is_active or isinstance(leaf, Tracer)):
                 version.stored.is_exposed = True
-                is_scalar = isinstance(leaf, Tracked) and leaf.is_scalar and self._first is None
-                like = 0.0 if leaf.is_weak else np.float64() if is_scalar else self._first
+                like = 0.0 if leaf.is_weak else np.float64() if leaf.is_scalar and self._first is None else self._first
                 leaves[position] = _as_kind_of(like, version.stored.value)
-        return trees.rebuild(outline, iter(leaves))
+                if isinstance(leaves[position], Tensor):
+                    leaves[position].is_scalar |= leaf.is_scalar
+        return trees.unflatten(treedef, leaves)
 
     def protect(self) -> None:
         """Copies whatever the backward pass reads and the caller could change."""
@@ -102,25 +116,36 @@ class Recording:
 
     def gradients(self, cotangents: Sequence[Any], is_last: bool = False) -> list[Any]:
         """For each argument, nested as it is, and then for each weight."""
-        pairs = zip(self._results, cotangents, strict=True)
-        seeds = [(version, each) for version, each in pairs if version and each is not None]
+        seeds = [
+            (version, each)
+            for version, each in zip(self._results, cotangents, strict=True)
+            if version and each is not None
+        ]
         sources = [version for versions in self._sources for version in versions]
         terms = iter(steps.pull_back(self.steps if is_last else list(self.steps), seeds, sources))
-        counts = map(len, self._sources)
+        gradients: list[Any] = [None] * len(self._leaves)
+        for at, versions in enumerate(self._sources):
+            if versions:
+                total = reduce(accumulate, islice(terms, len(versions)))
+                for step in self._views.get(at, ()):
+                    total = step.read(total)
+                gradients[at] = _as_kind_of(self._leaves[at], total)
+        return list(trees.unflatten(self._treedef, gradients)[:-1])
 
-        def gradient(leaf: Any) -> Any:
-            return _as_kind_of(leaf, reduce(accumulate, islice(terms, count))) if (count := next(counts)) else None
 
-        return list(trees.map_leaves(gradient, [*self._args, *self._weights]))
+def _contents(array: Any) -> bytes:
+    with eagerly():
+        return storage_of(array).tobytes()  # type: ignore[no-any-return]
 
 
-def _tracked(tape: Tape, is_wanted: bool, leaf: Any) -> Any:
+def _tracked(tape: Tape, leaf: Any, is_wanted: bool) -> Any:
     if is_wanted and isinstance(leaf, float | np.generic) and is_float(array := np.asarray(leaf)):
-        return tape.track(array, True, Tracked if isinstance(leaf, np.generic) else TrackedNumber)
-    if not is_array(leaf) or native(leaf).dtype.kind not in "biufV":
+        tracer = tape.track(array, True, Tracer if isinstance(leaf, np.generic) else Number)
+        tracer.is_scalar = True
+        return tracer
+    if not isinstance(leaf, np.ndarray | Tensor) or leaf.dtype.kind not in "biufV":
         return leaf
-    kind = TrackedNumber if isinstance(leaf, TrackedNumber) else Tracked
-    return tape.track(leaf, is_wanted and is_float(native(leaf)), kind)
+    return tape.track(leaf, is_wanted and is_float(leaf), Number if isinstance(leaf, Number) else Tracer)
 
 
 def _ending(tape: Tape, result: Any) -> Version | None:
@@ -134,9 +159,9 @@ def _ending(tape: Tape, result: Any) -> Version | None:
 
 def _as_kind_of(like: Any, value: Any) -> Any:
     """Inside a graph or another tape, every array is a Tensor."""
-    if RECORDER.get() is not None or isinstance(like, Tensor):
+    if INTERCEPTOR.get() is not None or isinstance(like, Tensor):
         return value if isinstance(value, Tensor) else Tensor(value)
-    if library := library_of(like):
+    if library := foreign_library(like):
         return library(value.storage() if isinstance(value, Tensor) else value)
     array = np.asarray(value)
     return array[()] if isinstance(like, np.generic) else float(array) if isinstance(like, float) else array
@@ -167,8 +192,8 @@ def _fitted(cotangent: Any, version: Version) -> Any:
         return None
     if isinstance(cotangent, tuple | list) and len(cotangent) == 1 and is_array(cotangent[0]):
         cotangent = cotangent[0]
-    if isinstance(cotangent, TrackedNumber):
-        cotangent = Tracked(cotangent.level, cotangent.version)
+    if isinstance(cotangent, Number):
+        cotangent = Tracer(cotangent.trace, cotangent.value, cotangent)
     array = native(cotangent) if is_array(cotangent) else np.asarray(cotangent)
     if array.shape != like.shape or array.dtype.kind not in "biufV":
         problem = f"a result has the shape {like.shape}, but its cotangent is {array.dtype} {array.shape}"

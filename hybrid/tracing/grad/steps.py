@@ -4,15 +4,35 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from hybrid.dispatch.kernel import RECORDER, Kernel, compiled_translation, leaves_for, translation_for
+from hybrid.array.tracer import Tracer
+from hybrid.dispatch.call import INTERCEPTOR, Call
+from hybrid.dispatch.operation import Operation
+from hybrid.dispatch.placement import place
 from hybrid.errors import CompileError, HybridError
 from hybrid.frontends.signature import Translation
+from hybrid.tracing.derivations import Backward
 from hybrid.tracing.grad.arithmetic import accumulate, copied, filled
-from hybrid.tracing.grad.kernels import backward_of
-from hybrid.tracing.grad.tracked import Stored, Version
-from hybrid.tracing.jit.trees import leaves_of, map_leaves
 
-Call = tuple[Sequence[Any], dict[str, Any]]  # arguments and keywords
+
+@dataclass(eq=False, slots=True)
+class Stored:
+    """An array that a backward pass may need. We never write to it, but if it is exposed someone else might."""
+
+    value: Any
+    is_exposed: bool = False
+
+    def protect(self) -> None:
+        if self.is_exposed:
+            same = self.value.trace.snapshot(self.value) if isinstance(self.value, Tracer) else None
+            self.value, self.is_exposed = copied(self.value) if same is None else same, False
+
+
+@dataclass(eq=False, slots=True)
+class Version:
+    """A tensor between two writes."""
+
+    stored: Stored
+    is_active: bool = False  # it depends on something whose gradient is wanted
 
 
 class Step(Protocol):
@@ -30,20 +50,21 @@ class Step(Protocol):
         """From the cotangents of some results, by their numbers, to a new array for each input."""
 
 
-def values_in(tree: Any) -> Any:
-    return map_leaves(lambda leaf: leaf.value if isinstance(leaf, Stored) else leaf, tree)
+def values_of(leaves: Iterable[Any]) -> list[Any]:
+    return [leaf.value if type(leaf) is Stored else leaf for leaf in leaves]
 
 
-def translation_of(kernel: Kernel, call: Call) -> Translation:
-    return compiled_translation(kernel, *call) if RECORDER.get() is None else translation_for(kernel, *call)[0]
+def translation_of(operation: Operation, leaves: Sequence[Any]) -> Translation:
+    """That of the code that a call would now run."""
+    return operation.translate(leaves) if INTERCEPTOR.get() else operation.launcher(place(leaves)[0]).translation
 
 
-@dataclass
+@dataclass(slots=True)
 class KernelStep:
-    kernel: Kernel  # in its pure form
+    operation: Operation  # in its pure form
     translation: Translation
-    call: Call  # with a Stored for each array
-    wanted: Sequence[int]
+    leaves: Sequence[Any]  # with a Stored for each array
+    wanted: tuple[int, ...]
     inputs: Sequence[Version]
     results: Sequence[Version]
     is_protected: bool = False
@@ -60,24 +81,20 @@ class KernelStep:
             raise CompileError(problem, program.span, remedy)
         if self.is_protected and self._exposed([*cotangents]):  # code for other sizes may read other arrays
             raise HybridError("this pullback needs an array that may have changed", remedy="Call `vjp` again.")
-        back, call = self._backward(cotangents)
-        args, kwargs = values_in(call)
-        return tuple(back(*args, **kwargs))
+        backward = self.operation.then(Backward(self.wanted, (*cotangents,)))
+        return tuple(Call(backward, [*values_of(self._saved()), *cotangents.values()]).dispatch())
 
-    def _backward(self, cotangents: dict[int, Any]) -> tuple[Kernel, Call]:
-        (args, kwargs), results = self.call, tuple(result.stored for result in self.results)
-        return backward_of(self.kernel, self.wanted, cotangents), ((*args, results, (*cotangents.values(),)), kwargs)
+    def _saved(self) -> list[Any]:
+        return [*self.leaves, *(result.stored for result in self.results)]
 
     def _exposed(self, seeded: Sequence[int]) -> list[Stored]:
         """Of what the backward pass reads."""
-        back, call = self._backward({number: self.results[number].stored.value for number in seeded})
-        exposed = [leaf for leaf in leaves_of(call) if isinstance(leaf, Stored) and leaf.is_exposed]
-        if not exposed:
+        saved = self._saved()
+        if not (exposed := [at for at, leaf in enumerate(saved) if type(leaf) is Stored and leaf.is_exposed]):
             return []
-        args, kwargs = values_in(call)
-        leaves, positions = leaves_for(back, args, kwargs), translation_of(back, (args, kwargs)).input_positions
-        read = {id(leaves[at]) for at in positions if at < len(leaves) - len(seeded)}
-        return [stored for stored in exposed if id(stored.value) in read]
+        leaves = values_of((*saved, *(self.results[number].stored for number in seeded)))
+        read = translation_of(self.operation.then(Backward(self.wanted, (*seeded,))), leaves).input_positions
+        return [saved[at] for at in exposed if at in read]
 
 
 def protect(steps: Sequence[Step], ends: Iterable[Version]) -> list[Step]:

@@ -1,222 +1,432 @@
 """Runs a function's kernel calls as they come, and notes those that a gradient must go back through."""
 
+from __future__ import annotations
+
+import sys
+import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from types import FrameType
+from typing import Any, NoReturn
 
+import numpy as np
+
+from hybrid.array import indexing
 from hybrid.array.tensor import Tensor
-from hybrid.dispatch.derived import Derived
-from hybrid.dispatch.kernel import RECORDER, Kernel, ResultType, is_traced, leaves_for, translation_for
-from hybrid.dispatch.parts import detached, pass_on_writes, prepare_writes, sources_of
-from hybrid.errors import CompileError, ShapeError, user_span
-from hybrid.frontends.signature import Result
-from hybrid.tracing.grad.arithmetic import assign, is_array, is_float, native
-from hybrid.tracing.grad.kernels import pure_form
-from hybrid.tracing.grad.numbers import is_taken_as_number, with_numbers_as_tensors
-from hybrid.tracing.grad.steps import Call, KernelStep, Step, translation_of, values_in
-from hybrid.tracing.grad.tracked import Level, Stored, Tracked, Version, read_only, refuse_escape
-from hybrid.tracing.jit.trace import call_python, handlers
-from hybrid.tracing.jit.traced import Traced
-from hybrid.tracing.jit.trees import leaves_of, map_leaves
+from hybrid.array.tracer import Trace, Tracer
+from hybrid.dispatch import trees
+from hybrid.dispatch.call import Call, PythonCall, eagerly
+from hybrid.dispatch.operation import Derived
+from hybrid.dispatch.placement import storage_of
+from hybrid.errors import CompileError, user_span
+from hybrid.runtime.cuda.array import Storage
+from hybrid.tracing.derivations import pure_form
+from hybrid.tracing.grad.aliases import Aliases
+from hybrid.tracing.grad.arithmetic import converted, copied, filled, is_array, is_float, native
+from hybrid.tracing.grad.steps import KernelStep, Step, Stored, Version, translation_of, values_of
+from hybrid.tracing.rules import GradientRule
+
+_ESCAPE = "Python asks for the contents of a tensor that is being differentiated"
+_ONLY_KERNELS = (
+    "Only kernels and `ops` are differentiated, so its gradient would be lost. Compute this with them, "
+    'make it an `ops.Custom(func_type="pyfunc")` with a `bprop`, or apply `ops.stop_gradient` first.'
+)
 
 
-class Tape(Level):
-    """It is the RECORDER while the function runs. Tapes nest, and the outermost may be inside a graph."""
+class Number(Tracer):
+    """Stands for a Python float: it takes the dtype of the tensors that it meets, and stays a number among numbers."""
 
-    def __init__(self) -> None:
+    is_weak = True
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+
+def _among_numbers(operator: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: Number, *others: Any) -> Any:
+        result = operator(self, *others)
+        if self.trace.is_open and all(type(other) in (bool, int, float, Number) for other in others):
+            return Number(result.trace, result.value, result, is_scalar=True)
+        return result
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "pos", "abs"):
+    for _method in {f"__{_name}__", f"__r{_name}__"}.intersection(dir(Tensor)):
+        setattr(Number, _method, _among_numbers(getattr(Tensor, _method)))
+
+
+class Tape(Trace):
+    """A tracer's value is a Version. A write changes no memory of an argument: it moves the tracer on to another.
+
+    Tapes nest. The values that one stores belong to whatever was intercepting when it began.
+    """
+
+    def __init__(self, aliases: Aliases) -> None:
         super().__init__()
         self.steps: list[Step] = []
+        self.hides_values = bool(self.outer and self.outer.hides_values)
+        self.is_read_elsewhere = False  # another thread has used a weight
+        self._aliases, self._thread = aliases, threading.get_ident()
+        self._frame: FrameType | None = None
+        self._unseen: tuple[str, str] | None = None  # while code runs that the tape does not see: why it has no weights
         # Tensors that the function reaches by itself, such as Parameters, are known by their identity.
         self._watched: dict[int, tuple[Tensor, Version]] = {}
-        self._views: dict[int, list[Stored]] = defaultdict(list)  # those that are exposed, by their array's identity
+        self._exposed: dict[int, list[Stored]] = defaultdict(list)  # by the identity of their array's base
+        self.changed: set[int] = set()  # the identities of the arrays that it has seen written
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """No view is left among the results."""
+        outermost, self._frame = self._frame, self._frame or sys._getframe()
         try:
-            with handlers(self, self._note_reading):
-                return function(*args, **kwargs)
+            with self:
+                returned = function(*args, **kwargs)
+                return (
+                    trees.map_leaves(self.read, returned)
+                    if isinstance(returned, trees.CONTAINERS)
+                    else self.read(returned)
+                )
         except ValueError as error:
             if type(error) is ValueError and isinstance(error.__cause__, CompileError):
-                raise error.__cause__ from None  # NumPy hides a refusal when it assigns a cell
+                raise error.__cause__ from None  # NumPy hides a refusal when it assigns an element
             raise
+        finally:
+            self._frame = outermost
 
-    def track(self, array: Any, is_active: bool, kind: type[Tracked] = Tracked) -> Tracked:
-        """What stands for an argument. Its memory is neither copied nor written."""
+    def track(self, array: Any, is_active: bool, kind: type[Tracer] = Tracer) -> Tracer:
+        """What stands for an argument. Its memory is never written."""
         self._refuse_renamed_weights([array])
-        return kind(self, Version(self._exposed(array), is_active))
+        is_scalar = kind is Number or getattr(array, "is_scalar", False)
+        return kind(self, Version(self._stored(array := native(array)), is_active), array, is_scalar)
 
     def watch(self, tensor: Tensor, is_active: bool) -> Version:
         if id(tensor) not in self._watched:
-            self._watched[id(tensor)] = tensor, Version(self._exposed(tensor), is_active)
+            self._watched[id(tensor)] = tensor, Version(self._stored(tensor), is_active)
         return self._watched[id(tensor)][1]
 
-    def owns(self, leaf: Any) -> bool:
-        return isinstance(leaf, Tracked) and leaf.level is self
+    def protect(self, array: Any) -> None:
+        """Before an argument or a weight can change under us."""
+        for stored in self._exposed.pop(id(_root(array)), ()):
+            stored.protect()
 
     def is_active(self, leaf: Any) -> bool:
+        leaf = _root(leaf)
         return (self.owns(leaf) or id(leaf) in self._watched) and self.version(leaf).is_active
 
     def version(self, array: Any) -> Version:
+        """Of an array that the tape does not follow as a view."""
         if self.owns(array):
-            return array.version  # type: ignore[no-any-return]
+            return array.value  # type: ignore[no-any-return]
         if id(array) in self._watched or (isinstance(array, Tensor) and array.owns_memory):
             return self.watch(array, is_active=False)
         return Version(Stored(native(array), is_exposed=True))
 
-    def save(self, array: Any, version: Version) -> None:
-        """Nothing would show if NumPy changed an array that the function reaches by itself, so that is copied."""
-        if not self.owns(array) and id(array) not in self._watched:
-            version.stored.protect()
+    def follows(self, leaf: Any) -> bool:
+        return (
+            isinstance(leaf, Tensor) and leaf.base is not None and (self.owns(leaf) or id(leaf.base) in self._watched)
+        )
 
-    def write(self, target: Any, version: Version) -> None:
+    def snapshot(self, tracer: Tracer) -> Tracer | None:
+        return type(tracer)(self, tracer.value, tracer) if self.is_open and tracer.base is None else None
+
+    def contents(self, tracer: Tracer) -> Storage:
+        """Read-only, since a backward pass may need it."""
+        if self.is_open and self.is_active(tracer):
+            _refuse()
+        with self.outside():
+            return _read_only(storage_of(self.version(tracer.root).stored.value))
+
+    def device_of(self, tracer: Tracer) -> str:
+        return str(tracer.value.stored.value.device)
+
+    def show(self, tracer: Tracer, specification: str) -> str:
+        if self.hides_values:
+            return super().show(tracer, specification)
+        with self.outside():
+            value = Tensor(self.version(tracer.root).stored.value)
+            for step in tracer.steps():
+                value = step.read(value)
+            return format(value, specification) if specification else f"Tracked({value!r})"
+
+    def call(self, call: Call) -> Any:
+        given = call.given
+        self._refuse_renamed_weights(given)
+        if call.operation.is_traced and not call.operation.origin:
+            call = self._for_tracing(call)
+        for leaf in given:
+            if self.owns(leaf) or (key := id(_root(leaf))) in self._exposed or key in self._watched:
+                return super().call(call)
+        with self.outside():
+            return call.dispatch()
+
+    def pure(self, call: Call, leaves: list[Any]) -> tuple[Derived, Callable[[], list[Tracer]]]:
+        with self.outside():
+            versions = {at: self.version(leaf) for at, leaf in enumerate(leaves) if is_array(leaf)}
+            stored = [versions[at].stored if at in versions else leaf for at, leaf in enumerate(leaves)]
+            numbers = tuple([at for at in versions if isinstance(leaves[at], Number)])
+            values = values_of(stored)
+            operation, translation = pure_form(call.operation, numbers, partial(translation_of, leaves=values))
+
+        def run() -> list[Tracer]:
+            read = translation.input_positions
+            active = {n: each for n, (at, each) in enumerate(versions.items()) if each.is_active and at in read}
+            with self.outside():
+                made = Call(operation, values).dispatch()
+                results = [Version(Stored(value), bool(active) and is_float(value)) for value in made]
+                if any(result.is_active for result in results):
+                    for at, version in versions.items():
+                        self._save(leaves[at], version)
+                    self.steps.append(
+                        KernelStep(operation, translation, stored, (*active,), [*active.values()], results)
+                    )
+            return [Tracer(self, result, result.stored.value) for result in results]
+
+        return translation, run
+
+    def write(self, target: Any, new: Tracer) -> None:
+        if new.value.is_active and isinstance(target, Tensor) and not self.owns(target.root):
+            with self.outside():
+                self.watch(target.root, is_active=False)  # so that its views are followed
+        super().write(target, new)
+
+    def rebind(self, target: Any, new: Tracer) -> None:
+        version = new.value
         if self.owns(target):
-            target.version = version
-        else:
-            self._write_memory(target, version)
-        with handlers(self, self._note_reading):
-            pass_on_writes([target])
-
-    def _write_memory(self, target: Any, version: Version) -> None:
+            target.value = version
+            return
         if version.is_active and not isinstance(target, Tensor):
-            refuse_escape("a value that is being differentiated is written to an array that is no Tensor or argument")
-        self._release(target)
-        with detached(target):  # the tape has to see its sources change
-            assign(target, version.stored.value)
+            _refuse("a value that is being differentiated is written to an array that is no Tensor or argument")
+        with self.outside():
+            self._release(target)
+            if version.is_active and self._aliases.has_another_name(target, self._frame):
+                problem = (
+                    "a value that is being differentiated is written to a Tensor whose memory another array shares"
+                )
+                _refuse(problem, "Write to a Tensor with memory of its own, such as `Tensor(array.copy())`.")
+            indexing.write("assign", target, ..., version.stored.value)
         if version.is_active:
             self._watched[id(target)] = target, version
 
-    def __call__(self, kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any], out: Any) -> Any:
-        given = leaves_of((args, kwargs, out))
-        self._refuse_renamed_weights(given)
-        if is_traced(kernel):
-            args, kwargs = with_numbers_as_tensors(kernel, (args, kwargs))
-            self._refuse_captured_weights(kernel, (args, kwargs))
-        given += [source for leaf in given for source in sources_of(leaf)]
-        with self.outside():
-            if any(self.owns(leaf) or id(leaf) in self._views or id(leaf) in self._watched for leaf in given):
-                return self._call(kernel, (args, kwargs), out)
-            return kernel(*args, **kwargs, **({} if out is None else {"out": out}))
-
-    def python(
-        self, function: Callable[..., Any], inputs: Sequence[Any], types: Sequence[ResultType], name: str
-    ) -> list[Tracked]:
-        leaves = leaves_of(tuple(inputs))
-        if any(map(self.is_active, leaves)):
+    def call_python(self, call: PythonCall) -> list[Any]:
+        if any(map(self.is_active, call.leaves)):
             remedy = "Give it a `bprop`, write it as a kernel, or apply `ops.stop_gradient` to its inputs."
-            raise CompileError(f"{name} is plain Python, which cannot be differentiated", user_span(), remedy)
+            _refuse(f"{call.name} is plain Python, which cannot be differentiated", remedy)
+        leaves = [self.read(leaf) if self.owns(leaf) else leaf for leaf in call.leaves]
         is_ours = list(map(self.owns, leaves))
 
         def guarded(*arrays: Any) -> list[Any]:
             ours = iter(is_ours)
-            with handlers(None, self._refuse_if_active):
-                results = function(*map_leaves(lambda leaf: read_only(leaf) if next(ours) else leaf, arrays))
-            return [result.copy() for result in results]  # the function may keep them
+            with self._without_weights(_ESCAPE, _ONLY_KERNELS):
+                results = call.function(*trees.map_leaves(lambda x: _read_only(x) if next(ours) else x, arrays))
+            return [result.copy() for result in results or ()]  # the function may keep them
 
         with self.outside():
             for leaf in leaves:
                 self._release(leaf)
-            values = map_leaves(lambda leaf: leaf.version.stored.value if self.owns(leaf) else leaf, tuple(inputs))
-            return [Tracked(self, Version(Stored(result))) for result in call_python(guarded, values, types, name)]
+            values = [leaf.value.stored.value if self.owns(leaf) else leaf for leaf in leaves]
+            made = replace(call, function=guarded, leaves=values).dispatch()
+        return [Tracer(self, Version(Stored(result)), result) for result in made]
 
-    def _call(self, kernel: Kernel, call: Call, out: Any) -> Any:
-        leaves = leaves_for(kernel, *call)
-        positions = [position for position, leaf in enumerate(leaves) if is_array(leaf)]
-        arrays = [leaves[position] for position in positions]
-        versions, stored = self._as_stored(call, arrays)
-        numbers = [number for number, array in enumerate(arrays) if is_taken_as_number(array, kernel)]
-        translation = translation_of(form := pure_form(kernel, numbers), values_in(stored))
-        assert isinstance(translation, Derived)
-        returns, written = translation.function_returns, translation.written_positions
-        if form is kernel:  # an inner tape has made it pure
-            returns, written = translation.returns, ()
-        name, targets = translation.program.name, [leaves[position] for position in written]
-        _require_one_name(name, targets, arrays)
-        if any(map(sources_of, targets + leaves_of(out))):
-            with handlers(self, self._note_reading):
-                prepare_writes(name, arrays, targets, leaves_of(out))
-            versions, stored = self._as_stored(call, arrays)
-        args, kwargs = values_in(stored)
-        pinned = pure_form(kernel, numbers, map(positions.index, written))
-        values = (form if RECORDER.get() is None else pinned)(*args, **kwargs)
+    def stop_gradient(self, leaf: Any) -> Any:
+        if not (self.owns(leaf) or self.is_active(leaf)):
+            return super().stop_gradient(leaf)
+        stored = self.version(leaf := self.read(leaf)).stored
+        outer = super().stop_gradient(stored.value)
+        version = Version(stored if outer is stored.value else Stored(outer))
+        return _kind(leaf)(self, version, leaf, leaf.is_scalar)
 
-        read = [positions.index(position) for position in translation.input_positions]
-        inputs = {number: version for number in read if (version := versions[id(arrays[number])]).is_active}
-        results = [Version(Stored(value), bool(inputs) and is_float(value)) for value in values]
-        if any(result.is_active for result in results):
-            for array in arrays:
-                self.save(array, versions[id(array)])
-            self.steps.append(KernelStep(pinned, translation, stored, [*inputs], [*inputs.values()], results))
+    def custom_gradient(self, rule: GradientRule, inputs: Sequence[Any]) -> Any:
+        given, treedef = trees.flatten(tuple(inputs))
+        leaves = [self.read(leaf) if self.owns(leaf) or self.is_active(leaf) else leaf for leaf in given]
+        with self.outside():
+            versions = {
+                at: self.version(leaf) for at, leaf in enumerate(leaves) if is_array(leaf) and not self.follows(leaf)
+            }
+        ours = [at for at in versions if self.owns(leaves[at]) or versions[at].is_active]
+        active = [at for at in versions if versions[at].is_active]
+        written: dict[int, int] = {}  # the position of each such input among the results
 
-        count = len(results) - len(targets)
-        each_return = returns if isinstance(returns, tuple) else () if returns is None else (returns,)
-        made = [Tracked(self, results[number], Result("scalar", number) in each_return) for number in range(count)]
-        if out is not None:
-            made = _fitting(name, leaves_of(out), made)
-            targets = made + targets
-        for target, result in zip(targets, results[len(results) - len(targets) :], strict=True):
-            self.write(target, result)
-        returned = tuple((leaves if each.kind == "argument" else made)[each.index] for each in each_return)
-        return returned if isinstance(returns, tuple) else returned[0] if returned else None
+        def on_constants(*arguments: Any) -> Any:
+            values = trees.leaves_of(arguments)
+            starts = {at: Version(Stored(values[at], is_exposed=True)) for at in ours}
+            for at, start in starts.items():
+                values[at] = _kind(leaves[at])(self, start, values[at], leaves[at].is_scalar)
+            returned = self.run(rule.forward, trees.unflatten(treedef, values), {})
+            places = {id(result): place for place, result in enumerate(trees.leaves_of(returned))}
+            for at in (at for at in ours if values[at].value is not starts[at]):
+                if id(values[at]) not in places:
+                    problem = f"{rule.name} writes an input that it does not return, so its `bprop` does not cover that"
+                    _refuse(problem, "Return the input too.")
+                written[at] = places[id(values[at])]
+            return trees.map_leaves(partial(self._constant, rule.name), returned)
 
-    def _as_stored(self, call: Call, arrays: Sequence[Any]) -> tuple[dict[int, Version], Call]:
-        """The version of each array, by its identity, and the call on what those store."""
-        versions = {id(array): self.version(array) for array in arrays}
-        return versions, map_leaves(lambda leaf: versions[id(leaf)].stored if id(leaf) in versions else leaf, call)
+        with self.outside():
+            for at in versions if active else ():
+                self._save(leaves[at], versions[at])
+            values = (versions[at].stored.value if at in ours else leaf for at, leaf in enumerate(leaves))
+            made, made_treedef = trees.flatten(replace(rule, forward=on_constants)(*trees.unflatten(treedef, values)))
+        results = {at: Version(Stored(v), bool(active) and is_float(v)) for at, v in enumerate(made) if is_array(v)}
+        if active:
+            arguments = trees.unflatten(treedef, (versions.get(at, leaf) for at, leaf in enumerate(leaves)))
+            out = trees.unflatten(made_treedef, (results.get(at, leaf) for at, leaf in enumerate(made)))
+            self.steps.append(BpropStep(rule, arguments, out))
+        made = [Tracer(self, results[at], leaf) if at in results else leaf for at, leaf in enumerate(made)]
+        for at, place in written.items():
+            self.write(given[at], made[place])
+            made[place] = given[at]
+        return trees.unflatten(made_treedef, made)
 
-    def _exposed(self, array: Any) -> Stored:
-        stored = Stored(native(array), is_exposed=True)
-        if isinstance(array, Tracked) and array.level.is_open:
-            stored.protect()  # which copies nothing
-        elif stored.value is array:
-            self._views[id(array)].append(stored)
+    def note_read(self, tensor: Tensor) -> None:
+        if self.is_active(tensor):
+            _refuse()
+        with self.outside():
+            self._release(tensor)
+            tensor.storage()  # tells whatever is intercepting outside
+
+    def note_eager_read(self, tensor: Tensor) -> None:
+        if id(tensor) in self._watched and self.is_active(tensor):
+            if threading.get_ident() != self._thread:
+                self.is_read_elsewhere = True
+            elif self._unseen:
+                _refuse(*self._unseen)
+
+    @contextmanager
+    def _without_weights(self, problem: str, remedy: str) -> Iterator[None]:
+        before, self._unseen = self._unseen, (problem, remedy)
+        try:
+            with eagerly():
+                yield
+        finally:
+            self._unseen = before
+
+    def _constant(self, name: str, result: Any) -> Any:
+        """A result of a function that has a `bprop`, as an array that nothing else can change."""
+        if isinstance(result, float | np.floating):
+            return np.array(result)
+        if not is_array(result):
+            return result
+        if self.is_active(result):
+            problem = f"{name} uses a tensor that is being differentiated, but is not among the inputs of its `bprop`"
+            _refuse(problem, "Pass that tensor or Parameter as a positional input.")
+        stored = self.version(result).stored
+        stored.protect()
+        return stored.value
+
+    def _stored(self, array: Any) -> Stored:
+        stored = Stored(array, is_exposed=True)
+        if isinstance(array, Tracer) and isinstance(array.trace, Tape) and array.trace.is_open:
+            stored.protect()  # which copies nothing, unless it is a view
+        else:
+            self._exposed[id(_root(array))].append(stored)
         return stored
 
-    def _release(self, array: Any) -> None:
-        """Before an array can change under us."""
-        for stored in self._views.pop(id(array), ()):
-            stored.protect()
-        self._watched.pop(id(array), None)
+    def _save(self, array: Any, version: Version) -> None:
+        """Nothing would show if NumPy changed an array that the function reaches by itself, so that is copied."""
+        if not self.owns(array) and id(array) not in self._watched:
+            version.stored.protect()
 
-    def _refuse_captured_weights(self, kernel: Kernel, call: Call) -> None:
-        """A traced function compiles in what it captures, and reads all of that to know that it is still current."""
-        if not any(version.is_active for _, version in self._watched.values()):
-            return
-        read: list[Tensor] = []
-        with handlers(None, read.append):
-            translation_for(kernel, *call)[0].is_current()
-        if any(map(self.is_active, read)):
-            problem = f"{kernel.hybrid_source.tree.name} captures a tensor that is being differentiated"
-            raise CompileError(problem, user_span(), "Pass it as an argument.")
+    def _release(self, array: Any) -> None:
+        """Before an array is written, or given to Python, which may write it."""
+        self.protect(array)
+        self.changed.add(id(_root(array)))
+        self._watched.pop(id(_root(array)), None)
+
+    def _for_tracing(self, call: Call) -> Call:
+        """A traced function would compile in a number, and whatever it captures."""
+        name, leaves = call.operation.name, call.leaves
+        if any(isinstance(leaf, Number) for leaf in leaves):
+            arrays = (native(leaf) for leaf in leaves if is_array(leaf) and not isinstance(leaf, Number))
+            dtype = next((each.dtype for each in arrays if is_float(each)), np.dtype("float32"))
+            leaves = [converted(_as_tensor(leaf), dtype) if isinstance(leaf, Number) else leaf for leaf in leaves]
+            try:
+                call.operation.translate(leaves)
+            except Exception as error:
+                problem = f"{name} fails when a float that is being differentiated is a te tensor"
+                remedy = (
+                    "Only compute with the float, or keep it from being differentiated, as `lambda x: f(x, 0.5)` does."
+                )
+                raise CompileError(problem, user_span(), remedy) from error
+        if any(version.is_active for _, version in self._watched.values()):
+            with self._without_weights(
+                f"{name} captures a tensor that is being differentiated", "Pass it as an argument."
+            ):
+                call.operation.translate(list(map(native, leaves))).is_current()  # which reads all that it captures
+        return replace(call, leaves=leaves)
 
     def _refuse_renamed_weights(self, leaves: Sequence[Any]) -> None:
         """A graph will be run on other arguments too, so a use of one cannot count as a use of a weight."""
-        for leaf in leaves:
-            watched = self._watched.get(leaf.argument_id) if isinstance(leaf, Traced) and leaf.argument_id else None
+        for leaf in leaves if self.hides_values else ():
+            watched = self._watched.get(getattr(_root(leaf), "argument_id", 0)) if isinstance(leaf, Tracer) else None
             if watched and watched[1].is_active:
                 problem = "a weight whose gradient is wanted is used as an argument of a graph"
-                raise CompileError(
-                    problem, user_span(), "Use the Parameter itself, or ask for the argument's gradient."
-                )
-
-    def _refuse_if_active(self, tensor: Tensor) -> None:
-        if self.is_active(tensor):
-            refuse_escape()
-
-    def _note_reading(self, tensor: Tensor) -> None:
-        self._refuse_if_active(tensor)
-        with self.outside():
-            self._release(tensor)
-            tensor.storage()  # tells whatever is recording outside
+                _refuse(problem, "Use the Parameter itself, or ask for the argument's gradient.")
 
 
-def _require_one_name(name: str, targets: Sequence[Any], arrays: Sequence[Any]) -> None:
-    if any(sum(array is target for array in arrays) > 1 for target in targets):
-        raise CompileError(f"{name} writes a tensor that it is given twice", user_span(), "Pass a copy as one of them.")
+@dataclass(frozen=True)
+class BpropStep:
+    rule: GradientRule
+    arguments: tuple[Any, ...]  # these two have a Version for each array
+    out: Any
+
+    @property
+    def inputs(self) -> list[Version]:
+        return [version for version in _versions_in(self.arguments) if version.is_active]
+
+    @property
+    def results(self) -> list[Version]:
+        return _versions_in(self.out)
+
+    def protect(self, seeded: Sequence[int]) -> None:
+        for version in _versions_in((self.arguments, self.out)):
+            version.stored.protect()
+
+    def pull(self, cotangents: dict[int, Any]) -> list[Any]:
+        """It runs on a tape of its own, which keeps the function from changing what it is given."""
+        tape, results = Tape(Aliases(self.rule.bprop, ())), enumerate(self.results)
+        douts = {each: cotangents[n] if n in cotangents else filled(each.stored.value, 0) for n, each in results}
+
+        def tracked(tree: Any, value_of: Callable[[Version], Any]) -> Any:
+            return trees.map_leaves(lambda v: tape.track(value_of(v), False) if isinstance(v, Version) else v, tree)
+
+        wanted = [at for at, leaf in enumerate(trees.leaves_of(self.arguments)) if getattr(leaf, "is_active", False)]
+        given = *tracked((self.arguments, self.out), lambda v: v.stored.value), tracked(self.out, douts.get)
+        gradients: list[Any] = []
+        for version, gradient in zip(self.inputs, tape.run(self.rule.gradients, (wanted, *given), {}), strict=True):
+            like = version.stored.value
+            stored = Stored(filled(like, 0)) if gradient is None else tape.version(gradient).stored
+            value = converted(stored.value, np.dtype(like.dtype.name))
+            is_shared = stored.is_exposed or any(value is each for each in gradients)
+            gradients.append(copied(value) if is_shared and value is stored.value else value)
+        return gradients
 
 
-def _fitting(name: str, targets: list[Any], made: Sequence[Tracked]) -> list[Any]:
-    found = [f"{native(each).dtype.name} {tuple(each.shape)}" if is_array(each) else repr(each) for each in targets]
-    wanted = [f"{each.dtype.name} {each.shape}" for each in made]
-    if found != wanted:
-        problem = f"`out` is {' and '.join(found)}, but {name} makes {' and '.join(wanted) or 'nothing'}"
-        raise ShapeError(problem, user_span(), "Pass one array of that shape and dtype for each new tensor.")
-    return targets
+def _versions_in(tree: Any) -> list[Version]:
+    return [leaf for leaf in trees.leaves_of(tree) if isinstance(leaf, Version)]
+
+
+def _root(leaf: Any) -> Any:
+    return leaf.base if isinstance(leaf, Tensor) and leaf.base is not None else leaf
+
+
+def _kind(leaf: Any) -> type[Tracer]:
+    return Number if isinstance(leaf, Number) else Tracer
+
+
+def _as_tensor(number: Number) -> Tracer:
+    return Tracer(number.trace, number.value, number)
+
+
+def _read_only(array: Storage) -> Storage:
+    """Python gets only copies of what is on a GPU."""
+    if isinstance(array, np.ndarray):
+        array = array.view()
+        array.flags.writeable = False
+    return array
+
+
+def _refuse(problem: str = _ESCAPE, remedy: str = _ONLY_KERNELS) -> NoReturn:
+    raise CompileError(problem, user_span(), remedy)

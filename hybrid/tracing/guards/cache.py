@@ -51,7 +51,7 @@ class TraceCache(Generic[T]):
             roots = [self._function, *objects, Tensor]  # users may give the class methods of their own
             made, is_current, self.reason = run_guarded(roots, trace, lambda made: made.read)
             reach = Reach(roots)
-            held = (each.storage() for each in reach.tensors if getattr(each, "has_memory", hasattr(each, "_array")))
+            held = (each.storage() for each in reach.tensors if each.has_memory)
             if made.exposed and not made.exposed <= {id(owner(each)) for each in (*reach.arrays, *held)}:
                 self.reason = self.reason or "it writes or returns an array that it made, which is new on each call"
             if is_current and not self.reason:

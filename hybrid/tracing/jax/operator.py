@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,17 +10,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hybrid.errors import CompileError, user_span
+from hybrid.dispatch import trees
+from hybrid.dispatch.arguments import ArrayType
+from hybrid.dispatch.call import Call
 from hybrid.ir.dtypes import DType
-from hybrid.tracing.frameworks.bridge import Bridge, operator_of
-from hybrid.tracing.frameworks.calls import ArrayType, Call
-from hybrid.tracing.frameworks.framework import Arrays, Framework
+from hybrid.runtime.foreign import Watched
+from hybrid.tracing.bridge import Arrays, Bridge, operator_of
+from hybrid.tracing.derivations import Converted
 from hybrid.tracing.jax import primitive as jax_primitive
-from hybrid.tracing.jit import trees
+from hybrid.tracing.pure_calls import PureCall
 
 
-class _Jax(Framework):
-    def owns(self, leaf: Any) -> bool:
+class _Jax(Bridge):
+    def is_array(self, leaf: Any) -> bool:
         return isinstance(leaf, jax.Array)
 
     def type_of(self, array: Any) -> ArrayType:
@@ -31,11 +34,18 @@ class _Jax(Framework):
     def is_weak(self, array: Any) -> bool:
         return bool(array.ndim == 0 and jax.typeof(array).weak_type)
 
-    def result_dtype(self, dtype: DType) -> DType:
-        return DType.of(jax.dtypes.canonicalize_dtype(dtype.numpy))
+    def as_operator(self, call: PureCall, types: Sequence[ArrayType], compiled_in: Sequence[Any]) -> PureCall:
+        results = tuple(replace(each, dtype=jax.dtypes.canonicalize_dtype(each.dtype)) for each in call.results)
+        if results != call.results:
+            narrowed = call.operation.then(Converted(tuple(DType.of(each.dtype) for each in results)))
+            call = replace(call, operation=narrowed, results=results)
+        return replace(call, spelling=repr(call.numbers))
 
-    def apply(self, call: Call, arrays: Arrays, written: Sequence[int]) -> Arrays:
-        return jax_primitive.bind(replace(call, spelling=repr(call.numbers)), arrays)
+    def apply(self, call: PureCall, arrays: Arrays, written: Sequence[int]) -> Arrays:
+        return jax_primitive.bind(call, arrays)
+
+    def assigned(self, argument: Any, new: Any) -> Any:
+        return new
 
     def stopped(self, array: Any) -> Any:
         return jax.lax.stop_gradient(array)
@@ -59,20 +69,18 @@ class _Jax(Framework):
         return function(*arrays)
 
 
-_JAX = _Jax()
-
-
 def call(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    bridge = Bridge(_JAX)
+    bridge = _Jax()
     # NumPy's arrays are arguments to JAX too, so a kernel may write its copy of one.
-    args, kwargs = trees.map_leaves(
-        lambda leaf: _JAX.constant(leaf) if type(leaf) is np.ndarray else leaf, (args, kwargs)
-    )
-    returned = bridge.run(function, args, kwargs)
-    if returned is None and bridge.has_written:
-        remedy = "Return the arguments that it writes, and use those."
-        raise CompileError("JAX's arrays never change, so this call would have no effect", user_span(), remedy)
-    return returned
+    args, kwargs = trees.map_leaves(lambda x: bridge.constant(x) if type(x) is np.ndarray else x, (args, kwargs))
+    return bridge.run(function, args, kwargs)
+
+
+def run(bound: Call) -> Any:
+    """A kernel reads JAX's arrays where they lie, unless they are being traced or it writes one."""
+    with suppress(Watched):
+        return bound.launch()
+    return call(lambda *given: bound.on(given).dispatch(), bound.given, {})
 
 
 def transformable(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,19 +9,20 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from hybrid.dispatch.arguments import ArrayType, as_number
 from hybrid.errors import DeviceError, ShapeError, user_span
 from hybrid.ir.dtypes import DType
-from hybrid.tracing.frameworks.calls import ArrayType, Call
 from hybrid.tracing.jax import xla
+from hybrid.tracing.pure_calls import PureCall
 
 # With `tangent_of`, the call is the forward-mode derivative of that one with respect to those of its arrays.
-_TangentOf = tuple[Call, tuple[int, ...]] | None
+_TangentOf = tuple[PureCall, tuple[int, ...]] | None
 
 _primitive = Primitive("hybrid")
 _primitive.multiple_results = True
 
 
-def bind(call: Call, arrays: Sequence[Any], tangent_of: _TangentOf = None) -> list[Any]:
+def bind(call: PureCall, arrays: Sequence[Any], tangent_of: _TangentOf = None) -> list[Any]:
     # Under `shard_map`, an array that every device has alike is marked as varying, so that its gradient is summed.
     own = [jax.typeof(array).manual_axis_type.varying for array in arrays]
     missing = [tuple(frozenset().union(*own) - axes) for axes in own]
@@ -32,7 +33,7 @@ def bind(call: Call, arrays: Sequence[Any], tangent_of: _TangentOf = None) -> li
 def type_of(array: Any) -> ArrayType:
     array = array.aval if ad.is_undefined_primal(array) else jax.typeof(array)
     try:
-        return ArrayType(tuple(map(int, array.shape)), DType.of(np.dtype(array.dtype)))
+        return ArrayType(tuple(map(int, array.shape)), DType.of(np.dtype(array.dtype)).numpy)
     except (TypeError, ValueError):
         problem = f"kernels do not support an array of dtype {array.dtype} and shape {array.shape}"
         remedy = f"Give it constant extents, and one of the dtypes {', '.join(map(str, DType))}."
@@ -47,35 +48,35 @@ def _run(*arrays: Any, **parameters: Any) -> Any:
         return _compiled(*arrays, **parameters)
 
 
-def _result_types(*types: Any, call: Call, tangent_of: _TangentOf) -> list[Any]:
+def _result_types(*types: Any, call: PureCall, tangent_of: _TangentOf) -> list[Any]:
     if not types:
-        return [jax.core.ShapedArray(shape, dtype.numpy) for shape, dtype in call.results]
+        return [jax.core.ShapedArray(each.shape, each.dtype) for each in call.results]
     whole = jax.sharding.NamedSharding(types[0].sharding.mesh, jax.sharding.PartitionSpec())
-    return [types[0].update(shape=s, dtype=d.numpy, weak_type=False, sharding=whole) for s, d in call.results]
+    return [types[0].update(shape=r.shape, dtype=r.dtype, weak_type=False, sharding=whole) for r in call.results]
 
 
-def _on_cpu(*arrays: Any, call: Call, tangent_of: _TangentOf) -> Sequence[Any]:
-    call.require_current("JAX has kept a trace from before the change. Call `jax.clear_caches()`.")
-    translation, leaves, read = call.operation.translate(list(map(type_of, arrays)), call.numbers)
-    scalars = [leaves[position] for position in translation.scalar_positions]
-    scalars = [each.item() if isinstance(each, np.generic) else each for each in (*scalars, *translation.constants)]
+def _on_cpu(*arrays: Any, call: PureCall, tangent_of: _TangentOf) -> Sequence[Any]:
+    call.require_current("JAX has kept a trace from before the change. PureCall `jax.clear_caches()`.")
+    translation, read = call.translate(list(map(type_of, arrays)), call.numbers)
+    leaves = call.on(arrays).leaves
+    scalars = [*(as_number(leaves[position]) for position in translation.scalar_positions), *translation.constants]
     return xla.custom_call(translation.program, scalars, [arrays[index] for index in read])
 
 
-def _elsewhere(*_: Any, call: Call, tangent_of: _TangentOf) -> NoReturn:
+def _elsewhere(*_: Any, call: PureCall, tangent_of: _TangentOf) -> NoReturn:
     remedy = "Put its arrays on `jax.devices('cpu')[0]`, or call the kernel itself outside any JAX transformation."
     raise DeviceError(f"as an operator of JAX, {call.operation.name} runs only on the CPU", remedy=remedy)
 
 
-def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, call: Call, tangent_of: _TangentOf) -> Any:
+def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, call: PureCall, tangent_of: _TangentOf) -> Any:
     size = next(array.shape[axis] for array, axis in zip(arrays, axes, strict=True) if axis is not None)
     moved = [array if axis is None else jnp.moveaxis(array, axis, 0) for array, axis in zip(arrays, axes, strict=True)]
     return bind(call.batched(int(size), [axis is not None for axis in axes]), moved), [0] * len(call.results)
 
 
-def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, call: Call, tangent_of: _TangentOf) -> Any:
+def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, call: PureCall, tangent_of: _TangentOf) -> Any:
     results, types = bind(call, arrays, tangent_of), list(map(type_of, arrays))
-    varying = tuple(n for n, tangent in enumerate(tangents) if types[n].dtype.is_float and not _is_zero(tangent))
+    varying = tuple(n for n, tangent in enumerate(tangents) if types[n].is_float and not _is_zero(tangent))
     changes = {}
     if varying and call.float_results:
         operands = [*arrays, *results, *(_zeros(call.results[n]) for n in call.float_results)]
@@ -84,11 +85,11 @@ def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, call: Call, tangent_
     return results, [changes.get(n, ad.Zero(jax.typeof(each).to_tangent_aval())) for n, each in enumerate(results)]
 
 
-def _transpose(cotangents: Sequence[Any], *arrays: Any, call: Call, tangent_of: _TangentOf) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *arrays: Any, call: PureCall, tangent_of: _TangentOf) -> list[Any]:
     """The call is linear in the unknown arrays, so its transpose is its backward pass, at any value of them."""
     unknown = [n for n, array in enumerate(arrays) if ad.is_undefined_primal(array)]
     types = list(map(type_of, arrays))
-    seeded = [n for n, each in enumerate(cotangents) if call.results[n].dtype.is_float and not _is_zero(each)]
+    seeded = [n for n, each in enumerate(cotangents) if call.results[n].is_float and not _is_zero(each)]
     given = [cotangents[n] for n in seeded]
     if not seeded:
         return [None] * len(arrays)
@@ -109,7 +110,7 @@ def _is_zero(value: Any) -> bool:
 
 
 def _zeros(kind: ArrayType) -> Any:
-    return jnp.zeros(kind.shape, kind.dtype.numpy)
+    return jnp.zeros(kind.shape, kind.dtype)
 
 
 _primitive.def_impl(_run)

@@ -7,9 +7,9 @@ from hybrid.explain.document import Arrow, Box, Note, Part, Picture, Section, co
 from hybrid.explain.listings import is_ours
 from hybrid.explain.report import Report
 from hybrid.ir.printer import show
-from hybrid.tracing.jit.launches import Launch
-from hybrid.tracing.jit.nodes import Node, OpaqueNode, Value
-from hybrid.tracing.jit.plan import Plan
+from hybrid.tracing.jit.graph import Node, OpaqueNode, Value
+from hybrid.tracing.jit.plan import Launch, Plan
+from hybrid.tracing.jit.replay import Replay
 
 _LONGEST_CALL = 80
 _GONE = Note("no loop of its own: it was fused with another of this group, or unrolled")
@@ -22,13 +22,18 @@ _TERMS = (
 _Crossing = tuple[int, Value, list[int]]  # a group's position, a tensor that it makes, and the groups that read it
 
 
-def explain(plan: Plan) -> Report:
+def explain(replay: Replay) -> Report:
+    if replay.reason:
+        advice = f"The function runs eagerly, because {replay.reason}. Make that a Tensor, or pass it in."
+        return Report.of([Section(advice, ())])
+    plan = replay.plan
     launches, crossings = plan.launches, _crossings(plan)
     accounts = {at: Account(each.build, each.sizes, each.scalars) for at, each in enumerate(launches) if each.build}
     summary: tuple[Part, ...] = (
         f"{counted(len(plan.graph.nodes), 'node')} in {counted(len(launches), 'group')}",
         f"common subexpressions shared: {plan.shared_count}",
         f"dead nodes dropped: {plan.dropped_count}",
+        *([f"traced again on every call, because {replay.why_retraced}"] if replay.why_retraced else []),
         *([_picture(launches, crossings)] if launches else []),
     )
     terms = dict.fromkeys([*_TERMS, *(term for account in accounts.values() for term in account.terms())])
@@ -39,10 +44,6 @@ def explain(plan: Plan) -> Report:
         Section("Key", tuple(terms)),
     ]
     return Report.of(sections, "\n\n".join(show(launch.build.scheduled) for launch in launches if launch.build))
-
-
-def explain_eager(reason: str) -> Report:
-    return Report.of([Section(f"The function runs eagerly, because {reason}. Make that a Tensor, or pass it in.", ())])
 
 
 def _group(launch: Launch, account: Account | None) -> tuple[Part, ...]:

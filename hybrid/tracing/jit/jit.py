@@ -6,23 +6,22 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
+
 from hybrid.array.tensor import Tensor
-from hybrid.dispatch import placement
-from hybrid.dispatch.arguments import leaf_key, unwrapped
+from hybrid.array.tracer import Tracer
+from hybrid.dispatch import placement, trees
+from hybrid.dispatch.arguments import leaf_key
+from hybrid.dispatch.call import INTERCEPTOR
 from hybrid.dispatch.frameworks import handler_for
 from hybrid.errors import CompileError, user_span
 from hybrid.explain.report import Report
 from hybrid.frontends.signature import ConstantArgument
-from hybrid.runtime.cuda.array import Storage
 from hybrid.runtime.foreign import Library
 from hybrid.tracing.guards.cache import TraceCache
-from hybrid.tracing.jit import trees
-from hybrid.tracing.jit.replay import ARRAYS, Eager, Replay
+from hybrid.tracing.jit.replay import Replay
 from hybrid.tracing.jit.sizes import SizeHistory
-from hybrid.tracing.jit.trace import Untraceable, is_tracing
-from hybrid.tracing.jit.traced import Traced
-
-_Found = tuple[Replay | Eager, list[Any], list[Storage], Library | None]
+from hybrid.tracing.jit.trace import ARRAYS
 
 
 def _always() -> bool:
@@ -42,7 +41,7 @@ class Jit:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if handler := handler_for(args, kwargs):
             return handler(self, args, kwargs)
-        if is_tracing():
+        if INTERCEPTOR.get() is not None:
             return self._traces.function(*args, **kwargs)
         replay, leaves, arrays, library = self._traces.find(args, kwargs)
         results = replay.run(leaves, arrays)
@@ -52,7 +51,9 @@ class Jit:
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """Says which calls run together for these arguments, and why each tensor between them stayed."""
-        return self._traces.find(args, kwargs)[0].explain()
+        from hybrid.tracing.jit.explain import explain  # a graph that only runs never pays for loading it
+
+        return explain(self._traces.find(args, kwargs)[0])
 
     def __get__(self, instance: object, kind: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -76,49 +77,41 @@ def jit(function: Callable[..., Any]) -> Jit:
 class _Traces:
     """It has no `__dict__`, so that one traced function which calls another does not watch the other's traces."""
 
-    __slots__ = ("_cache", "_history", "function", "fuse")
+    __slots__ = ("_history", "cache", "function", "fuse")
 
     def __init__(self, function: Callable[..., Any], fuse: Callable[[], bool]) -> None:
         self.function, self.fuse = function, fuse
-        self._cache, self._history = TraceCache[Replay | Eager](function), SizeHistory()
+        self.cache, self._history = TraceCache[Replay](function), SizeHistory()
 
-    def find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> _Found:
-        leaves: list[Any] = []
-        outline, fuse = trees.flatten((args, kwargs), leaves), self.fuse()
-        library = _prepare(leaves)
-        # A captured Tensor that is also an argument has two names, and a gradient has to know that.
-        renamed = tuple(id(leaf) if id(leaf) in self._cache.captured else 0 for leaf in leaves)
-        key = outline, fuse, placement.target(), renamed, *map(_key, leaves)
-        replay = self._cache.get(key)
-        if replay is None or not replay.suits(arrays := replay.bind(leaves)):
+    def find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Replay, list[Any], list[Any], Library | None]:
+        """With the leaves, the arrays that a run starts with, and the first other library that has an array here."""
+        leaves, treedef = trees.flatten((args, kwargs))
+        arrays, library = list[Any](), None
+        key: list[Hashable] = [treedef, fuse := self.fuse(), placement.TARGET]
+        for at, leaf in enumerate(leaves):
+            if type(leaf) is not np.ndarray:
+                if not isinstance(leaf, ARRAYS):
+                    if (own := placement.foreign_library(leaf)) is None:
+                        key.append(ConstantArgument(leaf))
+                        continue
+                    leaves[at], library = (leaf := Tensor(own.borrow(leaf))), library or own
+                if isinstance(leaf, Tensor):
+                    placement.follow_target(leaf)
+                    # A captured Tensor that is also an argument has two names, and a gradient has to know that.
+                    name = id(leaf if leaf.base is None else leaf.base)
+                    key.append((name in self.cache.captured and name, leaf.is_scalar))
+                    leaf = leaf.storage()
+            arrays.append(leaf)
+            key.append(leaf_key(leaf, False))
+        replay, count = self.cache.get(signature := tuple(key)), len(arrays)
+        if replay is None or not replay.bind(arrays):
             objects = [leaf for leaf in leaves if not isinstance(leaf, ARRAYS)]
-            replay, reach = self._cache.add(key, objects, lambda: self._trace(outline, leaves, fuse))
-            if any(isinstance(tensor, Traced) for tensor in reach.tensors):
-                self._cache.discard(key)
+            trace = functools.partial(Replay, self.function, treedef, leaves, fuse, self._history)
+            replay, reach = self.cache.add(signature, objects, trace)
+            if any(isinstance(tensor, Tracer) and tensor.trace.hides_values for tensor in reach.tensors):
+                self.cache.discard(signature)
                 remedy = "Return it instead, or update a Parameter in place with `ops.Assign`."
                 raise CompileError("the function keeps a traced tensor after it has returned", user_span(), remedy)
-            arrays = replay.bind(leaves)
+            replay.note_reach(reach, self.cache.reason)
+            replay.bind(arrays := arrays[:count])
         return replay, leaves, arrays, library
-
-    def _trace(self, outline: trees.Outline, leaves: list[Any], fuse: bool) -> Replay | Eager:
-        try:
-            return Replay(self.function, outline, leaves, fuse, self._history)
-        except Untraceable as reason:
-            return Eager(self.function, outline, str(reason))
-
-
-def _prepare(leaves: list[Any]) -> Library | None:
-    """Makes Tensors of other libraries' arrays, and gives the first such library. Tensors go to the target device."""
-    first = None
-    for position, leaf in enumerate(leaves):
-        if isinstance(leaf, Tensor):
-            placement.follow_target(leaf)
-        elif library := placement.foreign_library(leaf):
-            leaves[position], first = Tensor(library.borrow(leaf)), first or library
-    return first
-
-
-def _key(leaf: Any) -> Hashable:
-    if isinstance(leaf, ARRAYS):
-        return leaf_key(unwrapped(leaf), False), isinstance(leaf, Tensor)
-    return ConstantArgument(leaf)

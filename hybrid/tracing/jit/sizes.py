@@ -9,12 +9,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hybrid.dispatch.shapes import EXACT_VARIANTS, ShapeHistory
-from hybrid.dispatch.variants import remember
 from hybrid.frontends.signature import Size, TensorArgument
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, FLOAT64, INT64, Number
 from hybrid.ir.traversal import Access, Names, map_operands, statements, transform
+from hybrid.runtime.bounded import BoundedCache
 
 _MOST_FAMILIES = 2048
 _SCALING = ("mul", "floordiv", "mod")  # an index is affine only while their constants are known
@@ -33,7 +33,7 @@ class SizeHistory:
     """What the traces of one function have compiled."""
 
     def __init__(self) -> None:
-        self._families: dict[Hashable, _Family] = {}
+        self._families = BoundedCache[Hashable, _Family](_MOST_FAMILIES)
 
     def generalise(self, group: Hashable, program: ir.Program) -> tuple[ir.Program, tuple[int, ...], list[Number]]:
         """The program to compile, the values of its sizes, and those of the scalars that it has gained."""
@@ -46,15 +46,14 @@ class SizeHistory:
         outline = _map_constants(program, note)
         floats = [constant for constant in constants if constant.dtype is not INT64]
         if (family := self._families.get((group, outline))) is None:
-            remember(self._families, (group, outline), family := _Family([floats]), _MOST_FAMILIES)
+            family = self._families[group, outline] = _Family([floats])
         family.changed_floats |= {at for at, constant in enumerate(floats) if constant != family.exact_floats[0][at]}
         if floats not in family.exact_floats and len(family.exact_floats) < EXACT_VARIANTS:
             family.exact_floats.append(floats)
         integers = tuple(int(constant.value) for constant in constants if constant.dtype is INT64)
-        described, values = family.shapes.generalise({"integers": TensorArgument(0, INT64, integers)})
+        (general,), values = family.shapes.generalise((TensorArgument(0, INT64, integers),))
         if not values and floats in family.exact_floats:
             return program, (), []
-        general = described["integers"]
         assert isinstance(general, TensorArgument)
 
         names = Names(program)

@@ -1,32 +1,33 @@
 """Records the calls that a function makes, as the nodes of a graph."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from operator import is_
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from hybrid.array.tensor import READER, Tensor
-from hybrid.dispatch import placement
-from hybrid.dispatch.arguments import holds_tensor, unwrapped
-from hybrid.dispatch.kernel import RECORDER, Kernel, ResultType, translation_for
-from hybrid.dispatch.parts import pass_on_writes, prepare_writes
-from hybrid.errors import CompileError, ShapeError, user_span
+from hybrid.array import views
+from hybrid.array.tensor import Tensor
+from hybrid.array.tracer import Trace, Tracer
+from hybrid.dispatch import placement, trees
+from hybrid.dispatch.arguments import ArrayType, as_number, element_strides
+from hybrid.dispatch.call import Call, PythonCall, eagerly
+from hybrid.dispatch.launcher import require_out
+from hybrid.dispatch.operation import Derived, Operation, output_types
+from hybrid.errors import CompileError, user_span
 from hybrid.frontends.guards.guard_set import Contents
-from hybrid.frontends.signature import Result
+from hybrid.frontends.signature import Result, Translation
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType, is_supported
-from hybrid.ir.interpreter import evaluate
-from hybrid.ir.traversal import calls_out, loops_in, redirect, written
+from hybrid.ir.traversal import calls_out, find, loops_in, redirect
 from hybrid.runtime.arrays import needs_copy, plain_copy
-from hybrid.runtime.cuda.array import DeviceArray, Storage, device_of
+from hybrid.runtime.cuda.array import Storage, device_of
 from hybrid.runtime.cuda.device import Device
-from hybrid.tracing.jit.nodes import KernelNode, Node, OpaqueNode, Operation, Value
-from hybrid.tracing.jit.traced import Traced, value_of
-from hybrid.tracing.jit.trees import flatten, leaves_of, map_leaves
+from hybrid.tracing.derivations import pure_form
+from hybrid.tracing.jit.graph import Callee, KernelNode, Node, OpaqueNode, Value
+
+ARRAYS = (np.ndarray, Tensor)
 
 
 @dataclass
@@ -39,228 +40,241 @@ class Captured:
     contents: Contents | None  # kept once Python can change them
 
 
+@dataclass(frozen=True)
+class Reference:
+    """A value, or a view of one that a run takes of its real memory."""
+
+    values: tuple[Value, ...]  # it, and then each integer in the steps that is traced
+    steps: Sequence[views.Step] = ()
+
+    def resolved(self, arrays: Iterator[Any]) -> tuple[Any, list[views.Step]]:
+        """The base and the steps, given the arrays of its values."""
+
+        def known(item: Any) -> Any:
+            return int(Tensor.wrap(next(arrays))) if isinstance(item, Tensor) else item
+
+        base = next(arrays)
+        return base, [views.Index((*map(known, step[0]),)) if step.is_dynamic else step for step in self.steps]
+
+
 class Untraceable(BaseException):
     """The function has to run eagerly. It is no Exception, so that the function's own handlers let it pass."""
 
 
-def is_tracing() -> bool:
-    return RECORDER.get() is not None
+class Recorder(Trace):
+    """A tracer's value is a Value.
 
-
-def call_python(
-    function: Callable[..., Any],
-    inputs: Sequence[Any],
-    result_types: Sequence[ResultType],
-    name: str,
-    on_host: bool = True,
-) -> list[Any]:
-    """Calls `function(*inputs)` with arrays in place of Tensors. It gives one array for each of the result types.
-
-    With `on_host` they are NumPy arrays, copied from any GPU and back.
-    In a trace the call becomes a node that is never dropped, merged or reordered.
+    An element-wise update of the graph's own tensor becomes a pure call, which can fuse. Any other write is a node of
+    its own, on real views: so it costs no copy, and every other name for that memory sees it.
     """
 
-    def checked(*arguments: Any) -> list[Storage]:
-        with placement.HostCopies() as copies:
-            results = function(*(map_leaves(copies, arguments) if on_host else arguments))
-        arrays = [_as_storage(result) for result in results or ()]
-        found = [(array.dtype, array.shape) for array in arrays]
-        wanted = [(np.dtype(each.dtype), tuple(each.shape)) for each in result_types]
-        if found != wanted:
-            gave, declared = (" and ".join(f"{d} {s}" for d, s in kinds) or "nothing" for kinds in (found, wanted))
-            raise ShapeError(f"{name} gave {gave}, but declares {declared}", remedy="Make the two agree.")
-        return list(map(copies.result, arrays)) if on_host else arrays
+    hides_values = True
 
-    recorder: Any = RECORDER.get()  # a graph's or a gradient's
-    if recorder is not None:
-        return list(recorder.python(checked, inputs, result_types, name))
-    arrays = checked(*map_leaves(unwrapped, tuple(inputs)))
-    return list(map(Tensor, arrays)) if holds_tensor(inputs) else arrays
-
-
-@contextmanager
-def handlers(record: Callable[..., Any] | None, read: Callable[[Tensor], None] | None) -> Iterator[None]:
-    recording, reading = RECORDER.set(record), READER.set(read)
-    try:
-        yield
-    finally:
-        READER.reset(reading)
-        RECORDER.reset(recording)
-
-
-class Recorder:
     def __init__(self, changing: Sequence[object]) -> None:
         """Integers that are among `changing` stay run-time values, as all floats do. Others are compiled in."""
+        super().__init__()
         self.nodes: list[Node] = []
         self.captured: dict[int, Captured] = {}
-        self.read: dict[int, Tensor] = {}  # the Tensors whose contents Python has seen
+        self.seen: dict[int, Tensor] = {}  # the Tensors whose contents Python has read
         self.written: set[Value] = set()  # what a kernel or Python may change
-        self.assigned: set[Value] = set()  # those of them that a kernel writes
+        self.private: set[Value] = set()  # what a kernel has made, and Python has not been given
         self.still_current: dict[Callable[[], bool], None] = {}
         self.slots = 0
         self.device: Device | None = None  # the first that holds an argument or a captured array
         self._changing = changing
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        given: list[Any] = []
-        outline = flatten((args, kwargs), given)
-        with handlers(self, self._note_reading):
-            result = function(*args, **kwargs)
-        left: list[Any] = []
-        if flatten((args, kwargs), left) != outline or not all(map(is_, left, given)):
+        given, treedef = trees.flatten((args, kwargs))
+        with self:
+            results, nesting = trees.flatten(function(*args, **kwargs))
+            roots = [leaf.root for leaf in results if self.owns(leaf)]
+            for at, leaf in enumerate(results):
+                # What nothing else can see is read, so that the rest of its base need never be computed.
+                is_alone = self.follows(leaf) and sum(root is leaf.base for root in roots) == 1
+                if is_alone and self._is_private(leaf.base) and leaf.size < leaf.base.size:
+                    results[at] = self.read(leaf)
+        left, now = trees.flatten((args, kwargs))
+        if now != treedef or not all(map(is_, left, given)):
             remedy = "A graph works on a copy of it. Return the new items instead, or change a copy of your own."
             raise CompileError("the function changes a list or dict that it is given", user_span(), remedy)
-        for leaf in leaves_of(result):
-            if not isinstance(leaf, Tensor) and _holds_traced(leaf):
+        for leaf in results:
+            if not isinstance(leaf, Tensor) and _holds_tracer(leaf):
                 remedy = "Return tensors in tuples, named tuples, lists and dicts."
                 raise CompileError(f"a graph cannot return tensors inside a {type(leaf).__name__}", user_span(), remedy)
         for each in self.captured.values():
-            if unwrapped(each.source) is not each.array or (each.contents and not each.contents.unchanged()):
-                use = next(node for node in self.nodes if each.value in node.inputs)
+            if placement.storage_of(each.source) is not each.array or (each.contents and not each.contents.unchanged()):
+                use = next((node for node in self.nodes if each.value in node.inputs), None)
+                problem = f"Python changes an array after giving it to {use.name if use else 'a kernel'}"
                 remedy = "The graph runs after the function has returned. Use a new array, or change it with a kernel."
-                raise CompileError(f"Python changes an array after giving it to {use.name}", use.span, remedy)
-        return result
+                raise CompileError(problem, use.span if use else user_span(), remedy)
+        return results, nesting
 
-    def given(self, array: Storage) -> Traced:
-        self.slots, self.device = self.slots + 1, self.device or device_of(array)
-        return Traced(_described(self.slots - 1, array), self)
+    def given(self, array: Storage) -> Value:
+        if isinstance(array, np.ma.MaskedArray) or not is_supported(array.dtype.newbyteorder("=")):
+            problem = f"a graph cannot take a {type(array).__name__} of dtype {array.dtype}"
+            raise CompileError(problem, user_span(), f"Give a plain array of one of {', '.join(map(str, DType))}.")
+        self.device = self.device or device_of(array)
+        may_move = placement.TARGET is not None and isinstance(array, np.ndarray)  # and so become dense
+        is_copied = needs_copy(array) or (may_move and not array.flags.c_contiguous)
+        strides = None if is_copied else element_strides(array)
+        return replace(self._new(ArrayType.of(array)), strides=strides, needs_copy=is_copied)
 
-    def __call__(self, kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any], out: Any) -> Any:
-        with handlers(None, None):
-            return self._kernel(kernel, args, kwargs, out)
+    def reference(self, leaf: Any) -> Any:
+        """Anything but an array stands for itself."""
+        if not isinstance(leaf, ARRAYS):
+            return leaf
+        if not self.follows(leaf):
+            return Reference((self._value(leaf),))
+        steps = leaf.steps()  # type: ignore[union-attr]
+        integers = (item for step in steps if step.is_dynamic for item in step[0] if isinstance(item, Tensor))
+        return Reference((*map(self._value, (leaf.base, *integers)),), steps)
 
-    def python(
-        self, function: Callable[..., list[Storage]], inputs: Sequence[Any], types: Sequence[ResultType], name: str
-    ) -> list[Traced]:
-        with handlers(None, None):
-            arguments = map_leaves(self._placeholder, tuple(inputs))
-        outputs = tuple(self._new(tuple(each.shape), np.dtype(each.dtype)) for each in types)
+    def contents(self, tracer: Tensor) -> NoReturn:
+        remedy = (
+            "A graph is traced once and run on many values, so Python cannot look at them. Choose with `ops.Select`, "
+            "move this into a kernel or a pyfunc, or do it outside the traced function."
+        )
+        raise CompileError("Python asks for the contents of a traced tensor", user_span(), remedy)
 
-        def call(*given: Any) -> list[Storage]:
-            return [plain_copy(a) if needs_copy(a) or not a.flags.c_contiguous else a for a in function(*given)]
+    def device_of(self, tracer: Tracer) -> str:
+        return str(self.device or "cpu")
 
-        self._opaque(name, "calls Python", call, arguments, _values_in(arguments), outputs)
-        return [Traced(value, self) for value in outputs]
-
-    def _kernel(self, kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any], out: Any) -> Any:
-        translation, leaves = translation_for(kernel, args, kwargs, self._is_constant)
-        self.still_current[translation.is_current] = None
-        program, returns = translation.program, translation.returns
-        results = returns if isinstance(returns, tuple) else () if returns is None else (returns,)
-        inputs = tuple(self._placeholder(leaves[position]) for position in translation.input_positions)
-        outputs = tuple(self._new(tuple(evaluate(n, {}) for n in b.shape), b.dtype.numpy) for b in program.outputs)
-        made = [Traced(value, self, Result("scalar", number) in results) for number, value in enumerate(outputs)]
-        if out is not None:
-            made, outputs = _targets(out, made, program.name), ()
-        buffers = written(program.body)
-        in_place = [
-            leaves[at] for at, b in zip(translation.input_positions, program.inputs, strict=True) if b in buffers
-        ]
-        with handlers(self, self._note_reading):
-            prepare_writes(program.name, leaves, in_place, leaves_of(out))
-        changed = self._changed(program.name, (in_place, out))
-        self.assigned.update(changed)
-        if reason := "writes in place" if changed else _why_opaque(program):
-            arguments = map_leaves(self._placeholder, (args, kwargs, out))
-            self._opaque(program.name, reason, partial(_call_eagerly, kernel, results), arguments, changed, outputs)
+    def call(self, call: Call) -> Any:
+        translation = self._translate(call.operation, call.leaves)
+        program, types = translation.program, output_types(translation)
+        if call.out is not None:
+            require_out(program, [ArrayType.of(x) if isinstance(x, ARRAYS) else x for x in call.out], types)
+        targets = [*(call.leaves[at] for at in translation.written), *(call.out or ())]
+        reason = _why_opaque(program)
+        if targets and not reason and all(map(self._is_private, targets)) and _updates_all(call, translation):
+            return super().call(call)
+        if targets or reason:
+            reason = "writes in place" if targets else reason
+            made = self._opaque(
+                program.name, reason, _launching(call, translation), call.given, targets, () if call.out else types
+            )
         else:
-            numbers = (np.asarray(leaves[position]).item() for position in translation.scalar_positions)
-            operation = Operation.of(_with_strides(program, inputs))
-            self.nodes.append(KernelNode(operation, inputs, (*numbers, *translation.constants), outputs, user_span()))
-        with handlers(self, self._note_reading):
-            pass_on_writes(in_place + leaves_of(out))
-        values = tuple((leaves if result.kind == "argument" else made)[result.index] for result in results)
-        return values if isinstance(returns, tuple) else values[0] if values else None
+            made = self._node(translation, [*map(self.read, call.leaves)])
+        for number, tracer in enumerate(made):
+            tracer.is_scalar = Result("scalar", number) in translation.results
+        return call.result(translation.returns, made)
 
-    def _changed(self, name: str, targets: Any) -> tuple[Value, ...]:
-        changed = _values_in(map_leaves(self._placeholder, targets))
-        # Nothing would show if NumPy went on to read it, before the graph has run.
-        if changed and any(each.source is each.array and each.value in changed for each in self.captured.values()):
-            raise Untraceable(f"{name} writes a NumPy array that is not an argument")
-        return changed
+    def pure(self, call: Call, leaves: list[Any]) -> tuple[Derived, Callable[[], list[Tracer]]]:
+        _, translation = pure_form(call.operation, (), lambda form: self._translate(form, leaves))
+        return translation, lambda: self._node(translation, leaves)
+
+    def rebind(self, target: Any, new: Tracer) -> None:
+        target.value = new.value
+
+    def call_python(self, call: PythonCall) -> list[Any]:
+        def run(leaves: Sequence[Any]) -> list[Storage]:
+            return [plain_copy(a) if needs_copy(a) or not a.flags.c_contiguous else a for a in call.run(leaves)]
+
+        arrays = [leaf for leaf in call.leaves if isinstance(leaf, ARRAYS)]
+        self.private.difference_update(self.reference(leaf).values[0] for leaf in arrays)
+        return self._opaque(call.name, "calls Python", run, call.leaves, arrays, call.types)
+
+    def note_read(self, tensor: Tensor) -> None:
+        self.seen[id(tensor)] = tensor
+        for each in self.captured.values():
+            if isinstance(each.source, Tensor) and each.source.root is tensor:
+                if each.value in self.written:
+                    self.contents(tensor)  # refuses: the graph has yet to write it
+                each.contents = each.contents or Contents(each.array)
+
+    def _translate(self, operation: Operation, leaves: Sequence[Any]) -> Translation:
+        constants = [at for at, leaf in enumerate(leaves) if isinstance(leaf, int) and leaf not in self._changing]
+        with eagerly():
+            translation = operation.translate(leaves, constants)
+        self.still_current[translation.is_current] = None
+        return translation
+
+    def _node(self, translation: Translation, leaves: Sequence[Any]) -> list[Tracer]:
+        inputs = tuple(self._value(leaves[position]) for position in translation.input_positions)
+        outputs = tuple(map(self._new, output_types(translation)))
+        numbers = (*(as_number(leaves[at]) for at in translation.scalar_positions), *translation.constants)
+        callee = Callee.of(_with_strides(translation.program, inputs))
+        self.nodes.append(KernelNode(callee, inputs, numbers, outputs, user_span()))
+        self.private.update(outputs)
+        return [Tracer(self, value, ArrayType.of(value)) for value in outputs]
 
     def _opaque(
         self,
         name: str,
         reason: str,
-        call: Callable[..., list[Storage]],
-        arguments: tuple[Any, ...],
-        changed: tuple[Value, ...],
-        outputs: tuple[Value, ...],
-    ) -> None:
-        inputs = _values_in(arguments)
+        launch: Callable[[Sequence[Any]], Sequence[Storage]],
+        leaves: Sequence[Any],
+        targets: Sequence[Any],
+        types: Sequence[ArrayType],
+    ) -> list[Tracer]:
+        references = list(map(self.reference, leaves))
+        inputs = tuple(value for each in references if isinstance(each, Reference) for value in each.values)
+        written, outputs = tuple(self.reference(leaf).values[0] for leaf in targets), tuple(map(self._new, types))
+        # Nothing would show if NumPy went on to read it, before the graph has run.
+        if any(each.source is each.array and each.value in written for each in self.captured.values()):
+            raise Untraceable(f"{name} writes a NumPy array that is not an argument")
 
-        def run(arrays: list[Storage]) -> list[Storage]:
+        def run(arrays: tuple[Storage, ...]) -> Sequence[Storage]:
             given = iter(arrays)
-            return call(*map_leaves(lambda leaf: next(given) if isinstance(leaf, Value) else leaf, arguments))
+            return launch([views.followed(*x.resolved(given)) if isinstance(x, Reference) else x for x in references])
 
-        self.written.update(changed)
-        self.nodes.append(OpaqueNode(name, reason, run, inputs, changed, outputs, user_span()))
+        self.written.update(written)
+        self.writes += 1
+        self.nodes.append(OpaqueNode(name, reason, run, inputs, written, outputs, user_span()))
+        return [Tracer(self, value, ArrayType.of(value)) for value in outputs]
 
-    def _is_constant(self, number: object) -> bool:
-        return isinstance(number, int) and number not in self._changing
-
-    def _new(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Value:
+    def _new(self, kind: ArrayType) -> Value:
         self.slots += 1
-        return Value(self.slots - 1, shape, dtype)
+        return Value(self.slots - 1, kind.shape, kind.dtype)
 
-    def _placeholder(self, leaf: Any) -> Any:
-        """The Value for a tensor of any kind. Anything else stands for itself."""
-        if isinstance(leaf, Traced):
-            return value_of(leaf, self)
-        if not isinstance(leaf, Tensor | np.ndarray):
-            return leaf
+    def _is_private(self, leaf: Any) -> bool:
+        return self.owns(leaf) and leaf.value in self.private
+
+    def _value(self, leaf: Any) -> Value:
+        """Of an array that is not followed as a view."""
+        if self.owns(leaf):
+            return leaf.value  # type: ignore[no-any-return]
+        if isinstance(leaf, Tracer) and leaf.trace.hides_values:
+            remedy = "Return it from the function that made it, and pass it in as an argument."
+            raise CompileError("this tensor was left over from tracing another call", user_span(), remedy)
         if id(leaf) not in self.captured:
             placement.follow_target(leaf)
-            array = unwrapped(leaf)
-            is_shared = isinstance(array, np.ndarray) and not getattr(leaf, "owns_memory", False)
-            contents = Contents(array) if is_shared or id(leaf) in self.read else None
-            self.captured[id(leaf)] = Captured(leaf, array, value_of(self.given(array), self), contents)
+            root = leaf.root if isinstance(leaf, Tensor) else None
+            if isinstance(leaf, Tracer):  # of a differentiation that has ended
+                leaf = Tensor.wrap(leaf.storage())
+            with eagerly():
+                array = placement.storage_of(leaf)
+            is_shared = isinstance(array, np.ndarray) and not getattr(root, "owns_memory", False)
+            contents = Contents(array) if is_shared or id(root) in self.seen else None
+            self.captured[id(leaf)] = Captured(leaf, array, self.given(array), contents)
         return self.captured[id(leaf)].value
 
-    def _note_reading(self, tensor: Tensor) -> None:
-        self.read[id(tensor)] = tensor
-        if captured := self.captured.get(id(tensor)):
-            if captured.value in self.written:
-                Traced(captured.value, self).storage()  # refuses: the graph has yet to write it
-            captured.contents = captured.contents or Contents(captured.array)
+
+def _launching(call: Call, translation: Translation) -> Callable[[Sequence[Any]], Sequence[Storage]]:
+    """What makes the call on other leaves, and gives the new arrays in the order of the program's outputs."""
+    call = call.on([None] * len(call.given))
+
+    def launch(given: Sequence[Any]) -> Sequence[Storage]:
+        returned = zip(translation.results, trees.leaves_of(call.on(given).run()), strict=False)
+        made = {result.index: x for result, x in returned if result.kind != "argument" and call.out is None}
+        return [np.asarray(x) if isinstance(x, np.generic) else x for _, x in sorted(made.items())]
+
+    return launch
 
 
-def _holds_traced(item: object) -> bool:
+def _updates_all(call: Call, translation: Translation) -> bool:
+    """Whether its pure form would cost no more: it has `out`, or is one of our own element-wise updates."""
+    buffers = dict(zip(translation.input_positions, translation.program.inputs, strict=True))
+    written, body = {buffers[at] for at in translation.written}, translation.program.body
+    stores = [each for each in (*find(body, ir.Store), *find(body, ir.Update)) if each.buffer in written]
+    pairs = (pair for store in stores for pair in zip(store.indices, store.buffer.shape, strict=True))
+    is_whole = all(isinstance(index, ir.Var) or extent == ir.Const(1) for index, extent in pairs)
+    return not written or (call.operation.settings.copies_overlaps and is_whole)
+
+
+def _holds_tracer(item: object) -> bool:
     slots = [getattr(item, name, None) for name in getattr(type(item), "__slots__", ())]
-    return any(isinstance(leaf, Traced) for leaf in leaves_of((getattr(item, "__dict__", None), slots)))
-
-
-def _described(slot: int, array: Storage) -> Value:
-    if isinstance(array, np.ma.MaskedArray) or not is_supported(array.dtype.newbyteorder("=")):
-        remedy = f"Give a plain array of one of {', '.join(map(str, DType))}."
-        raise CompileError(f"a graph cannot take a {type(array).__name__} of dtype {array.dtype}", user_span(), remedy)
-    may_move = placement.target() is not None and isinstance(array, np.ndarray)  # and so become dense
-    is_copied = needs_copy(array) or (may_move and not array.flags.c_contiguous)
-    value = Value(slot, array.shape, array.dtype.newbyteorder("="), needs_copy=is_copied)
-    if array.flags.c_contiguous or value.needs_copy:
-        return value
-    return replace(value, strides=tuple(stride // array.itemsize for stride in array.strides))
-
-
-def _call_eagerly(
-    kernel: Kernel, results: Sequence[Result], args: Sequence[Any], kwargs: dict[str, Any], out: Any
-) -> list[Storage]:
-    """Gives the new arrays, in the order of the program's outputs."""
-    if out is not None:
-        kernel(*args, **kwargs, out=out)
-        return []
-    returned = zip(results, leaves_of(kernel(*args, **kwargs)), strict=False)
-    made = {result.index: _as_storage(array) for result, array in returned if result.kind != "argument"}
-    return [made[number] for number in sorted(made)]
-
-
-def _as_storage(result: Any) -> Storage:
-    return array if isinstance(array := placement.storage_of(result), DeviceArray) else np.asarray(array)
-
-
-def _values_in(tree: Any) -> tuple[Value, ...]:
-    return tuple(leaf for leaf in leaves_of(tree) if isinstance(leaf, Value))
+    return any(isinstance(leaf, Tracer) for leaf in trees.leaves_of((getattr(item, "__dict__", None), slots)))
 
 
 def _with_strides(program: ir.Program, inputs: Sequence[Value]) -> ir.Program:
@@ -276,11 +290,3 @@ def _why_opaque(program: ir.Program) -> str:
     if calls_out(program.body):
         return "calls Python"
     return "has a schedule of its own" if any(loop.fixed or loop.thread for loop in loops_in(program.body)) else ""
-
-
-def _targets(out: Any, made: Sequence[Traced], name: str) -> list[Any]:
-    targets = leaves_of(out)
-    if len(targets) != len(made):
-        remedy = "Pass one array for each new tensor."
-        raise ShapeError(f"`out` has {len(targets)} items, but {name} makes {len(made)}", user_span(), remedy)
-    return targets

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from hybrid.dispatch.frameworks import handler_of
 from hybrid.dispatch.kernel import Kernel
+from hybrid.runtime import LOADERS
 
 _functions: dict[tuple[int, int], Callable[..., Any]] = {}
 
 
-def call_in_graph(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A graph cannot hold the function, so it has its id, on which Dynamo guards.
 
     A kernel that is read as a method is a new object each time, so it is known by the two that it is made of.
@@ -31,7 +31,7 @@ def _remember(function: Any, owner: object) -> bool:
 
 
 def _call(function: int, owner: int, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    return handler_of("torch")(_functions[function, owner], args, kwargs)
+    return LOADERS["torch"]().call(_functions[function, owner], args, kwargs)
 
 
 torch.compiler.assume_constant_result(_remember)  # so it is run while tracing

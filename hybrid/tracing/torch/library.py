@@ -10,17 +10,23 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
-from hybrid.dispatch.kernel import find_call
+from hybrid.dispatch.arguments import ArrayType
+from hybrid.dispatch.call import Call
+from hybrid.dispatch.launcher import listing
+from hybrid.dispatch.operation import Operation
+from hybrid.dispatch.placement import place
 from hybrid.errors import CompileError, HybridError, ShapeError, user_span
 from hybrid.ir.dtypes import DType
 from hybrid.runtime.foreign import torch_library
-from hybrid.tracing.frameworks.calls import ArrayType, Call, Operation
-from hybrid.tracing.frameworks.derivations import Batched
+from hybrid.tracing.derivations import Batched
+from hybrid.tracing.pure_calls import Pattern, PureCall
+from hybrid.tracing.torch import shortcuts
 from hybrid.tracing.torch.sizes import example
 
-_TORCH_DTYPES = {dtype: getattr(torch, str(dtype)) for dtype in DType}
+_TORCH_DTYPES = {dtype.numpy: getattr(torch, str(dtype)) for dtype in DType}
 _DTYPES = {spelling: dtype for dtype, spelling in _TORCH_DTYPES.items()}
 
 
@@ -36,8 +42,9 @@ class _Entry:
     """The part of a call that an operator's schema cannot hold. A graph has its key instead."""
 
     operation: Operation
+    pattern: Pattern
     is_integer: tuple[bool, ...]  # for each number
-    results: tuple[tuple[int, DType], ...]  # with their ranks
+    results: tuple[tuple[int, np.dtype[Any]], ...]  # with their ranks
     written: tuple[int, ...]
 
 
@@ -45,9 +52,10 @@ _keys: dict[_Entry, str] = {}
 _entries: dict[str, _Entry] = {}
 
 
-def _encoded(call: Call, written: Sequence[int] = ()) -> tuple[list[Any], list[float], str, list[Any]]:
+def _encoded(call: PureCall, written: Sequence[int] = ()) -> tuple[list[Any], list[float], str, list[Any]]:
     is_integer = tuple(isinstance(number, int | torch.SymInt) for number in call.numbers)
-    entry = _Entry(call.operation, is_integer, tuple((len(shape), dtype) for shape, dtype in call.results), (*written,))
+    results = tuple((each.ndim, each.dtype) for each in call.results)
+    entry = _Entry(call.operation, call.pattern, is_integer, results, (*written,))
     if (key := _keys.get(entry)) is None:
         key = f"{call!r} {uuid.uuid4().hex}"  # a graph that another process saved must not find a kernel of ours
         _entries[key], _keys[entry] = entry, key
@@ -56,36 +64,37 @@ def _encoded(call: Call, written: Sequence[int] = ()) -> tuple[list[Any], list[f
     return integers, reals, key, [extent for result in call.results for extent in result.shape]
 
 
-def _decoded(integers: Sequence[Any], reals: Sequence[float], key: str, extents: Sequence[Any]) -> Call:
+def _decoded(integers: Sequence[Any], reals: Sequence[float], key: str, extents: Sequence[Any]) -> PureCall:
     if (entry := _entries.get(key)) is None:
         raise HybridError(f"the operator `{key}` was traced in another process", remedy="Trace it again in this one.")
     kinds, remaining = {True: iter(integers), False: iter(reals)}, iter(extents)
     results = tuple(ArrayType(tuple(itertools.islice(remaining, rank)), dtype) for rank, dtype in entry.results)
-    return Call(entry.operation, tuple(next(kinds[whole]) for whole in entry.is_integer), results, lambda: True)
+    return PureCall(
+        entry.operation, entry.pattern, tuple(next(kinds[whole]) for whole in entry.is_integer), results, lambda: True
+    )
 
 
-def _run(call: Call, tensors: Sequence[torch.Tensor], out: Sequence[torch.Tensor] | None = None) -> Any:
+def _run(call: PureCall, tensors: Sequence[torch.Tensor], out: Sequence[torch.Tensor] | None = None) -> Any:
     tensors = [tensor.detach() for tensor in tensors]
-    if any(isinstance(step, Batched) for step in call.operation.steps):
+    if any(isinstance(step, Batched) for step in call.operation.derivations):
         tensors = [tensor.contiguous() for tensor in tensors]
-    bound, leaves, wrap = find_call(*call.operation.applied(tensors, call.numbers))
-    dtypes = (output.dtype for output in bound.translation.program.outputs)
-    if (made := tuple(map(ArrayType, bound.extents.output_shapes, dtypes))) != call.results:
-        now, before = (" and ".join(f"{d} {s}" for s, d in each) or "nothing" for each in (made, call.results))
+    leaves = call.on(tensors).leaves
+    launcher = call.operation.launcher(arrays := place(leaves)[0])
+    if launcher.output_types != call.results:
+        problem = f"{call!r} makes {listing(launcher.output_types)}, but was traced as making {listing(call.results)}"
         remedy = "It captures a value that has changed, or treats some sizes apart. Call `torch.compiler.reset()`."
-        problem = f"{call.operation.name} makes {now}, but was traced as making {before}"
-        raise ShapeError(problem, bound.translation.program.span, remedy)
-    return bound.run(leaves, out, wrap or torch_library())
+        raise ShapeError(problem, launcher.translation.program.span, remedy)
+    library = torch_library()
+    return [*map(library, launcher.run(arrays))] if out is None else Call(call.operation, leaves, out).launch()
 
 
-def _call(tensors: list[torch.Tensor], *encoded: Any) -> list[torch.Tensor]:
-    results = _run(_decoded(*encoded), tensors)
-    return [each if each.numel() else each.new_empty(each.shape) for each in results]  # for torch's own strides
+def _call(tensors: list[torch.Tensor], *encoded: Any) -> Any:
+    return _run(_decoded(*encoded), tensors)
 
 
-def _new_results(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def _new_results(call: PureCall, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     like = next((each for each in tensors if not each.is_cpu), tensors[0]) if tensors else torch.empty(())
-    return [like.new_empty(shape, dtype=_TORCH_DTYPES[dtype]) for shape, dtype in call.results]
+    return [like.new_empty(each.shape, dtype=_TORCH_DTYPES[each.dtype]) for each in call.results]
 
 
 def _update(read: list[torch.Tensor], changed: list[torch.Tensor], *encoded: Any) -> None:
@@ -98,10 +107,10 @@ def _update(read: list[torch.Tensor], changed: list[torch.Tensor], *encoded: Any
     torch.autograd.graph.increment_version(changed[: len(written)])
 
 
-def update(call: Call, tensors: Sequence[torch.Tensor], written: Sequence[int]) -> list[torch.Tensor]:
+def update(call: PureCall, tensors: Sequence[torch.Tensor], written: Sequence[int]) -> list[torch.Tensor]:
     """Runs the kernel itself, in place of its pure form. Nothing is copied, and no gradient is recorded."""
-    operation = replace(call.operation, steps=call.operation.steps[:-1])
-    call = replace(call, operation=operation, results=call.results[: -len(written)])
+    assert call.operation.origin is not None
+    call = replace(call, operation=call.operation.origin[0], results=call.results[: -len(written)])
     results, targets = _new_results(call, tensors), [tensors[index] for index in written]
     read = [tensor for index, tensor in enumerate(tensors) if index not in written]
     _UPDATE(read, [*targets, *results], *_encoded(call, written))
@@ -113,17 +122,31 @@ def is_recorded(tensors: Sequence[torch.Tensor]) -> bool:
     return torch_library().is_transforming() or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))
 
 
-def apply(call: Call, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    run = _Function.apply if call.results and is_recorded(tensors) else _Function.forward
-    results: Sequence[torch.Tensor] = run(call, *tensors)
-    return results
+def apply(call: PureCall, tensors: Sequence[torch.Tensor]) -> Any:
+    is_taped = bool(call.results) and is_recorded(tensors)
+    if not shortcuts.are_eager(tensors) or any(isinstance(step, Batched) for step in call.operation.derivations):
+        return (_Function.apply if is_taped else _Function.forward)(call, *tensors)
+    return _EagerFunction.apply(call, *tensors) if is_taped else call.on(tensors).run()
+
+
+class _EagerFunction(torch.autograd.Function):
+    """Where only autograd is watching. With no operator and no `setup_context`, it costs a third as much."""
+
+    @staticmethod
+    def forward(ctx: Any, call: PureCall, *tensors: torch.Tensor) -> Any:
+        _save(ctx, call, tensors, results := call.on(tensors).run())
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, *_gradients(ctx, ctx.needs_input_grad[1:], cotangents)
 
 
 class _Function(torch.autograd.Function):
     """An operator's own formula serves only `backward`. This serves `torch.func` and forward mode as well."""
 
     @staticmethod
-    def forward(call: Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(call: PureCall, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(_CALL(list(tensors), *_encoded(call)))
 
     @staticmethod
@@ -141,7 +164,7 @@ class _Function(torch.autograd.Function):
         call, tensors = ctx.call, ctx.saved_tensors
         varying = [n for n, tangent in enumerate(tangents) if tangent is not None and tensors[n].is_floating_point()]
         floats = [call.results[n] for n in call.float_results]
-        zeros = [torch.zeros(shape, dtype=_TORCH_DTYPES[dtype], device=ctx.device) for shape, dtype in floats]
+        zeros = [torch.zeros(each.shape, dtype=_TORCH_DTYPES[each.dtype], device=ctx.device) for each in floats]
         if varying and floats:
             tangent = call.tangent(list(map(type_of, tensors)), varying, reuse=False)
             zeros = list(apply(tangent, [*tensors, *zeros, *(tangents[n] for n in varying)]))
@@ -149,14 +172,14 @@ class _Function(torch.autograd.Function):
         return tuple(changes.get(n) for n in range(len(call.results)))
 
     @staticmethod
-    def vmap(info: Any, axes: Sequence[int | None], call: Call, *tensors: torch.Tensor) -> Any:
+    def vmap(info: Any, axes: Sequence[int | None], call: PureCall, *tensors: torch.Tensor) -> Any:
         pairs = list(zip(tensors, axes[1:], strict=True))
         moved = [tensor if axis is None else tensor.movedim(axis, 0) for tensor, axis in pairs]
         results = apply(call.batched(int(info.batch_size), [axis is not None for _, axis in pairs]), moved)
         return tuple(results), (0,) * len(results)
 
 
-def _save(ctx: Any, call: Call, tensors: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
+def _save(ctx: Any, call: PureCall, tensors: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
     """A result is kept only if that saves work, since its owner may then not change it."""
     wanted = tuple(index for index, tensor in enumerate(tensors) if tensor.requires_grad)
     ctx.call, ctx.reuse, ctx.device = call, _reuses_results(call, tensors, wanted), results[0].device
@@ -167,17 +190,17 @@ def _save(ctx: Any, call: Call, tensors: Sequence[torch.Tensor], results: Sequen
 _reuse: dict[tuple[Operation, tuple[int, ...]], bool] = {}
 
 
-def _reuses_results(call: Call, tensors: Sequence[torch.Tensor], wanted: tuple[int, ...]) -> bool:
+def _reuses_results(call: PureCall, tensors: Sequence[torch.Tensor], wanted: tuple[int, ...]) -> bool:
     """Either answer gives the right gradients, so the one for the first shapes serves all."""
     if not wanted or not call.float_results:
         return False
     if (key := (call.operation, wanted)) not in _reuse:
         types = list(map(type_of, tensors))
-        backward = call.backward(types, wanted, call.float_results, reuse=True).operation
+        backward = call.backward(types, wanted, call.float_results, reuse=True)
         given = [*types, *call.results, *(call.results[index] for index in call.float_results)]
-        examples = [ArrayType(tuple(map(example, shape)), dtype) for shape, dtype in given]
+        examples = [ArrayType(tuple(map(example, each.shape)), each.dtype) for each in given]
         try:
-            read = backward.translate(examples, list(map(example, call.numbers)))[2]
+            read = backward.translate(examples, list(map(example, call.numbers)))[1]
         except CompileError:  # it has no gradient, which matters only if one is asked for
             read = []
         _reuse[key] = any(0 <= index - len(types) < len(call.results) for index in read)

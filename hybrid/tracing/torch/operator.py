@@ -4,39 +4,40 @@ import inspect
 import itertools
 import re
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from hybrid.array import views
 from hybrid.array.tensor import Tensor
+from hybrid.dispatch.arguments import ArrayType
+from hybrid.dispatch.call import Call
 from hybrid.dispatch.frameworks import compiling_handler
 from hybrid.dispatch.kernel import Kernel
 from hybrid.errors import CompileError, user_span
 from hybrid.runtime.arrays import require_writable
 from hybrid.runtime.foreign import torch_library
-from hybrid.tracing.frameworks.bridge import Bridge, operator_of
-from hybrid.tracing.frameworks.calls import ArrayType, Call, Shape
-from hybrid.tracing.frameworks.framework import Arrays, Framework
-from hybrid.tracing.jit import trees
+from hybrid.tracing.bridge import Arrays, Bridge, operator_of
+from hybrid.tracing.pure_calls import PureCall
 from hybrid.tracing.torch import library as torch_ops
+from hybrid.tracing.torch import shortcuts
 from hybrid.tracing.torch import sizes as torch_sizes
 
 _SPARE_PARAMETERS = 12
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SERIAL = itertools.count()
 
 
-class _Torch(Framework):
-    def owns(self, leaf: Any) -> bool:
+class _Torch(Bridge):
+    def is_array(self, leaf: Any) -> bool:
         return isinstance(leaf, torch.Tensor)
 
     def type_of(self, array: Any) -> ArrayType:
         return torch_ops.type_of(array)
 
     def constant(self, array: Any) -> Any:
-        if isinstance(array, Tensor) and array.owns_memory and torch.compiler.is_compiling():
+        if isinstance(array, Tensor) and array.root.owns_memory and torch.compiler.is_compiling():
             problem = "torch would compile in the present value of a Parameter"
             raise CompileError(problem, user_span(), "Pass it as an argument, in a torch tensor.")
         host = np.array(array, array.dtype.newbyteorder("="), order="C")
@@ -49,12 +50,19 @@ class _Torch(Framework):
     def example(self, number: Any) -> Any:
         return torch_sizes.example(number)
 
-    def general_shapes(self, call: Call, types: Sequence[ArrayType], compiled_in: Sequence[Any]) -> Sequence[Shape]:
-        return torch_sizes.general_shapes(call, types, compiled_in)
+    def as_operator(self, call: PureCall, types: Sequence[ArrayType], compiled_in: Sequence[Any]) -> PureCall:
+        return torch_sizes.with_symbols(call, types, compiled_in)
 
-    def apply(self, call: Call, arrays: Arrays, written: Sequence[int]) -> Arrays:
+    def ghost_of(self, array: Any) -> views.Ghost:
+        dense = super().ghost_of(array)
+        return views.ghost(dense.dtype, dense.shape, tuple(int(step) * dense.itemsize for step in array.stride()))
+
+    def assigned(self, argument: Any, new: Any) -> Any:
+        return argument.copy_(new)
+
+    def apply(self, call: PureCall, arrays: Arrays, written: Sequence[int]) -> Arrays:
         if not written:
-            return torch_ops.apply(call, arrays)
+            return torch_ops.apply(call, arrays)  # type: ignore[no-any-return]
         if not torch_ops.is_recorded(arrays):
             return torch_ops.update(call, arrays, written)
         _require_apart(arrays, written)
@@ -102,14 +110,19 @@ class _GivenGradient(torch.autograd.Function):
         return None, None, *ctx.pullback(saved[:-count], saved[-count:], cotangents)
 
 
-_TORCH = _Torch()
-
-
 def call(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if torch_library().is_in_jit_trace():
         remedy = "Use `torch.compile` or `torch.export`."
         raise CompileError("`torch.jit.trace` cannot record a kernel", user_span(), remedy)
-    return Bridge(_TORCH).run(function, args, kwargs)
+    return _Torch().run(function, args, kwargs)
+
+
+def run(bound: Call) -> Any:
+    """A kernel runs on the tensors' own memory, unless torch has to know of the call."""
+    tensors, library = [leaf for leaf in bound.given if isinstance(leaf, torch.Tensor)], torch_library()
+    if all(map(library.is_plain, tensors)) and not library.is_watching():
+        return bound.launch(partial(shortcuts.learn, bound))
+    return call(lambda *given: bound.on(given).dispatch(), bound.given, {})
 
 
 class Operator(torch.library.CustomOpDef):  # type: ignore[name-defined, misc]
@@ -121,6 +134,7 @@ class Operator(torch.library.CustomOpDef):  # type: ignore[name-defined, misc]
 
     def __init__(self, function: Callable[..., Any]) -> None:  # the base class would register one fixed signature
         self.function = function = operator_of(function)
+        self._is_kernel = isinstance(function, Kernel)
         self.__name__: str = getattr(function, "__name__", type(function).__name__)
 
     @cached_property
@@ -140,30 +154,15 @@ class Operator(torch.library.CustomOpDef):  # type: ignore[name-defined, misc]
         return getattr(torch.ops.hybrid, name).default
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if handler := compiling_handler():
-            return handler(self.function, args, kwargs)
-        tensors = [each for each in (*args, *kwargs.values()) if type(each) not in (bool, int, float, str)]
-        if isinstance(self.function, Kernel) and "out" not in kwargs and _are_unwatched(tensors):
-            return trees.map_leaves(_as_tensor, self.function(*args, **kwargs))
-        return call(self.function, args, kwargs)
+        if self._is_kernel and args and type(args[0]) in shortcuts.PLAIN:
+            return self.function(*args, **kwargs)  # which comes to `run`, or to one of its shortcuts
+        return (compiling_handler() or call)(self.function, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Operator, (self.function,)
 
     def __repr__(self) -> str:
         return f"<torch operator of {self.function!r}>"
-
-
-def _are_unwatched(tensors: Sequence[Any]) -> bool:
-    """Whether torch has no need to know of a call. A kernel's own way in is then several times quicker."""
-    library = torch_library()
-    is_plain = all(type(each) in _PLAIN and each.is_cpu and each.numel() and library.is_plain(each) for each in tensors)
-    return bool(tensors) and is_plain and not (library.is_transforming() or torch.overrides.has_torch_function(tensors))
-
-
-def _as_tensor(result: Any) -> Any:
-    """The operator gives a number as a tensor."""
-    return _TORCH.constant(result) if isinstance(result, np.generic) else result
 
 
 torch_library().open_to_opcheck(Operator, lambda operator: operator.overload)

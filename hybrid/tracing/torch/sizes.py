@@ -6,16 +6,20 @@ which makes torch guard on it and trace again for another value.
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from hybrid.dispatch.arguments import ArrayType
 from hybrid.frontends.signature import Size
 from hybrid.ir import nodes as ir
 from hybrid.ir.interpreter import evaluate
 from hybrid.ir.traversal import walk
 from hybrid.runtime.bands import typical_size
-from hybrid.tracing.frameworks.calls import ArrayType, Call, Shape
+from hybrid.tracing.pure_calls import PureCall
+
+Shape = tuple[Any, ...]
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "neg")},
@@ -34,41 +38,42 @@ def example(number: Any) -> Any:
     return float(number) if isinstance(number, torch.SymFloat) else number
 
 
-def general_shapes(call: Call, types: Sequence[ArrayType], compiled_in: Sequence[Any]) -> Sequence[Shape]:
+def with_symbols(call: PureCall, types: Sequence[ArrayType], compiled_in: Sequence[Any]) -> PureCall:
     for number in compiled_in:
         if isinstance(number, torch.SymInt):
             int(number)
     symbols = {str(n): n for kind in types for n in kind.shape if isinstance(n, torch.SymInt)}
-    shapes: Sequence[Shape] = [result.shape for result in call.results]
     if not symbols:
-        return shapes
-    if (general := _shapes_with(symbols, call, types)) is not None:
-        return general
+        return call
+    shapes = _shapes_with(symbols, call, types)
     free: dict[str, Any] = {}
-    for name, symbol in symbols.items():
+    for name, symbol in symbols.items() if shapes is None else ():
         if (general := _shapes_with(free | {name: symbol}, call, types)) is None:
             int(symbol)
         else:
             free[name], shapes = symbol, general
-    return shapes
+    dtypes = (result.dtype for result in call.results)
+    return call if shapes is None else replace(call, results=tuple(map(ArrayType, shapes, dtypes)))
 
 
-def _shapes_with(symbols: Mapping[str, Any], call: Call, types: Sequence[ArrayType]) -> list[Shape] | None:
+def _shapes_with(symbols: Mapping[str, Any], call: PureCall, types: Sequence[ArrayType]) -> list[Shape] | None:
     """None if the kernel cannot leave them all to run time."""
     examples = list(map(example, symbols.values()))
     if min(examples) < ir.SMALLEST_SIZE:
         return None
     sizes = {name: Size(number, typical_size(examples[number])) for number, name in enumerate(symbols)}
-    general = [ArrayType(tuple(sizes.get(str(n)) or example(n) for n in shape), dtype) for shape, dtype in types]
+    general = [ArrayType(tuple(sizes.get(str(n)) or example(n) for n in t.shape), t.dtype) for t in types]
     try:
-        program = call.operation.translate(general, list(map(example, call.numbers)))[0].program
+        program = call.translate(general, list(map(example, call.numbers)))[0].program
     except Exception:  # a traced function may raise anything when it is given a symbol
         return None
     known = {var: symbol for (var, _), symbol in zip(program.sizes, symbols.values(), strict=True)}
     values = {var.name: value for var, value in zip(known, examples, strict=True)}
     if not all(_is_arithmetic(node) for output in program.outputs for node in walk(output.shape)):
         return None
-    exact = [ArrayType(tuple(evaluate(n, values) for n in output.shape), output.dtype) for output in program.outputs]
+    exact = [
+        ArrayType(tuple(evaluate(n, values) for n in output.shape), output.dtype.numpy) for output in program.outputs
+    ]
     if tuple(exact) != call.results:
         return None
     return [tuple(_value(extent, known) for extent in output.shape) for output in program.outputs]

@@ -1,28 +1,114 @@
-"""How a call's inputs and attributes reach the parameters of each kind of function.
-
-An ir_builder function is `f(inputs, attrs)`. The other two kinds have a parameter for each input and each attribute.
-Where a function plainly expects the other form, it gets that.
-"""
+"""From a call's arguments to a value for each parameter, and from those to a flat `Call`."""
 
 import ast
 import inspect
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
 from inspect import Parameter
 from typing import Any
 
 import numpy as np
 
+from hybrid.dispatch import trees
+from hybrid.dispatch.call import Call
+from hybrid.dispatch.operation import MOST_SPECIALISATIONS, Operation, Settings
+from hybrid.errors import CompileError
 from hybrid.frontends.classify import Kind
 from hybrid.frontends.script.source import Source
 from hybrid.frontends.script.trees import assignments
+from hybrid.runtime.bounded import BoundedCache
 
 _NAMES_A_LIST = re.compile(r"_?(inputs|ins|tensors|args|placeholders|operands|xs|\w+_(list|tensors))")
 _NAMES_A_DICT = re.compile(r"_|\w*attr(s|ibutes)\w*|_?(attr|kw|kwargs)")
-_Call = tuple[Sequence[Any], dict[str, Any]]
+_Arguments = tuple[Sequence[Any], dict[str, Any]]
+
+
+class Binder:
+    """Each method takes the object that the kernel is bound to, or None, and then the call's arguments."""
+
+    def __init__(
+        self, source: Source, signature: inspect.Signature, kind: Kind, has_owner: bool, *options: bool
+    ) -> None:
+        """`options` are those of `Settings`."""
+        parameters = signature.parameters.values()
+        if kind == "hybrid" and any(each.kind is each.VAR_KEYWORD for each in parameters):
+            raise source.error(source.tree, "`**` parameters are not supported in a kernel", "Name each parameter.")
+        self.kind, self._signature, self._has_owner = kind, signature, has_owner
+        self._settings = Settings(source, tuple(signature.parameters), *options)
+        self._bind, self._make = _binding_function(signature), Operation
+        if kind != "hybrid":
+            from hybrid.dispatch.traced import TracedOperation  # a hybrid function never loads te
+
+            self._make = TracedOperation
+        is_plain = kind == "hybrid" and not has_owner and all(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+        self.arity = len(parameters) if is_plain else -1  # of the calls whose arguments need no binding
+        self.flat = self._make(self._settings, trees.flatten((None,) * len(parameters))[1])
+        self._operations = BoundedCache[trees.TreeDef, Operation](MOST_SPECIALISATIONS)
+
+    @cached_property
+    def convention(self) -> "Convention":
+        return Convention(self._settings.source, self._signature, self.kind, self._has_owner)
+
+    def bind(self, owner: object, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any = None) -> Call:
+        leaves, treedef = trees.flatten(self.values(owner, args, kwargs))
+        operation = self.flat if treedef == self.flat.treedef else self._operations.get(treedef)
+        if operation is None:
+            operation = self._operations[treedef] = self._make(self._settings, treedef)
+        return Call(operation, leaves, None if out is None else trees.leaves_of(out))
+
+    def values(self, owner: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+        """One for each parameter."""
+        if self.kind != "hybrid":
+            args, kwargs = self.convention.arrange(args, kwargs)
+        if self._has_owner:
+            args = (owner, *args)
+        try:
+            return self._bind(*args, **kwargs)
+        except TypeError:
+            raise self._refusal(args, kwargs) from None
+
+    def declare(self, call: Call) -> Any:
+        """The te tensors that a call on te tensors stands for. A program that has no use for te never loads it."""
+        from hybrid.frontends.te.hybrid_op import declare
+        from hybrid.frontends.traced.translate import run
+
+        settings = self._settings
+        named = dict(zip(settings.parameters, trees.unflatten(call.operation.treedef, call.leaves), strict=True))
+        return (
+            declare(settings.source, named, settings.strict)
+            if self.kind == "hybrid"
+            else run(settings.source, named)[0]
+        )
+
+    def _refusal(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CompileError:
+        source, reason = self._settings.source, ""
+        try:
+            self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            reason = f": {error}"
+        remedy = f"Call it as {source.tree.name}({', '.join(self._settings.parameters[self._has_owner :])})."
+        return source.error(source.tree, f"wrong arguments for {source.tree.name}{reason}", remedy)
+
+
+def _binding_function(signature: inspect.Signature) -> Callable[..., tuple[Any, ...]]:
+    """It gives its parameters' values, in a tenth of the time of `Signature.bind`. Their names are identifiers."""
+    parameters = signature.parameters.values()
+    bare = inspect.Signature([Parameter(each.name, each.kind) for each in parameters])
+    function = eval(f"lambda {str(bare)[1:-1]}: ({''.join(f'{each.name}, ' for each in parameters)})", {})
+    defaults = [each for each in parameters if each.default is not each.empty]
+    function.__defaults__ = tuple(each.default for each in defaults if each.kind is not each.KEYWORD_ONLY)
+    function.__kwdefaults__ = {each.name: each.default for each in defaults if each.kind is each.KEYWORD_ONLY}
+    return function  # type: ignore[no-any-return]
 
 
 class Convention:
+    """How a call's inputs and attributes reach the parameters of each kind of function.
+
+    An ir_builder function is `f(inputs, attrs)`. The other two kinds have a parameter for each input and attribute.
+    Where a function plainly expects the other form, it gets that.
+    """
+
     def __init__(self, source: Source, signature: inspect.Signature, kind: Kind, has_owner: bool) -> None:
         self._kind, parameters = kind, [*signature.parameters.values()][has_owner:]
         self._signature = signature.replace(parameters=parameters)
@@ -38,9 +124,9 @@ class Convention:
         dicts = [name for name, use in [*uses.items()][1:] if use == "dict" or (self._takes_list and use == "unused")]
         self._dict = dicts[-1] if dicts else None
 
-    def arrange(self, args: Sequence[Any], kwargs: Mapping[str, Any], to_come: Collection[str] = ()) -> _Call:
+    def arrange(self, args: Sequence[Any], kwargs: Mapping[str, Any], to_come: Collection[str] = ()) -> _Arguments:
         """The arguments that a traced function is given for a call. Attributes named in `to_come` are added later."""
-        args, kwargs = list(args), dict(kwargs)
+        args, kwargs = list(map(_as_dict, args)), {name: _as_dict(value) for name, value in kwargs.items()}
         if self._dict and args and isinstance(args[-1], Mapping):
             kwargs[self._dict] = args.pop()
         if args and self._takes_list and not isinstance(args[0], list | tuple):
@@ -60,7 +146,9 @@ class Convention:
             args.append(kwargs.pop(self._dict))  # it may be positional only
         return args, kwargs
 
-    def with_attributes(self, args: Sequence[Any], kwargs: Mapping[str, Any], attributes: Mapping[str, Any]) -> _Call:
+    def with_attributes(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], attributes: Mapping[str, Any]
+    ) -> _Arguments:
         """Adds a primitive's attributes to a call: by name, and then in order for the parameters that need a value."""
         if self._kind != "hybrid":
             args, kwargs = self.arrange(args, kwargs, attributes)
@@ -84,6 +172,11 @@ class Convention:
     def _unfilled(self, args: Sequence[Any], named: Collection[str]) -> list[Parameter]:
         filled = {*self._given(args), *named, self._dict}
         return [each for each in self._named if each.default is each.empty and each.name not in filled]
+
+
+def _as_dict(value: Any) -> Any:
+    """Only a dict is taken apart into leaves."""
+    return dict(value) if isinstance(value, Mapping) else value
 
 
 def _is_tensor(value: object) -> bool:

@@ -1,0 +1,232 @@
+"""Runs a kernel, or a function made of kernels, on a framework's arrays. Each call becomes one of its operators."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from types import FunctionType, MethodType
+from typing import Any, NoReturn
+
+import numpy as np
+
+from hybrid.array import views
+from hybrid.array.tensor import Tensor
+from hybrid.array.tracer import Trace, Tracer
+from hybrid.dispatch import trees
+from hybrid.dispatch.arguments import ArrayType
+from hybrid.dispatch.call import Call, PythonCall, eagerly
+from hybrid.dispatch.kernel import Kernel
+from hybrid.dispatch.operation import Derived, output_types
+from hybrid.errors import CompileError, user_span
+from hybrid.frontends.signature import ConstantArgument
+from hybrid.ir.dtypes import INT64
+from hybrid.tracing.derivations import pure_form
+from hybrid.tracing.pure_calls import ARRAY, NUMBER, PureCall
+from hybrid.tracing.rules import GradientRule
+
+Arrays = Sequence[Any]
+
+
+class _Held(Tracer):
+    """Python may do anything with an extent, so a symbol is tied to its value only once Python looks at it."""
+
+    trace: Bridge
+
+    def __init__(self, trace: Bridge, value: Any) -> None:
+        self.trace, self.value = trace, value
+
+    @cached_property
+    def _array(self) -> views.Ghost:  # type: ignore[override]
+        return self.trace.ghost_of(self.value)
+
+
+class Bridge(Trace, ABC):
+    """A tracer's value is one of the framework's arrays. A subclass says what only its framework can."""
+
+    hides_values = True
+
+    def __init__(self, protected: str = "") -> None:
+        """`protected` names what has a `bprop`, if the function is a part of that. It may then write no argument."""
+        super().__init__()
+        self._protected = protected
+        self._arguments: dict[int, tuple[Any, Tracer]] = {}
+
+    @abstractmethod
+    def is_array(self, leaf: Any) -> bool:
+        """Whether it is one of the framework's."""
+
+    @abstractmethod
+    def type_of(self, array: Any) -> ArrayType: ...
+
+    @abstractmethod
+    def constant(self, array: Any) -> Any:
+        """A NumPy array or a Tensor, as one of the framework's."""
+
+    @abstractmethod
+    def apply(self, call: PureCall, arrays: Arrays, written: Sequence[int]) -> Arrays:
+        """The call's results. The last are the `written` arrays' new values, or those arrays themselves."""
+
+    @abstractmethod
+    def assigned(self, argument: Any, new: Any) -> Any:
+        """What stands for an argument once it has been given this value."""
+
+    @abstractmethod
+    def stopped(self, array: Any) -> Any:
+        """The same values, with no gradient."""
+
+    @abstractmethod
+    def with_gradient(
+        self, forward: Callable[[Arrays], Arrays], backward: Callable[[Arrays, Arrays, Arrays], Arrays], arrays: Arrays
+    ) -> Arrays:
+        """`forward(arrays)`, whose gradients are `backward(arrays, results, cotangents)`. One may be None."""
+
+    def is_number(self, leaf: Any) -> bool:
+        return type(leaf) is float or (type(leaf) is int and INT64.holds(leaf))
+
+    def is_weak(self, array: Any) -> bool:
+        """Whether it stands for a Python number."""
+        return False
+
+    def example(self, number: Any) -> Any:
+        """A value that an extent or a number can have, if it is a symbol."""
+        return number
+
+    def as_operator(self, call: PureCall, types: Sequence[ArrayType], compiled_in: Sequence[Any]) -> PureCall:
+        """The call with the results that the framework would have. Its own are those for the examples."""
+        return call
+
+    def ghost_of(self, array: Any) -> views.Ghost:
+        kind = self.type_of(array)
+        return views.ghost(kind.dtype, tuple(map(int, kind.shape)))
+
+    def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = trees.map_leaves(self._held, (args, kwargs))
+        with self:
+            results, treedef = trees.flatten(function(*args, **kwargs))
+            arrays = [self._array(self.read(leaf)) if isinstance(leaf, Tensor) else leaf for leaf in results]
+        if any(
+            held.value is not array and not any(held is x for x in results) for array, held in self._arguments.values()
+        ):
+            problem = "JAX's arrays never change, so a write to an argument that is not returned would be lost"
+            raise CompileError(problem, user_span(), "Return the arguments that it writes, and use those.")
+        return trees.unflatten(treedef, arrays)
+
+    def contents(self, tracer: Tracer) -> NoReturn:
+        remedy = "Only kernels and `ops` become the framework's operators. Compute this with them, or outside."
+        raise CompileError("Python asks for the contents of a tensor that a framework holds", user_span(), remedy)
+
+    def device_of(self, tracer: Tracer) -> str:
+        return "cpu"
+
+    def pure(self, call: Call, leaves: list[Any]) -> tuple[Derived, Callable[[], list[Tracer]]]:
+        with eagerly():
+            arrays = {
+                at: self._array(x)
+                for at, x in enumerate(leaves)
+                if isinstance(x, Tensor | np.ndarray) or self.is_array(x)
+            }
+            numbers = {at: leaf for at, leaf in enumerate(leaves) if self.is_number(leaf)}
+            types = {at: self.type_of(array) for at, array in arrays.items()}
+            examples = list(map(self.example, leaves))
+            for at, kind in types.items():
+                examples[at] = ArrayType(tuple(map(self.example, kind.shape)), kind.dtype)
+            weak = tuple([at for at, array in arrays.items() if self.is_weak(array)])
+            operation, translation = pure_form(call.operation, weak, lambda form: form.translate(examples))
+            pattern = [
+                ARRAY if at in arrays else NUMBER if at in numbers else ConstantArgument(x)
+                for at, x in enumerate(leaves)
+            ]
+            made = PureCall(
+                operation, (*pattern,), (*numbers.values(),), output_types(translation), translation.is_current
+            )
+            compiled_in = [number for at, number in numbers.items() if at not in translation.scalar_positions]
+            made = self.as_operator(made, [*types.values()], compiled_in)
+        targets = [call.leaves[at] for at in translation.updated]
+        for target in (*targets, *(call.out or ())):
+            self._require_writable(translation.program.name, target)
+        # A function's own tensors just move on, since an earlier call's backward pass may need their old values.
+        is_seen = bool(targets) and all(map(self._is_argument, targets))
+        written = [[*arrays].index(at) for at in translation.updated if is_seen]
+
+        def run() -> list[Tracer]:
+            with eagerly():
+                return [_Held(self, result) for result in self.apply(made, [*arrays.values()], written)]
+
+        return translation, run
+
+    def rebind(self, target: Any, new: Tracer) -> None:
+        is_changed = self._is_argument(target) and target.value is not new.value
+        target.value = self.assigned(target.value, new.value) if is_changed else new.value
+
+    def call_python(self, call: PythonCall) -> NoReturn:
+        problem = f"{call.name} is plain Python, which cannot be a framework's operator"
+        raise CompileError(problem, user_span(), "Write it as a kernel, or call it outside.")
+
+    def stop_gradient(self, leaf: Any) -> Any:
+        return _Held(self, self.stopped(self._array(self.read(leaf)))) if isinstance(leaf, Tracer) else leaf
+
+    def custom_gradient(self, rule: GradientRule, inputs: Sequence[Any]) -> Any:
+        leaves, treedef = trees.flatten(tuple(inputs))
+        held = {at: self._array(self.read(leaf)) for at, leaf in enumerate(leaves) if isinstance(leaf, Tracer)}
+        floats = [at for at, array in held.items() if self.type_of(array).is_float]
+        constants, positions, kind = (
+            [None if at in held else leaf for at, leaf in enumerate(leaves)],
+            [*held],
+            type(self),
+        )
+        nesting: trees.TreeDef = None
+
+        def given(arrays: Arrays) -> Any:
+            own = dict(zip(positions, arrays, strict=True))
+            return trees.unflatten(treedef, (own.get(at, leaf) for at, leaf in enumerate(constants)))
+
+        def forward(arrays: Arrays) -> Arrays:
+            nonlocal nesting
+            results, nesting = trees.flatten((bridge := kind(rule.name)).run(rule.forward, given(arrays), {}))
+            if not all(map(bridge.is_array, results)):
+                raise CompileError(
+                    f"{rule.name} has a `bprop`, but returns what is no tensor", rule.span, "Leave it out."
+                )
+            return results
+
+        def backward(arrays: Arrays, results: Arrays, cotangents: Arrays) -> Arrays:
+            out, dout = (trees.unflatten(nesting, each) for each in (results, cotangents))
+            made = (bridge := kind(rule.name)).run(rule.gradients, (floats, given(arrays), out, dout), {})
+            gradients = {at: bridge._array(each) for at, each in zip(floats, made, strict=True) if each is not None}
+            return list(map(gradients.get, positions))
+
+        with eagerly():
+            results = self.with_gradient(forward, backward, [*held.values()])
+        return trees.unflatten(nesting, (_Held(self, result) for result in results))
+
+    def _held(self, leaf: Any) -> Any:
+        if not self.is_array(leaf):
+            return leaf
+        if id(leaf) not in self._arguments:
+            self._arguments[id(leaf)] = leaf, _Held(self, leaf)
+        return self._arguments[id(leaf)][1]
+
+    def _is_argument(self, tensor: Any) -> bool:
+        return any(held is tensor for _, held in self._arguments.values())
+
+    def _array(self, tensor: Any) -> Any:
+        if self.owns(tensor):
+            return tensor.value
+        if isinstance(tensor, Tracer) and tensor.trace.hides_values:
+            remedy = "Pass it in as a positional argument."
+            raise CompileError("this tensor belongs to another call, or to no input of a `bprop`", user_span(), remedy)
+        return tensor if self.is_array(tensor) else self.constant(tensor)
+
+    def _require_writable(self, name: str, target: Any) -> None:
+        if not (self.owns(target) and self.owns(target.root)):
+            remedy = "Pass it in as one of the framework's arrays."
+            raise CompileError(f"{name} writes an array that the framework does not hold", user_span(), remedy)
+        if self._protected and self._is_argument(target.root):
+            problem = f"{name} writes an argument of {self._protected} or of its `bprop`"
+            raise CompileError(problem, user_span(), "Write to a new tensor.")
+
+
+def operator_of(function: Any) -> Callable[..., Any]:
+    """A plain function, or source text, is taken to be a kernel's. Whatever else can be called is made of kernels."""
+    return Kernel(function) if isinstance(function, FunctionType | MethodType) or not callable(function) else function

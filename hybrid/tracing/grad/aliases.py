@@ -1,0 +1,78 @@
+"""Memory that a differentiated function can get at by a name that its tape does not see."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from hybrid.array.tensor import Tensor
+from hybrid.dispatch.call import eagerly
+from hybrid.dispatch.kernel import Kernel
+from hybrid.frontends.guards.reach import Reach
+from hybrid.runtime.arrays import overlap
+from hybrid.runtime.buffers import Lease
+from hybrid.runtime.cuda.array import Allocation, DeviceArray, Storage, device_of
+
+_MOST_COPIED = 1 << 20  # bytes. Copying and comparing more takes longer than finding out whether that is needed
+
+
+class Aliases:
+    def __init__(self, function: Any, objects: Sequence[Any]) -> None:
+        """`objects` are the function's arguments that are no arrays."""
+        self._roots, self._is_kernel = [function, *objects], isinstance(function, Kernel)
+
+    @cached_property
+    def reach(self) -> Reach:
+        with eagerly():
+            return Reach(self._roots)
+
+    def at_risk(self, arrays: Iterable[Any]) -> list[Any]:
+        """Those of these arguments and weights that the function might change unseen."""
+        if self._is_kernel:
+            return []
+        shared = [
+            each
+            for each in arrays
+            if not isinstance(each, Tensor) or not (each.root.has_memory is False or _is_sole(each))
+        ]
+        if sum(each.size * each.dtype.itemsize for each in shared) <= _MOST_COPIED or self.reach.unguardable:
+            return shared
+        return [each for each in shared if _is_named(each, self.reach)]
+
+    def has_another_name(self, tensor: Tensor, outermost: FrameType | None) -> bool:
+        """Asked while the function runs, in the frames inside `outermost`. Their variables count too."""
+        if not tensor.has_memory or _is_sole(tensor):
+            return False
+        with eagerly():
+            return _is_named(tensor, Reach([*self._roots, *_variables(outermost)]))
+
+
+def _is_sole(tensor: Tensor) -> bool:
+    """Whether nothing else refers to its memory. Each link is held by the one before, by `link` and by the call."""
+    link: Any = tensor._array
+    while isinstance(link, np.ndarray | DeviceArray | Allocation):
+        if sys.getrefcount(link) > 3 or tensor.base is not None:
+            return False
+        link = getattr(link, "base", None)
+    return link is None or isinstance(link, Lease)
+
+
+def _is_named(array: Any, reach: Reach) -> bool:
+    """A Tensor and its views are one name, since the tape knows what each of them is."""
+    root = array.root if isinstance(array, Tensor) else None
+    with eagerly():
+        memory: Storage = array.storage() if isinstance(array, Tensor) else array
+        names = [*reach.arrays, *(loan() for loan in reach.loans)]
+        names += [each.storage() for each in reach.tensors if each.root.has_memory and each.root is not root]
+    return any(device_of(name) is device_of(memory) and overlap(name, memory) for name in names)
+
+
+def _variables(outermost: FrameType | None) -> Iterator[Any]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame is not outermost:
+        if not str(frame.f_globals.get("__name__")).startswith("hybrid."):
+            yield from frame.f_locals.values()
+        frame = frame.f_back
