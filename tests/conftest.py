@@ -6,6 +6,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import ml_dtypes  # noqa: F401 (NumPy then knows "bfloat16" by name)
 import pytest
 
 ROOT = Path(__file__).parents[1]

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from hybrid.array.functions import Function, apply, call, in_place, into, kernel_for, name_of, operand, setting
+from hybrid.array.operands import integers
+from hybrid.array.views import Broadcast
 from hybrid.errors import DeviceError
 from hybrid.frontends.arrays import axes
 from hybrid.frontends.arrays.catalogue import DEFINITIONS, METHODS
@@ -28,12 +30,12 @@ _MOST_JOINED = 32  # by one kernel, which has a loop for each to compile
 _VIEWS: dict[object, Function] = {
     np.reshape: lambda a, shape: a.reshape(shape),
     np.ravel: lambda a: a.ravel(),
-    np.squeeze: lambda a, axis=None: a.reshape(axes.picked(a.shape, axes.squeezing(axis, a.shape))),
-    np.expand_dims: lambda a, axis: a.reshape(axes.picked(a.shape, axes.expansion(axis, a.ndim))),
+    np.squeeze: lambda a, axis=None: a.squeeze(axis),
+    np.expand_dims: lambda a, axis: a.expand_dims(axis),
     np.transpose: lambda a, axes=None: a.transpose(axes),
     np.swapaxes: lambda a, axis1, axis2: a.swapaxes(axis1, axis2),
     np.moveaxis: lambda a, source, destination: a.transpose(axes.movement(source, destination, a.ndim)),
-    np.broadcast_to: lambda array, shape: array.broadcast_to(shape),
+    np.broadcast_to: lambda array, shape: array.viewed(Broadcast(integers("broadcast_to", "shape", shape))),
 }
 
 

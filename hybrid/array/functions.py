@@ -48,7 +48,7 @@ def kernel_for(name: str, function: Function, count: int, form: Function | None 
     return LibraryKernel(name, kernels.get(count + (form is into), several))
 
 
-# These four are written in the kernel language.
+# These, `as_array`, `shaped` and `reordered` are written in the kernel language.
 def _rounded(function: Any, dtype: Any, deciding: Any, *operands: Any) -> Any:
     return narrowed(function(*operands), dtype, *[operands[place] for place in deciding])
 
@@ -125,7 +125,7 @@ def operand(like: Any, value: Any) -> Any:
         return like._of(value, None)
     array = np.asarray(value) if isinstance(value, tuple | list | range) else value
     require_supported(array)
-    return array if array is value else like._of(array, None)
+    return array if array is value else like._of(array, None).to(like.device)
 
 
 def require_supported(array: Any) -> None:

@@ -14,6 +14,7 @@ from hybrid.array import indexing
 from hybrid.array.functions import launch, reordered, shaped
 from hybrid.array.operands import outline
 from hybrid.dispatch.call import INTERCEPTOR
+from hybrid.errors import CompileError, user_span
 from hybrid.runtime.buffers import Array, address
 from hybrid.runtime.cuda.array import Addresses, DeviceArray, Shape, Storage, layout_of
 from hybrid.runtime.operand import Operand
@@ -70,7 +71,21 @@ class Reshape(NamedTuple):
         indexing.write("setitem", whole, ..., Reshape(whole.shape).read(view))
 
 
-Step = Index | Transpose | Reshape
+class Broadcast(NamedTuple):
+    shape: Shape
+    is_dynamic: bool = False
+
+    def of(self, array: Array) -> Any:
+        return np.broadcast_to(array, self.shape, subok=True)
+
+    def read(self, whole: Any) -> Any:
+        return launch("broadcast_to", shaped, whole, outline(self.shape), by=np.broadcast_to)
+
+    def write(self, whole: Any, view: Any) -> None:
+        raise CompileError("a broadcast tensor is read-only", user_span(), "Write to a `.copy()` of it.")
+
+
+Step = Index | Transpose | Reshape | Broadcast
 
 
 def index_of(key: Any) -> Index | None:
@@ -97,7 +112,7 @@ def viewed(array: Storage, step: Step) -> Any:
     if isinstance(array, np.ndarray):
         return step.of(array)
     view = step.of(ghost(array.dtype, array.shape, array.strides))
-    layout = layout_of(array.dtype, view.shape, view.strides, array.flags.writeable)
+    layout = layout_of(array.dtype, view.shape, view.strides, array.flags.writeable and view.flags.writeable)
     return DeviceArray(layout, array.address + address(view) - _GHOST_ADDRESS, array.device, array.stream, array.owner)
 
 

@@ -69,6 +69,20 @@ def test_what_the_library_lacks_is_left_to_numpy():
     assert not seen.launches
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, hybrid.jit])
+def test_a_broadcast_is_a_view_that_cannot_be_written(wrap):
+    def later(x):
+        rows = np.broadcast_to(y := x * 1, (2, 3))
+        y += x
+        return rows.sum(0)
+
+    x = X[0, 0]
+    assert_allclose(wrap(later)(Tensor(x)), 4 * x)
+    assert hybrid.grad(lambda x: later(x).sum())(x).tolist() == [4] * 3
+    with pytest.raises(ValueError, match="read-only"):
+        wrap(lambda x: np.broadcast_to(x, (2, 3)).fill(0))(Tensor(x.copy()))
+
+
 def test_many_tensors_are_joined_by_few_kernels():
     rows = np.arange(140.0).reshape(70, 2)
     with interpreting() as calls:
@@ -94,3 +108,15 @@ def test_shapes_that_are_left_to_run_time_are_still_checked():
         for first, second in ((20, 20), (30, 1), (40, 40), (41, 42)):
             ops.logical_xor(np.zeros(first, "uint16"), np.zeros(second, "uint16"))
     assert second == 42
+
+
+@pytest.mark.usefixtures("gpu")
+def test_on_a_gpu():
+    x = Tensor(X[0]).to("cuda")
+    rows = np.broadcast_to(x[0], (2, 3))
+    x += [1, 2, 3]
+    found = np.take(rows, [2, 0], 1)
+    assert found.device == "cuda:0" and found.tolist() == [[X[0, 0, 2] + 3, X[0, 0, 0] + 1]] * 2
+    for write in (lambda: rows.fill(0), lambda: np.fill_diagonal(x, 0)):
+        with pytest.raises(ValueError, match="read-only"):
+            write()
