@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from hybrid.analysis.affine import Instance, Question
-from hybrid.analysis.places import Path, Place, node_paths
+from hybrid.analysis.places import Path, Place, access_paths
 from hybrid.analysis.solver import decide
 from hybrid.ir import build, linear
 from hybrid.ir.dtypes import INT64
-from hybrid.ir.nodes import Expr, For, Stmt
-from hybrid.ir.traversal import Access, jumps
+from hybrid.ir.nodes import Expr, For, Load, Stmt, Store
+from hybrid.ir.traversal import jumps
 
 
 def proves(place: Place, condition: Expr) -> bool:
@@ -66,7 +66,10 @@ def stays_in_range(place: Place, block: Sequence[Stmt]) -> bool:
     """Whether the block's accesses would be safe at this place, which need not be where they were proved."""
     return all(
         proves_between(place.within(*path), build.ZERO, index, extent)
-        for node, path in node_paths(block)
-        if isinstance(node, Access)
+        for node, path in access_paths(block)
         for index, extent in zip(node.indices, node.buffer.shape, strict=True)
     )
+
+
+def is_in_range(place: Place, element: Load) -> bool:
+    return stays_in_range(place, [Store(element.buffer, element.indices, element)])

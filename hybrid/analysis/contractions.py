@@ -112,24 +112,14 @@ def has_contraction(nest: ir.For) -> bool:
 def tiled_reductions(nest: ir.Stmt) -> list[ir.For]:
     """The reduction loop of each contraction that can have a register tile as it stands."""
     found = {}
-    for stmt, path in statement_paths((nest,)):
-        if isinstance(stmt, ir.Update) and len(path) > 2 and (reduction := _tiled_reduction(stmt, path)):
-            found[reduction.name] = reduction
+    for update, path in statement_paths((nest,)):
+        if isinstance(update, ir.Update) and len(path) > 2 and (free := free_loops(update, path)):
+            perfect = [loop for loop in free if any(inner is free[-1] for inner in band(loop))]
+            match [stmt for stmt in free[-1].body if loops_in((stmt,))]:
+                case [ir.For() as only] if free[-1] is not loops_on(path)[-1]:
+                    if is_contraction(update, band(perfect[0])[: len(free) - free.index(perfect[0])]):
+                        found[only.name] = only
     return list(found.values())
-
-
-def _tiled_reduction(update: ir.Update, path: Path) -> ir.For | None:
-    free, loops = free_loops(update, path), loops_on(path)
-    if not free or free[-1] is loops[-1]:
-        return None
-    perfect = next(band(loop)[: len(free) - at] for at, loop in enumerate(free) if _ends_at(loop, free[-1]))
-    inner = [stmt for stmt in free[-1].body if loops_in((stmt,))]
-    is_alone = len(inner) == 1 and isinstance(inner[0], ir.For)
-    return loops_in(inner)[0] if is_alone and is_contraction(update, perfect) else None
-
-
-def _ends_at(loop: ir.For, last: ir.For) -> bool:
-    return any(inner is last for inner in band(loop))
 
 
 def rereads_matrix(row: ir.For) -> bool:

@@ -8,13 +8,24 @@ from itertools import product
 
 from hybrid.analysis import solver
 from hybrid.analysis.affine import Instance, Question
-from hybrid.analysis.bounds import stays_in_range
+from hybrid.analysis.bounds import is_in_range
 from hybrid.analysis.delinearisation import delinearised_vars, with_unit_step
-from hybrid.analysis.places import Path, Place, loops_on, node_paths
+from hybrid.analysis.places import Path, Place, access_paths, loops_on, node_paths
 from hybrid.analysis.solver import Affine, Set
-from hybrid.ir.nodes import Buffer, Expr, For, Load, Numbering, Stmt, Store, Update, Var
+from hybrid.ir.nodes import Buffer, Expr, For, Load, Numbering, Stmt, Update, Var
 from hybrid.ir.operators import may_reorder
-from hybrid.ir.traversal import Access, allocated, loops_in, may_fault, reach, touched, unstable, variables, written
+from hybrid.ir.traversal import (
+    Access,
+    allocated,
+    loops_in,
+    may_fault,
+    reach,
+    touched,
+    unstable,
+    variables,
+    vars_of,
+    written,
+)
 
 _READ, _WRITE = "read", "write"
 _NO_ITERATIONS: tuple[int, ...] = ()
@@ -119,18 +130,20 @@ def overtaken(place: Place, nest: For, ranked: Sequence[tuple[tuple[Stmt, Path],
 
 def disturbs(place: Place, writers: Sequence[Stmt], users: Sequence[Stmt]) -> Buffer | None:
     """A buffer of which `writers` may write an element that `users` touch, if there is one."""
-    shared = written(writers) & touched(users)
-    changes, uses = _sites(writers, shared, strict=True), _sites(users, shared, strict=True)
+    for buffer in sorted(written(writers) & touched(users), key=lambda buffer: buffer.name):
+        stores = [site for site in access_paths(writers, buffer) if not isinstance(site[0], Load)]
+        if _may_meet(place, stores, access_paths(users, buffer)):
+            return buffer
+    return None
 
-    def overlap(buffer: Buffer) -> bool:
+
+def _may_meet(place: Place, first: list[tuple[Access, Path]], second: list[tuple[Access, Path]]) -> bool:
+    def overlap() -> bool:
         question = Question(place)
-        stores = [site for role, sites in changes[buffer].items() if role != _READ for site in sites]
-        changed = _footprint(question, [], stores, "a")
-        used = _footprint(question, [], [site for role in uses[buffer].values() for site in role], "b")
-        return not solver.all_of([question.context(), changed, used]).is_empty()
+        reached = _footprint(question, [], first, "a"), _footprint(question, [], second, "b")
+        return not solver.all_of([question.context(), *reached]).is_empty()
 
-    in_order = sorted(shared, key=lambda buffer: buffer.name)
-    return next((buffer for buffer in in_order if solver.decide(partial(overlap, buffer), unknown=True)), None)
+    return solver.decide(overlap, unknown=True)
 
 
 def sole_reducer(uses: Sequence[Access]) -> str | None:
@@ -141,26 +154,12 @@ def sole_reducer(uses: Sequence[Access]) -> str | None:
 
 def can_be_scalar(place: Place, block: Sequence[Stmt], element: Load) -> bool:
     """Whether a scalar can stand in for an element throughout a block, wherever the block spells it the same way."""
-    if variables(element) & {loop.var for loop in loops_in(block)}:
+    if variables(element) & vars_of(loops_in(block)) or touched(element.indices) & unstable(block):
         return False
-    if touched(element.indices) & unstable(block):
+    if may_fault(element) or not is_in_range(place, element):
         return False
-    if may_fault(element) or not stays_in_range(place, [Store(element.buffer, element.indices, element)]):
-        return False
-    others = [
-        (node, path)
-        for node, path in node_paths(block)
-        if isinstance(node, Access) and node.buffer == element.buffer and reach(node) != element.indices
-    ]
-    question = Question(place)
-
-    def overlap() -> bool:
-        reached = _footprint(question, [], others, "other")
-        return not solver.all_of(
-            [question.context(), reached, _footprint(question, [], [(element, ())], "")]
-        ).is_empty()
-
-    return not others or not solver.decide(overlap, unknown=True)
+    others = [site for site in access_paths(block, element.buffer) if reach(site[0]) != element.indices]
+    return not (others and _may_meet(place, others, [(element, ())]))
 
 
 def _conflicts(

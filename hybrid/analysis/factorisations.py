@@ -11,7 +11,7 @@ from hybrid.analysis.bounds import proves_less
 from hybrid.analysis.places import Path, Place, leaves, loops_on
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import allocated, find, touched, variables, written
+from hybrid.ir.traversal import accesses, allocated, find, touched, variables, written
 
 ROW, COLUMN = -2, -1
 
@@ -55,9 +55,8 @@ def as_factorisation(place: Place, nest: ir.For, is_long: Callable[[ir.For], boo
     stored = written((nest,)) - allocated(nest.body)
     rank = max((len(buffer.shape) for buffer in stored), default=0)
     results = frozenset(buffer for buffer in stored if len(buffer.shape) == rank > 0)
-    sums = (
-        [leaf for leaf in placed_leaves(nest, results) if leaf.pivot] if results & touched(find(nest, ir.Load)) else []
-    )
+    rereads = results & touched(find(nest, ir.Load))
+    sums = [leaf for leaf in placed_leaves(nest, results) if leaf.pivot] if rereads else []
     for sign in (1, -1) if any(is_long(leaf.term_loop) for leaf in sums) else ():
         axes = (ROW, COLUMN)[-rank:]
         if ordered := tuple(axis for axis in axes if all(_trails(place, leaf, axis, sign) for leaf in sums)):
@@ -74,7 +73,7 @@ def _trails(place: Place, leaf: Leaf, axis: int, sign: int) -> bool:
 def placed_leaves(nest: ir.For, results: frozenset[ir.Buffer]) -> list[Leaf]:
     """A statement that stores no result, such as a sum in a scalar, takes its place from the results around it."""
     found, changing = list(leaves((nest,))), written((nest,))
-    stores = [[node for node in _stores(stmt) if node.buffer in results] for stmt, _ in found]
+    stores = [[n for n in accesses(stmt) if not isinstance(n, ir.Load) and n.buffer in results] for stmt, _ in found]
     everywhere = [store for own in stores for store in own]
     reads = [index for load in find(nest, ir.Load) if load.buffer in results for index in load.indices[ROW:]]
     if not everywhere:
@@ -88,10 +87,6 @@ def placed_leaves(nest: ir.For, results: frozenset[ir.Buffer]) -> list[Leaf]:
         )
         placed.append(Leaf(stmt, path, element, _pivot(stmt, path, element, changing)))
     return placed
-
-
-def _stores(stmt: ir.Stmt) -> list[ir.Store | ir.Update]:
-    return [*find(stmt, ir.Store), *find(stmt, ir.Update)]
 
 
 def _innermost(indices: list[ir.Expr], nest: ir.For, path: Path) -> ir.Expr | None:

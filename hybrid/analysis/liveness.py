@@ -8,10 +8,8 @@ from hybrid.analysis.affine import Instance, Question
 from hybrid.analysis.places import Path, Place, loops_on, operand_paths, scope_of, statement_paths
 from hybrid.analysis.solver import Set
 from hybrid.ir import build
-from hybrid.ir.nodes import Buffer, Expr, If, Load, Program, Stmt, Store, Update, Var, Window
+from hybrid.ir.nodes import Buffer, If, Indices, Load, Program, Stmt, Store, Update, Var, Window
 from hybrid.ir.traversal import jumps, operands, reach, touched
-
-Indices = tuple[Expr, ...]
 
 
 @dataclass(frozen=True)

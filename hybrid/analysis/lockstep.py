@@ -33,11 +33,8 @@ def has_exits(block: Block) -> bool:
 
 def varying_in(loop: For) -> Varying:
     private = allocated(loop.body)
-    writes = [
-        (stmt, path)
-        for stmt, path in statement_paths(loop.body)
-        if isinstance(stmt, Store | Update) and stmt.buffer in private
-    ]
+    paths = statement_paths(loop.body)
+    writes = [(s, path) for s, path in paths if isinstance(s, Store | Update) and s.buffer in private]
     varying = Varying(loop.var, frozenset())
 
     def diverges(frame: For | Guard) -> bool:

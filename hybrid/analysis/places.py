@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from hybrid.analysis.ranges import Ranges
-from hybrid.ir.nodes import Allocate, Block, Buffer, Expr, For, If, Program, Select, Stmt, While
-from hybrid.ir.traversal import conjuncts, is_arithmetic, jumps, loops_in, map_blocks, operands
+from hybrid.ir.nodes import Allocate, Block, Buffer, Expr, For, If, Program, Select, Stmt, Store, While
+from hybrid.ir.traversal import Access, conjuncts, is_arithmetic, jumps, loops_in, map_blocks, operands
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +76,10 @@ def node_paths(block: Sequence[Stmt]) -> Iterator[tuple[Expr | Stmt, Path]]:
         yield stmt, path
 
 
+def access_paths(block: Sequence[Stmt], buffer: Buffer | None = None) -> list[tuple[Access, Path]]:
+    return [(n, path) for n, path in node_paths(block) if isinstance(n, Access) and buffer in (None, n.buffer)]
+
+
 def locate(program: Program, name: str) -> tuple[For, Place] | None:
     for stmt, path in statement_paths(program.body):
         if isinstance(stmt, For) and stmt.name == name:
@@ -100,10 +104,26 @@ def band(loop: For) -> list[For]:
     return loops
 
 
+def innermost(stmt: Stmt) -> Block:
+    """The body of a perfect nest. Any other statement is a nest of no loops."""
+    return band(stmt)[-1].body if isinstance(stmt, For) else (stmt,)
+
+
+def lone_store(stmt: Stmt) -> Store | None:
+    """The store that is all that a perfect nest does, if it is."""
+    body = innermost(stmt)
+    return body[0] if len(body) == 1 and isinstance(body[0], Store) else None
+
+
 def map_nested(stmt: Stmt, place: Place, change: Callable[[Block, Place], Sequence[Stmt]]) -> Stmt:
     """The statement with each of its blocks changed, for passes that need to know where they are."""
     frames = iter(frame for _, frame in nested_blocks(stmt))
     return map_blocks(stmt, lambda block: change(block, place.within(next(frames))))
+
+
+def map_statements(block: Block, place: Place, change: Callable[[Stmt, Place], Stmt]) -> Block:
+    """With every statement changed, before those that are nested in it."""
+    return tuple(map_nested(change(stmt, place), place, partial(map_statements, change=change)) for stmt in block)
 
 
 def nested(path: Sequence[For | Guard], block: Sequence[Stmt]) -> Block:

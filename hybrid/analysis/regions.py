@@ -5,17 +5,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 
 from hybrid.analysis import solver
 from hybrid.analysis.affine import Instance, Question
 from hybrid.analysis.bounds import greatest, least, proves_less
-from hybrid.analysis.places import Path, Place
+from hybrid.analysis.places import Path, Place, lone_store
 from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.ir import build, linear
 from hybrid.ir.linear import Linear
-from hybrid.ir.nodes import Buffer, Check, Const, Expr, For, Load, Op, Select, Var
-from hybrid.ir.traversal import find, is_arithmetic, variables
+from hybrid.ir.nodes import Buffer, Check, Const, Expr, For, Indices, Load, Op, Select, Stmt, Var
+from hybrid.ir.traversal import find, is_arithmetic, loops_in, substitute, variables
 
 _WIDEST_SLACK = 64  # elements between stretches that do not keep a fixed distance, as at a clamped edge
 Site = tuple[Expr, Path]  # an index, and the way to it from a place
@@ -40,7 +40,9 @@ def hull(place: Place, stretches: Sequence[Stretch | None]) -> Stretch | None:
     known = [stretch for stretch in dict.fromkeys(stretches) if stretch]
     if None in stretches or not known:
         return None
-    low, high = _bound(place, "min", [each.low for each in known]), _bound(place, "max", [each.high for each in known])
+    # Without the ends that are proved never to decide. Else a chain of stencils piles them up.
+    low = least(place, *_distinct("min", [each.low for each in known]))
+    high = greatest(place, *_distinct("max", [each.high for each in known]))
     gaps = [linear.sub(each.low, low) for each in known]
     if all(isinstance(gap, Const) for gap in gaps):
         lengths = [linear.add(gap, each.length) for gap, each in zip(gaps, known, strict=True)]
@@ -63,18 +65,8 @@ def capped(stretch: Stretch, end: Expr, place: Place) -> Stretch:
     return replace(stretch, length=length if ranges.is_natural(length) else build.op("max", length, build.ZERO))
 
 
-def _bound(place: Place, name: str, values: Sequence[Expr]) -> Expr:
-    """Their min or max, without those that are proved never to be it. Else a chain of stencils piles them up."""
-    kept = list(dict.fromkeys(values))
-    for value in kept[::-1] if len(_distinct(name, kept)) > 1 else ():
-        pairs = ((other, value) if name == "min" else (value, other) for other in kept if other is not value)
-        if any(proves_less(place, *pair, or_equal=True) for pair in pairs):
-            kept = [other for other in kept if other is not value]
-    return _extreme(name, kept)
-
-
 def _extreme(name: str, values: Sequence[Expr]) -> Expr:
-    return reduce(lambda a, b: build.op(name, a, b), _distinct(name, values))
+    return reduce(partial(build.op, name), _distinct(name, values))
 
 
 def _distinct(name: str, values: Sequence[Expr]) -> list[Expr]:
@@ -197,3 +189,28 @@ def limits(place: Place, sites: Sequence[Site]) -> tuple[list[Expr], list[Expr]]
 def tightest_range(place: Place, sites: Sequence[Site]) -> tuple[Expr, Expr] | None:
     starts, stops = limits(place, sites)
     return (greatest(place, *starts), least(place, *stops)) if starts and stops else None
+
+
+@dataclass(frozen=True)
+class Map:
+    """Every element of a buffer, as a formula of its indices."""
+
+    buffer: Buffer
+    loop_vars: tuple[Var, ...]
+    value: Expr
+
+    def at(self, indices: Indices) -> Expr:
+        return substitute(self.value, dict(zip(self.loop_vars, indices, strict=True)))
+
+
+def as_map(stmt: Stmt) -> Map | None:
+    """Recognises a nest that has one loop for each axis of a buffer, and only stores to it."""
+    if not (store := lone_store(stmt)):
+        return None
+    # An axis of one element has lost its loop.
+    axes = [axis for axis in zip(store.indices, store.buffer.shape, strict=True) if axis != (build.ZERO, build.ONE)]
+    loops = loops_in((stmt,))
+    whole = {(loop.var, loop.stop) for loop in loops if loop.start == build.ZERO}
+    loop_vars = tuple(index if isinstance(index, Var) else Var("") for index in store.indices)
+    is_map = len(axes) == len(loops) == len(whole) and whole == set(axes)
+    return Map(store.buffer, loop_vars, store.value) if is_map else None

@@ -1,10 +1,10 @@
 """Constructors that fold constants, and never change a value in doing so."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from hybrid.errors import Span
 from hybrid.ir.dtypes import BOOL, INT64, DType, Number
-from hybrid.ir.nodes import Block, Buffer, Cast, Check, Const, Expr, For, Op, Select, Stmt, Store, Var
+from hybrid.ir.nodes import Block, Buffer, Cast, Check, Const, Expr, For, Indices, Op, Select, Stmt, Store, Var
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.traversal import Names, may_fault
 
@@ -79,6 +79,15 @@ def counters_for(buffer: Buffer, names: Names) -> tuple[Var, ...]:
     return tuple(Var(names.fresh(f"{buffer.name}_{axis}")) for axis in range(len(buffer.shape)))
 
 
-def fill(buffer: Buffer, value: Expr, names: Names, span: Span | None = None) -> Block:
+def for_each(buffer: Buffer, names: Names, body: Callable[[Indices], Stmt], span: Span | None = None) -> Block:
+    """A nest with a statement for each element."""
     loop_vars = counters_for(buffer, names)
-    return nest(loop_vars, buffer.shape, [Store(buffer, loop_vars, value, span=span)], span)
+    return nest(loop_vars, buffer.shape, [body(loop_vars)], span)
+
+
+def define(buffer: Buffer, value: Callable[[Indices], Expr], names: Names, span: Span | None = None) -> Block:
+    return for_each(buffer, names, lambda at: Store(buffer, at, cast(value(at), buffer.dtype), span=span), span)
+
+
+def fill(buffer: Buffer, value: Expr, names: Names, span: Span | None = None) -> Block:
+    return define(buffer, lambda _: value, names, span)

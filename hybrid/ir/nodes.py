@@ -145,6 +145,7 @@ class Text(Node):
 
 
 Expr = Const | Var | Load | Op | Cast | Select | Check | Window | Text
+Indices = tuple[Expr, ...]
 
 
 @dataclass(frozen=True)

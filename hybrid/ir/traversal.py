@@ -1,6 +1,6 @@
 """The one way to visit and rebuild the IR, so that no pass has to remember to recurse."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from operator import is_not
 from typing import Any, TypeVar
@@ -18,6 +18,7 @@ from hybrid.ir.nodes import (
     Expr,
     For,
     If,
+    Indices,
     Load,
     Op,
     Poll,
@@ -104,6 +105,14 @@ def find(tree: Tree, kind: type[N]) -> list[N]:
 
 def loops_in(block: Sequence[Stmt]) -> list[For]:
     return [stmt for stmt in statements(block) if isinstance(stmt, For)]
+
+
+def vars_of(loops: Iterable[For]) -> set[Var]:
+    return {loop.var for loop in loops}
+
+
+def bounds_of(loops: Iterable[For]) -> list[Expr]:
+    return [bound for loop in loops for bound in (loop.start, loop.stop)]
 
 
 def accesses(tree: Tree, buffer: Buffer | None = None) -> list[Access]:
@@ -239,15 +248,30 @@ def substitute(tree: T, values: Mapping[Var, Expr]) -> T:
     return transform(tree, lambda node: values.get(node, node) if isinstance(node, Var) else node)
 
 
-def redirect(tree: T, old: Buffer, new: Buffer, indices: Callable[[tuple[Expr, ...]], tuple[Expr, ...]]) -> T:
+def replace_each(tree: T, kind: type[N], change: Callable[[N], Expr | Stmt | Block]) -> T:
+    """`transform`, for the nodes of one kind."""
+    return transform(tree, lambda node: change(node) if isinstance(node, kind) else node)
+
+
+def map_accesses(tree: T, buffer: Buffer, change: Callable[[Any], Expr | Stmt | Block]) -> T:
+    """`transform`, for the accesses of one buffer."""
+    return transform(tree, lambda n: change(n) if isinstance(n, Access) and n.buffer.name == buffer.name else n)
+
+
+def redirect(tree: T, old: Buffer, new: Buffer, indices: Callable[[Indices], Indices] = tuple) -> T:
     """Point every access of one buffer at another."""
+    return map_accesses(tree, old, lambda access: replace(access, buffer=new, indices=indices(access.indices)))
 
-    def change(node: Expr | Stmt) -> Expr | Stmt:
-        if isinstance(node, Access) and node.buffer.name == old.name:
-            return replace(node, buffer=new, indices=indices(node.indices))
-        return node
 
-    return transform(tree, change)
+def renamed(tree: T, new: Mapping[Buffer, Buffer]) -> T:
+    """With other buffers in the accesses and allocations of these."""
+    return transform(tree, lambda n: _with(n, {"buffer": new[n.buffer]}) if getattr(n, "buffer", None) in new else n)
+
+
+def without_buffers(block: Block, buffers: Collection[Buffer]) -> Block:
+    """Without the statements that allocate and write these."""
+    kept = (stmt for stmt in block if not (isinstance(stmt, Allocate | Store | Update) and stmt.buffer in buffers))
+    return tuple(map_blocks(stmt, lambda inner: without_buffers(inner, buffers)) for stmt in kept)
 
 
 def replace_expr(tree: T, old: Expr, new: Expr) -> T:
@@ -280,26 +304,23 @@ class Names:
 
 def clone(block: Sequence[Stmt], names: Names) -> Block:
     """A copy whose loops and buffers have fresh names, so that it can stand beside the original."""
-    declared = [stmt for stmt in statements(block) if isinstance(stmt, For | Allocate)]
-    loop_vars = {stmt.var: Var(names.fresh(stmt.name)) for stmt in declared if isinstance(stmt, For)}
-    buffers = {
-        stmt.buffer: replace(stmt.buffer, name=names.fresh(stmt.buffer.name))
-        for stmt in declared
-        if isinstance(stmt, Allocate)
-    }
+    loop_vars = {loop.var: Var(names.fresh(loop.name)) for loop in loops_in(block)}
+    own = (stmt.buffer for stmt in statements(block) if isinstance(stmt, Allocate))
+    buffers = {buffer: replace(buffer, name=names.fresh(buffer.name)) for buffer in own}
+    return renamed(with_loop_vars(tuple(block), loop_vars), buffers)
 
-    def rename(node: Expr | Stmt) -> Expr | Stmt:
-        if isinstance(node, Var):
-            return loop_vars.get(node, node)
+
+def with_loop_vars(tree: T, new: Mapping[Var, Var]) -> T:
+    """With other variables for these loops."""
+
+    def change(node: Expr | Stmt) -> Expr | Stmt:
         if isinstance(node, For):
-            return replace(node, var=loop_vars[node.var])
-        if isinstance(node, Access | Allocate) and node.buffer in buffers:
-            return replace(node, buffer=buffers[node.buffer])
-        return node
+            return replace(node, var=new.get(node.var, node.var))
+        return new.get(node, node) if isinstance(node, Var) else node
 
-    return transform(tuple(block), rename)
+    return transform(tree, change)
 
 
 def clone_loop(loop: For, name: str, names: Names) -> For:
     """Like `clone`, with this name for the loop itself."""
-    return replace(loop, var=Var(name), body=substitute(clone(loop.body, names), {loop.var: Var(name)}))
+    return with_loop_vars(replace(loop, body=clone(loop.body, names)), {loop.var: Var(name)})

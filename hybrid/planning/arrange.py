@@ -5,8 +5,8 @@ from collections.abc import Callable
 from hybrid.analysis.contractions import free_loops, reread_each_other
 from hybrid.analysis.places import loops_on, statement_paths
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import allocated, find, variables
-from hybrid.planning.schedule import Schedule, around_loops, give_up
+from hybrid.ir.traversal import allocated, bounds_of, find, variables
+from hybrid.planning.schedule import Schedule, give_up
 from hybrid.transforms.rewrites import Rectify, Tighten
 
 
@@ -39,21 +39,19 @@ def _misplaced_reductions(block: ir.Block, row: str | None) -> list[tuple[str, .
         loads, free = find(stmt.value, ir.Load), free_loops(stmt, path)
         uses = [variables(load) | ({ir.Var(row)} if row and load.buffer in private else set()) for load in loads]
         if reread_each_other(uses, (loop.var for loop in free)):
-            is_free = [loop.name in {each.name for each in free} for loop in loops]
-            misplaced = (
-                at for at in range(len(loops)) if not is_free[at] and any(is_free[at:]) and loops[at].name != row
-            )
+            outside = loops[: loops.index(free[-1])]
+            misplaced = (at for at, loop in enumerate(outside) if loop not in free and loop.name != row)
             found += [tuple(loop.name for loop in loops[at:]) for at in misplaced]
     return found
 
 
 def _move_reduction_inward(schedule: Schedule, nest: tuple[str, ...], may_expand: bool) -> None:
     names = list(nest)
-    if is_triangular := any(_follows_loop_var(schedule.loop(name), names) for name in names):
+    if is_triangular := any(var.name in names for var in variables(bounds_of(map(schedule.loop, names)))):
         schedule.apply(Rectify(names[0]))
     private = allocated(schedule.loop(names[0]).body)
     for depth in reversed(range(len(names) - 1)):
-        pieces = schedule.distribute(names[depth], around_loops)
+        pieces = schedule.distribute(names[depth])
         names[depth] = schedule.holding(pieces, names[depth + 1])
     if not (may_expand or private <= allocated(schedule.program.body)):
         give_up("a temporary would need an element for every iteration")
@@ -63,7 +61,3 @@ def _move_reduction_inward(schedule: Schedule, nest: tuple[str, ...], may_expand
     schedule.reorder(order)
     if is_triangular:
         schedule.apply(Tighten(order[0]))
-
-
-def _follows_loop_var(loop: ir.For, names: list[str]) -> bool:
-    return any(var.name in names for var in variables((loop.start, loop.stop)))

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from hybrid.analysis.lockstep import SHUFFLED_STRIDE, Varying, has_exits, varying_in
-from hybrid.analysis.places import operand_paths
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
@@ -13,11 +12,11 @@ from hybrid.ir.nodes import LoopKind, in_register
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.traversal import (
     Access,
+    accesses,
     blocks,
     find,
     loops_in,
     node_count,
-    operands,
     statements,
     substitute,
     touched,
@@ -68,17 +67,14 @@ class Costs:
         return None if slope is None else self.typical(slope)
 
     def memory_accesses(self, block: Sequence[ir.Stmt]) -> list[Access]:
-        everything = (node for stmt in statements(block) for node in (stmt, *(n for n, _ in operand_paths(stmt))))
-        program = self.schedule.program
-        return [node for node in everything if isinstance(node, Access) and not in_register(program, node.buffer)]
+        return [node for node in accesses(block) if not in_register(self.schedule.program, node.buffer)]
 
     def _unmoved(self, loop: ir.For) -> list[Access]:
         """The loads and updates of an innermost loop whose elements can stay in registers throughout."""
-        accesses = self.memory_accesses(loop.body)
-        unmoved = [each for each in accesses if loop.var not in variables(each.indices) and not touched(each.indices)]
-        stays = all(
-            isinstance(each, ir.Update) and each in unmoved for each in accesses if not isinstance(each, ir.Load)
-        )
+        uses = self.memory_accesses(loop.body)
+        unmoved = [each for each in uses if loop.var not in variables(each.indices) and not touched(each.indices)]
+        writes = (each for each in uses if not isinstance(each, ir.Load))
+        stays = all(isinstance(each, ir.Update) and each in unmoved for each in writes)
         return unmoved if stays and not any(isinstance(stmt, ir.If) for stmt in loop.body) else []
 
     def lanes(self, block: Sequence[ir.Stmt], varying: Varying | None = None) -> int:
@@ -98,11 +94,8 @@ class Costs:
         varying = varying_in(loop)
         lanes = self.lanes(loop.body, varying)
         each = self.lock_step(loop.body, varying, min(lanes, self.trips(loop)))
-        return (
-            math.ceil(self.trips(loop) / lanes) * each
-            + _HORIZONTAL_SUM * len(self.schedule.carried(loop))
-            + _LOOP_ENTRY
-        )
+        sums = _HORIZONTAL_SUM * len(self.schedule.carried(loop))
+        return math.ceil(self.trips(loop) / lanes) * each + sums + _LOOP_ENTRY
 
     def around_its_body(self, loop: ir.For) -> float:
         if self.searchable(loop):
@@ -145,36 +138,26 @@ class Costs:
 
     def own(self, node: ir.Expr | ir.Stmt, varying: Varying | None = None, lanes: int = 1) -> float:
         """Cycles for a node and its operands, without the blocks under it."""
-        if isinstance(node, ir.Cast) and (
-            node.value.dtype is node.dtype or node.value in self.schedule.program.scalars
-        ):
-            return self.own(node.value, varying, lanes)  # nothing to do, or done once
-        if not isinstance(node, Access):
-            cost = (
-                OPERATORS[node.name].cost
-                if isinstance(node, ir.Op)
-                else isinstance(node, ir.Cast | ir.Select | ir.Check | ir.If)
-            )
-            return cost * _PER_INSTRUCTION + sum(self.own(operand, varying, lanes) for operand in operands(node))
-        cycles = 0.0 if isinstance(node, ir.Load | ir.Window) else self.own(node.value, varying, lanes)
-        if isinstance(node, ir.Update):
-            cycles += OPERATORS[node.op].cost * _PER_INSTRUCTION
-        return (
-            cycles if in_register(self.schedule.program, node.buffer) else cycles + self._access(node, varying, lanes)
-        )
+        program = self.schedule.program
+        is_free = isinstance(node, ir.Cast) and (node.value.dtype is node.dtype or node.value in program.scalars)
+        cycles = 0 if is_free else instructions(node) * _PER_INSTRUCTION
+        if isinstance(node, Access) and not in_register(program, node.buffer):
+            cycles += self._access(node, varying, lanes)
+        parts = [] if isinstance(node, ir.Window) else value_operands(node)
+        return cycles + sum(self.own(part, varying, lanes) for part in parts)
 
     def _access(self, node: Access, varying: Varying | None, lanes: int) -> float:
-        stride = (
-            0 if varying is None else None if varying.affects_by_data(node.indices) else self.stride(node, varying.var)
-        )
-        cycles = 2 * sum(self.own(index, varying, lanes) for index in node.indices) if stride is None else 0
-        if isinstance(node, ir.Load):
-            return cycles + (
-                max(1, abs(stride)) ** 1.5 / 2 if stride is not None and abs(stride) <= SHUFFLED_STRIDE else lanes
-            )
-        if isinstance(node, ir.Store) and stride is not None and 1 < stride <= SHUFFLED_STRIDE:
-            return cycles + stride  # its neighbours are likely to fill the gaps
-        return cycles + (1 if stride is not None and abs(stride) <= 1 else 2 * lanes)
+        stride: int | None = 0
+        if varying:
+            stride = None if varying.affects_by_data(node.indices) else self.stride(node, varying.var)
+        is_load = isinstance(node, ir.Load)
+        if stride is None:
+            return 2 * sum(self.own(index, varying, lanes) for index in node.indices) + lanes * (1 if is_load else 2)
+        if is_load:
+            return max(1, abs(stride)) ** 1.5 / 2 if abs(stride) <= SHUFFLED_STRIDE else lanes
+        if isinstance(node, ir.Store) and 1 < stride <= SHUFFLED_STRIDE:
+            return stride  # its neighbours are likely to fill the gaps
+        return 1 if abs(stride) <= 1 else 2 * lanes
 
     def turns_loads(self, loops: list[ir.For]) -> bool:
         """Whether the innermost loop stores in order, and what it loads out of order can be turned in registers."""
@@ -194,6 +177,13 @@ class Costs:
             if any(self.stride(load, loop.var) == 1 for load in crossed) and self.trips(loop) >= _SMALLEST_SQUARE:
                 return loop.name if self.schedule.is_parallel(loop) and self.schedule.is_parallel(axis) else None
         return None
+
+
+def instructions(node: ir.Expr | ir.Stmt) -> int:
+    """For the node alone, without its operands or its access to memory."""
+    if isinstance(node, ir.Op | ir.Update):
+        return OPERATORS[node.name if isinstance(node, ir.Op) else node.op].cost
+    return isinstance(node, ir.Cast | ir.Select | ir.Check | ir.If)
 
 
 @lru_cache(maxsize=4096)
@@ -217,3 +207,8 @@ def is_reread(element: ir.Load, rows: ir.For, elements: list[ir.Load]) -> bool:
     following = linear.offset(element.buffer, substitute(element.indices, {rows.var: linear.add(rows.var, 1)}))
     offsets = (linear.offset(other.buffer, other.indices) for other in elements if other.buffer == element.buffer)
     return any(linear.sub(offset, following) == ir.Const(0) for offset in offsets)
+
+
+def share_of(total: int, pieces: int, granule: int) -> int:
+    """The size of each of this many pieces, in whole granules."""
+    return granule * math.ceil(total / pieces / granule)

@@ -1,6 +1,6 @@
 """A program with the steps that made it, and the conveniences that planners build from the checked rewrites."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -8,26 +8,39 @@ from itertools import chain
 from typing import NoReturn
 
 from hybrid.analysis.dependence import Dependence, carried
-from hybrid.analysis.places import Path, Place, band, loops_on, statement_paths
+from hybrid.analysis.places import Path, Place, band, loops_on, node_paths, statement_paths
 from hybrid.errors import ScheduleError
-from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import Allocate, Block, Buffer, Expr, For, LoopKind, Program, Stmt, Update, in_register
-from hybrid.ir.traversal import (
-    Names,
-    allocated,
-    blocks,
-    find,
-    loops_in,
-    statements,
-    touched,
-    variables,
-)
+from hybrid.ir.traversal import Names, allocated, blocks, find, loops_in, statements, touched, variables
 from hybrid.planning.choices import Choices
 from hybrid.planning.targets import Answers
-from hybrid.transforms.rewrites import By, Cut, Expand, Fission, Move, Reorder, SetKind, Split, Stage, Step, Tail
+from hybrid.transforms.rewrites import (
+    By,
+    Cut,
+    Expand,
+    Fission,
+    Locate,
+    Move,
+    Pack,
+    Reorder,
+    SetKind,
+    Split,
+    Stage,
+    Step,
+    Tail,
+)
 from hybrid.transforms.rewrites.kinds import obstacle
 
+_Cuts = Callable[[Stmt, Stmt], bool]  # whether to cut a loop between these neighbours
 PlanNest = Callable[[str, bool], None]  # plans the named nest, and is told whether it may use threads
+
+
+def has_loops(stmt: Stmt) -> bool:
+    return bool(loops_in((stmt,)))
+
+
+def around_loops(before: Stmt, after: Stmt) -> bool:
+    return has_loops(before) or has_loops(after)
 
 
 class Schedule:
@@ -90,6 +103,9 @@ class Schedule:
     def band(self, name: str) -> list[For]:
         return band(self.loop(name))
 
+    def nests_in(self, name: str) -> list[For]:
+        return outermost_loops(self.loop(name).body)
+
     def neighbours(self, name: str) -> tuple[Block, Block]:
         """The statements of a loop's block that come before it, and those that come after."""
         loop, body = self.loop(name), self.program.body
@@ -109,6 +125,10 @@ class Schedule:
 
     def is_parallel(self, loop: For) -> bool:
         return not self.carried(loop) and obstacle(self.program, loop, LoopKind.PARALLEL, []) is None
+
+    def is_ordered(self, loop: For) -> bool:
+        """Whether its iterations share more than the results of reductions."""
+        return any(dependence.reducer is None for dependence in self.carried(loop))
 
     def leading_parallel(self, loops: Sequence[For]) -> list[For]:
         count = next((position for position, loop in enumerate(loops) if not self.is_parallel(loop)), len(loops))
@@ -135,6 +155,17 @@ class Schedule:
         self.apply(Fission(name, len(self.loop(name).body) - 1, combiner := self.fresh(f"{parts}_part")))
         return parts, combiner
 
+    def pack(self, before: str, value: Expr, axes: Iterable[str], name: str) -> Pack:
+        """The step that packs an expression: this very node if the loop has it, or else the first that equals it."""
+        nodes = [node for node, _ in node_paths((self.loop(before),))]
+        found = [at for at, node in enumerate(nodes) if node is value] or [nodes.index(value) if value in nodes else -1]
+        return Pack(before, found[0], tuple(axes), self.fresh(name))
+
+    def locate(self, name: str) -> list[str]:
+        """A search becomes two reductions, which this gives."""
+        self.apply(step := Locate(name, self.fresh(f"{name}_best"), self.fresh(f"{name}_where")))
+        return [step.scoring, step.finding]
+
     def postpone(self, name: str, positions: Collection[int]) -> bool:
         """Tries to move the statements at these positions of a loop's block, which precede it, to just after it."""
         before, after = map(len, self.neighbours(name))
@@ -154,12 +185,17 @@ class Schedule:
         if first is not None:
             self.apply(Reorder(now[first], tuple(order[first:])))
 
+    def try_reorder(self, order: Sequence[str], otherwise: Sequence[str] = ()) -> list[str]:
+        """Gives the order if the loops could take it, and else the other."""
+        with self.attempt():
+            self.reorder(order)
+            return list(order)
+        return list(otherwise)
+
     def mark(self, name: str, kind: LoopKind, width: int = 1) -> bool:
         return self.tries(SetKind(name, kind, width))
 
-    def distribute(
-        self, name: str, cuts_between: Callable[[Stmt, Stmt], bool], innermost_axis: bool = False
-    ) -> list[str]:
+    def distribute(self, name: str, cuts_between: _Cuts = around_loops, innermost_axis: bool = False) -> list[str]:
         """Cut a loop between neighbouring statements, wherever that is wanted and legal. Gives the loops that result.
 
         A private buffer that crosses a cut gains an axis for the loop: its first, or else its last.
@@ -179,6 +215,10 @@ class Schedule:
                     pieces.insert(1, second)
         return pieces
 
+    def distribute_nest(self, names: Sequence[str], cuts_between: _Cuts = around_loops) -> list[str]:
+        """Each of the loops, from the inside out. Gives the nests that result."""
+        return [self.distribute(name, cuts_between) for name in reversed(names)][-1]
+
     def perfect(self, names: Sequence[str]) -> list[str]:
         """Cut loops, given from the outside in, until each is the whole body of the one before. Gives their names."""
         names = list(names)
@@ -186,7 +226,7 @@ class Schedule:
             inner = names[depth + 1]
             if all(loop.name != names[depth] for loop in loops_on(self.find(inner)[1].path)):
                 give_up(f"{inner} is not inside {names[depth]}")
-            names[depth] = self.holding(self.distribute(names[depth], partial(_borders, inner)), inner)
+            names[depth] = self.holding(self.distribute(names[depth], partial(borders, inner)), inner)
         return names
 
     def _position_after(self, name: str, count: int) -> int:
@@ -207,7 +247,7 @@ class Schedule:
                 self.tries(Stage(name, buffer.name, self.fresh(f"{buffer.name}_scalar")))
 
 
-def _borders(name: str, *neighbours: Stmt) -> bool:
+def borders(name: str, *neighbours: Stmt) -> bool:
     return any(loop.name == name for loop in loops_in(neighbours))
 
 
@@ -217,22 +257,10 @@ def give_up(reason: str) -> NoReturn:
 
 
 def outermost_loops(block: Block) -> list[For]:
-    found = []
-    for stmt in block:
-        found += (
-            [stmt] if isinstance(stmt, For) else [loop for inner in blocks(stmt) for loop in outermost_loops(inner)]
-        )
-    return found
+    inside = ([stmt] if isinstance(stmt, For) else outermost_loops(sum(blocks(stmt), ())) for stmt in block)
+    return [loop for loops in inside for loop in loops]
 
 
-def has_loops(stmt: Stmt) -> bool:
-    return bool(loops_in((stmt,)))
-
-
-def around_loops(before: Stmt, after: Stmt) -> bool:
-    return has_loops(before) or has_loops(after)
-
-
-def is_scheduled(stmt: ir.Stmt) -> bool:
+def is_scheduled(stmt: Stmt) -> bool:
     """Whether the user chose the order of some of its loops."""
     return any(loop.fixed for loop in loops_in((stmt,)))

@@ -21,7 +21,7 @@ from hybrid.ir.traversal import allocated, find, loops_in, touched, variables, w
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.layouts import stage_results, turn_crossed
 from hybrid.planning.cpu.threads import mark_shared, pays
-from hybrid.planning.schedule import PlanNest, Schedule, give_up, outermost_loops
+from hybrid.planning.schedule import PlanNest, Schedule, give_up
 from hybrid.transforms.rewrites import Expand, Group, Separate
 from hybrid.transforms.rewrites.regrouping import torn_buffers
 
@@ -47,7 +47,7 @@ def plan_factorisation(schedule: Schedule, costs: CpuCosts, plan_nest: PlanNest,
     unit = lanes * (1 + (pivots >= _MANY_BLOCKS * _BLOCK_VECTORS * lanes))
     blocking = _Blocking(schedule, form, schedule.choices.size(f"width of the blocks of {name}", unit, 4 * lanes))
     frames = [blocking.run(nest.name), *blocking.strips]
-    for piece in [loop.name for frame in frames for loop in outermost_loops(schedule.loop(frame).body)]:
+    for piece in [loop.name for frame in frames for loop in schedule.nests_in(frame)]:
         if piece not in frames:
             plan_nest(piece, threads and not by_batch and not blocking.strips)
     if by_batch:

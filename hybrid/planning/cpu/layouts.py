@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from hybrid.analysis.lockstep import varying_in
-from hybrid.analysis.places import Path, loops_on, node_paths
+from hybrid.analysis.places import Path, access_paths, loops_on
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import Access, accesses, allocated, find, loops_in, touched, variables, written
@@ -18,8 +18,8 @@ def turn_columns(schedule: Schedule, costs: CpuCosts) -> None:
     """A matrix that a nest takes one column after another, as in Gram-Schmidt, is transposed for the whole nest."""
     for nest in outermost_loops(schedule.program.body):
         visits: Counter[ir.Buffer] = Counter()
-        for node, path in () if is_scheduled(nest) else node_paths((nest,)):
-            if isinstance(node, Access) and _goes_down_a_column(schedule, node, loops_on(path)):
+        for node, path in () if is_scheduled(nest) else access_paths((nest,)):
+            if _goes_down_a_column(schedule, node, loops_on(path)):
                 visits[node.buffer] += costs.trips(*loops_on(path)) * node.buffer.dtype.size
         for buffer, count in visits.items():
             if count >= _LEAST_VISITS * costs.bytes(buffer):
@@ -34,7 +34,7 @@ def _goes_down_a_column(schedule: Schedule, access: Access, loops: list[ir.For])
     return any(
         loop.var in variables(access.indices[-1])
         and loop.var not in variables([use.indices[-2] for use in accesses(loop, access.buffer)])
-        and any(dependence.reducer is None for dependence in schedule.carried(schedule.loop(loop.name)))
+        and schedule.is_ordered(schedule.loop(loop.name))
         for loop in loops[:-2]
     )
 
@@ -79,15 +79,13 @@ def put_channels_last(schedule: Schedule, costs: CpuCosts) -> None:
     """
     for nest in outermost_loops(schedule.program.body):
         uses: dict[ir.Buffer, list[tuple[Access, Path]]] = defaultdict(list)
-        for node, path in () if is_scheduled(nest) else node_paths((nest,)):
-            if isinstance(node, Access) and len(node.indices) > 1 and touched(node.indices[-1]):
+        for node, path in () if is_scheduled(nest) else access_paths((nest,)):
+            if len(node.indices) > 1 and touched(node.indices[-1]):
                 uses[node.buffer].append((node, path))
         for buffer, sites in uses.items():
-            if buffer in allocated(nest.body):
-                continue
             visits = sum(costs.trips(*loops_on(path)) for _, path in sites) * buffer.dtype.size
             axes = set.intersection(*(_channel_axes(costs, access, path) for access, path in sites))
-            if axes and visits >= _LEAST_VISITS * costs.bytes(buffer):
+            if axes and buffer not in allocated(nest.body) and visits >= _LEAST_VISITS * costs.bytes(buffer):
                 with schedule.attempt():
                     _stage(schedule, nest.name, buffer, max(axes), tight=False)
 

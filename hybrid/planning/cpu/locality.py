@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from hybrid.analysis.lockstep import SHUFFLED_STRIDE, has_exits, varying_in
-from hybrid.analysis.places import loops_on, node_paths, statement_paths
+from hybrid.analysis.places import access_paths, loops_on, statement_paths
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import (
@@ -51,23 +51,18 @@ def move_innermost(schedule: Schedule, costs: CpuCosts, names: list[str], axis: 
         return total
 
     others = [name for name in names if name != axis]
-    with schedule.attempt():
-        order = [*sorted(others, key=reach, reverse=True), axis]
-        schedule.reorder(order)
-        return order
-    schedule.reorder([*others, axis])
-    return [*others, axis]
+    order = schedule.try_reorder([*sorted(others, key=reach, reverse=True), axis], [*others, axis])
+    schedule.reorder(order)
+    return order
 
 
 def move_fields_inside(schedule: Schedule, costs: CpuCosts, names: list[str], axis: str) -> list[str] | None:
     """A short loop that fills the gaps between the axis's stores, as over a pixel's channels, goes inside it."""
     accesses = costs.memory_accesses(schedule.loop(names[-1]).body)
     for name in names[: names.index(axis)] if axis == names[-1] else ():
-        if any(fills_gaps(costs, schedule.loop(name), access, ir.Var(axis)) for access in accesses):
-            order = [*(other for other in names if other != name), name]
-            with schedule.attempt():
-                schedule.reorder(order)
-                return order
+        fills = any(fills_gaps(costs, schedule.loop(name), access, ir.Var(axis)) for access in accesses)
+        if fills and (order := schedule.try_reorder([*(other for other in names if other != name), name])):
+            return order
     return None
 
 
@@ -121,9 +116,8 @@ def gains_from_jam(schedule: Schedule, costs: CpuCosts, around: Sequence[ir.For]
     total = sum(cycles for cycles, _ in traffic)
     is_large = total * costs.trips(*around) >= _LEAST_WORK * machine.launch_cycles
     passes = [(cycles, shared) for cycles, shared in traffic if cycles > total / (4 * len(axes))]
-    return (
-        is_large and all(shared >= _LEAST_SHARED * cycles for cycles, shared in passes) and schedule.is_parallel(rows)
-    )
+    shares = all(shared >= _LEAST_SHARED * cycles for cycles, shared in passes)
+    return is_large and shares and schedule.is_parallel(rows)
 
 
 def is_window(loop: ir.For) -> bool:
@@ -141,7 +135,9 @@ def _overlap(costs: CpuCosts, element: ir.Load, rows: ir.For, window: ir.For) ->
 
 def _traffic(program: ir.Program, costs: CpuCosts, rows: ir.For, axis: ir.For) -> tuple[float, float]:
     """The cycles of one row's vector loads and stores, and those of the loads that the row before has made too."""
-    sites, varying, lanes = _vector_accesses(costs, axis), varying_in(axis), costs.lanes(axis.body)
+    varying, lanes = varying_in(axis), costs.lanes(axis.body)
+    vectors = ((use, path) for use, path in access_paths(axis.body) if costs.stride(use, axis.var) != 0)
+    sites = {ir.Load(use.buffer, use.indices): loops_on(path) for use, path in vectors}
     changing = written(program.body)  # LLVM cannot keep a load of these across the stores of the row before
     has_stores = any(element.buffer in changing for element in sites)
     total = shared = 0.0
@@ -154,15 +150,6 @@ def _traffic(program: ir.Program, costs: CpuCosts, rows: ir.For, axis: ir.For) -
             overlaps = (_overlap(costs, element, rows, loop) for loop in inner)
             shared += cycles * (1 if is_reread(element, rows, list(sites)) else max(overlaps, default=0))
     return total, shared
-
-
-def _vector_accesses(costs: CpuCosts, axis: ir.For) -> dict[ir.Load, list[ir.For]]:
-    """The elements that differ between lanes, each with the loops around it inside the axis."""
-    return {
-        ir.Load(node.buffer, node.indices): loops_on(path)
-        for node, path in node_paths(axis.body)
-        if isinstance(node, Access) and costs.stride(node, axis.var) != 0
-    }
 
 
 def _overflows_caches(costs: CpuCosts, buffer: ir.Buffer) -> bool:

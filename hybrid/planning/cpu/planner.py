@@ -64,9 +64,8 @@ class _Nests:
     def plan(self, name: str, threads: bool) -> None:
         """The first rule that fits, from the one that gains most."""
         schedule, costs = self._schedule, self._costs
-        factorisations, wavefronts = (
-            partial(rule, schedule, costs, self.plan) for rule in (plan_factorisation, plan_wavefronts)
-        )
+        factorisations = partial(plan_factorisation, schedule, costs, self.plan)
+        wavefronts = partial(plan_wavefronts, schedule, costs, self.plan)
         as_products = self._contractions.lay_out, factorisations, self._row_blocks
         for rule in (*as_products, self._lone_iteration, self._scans.plan, wavefronts):
             with schedule.attempt():
@@ -75,7 +74,7 @@ class _Nests:
 
     def _row_blocks(self, name: str, threads: bool) -> None:
         sharing = open_up(self._schedule, self._costs, self._contractions.cycles, name, threads)
-        for piece in sharing.inside:
+        for piece in sharing.unplanned:
             self._contractions.plan(piece, threads=False)
         mark_shared(self._schedule, self._costs, sharing.shared, sharing.cycles)
 

@@ -6,6 +6,7 @@ from itertools import takewhile
 from hybrid.analysis.contractions import rereads_matrix
 from hybrid.analysis.places import leaves, loops_on
 from hybrid.analysis.regions import tightest_range
+from hybrid.errors import ScheduleError
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
@@ -15,7 +16,7 @@ from hybrid.planning.cpu.contractions.blocking import evenly
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.layouts import crossed_tensors, stage_results, turn_crossed
 from hybrid.planning.cpu.threads import Sharing, mark_shared, pays, share_out
-from hybrid.planning.schedule import PlanNest, Schedule, give_up, outermost_loops
+from hybrid.planning.schedule import PlanNest, Schedule, give_up
 from hybrid.transforms.rewrites import Expand, Group, SetKind
 from hybrid.transforms.rewrites.regrouping import torn_buffers
 from hybrid.transforms.rewrites.search import as_search
@@ -33,7 +34,7 @@ _FEWEST_VECTORS = 2
 
 
 def is_recurrence(schedule: Schedule, loop: ir.For) -> bool:
-    return not as_search(loop) and any(dependence.reducer is None for dependence in schedule.carried(loop))
+    return not as_search(loop) and schedule.is_ordered(loop)
 
 
 class Scans:
@@ -58,12 +59,11 @@ class Scans:
             with schedule.attempt():
                 schedule.reorder([*rows, *(loop.name for loop in loops if loop.name not in rows)])
                 row = schedule.loop(rows[-1])
-                if self._costs.trips(row) < _FEWEST_ROWS or not any(
-                    is_recurrence(schedule, c) for c in loops_in(row.body)
-                ):
+                waits = (is_recurrence(schedule, loop) for loop in loops_in(row.body))
+                if self._costs.trips(row) < _FEWEST_ROWS or not any(waits):
                     give_up("it has too few rows, or nothing in them waits")
                 return rule(rows[:-1], row, threads)
-        return give_up("its rows gain nothing side by side")
+        raise ScheduleError("its rows gain nothing side by side")
 
     def _is_vector_axis(self, loop: ir.For) -> bool:
         stores = [each for each in self._costs.memory_accesses(loop.body) if not isinstance(each, ir.Load)]
@@ -83,8 +83,8 @@ class Scans:
         members, chain = schedule.perfect([members, chains[0].name])
         schedule.reorder([chain, members])
         stage_results(schedule, members)
-        others = [loop.name for loop in outermost_loops(schedule.loop(groups).body) if loop.name != chain]
-        for piece in [loop.name for loop in outermost_loops(schedule.loop(chain).body)]:
+        others = [loop.name for loop in schedule.nests_in(groups) if loop.name != chain]
+        for piece in [loop.name for loop in schedule.nests_in(chain)]:
             self._plan_any(piece, False)
         if not _has_register_tile(schedule.loop(chain)):
             give_up("no contraction came to light")
@@ -109,7 +109,7 @@ class Scans:
         after = costs.trips(schedule.loop(groups)) * (costs.as_vector_axis(schedule.loop(members)) + turning)
         if after >= before or scratch > _MOST_SCRATCH * machine.l2_bytes:
             give_up("the copies cost more than the lanes gain")
-        copies = [loop.name for loop in outermost_loops(schedule.loop(groups).body) if loop.name != members]
+        copies = [loop.name for loop in schedule.nests_in(groups) if loop.name != members]
         schedule.replace_scalars_in(schedule.loop(members).body)
         schedule.apply(SetKind(members, LoopKind.VECTOR, width))
         for copy in copies:
@@ -120,9 +120,7 @@ class Scans:
         """Two registers hide one another's latency, if there are rows to spare and their copies stay in cache."""
         costs = self._costs
         lanes, crossed = costs.lanes(row.body), crossed_tensors(row, {row.var})
-        row_bytes = sum(
-            costs.bytes(buffer) // max(1, costs.typical(buffer.shape[crossed[buffer]])) for buffer in crossed
-        )
+        row_bytes = sum(costs.bytes(each) // max(1, costs.typical(each.shape[axis])) for each, axis in crossed.items())
         row_bytes += sum(map(costs.bytes, own_tensors(row.body)))
         is_roomy = rows_per_thread >= 8 * lanes and 4 * lanes * row_bytes <= costs.machine.l2_bytes
         return power_of_two_below(min(lanes * (1 + is_roomy), costs.trips(row), max(rows_per_thread, _FEWEST_ROWS)))
@@ -151,10 +149,9 @@ def plan_wavefronts(schedule: Schedule, costs: CpuCosts, plan_any: PlanNest, nam
     """
     loops = [loop for loop in schedule.band(name) if loops_in(loop.body)]
     chains = [stmt for stmt in loops[-1].body if isinstance(stmt, ir.For)] if loops else []
-    if len(chains) != 1 or not (
-        is_recurrence(schedule, row := loops[-1]) and is_recurrence(schedule, chain := chains[0])
-    ):
+    if len(chains) != 1 or not all(is_recurrence(schedule, loop) for loop in (loops[-1], *chains)):
         give_up("it is not a table")
+    row, chain = loops[-1], chains[0]
     is_heavy = costs.best(chain.body) > _HEAVY_STEP
     rows = max(_BAND_ROWS, costs.lanes(chain.body)) if is_heavy else _BAND_ROWS
     if costs.trips(row) < rows or costs.trips(chain) < 4 * rows or row.var in variables((chain.start, chain.stop)):

@@ -13,7 +13,7 @@ from hybrid.planning.cpu import locality
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.threads import Sharing, mark_shared, share_out
 from hybrid.planning.schedule import PlanNest, Schedule, around_loops, give_up, outermost_loops
-from hybrid.transforms.rewrites import Locate, Reorder, SetKind
+from hybrid.transforms.rewrites import Reorder, SetKind
 from hybrid.transforms.rewrites.kinds import WIDEST_VECTOR
 from hybrid.transforms.rewrites.search import as_search
 
@@ -58,9 +58,8 @@ class Streaming:
         if len(axes) > 1 and costs.turns_loads(loops):
             axes.sort(key=lambda name: name != loops[-1].name)
         others = {name: [name] for _, _, name in sorted(ranked) if name not in axes[:1]}
-        return self._schedule.choices.one_of(
-            f"vector axis of {loops[0].name}", {next(iter(axes), "none"): axes} | others
-        )
+        options = {next(iter(axes), "none"): axes} | others
+        return self._schedule.choices.one_of(f"vector axis of {loops[0].name}", options)
 
     def _share(self, names: list[str], threads: bool, axis: str | None = None) -> Sharing:
         return share_out(self._schedule, self._costs, names, axis) if threads else Sharing(names)
@@ -82,13 +81,13 @@ class Streaming:
     def _finish(self, sharing: Sharing) -> None:
         for name in self._jammed.keys() & sharing.loops:
             self._schedule.mark(name, LoopKind.JAM, self._jammed[name])
-        for name in sharing.inside + sharing.afterwards:
+        for name in sharing.unplanned:
             self.plan(name, threads=False)
         mark_shared(self._schedule, self._costs, sharing.shared, sharing.cycles)
 
     def _around(self, names: list[str], threads: bool) -> None:
         """The nest stays as it is, and each nest inside it gets its own plan."""
-        children = outermost_loops(self._schedule.loop(names[-1]).body)
+        children = self._schedule.nests_in(names[-1])
         are_axes = all(not loops_in(child.body) and self._costs.vectorisable(child) for child in children)
         sharing = (are_axes and self._in_groups(names, children, threads)) or self._share(names, threads)
         for name in sharing.loops:
@@ -106,9 +105,7 @@ class Streaming:
         if not self._costs.searchable(schedule.loop(name)):
             give_up("it is too short")
         sharing = self._share(outer, threads)
-        step = Locate(name, schedule.fresh(f"{name}_best"), schedule.fresh(f"{name}_where"))
-        schedule.apply(step)
-        for reduction in (step.scoring, step.finding):
+        for reduction in schedule.locate(name):
             self.plan(reduction, threads and not sharing.shared)
         self._finish(sharing)
 
@@ -169,9 +166,8 @@ class Streaming:
         for loop in reversed(loops_in(axis.body)) if is_hot else ():
             inner = outermost_loops(loop.body)
             if locality.is_window(loop) and all(each.name in written for each in inner):
-                nodes = costs.trips(loop) * (
-                    node_count(loop) + sum(written[each.name] - node_count(each) for each in inner)
-                )
+                growth = sum(written[each.name] - node_count(each) for each in inner)
+                nodes = costs.trips(loop) * (node_count(loop) + growth)
                 if nodes <= _LARGEST_UNROLLED and self._schedule.mark(loop.name, LoopKind.UNROLL, costs.trips(loop)):
                     written[loop.name] = nodes
 
@@ -233,7 +229,7 @@ class Streaming:
 
     def _has_rows_to_share(self, loop: ir.For) -> bool:
         is_long = self._costs.trips(loop) > _FEW_ROWS * self._costs.machine.threads
-        return is_long and all(dependence.reducer for dependence in self._schedule.carried(loop))
+        return is_long and not self._schedule.is_ordered(loop)
 
     def _transpose(self, names: list[str], crossing: str, threads: bool) -> None:
         """Tiles that both directions can use whole cache lines of, made of squares that are turned in registers."""

@@ -8,6 +8,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_below
 from hybrid.ir.traversal import variables
+from hybrid.planning.costs import share_of
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.schedule import Schedule
 from hybrid.planning.targets import PAGE
@@ -24,8 +25,7 @@ class Sharing:
     loops: list[str]  # the nest's other loops, outermost first; a loop that was split is now its inner part
     shared: list[str] = field(default_factory=list)
     cycles: float = 0  # of the shared loops
-    inside: list[str] = field(default_factory=list)  # new nests in the tasks, which still need a plan
-    afterwards: list[str] = field(default_factory=list)  # and after them
+    unplanned: list[str] = field(default_factory=list)  # new nests, in the tasks or after them
 
 
 def pays(costs: CpuCosts, cycles: float) -> bool:
@@ -49,7 +49,7 @@ def share_out(schedule: Schedule, costs: CpuCosts, names: list[str], axis: str |
             break
         for rule in (_leading_loops, _partial_results, _hoisted_loop):
             with schedule.attempt():
-                if sharing := rule(schedule, costs, names[depth:], axis, cycles):
+                if sharing := rule(schedule, costs, names[depth:], axis):
                     sharing.loops, sharing.cycles = names[:depth] + sharing.loops, cycles
                     return sharing
         if name == axis:
@@ -65,12 +65,10 @@ def _in_blocks(schedule: Schedule, costs: CpuCosts, loop: ir.For, pieces: int) -
     """Blocks of the vector axis are whole groups of vectors, so that only the last has a tail."""
     lanes = costs.lanes(loop.body)
     granule = min(4 * lanes, max(lanes, power_of_two_below(costs.trips(loop) // costs.machine.threads)))
-    return schedule.split(loop.name, granule * math.ceil(costs.trips(loop) / pieces / granule))
+    return schedule.split(loop.name, share_of(costs.trips(loop), pieces, granule))
 
 
-def _leading_loops(
-    schedule: Schedule, costs: CpuCosts, names: list[str], axis: str | None, cycles: float
-) -> Sharing | None:
+def _leading_loops(schedule: Schedule, costs: CpuCosts, names: list[str], axis: str | None) -> Sharing | None:
     shared: list[ir.For] = []
     for loop in map(schedule.loop, names):
         rectangular = not variables((loop.start, loop.stop)) & {outer.var for outer in shared}
@@ -82,23 +80,20 @@ def _leading_loops(
         shared.append(loop)
     # Too few iterations would leave cores idle, when what is inside has enough work to be shared itself.
     tasks = costs.trips(*shared)
-    if not shared or (tasks < costs.machine.threads and pays(costs, cycles / tasks / 8)):
+    if not shared or (tasks < costs.machine.threads and pays(costs, costs.best(shared[:1]) / tasks / 8)):
         return None
     return Sharing(names[len(shared) :], names[: len(shared)])
 
 
-def _partial_results(
-    schedule: Schedule, costs: CpuCosts, names: list[str], axis: str | None, cycles: float
-) -> Sharing | None:
+def _partial_results(schedule: Schedule, costs: CpuCosts, names: list[str], axis: str | None) -> Sharing | None:
     loop = schedule.loop(names[0])
     dependences = schedule.carried(loop)
     if not dependences or not all(dependence.reducer for dependence in dependences):
         return None
-    size = sum(costs.bytes(dependence.buffer) for dependence in dependences)
+    cycles, size = costs.best((loop,)), sum(costs.bytes(dependence.buffer) for dependence in dependences)
     part_cycles = 4 * math.ceil(size / costs.machine.vector_bytes)
-    parts = min(
-        _wanted(costs), costs.trips(loop), int(cycles * _SMALL_SHARE / part_cycles) if size > 64 else _wanted(costs)
-    )
+    parts = min(_wanted(costs), costs.trips(loop))
+    parts = min(parts, int(cycles * _SMALL_SHARE / part_cycles)) if size > 64 else parts
     if size > costs.machine.l2_bytes:  # each part then goes to memory and back
         parts = min(parts, costs.machine.threads)
     if costs.machine.threads * part_cycles <= cycles * _FAIR_SHARE:
@@ -111,12 +106,10 @@ def _partial_results(
         blocks, inner = schedule.split(loop.name, math.ceil(costs.trips(loop) / parts), "part")
     combiners = [schedule.factor(blocks, each.buffer)[1] for each in dependences]
     fills = [stmt.name for stmt in schedule.loop(blocks).body if isinstance(stmt, ir.For) and stmt.name != inner]
-    return Sharing([inner, *names[1:]], [blocks], inside=fills, afterwards=combiners)
+    return Sharing([inner, *names[1:]], [blocks], unplanned=fills + combiners)
 
 
-def _hoisted_loop(
-    schedule: Schedule, costs: CpuCosts, names: list[str], axis: str | None, cycles: float
-) -> Sharing | None:
+def _hoisted_loop(schedule: Schedule, costs: CpuCosts, names: list[str], axis: str | None) -> Sharing | None:
     if schedule.is_parallel(schedule.loop(names[0])):
         return None
     inner = [loop for loop in map(schedule.loop, names[1:]) if costs.trips(loop) >= costs.machine.threads]

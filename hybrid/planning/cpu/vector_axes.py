@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from hybrid.analysis.contractions import free_loops, is_contraction
 from hybrid.analysis.lockstep import SHUFFLED_STRIDE
-from hybrid.analysis.places import loops_on, node_paths, statement_paths
+from hybrid.analysis.places import access_paths, loops_on, statement_paths
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
@@ -75,14 +75,14 @@ def _turn_operands(schedule: Schedule, costs: CpuCosts, lanes: str) -> None:
     """A short row that each iteration reads again and again is copied with the lanes last."""
 
     def packs() -> Iterator[Pack]:
-        for number, (node, path) in enumerate(node_paths((schedule.loop(lanes),))):
+        for node, path in access_paths((schedule.loop(lanes),)):
             if isinstance(node, ir.Load) and abs(costs.stride(node, ir.Var(lanes)) or 0) > SHUFFLED_STRIDE:
                 inner = loops_on(path)[1:]
                 axes = [loop for loop in inner if loop.var in variables(node)]
                 elements = costs.trips(*axes)
                 if axes and elements <= _MOST_PRIVATE_ELEMENTS and costs.trips(*inner) >= _LEAST_REUSE * elements:
                     order = (*(loop.name for loop in axes), lanes)
-                    yield Pack(lanes, number, order, schedule.fresh(f"{node.buffer.name}_packed"))
+                    yield schedule.pack(lanes, node, order, f"{node.buffer.name}_packed")
 
     while any(map(schedule.tries, packs())):
         pass

@@ -3,7 +3,7 @@
 This fuses chains with several uses or results, reductions with what feeds and follows them, epilogues, and siblings.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from hybrid.analysis.places import band
@@ -31,16 +31,16 @@ def fuse_nests(profit: Profitability) -> None:
     fuser = _Fuser(profit)
     done: set[str] = set()
     # Fusion rebuilds the blocks, so they are found again after each.
-    while names := next(
-        filter(None, (_waiting(block, done) for block in open_blocks(profit.schedule.program.body))), []
-    ):
+    while names := next(_waiting(profit.schedule.program.body, done), None):
         done.update(names)
         done.update(fuser.among(names, names))
 
 
-def _waiting(block: ir.Block, done: set[str]) -> list[str]:
-    names = [stmt.name for stmt in block if isinstance(stmt, ir.For) and not is_scheduled(stmt)]
-    return names if len(names) > 1 and not done.issuperset(names) else []
+def _waiting(body: ir.Block, done: set[str]) -> Iterator[list[str]]:
+    for block in open_blocks(body):
+        names = [stmt.name for stmt in block if isinstance(stmt, ir.For) and not is_scheduled(stmt)]
+        if len(names) > 1 and not done.issuperset(names):
+            yield names
 
 
 class _Fuser:
@@ -73,7 +73,7 @@ class _Fuser:
 
     def _fuse(self, earlier: ir.For, later: ir.For) -> str:
         twins = _twins(earlier, later)
-        if not all(map(self._is_loose, (twins.first, twins.second))):
+        if any(map(self._schedule.is_ordered, (twins.first, twins.second))):
             give_up("one of the loops carries a dependence, so it has to run in order")
         if node_count(earlier) + node_count(later) > LARGEST_NEST:
             give_up("the fused nest would be too large to compile quickly")
@@ -85,9 +85,6 @@ class _Fuser:
         self.among(*([each for each in nested if each in side] for side in sides))
         unfused.require_no_worse(self._schedule.loop(name), gone)
         return name
-
-    def _is_loose(self, loop: ir.For) -> bool:
-        return all(dependence.reducer for dependence in self._schedule.carried(loop))
 
     def _join(self, earlier: ir.For, later: ir.For, twins: _Twins, may_widen: bool) -> str:
         """Makes the twins the outermost loops, with the same bounds and nothing in the way, and fuses them."""

@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from hybrid.analysis.contractions import tiled_reductions
-from hybrid.analysis.places import band, loops_on, node_paths
+from hybrid.analysis.places import access_paths, band, lone_store, loops_on
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import (
     accesses,
@@ -18,12 +18,13 @@ from hybrid.ir.traversal import (
     loops_in,
     may_fault,
     node_count,
+    results_of,
     statements,
     touched,
     variables,
     written,
 )
-from hybrid.planning.costs import is_reread
+from hybrid.planning.costs import is_reread, share_of
 from hybrid.planning.fusion.profitability import (
     LARGEST_NEST,
     LOSES_TILE,
@@ -33,7 +34,7 @@ from hybrid.planning.fusion.profitability import (
     is_map,
     open_blocks,
 )
-from hybrid.planning.schedule import give_up, is_scheduled, outermost_loops
+from hybrid.planning.schedule import give_up, is_scheduled
 from hybrid.transforms.rewrites import ComputeAt, Inline, Simplify
 
 _LARGEST = 120  # nodes that one inlining may add; past that, fused loops name the value instead
@@ -63,16 +64,11 @@ def inline_maps(profit: Profitability, may_recompute: bool) -> None:
 
 
 def _consider(profit: Profitability, nest: ir.For, may_recompute: bool) -> None:
-    (store,) = band(nest)[-1].body
-    assert isinstance(store, ir.Store)
+    store = lone_store(nest) or give_up("it is no longer a map")
     _, later = profit.schedule.neighbours(nest.name)
     readers = [stmt for stmt in later if store.buffer in touched(stmt)]
-    reads = [
-        _Read(node, reader, loops_on(path))
-        for reader in readers
-        for node, path in node_paths((reader,))
-        if isinstance(node, ir.Load) and node.buffer == store.buffer
-    ]
+    uses = ((use, reader, path) for reader in readers for use, path in access_paths((reader,), store.buffer))
+    reads = [_Read(use, reader, loops_on(path)) for use, reader, path in uses if isinstance(use, ir.Load)]
     is_read_once = len(reads) == 1 and profit.costs.trips(*reads[0].loops) <= profit.costs.trips(*band(nest))
     if reads and (may_recompute or is_read_once):
         with profit.attempt([store.buffer] if may_recompute else []):
@@ -83,12 +79,8 @@ def _candidates(block: ir.Block) -> list[ir.For]:
     """The nests that are all that writes one of the block's temporaries."""
     temporaries = {stmt.buffer for stmt in block if isinstance(stmt, ir.Allocate) and stmt.buffer.shape}
     writes = Counter(stmt.buffer for stmt in statements(block) if isinstance(stmt, ir.Store | ir.Update))
-    found = []
-    for stmt in block:
-        match band(stmt)[-1].body if isinstance(stmt, ir.For) and not is_scheduled(stmt) else ():
-            case (ir.Store(buffer),) if buffer in temporaries and writes[buffer] == 1:
-                found += [stmt] if isinstance(stmt, ir.For) else []
-    return found
+    nests = [stmt for stmt in block if isinstance(stmt, ir.For) and not is_scheduled(stmt)]
+    return [nest for nest in nests if (s := lone_store(nest)) and s.buffer in temporaries and writes[s.buffer] == 1]
 
 
 def _inline(profit: Profitability, nest: ir.For, store: ir.Store, readers: list[ir.Stmt], reads: list[_Read]) -> None:
@@ -150,7 +142,7 @@ def tile_stencils(profit: Profitability) -> None:
     while found := _next_reader(profit.schedule.program.body, tried):
         reader, producers = found
         tried.add(reader.name)
-        made = [buffer for producer in producers for buffer in _results(producer)]
+        made = [buffer for producer in producers for buffer in results_of(producer.body)]
         if profit.boundary_cycles or max(map(profit.costs.bytes, made)) > 2 * _budget(profit):
             with profit.schedule.attempt():
                 tried.update(loop.name for loop in _tile(profit, reader, made))
@@ -165,10 +157,6 @@ def _next_reader(body: ir.Block, tried: set[str]) -> tuple[ir.For, list[ir.For]]
     return None
 
 
-def _results(nest: ir.For) -> set[ir.Buffer]:
-    return written(nest.body) - allocated(nest.body)
-
-
 def _producers(block: ir.Block, reader: ir.For) -> list[ir.For]:
     """The nests, last first, that only fill temporaries, which nothing but the reader uses."""
     temporaries = {stmt.buffer for stmt in block if isinstance(stmt, ir.Allocate) and stmt.buffer.shape}
@@ -177,7 +165,7 @@ def _producers(block: ir.Block, reader: ir.For) -> list[ir.For]:
     return [
         nest
         for nest in nests
-        if (made := _results(nest))
+        if (made := set(results_of(nest.body)))
         and made <= read
         and not made & touched([stmt for stmt in block if stmt is not nest and stmt is not reader])
     ]
@@ -197,12 +185,12 @@ def _tile(profit: Profitability, reader: ir.For, made: list[ir.Buffer]) -> list[
     fused, tried = False, set()
     while producer := next((each for each in _feeding(profit, tiles[0]) if each.name not in tried), None):
         tried.add(producer.name)
-        with profit.attempt(_results(producer)):
+        with profit.attempt(results_of(producer.body)):
             _compute_at(profit, producer, tiles)
             fused = True
     if not fused:
         give_up("tiling its reader would gain nothing")
-    profit.require_contiguous(outermost_loops(schedule.loop(tiles[-1]).body), scattered)
+    profit.require_contiguous(schedule.nests_in(tiles[-1]), scattered)
     loops = loops_in((schedule.loop(tiles[0]),))
     schedule.apply(Simplify(tiles[0]))
     return loops
@@ -228,9 +216,7 @@ def _cut_tiles(profit: Profitability, reader: ir.For, swept: list[ir.Buffer]) ->
     tiles, inside = map(list, zip(schedule.split(reader.name, rows, "tile"), strict=True))
     if len(loops) > 1 and (pieces := round(rows * row_bytes / _budget(profit))) > 2:
         granule = _FEWEST_ROWS if loops_in(loops[1].body) else 4 * costs.lanes(reader.body)
-        outer, inner = schedule.split(
-            loops[1].name, granule * math.ceil(costs.trips(loops[1]) / pieces / granule), "tile"
-        )
+        outer, inner = schedule.split(loops[1].name, share_of(costs.trips(loops[1]), pieces, granule), "tile")
         tiles.append(outer)
         schedule.reorder([*tiles, *inside, inner])
     return tiles
@@ -245,7 +231,7 @@ def _compute_at(profit: Profitability, producer: ir.For, tiles: list[str]) -> No
     schedule, costs = profit.schedule, profit.costs
     if tiled_reductions(producer):
         give_up(LOSES_TILE)
-    made, cycles = _results(producer), costs.best((producer,))
+    made, cycles = results_of(producer.body), costs.best((producer,))
     elements = sum(map(costs.bytes, made))
     count_by_elements(schedule, producer.name)
     schedule.apply(ComputeAt(producer.name, tiles[-1]))

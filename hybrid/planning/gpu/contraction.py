@@ -32,22 +32,13 @@ from hybrid.planning.gpu.nests import (
     stage_slice,
     stage_totals,
 )
-from hybrid.planning.gpu.tiles import Operands, Side, Tile, best_product, best_tile, pack
-from hybrid.planning.schedule import around_loops, give_up
+from hybrid.planning.gpu.tiles import Operands, Side, Tile, best_product, best_tile
+from hybrid.planning.schedule import give_up
 from hybrid.planning.targets import VECTOR_BYTES, WIDEST_VECTOR
-from hybrid.transforms.rewrites import (
-    By,
-    PredicateLoads,
-    Relayout,
-    Rename,
-    SetKind,
-    Sink,
-    Split,
-    Tail,
-    ZeroPad,
-)
+from hybrid.transforms.rewrites import PredicateLoads, Relayout, Rename, SetKind, Sink, Split, Tail, ZeroPad
 from hybrid.transforms.rewrites.kinds import MATRIX, runs_on_host
 
+_PARTS = "worker", "repeat", "element", "run"
 _FEWEST_TERMS = 16  # tiles of terms, in one part of a reduction that is split
 
 
@@ -68,9 +59,8 @@ def plan_contraction(costs: GpuCosts, free: list[str]) -> None:
     schedule, product = costs.schedule, best_product(costs, free)
     schedule.reorder(names_of([*product.batch, *product.rows, *product.columns]))
     _stage_results(costs, product.columns[-1].name)
-    (*above, row), (*beside, column) = (
-        collapsed_if_constant(schedule, names_of(g)) for g in (product.rows, product.columns)
-    )
+    *above, row = collapsed_if_constant(schedule, names_of(product.rows))
+    *beside, column = collapsed_if_constant(schedule, names_of(product.columns))
     batch = [*names_of(product.batch), *above, *beside]
     counts = costs.trips(*map(schedule.loop, batch)), *(costs.trips(schedule.loop(name)) for name in (row, column))
     tile = best_tile(costs, (counts[0], counts[1], counts[2]), schedule.loop(column).body)
@@ -95,11 +85,8 @@ def _stage_results(costs: GpuCosts, name: str) -> None:
     body = schedule.loop(name).body
     for buffer in sorted({store.buffer for store in find(body, ir.Store)} - allocated(body), key=lambda b: b.name):
         uses = [stmt for stmt in body if buffer in written((stmt,))]
-        if (
-            len(uses) > 1
-            and (copy := stage_slice(schedule, name, buffer, ()))
-            and buffer not in written(loops_at(body))
-        ):
+        copy = stage_slice(schedule, name, buffer, ()) if len(uses) > 1 else None
+        if copy and buffer not in written(loops_at(body)):
             schedule.tries(Rename(name, copy, schedule.fresh(copy)))
     for loop in loops_at(schedule.loop(name).body):
         stage_totals(costs, loop.name)
@@ -110,14 +97,10 @@ def _whole_tiles(costs: GpuCosts, name: str, length: int) -> tuple[str, str]:
     schedule = costs.schedule
     trips = linear.extent(schedule.loop(name))
     granule = math.gcd(int(trips.value), length, WIDEST_VECTOR) if isinstance(trips, ir.Const) else 1
-    granule = math.gcd(
-        granule, max(VECTOR_BYTES // use.buffer.dtype.size for use, _ in costs.sites((schedule.loop(name),)))
-    )
-    step = Split(
-        name, length, schedule.fresh(f"{name}_tile"), schedule.fresh(f"{name}_in"), By.LENGTH, Tail.CLAMP, granule
-    )
-    schedule.apply(step)
-    return step.outer, step.inner
+    widest = max(VECTOR_BYTES // use.buffer.dtype.size for use, _ in costs.sites((schedule.loop(name),)))
+    tiles, inside = schedule.fresh(f"{name}_tile"), schedule.fresh(f"{name}_in")
+    schedule.apply(Split(name, length, tiles, inside, tail=Tail.CLAMP, granule=math.gcd(granule, widest)))
+    return tiles, inside
 
 
 class _Block:
@@ -128,8 +111,7 @@ class _Block:
     def plan(self, rows: str, columns: str) -> Kinds:
         """The statements around the reductions get nests of their own, and what passes between them becomes a tile."""
         schedule, kinds = self._schedule, []
-        schedule.distribute(columns, around_loops)
-        nests = schedule.distribute(rows, around_loops)
+        nests = schedule.distribute_nest([rows, columns])
         lasting = [stmt.buffer.name for stmt in schedule.loop(self._name).body if isinstance(stmt, ir.Allocate)]
         for nest in nests:
             loops = schedule.band(nest)
@@ -145,9 +127,7 @@ class _Block:
 
         The runs of neighbouring threads lie side by side, so that they read shared memory from different banks.
         """
-        worker, repeat, element, run = (
-            self._schedule.fresh(f"{role}_{part}") for part in ("worker", "repeat", "element", "run")
-        )
+        worker, repeat, element, run = (self._schedule.fresh(f"{role}_{part}") for part in _PARTS)
         self._schedule.apply(Split(name, side.workers * side.elements, repeat, run))
         self._schedule.apply(Split(run, side.elements, worker, element))
         return worker, repeat, element
@@ -165,10 +145,8 @@ class _Block:
         self, rows: str, columns: str, terms: Sequence[str] = (), last: Sequence[str] = ()
     ) -> tuple[Kinds, list[str]]:
         """Gives the kinds for the threads, and each thread's own loops: two of repeats, and two of elements."""
-        parts = zip(
-            self._parts(rows, self._tile.rows, "row"), self._parts(columns, self._tile.columns, "column"), strict=True
-        )
-        workers, repeats, elements = parts
+        down, across = self._parts(rows, self._tile.rows, "row"), self._parts(columns, self._tile.columns, "column")
+        workers, repeats, elements = zip(down, across, strict=True)
         self._schedule.reorder([*workers, *terms, *repeats, *elements, *last])
         return [SetKind(name, LoopKind.THREAD, self._tile.threads) for name in workers], [*repeats, *elements]
 
@@ -219,6 +197,6 @@ class _Block:
         for load in dict.fromkeys(each for each in find(schedule.loop(own[0]), ir.Load) if each.buffer.name in tiles):
             axes = tuple(name for name in own if ir.Var(name) in variables(load))
             with schedule.attempt():
-                step = pack(schedule, own[0], load, axes, f"{load.buffer.name}_run")
+                schedule.apply(step := schedule.pack(own[0], load, axes, f"{load.buffer.name}_run"))
                 kinds += self._written_out([step.twin(name) for name in axes])
         return kinds

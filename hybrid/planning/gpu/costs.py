@@ -6,7 +6,7 @@ from itertools import pairwise
 from statistics import median_low
 
 from hybrid.analysis.lockstep import has_exits, varying_in
-from hybrid.analysis.places import loops_on, node_paths
+from hybrid.analysis.places import access_paths, loops_on
 from hybrid.analysis.ranges import Ranges, remainders
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
@@ -18,9 +18,9 @@ from hybrid.ir.traversal import (
     blocks,
     find,
     loops_in,
+    replace_each,
     substitute,
     touched,
-    transform,
     variables,
     written,
 )
@@ -85,20 +85,14 @@ class GpuCosts(Costs):
 
     def breadth(self, block: Sequence[ir.Stmt]) -> int:
         """The most threads that the loops of a block could keep busy at once."""
-        return max(
-            (
-                (self.trips(stmt) if isinstance(stmt, ir.For) and self.can_spread(stmt) else 1) * self.breadth(inner)
-                for stmt in block
-                for inner in blocks(stmt)
-            ),
-            default=1,
-        )
+        spread = ((s, self.trips(s) if isinstance(s, ir.For) and self.can_spread(s) else 1) for s in block)
+        return max((trips * self.breadth(inner) for stmt, trips in spread for inner in blocks(stmt)), default=1)
 
     def sites(self, block: Sequence[ir.Stmt]) -> Iterator[tuple[Access, list[ir.For]]]:
         """Each different access of a tensor that outlives the block, with the loops that make it happen again."""
         private, seen = allocated(block), set()
-        for node, path in node_paths(block):
-            if isinstance(node, Access) and node.indices and node.buffer not in private:
+        for node, path in access_paths(block):
+            if node.indices and node.buffer not in private:
                 loops = loops_on(path)
                 while loops and loops[-1].var not in variables(node.indices) and not touched(node.indices) & private:
                     loops.pop()
@@ -111,11 +105,9 @@ class GpuCosts(Costs):
         """Like `stride`, but through divisions and clamps too, it gives the usual step."""
         if (stride := self.stride(access, loop_var)) is not None or touched(access.indices):
             return stride
-        offset = transform(linear.offset(access.buffer, access.indices), _unchecked)
+        offset = replace_each(linear.offset(access.buffer, access.indices), ir.Check, lambda check: check.value)
         start = dict.fromkeys(variables(offset), build.ONE) | self._typical_sizes()
-        places = [
-            simplify_expr(substitute(offset, start | {loop_var: ir.Const(at)}), Ranges({}, {})) for at in range(4)
-        ]
+        places = [simplify_expr(substitute(offset, start | {loop_var: ir.Const(n)}), Ranges({}, {})) for n in range(4)]
         known = [int(place.value) for place in places if isinstance(place, ir.Const)]
         return median_low(after - before for before, after in pairwise(known)) if known else None
 
@@ -135,7 +127,8 @@ class GpuCosts(Costs):
 
     def vector_width(self, loop: ir.For) -> int:
         """The widest vector that suits all of the loop's contiguous stores, and half of what it reads and writes."""
-        if control_obstacle(loop, LoopKind.VECTOR) or has_exits(loop.body) or not self._is_lock_step(loop):
+        is_stopped = control_obstacle(loop, LoopKind.VECTOR) or has_exits(loop.body)
+        if is_stopped or any(each.buffer.shape for each in self.schedule.carried(loop)):
             return 1
         varying = varying_in(loop)
         moving = [(use, self.trips(*loops)) for use, loops in self.sites(loop.body) if varying.affects(use.indices)]
@@ -156,9 +149,6 @@ class GpuCosts(Costs):
         program = self.schedule.program
         return buffer in program.inputs + program.outputs or ir.Allocate(buffer) in program.body
 
-    def _is_lock_step(self, loop: ir.For) -> bool:
-        return all(not each.buffer.shape for each in self.schedule.carried(loop))
-
     def _typical_sizes(self) -> dict[ir.Var, ir.Expr]:
         return {size: ir.Const(value) for size, value in self.schedule.program.sizes}
 
@@ -169,7 +159,3 @@ class GpuCosts(Costs):
         offset = substitute(linear.offset(access.buffer, access.indices), position)
         offset = simplify_expr(substitute(offset, self._typical_sizes()), ranges)
         return linear.slope(offset, _LANE) == build.ONE and remainders(linear.sub(offset, _LANE), width) == {0}
-
-
-def _unchecked(node: ir.Expr) -> ir.Expr:
-    return node.value if isinstance(node, ir.Check) else node

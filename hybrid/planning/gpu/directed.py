@@ -22,12 +22,13 @@ from hybrid.planning.gpu.nests import (
     launch,
     move_out,
     names_of,
+    overflowing,
     stage_inner_totals,
     stage_totals,
 )
 from hybrid.planning.gpu.phases import share
 from hybrid.planning.gpu.reductions import shuffle_bytes
-from hybrid.planning.schedule import Schedule, around_loops, give_up, is_scheduled, outermost_loops
+from hybrid.planning.schedule import Schedule, give_up, is_scheduled, outermost_loops
 from hybrid.planning.targets import WIDEST_VECTOR
 from hybrid.transforms.rewrites import Collapse, Pad, SetKind, Simplify, Unschedule
 from hybrid.transforms.rewrites.iteration import tile_length
@@ -81,7 +82,7 @@ def _outermost(schedule: Schedule, name: str, is_wanted: Callable[[ir.For], bool
 def _bound_threads(costs: GpuCosts, name: str) -> Kinds:
     """For the nests in the body of the named loop."""
     kinds: Kinds = []
-    for loop in outermost_loops(costs.schedule.loop(name).body):
+    for loop in costs.schedule.nests_in(name):
         if any(map(_is_thread, band(loop))):
             with costs.schedule.attempt():
                 kinds += _phase(costs, loop.name)
@@ -117,7 +118,7 @@ def _phase(costs: GpuCosts, name: str) -> Kinds:
 def _unbound_nests(costs: GpuCosts, name: str, threads: int) -> Kinds:
     """Every thread would do all of such a nest, as when a shared tile is filled with no binding. They share it."""
     kinds: Kinds = []
-    for loop in outermost_loops(costs.schedule.loop(name).body):
+    for loop in costs.schedule.nests_in(name):
         if not is_directed(loop):
             kinds += share(costs, loop.name, threads)
         elif not _is_thread(loop):
@@ -153,9 +154,7 @@ def _too_large(costs: GpuCosts, name: str, threads: set[str]) -> list[ir.Buffer]
     if fixed_bytes(own) > gpu.shared_bytes:
         give_up("its threads' own tensors are too large")
     shared = [each for each in allocated(body) - own if each.shape and not in_registers(body, each, threads)]
-    room = gpu.shared_bytes - shuffle_bytes(costs, name)
-    shared.sort(key=lambda each: (fixed_bytes([each]), each.name))
-    return [each for at, each in enumerate(shared) if fixed_bytes(shared[: at + 1]) > room]
+    return overflowing(shared, gpu.shared_bytes - shuffle_bytes(costs, name))
 
 
 def release(schedule: Schedule) -> None:
@@ -163,7 +162,7 @@ def release(schedule: Schedule) -> None:
     for nest in outermost_loops(schedule.program.body):
         is_open = is_scheduled(nest) and not is_directed(nest) and schedule.tries(Unschedule(nest.name))
         for loop in reversed(band(nest)) if is_open and not allocated(nest.body) else ():
-            schedule.distribute(loop.name, around_loops)
+            schedule.distribute(loop.name)
 
 
 def untile(schedule: Schedule) -> None:

@@ -3,18 +3,19 @@
 That is for a nest whose free loops are too few to fill the device, or that hides a contraction.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from hybrid.analysis.contractions import free_loops, is_contraction
 from hybrid.analysis.places import loops_on, statement_paths
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import allocated, loops_in, own_tensors, touched, transform
+from hybrid.ir.traversal import allocated, loops_in, own_tensors, replace_each, touched
+from hybrid.planning.costs import share_of
 from hybrid.planning.gpu.costs import GpuCosts
-from hybrid.planning.gpu.nests import collapsed_if_constant, in_rounds, names_of, stage_totals
+from hybrid.planning.gpu.nests import collapsed_if_constant, in_rounds, names_of, reducing_loops
 from hybrid.planning.gpu.tiles import SMALLEST_SIDE
-from hybrid.planning.schedule import Schedule, give_up
+from hybrid.planning.schedule import Schedule, borders, give_up
 from hybrid.transforms.rewrites import Expand
 from hybrid.transforms.rewrites.statements import may_overtake
 
@@ -27,8 +28,7 @@ def isolate(costs: GpuCosts, free: Sequence[str], inner: str) -> list[str]:
         return [inner]
     tensors = own_tensors(schedule.loop(free[-1]).body)
     free = in_rounds(costs, free, tensors) if tensors else free
-    for name in reversed(free):
-        pieces = schedule.distribute(name, lambda *pair: any(loop.name == inner for loop in loops_in(pair)))
+    pieces = schedule.distribute_nest(free, partial(borders, inner))
     if len(pieces) == 1:
         give_up("its statements cannot be parted")
     return pieces
@@ -43,10 +43,8 @@ def _advance(schedule: Schedule, name: str) -> None:
         return is_launch or not (isinstance(stmt, ir.Allocate) or may_overtake(loop, [stmt]))
 
     start, uses = max((at + 1 for at, stmt in enumerate(before) if stops_it(stmt)), default=0), touched(loop)
-    passed = [
-        at for at, s in enumerate(before) if at >= start and not (isinstance(s, ir.Allocate) and s.buffer in uses)
-    ]
-    schedule.postpone(name, passed)
+    own = [ir.Allocate(buffer) for buffer in uses]
+    schedule.postpone(name, [at for at in range(start, len(before)) if before[at] not in own])
 
 
 def factor(costs: GpuCosts, free: Sequence[str], name: str) -> list[str]:
@@ -67,20 +65,16 @@ def factor(costs: GpuCosts, free: Sequence[str], name: str) -> list[str]:
 
 def reduction_loops(costs: GpuCosts, name: str) -> list[str]:
     """Gives a reduction's totals scalars, and makes one loop of its perfect nest where it can."""
-    stage_totals(costs, name)
-    loops = costs.schedule.band(name)
-    count = next((at for at, loop in enumerate(loops) if not costs.is_loose(loop)), len(loops))
-    if not count:
+    if not (loops := reducing_loops(costs, name)):
         give_up("it has to run in order")
-    return collapsed_if_constant(costs.schedule, names_of(loops[:count]))
+    return collapsed_if_constant(costs.schedule, names_of(loops))
 
 
 def in_two_stages(costs: GpuCosts, free: Sequence[str], name: str, parts: int, granule: int) -> list[str]:
     """One launch reduces about this many parts of a loop, and what follows combines them. Gives the new nests."""
     schedule = costs.schedule
     outer, *inner = map(schedule.loop, reduction_loops(costs, name))
-    granule = 1 if inner else granule
-    size = granule * math.ceil(costs.trips(outer) / parts / granule)
+    size = share_of(costs.trips(outer), parts, 1 if inner else granule)
     if not inner and costs.work(outer.body) >= costs.gpu.warp and costs.trips(outer) > 1:
         chunks = outer.name  # each term is so much work that it may as well be a part
     elif size < costs.trips(outer):
@@ -98,21 +92,18 @@ def bring_out_contraction(costs: GpuCosts, free: Sequence[str]) -> list[str]:
     loops = [schedule.loop(name) for name in free]
     private = allocated(loops[-1].body)
 
-    def expanded(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
-        if isinstance(node, ir.Load) and node.buffer in private:
-            return replace(node, indices=(*(loop.var for loop in loops), *node.indices))
-        return node
+    def expanded(load: ir.Load) -> ir.Load:
+        return replace(load, indices=(*(loop.var for loop in loops), *load.indices)) if load.buffer in private else load
 
     for stmt, path in statement_paths(loops[-1].body):
         if isinstance(stmt, ir.Update) and len(around := loops_on(path)) > 1 and path[0] is around[0]:
             sides = [loop for loop in free_loops(stmt, (*loops, *path)) if costs.trips(loop) >= SMALLEST_SIDE]
             depth = costs.trips(*(loop for loop in around if loop not in sides))
             has_own_side = any(loop in sides for loop in around)
-            if has_own_side and depth >= SMALLEST_SIDE and is_contraction(transform(stmt, expanded), sides):
+            if has_own_side and depth >= SMALLEST_SIDE and is_contraction(replace_each(stmt, ir.Load, expanded), sides):
                 with schedule.attempt():
-                    nest = (
-                        around[0].name if around[0] not in sides else _without_consumers(costs, around[0], around[-1])
-                    )
+                    outer = around[0]
+                    nest = _without_consumers(costs, outer, around[-1]) if outer in sides else outer.name
                     return isolate(costs, free, nest)
     return give_up("it hides no contraction")
 

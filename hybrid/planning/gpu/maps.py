@@ -7,7 +7,6 @@ read across that direction, as in a transpose or a stencil: then it is a tile.
 import math
 
 from hybrid.analysis.lockstep import SHUFFLED_STRIDE
-from hybrid.analysis.places import node_paths
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.powers_of_two import power_of_two_above
@@ -27,7 +26,7 @@ from hybrid.planning.gpu.nests import (
 )
 from hybrid.planning.gpu.phases import phases, spread_cyclically
 from hybrid.planning.schedule import give_up
-from hybrid.transforms.rewrites import Pack, Relayout, Stage
+from hybrid.transforms.rewrites import Relayout, Stage
 
 _ELEMENTS = 4  # that a thread takes at least, so that their loads are in flight together
 _SHORT_ROW = 16
@@ -143,10 +142,8 @@ def _transpose(costs: GpuCosts, names: list[str]) -> None:
 def _stage(costs: GpuCosts, block: str, tile: list[str], buffer: ir.Buffer) -> tuple[list[str], float]:
     """Gives the loops that fill the shared tile, and its size. Its rows are one bank longer than they need be."""
     schedule = costs.schedule
-    nodes = (node for node, _ in node_paths((schedule.loop(tile[0]),)))
-    number = next(at for at, node in enumerate(nodes) if isinstance(node, ir.Load) and node.buffer == buffer)
-    step = Pack(tile[0], number, tuple(reversed(tile)), schedule.fresh(f"{buffer.name}_tile"))
-    schedule.apply(step)
+    load = next(each for each in find(schedule.loop(tile[0]), ir.Load) if each.buffer == buffer)
+    schedule.apply(step := schedule.pack(tile[0], load, reversed(tile), f"{buffer.name}_tile"))
     fill = [step.twin(name) for name in reversed(tile)]
     schedule.reorder(fill)
     staged = find(schedule.loop(fill[0]), ir.Store)[0].buffer

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from itertools import chain
+from itertools import chain, takewhile
 
-from hybrid.analysis.places import loops_on, node_paths
+from hybrid.analysis.places import access_paths, loops_on
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import Access, accesses, allocated, find, loops_in, touched, variables
+from hybrid.ir.nodes import Indices, LoopKind
+from hybrid.ir.traversal import accesses, allocated, find, loops_in, touched, variables, vars_of
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.schedule import Schedule, give_up
-from hybrid.transforms.rewrites import Collapse, Expand, Locate, Pad, SetKind, Split, Stage
+from hybrid.transforms.rewrites import Collapse, Expand, Pad, SetKind, Split, Stage
 from hybrid.transforms.rewrites.search import as_search
 from hybrid.transforms.rewrites.staging import sweeping
 
@@ -92,9 +92,7 @@ def collapsed(schedule: Schedule, names: Sequence[str]) -> str:
 
 def collapsed_if_constant(schedule: Schedule, names: Sequence[str]) -> list[str]:
     """Fuses the innermost loops for as long as their lengths are known. Gives the loops that are left."""
-    count = next(
-        (at for at, name in enumerate(reversed(names[1:])) if not is_constant(schedule.loop(name))), len(names) - 1
-    )
+    count = len(list(takewhile(is_constant, map(schedule.loop, reversed(names[1:])))))
     with schedule.attempt():
         return [*names[: -count - 1], collapsed(schedule, names[-count - 1 :])]
     return list(names)
@@ -107,11 +105,7 @@ def in_order_of_reach(costs: GpuCosts, names: Sequence[str]) -> list[str]:
     loops = [schedule.loop(name) for name in names]
     axis = min(reversed(loops), key=lambda loop: (costs.trips(loop) < 2, costs.traffic(body, loop.var)))
     others = sorted((loop for loop in loops if loop is not axis), key=lambda loop: -costs.reach(body, loop.var))
-    with schedule.attempt():
-        order = names_of([*others, axis])
-        schedule.reorder(order)
-        return order
-    return list(names)
+    return schedule.try_reorder(names_of([*others, axis]), names)
 
 
 def stage_totals(costs: GpuCosts, name: str) -> None:
@@ -131,6 +125,12 @@ def stage_totals(costs: GpuCosts, name: str) -> None:
             any(map(schedule.tries, steps))
 
 
+def reducing_loops(costs: GpuCosts, name: str) -> list[ir.For]:
+    """Gives a reduction's totals scalars. Returns the outer loops of its perfect nest whose order is then free."""
+    stage_totals(costs, name)
+    return list(takewhile(costs.is_loose, costs.schedule.band(name)))
+
+
 def stage_inner_totals(costs: GpuCosts, name: str) -> None:
     for loop in loops_in(costs.schedule.loop(name).body):
         if find(loop, ir.Update):
@@ -143,19 +143,14 @@ def locate(costs: GpuCosts, name: str) -> list[str]:
     loops = schedule.band(name)
     if as_search(loops[-1]) and not touched(loops[-1].start) and not any(map(costs.is_loose, loops)):
         with schedule.attempt():
-            name = collapsed(schedule, names_of(loops))
-            step = Locate(name, schedule.fresh(f"{name}_best"), schedule.fresh(f"{name}_where"))
-            schedule.apply(step)
-            return [step.scoring, step.finding]
+            return schedule.locate(collapsed(schedule, names_of(loops)))
     return []
 
 
 def swept_axes(body: ir.Block, buffer: ir.Buffer) -> tuple[int, ...]:
     """The axes along which those statements' own loops move."""
-    loop_vars, uses = {loop.var for loop in loops_in(body)}, accesses(sweeping(body, buffer), buffer)
-    return tuple(
-        axis for axis in range(len(buffer.shape)) if any(variables(use.indices[axis]) & loop_vars for use in uses)
-    )
+    columns = zip(*(use.indices for use in accesses(sweeping(body, buffer), buffer)), strict=True)
+    return tuple(axis for axis, indices in enumerate(columns) if variables(indices) & vars_of(loops_in(body)))
 
 
 def stage_slice(schedule: Schedule, name: str, buffer: ir.Buffer, axes: tuple[int, ...]) -> str | None:
@@ -179,19 +174,21 @@ def fixed_bytes(buffers: Iterable[ir.Buffer]) -> float:
     return total
 
 
+def overflowing(buffers: Iterable[ir.Buffer], room: float) -> list[ir.Buffer]:
+    """The largest of them, without which the others fit."""
+    ranked = sorted(buffers, key=lambda each: (fixed_bytes([each]), each.name))
+    return [buffer for at, buffer in enumerate(ranked) if fixed_bytes(ranked[: at + 1]) > room]
+
+
 def in_registers(block: ir.Block, buffer: ir.Buffer, threads: Collection[str]) -> bool:
     """Whether each thread uses only its own part: these loops' variables index the same axes in every access."""
     owners = set()
-    for node, path in node_paths(block):
-        if isinstance(node, Access) and node.buffer == buffer:
-            loops = [loop for loop in loops_on(path) if loop.name in threads]
-            own: list[tuple[ir.Expr, ...]] = [(loop.var, loop.start, loop.stop) for loop in loops]
-            axes: list[tuple[ir.Expr, ...]] = [
-                (at, build.ZERO, n) for at, n in zip(node.indices, buffer.shape, strict=True)
-            ]
-            if not own or not all(each in axes for each in own):
-                return False
-            owners.add(tuple(map(axes.index, own)))
+    for use, path in access_paths(block, buffer):
+        own = [(loop.var, loop.start, loop.stop) for loop in loops_on(path) if loop.name in threads]
+        axes: list[Indices] = [(at, build.ZERO, n) for at, n in zip(use.indices, buffer.shape, strict=True)]
+        if not own or not all(each in axes for each in own):
+            return False
+        owners.add(tuple(map(axes.index, own)))
     return len(owners) < 2 and fixed_bytes([buffer]) < math.inf
 
 
@@ -232,9 +229,7 @@ def evict(costs: GpuCosts, free: Sequence[str], limit: float, interleaved: bool)
 
     `interleaved` puts the copies of an element side by side, for iterations that neighbouring threads will run.
     """
-    schedule = costs.schedule
-    tensors = sorted(allocated(schedule.loop(free[-1]).body), key=lambda each: (fixed_bytes([each]), each.name))
-    leaving = [buffer for at, buffer in enumerate(tensors) if fixed_bytes(tensors[: at + 1]) > limit]
+    leaving = overflowing(allocated(costs.schedule.loop(free[-1]).body), limit)
     return move_out(costs, free, leaving, interleaved) if leaving else list(free)
 
 

@@ -1,10 +1,12 @@
 """Shares the nests of one block among its threads. What lies between the nests, every thread does alike."""
 
 from collections.abc import Mapping
+from itertools import takewhile
 
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
+from hybrid.ir.powers_of_two import power_of_two_below
 from hybrid.ir.traversal import allocated, loops_in
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.nests import (
@@ -16,10 +18,10 @@ from hybrid.planning.gpu.nests import (
     is_constant,
     locate,
     names_of,
+    reducing_loops,
     stage_inner_totals,
-    stage_totals,
 )
-from hybrid.planning.schedule import give_up, outermost_loops
+from hybrid.planning.schedule import give_up
 from hybrid.transforms.rewrites import SetKind, Split
 
 _SHORTEST_REDUCTION = 4  # that is worth its shuffles
@@ -29,9 +31,9 @@ _MOST_TURNS = 32  # that are written out
 def phases(costs: GpuCosts, name: str, threads: int, widths: Mapping[int, int] | None = None) -> Kinds:
     """For the nests in the body of the named loop. `widths` fixes the vectors of the nests that have those lengths."""
     schedule = costs.schedule
-    for loop in outermost_loops(schedule.loop(name).body):
+    for loop in schedule.nests_in(name):
         locate(costs, loop.name)
-    nests = outermost_loops(schedule.loop(name).body)
+    nests = schedule.nests_in(name)
     return [step for loop in nests for step in share(costs, loop.name, threads, widths)]
 
 
@@ -57,15 +59,11 @@ def _phase(costs: GpuCosts, name: str, threads: int, widths: Mapping[int, int]) 
 
 def _reduction(costs: GpuCosts, name: str) -> list[str]:
     """The outer loops of a nest that accumulate into scalars, once it has been given some."""
-    schedule = costs.schedule
-    stage_totals(costs, name)
-    loops = schedule.band(name)
-    count = next((at for at, loop in enumerate(loops) if not costs.is_loose(loop)), len(loops))
-    while count > 1 and not all(map(is_constant, loops[1:count])):
-        count -= 1
-    if not count or not costs.can_spread(loops[0]) or costs.trips(*loops[:count]) < _SHORTEST_REDUCTION:
+    loops = reducing_loops(costs, name)
+    loops = [*loops[:1], *takewhile(is_constant, loops[1:])]
+    if not loops or not costs.can_spread(loops[0]) or costs.trips(*loops) < _SHORTEST_REDUCTION:
         give_up("it has to run in order, or is too short to share")
-    return names_of(loops[:count])
+    return names_of(loops)
 
 
 def spread_cyclically(costs: GpuCosts, names: list[str], threads: int, width: int | None = None) -> Kinds:
@@ -77,12 +75,8 @@ def spread_cyclically(costs: GpuCosts, names: list[str], threads: int, width: in
     if width is None:
         width = costs.vector_width(schedule.loop(axis))
         # Loops inside make a vector a long task, which is no reason to leave threads without any.
-        while (
-            width > 1
-            and loops_in(schedule.loop(axis).body)
-            and costs.trips(*map(schedule.loop, names)) < width * threads
-        ):
-            width //= 2
+        if loops_in(schedule.loop(axis).body):
+            width = min(width, power_of_two_below(costs.trips(*map(schedule.loop, names)) // threads))
     lanes = []
     if width > 1:
         split = Split(axis, width, schedule.fresh("vector"), schedule.fresh("lane"))

@@ -122,9 +122,8 @@ def _grid_stride(costs: GpuCosts, loop: ir.For) -> str:
     most = min((costs.typical(extent) for index, extent in axes if loop.var in variables(index)), default=1)
     if most * max(1, costs.work(loop.body)) <= gpu.launch_work or not (costs.is_loose(loop) and costs.scatters(loop)):
         give_up("it is short, or its iterations are not free")
-    return schedule.split_cyclically(
-        loop.name, min(most, gpu.busy_threads), f"{loop.name}_share", f"{loop.name}_turn"
-    ).outer
+    ways = min(most, gpu.busy_threads)
+    return schedule.split_cyclically(loop.name, ways, f"{loop.name}_share", f"{loop.name}_turn").outer
 
 
 def _plan_free(costs: GpuCosts, free: list[str]) -> None:

@@ -113,10 +113,10 @@ def row_length(costs: GpuCosts, body: ir.Block) -> int:
 
 def _passes(costs: GpuCosts, name: str, threads: int, length: int) -> Kinds:
     schedule = costs.schedule
-    for loop in outermost_loops(schedule.loop(name).body):
+    for loop in schedule.nests_in(name):
         if not locate(costs, loop.name):
             stage_totals(costs, loop.name)
-    sweeps = [loop for loop in outermost_loops(schedule.loop(name).body) if costs.trips(*band(loop)) == length]
+    sweeps = [loop for loop in schedule.nests_in(name) if costs.trips(*band(loop)) == length]
     if sweeps and length <= _MOST_ELEMENTS * threads:
         with schedule.attempt():
             return _in_registers(costs, name, threads, length, max(costs.vector_width(band(s)[-1]) for s in sweeps))
@@ -182,7 +182,7 @@ def plan_columns(costs: GpuCosts, free: list[str]) -> None:
     A block takes a few of the results. Each row of its threads reduces a slice of the terms, into shared memory.
     """
     schedule, gpu = costs.schedule, costs.gpu
-    inside = outermost_loops(schedule.loop(free[-1]).body)
+    inside = schedule.nests_in(free[-1])
     if len(inside) != 1 or inside[0] not in schedule.loop(free[-1]).body:
         give_up("it is not one reduction")
     if costs.trips(*map(schedule.loop, free)) >= 2 * gpu.busy_threads:

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from itertools import product
 
 from hybrid.analysis.contractions import contractions, half_factors, is_reduction, shared_operands
-from hybrid.analysis.places import band, node_paths
+from hybrid.analysis.places import band
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32
 from hybrid.ir.traversal import allocated, find, loops_in, touched, variables
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.nests import Kinds, fixed_bytes, is_constant, loops_at
 from hybrid.planning.gpu.phases import spread_cyclically
-from hybrid.planning.schedule import Schedule, give_up
+from hybrid.planning.schedule import give_up
 from hybrid.planning.targets import VECTOR_BYTES
-from hybrid.transforms.rewrites import Pack, Pad, Pipeline, Relayout, SetKind
+from hybrid.transforms.rewrites import Pad, Pipeline, Relayout, SetKind
 from hybrid.transforms.rewrites.kinds import MATRIX, WARP
 
 SMALLEST_SIDE = 8  # of a contraction that is worth tiles
@@ -80,16 +80,11 @@ def best_product(costs: GpuCosts, free: list[str]) -> Product:
 def suits_tensor_cores(costs: GpuCosts, body: ir.Block) -> bool:
     """Whether all of its loops are sums of 16-bit products, and whatever lasts through them is a float32."""
     sums = loops_at(body)
-    if (
-        not costs.gpu.tensor_cores
-        or costs.schedule.program.strict
-        or len(loops_in(body)) != sum(len(band(s)) for s in sums)
-    ):
+    are_perfect = len(loops_in(body)) == sum(len(band(each)) for each in sums)
+    if not costs.gpu.tensor_cores or costs.schedule.program.strict or not are_perfect:
         return False
-    first, last = body.index(sums[0]), body.index(sums[-1])
-    lasting = allocated(body) & (
-        touched(body[:first]) & touched(body[first:]) | touched(body[: last + 1]) & touched(body[last + 1 :])
-    )
+    cuts = body.index(sums[0]), body.index(sums[-1]) + 1
+    lasting = {buffer for at in cuts for buffer in allocated(body) & touched(body[:at]) & touched(body[at:])}
     return all(half_factors(band(loop)[-1].body) for loop in sums) and all(each.dtype is FLOAT32 for each in lasting)
 
 
@@ -112,12 +107,9 @@ def _thread_tiles(costs: GpuCosts, body: ir.Block) -> list[Tile]:
     threads, side = costs.gpu.block_threads, math.isqrt(costs.gpu.block_threads)
     totals = {update.buffer for loop in loops_at(body) for update in find(loop, ir.Update)}
     size = max(4, *(load.dtype.size for loop in loops_at(body) for load in find(loop, ir.Load) if load.indices))
-    tiles = []
+    tiles, each_result = [], sum(max(4, total.dtype.size) for total in totals)
     for counts in product((1, 2, 4, 8), repeat=2):
-        if (
-            math.prod(counts) == 1
-            or math.prod(counts) * sum(max(4, b.dtype.size) for b in totals) <= _MOST_ACCUMULATORS
-        ):
+        if math.prod(counts) == 1 or math.prod(counts) * each_result <= _MOST_ACCUMULATORS:
             runs = [min(count, VECTOR_BYTES // size) for count in counts]
             rows, columns = (Side(count // run, side, run) for count, run in zip(counts, runs, strict=True))
             # Enough terms for every thread to fetch a vector, and so to hide that fetch behind.
@@ -129,21 +121,13 @@ def _thread_tiles(costs: GpuCosts, body: ir.Block) -> list[Tile]:
 def _warp_tiles(costs: GpuCosts, body: ir.Block) -> list[Tile]:
     warps, down = max(4, costs.gpu.block_threads // WARP), 2
     sums = loops_at(body)
-    terms = MATRIX[2] * (
-        1 if any(costs.work((loop,)) % (2 * MATRIX[2]) in range(1, MATRIX[2] + 1) for loop in sums) else 2
-    )
+    is_odd = any(costs.work((loop,)) % (2 * MATRIX[2]) in range(1, MATRIX[2] + 1) for loop in sums)
+    terms = MATRIX[2] * (1 if is_odd else 2)
     return [
         Tile(Side(rows, down, MATRIX[0]), Side(columns, warps // down, MATRIX[1]), terms, warps * WARP, True)
         for rows, columns in product((1, 2, 4), repeat=2)
         if rows * columns * len(sums) <= 16 or rows == columns == 1
     ]
-
-
-def pack(schedule: Schedule, before: str, operand: ir.Expr, axes: tuple[str, ...], name: str) -> Pack:
-    nodes = (node for node, _ in node_paths((schedule.loop(before),)))
-    step = Pack(before, next((at for at, node in enumerate(nodes) if node == operand), -1), axes, schedule.fresh(name))
-    schedule.apply(step)
-    return step
 
 
 class Operands:
@@ -171,9 +155,7 @@ class Operands:
         else:
             operands = shared_operands(self._schedule.loop(nest), body, along, across)
             operands += [branch.condition for branch in find(body, ir.If) if not touched(branch.condition)]
-        return [
-            each for each in operands if {along, ir.Var(terms)} <= variables(each) and across not in variables(each)
-        ]
+        return [each for each in operands if variables(each) & {along, across, ir.Var(terms)} == {along, ir.Var(terms)}]
 
     def _copy(self, before: str, operand: ir.Expr, side: str, terms: str) -> Kinds:
         """Neighbouring threads read neighbouring elements. Each row of the tile is padded by one vector."""
@@ -182,7 +164,8 @@ class Operands:
         down, along = (sum(costs.waste(load, ir.Var(name)) for load in loads) for name in (side, terms))
         fastest_last = (side, terms) if along < down else (terms, side)
         layout = fastest_last if self._tile.on_tensor_cores else (terms, side)
-        step = pack(schedule, before, operand, layout, f"{loads[0].buffer.name if loads else 'test'}_tile")
+        step = schedule.pack(before, operand, layout, f"{loads[0].buffer.name if loads else 'test'}_tile")
+        schedule.apply(step)
         extents = tuple(costs.trips(schedule.loop(name)) for name in layout)
         schedule.apply(Relayout(self._steps, step.buffer, extents, (0, 1), VECTOR_BYTES // operand.dtype.size))
         if fixed_bytes(allocated(schedule.loop(self._steps).body)) > self._room:

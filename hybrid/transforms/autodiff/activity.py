@@ -80,20 +80,16 @@ def activity_of(layout: Layout, wanted: Iterable[Source], seeded: Iterable[Sourc
     for buffer in layout.writes:
         writes = differentiated_writes(layout, buffer)
         stores = (w for w in writes if isinstance(w.access, ir.Store) and _is_conditional(layout, w, buffer))
-        if any(
-            any(sources(w.value)) and w is not store and layout.may_precede(w, store)
-            for store in stores
-            for w in writes
-        ):
+        active = [write for write in writes if any(sources(write.value))]
+        if any(write is not store and layout.may_precede(write, store) for store in stores for write in active):
             masked.append(buffer)
     return Activity(_reached(wanted, feeds) & _reached(seeded, fed_by), _reached(masked, fed_by))
 
 
 def _is_conditional(layout: Layout, write: Site, buffer: ir.Buffer) -> bool:
     """Whether a branch within the buffer's life decides if the statement runs."""
-    return any(
-        isinstance(frame, Guard) and frame.condition != REVERSING for frame in write.path[layout.depth(buffer) :]
-    )
+    frames = write.path[layout.depth(buffer) :]
+    return any(isinstance(frame, Guard) and frame.condition != REVERSING for frame in frames)
 
 
 def differentiated_writes(layout: Layout, buffer: ir.Buffer) -> list[Site]:

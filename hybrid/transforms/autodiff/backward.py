@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from hybrid.analysis.dependence import carried
-from hybrid.analysis.places import Place, map_nested
+from hybrid.analysis.places import Place, map_statements
 from hybrid.errors import CompileError
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
@@ -104,13 +104,9 @@ def _reversed(
     forward: ir.Program, wanted: Sequence[Source], seeded: Sequence[ir.Buffer], offered: Sequence[ir.Buffer]
 ) -> ir.Program:
     names, layout = Names(forward), Layout(forward)
-    cotangents = {
-        source: cotangent_for(source, names) for source in dict.fromkeys((*wanted, *seeded, *forward.outputs))
-    }
+    cotangents = {each: cotangent_for(each, names) for each in dict.fromkeys((*wanted, *seeded, *forward.outputs))}
     seeds = [build.twin(buffer, "_seed", names) for buffer in seeded]
-    gradients = [
-        ir.Buffer(names.fresh(f"{source.name}_gradient"), source.dtype, cotangents[source].shape) for source in wanted
-    ]
+    gradients = [ir.Buffer(names.fresh(f"{of.name}_gradient"), of.dtype, cotangents[of].shape) for of in wanted]
     # A gradient is summed in place, unless it is narrower than its sum.
     cotangents |= {source: own for source, own in zip(wanted, gradients, strict=True) if not own.dtype.is_half}
     seed_of: dict[Source, ir.Buffer] = dict(zip(seeded, seeds, strict=True))
@@ -188,9 +184,6 @@ def cotangent_for(source: Source, names: Names) -> ir.Buffer:
 def turned_round(program: ir.Program, adjoint_loops: Collection[str]) -> ir.Program:
     """Runs these loops from last to first, wherever the order of their iterations matters."""
 
-    def visit(block: ir.Block, place: Place) -> ir.Block:
-        return tuple(map_nested(turned(stmt, place), place, visit) for stmt in block)
-
     def turned(stmt: ir.Stmt, place: Place) -> ir.Stmt:
         if not (isinstance(stmt, ir.For) and stmt.name in adjoint_loops):
             return stmt
@@ -199,4 +192,4 @@ def turned_round(program: ir.Program, adjoint_loops: Collection[str]) -> ir.Prog
         mirrored = linear.sub(linear.add(stmt.start, stmt.stop, -1), stmt.var)
         return replace(stmt, body=substitute(stmt.body, {stmt.var: mirrored}))
 
-    return replace(program, body=visit(program.body, Place(replace(program, strict=False))))
+    return replace(program, body=map_statements(program.body, Place(replace(program, strict=False)), turned))

@@ -29,6 +29,7 @@ from hybrid.ir.traversal import (
     Names,
     accesses,
     allocated,
+    bounds_of,
     clone,
     find,
     loops_in,
@@ -106,7 +107,6 @@ def _is_product(layout: Layout, each: _Sum) -> bool:
 
     free = loop_vars(each.updates[0].access)
     uses = [loop_vars(load) for load in find(each.body, ir.Load) if load.buffer not in allocated(each.body)]
-
     is_summed = any(loop.var not in free for loop in loops_on(path))
     return is_summed and reread_each_other(uses, free)
 
@@ -176,15 +176,14 @@ def _quickest(place: Place, path: Path, target: ir.Buffer, body: ir.Block, is_fi
     is_long = _trips(Place(place.program), place.path + path) >= FEWEST_TERMS
     if plain != body and is_long and (is_first or terms >= _REUSE * typical_elements(place, target.shape)):
         total = target if is_first else build.twin(target, "_part", names)
-        quick, careful = (redirect(each, target, total, tuple) for each in (plain, body))
+        quick, careful = (redirect(each, target, total) for each in (plain, body))
         nests = _nest(place, rectangular(place, path), total, careful, names)
         repairs = [repair for nest in nests if (repair := only_where_nan(place, nest, total))]
         if len(repairs) == len(nests):
             work = (*_nest(place, path, total, quick, names), *clone(sum(repairs, ()), names))
             if is_first:
                 return work
-            element = build.counters_for(total, names)
-            adding = build.nest(element, total.shape, [ir.Update(target, element, ir.Load(total, element), "add")])
+            adding = build.for_each(total, names, lambda at: ir.Update(target, at, ir.Load(total, at), "add"))
             return ir.Allocate(total), *zeroed(total, names), *work, *adding
     return _nest(place, path, target, body, names)
 
@@ -196,7 +195,7 @@ def _trips(place: Place, path: Path) -> int:
 def _nest(place: Place, path: Path, target: ir.Buffer, body: ir.Block, names: Names) -> ir.Block:
     """Where the bounds allow it, a perfect nest with the loops over the target's elements outermost."""
     loops, element = loops_on(path), accesses(body, target)[0].indices
-    bounds = [bound for loop in loops for bound in operands(loop)]
+    bounds = bounds_of(loops)
     if touched(bounds) or variables(bounds) & {loop.var for loop in loops}:
         return nested(path, body)
     axes = {loop_var: axis for axis, index in enumerate(element) for loop_var in variables(index)}

@@ -13,18 +13,8 @@ from hybrid.analysis.regions import Slab
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
-from hybrid.ir.traversal import (
-    Names,
-    accesses,
-    allocated,
-    clone,
-    find,
-    loops_in,
-    transform,
-    written,
-)
+from hybrid.ir.traversal import Names, accesses, allocated, clone, find, loops_in, map_accesses, replace_each, written
 from hybrid.transforms.autodiff.activity import BEATS, REVERSING, gradient_only, saved, value_only
-from hybrid.transforms.autodiff.layout import define
 from hybrid.transforms.autodiff.versions import as_store, slab_of
 
 _NOWHERE = ir.Const(-(2**62))
@@ -86,7 +76,7 @@ class _Contest:
     def statements(self) -> ir.Block:
         names, buffer = self.names, self.slab.whole
         setup: list[ir.Stmt] = [*map(ir.Allocate, (self.best, *self.records))]
-        setup.append(value_only(*define(self.best, self.slab.load, names)))
+        setup.append(value_only(*build.define(self.best, self.slab.load, names)))
         setup += [stmt for record in self.records for stmt in build.fill(record, _NOWHERE, names)]
         element = build.counters_for(self.best, names)
         forget = ir.Store(buffer, self.slab.outside(element), build.const(0, buffer.dtype))
@@ -106,13 +96,7 @@ class _Contest:
 
     def _with(self, instead: Callable[[ir.Update, tuple[ir.Expr, ...]], ir.Block]) -> ir.For:
         positions = iter(self.positions)
-
-        def change(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt | ir.Block:
-            if isinstance(node, ir.Update) and node.buffer == self.slab.whole:
-                return instead(node, next(positions))
-            return node
-
-        return transform(self.loop, change)
+        return map_accesses(self.loop, self.slab.whole, lambda update: instead(update, next(positions)))
 
     def _search(self, update: ir.Update, position: tuple[ir.Expr, ...]) -> ir.Block:
         element = self.slab.inside(update.indices)
@@ -131,15 +115,13 @@ class _Contest:
         """The loop, with only the iteration that won."""
         winners = dict(zip(self.positions[0], map(ir.Load, self.records), strict=True))
 
-        def narrow(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
-            if isinstance(node, ir.For) and node.var in winners:
-                at = winners[node.var]
-                return replace(
-                    node, start=build.op("max", node.start, at), stop=build.op("min", node.stop, linear.add(at, 1))
-                )
-            return node
+        def narrow(loop: ir.For) -> ir.For:
+            if not (at := winners.get(loop.var)):
+                return loop
+            start, stop = build.op("max", loop.start, at), build.op("min", loop.stop, linear.add(at, 1))
+            return replace(loop, start=start, stop=stop)
 
-        return transform(self._with(lambda update, _: (replace(update, op="add"),)), narrow)
+        return replace_each(self._with(lambda update, _: (replace(update, op="add"),)), ir.For, narrow)
 
 
 def _final(record: ir.Buffer, element: tuple[ir.Expr, ...]) -> ir.Expr:

@@ -11,10 +11,10 @@ from hybrid.errors import CompileError
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64
-from hybrid.ir.traversal import Names, allocated, find, jumps, map_blocks, transform, written
+from hybrid.ir.traversal import Names, allocated, find, jumps, map_blocks, renamed, transform, written
 from hybrid.transforms.autodiff.extrema import with_winners
 from hybrid.transforms.autodiff.layout import copy, with_zero_fills
-from hybrid.transforms.autodiff.versions import localise_slabs, renamed, split_versions
+from hybrid.transforms.autodiff.versions import localise_slabs, split_versions
 from hybrid.transforms.passes.barriers.split import split_at_barriers
 from hybrid.transforms.passes.checks import hoist_checks
 from hybrid.transforms.passes.pipeline import BEFORE_SCHEDULING, run_passes
@@ -38,7 +38,7 @@ def prepared(program: ir.Program) -> tuple[ir.Program, dict[ir.Buffer, ir.Buffer
     changed = written(program.body)
     finals = {buffer: build.twin(buffer, "_after", names) for buffer in program.inputs if buffer in changed}
     copies = [stmt for buffer, final in finals.items() for stmt in copy(buffer, final, names)]
-    body = (*copies, *(renamed(stmt, finals) for stmt in program.body))
+    body = (*copies, *renamed(program.body, finals))
     program = replace(program, outputs=(*program.outputs, *finals.values()), body=body)
     program = run_passes(program, (localise_slabs, split_versions, remove_unread, inline_scalars, with_single_exits))
     return with_winners(program), finals
@@ -53,12 +53,10 @@ def _unmarked(program: ir.Program) -> ir.Program:
                 return ()
             case ir.Check(value, _, fault) if fault.error is OverflowError:  # the forward pass has made it
                 return value
-            case ir.Allocate(buffer) | ir.Load(buffer) | ir.Store(buffer) | ir.Update(buffer) if buffer in scoped:
-                return replace(node, buffer=replace(buffer, scope=""))
         return node
 
-    scoped = {buffer for buffer in allocated(program.body) if buffer.scope}
-    return replace(program, body=transform(program.body, change))
+    unscoped = {buffer: replace(buffer, scope="") for buffer in allocated(program.body) if buffer.scope}
+    return replace(program, body=renamed(transform(program.body, change), unscoped))
 
 
 def with_single_exits(program: ir.Program) -> ir.Program:
@@ -92,11 +90,8 @@ def _with_single_exit(loop: ir.For, names: Names) -> ir.Block:
                 flags = (ir.Store(leaving, (), build.TRUE),) if isinstance(stmt, ir.Break) else ()
                 return (*block[:position], ir.Store(going, (), build.FALSE), *flags)
             if jumps((stmt,)):
-                return (
-                    *block[:position],
-                    map_blocks(stmt, flagged),
-                    ir.If(ir.Load(going), flagged(block[position + 1 :])),
-                )
+                rest = ir.If(ir.Load(going), flagged(block[position + 1 :]))
+                return *block[:position], map_blocks(stmt, flagged), rest
         return block
 
     body = (ir.Allocate(going), ir.Store(going, (), build.TRUE), *flagged(loop.body))

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
-from hybrid.analysis.bounds import proves, proves_less, stays_in_range
+from hybrid.analysis.bounds import is_in_range, proves, proves_less
 from hybrid.analysis.places import Place, nested
 from hybrid.analysis.regions import hull, stretch_of
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.linear import Linear
+from hybrid.ir.nodes import Indices
 from hybrid.ir.traversal import (
     Names,
     accesses,
@@ -20,14 +21,14 @@ from hybrid.ir.traversal import (
     conjuncts,
     find,
     is_arithmetic,
+    map_accesses,
     may_fault,
     redirect,
     substitute,
     touched,
-    transform,
     variables,
+    vars_of,
 )
-from hybrid.transforms.autodiff.layout import Indices
 from hybrid.transforms.autodiff.pruning import pruned
 from hybrid.transforms.autodiff.tapes import typical_elements
 
@@ -57,26 +58,15 @@ def as_gather(
     axes = overlapping_axes(elements, loops)
     pivots = {axis: pivot for axis in axes if (pivot := _pivot(place, loops, elements, axis))}
     sweeps = {axis: sweep for axis in pivots if (sweep := _sweep(place, loops, target, elements, axis, names))}
-    new_elements = {
-        tuple(sweeps[a].var if a in sweeps else index for a, index in enumerate(element)) for element in elements
-    }
-    if (
-        not axes
-        or len(sweeps) < len(axes)
-        or len(new_elements) > 1
-        or len(updates) > _MOST_TERMS
-        or may_fault(elements[0])
-    ):
+    element, *others = {tuple(sweeps[a].var if a in sweeps else i for a, i in enumerate(each)) for each in elements}
+    if not axes or len(sweeps) < len(axes) or others or len(updates) > _MOST_TERMS or may_fault(elements[0]):
         return None
-    [element] = new_elements
     swapped = {pivots[axis].var: sweeps[axis] for axis in axes}
     outer = [swapped.get(loop.var, loop) for loop in loops]
     free = [loop for loop in outer if loop.var in variables(element)]
     summed = [loop for loop in outer if loop.var not in variables(element)]
     within = place.within(*free, *summed)
-    if touched(element) or not stays_in_range(
-        place.within(*free), [ir.Store(target, element, build.const(0, target.dtype))]
-    ):
+    if touched(element) or not is_in_range(place.within(*free), ir.Load(target, element)):
         return None
     total = ir.Buffer(names.fresh(f"{target.name}_sum"), target.dtype)
     terms: list[ir.Stmt] = []
@@ -84,12 +74,8 @@ def as_gather(
         solved = {pivots[axis].var: _solved(update.indices[axis], pivots[axis], sweeps[axis].var) for axis in axes}
         values = {loop_var: value for loop_var, (value, _) in solved.items()}
         tests = [test for _, own in solved.values() for test in own]
-        terms += _under(
-            within,
-            {sweep.var for sweep in sweeps.values()},
-            tests,
-            clone(substitute(_alone(body, update, total), values), names),
-        )
+        term = clone(substitute(_alone(body, update, total), values), names)
+        terms += _under(within, vars_of(sweeps.values()), tests, term)
     start = (ir.Allocate(total), ir.Store(total, (), build.const(0, total.dtype)))
     return nested(free, (*start, *nested(summed, terms), replace(updates[0], indices=element, value=ir.Load(total))))
 
@@ -139,14 +125,9 @@ def _solved(index: ir.Expr, loop: ir.For, position: ir.Var) -> tuple[ir.Expr, li
 
 def _alone(body: ir.Block, update: ir.Update, total: ir.Buffer) -> ir.Block:
     """What one of the updates needs, with a scalar in place of its element."""
-    others = iter([each is not update for each in find(body, ir.Update) if each.buffer == update.buffer])
-
-    def change(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt | ir.Block:
-        if isinstance(node, ir.Update) and node.buffer == update.buffer:
-            return () if next(others) else replace(node, buffer=total, indices=())
-        return node
-
-    return pruned(transform(body, change), {total})
+    others = iter([each is not update for each in accesses(body, update.buffer)])
+    alone = map_accesses(body, update.buffer, lambda u: () if next(others) else replace(u, buffer=total, indices=()))
+    return pruned(alone, {total})
 
 
 def _under(place: Place, swept: set[ir.Var], tests: list[ir.Expr], block: ir.Block) -> ir.Block:

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from hybrid.analysis import solver
 from hybrid.analysis.affine import Instance, Question
 from hybrid.analysis.delinearisation import delinearised_vars
-from hybrid.analysis.places import Guard, Path, Place, band, loops_on, nested_blocks
+from hybrid.analysis.places import Guard, Path, Place, loops_on, nested_blocks
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import Names, map_blocks, substitute, written
-
-Indices = tuple[ir.Expr, ...]
+from hybrid.ir.traversal import Names, map_blocks, written
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,38 +142,8 @@ class Layout:
         return replace(self.program, body=block(self.top))
 
 
-@dataclass(frozen=True)
-class Map:
-    buffer: ir.Buffer
-    loop_vars: tuple[ir.Var, ...]
-    value: ir.Expr
-
-    def at(self, indices: Indices) -> ir.Expr:
-        return substitute(self.value, dict(zip(self.loop_vars, indices, strict=True)))
-
-
-def as_map(stmt: ir.Stmt) -> Map | None:
-    """Recognises a nest that has one loop for each axis of a buffer, and only stores to it."""
-    loops = band(stmt) if isinstance(stmt, ir.For) else []
-    match loops[-1].body if loops else (stmt,):
-        case (ir.Store(buffer, indices, value),):
-            # An axis of one element has lost its loop.
-            axes = [axis for axis in zip(indices, buffer.shape, strict=True) if axis != (build.ZERO, build.ONE)]
-            whole = {(loop.var, loop.stop) for loop in loops if loop.start == build.ZERO}
-            if len(axes) == len(loops) == len(whole) and whole == set(axes):
-                return Map(buffer, tuple(i if isinstance(i, ir.Var) else ir.Var("") for i in indices), value)
-    return None
-
-
-def define(buffer: ir.Buffer, value: Callable[[Indices], ir.Expr], names: Names) -> ir.Block:
-    loop_vars = build.counters_for(buffer, names)
-    return build.nest(
-        loop_vars, buffer.shape, [ir.Store(buffer, loop_vars, build.cast(value(loop_vars), buffer.dtype))]
-    )
-
-
 def copy(source: ir.Buffer, target: ir.Buffer, names: Names) -> ir.Block:
-    return define(target, lambda element: ir.Load(source, element), names)
+    return build.define(target, lambda element: ir.Load(source, element), names)
 
 
 def zeroed(buffer: ir.Buffer, names: Names) -> ir.Block:

@@ -6,10 +6,11 @@ The checks of dead work go too: the forward pass has passed them.
 from collections.abc import Collection
 from dataclasses import replace
 
+from hybrid.analysis.regions import Map, as_map
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import Names, map_blocks, operands, touched, transform, written
-from hybrid.transforms.autodiff.layout import Layout, Map, Point, as_map
+from hybrid.transforms.autodiff.layout import Layout, Point
 
 
 def prune(program: ir.Program) -> ir.Program:

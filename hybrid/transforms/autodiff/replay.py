@@ -11,12 +11,11 @@ from hybrid.analysis.places import Place
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
-from hybrid.ir.traversal import Names, clone, results_of, substitute, transform
+from hybrid.ir.traversal import Names, clone, renamed, replace_each, results_of, substitute
 from hybrid.transforms.autodiff.activity import REVERSING, value_only
 from hybrid.transforms.autodiff.forward import as_run
 from hybrid.transforms.autodiff.layout import copy
 from hybrid.transforms.autodiff.tapes import typical_elements
-from hybrid.transforms.autodiff.versions import renamed
 
 SHORTEST_STRETCH, LONGEST_STRETCH = 64, 4096
 _STRETCH_BYTES = 2**18
@@ -27,10 +26,7 @@ def in_stretches(program: ir.Program, loop: ir.For, taped: Collection[ir.Buffer]
     """Afterwards the loop overwrites only copies of the buffers in `taped`."""
     instead = _Stretches(program, loop, taped).statements()
 
-    def change(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt | ir.Block:
-        return instead if isinstance(node, ir.For) and node.name == loop.name else node
-
-    return replace(program, body=transform(program.body, change))
+    return replace(program, body=replace_each(program.body, ir.For, lambda o: instead if o.name == loop.name else o))
 
 
 class _Stretches:

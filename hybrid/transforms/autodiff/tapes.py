@@ -15,10 +15,11 @@ from hybrid.analysis.regions import Slab
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, DType
+from hybrid.ir.nodes import Indices
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.traversal import Names, find, jumps, map_operands, touched
 from hybrid.transforms.autodiff.activity import BEATS, is_arm, is_saved, saved
-from hybrid.transforms.autodiff.layout import Indices, Layout, Point, Site
+from hybrid.transforms.autodiff.layout import Layout, Point, Site
 from hybrid.transforms.autodiff.versions import slab_of
 
 _MOST_UNUSED = 4096  # entries that a tape may have for a loop that can end at any time
@@ -86,9 +87,8 @@ class Recorder:
         if key not in self._made:
             tape, entry = self._made[key] = self._new_tape(slab.whole, slab.whole.dtype, slab.shape, anchor, depth)
             element = build.counters_for(replace(tape, shape=slab.shape), self._names)
-            self.before[anchor] += build.nest(
-                element, slab.shape, [ir.Store(tape, entry + element, slab.load(element))]
-            )
+            save = ir.Store(tape, entry + element, slab.load(element))
+            self.before[anchor] += build.nest(element, slab.shape, [save])
         tape, entry = self._made[key]
         return ir.Load(tape, entry + slab.inside(indices))
 

@@ -6,9 +6,10 @@ from dataclasses import replace
 from hybrid.analysis.bounds import proves_between
 from hybrid.analysis.liveness import overwrites
 from hybrid.analysis.places import Place, band, map_nested, nested
-from hybrid.analysis.regions import Slab
+from hybrid.analysis.regions import Map, Slab, as_map
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
+from hybrid.ir.nodes import Indices
 from hybrid.ir.traversal import (
     Names,
     accesses,
@@ -19,12 +20,13 @@ from hybrid.ir.traversal import (
     map_blocks,
     operands,
     redirect,
+    renamed,
+    replace_each,
     touched,
-    transform,
     variables,
     written,
 )
-from hybrid.transforms.autodiff.layout import Layout, Map, Site, as_map, define
+from hybrid.transforms.autodiff.layout import Layout, Site
 
 
 def split_versions(program: ir.Program) -> ir.Program:
@@ -43,7 +45,7 @@ def split_versions(program: ir.Program) -> ir.Program:
             if target in latest and target in used:
                 old, latest[target] = latest[target], build.twin(target, "", names)
                 result.append(ir.Allocate(latest[target]))
-                stmt = _stored_in(stmt, old, latest[target])
+                stmt = _storing_to(stmt, old, latest[target])
             used |= mentioned
             result.append(map_blocks(stmt, visit))
         return tuple(result)
@@ -56,15 +58,6 @@ def as_store(update: ir.Update) -> ir.Store:
     return ir.Store(update.buffer, update.indices, value, span=update.span)
 
 
-def renamed(stmt: ir.Stmt, buffers: dict[ir.Buffer, ir.Buffer]) -> ir.Stmt:
-    def change(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
-        if isinstance(node, ir.Load | ir.Store | ir.Update) and node.buffer in buffers:
-            return replace(node, buffer=buffers[node.buffer])
-        return node
-
-    return transform(stmt, change)
-
-
 def _replaced(stmt: ir.Stmt) -> ir.Buffer | None:
     """The buffer of which the statement writes every element once, as the last thing that it does with that element."""
     loops = band(stmt) if isinstance(stmt, ir.For) else []
@@ -75,8 +68,8 @@ def _replaced(stmt: ir.Stmt) -> ir.Buffer | None:
     return whole.buffer if len({access.indices for access in accesses(stmt, whole.buffer)}) == 1 else None
 
 
-def _stored_in(stmt: ir.Stmt, old: ir.Buffer, new: ir.Buffer) -> ir.Stmt:
-    return transform(stmt, lambda n: replace(n, buffer=new) if isinstance(n, ir.Store) and n.buffer == old else n)
+def _storing_to(stmt: ir.Stmt, old: ir.Buffer, new: ir.Buffer) -> ir.Stmt:
+    return replace_each(stmt, ir.Store, lambda store: replace(store, buffer=new) if store.buffer == old else store)
 
 
 def localise_slabs(program: ir.Program) -> ir.Program:
@@ -97,9 +90,7 @@ def localise_slabs(program: ir.Program) -> ir.Program:
     return replace(program, body=visit(program.body, Place(program)))
 
 
-def slab_of(
-    place: Place, buffer: ir.Buffer, elements: Collection[tuple[ir.Expr, ...]], inner: Sequence[ir.For]
-) -> Slab:
+def slab_of(place: Place, buffer: ir.Buffer, elements: Collection[Indices], inner: Sequence[ir.For]) -> Slab:
     """One that holds the elements for as long as the inner loops run, and is in range at the place."""
     moving = {loop.var for loop in inner}
     fixed = {}
@@ -121,7 +112,7 @@ def _localised(stmts: list[ir.Stmt], place: Place, buffer: ir.Buffer, names: Nam
             elif not start and overwrites(place, (new,), buffer):
                 # With the old values in a tensor of their own, the loop need not be run to save them.
                 old = build.twin(buffer, "_old", names)
-                result = [ir.Allocate(old), *redirect(result, buffer, old, tuple)]
+                result = [ir.Allocate(old), *redirect(result, buffer, old)]
                 element = build.counters_for(old, names)
                 new = _own(stmt, place, buffer, Map(buffer, element, ir.Load(old, element)), names) or new
             stmt = new
@@ -153,9 +144,8 @@ def _own(loop: ir.For, place: Place, buffer: ir.Buffer, start: Map | None, names
     if len(slab.shape) > 1 and _fills_a_table(place.program, loop, buffer):
         return None
     private = build.twin(buffer, "_own", names, slab.shape)
-    copy_in = define(private, lambda element: start.at(slab.outside(element)) if start else slab.load(element), names)
-    element = build.counters_for(private, names)
-    copy_out = build.nest(element, slab.shape, [ir.Store(buffer, slab.outside(element), ir.Load(private, element))])
+    copy_in = build.define(private, lambda at: start.at(slab.outside(at)) if start else slab.load(at), names)
+    copy_out = build.for_each(private, names, lambda at: ir.Store(buffer, slab.outside(at), ir.Load(private, at)))
     body = redirect(loop.body, buffer, private, slab.inside)
     return replace(loop, body=(ir.Allocate(private), *copy_in, *body, *copy_out))
 
@@ -163,12 +153,8 @@ def _own(loop: ir.For, place: Place, buffer: ir.Buffer, start: Map | None, names
 def _fills_a_table(program: ir.Program, loop: ir.For, buffer: ir.Buffer) -> bool:
     """Whether elements are made from others that stay as they are. Shared, the tables can be filled side by side."""
     layout = Layout(replace(program, body=(loop,)))
-    reads = [
-        Site(point, load)
-        for point in layout.points
-        for load in find(operands(point.stmt), ir.Load)
-        if load.buffer == buffer
-    ]
+    loads = ((point, load) for point in layout.points for load in find(operands(point.stmt), ir.Load))
+    reads = [Site(point, load) for point, load in loads if load.buffer == buffer]
     elements = {write.access.indices for write in layout.writes[buffer]}
     return any(read.access.indices not in elements for read in reads) and not any(map(layout.is_overwritten, reads))
 

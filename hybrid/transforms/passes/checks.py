@@ -11,11 +11,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 from typing import TypeGuard
 
 from hybrid.analysis.bounds import is_always_reached, proves, proves_between, proves_less
-from hybrid.analysis.places import Guard, Place, loops_on, map_nested, nested_blocks, node_paths
+from hybrid.analysis.places import Guard, Place, loops_on, map_nested, map_statements, nested_blocks, node_paths
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
@@ -24,14 +25,15 @@ from hybrid.ir.operators import OPERATORS, Rule
 from hybrid.ir.traversal import (
     Names,
     accesses,
+    blocks,
     clone,
     find,
     map_blocks,
     map_operands,
     node_count,
+    replace_each,
     statements,
     touched,
-    transform,
     unstable,
     variables,
 )
@@ -57,17 +59,14 @@ def _block(block: ir.Block, place: Place, values: Values) -> ir.Block:
         values = values.without(changing) if isinstance(stmt, ir.While) else values
         stmt = map_operands(stmt, lambda operand: _expr(operand, place, values))  # noqa: B023
         frames = [_named(frame, values) for _, frame in nested_blocks(stmt)]
-        result.append(_nested(stmt, place, frames, values.without(changing if isinstance(stmt, ir.For) else ())))
+        inside = values.without(changing if isinstance(stmt, ir.For) else ())
+        changed = (_block(b, place.within(f), inside.without(())) for b, f in zip(blocks(stmt), frames, strict=True))
+        result.append(map_blocks(stmt, lambda _: next(changed)))  # noqa: B023
         match stmt:
             case ir.If(_, (*_, ir.Break() | ir.Continue())):
                 place = place.within(frames[1])
         values = values.after(stmt) if isinstance(stmt, ir.Store) else values.without(changing)
     return tuple(result)
-
-
-def _nested(stmt: ir.Stmt, place: Place, frames: list[ir.For | Guard], values: Values) -> ir.Stmt:
-    remaining = iter(frames)
-    return map_blocks(stmt, lambda block: _block(block, place.within(next(remaining)), values.without(())))
 
 
 def _named(frame: ir.For | Guard, values: Values) -> ir.For | Guard:
@@ -130,10 +129,7 @@ class Values:
 
     def without(self, buffers: Collection[ir.Buffer]) -> Values:
         """A copy, for after these may have been written."""
-        return replace(
-            self,
-            _elements={element: value for element, value in self._elements.items() if element.buffer not in buffers},
-        )
+        return replace(self, _elements={at: value for at, value in self._elements.items() if at.buffer not in buffers})
 
     def after(self, store: ir.Store) -> Values:
         if store.buffer not in self.followed:
@@ -174,8 +170,8 @@ def hoist_checks(program: ir.Program) -> ir.Program:
         fast = without_proved_checks((nest,), passed)
         if len(find(fast, ir.Check)) == len(find(nest, ir.Check)):
             return nest
-        slow = transform(clone((nest,), names), lambda n: replace(n, hint="") if isinstance(n, ir.For) else n)
-        return ir.If(test, _with_known_limits(fast, passed), slow, span=nest.span)
+        slow = replace_each(clone((nest,), names), ir.For, lambda loop: replace(loop, hint=""))
+        return ir.If(test, map_statements(fast, passed, _with_known_limits), slow, span=nest.span)
 
     return replace(program, body=visit(program.body, Place(program)))
 
@@ -186,21 +182,14 @@ def _is_conversion(node: ir.Node) -> TypeGuard[ir.Check]:
 
 def _with_conversions_ahead(nest: ir.Stmt, place: Place, names: Names) -> ir.Block:
     """Whether a scalar argument fits a dtype, as in `x[i] + k`, is checked once if the nest is sure to ask."""
-    program, found = place.program, dict[ir.Check, None]()
-    parameters = {*program.scalars, *(size for size, _ in program.sizes)}
+    parameters = {*place.program.scalars, *(size for size, _ in place.program.sizes)}
+    results: dict[ir.Check, ir.Buffer] = {}
     for node, path in node_paths((nest,)):
-        if (
-            _is_conversion(node)
-            and not touched(node)
-            and variables(node) <= parameters
-            and is_always_reached(place, path)
-        ):
-            found[node] = None
-    if not found:
-        return (nest,)
-    results = {check: ir.Buffer(names.fresh("checked"), check.dtype) for check in found}
+        is_fixed = _is_conversion(node) and not touched(node) and variables(node) <= parameters
+        if isinstance(node, ir.Check) and is_fixed and node not in results and is_always_reached(place, path):
+            results[node] = ir.Buffer(names.fresh("checked"), node.dtype)
     ahead = (stmt for check, result in results.items() for stmt in (ir.Allocate(result), ir.Store(result, (), check)))
-    return *ahead, transform(nest, lambda node: node.value if isinstance(node, ir.Check) and node in found else node)
+    return *ahead, replace_each(nest, ir.Check, lambda check: check.value if check in results else check)
 
 
 def _all_in_range(program: ir.Program, nest: ir.Stmt) -> ir.Expr:
@@ -227,24 +216,15 @@ def _all_in_range(program: ir.Program, nest: ir.Stmt) -> ir.Expr:
     return build.all_of(conditions)
 
 
-def _with_known_limits(block: ir.Block, place: Place) -> ir.Block:
+def _with_known_limits(loop: ir.Stmt, place: Place) -> ir.Stmt:
     """Writes `range(n)` over `x[i]` as `range(min(n, len(x)))`, so that the planner knows how long it may be."""
-    result = []
-    for stmt in block:
-        if isinstance(stmt, ir.For) and variables((stmt.start, stmt.stop)) & set(place.program.scalars):
-            stmt = _limited(stmt, place)
-        result.append(map_nested(stmt, place, _with_known_limits))
-    return tuple(result)
-
-
-def _limited(loop: ir.For, place: Place) -> ir.For:
+    if not (isinstance(loop, ir.For) and variables((loop.start, loop.stop)) & set(place.program.scalars)):
+        return loop
+    at_most = partial(proves_less, place, or_equal=True)
     for access in accesses(loop.body):
         for index, extent in zip(access.indices, access.buffer.shape, strict=True):
             first = linear.sub(loop.var, index)  # the loop variable's value at the axis's first element
-            if isinstance(first, ir.Const):
-                end = linear.add(first, extent)
-                if proves_less(place, first, loop.start, or_equal=True) and proves_less(
-                    place, loop.stop, end, or_equal=True
-                ):
-                    return replace(loop, start=build.op("max", loop.start, first), stop=build.op("min", loop.stop, end))
+            end = linear.add(first, extent)
+            if isinstance(first, ir.Const) and at_most(first, loop.start) and at_most(loop.stop, end):
+                return replace(loop, start=build.op("max", loop.start, first), stop=build.op("min", loop.stop, end))
     return loop

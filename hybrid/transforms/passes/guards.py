@@ -8,7 +8,16 @@ from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64
-from hybrid.ir.traversal import conjuncts, is_arithmetic, loops_in, map_operands, may_fault, touched, variables
+from hybrid.ir.traversal import (
+    bounds_of,
+    conjuncts,
+    is_arithmetic,
+    loops_in,
+    map_operands,
+    may_fault,
+    touched,
+    variables,
+)
 
 _FAR = 2**61  # sums of two numbers within this cannot overflow
 Less = Callable[[ir.Expr, ir.Expr], bool | None]  # whether one index is below another, or None if that varies
@@ -30,7 +39,7 @@ def guarded(block: ir.Block, condition: ir.Expr) -> ir.Block:
     if condition == build.TRUE:
         return block
     # No loop can leave a block that works out its bounds, so there the test need not stand between any loops.
-    bounds = [bound for loop in loops_in(block) for bound in (loop.start, loop.stop)]
+    bounds = bounds_of(loops_in(block))
     if any(isinstance(stmt, ir.Allocate) and stmt.buffer in touched(bounds) for stmt in block):
         return (ir.If(condition, block),)
     return tuple(map(guard, block))

@@ -6,18 +6,17 @@ from itertools import chain
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import Names, clone, jumps, loops_in, substitute, touched, transform
+from hybrid.ir.traversal import Names, clone, jumps, loops_in, replace_each, substitute, touched
 
 
 def unroll_and_jam(program: ir.Program) -> ir.Program:
     names, ranges = Names(program), Ranges.of(program).within(*loops_in(program.body))
 
-    def change(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt | ir.Block:
-        if isinstance(node, ir.For) and node.kind in (ir.LoopKind.JAM, ir.LoopKind.UNROLL):
-            return _write_out(node, ranges.tails(node, node.width), names)
-        return node
+    def change(loop: ir.For) -> ir.Block:
+        is_written_out = loop.kind in (ir.LoopKind.JAM, ir.LoopKind.UNROLL)
+        return _write_out(loop, ranges.tails(loop, loop.width), names) if is_written_out else (loop,)
 
-    return replace(program, body=transform(program.body, change))
+    return replace(program, body=replace_each(program.body, ir.For, change))
 
 
 def _write_out(loop: ir.For, tails: set[int] | None, names: Names) -> ir.Block:
@@ -33,11 +32,8 @@ def _write_out(loop: ir.For, tails: set[int] | None, names: Names) -> ir.Block:
     rest = linear.add(loop.start, linear.mul(groups, width))
     if tails is None or len(tails) > 1:
         return main, replace(loop, start=rest, kind=ir.LoopKind.SERIAL, width=1)
-    last = (
-        ir.If(build.op("eq", build.op("mod", trips, width), ir.Const(count)), copies(rest, count), span=loop.span)
-        for count in tails
-    )
-    return main, *last
+    left = build.op("mod", trips, width)
+    return main, *(ir.If(build.op("eq", left, ir.Const(n)), copies(rest, n), span=loop.span) for n in tails)
 
 
 def _interleave(bodies: list[ir.Block], names: Names) -> ir.Block:

@@ -13,9 +13,9 @@ import numpy as np
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import FLOAT32, FLOAT64, INT64, promote
+from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, promote
 from hybrid.ir.operators import OPERATORS, Rule
-from hybrid.ir.traversal import Names, allocated, find, touched, transform
+from hybrid.ir.traversal import Names, allocated, find, replace_expr, touched, transform
 
 _EXACT = ("neg", "abs", "sign", "copysign", "min", "max", "floor", "ceil", "trunc", "round")
 _MOST_EXPONENT = math.log(np.finfo(np.float64).max)
@@ -34,10 +34,7 @@ def narrow_floats(program: ir.Program) -> ir.Program:
                     return build.cast(build.op("add", whole, build.const(0, FLOAT32)), dtype)
                 if dtype.is_integer and all(map(dtype.holds, Ranges({}, {}).interval(value))):
                     return build.cast(whole, dtype)
-            case ir.Op(name, args) if args[0].dtype is FLOAT64 and OPERATORS[name].rule in (
-                Rule.COMPARE,
-                Rule.CLASSIFY,
-            ):
+            case ir.Op(_, args, dtype) if args[0].dtype is FLOAT64 and dtype is BOOL:
                 return _on_float32(node) or node
         return node
 
@@ -57,19 +54,15 @@ def _with_narrow_variables(program: ir.Program) -> ir.Block:
                 forms[cast] = replace(variable, name=name, dtype=FLOAT32)
     local = allocated(block) - {update.buffer for update in find(block, ir.Update)}
     local -= {s.buffer for s in find(block, ir.Store) if len(roundings[s.buffer]) > 1 and s.buffer in touched(s.value)}
-    narrow = {
-        variable: forms for variable, forms in roundings.items() if forms and variable in local and not reads[variable]
-    }
+    narrow = {scalar: forms for scalar, forms in roundings.items() if forms and scalar in local and not reads[scalar]}
 
     def change(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt | ir.Block:
         match node:
             case ir.Allocate(buffer) if buffer in narrow:
                 return tuple(replace(node, buffer=each) for each in narrow[buffer].values())
             case ir.Store(buffer, _, value) if buffer in narrow:
-                return tuple(
-                    replace(node, buffer=each, value=transform(form, lambda e: value if isinstance(e, ir.Load) else e))
-                    for form, each in narrow[buffer].items()
-                )
+                values = ((each, replace_expr(form, ir.Load(buffer), value)) for form, each in narrow[buffer].items())
+                return tuple(replace(node, buffer=each, value=rounded) for each, rounded in values)
             case ir.Cast() if (variable := _variable_rounded_by(node)) in narrow:
                 return ir.Load(narrow[variable][node], (), span=node.span)
         return node
@@ -80,10 +73,8 @@ def _with_narrow_variables(program: ir.Program) -> ir.Block:
 def _variable_rounded_by(cast: ir.Cast) -> ir.Buffer | None:
     """`a` in `float32(a)`, and in `float32(a * 0.0)`, which is the first step of `h = a * h + x` after `h = 0.0`."""
     match cast.value:
-        case ir.Load(buffer, ()) | ir.Op(
-            "mul", (ir.Load(buffer, ()), ir.Const(0)) | (ir.Const(0), ir.Load(buffer, ()))
-        ):
-            return buffer if buffer.dtype is FLOAT64 and cast.dtype is FLOAT32 else None
+        case ir.Load(v, ()) | ir.Op("mul", (ir.Load(v, ()), ir.Const(0)) | (ir.Const(0), ir.Load(v, ()))):
+            return v if v.dtype is FLOAT64 and cast.dtype is FLOAT32 else None
     return None
 
 
@@ -96,10 +87,8 @@ def _exactly(expr: ir.Expr) -> ir.Expr | None:
             return build.cast(value, FLOAT32)
         case ir.Op(name) if name in _EXACT:
             return _on_float32(expr)
-        case ir.Op(
-            "mul", (ir.Op("exp", (power,)), ir.Const(0) as zero) | (ir.Const(0) as zero, ir.Op("exp", (power,)))
-        ):
-            if narrow_power := _exactly(power):
+        case ir.Op("mul", (ir.Op("exp", (x,)), ir.Const(0) as zero) | (ir.Const(0) as zero, ir.Op("exp", (x,)))):
+            if narrow_power := _exactly(x):
                 is_finite = build.op("lt", narrow_power, _rounded_up(_MOST_EXPONENT))
                 return ir.Select(is_finite, build.cast(zero, FLOAT32), build.const(math.nan, FLOAT32), span=expr.span)
         case ir.Select(condition, then, otherwise) if (a := _exactly(then)) and (b := _exactly(otherwise)):

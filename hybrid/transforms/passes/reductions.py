@@ -3,24 +3,28 @@
 Taken in program order, the Updates give the same bits as the stores did.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeGuard
 
 from hybrid.analysis.dependence import backward, can_be_scalar, carried, sole_reducer
-from hybrid.analysis.places import Place, map_nested
+from hybrid.analysis.places import Place, map_nested, map_statements
 from hybrid.analysis.regions import Slab
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
+from hybrid.ir.nodes import Indices
 from hybrid.ir.operators import MIRRORED, OPERATORS
 from hybrid.ir.traversal import (
     Names,
     accesses,
     allocated,
     find,
+    map_accesses,
     map_blocks,
     may_fault,
     operands,
+    replace_each,
     substitute,
     touched,
     transform,
@@ -49,9 +53,8 @@ class Fold:
         return self.dtype is dtype or (wraps and self.op in _WRAPPING and not self.check)
 
     def updates(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...], like: ir.Stmt) -> ir.Block:
-        return tuple(
-            ir.Update(buffer, indices, build.cast(term, buffer.dtype), self.op, span=like.span) for term in self.terms
-        )
+        terms = (build.cast(term, buffer.dtype) for term in self.terms)
+        return tuple(ir.Update(buffer, indices, term, self.op, span=like.span) for term in terms)
 
 
 def recognise_reductions(program: ir.Program) -> ir.Program:
@@ -64,10 +67,9 @@ def round_lone_products(program: ir.Program) -> ir.Program:
     A back end fuses the multiply of every Update, and other arithmetic must keep NumPy's bits.
     """
 
-    def visit(block: ir.Block, place: Place) -> ir.Block:
-        return tuple(stored(s, place) if isinstance(s, ir.Update) else map_nested(s, place, visit) for s in block)
-
-    def stored(update: ir.Update, place: Place) -> ir.Stmt:
+    def stored(update: ir.Stmt, place: Place) -> ir.Stmt:
+        if not isinstance(update, ir.Update):
+            return update
         if update.op != "add" or not update.buffer.dtype.is_float or update.atomic or _accumulates(update, place):
             return update
         element, term = ir.Load(update.buffer, update.indices), update.value
@@ -75,7 +77,7 @@ def round_lone_products(program: ir.Program) -> ir.Program:
         value = build.op("sub", element, operands(term)[0]) if is_negated else build.op("add", element, term)
         return ir.Store(update.buffer, update.indices, value, span=update.span)
 
-    return program if program.strict else replace(program, body=visit(program.body, Place(program)))
+    return program if program.strict else replace(program, body=map_statements(program.body, Place(program), stored))
 
 
 def _accumulates(update: ir.Update, place: Place) -> bool:
@@ -112,10 +114,8 @@ def _parted(block: ir.Block, buffer: ir.Buffer) -> tuple[ir.Block, ir.Block]:
             return ir.Load(elsewhere)
         return node if is_add(node) or not isinstance(node, ir.Store | ir.Update) else ()
 
-    def others(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
-        return replace(node, buffer=elsewhere, indices=()) if is_add(node) else node
-
-    return transform(block, adds), transform(block, others)
+    others = map_accesses(block, buffer, lambda use: replace(use, buffer=elsewhere, indices=()) if is_add(use) else use)
+    return transform(block, adds), others
 
 
 def fold_of(store: ir.Store) -> Fold | None:
@@ -228,14 +228,11 @@ def widen_accumulators(program: ir.Program) -> ir.Program:
 
 def _narrow_folds(loop: ir.Stmt, strict: bool) -> list[_Folds]:
     by_buffer: dict[ir.Buffer, _Folds] = {}
-    private = {stmt.buffer for stmt in find(loop, ir.Allocate)}
+    private = allocated((loop,))
     for store in find(loop, ir.Store):
         fold = fold_of(store) if store.buffer not in private else None
-        if (
-            fold
-            and fold.dtype.size > store.buffer.dtype.size
-            and (fold.check or (store.buffer.dtype.is_float and fold.dtype.is_float and not strict))
-        ):
+        is_rounded = fold and store.buffer.dtype.is_float and fold.dtype.is_float and not strict
+        if fold and fold.dtype.size > store.buffer.dtype.size and (fold.check or is_rounded):
             by_buffer.setdefault(store.buffer, {})[store] = fold
     return [folds for folds in by_buffer.values() if len({each.dtype for each in folds.values() if each.check}) < 2]
 
@@ -244,7 +241,7 @@ def _fixed_axes(place: Place, loop: ir.Stmt, folds: _Folds) -> dict[int, ir.Expr
     """The indices that stay the same throughout, or None if the loop is not a reduction into this buffer."""
     first = next(iter(folds))
     buffer = first.buffer
-    others = accesses(transform(loop, lambda node: _terms_only(node, folds)), buffer)
+    others = accesses(_with_updates(loop, folds, ir.Buffer("", buffer.dtype), lambda _: ()), buffer)
     one_element = all(s.indices == first.indices for s in folds) and all(o.indices != first.indices for o in others)
     if one_element and can_be_scalar(place, (loop,), ir.Load(buffer, first.indices)):
         return dict(enumerate(first.indices))
@@ -258,10 +255,8 @@ def _fixed_axes(place: Place, loop: ir.Stmt, folds: _Folds) -> dict[int, ir.Expr
     }
 
 
-def _terms_only(node: ir.Expr | ir.Stmt, folds: _Folds) -> ir.Expr | ir.Stmt | ir.Block:
-    if isinstance(node, ir.Store) and node in folds:
-        return folds[node].updates(ir.Buffer("", node.buffer.dtype), (), node)
-    return node
+def _with_updates(loop: ir.Stmt, folds: _Folds, buffer: ir.Buffer, at: Callable[[Indices], Indices]) -> ir.Stmt:
+    return replace_each(loop, ir.Store, lambda s: folds[s].updates(buffer, at(s.indices), s) if s in folds else s)
 
 
 def _widen(loop: ir.Stmt, folds: _Folds, fixed: dict[int, ir.Expr], names: Names) -> tuple[ir.Block, ir.Stmt, ir.Block]:
@@ -269,37 +264,26 @@ def _widen(loop: ir.Stmt, folds: _Folds, fixed: dict[int, ir.Expr], names: Names
     slab = Slab(store.buffer, fixed)
     wide = ir.Buffer(names.fresh(f"{store.buffer.name}_wide"), fold.dtype, slab.shape)
 
-    def copy(inward: bool) -> ir.Block:
-        loop_vars = build.counters_for(wide, names)
-        elements = [slab.load(loop_vars), ir.Load(wide, loop_vars)]
-        source, target = elements if inward else reversed(elements)
-        value = replace(fold.check, value=source) if fold.check and not inward else source
-        move = ir.Store(target.buffer, target.indices, build.cast(value, target.dtype), span=store.span)
-        return build.nest(loop_vars, wide.shape, [move])
+    def copy_out(at: Indices) -> ir.Store:
+        value = replace(fold.check, value=ir.Load(wide, at)) if fold.check else ir.Load(wide, at)
+        return ir.Store(slab.whole, slab.outside(at), build.cast(value, slab.whole.dtype), span=store.span)
 
-    def accumulate(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt | ir.Block:
-        if isinstance(node, ir.Store) and node in folds:
-            return folds[node].updates(wide, slab.inside(node.indices), node)
-        return node
-
-    return (ir.Allocate(wide), *copy(inward=True)), transform(loop, accumulate), copy(inward=False)
+    copy_in = ir.Allocate(wide), *build.define(wide, slab.load, names, store.span)
+    return copy_in, _with_updates(loop, folds, wide, slab.inside), build.for_each(wide, names, copy_out)
 
 
 def remember_best_scores(program: ir.Program) -> ir.Program:
     """`if x[i] > x[at]: at = i` gets a scalar for its best score too, which is how planners know an argmax."""
     names = Names(program)
-
-    def change(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
-        match node:
-            case ir.For(body=(ir.If(ir.Op("lt" | "le" | "gt" | "ge") as test, (ir.Store() as keep,), ()),)):
-                return _with_best(node, test, keep, names) or node
-        return node
-
-    return replace(program, body=transform(program.body, change))
+    return replace(program, body=replace_each(program.body, ir.For, lambda loop: _with_best(loop, names) or loop))
 
 
-def _with_best(loop: ir.For, test: ir.Op, keep: ir.Store, names: Names) -> ir.Stmt | None:
-    at = ir.Load(keep.buffer, keep.indices)
+def _with_best(loop: ir.For, names: Names) -> ir.Stmt | None:
+    match loop.body:
+        case (ir.If(ir.Op("lt" | "le" | "gt" | "ge") as test, (ir.Store() as keep,), ()),):
+            at = ir.Load(keep.buffer, keep.indices)
+        case _:
+            return None
     # An int32 position is the loop variable only if the loop variable is sure to fit.
     fits = all(isinstance(end, ir.Const) and at.dtype.holds(end.value) for end in (loop.start, loop.stop))
     if not (at.dtype is INT64 or (at.dtype.is_integer and fits)) or keep.value != build.cast(loop.var, at.dtype):
@@ -327,9 +311,4 @@ def _unchecked(expr: ir.Expr) -> ir.Expr:
                 return value
         return index
 
-    def change(node: ir.Expr) -> ir.Expr:
-        if isinstance(node, ir.Load):
-            return replace(node, indices=tuple(map(plain, node.indices, node.buffer.shape)))
-        return node
-
-    return transform(expr, change)
+    return replace_each(expr, ir.Load, lambda x: replace(x, indices=tuple(map(plain, x.indices, x.buffer.shape))))

@@ -4,17 +4,20 @@ Afterwards `row = i + r; x[row]` is an affine access, and `t = c[i] + x; c[i] = 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from itertools import islice
 
-from hybrid.analysis.places import loops_on, node_paths
+from hybrid.analysis.places import access_paths, loops_on
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.traversal import (
     allocated,
+    bounds_of,
     find,
     jumps,
+    loops_in,
     map_blocks,
     may_fault,
     node_count,
@@ -23,6 +26,7 @@ from hybrid.ir.traversal import (
     statements,
     touched,
     walk,
+    without_buffers,
     written,
 )
 
@@ -31,7 +35,16 @@ _LARGE = 60  # nodes past which inlining would only make deep trees
 
 
 def inline_scalars(program: ir.Program) -> ir.Program:
-    stores = Counter(stmt.buffer for stmt in statements(program.body) if isinstance(stmt, ir.Store | ir.Update))
+    body = inline_definitions(program.body, lambda store, stretch: store.value if _pays(store, stretch) else None)
+    return remove_unread(replace(program, body=body))
+
+
+def inline_definitions(body: ir.Block, value_for: Callable[[ir.Store, list[ir.Stmt]], ir.Expr | None]) -> ir.Block:
+    """Replaces the reads of scalars that are stored once. The stores stay.
+
+    `value_for` is given such a store, and the statements from there to its last use. None leaves the reads alone.
+    """
+    stores = Counter(stmt.buffer for stmt in statements(body) if isinstance(stmt, ir.Store | ir.Update))
 
     def visit(block: ir.Block) -> ir.Block:
         local = {stmt.buffer for stmt in block if isinstance(stmt, ir.Allocate) and not stmt.buffer.shape}
@@ -40,33 +53,32 @@ def inline_scalars(program: ir.Program) -> ir.Program:
         for position, stmt in enumerate(pending):
             if isinstance(stmt, ir.Store) and stmt.buffer in local and stores[stmt.buffer] == 1:
                 users = [at for at in range(position + 1, len(pending)) if stmt.buffer in reads[at]]
-                if users and _can_inline(stmt, pending[position + 1 : users[-1] + 1]):
+                if users and (value := value_for(stmt, pending[position + 1 : users[-1] + 1])):
                     for at in users:
-                        pending[at] = replace_expr(pending[at], ir.Load(stmt.buffer), stmt.value)
+                        pending[at] = replace_expr(pending[at], ir.Load(stmt.buffer), value)
                         reads[at] |= reads[position]
         return tuple(map_blocks(stmt, visit) for stmt in pending)
 
-    return remove_unread(replace(program, body=visit(program.body)))
+    return visit(body)
 
 
-def _can_inline(definition: ir.Store, stretch: list[ir.Stmt]) -> bool:
-    """`stretch` runs from after the definition to its last use."""
-    value = definition.value
+def is_stable(definition: ir.Store, stretch: list[ir.Stmt]) -> bool:
+    """Whether its value may be computed anywhere in the stretch instead."""
     # A plain store writes only after it has read its operands.
     in_between = stretch[:-1] if isinstance(stretch[-1], ir.Store | ir.Update) else stretch
-    if may_fault(value) or touched(value) & written(in_between):
+    return not (may_fault(definition.value) or touched(definition.value) & written(in_between))
+
+
+def _pays(definition: ir.Store, stretch: list[ir.Stmt]) -> bool:
+    if not is_stable(definition, stretch):
         return False
-    nodes = list(walk(value))
-    if value.dtype is INT64 and not touched(value):
-        return len(nodes) <= _LARGE
-    uses = [
-        path for node, path in node_paths(stretch) if isinstance(node, ir.Load) and node.buffer == definition.buffer
-    ]
-    if len(uses) == 1 and not loops_on(uses[0]) and not find(stretch, ir.While):
+    nodes, uses = list(walk(definition.value)), access_paths(stretch, definition.buffer)
+    is_index = definition.value.dtype is INT64 and not touched(definition.value)
+    if is_index or (len(uses) == 1 and not loops_on(uses[0][1]) and not find(stretch, ir.While)):
         return len(nodes) <= _LARGE
     operators = [node for node in nodes if isinstance(node, ir.Op) and node.dtype is not INT64]
     cheap = len(nodes) <= _SMALL and sum(OPERATORS[node.name].cost for node in operators) <= 1
-    return cheap and not any(definition.buffer in touched((loop.start, loop.stop)) for loop in find(stretch, ir.For))
+    return cheap and definition.buffer not in touched(bounds_of(loops_in(stretch)))
 
 
 def remove_unread(program: ir.Program) -> ir.Program:
@@ -87,14 +99,7 @@ def without_unread(block: ir.Block, among: set[ir.Buffer], faults_elsewhere: Col
     while pending:
         pending += (more := sources[pending.pop()] - needed)
         needed |= more
-    return _without(block, among - needed) if among - needed else block
-
-
-def _without(block: ir.Block, dead: set[ir.Buffer]) -> ir.Block:
-    live = (
-        stmt for stmt in block if not (isinstance(stmt, ir.Allocate | ir.Store | ir.Update) and stmt.buffer in dead)
-    )
-    return tuple(map_blocks(stmt, lambda inner: _without(inner, dead)) for stmt in live)
+    return without_buffers(block, among - needed) if among - needed else block
 
 
 def convert_ifs(program: ir.Program) -> ir.Program:
@@ -114,16 +119,12 @@ def _absorbs(before: list[ir.Stmt], branch: ir.If) -> bool:
     """Changes the assignment among the statements before the branch, if it can do the branch's work."""
     match list(written((branch,))):
         case [ir.Buffer(dtype=dtype, shape=()) as scalar] if dtype is INT64:
-            for at in reversed(range(len(before))):
-                if scalar in touched(first := before[at]) or jumps((first,)):
-                    if (
-                        isinstance(first, ir.Store)
-                        and first.buffer == scalar
-                        and (value := _value_after((branch,), first))
-                    ):
-                        before[at] = replace(first, value=value)
-                        return True
-                    break
+            users = (at for at in reversed(range(len(before))) if scalar in touched(before[at]) or jumps([before[at]]))
+            for at in islice(users, 1):
+                first = before[at]
+                if isinstance(first, ir.Store) and first.buffer == scalar and (value := _value_after((branch,), first)):
+                    before[at] = replace(first, value=value)
+                    return True
     return False
 
 

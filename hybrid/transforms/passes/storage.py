@@ -8,12 +8,13 @@ from dataclasses import replace
 
 from hybrid.analysis.dependence import carried
 from hybrid.analysis.liveness import overwrites, reads_old_contents
-from hybrid.analysis.places import Place, band, loops_on, map_nested, nested_blocks
+from hybrid.analysis.places import Place, band, lone_store, loops_on, map_nested, nested_blocks
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import (
     Names,
     accesses,
+    bounds_of,
     find,
     is_arithmetic,
     loops_in,
@@ -33,21 +34,16 @@ def remove_dead_fills(program: ir.Program) -> ir.Program:
         outputs = () if place.path else program.outputs
 
         def is_dead(position: int) -> bool:
-            buffer, rest = _filled(block[position]), block[position + 1 :]
-            if buffer is None or not (buffer in local or buffer in outputs):
+            fill, rest = lone_store(block[position]), block[position + 1 :]
+            if not (fill and isinstance(fill.value, ir.Const)) or may_fault(fill.indices):
+                return False
+            if (buffer := fill.buffer) not in local and buffer not in outputs:
                 return False
             return not reads_old_contents(place, rest, buffer) and (buffer in local or overwrites(place, rest, buffer))
 
         return tuple(map_nested(stmt, place, visit) for position, stmt in enumerate(block) if not is_dead(position))
 
     return replace(program, body=visit(program.body, Place(program)))
-
-
-def _filled(stmt: ir.Stmt) -> ir.Buffer | None:
-    match band(stmt)[-1].body if isinstance(stmt, ir.For) else (stmt,):
-        case (ir.Store(buffer, indices, ir.Const()),) if not may_fault(indices):
-            return buffer
-    return None
 
 
 def privatise(program: ir.Program) -> ir.Program:
@@ -72,7 +68,7 @@ class _Privatiser:
                 kept = _needed_axes([stmts[at] for at in life], declared)
                 buffer = replace(buffer, shape=tuple(declared.shape[axis] for axis in kept))
                 for at in life if buffer != declared else ():
-                    stmts[at] = _moved(stmts[at], declared, buffer, kept)
+                    stmts[at] = redirect(stmts[at], declared, buffer, lambda old: tuple(old[a] for a in kept))  # noqa: B023
                 if len(life) == 1 and (sunk := self._sink(place, stmts[life[0]], buffer)):
                     stmts[life[0]] = sunk
                 else:
@@ -93,7 +89,7 @@ class _Privatiser:
             if buffer not in touched(block):
                 return block
             own = copies.pop() if copies else replace(buffer, name=self._names.fresh(buffer.name))
-            return (ir.Allocate(own), *(block if own is buffer else redirect(block, buffer, own, tuple)))
+            return (ir.Allocate(own), *(block if own is buffer else redirect(block, buffer, own)))
 
         return map_blocks(stmt, declare)
 
@@ -115,16 +111,8 @@ def _needed_axes(block: list[ir.Stmt] | ir.Block, buffer: ir.Buffer) -> list[int
     loop_vars, uses = {loop.var for loop in loops_in(block)}, accesses(block, buffer)
     if any(isinstance(use, ir.Window) for use in uses):
         return list(range(len(buffer.shape)))
-    axes = zip(*(use.indices for use in uses), strict=True)
-    return [
-        axis
-        for axis, indices in enumerate(axes)
-        if len(set(indices)) > 1 or not is_arithmetic(indices) or variables(indices) & loop_vars
-    ]
-
-
-def _moved(stmt: ir.Stmt, old: ir.Buffer, new: ir.Buffer, kept: list[int]) -> ir.Stmt:
-    return redirect(stmt, old, new, lambda indices: tuple(indices[axis] for axis in kept))
+    axes = enumerate(zip(*(use.indices for use in uses), strict=True))
+    return [axis for axis, at in axes if len(set(at)) > 1 or not is_arithmetic(at) or variables(at) & loop_vars]
 
 
 def _gains(place: Place, loop: ir.Stmt, buffer: ir.Buffer) -> bool:
@@ -157,13 +145,14 @@ def forward_temporaries(program: ir.Program) -> ir.Program:
 
 def _forwarded(place: Place, temporary: ir.Buffer, fills: list[ir.For], copies: list[ir.For]) -> ir.For | None:
     """One nest that does the work of both, if the second only copies what the first stores."""
-    first, second = _lone_store(fills), _lone_store(copies)
+    first, second = lone_store(fills[0]), lone_store(copies[0])
     own, loop_vars = (tuple(loop.var for loop in loops) for loops in (fills, copies))
-    if not (first and second) or _bounds(fills) != _bounds(copies):
+    is_scheduled = any(loop.fixed or loop.hint for loop in fills + copies)
+    if not (first and second) or is_scheduled or bounds_of(fills) != bounds_of(copies):
         return None
     if (first.buffer, first.indices, second.value) != (temporary, own, ir.Load(temporary, loop_vars)):
         return None
-    if second.buffer in touched([*second.indices, *_bounds(copies)]) or may_fault(second.indices):
+    if second.buffer in touched([*second.indices, *bounds_of(copies)]) or may_fault(second.indices):
         return None
     body: ir.Block = (replace(second, value=substitute(first.value, dict(zip(own, loop_vars, strict=True)))),)
     for depth in reversed(range(len(copies))):
@@ -172,18 +161,6 @@ def _forwarded(place: Place, temporary: ir.Buffer, fills: list[ir.For], copies: 
             return None
         body = (nest := _counting_elements(place, nest, second.indices),)
     return nest
-
-
-def _lone_store(loops: list[ir.For]) -> ir.Store | None:
-    """All that the perfect nest does, unless the user has said how it should run."""
-    match loops[-1].body:
-        case (ir.Store() as store,) if not any(loop.fixed or loop.hint for loop in loops):
-            return store
-    return None
-
-
-def _bounds(loops: list[ir.For]) -> list[ir.Expr]:
-    return [bound for loop in loops for bound in (loop.start, loop.stop)]
 
 
 def _counting_elements(place: Place, loop: ir.For, indices: tuple[ir.Expr, ...]) -> ir.For:

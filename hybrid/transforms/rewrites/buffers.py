@@ -2,25 +2,15 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
-from hybrid.analysis.places import Place, map_nested
+from hybrid.analysis.places import Place
+from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import (
-    Access,
-    accesses,
-    allocated,
-    map_blocks,
-    map_operands,
-    may_fault,
-    redirect,
-    replace_expr,
-    substitute,
-    touched,
-    transform,
-    written,
-)
+from hybrid.ir.nodes import Indices
+from hybrid.ir.traversal import accesses, allocated, loops_in, redirect, renamed, replace_each, substitute, touched
+from hybrid.transforms.passes.scalars import inline_definitions, is_stable, without_unread
 from hybrid.transforms.passes.simplify import simplify_expr
 from hybrid.transforms.rewrites.step import Step, edit_block, replace_loop
 
@@ -32,19 +22,16 @@ class Expand(Step):
     buffer: str
     axis: int = 0
     aligned: bool = False  # an iteration has the same position on the axis wherever the loop starts
+    summary = "give {buffer} an axis for {loop}"
 
-    def describe(self) -> str:
-        return f"give {self.buffer} an axis for {self.loop}"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, place = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         old = next((each for each in allocated(loop.body) if each.name == self.buffer), None)
         if old is None or not 0 <= self.axis <= len(old.shape):
             raise self.refusal("the loop's body allocates no such buffer or axis", loop)
         span = replace(loop, start=place.ranges.floor(loop.start) or loop.start) if self.aligned else loop
         new = replace(old, shape=(*old.shape[: self.axis], self.most_trips(span, place), *old.shape[self.axis :]))
         position = linear.sub(loop.var, span.start)
-        rest = transform(loop.body, lambda node: () if isinstance(node, ir.Allocate) and node.buffer == old else node)
+        rest = replace_each(loop.body, ir.Allocate, lambda each: () if each.buffer == old else each)
         body = redirect(rest, old, new, lambda at: (*at[: self.axis], position, *at[self.axis :]))
         return replace_loop(program, self.loop, self.allocation(new, place), replace(loop, body=body))
 
@@ -55,18 +42,15 @@ class Rename(Step):
 
     scalar: str
     successor: str
+    summary = "give the last value of {scalar} a name of its own, {successor}"
 
-    def describe(self) -> str:
-        return f"give the last value of {self.scalar} a name of its own, {self.successor}"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, _ = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         self.require_new(program, self.successor)
         for at, stmt in reversed(list(enumerate(loop.body))):
             if isinstance(stmt, ir.Store) and stmt.buffer.name == self.scalar and not stmt.indices:
                 old, new = stmt.buffer, replace(stmt.buffer, name=self.successor)
                 if ir.Allocate(old) in loop.body and old in touched(loop.body[:at]) - touched(stmt.value):
-                    body = (*loop.body[:at], ir.Allocate(new), *redirect(loop.body[at:], old, new, tuple))
+                    body = (*loop.body[:at], ir.Allocate(new), *redirect(loop.body[at:], old, new))
                     return replace_loop(program, self.loop, replace(loop, body=body))
         raise self.refusal("the body does not overwrite it", loop)
 
@@ -97,30 +81,18 @@ class Relayout(Step):
     def describe(self) -> str:
         return f"lay {self.buffer} out as {self.shape if self.is_layout else list(self.digits)}"
 
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, place = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         old = next((each for each in allocated(loop.body) if each.name == self.buffer and not each.strides), None)
         elements = linear.product(old.shape) if old else None
         if old is None or not isinstance(elements, ir.Const) or elements.value > math.prod(self.digits):
             raise self.refusal("the loop allocates no such tensor that would fit", loop)
         if not self.is_layout:
             raise self.refusal("that is not a layout", loop)
-        new = replace(old, shape=tuple(map(ir.Const, self.shape)))
+        new, ranges = replace(old, shape=tuple(map(ir.Const, self.shape))), place.ranges.within(*loops_in((loop,)))
+        moved = redirect(loop, old, old, partial(self._indices, old, ranges))
+        return replace_loop(program, self.loop, renamed(moved, {old: new}))
 
-        def visit(block: ir.Block, inside: Place) -> ir.Block:
-            def move(node: Any) -> Any:
-                if isinstance(node, ir.Allocate | Access) and node.buffer == old:
-                    if isinstance(node, ir.Allocate):
-                        return replace(node, buffer=new)
-                    return replace(node, buffer=new, indices=self._indices(old, node.indices, inside))
-                return node
-
-            moved = (move(map_operands(stmt, lambda operand: transform(operand, move))) for stmt in block)
-            return tuple(map_nested(stmt, inside, visit) for stmt in moved)
-
-        return replace_loop(program, self.loop, map_nested(loop, place, visit))
-
-    def _indices(self, old: ir.Buffer, indices: tuple[ir.Expr, ...], place: Place) -> tuple[ir.Expr, ...]:
+    def _indices(self, old: ir.Buffer, ranges: Ranges, indices: Indices) -> Indices:
         """Leading axes that stay as they are keep their indices, whether or not those could be worked out again."""
         kept = 0
         while kept < min(len(indices), len(self.digits)) - 1 and old.shape[kept] == ir.Const(self.digits[kept]):
@@ -129,11 +101,11 @@ class Relayout(Step):
             kept = 0
         rest = linear.offset(replace(old, shape=old.shape[kept:]), indices[kept:])
         low: list[ir.Expr] = []
-        only = {var: ir.Const(least) for var, (least, most) in place.ranges.intervals.items() if least == most}
+        only = {var: ir.Const(least) for var, (least, most) in ranges.intervals.items() if least == most}
         rest = linear.add(substitute(rest, only))
         for extent in reversed(self.digits[kept + 1 :]):
-            low.insert(0, simplify_expr(build.op("mod", rest, ir.Const(extent)), place.ranges))
-            rest = simplify_expr(build.op("floordiv", rest, ir.Const(extent)), place.ranges)
+            low.insert(0, simplify_expr(build.op("mod", rest, ir.Const(extent)), ranges))
+            rest = simplify_expr(build.op("floordiv", rest, ir.Const(extent)), ranges)
         digits = [*indices[:kept], rest, *low]
         return tuple(digits[position] for position in self.order)
 
@@ -143,12 +115,9 @@ class Shrink(Step):
     """Only this loop uses a temporary, and each iteration has its own slice. Each gets a buffer of just that."""
 
     buffer: str
+    summary = "keep only one iteration's part of {buffer}, inside {loop}"
 
-    def describe(self) -> str:
-        return f"keep only one iteration's part of {self.buffer}, inside {self.loop}"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, _ = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         uses = [access for access in accesses(loop.body) if access.buffer.name == self.buffer]
         columns = [set(map(linear.add, column)) for column in zip(*(use.indices for use in uses), strict=True)]
         same = {axis: column.pop() for axis, column in enumerate(columns) if len(column) == 1}
@@ -173,30 +142,13 @@ class Substitute(Step):
     """The one value of a scalar inside the loop replaces each read of it, so that other steps can see what it is."""
 
     scalar: str
+    summary = "write out the value of {scalar} in {loop}"
 
-    def describe(self) -> str:
-        return f"write out the value of {self.scalar} in {self.loop}"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, _ = self.editable(program, self.loop)
-
-        def visit(block: ir.Block) -> ir.Block:
-            declared = [s for s in block if isinstance(s, ir.Allocate) and s.buffer.name == self.scalar]
-            if not declared:
-                return tuple(map_blocks(stmt, visit) for stmt in block)
-            return self._substituted(tuple(stmt for stmt in block if stmt is not declared[0]), declared[0].buffer, loop)
-
-        if self.scalar not in {buffer.name for buffer in allocated(loop.body) if not buffer.shape}:
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
+        named = {buffer for buffer in allocated(loop.body) if buffer.name == self.scalar and not buffer.shape}
+        if not named:
             raise self.refusal("the loop allocates no such scalar", loop)
-        return replace_loop(program, self.loop, map_blocks(loop, visit))
-
-    def _substituted(self, block: ir.Block, scalar: ir.Buffer, loop: ir.For) -> ir.Block:
-        users = [at for at, stmt in enumerate(block) if scalar in touched(stmt)]
-        if not (users and isinstance(store := block[users[0]], ir.Store) and store.buffer == scalar):
-            raise self.refusal("its first use is not a plain store", loop)
-        rest = block[users[0] + 1 :]
-        if may_fault(store) or {scalar, *touched(store.value)} & written(rest) or scalar in touched(store.value):
+        body = inline_definitions(loop.body, lambda s, at: s.value if s.buffer in named and is_stable(s, at) else None)
+        if named & allocated(body := without_unread(body, named)):
             raise self.refusal("it or its operands change, or it can fault", loop)
-        if any(isinstance(use, ir.Window) for use in accesses(rest, scalar)):
-            raise self.refusal("it has to be in memory", loop)
-        return block[: users[0]] + replace_expr(rest, ir.Load(scalar), store.value)
+        return replace_loop(program, self.loop, replace(loop, body=body))

@@ -17,6 +17,7 @@ from hybrid.ir.dtypes import INT32, INT64, DType
 from hybrid.ir.operators import DOT_PRODUCTS
 from hybrid.ir.traversal import (
     Names,
+    bounds_of,
     clone,
     find,
     is_arithmetic,
@@ -89,12 +90,9 @@ class GroupTerms(Step):
     reduction: str
     along: str
     size: int
+    summary = "take the terms of {along} {size} at a time, as dot products"
 
-    def describe(self) -> str:
-        return f"take the terms of {self.along} {self.size} at a time, as dot products"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        nest, outside = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, nest: ir.For, outside: Place) -> ir.Program:
         first, place = self.editable(program, self.reduction)
         loops, free = band(first), loops_on(place.path[len(outside.path) :])
         along = next((loop for loop in loops if loop.name == self.along), None)
@@ -150,7 +148,7 @@ class GroupTerms(Step):
     ) -> tuple[ir.Update, ir.Expr | None, tuple[_Factor, _Factor]]:
         """The reduction's one update, the test that it stands under, and its factors."""
         terms, test = {loop.var for loop in loops}, None
-        body, bounds = loops[-1].body, [bound for loop in loops for bound in (loop.start, loop.stop)]
+        body, bounds = loops[-1].body, bounds_of(loops)
         if len(body) == 1 and isinstance(body[0], ir.If) and not body[0].otherwise and is_arithmetic(body[0].condition):
             test, body = body[0].condition, body[0].then
         if len(body) != 1 or not isinstance(update := body[0], ir.Update) or variables(update.indices) & terms:
@@ -184,13 +182,12 @@ class GroupTerms(Step):
     ) -> tuple[ir.Block, ir.Expr]:
         """The nest that sums a factor ahead of time, and the element that has the sum for an iteration of `free`."""
         axes = [loop for loop in free if loop.var in variables(raw)]
-        bounds = [bound for loop in axes + terms for bound in (loop.start, loop.stop)]
+        bounds = bounds_of(axes + terms)
         if variables(bounds) & {loop.var for loop in free} or touched(bounds):
             raise self.refusal("a factor has to be moved, and its loops are no rectangle", terms[0])
         shape = tuple(self.most_trips(axis, place) for axis in axes)
-        sums = ir.Buffer(
-            names.fresh("_".join([*(load.buffer.name for load in find(raw, ir.Load)[:1]), "sums"])), INT32, shape
-        )
+        name = "_".join([*(load.buffer.name for load in find(raw, ir.Load)[:1]), "sums"])
+        sums = ir.Buffer(names.fresh(name), INT32, shape)
         element = ir.Load(sums, tuple(linear.sub(axis.var, axis.start) for axis in axes))
         summing = nested(terms, (ir.Update(sums, element.indices, ir.Cast(raw, INT32), "add"),))
         body = nested(axes, (ir.Store(sums, element.indices, build.const(0, INT32)), *summing))

@@ -5,15 +5,15 @@ With them a triangular or guarded nest can be tiled as a rectangle, and then be 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-from hybrid.analysis.bounds import proves, proves_less, stays_in_range
-from hybrid.analysis.places import Guard, Place, loops_on, map_nested, statement_paths, tests_on
+from hybrid.analysis.bounds import is_in_range, proves, proves_less, stays_in_range
+from hybrid.analysis.places import Guard, Place, loops_on, map_statements, statement_paths, tests_on
 from hybrid.analysis.regions import Stretch, stretch_of
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import (
     Names,
+    bounds_of,
     conjuncts,
     find,
     is_arithmetic,
@@ -22,11 +22,12 @@ from hybrid.ir.traversal import (
     map_operands,
     may_fault,
     redirect,
+    replace_each,
     results_of,
     statements,
     touched,
-    transform,
     variables,
+    vars_of,
     written,
 )
 from hybrid.transforms.passes.guards import guarded, tighten_guards, without_decided
@@ -36,9 +37,7 @@ from hybrid.transforms.rewrites.step import Step, replace_loop
 
 def is_ragged(nest: ir.For) -> bool:
     """Whether loop variables decide a loop's bounds, or whether a statement runs."""
-    loop_vars = {loop.var for loop in loops_in((nest,))}
-    bounds = [bound for loop in loops_in(nest.body) for bound in (loop.start, loop.stop)]
-    return bool(variables([*bounds, *index_tests(nest.body)]) & loop_vars)
+    return bool(variables([*bounds_of(loops_in(nest.body)), *index_tests(nest.body)]) & vars_of(loops_in((nest,))))
 
 
 def index_tests(block: ir.Block) -> list[ir.Expr]:
@@ -51,11 +50,9 @@ def index_tests(block: ir.Block) -> list[ir.Expr]:
 class Rectify(Step):
     """Each loop of the nest covers all that it ever does, and index tests stand inside the innermost loops."""
 
-    def describe(self) -> str:
-        return f"treat the nest at {self.loop} as a rectangle, with tests for its edges"
+    summary = "treat the nest at {loop} as a rectangle, with tests for its edges"
 
-    def apply(self, program: ir.Program) -> ir.Program:
-        nest, place = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, nest: ir.For, place: Place) -> ir.Program:
 
         def visit(block: ir.Block, around: tuple[ir.For, ...]) -> Iterator[ir.Stmt]:
             for stmt in block:
@@ -94,12 +91,9 @@ class Tighten(Step):
     """
 
     lanes: bool = False
+    summary = "turn the tests in {loop} into loop bounds"
 
-    def describe(self) -> str:
-        return f"turn the tests in {self.loop} into loop bounds"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        nest, _ = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, nest: ir.For, place: Place) -> ir.Program:
         names = {loop.name for loop in loops_in(nest.body if self.lanes else (nest,))}
         tightened = tighten_guards(program, lambda loop: loop.name in names, [nest.var] if self.lanes else [])
         if not self.lanes:
@@ -143,11 +137,9 @@ def _is_work(stmt: ir.Stmt) -> bool:
 class Skip(Step):
     """The nest runs only if some iteration can pass the tests that all of its work stands under."""
 
-    def describe(self) -> str:
-        return f"skip {self.loop} where all of it is outside the edges"
+    summary = "skip {loop} where all of it is outside the edges"
 
-    def apply(self, program: ir.Program) -> ir.Program:
-        nest, place = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, nest: ir.For, place: Place) -> ir.Program:
         paths = (path for stmt, path in statement_paths((nest,)) if _is_work(stmt))
         work = [_relaxed(place, tests_on(path), loops_on(path)) for path in paths]
         common = [test for test in dict.fromkeys(work[0] if work else ()) if all(test in own for own in work)]
@@ -164,18 +156,15 @@ class Speculate(Step):
     """
 
     tile: tuple[str, ...]
+    summary = "run {loop} on whole tiles, and drop the results outside the edges"
 
-    def describe(self) -> str:
-        return f"run {self.loop} on whole tiles, and drop the results outside the edges"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, place = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         tile, test = self._surroundings(loop, place)
         self.editable(program, tile[-1].name)
         results = results_of(loop.body)
         if may_fault(loop) or find(loop, ir.While) or not all(ir.in_register(program, each) for each in results):
             raise self.refusal("it does more than compute scalars", loop)
-        if touched([bound for inner in loops_in((loop,)) for bound in (inner.start, inner.stop)]):
+        if touched(bounds_of(loops_in((loop,)))):
             raise self.refusal("data decides its length", loop)
         any_passes = build.all_of(_relaxed(Place(program, place.path[: -1 - len(tile)]), conjuncts(test), tile))
         if not stays_in_range(Place(program, (*place.path[:-1], Guard(any_passes))), (loop,)):
@@ -221,7 +210,7 @@ def _with_copies(
         start = ir.Select(test, ir.Load(scalar), build.const(0, scalar.dtype))
         copying += ir.Allocate(copy), ir.Store(copy, (), start)
         keeping += (ir.Store(scalar, (), ir.Load(copy)),)
-        loop = redirect(loop, scalar, copy, tuple)
+        loop = redirect(loop, scalar, copy)
     return copying, loop, keeping
 
 
@@ -229,13 +218,11 @@ def _with_copies(
 class EliminateGuards(Step):
     """Each clamp, wrap and test of the loop variable that is proved always to go one way is replaced by its outcome."""
 
-    def describe(self) -> str:
-        return f"drop the clamps and tests that the range of {self.loop} decides"
+    summary = "drop the clamps and tests that the range of {loop} decides"
 
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, place = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
 
-        def visit(block: ir.Block, here: Place) -> ir.Block:
+        def decided(stmt: ir.Stmt, here: Place) -> ir.Stmt:
             def less(a: ir.Expr, b: ir.Expr) -> bool | None:
                 if here.ranges.may_wrap(a) or here.ranges.may_wrap(b):
                     return None
@@ -243,37 +230,31 @@ class EliminateGuards(Step):
                     return True
                 return False if proves_less(here, b, a, or_equal=True) else None
 
-            changed = (map_operands(stmt, lambda operand: without_decided(operand, loop.var, less)) for stmt in block)
-            return tuple(map_nested(stmt, here, visit) for stmt in changed)
+            return map_operands(stmt, lambda operand: without_decided(operand, loop.var, less))
 
-        body = visit(loop.body, place.within(loop))
+        body = map_statements(loop.body, place.within(loop), decided)
         if body == loop.body:
             raise self.refusal("it decides none", loop)
         return replace_loop(program, self.loop, replace(loop, body=body))
 
 
 @dataclass(frozen=True)
-class Simplify(Step):
+class Simplify(Tighten):
     """Guards in the nest become loop bounds where they can, and indices take their normal form."""
 
-    def describe(self) -> str:
-        return f"simplify the guards and indices of {self.loop}"
+    summary = "simplify the guards and indices of {loop}"
 
-    def apply(self, program: ir.Program) -> ir.Program:
-        nest, _ = self.editable(program, self.loop)
-        names = {loop.name for loop in loops_in((nest,))}
-        return simplify(tighten_guards(program, lambda loop: loop.name in names))
+    def rewrite(self, program: ir.Program, nest: ir.For, place: Place) -> ir.Program:
+        return simplify(super().rewrite(program, nest, place))
 
 
 @dataclass(frozen=True)
 class Sink(Step):
     """The branch that the loop stands in goes, and each statement of its arms makes the test for itself."""
 
-    def describe(self) -> str:
-        return f"move the test around {self.loop} inside it"
+    summary = "move the test around {loop} inside it"
 
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, _ = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         branches = (stmt for stmt in statements(program.body) if isinstance(stmt, ir.If))
         branch = next((each for each in branches if any(stmt is loop for stmt in each.then + each.otherwise)), None)
         if branch is None:
@@ -284,11 +265,7 @@ class Sink(Step):
         if may_fault(test) or touched(test) & written(arms):
             raise self.refusal("the test can fault, or its arms change it", loop)
         sunk = _tested(branch.then, test) + _tested(branch.otherwise, build.op("invert", test))
-
-        def visit(block: ir.Block) -> ir.Block:
-            return tuple(new for stmt in block for new in (sunk if stmt is branch else (map_blocks(stmt, visit),)))
-
-        return replace(program, body=visit(program.body))
+        return replace(program, body=replace_each(program.body, ir.If, lambda each: sunk if each == branch else each))
 
 
 def _tested(block: ir.Block, test: ir.Expr) -> ir.Block:
@@ -304,25 +281,20 @@ def _tested(block: ir.Block, test: ir.Expr) -> ir.Block:
 class PredicateLoads(Step):
     """Each load that is safe only because of the tests around it in the loop repeats them. Then it can be packed."""
 
-    def describe(self) -> str:
-        return f"let the loads of {self.loop} carry their own tests"
+    summary = "let the loads of {loop} carry their own tests"
 
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, outside = self.editable(program, self.loop)
-
-        def visit(block: ir.Block, place: Place) -> ir.Block:
+    def rewrite(self, program: ir.Program, loop: ir.For, outside: Place) -> ir.Program:
+        def predicated(stmt: ir.Stmt, place: Place) -> ir.Stmt:
             frames = place.path[len(outside.path) :]
             guards = [f for f in frames if isinstance(f, Guard) and f.condition and not touched(f.condition)]
             tests = [g.condition if g.holds else build.op("invert", g.condition) for g in guards if g.condition]
             bare = outside.within(*(frame for frame in frames if frame not in guards))
 
-            def shield(node: Any) -> Any:
-                if isinstance(node, ir.Load) and not stays_in_range(bare, [ir.Store(node.buffer, node.indices, node)]):
-                    return ir.Select(build.all_of(tests), node, build.const(0, node.dtype))
-                return node
+            def shield(load: ir.Load) -> ir.Expr:
+                zero = build.const(0, load.dtype)
+                return load if is_in_range(bare, load) else ir.Select(build.all_of(tests), load, zero)
 
-            if tests and not may_fault(tests):
-                block = tuple(map_operands(stmt, lambda operand: transform(operand, shield)) for stmt in block)
-            return tuple(map_nested(stmt, place, visit) for stmt in block)
+            is_tested = tests and not may_fault(tests)
+            return map_operands(stmt, lambda operand: replace_each(operand, ir.Load, shield)) if is_tested else stmt
 
-        return replace_loop(program, self.loop, map_nested(loop, outside, visit))
+        return replace_loop(program, self.loop, *map_statements((loop,), outside, predicated))

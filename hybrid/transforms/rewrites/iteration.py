@@ -1,23 +1,15 @@
 """Rewrites that change how a nest counts through its iterations: their order, their numbering and their range."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from hybrid.analysis.bounds import proves_less
 from hybrid.analysis.contractions import half_factors
 from hybrid.analysis.dependence import reversed_by
-from hybrid.analysis.places import band
+from hybrid.analysis.places import Place, band
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, INT64
-from hybrid.ir.traversal import (
-    Access,
-    loops_in,
-    substitute,
-    touched,
-    transform,
-    variables,
-)
+from hybrid.ir.traversal import Access, loops_in, replace_each, substitute, touched, transform, variables
 from hybrid.transforms.passes.guards import guarded
 from hybrid.transforms.passes.simplify import simplify_expr
 from hybrid.transforms.rewrites.step import Step, replace_loop
@@ -28,12 +20,9 @@ class Reorder(Step):
     """The perfect nest that starts at `loop` takes the given order, outermost first."""
 
     order: tuple[str, ...]
+    summary = "reorder the loops from {loop} as {order}"
 
-    def describe(self) -> str:
-        return f"reorder the loops from {self.loop} as {', '.join(self.order)}"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        first, place = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, first: ir.For, place: Place) -> ir.Program:
         loops = band(first)[: len(self.order)]
         names = [loop.name for loop in loops]
         if not names or sorted(names) != sorted(self.order):
@@ -70,12 +59,9 @@ class Collapse(Step):
     """
 
     collapsed: str
+    summary = "collapse {loop} with the loop inside it, as {collapsed}"
 
-    def describe(self) -> str:
-        return f"collapse {self.loop} with the loop inside it, as {self.collapsed}"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        outer, place = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, outer: ir.For, place: Place) -> ir.Program:
         self.require_new(program, self.collapsed)
         if len(band(outer)) < 2:
             raise self.refusal("its body is not a single loop", outer)
@@ -88,14 +74,10 @@ class Collapse(Step):
             raise self.refusal(f"{inner.name} does not have a fixed number of iterations", inner)
         ranges = place.ranges.within(outer)
         rows, columns = (ir.Op("sub", (each.stop, each.start), INT64) for each in (outer, inner))
-        is_too_many = (
-            isinstance(count, ir.Const) and isinstance(length, ir.Const) and not INT64.holds(count.value * length.value)
-        )
-        if (
-            is_too_many
-            or ranges.overflows(columns)
-            or ranges.overflows(ir.Op("mul", (rows, length if tile else columns), INT64))
-        ):
+        is_known = isinstance(count, ir.Const) and isinstance(length, ir.Const)
+        is_too_many = is_known and not INT64.holds(ranges.interval(count)[1] * ranges.interval(length)[1])
+        product = ir.Op("mul", (rows, length if tile else columns), INT64)
+        if is_too_many or ranges.overflows(columns) or ranges.overflows(product):
             raise self.refusal("the number of iterations may not fit in 64 bits", outer)
         if not (ranges.is_natural(count) or ranges.is_natural(length)):
             count = build.op("max", count, build.ZERO)
@@ -107,9 +89,8 @@ class Collapse(Step):
         row = {outer.var: linear.add(outer.start, build.op("floordiv", loop_var, length))}
         column = {inner.var: linear.add(inner.start, build.op("mod", loop_var, length))}
         body = substitute(substitute(inner.body, column), row)
-        return replace_loop(
-            program, self.loop, ir.For(loop_var, build.ZERO, total, body, fixed=outer.fixed, span=inner.span)
-        )
+        single = ir.For(loop_var, build.ZERO, total, body, fixed=outer.fixed, span=inner.span)
+        return replace_loop(program, self.loop, single)
 
 
 def tile_length(outer: ir.For, inner: ir.For) -> tuple[int, list[ir.Expr]] | None:
@@ -131,8 +112,7 @@ class Shift(Step):
     def describe(self) -> str:
         return f"count {self.loop} from {abs(self.by)} {'higher' if self.by > 0 else 'lower'}"
 
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, place = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         moved = [ir.Op("add", (bound, ir.Const(self.by)), bound.dtype) for bound in (loop.start, loop.stop)]
         self.require_countable(loop, place, *moved)
         start, stop = map(linear.add, moved)
@@ -149,12 +129,9 @@ class Widen(Step):
     """The loop takes the wider bounds of one beside it, and a test skips the iterations that it gains."""
 
     like: str
+    summary = "give {loop} the bounds of {like}"
 
-    def describe(self) -> str:
-        return f"give {self.loop} the bounds of {self.like}"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, place = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         model, beside = self.find(program, self.like)
         if list(map(id, place.path)) != list(map(id, beside.path)):
             raise self.refusal("they are not in the same block", loop)
@@ -176,12 +153,9 @@ class Pad(Step):
     """
 
     inward: bool = False
+    summary = "give {loop} a constant length"
 
-    def describe(self) -> str:
-        return f"give {self.loop} a constant length"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, place = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         self.require_countable(loop, place)
         trips = linear.extent(loop)
         most = place.ranges.ceiling(trips)
@@ -198,20 +172,13 @@ class ZeroPad(Step):
     """A sum of products gains terms that are zero times zero, until its length is a multiple."""
 
     multiple: int
+    summary = "pad {loop} with zeros to a multiple of {multiple}"
 
-    def describe(self) -> str:
-        return f"pad {self.loop} with zeros to a multiple of {self.multiple}"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, place = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         factors, trips = half_factors(loop.body), linear.extent(loop)
         update = loop.body[0] if factors else None
-        if (
-            not factors
-            or not isinstance(update, ir.Update)
-            or loop.var in variables(update.indices)
-            or self.multiple < 1
-        ):
+        is_one_sum = isinstance(update, ir.Update) and loop.var not in variables(update.indices)
+        if not (factors and isinstance(update, ir.Update) and is_one_sum and self.multiple > 0):
             raise self.refusal("it is not a sum of 16-bit products in one element", loop)
         if program.strict:
             raise self.refusal("strict=True keeps the sign of a zero", loop)
@@ -227,11 +194,8 @@ class ZeroPad(Step):
 class Unschedule(Step):
     """The nest's loops are no longer fixed in the order that the user gave them."""
 
-    def describe(self) -> str:
-        return f"set aside the schedule of {self.loop}"
+    summary = "set aside the schedule of {loop}"
 
-    def apply(self, program: ir.Program) -> ir.Program:
-        def release(node: Any) -> Any:
-            return replace(node, fixed=False, hint="") if isinstance(node, ir.For) else node
-
-        return replace_loop(program, self.loop, transform(self.editable(program, self.loop)[0], release))
+    def rewrite(self, program: ir.Program, nest: ir.For, place: Place) -> ir.Program:
+        released = replace_each(nest, ir.For, lambda loop: replace(loop, fixed=False, hint=""))
+        return replace_loop(program, self.loop, released)

@@ -5,6 +5,7 @@ it. A scalar of their block is then reduced across its threads, and an element i
 """
 
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from hybrid.analysis.dependence import Dependence, carried, sole_reducer
 from hybrid.analysis.lockstep import varying_in
@@ -20,9 +21,9 @@ from hybrid.ir.traversal import (
     is_arithmetic,
     jumps,
     loops_in,
+    replace_each,
     results_of,
     touched,
-    transform,
     variables,
     written,
 )
@@ -38,6 +39,7 @@ MATRIX = (16, 8, 16)  # the rows, columns and terms that tensor cores take at on
 class SetKind(Step):
     kind: LoopKind
     width: int = 1
+    restructures = False
 
     def describe(self) -> str:
         return {
@@ -51,8 +53,7 @@ class SetKind(Step):
             LoopKind.MATRIX: f"give the product at {self.loop} to the tensor cores",
         }[self.kind]
 
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, place = self.find(program, self.loop)
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         if self.width < 1:
             raise self.refusal("the width must be positive", loop)
         if self.kind is LoopKind.VECTOR and not (self.width.bit_count() == 1 and 2 <= self.width <= WIDEST_VECTOR):
@@ -128,19 +129,14 @@ def runs_on_host(frame: ir.For | Guard) -> bool:
 
 def _gpu_obstacle(place: Place, loop: ir.For, kind: LoopKind, width: int, dependences: list[Dependence]) -> str | None:
     """Why the loop cannot be of this kind, if it cannot."""
-    if jumps(loop.body):
-        return "a break or continue leaves it"
-    if calls_out(loop.body):
-        return "it calls a Python function"
+    if reason := control_obstacle(loop, LoopKind.UNROLL):
+        return reason
     if inner := next((each for each in loops_in(loop.body) if each.kind in ir.GPU_KINDS), None):
         return f"{inner.name} is already a {inner.kind.value} loop"
     if kind is LoopKind.MATRIX:
         return _not_a_fragment(place, loop, dependences)
-    if (
-        reason := _misplaced_block(place.path, loop)
-        if kind is LoopKind.BLOCK
-        else _misplaced_threads(place.path, loop, width)
-    ):
+    is_block = kind is LoopKind.BLOCK
+    if reason := _misplaced_block(place.path, loop) if is_block else _misplaced_threads(place.path, loop, width):
         return reason
     scalars = _block_scalars(place)
     for scalar in sorted(scalars & written(loop.body) - allocated(loop.body), key=lambda buffer: buffer.name):
@@ -152,10 +148,7 @@ def _gpu_obstacle(place: Place, loop: ir.For, kind: LoopKind, width: int, depend
 def _with_atomics(place: Place, loop: ir.For, dependences: list[Dependence]) -> ir.For:
     shared = {(each.buffer, each.reducer) for each in dependences if each.buffer not in _block_scalars(place)}
 
-    def mark(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
-        return replace(node, atomic=True) if isinstance(node, ir.Update) and (node.buffer, node.op) in shared else node
-
-    return transform(loop, mark) if shared else loop
+    return replace_each(loop, ir.Update, lambda u: replace(u, atomic=True) if (u.buffer, u.op) in shared else u)
 
 
 def _block_scalars(place: Place) -> set[ir.Buffer]:
@@ -178,14 +171,10 @@ def _not_a_fragment(place: Place, loop: ir.For, dependences: list[Dependence]) -
     return next((each.describe() for each in dependences + carried(place.within(loop), loops[1])), None)
 
 
-def _band_above(path: Path, loop: ir.For, kind: LoopKind) -> list[ir.For]:
-    """The loops of one kind that the loop would make a perfect nest with, outermost first."""
-    above: list[ir.For] = []
-    for frame in reversed(path):
-        if not (isinstance(frame, ir.For) and frame.kind is kind and len(frame.body) == 1):
-            break
-        above.insert(0, frame)
-    return above
+def _band_above(path: Path, kind: LoopKind) -> list[ir.For]:
+    """The loops of one kind that a loop at the path's end would make a perfect nest with, outermost first."""
+    above = takewhile(lambda f: isinstance(f, ir.For) and f.kind is kind and len(f.body) == 1, reversed(path))
+    return loops_on(tuple(above)[::-1])
 
 
 def _ragged(above: list[ir.For], loop: ir.For) -> str | None:
@@ -196,7 +185,7 @@ def _ragged(above: list[ir.For], loop: ir.For) -> str | None:
 
 
 def _misplaced_block(path: Path, loop: ir.For) -> str | None:
-    above = _band_above(path, loop, LoopKind.BLOCK)
+    above = _band_above(path, LoopKind.BLOCK)
     host = path[: len(path) - len(above)]
     if any(outer.kind is not LoopKind.SERIAL for outer in loops_on(host)):
         return "it is inside another launch"
@@ -207,7 +196,7 @@ def _misplaced_block(path: Path, loop: ir.For) -> str | None:
 
 def _misplaced_threads(path: Path, loop: ir.For, width: int) -> str | None:
     """Threads inside other threads, unless they make one perfect nest, are a team within a warp."""
-    above = _band_above(path, loop, LoopKind.THREAD)
+    above = _band_above(path, LoopKind.THREAD)
     outside = loops_on(path[: len(path) - len(above)])
     if not any(outer.kind is LoopKind.BLOCK for outer in outside):
         return "it is not inside a launch"

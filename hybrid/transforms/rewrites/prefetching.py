@@ -1,8 +1,8 @@
 """Rewrites that hide the wait for memory, or spare the caches."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
+from hybrid.analysis.places import Place
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import (
@@ -10,10 +10,11 @@ from hybrid.ir.traversal import (
     blocks,
     loops_in,
     may_fault,
+    replace_each,
     statements,
     substitute,
     touched,
-    transform,
+    with_loop_vars,
     written,
 )
 from hybrid.transforms.rewrites.step import Step, replace_loop
@@ -30,16 +31,13 @@ class Pipeline(Step):
 
     nests: tuple[str, ...]
     buffers: tuple[str, ...]
-
-    def describe(self) -> str:
-        return f"fetch what the next iteration of {self.loop} copies into {', '.join(self.buffers)}"
+    summary = "fetch what the next iteration of {loop} copies into {buffers}"
 
     @staticmethod
     def twin(buffer: str, loop: str) -> str:
         return f"{buffer}_{loop}"
 
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, place = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         allocations = [stmt for stmt in loop.body if isinstance(stmt, ir.Allocate)]
         work = [stmt for stmt in loop.body if not isinstance(stmt, ir.Allocate)]
         nests = [stmt for stmt in work[: len(self.nests)] if isinstance(stmt, ir.For) and stmt.name in self.nests]
@@ -73,14 +71,9 @@ class Pipeline(Step):
         twins = {each.var: ir.Var(self.twin(name, each.name)) for each in loops}
         self.require_new(program, name, *(twin.name for twin in twins.values()))
         element = ir.Load(ir.Buffer(name, store.value.dtype, tuple(extents)), tuple(each.var for each in loops))
-
-        def fetch(node: Any) -> Any:
-            if isinstance(node, ir.Store):
-                return replace(node, buffer=element.buffer, indices=element.indices)
-            return replace(node, var=twins[node.var]) if isinstance(node, ir.For) else node
-
-        copy = transform(nest, lambda node: replace(node, value=element) if isinstance(node, ir.Store) else node)
-        return element.buffer, substitute(transform(nest, fetch), twins), copy
+        fetch = replace_each(nest, ir.Store, lambda old: replace(old, buffer=element.buffer, indices=element.indices))
+        copy = replace_each(nest, ir.Store, lambda store: replace(store, value=element))
+        return element.buffer, with_loop_vars(fetch, twins), copy
 
 
 @dataclass(frozen=True)
@@ -89,12 +82,10 @@ class Prefetch(Step):
 
     buffer: str
     distance: int
+    summary = "fetch {buffer} {distance} elements ahead in {loop}"
+    restructures = False
 
-    def describe(self) -> str:
-        return f"fetch {self.buffer} {self.distance} elements ahead in {self.loop}"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, _ = self.find(program, self.loop)
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         if loop.kind is not ir.LoopKind.VECTOR or all(buffer.name != self.buffer for buffer in touched(loop)):
             raise self.refusal("it is not a vector loop that uses that buffer", loop)
         return replace_loop(program, self.loop, replace(loop, ahead=(*loop.ahead, (self.buffer, self.distance))))
@@ -105,18 +96,13 @@ class NonTemporal(Step):
     """The loop's stores to a buffer go past the caches, wherever they fill whole lines."""
 
     buffer: str
+    summary = "write {buffer} past the caches in {loop}"
+    restructures = False
 
-    def describe(self) -> str:
-        return f"write {self.buffer} past the caches in {self.loop}"
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
 
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, _ = self.find(program, self.loop)
-
-        def streamed(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
-            if isinstance(node, ir.Store) and node.buffer.name == self.buffer:
-                return replace(node, streaming=True)
-            return node
-
-        if (changed := transform(loop, streamed)) == loop:
+        name = self.buffer
+        changed = replace_each(loop, ir.Store, lambda s: replace(s, streaming=True) if s.buffer.name == name else s)
+        if changed == loop:
             raise self.refusal("the loop has no such store", loop)
         return replace_loop(program, self.loop, changed)

@@ -10,27 +10,28 @@ from itertools import takewhile
 
 from hybrid.analysis.dependence import disturbs
 from hybrid.analysis.liveness import overwrites, reads_old_contents
-from hybrid.analysis.places import Place, band, loops_on, node_paths
+from hybrid.analysis.places import Place, access_paths, band, loops_on, nested
 from hybrid.analysis.regions import Stretch, capped, hull, stretch_of
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import (
-    Access,
     accesses,
+    bounds_of,
     find,
     loops_in,
+    map_operands,
     may_fault,
     redirect,
+    replace_each,
     results_of,
     substitute,
     touched,
-    transform,
     variables,
     written,
 )
 from hybrid.transforms.passes.guards import guarded
 from hybrid.transforms.passes.simplify import simplify_expr
-from hybrid.transforms.rewrites.step import Step, edit_block
+from hybrid.transforms.rewrites.step import Step, edit_block, replace_loop
 
 
 def _check_movable(step: Step, nest: ir.For, place: Place, across: Sequence[ir.Stmt], lazy: bool) -> list[ir.Buffer]:
@@ -61,12 +62,9 @@ class Inline(Step):
     """The nest at `loop` only stores a value to each element of a temporary. That value replaces each read."""
 
     lazy: bool = False
+    summary = "inline {loop} into its readers"
 
-    def describe(self) -> str:
-        return f"inline {self.loop} into its readers"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        nest, place = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, nest: ir.For, place: Place) -> ir.Program:
 
         def inline(block: ir.Block, at: int) -> ir.Block:
             before, rest = block[:at], block[at + 1 :]
@@ -74,18 +72,14 @@ class Inline(Step):
             end = max((number + 1 for number, stmt in enumerate(rest) if touched(stmt) & made), default=0)
             stores = self._stores(nest)
             results = _check_movable(self, nest, place, rest[:end], self.lazy)
-            bounds = [bound for loop in loops_in(rest[:end]) for bound in (loop.start, loop.stop)]
-            needed_whole = touched(bounds) | {window.buffer for window in find(rest[:end], ir.Window)}
+            windows = find(rest[:end], ir.Window)
+            needed_whole = touched(bounds_of(loops_in(rest[:end]))) | {window.buffer for window in windows}
             for buffer in results:
                 if not _is_temporary(buffer, before) or buffer in needed_whole:
                     raise self.refusal(f"{buffer.name} has to be in memory", nest)
 
-            def value(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
-                if isinstance(node, ir.Load) and node.buffer in stores:
-                    return _value_at(stores[node.buffer], node)
-                return node
-
-            return (*_without_allocations(before, results), *transform(rest[:end], value), *rest[end:])
+            readers = replace_each(rest[:end], ir.Load, lambda load: _value_at(stores.get(load.buffer), load))
+            return (*_without_allocations(before, results), *readers, *rest[end:])
 
         return edit_block(program, self.loop, inline)
 
@@ -112,7 +106,9 @@ class Inline(Step):
         return stores
 
 
-def _value_at(store: ir.Store, load: ir.Load) -> ir.Expr:
+def _value_at(store: ir.Store | None, load: ir.Load) -> ir.Expr:
+    if store is None:
+        return load
     pairs = list(zip(store.indices, load.indices, strict=True))
     value = substitute(store.value, {loop_var: index for loop_var, index in pairs if isinstance(loop_var, ir.Var)})
     always_used = set() if find(store.value, ir.Select) else variables(store.value)
@@ -136,8 +132,7 @@ class ComputeAt(Step):
     def describe(self) -> str:
         return f"compute {self.loop} at {self.at}" if self.at else f"narrow {self.loop} to what is read"
 
-    def apply(self, program: ir.Program) -> ir.Program:
-        nest, home = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, nest: ir.For, home: Place) -> ir.Program:
 
         def move(block: ir.Block, position: int) -> ir.Block:
             before, rest = block[:position], block[position + 1 :]
@@ -152,7 +147,8 @@ class ComputeAt(Step):
             shrinking = [buffer for buffer in results if _is_temporary(buffer, before) and buffer not in later]
             body = _narrowed(nest, results, shrinking, readers, place)
             if self.at:
-                body = _with_body(program, across, self.at, body)
+                target = replace(self.find(program, self.at)[0], body=body)
+                body = replace_loop(replace(program, body=across), self.at, target).body
             for buffer in results:
                 if buffer not in shrinking and not overwrites(home, body, buffer):
                     raise self.refusal(f"all of {buffer.name} is needed, and only a part may be computed there", nest)
@@ -173,15 +169,6 @@ class ComputeAt(Step):
         raise self.refusal(f"{self.at} does not come after it, within its block", nest)
 
 
-def _with_body(program: ir.Program, block: ir.Block, name: str, body: ir.Block) -> ir.Block:
-    def put(outer: ir.Block, at: int) -> ir.Block:
-        loop = outer[at]
-        assert isinstance(loop, ir.For)
-        return (*outer[:at], replace(loop, body=body), *outer[at + 1 :])
-
-    return edit_block(replace(program, body=block), name, put).body
-
-
 def _axes_of(nest: ir.For, loop: ir.For, results: list[ir.Buffer]) -> dict[ir.Buffer, int] | None:
     """For each result, the axis on which every access has the loop's variable. Then any iteration can run alone."""
     if touched((loop.start, loop.stop)) or variables((loop.start, loop.stop)) & {outer.var for outer in band(nest)}:
@@ -198,8 +185,8 @@ def _axes_of(nest: ir.For, loop: ir.For, results: list[ir.Buffer]) -> dict[ir.Bu
 
 def _read_stretch(readers: ir.Block, axes: dict[ir.Buffer, int], place: Place) -> Stretch | None:
     stretches: list[Stretch | None] = []
-    for node, path in node_paths(readers):
-        if isinstance(node, Access) and node.buffer in axes:
+    for node, path in access_paths(readers):
+        if node.buffer in axes:
             loops = loops_on(path)
             index = simplify_expr(node.indices[axes[node.buffer]], place.ranges.within(*loops))
             stretches.append(None if isinstance(node, ir.Window) else stretch_of(place, index, loops))
@@ -230,11 +217,8 @@ def _narrowed(
 
     inside = place.ranges.within(*loops)
     body = guarded(substitute(loops[-1].body, positions), build.all_of(simplify_expr(test, inside) for test in tests))
-    for loop in reversed(loops):
-        body = (
-            replace(loop, start=substitute(loop.start, positions), stop=substitute(loop.stop, positions), body=body),
-        )
-    block = (*body, *readers)
+    moved = [map_operands(loop, lambda bound: substitute(bound, positions)) for loop in loops]
+    block = (*nested(moved, body), *readers)
     for buffer, stretches in cut.items():
         block = _shrunk(block, buffer, stretches)
     return block

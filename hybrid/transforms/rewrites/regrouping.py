@@ -5,6 +5,7 @@ The nest need not be perfect or rectangular. A step gives one expression for eac
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from hybrid.analysis.bounds import greatest, least, proves, proves_between
 from hybrid.analysis.dependence import overtaken
@@ -16,6 +17,7 @@ from hybrid.analysis.places import (
     leaves,
     loops_on,
     map_nested,
+    map_statements,
     statement_paths,
 )
 from hybrid.analysis.ranges import LARGEST_SIZE
@@ -33,10 +35,11 @@ from hybrid.ir.traversal import (
     map_blocks,
     map_operands,
     may_fault,
+    replace_each,
     substitute,
     touched,
-    transform,
     variables,
+    vars_of,
 )
 from hybrid.transforms.passes.simplify import simplify_expr
 from hybrid.transforms.rewrites.step import Step, replace_loop
@@ -62,8 +65,7 @@ class _Regrouping(Step):
     def _spelled(self) -> str:
         return " or ".join(dict.fromkeys(show(key) for key in self.keys if not isinstance(key, ir.Const)))
 
-    def _nest(self, program: ir.Program, dtype: DType) -> tuple[ir.For, Place]:
-        nest, place = self.editable(program, self.loop)
+    def _require_keys(self, nest: ir.For, place: Place, dtype: DType) -> None:
         for stmt, path in statement_paths((nest,)):
             if isinstance(stmt, ir.For):
                 if jumps(stmt.body):
@@ -76,7 +78,6 @@ class _Regrouping(Step):
             self._require_index(place.within(*path), key)
         for buffer, _ in torn_buffers(nest, self.keys):
             raise self.refusal(f"several groups use {buffer.name}, which belongs to one iteration", nest)
-        return nest, place
 
     def _require_index(self, place: Place, *exprs: ir.Expr) -> None:
         for expr in exprs:
@@ -123,8 +124,8 @@ class Group(_Regrouping):
         """The least key of a block."""
         return linear.add(self.start, linear.mul(ir.Var(self.outer), self.size))
 
-    def apply(self, program: ir.Program) -> ir.Program:
-        nest, place = self._nest(program, INT64)
+    def rewrite(self, program: ir.Program, nest: ir.For, place: Place) -> ir.Program:
+        self._require_keys(nest, place, INT64)
         self.require_new(program, self.outer)
         self._require_index(place, self.start, self.stop)
         if not 0 < self.size <= LARGEST_SIZE:
@@ -153,8 +154,8 @@ class Separate(_Regrouping):
     def describe(self) -> str:
         return f"run the part of {self.loop} where {self._spelled()} first, and the rest as {self.second}"
 
-    def apply(self, program: ir.Program) -> ir.Program:
-        nest, place = self._nest(program, BOOL)
+    def rewrite(self, program: ir.Program, nest: ir.For, place: Place) -> ir.Program:
+        self._require_keys(nest, place, BOOL)
         names = self.require_new(program, self.second)
         self._require_order(nest, place, [build.select(key, build.ZERO, build.ONE) for key in self.keys])
         rest = clone_loop(_only(nest, [build.op("invert", key) for key in self.keys]), self.second, names)
@@ -167,12 +168,8 @@ def narrowed(place: Place, nest: ir.For) -> ir.Block:
     Each loop then counts from the corner of its tile, so that interval arithmetic can see how short it is. The nest
     must have no jumps, and bounds that neither load nor overflow.
     """
-    outer = {loop.var for loop in loops_on(place.path)}
-    return _from_corners(
-        tuple(_narrowed_loop(each, place) for each in _reached((nest,), place) if isinstance(each, ir.For)),
-        place,
-        outer,
-    )
+    nests = tuple(_narrowed_loop(each, place) for each in _reached((nest,), place) if isinstance(each, ir.For))
+    return map_statements(nests, place, partial(_from_corner, outer=vars_of(loops_on(place.path))))
 
 
 def _reached(block: ir.Block, place: Place) -> ir.Block:
@@ -239,20 +236,13 @@ def _undecided(condition: ir.Expr, place: Place) -> ir.Expr:
     return build.all_of(test for test in conjuncts(condition) if not proves(place, test))
 
 
-def _from_corners(block: ir.Block, place: Place, outer: set[ir.Var]) -> ir.Block:
-    def moved(stmt: ir.Stmt) -> ir.Stmt:
-        if not isinstance(stmt, ir.For):
-            return stmt
-        start = Linear.of(stmt.start)
-        terms: dict[ir.Expr, int] = {term: factor for term, factor in start.terms.items() if term in outer}
-        if not terms:
-            return stmt
-        is_fixed = variables(stmt.start) & {loop.var for loop in loops_on(place.path)} <= outer
-        corner = stmt.start if is_fixed else Linear(terms).expr()
-        loop = replace(stmt, start=linear.sub(stmt.start, corner), stop=linear.distance(corner, stmt.stop))
-        body = substitute(stmt.body, {stmt.var: linear.add(corner, stmt.var)})
-        ranges = place.ranges.within(loop)
-        folded = transform(body, lambda node: simplify_expr(node, ranges) if isinstance(node, ir.Op) else node)
-        return replace(loop, body=folded)
-
-    return tuple(map_nested(moved(stmt), place, lambda body, at: _from_corners(body, at, outer)) for stmt in block)
+def _from_corner(stmt: ir.Stmt, place: Place, outer: set[ir.Var]) -> ir.Stmt:
+    if not isinstance(stmt, ir.For):
+        return stmt
+    terms: dict[ir.Expr, int] = {term: factor for term, factor in Linear.of(stmt.start).terms.items() if term in outer}
+    if not terms:
+        return stmt
+    corner = stmt.start if variables(stmt.start) & vars_of(loops_on(place.path)) <= outer else Linear(terms).expr()
+    loop = replace(stmt, start=linear.sub(stmt.start, corner), stop=linear.distance(corner, stmt.stop))
+    body, ranges = substitute(stmt.body, {stmt.var: linear.add(corner, stmt.var)}), place.ranges.within(loop)
+    return replace(loop, body=replace_each(body, ir.Op, lambda op: simplify_expr(op, ranges)))

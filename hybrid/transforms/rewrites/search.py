@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from hybrid.analysis.places import Place
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
@@ -52,39 +53,30 @@ class Locate(Step):
 
     scoring: str
     finding: str
+    summary = "find the best iteration of {loop} with two reductions, {scoring} and {finding}"
 
-    def describe(self) -> str:
-        return f"find the best iteration of {self.loop} with two reductions, {self.scoring} and {self.finding}"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, _ = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         names = self.require_new(program, self.scoring, self.finding)
         search = as_search(loop)
         if search is None:
             raise self.refusal("it does more than keep what belongs to its best iteration", loop)
         dtype = search.score.dtype
-        top, where = (
-            ir.Buffer(names.fresh(f"{loop.name}_score"), dtype),
-            ir.Buffer(names.fresh(f"{loop.name}_at"), INT64),
-        )
+        top = ir.Buffer(names.fresh(f"{loop.name}_score"), dtype)
+        where = ir.Buffer(names.fresh(f"{loop.name}_at"), INT64)
         # A strict comparison keeps the first of equal scores, and the other kind the last.
         by_score = "greater" if search.comparison in ("gt", "ge") else "lesser"
         by_position = "min" if search.comparison in ("gt", "lt") else "max"
 
-        def reduction(name: str, last: ir.Stmt) -> ir.For:
-            return clone_loop(replace(loop, body=(*search.prelude, last)), name, names)
+        def reduction(name: str, result: ir.Buffer, term: ir.Expr, op: str) -> ir.Block:
+            terms = replace(loop, body=(*search.prelude, ir.Update(result, (), term, op)))
+            first = ir.Store(result, (), build.identity(op, result.dtype))
+            return ir.Allocate(result), first, clone_loop(terms, name, names)
 
         nowhere = build.identity(by_position, INT64)
         position = ir.Select(build.op("eq", search.score, ir.Load(top)), loop.var, nowhere)
         # Clamped to the loop's own bounds, this is one iteration, or none if every score was NaN.
         start = build.op("max", loop.start, ir.Load(where))
         stop = build.op("min", loop.stop, linear.add(build.op("min", ir.Load(where), ir.Const(2**63 - 2)), 1))
-        return replace_loop(
-            program,
-            self.loop,
-            *(ir.Allocate(top), ir.Store(top, (), build.identity(by_score, dtype))),
-            reduction(self.scoring, ir.Update(top, (), search.score, by_score)),
-            *(ir.Allocate(where), ir.Store(where, (), nowhere)),
-            reduction(self.finding, ir.Update(where, (), position, by_position)),
-            replace(loop, start=start, stop=stop),
-        )
+        scoring = reduction(self.scoring, top, search.score, by_score)
+        finding = reduction(self.finding, where, position, by_position)
+        return replace_loop(program, self.loop, *scoring, *finding, replace(loop, start=start, stop=stop))

@@ -71,8 +71,7 @@ class Split(Step):
         how = self.by.value.format(show(self._factor))
         return f"split {self.loop} into {self.outer} and {self.inner}, {how}{self.tail.value}"
 
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, place = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         self.require_new(program, self.outer, self.inner)
         factor, other, is_even = self._lengths(loop, place)
         count, length = (other, factor) if self.by is By.LENGTH else (factor, other)
@@ -168,8 +167,7 @@ class Cut(Step):
     def describe(self) -> str:
         return f"give the iterations of {self.loop} from {show(self.at)} their own loop, {self.second}"
 
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, place = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         names = self.require_new(program, self.second)
         known = place.ranges.intervals.keys() | set(program.scalars)
         if self.at.dtype is not INT64 or not is_arithmetic(self.at) or not variables(self.at) <= known:

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from hybrid.analysis.bounds import is_always_reached, proves, stays_in_range
 from hybrid.analysis.dependence import sole_reducer
 from hybrid.analysis.liveness import reads_old_contents
-from hybrid.analysis.places import Path, Place, loops_on, nested, node_paths, tests_on
+from hybrid.analysis.places import Path, Place, access_paths, loops_on, nested, node_paths, tests_on
 from hybrid.analysis.regions import tightest_range
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
+from hybrid.ir.nodes import Indices
 from hybrid.ir.operators import may_reorder
 from hybrid.ir.traversal import (
     Access,
@@ -21,21 +22,22 @@ from hybrid.ir.traversal import (
     is_arithmetic,
     jumps,
     loops_in,
+    map_accesses,
     map_blocks,
     may_fault,
     operands,
+    replace_each,
     replace_expr,
     statements,
     substitute,
     touched,
-    transform,
     unstable,
     variables,
+    without_buffers,
     written,
 )
 from hybrid.transforms.rewrites.step import Step, edit_block, replace_loop
 
-Indices = tuple[ir.Expr, ...]
 _Box = dict[int, tuple[ir.Expr, ir.Expr]]  # a start and a stop for each axis of the copy
 
 
@@ -66,8 +68,7 @@ class Stage(Step):
         where = f"each iteration of {self.loop}" if self.each_iteration else self.loop
         return f"stage {what} of {self.buffer} in {self.copy} for {where}{how}"
 
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, place = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         names = self.require_new(program, self.copy)
         work = loop.body if self.each_iteration else (loop,)
         whole = next((each for each in touched(work) - allocated(work) if each.name == self.buffer), None)
@@ -118,13 +119,11 @@ class Stage(Step):
             shape = tuple(self.most_trips(replace(loop, start=build.ZERO, stop=n), place) for n in shape)
         copy = ir.Buffer(self.copy, whole.dtype, shape)
 
-        def in_copy(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
-            if not (isinstance(node, Access) and node.buffer == whole and _is_at(fixed, node.indices)):
-                return node
-            if self.tight and node.indices not in members:
-                return node
-            at = (linear.sub(node.indices[a], box[a][0]) if self.tight else node.indices[a] for a in self.axes)
-            return replace(node, buffer=copy, indices=tuple(at))
+        def in_copy(use: Access) -> Access:
+            if not _is_at(fixed, use.indices) or (self.tight and use.indices not in members):
+                return use
+            at = (linear.sub(use.indices[a], box[a][0]) if self.tight else use.indices[a] for a in self.axes)
+            return replace(use, buffer=copy, indices=tuple(at))
 
         def transfer(inward: bool) -> ir.Block:
             at = dict(zip(lengths, build.counters_for(copy, names), strict=True))
@@ -138,7 +137,7 @@ class Stage(Step):
             return build.nest([*at.values()], [*lengths.values()], [move])
 
         users = sweeping(work, whole)
-        body = tuple(transform(stmt, in_copy) if stmt in users else stmt for stmt in work)
+        body = tuple(map_accesses(stmt, whole, in_copy) if stmt in users else stmt for stmt in work)
         copy_in, copy_out = transfer(inward=True), transfer(inward=False)
         if not stays_in_range(place, copy_out):
             raise self.refusal("the region is only safe to reach where it is used", loop)
@@ -155,7 +154,7 @@ class Stage(Step):
         position, loop_vars = [*fixed.values()], {inner.var for inner in loops_in(work)}
         if variables(position) & loop_vars or touched(position) & unstable(work) or may_fault(position):
             raise self.refusal("the region moves, or its position can fault", loop)
-        uses = [(n, p) for n, p in node_paths(sweeping(work, whole)) if isinstance(n, Access) and n.buffer == whole]
+        uses = access_paths(sweeping(work, whole), whole)
         if self.tight and not all(is_arithmetic(use.indices) for use, _ in uses):
             raise self.refusal("its indices depend on data, or can fault", loop)
         aligned = {use.indices for use, _ in uses if _is_at(fixed, use.indices)}
@@ -219,8 +218,7 @@ class Pack(Step):
     def twin(self, axis: str) -> str:
         return f"{self.buffer}_{axis}"
 
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, place = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         names = self.require_new(program, self.buffer, *map(self.twin, self.axes))
         value, work, path = self._source(loop)
         around, own = loops_on(path), allocated(work)
@@ -232,9 +230,8 @@ class Pack(Step):
         needs = (value, *work, *(bound for inner in nest for bound in operands(inner)))
         if variables(needs) & others:
             raise self.refusal("it depends on a loop that is not one of the axes", loop)
-        is_exposed = (
-            may_fault(work) or find(work, ir.While) or (may_fault(value) and not is_always_reached(place, path))
-        )
+        is_unsure = may_fault(value) and not is_always_reached(place, path)
+        is_exposed = may_fault(work) or find(work, ir.While) or is_unsure
         if touched(needs) & unstable((loop,)) - own or is_exposed:
             raise self.refusal("the loop changes it, or it can fault", loop)
 
@@ -250,11 +247,11 @@ class Pack(Step):
         if not stays_in_range(place, fill):
             raise self.refusal("its loads are only safe where it stands", loop)
 
-        def read(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
-            is_innermost = isinstance(node, ir.For) and node.name == (nest or [loop])[-1].name
-            return map_blocks(node, lambda body: replace_expr(body, value, element)) if is_innermost else node
+        def read(inner: ir.For) -> ir.For:
+            is_innermost = inner.name == (nest or [loop])[-1].name
+            return replace(inner, body=replace_expr(inner.body, value, element)) if is_innermost else inner
 
-        readers = transform(_without(own, (loop,)) if work else (loop,), read)
+        readers = replace_each(_without(own, (loop,)) if work else (loop,), ir.For, read)
         packed = replace_loop(program, self.loop, self.allocation(buffer, place), *fill, *readers)
         self.require_written(packed, list(statements(fill + readers if self.tested else fill)), loop)
         return packed
@@ -285,10 +282,4 @@ def work_for(scalar: ir.Buffer, block: ir.Block) -> ir.Block:
 
 def _without(scalars: set[ir.Buffer], block: ir.Block) -> ir.Block:
     """Without the statements that make these. A loop that is left empty goes too."""
-    rest = (map_blocks(stmt, lambda inner: _without(scalars, inner)) for stmt in block)
-    return tuple(
-        stmt
-        for stmt in rest
-        if not (isinstance(stmt, ir.Allocate | ir.Store | ir.Update) and stmt.buffer in scalars)
-        and not (isinstance(stmt, ir.For) and not any(blocks(stmt)))
-    )
+    return replace_each(without_buffers(block, scalars), ir.For, lambda loop: loop if loop.body else ())

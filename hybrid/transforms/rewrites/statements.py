@@ -5,17 +5,10 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from hybrid.analysis.dependence import backward
+from hybrid.analysis.places import Place
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import (
-    allocated,
-    calls_out,
-    conflict,
-    jumps,
-    map_blocks,
-    substitute,
-    touched,
-)
+from hybrid.ir.traversal import allocated, calls_out, conflict, jumps, map_blocks, substitute, touched, with_loop_vars
 from hybrid.transforms.rewrites.step import Step, edit_block, replace_loop
 
 
@@ -25,12 +18,9 @@ class Fission(Step):
 
     at: int
     second: str
+    summary = "give the statements of {loop} from number {at} their own loop, {second}"
 
-    def describe(self) -> str:
-        return f"give the statements of {self.loop} from number {self.at} their own loop, {self.second}"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, place = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         self.require_new(program, self.second)
         if not 0 < self.at < len(loop.body):
             raise self.refusal(f"it has {len(loop.body)} statements", loop)
@@ -42,8 +32,7 @@ class Fission(Step):
                 raise self.refusal(f"both parts use {allocation.buffer.name}, which belongs to one iteration", loop)
         head, tail = tuple(stmt for stmt in head if stmt not in moving), moving + tail
         self.require_free(backward(place, loop, head, tail), loop)
-        loop_var = ir.Var(self.second)
-        second = replace(loop, var=loop_var, body=substitute(tail, {loop.var: loop_var}))
+        second = with_loop_vars(replace(loop, body=tail), {loop.var: ir.Var(self.second)})
         return replace_loop(program, self.loop, replace(loop, body=head), second)
 
 
@@ -52,12 +41,9 @@ class Fuse(Step):
     """The body of an earlier loop with the same bounds, in the same block, moves to the start of this loop's."""
 
     earlier: str
+    summary = "fuse {earlier} into {loop}"
 
-    def describe(self) -> str:
-        return f"fuse {self.earlier} into {self.loop}"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, place = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         earlier, _ = self.editable(program, self.earlier)
         if (earlier.start, earlier.stop) != (loop.start, loop.stop):
             raise self.refusal("their bounds differ", loop)
@@ -82,12 +68,9 @@ class Move(Step):
     """The statements of the loop's block take another order. `order` lists their old positions."""
 
     order: tuple[int, ...]
+    summary = "move the statements around {loop}"
 
-    def describe(self) -> str:
-        return f"move the statements around {self.loop}"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, _ = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
 
         def move(block: ir.Block, _: int) -> ir.Block:
             if sorted(self.order) != list(range(len(block))):
@@ -122,11 +105,9 @@ def as_rescaling(store: ir.Store) -> tuple[ir.Expr, ir.Expr] | None:
 class Unfold(Step):
     """In the loop's body, `y[j] = y[j] * scale + term` becomes two updates, which can keep `y[j]` in a register."""
 
-    def describe(self) -> str:
-        return f"write the rescaled sums of {self.loop} as updates"
+    summary = "write the rescaled sums of {loop} as updates"
 
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, _ = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
 
         def unfolded(stmt: ir.Stmt) -> ir.Block:
             if not (isinstance(stmt, ir.Store) and (parts := as_rescaling(stmt))):
@@ -165,9 +146,10 @@ class Enclose(Step):
                 result.append(map_blocks(stmt, visit))
             return tuple(result)
 
-        enclosed = replace(program, body=visit(program.body))
-        self.editable(enclosed, self.loop)
-        return enclosed
+        return super().apply(replace(program, body=visit(program.body)))
+
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
+        return program
 
     def _enclosed(self, before: ir.Block, run: ir.Block, after: ir.Block) -> ir.Block:
         own = touched(run) - touched(before) - touched(after)

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from hybrid.analysis.dependence import Dependence
 from hybrid.analysis.liveness import reads_unwritten
@@ -20,13 +21,19 @@ class Step(ABC):
     """One rewrite of the named loop. Its fields are names and numbers, so a list of steps is plain data."""
 
     loop: str
+    summary: ClassVar[str]  # what it does, with its fields in braces
+    restructures: ClassVar[bool] = True  # otherwise it only marks the loop
 
-    @abstractmethod
     def apply(self, program: Program) -> Program:
         """The rewritten program, which computes the same. Raises ScheduleError where that is not proved."""
+        return self.rewrite(program, *(self.editable if self.restructures else self.find)(program, self.loop))
 
     @abstractmethod
-    def describe(self) -> str: ...
+    def rewrite(self, program: Program, loop: For, place: Place) -> Program: ...
+
+    def describe(self) -> str:
+        fields = {name: ", ".join(map(str, v)) if isinstance(v, tuple) else v for name, v in vars(self).items()}
+        return self.summary.format_map(fields)
 
     def refusal(self, reason: str, loop: For | None = None) -> ScheduleError:
         return ScheduleError(f"cannot {self.describe()}: {reason}", loop.span if loop else None)

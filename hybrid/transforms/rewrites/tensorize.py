@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import combinations
 
-from hybrid.analysis.places import band
+from hybrid.analysis.places import Place, band
 from hybrid.analysis.ranges import Ranges
 from hybrid.errors import ScheduleError
 from hybrid.ir import build, linear
@@ -42,23 +42,16 @@ class Tensorize(Step):
 
     pattern: ir.Program
     code: ir.Program
+    summary = "tensorize {loop} with {code.name}"
 
-    def describe(self) -> str:
-        return f"tensorize {self.loop} with {self.code.name}"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        nest, place = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, nest: ir.For, place: Place) -> ir.Program:
         match = _Match(self, nest, place.ranges.within(*band(nest)))
-        code = match.instantiate(clone(self.code.body, _names_beside(program, self.code)))
+        names = Names(program)
+        for name in _parameter_names(self.code):
+            names.fresh(name)
+        code = match.instantiate(clone(self.code.body, names))
         fits = build.all_of(simplify_expr(test, place.ranges) for test in match.conditions)
         return replace_loop(program, self.loop, *(code if fits == build.TRUE else (ir.If(fits, code, (nest,)),)))
-
-
-def _names_beside(program: ir.Program, code: ir.Program) -> Names:
-    names = Names(program)
-    for name in _parameter_names(code):
-        names.fresh(name)
-    return names
 
 
 def _parameter_names(program: ir.Program) -> list[str]:
@@ -129,7 +122,6 @@ class _Match:
 
     def _ours(self, expr: ir.Expr) -> ir.Expr:
         """One of the intrinsic's expressions, in the program's terms."""
-
         return simplify_expr(self._with_values(expr, self._loop_vars), self._ranges)
 
     def _with_values(self, expr: ir.Expr, loop_vars: Mapping[ir.Var, ir.Expr] | None = None) -> ir.Expr:
@@ -151,16 +143,10 @@ class _Match:
         return self._ours(wanted) == simplify_expr(value, self._ranges)
 
     def _unify(self, node: ir.Expr | ir.Stmt, wanted: ir.Expr | ir.Stmt) -> None:
-        if (
-            isinstance(node, ir.Expr)
-            and isinstance(wanted, ir.Expr)
-            and not touched(wanted)
-            and self._bind(wanted, node)
-        ):
+        is_formula = isinstance(wanted, ir.Expr) and not touched(wanted)
+        if isinstance(node, ir.Expr) and isinstance(wanted, ir.Expr) and is_formula and self._bind(wanted, node):
             return
-        labels = [
-            (type(each), *(getattr(each, key, None) for key in ("name", "op", "dtype"))) for each in (node, wanted)
-        ]
+        labels = [(type(n), *(getattr(n, key, None) for key in ("name", "op", "dtype"))) for n in (node, wanted)]
         if labels[0] != labels[1] or isinstance(node, ir.Const | ir.Var | ir.For | ir.While):
             raise self._mismatch(f"the nest has `{show(node)}` where the intrinsic has `{show(wanted)}`")
         pairs: list[tuple[ir.Expr | ir.Stmt, ir.Expr | ir.Stmt]] = []
@@ -237,7 +223,5 @@ class _Match:
                 return replace(node, buffer=replace(node.buffer, shape=shape))
             return node
 
-        bound = transform(
-            body, lambda node: node if isinstance(node, ir.Expr) else map_operands(node, self._with_values)
-        )
+        bound = transform(body, lambda n: n if isinstance(n, ir.Expr) else map_operands(n, self._with_values))
         return transform(bound, change)

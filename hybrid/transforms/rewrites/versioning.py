@@ -15,10 +15,10 @@ from hybrid.ir.traversal import (
     clone_loop,
     find,
     loops_in,
+    replace_each,
     statements,
     substitute,
     touched,
-    transform,
     unstable,
     variables,
 )
@@ -42,12 +42,9 @@ class Specialise(Step):
     """The loop's body is written twice. The first copy runs where each loop in `whole` goes its whole length."""
 
     whole: tuple[str, ...]
+    summary = "give the whole tiles of {loop} their own code"
 
-    def describe(self) -> str:
-        return f"give the whole tiles of {self.loop} their own code"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, _ = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         inner = {each.name: each for each in loops_in(loop.body)}
         lengths: dict[ir.Expr, ir.Const] = {}
         for name in self.whole:
@@ -56,11 +53,9 @@ class Specialise(Step):
                 raise self.refusal(f"{name} is not a tile whose length is known at the start of the body", loop)
             lengths[inner[name].stop] = length
 
-        def lengthened(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
-            return replace(node, stop=lengths.get(node.stop, node.stop)) if isinstance(node, ir.For) else node
-
+        whole = replace_each(loop.body, ir.For, lambda each: replace(each, stop=lengths.get(each.stop, each.stop)))
         test = build.all_of(build.op("eq", stop, length) for stop, length in lengths.items())
-        versions = ir.If(test, transform(loop.body, lengthened), clone(loop.body, Names(program)))
+        versions = ir.If(test, whole, clone(loop.body, Names(program)))
         return replace_loop(program, self.loop, replace(loop, body=(versions,)))
 
 
@@ -73,12 +68,9 @@ class Limit(Step):
     """
 
     length: str
+    summary = "check the length of {loop} once, and not each index"
 
-    def describe(self) -> str:
-        return f"check the length of {self.loop} once, and not each index"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        loop, place = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         self.require_new(program, self.length)
         ends = self._ends(loop, place)
         if not ends or not isinstance(loop.start, ir.Const):
@@ -94,10 +86,8 @@ class Limit(Step):
         reading = ir.Store(length, (), loop.stop, span=loop.span)
         outermost = self._outermost(loop, place, reading)
         rewritten = replace_loop(program, self.loop, limited)
-        nest, afterwards = (
-            self.find(rewritten, outermost)[0],
-            ir.If(build.op("gt", ir.Load(length), first), tuple(failing)),
-        )
+        nest, _ = self.find(rewritten, outermost)
+        afterwards = ir.If(build.op("gt", ir.Load(length), first), tuple(failing))
         return replace_loop(rewritten, outermost, ir.Allocate(length), reading, nest, afterwards)
 
     def _ends(self, loop: ir.For, place: Place) -> dict[ir.Check, ir.Expr]:
@@ -120,7 +110,7 @@ class Limit(Step):
             outer, outside = place.path[depth], Place(place.program, place.path[:depth])
             if not (isinstance(outer, ir.For) and is_always_reached(outside, (outer,))):
                 break
-            changes = outer.var in variables(loop.stop) or touched(loop.stop) & (unstable((outer,)))
+            changes = outer.var in variables(loop.stop) or touched(loop.stop) & unstable((outer,))
             if changes or not stays_in_range(outside, (reading,)):
                 break
             name = outer.name
@@ -183,12 +173,9 @@ class VersionOnNan(Step):
     """
 
     careful: str
+    summary = "look for NaN before {loop}, and not in each of its terms"
 
-    def describe(self) -> str:
-        return f"look for NaN before {self.loop}, and not in each of its terms"
-
-    def apply(self, program: ir.Program) -> ir.Program:
-        nest, _ = self.editable(program, self.loop)
+    def rewrite(self, program: ir.Program, nest: ir.For, place: Place) -> ir.Program:
         names = self.require_new(program, self.careful)
         updates, changing = extrema_of(nest), unstable((nest,))
         if program.strict:
@@ -210,11 +197,10 @@ class VersionOnNan(Step):
         tensors = sorted((tensor for tensor in read if tensor.dtype.is_float), key=lambda tensor: tensor.name)
         looks = [stmt for tensor in tensors for stmt in _look(tensor, allowed, suspect, names)]
         careful = clone_loop(nest, self.careful, names)
-        unwatchful = transform(nest, lambda node: quick.get(node, node) if isinstance(node, ir.Update) else node)
+        unwatchful = replace_each(nest, ir.Update, lambda update: quick.get(update, update))
         choice = ir.If(ir.Load(suspect), (careful,), (unwatchful,))
-        versioned = replace_loop(
-            program, self.loop, ir.Allocate(suspect), ir.Store(suspect, (), build.FALSE), *looks, choice
-        )
+        start = ir.Allocate(suspect), ir.Store(suspect, (), build.FALSE)
+        versioned = replace_loop(program, self.loop, *start, *looks, choice)
         self.require_written(versioned, list(statements(looks)), nest)
         return versioned
 
@@ -224,8 +210,6 @@ def _look(tensor: ir.Buffer, allowed: Infinities, suspect: ir.Buffer, names: Nam
     value: ir.Expr = ir.Load(tensor, loop_vars)
     value = build.cast(value, FLOAT32) if value.dtype.is_half else value
     below, above = (build.const(bound, value.dtype) for bound in (-math.inf, math.inf))
-    tests = [
-        build.op("ge" if -1 in allowed else "gt", value, below),
-        build.op("le" if 1 in allowed else "lt", value, above),
-    ]
-    return build.nest(loop_vars, tensor.shape, [ir.Update(suspect, (), build.op("invert", build.all_of(tests)), "or")])
+    is_above = build.op("ge" if -1 in allowed else "gt", value, below)
+    is_plain = build.op("and", is_above, build.op("le" if 1 in allowed else "lt", value, above))
+    return build.nest(loop_vars, tensor.shape, [ir.Update(suspect, (), build.op("invert", is_plain), "or")])

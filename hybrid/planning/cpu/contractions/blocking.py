@@ -136,9 +136,8 @@ class _Chooser:
         lane_bytes = self.batches * self.panels * self.panel_bytes
         runs = self.batches * lane_blocks * self.costs.trips(*tile.reduction) if self.reads_short_runs else 0
         lanes = tile.packing + lane_bytes * _FETCH + runs * _NEW_RUN * (lane_blocks > 1)
-        work = (
-            tile.cycles + row_blocks * lanes + lane_blocks * self.row_fetching + (term_blocks - 1) * 2 * tile.finishing
-        )
+        revisiting = (term_blocks - 1) * 2 * tile.finishing
+        work = tile.cycles + row_blocks * lanes + lane_blocks * self.row_fetching + revisiting
         # A block that overflows its part of L2 is fetched again for each tile of rows.
         overflow = max(0, 1 - self.budget * term_blocks / (per_block * self.panel_bytes))
         return work + overflow * lane_bytes * _FETCH / 2 * self.costs.trips(*self.row_loops) / tile.rows
@@ -177,9 +176,8 @@ class _Chooser:
     @cached_property
     def is_uneven(self) -> bool:
         """Whether tests are likely to leave some tasks with far less to do than others."""
-        long_loops = {
-            loop.var for loop in self.tile.free + self.tile.reduction if self.costs.trips(loop) > self.tile.width
-        }
+        tile = self.tile
+        long_loops = {loop.var for loop in tile.free + tile.reduction if self.costs.trips(loop) > tile.width}
         return any(len(variables(test) & long_loops) > 1 for test in index_tests(self.tile.reduction[-1].body))
 
     @cached_property
@@ -203,12 +201,8 @@ class _Chooser:
             elements = costs.trips(*(loop for loop in tile.free + tile.reduction if loop.var in variables(operand)))
             total += min(elements * operand.dtype.size, sum(map(costs.bytes, touched(operand)))) * _FETCH * _UNHIDDEN
             if number in self.packed_rows:
-                is_along = self._runs_along_terms(operand)
-                total += (
-                    elements
-                    * (2 + costs.own(operand))
-                    / (costs.lanes(tile.reduction[-1].body) if is_along else tile.rows)
-                )
+                at_once = costs.lanes(tile.reduction[-1].body) if self._runs_along_terms(operand) else tile.rows
+                total += elements * (2 + costs.own(operand)) / at_once
         return total
 
     @cached_property

@@ -2,6 +2,7 @@
 
 from hybrid.analysis.contractions import has_contraction
 from hybrid.analysis.places import band, loops_on, statement_paths
+from hybrid.errors import ScheduleError
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find, loops_in, touched, variables
@@ -10,7 +11,7 @@ from hybrid.planning.cpu.contractions.panels import Panels
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.streaming import Streaming
 from hybrid.planning.cpu.threads import mark_shared, pays
-from hybrid.planning.schedule import Schedule, around_loops, give_up, outermost_loops
+from hybrid.planning.schedule import Schedule, give_up, outermost_loops
 from hybrid.transforms.rewrites import GroupTerms, Rectify, Simplify, VersionOnNan
 from hybrid.transforms.rewrites.dot_products import small_factors
 from hybrid.transforms.rewrites.guards import is_ragged
@@ -40,7 +41,7 @@ class Contractions:
         for approach in (self._sum_by_sum, self._with_cheaper_terms, self._as_it_is, self._further_in):
             with self._schedule.attempt():
                 return approach(name, threads)
-        return give_up("no tile pays")
+        raise ScheduleError("no tile pays")
 
     def cycles(self, name: str) -> float | None:
         """What the nest would take, if it is a contraction."""
@@ -91,9 +92,7 @@ class Contractions:
         inside = outermost_loops(free[-1].body) if len(free) > 1 else []
         if sum(costs.trips(*loops_in((loop,))) >= _LONG_SUM for loop in inside) < 2:
             give_up("it has only one long sum")
-        pieces = [name]
-        for loop in reversed(free):
-            pieces = schedule.distribute(loop.name, around_loops)
+        pieces = schedule.distribute_nest([loop.name for loop in free])
         if sum(self.cycles(piece) is not None for piece in pieces) < 2:
             give_up("its sums are no contractions apart")
         for piece in pieces:

@@ -13,9 +13,10 @@ from hybrid.analysis.places import band
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.operators import DOT_PRODUCTS, OPERATORS
+from hybrid.ir.operators import DOT_PRODUCTS
 from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import (
+    bounds_of,
     find,
     is_arithmetic,
     loops_in,
@@ -25,6 +26,7 @@ from hybrid.ir.traversal import (
     value_operands,
     variables,
 )
+from hybrid.planning.costs import instructions
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.threads import mark_shared, pays
 from hybrid.planning.schedule import Schedule
@@ -52,10 +54,10 @@ class Tile:
     reduction: list[ir.For]
     row: ir.For
     lane: ir.For
-    rows: int
-    width: int
     lane_operands: list[ir.Expr]  # vary with the lanes and not with the rows
     row_operands: list[ir.Expr]
+    rows: int
+    width: int
     cycles: float  # for the whole nest
     packing: float  # the part of them that packs the lane operands
     finishing: float  # and the part that starts and stores the results
@@ -84,7 +86,7 @@ def best_tile(schedule: Schedule, costs: CpuCosts, name: str) -> Tile | None:
         return None
     free = schedule.leading_parallel(loops)
     inner = [stmt for stmt in free[-1].body if isinstance(stmt, ir.For)] if len(free) > 1 else []
-    if not inner or variables([bound for loop in free for bound in (loop.start, loop.stop)]) & {f.var for f in free}:
+    if not inner or variables(bounds_of(free)) & {f.var for f in free}:
         return None
     reduction = band(max(inner, key=lambda loop: costs.trips(*loops_in((loop,)))))
     if loops_in(reduction[-1].body) or not find(reduction[-1], ir.Update):
@@ -115,6 +117,7 @@ def _tiles(costs: CpuCosts, contraction: Contraction) -> Iterator[Tile]:
     is_brief = costs.trips(*free) * depth * arithmetic / lanes < costs.machine.launch_cycles
     stepped = set() if is_brief else {loop.var for loop in contraction.loops(rows=False, columns=True)} - {lane.var}
     outer_lanes = [loop for loop in free if loop.var in stepped - variables(index_tests(body))]
+    sides = free, reduction, row, lane, lane_operands, row_operands
 
     def step(rows: int, vectors: int) -> float:
         loads = (rows * len(row_operands) + vectors * len(lane_operands)) / 2
@@ -135,15 +138,10 @@ def _tiles(costs: CpuCosts, contraction: Contraction) -> Iterator[Tile]:
         rows = min(steps, key=steps.__getitem__)
         each_term = steps[rows] / height * _slowdown(costs, reduction, row, lane, rows)
         all_rows = costs.trips(*free) / columns
-        packed, finishing = (
-            all_rows / rereading * panels * depth * vectors * packing,
-            all_rows * panels * vectors * finish,
-        )
+        packed = all_rows / rereading * panels * depth * vectors * packing
+        finishing = all_rows * panels * vectors * finish
         cycles = all_rows * depth * (panels * each_term + scattered) + packed + finishing
-        operands = lane_operands, row_operands
-        yield Tile(
-            free, reduction, row, lane, rows, width, *operands, cycles, packed, finishing, arithmetic, outer, copies
-        )
+        yield Tile(*sides, rows, width, cycles, packed, finishing, arithmetic, outer, copies)
 
 
 def _replaced(body: ir.Block, values: dict[ir.Expr, ir.Load]) -> ir.Block:
@@ -182,9 +180,7 @@ def _finishing(costs: CpuCosts, body: ir.Block, reduction: ir.For, row: ir.For, 
     results = [ir.Store(u.buffer, u.indices, build.const(0, u.buffer.dtype)) for u in find(reduction, ir.Update)]
     stores = rest if find(rest, ir.Store) else results
     cycles = costs.lock_step(stores, varying_in(lane), lanes)
-    strides = [
-        (costs.stride(element, lane.var), costs.stride(element, row.var)) for element in costs.memory_accesses(results)
-    ]
+    strides = [(costs.stride(use, lane.var), costs.stride(use, row.var)) for use in costs.memory_accesses(results)]
     # Where neither the lanes nor the rows are neighbours in memory, every element is in a cache line of its own.
     if any(1 not in pair for pair in strides):
         return 2 * cycles
@@ -197,11 +193,9 @@ def _arithmetic(node: ir.Expr | ir.Stmt, shared: set[ir.Expr], costs: CpuCosts, 
         return 0
     if isinstance(node, ir.Load):
         return 2 * costs.own(node, varying_in(lane), lanes)
-    if isinstance(node, ir.Update):
-        fused = node.op == "add" and isinstance(node.value, ir.Op) and node.value.name in _FUSED
-        own = OPERATORS[node.op].cost - (fused and node.value not in shared)
-    else:
-        own = OPERATORS[node.name].cost if isinstance(node, ir.Op) else isinstance(node, ir.Cast | ir.Select | ir.If)
+    term = node.value if isinstance(node, ir.Update) and node.op == "add" else None
+    is_fused = isinstance(term, ir.Op) and term.name in _FUSED and term not in shared
+    own = 0 if isinstance(node, ir.Check) else instructions(node) - is_fused
     return own / 2 + sum(_arithmetic(part, shared, costs, lane, lanes) for part in value_operands(node))
 
 
@@ -254,9 +248,8 @@ def as_inner_products(costs: CpuCosts, tile: Tile) -> InnerProducts | None:
 def lay_out_inner_products(schedule: Schedule, costs: CpuCosts, products: InnerProducts, threads: bool) -> None:
     tile, sides = products.tile, (products.short, products.long)
     terms = tile.reduction[-1]
-    (short_tiles, rows), (long_tiles, columns) = (
-        schedule.split(loop.name, size, "tile") for loop, size in zip(sides, products.sides, strict=True)
-    )
+    short_tiles, rows = schedule.split(products.short.name, products.sides[0], "tile")
+    long_tiles, columns = schedule.split(products.long.name, products.sides[1], "tile")
     tasks = [*(loop.name for loop in tile.free if loop not in sides), long_tiles]
     schedule.reorder([*tasks, short_tiles, rows, columns])
     schedule.replace_scalars_in(schedule.loop(columns).body)

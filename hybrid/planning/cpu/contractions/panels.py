@@ -27,8 +27,8 @@ from hybrid.planning.cpu.contractions.microkernel import Tile
 from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.streaming import Streaming
 from hybrid.planning.cpu.threads import mark_shared, pays
-from hybrid.planning.schedule import PlanNest, Schedule, around_loops, outermost_loops
-from hybrid.transforms.rewrites import Pack, SetKind, Skip, Speculate, Tighten
+from hybrid.planning.schedule import PlanNest, Schedule
+from hybrid.transforms.rewrites import SetKind, Skip, Speculate, Tighten
 from hybrid.transforms.rewrites.guards import index_tests
 
 _TILES_PER_GROUP = 8  # so that a transposed row operand is read a few cache lines at a time
@@ -89,21 +89,21 @@ class Panels:
         schedule.reorder([parts, *free, terms])
         body = schedule.loop(parts).body
         for result in results_of(body):
-            others += schedule.factor(parts, result)[1], outermost_loops(schedule.loop(parts).body)[0].name
+            others += schedule.factor(parts, result)[1], schedule.nests_in(parts)[0].name
         self._plan_part(free[0], True)
         self._stream(others)
         return [parts]
 
     def _isolate(self, tile: Tile, free: list[str]) -> tuple[list[str], list[str]]:
         """Gives the reduction a perfect nest of these loops. Gives their names there, and the other nests."""
-        for name in reversed(free):
-            nests = self._schedule.distribute(name, around_loops)
+        nests = self._schedule.distribute_nest(free)
         main = self._schedule.holding(nests, tile.reduction[0].name)
         return [loop.name for loop in self._schedule.band(main)[: len(free)]], [name for name in nests if name != main]
 
     def _stream(self, nests: list[str]) -> None:
         for name in nests:
-            restore_bounds(self._schedule, name)
+            if index_tests(self._schedule.loop(name).body):  # a part of the rectangle that gets no tile
+                self._schedule.apply(Tighten(name))
             self._streaming.plan(name, threads=False)
 
     def _tile_registers(self, tile: Tile, blocking: Blocking) -> list[str]:
@@ -120,9 +120,13 @@ class Panels:
         schedule.reorder([*tasks, *within, panels, rows, *across])
 
         for name in (within[0], rows):
-            skip_outside(schedule, name)
+            if index_tests(schedule.loop(name).body):
+                schedule.tries(Skip(name))
 
-        terms = tested_first(schedule, [loop.name for loop in tile.reduction])
+        # The loops that are tested go outermost, so that the tests are made least often.
+        terms = [loop.name for loop in tile.reduction]
+        tested = variables(index_tests(schedule.loop(terms[-1]).body))
+        terms = schedule.try_reorder(sorted(terms, key=lambda name: ir.Var(name) not in tested), terms)
         copies = []
         for number in blocking.packed_lanes:
             copies += self._pack(within[0], [panels, *terms, *across], terms[-1], (lanes, rows), number)
@@ -144,38 +148,18 @@ class Panels:
         nest = schedule.loop(before)
         # Each step rebuilds the body, so the operand is found again by its place in the list.
         for operand in shared_operands(nest, schedule.loop(innermost).body, *map(ir.Var, sides))[number : number + 1]:
-            node, path = next((at, path) for at, (node, path) in enumerate(node_paths((nest,))) if node is operand)
+            path = next(path for node, path in node_paths((nest,)) if node is operand)
             axes = tuple(name for name in layout if ir.Var(name) in variables(operand))
             source = next((load.buffer.name for load in find(operand, ir.Load)), "operand")
-            step = Pack(before, node, axes, schedule.fresh(f"{source}_packed"))
+            step = schedule.pack(before, operand, axes, f"{source}_packed")
             if schedule.tries(step) or (tests_on(path) and schedule.tries(replace(step, tested=True))):
                 return [step.twin(loop.name) for loop in loops_on(path) if loop.name in axes][:1]
         return []
 
 
-def tested_first(schedule: Schedule, terms: list[str]) -> list[str]:
-    """Of a reduction's loops, those that are tested go outermost, so that the tests are made least often."""
-    tested = variables(index_tests(schedule.loop(terms[-1]).body))
-    with schedule.attempt():
-        schedule.reorder(order := sorted(terms, key=lambda name: ir.Var(name) not in tested))
-        return order
-    return terms
-
-
-def skip_outside(schedule: Schedule, name: str) -> None:
-    if index_tests(schedule.loop(name).body):
-        schedule.tries(Skip(name))
-
-
-def restore_bounds(schedule: Schedule, name: str) -> None:
-    """For a part of the rectangle that gets no tile."""
-    if index_tests(schedule.loop(name).body):
-        schedule.apply(Tighten(name))
-
-
 def hoist_tests(schedule: Schedule, tile: Sequence[str]) -> None:
     """Takes the tests out of the loops inside a register tile, and keeps the elements of those loops in registers."""
-    inside = outermost_loops(schedule.loop(tile[-1]).body)
+    inside = schedule.nests_in(tile[-1])
     tested = [loop.name for loop in inside if index_tests(loop.body)]
     if tested:
         schedule.apply(Tighten(tile[-1], lanes=True))

@@ -26,7 +26,7 @@ TileCycles = Callable[[str], float | None]  # of a nest, if it is a contraction
 
 
 def open_up(schedule: Schedule, costs: CpuCosts, tiled: TileCycles, name: str, threads: bool) -> Sharing:
-    """The nests of a block are the result's `inside`. Gives up unless one of them is a contraction."""
+    """The nests of a block are the result's `unplanned`. Gives up unless one of them is a contraction."""
     loops = schedule.band(name)
     if tiled_reductions(loops[0]):
         give_up("its contractions already have loops of their own")
@@ -44,7 +44,7 @@ def open_up(schedule: Schedule, costs: CpuCosts, tiled: TileCycles, name: str, t
     if usual_cycles == math.inf:
         give_up("no contraction came to light")
     blocks, pieces = (across if across.cycles() < _CLEARLY * usual_cycles else usual).apply()
-    return Sharing([], [*outer, blocks] if threads else [], cycles, inside=pieces)
+    return Sharing([], [*outer, blocks] if threads else [], cycles, unplanned=pieces)
 
 
 @dataclass(frozen=True)

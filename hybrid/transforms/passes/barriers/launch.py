@@ -3,30 +3,30 @@
 A "shared" buffer is then its block's, and a "local" one its thread's, wherever it was allocated.
 """
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, TypeGuard
 
-from hybrid.analysis.places import band, loops_on, statement_paths
+from hybrid.analysis.places import loops_on, statement_paths
+from hybrid.analysis.regions import as_map
 from hybrid.errors import CompileError
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import (
+    Access,
     Names,
     accesses,
+    allocated,
     blocks,
     find,
     jumps,
     loops_in,
     map_blocks,
-    may_fault,
     node_count,
     operands,
     redirect,
-    replace_expr,
-    statements,
+    replace_each,
     substitute,
     touched,
     transform,
@@ -34,6 +34,7 @@ from hybrid.ir.traversal import (
     variables,
     written,
 )
+from hybrid.transforms.passes.scalars import inline_definitions, without_unread
 
 SPLIT = "split"  # the hint of a bound loop that has been split, and now means what any loop does
 _LARGEST_INLINED = 60  # nodes
@@ -99,36 +100,20 @@ def _require_launchable(loop: ir.For, nest: ir.For) -> None:
 
 def _inline_indices(nest: ir.For) -> ir.For:
     """Spells out the integers that only name a formula, so that an index is still affine after a barrier."""
-    stores = Counter(stmt.buffer for stmt in statements((nest,)) if isinstance(stmt, ir.Store | ir.Update))
     changing = unstable((nest,))
 
-    def visit(block: ir.Block) -> ir.Block:
-        pending, local = list(block), {stmt.buffer for stmt in block if isinstance(stmt, ir.Allocate)}
-        for position, stmt in enumerate(pending):
-            if not (isinstance(stmt, ir.Store) and stmt.buffer in local and stores[stmt.buffer] == 1):
-                continue
-            # The store stays to make its checks, so the copies need none.
-            value = transform(stmt.value, lambda node: node.value if isinstance(node, ir.Check) else node)
-            if not stmt.indices and _is_formula(value, changing):
-                pending[position + 1 :] = replace_expr(pending[position + 1 :], ir.Load(stmt.buffer), value)
-        read = {load.buffer for load in find(pending, ir.Load)}
-        unused = {buffer for buffer in local - read if not buffer.shape and stores[buffer] == 1}
-        kept = (s for s in pending if not (isinstance(s, ir.Store) and s.buffer in unused and not may_fault(s)))
-        return tuple(map_blocks(stmt, visit) for stmt in kept)
-
-    return map_blocks(nest, visit)
-
-
-def _is_formula(value: ir.Expr, changing: set[ir.Buffer]) -> bool:
     def is_steady(load: ir.Load) -> bool:
         pairs = zip(load.indices, load.buffer.shape, strict=True)
-        in_range = build.all_of(
-            build.op("and", build.op("ge", at, build.ZERO), build.op("lt", at, n)) for at, n in pairs
-        )
-        return load.buffer not in changing and in_range == build.TRUE
+        tests = (test for at, n in pairs for test in (build.op("ge", at, build.ZERO), build.op("lt", at, n)))
+        return load.buffer not in changing and build.all_of(tests) == build.TRUE
 
-    small = node_count(value) <= _LARGEST_INLINED
-    return small and not value.dtype.is_float and all(map(is_steady, find(value, ir.Load)))
+    def formula(store: ir.Store, _: object) -> ir.Expr | None:
+        value = replace_each(store.value, ir.Check, lambda check: check.value)  # the store stays to make its checks
+        is_small = node_count(value) <= _LARGEST_INLINED
+        return value if is_small and not value.dtype.is_float and all(map(is_steady, find(value, ir.Load))) else None
+
+    scalars = {buffer for buffer in allocated(nest.body) if not buffer.shape}
+    return replace(nest, body=without_unread(inline_definitions(nest.body, formula), scalars))
 
 
 def is_shared(buffer: ir.Buffer) -> bool:
@@ -167,12 +152,8 @@ def lift_shared(stmt: ir.Stmt) -> tuple[ir.Block, ir.Stmt]:
 
 def _fill_value(stmt: ir.Stmt, buffer: ir.Buffer) -> ir.Const | None:
     """The constant that the statement stores to every element of the buffer, if that is all it does."""
-    loops = band(stmt) if isinstance(stmt, ir.For) else []
-    match loops[-1].body if loops else (stmt,):
-        case (ir.Store(target, indices, ir.Const() as value),) if target == buffer:
-            whole = [(loop.start, loop.stop) for loop in loops] == [(build.ZERO, n) for n in buffer.shape]
-            return value if whole and indices == tuple(loop.var for loop in loops) else None
-    return None
+    whole = as_map(stmt)
+    return whole.value if whole and whole.buffer == buffer and isinstance(whole.value, ir.Const) else None
 
 
 def move_into_launches(program: ir.Program, names: Names) -> ir.Program:
@@ -211,10 +192,9 @@ def _moved(body: ir.Block, buffer: ir.Buffer, names: Names) -> ir.Block:
         for stmt in block:
             if is_bound(stmt) and stmt in writers:
                 own = copies.pop() if copies else replace(buffer, name=names.fresh(buffer.name))
-                loop_vars = build.counters_for(own, names)
-                first = fill if only_filled else ir.Load(buffer, loop_vars)
-                start = build.nest(loop_vars, own.shape, [ir.Store(own, loop_vars, first)]) if first else ()
-                result.append(replace(stmt, body=(ir.Allocate(own), *start, *redirect(stmt.body, buffer, own, tuple))))
+                start = build.fill(own, fill, names) if fill and only_filled else ()
+                start = start if only_filled else build.define(own, partial(ir.Load, buffer), names)
+                result.append(replace(stmt, body=(ir.Allocate(own), *start, *redirect(stmt.body, buffer, own))))
             elif is_bound(stmt):
                 result.append(stmt)
             elif not (only_filled and isinstance(stmt, ir.Allocate | ir.Store) and stmt.buffer == buffer):
@@ -224,6 +204,6 @@ def _moved(body: ir.Block, buffer: ir.Buffer, names: Names) -> ir.Block:
     return visit(body)
 
 
-def _uses(stmt: ir.Stmt, buffer: ir.Buffer) -> list[ir.Load | ir.Store | ir.Update | ir.Window]:
+def _uses(stmt: ir.Stmt, buffer: ir.Buffer) -> list[Access]:
     """A launch's accesses, or those of another statement without the ones nested in it."""
     return accesses(operands(stmt) if blocks(stmt) and not is_bound(stmt) else stmt, buffer)

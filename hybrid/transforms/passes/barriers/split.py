@@ -33,6 +33,7 @@ from hybrid.ir.traversal import (
     map_operands,
     operands,
     redirect,
+    replace_each,
     statements,
     substitute,
     touched,
@@ -87,7 +88,7 @@ class _Splitter:
     def __init__(self, launch: Launch, place: Place, names: Names) -> None:
         self._launch, self._names, self._host = launch, names, place.ranges
         self._ranges = place.ranges.within(*launch.blocks, *launch.threads, *loops_in(launch.body))
-        self._body: ir.Block = transform(launch.body, self._fold_guard)
+        self._body: ir.Block = replace_each(launch.body, ir.If, self._fold_guard)
         private = private_buffers(self._body)
         self._values = trace_values(replace(launch, body=self._body), private)
         # A statement runs whole, so a buffer can need an axis along which its values never differ.
@@ -99,18 +100,16 @@ class _Splitter:
         while sum(self._storage.spread(stmt, self._axes_of(stmt, around)) for stmt, around in work):
             pass
         grid, threads = self._launch.blocks, self._launch.threads
-        body = transform(self._split(self._body, frozenset()), self._with_own_loop_var)
+        body = replace_each(self._split(self._body, frozenset()), ir.For, self._with_own_loop_var)
         # What is left outside the phases is the same for every thread, so the first one speaks for all.
         body = substitute(body, {axis.var: build.ZERO for axis in threads})
         nest = (*self._limits.values(), *nested([replace(axis, hint=SPLIT) for axis in grid], body))
         some = simplify_expr(build.all_of(build.op("gt", axis.stop, build.ZERO) for axis in threads), self._host)
         return nest if some == build.TRUE else (ir.If(some, nest),)
 
-    def _fold_guard(self, node: Any) -> Any:
+    def _fold_guard(self, branch: ir.If) -> ir.If:
         """A guard such as `thread < n` holds nobody back where the launch has only n threads."""
-        if isinstance(node, ir.If) and find(node, ir.Barrier):
-            return map_operands(node, lambda condition: simplify_expr(condition, self._ranges))
-        return node
+        return map_operands(branch, partial(simplify_expr, ranges=self._ranges)) if find(branch, ir.Barrier) else branch
 
     def _runs_once(self, stmt: ir.Stmt) -> bool:
         """Whether a statement is control flow that the block goes through as one."""
@@ -266,6 +265,4 @@ def steering(stmt: ir.Stmt) -> list[ir.Expr]:
 
 def _jump_conditions(block: ir.Block) -> list[ir.Expr]:
     branches = [stmt for stmt in block if isinstance(stmt, ir.If) and jumps((stmt,))]
-    return [
-        each for branch in branches for each in (branch.condition, *_jump_conditions(branch.then + branch.otherwise))
-    ]
+    return [test for each in branches for test in (each.condition, *_jump_conditions(each.then + each.otherwise))]

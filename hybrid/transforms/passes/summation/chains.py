@@ -18,6 +18,7 @@ from hybrid.ir.traversal import (
     Names,
     accesses,
     allocated,
+    bounds_of,
     clone,
     loops_in,
     may_fault,
@@ -109,9 +110,9 @@ def periodically(loop: Loop, period: int, work: Sequence[ir.Stmt], names: Names)
     if isinstance(loop, ir.For):
         count = linear.add(linear.sub(loop.var, loop.start), 1)
     else:
-        loop_var = ir.Buffer(names.fresh("turns"), build.ONE.dtype)
-        before += ir.Allocate(loop_var), ir.Store(loop_var, (), build.ZERO)
-        first += (ir.Store(loop_var, (), linear.add(count := ir.Load(loop_var), 1)),)
+        turns = ir.Buffer(names.fresh("turns"), INT64)
+        before += ir.Allocate(turns), ir.Store(turns, (), build.ZERO)
+        first += (ir.Store(turns, (), linear.add(count := ir.Load(turns), 1)),)
     is_due = build.op("eq", build.op("and", count, ir.Const(period - 1)), build.ZERO)
     return tuple(before), (*first, ir.If(is_due, tuple(work)))
 
@@ -195,10 +196,8 @@ class Sum:
                 continue
             stretches = [stretch_of(self.place, term.update.indices[axis], term.counted) for term in self.terms]
             part = hull(self.place, stretches)
-            is_part = part and typical.interval(part.length)[1] < typical.interval(extent)[1]
-            found[axis] = (
-                (part.low, build.op("max", part.length, build.ZERO)) if part and is_part else (build.ZERO, extent)
-            )
+            part = part if part and typical.interval(part.length)[1] < typical.interval(extent)[1] else None
+            found[axis] = (part.low, build.op("max", part.length, build.ZERO)) if part else (build.ZERO, extent)
         return found
 
     def cut_by(self, cut: Callable[["Sum", Names], ir.Block], names: Names) -> ir.Block | None:
@@ -213,7 +212,7 @@ class Sum:
         if not isinstance(loop, ir.For):
             return cut
         around = loops_on(self.place.path) + loops_in((loop,))
-        inner = variables([bound for each in loops_in(loop.body) for bound in (each.start, each.stop)])
+        inner = variables(bounds_of(loops_in(loop.body)))
         for each in reversed(around):  # an inner loop's length may follow an outer loop variable
             inner |= variables((each.start, each.stop)) if each.var in inner else set()
         margins = {size: (typical // _MARGIN, _MARGIN * typical) for size, typical in program.sizes if size in inner}
@@ -237,16 +236,13 @@ class Sum:
         first = self.terms[0]
         indices, inner = first.update.indices, first.counted[1:]
         elements = [replace(loop, ahead=()) for loop in inner if loop.var in variables(indices)]
-        where = [*indices, *(bound for loop in elements for bound in (loop.start, loop.stop))]
+        where = [*indices, *bounds_of(elements)]
         others = {loop.var for loop in first.counted} - {loop.var for loop in elements}
         is_alike = all(term.update.indices == indices for term in self.terms) and not self.is_atomic
         if not is_alike or touched(where) or variables(where) & others or may_fault(where):
             return None
-        return (
-            elements
-            if stays_in_range(self.place, nested(elements, (replace(first.update, value=build.ZERO),)))
-            else None
-        )
+        reset = replace(first.update, value=build.ZERO)
+        return elements if stays_in_range(self.place, nested(elements, (reset,))) else None
 
     def _is_long(self, sizes: Ranges, longest: int, trips: int = 0) -> bool:
         """With `trips`, if that were the number of the loop's own iterations."""

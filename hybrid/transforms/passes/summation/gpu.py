@@ -14,7 +14,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, FLOAT64
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_below
-from hybrid.ir.traversal import Names, allocated, clone, loops_in, redirect, transform, variables
+from hybrid.ir.traversal import Names, allocated, clone, loops_in, map_accesses, redirect, variables
 from hybrid.transforms.passes.summation import chains
 from hybrid.transforms.passes.summation.chains import Loop, Sum
 
@@ -56,12 +56,8 @@ def _widened(total: Sum, names: Names) -> ir.Block:
     narrow = total.buffer
     wide = ir.Buffer(names.fresh(f"{narrow.name}_wide"), FLOAT64, narrow.shape)
 
-    def widen(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
-        if isinstance(node, ir.Update) and node.buffer == narrow:
-            return replace(node, buffer=wide, value=build.cast(node.value, FLOAT64))
-        return node
-
-    return ir.Allocate(wide), _copy(narrow, wide, names), transform(total.loop, widen), _copy(wide, narrow, names)
+    loop = map_accesses(total.loop, narrow, lambda u: replace(u, buffer=wide, value=build.cast(u.value, FLOAT64)))
+    return ir.Allocate(wide), _copy(narrow, wide, names), loop, _copy(wide, narrow, names)
 
 
 def _copy(source: ir.Buffer, target: ir.Buffer, names: Names) -> ir.For:
@@ -120,5 +116,5 @@ def _tile_in_parts(
     tests.append(build.op("le", most, ir.Const(int(limit.longest / each_trip))) if most else build.FALSE)
     period = power_of_two_below(limit.part / each_trip)
     _, first = chains.periodically(loop, period, for_each_element(add, clear), names)
-    cut = replace(loop, body=first + redirect(loop.body, tile, part.buffer, tuple))
+    cut = replace(loop, body=first + redirect(loop.body, tile, part.buffer))
     return (ir.Allocate(part.buffer), *for_each_element(clear)), cut, for_each_element(add)

@@ -40,10 +40,8 @@ def restart_staged_sums(program: ir.Program) -> ir.Program:
         for scalar in (stmt.buffer for stmt in block if isinstance(stmt, ir.Allocate) and stmt.buffer.dtype.is_float):
             users = [] if scalar.shape else [at for at, stmt in enumerate(result) if scalar in touched(stmt)]
             if len(users) > 2 and (element := _staged_element(scalar, result[users[0] : users[-1] + 1])):
-                result[users[0]] = chains.cleared(ir.Load(scalar))
-                result[users[-1]] = ir.Update(
-                    element.buffer, element.indices, ir.Load(scalar), "add", span=element.span
-                )
+                add = ir.Update(element.buffer, element.indices, ir.Load(scalar), "add", span=element.span)
+                result[users[0]], result[users[-1]] = chains.cleared(ir.Load(scalar)), add
         return tuple(result)
 
     return program if program.strict else replace(program, body=visit(program.body))
@@ -51,7 +49,7 @@ def restart_staged_sums(program: ir.Program) -> ir.Program:
 
 def _staged_element(scalar: ir.Buffer, stretch: list[ir.Stmt]) -> ir.Load | None:
     match stretch:
-        case ir.Store(held, _, ir.Load(buffer, indices) as element), *between, ir.Store() as last if held == scalar:
+        case ir.Store(copy, _, ir.Load(buffer, indices) as element), *between, ir.Store() as last if copy == scalar:
             is_sum = all(isinstance(use, ir.Update) and use.op == "add" for use in accesses(between, scalar))
             is_kept = not touched(element) & written(between) and not may_fault(element) and bool(indices)
             if is_sum and is_kept and last == ir.Store(buffer, indices, ir.Load(scalar)) and loops_in(between):
@@ -155,10 +153,8 @@ def _compensated(total: Sum, names: Names) -> ir.Block:
             # The rows of a jammed loop add to one element, and share one compensated addition.
             later = next((n for n in range(at + 1, len(block)) if element_of(block[n]) == element), None)
             if later is None or touched(element) or jumps(block[at:later]):
-                where = _in_box(total, element)
-                result += chains.compensated(
-                    ir.Load(buffer, element), ir.Load(lost, where), ir.Load(parts.pop(element)), names
-                )
+                where, part = ir.Load(lost, _in_box(total, element)), ir.Load(parts.pop(element))
+                result += chains.compensated(ir.Load(buffer, element), where, part, names)
         return tuple(result)
 
     return *new_lost, replace(total.loop, body=visit(total.loop.body))

@@ -19,7 +19,7 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind, in_register
 from hybrid.ir.powers_of_two import power_of_two_below
-from hybrid.ir.traversal import Names, accesses, find, jumps, loops_in, statements, transform
+from hybrid.ir.traversal import Names, accesses, find, jumps, loops_in, renamed, statements
 from hybrid.transforms.passes.summation import chains
 from hybrid.transforms.passes.summation.chains import Loop, Sum
 
@@ -77,9 +77,8 @@ class _Cutter:
             return cut, added
         lanes, worst = _lanes(loop), max(inner, key=lambda buffer: len(accesses(original, buffer)))
         longest = _limit_for(loop, inner).longest
-        versions = Sum(original, place, worst).unless_short(
-            cut, longest * (1 if loops_in(loop.body) else lanes), self._names
-        )
+        in_all_lanes = longest * (1 if loops_in(loop.body) else lanes)
+        versions = Sum(original, place, worst).unless_short(cut, in_all_lanes, self._names)
         return versions, added if versions is cut or lanes > 1 else dict.fromkeys(added, longest)
 
     def _cut(self, loop: Loop, place: Place, inner: _Chains) -> tuple[ir.Block, _Chains]:
@@ -103,7 +102,7 @@ class _Cutter:
         return self._split(loop, parts, period), added
 
     def _split(self, loop: ir.For, parts: "_Parts", period: int) -> ir.Block:
-        body = parts.filled_by(loop.body)
+        body = renamed(loop.body, parts.of)
         if period == 1 and loop.kind is LoopKind.SERIAL:
             return *parts.before, replace(loop, body=(*parts.begin, *body, *parts.add())), *parts.after
         number = ir.Var(self._names.fresh(f"{loop.name}_stretch"))
@@ -118,7 +117,7 @@ class _Cutter:
     def _counted(self, loop: Loop, parts: "_Parts", period: int) -> ir.Block:
         clear = [stmt for stmt in parts.begin if isinstance(stmt, ir.Store)]
         counting, first = chains.periodically(loop, period, [*parts.add(), *clear], self._names)
-        counted = replace(loop, body=first + parts.filled_by(loop.body))
+        counted = replace(loop, body=first + renamed(loop.body, parts.of))
         return *parts.before, *parts.begin, *counting, counted, *parts.add(), *parts.after
 
 
@@ -126,11 +125,11 @@ class _Parts:
     """The scalars for the parts of some sums, and the statements that use them."""
 
     def __init__(self, sums: list[ir.Buffer], is_plain: bool, names: Names) -> None:
-        self._names, self._parts = names, dict[ir.Buffer, ir.Buffer]()
+        self._names, self.of = names, dict[ir.Buffer, ir.Buffer]()
         self._totals: dict[ir.Buffer, tuple[ir.Load, ir.Load]] = {}
         self.before, self.begin, self.after = list[ir.Stmt](), list[ir.Stmt](), list[ir.Stmt]()
         for buffer in sums:
-            self._parts[buffer], setup = chains.zeroed("part", buffer, names)
+            self.of[buffer], setup = chains.zeroed("part", buffer, names)
             self.begin += setup
             if not is_plain:  # lanes and threads may add to the sum itself, but not read it
                 (total, setup), (lost, more) = (chains.zeroed(name, buffer, names) for name in ("sum", "lost"))
@@ -138,17 +137,9 @@ class _Parts:
                 self.before += setup + more
                 self.after += (ir.Update(buffer, (), ir.Load(total), "add"),)
 
-    def filled_by(self, block: ir.Block) -> ir.Block:
-        def change(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
-            if isinstance(node, ir.Update) and node.buffer in self._parts:
-                return replace(node, buffer=self._parts[node.buffer])
-            return node
-
-        return transform(block, change)
-
     def add(self) -> ir.Block:
         steps = list[ir.Stmt]()
-        for buffer, part in self._parts.items():
+        for buffer, part in self.of.items():
             if buffer in self._totals:
                 steps += chains.compensated(*self._totals[buffer], ir.Load(part), self._names)
             else:
