@@ -7,11 +7,10 @@ from dataclasses import replace
 from hybrid.codegen.cpu.generate import generate
 from hybrid.ir.nodes import Program
 from hybrid.planning.cpu.planner import plan
-from hybrid.planning.hints import unsafe_hints
+from hybrid.planning.races import race_warnings
 from hybrid.planning.targets import Gpu, Machine
 from hybrid.runtime import interrupts, native
 from hybrid.runtime.builds import Build, DeviceBuild, Plan, generated
-from hybrid.transforms.passes.barriers.races import race_warnings
 from hybrid.transforms.passes.barriers.split import split_at_barriers
 from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, BEFORE_SCHEDULING, run_passes
 from hybrid.transforms.rewrites import Step
@@ -53,5 +52,5 @@ def build_for_device(program: Program, gpu: Gpu, capability: tuple[int, int]) ->
 
 
 def _recorded(unscheduled: Program, steps: Sequence[Step], scheduled: Program) -> Plan:
-    warnings = unsafe_hints(unscheduled) + race_warnings(unscheduled)
+    warnings = race_warnings(unscheduled)
     return Plan(unscheduled, pickle.dumps(tuple(steps)), scheduled, warnings)

@@ -11,54 +11,45 @@ _Scope = dict[str, ir.Buffer | ir.Var]
 
 
 def verify(program: ir.Program) -> None:
-    _Verifier(program).run()
+    parameters: _Scope = {var.name: var for var in (*program.scalars, *(size for size, _ in program.sizes))}
+    declared = set(parameters)
 
-
-def _require(holds: bool, rule: str, node: ir.Expr | ir.Stmt) -> None:
-    if not holds:
-        raise InternalError(f"malformed IR: {rule}, in `{show(node).splitlines()[0]}`", node.span)
-
-
-class _Verifier:
-    def __init__(self, program: ir.Program) -> None:
-        self._program = program
-        self._parameters: _Scope = {var.name: var for var in (*program.scalars, *(size for size, _ in program.sizes))}
-        self._declared = set(self._parameters)
-
-    def run(self) -> None:
-        scope = dict(self._parameters)
-        arguments = tuple(ir.Allocate(buffer) for buffer in self._program.inputs + self._program.outputs)
-        self._block(arguments + self._program.body, scope, in_loop=False)
-
-    def _declare(self, item: ir.Buffer | ir.Var, scope: _Scope, stmt: ir.Stmt) -> None:
-        _require(item.name not in self._declared, f"the name {item.name} is declared twice", stmt)
-        self._declared.add(item.name)
+    def declare(item: ir.Buffer | ir.Var, scope: _Scope, stmt: ir.Stmt) -> None:
+        _require(item.name not in declared, f"the name {item.name} is declared twice", stmt)
+        declared.add(item.name)
         scope[item.name] = item
 
-    def _block(self, block: ir.Block, outer: _Scope, in_loop: bool) -> None:
+    def visit(block: ir.Block, outer: _Scope, in_loop: bool) -> None:
         scope = dict(outer)
         for stmt in block:
             for node in (stmt, *walk(operands(stmt))):
                 _check_node(node, scope)
                 if isinstance(node, ir.Window):
-                    _require(not ir.in_register(self._program, node.buffer), "a window is on memory", node)
+                    _require(not ir.in_register(program, node.buffer), "a window is on memory", node)
             inner = scope
             match stmt:
                 case ir.Allocate(buffer):
                     for node in walk(buffer.shape + (buffer.strides or ())):
-                        _check_node(node, self._parameters)
-                    self._declare(buffer, scope, stmt)
+                        _check_node(node, parameters)
+                    declare(buffer, scope, stmt)
                 case ir.For(var, start, stop, body):
                     _require(start.dtype is stop.dtype is var.dtype is INT64, "a loop counts in int64", stmt)
                     _require(not may_fault((start, stop)), "a loop's bounds cannot fault", stmt)
                     read = touched((start, stop))
                     _require(not read or not read & written(body), "a loop cannot change its bounds", stmt)
                     inner = dict(scope)
-                    self._declare(var, inner, stmt)
+                    declare(var, inner, stmt)
                 case ir.Break() | ir.Continue():
                     _require(in_loop, "a jump needs a loop", stmt)
             for nested in blocks(stmt):
-                self._block(nested, inner, in_loop or not isinstance(stmt, ir.If))
+                visit(nested, inner, in_loop or not isinstance(stmt, ir.If))
+
+    visit((*map(ir.Allocate, program.inputs + program.outputs), *program.body), parameters, in_loop=False)
+
+
+def _require(holds: bool, rule: str, node: ir.Expr | ir.Stmt) -> None:
+    if not holds:
+        raise InternalError(f"malformed IR: {rule}, in `{show(node).splitlines()[0]}`", node.span)
 
 
 def _check_node(node: ir.Expr | ir.Stmt, scope: _Scope) -> None:

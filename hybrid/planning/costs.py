@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from typing import Generic, TypeVar
 
 from hybrid.analysis.lockstep import SHUFFLED_STRIDE, Varying, has_exits, varying_in
 from hybrid.analysis.ranges import Ranges
@@ -24,7 +25,7 @@ from hybrid.ir.traversal import (
     variables,
 )
 from hybrid.planning.schedule import Schedule
-from hybrid.planning.targets import Target
+from hybrid.planning.targets import Machine, Target
 from hybrid.transforms.rewrites.kinds import control_obstacle
 from hybrid.transforms.rewrites.search import as_search
 
@@ -36,10 +37,11 @@ _SEARCH_PASSES = 2
 _SLOWEST_LANE = 2  # how much longer than the average it stays in a loop that has a break
 _LARGEST_JAMMED = 80  # nodes in a body that is written out once for each row of a square
 _SMALLEST_SQUARE = 4
+T = TypeVar("T", bound=Target, covariant=True)
 
 
-class Costs:
-    def __init__(self, schedule: Schedule, target: Target) -> None:
+class Costs(Generic[T]):
+    def __init__(self, schedule: Schedule, target: T) -> None:
         self.schedule, self.target = schedule, target
         self._ranges_of: tuple[ir.Program, Ranges] | None = None
 
@@ -76,6 +78,22 @@ class Costs:
         writes = (each for each in uses if not isinstance(each, ir.Load))
         stays = all(isinstance(each, ir.Update) and each in unmoved for each in writes)
         return unmoved if stays and not any(isinstance(stmt, ir.If) for stmt in loop.body) else []
+
+    def repeated_accesses(self, axis: ir.For) -> list[Access]:
+        """Those that take the time: with a long loop inside the axis, only those that it makes again and again."""
+        long = [loop for loop in loops_in(axis.body) if not loops_in(loop.body) and self.trips(loop) >= UNKNOWN_TRIPS]
+        if not long:
+            return self.memory_accesses(axis.body)
+        return [each for loop in long for each in self.memory_accesses(loop.body) if each not in self._unmoved(loop)]
+
+    def walks(self, block: Sequence[ir.Stmt], axis: ir.Var) -> int:
+        """The most rows of one tensor that loops in the block go through in order, along which `axis` runs."""
+        loops = loops_in(block)
+
+        def rows(access: Access) -> int:
+            return self.trips(*(loop for loop in loops if abs(self.stride(access, loop.var) or 0) > SHUFFLED_STRIDE))
+
+        return max((rows(each) for each in self.memory_accesses(block) if axis in variables(each.indices)), default=1)
 
     def lanes(self, block: Sequence[ir.Stmt], varying: Varying | None = None) -> int:
         """How many of the block's widest values fill a register. Neither indices count, nor what all lanes share."""
@@ -177,6 +195,9 @@ class Costs:
             if any(self.stride(load, loop.var) == 1 for load in crossed) and self.trips(loop) >= _SMALLEST_SQUARE:
                 return loop.name if self.schedule.is_parallel(loop) and self.schedule.is_parallel(axis) else None
         return None
+
+
+CpuCosts = Costs[Machine]
 
 
 def instructions(node: ir.Expr | ir.Stmt) -> int:

@@ -10,7 +10,7 @@ import random
 import numpy as np
 import pytest
 
-from hybrid.transforms.autodiff import distribution, replay
+from hybrid.transforms.autodiff import distribution, tapes
 from tests.fuzz.gradient_generator import draw
 from tests.support.differences import Call, NotSmoothError, check_gradients
 from tests.support.stages import TINY, run_planned, translated
@@ -35,7 +35,7 @@ def case_of(seed):
 
 @pytest.mark.parametrize("seed", sorted({*SEEDS, *FINDS}))
 def test_gradients_match_differences(seed, monkeypatch):
-    monkeypatch.setattr(replay, "LONGEST_STRETCH", 2)
+    monkeypatch.setattr(tapes, "LONGEST_STRETCH", 2)
     monkeypatch.setattr(distribution, "FEWEST_TERMS", 1)
     (source, call), choices = case_of(seed), random.Random(seed)
     print(source)

@@ -11,7 +11,7 @@ import hybrid
 from hybrid.analysis import solver
 from hybrid.analysis.dependence import carried
 from hybrid.analysis.places import locate
-from hybrid.planning.hints import unsafe_hints
+from hybrid.planning.races import race_warnings
 from tests.support.scheduling import prepared
 
 ARRAYS = [np.zeros(24), np.zeros((24, 24)), np.arange(24), np.array(3, np.int32)]
@@ -24,7 +24,7 @@ def program_of(*lines, symbolic=False):
 
 
 def reasons(*lines, symbolic=False):
-    return [message.partition("dropped: ")[2] for message, _ in unsafe_hints(program_of(*lines, symbolic=symbolic))]
+    return [message.partition("dropped: ")[2] for message, _ in race_warnings(program_of(*lines, symbolic=symbolic))]
 
 
 @pytest.mark.parametrize("symbolic", [False, True])
@@ -93,7 +93,7 @@ def test_iterations_that_collide_only_at_one_size_are_not_named():
 def test_running_out_of_work_is_a_doubt(monkeypatch):
     program = program_of("for i in parallel(12): y[2 * i] = y[2 * i + 1]")
     monkeypatch.setattr(solver, "WORK_LIMIT", 10)
-    assert [message.endswith(DOUBT) for message, _ in unsafe_hints(program)] == [True]
+    assert [message.endswith(DOUBT) for message, _ in race_warnings(program)] == [True]
 
 
 def test_a_collision_is_reported_before_a_doubt():

@@ -14,7 +14,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import accesses, blocks, find, loops_in, variables
-from hybrid.planning.cpu.costs import CpuCosts
+from hybrid.planning.costs import CpuCosts
 from hybrid.planning.cpu.streaming import Streaming
 from hybrid.planning.cpu.threads import TASKS_PER_THREAD, pays
 from hybrid.planning.schedule import Schedule, give_up, outermost_loops
@@ -93,7 +93,7 @@ def _around_reduction(schedule: Schedule, costs: CpuCosts, lanes: str, nest: str
     registers = costs.trips(*rows) * len(updates) * math.ceil(width / costs.lanes(vector.body))
     is_whole = all(isinstance(linear.extent(loop), ir.Const) for loop in rows)
     is_short = place.ranges.interval(linear.extent(vector))[1] <= width <= WIDEST_VECTOR
-    if not (terms and vector.var in elements and is_whole and is_short and registers < costs.machine.vector_registers):
+    if not (terms and vector.var in elements and is_whole and is_short and registers < costs.target.vector_registers):
         give_up("it is not a tile of accumulators that fits in registers")
     order = [loop.name for loop in (*rows, vector, *terms)]
     schedule.reorder(order)
@@ -131,7 +131,7 @@ def _vectorise(
         if loop.name in threaded:
             if costs.trips(loop) <= lanes:
                 continue
-            size = lanes * math.ceil(costs.trips(loop) / lanes / costs.machine.threads / TASKS_PER_THREAD)
+            size = lanes * math.ceil(costs.trips(loop) / lanes / costs.target.threads / TASKS_PER_THREAD)
             with schedule.attempt():
                 blocks_of[loop.name], axis = schedule.split(loop.name, size)
         if axis not in threaded:

@@ -18,8 +18,8 @@ from hybrid.analysis.regions import tightest_range
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import allocated, find, loops_in, touched, variables, written
-from hybrid.planning.cpu.costs import CpuCosts
-from hybrid.planning.cpu.layouts import stage_results, turn_crossed
+from hybrid.planning.costs import CpuCosts
+from hybrid.planning.cpu.precomputation import stage_results, turn_crossed
 from hybrid.planning.cpu.threads import mark_shared, pays
 from hybrid.planning.schedule import PlanNest, Schedule, give_up
 from hybrid.transforms.rewrites import Expand, Group, Separate
@@ -42,7 +42,7 @@ def plan_factorisation(schedule: Schedule, costs: CpuCosts, plan_nest: PlanNest,
         give_up("each term is read once, and in order")
     cycles = costs.best(loops[:1])
     threads = threads and pays(costs, cycles)
-    by_batch = threads and costs.trips(*batch) >= costs.machine.threads
+    by_batch = threads and costs.trips(*batch) >= costs.target.threads
     pivots = max(costs.trips(leaf.term_loop) for leaf in placed_leaves(nest, form.results) if leaf.pivot)
     unit = lanes * (1 + (pivots >= _MANY_BLOCKS * _BLOCK_VECTORS * lanes))
     blocking = _Blocking(schedule, form, schedule.choices.size(f"width of the blocks of {name}", unit, 4 * lanes))

@@ -20,8 +20,7 @@ from hybrid.ir.traversal import (
     variables,
     written,
 )
-from hybrid.planning.costs import is_reread
-from hybrid.planning.cpu.costs import CpuCosts
+from hybrid.planning.costs import CpuCosts, is_reread
 from hybrid.planning.schedule import Schedule
 from hybrid.planning.targets import CACHE_LINE, PAGE, Machine
 from hybrid.transforms.rewrites import Collapse, NonTemporal, Prefetch
@@ -47,7 +46,7 @@ def move_innermost(schedule: Schedule, costs: CpuCosts, names: list[str], axis: 
         for access in accesses:
             stride = costs.stride(access, ir.Var(name))
             step = PAGE if stride is None else min(abs(stride) * access.buffer.dtype.size, PAGE)
-            total += step * (_MISS if costs.bytes(access.buffer) > costs.machine.l2_bytes // 2 else 1)
+            total += step * (_MISS if costs.bytes(access.buffer) > costs.target.l2_bytes // 2 else 1)
         return total
 
     others = [name for name in names if name != axis]
@@ -103,7 +102,7 @@ def _only_addresses(nodes: tuple[ir.Expr | ir.Stmt, ...], loop_var: ir.Var) -> b
 
 def gains_from_jam(schedule: Schedule, costs: CpuCosts, around: Sequence[ir.For], axes: Sequence[ir.For]) -> bool:
     """For the last of the loops `around`, which holds the vector loops `axes`."""
-    rows, machine = around[-1], costs.machine
+    rows, machine = around[-1], costs.target
     if costs.trips(rows) < 2 * ROWS or costs.trips(*around) < ROWS * _FEWEST_GROUPS * machine.threads:
         return False
     if control_obstacle(rows, ir.LoopKind.JAM) or has_exits(rows.body) or may_fault(rows):
@@ -153,7 +152,7 @@ def _traffic(program: ir.Program, costs: CpuCosts, rows: ir.For, axis: ir.For) -
 
 
 def _overflows_caches(costs: CpuCosts, buffer: ir.Buffer) -> bool:
-    return costs.bytes(buffer) >= costs.machine.l3_bytes * costs.machine.threads
+    return costs.bytes(buffer) >= costs.target.l3_bytes * costs.target.threads
 
 
 def streams_rows(costs: CpuCosts, store: ir.Store, rows: ir.Var) -> bool:
@@ -178,7 +177,7 @@ def write_past_caches(schedule: Schedule, costs: CpuCosts) -> None:
 
 def prefetch_next_rows(schedule: Schedule, costs: CpuCosts) -> None:
     """Memory would idle while a row is gone over a second time, so that pass fetches the next row."""
-    machine = costs.machine
+    machine = costs.target
     large = [each for each in schedule.program.inputs if costs.bytes(each) > machine.l2_bytes * machine.threads]
     for rows in loops_in(schedule.program.body) if large else ():
         passes = [stmt for stmt in rows.body if isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.VECTOR]

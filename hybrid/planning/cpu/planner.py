@@ -4,26 +4,29 @@ from functools import partial
 
 from hybrid.ir.nodes import Program
 from hybrid.planning.arrange import arrange
+from hybrid.planning.costs import Costs, CpuCosts
 from hybrid.planning.cpu.contractions.driver import Contractions
-from hybrid.planning.cpu.contractions.row_blocks import open_up
-from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.directed import follow
 from hybrid.planning.cpu.factorisations import plan_factorisation
-from hybrid.planning.cpu.layouts import put_channels_last, turn_columns
 from hybrid.planning.cpu.locality import prefetch_next_rows, write_past_caches
-from hybrid.planning.cpu.precomputation import precompute_sums, store_operands, tabulate
+from hybrid.planning.cpu.precomputation import (
+    precompute_sums,
+    put_channels_last,
+    store_operands,
+    tabulate,
+    turn_columns,
+)
 from hybrid.planning.cpu.recurrences import Scans, peel_lone_iteration, plan_wavefronts
 from hybrid.planning.cpu.streaming import Streaming
-from hybrid.planning.cpu.threads import mark_shared
 from hybrid.planning.cpu.vector_axes import limit_lengths, prepare_vector_axes, sink_row_sums
-from hybrid.planning.fusion.driver import fuse_with
+from hybrid.planning.fusion.driver import fuse
 from hybrid.planning.schedule import Schedule, is_scheduled, outermost_loops
 from hybrid.planning.targets import Machine
 
 
 def plan(program: Program, machine: Machine) -> Schedule:
     schedule = Schedule(program, machine.answers)
-    costs = CpuCosts(schedule, schedule.choices.assumed(machine))
+    costs = Costs(schedule, schedule.choices.assumed(machine))
     _prepare(schedule, costs)
     nests = _Nests(schedule, costs)
     for loop in outermost_loops(schedule.program.body):
@@ -46,7 +49,7 @@ def _prepare(schedule: Schedule, costs: CpuCosts) -> None:
     arrange(schedule)
     sink_row_sums(schedule, costs)
     with schedule.optional("fusion"):
-        fuse_with(costs)
+        fuse(schedule, costs.target)
     tabulate(schedule, costs)
     put_channels_last(schedule, costs)
     prepare_vector_axes(schedule, costs)
@@ -66,17 +69,11 @@ class _Nests:
         schedule, costs = self._schedule, self._costs
         factorisations = partial(plan_factorisation, schedule, costs, self.plan)
         wavefronts = partial(plan_wavefronts, schedule, costs, self.plan)
-        as_products = self._contractions.lay_out, factorisations, self._row_blocks
+        as_products = self._contractions.lay_out, factorisations, self._contractions.in_row_blocks
         for rule in (*as_products, self._lone_iteration, self._scans.plan, wavefronts):
             with schedule.attempt():
                 return rule(name, threads)
         return self._streaming.plan(name, threads)
-
-    def _row_blocks(self, name: str, threads: bool) -> None:
-        sharing = open_up(self._schedule, self._costs, self._contractions.cycles, name, threads)
-        for piece in sharing.unplanned:
-            self._contractions.plan(piece, threads=False)
-        mark_shared(self._schedule, self._costs, sharing.shared, sharing.cycles)
 
     def _lone_iteration(self, name: str, threads: bool) -> None:
         for piece in peel_lone_iteration(self._schedule, self._costs, name, threads):

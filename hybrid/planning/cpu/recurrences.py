@@ -12,9 +12,9 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_below
 from hybrid.ir.traversal import accesses, allocated, find, loops_in, own_tensors, touched, variables
+from hybrid.planning.costs import CpuCosts
 from hybrid.planning.cpu.contractions.blocking import evenly
-from hybrid.planning.cpu.costs import CpuCosts
-from hybrid.planning.cpu.layouts import crossed_tensors, stage_results, turn_crossed
+from hybrid.planning.cpu.precomputation import crossed_tensors, stage_results, turn_crossed
 from hybrid.planning.cpu.threads import Sharing, mark_shared, pays, share_out
 from hybrid.planning.schedule import PlanNest, Schedule, give_up
 from hybrid.transforms.rewrites import Expand, Group, SetKind
@@ -78,7 +78,7 @@ class Scans:
             give_up("its links reread no matrix")
         tasks = costs.trips(*map(schedule.loop, outer))
         threads = threads and pays(costs, cycles := tasks * costs.best((row,)))
-        most = min(_MOST_TILED_ROWS, costs.trips(row) * tasks // (costs.machine.threads if threads else 1))
+        most = min(_MOST_TILED_ROWS, costs.trips(row) * tasks // (costs.target.threads if threads else 1))
         groups, members = schedule.split(row.name, evenly(costs.trips(row), max(most, _TILE_ROWS)), "group", "row")
         members, chain = schedule.perfect([members, chains[0].name])
         schedule.reorder([chain, members])
@@ -95,7 +95,7 @@ class Scans:
 
     def _in_lanes(self, outer: list[str], row: ir.For, threads: bool) -> None:
         """A group of rows works on transposed copies of its tensors."""
-        schedule, costs, machine = self._schedule, self._costs, self._costs.machine
+        schedule, costs, machine = self._schedule, self._costs, self._costs.target
         before, tasks = costs.best((row,)), costs.trips(*map(schedule.loop, outer))
         threads = threads and pays(costs, tasks * before)
         width = self._width(row, costs.trips(row) * tasks // (machine.threads if threads else 1))
@@ -122,7 +122,7 @@ class Scans:
         lanes, crossed = costs.lanes(row.body), crossed_tensors(row, {row.var})
         row_bytes = sum(costs.bytes(each) // max(1, costs.typical(each.shape[axis])) for each, axis in crossed.items())
         row_bytes += sum(map(costs.bytes, own_tensors(row.body)))
-        is_roomy = rows_per_thread >= 8 * lanes and 4 * lanes * row_bytes <= costs.machine.l2_bytes
+        is_roomy = rows_per_thread >= 8 * lanes and 4 * lanes * row_bytes <= costs.target.l2_bytes
         return power_of_two_below(min(lanes * (1 + is_roomy), costs.trips(row), max(rows_per_thread, _FEWEST_ROWS)))
 
     def _jammed(self, outer: list[str], row: ir.For, threads: bool) -> None:

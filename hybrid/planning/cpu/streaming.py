@@ -9,8 +9,8 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_above, power_of_two_below
 from hybrid.ir.traversal import allocated, find, loops_in, node_count, statements
+from hybrid.planning.costs import CpuCosts
 from hybrid.planning.cpu import locality
-from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.threads import Sharing, mark_shared, share_out
 from hybrid.planning.schedule import PlanNest, Schedule, around_loops, give_up, outermost_loops
 from hybrid.transforms.rewrites import Reorder, SetKind
@@ -161,7 +161,7 @@ class Streaming:
     def _unroll_inside(self, name: str) -> None:
         """Written out, short loops show which of their loads are the same, and which stores fill each other's gaps."""
         costs, (axis, place) = self._costs, self._schedule.find(name)
-        is_hot = costs.trips(*loops_on(place.path), axis) >= costs.machine.launch_cycles
+        is_hot = costs.trips(*loops_on(place.path), axis) >= costs.target.launch_cycles
         written: dict[str, int] = {}  # the nodes that each loop becomes
         for loop in reversed(loops_in(axis.body)) if is_hot else ():
             inner = outermost_loops(loop.body)
@@ -186,13 +186,13 @@ class Streaming:
         chains = len({update.buffer for update in find(loop, ir.Update) if not update.indices})
         if any(stride is None or abs(stride) > 1 for stride in strides):
             registers = 1
-        elif (chains or loops_in(loop.body)) and 8 * chains <= costs.machine.vector_registers:
+        elif (chains or loops_in(loop.body)) and 8 * chains <= costs.target.vector_registers:
             is_heavy = any(map(self._is_heavy, outermost_loops(loop.body) or [loop]))  # only its own work hides a chain
             registers = 2 if is_heavy else 8 if self._is_long_sum(loop) else 4
         else:
             registers = 2
         if self._jammed.keys() & {outer.name for outer in loops_on(self._schedule.find(loop.name)[1].path)}:
-            registers = min(registers, max(1, costs.machine.vector_registers // (4 * locality.ROWS * max(chains, 1))))
+            registers = min(registers, max(1, costs.target.vector_registers // (4 * locality.ROWS * max(chains, 1))))
         guess, most = registers * costs.lanes(loop.body, varying_in(loop)), power_of_two_above(costs.trips(loop))
         return self._schedule.choices.size(f"vector width of {loop.name}", guess, min(most, WIDEST_VECTOR))
 
@@ -210,7 +210,7 @@ class Streaming:
         *outer, axis = names
         loop = schedule.loop(axis)
         if private := sum(map(costs.bytes, allocated(loop.body))):
-            strip = max(4 * costs.lanes(loop.body), power_of_two_below(costs.machine.l1_bytes // private))
+            strip = max(4 * costs.lanes(loop.body), power_of_two_below(costs.target.l1_bytes // private))
             if not (isinstance(trips := linear.extent(loop), ir.Const) and trips.value <= strip):
                 strips, axis = schedule.split(axis, strip)
                 outer.append(strips)
@@ -228,7 +228,7 @@ class Streaming:
         self._finish(sharing)
 
     def _has_rows_to_share(self, loop: ir.For) -> bool:
-        is_long = self._costs.trips(loop) > _FEW_ROWS * self._costs.machine.threads
+        is_long = self._costs.trips(loop) > _FEW_ROWS * self._costs.target.threads
         return is_long and not self._schedule.is_ordered(loop)
 
     def _transpose(self, names: list[str], crossing: str, threads: bool) -> None:
@@ -237,7 +237,7 @@ class Streaming:
         lanes = costs.lanes(schedule.loop(names[-1]).body)
         width = min(lanes, _LARGEST_SQUARE)
         height = min(width, power_of_two_below(costs.trips(schedule.loop(crossing))))
-        tile = max(lanes, _TILE_BYTES * lanes // costs.machine.vector_bytes)
+        tile = max(lanes, _TILE_BYTES * lanes // costs.target.vector_bytes)
         stores = [each for each in find(schedule.loop(names[-1]), ir.Store) if each.indices]
         # Whole lines that go past the caches may be written in any order, so the loads can have long runs.
         is_streamed = all(locality.streams_rows(costs, store, ir.Var(crossing)) for store in stores)

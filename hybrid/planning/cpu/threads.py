@@ -8,8 +8,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_below
 from hybrid.ir.traversal import variables
-from hybrid.planning.costs import share_of
-from hybrid.planning.cpu.costs import CpuCosts
+from hybrid.planning.costs import CpuCosts, share_of
 from hybrid.planning.schedule import Schedule
 from hybrid.planning.targets import PAGE
 
@@ -29,13 +28,13 @@ class Sharing:
 
 
 def pays(costs: CpuCosts, cycles: float) -> bool:
-    return costs.machine.threads > 1 and cycles >= costs.machine.launch_cycles
+    return costs.target.threads > 1 and cycles >= costs.target.launch_cycles
 
 
 def mark_shared(schedule: Schedule, costs: CpuCosts, shared: Sequence[str], cycles: float) -> None:
     if shared:
         iterations = costs.trips(*map(schedule.loop, shared))
-        grain = max(1, int(iterations * costs.machine.launch_cycles / 4 / max(cycles, 1)))
+        grain = max(1, int(iterations * costs.target.launch_cycles / 4 / max(cycles, 1)))
         for name in shared:
             if not schedule.mark(name, LoopKind.PARALLEL, grain):
                 break
@@ -58,13 +57,13 @@ def share_out(schedule: Schedule, costs: CpuCosts, names: list[str], axis: str |
 
 
 def _wanted(costs: CpuCosts) -> int:
-    return costs.machine.threads * TASKS_PER_THREAD
+    return costs.target.threads * TASKS_PER_THREAD
 
 
 def _in_blocks(schedule: Schedule, costs: CpuCosts, loop: ir.For, pieces: int) -> tuple[str, str]:
     """Blocks of the vector axis are whole groups of vectors, so that only the last has a tail."""
     lanes = costs.lanes(loop.body)
-    granule = min(4 * lanes, max(lanes, power_of_two_below(costs.trips(loop) // costs.machine.threads)))
+    granule = min(4 * lanes, max(lanes, power_of_two_below(costs.trips(loop) // costs.target.threads)))
     return schedule.split(loop.name, share_of(costs.trips(loop), pieces, granule))
 
 
@@ -80,7 +79,7 @@ def _leading_loops(schedule: Schedule, costs: CpuCosts, names: list[str], axis: 
         shared.append(loop)
     # Too few iterations would leave cores idle, when what is inside has enough work to be shared itself.
     tasks = costs.trips(*shared)
-    if not shared or (tasks < costs.machine.threads and pays(costs, costs.best(shared[:1]) / tasks / 8)):
+    if not shared or (tasks < costs.target.threads and pays(costs, costs.best(shared[:1]) / tasks / 8)):
         return None
     return Sharing(names[len(shared) :], names[: len(shared)])
 
@@ -91,13 +90,13 @@ def _partial_results(schedule: Schedule, costs: CpuCosts, names: list[str], axis
     if not dependences or not all(dependence.reducer for dependence in dependences):
         return None
     cycles, size = costs.best((loop,)), sum(costs.bytes(dependence.buffer) for dependence in dependences)
-    part_cycles = 4 * math.ceil(size / costs.machine.vector_bytes)
+    part_cycles = 4 * math.ceil(size / costs.target.vector_bytes)
     parts = min(_wanted(costs), costs.trips(loop))
     parts = min(parts, int(cycles * _SMALL_SHARE / part_cycles)) if size > 64 else parts
-    if size > costs.machine.l2_bytes:  # each part then goes to memory and back
-        parts = min(parts, costs.machine.threads)
-    if costs.machine.threads * part_cycles <= cycles * _FAIR_SHARE:
-        parts = max(parts, min(costs.machine.threads, costs.trips(loop)))
+    if size > costs.target.l2_bytes:  # each part then goes to memory and back
+        parts = min(parts, costs.target.threads)
+    if costs.target.threads * part_cycles <= cycles * _FAIR_SHARE:
+        parts = max(parts, min(costs.target.threads, costs.trips(loop)))
     if parts < 2:
         return None
     if loop.name == axis:
@@ -112,15 +111,15 @@ def _partial_results(schedule: Schedule, costs: CpuCosts, names: list[str], axis
 def _hoisted_loop(schedule: Schedule, costs: CpuCosts, names: list[str], axis: str | None) -> Sharing | None:
     if schedule.is_parallel(schedule.loop(names[0])):
         return None
-    inner = [loop for loop in map(schedule.loop, names[1:]) if costs.trips(loop) >= costs.machine.threads]
+    inner = [loop for loop in map(schedule.loop, names[1:]) if costs.trips(loop) >= costs.target.threads]
     loop = next((loop for loop in inner if schedule.is_parallel(loop)), None)
     if loop is None:
         return None
     pieces = _wanted(costs)
     if loop.name == axis:
         # Each task walks down a strip, and the prefetcher needs the strip to be wide.
-        row_bytes = costs.trips(loop) * costs.machine.vector_bytes // costs.lanes(loop.body)
-        blocks, part = _in_blocks(schedule, costs, loop, min(pieces, max(costs.machine.threads, row_bytes // PAGE)))
+        row_bytes = costs.trips(loop) * costs.target.vector_bytes // costs.lanes(loop.body)
+        blocks, part = _in_blocks(schedule, costs, loop, min(pieces, max(costs.target.threads, row_bytes // PAGE)))
     else:
         blocks, part = schedule.split(loop.name, math.ceil(costs.trips(loop) / pieces))
     rest = [part if name == loop.name else name for name in names]

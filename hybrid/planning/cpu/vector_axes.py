@@ -12,7 +12,7 @@ from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find, loops_in, operands, own_tensors, statements, touched, variables
-from hybrid.planning.cpu.costs import CpuCosts
+from hybrid.planning.costs import CpuCosts
 from hybrid.planning.schedule import Schedule, give_up, is_scheduled, outermost_loops
 from hybrid.transforms.passes.guards import without_decided
 from hybrid.transforms.rewrites import EliminateGuards, Expand, Limit, Pack, Simplify
@@ -50,7 +50,7 @@ def _open_loops(schedule: Schedule, costs: CpuCosts) -> list[str]:
         paths = list(statement_paths((nest,)))
         work = max(costs.trips(*loops_on(path)) for _, path in paths)
         contracts = (isinstance(s, ir.Update) and is_contraction(s, free_loops(s, path)) for s, path in paths)
-        return work >= costs.machine.launch_cycles and not is_scheduled(nest) and not any(contracts)
+        return work >= costs.target.launch_cycles and not is_scheduled(nest) and not any(contracts)
 
     return [loop.name for loop in loops_in([nest for nest in outermost_loops(schedule.program.body) if is_open(nest)])]
 
@@ -99,14 +99,9 @@ def _peel(schedule: Schedule, costs: CpuCosts, loop: ir.For) -> None:
 
 def _split_by_divisor(schedule: Schedule, costs: CpuCosts, loop: ir.For) -> None:
     """With `j` as `2 * a + b`, the indices `j // 2` and `j % 2` take even steps."""
-    divisors = [
-        int(op.args[1].value)
-        for access in costs.memory_accesses(loop.body)
-        if costs.stride(access, loop.var) is None
-        for op in find(access.indices, ir.Op)
-        if op.name in ("floordiv", "mod") and op.dtype.is_integer and loop.var in variables(op)
-        if isinstance(op.args[1], ir.Const)
-    ]
+    uneven = [i for use in costs.memory_accesses(loop.body) if costs.stride(use, loop.var) is None for i in use.indices]
+    divisions = [op for op in find(uneven, ir.Op) if op.name in ("floordiv", "mod") and loop.var in variables(op)]
+    divisors = [int(by.value) for op in divisions if isinstance(by := op.args[1], ir.Const) and by.dtype.is_integer]
     if not divisors or not 2 <= (divisor := min(divisors)) < costs.trips(loop) or not costs.vectorisable(loop):
         return
     before = costs.best((loop,))

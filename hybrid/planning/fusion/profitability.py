@@ -13,6 +13,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import Access, accesses, allocated, blocks, find, loops_in, statements, variables
 from hybrid.planning.costs import Costs
 from hybrid.planning.schedule import Schedule, give_up, outermost_loops
+from hybrid.planning.targets import Target
 from hybrid.transforms.rewrites import Shift
 
 LARGEST_NEST = 1500  # nodes that fusion may gather in one
@@ -58,9 +59,9 @@ def count_by_elements(schedule: Schedule, name: str) -> None:
 
 
 class Profitability:
-    def __init__(self, costs: Costs, boundary_cycles: int) -> None:
+    def __init__(self, schedule: Schedule, target: Target, boundary_cycles: int) -> None:
         """`boundary_cycles` is what any tensor between two nests costs, however small it is."""
-        self.schedule, self.costs, self.boundary_cycles = costs.schedule, costs, boundary_cycles
+        self.schedule, self.costs, self.boundary_cycles = schedule, Costs(schedule, target), boundary_cycles
         self.reasons: dict[str, dict[str, None]] = defaultdict(dict)
 
     @contextmanager

@@ -44,7 +44,7 @@ _FEWEST_TERMS = 16  # tiles of terms, in one part of a reduction that is split
 
 def split_terms(costs: GpuCosts, free: list[str]) -> list[str]:
     """A product with few results and many terms runs as a batch of shorter ones. Gives the nests that it becomes."""
-    product, gpu = best_product(costs, free), costs.gpu
+    product, gpu = best_product(costs, free), costs.target
     side = 4 * math.isqrt(gpu.block_threads)
     tiles = math.prod(math.ceil(costs.trips(*loops) / side) for loops in (product.rows, product.columns))
     blocks, terms = costs.trips(*product.batch) * tiles, 2 * MATRIX[2]
@@ -106,7 +106,7 @@ def _whole_tiles(costs: GpuCosts, name: str, length: int) -> tuple[str, str]:
 class _Block:
     def __init__(self, costs: GpuCosts, tile: Tile, name: str) -> None:
         self._costs, self._schedule, self._tile, self._name = costs, costs.schedule, tile, name
-        self._room = costs.gpu.shared_bytes
+        self._room = costs.target.shared_bytes
 
     def plan(self, rows: str, columns: str) -> Kinds:
         """The statements around the reductions get nests of their own, and what passes between them becomes a tile."""

@@ -25,7 +25,6 @@ from hybrid.ir.traversal import (
     written,
 )
 from hybrid.planning.costs import Costs
-from hybrid.planning.schedule import Schedule
 from hybrid.planning.targets import VECTOR_BYTES, WIDEST_VECTOR, Gpu
 from hybrid.transforms.passes.simplify import simplify_expr
 from hybrid.transforms.rewrites.kinds import control_obstacle
@@ -37,11 +36,7 @@ _STORE = 2.5  # loads; a part of a sector has to be merged with the rest
 _GROUP, _LANE = ir.Var("vector group"), ir.Var("vector lane")
 
 
-class GpuCosts(Costs):
-    def __init__(self, schedule: Schedule, gpu: Gpu) -> None:
-        super().__init__(schedule, gpu)
-        self.gpu = gpu
-
+class GpuCosts(Costs[Gpu]):
     def trips(self, *loops: ir.For) -> int:
         """What is left of a search, once its best iteration has been located, runs once."""
         return super().trips(*(loop for loop in loops if not (touched(loop.start) and as_search(loop))))

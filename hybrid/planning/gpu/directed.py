@@ -149,7 +149,7 @@ def _is_few_virtual_threads(costs: GpuCosts, loop: ir.For) -> bool:
 
 def _too_large(costs: GpuCosts, name: str, threads: set[str]) -> list[ir.Buffer]:
     """The tensors that a block's threads share, and that it has no room for."""
-    body, gpu = costs.schedule.loop(name).body, costs.gpu
+    body, gpu = costs.schedule.loop(name).body, costs.target
     own = allocated([loop for loop in loops_in(body) if loop.name in threads])
     if fixed_bytes(own) > gpu.shared_bytes:
         give_up("its threads' own tensors are too large")

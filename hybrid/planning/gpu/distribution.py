@@ -75,7 +75,7 @@ def in_two_stages(costs: GpuCosts, free: Sequence[str], name: str, parts: int, g
     schedule = costs.schedule
     outer, *inner = map(schedule.loop, reduction_loops(costs, name))
     size = share_of(costs.trips(outer), parts, 1 if inner else granule)
-    if not inner and costs.work(outer.body) >= costs.gpu.warp and costs.trips(outer) > 1:
+    if not inner and costs.work(outer.body) >= costs.target.warp and costs.trips(outer) > 1:
         chunks = outer.name  # each term is so much work that it may as well be a part
     elif size < costs.trips(outer):
         chunks, _ = schedule.split(outer.name, size, "part")

@@ -37,7 +37,7 @@ def plan_map(costs: GpuCosts, free: list[str]) -> None:
     schedule = costs.schedule
     stage_inner_totals(costs, free[-1])
     _stage_short_rows(costs, free)
-    names = evict(costs, in_order_of_reach(costs, free), costs.gpu.thread_bytes, interleaved=True)
+    names = evict(costs, in_order_of_reach(costs, free), costs.target.thread_bytes, interleaved=True)
     if len(names) > 1 and not loops_in(schedule.loop(names[-1]).body):
         for rule in (_transpose, _stencil):
             with schedule.attempt():
@@ -65,13 +65,13 @@ def _joined(costs: GpuCosts, names: list[str]) -> list[str]:
     """Dividing by a length that is not known until the call is slow, so a long enough row keeps its own blocks."""
     schedule = costs.schedule
     names = collapsed_if_constant(schedule, names)
-    is_short = costs.trips(schedule.loop(names[-1])) < _ELEMENTS * costs.gpu.block_threads
+    is_short = costs.trips(schedule.loop(names[-1])) < _ELEMENTS * costs.target.block_threads
     return [collapsed(schedule, names)] if is_short else names
 
 
 def _crowded_scatter(costs: GpuCosts, names: list[str]) -> None:
     """Many updates of a small tensor would wait for one another. Each block collects its own in shared memory."""
-    schedule, gpu = costs.schedule, costs.gpu
+    schedule, gpu = costs.schedule, costs.target
     loops = [schedule.loop(name) for name in names]
     targets = dict.fromkeys(each.buffer for loop in loops for each in schedule.carried(loop))
     size = fixed_bytes(targets)
@@ -87,7 +87,7 @@ def _crowded_scatter(costs: GpuCosts, names: list[str]) -> None:
 
 
 def _runs(costs: GpuCosts, names: list[str]) -> None:
-    schedule, gpu = costs.schedule, costs.gpu
+    schedule, gpu = costs.schedule, costs.target
     total = costs.trips(*map(schedule.loop, names))
     *outer, axis = names
     loop = schedule.loop(axis)
@@ -113,7 +113,7 @@ def _tiles(costs: GpuCosts, names: list[str], other: str, height: int, length: i
 
 def _transpose(costs: GpuCosts, names: list[str]) -> None:
     """What is contiguous along another loop is read along that one, into shared memory, and turned there."""
-    schedule, gpu = costs.schedule, costs.gpu
+    schedule, gpu = costs.schedule, costs.target
     axis = schedule.loop(names[-1])
     loads = [a for a, _ in costs.sites(axis.body) if isinstance(a, ir.Load) and a.buffer not in written(axis.body)]
     crossed = [load for load in loads if abs(costs.step(load, axis.var) or 0) > SHUFFLED_STRIDE]
@@ -154,7 +154,7 @@ def _stage(costs: GpuCosts, block: str, tile: list[str], buffer: ir.Buffer) -> t
 
 def _stencil(costs: GpuCosts, names: list[str]) -> None:
     """A tile finds in the cache the rows that its neighbouring rows have read."""
-    schedule, gpu = costs.schedule, costs.gpu
+    schedule, gpu = costs.schedule, costs.target
     axis, other = schedule.loop(names[-1]), schedule.loop(names[-2])
     rows = {
         (access.buffer, at, linear.add(index))

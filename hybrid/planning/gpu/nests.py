@@ -197,7 +197,7 @@ def in_rounds(costs: GpuCosts, free: Sequence[str], tensors: Iterable[ir.Buffer]
 
     Gives the loops within a part.
     """
-    schedule, budget = costs.schedule, ir.Const(costs.gpu.scratch_bytes)
+    schedule, budget = costs.schedule, ir.Const(costs.target.scratch_bytes)
     each = linear.add(*(linear.product((*buffer.shape, buffer.dtype.size)) for buffer in tensors))
     host: list[str] = []
     within: list[str] = []

@@ -49,9 +49,9 @@ def _phase(costs: GpuCosts, name: str, threads: int, widths: Mapping[int, int]) 
     names = free_outermost(costs, name, threads, may_crowd=False) or _reduction(costs, name)
     loops = [schedule.loop(each) for each in names]
     trips, body = costs.trips(*loops), loops[-1].body
-    if trips < min(threads, costs.gpu.warp) and costs.breadth(body) > trips:
+    if trips < min(threads, costs.target.warp) and costs.breadth(body) > trips:
         give_up("the loops inside it would keep more threads busy")
-    if fixed_bytes(allocated(body)) > costs.gpu.thread_bytes:
+    if fixed_bytes(allocated(body)) > costs.target.thread_bytes:
         give_up("its tensors are too large for one thread")
     stage_inner_totals(costs, names[-1])
     return spread_cyclically(costs, in_order_of_reach(costs, names), threads, widths.get(trips))

@@ -21,7 +21,7 @@ from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import accesses, blocks, loops_in, statements, touched, variables
 from hybrid.planning.arrange import arrange
-from hybrid.planning.fusion.driver import fuse_with
+from hybrid.planning.fusion.driver import fuse
 from hybrid.planning.gpu.contraction import plan_contraction, split_terms
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.directed import follow, follow_threads, has_grid, is_directed, release, untile
@@ -57,7 +57,7 @@ def plan(program: ir.Program, gpu: Gpu) -> Schedule:
     release(schedule)
     untile(schedule)
     arrange(schedule)
-    fuse_with(costs)
+    fuse(schedule, costs.target)
     untile(schedule)  # fusion makes perfect nests of tiles that were started, accumulated and stored by separate loops
     _plan_nests(costs, schedule.program.body)
     plan_single_blocks(costs)
@@ -70,7 +70,7 @@ def _plan_nests(costs: GpuCosts, block: ir.Block) -> None:
             _plan_nest(costs, stmt.name)
         elif isinstance(stmt, ir.If) and runs_on_host(Guard(stmt.condition)):
             _plan_nests(costs, stmt.then + stmt.otherwise)
-        elif isinstance(stmt, ir.If) and costs.work((stmt,)) > _STEP_LAUNCHES * costs.gpu.launch_work:
+        elif isinstance(stmt, ir.If) and costs.work((stmt,)) > _STEP_LAUNCHES * costs.target.launch_work:
             # The host cannot see which way it goes, so it launches both arms, and their threads make the test.
             nests = loops_at(stmt.then + stmt.otherwise)
             if nests and costs.schedule.tries(Sink(nests[0].name)):
@@ -79,7 +79,7 @@ def _plan_nests(costs: GpuCosts, block: ir.Block) -> None:
 
 def _plan_nest(costs: GpuCosts, name: str) -> None:
     """Makes launches of a nest. One that is small, or that no rule suits, is left to run in a single block."""
-    schedule, gpu = costs.schedule, costs.gpu
+    schedule, gpu = costs.schedule, costs.target
     loop = schedule.loop(name)
     if is_directed(loop):
         if not has_grid(loop):
@@ -117,7 +117,7 @@ def _plan_all(costs: GpuCosts, names: list[str]) -> None:
 
 def _grid_stride(costs: GpuCosts, loop: ir.For) -> str:
     """The host cannot size a grid by what a tensor holds, so a grid of a fixed size goes through the loop in turns."""
-    schedule, gpu = costs.schedule, costs.gpu
+    schedule, gpu = costs.schedule, costs.target
     axes = (axis for use in accesses(loop.body) for axis in zip(use.indices, use.buffer.shape, strict=True))
     most = min((costs.typical(extent) for index, extent in axes if loop.var in variables(index)), default=1)
     if most * max(1, costs.work(loop.body)) <= gpu.launch_work or not (costs.is_loose(loop) and costs.scatters(loop)):
@@ -145,7 +145,7 @@ def _plan_free(costs: GpuCosts, free: list[str]) -> None:
 
 def _widen(costs: GpuCosts, free: list[str], by_rows: bool) -> None:
     """Where the free loops make too few blocks, a long loop inside them gets a launch of its own."""
-    schedule, gpu = costs.schedule, costs.gpu
+    schedule, gpu = costs.schedule, costs.target
     loops = [schedule.loop(name) for name in free]
     body, count = loops[-1].body, costs.trips(*loops)
     if by_rows:
@@ -206,7 +206,7 @@ def _unlaunched(block: ir.Block, number: int = 0) -> Iterator[tuple[int, int]]:
 
 def _plan_one_block(costs: GpuCosts, first: int, length: int) -> None:
     """Its threads share what they can. Failing that, one thread does everything."""
-    schedule, gpu = costs.schedule, costs.gpu
+    schedule, gpu = costs.schedule, costs.target
     name = schedule.fresh("block")
     schedule.apply(Enclose(name, first, length))
     if is_directed(schedule.loop(name)):

@@ -44,7 +44,7 @@ FEWEST_TERMS = 4  # in a slice
 
 def suits_rows(costs: GpuCosts, free: list[ir.For]) -> bool:
     """Whether threads do better to share the loops inside than to take an iteration of the free loops each."""
-    body, gpu = free[-1].body, costs.gpu
+    body, gpu = free[-1].body, costs.target
     if (breadth := costs.breadth(body)) < 2 * _FEWEST_ELEMENTS:
         return False
     count, alone = costs.trips(*free), _serial_work(costs, body)
@@ -74,7 +74,7 @@ def _serial_work(costs: GpuCosts, block: ir.Block) -> int:
 
 
 def plan_rows(costs: GpuCosts, free: list[str]) -> None:
-    schedule, gpu = costs.schedule, costs.gpu
+    schedule, gpu = costs.schedule, costs.target
     free = evict(costs, free, gpu.shared_bytes - shuffle_bytes(costs, free[-1]), interleaved=False)
     row = schedule.loop(free[-1])
     count, length = costs.trips(*map(schedule.loop, free)), row_length(costs, row.body)
@@ -98,7 +98,7 @@ def shuffle_bytes(costs: GpuCosts, name: str) -> int:
     """The shared memory through which the warps of a block may have to pass their totals."""
     loop = costs.schedule.loop(name)
     totals = len(find(loop, ir.Update)) + 2 * sum(as_search(inner) is not None for inner in loops_in(loop.body))
-    return min(8 * costs.gpu.warp * totals, costs.gpu.shared_bytes // 2)
+    return min(8 * costs.target.warp * totals, costs.target.shared_bytes // 2)
 
 
 def row_length(costs: GpuCosts, body: ir.Block) -> int:
@@ -107,7 +107,7 @@ def row_length(costs: GpuCosts, body: ir.Block) -> int:
     for loop in outermost_loops(body):
         shared = [each for each in band(loop) if costs.can_spread(each)]
         own = costs.trips(*shared)
-        lengths.append(own if own >= costs.gpu.warp else max(own, row_length(costs, band(loop)[-1].body)))
+        lengths.append(own if own >= costs.target.warp else max(own, row_length(costs, band(loop)[-1].body)))
     return max(lengths)
 
 
@@ -147,7 +147,7 @@ def _in_registers(costs: GpuCosts, name: str, threads: int, length: int, width: 
             if not in_registers(body, next(each for each in allocated(body) if each.name == buffer.name), thread_loops):
                 give_up("a thread needs the elements of others")
             shared.remove(buffer)
-    if shared - own and (threads <= costs.gpu.warp or fixed_bytes(shared) > costs.gpu.shared_bytes // 2):
+    if shared - own and (threads <= costs.target.warp or fixed_bytes(shared) > costs.target.shared_bytes // 2):
         give_up("the rows are better left to the cache")
     return kinds
 
@@ -171,7 +171,7 @@ def _reused_rows(costs: GpuCosts, row: ir.For, length: int) -> list[tuple[ir.Buf
 
 def block_columns(costs: GpuCosts, axis: ir.For) -> tuple[int, int]:
     """How many of the loop's iterations a block takes, and into how many slices it cuts their terms."""
-    width, gpu = max(1, costs.vector_width(axis)), costs.gpu
+    width, gpu = max(1, costs.vector_width(axis)), costs.target
     threads = min(gpu.warp, power_of_two_above(-(-costs.trips(axis) // width)))
     return threads * width, gpu.block_threads // threads
 
@@ -181,7 +181,7 @@ def plan_columns(costs: GpuCosts, free: list[str]) -> None:
 
     A block takes a few of the results. Each row of its threads reduces a slice of the terms, into shared memory.
     """
-    schedule, gpu = costs.schedule, costs.gpu
+    schedule, gpu = costs.schedule, costs.target
     inside = schedule.nests_in(free[-1])
     if len(inside) != 1 or inside[0] not in schedule.loop(free[-1]).body:
         give_up("it is not one reduction")

@@ -64,7 +64,7 @@ def best_product(costs: GpuCosts, free: list[str]) -> Product:
     results = [use for use, _ in costs.sites(body) if not isinstance(use, ir.Load)]
 
     def distance(loop: ir.For) -> float:
-        return sum(abs(costs.step(use, loop.var) or costs.gpu.shared_bytes) for use in results)
+        return sum(abs(costs.step(use, loop.var) or costs.target.shared_bytes) for use in results)
 
     products = []
     for each in contractions(loops, band(reductions[0]), sorted(loops, key=distance)):
@@ -81,7 +81,7 @@ def suits_tensor_cores(costs: GpuCosts, body: ir.Block) -> bool:
     """Whether all of its loops are sums of 16-bit products, and whatever lasts through them is a float32."""
     sums = loops_at(body)
     are_perfect = len(loops_in(body)) == sum(len(band(each)) for each in sums)
-    if not costs.gpu.tensor_cores or costs.schedule.program.strict or not are_perfect:
+    if not costs.target.tensor_cores or costs.schedule.program.strict or not are_perfect:
         return False
     cuts = body.index(sums[0]), body.index(sums[-1]) + 1
     lasting = {buffer for at in cuts for buffer in allocated(body) & touched(body[:at]) & touched(body[at:])}
@@ -98,13 +98,13 @@ def best_tile(costs: GpuCosts, counts: tuple[int, int, int], body: ir.Block) -> 
         rows, columns = (side.length / side.workers for side in (tile.rows, tile.columns))
         if tile.on_tensor_cores:
             rows, columns = rows / 8, columns / 8
-        return math.ceil(blocks / costs.gpu.multiprocessors) * (rows * columns + rows + columns + _OVERHEAD)
+        return math.ceil(blocks / costs.target.multiprocessors) * (rows * columns + rows + columns + _OVERHEAD)
 
     return min(tiles, key=time)
 
 
 def _thread_tiles(costs: GpuCosts, body: ir.Block) -> list[Tile]:
-    threads, side = costs.gpu.block_threads, math.isqrt(costs.gpu.block_threads)
+    threads, side = costs.target.block_threads, math.isqrt(costs.target.block_threads)
     totals = {update.buffer for loop in loops_at(body) for update in find(loop, ir.Update)}
     size = max(4, *(load.dtype.size for loop in loops_at(body) for load in find(loop, ir.Load) if load.indices))
     tiles, each_result = [], sum(max(4, total.dtype.size) for total in totals)
@@ -119,7 +119,7 @@ def _thread_tiles(costs: GpuCosts, body: ir.Block) -> list[Tile]:
 
 
 def _warp_tiles(costs: GpuCosts, body: ir.Block) -> list[Tile]:
-    warps, down = max(4, costs.gpu.block_threads // WARP), 2
+    warps, down = max(4, costs.target.block_threads // WARP), 2
     sums = loops_at(body)
     is_odd = any(costs.work((loop,)) % (2 * MATRIX[2]) in range(1, MATRIX[2] + 1) for loop in sums)
     terms = MATRIX[2] * (1 if is_odd else 2)

@@ -1,7 +1,7 @@
 """The backward pass of a program, as another program: the order of the stages.
 
 forward   a form with one kind of loop, and with each value as local as it can be
-tapes     copies of the values that are overwritten; `replay` where a loop has no bound
+tapes     copies of the values that are overwritten, a stretch at a time where a loop has no bound
 Reverser  the adjoint of each block, after a recomputation of its own values
 pruning   only what the wanted gradients need is kept: this decides what is saved and what is recomputed
 tidying   the forms that a person would have written, and that the planners make fast
@@ -36,8 +36,7 @@ from hybrid.transforms.autodiff.pruning import (
     store_first_terms,
     writing_only,
 )
-from hybrid.transforms.autodiff.replay import in_stretches
-from hybrid.transforms.autodiff.tapes import with_tapes
+from hybrid.transforms.autodiff.tapes import in_stretches, with_tapes
 from hybrid.transforms.autodiff.versions import split_versions
 from hybrid.transforms.passes.pipeline import Pass, run_passes
 from hybrid.transforms.passes.scalars import inline_scalars

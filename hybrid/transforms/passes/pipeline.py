@@ -16,8 +16,7 @@ from hybrid.transforms.passes.reductions import (
 from hybrid.transforms.passes.scalars import convert_ifs, inline_scalars
 from hybrid.transforms.passes.simplify import simplify
 from hybrid.transforms.passes.storage import forward_temporaries, privatise, remove_dead_fills
-from hybrid.transforms.passes.summation.gpu import cut_shared_sums
-from hybrid.transforms.passes.summation.memory import compensate_sums, restart_staged_sums
+from hybrid.transforms.passes.summation.memory import compensate_sums, cut_shared_sums, restart_staged_sums
 from hybrid.transforms.passes.summation.registers import add_in_parts
 
 Pass = Callable[[Program], Program]

@@ -12,8 +12,8 @@ from functools import cached_property
 from hybrid.analysis.lockstep import SHUFFLED_STRIDE
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find, may_fault, touched, variables
+from hybrid.planning.costs import CpuCosts
 from hybrid.planning.cpu.contractions.microkernel import Tile
-from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.threads import TASKS_PER_THREAD
 from hybrid.planning.targets import CACHE_LINE
 from hybrid.transforms.rewrites.guards import index_tests
@@ -71,14 +71,34 @@ class Blocking:
 
 def blockings(costs: CpuCosts, tile: Tile, threads: bool) -> list[Blocking]:
     """The best first."""
-    return sorted(_Chooser(costs, tile, costs.machine.threads if threads else 1).all(), key=lambda each: each.cycles)
+    return sorted(_Chooser(costs, tile, costs.target.threads if threads else 1).all(), key=lambda each: each.cycles)
 
 
-@dataclass(frozen=True)
 class _Chooser:
-    costs: CpuCosts
-    tile: Tile
-    threads: int
+    def __init__(self, costs: CpuCosts, tile: Tile, threads: int) -> None:
+        self.costs, self.tile, self.threads = costs, tile, threads
+        machine, stepping = costs.target, variables(tile.lane_operands)
+        self.batch_loops = [loop for loop in tile.free if loop.var in stepping - {tile.lane.var, tile.panel_loop.var}]
+        self.row_loops = [*(loop for loop in tile.free if loop.var not in stepping and loop is not tile.row), tile.row]
+        self.batches = costs.trips(*self.batch_loops)
+        self.panels = math.ceil(costs.trips(tile.panel_loop) / tile.panel_trips)
+        lane_bytes = (self._elements(each, tile.reduction) * each.dtype.size for each in tile.lane_operands)
+        self.panel_bytes = tile.copies * tile.width * sum(lane_bytes)
+        updates = find(tile.reduction[-1], ir.Update)
+        self.result_bytes = costs.trips(*tile.free) * sum(update.buffer.dtype.size for update in updates)
+
+        # Tests that tie two long loops together leave some tasks with far less to do than others.
+        long_loops = {loop.var for loop in tile.free + tile.reduction if costs.trips(loop) > tile.width}
+        self.is_uneven = any(len(variables(test) & long_loops) > 1 for test in index_tests(tile.reduction[-1].body))
+        # Half of L2, unless the threads' packed operands would then be larger than the operands themselves.
+        originals = sum(map(costs.bytes, touched(tile.lane_operands + tile.row_operands)))
+        self.budget = min(machine.l2_bytes // 2, max(originals * 3 // 4 // machine.threads, machine.l1_bytes))
+        # A block of lanes may read a piece of each row of a matrix that is not in L2.
+        contiguous = [operand for operand in tile.lane_operands if self._is_contiguous(operand, tile.lane)]
+        self.reads_short_runs = sum(map(costs.bytes, touched(contiguous))) > machine.l2_bytes
+
+        self.packed_lanes = [number for number, each in enumerate(tile.lane_operands) if self._packs_lanes(each)]
+        self.packed_rows = [number for number, each in enumerate(tile.row_operands) if self._packs_rows(each)]
 
     def all(self) -> Iterator[Blocking]:
         costs, tile = self.costs, self.tile
@@ -143,75 +163,19 @@ class _Chooser:
         return work + overflow * lane_bytes * _FETCH / 2 * self.costs.trips(*self.row_loops) / tile.rows
 
     @cached_property
-    def batch_loops(self) -> list[ir.For]:
-        stepping = variables(self.tile.lane_operands) - {self.tile.lane.var, self.tile.panel_loop.var}
-        return [loop for loop in self.tile.free if loop.var in stepping]
-
-    @cached_property
-    def row_loops(self) -> list[ir.For]:
-        stepping, row = variables(self.tile.lane_operands), self.tile.row
-        return [*(loop for loop in self.tile.free if loop.var not in stepping and loop is not row), row]
-
-    @cached_property
-    def batches(self) -> int:
-        return self.costs.trips(*self.batch_loops)
-
-    @cached_property
-    def panels(self) -> int:
-        return math.ceil(self.costs.trips(self.tile.panel_loop) / self.tile.panel_trips)
-
-    @cached_property
-    def panel_bytes(self) -> int:
-        tile, total = self.tile, 0
-        for operand in tile.lane_operands:
-            terms = self.costs.trips(*(loop for loop in tile.reduction if loop.var in variables(operand)))
-            total += tile.copies * tile.width * terms * operand.dtype.size
-        return total
-
-    @cached_property
-    def result_bytes(self) -> int:
-        sizes = (update.buffer.dtype.size for update in find(self.tile.reduction[-1], ir.Update))
-        return self.costs.trips(*self.tile.free) * sum(sizes)
-
-    @cached_property
-    def is_uneven(self) -> bool:
-        """Whether tests are likely to leave some tasks with far less to do than others."""
-        tile = self.tile
-        long_loops = {loop.var for loop in tile.free + tile.reduction if self.costs.trips(loop) > tile.width}
-        return any(len(variables(test) & long_loops) > 1 for test in index_tests(self.tile.reduction[-1].body))
-
-    @cached_property
-    def budget(self) -> int:
-        """Half of L2, unless the threads' packed operands would then be larger than the operands themselves."""
-        machine = self.costs.machine
-        originals = sum(map(self.costs.bytes, touched(self.tile.lane_operands + self.tile.row_operands)))
-        return min(machine.l2_bytes // 2, max(originals * 3 // 4 // machine.threads, machine.l1_bytes))
-
-    @cached_property
-    def reads_short_runs(self) -> bool:
-        """Whether a block of lanes reads a piece of each row of a matrix that is not in L2."""
-        operands = [operand for operand in self.tile.lane_operands if self._is_contiguous(operand, self.tile.lane)]
-        return sum(map(self.costs.bytes, touched(operands))) > self.costs.machine.l2_bytes
-
-    @cached_property
     def row_fetching(self) -> float:
         """Cycles to bring in the row operands once, and to pack those that are packed."""
         costs, tile, total = self.costs, self.tile, 0.0
         for number, operand in enumerate(tile.row_operands):
-            elements = costs.trips(*(loop for loop in tile.free + tile.reduction if loop.var in variables(operand)))
+            elements = self._elements(operand, tile.free + tile.reduction)
             total += min(elements * operand.dtype.size, sum(map(costs.bytes, touched(operand)))) * _FETCH * _UNHIDDEN
             if number in self.packed_rows:
                 at_once = costs.lanes(tile.reduction[-1].body) if self._runs_along_terms(operand) else tile.rows
                 total += elements * (2 + costs.own(operand)) / at_once
         return total
 
-    @cached_property
-    def packed_lanes(self) -> list[int]:
-        return [number for number, operand in enumerate(self.tile.lane_operands) if self._packs_lanes(operand)]
-
-    @cached_property
-    def packed_rows(self) -> list[int]:
-        return [number for number, operand in enumerate(self.tile.row_operands) if self._packs_rows(operand)]
+    def _elements(self, operand: ir.Expr, loops: list[ir.For]) -> int:
+        return self.costs.trips(*(loop for loop in loops if loop.var in variables(operand)))
 
     def _is_contiguous(self, operand: ir.Expr, loop: ir.For) -> bool:
         return all(self.costs.stride(load, loop.var) in (0, 1) for load in find(operand, ir.Load))
@@ -232,5 +196,5 @@ class _Chooser:
         if may_fault(operand) or not isinstance(operand, ir.Load):
             return not may_fault(operand)
         crosses = all(abs(costs.stride(operand, loop.var) or 0) > SHUFFLED_STRIDE for loop in tile.reduction)
-        leaves_l1 = costs.trips(*tile.reduction) * CACHE_LINE > costs.machine.l1_bytes // 4
+        leaves_l1 = costs.trips(*tile.reduction) * CACHE_LINE > costs.target.l1_bytes // 4
         return crosses and leaves_l1 and costs.trips(tile.panel_loop) > tile.panel_trips

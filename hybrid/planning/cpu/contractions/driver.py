@@ -1,18 +1,26 @@
-"""Finds the contraction in a nest, makes its terms cheaper where it can, and chooses among the ways to tile it."""
+"""Finds the contraction in a nest, makes its terms cheaper where it can, and chooses among the ways to tile it.
 
-from hybrid.analysis.contractions import has_contraction
+Some have to be brought to light. In attention, one row's scores are a matrix-vector product, and only a loop of
+their own over a block of rows makes them a matrix product.
+"""
+
+import math
+
+from hybrid.analysis.contractions import has_contraction, rereads_matrix, tiled_reductions
 from hybrid.analysis.places import band, loops_on, statement_paths
 from hybrid.errors import ScheduleError
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import find, loops_in, touched, variables
+from hybrid.ir.traversal import allocated, find, loops_in, touched, variables
+from hybrid.planning.arrange import arrange_within
+from hybrid.planning.costs import CpuCosts
+from hybrid.planning.cpu.contractions.blocking import evenly
 from hybrid.planning.cpu.contractions.microkernel import Tile, as_inner_products, best_tile, lay_out_inner_products
 from hybrid.planning.cpu.contractions.panels import Panels
-from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.streaming import Streaming
 from hybrid.planning.cpu.threads import mark_shared, pays
-from hybrid.planning.schedule import Schedule, give_up, outermost_loops
-from hybrid.transforms.rewrites import GroupTerms, Rectify, Simplify, VersionOnNan
+from hybrid.planning.schedule import Schedule, around_loops, give_up, has_loops, outermost_loops
+from hybrid.transforms.rewrites import GroupTerms, Move, Rectify, Simplify, Unfold, VersionOnNan
 from hybrid.transforms.rewrites.dot_products import small_factors
 from hybrid.transforms.rewrites.guards import is_ragged
 from hybrid.transforms.rewrites.versioning import extrema_of
@@ -20,6 +28,10 @@ from hybrid.transforms.rewrites.versioning import extrema_of
 _LONG_SUM = 16  # terms
 _SMALL_SHARE = 1 / 16  # of the work, that looking through the operands may add
 _WORTH_TWO_VERSIONS = 20  # times the work that is worth threads
+_FEWEST_ROWS, _MOST_ROWS = 24, 256  # in a block
+_USUAL_TILE_ROWS = 6
+_USUAL_TILE_VECTORS = 4
+_CLEARLY = 0.8  # of the usual layout's cycles, that the other must beat
 
 
 class Contractions:
@@ -78,12 +90,15 @@ class Contractions:
 
     def _with_cheaper_terms(self, name: str, threads: bool) -> None:
         untiled, steps = self._untiled(name), len(self._schedule.steps)
-        others = cheapen(self._schedule, self._costs, name)
+        before = {loop.name for loop in loops_in(self._schedule.program.body)}
+        _version_on_nan(self._schedule, self._costs, name)
+        _group(self._schedule, self._costs, name)
+        others = _new_nests(self._schedule.program.body, before)
         if len(self._schedule.steps) == steps:
             give_up("its terms are as cheap as they get")
         self._panels.lay_out(self._tile_for(name, untiled), threads, may_cut=True)
         for other in others:
-            self._streaming.plan(other, threads)
+            self._streaming.plan(other.name, threads)
 
     def _sum_by_sum(self, name: str, threads: bool) -> None:
         """Several long sums for each result, as in an LSTM cell, are a contraction each."""
@@ -104,19 +119,73 @@ class Contractions:
         outer, *inner = schedule.band(name)
         if len(inner) < 2:
             give_up("there is no room for a contraction")
-        may_share = threads and costs.trips(outer) >= 2 * costs.machine.threads and schedule.is_parallel(outer)
+        may_share = threads and costs.trips(outer) >= 2 * costs.target.threads and schedule.is_parallel(outer)
         cycles = costs.trips(outer) * (self.cycles(inner[0].name) or self._untiled(inner[0].name)) if may_share else 0
         shares = may_share and pays(costs, cycles)
         self.lay_out(inner[0].name, threads and not shares)
         mark_shared(schedule, costs, [name] if shares else [], cycles)
 
+    def in_row_blocks(self, name: str, threads: bool) -> None:
+        """Gives each nest inside a loop over rows its own loop over a block of them, if that makes a contraction."""
+        schedule, costs = self._schedule, self._costs
+        loops = schedule.band(name)
+        if tiled_reductions(loops[0]):
+            give_up("its contractions already have loops of their own")
+        free = schedule.leading_parallel(loops) if any(map(rereads_matrix, loops)) else []
+        if not free or not rereads_matrix(free[-1]):
+            give_up("no independent loop rereads an operand")
+        cycles = costs.best(loops[:1])
+        threads = threads and pays(costs, cycles)
+        *outer, row = (loop.name for loop in free)
+        _free_rescaled_sums(schedule, row)
+        arrange_within(schedule, row)
+        most = costs.trips(*free) // (2 * costs.target.threads) if threads else _MOST_ROWS
+        if (usual := self._blocked_cycles(row, most, rows_last=False)) == math.inf:
+            give_up("no contraction came to light")
+        blocks, pieces = self._block(row, most, self._blocked_cycles(row, most, rows_last=True) < _CLEARLY * usual)
+        for piece in pieces:
+            self.plan(piece, threads=False)
+        mark_shared(schedule, costs, [*outer, blocks] if threads else [], cycles)
 
-def cheapen(schedule: Schedule, costs: CpuCosts, name: str) -> list[str]:
-    """Gives the nests that this adds, which still need a plan."""
-    before = {loop.name for loop in loops_in(schedule.program.body)}
-    _version_on_nan(schedule, costs, name)
-    _group(schedule, costs, name)
-    return [loop.name for loop in _new_nests(schedule.program.body, before)]
+    def _block(self, name: str, most_rows: int, rows_last: bool) -> tuple[str, list[str]]:
+        """Gives the loop over blocks, and the nests in it.
+
+        `rows_last` lays each temporary out for work that can only be vectorised across the rows.
+        """
+        schedule, costs, row = self._schedule, self._costs, self._schedule.loop(name)
+        # A scalar that crosses a cut inside an inner loop will need an element for each of that loop's iterations.
+        longest = max(costs.trips(loop) for loop in loops_in(row.body))
+        row_bytes = max(4 * longest, sum(map(costs.bytes, allocated(row.body))))
+        most = min(_MOST_ROWS, most_rows, costs.target.l2_bytes // 2 // row_bytes)
+        granule = _USUAL_TILE_VECTORS * costs.target.vector_bytes // 4 if rows_last else _USUAL_TILE_ROWS
+        blocks, rows = schedule.split(name, evenly(costs.trips(row), max(most, _FEWEST_ROWS), granule))
+        pieces = schedule.distribute(rows, lambda before, after: _is_deep(before) or _is_deep(after), rows_last)
+        return blocks, [part for piece in pieces for part in self._separated(piece, rows_last)]
+
+    def _blocked_cycles(self, row: str, most_rows: int, rows_last: bool) -> float:
+        """Infinite unless some nest is a contraction."""
+        total = math.inf
+        with self._schedule.attempt():
+            blocks, pieces = self._block(row, most_rows, rows_last)
+            tiled = {piece: self.cycles(piece) for piece in pieces}
+            if any(tiled.values()):
+                each = sum(cycles or self._untiled(piece) for piece, cycles in tiled.items())
+                total = self._costs.trips(self._schedule.loop(blocks)) * each
+            give_up("it was only a question")
+        return total
+
+    def _separated(self, name: str, rows_last: bool) -> list[str]:
+        """Parts a contraction from what consumes its results in order, such as a running maximum."""
+        schedule, loops = self._schedule, self._schedule.band(name)
+        if len(loops) > 1 and loops_in(loops[-1].body) and not all(map(schedule.is_parallel, loops)):
+            with schedule.attempt():
+                pieces = schedule.distribute(loops[-1].name, lambda before, _: has_loops(before))
+                for loop in reversed(loops[:-1]):
+                    pieces = schedule.distribute(loop.name, around_loops, rows_last)
+                if not any(map(self.cycles, pieces)):
+                    give_up("no contraction came to light")
+                return pieces
+        return [name]
 
 
 def split_groups(schedule: Schedule, costs: CpuCosts, name: str) -> str:
@@ -144,7 +213,7 @@ def _version_on_nan(schedule: Schedule, costs: CpuCosts, name: str) -> None:
     """A minimum that keeps NaN takes three instructions, and one that need not takes one."""
     nest = schedule.loop(name)
     if updates := extrema_of(nest):
-        cycles, machine = costs.best((nest,)), costs.machine
+        cycles, machine = costs.best((nest,)), costs.target
         looking = sum(map(costs.bytes, touched([update.value for update in updates]))) / machine.vector_bytes
         if looking < cycles * _SMALL_SHARE and cycles > _WORTH_TWO_VERSIONS * machine.launch_cycles:
             schedule.tries(VersionOnNan(name, schedule.fresh(f"{name}_careful")))
@@ -160,5 +229,21 @@ def _group(schedule: Schedule, costs: CpuCosts, name: str) -> None:
         loops = next((loops for loops in nests if not variables(stmt.indices) & {loop.var for loop in loops}), [])
         if loops and small_factors(stmt, {loop.var for loop in loops}):
             along = max(loops, key=costs.trips)
-            sizes = (size for size in (4, 2) if size <= min(costs.machine.dot_terms, costs.trips(along)))
+            sizes = (size for size in (4, 2) if size <= min(costs.target.dot_terms, costs.trips(along)))
             any(schedule.tries(GroupTerms(name, loops[0].name, along.name, size)) for size in sizes)
+
+
+def _free_rescaled_sums(schedule: Schedule, row: str) -> None:
+    """An online softmax rescales its sums at each term. With the scales worked out first, they still make a tile."""
+    for terms in loops_in(schedule.loop(row).body):
+        for lanes in (stmt for stmt in terms.body if isinstance(stmt, ir.For) and not loops_in(stmt.body)):
+            results = [stmt for stmt in lanes.body if isinstance(stmt, ir.Store | ir.Update) and stmt.indices]
+            if results and terms.var not in variables([index for result in results for index in result.indices]):
+                schedule.tries(Unfold(lanes.name))
+                if lanes is not terms.body[-1]:
+                    before, after = map(len, schedule.neighbours(lanes.name))
+                    schedule.tries(Move(lanes.name, (*range(before), *range(before + 1, before + 1 + after), before)))
+
+
+def _is_deep(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.For) and bool(loops_in(stmt.body))

@@ -26,8 +26,7 @@ from hybrid.ir.traversal import (
     value_operands,
     variables,
 )
-from hybrid.planning.costs import instructions
-from hybrid.planning.cpu.costs import CpuCosts
+from hybrid.planning.costs import CpuCosts, instructions
 from hybrid.planning.cpu.threads import mark_shared, pays
 from hybrid.planning.schedule import Schedule
 from hybrid.planning.targets import CACHE_LINE
@@ -114,7 +113,7 @@ def _tiles(costs: CpuCosts, contraction: Contraction) -> Iterator[Tile]:
     rereading = costs.trips(*(loop for loop in free if loop.var not in variables(lane_operands)))
     scattered = sum(_scattering(costs, load, [row, *reduction]) for load in find(row_operands, ir.Load))
     # Copies of the lane loop take long to compile, and a nest that is over as soon as it starts never repays that.
-    is_brief = costs.trips(*free) * depth * arithmetic / lanes < costs.machine.launch_cycles
+    is_brief = costs.trips(*free) * depth * arithmetic / lanes < costs.target.launch_cycles
     stepped = set() if is_brief else {loop.var for loop in contraction.loops(rows=False, columns=True)} - {lane.var}
     outer_lanes = [loop for loop in free if loop.var in stepped - variables(index_tests(body))]
     sides = free, reduction, row, lane, lane_operands, row_operands
@@ -125,7 +124,7 @@ def _tiles(costs: CpuCosts, contraction: Contraction) -> Iterator[Tile]:
 
     for vectors, width, outer, copies in _widths(costs, lane, outer_lanes, lanes):
         temporaries = 2 if arithmetic <= 0.5 else 4 if arithmetic <= 1 else 5
-        spare = costs.machine.vector_registers - vectors * len(lane_operands) - temporaries
+        spare = costs.target.vector_registers - vectors * len(lane_operands) - temporaries
         most = min(_MOST_ROWS, height, spare // (vectors * accumulators))
         if most < 2:
             continue
@@ -205,7 +204,7 @@ def _slowdown(costs: CpuCosts, reduction: Sequence[ir.For], row: ir.For, lane: i
     tests = [test for test in index_tests(reduction[-1].body) if variables(test) & terms]
     untested = costs.trips(*(loop for loop in reduction if loop.var not in variables(tests)))
     if lane.var in variables(tests):
-        return (_MASKED if costs.machine.vector_bytes >= _WITH_MASK_REGISTERS else _BLENDED) + _MASKING / untested
+        return (_MASKED if costs.target.vector_bytes >= _WITH_MASK_REGISTERS else _BLENDED) + _MASKING / untested
     by_row = [test for test in tests if row.var in variables(test)]
     if any(linear.slope(linear.as_negative(test) or test, row.var) is None for test in by_row):
         return 1 + 2 * _ALONE
@@ -233,7 +232,7 @@ def as_inner_products(costs: CpuCosts, tile: Tile) -> InnerProducts | None:
     if is_ragged(tile.free[0]) or any(costs.stride(load, terms.var) not in (0, 1) for load in find(operands, ir.Load)):
         return None
     short, long = sorted((tile.row, tile.lane), key=costs.trips)
-    registers, updates = costs.machine.vector_registers, len(find(terms, ir.Update))
+    registers, updates = costs.target.vector_registers, len(find(terms, ir.Update))
     rows = math.ceil(costs.trips(short) / math.ceil(costs.trips(short) / _MOST_SHORT))
     columns = min(_MOST_LONG, (registers - 2 * len(operands)) // (rows * updates + 1))
     if columns < 2:

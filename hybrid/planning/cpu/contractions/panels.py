@@ -22,9 +22,9 @@ from hybrid.analysis.places import loops_on, node_paths, tests_on
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import find, results_of, variables
+from hybrid.planning.costs import CpuCosts
 from hybrid.planning.cpu.contractions.blocking import Blocking, blockings, partition
 from hybrid.planning.cpu.contractions.microkernel import Tile
-from hybrid.planning.cpu.costs import CpuCosts
 from hybrid.planning.cpu.streaming import Streaming
 from hybrid.planning.cpu.threads import mark_shared, pays
 from hybrid.planning.schedule import PlanNest, Schedule

@@ -1,7 +1,7 @@
-"""The races that are sure to be left in a thread loop once it has been split at its barriers.
+"""Warns of the races in loops that the user said were independent: by a hint, or by binding them to GPU threads.
 
-Right GPU programs are full of accesses that analysis cannot follow, such as `sums[thread + stride]`. Those keep a loop
-serial, but they are no ground for a warning. So only collisions that are proved count here.
+Neither changes the answer, since such a loop runs in order. Right GPU programs are full of accesses that analysis
+cannot follow, such as `sums[thread + stride]`, so in a thread loop only collisions that are proved count.
 """
 
 from hybrid.analysis.dependence import Dependence, carried
@@ -11,11 +11,20 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find, operands, touched, transform, variables, written
 from hybrid.transforms.passes.barriers.launch import SPLIT, counts_threads
 
+_CLAIMS_INDEPENDENCE = ("parallel", "vectorize", "bind")
+
 
 def race_warnings(program: ir.Program) -> tuple[tuple[str, Span], ...]:
+    """For a program that has been split at its barriers."""
     found = {}
     for loop, path in statement_paths(program.body):
-        if isinstance(loop, ir.For) and loop.hint == SPLIT and loop.span:
+        if not (isinstance(loop, ir.For) and loop.span):
+            continue
+        if loop.hint in _CLAIMS_INDEPENDENCE and not loop.fixed:
+            if conflicts := [each for each in carried(Place(program, path), loop) if each.reducer is None]:
+                clearest = max(conflicts, key=lambda each: bool(each.iterations))
+                found[loop.span] = f"the `{loop.hint}` hint was dropped: {clearest.describe(loop.numbering)}"
+        elif loop.hint == SPLIT:
             for race in _certain_races(Place(program, path), loop):
                 remedy = " Is a barrier missing?" if counts_threads(loop) else ""
                 found[loop.span] = f"{loop.thread} has a race, so it runs in order: {race.describe()}.{remedy}"
