@@ -96,7 +96,7 @@ class Absorb(Step):
     def describe(self):
         return "absorb"
 
-    def apply(self, program):
+    def rewrite(self, program, loop, place):
         both = ir.Var("both")
         body = tuple(stmt for loop in program.body for stmt in substitute(loop.body, {loop.var: both}))
         return replace(program, body=(ir.For(both, ir.Const(0), ir.Const(8), body),))

@@ -171,8 +171,11 @@ def test_a_window_may_be_as_wide_as_any_integer():
 
     x, w, kernel = whole_numbers(36, 32), whole_numbers(32, 48), hybrid.kernel(windowed)
     distance = np.arange(32) - np.arange(36)[:, None]
-    for behind, ahead in itertools.product([-(2**63), -36, -35, -4, 2**63 - 1], [-(2**63), 3, 30, 31, 2**63 - 1]):
-        assert_array_equal(kernel(x, w, behind, ahead), (x * ((behind < distance) & (distance <= ahead))) @ w)
+    for dtype in (np.int32, np.int64):
+        least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+        for behind, ahead in itertools.product([least, -36, -35, -4, most], [least, 3, 30, 31, most]):
+            expected = (x * ((behind < distance) & (distance <= ahead))) @ w
+            assert_array_equal(kernel(x, w, dtype(behind), dtype(ahead)), expected)
 
 
 def test_a_length_from_data_is_checked_once_and_still_faults():

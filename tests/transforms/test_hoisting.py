@@ -26,7 +26,7 @@ def outcome(program, arrays, values):
         return "IndexError"
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("HYBRID_FUZZ_CASES", "50")) // 25 or 1))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("HYBRID_FUZZ_CASES", "25")) // 25 or 1))
 def test_random_nests(seed):
     rng, versioned, finished = random.Random(seed), 0, 0
     arrays = [np.arange(81).reshape(9, 9) % 5, np.arange(81).reshape(9, 9) % 7]

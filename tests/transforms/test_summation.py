@@ -70,8 +70,8 @@ def test_each_kind_of_sum_on_a_gpu(body, shape, dtype, sign, monkeypatch):
 
 
 def test_tensor_cores_add_in_parts(monkeypatch):
-    x = np.random.default_rng(0).integers(-2, 3, (16, 288)).astype("float16")
-    planned = plan(canonical(function_text("return x @ x.T"), x), Gpu(multiprocessors=1)).program
+    x = np.random.default_rng(0).integers(-2, 3, (16, 160)).astype("float16")
+    planned = plan(canonical(function_text("return x @ x.T"), x), Gpu(multiprocessors=1, block_threads=64)).program
     usual = module_of(planned)
     monkeypatch.setattr(chains, "LIMITS", SHORT_CHAINS)
     assert "matrix" in show(planned) and agrees(planned, [x], tolerance=0) != usual
