@@ -40,9 +40,9 @@ def hull(place: Place, stretches: Sequence[Stretch | None]) -> Stretch | None:
     known = [stretch for stretch in dict.fromkeys(stretches) if stretch]
     if None in stretches or not known:
         return None
-    # Without the ends that are proved never to decide. Else a chain of stencils piles them up.
-    low = least(place, *_distinct("min", [each.low for each in known]))
-    high = greatest(place, *_distinct("max", [each.high for each in known]))
+    lows, highs = _distinct("min", [each.low for each in known]), _distinct("max", [each.high for each in known])
+    # Ends that are proved never to decide go, or a chain of stencils would pile them up. A lone one keeps its form.
+    low, high = least(place, *lows) if lows[1:] else lows[0], greatest(place, *highs) if highs[1:] else highs[0]
     gaps = [linear.sub(each.low, low) for each in known]
     if all(isinstance(gap, Const) for gap in gaps):
         lengths = [linear.add(gap, each.length) for gap, each in zip(gaps, known, strict=True)]
