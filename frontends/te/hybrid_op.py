@@ -163,7 +163,7 @@ def _with_copies(
         if result.kind == "argument":
             original = program.inputs[translation.input_positions.index(result.index)]
             copy = replace(original, name=names.fresh(f"{original.name}_result"))
-            element = build.counters_for(copy, names)
+            element = build.loop_vars_for(copy, names)
             loops = build.nest(element, copy.shape, [ir.Store(copy, element, ir.Load(original, element))], program.span)
             program = replace(program, outputs=(*program.outputs, copy), body=program.body + loops)
     return program, numbers

@@ -75,13 +75,13 @@ def twin(buffer: Buffer, suffix: str, names: Names, shape: tuple[Expr, ...] | No
     return Buffer(names.fresh(buffer.name + suffix), buffer.dtype, buffer.shape if shape is None else shape)
 
 
-def counters_for(buffer: Buffer, names: Names) -> tuple[Var, ...]:
+def loop_vars_for(buffer: Buffer, names: Names) -> tuple[Var, ...]:
     return tuple(Var(names.fresh(f"{buffer.name}_{axis}")) for axis in range(len(buffer.shape)))
 
 
 def for_each(buffer: Buffer, names: Names, body: Callable[[Indices], Stmt], span: Span | None = None) -> Block:
     """A nest with a statement for each element."""
-    loop_vars = counters_for(buffer, names)
+    loop_vars = loop_vars_for(buffer, names)
     return nest(loop_vars, buffer.shape, [body(loop_vars)], span)
 
 

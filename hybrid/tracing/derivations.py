@@ -82,7 +82,7 @@ def _without_writes(derived: Derived, given_back: tuple[int, ...] | None) -> Der
         is_output = buffer in changed if given_back is None else position in given_back
         if is_output or buffer in changed:
             copy = ir.Buffer(names.fresh(f"{buffer.name}_after"), buffer.dtype, buffer.shape)
-            at = build.counters_for(copy, names)
+            at = build.loop_vars_for(copy, names)
             start = build.nest(at, copy.shape, [ir.Store(copy, at, ir.Load(buffer, at))], program.span)
             body = (*start, *redirect(body, buffer, copy, tuple))
             if is_output:
@@ -180,7 +180,7 @@ class Converted(Derivation):
         body = program.body
         for old, new in zip(program.outputs, outputs, strict=True):
             if old != new:
-                exact, at = replace(old, name=names.fresh(f"{old.name}_exact")), build.counters_for(new, names)
+                exact, at = replace(old, name=names.fresh(f"{old.name}_exact")), build.loop_vars_for(new, names)
                 store = ir.Store(new, at, build.cast(ir.Load(exact, at), new.dtype))
                 cast = build.nest(at, new.shape, [store], program.span)
                 check = _require_equal(exact, new, names, program.span) if new.dtype.is_integer else ()
@@ -189,7 +189,7 @@ class Converted(Derivation):
 
 
 def _require_equal(exact: ir.Buffer, narrow: ir.Buffer, names: Names, span: Span | None) -> ir.Block:
-    fits, at = ir.Buffer(names.fresh("fits"), BOOL), build.counters_for(narrow, names)
+    fits, at = ir.Buffer(names.fresh("fits"), BOOL), build.loop_vars_for(narrow, names)
     is_equal = build.op("eq", build.cast(ir.Load(narrow, at), exact.dtype), ir.Load(exact, at))
     problem = f"a result of dtype {exact.dtype} does not fit in {narrow.dtype}"
     fault = ir.Fault(OverflowError, problem, "Turn on `jax_enable_x64`.")

@@ -174,7 +174,7 @@ class _Contest:
         setup: list[ir.Stmt] = [*map(ir.Allocate, (self.best, *self.records))]
         setup.append(value_only(*build.define(self.best, self.slab.load, names)))
         setup += [stmt for record in self.records for stmt in build.fill(record, _NOWHERE, names)]
-        element = build.counters_for(self.best, names)
+        element = build.loop_vars_for(self.best, names)
         forget = ir.Store(buffer, self.slab.outside(element), build.const(0, buffer.dtype))
         beaten = ir.If(build.op("ne", _final(self.records[0], element), _NOWHERE), (forget,))
         setup.append(gradient_only(*build.nest(element, self.slab.shape, [beaten])))

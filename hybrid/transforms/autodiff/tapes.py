@@ -104,7 +104,7 @@ class Recorder:
         key = anchor, slab.whole, *slab.fixed.items()
         if key not in self._made:
             tape, entry = self._made[key] = self._new_tape(slab.whole, slab.whole.dtype, slab.shape, anchor, depth)
-            element = build.counters_for(replace(tape, shape=slab.shape), self._names)
+            element = build.loop_vars_for(replace(tape, shape=slab.shape), self._names)
             save = ir.Store(tape, entry + element, slab.load(element))
             self.before[anchor] += build.nest(element, slab.shape, [save])
         tape, entry = self._made[key]

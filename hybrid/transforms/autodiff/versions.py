@@ -113,7 +113,7 @@ def _localised(stmts: list[ir.Stmt], place: Place, buffer: ir.Buffer, names: Nam
                 # With the old values in a tensor of their own, the loop need not be run to save them.
                 old = build.twin(buffer, "_old", names)
                 result = [ir.Allocate(old), *redirect(result, buffer, old)]
-                element = build.counters_for(old, names)
+                element = build.loop_vars_for(old, names)
                 new = _own(stmt, place, buffer, Map(buffer, element, ir.Load(old, element)), names) or new
             stmt = new
         result.append(stmt)

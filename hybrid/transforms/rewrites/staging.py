@@ -126,7 +126,7 @@ class Stage(Step):
             return replace(use, buffer=copy, indices=tuple(at))
 
         def transfer(inward: bool) -> ir.Block:
-            at = dict(zip(lengths, build.counters_for(copy, names), strict=True))
+            at = dict(zip(lengths, build.loop_vars_for(copy, names), strict=True))
             indices = fixed | {axis: linear.add(box[axis][0], at[axis]) for axis in at}
             far = ir.Load(whole, tuple(indices[axis] for axis in sorted(indices)))
             near = ir.Load(copy, tuple(at[axis] for axis in self.axes))

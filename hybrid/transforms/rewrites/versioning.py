@@ -206,7 +206,7 @@ class VersionOnNan(Step):
 
 
 def _look(tensor: ir.Buffer, allowed: Infinities, suspect: ir.Buffer, names: Names) -> ir.Block:
-    loop_vars = build.counters_for(tensor, names)
+    loop_vars = build.loop_vars_for(tensor, names)
     value: ir.Expr = ir.Load(tensor, loop_vars)
     value = build.cast(value, FLOAT32) if value.dtype.is_half else value
     below, above = (build.const(bound, value.dtype) for bound in (-math.inf, math.inf))

@@ -132,7 +132,7 @@ def _zeroed_box(total: Sum, name: str, names: Names) -> tuple[ir.Buffer, ir.Bloc
     """A buffer with an element for each that the sum reaches, and the statements that make it, all zero."""
     shape = tuple(length for _, length in total.box.values())
     twin = build.twin(total.buffer, f"_{name}", names, shape)
-    loop_vars = build.counters_for(twin, names)
+    loop_vars = build.loop_vars_for(twin, names)
     fill: ir.Block = (chains.cleared(ir.Load(twin, loop_vars)),)
     if loop_vars and not any(outer.kind in ir.GPU_KINDS for outer in loops_on(total.place.path)):
         fill = (ir.For(loop_vars[-1], build.ZERO, shape[-1], fill, LoopKind.VECTOR, _FILL_BYTES // twin.dtype.size),)
