@@ -18,7 +18,7 @@ from numba.cpython import builtins, iterators, numbers, rangeobj, tupleobj  # no
 from numba.extending import models, register_model
 
 from hybrid.codegen.cpu.abi import PARAMETERS
-from hybrid.codegen.cpu.llvm.intrinsics import resolve
+from hybrid.codegen.cpu.llvm.intrinsics import CpuEmitter, define
 from hybrid.codegen.function import Function, Intrinsic
 from hybrid.codegen.llvm.emitter import I64
 
@@ -34,7 +34,7 @@ class _IntrinsicType(types.Callable, types.Dummy):  # type: ignore[misc]
 
     def get_call_type(self, context: Any, args: tuple[Any, ...], _: Any) -> Any:
         operands = tuple(map(types.unliteral, args))
-        return resolve(self.wanted, operands, self.features)[0](*operands)
+        return define(self.wanted, operands)[0](*operands)
 
     def get_call_signatures(self) -> tuple[list[Any], bool]:
         return [], True
@@ -97,10 +97,10 @@ class _Target(cpu.CPUContext):  # type: ignore[misc]
     def get_function(self, function: Any, signature: Any, _firstcall: bool = True) -> Callable[..., Any]:
         if not isinstance(function, _IntrinsicType):
             return super().get_function(function, signature, _firstcall)  # type: ignore[no-any-return]
-        emit = resolve(function.wanted, signature.args, function.features)[1]
+        emit = define(function.wanted, signature.args)[1]
 
         def lower(builder: ir.IRBuilder, args: list[ir.Value], _: object = None) -> ir.Value:
-            value = emit(builder, args)
+            value = emit(CpuEmitter(builder, function.features), *args)
             return self.get_dummy_value() if signature.return_type is types.none else value
 
         return lower

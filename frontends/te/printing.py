@@ -98,10 +98,8 @@ class _Printer(Writer):
                     leave = ir.If(build.op("invert", condition), (ir.Break(),))
                     self.suite(body if condition == build.TRUE else (leave, *body))
             case ir.If(condition, then, otherwise):
-                with self.when(self.value(condition)) as other_arm:
-                    self.suite(then)
-                with self.into(other_arm):
-                    self.suite(otherwise)
+                for arm in self.arms(self.value(condition), then, otherwise):
+                    self.suite(arm)
             case ir.Assert(condition, fault):
                 self.add(ast.Assert(self.value(condition), ast.Constant(fault.message.format(0, 0))))
             case ir.Break() | ir.Continue():

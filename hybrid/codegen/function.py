@@ -4,15 +4,19 @@ import ast
 import keyword
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 from hybrid.codegen import syntax
-from hybrid.codegen.syntax import Operand, Statements
+from hybrid.codegen.syntax import Operand
 from hybrid.errors import Span
 from hybrid.ir.dtypes import DType
 from hybrid.ir.nodes import Fault
 from hybrid.ir.traversal import Names
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,9 @@ def short_name(dtype: DType, lanes: int = 1) -> str:
     return letters if lanes == 1 else f"{letters}x{lanes}"
 
 
-class Writer(Statements):
+class Writer:
     def __init__(self, name: str, faults: list[tuple[Fault, Span | None]], reserved: Iterable[str] = ()) -> None:
-        super().__init__()
+        self.block: list[ast.stmt] = []  # the one that is being filled
         self._faults, self._names = faults, Names()
         for taken in (*reserved, *keyword.kwlist, "range", "__debug__"):
             self._names.fresh(taken)
@@ -83,3 +87,38 @@ class Writer(Statements):
         if (fault, span) not in self._faults:
             self._faults.append((fault, span))
         return self._faults.index((fault, span)) + 1
+
+    def add(self, stmt: ast.stmt | ast.expr) -> None:
+        self.block.append(ast.Expr(stmt) if isinstance(stmt, ast.expr) else stmt)
+
+    def assign(self, target: str | Sequence[str], value: Operand) -> None:
+        self.add(syntax.assignment(target, value))
+
+    @contextmanager
+    def into(self, block: list[ast.stmt]) -> Iterator[None]:
+        outer, self.block = self.block, block
+        yield
+        self.block = outer
+
+    @contextmanager
+    def _suite(self, stmt: ast.If | ast.For | ast.While) -> Iterator[None]:
+        self.add(stmt)
+        with self.into(stmt.body):
+            yield
+        stmt.body = stmt.body or [ast.Pass()]
+
+    def when(self, condition: Operand) -> AbstractContextManager[None]:
+        return self._suite(ast.If(syntax.node(condition), [], []))
+
+    def arms(self, condition: ast.expr, then: T, otherwise: T) -> Iterator[T]:
+        """Gives each of the two in turn, while its arm of a branch is the block that is being filled."""
+        with self._suite(branch := ast.If(condition, [], [])):
+            yield then
+        with self.into(branch.orelse):
+            yield otherwise
+
+    def loop(self, induction_var: str, iterable: ast.expr) -> AbstractContextManager[None]:
+        return self._suite(ast.For(ast.Name(induction_var, ast.Store()), iterable, [], [], lineno=0))
+
+    def repeating(self, condition: Operand = True) -> AbstractContextManager[None]:
+        return self._suite(ast.While(syntax.node(condition), [], []))

@@ -64,7 +64,7 @@ def _numba_intrinsic(wanted: Intrinsic, arity: int) -> Any:
             outer.position_at_end(builder.block)
             if isinstance(value, list):
                 return cgutils.pack_array(outer, value)
-            return context.get_dummy_value() if value is None else value
+            return context.get_dummy_value() if result is None else value
 
         return _theirs(result)(*operands), lower
 

@@ -1,4 +1,4 @@
-"""Expressions, for one iteration or for a vector of them.
+"""Expressions, loads and stores, for one iteration or for a vector of them.
 
 An expression that is the same in every lane stays a scalar. The intrinsics broadcast it where it meets a vector.
 """
@@ -9,19 +9,50 @@ import ast
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
+from hybrid.analysis.lockstep import SHUFFLED_STRIDE, Varying
 from hybrid.analysis.ranges import Ranges
 from hybrid.codegen import syntax
 from hybrid.codegen.cpu.function import FunctionBuilder
 from hybrid.codegen.cpu.idioms import FEWEST_COLUMNS, column_runs, strided_loads, threshold, upcoming, word_in_memory
-from hybrid.codegen.cpu.lanes import Accesses, Lanes
 from hybrid.codegen.forms import ARITHMETIC, COMPARISONS, factors, is_product, unconditional_loads
+from hybrid.codegen.syntax import Operand
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import INT64
+from hybrid.ir.dtypes import INT32, INT64
 from hybrid.ir.operators import DOT_PRODUCTS
-from hybrid.ir.traversal import find, may_fault, substitute, touched
+from hybrid.ir.traversal import Access, find, may_fault, substitute, touched
 
 _WIDEST_TRANSPOSE = 16
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """Which iterations of a vector loop the code at hand stands for."""
+
+    varying: Varying
+    width: int
+    first: ir.Var  # the induction variable's value in lane 0
+    mask: ast.expr | None = None  # the lanes that are active, unless all are
+    filled: int = 0  # in a tail, the most lanes that are active
+    diverged: bool = False  # a branch has turned lanes off that will be wanted again
+    may_be_empty: bool = False
+    running: str = ""  # the lanes that have not left the innermost loop that has a break
+    accumulators: dict[ir.Buffer, str] = field(default_factory=dict)  # each lane's part of an outer scalar
+
+    def where(self, code: FunctionBuilder, condition: ast.expr) -> Lanes:
+        """Only those for which a varying condition holds."""
+        if self.mask is not None:
+            condition = code.op("and", self.mask, condition)
+        return replace(self, mask=code.named(condition, "mask"), diverged=True, may_be_empty=True)
+
+
+@dataclass(frozen=True)
+class Address:
+    """One offset; or lane 0's offset and the step to the next lane's; or, with no step, a vector of offsets."""
+
+    offset: ast.expr
+    step: ir.Expr | None
+    scalar: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,10 +63,6 @@ class Expressions:
     lanes: Lanes | None = None
     loaded: dict[ir.Expr, ast.expr] = field(default_factory=dict)  # values that already have a name
     multipliers_idle: bool = False  # this is the term of a reduction, and it has no product
-
-    @property
-    def accesses(self) -> Accesses:
-        return Accesses(self.code, self.lanes, self.value)
 
     def varies(self, expr: ir.Expr | tuple[ir.Expr, ...]) -> bool:
         return self.lanes is not None and self.lanes.varying.affects(expr)
@@ -50,8 +77,8 @@ class Expressions:
         assert self.lanes and self.lanes.mask
         return self.code.call("any", (), self.lanes.mask), replace(self, lanes=replace(self.lanes, may_be_empty=False))
 
-    def reads_memory(self, expr: ir.Expr) -> bool:
-        return any(not ir.in_register(self.program, buffer) for buffer in touched(expr))
+    def _needs_lane(self, expr: ir.Expr) -> bool:
+        return any(not ir.in_register(self.program, buffer) for buffer in touched(expr)) or may_fault(expr)
 
     def sharing_loads(self, expr: ir.Expr) -> Expressions:
         """Names the loads that `expr` always makes more than once."""
@@ -66,7 +93,7 @@ class Expressions:
         code, lanes = self.code, self.lanes
         if isinstance(expr, ir.Load) and expr in self.loaded:
             return self.loaded[expr]
-        if lanes and lanes.may_be_empty and not self.varies(expr) and (self.reads_memory(expr) or may_fault(expr)):
+        if lanes and lanes.may_be_empty and not self.varies(expr) and self._needs_lane(expr):
             # This is only known to be safe if some iteration gets here.
             code.assign(name := code.fresh("t"), code.constant(build.const(0, expr.dtype)))
             test, certain = self.any_active()
@@ -83,10 +110,10 @@ class Expressions:
             case ir.Load(buffer) if ir.in_register(self.program, buffer):
                 return syntax.node(code.identifier(buffer.name))
             case ir.Load():
-                address = self.accesses.address(expr)
+                address = self.address(expr)
                 if lanes and address.step == build.ONE and (later := upcoming(self.program, expr, lanes.varying)):
-                    self.accesses.prefetch(later)
-                return self.accesses.load(expr, address)
+                    self.prefetch(later)
+                return self.load(expr, address)
             case ir.Cast(value, dtype):
                 width = lanes.width if lanes and self.varies(value) else 1
                 return self.value(value) if value.dtype is dtype else code.convert(self.value(value), dtype, width)
@@ -163,8 +190,13 @@ class Expressions:
             code.fail(node.fault, node.span, *numbers)
 
     def _words(self, expr: ir.Op) -> ast.expr | None:
-        lowest = word_in_memory(expr) if expr.name == "or" and self.varies(expr) else None
-        return self.accesses.load_words(lowest) if lowest else None
+        """An int32 that is put together from its parts, if each lane's lies just after the one before."""
+        if not (self.lanes and expr.name == "or" and self.varies(expr) and (lowest := word_in_memory(expr))):
+            return None
+        address, pointer = self.address(lowest), self.code.identifier(lowest.buffer.name)
+        if address.step != ir.Const(INT32.size // lowest.dtype.size):
+            return None
+        return self._masked("load_words", (self.lanes.width,), pointer, address.offset)
 
     def accumulate(self, op: str, so_far: ast.expr, term: ir.Expr) -> ast.expr:
         """`op(so_far, term)`, as one multiply-add where that is allowed."""
@@ -194,10 +226,8 @@ class Expressions:
             ]
             return code.op("select", condition, *values)
         name = code.fresh("chosen")
-        with code.when(condition) as otherwise:
-            code.assign(name, self.like(expr, expr.then))
-        with code.into(otherwise):
-            code.assign(name, self.like(expr, expr.otherwise))
+        for arm in code.arms(condition, *arms):
+            code.assign(name, self.like(expr, arm))
         return syntax.node(name)
 
     def _needs_guard(self, arm: ir.Expr) -> bool:
@@ -209,6 +239,66 @@ class Expressions:
         if self.lanes and self.varies(model) and not self.varies(expr):
             return self.code.convert(self.value(expr), expr.dtype, self.lanes.width)
         return self.value(expr)
+
+    # Loads and stores. How the elements of neighbouring lanes lie in memory decides which intrinsic makes each.
+
+    def address(self, access: Access) -> Address:
+        offset, lanes = linear.offset(access.buffer, access.indices), self.lanes
+        if lanes is None or (isinstance(access, ir.Load) and not lanes.varying.affects(access.indices)):
+            return Address(self.value(offset), None, scalar=True)
+        step = None if lanes.varying.affects_by_data(offset) else linear.slope(offset, lanes.varying.var)
+        if step is None:
+            return Address(self.value(offset), None)
+        return Address(self.value(substitute(offset, {lanes.varying.var: lanes.first})), step)
+
+    def load(self, access: Access, address: Address) -> ast.expr:
+        code, pointer = self.code, self.code.identifier(access.buffer.name)
+        if address.scalar or self.lanes is None:
+            return code.load(pointer, address.offset)
+        width, step = self.lanes.width, address.step
+        if isinstance(step, ir.Const) and (step.value == -1 or 1 <= step.value <= SHUFFLED_STRIDE):
+            spacing = {1: "", -1: "_reversed"}.get(int(step.value), f"_by{step.value}")
+            return self._masked("load", (width, int(step.value)), pointer, address.offset, name=f"load{width}{spacing}")
+        if step is not None and not self.lanes.mask:
+            return code.call("load_strided", (width,), pointer, address.offset, self.value(step))
+        return self._masked("gather", (), pointer, self._each_lane(address))
+
+    def prefetch(self, element: ir.Load) -> None:
+        assert self.lanes
+        code, count = self.code, self.lanes.filled or self.lanes.width
+        code.add(code.call("prefetch", (count,), code.identifier(element.buffer.name), self.address(element).offset))
+
+    def store(self, access: Access, address: Address, value: ast.expr) -> None:
+        code, pointer = self.code, self.code.identifier(access.buffer.name)
+        if address.scalar or self.lanes is None:
+            code.add(code.call("store", (), pointer, address.offset, value))
+        elif address.step == build.ONE:
+            bypasses = isinstance(access, ir.Store) and access.streaming and not self.lanes.mask
+            code.add(self._masked("store_non_temporal" if bypasses else "store", (), pointer, address.offset, value))
+        elif address.step is not None and not self.lanes.mask:
+            code.add(code.call("store_strided", (), pointer, address.offset, value, self.value(address.step)))
+        else:
+            code.add(self._masked("scatter", (), pointer, self._each_lane(address), value))
+
+    def store_interleaved(self, first: ir.Store, fields: list[ast.expr]) -> None:
+        code, address = self.code, self.address(first)
+        assert isinstance(address.step, ir.Const)
+        operands = code.identifier(first.buffer.name), address.offset, ast.Tuple(fields, ast.Load())
+        code.add(self._masked("store_interleaved", (int(address.step.value),), *operands))
+
+    def _masked(self, family: str, parameters: tuple[int, ...], *operands: Operand, name: str = "") -> ast.expr:
+        """A call of the intrinsic, in its masked form unless every lane is active."""
+        assert self.lanes
+        if not (mask := self.lanes.mask):
+            return self.code.call(family, parameters, *operands, name=name)
+        return self.code.call(f"{family}_masked", parameters, *operands, mask, name=name and f"{name}_masked")
+
+    def _each_lane(self, address: Address) -> ast.expr:
+        assert self.lanes
+        if address.step is None:
+            return address.offset
+        steps = self.code.op("mul", self.code.call("count", (self.lanes.width,), 0), self.value(address.step))
+        return self.code.op("add", address.offset, steps)
 
 
 def with_transposed_loads(expressions: Expressions, block: ir.Block) -> Expressions:

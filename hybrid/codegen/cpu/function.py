@@ -83,7 +83,7 @@ class _Run:
     """Statements that always run one after another."""
 
     def __init__(self, fresh: Callable[[str], str]) -> None:
-        self._fresh, self._code = fresh, syntax.Statements()
+        self._fresh, self._block = fresh, list[ast.stmt]()
         self._assignments: Counter[str] = Counter()
         self._nodes: dict[Hashable, ast.expr] = {}
         self._uses: Counter[ast.expr] = Counter()
@@ -97,8 +97,8 @@ class _Run:
                 self._assignments.update(node.id for node in ast.walk(target) if isinstance(node, ast.Name))
         for stmt in statements:
             stmt.value = self._named(stmt.value)
-            self._code.add(stmt)
-        return self._code.block
+            self._block.append(stmt)
+        return self._block
 
     def _interned(self, expr: ast.expr) -> ast.expr:
         """One node for all the arithmetic that has the same value. Every call is a value of its own."""
@@ -126,5 +126,5 @@ class _Run:
             node.left, node.right = self._named(node.left), self._named(node.right)
             if self._uses[node] > 1:
                 self._names[node] = self._fresh("offset")
-                self._code.assign(self._names[node], node)
+                self._block.append(syntax.assignment(self._names[node], node))
         return syntax.node(self._names.get(node, node))

@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 from hybrid.analysis.lockstep import varying_in
 from hybrid.codegen import syntax
 from hybrid.codegen.cpu.abi import CALL_FAILED, Header
-from hybrid.codegen.cpu.expressions import Expressions, with_transposed_loads
+from hybrid.codegen.cpu.expressions import Expressions, Lanes, with_transposed_loads
 from hybrid.codegen.cpu.idioms import anticipated, interleaved_stores
-from hybrid.codegen.cpu.lanes import Lanes
 from hybrid.codegen.cpu.polls import poll
 from hybrid.codegen.forms import trip_count
 from hybrid.codegen.syntax import Operand
@@ -43,7 +42,7 @@ class Statements:
                 self._stmt(stmt, here)
             for group in groups:
                 if position == max(group) and isinstance(first := block[group[0]], ir.Store):
-                    here.accesses.store_interleaved(first, [syntax.node(waiting[at]) for at in group])
+                    here.store_interleaved(first, [syntax.node(waiting[at]) for at in group])
             if here.lanes and jumps((stmt,)):
                 here = _still_running(here)
 
@@ -75,10 +74,8 @@ class Statements:
                 self._varying_branch(stmt, here)
             case ir.If(condition, then, otherwise):
                 test = here.value(condition)
-                with code.when(code.call("likely", (), test) if stmt.is_likely else test) as else_block:
-                    self.block(then, here)
-                with code.into(else_block):
-                    self.block(otherwise, here)
+                for arm in code.arms(code.call("likely", (), test) if stmt.is_likely else test, then, otherwise):
+                    self.block(arm, here)
             case ir.Assert(condition):
                 here.fail_where(code.op("invert", here.value(condition)), stmt)
             case ir.Break() if here.lanes and here.lanes.mask:
@@ -137,7 +134,7 @@ class Statements:
         def run_body(active: Lanes) -> None:
             in_lanes = replace(inside, lanes=active)
             for element in anticipated(loop):
-                in_lanes.accesses.prefetch(element)
+                in_lanes.prefetch(element)
             self.block(loop.body, in_lanes)
 
         def value(expr: ir.Expr) -> ast.expr:
@@ -225,14 +222,13 @@ def _assign(stmt: ir.Store | ir.Update, here: Expressions) -> None:
 
 
 def _store(stmt: ir.Store | ir.Update, here: Expressions) -> None:
-    code, accesses = here.code, here.accesses
     if isinstance(stmt, ir.Update):
-        address = accesses.address(stmt)
-        address = replace(address, offset=code.named(address.offset, "at"))
-        accesses.store(stmt, address, here.accumulate(stmt.op, accesses.load(stmt, address), stmt.value))
+        address = here.address(stmt)
+        address = replace(address, offset=here.code.named(address.offset, "at"))
+        here.store(stmt, address, here.accumulate(stmt.op, here.load(stmt, address), stmt.value))
     else:
         value = _stored_value(stmt, here)
-        accesses.store(stmt, accesses.address(stmt), value)
+        here.store(stmt, here.address(stmt), value)
 
 
 def _stored_value(store: ir.Store, here: Expressions) -> ast.expr:

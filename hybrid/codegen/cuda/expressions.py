@@ -36,6 +36,7 @@ class Expressions:
     assumptions: Assumptions
     strict: bool
     storage: Storage
+    lane: ir.Expr  # the thread's place in its warp
     meetings: tuple[int | None, ...] = ()  # the teams that a thread must tell of its fault, innermost first
     known: dict[ir.Expr, ast.expr] = field(default_factory=dict)  # values that have a name, and cannot change
 
@@ -134,10 +135,8 @@ class Expressions:
         if not may_fault(arms) and all(buffer in self.storage.variables for buffer in touched(arms)):
             return self.op("select", expr.dtype, condition, *map(self.value, arms))
         name = code.fresh("chosen")
-        with code.when(condition) as otherwise:
-            code.assign(name, self.nested().value(expr.then))
-        with code.into(otherwise):
-            code.assign(name, self.nested().value(expr.otherwise))
+        for arm in code.arms(condition, *arms):
+            code.assign(name, self.nested().value(arm))
         return syntax.node(name)
 
     def _check(self, check: ir.Check) -> ast.expr:

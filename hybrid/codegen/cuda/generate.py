@@ -15,9 +15,8 @@ from hybrid.codegen.cuda.assumptions import Assumptions
 from hybrid.codegen.cuda.barriers import Sync, synchronised, waits
 from hybrid.codegen.cuda.expressions import Expressions
 from hybrid.codegen.cuda.spmd import distribute, thread_loops
-from hybrid.codegen.cuda.statements import Statements
+from hybrid.codegen.cuda.statements import write_block
 from hybrid.codegen.cuda.storage import Layout, Storage, elements, lay_out, total_bytes
-from hybrid.codegen.cuda.tensor_cores import TensorCores
 from hybrid.codegen.cuda.vectors import with_wide_accesses
 from hybrid.codegen.forms import Band
 from hybrid.codegen.function import Writer, short_name
@@ -105,9 +104,10 @@ class _Generator:
         thread, layout = self._thread_program(grid.body, loops, ranges)
         thread, from_host = _with_doubles_from_host(thread, self._program, self._names)
 
-        code, storage = Writer(name, self._faults), Storage.of(thread.body)
+        code, storage = Writer(name, self._faults), Storage.of(thread.body, layout)
         meetings = (None,) if may_fault(thread) and Sync(None) in traversal.statements(thread.body) else ()
-        here = Expressions(code, ranges.within(thread), self._assumptions, self._program.strict, storage, meetings)
+        lane, strict = build.op("mod", thread.var, ir.Const(abi.WARP)), self._program.strict
+        here = Expressions(code, ranges.within(thread), self._assumptions, strict, storage, lane, meetings)
         buffers = sorted(storage.memory - layout.keys(), key=lambda buffer: buffer.name)
         buffers += [abi.STATUS] if after_fault or may_fault(thread) else []
         numbers = {var: from_host.get(var, var) for var in _numbers_used(grid, thread, buffers)}
@@ -116,7 +116,7 @@ class _Generator:
             _leave_after_fault(thread, here)
         _name_indices(grid, thread, here)
         _name_shared_buffers(layout, here)
-        Statements(TensorCores(thread.var, layout)).block(thread.body, here)
+        write_block(thread.body, here)
 
         launch = simplify_expr(grid.trips, ranges), thread.width, total_bytes(layout)
         kernel = abi.Kernel(code.function(parameters), tuple(parameters.values()), *launch)

@@ -8,7 +8,7 @@ from hybrid.codegen import syntax
 from hybrid.codegen.cuda.barriers import Combine, Sync
 from hybrid.codegen.cuda.expressions import Expressions
 from hybrid.codegen.cuda.storage import elements, moves
-from hybrid.codegen.cuda.tensor_cores import TensorCores
+from hybrid.codegen.cuda.tensor_cores import Operands, multiply
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL
@@ -18,98 +18,94 @@ from hybrid.ir.traversal import may_fault, touched
 _SHORT_LOOP = 32  # iterations: LLVM will write it out, so the width of its induction variable is of no account
 
 
-class Statements:
-    def __init__(self, tensor_cores: TensorCores) -> None:
-        self._tensor_cores = tensor_cores
-
-    def block(self, block: ir.Block, here: Expressions) -> None:
-        self._tensor_cores.forget()
-        for position, stmt in enumerate(block):
-            if isinstance(stmt, ir.Allocate) and stmt.buffer in here.storage.variables:
-                _declare(stmt.buffer, block[position + 1 :], here)
-            else:
-                self._stmt(stmt, here)
-            if not (isinstance(stmt, ir.For) and stmt.kind is LoopKind.MATRIX):
-                self._tensor_cores.forget()
-        self._tensor_cores.forget()
-
-    def _stmt(self, stmt: ir.Stmt, here: Expressions) -> None:
-        code = here.code
-        match stmt:
-            case ir.Allocate(buffer):
-                code.assign(code.identifier(buffer.name), code.call("local", (buffer.dtype, elements(buffer))))
-            case ir.Store() | ir.Update():
-                self._write(stmt, here)
-            case ir.For(kind=LoopKind.THREAD):
-                meetings = (stmt.width,) if stmt.width > 1 and may_fault(stmt) else ()
-                self.block(stmt.body, replace(here, meetings=meetings + here.meetings))
-            case ir.For(kind=LoopKind.VECTOR):
-                _wide_copy(stmt, here)
-            case ir.For(kind=LoopKind.MATRIX):
-                self._tensor_cores.multiply(stmt, here)
-            case ir.For():
-                self._loop(stmt, here)
-            case ir.While(condition, body):
-                leave = () if condition == build.TRUE else (ir.If(build.op("invert", condition), (ir.Break(),)),)
-                with code.repeating():
-                    self.block((*leave, *body), here.nested())
-            case ir.If(condition, then, otherwise):
-                with code.when(here.value(condition)) as else_block:
-                    self.block(then, here.nested())
-                with code.into(else_block):
-                    self.block(otherwise, here.nested())
-            case ir.Assert(condition):
-                here.fail_if(here.op("invert", BOOL, here.value(condition)), stmt)
-            case ir.Break():
-                code.add(ast.Break())
-            case ir.Continue():
-                code.add(ast.Continue())
-            case Sync(lanes):
-                _meet(lanes, here)
-            case Combine(scalar, op, lanes):
-                name = code.identifier(scalar.name)
-                for step in range(1, lanes.bit_length()):
-                    other = code.call("shuffle", (lanes,), name, lanes >> step)
-                    code.assign(name, here.combination(op, scalar.dtype, syntax.node(name), other))
-            case _:
-                raise AssertionError(stmt)  # calls are refused, and a user's barriers split, before this
-
-    def _write(self, stmt: ir.Store | ir.Update, here: Expressions) -> None:
-        code = here.code
-        if stmt.buffer in here.storage.variables:
-            name = here.variable(stmt)
-            if isinstance(stmt, ir.Store):
-                code.assign(name, here.value(stmt.value))
-            else:
-                code.assign(name, here.accumulate(stmt.op, syntax.node(name), stmt.value))
-        elif isinstance(stmt, ir.Store) or (stmt.atomic and stmt.buffer in here.storage.memory):
-            value = here.value(stmt.value)
-            family, parameters = ("store", ()) if isinstance(stmt, ir.Store) else ("atomic", (stmt.op,))
-            code.add(code.call(family, parameters, *here.address(stmt), value))
+def write_block(block: ir.Block, here: Expressions) -> None:
+    loaded: Operands = {}  # they are reused only within a run of products, which cannot change them
+    for position, stmt in enumerate(block):
+        if isinstance(stmt, ir.For) and stmt.kind is LoopKind.MATRIX:
+            multiply(stmt, loaded, here)
+            continue
+        loaded.clear()
+        if isinstance(stmt, ir.Allocate) and stmt.buffer in here.storage.variables:
+            _declare(stmt.buffer, block[position + 1 :], here)
         else:
-            # The term's checks come before those of the indices.
-            with code.into(addressing := list[ast.stmt]()):
-                pointer, offset = here.nested().address(stmt)
-                offset = code.named(offset, "at")
-            total = here.accumulate(stmt.op, code.call("load", (), pointer, offset), stmt.value)
-            code.block += addressing
-            code.add(code.call("store", (), pointer, offset, total))
+            _stmt(stmt, here)
 
-    def _loop(self, loop: ir.For, here: Expressions) -> None:
-        code, induction_var = here.code, here.code.identifier(loop.name)
-        start, stop = here.value(loop.start), here.value(loop.stop)
-        match loop.start, loop.stop:
-            case ir.Const(first), ir.Const(end) if 0 <= end - first <= _SHORT_LOOP:
-                with code.loop(induction_var, syntax.call("range", start, stop)):
-                    self.block(loop.body, here.nested(loop))
-                return
-        # numba's `range` always counts in 64 bits, and lets the difference of its bounds wrap.
-        stop, inside = code.named(stop, f"{loop.name}_stop"), here.nested(loop)
-        code.assign(following := code.fresh(f"{loop.name}_next"), start)
-        with code.repeating(syntax.compare(following, ast.Lt(), stop)):
-            code.assign(induction_var, following)
-            code.assign(following, inside.value(linear.add(loop.var, 1)))
-            self.block(loop.body, inside)
+
+def _stmt(stmt: ir.Stmt, here: Expressions) -> None:
+    code = here.code
+    match stmt:
+        case ir.Allocate(buffer):
+            code.assign(code.identifier(buffer.name), code.call("local", (buffer.dtype, elements(buffer))))
+        case ir.Store() | ir.Update():
+            _write(stmt, here)
+        case ir.For(kind=LoopKind.THREAD):
+            meetings = (stmt.width,) if stmt.width > 1 and may_fault(stmt) else ()
+            write_block(stmt.body, replace(here, meetings=meetings + here.meetings))
+        case ir.For(kind=LoopKind.VECTOR):
+            _wide_copy(stmt, here)
+        case ir.For():
+            _loop(stmt, here)
+        case ir.While(condition, body):
+            leave = () if condition == build.TRUE else (ir.If(build.op("invert", condition), (ir.Break(),)),)
+            with code.repeating():
+                write_block((*leave, *body), here.nested())
+        case ir.If(condition, then, otherwise):
+            for arm in code.arms(here.value(condition), then, otherwise):
+                write_block(arm, here.nested())
+        case ir.Assert(condition):
+            here.fail_if(here.op("invert", BOOL, here.value(condition)), stmt)
+        case ir.Break():
+            code.add(ast.Break())
+        case ir.Continue():
+            code.add(ast.Continue())
+        case Sync(lanes):
+            _meet(lanes, here)
+        case Combine(scalar, op, lanes):
+            name = code.identifier(scalar.name)
+            for step in range(1, lanes.bit_length()):
+                other = code.call("shuffle", (lanes,), name, lanes >> step)
+                code.assign(name, here.combination(op, scalar.dtype, syntax.node(name), other))
+        case _:
+            raise AssertionError(stmt)  # calls are refused, and a user's barriers split, before this
+
+
+def _write(stmt: ir.Store | ir.Update, here: Expressions) -> None:
+    code = here.code
+    if stmt.buffer in here.storage.variables:
+        name = here.variable(stmt)
+        if isinstance(stmt, ir.Store):
+            code.assign(name, here.value(stmt.value))
+        else:
+            code.assign(name, here.accumulate(stmt.op, syntax.node(name), stmt.value))
+    elif isinstance(stmt, ir.Store) or (stmt.atomic and stmt.buffer in here.storage.memory):
+        value = here.value(stmt.value)
+        family, parameters = ("store", ()) if isinstance(stmt, ir.Store) else ("atomic", (stmt.op,))
+        code.add(code.call(family, parameters, *here.address(stmt), value))
+    else:
+        # The term's checks come before those of the indices.
+        with code.into(addressing := list[ast.stmt]()):
+            pointer, offset = here.nested().address(stmt)
+            offset = code.named(offset, "at")
+        total = here.accumulate(stmt.op, code.call("load", (), pointer, offset), stmt.value)
+        code.block += addressing
+        code.add(code.call("store", (), pointer, offset, total))
+
+
+def _loop(loop: ir.For, here: Expressions) -> None:
+    code, induction_var = here.code, here.code.identifier(loop.name)
+    start, stop = here.value(loop.start), here.value(loop.stop)
+    match loop.start, loop.stop:
+        case ir.Const(first), ir.Const(end) if 0 <= end - first <= _SHORT_LOOP:
+            with code.loop(induction_var, syntax.call("range", start, stop)):
+                write_block(loop.body, here.nested(loop))
+            return
+    # numba's `range` always counts in 64 bits, and lets the difference of its bounds wrap.
+    stop, inside = code.named(stop, f"{loop.name}_stop"), here.nested(loop)
+    code.assign(following := code.fresh(f"{loop.name}_next"), start)
+    with code.repeating(syntax.compare(following, ast.Lt(), stop)):
+        code.assign(induction_var, following)
+        code.assign(following, inside.value(linear.add(loop.var, 1)))
+        write_block(loop.body, inside)
 
 
 def _meet(lanes: int | None, here: Expressions) -> None:

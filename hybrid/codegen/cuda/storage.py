@@ -24,13 +24,14 @@ class Storage:
     """Any other buffer is a local array, which is in registers only if LLVM writes out the loops around it."""
 
     memory: frozenset[ir.Buffer]  # global or shared
+    shared: Layout
     variables: frozenset[ir.Buffer]  # each element is a Python variable
     # Those of the variables that only carry groups of so many elements between two wide copies. One variable holds a
     # whole group: taking it apart would make the thread wait for the load.
     packed: dict[ir.Buffer, int]
 
     @staticmethod
-    def of(body: ir.Block) -> Storage:
+    def of(body: ir.Block, shared: Layout) -> Storage:
         own, uses = allocated(body), accesses(body)
         heads = [loop for loop in loops_in(body) if loop.kind in (LoopKind.VECTOR, LoopKind.MATRIX)]
         lanes = {loop.var for loop in loops_in(heads)}
@@ -45,7 +46,7 @@ class Storage:
             if use.buffer in constant:
                 groups[use.buffer].add(_group(use.indices, copies[id(use)]) if id(use) in copies else 0)
         packed = {buffer: max(counts) for buffer, counts in groups.items() if len(counts) == 1 and max(counts)}
-        return Storage(frozenset(use.buffer for use in uses) - own, frozenset(constant), packed)
+        return Storage(frozenset(use.buffer for use in uses) - own, shared, frozenset(constant), packed)
 
 
 def _group(indices: tuple[ir.Expr, ...], copy: ir.For) -> int:

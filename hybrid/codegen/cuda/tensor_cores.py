@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from hybrid.codegen import syntax
-from hybrid.codegen.cuda.abi import WARP
 from hybrid.codegen.cuda.expressions import Expressions
 from hybrid.errors import InternalError
 from hybrid.ir import build, linear
@@ -21,6 +19,7 @@ ROWS, COLUMNS, DEPTH = 16, 8, 16
 SIDE = 8  # every fragment is made of squares of this side, in which a lane holds two neighbouring elements of one row
 PAIR = 2
 _LANES_IN_ROW = ir.Const(SIDE // PAIR)
+Operands = dict[tuple[ir.Expr, int], list[ast.expr]]  # those that are in registers
 
 
 @dataclass(frozen=True)
@@ -120,69 +119,60 @@ def with_tiles_written_out(block: ir.Block, names: Names) -> ir.Block:
     return write_out(block) if choosers else block
 
 
-class TensorCores:
-    def __init__(self, thread: ir.Var, shared: Collection[ir.Buffer]) -> None:
-        self._lane, self._shared = build.op("mod", thread, ir.Const(WARP)), shared
-        self._loaded: dict[tuple[ir.Expr, int], list[ast.expr]] = {}
+def multiply(nest: ir.For, loaded: Operands, here: Expressions) -> None:
+    code, product = here.code, Product.of(nest)
+    assert product
 
-    def forget(self) -> None:
-        """Operands are reused only within a run of products, which cannot change them."""
-        self._loaded.clear()
-
-    def multiply(self, nest: ir.For, here: Expressions) -> None:
-        code, product = here.code, Product.of(nest)
-        assert product
-        left = self._operand(product.left, product.row, ROWS, product.depth, here)
-        right = self._operand(product.right, product.column, COLUMNS, product.depth, here)
-        places = [(ir.Const(top), ir.Const(side)) for top in range(0, ROWS, SIDE) for side in range(PAIR)]
-        elements = [_at(product.element, {product.row: i, product.column: j}, here) for i, j in places]
-        here.unpack(elements, code.call("mma", (product.left.dtype,), *left, *right, *map(here.value, elements)))
-
-    def _operand(self, load: ir.Load, across: ir.Var, extent: int, depth: ir.Var, here: Expressions) -> list[ast.expr]:
+    def operand(load: ir.Load, across: ir.Var, extent: int) -> list[ast.expr]:
         """A register for each square of the operand, with a pair along the depth in it."""
-        key = substitute(load, {across: ir.Var("the index across"), depth: ir.Var("the depth")}), extent
-        if key not in self._loaded:
-            whole = self._whole_squares(load, across, extent, depth, here)
-            self._loaded[key] = whole or self._element_by_element(load, across, extent, depth, here)
-        return self._loaded[key]
+        key = substitute(load, {across: ir.Var("the index across"), product.depth: ir.Var("the depth")}), extent
+        if key not in loaded:
+            place = load, across, extent, product.depth, here
+            loaded[key] = _whole_squares(*place) or _element_by_element(*place)
+        return loaded[key]
 
-    def _whole_squares(
-        self, load: ir.Load, across: ir.Var, extent: int, depth: ir.Var, here: Expressions
-    ) -> list[ast.expr] | None:
-        """With `ldmatrix`, for which each group of eight lanes gives the addresses of one square's rows."""
-        offset = linear.offset(load.buffer, load.indices)
-        steps = {var: linear.slope(offset, var) for var in (across, depth)}
-        along, down = (depth, across) if steps[depth] == build.ONE else (across, depth)
-        step = steps[down]
-        if load.buffer not in self._shared or steps[along] != build.ONE or step is None:
-            return None
-        corner = substitute(offset, {across: build.ZERO, depth: build.ZERO})
-        if not all(here.assumptions.is_aligned(None, part, SIDE) for part in (corner, step)):
-            return None
-        stacked, side = ir.Const(extent // SIDE), ir.Const(SIDE)
-        count = extent // SIDE * (DEPTH // SIDE)
-        square = build.op("mod", build.op("floordiv", self._lane, side), ir.Const(count))
-        at = {
-            across: linear.mul(build.op("mod", square, stacked), SIDE),
-            depth: linear.mul(build.op("floordiv", square, stacked), SIDE),
-        }
-        at[down] = linear.add(at[down], build.op("mod", self._lane, side))
-        order = "plain" if along == depth else "transposed"
-        names = [here.code.fresh(f"{load.buffer.name}_pair") for _ in range(count)]
-        here.code.assign(names, here.code.call("load_squares", (count, order), *here.address(_at(load, at, here))))
-        return [syntax.node(name) for name in names]
+    left, right = operand(product.left, product.row, ROWS), operand(product.right, product.column, COLUMNS)
+    places = [(ir.Const(top), ir.Const(side)) for top in range(0, ROWS, SIDE) for side in range(PAIR)]
+    elements = [_at(product.element, {product.row: i, product.column: j}, here) for i, j in places]
+    here.unpack(elements, code.call("mma", (product.left.dtype,), *left, *right, *map(here.value, elements)))
 
-    def _element_by_element(
-        self, load: ir.Load, across: ir.Var, extent: int, depth: ir.Var, here: Expressions
-    ) -> list[ast.expr]:
-        row, first = place_in_square(self._lane)
-        pairs = []
-        for deep in range(0, DEPTH, SIDE):
-            for top in range(0, extent, SIDE):
-                places = ({across: linear.add(row, top), depth: linear.add(first, deep + k)} for k in range(PAIR))
-                pair = here.code.call("pack", (), *(here.value(_at(load, at, here)) for at in places))
-                pairs.append(here.code.named(pair, f"{load.buffer.name}_pair"))
-        return pairs
+
+def _whole_squares(
+    load: ir.Load, across: ir.Var, extent: int, depth: ir.Var, here: Expressions
+) -> list[ast.expr] | None:
+    """With `ldmatrix`, for which each group of eight lanes gives the addresses of one square's rows."""
+    offset = linear.offset(load.buffer, load.indices)
+    steps = {var: linear.slope(offset, var) for var in (across, depth)}
+    along, down = (depth, across) if steps[depth] == build.ONE else (across, depth)
+    step = steps[down]
+    if load.buffer not in here.storage.shared or steps[along] != build.ONE or step is None:
+        return None
+    corner = substitute(offset, {across: build.ZERO, depth: build.ZERO})
+    if not all(here.assumptions.is_aligned(None, part, SIDE) for part in (corner, step)):
+        return None
+    stacked, side = ir.Const(extent // SIDE), ir.Const(SIDE)
+    count = extent // SIDE * (DEPTH // SIDE)
+    square = build.op("mod", build.op("floordiv", here.lane, side), ir.Const(count))
+    at = {
+        across: linear.mul(build.op("mod", square, stacked), SIDE),
+        depth: linear.mul(build.op("floordiv", square, stacked), SIDE),
+    }
+    at[down] = linear.add(at[down], build.op("mod", here.lane, side))
+    order = "plain" if along == depth else "transposed"
+    names = [here.code.fresh(f"{load.buffer.name}_pair") for _ in range(count)]
+    here.code.assign(names, here.code.call("load_squares", (count, order), *here.address(_at(load, at, here))))
+    return [syntax.node(name) for name in names]
+
+
+def _element_by_element(load: ir.Load, across: ir.Var, extent: int, depth: ir.Var, here: Expressions) -> list[ast.expr]:
+    row, first = place_in_square(here.lane)
+    pairs = []
+    for deep in range(0, DEPTH, SIDE):
+        for top in range(0, extent, SIDE):
+            places = ({across: linear.add(row, top), depth: linear.add(first, deep + k)} for k in range(PAIR))
+            pair = here.code.call("pack", (), *(here.value(_at(load, at, here)) for at in places))
+            pairs.append(here.code.named(pair, f"{load.buffer.name}_pair"))
+    return pairs
 
 
 def _at(load: ir.Load, induction_vars: dict[ir.Var, ir.Expr], here: Expressions) -> ir.Load:

@@ -5,7 +5,7 @@ on, so none of its promotion rules can apply. An intrinsic takes scalars and vec
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from llvmlite import ir
@@ -16,7 +16,7 @@ from numba.extending import models, register_model
 from hybrid.codegen.cpu.abi import ALIGNMENT, PARAMETERS, WORD, Header
 from hybrid.codegen.cpu.llvm.memory import Memory, stored_type
 from hybrid.codegen.function import Intrinsic
-from hybrid.codegen.llvm import arithmetic, conversions, elementary
+from hybrid.codegen.llvm import arithmetic, elementary
 from hybrid.codegen.llvm.emitter import I1, I32, I64, Emitter, call_intrinsic, constant, lanes_of, llvm_type, numbers
 from hybrid.ir.dtypes import BOOL, FLOAT64, INT32, INT64, DType
 from hybrid.ir.operators import OPERATORS
@@ -88,38 +88,6 @@ def _lanes(*operands: NumbaType) -> int:
     return max(getattr(operand, "lanes", 1) for operand in operands)
 
 
-def _op(name: str, *operands: NumbaType) -> Typed:
-    dtype, lanes = _dtype(operands[-1]), _lanes(*operands)
-    assert {_dtype(operand) for operand in operands[name == "select" :]} == {dtype}, (name, operands)
-    result = OPERATORS[name].result(dtype) if name in OPERATORS else dtype
-
-    def emit(e: Emitter, *args: ir.Value) -> ir.Value:
-        return arithmetic.operate(e, name, dtype, *(e.broadcast(arg, lanes) for arg in args))
-
-    return _type(result, lanes), emit
-
-
-def _convert(dtype: DType, lanes: int, value: NumbaType) -> Typed:
-    return _type(dtype, lanes), lambda e, x: e.broadcast(conversions.convert(e, x, _dtype(value), dtype), lanes)
-
-
-def _local(dtype: DType, count: int) -> Typed:
-    def emit(e: Emitter) -> ir.Value:
-        with e.builder.goto_entry_block():
-            space = e.builder.alloca(stored_type(dtype), max(count, 1))
-        space.align = ALIGNMENT
-        return space
-
-    return PointerType(dtype, False), emit
-
-
-def _pointer(dtype: DType, _: NumbaType, constant: bool) -> Typed:
-    def emit(e: Emitter, address: ir.Value) -> ir.Value:
-        return e.builder.inttoptr(address, stored_type(dtype).as_pointer())
-
-    return PointerType(dtype, constant), emit
-
-
 def _access(family: str, parameters: tuple[Any, ...], pointer: PointerType, *operands: NumbaType) -> Typed:
     """A method of Memory, which takes the parameters and then the operands. A load's first is its number of lanes."""
     result, method = types.none, _LOADS.get(family) or _STORES[family]
@@ -136,30 +104,20 @@ def _access(family: str, parameters: tuple[Any, ...], pointer: PointerType, *ope
     return types.UniTuple(result, parameters[1]) if family == "load_columns" else result, emit
 
 
-def _count(lanes: int, _: NumbaType) -> Typed:
-    return _type(INT64, lanes), lambda e, first: e.builder.add(e.broadcast(first, lanes), numbers(I64, range(lanes)))
+def _local(e: Emitter, dtype: DType, count: int) -> ir.Value:
+    with e.builder.goto_entry_block():
+        space = e.builder.alloca(stored_type(dtype), max(count, 1))
+    space.align = ALIGNMENT
+    return space
 
 
-def _first(lanes: int, _: NumbaType) -> Typed:
-    def emit(e: Emitter, count: ir.Value) -> ir.Value:
-        return e.builder.icmp_signed("<", numbers(I32, range(lanes)), e.broadcast(e.builder.trunc(count, I32), lanes))
-
-    return _type(BOOL, lanes), emit
+def _first(e: Emitter, lanes: int, count: ir.Value) -> ir.Value:
+    return e.builder.icmp_signed("<", numbers(I32, range(lanes)), e.broadcast(e.builder.trunc(count, I32), lanes))
 
 
-def _any(_: NumbaType) -> Typed:
-    return types.boolean, lambda e, mask: e.builder.icmp_unsigned("!=", e.as_bits(mask), ir.IntType(lanes_of(mask))(0))
-
-
-def _first_where(mask: NumbaType, values: NumbaType) -> Typed:
-    def emit(e: Emitter, active: ir.Value, vector: ir.Value) -> ir.Value:
-        return e.builder.extract_element(e.broadcast(vector, mask.lanes), e.intrinsic("cttz", e.as_bits(active), I1(0)))
-
-    return _type(_dtype(values)), emit
-
-
-def _reduce(name: str, vector: ValueType) -> Typed:
-    return _type(vector.element), lambda e, value: arithmetic.reduce_lanes(e, name, vector.element, value)
+def _first_where(e: Emitter, active: ir.Value, vector: ir.Value) -> ir.Value:
+    every = e.broadcast(vector, lanes_of(active))
+    return e.builder.extract_element(every, e.intrinsic("cttz", e.as_bits(active), I1(0)))
 
 
 def _word(e: Emitter, address: ir.Value) -> ir.Value:
@@ -218,49 +176,55 @@ def _vacate(e: Emitter) -> None:
     e.builder.asm(ir.FunctionType(ir.VoidType(), []), "", clobbers, [], side_effect=True)
 
 
-def _fixed(result: NumbaType, emit: Callable[..., Any]) -> Callable[..., Typed]:
-    return lambda *_: (result, emit)
-
-
 _ORDER = "seq_cst"
 # These also have masked forms, whose names end in "_masked".
 _LOADS: dict[str, Callable[..., Any]] = {"load": Memory.load_spaced}
 _LOADS |= {name: getattr(Memory, name) for name in ("load_words", "load_strided", "load_columns", "gather")}
 _STORES: dict[str, Callable[..., Any]] = {"store_non_temporal": Memory.store_non_temporal, "prefetch": Memory.prefetch}
 _STORES |= {name: getattr(Memory, name) for name in ("store", "store_strided", "store_interleaved", "scatter")}
-# For each other family, a function of its parameters and of its operands' types.
-_FAMILIES: dict[str, Callable[..., Typed]] = {
-    "op": _op,
-    "convert": _convert,
-    "special": lambda name: (types.float64, lambda _: constant(ir.DoubleType(), float(name))),
-    "pointer": partial(_pointer, constant=False),
-    "input": partial(_pointer, constant=True),
-    "local": _local,
-    "fence": _fixed(types.none, _fence),
-    "count": _count,
-    "first": _first,
-    "any": _any,
-    "likely": _fixed(types.boolean, lambda e, test: e.intrinsic("expect", test, I1(1))),
-    "outside": _fixed(types.boolean, _outside),
-    "first_where": _first_where,
-    "reduce": _reduce,
-    "call": _fixed(types.int64, _call),
-    "address_of": _fixed(types.int64, lambda e, pointer: e.builder.ptrtoint(pointer, I64)),
-    "vacate_registers": _fixed(types.none, _vacate),
-    "interrupted": _fixed(types.boolean, _interrupted),
-    "pause": _fixed(types.none, _pause),
-    "atomic_read": _fixed(types.int64, lambda e, at: e.builder.load_atomic(_word(e, at), _ORDER, 8)),
-    "atomic_write": _fixed(types.none, lambda e, at, new: e.builder.store_atomic(new, _word(e, at), "release", 8)),
-    "atomic_add": _fixed(types.int64, lambda e, at, by: e.builder.atomic_rmw("add", _word(e, at), by, _ORDER)),
-    "atomic_replace": _fixed(types.boolean, _atomic_replace),
+# The families whose type never varies.
+_FIXED: dict[str, Typed] = {
+    "fence": (types.none, _fence),
+    "any": (types.boolean, lambda e, mask: e.builder.icmp_unsigned("!=", bits := e.as_bits(mask), bits.type(0))),
+    "likely": (types.boolean, lambda e, test: e.intrinsic("expect", test, I1(1))),
+    "outside": (types.boolean, _outside),
+    "call": (types.int64, _call),
+    "address_of": (types.int64, lambda e, pointer: e.builder.ptrtoint(pointer, I64)),
+    "vacate_registers": (types.none, _vacate),
+    "interrupted": (types.boolean, _interrupted),
+    "pause": (types.none, _pause),
+    "atomic_read": (types.int64, lambda e, at: e.builder.load_atomic(_word(e, at), _ORDER, 8)),
+    "atomic_write": (types.none, lambda e, at, new: e.builder.store_atomic(new, _word(e, at), "release", 8)),
+    "atomic_add": (types.int64, lambda e, at, by: e.builder.atomic_rmw("add", _word(e, at), by, _ORDER)),
+    "atomic_replace": (types.boolean, _atomic_replace),
 }
 
 
 @cache
-def resolve(wanted: Intrinsic, operands: tuple[NumbaType, ...], features: frozenset[str]) -> Typed:
-    """The result's type, and what emits it from an IR builder and the arguments."""
-    if wanted.family in _FAMILIES:
-        result, emit = _FAMILIES[wanted.family](*wanted.parameters, *operands)
-    else:
-        result, emit = _access(wanted.family.removesuffix("_masked"), wanted.parameters, *operands)
-    return result, lambda builder, args: emit(CpuEmitter(builder, features), *args)
+def define(wanted: Intrinsic, operands: tuple[NumbaType, ...]) -> Typed:
+    match wanted.family, wanted.parameters:
+        case "op", (str(name),):
+            dtype, lanes = _dtype(operands[-1]), _lanes(*operands)
+            assert {_dtype(operand) for operand in operands[name == "select" :]} == {dtype}, (name, operands)
+            result = _type(OPERATORS[name].result(dtype) if name in OPERATORS else dtype, lanes)
+            return result, lambda e, *args: arithmetic.operate(e, name, dtype, *(e.broadcast(x, lanes) for x in args))
+        case "convert", (DType() as dtype, int(lanes)):
+            source = _dtype(operands[0])
+            return _type(dtype, lanes), lambda e, x: e.broadcast(arithmetic.convert(e, x, source, dtype), lanes)
+        case "special", (str(name),):
+            return types.float64, lambda _: constant(ir.DoubleType(), float(name))
+        case "pointer" | "input" as family, (DType() as dtype,):
+            pointer = stored_type(dtype).as_pointer()
+            return PointerType(dtype, family == "input"), lambda e, address: e.builder.inttoptr(address, pointer)
+        case "local", (DType() as dtype, int(count)):
+            return PointerType(dtype, False), lambda e: _local(e, dtype, count)
+        case "count", (int(lanes),):
+            return _type(INT64, lanes), lambda e, x: e.builder.add(e.broadcast(x, lanes), numbers(I64, range(lanes)))
+        case "first", (int(lanes),):
+            return _type(BOOL, lanes), lambda e, count: _first(e, lanes, count)
+        case "first_where", ():
+            return _type(_dtype(operands[1])), _first_where
+        case "reduce", (str(name),):
+            dtype = operands[0].element
+            return _type(dtype), lambda e, vector: arithmetic.reduce_lanes(e, name, dtype, vector)
+    return _FIXED.get(wanted.family) or _access(wanted.family.removesuffix("_masked"), wanted.parameters, *operands)

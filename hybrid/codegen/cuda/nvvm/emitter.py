@@ -6,17 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 from llvmlite import ir
 
-from hybrid.codegen.llvm import arithmetic, conversions
+from hybrid.codegen.llvm import arithmetic
 from hybrid.codegen.llvm.elementary import trigonometric
 from hybrid.codegen.llvm.elementary.lanes import Lanes
 from hybrid.codegen.llvm.emitter import I16, I32, I64, Emitter, call_external, constant, llvm_type
-from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
+from hybrid.ir.dtypes import BOOL, FLOAT32, INT64, DType
 
 SINGLE, DOUBLE, VOID = ir.FloatType(), ir.DoubleType(), ir.VoidType()
 _ORDERINGS = {"smin": "<", "smax": ">", "umin": "<", "umax": ">"}
 _CONSTRAINTS = {"i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d"}
-
-_TRIGONOMETRIC = {"sin": trigonometric.sin_of, "cos": trigonometric.cos_of, "tan": trigonometric.tan_of}
 
 _TWO_OVER_PI = 0xA2F9836E_4E441529_FC2757D1_F534DDC0_DB629599_3C439041_FE5163AB_DEBBC561  # times 2**256
 _HIGHEST_EXPONENT = 254  # of a finite float32, whose last place is then 2**104
@@ -47,7 +45,7 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
 class GpuEmitter(Emitter):
     def elementary(self, name: str, *args: ir.Value) -> ir.Value:
         b, x = self.builder, args[0]
-        if name in _TRIGONOMETRIC and x.type == SINGLE:
+        if name in trigonometric.PERIODIC and x.type == SINGLE:
             return _trigonometric(name, b, x)
         if name != "sigmoid":
             return libdevice(b, name, *args)
@@ -88,7 +86,7 @@ def _trigonometric(name: str, builder: ir.IRBuilder, value: ir.Value) -> ir.Valu
         phi.add_incoming(usual.value, before)
         phi.add_incoming(rare.value, inside)
     turns, r = map(x.wrap, merged)
-    return _TRIGONOMETRIC[name](x, turns, r).value
+    return trigonometric.PERIODIC[name](x, turns, r).value
 
 
 def _far_quarter_turns(size: Lanes) -> tuple[Lanes, Lanes]:
@@ -134,7 +132,7 @@ def convert(emit: GpuEmitter, value: ir.Value, source: DType, target: DType) -> 
         return emit.ptx(f"cvt.rn.{_HALVES[target]}.f32 $0, $1;", [I16], single, pure=True)
     if target.is_half and source.is_integer:
         return convert(emit, _integer_to_odd(emit, value, source), FLOAT32, target)
-    return conversions.convert(emit, value, source, target)
+    return arithmetic.convert(emit, value, source, target)
 
 
 def _integer_to_odd(emit: GpuEmitter, value: ir.Value, source: DType) -> ir.Value:
@@ -147,18 +145,10 @@ def _integer_to_odd(emit: GpuEmitter, value: ir.Value, source: DType) -> ir.Valu
     return b.bitcast(b.select(b.trunc(below, llvm_type(BOOL)), below, above), SINGLE)
 
 
-def literal(emit: GpuEmitter, dtype: DType, value: ir.Value) -> ir.Value:
-    return conversions.convert(emit, value, FLOAT64 if dtype.is_float else INT64, dtype)
-
-
 def exact_constant(emit: GpuEmitter, dtype: DType, spelling: str) -> ir.Value:
     number = dtype.convert(float(spelling) if dtype.is_float else int(spelling))
     bits = ir.IntType(8 * dtype.size)(int(number.view(f"i{dtype.size}")))
     return emit.builder.bitcast(bits, llvm_type(dtype))
-
-
-def narrow(emit: GpuEmitter, index: ir.Value) -> ir.Value:
-    return emit.builder.sext(emit.builder.trunc(index, llvm_type(DType.INT32)), I64)
 
 
 def divide(emit: GpuEmitter, name: str, unsigned: DType, *args: ir.Value) -> ir.Value:

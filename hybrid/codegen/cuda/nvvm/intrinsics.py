@@ -11,8 +11,9 @@ from hybrid.codegen.cuda.nvvm import memory
 from hybrid.codegen.cuda.nvvm.emitter import SINGLE, VOID, GpuEmitter
 from hybrid.codegen.cuda.nvvm.memory import Group, Pointer
 from hybrid.codegen.function import Intrinsic
+from hybrid.codegen.llvm import arithmetic
 from hybrid.codegen.llvm.emitter import I32, I64, call_external
-from hybrid.ir.dtypes import BOOL, FLOAT32, INT64, DType
+from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from hybrid.ir.operators import OPERATORS
 
 Type = DType | Group | Pointer
@@ -22,31 +23,20 @@ Definition = tuple[Type | tuple[DType, ...] | None, Callable[..., Any]]
 
 
 def define(intrinsic: Intrinsic, operands: Sequence[Type]) -> Definition:
-    found = _on_numbers(intrinsic, operands) or _on_memory(intrinsic, operands) or _on_threads(intrinsic, operands)
-    assert found, (intrinsic, operands)
-    return found
-
-
-def _on_numbers(intrinsic: Intrinsic, operands: Sequence[Type]) -> Definition | None:
-    match intrinsic.family, intrinsic.parameters:
-        case "op", (str(name), DType() as dtype) if set(operands[name == "select" :]) == {dtype}:
+    match intrinsic.family, intrinsic.parameters, operands:
+        case "op", (str(name), DType() as dtype), _ if set(operands[name == "select" :]) == {dtype}:
             result = OPERATORS[name].result(dtype) if name in OPERATORS else dtype
             return result, lambda e, *args: gpu.operate(e, name, dtype, *args)
-        case "convert", (DType() as source, DType() as target) if operands[0] is source:
+        case "convert", (DType() as source, DType() as target), (given,) if given is source:
             return target, lambda e, value: gpu.convert(e, value, source, target)
-        case "literal", (DType() as dtype,):
-            return dtype, lambda e, value: gpu.literal(e, dtype, value)
-        case "constant", (DType() as dtype, str(spelling)):
+        case "literal", (DType() as dtype,), _:
+            return dtype, lambda e, value: arithmetic.convert(e, value, FLOAT64 if dtype.is_float else INT64, dtype)
+        case "constant", (DType() as dtype, str(spelling)), _:
             return dtype, lambda e: gpu.exact_constant(e, dtype, spelling)
-        case "divide", (str(name), DType() as dtype):
+        case "divide", (str(name), DType() as dtype), _:
             return INT64, lambda e, *args: gpu.divide(e, name, dtype, *args)
-        case "narrow", ():
-            return INT64, gpu.narrow
-    return None
-
-
-def _on_memory(intrinsic: Intrinsic, operands: Sequence[Type]) -> Definition | None:
-    match intrinsic.family, intrinsic.parameters, operands:
+        case "narrow", (), _:
+            return INT64, lambda e, index: e.builder.sext(e.builder.trunc(index, I32), I64)
         case "pointer" | "input" as family, (DType() as dtype,), _:
             made = Pointer(dtype, "global" if family == "pointer" else family)
             return made, lambda e, address: e.builder.inttoptr(address, made.type)
@@ -75,23 +65,18 @@ def _on_memory(intrinsic: Intrinsic, operands: Sequence[Type]) -> Definition | N
             return None, memory.report
         case "has_fault", (), _:
             return BOOL, memory.has_fault
-    return None
-
-
-def _on_threads(intrinsic: Intrinsic, operands: Sequence[Type]) -> Definition | None:
-    match intrinsic.family, intrinsic.parameters, operands:
         case "thread_index", (int(count),), _:
             return INT64, lambda e: _index(e, "tid", count)
         case "block_index", (), _:
             return INT64, lambda e: _index(e, "ctaid", MOST_BLOCKS)
         case "sync_block", (), _:
-            return None, lambda e: _sync(e, "barrier0")
+            return None, lambda e: _call(e, "barrier0", VOID)
         case "sync_team", (int(lanes),), _:
-            return None, lambda e: _sync(e, "bar.warp.sync", _members(e, lanes))
+            return None, lambda e: _call(e, "bar.warp.sync", VOID, _members(e, lanes))
         case "any_in_block", (), _:
-            return BOOL, _any_in_block
+            return BOOL, lambda e, failed: _vote(e, None, failed)
         case "any_in_team", (int(lanes),), _:
-            return BOOL, lambda e, failed: _any_in_team(e, lanes, failed)
+            return BOOL, lambda e, failed: _vote(e, lanes, failed)
         case "shuffle", (int(lanes),), (dtype, _):
             return dtype, lambda e, *args: _shuffle(e, lanes, *args)
         case "pack", (), _:
@@ -100,7 +85,7 @@ def _on_threads(intrinsic: Intrinsic, operands: Sequence[Type]) -> Definition | 
             return (FLOAT32,) * 4, lambda e, *args: _mma(e, half, args)
         case "load_squares", (int(count), order), (Pointer(space="shared") as pointer, _):
             return (_PAIR,) * count, lambda e, *row: _load_squares(e, count, order == "transposed", pointer.at(e, *row))
-    return None
+    raise AssertionError((intrinsic, operands))
 
 
 def _call(emit: GpuEmitter, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
@@ -121,22 +106,12 @@ def _members(emit: GpuEmitter, lanes: int) -> ir.Value:
     return b.shl(I32(2**lanes - 1), first)
 
 
-def _sync(emit: GpuEmitter, instruction: str, *args: ir.Value) -> None:
-    _call(emit, instruction, VOID, *args)
-
-
-def _any_in_block(emit: GpuEmitter, failed: ir.Value) -> ir.Value:
-    """`barrier`, unlike `bar`, lets threads arrive from different places."""
-    return _vote(emit, "barrier.red.or.pred anyone, 0, mine;", failed)
-
-
-def _any_in_team(emit: GpuEmitter, lanes: int, failed: ir.Value) -> ir.Value:
-    return _vote(emit, "bar.warp.sync $2; vote.sync.any.pred anyone, mine, $2;", failed, _members(emit, lanes))
-
-
-def _vote(emit: GpuEmitter, instruction: str, failed: ir.Value, *more: ir.Value) -> ir.Value:
-    text = f"{{ .reg .pred mine, anyone; setp.ne.u32 mine, $1, 0; {instruction} selp.u32 $0, 1, 0, anyone; }}"
-    return emit.builder.icmp_unsigned("!=", emit.ptx(text, [I32], emit.builder.zext(failed, I32), *more), I32(0))
+def _vote(emit: GpuEmitter, lanes: int | None, failed: ir.Value) -> ir.Value:
+    """Of a team, or of the block. `barrier`, unlike `bar`, lets threads arrive from different places."""
+    vote = "bar.warp.sync $2; vote.sync.any.pred anyone, mine, $2;" if lanes else "barrier.red.or.pred anyone, 0, mine;"
+    members = [_members(emit, lanes)] if lanes else []
+    text = f"{{ .reg .pred mine, anyone; setp.ne.u32 mine, $1, 0; {vote} selp.u32 $0, 1, 0, anyone; }}"
+    return emit.builder.icmp_unsigned("!=", emit.ptx(text, [I32], emit.builder.zext(failed, I32), *members), I32(0))
 
 
 def _shuffle(emit: GpuEmitter, lanes: int, value: ir.Value, distance: ir.Value) -> ir.Value:

@@ -16,7 +16,8 @@ from hybrid.codegen.llvm.elementary.lanes import Lanes
 _FUNCTIONS: dict[str, Callable[..., Lanes]] = {
     **{name: getattr(exponential, name) for name in ("exp", "exp2", "expm1", "tanh", "sigmoid", "erf")},
     **{name: getattr(exponential, name) for name in ("log", "log2", "log10", "log1p")},
-    **{name: getattr(trigonometric, name) for name in ("sin", "cos", "tan", "atan", "atan2")},
+    **{name: getattr(trigonometric, name) for name in ("atan", "atan2")},
+    **{name: partial(trigonometric.periodic, name) for name in trigonometric.PERIODIC},
     "pow": exponential.power,
 }
 

@@ -6,21 +6,12 @@ with m near 1, and k carries the special cases into the result.
 
 import math
 
+from llvmlite import ir
+
 from hybrid.codegen.llvm.elementary import coefficients
 from hybrid.codegen.llvm.elementary.coefficients import LN2, LN2_PARTS, LOG2_E
-from hybrid.codegen.llvm.elementary.lanes import (
-    DOUBLE,
-    SINGLE,
-    Lanes,
-    PowerOfTwo,
-    decompose,
-    half_power_of_two,
-    is_integer,
-    polynomial,
-    product_and_error,
-    sum_and_error,
-    where,
-)
+from hybrid.codegen.llvm.elementary.lanes import DOUBLE, SINGLE, Lanes, polynomial, sum_and_error, where
+from hybrid.codegen.llvm.emitter import I32, call_intrinsic, numbers
 
 # e**x is infinite above this.
 _OVERFLOW = {SINGLE: 89.0, DOUBLE: 710.0}
@@ -33,6 +24,10 @@ _NEGLIGIBLE = {SINGLE: 20.0, DOUBLE: 40.0}
 _SATURATED = {SINGLE: 4.0, DOUBLE: 6.0}
 # Beyond this exponent every base but 1 overflows or underflows.
 _HUGE_EXPONENT = 2.0**70
+# Immediates of AVX-512.
+_CURRENT_ROUNDING = I32(4)
+_AROUND_ONE = 0b0011
+_NAN_IF_NEGATIVE = 0b1100
 
 
 def exp(x: Lanes) -> Lanes:
@@ -193,3 +188,98 @@ def _log_and_error(x: Lanes) -> tuple[Lanes, Lanes]:
     total, second_error = sum_and_error(total, tail)
     total, error = sum_and_error(total, k.mul_add(ln2_low, first_error + second_error + (tail_error + from_s_error)))
     return where(k.is_finite(), total, k), error
+
+
+def half_power_of_two(x: Lanes, factor: float) -> tuple[Lanes, Lanes]:
+    """n = round(x * factor), and 2**(n - 1), which must be a normal number."""
+    n, biased = x.nearest_integer(factor, x.format.bias - 1)
+    return n, _from_exponent_field(biased)
+
+
+class PowerOfTwo:
+    """2**n for n = round(x * factor), which may lie almost twice as far out as the format's exponents."""
+
+    def __init__(self, x: Lanes, factor: float) -> None:
+        self.n, self._twice_biased = x.nearest_integer(factor, 2 * x.format.bias)
+
+    def times(self, y: Lanes) -> Lanes:
+        """y * 2**n for y near 1, rounded once even if it is subnormal."""
+        if _has_avx512(y):
+            return _per_register("scalef", [y, self.n])
+        half = self._twice_biased >> 1
+        return y * _from_exponent_field(half) * _from_exponent_field(self._twice_biased - half)
+
+
+def _from_exponent_field(biased: Lanes) -> Lanes:
+    return (biased << biased.as_float().format.fraction_bits).as_float()
+
+
+def decompose(x: Lanes) -> tuple[Lanes, Lanes]:
+    """k and m with x = 2**k * m and m in [0.75, 1.5).
+
+    Where log(x) is not finite, k is log(x), and m is NaN only if k is.
+    """
+    if _has_avx512(x):
+        m = _per_register("getmant", [x], I32(_AROUND_ONE | _NAN_IF_NEGATIVE))  # 1 for zeros and +inf
+        return _per_register("getexp", [x]) - _per_register("getexp", [m]), m
+    places, bias = x.format.fraction_bits, x.format.bias
+    subnormal = x < 2.0 ** (1 - bias)
+    # Adding half to the fraction carries into the exponent exactly when the significand reaches 1.5.
+    half = 1 << (places - 1)
+    carried = where(subnormal, x * 2.0**places, x).bits() + half
+    m = ((carried & ((1 << places) - 1)) + ((bias << places) - half)).as_float()
+    # Few targets convert 64-bit integers, so read the exponent as the last places of a float.
+    shifter = 2.0**places
+    shifted = ((carried >> places) | x.like(shifter).bits()).as_float()
+    k = shifted - where(subnormal, shifter + bias + places, x.like(shifter + bias))
+    k = where(x < math.inf, k, x)
+    return where(x.equals(0), -math.inf, where(x < 0, math.nan, k)), m
+
+
+def is_integer(x: Lanes) -> Lanes:
+    """True for the infinities too. llvm.floor would be a call per lane on SSE2."""
+    shifter = 2.0**x.format.fraction_bits
+    size = abs(x).at_most(shifter)
+    return (size + shifter - shifter).equals(size)
+
+
+def product_and_error(a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
+    """Without FMA the error term is itself rounded, far below its leading bits."""
+    product = a * b
+    if a.has_fma:
+        return product, a.mul_add(b, -product)
+    a_high, a_low = _halves(a)
+    b_high, b_low = _halves(b)
+    return product, a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+
+
+def _halves(x: Lanes) -> tuple[Lanes, Lanes]:
+    high = (x.bits() & -(1 << (x.format.fraction_bits // 2 + 1))).as_float()
+    return high, x - high
+
+
+def _has_avx512(x: Lanes) -> bool:
+    narrowest = 128 if "avx512vl" in x.features else 512
+    return "avx512f" in x.features and x.count * x.format.width >= narrowest
+
+
+def _per_register(instruction: str, operands: list[Lanes], *immediates: ir.Value) -> Lanes:
+    """An instruction of AVX-512. LLVM splits only its generic operations, so halve the operands until they fit."""
+    x = operands[0]
+    width = x.count * x.format.width
+    if width > 512:
+        low, high = (
+            _per_register(instruction, [_shuffle(operand, operand, half) for operand in operands], *immediates)
+            for half in (range(x.count // 2), range(x.count // 2, x.count))
+        )
+        return _shuffle(low, high, range(x.count))
+    every_lane = ir.IntType(max(x.count, 8))(-1)
+    args = [*(operand.value for operand in operands), *immediates, x.value, every_lane]
+    if width == 512:
+        args.append(_CURRENT_ROUNDING)
+    name = f"x86.avx512.mask.{instruction}.{'ps' if x.format is SINGLE else 'pd'}.{width}"
+    return x.wrap(call_intrinsic(x.builder, name, x.value.type, args, []))
+
+
+def _shuffle(first: Lanes, second: Lanes, picks: range) -> Lanes:
+    return first.wrap(first.builder.shuffle_vector(first.value, second.value, numbers(I32, picks)))

@@ -4,35 +4,30 @@ import math
 
 from hybrid.codegen.llvm.elementary import libm
 from hybrid.codegen.llvm.elementary.coefficients import ATAN, COS, HALF_PI_PARTS, HALF_PI_SHORT_PARTS, SIN, TAN
-from hybrid.codegen.llvm.elementary.lanes import DOUBLE, Lanes, nearest_integer, polynomial, sum_and_error, where
+from hybrid.codegen.llvm.elementary.lanes import DOUBLE, Lanes, polynomial, sum_and_error, where
 
 # Up to here the parts of pi / 2 leave an accurate remainder.
 REDUCIBLE = 2.0**20
 
 
-def sin(x: Lanes) -> Lanes:
-    return libm.call_where(abs(x) > REDUCIBLE, "sin", x, sin_of(x, *quarter_turns(abs(x))))
-
-
-def cos(x: Lanes) -> Lanes:
-    return libm.call_where(abs(x) > REDUCIBLE, "cos", x, cos_of(x, *quarter_turns(abs(x))))
-
-
-def tan(x: Lanes) -> Lanes:
-    return libm.call_where(abs(x) > REDUCIBLE, "tan", x, tan_of(x, *quarter_turns(abs(x))))
-
-
-def sin_of(x: Lanes, turns: Lanes, r: Lanes) -> Lanes:
+def _sin(x: Lanes, turns: Lanes, r: Lanes) -> Lanes:
     return _flip_sign(_sine(turns, r), x.bits())
 
 
-def cos_of(x: Lanes, turns: Lanes, r: Lanes) -> Lanes:
+def _cos(x: Lanes, turns: Lanes, r: Lanes) -> Lanes:
     return _sine(turns + 1, r)
 
 
-def tan_of(x: Lanes, turns: Lanes, r: Lanes) -> Lanes:
+def _tan(x: Lanes, turns: Lanes, r: Lanes) -> Lanes:
     tangent = _odd_series(r, TAN[x.format])
     return _flip_sign(where((turns & 1).equals(0), tangent, x.like(-1) / tangent), x.bits())
+
+
+PERIODIC = {"sin": _sin, "cos": _cos, "tan": _tan}  # each takes x, and the quarter turns of |x|
+
+
+def periodic(name: str, x: Lanes) -> Lanes:
+    return libm.call_where(abs(x) > REDUCIBLE, name, x, PERIODIC[name](x, *quarter_turns(abs(x))))
 
 
 def atan(x: Lanes) -> Lanes:
@@ -56,18 +51,18 @@ def atan2(y: Lanes, x: Lanes) -> Lanes:
 def quarter_turns(size: Lanes) -> tuple[Lanes, Lanes]:
     """An integer whose low bits are n, and r."""
     if size.has_fma:
-        n, turns = nearest_integer(size, 2 / math.pi)
+        n, turns = size.nearest_integer(2 / math.pi)
         r = size
         for part in HALF_PI_PARTS[size.format]:
             r = n.mul_add(-part, r)
         return turns, r
     # Without FMA, only float64 has room for exact products with n.
     wide = size.to(DOUBLE)
-    n, _ = nearest_integer(wide, 2 / math.pi)
+    n, _ = wide.nearest_integer(2 / math.pi)
     first, second, third, fourth = HALF_PI_SHORT_PARTS
     r, second_error = sum_and_error(wide - n * first, n * -second)
     r, third_error = sum_and_error(r, n * -third)
-    _, turns = nearest_integer(n.to(size.format), 1.0)
+    _, turns = n.to(size.format).nearest_integer(1.0)
     return turns, (r + (second_error + third_error - n * fourth)).to(size.format)
 
 
