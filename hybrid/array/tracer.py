@@ -19,7 +19,6 @@ from hybrid.dispatch.call import Call, Interceptor
 from hybrid.dispatch.launcher import require_out
 from hybrid.dispatch.operation import Derived
 from hybrid.errors import CompileError, user_span
-from hybrid.frontends.signature import Result
 from hybrid.runtime.arrays import overlap
 from hybrid.runtime.cuda.array import Storage
 from hybrid.runtime.cuda.device import Device
@@ -110,21 +109,25 @@ class Trace(Interceptor):
         return isinstance(leaf, Tracer) and leaf.trace is self and leaf.base is not None
 
     def call(self, call: Call) -> Any:
-        translation, run = self.pure(call, [self.read(leaf) for leaf in call.leaves])
+        translation, run = self.pure(call, list(map(self.read, call.leaves)))
+        made = self._writing(call, translation, run) if translation.updated or call.out is not None else run()
+        returns = translation.function_returns
+        for each in returns if isinstance(returns, tuple) else (returns,):
+            if each and each.kind == "scalar":
+                made[each.index].is_scalar = True
+        return call.result(returns, made)
+
+    def _writing(self, call: Call, translation: Derived, run: Callable[[], list[Tracer]]) -> list[Tracer]:
         written, out = [call.leaves[at] for at in translation.updated], call.out or ()
-        if written or out:
-            _require_apart(call, translation, written)
+        _require_apart(call, translation, written)
         results = run()
-        made, returns = results[: len(results) - len(written)], translation.function_returns
+        made = results[: len(results) - len(written)]
         if call.out is not None:
             found = [ArrayType.of(each) if isinstance(each, ARRAYS) else each for each in out]
             require_out(translation.program, found, [*map(ArrayType.of, made)])
         for target, result in zip((*out, *written), results if out else results[len(made) :], strict=True):
             self.write(target, result)
-        for each in returns if isinstance(returns, tuple) else (returns,):
-            if isinstance(each, Result) and each.kind == "scalar":
-                made[each.index].is_scalar = True
-        return call.result(returns, made)
+        return made
 
     def view(self, parent: Tensor, step: views.Step) -> Tensor:
         if step.is_dynamic:
@@ -138,6 +141,8 @@ class Trace(Interceptor):
 
     def read(self, leaf: Any) -> Any:
         """A view's values as a tensor of their own. Anything else stands for itself."""
+        if getattr(leaf, "base", None) is None:
+            return leaf
         pending = []
         while self.follows(leaf):
             if isinstance(leaf, Tracer) and leaf._latest[0] == self.writes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -93,6 +94,7 @@ def _run_time_dtype(leaf: Any) -> DType | None:
     return None
 
 
+@lru_cache(maxsize=64)
 def _supported(dtype: np.dtype[Any]) -> DType | None:
     try:
         return DType.of(dtype)

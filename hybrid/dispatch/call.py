@@ -49,12 +49,16 @@ class Call:
         interceptor = INTERCEPTOR.get()
         return self.run() if interceptor is None else interceptor.call(self)
 
-    def run(self) -> Any:
+    def repeat(self) -> Any:
+        """What it returns, if a call like it has left a shortcut. Otherwise MISSED, and nothing has run."""
         shortcuts, given = self.operation.shortcuts, self.given
         shortcut = shortcuts.get(shortcuts.fingerprint(given))
-        if shortcut is not None and (self.out is None or self.out) and (returned := shortcut.run(given)) is not MISSED:
+        return MISSED if shortcut is None or not (self.out is None or self.out) else shortcut.run(given)
+
+    def run(self) -> Any:
+        if (returned := self.repeat()) is not MISSED:
             return returned
-        for library in map(foreign_library, given):
+        for library in map(foreign_library, self.given):
             if library and library.framework:
                 return LOADERS[library.framework]().run(self)
         return self.launch()

@@ -115,17 +115,16 @@ class Operation:
         # In place of a specialisation there may be the positions of the numbers whose values the frontend needs.
         self._specialisations = BoundedCache[Hashable, Specialisation | frozenset[int]](MOST_SPECIALISATIONS)
         self._launchers = BoundedCache[Hashable, Launcher](_MOST_LAUNCHERS)
-        self._derived: dict[Derivation, Operation] = {}
+        self._derived: dict[Hashable, Operation] = {}
+        self.derivations: tuple[Derivation, ...] = (*origin[0].derivations, origin[1]) if origin else ()
         shared = settings.shares_history and (ast.dump(settings.source.tree), treedef, self.derivations)
         self._history = _shared_history(shared) if shared else ShapeHistory()
 
-    @property
-    def derivations(self) -> tuple[Derivation, ...]:
-        return (*self.origin[0].derivations, self.origin[1]) if self.origin else ()
-
-    def then(self, derivation: Derivation) -> Operation:
-        if (derived := self._derived.get(derivation)) is None:
-            derived = self._derived.setdefault(derivation, type(self)(self.settings, self.treedef, (self, derivation)))
+    def then(self, kind: Callable[..., Derivation], *settings: Hashable) -> Operation:
+        """The operation that a derivation with these settings makes of this one."""
+        if (derived := self._derived.get(key := (kind, settings))) is None:
+            origin = self, kind(*settings)
+            derived = self._derived.setdefault(key, type(self)(self.settings, self.treedef, origin))
         return derived
 
     def translate(self, leaves: Sequence[Any], by_value: Collection[int] = (), in_place: bool = False) -> Translation:

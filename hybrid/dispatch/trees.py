@@ -11,15 +11,15 @@ CONTAINERS = (tuple, list, dict)
 
 
 def flatten(tree: Any) -> tuple[list[Any], TreeDef]:
+    if not isinstance(tree, CONTAINERS):
+        return [tree], None
     leaves: list[Any] = []
     return leaves, _flatten(tree, leaves)
 
 
 def _flatten(tree: Any, leaves: list[Any]) -> TreeDef:
-    if not isinstance(tree, CONTAINERS):
-        leaves.append(tree)
-        return None
-    kind, keys, items = type(tree), None, list[TreeDef]()
+    items: list[TreeDef] = []
+    kind, keys = type(tree), None
     if isinstance(tree, dict):
         kind, keys, tree = kind if kind is OrderedDict else dict, tuple(tree), tree.values()
     for item in tree:
@@ -37,6 +37,8 @@ def _unflatten(treedef: TreeDef, leaves: Iterator[Any], plain: bool) -> Any:
         return next(leaves)
     kind, keys, children = treedef
     items = [next(leaves) if child is None else _unflatten(child, leaves, plain) for child in children]
+    if kind is tuple:
+        return tuple(items)
     if keys is not None:
         return kind(zip(keys, items, strict=True))
     return getattr(kind, "_make", tuple if plain and not issubclass(kind, list) else kind)(items)
@@ -47,6 +49,8 @@ def leaves_of(tree: Any) -> list[Any]:
 
 
 def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+    if not isinstance(tree, CONTAINERS):
+        return change(tree)
     leaves, treedef = flatten(tree)
     return unflatten(treedef, map(change, leaves))
 

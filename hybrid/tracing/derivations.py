@@ -23,13 +23,13 @@ def pure_form(
     """With its translation. The arrays at the positions in `numbers` stand for Python's, if the function allows."""
     numbers = () if operation.origin or operation.is_traced else numbers
     try:
-        translation = translate(operation.then(Pure(numbers)))
+        translation = translate(operation.then(Pure, numbers))
     except CompileError as error:
         if not numbers or error.span is None:  # without a line, it says that a number's value is needed
             raise
-        translation = translate(operation.then(Pure(numbers := ())))
+        translation = translate(operation.then(Pure, numbers := ()))
     assert isinstance(translation, Derived)
-    return operation.then(Pure(numbers, translation.updated)), translation
+    return operation.then(Pure, numbers, translation.updated), translation
 
 
 @dataclass(frozen=True)

@@ -51,13 +51,13 @@ class PureCall:
 
     def batched(self, size: int, mapped: Sequence[bool]) -> PureCall:
         results = tuple(ArrayType((size, *each.shape), each.dtype) for each in self.results)
-        return replace(self, operation=self.operation.then(Batched(size, tuple(mapped))), results=results)
+        return replace(self, operation=self.operation.then(Batched, size, tuple(mapped)), results=results)
 
     def backward(
         self, types: Sequence[ArrayType], wanted: Sequence[int], seeded: Sequence[int], reuse: bool
     ) -> PureCall:
         """Takes this call's arrays, its results if `reuse`, and a cotangent for each seeded one. Gives gradients."""
-        operation = self.operation.then(Backward(tuple(wanted), tuple(seeded), reuse))
+        operation = self.operation.then(Backward, tuple(wanted), tuple(seeded), reuse)
         return replace(self, operation=operation, results=tuple(types[index] for index in wanted))
 
     def tangent(self, types: Sequence[ArrayType], varying: Sequence[int], reuse: bool) -> PureCall:

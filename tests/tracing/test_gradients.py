@@ -82,11 +82,11 @@ def test_each_kind_to_second_order(kernel):
 
 
 def test_a_backward_pass_is_called_as_a_kernel_is():
-    pure = bind(hybrid.kernel(lambda x: np.exp(x)), [X]).operation.then(Pure())
-    back, (y,) = pure.then(Backward((0,), (0,))), Call(pure, [X]).dispatch()
+    pure = bind(hybrid.kernel(lambda x: np.exp(x)), [X]).operation.then(Pure)
+    back, (y,) = pure.then(Backward, (0,), (0,)), Call(pure, [X]).dispatch()
     assert_allclose(Call(back, [X, y, W]).interpret()[0], W * y)
     assert_allclose(hybrid.jit(lambda *arrays: Call(back, arrays).dispatch())(X, y, W)[0], W * y)
-    assert_allclose(Call(pure.then(Backward((0,), (0,), reuse=False)), [X, W[::-1]]).dispatch()[0], W[::-1] * y)
+    assert_allclose(Call(pure.then(Backward, (0,), (0,), False), [X, W[::-1]]).dispatch()[0], W[::-1] * y)
     with pytest.raises(ShapeError, match=r"needs an array of float64 \(5,\)"):
         Call(back, [X, y, W[:4]]).dispatch()
 

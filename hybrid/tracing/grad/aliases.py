@@ -1,7 +1,7 @@
 """Memory that a differentiated function can get at by a name that its tape does not see."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from types import FrameType
 from typing import Any
@@ -15,29 +15,31 @@ from hybrid.frontends.guards.reach import Reach
 from hybrid.runtime.arrays import overlap
 from hybrid.runtime.buffers import Lease
 from hybrid.runtime.cuda.array import Allocation, DeviceArray, Storage, device_of
+from hybrid.tracing.grad.arithmetic import is_array, native
 
 _MOST_COPIED = 1 << 20  # bytes. Copying and comparing more takes longer than finding out whether that is needed
 
 
 class Aliases:
-    def __init__(self, function: Any, objects: Sequence[Any]) -> None:
-        """`objects` are the function's arguments that are no arrays."""
-        self._roots, self._is_kernel = [function, *objects], isinstance(function, Kernel)
+    def __init__(self, function: Any, leaves: Sequence[Any]) -> None:
+        """The leaves are those of its arguments, and its weights."""
+        self._function, self._leaves = function, leaves
+
+    @property
+    def _roots(self) -> list[Any]:
+        return [self._function, *(leaf for leaf in self._leaves if not is_array(leaf))]
 
     @cached_property
     def reach(self) -> Reach:
         with eagerly():
             return Reach(self._roots)
 
-    def at_risk(self, arrays: Iterable[Any]) -> list[Any]:
-        """Those of these arguments and weights that the function might change unseen."""
-        if self._is_kernel:
+    def at_risk(self) -> list[Any]:
+        """The arguments and weights that the function might change unseen."""
+        if isinstance(self._function, Kernel):
             return []
-        shared = [
-            each
-            for each in arrays
-            if not isinstance(each, Tensor) or not (each.root.has_memory is False or _is_sole(each))
-        ]
+        arrays = (native(leaf) for leaf in self._leaves if is_array(leaf))
+        shared = [x for x in arrays if not isinstance(x, Tensor) or (x.has_memory and not _is_sole(x))]
         if sum(each.size * each.dtype.itemsize for each in shared) <= _MOST_COPIED or self.reach.unguardable:
             return shared
         return [each for each in shared if _is_named(each, self.reach)]

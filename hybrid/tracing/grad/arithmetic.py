@@ -11,11 +11,12 @@ from hybrid.dispatch.placement import foreign_library
 from hybrid.frontends.script.intrinsics import grid, output_tensor
 from hybrid.ir.dtypes import is_bfloat16
 
+_NATIVE = (np.ndarray, Tensor)
 _SMALLEST_COMPILED = 1 << 18  # elements. NumPy copies or fills fewer before threads would have started
 
 
 def is_array(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray | Tensor) or foreign_library(leaf) is not None
+    return isinstance(leaf, _NATIVE) or foreign_library(leaf) is not None
 
 
 def is_float(array: Any) -> bool:
@@ -42,7 +43,7 @@ def filled(like: Any, number: int) -> Any:
 
 
 def _is_small(value: Any) -> bool:
-    return INTERCEPTOR.get() is None and value.device == "cpu" and value.size < _SMALLEST_COMPILED
+    return INTERCEPTOR.get() is None and value.size < _SMALLEST_COMPILED and value.device == "cpu"
 
 
 @kernel

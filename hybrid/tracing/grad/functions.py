@@ -21,7 +21,7 @@ def vjp(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Calla
     recording.protect()
 
     def pullback(dout: Any) -> tuple[Any, ...]:
-        return tuple(recording.gradients(recording.cotangents(dout)))
+        return recording.gradients(recording.cotangents(dout))
 
     return out, pullback
 

@@ -1,8 +1,7 @@
 """One run of a function on a tape: its arguments and results as the user nests them, in the user's kinds of array."""
 
 from collections.abc import Callable, Collection, Sequence
-from functools import reduce
-from itertools import islice
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -16,10 +15,12 @@ from hybrid.dispatch.placement import foreign_library, storage_of
 from hybrid.errors import CompileError, ShapeError, user_span
 from hybrid.tracing.grad import steps
 from hybrid.tracing.grad.aliases import Aliases
-from hybrid.tracing.grad.arithmetic import accumulate, converted, filled, is_array, is_float, native
+from hybrid.tracing.grad.arithmetic import accumulate, converted, copied, filled, is_array, is_float, native
 from hybrid.tracing.grad.steps import Version
 from hybrid.tracing.grad.tape import Number, Tape
 
+_Source = tuple[Any, list[Version], list[views.Step]]  # a leaf, whose gradient is this view of the versions' sum
+_NATIVE = (np.ndarray, Tensor)
 _CONSTANTS = (int, float, str, bytes, np.generic, np.dtype, type(None))
 
 
@@ -36,64 +37,68 @@ class Recording:
         if not callable(function):
             problem = f"a {type(function).__name__} is not a function, so it has no gradient"
             raise CompileError(problem, user_span(), "Pass the function first, and then its arguments.")
-        leaves, self._treedef = trees.flatten([*args, *weights, kwargs])
-        counts = list(map(trees.leaf_count, self._treedef[2]))  # type: ignore[index]
-        is_wanted = [n in wanted for n, count in enumerate(counts) for _ in range(count)]
-        weighted = range(first := sum(counts[: len(args)]), first + len(weights))
-        arrays = {at: native(leaf) for at, leaf in enumerate(leaves) if is_array(leaf)}
-        tape = Tape(aliases := Aliases(function, [leaf for at, leaf in enumerate(leaves) if at not in arrays]))
-        at_risk = aliases.at_risk(arrays.values())
+        leaves, self._treedef = trees.flatten((*args, *weights))
+        tape = Tape(aliases := Aliases(function, [*leaves, *trees.leaves_of(kwargs)] if kwargs else leaves))
+        at_risk = aliases.at_risk()
+        self._sources: list[_Source] = []  # for each leaf of the arguments, and then for each weight
+        self._first: Any = None  # the first array that is not NumPy's. The results are of its kind
         # A weight's gradient is the sum over its names: itself, and each argument that it is passed as.
-        names = {id(weight.root): [tape.watch(weight.root, True)] for weight in weights if is_float(weight)}
-        given, self._leaves = list(leaves), leaves
-        self._sources: list[list[Version]] = []  # for each leaf, the versions that its gradient is summed from
-        self._views: dict[int, list[views.Step]] = {}  # where those are of its base, the steps from that
-        for at, leaf in enumerate(leaves):
-            sources: list[Version] = []
-            if isinstance(leaf, Tensor) and id(leaf.root) in names:
-                self._views[at], sources = leaf.steps(), names[id(leaf.root)]
-                if at not in weighted:
-                    sources.append((whole := tape.track(leaf.root, True)).value)
-                    given[at], sources = reduce(tape.view, self._views[at], whole), sources[-1:]
-            elif at not in weighted:
-                given[at] = _tracked(tape, arrays.get(at, leaf), is_wanted[at])
-                sources = [given[at].value] if tape.is_active(given[at]) else []
-            self._sources.append(sources if is_wanted[at] or at in weighted else [])
-        before = [(array, _contents(array)) for array in at_risk if array.device == "cpu"]
-        for array in at_risk if INTERCEPTOR.get() is None else ():
-            tape.protect(array)
-        *given, keywords = trees.unflatten(self._treedef, given)
-        self._returned = tape.run(function, given[: len(args)], keywords)
-        if any(
-            id(getattr(each, "root", each)) not in tape.changed and _contents(each) != held for each, held in before
-        ):
-            problem = "the function changes an argument or a weight through another name for its memory"
-            raise CompileError(problem, user_span(), "Pass a copy of it, or change it after the function has returned.")
+        self._names = {id(weight.root): [tape.watch(weight.root, True)] for weight in weights if is_float(weight)}
+        given = [trees.map_leaves(partial(self._stand_in, tape, n in wanted), arg) for n, arg in enumerate(args)]
+        if kwargs:
+            count, kwargs = len(self._sources), trees.map_leaves(partial(self._stand_in, tape, False), kwargs)
+            del self._sources[count:]
+        for weight in weights:
+            self._sources.append((weight, self._names.get(id(weight.root), []), weight.steps()))
+            self._first = weight if self._first is None else self._first
+        returned = _run_watching(tape, at_risk, function, given, kwargs)
         if tape.is_read_elsewhere and aliases.reach.unguardable:
             problem = "another thread uses a weight, perhaps for the function that is being differentiated"
             raise CompileError(problem, user_span(), "Gradients follow one thread. Use the weight on this one.")
         self.steps, tape.steps = tape.steps, []
-        self._results = [_ending(tape, leaf) for leaf in trees.leaves_of(self._returned)]
-        self._first = next((leaves[at] for at in arrays if not isinstance(leaves[at], np.ndarray)), None)
+        self._returned, (self._leaves, self._nesting) = returned, trees.flatten(returned)
+        self._results = [_ending(tape, leaf) for leaf in self._leaves]
+
+    def _stand_in(self, tape: Tape, is_wanted: bool, leaf: Any) -> Any:
+        array, path = leaf, []
+        if type(leaf) is not np.ndarray:
+            if is_array(leaf):
+                array, self._first = native(leaf), leaf if self._first is None else self._first
+            elif is_wanted and isinstance(leaf, float | np.generic) and is_float(np.asarray(leaf)):
+                array = np.asarray(leaf)
+            if isinstance(leaf, Tensor) and id(leaf.root) in self._names:
+                array, path = leaf.root, leaf.steps()
+        if not isinstance(array, _NATIVE) or array.dtype.kind not in "biufV":
+            self._sources.append((leaf, [], []))
+            return leaf
+        is_wanted, names = is_wanted and is_float(array), self._names.get(id(array))
+        kind = Number if type(leaf) is not np.float64 and isinstance(leaf, float | Number) else Tracer
+        tracer = tape.track(array, is_wanted or names is not None, kind)
+        tracer.is_scalar |= isinstance(leaf, np.generic)
+        self._sources.append((leaf, [tracer.value] if is_wanted else [], path))
+        if names is not None:
+            names.append(tracer.value)
+        return reduce(tape.view, path, tracer) if path else tracer
 
     def results(self) -> Any:
         """What the function returned, as the kind of array that it was first given. The caller may change these."""
-        leaves, treedef = trees.flatten(self._returned)
-        for position, (leaf, version) in enumerate(zip(leaves, self._results, strict=True)):
+        leaves = list(self._leaves)
+        for position, version in enumerate(self._results):
+            leaf = leaves[position]
             if version and (version.is_active or isinstance(leaf, Tracer)):
                 version.stored.is_exposed = True
                 like = 0.0 if leaf.is_weak else np.float64() if leaf.is_scalar and self._first is None else self._first
                 leaves[position] = _as_kind_of(like, version.stored.value)
                 if isinstance(leaves[position], Tensor):
                     leaves[position].is_scalar |= leaf.is_scalar
-        return trees.unflatten(treedef, leaves)
+        return leaves[0] if self._nesting is None else trees.unflatten(self._nesting, leaves)
 
     def protect(self) -> None:
         """Copies whatever the backward pass reads and the caller could change."""
         self.steps = steps.protect(self.steps, filter(None, self._results))
 
     def require_a_source(self) -> None:
-        if not any(self._sources):
+        if not any(versions for _, versions, _ in self._sources):
             remedy = "Pass floats or float arrays, alone or in tuples, lists and dicts. For Parameters, use `ops.grad`."
             raise ShapeError("no argument whose gradient is wanted holds a float", user_span(), remedy)
 
@@ -111,41 +116,48 @@ class Recording:
 
     def cotangents(self, given: Any) -> list[Any]:
         """From one that is nested like the results, to one for each of their leaves. None stands for zeros."""
-        pairs = zip(_matched(given, self._returned), self._results, strict=True)
-        return [_fitted(cotangent, version) if version else None for cotangent, version in pairs]
+        return list(map(_fitted, _matched(given, self._returned), self._results))
 
-    def gradients(self, cotangents: Sequence[Any], is_last: bool = False) -> list[Any]:
+    def gradients(self, cotangents: Sequence[Any], is_last: bool = False) -> tuple[Any, ...]:
         """For each argument, nested as it is, and then for each weight."""
-        seeds = [
-            (version, each)
-            for version, each in zip(self._results, cotangents, strict=True)
-            if version and each is not None
-        ]
-        sources = [version for versions in self._sources for version in versions]
-        terms = iter(steps.pull_back(self.steps if is_last else list(self.steps), seeds, sources))
-        gradients: list[Any] = [None] * len(self._leaves)
-        for at, versions in enumerate(self._sources):
+        totals = steps.pull_back(self.steps if is_last else list(self.steps), self._results, cotangents)
+        taken, gradients = set(map(id, cotangents)), []  # each gradient is an array of its own
+        for leaf, versions, path in self._sources:
+            total = None
+            for version in versions:
+                if (term := totals.get(version)) is not None:
+                    total = term if total is None else accumulate(total, term)
             if versions:
-                total = reduce(accumulate, islice(terms, len(versions)))
-                for step in self._views.get(at, ()):
+                total = filled(versions[0].stored.value, 0) if total is None else total
+                for step in path:
                     total = step.read(total)
-                gradients[at] = _as_kind_of(self._leaves[at], total)
-        return list(trees.unflatten(self._treedef, gradients)[:-1])
+                total = _as_kind_of(leaf, copied(total) if id(total) in taken else total)
+                taken.update(map(id, map(totals.get, versions)))
+            gradients.append(total)
+        return trees.unflatten(self._treedef, gradients)  # type: ignore[no-any-return]
+
+
+def _run_watching(
+    tape: Tape, at_risk: Sequence[Any], function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """The function runs on copies of the arrays that are at risk, and may not change those through another name."""
+    before = []
+    for array in at_risk:
+        if INTERCEPTOR.get() is None:
+            tape.protect(array)
+        if array.device == "cpu":
+            before.append((array, _contents(array)))
+    returned = tape.run(function, args, kwargs)
+    for array, contents in before:
+        if id(getattr(array, "root", array)) not in tape.changed and _contents(array) != contents:
+            problem = "the function changes an argument or a weight through another name for its memory"
+            raise CompileError(problem, user_span(), "Pass a copy of it, or change it after the function has returned.")
+    return returned
 
 
 def _contents(array: Any) -> bytes:
     with eagerly():
         return storage_of(array).tobytes()  # type: ignore[no-any-return]
-
-
-def _tracked(tape: Tape, leaf: Any, is_wanted: bool) -> Any:
-    if is_wanted and isinstance(leaf, float | np.generic) and is_float(array := np.asarray(leaf)):
-        tracer = tape.track(array, True, Tracer if isinstance(leaf, np.generic) else Number)
-        tracer.is_scalar = True
-        return tracer
-    if not isinstance(leaf, np.ndarray | Tensor) or leaf.dtype.kind not in "biufV":
-        return leaf
-    return tape.track(leaf, is_wanted and is_float(leaf), Number if isinstance(leaf, Number) else Tracer)
 
 
 def _ending(tape: Tape, result: Any) -> Version | None:
@@ -159,6 +171,8 @@ def _ending(tape: Tape, result: Any) -> Version | None:
 
 def _as_kind_of(like: Any, value: Any) -> Any:
     """Inside a graph or another tape, every array is a Tensor."""
+    if type(value) is np.ndarray and (like is None or type(like) is np.ndarray) and INTERCEPTOR.get() is None:
+        return value
     if INTERCEPTOR.get() is not None or isinstance(like, Tensor):
         return value if isinstance(value, Tensor) else Tensor(value)
     if library := foreign_library(like):
@@ -168,12 +182,12 @@ def _as_kind_of(like: Any, value: Any) -> Any:
 
 
 def _matched(given: Any, results: Any) -> list[Any]:
+    if not isinstance(results, trees.CONTAINERS):
+        return [given]
     if given is None:
         return [None] * len(trees.leaves_of(results))
     if isinstance(results, dict) and isinstance(given, dict) and given.keys() == results.keys():
         return [leaf for key in results for leaf in _matched(given[key], results[key])]
-    if not isinstance(results, tuple | list | dict):
-        return [given]
     if not isinstance(results, dict) and isinstance(given, tuple | list) and len(given) == len(results):
         return [leaf for pair in zip(given, results, strict=True) for leaf in _matched(*pair)]
     problem = f"the function gives {_nesting(results)}, but its cotangent is {_nesting(given)}"
@@ -186,10 +200,12 @@ def _nesting(tree: Any) -> str:
     return f"a {type(tree).__name__} of {len(tree)}" if isinstance(tree, tuple | list) else "one value"
 
 
-def _fitted(cotangent: Any, version: Version) -> Any:
-    like = version.stored.value
-    if cotangent is None or not is_float(like):  # an array of zeros would make NaN of an infinite factor
+def _fitted(cotangent: Any, version: Version | None) -> Any:
+    # An array of zeros would make NaN of an infinite factor.
+    if version is None or cotangent is None or not is_float(like := version.stored.value):
         return None
+    if type(cotangent) is np.ndarray and (cotangent.shape, cotangent.dtype) == (like.shape, like.dtype):
+        return cotangent if version.is_active else None
     if isinstance(cotangent, tuple | list) and len(cotangent) == 1 and is_array(cotangent[0]):
         cotangent = cotangent[0]
     if isinstance(cotangent, Number):

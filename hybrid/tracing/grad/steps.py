@@ -11,7 +11,9 @@ from hybrid.dispatch.placement import place
 from hybrid.errors import CompileError, HybridError
 from hybrid.frontends.signature import Translation
 from hybrid.tracing.derivations import Backward
-from hybrid.tracing.grad.arithmetic import accumulate, copied, filled
+from hybrid.tracing.grad.arithmetic import accumulate, copied
+
+_SMALL = 4096  # elements. Copying so few is quicker than finding out whether they are read
 
 
 @dataclass(eq=False, slots=True)
@@ -63,37 +65,39 @@ def translation_of(operation: Operation, leaves: Sequence[Any]) -> Translation:
 class KernelStep:
     operation: Operation  # in its pure form
     translation: Translation
-    leaves: Sequence[Any]  # with a Stored for each array
+    saved: Sequence[Any]  # its leaves and then its results, with a Stored for each array
     wanted: tuple[int, ...]
     inputs: Sequence[Version]
     results: Sequence[Version]
-    is_protected: bool = False
+    has_exposed: bool = False  # some were left unprotected, as not being read
 
     def protect(self, seeded: Sequence[int]) -> None:
-        for stored in self._exposed(seeded):
+        for leaf in self.saved:
+            if type(leaf) is Stored and leaf.is_exposed:
+                if leaf.value.size <= _SMALL and not INTERCEPTOR.get():
+                    leaf.protect()
+                else:
+                    self.has_exposed = True
+        for stored in self._exposed(seeded) if self.has_exposed else ():
             stored.protect()
-        self.is_protected = True
 
     def pull(self, cotangents: dict[int, Any]) -> Sequence[Any]:
         if not self.translation.is_current():
             program, remedy = self.translation.program, "Pass that value as an argument."
             problem = f"a value that {program.name} captures has changed since the call that is being differentiated"
             raise CompileError(problem, program.span, remedy)
-        if self.is_protected and self._exposed([*cotangents]):  # code for other sizes may read other arrays
+        if self.has_exposed and self._exposed([*cotangents]):  # code for other sizes may read other arrays
             raise HybridError("this pullback needs an array that may have changed", remedy="Call `vjp` again.")
-        backward = self.operation.then(Backward(self.wanted, (*cotangents,)))
-        return tuple(Call(backward, [*values_of(self._saved()), *cotangents.values()]).dispatch())
-
-    def _saved(self) -> list[Any]:
-        return [*self.leaves, *(result.stored for result in self.results)]
+        backward = self.operation.then(Backward, self.wanted, (*cotangents,), True)
+        return Call(backward, [*values_of(self.saved), *cotangents.values()]).dispatch()  # type: ignore[no-any-return]
 
     def _exposed(self, seeded: Sequence[int]) -> list[Stored]:
         """Of what the backward pass reads."""
-        saved = self._saved()
+        saved = self.saved
         if not (exposed := [at for at, leaf in enumerate(saved) if type(leaf) is Stored and leaf.is_exposed]):
             return []
         leaves = values_of((*saved, *(self.results[number].stored for number in seeded)))
-        read = translation_of(self.operation.then(Backward(self.wanted, (*seeded,))), leaves).input_positions
+        read = translation_of(self.operation.then(Backward, self.wanted, (*seeded,), True), leaves).input_positions
         return [saved[at] for at in exposed if at in read]
 
 
@@ -108,24 +112,19 @@ def protect(steps: Sequence[Step], ends: Iterable[Version]) -> list[Step]:
     return kept[::-1]
 
 
-def pull_back(steps: list[Step], seeds: Iterable[tuple[Version, Any]], sources: Sequence[Version]) -> list[Any]:
-    """A new array for each source. It empties the list, so that each saved array goes as soon as it has been used."""
-    totals: dict[Version, Any] = {}
+def pull_back(steps: list[Step], ends: Sequence[Version | None], seeds: Sequence[Any]) -> dict[Version | None, Any]:
+    """The gradient of each version that no step made, where that is not zero.
 
-    def add(terms: Iterable[tuple[Version, Any]]) -> None:
-        for version, term in terms:
-            totals[version] = accumulate(totals[version], term) if version in totals else term
-
-    seeds = list(seeds)
-    add(seeds)
-    taken = {id(seed) for _, seed in seeds}
-    while steps:
-        step = steps.pop()
+    It empties the list, so that each saved array goes as soon as it has been used.
+    """
+    totals: dict[Version | None, Any] = {}
+    versions, terms = ends, seeds
+    while True:
+        for version, term in zip(versions, terms, strict=True):
+            if term is not None:
+                totals[version] = accumulate(totals[version], term) if version in totals else term
+        if not steps:
+            return totals
+        step, versions, terms = steps.pop(), (), ()
         if cotangents := {number: totals.pop(each) for number, each in enumerate(step.results) if each in totals}:
-            add(zip(step.inputs, step.pull(cotangents), strict=True))
-    gradients = []
-    for source in sources:
-        total = totals[source] if source in totals else filled(source.stored.value, 0)
-        gradients.append(copied(total) if id(total) in taken else total)
-        taken.add(id(total))
-    return gradients
+            versions, terms = step.inputs, step.pull(cotangents)

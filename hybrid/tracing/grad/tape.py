@@ -84,12 +84,7 @@ class Tape(Trace):
         outermost, self._frame = self._frame, self._frame or sys._getframe()
         try:
             with self:
-                returned = function(*args, **kwargs)
-                return (
-                    trees.map_leaves(self.read, returned)
-                    if isinstance(returned, trees.CONTAINERS)
-                    else self.read(returned)
-                )
+                return trees.map_leaves(self.read, function(*args, **kwargs))
         except ValueError as error:
             if type(error) is ValueError and isinstance(error.__cause__, CompileError):
                 raise error.__cause__ from None  # NumPy hides a refusal when it assigns an element
@@ -99,9 +94,10 @@ class Tape(Trace):
 
     def track(self, array: Any, is_active: bool, kind: type[Tracer] = Tracer) -> Tracer:
         """What stands for an argument. Its memory is never written."""
-        self._refuse_renamed_weights([array])
-        is_scalar = kind is Number or getattr(array, "is_scalar", False)
-        return kind(self, Version(self._stored(array := native(array)), is_active), array, is_scalar)
+        if self.hides_values:
+            self._refuse_renamed_weights([array])
+        is_scalar = kind is Number or (type(array) is not np.ndarray and getattr(array, "is_scalar", False))
+        return kind(self, Version(self._stored(array), is_active), array, is_scalar)
 
     def watch(self, tensor: Tensor, is_active: bool) -> Version:
         if id(tensor) not in self._watched:
@@ -154,7 +150,8 @@ class Tape(Trace):
 
     def call(self, call: Call) -> Any:
         given = call.given
-        self._refuse_renamed_weights(given)
+        if self.hides_values:
+            self._refuse_renamed_weights(given)
         if call.operation.is_traced and not call.operation.origin:
             call = self._for_tracing(call)
         for leaf in given:
@@ -164,28 +161,29 @@ class Tape(Trace):
             return call.dispatch()
 
     def pure(self, call: Call, leaves: list[Any]) -> tuple[Derived, Callable[[], list[Tracer]]]:
+        """Being pure, the call can be made at once."""
+        saved, numbers, versions, inputs = list(leaves), (), {}, {}
         with self.outside():
-            versions = {at: self.version(leaf) for at, leaf in enumerate(leaves) if is_array(leaf)}
-            stored = [versions[at].stored if at in versions else leaf for at, leaf in enumerate(leaves)]
-            numbers = tuple([at for at in versions if isinstance(leaves[at], Number)])
-            values = values_of(stored)
-            operation, translation = pure_form(call.operation, numbers, partial(translation_of, leaves=values))
-
-        def run() -> list[Tracer]:
-            read = translation.input_positions
-            active = {n: each for n, (at, each) in enumerate(versions.items()) if each.is_active and at in read}
-            with self.outside():
-                made = Call(operation, values).dispatch()
-                results = [Version(Stored(value), bool(active) and is_float(value)) for value in made]
-                if any(result.is_active for result in results):
-                    for at, version in versions.items():
-                        self._save(leaves[at], version)
-                    self.steps.append(
-                        KernelStep(operation, translation, stored, (*active,), [*active.values()], results)
-                    )
-            return [Tracer(self, result, result.stored.value) for result in results]
-
-        return translation, run
+            for at, leaf in enumerate(leaves):
+                if is_array(leaf):
+                    versions[at] = version = self.version(leaf)
+                    saved[at], numbers = version.stored, (*numbers, at) if type(leaf) is Number else numbers
+            values = values_of(saved)
+            operation, translation = pure_form(call.operation, numbers, lambda form: translation_of(form, values))
+            for number, (at, version) in enumerate(versions.items()):
+                if version.is_active and at in translation.input_positions:
+                    inputs[number] = version
+            results, tracers, is_active = [], [], False
+            for value in Call(operation, values).dispatch():
+                results.append(result := Version(Stored(value), bool(inputs) and is_float(value)))
+                tracers.append(Tracer(self, result, value))
+                saved.append(result.stored)
+                is_active |= result.is_active
+            if is_active:
+                for at, version in versions.items():
+                    self._save(leaves[at], version)
+                self.steps.append(KernelStep(operation, translation, saved, (*inputs,), [*inputs.values()], results))
+        return translation, lambda: tracers
 
     def write(self, target: Any, new: Tracer) -> None:
         if new.value.is_active and isinstance(target, Tensor) and not self.owns(target.root):
@@ -359,7 +357,7 @@ class Tape(Trace):
 
     def _refuse_renamed_weights(self, leaves: Sequence[Any]) -> None:
         """A graph will be run on other arguments too, so a use of one cannot count as a use of a weight."""
-        for leaf in leaves if self.hides_values else ():
+        for leaf in leaves:
             watched = self._watched.get(getattr(_root(leaf), "argument_id", 0)) if isinstance(leaf, Tracer) else None
             if watched and watched[1].is_active:
                 problem = "a weight whose gradient is wanted is used as an argument of a graph"
@@ -390,7 +388,9 @@ class BpropStep:
         douts = {each: cotangents[n] if n in cotangents else filled(each.stored.value, 0) for n, each in results}
 
         def tracked(tree: Any, value_of: Callable[[Version], Any]) -> Any:
-            return trees.map_leaves(lambda v: tape.track(value_of(v), False) if isinstance(v, Version) else v, tree)
+            return trees.map_leaves(
+                lambda v: tape.track(native(value_of(v)), False) if isinstance(v, Version) else v, tree
+            )
 
         wanted = [at for at, leaf in enumerate(trees.leaves_of(self.arguments)) if getattr(leaf, "is_active", False)]
         given = *tracked((self.arguments, self.out), lambda v: v.stored.value), tracked(self.out, douts.get)

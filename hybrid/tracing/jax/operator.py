@@ -37,7 +37,7 @@ class _Jax(Bridge):
     def as_operator(self, call: PureCall, types: Sequence[ArrayType], compiled_in: Sequence[Any]) -> PureCall:
         results = tuple(replace(each, dtype=jax.dtypes.canonicalize_dtype(each.dtype)) for each in call.results)
         if results != call.results:
-            narrowed = call.operation.then(Converted(tuple(DType.of(each.dtype) for each in results)))
+            narrowed = call.operation.then(Converted, tuple(DType.of(each.dtype) for each in results))
             call = replace(call, operation=narrowed, results=results)
         return replace(call, spelling=repr(call.numbers))
 
