@@ -117,8 +117,8 @@ def run(table_array: int, args: int, _2: int, _3: int, _4: int) -> int:
     write(watch + WATCH_TABLE, table)
     write(watch + STOPPED, 0)
     write(watch + DUE, 0)
-    if call(read(table + THIS_THREAD), 0, 0, 0, 0, 0) == read(table + MAIN_THREAD):  # handlers run on no other
-        write(frame + WATCH, watch)
+    is_main = call(read(table + THIS_THREAD), 0, 0, 0, 0, 0) == read(table + MAIN_THREAD)
+    write(frame + WATCH, watch if is_main else 0)  # handlers run on no other thread
     write(watch + THREAD_STATE, call(read(table + RELEASE_GIL), 0, 0, 0, 0, 0))
     fault = call(main, frame, frame, 0, 0, 0)
     call(read(table + TAKE_GIL), read(watch + THREAD_STATE), 0, 0, 0, 0)

@@ -77,13 +77,21 @@ class Executable:
         fill, run, main = self.entry.fill, self.entry.run, self._main
         is_bare = not (self._tasks or self._calls or extents.shared_bytes or extents.scratch_bytes)
 
+        idle: list[Array] = []  # a frame serves one call at a time
+
         def launch(values: tuple[Any, ...]) -> bool:
-            if not fill(frame := new_frame(), slots, values):
+            try:
+                frame = idle.pop() if idle else new_frame()
+            except IndexError:  # another thread has taken it
+                frame = new_frame()
+            if not fill(frame, slots, values):
                 return False
             if not is_bare or profiling.ACTIVE:
                 self._run_frame(frame, extents, values)
             elif fault := run(main, frame):
                 raise self._error(fault, frame)
+            else:
+                idle.append(frame)
             return True
 
         return launch

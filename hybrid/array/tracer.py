@@ -24,7 +24,11 @@ from hybrid.runtime.cuda.array import Storage
 from hybrid.runtime.cuda.device import Device
 
 
-class Tracer(Tensor):
+class _TracerType(type(Tensor)):  # type: ignore[misc]
+    __call__ = type.__call__  # many are made, and none is a conversion
+
+
+class Tracer(Tensor, metaclass=_TracerType):
     """A Tensor with a layout but no memory. Its trace gives a meaning to its `value`, which a view does not have."""
 
     has_memory = False

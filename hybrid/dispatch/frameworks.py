@@ -23,17 +23,15 @@ def compiling_handler() -> Handler | None:
 
 def handler_for(args: Sequence[Any], kwargs: dict[str, Any]) -> Handler | None:
     """For a function that is made of kernels. None if the call is ours to run."""
-    if "torch" not in sys.modules and "jax" not in sys.modules:
-        return None
     if "torch._dynamo" in sys.modules and (handler := compiling_handler()):
         return handler
-    framework = _watcher(args) or (kwargs and _watcher(kwargs.values()))
+    framework = _watcher((*args, *kwargs.values()) if kwargs else args)
     return LOADERS[framework]().call if framework else None
 
 
 def _watcher(values: Iterable[Any]) -> str:
     for value in values:
-        if type(value) in PLAIN or isinstance(value, Operand):
+        if isinstance(value, Operand) or type(value) in PLAIN:
             continue
         if isinstance(value, CONTAINERS):
             if framework := _watcher(value.values() if isinstance(value, dict) else value):

@@ -107,7 +107,7 @@ class Kernel:
             shortcut = shortcuts.get(shortcuts.fingerprint(values))
             if shortcut is not None and (returned := shortcut.run(values)) is not MISSED:
                 return returned
-        binder = self._binder()
+        binder = binder or self._binder()
         try:
             return self._call(binder, args, kwargs, out)
         except Exception:

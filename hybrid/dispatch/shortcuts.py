@@ -97,7 +97,7 @@ class Direct:
         """The arrays at the positions in `addresses` are given as integers. No array may then be written."""
         executable, translation = launcher.executable, launcher.translation
         assert isinstance(executable, Executable)
-        self._is_current, self._constants = translation.is_current, translation.constants
+        self.translation, self._is_current, self._constants = translation, translation.is_current, translation.constants
         self._makers = () if out else launcher.extents.makers
         outputs = range(len(leaves), end := len(leaves) + len(launcher.output_types))
         arrays, given = (*translation.input_positions, *outputs), (*leaves, *out)
@@ -115,9 +115,13 @@ class Direct:
 
         self._places = [place(result) for result in translation.results]
         self._is_several = isinstance(translation.returns, tuple)
-        is_plain = len(self._places) == 1 and not self._is_several and not self._places[0][1]
-        self._only = self._places[0][0] if is_plain else None
+        self._plain: int | slice | None = None  # where the result is among the values, if it needs no more than that
+        if self._places == [(at, False) for at in outputs] and self._is_several:
+            self._plain = slice(outputs.start, end)
+        elif self._places and not self._is_several and not self._places[0][1]:
+            self._plain = self._places[0][0]
         self._given = len(given)
+        self._kept = [leaves[at] for at in constants_among(translation, leaves)]  # it may be found by their ids
 
     def run(self, values: Values, given: Values = (), wrap: Wrap | None = None) -> Any:
         if not self._is_current():
@@ -126,8 +130,8 @@ class Direct:
             values += (make(),)
         if not self._launch(values + self._constants):
             return MISSED
-        if wrap is None and self._only is not None:
-            return values[self._only]
+        if wrap is None and self._plain is not None:
+            return values[self._plain]
         results = []
         for at, is_scalar in self._places:
             if wrap is None:

@@ -46,7 +46,8 @@ class Cell:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if handler := handler_for(args, kwargs):
             return handler(self, args, kwargs)
-        args, kwargs = _as_tensors(args, kwargs)
+        if kwargs or np.ndarray in map(type, args):
+            args, kwargs = _as_tensors(args, kwargs)
         if INTERCEPTOR.get() is None:
             return (self._jit() if get_context("mode") == GRAPH_MODE else self.construct)(*args, **kwargs)
         if self.bprop is None:
@@ -141,8 +142,6 @@ class Cell:
 
 def _as_tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A trace sees NumPy arrays as Tensors, and so must an eager call, for both modes to agree."""
-    if np.ndarray not in map(type, args) and not kwargs:
-        return args, kwargs
     return tuple(map(_as_tensor, args)), {name: _as_tensor(value) for name, value in kwargs.items()}
 
 

@@ -17,6 +17,7 @@ from hybrid.runtime.bounded import BoundedCache
 from hybrid.tracing.rules import GradientRule
 
 Types = ArrayType | tuple[ArrayType, ...]
+_ARRAYS = (Tensor, np.ndarray)
 _MOST_SIGNATURES = 256
 
 
@@ -65,7 +66,7 @@ class Operator:
 
 
 def _signature(values: Sequence[Any]) -> Hashable:
-    return tuple([(x.shape, x.dtype) if isinstance(x, Tensor | np.ndarray) else _other(x) for x in values])
+    return tuple([(x.shape, x.dtype) if isinstance(x, _ARRAYS) else _other(x) for x in values])
 
 
 def _other(value: Any) -> Hashable:

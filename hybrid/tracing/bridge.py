@@ -17,7 +17,7 @@ from hybrid.dispatch import trees
 from hybrid.dispatch.arguments import ArrayType
 from hybrid.dispatch.call import Call, PythonCall, eagerly
 from hybrid.dispatch.kernel import Kernel
-from hybrid.dispatch.operation import Derived, output_types
+from hybrid.dispatch.operation import Derived, Operation, output_types
 from hybrid.errors import CompileError, user_span
 from hybrid.frontends.signature import ConstantArgument
 from hybrid.ir.dtypes import INT64
@@ -26,6 +26,7 @@ from hybrid.tracing.pure_calls import ARRAY, NUMBER, PureCall
 from hybrid.tracing.rules import GradientRule
 
 Arrays = Sequence[Any]
+_NATIVE = (Tensor, np.ndarray)
 
 
 class _Held(Tracer):
@@ -119,29 +120,25 @@ class Bridge(Trace, ABC):
     def device_of(self, tracer: Tracer) -> str:
         return "cpu"
 
+    def described(self, operation: Operation, leaves: Sequence[Any]) -> tuple[PureCall, Derived, dict[int, Any]]:
+        """With its translation, and the framework's array for each position that has one."""
+        arrays = {at: self._array(x) for at, x in enumerate(leaves) if isinstance(x, _NATIVE) or self.is_array(x)}
+        numbers = {at: leaf for at, leaf in enumerate(leaves) if self.is_number(leaf)}
+        types = {at: self.type_of(array) for at, array in arrays.items()}
+        examples = list(map(self.example, leaves))
+        for at, kind in types.items():
+            examples[at] = ArrayType(tuple(map(self.example, kind.shape)), kind.dtype)
+        weak = tuple([at for at, array in arrays.items() if self.is_weak(array)])
+        _, operation, translation = pure_form(operation, weak, lambda form: form.translate(examples))
+        kinds = dict.fromkeys(arrays, ARRAY) | dict.fromkeys(numbers, NUMBER)
+        pattern = tuple([kinds.get(at) or ConstantArgument(leaf) for at, leaf in enumerate(leaves)])
+        call = PureCall(operation, pattern, (*numbers.values(),), output_types(translation), translation.is_current)
+        compiled_in = [number for at, number in numbers.items() if at not in translation.scalar_positions]
+        return self.as_operator(call, [*types.values()], compiled_in), translation, arrays
+
     def pure(self, call: Call, leaves: list[Any]) -> tuple[Derived, Callable[[], list[Tracer]]]:
         with eagerly():
-            arrays = {
-                at: self._array(x)
-                for at, x in enumerate(leaves)
-                if isinstance(x, Tensor | np.ndarray) or self.is_array(x)
-            }
-            numbers = {at: leaf for at, leaf in enumerate(leaves) if self.is_number(leaf)}
-            types = {at: self.type_of(array) for at, array in arrays.items()}
-            examples = list(map(self.example, leaves))
-            for at, kind in types.items():
-                examples[at] = ArrayType(tuple(map(self.example, kind.shape)), kind.dtype)
-            weak = tuple([at for at, array in arrays.items() if self.is_weak(array)])
-            operation, translation = pure_form(call.operation, weak, lambda form: form.translate(examples))
-            pattern = [
-                ARRAY if at in arrays else NUMBER if at in numbers else ConstantArgument(x)
-                for at, x in enumerate(leaves)
-            ]
-            made = PureCall(
-                operation, (*pattern,), (*numbers.values(),), output_types(translation), translation.is_current
-            )
-            compiled_in = [number for at, number in numbers.items() if at not in translation.scalar_positions]
-            made = self.as_operator(made, [*types.values()], compiled_in)
+            made, translation, arrays = self.described(call.operation, leaves)
         targets = [call.leaves[at] for at in translation.updated]
         for target in (*targets, *(call.out or ())):
             self._require_writable(translation.program.name, target)

@@ -19,17 +19,20 @@ from hybrid.transforms.autodiff.backward import backward
 
 def pure_form(
     operation: Operation, numbers: tuple[int, ...], translate: Callable[[Operation], Translation]
-) -> tuple[Operation, Derived]:
-    """With its translation. The arrays at the positions in `numbers` stand for Python's, if the function allows."""
+) -> tuple[Operation, Operation, Derived]:
+    """The operation's pure form, the same with its written arguments fixed, and their translation.
+
+    The arrays at the positions in `numbers` stand for Python's, if the function allows.
+    """
     numbers = () if operation.origin or operation.is_traced else numbers
     try:
-        translation = translate(operation.then(Pure, numbers))
+        translation = translate(form := operation.then(Pure, numbers))
     except CompileError as error:
         if not numbers or error.span is None:  # without a line, it says that a number's value is needed
             raise
-        translation = translate(operation.then(Pure, numbers := ()))
+        translation = translate(form := operation.then(Pure, numbers := ()))
     assert isinstance(translation, Derived)
-    return operation.then(Pure, numbers, translation.updated), translation
+    return form, operation.then(Pure, numbers, translation.updated), translation
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,8 @@ class PureCall:
         return repr(self.operation)
 
     def on(self, arrays: Sequence[Any], numbers: Sequence[Any] | None = None) -> Call:
+        if self.pattern.count(ARRAY) == len(self.pattern):
+            return Call(self.operation, arrays)
         given = {ARRAY: iter(arrays), NUMBER: iter(self.numbers if numbers is None else numbers)}
         leaves = [next(given[leaf]) if isinstance(leaf, str) else leaf.value for leaf in self.pattern]
         return Call(self.operation, [*leaves, *given[ARRAY]])

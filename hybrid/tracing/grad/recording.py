@@ -20,7 +20,7 @@ from hybrid.tracing.grad.steps import Version
 from hybrid.tracing.grad.tape import Number, Tape
 
 _Source = tuple[Any, list[Version], list[views.Step]]  # a leaf, whose gradient is this view of the versions' sum
-_NATIVE = (np.ndarray, Tensor)
+_NATIVE, _NUMBERS = (np.ndarray, Tensor), (float, Number)
 _CONSTANTS = (int, float, str, bytes, np.generic, np.dtype, type(None))
 
 
@@ -72,9 +72,10 @@ class Recording:
             self._sources.append((leaf, [], []))
             return leaf
         is_wanted, names = is_wanted and is_float(array), self._names.get(id(array))
-        kind = Number if type(leaf) is not np.float64 and isinstance(leaf, float | Number) else Tracer
+        kind = Number if type(leaf) is not np.float64 and isinstance(leaf, _NUMBERS) else Tracer
         tracer = tape.track(array, is_wanted or names is not None, kind)
-        tracer.is_scalar |= isinstance(leaf, np.generic)
+        if leaf is not array and isinstance(leaf, np.generic):
+            tracer.is_scalar = True
         self._sources.append((leaf, [tracer.value] if is_wanted else [], path))
         if names is not None:
             names.append(tracer.value)
@@ -161,7 +162,7 @@ def _contents(array: Any) -> bytes:
 
 
 def _ending(tape: Tape, result: Any) -> Version | None:
-    if is_array(result):
+    if isinstance(result, _NATIVE) or is_array(result):
         return tape.version(result)
     if not isinstance(result, _CONSTANTS):  # it might hold a tensor, whose gradient would be lost
         remedy = "Return tensors and numbers, in tuples, lists and dicts."

@@ -4,10 +4,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
+
 from hybrid.array.tracer import Tracer
 from hybrid.dispatch.call import INTERCEPTOR, Call
 from hybrid.dispatch.operation import Operation
 from hybrid.dispatch.placement import place
+from hybrid.dispatch.shortcuts import Direct
 from hybrid.errors import CompileError, HybridError
 from hybrid.frontends.signature import Translation
 from hybrid.tracing.derivations import Backward
@@ -58,7 +61,12 @@ def values_of(leaves: Iterable[Any]) -> list[Any]:
 
 def translation_of(operation: Operation, leaves: Sequence[Any]) -> Translation:
     """That of the code that a call would now run."""
-    return operation.translate(leaves) if INTERCEPTOR.get() else operation.launcher(place(leaves)[0]).translation
+    if INTERCEPTOR.get():
+        return operation.translate(leaves)
+    shortcut = operation.shortcuts.get(operation.shortcuts.fingerprint(tuple(leaves)))
+    if type(shortcut) is Direct and shortcut.translation.is_current():
+        return shortcut.translation
+    return operation.launcher(place(leaves)[0]).translation
 
 
 @dataclass(slots=True)
@@ -74,8 +82,8 @@ class KernelStep:
     def protect(self, seeded: Sequence[int]) -> None:
         for leaf in self.saved:
             if type(leaf) is Stored and leaf.is_exposed:
-                if leaf.value.size <= _SMALL and not INTERCEPTOR.get():
-                    leaf.protect()
+                if type(leaf.value) is np.ndarray and leaf.value.size <= _SMALL and not INTERCEPTOR.get():
+                    leaf.value, leaf.is_exposed = leaf.value.copy(), False
                 else:
                     self.has_exposed = True
         for stored in self._exposed(seeded) if self.has_exposed else ():

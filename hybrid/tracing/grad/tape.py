@@ -165,24 +165,25 @@ class Tape(Trace):
         saved, numbers, versions, inputs = list(leaves), (), {}, {}
         with self.outside():
             for at, leaf in enumerate(leaves):
-                if is_array(leaf):
-                    versions[at] = version = self.version(leaf)
+                if (is_ours := isinstance(leaf, Tracer) and leaf.trace is self) or is_array(leaf):
+                    versions[at] = version = leaf.value if is_ours else self.version(leaf)
                     saved[at], numbers = version.stored, (*numbers, at) if type(leaf) is Number else numbers
             values = values_of(saved)
-            operation, translation = pure_form(call.operation, numbers, lambda form: translation_of(form, values))
+            form, fixed, translation = pure_form(call.operation, numbers, lambda each: translation_of(each, values))
             for number, (at, version) in enumerate(versions.items()):
                 if version.is_active and at in translation.input_positions:
                     inputs[number] = version
             results, tracers, is_active = [], [], False
-            for value in Call(operation, values).dispatch():
+            for value in Call(fixed if self.outer else form, values).dispatch():
                 results.append(result := Version(Stored(value), bool(inputs) and is_float(value)))
                 tracers.append(Tracer(self, result, value))
                 saved.append(result.stored)
                 is_active |= result.is_active
             if is_active:
                 for at, version in versions.items():
-                    self._save(leaves[at], version)
-                self.steps.append(KernelStep(operation, translation, saved, (*inputs,), [*inputs.values()], results))
+                    if version.stored.is_exposed:
+                        self._save(leaves[at], version)
+                self.steps.append(KernelStep(fixed, translation, saved, (*inputs,), [*inputs.values()], results))
         return translation, lambda: tracers
 
     def write(self, target: Any, new: Tracer) -> None:
@@ -197,7 +198,8 @@ class Tape(Trace):
             target.value = version
             return
         if version.is_active and not isinstance(target, Tensor):
-            _refuse("a value that is being differentiated is written to an array that is no Tensor or argument")
+            problem = "a value that is being differentiated is written to an array that is no Tensor or argument"
+            _refuse(problem, "Make that array a Tensor, or write `total = total + x` for `total += x`.")
         with self.outside():
             self._release(target)
             if version.is_active and self._aliases.has_another_name(target, self._frame):
@@ -316,7 +318,9 @@ class Tape(Trace):
 
     def _stored(self, array: Any) -> Stored:
         stored = Stored(array, is_exposed=True)
-        if isinstance(array, Tracer) and isinstance(array.trace, Tape) and array.trace.is_open:
+        if type(array) is np.ndarray:
+            self._exposed[id(array)].append(stored)
+        elif isinstance(array, Tracer) and isinstance(array.trace, Tape) and array.trace.is_open:
             stored.protect()  # which copies nothing, unless it is a view
         else:
             self._exposed[id(_root(array))].append(stored)

@@ -160,7 +160,7 @@ class Recorder(Trace):
         return call.result(translation.returns, made)
 
     def pure(self, call: Call, leaves: list[Any]) -> tuple[Derived, Callable[[], list[Tracer]]]:
-        _, translation = pure_form(call.operation, (), lambda form: self._translate(form, leaves))
+        *_, translation = pure_form(call.operation, (), lambda form: self._translate(form, leaves))
         return translation, lambda: self._node(translation, leaves)
 
     def rebind(self, target: Any, new: Tracer) -> None:

@@ -6,8 +6,9 @@ no longer fits its kernel is refused.
 
 import itertools
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from hybrid.dispatch.call import Call
 from hybrid.dispatch.launcher import listing
 from hybrid.dispatch.operation import Operation
 from hybrid.dispatch.placement import place
+from hybrid.dispatch.shortcuts import MISSED
 from hybrid.errors import CompileError, HybridError, ShapeError, user_span
 from hybrid.ir.dtypes import DType
 from hybrid.runtime.foreign import torch_library
@@ -123,23 +125,38 @@ def is_recorded(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def apply(call: PureCall, tensors: Sequence[torch.Tensor]) -> Any:
+    if (results := call.on(tensors).repeat()) is not MISSED:
+        return results
     is_taped = bool(call.results) and is_recorded(tensors)
     if not shortcuts.are_eager(tensors) or any(isinstance(step, Batched) for step in call.operation.derivations):
         return (_Function.apply if is_taped else _Function.forward)(call, *tensors)
-    return _EagerFunction.apply(call, *tensors) if is_taped else call.on(tensors).run()
+    return taped(call, tensors)(call, *tensors) if is_taped else call.on(tensors).run()
+
+
+@dataclass(frozen=True, eq=False)
+class _Taping:
+    """What is the same for each recorded call on tensors of the same types."""
+
+    reuse: bool
+    backward: dict[tuple[Any, ...], tuple[PureCall, list[int]]]  # by which gradients are needed, and which are given
+
+
+def taped(call: PureCall, tensors: Sequence[torch.Tensor]) -> Callable[..., Any]:
+    """It takes this call, or one with other numbers, and then tensors like these."""
+    return partial(_EagerFunction.apply, _taping(call, tensors))
 
 
 class _EagerFunction(torch.autograd.Function):
-    """Where only autograd is watching. With no operator and no `setup_context`, it costs a third as much."""
+    """Where only autograd is watching. With no operator and no `setup_context`, it costs a fraction as much."""
 
     @staticmethod
-    def forward(ctx: Any, call: PureCall, *tensors: torch.Tensor) -> Any:
-        _save(ctx, call, tensors, results := call.on(tensors).run())
+    def forward(ctx: Any, taping: _Taping, call: PureCall, *tensors: torch.Tensor) -> Any:
+        _save(ctx, taping, call, tensors, results := call.on(tensors).run())
         return results
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return None, *_gradients(ctx, ctx.needs_input_grad[1:], cotangents)
+        return None, None, *_gradients(ctx, ctx.needs_input_grad[2:], cotangents)
 
 
 class _Function(torch.autograd.Function):
@@ -152,7 +169,8 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
         call, *tensors = inputs
-        _save(ctx, call, tensors, output)
+        _save(ctx, _taping(call, tensors), call, tensors, output)
+        ctx.device = output[0].device
         ctx.save_for_forward(*tensors)
 
     @staticmethod
@@ -161,7 +179,7 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[torch.Tensor | None, ...]:
-        call, tensors = ctx.call, ctx.saved_tensors
+        call, tensors = ctx.recorded[1], ctx.saved_tensors
         varying = [n for n, tangent in enumerate(tangents) if tangent is not None and tensors[n].is_floating_point()]
         floats = [call.results[n] for n in call.float_results]
         zeros = [torch.zeros(each.shape, dtype=_TORCH_DTYPES[each.dtype], device=ctx.device) for each in floats]
@@ -179,12 +197,16 @@ class _Function(torch.autograd.Function):
         return tuple(results), (0,) * len(results)
 
 
-def _save(ctx: Any, call: PureCall, tensors: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
-    """A result is kept only if that saves work, since its owner may then not change it."""
+def _taping(call: PureCall, tensors: Sequence[torch.Tensor]) -> _Taping:
     wanted = tuple(index for index, tensor in enumerate(tensors) if tensor.requires_grad)
-    ctx.call, ctx.reuse, ctx.device = call, _reuses_results(call, tensors, wanted), results[0].device
+    return _Taping(_reuses_results(call, tensors, wanted), {})
+
+
+def _save(ctx: Any, taping: _Taping, call: PureCall, tensors: Sequence[Any], results: Sequence[Any]) -> None:
+    """A result is kept only if that saves work, since its owner may then not change it."""
+    ctx.recorded = taping, call
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*tensors, *(results if ctx.reuse else ()))
+    ctx.save_for_backward(*tensors, *(results if taping.reuse else ()))
 
 
 _reuse: dict[tuple[Operation, tuple[int, ...]], bool] = {}
@@ -208,21 +230,26 @@ def _reuses_results(call: PureCall, tensors: Sequence[torch.Tensor], wanted: tup
 
 
 def _gradients(ctx: Any, needed: Sequence[bool], cotangents: Sequence[Any]) -> list[torch.Tensor | None]:
-    call, saved = ctx.call, ctx.saved_tensors
+    (taping, call), saved = ctx.recorded, ctx.saved_tensors
     call.require_current("Run the backward pass before changing it, or pass the value as an argument.")
-    wanted = [index for index, is_needed in enumerate(needed) if is_needed]
-    seeded = [index for index in call.float_results if cotangents[index] is not None]
+    gradients: list[torch.Tensor | None] = [None] * len(needed)
+    seeded = tuple([n for n, each in enumerate(cotangents) if each is not None and call.results[n].is_float])
     if not seeded:
-        return [None] * len(needed)
-    backward = call.backward(list(map(type_of, saved)), wanted, seeded, ctx.reuse)
-    made = apply(backward, [*saved, *(cotangents[index] for index in seeded)])
-    gradients = {index: each.to(saved[index].device) for index, each in zip(wanted, made, strict=True)}
-    return [gradients.get(index) for index in range(len(needed))]
+        return gradients
+    if (known := taping.backward.get(key := (seeded, *needed))) is None:
+        wanted = [index for index, is_needed in enumerate(needed) if is_needed]
+        known = taping.backward[key] = call.backward([*map(type_of, saved)], wanted, seeded, taping.reuse), wanted
+    backward = replace(known[0], numbers=call.numbers) if call.numbers else known[0]
+    made = apply(backward, (*saved, *map(cotangents.__getitem__, seeded)))
+    for index, each in zip(known[1], made, strict=True):
+        gradients[index] = each if each.is_cpu else each.to(saved[index].device)
+    return gradients
 
 
 def _save_for_operator(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
     if output:
-        _save(ctx, _decoded(*inputs[1:]), inputs[0], output)
+        call, tensors = _decoded(*inputs[1:]), inputs[0]
+        _save(ctx, _taping(call, tensors), call, tensors, output)
 
 
 def _backward_of_operator(ctx: Any, cotangents: Sequence[torch.Tensor | None]) -> tuple[Any, ...]:

@@ -4,6 +4,7 @@ import inspect
 import itertools
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,15 +13,18 @@ import torch
 
 from hybrid.array import views
 from hybrid.array.tensor import Tensor
-from hybrid.dispatch.arguments import ArrayType
-from hybrid.dispatch.call import Call
+from hybrid.dispatch.arguments import ARRAYS, ArrayType
+from hybrid.dispatch.call import Call, eagerly
 from hybrid.dispatch.frameworks import compiling_handler
 from hybrid.dispatch.kernel import Kernel
+from hybrid.dispatch.operation import Derived
+from hybrid.dispatch.placement import Wrap
+from hybrid.dispatch.shortcuts import MISSED, Values
 from hybrid.errors import CompileError, user_span
 from hybrid.runtime.arrays import require_writable
 from hybrid.runtime.foreign import torch_library
 from hybrid.tracing.bridge import Arrays, Bridge, operator_of
-from hybrid.tracing.pure_calls import PureCall
+from hybrid.tracing.pure_calls import ARRAY, NUMBER, PureCall
 from hybrid.tracing.torch import library as torch_ops
 from hybrid.tracing.torch import shortcuts
 from hybrid.tracing.torch import sizes as torch_sizes
@@ -122,7 +126,34 @@ def run(bound: Call) -> Any:
     tensors, library = [leaf for leaf in bound.given if isinstance(leaf, torch.Tensor)], torch_library()
     if all(map(library.is_plain, tensors)) and not library.is_watching():
         return bound.launch(partial(shortcuts.learn, bound))
-    return call(lambda *given: bound.on(given).dispatch(), bound.given, {})
+    returned = call(lambda *given: bound.on(given).dispatch(), bound.given, {})
+    if shortcuts.are_eager(tensors) and not any(isinstance(leaf, ARRAYS) for leaf in bound.leaves):
+        with eagerly():
+            pure, translation, _ = _Torch().described(bound.operation, bound.leaves)
+        positions = [at for at, kind in enumerate(pure.pattern) if kind is ARRAY]
+        if pure.results and not translation.updated:
+            varying = {*positions, *(at for at in translation.scalar_positions if pure.pattern[at] is NUMBER)}
+            compiled_in = [at for at in range(len(bound.leaves)) if at not in varying]
+            shortcuts.add(bound, positions, partial(_Taped, pure, translation, tensors), compiled_in)
+    return returned
+
+
+class _Taped:
+    """The shortcut for a call that autograd records."""
+
+    def __init__(self, pure: PureCall, translation: Derived, tensors: Sequence[torch.Tensor]) -> None:
+        self._pure, self._returns, self._apply = pure, translation.function_returns, torch_ops.taped(pure, tensors)
+        self._arrays, self._numbers = (
+            [at for at, x in enumerate(pure.pattern) if x is kind] for kind in (ARRAY, NUMBER)
+        )
+
+    def run(self, values: Values, given: Values = (), wrap: Wrap | None = None) -> Any:
+        pure, leaf = self._pure, given.__getitem__
+        if not pure.is_current():
+            return MISSED
+        if self._numbers:
+            pure = replace(pure, numbers=(*map(leaf, self._numbers),))
+        return Call(pure.operation, given).result(self._returns, self._apply(pure, *map(leaf, self._arrays)))
 
 
 class Operator(torch.library.CustomOpDef):  # type: ignore[name-defined, misc]

@@ -1,6 +1,6 @@
-"""The quick way to repeat a call on torch's CPU tensors: compiled code is given their addresses."""
+"""The quick way to repeat a call on torch's CPU tensors. Unless autograd records it, code is given their addresses."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from hybrid.dispatch.call import Call
 from hybrid.dispatch.launcher import Launcher
 from hybrid.dispatch.placement import Wrap
-from hybrid.dispatch.shortcuts import MISSED, Direct, Shortcuts, Values, constants_among, is_direct
+from hybrid.dispatch.shortcuts import MISSED, Direct, Shortcut, Shortcuts, Values, constants_among, is_direct
 from hybrid.runtime.foreign import torch_library
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -23,22 +23,30 @@ def are_eager(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def learn(call: Call, launcher: Launcher, arrays: Sequence[Any]) -> None:
-    """From a call that has succeeded the long way, on these arrays."""
-    given, shortcuts = call.given, call.operation.shortcuts
+    """From a call that has run on these arrays, the long way."""
     positions = [at for at, leaf in enumerate(call.leaves) if leaf is not arrays[at]]
-    if call.out is not None or launcher.translation.written or not is_direct(launcher, arrays, ()):
-        return
-    if all(type(given[at]) in PLAIN for at in positions):
+    if not launcher.translation.written and is_direct(launcher, arrays, ()):
+        add(
+            call,
+            positions,
+            partial(Direct, launcher, arrays, (), positions),
+            constants_among(launcher.translation, arrays),
+        )
+
+
+def add(call: Call, positions: Sequence[int], make: Callable[[], Shortcut], compiled_in: Sequence[int]) -> None:
+    """For the calls like this one, which has torch's tensors at these positions."""
+    given, shortcuts = call.given, call.operation.shortcuts
+    if call.out is None and all(type(given[at]) in PLAIN for at in positions):
         if not isinstance(table := shortcuts.get(shortcuts.fingerprint(given)), _OnTorch):
             table = _OnTorch(positions)
             shortcuts.add(given, lambda: table)
         if located := table.located(given):
-            make = partial(Direct, launcher, arrays, (), positions)
-            table.add(given, make, constants_among(launcher.translation, arrays), located[0])
+            table.add(given, make, compiled_in, located[0])
 
 
 class _OnTorch(Shortcuts):
-    """Chooses by the tensors' layouts. Their types, and all about the other leaves, are in the fingerprint."""
+    """Chooses by the tensors' layouts, and by which need gradients. The fingerprint has told all else."""
 
     def __init__(self, positions: Sequence[int]) -> None:
         super().__init__()
@@ -49,18 +57,20 @@ class _OnTorch(Shortcuts):
         if self._library.is_watching():
             return None
         layouts: tuple[Any, ...] = ()
-        addresses = list(values)
+        addresses, is_recording = list(values), torch.is_grad_enabled()
         try:
             for at in self._positions:
                 tensor = values[at]
                 address = addresses[at] = tensor.data_ptr()
-                if (
-                    (tensor.requires_grad and torch.is_grad_enabled())
-                    or not (tensor.is_cpu and address)
-                    or tensor.is_neg()
-                ):
+                if not (tensor.is_cpu and address) or tensor.is_neg():
                     return None
-                layouts += (tensor.dtype, tensor.shape, tensor.stride(), address & 7)
+                layouts += (
+                    tensor.dtype,
+                    tensor.shape,
+                    tensor.stride(),
+                    address & 7,
+                    is_recording and tensor.requires_grad,
+                )
         except RuntimeError:  # it is sparse or nested, or has no memory of its own
             return None
         return layouts, tuple(addresses)

@@ -1,0 +1,212 @@
+"""Random graphs with views and updates in place, eagerly and under nested transformations, against NumPy.
+
+Gradients are checked against complex-step derivatives of the same function on NumPy's arrays.
+HYBRID_FUZZ_CASES sets how many graphs are tried, and HYBRID_FUZZ_SEED the first seed. A test's id is its seed.
+"""
+
+import os
+import random
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import hybrid
+from hybrid import Parameter, Tensor, grad, jit, ops, vjp
+
+FIRST = int(os.environ.get("HYBRID_FUZZ_SEED", "0"))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("HYBRID_FUZZ_CASES", "26")))
+SLICES = [slice(None), slice(1, None), slice(None, -1), slice(None, None, 2), slice(None, None, -1)]
+
+
+def _shift_in(y, x):
+    for j in range(y.shape[1]):
+        y[0, j] = y[-1, j] * x[0, j] + 1
+
+
+def _doubled(x):
+    return 2 * x
+
+
+shift_in, doubled = hybrid.kernel(_shift_in), hybrid.kernel(_doubled)
+
+
+def dense(x):
+    """NumPy lays a result out as its operands lie, and we always in rows."""
+    return np.ascontiguousarray(x) if isinstance(x, np.ndarray) else x
+
+
+def view(x, y, row, r):
+    options = [x.T, x[r.choice(SLICES), r.choice(SLICES)], x[r.randrange(len(x))][None], x[:, -1, None]]
+    options += [x.reshape(x.shape[::-1]), x.ravel()[None], x[None].swapaxes(0, 2).squeeze(2)]
+    chosen = r.choice([*options, x[row][None]] if len(x) > 1 else options)
+    return chosen if chosen.size else x
+
+
+def compute(x, y, row, r):
+    options = lambda: x + y, lambda: x * y, lambda: np.tanh(x), lambda: x.sum(r.randrange(2), keepdims=True), x.copy
+    return dense(r.choice([*options, lambda: x[[0, -1, 0]]])())
+
+
+def update(x, y, row, r):
+    match r.randrange(5):
+        case 0:
+            x += y
+        case 1:
+            x *= y
+        case 2:
+            x -= 0.5
+        case 3:
+            x[::-1] *= 0.5
+        case 4:
+            np.multiply(y, 0.25, out=x)
+    return x
+
+
+def assign(x, y, row, r):
+    match r.randrange(6):
+        case 0:
+            x[...] = y
+        case 1:
+            x[-1, r.choice(SLICES)] = 0.75
+        case 2:
+            x[0, 0], x[-1, -1] = x[-1, -1], x[0, 0]
+        case 3:
+            x[[-1]] += y[:1]
+        case 4:
+            x[np.arange(x.size).reshape(x.shape) % 3 == 0] = y[0, 0]
+        case 5 if len(x) > 1:
+            x[row] += y[0]
+    return x
+
+
+def launch(x, y, row, r):
+    is_numpy = isinstance(x, np.ndarray)
+    if x.shape[1] == y.shape[1] and r.random() < 0.5:
+        (_shift_in if is_numpy else shift_in)(x, dense(y * 1))
+    elif x.shape == y.shape:
+        x.__setitem__(..., _doubled(y)) if is_numpy else doubled(y, out=x)
+    return x
+
+
+def random_graph(seed):
+    def graph(a, b, row):
+        r = random.Random(seed)
+        values = [a, b, dense(a * 1.5)]
+        for _ in range(r.randint(3, 8)):
+            x = r.choice(values[-2:] if r.random() < 0.6 else values)
+            y = r.choice([y for y in values if all(n in (1, m) for n, m in zip(y.shape, x.shape, strict=True))])
+            values.append(r.choice([view, view, view, compute, update, update, assign, launch])(x, y, row, r))
+        return values[-1], *r.sample(values, 2)
+
+    return graph
+
+
+def inputs_for(seed):
+    a, b = np.random.default_rng(seed).uniform(-1, 1, (2, 3, 4))
+    return a.copy(), np.asfortranarray(b) if seed % 3 == 0 else b.copy(), np.int64(seed % 2)
+
+
+def loss_of(graph):
+    return lambda *args: sum((result * result).sum() * (n + 1) for n, result in enumerate(graph(*args)))
+
+
+def slope(function, a, b, row, direction):
+    return function(a + 1e-30j * direction, b.astype(complex), row).imag * 1e30
+
+
+def gradient_by_numpy(loss, a, b, row):
+    return np.reshape([slope(loss, a, b, row, unit.reshape(a.shape)) for unit in np.eye(a.size)], a.shape)
+
+
+def as_tensors(a, b, row):
+    return Tensor(a), Tensor(b), Tensor(row)
+
+
+def as_arrays(a, b, row):
+    return a, b, np.asarray(row)
+
+
+def check_values(run, graph, seed):
+    outcomes = []
+    for function in (graph, run):
+        a, b, row = inputs_for(seed)
+        arrays = [*map(np.asarray, function(a, b, row)), a, b]
+        outcomes.append((arrays, [np.shares_memory(x, y) for x in arrays for y in arrays]))
+    (wanted, wanted_aliases), (found, aliases) = outcomes
+    for pair in zip(found, wanted, strict=True):
+        assert_allclose(*pair, rtol=1e-12, atol=1e-12, strict=True)
+    assert aliases == wanted_aliases
+
+
+def captured(graph):
+    def run(a, b, row):
+        a, b, row = as_tensors(a, b, row)
+        return jit(lambda: graph(a, b, row))()
+
+    return run
+
+
+def of_a_weight(loss, wrap):
+    def gradient(a, b, row):
+        weight = Parameter(a)
+        return wrap(ops.grad(lambda b, row: loss(weight, b, row), None, weight))(b, row)
+
+    return gradient
+
+
+def by_torch(loss):
+    def gradient(a, b, row):
+        torch = pytest.importorskip("torch")
+        a = torch.tensor(a, requires_grad=True)
+        return torch.autograd.grad(jit(loss)(a * 1, torch.from_numpy(b.copy("K")), torch.tensor(row)), a)[0]
+
+    return gradient
+
+
+def by_jax(graph):
+    def gradient(a, b, row):
+        jax = pytest.importorskip("jax")
+        layout = (lambda b: b) if b.flags.c_contiguous else lambda b: b.T.copy().T
+        loss = hybrid.to_jax(jit(lambda a, b, row: loss_of(graph)(a.copy(), layout(b.copy()), row)))
+        with jax.enable_x64(True):
+            return jax.jit(jax.grad(loss))(a, b, row)
+
+    return gradient
+
+
+VALUES = [
+    lambda graph: lambda *args: jit(graph)(*as_arrays(*args)),
+    lambda graph: lambda *args: jit(graph)(*as_tensors(*args)),
+    lambda graph: lambda *args: jit(lambda *inner: jit(graph)(*inner))(*as_arrays(*args)),
+    captured,
+]
+GRADIENTS = [
+    lambda graph: grad(loss_of(graph)),
+    lambda graph: jit(grad(loss_of(graph))),
+    lambda graph: lambda *args: vjp(jit(loss_of(graph)), *args)[1](1.0)[0],
+    lambda graph: of_a_weight(loss_of(graph), lambda function: function),
+    lambda graph: of_a_weight(loss_of(graph), jit),
+    lambda graph: by_torch(loss_of(graph)),
+    by_jax,
+]
+SECOND_DERIVATIVES = [lambda function: function, jit]
+MODES = [*VALUES, *GRADIENTS, *SECOND_DERIVATIVES]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_views_and_updates_mean_what_they_do_in_numpy(seed):
+    graph, mode, (a, b, row) = random_graph(seed), MODES[seed % len(MODES)], inputs_for(seed)
+    check_values(lambda *args: graph(*as_tensors(*args)), graph, seed)
+    if mode in VALUES:
+        check_values(mode(graph), graph, seed)
+    elif mode in GRADIENTS:
+        wanted = gradient_by_numpy(loss_of(graph), a, b, row)
+        assert_allclose(mode(graph)(*as_arrays(a, b, row)), wanted, rtol=1e-9, atol=1e-9)
+    else:
+        loss, direction, step = loss_of(graph), np.cos(a), 1e-5
+        found = mode(grad(lambda *args: (grad(loss)(*args) * direction).sum()))(*as_arrays(a, b, row))
+        ahead, behind = (gradient_by_numpy(loss, a + sign * step * direction, b, row) for sign in (1, -1))
+        assert_allclose(found, (ahead - behind) / (2 * step), rtol=1e-5, atol=1e-5)
+    for pair in zip((a, b), inputs_for(seed), strict=False):
+        assert_allclose(*pair)  # a gradient leaves its caller's arrays alone
