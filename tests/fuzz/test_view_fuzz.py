@@ -6,6 +6,7 @@ HYBRID_FUZZ_CASES sets how many graphs are tried, and HYBRID_FUZZ_SEED the first
 
 import os
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -155,24 +156,25 @@ def of_a_weight(loss, wrap):
     return gradient
 
 
-def by_torch(loss):
-    def gradient(a, b, row):
-        torch = pytest.importorskip("torch")
-        a = torch.tensor(a, requires_grad=True)
-        return torch.autograd.grad(jit(loss)(a * 1, torch.from_numpy(b.copy("K")), torch.tensor(row)), a)[0]
+def on_copies(loss, seed):
+    """JAX's arguments never change, and torch refuses a change to one that an earlier call has saved."""
 
-    return gradient
+    def function(a, b, row):
+        return loss(a.copy(), b.T.copy().T if seed % 3 == 0 else b.copy(), row) + 0 * a.sum()
+
+    return jit(function)
 
 
-def by_jax(graph):
-    def gradient(a, b, row):
-        jax = pytest.importorskip("jax")
-        layout = (lambda b: b) if b.flags.c_contiguous else lambda b: b.T.copy().T
-        loss = hybrid.to_jax(jit(lambda a, b, row: loss_of(graph)(a.copy(), layout(b.copy()), row)))
-        with jax.enable_x64(True):
-            return jax.jit(jax.grad(loss))(a, b, row)
+def by_torch(loss, a, b, row):
+    torch = pytest.importorskip("torch")
+    a = torch.tensor(a, requires_grad=True)
+    return torch.autograd.grad(loss(a, torch.tensor(b), torch.tensor(row)), a)[0]
 
-    return gradient
+
+def by_jax(loss, a, b, row):
+    jax = pytest.importorskip("jax")
+    with jax.enable_x64(True):
+        return jax.jit(jax.grad(loss))(a, b, row)
 
 
 VALUES = [
@@ -182,13 +184,13 @@ VALUES = [
     captured,
 ]
 GRADIENTS = [
-    lambda graph: grad(loss_of(graph)),
-    lambda graph: jit(grad(loss_of(graph))),
-    lambda graph: lambda *args: vjp(jit(loss_of(graph)), *args)[1](1.0)[0],
-    lambda graph: of_a_weight(loss_of(graph), lambda function: function),
-    lambda graph: of_a_weight(loss_of(graph), jit),
-    lambda graph: by_torch(loss_of(graph)),
-    by_jax,
+    lambda loss, seed: grad(loss),
+    lambda loss, seed: jit(grad(loss)),
+    lambda loss, seed: lambda *args: vjp(jit(loss), *args)[1](1.0)[0],
+    lambda loss, seed: of_a_weight(loss, lambda function: function),
+    lambda loss, seed: of_a_weight(loss, jit),
+    lambda loss, seed: partial(by_torch, on_copies(loss, seed)),
+    lambda loss, seed: partial(by_jax, on_copies(loss, seed)),
 ]
 SECOND_DERIVATIVES = [lambda function: function, jit]
 MODES = [*VALUES, *GRADIENTS, *SECOND_DERIVATIVES]
@@ -202,7 +204,7 @@ def test_views_and_updates_mean_what_they_do_in_numpy(seed):
         check_values(mode(graph), graph, seed)
     elif mode in GRADIENTS:
         wanted = gradient_by_numpy(loss_of(graph), a, b, row)
-        assert_allclose(mode(graph)(*as_arrays(a, b, row)), wanted, rtol=1e-9, atol=1e-9)
+        assert_allclose(mode(loss_of(graph), seed)(*as_arrays(a, b, row)), wanted, rtol=1e-9, atol=1e-9)
     else:
         loss, direction, step = loss_of(graph), np.cos(a), 1e-5
         found = mode(grad(lambda *args: (grad(loss)(*args) * direction).sum()))(*as_arrays(a, b, row))
