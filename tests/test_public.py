@@ -1,8 +1,10 @@
 """What a release promises: its public names, and the files that it has written. Stored nodes are in test_stored.py."""
 
+import graphlib
 import pickle
 from difflib import unified_diff
 
+import grimp
 import numpy as np
 import pytest
 
@@ -48,3 +50,9 @@ def test_every_name_exists_without_the_extras(run_python):
                 print(error.problem.split()[2], end=" ")
     """
     assert run_python(program).split() == ["torch,", "jax,"]
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graph = grimp.build_graph("hybrid", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len([*graphlib.TopologicalSorter(imports).static_order()]) > 100  # which raises CycleError

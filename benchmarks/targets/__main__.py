@@ -5,14 +5,14 @@ import sys
 
 from benchmarks import report
 from benchmarks.rounds import add_rounds_option
-from benchmarks.targets import calls, load, sizes
+from benchmarks.targets import calls, interfaces, load, sizes
 
 SECTIONS = {
     "sizes": sizes.native,
     "avx2": sizes.avx2,
     "growth": load.growth,
     "neighbour": load.neighbour,
-    "small_call": calls.small_call,
+    "small_call": interfaces.small_calls,
     "first_call": calls.first_call,
 }
 

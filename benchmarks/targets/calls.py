@@ -1,20 +1,17 @@
-"""What a call costs beyond its arithmetic: every time, and the first time."""
+"""What the first call of a kernel costs."""
 
 import compileall
 import os
 import subprocess
 import sys
 import tempfile
-import timeit
 from pathlib import Path
 
 import numpy as np
 
-import hybrid
 from benchmarks import report
 from benchmarks.rounds import ROOT, worker_environment
 
-CALLS, REPEATS = 2000, 10
 FIRST_CALL = """
 import time
 start = time.perf_counter()
@@ -36,27 +33,6 @@ print(time.perf_counter() - start)
 """
 OURS = FIRST_CALL.format(library="hybrid", decorator="hybrid.kernel", zeros="output_tensor")
 NUMBA = FIRST_CALL.format(library="numba", decorator="numba.njit", zeros="np.zeros")
-
-
-def add(a, b):
-    c = hybrid.output_tensor(a.shape, a.dtype)
-    for i in range(a.shape[0]):
-        for j in range(a.shape[1]):
-            c[i, j] = a[i, j] + b[i, j]
-    return c
-
-
-def small_call(rounds: int) -> str:
-    a, b = np.random.default_rng(0).random((2, 4, 4), "float32")
-    functions = np.add, hybrid.kernel(add)
-    if not np.array_equal(*(f(a, b) for f in functions)):
-        sys.exit("the 4x4 add is wrong")
-    timers = [timeit.Timer("f(a, b)", globals={"f": f, "a": a, "b": b}) for f in functions]
-    theirs, ours = np.min([[timer.timeit(CALLS) for timer in timers] for _ in range(rounds * REPEATS)], 0) / CALLS
-    return (
-        f"A 4x4 add, output included, takes {ours * 1e6:.2f} µs, which is {ours / theirs:.1f}x "
-        f"`np.add`'s {theirs * 1e6:.2f} µs. The target is 8x."
-    )
 
 
 def first_call(rounds: int) -> str:

@@ -106,7 +106,7 @@ def items_of(key: Any) -> list[Any]:
 
 
 def _is_index_array(item: Any) -> bool:
-    return isinstance(item, _ARRAYS) and (item.dtype.kind in "iu" or (item.dtype == bool and item.ndim > 0))
+    return isinstance(item, _ARRAYS) and (item.dtype.kind in "iu" or (item.dtype == bool and item.shape != ()))
 
 
 def _is_mask(item: Any) -> bool:
@@ -121,7 +121,8 @@ def _spelled_out(items: list[Any], shape: Shape) -> list[Any]:
         problem = f"a tensor of shape {shape} is given {used} indices and {ellipses} `...`"
         raise ShapeError(problem, remedy="Give at most one index for each axis, and at most one `...`.")
     spelled: list[Any] = []
-    for item in items if ellipses else [*items, ...]:
+    items = items if ellipses else [*items, ...]
+    for item in items:
         if _is_mask(item):
             covered = shape[sum(earlier is not None for earlier in spelled) :][: item.ndim]
             if item.shape != covered:

@@ -28,7 +28,7 @@ _MOVING = threading.Lock()  # two threads that move one Parameter must end with 
 _new = object.__new__
 
 
-class _TensorType(type):
+class TensorType(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         """In a trace, `Tensor(x, dtype)` of a tensor does not need its values."""
         if cls is Tensor and args and isinstance(args[0], Tensor) and INTERCEPTOR.get() is not None:
@@ -37,7 +37,7 @@ class _TensorType(type):
         return super().__call__(*args, **kwargs)
 
 
-class Tensor(Arithmetic, metaclass=_TensorType):
+class Tensor(Arithmetic, metaclass=TensorType):
     """An array on the CPU or a GPU. One made from another array of the same dtype shares its memory, until it moves.
 
     Python floats become float32, as they do in MindSpore.

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from hybrid.array import views
-from hybrid.array.tensor import Tensor
+from hybrid.array.tensor import Tensor, TensorType
 from hybrid.dispatch.arguments import ARRAYS, ArrayType
 from hybrid.dispatch.call import Call, Interceptor
 from hybrid.dispatch.launcher import require_out
@@ -24,7 +24,7 @@ from hybrid.runtime.cuda.array import Storage
 from hybrid.runtime.cuda.device import Device
 
 
-class _TracerType(type(Tensor)):  # type: ignore[misc]
+class _TracerType(TensorType):
     __call__ = type.__call__  # many are made, and none is a conversion
 
 

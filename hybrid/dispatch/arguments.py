@@ -1,6 +1,5 @@
 """The leaves of a call's arguments, as keys of a cache and as descriptions for a frontend."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -42,7 +41,7 @@ class ArrayType:
 ARRAYS = (np.ndarray, Operand, DeviceArray, ArrayType)
 
 
-def leaf_key(leaf: Any, by_value: bool) -> Hashable:
+def leaf_key(leaf: Any, by_value: bool) -> Any:
     """Leaves with equal keys have equal descriptions. Each array is given as its memory."""
     if isinstance(leaf, np.ndarray):
         return leaf.dtype, leaf.shape, leaf.strides, leaf.flags.aligned, type(leaf)

@@ -107,8 +107,10 @@ def _public_path(value: Any) -> tuple[str, ...] | None:
         return tuple(value.__name__.split("."))
     if not str(getattr(value, "__module__", "")).startswith(("hybrid.frontends.t", "hybrid.frontends.builder")):
         return None
-    homes = ((home, vars(importlib.import_module(f"hybrid.{home}"))) for home in ("te", "tir", "ir_builder"))
-    return next((("tvm", home, name) for home, names in homes for name in names if names[name] is value), None)
+    homes = ((home, getattr(SUPPLIED_MODULES["tvm"], home)) for home in ("te", "tir", "ir_builder"))
+    return next(
+        (("tvm", home, name) for home, face in homes for name in dir(face) if getattr(face, name) is value), None
+    )
 
 
 def _bare_text(tree: ast.FunctionDef) -> str:

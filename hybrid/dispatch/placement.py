@@ -89,7 +89,7 @@ def place(leaves: Sequence[Any]) -> tuple[list[Any], Wrap | None]:
     device, is_mixed, has_tensor = None, False, False
     for leaf in leaves:
         if isinstance(leaf, Operand):
-            leaf, wrap, has_tensor = leaf.storage(), wrap or leaf.wrap, True
+            wrap, has_tensor, leaf = wrap or leaf.wrap, True, leaf.storage()
         elif type(leaf) not in PLAIN and (library := library_of(leaf)):
             leaf, wrap = library.borrow(leaf), wrap or library
         if isinstance(leaf, DeviceArray):

@@ -23,7 +23,11 @@ def _flatten(tree: Any, leaves: list[Any]) -> TreeDef:
     if isinstance(tree, dict):
         kind, keys, tree = kind if kind is OrderedDict else dict, tuple(tree), tree.values()
     for item in tree:
-        items.append(_flatten(item, leaves) if isinstance(item, CONTAINERS) else leaves.append(item))
+        if isinstance(item, CONTAINERS):
+            items.append(_flatten(item, leaves))
+        else:
+            leaves.append(item)
+            items.append(None)
     return kind, keys, tuple(items)
 
 

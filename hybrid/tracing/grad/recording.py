@@ -73,7 +73,7 @@ class Recording:
             return leaf
         is_wanted, names = is_wanted and is_float(array), self._names.get(id(array))
         kind = Number if type(leaf) is not np.float64 and isinstance(leaf, _NUMBERS) else Tracer
-        tracer = tape.track(array, is_wanted or names is not None, kind)
+        tracer: Any = tape.track(array, is_wanted or names is not None, kind)
         if leaf is not array and isinstance(leaf, np.generic):
             tracer.is_scalar = True
         self._sources.append((leaf, [tracer.value] if is_wanted else [], path))

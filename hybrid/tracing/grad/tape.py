@@ -162,7 +162,8 @@ class Tape(Trace):
 
     def pure(self, call: Call, leaves: list[Any]) -> tuple[Derived, Callable[[], list[Tracer]]]:
         """Being pure, the call can be made at once."""
-        saved, numbers, versions, inputs = list(leaves), (), {}, {}
+        numbers: tuple[int, ...] = ()
+        saved, versions, inputs = list(leaves), {}, {}
         with self.outside():
             for at, leaf in enumerate(leaves):
                 if (is_ours := isinstance(leaf, Tracer) and leaf.trace is self) or is_array(leaf):

@@ -177,7 +177,7 @@ def _launch(
         executable, sizes, numbers = _loaded(program, device), (), []
     copied, scalars = [number for number, value in enumerate(inputs) if value.needs_copy], (*scalars, *numbers)
     returns = tuple(Result("output", number) for number in range(len(outputs)))
-    translation = Translation(executable.program, (*range(len(inputs)),), (), returns, lambda: True, scalars)
+    translation = Translation(executable.build.scheduled, (*range(len(inputs)),), (), returns, lambda: True, scalars)
     launcher = Launcher(translation, executable, sizes, device, copied)
     run = launcher.run if device or copied else Direct(launcher, inputs, ()).run
     return Launch(nodes, inputs, outputs, run, executable.build, reasons, sizes, scalars)

@@ -20,7 +20,7 @@ from hybrid.frontends.guards.guard_set import Contents
 from hybrid.frontends.signature import Result, Translation
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType, is_supported
-from hybrid.ir.traversal import calls_out, find, loops_in, redirect
+from hybrid.ir.traversal import calls_out, loops_in, redirect, statements
 from hybrid.runtime.arrays import needs_copy, plain_copy
 from hybrid.runtime.cuda.array import Storage, device_of
 from hybrid.runtime.cuda.device import Device
@@ -266,7 +266,7 @@ def _updates_all(call: Call, translation: Translation) -> bool:
     """Whether its pure form would cost no more: it has `out`, or is one of our own element-wise updates."""
     buffers = dict(zip(translation.input_positions, translation.program.inputs, strict=True))
     written, body = {buffers[at] for at in translation.written}, translation.program.body
-    stores = [each for each in (*find(body, ir.Store), *find(body, ir.Update)) if each.buffer in written]
+    stores = [each for each in statements(body) if isinstance(each, ir.Store | ir.Update) and each.buffer in written]
     pairs = (pair for store in stores for pair in zip(store.indices, store.buffer.shape, strict=True))
     is_whole = all(isinstance(index, ir.Var) or extent == ir.Const(1) for index, extent in pairs)
     return not written or (call.operation.settings.copies_overlaps and is_whole)
