@@ -85,13 +85,13 @@ class Exporter:
     """What another library's `from_dlpack` takes."""
 
     def __init__(self, array: Storage) -> None:
-        self._array = array
+        self._data = array
 
     def __dlpack__(self, **options: Any) -> Any:
-        return exported(self._array, **options)
+        return exported(self._data, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return place_of(self._array)
+        return place_of(self._data)
 
 
 class Capsule:

@@ -69,7 +69,8 @@ class StageLoops:
                     with explained(stage, "fuse", relation.inner):
                         self._fuse(relation)
                 case Singleton():
-                    self._add_singleton(relation.iter)
+                    single = replace(self._schedule.loop(self.nest), var=ir.Var(self._fresh(relation.iter)))
+                    self._edit(self.nest, body=(single,))
         self._mark()
         # Each kind of axis is ordered first, so that the loops which start a reduction get the same order.
         for reduces in (False, True):
@@ -105,10 +106,6 @@ class StageLoops:
         self.perfect([fuse.outer, fuse.inner])
         outer, _ = self.names.pop(fuse.outer), self.names.pop(fuse.inner)
         self._schedule.apply(rewrites.Collapse(outer, self._fresh(fuse.fused)))
-
-    def _add_singleton(self, axis: IterVar) -> None:
-        nest = self._schedule.loop(self.nest)
-        self._edit(self.nest, body=(replace(nest, var=ir.Var(self._fresh(axis))),))
 
     def _edit(self, name: str, **fields: object) -> None:
         """For changes that cannot affect the answer."""

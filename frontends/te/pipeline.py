@@ -186,7 +186,7 @@ def wanted_elements(schedule: Schedule, stage: Stage) -> PrimExpr:
     if predicate is None:
         return const(True)
     roots = stage.op.root_axes
-    values = from_roots(roots, stage.relations, {r: r.var for r in roots if r.iter_type != IterVar.CommReduce})
+    values = from_roots(stage, {r: r.var for r in roots if r.iter_type != IterVar.CommReduce})
     known = {axis.var: value for axis, value in values.items() if not any(axis is root for root in roots)}
     for axis, attrs in stage.iter_var_attrs.items():
         if attrs.bind_thread is not None and axis in values:
@@ -202,7 +202,7 @@ def _shared_induction_vars(schedule: Schedule) -> dict[Var, int]:
     """The induction variables of reductions and of threads, each with its number of values."""
     counts = {}
     for stage in schedule.stages:
-        for axis, extent in extents_of(stage.op.root_axes, stage.relations).items():
+        for axis, extent in extents_of(stage).items():
             count = extent.value if isinstance(extent, IntImm) else _MOST_THREADS
             if axis.iter_type == IterVar.CommReduce:
                 counts[axis.var] = count

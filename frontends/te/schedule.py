@@ -69,10 +69,9 @@ class Schedule(Node):
 
     def inputs(self) -> list[Tensor]:
         """The placeholders that a caller has to supply."""
-        supplied = set(self.stages) - self._states()
-        return [
-            each.op.outputs[0] for each in self.stages if isinstance(each.op, te.PlaceholderOp) and each in supplied
-        ]
+        states = self._states()
+        supplied = (stage.op for stage in self.stages if stage not in states)
+        return [op.outputs[0] for op in supplied if isinstance(op, te.PlaceholderOp)]
 
     def _add(self, op: Operation, beside: Stage, after: bool) -> Stage:
         stage, position = Stage(op), self.stages.index(beside) + after
@@ -90,7 +89,8 @@ class Schedule(Node):
         """A new stage that copies the tensor. The readers read the copy."""
         if not isinstance(tensor, Tensor):
             raise ScheduleError(f"`cache_read` takes a tensor, not {tensor!r}", user_span(), "Give a `te` tensor.")
-        source, copy = self[tensor], _copy_of(tensor, scope)
+        source, axes = self[tensor], axes_over(tensor.shape)
+        copy = ComputeOp(f"{tensor.name}.{scope}", "", None, axes, [tensor(*axes)]).outputs[0]
         stages = list(dict.fromkeys(self[op] for op in _operations(readers)))
         # A reader may know the tensor as the output of an earlier operation of the same stage.
         names = {op.outputs[tensor.value_index] for op, stage in self.stage_map.items() if stage is source}
@@ -152,11 +152,6 @@ def auto_inline_injective(schedule: Schedule) -> None:
             stage.compute_inline()
 
 
-def _copy_of(tensor: Tensor, scope: str) -> Tensor:
-    axes = axes_over(tensor.shape)
-    return ComputeOp(f"{tensor.name}.{scope}", "", None, axes, [tensor(*axes)]).outputs[0]
-
-
 def _reading(op: Operation, copies: Mapping[Tensor, Tensor]) -> Operation:
     """The operation, with the same axes, reading other tensors."""
 
@@ -199,14 +194,14 @@ def _cached(stage: Stage, scope: str) -> tuple[Operation, ComputeOp]:
         return twin, ComputeOp(stage.op.name, stage.op.tag, None, element, copies)
     op = _computation(stage, "cache the writes of")
     leaves = [leaf for leaf in stage.leaf_iter_vars if leaf.iter_type != IterVar.CommReduce]
-    extents = extents_of(op.root_axes, stage.relations)
+    extents = extents_of(stage)
     axes = {leaf: IterVar((0, extents[leaf]), f"{leaf.var.name}.c", IterVar.DataPar) for leaf in leaves}
-    values, tests = from_leaves(op.root_axes, stage.relations, {leaf: axis.var for leaf, axis in axes.items()})
+    values, tests = from_leaves(stage, {leaf: axis.var for leaf, axis in axes.items()})
     body = substituted(op.body, {root.var: value for root, value in values.items()})
     if tests:  # the layout has elements that the tensor lacks
         body = [Select(intrinsics.all(*tests), value, const(0, value.dtype)) for value in body]
     cache = ComputeOp(f"{op.name}.{scope}", op.tag, op.attrs, axes.values(), body)
-    places = from_roots(op.root_axes, stage.relations, {root: root.var for root in op.axis})
+    places = from_roots(stage, {root: root.var for root in op.axis})
     copies = [tensor(*(places[leaf] for leaf in leaves)) for tensor in cache.outputs]
     return cache, ComputeOp(op.name, op.tag, op.attrs, op.axis, copies)
 
@@ -221,13 +216,13 @@ def _factored(stage: Stage, axis: IterVar, position: int) -> tuple[ComputeOp, Co
         raise stage.refusal("factor", axis, f"the partial results have no axis {position}")
     position %= len(op.axis) + 1
     (group,) = outermost_reductions(op.body)
-    whole, extents = widened(group[0]), extents_of(op.root_axes, stage.relations)
+    whole, extents = widened(group[0]), extents_of(stage)
     if any(each.var in functor.find(extents[axis], type(each.var)) for each in op.root_axes):
         raise stage.refusal("factor", axis, "its length depends on another axis")
 
     family = _relatives(stage, axis)
     leaves = [leaf for leaf in stage.leaf_iter_vars if leaf in family]
-    values, tests = from_leaves(op.root_axes, stage.relations, {leaf: leaf.var for leaf in leaves})
+    values, tests = from_leaves(stage, {leaf: leaf.var for leaf in leaves})
     others = [root for root in op.reduce_axis if root not in family]
     others += [IterVar((0, extents[leaf]), leaf.var, IterVar.CommReduce) for leaf in leaves if leaf is not axis]
     axes = [*op.axis[:position], IterVar((0, extents[axis]), axis.var, IterVar.DataPar), *op.axis[position:]]

@@ -13,8 +13,6 @@ from hybrid.frontends.tir import functor
 from hybrid.frontends.tir.expr import ExprOp, IntImm, IterVar, PrimExpr, StringImm, as_expr, ceildiv, equals, truth
 from hybrid.frontends.tir.node import Array, Node, listed
 
-_RFACTOR = "Use `rfactor` to make an ordinary axis of it."
-
 
 class Relation(Node):
     """How axes that a schedule makes follow from those that it had."""
@@ -53,10 +51,10 @@ def products(relation: Relation) -> tuple[IterVar, ...]:
     return tuple(functor.children(relation, IterVar)[len(sources(relation)) :])
 
 
-def extents_of(roots: Sequence[IterVar], relations: Sequence[Relation]) -> dict[IterVar, PrimExpr]:
+def extents_of(stage: Stage) -> dict[IterVar, PrimExpr]:
     """The length of every axis, when the whole tensor is computed."""
-    extents = {root: root.dom.extent for root in roots}
-    for relation in relations:
+    extents = {root: root.dom.extent for root in stage.op.root_axes}
+    for relation in stage.relations:
         match relation:
             case Split(parent=parent, outer=outer, inner=inner, factor=factor, nparts=nparts):
                 extents[outer] = ceildiv(extents[parent], factor) if nparts is None else nparts
@@ -68,12 +66,10 @@ def extents_of(roots: Sequence[IterVar], relations: Sequence[Relation]) -> dict[
     return extents
 
 
-def from_leaves(
-    roots: Sequence[IterVar], relations: Sequence[Relation], leaves: Mapping[IterVar, PrimExpr]
-) -> tuple[dict[IterVar, PrimExpr], list[PrimExpr]]:
+def from_leaves(stage: Stage, leaves: Mapping[IterVar, PrimExpr]) -> tuple[dict[IterVar, PrimExpr], list[PrimExpr]]:
     """The values of the roots that these leaves decide, and the tests that they are not past the end."""
-    extents, values, tests = extents_of(roots, relations), dict(leaves), []
-    for relation in reversed(relations):
+    extents, values, tests = extents_of(stage), dict(leaves), []
+    for relation in reversed(stage.relations):
         match relation:
             case Split(parent=parent, outer=outer, inner=inner) if outer in values:
                 values[parent] = values[outer] * extents[inner] + values[inner]
@@ -81,15 +77,13 @@ def from_leaves(
                     tests.append(values[parent] < extents[parent])
             case Fuse(outer=outer, inner=inner, fused=fused) if fused in values:
                 values[outer], values[inner] = values[fused] // extents[inner], values[fused] % extents[inner]
-    return {root: root.dom.min + values[root] for root in roots if root in values}, tests
+    return {root: root.dom.min + values[root] for root in stage.op.root_axes if root in values}, tests
 
 
-def from_roots(
-    roots: Sequence[IterVar], relations: Sequence[Relation], given: Mapping[IterVar, PrimExpr]
-) -> dict[IterVar, PrimExpr]:
+def from_roots(stage: Stage, given: Mapping[IterVar, PrimExpr]) -> dict[IterVar, PrimExpr]:
     """The values of all the axes that these roots decide, each counted from its start."""
-    extents, values = extents_of(roots, relations), {root: value - root.dom.min for root, value in given.items()}
-    for relation in relations:
+    extents, values = extents_of(stage), {root: value - root.dom.min for root, value in given.items()}
+    for relation in stage.relations:
         match relation:
             case Split(parent=parent, outer=outer, inner=inner) if parent in values:
                 values[outer], values[inner] = values[parent] // extents[inner], values[parent] % extents[inner]
@@ -218,20 +212,21 @@ class Stage(Node):
         self.position(axis, action)
         return self.iter_var_attrs.setdefault(axis, IterVarAttr())
 
-    def _require_independent(self, axis: IterVar, action: str) -> None:
+    def _independent(self, axis: IterVar, action: str) -> IterVarAttr:
+        """The marks of an axis whose iterations are to run at once."""
         self.position(axis, action)
         if axis.iter_type == IterVar.CommReduce:
-            raise self.refusal(action, axis, "its iterations accumulate into the same element", _RFACTOR)
+            remedy = "Use `rfactor` to make an ordinary axis of it."
+            raise self.refusal(action, axis, "its iterations accumulate into the same element", remedy)
         if axis.iter_type == IterVar.Ordered:
             raise self.refusal(action, axis, "each step of a scan reads the ones before it")
+        return self._attrs(axis, action)
 
     def parallel(self, var: IterVar) -> None:
-        self._require_independent(var, "parallelise")
-        self._attrs(var, "parallelise").iter_type = IterVar.Parallelized
+        self._independent(var, "parallelise").iter_type = IterVar.Parallelized
 
     def vectorize(self, var: IterVar) -> None:
-        self._require_independent(var, "vectorise")
-        self._attrs(var, "vectorise").iter_type = IterVar.Vectorized
+        self._independent(var, "vectorise").iter_type = IterVar.Vectorized
 
     def unroll(self, var: IterVar) -> None:
         self._attrs(var, "unroll").iter_type = IterVar.Unrolled
@@ -239,9 +234,7 @@ class Stage(Node):
     def bind(self, ivar: IterVar, thread_ivar: IterVar) -> None:
         if not isinstance(thread_ivar, IterVar) or thread_ivar.iter_type != IterVar.ThreadIndex:
             raise self.refusal("bind", ivar, f"{thread_ivar!r} is not a thread axis", "Make one with `thread_axis`.")
-        if ivar.iter_type != IterVar.CommReduce:
-            self._require_independent(ivar, "bind")
-        attrs = self._attrs(ivar, "bind")
+        attrs = (self._attrs if ivar.iter_type == IterVar.CommReduce else self._independent)(ivar, "bind")
         if attrs.bind_thread is not None and attrs.bind_thread is not thread_ivar:
             raise self.refusal("bind", ivar, f"it is already bound to {attrs.bind_thread.thread_tag}")
         attrs.bind_thread = thread_ivar

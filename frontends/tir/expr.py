@@ -60,7 +60,7 @@ class ExprOp:
     __add__, __radd__ = _both(lambda a, b: add(a, b))
     __sub__, __rsub__ = _both(lambda a, b: subtract(a, b))
     __mul__, __rmul__ = _both(lambda a, b: multiply(a, b))
-    __truediv__, __rtruediv__ = _both(lambda a, b: true_divide(a, b))
+    __truediv__, __rtruediv__ = _both(lambda a, b: _folded(Div, "div", *as_floats(a, b)))
     __floordiv__, __rfloordiv__ = _both(lambda a, b: floordiv(a, b))
     __mod__, __rmod__ = _both(lambda a, b: floormod(a, b))
     __pow__, __rpow__ = _both(lambda a, b: power(a, b))
@@ -82,7 +82,9 @@ class ExprOp:
         return object.__hash__(self)
 
     def __neg__(self) -> PrimExpr:
-        return negative(self)
+        if isinstance(a := self.asobject(), FloatImm):
+            return FloatImm(a.dtype, -a.value)
+        return multiply(a, cast(const(-1), "int32" if a.dtype == "bool" else a.dtype))
 
     def __pos__(self) -> PrimExpr:
         return self.asobject()
@@ -535,9 +537,8 @@ def _integer(value: int, dtype: str) -> PrimExpr:
     return wrapped(value, INT64 if dtype == "int32" and not DType.INT32.holds(value) else element_of(dtype))
 
 
-def _folded(node: _Binary, name: str, *operands: PrimExpr) -> PrimExpr:
+def _folded(node: _Binary, name: str, a: PrimExpr, b: PrimExpr) -> PrimExpr:
     """The value of a row of the operator table if that is a constant, and otherwise the node."""
-    a, b = operands
     element, row = element_of(a.dtype), OPERATORS[name]
     if not (isinstance(a, Constant) and isinstance(b, Constant)) or element.is_half or not row.takes(element):
         return node(a, b)
@@ -561,13 +562,6 @@ def multiply(a: object, b: object, span: object = None) -> PrimExpr:
     return b if equals(a, 1) or equals(b, 0) else a if equals(b, 1) or equals(a, 0) else _folded(Mul, "mul", a, b)
 
 
-def negative(a: object, span: object = None) -> PrimExpr:
-    a = as_expr(a)
-    if isinstance(a, FloatImm):
-        return FloatImm(a.dtype, -a.value)
-    return multiply(a, cast(const(-1), "int32" if a.dtype == "bool" else a.dtype))
-
-
 def as_float(value: object) -> PrimExpr:
     expr = as_expr(value)
     return expr if element_of(expr.dtype).is_float else cast(expr, with_lanes(FLOAT32, lanes_of(expr.dtype)))
@@ -580,10 +574,6 @@ def as_floats(a: object, b: object) -> list[PrimExpr]:
         for each in (a, b)
     )
     return promoted(a, b) if has_float else promoted(as_float(a), as_float(b))
-
-
-def true_divide(a: object, b: object, span: object = None) -> PrimExpr:
-    return _folded(Div, "div", *as_floats(a, b))
 
 
 def _division(node: _Binary, name: str, truncates: bool = False) -> _Binary:

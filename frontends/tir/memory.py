@@ -1,4 +1,4 @@
-"""The memory behind a pointer: which element an access names, and whether that exists.
+"""The memory behind each pointer that is in scope: which element an access names, and whether that exists.
 
 A flat offset is delinearised, so that analysis sees `p[i*n + j]` as `[i, j]`.
 """
@@ -6,21 +6,29 @@ A flat offset is delinearised, so that analysis sees `p[i*n + j]` as `[i, j]`.
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Literal
 
 from hybrid.analysis.bounds import proves, proves_between
 from hybrid.analysis.places import Place
-from hybrid.errors import Span
-from hybrid.frontends.checks import escaped, index_fault
-from hybrid.frontends.tir.context import Context
+from hybrid.analysis.ranges import LARGEST_TENSOR
+from hybrid.errors import ShapeError, Span
+from hybrid.frontends.checks import escaped, index_fault, without_checks
+from hybrid.frontends.tir import expr as tir
+from hybrid.frontends.tir import functor
+from hybrid.frontends.tir import stmt as st
+from hybrid.frontends.tir.buffer import Buffer, BufferLoad, BufferStore, Load, Store
+from hybrid.frontends.tir.context import Context, bound
+from hybrid.frontends.tir.datatypes import element_of, lanes_of
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.linear import Linear
 from hybrid.ir.nodes import Const, Expr, Op
 from hybrid.ir.printer import show
-from hybrid.ir.traversal import find
+from hybrid.ir.traversal import find, touched
 from hybrid.transforms.passes.simplify import simplify_expr
 
 Indices = tuple[Expr, ...]
@@ -28,6 +36,8 @@ _Monomial = tuple[Expr, ...]  # its factors, in the order of their spellings
 _MOST_TERMS = 64  # past which a product is not multiplied out
 
 _Passing = Literal["array", "address", "result"]
+_LARGEST_GUESS = 2**16  # of an extent that is known only by its dtype or its clamps
+Access = BufferLoad | Load | BufferStore | Store
 
 
 @dataclass(frozen=True)
@@ -98,7 +108,7 @@ def _split(offset: Expr, extent: Expr, place: Place) -> tuple[Expr, Expr] | None
     return None
 
 
-def dense_element(offset: Expr, shape: Indices, place: Place) -> Indices:
+def _dense_element(offset: Expr, shape: Indices, place: Place) -> Indices:
     """The indices of a row-major offset. If one is out of range, so is the offset."""
     element: list[Expr] = []
     for extent in reversed(shape[1:]):
@@ -111,13 +121,13 @@ def dense_element(offset: Expr, shape: Indices, place: Place) -> Indices:
     return (offset, *element)
 
 
-def has_rows(offset: Expr, shape: Indices, place: Place) -> bool:
+def _has_rows(offset: Expr, shape: Indices, place: Place) -> bool:
     """Whether an offset is written in terms of the axes, rather than counting straight through them."""
     quotient, _ = _Polynomial.of(offset).divided(_Polynomial.of(shape[-1]))
     return any(quotient.terms) or _split(offset, shape[-1], place) is not None
 
 
-def strided_element(offset: Expr, shape: Indices, strides: Indices, place: Place) -> tuple[Indices, Expr]:
+def _strided_element(offset: Expr, shape: Indices, strides: Indices, place: Place) -> tuple[Indices, Expr]:
     """Indices, and what is left of the offset. Only where that is zero does the offset name an element."""
     known = [int(stride.value) for stride in strides if isinstance(stride, Const)]
     axes = sorted(range(len(shape)), key=lambda axis: -abs(known[axis]) if len(known) == len(shape) else axis)
@@ -135,7 +145,7 @@ def strided_element(offset: Expr, shape: Indices, strides: Indices, place: Place
     return tuple(element), offset
 
 
-def axes_making(count: Expr, shape: Indices, place: Place) -> Indices | None:
+def _axes_making(count: Expr, shape: Indices, place: Place) -> Indices | None:
     """Neighbouring axes with `count` elements in all, where telling them apart would need a division by a variable."""
     for first, last in combinations(range(len(shape)), 2):
         axes = shape[first : last + 1]
@@ -197,13 +207,13 @@ class Memory:
                 context.keep(whole)
             return self._placed((), span)
         if strides is not None:
-            element, rest = strided_element(offset, shape, strides, place)
+            element, rest = _strided_element(offset, shape, strides, place)
             if rest != build.ZERO:
                 between = ir.Fault(IndexError, f"an index falls between the elements of `{escaped(self.name)}`")
                 context.emit(ir.Assert(build.op("eq", rest, build.ZERO), between, span=span))
             return self._placed(self.layout.checked(self.name, element, span), span)
-        if len(shape) == 1 or has_rows(offset, shape, place):
-            return self._placed(self.layout.checked(self.name, dense_element(offset, shape, place), span), span)
+        if len(shape) == 1 or _has_rows(offset, shape, place):
+            return self._placed(self.layout.checked(self.name, _dense_element(offset, shape, place), span), span)
         indices: list[ir.Expr] = [whole]
         for extent in reversed(shape[1:]):
             indices[:1] = build.op("floordiv", indices[0], extent), build.op("mod", indices[0], extent)
@@ -240,3 +250,127 @@ class Memory:
             raise context.error(problem, remedy)
         if condition != build.TRUE:
             context.emit(ir.Assert(condition, ir.Fault(ValueError, escaped(problem), remedy), span=context.span))
+
+
+class Pointers:
+    def __init__(self, context: Context, index: Callable[[tir.PrimExpr], ir.Expr]) -> None:
+        self._context, self._index = context, index
+        self._memories: dict[Buffer | tir.Var, Memory] = {}
+        self.allocated: dict[tir.Var, ir.Buffer] = {}
+
+    def memory(self, owner: Buffer | tir.Var, span: Span | None = None) -> Memory:
+        found = self._memories.get(owner) or self._memories.get(owner.data if isinstance(owner, Buffer) else owner)
+        if found is None:
+            problem = f"`{owner.name}` is not an argument, and is not allocated around this use"
+            remedy = "Use the Buffers that the function is given, and allocate in a scope that covers every use."
+            raise self._context.error(problem, remedy, span)
+        return found
+
+    def layout(self, buffer: Buffer) -> Layout:
+        """That of a Buffer of vectors has their lanes as a last axis."""
+        lanes, shape = lanes_of(buffer.dtype), self._shape(buffer.shape, buffer.dtype)
+        strides = [linear.mul(self._extent(stride), lanes) for stride in buffer.strides]
+        steps = (*strides, *[build.ONE] * (len(shape) - len(strides))) if strides else None
+        is_dense = buffer.buffer_type == "auto_broadcast" or steps == Layout(shape).steps
+        return Layout(shape, None if is_dense else steps, linear.mul(self._extent(buffer.elem_offset), lanes))
+
+    def _extent(self, extent: tir.PrimExpr) -> ir.Expr:
+        value = self._index(extent)
+        # A shape is worked out before the program runs, where nothing can fault.
+        return linear.add(value if touched(value) else without_checks(value))
+
+    def _shape(self, extents: Sequence[tir.PrimExpr], dtype: str) -> Indices:
+        lanes = lanes_of(dtype)
+        return (*map(self._extent, extents), *([ir.Const(lanes)] if lanes > 1 else []))
+
+    def parameter(self, buffer: Buffer) -> ir.Buffer:
+        layout = self.layout(buffer)
+        if touched(layout.shape):
+            problem = f"the shape of `{buffer.name}` depends on data"
+            raise ShapeError(problem, buffer.span, "Give it the largest shape that it can need, and return a count.")
+        made = ir.Buffer(self._context.names.fresh(buffer.name), element_of(buffer.dtype), layout.shape, layout.strides)
+        memory = Memory(buffer.name, made, layout, broadcasts=buffer.buffer_type == "auto_broadcast")
+        self._memories[buffer] = self._memories[buffer.data] = memory
+        return made
+
+    @contextmanager
+    def allocate(self, node: st.Allocate, scope: str) -> Iterator[None]:
+        context, name, dtype = self._context, node.buffer_var.name, element_of(node.dtype)
+        extents = self._shape(node.extents, node.dtype)
+        room = tuple(self._room(name, extent) for extent in extents)
+        shape = tuple(context.keep(extent, "extent") for extent in extents)
+        if context.place.ranges.interval(linear.product(room))[0] * dtype.size > LARGEST_TENSOR:
+            raise ShapeError(f"`{name}` is too large", node.span, "Use a smaller shape.")
+        buffer = context.temporary(name, dtype, room, "" if scope == "global" else scope)
+        if node.annotations.get("zeroed", True):
+            context.emit(*build.fill(buffer, build.const(0, dtype), context.names))
+        self.allocated.setdefault(node.buffer_var, buffer)
+        with bound(self._memories, node.buffer_var, Memory(name, buffer, Layout(shape))):
+            yield
+
+    def _room(self, name: str, extent: ir.Expr) -> ir.Expr:
+        """An extent that is enough on every visit, in terms of the program's parameters."""
+        ranges = self._context.place.ranges.with_parameters(self._context.scalars.values())
+        room, highest = ranges.ceiling(extent), ranges.interval(extent)[1]
+        if room is None and highest > _LARGEST_GUESS:
+            problem = f"the extent `{show(extent)}` of `{name}` has no bound that is known before the program runs"
+            raise self._context.error(problem, "Allocate the most that can be needed.")
+        room = ir.Const(highest) if room is None else room
+        return room if ranges.interval(room)[0] >= 0 else build.op("max", room, build.ZERO)
+
+    @contextmanager
+    def match(self, node: st.MatchBuffer) -> Iterator[None]:
+        context, buffer, source = self._context, node.buffer, self.memory(node.source, node.span)
+        self._require_dtype(source, buffer.dtype, node.span)
+        lanes = [build.ZERO] * (lanes_of(buffer.dtype) > 1)
+        starts = (*(context.keep(self._index(start), "start") for start in node.starts), *lanes)
+        first = len(node.starts) - len(buffer.shape)
+        if first < 0:
+            problem = f"`{buffer.name}` has more axes than `{node.source.name}`, of which it is a part"
+            raise ShapeError(problem, node.span, "Declare it with fewer.")
+        rest = map(linear.sub, source.layout.shape[first:], starts[first:])
+        actual = [*zip(buffer.shape, rest, strict=False)]
+        actual += zip(buffer.strides, source.actual_strides[first:], strict=False)
+        with ExitStack() as stack:
+            for declared, value in (*actual, (buffer.elem_offset, build.ZERO)):
+                if isinstance(declared, tir.Var) and declared not in context.values:
+                    stack.enter_context(bound(context.values, declared, value))
+            memory = Memory(buffer.name, source.buffer, self.layout(buffer), source=source, starts=starts)
+            if source.source is None and memory.layout.shape == source.layout.shape and set(starts) <= {build.ZERO}:
+                # It is all of the source, so one check serves for both.
+                memory = replace(memory, source=None, starts=())
+            with bound(self._memories, buffer, memory), bound(self._memories, buffer.data, memory):
+                yield
+
+    def alias(self, name: tir.Var, pointer: tir.Var) -> AbstractContextManager[None]:
+        return bound(self._memories, name, self.memory(pointer))
+
+    def load(self, access: Access) -> ir.Load:
+        """The element that a load or a store names."""
+        span = access.span or self._context.span
+        if isinstance(access, Load | Store):
+            memory = self.memory(access.buffer_var, span)
+            if isinstance(access, Load):
+                self._require_dtype(memory, access.dtype, span)
+            return ir.Load(memory.buffer, memory.element_at(self._index(access.index), self._context, span), span=span)
+        buffer, indices = access.buffer, tuple(map(self._index, access.indices))
+        memory = self.memory(buffer, span)
+        self._require_dtype(memory, buffer.dtype, span)
+        if buffer in self._memories or (layout := self.layout(buffer)) == memory.layout:
+            return ir.Load(memory.buffer, memory.element(indices, span), span=span)
+        offset = layout.flattened(layout.checked(buffer.name, indices, span))
+        return ir.Load(memory.buffer, memory.element_at(offset, self._context, span), span=span)
+
+    def axes_counted(self, loop: st.For, count: ir.Expr) -> Indices | None:
+        """The axes of a buffer that a loop runs straight through, as `p[f]` does for f below `m * n`."""
+        for node in () if isinstance(count, ir.Const | ir.Var) else functor.walk(loop.body):
+            if isinstance(node, Load | Store) and loop.loop_var in set(functor.find(node.index, tir.Var)):
+                memory = self._memories.get(node.buffer_var)
+                if memory and (axes := _axes_making(count, memory.layout.shape, self._context.place)):
+                    return axes
+        return None
+
+    def _require_dtype(self, memory: Memory, dtype: str, span: Span | None) -> None:
+        if element_of(dtype) is not memory.buffer.dtype:
+            problem = f"`{memory.name}` holds {memory.buffer.dtype}, and cannot be accessed as {dtype}"
+            raise self._context.error(problem, "Access it as it is, and use `.astype`.", span)

@@ -1,7 +1,5 @@
 """What all of TVM's tree nodes have in common."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any, Self, SupportsIndex, TypeVar, overload
 

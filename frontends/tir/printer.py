@@ -13,6 +13,7 @@ from hybrid.ir.operators import OPERATORS
 _AS_IN_PYTHON = ("Add", "Sub", "Div", "Mod", "EQ", "NE", "LT", "LE", "GT", "GE")
 _INFIX = {"Mul": "*", "And": " && ", "Or": " || "}
 _INFIX |= {name: f" {OPERATORS[name.lower()].symbol} " for name in _AS_IN_PYTHON}
+_HEADINGS = ("Allocate", "MatchBuffer", "AttrStmt", "LetStmt", "AssertStmt")  # their bodies are not indented
 _KINDS = ("", ' "parallel"', ' "vectorized"', ' "unroll"', ' "thread_binding"')
 
 
@@ -134,23 +135,19 @@ class Printer:
                 yield f"prefetch({node.buffer.name}, {text(node.bounds)})"
             case "Break" | "Continue":
                 yield _class_of(node).lower()
-            case "Allocate" | "MatchBuffer" | "AttrStmt" | "LetStmt" | "AssertStmt":
-                yield self._heading(node)
-                yield from self.lines(node.body)
-            case _:
-                yield text(node)
-
-    def _heading(self, node: Any) -> str:
-        text = self.text
-        match _class_of(node):
             case "Allocate":
                 pointer = node.buffer_var
                 scope = (pointer.type_annotation and pointer.type_annotation.storage_scope) or "global"
-                return f"allocate({self._name(pointer)}, {node.dtype}, {text(node.extents)}), storage_scope = {scope};"
+                yield f"allocate({self._name(pointer)}, {node.dtype}, {text(node.extents)}), storage_scope = {scope};"
             case "MatchBuffer":
-                return f"{text(node.buffer)} = {self._name(node.source.data)}{text(node.starts)};"
+                yield f"{text(node.buffer)} = {self._name(node.source.data)}{text(node.starts)};"
             case "AttrStmt":
-                return f'attr [{text(node.node)}] "{node.attr_key}" = {text(node.value)};'
+                yield f'attr [{text(node.node)}] "{node.attr_key}" = {text(node.value)};'
             case "LetStmt":
-                return f"let {text(node.var)} = {text(node.value)}"
-        return f"assert({text(node.condition)}, {text(node.message)})"
+                yield f"let {text(node.var)} = {text(node.value)}"
+            case "AssertStmt":
+                yield f"assert({text(node.condition)}, {text(node.message)})"
+            case _:
+                yield text(node)
+        if _class_of(node) in _HEADINGS:
+            yield from self.lines(node.body)

@@ -1,7 +1,5 @@
 """Reductions: their nodes, and `sum`, `min`, `max`, and `comm_reducer`, which makes others."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce

@@ -159,7 +159,7 @@ class Statements:
                 otherwise = () if stmt.else_case is None else self._block(stmt.else_case, Guard(condition, holds=False))
                 context.emit(ir.If(condition, then, otherwise, span=span))
             case st.Evaluate(value=tir.Call() as call) if call.name in EFFECTS and as_intrinsic(call) is None:
-                values.effects.perform(call)
+                values.perform(call)
             case st.Evaluate(value=tir.Call(name="prefetch")) | st.Prefetch():
                 pass
             case st.Evaluate():

@@ -18,9 +18,9 @@ from hybrid.frontends.tir.context import Context, bound
 from hybrid.frontends.tir.datatypes import HANDLE, element_of
 from hybrid.frontends.tir.expr import cast
 from hybrid.frontends.tir.functor import children, walk
+from hybrid.frontends.tir.memory import Pointers
 from hybrid.frontends.tir.node import Node
 from hybrid.frontends.tir.operations import CALLS, EXPANSIONS, apply, as_intrinsic, balanced, converted, truth, unified
-from hybrid.frontends.tir.pointers import Pointers
 from hybrid.frontends.tir.reducers import Reduce
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
@@ -36,8 +36,6 @@ _OFFSET_NODES = (tir.Add, tir.Sub, tir.Mul, tir.Min, tir.Max)
 _CALLS_OUT = ("tvm_call_packed", "call_packed", "call_extern", "call_pure_extern")
 _ATOMIC = {"atomic_add": "add", "atomic_min": "min", "atomic_max": "max"}
 EFFECTS = (*_CALLS_OUT, *_ATOMIC, "tvm_storage_sync")
-
-_Translate = Callable[[tir.PrimExpr], ir.Expr]
 
 
 def _has_effect(expr: tir.PrimExpr) -> bool:
@@ -62,7 +60,6 @@ class Values:
     def __init__(self, context: Context) -> None:
         self._context = context
         self.pointers = Pointers(context, self.index)
-        self.effects = Effects(context, self.pointers, self.value, self.index)
         # Trees share their parts, so that written out they may be exponentially large.
         self._known: dict[tuple[int, bool], tuple[tir.PrimExpr, ir.Expr]] = {}
         self._depths: dict[int, tuple[Node, int]] = {}  # holding the node keeps its id in use
@@ -207,7 +204,7 @@ class Values:
         if name in ("call_extern", "call_pure_extern") and (intrinsic := as_intrinsic(call)) is not None:
             return self._call(intrinsic, in_index)
         if name in EFFECTS:
-            return self.effects.result(call)
+            return self._result(call)
         if not args or any(isinstance(arg, Buffer) for arg in args):
             raise context.error(f"`{call.op.name}` is not a function of these arguments", _EXTERNAL, call.span)
         if call.op.name == "hybrid.check":
@@ -235,24 +232,19 @@ class Values:
             raise self._context.error(f"{error} is not a built-in exception", "Name one, such as ValueError.")
         return ir.Fault(kind, message, remedy)
 
-
-class Effects:
-    def __init__(self, context: Context, pointers: Pointers, value: _Translate, index: _Translate) -> None:
-        self._context, self._pointers, self._value, self._index = context, pointers, value, index
-
     def perform(self, call: tir.Call) -> None:
         """Makes a call whose result is not used."""
         if call.name in _ATOMIC:
             self._update(call, self._target(call))
         elif call.name in _CALLS_OUT:
-            self._call(call)
+            self._call_out(call)
         elif list(call.args) == ["global"]:
             problem = "a barrier can hold the threads of one block, not those of the whole grid"
             raise self._context.error(problem, "End the launch with `new_scope`, and begin another.", call.span)
         else:
             self._context.emit(ir.Barrier(span=call.span))
 
-    def result(self, call: tir.Call) -> ir.Expr:
+    def _result(self, call: tir.Call) -> ir.Expr:
         context = self._context
         if call.name in _ATOMIC:
             element = self._target(call)
@@ -262,7 +254,7 @@ class Effects:
         if call.name not in _CALLS_OUT:
             raise context.error(f"`{call.name}` has no value", "Emit it as a statement.", call.span)
         returned = context.temporary("returned", element_of(call.dtype, call.span), (build.ONE,))
-        self._call(call, ir.Window(returned, (build.ZERO,), (), "result"))
+        self._call_out(call, ir.Window(returned, (build.ZERO,), (), "result"))
         return ir.Load(returned, (build.ZERO,))
 
     def _target(self, call: tir.Call) -> ir.Load:
@@ -273,20 +265,20 @@ class Effects:
 
     def _update(self, call: tir.Call, element: ir.Load) -> None:
         """No schedule lets two threads race on an element, so a plain update is atomic."""
-        operand = self._value(cast(call.args[1], element.dtype))
+        operand = self.value(cast(call.args[1], element.dtype))
         new = apply(self._context, _ATOMIC[call.name], [element, operand], element.dtype, False, call.span)
         self._context.emit(ir.Store(element.buffer, element.indices, converted(new, element.dtype), span=call.span))
 
     def _addressed(self, arg: object) -> ir.Load | None:
         match arg:
             case tir.Call(name="address_of" | "tvm_address_of", args=[Load() | BufferLoad() as load]):
-                return self._pointers.load(load)
+                return self.pointers.load(load)
             case tir.Call(name="tvm_access_ptr", args=[_, tir.Var() as pointer, offset, _, _]):
-                memory = self._pointers.memory(pointer, arg.span)
-                return ir.Load(memory.buffer, memory.element_at(self._index(offset), self._context, arg.span))
+                memory = self.pointers.memory(pointer, arg.span)
+                return ir.Load(memory.buffer, memory.element_at(self.index(offset), self._context, arg.span))
         return None
 
-    def _call(self, call: tir.Call, *result: ir.Window) -> None:
+    def _call_out(self, call: tir.Call, *result: ir.Window) -> None:
         if not (call.args and isinstance(call.args[0], tir.StringImm)):
             raise self._context.error("a call needs the name of its function", "Give it first, as a string.", call.span)
         arguments = (*map(self._argument, call.args[1:]), *result)
@@ -297,19 +289,19 @@ class Effects:
             case tir.StringImm():
                 return ir.Text(arg.value)
             case Buffer():
-                memory = self._pointers.memory(arg)
-                if self._pointers.layout(arg).shape != memory.layout.shape:
+                memory = self.pointers.memory(arg)
+                if self.pointers.layout(arg).shape != memory.layout.shape:
                     problem = f"`{arg.name}` gives the memory of `{memory.name}` another shape"
                     raise self._context.error(problem, f"Pass `{memory.name}` itself, and reshape it in the function.")
                 return self._in_memory(memory.window("array", self._context))
             case tir.Call(op=tir.Op(name="hybrid.window"), args=[buffer, passed_as, writable, *extents]):
-                memory, numbers = self._pointers.memory(buffer), tuple(map(self._index, extents))
+                memory, numbers = self.pointers.memory(buffer), tuple(map(self.index, extents))
                 rank = len(memory.layout.shape)
                 return memory.box(numbers[:rank], numbers[rank:], passed_as.value, bool(writable), self._context)
             case tir.PrimExpr() if arg.dtype == HANDLE:
                 return self._in_memory(self._address(arg))
             case tir.PrimExpr():
-                return self._value(arg)
+                return self.value(arg)
         problem = f"a {type(arg).__name__} cannot be passed to an external function"
         raise self._context.error(problem, "Pass Buffers, addresses, numbers and strings.")
 
@@ -324,16 +316,16 @@ class Effects:
                 pass
             case _:
                 raise context.error(f"`{arg!r}` is not an address in a buffer", "Use `access_ptr` or `address_of`.")
-        memory = self._pointers.memory(owner)
+        memory = self.pointers.memory(owner)
         memory.require_declared_layout(context)
-        is_first = isinstance(arg, tir.Call) and len(arg.args) > 2 and self._index(arg.args[2]) == memory.layout.offset
+        is_first = isinstance(arg, tir.Call) and len(arg.args) > 2 and self.index(arg.args[2]) == memory.layout.offset
         element = None if is_first else self._addressed(arg)
         if element is None:
             return memory.window("address", context, writable)
         return ir.Window(element.buffer, element.indices, (), "address", writable, span=context.span)
 
     def _in_memory(self, window: ir.Window) -> ir.Window:
-        if not window.buffer.shape and window.buffer in self._pointers.allocated.values():
+        if not window.buffer.shape and window.buffer in self.pointers.allocated.values():
             problem = f"`{window.buffer.name}` has rank 0, so it has no address to pass"
             raise self._context.error(problem, "Give it the shape (1,).")
         return window

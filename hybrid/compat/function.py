@@ -1,7 +1,5 @@
 """A built function: it takes every argument, outputs included, finds its sizes from them, and writes in place."""
 
-from __future__ import annotations
-
 import numbers
 import operator
 from collections.abc import Collection, Hashable, Sequence

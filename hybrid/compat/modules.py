@@ -131,7 +131,7 @@ def _lower(inp: Any, args: Sequence[Any] | None, name: str, binds: Mapping[Any, 
         if not (outputs and all(isinstance(output, Tensor | Operation) for output in outputs)):
             remedy = "Give a schedule, a PrimFunc or an IRModule."
             raise CompileError(f"cannot lower a {type(inp).__name__}", user_span(), remedy)
-        inp = create_schedule([output.op if isinstance(output, Tensor) else output for output in outputs])
+        inp = create_schedule(outputs)
     if args is None:
         remedy = "List the input and output tensors, in the order that a call gives them."
         raise CompileError("a schedule needs the arguments of its function", user_span(), remedy)
@@ -319,15 +319,12 @@ class Module(_Code):
         """Writes a file for `load_module`. Whatever its suffix, it is not a library that other programs can link."""
         if fcompile or options:
             raise HybridError("export_library does not support compilers or their options", remedy="Give only a name.")
-        _write(Path(file_name), [function.signature for function in self._functions.values()])
+        signatures = (function.signature for function in self._functions.values())
+        payload = pickle.dumps([(each.name, each.program, each.parameters, each.on_gpu) for each in signatures])
+        Path(file_name).write_bytes(_header() + b"\n" + hashlib.sha256(payload).digest() + payload)
 
     def __repr__(self) -> str:
         return f"Module({', '.join(self._functions)})"
-
-
-def load_module(path: str | os.PathLike[str], fmt: str = "") -> Module:
-    """Compiles what `export_library` wrote, for this machine. Like any library, the file must be one that you trust."""
-    return Module(_read(Path(path)))
 
 
 def _header() -> bytes:
@@ -337,14 +334,10 @@ def _header() -> bytes:
     return _MAGIC + f"{_FORMAT}.{hashlib.sha256(repr(fields).encode()).hexdigest()[:8]}".encode()
 
 
-def _write(path: Path, signatures: Sequence[Signature]) -> None:
-    """A line that names the format, a digest, and the pickled programs. With no machine code, it loads anywhere."""
-    payload = pickle.dumps([(each.name, each.program, each.parameters, each.on_gpu) for each in signatures])
-    path.write_bytes(_header() + b"\n" + hashlib.sha256(payload).digest() + payload)
-
-
-def _read(path: Path) -> list[Signature]:
-    header, _, rest = path.read_bytes().partition(b"\n")
+def load_module(path: str | os.PathLike[str], fmt: str = "") -> Module:
+    """Compiles what `export_library` wrote, for this machine. Like any library, the file must be one that you trust."""
+    # A line that names the format, a digest, and the pickled programs. With no machine code, it loads anywhere.
+    header, _, rest = (path := Path(path)).read_bytes().partition(b"\n")
     digest, payload = rest[:_DIGEST_BYTES], rest[_DIGEST_BYTES:]
     remedy = "Build the module again, and write it with export_library."
     if not header.startswith(_MAGIC):
@@ -353,4 +346,4 @@ def _read(path: Path) -> list[Signature]:
         raise HybridError(f"{path} was written by a version of hybrid with another format", remedy=remedy)
     if digest != hashlib.sha256(payload).digest():
         raise HybridError(f"{path} is damaged", remedy=remedy)
-    return [Signature(*parts) for parts in pickle.loads(payload)]
+    return Module([Signature(*parts) for parts in pickle.loads(payload)])

@@ -103,7 +103,7 @@ def opened(place: Any) -> gpus.Device | None:
     return gpus.find(device(place).device_id) if is_gpu(place) else None
 
 
-class NDArray:
+class NDArray(dlpack.Exporter):
     """It shares the memory of `data`, whose last axis holds the lanes if the dtype is a vector, as "float32x4" is."""
 
     def __init__(self, data: Storage, lanes: int = 1) -> None:
@@ -156,12 +156,6 @@ class NDArray:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(on_host(self._data), dtype, copy=copy)
-
-    def __dlpack__(self, **options: Any) -> Any:
-        return dlpack.exported(self._data, **options)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.place_of(self._data)
 
     @staticmethod
     def from_dlpack(source: Any) -> NDArray:
@@ -222,12 +216,8 @@ class RegistryError(HybridError, ValueError, RuntimeError):
     """A name is taken, or is not known. TVM raises a RuntimeError for the one and a ValueError for the other."""
 
 
-@dataclass(frozen=True)
-class _Packed:
-    function: _Function
-
-    def __call__(self, *args: Any) -> Any:
-        return self.function(*(NDArray(arg) if isinstance(arg, np.ndarray) else arg for arg in args))
+def _call_packed(function: _Function, *args: Any) -> Any:
+    return function(*(NDArray(arg) if isinstance(arg, np.ndarray) else arg for arg in args))
 
 
 def register_func(func_name: str | _Function, f: _Function | None = None, override: bool = False) -> Any:
@@ -240,7 +230,7 @@ def register_func(func_name: str | _Function, f: _Function | None = None, overri
         return partial(register_func, func_name, override=override)
     if func_name in FUNCTIONS and not override:
         raise RegistryError(f"`{func_name}` is already registered", remedy="Pass override=True to replace it.")
-    FUNCTIONS[func_name] = _Packed(f)
+    FUNCTIONS[func_name] = partial(_call_packed, f)
     return f
 
 

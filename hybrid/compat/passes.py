@@ -68,7 +68,7 @@ def InferBound(schedule: te.Schedule) -> dict[tir.IterVar, tir.Range]:
     bounds = _Bounds()
     for stage in schedule.stages:
         if stage.attach_stage is None and stage.group is None:
-            for axis, extent in extents_of(stage.op.root_axes, stage.relations).items():
+            for axis, extent in extents_of(stage).items():
                 bounds[axis] = axis.dom or tir.Range(simplify(extent))
     return bounds
 

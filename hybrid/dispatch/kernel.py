@@ -147,7 +147,7 @@ class Kernel:
 
         It takes `target` as `compile` does, unless the function has a parameter of that name.
         """
-        from hybrid.explain.kernel import explain  # it loads the analyses, which a warm start does without
+        from hybrid.explain.account import explain  # it loads the analyses, which a warm start does without
 
         target = None if "target" in self._signature.parameters else kwargs.pop("target", None)
         call = bind(self, args, kwargs)

@@ -16,7 +16,7 @@ from hybrid.dispatch.arguments import ArrayType, describe, leaf_key
 from hybrid.dispatch.launcher import Launcher, unreadable_inputs
 from hybrid.dispatch.shapes import Described, ShapeHistory, SizeClasses
 from hybrid.dispatch.shortcuts import Shortcuts
-from hybrid.driver import tuned
+from hybrid.driver import cache
 from hybrid.driver.loading import Runnable, load, warn_about
 from hybrid.errors import CompileError, ShapeError
 from hybrid.frontends.script.source import Source
@@ -250,7 +250,7 @@ class Operation:
         return self.settings.source.span(self.settings.source.tree)
 
     def _is_tuned(self, leaves: Sequence[Any]) -> bool:
-        return tuned.has_shapes(self.settings.source.tree, leaves)
+        return cache.is_tuned_for(self.settings.source.tree, leaves)
 
     def __repr__(self) -> str:
         return " of ".join([*(type(step).__name__ for step in self.derivations[:0:-1]), self.name])

@@ -10,7 +10,7 @@ import numpy as np
 
 from hybrid.dispatch.kernel import Kernel, bind, forget_code, is_symbolic
 from hybrid.dispatch.placement import place
-from hybrid.driver import tuned, tuning
+from hybrid.driver import cache, tuning
 from hybrid.driver.tuning import Trial, Tuning
 from hybrid.driver.tuning_samples import Sample
 from hybrid.errors import CompileError, DeviceError
@@ -42,7 +42,7 @@ def tune(kernel: Kernel, /, *args: Any, budget: float = 20, progress: bool = Tru
         problem = f"{name} calls Python functions, whose effects would be repeated by timing it"
         raise CompileError(problem, span, "Tune a kernel without external calls.")
     launcher.check_writes([leaves[position] for position in launcher.translation.input_positions])
-    tuned.keep_shapes(kernel.hybrid_source.tree, leaves)
+    cache.keep_shapes(kernel.hybrid_source.tree, leaves)
     forget_code(kernel)  # which may serve a whole band of shapes
     launcher = bind(kernel, args, kwargs).operation.launcher(leaves)
     translation, program = launcher.translation, launcher.translation.program
@@ -54,12 +54,12 @@ def tune(kernel: Kernel, /, *args: Any, budget: float = 20, progress: bool = Tru
     inputs = [leaves[position] for position in translation.input_positions]
     numbers = [np.asarray(leaves[position]).item() for position in translation.scalar_positions]
     sample = Sample(inputs, [*numbers, *translation.constants], launcher.extents.sizes)
-    earlier = tuned.machine_for(program).answers
+    earlier = cache.tuned_machine(program).answers
     found = tuning.tune(program, sample, deadline=start + budget, earlier=earlier, report=show, clock=perf_counter)
-    tuned.keep(program, found.best.machine.answers)
+    cache.keep_answers(program, found.best.machine.answers)
     forget_code(kernel)
     show(_verdict(found))
-    if tuned.machine_for(program) != found.best.machine:
+    if cache.tuned_machine(program) != found.best.machine:
         warnings.warn(f"{name} keeps its schedule, since the cache folder cannot be written", RuntimeWarning, 2)
     return found
 

@@ -1,4 +1,4 @@
-"""Builds, found in the disk cache or made. A warm start never loads the pipeline.
+"""Builds, found in the disk cache or made, and what tuning found. A warm start never loads the pipeline.
 
 A key covers everything that the build depends on: the program, the target, the source of the layers that compile it,
 and the versions of what they use. A captured value or a helper function is part of the program, so it is covered too.
@@ -6,13 +6,16 @@ and the versions of what they use. A captured value or a helper function is part
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import ast
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from hybrid.ir.nodes import Program
 from hybrid.ir.traversal import walk
-from hybrid.planning.targets import Gpu, Machine
-from hybrid.runtime import interrupts, native, profiling, store
+from hybrid.planning.targets import Answers, Gpu, Machine
+from hybrid.runtime import host, interrupts, native, profiling, store, threads
 from hybrid.runtime.builds import Build, DeviceBuild, generated
 
 if TYPE_CHECKING:
@@ -64,3 +67,31 @@ def _compiled(program: Program, target: object, build: Callable[[], T]) -> T:
         return result
 
     return store.remembered(key_of(spelled(program) + repr(target)), counted)
+
+
+def tuned_machine(program: Program) -> Machine:
+    """This one, with the answers that were measured best for the program."""
+    stored = store.read(_program_key(program))
+    return replace(host.machine(), answers=pickle.loads(stored)) if stored else host.machine()
+
+
+def keep_answers(program: Program, answers: Answers) -> None:
+    store.write(_program_key(program), pickle.dumps(answers))
+
+
+def is_tuned_for(function: ast.AST, leaves: Sequence[Any]) -> bool:
+    """Whether the function was tuned for these shapes, and so should not share code between them and others."""
+    return store.read(_shapes_key(function, leaves)) is not None
+
+
+def keep_shapes(function: ast.AST, leaves: Sequence[Any]) -> None:
+    store.write(_shapes_key(function, leaves), b"")
+
+
+def _program_key(program: Program) -> str:
+    """It leaves out where the source is, so that a kernel stays tuned when lines are added above it."""
+    return key_of(repr(("tuned", program, host.machine(), threads.get_num_threads())))
+
+
+def _shapes_key(function: ast.AST, leaves: Sequence[Any]) -> str:
+    return key_of(repr(("tuned", ast.dump(function), [tuple(getattr(leaf, "shape", ())) for leaf in leaves])))

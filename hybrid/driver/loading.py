@@ -1,14 +1,12 @@
 """From a program to something that runs it, on either device. The GPU's half is imported only when it is wanted."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
-from hybrid.driver import cache, tuned
+from hybrid.driver import cache
 from hybrid.ir.dtypes import Number
 from hybrid.ir.nodes import Program
 from hybrid.planning.targets import Gpu, Machine, Target
@@ -40,7 +38,7 @@ class Runnable(Protocol):
 def load(program: Program, device: Device | None, machine: Target | None = None) -> Runnable:
     """A device of None is the CPU. `machine` is then the one to plan for, if it is not this one."""
     if device is None:
-        machine = machine if isinstance(machine, Machine) else tuned.machine_for(program)
+        machine = machine if isinstance(machine, Machine) else cache.tuned_machine(program)
         key = cache.spelled(program), machine, store.folder()  # memory stands in for one cache on disk
         return _loaded.get(key) or _loaded.setdefault(key, Executable(cache.find_or_build(program, machine)))
     from hybrid.runtime.cuda.executable import DeviceExecutable

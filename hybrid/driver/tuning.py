@@ -84,21 +84,18 @@ def tune(
     The `earlier` winner is tried first, however near the deadline is.
     """
     executable = _compiled(program, host.machine())
-    if calls_out(program.body):
-        return _untimed(executable, "since it calls Python functions, which may have effects")
-    if (sample := sample or invented(program, executable)) is None:
-        return _untimed(executable, "since no random data is known to suit it")
+    if (has_effects := calls_out(program.body)) or (sample := sample or invented(program, executable)) is None:
+        why = (
+            "it calls Python functions, which may have effects" if has_effects else "no random data is known to suit it"
+        )
+        default = Trial(host.machine(), executable.build.steps, remark=f"since {why}")
+        return Tuning((default,), default)
     search = _Search(program, Rig(program, sample), executable, clock, report)
     if earlier:
         search.try_answers(earlier)
     while search.untried and len(search.trials) < most_trials and search.has_time_until(deadline):
         search.try_next()
     return search.finish(deadline)
-
-
-def _untimed(executable: Executable, remark: str) -> Tuning:
-    default = Trial(host.machine(), executable.build.steps, remark=remark)
-    return Tuning((default,), default)
 
 
 def _compiled(program: Program, machine: Machine) -> Executable:

@@ -1,30 +1,28 @@
 """The account of one compiled program. A kernel's report is one account, and a graph's has one for each group."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 from hybrid.analysis.places import Path, Place, loops_on, nested_blocks, operand_paths
+from hybrid.driver.loading import AnyBuild
 from hybrid.errors import Span
-from hybrid.explain.document import Listing, Note, Tone, counted
 from hybrid.explain.lineage import trace
 from hybrid.explain.listings import is_ours, listings
 from hybrid.explain.remarks import Remarks
-from hybrid.explain.work import Values, brief, byte_count, known, size_in_bytes, totals, work_of
+from hybrid.explain.report import Listing, Note, Report, Section, Tone, counted
+from hybrid.explain.work import brief, byte_count, known, size_in_bytes, totals, work_of
 from hybrid.frontends.script.source import Source
+from hybrid.frontends.signature import Translation
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import Number
 from hybrid.ir.printer import show
 from hybrid.ir.traversal import allocated, find, loops_in, statements, walk
 from hybrid.runtime.builds import Build
 
-if TYPE_CHECKING:
-    from hybrid.driver.loading import AnyBuild
-
 _HOISTED = "one test ahead of the loop stands for its checks; if that fails, a slower, checked copy runs"
+_GONE = Note("no loop is left: it was unrolled while compiling, or had nothing to do")
 
 
 class Account:
@@ -36,9 +34,20 @@ class Account:
         self._lineage = trace(build.unscheduled, build.steps)
         self._remarks = Remarks(build.unscheduled, self._lineage)
         self._checks = _remaining_checks(build.unscheduled, build.scheduled)
-        self.margin = Margin(build.unscheduled, self._remarks, self._values)
+        # The margin: each loop's remark, each nest's work, and what to beware of.
+        self._notes: dict[tuple[str, int], dict[Note, None]] = defaultdict(dict)  # by file and line
+        self._noted: dict[Span, None] = {}
+        self._first_notes: dict[tuple[Span, str], list[Note]] = {}
+        self.sourceless: list[str] = []  # the remarks on the loops that no line stands for
+        usual = _usual_statements(self._program.body)
+        loops = [(stmt, path) for stmt, path in usual if isinstance(stmt, ir.For | ir.While) and not _only_clears(stmt)]
+        for loop, path in loops:
+            self._note_loop(loop, path)
+        for loop, path in loops:
+            if not any(isinstance(frame, ir.For) or frame.condition is None for frame in path):
+                self._add(loop.span, Note(brief(work_of(self._program, (loop,), self._values))))
         for span, caution in (*self._checks, *((span, message) for message, span in build.warnings)):
-            self.margin.add(span, Note(caution, Tone.CAUTION))
+            self._add(span, Note(caution, Tone.CAUTION))
 
     def terms(self) -> list[str]:
         return list(map(str, self._remarks.terms))
@@ -88,30 +97,12 @@ class Account:
         width = max(map(len, labels), default=0)
         return [f"{label:<{width}}  {step.describe()}" for label, step in zip(labels, self._build.steps, strict=True)]
 
-
-class Margin:
-    """The notes that stand beside the source: each loop's remark, each nest's work, and what to beware of."""
-
-    def __init__(self, program: ir.Program, remarks: Remarks, values: Values) -> None:
-        self._program, self._remarks = program, remarks
-        self._notes: dict[tuple[str, int], dict[Note, None]] = defaultdict(dict)  # by file and line
-        self._noted: dict[Span, None] = {}
-        self._first_notes: dict[tuple[Span, str], list[Note]] = {}
-        self.sourceless: list[str] = []  # the remarks on the loops that no line stands for
-        usual = _usual_statements(program.body)
-        loops = [(stmt, path) for stmt, path in usual if isinstance(stmt, ir.For | ir.While) and not _only_clears(stmt)]
-        for loop, path in loops:
-            self._note_loop(loop, path)
-        for loop, path in loops:
-            if not any(isinstance(frame, ir.For) or frame.condition is None for frame in path):
-                self.add(loop.span, Note(brief(work_of(program, (loop,), values))))
-
     def listings(self, source: Source | None, missing: Note, is_shown: Callable[[str], bool]) -> list[Listing]:
         """`missing` goes beside a loop that is not in the program. `is_shown` is asked about each file."""
         spans = dict.fromkeys([*self._noted, *(node.span for node in walk(self._program.body))])
         return listings(source, [span for span in spans if span and is_shown(span.file)], self._notes, missing)
 
-    def add(self, span: Span | None, note: Note) -> None:
+    def _add(self, span: Span | None, note: Note) -> None:
         if span:
             self._notes[span.file, span.line][note] = self._noted[span] = None
 
@@ -127,7 +118,7 @@ class Margin:
         first = self._first_notes.setdefault((loop.span, label), notes)
         for note in notes:
             again = "" if note in first else "again, "
-            self.add(loop.span, Note(label + again + note.text, note.tone))
+            self._add(loop.span, Note(label + again + note.text, note.tone))
 
 
 def _only_clears(loop: ir.For | ir.While) -> bool:
@@ -182,3 +173,24 @@ def _check(node: ir.Check | ir.Assert) -> str:
     span = _users(node.span)
     subject = f"`{span.text[span.start : span.end]}`" if span else "an operator" if node.span else "generated code"
     return f"{subject} is checked as it runs, and may raise {node.fault.error.__name__}"
+
+
+def explain(
+    source: Source, build: AnyBuild, translation: Translation, sizes: Sequence[int], leaves: Sequence[Any]
+) -> Report:
+    scalars = [*(leaves[position] for position in translation.scalar_positions), *translation.constants]
+    account = Account(build, sizes, scalars)
+    device = "the CPU" if isinstance(build, Build) else "a GPU"
+    answers = build.answers if isinstance(build, Build) else ()
+    general = ["Some extents are left to run time, so this code serves other shapes too."] if sizes else []
+    sections = [
+        Section(f"{account.signature()}, on {device}", (*general, *account.listings(source, _GONE, lambda _: True))),
+        Section("Loops with no line of their own", tuple(account.sourceless)),
+        Section("Tuned by measuring", tuple(f"{question} = {answer}" for question, answer in answers)),
+        Section("Key", tuple(account.terms())),
+        Section("Work", tuple(account.work())),
+        Section("Checks left to run time", tuple(account.checks() or ["none"])),
+        Section("Launches", tuple(account.launches())),
+        Section("Schedule", tuple(account.steps() or ["the loops run as they are written"]), is_detail=True),
+    ]
+    return Report.of([section for section in sections if section.parts], show(build.scheduled))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hybrid import errors
 from hybrid.errors import Span
-from hybrid.explain.document import Line, Listing, Note
+from hybrid.explain.report import Line, Listing, Note
 from hybrid.frontends.script.source import Source
 from hybrid.frontends.script.trees import parse
 

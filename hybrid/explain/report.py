@@ -1,11 +1,16 @@
-"""The string that `explain` returns, as text and as HTML. That takes its ink and paper from a notebook's theme."""
+"""What `explain` returns: what a report is made of, and its text and HTML.
+
+Every string in a part is plain text, which only the renderers quote. The HTML takes its ink and paper from a notebook's
+theme.
+"""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
 from itertools import count, groupby
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from hybrid.errors import printable
-from hybrid.explain.document import Arrow, Box, Listing, Part, Picture, Section, counted, shortened
 
 _WIDEST_CODE = 64  # the notes of a longer line go below it
 _STYLE = """
@@ -44,6 +49,83 @@ _CHARACTER, _ROW = 7.3, 18  # pixels, in a monospaced font of 12
 _PADDING, _GAP, _LANE, _HEAD = 10, 34, 12, 6
 _MOST_CHARACTERS, _MOST_ITEMS = 40, 12
 _GREEN, _GREY = "#2da44e", "#888888"
+
+
+class Tone(Enum):
+    """What a note is about, which decides its colour."""
+
+    FAST = "fast"
+    SERIAL = "serial"
+    CAUTION = "caution"
+    FACT = "fact"
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+    tone: Tone = Tone.FACT
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    code: str
+    notes: tuple[Note, ...] = ()
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Lines of one file, in order. There may be gaps."""
+
+    file: str
+    lines: tuple[Line, ...]
+
+
+@dataclass(frozen=True)
+class Box:
+    title: str
+    items: tuple[str, ...]
+    is_compiled: bool
+
+
+@dataclass(frozen=True)
+class Arrow:
+    """From an earlier box to a later one, by their positions."""
+
+    start: int
+    end: int
+    label: str
+
+
+@dataclass(frozen=True)
+class Picture:
+    """It repeats what the sections say, so text leaves it out."""
+
+    boxes: tuple[Box, ...]
+    arrows: tuple[Arrow, ...]
+
+
+Part = str | Listing | Picture
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    parts: tuple[Part, ...]
+    is_detail: bool = False  # it starts folded, where it can be
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def listed(items: Sequence[object]) -> str:
+    *first, last = map(str, items)
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 class Report(str):

@@ -1,7 +1,5 @@
 """Cells that hold a sequence of others."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 

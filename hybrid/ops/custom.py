@@ -18,7 +18,7 @@ from hybrid.frontends.classify import KINDS
 from hybrid.frontends.scopes import own_nodes
 from hybrid.model.inference import dtypes_of, shapes_of
 from hybrid.model.primitive import PrimitiveWithInfer, UserDefined
-from hybrid.ops.declaration import Declaration
+from hybrid.ops.registration import Declaration
 
 _ELSEWHERE = ("aot", "tbe", "aicpu", "julia")
 _IN_PLACE = "inplace_assign_output"
@@ -54,7 +54,8 @@ class Custom(UserDefined):
             remedy = "Give a callable, out_shape and out_dtype. For no output, both are ()."
             raise CompileError("a pyfunc needs a function, and its results' shapes and dtypes", remedy=remedy)
         self.name, self.bprop = "Custom", bprop
-        self._declaration = Declaration(self.attrs["func_name"], reg_info or _registered_on(func))
+        registered = inspect.unwrap(func, stop=lambda inner: hasattr(inner, "reg_info"))
+        self._declaration = Declaration(self.attrs["func_name"], reg_info or getattr(registered, "reg_info", None))
         self.attrs |= self._declaration.defaults()
 
     def infer_shape(self, *shapes: Any) -> Any:
@@ -127,10 +128,6 @@ def _result_types(name: str, shapes: Any, dtypes: Any) -> list[ArrayType]:
         raise ShapeError(problem, remedy="Give one of each for each output.")
     pairs = zip(each_shape, each_dtype, strict=True)
     return [ArrayType(integers(name, "out_shape", shape), dtype_of(name, dtype).numpy) for shape, dtype in pairs]
-
-
-def _registered_on(function: Any) -> Any:
-    return getattr(inspect.unwrap(function, stop=lambda inner: hasattr(inner, "reg_info")), "reg_info", None)
 
 
 def _returned_inputs(kernel: Kernel) -> tuple[tuple[int, int], ...]:

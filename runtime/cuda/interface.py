@@ -48,11 +48,11 @@ class Device(ABC):
     def copy(self, target: int, source: int, size: int, stream: Stream) -> None: ...
 
     @abstractmethod
-    def upload(self, target: int, host: int, size: int, stream: Stream) -> None:
+    def upload(self, target: int, host: int, size: int, stream: Stream, /) -> None:
         """Waits until the bytes have arrived."""
 
     @abstractmethod
-    def download(self, host: int, source: int, size: int, stream: Stream) -> None:
+    def download(self, host: int, source: int, size: int, stream: Stream, /) -> None:
         """Waits until the bytes have arrived."""
 
     @abstractmethod

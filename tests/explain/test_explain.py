@@ -16,9 +16,8 @@ from numpy.testing import assert_array_equal
 import hybrid
 from benchmarks import further_kernels, workloads
 from hybrid import ir_builder, ops, te
-from hybrid.explain.document import Arrow, Box, Picture, Section
 from hybrid.explain.lineage import trace
-from hybrid.explain.report import Report
+from hybrid.explain.report import Arrow, Box, Picture, Report, Section
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import substitute
 from hybrid.transforms.rewrites import Fission, SetKind, Step

@@ -12,8 +12,8 @@ import pytest
 
 import hybrid
 from hybrid import HybridError, te, tir
+from hybrid.frontends.stored import checksum, write
 from hybrid.frontends.stored.schema import SCHEMA
-from hybrid.frontends.stored.tables import checksum, write
 from hybrid.frontends.tir.functor import children
 from hybrid.frontends.tir.node import Node
 from hybrid.ir.verifier import verify

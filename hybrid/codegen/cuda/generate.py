@@ -111,7 +111,7 @@ class _Generator:
         buffers = sorted(storage.memory - layout.keys(), key=lambda buffer: buffer.name)
         buffers += [abi.STATUS] if after_fault or may_fault(thread) else []
         numbers = {var: from_host.get(var, var) for var in _numbers_used(grid, thread, buffers)}
-        parameters = _take_buffers(buffers, thread, here) | _take_numbers(numbers, here)
+        parameters = _take(buffers, numbers, thread, here)
         if after_fault:
             _leave_after_fault(thread, here)
         _name_indices(grid, thread, here)
@@ -202,13 +202,20 @@ def _with_doubles_from_host(thread: ir.For, program: ir.Program, names: Names) -
     return thread, {var: expr for expr, var in hoisted.items()}
 
 
-def _take_buffers(buffers: list[ir.Buffer], thread: ir.For, here: Expressions) -> _Parameters:
+def _take(buffers: list[ir.Buffer], numbers: dict[ir.Var, ir.Expr], thread: ir.For, here: Expressions) -> _Parameters:
+    """Makes a parameter for each, and gives what is passed in it the program's own name and type."""
     code, changed = here.code, written(thread.body) | {abi.STATUS}
     parameters: _Parameters = {}
     for buffer in buffers:
         parameters[address := code.fresh(f"{buffer.name}_address")] = buffer
         family = "pointer" if buffer in changed else "input"
         code.assign(code.identifier(buffer.name), code.call(family, (buffer.dtype,), address))
+    for var, value in numbers.items():
+        passed = var.dtype if var.dtype is FLOAT64 else FLOAT32 if var.dtype.is_float else INT64
+        parameters[given := code.fresh(f"{var.name}_given")] = build.cast(value, passed)
+        number = here.converted(syntax.node(given), passed, var.dtype)
+        is_narrow = var.dtype is INT64 and here.fits(var)
+        code.assign(code.identifier(var.name), code.call("narrow", (), number) if is_narrow else number)
     return parameters
 
 
@@ -219,18 +226,6 @@ def _numbers_used(grid: Band, thread: ir.For, buffers: list[ir.Buffer]) -> list[
     return sorted(
         used - {*grid.induction_vars, *(loop.var for loop in traversal.loops_in((thread,)))}, key=lambda var: var.name
     )
-
-
-def _take_numbers(values: dict[ir.Var, ir.Expr], here: Expressions) -> _Parameters:
-    code = here.code
-    parameters: _Parameters = {}
-    for var, value in values.items():
-        passed = var.dtype if var.dtype is FLOAT64 else FLOAT32 if var.dtype.is_float else INT64
-        parameters[given := code.fresh(f"{var.name}_given")] = build.cast(value, passed)
-        number = here.converted(syntax.node(given), passed, var.dtype)
-        is_narrow = var.dtype is INT64 and here.fits(var)
-        code.assign(code.identifier(var.name), code.call("narrow", (), number) if is_narrow else number)
-    return parameters
 
 
 def _leave_after_fault(thread: ir.For, here: Expressions) -> None:

@@ -3,9 +3,8 @@
 from collections import defaultdict
 
 from hybrid.explain.account import Account
-from hybrid.explain.document import Arrow, Box, Note, Part, Picture, Section, counted, listed, shortened
 from hybrid.explain.listings import is_ours
-from hybrid.explain.report import Report
+from hybrid.explain.report import Arrow, Box, Note, Part, Picture, Report, Section, counted, listed, shortened
 from hybrid.ir.printer import show
 from hybrid.tracing.jit.graph import Node, OpaqueNode, Value
 from hybrid.tracing.jit.plan import Launch, Plan
@@ -56,7 +55,7 @@ def _group(launch: Launch, account: Account | None) -> tuple[Part, ...]:
         *account.work(names_tensors=False),  # the group's names for them are not the user's
         *account.checks(),
         *account.launches(),
-        *account.margin.listings(None, _GONE, lambda file: not is_ours(file)),
+        *account.listings(None, _GONE, lambda file: not is_ours(file)),
     )
 
 

@@ -69,11 +69,7 @@ class SimulatedDevice(Device):
     def copy(self, target: int, source: int, size: int, stream: Stream) -> None:
         ctypes.memmove(target, source, size)
 
-    def upload(self, target: int, host: int, size: int, stream: Stream) -> None:
-        ctypes.memmove(target, host, size)
-
-    def download(self, host: int, source: int, size: int, stream: Stream) -> None:
-        ctypes.memmove(host, source, size)
+    upload = download = copy  # all memory is the host's
 
     def load(self, kernel: Kernel) -> Launcher:
         simulated = Simulated(kernel)
