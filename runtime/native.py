@@ -71,7 +71,7 @@ def _lowered(function: Function, number: int) -> str:
         from hybrid.runtime import numba_bridge  # slow to import, and not needed for code that is already compiled
 
         with blamed_on(function):
-            return numba_bridge.lower(function, _symbol(number), target().features)
+            return numba_bridge.lower(function, _symbol(number))
 
 
 @contextmanager

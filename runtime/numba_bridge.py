@@ -21,16 +21,13 @@ from hybrid.codegen.cpu.abi import PARAMETERS
 from hybrid.codegen.cpu.llvm.intrinsics import CpuEmitter, define
 from hybrid.codegen.function import Function, Intrinsic
 from hybrid.codegen.llvm.emitter import I64
+from hybrid.runtime.host import target
 
 
 class _IntrinsicType(types.Callable, types.Dummy):  # type: ignore[misc]
-    def __init__(self, wanted: Intrinsic, features: frozenset[str]) -> None:
-        self.wanted, self.features = wanted, features
-        super().__init__(f"{wanted.family}{list(wanted.parameters)}")
-
-    @property
-    def key(self) -> object:
-        return self.wanted, self.features
+    def __init__(self, wanted: Intrinsic) -> None:
+        self.wanted = wanted
+        super().__init__(repr(wanted))  # numba tells types apart by their names
 
     def get_call_type(self, context: Any, args: tuple[Any, ...], _: Any) -> Any:
         operands = tuple(map(types.unliteral, args))
@@ -100,7 +97,7 @@ class _Target(cpu.CPUContext):  # type: ignore[misc]
         emit = define(function.wanted, signature.args)[1]
 
         def lower(builder: ir.IRBuilder, args: list[ir.Value], _: object = None) -> ir.Value:
-            value = emit(CpuEmitter(builder, function.features), *args)
+            value = emit(CpuEmitter(builder, target().features), *args)
             return self.get_dummy_value() if signature.return_type is types.none else value
 
         return lower
@@ -134,14 +131,14 @@ class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
         return [passes]
 
 
-def lower(function: Function, symbol: str, features: frozenset[str]) -> str:
+def lower(function: Function, symbol: str) -> str:
     """An unoptimised module whose one public function is `symbol`, with the C calling convention."""
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
     flags.error_model = "numpy"
     arguments = (types.int64,) * len(PARAMETERS)
     with global_compiler_lock:
-        namespace = {name: _IntrinsicType(wanted, features) for name, wanted in function.intrinsics.items()}
+        namespace = {name: _IntrinsicType(wanted) for name, wanted in function.intrinsics.items()}
         exec(compile(function.source, "<hybrid>", "exec"), namespace)
         library = _Library(_TARGET.codegen(), symbol)
         result = compiler.compile_extra(

@@ -31,12 +31,12 @@ _HINTS = {IterVar.Parallelized: "parallel", IterVar.Vectorized: "vectorize", Ite
 
 
 @contextmanager
-def explained(stage: Stage, action: str, axis: IterVar | None = None, remedy: str = "") -> Iterator[None]:
+def explained(stage: Stage, action: str, axis: IterVar | None = None) -> Iterator[None]:
     """Puts a rewrite's refusal in the terms of the step that the user wrote."""
     try:
         yield
     except ScheduleError as error:
-        raise stage.refusal(action, axis, error.problem.partition(": ")[2] or error.problem, remedy) from None
+        raise stage.refusal(action, axis, error.problem.partition(": ")[2] or error.problem) from None
 
 
 def lending(block: ir.Block, owned: Collection[ir.Buffer]) -> ir.Block:

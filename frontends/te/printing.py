@@ -105,7 +105,7 @@ class _Printer(Writer):
             case ir.Break() | ir.Continue():
                 self.add(ast.Break() if isinstance(stmt, ir.Break) else ast.Continue())
             case _:
-                raise unprintable("an external call", stmt)
+                raise _unprintable(stmt)
 
     def _range(self, loop: ir.For) -> ast.expr:
         bounds = [self.value(bound) for bound in (loop.start, loop.stop)][loop.start == build.ZERO :]
@@ -158,7 +158,7 @@ class _Printer(Writer):
                 return self.value(value)  # the language puts its own checks on indices and divisors
             case ir.Op(name, args):
                 return self._operation(name, args)
-        raise unprintable("an external call", expr)
+        raise _unprintable(expr)
 
     def _operation(self, name: str, args: tuple[ir.Expr, ...]) -> ast.expr:
         first, last = args[0], args[-1]
@@ -178,5 +178,5 @@ class _Printer(Writer):
         return syntax.binary(operands[0], token, operands[1]) if token else syntax.call(name, *operands)
 
 
-def unprintable(what: str, node: ir.Node) -> CompileError:
-    return CompileError(f"a hybrid function cannot have {what}", node.span, "Use `build` for this schedule.")
+def _unprintable(node: ir.Node) -> CompileError:
+    return CompileError("a hybrid function cannot have an external call", node.span, "Use `build` for this schedule.")

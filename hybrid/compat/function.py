@@ -12,7 +12,7 @@ from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.array.tensor import Tensor
 from hybrid.compat.ndarray import NDArray
 from hybrid.dispatch import placement
-from hybrid.driver.loading import Runnable, build_for_gpu, load, warn_about
+from hybrid.driver.cache import Runnable, build_for_gpu, load, warn_about
 from hybrid.errors import CompileError, DeviceError, ShapeError
 from hybrid.frontends.sizes import size_sources
 from hybrid.frontends.tir.translate import narrowed_sizes

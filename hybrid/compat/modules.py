@@ -246,7 +246,8 @@ def measure(
 
 
 class _Code:
-    _functions: dict[str, Function]
+    def __init__(self, functions: Sequence[Function]) -> None:
+        self._functions = {function.signature.name: function for function in functions}
 
     def get_source(self, fmt: str = "") -> str:
         """The generated source, or with "ir" the scheduled program. The CPU has "ll" and "asm" too, and a GPU "ptx"."""
@@ -273,15 +274,12 @@ class DeviceModule(_Code):
 
     type_key = "cuda"
 
-    def __init__(self, functions: Sequence[Function]) -> None:
-        self._functions = {function.signature.name: function for function in functions}
-
 
 class Module(_Code):
     type_key = "llvm"
 
     def __init__(self, signatures: Sequence[Signature], machine: Machine | None = None) -> None:
-        self._functions = {signature.name: Function(signature, machine) for signature in signatures}
+        super().__init__([Function(signature, machine) for signature in signatures])
         self.entry_name = signatures[0].name
         self.entry_func = self._functions[self.entry_name]
         on_gpu = [function for function in self._functions.values() if function.signature.on_gpu]

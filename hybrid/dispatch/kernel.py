@@ -20,7 +20,7 @@ from hybrid.dispatch.operation import output_types
 from hybrid.dispatch.placement import HostCopies, place, storage_of
 from hybrid.dispatch.shortcuts import MISSED
 from hybrid.driver import cache
-from hybrid.driver.loading import AnyBuild, build_for_gpu
+from hybrid.driver.cache import AnyBuild, build_for_gpu
 from hybrid.errors import CompileError, DeviceError
 from hybrid.frontends.classify import Kind, checked_kind, kind_of
 from hybrid.frontends.script.emulate import as_plain_python

@@ -7,7 +7,7 @@ import numpy as np
 
 from hybrid.dispatch.arguments import ArrayType, as_number
 from hybrid.dispatch.placement import Visitor
-from hybrid.driver.loading import Runnable
+from hybrid.driver.cache import Runnable
 from hybrid.errors import DeviceError, ShapeError
 from hybrid.frontends.signature import Translation
 from hybrid.ir.nodes import Program

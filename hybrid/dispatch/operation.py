@@ -17,7 +17,7 @@ from hybrid.dispatch.launcher import Launcher, unreadable_inputs
 from hybrid.dispatch.shapes import Described, ShapeHistory, SizeClasses
 from hybrid.dispatch.shortcuts import Shortcuts
 from hybrid.driver import cache
-from hybrid.driver.loading import Runnable, load, warn_about
+from hybrid.driver.cache import Runnable, load, warn_about
 from hybrid.errors import CompileError, ShapeError
 from hybrid.frontends.script.source import Source
 from hybrid.frontends.script.translate import translate

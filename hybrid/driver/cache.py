@@ -1,4 +1,6 @@
-"""Builds, found in the disk cache or made, and what tuning found. A warm start never loads the pipeline.
+"""From a program to something that runs it: builds, found in a cache or made, and what tuning found.
+
+A warm start never loads the pipeline, and the GPU's half is imported only when it is wanted.
 
 A key covers everything that the build depends on: the program, the target, the source of the layers that compile it,
 and the versions of what they use. A captured value or a helper function is part of the program, so it is covered too.
@@ -8,21 +10,32 @@ from __future__ import annotations
 
 import ast
 import pickle
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
+from hybrid.ir.dtypes import Number
 from hybrid.ir.nodes import Program
 from hybrid.ir.traversal import walk
-from hybrid.planning.targets import Answers, Gpu, Machine
+from hybrid.planning.targets import Answers, Gpu, Machine, Target
 from hybrid.runtime import host, interrupts, native, profiling, store, threads
+from hybrid.runtime.bounded import BoundedCache
 from hybrid.runtime.builds import Build, DeviceBuild, generated
+from hybrid.runtime.cuda.device import Device
+from hybrid.runtime.executable import Executable
 
 if TYPE_CHECKING:
     from hybrid.codegen.cuda.abi import Module
 
 T = TypeVar("T")
 SOURCES = (*store.SOURCES, "transforms", "planning", "driver")  # all that this package imports; a test holds that
+AnyBuild: TypeAlias = Build | DeviceBuild
+
+# A worker process may be sent a new copy of a kernel with every task.
+_loaded: BoundedCache[tuple[str, Machine, Path], Executable] = BoundedCache(32)
 
 
 def find_or_build(program: Program, machine: Machine) -> Build:
@@ -95,3 +108,47 @@ def _program_key(program: Program) -> str:
 
 def _shapes_key(function: ast.AST, leaves: Sequence[Any]) -> str:
     return key_of(repr(("tuned", ast.dump(function), [tuple(getattr(leaf, "shape", ())) for leaf in leaves])))
+
+
+class Runnable(Protocol):
+    """What both devices' executables offer. Arrays and extents are of the device's own kind."""
+
+    @property
+    def build(self) -> AnyBuild: ...
+
+    def extents(self, sizes: Sequence[int] = (), scalars: Mapping[str, Number] | None = None) -> Any: ...
+
+    def new_outputs(self, extents: Any) -> list[Any]: ...
+
+    def run(self, arrays: Sequence[Any], scalars: Sequence[Number], extents: Any) -> None: ...
+
+
+def load(program: Program, device: Device | None, machine: Target | None = None) -> Runnable:
+    """A device of None is the CPU. `machine` is then the one to plan for, if it is not this one."""
+    if device is None:
+        machine = machine if isinstance(machine, Machine) else tuned_machine(program)
+        key = spelled(program), machine, store.folder()  # memory stands in for one cache on disk
+        return _loaded.get(key) or _loaded.setdefault(key, Executable(find_or_build(program, machine)))
+    from hybrid.runtime.cuda.executable import DeviceExecutable
+
+    build = build_for_gpu(program, device)
+    return DeviceExecutable(build, device, partial(general_module, build))
+
+
+def build_for_gpu(program: Program, device: Device | None = None) -> DeviceBuild:
+    """It needs no GPU. Without one it is for an H100."""
+    return find_or_build_for_device(program, _described(device), device.capability if device else (9, 0))
+
+
+def machine_for(device: Device | None) -> Target:
+    """What fusion is told about the device."""
+    return host.machine() if device is None else _described(device)
+
+
+def _described(device: Device | None) -> Gpu:
+    return Gpu() if device is None else Gpu(multiprocessors=device.multiprocessors)
+
+
+def warn_about(build: AnyBuild) -> None:
+    for message, span in build.warnings:
+        warnings.warn_explicit(message, RuntimeWarning, span.file, span.line)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from hybrid.analysis.places import Path, Place, loops_on, nested_blocks, operand_paths
-from hybrid.driver.loading import AnyBuild
+from hybrid.driver.cache import AnyBuild
 from hybrid.errors import Span
 from hybrid.explain.lineage import trace
 from hybrid.explain.listings import is_ours, listings

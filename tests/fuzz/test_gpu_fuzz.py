@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 
 import hybrid
 from hybrid import nd
-from hybrid.driver import loading
+from hybrid.driver import cache
 from hybrid.transforms.passes.summation import chains
 from tests.fuzz.pipeline_generator import Pipeline
 from tests.fuzz.test_graph_fuzz import inputs_for, random_graph
@@ -33,7 +33,7 @@ def seeds(usual):
 @pytest.fixture(autouse=True)
 def planned_for(seed, gpu, monkeypatch):
     if seed % 3:
-        monkeypatch.setattr(loading, "_described", lambda device: TINY_GPU)
+        monkeypatch.setattr(cache, "_described", lambda device: TINY_GPU)
     if seed % 2 == 0:
         monkeypatch.setattr(chains, "LIMITS", SHORT_CHAINS)
 

@@ -15,7 +15,7 @@ import pytest
 
 import hybrid
 from benchmarks.workloads import matmul
-from hybrid.driver import loading
+from hybrid.driver import cache
 from hybrid.runtime import interrupts
 
 
@@ -208,7 +208,7 @@ def test_calls_and_dropped_kernels_keep_no_memory():
     assert kept < 50_000 and sys.getrefcount(x) == references
     code = weakref.ref(kernel.compile(x, np.float32(2), 2**40)._build)
     del kernel
-    loading._loaded.clear()
+    cache._loaded.clear()
     gc.collect()
     assert code() is None
 

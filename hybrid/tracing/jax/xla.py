@@ -13,7 +13,7 @@ import numpy as np
 
 from hybrid.codegen.cpu.abi import WORD, Header
 from hybrid.driver import cache as builds
-from hybrid.driver.loading import warn_about
+from hybrid.driver.cache import warn_about
 from hybrid.errors import CompileError, describe
 from hybrid.ir.dtypes import Number
 from hybrid.ir.nodes import Call, Program

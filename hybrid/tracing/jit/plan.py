@@ -9,7 +9,7 @@ from typing import Any
 
 from hybrid.dispatch.launcher import Launcher
 from hybrid.dispatch.shortcuts import Direct
-from hybrid.driver.loading import AnyBuild, Runnable, load, machine_for, warn_about
+from hybrid.driver.cache import AnyBuild, Runnable, load, machine_for, warn_about
 from hybrid.errors import CompileError, Span
 from hybrid.frontends.signature import Result, Translation
 from hybrid.ir.dtypes import Number

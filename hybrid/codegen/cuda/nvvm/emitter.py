@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from hybrid.codegen.llvm import arithmetic
 from hybrid.codegen.llvm.elementary import trigonometric
-from hybrid.codegen.llvm.elementary.lanes import Lanes
+from hybrid.codegen.llvm.elementary.lanes import Lanes, rarely
 from hybrid.codegen.llvm.emitter import I16, I32, I64, Emitter, call_external, constant, llvm_type
 from hybrid.ir.dtypes import BOOL, FLOAT32, INT64, DType
 
@@ -78,15 +78,8 @@ def _trigonometric(name: str, builder: ir.IRBuilder, value: ir.Value) -> ir.Valu
     """In float32. libdevice's reduce a large argument in float64 and on the stack; these use integers."""
     x = Lanes(builder, value, frozenset({"fma"}))
     size = (x.bits() & 0x7FFF_FFFF).as_float()
-    near, before = trigonometric.quarter_turns(size), builder.block
-    with builder.if_then(((size > trigonometric.REDUCIBLE) & (size < math.inf)).value, likely=False):
-        far, inside = _far_quarter_turns(size), builder.block
-    merged = [builder.phi(part.value.type) for part in near]
-    for phi, usual, rare in zip(merged, near, far, strict=True):
-        phi.add_incoming(usual.value, before)
-        phi.add_incoming(rare.value, inside)
-    turns, r = map(x.wrap, merged)
-    return trigonometric.PERIODIC[name](x, turns, r).value
+    near, is_far = trigonometric.quarter_turns(size), (size > trigonometric.REDUCIBLE) & (size < math.inf)
+    return trigonometric.PERIODIC[name](x, *rarely(is_far, lambda: _far_quarter_turns(size), *near)).value
 
 
 def _far_quarter_turns(size: Lanes) -> tuple[Lanes, Lanes]:

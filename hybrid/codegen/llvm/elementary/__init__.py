@@ -9,8 +9,8 @@ from functools import partial
 
 from llvmlite import ir
 
-from hybrid.codegen.llvm.elementary import exponential, libm, trigonometric
-from hybrid.codegen.llvm.elementary.lanes import Lanes
+from hybrid.codegen.llvm.elementary import exponential, trigonometric
+from hybrid.codegen.llvm.elementary.lanes import Lanes, libm_call
 
 # Each function of the operator table that is not here is a call of the C library, once for each lane.
 _FUNCTIONS: dict[str, Callable[..., Lanes]] = {
@@ -28,5 +28,5 @@ def emit(name: str, builder: ir.IRBuilder, args: Sequence[ir.Value], features: f
     The builder must be at the end of its block. Functions that can call libm (sin, cos and tan among them) may leave
     it at the end of another.
     """
-    function = _FUNCTIONS.get(name) or partial(libm.call, name)
+    function = _FUNCTIONS.get(name) or partial(libm_call, name)
     return function(*(Lanes(builder, arg, features) for arg in args)).value

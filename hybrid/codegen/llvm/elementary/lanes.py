@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from hybrid.codegen.llvm.emitter import call_intrinsic, lanes_of, several
+from hybrid.codegen.llvm.emitter import I32, call_external, call_intrinsic, lanes_of, several
 
 _FMA_FEATURES = frozenset({"fma", "fma4", "avx512f", "neon"})
 
@@ -158,3 +158,52 @@ def sum_and_error(large: Lanes, small: Lanes) -> tuple[Lanes, Lanes]:
     """`large` must be a multiple of the last place of `small`, as it is when it is the larger, or zero."""
     total = large + small
     return total, small - (total - large)
+
+
+def rarely(needed: Lanes, instead: Callable[[], Sequence[Lanes]], *usual: Lanes) -> list[Lanes]:
+    """The usual values, or others from behind a branch that is skipped unless some lane needs them."""
+    builder, test, before = needed.builder, needed.value, needed.builder.block
+    if needed.is_vector:
+        test = call_intrinsic(builder, "vector.reduce.or", needed.element, [test], [test.type])
+    with builder.if_then(test, likely=False):
+        rare, inside = instead(), builder.block
+    phis = [builder.phi(each.value.type) for each in usual]
+    for phi, first, second in zip(phis, usual, rare, strict=True):
+        phi.add_incoming(first.value, before)
+        phi.add_incoming(second.value, inside)
+    return list(map(needed.wrap, phis))
+
+
+def libm_call(name: str, *args: Lanes) -> Lanes:
+    """The C function `name`, or its float32 twin, of every lane. It may leave the builder in a new block."""
+    x = args[0]
+    builder = x.builder
+    symbol = f"{name}f" if x.format is SINGLE else name
+    if not x.is_vector:
+        return x.wrap(call_external(builder, symbol, x.element, [arg.value for arg in args]))
+
+    # A loop over memory keeps the code the same size for any number of lanes.
+    slots = [_spill(arg) for arg in args]
+    before = builder.block
+    loop, after = builder.append_basic_block(f"{name}.lane"), builder.append_basic_block(f"{name}.done")
+    builder.branch(loop)
+    builder.position_at_end(loop)
+    lane = builder.phi(I32)
+    elements = [builder.gep(slot, [lane]) for slot in slots]
+    operands = [builder.load(element) for element in elements]
+    builder.store(call_external(builder, symbol, x.element, operands), elements[0])
+    following = builder.add(lane, I32(1))
+    lane.add_incoming(I32(0), before)
+    lane.add_incoming(following, loop)
+    builder.cbranch(builder.icmp_unsigned("<", following, I32(x.count)), loop, after)
+    builder.position_at_end(after)
+    return x.wrap(builder.load(builder.bitcast(slots[0], x.value.type.as_pointer()), align=x.format.width // 8))
+
+
+def _spill(x: Lanes) -> ir.Value:
+    # Anywhere but in the entry block, the slot would grow the stack on every trip of an enclosing loop.
+    builder = x.builder
+    with builder.goto_entry_block():
+        slot = builder.alloca(x.element, I32(x.count))
+    builder.store(x.value, builder.bitcast(slot, x.value.type.as_pointer()), align=x.format.width // 8)
+    return slot

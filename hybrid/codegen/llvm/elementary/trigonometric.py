@@ -2,9 +2,8 @@
 
 import math
 
-from hybrid.codegen.llvm.elementary import libm
 from hybrid.codegen.llvm.elementary.coefficients import ATAN, COS, HALF_PI_PARTS, HALF_PI_SHORT_PARTS, SIN, TAN
-from hybrid.codegen.llvm.elementary.lanes import DOUBLE, Lanes, polynomial, sum_and_error, where
+from hybrid.codegen.llvm.elementary.lanes import DOUBLE, Lanes, libm_call, polynomial, rarely, sum_and_error, where
 
 # Up to here the parts of pi / 2 leave an accurate remainder.
 REDUCIBLE = 2.0**20
@@ -27,7 +26,8 @@ PERIODIC = {"sin": _sin, "cos": _cos, "tan": _tan}  # each takes x, and the quar
 
 
 def periodic(name: str, x: Lanes) -> Lanes:
-    return libm.call_where(abs(x) > REDUCIBLE, name, x, PERIODIC[name](x, *quarter_turns(abs(x))))
+    is_far, near = abs(x) > REDUCIBLE, PERIODIC[name](x, *quarter_turns(abs(x)))
+    return rarely(is_far, lambda: [where(is_far, libm_call(name, x), near)], near)[0]
 
 
 def atan(x: Lanes) -> Lanes:
