@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from hybrid.dispatch import frameworks, pickling, trees
+from hybrid.dispatch import pickling, trees
 from hybrid.dispatch.arguments import ArrayType
 from hybrid.dispatch.binding import Binder
 from hybrid.dispatch.call import INTERCEPTOR, Call
@@ -27,7 +27,7 @@ from hybrid.frontends.script.emulate import as_plain_python
 from hybrid.frontends.script.source import Source, read_source, source_from_text
 from hybrid.frontends.signature import Translation
 from hybrid.ir.printer import show
-from hybrid.runtime import host, native
+from hybrid.runtime import LOADERS, host, native
 from hybrid.runtime.builds import Build
 from hybrid.runtime.cuda.array import first_device
 from hybrid.runtime.operand import Operand
@@ -95,8 +95,8 @@ class Kernel:
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         if out is not None and "out" in self._signature.parameters:
             kwargs["out"], out = out, None
-        if "torch._dynamo" in sys.modules and (handler := frameworks.compiling_handler()):
-            return handler(self, args, kwargs if out is None else kwargs | {"out": out})
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            return LOADERS["dynamo"]().call(self, args, kwargs if out is None else kwargs | {"out": out})
         binder = self._binders.get(type(self.hybrid_owner))
         if binder is not None and INTERCEPTOR.get() is None:
             # Nested arguments have no shortcut here, so a hit shows that these are the leaves.
