@@ -11,6 +11,7 @@ from hybrid.runtime.cuda.interface import Device
 class Operand:
     """The base of Tensor. It may have a shape and a dtype, but no memory."""
 
+    has_memory = True
     is_weak = False  # it stands for a Python number, and takes the dtype of the tensors that it meets
     is_scalar = False  # NumPy would have a scalar in its place, so `+=` gives a new one
 

@@ -13,7 +13,9 @@ import numpy as np
 
 from hybrid.array.functions import Function, apply, call, in_place, into, kernel_for, name_of, operand, setting
 from hybrid.array.operands import integers
+from hybrid.array.ownership import is_local_accumulator
 from hybrid.array.views import Broadcast
+from hybrid.dispatch.call import INTERCEPTOR
 from hybrid.errors import DeviceError
 from hybrid.frontends.arrays import axes
 from hybrid.frontends.arrays.catalogue import DEFINITIONS, METHODS
@@ -45,6 +47,10 @@ def _operator(ufunc: Function, is_reflected: bool = False, form: Function | None
     def method(self: Arithmetic, other: Any) -> Any:
         if form and (self.is_scalar or self.is_weak):
             return NotImplemented  # so Python binds the name to a new value, as it does for a number
+        if form and INTERCEPTOR.get() and self.has_memory:
+            references = sys.getrefcount(self)
+            if is_local_accumulator(self, references, sys._getframe(1)):
+                self = self.copy()  # which a graph can own, and so need not make again for each call
         if not isinstance(other, _READY):
             if not (isinstance(other, np.generic | list | tuple) or hasattr(other, "__dlpack__")):
                 return NotImplemented
@@ -97,7 +103,11 @@ class Arithmetic(Operand):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method != "__call__":
             return self.__array_function__(getattr(ufunc, method), (), inputs, kwargs)
-        out = kwargs.get("out", ())
+        out, references = kwargs.get("out", ()), sys.getrefcount(inputs[0])
+        is_traced_update = out and type(out[0]) is np.ndarray and out[0] is inputs[0] and INTERCEPTOR.get()
+        if is_traced_update and is_local_accumulator(inputs[0], references, sys._getframe(1)):
+            out = (self._of(inputs[0], None).copy(),)  # NumPy's array could hold neither a traced value nor a gradient
+            inputs = (*out, *inputs[1:])
         if (ufunc in OPERATOR_OF or ufunc in DEFINITIONS) and kwargs.keys() <= {"out"} and len(out) < 2:
             with suppress(Unsupported):
                 operands = [operand(self, each) for each in inputs]

@@ -10,10 +10,7 @@ from hybrid.array.operands import Shape, broadcast, dtype_of, numbers_of, outlin
 from hybrid.dispatch.kernel import Kernel, LibraryKernel, kernel
 from hybrid.errors import ShapeError
 from hybrid.frontends.arrays.axes import Index, broadcast_index
-from hybrid.frontends.arrays.primitives import require_same_kind
 from hybrid.frontends.script.intrinsics import const_range, grid, output_tensor
-from hybrid.frontends.script.promotion import Scalar, ScalarType, common_type
-from hybrid.ir.dtypes import DType, promote
 from hybrid.runtime.operand import Operand
 
 _ARRAYS = (Operand, np.ndarray)
@@ -61,13 +58,10 @@ def _reader(name: str, axes: tuple[_Axis, ...]) -> Kernel:
 
 
 @cache
-def _writer(name: str, axes: tuple[_Axis, ...], sign: int) -> Kernel:
-    """With a sign of 1 or -1, the value is added or subtracted."""
-
+def _writer(name: str, axes: tuple[_Axis, ...]) -> Kernel:
     def writer(x: Any, positions: Any, like: Any, value: Any) -> Any:
         for at in grid(like.shape[1:]):
-            where, new = _element(axes, positions, at), value[broadcast_index(value.shape, at)]
-            x[where] = x[where] + new if sign > 0 else x[where] - new if sign < 0 else new
+            x[_element(axes, positions, at)] = value[broadcast_index(value.shape, at)]
         return x
 
     return LibraryKernel(name, writer)
@@ -182,13 +176,10 @@ def read(name: str, x: Any, key: Any) -> Any:
     return _reader(name, selection.axes)(x, beside(x, selection.positions), outline(selection.shape))
 
 
-def write(name: str, x: Any, key: Any, value: Any, sign: int = 0) -> Any:
-    if not isinstance(x, _ARRAYS):
-        raise ShapeError(f"{name} cannot change a {type(x).__name__}", remedy="Pass a Tensor or a Parameter.")
-    if sign:
-        require_same_kind(_sum_dtype(name, x, value), x.dtype)
+def write(name: str, x: Any, key: Any, value: Any) -> Any:
     if not isinstance(value, _ARRAYS):
-        value = _literal(name, value, x)
+        value = numbers_of(value, dtype_of(name, x.dtype))  # Python's go straight to the dtype, which an int has to fit
+        value = beside(x, [value])[0] if value.ndim else value
     if _is_mask(key) and key.shape == x.shape[: key.ndim] and not value.ndim:
         return _MASKED_FILL(x, key, value)  # which needs no positions, so the mask can be a traced tensor
     selection = selection_of(x.shape, key)
@@ -196,19 +187,4 @@ def write(name: str, x: Any, key: Any, value: Any, sign: int = 0) -> Any:
     if extra and set(value.shape[:extra]) == {1}:
         value = value.reshape(value.shape[extra:])
     require_broadcast(name, value.shape, selection.shape)
-    return _writer(name, selection.axes, sign)(x, beside(x, selection.positions), outline(selection.shape), value)
-
-
-def _sum_dtype(name: str, x: Any, value: Any) -> DType:
-    if type(value) in (bool, int, float):
-        return common_type(ScalarType(dtype_of(name, x.dtype)), Scalar.of(value).type).dtype
-    return promote(
-        dtype_of(name, x.dtype),
-        dtype_of(name, (value if isinstance(value, _ARRAYS) else numbers_of(value, None)).dtype),
-    )
-
-
-def _literal(name: str, value: Any, x: Any) -> Any:
-    """Python's numbers go straight to the dtype, which an int has to fit."""
-    literal = numbers_of(value, dtype_of(name, x.dtype))
-    return beside(x, [literal])[0] if literal.ndim else literal
+    return _writer(name, selection.axes)(x, beside(x, selection.positions), outline(selection.shape), value)

@@ -45,7 +45,6 @@ class Tensor(Arithmetic, metaclass=TensorType):
 
     __module__ = "hybrid"  # the name that pickles store, which must not move
     owns_memory = False  # no array had its memory first
-    has_memory = True
     base: Tensor | None = None  # for a view, the tensor whose memory it has
 
     # A view is one step from its parent. It takes the steps again if its base is given other memory than it has seen.

@@ -2,7 +2,10 @@
 
 from typing import Any
 
-from hybrid.array.indexing import read, write
+import numpy as np
+
+from hybrid.array.functions import in_place, kernel_for
+from hybrid.array.indexing import beside, read, write
 from hybrid.array.operands import integers
 from hybrid.array.tensor import Tensor
 from hybrid.errors import ShapeError
@@ -13,20 +16,32 @@ def getitem(x: Any, key: Any) -> Any:
     return x[key] if isinstance(x, Tensor) else read("getitem", array(x), key)
 
 
+def _changeable(name: str, x: Any) -> Any:
+    if not isinstance(x, Tensor | np.ndarray):
+        raise ShapeError(f"{name} cannot change a {type(x).__name__}", remedy="Pass a Tensor or a Parameter.")
+    return x
+
+
 def setitem(x: Any, key: Any, value: Any) -> Any:
-    return write("setitem", x, key, value)
+    return write("setitem", _changeable("setitem", x), key, value)
 
 
 def assign(variable: Any, value: Any) -> Any:
-    return write("assign", variable, ..., value)
+    return write("assign", _changeable("assign", variable), ..., value)
+
+
+def _update(name: str, ufunc: np.ufunc, variable: Any, value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        (value,) = beside(variable, [np.asarray(value)])
+    return kernel_for(name, ufunc, 2, in_place)(_changeable(name, variable), value)
 
 
 def assign_add(variable: Any, value: Any) -> Any:
-    return write("assign_add", variable, ..., value, sign=1)
+    return _update("assign_add", np.add, variable, value)
 
 
 def assign_sub(variable: Any, value: Any) -> Any:
-    return write("assign_sub", variable, ..., value, sign=-1)
+    return _update("assign_sub", np.subtract, variable, value)
 
 
 def window(x: Any, begin: Any, size: Any) -> Any:

@@ -99,8 +99,9 @@ def test_a_local_array_accumulates_under_a_trace():
 
     traced = hybrid.jit(twice)
     assert [traced(np.full(2, n)) for n in (1.0, 2.0, 3.0)] == [4, 8, 12]
+    assert hybrid.grad(twice)(np.ones(2)).tolist() == [2, 2]
     with pytest.raises(hybrid.CompileError, match="is written to an array"):
-        hybrid.grad(twice)(np.ones(2))
+        hybrid.grad(lambda x: np.add(x, 1, out=np.zeros(2)).sum())(np.ones(2))
 
 
 def test_shapes_that_are_left_to_run_time_are_still_checked():

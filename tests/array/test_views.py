@@ -145,3 +145,35 @@ def test_a_framework_sees_the_same():
         return x
 
     assert_array_equal(hybrid.jit(stale)(torch.tensor(X, requires_grad=True)).detach(), stale(X))
+
+
+def by_accumulator(start):
+    def total_of_squares(x):
+        total = start(np.ones(3, "float32"))
+        for row in x:
+            total += row * row
+        return total.sum()
+
+    return total_of_squares
+
+
+@pytest.mark.parametrize("start", [np.array, lambda ones: Tensor(ones.copy())], ids=["array", "tensor"])
+def test_a_local_accumulator_is_differentiated_and_fused(start):
+    function = by_accumulator(start)
+    assert_array_equal(hybrid.grad(function)(X), 2 * X)
+    graph = hybrid.jit(function)
+    assert [graph(X), graph(X)] == [3 + (X * X).sum()] * 2
+    assert not any(words in graph.explain(X) for words in ("eagerly", "traced again", "in place"))
+
+
+@pytest.mark.parametrize("start", [np.array, lambda ones: Tensor(ones.copy())], ids=["array", "tensor"])
+@pytest.mark.parametrize("second_name", [lambda total: total, lambda total: total[:]], ids=["itself", "view"])
+def test_an_accumulator_with_a_second_name_is_changed_in_place(start, second_name):
+    def function(x):
+        total = start(np.ones(3, "float32"))
+        other = second_name(total)
+        total += x[1]
+        return other * x[2]
+
+    graph = hybrid.jit(function)
+    assert_array_equal([graph(X), graph(X)], [(1 + X[1]) * X[2]] * 2)

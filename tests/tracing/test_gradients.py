@@ -4,6 +4,7 @@ import copy
 import math
 import pickle
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -389,3 +390,59 @@ def test_a_recurrence_whose_length_is_an_argument():
     kernel = hybrid.kernel("def f(x, steps):\n    for _ in range(steps):\n        x = sin(x[::-1])\n    return x")
     for steps in (-1, 3):
         assert hybrid.gradcheck(kernel, np.array([0.5, 1.0, 2.0]), steps)
+
+
+@pytest.mark.parametrize("size", [2, 200_000], ids=["copied", "searched"])
+def test_an_argument_may_not_change_through_another_name(size):
+    a = np.ones(size)
+
+    def f(x):
+        y = (x * x).sum()
+        a[:] = 0
+        return y
+
+    assert_array_equal(grad(f)(a.copy())[:2], [2, 2])
+    a[:] = 1
+    with pytest.raises(CompileError, match="another name"):
+        grad(f)(a)
+
+
+def test_a_weight_may_not_change_through_an_array_that_shares_it():
+    weight = hybrid.Parameter(X)
+    memory = weight.asnumpy()
+
+    def f():
+        y = (weight * weight).sum()
+        memory[:] = 0
+        return y
+
+    with pytest.raises(CompileError, match="another name"):
+        hybrid.ops.grad(f, None, weight)()
+
+
+def test_a_written_tensor_may_not_share_its_memory():
+    def f(x):
+        buffer = np.zeros(5)
+        hybrid.Tensor(buffer)[:] = x * 3
+        return (x * (buffer * 2)).sum()
+
+    with pytest.raises(CompileError, match="another array shares"):
+        grad(f)(X)
+
+
+def test_a_weight_on_another_thread():
+    weight = hybrid.Parameter(X)
+
+    def f(x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(lambda: (weight * weight).sum()).result() + (x * weight).sum()
+
+    with pytest.raises(CompileError, match="another thread"):
+        hybrid.ops.grad(f, None, weight)(Y)
+
+
+def test_a_weight_counts_through_its_views():
+    weight = hybrid.Parameter(np.arange(4.0).reshape(2, 2))
+    tied = weight.T
+    (of_row,), (whole, column) = hybrid.ops.grad(lambda row: (row * tied[1]).sum(), (0,), [weight, tied[1]])(weight[0])
+    assert (of_row.tolist(), whole.tolist(), column.tolist()) == ([1, 3], [[1, 3], [0, 1]], [3, 1])

@@ -352,3 +352,16 @@ def test_a_returned_argument_is_itself(make):
     kernel, x, y = hybrid.kernel("def f(x, y):\n    y[0] += x[0]\n    return y, x"), make(2), make(2)
     first, second = kernel(x, y)
     assert first is y and second is x and float(y[0]) == 2
+
+
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_a_repeated_call_notices_what_has_changed(is_recorded):
+    scaled = hybrid.kernel(lambda x, gain: x * gain)
+    x = torch.arange(6.0).reshape(2, 3).requires_grad_(is_recorded)
+    negated = torch.complex(x, x).conj().imag
+    for tensor in (x, x.T, x.double(), x[:, 1:], negated if is_recorded else -x):
+        for gain in (2.0, 3.0, 4, np.float32(5), np.float32(6), True):
+            found, expected = scaled(tensor, gain), tensor * float(gain)
+            assert torch.equal(found, expected) and found.requires_grad == is_recorded
+            if is_recorded:
+                assert torch.equal(*(torch.autograd.grad(y, x, y.detach(), True)[0] for y in (found, expected)))

@@ -6,15 +6,13 @@ from functools import cached_property
 from types import FrameType
 from typing import Any
 
-import numpy as np
-
+from hybrid.array.ownership import owns_its_memory
 from hybrid.array.tensor import Tensor
 from hybrid.dispatch.call import eagerly
 from hybrid.dispatch.kernel import Kernel
 from hybrid.frontends.guards.reach import Reach
 from hybrid.runtime.arrays import overlap
-from hybrid.runtime.buffers import Lease
-from hybrid.runtime.cuda.array import Allocation, DeviceArray, Storage, device_of
+from hybrid.runtime.cuda.array import Storage, device_of
 from hybrid.tracing.grad.arithmetic import is_array, native
 
 _MOST_COPIED = 1 << 20  # bytes. Copying and comparing more takes longer than finding out whether that is needed
@@ -39,27 +37,17 @@ class Aliases:
         if isinstance(self._function, Kernel):
             return []
         arrays = (native(leaf) for leaf in self._leaves if is_array(leaf))
-        shared = [x for x in arrays if not isinstance(x, Tensor) or (x.has_memory and not _is_sole(x))]
+        shared = [x for x in arrays if not isinstance(x, Tensor) or (x.has_memory and not owns_its_memory(x))]
         if sum(each.size * each.dtype.itemsize for each in shared) <= _MOST_COPIED or self.reach.unguardable:
             return shared
         return [each for each in shared if _is_named(each, self.reach)]
 
     def has_another_name(self, tensor: Tensor, outermost: FrameType | None) -> bool:
         """Asked while the function runs, in the frames inside `outermost`. Their variables count too."""
-        if not tensor.has_memory or _is_sole(tensor):
+        if not tensor.has_memory or owns_its_memory(tensor):
             return False
         with eagerly():
             return _is_named(tensor, Reach([*self._roots, *_variables(outermost)]))
-
-
-def _is_sole(tensor: Tensor) -> bool:
-    """Whether nothing else refers to its memory. Each link is held by the one before, by `link` and by the call."""
-    link: Any = tensor._array
-    while isinstance(link, np.ndarray | DeviceArray | Allocation):
-        if sys.getrefcount(link) > 3 or tensor.base is not None:
-            return False
-        link = getattr(link, "base", None)
-    return link is None or isinstance(link, Lease)
 
 
 def _is_named(array: Any, reach: Reach) -> bool:

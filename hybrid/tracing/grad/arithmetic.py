@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.array.functions import launch
 from hybrid.array.tensor import Tensor
 from hybrid.dispatch.call import INTERCEPTOR
-from hybrid.dispatch.kernel import kernel
 from hybrid.dispatch.placement import foreign_library
-from hybrid.frontends.script.intrinsics import grid, output_tensor
 from hybrid.ir.dtypes import is_bfloat16
 
 _NATIVE = (np.ndarray, Tensor)
@@ -29,42 +28,24 @@ def native(array: Any) -> Any:
 
 
 def converted(value: Any, dtype: np.dtype[Any]) -> Any:
-    return value if value.dtype == dtype else convert(value, dtype.name)
+    return value if value.dtype == dtype else launch("convert", np.array, value, dtype=dtype.name)
 
 
 def copied(value: Any) -> Any:
     if _is_small(value):
         return Tensor.wrap(value.storage().copy()) if isinstance(value, Tensor) else value.copy()
-    return convert(value, value.dtype.name)
+    return launch("copy", np.array, value)
 
 
 def filled(like: Any, number: int) -> Any:
-    return np.full(like.shape, number, like.dtype.name) if _is_small(like) else fill(like, number)
+    return (
+        np.full(like.shape, number, like.dtype.name) if _is_small(like) else launch("fill", np.full_like, like, number)
+    )
 
 
 def _is_small(value: Any) -> bool:
     return INTERCEPTOR.get() is None and value.size < _SMALLEST_COMPILED and value.device == "cpu"
 
 
-@kernel
-def convert(x: Any, dtype: str) -> Any:
-    y = output_tensor(x.shape, dtype)
-    for at in grid(x.shape):
-        y[at] = x[at]
-    return y
-
-
-@kernel
-def fill(like: Any, number: int) -> Any:
-    y = output_tensor(like.shape, like.dtype)
-    for at in grid(like.shape):
-        y[at] = number
-    return y
-
-
-@kernel
 def accumulate(total: Any, term: Any) -> Any:
-    y = output_tensor(total.shape, total.dtype)
-    for at in grid(total.shape):
-        y[at] = total[at] + term[at]
-    return y
+    return launch("accumulate", np.add, total, term)
