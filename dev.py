@@ -22,6 +22,7 @@ VENV = ROOT / ".venv"
 PYTHON = str(VENV / "bin" / "python")
 LOCK = "requirements-dev.lock"
 GPU_TESTS = ["tests/runtime/test_gpu_runtime.py", "tests/test_gpu_programs.py", "tests/fuzz/test_gpu_fuzz.py"]
+GPU_TESTS += ["tests/fuzz/test_view_fuzz.py::test_views_and_updates_on_a_gpu"]
 
 # The user's arguments go to a task's last command.
 TASKS = {

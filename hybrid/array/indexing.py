@@ -181,7 +181,7 @@ def write(name: str, x: Any, key: Any, value: Any) -> Any:
         value = numbers_of(value, dtype_of(name, x.dtype))  # Python's go straight to the dtype, which an int has to fit
         value = beside(x, [value])[0] if value.ndim else value
     if _is_mask(key) and key.shape == x.shape[: key.ndim] and not value.ndim:
-        return _MASKED_FILL(x, key, value)  # which needs no positions, so the mask can be a traced tensor
+        return _MASKED_FILL(x, *beside(x, [key]), value)  # it needs no positions, so the mask may be traced
     selection = selection_of(x.shape, key)
     extra = max(value.ndim - len(selection.shape), 0)
     if extra and set(value.shape[:extra]) == {1}:

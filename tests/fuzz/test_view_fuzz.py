@@ -212,3 +212,21 @@ def test_views_and_updates_mean_what_they_do_in_numpy(seed):
         assert_allclose(found, (ahead - behind) / (2 * step), rtol=1e-5, atol=1e-5)
     for pair in zip((a, b), inputs_for(seed), strict=False):
         assert_allclose(*pair)  # a gradient leaves its caller's arrays alone
+
+
+@pytest.mark.parametrize("seed", SEEDS[::13])
+def test_views_and_updates_on_a_gpu(seed, gpu):
+    graph, (a, b, row) = random_graph(seed), inputs_for(seed)
+
+    def arguments():
+        return [Tensor(each).to("cuda") for each in (a, b, row)]
+
+    dense_arguments = a.copy(), b.copy(), row  # as the copies on the GPU are
+    wanted = *graph(*dense_arguments), *dense_arguments
+    for run in (graph, jit(graph)):
+        given = arguments()
+        for found, expected in zip((*run(*given), *given), wanted, strict=True):
+            assert found.device == "cuda:0"
+            assert_allclose(found, expected, rtol=1e-12, atol=1e-12)
+    gradient = gradient_by_numpy(loss_of(graph), a, b.copy(), row)
+    assert_allclose(grad(loss_of(graph))(*arguments()), gradient, rtol=1e-9, atol=1e-9)
