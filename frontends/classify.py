@@ -14,9 +14,9 @@ from hybrid.errors import CompileError
 from hybrid.frontends.guards.allowed import is_library
 from hybrid.frontends.guards.guard_set import MISSING, GuardSet
 from hybrid.frontends.guards.spelling import global_names
-from hybrid.frontends.scopes import Imported, imports_of, own_nodes, parameters_of
 from hybrid.frontends.script.callees import callee_of
 from hybrid.frontends.script.source import Source, parse_text, read_source
+from hybrid.frontends.script.trees import Imported, assignments, imports_of, own_nodes, parameters_of
 
 Kind = Literal["hybrid", "ir_builder", "tvm_compute"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -77,7 +77,7 @@ def _kind_of_text(statements: list[ast.stmt], tree: ast.FunctionDef) -> Kind:
 
 
 def _assigned(tree: ast.AST) -> set[str]:
-    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    return {target.id for target in assignments([tree])}
 
 
 def _aliases(tree: ast.AST, package: str | None = None) -> _Scope:

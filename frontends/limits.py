@@ -11,8 +11,7 @@ LONGEST_TUPLE = 4096  # counting the items of nested ones
 DEEPEST_CALL = 16
 
 # These count what unrolling and inlining make.
-MOST_STATEMENTS = 5000
-MOST_EXPRESSIONS = 100_000
+MOST_TRANSLATED = {"statements and calls": 5000, "expressions": 100_000}
 DEEPEST_LOOP = 12  # Python allows 20, and generated code adds up to 8
 DEEPEST_BLOCK = 64
 

@@ -1,24 +1,12 @@
 """The list of what can be guarded. Code and objects that are not the user's own, and are not here, cannot be."""
 
 import sys
+import types
 from abc import ABC
 from collections import OrderedDict, defaultdict, deque, namedtuple
 from functools import cache, cached_property, partial
 from operator import attrgetter, itemgetter, methodcaller
 from re import Pattern
-from types import (
-    BuiltinFunctionType,
-    GenericAlias,
-    GetSetDescriptorType,
-    MappingProxyType,
-    MemberDescriptorType,
-    MethodDescriptorType,
-    MethodType,
-    MethodWrapperType,
-    SimpleNamespace,
-    UnionType,
-    WrapperDescriptorType,
-)
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -52,12 +40,13 @@ REFLECTIVE |= {"__dict__", "__getattribute__", "methodcaller"}
 BACK_DOORS = {"__builtins__", "__closure__", "__globals__", "__subclasses__", "__traceback__", "cache_info", "gi_frame"}
 
 CACHED = type(cache(len))
-ROUTINES = (BuiltinFunctionType, np.ufunc, type(np.concatenate), CACHED)
+ROUTINES = (types.BuiltinFunctionType, np.ufunc, type(np.concatenate), CACHED)
 NUMBERS_AND_TEXT = frozenset({bool, int, float, complex, str, bytes, type(None)})
 # Classes written in C whose instances never change, or keep all of their state in `__dict__`.
 STATELESS = NUMBERS_AND_TEXT | {
-    *(object, range, Pattern, SimpleNamespace, Generic, TypeVar, UnionType, type(...), type(NotImplemented)),
-    *(GetSetDescriptorType, MemberDescriptorType, type(vars(namedtuple("Row", "field"))["field"])),
+    *(object, range, Pattern, types.SimpleNamespace, Generic, TypeVar, types.UnionType),
+    *(types.EllipsisType, types.NotImplementedType),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType, type(vars(namedtuple("Row", "field"))["field"])),
     *(attrgetter, methodcaller, type(vars(ABC)["_abc_impl"])),
 }
 VALUES = {
@@ -75,13 +64,13 @@ CONTAINERS = dict.fromkeys((list, set, deque, OrderedDict), "(*{1}.__iter__({0})
 }
 # Those that hold objects for good: in these attributes, or else where only the garbage collector sees them.
 WRAPPERS: dict[type, tuple[str, ...]] = {
-    **dict.fromkeys((tuple, frozenset, slice, MappingProxyType, itemgetter), ()),
+    **dict.fromkeys((tuple, frozenset, slice, types.MappingProxyType, itemgetter), ()),
     **dict.fromkeys(map(type, ({}.keys(), {}.values(), {}.items())), ()),
     **dict.fromkeys((staticmethod, classmethod), ("__func__",)),
-    **dict.fromkeys((MethodDescriptorType, WrapperDescriptorType), ("__objclass__",)),
-    MethodType: ("__func__", "__self__"),
-    MethodWrapperType: ("__self__",),
-    GenericAlias: ("__origin__",),
+    **dict.fromkeys((types.MethodDescriptorType, types.WrapperDescriptorType), ("__objclass__",)),
+    types.MethodType: ("__func__", "__self__"),
+    types.MethodWrapperType: ("__self__",),
+    types.GenericAlias: ("__origin__",),
     property: ("fget", "fset"),
     cached_property: ("func",),
     partial: ("func", "args", "keywords"),

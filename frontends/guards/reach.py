@@ -10,7 +10,7 @@ import gc
 import logging
 import sys
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
 from importlib.util import resolve_name
@@ -69,8 +69,7 @@ class Reach:
         self.guards = GuardSet()
         self.unguardable = ""  # the first reason why the guards are not enough
         self.arrays: list[Array] = []
-        self.loans: list[Callable[[], Storage]] = []  # each gives another library's array, wherever it now lies
-        self.borrowed: list[tuple[Library, Any]] = []
+        self.loans: list[partial[Storage]] = []  # each gives another library's array, wherever it now lies
         self.tensors: list[Any] = []
         self.functions: list[FunctionType] = []  # the user's
         self.attributes: dict[str, set[tuple[How, _Keys]]] = defaultdict(set)  # what code does with each name
@@ -95,9 +94,8 @@ class Reach:
 
     def differs_from(self, before: "Reach") -> bool:
         """Whether anything that is read has changed, or has come to exist, since an earlier search."""
-        pairs = [
-            (space, before._namespaces[key]) for key, space in self._namespaces.items() if key in before._namespaces
-        ]
+        earlier = before._namespaces
+        pairs = [(space, earlier[key]) for key, space in self._namespaces.items() if key in earlier]
         added = {name for space, old in pairs for name, _ in space.followed if name in space.names - old.names}
         return not added.isdisjoint(self.attributes) or not before.guards.hold_for(self.guards.guards)
 
@@ -168,7 +166,6 @@ class Reach:
             return
         if array.flags.writeable and isinstance(array, np.ndarray):
             self.loans.append(partial(library.borrow, item))
-            self.borrowed.append((library, item))
         elif array.flags.writeable:
             self._refuse("another library's GPU array")
         if not is_library(type(item).__module__):
@@ -246,9 +243,8 @@ class Reach:
             if allowed.is_native(base):
                 self._require_pure(base.__module__, base.__qualname__)
             else:
-                self._namespaces[id(base)] = _Namespace(
-                    base, gc.get_referents(vars(base))[0], is_library(base.__module__)
-                )
+                table = gc.get_referents(vars(base))[0]
+                self._namespaces[id(base)] = _Namespace(base, table, is_library(base.__module__))
                 self._stock |= _stock(base)[0]
 
     def _object(self, item: Any) -> None:
@@ -318,9 +314,7 @@ class Reach:
             return name == "__getattr__" or (self._is_reflective and is_public and not is_special)
         if space.is_library:
             return (name in space.stock and callable(owner)) or (space.is_reflected and _may_be_a_member(value))
-        if name in space.stock or self._is_open(space):
-            return True
-        return space.is_reflected and _may_be_a_member(value)
+        return name in space.stock or self._is_open(space) or (space.is_reflected and _may_be_a_member(value))
 
     def _is_open(self, space: _Namespace) -> bool:
         """Whether any of an object's attributes may be read."""
@@ -328,9 +322,8 @@ class Reach:
             return True
         if type(space.owner) is not SimpleNamespace or "==" not in self.attributes:
             return False
-        return (
-            id(SimpleNamespace) in self._seen or sum(type(each) is SimpleNamespace for each in self._seen.values()) > 1
-        )
+        count = sum(type(each) is SimpleNamespace for each in self._seen.values())
+        return id(SimpleNamespace) in self._seen or count > 1
 
     def _finish(self) -> None:
         """Guards what must stay absent, and what the arrays hold."""
@@ -359,9 +352,9 @@ class Reach:
             self.guards.watch("{0}.device", tensor)
         for array in self.arrays:
             self.guards.watch("{0}", array, is_array=True)
-        for library, item in self.borrowed:
-            self.guards.watch("{0}.borrow({1})", library, item, is_array=True)
-            for name in names.intersection(dir(item)):
+        for loan in self.loans:
+            self.guards.watch("{0}()", loan, key=("loan", id(loan.args[0])), is_array=True)
+            for name in names.intersection(dir(loan.args[0])):
                 if name in ("bernoulli", "multinomial", "grad") or name[-1] == "_" != name[0]:
                     self._name = name
                     self._refuse("another library's random numbers or state")

@@ -132,8 +132,9 @@ def _compare_integers(name: str, a: Scalar, b: Scalar) -> Expr:
     """Exact, whatever the widths and signs."""
     if a.constant is not None and b.constant is not None:
         return Const(bool(OPERATORS[name].function(a.constant, b.constant)), BOOL)
+    ends = [end for each in (a, b) for end in (each.dtype.limits if each.constant is None else (each.constant,))]
     for dtype in (a.dtype, b.dtype, DType.INT32, INT64, DType.UINT64):
-        if all(dtype.holds(end) for operand in (a, b) for end in _limits(operand)):
+        if all(map(dtype.holds, ends)):
             return build.op(name, a.to(dtype), b.to(dtype))
     # No dtype holds both, so one side is a negative number or a huge constant for which the outcome is known.
     for operand, other, sign in ((a, b, 1), (b, a, -1)):
@@ -145,10 +146,6 @@ def _compare_integers(name: str, a: Scalar, b: Scalar) -> Expr:
     if OPERATORS[name].function(-sign, 0):
         return build.op("or", negative, unsigned)
     return build.op("and", build.op("invert", negative), unsigned)
-
-
-def _limits(operand: Scalar) -> Sequence[float]:
-    return operand.dtype.limits if operand.constant is None else (operand.constant,)
 
 
 _NEVER_ROUND = ("min", "max", "neg", "abs", "sign", "floor", "ceil", "trunc", "round")
@@ -205,10 +202,8 @@ class Arithmetic:
         return unions.converted(value, dtype, checked)
 
     def truth(self, operand: Scalar) -> Expr:
-        return operand.to(BOOL) if operand.constant is not None or operand.dtype is BOOL else self._nonzero(operand)
-
-    def _nonzero(self, operand: Scalar) -> Expr:
-        return self.apply("ne", [operand, Scalar.of(0)]).expr
+        is_plain = operand.constant is not None or operand.dtype is BOOL
+        return operand.to(BOOL) if is_plain else self.apply("ne", [operand, Scalar.of(0)]).expr
 
     def choose(self, condition: Expr, then: Scalar, otherwise: Scalar) -> Scalar:
         if isinstance(condition, Const):

@@ -1,6 +1,5 @@
 """What a call reaches, once methods, partials and decorators are taken apart. Compiled and plain Python share this."""
 
-import builtins
 import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -13,8 +12,8 @@ import numpy as np
 from hybrid.frontends.arrays.catalogue import DEFINITIONS, METHODS
 from hybrid.frontends.arrays.primitives import COMPILE_TIME, PRIMITIVES
 from hybrid.frontends.script import intrinsics
+from hybrid.frontends.script.locate import unwrapped
 from hybrid.frontends.script.source import Source, package_of, read_source
-from hybrid.frontends.script.wrappers import unwrapped
 
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "hybrid"})
 _DEFINED_AS = intrinsics.DEFINED_AS | DEFINITIONS
@@ -76,22 +75,6 @@ def _is_tensor_method(target: Any) -> bool:
     return is_bound and target.__name__ in METHODS
 
 
-# TVM's scalar functions, such as `te.exp`, each stand for an intrinsic. These are the ones of another name.
-_RENAMED: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("if_then_else", "Select"), intrinsics.if_then_else),
-    **dict.fromkeys(("floordiv", "indexdiv"), intrinsics.floordiv),
-    **dict.fromkeys(("floormod", "indexmod"), intrinsics.floormod),
-    "all": intrinsics.all_of,
-    "any": intrinsics.any_of,
-    "const": intrinsics.const,
-    "likely": intrinsics.likely,
-    "max": builtins.max,
-    "min": builtins.min,
-    "nearbyint": intrinsics.MATH["round"],
-    "round": intrinsics.round_half_away,
-}
-
-
 def intrinsic_for(function: object) -> Callable[..., Any] | None:
     from_tvm = str(getattr(function, "__module__", "")).startswith("hybrid.frontends.tir")
     return _by_identity().get(id(function)) if from_tvm else None
@@ -103,4 +86,4 @@ def _by_identity() -> dict[int, Callable[..., Any]]:
     from hybrid.frontends.tir import intrinsics as tvm_functions  # a plain kernel never loads these
 
     names = vars(expr) | vars(tvm_functions) | {"max": reducers.max, "min": reducers.min}
-    return {id(names[name]): ours for name, ours in (intrinsics.MATH | _RENAMED).items() if name in names}
+    return {id(names[name]): ours for name, ours in intrinsics.FROM_TVM.items() if name in names}

@@ -1,17 +1,23 @@
-"""Translates calls of intrinsics and of the built-in functions that the language has."""
+"""Translates calls: an intrinsic or a built-in function becomes what it stands for, and any other is inlined."""
 
+import ast
 import inspect
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial, reduce
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
-from hybrid.frontends.arrays.primitives import COMPILE_TIME
-from hybrid.frontends.limits import MOST_UNROLLED
+from hybrid.errors import CompileError, Span
+from hybrid.frontends.arrays import primitives, ufuncs
+from hybrid.frontends.limits import DEEPEST_CALL, MOST_UNROLLED
 from hybrid.frontends.script import intrinsics, tensors
+from hybrid.frontends.script.callees import Callee, callee_of
 from hybrid.frontends.script.context import Context
+from hybrid.frontends.script.frame import Function
 from hybrid.frontends.script.operations import operate, select, unpack
 from hybrid.frontends.script.primitives import Primitives
 from hybrid.frontends.script.promotion import Scalar
@@ -24,15 +30,14 @@ from hybrid.ir.traversal import may_fault
 
 ANNOTATION = Static(nullcontext())  # what `with` accepts
 _FLOAT32, _ZERO, _NONE = Static("float32"), Scalar.of(0), Static(None)
+_UPDATE = callee_of(ufuncs.update)
 _UNEQUAL = ir.Fault(ValueError, "the arguments of zip differ in length")
 _ZERO_STEP = ir.Fault(ValueError, "the step of a range is zero")
 
 
-def bind_arguments(
-    name: str, signature: inspect.Signature, args: list[Any], named: dict[str, Any]
-) -> inspect.BoundArguments:
+def _bound(name: str, signature: inspect.Signature, args: list[Value], named: dict[str, Value]) -> Mapping[str, Any]:
     try:
-        return signature.bind(*args, **named)
+        return signature.bind(*args, **named).arguments
     except TypeError as error:
         parameters = ", ".join(signature.parameters)
         raise Refusal(f"wrong arguments for {name}: {error}", f"Call it as {name}({parameters}).") from None
@@ -50,16 +55,16 @@ def counted(context: Context, value: Value) -> Counted:
     raise Refusal(f"cannot loop over {describe(value)}", "Loop over `range(...)`.")
 
 
-class Intrinsics:
-    """Each method has the signature that a kernel sees."""
+class Calls:
+    """Each handler has the signature that a kernel sees."""
 
-    def __init__(self, context: Context) -> None:
-        self._context, self._primitives = context, Primitives(context)
+    def __init__(self, context: Context, run: Callable[[Function, dict[str, Value], int, Span | None], Value]) -> None:
+        self._context, self._run, self._primitives = context, run, Primitives(context)
         hints = (intrinsics.parallel, intrinsics.vectorize, intrinsics.unroll, intrinsics.serial, intrinsics.reduce)
         self._handlers: dict[object, Callable[..., Value]] = {
             **self._primitives.handlers,
-            intrinsics.output_tensor: self._output_tensor,
-            intrinsics.allocate: self._allocate,
+            intrinsics.output_tensor: lambda shape, dtype=_FLOAT32: self._primitives.zeros(shape, dtype),
+            intrinsics.allocate: lambda shape, dtype=_FLOAT32, scope=None: self._primitives.zeros(shape, dtype),
             range: partial(self._range, ""),
             **{hint: partial(self._range, hint.__name__) for hint in hints},
             intrinsics.bind: lambda tag, extent: self._range("bind", extent),
@@ -83,10 +88,82 @@ class Intrinsics:
             **{describer: partial(self._about_dtype, describer) for describer in (np.dtype, np.finfo, np.iinfo)},
         }
 
-    def call(self, function: Any, args: list[Value], named: dict[str, Value]) -> Value | None:
+    def call(self, node: ast.expr, called: Value, args: list[Value], named: dict[str, Value]) -> Value:
+        context = self._context
+        target = called.value if isinstance(called, Static) else None
+        if not callable(target):
+            raise Refusal(f"{describe(called)} cannot be called", "Call an intrinsic or a Python function.")
+        if isinstance(target, np.ufunc) and (out := named.pop("out", _NONE)) != _NONE:
+            result = self.call(node, called, args, named)
+            return self._inline(context.storage.number((context.frame.number(node), "out")), _UPDATE, [out, result], {})
+        callee = callee_of(target)
+        if isinstance(target, partial):
+            context.watch("{0}.args, tuple({0}.keywords.items())", target)
+        args = [*map(context.from_python, callee.args), *args]
+        named = {name: context.from_python(value) for name, value in callee.keywords.items()} | named
+        if callee.function is primitives.elementwise and not named:
+            return self._elementwise(context.frame.number(node), args[0], args[1:])
+        if (value := self._intrinsic(callee.function, args, named)) is not None:
+            return value
+        if not (callee.is_in_the_language or (callee.is_ours and context.frame.function.is_ours)):
+            name = getattr(target, "__name__", type(target).__name__)
+            debugging = name in ("print", "breakpoint", "set_trace")
+            remedy = "Run the kernel with `.interpret(...)` to use it." if debugging else "Write it as a loop."
+            raise Refusal(f"`{name}` cannot be called in a compiled kernel", remedy)
+        return self._inline(context.frame.number(node), callee, args, named)
+
+    def _elementwise(self, call: int, formula: Value, operands: list[Value]) -> Value:
+        """The formula is inlined wherever an element is asked for, which may be after its caller has returned."""
+        assert isinstance(formula, Static)
+        context, callee, span, uses = self._context, callee_of(formula.value), self._context.span, itertools.count()
+
+        def apply(*numbers: Scalar) -> Scalar:
+            outer, context.span = context.span, span
+            value = self._inline(context.storage.number((call, next(uses))), callee, [*numbers], {})
+            context.span = outer
+            return Scalar(context.scalar(value).expr)
+
+        return tensors.apply(context, apply, operands)
+
+    def _inline(self, call: int, callee: Callee, args: list[Value], named: dict[str, Value]) -> Value:
+        context = self._context
+        if callee.strict and not context.arithmetic.strict:
+            raise Refusal("a strict kernel would lose its strictness here", "Make the caller `strict=True` too.")
+        try:
+            function = context.function(callee)
+        except CompileError as error:
+            raise Refusal(error.problem, error.remedy) from None
+        if any(frame.function is function for frame in context.frames):
+            raise Refusal("calls are inlined, so they cannot recurse", "Use a loop.")
+        if not callee.is_ours and len(context.frames) > DEEPEST_CALL:
+            raise Refusal(f"calls nest over {DEEPEST_CALL} deep", "Merge some of the functions.")
+        context.count("statements and calls")
+        arguments = self._arguments(function.source.function, args, named)
+        value = self._run(function, arguments, call, context.span if callee.is_ours else None)
+        return context.writer.freeze(value, () if callee.is_ours else None)
+
+    def _arguments(self, function: FunctionType, args: list[Value], named: dict[str, Value]) -> dict[str, Value]:
+        context = self._context
+        context.watch("{0}.__code__", function)  # reloading in a notebook replaces it
+        signature = inspect.signature(function, follow_wrapped=False)
+        given = _bound(function.__name__.lstrip("_"), signature, args, named)
+        arguments: dict[str, Value] = {}
+        for name, parameter in signature.parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                if given.get(name):
+                    raise Refusal("a `**` parameter cannot take values in a kernel", "Name each parameter.")
+                arguments[name] = Static({})
+            elif name in given or parameter.kind is parameter.VAR_POSITIONAL:
+                arguments[name] = given.get(name, ())
+            else:
+                context.watch("{0}.__defaults__, tuple(({0}.__kwdefaults__ or {{}}).items())", function)
+                arguments[name] = context.from_python(parameter.default)
+        return arguments
+
+    def _intrinsic(self, function: Any, args: list[Value], named: dict[str, Value]) -> Value | None:
         """None if the function is not one of these."""
         handler: Callable[..., Value]
-        if function in COMPILE_TIME:
+        if function in primitives.COMPILE_TIME:
             return self._primitives.run(function, args)
         if function in intrinsics.OPERATOR_OF:
             name = intrinsics.OPERATOR_OF[function]
@@ -100,25 +177,18 @@ class Intrinsics:
         else:
             return None
         if not self._context.frame.function.is_ours:  # reading a signature takes longer than most handlers
-            bind_arguments(function.__name__, inspect.signature(handler), args, named)
+            _bound(function.__name__, inspect.signature(handler), args, named)
         return handler(*args, **named)
 
     def _operator(self, name: str, function: object, *operands: Value) -> Value:
-        context = self._context
         if function in intrinsics.ON_PYTHON_FLOATS:
-            operands = tuple(self._as_python_floats(operand) for operand in operands)
-        return operate(context, name, operands, ufunc=intrinsics.is_ufunc(function))
+            operands = tuple(self._each(lambda number: Scalar(number.to(FLOAT64), weak=True), x) for x in operands)
+        return operate(self._context, name, operands, ufunc=intrinsics.is_ufunc(function))
 
-    def _as_python_floats(self, value: Value) -> Value:
-        if tensors.is_array(value):
-            return tensors.elementwise(self._context, lambda element: Scalar(element.to(FLOAT64), weak=True), [value])
-        return Scalar(self._context.scalar(value).to(FLOAT64), weak=True)
-
-    def _output_tensor(self, shape: Value, dtype: Value = _FLOAT32) -> Value:
-        return self._primitives.zeros(shape, dtype)
-
-    def _allocate(self, shape: Value, dtype: Value = _FLOAT32, scope: Value | None = None) -> Value:
-        return self._output_tensor(shape, dtype)
+    def _each(self, function: Callable[[Scalar], Scalar], value: Value) -> Value:
+        """A function of a number, or of each element of an array."""
+        context = self._context
+        return tensors.apply(context, function, [value if tensors.is_array(value) else context.scalar(value)])
 
     def _if_then_else(self, cond: Value, t: Value, f: Value) -> Value:
         context = self._context
@@ -137,10 +207,7 @@ class Intrinsics:
         numbers = [context.scalar(operand) for operand in operands]
         if len({each.dtype.is_float for number in numbers for each in number.types}) > 1:
             # With its faults out of the way, an integer is known to be less than infinity.
-            numbers = [
-                context.scalar(context.writer.freeze(n)) if may_fault(n.expr) and n.dtype.is_integer else n
-                for n in numbers
-            ]
+            numbers = [context.kept(n) if may_fault(n.expr) and n.dtype.is_integer else n for n in numbers]
         return context.writer.bounded(context.arithmetic.extremum(name, numbers[0], numbers[1], context.span))
 
     def _cast(self, dtype: DType, weak: bool, value: Value, /) -> Value:
@@ -151,11 +218,8 @@ class Intrinsics:
                 value = Scalar.of(float(text))
             except ValueError:
                 raise Refusal(f"{text!r} is not a number", "Use 'inf', '-inf' or 'nan'.") from None
-        if tensors.is_array(value) and not weak:
-            return tensors.elementwise(
-                context, lambda element: context.arithmetic.convert(element, dtype, span), [value]
-            )
-        return context.arithmetic.convert(context.scalar(value), dtype, span, weak)
+        convert = partial(context.arithmetic.convert, dtype=dtype, span=span, weak=weak)
+        return self._each(convert, context.scalar(value) if weak else value)
 
     def _round(self, number: Value, /) -> Value:
         context = self._context
@@ -184,7 +248,7 @@ class Intrinsics:
         first, last = (keep(context.integer(bound, "a range's bound"), context.span) for bound in bounds)
         stride = build.ONE if step is None else context.integer(step, "a range's step")
         if stride == build.ONE:
-            return Counted(first, last, lambda counter: Scalar(counter, weak=True), hint)
+            return Counted(first, last, lambda n: Scalar(n, weak=True), hint)
         if stride == build.ZERO:
             raise Refusal(_ZERO_STEP.message, "Use another step.")
         if isinstance(stride, ir.Const):
@@ -193,7 +257,7 @@ class Intrinsics:
         else:
             stride = keep(ir.Check(stride, (), _ZERO_STEP, span=context.span))
             count = linear.sub(0, build.op("floordiv", linear.sub(first, last), stride))
-        return Counted(build.ZERO, count, lambda n: _counter(first, linear.mul(n, stride)), hint)
+        return Counted(build.ZERO, count, lambda n: _python_int(first, linear.mul(n, stride)), hint)
 
     def _const_range(self, start: Value, stop: Value | None = None, step: Value | None = None, /) -> Value:
         bounds = [self._context.constant(bound, "a const_range") for bound in (start, stop, step) if bound is not None]
@@ -218,16 +282,16 @@ class Intrinsics:
     def _enumerate(self, sequence: Value, /, start: Value = _ZERO) -> Value:
         first = self._context.writer.keep(self._context.integer(start, "the start of a count"))
         if isinstance(sequence, tuple):
-            return Items.of(Iterator, [(_counter(first, n), item) for n, item in enumerate(sequence)])
+            return Items.of(Iterator, [(_python_int(first, n), item) for n, item in enumerate(sequence)])
         inner = counted(self._context, sequence)
         shift = linear.sub(first, inner.start)
-        return Counted(inner.start, inner.stop, lambda n: (_counter(n, shift), inner.item(n)), inner.hint, once=True)
+        return Counted(inner.start, inner.stop, lambda n: (_python_int(n, shift), inner.item(n)), inner.hint, once=True)
 
     def _zip(self, first: Value, /, *others: Value, strict: Value = _ZERO) -> Value:
         context, sequences = self._context, (first, *others)
         tuples = [sequence for sequence in sequences if isinstance(sequence, tuple)]
-        parts = [counted(context, sequence) for sequence in sequences]
-        lengths = [linear.sub(part.stop, part.start) for part in parts]
+        ranges = [counted(context, sequence) for sequence in sequences]
+        lengths = [linear.sub(each.stop, each.start) for each in ranges]
         if (is_strict := context.truth(strict)) != build.FALSE:
             counts = [build.op("max", length, build.ZERO) for length in lengths]
             equal = build.all_of(build.op("eq", counts[0], count) for count in counts[1:])
@@ -235,8 +299,8 @@ class Intrinsics:
         if len(tuples) == len(sequences):
             return Items.of(Iterator, zip(*tuples, strict=False))
         count = reduce(partial(build.op, "min"), lengths)
-        return Counted(build.ZERO, count, lambda n: tuple(p.item(linear.add(p.start, n)) for p in parts), once=True)
+        return Counted(build.ZERO, count, lambda n: tuple(r.item(linear.add(r.start, n)) for r in ranges), once=True)
 
 
-def _counter(*parts: ir.Expr | int) -> Scalar:
-    return Scalar(linear.add(*parts), weak=True)
+def _python_int(*terms: ir.Expr | int) -> Scalar:
+    return Scalar(linear.add(*terms), weak=True)

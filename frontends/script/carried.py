@@ -4,14 +4,13 @@ Such a variable gets a tensor of its own, its home, and its value is copied ther
 would share the memory instead. That shows only if one of the two is written while the other lives, which is refused.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import replace
 
 from hybrid.frontends.script import tensors
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.frame import UNSET, Bindings, Unknown
-from hybrid.frontends.script.promotion import Scalar
-from hybrid.frontends.script.values import Elementwise, Refusal, Value, View, describe
+from hybrid.frontends.script.values import Refusal, Value, View, buffers_read, describe
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, DType
 
@@ -27,9 +26,8 @@ class Homes:
     def enter_loop(self, assigned: Collection[str], in_header: Collection[str]) -> None:
         frame = self._context.frame
         for name in sorted(frame.function.carried.intersection(assigned)):
-            if not _is_array(view := frame.bindings.get(name, UNSET).value):
+            if (view := _tensor(frame.bindings, name)) is None:
                 continue
-            assert isinstance(view, View)
             if name not in in_header and self._is_sole_owner(name, view):
                 self.views[name] = view
             else:
@@ -40,14 +38,9 @@ class Homes:
     def join_arms(self, ends: list[Bindings], before: Bindings) -> None:
         """Makes a home for each variable that is a tensor at the end of every arm, and needs one."""
         for name in sorted(self._context.frame.function.carried):
-            values = [end.get(name, UNSET).value for end in ends]
-            if (
-                values
-                and all(map(_is_array, values))
-                and any(value != before.get(name, UNSET).value for value in values)
-            ):
-                assert isinstance(values[0], View)
-                self._add(name, values[0])
+            views = [view for end in ends if (view := _tensor(end, name))]
+            if len(views) == len(ends) and any(view != _tensor(before, name) for view in views):
+                self._add(name, views[0])
 
     def leave(self, bindings: Bindings) -> Bindings:
         """Copies each variable home, and gives the bindings after that."""
@@ -56,7 +49,7 @@ class Homes:
 
     def _add(self, name: str, like: View) -> None:
         self._context.tensor_name = name
-        self.views[name] = tensors.new_tensor(self._context, tuple(map(Scalar, like.shape)), self._working_dtype(like))
+        self.views[name] = tensors.new_tensor(self._context, like.shape, self._working_dtype(like))
 
     def _moved(self, bindings: Bindings, names: list[str], made: Collection[ir.Buffer]) -> Bindings:
         context, sharing = self._context, self._context.sharing
@@ -93,22 +86,13 @@ class Homes:
         """Whether the tensor can itself be the home: it was made just now, and nothing else can reach it."""
         context = self._context
         is_new = any(isinstance(stmt, ir.Allocate) and stmt.buffer is view.buffer for stmt in context.writer.block)
-        others = context.other_values(name)
-        is_new &= view.remap is None
-        return is_new and view.buffer.dtype is self._working_dtype(view) and not _reach(others, view.buffer)
+        is_shared = view.buffer in buffers_read(context.other_values(name))
+        return is_new and not (is_shared or view.remap) and view.buffer.dtype is self._working_dtype(view)
 
 
-def _is_array(value: Value | Unknown) -> bool:
-    return isinstance(value, View) and bool(value.shape)
-
-
-def _reach(values: Iterable[Value | Unknown], buffer: ir.Buffer) -> bool:
-    return any(
-        (isinstance(value, View) and value.buffer is buffer)
-        or (isinstance(value, Elementwise) and buffer in value.reads)
-        or (isinstance(value, tuple) and _reach(value, buffer))
-        for value in values
-    )
+def _tensor(bindings: Bindings, name: str) -> View | None:
+    value = bindings.get(name, UNSET).value
+    return value if isinstance(value, View) and value.shape else None
 
 
 def _spelled(value: Value) -> str:

@@ -2,6 +2,7 @@
 
 import ast
 import math
+from dataclasses import dataclass, field
 from typing import Any
 
 from hybrid.frontends.script.trees import assignments, copied, located, parse
@@ -30,6 +31,7 @@ _LOOPS: dict[object, tuple[str, str, str]] = {
 }
 
 
+@dataclass(eq=False)
 class Comprehension(ast.expr):
     """A list comprehension or generator whose variables have names of their own, so they can be the function's."""
 
@@ -39,7 +41,7 @@ class Comprehension(ast.expr):
     total: ast.Name
     started: ast.Name
     is_lazy: bool
-    _loops: dict[object, list[ast.stmt]]  # made once, since syntax nodes serve as keys
+    _loops: dict[object, list[ast.stmt]] = field(default_factory=dict)  # made once, as nodes serve as keys
 
     @property
     def consumers(self) -> list[object]:
@@ -50,10 +52,11 @@ class Comprehension(ast.expr):
         """Statements, and the expression that is the consumer's result after them."""
         if consumer not in self._loops:
             before, body, after = (self._statements(text, consumer) for text in _LOOPS[consumer])
+            whole: Any = tuple
             for clause in reversed(self.original.generators):
                 for condition in reversed(clause.ifs):
                     body = [ast.If(condition, body, [])]
-                items = ast.Call(_constant(tuple), [clause.iter], []) if consumer in (list, tuple) else clause.iter
+                items = ast.Call(ast.Constant(whole), [clause.iter], []) if consumer in (list, tuple) else clause.iter
                 body = [ast.For(clause.target, ast.copy_location(items, clause.iter), body, [])]
                 if consumer in (any, all) and clause is not self.original.generators[0]:
                     body += self._statements(f"if SO_FAR == {consumer is any}: break", consumer)
@@ -63,12 +66,12 @@ class Comprehension(ast.expr):
     def _so_far(self, consumer: object) -> str:
         return (self.collected if consumer in (list, tuple) else self.total).id
 
-    def _statements(self, text: str, consumer: object) -> list[ast.stmt]:
+    def _statements(self, text: str, consumer: Any) -> list[ast.stmt]:
         module = ast.Module(parse(text, "<comprehension>"), [])
         for node in ast.walk(module):
             ast.copy_location(node, self)
         names = {"SO_FAR": self._so_far(consumer), "STARTED": self.started.id}
-        _Renamer(names, {"ITEM": self.original.elt, "CONSUMER": _constant(consumer)}).visit(module)
+        _Renamer(names, {"ITEM": self.original.elt, "CONSUMER": ast.Constant(consumer)}).visit(module)
         return module.body
 
 
@@ -77,10 +80,6 @@ def with_comprehensions(function: ast.FunctionDef) -> ast.FunctionDef:
     if any(isinstance(node, ast.ListComp | ast.GeneratorExp) for node in ast.walk(function)):
         _Finder().visit(function)
     return function
-
-
-def _constant(value: Any) -> ast.expr:
-    return ast.Constant(value)
 
 
 class _Renamer(ast.NodeTransformer):
@@ -95,8 +94,7 @@ class _Renamer(ast.NodeTransformer):
 
 
 class _Finder(ast.NodeTransformer):
-    def __init__(self) -> None:
-        self._count = 0
+    _count = 0
 
     def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Comprehension:
         self.generic_visit(node)
@@ -106,11 +104,8 @@ class _Finder(ast.NodeTransformer):
         outermost = copied(node.generators[0].iter)  # which alone is evaluated outside the comprehension's scope
         _Renamer(own).visit(node)
         node.generators[0].iter = outermost
-        found = Comprehension()
-        found.original, found.is_lazy, found._loops = node, isinstance(node, ast.GeneratorExp), {}
-        names = (ast.Name(name + mark, ast.Store()) for name in (COLLECTED, TOTAL, _STARTED))
-        found.collected, found.total, found.started = names
-        return located(found, node)
+        collected, total, started = (ast.Name(name + mark, ast.Store()) for name in (COLLECTED, TOTAL, _STARTED))
+        return located(Comprehension(node, collected, total, started, isinstance(node, ast.GeneratorExp)), node)
 
     visit_GeneratorExp = visit_ListComp
 

@@ -1,8 +1,11 @@
 """The state that one translation shares between statements, expressions and calls, and its basic conversions."""
 
 import ast
+import builtins
+import difflib
 import sys
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -11,22 +14,25 @@ import numpy as np
 
 from hybrid.analysis.ranges import Ranges
 from hybrid.errors import CompileError, HybridError, ShapeError, Span
-from hybrid.frontends.limits import LONGEST_TUPLE, MOST_EXPRESSIONS, MOST_STATEMENTS
+from hybrid.frontends.guards.guard_set import MISSING, GuardSet, copied
+from hybrid.frontends.limits import LONGEST_TUPLE, MOST_TRANSLATED
 from hybrid.frontends.script import unions
 from hybrid.frontends.script.arithmetic import Arithmetic
-from hybrid.frontends.script.captures import Captures
-from hybrid.frontends.script.frame import Frame, Function, Storage, Unknown
+from hybrid.frontends.script.callees import Callee
+from hybrid.frontends.script.frame import Frame, Function, Storage
 from hybrid.frontends.script.integers import Integers
+from hybrid.frontends.script.intrinsics import SUPPLIED
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.sharing import Sharing
-from hybrid.frontends.script.source import Source, package_of, read_source
-from hybrid.frontends.script.values import Items, Refusal, Static, Value, View, describe, within_limit
+from hybrid.frontends.script.source import Source, read_source
+from hybrid.frontends.script.values import Indices, Items, Refusal, Static, Value, View, describe, nested, within_limit
 from hybrid.frontends.script.writer import Writer
 from hybrid.frontends.signature import NeedsValue
+from hybrid.frontends.supplied import SUPPLIED_MODULES
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64, DType
-from hybrid.ir.traversal import may_fault, touched, variables
+from hybrid.ir.traversal import is_arithmetic, may_fault, touched, variables
 from hybrid.transforms.passes.simplify import simplify_expr
 
 
@@ -36,22 +42,40 @@ class Context:
         self.ranges = Ranges({}, {})  # of the sizes
         self.integers = Integers(self.ranges)
         self.arithmetic, self.writer = Arithmetic(strict, self.integers), Writer(self.integers)
-        self._captures, self._ignored = Captures(), Captures()
-        self.sharing = Sharing()
+        self.guards, self.sharing = GuardSet(copied), Sharing()
         self.frames: list[Frame] = []
         self.span: Span | None = None  # of the syntax that is being translated
         self.tensor_name = "tensor"  # for the next tensor that is made
         self._tensor_names: dict[ast.AST, str] = {}
-        self._statements = self._expressions = 0
+        self._counts = Counter[str]()
 
     @property
     def frame(self) -> Frame:
         return self.frames[-1]
 
-    @property
-    def captures(self) -> Captures:
+    def outer_variable(self, name: str) -> Value:
+        """One from the function's closure or globals, or else one that every kernel has."""
+        function = self.frame.function.source.function
+        value = self._watching().variable(function, name)
+        if value is MISSING and name not in function.__code__.co_freevars:
+            value = getattr(builtins, name, None) or SUPPLIED.get(name) or SUPPLIED_MODULES.get(name) or MISSING
+        if value is MISSING:
+            known = {*self.frame.function.local_names, *SUPPLIED, *function.__globals__} - {name}
+            close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
+            remedy = f"Did you mean `{close[0]}`?" if close else "Assign it first, or pass it as an argument."
+            raise Refusal(f"unknown name `{name}`", remedy)
+        return self.from_python(value)
+
+    def watch(self, form: str, *operands: object, key: Hashable = None) -> object:
+        """What the form gives now. The translation is good for as long as it gives the same."""
+        try:
+            return self._watching().watch(form, *operands, key=key)
+        except Exception as error:
+            raise Refusal(f"reading this raised {error!r}", "Correct that, or pass the value as an argument.") from None
+
+    def _watching(self) -> GuardSet:
         """What our own functions read never changes, so it is not checked on each call."""
-        return self._ignored if self.frames and self.frame.function.is_ours else self._captures
+        return GuardSet() if self.frames and self.frame.function.is_ours else self.guards
 
     def require_shapes(self, condition: ir.Expr, problem: str, remedy: str = "") -> None:
         """Checked as the kernel runs. One of our own raises the same error then as it would while compiling."""
@@ -80,26 +104,22 @@ class Context:
             case _ if not self.frame.is_hidden:
                 self._tensor_names[value] = target.id if isinstance(target, ast.Name) else "tensor"
 
-    def other_values(self, name: str) -> list[Value | Unknown]:
-        """Those of every variable, in this call and its callers, but the one of this name."""
+    def other_values(self, name: str) -> Iterator[object]:
+        """All that the variables hold, in this call and its callers, but for the one of this name."""
         bindings = ((frame, *item) for frame in self.frames for item in frame.bindings.items())
-        return [binding.value for frame, other, binding in bindings if frame is not self.frame or other != name]
+        return nested(binding.value for frame, other, binding in bindings if frame is not self.frame or other != name)
 
-    def count_statement(self) -> None:
-        self._statements += 1
-        if self._statements > MOST_STATEMENTS:
-            raise _too_large(f"{MOST_STATEMENTS} statements and calls")
+    def count(self, what: str) -> None:
+        """One more of the things that `limits.MOST_TRANSLATED` lists."""
+        self._counts[what] += 1
+        if self._counts[what] > (most := MOST_TRANSLATED[what]):
+            problem = f"the kernel has over {most} {what}, once its loops are unrolled and its calls inlined"
+            raise Refusal(problem, "Use `range` in place of `const_range`, or split the kernel.")
 
-    def count_expression(self) -> None:
-        self._expressions += 1
-        if self._expressions > MOST_EXPRESSIONS:
-            raise _too_large(f"{MOST_EXPRESSIONS} expressions")
-
-    def function(self, callee: Any) -> Function:
-        if callee not in self._functions:
-            is_ours = not isinstance(callee, Source) and package_of(callee) == "hybrid"
-            self._functions[callee] = (_prepared_once if is_ours else _prepared)(callee)
-        return self._functions[callee]
+    def function(self, callee: Callee) -> Function:
+        if callee.function not in self._functions:
+            self._functions[callee.function] = (_prepared_once if callee.is_ours else _prepared)(callee.function)
+        return self._functions[callee.function]
 
     def from_python(self, value: object) -> Value:
         if isinstance(value, Scalar | View | Items | Static):  # an item of a dict that is an argument
@@ -118,36 +138,32 @@ class Context:
             raise Refusal("a kernel cannot capture an array", "Pass it as an argument.")
         return Static(value)
 
-    def load(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> Scalar:
-        return self.arithmetic.value(ir.Load(buffer, indices, span=self.span))
-
     def scalar(self, value: Value) -> Scalar:
         if isinstance(value, View) and not value.shape:
-            return self.load(value.buffer, value.indices(()))
+            return self.arithmetic.value(ir.Load(value.buffer, value.indices(()), span=self.span))
         if not isinstance(value, Scalar):
             indexable = hasattr(value, "shape")
             remedy = "Index every axis, or pass an argument of the rank that the kernel expects."
             raise Refusal(f"expected a number, not {describe(value)}", remedy if indexable else "Use a number here.")
         return value
 
+    def kept(self, value: Value) -> Scalar:
+        """The number that it is now, whatever is stored later."""
+        return self.scalar(value).changed(self.writer.keep, self.writer.spare)
+
     def truth(self, value: Value) -> ir.Expr:
-        if isinstance(value, Static | tuple):
-            return (
-                build.TRUE
-                if (self.captures.truth(value.value) if isinstance(value, Static) else value)
-                else build.FALSE
-            )
+        if isinstance(value, Static):
+            is_fixed = value.value is None or isinstance(value.value, str)
+            return ir.Const(bool(value.value if is_fixed else self.watch("bool({0})", value.value)), BOOL)
+        if isinstance(value, tuple):
+            return ir.Const(bool(value), BOOL)
         return self.arithmetic.truth(self.scalar(value))
 
     def integer(self, value: Value, role: str) -> ir.Expr:
         number = self.scalar(value)
-        if not all(
-            each.dtype.is_integer or (each.dtype is BOOL and (each.weak or number.cases)) for each in number.types
-        ):
-            raise Refusal(
-                f"{role} must be an integer, not {number.dtype}",
-                "Divide with //, cast it with int(...), or pass integers.",
-            )
+        if not all(t.dtype.is_integer or (t.dtype is BOOL and (t.weak or number.cases)) for t in number.types):
+            remedy = "Divide with //, cast it with int(...), or pass integers."
+            raise Refusal(f"{role} must be an integer, not {number.dtype}", remedy)
         lowest, highest = INT64.limits
         if number.constant is not None:
             return ir.Const(int(min(max(number.constant, lowest), highest)))
@@ -158,9 +174,12 @@ class Context:
         return number.to(INT64)
 
     def is_size(self, expr: ir.Expr) -> bool:
-        return not touched(expr) and not may_fault(expr) and variables(expr) <= self.ranges.intervals.keys()
+        return is_arithmetic(expr) and variables(expr) <= self.ranges.intervals.keys()
 
-    def size(self, value: Value, role: str) -> ir.Expr:
+    def shape(self, value: Value) -> Indices:
+        return tuple(self._size(item, "a shape") for item in (value if isinstance(value, tuple) else (value,)))
+
+    def _size(self, value: Value, role: str) -> ir.Expr:
         """An integer that depends on nothing but the arguments' shapes."""
         expr = simplify_expr(self.integer(value, role), self.ranges)
         self.require_values(expr)
@@ -201,8 +220,3 @@ def _prepared(callee: Any) -> Function:
 
 
 _prepared_once = cache(_prepared)
-
-
-def _too_large(limit: str) -> Refusal:
-    problem = f"the kernel has over {limit}, once its loops are unrolled and its calls inlined"
-    return Refusal(problem, "Use `range` in place of `const_range`, or split the kernel.")

@@ -1,10 +1,10 @@
 """Rewrites a function's body to have one exit, and no import, `else` on a loop or augmented assignment to a name."""
 
 import ast
+from dataclasses import dataclass
 
-from hybrid.frontends.scopes import Imported, imports_of
 from hybrid.frontends.script.comprehensions import with_comprehensions
-from hybrid.frontends.script.trees import copied, located
+from hybrid.frontends.script.trees import Imported, copied, imports_of, located
 
 RESULT = "return value"  # not an identifier, so it cannot clash with the user's names
 _RETURNED = "has returned"
@@ -14,6 +14,7 @@ class Augmented(ast.Assign):
     """`x = x + y` that was written `x += y`, and so changes `x` in place if it is a tensor."""
 
 
+@dataclass(eq=False)
 class Import(ast.expr):
     """What an import statement gives to one name."""
 
@@ -43,12 +44,6 @@ def _assign(name: str, value: ast.expr, place: ast.AST) -> ast.stmt:
     return located(ast.Assign([ast.Name(name, ast.Store())], value, lineno=0), place)
 
 
-def _import(imported: Imported) -> ast.expr:
-    node = Import()
-    node.imported = imported
-    return node
-
-
 def _simplified(block: list[ast.stmt], broke: str | None = None) -> list[ast.stmt]:
     """`broke` names the flag that a break has to set, in a loop that has an `else`."""
     result: list[ast.stmt] = []
@@ -59,7 +54,7 @@ def _simplified(block: list[ast.stmt], broke: str | None = None) -> list[ast.stm
                 value = ast.copy_location(ast.BinOp(old, op, term), stmt)
                 result.append(ast.copy_location(Augmented([target], value, lineno=0), stmt))
             case ast.Import() | ast.ImportFrom():
-                result += [_assign(name, _import(imported), stmt) for name, imported in imports_of(stmt).items()]
+                result += [_assign(name, Import(imported), stmt) for name, imported in imports_of(stmt).items()]
             case ast.Break() if broke:
                 result += [_assign(broke, ast.Constant(True), stmt), stmt]
             case ast.For(orelse=[_, *_]) | ast.While(orelse=[_, *_]):
@@ -85,18 +80,17 @@ def _has_return(stmt: ast.stmt) -> bool:
 
 
 def _falls_through(block: list[ast.stmt]) -> bool:
-    return not any(map(_never_ends, block))
-
-
-def _never_ends(stmt: ast.stmt) -> bool:
-    match stmt:
-        case ast.If(_, then, otherwise):
-            return not (_falls_through(then) or _falls_through(otherwise))
-        case ast.With(_, body):
-            return not _falls_through(body)
-        case ast.While(ast.Constant(test), body):
-            return bool(test) and not _breaks(body)
-    return isinstance(stmt, ast.Return | ast.Raise)
+    for stmt in block:
+        match stmt:
+            case ast.Return() | ast.Raise():
+                return False
+            case ast.If(_, then, otherwise) if not (_falls_through(then) or _falls_through(otherwise)):
+                return False
+            case ast.With(_, body) if not _falls_through(body):
+                return False
+            case ast.While(ast.Constant(test), body) if test and not _breaks(body):
+                return False
+    return True
 
 
 def _breaks(block: list[ast.stmt]) -> bool:
@@ -140,20 +134,17 @@ class _SingleExit:
         return located(ast.Tuple(items, ast.Load()), place) if self._by_item else located(items[0], place)
 
     def block(self, block: list[ast.stmt], in_loop: bool) -> list[ast.stmt]:
-        position = next((at for at, stmt in enumerate(block) if _has_return(stmt)), None)
-        if position is None:
-            return block
-        return block[:position] + self._leave(block[position], block[position + 1 :], in_loop)
-
-    def _return(self, stmt: ast.Return, in_loop: bool) -> list[ast.stmt]:
-        items = enumerate(self._items(_value(stmt)))
-        kept = [_assign(f"{RESULT} {number}", item, stmt) for number, item in items if not self._common[number]]
-        flag = [_assign(_RETURNED, ast.Constant(True), stmt)] if self.flagged else []
-        return [*kept, *flag, *([located(ast.Break(), stmt)] if in_loop else [])]
+        for at, stmt in enumerate(block):
+            if _has_return(stmt):
+                return block[:at] + self._leave(stmt, block[at + 1 :], in_loop)
+        return block
 
     def _leave(self, stmt: ast.stmt, rest: list[ast.stmt], in_loop: bool) -> list[ast.stmt]:
         if isinstance(stmt, ast.Return):
-            return self._return(stmt, in_loop)
+            items = enumerate(self._items(_value(stmt)))
+            kept = [_assign(f"{RESULT} {number}", item, stmt) for number, item in items if not self._common[number]]
+            flag = [_assign(_RETURNED, ast.Constant(True), stmt)] if self.flagged else []
+            return [*kept, *flag, *([located(ast.Break(), stmt)] if in_loop else [])]
         if isinstance(stmt, ast.If):
             arms = [stmt.body, stmt.orelse]
             one_way_on = sum(map(_falls_through, arms)) < 2

@@ -40,11 +40,7 @@ class _Callees:
         tree = copied(source.tree)
         tree.body = [_Rewriter().visit(stmt) for stmt in tree.body]
         offered = {**intrinsics.SUPPLIED, **SUPPLIED_MODULES}
-        supplied = {
-            name: value
-            for name, value in offered.items()
-            if name not in original.__globals__ and name not in vars(builtins)
-        }
+        supplied = {name: offered[name] for name in offered.keys() - {*original.__globals__, *vars(builtins)}}
         support = _SUPPORT | {"callee": self.resolve, "matmul": partial(self.resolve, np.matmul)}
         supplied |= {f"_hybrid_{name}": value for name, value in support.items()}
         cells = {name: CellType(value) for name, value in supplied.items()}
@@ -165,26 +161,21 @@ def _named(op: ast.AST) -> ast.expr:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+    def visit_BinOp(self, node: ast.BinOp | ast.UnaryOp) -> ast.expr:
         if literal_number(node) is not None:
             return node
         self.generic_visit(node)
+        operands = [node.left, node.right] if isinstance(node, ast.BinOp) else [node.operand]
         if isinstance(node.op, ast.MatMult):
-            return ast.copy_location(ast.Call(_call("matmul", node), [node.left, node.right], []), node)
-        return (
-            _call("operate", node, _named(node.op), node.left, node.right) if type(node.op) in OPERATOR_NAMES else node
-        )
+            return ast.copy_location(ast.Call(_call("matmul", node), operands, []), node)
+        return _call("operate", node, _named(node.op), *operands) if type(node.op) in OPERATOR_NAMES else node
 
-    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
-        if literal_number(node) is not None:
-            return node
-        self.generic_visit(node)
-        return _call("operate", node, _named(node.op), node.operand) if type(node.op) in OPERATOR_NAMES else node
+    visit_UnaryOp = visit_BinOp
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
         if all(type(op) in OPERATOR_NAMES for op in node.ops):
-            node.left, *node.comparators = (_call("compared", part, part) for part in (node.left, *node.comparators))
+            node.left, *node.comparators = (_call("compared", each, each) for each in (node.left, *node.comparators))
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.expr:

@@ -76,7 +76,7 @@ class Expressions:
 
     def value(self, node: ast.expr) -> Value:
         with self._context.at(node):
-            self._context.count_expression()
+            self._context.count("expressions")
             number = literal_number(node)
             value = self._translate(node) if number is None else self._context.from_python(number)
             return self._writer.bounded(value) if isinstance(value, Scalar) else value
@@ -107,17 +107,15 @@ class Expressions:
         match node:
             case ast.Constant(constant) if not isinstance(constant, complex | bytes):
                 return context.from_python(constant)
-            case ast.Name(name):
-                function = context.frame.function
-                if name in function.local_names:
-                    value = context.frame.read(node)
-                    if isinstance(value, Scalar) and node not in self._totals:
-                        return context.arithmetic.finished(value, context.span)
-                    return value
-                return context.from_python(context.captures.name(function.source.function, name, function.local_names))
+            case ast.Name(name) if name not in context.frame.function.local_names:
+                return context.outer_variable(name)
+            case ast.Name():
+                value = context.frame.read(node)
+                is_used = isinstance(value, Scalar) and node not in self._totals
+                return context.arithmetic.finished(context.scalar(value), context.span) if is_used else value
             case Import(imported=imported):
                 load = partial(imported.load, context.frame.function.source.function.__globals__.get("__package__"))
-                return context.from_python(context.captures.watch(imported, load))
+                return context.from_python(context.watch("{0}()", load, key=imported))
             case ast.Tuple(items) | ast.List(items):
                 values = tuple(map(self._strictly, self.in_order(items)))
                 return within_limit(values if isinstance(node, ast.Tuple) else Items.of(list, values))
@@ -237,10 +235,9 @@ class Expressions:
             if high - low == 1:
                 return operand(low)
             middle = low + 1 if high - low <= 8 else (low + high) // 2
-            return self._short_circuit(
-                between(low, middle), isinstance(node.op, ast.And), lambda: between(middle, high)
-            )
+            return self._short_circuit(between(low, middle), is_and, lambda: between(middle, high))
 
+        is_and = isinstance(node.op, ast.And)
         return between(0, len(node.values))
 
     def _short_circuit(self, first: Value, is_and: bool, rest: _Arm) -> Value:

@@ -8,15 +8,13 @@ from enum import Enum, auto
 from functools import cached_property
 
 from hybrid.errors import Span
-from hybrid.frontends.scopes import parameters_of
 from hybrid.frontends.script import unions
-from hybrid.frontends.script.arithmetic import Arithmetic
 from hybrid.frontends.script.comprehensions import COLLECTED, TOTAL, with_comprehensions
 from hybrid.frontends.script.desugar import RESULT, desugar
 from hybrid.frontends.script.integers import GROWN, HIGHEST, LOWEST
 from hybrid.frontends.script.promotion import Scalar, ScalarType, joined, union
 from hybrid.frontends.script.source import Source, package_of
-from hybrid.frontends.script.trees import assignments, copied
+from hybrid.frontends.script.trees import assignments, copied, parameters_of
 from hybrid.frontends.script.unions import Flag, Form
 from hybrid.frontends.script.values import Refusal, Value, is_iterator
 from hybrid.frontends.script.writer import Arguments, Writer
@@ -24,7 +22,7 @@ from hybrid.frontends.signature import NeedsValue
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64
-from hybrid.ir.traversal import may_fault, touched, walk
+from hybrid.ir.traversal import is_arithmetic, node_count
 
 Assignments = frozenset[int]
 Home = tuple[int, Form]
@@ -211,18 +209,10 @@ def _forgotten(*states: Value | Unknown) -> Unknown:
 
 
 class Frame:
-    def __init__(
-        self,
-        function: Function,
-        call: int,
-        storage: Storage,
-        writer: Writer,
-        arithmetic: Arithmetic,
-        shown_at: Span | None,
-    ) -> None:
+    def __init__(self, function: Function, call: int, storage: Storage, writer: Writer, shown_at: Span | None) -> None:
         """A function of our own is `shown_at` the user's call of it."""
         self.function, self._call, self._shown_at = function, call, shown_at
-        self._storage, self._writer, self._arithmetic = storage, writer, arithmetic
+        self._storage, self._writer = storage, writer
         self.bindings: Bindings = {}
         self.unrolled: tuple[int, ...] = ()  # the iteration of each unrolled loop around this point
         for name in sorted(function.local_names):
@@ -254,14 +244,17 @@ class Frame:
             is_operand = self.is_hidden and (name in self.function.parameters or name.startswith(RESULT))
             self.bindings[name] = Binding(writer.freeze(value, () if is_operand else None), frozenset([number]))
             return
-        value = self._arithmetic.integers.bounded(value)
-        self._storage.depths[number] = self._arithmetic.integers.depth_of(value.expr)
+        value = self._writer.integers.bounded(value)
+        self._storage.depths[number] = self._writer.integers.depth_of(value.expr)
         homes = self._storage.define(number, value.types)
         state = value if _can_stand_for_name(value) else Unknown.STORED
         self.bindings[name] = Binding(state, frozenset([number]), writer.arguments_behind(value.expr))
         self._store(name, value, homes, before, self.span(target))
         if (self._call, name) in self._storage.tracked:
             writer.emit(ir.Store(self._flag(name), (), build.TRUE))
+
+    def known(self, name: str) -> Value | Unknown:
+        return self.bindings.get(name, UNSET).value
 
     def is_recurrence(self, target: ast.Name) -> bool:
         """Whether a loop brings this assignment's value round to it again."""
@@ -328,7 +321,7 @@ class Frame:
                 whole = [each if each.is_exact_in(INT64) else ScalarType(INT64) for each in types]
                 ends = [end for each in whole for end in (ScalarType(INT64) if each.dtype.is_float else each).interval]
                 depth = min(self._storage.depths[each] for each in binding.assignments)
-                self._arithmetic.integers.note(buffer, (min(ends), max(ends)), depth)
+                self._writer.integers.note(buffer, (min(ends), max(ends)), depth)
             return ir.Load(buffer, span=span)
 
         return unions.from_parts(types, load)
@@ -338,7 +331,7 @@ def _can_stand_for_name(value: Scalar) -> bool:
     expr = value.expr
     if value.cases or isinstance(expr, ir.Const | ir.Var):
         return not value.cases
-    return expr.dtype is INT64 and not touched(expr) and not may_fault(expr) and len(list(walk(expr))) <= _LARGEST_KNOWN
+    return expr.dtype is INT64 and is_arithmetic(expr) and node_count(expr) <= _LARGEST_KNOWN
 
 
 def _ambiguous(name: str, label: str, is_hidden: bool) -> Refusal:

@@ -89,11 +89,8 @@ def _within(value: ir.Expr, low: int, high: int, fault: ir.Fault, span: Span | N
     """A Check's upper bound is exclusive, so it cannot let the greatest int64 through. Its complement can be."""
     if high < HIGHEST:
         return ir.Check(value, (ir.Const(max(low, LOWEST)), ir.Const(high + 1)), fault, span=span)
-    return provided(build.op("ge", value, ir.Const(low)), value, _unnumbered(fault), span)
-
-
-def _unnumbered(fault: ir.Fault) -> ir.Fault:
-    return replace(fault, message=fault.message.replace("the integer {0}", "a negative integer"))
+    unnumbered = replace(fault, message=fault.message.replace("the integer {0}", "a negative integer"))
+    return provided(build.op("ge", value, ir.Const(low)), value, unnumbered, span)
 
 
 def provided(condition: ir.Expr, value: ir.Expr, fault: ir.Fault, span: Span | None) -> ir.Expr:
@@ -140,7 +137,7 @@ class Integers:
         self._sizes, self.typical = sizes, dict[ir.Var, int]()
         self._variables: dict[ir.Var, Interval] = {}
         self._depths: dict[ir.Buffer, int] = {}  # for a variable that grows, the loops around where it starts
-        self._counters: dict[ir.Var, ir.For] = {}
+        self._loops: dict[ir.Var, ir.For] = {}
         self._open: list[list[ir.For] | None] = []  # the loops around this point; None for a `while`
         self._largest: dict[ir.Var, tuple[int, Span | None]] = {}  # what has been assumed of each size
 
@@ -150,11 +147,11 @@ class Integers:
         return [ir.Assert(test, _HUGE_SIZE, span=span) for test, span in tests]
 
     @contextmanager
-    def within(self, axes: Sequence[tuple[ir.Var, ir.Expr, ir.Expr]] | None) -> Iterator[None]:
-        """A loop, with each of its counters and their bounds."""
-        loops = [ir.For(counter, self._named(start), self._named(stop), ()) for counter, start, stop in axes or ()]
-        self._counters |= {loop.var: loop for loop in loops}
-        self._open.append(None if axes is None else loops)
+    def within(self, nest: Sequence[ir.For] | None) -> Iterator[None]:
+        """The loops of one `for` statement, or None for a `while`."""
+        loops = [ir.For(loop.var, self._named(loop.start), self._named(loop.stop), ()) for loop in nest or ()]
+        self._loops |= {loop.var: loop for loop in loops}
+        self._open.append(None if nest is None else loops)
         try:
             yield
         finally:
@@ -187,14 +184,14 @@ class Integers:
     def _behind(self, exprs: Sequence[ir.Expr]) -> set[ir.Var]:
         """What they depend on, also through the bounds of loops."""
         found = variables(exprs)
-        for loop in reversed(self._counters.values()):
+        for loop in reversed(self._loops.values()):
             found |= variables((loop.start, loop.stop)) if loop.var in found else set()
         return found
 
     def _ranges(self, needed: set[ir.Var], largest_size: int = LARGEST_SIZE) -> Ranges:
         sizes = {size: (low, min(high, largest_size)) for size, (low, high) in self._sizes.intervals.items()}
         known = sizes | {var: self._variables[var] for var in needed if var in self._variables}
-        return Ranges(known, {}).within(*(loop for loop in self._counters.values() if loop.var in needed))
+        return Ranges(known, {}).within(*(loop for loop in self._loops.values() if loop.var in needed))
 
     def _proved(self, claim: Callable[[Ranges], T | None], exprs: Sequence[ir.Expr], span: Span | None) -> T | None:
         """What the claim gives under the mildest limit on the sizes that lets it hold, if they are typically within."""
@@ -274,14 +271,6 @@ def _in_int64(bounds: Interval | None) -> Interval | None:
     return bounds if bounds and bounds[0] >= LOWEST and bounds[1] <= HIGHEST else None
 
 
-def _checked(name: str, args: Sequence[ir.Expr], intervals: Sequence[Interval], span: Span | None) -> ir.Expr:
-    """Where it can, this checks an operand, which leaves the result affine."""
-    for at in (0, 1) if name in ("add", "sub", "mul") else ():
-        if room := _room(name, at, intervals[1 - at]):
-            return operate(name, [*args[:at], _within(args[at], *room, _TOO_LARGE, span), *args[at + 1 :]], span)
-    return provided(_fits(name, args), operate(name, args, span), _TOO_LARGE, span)
-
-
 def _folded(name: str, types: Sequence[ScalarType]) -> list[int] | None:
     """The results for each choice among constant operands."""
     results = []
@@ -346,6 +335,14 @@ def checked_sum(total: ir.Expr, dtype: DType, span: Span | None) -> ir.Expr:
     return build.cast(_within(total, int(low), int(high), ir.Fault(OverflowError, problem, remedy), span), dtype)
 
 
+def _checked(name: str, args: Sequence[ir.Expr], intervals: Sequence[Interval], span: Span | None) -> ir.Expr:
+    """Where it can, this checks an operand, which leaves the result affine."""
+    for at in (0, 1) if name in ("add", "sub", "mul") else ():
+        if room := _room(name, at, intervals[1 - at]):
+            return operate(name, [*args[:at], _within(args[at], *room, _TOO_LARGE, span), *args[at + 1 :]], span)
+    return provided(_fits(name, args), operate(name, args, span), _TOO_LARGE, span)
+
+
 def _room(name: str, at: int, other: Interval) -> Interval | None:
     """The values of one operand for which the result fits, where the other is a constant or a small term."""
     low, high = other
@@ -362,9 +359,6 @@ def _fits(name: str, args: Sequence[ir.Expr]) -> ir.Expr:
     """The condition on which an operator's result is within int64."""
     a, b, op = args[0], args[-1], build.op
     match name:
-        case "add" | "sub" if isinstance(b, ir.Const):
-            step = int(b.value) if name == "add" else -int(b.value)
-            return op("le", a, ir.Const(HIGHEST - step)) if step >= 0 else op("ge", a, ir.Const(LOWEST - step))
         case "add" | "sub":
             return op("eq", op("ge", op(name, a, b), a), op("ge" if name == "add" else "le", b, build.ZERO))
         case "neg" | "abs" | "floordiv":

@@ -15,15 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hybrid.frontends.script.scalar_rules import (
-    convert,
-    extremum,
-    math_function,
-    on_python_floats,
-    operate,
-    rounded,
-    ufunc,
-)
+from hybrid.frontends.script import scalar_rules
 from hybrid.ir.dtypes import DType
 from hybrid.ir.operators import OPERATORS, Rule
 
@@ -52,7 +44,7 @@ vectorize = _hinted_range("vectorize", "with a hint that the iterations can shar
 unroll = _hinted_range("unroll", "with a hint that the loop is short.")
 serial = _hinted_range("serial", "with a hint that the iterations run in order.")
 reduce = _hinted_range("reduce", "with a hint that the loop is a reduction.")
-const_range = _hinted_range("const_range", "unrolled while compiling, so that the counter can index a tuple.")
+const_range = _hinted_range("const_range", "unrolled while compiling, so that its variable can index a tuple.")
 
 
 def bind(tag: str, extent: int) -> range:
@@ -109,12 +101,9 @@ def ceil_div(a: Any, b: Any) -> Any:
     return a // b + (a % b != 0)
 
 
-def _operator_names() -> dict[str, str]:
-    floats = [row.name for row in OPERATORS.values() if row.rule in (Rule.FLOAT, Rule.CLASSIFY) and not row.symbol]
-    others = ["abs", "sign", "floor", "ceil", "trunc", "round", "popcount"]
-    return {name: name for name in floats + others if name != "pow_half"} | {"power": "pow"}
-
-
+_MATH_NAMES = [row.name for row in OPERATORS.values() if row.rule in (Rule.FLOAT, Rule.CLASSIFY) and not row.symbol]
+_MATH_NAMES += ["abs", "sign", "floor", "ceil", "trunc", "round", "popcount"]
+_MATH_OPERATORS = {name: name for name in _MATH_NAMES if name != "pow_half"} | {"power": "pow"}
 _NUMPY_NAMES = {
     "add": "add",
     "subtract": "sub",
@@ -141,11 +130,11 @@ _NUMPY_NAMES = {
     "left_shift": "lshift",
     "right_shift": "rshift",
 }
-MATH = {name: math_function(operator, name) for name, operator in _operator_names().items()}
+MATH = {name: scalar_rules.math_function(operator, name) for name, operator in _MATH_OPERATORS.items()}
 
 OPERATOR_OF: dict[object, str] = {builtins.abs: "abs", builtins.min: "min", builtins.max: "max", builtins.pow: "pow"}
 OPERATOR_OF |= {getattr(np, name): operator for name, operator in _NUMPY_NAMES.items()}
-for _name, _operator in _operator_names().items():
+for _name, _operator in _MATH_OPERATORS.items():
     OPERATOR_OF |= {function: _operator for function in (MATH[_name], getattr(np, _name, None)) if function}
     if OPERATORS[_operator].rule in (Rule.FLOAT, Rule.CLASSIFY) and hasattr(math, _name):
         OPERATOR_OF[getattr(math, _name)] = _operator
@@ -156,27 +145,7 @@ def is_ufunc(function: object) -> bool:
     return isinstance(function, np.ufunc) or function is np.round
 
 
-# Library functions that are no operator of ours, written in the language.
-def _math_floor(x: Any) -> Any:
-    return int(np.floor(x))
-
-
-def _math_ceil(x: Any) -> Any:
-    return int(np.ceil(x))
-
-
-def _math_pow(x: Any, y: Any) -> Any:
-    return float(x) ** float(y)
-
-
-def _math_fabs(x: Any) -> Any:
-    return abs(float(x))
-
-
-def _divmod(x: Any, y: Any) -> Any:
-    return x // y, x % y
-
-
+# Python's functions that are no operator of ours, written in the language.
 def _sum(items: Any, start: Any = 0) -> Any:
     total = start
     for item in items:
@@ -210,14 +179,6 @@ def if_then_else(cond: Any, t: Any, f: Any) -> Any:
     return t if cond else f
 
 
-def floordiv(a: Any, b: Any) -> Any:
-    return a // b
-
-
-def floormod(a: Any, b: Any) -> Any:
-    return a % b
-
-
 def all_of(*conditions: Any) -> Any:
     holds = True
     for condition in conditions:
@@ -242,20 +203,35 @@ def const(value: Any, dtype: Any = None) -> Any:
 
 
 DEFINED_AS: dict[object, Callable[..., Any]] = {
-    math.floor: _math_floor,
-    math.ceil: _math_ceil,
+    math.floor: lambda x: int(np.floor(x)),
+    math.ceil: lambda x: int(np.ceil(x)),
     math.trunc: int,
-    math.pow: _math_pow,
-    math.fabs: _math_fabs,
-    builtins.divmod: _divmod,
+    math.pow: lambda x, y: float(x) ** float(y),
+    math.fabs: lambda x: abs(float(x)),
+    builtins.divmod: lambda x, y: (x // y, x % y),
     builtins.sum: _sum,
     math.prod: _prod,
     builtins.any: _any,
     builtins.all: _all,
 }
-WRITTEN_IN_THE_LANGUAGE = frozenset(
-    {ceil_div, floordiv, floormod, all_of, any_of, round_half_away, const, *DEFINED_AS.values()} - {int}
-)
+# TVM's scalar functions, such as `te.exp`, each stand for one of ours.
+FROM_TVM: dict[str, Callable[..., Any]] = MATH | {
+    **dict.fromkeys(("if_then_else", "Select"), if_then_else),
+    **dict.fromkeys(("floordiv", "indexdiv"), lambda a, b: a // b),
+    **dict.fromkeys(("floormod", "indexmod"), lambda a, b: a % b),
+    "all": all_of,
+    "any": any_of,
+    "const": const,
+    "likely": likely,
+    "max": builtins.max,
+    "min": builtins.min,
+    "nearbyint": MATH["round"],
+    "round": round_half_away,
+}
+for _known_as, _function in (*DEFINED_AS.items(), *FROM_TVM.items()):
+    if _function.__name__ == "<lambda>":  # a message shows the name
+        _function.__name__ = getattr(_known_as, "__name__", str(_known_as))
+WRITTEN_IN_THE_LANGUAGE = {ceil_div, *DEFINED_AS.values(), *FROM_TVM.values()} - {if_then_else, likely, *OPERATOR_OF}
 _WEAK_CASTS: dict[object, DType] = {bool: DType.BOOL, int: DType.INT64, float: DType.FLOAT64}
 
 
@@ -291,12 +267,13 @@ def emulated(function: Any) -> Callable[..., Any] | None:
     ours: Callable[..., Any]
     if function in OPERATOR_OF:
         name = OPERATOR_OF[function]
-        rule = on_python_floats if function in ON_PYTHON_FLOATS else ufunc if is_ufunc(function) else operate
-        ours, arity = partial(extremum if function in (min, max) else rule, name), OPERATORS[name].arity
+        rule = scalar_rules.ufunc if is_ufunc(function) else scalar_rules.operate
+        rule = scalar_rules.on_python_floats if function in ON_PYTHON_FLOATS else rule
+        ours, arity = partial(scalar_rules.extremum if function in (min, max) else rule, name), OPERATORS[name].arity
     elif cast := cast_of(function):
-        ours, arity = (lambda value: convert(value, *cast)), 1
+        ours, arity = (lambda value: scalar_rules.convert(value, *cast)), 1
     elif function is builtins.round:
-        ours, arity = rounded, 1
+        ours, arity = scalar_rules.rounded, 1
     else:
         return None
     own = builtins.round if function is MATH["round"] else function

@@ -1,4 +1,4 @@
-"""Finds the text that a function was compiled from.
+"""Finds the text that a function was compiled from, under any decorators that only pass its call on.
 
 The file may have been edited since it was imported, and a line may hold several lambdas. So a position is only a
 hint: a definition counts when it compiles to the instructions that the function has.
@@ -12,9 +12,12 @@ import linecache
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType, FunctionType
+from typing import Any
 
 from hybrid.errors import CompileError
-from hybrid.frontends.script.trees import compile_function, copied, parse
+from hybrid.frontends.guards.allowed import CACHED
+from hybrid.frontends.guards.spelling import with_inner
+from hybrid.frontends.script.trees import compile_function, copied, parameters_of, parse
 
 Definition = ast.FunctionDef | ast.Lambda
 
@@ -22,6 +25,7 @@ Definition = ast.FunctionDef | ast.Lambda
 _PADDING = ("NOP", "PUSH_NULL", "EXTENDED_ARG")
 _SAME_AS = {"LOAD_METHOD": "LOAD_ATTR"}
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
+_MUTATORS = ("update", "setdefault", "pop", "clear", "fill", "sort", "put", "resize", "copyto")
 
 
 def locate(function: FunctionType) -> tuple[Definition, list[str]]:
@@ -86,16 +90,9 @@ def _compiles_to(tree: Definition, code: CodeType) -> bool:
         return False
     if _parameters(candidate) != _parameters(code):
         return False
-    if any({"@pytest_ar", "@py_builtins"}.intersection(part.co_names) for part in _with_nested(code)):
+    if any({"@pytest_ar", "@py_builtins"}.intersection(part.co_names) for part in with_inner(code)):
         return _operands_outside_asserts(candidate, tree) == _operands_outside_asserts(code, tree)
     return _instructions(candidate) == _instructions(code)
-
-
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_nested(constant)
 
 
 def _parameters(code: CodeType) -> object:
@@ -130,9 +127,55 @@ def _operands_outside_asserts(code: CodeType, tree: Definition) -> set[tuple[int
     skipped = {line - first for node in asserts for line in range(node.lineno, (node.end_lineno or 0) + 1)}
     mentioned = {
         (i.positions.lineno - code.co_firstlineno, _operand(i, part))
-        for part in _with_nested(code)
+        for part in with_inner(code)
         for i in dis.get_instructions(part)
         if i.positions and i.positions.lineno and i.opcode not in _JUMPS and i.opname not in _PADDING
         if not isinstance(i.argval, CodeType)
     }
     return {(line, operand) for line, operand in mentioned if line not in skipped and operand not in (None, "None")}
+
+
+def unwrapped(function: Any) -> Any:
+    """What is under the decorators that cannot change the answer, such as a timer. Any other wrapper stays."""
+    return inspect.unwrap(function, stop=lambda wrapper: not _is_transparent(wrapper))
+
+
+def _is_transparent(wrapper: Any) -> bool:
+    if not isinstance(wrapper, FunctionType):
+        return isinstance(wrapper, staticmethod | CACHED) or hasattr(wrapper, "py_func")  # numba's dispatcher
+    inner = inspect.getattr_static(wrapper, "__wrapped__")
+    try:
+        names = {name for name, value in inspect.getclosurevars(wrapper).nonlocals.items() if value is inner}
+        return _only_forwards(locate(wrapper)[0], names)
+    except (CompileError, ValueError):
+        return False
+
+
+def _only_forwards(tree: Definition, inner_names: set[str]) -> bool:
+    """Whether the wrapper makes one call, with its own arguments, and returns that call's result untouched."""
+    nodes = list(ast.walk(tree))
+    calls = [node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) in inner_names]
+    if len(calls) != 1 or any(isinstance(node, ast.For | ast.While) for node in nodes) or tree.args.defaults:
+        return False
+    (call,) = calls
+    own = [arg.arg for arg in (*tree.args.posonlyargs, *tree.args.args)]
+    own += [stars + arg.arg for stars, arg in (("*", tree.args.vararg), ("**", tree.args.kwarg)) if arg]
+    if [*map(ast.unparse, (*call.args, *call.keywords))] != own:
+        return False
+    kept = [node.targets[0] for node in nodes if isinstance(node, ast.Assign) and node.value is call]
+    results = {target.id for target in kept if isinstance(target, ast.Name)}
+    guarded = results | {arg.arg for arg in parameters_of(tree)}
+    targets = [node for node in nodes if _may_be_changed(node) and node not in kept]
+    if any(isinstance(part, ast.Name) and part.id in guarded for target in targets for part in ast.walk(target)):
+        return False
+    returned = [tree.body] if isinstance(tree, ast.Lambda) else [n.value for n in nodes if isinstance(n, ast.Return)]
+    return bool(returned) and all(value is call or getattr(value, "id", None) in results for value in returned)
+
+
+def _may_be_changed(node: ast.AST) -> bool:
+    match node:
+        case ast.Call(ast.Attribute(_, method)):
+            return method in _MUTATORS
+        case ast.keyword(name):
+            return name == "out"
+    return isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)

@@ -2,10 +2,10 @@
 
 import ast
 from collections.abc import Iterable, Mapping, Sequence
-from functools import reduce
 
 from hybrid.frontends.arrays.axes import exchange, permutation
 from hybrid.frontends.arrays.catalogue import METHODS
+from hybrid.frontends.guards.guard_set import MISSING
 from hybrid.frontends.limits import LONGEST_TUPLE
 from hybrid.frontends.script import tensors, views
 from hybrid.frontends.script.context import Context
@@ -61,10 +61,10 @@ def _as_compared_with(context: Context, value: Value, other: Value) -> Value:
 
 
 def _all(context: Context, conditions: Iterable[Value]) -> ir.Expr:
-    def both(so_far: Scalar, condition: Value) -> Scalar:
-        return context.writer.bounded(Scalar(build.op("and", so_far.expr, context.truth(condition))))
-
-    return reduce(both, conditions, Scalar(build.TRUE)).expr
+    holds: ir.Expr = build.TRUE
+    for condition in conditions:
+        holds = context.writer.bounded(Scalar(build.op("and", holds, context.truth(condition)))).expr
+    return holds
 
 
 def _equal(context: Context, a: Value, b: Value) -> ir.Expr:
@@ -128,7 +128,12 @@ def attribute(context: Context, owner: Value, name: str) -> Value:
             rank = len(owner.shape)
             return views.rearranged(context, owner, permutation(None, rank) if name == "T" else exchange(-1, -2, rank))
         case Static(inner), _:
-            return context.from_python(context.captures.attribute(inner, name))
+            if (value := context.watch("getattr({0}, {1}, {2})", inner, name, MISSING)) is not MISSING:
+                return context.from_python(value)
+            if inner is None:
+                raise Refusal(f"None has no attribute `{name}`", "Pass an array, or test for None first.")
+            label = getattr(inner, "__name__", type(inner).__name__)
+            raise Refusal(f"{label} has no attribute `{name}`", "Check the spelling.")
         case tuple(), _ if name in (fields := getattr(kind_of(owner), "_fields", ())):
             return owner[fields.index(name)]
     raise Refusal(f"{describe(owner)} has no attribute `{name}` in a kernel", _instead_of_attribute(owner, name))
@@ -139,17 +144,16 @@ def _instead_of_attribute(owner: Value, name: str) -> str:
         return "Lists are fixed while compiling. Allocate a tensor of the largest size, and keep a count."
     if isinstance(owner, tuple | Scalar) and name in ("shape", "size", "dtype", "ndim"):
         return "Pass an array: np.asarray(...) makes one of a list or a number."
-    return (
-        f"Tensors have .shape, .dtype, .ndim, .size and .T, and can call {', '.join(METHODS)}. Write the rest as loops."
-    )
+    methods = ", ".join(METHODS)
+    return f"Tensors have .shape, .dtype, .ndim, .size and .T, and can call {methods}. Write the rest as loops."
 
 
 def select(context: Context, owner: Value, keys: Sequence[Value | slice]) -> Value:
     """What `owner[keys]` reads."""
     match owner, keys:
         case View() | Elementwise(), _:
-            part = tensors.index(context, tensors.as_view(context, owner), keys)
-            return part if part.shape or Static(...) in keys else context.scalar(part)
+            view = tensors.index(context, tensors.as_view(context, owner), keys)
+            return view if view.shape or Static(...) in keys else context.scalar(view)
         case tuple(), [slice() as key] if not is_iterator(owner):
             parts = (key.start, key.stop, key.step)
             bounds = [None if part is None else context.constant(part, "a tuple's slice") for part in parts]
@@ -162,7 +166,7 @@ def select(context: Context, owner: Value, keys: Sequence[Value | slice]) -> Val
             return select(context, select(context, owner, [key]), keys[1:])
         case Static(Mapping() as table), [Static() | Scalar() as key]:
             plain = key.value if isinstance(key, Static) else context.constant(key, "the key of a dict")
-            return context.from_python(context.captures.item(table, plain))
+            return context.from_python(context.watch("{0}[{1}]", table, plain, key=(id(table), "item", repr(plain))))
     raise Refusal(
         f"{describe(owner)} cannot be indexed like this",
         "Index a tensor or a tuple, and pass arguments of the rank that the kernel expects.",

@@ -41,10 +41,10 @@ class Primitives:
             primitives.element: lambda a, at: views.element(context, a, self._integers(at)),
             primitives.where: self._where,
             primitives.rearranged: lambda a, order: views.rearranged(context, a, self._known(order, "an order")),
-            primitives.reshape: lambda a, shape: views.reshaped(context, self._asarray(a), self._sizes(shape)),
-            primitives.ravel: lambda a: views.reshaped(context, self._asarray(a), (ir.Const(-1),), True),
-            primitives.broadcast_to: self._broadcast_to,
-            np.asarray: self._asarray,
+            primitives.reshape: lambda a, shape: views.reshaped(context, a, context.shape(shape)),
+            primitives.ravel: lambda a: views.reshaped(context, a, (ir.Const(-1),), True),
+            primitives.broadcast_to: lambda array, shape: views.broadcast(context, array, context.shape(shape)),
+            np.asarray: lambda a, /: tensors.as_array(context, a),
             np.result_type: self._result_type,
         }
 
@@ -84,9 +84,6 @@ class Primitives:
     def _integers(self, items: tuple[Value, ...]) -> Indices:
         return tuple(self._context.integer(item, "an index") for item in items)
 
-    def _sizes(self, shape: Value) -> Indices:
-        return tuple(self._context.size(item, "a shape") for item in (shape if isinstance(shape, tuple) else (shape,)))
-
     def _require(
         self, condition: Value, problem: Static, remedy: Static, *shown: Value, if_reached: Value = _NONE
     ) -> Value:
@@ -101,20 +98,14 @@ class Primitives:
         return _NONE
 
     def zeros(self, shape: Value, dtype: Value = _FLOAT64) -> Value:
-        tensor = tensors.new_tensor(self._context, shape, self._context.dtype(dtype))
-        self._context.writer.row_major.add(tensor.buffer)
+        context, kind = self._context, self._context.dtype(dtype)
+        tensor = tensors.new_tensor(context, context.shape(shape), kind)
+        context.writer.row_major.add(tensor.buffer)
         return tensor
 
     def _zeros_within(self, shape: tuple[Value, ...], room: tuple[Value, ...], dtype: Value) -> Value:
-        return tensors.new_part(self._context, self._integers(shape), self._integers(room), self._context.dtype(dtype))
-
-    def _asarray(self, a: Value, /) -> View | Elementwise:
-        return a if isinstance(a, View | Elementwise) else tensors.from_items(self._context, a)
-
-    def _broadcast_to(self, array: Value, shape: Value) -> Value:
-        extents = self._sizes(shape)
-        tensors.require_shape(self._context, extents)
-        return views.broadcast(self._context, self._asarray(array), extents)
+        context = self._context
+        return tensors.new_tensor(context, self._integers(shape), context.dtype(dtype), self._integers(room))
 
     def _astype(self, a: Value, dtype: Value) -> Value:
         context = self._context
@@ -158,7 +149,7 @@ class Primitives:
         context, span = self._context, self._context.span
 
         def choose(*numbers: Scalar) -> Scalar:
-            test, then, otherwise = (context.scalar(context.writer.freeze(number)) for number in numbers)
+            test, then, otherwise = map(context.kept, numbers)
             dtype = common_type(unions.collapsed(then).type, unions.collapsed(otherwise).type).dtype
             arms = (context.arithmetic.cast(arm, dtype, span) for arm in (then, otherwise))
             return Scalar(build.select(context.truth(test), *arms))

@@ -5,7 +5,7 @@ a zero divisor does for integers, NumPy's floats saturate when they are cast, an
 """
 
 from collections.abc import Callable
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,6 @@ def operate(name: str, *args: Any) -> Any:
         return _on_strong(name, args)
 
 
-@cache
 def math_function(name: str, spelling: str) -> Callable[..., Any]:
     def function(*args: Any) -> Any:
         for arg in args:

@@ -31,9 +31,8 @@ class Sharing:
         for buffer, span in self.writes[first_write:]:
             if buffer is source:
                 problem = "this writes a tensor whose reshape is read later, and NumPy may have made that a copy"
-                raise CompileError(
-                    problem, span, "Reshape it again after the write, or take a `.copy()` of the reshape."
-                )
+                remedy = "Reshape it again after the write, or take a `.copy()` of the reshape."
+                raise CompileError(problem, span, remedy)
 
     @contextmanager
     def loop(self) -> Iterator[None]:

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from hybrid.errors import CompileError, Span
+from hybrid.frontends.guards.allowed import package
 from hybrid.frontends.limits import DEEPEST_SYNTAX, LONGEST_SOURCE
-from hybrid.frontends.script.locate import first_line_of, locate
-from hybrid.frontends.script.trees import nested_beyond, parse
-from hybrid.frontends.script.wrappers import unwrapped
+from hybrid.frontends.script.locate import first_line_of, locate, unwrapped
+from hybrid.frontends.script.trees import parse
 from hybrid.frontends.supplied import SUPPLIED_MODULES
 
 _TOO_DEEP = f"the source nests over {DEEPEST_SYNTAX} deep, counting each operator in a chain"
@@ -68,7 +68,7 @@ def read_source(function: Callable[..., Any]) -> Source:
 
 
 def package_of(function: FunctionType) -> str:
-    return str(function.__globals__.get("__name__")).partition(".")[0]
+    return package(function.__globals__.get("__name__"))
 
 
 def _check_length(length: int) -> None:
@@ -77,8 +77,12 @@ def _check_length(length: int) -> None:
 
 
 def _check_depth(source: Source) -> Source:
-    if node := nested_beyond(source.tree, DEEPEST_SYNTAX):
-        raise source.error(node, _TOO_DEEP, _SPLIT_UP)
+    level: list[ast.AST] = [source.tree]
+    for _ in range(DEEPEST_SYNTAX):
+        level = [child for node in level for child in ast.iter_child_nodes(node)]
+    for node in level:
+        if isinstance(node, ast.expr | ast.stmt):
+            raise source.error(node, _TOO_DEEP, _SPLIT_UP)
     return source
 
 
@@ -129,10 +133,8 @@ def _reporting_errors(text: str, file: str) -> Iterator[None]:
         lines = text.split("\n")
         line = min(max(error.lineno or 1, 1), len(lines))
         column = max((error.offset or 1) - 1, 0)
-        raise CompileError(
-            error.msg, Span(file, line, column, column, lines[line - 1].rstrip()), "Correct the syntax."
-        ) from None
+        span = Span(file, line, column, column, lines[line - 1].rstrip())
+        raise CompileError(error.msg, span, "Correct the syntax.") from None
     except Exception as error:
-        raise CompileError(
-            f"running the source text raised {error!r}", remedy="Correct the text around the `def`."
-        ) from None
+        problem = f"running the source text raised {error!r}"
+        raise CompileError(problem, remedy="Correct the text around the `def`.") from None

@@ -1,29 +1,32 @@
-"""Translates statements."""
+"""Translates statements, and works out what each variable holds where the paths of a branch or a loop meet."""
 
 import ast
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import zip_longest
 
-from hybrid.errors import Span
+from hybrid.errors import CompileError, ShapeError, Span
 from hybrid.frontends.arrays.primitives import require_same_kind
 from hybrid.frontends.checks import escaped
 from hybrid.frontends.script import tensors
-from hybrid.frontends.script.calls import ANNOTATION
+from hybrid.frontends.script.calls import ANNOTATION, Calls, counted
+from hybrid.frontends.script.carried import Homes
 from hybrid.frontends.script.context import Context
-from hybrid.frontends.script.control import Control
 from hybrid.frontends.script.desugar import Augmented
 from hybrid.frontends.script.expressions import Expressions
-from hybrid.frontends.script.frame import UNSET, Frame, Function, Unknown
-from hybrid.frontends.script.inlining import Inliner
+from hybrid.frontends.script.frame import UNSET, Bindings, Frame, Function, forget, merge
 from hybrid.frontends.script.integers import keeps_low_bits, unchecked
 from hybrid.frontends.script.operations import operate, unpack
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.syntax import operator_name, unsupported
-from hybrid.frontends.script.values import Items, Refusal, Static, Value, View, describe, kind_of
-from hybrid.ir import build
+from hybrid.frontends.script.trees import assignments
+from hybrid.frontends.script.values import Counted, Grid, Items, Refusal, Static, Value, View, describe, kind_of
+from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import FLOAT32
-from hybrid.ir.traversal import written
+from hybrid.ir.dtypes import BOOL, FLOAT32
+from hybrid.ir.traversal import jumps, map_blocks, written
+from hybrid.transforms.passes.simplify import simplify_expr
 
 _RAISABLE = (
     *(ArithmeticError, AssertionError, FloatingPointError, IndexError, NotImplementedError, OverflowError),
@@ -31,11 +34,24 @@ _RAISABLE = (
 )
 
 
+_Step = Callable[[], bool]  # translates something, and gives whether control can reach its end
+
+
+@dataclass
+class _Body:
+    """A loop's translated body, and the bindings at each way out of it."""
+
+    homes: Homes
+    block: ir.Block = ()
+    at_ends: list[Bindings] = field(default_factory=list)  # which go on to the next iteration
+    at_breaks: list[Bindings] = field(default_factory=list)
+
+
 class Statements:
     def __init__(self, context: Context) -> None:
         self._context, self._writer = context, context.writer
-        self._expressions = Expressions(context, Inliner(context, self.run).call, self._block)
-        self._control = Control(context, self._expressions, self._block, self._bind)
+        self._expressions = Expressions(context, Calls(context, self.run).call, self._block)
+        self._bodies: list[_Body] = []  # of the loops around this point
         self._following: ast.stmt | None = None  # the statement after the one that is being translated
 
     def run(
@@ -43,7 +59,7 @@ class Statements:
     ) -> Value:
         """Translates a function's body in place, and gives what it returns."""
         context = self._context
-        context.frames.append(Frame(function, call, context.storage, self._writer, context.arithmetic, shown_at))
+        context.frames.append(Frame(function, call, context.storage, self._writer, shown_at))
         for name, value in arguments.items():
             with context.at(function.parameters[name]):
                 context.frame.assign(function.parameters[name], value)
@@ -58,21 +74,17 @@ class Statements:
         for stmt, following in zip_longest(block, block[1:]):
             self._following = following
             with self._context.at(stmt):
-                self._context.count_statement()
+                self._context.count("statements and calls")
                 if not self._statement(stmt):
                     return False
         return True
 
     def _statement(self, stmt: ast.stmt) -> bool:
-        expressions, bindings = self._expressions, self._context.frame.bindings
+        expressions, known = self._expressions, self._context.frame.known
         match stmt:
-            case Augmented([ast.Name(name)], ast.BinOp(_, op, term)) if isinstance(
-                view := bindings.get(name, UNSET).value, View
-            ):
+            case Augmented([ast.Name(name)], ast.BinOp(_, op, term)) if isinstance(view := known(name), View):
                 self._update(view, op, term, in_place=True)
-            case Augmented([ast.Name(name) as target], ast.BinOp() as value) if isinstance(
-                items := bindings.get(name, UNSET).value, tuple
-            ):
+            case Augmented([ast.Name(name) as target], ast.BinOp() as value) if isinstance(items := known(name), tuple):
                 self._extend(target, items, value)
             case ast.Assign(targets, value):
                 self._assign(targets, value)
@@ -84,13 +96,13 @@ class Statements:
                     view = self._target(target)
                 self._update(view, op, term)
             case ast.If():
-                return self._control.branch(stmt)
+                return self._branch(stmt)
             case ast.For():
-                self._control.for_loop(stmt)
+                self._for(stmt)
             case ast.While():
-                self._control.while_loop(stmt)
+                self._while(stmt)
             case ast.Break() | ast.Continue():
-                self._control.jump(stmt)
+                self._jump(stmt)
                 return False
             case ast.Assert(test, message):
                 self._require(expressions.truth(test), AssertionError, message)
@@ -111,11 +123,9 @@ class Statements:
     def _raise(self, error: ast.expr) -> None:
         name, args = (error.func, error.args) if isinstance(error, ast.Call) else (error, [])
         kind = self._expressions.value(name)
-        for raisable in _RAISABLE:
-            if kind == Static(raisable):
-                self._require(build.FALSE, raisable, args[0] if args else None)
-                return
-        raise Refusal("a kernel can raise only common built-in errors", "Raise ValueError('message').")
+        if not (raised := next((each for each in _RAISABLE if kind == Static(each)), None)):
+            raise Refusal("a kernel can raise only common built-in errors", "Raise ValueError('message').")
+        self._require(build.FALSE, raised, args[0] if args else None)
 
     def _require(self, condition: ir.Expr, error: type[Exception], message: ast.expr | None) -> None:
         """The message is not evaluated. The error shows the line, which holds any that is not a literal."""
@@ -154,7 +164,8 @@ class Statements:
         context, remedy = self._context, f"Write `{target.id} = {target.id} + ...`, which makes a new one."
         operand = self._expressions.value(node.right)
         if isinstance(items, Items) and items.kind is list:
-            if items.identity is None or _holds(context.other_values(target.id), items.identity):
+            others = (each.identity for each in context.other_values(target.id) if isinstance(each, Items))
+            if items.identity is None or items.identity in others:
                 raise Refusal(f"the list `{target.id}` has another name, so it cannot be changed in place", remedy)
         elif isinstance(operand, tuple) and kind_of(operand) is list:
             raise Refusal(f"`{target.id}` is a tuple or an argument, so a list cannot be added to it in place", remedy)
@@ -214,7 +225,184 @@ class Statements:
             require_same_kind(tensors.dtype_of(context, new), view.buffer.dtype)
         tensors.store(context, view, new, is_array=in_place)
 
+    def _branch(self, stmt: ast.If) -> bool:
+        """Gives whether control can reach the next statement."""
+        context, frame = self._context, self._context.frame
+        condition = simplify_expr(self._expressions.truth(stmt.test), context.ranges)
+        if isinstance(condition, ir.Const):
+            return self._block(stmt.body if condition.value else stmt.orelse)
+        before, homes = frame.bindings, Homes(context)
+        try:
+            then, after_then = self._nested(before, lambda: self._block(stmt.body))
+            otherwise, after_otherwise = self._nested(before, lambda: self._block(stmt.orelse))
+        except (CompileError, ShapeError):
+            context.require_values(condition)  # the arm at fault may be one that this call does not take
+            raise
+        homes.join_arms([end for end in (after_then, after_otherwise) if end is not None], before)
+        then, after_then = self._left(homes, then, after_then)
+        otherwise, after_otherwise = self._left(homes, otherwise, after_otherwise)
+        self._writer.emit(ir.If(condition, then, otherwise, span=context.span))
+        merged = merge(after_then, after_otherwise, decided_by=self._writer.arguments_behind(condition))
+        if merged and None in (after_then, after_otherwise):
+            merged = _out_of_scope(merged, before) | {name: merged[name] for name in homes.views}
+        frame.bindings = merged or {}
+        return merged is not None
 
-def _holds(values: Iterable[Value | Unknown], identity: object) -> bool:
-    tuples = (value for value in values if isinstance(value, tuple))
-    return any((isinstance(each, Items) and each.identity is identity) or _holds(each, identity) for each in tuples)
+    def _jump(self, stmt: ast.Break | ast.Continue) -> None:
+        body, leaves = self._bodies[-1], isinstance(stmt, ast.Break)
+        (body.at_breaks if leaves else body.at_ends).append(body.homes.leave(self._context.frame.bindings))
+        self._writer.emit((ir.Break if leaves else ir.Continue)(span=self._context.span))
+
+    def _while(self, stmt: ast.While) -> None:
+        def iteration() -> bool:
+            leave = build.op("invert", self._expressions.truth(stmt.test))
+            if leave != build.FALSE:
+                self._writer.emit(ir.If(leave, (ir.Break(),), span=self._context.span))
+                self._bodies[-1].at_breaks.append(dict(self._context.frame.bindings))
+            return self._block(stmt.body)
+
+        with self._context.integers.within(None):
+            body = self._loop(stmt, True, iteration)
+        self._writer.emit(ir.While(build.TRUE, body, span=self._context.span))
+
+    def _for(self, stmt: ast.For) -> None:
+        context, items = self._context, self._expressions.value(stmt.iter)
+        if items == Grid(()):
+            items = ((),)
+        if isinstance(items, tuple):
+            self._unroll(stmt, [self._writer.freeze(item) for item in items])
+            return
+        with context.at(stmt.iter):
+            if isinstance(items, Grid):
+                axes = [Counted(build.ZERO, extent, partial(Scalar, weak=True)) for extent in items.shape]
+            else:
+                axes = [counted(context, items)]
+        name = stmt.target.id if isinstance(stmt.target, ast.Name) else "item"
+        loops = [ir.For(ir.Var(self._writer.names.fresh(name)), a.start, a.stop, (), hint=a.hint) for a in axes]
+        along_axes: list[Value] = []
+
+        def iteration() -> bool:
+            along_axes.extend(axis.item(loop.var) for axis, loop in zip(axes, loops, strict=True))
+            return self._iteration(stmt, tuple(along_axes) if isinstance(items, Grid) else along_axes[0])
+
+        runs = all(context.ranges.interval(a.start)[1] < context.ranges.interval(a.stop)[0] for a in axes)
+        with context.integers.within(loops):
+            body = self._loop(stmt, runs, iteration)
+        leave: ir.Block = ()
+        if len(axes) > 1 and any(isinstance(jump, ir.Break) for jump in jumps(body)):
+            left = self._flag()
+            body, leave = _noting_breaks(body, left), (ir.If(ir.Load(left), (ir.Break(),)),)
+        for loop, item in zip(loops[::-1], along_axes[::-1], strict=True):
+            body = (replace(loop, body=body, numbering=_numbering(item, loop.var), span=context.span), *leave)
+        self._writer.emit(body[0])
+
+    def _nested(self, bindings: Bindings, translate: _Step) -> tuple[ir.Block, Bindings | None]:
+        frame = self._context.frame
+        frame.bindings = dict(bindings)
+        with self._writer.nested() as block:
+            ends = translate()
+        return tuple(block), frame.bindings if ends else None
+
+    def _left(self, homes: Homes, block: ir.Block, end: Bindings | None) -> tuple[ir.Block, Bindings | None]:
+        """A block with its variables copied home, if control reaches its end."""
+        with self._writer.nested() as copies:
+            end = None if end is None else homes.leave(end)
+        return (*block, *copies), end
+
+    def _body(self, bindings: Bindings, translate: _Step, homes: Homes) -> _Body:
+        self._bodies.append(body := _Body(homes))
+        body.block, end = self._left(homes, *self._nested(bindings, translate))
+        if end is not None:
+            body.at_ends.append(end)
+        return self._bodies.pop()
+
+    def _loop(self, stmt: ast.For | ast.While, surely_runs: bool, translate: _Step) -> ir.Block:
+        frame, storage = self._context.frame, self._context.storage
+        changing, homes = _rebound(stmt, frame.bindings), Homes(self._context)
+        header = ast.walk(stmt.iter) if isinstance(stmt, ast.For) else ()
+        homes.enter_loop(changing, {node.id for node in header if isinstance(node, ast.Name)})
+        loop, before, changing = frame.number(stmt), frame.bindings, changing - homes.views.keys()
+        head = forget(before, changing)
+        for name in changing:
+            head[name] = replace(head[name], assignments=head[name].assignments | storage.carried(loop, name))
+        with self._context.sharing.loop():
+            body = self._body(head, translate, homes)
+        again = merge(*body.at_ends) or {}
+        for name in changing:
+            storage.carry(loop, name, again.get(name, UNSET).assignments - before.get(name, UNSET).assignments)
+        after = merge(*body.at_ends, *body.at_breaks, None if surely_runs else head)
+        frame.bindings = forget(after or head, changing)
+        return body.block
+
+    def _unroll(self, stmt: ast.For, items: Sequence[Value]) -> None:
+        """A copy that may jump becomes a loop of one iteration, and a flag skips the copies after a break."""
+        frame, span = self._context.frame, self._context.span
+        outer, before = frame.unrolled, frame.bindings
+        going: Bindings | None = before
+        at_breaks: list[Bindings] = []
+        left: ir.Buffer | None = None
+        for position, item in enumerate(items):
+            if going is None:
+                break
+            frame.unrolled = (*outer, position)
+            body = self._body(going, partial(self._iteration, stmt, item), Homes(self._context))
+            block, skipped_if = _without_last_jump(body.block), left
+            may_jump = bool(jumps(block))
+            if may_jump:
+                left = left or (self._flag() if body.at_breaks else None)
+                once = ir.Var(self._writer.names.fresh("once"))
+                block = build.nest([once], [build.ONE], _noting_breaks(block, left), span)
+            if skipped_if:
+                block = (ir.If(build.op("invert", ir.Load(skipped_if)), block, span=span),)
+            self._writer.emit(*block)
+            if may_jump or skipped_if:
+                body.at_ends = [_out_of_scope(bindings, going) for bindings in body.at_ends]
+                body.at_breaks = [_out_of_scope(bindings, before) for bindings in body.at_breaks]
+            going, at_breaks = merge(*body.at_ends), at_breaks + body.at_breaks
+        frame.unrolled, frame.bindings = outer, merge(going, *at_breaks) or {}
+
+    def _iteration(self, stmt: ast.For, item: Value) -> bool:
+        self._bind(stmt.target, item)
+        return self._block(stmt.body)
+
+    def _flag(self) -> ir.Buffer:
+        flag = self._writer.scalar("left", BOOL)
+        self._writer.emit(ir.Store(flag, (), build.FALSE))
+        return flag
+
+
+def _numbering(item: Value, var: ir.Var) -> ir.Numbering:
+    """How the user's variable follows the induction variable. That of `enumerate` comes first in its pair."""
+    number = item[0] if isinstance(item, tuple) and item else item
+    if not (isinstance(number, Scalar) and number.expr.dtype is var.dtype):
+        return None
+    form = linear.Linear.of(number.expr)
+    return (form.constant, form.terms[var]) if form.terms.keys() == {var} else None
+
+
+def _rebound(loop: ast.stmt, before: Bindings) -> set[str]:
+    """The names that a loop assigns. `row += 1` changes a tensor's elements, and not what its name stands for."""
+    updated = {node.targets[0] for node in ast.walk(loop) if isinstance(node, Augmented)}
+    tensors = {name for name, binding in before.items() if isinstance(binding.value, View)} if updated else ()
+    return {target.id for target in assignments([loop]) if not (target in updated and target.id in tensors)}
+
+
+def _out_of_scope(after: Bindings, before: Bindings) -> Bindings:
+    """A tensor that was made in a nested block ends with it, even where every path goes through that block."""
+    return forget(after, [name for name, binding in after.items() if binding is not before.get(name)])
+
+
+def _without_last_jump(block: ir.Block) -> ir.Block:
+    """An unrolled body's only jump needs no code if it is sure to be taken."""
+    is_sure = bool(block) and isinstance(block[-1], ir.Break | ir.Continue) and not jumps(block[:-1])
+    return block[:-1] if is_sure else block
+
+
+def _noting_breaks(block: ir.Block, flag: ir.Buffer | None) -> ir.Block:
+    """Sets the flag before each break that leaves the block."""
+    result: list[ir.Stmt] = []
+    for stmt in block:
+        if flag and isinstance(stmt, ir.Break):
+            result.append(ir.Store(flag, (), build.TRUE))
+        result.append(map_blocks(stmt, lambda arm: _noting_breaks(arm, flag)) if isinstance(stmt, ir.If) else stmt)
+    return tuple(result)

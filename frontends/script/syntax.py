@@ -1,31 +1,18 @@
 """Python's operator tokens, and what to tell someone who uses syntax that the language lacks."""
 
 import ast
+from typing import Any
 
 from hybrid.frontends.script.values import Refusal
+from hybrid.ir.operators import OPERATORS, Operator
 
-OPERATOR_NAMES: dict[type, str] = {
-    ast.Add: "add",
-    ast.Sub: "sub",
-    ast.Mult: "mul",
-    ast.Div: "div",
-    ast.FloorDiv: "floordiv",
-    ast.Mod: "mod",
-    ast.Pow: "pow",
-    ast.BitAnd: "and",
-    ast.BitOr: "or",
-    ast.BitXor: "xor",
-    ast.LShift: "lshift",
-    ast.RShift: "rshift",
-    ast.USub: "neg",
-    ast.Invert: "invert",
-    ast.Lt: "lt",
-    ast.LtE: "le",
-    ast.Gt: "gt",
-    ast.GtE: "ge",
-    ast.Eq: "eq",
-    ast.NotEq: "ne",
-}
+
+def _token(row: Operator) -> type:
+    node: Any = ast.parse(f"a {row.symbol} b" if row.arity == 2 else f"{row.symbol}a", mode="eval").body
+    return type(node.ops[0] if isinstance(node, ast.Compare) else node.op)
+
+
+OPERATOR_NAMES = {_token(row): row.name for row in OPERATORS.values() if row.symbol}  # such as ast.Add: "add"
 
 _OUTSIDE = "Move it outside the kernel."
 _UNSUPPORTED: tuple[tuple[tuple[type, ...], str, str], ...] = (
@@ -41,6 +28,7 @@ _UNSUPPORTED: tuple[tuple[tuple[type, ...], str, str], ...] = (
     ((ast.Delete,), "`del`", "Remove it: storage is freed for you."),
     ((ast.Yield, ast.YieldFrom, ast.Await), "a generator or coroutine", "Store the values in an output tensor."),
     ((ast.JoinedStr,), "an f-string", "Use a plain string."),
+    ((ast.AST,), "this syntax", "Use loops, conditions, assignments and arithmetic."),
 )
 
 
@@ -51,8 +39,5 @@ def operator_name(op: ast.AST) -> str:
 
 
 def unsupported(node: ast.AST) -> Refusal:
-    what, remedy = next(
-        ((what, remedy) for kinds, what, remedy in _UNSUPPORTED if isinstance(node, kinds)),
-        ("this syntax", "Use loops, conditions, assignments and arithmetic."),
-    )
+    what, remedy = next((what, remedy) for kinds, what, remedy in _UNSUPPORTED if isinstance(node, kinds))
     return Refusal(f"{what} is not supported in a kernel", remedy)

@@ -13,7 +13,17 @@ from hybrid.frontends.checks import index_fault
 from hybrid.frontends.limits import DEEPEST_LOOP
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.promotion import Scalar
-from hybrid.frontends.script.values import Elementwise, Indices, Refusal, Static, Stretch, Value, View, describe
+from hybrid.frontends.script.values import (
+    Elementwise,
+    Indices,
+    Refusal,
+    Static,
+    Stretch,
+    Value,
+    View,
+    buffers_read,
+    describe,
+)
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, DType, promote
@@ -24,29 +34,21 @@ from hybrid.transforms.passes.simplify import simplify_expr
 _NEW_AXIS = Static(None)
 
 
-def new_tensor(context: Context, shape: Value, dtype: DType) -> View:
-    buffer = _allocated(context, shape, dtype)
-    context.writer.emit(*build.fill(buffer, build.const(0, dtype), context.writer.names))
-    return View.whole(buffer)
-
-
-def new_part(context: Context, shape: Indices, room: Indices, dtype: DType) -> View:
-    """Zeros. Where the shape depends on data, they are part of a larger tensor."""
-    if shape == room:
-        return new_tensor(context, tuple(map(Scalar, room)), dtype)
-    part = View.corner(_allocated(context, tuple(map(Scalar, room)), dtype), tuple(map(context.writer.keep, shape)))
-    store(context, part, Scalar.of(0))
-    return part
-
-
-def _allocated(context: Context, shape: Value, dtype: DType) -> ir.Buffer:
-    extents = tuple(context.size(item, "a shape") for item in (shape if isinstance(shape, tuple) else (shape,)))
+def new_tensor(context: Context, shape: Indices, dtype: DType, room: Indices | None = None) -> View:
+    """Zeros. Where the shape depends on data, they are a corner of a tensor that has `room` for any."""
+    writer, is_whole = context.writer, room is None or room == shape
+    extents = context.shape(tuple(map(Scalar, room or shape)))
     require_shape(context, extents)
     if dtype.size * math.prod(max(context.ranges.interval(extent)[0], 1) for extent in extents) > LARGEST_TENSOR:
         raise ShapeError(f"the shape {spelled(extents)} is too large", context.span, "Use a smaller one.")
-    buffer = ir.Buffer(context.writer.names.fresh(context.tensor_name.replace(" ", "_")), dtype, extents)
-    context.writer.allocate(buffer, context.span)
-    return buffer
+    buffer = ir.Buffer(writer.names.fresh(context.tensor_name.replace(" ", "_")), dtype, extents)
+    writer.allocate(buffer, context.span)
+    if is_whole:
+        writer.emit(*build.fill(buffer, build.const(0, dtype), writer.names))
+        return View.whole(buffer)
+    corner = View.corner(buffer, tuple(map(writer.keep, shape)))
+    store(context, corner, Scalar.of(0))
+    return corner
 
 
 def require_shape(context: Context, extents: Indices) -> None:
@@ -65,9 +67,9 @@ def from_items(context: Context, items: Value, dtype: DType | None = None) -> Vi
         leaves = [item for row in rows for item in row]
     if not leaves or not all(isinstance(leaf, Scalar | View) and not is_array(leaf) for leaf in leaves):
         raise Refusal("an array is made from numbers, in lists of equal lengths", "Use `np.stack`, or store the parts.")
-    numbers = [context.scalar(context.writer.freeze(context.scalar(leaf))) for leaf in leaves]
+    numbers = [context.kept(leaf) for leaf in leaves]
     kind = dtype or reduce(promote, (number.dtype for number in numbers))
-    array = new_tensor(context, tuple(map(Scalar.of, shape)), kind)
+    array = new_tensor(context, tuple(map(ir.Const, shape)), kind)
     for at, number in zip(np.ndindex(*shape), numbers, strict=True):
         store(context, View(array.buffer, tuple(map(ir.Const, at)), ()), number)
     return array
@@ -81,13 +83,13 @@ def index(context: Context, view: View, items: Sequence[Value | slice]) -> View:
             order.append(None)
             continue
         number, stretch = next(remaining)
-        part = _part(context, stretch, item, index_fault(name, number or 0))
-        order += [number] if isinstance(part, Stretch) else []
+        picked = _picked(context, stretch, item, index_fault(name, number or 0))
+        order += [number] if isinstance(picked, Stretch) else []
         if number is not None:
-            axes[number] = part
-        elif not isinstance(part, Stretch):
-            context.writer.keep(part)  # for its fault
-        elif part != stretch:
+            axes[number] = picked
+        elif not isinstance(picked, Stretch):
+            context.writer.keep(picked)  # for its fault
+        elif picked != stretch:
             raise Refusal("an axis that `None` added cannot be sliced", "Slice the tensor first.")
     return replace(view, axes=tuple(axes), order=tuple(order))
 
@@ -104,7 +106,7 @@ def _for_every_axis(view: View, items: Sequence[Value | slice]) -> list[Value | 
     return [*items[:split], *[slice(None)] * (rank - given), *items[split + 1 :]]
 
 
-def _part(context: Context, axis: Stretch, item: Value | slice, fault: ir.Fault) -> ir.Expr | Stretch:
+def _picked(context: Context, axis: Stretch, item: Value | slice, fault: ir.Fault) -> ir.Expr | Stretch:
     if isinstance(item, slice):
         return _sliced(context, axis, item)
     if isinstance(item, Scalar) and item.dtype is BOOL and not context.storage.is_guessing:
@@ -121,10 +123,10 @@ def checked_index(context: Context, item: Value, extent: ir.Expr, fault: ir.Faul
     return build.op("wrap", position, extent)
 
 
-def _sliced(context: Context, axis: Stretch, part: slice) -> Stretch:
-    if part == slice(None):
+def _sliced(context: Context, axis: Stretch, key: slice) -> Stretch:
+    if key == slice(None):
         return axis
-    step = 1 if part.step is None else context.constant(part.step, "a slice's step")
+    step = 1 if key.step is None else context.constant(key.step, "a slice's step")
     if step == 0:
         raise Refusal("a slice's step cannot be zero", "Use another step.")
     first, last = (build.ZERO, axis.extent) if step > 0 else (linear.sub(axis.extent, 1), ir.Const(-1))
@@ -136,7 +138,7 @@ def _sliced(context: Context, axis: Stretch, part: slice) -> Stretch:
         wrapped = build.op("wrap", context.writer.keep(context.integer(item, "a slice's bound")), axis.extent)
         return build.op("min", build.op("max", wrapped, low), high)
 
-    start, stop = bound(part.start, first), bound(part.stop, last)
+    start, stop = bound(key.start, first), bound(key.stop, last)
     length = linear.ceil_div(linear.sub(stop, start) if step > 0 else linear.sub(start, stop), abs(step))
     extent = simplify_expr(build.op("max", length, build.ZERO), context.ranges)
     return Stretch(axis.at(start), axis.step * step, extent)
@@ -146,8 +148,12 @@ def is_array(value: Value) -> bool:
     return isinstance(value, View | Elementwise) and bool(value.shape)
 
 
-def as_view(context: Context, array: Value) -> View:
-    assert isinstance(array, View | Elementwise)
+def as_array(context: Context, value: Value) -> View | Elementwise:
+    return value if isinstance(value, View | Elementwise) else from_items(context, value)
+
+
+def as_view(context: Context, value: Value) -> View:
+    array = as_array(context, value)
     return array if isinstance(array, View) else context.writer.evaluate(array)
 
 
@@ -162,7 +168,7 @@ def copy(context: Context, array: Value, dtype: DType) -> View:
     if not isinstance(array, View | Elementwise):
         raise Refusal(f"cannot copy {describe(array)}", "Copy a tensor.")
     array = context.writer.freeze_view(array) if isinstance(array, View) else array
-    target = new_part(context, array.shape, room_of(context, array), dtype)
+    target = new_tensor(context, array.shape, dtype, room_of(context, array))
     store(context, target, array)
     return target
 
@@ -183,10 +189,9 @@ def elementwise(context: Context, function: Callable[..., Scalar], operands: Seq
     columns = [[each[axis] for each in axes if len(each) >= -axis] for axis in range(-max(map(len, axes)), 0)]
     shape, room = zip(*(_common_axis(context, column) for column in columns), strict=True)
     readers = [_broadcast(context, operand, shape) for operand in operands]
-    reads = frozenset().union(*(array.reads if isinstance(array, Elementwise) else {array.buffer} for array in arrays))
-    layouts = {
-        layout_of(context, array) for array in arrays if len(array.shape) == len(shape) and build.ONE not in array.shape
-    }
+    reads = buffers_read(arrays)
+    full = [array for array in arrays if len(array.shape) == len(shape) and build.ONE not in array.shape]
+    layouts = {layout_of(context, array) for array in full}
     layout = layouts.pop() if len(layouts) == 1 else ()
     return Elementwise(shape, lambda at: function(*(read(at) for read in readers)), room, reads, context.span, layout)
 
@@ -204,9 +209,8 @@ def _common_axis(context: Context, axes: Sequence[tuple[ir.Expr, ir.Expr]]) -> t
         elif other_high > 1 or other_low < 1:
             chosen = simplify_expr(build.select(build.op("eq", extent, build.ONE), other, extent), context.ranges)
             extent = context.writer.keep(chosen)
-            room = (
-                extent if context.is_size(extent) else simplify_expr(build.op("max", room, other_room), context.ranges)
-            )
+            either = build.op("max", room, other_room)
+            room = extent if context.is_size(extent) else simplify_expr(either, context.ranges)
     return extent, room
 
 
@@ -218,9 +222,8 @@ def layout_of(context: Context, array: View | Elementwise) -> tuple[int, ...]:
         return tuple(sorted(range(len(array.shape)), key=lambda axis: array.order[axis] or 0))
     buffer = array.buffer
     depths = [context.ranges.interval(build.op("abs", stride))[1] for stride in buffer.strides or ()]
-    order = context.writer.layouts.get(buffer) or sorted(
-        range(len(buffer.shape)), key=lambda n: -depths[n] if depths else 0
-    )
+    by_stride = sorted(range(len(buffer.shape)), key=lambda n: -depths[n] if depths else 0)
+    order = context.writer.layouts.get(buffer) or by_stride
     return tuple(sorted(range(len(array.shape)), key=lambda axis: (None, *order).index(array.order[axis])))
 
 
@@ -235,7 +238,7 @@ def _broadcast(context: Context, value: Value, shape: Indices) -> Callable[[Indi
     """What reads the value at each position in a shape."""
     array = context.writer.freeze(value, before=())
     if not isinstance(array, View | Elementwise) or not array.shape:
-        number = context.scalar(context.writer.freeze(context.scalar(array)))
+        number = context.kept(array)
         return lambda _: number
     span, own_positions = context.span, broadcasting(context, array.shape, shape)
 
@@ -249,7 +252,7 @@ def _broadcast(context: Context, value: Value, shape: Indices) -> Callable[[Indi
                 ir.Check(position, (build.ZERO, extent), fault, span=span) if isinstance(axis, Stretch) else position
                 for axis, position, extent in zip(array.axes, indices, array.buffer.shape, strict=True)
             )
-        return context.load(array.buffer, indices)
+        return context.arithmetic.value(ir.Load(array.buffer, indices, span=context.span))
 
     return read
 
@@ -307,13 +310,15 @@ def _store(context: Context, target: View, value: Value, is_array: bool) -> None
             store(context, View(buffer, target.indices((ir.Const(position),)), ()), item)
         return
     read = _broadcast(context, value, target.shape)
-    counters = tuple(ir.Var(writer.names.fresh(f"{buffer.name}_{axis}")) for axis in range(len(target.shape)))
-    indices = target.indices(counters)
+    induction_vars = tuple(ir.Var(writer.names.fresh(f"{buffer.name}_{axis}")) for axis in range(len(target.shape)))
+    indices = target.indices(induction_vars)
     with writer.nested() as steps:
-        element = read(counters).to(buffer.dtype)
+        element = read(induction_vars).to(buffer.dtype)
     loads = accesses([*steps, element], buffer)
     if all(tuple(map(_unchecked, load.indices)) == tuple(map(_unchecked, indices)) for load in loads):
-        writer.emit(*build.nest(counters, target.shape, [*steps, ir.Store(buffer, indices, element, span=span)], span))
+        writer.emit(
+            *build.nest(induction_vars, target.shape, [*steps, ir.Store(buffer, indices, element, span=span)], span)
+        )
         return
     # NumPy finishes reading the right side before it writes.
     whole = Elementwise(target.shape, read, room_of(context, target), frozenset([buffer]), span)

@@ -38,9 +38,8 @@ def translate(
     functions: dict[object, Function] = {source: kernel}
     try:
         while True:
-            attempt = _Attempt(Context(strict, storage, functions), source, smallest_size)
             try:
-                translation = attempt.run(arguments, strict)
+                translation = _Attempt(Context(strict, storage, functions), kernel, smallest_size).run(arguments)
             except NeedsHome:
                 storage = Storage()
                 continue
@@ -58,16 +57,15 @@ def translate(
 
 
 class _Attempt:
-    def __init__(self, context: Context, source: Source, smallest_size: int) -> None:
-        self._context, self._source, self._smallest_size = context, source, smallest_size
+    def __init__(self, context: Context, kernel: Function, smallest_size: int) -> None:
+        self._context, self._kernel, self._smallest_size = context, kernel, smallest_size
         self._inputs: dict[ir.Buffer, int] = {}
         self._sizes: dict[int, tuple[ir.Var, int]] = {}
         self._scalars: dict[ir.Var, int] = {}
         self._outputs: list[ir.Buffer] = []
 
-    def run(self, arguments: Mapping[str, Argument], strict: bool) -> Translation:
-        context, source = self._context, self._source
-        function = context.function(source)
+    def run(self, arguments: Mapping[str, Argument]) -> Translation:
+        context, function, source = self._context, self._kernel, self._kernel.source
         try:
             values = {name: self._argument(name, argument) for name, argument in arguments.items()}
         except Refusal as refusal:
@@ -88,12 +86,12 @@ class _Attempt:
             body,
             tuple(self._scalars),
             tuple(self._sizes[number] for number in sorted(self._sizes)),
-            strict,
+            context.arithmetic.strict,
             self._smallest_size,
             span=source.span(source.tree),
         )
         positions = tuple(self._inputs.values()), tuple(self._scalars.values())
-        return Translation(program, *positions, returns, context.captures.unchanged)
+        return Translation(program, *positions, returns, context.guards.compiled())
 
     def _argument(self, name: str, argument: Argument) -> Value:
         context, fresh = self._context, self._context.writer.names.fresh
@@ -134,10 +132,10 @@ class _Attempt:
         return tuple(map(self._result, value)) if isinstance(value, tuple) else self._result(value)
 
     def _result(self, value: Value) -> Result:
-        writer = self._context.writer
+        writer, source = self._context.writer, self._kernel.source
         if isinstance(value, Scalar):
             self._outputs.append(ir.Buffer(writer.names.fresh("result"), value.dtype))
-            exact = self._context.arithmetic.exactly(value, self._source.span(self._source.tree))
+            exact = self._context.arithmetic.exactly(value, source.span(source.tree))
             writer.emit(ir.Store(self._outputs[-1], (), exact))
             return Result("scalar", len(self._outputs) - 1)
         if isinstance(value, Elementwise):
@@ -153,12 +151,12 @@ class _Attempt:
             self._outputs.append(value.buffer)
         return Result("output", self._outputs.index(value.buffer))
 
-    def _copied(self, part: View) -> View:
+    def _copied(self, view: View) -> View:
         context = self._context
-        for extent in part.shape:
+        for extent in view.shape:
             context.require_values(extent)
-        if not all(map(context.is_size, part.shape)):
+        if not all(map(context.is_size, view.shape)):
             remedy = "Return a whole `output_tensor`, padded if need be, with a count of the part in use."
             raise Refusal("a kernel cannot return part of a tensor whose length depends on data", remedy)
         context.tensor_name = "result"
-        return View.whole(tensors.copy(context, part, part.buffer.dtype).buffer)
+        return View.whole(tensors.copy(context, view, view.buffer.dtype).buffer)

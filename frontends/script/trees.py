@@ -1,16 +1,20 @@
-"""Small operations on Python's syntax trees."""
+"""Python's syntax trees: parsing, compiling and copying them, and the names that they bind."""
 
 import __future__
 
 import ast
+import importlib.util
 import os
+import pkgutil
 import threading
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 from types import CodeType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 N = TypeVar("N", bound=ast.AST)
+_Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
 
 # Python 3.11 keeps one count of depth for all threads, and raises SystemError if two of them parse at once.
@@ -61,25 +65,16 @@ def compile_function(tree: ast.FunctionDef | ast.Lambda, free: Collection[str], 
 def copied(tree: N) -> N:
     """A deep copy that needs far less stack than `copy.deepcopy`."""
     copy = type(tree).__new__(type(tree))
-    fields: dict[str, Any] = vars(copy)
     for name, value in vars(tree).items():
         if isinstance(value, list):
-            fields[name] = [copied(item) if isinstance(item, ast.AST) else item for item in value]
+            setattr(copy, name, [copied(item) if isinstance(item, ast.AST) else item for item in value])
         else:
-            fields[name] = copied(value) if isinstance(value, ast.AST) else value
+            setattr(copy, name, copied(value) if isinstance(value, ast.AST) else value)
     return copy
 
 
 def located(node: N, place: ast.AST) -> N:
     return ast.fix_missing_locations(ast.copy_location(node, place))
-
-
-def nested_beyond(tree: ast.AST, depth: int) -> ast.AST | None:
-    """An expression or statement that lies deeper than this, if there is one."""
-    level = [tree]
-    for _ in range(depth):
-        level = [child for node in level for child in ast.iter_child_nodes(node)]
-    return next((node for node in level if isinstance(node, ast.expr | ast.stmt)), None)
 
 
 def assignments(roots: Iterable[ast.AST]) -> list[ast.Name]:
@@ -105,3 +100,34 @@ def literal_number(node: ast.expr) -> int | float | None:
                 case ast.Pow() | ast.LShift() if 0 <= b <= 1024:
                     return int(a**b) if isinstance(op, ast.Pow) else a << b
     return None
+
+
+@dataclass(frozen=True)
+class Imported:
+    path: tuple[str, ...]
+    level: int = 0  # the dots before a relative import
+
+    def load(self, package: str | None) -> object:
+        return pkgutil.resolve_name(importlib.util.resolve_name("." * self.level + ".".join(self.path), package))
+
+
+def imports_of(node: ast.Import | ast.ImportFrom) -> dict[str, Imported]:
+    """What each name is bound to."""
+    if isinstance(node, ast.ImportFrom):
+        home = tuple(node.module.split(".")) if node.module else ()
+        return {alias.asname or alias.name: Imported((*home, alias.name), node.level) for alias in node.names}
+    paths = [(alias.asname, tuple(alias.name.split("."))) for alias in node.names]
+    return {name or path[0]: Imported(path if name else path[:1]) for name, path in paths}
+
+
+def parameters_of(node: _Function) -> list[ast.arg]:
+    args = node.args
+    return [arg for arg in (*args.posonlyargs, *args.args, args.vararg, *args.kwonlyargs, args.kwarg) if arg]
+
+
+def own_nodes(function: ast.FunctionDef | ast.Module) -> Iterator[ast.AST]:
+    """Everything in a function's body, but for what is inside the functions and classes that it defines."""
+    pending: list[ast.AST] = [*function.body]
+    while pending:
+        yield (node := pending.pop())
+        pending += () if isinstance(node, _Function | ast.ClassDef) else ast.iter_child_nodes(node)

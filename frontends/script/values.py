@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from hybrid.errors import Span
 from hybrid.frontends.limits import LONGEST_TUPLE
@@ -30,11 +31,8 @@ class Stretch:
     extent: Expr
 
     def at(self, position: Expr) -> Expr:
-        return (
-            position
-            if self.start == build.ZERO and self.step == 1
-            else linear.add(self.start, linear.mul(position, self.step))
-        )
+        is_whole = self.start == build.ZERO and self.step == 1
+        return position if is_whole else linear.add(self.start, linear.mul(position, self.step))
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +46,7 @@ class Remap:
 
 @dataclass(frozen=True)
 class View:
-    """A tensor or part of one. Each of the buffer's axes is either fixed at an index or free along a stretch."""
+    """Elements of a tensor. Each of the buffer's axes is either fixed at an index or free along a stretch."""
 
     buffer: Buffer
     axes: tuple[Expr | Stretch, ...]
@@ -93,7 +91,7 @@ class Elementwise:
 
 @dataclass(frozen=True)
 class Counted:
-    """Something to loop over: a counter's bounds, and the item for each of its values."""
+    """Something to loop over: an induction variable's bounds, and the item for each of its values."""
 
     start: Expr
     stop: Expr
@@ -158,14 +156,24 @@ def is_iterator(value: Value) -> bool:
     return kind_of(value) is Iterator if isinstance(value, tuple) else isinstance(value, Counted) and value.once
 
 
-def within_limit(items: tuple[Value, ...]) -> tuple[Value, ...]:
-    pending, count = [items], 0
+def nested(values: Iterable[object]) -> Iterator[object]:
+    """The values, and the items of the tuples among them at any depth."""
+    pending = [values]
     while pending:
-        count += len(inner := pending.pop())
-        if count > LONGEST_TUPLE:
-            raise Refusal(f"a tuple or list has over {LONGEST_TUPLE} items", "Pass the values as a tensor.")
-        pending += [item for item in inner if isinstance(item, tuple)]
+        for value in pending.pop():
+            yield value
+            pending += [value] if isinstance(value, tuple) else []
+
+
+def within_limit(items: tuple[Value, ...]) -> tuple[Value, ...]:
+    for _ in islice(nested(items), LONGEST_TUPLE, None):
+        raise Refusal(f"a tuple or list has over {LONGEST_TUPLE} items", "Pass the values as a tensor.")
     return items
+
+
+def buffers_read(values: Iterable[object]) -> frozenset[Buffer]:
+    arrays = (value for value in values if isinstance(value, View | Elementwise))
+    return frozenset().union(*(array.reads if isinstance(array, Elementwise) else {array.buffer} for array in arrays))
 
 
 def describe(value: Value) -> str:

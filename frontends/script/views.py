@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from hybrid.frontends.arrays import axes
@@ -61,24 +62,18 @@ def expr_of(number: Symbol | int) -> ir.Expr:
     return number.expr if isinstance(number, Symbol) else ir.Const(number)
 
 
-def _on_symbols(function: Callable[..., Sequence[Any]], exprs: Indices, *settings: Any) -> Indices:
-    return tuple(map(expr_of, function(tuple(map(symbol_for, exprs)), *settings)))
+def _on_symbols(function: Callable[..., Sequence[Any]], exprs: Indices, **settings: Any) -> Indices:
+    return tuple(map(expr_of, function(tuple(map(symbol_for, exprs)), **settings)))
 
 
 def rearranged(context: Context, array: View | Elementwise, order: axes.Order) -> View | Elementwise:
     rank = len(array.shape)
     if isinstance(array, Elementwise) and order:
-        shape, room = (_on_symbols(axes.picked, each, order) for each in (array.shape, array.room))
+        shape, room = (_on_symbols(axes.picked, each, order=order) for each in (array.shape, array.room))
         in_memory = (None, *tensors.layout_of(context, array))
         layout = tuple(sorted(range(len(order)), key=lambda axis: in_memory.index(order[axis])))
-        read = array.at
-        return replace(
-            array,
-            shape=shape,
-            room=room,
-            layout=layout,
-            at=lambda at: read(_on_symbols(axes.unpicked, at, order, rank)),
-        )
+        read, unpicked = array.at, partial(_on_symbols, axes.unpicked, order=order, rank=rank)
+        return replace(array, shape=shape, room=room, layout=layout, at=lambda at: read(unpicked(at)))
     view = tensors.as_view(context, array)
     dropped = {view.order[axis] for axis in range(rank) if axis not in order}
     own = (axis.start if isinstance(axis, Stretch) and n in dropped else axis for n, axis in enumerate(view.axes))
@@ -88,19 +83,18 @@ def rearranged(context: Context, array: View | Elementwise, order: axes.Order) -
 def element(context: Context, array: Value, at: Indices) -> Value:
     """What some leading indices pick. They must be in range."""
     if isinstance(array, View):
-        part = tensors.index(context, array, [Scalar(position) for position in at])
-        return part if part.shape else context.scalar(part)
+        view = tensors.index(context, array, [Scalar(position) for position in at])
+        return view if view.shape else context.scalar(view)
     if not isinstance(array, Elementwise):
         return array
     read, count = array.at, len(at)
     if count == len(array.shape):
         return Scalar(read(at).expr)
-    return replace(
-        array, shape=array.shape[count:], room=array.room[count:], layout=(), at=lambda rest: read(at + rest)
-    )
+    shape, room = array.shape[count:], array.room[count:]
+    return replace(array, shape=shape, room=room, layout=(), at=lambda rest: read(at + rest))
 
 
-def reshaped(context: Context, array: View | Elementwise, shape: Indices, copies_if_strided: bool = False) -> View:
+def reshaped(context: Context, array: Value, shape: Indices, copies_if_strided: bool = False) -> View:
     """`np.reshape`, or with `copies_if_strided` `np.ravel`. Where NumPy may copy, what could tell is refused."""
     source = context.writer.freeze_view(tensors.as_view(context, array))
     old = tuple(map(symbol_for, source.shape))
@@ -126,7 +120,8 @@ def reshaped(context: Context, array: View | Elementwise, shape: Indices, copies
     return _remapped(context, source, extents, room, positions, None if is_view else _MAY_BE_A_COPY)
 
 
-def broadcast(context: Context, array: View | Elementwise, shape: Indices) -> View:
+def broadcast(context: Context, array: Value, shape: Indices) -> View:
+    tensors.require_shape(context, shape)
     source = context.writer.freeze_view(tensors.as_view(context, array))
     return _remapped(context, source, shape, shape, tensors.broadcasting(context, source.shape, shape), _BROADCAST)
 

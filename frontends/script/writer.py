@@ -12,7 +12,7 @@ from hybrid.frontends.script.values import Elementwise, Stretch, Value, View, sa
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64, DType
-from hybrid.ir.traversal import Names, may_fault, touched, transform, walk, written
+from hybrid.ir.traversal import Names, is_arithmetic, transform, walk, written
 from hybrid.transforms.passes.scalars import without_unread
 
 Arguments = frozenset[int]  # the positions of some run-time scalar arguments
@@ -22,7 +22,7 @@ _LARGEST_CASES = 100  # nodes, which each operator on the number would repeat ma
 
 class Writer:
     def __init__(self, integers: Integers) -> None:
-        self.names, self._integers = Names(), integers
+        self.names, self.integers = Names(), integers
         self.block: list[ir.Stmt] = []
         self.tensors: list[ir.Buffer] = []  # in the order of their making
         self.layouts: dict[ir.Buffer, tuple[int, ...]] = {}  # how NumPy would have laid out those that `evaluate` made
@@ -39,7 +39,7 @@ class Writer:
     def finish(self) -> ir.Block:
         """Scalars are allocated at the top, as Python's locals are. A later pass moves them in."""
         scalars = self._scalars.values()
-        block = (*self._integers.assumptions, *map(ir.Allocate, scalars), *self.block)
+        block = (*self.integers.assumptions, *map(ir.Allocate, scalars), *self.block)
         return without_unread(block, set(scalars), faults_elsewhere=self._spares)
 
     def emit(self, *stmts: ir.Stmt) -> None:
@@ -86,7 +86,7 @@ class Writer:
     def keep(self, expr: ir.Expr, span: Span | None = None) -> ir.Expr:
         """An expression for the value that `expr` has now. Its faults happen here, and no later store changes it."""
         is_kept = isinstance(expr, ir.Load) and expr.buffer in self._kept
-        if is_kept or not (touched(expr) or may_fault(expr)):
+        if is_kept or is_arithmetic(expr):
             return expr
         # Two uses of `x[index[i]]` in a statement get one value, which shows that they are the same element.
         for stmt in reversed(self.block[-_FARTHEST_REUSE:]):
@@ -100,7 +100,7 @@ class Writer:
 
     def spare(self, expr: ir.Expr) -> ir.Expr:
         """`keep`, for another form of a value that is kept. Unless it is read, it is dropped with its faults."""
-        if not (touched(expr) or may_fault(expr)) and not self._sizes.is_too_large(expr):
+        if is_arithmetic(expr) and not self._sizes.is_too_large(expr):
             return expr
         kept = self._spill(expr, expr.span)
         self._kept.remove(kept.buffer)
@@ -117,7 +117,7 @@ class Writer:
     def _spill(self, expr: ir.Expr, span: Span | None) -> ir.Load:
         buffer = self.scalar("value", expr.dtype)
         if expr.dtype is INT64:
-            self._integers.note(buffer, self._integers.interval(expr), self._integers.depth_of(expr))
+            self.integers.note(buffer, self.integers.interval(expr), self.integers.depth_of(expr))
         self._kept.add(buffer)
         key = (self._resolved(expr), self._epoch) if expr.dtype is INT64 else buffer
         self._origins[buffer] = self._firsts.setdefault(key, ir.Load(buffer))
@@ -149,12 +149,12 @@ class Writer:
 
     def evaluate(self, array: Elementwise) -> View:
         """Computes every element into a new tensor."""
-        counters = tuple(ir.Var(self.names.fresh(f"tensor_{axis}")) for axis in range(len(array.shape)))
+        induction_vars = tuple(ir.Var(self.names.fresh(f"tensor_{axis}")) for axis in range(len(array.shape)))
         with self.nested() as body:
-            element = array.at(counters)
+            element = array.at(induction_vars)
         buffer = ir.Buffer(self.names.fresh("tensor"), element.dtype, array.room)
-        body.append(ir.Store(buffer, counters, element.expr, span=array.span))
+        body.append(ir.Store(buffer, induction_vars, element.expr, span=array.span))
         self.allocate(buffer, array.span)
         self.layouts[buffer] = array.layout
-        self.emit(*build.nest(counters, array.shape, body, array.span))
+        self.emit(*build.nest(induction_vars, array.shape, body, array.span))
         return View.corner(buffer, array.shape)

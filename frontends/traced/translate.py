@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
@@ -30,19 +30,19 @@ def translate(source: Source, arguments: Mapping[str, Argument], strict: bool = 
     """
     stand_ins = _StandIns()
     inputs, named = stand_ins.tensors, {name: stand_ins.make(name, each) for name, each in arguments.items()}
-    returned, is_current = run(source, named, lambda value: _Returned.of(value, inputs, source))
-    outputs = [tensor for tensor in dict.fromkeys(returned.tensors) if tensor not in inputs]
-    lowered = lower_schedule(returned.schedule, [*inputs, *outputs], source.tree.name, strict=strict)
+    (tensors, is_single, schedule), is_current = run(source, named, lambda value: _returned(value, inputs, source))
+    outputs = [tensor for tensor in dict.fromkeys(tensors) if tensor not in inputs]
+    lowered = lower_schedule(schedule, [*inputs, *outputs], source.tree.name, strict=strict)
     for var in lowered.variables.keys() - stand_ins.sizes.values():
         remedy = "Take sizes from the inputs' shapes, and pass numbers as arguments."
         raise source.error(source.tree, f"nothing gives the variable `{var.name}` a value", remedy)
     program = replace(stand_ins.laid_out(lowered), span=source.span(source.tree))
     results = tuple(
         Result("argument", inputs[tensor].position) if tensor in inputs else Result("output", outputs.index(tensor))
-        for tensor in returned.tensors
+        for tensor in tensors
     )
     positions = tuple(argument.position for argument in inputs.values())
-    returns = results[0] if returned.is_single else results
+    returns = results[0] if is_single else results
     is_current = is_current or _Retrace((program, returns), lambda: translate(source, arguments, strict))
     return Translation(program, positions, (), returns, is_current)
 
@@ -119,32 +119,27 @@ class _StandIns:
         return map_buffers(program, lambda buffer: strided.get(buffer, buffer)) if strided else program
 
 
-@dataclass(frozen=True)
-class _Returned:
-    """Tensors, with perhaps a dict of attributes, a schedule, or a function of one."""
+def _returned(value: object, inputs: Collection[Tensor], source: Source) -> tuple[list[Tensor], bool, Schedule]:
+    """The tensors, whether the call gives one of them and not a tuple, and their schedule.
 
-    tensors: tuple[Tensor, ...]
-    is_single: bool  # whether the call gives one tensor, and not a tuple
-    schedule: Schedule
-
-    @staticmethod
-    def of(value: object, inputs: Collection[Tensor], source: Source) -> "_Returned":
-        items = list(value) if isinstance(value, list | tuple) else [value]
-        payload = [item for item in items if not isinstance(item, Mapping | Schedule | FunctionType)]
-        if len(payload) == 1 < len(items):
-            value = payload[0]
-        tensors: list[Any] = [each for item in payload for each in (item if isinstance(item, list | tuple) else [item])]
-        for wrong in (each for each in tensors or [value] if not isinstance(each, Tensor)):
-            what = "nothing" if wrong is None else f"a {type(wrong).__name__}"
-            remedy = "Return the tensors that `compute`, `scan` or `extern` gives."
-            raise source.error(source.tree, f"{source.tree.name} returns {what} in place of a tensor", remedy)
-        made = [tensor for tensor in tensors if tensor not in inputs]
-        for schedule in (item for item in items if isinstance(item, Schedule)):
-            return _Returned(tuple(made), len(made) == 1, schedule)  # it comes with its arguments, inputs and all
-        schedule = create_schedule([tensor.op for tensor in made or tensors])
-        for apply in (item for item in items if isinstance(item, FunctionType)):
-            apply(schedule)
-        return _Returned(tuple(tensors), isinstance(value, Tensor), schedule)
+    A function returns tensors, with perhaps a dict of attributes, a schedule, or a function of one.
+    """
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    payload = [item for item in items if not isinstance(item, Mapping | Schedule | FunctionType)]
+    if len(payload) == 1 < len(items):
+        value = payload[0]
+    tensors: list[Any] = [each for item in payload for each in (item if isinstance(item, list | tuple) else [item])]
+    for wrong in (each for each in tensors or [value] if not isinstance(each, Tensor)):
+        what = "nothing" if wrong is None else f"a {type(wrong).__name__}"
+        remedy = "Return the tensors that `compute`, `scan` or `extern` gives."
+        raise source.error(source.tree, f"{source.tree.name} returns {what} in place of a tensor", remedy)
+    made = [tensor for tensor in tensors if tensor not in inputs]
+    for schedule in (item for item in items if isinstance(item, Schedule)):
+        return made, len(made) == 1, schedule  # it comes with its arguments, inputs and all
+    schedule = create_schedule([tensor.op for tensor in made or tensors])
+    for apply in (item for item in items if isinstance(item, FunctionType)):
+        apply(schedule)
+    return tensors, isinstance(value, Tensor), schedule
 
 
 def run(

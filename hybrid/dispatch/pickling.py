@@ -16,8 +16,8 @@ from hybrid.errors import CompileError, HybridError
 from hybrid.frontends.guards.spelling import global_names
 from hybrid.frontends.script.callees import callee_of
 from hybrid.frontends.script.intrinsics import SUPPLIED
+from hybrid.frontends.script.locate import unwrapped
 from hybrid.frontends.script.source import Source, read_source, source_from_text
-from hybrid.frontends.script.wrappers import unwrapped
 from hybrid.frontends.supplied import SUPPLIED_MODULES, Namespace
 
 FORMAT_VERSION = 1

@@ -15,7 +15,7 @@ from hybrid.dispatch.call import call_python
 from hybrid.dispatch.kernel import Kernel
 from hybrid.errors import CompileError, ShapeError
 from hybrid.frontends.classify import KINDS
-from hybrid.frontends.scopes import own_nodes
+from hybrid.frontends.script.trees import own_nodes
 from hybrid.model.inference import dtypes_of, shapes_of
 from hybrid.model.primitive import PrimitiveWithInfer, UserDefined
 from hybrid.ops.registration import Declaration

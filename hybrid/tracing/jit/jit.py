@@ -18,7 +18,7 @@ from hybrid.errors import CompileError, user_span
 from hybrid.explain.report import Report
 from hybrid.frontends.signature import ConstantArgument
 from hybrid.runtime.foreign import Library
-from hybrid.tracing.guards.cache import TraceCache
+from hybrid.tracing.jit.cache import TraceCache
 from hybrid.tracing.jit.replay import Replay
 from hybrid.tracing.jit.sizes import SizeHistory
 from hybrid.tracing.jit.trace import ARRAYS
@@ -81,7 +81,7 @@ class _Traces:
 
     def __init__(self, function: Callable[..., Any], fuse: Callable[[], bool]) -> None:
         self.function, self.fuse = function, fuse
-        self.cache, self._history = TraceCache[Replay](function), SizeHistory()
+        self.cache, self._history = TraceCache(function), SizeHistory()
 
     def find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Replay, list[Any], list[Any], Library | None]:
         """With the leaves, the arrays that a run starts with, and the first other library that has an array here."""

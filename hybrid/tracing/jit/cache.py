@@ -1,40 +1,28 @@
 """The traces of one function, each kept for as long as all that it depended on is unchanged."""
 
 import threading
-from collections.abc import Callable, Hashable, Sequence, Set
-from typing import Any, Generic, Protocol, TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any
 
 from hybrid.array.tensor import Tensor
 from hybrid.frontends.guards.dependencies import run_guarded
 from hybrid.frontends.guards.guard_set import owner
 from hybrid.frontends.guards.reach import Reach
+from hybrid.tracing.jit.replay import Replay
 
 _MOST_TRACES = 64
 
 
-class Trace(Protocol):
-    @property
-    def read(self) -> Sequence[Tensor]:
-        """The Tensors whose contents Python has seen."""
-
-    @property
-    def exposed(self) -> Set[int]:
-        """The identities of the owners of the memory that a replay may alter or give out, apart from its arguments."""
-
-
-T = TypeVar("T", bound=Trace)
-
-
-class TraceCache(Generic[T]):
+class TraceCache:
     __slots__ = ("_function", "_lock", "_traces", "captured", "reason")
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, self._lock = function, threading.RLock()
-        self._traces: dict[Hashable, tuple[T, Callable[[], bool], list[Tensor]]] = {}
+        self._traces: dict[Hashable, tuple[Replay, Callable[[], bool], list[Tensor]]] = {}
         self.captured: set[int] = set()  # the identities of the Tensors in the function's reach
         self.reason = ""  # why the last trace was not kept
 
-    def get(self, key: Hashable) -> T | None:
+    def get(self, key: Hashable) -> Replay | None:
         """None unless it may be replayed."""
         if (entry := self._traces.get(key)) is None:
             with self._lock:  # another thread may be tracing it
@@ -44,7 +32,7 @@ class TraceCache(Generic[T]):
     def discard(self, key: Hashable) -> None:
         self._traces.pop(key, None)
 
-    def add(self, key: Hashable, objects: list[object], trace: Callable[[], T]) -> tuple[T, Reach]:
+    def add(self, key: Hashable, objects: list[object], trace: Callable[[], Replay]) -> tuple[Replay, Reach]:
         """Runs `trace`, and keeps its result if that may be replayed. `objects` are its other arguments."""
         with self._lock:
             self.discard(key)

@@ -1,1 +1,0 @@
-"""The traces of a function, kept under guards."""
