@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from hybrid.errors import Span
 from hybrid.ir import build
 from hybrid.ir.nodes import Check, Const, Expr, Fault
-from hybrid.ir.traversal import transform
+from hybrid.ir.rebuilding import transform
 
 ZERO_DIVISOR = Fault(ZeroDivisionError, "integer division or modulo by zero")
 _NEGATIVE_POWER = Fault(ValueError, "an integer is raised to the negative power {0}", "Cast the base to a float.")

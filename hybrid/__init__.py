@@ -17,7 +17,7 @@ _HOMES = {
     "Cell": "hybrid.model.cell",
     "CustomOp": "hybrid.model.custom_op",
     "Kernel": "hybrid.dispatch.kernel",
-    "Parameter": "hybrid.model.parameter",
+    "Parameter": "hybrid.model.cell",
     "Tensor": "hybrid.array.tensor",
     "UserDefined": "hybrid.model.primitive",
     "build": "hybrid.compat.modules",

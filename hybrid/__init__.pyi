@@ -48,8 +48,8 @@ from hybrid.frontends.script.intrinsics import vectorize as vectorize
 from hybrid.frontends.stored import load_json as load_json
 from hybrid.frontends.stored import save_json as save_json
 from hybrid.model.cell import Cell as Cell
+from hybrid.model.cell import Parameter as Parameter
 from hybrid.model.custom_op import CustomOp as CustomOp
-from hybrid.model.parameter import Parameter as Parameter
 from hybrid.model.primitive import UserDefined as UserDefined
 from hybrid.runtime.profiling import profile as profile
 from hybrid.runtime.threads import get_num_threads as get_num_threads

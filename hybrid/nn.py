@@ -9,9 +9,7 @@ import numpy as np
 from hybrid import ops
 from hybrid.array.tensor import Tensor
 from hybrid.errors import CompileError, ShapeError
-from hybrid.model.cell import Cell
-from hybrid.model.containers import CellList, SequentialCell
-from hybrid.model.parameter import Parameter
+from hybrid.model.cell import Cell, CellList, Parameter, SequentialCell
 
 __all__ = [
     "ELU",

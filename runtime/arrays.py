@@ -1,4 +1,4 @@
-"""What compiled code asks of the arrays that it is given: whole aligned elements, and no second name for an element."""
+"""What a call knows and asks of its arrays: whole aligned elements, and no second name for one that is written."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 
 from hybrid.errors import CompileError, Span
 from hybrid.runtime.cuda.array import DeviceArray, Storage
+from hybrid.runtime.cuda.interface import Device
 
 _OVERLAP_WORK = 10_000  # candidate solutions that NumPy may try
 
@@ -60,3 +61,34 @@ def _overlaps_itself(array: Storage) -> bool:
             return True
         covered += stride * (extent - 1)
     return False
+
+
+class Operand:
+    """The base of Tensor. It may have a shape and a dtype, but no memory."""
+
+    has_memory = True
+    is_weak = False  # it stands for a Python number, and takes the dtype of the tensors that it meets
+    is_scalar = False  # NumPy would have a scalar in its place, so `+=` gives a new one
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        raise NotImplementedError
+
+    @property
+    def device(self) -> str:
+        raise NotImplementedError
+
+    def storage(self) -> Storage:
+        raise NotImplementedError
+
+    def settle(self, device: Device | None) -> None:
+        raise NotImplementedError
+
+    @staticmethod
+    def wrap(array: Storage, is_scalar: bool = False) -> Any:
+        """A plain Tensor of a result, with nothing checked."""
+        raise NotImplementedError

@@ -1,29 +1,34 @@
-"""Runs a compiled program on NumPy arrays."""
+"""Runs a compiled program on NumPy arrays, with the callback through which it reaches registered Python functions."""
 
+import ctypes
 import math
 import struct
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 import numpy as np
 
 from hybrid.analysis.ranges import LARGEST_TENSOR
-from hybrid.codegen.cpu.abi import CALL_FAILED, WORD, Header
+from hybrid.codegen.cpu.abi import CALL_FAILED, PARAMETERS, WORD, Header
 from hybrid.errors import HybridError, ShapeError
+from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64, Number
-from hybrid.ir.interpreter import evaluate, fault_error
+from hybrid.ir.interpreter import call_function, evaluate, fault_error
 from hybrid.ir.nodes import Program
 from hybrid.ir.traversal import allocated
-from hybrid.runtime import buffers, external, native, profiling, threads
+from hybrid.runtime import buffers, native, profiling, threads
 from hybrid.runtime.buffers import Array, address
 from hybrid.runtime.builds import Build
+from hybrid.runtime.cuda.array import host_view, layout_of
 from hybrid.runtime.entry import Slot, entry, packed
 from hybrid.runtime.entry_program import FLOAT, INTEGER, READ_ARRAY, WRITTEN_ARRAY
 
 # As plain integers, which index an array faster.
 _SHARED, _SCRATCH, _LAUNCH, _POOL = map(int, (Header.SHARED, Header.SCRATCH, Header.LAUNCH, Header.POOL))
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,7 @@ class Executable:
         shapes, module = checked_shapes(self.program, values), self.build.module
         shared, scratch = evaluate(module.shared_bytes, values), evaluate(module.scratch_bytes, values)
         words = [*[0] * len(Header), *self._tasks, *[0] * len(self._kinds), *sizes, *[0] * module.capture_words]
-        words[Header.SCRATCH_STEP], words[Header.CALLBACK] = scratch, external.CALLBACK
+        words[Header.SCRATCH_STEP], words[Header.CALLBACK] = scratch, CALLBACK
         makers = tuple(map(buffers.maker, shapes, self._dtypes))
         return Extents(tuple(sizes), shapes, shared, scratch, np.array(words, np.int64), makers)
 
@@ -127,7 +132,7 @@ class Executable:
             frame[_SHARED], frame[_SCRATCH] = memory, memory + extents.shared_bytes
         began = time.perf_counter() if profiling.ACTIVE else 0.0
         if self._calls:
-            with external.Calls(address(frame), self._calls, owners=(owners, workspace)):
+            with Calls(address(frame), self._calls, owners=(owners, workspace)):
                 fault = self.entry.run(self._main, frame)
             if fault == CALL_FAILED:  # the callback failed before it could catch anything, as at the recursion limit
                 raise HybridError(f"{self.program.name} was interrupted while it called a Python function")
@@ -156,3 +161,55 @@ def as_word(number: Number) -> int:
     if isinstance(number, float):
         return int(struct.unpack("q", struct.pack("d", number))[0])
     return number if number < 2**63 else int(INT64.convert(number))
+
+
+class Calls:
+    """Serves the calls of one run, for the length of a `with` block, and then raises what stopped it."""
+
+    def __init__(self, frame: int, calls: Sequence[ir.Call], owners: object) -> None:
+        self._frame, self._calls, self._owners = frame, calls, owners
+        self._errors: list[BaseException] = []
+
+    def __enter__(self) -> None:
+        _running[self._frame] = self
+
+    def __exit__(self, *_: object) -> None:
+        del _running[self._frame]
+        if self._errors:
+            raise self._errors.pop()
+
+    def serve(self, number: int, start: int) -> None:
+        try:
+            call, addresses = self._calls[number], count(start + WORD, WORD)
+            call_function(call, [self._argument(arg, addresses) for arg in call.args], FUNCTIONS)
+        except BaseException as error:  # it cannot pass through native frames
+            self._errors.append(error)
+        else:
+            ctypes.c_int64.from_address(start).value = 1
+
+    def _argument(self, arg: ir.Expr, addresses: Iterator[int]) -> Any:
+        if isinstance(arg, ir.Text):
+            return arg.value
+        if isinstance(arg, ir.Window):
+            return self._view(arg, addresses)
+        word = ctypes.c_double if arg.dtype.is_float else ctypes.c_int64
+        return arg.dtype.convert(word.from_address(next(addresses)).value).item()
+
+    def _view(self, window: ir.Window, addresses: Iterator[int]) -> Array:
+        rank, size = len(window.shape), window.dtype.size
+        first, *numbers = [ctypes.c_int64.from_address(next(addresses)).value for _ in range(1 + 2 * rank)]
+        strides = tuple(size * stride for stride in numbers[rank:])
+        layout = layout_of(window.dtype.numpy, tuple(numbers[:rank]), strides, window.writable)
+        return host_view(layout, first, self._owners)
+
+
+_running: dict[int, Calls] = {}  # by the address of the frame
+
+
+def _serve(frame: int, number: int, start: int, *_: int) -> int:
+    _running[frame].serve(number, start)
+    return 0
+
+
+_callback = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(PARAMETERS))(_serve)
+CALLBACK = ctypes.cast(_callback, ctypes.c_void_p).value or 0

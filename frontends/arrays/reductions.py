@@ -1,12 +1,25 @@
-"""Functions that combine the elements along some axes: sums, moments, extremes and their positions."""
+"""Functions that combine the elements along some axes: sums, moments, extremes and their positions, and products.
+
+A strict kernel adds floats as NumPy does: by pairs along the innermost folded axes, and in turn outside them.
+"""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from hybrid.frontends.arrays.axes import flat_index, normalized_axis, picked, reduction, sorted_axes
-from hybrid.frontends.arrays.pairwise import pairwise_sum, summation_order
+from hybrid.frontends.arrays.axes import (
+    Axes,
+    Index,
+    broadcast_index,
+    broadcast_shape,
+    flat_index,
+    normalized_axis,
+    picked,
+    reduction,
+    sorted_axes,
+    unravel_index,
+)
 from hybrid.frontends.arrays.primitives import (
     compile_time,
     element,
@@ -21,6 +34,8 @@ from hybrid.frontends.arrays.primitives import (
 )
 from hybrid.frontends.arrays.ufuncs import cast
 from hybrid.ir.dtypes import BOOL, FLOAT32, DType
+
+_LONGEST_RUN = 128  # the terms that NumPy adds without halving them
 
 
 def _reduce(function: Any, a: Any, folded: Any, keepdims: Any, dtype: Any, *settings: Any) -> Any:
@@ -214,3 +229,111 @@ def _as_ufunc_method(ufunc: Any, function: Any) -> None:
 _UFUNCS = np.add, np.multiply, np.maximum, np.minimum, np.logical_or, np.logical_and
 for _pair in zip(_UFUNCS, (_sum, _prod, _max, _min, _any, _all), strict=True):
     _as_ufunc_method(*_pair)
+
+
+@compile_time
+def summation_order(in_memory: Axes, folded: Axes, shape: Index) -> tuple[Axes, int]:
+    """The folded axes as they lie in memory, and how many of them lie outside a kept one."""
+    order, in_turn = list[int](), 0
+    for axis in in_memory:
+        if axis in folded:
+            order.append(axis)
+        elif shape[axis] != 1:
+            in_turn = len(order)
+    return tuple(order), in_turn
+
+
+def pairwise_sum(block: Any, zero: Any, in_turn: Any) -> Any:
+    total = zero
+    for at in np.ndindex(block.shape[:in_turn]):
+        total = total + _by_pairs(element(block, at), zero)
+    return total
+
+
+def _by_pairs(terms: Any, zero: Any) -> Any:
+    """NumPy halves a run until it is short. This visits the leaves of that tree in order."""
+    count = terms.size
+    if not terms.ndim:
+        return zero + terms
+    if count <= _LONGEST_RUN:
+        return _run_sum(terms, zero, 0, count)
+    depth, longest = 0, count
+    while longest > _LONGEST_RUN:
+        depth, longest = depth + 1, longest - longest // 16 * 8
+    sums = np.zeros(math.prod(room(terms)) // 32 + 2, zero.dtype)
+    for leaf in range(len(sums)):
+        start, length = 0, count if leaf >> depth == 0 else 0
+        for level in range(depth):
+            half = length // 16 * 8 if length > _LONGEST_RUN else length
+            start, length = (start + half, length - half) if leaf >> (depth - 1 - level) & 1 else (start, half)
+        sums[leaf] = _run_sum(terms, zero, start, length)
+    for level in range(depth):
+        for pair in range(1 << (depth - 1 - level)):
+            sums[2 * pair << level] += sums[(2 * pair + 1) << level]
+    return sums[0]
+
+
+def _run_sum(terms: Any, zero: Any, start: Any, length: Any) -> Any:
+    """In eight interleaved parts, and then the few terms that are left."""
+    parts, whole = np.zeros(8, zero.dtype), length // 8
+    for group in range(whole):
+        for lane in range(8):
+            parts[lane] += element(terms, unravel_index(start + 8 * group + lane, terms.shape))
+    total = ((parts[0] + parts[1]) + (parts[2] + parts[3])) + ((parts[4] + parts[5]) + (parts[6] + parts[7]))
+    for number in range(start + 8 * whole, start + length):
+        total = total + element(terms, unravel_index(number, terms.shape))
+    return total
+
+
+_LONGEST_CHAIN = 512  # the terms that a BLAS adds one after another
+
+
+@implements(np.matmul)
+def matmul(a: Any, b: Any) -> Any:
+    """The last two axes are a matrix, and any before them broadcast."""
+    left, right = np.asarray(a), np.asarray(b)
+    fits = left.ndim and right.ndim and left.shape[-1] == right.shape[-2:][0]
+    remedy = "The first must have as many columns as the second has rows."
+    require(fits, "cannot multiply the shapes {} and {}", remedy, left.shape, right.shape)
+    batch, remedy = broadcast_shape(left.shape[:-2], right.shape[:-2]), "Each extent must be the same or 1."
+    fits = batch == broadcast_shape(right.shape[:-2], left.shape[:-2])
+    require(fits, "cannot broadcast the batch axes of {} and {}", remedy, left.shape, right.shape)
+    dtype = np.result_type(left, right)
+    if left.ndim == right.ndim == 1:
+        return np.sum(left * right, dtype=None if dtype.kind not in ("b", "i", "u") else dtype)
+    # A vector has no rows on the left and no columns on the right, so its nest has no such loop.
+    rows, columns = left.shape[-2:-1], right.shape[-2:][1:]
+    most = broadcast_shape(room(left)[:-2], room(right)[:-2]) + room(left)[-2:-1] + room(right)[-2:][1:]
+    product = zeros_within(batch + rows + columns, most, dtype)
+    for n in np.ndindex(batch):
+        in_left, in_right = broadcast_index(left.shape[:-2], n), broadcast_index(right.shape[:-2], n)
+        for i in np.ndindex(rows):
+            for j in np.ndindex(columns):
+                if is_strict() and dtype.kind == "f" and left.shape[-1] > _LONGEST_CHAIN:
+                    total = np.sum(left[(*in_left, *i, ...)] * right[(*in_right, ..., *j)])
+                else:
+                    total = number_for_sums(0, dtype)
+                    for k in range(left.shape[-1]):
+                        total += left[(*in_left, *i, k)] * right[(*in_right, k, *j)]
+                product[n + i + j] = total
+    return product
+
+
+def transposed_matmul(a: Any, b: Any, transpose_a: Any, transpose_b: Any) -> Any:
+    """MindSpore's form. A vector is its own transpose."""
+    return matmul(a.mT if transpose_a and a.ndim > 1 else a, b.mT if transpose_b and b.ndim > 1 else b)
+
+
+@implements(np.dot, method="dot")
+def _dot(a: Any, b: Any) -> Any:
+    left, right = np.asarray(a), np.asarray(b)
+    if not (left.ndim and right.ndim):
+        return left * right
+    if right.ndim > 2 and left.ndim > 1:
+        unsupported("`dot` of a matrix and a stack of them is not supported", "Use `@`, which pairs the stacks up.")
+    return matmul(left, right)
+
+
+@implements(np.outer)
+def _outer(a: Any, b: Any) -> Any:
+    return np.ravel(a)[:, None] * np.ravel(b)

@@ -8,10 +8,9 @@ from typing import TypeVar
 import numpy as np
 
 from hybrid.errors import HybridError
-from hybrid.frontends.guards.execution import Execution
 from hybrid.frontends.guards.reach import Reach
-from hybrid.frontends.guards.spelling import with_inner
-from hybrid.runtime.operand import Operand
+from hybrid.frontends.guards.spelling import Execution, with_inner
+from hybrid.runtime.arrays import Operand
 
 T = TypeVar("T")
 

@@ -24,13 +24,12 @@ import numpy as np
 from hybrid.errors import HybridError
 from hybrid.frontends.guards import allowed
 from hybrid.frontends.guards.allowed import is_library, package
-from hybrid.frontends.guards.execution import Execution
 from hybrid.frontends.guards.guard_set import MISSING, GuardSet
-from hybrid.frontends.guards.spelling import How, Use, uses, with_inner
+from hybrid.frontends.guards.spelling import Execution, How, Use, uses, with_inner
+from hybrid.runtime.arrays import Operand
 from hybrid.runtime.buffers import Array
 from hybrid.runtime.cuda.array import Storage
 from hybrid.runtime.foreign import Library, library_of
-from hybrid.runtime.operand import Operand
 
 _Keys = tuple[object, ...]
 

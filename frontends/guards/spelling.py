@@ -1,11 +1,13 @@
-"""The names by which a function's bytecode gets at objects, and what it does with each."""
+"""What bytecode tells: the names by which a function gets at objects, and which of its lines a trace really ran."""
 
 import dis
 import re
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
-from types import CodeType
-from typing import Literal, NamedTuple
+from types import CodeType, FrameType
+from typing import Any, Literal, NamedTuple
 
 # "update" is `calls += 1` or `table[key] = x`, and "append" is `log.append(x)`. Neither need depend on the old value.
 How = Literal["read", "update", "append", "store"]
@@ -24,6 +26,7 @@ _IGNORED = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "COPY")
 _ADDERS = ("append", "extend", "add", "write")
 _FORMATTERS = ("format", "format_map")
 _FORMAT_FIELDS = re.compile(r"\{\w*\.([\w.]+)")  # as in "{0.scale}".format(settings)
+_HOOKS: Any = ((sys.gettrace, sys.settrace), (sys.getprofile, sys.setprofile))
 
 
 class Use(NamedTuple):
@@ -125,3 +128,50 @@ def _hows(steps: Sequence[dis.Instruction]) -> dict[int, How]:
         elif step.opname in _KINDS:
             loads[start] = at
     return hows
+
+
+class Execution:
+    """Until it has watched a run, any code may have run."""
+
+    def __init__(self) -> None:
+        self.is_known = False
+        self._called: set[int] = set()  # code goes by its identity, which is much quicker than its hash
+        self._lines: dict[int, set[int | None]] = {}
+
+    def ran(self, code: CodeType, line: int | None = None) -> bool:
+        lines = self._lines.get(id(code))
+        return not self.is_known or (id(code) in self._called and (not lines or line is None or line in lines))
+
+    @contextmanager
+    def watch(self, by_line: Iterable[int]) -> Iterator[None]:
+        """A debugger, a profiler or coverage keeps its hook. The second hook sees calls, but not lines."""
+        free = [(get, install) for get, install in _HOOKS if get() is None or _watcher(get())]
+        if not free:
+            yield
+            return
+        get, install = free[0]
+        outer = _watcher(previous := get())
+        self._lines = {code: set() for code in by_line} | (outer._lines if outer else {})
+        install(hook := self._on_call)
+        try:
+            yield
+        finally:
+            if get() is hook:  # or else a debugger has taken over
+                install(previous)
+                self.is_known = True
+            if outer:
+                outer._called |= self._called
+
+    def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
+        self._called.add(code := id(frame.f_code))
+        return self._on_line if code in self._lines else None
+
+    def _on_line(self, frame: FrameType, event: str, argument: object) -> Any:
+        self._lines[id(frame.f_code)].add(frame.f_lineno)
+        return self._on_line
+
+
+def _watcher(hook: object) -> Execution | None:
+    """Traces nest."""
+    owner = getattr(hook, "__self__", None)
+    return owner if isinstance(owner, Execution) else None

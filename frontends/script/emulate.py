@@ -19,8 +19,7 @@ from hybrid.frontends.arrays import primitives
 from hybrid.frontends.script import intrinsics, scalar_rules
 from hybrid.frontends.script.callees import callee_of, intrinsic_for
 from hybrid.frontends.script.source import Source, read_source
-from hybrid.frontends.script.syntax import OPERATOR_NAMES
-from hybrid.frontends.script.trees import compile_function, copied, literal_number
+from hybrid.frontends.script.trees import OPERATOR_NAMES, compile_function, copied, literal_number
 from hybrid.frontends.supplied import SUPPLIED_MODULES
 from hybrid.ir.dtypes import DType
 

@@ -13,8 +13,7 @@ from hybrid.frontends.script.comprehensions import Comprehension
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.desugar import Import
 from hybrid.frontends.script.promotion import Scalar, union
-from hybrid.frontends.script.syntax import operator_name, unsupported
-from hybrid.frontends.script.trees import literal_number
+from hybrid.frontends.script.trees import literal_number, operator_name, unsupported
 from hybrid.frontends.script.values import (
     Elementwise,
     Items,

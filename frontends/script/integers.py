@@ -19,7 +19,8 @@ from hybrid.frontends.script.scalar_rules import ON_PYTHON_INTS
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT64, INT64, DType
-from hybrid.ir.traversal import find, transform, variables
+from hybrid.ir.rebuilding import transform
+from hybrid.ir.traversal import find, variables
 
 T = TypeVar("T")
 WHOLE = LOWEST, HIGHEST = -(2**63), 2**63 - 1

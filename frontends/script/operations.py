@@ -10,7 +10,7 @@ from hybrid.frontends.limits import LONGEST_TUPLE
 from hybrid.frontends.script import tensors, views
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.promotion import Scalar
-from hybrid.frontends.script.syntax import OPERATOR_NAMES
+from hybrid.frontends.script.trees import OPERATOR_NAMES
 from hybrid.frontends.script.values import (
     Counted,
     Elementwise,

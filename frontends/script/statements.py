@@ -19,13 +19,13 @@ from hybrid.frontends.script.frame import UNSET, Bindings, Frame, Function, forg
 from hybrid.frontends.script.integers import keeps_low_bits, unchecked
 from hybrid.frontends.script.operations import operate, unpack
 from hybrid.frontends.script.promotion import Scalar
-from hybrid.frontends.script.syntax import operator_name, unsupported
-from hybrid.frontends.script.trees import assignments
+from hybrid.frontends.script.trees import assignments, operator_name, unsupported
 from hybrid.frontends.script.values import Counted, Grid, Items, Refusal, Static, Value, View, describe, kind_of
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, FLOAT32
-from hybrid.ir.traversal import jumps, map_blocks, written
+from hybrid.ir.rebuilding import map_blocks
+from hybrid.ir.traversal import jumps, written
 from hybrid.transforms.passes.simplify import simplify_expr
 
 _RAISABLE = (

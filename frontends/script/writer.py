@@ -12,7 +12,8 @@ from hybrid.frontends.script.values import Elementwise, Stretch, Value, View, sa
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64, DType
-from hybrid.ir.traversal import Names, is_arithmetic, transform, walk, written
+from hybrid.ir.rebuilding import Names, transform
+from hybrid.ir.traversal import is_arithmetic, walk, written
 from hybrid.transforms.passes.scalars import without_unread
 
 Arguments = frozenset[int]  # the positions of some run-time scalar arguments

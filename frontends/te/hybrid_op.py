@@ -29,7 +29,8 @@ from hybrid.frontends.tir.view import Viewer, view
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, FLOAT32, DType
-from hybrid.ir.traversal import Names, map_blocks, map_operands, may_fault, touched, written
+from hybrid.ir.rebuilding import Names, map_blocks, map_operands
+from hybrid.ir.traversal import may_fault, touched, written
 from hybrid.transforms.passes.checks import remove_proved_checks
 from hybrid.transforms.passes.pipeline import run_passes
 from hybrid.transforms.passes.scalars import inline_scalars

@@ -19,7 +19,8 @@ from hybrid.frontends.tir.translate import translate
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import Program
-from hybrid.ir.traversal import allocated, calls_out, find, loops_in, transform, written
+from hybrid.ir.rebuilding import transform
+from hybrid.ir.traversal import allocated, calls_out, find, loops_in, written
 from hybrid.planning.schedule import Schedule
 from hybrid.transforms import rewrites
 from hybrid.transforms.passes.checks import remove_proved_checks

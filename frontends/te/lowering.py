@@ -29,7 +29,8 @@ from hybrid.frontends.tir.translate import translate
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import allocated, calls_out, find, loops_in, may_fault, substitute, transform
+from hybrid.ir.rebuilding import substitute, transform
+from hybrid.ir.traversal import allocated, calls_out, find, loops_in, may_fault
 from hybrid.planning import schedule as steps
 from hybrid.transforms.passes.barriers.split import split_at_barriers
 from hybrid.transforms.passes.checks import remove_proved_checks

@@ -8,8 +8,8 @@ from hybrid.codegen import syntax
 from hybrid.codegen.function import Writer
 from hybrid.errors import CompileError
 from hybrid.frontends.script.intrinsics import SUPPLIED
-from hybrid.frontends.script.syntax import OPERATOR_NAMES
-from hybrid.frontends.sizes import size_sources
+from hybrid.frontends.script.trees import OPERATOR_NAMES
+from hybrid.frontends.signature import size_sources
 from hybrid.frontends.te.hybrid_op import without_zero_fills
 from hybrid.frontends.tir.buffer import Buffer
 from hybrid.frontends.tir.context import Lowered

@@ -14,7 +14,8 @@ from hybrid.frontends.tir.expr import Var
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64, DType
-from hybrid.ir.traversal import Names, may_fault, touched
+from hybrid.ir.rebuilding import Names
+from hybrid.ir.traversal import may_fault, touched
 
 TYPICAL_SIZE = 512
 

@@ -12,7 +12,8 @@ from hybrid.ir import build, linear
 from hybrid.ir.dtypes import INT64
 from hybrid.ir.linear import Linear
 from hybrid.ir.nodes import Block, Check, Const, Expr, For, Op, Var
-from hybrid.ir.traversal import Access, conjuncts, reach, touched, transform, variables
+from hybrid.ir.rebuilding import transform
+from hybrid.ir.traversal import Access, conjuncts, reach, touched, variables
 
 _PARTNERS = {"floordiv": "mod", "mod": "floordiv"}
 

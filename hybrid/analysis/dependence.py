@@ -12,19 +12,11 @@ from hybrid.analysis.bounds import is_in_range
 from hybrid.analysis.delinearisation import delinearised_vars, with_unit_step
 from hybrid.analysis.places import Path, Place, access_paths, loops_on, node_paths
 from hybrid.analysis.solver import Affine, Set
+from hybrid.ir import traversal
 from hybrid.ir.nodes import Buffer, Expr, For, Load, Numbering, Stmt, Update, Var
 from hybrid.ir.operators import may_reorder
 from hybrid.ir.traversal import (
     Access,
-    allocated,
-    loops_in,
-    may_fault,
-    reach,
-    touched,
-    unstable,
-    variables,
-    vars_of,
-    written,
 )
 
 _READ, _WRITE = "read", "write"
@@ -96,7 +88,7 @@ def overtaken(place: Place, nest: For, ranked: Sequence[tuple[tuple[Stmt, Path],
 
     The statements come in the order of the text, each with its path from the nest's place, and its rank.
     """
-    shared = written((nest,)) - allocated((nest,))
+    shared = traversal.written((nest,)) - traversal.allocated((nest,))
     question = Question(place)
     sites = [_sites((stmt,), shared, place.program.strict) for (stmt, _), _ in ranked]
 
@@ -130,7 +122,7 @@ def overtaken(place: Place, nest: For, ranked: Sequence[tuple[tuple[Stmt, Path],
 
 def disturbs(place: Place, writers: Sequence[Stmt], users: Sequence[Stmt]) -> Buffer | None:
     """A buffer of which `writers` may write an element that `users` touch, if there is one."""
-    for buffer in sorted(written(writers) & touched(users), key=lambda buffer: buffer.name):
+    for buffer in sorted(traversal.written(writers) & traversal.touched(users), key=lambda buffer: buffer.name):
         stores = [site for site in access_paths(writers, buffer) if not isinstance(site[0], Load)]
         if _may_meet(place, stores, access_paths(users, buffer)):
             return buffer
@@ -154,11 +146,13 @@ def sole_reducer(uses: Sequence[Access]) -> str | None:
 
 def can_be_scalar(place: Place, block: Sequence[Stmt], element: Load) -> bool:
     """Whether a scalar can stand in for an element throughout a block, wherever the block spells it the same way."""
-    if variables(element) & vars_of(loops_in(block)) or touched(element.indices) & unstable(block):
+    if traversal.variables(element) & traversal.vars_of(traversal.loops_in(block)) or traversal.touched(
+        element.indices
+    ) & traversal.unstable(block):
         return False
-    if may_fault(element) or not is_in_range(place, element):
+    if traversal.may_fault(element) or not is_in_range(place, element):
         return False
-    others = [site for site in access_paths(block, element.buffer) if reach(site[0]) != element.indices]
+    others = [site for site in access_paths(block, element.buffer) if traversal.reach(site[0]) != element.indices]
     return not (others and _may_meet(place, others, [(element, ())]))
 
 
@@ -166,7 +160,7 @@ def _conflicts(
     place: Place, loops: Sequence[For], first: Sequence[Stmt], second: Sequence[Stmt], order: _Order
 ) -> list[Dependence]:
     both = (*first, *second)
-    shared = written(both) - allocated(both)
+    shared = traversal.written(both) - traversal.allocated(both)
     strict = place.program.strict
     earlier, later = _sites(first, shared, strict), _sites(second, shared, strict)
     found = []
@@ -197,7 +191,7 @@ def _sites(block: Sequence[Stmt], buffers: set[Buffer], strict: bool) -> dict[Bu
 def _footprint(question: Question, loops: Sequence[For], sites: list[tuple[Access, Path]], label: str) -> Set:
     """Relates the loop variables of `loops` to the elements that the accesses touch."""
     parts = []
-    distinct = {(reach(access), *map(id, path)): (reach(access), path) for access, path in sites}
+    distinct = {(traversal.reach(access), *map(id, path)): (traversal.reach(access), path) for access, path in sites}
     for indices, path in distinct.values():
         instance = Instance(question, (*loops, *path), label)
         reached = instance.domain((*loops, *path)).intersect(instance.touches(indices))

@@ -8,7 +8,8 @@ from functools import cached_property, partial
 
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir.nodes import Allocate, Block, Buffer, Expr, For, If, Program, Select, Stmt, Store, While
-from hybrid.ir.traversal import Access, conjuncts, is_arithmetic, jumps, loops_in, map_blocks, operands
+from hybrid.ir.rebuilding import map_blocks
+from hybrid.ir.traversal import Access, conjuncts, is_arithmetic, jumps, loops_in, operands
 
 
 @dataclass(frozen=True, eq=False)

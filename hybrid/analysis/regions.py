@@ -15,7 +15,8 @@ from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.ir import build, linear
 from hybrid.ir.linear import Linear
 from hybrid.ir.nodes import Buffer, Check, Const, Expr, For, Indices, Load, Op, Select, Stmt, Var
-from hybrid.ir.traversal import find, is_arithmetic, loops_in, substitute, variables
+from hybrid.ir.rebuilding import substitute
+from hybrid.ir.traversal import find, is_arithmetic, loops_in, variables
 
 _WIDEST_SLACK = 64  # elements between stretches that do not keep a fixed distance, as at a clamped edge
 Site = tuple[Expr, Path]  # an index, and the way to it from a place

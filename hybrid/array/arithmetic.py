@@ -11,8 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.array.functions import Function, apply, call, in_place, into, kernel_for, name_of, operand, setting
-from hybrid.array.operands import integers
+from hybrid.array.functions import (
+    Function,
+    apply,
+    call,
+    in_place,
+    integers,
+    into,
+    kernel_for,
+    name_of,
+    operand,
+    setting,
+)
 from hybrid.array.ownership import is_local_accumulator
 from hybrid.array.views import Broadcast
 from hybrid.dispatch.call import INTERCEPTOR
@@ -20,10 +30,10 @@ from hybrid.errors import DeviceError
 from hybrid.frontends.arrays import axes
 from hybrid.frontends.arrays.catalogue import DEFINITIONS, METHODS
 from hybrid.frontends.arrays.primitives import Unsupported
-from hybrid.frontends.arrays.products import transposed_matmul
+from hybrid.frontends.arrays.reductions import transposed_matmul
 from hybrid.frontends.script.intrinsics import MATH, OPERATOR_OF
 from hybrid.ir.operators import OPERATORS
-from hybrid.runtime.operand import Operand
+from hybrid.runtime.arrays import Operand
 
 _READY = (Operand, float, int)
 _NEED_NO_VALUES = (np.shape, np.ndim, np.size, np.result_type)

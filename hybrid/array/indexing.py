@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid.array.operands import Shape, broadcast, dtype_of, numbers_of, outline, require_broadcast
+from hybrid.array.functions import Shape, broadcast, dtype_of, numbers_of, outline, require_broadcast
 from hybrid.dispatch.kernel import Kernel, LibraryKernel, kernel
 from hybrid.errors import ShapeError
 from hybrid.frontends.arrays.axes import Index, broadcast_index
 from hybrid.frontends.script.intrinsics import const_range, grid, output_tensor
-from hybrid.runtime.operand import Operand
+from hybrid.runtime.arrays import Operand
 
 _ARRAYS = (Operand, np.ndarray)
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from hybrid.array import indexing, views
 from hybrid.array.arithmetic import Arithmetic
-from hybrid.array.operands import broadcast_copy, integers, numbers_of
+from hybrid.array.functions import broadcast_copy, integers, numbers_of
 from hybrid.dispatch.call import ACTIVE, INTERCEPTOR, note_read
 from hybrid.errors import ShapeError
 from hybrid.frontends.arrays.axes import completed_shape, exchange, expansion, permutation, picked, squeezing

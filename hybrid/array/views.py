@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybrid.array import indexing
-from hybrid.array.functions import launch, reordered, shaped
-from hybrid.array.operands import outline
+from hybrid.array.functions import launch, outline, reordered, shaped
 from hybrid.dispatch.call import INTERCEPTOR
 from hybrid.errors import CompileError, user_span
+from hybrid.runtime.arrays import Operand
 from hybrid.runtime.buffers import Array, address
 from hybrid.runtime.cuda.array import Addresses, DeviceArray, Shape, Storage, layout_of
-from hybrid.runtime.operand import Operand
 
 _GHOST_ADDRESS = 1 << 60
 _BOUNDS = (int, type(None))

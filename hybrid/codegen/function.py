@@ -14,7 +14,7 @@ from hybrid.codegen.syntax import Operand
 from hybrid.errors import Span
 from hybrid.ir.dtypes import DType
 from hybrid.ir.nodes import Fault
-from hybrid.ir.traversal import Names
+from hybrid.ir.rebuilding import Names
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from hybrid.compat.ndarray import NDArray
 from hybrid.dispatch import placement
 from hybrid.driver.cache import Runnable, build_for_gpu, load, warn_about
 from hybrid.errors import CompileError, DeviceError, ShapeError
-from hybrid.frontends.sizes import size_sources
+from hybrid.frontends.signature import size_sources
 from hybrid.frontends.tir.translate import narrowed_sizes
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT32, Number
@@ -23,8 +23,8 @@ from hybrid.ir.printer import show
 from hybrid.ir.traversal import allocated, loops_in, variables, written
 from hybrid.planning.targets import Machine
 from hybrid.runtime import arrays, foreign, native
-from hybrid.runtime.bands import typical_size
 from hybrid.runtime.bounded import BoundedCache
+from hybrid.runtime.builds import typical_size
 from hybrid.runtime.cuda import device as gpus
 from hybrid.runtime.cuda.array import DeviceArray, Storage, device_of
 from hybrid.runtime.cuda.device import Device

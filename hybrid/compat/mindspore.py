@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import hybrid
-from hybrid.array.operands import integers
+from hybrid.array.functions import integers
 from hybrid.nn import initial_values
 from hybrid.tracing.jit.jit import jit as traced
 

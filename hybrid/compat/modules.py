@@ -28,7 +28,7 @@ from hybrid.frontends.tir.translate import translate
 from hybrid.frontends.tir.view import view
 from hybrid.ir import nodes as ir
 from hybrid.ir.printer import show
-from hybrid.ir.traversal import substitute
+from hybrid.ir.rebuilding import substitute
 from hybrid.planning.targets import Machine
 from hybrid.runtime import native
 from hybrid.runtime.cuda.device import DEFAULT_STREAM, Device

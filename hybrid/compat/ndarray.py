@@ -17,7 +17,7 @@ from hybrid.runtime import dlpack, foreign
 from hybrid.runtime.buffers import Array, address
 from hybrid.runtime.cuda import device as gpus
 from hybrid.runtime.cuda.array import DeviceArray, Storage, empty_on, host_view, layout_of, on_host
-from hybrid.runtime.external import FUNCTIONS
+from hybrid.runtime.executable import FUNCTIONS
 
 # DLPack's number for each kind of device, with its own name and then those of the targets that run on it.
 _KINDS = {

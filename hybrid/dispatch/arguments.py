@@ -9,9 +9,8 @@ import numpy as np
 from hybrid.errors import CompileError, Span
 from hybrid.frontends.signature import ConstantArgument, Leaf, ScalarArgument, TensorArgument
 from hybrid.ir.dtypes import FLOAT64, INT64, DType
-from hybrid.runtime.arrays import needs_copy
+from hybrid.runtime.arrays import Operand, needs_copy
 from hybrid.runtime.cuda.array import DeviceArray, Storage
-from hybrid.runtime.operand import Operand
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar, Token
 from dataclasses import dataclass
 from typing import Any
@@ -13,16 +14,16 @@ from hybrid.dispatch import trees
 from hybrid.dispatch.arguments import ArrayType
 from hybrid.dispatch.launcher import Launcher, listing
 from hybrid.dispatch.operation import Operation
-from hybrid.dispatch.placement import HostCopies, Wrap, destination, foreign_library, place, storage_of
+from hybrid.dispatch.placement import PLAIN, HostCopies, Wrap, destination, foreign_library, place, storage_of
 from hybrid.dispatch.shortcuts import MISSED
+from hybrid.dispatch.trees import CONTAINERS
 from hybrid.errors import ShapeError
 from hybrid.frontends.signature import Result
 from hybrid.ir.interpreter import interpret
 from hybrid.runtime import LOADERS
-from hybrid.runtime.arrays import overlap, plain_copy
+from hybrid.runtime.arrays import Operand, overlap, plain_copy
 from hybrid.runtime.cuda.array import DeviceArray, Storage
-from hybrid.runtime.external import FUNCTIONS
-from hybrid.runtime.operand import Operand
+from hybrid.runtime.executable import FUNCTIONS
 
 _STORAGES = (np.ndarray, DeviceArray)
 
@@ -237,3 +238,35 @@ def note_read(tensor: Operand) -> None:
     else:
         for each in tuple(ACTIVE):
             each.note_eager_read(tensor)
+
+
+# It takes the function, and then its arguments. A framework's module has one named `call`, and `run` for a Call.
+Handler = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
+
+
+def compiling_handler() -> Handler | None:
+    """Not None while `torch.compile` is reading the calling code, and not running it."""
+    if "torch._dynamo" not in sys.modules or not sys.modules["torch"].compiler.is_dynamo_compiling():
+        return None
+    handler: Handler = LOADERS["dynamo"]().call
+    return handler
+
+
+def handler_for(args: Sequence[Any], kwargs: dict[str, Any]) -> Handler | None:
+    """For a function that is made of kernels. None if the call is ours to run."""
+    if "torch._dynamo" in sys.modules and (handler := compiling_handler()):
+        return handler
+    framework = _watcher((*args, *kwargs.values()) if kwargs else args)
+    return LOADERS[framework]().call if framework else None
+
+
+def _watcher(values: Iterable[Any]) -> str:
+    for value in values:
+        if isinstance(value, Operand) or type(value) in PLAIN:
+            continue
+        if isinstance(value, CONTAINERS):
+            if framework := _watcher(value.values() if isinstance(value, dict) else value):
+                return framework
+        elif (library := foreign_library(value)) and not library.is_plain(value):
+            return library.framework
+    return ""

@@ -28,9 +28,9 @@ from hybrid.frontends.script.source import Source, read_source, source_from_text
 from hybrid.frontends.signature import Translation
 from hybrid.ir.printer import show
 from hybrid.runtime import LOADERS, host, native
+from hybrid.runtime.arrays import Operand
 from hybrid.runtime.builds import Build
 from hybrid.runtime.cuda.array import first_device
-from hybrid.runtime.operand import Operand
 
 if TYPE_CHECKING:
     from hybrid.explain.report import Report

@@ -11,11 +11,11 @@ from typing import Any, Self
 import numpy as np
 
 from hybrid.errors import DeviceError
+from hybrid.runtime.arrays import Operand
 from hybrid.runtime.buffers import Array
 from hybrid.runtime.cuda.array import DeviceArray, Storage, device_of, moved
 from hybrid.runtime.cuda.device import Device
 from hybrid.runtime.foreign import Library, library_of
-from hybrid.runtime.operand import Operand
 
 Wrap = Callable[..., Any]  # takes a result's memory, and perhaps whether NumPy would have a scalar
 

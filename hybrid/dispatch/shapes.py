@@ -10,15 +10,15 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from hybrid.analysis.ranges import LARGEST_SIZE, Ranges
-from hybrid.frontends.signature import Leaf, Size, TensorArgument, Translation
-from hybrid.frontends.sizes import specialised
+from hybrid.frontends.signature import Leaf, Size, TensorArgument, Translation, specialised
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL
 from hybrid.ir.interpreter import evaluate
 from hybrid.ir.nodes import SMALLEST_SIZE
-from hybrid.ir.traversal import allocated, loops_in, operands, statements, touched, transform, variables, walk
-from hybrid.runtime.bands import typical_size
+from hybrid.ir.rebuilding import transform
+from hybrid.ir.traversal import allocated, loops_in, operands, statements, touched, variables, walk
+from hybrid.runtime.builds import typical_size
 from hybrid.transforms.passes.simplify import simplify_expr
 
 Described = tuple[Leaf, ...]

@@ -17,12 +17,11 @@ from hybrid.dispatch.arguments import ARRAYS
 from hybrid.dispatch.launcher import Launcher
 from hybrid.dispatch.placement import Wrap
 from hybrid.frontends.signature import Result, Translation, identity_of
-from hybrid.runtime.arrays import needs_copy
+from hybrid.runtime.arrays import Operand, needs_copy
 from hybrid.runtime.bounded import BoundedCache
 from hybrid.runtime.buffers import Array
 from hybrid.runtime.entry import entry
 from hybrid.runtime.executable import Executable
-from hybrid.runtime.operand import Operand
 
 MISSED: Any = object()
 _MOST_SHORTCUTS = 4096

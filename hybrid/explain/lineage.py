@@ -13,7 +13,8 @@ from itertools import dropwhile, permutations
 from hybrid.analysis.places import loops_on, statement_paths
 from hybrid.errors import Span
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import blocks, loops_in, map_blocks, statements, touched, variables
+from hybrid.ir.rebuilding import map_blocks
+from hybrid.ir.traversal import blocks, loops_in, statements, touched, variables
 from hybrid.transforms.rewrites import Step
 
 Origins = dict[str, frozenset[str]]  # for a loop's name, the names of the unscheduled loops that it does the work of

@@ -6,7 +6,8 @@ from hybrid.errors import Span
 from hybrid.ir.dtypes import BOOL, INT64, DType, Number
 from hybrid.ir.nodes import Block, Buffer, Cast, Check, Const, Expr, For, Indices, Op, Select, Stmt, Store, Var
 from hybrid.ir.operators import OPERATORS
-from hybrid.ir.traversal import Names, may_fault
+from hybrid.ir.rebuilding import Names
+from hybrid.ir.traversal import may_fault
 
 ZERO, ONE = Const(0), Const(1)
 TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)

@@ -6,9 +6,7 @@ import numpy as np
 
 from hybrid.array.functions import launch
 from hybrid.frontends.arrays.layout import take_along
-from hybrid.library.fractal import BLOCK, from_fractal, to_fractal
-from hybrid.library.operands import shape_of
-from hybrid.library.products import fractal_matmul
+from hybrid.library.fractal import BLOCK, fractal_matmul, from_fractal, shape_of, to_fractal
 
 __all__ = ["BLOCK", "fractal_matmul", "from_fractal", "gather", "to_fractal"]
 

@@ -1,26 +1,74 @@
-"""The unit that models are built from."""
+"""What models are built from: cells, the cells that hold a sequence of others, and parameters."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
 from hybrid.array.tensor import Tensor
-from hybrid.dispatch.call import INTERCEPTOR
-from hybrid.dispatch.frameworks import handler_for
-from hybrid.errors import user_span
-from hybrid.model.parameter import Parameter
+from hybrid.dispatch.call import INTERCEPTOR, handler_for
+from hybrid.errors import CompileError, ShapeError, user_span
 from hybrid.model.settings import GRAPH_MODE, get_context
 from hybrid.runtime.cuda import device as devices
+from hybrid.runtime.cuda.array import device_of, moved
 from hybrid.tracing.rules import GradientRule
 
 if TYPE_CHECKING:
     from hybrid.explain.report import Report
     from hybrid.tracing.jit.jit import Jit
+_Layer = Callable[..., Any]  # a cell, or else an operator or kernel
+
+
+class Parameter(Tensor):
+    """Owns a copy of its values. A graph reads them on each call, so it sees every change."""
+
+    __module__ = "hybrid"  # the name that pickles store, which must not move
+    owns_memory = True
+
+    def __init__(self, default_input: Any, name: str | None = None, requires_grad: bool = True) -> None:
+        super().__init__(Tensor(default_input).storage().copy())
+        self.name, self.requires_grad = name, requires_grad
+        self._name_depth = -1 if name is None else 0
+
+    @property
+    def data(self) -> Self:
+        return self
+
+    def value(self) -> Self:
+        return self
+
+    def set_data(self, data: Any, slice_shape: bool = False) -> Self:
+        """Takes a copy, in the parameter's own dtype. A number fills it. Only `slice_shape` lets the shape change."""
+        new = data if isinstance(data, Tensor) else Tensor(data, self.dtype)
+        shape = self.shape if isinstance(data, int | float) else new.shape
+        is_traced = INTERCEPTOR.get() is not None
+        if shape != self.shape and (is_traced or not slice_shape):
+            problem = f"the parameter {self.name} has the shape {self.shape}, but is given {shape}"
+            raise ShapeError(problem, remedy="Give the same shape, or pass slice_shape=True outside any graph.")
+        if is_traced:
+            self[...] = new  # a node of the graph, so that it happens on every call
+        elif new.device == "cpu":
+            values = np.array(np.broadcast_to(new.asnumpy(), shape), self.dtype, order="C")
+            self._array = moved(values, device_of(self._array))
+        else:  # it follows a value that is on a GPU, which a training step has just made
+            self._array = Tensor(new, self.dtype).storage().copy()
+        return self
+
+    def clone(self) -> Self:
+        return type(self)(self, self.name, self.requires_grad)
+
+    def name_after(self, path: str, depth: int) -> None:
+        """Takes its name from the outermost cell that holds it, `depth` cells up. A name given at depth 0 stays."""
+        if depth > self._name_depth:
+            self.name, self._name_depth = path, depth
+
+    def __repr__(self) -> str:
+        details = f"shape={self.shape}, dtype={self.dtype}, requires_grad={self.requires_grad}"
+        return f"Parameter(name={self.name!r}, {details})"
 
 
 class Cell:
@@ -166,3 +214,61 @@ def _members(
 
 
 _SEARCHED = (Cell, Parameter, list, tuple, dict)
+
+
+class CellList(Cell):
+    """A list of cells. Each is named by its position, or by its key if they were given as a dict."""
+
+    def __init__(self, *cells: Any, auto_prefix: bool = True) -> None:
+        given = cells[0] if len(cells) == 1 and not callable(cells[0]) and isinstance(cells[0], Iterable) else cells
+        self._entries: list[tuple[str | None, _Layer]] = []
+        for key, cell in given.items() if isinstance(given, dict) else ((None, cell) for cell in given):
+            self._entries.append((key, self._checked(cell)))
+
+    def _checked(self, cell: _Layer) -> _Layer:
+        if not callable(cell) or isinstance(cell, type):
+            remedy = "Give instances of Cell, such as `nn.ReLU()`."
+            raise CompileError(f"a {type(self).__name__} cannot hold {cell!r}", remedy=remedy)
+        return cell
+
+    def _named_values(self) -> dict[str, Any]:
+        held = {key or str(place): cell for place, (key, cell) in enumerate(self._entries)}
+        return held | {name: value for name, value in vars(self).items() if name != "_entries"}
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[_Layer]:
+        return (cell for _, cell in self._entries)
+
+    def __getitem__(self, place: int | slice) -> Any:
+        return type(self)(list(self)[place]) if isinstance(place, slice) else self._entries[place][1]
+
+    def __setitem__(self, place: int, cell: _Layer) -> None:
+        self._entries[place] = self._entries[place][0], self._checked(cell)
+
+    def __delitem__(self, place: int | slice) -> None:
+        del self._entries[place]
+
+    def insert(self, place: int, cell: _Layer) -> None:
+        self._entries.insert(place, (None, self._checked(cell)))
+
+    def append(self, cell: _Layer) -> Self:
+        self.insert(len(self), cell)
+        return self
+
+    def extend(self, cells: Iterable[_Layer]) -> Self:
+        for cell in list(cells):
+            self.append(cell)
+        return self
+
+    __iadd__ = extend
+
+
+class SequentialCell(CellList):
+    """Gives each cell's result to the next."""
+
+    def construct(self, x: Any) -> Any:
+        for cell in self:
+            x = cell(x)
+        return x

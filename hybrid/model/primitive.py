@@ -13,8 +13,7 @@ from hybrid.dispatch.kernel import Kernel, with_attributes
 from hybrid.errors import CompileError, ShapeError
 from hybrid.frontends.classify import checked_kind
 from hybrid.ir.dtypes import DType
-from hybrid.model import inference
-from hybrid.model.operator import Operator, Types
+from hybrid.model.operator import Operator, Types, dtypes_of, given_dtypes, given_shapes, shapes_of
 
 _BOOKKEEPING = ("akg", "op_imply_path", "input_names", "output_names", "primitive_target")
 
@@ -42,10 +41,10 @@ class PrimitiveWithInfer(Operator):
         return self.attrs[name]
 
     def infer_shape(self, *shapes: Any) -> Any:
-        return _field(inference.given_shapes(self._function(), shapes, self._attributes()), "shape")
+        return _field(given_shapes(self._function(), shapes, self._attributes()), "shape")
 
     def infer_dtype(self, *dtypes: Any) -> Any:
-        return _field(inference.given_dtypes(self._function(), dtypes, self._attributes()), "dtype")
+        return _field(given_dtypes(self._function(), dtypes, self._attributes()), "dtype")
 
     def _title(self) -> str:
         return self.attrs.get("func_name", self.name)  # type: ignore[no-any-return]
@@ -56,9 +55,9 @@ class PrimitiveWithInfer(Operator):
 
         def check(made: Types) -> None:
             if self._declares("shape"):
-                _compare(kernel, "shape", self.infer_shape(*inference.shapes_of(inputs)), made, _as_shapes)
+                _compare(kernel, "shape", self.infer_shape(*shapes_of(inputs)), made, _as_shapes)
             if self._declares("dtype"):
-                _compare(kernel, "dtype", self.infer_dtype(*inference.dtypes_of(inputs)), made, _as_dtypes)
+                _compare(kernel, "dtype", self.infer_dtype(*dtypes_of(inputs)), made, _as_dtypes)
 
         if self._declares("shape") or self._declares("dtype"):
             self._require_declared(kernel, args, kwargs, check)

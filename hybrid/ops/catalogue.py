@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 from hybrid.errors import CompileError
-from hybrid.ops import composites, formulas, indexing, layout, normalisation, products, reductions
+from hybrid.ops import composites, formulas, layout, reductions
 from hybrid.ops.operands import array
 
 _REQUIRED = inspect.Parameter.empty
@@ -62,12 +62,12 @@ _CLASSES = [
     _operator("Elu", formulas.elu, alpha=1.0),
     _operator("Argmax", reductions.argmax, axis=-1, output_type="int32"),
     _operator("Argmin", reductions.argmin, axis=-1, output_type="int32"),
-    _operator("Softmax", normalisation.softmax, axis=-1),
-    _operator("LogSoftmax", normalisation.log_softmax, axis=-1),
-    _operator("LayerNorm", normalisation.layer_norm, begin_norm_axis=1, begin_params_axis=1, epsilon=1e-7),
-    _operator("MatMul", products.matmul, transpose_a=False, transpose_b=False),
-    _operator("BatchMatMul", products.matmul, transpose_a=False, transpose_b=False),
-    _operator("BiasAdd", products.bias_add, data_format="NCHW"),
+    _operator("Softmax", reductions.softmax, axis=-1),
+    _operator("LogSoftmax", reductions.log_softmax, axis=-1),
+    _operator("LayerNorm", reductions.layer_norm, begin_norm_axis=1, begin_params_axis=1, epsilon=1e-7),
+    _operator("MatMul", reductions.matmul, transpose_a=False, transpose_b=False),
+    _operator("BatchMatMul", reductions.matmul, transpose_a=False, transpose_b=False),
+    _operator("BiasAdd", reductions.bias_add, data_format="NCHW"),
     _operator("Reshape", layout.reshape),
     _operator("Flatten", layout.flatten),
     _operator("ExpandDims", layout.expand_dims),
@@ -81,11 +81,11 @@ _CLASSES = [
     _operator("Ones", layout.ones),
     _operator("Fill", lambda dtype, shape, value: layout.full(shape, value, dtype)),
     _operator("Gather", layout.gather),
-    _operator("Slice", indexing.window),
-    _operator("StridedSlice", indexing.strided_slice),
-    _operator("Assign", indexing.assign),
-    _operator("AssignAdd", indexing.assign_add),
-    _operator("AssignSub", indexing.assign_sub),
+    _operator("Slice", layout.window),
+    _operator("StridedSlice", layout.strided_slice),
+    _operator("Assign", layout.assign),
+    _operator("AssignAdd", layout.assign_add),
+    _operator("AssignSub", layout.assign_sub),
     _operator("OneHot", composites.one_hot, axis=-1),
     _operator("Split", composites.split, axis=0, output_num=1),
     _operator("ArgMaxWithValue", composites.argmax_with_value, axis=0, keep_dims=False),
@@ -106,11 +106,11 @@ _CLASSES = [
 ]
 _FUNCTIONS: list[Any] = [
     *(formulas.pow, formulas.cast, formulas.addn, formulas.clip, formulas.gelu, formulas.elu, formulas.leaky_relu),
-    *(normalisation.softmax, normalisation.log_softmax),
-    *(products.matmul, products.bias_add, layout.zeros, layout.ones, layout.full, shape, depend),
+    *(reductions.softmax, reductions.log_softmax),
+    *(reductions.matmul, reductions.bias_add, layout.zeros, layout.ones, layout.full, shape, depend),
     *(layout.reshape, layout.flatten, layout.expand_dims, layout.squeeze, layout.transpose, layout.swapaxes),
-    *(layout.broadcast_to, layout.tile, layout.concat, layout.stack, layout.gather, indexing.strided_slice),
-    *(indexing.getitem, indexing.setitem, indexing.assign, indexing.assign_add, indexing.assign_sub),
+    *(layout.broadcast_to, layout.tile, layout.concat, layout.stack, layout.gather, layout.strided_slice),
+    *(layout.getitem, layout.setitem, layout.assign, layout.assign_add, layout.assign_sub),
     composites.one_hot,
 ]
 _SYNONYMS = {
@@ -151,7 +151,7 @@ _SYNONYMS = {
     "expand_dims": "unsqueeze",
 }
 
-STOCK: dict[str, Any] = {each.__name__: each for each in (*_CLASSES, *_FUNCTIONS)} | {"slice": indexing.window}
+STOCK: dict[str, Any] = {each.__name__: each for each in (*_CLASSES, *_FUNCTIONS)} | {"slice": layout.window}
 _ROWS = *formulas.BY_CLASS.values(), *reductions.BY_CLASS.values(), reductions.argmax, reductions.argmin
 STOCK |= {each.name: each for each in _ROWS}
 STOCK |= {synonym: STOCK[name] for name, synonyms in _SYNONYMS.items() for synonym in synonyms.split()}

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from hybrid.array import indexing
-from hybrid.array.operands import Shape, integers
+from hybrid.array.functions import Shape, integers
 from hybrid.errors import ShapeError
 from hybrid.frontends.arrays.axes import normalized_axis
-from hybrid.ops import layout, products, reductions
+from hybrid.ops import layout, reductions
 from hybrid.ops.formulas import BY_CLASS, cast
 from hybrid.ops.operands import array
 
@@ -78,7 +78,7 @@ def bias_add_grad(dout: Any, data_format: str = "NCHW") -> Any:
     dout = array(dout)
     if dout.ndim < 2:
         raise ShapeError(f"BiasAddGrad is given the shape {dout.shape}", remedy="Give a tensor of rank 2 or more.")
-    channel = products.channel_axis("BiasAddGrad", data_format) % dout.ndim
+    channel = reductions.channel_axis("BiasAddGrad", data_format) % dout.ndim
     return _sum(dout, [axis for axis in range(dout.ndim) if axis != channel])
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.array.operands import dtype_of, integers
+from hybrid.array.functions import dtype_of, integers
 from hybrid.array.tensor import Tensor
 from hybrid.dispatch.arguments import ArrayType
 from hybrid.dispatch.call import call_python
@@ -16,7 +16,7 @@ from hybrid.dispatch.kernel import Kernel
 from hybrid.errors import CompileError, ShapeError
 from hybrid.frontends.classify import KINDS
 from hybrid.frontends.script.trees import own_nodes
-from hybrid.model.inference import dtypes_of, shapes_of
+from hybrid.model.operator import dtypes_of, shapes_of
 from hybrid.model.primitive import PrimitiveWithInfer, UserDefined
 from hybrid.ops.registration import Declaration
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from hybrid.array.tensor import Tensor
 from hybrid.errors import CompileError, user_span
-from hybrid.tracing.grad.functions import checked_positions, picked, positions_among
-from hybrid.tracing.grad.recording import Recording
+from hybrid.tracing.grad.functions import Recording, checked_positions, picked, positions_among
 from hybrid.tracing.rules import stop_gradient
 
 

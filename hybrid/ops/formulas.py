@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.array.functions import Function, apply, as_array, kernel_for, launch
-from hybrid.array.operands import dtype_of
+from hybrid.array.functions import Function, apply, as_array, dtype_of, kernel_for, launch
 from hybrid.array.tensor import Tensor
 from hybrid.errors import ShapeError
 from hybrid.frontends.arrays.primitives import astype, elementwise

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hybrid.array.functions import require_supported
-from hybrid.array.operands import Shape, integers
+from hybrid.array.functions import Shape, integers, require_supported
 from hybrid.array.tensor import Tensor
 from hybrid.ir.dtypes import FLOAT32, FLOAT64, DType, is_supported, promote
 

@@ -11,6 +11,7 @@ from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind, in_register
 from hybrid.ir.operators import OPERATORS
+from hybrid.ir.rebuilding import substitute
 from hybrid.ir.traversal import (
     Access,
     accesses,
@@ -19,7 +20,6 @@ from hybrid.ir.traversal import (
     loops_in,
     node_count,
     statements,
-    substitute,
     touched,
     value_operands,
     variables,

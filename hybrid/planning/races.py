@@ -8,7 +8,8 @@ from hybrid.analysis.dependence import Dependence, carried
 from hybrid.analysis.places import Place, statement_paths
 from hybrid.errors import Span
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import find, operands, touched, transform, variables, written
+from hybrid.ir.rebuilding import transform
+from hybrid.ir.traversal import find, operands, touched, variables, written
 from hybrid.transforms.passes.barriers.launch import SPLIT, counts_threads
 
 _CLAIMS_INDEPENDENCE = ("parallel", "vectorize", "bind")

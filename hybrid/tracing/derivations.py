@@ -13,7 +13,8 @@ from hybrid.frontends.signature import Leaf, NeedsValue, Result, ScalarArgument,
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, DType
-from hybrid.ir.traversal import Access, Names, redirect, substitute, transform, written
+from hybrid.ir.rebuilding import Names, redirect, substitute, transform
+from hybrid.ir.traversal import Access, written
 from hybrid.transforms.autodiff.backward import backward
 
 

@@ -19,7 +19,7 @@ from hybrid.ir.build import ONE, ZERO, op
 from hybrid.ir.dtypes import INT64
 from hybrid.ir.interpreter import evaluate
 from hybrid.ir.nodes import Const
-from hybrid.ir.traversal import substitute, transform
+from hybrid.ir.rebuilding import substitute, transform
 
 ROW, COLUMN, SIZE = ir.Var("i"), ir.Var("j"), ir.Var("n")
 CELLS = 4

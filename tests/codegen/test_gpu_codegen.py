@@ -15,7 +15,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
 from hybrid.ir.interpreter import evaluate, interpret
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import redirect
+from hybrid.ir.rebuilding import redirect
 from tests.ir.test_operators import COMPUTED, check_casts, check_operators
 from tests.support.block_forms import CASES, FAULTING, block_form, built, floats, reductions, with_a_stray_index
 from tests.support.simulating import agrees, aligned, module_of, run_simulated, simulate

@@ -20,7 +20,8 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from hybrid.ir.interpreter import interpret
 from hybrid.ir.operators import OPERATORS
-from hybrid.ir.traversal import touched, transform
+from hybrid.ir.rebuilding import transform
+from hybrid.ir.traversal import touched
 from hybrid.planning.gpu.planner import plan
 from hybrid.planning.targets import Gpu
 from hybrid.runtime.cuda import toolchain

@@ -5,7 +5,7 @@ import ast
 import pytest
 
 from hybrid.codegen.cpu.function import with_shared_arithmetic
-from hybrid.ir.traversal import Names
+from hybrid.ir.rebuilding import Names
 
 
 def shared(source):

@@ -9,7 +9,7 @@ from hybrid import nd, te, tir
 from hybrid.compat.modules import IRModule, load_module
 from hybrid.compat.ndarray import get_global_func
 from hybrid.errors import CompileError, DeviceError, HybridError, ShapeError
-from hybrid.runtime import external
+from hybrid.runtime import executable
 
 
 def reversal(n=None):
@@ -273,7 +273,7 @@ def test_registered_functions_get_nd_arrays():
     assert_array_equal(out.numpy(), floats(4))
     get_global_func("scaled_copy")(np.ones(4), out, 0)
     assert_array_equal(out.numpy(), np.ones(4))
-    del external.FUNCTIONS["scaled_copy"]
+    del executable.FUNCTIONS["scaled_copy"]
     assert get_global_func("scaled_copy", allow_missing=True) is None
     with pytest.raises(ValueError, match="no function is registered"):
         get_global_func("scaled_copy")

@@ -14,8 +14,8 @@ from hybrid import CompileError, DeviceError, Tensor, ir_builder, te, tir
 from hybrid.dispatch import tuning
 from hybrid.driver import pipeline
 from hybrid.driver.tuning import Race
-from hybrid.planning.choices import Choices
 from hybrid.planning.cpu.planner import plan
+from hybrid.planning.schedule import Choices
 from hybrid.planning.targets import Machine
 from tests.support.stages import TINY, canonical, run_planned, translated
 from tests.support.stopwatch import Stopwatch

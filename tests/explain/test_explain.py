@@ -19,7 +19,7 @@ from hybrid import ir_builder, ops, te
 from hybrid.explain.lineage import trace
 from hybrid.explain.report import Arrow, Box, Picture, Report, Section
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import substitute
+from hybrid.ir.rebuilding import substitute
 from hybrid.transforms.rewrites import Fission, SetKind, Step
 from tests.support.devices import on_gpu
 

@@ -15,7 +15,8 @@ from hybrid.ir.build import FALSE, ONE, TRUE, ZERO, const, op
 from hybrid.ir.dtypes import BOOL, FLOAT32, INT64, DType, promote
 from hybrid.ir.interpreter import evaluate, interpret
 from hybrid.ir.printer import show
-from hybrid.ir.traversal import Names, clone, jumps, may_fault, substitute, walk
+from hybrid.ir.rebuilding import Names, clone, substitute
+from hybrid.ir.traversal import jumps, may_fault, walk
 from hybrid.ir.verifier import verify
 
 i, j, n = ir.Var("i"), ir.Var("j"), ir.Var("n")

@@ -15,9 +15,9 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, INT64, DType
 from hybrid.ir.interpreter import interpret
-from hybrid.ir.traversal import Names, calls_out, loops_in
-from hybrid.runtime.executable import Executable
-from hybrid.runtime.external import FUNCTIONS
+from hybrid.ir.rebuilding import Names
+from hybrid.ir.traversal import calls_out, loops_in
+from hybrid.runtime.executable import FUNCTIONS, Executable
 from tests.support.stages import TINY, run_build
 
 I, J, K = map(ir.Var, "ijk")

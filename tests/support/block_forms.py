@@ -15,7 +15,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.operators import OPERATORS
-from hybrid.ir.traversal import transform
+from hybrid.ir.rebuilding import transform
 from hybrid.transforms.passes.checks import remove_proved_checks
 from hybrid.transforms.passes.pipeline import run_passes
 from hybrid.transforms.passes.reductions import recognise_reductions

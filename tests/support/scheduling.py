@@ -13,7 +13,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType
 from hybrid.ir.interpreter import interpret
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import substitute, transform
+from hybrid.ir.rebuilding import substitute, transform
 from hybrid.runtime.executable import Executable
 from hybrid.transforms.passes.pipeline import BEFORE_SCHEDULING, run_passes
 from tests.support.simulating import aligned, module_of, simulate

@@ -231,10 +231,10 @@ def test_other_platforms_are_refused():
 
 
 def test_another_version_of_the_interface_is_refused():
-    from hybrid.tracing.jax.xla_abi import Header
+    from hybrid.tracing.jax.xla import Abi
 
     text = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
     with pytest.raises(hybrid.HybridError, match="version 1"):
-        Header(text.replace("XLA_FFI_API_MAJOR 0", "XLA_FFI_API_MAJOR 1"))
-    grown = Header(text.replace("struct XLA_FFI_Buffer {", "struct XLA_FFI_Buffer { int64_t added;"))
-    assert grown.offset("Buffer", "data") == Header(text).offset("Buffer", "data") + 8
+        Abi(text.replace("XLA_FFI_API_MAJOR 0", "XLA_FFI_API_MAJOR 1"))
+    grown = Abi(text.replace("struct XLA_FFI_Buffer {", "struct XLA_FFI_Buffer { int64_t added;"))
+    assert grown.offset("Buffer", "data") == Abi(text).offset("Buffer", "data") + 8

@@ -15,7 +15,7 @@ from hybrid.frontends.tir.translate import translate
 from hybrid.ir import nodes as ir
 from hybrid.ir.interpreter import interpret
 from hybrid.ir.traversal import allocated, find
-from hybrid.runtime.external import FUNCTIONS
+from hybrid.runtime.executable import FUNCTIONS
 from hybrid.transforms.passes.barriers.split import split_at_barriers
 from hybrid.transforms.passes.pipeline import run_passes
 

@@ -8,7 +8,8 @@ import pytest
 
 from hybrid.ir import nodes as ir
 from hybrid.ir.printer import show
-from hybrid.ir.traversal import allocated, find, loops_in, transform
+from hybrid.ir.rebuilding import transform
+from hybrid.ir.traversal import allocated, find, loops_in
 from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, run_passes
 from tests.support.stages import canonical, interpreted, translated
 

@@ -20,7 +20,8 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT32, INT64
 from hybrid.ir.operators import DOT_PRODUCTS
-from hybrid.ir.traversal import Access, find, may_fault, substitute, touched
+from hybrid.ir.rebuilding import substitute
+from hybrid.ir.traversal import Access, find, may_fault, touched
 
 _WIDEST_TRANSPOSE = 16
 

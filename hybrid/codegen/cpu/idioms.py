@@ -13,7 +13,8 @@ from hybrid.ir import build, linear, traversal
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT32
 from hybrid.ir.linear import Linear
-from hybrid.ir.traversal import accesses, may_fault, substitute, touched, transform, variables, written
+from hybrid.ir.rebuilding import substitute, transform
+from hybrid.ir.traversal import accesses, may_fault, touched, variables, written
 
 _FEWEST_TURNED, _MOST_TURNED = 3, 16
 

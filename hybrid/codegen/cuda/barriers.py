@@ -14,9 +14,10 @@ from dataclasses import dataclass, replace
 from hybrid.analysis.dependence import backward
 from hybrid.analysis.places import Guard, Place
 from hybrid.codegen.cuda.storage import Layout, overlap
-from hybrid.ir import build, linear, traversal
+from hybrid.ir import build, linear, rebuilding, traversal
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import Names, may_fault, substitute, touched, written
+from hybrid.ir.rebuilding import Names, substitute
+from hybrid.ir.traversal import may_fault, touched, written
 
 _Pending = tuple[ir.Stmt, ...]  # what may have run since the last Sync
 
@@ -66,7 +67,7 @@ def synchronised(thread: ir.For, place: Place, memory: Collection[ir.Buffer], la
 def _in_teams(thread: ir.For, place: Place, memory: Collection[ir.Buffer], layout: Layout) -> ir.Block:
     def visit(block: ir.Block) -> ir.Block:
         return tuple(
-            team(s) if isinstance(s, ir.For) and is_divergent(s) else traversal.map_blocks(s, visit) for s in block
+            team(s) if isinstance(s, ir.For) and is_divergent(s) else rebuilding.map_blocks(s, visit) for s in block
         )
 
     def team(phase: ir.For) -> ir.For:

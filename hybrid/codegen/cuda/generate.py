@@ -21,11 +21,12 @@ from hybrid.codegen.cuda.vectors import with_wide_accesses
 from hybrid.codegen.forms import Band
 from hybrid.codegen.function import Writer, short_name
 from hybrid.errors import CompileError, Span
-from hybrid.ir import build, linear, traversal
+from hybrid.ir import build, linear, rebuilding, traversal
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, FLOAT64, INT64
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import Names, may_fault, touched, transform, variables, written
+from hybrid.ir.rebuilding import Names, transform
+from hybrid.ir.traversal import may_fault, touched, variables, written
 from hybrid.transforms.passes.simplify import simplify, simplify_expr
 
 _WORD = 8
@@ -76,7 +77,7 @@ class _Generator:
     def _step(self, stmt: ir.Stmt, outer: tuple[ir.For, ...]) -> ir.Stmt:
         if isinstance(stmt, ir.For) and stmt.kind is LoopKind.BLOCK:
             return self._launch(Band.at(stmt), outer)
-        return traversal.map_blocks(
+        return rebuilding.map_blocks(
             stmt, lambda inner: self._steps(inner, (*outer, stmt) if isinstance(stmt, ir.For) else outer)
         )
 
@@ -190,14 +191,14 @@ def _with_doubles_from_host(thread: ir.For, program: ir.Program, names: Names) -
         if isinstance(expr, ir.Var | ir.Const) or not uses_doubles(expr):
             return expr
         if touched(expr) or may_fault(expr) or not variables(expr) <= parameters:
-            return traversal.map_operands(expr, outermost)
+            return rebuilding.map_operands(expr, outermost)
         if expr not in hoisted:
             hoisted[expr] = ir.Var(names.fresh("from_host"), expr.dtype)
         return hoisted[expr]
 
     if parameters:
         thread = transform(
-            thread, lambda node: traversal.map_operands(node, outermost) if isinstance(node, ir.Stmt) else node
+            thread, lambda node: rebuilding.map_operands(node, outermost) if isinstance(node, ir.Stmt) else node
         )
     return thread, {var: expr for expr, var in hoisted.items()}
 

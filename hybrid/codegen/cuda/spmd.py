@@ -17,12 +17,13 @@ from hybrid.codegen.cuda.abi import WARP
 from hybrid.codegen.cuda.barriers import Combine, divergent
 from hybrid.codegen.forms import Band, outermost_loops
 from hybrid.errors import InternalError
-from hybrid.ir import build, linear, traversal
+from hybrid.ir import build, linear, rebuilding, traversal
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.operators import may_reorder
 from hybrid.ir.powers_of_two import power_of_two_above
-from hybrid.ir.traversal import Names, accesses, substitute, transform, written
+from hybrid.ir.rebuilding import Names, substitute, transform
+from hybrid.ir.traversal import accesses, written
 
 _PARTING_KINDS = (LoopKind.THREAD, LoopKind.MATRIX)  # in these the threads of a team do different things
 
@@ -137,7 +138,7 @@ class _Lowering:
             own = tensor_cores.fragment_of(buffer) if in_fragments else buffer
             own = replace(own, shape=_other_axes(own.shape, axes), strides=None)
             held = tensor_cores.fragment_indices if in_fragments else tuple
-            body = traversal.redirect(body, buffer, own, lambda at: _other_axes(held(at), axes))
+            body = rebuilding.redirect(body, buffer, own, lambda at: _other_axes(held(at), axes))
             self._private.add(own)
             return _reallocated(body, buffer, own)
         if not team.lanes:
@@ -147,7 +148,7 @@ class _Lowering:
         copies = replace(buffer, shape=(ir.Const(slots), *buffer.shape), strides=None)
         self.shared.add(copies)
         self._hoisted.append(ir.Allocate(copies))
-        return _reallocated(traversal.redirect(body, buffer, copies, lambda at: (slot, *at)), buffer, None)
+        return _reallocated(rebuilding.redirect(body, buffer, copies, lambda at: (slot, *at)), buffer, None)
 
     def _together(self, block: ir.Block, team: _Team) -> ir.Block:
         return tuple(new for stmt in block for new in self._statement(stmt, team))
@@ -169,7 +170,7 @@ class _Lowering:
             case ir.While(condition, body):  # so that a barrier can come before the test
                 leave = ir.If(build.op("invert", condition), (ir.Break(),))
                 return (replace(stmt, condition=build.TRUE, body=(leave, *self._together(body, team))),)
-        return (traversal.map_blocks(stmt, lambda inner: self._together(inner, team)),)
+        return (rebuilding.map_blocks(stmt, lambda inner: self._together(inner, team)),)
 
     def _only(self, condition: ir.Expr, body: ir.Block) -> ir.For:
         return divergent((ir.If(condition, body),), 1, self._names)
@@ -189,7 +190,7 @@ class _Lowering:
             if op := self._reducer(scalar, body):
                 part = ir.Buffer(self._names.fresh(f"{scalar.name}_part"), scalar.dtype)
                 self._parts.add(part)
-                body = traversal.redirect(body, scalar, part, lambda at: at)
+                body = rebuilding.redirect(body, scalar, part, lambda at: at)
                 before += ir.Allocate(part), ir.Store(part, (), build.identity(op, part.dtype))
                 after += self._combined(part, op, phase.slots * phase.lanes, team)
                 total = ir.Update(scalar, (), ir.Load(part), op, atomic=scalar not in team.own)

@@ -12,7 +12,8 @@ from hybrid.errors import CompileError
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import accesses, allocated, blocks, loops_in, may_fault, substitute, touched, variables
+from hybrid.ir.rebuilding import substitute
+from hybrid.ir.traversal import accesses, allocated, blocks, loops_in, may_fault, touched, variables
 
 Layout = dict[ir.Buffer, range]
 

@@ -12,7 +12,8 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import Names, accesses, clone, loops_in, map_blocks, substitute, variables
+from hybrid.ir.rebuilding import Names, clone, map_blocks, substitute
+from hybrid.ir.traversal import accesses, loops_in, variables
 from hybrid.transforms.passes.simplify import simplify_expr
 
 ROWS, COLUMNS, DEPTH = 16, 8, 16

@@ -10,10 +10,11 @@ from typing import TypeVar, cast
 from hybrid.analysis.lockstep import Varying, varying_in
 from hybrid.codegen.cuda.abi import ALIGNMENT
 from hybrid.codegen.forms import trip_count, unconditional_loads
-from hybrid.ir import build, linear, traversal
+from hybrid.ir import build, linear, rebuilding, traversal
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import Access, Names, may_fault, substitute, touched, transform
+from hybrid.ir.rebuilding import Names, substitute, transform
+from hybrid.ir.traversal import Access, may_fault, touched
 
 _Statement = TypeVar("_Statement", bound=ir.Stmt)
 IsAligned = Callable[[ir.Buffer, ir.Expr, int], bool]  # whether the element at an offset starts a group of so many
@@ -31,7 +32,7 @@ def with_wide_accesses(body: ir.Block, memory: Collection[ir.Buffer], is_aligned
     def in_groups(loop: ir.For) -> ir.Block:
         def group(first: ir.Expr) -> ir.Block:
             lane = ir.Var(names.fresh(loop.name))
-            body = substitute(traversal.clone(loop.body, names), {loop.var: linear.add(first, lane)})
+            body = substitute(rebuilding.clone(loop.body, names), {loop.var: linear.add(first, lane)})
             varying = varying_in(replace(loop, var=lane, body=body))
             lanes = _Lanes(varying, loop.width, traversal.allocated(body), memory, is_aligned, names)
             return lanes.block(body)
@@ -71,9 +72,9 @@ class _Lanes:
             case ir.Store() | ir.Update():
                 return self._write(stmt)
             case ir.For(_, start, stop) if not self.varying.affects((start, stop)):
-                return (traversal.map_blocks(stmt, self.block),)
+                return (rebuilding.map_blocks(stmt, self.block),)
             case ir.If(condition) if not self.varying.affects(condition):
-                return (traversal.map_blocks(stmt, self.block),)
+                return (rebuilding.map_blocks(stmt, self.block),)
             case ir.If(condition, then) if self._is_convex(condition):
                 ends = (substitute(condition, {self.varying.var: ir.Const(at)}) for at in (0, self.width - 1))
                 if traversal.find(wide := self.block(then), ir.For):
@@ -110,7 +111,8 @@ class _Lanes:
     def _each_lane(self, stmt: ir.Stmt) -> ir.Block:
         induction_var, body = self.varying.var, (self._with_copies(stmt),)
         lanes = (
-            substitute(traversal.clone(body, self.names), {induction_var: ir.Const(lane)}) for lane in range(self.width)
+            substitute(rebuilding.clone(body, self.names), {induction_var: ir.Const(lane)})
+            for lane in range(self.width)
         )
         return tuple(new for lane in lanes for new in lane)
 

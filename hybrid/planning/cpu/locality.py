@@ -8,18 +8,8 @@ from hybrid.analysis.lockstep import SHUFFLED_STRIDE, has_exits, varying_in
 from hybrid.analysis.places import access_paths, loops_on, statement_paths
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import (
-    Access,
-    accesses,
-    loops_in,
-    may_fault,
-    node_count,
-    statements,
-    substitute,
-    transform,
-    variables,
-    written,
-)
+from hybrid.ir.rebuilding import substitute, transform
+from hybrid.ir.traversal import Access, accesses, loops_in, may_fault, node_count, statements, variables, written
 from hybrid.planning.costs import CpuCosts, is_reread
 from hybrid.planning.schedule import Schedule
 from hybrid.planning.targets import CACHE_LINE, PAGE, Machine

@@ -12,18 +12,8 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_below
-from hybrid.ir.traversal import (
-    Access,
-    allocated,
-    blocks,
-    find,
-    loops_in,
-    replace_each,
-    substitute,
-    touched,
-    variables,
-    written,
-)
+from hybrid.ir.rebuilding import replace_each, substitute
+from hybrid.ir.traversal import Access, allocated, blocks, find, loops_in, touched, variables, written
 from hybrid.planning.costs import Costs
 from hybrid.planning.targets import VECTOR_BYTES, WIDEST_VECTOR, Gpu
 from hybrid.transforms.passes.simplify import simplify_expr

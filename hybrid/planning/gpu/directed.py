@@ -14,17 +14,10 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import accesses, allocated, loops_in, variables
+from hybrid.planning.gpu import nests
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.nests import (
     Kinds,
-    fixed_bytes,
-    in_registers,
-    launch,
-    move_out,
-    names_of,
-    overflowing,
-    stage_inner_totals,
-    stage_totals,
 )
 from hybrid.planning.gpu.phases import share
 from hybrid.planning.gpu.reductions import shuffle_bytes
@@ -67,14 +60,14 @@ def follow_threads(costs: GpuCosts, blocks: list[str]) -> None:
         kinds += _unbound_nests(costs, blocks[-1], max(step.width for step in kinds))
     threads = {step.loop for step in kinds if step.kind is LoopKind.THREAD}
     if leaving := _too_large(costs, blocks[-1], threads):
-        blocks = move_out(costs, blocks, leaving, interleaved=False)
-    launch(costs.schedule, blocks, kinds + _hints(costs, blocks[-1], threads))
+        blocks = nests.move_out(costs, blocks, leaving, interleaved=False)
+    nests.launch(costs.schedule, blocks, kinds + _hints(costs, blocks[-1], threads))
 
 
 def _outermost(schedule: Schedule, name: str, is_wanted: Callable[[ir.For], bool]) -> list[str]:
     """Moves the wanted loops of a perfect nest to its outside, with the x axis the fastest. Gives their names."""
     loops = schedule.band(name)
-    wanted = names_of(sorted(filter(is_wanted, loops), key=lambda loop: loop.thread, reverse=True))
+    wanted = nests.names_of(sorted(filter(is_wanted, loops), key=lambda loop: loop.thread, reverse=True))
     schedule.reorder([*wanted, *(loop.name for loop in loops if loop.name not in wanted)])
     return wanted
 
@@ -94,14 +87,14 @@ def _bound_threads(costs: GpuCosts, name: str) -> Kinds:
 def _phase(costs: GpuCosts, name: str) -> Kinds:
     """Threads that reduce into an element of their own iteration of an outer thread loop are a team within a warp."""
     schedule = costs.schedule
-    stage_totals(costs, name)
+    nests.stage_totals(costs, name)
     loops = schedule.band(name)
     for loop in filter(_is_thread, loops):
         if variables(loop.stop) & {each.var for each in loops}:
             schedule.apply(Pad(loop.name, inward=True))
     order = _outermost(schedule, name, _is_thread)
     for each in order:
-        stage_totals(costs, each)
+        nests.stage_totals(costs, each)
     threads = list(takewhile(_is_thread, schedule.band(order[0])))
     if not all(map(costs.is_loose, threads)):
         give_up("its threads would race")
@@ -110,7 +103,7 @@ def _phase(costs: GpuCosts, name: str) -> Kinds:
     if lanes > WARP or any(is_directed(inner) for step in team for inner in loops_in(schedule.loop(step.loop).body)):
         give_up("the threads inside are not one loop that fits a warp")
     if not team:
-        stage_inner_totals(costs, threads[-1].name)
+        nests.stage_inner_totals(costs, threads[-1].name)
     count = min(MOST_THREADS, costs.trips(*threads) * lanes)
     return [SetKind(loop.name, LoopKind.THREAD, count) for loop in threads] + [replace(s, width=lanes) for s in team]
 
@@ -151,10 +144,10 @@ def _too_large(costs: GpuCosts, name: str, threads: set[str]) -> list[ir.Buffer]
     """The tensors that a block's threads share, and that it has no room for."""
     body, gpu = costs.schedule.loop(name).body, costs.target
     own = allocated([loop for loop in loops_in(body) if loop.name in threads])
-    if fixed_bytes(own) > gpu.shared_bytes:
+    if nests.fixed_bytes(own) > gpu.shared_bytes:
         give_up("its threads' own tensors are too large")
-    shared = [each for each in allocated(body) - own if each.shape and not in_registers(body, each, threads)]
-    return overflowing(shared, gpu.shared_bytes - shuffle_bytes(costs, name))
+    shared = [each for each in allocated(body) - own if each.shape and not nests.in_registers(body, each, threads)]
+    return nests.overflowing(shared, gpu.shared_bytes - shuffle_bytes(costs, name))
 
 
 def release(schedule: Schedule) -> None:

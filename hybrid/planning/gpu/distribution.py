@@ -10,7 +10,8 @@ from functools import partial
 from hybrid.analysis.contractions import free_loops, is_contraction
 from hybrid.analysis.places import loops_on, statement_paths
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import allocated, loops_in, own_tensors, replace_each, touched
+from hybrid.ir.rebuilding import replace_each
+from hybrid.ir.traversal import allocated, loops_in, own_tensors, touched
 from hybrid.planning.costs import share_of
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.nests import collapsed_if_constant, in_rounds, names_of, reducing_loops

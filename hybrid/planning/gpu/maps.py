@@ -11,18 +11,10 @@ from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import allocated, find, loops_in, variables, written
+from hybrid.planning.gpu import nests
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.nests import (
     Kinds,
-    collapsed,
-    collapsed_if_constant,
-    evict,
-    fixed_bytes,
-    in_order_of_reach,
-    launch,
-    stage_inner_totals,
-    stage_slice,
-    swept_axes,
 )
 from hybrid.planning.gpu.phases import phases, spread_cyclically
 from hybrid.planning.schedule import give_up
@@ -35,9 +27,9 @@ _BANK = 4  # bytes
 
 def plan_map(costs: GpuCosts, free: list[str]) -> None:
     schedule = costs.schedule
-    stage_inner_totals(costs, free[-1])
+    nests.stage_inner_totals(costs, free[-1])
     _stage_short_rows(costs, free)
-    names = evict(costs, in_order_of_reach(costs, free), costs.target.thread_bytes, interleaved=True)
+    names = nests.evict(costs, nests.in_order_of_reach(costs, free), costs.target.thread_bytes, interleaved=True)
     if len(names) > 1 and not loops_in(schedule.loop(names[-1]).body):
         for rule in (_transpose, _stencil):
             with schedule.attempt():
@@ -55,18 +47,18 @@ def _stage_short_rows(costs: GpuCosts, free: list[str]) -> None:
     shared = allocated(body) | {each.buffer for name in free for each in schedule.carried(schedule.loop(name))}
     inner = loops_in(body)
     for buffer in dict.fromkeys(each.buffer for loop in inner for each in schedule.carried(loop) if each.reducer):
-        axes = swept_axes(body, buffer)
+        axes = nests.swept_axes(body, buffer)
         elements = linear.product(buffer.shape[axis] for axis in axes)
         if buffer not in shared and axes and isinstance(elements, ir.Const) and elements.value <= _SHORT_ROW:
-            stage_slice(schedule, free[-1], buffer, axes)
+            nests.stage_slice(schedule, free[-1], buffer, axes)
 
 
 def _joined(costs: GpuCosts, names: list[str]) -> list[str]:
     """Dividing by a length that is not known until the call is slow, so a long enough row keeps its own blocks."""
     schedule = costs.schedule
-    names = collapsed_if_constant(schedule, names)
+    names = nests.collapsed_if_constant(schedule, names)
     is_short = costs.trips(schedule.loop(names[-1])) < _ELEMENTS * costs.target.block_threads
-    return [collapsed(schedule, names)] if is_short else names
+    return [nests.collapsed(schedule, names)] if is_short else names
 
 
 def _crowded_scatter(costs: GpuCosts, names: list[str]) -> None:
@@ -74,16 +66,16 @@ def _crowded_scatter(costs: GpuCosts, names: list[str]) -> None:
     schedule, gpu = costs.schedule, costs.target
     loops = [schedule.loop(name) for name in names]
     targets = dict.fromkeys(each.buffer for loop in loops for each in schedule.carried(loop))
-    size = fixed_bytes(targets)
+    size = nests.fixed_bytes(targets)
     if not 0 < size <= gpu.shared_bytes // 2 or (count := min(gpu.busy_blocks, costs.trips(*loops) // int(size))) < 2:
         give_up("its updates seldom meet")
-    name = collapsed(schedule, names)
+    name = nests.collapsed(schedule, names)
     run = _ELEMENTS * gpu.block_threads
     blocks, inside = schedule.split(name, run * math.ceil(costs.trips(schedule.loop(name)) / count / run))
     for buffer in targets:
         axes = tuple(range(len(buffer.shape)))
         schedule.apply(Stage(inside, buffer.name, schedule.fresh(f"{buffer.name}_own"), axes, partial=True))
-    launch(schedule, [blocks], phases(costs, blocks, gpu.block_threads))
+    nests.launch(schedule, [blocks], phases(costs, blocks, gpu.block_threads))
 
 
 def _runs(costs: GpuCosts, names: list[str]) -> None:
@@ -99,7 +91,7 @@ def _runs(costs: GpuCosts, names: list[str]) -> None:
     while threads > gpu.warp and total < threads * elements * gpu.multiprocessors:
         threads //= 2
     blocks, inside = schedule.split(axis, threads * elements)
-    launch(schedule, [*outer, blocks], spread_cyclically(costs, [inside], threads, min(width, elements)))
+    nests.launch(schedule, [*outer, blocks], spread_cyclically(costs, [inside], threads, min(width, elements)))
 
 
 def _tiles(costs: GpuCosts, names: list[str], other: str, height: int, length: int) -> tuple[list[str], list[str]]:
@@ -136,7 +128,7 @@ def _transpose(costs: GpuCosts, names: list[str]) -> None:
             kinds, room = kinds + spread_cyclically(costs, fill, gpu.block_threads), room - int(used)
     if not kinds:
         give_up("it cannot be read ahead")
-    launch(schedule, blocks, kinds + spread_cyclically(costs, tile, gpu.block_threads))
+    nests.launch(schedule, blocks, kinds + spread_cyclically(costs, tile, gpu.block_threads))
 
 
 def _stage(costs: GpuCosts, block: str, tile: list[str], buffer: ir.Buffer) -> tuple[list[str], float]:
@@ -149,7 +141,7 @@ def _stage(costs: GpuCosts, block: str, tile: list[str], buffer: ir.Buffer) -> t
     staged = find(schedule.loop(fill[0]), ir.Store)[0].buffer
     extents = tuple(map(costs.typical, staged.shape))
     schedule.apply(Relayout(block, step.buffer, extents, (0, 1), max(1, _BANK // buffer.dtype.size)))
-    return fill, fixed_bytes([find(schedule.loop(fill[0]), ir.Store)[0].buffer])
+    return fill, nests.fixed_bytes([find(schedule.loop(fill[0]), ir.Store)[0].buffer])
 
 
 def _stencil(costs: GpuCosts, names: list[str]) -> None:
@@ -166,4 +158,4 @@ def _stencil(costs: GpuCosts, names: list[str]) -> None:
     if len(rows) == len({(buffer, at) for buffer, at, _ in rows}) or costs.trips(axis) < 2 * length:
         give_up("no row is read twice, or a block has several rows anyway")
     blocks, tile = _tiles(costs, names, other.name, 2 * gpu.block_threads // gpu.warp, length)
-    launch(schedule, blocks, spread_cyclically(costs, tile, gpu.block_threads))
+    nests.launch(schedule, blocks, spread_cyclically(costs, tile, gpu.block_threads))

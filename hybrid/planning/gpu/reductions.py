@@ -12,20 +12,11 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import accesses, allocated, blocks, find, loops_in, touched, variables, written
+from hybrid.planning.gpu import nests
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.distribution import factor, isolate, reduction_loops
 from hybrid.planning.gpu.nests import (
     Kinds,
-    collapsed,
-    evict,
-    fixed_bytes,
-    in_order_of_reach,
-    in_registers,
-    launch,
-    locate,
-    stage_slice,
-    stage_totals,
-    swept_axes,
 )
 from hybrid.planning.gpu.phases import phases
 from hybrid.planning.schedule import give_up, outermost_loops
@@ -49,7 +40,7 @@ def suits_rows(costs: GpuCosts, free: list[ir.For]) -> bool:
         return False
     count, alone = costs.trips(*free), _serial_work(costs, body)
     apart = alone + min(costs.traffic(body, loop.var) for loop in [f for f in free if costs.trips(f) > 1] or free)
-    if fixed_bytes(allocated(body)) > gpu.thread_bytes:
+    if nests.fixed_bytes(allocated(body)) > gpu.thread_bytes:
         apart += 2 * costs.work(body)
     together = 0.0
     for access, loops in costs.sites(body):
@@ -75,7 +66,7 @@ def _serial_work(costs: GpuCosts, block: ir.Block) -> int:
 
 def plan_rows(costs: GpuCosts, free: list[str]) -> None:
     schedule, gpu = costs.schedule, costs.target
-    free = evict(costs, free, gpu.shared_bytes - shuffle_bytes(costs, free[-1]), interleaved=False)
+    free = nests.evict(costs, free, gpu.shared_bytes - shuffle_bytes(costs, free[-1]), interleaved=False)
     row = schedule.loop(free[-1])
     count, length = costs.trips(*map(schedule.loop, free)), row_length(costs, row.body)
     threads = max(
@@ -86,12 +77,12 @@ def plan_rows(costs: GpuCosts, free: list[str]) -> None:
         threads *= 2
     threads = max(2, min(threads, gpu.widest_block))
     teams = gpu.block_threads // 2 // threads
-    if threads <= gpu.warp and count > 1 and teams * fixed_bytes(allocated(row.body)) <= gpu.shared_bytes // 2:
+    if threads <= gpu.warp and count > 1 and teams * nests.fixed_bytes(allocated(row.body)) <= gpu.shared_bytes // 2:
         with schedule.attempt():
-            groups, team = schedule.split(collapsed(schedule, free), teams)
+            groups, team = schedule.split(nests.collapsed(schedule, free), teams)
             kinds = _passes(costs, team, threads, length)
-            return launch(schedule, [groups], [SetKind(team, LoopKind.THREAD, teams * threads), *kinds])
-    return launch(schedule, free, _passes(costs, free[-1], threads, length))
+            return nests.launch(schedule, [groups], [SetKind(team, LoopKind.THREAD, teams * threads), *kinds])
+    return nests.launch(schedule, free, _passes(costs, free[-1], threads, length))
 
 
 def shuffle_bytes(costs: GpuCosts, name: str) -> int:
@@ -114,8 +105,8 @@ def row_length(costs: GpuCosts, body: ir.Block) -> int:
 def _passes(costs: GpuCosts, name: str, threads: int, length: int) -> Kinds:
     schedule = costs.schedule
     for loop in schedule.nests_in(name):
-        if not locate(costs, loop.name):
-            stage_totals(costs, loop.name)
+        if not nests.locate(costs, loop.name):
+            nests.stage_totals(costs, loop.name)
     sweeps = [loop for loop in schedule.nests_in(name) if costs.trips(*band(loop)) == length]
     if sweeps and length <= _MOST_ELEMENTS * threads:
         with schedule.attempt():
@@ -132,8 +123,8 @@ def _in_registers(costs: GpuCosts, name: str, threads: int, length: int, width: 
     rows = [s.buffer for s in schedule.loop(name).body if isinstance(s, ir.Allocate) and _elements(s.buffer) == length]
     copies: list[ir.Buffer] = []
     for buffer, axes in _reused_rows(costs, schedule.loop(name), length):
-        kept = fixed_bytes(rows + copies) / threads + buffer.dtype.size * length / threads
-        if kept <= _MOST_STAGED and (copy := stage_slice(schedule, name, buffer, axes)):
+        kept = nests.fixed_bytes(rows + copies) / threads + buffer.dtype.size * length / threads
+        if kept <= _MOST_STAGED and (copy := nests.stage_slice(schedule, name, buffer, axes)):
             copies += [each for each in allocated(schedule.loop(name).body) - own if each.name == copy]
     if not (kinds := phases(costs, name, threads, {length: width})):
         give_up("no loop inside can be shared")
@@ -144,10 +135,12 @@ def _in_registers(costs: GpuCosts, name: str, threads: int, length: int, width: 
         with schedule.attempt():
             schedule.apply(Relayout(name, buffer.name, digits, (1, 0, 2)))
             body = schedule.loop(name).body
-            if not in_registers(body, next(each for each in allocated(body) if each.name == buffer.name), thread_loops):
+            if not nests.in_registers(
+                body, next(each for each in allocated(body) if each.name == buffer.name), thread_loops
+            ):
                 give_up("a thread needs the elements of others")
             shared.remove(buffer)
-    if shared - own and (threads <= costs.target.warp or fixed_bytes(shared) > costs.target.shared_bytes // 2):
+    if shared - own and (threads <= costs.target.warp or nests.fixed_bytes(shared) > costs.target.shared_bytes // 2):
         give_up("the rows are better left to the cache")
     return kinds
 
@@ -161,7 +154,7 @@ def _reused_rows(costs: GpuCosts, row: ir.For, length: int) -> list[tuple[ir.Buf
     """The tensors of which several passes use this iteration's own `length` elements, each with the axes of those."""
     found = []
     for buffer in sorted(touched(row.body) - allocated(row.body), key=lambda each: each.name):
-        users, axes = sweeping(row.body, buffer), swept_axes(row.body, buffer)
+        users, axes = sweeping(row.body, buffer), nests.swept_axes(row.body, buffer)
         is_own = row.var in variables(accesses(users, buffer)) or buffer not in written(row.body)
         is_row = linear.product(buffer.shape[axis] for axis in axes) == ir.Const(length)
         if is_own and is_row and sum(isinstance(stmt, ir.For) for stmt in users) > 1:
@@ -188,7 +181,7 @@ def plan_columns(costs: GpuCosts, free: list[str]) -> None:
     if costs.trips(*map(schedule.loop, free)) >= 2 * gpu.busy_threads:
         give_up("there are results enough")
     terms = reduction_loops(costs, inside[0].name)[0]
-    *outer, axis = in_order_of_reach(costs, free)
+    *outer, axis = nests.in_order_of_reach(costs, free)
     columns, slices = block_columns(costs, schedule.loop(axis))
     if costs.trips(schedule.loop(terms)) < FEWEST_TERMS * slices:
         give_up("it is too short")
@@ -196,6 +189,6 @@ def plan_columns(costs: GpuCosts, free: list[str]) -> None:
     step = schedule.split_cyclically(terms, slices, f"{terms}_slice", f"{terms}_turn")
     factor(costs, [tile], step.outer)
     isolate(costs, [tile], step.outer)
-    if fixed_bytes(allocated(schedule.loop(blocks).body)) > gpu.shared_bytes // 2:
+    if nests.fixed_bytes(allocated(schedule.loop(blocks).body)) > gpu.shared_bytes // 2:
         give_up("its parts do not fit in shared memory")
-    launch(schedule, [*outer, blocks], phases(costs, blocks, gpu.block_threads))
+    nests.launch(schedule, [*outer, blocks], phases(costs, blocks, gpu.block_threads))

@@ -13,7 +13,7 @@ from hybrid.dispatch.kernel import Kernel
 from hybrid.frontends.guards.reach import Reach
 from hybrid.runtime.arrays import overlap
 from hybrid.runtime.cuda.array import Storage, device_of
-from hybrid.tracing.grad.arithmetic import is_array, native
+from hybrid.tracing.grad.steps import is_array, native
 
 _MOST_COPIED = 1 << 20  # bytes. Copying and comparing more takes longer than finding out whether that is needed
 

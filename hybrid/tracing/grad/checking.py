@@ -10,8 +10,8 @@ from hybrid.array.tensor import Tensor
 from hybrid.dispatch import trees
 from hybrid.errors import HybridError, ShapeError, user_span
 from hybrid.runtime.buffers import Array
-from hybrid.tracing.grad.arithmetic import is_array, is_float, native
-from hybrid.tracing.grad.recording import Recording
+from hybrid.tracing.grad.functions import Recording
+from hybrid.tracing.grad.steps import is_array, is_float, native
 from hybrid.tracing.grad.tape import BpropStep
 
 _STEPS = (1e-6, 1e-4, 3e-3, 5e-2)  # a function that rounds to a narrow float somewhere needs a long one

@@ -1,4 +1,4 @@
-"""The steps that a tape records, and going back through them."""
+"""The steps that a tape records, and going back through them. Its own arithmetic is kernels too, so it is traced."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -6,17 +6,21 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from hybrid.array.functions import launch
+from hybrid.array.tensor import Tensor
 from hybrid.array.tracer import Tracer
 from hybrid.dispatch.call import INTERCEPTOR, Call
 from hybrid.dispatch.operation import Operation
-from hybrid.dispatch.placement import place
+from hybrid.dispatch.placement import foreign_library, place
 from hybrid.dispatch.shortcuts import Direct
 from hybrid.errors import CompileError, HybridError
 from hybrid.frontends.signature import Translation
+from hybrid.ir.dtypes import is_bfloat16
 from hybrid.tracing.derivations import Backward
-from hybrid.tracing.grad.arithmetic import accumulate, copied
 
 _SMALL = 4096  # elements. Copying so few is quicker than finding out whether they are read
+_NATIVE = (np.ndarray, Tensor)
+_SMALLEST_COMPILED = 1 << 18  # elements. NumPy copies or fills fewer before threads would have started
 
 
 @dataclass(eq=False, slots=True)
@@ -136,3 +140,40 @@ def pull_back(steps: list[Step], ends: Sequence[Version | None], seeds: Sequence
         step, versions, terms = steps.pop(), (), ()
         if cotangents := {number: totals.pop(each) for number, each in enumerate(step.results) if each in totals}:
             versions, terms = step.inputs, step.pull(cotangents)
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, _NATIVE) or foreign_library(leaf) is not None
+
+
+def is_float(array: Any) -> bool:
+    return array.dtype.kind == "f" or is_bfloat16(array.dtype)
+
+
+def native(array: Any) -> Any:
+    """A NumPy array or a Tensor with the same memory."""
+    return Tensor(library.borrow(array)) if (library := foreign_library(array)) else array
+
+
+def converted(value: Any, dtype: np.dtype[Any]) -> Any:
+    return value if value.dtype == dtype else launch("convert", np.array, value, dtype=dtype.name)
+
+
+def copied(value: Any) -> Any:
+    if _is_small(value):
+        return Tensor.wrap(value.storage().copy()) if isinstance(value, Tensor) else value.copy()
+    return launch("copy", np.array, value)
+
+
+def filled(like: Any, number: int) -> Any:
+    return (
+        np.full(like.shape, number, like.dtype.name) if _is_small(like) else launch("fill", np.full_like, like, number)
+    )
+
+
+def _is_small(value: Any) -> bool:
+    return INTERCEPTOR.get() is None and value.size < _SMALLEST_COMPILED and value.device == "cpu"
+
+
+def accumulate(total: Any, term: Any) -> Any:
+    return launch("accumulate", np.add, total, term)

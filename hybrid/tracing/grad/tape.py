@@ -25,8 +25,20 @@ from hybrid.errors import CompileError, user_span
 from hybrid.runtime.cuda.array import Storage
 from hybrid.tracing.derivations import pure_form
 from hybrid.tracing.grad.aliases import Aliases
-from hybrid.tracing.grad.arithmetic import converted, copied, filled, is_array, is_float, native
-from hybrid.tracing.grad.steps import KernelStep, Step, Stored, Version, translation_of, values_of
+from hybrid.tracing.grad.steps import (
+    KernelStep,
+    Step,
+    Stored,
+    Version,
+    converted,
+    copied,
+    filled,
+    is_array,
+    is_float,
+    native,
+    translation_of,
+    values_of,
+)
 from hybrid.tracing.rules import GradientRule
 
 _ESCAPE = "Python asks for the contents of a tensor that is being differentiated"

@@ -6,6 +6,7 @@ import re
 import uuid
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,15 +15,18 @@ import numpy as np
 from hybrid.codegen.cpu.abi import WORD, Header
 from hybrid.driver import cache as builds
 from hybrid.driver.cache import warn_about
-from hybrid.errors import CompileError, describe
+from hybrid.errors import CompileError, HybridError, describe
 from hybrid.ir.dtypes import Number
 from hybrid.ir.nodes import Call, Program
 from hybrid.ir.traversal import find
 from hybrid.runtime import host, native, threads
 from hybrid.runtime.executable import Executable, as_word
 from hybrid.tracing.jax import xla_program as layout
-from hybrid.tracing.jax.xla_abi import header
 
+MAJOR_VERSION = 0  # XLA raises it when a struct changes in any way but growing
+
+_PREFIX = "XLA_FFI_"
+_NUMBERS = {"size_t": ctypes.c_size_t, "int": ctypes.c_int, "int64_t": ctypes.c_int64, "uint32_t": ctypes.c_uint32}
 # A plan holds addresses. Code that XLA saved in another process names another target, and so fails cleanly.
 _TARGET = f"hybrid_{uuid.uuid4().hex}"
 _SYSTEM_FUNCTIONS = {
@@ -37,6 +41,65 @@ _MOST_NUMBERS, _NUMBER_BYTES = 8, 20  # in one message
 # XLA does not say when it is done with a plan, so what one points to is never freed.
 _kept: list[object] = []
 _loaded: dict[str, tuple[Executable, int]] = {}
+
+
+class Abi:
+    """Names are given without XLA's prefix."""
+
+    def __init__(self, text: str) -> None:
+        text = re.sub(r"//.*", "", text).replace(_PREFIX, "")
+        self._text = re.sub(r"_API_STRUCT_FIELD\((\w+)\);", r"void* \1;", text)
+        self.version = self.constant("API_MAJOR"), self.constant("API_MINOR")
+        if self.version[0] != MAJOR_VERSION:
+            raise _unsupported(f"it has version {self.version[0]}, and hybrid knows {MAJOR_VERSION}")
+
+    def constant(self, name: str) -> int:
+        return int(self._find(rf"\b{name}\s*=?\s*(\d+)", name))
+
+    def size(self, struct: str) -> int:
+        return ctypes.sizeof(self._type(struct))
+
+    def offset(self, struct: str, *path: str) -> int:
+        """Of a field, or of a field of that, in bytes."""
+        kind, offset = self._type(struct), 0
+        for name in path:
+            if name not in (fields := dict(kind._fields_)):
+                raise _unsupported(f"{kind.__name__} has no field {name}")
+            kind, offset = fields[name], offset + getattr(kind, name).offset
+        return offset
+
+    def _type(self, name: str) -> Any:
+        if name.endswith("*"):
+            return ctypes.c_void_p
+        if name in _NUMBERS:
+            return _NUMBERS[name]
+        if re.search(rf"typedef enum \{{[^}}]*\}} {name};", self._text):
+            return ctypes.c_int
+        if alias := re.search(rf"typedef (\w+) {name};", self._text):
+            return self._type(alias[1])
+        body = self._find(rf"struct {name} \{{([^}}]*)\}}", name)
+        fields = [(field, self._type(kind)) for kind, field in re.findall(r"(\w+\**)\s+(\w+);", body)]
+        if len(fields) != body.count(";"):
+            raise _unsupported(f"{name} has a field of an unknown form")
+        return type(name, (ctypes.Structure,), {"_fields_": fields})
+
+    def _find(self, pattern: str, name: str) -> str:
+        if (found := re.search(pattern, self._text)) is None:
+            raise _unsupported(f"it does not define {name}")
+        return found[1]
+
+
+@cache
+def header() -> Abi:
+    try:
+        return Abi(Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h").read_text())
+    except OSError as error:
+        raise _unsupported(f"its header cannot be read ({error})") from None
+
+
+def _unsupported(reason: str) -> HybridError:
+    problem = f"the foreign function interface of JAX {jax.__version__} is not supported: {reason}"
+    return HybridError(problem, remedy="Upgrade hybrid, or install a release of jax and jaxlib from 0.10 to 0.12.")
 
 
 def custom_call(program: Program, scalars: Sequence[Number], inputs: Sequence[Any]) -> Sequence[Any]:

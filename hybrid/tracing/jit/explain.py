@@ -7,8 +7,8 @@ from hybrid.explain.listings import is_ours
 from hybrid.explain.report import Arrow, Box, Note, Part, Picture, Report, Section, counted, listed, shortened
 from hybrid.ir.printer import show
 from hybrid.tracing.jit.graph import Node, OpaqueNode, Value
+from hybrid.tracing.jit.jit import Replay
 from hybrid.tracing.jit.plan import Launch, Plan
-from hybrid.tracing.jit.replay import Replay
 
 _LONGEST_CALL = 80
 _GONE = Note("no loop of its own: it was fused with another of this group, or unrolled")

@@ -20,7 +20,8 @@ from hybrid.frontends.guards.guard_set import Contents
 from hybrid.frontends.signature import Result, Translation
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType, is_supported
-from hybrid.ir.traversal import calls_out, loops_in, redirect, statements
+from hybrid.ir.rebuilding import redirect
+from hybrid.ir.traversal import calls_out, loops_in, statements
 from hybrid.runtime.arrays import needs_copy, plain_copy
 from hybrid.runtime.cuda.array import Storage, device_of
 from hybrid.runtime.cuda.device import Device

@@ -5,8 +5,9 @@ no longer fits its kernel is refused.
 """
 
 import itertools
+import operator
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,15 +22,28 @@ from hybrid.dispatch.operation import Operation
 from hybrid.dispatch.placement import place
 from hybrid.dispatch.shortcuts import MISSED
 from hybrid.errors import CompileError, HybridError, ShapeError, user_span
+from hybrid.frontends.signature import Size
+from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType
+from hybrid.ir.interpreter import evaluate
+from hybrid.ir.traversal import walk
+from hybrid.runtime.builds import typical_size
 from hybrid.runtime.foreign import torch_library
+from hybrid.tracing.bridge import Pattern, PureCall
 from hybrid.tracing.derivations import Batched
-from hybrid.tracing.pure_calls import Pattern, PureCall
 from hybrid.tracing.torch import shortcuts
-from hybrid.tracing.torch.sizes import example
 
 _TORCH_DTYPES = {dtype.numpy: getattr(torch, str(dtype)) for dtype in DType}
 _DTYPES = {spelling: dtype for dtype, spelling in _TORCH_DTYPES.items()}
+Shape = tuple[Any, ...]
+
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "neg")},
+    "square": lambda size: size * size,
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+}
+_UNKNOWN_SIZE = 64  # stands for one that depends on data
 
 
 def type_of(tensor: torch.Tensor) -> ArrayType:
@@ -267,3 +281,63 @@ torch.library.register_fake("hybrid::call", lambda tensors, *encoded: _new_resul
 torch.library.register_fake("hybrid::update", lambda *_: None)
 torch.library.register_autograd("hybrid::call", _backward_of_operator, setup_context=_save_for_operator)
 _CALL, _UPDATE = torch.ops.hybrid.call.default, torch.ops.hybrid.update.default
+
+
+def example(number: Any) -> Any:
+    if isinstance(number, torch.SymInt):
+        from torch.fx.experimental.symbolic_shapes import optimization_hint  # slow to import, but by now it has been
+
+        return optimization_hint(number, fallback=_UNKNOWN_SIZE)
+    return float(number) if isinstance(number, torch.SymFloat) else number
+
+
+def with_symbols(call: PureCall, types: Sequence[ArrayType], compiled_in: Sequence[Any]) -> PureCall:
+    """A symbol that the kernel needs as a constant is made an int, so torch guards on it and traces again."""
+    for number in compiled_in:
+        if isinstance(number, torch.SymInt):
+            int(number)
+    symbols = {str(n): n for kind in types for n in kind.shape if isinstance(n, torch.SymInt)}
+    if not symbols:
+        return call
+    shapes = _shapes_with(symbols, call, types)
+    free: dict[str, Any] = {}
+    for name, symbol in symbols.items() if shapes is None else ():
+        if (general := _shapes_with(free | {name: symbol}, call, types)) is None:
+            int(symbol)
+        else:
+            free[name], shapes = symbol, general
+    dtypes = (result.dtype for result in call.results)
+    return call if shapes is None else replace(call, results=tuple(map(ArrayType, shapes, dtypes)))
+
+
+def _shapes_with(symbols: Mapping[str, Any], call: PureCall, types: Sequence[ArrayType]) -> list[Shape] | None:
+    """None if the kernel cannot leave them all to run time."""
+    examples = list(map(example, symbols.values()))
+    if min(examples) < ir.SMALLEST_SIZE:
+        return None
+    sizes = {name: Size(number, typical_size(examples[number])) for number, name in enumerate(symbols)}
+    general = [ArrayType(tuple(sizes.get(str(n)) or example(n) for n in t.shape), t.dtype) for t in types]
+    try:
+        program = call.translate(general, list(map(example, call.numbers)))[0].program
+    except Exception:  # a traced function may raise anything when it is given a symbol
+        return None
+    known = {var: symbol for (var, _), symbol in zip(program.sizes, symbols.values(), strict=True)}
+    values = {var.name: value for var, value in zip(known, examples, strict=True)}
+    if not all(_is_arithmetic(node) for output in program.outputs for node in walk(output.shape)):
+        return None
+    exact = [
+        ArrayType(tuple(evaluate(n, values) for n in output.shape), output.dtype.numpy) for output in program.outputs
+    ]
+    if tuple(exact) != call.results:
+        return None
+    return [tuple(_value(extent, known) for extent in output.shape) for output in program.outputs]
+
+
+def _is_arithmetic(node: ir.Expr | ir.Stmt) -> bool:
+    return isinstance(node, ir.Const | ir.Var) or (isinstance(node, ir.Op) and node.name in _OPERATORS)
+
+
+def _value(expr: ir.Expr, known: Mapping[ir.Var, Any]) -> Any:
+    if isinstance(expr, ir.Op):
+        return _OPERATORS[expr.name](*(_value(arg, known) for arg in expr.args))
+    return known[expr] if isinstance(expr, ir.Var) else evaluate(expr, {})

@@ -14,8 +14,7 @@ import torch
 from hybrid.array import views
 from hybrid.array.tensor import Tensor
 from hybrid.dispatch.arguments import ARRAYS, ArrayType
-from hybrid.dispatch.call import Call, eagerly
-from hybrid.dispatch.frameworks import compiling_handler
+from hybrid.dispatch.call import Call, compiling_handler, eagerly
 from hybrid.dispatch.kernel import Kernel
 from hybrid.dispatch.operation import Derived
 from hybrid.dispatch.placement import Wrap
@@ -23,11 +22,9 @@ from hybrid.dispatch.shortcuts import MISSED, Values
 from hybrid.errors import CompileError, user_span
 from hybrid.runtime.arrays import require_writable
 from hybrid.runtime.foreign import torch_library
-from hybrid.tracing.bridge import Arrays, Bridge, operator_of
-from hybrid.tracing.pure_calls import ARRAY, NUMBER, PureCall
+from hybrid.tracing.bridge import ARRAY, NUMBER, Arrays, Bridge, PureCall, operator_of
 from hybrid.tracing.torch import library as torch_ops
 from hybrid.tracing.torch import shortcuts
-from hybrid.tracing.torch import sizes as torch_sizes
 
 _SPARE_PARAMETERS = 12
 _SERIAL = itertools.count()
@@ -52,10 +49,10 @@ class _Torch(Bridge):
         return isinstance(leaf, torch.SymInt | torch.SymFloat) or super().is_number(leaf)
 
     def example(self, number: Any) -> Any:
-        return torch_sizes.example(number)
+        return torch_ops.example(number)
 
     def as_operator(self, call: PureCall, types: Sequence[ArrayType], compiled_in: Sequence[Any]) -> PureCall:
-        return torch_sizes.with_symbols(call, types, compiled_in)
+        return torch_ops.with_symbols(call, types, compiled_in)
 
     def ghost_of(self, array: Any) -> views.Ghost:
         dense = super().ghost_of(array)

@@ -15,7 +15,7 @@ from typing import TypeGuard
 from hybrid.analysis.places import Guard
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL
-from hybrid.ir.traversal import T, transform
+from hybrid.ir.rebuilding import T, transform
 from hybrid.transforms.autodiff.layout import Layout, Site
 
 REVERSING, SAVED = ir.Var("reversing?", BOOL), ir.Var("saved?", BOOL)

@@ -15,7 +15,8 @@ from hybrid.analysis.places import Place, map_statements
 from hybrid.errors import CompileError
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import Names, allocated, clone, find, loops_in, map_operands, substitute, touched
+from hybrid.ir.rebuilding import Names, clone, map_operands, substitute
+from hybrid.ir.traversal import allocated, find, loops_in, touched
 from hybrid.transforms.autodiff.activity import (
     REVERSING,
     Activity,

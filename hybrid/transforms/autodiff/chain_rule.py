@@ -12,7 +12,8 @@ from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, FLOAT32, DType
 from hybrid.ir.operators import OPERATORS
-from hybrid.ir.traversal import Names, find, map_operands, touched
+from hybrid.ir.rebuilding import Names, map_operands
+from hybrid.ir.traversal import find, touched
 from hybrid.transforms.autodiff.activity import BEATS, Activity, Source, differentiable_operands, is_saved, resolved
 from hybrid.transforms.autodiff.layout import Site
 

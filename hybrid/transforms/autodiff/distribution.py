@@ -25,20 +25,8 @@ from hybrid.analysis.regions import stretch_of
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.linear import Linear
-from hybrid.ir.traversal import (
-    Names,
-    accesses,
-    allocated,
-    bounds_of,
-    clone,
-    find,
-    loops_in,
-    operands,
-    redirect,
-    touched,
-    transform,
-    variables,
-)
+from hybrid.ir.rebuilding import Names, clone, redirect, transform
+from hybrid.ir.traversal import accesses, allocated, bounds_of, find, loops_in, operands, touched, variables
 from hybrid.transforms.autodiff.chain_rule import is_element, unguarded
 from hybrid.transforms.autodiff.gathers import as_gather, in_phases, overlapping_axes
 from hybrid.transforms.autodiff.layout import Layout, Point, Site, with_zero_fills, zeroed

@@ -16,21 +16,8 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64
 from hybrid.ir.nodes import Indices
-from hybrid.ir.traversal import (
-    Names,
-    accesses,
-    allocated,
-    clone,
-    find,
-    jumps,
-    loops_in,
-    map_accesses,
-    map_blocks,
-    renamed,
-    replace_each,
-    transform,
-    written,
-)
+from hybrid.ir.rebuilding import Names, clone, map_accesses, map_blocks, renamed, replace_each, transform
+from hybrid.ir.traversal import accesses, allocated, find, jumps, loops_in, written
 from hybrid.transforms.autodiff.activity import BEATS, REVERSING, gradient_only, saved, value_only
 from hybrid.transforms.autodiff.layout import copy, with_zero_fills
 from hybrid.transforms.autodiff.versions import as_store, localise_slabs, slab_of, split_versions

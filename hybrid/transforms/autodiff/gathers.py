@@ -14,21 +14,8 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.linear import Linear
 from hybrid.ir.nodes import Indices
-from hybrid.ir.traversal import (
-    Names,
-    accesses,
-    clone,
-    conjuncts,
-    find,
-    is_arithmetic,
-    map_accesses,
-    may_fault,
-    redirect,
-    substitute,
-    touched,
-    variables,
-    vars_of,
-)
+from hybrid.ir.rebuilding import Names, clone, map_accesses, redirect, substitute
+from hybrid.ir.traversal import accesses, conjuncts, find, is_arithmetic, may_fault, touched, variables, vars_of
 from hybrid.transforms.autodiff.pruning import pruned
 from hybrid.transforms.autodiff.tapes import typical_elements
 

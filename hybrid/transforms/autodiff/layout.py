@@ -13,7 +13,8 @@ from hybrid.analysis.delinearisation import delinearised_vars
 from hybrid.analysis.places import Guard, Path, Place, loops_on, nested_blocks
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import Names, map_blocks, written
+from hybrid.ir.rebuilding import Names, map_blocks
+from hybrid.ir.traversal import written
 
 
 @dataclass(frozen=True, eq=False)

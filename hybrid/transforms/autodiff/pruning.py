@@ -9,7 +9,8 @@ from dataclasses import replace
 from hybrid.analysis.regions import Map, as_map
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import Names, map_blocks, operands, touched, transform, written
+from hybrid.ir.rebuilding import Names, map_blocks, transform
+from hybrid.ir.traversal import operands, touched, written
 from hybrid.transforms.autodiff.layout import Layout, Point
 
 

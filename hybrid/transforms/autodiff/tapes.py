@@ -20,18 +20,8 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64, DType
 from hybrid.ir.nodes import Indices
 from hybrid.ir.operators import OPERATORS
-from hybrid.ir.traversal import (
-    Names,
-    clone,
-    find,
-    jumps,
-    map_operands,
-    renamed,
-    replace_each,
-    results_of,
-    substitute,
-    touched,
-)
+from hybrid.ir.rebuilding import Names, clone, map_operands, renamed, replace_each, substitute
+from hybrid.ir.traversal import find, jumps, results_of, touched
 from hybrid.transforms.autodiff.activity import BEATS, REVERSING, is_arm, is_saved, saved, value_only
 from hybrid.transforms.autodiff.forward import as_run
 from hybrid.transforms.autodiff.layout import Layout, Point, Site, copy

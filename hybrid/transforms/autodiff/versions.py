@@ -10,22 +10,8 @@ from hybrid.analysis.regions import Map, Slab, as_map
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import Indices
-from hybrid.ir.traversal import (
-    Names,
-    accesses,
-    find,
-    is_arithmetic,
-    jumps,
-    loops_in,
-    map_blocks,
-    operands,
-    redirect,
-    renamed,
-    replace_each,
-    touched,
-    variables,
-    written,
-)
+from hybrid.ir.rebuilding import Names, map_blocks, redirect, renamed, replace_each
+from hybrid.ir.traversal import accesses, find, is_arithmetic, jumps, loops_in, operands, touched, variables, written
 from hybrid.transforms.autodiff.layout import Layout, Site
 
 

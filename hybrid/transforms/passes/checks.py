@@ -22,21 +22,8 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64, DType
 from hybrid.ir.operators import OPERATORS, Rule
-from hybrid.ir.traversal import (
-    Names,
-    accesses,
-    blocks,
-    clone,
-    find,
-    map_blocks,
-    map_operands,
-    node_count,
-    replace_each,
-    statements,
-    touched,
-    unstable,
-    variables,
-)
+from hybrid.ir.rebuilding import Names, clone, map_blocks, map_operands, replace_each
+from hybrid.ir.traversal import accesses, blocks, find, node_count, statements, touched, unstable, variables
 from hybrid.transforms.passes.simplify import simplify_expr
 
 _EXACT = ("min", "max", "floor", "ceil", "trunc", "round")  # a math function may differ between vectors and scalars

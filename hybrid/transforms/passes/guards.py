@@ -8,16 +8,8 @@ from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64
-from hybrid.ir.traversal import (
-    bounds_of,
-    conjuncts,
-    is_arithmetic,
-    loops_in,
-    map_operands,
-    may_fault,
-    touched,
-    variables,
-)
+from hybrid.ir.rebuilding import map_operands
+from hybrid.ir.traversal import bounds_of, conjuncts, is_arithmetic, loops_in, may_fault, touched, variables
 
 _FAR = 2**61  # sums of two numbers within this cannot overflow
 Less = Callable[[ir.Expr, ir.Expr], bool | None]  # whether one index is below another, or None if that varies

@@ -6,7 +6,8 @@ from itertools import chain
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import Names, clone, jumps, loops_in, replace_each, substitute, touched
+from hybrid.ir.rebuilding import Names, clone, replace_each, substitute
+from hybrid.ir.traversal import jumps, loops_in, touched
 
 
 def unroll_and_jam(program: ir.Program) -> ir.Program:

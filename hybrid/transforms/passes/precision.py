@@ -15,7 +15,8 @@ from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, promote
 from hybrid.ir.operators import OPERATORS, Rule
-from hybrid.ir.traversal import Names, allocated, find, replace_expr, touched, transform
+from hybrid.ir.rebuilding import Names, replace_expr, transform
+from hybrid.ir.traversal import allocated, find, touched
 
 _EXACT = ("neg", "abs", "sign", "copysign", "min", "max", "floor", "ceil", "trunc", "round")
 _MOST_EXPONENT = math.log(np.finfo(np.float64).max)

@@ -15,21 +15,8 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
 from hybrid.ir.nodes import Indices
 from hybrid.ir.operators import MIRRORED, OPERATORS
-from hybrid.ir.traversal import (
-    Names,
-    accesses,
-    allocated,
-    find,
-    map_accesses,
-    map_blocks,
-    may_fault,
-    operands,
-    replace_each,
-    substitute,
-    touched,
-    transform,
-    variables,
-)
+from hybrid.ir.rebuilding import Names, map_accesses, map_blocks, replace_each, substitute, transform
+from hybrid.ir.traversal import accesses, allocated, find, may_fault, operands, touched, variables
 
 _WRAPPING = ("add", "mul", "and", "or", "xor")  # give the same low bits at any width
 _Folds = dict[ir.Store, "Fold"]

@@ -12,21 +12,19 @@ from hybrid.analysis.places import access_paths, loops_on
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
 from hybrid.ir.operators import OPERATORS
+from hybrid.ir.rebuilding import map_blocks, replace_expr, without_buffers
 from hybrid.ir.traversal import (
     allocated,
     bounds_of,
     find,
     jumps,
     loops_in,
-    map_blocks,
     may_fault,
     node_count,
     operands,
-    replace_expr,
     statements,
     touched,
     walk,
-    without_buffers,
     written,
 )
 

@@ -12,7 +12,8 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64, DType, promote
 from hybrid.ir.linear import Linear
 from hybrid.ir.operators import OPPOSITE
-from hybrid.ir.traversal import is_arithmetic, jumps, map_operands, may_fault, substitute
+from hybrid.ir.rebuilding import map_operands, substitute
+from hybrid.ir.traversal import is_arithmetic, jumps, may_fault
 
 _MOST_JUMPS = 16  # each continue that becomes a branch nests the rest of the loop one level deeper
 

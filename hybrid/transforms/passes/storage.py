@@ -11,18 +11,15 @@ from hybrid.analysis.liveness import overwrites, reads_old_contents
 from hybrid.analysis.places import Place, band, lone_store, loops_on, map_nested, nested_blocks
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
+from hybrid.ir.rebuilding import Names, map_blocks, redirect, substitute
 from hybrid.ir.traversal import (
-    Names,
     accesses,
     bounds_of,
     find,
     is_arithmetic,
     loops_in,
-    map_blocks,
     may_fault,
     operands,
-    redirect,
-    substitute,
     touched,
     variables,
 )

@@ -9,7 +9,8 @@ from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import Indices
-from hybrid.ir.traversal import accesses, allocated, loops_in, redirect, renamed, replace_each, substitute, touched
+from hybrid.ir.rebuilding import redirect, renamed, replace_each, substitute
+from hybrid.ir.traversal import accesses, allocated, loops_in, touched
 from hybrid.transforms.passes.scalars import inline_definitions, is_stable, without_unread
 from hybrid.transforms.passes.simplify import simplify_expr
 from hybrid.transforms.rewrites.step import Step, edit_block, replace_loop

@@ -15,19 +15,8 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT32, INT64, DType
 from hybrid.ir.operators import DOT_PRODUCTS
-from hybrid.ir.traversal import (
-    Names,
-    bounds_of,
-    clone,
-    find,
-    is_arithmetic,
-    may_fault,
-    statements,
-    substitute,
-    touched,
-    variables,
-    written,
-)
+from hybrid.ir.rebuilding import Names, clone, substitute
+from hybrid.ir.traversal import bounds_of, find, is_arithmetic, may_fault, statements, touched, variables, written
 from hybrid.transforms.rewrites.step import Step, replace_loop
 
 _OPERATOR_FOR = {INT32.size // first.size: name for name, (first, _) in DOT_PRODUCTS.items()}  # by terms in a word

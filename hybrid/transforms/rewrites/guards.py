@@ -11,18 +11,14 @@ from hybrid.analysis.places import Guard, Place, loops_on, map_statements, state
 from hybrid.analysis.regions import Stretch, stretch_of
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
+from hybrid.ir.rebuilding import Names, map_blocks, map_operands, redirect, replace_each
 from hybrid.ir.traversal import (
-    Names,
     bounds_of,
     conjuncts,
     find,
     is_arithmetic,
     loops_in,
-    map_blocks,
-    map_operands,
     may_fault,
-    redirect,
-    replace_each,
     results_of,
     statements,
     touched,

@@ -9,7 +9,8 @@ from hybrid.analysis.places import Place, band
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, INT64
-from hybrid.ir.traversal import Access, loops_in, replace_each, substitute, touched, transform, variables
+from hybrid.ir.rebuilding import replace_each, substitute, transform
+from hybrid.ir.traversal import Access, loops_in, touched, variables
 from hybrid.transforms.passes.guards import guarded
 from hybrid.transforms.passes.simplify import simplify_expr
 from hybrid.transforms.rewrites.step import Step, replace_loop

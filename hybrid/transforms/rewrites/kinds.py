@@ -11,22 +11,10 @@ from hybrid.analysis.dependence import Dependence, carried, sole_reducer
 from hybrid.analysis.lockstep import varying_in
 from hybrid.analysis.places import Guard, Path, Place, band, loops_on
 from hybrid.ir import nodes as ir
+from hybrid.ir import traversal
 from hybrid.ir.nodes import LoopKind, in_register
 from hybrid.ir.operators import may_reorder
-from hybrid.ir.traversal import (
-    accesses,
-    allocated,
-    calls_out,
-    find,
-    is_arithmetic,
-    jumps,
-    loops_in,
-    replace_each,
-    results_of,
-    touched,
-    variables,
-    written,
-)
+from hybrid.ir.rebuilding import replace_each
 from hybrid.transforms.rewrites.step import Step, replace_loop
 
 WIDEST_VECTOR = 256
@@ -73,7 +61,7 @@ class SetKind(Step):
 def _misplaced(place: Place, loop: ir.For, kind: LoopKind) -> str | None:
     """Threads go outside everything else, and there is one vector axis."""
     pairs = [(outer.kind, kind, outer) for outer in loops_on(place.path)]
-    pairs += [(kind, inner.kind, inner) for inner in loops_in(loop.body)]
+    pairs += [(kind, inner.kind, inner) for inner in traversal.loops_in(loop.body)]
     for outer, inner, other in pairs:
         in_lock_step = outer in (LoopKind.VECTOR, LoopKind.JAM)
         if (in_lock_step and inner in (LoopKind.PARALLEL, *ir.GPU_KINDS)) or outer is inner is LoopKind.VECTOR:
@@ -92,9 +80,9 @@ def obstacle(program: ir.Program, loop: ir.For, kind: LoopKind, dependences: lis
         if not (dependence.reducer and (private_parts or kind is LoopKind.JAM)):
             return dependence.describe()
     # Threads and lanes work on copies of a scalar, so even one iteration's lone store to it would be lost.
-    for scalar in results_of(loop.body):
+    for scalar in traversal.results_of(loop.body):
         if in_register(program, scalar) and kind is not LoopKind.JAM:
-            op = sole_reducer(accesses(loop.body, scalar))
+            op = sole_reducer(traversal.accesses(loop.body, scalar))
             if not (kind is LoopKind.VECTOR and op and may_reorder(scalar.dtype, program.strict)):
                 return f"it assigns {scalar.name}, which outlives an iteration"
     return None
@@ -102,20 +90,20 @@ def obstacle(program: ir.Program, loop: ir.For, kind: LoopKind, dependences: lis
 
 def control_obstacle(loop: ir.For, kind: LoopKind) -> str | None:
     """The part of `obstacle` that concerns control flow and private storage."""
-    if any(isinstance(jump, ir.Break) or kind is not LoopKind.PARALLEL for jump in jumps(loop.body)):
+    if any(isinstance(jump, ir.Break) or kind is not LoopKind.PARALLEL for jump in traversal.jumps(loop.body)):
         return "a break or continue leaves it"
-    if calls_out(loop.body):
+    if traversal.calls_out(loop.body):
         return "it calls a Python function"
     if kind in (LoopKind.PARALLEL, LoopKind.UNROLL):
         return None
-    if tensors := sorted(buffer.name for buffer in allocated(loop.body) if buffer.shape):
+    if tensors := sorted(buffer.name for buffer in traversal.allocated(loop.body) if buffer.shape):
         return f"each iteration has its own tensor {tensors[0]}"
-    if kind is LoopKind.VECTOR and (inner_loops := loops_in(loop.body)):
+    if kind is LoopKind.VECTOR and (inner_loops := traversal.loops_in(loop.body)):
         varying = varying_in(loop)
         for inner in inner_loops:
             if varying.affects((inner.start, inner.stop)):
                 return f"the length of {inner.name} differs between iterations"
-    if kind is LoopKind.VECTOR and find(loop.body, ir.Continue):
+    if kind is LoopKind.VECTOR and traversal.find(loop.body, ir.Continue):
         return "a loop inside it has a continue"
     return None
 
@@ -123,15 +111,15 @@ def control_obstacle(loop: ir.For, kind: LoopKind) -> str | None:
 def runs_on_host(frame: ir.For | Guard) -> bool:
     """Whether the host can steer it without reading the device's memory."""
     if isinstance(frame, ir.For):
-        return not (touched((frame.start, frame.stop)) or jumps(frame.body))
-    return frame.condition is not None and is_arithmetic(frame.condition)
+        return not (traversal.touched((frame.start, frame.stop)) or traversal.jumps(frame.body))
+    return frame.condition is not None and traversal.is_arithmetic(frame.condition)
 
 
 def _gpu_obstacle(place: Place, loop: ir.For, kind: LoopKind, width: int, dependences: list[Dependence]) -> str | None:
     """Why the loop cannot be of this kind, if it cannot."""
     if reason := control_obstacle(loop, LoopKind.UNROLL):
         return reason
-    if inner := next((each for each in loops_in(loop.body) if each.kind in ir.GPU_KINDS), None):
+    if inner := next((each for each in traversal.loops_in(loop.body) if each.kind in ir.GPU_KINDS), None):
         return f"{inner.name} is already a {inner.kind.value} loop"
     if kind is LoopKind.MATRIX:
         return _not_a_fragment(place, loop, dependences)
@@ -139,8 +127,12 @@ def _gpu_obstacle(place: Place, loop: ir.For, kind: LoopKind, width: int, depend
     if reason := _misplaced_block(place.path, loop) if is_block else _misplaced_threads(place.path, loop, width):
         return reason
     scalars = _block_scalars(place)
-    for scalar in sorted(scalars & written(loop.body) - allocated(loop.body), key=lambda buffer: buffer.name):
-        if not (sole_reducer(accesses(loop.body, scalar)) and may_reorder(scalar.dtype, place.program.strict)):
+    for scalar in sorted(
+        scalars & traversal.written(loop.body) - traversal.allocated(loop.body), key=lambda buffer: buffer.name
+    ):
+        if not (
+            sole_reducer(traversal.accesses(loop.body, scalar)) and may_reorder(scalar.dtype, place.program.strict)
+        ):
             return f"it assigns {scalar.name}, which outlives an iteration"
     return next((each.describe() for each in dependences if not each.reducer), None)
 
@@ -154,7 +146,7 @@ def _with_atomics(place: Place, loop: ir.For, dependences: list[Dependence]) -> 
 def _block_scalars(place: Place) -> set[ir.Buffer]:
     """Each thread has its own copy of these. A scalar that outlives the launch is in memory instead."""
     grid = [loop for loop in loops_on(place.path) if loop.kind is LoopKind.BLOCK]
-    return {buffer for buffer in allocated(grid[-1:]) if not buffer.shape}
+    return {buffer for buffer in traversal.allocated(grid[-1:]) if not buffer.shape}
 
 
 def _not_a_fragment(place: Place, loop: ir.For, dependences: list[Dependence]) -> str | None:
@@ -166,7 +158,7 @@ def _not_a_fragment(place: Place, loop: ir.For, dependences: list[Dependence]) -
         return "it is not inside a loop over warps"
     if place.program.strict:
         return "strict=True keeps the order of its terms"
-    if any(not buffer.shape for buffer in written(loop.body) - allocated(loops[1].body)):
+    if any(not buffer.shape for buffer in traversal.written(loop.body) - traversal.allocated(loops[1].body)):
         return "it assigns a scalar that outlives an iteration"
     return next((each.describe() for each in dependences + carried(place.within(loop), loops[1])), None)
 
@@ -179,7 +171,9 @@ def _band_above(path: Path, kind: LoopKind) -> list[ir.For]:
 
 def _ragged(above: list[ir.For], loop: ir.For) -> str | None:
     bounds = (loop.start, loop.stop)
-    if variables(bounds) & {outer.var for outer in above} or (above and any(b.shape for b in touched(bounds))):
+    if traversal.variables(bounds) & {outer.var for outer in above} or (
+        above and any(b.shape for b in traversal.touched(bounds))
+    ):
         return "its bounds depend on the loops that it shares the work with"
     return None
 

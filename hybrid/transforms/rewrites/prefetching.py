@@ -5,18 +5,8 @@ from dataclasses import dataclass, replace
 from hybrid.analysis.places import Place
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import (
-    accesses,
-    blocks,
-    loops_in,
-    may_fault,
-    replace_each,
-    statements,
-    substitute,
-    touched,
-    with_loop_vars,
-    written,
-)
+from hybrid.ir.rebuilding import replace_each, substitute, with_loop_vars
+from hybrid.ir.traversal import accesses, blocks, loops_in, may_fault, statements, touched, written
 from hybrid.transforms.rewrites.step import Step, replace_loop
 
 

@@ -14,21 +14,8 @@ from hybrid.analysis.places import Place, access_paths, band, loops_on, nested
 from hybrid.analysis.regions import Stretch, capped, hull, stretch_of
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import (
-    accesses,
-    bounds_of,
-    find,
-    loops_in,
-    map_operands,
-    may_fault,
-    redirect,
-    replace_each,
-    results_of,
-    substitute,
-    touched,
-    variables,
-    written,
-)
+from hybrid.ir.rebuilding import map_operands, redirect, replace_each, substitute
+from hybrid.ir.traversal import accesses, bounds_of, find, loops_in, may_fault, results_of, touched, variables, written
 from hybrid.transforms.passes.guards import guarded
 from hybrid.transforms.passes.simplify import simplify_expr
 from hybrid.transforms.rewrites.step import Step, edit_block, replace_loop

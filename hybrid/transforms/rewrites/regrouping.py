@@ -27,20 +27,8 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64, DType
 from hybrid.ir.linear import Linear
 from hybrid.ir.printer import show
-from hybrid.ir.traversal import (
-    clone_loop,
-    conjuncts,
-    is_arithmetic,
-    jumps,
-    map_blocks,
-    map_operands,
-    may_fault,
-    replace_each,
-    substitute,
-    touched,
-    variables,
-    vars_of,
-)
+from hybrid.ir.rebuilding import clone_loop, map_blocks, map_operands, replace_each, substitute
+from hybrid.ir.traversal import conjuncts, is_arithmetic, jumps, may_fault, touched, variables, vars_of
 from hybrid.transforms.passes.simplify import simplify_expr
 from hybrid.transforms.rewrites.step import Step, replace_loop
 

@@ -7,7 +7,8 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
 from hybrid.ir.operators import MIRRORED
-from hybrid.ir.traversal import allocated, clone_loop, may_fault, touched, variables, written
+from hybrid.ir.rebuilding import clone_loop
+from hybrid.ir.traversal import allocated, may_fault, touched, variables, written
 from hybrid.transforms.rewrites.step import Step, replace_loop
 
 

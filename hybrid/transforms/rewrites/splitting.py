@@ -11,19 +11,8 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
 from hybrid.ir.printer import show
-from hybrid.ir.traversal import (
-    accesses,
-    allocated,
-    clone_loop,
-    find,
-    is_arithmetic,
-    map_blocks,
-    map_operands,
-    may_fault,
-    substitute,
-    variables,
-    written,
-)
+from hybrid.ir.rebuilding import clone_loop, map_blocks, map_operands, substitute
+from hybrid.ir.traversal import accesses, allocated, find, is_arithmetic, may_fault, variables, written
 from hybrid.transforms.passes.guards import guarded
 from hybrid.transforms.passes.simplify import simplify_expr
 from hybrid.transforms.rewrites.step import Step, replace_loop

@@ -11,29 +11,31 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import Indices
 from hybrid.ir.operators import may_reorder
+from hybrid.ir.rebuilding import (
+    Names,
+    clone,
+    map_accesses,
+    map_blocks,
+    replace_each,
+    replace_expr,
+    substitute,
+    without_buffers,
+)
 from hybrid.ir.traversal import (
     Access,
-    Names,
     accesses,
     allocated,
     blocks,
-    clone,
     find,
     is_arithmetic,
     jumps,
     loops_in,
-    map_accesses,
-    map_blocks,
     may_fault,
     operands,
-    replace_each,
-    replace_expr,
     statements,
-    substitute,
     touched,
     unstable,
     variables,
-    without_buffers,
     written,
 )
 from hybrid.transforms.rewrites.step import Step, edit_block, replace_loop

@@ -8,7 +8,8 @@ from hybrid.analysis.dependence import backward
 from hybrid.analysis.places import Place
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import allocated, calls_out, conflict, jumps, map_blocks, substitute, touched, with_loop_vars
+from hybrid.ir.rebuilding import map_blocks, substitute, with_loop_vars
+from hybrid.ir.traversal import allocated, calls_out, conflict, jumps, touched
 from hybrid.transforms.rewrites.step import Step, edit_block, replace_loop
 
 

@@ -13,7 +13,8 @@ from hybrid.analysis.ranges import LARGEST_TENSOR
 from hybrid.errors import ScheduleError
 from hybrid.ir import build, linear
 from hybrid.ir.nodes import Allocate, Block, Buffer, Expr, For, LoopKind, Program, Stmt
-from hybrid.ir.traversal import Names, calls_out, jumps, loops_in, map_blocks
+from hybrid.ir.rebuilding import Names, map_blocks
+from hybrid.ir.traversal import calls_out, jumps, loops_in
 
 
 @dataclass(frozen=True)

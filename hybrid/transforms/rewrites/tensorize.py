@@ -11,22 +11,8 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType
 from hybrid.ir.printer import show
-from hybrid.ir.traversal import (
-    Access,
-    Names,
-    clone,
-    conjuncts,
-    find,
-    is_arithmetic,
-    map_operands,
-    may_fault,
-    operands,
-    substitute,
-    touched,
-    transform,
-    variables,
-    written,
-)
+from hybrid.ir.rebuilding import Names, clone, map_operands, substitute, transform
+from hybrid.ir.traversal import Access, conjuncts, find, is_arithmetic, may_fault, operands, touched, variables, written
 from hybrid.transforms.passes.simplify import simplify_expr
 from hybrid.transforms.rewrites.step import Step, replace_loop
 

@@ -9,19 +9,8 @@ from hybrid.analysis.places import Place, node_paths
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, FLOAT32, INT64
-from hybrid.ir.traversal import (
-    Names,
-    clone,
-    clone_loop,
-    find,
-    loops_in,
-    replace_each,
-    statements,
-    substitute,
-    touched,
-    unstable,
-    variables,
-)
+from hybrid.ir.rebuilding import Names, clone, clone_loop, replace_each, substitute
+from hybrid.ir.traversal import find, loops_in, statements, touched, unstable, variables
 from hybrid.transforms.passes.checks import without_proved_checks
 from hybrid.transforms.rewrites.step import Step, replace_loop
 

@@ -15,17 +15,8 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.operators import DOT_PRODUCTS
 from hybrid.ir.powers_of_two import power_of_two_above
-from hybrid.ir.traversal import (
-    bounds_of,
-    find,
-    is_arithmetic,
-    loops_in,
-    map_blocks,
-    map_operands,
-    statements,
-    value_operands,
-    variables,
-)
+from hybrid.ir.rebuilding import map_blocks, map_operands
+from hybrid.ir.traversal import bounds_of, find, is_arithmetic, loops_in, statements, value_operands, variables
 from hybrid.planning.costs import CpuCosts, instructions
 from hybrid.planning.cpu.threads import mark_shared, pays
 from hybrid.planning.schedule import Schedule

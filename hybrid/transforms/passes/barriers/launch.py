@@ -11,28 +11,12 @@ from typing import Any, TypeGuard
 from hybrid.analysis.places import loops_on, statement_paths
 from hybrid.analysis.regions import as_map
 from hybrid.errors import CompileError
-from hybrid.ir import build, linear
+from hybrid.ir import build, linear, traversal
 from hybrid.ir import nodes as ir
+from hybrid.ir.rebuilding import Names, map_blocks, redirect, replace_each, substitute, transform
 from hybrid.ir.traversal import (
     Access,
-    Names,
-    accesses,
-    allocated,
     blocks,
-    find,
-    jumps,
-    loops_in,
-    map_blocks,
-    node_count,
-    operands,
-    redirect,
-    replace_each,
-    substitute,
-    touched,
-    transform,
-    unstable,
-    variables,
-    written,
 )
 from hybrid.transforms.passes.scalars import inline_definitions, without_unread
 
@@ -90,17 +74,19 @@ def _axis(loops: list[ir.For]) -> ir.For:
 
 def _require_launchable(loop: ir.For, nest: ir.For) -> None:
     bounds = loop.start, loop.stop
-    if variables(bounds) & {inner.var for inner in loops_in((nest,))} or touched(bounds) & written((nest,)):
+    if traversal.variables(bounds) & {inner.var for inner in traversal.loops_in((nest,))} or traversal.touched(
+        bounds
+    ) & traversal.written((nest,)):
         problem = f"the extent of {loop.thread} depends on what its own launch computes"
         raise CompileError(problem, loop.span, "Bind the largest extent, and guard the work with an `if`.")
-    if leaving := jumps(loop.body):
+    if leaving := traversal.jumps(loop.body):
         problem = f"a break or continue cannot leave the loop that is bound to {loop.thread}"
         raise CompileError(problem, leaving[0].span or loop.span, "Guard the rest of the work with an `if`.")
 
 
 def _inline_indices(nest: ir.For) -> ir.For:
     """Spells out the integers that only name a formula, so that an index is still affine after a barrier."""
-    changing = unstable((nest,))
+    changing = traversal.unstable((nest,))
 
     def is_steady(load: ir.Load) -> bool:
         pairs = zip(load.indices, load.buffer.shape, strict=True)
@@ -109,10 +95,14 @@ def _inline_indices(nest: ir.For) -> ir.For:
 
     def formula(store: ir.Store, _: object) -> ir.Expr | None:
         value = replace_each(store.value, ir.Check, lambda check: check.value)  # the store stays to make its checks
-        is_small = node_count(value) <= _LARGEST_INLINED
-        return value if is_small and not value.dtype.is_float and all(map(is_steady, find(value, ir.Load))) else None
+        is_small = traversal.node_count(value) <= _LARGEST_INLINED
+        return (
+            value
+            if is_small and not value.dtype.is_float and all(map(is_steady, traversal.find(value, ir.Load)))
+            else None
+        )
 
-    scalars = {buffer for buffer in allocated(nest.body) if not buffer.shape}
+    scalars = {buffer for buffer in traversal.allocated(nest.body) if not buffer.shape}
     return replace(nest, body=without_unread(inline_definitions(nest.body, formula), scalars))
 
 
@@ -159,7 +149,7 @@ def _fill_value(stmt: ir.Stmt, buffer: ir.Buffer) -> ir.Const | None:
 def move_into_launches(program: ir.Program, names: Names) -> ir.Program:
     """Gives each launch its own copy of the shared and local buffers that it writes but does not allocate."""
     outside = {stmt.buffer for stmt in _host_statements(program.body) if isinstance(stmt, ir.Allocate)}
-    in_launches = written(list(filter(is_bound, _host_statements(program.body))))
+    in_launches = traversal.written(list(filter(is_bound, _host_statements(program.body))))
     for buffer in sorted(outside & in_launches, key=lambda buffer: buffer.name):
         if is_shared(buffer) or _is_local(buffer):
             program = replace(program, body=_moved(program.body, buffer, names))
@@ -176,7 +166,7 @@ def _host_statements(block: ir.Block) -> Iterator[ir.Stmt]:
 
 def _moved(body: ir.Block, buffer: ir.Buffer, names: Names) -> ir.Block:
     host = list(_host_statements(body))
-    writers = [stmt for stmt in host if is_bound(stmt) and buffer in written((stmt,))]
+    writers = [stmt for stmt in host if is_bound(stmt) and buffer in traversal.written((stmt,))]
     others = [stmt for stmt in host if not any(stmt is writer for writer in writers)]
     for stmt in host[host.index(writers[0]) :]:
         if stmt in others and (reads := [use for use in _uses(stmt, buffer) if not isinstance(use, ir.Store)]):
@@ -206,4 +196,4 @@ def _moved(body: ir.Block, buffer: ir.Buffer, names: Names) -> ir.Block:
 
 def _uses(stmt: ir.Stmt, buffer: ir.Buffer) -> list[Access]:
     """A launch's accesses, or those of another statement without the ones nested in it."""
-    return accesses(operands(stmt) if blocks(stmt) and not is_bound(stmt) else stmt, buffer)
+    return traversal.accesses(traversal.operands(stmt) if blocks(stmt) and not is_bound(stmt) else stmt, buffer)

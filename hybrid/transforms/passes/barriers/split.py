@@ -18,8 +18,8 @@ from hybrid.analysis.places import Place, loops_on, map_nested, nested
 from hybrid.errors import CompileError
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
+from hybrid.ir.rebuilding import Names, map_blocks, map_operands, redirect, replace_each, substitute, transform
 from hybrid.ir.traversal import (
-    Names,
     Tree,
     accesses,
     allocated,
@@ -29,15 +29,9 @@ from hybrid.ir.traversal import (
     find,
     jumps,
     loops_in,
-    map_blocks,
-    map_operands,
     operands,
-    redirect,
-    replace_each,
     statements,
-    substitute,
     touched,
-    transform,
     variables,
     written,
 )

@@ -14,16 +14,14 @@ from hybrid.analysis.regions import hull, stretch_of
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
+from hybrid.ir.rebuilding import Names, clone, substitute
 from hybrid.ir.traversal import (
-    Names,
     accesses,
     allocated,
     bounds_of,
-    clone,
     loops_in,
     may_fault,
     statements,
-    substitute,
     touched,
     unstable,
     variables,

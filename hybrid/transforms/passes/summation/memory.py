@@ -15,21 +15,8 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, FLOAT64
 from hybrid.ir.nodes import LoopKind, in_register
 from hybrid.ir.powers_of_two import power_of_two_below
-from hybrid.ir.traversal import (
-    Names,
-    accesses,
-    allocated,
-    clone,
-    jumps,
-    loops_in,
-    map_accesses,
-    map_blocks,
-    may_fault,
-    redirect,
-    touched,
-    variables,
-    written,
-)
+from hybrid.ir.rebuilding import Names, clone, map_accesses, map_blocks, redirect
+from hybrid.ir.traversal import accesses, allocated, jumps, loops_in, may_fault, touched, variables, written
 from hybrid.transforms.passes.summation import chains
 from hybrid.transforms.passes.summation.chains import Loop, Sum
 

@@ -19,7 +19,8 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind, in_register
 from hybrid.ir.powers_of_two import power_of_two_below
-from hybrid.ir.traversal import Names, accesses, find, jumps, loops_in, renamed, statements
+from hybrid.ir.rebuilding import Names, renamed
+from hybrid.ir.traversal import accesses, find, jumps, loops_in, statements
 from hybrid.transforms.passes.summation import chains
 from hybrid.transforms.passes.summation.chains import Loop, Sum
 
