@@ -61,6 +61,7 @@ class Reach:
         *,
         only_executed: bool = False,
         into_kernels: bool = False,
+        most_objects: float = float("inf"),
     ) -> None:
         """With an `execution`, a count or a log that is never looked at is out of reach, as is a special method that
         did not run, and with `only_executed` any line that did not. A kernel that is launched has its own guards.
@@ -82,6 +83,9 @@ class Reach:
         self._pending = [(root, getattr(root, "__name__", "") if callable(root) else "") for root in roots]
         while self._pending:
             while self._pending:
+                if len(self._seen) + len(self._pending) > most_objects:
+                    self._refuse("so much")
+                    return
                 item, self._name = self._pending.pop()
                 if type(item) not in allowed.NUMBERS_AND_TEXT and id(item) not in self._seen:
                     self._seen[id(item)] = item

@@ -85,7 +85,10 @@ def _ufunc_method(ufunc: Any) -> Function:
 
 def _method(name: str) -> Function:
     def method(self: Arithmetic, *args: Any, **kwargs: Any) -> Any:
-        return call(self, METHODS[name], (self, *args), kwargs)
+        result = call(self, METHODS[name], (self, *args), kwargs)
+        if self.is_scalar and isinstance(result, Operand) and not result.shape:
+            result.is_scalar = True
+        return result
 
     vars(method)["__signature__"] = inspect.signature(METHODS[name])
     method.__doc__ = f"As `numpy.ndarray.{name}`."

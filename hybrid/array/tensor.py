@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import operator
 import threading
 from collections.abc import Iterator
+from copy import deepcopy
+from functools import reduce
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +16,7 @@ from hybrid.array import indexing, views
 from hybrid.array.arithmetic import Arithmetic
 from hybrid.array.functions import broadcast_copy, integers, numbers_of
 from hybrid.dispatch.call import ACTIVE, INTERCEPTOR, note_read
-from hybrid.errors import ShapeError
+from hybrid.errors import DeviceError, ShapeError
 from hybrid.frontends.arrays.axes import completed_shape, exchange, expansion, permutation, picked, squeezing
 from hybrid.ir.dtypes import DType, is_supported
 from hybrid.runtime import dlpack, foreign
@@ -30,10 +31,13 @@ _new = object.__new__
 
 class TensorType(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        """In a trace, `Tensor(x, dtype)` of a tensor does not need its values."""
-        if cls is Tensor and args and isinstance(args[0], Tensor) and INTERCEPTOR.get() is not None:
-            dtype = numbers_of(np.empty(0, args[0].dtype), args[1] if args[1:] else kwargs.get("dtype")).dtype
-            return args[0] if dtype == args[0].dtype else args[0].astype(dtype)
+        """In a trace, `Tensor(x, dtype)` of a tensor does not need its values. A scalar is copied, as by NumPy."""
+        if cls is Tensor and args and isinstance(x := args[0], Tensor) and (x.is_scalar or INTERCEPTOR.get()):
+            dtype = numbers_of(np.empty(0, x.dtype), args[1] if args[1:] else kwargs.get("dtype")).dtype
+            if dtype != x.dtype or (x.is_scalar and not x.is_weak):
+                x = x.astype(dtype)
+                x.is_scalar = False
+            return x
         return super().__call__(*args, **kwargs)
 
 
@@ -44,6 +48,7 @@ class Tensor(Arithmetic, metaclass=TensorType):
     """
 
     __module__ = "hybrid"  # the name that pickles store, which must not move
+    trace: Any = None  # a tracer's
     owns_memory = False  # no array had its memory first
     base: Tensor | None = None  # for a view, the tensor whose memory it has
 
@@ -134,20 +139,31 @@ class Tensor(Arithmetic, metaclass=TensorType):
 
     def _follow(self, memory: Storage) -> None:
         if memory.shape == self._seen.shape:
-            self._array, self._seen = views.followed(memory, self.steps()), memory
+            try:
+                self._array, self._seen = reduce(views.viewed, self.steps(), memory), memory
+            except ValueError:
+                problem = "a tensor was laid out anew on another device, and this reshaped view of it cannot follow"
+                raise DeviceError(problem, remedy="Move the tensor with `to` before making views of it.") from None
             return
         self._array = moved(self._array, device_of(memory))  # a Parameter with a new shape leaves its views behind
         self.base = self._seen = None
 
     def viewed(self, step: views.Step) -> Tensor:
         """It is not public."""
-        if step.is_dynamic:
-            trace: Any = INTERCEPTOR.get()
-            return trace.view(self, step)  # type: ignore[no-any-return]
+        if self.is_scalar or step.is_dynamic or self.trace is not None:
+            return self._viewed_otherwise(step)  # type: ignore[no-any-return]
         view, array = _new(Tensor), self._array
         view._array, view._parent, view._step = views.viewed(array, step), self, step
         view.base, view._seen = (self, array) if self.base is None else (self.base, self._seen)
         return view
+
+    def _viewed_otherwise(self, step: views.Step) -> Any:
+        if not self.is_scalar:
+            trace: Any = INTERCEPTOR.get() if step.is_dynamic else self.trace
+            return trace.view(self, step)
+        copy = step.read(self)  # a scalar has no views
+        copy.is_scalar = not copy.ndim
+        return copy
 
     def asnumpy(self) -> NDArray[Any]:
         """The values: on the CPU without a copy, and from a GPU as a copy that waits for them."""
@@ -211,9 +227,16 @@ class Tensor(Arithmetic, metaclass=TensorType):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _LINKS} | {"_array": self.storage()}
 
-    def __copy__(self) -> Self:
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A view of a Parameter is taken again from that one's copy, so that tied weights stay tied."""
+        method = views.METHODS.get(type(self._step)) if self.base is not None and self.base.owns_memory else None
+        if method is None:
+            return super().__reduce_ex__(protocol)
+        return operator.call, (operator.methodcaller(method, self._step[0]), self._parent)
+
+    def __copy__(self) -> Any:
         """As in NumPy, the values are copied too."""
-        return copy.deepcopy(self)
+        return deepcopy(self) if self.base is None else self.copy()
 
     def __repr__(self) -> str:
         name = type(self).__name__
@@ -261,7 +284,11 @@ class Tensor(Arithmetic, metaclass=TensorType):
         except (IndexError, ValueError):
             indexing.selection_of(self.shape, key)  # which says what is wrong in our own words
             raise
-        if view._array.ndim or any(item is ... for item in (key if type(key) is tuple else (key,))):
+        if (
+            view.base is None
+            or view._array.ndim
+            or any(item is ... for item in (key if type(key) is tuple else (key,)))
+        ):
             return view
         # As in NumPy, one element is a copy, so that `x[0], x[1] = x[1], x[0]` swaps them.
         element = step.read(self) if INTERCEPTOR.get() else Tensor.wrap(view.storage().copy())

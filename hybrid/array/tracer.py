@@ -59,9 +59,6 @@ class Tracer(Tensor, metaclass=_TracerType):
         self[...] = data
         return self
 
-    def viewed(self, step: views.Step) -> Tensor:
-        return self.trace.view(self, step)
-
     def __deepcopy__(self, memo: object) -> Any:
         return self.copy()
 
@@ -81,6 +78,7 @@ class Trace(Interceptor):
     def __init__(self) -> None:
         super().__init__()
         self.writes = 0
+        self.untouchable: dict[int, tuple[Any, str]] = {}  # by identity, with why a write to each cannot be followed
 
     def pure(self, call: Call, leaves: list[Any]) -> tuple[Derived, Callable[[], list[Tracer]]]:
         """The translation of the call's pure form on these leaves, which are no views, and what then runs it."""
@@ -133,6 +131,11 @@ class Trace(Interceptor):
             self.write(target, result)
         return made
 
+    def note_passed_through(self, name: str, *tensors: Any) -> None:
+        """A function with a `bprop` has returned its input. The two share memory eagerly, but not gradients."""
+        problem = f"this writes a tensor that {name} returned unchanged, or its input, so its `bprop` would be wrong"
+        self.untouchable |= {id(each.root): (each, problem) for each in tensors}
+
     def view(self, parent: Tensor, step: views.Step) -> Tensor:
         if step.is_dynamic:
             step = views.Index(tuple(each.copy() if isinstance(each, Tensor) else each for each in step[0]), True)
@@ -161,6 +164,8 @@ class Trace(Interceptor):
         return leaf
 
     def write(self, target: Any, new: Tracer) -> None:
+        if untouchable := self.untouchable.get(id(getattr(target, "root", target))):
+            raise CompileError(untouchable[1], user_span(), "Write to a `.copy()`, or write `y = y + 1` for `y += 1`.")
         wholes = []
         while self.follows(target):
             wholes.append((target._step, self.read(target := target._parent)))
@@ -177,12 +182,12 @@ def _require_apart(call: Call, translation: Derived, written: Sequence[Any]) -> 
     out, read = call.out or (), () if call.operation.settings.copies_overlaps else call.leaves
     pairs = [(call.leaves[at], other) for at in translation.updated for n, other in enumerate(read) if n != at]
     pairs += [(target, other) for n, target in enumerate(out) for other in (*written, *out[:n])]
-    if any(_may_overlap(*pair) for pair in pairs):
+    if any(may_overlap(*pair) for pair in pairs):
         problem = f"{translation.program.name} writes a tensor that shares memory with another that it is given"
         raise CompileError(problem, user_span(), "Pass a copy of one of them.")
 
 
-def _may_overlap(first: Any, second: Any) -> bool:
+def may_overlap(first: Any, second: Any) -> bool:
     if first is second or not (isinstance(first, Tensor) and isinstance(second, Tensor)):
         return first is second
     return first.root is second.root and overlap(_region(first), _region(second))

@@ -85,6 +85,7 @@ class Broadcast(NamedTuple):
 
 
 Step = Index | Transpose | Reshape | Broadcast
+METHODS: dict[type, str] = {Index: "__getitem__", Transpose: "transpose", Reshape: "reshape"}  # Tensor's, for each
 
 
 def index_of(key: Any) -> Index | None:

@@ -14,7 +14,7 @@ from hybrid.dispatch import trees
 from hybrid.dispatch.arguments import ArrayType
 from hybrid.dispatch.launcher import Launcher, listing
 from hybrid.dispatch.operation import Operation
-from hybrid.dispatch.placement import PLAIN, HostCopies, Wrap, destination, foreign_library, place, storage_of
+from hybrid.dispatch.placement import PLAIN, HostCopies, Visitor, Wrap, destination, foreign_library, place, storage_of
 from hybrid.dispatch.shortcuts import MISSED
 from hybrid.dispatch.trees import CONTAINERS
 from hybrid.errors import ShapeError
@@ -77,7 +77,13 @@ class Call:
             for target in (*(self.leaves[at] for at in written), *(self.out or ())):
                 if library := foreign_library(target):
                     library.note_write(target)
+        # One of our own updates may write a number that lives on the host, such as a running total.
+        visitors = [at for at in written if type(arrays[at]) is Visitor and self.operation.settings.copies_overlaps]
+        for at in visitors:
+            arrays[at] = arrays[at].copy()
         outputs = launcher.run(arrays, out)
+        for at in visitors:
+            storage_of(self.leaves[at])[...] = arrays[at].to_host()
         if is_repeatable and launcher.device is None:
             if learn:
                 learn(launcher, arrays)
@@ -151,6 +157,8 @@ class PythonCall:
         if (found := [ArrayType(array.shape, array.dtype) for array in arrays]) != list(self.types):
             problem = f"{self.name} gave {listing(found)}, but declares {listing(self.types)}"
             raise ShapeError(problem, remedy="Make the two agree.")
+        given = [leaf for leaf in leaves if isinstance(leaf, np.ndarray)]  # a result is new in every mode
+        arrays = [a.copy() if isinstance(a, np.ndarray) and any(overlap(a, b) for b in given) else a for a in arrays]
         return list(map(copies.result, arrays)) if self.on_host else arrays
 
 
@@ -196,8 +204,8 @@ class Interceptor:
             return call.dispatch()
 
     def stop_gradient(self, leaf: Any) -> Any:
-        with self.outside():
-            return leaf if self.outer is None else self.outer.stop_gradient(leaf)
+        """A copy of an array."""
+        return leaf.copy()
 
     def custom_gradient(self, rule: Any, inputs: Sequence[Any]) -> Any:
         """What the forward function of a `GradientRule` gives."""

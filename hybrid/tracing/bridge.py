@@ -101,8 +101,8 @@ class _Held(Tracer):
 
     trace: Bridge
 
-    def __init__(self, trace: Bridge, value: Any) -> None:
-        self.trace, self.value = trace, value
+    def __init__(self, trace: Bridge, value: Any, is_scalar: bool = False) -> None:
+        self.trace, self.value, self.is_scalar = trace, value, is_scalar
 
     @cached_property
     def _array(self) -> views.Ghost:  # type: ignore[override]
@@ -228,7 +228,7 @@ class Bridge(Trace, ABC):
         raise CompileError(problem, user_span(), "Write it as a kernel, or call it outside.")
 
     def stop_gradient(self, leaf: Any) -> Any:
-        return _Held(self, self.stopped(self._array(self.read(leaf)))) if isinstance(leaf, Tracer) else leaf
+        return _Held(self, self.stopped(self._array(self.read(leaf))), getattr(leaf, "is_scalar", False))
 
     def custom_gradient(self, rule: GradientRule, inputs: Sequence[Any]) -> Any:
         leaves, treedef = trees.flatten(tuple(inputs))
@@ -240,14 +240,20 @@ class Bridge(Trace, ABC):
             type(self),
         )
         nesting: trees.TreeDef = None
+        returned: list[Any] = []  # for each result: whether it is a scalar, and its position if it is an input
 
         def given(arrays: Arrays) -> Any:
             own = dict(zip(positions, arrays, strict=True))
             return trees.unflatten(treedef, (own.get(at, leaf) for at, leaf in enumerate(constants)))
 
+        def noted(*arguments: Any) -> Any:
+            places, results = {id(x): at for at, x in enumerate(trees.leaves_of(arguments))}, rule.forward(*arguments)
+            returned[:] = [(getattr(x, "is_scalar", False), places.get(id(x))) for x in trees.leaves_of(results)]
+            return results
+
         def forward(arrays: Arrays) -> Arrays:
             nonlocal nesting
-            results, nesting = trees.flatten((bridge := kind(rule.name)).run(rule.forward, given(arrays), {}))
+            results, nesting = trees.flatten((bridge := kind(rule.name)).run(noted, given(arrays), {}))
             if not all(map(bridge.is_array, results)):
                 raise CompileError(
                     f"{rule.name} has a `bprop`, but returns what is no tensor", rule.span, "Leave it out."
@@ -262,7 +268,11 @@ class Bridge(Trace, ABC):
 
         with eagerly():
             results = self.with_gradient(forward, backward, [*held.values()])
-        return trees.unflatten(nesting, (_Held(self, result) for result in results))
+        made = [_Held(self, result, is_scalar) for result, (is_scalar, _) in zip(results, returned, strict=True)]
+        for result, (_, at) in zip(made, returned, strict=True):
+            if at in held:
+                self.note_passed_through(rule.name, result, leaves[at])
+        return trees.unflatten(nesting, made)
 
     def _held(self, leaf: Any) -> Any:
         if not self.is_array(leaf):

@@ -2,19 +2,24 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
 
 from hybrid.dispatch import trees
-from hybrid.dispatch.call import INTERCEPTOR
+from hybrid.dispatch.call import INTERCEPTOR, handler_for
 from hybrid.errors import ShapeError, Span
+from hybrid.runtime.arrays import Operand
 
 
 def stop_gradient(value: Any) -> Any:
-    """The same tensor, or tensors, taken as a constant by every differentiation that is under way."""
+    """A copy of the tensor, or tensors, that every differentiation which is under way takes as a constant."""
+    if handler := handler_for([value], {}):
+        return handler(stop_gradient, [value], {})
     interceptor = INTERCEPTOR.get()
-    return value if interceptor is None else trees.map_leaves(interceptor.stop_gradient, value)
+    stopped = interceptor.stop_gradient if interceptor else methodcaller("copy")
+    return trees.map_leaves(lambda leaf: stopped(leaf) if isinstance(leaf, Operand | np.ndarray) else leaf, value)
 
 
 @dataclass(frozen=True)

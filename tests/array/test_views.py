@@ -1,5 +1,8 @@
 """Views of a Tensor and writes to them, against the same calls on NumPy's."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -177,3 +180,111 @@ def test_an_accumulator_with_a_second_name_is_changed_in_place(start, second_nam
 
     graph = hybrid.jit(function)
     assert_array_equal([graph(X), graph(X)], [(1 + X[1]) * X[2]] * 2)
+
+
+class Total(nn.Cell):
+    def construct(self, x):
+        return x.sum()
+
+    def bprop(self, x, out, dout):
+        return dout + 0 * x
+
+
+def scalar_of_a_bprop(x):
+    first = second = Total()(x)
+    second += 1
+    return first * second
+
+
+def stopped_then_updated(x):
+    y = x * 1
+    constant = hybrid.ops.stop_gradient(y)
+    y += 1
+    return (constant * x).sum()
+
+
+def views_of_a_scalar(x):
+    total = x.sum()
+    for derived in (total.astype("float32"), total.copy(), total.T):
+        again = derived
+        again += 1
+    for array in (total.reshape(1), Tensor(total)):
+        array += 1
+    return total + derived
+
+
+def by_torch(f, x):
+    return hybrid.jit(f)(pytest.importorskip("torch").tensor(x, requires_grad=True)).detach()
+
+
+@pytest.mark.parametrize("run", [*MODES.values(), by_torch], ids=[*MODES, "torch"])
+@pytest.mark.parametrize(
+    ("function", "expected"), [(scalar_of_a_bprop, 36 * 37), (stopped_then_updated, 204), (views_of_a_scalar, 72)]
+)
+def test_an_update_reaches_no_other_name(function, expected, run):
+    assert float(run(function, X.copy())) == expected
+
+
+def test_an_input_that_a_bprop_passes_through_is_not_written():
+    class Reversal(nn.Cell):
+        def construct(self, x):
+            return x
+
+        def bprop(self, x, out, dout):
+            return -dout
+
+    def function(x):
+        y = Reversal()(h := x * 1)
+        y += 1
+        return (h * y).sum()
+
+    for differentiate in (hybrid.vjp, by_torch):
+        with pytest.raises(CompileError, match="returned unchanged"):
+            differentiate(function, X)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda cell: pickle.loads(pickle.dumps(cell))])
+def test_a_copy_keeps_its_weights_tied(duplicate):
+    cell = nn.Cell()
+    cell.weight = hybrid.Parameter(X)
+    cell.tied = cell.weight.T[1:]
+    twin = duplicate(cell)
+    twin.weight.set_data(-X)
+    assert_array_equal([twin.tied, cell.tied], [-X.T[1:], X.T[1:]])
+
+
+def test_a_gradient_refuses_a_write_that_another_argument_would_see():
+    def function(a, b):
+        a += 1
+        return (a * b).sum()
+
+    assert hybrid.vjp(function, X, X.copy())[0] == function(X.copy(), X)
+    with pytest.raises(CompileError, match="through another argument"):
+        hybrid.vjp(function, X, X[::-1])
+
+
+def test_a_tensor_that_outlives_a_gradient_is_an_ordinary_one():
+    kept = []
+    out, pullback = hybrid.vjp(lambda x: kept.append(y := np.exp(x)) or y * 1, X)
+    kept[0] *= 0
+    assert not kept[0].any()
+    assert_array_equal(pullback(np.ones_like(X))[0], out)
+
+
+def test_a_graph_tells_torch_of_its_writes():
+    torch = pytest.importorskip("torch")
+    x = torch.ones(2)
+    y = (x * torch.ones(2, requires_grad=True)).sum()
+    hybrid.jit(lambda x: x.__iadd__(1))(x)
+    with pytest.raises(RuntimeError, match="inplace"):
+        y.backward()
+
+
+def test_updates_that_cross_devices(gpu):
+    total = Tensor(memory := np.zeros((), "float32"))
+    total += Tensor(X).to("cuda").sum()
+    assert memory == 36
+    hybrid.context.set_context(device_target="GPU")
+    flat = Tensor(X.copy().T).T.reshape(-1)
+    with pytest.raises(hybrid.DeviceError, match="cannot follow"):
+        flat += 1

@@ -40,7 +40,7 @@ RESULTS = {
 # Members that have no underscore only because another of our packages uses them.
 INTERNAL = {
     "Kernel": "hybrid_owner hybrid_source hybrid_strict",
-    "Tensor": "has_memory is_scalar is_weak owns_memory root settle steps storage viewed wrap",
+    "Tensor": "has_memory is_scalar is_weak owns_memory root settle steps storage trace viewed wrap",
     "Parameter": "name_after",
     "NDArray": "storage",
     "_Function": "function settings",

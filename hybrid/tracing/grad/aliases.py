@@ -8,14 +8,17 @@ from typing import Any
 
 from hybrid.array.ownership import owns_its_memory
 from hybrid.array.tensor import Tensor
+from hybrid.array.tracer import Tracer, may_overlap
 from hybrid.dispatch.call import eagerly
 from hybrid.dispatch.kernel import Kernel
+from hybrid.dispatch.placement import storage_of
 from hybrid.frontends.guards.reach import Reach
 from hybrid.runtime.arrays import overlap
-from hybrid.runtime.cuda.array import Storage, device_of
+from hybrid.runtime.cuda.array import device_of
 from hybrid.tracing.grad.steps import is_array, native
 
 _MOST_COPIED = 1 << 20  # bytes. Copying and comparing more takes longer than finding out whether that is needed
+_BYTES_FOR_AN_OBJECT = 1 << 13  # as many take as long as one step of that search
 
 
 class Aliases:
@@ -38,9 +41,11 @@ class Aliases:
             return []
         arrays = (native(leaf) for leaf in self._leaves if is_array(leaf))
         shared = [x for x in arrays if not isinstance(x, Tensor) or (x.has_memory and not owns_its_memory(x))]
-        if sum(each.size * each.dtype.itemsize for each in shared) <= _MOST_COPIED or self.reach.unguardable:
+        if (size := sum(each.size * each.dtype.itemsize for each in shared)) <= _MOST_COPIED:
             return shared
-        return [each for each in shared if _is_named(each, self.reach)]
+        with eagerly():
+            reach = Reach(self._roots, most_objects=size // _BYTES_FOR_AN_OBJECT)
+        return shared if reach.unguardable else [each for each in shared if _is_named(each, reach)]
 
     def has_another_name(self, tensor: Tensor, outermost: FrameType | None) -> bool:
         """Asked while the function runs, in the frames inside `outermost`. Their variables count too."""
@@ -53,11 +58,20 @@ class Aliases:
 def _is_named(array: Any, reach: Reach) -> bool:
     """A Tensor and its views are one name, since the tape knows what each of them is."""
     root = array.root if isinstance(array, Tensor) else None
+    names = [
+        *reach.arrays,
+        *(each for each in reach.tensors if each.root is not root),
+        *(loan() for loan in reach.loans),
+    ]
+    return any(share_memory(name, array) for name in names)
+
+
+def share_memory(first: Any, second: Any) -> bool:
+    if isinstance(first, Tracer) or isinstance(second, Tracer):
+        return may_overlap(first, second)
     with eagerly():
-        memory: Storage = array.storage() if isinstance(array, Tensor) else array
-        names = [*reach.arrays, *(loan() for loan in reach.loans)]
-        names += [each.storage() for each in reach.tensors if each.root.has_memory and each.root is not root]
-    return any(device_of(name) is device_of(memory) and overlap(name, memory) for name in names)
+        first, second = storage_of(first), storage_of(second)
+    return device_of(first) is device_of(second) and overlap(first, second)
 
 
 def _variables(outermost: FrameType | None) -> Iterator[Any]:

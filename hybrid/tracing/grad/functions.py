@@ -115,9 +115,8 @@ class Recording:
         if tape.is_read_elsewhere and aliases.reach.unguardable:
             problem = "another thread uses a weight, perhaps for the function that is being differentiated"
             raise CompileError(problem, user_span(), "Gradients follow one thread. Use the weight on this one.")
-        self.steps, tape.steps = tape.steps, []
         self._returned, (self._leaves, self._nesting) = returned, trees.flatten(returned)
-        self._results = [_ending(tape, leaf) for leaf in self._leaves]
+        self._results, self.steps = [_ending(tape, leaf) for leaf in self._leaves], tape.finish()
 
     def _stand_in(self, tape: Tape, is_wanted: bool, leaf: Any) -> Any:
         array, path = leaf, []

@@ -24,7 +24,7 @@ from hybrid.dispatch.placement import storage_of
 from hybrid.errors import CompileError, user_span
 from hybrid.runtime.cuda.array import Storage
 from hybrid.tracing.derivations import pure_form
-from hybrid.tracing.grad.aliases import Aliases
+from hybrid.tracing.grad.aliases import Aliases, share_memory
 from hybrid.tracing.grad.steps import (
     KernelStep,
     Step,
@@ -39,13 +39,14 @@ from hybrid.tracing.grad.steps import (
     translation_of,
     values_of,
 )
-from hybrid.tracing.rules import GradientRule
+from hybrid.tracing.rules import GradientRule, stop_gradient
 
 _ESCAPE = "Python asks for the contents of a tensor that is being differentiated"
 _ONLY_KERNELS = (
     "Only kernels and `ops` are differentiated, so its gradient would be lost. Compute this with them, "
     'make it an `ops.Custom(func_type="pyfunc")` with a `bprop`, or apply `ops.stop_gradient` first.'
 )
+_NO_ALIASES = Aliases(None, ())
 
 
 class Number(Tracer):
@@ -89,6 +90,8 @@ class Tape(Trace):
         # Tensors that the function reaches by itself, such as Parameters, are known by their identity.
         self._watched: dict[int, tuple[Tensor, Version]] = {}
         self._exposed: dict[int, list[Stored]] = defaultdict(list)  # by the identity of their array's base
+        self._given: list[tuple[Tensor, Any]] = []  # each argument's tracer, with the caller's array
+        self._stale: set[int] = set()  # the identities of those whose memory has been written by another name
         self.changed: set[int] = set()  # the identities of the arrays that it has seen written
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -104,12 +107,21 @@ class Tape(Trace):
         finally:
             self._frame = outermost
 
+    def finish(self) -> list[Step]:
+        """Gives up the steps and all else, since a tracer that is kept keeps its tape."""
+        steps, self.steps, self._aliases = self.steps, [], _NO_ALIASES
+        self._given, self._watched, self.untouchable = [], {}, {}
+        self._exposed.clear()
+        return steps
+
     def track(self, array: Any, is_active: bool, kind: type[Tracer] = Tracer) -> Tracer:
         """What stands for an argument. Its memory is never written."""
         if self.hides_values:
             self._refuse_renamed_weights([array])
         is_scalar = kind is Number or (type(array) is not np.ndarray and getattr(array, "is_scalar", False))
-        return kind(self, Version(self._stored(array), is_active), array, is_scalar)
+        tracer = kind(self, Version(self._stored(array), is_active), array, is_scalar)
+        self._given.append((tracer, array))
+        return tracer
 
     def watch(self, tensor: Tensor, is_active: bool) -> Version:
         if id(tensor) not in self._watched:
@@ -142,10 +154,17 @@ class Tape(Trace):
         return type(tracer)(self, tracer.value, tracer) if self.is_open and tracer.base is None else None
 
     def contents(self, tracer: Tracer) -> Storage:
-        """Read-only, since a backward pass may need it."""
+        """Read-only, since a backward pass may need it. A tracer that outlives the function gets a copy."""
         if self.is_open and self.is_active(tracer):
             _refuse()
         with self.outside():
+            if not (self.is_open or self.hides_values) and isinstance(root := tracer.root, Tracer):
+                if not root.has_memory:
+                    root.value, root.has_memory = (
+                        Version(Stored(Tensor.wrap(storage_of(root.value.stored.value).copy()))),
+                        True,
+                    )
+                return storage_of(root.value.stored.value)  # type: ignore[no-any-return]
             return _read_only(storage_of(self.version(tracer.root).stored.value))
 
     def device_of(self, tracer: Tracer) -> str:
@@ -166,6 +185,8 @@ class Tape(Trace):
             self._refuse_renamed_weights(given)
         if call.operation.is_traced and not call.operation.origin:
             call = self._for_tracing(call)
+        if self._stale and any(id(_root(leaf)) in self._stale for leaf in given):
+            _refuse("this uses a tensor whose memory was written through another argument or weight", "Pass a copy.")
         for leaf in given:
             if self.owns(leaf) or (key := id(_root(leaf))) in self._exposed or key in self._watched:
                 return super().call(call)
@@ -207,6 +228,7 @@ class Tape(Trace):
 
     def rebind(self, target: Any, new: Tracer) -> None:
         version = new.value
+        self._note_aliases(target)
         if self.owns(target):
             target.value = version
             return
@@ -246,9 +268,11 @@ class Tape(Trace):
 
     def stop_gradient(self, leaf: Any) -> Any:
         if not (self.owns(leaf) or self.is_active(leaf)):
-            return super().stop_gradient(leaf)
+            with self.outside():
+                return stop_gradient(leaf)
         stored = self.version(leaf := self.read(leaf)).stored
-        outer = super().stop_gradient(stored.value)
+        with self.outside():
+            outer = stop_gradient(stored.value) if self.outer else stored.value
         version = Version(stored if outer is stored.value else Stored(outer))
         return _kind(leaf)(self, version, leaf, leaf.is_scalar)
 
@@ -262,6 +286,8 @@ class Tape(Trace):
         ours = [at for at in versions if self.owns(leaves[at]) or versions[at].is_active]
         active = [at for at in versions if versions[at].is_active]
         written: dict[int, int] = {}  # the position of each such input among the results
+        passed: dict[int, int] = {}
+        scalars: set[int] = set()
 
         def on_constants(*arguments: Any) -> Any:
             values = trees.leaves_of(arguments)
@@ -270,11 +296,14 @@ class Tape(Trace):
                 values[at] = _kind(leaves[at])(self, start, values[at], leaves[at].is_scalar)
             returned = self.run(rule.forward, trees.unflatten(treedef, values), {})
             places = {id(result): place for place, result in enumerate(trees.leaves_of(returned))}
-            for at in (at for at in ours if values[at].value is not starts[at]):
-                if id(values[at]) not in places:
+            scalars.update(places[id(x)] for x in trees.leaves_of(returned) if getattr(x, "is_scalar", False))
+            for at in ours:
+                is_written = values[at].value is not starts[at]
+                if id(values[at]) in places:
+                    (written if is_written else passed)[at] = places[id(values[at])]
+                elif is_written:
                     problem = f"{rule.name} writes an input that it does not return, so its `bprop` does not cover that"
                     _refuse(problem, "Return the input too.")
-                written[at] = places[id(values[at])]
             return trees.map_leaves(partial(self._constant, rule.name), returned)
 
         with self.outside():
@@ -287,7 +316,9 @@ class Tape(Trace):
             arguments = trees.unflatten(treedef, (versions.get(at, leaf) for at, leaf in enumerate(leaves)))
             out = trees.unflatten(made_treedef, (results.get(at, leaf) for at, leaf in enumerate(made)))
             self.steps.append(BpropStep(rule, arguments, out))
-        made = [Tracer(self, results[at], leaf) if at in results else leaf for at, leaf in enumerate(made)]
+        made = [Tracer(self, results[at], x, at in scalars) if at in results else x for at, x in enumerate(made)]
+        for at, place in passed.items():
+            self.note_passed_through(rule.name, made[place], given[at])
         for at, place in written.items():
             self.write(given[at], made[place])
             made[place] = given[at]
@@ -328,6 +359,12 @@ class Tape(Trace):
         stored = self.version(result).stored
         stored.protect()
         return stored.value
+
+    def _note_aliases(self, target: Any) -> None:
+        """Each argument has values of its own here, so the others that share its memory will not see a write."""
+        named = [*self._given, *((tensor, tensor) for tensor, _ in self._watched.values())]
+        for own in (array for name, array in named if name is target):
+            self._stale.update(id(name) for name, other in named if name is not target and share_memory(own, other))
 
     def _stored(self, array: Any) -> Stored:
         stored = Stored(array, is_exposed=True)

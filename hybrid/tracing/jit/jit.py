@@ -54,9 +54,12 @@ class Jit:
         if INTERCEPTOR.get() is not None:
             return self._traces.function(*args, **kwargs)
         replay, leaves, arrays, library = self._traces.find(args, kwargs)
-        results = replay.run(leaves, arrays)
         if library is None:
-            return results
+            return replay.run(leaves, arrays)
+        for leaf in map(trees.leaves_of((args, kwargs)).__getitem__, replay.written_arguments):
+            if own := placement.foreign_library(leaf):
+                own.note_write(leaf)
+        results = replay.run(leaves, arrays)
         return trees.map_leaves(lambda leaf: library(leaf.storage()) if isinstance(leaf, Tensor) else leaf, results)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
@@ -188,6 +191,7 @@ class Replay:
         self._elsewhere = [slot for slot, x in held.items() if device_of(storage_of(x)) is not recorder.device]
         self._room = [None] * (recorder.slots - len(self._positions))
         self._written = [value.slot for value in recorder.written if value.slot in held]
+        self.written_arguments = [at for slot, at in enumerate(self._positions) if slot in recorder.assigned]
         self._seen: list[Any] = []
         self.read = list(recorder.seen.values())
         exposed = [each.array for each in captured if each.value in recorder.written]

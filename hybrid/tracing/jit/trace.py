@@ -78,6 +78,7 @@ class Recorder(Trace):
         self.captured: dict[int, Captured] = {}
         self.seen: dict[int, Tensor] = {}  # the Tensors whose contents Python has read
         self.written: set[Value] = set()  # what a kernel or Python may change
+        self.assigned: set[int] = set()  # the slots of those that a kernel writes
         self.private: set[Value] = set()  # what a kernel has made, and Python has not been given
         self.still_current: dict[Callable[[], bool], None] = {}
         self.slots = 0
@@ -150,6 +151,7 @@ class Recorder(Trace):
         if targets and not reason and all(map(self._is_private, targets)) and _updates_all(call, translation):
             return super().call(call)
         if targets or reason:
+            self.assigned.update(self.reference(leaf).values[0].slot for leaf in targets)
             reason = "writes in place" if targets else reason
             made = self._opaque(
                 program.name, reason, _launching(call, translation), call.given, targets, () if call.out else types

@@ -75,7 +75,7 @@ class _Torch(Bridge):
         return [*results[:count], *(arrays[n].copy_(new) for n, new in zip(written, results[count:], strict=True))]
 
     def stopped(self, array: Any) -> Any:
-        return array.detach()
+        return array.detach().clone()
 
     def with_gradient(
         self, forward: Callable[[Arrays], Arrays], backward: Callable[[Arrays, Arrays, Arrays], Arrays], arrays: Arrays
