@@ -15,9 +15,7 @@ from hybrid.analysis.solver import Affine, Set
 from hybrid.ir import traversal
 from hybrid.ir.nodes import Buffer, Expr, For, Load, Numbering, Stmt, Update, Var
 from hybrid.ir.operators import may_reorder
-from hybrid.ir.traversal import (
-    Access,
-)
+from hybrid.ir.traversal import Access
 
 _READ, _WRITE = "read", "write"
 _NO_ITERATIONS: tuple[int, ...] = ()

@@ -1,7 +1,5 @@
 """Kernels as operators of a model: `UserDefined`, and the base class of primitives that describe themselves."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -148,13 +146,7 @@ def _kernel_from(text: str, name: str | None) -> Kernel:
     return Kernel(named) if callable(named) and named is not kernel.hybrid_source.function else kernel
 
 
-def _compare(
-    kernel: Kernel,
-    what: str,
-    declared: Any,
-    made: Types,
-    read: Callable[[Any], list[Any]],
-) -> None:
+def _compare(kernel: Kernel, what: str, declared: Any, made: Types, read: Callable[[Any], list[Any]]) -> None:
     actual = _field(made, what)
     try:
         agrees = read(declared) == (list(actual) if isinstance(made, tuple) else [actual])

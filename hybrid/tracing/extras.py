@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from hybrid.errors import HybridError
+from hybrid.runtime import LOADERS
 
 if TYPE_CHECKING:
     from hybrid.tracing.torch.operator import Operator
@@ -18,21 +19,16 @@ class MissingExtra(HybridError, ImportError):
 
 def to_torch(function: Callable[..., Any]) -> Operator:
     """A kernel, a primitive, a Cell or a `jit` function, as an operator of PyTorch."""
-    _require("torch")
-    from hybrid.tracing.torch.operator import Operator
-
-    return Operator(function)
+    return cast("Operator", _interceptor("torch").Operator(function))
 
 
 def to_jax(function: Callable[..., Any]) -> Callable[..., Any]:
     """A kernel, a primitive, a Cell or a `jit` function, as a function that JAX can transform."""
-    _require("jax")
-    from hybrid.tracing.jax.operator import transformable
-
-    return transformable(function)
+    return cast("Callable[..., Any]", _interceptor("jax").transformable(function))
 
 
-def _require(framework: str) -> None:
+def _interceptor(framework: str) -> Any:
     if find_spec(framework) is None:
         remedy = f"Install hybrid with its `{framework}` extra."
         raise MissingExtra(f"`to_{framework}` needs {framework}, which is not installed", remedy=remedy)
+    return LOADERS[framework]()

@@ -16,9 +16,7 @@ from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import accesses, allocated, loops_in, variables
 from hybrid.planning.gpu import nests
 from hybrid.planning.gpu.costs import GpuCosts
-from hybrid.planning.gpu.nests import (
-    Kinds,
-)
+from hybrid.planning.gpu.nests import Kinds
 from hybrid.planning.gpu.phases import share
 from hybrid.planning.gpu.reductions import shuffle_bytes
 from hybrid.planning.schedule import Schedule, give_up, is_scheduled, outermost_loops

@@ -13,9 +13,7 @@ from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import allocated, find, loops_in, variables, written
 from hybrid.planning.gpu import nests
 from hybrid.planning.gpu.costs import GpuCosts
-from hybrid.planning.gpu.nests import (
-    Kinds,
-)
+from hybrid.planning.gpu.nests import Kinds
 from hybrid.planning.gpu.phases import phases, spread_cyclically
 from hybrid.planning.schedule import give_up
 from hybrid.transforms.rewrites import Relayout, Stage

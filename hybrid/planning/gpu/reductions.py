@@ -15,9 +15,7 @@ from hybrid.ir.traversal import accesses, allocated, blocks, find, loops_in, tou
 from hybrid.planning.gpu import nests
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.distribution import factor, isolate, reduction_loops
-from hybrid.planning.gpu.nests import (
-    Kinds,
-)
+from hybrid.planning.gpu.nests import Kinds
 from hybrid.planning.gpu.phases import phases
 from hybrid.planning.schedule import give_up, outermost_loops
 from hybrid.transforms.rewrites import Relayout, SetKind

@@ -7,7 +7,6 @@ from hybrid.explain.listings import is_ours
 from hybrid.explain.report import Arrow, Box, Note, Part, Picture, Report, Section, counted, listed, shortened
 from hybrid.ir.printer import show
 from hybrid.tracing.jit.graph import Node, OpaqueNode, Value
-from hybrid.tracing.jit.jit import Replay
 from hybrid.tracing.jit.plan import Launch, Plan
 
 _LONGEST_CALL = 80
@@ -21,18 +20,14 @@ _TERMS = (
 _Crossing = tuple[int, Value, list[int]]  # a group's position, a tensor that it makes, and the groups that read it
 
 
-def explain(replay: Replay) -> Report:
-    if replay.reason:
-        advice = f"The function runs eagerly, because {replay.reason}. Make that a Tensor, or pass it in."
-        return Report.of([Section(advice, ())])
-    plan = replay.plan
+def explain(plan: Plan, why_retraced: str) -> Report:
     launches, crossings = plan.launches, _crossings(plan)
     accounts = {at: Account(each.build, each.sizes, each.scalars) for at, each in enumerate(launches) if each.build}
     summary: tuple[Part, ...] = (
         f"{counted(len(plan.graph.nodes), 'node')} in {counted(len(launches), 'group')}",
         f"common subexpressions shared: {plan.shared_count}",
         f"dead nodes dropped: {plan.dropped_count}",
-        *([f"traced again on every call, because {replay.why_retraced}"] if replay.why_retraced else []),
+        *([f"traced again on every call, because {why_retraced}"] if why_retraced else []),
         *([_picture(launches, crossings)] if launches else []),
     )
     terms = dict.fromkeys([*_TERMS, *(term for account in accounts.values() for term in account.terms())])

@@ -18,7 +18,7 @@ from hybrid.dispatch.arguments import leaf_key
 from hybrid.dispatch.call import INTERCEPTOR, handler_for
 from hybrid.dispatch.placement import brought, storage_of
 from hybrid.errors import CompileError, user_span
-from hybrid.explain.report import Report
+from hybrid.explain.report import Report, Section
 from hybrid.frontends.guards.dependencies import run_guarded
 from hybrid.frontends.guards.guard_set import owner
 from hybrid.frontends.guards.reach import Reach
@@ -66,7 +66,10 @@ class Jit:
         """Says which calls run together for these arguments, and why each tensor between them stayed."""
         from hybrid.tracing.jit.explain import explain  # a graph that only runs never pays for loading it
 
-        return explain(self._traces.find(args, kwargs)[0])
+        if not (replay := self._traces.find(args, kwargs)[0]).reason:
+            return explain(replay.plan, replay.why_retraced)
+        advice = f"The function runs eagerly, because {replay.reason}. Make that a Tensor, or pass it in."
+        return Report.of([Section(advice, ())])
 
     def __get__(self, instance: object, kind: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)

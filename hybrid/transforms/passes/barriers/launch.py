@@ -14,10 +14,7 @@ from hybrid.errors import CompileError
 from hybrid.ir import build, linear, traversal
 from hybrid.ir import nodes as ir
 from hybrid.ir.rebuilding import Names, map_blocks, redirect, replace_each, substitute, transform
-from hybrid.ir.traversal import (
-    Access,
-    blocks,
-)
+from hybrid.ir.traversal import Access, blocks
 from hybrid.transforms.passes.scalars import inline_definitions, without_unread
 
 SPLIT = "split"  # the hint of a bound loop that has been split, and now means what any loop does

@@ -7,8 +7,6 @@ gets an axis for each thread axis along which it differs. What every thread woul
 No Barrier remains. Loops that a schedule has fixed are left alone: their bindings are only hints.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
