@@ -9,7 +9,7 @@ from itertools import product
 
 from hybrid.errors import Span
 from hybrid.frontends.checks import operate
-from hybrid.frontends.script import unions
+from hybrid.frontends.script import promotion, unions
 from hybrid.frontends.script.integers import (
     GROWN,
     Integers,
@@ -20,16 +20,7 @@ from hybrid.frontends.script.integers import (
     with_low_bits,
     within_int64,
 )
-from hybrid.frontends.script.promotion import (
-    MOST_CONSTANTS,
-    PYTHON_INT,
-    Scalar,
-    ScalarType,
-    common_type,
-    float_type,
-    holder,
-    union,
-)
+from hybrid.frontends.script.promotion import MOST_CONSTANTS, PYTHON_INT, Scalar, ScalarType, common_type, holder, union
 from hybrid.frontends.script.values import Refusal
 from hybrid.ir import build
 from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
@@ -85,7 +76,7 @@ class Monomorphic:
         if (name == "div" or negative_power) and not dtype.is_float:
             return ScalarType(FLOAT64, type_.weak)
         if row.rule in (Rule.FLOAT, Rule.CLASSIFY) and not dtype.is_float:
-            type_ = float_type(type_)
+            type_ = promotion.float_type(type_)
             return ScalarType(FLOAT32) if type_.dtype.is_half and not self._strict else type_
         if dtype is BOOL and name not in ("and", "or", "xor", "min", "max"):
             if type_.weak:

@@ -7,24 +7,11 @@ from hybrid.frontends.arrays.axes import exchange, permutation
 from hybrid.frontends.arrays.catalogue import METHODS
 from hybrid.frontends.guards.guard_set import MISSING
 from hybrid.frontends.limits import LONGEST_TUPLE
-from hybrid.frontends.script import tensors, views
+from hybrid.frontends.script import tensors, values, views
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.trees import OPERATOR_NAMES
-from hybrid.frontends.script.values import (
-    Counted,
-    Elementwise,
-    Grid,
-    Refusal,
-    Static,
-    Value,
-    View,
-    describe,
-    is_iterator,
-    kind_of,
-    like,
-    within_limit,
-)
+from hybrid.frontends.script.values import Counted, Elementwise, Grid, Refusal, Static, Value, View, kind_of, like
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.operators import OPERATORS, Rule
@@ -42,10 +29,10 @@ def operate(context: Context, name: str, operands: Sequence[Value], ufunc: bool 
         return tensors.apply(context, apply, operands)
     match name, operands:
         case "add", [tuple() as first, tuple() as second]:
-            return within_limit(like(first, first + second))
+            return values.within_limit(like(first, first + second))
         case "mul", [tuple() as items, Scalar() as count] | [Scalar() as count, tuple() as items]:
             times = min(context.constant(count, "a tuple's repeat count"), LONGEST_TUPLE + 1)
-            return within_limit(like(items, items * times))
+            return values.within_limit(like(items, items * times))
         case "eq" | "ne", [a, b] if not (isinstance(a, Scalar | View) and isinstance(b, Scalar | View)):
             same = _equal(context, a, b)
             return Scalar(same if name == "eq" else build.op("invert", same), weak=True)
@@ -109,7 +96,9 @@ def unpack(context: Context, value: Value) -> list[Value]:
         count = context.constant(Scalar(view.shape[0]), "the length of a tensor that is unpacked")
         if count <= LONGEST_TUPLE:
             return [select(context, view, [Scalar.of(position)]) for position in range(count)]
-    raise Refusal(f"cannot unpack {describe(value)}", "Index it, or pass an argument of the rank that is expected.")
+    raise Refusal(
+        f"cannot unpack {values.describe(value)}", "Index it, or pass an argument of the rank that is expected."
+    )
 
 
 def attribute(context: Context, owner: Value, name: str) -> Value:
@@ -136,7 +125,7 @@ def attribute(context: Context, owner: Value, name: str) -> Value:
             raise Refusal(f"{label} has no attribute `{name}`", "Check the spelling.")
         case tuple(), _ if name in (fields := getattr(kind_of(owner), "_fields", ())):
             return owner[fields.index(name)]
-    raise Refusal(f"{describe(owner)} has no attribute `{name}` in a kernel", _instead_of_attribute(owner, name))
+    raise Refusal(f"{values.describe(owner)} has no attribute `{name}` in a kernel", _instead_of_attribute(owner, name))
 
 
 def _instead_of_attribute(owner: Value, name: str) -> str:
@@ -154,13 +143,13 @@ def select(context: Context, owner: Value, keys: Sequence[Value | slice]) -> Val
         case View() | Elementwise(), _:
             view = tensors.index(context, tensors.as_view(context, owner), keys)
             return view if view.shape or Static(...) in keys else context.scalar(view)
-        case tuple(), [slice() as key] if not is_iterator(owner):
+        case tuple(), [slice() as key] if not values.is_iterator(owner):
             parts = (key.start, key.stop, key.step)
             bounds = [None if part is None else context.constant(part, "a tuple's slice") for part in parts]
             if bounds[2] == 0:
                 raise Refusal("a slice's step cannot be zero", "Use another step.")
             return like(owner, owner[slice(*bounds)]) if kind_of(owner) is list else owner[slice(*bounds)]
-        case tuple(), [Scalar() | View() as key] if not is_iterator(owner):
+        case tuple(), [Scalar() | View() as key] if not values.is_iterator(owner):
             return _item(context, owner, key)
         case tuple(), [Scalar() as key, _, *_] if all(isinstance(row, tuple) for row in owner):  # as in TVM
             return select(context, select(context, owner, [key]), keys[1:])
@@ -168,7 +157,7 @@ def select(context: Context, owner: Value, keys: Sequence[Value | slice]) -> Val
             plain = key.value if isinstance(key, Static) else context.constant(key, "the key of a dict")
             return context.from_python(context.watch("{0}[{1}]", table, plain, key=(id(table), "item", repr(plain))))
     raise Refusal(
-        f"{describe(owner)} cannot be indexed like this",
+        f"{values.describe(owner)} cannot be indexed like this",
         "Index a tensor or a tuple, and pass arguments of the rank that the kernel expects.",
     )
 

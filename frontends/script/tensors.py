@@ -11,19 +11,10 @@ from hybrid.analysis.ranges import LARGEST_TENSOR
 from hybrid.errors import ShapeError
 from hybrid.frontends.checks import index_fault
 from hybrid.frontends.limits import DEEPEST_LOOP
+from hybrid.frontends.script import values
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.promotion import Scalar
-from hybrid.frontends.script.values import (
-    Elementwise,
-    Indices,
-    Refusal,
-    Static,
-    Stretch,
-    Value,
-    View,
-    buffers_read,
-    describe,
-)
+from hybrid.frontends.script.values import Elementwise, Indices, Refusal, Static, Stretch, Value, View, describe
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, DType, promote
@@ -189,7 +180,7 @@ def elementwise(context: Context, function: Callable[..., Scalar], operands: Seq
     columns = [[each[axis] for each in axes if len(each) >= -axis] for axis in range(-max(map(len, axes)), 0)]
     shape, room = zip(*(_common_axis(context, column) for column in columns), strict=True)
     readers = [_broadcast(context, operand, shape) for operand in operands]
-    reads = buffers_read(arrays)
+    reads = values.buffers_read(arrays)
     full = [array for array in arrays if len(array.shape) == len(shape) and build.ONE not in array.shape]
     layouts = {layout_of(context, array) for array in full}
     layout = layouts.pop() if len(layouts) == 1 else ()

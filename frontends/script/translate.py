@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.errors import CompileError, ShapeError, user_span
+from hybrid.frontends import signature
 from hybrid.frontends.arrays.primitives import Unsupported
 from hybrid.frontends.limits import check_nesting
 from hybrid.frontends.script import tensors
@@ -13,15 +14,7 @@ from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.source import Source
 from hybrid.frontends.script.statements import Statements
 from hybrid.frontends.script.values import Elementwise, Items, Refusal, Static, Value, View, describe
-from hybrid.frontends.signature import (
-    Argument,
-    ConstantArgument,
-    Result,
-    ScalarArgument,
-    Size,
-    TensorArgument,
-    Translation,
-)
+from hybrid.frontends.signature import Argument, Result, ScalarArgument, Size, TensorArgument, Translation
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT64, INT64
@@ -109,7 +102,7 @@ class _Attempt:
                 return context.arithmetic.value(build.cast(var, widest) if weak else var, weak)
             case Size():
                 return Scalar(self._extent(argument), weak=True)
-            case ConstantArgument(value):
+            case signature.ConstantArgument(value):
                 return context.from_python(value)
             case dict():
                 return Static({key: self._argument(name, item) for key, item in argument.items()})

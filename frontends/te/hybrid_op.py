@@ -6,18 +6,10 @@ from functools import partial
 from typing import Any
 
 from hybrid.analysis.ranges import Ranges
+from hybrid.frontends import signature
 from hybrid.frontends.script.source import Source
 from hybrid.frontends.script.translate import translate
-from hybrid.frontends.signature import (
-    Argument,
-    ConstantArgument,
-    NeedsValue,
-    Result,
-    ScalarArgument,
-    Size,
-    TensorArgument,
-    Translation,
-)
+from hybrid.frontends.signature import Argument, ConstantArgument, NeedsValue, Result, ScalarArgument, Size, Translation
 from hybrid.frontends.te.tensor import HybridOp, Tensor
 from hybrid.frontends.tir import functor
 from hybrid.frontends.tir.buffer import Buffer
@@ -86,7 +78,9 @@ class SymbolicArguments:
         self.leaves.append(value.asobject() if isinstance(value, ExprOp) and not isinstance(value, Tensor) else value)
         match self.leaves[-1]:
             case Tensor() as tensor:
-                return TensorArgument(position, element_of(tensor.dtype), tuple(map(self._extent, tensor.shape)))
+                return signature.TensorArgument(
+                    position, element_of(tensor.dtype), tuple(map(self._extent, tensor.shape))
+                )
             case StringImm(value=text):
                 return ConstantArgument(text)
             case IntImm() | FloatImm() as constant:

@@ -11,19 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.frontends import signature
 from hybrid.frontends.guards.dependencies import run_guarded
 from hybrid.frontends.guards.reach import Reach
 from hybrid.frontends.guards.spelling import global_names
 from hybrid.frontends.script.source import Source
-from hybrid.frontends.signature import (
-    Argument,
-    ConstantArgument,
-    Result,
-    Size,
-    TensorArgument,
-    Translation,
-    map_buffers,
-)
+from hybrid.frontends.signature import Argument, ConstantArgument, Result, Size, TensorArgument, Translation
 from hybrid.frontends.supplied import SUPPLIED_MODULES
 from hybrid.frontends.te.declarations import placeholder
 from hybrid.frontends.te.lowering import lower_schedule
@@ -130,7 +123,7 @@ class _StandIns:
         }
         sizes = tuple((known[number], typical[number]) for number in sorted(known))
         program = replace(program, sizes=sizes, smallest_size=ir.SMALLEST_SIZE)
-        return map_buffers(program, lambda buffer: strided.get(buffer, buffer)) if strided else program
+        return signature.map_buffers(program, lambda buffer: strided.get(buffer, buffer)) if strided else program
 
 
 def _returned(value: object, inputs: Collection[Tensor], source: Source) -> tuple[list[Tensor], bool, Schedule]:

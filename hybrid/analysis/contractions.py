@@ -14,19 +14,10 @@ from itertools import combinations, permutations
 
 from hybrid.analysis.places import Path, band, loops_on, statement_paths
 from hybrid.ir import nodes as ir
+from hybrid.ir import traversal
 from hybrid.ir.dtypes import FLOAT32
 from hybrid.ir.operators import COSTLY, OPERATORS
-from hybrid.ir.traversal import (
-    allocated,
-    find,
-    loops_in,
-    may_fault,
-    statements,
-    touched,
-    value_operands,
-    variables,
-    written,
-)
+from hybrid.ir.traversal import allocated, find, loops_in, may_fault, statements, touched, variables, written
 
 
 @dataclass(frozen=True)
@@ -77,7 +68,7 @@ def shared_operands(nest: ir.For, body: ir.Block, along: ir.Var, across: ir.Var)
             is_operand = any(buffer.shape for buffer in touched(node)) or costly_parts(node)
             yield from [node] if along in variables(node) and is_operand else []
             return
-        for operand in value_operands(node):
+        for operand in traversal.value_operands(node):
             yield from search(operand)
 
     return list({operand: None for stmt in statements(body) for operand in search(stmt)})

@@ -9,18 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.array.functions import (
-    Function,
-    apply,
-    call,
-    in_place,
-    integers,
-    into,
-    kernel_for,
-    name_of,
-    operand,
-    setting,
-)
+from hybrid.array import functions
+from hybrid.array.functions import Function, apply, call, in_place, into, kernel_for, name_of, operand, setting
 from hybrid.array.ownership import is_local_accumulator
 from hybrid.array.views import Broadcast
 from hybrid.dispatch.call import INTERCEPTOR
@@ -45,7 +35,7 @@ _VIEWS: dict[object, Function] = {
     np.transpose: lambda a, axes=None: a.transpose(axes),
     np.swapaxes: lambda a, axis1, axis2: a.swapaxes(axis1, axis2),
     np.moveaxis: lambda a, source, destination: a.transpose(axes.movement(source, destination, a.ndim)),
-    np.broadcast_to: lambda array, shape: array.viewed(Broadcast(integers("broadcast_to", "shape", shape))),
+    np.broadcast_to: lambda array, shape: array.viewed(Broadcast(functions.integers("broadcast_to", "shape", shape))),
 }
 
 

@@ -6,18 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.array.functions import (
-    Function,
-    broadcast_copy,
-    in_place,
-    integers,
-    kernel_for,
-    launch,
-    outline,
-    reordered,
-    setting,
-    shaped,
-)
+from hybrid.array import functions
+from hybrid.array.functions import Function, in_place, integers, kernel_for, launch, outline, reordered, setting, shaped
 from hybrid.array.indexing import beside, read, write
 from hybrid.array.tensor import Tensor
 from hybrid.errors import ShapeError
@@ -62,7 +52,7 @@ def swapaxes(x: Any, axis0: int, axis1: int) -> Any:
 
 def broadcast_to(x: Any, shape: Any) -> Any:
     """An extent of -1 keeps the input's."""
-    return broadcast_copy(array(x), shape)
+    return functions.broadcast_copy(array(x), shape)
 
 
 def tile(x: Any, multiples: Any) -> Any:

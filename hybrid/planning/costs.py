@@ -7,23 +7,12 @@ from typing import Generic, TypeVar
 
 from hybrid.analysis.lockstep import SHUFFLED_STRIDE, Varying, has_exits, varying_in
 from hybrid.analysis.ranges import Ranges
-from hybrid.ir import linear
+from hybrid.ir import linear, traversal
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind, in_register
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.rebuilding import substitute
-from hybrid.ir.traversal import (
-    Access,
-    accesses,
-    blocks,
-    find,
-    loops_in,
-    node_count,
-    statements,
-    touched,
-    value_operands,
-    variables,
-)
+from hybrid.ir.traversal import Access, accesses, blocks, find, loops_in, node_count, touched, value_operands, variables
 from hybrid.planning.schedule import Schedule
 from hybrid.planning.targets import Machine, Target
 from hybrid.transforms.rewrites.kinds import control_obstacle
@@ -97,7 +86,7 @@ class Costs(Generic[T]):
 
     def lanes(self, block: Sequence[ir.Stmt], varying: Varying | None = None) -> int:
         """How many of the block's widest values fill a register. Neither indices count, nor what all lanes share."""
-        values = [node for stmt in statements(block) for node in _data(stmt)]
+        values = [node for stmt in traversal.statements(block) for node in _data(stmt)]
         sizes = [node.dtype.size for node in [node for node in values if varying and varying.affects(node)] or values]
         return max(2, self.target.vector_bytes // max(sizes, default=4))
 

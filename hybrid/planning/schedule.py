@@ -18,21 +18,8 @@ from hybrid.ir.nodes import Allocate, Block, Buffer, Expr, For, LoopKind, Progra
 from hybrid.ir.rebuilding import Names
 from hybrid.ir.traversal import allocated, blocks, find, loops_in, statements, touched, variables
 from hybrid.planning.targets import Answer, Answers, Machine
-from hybrid.transforms.rewrites import (
-    By,
-    Cut,
-    Expand,
-    Fission,
-    Locate,
-    Move,
-    Pack,
-    Reorder,
-    SetKind,
-    Split,
-    Stage,
-    Step,
-    Tail,
-)
+from hybrid.transforms import rewrites
+from hybrid.transforms.rewrites import By, Cut, Expand, Fission, Locate, Move, Pack, SetKind, Split, Stage, Step, Tail
 from hybrid.transforms.rewrites.kinds import obstacle
 
 T = TypeVar("T")
@@ -257,7 +244,7 @@ class Schedule:
         now = [loop.name for loop in loops_in(self.program.body) if loop.name in order]
         first = next((position for position, name in enumerate(now) if name != order[position]), None)
         if first is not None:
-            self.apply(Reorder(now[first], tuple(order[first:])))
+            self.apply(rewrites.Reorder(now[first], tuple(order[first:])))
 
     def try_reorder(self, order: Sequence[str], otherwise: Sequence[str] = ()) -> list[str]:
         """Gives the order if the loops could take it, and else the other."""

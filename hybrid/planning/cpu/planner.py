@@ -17,16 +17,11 @@ from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import accesses, blocks, find, loops_in, variables
 from hybrid.planning.arrange import arrange
 from hybrid.planning.costs import Costs, CpuCosts
+from hybrid.planning.cpu import precomputation
 from hybrid.planning.cpu.contractions.driver import Contractions
 from hybrid.planning.cpu.factorisations import plan_factorisation
 from hybrid.planning.cpu.locality import prefetch_next_rows, write_past_caches
-from hybrid.planning.cpu.precomputation import (
-    precompute_sums,
-    put_channels_last,
-    store_operands,
-    tabulate,
-    turn_columns,
-)
+from hybrid.planning.cpu.precomputation import precompute_sums, store_operands, tabulate, turn_columns
 from hybrid.planning.cpu.recurrences import Scans, peel_lone_iteration, plan_wavefronts
 from hybrid.planning.cpu.streaming import Streaming
 from hybrid.planning.cpu.threads import TASKS_PER_THREAD, pays
@@ -70,7 +65,7 @@ def _prepare(schedule: Schedule, costs: CpuCosts) -> None:
     with schedule.optional("fusion"):
         fuse(schedule, costs.target)
     tabulate(schedule, costs)
-    put_channels_last(schedule, costs)
+    precomputation.put_channels_last(schedule, costs)
     prepare_vector_axes(schedule, costs)
 
 

@@ -11,23 +11,10 @@ from itertools import product
 from hybrid.analysis.contractions import costly_parts, has_contraction, is_contraction
 from hybrid.analysis.lockstep import varying_in
 from hybrid.analysis.places import Path, access_paths, loops_on, node_paths, statement_paths
-from hybrid.ir import linear
+from hybrid.ir import linear, traversal
 from hybrid.ir import nodes as ir
 from hybrid.ir.operators import COSTLY, OPERATORS
-from hybrid.ir.traversal import (
-    Access,
-    accesses,
-    allocated,
-    find,
-    loops_in,
-    may_fault,
-    operands,
-    statements,
-    touched,
-    unstable,
-    variables,
-    written,
-)
+from hybrid.ir.traversal import Access, accesses, allocated, find, loops_in, operands, touched, variables, written
 from hybrid.planning.costs import CpuCosts
 from hybrid.planning.schedule import Schedule, give_up, is_scheduled, outermost_loops
 from hybrid.transforms.rewrites import Pack, Stage, Substitute
@@ -84,7 +71,7 @@ def _sums_to_move(schedule: Schedule, costs: CpuCosts, tried: set[ir.Buffer]) ->
 
 def _scalars_in_the_way(costs: CpuCosts, nest: ir.For) -> list[ir.Buffer]:
     """Those that hold a value for a table, or a part of one."""
-    stores = [stmt for stmt in statements(nest.body) if isinstance(stmt, ir.Store | ir.Update)]
+    stores = [stmt for stmt in traversal.statements(nest.body) if isinstance(stmt, ir.Store | ir.Update)]
     counts, own = Counter(store.buffer for store in stores), allocated(nest.body)
     parts: dict[ir.Buffer, dict[ir.Buffer, ir.Expr]] = {}  # each scalar's value, and those of the scalars in it
 
@@ -121,11 +108,11 @@ def _shape(
         if loop.var in needed:
             needed |= variables(operands(loop))
             axes.insert(0, loop)
-    around = loops[: loops.index(axes[-1])] if axes and not may_fault(values) else []
+    around = loops[: loops.index(axes[-1])] if axes and not traversal.may_fault(values) else []
     for at, root in enumerate(around):
         own = [axis for axis in axes if axis in loops[at:]]
         reuse = costs.trips(*(loop for loop in around[at:] if loop not in axes))
-        is_steady = not (touched(values) - ignored) & unstable((root,))
+        is_steady = not (touched(values) - ignored) & traversal.unstable((root,))
         fits = costs.trips(*own) * values[0].dtype.size <= costs.target.l2_bytes // 4
         if root not in axes and is_steady and fits and reuse >= _LEAST_REUSE:
             return root, own

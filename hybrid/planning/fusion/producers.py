@@ -11,29 +11,11 @@ from dataclasses import dataclass
 from hybrid.analysis.contractions import tiled_reductions
 from hybrid.analysis.places import access_paths, band, lone_store, loops_on
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import (
-    accesses,
-    allocated,
-    find,
-    loops_in,
-    may_fault,
-    node_count,
-    results_of,
-    statements,
-    touched,
-    variables,
-    written,
-)
+from hybrid.ir import traversal
+from hybrid.ir.traversal import accesses, allocated, find, loops_in, may_fault, node_count, results_of, touched, written
 from hybrid.planning.costs import is_reread, share_of
-from hybrid.planning.fusion.profitability import (
-    LARGEST_NEST,
-    LOSES_TILE,
-    Profitability,
-    count_by_elements,
-    is_fill,
-    is_map,
-    open_blocks,
-)
+from hybrid.planning.fusion import profitability
+from hybrid.planning.fusion.profitability import LARGEST_NEST, LOSES_TILE, Profitability, count_by_elements, open_blocks
 from hybrid.planning.schedule import give_up, is_scheduled
 from hybrid.transforms.rewrites import ComputeAt, Inline, Simplify
 
@@ -78,7 +60,7 @@ def _consider(profit: Profitability, nest: ir.For, may_recompute: bool) -> None:
 def _candidates(block: ir.Block) -> list[ir.For]:
     """The nests that are all that writes one of the block's temporaries."""
     temporaries = {stmt.buffer for stmt in block if isinstance(stmt, ir.Allocate) and stmt.buffer.shape}
-    writes = Counter(stmt.buffer for stmt in statements(block) if isinstance(stmt, ir.Store | ir.Update))
+    writes = Counter(stmt.buffer for stmt in traversal.statements(block) if isinstance(stmt, ir.Store | ir.Update))
     nests = [stmt for stmt in block if isinstance(stmt, ir.For) and not is_scheduled(stmt)]
     return [nest for nest in nests if (s := lone_store(nest)) and s.buffer in temporaries and writes[s.buffer] == 1]
 
@@ -89,7 +71,9 @@ def _inline(profit: Profitability, nest: ir.For, store: ir.Store, readers: list[
         give_up("its reader has a schedule of its own")
     if may_fault(store):
         give_up("its indices are checked for every element, whether or not that is read")
-    if node_count(store.value) * len(reads) > _LARGEST or not (is_fill(nest) or _is_cheap(profit, nest, store, reads)):
+    if node_count(store.value) * len(reads) > _LARGEST or not (
+        profitability.is_fill(nest) or _is_cheap(profit, nest, store, reads)
+    ):
         give_up("recomputing it for each use would cost more than storing it")
     nests = [reader for reader in readers if isinstance(reader, ir.For)]
     before = profit.scattered([nest, *nests])
@@ -104,7 +88,7 @@ def _inline(profit: Profitability, nest: ir.For, store: ir.Store, readers: list[
 def _is_shared_by_rows(profit: Profitability, store: ir.Store, reads: list[_Read]) -> bool:
     """Whether the reads are a few neighbours down one column, so that jammed rows compute most of them only once."""
     costs, loops = profit.costs, reads[0].loops
-    if len(loops) < 2 or any(read.loops != loops for read in reads) or not is_map(loops[0]):
+    if len(loops) < 2 or any(read.loops != loops for read in reads) or not profitability.is_map(loops[0]):
         return False
     *_, rows, axis = loops
     elements = list({read.load: None for read in reads})
@@ -199,7 +183,9 @@ def _tile(profit: Profitability, reader: ir.For, made: list[ir.Buffer]) -> list[
 def _is_swept(buffer: ir.Buffer, reader: ir.For) -> bool:
     """Whether the reader's outermost loop moves every read along one axis, so that a tile needs only part of it."""
     columns = zip(*(access.indices for access in accesses(reader, buffer)), strict=True)
-    return any(all(reader.var in variables(index) and not touched(index) for index in column) for column in columns)
+    return any(
+        all(reader.var in traversal.variables(index) and not touched(index) for index in column) for column in columns
+    )
 
 
 def _cut_tiles(profit: Profitability, reader: ir.For, swept: list[ir.Buffer]) -> list[str]:

@@ -17,6 +17,7 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.rebuilding import Names, clone, map_operands, substitute
 from hybrid.ir.traversal import allocated, find, loops_in, touched
+from hybrid.transforms.autodiff import pruning
 from hybrid.transforms.autodiff.activity import (
     REVERSING,
     Activity,
@@ -29,14 +30,7 @@ from hybrid.transforms.autodiff.chain_rule import ChainRule, Code, cotangent_dty
 from hybrid.transforms.autodiff.distribution import distribute
 from hybrid.transforms.autodiff.forward import as_run, prepared
 from hybrid.transforms.autodiff.layout import Layout, Point, Site, copy, zeroed
-from hybrid.transforms.autodiff.pruning import (
-    forward_copies,
-    merge_clearing,
-    merge_terms,
-    prune,
-    store_first_terms,
-    writing_only,
-)
+from hybrid.transforms.autodiff.pruning import forward_copies, merge_clearing, merge_terms, prune, writing_only
 from hybrid.transforms.autodiff.tapes import in_stretches, with_tapes
 from hybrid.transforms.autodiff.versions import split_versions
 from hybrid.transforms.passes.pipeline import Pass, run_passes
@@ -46,7 +40,7 @@ from hybrid.transforms.passes.storage import remove_dead_fills
 
 _MOST_REPLAYS = 12  # beyond one for each loop; each of them writes a loop out twice more
 _SCALARS: tuple[Pass, ...] = (merge_clearing, split_versions, prune, inline_scalars, simplify)
-_TIDYING: tuple[Pass, ...] = (merge_terms, store_first_terms, remove_dead_fills, forward_copies, *_SCALARS)
+_TIDYING: tuple[Pass, ...] = (merge_terms, pruning.store_first_terms, remove_dead_fills, forward_copies, *_SCALARS)
 
 
 @dataclass(frozen=True)

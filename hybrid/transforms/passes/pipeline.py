@@ -4,15 +4,11 @@ from collections.abc import Callable, Sequence
 
 from hybrid.ir.nodes import Program
 from hybrid.ir.verifier import verify
+from hybrid.transforms.passes import reductions
 from hybrid.transforms.passes.checks import hoist_checks, remove_proved_checks
 from hybrid.transforms.passes.jam import unroll_and_jam
 from hybrid.transforms.passes.precision import narrow_floats
-from hybrid.transforms.passes.reductions import (
-    recognise_reductions,
-    remember_best_scores,
-    round_lone_products,
-    widen_accumulators,
-)
+from hybrid.transforms.passes.reductions import remember_best_scores, round_lone_products, widen_accumulators
 from hybrid.transforms.passes.scalars import convert_ifs, inline_scalars
 from hybrid.transforms.passes.simplify import simplify
 from hybrid.transforms.passes.storage import forward_temporaries, privatise, remove_dead_fills
@@ -33,7 +29,7 @@ BEFORE_SCHEDULING: tuple[Pass, ...] = (
     inline_scalars,
     remember_best_scores,
     simplify,
-    recognise_reductions,
+    reductions.recognise_reductions,
     widen_accumulators,
     remove_dead_fills,
     privatise,

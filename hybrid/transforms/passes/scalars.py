@@ -10,23 +10,11 @@ from itertools import islice
 
 from hybrid.analysis.places import access_paths, loops_on
 from hybrid.ir import nodes as ir
+from hybrid.ir import traversal
 from hybrid.ir.dtypes import INT64
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.rebuilding import map_blocks, replace_expr, without_buffers
-from hybrid.ir.traversal import (
-    allocated,
-    bounds_of,
-    find,
-    jumps,
-    loops_in,
-    may_fault,
-    node_count,
-    operands,
-    statements,
-    touched,
-    walk,
-    written,
-)
+from hybrid.ir.traversal import find, jumps, loops_in, may_fault, operands, statements, touched, walk, written
 
 _SMALL = 12  # nodes in a value that is cheap enough to repeat
 _LARGE = 60  # nodes past which inlining would only make deep trees
@@ -76,11 +64,11 @@ def _pays(definition: ir.Store, stretch: list[ir.Stmt]) -> bool:
         return len(nodes) <= _LARGE
     operators = [node for node in nodes if isinstance(node, ir.Op) and node.dtype is not INT64]
     cheap = len(nodes) <= _SMALL and sum(OPERATORS[node.name].cost for node in operators) <= 1
-    return cheap and definition.buffer not in touched(bounds_of(loops_in(stretch)))
+    return cheap and definition.buffer not in touched(traversal.bounds_of(loops_in(stretch)))
 
 
 def remove_unread(program: ir.Program) -> ir.Program:
-    return replace(program, body=without_unread(program.body, allocated(program.body)))
+    return replace(program, body=without_unread(program.body, traversal.allocated(program.body)))
 
 
 def without_unread(block: ir.Block, among: set[ir.Buffer], faults_elsewhere: Collection[ir.Buffer] = ()) -> ir.Block:
@@ -143,7 +131,11 @@ def _value_after(block: ir.Block, definition: ir.Store) -> ir.Expr | None:
                 value = ir.Select(current(condition), chosen, other)
             case _:
                 return None
-        if touched((value, definition.value)) or may_fault((value, definition.value)) or node_count(value) > _LARGE:
+        if (
+            touched((value, definition.value))
+            or may_fault((value, definition.value))
+            or traversal.node_count(value) > _LARGE
+        ):
             return None
         definition = replace(definition, value=value)
     return definition.value

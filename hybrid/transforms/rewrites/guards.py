@@ -9,23 +9,10 @@ from dataclasses import dataclass, replace
 from hybrid.analysis.bounds import is_in_range, proves, proves_less, stays_in_range
 from hybrid.analysis.places import Guard, Place, loops_on, map_statements, statement_paths, tests_on
 from hybrid.analysis.regions import Stretch, stretch_of
-from hybrid.ir import build, linear
+from hybrid.ir import build, linear, traversal
 from hybrid.ir import nodes as ir
 from hybrid.ir.rebuilding import Names, map_blocks, map_operands, redirect, replace_each
-from hybrid.ir.traversal import (
-    bounds_of,
-    conjuncts,
-    find,
-    is_arithmetic,
-    loops_in,
-    may_fault,
-    results_of,
-    statements,
-    touched,
-    variables,
-    vars_of,
-    written,
-)
+from hybrid.ir.traversal import bounds_of, conjuncts, is_arithmetic, loops_in, may_fault, statements, touched, variables
 from hybrid.transforms.passes.guards import guarded, tighten_guards, without_decided
 from hybrid.transforms.passes.simplify import simplify
 from hybrid.transforms.rewrites.step import Step, replace_loop
@@ -33,7 +20,9 @@ from hybrid.transforms.rewrites.step import Step, replace_loop
 
 def is_ragged(nest: ir.For) -> bool:
     """Whether loop variables decide a loop's bounds, or whether a statement runs."""
-    return bool(variables([*bounds_of(loops_in(nest.body)), *index_tests(nest.body)]) & vars_of(loops_in((nest,))))
+    return bool(
+        variables([*bounds_of(loops_in(nest.body)), *index_tests(nest.body)]) & traversal.vars_of(loops_in((nest,)))
+    )
 
 
 def index_tests(block: ir.Block) -> list[ir.Expr]:
@@ -157,8 +146,12 @@ class Speculate(Step):
     def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         tile, test = self._surroundings(loop, place)
         self.editable(program, tile[-1].name)
-        results = results_of(loop.body)
-        if may_fault(loop) or find(loop, ir.While) or not all(ir.in_register(program, each) for each in results):
+        results = traversal.results_of(loop.body)
+        if (
+            may_fault(loop)
+            or traversal.find(loop, ir.While)
+            or not all(ir.in_register(program, each) for each in results)
+        ):
             raise self.refusal("it does more than compute scalars", loop)
         if touched(bounds_of(loops_in((loop,)))):
             raise self.refusal("data decides its length", loop)
@@ -258,7 +251,7 @@ class Sink(Step):
         test, arms = branch.condition, branch.then + branch.otherwise
         for inner in loops_in(arms):
             self.editable(program, inner.name)
-        if may_fault(test) or touched(test) & written(arms):
+        if may_fault(test) or touched(test) & traversal.written(arms):
             raise self.refusal("the test can fault, or its arms change it", loop)
         sunk = _tested(branch.then, test) + _tested(branch.otherwise, build.op("invert", test))
         return replace(program, body=replace_each(program.body, ir.If, lambda each: sunk if each == branch else each))

@@ -7,19 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from hybrid.analysis import places
 from hybrid.analysis.bounds import greatest, least, proves, proves_between
 from hybrid.analysis.dependence import overtaken
-from hybrid.analysis.places import (
-    Guard,
-    Path,
-    Place,
-    is_frame,
-    leaves,
-    loops_on,
-    map_nested,
-    map_statements,
-    statement_paths,
-)
+from hybrid.analysis.places import Guard, Path, Place, is_frame, leaves, loops_on, map_nested, statement_paths
 from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.analysis.regions import limits
 from hybrid.ir import build, linear
@@ -157,7 +148,7 @@ def narrowed(place: Place, nest: ir.For) -> ir.Block:
     must have no jumps, and bounds that neither load nor overflow.
     """
     nests = tuple(_narrowed_loop(each, place) for each in _reached((nest,), place) if isinstance(each, ir.For))
-    return map_statements(nests, place, partial(_from_corner, outer=vars_of(loops_on(place.path))))
+    return places.map_statements(nests, place, partial(_from_corner, outer=vars_of(loops_on(place.path))))
 
 
 def _reached(block: ir.Block, place: Place) -> ir.Block:

@@ -7,37 +7,12 @@ from hybrid.analysis.dependence import sole_reducer
 from hybrid.analysis.liveness import reads_old_contents
 from hybrid.analysis.places import Path, Place, access_paths, loops_on, nested, node_paths, tests_on
 from hybrid.analysis.regions import tightest_range
-from hybrid.ir import build, linear
+from hybrid.ir import build, linear, rebuilding, traversal
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import Indices
 from hybrid.ir.operators import may_reorder
-from hybrid.ir.rebuilding import (
-    Names,
-    clone,
-    map_accesses,
-    map_blocks,
-    replace_each,
-    replace_expr,
-    substitute,
-    without_buffers,
-)
-from hybrid.ir.traversal import (
-    Access,
-    accesses,
-    allocated,
-    blocks,
-    find,
-    is_arithmetic,
-    jumps,
-    loops_in,
-    may_fault,
-    operands,
-    statements,
-    touched,
-    unstable,
-    variables,
-    written,
-)
+from hybrid.ir.rebuilding import Names, clone, map_accesses, map_blocks, replace_each, replace_expr, substitute
+from hybrid.ir.traversal import Access, accesses, blocks, may_fault, statements, touched, unstable, variables, written
 from hybrid.transforms.rewrites.step import Step, edit_block, replace_loop
 
 _Box = dict[int, tuple[ir.Expr, ir.Expr]]  # a start and a stop for each axis of the copy
@@ -73,7 +48,7 @@ class Stage(Step):
     def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         names = self.require_new(program, self.copy)
         work = loop.body if self.each_iteration else (loop,)
-        whole = next((each for each in touched(work) - allocated(work) if each.name == self.buffer), None)
+        whole = next((each for each in touched(work) - traversal.allocated(work) if each.name == self.buffer), None)
         uses = accesses(sweeping(work, whole), whole) if whole else []
         if not uses or sorted(self.axes) != sorted(set(self.axes) & set(range(len(uses[0].indices)))):
             raise self.refusal("the loop uses no such buffer from outside, or those are not its axes", loop)
@@ -153,11 +128,11 @@ class Stage(Step):
         self, loop: ir.For, place: Place, work: ir.Block, whole: ir.Buffer, fixed: dict[int, ir.Expr]
     ) -> tuple[_Box, set[Indices]]:
         """The box, and the indices that go to the copy. If the buffer is written, no others can reach into it."""
-        position, loop_vars = [*fixed.values()], {inner.var for inner in loops_in(work)}
+        position, loop_vars = [*fixed.values()], {inner.var for inner in traversal.loops_in(work)}
         if variables(position) & loop_vars or touched(position) & unstable(work) or may_fault(position):
             raise self.refusal("the region moves, or its position can fault", loop)
         uses = access_paths(sweeping(work, whole), whole)
-        if self.tight and not all(is_arithmetic(use.indices) for use, _ in uses):
+        if self.tight and not all(traversal.is_arithmetic(use.indices) for use, _ in uses):
             raise self.refusal("its indices depend on data, or can fault", loop)
         aligned = {use.indices for use, _ in uses if _is_at(fixed, use.indices)}
         stored = {use.indices for use, _ in uses if not isinstance(use, ir.Load)}
@@ -181,7 +156,7 @@ class Stage(Step):
 def sweeping(body: ir.Block, buffer: ir.Buffer) -> list[ir.Stmt]:
     """The statements that would use a copy of the buffer. If it is only read, a stray read may go on using it."""
     users = [stmt for stmt in body if buffer in touched(stmt)]
-    return users if buffer in written(body) else [s for s in users if blocks(s) and not touched(operands(s))]
+    return users if buffer in written(body) else [s for s in users if blocks(s) and not touched(traversal.operands(s))]
 
 
 def _is_at(fixed: dict[int, ir.Expr], indices: Indices) -> bool:
@@ -223,17 +198,17 @@ class Pack(Step):
     def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         names = self.require_new(program, self.buffer, *map(self.twin, self.axes))
         value, work, path = self._source(loop)
-        around, own = loops_on(path), allocated(work)
+        around, own = loops_on(path), traversal.allocated(work)
         by_name = {inner.name: inner for inner in around}
         if not set(self.axes) <= by_name.keys():
             raise self.refusal("the axes are not loops around the value", loop)
         nest = [inner for inner in around if inner.name in self.axes]
         others = {inner.var for inner in around if inner.name not in self.axes}
-        needs = (value, *work, *(bound for inner in nest for bound in operands(inner)))
+        needs = (value, *work, *(bound for inner in nest for bound in traversal.operands(inner)))
         if variables(needs) & others:
             raise self.refusal("it depends on a loop that is not one of the axes", loop)
         is_unsure = may_fault(value) and not is_always_reached(place, path)
-        is_exposed = may_fault(work) or find(work, ir.While) or is_unsure
+        is_exposed = may_fault(work) or traversal.find(work, ir.While) or is_unsure
         if touched(needs) & unstable((loop,)) - own or is_exposed:
             raise self.refusal("the loop changes it, or it can fault", loop)
 
@@ -270,7 +245,7 @@ class Pack(Step):
                 head = body[: max((at + 1 for at, stmt in enumerate(body) if scalar in written((stmt,))), default=0)]
                 if not head or scalar in touched(_without({scalar}, head)):
                     raise self.refusal(f"{self.value} is read before it is finished", loop)
-                if any(jumps(inner) for stmt in statements(head) for inner in ((stmt,), *blocks(stmt))):
+                if any(traversal.jumps(inner) for stmt in statements(head) for inner in ((stmt,), *blocks(stmt))):
                     raise self.refusal("a break or continue may cut its work short", loop)
                 return ir.Load(scalar), (node, *work_for(scalar, head)), path
         raise self.refusal(f"{self.value} is not an expression or a private scalar", loop)
@@ -284,4 +259,4 @@ def work_for(scalar: ir.Buffer, block: ir.Block) -> ir.Block:
 
 def _without(scalars: set[ir.Buffer], block: ir.Block) -> ir.Block:
     """Without the statements that make these. A loop that is left empty goes too."""
-    return replace_each(without_buffers(block, scalars), ir.For, lambda loop: loop if loop.body else ())
+    return replace_each(rebuilding.without_buffers(block, scalars), ir.For, lambda loop: loop if loop.body else ())

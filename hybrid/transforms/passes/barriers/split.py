@@ -14,25 +14,10 @@ from typing import Any
 
 from hybrid.analysis.places import Place, loops_on, map_nested, nested
 from hybrid.errors import CompileError
-from hybrid.ir import build
+from hybrid.ir import build, traversal
 from hybrid.ir import nodes as ir
 from hybrid.ir.rebuilding import Names, map_blocks, map_operands, redirect, replace_each, substitute, transform
-from hybrid.ir.traversal import (
-    Tree,
-    accesses,
-    allocated,
-    blocks,
-    calls_out,
-    conflict,
-    find,
-    jumps,
-    loops_in,
-    operands,
-    statements,
-    touched,
-    variables,
-    written,
-)
+from hybrid.ir.traversal import Tree, accesses, blocks, calls_out, find, jumps, loops_in, statements, touched, written
 from hybrid.transforms.passes.barriers.launch import (
     SPLIT,
     Launch,
@@ -114,7 +99,7 @@ class _Splitter:
                 remedy = "Move the barrier out of that branch or loop, and guard only the work."
                 raise CompileError(problem, barriers[0].span or stmt.span, remedy)
             return False
-        collective = barriers or any(map(is_bound, inside)) or any(map(is_shared, allocated(inside)))
+        collective = barriers or any(map(is_bound, inside)) or any(map(is_shared, traversal.allocated(inside)))
         return bool(jumps((stmt,)) or (blocks(stmt) and collective))
 
     def _steps(self, block: ir.Block, around: Axes) -> Iterator[tuple[ir.Stmt, Axes]]:
@@ -207,7 +192,7 @@ def _schedule(parts: list[ir.Stmt | _Phase], new: _Phase) -> None:
         parts.append(new)
     elif last.axes == new.axes:
         last.body += new.body
-    elif new.axes < last.axes and not (conflict(last.body, new.body) or calls_out(last.body + new.body)):
+    elif new.axes < last.axes and not (traversal.conflict(last.body, new.body) or calls_out(last.body + new.body)):
         parts.insert(-1, new)
     else:
         parts.append(new)
@@ -221,7 +206,9 @@ class Taint:
         self.buffers: dict[ir.Buffer, Axes] = dict.fromkeys(private, frozenset())
 
     def of(self, tree: Tree) -> Axes:
-        return (self._loop_vars & variables(tree)).union(*(self.buffers.get(buffer, ()) for buffer in touched(tree)))
+        return (self._loop_vars & traversal.variables(tree)).union(
+            *(self.buffers.get(buffer, ()) for buffer in touched(tree))
+        )
 
     def spread(self, stmt: ir.Stmt, axes: Axes) -> bool:
         """Gives the axes to the private buffers that a statement writes, and says whether any were new."""
@@ -252,7 +239,7 @@ def trace_values(launch: Launch, private: set[ir.Buffer]) -> Taint:
 
 def steering(stmt: ir.Stmt) -> list[ir.Expr]:
     """The expressions that decide what a statement does. For a loop they include the conditions of its jumps."""
-    return operands(stmt) + (_jump_conditions(stmt.body) if isinstance(stmt, ir.For | ir.While) else [])
+    return traversal.operands(stmt) + (_jump_conditions(stmt.body) if isinstance(stmt, ir.For | ir.While) else [])
 
 
 def _jump_conditions(block: ir.Block) -> list[ir.Expr]:

@@ -11,21 +11,11 @@ from hybrid.analysis.dependence import sole_reducer
 from hybrid.analysis.places import Place, loops_on, nested
 from hybrid.analysis.ranges import LARGEST_SIZE, Ranges
 from hybrid.analysis.regions import hull, stretch_of
-from hybrid.ir import build, linear
+from hybrid.ir import build, linear, traversal
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
 from hybrid.ir.rebuilding import Names, clone, substitute
-from hybrid.ir.traversal import (
-    accesses,
-    allocated,
-    bounds_of,
-    loops_in,
-    may_fault,
-    statements,
-    touched,
-    unstable,
-    variables,
-)
+from hybrid.ir.traversal import accesses, allocated, bounds_of, loops_in, may_fault, touched, unstable, variables
 
 Loop = ir.For | ir.While
 _SMALL_SCALAR = 8  # the most that an argument is typically, where it is the length of an inner loop
@@ -55,7 +45,9 @@ LIMITS = Limits()
 
 def sums_of(loop: Loop) -> list[ir.Buffer]:
     """The float buffers that outlive the loop, and that it does nothing but add to."""
-    updated = (stmt.buffer for stmt in statements(loop.body) if isinstance(stmt, ir.Update) and stmt.op == "add")
+    updated = (
+        stmt.buffer for stmt in traversal.statements(loop.body) if isinstance(stmt, ir.Update) and stmt.op == "add"
+    )
     private = allocated(loop.body)
     outer = (buffer for buffer in dict.fromkeys(updated) if buffer.dtype.is_float and buffer not in private)
     return [buffer for buffer in outer if sole_reducer(accesses(loop, buffer))]
