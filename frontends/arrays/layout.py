@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.frontends.arrays import primitives
 from hybrid.frontends.arrays.axes import (
     Index,
     Integer,
@@ -17,18 +18,7 @@ from hybrid.frontends.arrays.axes import (
     reduction,
     squeezing,
 )
-from hybrid.frontends.arrays.primitives import (
-    astype,
-    compile_time,
-    element,
-    implements,
-    rearranged,
-    require,
-    require_same_kind,
-    room,
-    unsupported,
-    zeros_within,
-)
+from hybrid.frontends.arrays.primitives import astype, compile_time, implements, rearranged, require, room, zeros_within
 
 
 @implements(np.ones)
@@ -87,7 +77,7 @@ def _fill(a: Any, value: Any) -> None:
 
 @implements(np.copyto)
 def _copyto(dst: Any, src: Any) -> None:
-    require_same_kind(np.result_type(dst, src), dst.dtype)
+    primitives.require_same_kind(np.result_type(dst, src), dst.dtype)
     dst[...] = src
 
 
@@ -210,7 +200,7 @@ def _take(a: Any, indices: Any, axis: Any = None) -> Any:
 def take_along(a: Any, indices: Any, axis: Any) -> Any:
     """`np.take` along an axis, as an array of any rank."""
     if indices.dtype.kind not in ("i", "u"):
-        unsupported("this needs integer indices", "Convert them with `astype`.")
+        primitives.unsupported("this needs integer indices", "Convert them with `astype`.")
     along = normalized_axis(axis, a.ndim)
     before, after = a.shape[:along], a.shape[along + 1 :]
     most = room(a)[:along] + room(indices) + room(a)[along + 1 :]
@@ -218,5 +208,5 @@ def take_along(a: Any, indices: Any, axis: Any) -> Any:
     for i in np.ndindex(before):
         for j in np.ndindex(indices.shape):
             for k in np.ndindex(after):
-                result[i + j + k] = a[(*i, element(indices, j), *k)]
+                result[i + j + k] = a[(*i, primitives.element(indices, j), *k)]
     return result

@@ -8,30 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.frontends.arrays.axes import (
-    Axes,
-    Index,
-    broadcast_index,
-    broadcast_shape,
-    flat_index,
-    normalized_axis,
-    picked,
-    reduction,
-    sorted_axes,
-    unravel_index,
-)
-from hybrid.frontends.arrays.primitives import (
-    compile_time,
-    element,
-    implements,
-    is_strict,
-    memory_order,
-    rearranged,
-    require,
-    room,
-    unsupported,
-    zeros_within,
-)
+from hybrid.frontends.arrays import axes, primitives
+from hybrid.frontends.arrays.axes import Axes, Index, broadcast_shape, picked, reduction, sorted_axes, unravel_index
+from hybrid.frontends.arrays.primitives import compile_time, element, implements, is_strict, rearranged, require, room
 from hybrid.frontends.arrays.ufuncs import cast
 from hybrid.ir.dtypes import BOOL, FLOAT32, DType
 
@@ -43,7 +22,7 @@ def _reduce(function: Any, a: Any, folded: Any, keepdims: Any, dtype: Any, *sett
     kept, order = reduction(folded, a.ndim), reduction(folded, a.ndim, keepdims)
     if not order:
         return cast(function(rearranged(a, folded), *settings), dtype)
-    result = zeros_within(picked(a.shape, order), picked(room(a), order), dtype)
+    result = primitives.zeros_within(picked(a.shape, order), picked(room(a), order), dtype)
     places = rearranged(result, kept) if keepdims else result
     for at in np.ndindex(places.shape):
         places[at] = function(element(rearranged(a, kept + folded), at), *settings)
@@ -81,7 +60,7 @@ def _total_type(a: Any, dtype: Any) -> Any:
 def _total(a: Any, axis: Any, keepdims: Any, dtype: Any, divisor: Any = None) -> Any:
     zero, folded, in_turn = number_for_sums(0, dtype), sorted_axes(axis, a.ndim), None
     if is_strict() and zero.dtype.kind == "f":
-        folded, in_turn = summation_order(memory_order(a), folded, a.shape)
+        folded, in_turn = summation_order(primitives.memory_order(a), folded, a.shape)
     return _reduce(_add_up, a, folded, keepdims, dtype, zero, in_turn, divisor)
 
 
@@ -133,7 +112,7 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> A
     if _is_euclidean(ord, len(sorted_axes(axis, x.ndim))):
         return _root(_sum(x**2, axis, keepdims=keepdims))
     if len(sorted_axes(axis, x.ndim)) != 1 or not _is_one_of(ord, 1, math.inf):
-        unsupported("this order of norm is not supported", "Write it with `sum` or `max`.")
+        primitives.unsupported("this order of norm is not supported", "Write it with `sum` or `max`.")
     return (_sum if _is_one_of(ord, 1) else _max)(abs(x), axis, keepdims=keepdims)
 
 
@@ -194,7 +173,7 @@ def _all(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
 
 def position_of_extreme(a: Any, better: Any, axis: Any, keepdims: Any, dtype: Any) -> Any:
     values = np.asarray(a)
-    folded = sorted_axes(None if axis is None else normalized_axis(axis, values.ndim), values.ndim)
+    folded = sorted_axes(None if axis is None else axes.normalized_axis(axis, values.ndim), values.ndim)
     _require_terms(values, folded)
     fits = np.dtype(dtype).kind in ("i", "u") and count(values, folded) - 1 <= np.iinfo(dtype).max
     require(fits, "{} cannot hold the positions", "Use int32 or int64.", dtype)
@@ -206,7 +185,7 @@ def _first_position(block: Any, better: Any) -> Any:
     best, first = _fold(block, better, _identity(better, block.dtype)), block.size
     for at in np.ndindex(block.shape):
         value = element(block, at)
-        first = min(first, flat_index(at, block.shape) if (value == best) | (value != value) else block.size)
+        first = min(first, axes.flat_index(at, block.shape) if (value == best) | (value != value) else block.size)
     return np.int64(first)
 
 
@@ -304,9 +283,9 @@ def matmul(a: Any, b: Any) -> Any:
     # A vector has no rows on the left and no columns on the right, so its nest has no such loop.
     rows, columns = left.shape[-2:-1], right.shape[-2:][1:]
     most = broadcast_shape(room(left)[:-2], room(right)[:-2]) + room(left)[-2:-1] + room(right)[-2:][1:]
-    product = zeros_within(batch + rows + columns, most, dtype)
+    product = primitives.zeros_within(batch + rows + columns, most, dtype)
     for n in np.ndindex(batch):
-        in_left, in_right = broadcast_index(left.shape[:-2], n), broadcast_index(right.shape[:-2], n)
+        in_left, in_right = axes.broadcast_index(left.shape[:-2], n), axes.broadcast_index(right.shape[:-2], n)
         for i in np.ndindex(rows):
             for j in np.ndindex(columns):
                 if is_strict() and dtype.kind == "f" and left.shape[-1] > _LONGEST_CHAIN:
@@ -330,7 +309,9 @@ def _dot(a: Any, b: Any) -> Any:
     if not (left.ndim and right.ndim):
         return left * right
     if right.ndim > 2 and left.ndim > 1:
-        unsupported("`dot` of a matrix and a stack of them is not supported", "Use `@`, which pairs the stacks up.")
+        primitives.unsupported(
+            "`dot` of a matrix and a stack of them is not supported", "Use `@`, which pairs the stacks up."
+        )
     return matmul(left, right)
 
 

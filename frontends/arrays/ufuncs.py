@@ -4,13 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.frontends.arrays.primitives import (
-    elementwise,
-    implements,
-    implements_ufunc,
-    is_python_int,
-    require_same_kind,
-)
+from hybrid.frontends.arrays import primitives
+from hybrid.frontends.arrays.primitives import elementwise, implements, implements_ufunc, is_python_int
 
 
 def cast(a: Any, dtype: Any) -> Any:
@@ -20,7 +15,7 @@ def cast(a: Any, dtype: Any) -> Any:
 
 def update(out: Any, value: Any) -> Any:
     """What a ufunc does with `out=`."""
-    require_same_kind(value.dtype, out.dtype)
+    primitives.require_same_kind(value.dtype, out.dtype)
     out[...] = cast(value, out.dtype)
     return out
 
