@@ -1,5 +1,7 @@
 """A Tensor's operators and methods that compute, and NumPy's protocols. All of them call the array library."""
 
+from __future__ import annotations
+
 import inspect
 import sys
 from collections.abc import Mapping, Sequence

@@ -31,6 +31,7 @@ class _TracerType(TensorType):
 class Tracer(Tensor, metaclass=_TracerType):
     """A Tensor with a layout but no memory. Its trace gives a meaning to its `value`, which a view does not have."""
 
+    trace: Trace
     has_memory = False
     argument_id = 0  # of the array that it stands for, if that is an argument of a graph
     _latest: tuple[int, Any] = (-1, None)  # a view's values, and the count of its trace's writes when they were read

@@ -1,5 +1,7 @@
 """Kernels as operators of a model: `UserDefined`, and the base class of primitives that describe themselves."""
 
+from __future__ import annotations
+
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence

@@ -1,5 +1,7 @@
 """Runs a function's kernel calls as they come, and notes those that a gradient must go back through."""
 
+from __future__ import annotations
+
 import sys
 import threading
 from collections import defaultdict
