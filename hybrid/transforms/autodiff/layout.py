@@ -124,8 +124,13 @@ class Layout:
 
     def following(self, point: Point) -> list[Point]:
         """The later statements of its block."""
-        blocks = point.outer[-1].blocks if point.outer else [self.top]
-        return next(block[block.index(point) + 1 :] for block in blocks if point in block)
+        return [other for other in self._block_of(point) if other.number > point.number]
+
+    def preceding(self, point: Point) -> list[Point]:
+        return [other for other in self._block_of(point) if other.number < point.number]
+
+    def _block_of(self, point: Point) -> list[Point]:
+        return next(block for block in (point.outer[-1].blocks if point.outer else [self.top]) if point in block)
 
     def edited(
         self, changed: Mapping[Point, ir.Stmt | None], before: _Insertions = _NONE, after: _Insertions = _NONE

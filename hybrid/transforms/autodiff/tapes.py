@@ -9,7 +9,7 @@ the state at the start of a stretch by running the loop again, so only a loop th
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from hybrid.analysis.places import Guard, Place, loops_on, nested
@@ -21,7 +21,7 @@ from hybrid.ir.dtypes import BOOL, INT64, DType
 from hybrid.ir.nodes import Indices
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.rebuilding import Names, clone, map_operands, renamed, replace_each, substitute
-from hybrid.ir.traversal import find, jumps, results_of, touched
+from hybrid.ir.traversal import find, jumps, operands, results_of, touched
 from hybrid.transforms.autodiff.activity import BEATS, REVERSING, is_arm, is_saved, saved, value_only
 from hybrid.transforms.autodiff.forward import as_run
 from hybrid.transforms.autodiff.layout import Layout, Point, Site, copy
@@ -91,6 +91,8 @@ class Recorder:
 
     def copy_slab(self, slab: Slab, anchor: Point, depth: int, indices: Indices) -> ir.Load:
         """Copies a slab ahead of a statement, and gives the copy of one of its elements."""
+        if not slab.shape:
+            return self.copy_value(slab.load(()), slab.whole, (), anchor, depth)
         key = anchor, slab.whole, *slab.fixed.items()
         if key not in self._made:
             tape, entry = self._made[key] = self._new_tape(slab.whole, slab.whole.dtype, slab.shape, anchor, depth)
@@ -103,11 +105,26 @@ class Recorder:
     def copy_value(
         self, value: ir.Expr, source: ir.Buffer, guards: Sequence[Guard], anchor: Point, depth: int
     ) -> ir.Load:
-        key = anchor, value, *((guard.condition, guard.holds) for guard in guards)
-        if key not in self._made:
-            self._made[key] = self._new_tape(source, value.dtype, (), anchor, depth)
-            self.before[anchor] += nested(guards, [ir.Store(*self._made[key], value)])
-        return ir.Load(*self._made[key])
+        """Copies a value ahead of a statement, unless a copy that was made on the way there still holds it."""
+        guards = () if isinstance(value, ir.Load) and not value.indices else guards  # a scalar can always be read
+        tests = tuple((guard.condition, guard.holds) for guard in guards)
+        for earlier in self._since_written(anchor, touched([value, *(test for test, _ in tests if test)]), depth):
+            if made := self._made.get((earlier, value, ())) or self._made.get((earlier, value, tests)):
+                return ir.Load(*made)
+        made = self._made[anchor, value, tests] = self._new_tape(source, value.dtype, (), anchor, depth)
+        self.before[anchor] += nested(guards, [ir.Store(*made, value)])
+        return ir.Load(*made)
+
+    def _since_written(self, point: Point, buffers: set[ir.Buffer], depth: int) -> Iterator[Point]:
+        """This statement, and those that must have begun on the way to it, as far back as a write of the buffers."""
+        for inner in reversed(point.chain[depth:]):
+            if inner is not point and isinstance(inner.stmt, ir.For) and inner.written & buffers:
+                return
+            yield inner
+            for earlier in reversed(self._layout.preceding(inner)):
+                if earlier.written & buffers:
+                    return
+                yield earlier
 
     def _new_tape(
         self, source: ir.Buffer, dtype: DType, shape: Indices, anchor: Point, depth: int
@@ -139,6 +156,8 @@ def with_tapes(program: ir.Program, reused: Sequence[ir.Buffer]) -> tuple[ir.Pro
         new = map_operands(expr, lambda operand: taped(operand, point, guards))
         if isinstance(new, ir.Load) and layout.is_overwritten(site := Site(point, new, guards)):
             return saved(_copy_of(layout, recorder, site), new)
+        if isinstance(new, ir.Load) and (depth := _searched(layout, new.buffer, point)) is not None:
+            return saved(recorder.copy_value(new, new.buffer, (), _reader(layout, new.buffer, point), depth), new)
         if source := _compared_across_passes(layout, expr, point):
             return saved(recorder.copy_value(new, source, guards, _runner(point), layout.depth(source)), new)
         return new
@@ -205,6 +224,27 @@ def _copy_of(layout: Layout, recorder: Recorder, site: Site) -> ir.Load:
         if not singly < typical_elements(place, slab.shape) or arm is not None:
             return recorder.copy_slab(slab, anchor, depth, load.indices)
     return recorder.copy_value(load, load.buffer, site.guards, _runner(point), depth)
+
+
+def _searched(layout: Layout, index: ir.Buffer, point: Point) -> int | None:
+    """For an integer that a loop finds in a tensor which is later overwritten, as an argmax is, the tensor's depth.
+
+    It takes less to save the integer than to save the tensor and search it again.
+    """
+    if index.shape or not index.dtype.is_integer:
+        return None
+    depth = layout.depth(index)
+    searches = {write.point.chain[depth] for write in layout.writes[index] if loops_on(write.path[depth:])}
+    inside = (each for each in layout.points if searches.intersection(each.chain))
+    reads = (Site(each, load) for each in inside for load in find(operands(each.stmt), ir.Load) if load.indices)
+    outer = (read for read in reads if layout.depth(read.access.buffer) < depth and layout.is_overwritten(read))
+    found = max((layout.depth(read.access.buffer) for read in outer), default=None)
+    return found if found is not None and _gradient_arm(_reader(layout, index, point), found) is None else None
+
+
+def _reader(layout: Layout, scalar: ir.Buffer, point: Point) -> Point:
+    """The outermost statement around a read in which a scalar does not change."""
+    return next((outer for outer in point.outer[layout.depth(scalar) :] if scalar not in outer.written), point)
 
 
 def _compared_across_passes(layout: Layout, expr: ir.Expr, point: Point) -> ir.Buffer | None:
