@@ -10,7 +10,7 @@ Neither is left in a backward program.
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeGuard
+from typing import TypeGuard, TypeVar
 
 from hybrid.analysis.places import Guard
 from hybrid.ir import nodes as ir
@@ -21,6 +21,7 @@ from hybrid.transforms.autodiff.layout import Layout, Site
 REVERSING, SAVED = ir.Var("reversing?", BOOL), ir.Var("saved?", BOOL)
 BEATS = {"min": "lt", "lesser": "lt", "max": "gt", "greater": "gt"}
 Source = ir.Buffer | ir.Var
+S = TypeVar("S")
 
 
 def value_only(*block: ir.Stmt) -> ir.If:
@@ -67,8 +68,8 @@ class Activity:
 
 
 def activity_of(layout: Layout, wanted: Iterable[Source], seeded: Iterable[Source]) -> Activity:
-    feeds: dict[Source, list[Source]] = defaultdict(list)
-    fed_by: dict[Source, list[Source]] = defaultdict(list)
+    feeds: defaultdict[Source, list[Source]] = defaultdict(list)
+    fed_by: defaultdict[Source, list[Source]] = defaultdict(list)
     masked = []
     for write in (write for buffer in layout.writes for write in differentiated_writes(layout, buffer)):
         for source, is_chosen in sources(write.value):
@@ -83,7 +84,7 @@ def activity_of(layout: Layout, wanted: Iterable[Source], seeded: Iterable[Sourc
         active = [write for write in writes if any(sources(write.value))]
         if any(write is not store and layout.may_precede(write, store) for store in stores for write in active):
             masked.append(buffer)
-    return Activity(_reached(wanted, feeds) & _reached(seeded, fed_by), _reached(masked, fed_by))
+    return Activity(reached(wanted, feeds) & reached(seeded, fed_by), reached(masked, fed_by))
 
 
 def _is_conditional(layout: Layout, write: Site, buffer: ir.Buffer) -> bool:
@@ -124,7 +125,7 @@ def sources(expr: ir.Expr, is_chosen: bool = False) -> Iterator[tuple[Source, bo
         yield from sources(operand, is_chosen)
 
 
-def _reached(starts: Iterable[Source], edges: dict[Source, list[Source]]) -> set[Source]:
+def reached(starts: Iterable[S], edges: defaultdict[S, list[S]]) -> set[S]:
     found, pending = set(), list(starts)
     while pending:
         if (source := pending.pop()) not in found:

@@ -3,6 +3,7 @@
 forward   a form with one kind of loop, and with each value as local as it can be
 tapes     copies of the values that are overwritten, a stretch at a time where a loop has no bound
 Reverser  the adjoint of each block, after a recomputation of its own values
+residuals values that the forward pass has kept are read, in place of being recomputed
 pruning   only what the wanted gradients need is kept: this decides what is saved and what is recomputed
 tidying   the forms that a person would have written, and that the planners make fast
 """
@@ -31,6 +32,7 @@ from hybrid.transforms.autodiff.distribution import distribute
 from hybrid.transforms.autodiff.forward import as_run, prepared
 from hybrid.transforms.autodiff.layout import Layout, Point, Site, copy, zeroed
 from hybrid.transforms.autodiff.pruning import forward_copies, merge_clearing, merge_terms, prune, writing_only
+from hybrid.transforms.autodiff.residuals import restoring, with_residuals
 from hybrid.transforms.autodiff.tapes import in_stretches, with_tapes
 from hybrid.transforms.autodiff.versions import split_versions
 from hybrid.transforms.passes.pipeline import Pass, run_passes
@@ -55,36 +57,43 @@ class Backward:
 
 
 def backward(
-    program: ir.Program, wanted: Sequence[Source], seeded: Sequence[ir.Buffer], reuse: bool = True
+    program: ir.Program, wanted: Sequence[Source], seeded: Sequence[ir.Buffer], reuse: bool = True, residuals: int = 0
 ) -> Backward:
     """`wanted` are float inputs and scalars. `seeded` are float outputs, and inputs as the call leaves them.
 
-    With `reuse`, the backward pass may read forward outputs instead of computing them again.
+    With `reuse`, the backward pass may read forward outputs instead of computing them again. It may always read the
+    last few, which `keeping` has added as `residuals`.
     """
-    forward, finals = prepared(program)
-    results = [finals.get(buffer, buffer) for buffer in seeded]
-    read = {load.buffer for load in find(forward.body, ir.Load)}
-    offered = [output for output in program.outputs if reuse and output not in read]
-    result, loops = _with_bounded_tapes(forward, wanted, results, offered)
-    result = run_passes(turned_round(result, loops), (*_SCALARS, forward_copies, *_SCALARS))
+    result, loops, offered = _unpruned(program, wanted, seeded, reuse, residuals)
+    result = run_passes(turned_round(prune(result), loops), (*_SCALARS, forward_copies, *_SCALARS))
     result = run_passes(distribute(result, loops), (*_SCALARS, *_TIDYING))
     unused = set(offered) - touched(result.body)
     result = replace(result, inputs=tuple(buffer for buffer in result.inputs if buffer not in unused))
     return Backward(result, tuple(output for output in offered if output not in unused))
 
 
-def _with_bounded_tapes(
-    forward: ir.Program, wanted: Sequence[Source], seeded: Sequence[ir.Buffer], offered: Sequence[ir.Buffer]
-) -> tuple[ir.Program, set[str]]:
-    """A pruned backward pass, and the names of its adjoint loops, which have yet to be turned round."""
+def keeping(program: ir.Program, wanted: Sequence[Source]) -> ir.Program:
+    """The forward pass for a call that will be differentiated. It has a further output for each residual."""
+    seeded = [output for output in program.outputs if output.dtype.is_float]
+    return with_residuals(program, lambda trial, residuals: _unpruned(trial, wanted, seeded, True, residuals)[0])
+
+
+def _unpruned(
+    program: ir.Program, wanted: Sequence[Source], seeded: Sequence[ir.Buffer], reuse: bool, residuals: int
+) -> tuple[ir.Program, set[str], list[ir.Buffer]]:
+    """A backward pass, the names of its adjoint loops, which have yet to be turned round, and the outputs it takes."""
+    forward, finals = prepared(program)
+    seeded = [finals.get(buffer, buffer) for buffer in seeded]
+    read, count = {load.buffer for load in find(forward.body, ir.Load)}, len(program.outputs) - residuals
+    offered = [output for output in program.outputs[:count] if reuse and output not in read]
     attempts = _MOST_REPLAYS + len(loops_in(forward.body))
     while True:
         taped, endless = with_tapes(forward, offered)
-        result = prune(_reversed(taped, wanted, seeded, offered))
-        kept = allocated(result.body)
+        result = _reversed(restoring(taped, program.outputs[count:]), wanted, seeded, offered)
+        kept = allocated(prune(result).body) if endless else set()
         endless = [each for each in endless if each.tape in kept]
         if not endless:
-            return result, {loop.name for loop in loops_in(taped.body)}
+            return result, {loop.name for loop in loops_in(taped.body)}, [*program.outputs[count:], *offered]
         loop = min((each.loop for each in endless), key=lambda point: point.number)
         assert isinstance(loop.stmt, ir.For)
         if not (attempts := attempts - 1):

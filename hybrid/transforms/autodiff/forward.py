@@ -29,7 +29,7 @@ from hybrid.transforms.passes.scalars import inline_scalars, remove_unread
 
 # These serve the planner and the back ends, and the backward pass goes through them in its turn.
 _LATER = hoist_checks, remember_best_scores, round_lone_products
-_MEANING = tuple(step for step in BEFORE_SCHEDULING if step not in _LATER)
+MEANING = tuple(step for step in BEFORE_SCHEDULING if step not in _LATER)
 _ENDLESS = ir.Const(LARGEST_SIZE)
 _NOWHERE = ir.Const(-(2**62))
 
@@ -39,7 +39,7 @@ def prepared(program: ir.Program) -> tuple[ir.Program, dict[ir.Buffer, ir.Buffer
     for call in find(program.body, ir.Call):
         remedy = "Give the operator its gradient with `bprop`, or do this step outside the kernel."
         raise CompileError(f"the call of `{call.function}` cannot be differentiated", call.span, remedy)
-    program = run_passes(program, (split_at_barriers, _unmarked, *_MEANING))
+    program = run_passes(program, (split_at_barriers, _unmarked, *MEANING))
     names = Names(program)
     program = with_zero_fills(program, allocated(program.body) | set(program.outputs), names)
     changed = written(program.body)

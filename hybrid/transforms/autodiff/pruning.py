@@ -37,10 +37,15 @@ def _pruned(block: ir.Block, live: set[ir.Buffer]) -> ir.Block:
             live.discard(stmt.buffer)
             kept += (stmt,) if stmt.buffer in used else ()
         elif new := _statement(stmt, live):
-            live |= touched(operands(new))
+            live |= _read_by(new)
             used |= touched(new)
             kept.append(new)
     return tuple(reversed(kept))
+
+
+def _read_by(stmt: ir.Stmt) -> set[ir.Buffer]:
+    """Apart from the blocks in it that have been pruned in their turn."""
+    return touched(whole.value if (whole := as_map(stmt)) else operands(stmt))
 
 
 def _statement(stmt: ir.Stmt, live: set[ir.Buffer]) -> ir.Stmt | None:
@@ -53,6 +58,9 @@ def _statement(stmt: ir.Stmt, live: set[ir.Buffer]) -> ir.Stmt | None:
             then, otherwise = _pruned(then, live), _pruned(otherwise, in_other_arm)
             live |= in_other_arm
             return replace(stmt, then=then, otherwise=otherwise) if then or otherwise else None
+        case ir.For() if (whole := as_map(stmt)) and whole.buffer in live:
+            live.remove(whole.buffer)
+            return stmt
         case ir.For(body=body) if (changing := written(body)) & live:
             while True:
                 on_entry = set(live)
