@@ -5,7 +5,7 @@ With `p = i + r` as the loop variable, each element is summed by one iteration, 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import combinations, product
 
 from hybrid.analysis.bounds import is_in_range, proves, proves_less
 from hybrid.analysis.places import Place, nested
@@ -32,8 +32,21 @@ def overlapping_axes(elements: Sequence[Indices], loops: Sequence[ir.For]) -> li
         for axis, indices in enumerate(zip(*elements, strict=True))
         if not touched(indices)
         and all(moving := [loop_vars & Linear.of(index).terms.keys() for index in indices])
-        and (len(set(indices)) > 1 or len(moving[0]) > 1)
+        and (len(moving[0]) > 1 or not all(_are_apart(*pair, loops) for pair in combinations(set(indices), 2)))
     ]
+
+
+def _are_apart(first: ir.Expr, second: ir.Expr, loops: Sequence[ir.For]) -> bool:
+    """Whether two indices sweep slices that lie side by side, as `j` and `j + n` do, or that interleave."""
+    moving, shift = [loop for loop in loops if loop.var in variables((first, second))], linear.sub(first, second)
+    step = linear.slope(first, moving[0].var)
+    if moving[1:] or moving[0].var in variables(shift) or not (isinstance(step, ir.Const) and step.value):
+        return False
+    if isinstance(shift, ir.Const) and shift.value % step.value:
+        return True
+    length = linear.mul(linear.extent(moving[0]), abs(int(step.value)))
+    gaps = (Linear.of(linear.sub(linear.mul(shift, sign), length)) for sign in (1, -1))
+    return any(min([gap.constant, *gap.terms.values()]) >= 0 for gap in gaps)
 
 
 def as_gather(
