@@ -6,9 +6,9 @@ from tests.fuzz import kernel_generator
 from tests.fuzz.expression_generator import SMALL, SUM, Value
 
 
-def draw(seed):
+def draw(writer):
     """Source text and arguments."""
-    case, generator = _Writer(seed).case(), np.random.default_rng(seed)
+    case, generator = writer.case(), np.random.default_rng(writer.seed)
 
     def array(tensor):
         shape = [eval(extent, dict(case.sizes)) for extent in tensor.shape]
@@ -20,7 +20,7 @@ def draw(seed):
     return case.source, [array(tensor) for tensor in case.inputs]
 
 
-class _Writer(kernel_generator.Writer):
+class Writer(kernel_generator.Writer):
     def __init__(self, seed):
         super().__init__(seed, strict=True)
         self.dtypes = ["float64"] * 7 + [self.pick("float64", "float64", "int32")]

@@ -36,7 +36,7 @@ def draw(seed, strict=False):
 class Writer(ExpressionWriter):
     def case(self):
         for _ in range(self.pick(1, 1, 1, 2, 2, 3)):
-            self.pick(self.nest, self.nest, self.nest, self.contraction, self.row_reduction, self.search)()
+            self.section()
         for variable in self.scope.variables:
             self.publish(variable)
         for size in self.sizes:
@@ -51,6 +51,9 @@ class Writer(ExpressionWriter):
         body = "".join(f"    {line}\n" for line in head + self.lines + tail)
         source = f"def fuzzed({', '.join(tensor.name for tensor in self.inputs)}):\n{body}"
         return Case(source, self.mode == "strict", self.seed, tuple(self.inputs), self.sizes)
+
+    def section(self):
+        self.pick(self.nest, self.nest, self.nest, self.contraction, self.row_reduction, self.search)()
 
     def affordable(self):
         return [name for name, size in self.sizes.items() if size * self.scope.iterations <= MOST_ITERATIONS]
