@@ -49,14 +49,6 @@ def _at_most(x: Any, high: Any) -> Any:
     return np.where(x <= high, x, np.minimum(x, high))
 
 
-@implements_ufunc(np.logaddexp)
-def _logaddexp(x: Any, y: Any) -> Any:
-    """`max` and `abs` would give the wrong gradient where the operands are equal."""
-    real = np.hypot(x, y).dtype.type
-    high, low = real(x if x > y else y), real(y if x > y else x)
-    return high + np.log1p(np.exp(np.where(np.isinf(high) & (high == low), 0, low - high)))
-
-
 @implements_ufunc(np.fmod)
 def _fmod(x: Any, y: Any) -> Any:
     """`%` agrees where the signs do. Only a positive operand is negated, so nothing overflows."""

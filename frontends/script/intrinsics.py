@@ -103,7 +103,7 @@ def ceil_div(a: Any, b: Any) -> Any:
 
 _MATH_NAMES = [row.name for row in OPERATORS.values() if row.rule in (Rule.FLOAT, Rule.CLASSIFY) and not row.symbol]
 _MATH_NAMES += ["abs", "sign", "floor", "ceil", "trunc", "round", "popcount"]
-_MATH_OPERATORS = {name: name for name in _MATH_NAMES if name != "pow_half"} | {"power": "pow"}
+_MATH_OPERATORS = {name: name for name in _MATH_NAMES if name not in ("pow_half", "logaddexp")} | {"power": "pow"}
 _NUMPY_NAMES = {
     "add": "add",
     "subtract": "sub",
@@ -117,6 +117,7 @@ _NUMPY_NAMES = {
     "rint": "round",
     "minimum": "min",
     "maximum": "max",
+    "logaddexp": "logaddexp",
     "equal": "eq",
     "not_equal": "ne",
     "less": "lt",

@@ -149,6 +149,12 @@ def _of_hypot(f: Any, y: Any, a: Any, b: Any) -> Any:
     return f.select(f.eq(y, 0), 0, a / y), f.select(f.eq(y, 0), 0, b / y)
 
 
+def _of_logaddexp(f: Any, y: Any, a: Any, b: Any) -> Any:
+    """Equal infinities share the gradient, as any equal operands do. `exp(a - y)` would magnify the error in `y`."""
+    gap = f.select(f.isinf(a), f.select(f.eq(a, b), 0, a - b), a - b)
+    return f.sigmoid(gap), f.sigmoid(-gap)
+
+
 _LIBRARY_CALL = 300  # a function that is called once for each lane
 
 _ROWS = (
@@ -203,6 +209,7 @@ _ROWS = (
     _math("log2", np.log2, 25, lambda f, y, x: math.log2(math.e) / x),
     _math("log10", np.log10, 25, lambda f, y, x: math.log10(math.e) / x),
     _math("log1p", np.log1p, 30, lambda f, y, x: 1 / (1 + x)),
+    _math("logaddexp", np.logaddexp, 35, _of_logaddexp, arity=2),
     _math("tanh", np.tanh, 25, lambda f, y, x: 1 - y * y),
     _math("sigmoid", lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-abs(x))), 25, lambda f, y, x: y * (1 - y)),
     _math("erf", math.erf, 30, lambda f, y, x: 2 / math.sqrt(math.pi) * f.exp(-x * x)),

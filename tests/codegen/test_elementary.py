@@ -11,14 +11,14 @@ from llvmlite import ir
 
 from hybrid.codegen.llvm.elementary import emit
 from hybrid.codegen.llvm.emitter import call_intrinsic
-from tests.ir.test_operators import WITHIN_4_ULP
+from tests.ir.test_operators import WITHIN_4_ULP, assert_agrees_beside_one
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 
 HOST = frozenset(name for name, enabled in llvm.get_host_cpu_features().items() if enabled)
 TARGETS = {"host": HOST, "avx2": frozenset({"avx2", "fma"}), "sse2": frozenset({"sse2"})}
-BINARY = {"pow", "atan2", "hypot"}
+BINARY = {"pow", "atan2", "hypot", "logaddexp"}
 LONGEST = 256
 INDEX = ir.IntType(64)
 
@@ -156,6 +156,15 @@ def test_within_4_ulp(name, dtype, target):
     errors = ulp_errors(got, exact)
     worst = errors.argmax()
     assert errors[worst] <= 4, f"{name}{[arg[worst] for arg in args]} is {exact[worst]}, not {got[worst]}"
+
+
+@every_target
+@every_dtype
+def test_logaddexp(dtype, target):
+    args, exact = sweep("logaddexp", dtype)
+    assert_agrees_beside_one(run("logaddexp", args, target=target), exact.astype(dtype))
+    x = np.linspace(-80, 80, 1001, dtype=dtype)  # nothing cancels in a softplus
+    assert ulp_errors(run("logaddexp", [x, 0 * x], target=target), reference("logaddexp", [x, 0 * x])).max() <= 4
 
 
 @every_target

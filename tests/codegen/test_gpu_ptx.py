@@ -27,6 +27,7 @@ from hybrid.planning.targets import Gpu
 from hybrid.runtime.cuda import toolchain
 from tests.fuzz.test_kernel_fuzz import assert_same, case_of, outcome, plain_python
 from tests.ir.test_operators import (
+    CANCELLING,
     COMPUTED,
     EXACT,
     WITHIN_4_ULP,
@@ -144,7 +145,7 @@ def test_exact_operators(dtype):
 
 
 def test_math_in_float32():
-    check_operators(FLOAT32, 1, run_as_ptx, WITHIN_4_ULP, every=13)
+    check_operators(FLOAT32, 1, run_as_ptx, WITHIN_4_ULP | CANCELLING, every=13)
 
 
 @pytest.mark.parametrize("name", ["sin", "cos", "tan"])

@@ -67,6 +67,7 @@ WITHIN_4_ULP = {
     "sigmoid": in_float64(lambda x: np.where(x < 0, np.exp(x) / (1 + np.exp(x)), 1 / (1 + np.exp(-x)))),
     "pow": power,
 }
+CANCELLING = {"logaddexp": in_float64(np.logaddexp)}  # a result below 1 is only within 4 ULP of 1, as NumPy's is
 
 
 @pytest.fixture(autouse=True)
@@ -145,6 +146,11 @@ def assert_agrees(got, expected, what, ulps=0, signed_zeros=True):
         np.testing.assert_array_equal(np.signbit(got[got == 0]), np.signbit(expected[got == 0]), what)
 
 
+def assert_agrees_beside_one(got, expected):
+    assert got.dtype == expected.dtype
+    np.testing.assert_allclose(got, expected, rtol=2 * np.finfo(got.dtype).eps, atol=2 * np.finfo(got.dtype).eps)
+
+
 def check_operators(dtype, width, run, names=OPERATORS, every=1):
     rows = [OPERATORS[name] for name in names if OPERATORS[name].takes(dtype)]
     pairs = [*itertools.product(awkward(dtype), repeat=2)][::every]
@@ -152,7 +158,10 @@ def check_operators(dtype, width, run, names=OPERATORS, every=1):
     assert len(arrays[0]) % 8, "there must be a tail"
     program = elementwise(arrays, lambda *args: [build.op(row.name, *args[: row.arity]) for row in rows], width)
     for row, got in zip(rows, run(program, *arrays), strict=False):
-        expected = (EXACT | WITHIN_4_ULP)[row.name](*arrays[: row.arity])
+        expected = (EXACT | WITHIN_4_ULP | CANCELLING)[row.name](*arrays[: row.arity])
+        if row.name in CANCELLING:
+            assert_agrees_beside_one(got, expected)
+            continue
         # Which of two zeros NumPy takes for the greater depends on the processor.
         assert_agrees(got, expected, row.name, 4 * (row.name in WITHIN_4_ULP), row.name not in ("min", "max"))
 
@@ -165,7 +174,7 @@ def check_casts(source, targets, width, run, every=1):
 
 
 def test_every_operator_has_a_reference():
-    assert set(EXACT | WITHIN_4_ULP) == set(OPERATORS)
+    assert set(EXACT | WITHIN_4_ULP | CANCELLING) == set(OPERATORS)
 
 
 @pytest.mark.parametrize("dtype", COMPUTED, ids=str)

@@ -188,6 +188,7 @@ IR_OPERATORS = _UNARY | _BINARY | {name: getattr(torch, name) for name in ("exp2
 IR_OPERATORS["copysign"] = lambda a, b: a.abs() * torch.ones_like(b).copysign(b.detach())
 IR_OPERATORS |= {"min": minimum, "lesser": minimum, "max": maximum, "greater": maximum, "hypot": hypot}
 IR_OPERATORS |= {"floordiv": flat(torch.floor_divide), "mod": torch.remainder, "cube": lambda x: x**3}
+IR_OPERATORS["logaddexp"] = torch.logaddexp
 IR_OPERATORS["pow_half"] = lambda x: torch.where(x == -math.inf, math.inf, x.sqrt())
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from hybrid.ir.traversal import loops_in
-from tests.support.differences import Call, check_gradients
+from tests.support.differences import Call, applied, check_gradients
 from tests.support.stages import translated
 
 
@@ -30,3 +30,9 @@ def f(x):
 """
     program = check_gradients(call_of(source, normal(8))).program
     assert any(loop.name.startswith("element") for loop in loops_in(program.body)) == overlap
+
+
+def test_logaddexp_at_infinities():
+    a, b = [-np.inf, np.inf, -np.inf, np.inf, 1e300, np.nan, np.nan], [-np.inf, np.inf, 0, 0, 1e300, 0, 0]
+    gradients = applied("logaddexp", a, b).gradients([1, 1, 1, 1, 1, 1, 0])
+    np.testing.assert_array_equal(gradients, [[0.5, 0.5, 0, 1, 0.5, np.nan, 0], [0.5, 0.5, 1, 0, 0.5, np.nan, 0]])

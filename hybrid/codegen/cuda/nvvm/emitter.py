@@ -47,6 +47,8 @@ class GpuEmitter(Emitter):
         b, x = self.builder, args[0]
         if name in trigonometric.PERIODIC and x.type == SINGLE:
             return _trigonometric(name, b, x)
+        if name == "logaddexp":
+            return _logaddexp(b, *args)
         if name != "sigmoid":
             return libdevice(b, name, *args)
         one, small = constant(x.type, 1.0), libdevice(b, "exp", b.fneg(libdevice(b, "fabs", x)))
@@ -72,6 +74,13 @@ class GpuEmitter(Emitter):
         signature = ir.FunctionType(result, [arg.type for arg in args])
         code = ir.InlineAsm(signature, text, ",".join(constraints + ([] if pure else ["~{memory}"])), not pure)
         return self.builder.call(code, args, attrs=("readnone" if pure else "convergent", "nounwind"))
+
+
+def _logaddexp(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+    """Equal infinities are no distance apart."""
+    gap = b.select(b.fcmp_ordered("==", x, y), constant(x.type, 0.0), libdevice(b, "fabs", b.fsub(x, y)))
+    larger = b.select(b.fcmp_ordered(">", x, y), x, y)
+    return b.fadd(larger, libdevice(b, "log1p", libdevice(b, "exp", b.fneg(gap))))
 
 
 def _trigonometric(name: str, builder: ir.IRBuilder, value: ir.Value) -> ir.Value:

@@ -1,7 +1,7 @@
 """Elementary functions of float32 and float64 scalars and vectors, emitted inline as LLVM IR.
 
-Results are within 4 ULP over the whole range. On one target, a lane's result does not depend on the length of the
-vector or on the other lanes (except in the sign and payload of a NaN).
+Results are within 4 ULP over the whole range, except where the two terms of `logaddexp` cancel. On one target, a lane's
+result does not depend on the length of the vector or on the other lanes (except in the sign and payload of a NaN).
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from hybrid.codegen.llvm.elementary.lanes import Lanes, libm_call
 # Each function of the operator table that is not here is a call of the C library, once for each lane.
 _FUNCTIONS: dict[str, Callable[..., Lanes]] = {
     **{name: getattr(exponential, name) for name in ("exp", "exp2", "expm1", "tanh", "sigmoid", "erf")},
-    **{name: getattr(exponential, name) for name in ("log", "log2", "log10", "log1p")},
+    **{name: getattr(exponential, name) for name in ("log", "log2", "log10", "log1p", "logaddexp")},
     **{name: getattr(trigonometric, name) for name in ("atan", "atan2")},
     **{name: partial(trigonometric.periodic, name) for name in trigonometric.PERIODIC},
     "pow": exponential.power,

@@ -138,6 +138,14 @@ def log1p(x: Lanes) -> Lanes:
     return k.mul_add(LN2, _log_near_one(m) + correction).with_sign_of(x)
 
 
+def logaddexp(x: Lanes, y: Lanes) -> Lanes:
+    """max(x, y) + log(1 + e**-|x - y|). That sum is between 1 and 2, so one halving at most brings it near 1."""
+    small = exp(where(x.equals(y), 0, -abs(x - y)))
+    is_far = small > 0.5
+    rest = _log1p_near_zero(where(is_far, small.mul_add(0.5, -0.5), small))
+    return where(x > y, x, y) + where(is_far, rest + LN2, rest)
+
+
 def power(x: Lanes, y: Lanes) -> Lanes:
     """e**(y * log|x|), with the special cases of C99. The product needs some ten bits more than the format has."""
     bounded = y.at_least(-_HUGE_EXPONENT).at_most(_HUGE_EXPONENT)
@@ -154,11 +162,14 @@ def power(x: Lanes, y: Lanes) -> Lanes:
 
 
 def _log_near_one(m: Lanes) -> Lanes:
-    f = m - 1
-    if m.format is SINGLE:
+    return _log1p_near_zero(m - 1)
+
+
+def _log1p_near_zero(f: Lanes) -> Lanes:
+    if f.format is SINGLE:
         return (f * f).mul_add(polynomial(f, coefficients.LOG1P), f)
-    # log m = 2 atanh s, which needs far fewer terms. 2s = f - s * f keeps the leading term exact.
-    s = f / (m + 1)
+    # log(1 + f) = 2 atanh s, which needs far fewer terms. 2s = f - s * f keeps the leading term exact.
+    s = f / (f + 2)
     z = s * s
     return s.mul_add(z.mul_add(polynomial(z, coefficients.ATANH), -f), f)
 
