@@ -1,4 +1,4 @@
-"""From a program to something that runs it: builds, found in a cache or made, and what tuning found.
+"""From a program to something that runs it: the builds, derived programs and tunings that the disk cache holds.
 
 A warm start never loads the pipeline, and the GPU's half is imported only when it is wanted.
 
@@ -9,6 +9,7 @@ and the versions of what they use. A captured value or a helper function is part
 from __future__ import annotations
 
 import ast
+import importlib
 import pickle
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -55,6 +56,22 @@ def general_module(build: DeviceBuild) -> Module:
     with native.compiling():
         key = key_of("general " + spelled(build.scheduled))
         return store.remembered(key, lambda: generated(_pipeline().lowered(build.scheduled), general=True))
+
+
+def remembered(transformation: str, program: Program, *settings: object) -> Any:
+    """What a function of `hybrid.transforms`, such as "autodiff.backward.backward", gives for these arguments.
+
+    It is imported only on a miss. `repr` must spell the settings in full, and the same way in every process.
+    """
+    module, _, name = f"hybrid.transforms.{transformation}".rpartition(".")
+
+    def transformed() -> Any:
+        with native.compiling():
+            with interrupts.deferred():
+                function = getattr(importlib.import_module(module), name)
+            return function(program, *settings)
+
+    return store.remembered(key_of(repr((transformation, settings)) + spelled(program)), transformed)
 
 
 def _pipeline() -> Any:

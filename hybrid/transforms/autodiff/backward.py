@@ -9,7 +9,7 @@ tidying   the forms that a person would have written, and that the planners make
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from hybrid.analysis.dependence import carried
 from hybrid.analysis.places import Place, map_statements
@@ -39,21 +39,11 @@ from hybrid.transforms.passes.pipeline import Pass, run_passes
 from hybrid.transforms.passes.scalars import inline_scalars
 from hybrid.transforms.passes.simplify import simplify
 from hybrid.transforms.passes.storage import remove_dead_fills
+from hybrid.transforms.results import Backward
 
 _MOST_REPLAYS = 12  # beyond one for each loop; each of them writes a loop out twice more
 _SCALARS: tuple[Pass, ...] = (merge_clearing, split_versions, prune, inline_scalars, simplify)
 _TIDYING: tuple[Pass, ...] = (merge_terms, pruning.store_first_terms, remove_dead_fills, forward_copies, *_SCALARS)
-
-
-@dataclass(frozen=True)
-class Backward:
-    """`program` takes the forward inputs as they were before the call, the `reused` outputs, and the cotangents.
-
-    It gives the gradients, and writes none of its inputs. Its scalars and sizes are those of the forward program.
-    """
-
-    program: ir.Program
-    reused: tuple[ir.Buffer, ...]
 
 
 def backward(

@@ -1,0 +1,16 @@
+"""What transformations give. It is kept apart from them, so that reading one from the disk cache loads none of them."""
+
+from dataclasses import dataclass
+
+from hybrid.ir import nodes as ir
+
+
+@dataclass(frozen=True)
+class Backward:
+    """`program` takes the forward inputs as they were before the call, the `reused` outputs, and the cotangents.
+
+    It gives the gradients, and writes none of its inputs. Its scalars and sizes are those of the forward program.
+    """
+
+    program: ir.Program
+    reused: tuple[ir.Buffer, ...]
