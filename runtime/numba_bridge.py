@@ -10,9 +10,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import codegen, compiler, cpu, imputils, typed_passes, typing, untyped_passes
+from numba.core import codegen, compiler, cpu, imputils, interpreter, lowering, transforms, typed_passes, typing
+from numba.core import ir as numba_ir
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.compiler_machinery import PassManager
+from numba.core.compiler_machinery import FunctionPass, PassManager, register_pass
 from numba.core.typing import builtins as declarations
 from numba.cpython import builtins, iterators, numbers, rangeobj, tupleobj  # noqa: F401 (they register themselves)
 from numba.extending import models, register_model
@@ -115,17 +116,50 @@ class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]
         self.module = module
 
 
+class _Interpreter(interpreter.Interpreter):  # type: ignore[misc]
+    def post_process(self, _: Any, function: Any) -> Any:
+        """Its peepholes are for lists, dicts and `with`, of which generated code has none."""
+        return function
+
+
+@register_pass(mutates_CFG=True, analysis_only=False)
+class _Translation(FunctionPass):  # type: ignore[misc]
+    """Bytecode to numba's IR, without the liveness analysis, which is quadratic and serves reference counts."""
+
+    _name = "hybrid_translation"
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def run_pass(self, state: Any) -> bool:
+        function = _Interpreter(state.func_id).interpret(state.bc)
+        function.blocks, function.generator_info = transforms.canonicalize_cfg(function.blocks), None
+        state.func_ir, state.nargs = function, function.arg_count
+        return True
+
+
+class _Lower(lowering.Lower):  # type: ignore[misc]
+    def lower_block(self, block: Any) -> None:
+        """numba's own prints each instruction, for messages that are never shown."""
+        for instruction in block.body:
+            self.loc = instruction.loc
+            if isinstance(instruction, numba_ir.Assign) and not isinstance(instruction.value, numba_ir.Arg):
+                name = instruction.target.name
+                self.storevar(self.lower_assign(self.typeof(name), instruction), name)
+            else:
+                self.lower_inst(instruction)
+
+
+@register_pass(mutates_CFG=True, analysis_only=False)
+class _Lowering(typed_passes.BaseNativeLowering):  # type: ignore[misc]
+    _name = "hybrid_lowering"
+    lowering_class = _Lower
+
+
 class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
     def define_pipelines(self) -> list[Any]:
         passes = PassManager("hybrid")
-        for step in (
-            untyped_passes.TranslateByteCode,
-            untyped_passes.FixupArgs,
-            untyped_passes.IRProcessing,
-            typed_passes.NopythonTypeInference,
-            typed_passes.NativeLowering,
-            typed_passes.NoPythonBackend,
-        ):
+        for step in (_Translation, typed_passes.NopythonTypeInference, _Lowering, typed_passes.NoPythonBackend):
             passes.add_pass(step)
         passes.finalize()
         return [passes]

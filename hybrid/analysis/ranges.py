@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 
 from hybrid.ir import build, linear
 from hybrid.ir.dtypes import INT64, DType
 from hybrid.ir.linear import Linear
 from hybrid.ir.nodes import Cast, Check, Const, Expr, For, Op, Program, Select, Var
-from hybrid.ir.traversal import find, touched, variables
+from hybrid.ir.traversal import Access, find, walk
 
 Interval = tuple[int, int]
 LARGEST_TENSOR = 2**47  # bytes
@@ -31,6 +31,8 @@ _LOWEST, _HIGHEST = _whole(INT64)
 class Ranges:
     intervals: dict[Var, Interval]
     loops: dict[Var, For]
+    # By identity, since hashing an expression walks all of it. Each entry keeps its expression alive.
+    _found: dict[int, tuple[Op, Interval | None]] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @staticmethod
     def of(program: Program) -> Ranges:
@@ -51,6 +53,7 @@ class Ranges:
             low = inner.interval(loop.start)[0]
             inner.intervals[loop.var] = low, max(low, inner.interval(loop.stop)[1] - 1)
             inner.loops[loop.var] = loop
+            inner._found.clear()
         return inner
 
     def interval(self, expr: Expr) -> Interval:
@@ -94,6 +97,13 @@ class Ranges:
         return None if left_over is None else left_over - {0}
 
     def _unwrapped(self, expr: Expr) -> Interval | None:
+        if not isinstance(expr, Op):
+            return self._worked_out(expr)
+        if id(expr) not in self._found:
+            self._found[id(expr)] = expr, self._worked_out(expr)
+        return self._found[id(expr)][1]
+
+    def _worked_out(self, expr: Expr) -> Interval | None:
         match expr:
             case Const(value):
                 return int(value), int(value)
@@ -129,7 +139,10 @@ class Ranges:
         return self._bound(expr, upper=False)
 
     def _is_fixed(self, expr: Expr) -> bool:
-        return not touched(expr) and all(var in self.intervals and var not in self.loops for var in variables(expr))
+        return all(
+            node in self.intervals and node not in self.loops if isinstance(node, Var) else not isinstance(node, Access)
+            for node in walk(expr)
+        )
 
     def _bound(self, expr: Expr, upper: bool) -> Expr | None:
         if self._is_fixed(expr):

@@ -50,6 +50,7 @@ AFTER_SCHEDULING: tuple[Pass, ...] = (
 def run_passes(program: Program, passes: Sequence[Pass]) -> Program:
     verify(program)
     for step in passes:
-        program = step(program)
-        verify(program)
+        before, program = program, step(program)
+        if program != before:
+            verify(program)
     return program
