@@ -16,8 +16,8 @@ from hybrid.ir.dtypes import DType
 from hybrid.runtime import native, store
 from hybrid.runtime.bounded import BoundedCache
 from hybrid.runtime.builds import generated
-from hybrid.runtime.cuda.executable import LoadedModule, Script
 from hybrid.runtime.cuda.interface import Device, Stream
+from hybrid.runtime.cuda.scripts import LoadedModule, Script
 
 _THREADS = 256
 _TILE_BITS = 10  # a tile has up to 2**10 elements

@@ -8,7 +8,7 @@ import hybrid
 from hybrid import Tensor
 from hybrid.runtime.buffers import address
 from hybrid.runtime.cuda.array import DeviceArray, layout_of
-from hybrid.runtime.cuda.executable import Script
+from hybrid.runtime.cuda.scripts import Script
 
 
 def on_gpu(array, device="cuda"):

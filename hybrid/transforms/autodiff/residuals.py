@@ -13,6 +13,7 @@ Every candidate is tried at once. One stays if the work that it saves is worth i
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from hybrid.analysis.places import Guard, Place, loops_on, statement_paths
 from hybrid.analysis.ranges import LARGEST_SIZE, Ranges
@@ -76,7 +77,7 @@ def _candidates(layout: Layout) -> Iterator[_Candidate]:
         if len(axes) < len(loops) or not loops_in([each.stmt for each in block]):
             continue
         users = [each for each in block if source in touched(each.stmt)]
-        for writer, reader in zip(users, users[1:], strict=False):
+        for writer, reader in pairwise(users):
             if source in writer.written and (source not in reader.written or _is_reworked(source, writer, reader)):
                 shape = (*(extent for _, extent in axes), *source.shape)
                 yield _Candidate(source, writer, build.twin(source, "_kept", names, shape), tuple(i for i, _ in axes))
@@ -218,9 +219,8 @@ def _work(program: ir.Program) -> float:
         for stmt in block:
             if isinstance(stmt, ir.For):
                 most = ranges.interval(ranges.ceiling(extent := linear.extent(stmt)) or extent)[1]
-                total += (_UNKNOWN_TRIPS if most >= LARGEST_SIZE else max(most, 0)) * of_block(
-                    stmt.body, ranges.within(stmt)
-                )
+                trips = _UNKNOWN_TRIPS if most >= LARGEST_SIZE else max(most, 0)
+                total += trips * of_block(stmt.body, ranges.within(stmt))
             else:
                 total += _instructions(stmt) + sum(of_block(inner, ranges) for inner in blocks(stmt))
         return total
