@@ -5,9 +5,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -31,6 +31,7 @@ from hybrid.runtime.cuda.device import Device
 
 MOST_SPECIALISATIONS = 256
 _MOST_LAUNCHERS = 4096
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,13 @@ class Derived(Translation):
     leaf_count: int = 0
     updated: tuple[int, ...] = ()  # the positions of the arguments that the function writes, whose new values come last
     function_returns: Result | tuple[Result, ...] | None = None
+    residuals: int = 0  # its last outputs, which are for its backward pass
+    whole: Derived | None = field(default=None, compare=False, repr=False)  # with the inputs that it does not read
+
+    @cached_property
+    def keeping(self) -> dict[tuple[int, ...], Operation | None]:
+        """For each set of wanted gradients, the operation that also gives residuals, if any are worth it."""
+        return {}
 
 
 class Derivation:
@@ -84,7 +92,8 @@ class Specialisation:
             return whole
         used = touched(whole.program.body)
         inputs = {b: at for b, at in zip(whole.program.inputs, whole.input_positions, strict=True) if b in used}
-        return replace(whole, program=replace(whole.program, inputs=(*inputs,)), input_positions=(*inputs.values(),))
+        program = replace(whole.program, inputs=(*inputs,))
+        return replace(whole, program=program, input_positions=(*inputs.values(),), whole=whole)
 
     @cached_property
     def size_classes(self) -> SizeClasses:
@@ -147,16 +156,24 @@ class Operation:
                 self._launchers[self._key(leaves)] = launcher  # by now the key may have more values in it
         return launcher
 
+    def translation_for(self, leaves: Sequence[Any]) -> Translation:
+        """What `launcher` would compile."""
+        with native.COMPILER_LOCK:
+            return self._chosen(leaves, lambda specialisation, _: specialisation.translation)
+
     def _new_launcher(self, leaves: Sequence[Any]) -> Launcher:
+        return self._chosen(leaves, lambda specialisation, sizes: self._launcher_of(specialisation, sizes, leaves))
+
+    def _chosen(self, leaves: Sequence[Any], use: Callable[[Specialisation, Sequence[int]], T]) -> T:
         try:
             while True:
                 general, sizes = self._history.generalise(self._describe(leaves, by_value := self._by_value))
                 if sizes and not self._is_tuned(leaves) and self._serves(general, sizes, leaves):
                     with suppress(CompileError, ShapeError):  # exact shapes may compile, or will say what is wrong
-                        return self._launcher_of(self._specialise(general), sizes, leaves)
+                        return use(self._specialise(general), sizes)
                 exact = self._exactly(self._specialise, leaves, frozenset(), in_place=True)
                 if self._by_value == by_value:  # or else the history has to be told of this call again
-                    return self._launcher_of(exact, (), leaves)
+                    return use(exact, ())
         except (CompileError, ShapeError) as error:
             raise error.with_traceback(None) from None  # the message has the user's line; our frames would bury it
 
@@ -205,7 +222,7 @@ class Operation:
         parent, derivation = self.origin
         before = derivation.translated(lambda each: parent._specialise(each).whole, described)
         if not isinstance(before, Derived):
-            parts = {field.name: getattr(before, field.name) for field in fields(Translation)}
+            parts = {each.name: getattr(before, each.name) for each in fields(Translation)}
             before = Derived(**parts, leaf_count=len(described))
         after = derivation.derive(before)
         return replace(after, returns=tuple(Result("output", number) for number in range(len(after.program.outputs))))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from hybrid.dispatch.operation import Derivation, Derived, Operation
+from hybrid.dispatch.pinned import Pinned
 from hybrid.dispatch.shapes import Described
 from hybrid.errors import CompileError, ShapeError, Span
 from hybrid.frontends.signature import Leaf, NeedsValue, Result, ScalarArgument, TensorArgument, Translation
@@ -15,7 +16,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, DType
 from hybrid.ir.rebuilding import Names, redirect, substitute, transform
 from hybrid.ir.traversal import Access, written
-from hybrid.transforms.autodiff.backward import backward
+from hybrid.transforms.autodiff.backward import backward, keeping
 
 
 def pure_form(
@@ -97,12 +98,35 @@ def _without_writes(derived: Derived, given_back: tuple[int, ...] | None) -> Der
     return replace(derived, program=program, updated=(*copies,), function_returns=derived.returns)
 
 
+def with_residuals(operation: Operation, translation: Derived, wanted: tuple[int, ...]) -> Operation | None:
+    """For the calls of a pure form that run this translation: the same with residuals, if any are worth keeping."""
+    if wanted not in (known := translation.keeping):
+        kept = Pinned.to(operation, translation).then(Keeping, wanted)
+        known[wanted] = kept if kept.translation_for(()).program.outputs != translation.program.outputs else None
+    return known[wanted]
+
+
+@dataclass(frozen=True)
+class Keeping(Derivation):
+    """Of a pure form. After its results, it gives the residuals that the gradients of the `wanted` arrays need."""
+
+    wanted: tuple[int, ...]
+
+    def derive(self, derived: Derived) -> Derived:
+        forward = derived.program
+        try:
+            program = keeping(forward, _floats(forward, forward.inputs, self.wanted))
+        except CompileError:  # it has no gradient, which matters only if one is asked for
+            return derived
+        return replace(derived, program=program, residuals=len(program.outputs) - len(forward.outputs))
+
+
 @dataclass(frozen=True)
 class Backward(Derivation):
     """Of a pure form. Gives the gradients of the `wanted` arrays.
 
     It takes that form's leaves, its results if `reuse`, and a cotangent for each result whose number is in `seeded`.
-    Without `reuse` it recomputes what it needs of the results.
+    Without `reuse` it recomputes what it needs of the results. Residuals count as results.
     """
 
     wanted: tuple[int, ...]
@@ -112,7 +136,7 @@ class Backward(Derivation):
     def derive(self, derived: Derived) -> Derived:
         forward = derived.program
         wanted, seeded = _floats(forward, forward.inputs, self.wanted), _floats(forward, forward.outputs, self.seeded)
-        made = backward(forward, wanted, seeded, self.reuse)
+        made = backward(forward, wanted, seeded, self.reuse, derived.residuals)
         # Every result gets an input, used or not, so that the arrays are counted alike whatever was reused.
         names, given = Names(made.program), made.program.inputs
         reused = dict(zip(made.reused, given[len(forward.inputs) :], strict=False))
@@ -125,6 +149,7 @@ class Backward(Derivation):
             input_positions=(*derived.input_positions, *range(derived.leaf_count, end)),
             leaf_count=end,
             updated=(),
+            residuals=0,
             function_returns=tuple(Result("output", number) for number in range(len(wanted))),
         )
 

@@ -81,6 +81,8 @@ class KernelStep:
     wanted: tuple[int, ...]
     inputs: Sequence[Version]
     results: Sequence[Version]
+    keeping: Operation | None = None  # what was called in its place, if that gave residuals
+    residuals: Sequence[Any] = ()
     has_exposed: bool = False  # some were left unprotected, as not being read
 
     def protect(self, seeded: Sequence[int]) -> None:
@@ -100,16 +102,27 @@ class KernelStep:
             raise CompileError(problem, program.span, remedy)
         if self.has_exposed and self._exposed([*cotangents]):  # code for other sizes may read other arrays
             raise HybridError("this pullback needs an array that may have changed", remedy="Call `vjp` again.")
-        backward = self.operation.then(Backward, self.wanted, (*cotangents,), True)
-        return Call(backward, [*values_of(self.saved), *cotangents.values()]).dispatch()  # type: ignore[no-any-return]
+        return self._backward(cotangents).dispatch()  # type: ignore[no-any-return]
+
+    def _backward(self, cotangents: dict[int, Any]) -> Call:
+        """Residuals have no gradients, so a call that may be differentiated in its turn does without them."""
+        operation, leaves, reuse = self.operation, values_of(self.saved), True
+        if self.keeping and INTERCEPTOR.get():
+            leaves, reuse = leaves[: -len(self.results)], False
+        elif self.keeping:
+            operation, leaves = self.keeping, [*leaves, *self.residuals]
+        return Call(operation.then(Backward, self.wanted, (*cotangents,), reuse), [*leaves, *cotangents.values()])
 
     def _exposed(self, seeded: Sequence[int]) -> list[Stored]:
         """Of what the backward pass reads."""
         saved = self.saved
         if not (exposed := [at for at, leaf in enumerate(saved) if type(leaf) is Stored and leaf.is_exposed]):
             return []
-        leaves = values_of((*saved, *(self.results[number].stored for number in seeded)))
-        read = translation_of(self.operation.then(Backward, self.wanted, (*seeded,), True), leaves).input_positions
+        call = self._backward({number: self.results[number].stored.value for number in seeded})
+        read = set(translation_of(call.operation, call.leaves).input_positions)
+        if self.keeping:  # a later call may have to do without the residuals
+            arguments = range(len(saved) - len(self.results))
+            read = {*arguments, *(() if INTERCEPTOR.get() else read)}
         return [saved[at] for at in exposed if at in read]
 
 

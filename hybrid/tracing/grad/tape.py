@@ -23,7 +23,7 @@ from hybrid.dispatch.operation import Derived
 from hybrid.dispatch.placement import storage_of
 from hybrid.errors import CompileError, user_span
 from hybrid.runtime.cuda.array import Storage
-from hybrid.tracing.derivations import pure_form
+from hybrid.tracing.derivations import pure_form, with_residuals
 from hybrid.tracing.grad.aliases import Aliases, share_memory
 from hybrid.tracing.grad.steps import (
     KernelStep,
@@ -207,8 +207,11 @@ class Tape(Trace):
             for number, (at, version) in enumerate(versions.items()):
                 if version.is_active and at in translation.input_positions:
                     inputs[number] = version
-            results, tracers, is_active = [], [], False
-            for value in Call(fixed if self.outer else form, values).dispatch():
+            results, tracers, is_active, wanted = [], [], False, (*inputs,)
+            keeping = with_residuals(fixed, translation, wanted) if wanted and not self.outer else None
+            made = Call(keeping or (fixed if self.outer else form), values).dispatch()
+            count = len(translation.program.outputs)
+            for value in made[:count]:
                 results.append(result := Version(Stored(value), bool(inputs) and is_float(value)))
                 tracers.append(Tracer(self, result, value))
                 saved.append(result.stored)
@@ -217,7 +220,8 @@ class Tape(Trace):
                 for at, version in versions.items():
                     if version.stored.is_exposed:
                         self._save(leaves[at], version)
-                self.steps.append(KernelStep(fixed, translation, saved, (*inputs,), [*inputs.values()], results))
+                step = KernelStep(fixed, translation, saved, wanted, [*inputs.values()], results, keeping, made[count:])
+                self.steps.append(step)
         return translation, lambda: tracers
 
     def write(self, target: Any, new: Tracer) -> None:

@@ -18,7 +18,7 @@ import torch
 from hybrid.dispatch.arguments import ArrayType
 from hybrid.dispatch.call import Call
 from hybrid.dispatch.launcher import listing
-from hybrid.dispatch.operation import Operation
+from hybrid.dispatch.operation import Derived, Operation
 from hybrid.dispatch.placement import place
 from hybrid.dispatch.shortcuts import MISSED
 from hybrid.errors import CompileError, HybridError, ShapeError, user_span
@@ -29,8 +29,8 @@ from hybrid.ir.interpreter import evaluate
 from hybrid.ir.traversal import walk
 from hybrid.runtime.builds import typical_size
 from hybrid.runtime.foreign import torch_library
-from hybrid.tracing.bridge import Pattern, PureCall
-from hybrid.tracing.derivations import Batched
+from hybrid.tracing.bridge import Arrays, Pattern, PureCall
+from hybrid.tracing.derivations import Backward, Batched, with_residuals
 from hybrid.tracing.torch import shortcuts
 
 _TORCH_DTYPES = {dtype.numpy: getattr(torch, str(dtype)) for dtype in DType}
@@ -153,11 +153,28 @@ class _Taping:
 
     reuse: bool
     backward: dict[tuple[Any, ...], tuple[PureCall, list[int]]]  # by which gradients are needed, and which are given
+    keeping: Operation | None = None  # gives residuals after the results
+    wanted: tuple[int, ...] = ()
 
 
 def taped(call: PureCall, tensors: Sequence[torch.Tensor]) -> Callable[..., Any]:
     """It takes this call, or one with other numbers, and then tensors like these."""
-    return partial(_EagerFunction.apply, _taping(call, tensors))
+    return partial(_EagerFunction.apply, _with_residuals(call, tensors) or _taping(call, tensors))
+
+
+def _with_residuals(call: PureCall, tensors: Sequence[torch.Tensor]) -> _Taping | None:
+    wanted = tuple(index for index, tensor in enumerate(tensors) if tensor.requires_grad)
+    if not (wanted and call.float_results) or call.operation.is_traced:
+        return None
+    leaves = place(call.on([tensor.detach() for tensor in tensors]).leaves)[0]
+    translation = call.operation.translation_for(leaves)
+    assert isinstance(translation, Derived)
+    # Later calls may have other numbers, wherever a new kernel would leave them to run time.
+    serves_them = not call.numbers or translation.scalar_positions == call.operation.translate(leaves).scalar_positions
+    if not (serves_them and (keeping := with_residuals(call.operation, translation, wanted))):
+        return None
+    read = keeping.then(Backward, wanted, call.float_results, True).translation_for(leaves).input_positions
+    return _Taping(any(0 <= at - len(leaves) < len(call.results) for at in read), {}, keeping, wanted)
 
 
 class _EagerFunction(torch.autograd.Function):
@@ -165,7 +182,8 @@ class _EagerFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, taping: _Taping, call: PureCall, *tensors: torch.Tensor) -> Any:
-        _save(ctx, taping, call, tensors, results := call.on(tensors).run())
+        made = (Call(taping.keeping, call.on(tensors).leaves) if taping.keeping else call.on(tensors)).run()
+        _save(ctx, taping, call, tensors, results := made[: len(call.results)], made[len(results) :])
         return results
 
     @staticmethod
@@ -216,11 +234,11 @@ def _taping(call: PureCall, tensors: Sequence[torch.Tensor]) -> _Taping:
     return _Taping(_reuses_results(call, tensors, wanted), {})
 
 
-def _save(ctx: Any, taping: _Taping, call: PureCall, tensors: Sequence[Any], results: Sequence[Any]) -> None:
+def _save(ctx: Any, taping: _Taping, call: PureCall, tensors: Arrays, results: Arrays, residuals: Arrays = ()) -> None:
     """A result is kept only if that saves work, since its owner may then not change it."""
     ctx.recorded = taping, call
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*tensors, *(results if taping.reuse else ()))
+    ctx.save_for_backward(*tensors, *(results if taping.reuse else ()), *residuals)
 
 
 _reuse: dict[tuple[Operation, tuple[int, ...]], bool] = {}
@@ -250,12 +268,20 @@ def _gradients(ctx: Any, needed: Sequence[bool], cotangents: Sequence[Any]) -> l
     seeded = tuple([n for n, each in enumerate(cotangents) if each is not None and call.results[n].is_float])
     if not seeded:
         return gradients
-    if (known := taping.backward.get(key := (seeded, *needed))) is None:
-        wanted = [index for index, is_needed in enumerate(needed) if is_needed]
-        known = taping.backward[key] = call.backward([*map(type_of, saved)], wanted, seeded, taping.reuse), wanted
-    backward = replace(known[0], numbers=call.numbers) if call.numbers else known[0]
-    made = apply(backward, (*saved, *map(cotangents.__getitem__, seeded)))
-    for index, each in zip(known[1], made, strict=True):
+    given = [*map(cotangents.__getitem__, seeded)]
+    # Residuals have no gradients, so a call that may be differentiated or transformed in its turn does without them.
+    if taping.keeping and not torch.is_grad_enabled() and shortcuts.are_eager([*saved, *given]):
+        wanted, unsaved = [*taping.wanted], [None] * (0 if taping.reuse else len(call.results))
+        leaves = [*call.on(saved[: len(needed)]).leaves, *unsaved, *saved[len(needed) :], *given]
+        made = Call(taping.keeping.then(Backward, taping.wanted, seeded, True), leaves).run()
+    else:
+        saved = saved[: len(needed) + taping.reuse * len(call.results)]
+        if (known := taping.backward.get(key := (seeded, *needed))) is None:
+            wanted = [index for index, is_needed in enumerate(needed) if is_needed]
+            known = taping.backward[key] = call.backward([*map(type_of, saved)], wanted, seeded, taping.reuse), wanted
+        backward, wanted = known
+        made = apply(replace(backward, numbers=call.numbers) if call.numbers else backward, (*saved, *given))
+    for index, each in zip(wanted, made, strict=True):
         gradients[index] = each if each.is_cpu else each.to(saved[index].device)
     return gradients
 

@@ -22,7 +22,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.rebuilding import Names, replace_each, transform
-from hybrid.ir.traversal import blocks, find, jumps, loops_in, operands, statements, touched, value_operands, walk
+from hybrid.ir.traversal import blocks, find, jumps, loops_in, operands, touched, value_operands, walk
 from hybrid.transforms.autodiff.activity import BEATS, is_saved, reached, value_only
 from hybrid.transforms.autodiff.forward import MEANING
 from hybrid.transforms.autodiff.layout import Layout, Point, with_zero_fills
@@ -158,7 +158,7 @@ def _compared_with_their_terms(program: ir.Program) -> Callable[[ir.Buffer], boo
     tests = (op for op in find(program.body, ir.Op) if op.dtype is BOOL and len(op.args) == 2)
     compared = [touched(op) for op in tests if op.args[0].dtype.is_float and all(map(touched, op.args))]
     rounded = {buffer for buffer, exprs in _flows(program) if any(map(_rounds, walk(exprs)))}
-    rounded |= {stmt.buffer for stmt in statements(program.body) if _rounds(stmt)}
+    rounded |= {stmt.buffer for stmt in find(program.body, ir.Update) if _rounds(stmt)}
 
     def is_compared(kept: ir.Buffer) -> bool:
         after = reached([kept], feeds)
