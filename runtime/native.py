@@ -28,9 +28,15 @@ os.register_at_fork(
 
 @contextmanager
 def compiling() -> Iterator[None]:
+    with collector_paused():
+        _require_room(_ROOM_TO_COMPILE)
+        yield
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
     """Holds the lock, and rests the garbage collector, which would search the compiler's objects again and again."""
     with COMPILER_LOCK:
-        _require_room(_ROOM_TO_COMPILE)
         was_collecting = gc.isenabled()
         try:
             gc.disable()

@@ -21,7 +21,7 @@ from typing import TypeVar
 
 import platformdirs
 
-from hybrid.runtime import host
+from hybrid.runtime import host, native
 
 T = TypeVar("T")
 SOURCES = ("errors.py", "ir", "analysis", "codegen", "runtime")  # what turns generated source into machine code
@@ -37,11 +37,11 @@ def folder() -> Path:
 
 
 def remembered(key: str, make: Callable[[], T]) -> T:
-    stored = read(key)
-    value: T = make() if stored is None else pickle.loads(stored)
-    if stored is None:
-        write(key, pickle.dumps(value))
-    return value
+    if (stored := read(key)) is None:
+        write(key, pickle.dumps(value := make()))
+        return value
+    with native.collector_paused():
+        return pickle.loads(stored)  # type: ignore[no-any-return]
 
 
 def key_of(content: str, sources: tuple[str, ...] = SOURCES) -> str:

@@ -13,14 +13,14 @@ import importlib
 import pickle
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import fields, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
 from hybrid.ir.dtypes import Number
-from hybrid.ir.nodes import Program
-from hybrid.ir.traversal import walk
+from hybrid.ir.nodes import Node, Program
+from hybrid.ir.traversal import BLOCK_FIELDS, OPERAND_FIELDS, walk
 from hybrid.planning.targets import Answers, Gpu, Machine, Target
 from hybrid.runtime import host, interrupts, native, profiling, store, threads
 from hybrid.runtime.bounded import BoundedCache
@@ -80,9 +80,28 @@ def _pipeline() -> Any:
     return pipeline
 
 
-def spelled(program: Program) -> str:
-    """Spans do not change the code, but errors and warnings quote them."""
-    return repr((program, program.span, [node.span for node in walk(program.body)]))
+def spelled(program: Program, with_spans: bool = True) -> str:
+    """The whole program, quicker than by `repr`. Spans do not change the code, but errors and warnings quote them.
+
+    Each node gives its kind, its own fields and the lengths of its tuples of children, which follow it.
+    """
+    known: dict[int, str] = {}  # by identity: many nodes share a buffer, a dtype or a span
+    words = [repr((replace(program, body=()), len(program.body), with_spans and program.span))]
+    for node in walk(program.body):
+        kind, own, children = _layout(type(node), with_spans)
+        words.append(kind)
+        for name in own:
+            value = getattr(node, name)
+            words.append(known.get(id(value)) or known.setdefault(id(value), repr(value)))
+        words += [str(len(child)) for name in children if type(child := getattr(node, name)) is tuple]
+    return "\n".join(words)
+
+
+@cache
+def _layout(kind: type[Node], with_spans: bool) -> tuple[str, list[str], tuple[str, ...]]:
+    children = (*OPERAND_FIELDS.get(kind, ()), *BLOCK_FIELDS.get(kind, ()))
+    own = [each.name for each in fields(kind) if each.name not in children and (each.repr or with_spans)]
+    return kind.__name__, own, children
 
 
 def key_of(content: str) -> str:
@@ -120,7 +139,7 @@ def keep_shapes(function: ast.AST, leaves: Sequence[Any]) -> None:
 
 def _program_key(program: Program) -> str:
     """It leaves out where the source is, so that a kernel stays tuned when lines are added above it."""
-    return key_of(repr(("tuned", program, host.machine(), threads.get_num_threads())))
+    return key_of(repr(("tuned", host.machine(), threads.get_num_threads())) + spelled(program, with_spans=False))
 
 
 def _shapes_key(function: ast.AST, leaves: Sequence[Any]) -> str:

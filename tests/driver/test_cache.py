@@ -2,16 +2,21 @@
 
 import errno
 import os
+import pickle
 import re
 import signal
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import hybrid
 from hybrid.driver import cache
+from hybrid.errors import Span
+from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import DType
 from hybrid.runtime import store
 from tests.conftest import ROOT
 
@@ -155,3 +160,24 @@ def test_the_key_covers_every_package_that_compiling_imports():
     texts = [file.read_text() for path in paths for file in (path.rglob("*.py") if path.is_dir() else [path])]
     imported = {name for text in texts for name in re.findall(r"^ *from hybrid\.(\w+)", text, re.M)}
     assert imported == {path.stem for path in paths}
+
+
+def test_programs_are_spelled_alike_only_if_they_are_alike():
+    x, i, span = ir.Buffer("x", DType.FLOAT32, (ir.Const(4),)), ir.Var("i"), Span("f.py", 1, 0, 1, "x")
+    zero, yes = ir.Const(0.0, x.dtype), ir.Const(True, DType.BOOL)
+    fill = ir.Store(x, (i,), zero)
+    bodies = [
+        (fill, fill),
+        (fill, replace(fill, span=span)),
+        (fill, replace(fill, streaming=True)),
+        (fill, replace(fill, value=ir.Const(-0.0, x.dtype))),
+        (fill, replace(fill, buffer=replace(x, strides=(ir.Const(2),)))),
+        (ir.If(yes, (fill, fill)),),
+        (ir.If(yes, (fill,), (fill,)),),
+        (ir.If(yes, (fill,)), fill),
+    ]
+    programs = [ir.Program("f", (), (x,), (ir.For(i, ir.Const(0), *x.shape, body),)) for body in bodies]
+    programs.append(replace(programs[0], strict=True))
+    assert len(set(map(cache.spelled, programs))) == len(programs)
+    assert len({cache.spelled(each, with_spans=False) for each in programs}) == len(programs) - 1
+    assert cache.spelled(pickle.loads(pickle.dumps(programs[1]))) == cache.spelled(programs[1])
