@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from hybrid.dispatch.operation import Derivation, Derived, Operation
 from hybrid.dispatch.pinned import Pinned
 from hybrid.dispatch.shapes import Described
+from hybrid.driver.cache import remembered
 from hybrid.errors import CompileError, ShapeError, Span
 from hybrid.frontends.signature import Leaf, NeedsValue, Result, ScalarArgument, TensorArgument, Translation
 from hybrid.ir import build
@@ -16,7 +17,6 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, DType
 from hybrid.ir.rebuilding import Names, redirect, substitute, transform
 from hybrid.ir.traversal import Access, written
-from hybrid.transforms.autodiff.backward import backward, keeping
 
 
 def pure_form(
@@ -115,7 +115,7 @@ class Keeping(Derivation):
     def derive(self, derived: Derived) -> Derived:
         forward = derived.program
         try:
-            program = keeping(forward, _floats(forward, forward.inputs, self.wanted))
+            program = remembered("autodiff.backward.keeping", forward, _floats(forward, forward.inputs, self.wanted))
         except CompileError:  # it has no gradient, which matters only if one is asked for
             return derived
         return replace(derived, program=program, residuals=len(program.outputs) - len(forward.outputs))
@@ -136,7 +136,7 @@ class Backward(Derivation):
     def derive(self, derived: Derived) -> Derived:
         forward = derived.program
         wanted, seeded = _floats(forward, forward.inputs, self.wanted), _floats(forward, forward.outputs, self.seeded)
-        made = backward(forward, wanted, seeded, self.reuse, derived.residuals)
+        made = remembered("autodiff.backward.backward", forward, wanted, seeded, self.reuse, derived.residuals)
         # Every result gets an input, used or not, so that the arrays are counted alike whatever was reused.
         names, given = Names(made.program), made.program.inputs
         reused = dict(zip(made.reused, given[len(forward.inputs) :], strict=False))

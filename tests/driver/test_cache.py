@@ -40,6 +40,21 @@ SHIFT = """
     with hybrid.profile() as seen:
         print(shift(np.arange(1_000_000))[-1], seen.compiles, "numba" in sys.modules)
 """
+DECAY = """
+    import sys, hybrid, numpy as np
+    for unwanted in sys.argv[1:]:
+        sys.modules[unwanted] = None
+
+    @hybrid.kernel
+    def decay(x, rate):
+        state = 0.0
+        for t in range(x.shape[0]):
+            state = rate * state + x[t]
+        return state
+
+    with hybrid.profile() as seen:
+        print(hybrid.grad(decay)(np.ones(3), 0.5), hybrid.grad(decay, 1)(np.ones(3), 0.5), seen.compiles > 0)
+"""
 
 
 @pytest.fixture
@@ -53,6 +68,11 @@ def test_warm_start_compiles_nothing_and_changes_are_seen(run_python):
     assert run_python(SHIFT, "1", "hybrid.planning.cpu.planner", "islpy", "astor", "ml_dtypes") == "1000000 0 False"
     assert run_python(SHIFT, "2") == "1000001 1 True"
     assert run_python(SHIFT.replace("v + OFFSET", "v - OFFSET"), "1") == "999998 1 True"
+
+
+def test_warm_start_differentiates_nothing(run_python):
+    assert run_python(DECAY) == "[0.25 0.5  1.  ] 2.0 True"
+    assert run_python(DECAY, "hybrid.transforms.autodiff", "islpy", "numba") == "[0.25 0.5  1.  ] 2.0 False"
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="names an x86 processor")

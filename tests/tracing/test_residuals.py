@@ -73,7 +73,8 @@ def kept_by(function, *shapes):
 
 
 @pytest.fixture
-def cheap_memory(monkeypatch):
+def cheap_memory(monkeypatch, tmp_path):
+    monkeypatch.setenv("HYBRID_CACHE_DIR", str(tmp_path))  # its keys do not cover these prices
     monkeypatch.setattr(residuals, "LEAST_WORK", 0)
     monkeypatch.setattr(residuals, "BYTE_PRICE", 0.01)
 

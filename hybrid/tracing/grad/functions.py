@@ -1,9 +1,12 @@
 """`hybrid.vjp` and `hybrid.grad`, and the run of a function on a tape that lies behind them."""
 
+from __future__ import annotations
+
+import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
@@ -18,7 +21,9 @@ from hybrid.tracing.grad import steps
 from hybrid.tracing.grad.aliases import Aliases
 from hybrid.tracing.grad.steps import Version, accumulate, converted, copied, filled, is_array, is_float, native
 from hybrid.tracing.grad.tape import Number, Tape
-from hybrid.tracing.jit.jit import Jit
+
+if TYPE_CHECKING:
+    from hybrid.tracing.jit.jit import Jit
 
 _Source = tuple[Any, list[Version], list[views.Step]]  # a leaf, whose gradient is this view of the versions' sum
 _NATIVE, _NUMBERS = (np.ndarray, Tensor), (float, Number)
@@ -49,7 +54,8 @@ def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..
     if not callable(f):
         raise CompileError(f"grad needs a function, not a {type(f).__name__}", user_span(), "Pass one.")
     gradient = _Gradient(f, checked_positions(argnums))
-    return Jit(gradient) if isinstance(f, Jit) else gradient
+    jit = sys.modules.get("hybrid.tracing.jit.jit")  # it loads the planners, which a warm start does without
+    return jit.Jit(gradient) if jit and isinstance(f, jit.Jit) else gradient
 
 
 @dataclass(frozen=True, eq=False)
