@@ -109,9 +109,18 @@ def test_rows_that_share_little_are_not():
     assert not of_kind(planned(layernorm, blank(900, 900), blank(900), blank(900)), LoopKind.JAM)
 
 
-def test_the_last_pass_over_a_row_fetches_the_next():
-    steps = plan(canonical(layernorm, blank(900, 800), blank(800), blank(800)), AVX512).steps
-    assert [(step.buffer, step.distance) for step in steps if isinstance(step, Prefetch)] == [("x", 800)]
+def prefetches(function, *shapes):
+    steps = plan(canonical(function, *(blank(*shape) for shape in shapes)), AVX512).steps
+    return [(step.buffer, step.distance) for step in steps if isinstance(step, Prefetch)]
+
+
+def test_the_later_passes_over_a_row_fetch_the_next():
+    assert prefetches(layernorm, (900, 800), (800,), (800,)) == [("x", 800), ("y", 800)]
+    assert prefetches(layernorm, (90000, 800), (800,), (800,)) == [("x", 800)]  # y goes past the caches
+
+
+def test_packing_fetches_the_short_runs_of_later_rows():
+    assert ("a", 16 * 4096) in prefetches("def f(a, b):\n    return a.T @ b", (512, 4096), (512, 256))
 
 
 def test_a_sum_of_short_rows_stays_in_registers():

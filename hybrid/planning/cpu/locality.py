@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from hybrid.analysis.lockstep import SHUFFLED_STRIDE, has_exits, varying_in
 from hybrid.analysis.places import access_paths, loops_on, statement_paths
-from hybrid.ir import build, linear
+from hybrid.ir import build, linear, traversal
 from hybrid.ir import nodes as ir
 from hybrid.ir.rebuilding import substitute, transform
-from hybrid.ir.traversal import Access, accesses, loops_in, may_fault, node_count, statements, variables, written
+from hybrid.ir.traversal import Access, accesses, find, loops_in, may_fault, statements, touched, variables, written
 from hybrid.planning.costs import CpuCosts, is_reread
 from hybrid.planning.schedule import Schedule
 from hybrid.planning.targets import CACHE_LINE, PAGE, Machine
@@ -25,6 +25,8 @@ _WIDEST_WINDOW = 7
 _LEAST_WORK = 2  # launches' worth of cycles, below which more code would only slow the compiler
 _FEWEST_GROUPS = 4  # of rows, for each thread
 _ROWS_IN_CACHE = 8
+_SHORT_RUN = 1024  # bytes
+_ROWS_AHEAD = 16
 
 
 def move_innermost(schedule: Schedule, costs: CpuCosts, names: list[str], axis: str) -> list[str]:
@@ -99,7 +101,7 @@ def gains_from_jam(schedule: Schedule, costs: CpuCosts, around: Sequence[ir.For]
         return False
     if any(isinstance(stmt, ir.If) and rows.var in variables(stmt.condition) for stmt in statements(rows.body)):
         return False  # each row would go its own way
-    if node_count(rows) > _LARGEST or any(rows.var in variables((axis.start, axis.stop)) for axis in axes):
+    if traversal.node_count(rows) > _LARGEST or any(rows.var in variables((axis.start, axis.stop)) for axis in axes):
         return False
     traffic = [_traffic(schedule.program, costs, rows, axis) for axis in axes]
     total = sum(cycles for cycles, _ in traffic)
@@ -166,15 +168,42 @@ def write_past_caches(schedule: Schedule, costs: CpuCosts) -> None:
 
 
 def prefetch_next_rows(schedule: Schedule, costs: CpuCosts) -> None:
-    """Memory would idle while a row is gone over a second time, so that pass fetches the next row."""
-    machine = costs.target
-    large = [each for each in schedule.program.inputs if costs.bytes(each) > machine.l2_bytes * machine.threads]
-    for rows in loops_in(schedule.program.body) if large else ():
-        passes = [stmt for stmt in rows.body if isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.VECTOR]
-        for buffer in large:
-            reads = [(each, use) for each in passes if not loops_in(each.body) for use in accesses(each, buffer)[:1]]
-            if len(reads) > 1:
-                second, read = reads[1]
-                step, row_bytes = costs.stride(read, rows.var), costs.trips(second) * buffer.dtype.size
-                if step and costs.stride(read, second.var) == 1 and row_bytes <= machine.l2_bytes // _ROWS_IN_CACHE:
-                    schedule.apply(Prefetch(second.name, buffer.name, step))
+    _prefetch_between_passes(schedule, costs)
+    _prefetch_short_runs(schedule, costs)
+
+
+def _prefetch_between_passes(schedule: Schedule, costs: CpuCosts) -> None:
+    """Memory would idle while a row is gone over again, so the passes fetch the next row of each large tensor.
+
+    Where they can, they leave that to a pass which is not itself waiting for this row.
+    """
+    machine, program = costs.target, schedule.program
+    streamed = {store.buffer for store in find(program.body, ir.Store) if store.streaming}
+    arguments = (each for each in program.inputs + program.outputs if each not in streamed)
+    large = [each for each in arguments if costs.bytes(each) > machine.l2_bytes * machine.threads]
+    for rows in loops_in(program.body) if large else ():
+        vectors = (stmt for stmt in rows.body if isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.VECTOR)
+        passes = [each for each in vectors if not (loops_in(each.body) or touched(each.start))]
+        for buffer in large if passes[1:] else ():
+            uses = [(each, use) for each in passes for use in accesses(each, buffer)[:1]]
+            for loop, use in uses[:2][-1:]:
+                step, row_bytes = costs.stride(use, rows.var), costs.trips(loop) * buffer.dtype.size
+                if step and costs.stride(use, loop.var) == 1 and row_bytes <= machine.l2_bytes // _ROWS_IN_CACHE:
+                    schedule.apply(Prefetch(loop.name, buffer.name, step))
+
+
+def _prefetch_short_runs(schedule: Schedule, costs: CpuCosts) -> None:
+    """Packing takes a few lines from each of many rows: too little for the processor's own prefetcher to follow."""
+    for stmt, path in statement_paths(schedule.program.body):
+        match stmt:
+            case ir.For(kind=ir.LoopKind.VECTOR, body=(ir.Store(value=ir.Load() as load),)):
+                is_far = costs.bytes(load.buffer) > costs.target.l2_bytes and costs.stride(load, stmt.var) == 1
+                run = costs.trips(stmt)
+                for loop in reversed(loops_on(path)) if is_far else ():
+                    if (step := costs.stride(load, loop.var)) is not None and 0 <= step <= run:
+                        run += step * (costs.trips(loop) - 1)
+                        continue
+                    is_short = run * load.dtype.size <= _SHORT_RUN and costs.trips(loop) >= 4 * _ROWS_AHEAD
+                    if step and is_short and loop.kind is ir.LoopKind.SERIAL:
+                        schedule.apply(Prefetch(stmt.name, load.buffer.name, _ROWS_AHEAD * step))
+                    break
