@@ -171,7 +171,7 @@ class Update(Node):
     indices: tuple[Expr, ...]
     value: Expr
     op: str
-    atomic: bool = False  # other threads of a GPU may update the element at the same time
+    atomic: bool = False  # other threads of a GPU, or other lanes of a vector, may update the element at the same time
 
 
 class LoopKind(Enum):

@@ -21,7 +21,7 @@ from hybrid.transforms.rewrites.search import as_search
 UNKNOWN_TRIPS = 32
 _PER_INSTRUCTION = 0.5  # cycles
 _LOOP_ENTRY = 2
-_HORIZONTAL_SUM = 12
+HORIZONTAL_SUM = 12
 _SEARCH_PASSES = 2
 _SLOWEST_LANE = 2  # how much longer than the average it stays in a loop that has a break
 _LARGEST_JAMMED = 80  # nodes in a body that is written out once for each row of a square
@@ -94,14 +94,15 @@ class Costs(Generic[T]):
         """Whether the loop could be the vector axis, once the elements that it accumulates into are in registers."""
         if control_obstacle(loop, LoopKind.VECTOR) or self.trips(loop) < 2:
             return False
-        still = {u.buffer for u in find(loop, ir.Update) if not varying_in(loop).affects(u.indices)}
-        return all(d.reducer and d.buffer in still for d in self.schedule.carried(loop))
+        varying = varying_in(loop)
+        moving = {update.buffer for update in find(loop, ir.Update) if varying.affects(update.indices)}
+        return all(each.reducer and each.buffer not in moving for each in self.schedule.carried(loop))
 
     def as_vector_axis(self, loop: ir.For) -> float:
         varying = varying_in(loop)
         lanes = self.lanes(loop.body, varying)
         each = self.lock_step(loop.body, varying, min(lanes, self.trips(loop)))
-        sums = _HORIZONTAL_SUM * len(self.schedule.carried(loop))
+        sums = HORIZONTAL_SUM * len(self.schedule.carried(loop))
         return math.ceil(self.trips(loop) / lanes) * each + sums + _LOOP_ENTRY
 
     def around_its_body(self, loop: ir.For) -> float:

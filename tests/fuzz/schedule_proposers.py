@@ -294,6 +294,7 @@ PROPOSERS = {
     r.Shift: Proposer(lambda s: r.Shift(s.name, s.pick([-3, -1, 1, 2, 2**63 - 3]))),
     r.Widen: Proposer(lambda s: r.Widen(s.name, s.neighbour()), (programs.sequences, programs.stages)),
     r.Pad: Proposer(lambda s: r.Pad(s.name, s.chance()), (programs.ragged, programs.neighbours), after=(r.Split,)),
+    r.Align: Proposer(lambda s: r.Align(s.name, s.chance()), (programs.neighbours, programs.ragged)),
     r.ZeroPad: Proposer(lambda s: r.ZeroPad(s.name, s.factor()), (programs.halves,)),
     r.Limit: Proposer(plain(r.Limit, "length"), (programs.lengths, programs.contractions)),
     # Which statements share a loop, and their order
@@ -346,6 +347,9 @@ PROPOSERS = {
     r.Tensorize: Proposer(tensorize, (programs.vectors,), after=("Split under a guard",)),
     # How a loop runs
     r.SetKind: Proposer(set_kind),
+    "Lanes that share elements": Proposer(
+        lambda s: r.SetKind(s.name, LoopKind.VECTOR, s.pick([2, 4, 8]), atomic=True), (programs.neighbours,)
+    ),
     r.Unschedule: Proposer(plain(r.Unschedule), (programs.neighbours,)),
     r.NonTemporal: Proposer(lambda s: r.NonTemporal(s.name, s.target(ir.Store))),
     r.Prefetch: Proposer(lambda s: r.Prefetch(s.name, s.tensor().name, s.pick([-9, 1, 2**40])), after=(r.SetKind,)),

@@ -46,7 +46,7 @@ CASES = int(os.environ.get("HYBRID_FUZZ_CASES", "58"))
 SEED = int(os.environ.get("HYBRID_FUZZ_SEED", "0"))
 PATIENCE = 40  # further cases in which a rewrite must be both accepted and refused
 MOST_WORK = 3000  # statements that a rewritten program may run, unless the original ran nearly as many
-STRUCTURAL = [kind for kind in PROPOSERS if kind not in (SetKind, Prefetch)]
+STRUCTURAL = [kind for kind in PROPOSERS if kind not in (SetKind, Prefetch, "Lanes that share elements")]
 
 
 def name_of(kind):
@@ -78,7 +78,7 @@ class Case:
             if self.expected is not None:
                 break
         self.schedule, self.latest, self.forms = Schedule(program), None, {}
-        self.on_gpu = focus is not Prefetch and draw.random() < 0.35
+        self.on_gpu = focus not in (Prefetch, "Lanes that share elements") and draw.random() < 0.35
         self.most_work = max(MOST_WORK, 2 * work(program))
 
     def run(self):

@@ -262,7 +262,7 @@ class Expressions:
             return self._masked("load", (width, int(step.value)), pointer, address.offset, name=f"load{width}{spacing}")
         if step is not None and not self.lanes.mask:
             return code.call("load_strided", (width,), pointer, address.offset, self.value(step))
-        return self._masked("gather", (), pointer, self._each_lane(address))
+        return self._masked("gather", (), pointer, self.each_lane(address))
 
     def prefetch(self, element: ir.Load) -> None:
         assert self.lanes
@@ -279,7 +279,7 @@ class Expressions:
         elif address.step is not None and not self.lanes.mask:
             code.add(code.call("store_strided", (), pointer, address.offset, value, self.value(address.step)))
         else:
-            code.add(self._masked("scatter", (), pointer, self._each_lane(address), value))
+            code.add(self._masked("scatter", (), pointer, self.each_lane(address), value))
 
     def store_interleaved(self, first: ir.Store, fields: list[ast.expr]) -> None:
         code, address = self.code, self.address(first)
@@ -294,7 +294,7 @@ class Expressions:
             return self.code.call(family, parameters, *operands, name=name)
         return self.code.call(f"{family}_masked", parameters, *operands, mask, name=name and f"{name}_masked")
 
-    def _each_lane(self, address: Address) -> ast.expr:
+    def each_lane(self, address: Address) -> ast.expr:
         assert self.lanes
         if address.step is None:
             return address.offset

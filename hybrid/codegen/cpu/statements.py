@@ -2,13 +2,13 @@
 
 import ast
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 from hybrid.analysis.lockstep import varying_in
 from hybrid.codegen import syntax
 from hybrid.codegen.cpu.abi import CALL_FAILED, Header
-from hybrid.codegen.cpu.expressions import Expressions, Lanes, with_transposed_loads
+from hybrid.codegen.cpu.expressions import Address, Expressions, Lanes, with_transposed_loads
 from hybrid.codegen.cpu.idioms import anticipated, interleaved_stores
 from hybrid.codegen.cpu.polls import poll
 from hybrid.codegen.forms import trip_count
@@ -222,16 +222,49 @@ def _assign(stmt: ir.Store | ir.Update, here: Expressions) -> None:
 
 
 def _store(stmt: ir.Store | ir.Update, here: Expressions) -> None:
-    if isinstance(stmt, ir.Update):
-        address = here.address(stmt)
-        address = replace(address, offset=here.code.named(address.offset, "at"))
-        here.store(stmt, address, here.accumulate(stmt.op, here.load(stmt, address), stmt.value))
-    else:
+    if isinstance(stmt, ir.Store):
         value = _stored_value(stmt, here)
-        here.store(stmt, here.address(stmt), value)
+        return here.store(stmt, here.address(stmt), value)
+    is_shared = stmt.atomic and here.lanes is not None
+    if is_shared and not here.varies(stmt.indices):
+        return _reduce_lanes_into(stmt, here)
+    address = here.address(stmt)
+    if is_shared and not (isinstance(address.step, ir.Const) and address.step.value):
+        return _update_lane_by_lane(stmt, address, here)
+    address = replace(address, offset=here.code.named(address.offset, "at"))
+    return here.store(stmt, address, here.accumulate(stmt.op, here.load(stmt, address), stmt.value))
 
 
-def _stored_value(store: ir.Store, here: Expressions) -> ast.expr:
+def _reduce_lanes_into(update: ir.Update, here: Expressions) -> None:
+    """All lanes have the same element, which is only known to be in range if one of them is active."""
+    code, lanes = here.code, here.lanes
+    assert lanes
+    some, here = here.any_active() if lanes.may_be_empty else (None, here)
+    with code.when(some) if some else nullcontext():
+        terms = _stored_value(update, here)
+        if lanes.mask:
+            terms = code.op("select", lanes.mask, terms, code.constant(build.identity(update.op, update.buffer.dtype)))
+        offset = here.address(ir.Load(update.buffer, update.indices)).offset
+        _update_element(update, offset, code.call("reduce", (update.op,), terms), here)
+
+
+def _update_lane_by_lane(update: ir.Update, address: Address, here: Expressions) -> None:
+    """A scatter would lose a term where two lanes have the same element."""
+    code, lanes = here.code, here.lanes
+    assert lanes
+    offsets, terms = code.named(here.each_lane(address), "at"), code.named(_stored_value(update, here), "terms")
+    lane = code.fresh("lane")
+    if_active = code.when(code.call("lane", (), lanes.mask, lane)) if lanes.mask else nullcontext()
+    with code.loop(lane, syntax.call("range", lanes.filled or lanes.width)), if_active:
+        _update_element(update, code.call("lane", (), offsets, lane), code.call("lane", (), terms, lane), here)
+
+
+def _update_element(update: ir.Update, offset: ast.expr, term: ast.expr, here: Expressions) -> None:
+    code, address = here.code, Address(here.code.named(offset, "at"), None, scalar=True)
+    here.store(update, address, code.op(update.op, here.load(update, address), term))
+
+
+def _stored_value(store: ir.Store | ir.Update, here: Expressions) -> ast.expr:
     return here.like(here.lanes.varying.var, store.value) if here.lanes else here.value(store.value)
 
 

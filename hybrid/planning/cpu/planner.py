@@ -20,6 +20,7 @@ from hybrid.planning.costs import Costs, CpuCosts
 from hybrid.planning.cpu import precomputation
 from hybrid.planning.cpu.contractions.driver import Contractions
 from hybrid.planning.cpu.factorisations import plan_factorisation
+from hybrid.planning.cpu.lanes import plan_shared_sums
 from hybrid.planning.cpu.locality import prefetch_next_rows, write_past_caches
 from hybrid.planning.cpu.precomputation import precompute_sums, store_operands, tabulate, turn_columns
 from hybrid.planning.cpu.recurrences import Scans, peel_lone_iteration, plan_wavefronts
@@ -83,8 +84,9 @@ class _Nests:
         schedule, costs = self._schedule, self._costs
         factorisations = partial(plan_factorisation, schedule, costs, self.plan)
         wavefronts = partial(plan_wavefronts, schedule, costs, self.plan)
+        shared_sums = partial(plan_shared_sums, schedule, costs, self.plan)
         as_products = self._contractions.lay_out, factorisations, self._contractions.in_row_blocks
-        for rule in (*as_products, self._lone_iteration, self._scans.plan, wavefronts):
+        for rule in (*as_products, self._lone_iteration, self._scans.plan, wavefronts, shared_sums):
             with schedule.attempt():
                 return rule(name, threads)
         return self._streaming.plan(name, threads)

@@ -5,7 +5,7 @@ copy lets the vector axis run along rows that it would otherwise cross.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import product
 
 from hybrid.analysis.contractions import costly_parts, has_contraction, is_contraction
@@ -203,10 +203,11 @@ def crossed_tensors(nest: ir.For, loop_vars: set[ir.Var]) -> dict[ir.Buffer, int
     }
 
 
-def turn_crossed(schedule: Schedule, name: str, loop_vars: set[ir.Var]) -> None:
+def turn_crossed(schedule: Schedule, name: str, loop_vars: set[ir.Var], spared: Collection[ir.Buffer] = ()) -> None:
     for buffer, axis in crossed_tensors(schedule.loop(name), loop_vars).items():
-        with schedule.attempt():
-            _stage(schedule, name, buffer, axis)
+        if buffer not in spared:
+            with schedule.attempt():
+                _stage(schedule, name, buffer, axis)
 
 
 def stage_results(schedule: Schedule, name: str) -> None:

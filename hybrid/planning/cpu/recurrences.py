@@ -1,6 +1,7 @@
 """Plans nests with a true dependence, by the independent work that can be found beside it."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 
 from hybrid.analysis.contractions import rereads_matrix
@@ -10,11 +11,11 @@ from hybrid.errors import ScheduleError
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.powers_of_two import power_of_two_below
 from hybrid.ir.traversal import accesses, allocated, find, loops_in, own_tensors, touched, variables
 from hybrid.planning.costs import CpuCosts
 from hybrid.planning.cpu.contractions.blocking import evenly
-from hybrid.planning.cpu.precomputation import crossed_tensors, stage_results, turn_crossed
+from hybrid.planning.cpu.lanes import FEWEST_ROWS, plan_rows_in_lanes
+from hybrid.planning.cpu.precomputation import crossed_tensors, stage_results
 from hybrid.planning.cpu.threads import Sharing, mark_shared, pays, share_out
 from hybrid.planning.schedule import PlanNest, Schedule, give_up
 from hybrid.transforms.rewrites import Expand, Group, SetKind
@@ -22,12 +23,9 @@ from hybrid.transforms.rewrites.regrouping import torn_buffers
 from hybrid.transforms.rewrites.search import as_search
 
 _HEAVY_STEP = 16  # cycles
-_FEWEST_ROWS = 4
 _JAMMED_ROWS = 4  # more would overfill a set of the L1 cache, where rows are a whole number of pages long
 _TILE_ROWS, _MOST_TILED_ROWS = 6, 96
 _SHORTEST_SCAN = 16  # the processor overlaps shorter ones by itself
-_TURN_CYCLES = 8  # for each register that is transposed
-_MOST_SCRATCH = 8  # times the L2 cache
 _BAND_ROWS = 8
 _LONGEST_LAG = 3
 _FEWEST_VECTORS = 2
@@ -54,13 +52,14 @@ class Scans:
         independent = [loop for loop in loops if schedule.is_parallel(loop)]
         rows = [loop.name for loop in takewhile(lambda loop: not self._is_vector_axis(loop), independent)]
         # A nest that has a contiguous vector axis needs no other.
-        rules = (self._in_tiles, self._in_lanes, self._jammed) if len(rows) == len(independent) else (self._in_tiles,)
+        in_lanes = partial(plan_rows_in_lanes, schedule, self._costs, self._plan_any)
+        rules = (self._in_tiles, in_lanes, self._jammed) if len(rows) == len(independent) else (self._in_tiles,)
         for rule in rules if rows else ():
             with schedule.attempt():
                 schedule.reorder([*rows, *(loop.name for loop in loops if loop.name not in rows)])
                 row = schedule.loop(rows[-1])
                 waits = (is_recurrence(schedule, loop) for loop in loops_in(row.body))
-                if self._costs.trips(row) < _FEWEST_ROWS or not any(waits):
+                if self._costs.trips(row) < FEWEST_ROWS or not any(waits):
                     give_up("it has too few rows, or nothing in them waits")
                 return rule(rows[:-1], row, threads)
         raise ScheduleError("its rows gain nothing side by side")
@@ -92,38 +91,6 @@ class Scans:
             self._plan_any(piece, False)
         if threads:
             mark_shared(schedule, costs, [*outer, groups], cycles)
-
-    def _in_lanes(self, outer: list[str], row: ir.For, threads: bool) -> None:
-        """A group of rows works on transposed copies of its tensors."""
-        schedule, costs, machine = self._schedule, self._costs, self._costs.target
-        before, tasks = costs.best((row,)), costs.trips(*map(schedule.loop, outer))
-        threads = threads and pays(costs, tasks * before)
-        width = self._width(row, costs.trips(row) * tasks // (machine.threads if threads else 1))
-        groups, members = schedule.split(row.name, width, "group", "lane")
-        turn_crossed(schedule, members, {ir.Var(members)})
-        turned = sum(map(costs.bytes, own_tensors(schedule.loop(groups).body)))
-        for buffer in own_tensors(schedule.loop(members).body):
-            schedule.apply(Expand(members, buffer.name, len(buffer.shape)))
-        scratch = sum(map(costs.bytes, own_tensors(schedule.loop(groups).body)))
-        turning = _TURN_CYCLES * turned / machine.vector_bytes * (1 + (scratch > machine.l2_bytes))
-        after = costs.trips(schedule.loop(groups)) * (costs.as_vector_axis(schedule.loop(members)) + turning)
-        if after >= before or scratch > _MOST_SCRATCH * machine.l2_bytes:
-            give_up("the copies cost more than the lanes gain")
-        copies = [loop.name for loop in schedule.nests_in(groups) if loop.name != members]
-        schedule.replace_scalars_in(schedule.loop(members).body)
-        schedule.apply(SetKind(members, LoopKind.VECTOR, width))
-        for copy in copies:
-            self._plan_any(copy, False)
-        mark_shared(schedule, costs, [*outer, groups] if threads else [], tasks * after)
-
-    def _width(self, row: ir.For, rows_per_thread: int) -> int:
-        """Two registers hide one another's latency, if there are rows to spare and their copies stay in cache."""
-        costs = self._costs
-        lanes, crossed = costs.lanes(row.body), crossed_tensors(row, {row.var})
-        row_bytes = sum(costs.bytes(each) // max(1, costs.typical(each.shape[axis])) for each, axis in crossed.items())
-        row_bytes += sum(map(costs.bytes, own_tensors(row.body)))
-        is_roomy = rows_per_thread >= 8 * lanes and 4 * lanes * row_bytes <= costs.target.l2_bytes
-        return power_of_two_below(min(lanes * (1 + is_roomy), costs.trips(row), max(rows_per_thread, _FEWEST_ROWS)))
 
     def _jammed(self, outer: list[str], row: ir.For, threads: bool) -> None:
         schedule, costs = self._schedule, self._costs

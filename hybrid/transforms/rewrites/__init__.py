@@ -12,7 +12,7 @@ from hybrid.transforms.rewrites.guards import (
     Speculate,
     Tighten,
 )
-from hybrid.transforms.rewrites.iteration import Collapse, Pad, Reorder, Shift, Unschedule, Widen, ZeroPad
+from hybrid.transforms.rewrites.iteration import Align, Collapse, Pad, Reorder, Shift, Unschedule, Widen, ZeroPad
 from hybrid.transforms.rewrites.kinds import SetKind
 from hybrid.transforms.rewrites.prefetching import NonTemporal, Pipeline, Prefetch
 from hybrid.transforms.rewrites.producers import ComputeAt, Inline

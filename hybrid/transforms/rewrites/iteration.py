@@ -169,6 +169,28 @@ class Pad(Step):
 
 
 @dataclass(frozen=True)
+class Align(Step):
+    """A loop whose length is data goes as far as it ever does, under a guard. Lanes can then run it in step.
+
+    With `at_end`, the iterations that it gains come first, which suits a loop that counts down:
+
+        for j in range(min(n, end)):          for j in range(n):
+            f(min(n, end) - 1 - j)                if n - 1 - j < min(n, end): f(n - 1 - j)
+    """
+
+    at_end: bool = False
+    summary = "give {loop} the same length wherever it runs"
+
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
+        most = self.most_trips(loop, place)
+        first = linear.sub(loop.stop, most) if self.at_end else loop.start
+        rank = linear.sub(linear.sub(most, 1), loop.var) if self.at_end else loop.var
+        body = substitute(loop.body, {loop.var: linear.add(first, loop.var)})
+        real = ir.If(build.op("lt", rank, linear.extent(loop)), body)
+        return replace_loop(program, self.loop, replace(loop, start=build.ZERO, stop=most, body=(real,)))
+
+
+@dataclass(frozen=True)
 class ZeroPad(Step):
     """A sum of products gains terms that are zero times zero, until its length is a multiple."""
 

@@ -27,6 +27,7 @@ MATRIX = (16, 8, 16)  # the rows, columns and terms that tensor cores take at on
 class SetKind(Step):
     kind: LoopKind
     width: int = 1
+    atomic: bool = False  # the lanes of a CPU's vector may accumulate into the same elements of a tensor
     restructures = False
 
     def describe(self) -> str:
@@ -49,6 +50,11 @@ class SetKind(Step):
         if reason := _misplaced(place, loop, self.kind):
             raise self.refusal(reason, loop)
         dependences = [] if self.kind in (LoopKind.SERIAL, LoopKind.UNROLL) else carried(place, loop)
+        if self.atomic:
+            if self.kind is not LoopKind.VECTOR or any(outer.kind in ir.GPU_KINDS for outer in loops_on(place.path)):
+                raise self.refusal("only the vectors of a CPU can choose to share elements", loop)
+            shared = [each for each in dependences if each.reducer and not in_register(program, each.buffer)]
+            loop, dependences = _with_atomics(place, loop, shared), [d for d in dependences if d not in shared]
         if self.kind in ir.GPU_KINDS:
             if reason := _gpu_obstacle(place, loop, self.kind, self.width, dependences):
                 raise self.refusal(reason, loop)

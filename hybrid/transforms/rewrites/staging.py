@@ -52,6 +52,9 @@ class Stage(Step):
         uses = accesses(sweeping(work, whole), whole) if whole else []
         if not uses or sorted(self.axes) != sorted(set(self.axes) & set(range(len(uses[0].indices)))):
             raise self.refusal("the loop uses no such buffer from outside, or those are not its axes", loop)
+        if self.partial and not self.axes:  # the updates of other elements may stay as they are
+            moving = traversal.vars_of(traversal.loops_in(work))
+            uses.sort(key=lambda use: bool(variables(use.indices) & moving))
         first = min(uses, key=lambda use: (not isinstance(use, ir.Update), isinstance(use, ir.Load)))
         readers: list[ir.Stmt] = []
 
@@ -146,7 +149,7 @@ class Stage(Step):
                 box[axis] = reach
             others = [(use.indices, path) for use, path in uses if stored and use.indices not in members]
             intruders = {at for at, path in others if not proves(place.within(*path), _misses(at, fixed, box))}
-            if not intruders:
+            if not intruders or (self.partial and not self.axes):
                 return box, members
             if not intruders <= aligned:
                 raise self.refusal("the region is also reached under another index", loop)

@@ -2,7 +2,7 @@
 
 Where every iteration adds to the same elements, it adds to a part, which joins the total now and then. On the CPU,
 and within one thread of a GPU, each element gets a second one for the compensation of Kahan's summation. An atomic
-addition cannot be compensated, so a float32 tensor that many blocks or launches add to gets a float64 twin.
+addition cannot be compensated, so a float32 tensor that many lanes, blocks or launches add to gets a float64 twin.
 """
 
 import math
@@ -12,7 +12,7 @@ from functools import partial
 from hybrid.analysis.places import Place, loops_on, map_nested, nested, statement_paths
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import FLOAT32, FLOAT64
+from hybrid.ir.dtypes import FLOAT32, FLOAT64, DType
 from hybrid.ir.nodes import LoopKind, in_register
 from hybrid.ir.powers_of_two import power_of_two_below
 from hybrid.ir.rebuilding import Names, clone, map_accesses, map_blocks, redirect
@@ -83,7 +83,9 @@ def _has_room(total: Sum, is_for_gpu: bool) -> bool:
     if not (total.revisits or (isinstance(loop, ir.For) and loop.kind is LoopKind.VECTOR)):
         return False
     if not is_for_gpu:
-        return LoopKind.VECTOR not in kinds or not total.box
+        has_tasks = any(inner.kind is LoopKind.PARALLEL for inner in loops_in((loop,)))  # they would copy a scalar
+        has_twin = total.buffer.dtype is FLOAT32 and bool(total.box or not has_tasks)
+        return (has_twin or not total.is_atomic) and (LoopKind.VECTOR not in kinds or not total.box)
     if total.is_atomic or _has_gpu_loops((loop,)) or LoopKind.MATRIX in kinds:
         return False
     elements = linear.product(length for _, length in total.box.values())
@@ -91,7 +93,27 @@ def _has_room(total: Sum, is_for_gpu: bool) -> bool:
 
 
 def _cut(total: Sum, names: Names) -> ir.Block:
+    if total.is_atomic:
+        return _in_float64(total, names)
     return _in_parts(total, names) or _compensated(total, names)
+
+
+def _in_float64(total: Sum, names: Names) -> ir.Block:
+    """For lanes that share elements. Only those that got a term are sure to be in range, and to be this thread's."""
+    (wide, new_wide), first = _zeroed_box(total, "wide", names, FLOAT64), total.terms[0].update
+    is_in_lanes = any(outer.kind is LoopKind.VECTOR for outer in loops_on(total.place.path))
+
+    def in_twin(update: ir.Update) -> ir.Update:
+        indices, value = _in_box(total, update.indices), build.cast(update.value, FLOAT64)
+        return replace(update, buffer=wide, indices=indices, value=value, atomic=update.atomic and bool(indices))
+
+    def added(at: ir.Indices) -> ir.Stmt:
+        offsets, term = dict(zip(total.box, at, strict=True)), ir.Load(wide, at)
+        indices = (linear.add(total.box[a][0], offsets[a]) if a in offsets else i for a, i in enumerate(first.indices))
+        add = replace(first, indices=tuple(indices), value=build.cast(term, FLOAT32), atomic=is_in_lanes)
+        return ir.If(build.op("ne", term, build.const(0, FLOAT64)), (add,))
+
+    return *new_wide, map_accesses(total.loop, total.buffer, in_twin), *build.for_each(wide, names, added)
 
 
 def _in_parts(total: Sum, names: Names) -> ir.Block | None:
@@ -115,10 +137,10 @@ def _in_parts(total: Sum, names: Names) -> ir.Block | None:
     return *new_part, *new_lost, replace(loop, body=first + body), *add()
 
 
-def _zeroed_box(total: Sum, name: str, names: Names) -> tuple[ir.Buffer, ir.Block]:
+def _zeroed_box(total: Sum, name: str, names: Names, dtype: DType | None = None) -> tuple[ir.Buffer, ir.Block]:
     """A buffer with an element for each that the sum reaches, and the statements that make it, all zero."""
     shape = tuple(length for _, length in total.box.values())
-    twin = build.twin(total.buffer, f"_{name}", names, shape)
+    twin = replace(build.twin(total.buffer, f"_{name}", names, shape), dtype=dtype or total.buffer.dtype)
     loop_vars = build.loop_vars_for(twin, names)
     fill: ir.Block = (chains.cleared(ir.Load(twin, loop_vars)),)
     if loop_vars and not any(outer.kind in ir.GPU_KINDS for outer in loops_on(total.place.path)):
