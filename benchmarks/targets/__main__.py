@@ -5,7 +5,7 @@ import sys
 
 from benchmarks import report
 from benchmarks.rounds import add_rounds_option
-from benchmarks.targets import calls, interfaces, load, sizes
+from benchmarks.targets import calls, interfaces, load, recurrences, sizes
 
 SECTIONS = {
     "sizes": sizes.native,
@@ -14,6 +14,7 @@ SECTIONS = {
     "neighbour": load.neighbour,
     "small_call": interfaces.small_calls,
     "first_call": calls.first_call,
+    "recurrences": recurrences.long_recurrences,
 }
 
 

@@ -20,7 +20,7 @@ from hybrid.ir.traversal import loops_in
 from hybrid.planning.cpu import threads
 from hybrid.planning.cpu.planner import plan
 from hybrid.runtime.executable import Executable
-from hybrid.transforms.autodiff import distribution, tapes
+from hybrid.transforms.autodiff import checkpoints, distribution
 from tests.fuzz import gradient_generator, training_generator
 from tests.support.differences import Call, NotSmoothError, check_gradients
 from tests.support.stages import TINY, translated
@@ -44,7 +44,8 @@ def three_threads():
 @pytest.fixture(autouse=True)
 def small_thresholds(monkeypatch):
     """What pays only in large programs is done in these too."""
-    monkeypatch.setattr(tapes, "LONGEST_STRETCH", 2)
+    monkeypatch.setattr(checkpoints, "LONGEST_STRETCH", 2)
+    monkeypatch.setattr(checkpoints, "MOST_SLOTS", 2)
     monkeypatch.setattr(distribution, "FEWEST_TERMS", 1)
     monkeypatch.setattr(threads, "_FAIR_SHARE", 64)
 

@@ -1,7 +1,7 @@
 """The backward pass of a program, as another program: the order of the stages.
 
 forward   a form with one kind of loop, and with each value as local as it can be
-tapes     copies of the values that are overwritten, a stretch at a time where a loop has no bound
+tapes     copies of the values that are overwritten, a stretch at a time where a loop is long
 Reverser  the adjoint of each block, after a recomputation of its own values
 residuals values that the forward pass has kept are read, in place of being recomputed
 pruning   only what the wanted gradients need is kept: this decides what is saved and what is recomputed
@@ -28,12 +28,13 @@ from hybrid.transforms.autodiff.activity import (
     resolved,
 )
 from hybrid.transforms.autodiff.chain_rule import ChainRule, Code, cotangent_dtype
+from hybrid.transforms.autodiff.checkpoints import in_levels
 from hybrid.transforms.autodiff.distribution import distribute
 from hybrid.transforms.autodiff.forward import as_run, prepared
 from hybrid.transforms.autodiff.layout import Layout, Point, Site, copy, zeroed
 from hybrid.transforms.autodiff.pruning import forward_copies, merge_clearing, merge_terms, prune, writing_only
 from hybrid.transforms.autodiff.residuals import restoring, with_residuals
-from hybrid.transforms.autodiff.tapes import in_stretches, with_tapes
+from hybrid.transforms.autodiff.tapes import with_tapes
 from hybrid.transforms.autodiff.versions import split_versions
 from hybrid.transforms.passes.pipeline import Pass, run_passes
 from hybrid.transforms.passes.scalars import inline_scalars
@@ -41,7 +42,7 @@ from hybrid.transforms.passes.simplify import simplify
 from hybrid.transforms.passes.storage import remove_dead_fills
 from hybrid.transforms.results import Backward
 
-_MOST_REPLAYS = 12  # beyond one for each loop; each of them writes a loop out twice more
+_MOST_REPLAYS = 12  # beyond one for each loop; each of them writes a loop out three times more
 _SCALARS: tuple[Pass, ...] = (merge_clearing, split_versions, prune, inline_scalars, simplify)
 _TIDYING: tuple[Pass, ...] = (merge_terms, pruning.store_first_terms, remove_dead_fills, forward_copies, *_SCALARS)
 
@@ -90,7 +91,7 @@ def _unpruned(
             problem = "this loop cannot be differentiated: too many loops of unknown length are nested here"
             remedy = "Bound them by constants or shapes, or give the operator its gradient with `bprop`."
             raise CompileError(problem, loop.stmt.span, remedy)
-        forward = in_stretches(forward, loop.stmt, {each.source for each in endless if each.loop is loop})
+        forward = in_levels(forward, loop.stmt, {each.source for each in endless if each.loop is loop})
 
 
 def _reversed(

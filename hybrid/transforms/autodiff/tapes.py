@@ -2,14 +2,12 @@
 
 A tape lives as long as the buffer that it copies from, and has an axis for each loop in between. Every value that
 might be needed gets one here: those that the backward pass never reads are pruned with the rest of its dead code.
-
-Where nothing bounds a loop, such as a while loop, the backward pass takes its iterations a stretch at a time. It gets
-the state at the start of a stretch by running the loop again, so only a loop that outlasts one stretch pays anything.
+A loop whose tapes would be endless, or too large for the caches, is then cut into stretches by `checkpoints`.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from hybrid.analysis.places import Guard, Place, loops_on, nested
@@ -17,20 +15,16 @@ from hybrid.analysis.ranges import Ranges
 from hybrid.analysis.regions import Slab
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import BOOL, INT64, DType
+from hybrid.ir.dtypes import BOOL, DType
 from hybrid.ir.nodes import Indices
 from hybrid.ir.operators import OPERATORS
-from hybrid.ir.rebuilding import Names, clone, map_operands, renamed, replace_each, substitute
-from hybrid.ir.traversal import find, jumps, operands, results_of, touched
-from hybrid.transforms.autodiff.activity import BEATS, REVERSING, is_arm, is_saved, saved, value_only
-from hybrid.transforms.autodiff.forward import as_run
-from hybrid.transforms.autodiff.layout import Layout, Point, Site, copy
+from hybrid.ir.rebuilding import Names, map_operands
+from hybrid.ir.traversal import find, jumps, operands, touched
+from hybrid.transforms.autodiff.activity import BEATS, is_arm, is_saved, saved
+from hybrid.transforms.autodiff.layout import Layout, Point, Site
 from hybrid.transforms.autodiff.versions import slab_of
 
 _MOST_UNUSED = 4096  # entries that a tape may have for a loop that can end at any time
-SHORTEST_STRETCH, LONGEST_STRETCH = 64, 4096
-_STRETCH_BYTES = 2**18
-_Twins = dict[ir.Buffer, ir.Buffer]
 
 
 @dataclass(frozen=True)
@@ -259,65 +253,3 @@ def _compared_across_passes(layout: Layout, expr: ir.Expr, point: Point) -> ir.B
     running = (b for b in computed if layout.depth(b) < deepest and b in point.outer[deepest - 1].written)
     source = min(running, key=layout.depth, default=None)
     return source if source and _gradient_arm(_runner(point), layout.depth(source)) is None else None
-
-
-def in_stretches(program: ir.Program, loop: ir.For, taped: Collection[ir.Buffer]) -> ir.Program:
-    """Afterwards the loop overwrites only copies of the buffers in `taped`."""
-    instead = _Stretches(program, loop, taped).statements()
-
-    return replace(program, body=replace_each(program.body, ir.For, lambda o: instead if o.name == loop.name else o))
-
-
-class _Stretches:
-    def __init__(self, program: ir.Program, loop: ir.For, taped: Collection[ir.Buffer]) -> None:
-        self._loop, self._run, self._names = loop, as_run(loop), Names(program)
-        self._state = results_of(loop.body)
-        self._taped = [buffer for buffer in self._state if buffer in taped]
-        self._first = self._twins(self._state, "_first")
-        self._start, self._trips = (ir.Buffer(self._names.fresh(name), INT64) for name in ("start", "trips"))
-        size = sum(typical_elements(Place(program), buffer.shape) * buffer.dtype.size for buffer in taped)
-        self._length = min(max(_STRETCH_BYTES // max(size, 1), SHORTEST_STRETCH), LONGEST_STRETCH)
-
-    def statements(self) -> ir.Block:
-        # The loop itself works on copies too, so that it can be run again to find how long it is.
-        own, start = self._twins(self._taped, "_now"), ir.Store(self._start, (), self._loop.start)
-        count = ir.Store(self._trips, (), linear.sub(self._run.stop, ir.Load(self._start)))
-        whole = (*map(ir.Allocate, own.values()), *self._copy_in(own), renamed(self._loop, own), *self._copy_out(own))
-        return (
-            *map(ir.Allocate, (self._start, self._trips, *self._first.values())),
-            value_only(*self._copy_in(self._first), start),
-            ir.If(REVERSING, (self._stretches(),), (*whole, count)),
-        )
-
-    def _stretches(self) -> ir.For:
-        own, again = self._twins(self._taped, "_now"), self._twins(self._state, "_again")
-        stretch, trips = ir.Var(self._names.fresh(f"{self._loop.name}_stretch")), ir.Load(self._trips)
-        done = linear.mul(stretch, self._length)
-        catch_up = (
-            *map(ir.Allocate, again.values()),
-            *self._copy_in({self._first[buffer]: again[buffer] for buffer in again}),
-            self._iterations(build.ZERO, done, again),
-            *self._copy_in({again[buffer]: own[buffer] for buffer in own}),
-        )
-        body = (
-            *map(ir.Allocate, own.values()),
-            ir.If(REVERSING, self._copy_in(own), catch_up),
-            self._iterations(done, build.op("min", ir.Const(self._length), linear.sub(trips, done)), own),
-            *self._copy_out(own),
-        )
-        return ir.For(stretch, build.ZERO, linear.ceil_div(trips, self._length), body, span=self._loop.span)
-
-    def _iterations(self, skipped: ir.Expr, count: ir.Expr, twins: _Twins) -> ir.Stmt:
-        loop, loop_var = self._loop, ir.Var(self._names.fresh(self._loop.name))
-        at = linear.add(loop.start if isinstance(loop.start, ir.Const) else ir.Load(self._start), skipped, loop_var)
-        body = substitute(clone(self._run.body, self._names), {loop.var: at})
-        return renamed(ir.For(loop_var, build.ZERO, count, body, span=loop.span), twins)
-
-    def _twins(self, buffers: list[ir.Buffer], suffix: str) -> _Twins:
-        return {buffer: build.twin(buffer, suffix, self._names) for buffer in buffers}
-
-    def _copy_in(self, twins: _Twins) -> ir.Block:
-        return tuple(stmt for source, target in twins.items() for stmt in copy(source, target, self._names))
-
-    def _copy_out(self, twins: _Twins) -> ir.Block:
-        return self._copy_in({own: buffer for buffer, own in twins.items()})
