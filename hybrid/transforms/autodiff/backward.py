@@ -28,7 +28,7 @@ from hybrid.transforms.autodiff.activity import (
     resolved,
 )
 from hybrid.transforms.autodiff.chain_rule import ChainRule, Code, cotangent_dtype
-from hybrid.transforms.autodiff.checkpoints import in_levels
+from hybrid.transforms.autodiff.checkpoints import checkpointed
 from hybrid.transforms.autodiff.distribution import distribute
 from hybrid.transforms.autodiff.forward import as_run, prepared
 from hybrid.transforms.autodiff.layout import Layout, Point, Site, copy, zeroed
@@ -79,19 +79,17 @@ def _unpruned(
     offered = [output for output in program.outputs[:count] if reuse and output not in read]
     attempts = _MOST_REPLAYS + len(loops_in(forward.body))
     while True:
-        taped, endless = with_tapes(forward, offered)
+        taped, axes = with_tapes(forward, offered)
         result = _reversed(restoring(taped, program.outputs[count:]), wanted, seeded, offered)
-        kept = allocated(prune(result).body) if endless else set()
-        endless = [each for each in endless if each.tape in kept]
-        if not endless:
+        kept = allocated(prune(result).body) if axes else set()
+        axes = [axis for axis in axes if axis.tape in kept]
+        if not (shorter := checkpointed(forward, axes)):
             return result, {loop.name for loop in loops_in(taped.body)}, [*program.outputs[count:], *offered]
-        loop = min((each.loop for each in endless), key=lambda point: point.number)
-        assert isinstance(loop.stmt, ir.For)
-        if not (attempts := attempts - 1):
+        forward, endless = shorter, [axis.loop for axis in axes if axis.extent is None]
+        if endless and not (attempts := attempts - 1):
             problem = "this loop cannot be differentiated: too many loops of unknown length are nested here"
             remedy = "Bound them by constants or shapes, or give the operator its gradient with `bprop`."
-            raise CompileError(problem, loop.stmt.span, remedy)
-        forward = in_levels(forward, loop.stmt, {each.source for each in endless if each.loop is loop})
+            raise CompileError(problem, endless[0].stmt.span, remedy)
 
 
 def _reversed(
@@ -183,6 +181,9 @@ def turned_round(program: ir.Program, adjoint_loops: Collection[str]) -> ir.Prog
             return stmt
         if all(dependence.reducer for dependence in carried(place, stmt)):
             return stmt
+        if stmt.stop == build.ONE:  # it counts up to zero, so the indices need not mention its length
+            body = substitute(stmt.body, {stmt.var: linear.sub(0, stmt.var)})
+            return replace(stmt, start=build.ZERO, stop=linear.sub(1, stmt.start), body=body)
         mirrored = linear.sub(linear.add(stmt.start, stmt.stop, -1), stmt.var)
         return replace(stmt, body=substitute(stmt.body, {stmt.var: mirrored}))
 

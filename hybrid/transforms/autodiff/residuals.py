@@ -33,7 +33,7 @@ from hybrid.transforms.passes.pipeline import run_passes
 # Work counts one for each lane of each instruction.
 BYTE_PRICE = 16  # to write a byte and read it back. It rises in proportion, once residuals outgrow the arguments
 LEAST_WORK = 2**18  # that pays for one more array in two calls
-_MOST_BYTES = 2**28
+MOST_BYTES = 2**28
 _UNKNOWN_TRIPS = 32
 
 
@@ -48,10 +48,10 @@ class _Candidate:
 def with_residuals(program: ir.Program, reverse: Callable[[ir.Program, int], ir.Program]) -> ir.Program:
     """With the residuals as its last outputs. `reverse` gives the unpruned backward pass of a program with so many."""
     is_scheduled = any(loop.fixed or loop.hint or loop.thread for loop in loops_in(program.body))
-    if is_scheduled or find(program.body, ir.Call) or _work(program) < LEAST_WORK:
+    if is_scheduled or find(program.body, ir.Call) or work_of(program) < LEAST_WORK:
         return program
     program = run_passes(program, MEANING)
-    layout, price, work = Layout(program), _Price(program), _work(program)
+    layout, price, work = Layout(program), _Price(program), work_of(program)
     candidates = [each for each in _candidates(layout) if price([each.residual]) < work]
     if not candidates:
         return program
@@ -186,7 +186,7 @@ class _Price:
 
     def __call__(self, residuals: Collection[ir.Buffer]) -> float:
         size = self._bytes(residuals)
-        scarcity = size if size > _MOST_BYTES else max(1, size / self._given)
+        scarcity = size if size > MOST_BYTES else max(1, size / self._given)
         return LEAST_WORK * len(residuals) + BYTE_PRICE * size * scarcity
 
     def _bytes(self, buffers: Collection[ir.Buffer]) -> int:
@@ -201,7 +201,7 @@ def _worthwhile(reverse: ir.Program, residuals: Sequence[ir.Buffer], price: _Pri
         body = replace_each(reverse.body, ir.Store, lambda store: () if touched(store.value) & withheld else store)
         pruned = prune(replace(reverse, body=body))
         read = touched(pruned.body) & offered
-        return _work(pruned) + price(read), offered, read
+        return work_of(pruned) + price(read), offered, read
 
     cost, offered, read = outcome(set(residuals))
     nothing = outcome(set()) if read else None
@@ -213,7 +213,7 @@ def _worthwhile(reverse: ir.Program, residuals: Sequence[ir.Buffer], price: _Pri
     return read if nothing and cost < nothing[0] else set()
 
 
-def _work(program: ir.Program) -> float:
+def work_of(program: ir.Program) -> float:
     def of_block(block: ir.Block, ranges: Ranges) -> float:
         total = 0.0
         for stmt in block:

@@ -28,12 +28,13 @@ _MOST_UNUSED = 4096  # entries that a tape may have for a loop that can end at a
 
 
 @dataclass(frozen=True)
-class Endless:
-    """A tape that cannot be allocated, since nothing bounds the length of one of its loops."""
+class TapeAxis:
+    """The axis that a tape has for one loop."""
 
     tape: ir.Buffer
-    source: ir.Buffer
     loop: Point
+    extent: ir.Expr | None  # None if nothing bounds the loop, so that the tape cannot be allocated
+    entry: Indices  # the shape of what one iteration saves
 
 
 def axis_for(place: Place, loop: ir.For) -> tuple[ir.Expr, ir.Expr] | None:
@@ -71,8 +72,12 @@ class Recorder:
     def __init__(self, layout: Layout, names: Names) -> None:
         self._layout, self._names = layout, names
         self.before: dict[Point, list[ir.Stmt]] = defaultdict(list)
-        self.endless: list[Endless] = []
+        self.tape_axes: list[TapeAxis] = []
         self._made: dict[object, tuple[ir.Buffer, Indices]] = {}
+
+    @property
+    def endless(self) -> bool:
+        return any(axis.extent is None for axis in self.tape_axes)
 
     def axes(self, point: Point, depth: int) -> dict[Point, tuple[ir.Expr, ir.Expr] | None]:
         loops = ((outer, outer.stmt) for outer in point.outer[depth:] if isinstance(outer.stmt, ir.For))
@@ -127,11 +132,12 @@ class Recorder:
         known = [axis or (build.ZERO, build.ONE) for axis in axes.values()]
         tape = ir.Buffer(self._names.fresh(f"{source.name}_tape"), dtype, (*(n for _, n in known), *shape))
         self.before[anchor.chain[depth]].append(ir.Allocate(tape))
-        self.endless += [Endless(tape, source, loop) for loop, axis in axes.items() if not axis]
+        for number, (loop, axis) in enumerate(axes.items(), 1):
+            self.tape_axes.append(TapeAxis(tape, loop, axis[1] if axis else None, tape.shape[number:]))
         return tape, tuple(index for index, _ in known)
 
 
-def with_tapes(program: ir.Program, reused: Sequence[ir.Buffer]) -> tuple[ir.Program, list[Endless]]:
+def with_tapes(program: ir.Program, reused: Sequence[ir.Buffer]) -> tuple[ir.Program, list[TapeAxis]]:
     """`reused` are the outputs whose final values the backward pass is given."""
     layout = Layout(program)
     recorder = Recorder(layout, Names(program))
@@ -163,7 +169,7 @@ def with_tapes(program: ir.Program, reused: Sequence[ir.Buffer]) -> tuple[ir.Pro
             indices = stmt.indices if kept.buffer == stmt.buffer else kept.indices
             stmt = replace(stmt, value=saved(ir.Load(kept.buffer, indices), stmt.value))
         changed[point] = stmt
-    return layout.edited(changed, recorder.before), recorder.endless
+    return layout.edited(changed, recorder.before), recorder.tape_axes
 
 
 def _kept_result(layout: Layout, point: Point, unkept: set[ir.Buffer]) -> ir.Store | None:
