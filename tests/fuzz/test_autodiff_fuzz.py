@@ -20,8 +20,9 @@ from hybrid.ir.traversal import loops_in
 from hybrid.planning.cpu import threads
 from hybrid.planning.cpu.planner import plan
 from hybrid.runtime.executable import Executable
-from hybrid.transforms.autodiff import checkpoints, distribution
+from hybrid.transforms.autodiff import distribution
 from tests.fuzz import gradient_generator, training_generator
+from tests.support.checkpointing import shorten_stretches
 from tests.support.differences import Call, NotSmoothError, check_gradients
 from tests.support.stages import TINY, translated
 
@@ -42,10 +43,10 @@ def three_threads():
 
 
 @pytest.fixture(autouse=True)
-def small_thresholds(monkeypatch):
+def small_thresholds(monkeypatch, request):
     """What pays only in large programs is done in these too."""
-    monkeypatch.setattr(checkpoints, "LONGEST_STRETCH", 2)
-    monkeypatch.setattr(checkpoints, "MOST_SLOTS", 2)
+    seed = request.node.callspec.params["seed"] if "seed" in request.fixturenames else 1
+    shorten_stretches(monkeypatch, bounded_too=seed % 3 == 0)
     monkeypatch.setattr(distribution, "FEWEST_TERMS", 1)
     monkeypatch.setattr(threads, "_FAIR_SHARE", 64)
 

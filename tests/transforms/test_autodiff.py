@@ -11,9 +11,9 @@ from hybrid.frontends.te.lowering import lower_schedule
 from hybrid.ir.dtypes import FLOAT64
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.traversal import allocated, loops_in
-from hybrid.transforms.autodiff import checkpoints
 from hybrid.transforms.autodiff.backward import backward
 from tests.support import gradient_kernels
+from tests.support.checkpointing import shorten_stretches
 from tests.support.differences import Call, applied, check_gradients
 from tests.support.stages import TINY, run_planned
 
@@ -66,8 +66,7 @@ def test_constructs(name):
 
 @pytest.mark.parametrize("name", ["rnn", "newton", "softmax_loss"])
 def test_constructs_twice_and_compiled(name, monkeypatch):
-    monkeypatch.setattr(checkpoints, "LONGEST_STRETCH", 4)
-    monkeypatch.setattr(checkpoints, "MOST_SLOTS", 2)
+    shorten_stretches(monkeypatch)
     function, *args = gradient_kernels.CASES[name]
     reverse = check_gradients(call_of(function, *args), reuse=False)
     check_gradients(reverse)
@@ -77,8 +76,7 @@ def test_constructs_twice_and_compiled(name, monkeypatch):
 
 @pytest.mark.parametrize("name", ["newton", "ragged_product", "nested_whiles"])
 def test_a_loop_that_outlasts_its_tapes_is_replayed(name, monkeypatch):
-    monkeypatch.setattr(checkpoints, "LONGEST_STRETCH", 2)
-    monkeypatch.setattr(checkpoints, "MOST_SLOTS", 2)
+    shorten_stretches(monkeypatch)
     function, *args = gradient_kernels.CASES[name]
     reverse = check_gradients(call_of(function, *args))
     assert any("stretch" in loop.name for loop in loops_in(reverse.program.body))

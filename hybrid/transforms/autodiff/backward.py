@@ -34,6 +34,7 @@ from hybrid.transforms.autodiff.forward import as_run, prepared
 from hybrid.transforms.autodiff.layout import Layout, Point, Site, copy, zeroed
 from hybrid.transforms.autodiff.pruning import forward_copies, merge_clearing, merge_terms, prune, writing_only
 from hybrid.transforms.autodiff.residuals import restoring, with_residuals
+from hybrid.transforms.autodiff.tape_merging import merge_tapes
 from hybrid.transforms.autodiff.tapes import with_tapes
 from hybrid.transforms.autodiff.versions import split_versions
 from hybrid.transforms.passes.pipeline import Pass, run_passes
@@ -56,7 +57,7 @@ def backward(
     last few, which `keeping` has added as `residuals`.
     """
     result, loops, offered = _unpruned(program, wanted, seeded, reuse, residuals)
-    result = run_passes(turned_round(prune(result), loops), (*_SCALARS, forward_copies, *_SCALARS))
+    result = run_passes(turned_round(merge_tapes(prune(result)), loops), (*_SCALARS, forward_copies, *_SCALARS))
     result = run_passes(distribute(result, loops), (*_SCALARS, *_TIDYING))
     unused = set(offered) - touched(result.body)
     result = replace(result, inputs=tuple(buffer for buffer in result.inputs if buffer not in unused))

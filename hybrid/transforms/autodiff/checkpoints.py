@@ -36,10 +36,10 @@ from hybrid.transforms.autodiff.tapes import TapeAxis, typical_elements
 LONGEST_STRETCH = 1024
 _FEWEST_SLOTS, MOST_SLOTS = 32, 512  # in a table of checkpoints
 _TABLE_BYTES = 2**25
-_STRETCH_BYTES = 2**18  # of tape, which stay in an L2 cache
-CACHED_BYTES = 2**22  # of tape, that are quicker to read back than to make again
+_STRETCH_BYTES = 2**19  # of tape, which stay in an L2 cache
+_CACHED_BYTES = 2**22  # of tape, that are quicker to read back than to make again
 _FEWEST_STATES = 16  # that a stretch's tapes come to, so that copying the state costs little beside them
-LEAST_SAVING = 4  # times less memory
+_LEAST_SAVING = 4  # times less memory
 _LEAST_STEP = 256  # work, in the time that a step waits for the one before
 _State = Callable[[ir.Buffer, Indices], ir.Load]  # where one copy of the state has an element of a buffer
 
@@ -50,31 +50,28 @@ def checkpointed(program: ir.Program, axes: Sequence[TapeAxis]) -> ir.Program | 
     for point in sorted({axis.loop for axis in axes}, key=lambda point: point.number):
         own = [axis for axis in axes if axis.loop is point]
         step = max(1, sum(typical_elements(place, axis.entry) * axis.tape.dtype.size for axis in own))
-        if extent := own[0].extent:
-            block = _where_it_pays(program, point, typical_elements(place, [extent]), step)
-        else:
-            block = _Levels(program, point).statements(step)
-        if block:
-            return _instead(program, point, block)
+        if not (extent := own[0].extent):
+            return _instead(program, point, _Levels(program, point).statements(step))
+        assert isinstance(point.stmt, ir.For)
+        is_plain = not jumps(point.stmt.body) and is_arithmetic(point.stmt.start)
+        if is_plain and (length := paying_length(program, point, typical_elements(place, [extent]), step)):
+            return _instead(program, point, (_Recurrence(program, point).in_stretches(length),))
     return None
 
 
-def _where_it_pays(program: ir.Program, point: Point, trips: int, step: int) -> ir.Block | None:
-    """For a loop with a bound, whose tapes grow by `step` bytes in each iteration."""
-    if trips * step <= CACHED_BYTES:
+def paying_length(program: ir.Program, point: Point, trips: int, step: int) -> int | None:
+    """Of the stretches of a loop with a bound, whose tapes grow by `step` bytes in each iteration."""
+    if trips * step <= _CACHED_BYTES:
         return None
     recurrence = _Recurrence(program, point)
-    loop, state = recurrence.loop, recurrence.size
-    if jumps(loop.body) or not is_arithmetic(loop.start):
-        return None
-    length = recurrence.stretch_length(step)
+    loop, state, length = recurrence.loop, recurrence.size, recurrence.stretch_length(step)
     if length * step > _STRETCH_BYTES:  # no cache will hold it, so take the least memory
         length = max(1, math.isqrt(trips * state // step))
-    if LEAST_SAVING * (length * step + trips // length * state) > trips * step:
+    if _LEAST_SAVING * (length * step + trips // length * state) > trips * step:
         return None
     again = work_of(replace(program, body=(replace(loop, body=pruned(resolved(loop.body), recurrence.state)),)))
     is_cheap = max(again / trips, _LEAST_STEP) < BYTE_PRICE * step
-    return (recurrence.in_stretches(length),) if is_cheap or trips * step > MOST_BYTES else None
+    return length if is_cheap or trips * step > MOST_BYTES else None
 
 
 def _instead(program: ir.Program, point: Point, block: ir.Block) -> ir.Program:

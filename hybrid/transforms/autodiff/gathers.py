@@ -5,7 +5,7 @@ With `p = i + r` as the loop variable, each element is summed by one iteration, 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations, product
+from itertools import combinations, pairwise, product
 
 from hybrid.analysis.bounds import is_in_range, proves, proves_less
 from hybrid.analysis.places import Place, nested
@@ -31,9 +31,22 @@ def overlapping_axes(elements: Sequence[Indices], loops: Sequence[ir.For]) -> li
         axis
         for axis, indices in enumerate(zip(*elements, strict=True))
         if not touched(indices)
-        and all(moving := [loop_vars & Linear.of(index).terms.keys() for index in indices])
-        and (len(moving[0]) > 1 or not all(_are_apart(*pair, loops) for pair in combinations(set(indices), 2)))
+        and all(loop_vars & Linear.of(index).terms.keys() for index in indices)
+        and (_slides(indices[0], loops) or not all(_are_apart(*pair, loops) for pair in combinations(set(indices), 2)))
     ]
+
+
+def _slides(index: ir.Expr, loops: Sequence[ir.For]) -> bool:
+    """Whether it moves with several loops, other than by whole tiles, as `8 * i + j` does where `j < 8`."""
+    steps = Linear.of(index).terms
+    moving = sorted((loop for loop in loops if loop.var in steps), key=lambda loop: abs(steps[loop.var]))
+    for inner, outer in pairwise(moving):
+        lengths = [
+            n.value for n in linear.minimands(linear.distance(inner.start, inner.stop)) if isinstance(n, ir.Const)
+        ]
+        if not lengths or min(lengths) * abs(steps[inner.var]) > abs(steps[outer.var]):
+            return True
+    return False
 
 
 def _are_apart(first: ir.Expr, second: ir.Expr, loops: Sequence[ir.For]) -> bool:

@@ -92,7 +92,8 @@ class Recorder:
         """Copies a slab ahead of a statement, and gives the copy of one of its elements."""
         if not slab.shape:
             return self.copy_value(slab.load(()), slab.whole, (), anchor, depth)
-        key = anchor, slab.whole, *slab.fixed.items()
+        keys = [(point, slab.whole, *slab.fixed.items()) for point in self._since_written(anchor, {slab.whole}, depth)]
+        key = next((key for key in keys if key in self._made), keys[0])
         if key not in self._made:
             tape, entry = self._made[key] = self._new_tape(slab.whole, slab.whole.dtype, slab.shape, anchor, depth)
             element = build.loop_vars_for(replace(tape, shape=slab.shape), self._names)
