@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from hybrid.analysis.affine import Instance, Question
-from hybrid.analysis.places import Path, Place, access_paths
+from hybrid.analysis.places import Guard, Path, Place, access_paths
 from hybrid.analysis.solver import decide
 from hybrid.ir import build, linear
 from hybrid.ir.dtypes import INT64
@@ -54,12 +54,14 @@ def _extreme(name: str, values: Sequence[Expr], beats: Callable[[Expr, Expr], bo
 
 def is_always_reached(place: Place, path: Path) -> bool:
     """Whether control goes from the place to the end of the path, unless it faults or never ends."""
-    return all(
-        isinstance(frame, For)
-        and not jumps(frame.body)
-        and proves_less(place.within(*path[:at]), frame.start, frame.stop)
-        for at, frame in enumerate(path)
-    )
+    return all(_is_entered(place.within(*path[:at]), frame) for at, frame in enumerate(path))
+
+
+def _is_entered(place: Place, frame: For | Guard) -> bool:
+    if isinstance(frame, For):
+        return not jumps(frame.body) and proves_less(place, frame.start, frame.stop)
+    test = frame.condition
+    return test is not None and proves(place, test if frame.holds else build.op("invert", test))
 
 
 def stays_in_range(place: Place, block: Sequence[Stmt]) -> bool:

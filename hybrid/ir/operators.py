@@ -151,7 +151,7 @@ def _of_hypot(f: Any, y: Any, a: Any, b: Any) -> Any:
 
 def _of_logaddexp(f: Any, y: Any, a: Any, b: Any) -> Any:
     """Equal infinities share the gradient, as any equal operands do. `exp(a - y)` would magnify the error in `y`."""
-    gap = f.select(f.isinf(a), f.select(f.eq(a, b), 0, a - b), a - b)
+    gap = f.select(f.isnan(a - b) & f.eq(a, b), 0, a - b)
     return f.sigmoid(gap), f.sigmoid(-gap)
 
 

@@ -349,6 +349,14 @@ for i in range(n):
     for j in range(a[0, 0]):
         d[i] += b[i, j]
     a[0, 0] = {i % 3|2}""",
+    """
+for i in range(a[1, 1] {+ 4|- 2}):
+    for j in range({a[0, 0]|a[0, 0] + 4|i - 9|a[0, 0] - i}):
+        {|if i > 0 or j > 0: |if i < 2: |if j > 1: }x[i, j] += b[{i|i - 1}, {j|j - 1|0}]""",
+    """
+for i in range(a[1, 1] {+ 4|- 1}, {-1|0}, -1):
+    for j in range(a[0, 0] {+ 3|- 1}, -1, -1):
+        x[i, j] += {b[i, j]|x[i - 1, j] // 2|x[i, j - 1] // 2 + j}""",
 )
 searches = variations(
     """

@@ -162,6 +162,9 @@ LEGAL = {
     "skip rows that are outside": (nest("if j > i + 2: d[j] += 1", j="6"), Skip("j")),
     "speculate a sum": (guarded_sum("s += a[k, j]"), SPECULATE),
     "limit a length from data": (nest("c[i, j] = a[i, j + 1]", j="p[2]"), Limit("j", "length")),
+    "limit a table": (nest("if i + j > 0: c[i, j] = a[j, i]", i="p[2]", j="p[0]"), Limit("i", "length")),
+    "limit too many empty rows": (nest("c[i, j] = 1", i="p[2] + 9", j="p[1]"), Limit("i", "length")),
+    "limit the long rows of no table": (nest("c[i, j] = 1", i="p[1]", j="p[2] + 9"), Limit("j", "length")),
     "limit a negative length": (nest("d[j] += a[i, j]", j="2, p[4]"), Limit("j", "length")),
     "pack a check that is always made": (nest("c[i, 0] = d[p[1]]"), pack("d[wrap(check(int64(p[1]), -6, 6), 6)]")),
     "precompute a row's sum": (inner_sum("s += a[i, k]"), PRECOMPUTE),
@@ -256,6 +259,12 @@ ILLEGAL = {
     "speculate a store": (guarded_sum("d[k] += 1"), SPECULATE, "more than compute scalars"),
     "speculate a fault": (guarded_sum("s += d[p[k]]"), SPECULATE, "more than compute scalars"),
     "speculate with no test": (nest(loop("k", "6", "d[i] += 1"), j="6"), SPECULATE, "directly under a test"),
+    "limit rows that may be empty": (nest("c[i, j] = 1", i="p[2]", j="p[0] - i"), Limit("i", "length"), "no iteration"),
+    "limit an index that a test keeps in range": (
+        nest("if j < 4: d[j + 1] = 1", j="p[2]"),
+        Limit("j", "l"),
+        "no itera",
+    ),
     "limit a guarded index": (nest("if d[i] > 9: d[j] = 1", j="p[2]"), Limit("j", "length"), "no iteration is sure"),
     "pack a check that may not be made": (
         nest("c[0, 0] += d[p[1]]", i="p[4]"),

@@ -16,6 +16,7 @@ from hybrid.planning.costs import CpuCosts
 from hybrid.planning.schedule import Schedule, give_up, is_scheduled, outermost_loops
 from hybrid.transforms.passes.guards import without_decided
 from hybrid.transforms.rewrites import EliminateGuards, Expand, Limit, Pack, Simplify
+from hybrid.transforms.rewrites.lengths import may_gain_by_limit
 
 _LEAST_REUSE = 8
 _MOST_PRIVATE_ELEMENTS = 128  # of which each lane can have its own, and still stay in the first cache
@@ -171,5 +172,5 @@ class _Edges:
 def limit_lengths(schedule: Schedule) -> None:
     """A loop whose length is data gets a known limit, so that its indices need no checks."""
     for loop in loops_in(schedule.program.body):
-        if touched(loop.stop) and isinstance(loop.start, ir.Const) and find(loop, ir.Check) and not loop.fixed:
+        if may_gain_by_limit(loop):
             schedule.tries(Limit(loop.name, schedule.fresh(f"{loop.name}_length")))

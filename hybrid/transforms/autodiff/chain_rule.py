@@ -44,7 +44,9 @@ class Code:
             return value
         if value not in self._known:
             if isinstance(value, ir.Select):  # its arms are evaluated only if they are chosen
-                flat: ir.Expr = replace(value, condition=self.shared(value.condition))
+                condition = self.shared(value.condition)
+                then, otherwise = (self._known.get(arm, arm) for arm in (value.then, value.otherwise))
+                flat: ir.Expr = replace(value, condition=condition, then=then, otherwise=otherwise)
             else:
                 flat = map_operands(value, self.shared)
             self._known[value] = self._known.get(flat) or self._known.setdefault(flat, self.variable("t", flat))
@@ -208,6 +210,7 @@ class _Term:
     __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
     __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __and__ = _operator("and")
 
     def __neg__(self) -> _Term:
         return self.functions.neg(self)
