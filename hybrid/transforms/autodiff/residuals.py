@@ -121,14 +121,15 @@ def _made_from_floats(program: ir.Program) -> set[ir.Buffer]:
 
 
 def _copying(layout: Layout, candidates: Sequence[_Candidate]) -> ir.Program:
-    names = Names(replace(layout.program, outputs=(*layout.program.outputs, *(each.residual for each in candidates))))
+    outputs = (*layout.program.outputs, *(each.residual for each in candidates))
+    names = Names(replace(layout.program, outputs=outputs))
     copies: dict[Point, list[ir.Stmt]] = defaultdict(list)
     for each in candidates:
         element = build.loop_vars_for(each.source, names)
         copy = ir.Store(each.residual, (*each.entry, *element), ir.Load(each.source, element))
         copies[each.after] += build.nest(element, each.source.shape, [copy])
-    program = with_zero_fills(layout.edited({}, after=copies), {each.source for each in candidates}, names)
-    return replace(program, outputs=(*program.outputs, *(each.residual for each in candidates)))
+    program = replace(layout.edited({}, after=copies), outputs=outputs)
+    return with_zero_fills(program, {buffer for each in candidates for buffer in (each.source, each.residual)}, names)
 
 
 def restoring(taped: ir.Program, residuals: Collection[ir.Buffer]) -> ir.Program:
