@@ -7,6 +7,7 @@ from hybrid.ir.verifier import verify
 from hybrid.transforms.passes import reductions
 from hybrid.transforms.passes.checks import hoist_checks, remove_proved_checks
 from hybrid.transforms.passes.jam import unroll_and_jam
+from hybrid.transforms.passes.lengths import fix_lengths, trim_tensors
 from hybrid.transforms.passes.precision import narrow_floats
 from hybrid.transforms.passes.reductions import remember_best_scores, round_lone_products, widen_accumulators
 from hybrid.transforms.passes.scalars import convert_ifs, inline_scalars
@@ -24,6 +25,7 @@ BEFORE_SCHEDULING: tuple[Pass, ...] = (
     *_PROVE,
     narrow_floats,
     simplify,
+    fix_lengths,
     forward_temporaries,
     hoist_checks,
     inline_scalars,
@@ -33,6 +35,7 @@ BEFORE_SCHEDULING: tuple[Pass, ...] = (
     widen_accumulators,
     remove_dead_fills,
     privatise,
+    trim_tensors,
     round_lone_products,
 )
 AFTER_SCHEDULING: tuple[Pass, ...] = (

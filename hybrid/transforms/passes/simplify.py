@@ -19,7 +19,7 @@ _MOST_JUMPS = 16  # each continue that becomes a branch nests the rest of the lo
 
 
 def simplify(program: ir.Program) -> ir.Program:
-    return replace(program, body=_block(program.body, Ranges.of(program)))
+    return replace(program, body=simplify_block(program.body, Ranges.of(program)))
 
 
 def simplify_expr(expr: ir.Expr, ranges: Ranges) -> ir.Expr:
@@ -87,7 +87,7 @@ def _index(expr: ir.Op, ranges: Ranges) -> ir.Expr:
     return next((value for holds, value in outcomes.get(expr.name, ()) if holds), expr)
 
 
-def _block(block: ir.Block, ranges: Ranges) -> ir.Block:
+def simplify_block(block: ir.Block, ranges: Ranges) -> ir.Block:
     result: list[ir.Stmt] = []
     for stmt in block:
         result += _stmt(map_operands(stmt, lambda operand: simplify_expr(operand, ranges)), ranges)
@@ -103,11 +103,13 @@ def _stmt(stmt: ir.Stmt, ranges: Ranges) -> ir.Block:
         case ir.While(ir.Const(False)) | ir.Assert(ir.Const(True)):
             return ()
         case ir.While(_, body):
-            return (replace(stmt, body=_block(_without_continues(body), ranges)),)
+            return (replace(stmt, body=simplify_block(_without_continues(body), ranges)),)
         case ir.If(ir.Const(taken), then, otherwise):
-            return _block(then if taken else otherwise, ranges)
+            return simplify_block(then if taken else otherwise, ranges)
         case ir.If(_, then, otherwise):
-            return _branch(replace(stmt, then=_block(then, ranges), otherwise=_block(otherwise, ranges)))
+            return _branch(
+                replace(stmt, then=simplify_block(then, ranges), otherwise=simplify_block(otherwise, ranges))
+            )
     return (stmt,)
 
 
@@ -117,8 +119,8 @@ def _loop(loop: ir.For, ranges: Ranges) -> ir.Block:
     body = _without_continues(loop.body)
     runs_once = isinstance(loop.start, ir.Const) and linear.extent(loop) == build.ONE and not jumps(body)
     if runs_once and loop.kind not in ir.GPU_KINDS:
-        return _block(substitute(body, {loop.var: loop.start}), ranges)
-    body = _block(body, ranges.within(loop))
+        return simplify_block(substitute(body, {loop.var: loop.start}), ranges)
+    body = simplify_block(body, ranges.within(loop))
     return (replace(loop, body=body),) if body else ()
 
 
