@@ -3,37 +3,36 @@
 One forward loop sends gradients to several tensors, each of which wants another loop order. What a nest needs from
 the loops that it leaves is handed over in a tensor, and what its innermost loop computed is computed again.
 
-The tests for NaN stay out of these products, which they would slow several times over.
-Behind a branch, a zero cotangent must give zero even where the other factor is infinite or NaN. A sum without those
-tests is either the same or NaN. So it runs first, and only the elements that come out as NaN are summed again:
-
-    for i, k, j:  da[i, k] += dc[i, j] * b[k, j]
-    for i, k:
-        if isnan(da[i, k]):
-            da[i, k] = 0
-            for j:  da[i, k] += dc[i, j] * (0 if dc[i, j] == 0 and not isfinite(b[k, j]) else b[k, j])
+A sum leaves a loop only if that saves memory traffic. Where much would be handed over, as by the rows of attention,
+the loop is strip-mined, and the products follow each strip.
 """
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
-from hybrid.analysis.bounds import stays_in_range
 from hybrid.analysis.contractions import reread_each_other
 from hybrid.analysis.dependence import sole_reducer
 from hybrid.analysis.places import Guard, Path, Place, band, loops_on, nested
-from hybrid.analysis.regions import stretch_of
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.linear import Linear
-from hybrid.ir.rebuilding import Names, clone, redirect, transform
-from hybrid.ir.traversal import accesses, allocated, bounds_of, find, loops_in, operands, touched, variables
-from hybrid.transforms.autodiff.chain_rule import is_element, unguarded
+from hybrid.ir.dtypes import BOOL
+from hybrid.ir.powers_of_two import power_of_two_above
+from hybrid.ir.rebuilding import Names, clone, redirect, substitute, transform
+from hybrid.ir.traversal import accesses, allocated, bounds_of, find, loops_in, operands, touched, variables, vars_of
 from hybrid.transforms.autodiff.gathers import as_gather, in_phases, overlapping_axes
 from hybrid.transforms.autodiff.layout import Layout, Point, Site, with_zero_fills, zeroed
+from hybrid.transforms.autodiff.nan_versioning import only_where_nan, rectangular, scan_of_factors, without_tests
 from hybrid.transforms.autodiff.pruning import prune, pruned, writing_only
 from hybrid.transforms.autodiff.tapes import Recorder, typical_elements
 
 _MOST_BYTES = 2**26  # to hand over, unless the program's arguments are larger still
+STRIP_BYTES = 2**19  # that a strip hands over, where the threads have loops further out to share
+_OUTERMOST_STRIP = 8  # times as many, where they have not
+SHORTEST_STRIP = 64  # iterations
+_FEWEST_TASKS = 4
+_LONG_SUM = 32  # terms for each element, that pay for loading and storing it
 FEWEST_TERMS = 2**16  # in a sum, that pay for compiling its repair
 _REUSE = 8  # terms for each element, that pay for summing them in a tensor of their own
 
@@ -49,12 +48,22 @@ class _Sum:
 
 
 def distribute(program: ir.Program, adjoint_loops: Collection[str]) -> ir.Program:
+    strips: set[ir.Var] = set()  # the loops over them
     while True:
         layout = Layout(program)
         sums = _sums(layout, adjoint_loops)
-        wishes = ((each, root) for each in sums for root in _roots(layout, each))
-        for _, root in sorted(wishes, key=lambda wish: wish[1].number):
-            if result := _taken_out(layout, root, [each for each in sums if _can_leave(layout, each, root)]):
+        roots = {root for each in sums for root in _roots(layout, each)}
+        for root in sorted(roots, key=lambda root: root.number):
+            if strips & vars_of(loops_in((root.stmt,))):
+                continue
+            leaving = [each for each in sums if _can_leave(layout, each, root)]
+            result, handed = _taken_out(layout, root, leaving)
+            is_strip = bool(strips & vars_of(loops_on(root.path)))
+            if not is_strip and (outer := _in_strips(layout, root, leaving, handed)):
+                strips.add(outer.var)
+                program = layout.edited({root: None}, {root: [outer]})
+                break
+            if handed <= max(_MOST_BYTES, _given(program)):
                 program = prune(result)
                 break
         else:
@@ -88,15 +97,15 @@ def _loops(layout: Layout, each: _Sum) -> list[ir.For]:
 
 def _is_product(layout: Layout, each: _Sum) -> bool:
     """Whether it is a sum, for which there are two loops that each reread what the other steps through."""
-    path = each.updates[0].path
-
-    def loop_vars(access: ir.Load | ir.Store | ir.Update) -> set[ir.Var]:
-        return variables(access.indices) | {loop.var for loop in loops_on(path[: layout.depth(access.buffer)])}
-
-    free = loop_vars(each.updates[0].access)
-    uses = [loop_vars(load) for load in find(each.body, ir.Load) if load.buffer not in allocated(each.body)]
-    is_summed = any(loop.var not in free for loop in loops_on(path))
+    free, private = _loop_vars(layout, each, each.updates[0].access), allocated(each.body)
+    uses = [_loop_vars(layout, each, load) for load in find(each.body, ir.Load) if load.buffer not in private]
+    is_summed = any(loop.var not in free for loop in loops_on(each.updates[0].path))
     return is_summed and reread_each_other(uses, free)
+
+
+def _loop_vars(layout: Layout, each: _Sum, access: ir.Load | ir.Store | ir.Update) -> set[ir.Var]:
+    """Those on which it depends which element the access reaches."""
+    return variables(access.indices) | vars_of(loops_on(each.updates[0].path[: layout.depth(access.buffer)]))
 
 
 def _roots(layout: Layout, each: _Sum) -> list[Point]:
@@ -104,13 +113,38 @@ def _roots(layout: Layout, each: _Sum) -> list[Point]:
     element, overlapping = _elements(each)[0], overlapping_axes(_elements(each), _loops(layout, each))
     shifted, is_product = variables([element[axis] for axis in overlapping]), _is_product(layout, each)
     roots = []
-    for point in each.loop.chain:
+    for point in each.loop.chain[_depth_to_stay_at(layout, each) :]:
         loop_var = point.stmt.var if isinstance(point.stmt, ir.For) else None
         if loop_var and (loop_var in shifted or (is_product and loop_var not in variables(element))):
             # It costs nothing to leave the whole of a perfect nest.
             perfect = (o for o in point.outer if isinstance(o.stmt, ir.For) and band(o.stmt)[-1] is each.loop.stmt)
             roots += [root for root in (*perfect, point) if _can_leave(layout, each, root)]
     return roots
+
+
+def _depth_to_stay_at(layout: Layout, each: _Sum) -> int:
+    """That of its own nest, if it is a whole matrix product there, and no larger than what it would hand over."""
+    chain, element = each.loop.chain, variables(_elements(each)[0])
+    # The nest ends where a loop has other loops beside those that lead to the sum.
+    own = [point for at, point in enumerate(chain) if len(loops_in((point.stmt,))) == len(chain) - at]
+    loops, place = loops_on((*each.loop.path, each.loop.stmt)[len(own[0].path) :]), layout.place(own[0])
+    free, loads = [loop for loop in loops if loop.var in element], find(each.body, ir.Load)
+
+    def count(some: Collection[ir.Var]) -> int:
+        return _trips(place, tuple(loop for loop in loops if loop.var in some))
+
+    if variables(bounds_of(loops)) & vars_of(loops) or not _has_tasks(place, element):
+        return 0
+    uses = {load: _loop_vars(layout, each, load) for load in loads if load.buffer not in allocated(each.body)}
+    handed = sum(count(used) for load, used in uses.items() if load.buffer not in layout.program.inputs)
+    is_whole = reread_each_other(list(uses.values()), vars_of(free)) and count(vars_of(loops) - element) >= _LONG_SUM
+    return len(own[0].path) if is_whole and 2 * handed >= count(element) else 0
+
+
+def _has_tasks(place: Place, apart: Collection[ir.Var]) -> bool:
+    """Whether the outermost loops, for as long as they are among these, have iterations enough for threads."""
+    outermost = tuple(takewhile(lambda loop: loop.var in apart, loops_on(place.path)))
+    return _trips(Place(place.program), outermost) >= _FEWEST_TASKS
 
 
 def _can_leave(layout: Layout, each: _Sum, root: Point) -> bool:
@@ -120,8 +154,8 @@ def _can_leave(layout: Layout, each: _Sum, root: Point) -> bool:
     return sole_reducer(accesses(root.stmt, each.target)) == "add" and not touched(control) & root.written
 
 
-def _taken_out(layout: Layout, root: Point, sums: list[_Sum]) -> ir.Program | None:
-    """The program with these sums after the loop instead of in it, unless too much would have to be handed over."""
+def _taken_out(layout: Layout, root: Point, sums: list[_Sum]) -> tuple[ir.Program, float]:
+    """The program with these sums after the loop instead of in it, and the bytes that are handed over."""
     names, depth, place = Names(layout.program), len(root.path), layout.place(root)
     recorder, sources = Recorder(layout, names), set()
     nests: list[ir.Stmt] = []
@@ -138,13 +172,40 @@ def _taken_out(layout: Layout, root: Point, sums: list[_Sum]) -> ir.Program | No
 
         body, path = transform(each.body, handed_over), each.updates[0].path[depth : len(each.loop.path) + 1]
         nests += clone(_quickest(place, path, each.target, body, _comes_first(layout, each, root), names), names)
-    arguments = layout.program.inputs + layout.program.outputs
-    handed = allocated(recorder.before[root])
-    needed, given = (sum(typical_elements(place, b.shape) * b.dtype.size for b in some) for some in (handed, arguments))
-    if recorder.endless or needed > max(_MOST_BYTES, given):
-        return None
+    handed = math.inf if recorder.endless else _bytes(place, allocated(recorder.before[root]))
     removed: dict[Point, ir.Stmt | None] = {update.point: None for each in sums for update in each.updates}
-    return with_zero_fills(layout.edited(removed, recorder.before, {root: nests}), sources, names)
+    return with_zero_fills(layout.edited(removed, recorder.before, {root: nests}), sources, names), handed
+
+
+def _bytes(place: Place, buffers: Collection[ir.Buffer]) -> int:
+    return sum(typical_elements(place, buffer.shape) * buffer.dtype.size for buffer in buffers)
+
+
+def _given(program: ir.Program) -> int:
+    return _bytes(Place(program), program.inputs + program.outputs)
+
+
+def _in_strips(layout: Layout, root: Point, sums: list[_Sum], handed: float) -> ir.For | None:
+    """A loop over strips of the root, if the whole of it would hand over several times too much."""
+    loop, place, program = root.stmt, layout.place(root), layout.program
+    assert isinstance(loop, ir.For)
+    if handed == math.inf or any(overlapping_axes(_elements(each), _loops(layout, each)) for each in sums):
+        return None
+    if touched(operands(loop)) or not place.ranges.can_count(loop):
+        return None
+    is_inner = all(_has_tasks(place, variables(_elements(each)[0])) for each in sums)
+    most = STRIP_BYTES if is_inner else max(_OUTERMOST_STRIP * STRIP_BYTES, _given(program))
+    trips = _trips(place, (loop,))
+    length = max(SHORTEST_STRIP, power_of_two_above(math.ceil(trips * most / max(handed, 1))))
+    if 2 * length > trips:
+        return None
+    strip = ir.Var(Names(program).fresh(f"{loop.name}_strip"))
+    done, extent = linear.mul(strip, length), linear.extent(loop)
+    is_even = isinstance(extent, ir.Const) and extent.value % length == 0
+    stop = ir.Const(length) if is_even else build.op("min", ir.Const(length), linear.sub(extent, done))
+    body = substitute(loop.body, {loop.var: linear.add(loop.start, done, loop.var)})
+    inner = replace(loop, start=build.ZERO, stop=stop, body=body)
+    return ir.For(strip, build.ZERO, linear.ceil_div(extent, length), (inner,), span=loop.span)
 
 
 def _comes_first(layout: Layout, each: _Sum, root: Point) -> bool:
@@ -159,21 +220,39 @@ def _comes_first(layout: Layout, each: _Sum, root: Point) -> bool:
 
 
 def _quickest(place: Place, path: Path, target: ir.Buffer, body: ir.Block, is_first: bool, names: Names) -> ir.Block:
-    """Where it pays, a sum whose terms are tested for NaN runs without the tests, and is repaired afterwards."""
-    plain, terms = without_tests(body), _trips(place, path)
-    is_long = _trips(Place(place.program), place.path + path) >= FEWEST_TERMS
-    if plain != body and is_long and (is_first or terms >= _REUSE * typical_elements(place, target.shape)):
-        total = target if is_first else build.twin(target, "_part", names)
-        quick, careful = (redirect(each, target, total) for each in (plain, body))
-        nests = _nest(place, rectangular(place, path), total, careful, names)
-        repairs = [repair for nest in nests if (repair := only_where_nan(place, nest, total))]
-        if len(repairs) == len(nests):
-            work = (*_nest(place, path, total, quick, names), *clone(sum(repairs, ()), names))
-            if is_first:
-                return work
-            adding = build.for_each(total, names, lambda at: ir.Update(target, at, ir.Load(total, at), "add"))
-            return ir.Allocate(total), *zeroed(total, names), *work, *adding
-    return _nest(place, path, target, body, names)
+    """Where it pays, a sum whose terms are tested for NaN runs without the tests."""
+    quick = None
+    if without_tests(body) != body and _trips(Place(place.program), place.path + path) >= FEWEST_TERMS:
+        quick = _repaired(place, path, target, body, names) if is_first else None
+        quick = quick or _versioned(place, path, target, body, names)
+        if not (quick or is_first) and _trips(place, path) >= _REUSE * typical_elements(place, target.shape):
+            total = build.twin(target, "_part", names)
+            if work := _repaired(place, path, total, redirect(body, target, total), names):
+                adding = build.for_each(total, names, lambda at: ir.Update(target, at, ir.Load(total, at), "add"))
+                quick = ir.Allocate(total), *zeroed(total, names), *work, *adding
+    return quick or _nest(place, path, target, body, names)
+
+
+def _repaired(place: Place, path: Path, target: ir.Buffer, body: ir.Block, names: Names) -> ir.Block | None:
+    """For a target that holds only zeros."""
+    nests = _nest(place, rectangular(place, path), target, body, names)
+    repairs = [repair for nest in nests if (repair := only_where_nan(place, nest, target))]
+    if len(repairs) < len(nests):
+        return None
+    return *_nest(place, path, target, without_tests(body), names), *clone(sum(repairs, ()), names)
+
+
+def _versioned(place: Place, path: Path, target: ir.Buffer, body: ir.Block, names: Names) -> ir.Block | None:
+    """For a nest that is a whole product, and so has far more terms than factors."""
+    suspect, element = ir.Buffer(names.fresh("suspect"), BOOL), variables(accesses(body, target)[0].indices)
+    uses = [variables(load) for load in find(body, ir.Load)]
+    scans = reread_each_other(uses, element & vars_of(loops_on(path))) and scan_of_factors(place, path, body, suspect)
+    if not scans or any(_REUSE * _trips(place, tuple(loops_in((scan,)))) > _trips(place, path) for scan in scans):
+        return None
+    quick, careful = (clone(_nest(place, path, target, each, names), names) for each in (without_tests(body), body))
+    start = ir.Allocate(suspect), ir.Store(suspect, (), build.FALSE)
+    choice = ir.If(build.op("invert", ir.Load(suspect)), quick, careful, is_likely=True)
+    return *start, *(new for scan in scans for new in clone((scan,), names)), choice
 
 
 def _trips(place: Place, path: Path) -> int:
@@ -191,35 +270,3 @@ def _nest(place: Place, path: Path, target: ir.Buffer, body: ir.Block, names: Na
     body = nested([frame for frame in path if isinstance(frame, Guard)], body)
     gathers = in_phases(place, loops, target, body, names) or as_gather(place, loops, target, body, names)
     return gathers or nested(loops, body)
-
-
-def without_tests(block: ir.Block) -> ir.Block:
-    """Of the factors that are elements of tensors."""
-    return transform(block, lambda node: factor if (factor := unguarded(node)) and is_element(factor) else node)
-
-
-def rectangular(place: Place, path: Path) -> Path:
-    """A triangle's loops cover the rectangle around it, under guards, so that they can be put in any order."""
-    loops, frames = loops_on(path), list[ir.For | Guard]()
-    for frame in path:
-        if isinstance(frame, ir.For) and variables(operands(frame)) & {loop.var for loop in loops}:
-            first, last = (stretch_of(place, bound, loops) for bound in operands(frame))
-            if first and last and not touched(operands(frame)):
-                within = build.all_of([build.op("le", frame.start, frame.var), build.op("lt", frame.var, frame.stop)])
-                frames += replace(frame, start=first.low, stop=last.high), Guard(within)
-                continue
-        frames.append(frame)
-    return tuple(frames)
-
-
-def only_where_nan(place: Place, nest: ir.Stmt, target: ir.Buffer) -> ir.Block | None:
-    """The nest only adds to the target. It needs outer loops that come to each of its elements once."""
-    element, *others = {access.indices for access in accesses(nest, target)}
-    moving = variables(element) & {loop.var for loop in loops_in((nest,))}
-    free = band(nest)[: len(moving)] if isinstance(nest, ir.For) else []
-    is_injective = all(any(Linear.of(index).terms.keys() == {loop_var} for index in element) for loop_var in moving)
-    if others or touched(element) or not moving or moving != {loop.var for loop in free} or not is_injective:
-        return None
-    reset = ir.Store(target, element, build.const(0, target.dtype))
-    again = ir.If(build.op("isnan", ir.Load(target, element)), (reset, *free[-1].body))
-    return nested(free, [again]) if stays_in_range(place.within(*free), [reset]) else None

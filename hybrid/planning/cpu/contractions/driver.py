@@ -75,6 +75,8 @@ class Contractions:
 
     def lay_out(self, name: str, threads: bool) -> None:
         """Gives up unless the nest is a contraction."""
+        if self._schedule.is_seldom_run(name):
+            give_up("it is a fallback, for which a tile is not worth compiling")
         name = split_groups(self._schedule, self._costs, name)
         if not has_contraction(self._schedule.loop(name)):
             give_up("no two loops reread each other's operands")
