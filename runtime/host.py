@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 from llvmlite import binding
@@ -26,7 +26,7 @@ class Target:
     cpu: str
     feature_flags: str  # as LLVM spells them: "+avx2,-avx512f"
 
-    @property
+    @cached_property
     def features(self) -> frozenset[str]:
         listed = frozenset(flag[1:] for flag in self.feature_flags.split(",") if flag.startswith("+"))
         baseline = {"neon"} if self.triple.startswith(("aarch64", "arm64")) else set()

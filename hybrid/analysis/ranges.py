@@ -11,7 +11,7 @@ from hybrid.ir import build, linear
 from hybrid.ir.dtypes import INT64, DType
 from hybrid.ir.linear import Linear
 from hybrid.ir.nodes import Cast, Check, Const, Expr, For, Op, Program, Select, Var
-from hybrid.ir.traversal import Access, find, walk
+from hybrid.ir.traversal import Access, find, operands
 
 Interval = tuple[int, int]
 LARGEST_TENSOR = 2**47  # bytes
@@ -32,7 +32,8 @@ class Ranges:
     intervals: dict[Var, Interval]
     loops: dict[Var, For]
     # By identity, since hashing an expression walks all of it. Each entry keeps its expression alive.
-    _found: dict[int, tuple[Op, Interval | None]] = field(default_factory=dict, init=False, compare=False, repr=False)
+    _found: dict[int, tuple[Op, Interval | None]] = field(default_factory=dict, init=False, compare=False)
+    _bounds: dict[tuple[Expr, bool], Expr | None] = field(default_factory=dict, init=False, compare=False)
 
     @staticmethod
     def of(program: Program) -> Ranges:
@@ -139,12 +140,16 @@ class Ranges:
         return self._bound(expr, upper=False)
 
     def _is_fixed(self, expr: Expr) -> bool:
-        return all(
-            node in self.intervals and node not in self.loops if isinstance(node, Var) else not isinstance(node, Access)
-            for node in walk(expr)
-        )
+        if isinstance(expr, Var):
+            return expr in self.intervals and expr not in self.loops
+        return not isinstance(expr, Access) and all(map(self._is_fixed, operands(expr)))
 
     def _bound(self, expr: Expr, upper: bool) -> Expr | None:
+        if (expr, upper) not in self._bounds:
+            self._bounds[expr, upper] = self._new_bound(expr, upper)
+        return self._bounds[expr, upper]
+
+    def _new_bound(self, expr: Expr, upper: bool) -> Expr | None:
         if self._is_fixed(expr):
             return expr
         if self.may_wrap(expr):

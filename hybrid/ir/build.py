@@ -1,6 +1,7 @@
 """Constructors that fold constants, and never change a value in doing so."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 
 from hybrid.errors import Span
 from hybrid.ir.dtypes import BOOL, INT64, DType, Number
@@ -13,7 +14,12 @@ ZERO, ONE = Const(0), Const(1)
 TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
 
 
+_index = lru_cache(maxsize=4096)(Const)
+
+
 def const(value: Number, dtype: DType = INT64) -> Const:
+    if dtype is INT64 and type(value) is int and -(2**63) <= value < 2**63:
+        return _index(value)
     return Const(dtype.convert(value).item(), dtype)
 
 

@@ -12,31 +12,15 @@ from hybrid.ir.nodes import Buffer, Const, Expr, For, Op, Var
 from hybrid.ir.traversal import may_fault, variables
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Linear:
     terms: dict[Expr, int]
     constant: int = 0
 
     @staticmethod
     def of(expr: Expr | int) -> Linear:
-        match expr:
-            case int():
-                return Linear({}, expr)
-            case Const(value):
-                return Linear({}, int(value))
-            case Op("add", (a, b)):
-                return Linear.of(a) + Linear.of(b)
-            case Op("sub", (a, b)):
-                return Linear.of(a) + Linear.of(b).scaled(-1)
-            case Op("neg", (a,)):
-                return Linear.of(a).scaled(-1)
-            case Op("mul", (a, b)):
-                left, right = Linear.of(a), Linear.of(b)
-                if not left.terms:
-                    return right.scaled(left.constant)
-                if not right.terms:
-                    return left.scaled(right.constant)
-        return Linear({expr: 1})
+        terms: dict[Expr, int] = {}
+        return Linear(terms, _collect(expr, 1, terms))
 
     def __add__(self, other: Linear) -> Linear:
         terms = dict(self.terms)
@@ -48,7 +32,6 @@ class Linear:
         return Linear({term: factor * by for term, factor in self.terms.items()}, self.constant * by)._pruned()
 
     def _pruned(self) -> Linear:
-        # A term that cancels must still be evaluated if it can fault.
         return Linear({term: k for term, k in self.terms.items() if k or may_fault(term)}, self.constant)
 
     def recombined(self) -> Linear:
@@ -76,12 +59,35 @@ class Linear:
         return total
 
 
+def _collect(expr: Expr | int, factor: int, terms: dict[Expr, int]) -> int:
+    """Adds a multiple of an expression's terms to these, and gives that multiple of its constant."""
+    if isinstance(expr, int):
+        return factor * expr
+    if isinstance(expr, Const):
+        return factor * int(expr.value)
+    if isinstance(expr, Op) and expr.name in ("add", "sub", "neg", "mul"):
+        first, last = expr.args[0], expr.args[-1]
+        if expr.name == "neg":
+            return _collect(first, -factor, terms)
+        if expr.name != "mul":
+            return _collect(first, factor, terms) + _collect(last, factor if expr.name == "add" else -factor, terms)
+        for scale, scaled in ((first, last), (last, first)):
+            if not (form := Linear.of(scale)).terms:
+                return _collect(scaled, factor * form.constant, terms)
+    total = terms[expr] = terms.get(expr, 0) + factor
+    if not (total or may_fault(expr)):  # a term that cancels must still be evaluated if it can fault
+        del terms[expr]
+    return 0
+
+
 def add(*parts: Expr | int) -> Expr:
-    return reduce(Linear.__add__, map(Linear.of, parts), Linear({})).recombined().expr()
+    terms: dict[Expr, int] = {}
+    return Linear(terms, sum(_collect(part, 1, terms) for part in parts)).recombined().expr()
 
 
 def sub(a: Expr | int, b: Expr | int) -> Expr:
-    return (Linear.of(a) + Linear.of(b).scaled(-1)).expr()
+    terms: dict[Expr, int] = {}
+    return Linear(terms, _collect(a, 1, terms) + _collect(b, -1, terms)).expr()
 
 
 def mul(a: Expr | int, b: Expr | int) -> Expr:

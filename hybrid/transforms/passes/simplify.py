@@ -66,6 +66,8 @@ def _index(expr: ir.Op, ranges: Ranges) -> ir.Expr:
         return linear.add(expr)
     if len(expr.args) != 2 or may_fault(expr):
         return expr
+    if expr.name in ("min", "max") and (fewer := _without_shifted_copies(expr, ranges)):
+        return fewer
     a, b = expr.args
     if expr.name in ("floordiv", "mod") and isinstance(b, ir.Const) and (parts := _divided(a, int(b.value), ranges)):
         return parts[expr.name == "mod"]
@@ -85,6 +87,18 @@ def _index(expr: ir.Op, ranges: Ranges) -> ir.Expr:
         "floordiv": ((a_low >= 0 and below, build.ZERO), (b == build.ONE, a)),
     }
     return next((value for holds, value in outcomes.get(expr.name, ()) if holds), expr)
+
+
+def _without_shifted_copies(extreme: ir.Op, ranges: Ranges) -> ir.Expr | None:
+    """`min(n, i + 1, i + 2)` is `min(n, i + 1)`. The rows of a tile on a triangle's edge make many of these."""
+    parts, sign = linear.arguments(extreme.name, extreme), 1 if extreme.name == "min" else -1
+    best: dict[object, tuple[int, ir.Expr]] = {}
+    for part in parts:
+        form = Linear.of(part)
+        key = part if ranges.may_wrap(part) else frozenset(form.terms.items())
+        if key not in best or sign * form.constant < best[key][0]:
+            best[key] = sign * form.constant, part
+    return linear.extreme(extreme.name, (part for _, part in best.values())) if len(best) < len(parts) else None
 
 
 def simplify_block(block: ir.Block, ranges: Ranges) -> ir.Block:
@@ -115,6 +129,8 @@ def _stmt(stmt: ir.Stmt, ranges: Ranges) -> ir.Block:
 
 def _loop(loop: ir.For, ranges: Ranges) -> ir.Block:
     if ranges.interval(loop.stop)[1] <= ranges.interval(loop.start)[0]:
+        return ()
+    if set(linear.arguments("max", loop.start)) & set(linear.minimands(loop.stop)):
         return ()
     body = _without_continues(loop.body)
     runs_once = isinstance(loop.start, ir.Const) and linear.extent(loop) == build.ONE and not jumps(body)
