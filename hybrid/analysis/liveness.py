@@ -95,8 +95,6 @@ def _plainly_covers(store: _Event, read: _Event) -> bool:
 
 
 def _may_have_exposed_read(place: Place, buffer: Buffer, events: list[_Event]) -> bool:
-    if events and not events[0].writes and not any(e.writes and _common_length(e.path, events[0].path) for e in events):
-        return True  # nothing can come before the first read
     return solver.decide(lambda: _has_exposed_read(Question(place), buffer, events), unknown=True)
 
 

@@ -36,6 +36,7 @@ from hybrid.transforms.autodiff.pruning import forward_copies, merge_clearing, m
 from hybrid.transforms.autodiff.residuals import restoring, with_residuals
 from hybrid.transforms.autodiff.tape_merging import merge_tapes
 from hybrid.transforms.autodiff.tapes import with_tapes
+from hybrid.transforms.autodiff.temporaries import build_on_tapes
 from hybrid.transforms.autodiff.versions import split_versions
 from hybrid.transforms.passes.pipeline import Pass, run_passes
 from hybrid.transforms.passes.scalars import inline_scalars
@@ -58,7 +59,7 @@ def backward(
     """
     result, loops, offered = _unpruned(program, wanted, seeded, reuse, residuals)
     result = run_passes(turned_round(merge_tapes(prune(result)), loops), (*_SCALARS, forward_copies, *_SCALARS))
-    result = run_passes(distribute(result, loops), (*_SCALARS, *_TIDYING))
+    result = run_passes(distribute(result, loops), (*_SCALARS, *_TIDYING, build_on_tapes))
     unused = set(offered) - touched(result.body)
     result = replace(result, inputs=tuple(buffer for buffer in result.inputs if buffer not in unused))
     return Backward(result, tuple(output for output in offered if output not in unused))

@@ -95,7 +95,8 @@ def _lives(place: Place, stmts: list[ir.Stmt], buffer: ir.Buffer, users: list[in
     """The statements that use a buffer, in groups between which no value passes."""
     lives: list[list[int]] = []
     for number, position in enumerate(users):
-        if not lives or (buffer.shape and not reads_old_contents(place, [stmts[at] for at in users[number:]], buffer)):
+        may_begin = buffer.shape and any(isinstance(use, ir.Store) for use in accesses(stmts[position], buffer))
+        if not lives or (may_begin and not reads_old_contents(place, [stmts[at] for at in users[number:]], buffer)):
             lives.append([])
         lives[-1].append(position)
     return lives
