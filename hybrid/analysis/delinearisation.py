@@ -71,7 +71,7 @@ class _Delineariser:
         form = Linear.of(value)
         moving = {term: factor for term, factor in form.terms.items() if factor and not self._is_still(term)}
         recipe = recipe, form.constant, frozenset(item for item in form.terms.items() if item[0] not in moving)
-        if not moving or touched(tuple(moving)):
+        if all(map(touched, moving)):
             return
         (term, factor), *others = moving.items()
         if not others and abs(factor) == 1:
@@ -128,6 +128,8 @@ class _Delineariser:
                 counts = (limit, build.op("max", limit, build.ZERO))
                 if any(self._is_below(whole, linear.mul(count, divisor)) for count in counts):
                     return True
+        if touched(value):  # data may have changed since it was tested
+            return False
         excess = linear.sub(value, limit)
         gaps = (linear.sub(excess, known) for known in self._negatives() if not ranges.overflows(known))
         if any(isinstance(gap, Const) and gap.value <= 0 for gap in gaps):

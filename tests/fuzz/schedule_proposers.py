@@ -291,6 +291,7 @@ PROPOSERS = {
     "Collapse tiles": Proposer(plain(r.Collapse, "joined"), (programs.ragged, programs.neighbours), after=(r.Split,)),
     r.Reorder: Proposer(reorder, (programs.neighbours, programs.recurrences)),
     r.Cut: Proposer(lambda s: r.Cut(s.name, s.index(), s.fresh("rest"))),
+    r.Partition: Proposer(lambda s: r.Partition(s.name, s.factor(), s.fresh("blocks")), ACCUMULATIONS),
     r.Shift: Proposer(lambda s: r.Shift(s.name, s.pick([-3, -1, 1, 2, 2**63 - 3]))),
     r.Widen: Proposer(lambda s: r.Widen(s.name, s.neighbour()), (programs.sequences, programs.stages)),
     r.Pad: Proposer(lambda s: r.Pad(s.name, s.chance()), (programs.ragged, programs.neighbours), after=(r.Split,)),

@@ -1,6 +1,7 @@
 """A loop that runs in lanes and on threads forwards does so backwards, although its iterations then share sums."""
 
 from dataclasses import replace
+from inspect import getsource
 
 import numpy as np
 import pytest
@@ -11,9 +12,11 @@ from hybrid.driver.pipeline import prepared
 from hybrid.errors import ScheduleError
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import find, loops_in
+from hybrid.ir.traversal import allocated, find, loops_in, touched
 from hybrid.planning.cpu.planner import plan
+from hybrid.transforms.autodiff.backward import backward
 from hybrid.transforms.rewrites import SetKind
+from tests.support import scheduling
 from tests.support.differences import Call, check_gradients
 from tests.support.stages import TINY, canonical, run_scheduled, translated
 
@@ -74,6 +77,30 @@ def test_rows_that_share_a_gradient_keep_their_lanes_and_threads(function):
     assert {LoopKind.VECTOR, LoopKind.PARALLEL} <= kinds_around_atomics(planned)
     for found, expected in zip(run_scheduled(planned, *reverse.arrays), reverse.outputs(), strict=False):
         assert_allclose(found, expected, rtol=1e-10, atol=1e-12)
+
+
+def bag(table, ids, weight):
+    y = output_tensor((len(ids), table.shape[1]), table.dtype)
+    for n in range(len(ids)):
+        for k in range(ids.shape[1]):
+            y[n] += weight[n, k] * table[ids[n, k]]
+    return y
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_threads_each_fill_and_add_to_their_own_rows_of_a_table(symbolic):
+    table, ids, weight = RANDOM.random((23, 16)), RANDOM.integers(-23, 23, size=(7, 3)), RANDOM.random((7, 3))
+    forward, seed = scheduling.prepared(getsource(bag), [table, ids, weight], False, symbolic), RANDOM.random((7, 16))
+    reverse = backward(forward, forward.inputs[::2], forward.outputs).program
+    planned = plan(prepared(reverse), TINY).program
+    (blocks,) = (stmt for stmt in planned.body if reverse.outputs[0] in touched(stmt))
+    assert blocks.kind is LoopKind.PARALLEL
+    assert all(buffer.dtype.is_integer for buffer in allocated(planned.body) if buffer.shape)
+    expected = np.zeros_like(table)
+    np.add.at(expected, ids, weight[..., None] * seed[:, None])
+    found = scheduling.outcome(scheduling.by_compiler, planned, [table, ids, weight, seed])
+    assert_allclose(found[0], expected)
+    assert_allclose(found[1], (table[ids] * seed[:, None]).sum(-1))
 
 
 def tally(x, where):
