@@ -18,7 +18,7 @@ Generator = np.random.Generator
 BACKWARD = "+backward"
 
 
-def _normal(rng: Generator, *shapes: tuple[int, ...]) -> list[np.ndarray]:
+def normal(rng: Generator, *shapes: tuple[int, ...]) -> list[np.ndarray]:
     return [rng.standard_normal(shape, "float32") for shape in shapes]
 
 
@@ -34,7 +34,7 @@ def _boxes(rng: Generator, count: int, height: int, width: int) -> np.ndarray:
 
 def _roi_align(rng: Generator, count: int, *shape: int) -> list[Any]:
     images = rng.integers(0, shape[0], (count, 1))
-    return [*_normal(rng, shape), np.float32(np.hstack([images, _boxes(rng, count, 4 * shape[2], 4 * shape[3])]))]
+    return [*normal(rng, shape), np.float32(np.hstack([images, _boxes(rng, count, 4 * shape[2], 4 * shape[3])]))]
 
 
 def _nms(rng: Generator, count: int) -> list[Any]:
@@ -43,30 +43,30 @@ def _nms(rng: Generator, count: int) -> list[Any]:
 
 def _selective_scan(rng: Generator, batch: int, length: int, channels: int, states: int) -> list[Any]:
     wide, narrow = (batch, length, channels), (batch, length, states)
-    u, delta, a, b, c, skip = _normal(rng, wide, wide, (channels, states), narrow, narrow, (channels,))
+    u, delta, a, b, c, skip = normal(rng, wide, wide, (channels, states), narrow, narrow, (channels,))
     return [u, delta - 2, -np.exp(a), b, c, skip]
 
 
 def _rotary(rng: Generator, *shape: int) -> list[Any]:
-    return _normal(rng, shape)
+    return normal(rng, shape)
 
 
 def _deformable_conv(rng: Generator, batch: int, channels: int, height: int, width: int) -> list[Any]:
-    x, weight = _normal(rng, (batch, channels, height, width), (channels, channels, 3, 3))
+    x, weight = normal(rng, (batch, channels, height, width), (channels, channels, 3, 3))
     return [x, _between_cells(rng, (batch, 18, height, width)), weight]
 
 
 def _soft_dtw(rng: Generator, batch: int, n: int, m: int, features: int) -> list[Any]:
-    return [each / 8 for each in _normal(rng, (batch, n, features), (batch, m, features))]
+    return [each / 8 for each in normal(rng, (batch, n, features), (batch, m, features))]
 
 
 def _adam_step(rng: Generator, *shape: int) -> list[Any]:
-    weight, gradient, mean, root = _normal(rng, shape, shape, shape, shape)
+    weight, gradient, mean, root = normal(rng, shape, shape, shape, shape)
     return [weight / 1000, gradient, mean, root**2]
 
 
 def _segment_softmax(rng: Generator, edges: int, heads: int, nodes: int) -> list[Any]:
-    return [*_normal(rng, (edges, heads)), rng.integers(0, nodes, edges), nodes]
+    return [*normal(rng, (edges, heads)), rng.integers(0, nodes, edges), nodes]
 
 
 def _lu(rng: Generator, n: int) -> list[Any]:
@@ -75,7 +75,7 @@ def _lu(rng: Generator, n: int) -> list[Any]:
 
 def _grid_sample(rng: Generator, batch: int, channels: int, height: int, width: int) -> list[Any]:
     cells = np.stack(np.meshgrid(range(width), range(height)), -1) + _between_cells(rng, (batch, height, width, 2))
-    return [*_normal(rng, (batch, channels, height, width)), np.float32((2 * cells + 1) / (width, height) - 1)]
+    return [*normal(rng, (batch, channels, height, width)), np.float32((2 * cells + 1) / (width, height) - 1)]
 
 
 def to_torch(argument: Any) -> Any:
@@ -102,14 +102,14 @@ class Operator(Workload):
     def inputs(self, small: bool = False) -> list[Any]:
         rng = np.random.default_rng(0)
         inputs = self.make(rng, *(self.small if small else self.shapes))
-        return inputs + _normal(rng, self.output(*inputs)) if self.with_backward else inputs
+        return inputs + normal(rng, self.output(*inputs)) if self.with_backward else inputs
 
     def passes(self, function: Callable[..., Array]) -> Callable[..., Any]:
         return partial(both_passes, function, self.differentiable) if self.with_backward else function
 
     def expected(self, inputs: Sequence[Any]) -> np.ndarray:
         wide = [x.astype("float64") if getattr(x, "dtype", None) == "float32" else x for x in inputs]
-        return _to_numpy(self.passes(self.reference)(*map(to_torch, wide)))
+        return to_numpy(self.passes(self.reference)(*map(to_torch, wide)))
 
     def deviation(self, result: np.ndarray, expected: np.ndarray) -> float:
         """The output and each gradient are held to their own scales."""
@@ -161,7 +161,7 @@ def _on_copies(function: Callable[..., Array]) -> Callable[..., Callable[[], Arr
     return call
 
 
-def _to_numpy(result: Any) -> np.ndarray:
+def to_numpy(result: Any) -> np.ndarray:
     return joined(result) if isinstance(result, tuple) else (result() if callable(result) else result).numpy()
 
 
@@ -170,7 +170,7 @@ def _adapter(forward: Callable[[str], Formulations]) -> Adapter:
         wrap = _on_copies if operator.in_place else operator.passes
         return {label: wrap(function) for label, function in forward(row.removesuffix(BACKWARD)).items()}
 
-    return Adapter(formulations, to_torch, _to_numpy)
+    return Adapter(formulations, to_torch, to_numpy)
 
 
 EAGER = _adapter(lambda name: torch_operators.EAGER[name] | torch_operators.torchvision(name))

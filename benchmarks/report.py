@@ -10,7 +10,7 @@ from importlib import metadata
 from pathlib import Path
 
 from benchmarks.measure import Measurement
-from benchmarks.peers import OURS, PEERS
+from benchmarks.peers import OURS, PEERS, is_ours
 from benchmarks.results import Results
 from benchmarks.workloads import HEADLINE
 
@@ -47,12 +47,13 @@ def failures(results: Results) -> str:
 
 
 def comparison(results: Results) -> str:
+    routes = {ours: ours.removeprefix(OURS) for ours in results.ours or [OURS]}
     body = [
         [
             row,
             *(milliseconds(results.cell(row, peer)) for peer in results.peers),
             results.best_peer(row) or "n/a",
-            ratio_text(results.ratio(row)),
+            *(ratio_text(results.ratio(row, ours)) for ours in routes),
         ]
         for row in results.rows
     ]
@@ -61,9 +62,11 @@ def comparison(results: Results) -> str:
         means[", ".join(HEADLINE)] = list(HEADLINE)
     return paragraphs(
         f"Milliseconds per call, output allocation included. The ratio is the best peer's time over {OURS}'s.",
-        markdown_table(["workload", *results.peers, "best peer", "ratio"], body),
+        markdown_table(["workload", *results.peers, "best peer", *(f"ratio{r}" for r in routes.values())], body),
         "\n".join(
-            f"- Geometric mean of {name}: {ratio_text(results.mean_ratio(rows))}" for name, rows in means.items()
+            f"- Geometric mean of {name}{route and f', by{route}'}: {ratio_text(results.mean_ratio(rows, ours))}"
+            for name, rows in means.items()
+            for ours, route in routes.items()
         ),
         failures(results),
     )
@@ -93,7 +96,13 @@ def hardware() -> str:
 
 def versions(peers: Sequence[str]) -> dict[str, str]:
     found = {"Python": platform.python_version()}
-    for package in ["hybrid-script", "numpy", "numba", "llvmlite", *(PEERS[peer].package for peer in peers)]:
+    for package in [
+        "hybrid-script",
+        "numpy",
+        "numba",
+        "llvmlite",
+        *(PEERS[peer].package for peer in peers if not is_ours(peer)),
+    ]:
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     return found

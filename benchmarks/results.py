@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from benchmarks.measure import Measurement
-from benchmarks.peers import OURS
+from benchmarks.peers import OURS, is_ours
 
 # Drift between rounds cannot close a gap this wide.
 HOPELESS = 3
@@ -23,6 +23,10 @@ class Results:
     def of(self, rows: list[str]) -> "Results":
         return replace(self, rows=rows)
 
+    @property
+    def ours(self) -> list[str]:
+        return list(filter(is_ours, self.peers))
+
     def outcomes(self, row: str, peer: str) -> list[Measurement]:
         """For each formulation, its best round, or its failure if any round failed."""
         rounds: dict[str, list[Measurement]] = {}
@@ -35,7 +39,7 @@ class Results:
         outcomes = self.outcomes(row, peer)
         timed = [m for m in outcomes if m.status == "ok"]
         failed = [m for m in outcomes if m.status != "ok"]
-        if failed and (peer == OURS or not timed):
+        if failed and (is_ours(peer) or not timed):
             return failed[0]
         return min(timed, key=lambda m: m.seconds, default=Measurement("", "missing"))
 
@@ -44,23 +48,23 @@ class Results:
 
     def best_peer(self, row: str) -> str | None:
         times = self.times(row)
-        return min((peer for peer in times if peer != OURS), key=times.__getitem__, default=None)
+        return min((peer for peer in times if not is_ours(peer)), key=times.__getitem__, default=None)
 
-    def ratio(self, row: str) -> float | None:
+    def ratio(self, row: str, ours: str = OURS) -> float | None:
         """The best peer's time over ours: above 1, we are faster."""
         times, best = self.times(row), self.best_peer(row)
-        return times[best] / times[OURS] if best and OURS in times else None
+        return times[best] / times[ours] if best and ours in times else None
 
-    def mean_ratio(self, rows: Iterable[str]) -> float | None:
+    def mean_ratio(self, rows: Iterable[str], ours: str = OURS) -> float | None:
         """The geometric mean of the rows' ratios, if every one of them has a ratio."""
-        ratios = [self.ratio(row) for row in rows]
+        ratios = [self.ratio(row, ours) for row in rows]
         return statistics.geometric_mean(ratios) if ratios and None not in ratios else None
 
     def settled(self, row: str, peer: str) -> set[str]:
         """The formulations not worth another round: they failed, or are hopelessly behind the best other peer."""
         best = self.best_peer(row)
         # Measured against the peers alone, so that the one we are compared with always gets every round.
-        limit = HOPELESS * self.times(row)[best] if best and peer != OURS else float("inf")
+        limit = HOPELESS * self.times(row)[best] if best and not is_ours(peer) else float("inf")
         return {m.formulation for m in self.outcomes(row, peer) if m.seconds is None or m.seconds > limit}
 
     def needs_round(self, row: str, peer: str) -> bool:
@@ -70,4 +74,4 @@ class Results:
     @property
     def failed_rows(self) -> list[str]:
         """The rows on which we gave no right answer."""
-        return [row for row in self.rows if OURS in self.peers and self.cell(row, OURS).status != "ok"]
+        return [row for row in self.rows if any(self.cell(row, ours).status != "ok" for ours in self.ours)]

@@ -6,7 +6,7 @@ can all run it; a peer that knows a better formulation lists that in its own mod
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
@@ -261,6 +261,7 @@ class Workload:
     small: Sequence[Argument]  # for checking against plain Python
     dtype: str = "float32"
     by_rows: bool = False  # the reference broadcasts to a cube, so it gets its first argument a row at a time
+    tolerance: float = field(default=1e-4, kw_only=True)  # of the largest magnitude
 
     def inputs(self, small: bool = False) -> list[np.ndarray]:
         rng = np.random.default_rng(0)
@@ -294,7 +295,7 @@ class Workload:
             return math.inf
         if result.dtype.kind != "f":
             return 0.0 if np.array_equal(result, expected) else math.inf
-        allowed = (4e-3 if self.dtype == "float16" else 1e-4) * max(expected.max(), -expected.min())
+        allowed = (4e-3 if self.dtype == "float16" else self.tolerance) * max(expected.max(), -expected.min())
         difference = result - expected
         share = float(max(difference.max(), -difference.min()) / allowed)
         return math.inf if math.isnan(share) else share

@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
+import hybrid
 from benchmarks import __main__ as command
 from benchmarks import chart, limits, products, report, roofline
 from benchmarks.measure import Measurement, measure
@@ -222,3 +223,37 @@ def test_gradient_formulas_match_differences_and_are_enforced(row: str) -> None:
     assert sum(map(np.vdot, gradients, steps)) == pytest.approx(np.vdot(ahead - behind, dout) / 2, rel=1e-5)
     assert workload.error(joined([ahead, *others, last]), given) <= 1
     assert workload.error(joined([ahead, *others, last * 1.001]), given) > 1
+
+
+def test_each_of_our_routes_has_a_ratio_to_the_peers_alone() -> None:
+    results = results_of(softmax={"torch": [ok(0.004)], "hybrid vjp": [ok(0.008)], "hybrid jit": [ok(0.001)]})
+    text = report.comparison(results)
+    assert "|softmax|4.00|8.00|1.00|torch|0.50x|4.00x|" in text.replace(" ", "")
+    assert "softmax, by vjp: 0.50x" in text and not results.failed_rows
+    results.add("softmax", "hybrid vjp", [Measurement("f", "wrong")])
+    assert results.failed_rows == ["softmax"]
+
+
+def test_training_rows_are_compared_with_the_peer_and_with_their_forward_pass() -> None:
+    pytest.importorskip("torch")
+    forward = {"torch": [ok(0.006)], "torch.compile": [], "hybrid": [ok(0.002)]}
+    both = {"torch": [ok(0.009)], "torch.compile": [ok(0.004)], "hybrid": [ok(0.008)]}
+    results = results_of(**{"splat": forward, "splat+backward": both})
+    text = import_module("benchmarks.training").time_table(results, ["splat"]).replace(" ", "")
+    assert "|splat|2.00|6.00|3.00x|8.00|4.00|0.50x|torch.compile|4.00x|" in text
+
+
+@pytest.mark.parametrize("name", "ctc rnnt causal flash_blocked linear_ce lstm deltanet route embedding splat".split())
+def test_training_operators_agree_with_their_peers(name: str, monkeypatch: pytest.MonkeyPatch) -> None:
+    """As plain Python, since compiling them all would take a minute. The benchmark checks the compiled gradients."""
+    torch = pytest.importorskip("torch")
+    rows = import_module("benchmarks.training_rows")
+    forward, both = (replace(row, shapes=row.small) for row in map(rows.ROWS.get, (name, f"{name}+backward")))
+    inputs = forward.inputs()
+
+    def interpreted(*arguments):
+        return hybrid.kernel(forward.kernel).interpret(*(x.numpy() if torch.is_tensor(x) else x for x in arguments))
+
+    assert forward.error(rows.as_called(name, interpreted)(*map(rows.to_torch, inputs)), inputs) <= 1
+    (peer,) = rows.EAGER.formulations(name, both).values()
+    assert both.error(rows.to_numpy(peer(*map(rows.to_torch, both.inputs()))), both.inputs()) <= 1

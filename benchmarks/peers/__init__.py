@@ -33,6 +33,12 @@ class Peer:
 
 OURS = "hybrid"
 
+
+def is_ours(column: str) -> bool:
+    """We may have several columns, such as "hybrid vjp"."""
+    return column.partition(" ")[0] == OURS
+
+
 PEERS = {
     "numpy": Peer("numpy", "benchmarks.peers.numpy_peer:ADAPTER"),
     "torch": Peer("torch", "benchmarks.peers.torch_peer:EAGER"),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+import hybrid
 from benchmarks.peers import Adapter, Formulations
 from benchmarks.peers.torch_further import FURTHER, FURTHER_EAGER
 from benchmarks.pullbacks import joined
@@ -79,3 +80,4 @@ def _with_backward(forward: Adapter) -> Adapter:
 
 
 EAGER_GRADIENTS, COMPILED_GRADIENTS = _with_backward(EAGER), _with_backward(COMPILED)
+TO_TORCH = _with_backward(Adapter(lambda row, workload: {"to_torch": hybrid.to_torch(workload.kernel)}))
