@@ -139,7 +139,7 @@ class Kernel:
 
     def compile(self, *args: Any, target: str | None = None, **kwargs: Any) -> Compiled:
         """Compiles for these arguments, without running: for "cpu", for "cuda", or for where a call would run."""
-        build = _build(bind(self, args, kwargs), target)[0]
+        build = build_of(bind(self, args, kwargs), target)[0]
         return Compiled(show(build.scheduled), build.module.source, build)
 
     def explain(self, *args: Any, **kwargs: Any) -> Report:
@@ -152,7 +152,7 @@ class Kernel:
         target = None if "target" in self._signature.parameters else kwargs.pop("target", None)
         call = bind(self, args, kwargs)
         with native.COMPILER_LOCK:
-            return explain(self.hybrid_source, *_build(call, target), call.leaves)
+            return explain(self.hybrid_source, *build_of(call, target), call.leaves)
 
     def __get__(self, instance: object, owner: type | None = None) -> Kernel:
         """In a class, a kernel whose first parameter is `self` is a method. Any other stays a plain function."""
@@ -254,10 +254,20 @@ def result_types(call: Call, compiled: bool = False) -> tuple[Any, Translation]:
     return () if returned is None else trees.map_leaves(ArrayType.of, returned), translation
 
 
-def _build(call: Call, target: str | None) -> tuple[AnyBuild, Translation, Sequence[int]]:
-    """With the values of the sizes that it leaves to run time."""
+def taken_target(kwargs: dict[str, Any]) -> str | None:
+    """Takes `explain`'s own argument out of a function's. Many a loss has a `target` too, but that is no string."""
+    return checked_target(kwargs.pop("target") if isinstance(kwargs.get("target"), str) else None)
+
+
+def checked_target(target: str | None) -> str | None:
     if target not in (None, "cpu", "cuda"):
         raise DeviceError(f"there is no target {target!r}", remedy='Use target="cpu" or target="cuda".')
+    return target
+
+
+def build_of(call: Call, target: str | None) -> tuple[AnyBuild, Translation, Sequence[int]]:
+    """With the values of the sizes that it leaves to run time."""
+    checked_target(target)
     if target == "cuda" and not first_device(arrays := list(map(storage_of, call.leaves))):
         translation = call.operation.translate(arrays, in_place=True)
         return build_for_gpu(translation.program), translation, ()

@@ -2,14 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import astuple, replace
 from typing import Any
 
 from hybrid.analysis.places import Path, Place, loops_on, nested_blocks, operand_paths
 from hybrid.driver.cache import AnyBuild
 from hybrid.errors import Span
 from hybrid.explain.lineage import trace
-from hybrid.explain.listings import is_ours, listings
+from hybrid.explain.listings import Notes, is_ours, listings
 from hybrid.explain.remarks import Remarks
 from hybrid.explain.report import Listing, Note, Report, Section, Tone, counted
 from hybrid.explain.work import brief, byte_count, known, size_in_bytes, totals, work_of
@@ -20,29 +21,37 @@ from hybrid.ir.dtypes import Number
 from hybrid.ir.printer import show
 from hybrid.ir.traversal import allocated, find, loops_in, statements, walk
 from hybrid.runtime.builds import Build
+from hybrid.transforms.results import AdjointSpan, RecomputedSpan
 
 _HOISTED = "one test ahead of the loop stands for its checks; if that fails, a slower, checked copy runs"
-_GONE = Note("no loop is left: it was unrolled while compiling, or had nothing to do")
+GONE = Note("no loop is left: it was unrolled while compiling, or had nothing to do")
+# For the class of a backward pass's spans: its listing's subject, and the note on a loop that has no such span.
+_ROLES: dict[type[Span], tuple[str, Note]] = {
+    RecomputedSpan: ("recomputed forward loops", Note("no recomputed loop of its own")),
+    AdjointSpan: ("adjoint loops", Note("no adjoint loop of its own")),
+}
+_WITHIN_ADJOINT = Note("within each iteration of its adjoint loop")
 
 
 class Account:
     def __init__(self, build: AnyBuild, sizes: Sequence[int], scalars: Sequence[Number]) -> None:
         """The sizes and scalars are those of one call: the code may serve many."""
-        self._build, self._program = build, build.unscheduled
+        self.build, self._program = build, build.unscheduled
         parameters = (*(size for size, _ in self._program.sizes), *self._program.scalars)
         self._values = {var.name: value for var, value in zip(parameters, (*sizes, *scalars), strict=True)}
         self._lineage = trace(build.unscheduled, build.steps)
         self._remarks = Remarks(build.unscheduled, self._lineage)
         self._checks = _remaining_checks(build.unscheduled, build.scheduled)
         # The margin: each loop's remark, each nest's work, and what to beware of.
-        self._notes: dict[tuple[str, int], dict[Note, None]] = defaultdict(dict)  # by file and line
-        self._noted: dict[Span, None] = {}
+        self._notes: list[tuple[Span, Note]] = []
         self._first_notes: dict[tuple[Span, str], list[Note]] = {}
         self.sourceless: list[str] = []  # the remarks on the loops that no line stands for
         usual = _usual_statements(self._program.body)
         loops = [(stmt, path) for stmt, path in usual if isinstance(stmt, ir.For | ir.While) and not _only_clears(stmt)]
         for loop, path in loops:
             self._note_loop(loop, path)
+        for span in _around_recomputed(loops):
+            self._add(span, _WITHIN_ADJOINT)
         for loop, path in loops:
             if not any(isinstance(frame, ir.For) or frame.condition is None for frame in path):
                 self._add(loop.span, Note(brief(work_of(self._program, (loop,), self._values))))
@@ -56,19 +65,20 @@ class Account:
         """How the loops run, without saying which is which."""
         return list(self._remarks.ways)
 
-    def signature(self) -> str:
+    def title(self) -> str:
         def typed(buffer: ir.Buffer) -> str:
             return f"{buffer.name}: {buffer.dtype}{[known(extent, self._values) for extent in buffer.shape]}"
 
         program = self._program
         scalars = [f"{var.name}={self._values[var.name]}" for var in program.scalars]
         results = f" -> {', '.join(map(typed, program.outputs))}" if program.outputs else ""
-        return f"{program.name}({', '.join([*map(typed, program.inputs), *scalars])}){results}"
+        device = "the CPU" if isinstance(self.build, Build) else "a GPU"
+        return f"{program.name}({', '.join([*map(typed, program.inputs), *scalars])}){results}, on {device}"
 
     def work(self, names_tensors: bool = True) -> list[str]:
         program = self._program
         lines = list(totals(work_of(program, program.body, self._values), program, names_tensors))
-        scratch = sorted((each for each in allocated(self._build.scheduled.body) if each.shape), key=lambda b: b.name)
+        scratch = sorted((each for each in allocated(self.build.scheduled.body) if each.shape), key=lambda b: b.name)
         if scratch and names_tensors:
             sizes = (f"{each.name} ({byte_count(size_in_bytes(each, self._values))})" for each in scratch)
             lines.append(f"scratch: {', '.join(sizes)}")
@@ -78,9 +88,9 @@ class Account:
         return [f"line {span.line}: {check}" if span else check for span, check in self._checks]
 
     def launches(self) -> list[str]:
-        if isinstance(self._build, Build):
+        if isinstance(self.build, Build):
             return []
-        module, lines = self._build.module, []
+        module, lines = self.build.module, []
         for kernel in module.kernels:
             blocks = known(kernel.blocks, self._values)
             grid = f"{show(kernel.blocks)} blocks" if blocks is None else counted(blocks, "block")
@@ -95,16 +105,32 @@ class Account:
         places = [sorted({lines[name] for name in names if name in lines}) for names in self._lineage.subjects]
         labels = [f"line{'s' * (len(each) > 1)} {', '.join(map(str, each[:3]))}" if each else "" for each in places]
         width = max(map(len, labels), default=0)
-        return [f"{label:<{width}}  {step.describe()}" for label, step in zip(labels, self._build.steps, strict=True)]
+        return [f"{label:<{width}}  {step.describe()}" for label, step in zip(labels, self.build.steps, strict=True)]
 
     def listings(self, source: Source | None, missing: Note, is_shown: Callable[[str], bool]) -> list[Listing]:
         """`missing` goes beside a loop that is not in the program. `is_shown` is asked about each file."""
-        spans = dict.fromkeys([*self._noted, *(node.span for node in walk(self._program.body))])
-        return listings(source, [span for span in spans if span and is_shown(span.file)], self._notes, missing)
+        noted = [span for span, _ in self._notes if is_shown(span.file)]
+        loops = (stmt for stmt in statements(self._program.body) if isinstance(stmt, ir.For | ir.While))
+        present = {type(loop.span) for loop in loops if loop.span and is_shown(loop.span.file)}
+        if not present & _ROLES.keys():
+            spans = [node.span for node in walk(self._program.body) if node.span and is_shown(node.span.file)]
+            return listings(source, dict.fromkeys([*noted, *spans]), self._margin(noted), missing)
+        found: list[Listing] = []
+        for role, (subject, note) in {Span: ("forward loops", missing), **_ROLES}.items():
+            spans = [span for span in noted if type(span) is role and role in present]
+            found += [replace(each, subject=subject) for each in listings(None, spans, self._margin(spans), note)]
+        return found
+
+    def _margin(self, spans: Collection[Span]) -> Notes:
+        margin: dict[tuple[str, int], dict[Note, None]] = defaultdict(dict)
+        for span, note in self._notes:
+            if span in spans:
+                margin[span.file, span.line][note] = None
+        return margin
 
     def _add(self, span: Span | None, note: Note) -> None:
         if span:
-            self._notes[span.file, span.line][note] = self._noted[span] = None
+            self._notes.append((span, note))
 
     def _note_loop(self, loop: ir.For | ir.While, path: Path) -> None:
         if isinstance(loop, ir.While):
@@ -114,11 +140,17 @@ class Account:
         if loop.span is None:
             self.sourceless += [f"{show(loop).partition(':')[0]}: {note.text}" for note in notes]
             return
-        # A helper that is called twice, or a backward pass, has several loops for one line.
+        # A helper that is called twice, or a loop with several gradients, has several loops for one line.
         first = self._first_notes.setdefault((loop.span, label), notes)
         for note in notes:
             again = "" if note in first else "again, "
             self._add(loop.span, Note(label + again + note.text, note.tone))
+
+
+def _around_recomputed(loops: Sequence[tuple[ir.For | ir.While, Path]]) -> list[Span]:
+    """The adjoint loops that hold recomputed ones, as places in the listing of those."""
+    around = (outer.span for loop, path in loops if type(loop.span) is RecomputedSpan for outer in loops_on(path))
+    return [RecomputedSpan(*astuple(span)) for span in around if type(span) is AdjointSpan]
 
 
 def _only_clears(loop: ir.For | ir.While) -> bool:
@@ -175,16 +207,18 @@ def _check(node: ir.Check | ir.Assert) -> str:
     return f"{subject} is checked as it runs, and may raise {node.fault.error.__name__}"
 
 
+def account_of(build: AnyBuild, translation: Translation, sizes: Sequence[int], leaves: Sequence[Any]) -> Account:
+    return Account(build, sizes, [*(leaves[at] for at in translation.scalar_positions), *translation.constants])
+
+
 def explain(
     source: Source, build: AnyBuild, translation: Translation, sizes: Sequence[int], leaves: Sequence[Any]
 ) -> Report:
-    scalars = [*(leaves[position] for position in translation.scalar_positions), *translation.constants]
-    account = Account(build, sizes, scalars)
-    device = "the CPU" if isinstance(build, Build) else "a GPU"
+    account = account_of(build, translation, sizes, leaves)
     answers = build.answers if isinstance(build, Build) else ()
     general = ["Some extents are left to run time, so this code serves other shapes too."] if sizes else []
     sections = [
-        Section(f"{account.signature()}, on {device}", (*general, *account.listings(source, _GONE, lambda _: True))),
+        Section(account.title(), (*general, *account.listings(source, GONE, lambda _: True))),
         Section("Loops with no line of their own", tuple(account.sourceless)),
         Section("Tuned by measuring", tuple(f"{question} = {answer}" for question, answer in answers)),
         Section("Key", tuple(account.terms())),

@@ -17,6 +17,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.traversal import Access, accesses, loops_in
+from hybrid.transforms.results import AdjointSpan
 from hybrid.transforms.rewrites.kinds import control_obstacle, obstacle
 
 
@@ -171,7 +172,12 @@ def why_in_order(program: ir.Program, loop: ir.For, dependences: Sequence[Depend
     # A true dependence says more than a reduction, whose order is free.
     dependence = min(dependences, key=lambda each: (each.reducer is not None, not each.iterations))
     uses = accesses(loop.body, dependence.buffer)
-    buffer = replace(dependence.buffer, name=_as_written(dependence.buffer.name, uses))
+    name = dependence.buffer.name
+    if isinstance(loop.span, AdjointSpan) and (of := re.fullmatch(r"d_(.+)|(.+)_gradient(?:_\d+)*", name)):
+        name = f"the gradient of {_as_written(of[1] or of[2], accesses(loop.body))}"
+    else:
+        name = _as_written(name, uses)
+    buffer = replace(dependence.buffer, name=name)
     element = f"the same element of {buffer.name}" if buffer.shape else buffer.name
     if program.strict and buffer.dtype.is_float and sole_reducer(uses):
         return f"strict=True keeps the order in which it accumulates into {element}"

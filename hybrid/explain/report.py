@@ -79,6 +79,11 @@ class Listing:
 
     file: str
     lines: tuple[Line, ...]
+    subject: str = ""  # which loops its notes are about, if not all
+
+    @property
+    def heading(self) -> str:
+        return f"{self.file}: {self.subject}" if self.subject else self.file
 
 
 @dataclass(frozen=True)
@@ -165,7 +170,7 @@ def _listing(listing: Listing) -> Iterator[str]:
     rows = [f"{line.number:>{digits}}  {printable(line.code)}" for line in listing.lines]
     noted = (len(row) for row, line in zip(rows, listing.lines, strict=True) if line.notes)
     column = max((length for length in noted if length <= _WIDEST_CODE), default=digits + 8)
-    yield printable(listing.file)
+    yield printable(listing.heading)
     previous = listing.lines[0].number
     for row, line in zip(rows, listing.lines, strict=True):
         if line.number > previous + 1:
@@ -214,7 +219,7 @@ def _add_section(root: Element, section: Section) -> None:
 
 def _add_listing(parent: Element, listing: Listing) -> None:
     grid = _add(parent, "div", style="listing")
-    _add(grid, "div", listing.file, "file mono")
+    _add(grid, "div", listing.heading, "file mono")
     previous = listing.lines[0].number
     for line in listing.lines:
         if line.number > previous + 1:

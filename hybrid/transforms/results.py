@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from hybrid.errors import Span
 from hybrid.ir import nodes as ir
 
 
@@ -14,3 +15,13 @@ class Backward:
 
     program: ir.Program
     reused: tuple[ir.Buffer, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class RecomputedSpan(Span):
+    """Of a forward loop that a backward pass runs again."""
+
+
+@dataclass(frozen=True, slots=True)
+class AdjointSpan(Span):
+    """Of a backward pass, or a loop of one that takes cotangents back through the forward loop."""

@@ -15,6 +15,7 @@ from hybrid.array.tensor import Tensor
 from hybrid.array.tracer import Tracer
 from hybrid.dispatch import trees
 from hybrid.dispatch.call import INTERCEPTOR, eagerly
+from hybrid.dispatch.kernel import checked_target, taken_target
 from hybrid.dispatch.placement import foreign_library, storage_of
 from hybrid.errors import CompileError, ShapeError, user_span
 from hybrid.tracing.grad import steps
@@ -23,6 +24,7 @@ from hybrid.tracing.grad.steps import Version, accumulate, converted, copied, fi
 from hybrid.tracing.grad.tape import Number, Tape
 
 if TYPE_CHECKING:
+    from hybrid.explain.report import Report
     from hybrid.tracing.jit.jit import Jit
 
 _Source = tuple[Any, list[Version], list[views.Step]]  # a leaf, whose gradient is this view of the versions' sum
@@ -30,7 +32,7 @@ _NATIVE, _NUMBERS = (np.ndarray, Tensor), (float, Number)
 _CONSTANTS = (int, float, str, bytes, np.generic, np.dtype, type(None))
 
 
-def vjp(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+def vjp(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Pullback]:
     """Gives `f(*args, **kwargs)` and its pullback, which may be called any number of times.
 
     `pullback(dout)` gives one gradient for each positional argument, nested as it is, with None for what is no float.
@@ -38,28 +40,36 @@ def vjp(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Calla
     recording = Recording(f, args, kwargs, range(len(args)))
     out = recording.results()
     recording.protect()
+    return out, Pullback(recording)
 
-    def pullback(dout: Any) -> tuple[Any, ...]:
-        return recording.gradients(recording.cotangents(dout))
 
-    return out, pullback
+class Pullback:
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+
+    def __call__(self, dout: Any) -> tuple[Any, ...]:
+        return self._recording.gradients(self._recording.cotangents(dout))
+
+    def explain(self, *, target: str | None = None) -> Report:
+        """Says what was done to the loops of each kernel's two passes, if every result has a cotangent."""
+        return self._recording.explain(checked_target(target))
 
 
 @overload
 def grad(f: Jit, argnums: int | Sequence[int] = 0) -> Jit: ...
 @overload
-def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]: ...
+def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Gradient: ...
 def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
     """The gradient of a function that gives one float: for one argument, or as a tuple for several."""
     if not callable(f):
         raise CompileError(f"grad needs a function, not a {type(f).__name__}", user_span(), "Pass one.")
-    gradient = _Gradient(f, checked_positions(argnums))
+    gradient = Gradient(f, checked_positions(argnums))
     jit = sys.modules.get("hybrid.tracing.jit.jit")  # it loads the planners, which a warm start does without
     return jit.Jit(gradient) if jit and isinstance(f, jit.Jit) else gradient
 
 
 @dataclass(frozen=True, eq=False)
-class _Gradient:
+class Gradient:
     function: Callable[..., Any]
     argnums: int | tuple[int, ...]
 
@@ -68,6 +78,16 @@ class _Gradient:
         recording.require_a_source()
         recording.require_one_number()
         return picked(recording.gradients(recording.ones(), is_last=True), self.argnums)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Report:
+        """Runs the function forward, and says what was done to the loops of each kernel's two passes.
+
+        The function may give any arrays, so this also shows one kernel's backward pass. `target` is as for a kernel.
+        """
+        target = taken_target(kwargs)
+        recording = Recording(self.function, args, kwargs, positions_among(self.argnums, args))
+        recording.require_a_source()
+        return recording.explain(target)
 
 
 def checked_positions(argnums: Any) -> int | tuple[int, ...]:
@@ -162,6 +182,11 @@ class Recording:
     def protect(self) -> None:
         """Copies whatever the backward pass reads and the caller could change."""
         self.steps = steps.protect(self.steps, filter(None, self._results))
+
+    def explain(self, target: str | None) -> Report:
+        from hybrid.tracing.grad.explain import explain  # it loads the analyses, which a warm start does without
+
+        return explain(self.steps, self._results, target)
 
     def require_a_source(self) -> None:
         if not any(versions for _, versions, _ in self._sources):

@@ -1,6 +1,6 @@
 """The steps that a tape records, and going back through them. Its own arithmetic is kernels too, so it is traced."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -104,6 +104,14 @@ class KernelStep:
             raise HybridError("this pullback needs an array that may have changed", remedy="Call `vjp` again.")
         return self._backward(cotangents).dispatch()  # type: ignore[no-any-return]
 
+    def forward(self) -> Call:
+        """The call that was made."""
+        return Call(self.keeping or self.operation, values_of(self.saved[: -len(self.results)]))
+
+    def backward_from(self, seeded: Sequence[int]) -> Call:
+        """Not to be run: the results stand in for their cotangents."""
+        return self._backward({number: self.results[number].stored.value for number in seeded})
+
     def _backward(self, cotangents: dict[int, Any]) -> Call:
         """Residuals have no gradients, so a call that may be differentiated in its turn does without them."""
         operation, leaves, reuse = self.operation, values_of(self.saved), True
@@ -118,7 +126,7 @@ class KernelStep:
         saved = self.saved
         if not (exposed := [at for at, leaf in enumerate(saved) if type(leaf) is Stored and leaf.is_exposed]):
             return []
-        call = self._backward({number: self.results[number].stored.value for number in seeded})
+        call = self.backward_from(seeded)
         read = set(translation_of(call.operation, call.leaves).input_positions)
         if self.keeping:  # a later call may have to do without the residuals
             arguments = range(len(saved) - len(self.results))
@@ -126,14 +134,21 @@ class KernelStep:
         return [saved[at] for at in exposed if at in read]
 
 
-def protect(steps: Sequence[Step], ends: Iterable[Version]) -> list[Step]:
-    """The steps that lead to the ends, made safe against later changes to any array."""
-    needed, kept = set(ends), []
+def leading_to(steps: Sequence[Step], ends: Iterable[Version]) -> Iterator[tuple[Step, list[int]]]:
+    """From last to first, each with the numbers of the results that get a cotangent."""
+    needed = set(ends)
     for step in reversed(steps):
         if seeded := [number for number, result in enumerate(step.results) if result in needed]:
-            step.protect(seeded)
             needed.update(step.inputs)
-            kept.append(step)
+            yield step, seeded
+
+
+def protect(steps: Sequence[Step], ends: Iterable[Version]) -> list[Step]:
+    """The steps that lead to the ends, made safe against later changes to any array."""
+    kept = []
+    for step, seeded in leading_to(steps, ends):
+        step.protect(seeded)
+        kept.append(step)
     return kept[::-1]
 
 

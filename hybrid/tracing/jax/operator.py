@@ -63,7 +63,7 @@ def _result_types(*types: Any, call: PureCall, tangent_of: _TangentOf) -> list[A
 
 
 def _on_cpu(*arrays: Any, call: PureCall, tangent_of: _TangentOf) -> Sequence[Any]:
-    call.require_current("JAX has kept a trace from before the change. PureCall `jax.clear_caches()`.")
+    call.require_current("JAX has kept a trace from before the change. Call `jax.clear_caches()`.")
     translation, read = call.translate(list(map(type_of, arrays)), call.numbers)
     leaves = call.on(arrays).leaves
     scalars = [*(as_number(leaves[position]) for position in translation.scalar_positions), *translation.constants]

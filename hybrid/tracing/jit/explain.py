@@ -1,13 +1,19 @@
 """The report that a traced function's `explain` gives."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
 
+from hybrid.driver.cache import build_for_gpu, find_or_build
 from hybrid.explain.account import Account
 from hybrid.explain.listings import is_ours
 from hybrid.explain.report import Arrow, Box, Note, Part, Picture, Report, Section, counted, listed, shortened
 from hybrid.ir.printer import show
-from hybrid.tracing.jit.graph import Node, OpaqueNode, Value
-from hybrid.tracing.jit.plan import Launch, Plan
+from hybrid.planning.targets import Gpu
+from hybrid.runtime import host
+from hybrid.tracing.jit.graph import KernelNode, Node, OpaqueNode, Value
+from hybrid.tracing.jit.plan import Plan, Unit, units_of
+from hybrid.transforms.results import AdjointSpan
 
 _LONGEST_CALL = 80
 _GONE = Note("no loop of its own: it was fused with another of this group, or unrolled")
@@ -20,9 +26,9 @@ _TERMS = (
 _Crossing = tuple[int, Value, list[int]]  # a group's position, a tensor that it makes, and the groups that read it
 
 
-def explain(plan: Plan, why_retraced: str) -> Report:
-    launches, crossings = plan.launches, _crossings(plan)
-    accounts = {at: Account(each.build, each.sizes, each.scalars) for at, each in enumerate(launches) if each.build}
+def explain(plan: Plan, why_retraced: str, target: str | None) -> Report:
+    launches, accounts = _planned(plan, target)
+    crossings = _crossings(launches)
     summary: tuple[Part, ...] = (
         f"{counted(len(plan.graph.nodes), 'node')} in {counted(len(launches), 'group')}",
         f"common subexpressions shared: {plan.shared_count}",
@@ -33,14 +39,25 @@ def explain(plan: Plan, why_retraced: str) -> Report:
     terms = dict.fromkeys([*_TERMS, *(term for account in accounts.values() for term in account.terms())])
     sections = [
         Section("Graph", summary),
-        Section("Boundaries", tuple(_boundary(plan, *crossing) for crossing in crossings) or ("none",)),
+        Section("Boundaries", tuple(_boundary(plan, launches, *crossing) for crossing in crossings) or ("none",)),
         *(Section(f"Group {at + 1}", _group(launch, accounts.get(at))) for at, launch in enumerate(launches)),
         Section("Key", tuple(terms)),
     ]
-    return Report.of(sections, "\n\n".join(show(launch.build.scheduled) for launch in launches if launch.build))
+    return Report.of(sections, "\n\n".join(show(each.build.scheduled) for each in accounts.values()))
 
 
-def _group(launch: Launch, account: Account | None) -> tuple[Part, ...]:
+def _planned(plan: Plan, target: str | None) -> tuple[Sequence[Unit], dict[int, Account]]:
+    """The launches, with an account of each that is compiled. For another target they are fused and built anew."""
+    if target in (None, "cuda" if plan.device else "cpu"):
+        numbered = enumerate(plan.launches)
+        return plan.launches, {at: Account(each.build, each.sizes, each.scalars) for at, each in numbered if each.build}
+    machine = Gpu() if target == "cuda" else host.machine()
+    build = build_for_gpu if target == "cuda" else partial(find_or_build, machine=host.machine())
+    units = list(units_of(plan.graph, plan.fuse, machine))
+    return units, {at: Account(build(each.program), (), each.scalars) for at, each in enumerate(units) if each.program}
+
+
+def _group(launch: Unit, account: Account | None) -> tuple[Part, ...]:
     calls = tuple(map(_node, launch.nodes))
     if account is None:
         return calls
@@ -55,17 +72,19 @@ def _group(launch: Launch, account: Account | None) -> tuple[Part, ...]:
 
 
 def _node(node: Node) -> str:
+    if isinstance(node, KernelNode) and isinstance(node.callee.program.span, AdjointSpan):
+        return node.name  # no line of the user's calls it
     call = shortened(node.span.text[node.span.start : node.span.end], _LONGEST_CALL) if node.span else ""
     where = f", line {node.span.line}, `{call}`" if node.span else ""
     return f"{node.name}{where}" + (f": {node.reason}" if isinstance(node, OpaqueNode) else "")
 
 
-def _crossings(plan: Plan) -> list[_Crossing]:
+def _crossings(launches: Sequence[Unit]) -> list[_Crossing]:
     readers: dict[Value, list[int]] = defaultdict(list)
-    for at, launch in enumerate(plan.launches):
+    for at, launch in enumerate(launches):
         for value in dict.fromkeys(launch.inputs):
             readers[value].append(at)
-    made = ((at, value) for at, launch in enumerate(plan.launches) for value in launch.outputs)
+    made = ((at, value) for at, launch in enumerate(launches) for value in launch.outputs)
     return [(at, value, readers[value]) for at, value in made if value in readers]
 
 
@@ -73,20 +92,20 @@ def _typed(value: Value) -> str:
     return f"{value.dtype}{list(value.shape)}"
 
 
-def _boundary(plan: Plan, at: int, value: Value, readers: list[int]) -> str:
+def _boundary(plan: Plan, launches: Sequence[Unit], at: int, value: Value, readers: list[int]) -> str:
     maker = next(node for node in plan.graph.nodes if value in node.outputs)
     fallback = "it is also a result" if value in plan.graph.results else "its producer and its reader share no loop"
     route = f"group {at + 1} to {listed([reader + 1 for reader in readers])}"
-    return f"{route}, {_typed(value)} from {maker.name}: {plan.launches[at].reasons[value] or fallback}"
+    return f"{route}, {_typed(value)} from {maker.name}: {launches[at].reasons[value] or fallback}"
 
 
-def _picture(launches: list[Launch], crossings: list[_Crossing]) -> Picture:
+def _picture(launches: Sequence[Unit], crossings: list[_Crossing]) -> Picture:
     carried: dict[tuple[int, int], list[str]] = defaultdict(list)
     for at, value, readers in crossings:
         for reader in readers:
             carried[at, reader].append(_typed(value))
     boxes = (
-        Box(f"Group {at + 1}", tuple(node.name for node in launch.nodes), launch.build is not None)
+        Box(f"Group {at + 1}", tuple(node.name for node in launch.nodes), launch.program is not None)
         for at, launch in enumerate(launches)
     )
     return Picture(tuple(boxes), tuple(Arrow(*ends, ", ".join(tensors)) for ends, tensors in carried.items()))

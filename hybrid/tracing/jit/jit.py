@@ -16,6 +16,7 @@ from hybrid.array.tracer import Tracer
 from hybrid.dispatch import placement, trees
 from hybrid.dispatch.arguments import leaf_key
 from hybrid.dispatch.call import INTERCEPTOR, handler_for
+from hybrid.dispatch.kernel import taken_target
 from hybrid.dispatch.placement import brought, storage_of
 from hybrid.errors import CompileError, user_span
 from hybrid.explain.report import Report, Section
@@ -23,6 +24,7 @@ from hybrid.frontends.guards.dependencies import run_guarded
 from hybrid.frontends.guards.guard_set import owner
 from hybrid.frontends.guards.reach import Reach
 from hybrid.frontends.signature import ConstantArgument
+from hybrid.runtime import native
 from hybrid.runtime.arrays import overlap
 from hybrid.runtime.bounded import BoundedCache
 from hybrid.runtime.cuda.array import Storage, device_of
@@ -63,11 +65,16 @@ class Jit:
         return trees.map_leaves(lambda leaf: library(leaf.storage()) if isinstance(leaf, Tensor) else leaf, results)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
-        """Says which calls run together for these arguments, and why each tensor between them stayed."""
+        """Says which calls run together for these arguments, and why each tensor between them stayed.
+
+        `target` is as for a kernel.
+        """
         from hybrid.tracing.jit.explain import explain  # a graph that only runs never pays for loading it
 
+        target = taken_target(kwargs)
         if not (replay := self._traces.find(args, kwargs)[0]).reason:
-            return explain(replay.plan, replay.why_retraced)
+            with native.COMPILER_LOCK:
+                return explain(replay.plan, replay.why_retraced, target)
         advice = f"The function runs eagerly, because {replay.reason}. Make that a Tensor, or pass it in."
         return Report.of([Section(advice, ())])
 

@@ -37,23 +37,30 @@ _SCALING = ("mul", "floordiv", "mod")  # an index is affine only while their con
 
 
 @dataclass(frozen=True)
-class Launch:
-    nodes: tuple[Node, ...]  # a cheap node may be computed again in several launches
+class Unit:
+    """What one launch will do: a group, or an opaque node, which has no program."""
+
+    nodes: tuple[Node, ...]  # a cheap node may be computed again in several
+    program: Program | None
     inputs: tuple[Value, ...]
+    scalars: tuple[Number, ...]
     outputs: tuple[Value, ...]
-    run: Callable[[tuple[Storage, ...]], Sequence[Storage]]
-    build: AnyBuild | None
     reasons: dict[Value, str]  # why fusion kept each of these outputs
+
+
+@dataclass(frozen=True)
+class Launch(Unit):
+    run: Callable[[tuple[Storage, ...]], Sequence[Storage]]
+    build: AnyBuild | None = None
     sizes: tuple[int, ...] = ()  # the values of the compiled program's
-    scalars: tuple[Number, ...] = ()
 
 
 class Plan:
     def __init__(self, graph: Graph, fuse: bool, device: Device | None, history: SizeHistory) -> None:
-        shared = share_common(graph)
+        shared, self.fuse, self.device = share_common(graph), fuse, device
         with native.COMPILER_LOCK:
             self.graph = drop_dead(bypass_copies(shared))
-            self.launches = launches_of(self.graph, fuse, device, history)
+            self.launches = [_launch(each, device, history) for each in units_of(self.graph, fuse, machine_for(device))]
         self.shared_count = len(graph.nodes) - len(shared.nodes)
         self.dropped_count = len(shared.nodes) - len(self.graph.nodes)
         self.result_slots = {old: new.slot for old, new in zip(graph.results, self.graph.results, strict=True)}
@@ -77,17 +84,14 @@ class Plan:
                 arrays[slot] = None
 
 
-def launches_of(graph: Graph, fuse: bool, device: Device | None, history: SizeHistory) -> list[Launch]:
+def units_of(graph: Graph, fuse: bool, machine: Target) -> Iterator[Unit]:
     uses = Counter(value for node in graph.nodes for value in node.inputs) + Counter(graph.results)
     windows = _windows(graph.nodes, uses) if fuse else (([node], "fusion is off") for node in graph.nodes)
-    launches: list[Launch] = []
     for nodes, ending in windows:
-        kernels = [node for node in nodes if isinstance(node, KernelNode)]
         if len(nodes) > 1:
-            launches += _fused(kernels, uses, ending, device, history)
+            yield from _fused([node for node in nodes if isinstance(node, KernelNode)], uses, ending, machine)
         else:
-            launches.append(_alone(nodes[0], ending, device, history))
-    return launches
+            yield _alone(nodes[0], ending)
 
 
 def _windows(nodes: Sequence[Node], uses: Counter[Value]) -> Iterator[tuple[list[Node], str]]:
@@ -129,12 +133,9 @@ def _cheapest_cut(nodes: list[Node], uses: Counter[Value]) -> int:
     return min(range(len(cells), len(cells) // 2, -1), key=lambda cut: cells[cut - 1])
 
 
-def _alone(node: Node, ending: str, device: Device | None, history: SizeHistory) -> Launch:
-    reasons = dict.fromkeys(node.outputs, ending)
-    if isinstance(node, OpaqueNode):
-        run = partial(_run_opaque, node, device) if device else node.run
-        return Launch((node,), node.inputs, node.outputs, run, None, reasons)
-    return _launch((node,), node.callee.program, node.inputs, node.scalars, node.outputs, reasons, device, history)
+def _alone(node: Node, ending: str) -> Unit:
+    program, scalars = (node.callee.program, node.scalars) if isinstance(node, KernelNode) else (None, ())
+    return Unit((node,), program, node.inputs, scalars, node.outputs, dict.fromkeys(node.outputs, ending))
 
 
 def _run_opaque(node: OpaqueNode, device: Device, inputs: tuple[Storage, ...]) -> list[Storage]:
@@ -142,9 +143,7 @@ def _run_opaque(node: OpaqueNode, device: Device, inputs: tuple[Storage, ...]) -
     return [moved(array, device) for array in node.run(inputs)]
 
 
-def _fused(
-    nodes: list[KernelNode], uses: Counter[Value], ending: str, device: Device | None, history: SizeHistory
-) -> Iterator[Launch]:
+def _fused(nodes: list[KernelNode], uses: Counter[Value], ending: str, machine: Target) -> Iterator[Unit]:
     values = list(dict.fromkeys(value for node in nodes for value in (*node.inputs, *node.outputs)))
     number = {value: position for position, value in enumerate(values)}.__getitem__
     used_here = Counter(value for node in nodes for value in node.inputs)
@@ -155,40 +154,34 @@ def _fused(
         frozenset(number(value) for node in nodes for value in node.outputs if uses[value] > used_here[value]),
     )
     scalars = [scalar for node in nodes for scalar in node.scalars]
-    for group in groups_of(wiring, machine_for(device)):
-        yield _launch(
+    for group in groups_of(wiring, machine):
+        yield Unit(
             tuple(nodes[at] for at in group.members),
             group.program,
             tuple(values[at] for at in group.inputs),
             tuple(scalars[at] for at in group.scalars),
             tuple(values[at] for at in group.outputs),
             {values[at]: group.reasons.get(at, ending if at in wiring.kept else "") for at in group.outputs},
-            device,
-            history,
         )
 
 
-def _launch(
-    nodes: tuple[Node, ...],
-    program: Program,
-    inputs: tuple[Value, ...],
-    scalars: tuple[Number, ...],
-    outputs: tuple[Value, ...],
-    reasons: dict[Value, str],
-    device: Device | None,
-    history: SizeHistory,
-) -> Launch:
+def _launch(unit: Unit, device: Device | None, history: SizeHistory) -> Launch:
+    program, inputs, outputs = unit.program, unit.inputs, unit.outputs
+    if program is None:
+        (node,) = unit.nodes
+        assert isinstance(node, OpaqueNode)
+        return Launch(**vars(unit), run=partial(_run_opaque, node, device) if device else node.run)
     general, sizes, numbers = history.generalise(tuple(value.slot for value in outputs), program)
     try:
         executable = _loaded(general, device)
     except CompileError:  # a back end may need an extent as a constant
         executable, sizes, numbers = _loaded(program, device), (), []
-    copied, scalars = [number for number, value in enumerate(inputs) if value.needs_copy], (*scalars, *numbers)
+    copied, scalars = [number for number, value in enumerate(inputs) if value.needs_copy], (*unit.scalars, *numbers)
     returns = tuple(Result("output", number) for number in range(len(outputs)))
     translation = Translation(executable.build.scheduled, (*range(len(inputs)),), (), returns, lambda: True, scalars)
     launcher = Launcher(translation, executable, sizes, device, copied)
     run = launcher.run if device or copied else Direct(launcher, inputs, ()).run
-    return Launch(nodes, inputs, outputs, run, executable.build, reasons, sizes, scalars)
+    return Launch(unit.nodes, program, inputs, scalars, outputs, unit.reasons, run, executable.build, sizes)
 
 
 def _loaded(program: Program, device: Device | None) -> Runnable:

@@ -34,6 +34,7 @@ from hybrid.transforms.autodiff.forward import as_run, prepared
 from hybrid.transforms.autodiff.layout import Layout, Point, Site, copy, zeroed
 from hybrid.transforms.autodiff.pruning import forward_copies, merge_clearing, merge_terms, prune, writing_only
 from hybrid.transforms.autodiff.residuals import restoring, with_residuals
+from hybrid.transforms.autodiff.roles import with_roles
 from hybrid.transforms.autodiff.scatters import hand_over_scatters
 from hybrid.transforms.autodiff.tape_merging import merge_tapes
 from hybrid.transforms.autodiff.tapes import with_tapes
@@ -62,6 +63,7 @@ def backward(
     result = run_passes(turned_round(merge_tapes(prune(result)), loops), (*_SCALARS, forward_copies, *_SCALARS))
     result = run_passes(hand_over_scatters(distribute(result, loops), loops), (*_SCALARS, *_TIDYING, build_on_tapes))
     unused = set(offered) - touched(result.body)
+    result = with_roles(result, result.inputs[len(result.inputs) - len(seeded) :])
     result = replace(result, inputs=tuple(buffer for buffer in result.inputs if buffer not in unused))
     return Backward(result, tuple(output for output in offered if output not in unused))
 
