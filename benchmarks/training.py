@@ -75,7 +75,7 @@ def first_call_table(names: list[str]) -> str:
 
     header = ["workload", "forward, cold", "warm", "both passes, cold", "warm"]
     return report.paragraphs(
-        "Seconds for a new process's first forward call, and then its first with both passes, by the disk cache's state.",
+        "Seconds for the first forward call in a new process, and then the first with both passes, by cache state.",
         report.markdown_table(header, list(map(line, names))),
     )
 
