@@ -4,22 +4,26 @@ Every loop variable, size and unknown value is a named isl parameter, so sets fr
 Whatever is not affine becomes a fresh unknown. That can only add solutions, and it clears `exact`.
 """
 
+from collections.abc import Sequence
 from itertools import count
 
 from hybrid.analysis.places import Guard, Path, Place, loops_on
 from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.analysis.solver import Affine, Set, all_of, any_of, choose, number, parameter
 from hybrid.ir.dtypes import BOOL, INT64
-from hybrid.ir.nodes import Break, Cast, Check, Const, Expr, For, Op, Select, Var, Window
+from hybrid.ir.nodes import Break, Cast, Check, Const, Expr, For, Op, Select, Stmt, Var, Window
 from hybrid.ir.operators import OPPOSITE
-from hybrid.ir.traversal import Access, jumps, reach, touched, variables
+from hybrid.ir.traversal import Access, jumps, reach, touched, unstable, variables
 
 
 class Question:
-    """Names the parameters of one question about code at `place`, whose own loops are held fixed."""
+    """Names the parameters of one question about code at `place`, whose own loops are held fixed.
 
-    def __init__(self, place: Place) -> None:
-        self.place = place
+    Given all of that `code`, a load of what it never changes has one value throughout.
+    """
+
+    def __init__(self, place: Place, code: Sequence[Stmt] = ()) -> None:
+        self.place, self._code = place, code
         self._names: dict[object, str] = {}
         self._unknowns = count()
         self.hidden: set[Var] = set()  # inside expressions that are not affine, and have a parameter of their own
@@ -29,6 +33,9 @@ class Question:
 
     def unknown(self) -> str:
         return f"u{next(self._unknowns)}"
+
+    def is_invariant(self, expr: Expr) -> bool:
+        return bool(self._code) and not touched(expr) & unstable(self._code)
 
     def context(self) -> Set:
         program = self.place.program
@@ -68,7 +75,7 @@ class Instance:
     """One execution of a node at the end of `path`. Instances with the same label share their loop variables."""
 
     def __init__(self, question: Question, path: Path, label: str) -> None:
-        self._question = question
+        self._question, self._label = question, label
         loops = loops_on(path)
         self._ranges = question.place.ranges.within(*loops)
         self.loop_vars = {loop.var: question.name((loop.var, label)) for loop in loops}
@@ -140,6 +147,9 @@ class Instance:
             self._question.hidden |= variables(expr)
             return parameter(self._question.name(expr))  # unknown, but the same for every instance
         self.exact = False
+        # The guards around the place, which have no label, may have read an older value.
+        if self._label and not variables(expr) & self.loop_vars.keys() and self._question.is_invariant(expr):
+            return parameter(self._question.name(expr))
         self.unknowns.append(self._question.unknown())
         return parameter(self.unknowns[-1])
 

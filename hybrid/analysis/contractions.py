@@ -17,7 +17,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir import traversal
 from hybrid.ir.dtypes import FLOAT32
 from hybrid.ir.operators import COSTLY, OPERATORS
-from hybrid.ir.traversal import allocated, find, loops_in, may_fault, statements, touched, variables, written
+from hybrid.ir.traversal import Tree, allocated, find, loops_in, may_fault, statements, touched, variables, written
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def shared_operands(nest: ir.For, body: ir.Block, along: ir.Var, across: ir.Var)
     return list({operand: None for stmt in statements(body) for operand in search(stmt)})
 
 
-def costly_parts(tree: ir.Expr | ir.Stmt) -> list[ir.Op]:
+def costly_parts(tree: Tree) -> list[ir.Op]:
     return [op for op in find(tree, ir.Op) if OPERATORS[op.name].cost >= COSTLY]
 
 

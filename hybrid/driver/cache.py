@@ -16,7 +16,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, cast
 
 from hybrid.ir.dtypes import Number
 from hybrid.ir.nodes import Node, Program
@@ -88,7 +88,7 @@ def spelled(program: Program, with_spans: bool = True) -> str:
     known: dict[int, str] = {}  # by identity: many nodes share a buffer, a dtype or a span
     words = [repr((replace(program, body=()), len(program.body), with_spans and program.span))]
     for node in walk(program.body):
-        kind, own, children = _layout(type(node), with_spans)
+        kind, own, children = _layout(cast(Any, type(node)), with_spans)
         words.append(kind)
         for name in own:
             value = getattr(node, name)

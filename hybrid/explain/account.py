@@ -50,8 +50,7 @@ class Account:
         loops = [(stmt, path) for stmt, path in usual if isinstance(stmt, ir.For | ir.While) and not _only_clears(stmt)]
         for loop, path in loops:
             self._note_loop(loop, path)
-        for span in _around_recomputed(loops):
-            self._add(span, _WITHIN_ADJOINT)
+        self._notes += [(around, _WITHIN_ADJOINT) for around in _around_recomputed(loops)]
         for loop, path in loops:
             if not any(isinstance(frame, ir.For) or frame.condition is None for frame in path):
                 self._add(loop.span, Note(brief(work_of(self._program, (loop,), self._values))))
@@ -116,7 +115,7 @@ class Account:
             spans = [node.span for node in walk(self._program.body) if node.span and is_shown(node.span.file)]
             return listings(source, dict.fromkeys([*noted, *spans]), self._margin(noted), missing)
         found: list[Listing] = []
-        for role, (subject, note) in {Span: ("forward loops", missing), **_ROLES}.items():
+        for role, (subject, note) in [(Span, ("forward loops", missing)), *_ROLES.items()]:
             spans = [span for span in noted if type(span) is role and role in present]
             found += [replace(each, subject=subject) for each in listings(None, spans, self._margin(spans), note)]
         return found

@@ -249,3 +249,15 @@ def test_a_scalar_varies_through_data_and_through_control():
         ir.If(op("lt", ir.Load(copied), ONE), (ir.Store(guarded, (), ONE),)),
     )
     assert varying_in(ir.For(ROW, ZERO, Const(8), body)).scalars == {copied, guarded}
+
+
+def test_a_load_has_one_value_in_a_loop_that_never_writes_it():
+    side, pair = op("mod", UNKNOWN, Const(2)), ir.Buffer("pair", INT64, (Const(2),))
+    first = ir.If(op("eq", ROW, ZERO), (ir.Store(pair, (op("sub", ONE, side),), ONE),))
+    read = ir.Store(T, (ROW,), ir.Load(pair, (side,)))
+
+    def tied(*body):
+        return {dependence.buffer for dependence in carried(TOP, ir.For(ROW, ZERO, Const(CELLS), body))}
+
+    assert tied(first, read) == set()
+    assert pair in tied(first, read, ir.Store(DATA, (ZERO,), ROW))

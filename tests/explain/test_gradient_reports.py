@@ -38,7 +38,7 @@ def assert_loops_are_apart(report):
     assert_only_text(report, "recomputed forward loops", "adjoint loops")
 
 
-@pytest.mark.parametrize(("target", "way"), [(None, "vectors of"), ("cuda", "threads a block")])
+@pytest.mark.parametrize(("target", "way"), [("cpu", "vectors of"), ("cuda", "threads a block")])
 def test_one_kernels_backward_pass(target, way):
     report = hybrid.grad(decay).explain(X, RATE, target=target)
     assert_loops_are_apart(report)
@@ -60,11 +60,26 @@ def test_a_pullback_explains_the_code_that_it_runs():
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
-def test_a_graph_with_both_passes_in_one_group(target):
-    both = hybrid.jit(ops.value_and_grad(lambda x: loss(x, RATE)))
-    report = both.explain(X, target=target)
+def test_a_graph_with_both_passes(target):
+    report = hybrid.jit(ops.value_and_grad(lambda x: loss(x, RATE))).explain(X, target=target)
     assert_loops_are_apart(report)
-    assert listing(report, "forward loops") and ("threads a block" in report) == (target == "cuda")
+    assert ("threads a block" in report) == (target == "cuda")
+
+
+def test_both_passes_in_one_group():
+    @hybrid.kernel
+    def cube(x):
+        y = output_tensor(x.shape, x.dtype)
+        for i in range(len(x)):
+            y[i] = x[i] ** 3
+        return y
+
+    def both(x):
+        y, pullback = hybrid.vjp(cube, x)
+        return y, pullback(x)
+
+    report = hybrid.jit(both).explain(RATE)
+    assert "in 1 group" in report and listing(report, "forward loops") and listing(report, "adjoint loops")
 
 
 def test_what_is_not_shown():

@@ -201,7 +201,7 @@ def test_compiled_casts(source, width):
 
 @pytest.mark.parametrize("width", WIDTHS)
 def test_float16_without_its_instructions(width, monkeypatch):
-    plain = SimpleNamespace(**vars(host.target()), features=frozenset())
+    plain = SimpleNamespace(**vars(host.target()) | {"features": frozenset()})
     monkeypatch.setattr(native, "target", lambda: plain)
     check_casts(DType.FLOAT16, [FLOAT32], width, run_scheduled)
     for source in (FLOAT32, FLOAT64):

@@ -38,9 +38,10 @@ def planned(monkeypatch):
     def programs(function, *shapes):
         found = []
 
-        def note(nodes, program, inputs, scalars, outputs, reasons, device, history):
-            found.append(plan(run_passes(program, BEFORE_SCHEDULING), AVX512).program)
-            return launching.Launch(nodes, inputs, outputs, None, None, reasons)
+        def note(unit, device, history):
+            if unit.program:
+                found.append(plan(run_passes(unit.program, BEFORE_SCHEDULING), AVX512).program)
+            return launching.Launch(**vars(unit), run=None)
 
         monkeypatch.setattr(host, "machine", lambda: AVX512)
         monkeypatch.setattr(launching, "_launch", note)

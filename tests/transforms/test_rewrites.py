@@ -137,7 +137,7 @@ def assert_same(program, changed, run=interpreted):
 
 COPY, COPY_ALL = "d[i] = a[i, 0]", "c[i, j] = a[i, j]"
 PRIVATE = nest("s = d[i]", "d[i] = 2", "c[i, 0] = s")
-HALF_WRITTEN = "t = allocate((6,), 'float32')\n" + loop("k", "3", "t[k] = d[k]")
+HALF_WRITTEN = "t = allocate((6,), 'float32')\n" + loop("k", "4", "t[k] = d[k]")  # over half, or it is trimmed
 SUM = "s = z[()]\n" + nest("s += d[i]") + "z[()] = s"
 
 LEGAL = {

@@ -56,7 +56,7 @@ class Pullback:
 
 
 @overload
-def grad(f: Jit, argnums: int | Sequence[int] = 0) -> Jit: ...
+def grad(f: Jit, argnums: int | Sequence[int] = 0) -> Jit: ...  # type: ignore[overload-overlap]
 @overload
 def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Gradient: ...
 def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:

@@ -127,7 +127,10 @@ def _depth_to_stay_at(layout: Layout, each: _Sum) -> int:
     chain, element = each.loop.chain, variables(_elements(each)[0])
     # The nest ends where a loop has other loops beside those that lead to the sum.
     own = [point for at, point in enumerate(chain) if len(loops_in((point.stmt,))) == len(chain) - at]
-    loops, place = loops_on((*each.loop.path, each.loop.stmt)[len(own[0].path) :]), layout.place(own[0])
+    if not own:
+        return 0
+    place = layout.place(own[0])
+    loops = [point.stmt for point in chain[len(place.path) :] if isinstance(point.stmt, ir.For)]
     free, loads = [loop for loop in loops if loop.var in element], find(each.body, ir.Load)
 
     def count(some: Collection[ir.Var]) -> int:

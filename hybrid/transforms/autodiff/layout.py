@@ -111,7 +111,7 @@ class Layout:
         place = Place(self.program, first.path[:depth])
 
         def collide() -> bool:
-            question = Question(place)
+            question = Question(place, [point.stmt for point in first.point.outer[depth:shared][:1]])
             a, b = Instance(question, first.path[depth:], "a"), Instance(question, second.path[depth:], "b")
             reached = [a.domain(first.path[depth:]), b.domain(second.path[depth:])]
             reached += a.touches(first.access.indices), b.touches(second.access.indices)

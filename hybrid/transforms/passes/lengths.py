@@ -82,7 +82,8 @@ def _goes_unseen(stmt: ir.Stmt, own: set[ir.Buffer]) -> bool:
     """Whether what it computes makes no difference if a later assertion fails."""
     if isinstance(stmt, ir.Assert):
         return is_arithmetic(stmt.condition)
-    return written((stmt,)) <= own and not (may_fault(stmt) or jumps((stmt,)) or find(stmt, ir.While))
+    endless = find(stmt, ir.While)
+    return written((stmt,)) <= own and not (may_fault(stmt) or jumps((stmt,)) or endless)
 
 
 def _axes(access: Access, path: Path) -> list[tuple[ir.Expr, ir.Expr, Path]]:
@@ -119,7 +120,7 @@ def trim_tensors(program: ir.Program) -> ir.Program:
     sites: dict[ir.Buffer, list[tuple[Access, Path]]] = {b: [] for b in allocated(program.body) if b.shape}
     for access, path in access_paths(program.body) if sites else ():
         sites.get(access.buffer, []).append((access, path))
-    trimmed = {}
+    trimmed: dict[ir.Buffer, ir.Buffer] = {}
     for buffer, uses in sites.items():
         if uses and not (buffer.scope or buffer.strides or any(isinstance(use, ir.Window) for use, _ in uses)):
             axes = zip(buffer.shape, zip(*(_axes(*use) for use in uses), strict=True), strict=True)
