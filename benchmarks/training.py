@@ -1,4 +1,4 @@
-"""Time ten operators that people train with beside PyTorch's own way, with their peak memory and their first calls."""
+"""Time operators that people train with beside PyTorch's own way, with their peak memory and their first calls."""
 
 import argparse
 import os
@@ -15,7 +15,7 @@ from benchmarks.peaks import peak_table
 from benchmarks.peers import OURS, Peer
 from benchmarks.results import Results
 from benchmarks.rounds import add_rounds_option, in_new_process, run_rounds
-from benchmarks.training_rows import HYBRID, OPERATORS, ROWS
+from benchmarks.training_rows import FIELDS, HYBRID, OPERATORS, ROWS, TRAINING
 
 SUITE = "benchmarks.training_rows:ROWS"
 COLUMNS = {
@@ -91,7 +91,9 @@ def main(arguments: list[str]) -> int:
 
     names = options.rows or list(OPERATORS)
     results = run_rounds(SUITE, [name + part for name in names for part in ("", BACKWARD)], COLUMNS, options.rounds)
-    print(time_table(results, names), end="\n\n", flush=True)
+    for table in (TRAINING, FIELDS):
+        if shown := [name for name in names if name in table]:
+            print(time_table(results, shown), end="\n\n", flush=True)
     if not (options.times_only or results.failed_rows):
         print(peak_table(SUITE, results.of([name + BACKWARD for name in names]), COLUMNS), end="\n\n", flush=True)
         print(first_call_table(names), end="\n\n")

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 
 import hybrid
-from benchmarks import training_kernels as kernels
+from benchmarks import field_kernels, training_kernels
 from benchmarks.operator_rows import BACKWARD, Generator, Operator, normal, to_numpy, to_torch
-from benchmarks.peers import Adapter, Formulations, torch_training
+from benchmarks.peers import Adapter, Formulations, torch_fields, torch_training
 from benchmarks.workloads import Array
 
 _TOLERANCE = 2e-3  # float32 and float64 may put a term on different sides of a threshold
-_COMPILED_TOO = ("linear_ce", "splat")  # the others are single operators, or loops that take minutes to compile
+# The others are single operators, or loops that take minutes to compile.
+_COMPILED_TOO = ("linear_ce", "splat", "graph_attention", "chamfer", "asian_option", "spline_layer")
 
 
 def _lengths(rng: Generator, batch: int, longest: int, least_share: float) -> np.ndarray:
@@ -67,21 +68,53 @@ def _splat(rng: Generator, count: int, size: int) -> list[Any]:
     return [*map(np.float32, (mean, conic, rng.random(count), rng.random((count, 3)))), size, size]
 
 
+def _graph_attention(rng: Generator, nodes: int, width: int, most_neighbours: int) -> list[Any]:
+    starts = np.cumsum([0, *rng.integers(1, most_neighbours + 1, nodes)])
+    return [*normal(rng, (nodes, width), (nodes,), (nodes,)), starts, rng.integers(0, nodes, starts[-1])]
+
+
+def _kalman(rng: Generator, batch: int, length: int, states: int) -> list[Any]:
+    z, mixing, sensor = normal(rng, (batch, length), (states, states), (states,))
+    variances = rng.uniform(0.1, 0.5, states + 1).astype("float32")
+    return [z, np.float32(0.8 * np.eye(states) + 0.05 * mixing), variances[1:], sensor, variances[:1]]
+
+
+def _sinkhorn(rng: Generator, rounds: int, *shape: int) -> list[Any]:
+    return [5 * rng.random(shape, "float32"), rounds]
+
+
+def _chamfer(rng: Generator, batch: int, points: int, others: int) -> list[Any]:
+    return normal(rng, (batch, points, 3), (batch, others, 3))
+
+
+def _asian_option(rng: Generator, strikes: int, steps: int, paths: int) -> list[Any]:
+    curves = np.linspace(0.8, 1.2, strikes), rng.uniform(0.15, 0.3, steps), rng.uniform(0.01, 0.05, steps)
+    return [*map(np.float32, curves), *normal(rng, (paths, steps))]
+
+
+def _spline_layer(rng: Generator, rows: int, inputs: int, points: int, outputs: int) -> list[Any]:
+    # Away from the knots, where float32 and float64 may choose different slopes.
+    position = rng.integers(0, points - 1, (rows, inputs)) + rng.uniform(0.01, 0.99, (rows, inputs))
+    return [np.float32(position / (points - 1)), *normal(rng, (inputs, points, outputs))]
+
+
 def _operator(
     make: Callable[..., list[Any]], shapes: Any, small: Any, wanted: int, **more: Any
 ) -> tuple[str, Operator]:
     """The first `wanted` arguments are differentiated."""
     name = make.__name__.lstrip("_")
     more |= {"make": make, "differentiable": (*range(wanted),), "tolerance": _TOLERANCE}
-    return name, Operator(getattr(kernels, name), getattr(torch_training, name), shapes, small, **more)
+    modules = (field_kernels, torch_fields) if hasattr(field_kernels, name) else (training_kernels, torch_training)
+    kernel, peer = (getattr(module, name) for module in modules)
+    return name, Operator(kernel, peer, shapes, small, **more)
 
 
-OPERATORS = dict(
+TRAINING = dict(
     [
         _operator(_ctc, (200, 16, 64, 40), (7, 2, 4, 2), 1, output=lambda x, *_: x.shape[1:2]),
         _operator(_rnnt, (8, 100, 30, 256), (2, 3, 2, 4), 1, output=lambda x, *_: x.shape[:1]),
         _operator(_causal, (1, 8, 512, 64), (1, 2, 4, 3), 3),
-        _operator(_flash_blocked, (256, 1, 8, 1024, 64), (64, 1, 2, 192, 4), 3),
+        _operator(_flash_blocked, (256, 1, 8, 1024, 64), (64, 1, 1, 192, 2), 3),
         _operator(_linear_ce, (512, 256, 16384), (3, 4, 5), 2, output=lambda x, *_: x.shape[:1]),
         _operator(_lstm, (64, 16, 256), (3, 2, 2), 4),
         _operator(_deltanet, (2, 4, 512, 64), (1, 1, 64, 2), 4),
@@ -90,6 +123,17 @@ OPERATORS = dict(
         _operator(_splat, (512, 96), (5, 4), 4, output=lambda *given: (*given[-2:], 3)),
     ]
 )
+FIELDS = dict(
+    [
+        _operator(_graph_attention, (20000, 64, 29), (5, 3, 3), 3),
+        _operator(_kalman, (256, 200, 4), (2, 3, 2), 5, output=lambda z, *_: z.shape[:1]),
+        _operator(_sinkhorn, (20, 8, 200, 240), (2, 2, 3, 4), 1, output=lambda cost, _: cost.shape[:1]),
+        _operator(_chamfer, (4, 2000, 1500), (2, 4, 3), 2, output=lambda p, _: p.shape[:1]),
+        _operator(_asian_option, (9, 64, 50000), (3, 4, 5), 3),
+        _operator(_spline_layer, (2048, 96, 12, 128), (3, 2, 4, 2), 2, output=lambda x, w: (len(x), w.shape[2])),
+    ]
+)
+OPERATORS = TRAINING | FIELDS
 ROWS = OPERATORS | {name + BACKWARD: replace(each, with_backward=True) for name, each in OPERATORS.items()}
 
 

@@ -243,7 +243,11 @@ def test_training_rows_are_compared_with_the_peer_and_with_their_forward_pass() 
     assert "|splat|2.00|6.00|3.00x|8.00|4.00|0.50x|torch.compile|4.00x|" in text
 
 
-@pytest.mark.parametrize("name", "ctc rnnt causal flash_blocked linear_ce lstm deltanet route embedding splat".split())
+@pytest.mark.parametrize(
+    "name",
+    "ctc rnnt causal flash_blocked linear_ce lstm deltanet route embedding splat "
+    "graph_attention kalman sinkhorn chamfer asian_option spline_layer".split(),
+)
 def test_training_operators_agree_with_their_peers(name: str, monkeypatch: pytest.MonkeyPatch) -> None:
     """As plain Python, since compiling them all would take a minute. The benchmark checks the compiled gradients."""
     torch = pytest.importorskip("torch")

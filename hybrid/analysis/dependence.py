@@ -166,9 +166,8 @@ def _conflicts(
         sites = [site for group in (earlier[buffer], later[buffer]) for role in group.values() for site in role]
         equal = delinearised_vars(place, loops, sites)
         if len(equal) < len(loops):
-            ask = partial(
-                _clashes, Question(place, (*loops, *both)), loops, equal, earlier[buffer], later[buffer], order
-            )
+            question = Question(place, (*loops, *both))
+            ask = partial(_clashes, question, loops, equal, earlier[buffer], later[buffer], order)
             assumed: set[str | None] = {None}
             if reducers := solver.decide(ask, unknown=assumed):
                 reducer = reducers.pop() if len(reducers) == 1 else None  # no single operator describes several

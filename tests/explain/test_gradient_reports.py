@@ -68,17 +68,18 @@ def test_a_graph_with_both_passes(target):
 
 def test_both_passes_in_one_group():
     @hybrid.kernel
-    def cube(x):
-        y = output_tensor(x.shape, x.dtype)
+    def cubes(x):
+        y = output_tensor(x.shape[:1], x.dtype)
         for i in range(len(x)):
-            y[i] = x[i] ** 3
+            for j in range(x.shape[1]):
+                y[i] += x[i, j] ** 3
         return y
 
     def both(x):
-        y, pullback = hybrid.vjp(cube, x)
-        return y, pullback(x)
+        y, pullback = hybrid.vjp(cubes, x)
+        return pullback(y)
 
-    report = hybrid.jit(both).explain(RATE)
+    report = hybrid.jit(both).explain(X)
     assert "in 1 group" in report and listing(report, "forward loops") and listing(report, "adjoint loops")
 
 
