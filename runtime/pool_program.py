@@ -3,6 +3,9 @@
 A launch cuts a loop into chunks and deals them out, a run of neighbours to each thread. A thread that finishes its
 own takes the others', so nobody ever waits for a worker that has not woken. Claiming a chunk is one atomic step, and
 the launch cannot end until that chunk is done. A worker reads the job only after a claim, so it is never a stale one.
+
+PyTorch's OpenMP threads spin for milliseconds after each of its operators, and would take half of each core from our
+workers. So a pool may have a team: the launches of one thread then run on those threads instead.
 """
 
 from typing import Any
@@ -27,8 +30,11 @@ core_set: Any = Intrinsic("local", (INT64, CORE_SET_BYTES // WORD))
 LINE = 128
 THREADS, STOPPED, DRAIN, SLEEP, LOCK, UNLOCK, WAIT, BROADCAST, YIELD = range(0, 9 * WORD, WORD)
 GET_CORE, GET_AFFINITY, SET_AFFINITY = range(9 * WORD, 12 * WORD, WORD)  # 0 where the system has none
+LEAD, JOIN = range(12 * WORD, 14 * WORD, WORD)
 TASK, FRAME, ITERATIONS, CHUNKS, FIRST_FAILED, FAULT, REPORTING, CALLER_CORE = range(LINE, LINE + 8 * WORD, WORD)
-BUSY, OUTSIDERS, DONE, EPOCH, SLEEPERS, MUTEX, CONDITION, UNCLAIMED = range(2 * LINE, 10 * LINE, LINE)
+TEAM_OWNER, TEAM_START, TEAM_SIZE, TEAM_MEMBER, THIS_THREAD = range(2 * LINE, 2 * LINE + 5 * WORD, WORD)
+BUSY, OUTSIDERS, DONE, EPOCH, SLEEPERS, MUTEX, CONDITION, UNCLAIMED = range(3 * LINE, 11 * LINE, LINE)
+DRAINING = UNCLAIMED + LINE // 2  # for each worker, like UNCLAIMED
 
 SCRATCH, SCRATCH_STEP, WATCH = (WORD * word for word in (Header.SCRATCH, Header.SCRATCH_STEP, Header.WATCH))
 CHUNKS_PER_THREAD = 16
@@ -58,29 +64,53 @@ def launch(frame: int, task: int, iterations: int, grain: int, pool: int) -> int
     write(pool + DONE, 0)
     for owner in range(threads):
         write(pool + UNCLAIMED + LINE * owner, chunks * (owner + 1) // threads - chunks * owner // threads)
-    if read(pool + GET_CORE) != 0:
-        write(pool + CALLER_CORE, call(read(pool + GET_CORE), 0, 0, 0, 0, 0) % (8 * CORE_SET_BYTES))
-    add(pool + EPOCH, 1)
-    if read(pool + SLEEPERS) > 0:
-        call(read(pool + LOCK), pool + MUTEX, 0, 0, 0, 0)
-        call(read(pool + UNLOCK), pool + MUTEX, 0, 0, 0, 0)
-        call(read(pool + BROADCAST), pool + CONDITION, 0, 0, 0, 0)
+    has_team = read(pool + TEAM_OWNER) != 0 and read(pool + TEAM_OWNER) == call(read(pool + THIS_THREAD), 0, 0, 0, 0, 0)
+    # OpenMP would end or start threads for a team of another size.
+    if has_team and call(read(pool + TEAM_SIZE), 0, 0, 0, 0, 0) % 2**32 == threads:
+        call(read(pool + TEAM_START), read(pool + JOIN), pool, threads, 0, 0)
+    else:
+        if read(pool + GET_CORE) != 0:
+            write(pool + CALLER_CORE, call(read(pool + GET_CORE), 0, 0, 0, 0, 0) % (8 * CORE_SET_BYTES))
+        add(pool + EPOCH, 1)
+        if read(pool + SLEEPERS) > 0:
+            call(read(pool + LOCK), pool + MUTEX, 0, 0, 0, 0)
+            call(read(pool + UNLOCK), pool + MUTEX, 0, 0, 0, 0)
+            call(read(pool + BROADCAST), pool + CONDITION, 0, 0, 0, 0)
+        call(read(pool + LEAD), pool, 0, 0, 0, 0)
+    earliest: int = read(pool + FAULT)
+    write(pool + BUSY, 0)
+    return earliest
+
+
+def lead(pool: int, _1: int, _2: int, _3: int, _4: int) -> int:
+    """The launching thread's part, which ends when every chunk is done."""
     call(read(pool + DRAIN), pool, 0, 0, 0, 0)
+    watch = read(read(pool + FRAME) + WATCH)
     spins = stopped = 0
-    while read(pool + DONE) < chunks:
+    while read(pool + DONE) < read(pool + CHUNKS):
         spins += 1
         if spins < SPINS:
             pause()
         else:
             call(read(pool + YIELD), 0, 0, 0, 0, 0)
-            if read(frame + WATCH) != 0:  # only this thread can hear of Ctrl-C, and a worker's chunk may be endless
-                stopped = call(read(read(frame + WATCH)), read(frame + WATCH), 0, 0, 0, 0)
-    earliest: int = read(pool + FAULT)
-    write(pool + BUSY, 0)
-    return INTERRUPTED if stopped != 0 else earliest  # the chunks may have ended without a poll of their own
+            if watch != 0:  # only this thread can hear of Ctrl-C, and a worker's chunk may be endless
+                stopped = call(read(watch), watch, 0, 0, 0, 0)
+    if stopped != 0:  # the chunks may have ended without a poll of their own
+        write(pool + FAULT, INTERRUPTED)
+    return 0
+
+
+def join(pool: int, _1: int, _2: int, _3: int, _4: int) -> int:
+    """What each member of a team runs."""
+    member = call(read(pool + TEAM_MEMBER), 0, 0, 0, 0, 0) % 2**32
+    call(read(pool + (LEAD if member == 0 else DRAIN)), pool, member, 0, 0, 0)
+    return 0
 
 
 def drain(pool: int, worker: int, _2: int, _3: int, _4: int) -> int:
+    # A worker that wakes late has the same number, and so the same scratch memory, as a member of the team.
+    if not replace(pool + DRAINING + LINE * worker, 0, 1):
+        return 0
     report = address_of(two_words())
     threads = read(pool + THREADS)
     for step in range(threads):
@@ -109,6 +139,7 @@ def drain(pool: int, worker: int, _2: int, _3: int, _4: int) -> int:
                     write(pool + REPORTING, 0)
                 add(pool + DONE, 1)
             left = read(unclaimed)
+    write(pool + DRAINING + LINE * worker, 0)
     return 0
 
 

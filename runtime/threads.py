@@ -15,12 +15,19 @@ from hybrid.runtime import host, native, store
 from hybrid.runtime import pool_program as layout
 
 MOST_THREADS = 1024
-_FUNCTIONS = (layout.launch, layout.drain, layout.work, layout.sleep)
+_FUNCTIONS = (layout.launch, layout.work, layout.drain, layout.sleep, layout.lead, layout.join)
+_OPENMP_FUNCTIONS = {
+    layout.TEAM_START: "GOMP_parallel",
+    layout.TEAM_SIZE: "omp_get_max_threads",
+    layout.TEAM_MEMBER: "omp_get_thread_num",
+}
+_OPENMP_SOFT_PAUSE = 1
 _SYSTEM_FUNCTIONS = {
     layout.LOCK: "pthread_mutex_lock",
     layout.UNLOCK: "pthread_mutex_unlock",
     layout.WAIT: "pthread_cond_wait",
     layout.BROADCAST: "pthread_cond_broadcast",
+    layout.THIS_THREAD: "pthread_self",
     layout.YIELD: "sched_yield",
     layout.GET_CORE: "sched_getcpu",
     layout.GET_AFFINITY: "sched_getaffinity",
@@ -55,10 +62,11 @@ class Pool:
         start: int = _LIBC.calloc(1, layout.UNCLAIMED + layout.LINE * (threads + 1))
         self.address = start + -start % layout.LINE
         self._set(layout.THREADS, threads)
-        self._set(layout.DRAIN, library.addresses[1])
-        self._set(layout.SLEEP, library.addresses[3])
-        for offset, name in _SYSTEM_FUNCTIONS.items():
-            self._set(offset, ctypes.cast(getattr(_LIBC, name, 0), ctypes.c_void_p).value or 0)
+        for number, offset in enumerate((layout.DRAIN, layout.SLEEP, layout.LEAD, layout.JOIN), 2):
+            self._set(offset, library.addresses[number])
+        self._link(_LIBC, _SYSTEM_FUNCTIONS)
+        if _openmp:
+            self.use_team(_openmp)
         self._mutex, self._condition = (ctypes.c_void_p(self.address + at) for at in (layout.MUTEX, layout.CONDITION))
         _LIBC.pthread_mutex_init(self._mutex, None)
         _LIBC.pthread_cond_init(self._condition, None)
@@ -71,6 +79,15 @@ class Pool:
     def _set(self, offset: int, value: int) -> None:
         ctypes.c_int64.from_address(self.address + offset).value = value
 
+    def _link(self, library: ctypes.CDLL, names: Mapping[int, str]) -> None:
+        for offset, name in names.items():
+            self._set(offset, ctypes.cast(getattr(library, name, 0), ctypes.c_void_p).value or 0)
+
+    def use_team(self, openmp: ctypes.CDLL) -> None:
+        """For the main thread alone, since OpenMP starts a whole team for each thread that asks."""
+        self._link(openmp, _OPENMP_FUNCTIONS)
+        self._set(layout.TEAM_OWNER, threading.main_thread().ident or 0)
+
     def stop(self) -> None:
         """The workers leave. A call that is still using the pool finishes on its own thread."""
         _LIBC.pthread_mutex_lock(self._mutex)
@@ -81,11 +98,12 @@ class Pool:
 
 def _work(library: native.Library, pool: int, worker: int) -> None:
     """ctypes releases the GIL for the length of the call."""
-    ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(PARAMETERS))(library.addresses[2])(pool, worker, 0, 0, 0)
+    ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(PARAMETERS))(library.addresses[1])(pool, worker, 0, 0, 0)
 
 
 _pool: Pool | None = None
 _chosen: int | None = None
+_openmp: ctypes.CDLL | None = None
 LATEST_POOL = ctypes.c_int64()  # its address, for native code that runs kernels without asking Python
 
 
@@ -104,6 +122,27 @@ def pool() -> Pool:
             current = _pool = _pool or Pool(get_num_threads())
             LATEST_POOL.value = current.address
     return current
+
+
+def share_threads_with(path: str) -> None:
+    """Kernels will run on the threads of the OpenMP runtime that this shared library uses, if it has one."""
+    global _openmp
+    openmp = ctypes.CDLL(path)
+    needed = (*_OPENMP_FUNCTIONS.values(), "omp_pause_resource_all")
+    if not all(hasattr(openmp, name) for name in needed):
+        return
+    with native.COMPILER_LOCK:
+        _openmp = openmp
+        # A forked child would hang on its parent's team, so that is ended first.
+        end_team = functools.partial(openmp.omp_pause_resource_all, _OPENMP_SOFT_PAUSE)
+        os.register_at_fork(before=end_team, after_in_child=_forget_team)
+        if _pool:
+            _pool.use_team(openmp)
+
+
+def _forget_team() -> None:
+    global _openmp
+    _openmp = None
 
 
 def get_num_threads() -> int:

@@ -9,7 +9,7 @@ from functools import partial, reduce
 from hybrid.ir import build
 from hybrid.ir.dtypes import INT64
 from hybrid.ir.nodes import Buffer, Const, Expr, For, Op, Var
-from hybrid.ir.traversal import may_fault, variables
+from hybrid.ir.traversal import may_fault, touched, variables
 
 
 @dataclass(slots=True)
@@ -116,6 +116,13 @@ def distance(start: Expr, stop: Expr) -> Expr:
 def minimands(expr: Expr) -> list[Expr]:
     """The values of which this is the least."""
     return arguments("min", expr)
+
+
+def whole_length(loop: For) -> Const | None:
+    """For a loop that stops at `min(constant, ...)`, the constant."""
+    limits = minimands(loop.stop)
+    constants = [limit for limit in limits if isinstance(limit, Const)]
+    return constants[0] if len(constants) == 1 < len(limits) and not touched(loop.stop) else None
 
 
 def arguments(name: str, expr: Expr) -> list[Expr]:

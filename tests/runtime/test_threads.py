@@ -151,6 +151,28 @@ def test_children_run_kernels_while_the_parent_does(run_python, method):
     assert run_python(program, method, HYBRID_NUM_THREADS="2") == "True"
 
 
+def test_kernels_take_torchs_threads_and_children_still_run(run_python):
+    pytest.importorskip("torch")
+    program = f"""{TRIPLE}
+        import torch
+        from hybrid.runtime import pool_program, threads
+        from ctypes import c_int64
+
+        def wakings():
+            return c_int64.from_address(threads.pool().address + pool_program.EPOCH).value
+
+        torch.set_num_threads(2)
+        x = torch.arange(1_000_000)
+        assert torch.equal(hybrid.to_torch(triple)(x), 3 * x) and right(0) and wakings() == 0
+        if not os.fork():
+            os._exit(not (right(1) and wakings() == 1 and (3 * x).sum() == 3 * x.sum()))
+        assert os.wait()[1] == 0 and right(2) and wakings() == 0
+        torch.set_num_threads(1)
+        print(right(3), wakings())
+    """
+    assert run_python(program, HYBRID_NUM_THREADS="2") == "True 1"
+
+
 def test_beside_a_blas_pool():
     from benchmarks.workloads import matmul
 

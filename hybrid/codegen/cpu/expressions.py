@@ -35,6 +35,7 @@ class Lanes:
     first: ir.Var  # the induction variable's value in lane 0
     mask: ast.expr | None = None  # the lanes that are active, unless all are
     filled: int = 0  # in a tail, the most lanes that are active
+    is_exact: bool = False  # the mask is of just the first `filled`
     diverged: bool = False  # a branch has turned lanes off that will be wanted again
     may_be_empty: bool = False
     running: str = ""  # the lanes that have not left the innermost loop that has a break
@@ -44,7 +45,7 @@ class Lanes:
         """Only those for which a varying condition holds."""
         if self.mask is not None:
             condition = code.op("and", self.mask, condition)
-        return replace(self, mask=code.named(condition, "mask"), diverged=True, may_be_empty=True)
+        return replace(self, mask=code.named(condition, "mask"), is_exact=False, diverged=True, may_be_empty=True)
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,10 @@ class Expressions:
                 return self.load(expr, address)
             case ir.Cast(value, dtype):
                 width = lanes.width if lanes and self.varies(value) else 1
-                return self.value(value) if value.dtype is dtype else code.convert(self.value(value), dtype, width)
+                if value.dtype is dtype:
+                    return self.value(value)
+                narrowed = self._in_32_bits(value) if dtype.is_float else None
+                return code.convert(narrowed[0] if narrowed else self.value(value), dtype, width)
             case ir.Op(name, args):
                 return self._operation(expr, name, args)
             case ir.Select():
@@ -137,10 +141,30 @@ class Expressions:
             return self.code.op(name, a, b) if self.ranges.may_wrap(expr) else syntax.binary(a, ARITHMETIC[name](), b)
         if special := self._leading_lanes(expr) or self._wrapped_index(expr) or self._words(expr):
             return special
+        if name in COMPARISONS and (narrowed := self._in_32_bits(*args)):
+            return self.code.op(name, *narrowed)
         if name in ("add", "sub") and self.multipliers_idle and expr.dtype.is_float and self.varies(expr):
             addend = args[1] if name == "add" else build.op("neg", args[1])
             return self.code.op("add_by_multiplier", self.value(addend), self.value(args[0]))
         return self.code.op(name, *map(self.value, args))
+
+    def _in_32_bits(self, *exprs: ir.Expr) -> list[ast.expr] | None:
+        """Varying indices that fit in int32. A vector holds twice as many, and AVX2 can convert only those."""
+        if exprs[0].dtype is not INT64 or not self.varies(exprs) or touched(exprs) or may_fault(exprs):
+            return None
+        if any(abs(end) >= 2**31 for expr in exprs for end in self.ranges.interval(expr)):
+            return None
+        return [self._low_half(expr) for expr in exprs]
+
+    def _low_half(self, expr: ir.Expr) -> ast.expr:
+        if not self.varies(expr):
+            return self.code.convert(self.value(expr), INT32)
+        assert self.lanes
+        if isinstance(expr, ir.Op) and expr.name in ("add", "sub", "mul", "neg"):
+            return self.code.op(expr.name, *map(self._low_half, expr.args))
+        if isinstance(expr, ir.Var):
+            return self.code.call("count", (self.lanes.width,), self._low_half(self.lanes.first))
+        return self.code.convert(self.value(expr), INT32, self.lanes.width)
 
     def _leading_lanes(self, test: ir.Op) -> ast.expr | None:
         if (lanes := self.lanes) is None or test.name not in COMPARISONS:
@@ -273,6 +297,8 @@ class Expressions:
         code, pointer = self.code, self.code.identifier(access.buffer.name)
         if address.scalar or self.lanes is None:
             code.add(code.call("store", (), pointer, address.offset, value))
+        elif address.step == build.ONE and self.lanes.is_exact:
+            code.add(code.call("store_first", (self.lanes.filled,), pointer, address.offset, value))
         elif address.step == build.ONE:
             bypasses = isinstance(access, ir.Store) and access.streaming and not self.lanes.mask
             code.add(self._masked("store_non_temporal" if bypasses else "store", (), pointer, address.offset, value))

@@ -140,6 +140,16 @@ class Statements:
         def value(expr: ir.Expr) -> ast.expr:
             return here.value(simplify_expr(expr, here.ranges))
 
+        def run_tail(counts: set[int]) -> None:
+            tail = replace(lanes, filled=max(counts))
+            if not accumulators:  # a short tail can use a narrower vector
+                tail = replace(tail, width=max(2, 1 << (tail.filled - 1).bit_length()))
+            if counts != {tail.width}:
+                count = syntax.node(tail.filled) if len(counts) == 1 else value(left_over)
+                mask = code.named(code.call("first", (tail.width,), count), "tail")
+                tail = replace(tail, mask=mask, is_exact=len(counts) == 1)
+            run_body(tail)
+
         trips = trip_count(loop)
         left_over = simplify_expr(build.op("mod", trips, ir.Const(width)), here.ranges)
         whole_end = linear.sub(linear.add(loop.start, trips), left_over)
@@ -157,15 +167,14 @@ class Statements:
                 mask = code.call("first", (half,), syntax.binary(end, ast.Sub(), syntax.node(induction_var)))
                 run_body(replace(lanes, width=half, mask=code.named(mask, "tail")))
         elif tails := set(range(1, width)) if tails is None else tails:
-            lanes = replace(lanes, filled=max(tails))
-            if not accumulators:  # a short tail can use a narrower vector
-                lanes = replace(lanes, width=max(2, 1 << (max(tails) - 1).bit_length()))
             with code.when(value(build.op("gt", left_over, build.ZERO))):
                 code.assign(induction_var, value(whole_end))
-                if tails != {lanes.width}:
-                    count = syntax.node(tails.pop()) if len(tails) == 1 else value(left_over)
-                    lanes = replace(lanes, mask=code.named(code.call("first", (lanes.width,), count), "tail"))
-                run_body(lanes)
+                if len(tails) > 1 and (usual := _usual_tail(loop)) in tails:
+                    is_usual = value(build.op("eq", left_over, ir.Const(usual)))
+                    for counts in code.arms(is_usual, {usual}, tails - {usual}):
+                        run_tail(counts)
+                else:
+                    run_tail(tails)
         for buffer, op in reducers.items():
             name = code.identifier(buffer.name)
             code.assign(name, code.op(op, name, code.call("reduce", (op,), accumulators[buffer])))
@@ -179,7 +188,7 @@ def _lanes_leaving(body: ir.Block, here: Expressions) -> Iterator[Expressions]:
         return
     code, running = here.code, here.code.fresh("running")
     code.assign(running, here.lanes.mask or code.constant(build.TRUE, here.lanes.width))
-    lanes = replace(here.lanes, mask=syntax.node(running), running=running, diverged=True)
+    lanes = replace(here.lanes, mask=syntax.node(running), running=running, is_exact=False, diverged=True)
     some, inside = replace(here, lanes=lanes).any_active()
     with code.when(some):
         yield inside
@@ -193,6 +202,13 @@ def _still_running(here: Expressions) -> Expressions:
         code.add(ast.Break())
     is_top_level = isinstance(here.lanes.mask, ast.Name) and here.lanes.mask.id == running
     return here if is_top_level else here.where(syntax.node(running))
+
+
+def _usual_tail(loop: ir.For) -> int:
+    """What a whole tile leaves of a vector, if the loop is a copy, and so is quick to compile a second time."""
+    length = linear.whole_length(loop)
+    is_copy = len(loop.body) == 1 and isinstance(loop.body[0], ir.Store) and loop.start == build.ZERO
+    return int(length.value) % loop.width if length and is_copy else 0
 
 
 def _is_wide_tile(loop: ir.For) -> bool:

@@ -33,7 +33,6 @@ from hybrid.planning.schedule import Schedule, give_up, is_scheduled, outermost_
 from hybrid.planning.targets import Machine
 from hybrid.transforms.rewrites import Simplify, Specialise
 from hybrid.transforms.rewrites.kinds import WIDEST_VECTOR
-from hybrid.transforms.rewrites.versioning import whole_length
 
 _MOST_STATEMENTS = 128  # that unrolling may make of one loop; compiling takes time in proportion
 _OPERATORS_PER_STATEMENT = 16
@@ -140,7 +139,7 @@ def _separate_whole_tiles(schedule: Schedule, name: str) -> set[str]:
     for loop in loops_in((schedule.loop(name),)):
         inner = loops_in(loop.body)
         loop_vars = {each.var for each in inner}
-        tiles = [each for each in inner if each.hint in ("vectorize", "unroll") and whole_length(each)]
+        tiles = [each for each in inner if each.hint in ("vectorize", "unroll") and linear.whole_length(each)]
         known = tuple(each.name for each in tiles if not variables(each.stop) & loop_vars)
         if loop.hint not in ("vectorize", "unroll") and len(known) > (len(best.whole) if best else 0):
             best = Specialise(loop.name, known)

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import multiprocessing
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -20,6 +21,7 @@ from hybrid.dispatch.operation import Derived
 from hybrid.dispatch.placement import Wrap
 from hybrid.dispatch.shortcuts import MISSED, Values
 from hybrid.errors import CompileError, user_span
+from hybrid.runtime import threads
 from hybrid.runtime.arrays import require_writable
 from hybrid.runtime.foreign import torch_library
 from hybrid.tracing.bridge import ARRAY, NUMBER, Arrays, Bridge, PureCall, operator_of
@@ -28,6 +30,10 @@ from hybrid.tracing.torch import shortcuts
 
 _SPARE_PARAMETERS = 12
 _SERIAL = itertools.count()
+
+# In a forked child, torch's threads may have stayed behind with the parent.
+if not multiprocessing.parent_process() or multiprocessing.get_start_method(allow_none=True) == "spawn":
+    threads.share_threads_with(torch._C.__file__)
 
 
 class _Torch(Bridge):

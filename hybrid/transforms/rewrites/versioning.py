@@ -17,13 +17,6 @@ _BOTH = frozenset({-1, 1})
 Infinities = frozenset[int]  # the signs of those that a value may be
 
 
-def whole_length(loop: ir.For) -> ir.Const | None:
-    """For a loop that stops at `min(constant, ...)`, the constant."""
-    limits = linear.minimands(loop.stop)
-    constants = [limit for limit in limits if isinstance(limit, ir.Const)]
-    return constants[0] if len(constants) == 1 < len(limits) and not touched(loop.stop) else None
-
-
 @dataclass(frozen=True)
 class Specialise(Step):
     """The loop's body is written twice. The first copy runs where each loop in `whole` goes its whole length."""
@@ -35,7 +28,7 @@ class Specialise(Step):
         inner = {each.name: each for each in loops_in(loop.body)}
         lengths: dict[ir.Expr, ir.Const] = {}
         for name in self.whole:
-            length = whole_length(inner[name]) if name in inner else None
+            length = linear.whole_length(inner[name]) if name in inner else None
             if length is None or variables(inner[name].stop) & {each.var for each in inner.values()}:
                 raise self.refusal(f"{name} is not a tile whose length is known at the start of the body", loop)
             lengths[inner[name].stop] = length

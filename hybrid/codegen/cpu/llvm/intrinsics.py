@@ -181,7 +181,8 @@ _ORDER = "seq_cst"
 _LOADS: dict[str, Callable[..., Any]] = {"load": Memory.load_spaced}
 _LOADS |= {name: getattr(Memory, name) for name in ("load_words", "load_strided", "load_columns", "gather")}
 _STORES: dict[str, Callable[..., Any]] = {"store_non_temporal": Memory.store_non_temporal, "prefetch": Memory.prefetch}
-_STORES |= {name: getattr(Memory, name) for name in ("store", "store_strided", "store_interleaved", "scatter")}
+_STORES |= {name: getattr(Memory, name) for name in ("store", "store_first", "store_strided", "store_interleaved")}
+_STORES |= {"scatter": Memory.scatter}
 # The families whose type never varies.
 _FIXED: dict[str, Typed] = {
     "fence": (types.none, _fence),
@@ -219,7 +220,8 @@ def define(wanted: Intrinsic, operands: tuple[NumbaType, ...]) -> Typed:
         case "local", (DType() as dtype, int(count)):
             return PointerType(dtype, False), lambda e: _local(e, dtype, count)
         case "count", (int(lanes),):
-            return _type(INT64, lanes), lambda e, x: e.builder.add(e.broadcast(x, lanes), numbers(I64, range(lanes)))
+            result = _type(_dtype(operands[0]), lanes)
+            return result, lambda e, x: e.builder.add(e.broadcast(x, lanes), numbers(x.type, range(lanes)))
         case "first", (int(lanes),):
             return _type(BOOL, lanes), lambda e, count: _first(e, lanes, count)
         case "first_where", ():

@@ -60,6 +60,15 @@ class Memory:
             mask = self.emit.opaque(mask)
         self._masked_store("store", data, pointer, mask)
 
+    def store_first(self, count: int, offset: ir.Value, value: ir.Value) -> None:
+        """In pieces, where a masked store would take a dozen cycles, as AVX2's does on AMD's processors."""
+        if "avx512f" in self.emit.features:
+            self.store(offset, value, numbers(I1, [lane < count for lane in range(lanes_of(value))]))
+        elif count == 1:
+            self.store(offset, self.emit.builder.extract_element(value, I32(0)))
+        else:
+            self.store(offset, self.emit.shuffle(value, range(count)))
+
     def store_non_temporal(self, offset: ir.Value, value: ir.Value) -> None:
         """Past the caches, if the vector covers whole lines. Other threads may not see it before a `fence`."""
         b, lanes = self.emit.builder, lanes_of(value)

@@ -56,6 +56,7 @@ _LONG_SUM = 16  # terms
 _SMALL_SHARE = 1 / 16  # of the work, that looking through the operands may add
 _WORTH_TWO_VERSIONS = 20  # times the work that is worth threads
 _FEWEST_ROWS, _MOST_ROWS = 24, 256  # in a block
+_UNCACHED_ROWS = 64
 _USUAL_TILE_ROWS = 6
 _USUAL_TILE_VECTORS = 4
 _CLEARLY = 0.8  # of the usual layout's cycles, that the other must beat
@@ -186,8 +187,11 @@ class Contractions:
         # A scalar that crosses a cut inside an inner loop will need an element for each of that loop's iterations.
         longest = max(costs.trips(loop) for loop in loops_in(row.body))
         row_bytes = max(4 * longest, sum(map(costs.bytes, allocated(row.body))))
-        most = min(_MOST_ROWS, most_rows, costs.target.l2_bytes // 2 // row_bytes)
+        cached = costs.target.l2_bytes // 2 // row_bytes
         granule = _USUAL_TILE_VECTORS * costs.target.vector_bytes // 4 if rows_last else _USUAL_TILE_ROWS
+        if cached < _USUAL_TILE_ROWS * 2:  # no useful block stays in L2, so take rows enough to fill the lanes
+            cached, granule = _UNCACHED_ROWS, costs.target.vector_bytes // 2
+        most = min(_MOST_ROWS, most_rows, cached)
         blocks, rows = schedule.split(name, evenly(costs.trips(row), max(most, _FEWEST_ROWS), granule))
         pieces = schedule.distribute(rows, lambda before, after: _is_deep(before) or _is_deep(after), rows_last)
         return blocks, [part for piece in pieces for part in self._separated(piece, rows_last)]
