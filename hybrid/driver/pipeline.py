@@ -12,6 +12,7 @@ from hybrid.planning.targets import Gpu, Machine
 from hybrid.runtime import interrupts, native
 from hybrid.runtime.builds import Build, DeviceBuild, Plan, generated
 from hybrid.transforms.passes.barriers.split import split_at_barriers
+from hybrid.transforms.passes.padding import pad_rows
 from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, BEFORE_SCHEDULING, run_passes
 from hybrid.transforms.rewrites import Step
 
@@ -35,7 +36,7 @@ def build(program: Program, machine: Machine) -> Build:
 
 def build_scheduled(unscheduled: Program, steps: Sequence[Step], scheduled: Program) -> Build:
     with native.compiling():
-        module = generate(lowered(scheduled))
+        module = generate(lowered(pad_rows(scheduled)))
         code = native.object_code(module.functions)
         return Build(**vars(_recorded(unscheduled, steps, scheduled)), module=module, code=code)
 

@@ -7,13 +7,23 @@ from __future__ import annotations
 
 import ast
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from hybrid.analysis.lockstep import SHUFFLED_STRIDE, Varying
 from hybrid.analysis.ranges import Ranges
 from hybrid.codegen import syntax
 from hybrid.codegen.cpu.function import FunctionBuilder
-from hybrid.codegen.cpu.idioms import FEWEST_COLUMNS, column_runs, strided_loads, threshold, upcoming, word_in_memory
+from hybrid.codegen.cpu.idioms import (
+    FEWEST_COLUMNS,
+    MOST_IN_32_BITS,
+    column_runs,
+    fits_32_bits,
+    strided_loads,
+    threshold,
+    upcoming,
+    word_in_memory,
+)
 from hybrid.codegen.forms import ARITHMETIC, COMPARISONS, factors, is_product, unconditional_loads
 from hybrid.codegen.syntax import Operand
 from hybrid.ir import build, linear
@@ -21,7 +31,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT32, INT64
 from hybrid.ir.operators import DOT_PRODUCTS
 from hybrid.ir.rebuilding import substitute
-from hybrid.ir.traversal import Access, find, may_fault, touched
+from hybrid.ir.traversal import Access, find, is_arithmetic, may_fault, touched
 
 _WIDEST_TRANSPOSE = 16
 
@@ -34,12 +44,14 @@ class Lanes:
     width: int
     first: ir.Var  # the induction variable's value in lane 0
     mask: ast.expr | None = None  # the lanes that are active, unless all are
+    is_tail: bool = False  # some lanes may be past the loop's end
     filled: int = 0  # in a tail, the most lanes that are active
     is_exact: bool = False  # the mask is of just the first `filled`
     diverged: bool = False  # a branch has turned lanes off that will be wanted again
     may_be_empty: bool = False
     running: str = ""  # the lanes that have not left the innermost loop that has a break
     accumulators: dict[ir.Buffer, str] = field(default_factory=dict)  # each lane's part of an outer scalar
+    narrowed: Collection[ir.Buffer] = ()  # the int64 scalars whose parts are int32
 
     def where(self, code: FunctionBuilder, condition: ast.expr) -> Lanes:
         """Only those for which a varying condition holds."""
@@ -149,22 +161,27 @@ class Expressions:
         return self.code.op(name, *map(self.value, args))
 
     def _in_32_bits(self, *exprs: ir.Expr) -> list[ast.expr] | None:
-        """Varying indices that fit in int32. A vector holds twice as many, and AVX2 can convert only those."""
-        if exprs[0].dtype is not INT64 or not self.varies(exprs) or touched(exprs) or may_fault(exprs):
+        """Indices to convert or compare, as int32. A vector holds twice as many, and AVX2 can convert only those."""
+        varying = [expr for expr in exprs if self.varies(expr)]
+        if not varying or not all(fits_32_bits(expr, self.ranges) for expr in varying):
             return None
-        if any(abs(end) >= 2**31 for expr in exprs for end in self.ranges.interval(expr)):
-            return None
-        return [self._low_half(expr) for expr in exprs]
+        least, most = ir.Const(-MOST_IN_32_BITS), ir.Const(MOST_IN_32_BITS)
+        clamped = (e if e in varying else build.op("min", build.op("max", e, least), most) for e in exprs)
+        return list(map(self.low_half, clamped))
 
-    def _low_half(self, expr: ir.Expr) -> ast.expr:
-        if not self.varies(expr):
-            return self.code.convert(self.value(expr), INT32)
+    def low_half(self, expr: ir.Expr) -> ast.expr:
+        code = self.code
+        match expr:
+            case _ if not self.varies(expr):
+                return code.convert(self.value(expr), INT32)
+            case ir.Op("add" | "sub" | "mul" | "neg" as name, args):
+                return code.op(name, *map(self.low_half, args))
+            case ir.Select(condition, then, otherwise) if is_arithmetic((then, otherwise)):
+                return code.op("select", self.value(condition), self.low_half(then), self.low_half(otherwise))
         assert self.lanes
-        if isinstance(expr, ir.Op) and expr.name in ("add", "sub", "mul", "neg"):
-            return self.code.op(expr.name, *map(self._low_half, expr.args))
         if isinstance(expr, ir.Var):
-            return self.code.call("count", (self.lanes.width,), self._low_half(self.lanes.first))
-        return self.code.convert(self.value(expr), INT32, self.lanes.width)
+            return code.call("count", (self.lanes.width,), self.low_half(self.lanes.first))
+        return code.convert(self.value(expr), INT32, self.lanes.width)
 
     def _leading_lanes(self, test: ir.Op) -> ast.expr | None:
         if (lanes := self.lanes) is None or test.name not in COMPARISONS:
@@ -280,6 +297,8 @@ class Expressions:
         code, pointer = self.code, self.code.identifier(access.buffer.name)
         if address.scalar or self.lanes is None:
             return code.load(pointer, address.offset)
+        if self._is_whole(access, address):
+            return self._unmasked().load(access, address)
         width, step = self.lanes.width, address.step
         if isinstance(step, ir.Const) and (step.value == -1 or 1 <= step.value <= SHUFFLED_STRIDE):
             spacing = {1: "", -1: "_reversed"}.get(int(step.value), f"_by{step.value}")
@@ -287,6 +306,18 @@ class Expressions:
         if step is not None and not self.lanes.mask:
             return code.call("load_strided", (width,), pointer, address.offset, self.value(step))
         return self._masked("gather", (), pointer, self.each_lane(address))
+
+    def _is_whole(self, access: Access, address: Address) -> bool:
+        """Whether the lanes that a branch has turned off have elements too, so that their vector needs no mask."""
+        if not (self.lanes and self.lanes.mask) or self.lanes.is_tail or address.step != build.ONE:
+            return False
+        spare = (linear.sub(extent, index) for index, extent in zip(access.indices, access.buffer.shape, strict=True))
+        is_above_zero = is_arithmetic(access.indices) and all(self.ranges.interval(at)[0] >= 0 for at in access.indices)
+        return is_above_zero and all(self.ranges.interval(each)[0] > 0 for each in spare)
+
+    def _unmasked(self) -> Expressions:
+        assert self.lanes
+        return replace(self, lanes=replace(self.lanes, mask=None))
 
     def prefetch(self, element: ir.Load) -> None:
         assert self.lanes
@@ -297,6 +328,10 @@ class Expressions:
         code, pointer = self.code, self.code.identifier(access.buffer.name)
         if address.scalar or self.lanes is None:
             code.add(code.call("store", (), pointer, address.offset, value))
+        elif self.lanes.mask and access.buffer in code.private and self._is_whole(access, address):
+            address = replace(address, offset=code.named(address.offset, "at"))
+            blended = code.op("select", self.lanes.mask, value, self.load(access, address))
+            self._unmasked().store(access, address, blended)
         elif address.step == build.ONE and self.lanes.is_exact:
             code.add(code.call("store_first", (self.lanes.filled,), pointer, address.offset, value))
         elif address.step == build.ONE:

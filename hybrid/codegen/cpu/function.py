@@ -14,7 +14,7 @@ from hybrid.codegen.function import Function, Writer, short_name
 from hybrid.codegen.syntax import Operand
 from hybrid.errors import Span
 from hybrid.ir.dtypes import BOOL, FLOAT64, INT64, DType
-from hybrid.ir.nodes import Const, Fault
+from hybrid.ir.nodes import Buffer, Const, Fault
 
 _Simple = ast.Assign | ast.Expr
 
@@ -22,6 +22,7 @@ _Simple = ast.Assign | ast.Expr
 class FunctionBuilder(Writer):
     def __init__(self, name: str, faults: list[tuple[Fault, Span | None]]) -> None:
         super().__init__(name, faults, abi.PARAMETERS)
+        self.private: set[Buffer] = set()  # the tensors that no other thread uses
 
     def finish(self) -> Function:
         self.add(ast.Return(syntax.node(0)))

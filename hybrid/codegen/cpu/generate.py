@@ -117,6 +117,7 @@ class _Generator:
 
     def _allocate(self, buffer: ir.Buffer, here: Expressions) -> None:
         code = here.code
+        code.private |= {buffer} - self._shared.offsets.keys()
         if buffer in self._shared.offsets:
             address = syntax.plus(code.read(Header.SHARED), here.value(self._shared.offsets[buffer]))
         elif buffer in self._scratch.offsets:

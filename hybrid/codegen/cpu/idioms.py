@@ -11,7 +11,7 @@ from hybrid.analysis.ranges import Ranges
 from hybrid.codegen.forms import unconditional_loads
 from hybrid.ir import build, linear, traversal
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import INT32
+from hybrid.ir.dtypes import INT32, INT64
 from hybrid.ir.linear import Linear
 from hybrid.ir.rebuilding import substitute, transform
 from hybrid.ir.traversal import accesses, may_fault, touched, variables, written
@@ -21,6 +21,7 @@ _FEWEST_TURNED, _MOST_TURNED = 3, 16
 _DISTANCE = 16  # lookups ahead that a prefetch goes
 _SMALLEST_TABLE = 1 << 20  # bytes; a smaller one is in a near cache anyway
 FEWEST_COLUMNS = 4
+MOST_IN_32_BITS = 2**31 - 1
 
 _Rows = tuple[ir.Buffer, ir.Expr, ir.Expr]  # where each lane's row starts, and the step from one row to the next
 _Columns = dict[int, list[ir.Load]]  # the loads at each distance along the rows
@@ -41,6 +42,11 @@ def threshold(test: ir.Op, induction_var: ir.Var, first: ir.Var, ranges: Ranges)
     shortfall = linear.sub(0, at_first) if slope.value > 0 else linear.add(at_first, 1)
     count = linear.ceil_div(shortfall, abs(int(slope.value)))
     return None if any(map(ranges.may_wrap, traversal.find(count, ir.Op))) else (count, slope.value > 0)
+
+
+def fits_32_bits(expr: ir.Expr, ranges: Ranges) -> bool:
+    """Whether it is an int64 that lies strictly within int32's range, whose ends can then stand for all beyond."""
+    return expr.dtype is INT64 and all(abs(end) < MOST_IN_32_BITS for end in ranges.interval(expr))
 
 
 def word_in_memory(expr: ir.Expr) -> ir.Load | None:

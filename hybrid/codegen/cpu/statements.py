@@ -6,22 +6,25 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 from hybrid.analysis.lockstep import varying_in
+from hybrid.analysis.places import access_paths, loops_on
+from hybrid.analysis.ranges import Ranges
 from hybrid.codegen import syntax
 from hybrid.codegen.cpu.abi import CALL_FAILED, Header
 from hybrid.codegen.cpu.expressions import Address, Expressions, Lanes, with_transposed_loads
-from hybrid.codegen.cpu.idioms import anticipated, interleaved_stores
+from hybrid.codegen.cpu.idioms import anticipated, fits_32_bits, interleaved_stores
 from hybrid.codegen.cpu.polls import poll
 from hybrid.codegen.forms import trip_count
 from hybrid.codegen.syntax import Operand
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import FLOAT64, INT64, DType
+from hybrid.ir.dtypes import FLOAT64, INT32, INT64, DType
 from hybrid.ir.nodes import LoopKind, in_register
 from hybrid.ir.operators import OPERATORS
-from hybrid.ir.traversal import allocated, conjuncts, find, jumps, loops_in, may_fault
+from hybrid.ir.traversal import allocated, conjuncts, find, jumps, loops_in, may_fault, statements
 from hybrid.transforms.passes.simplify import simplify_expr
 
 _WORTH_SKIPPING = 30  # instructions in a branch that no lane takes
+_MASKED_STORE = 6  # instructions that take as long
 _WIDE_TILE, _TALL_TILE = 32, 4  # lanes, and rows
 
 
@@ -110,7 +113,9 @@ class Statements:
             if not block:
                 continue
             arm = here.where(test)
-            if loops_in(block) or sum(OPERATORS[op.name].cost for op in find(block, ir.Op)) > _WORTH_SKIPPING:
+            stores = sum(bool(stmt.indices) for stmt in statements(block) if isinstance(stmt, ir.Store | ir.Update))
+            cost = sum(OPERATORS[op.name].cost for op in find(block, ir.Op)) + _MASKED_STORE * stores
+            if loops_in(block) or cost > _WORTH_SKIPPING:
                 some, arm = arm.any_active()
                 with code.when(some):
                     self.block(block, arm)
@@ -124,12 +129,14 @@ class Statements:
             code.add(code.call("vacate_registers", ()))
         reducers = _reduced_scalars(here.program, loop)
         accumulators = {buffer: code.fresh(f"{buffer.name}_lanes") for buffer in reducers}
-        for buffer, op in reducers.items():
-            code.assign(accumulators[buffer], code.constant(build.identity(op, buffer.dtype), width))
+        narrowed = [buffer for buffer, op in reducers.items() if _is_short_search(loop, buffer, op, here.ranges)]
+        starts = {each: build.identity(op, INT32 if each in narrowed else each.dtype) for each, op in reducers.items()}
+        for buffer, start in starts.items():
+            code.assign(accumulators[buffer], code.constant(start, width))
         first = ir.Var(f"{loop.name} first")  # the space keeps it apart from every name in the program
         induction_var = code.identifier(first.name)
         inside = replace(here, ranges=here.ranges.within(loop, replace(loop, var=first)))
-        lanes = Lanes(varying_in(loop), width, first, accumulators=accumulators)
+        lanes = Lanes(varying_in(loop), width, first, accumulators=accumulators, narrowed=narrowed)
 
         def run_body(active: Lanes) -> None:
             in_lanes = replace(inside, lanes=active)
@@ -141,7 +148,7 @@ class Statements:
             return here.value(simplify_expr(expr, here.ranges))
 
         def run_tail(counts: set[int]) -> None:
-            tail = replace(lanes, filled=max(counts))
+            tail = replace(lanes, is_tail=True, filled=max(counts))
             if not accumulators:  # a short tail can use a narrower vector
                 tail = replace(tail, width=max(2, 1 << (tail.filled - 1).bit_length()))
             if counts != {tail.width}:
@@ -165,7 +172,7 @@ class Statements:
             half, end = width // 2, code.named(value(linear.add(loop.start, trips)), "end")
             with code.loop(induction_var, syntax.call("range", value(whole_end), end, half)):
                 mask = code.call("first", (half,), syntax.binary(end, ast.Sub(), syntax.node(induction_var)))
-                run_body(replace(lanes, width=half, mask=code.named(mask, "tail")))
+                run_body(replace(lanes, is_tail=True, width=half, mask=code.named(mask, "tail")))
         elif tails := set(range(1, width)) if tails is None else tails:
             with code.when(value(build.op("gt", left_over, build.ZERO))):
                 code.assign(induction_var, value(whole_end))
@@ -176,8 +183,12 @@ class Statements:
                 else:
                     run_tail(tails)
         for buffer, op in reducers.items():
-            name = code.identifier(buffer.name)
-            code.assign(name, code.op(op, name, code.call("reduce", (op,), accumulators[buffer])))
+            name, result = code.identifier(buffer.name), code.call("reduce", (op,), accumulators[buffer])
+            if buffer in narrowed:
+                result = code.named(result)
+                had_no_term = code.op("eq", result, code.constant(starts[buffer]))
+                result = code.op("select", had_no_term, name, code.convert(result, INT64))
+            code.assign(name, code.op(op, name, result))
 
 
 @contextmanager
@@ -223,11 +234,19 @@ def _reduced_scalars(program: ir.Program, loop: ir.For) -> dict[ir.Buffer, str]:
     return {update.buffer: update.op for update in updates if in_register(program, update.buffer)}
 
 
+def _is_short_search(loop: ir.For, scalar: ir.Buffer, op: str, ranges: Ranges) -> bool:
+    """Whether it is a min or a max of terms that fit in int32, as the positions in an argmax do."""
+    terms = [(use.value, path) for use, path in access_paths((loop,), scalar) if isinstance(use, ir.Update)]
+    return op in ("min", "max") and all(fits_32_bits(term, ranges.within(*loops_on(path))) for term, path in terms)
+
+
 def _assign(stmt: ir.Store | ir.Update, here: Expressions) -> None:
     code, lanes = here.code, here.lanes
     shared = lanes.accumulators.get(stmt.buffer) if lanes else None
     name = shared or code.identifier(stmt.buffer.name)
-    if isinstance(stmt, ir.Update):
+    if isinstance(stmt, ir.Update) and lanes and stmt.buffer in lanes.narrowed:
+        value = code.op(stmt.op, name, here.low_half(stmt.value))
+    elif isinstance(stmt, ir.Update):
         value = here.accumulate(stmt.op, syntax.node(name), stmt.value)
     else:
         value = here.like(ir.Load(stmt.buffer), stmt.value)

@@ -12,12 +12,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from hybrid.analysis.dependence import carried
-from hybrid.analysis.places import Place, map_statements
+from hybrid.analysis.places import Place, loops_on, map_statements
 from hybrid.errors import CompileError
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.rebuilding import Names, clone, map_operands, substitute
-from hybrid.ir.traversal import allocated, find, loops_in, touched
+from hybrid.ir.traversal import allocated, find, loops_in, touched, variables, vars_of, written
 from hybrid.transforms.autodiff import pruning
 from hybrid.transforms.autodiff.activity import (
     REVERSING,
@@ -36,8 +36,8 @@ from hybrid.transforms.autodiff.pruning import forward_copies, merge_clearing, m
 from hybrid.transforms.autodiff.residuals import restoring, with_residuals
 from hybrid.transforms.autodiff.roles import with_roles
 from hybrid.transforms.autodiff.scatters import hand_over_scatters
-from hybrid.transforms.autodiff.tape_merging import merge_tapes
-from hybrid.transforms.autodiff.tapes import with_tapes
+from hybrid.transforms.autodiff.tape_merging import merge_tapes, share_twins
+from hybrid.transforms.autodiff.tapes import typical_elements, with_tapes
 from hybrid.transforms.autodiff.temporaries import build_on_tapes
 from hybrid.transforms.autodiff.versions import split_versions
 from hybrid.transforms.passes.pipeline import Pass, run_passes
@@ -47,6 +47,7 @@ from hybrid.transforms.passes.storage import remove_dead_fills
 from hybrid.transforms.results import Backward
 
 _MOST_REPLAYS = 12  # beyond one for each loop; each of them writes a loop out three times more
+_FEW_TRIPS = 16
 _SCALARS: tuple[Pass, ...] = (merge_clearing, split_versions, prune, inline_scalars, simplify)
 _TIDYING: tuple[Pass, ...] = (merge_terms, pruning.store_first_terms, remove_dead_fills, forward_copies, *_SCALARS)
 
@@ -61,7 +62,8 @@ def backward(
     """
     result, loops, offered = _unpruned(program, wanted, seeded, reuse, residuals)
     result = run_passes(turned_round(merge_tapes(prune(result)), loops), (*_SCALARS, forward_copies, *_SCALARS))
-    result = run_passes(hand_over_scatters(distribute(result, loops), loops), (*_SCALARS, *_TIDYING, build_on_tapes))
+    result = hand_over_scatters(distribute(result, loops), loops)
+    result = run_passes(result, (*_SCALARS, *_TIDYING, share_twins, build_on_tapes))
     unused = set(offered) - touched(result.body)
     result = with_roles(result, result.inputs[len(result.inputs) - len(seeded) :])
     result = replace(result, inputs=tuple(buffer for buffer in result.inputs if buffer not in unused))
@@ -144,10 +146,35 @@ class Reverser:
             if buffer in self._activity.active:
                 self._cotangents[buffer] = cotangent = cotangent_for(buffer, self._names)
                 code.stmts += ir.Allocate(cotangent), *zeroed(cotangent, self._names)
-        for point in reversed(points):
-            if point.written & self._activity.active:
-                self._statement(code, point)
+        self._statements(code, [point for point in points if point.written & self._activity.active], set(own))
         return tuple(code.stmts)
+
+    def _statements(self, code: Code, points: list[Point], own: set[ir.Buffer]) -> None:
+        for at in reversed(range(len(points))):
+            self._statement(code, points[at])
+            if self._feed_only(points[at], points[:at], points[at + 1 :], own):
+                # Their cotangents are zero unless the branch is taken, so their adjoints go inside it.
+                branch, inside = code.stmts.pop(), Code(self._names)
+                assert isinstance(branch, ir.If)
+                self._statements(inside, points[:at], own)
+                code.stmts.append(replace(branch, then=(*branch.then, *inside.stmts)))
+                return
+
+    def _feed_only(self, branch: Point, earlier: list[Point], later: list[Point], own: set[ir.Buffer]) -> bool:
+        """Whether the earlier statements only make values for a branch on data, as before a cut-off.
+
+        It pays if their gradients are sums anyway. A plain store would become a masked one, and a product no product.
+        """
+        if not (earlier and isinstance(stmt := branch.stmt, ir.If) and not stmt.otherwise and touched(stmt.condition)):
+            return False
+        work = [point.stmt for point in earlier]
+        if not written(work) <= own or written(work) & touched([point.stmt for point in later]):
+            return False
+        if typical_elements(self._layout.place(branch), [*map(linear.extent, loops_in(work))]) > _FEW_TRIPS:
+            return False
+        around = vars_of(loops_on(branch.path))
+        shared = (load for load in find(work, ir.Load) if load.buffer in self._activity.active - own)
+        return all(around - variables(load) for load in shared)
 
     def _statement(self, code: Code, point: Point) -> None:
         match stmt := point.stmt:

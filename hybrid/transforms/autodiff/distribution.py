@@ -26,6 +26,7 @@ from hybrid.transforms.autodiff.layout import Layout, Point, Site, with_zero_fil
 from hybrid.transforms.autodiff.nan_versioning import only_where_nan, rectangular, scan_of_factors, without_tests
 from hybrid.transforms.autodiff.pruning import prune, pruned, writing_only
 from hybrid.transforms.autodiff.tapes import Recorder, typical_elements
+from hybrid.transforms.passes.scalars import inline_definitions, is_stable, without_unread
 
 _MOST_BYTES = 2**26  # to hand over, unless the program's arguments are larger still
 STRIP_BYTES = 2**19  # that a strip hands over, where the threads have loops further out to share
@@ -242,7 +243,7 @@ def _repaired(place: Place, path: Path, target: ir.Buffer, body: ir.Block, names
     repairs = [repair for nest in nests if (repair := only_where_nan(place, nest, target))]
     if len(repairs) < len(nests):
         return None
-    return *_nest(place, path, target, without_tests(body), names), *clone(sum(repairs, ()), names)
+    return *_nest(place, path, target, _bare(place, path, body), names), *clone(sum(repairs, ()), names)
 
 
 def _versioned(place: Place, path: Path, target: ir.Buffer, body: ir.Block, names: Names) -> ir.Block | None:
@@ -252,10 +253,29 @@ def _versioned(place: Place, path: Path, target: ir.Buffer, body: ir.Block, name
     scans = reread_each_other(uses, element & vars_of(loops_on(path))) and scan_of_factors(place, path, body, suspect)
     if not scans or any(_REUSE * _trips(place, tuple(loops_in((scan,)))) > _trips(place, path) for scan in scans):
         return None
-    quick, careful = (clone(_nest(place, path, target, each, names), names) for each in (without_tests(body), body))
+    bodies = _bare(place, path, body), body
+    quick, careful = (clone(_nest(place, path, target, each, names), names) for each in bodies)
     start = ir.Allocate(suspect), ir.Store(suspect, (), build.FALSE)
     choice = ir.If(build.op("invert", ir.Load(suspect)), quick, careful, is_likely=True)
     return *start, *(new for scan in scans for new in clone((scan,), names)), choice
+
+
+def _bare(place: Place, path: Path, body: ir.Block) -> ir.Block:
+    """Without the tests for NaN, and with a constant scale on the smaller factor, so that the larger needs no copy."""
+
+    def size(load: ir.Load) -> int:
+        loops = loops_on(rectangular(place, path))
+        return typical_elements(place, [linear.extent(loop) for loop in loops if loop.var in variables(load)])
+
+    def rescaled(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
+        match node:
+            case ir.Op("mul", (ir.Op("mul", (ir.Load() as a, ir.Const() as scale)), ir.Load() as b)):
+                if node.dtype.is_float and size(a) > size(b) and abs(scale.value) <= 1:  # or it might overflow
+                    return build.op("mul", a, build.op("mul", b, scale))
+        return node
+
+    scalars = inline_definitions(body, lambda store, stretch: store.value if is_stable(store, stretch) else None)
+    return transform(without_unread(without_tests(scalars), allocated(body)), rescaled)
 
 
 def _trips(place: Place, path: Path) -> int:

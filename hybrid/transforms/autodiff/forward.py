@@ -15,14 +15,15 @@ from hybrid.ir.dtypes import BOOL, INT64
 from hybrid.ir.rebuilding import Names, map_blocks, renamed, replace_each, transform
 from hybrid.ir.traversal import allocated, find, jumps, written
 from hybrid.transforms.autodiff.layout import copy, with_zero_fills
-from hybrid.transforms.autodiff.temporaries import inline_maps
 from hybrid.transforms.autodiff.versions import localise_slabs, split_versions
 from hybrid.transforms.autodiff.winners import with_winners
 from hybrid.transforms.passes.barriers.split import split_at_barriers
 from hybrid.transforms.passes.checks import hoist_checks
+from hybrid.transforms.passes.maps import inline_maps
 from hybrid.transforms.passes.pipeline import BEFORE_SCHEDULING, run_passes
 from hybrid.transforms.passes.reductions import remember_best_scores, round_lone_products
 from hybrid.transforms.passes.scalars import inline_scalars, remove_unread
+from hybrid.transforms.passes.simplify import simplify
 from hybrid.transforms.rewrites.lengths import limit_lengths
 
 # These serve the planner and the back ends, and the backward pass goes through them in its turn.
@@ -46,7 +47,9 @@ def prepared(program: ir.Program) -> tuple[ir.Program, dict[ir.Buffer, ir.Buffer
     copies = [stmt for buffer, final in finals.items() for stmt in copy(buffer, final, names)]
     body = (*copies, *renamed(program.body, finals))
     program = replace(program, outputs=(*program.outputs, *finals.values()), body=body)
-    program = run_passes(program, (localise_slabs, split_versions, remove_unread, inline_scalars, inline_maps))
+    program = run_passes(
+        program, (localise_slabs, split_versions, remove_unread, inline_scalars, inline_maps, simplify)
+    )
     return with_winners(with_single_exits(program)), finals
 
 

@@ -8,6 +8,7 @@ for t in range(n):              for t in range(n):
 """
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from hybrid.analysis.places import loops_on
 from hybrid.ir import build, linear
@@ -36,6 +37,23 @@ def merge_tapes(program: ir.Program) -> ir.Program:
         if not (pair := next(pairs, None)):
             return program
         program = _merged(layout, *pair)
+
+
+def share_twins(program: ir.Program) -> ir.Program:
+    """Two tapes that neighbouring statements fill with the same values become one."""
+    layout = Layout(program)
+    homes = {point.stmt.buffer: point for point in layout.points if isinstance(point.stmt, ir.Allocate)}
+    for first, second in pairwise(layout.points):
+        a, b = first.stmt, second.stmt
+        if not (isinstance(a, ir.Store) and isinstance(b, ir.Store) and a.indices and first.path == second.path):
+            continue
+        if a.buffer not in homes or b.buffer not in homes or homes[b.buffer] not in layout.following(homes[a.buffer]):
+            continue
+        is_alike = replace(b.buffer, name=a.buffer.name) == a.buffer and (a.indices, a.value) == (b.indices, b.value)
+        if is_alike and len(layout.writes[a.buffer] + layout.writes[b.buffer]) == 2 and a.buffer not in touched(b):
+            body = layout.edited({second: None, homes[b.buffer]: None}).body
+            return share_twins(replace(program, body=redirect(body, b.buffer, a.buffer)))
+    return program
 
 
 def _as_save(layout: Layout, tape: ir.Buffer) -> _Save | None:

@@ -1,53 +1,13 @@
-"""Removes needless tensors: those that only name a cheap formula, and those that are only made to be saved.
-
-Array code makes one for each step of an expression. Each would be recomputed, and have a cotangent to fill and read.
-"""
+"""Removes the tensors that are only made to be saved."""
 
 from dataclasses import replace
 
-from hybrid.analysis.places import access_paths, band, lone_store, loops_on, nested
-from hybrid.analysis.regions import Map, as_map
+from hybrid.analysis.places import band, lone_store, nested
+from hybrid.analysis.regions import as_map
 from hybrid.ir import nodes as ir
-from hybrid.ir.operators import COSTLY, OPERATORS
-from hybrid.ir.rebuilding import map_accesses, map_blocks, redirect
-from hybrid.ir.traversal import find, is_arithmetic, jumps, may_fault, node_count, touched, variables, vars_of, written
+from hybrid.ir.rebuilding import redirect
+from hybrid.ir.traversal import is_arithmetic, jumps, touched, variables, vars_of
 from hybrid.transforms.autodiff.layout import Layout, Point
-from hybrid.transforms.passes.scalars import remove_unread
-from hybrid.transforms.passes.simplify import simplify
-
-_LARGEST = 80  # nodes
-
-
-def inline_maps(program: ir.Program) -> ir.Program:
-    def visit(block: ir.Block) -> ir.Block:
-        stmts, uses = list(block), [touched(stmt) for stmt in block]
-        for buffer in [stmt.buffer for stmt in block if isinstance(stmt, ir.Allocate) and stmt.buffer.shape]:
-            users = [at for at, used in enumerate(uses) if buffer in used]
-            whole = as_map(stmts[users[0]]) if users[1:] else None
-            if whole and whole.buffer == buffer and _pays(whole, stmts[users[0] + 1 : users[-1] + 1]):
-                for at in users[1:]:
-                    stmts[at] = _inlined(stmts[at], whole)
-                    uses[at] = touched(stmts[at])
-        return tuple(map_blocks(stmt, visit) for stmt in stmts)
-
-    return simplify(remove_unread(replace(program, body=visit(program.body))))
-
-
-def _inlined(stmt: ir.Stmt, whole: Map) -> ir.Stmt:
-    return map_accesses(stmt, whole.buffer, lambda load: whole.at(load.indices))
-
-
-def _pays(whole: Map, stretch: list[ir.Stmt]) -> bool:
-    """Whether it is arithmetic on indices, or else each of its elements is read at most once."""
-    value, reads = whole.value, access_paths(stretch, whole.buffer)
-    if {whole.buffer, *touched(value)} & written(stretch) or whole.buffer in touched(value):
-        return False
-    if may_fault(value) or node_count(value) > _LARGEST or not all(is_arithmetic(load.indices) for load, _ in reads):
-        return False
-    if any(OPERATORS[op.name].cost >= COSTLY for op in find(value, ir.Op)):
-        return False
-    is_once = all(vars_of(loops_on(path)) <= variables(load.indices) for load, path in reads)
-    return (is_once and len(reads) == 1) or (not touched(value) and (is_once or value.dtype.is_integer))
 
 
 def build_on_tapes(program: ir.Program) -> ir.Program:

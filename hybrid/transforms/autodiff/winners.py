@@ -4,7 +4,7 @@ The forward program finds the winner's position beside the result, and is differ
 Along one loop, the search is two reductions, so that it runs in vectors:
 
     for j:  m max= term(j)          for j:  m max= term(j);  best greater= term(j)
-                                    for j:  at min= j if term(j) == best else NOWHERE
+                                    for j:  at min= j if term(j) == best else n
 """
 
 from collections.abc import Callable
@@ -114,7 +114,8 @@ class _Contest:
             terms = build.twin(self.slab.whole, "_terms", names, (build.op("max", room, build.ZERO),))
             keep = (ir.Store(terms, (offset := linear.sub(loop.var, loop.start),), term),)
             before, term = (*before, ir.Allocate(terms)), ir.Load(terms, (offset,))
-        position = ir.Select(build.op("eq", term, ir.Load(top)), loop.var, _NOWHERE)
+        beyond = ir.Const(place.ranges.interval(loop.stop)[1])  # narrow enough, as a rule, for lanes of int32
+        position = ir.Select(build.op("eq", term, ir.Load(top)), loop.var, beyond)
         finding = clone((replace(loop, body=(ir.Update(at, (), position, "min"),)),), names)
         beats = build.op(BEATS[op], ir.Load(top), ir.Load(self.best))
         after = value_only(*finding, ir.Store(at, (), ir.Select(beats, ir.Load(at), _NOWHERE)))

@@ -8,6 +8,7 @@ from hybrid.transforms.passes import reductions
 from hybrid.transforms.passes.checks import hoist_checks, remove_proved_checks
 from hybrid.transforms.passes.jam import unroll_and_jam
 from hybrid.transforms.passes.lengths import fix_lengths, trim_tensors
+from hybrid.transforms.passes.maps import inline_index_maps
 from hybrid.transforms.passes.precision import narrow_floats
 from hybrid.transforms.passes.reductions import remember_best_scores, round_lone_products, widen_accumulators
 from hybrid.transforms.passes.scalars import convert_ifs, inline_scalars
@@ -27,6 +28,7 @@ BEFORE_SCHEDULING: tuple[Pass, ...] = (
     simplify,
     fix_lengths,
     forward_temporaries,
+    inline_index_maps,
     hoist_checks,
     inline_scalars,
     remember_best_scores,
