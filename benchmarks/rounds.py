@@ -81,7 +81,8 @@ def run_in_one_process(suite: str, rows: list[str], adapter: str, rounds: int) -
 def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
     """Calls a module's function as a worker would. Its arguments and its result are JSON."""
     call = f"module.{function.__name__}(*json.loads(sys.argv[1]))"
-    program = f"import json, sys, {function.__module__} as module; print(json.dumps({call}))"
+    spec = sys.modules[function.__module__].__spec__  # which has the name even of the one that runs as `__main__`
+    program = f"import json, sys, {spec and spec.name} as module; print(json.dumps({call}))"
     command = [sys.executable, "-c", program, json.dumps(arguments)]
     return json.loads(subprocess.check_output(command, cwd=ROOT, env=worker_environment(os.environ)))
 

@@ -59,6 +59,30 @@ def _arange(*bounds: Any, dtype: Any = "int64") -> Any:
     return counts
 
 
+@implements(np.eye)
+def _eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = "float64") -> Any:
+    result = np.zeros((N, N if M is None else M), dtype)
+    for i, j in np.ndindex(result.shape):
+        result[i, j] = j - i == k
+    return result
+
+
+@implements(np.identity)
+def _identity(n: Any, dtype: Any = "float64") -> Any:
+    return _eye(n, n, 0, dtype)
+
+
+@implements(np.diag)
+def _diag(v: Any) -> Any:
+    v = np.asarray(v)
+    if v.ndim != 1:
+        primitives.unsupported("`diag` takes only a vector here", "Read a matrix's diagonal as `a[i, i]` in a loop.")
+    result = np.zeros((len(v), len(v)), v.dtype)
+    for i in range(len(v)):
+        result[i, i] = primitives.element(v, (i,))
+    return result
+
+
 @implements(np.array)
 def _array(object: Any, dtype: Any = None) -> Any:
     made = astype(object, dtype)

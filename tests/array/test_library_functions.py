@@ -18,6 +18,7 @@ np.exp(x), hybrid.sqrt(x), np.maximum(x[0], 2), np.round(x), np.fmod(x, 2), x**2
 np.where(x[0], x, 0), x.clip(2, 3), np.clip(x, max=x[0]), np.logical_xor(x > 2, x), np.full_like(x, 7)
 np.concatenate([x, x[:1]]), np.concatenate((x, x), None), np.stack([x, x > 2], -1), np.tile(x, (2, 1))
 x.take([2, -1], 1), np.take(x, 4), x.astype('int16'), x.copy(), np.broadcast_to(x, (2, 2, 3, 3))
+np.diag(x[0, 0]), x * np.eye(3, dtype=x.dtype), x[0, :2] * np.eye(2, 3, 1), x[0] @ np.identity(3)
 np.reshape(x, (-1, 2)), np.transpose(x), np.moveaxis(x, 0, -1), np.squeeze(np.expand_dims(x, (0, 2)), 0), np.ravel(x)
 """
 

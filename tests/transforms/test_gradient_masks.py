@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 import hybrid
 from hybrid import Tensor
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import find
+from hybrid.ir.traversal import find, written
 from hybrid.transforms.autodiff import distribution
 from tests.support.differences import Call, check_gradients
 from tests.support.stages import TINY, run_planned, translated
@@ -120,3 +120,24 @@ def test_a_repaired_product_compiled_and_differentiated_again(gpu, monkeypatch):
 def test_an_unused_result_leaks_no_nan():
     _, pullback = hybrid.vjp(lambda x: (x + 1, x * np.inf), np.ones(2))
     assert pullback((np.ones(2), None))[0].tolist() == [1, 1]
+
+
+CUT_OFF = """
+def f(p, q):
+    y = output_tensor(p.shape, p.dtype)
+    for i in range(len(p)):
+        for j in range(len(q)):
+            gap = p[i] - q[j]
+            weight = exp(-gap * gap)
+            if weight > 0.3:
+                y[i] += weight * weight
+            {after}
+    return y
+"""
+
+
+@pytest.mark.parametrize("after", ["pass", "y[i] += weight"])
+def test_what_only_a_branch_uses_is_differentiated_inside_it(after):
+    arrays = np.linspace(-2, 2, 5), np.linspace(-1.3, 1.9, 4)
+    program = check_gradients(Call(translated(CUT_OFF.format(after=after), *arrays), arrays)).program
+    assert (program.outputs[1] in written(find(program.body, ir.If))) == (after == "pass")
