@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -161,4 +162,5 @@ def _compiled(name: str) -> Formulations:
 
 EAGER = _adapter(lambda name: {"eager": OPERATORS[name].reference})
 COMPILED = _adapter(_compiled)
-HYBRID = _adapter(lambda name: {"to_torch": as_called(name, hybrid.to_torch(OPERATORS[name].kernel))})
+# One operator serves both of its rows, as it would in a model.
+HYBRID = _adapter(cache(lambda name: {"to_torch": as_called(name, hybrid.to_torch(OPERATORS[name].kernel))}))

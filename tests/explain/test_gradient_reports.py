@@ -83,6 +83,11 @@ def test_both_passes_in_one_group():
     assert "in 1 group" in report and listing(report, "forward loops") and listing(report, "adjoint loops")
 
 
+def test_a_result_that_is_no_float_has_no_cotangent():
+    peak = hybrid.kernel("def peak(x):\n    return x.max(1), x.argmax(1)")
+    assert "Backward: peak_backward(" in hybrid.grad(peak).explain(X)
+
+
 def test_what_is_not_shown():
     sine = ops.Custom(np.sin, lambda shape: shape, lambda dtype: dtype, "pyfunc", lambda x, out, dout: (dout,))
     assert "has a `bprop`, which is not shown" in hybrid.grad(sine).explain(RATE)

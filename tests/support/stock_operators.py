@@ -334,6 +334,7 @@ NUMPY = {
     "matmul": Row(kernel("np.matmul(x, y)", "x, y"), torch.matmul, shaped((2, 3), (3, 2))),
     "dot": Row(kernel("np.dot(x, y)", "x, y"), torch.dot, shaped(9, 9)),
     "outer": Row(kernel("np.outer(x, y)", "x, y"), torch.outer, shaped(3, 4)),
+    "diag": Row(kernel("np.diag(x)"), torch.diag, shaped(3)),
     "copy": Row(kernel("np.copy(x)"), torch.clone, cells),
     "array": Row(kernel("np.array(x)"), torch.clone, cells),
     "full": Row(kernel("np.full(2, x[1])"), lambda x: x[1].expand(2), shaped(2)),
@@ -359,4 +360,4 @@ NUMPY = {
     "stack": Row(kernel("np.stack([x, x], 1)"), lambda x: torch.stack([x, x], 1), cells),
 }
 NUMPY_WITHOUT_GRADIENTS = """any all argmax argmin zeros empty ones arange zeros_like empty_like ones_like logical_and
-logical_or logical_xor logical_not""".split()
+logical_or logical_xor logical_not eye identity""".split()

@@ -186,7 +186,7 @@ class Recording:
     def explain(self, target: str | None) -> Report:
         from hybrid.tracing.grad.explain import explain  # it loads the analyses, which a warm start does without
 
-        return explain(self.steps, self._results, target)
+        return explain(self.steps, [end for end in self._results if end and end.is_active], target)
 
     def require_a_source(self) -> None:
         if not any(versions for _, versions, _ in self._sources):
