@@ -208,7 +208,10 @@ def _data(node: ir.Expr | ir.Stmt) -> Iterator[ir.Expr]:
         return
     for operand in value_operands(node):
         is_index = operand.dtype.is_integer and not isinstance(node, Access) and not find(operand, ir.Load)
-        if not (is_index or isinstance(operand, ir.Var)):
+        is_search = isinstance(node, ir.Update) and node.op in ("min", "max") and operand.dtype.is_integer
+        if is_search and isinstance(operand, ir.Select) and not find((operand.then, operand.otherwise), ir.Load):
+            yield from _data(operand)  # the positions go in lanes of int32
+        elif not (is_index or isinstance(operand, ir.Var)):
             yield operand
             yield from _data(operand)
 
