@@ -56,6 +56,14 @@ def machine() -> Machine:
     return Machine(width, registers, l1, l2, max(2, allowed_cores()), l3_bytes=l3, dot_terms=dot_terms)
 
 
+def may_be_forked() -> bool:
+    """Whether this process may be a copy of its parent. Linux has a flag for one that has run no program since."""
+    try:
+        return bool(int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6]) & 0x40)
+    except OSError:
+        return True
+
+
 def allowed_cores() -> int:
     affinity = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(affinity, container_quota() or affinity)

@@ -104,6 +104,7 @@ def _work(library: native.Library, pool: int, worker: int) -> None:
 _pool: Pool | None = None
 _chosen: int | None = None
 _openmp: ctypes.CDLL | None = None
+_was_forked = False
 LATEST_POOL = ctypes.c_int64()  # its address, for native code that runs kernels without asking Python
 
 
@@ -112,7 +113,14 @@ def _forget_pool() -> None:
     _pool = None
 
 
-os.register_at_fork(after_in_child=_forget_pool)  # a child has none of the workers, and starts its own
+def _in_child() -> None:
+    """It has none of the workers, and starts its own."""
+    global _openmp, _was_forked
+    _openmp, _was_forked = None, True
+    _forget_pool()
+
+
+os.register_at_fork(after_in_child=_in_child)
 
 
 def pool() -> Pool:
@@ -125,24 +133,21 @@ def pool() -> Pool:
 
 
 def share_threads_with(path: str) -> None:
-    """Kernels will run on the threads of the OpenMP runtime that this shared library uses, if it has one."""
+    """Kernels will run on the threads of the OpenMP runtime that this shared library uses, if it has one.
+
+    Never in a forked child: the runtime would wait for threads that have stayed behind with the parent.
+    """
     global _openmp
     openmp = ctypes.CDLL(path)
     needed = (*_OPENMP_FUNCTIONS.values(), "omp_pause_resource_all")
-    if not all(hasattr(openmp, name) for name in needed):
+    if _was_forked or host.may_be_forked() or not all(hasattr(openmp, name) for name in needed):
         return
     with native.COMPILER_LOCK:
         _openmp = openmp
-        # A forked child would hang on its parent's team, so that is ended first.
-        end_team = functools.partial(openmp.omp_pause_resource_all, _OPENMP_SOFT_PAUSE)
-        os.register_at_fork(before=end_team, after_in_child=_forget_team)
+        # The library itself would hang in a child, on threads that our kernels had started.
+        os.register_at_fork(before=functools.partial(openmp.omp_pause_resource_all, _OPENMP_SOFT_PAUSE))
         if _pool:
             _pool.use_team(openmp)
-
-
-def _forget_team() -> None:
-    global _openmp
-    _openmp = None
 
 
 def get_num_threads() -> int:

@@ -63,6 +63,13 @@ def test_pointers_and_scalar_parameters():
     assert_close(run([a, called], data), data[:, 4:12] * [[0], [1], [4]] + 1000)
 
 
+def test_a_tensor_of_index_arithmetic_is_made_for_the_function_that_takes_it():
+    hybrid.register_func("tests.copy", lambda source, target: target.copyfrom(source), override=True)
+    ramp = te.compute((8,), lambda i: 3 * i + 1)
+    copied = te.extern((8,), [ramp], lambda ins, outs: tir.call_packed("tests.copy", *ins, *outs), dtype="int32")
+    assert_array_equal(run([copied]), 3 * np.arange(8) + 1)
+
+
 def tile_product(size, parts=3):
     """Its reset stores 100, which shows where it ran."""
     a, b, c = product(size, size, size)

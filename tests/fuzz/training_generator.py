@@ -19,7 +19,7 @@ class Writer(gradient_generator.Writer):
             return
         with self.loop("n", plain=self.chance(0.9)) as self.batch:
             kinds = [self.recurrence, self.layer, self.compositing, self.table, self.attention, self.selection]
-            self.pick(*kinds)()
+            self.pick(*kinds, self.cut_offs)()
             if self.chance(0.15):
                 self.statements(1)
 
@@ -110,6 +110,19 @@ class Writer(gradient_generator.Writer):
                     self.line(f"{following}[{d}] = {self.squashed(f'{total} + {x}{t}, {d}]')}")
                 self.line(f"{state}[:] = {following}")
             self.line(f"{y}{t}] = {state}")
+
+    def cut_offs(self):
+        """Pairs whose terms count only within some limits, with values that several branches share or replace."""
+        own, other, y = self.given(shared=0), self.given("m", shared=0.9), self.result()
+        with self.over("m", self.length("m")) as j:
+            values = [self.scalar(self.squashed(f"{own.rstrip(', ')}] * {other}{j}]"))]
+            for _ in range(self.pick(1, 2, 3, 4)):
+                term = self.squashed(f"{self.pick(*values)} * {self.pick(*values, f'{other}{j}]')}")
+                test = f"if {self.pick(*values)} {self.pick('< 0.1', '> 0.1', '< 0.6', '> 0.6')}: "
+                if self.chance(0.4):
+                    values.append(self.scalar(self.pick(term, "1.0")))
+                self.line(test * self.chance(0.8) + self.pick(f"{y}] += {term}", f"{self.pick(*values)} = {term}"))
+            self.line(f"if {self.pick(*values)} {self.pick('< 0.4', '> 0.2')}: {y}] += {' * '.join(values)}")
 
     def compositing(self):
         """An inner loop over shared parameters, which skips some of them and may end early."""

@@ -173,6 +173,22 @@ def test_kernels_take_torchs_threads_and_children_still_run(run_python):
     assert run_python(program, HYBRID_NUM_THREADS="2") == "True 1"
 
 
+def test_a_child_that_imports_us_leaves_the_team_of_its_parent_alone(run_python):
+    pytest.importorskip("torch")
+    program = """
+        import os, signal, torch
+        torch.set_num_threads(2)
+        x = torch.arange(1_000_000) * 3
+        if not os.fork():
+            signal.alarm(60)
+            import hybrid
+            tripled = hybrid.kernel("def f(x):\\n    return 3 * x")(x)
+            os._exit(int(tripled[-1] != 3 * x[-1]))
+        print(os.wait()[1])
+    """
+    assert run_python(program, HYBRID_NUM_THREADS="2") == "0"
+
+
 def test_beside_a_blas_pool():
     from benchmarks.workloads import matmul
 

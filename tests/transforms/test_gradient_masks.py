@@ -141,3 +141,21 @@ def test_what_only_a_branch_uses_is_differentiated_inside_it(after):
     arrays = np.linspace(-2, 2, 5), np.linspace(-1.3, 1.9, 4)
     program = check_gradients(Call(translated(CUT_OFF.format(after=after), *arrays), arrays)).program
     assert (program.outputs[1] in written(find(program.body, ir.If))) == (after == "pass")
+
+
+def test_a_value_that_two_branches_use_has_the_gradient_of_both():
+    source = """
+def f(x):
+    y = output_tensor(x.shape, x.dtype)
+    for i in range(len(x)):
+        for j in range(len(x)):
+            r = exp(x[i] * x[j])
+            s = 1.0
+            if r > 1.05:
+                s = exp(-r)
+            if r < 50:
+                y[i] += r * s
+    return y
+"""
+    x = np.array([0.1, 0.2, 0.3])
+    check_gradients(Call(translated(source, x), (x,)))

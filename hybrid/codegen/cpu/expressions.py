@@ -179,7 +179,7 @@ class Expressions:
             case ir.Select(condition, then, otherwise) if is_arithmetic((then, otherwise)):
                 return code.op("select", self.value(condition), self.low_half(then), self.low_half(otherwise))
         assert self.lanes
-        if isinstance(expr, ir.Var):
+        if expr == self.lanes.varying.var:
             return code.call("count", (self.lanes.width,), self.low_half(self.lanes.first))
         return code.convert(self.value(expr), INT32, self.lanes.width)
 

@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import multiprocessing
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -31,9 +30,7 @@ from hybrid.tracing.torch import shortcuts
 _SPARE_PARAMETERS = 12
 _SERIAL = itertools.count()
 
-# In a forked child, torch's threads may have stayed behind with the parent.
-if not multiprocessing.parent_process() or multiprocessing.get_start_method(allow_none=True) == "spawn":
-    threads.share_threads_with(torch._C.__file__)
+threads.share_threads_with(torch._C.__file__)
 
 
 class _Torch(Bridge):

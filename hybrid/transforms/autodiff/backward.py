@@ -146,35 +146,29 @@ class Reverser:
             if buffer in self._activity.active:
                 self._cotangents[buffer] = cotangent = cotangent_for(buffer, self._names)
                 code.stmts += ir.Allocate(cotangent), *zeroed(cotangent, self._names)
-        self._statements(code, [point for point in points if point.written & self._activity.active], set(own))
+        active = [point for point in points if point.written & self._activity.active]
+        self._statements(code, active, len(active), set(own))
         return tuple(code.stmts)
 
-    def _statements(self, code: Code, points: list[Point], own: set[ir.Buffer]) -> None:
-        for at in reversed(range(len(points))):
+    def _statements(self, code: Code, points: list[Point], count: int, own: set[ir.Buffer]) -> None:
+        """The adjoints of the first so many of a block's active statements."""
+        for at in reversed(range(count)):
             self._statement(code, points[at])
-            if self._feed_only(points[at], points[:at], points[at + 1 :], own):
+            if _feed_only_a_branch(points, at, own) and self._gain_in_a_branch(points[:at], own):
                 # Their cotangents are zero unless the branch is taken, so their adjoints go inside it.
                 branch, inside = code.stmts.pop(), Code(self._names)
                 assert isinstance(branch, ir.If)
-                self._statements(inside, points[:at], own)
+                self._statements(inside, points, at, own)
                 code.stmts.append(replace(branch, then=(*branch.then, *inside.stmts)))
                 return
 
-    def _feed_only(self, branch: Point, earlier: list[Point], later: list[Point], own: set[ir.Buffer]) -> bool:
-        """Whether the earlier statements only make values for a branch on data, as before a cut-off.
-
-        It pays if their gradients are sums anyway. A plain store would become a masked one, and a product no product.
-        """
-        if not (earlier and isinstance(stmt := branch.stmt, ir.If) and not stmt.otherwise and touched(stmt.condition)):
+    def _gain_in_a_branch(self, points: list[Point], own: set[ir.Buffer]) -> bool:
+        """They do if their gradients are sums anyway. A plain store would be masked, and a product lose its tile."""
+        work, place = [point.stmt for point in points], self._layout.place(points[0])
+        if typical_elements(place, [*map(linear.extent, loops_in(work))]) > _FEW_TRIPS:
             return False
-        work = [point.stmt for point in earlier]
-        if not written(work) <= own or written(work) & touched([point.stmt for point in later]):
-            return False
-        if typical_elements(self._layout.place(branch), [*map(linear.extent, loops_in(work))]) > _FEW_TRIPS:
-            return False
-        around = vars_of(loops_on(branch.path))
         shared = (load for load in find(work, ir.Load) if load.buffer in self._activity.active - own)
-        return all(around - variables(load) for load in shared)
+        return all(vars_of(loops_on(place.path)) - variables(load) for load in shared)
 
     def _statement(self, code: Code, point: Point) -> None:
         match stmt := point.stmt:
@@ -198,6 +192,13 @@ class Reverser:
         earlier = differentiated_writes(self._layout, store.access.buffer)
         active = (write for write in earlier if self._activity.flows_through(write.value))
         return any(self._layout.may_precede(write, store) for write in active)
+
+
+def _feed_only_a_branch(points: list[Point], at: int, own: set[ir.Buffer]) -> bool:
+    """Whether a block's statement is a branch on data, and those before it make values for nothing after it."""
+    stmts = [point.stmt for point in points]
+    is_cut_off = isinstance(branch := stmts[at], ir.If) and not branch.otherwise and bool(touched(branch.condition))
+    return is_cut_off and at > 0 and written(stmts[:at]) <= own - touched(stmts[at + 1 :])
 
 
 def cotangent_for(source: Source, names: Names) -> ir.Buffer:

@@ -35,6 +35,7 @@ SHORTEST_STRIP = 64  # iterations
 _FEWEST_TASKS = 4
 _LONG_SUM = 32  # terms for each element, that pay for loading and storing it
 FEWEST_TERMS = 2**16  # in a sum, that pay for compiling its repair
+_LEAST_SCALE = 2**-12  # that may move to the other factor, with little risk that this underflows
 _REUSE = 8  # terms for each element, that pay for summing them in a tensor of their own
 
 
@@ -243,7 +244,7 @@ def _repaired(place: Place, path: Path, target: ir.Buffer, body: ir.Block, names
     repairs = [repair for nest in nests if (repair := only_where_nan(place, nest, target))]
     if len(repairs) < len(nests):
         return None
-    return *_nest(place, path, target, _bare(place, path, body), names), *clone(sum(repairs, ()), names)
+    return *_nest(place, path, target, _as_plain_product(place, path, body), names), *clone(sum(repairs, ()), names)
 
 
 def _versioned(place: Place, path: Path, target: ir.Buffer, body: ir.Block, names: Names) -> ir.Block | None:
@@ -253,14 +254,14 @@ def _versioned(place: Place, path: Path, target: ir.Buffer, body: ir.Block, name
     scans = reread_each_other(uses, element & vars_of(loops_on(path))) and scan_of_factors(place, path, body, suspect)
     if not scans or any(_REUSE * _trips(place, tuple(loops_in((scan,)))) > _trips(place, path) for scan in scans):
         return None
-    bodies = _bare(place, path, body), body
+    bodies = _as_plain_product(place, path, body), body
     quick, careful = (clone(_nest(place, path, target, each, names), names) for each in bodies)
     start = ir.Allocate(suspect), ir.Store(suspect, (), build.FALSE)
     choice = ir.If(build.op("invert", ir.Load(suspect)), quick, careful, is_likely=True)
     return *start, *(new for scan in scans for new in clone((scan,), names)), choice
 
 
-def _bare(place: Place, path: Path, body: ir.Block) -> ir.Block:
+def _as_plain_product(place: Place, path: Path, body: ir.Block) -> ir.Block:
     """Without the tests for NaN, and with a constant scale on the smaller factor, so that the larger needs no copy."""
 
     def size(load: ir.Load) -> int:
@@ -270,7 +271,7 @@ def _bare(place: Place, path: Path, body: ir.Block) -> ir.Block:
     def rescaled(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
         match node:
             case ir.Op("mul", (ir.Op("mul", (ir.Load() as a, ir.Const() as scale)), ir.Load() as b)):
-                if node.dtype.is_float and size(a) > size(b) and abs(scale.value) <= 1:  # or it might overflow
+                if node.dtype.is_float and size(a) > size(b) and _LEAST_SCALE <= abs(scale.value) <= 1:
                     return build.op("mul", a, build.op("mul", b, scale))
         return node
 

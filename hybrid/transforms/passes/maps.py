@@ -50,7 +50,9 @@ def _pays(whole: Map, stretch: list[ir.Stmt]) -> bool:
     value, reads = whole.value, access_paths(stretch, whole.buffer)
     if {whole.buffer, *touched(value)} & written(stretch) or whole.buffer in touched(value):
         return False
-    if may_fault(value) or node_count(value) > _LARGEST or not all(is_arithmetic(load.indices) for load, _ in reads):
+    if not all(isinstance(read, ir.Load) and is_arithmetic(read.indices) for read, _ in reads):
+        return False
+    if may_fault(value) or node_count(value) > _LARGEST:
         return False
     if any(OPERATORS[op.name].cost >= COSTLY for op in find(value, ir.Op)):
         return False

@@ -52,5 +52,5 @@ def _walks_a_column(access: Access, path: Path) -> bool:
 
 
 def _needs_dense_rows(access: Access) -> bool:
-    """A loop that was collapsed runs on from one row into the next."""
+    """A loop that was collapsed runs on from one row into the next, and would lose its vectors to a gap."""
     return isinstance(access, ir.Window) or any(op.name == "mod" for op in find(access.indices[-1], ir.Op))
