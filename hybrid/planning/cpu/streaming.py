@@ -200,7 +200,8 @@ class Streaming:
         """Several rows at a time keep more streams of memory in flight, and revisit the results less often."""
         dependences = self._schedule.carried(loop)
         in_memory = dependences and all(each.reducer and each.buffer.shape for each in dependences)
-        if in_memory and not self._is_heavy(loop) and self._costs.trips(loop) >= _ROWS_AT_ONCE:
+        is_hot = self._costs.trips(loop) >= _ROWS_AT_ONCE and not self._schedule.is_seldom_run(loop.name)
+        if in_memory and is_hot and not self._is_heavy(loop):
             count = self._schedule.choices.size(f"rows of {loop.name} at once", _ROWS_AT_ONCE, 2 * _ROWS_AT_ONCE)
             self._schedule.mark(loop.name, LoopKind.JAM, count)
 
