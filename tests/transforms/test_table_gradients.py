@@ -147,3 +147,21 @@ def test_loops_that_count_down_from_data_lose_their_checks():
     assert not find(check_gradients(call).program.body, ir.Check)
     with pytest.raises(IndexError, match="index 22"):
         hybrid.kernel(returns)(normal(5, 20), np.array([4, 23]))
+
+
+ELIMINATION = """
+def f(a):
+    a = a.copy()
+    for k in range(len(a)):
+        for i in range(k + 1, len(a)):
+            a[i, k] /= a[k, k]
+            for j in range(k + 1, len(a)):
+                a[i, j] -= a[i, k] * a[k, j]
+    return a
+"""
+
+
+def test_a_sum_into_one_element_of_a_table_takes_a_scalar_and_no_row():
+    program = check_gradients(call_of(ELIMINATION, normal(14, 14) + 9 * np.eye(14))).program
+    names = [stmt.buffer.name for stmt in find(program.body, ir.Allocate)]
+    assert any(name.endswith("_sum") for name in names) and not any("_terms" in name for name in names)

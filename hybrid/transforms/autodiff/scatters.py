@@ -20,7 +20,7 @@ from hybrid.analysis.places import Guard, Place, nested, operand_paths
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.rebuilding import Names, clone, map_blocks
-from hybrid.ir.traversal import allocated, conjuncts, find, is_arithmetic, jumps, loops_in, touched, written
+from hybrid.ir.traversal import allocated, conjuncts, find, is_arithmetic, jumps, loops_in, touched, variables, written
 from hybrid.transforms.autodiff.layout import Layout, Point, Site
 from hybrid.transforms.autodiff.pruning import pruned
 from hybrid.transforms.autodiff.tapes import axis_for, typical_elements
@@ -42,6 +42,9 @@ def hand_over_scatters(program: ir.Program, adjoint_loops: Collection[str]) -> i
         if not ((axis := axis_for(place, loop)) and typical_elements(place, axis[1:]) in _ROW_LENGTHS):
             continue
         if not 0 < len(updates := _ties(layout, point, loop)) <= _MOST_ROWS:
+            continue
+        if summed := _with_sums_in_scalars(place, point, loop, updates, names):
+            changed[point], before[point] = None, summed
             continue
         rows = {update.point: build.twin(update.access.buffer, "_terms", names, axis[1:]) for update in updates}
         entries = {at: ir.Load(row, axis[:1]) for at, row in rows.items()}
@@ -65,6 +68,25 @@ def _ties(layout: Layout, point: Point, loop: ir.For) -> list[Site]:
     updates = [use for use in uses if use not in others and use.access.buffer in moving]
     pairs = ((a, b) for a in updates for b in others if a.access.buffer == b.access.buffer)
     return [] if any(layout.may_precede(*pair, len(point.path)) for pair in pairs) else updates
+
+
+def _with_sums_in_scalars(place: Place, point: Point, loop: ir.For, ties: list[Site], names: Names) -> ir.Block | None:
+    """If sums into single elements are all that ties the loop, each needs a scalar, and no row."""
+    start: list[ir.Stmt] = []
+    finish: list[ir.Stmt] = []
+    changed: dict[Point, ir.Stmt] = {}
+    for tie in ties:
+        update = tie.access
+        is_still = is_arithmetic(update.indices) and loop.var not in variables(update.indices)
+        if is_still and isinstance(update, ir.Update):
+            total = build.twin(update.buffer, "_sum", names, ())
+            start += ir.Allocate(total), ir.Store(total, (), build.const(0, total.dtype))
+            changed[tie.point] = replace(update, buffer=total, indices=())
+            finish.append(replace(update, value=ir.Load(total)))
+    rest = replace(loop, body=_with(point.blocks[0], changed))
+    if not finish or any(each.buffer.shape for each in carried(place, rest)) or not stays_in_range(place, finish):
+        return None
+    return *start, rest, *finish
 
 
 def _filling(point: Point, loop: ir.For, entries: dict[Point, ir.Load], names: Names) -> ir.For:
