@@ -94,6 +94,21 @@ def test_rows_hand_over_a_strip_at_a_time_to_plain_products():
     assert all(path[-1].name in cold for s, path in sums if s.buffer in program.outputs and is_tested(s))
 
 
+def test_a_small_matrix_in_a_long_recurrence_hands_nothing_over():
+    source = """
+import numpy as np
+def f(x, w):
+    y = output_tensor((len(x), 4), x.dtype)
+    for b in range(len(x)):
+        state = np.zeros(4, x.dtype)
+        for t in range(x.shape[1]):
+            state = np.tanh(w @ state + x[b, t])
+        y[b] = state
+    return y
+"""
+    assert largest_tensor(reverse_of(source, np.zeros((512, 100, 4)), np.zeros((4, 4)))) <= 101 * 4
+
+
 def test_blocks_keep_their_products_where_they_are():
     program = reverse_of(blocks(64), *np.zeros((3, 4, 512, 64), "float32"))
     assert largest_tensor(program) == 64 * 64

@@ -32,6 +32,7 @@ _MOST_BYTES = 2**26  # to hand over, unless the program's arguments are larger s
 STRIP_BYTES = 2**19  # that a strip hands over, where the threads have loops further out to share
 _OUTERMOST_STRIP = 8  # times as many, where they have not
 SHORTEST_STRIP = 64  # iterations
+_FEW_RESULTS, _MANY_TERMS = 16, 2**16
 _FEWEST_TASKS = 4
 _LONG_SUM = 32  # terms for each element, that pay for loading and storing it
 FEWEST_TERMS = 2**16  # in a sum, that pay for compiling its repair
@@ -102,7 +103,14 @@ def _is_product(layout: Layout, each: _Sum) -> bool:
     free, private = _loop_vars(layout, each, each.updates[0].access), allocated(each.body)
     uses = [_loop_vars(layout, each, load) for load in find(each.body, ir.Load) if load.buffer not in private]
     is_summed = any(loop.var not in free for loop in loops_on(each.updates[0].path))
-    return is_summed and reread_each_other(uses, free)
+    return is_summed and reread_each_other(uses, free) and not _is_thin(layout, each)
+
+
+def _is_thin(layout: Layout, each: _Sum) -> bool:
+    """Whether it has too few results to pay for handing over its many terms, as a filter's 4x4 matrix has."""
+    place = Place(layout.program)
+    results, terms = typical_elements(place, each.target.shape), _trips(place, each.updates[0].path)
+    return results <= _FEW_RESULTS and terms >= _MANY_TERMS
 
 
 def _loop_vars(layout: Layout, each: _Sum, access: ir.Load | ir.Store | ir.Update) -> set[ir.Var]:
