@@ -1,6 +1,6 @@
 """What a frontend is told about a call's arguments, what it gives back, and the values of its symbolic sizes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import MethodType
@@ -68,6 +68,25 @@ def identity_of(value: object) -> object:
 
 
 Leaf = TensorArgument | ScalarArgument | ConstantArgument
+
+
+class ComplexArray(NamedTuple):
+    """A program sees a complex array as a real one, whose last axis has each element's two parts."""
+
+    pairs: Any
+
+
+class ComplexNumber(NamedTuple):
+    real: Any
+    imag: Any
+
+
+class RandomKey(NamedTuple):
+    """What a call has drawn from a generator: two uint32, from which all of its random numbers follow."""
+
+    words: Any
+
+
 Argument = Leaf | Size | tuple[Any, ...] | list[Any] | dict[Any, Any]  # the containers hold more of them
 
 
@@ -78,12 +97,29 @@ class NeedsValue(Exception):
         self.positions = positions
 
 
+class NeedsImplicit(Exception):
+    """The function reads an array or a generator that it is not given. Ask again with it as an implicit argument."""
+
+    def __init__(self, key: Hashable, value: object) -> None:
+        self.key, self.value = key, value
+
+
 @dataclass(frozen=True)
 class Result:
     """One returned value: an argument by its position, or an output by its number, perhaps unwrapped to a scalar."""
 
-    kind: Literal["argument", "output", "scalar"]
+    kind: Literal["argument", "output", "scalar", "list"]
     index: int
+    is_complex: bool = False  # its last axis has the two parts
+    extents: tuple[int | None, ...] = ()  # for an axis of which only the start is in use, the output that says how much
+
+
+Returns = Result | tuple["Returns", ...] | None
+
+
+def results_in(returns: Returns) -> Iterator[Result]:
+    for each in returns if isinstance(returns, tuple) else (returns,):
+        yield from results_in(each) if isinstance(each, tuple) else () if each is None else (each,)
 
 
 @dataclass(frozen=True)
@@ -91,9 +127,10 @@ class Translation:
     program: Program
     input_positions: tuple[int, ...]  # of the arguments behind `program.inputs`
     scalar_positions: tuple[int, ...]  # and behind `program.scalars`
-    returns: Result | tuple[Result, ...] | None
+    returns: Returns
     is_current: Callable[[], bool]  # whether everything that the function captured still has the value it had
     constants: tuple[Number, ...] = ()  # the values of the rest of `program.scalars`
+    capacities: int = 0  # the last of `program.sizes`, which a caller may choose. One that is too small is `OutOfRoom`
 
     @cached_property
     def written(self) -> tuple[int, ...]:
@@ -105,7 +142,7 @@ class Translation:
 
     @property
     def results(self) -> tuple[Result, ...]:
-        return self.returns if isinstance(self.returns, tuple) else () if self.returns is None else (self.returns,)
+        return tuple(results_in(self.returns))
 
 
 class SizeSource(NamedTuple):

@@ -86,3 +86,10 @@ class DeviceError(HybridError):
 
 class InternalError(HybridError):
     """A bug in hybrid, not in the user's program."""
+
+
+class OutOfRoom(Exception):
+    """A tensor whose length depends on data has outgrown its capacity. The kernel is run again, with a larger one."""
+
+    def __init__(self, capacity: str, needed: int) -> None:
+        self.capacity, self.needed = capacity, needed

@@ -61,13 +61,14 @@ def compile_time(function: F) -> F:
     """The translator runs this function as plain Python, so it may use all of Python and leaves no code.
 
     Its arguments must be known while compiling, except those annotated `axes.Index` or `axes.Integer`. There an
-    integer that is not known comes as a symbol, which has `+ * // %` and equals only what is surely the same.
+    integer that is not known comes as a symbol, which has `+ - * // %` and equals only what is surely the same.
     """
     COMPILE_TIME.add(function)
     return function
 
 
-def _primitive(function: F) -> F:
+def primitive(function: F) -> F:
+    """The translator has a handler for it, and does not read its text."""
     PRIMITIVES.add(function)
     return function
 
@@ -87,7 +88,7 @@ def require_same_kind(result: Any, target: Any) -> None:
         raise CastingError(problem, remedy=remedy)
 
 
-@_primitive
+@primitive
 def require(condition: Any, problem: str, remedy: str, *shown: Any, if_reached: bool = False) -> None:
     """A ShapeError, with `shown` for each `{}`. If it cannot be decided while compiling, a ValueError as it runs.
 
@@ -97,41 +98,41 @@ def require(condition: Any, problem: str, remedy: str, *shown: Any, if_reached: 
         raise ValueError(problem) if if_reached else ShapeError(problem.format(*shown), remedy=remedy)
 
 
-@_primitive
+@primitive
 def is_strict() -> bool:
     return True
 
 
-@_primitive
+@primitive
 def is_python_int(value: Any) -> bool:
     return type(value) is int
 
 
-@_primitive
+@primitive
 def memory_order(a: Any) -> tuple[int, ...]:
     """Its axes as they lie in memory, the outermost first."""
     return tuple(sorted(range(a.ndim), key=lambda axis: -abs(a.strides[axis])))
 
 
-@_primitive
+@primitive
 def room(a: Any) -> Any:
     """A bound on the shape that does not depend on data, as that of `x[:i]` does."""
     return a.shape
 
 
 @implements(np.zeros, np.empty)
-@_primitive
+@primitive
 def zeros(shape: Any, dtype: Any = "float64") -> Any:
     return np.zeros(shape, DType.of(dtype).numpy)
 
 
-@_primitive
+@primitive
 def zeros_within(shape: Any, room: Any, dtype: Any) -> Any:
     return zeros(shape, dtype)
 
 
 @implements(np.astype, method="astype")
-@_primitive
+@primitive
 def astype(a: Any, dtype: Any) -> Any:
     """Always a new array, or a number for a number. None keeps the dtype."""
     kind = DType.of(np.asarray(a).dtype if dtype is None else dtype)
@@ -141,19 +142,19 @@ def astype(a: Any, dtype: Any) -> Any:
     return result if isinstance(a, np.ndarray) else result[()]
 
 
-@_primitive
+@primitive
 def narrowed(value: Any, dtype: Any, *operands: Any) -> Any:
     """A kernel computes 16-bit floats in float32. This rounds a result to them where NumPy's would be one."""
     return value
 
 
-@_primitive
+@primitive
 def element(a: Any, at: Any) -> Any:
     """`a[at]` for an index that is in range, and may be shorter than the rank."""
     return a[at]
 
 
-@_primitive
+@primitive
 def elementwise(formula: Callable[..., Any], *operands: Any) -> Any:
     """Applies a function of numbers to operands that broadcast."""
     args = [np.asarray(each) if isinstance(each, tuple | list) else each for each in operands]
@@ -170,14 +171,14 @@ def elementwise(formula: Callable[..., Any], *operands: Any) -> Any:
 
 
 @implements(np.where)
-@_primitive
+@primitive
 def where(condition: Any, x: Any, y: Any, /) -> Any:
     x, y = (np.asarray(each) if isinstance(each, tuple | list) else each for each in (x, y))
     dtype = np.result_type(x, y)
     return np.where(condition, np.asarray(x, dtype), np.asarray(y, dtype))[()]
 
 
-@_primitive
+@primitive
 def rearranged(a: Any, order: Any) -> Any:
     """A view that has these of the axes. None adds one of extent 1, and those that are left out have extent 1."""
     kept = [axis for axis in order if axis is not None]
@@ -185,19 +186,31 @@ def rearranged(a: Any, order: Any) -> Any:
     return view[(*(None if axis is None else slice(None) for axis in order), ..., *[0] * (a.ndim - len(kept)))]
 
 
+@primitive
+def remapped(a: Any, shape: Any, locate: Any, *settings: Any) -> Any:
+    """A read-only view, whose element `at` is `a[locate(at, *settings)]`. `locate` is a `compile_time` function."""
+    raise Unsupported("only NumPy's own function gives this view")
+
+
+@primitive
+def standing_for(copy: Any, a: Any) -> Any:
+    """`copy`, where NumPy gives a view of `a`. A write that could tell the two apart is refused."""
+    raise Unsupported("only NumPy's own function gives this view")
+
+
 @implements(np.reshape)
-@_primitive
+@primitive
 def reshape(a: Any, shape: Any) -> Any:
     return np.reshape(a, shape)
 
 
 @implements(np.ravel, method="ravel")
-@_primitive
+@primitive
 def ravel(a: Any) -> Any:
     return np.ravel(a)
 
 
 @implements(np.broadcast_to)
-@_primitive
+@primitive
 def broadcast_to(array: Any, shape: Any) -> Any:
     return np.broadcast_to(array, shape)

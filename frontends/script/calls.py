@@ -14,7 +14,7 @@ import numpy as np
 from hybrid.errors import CompileError, Span
 from hybrid.frontends.arrays import primitives, ufuncs
 from hybrid.frontends.limits import DEEPEST_CALL, MOST_UNROLLED
-from hybrid.frontends.script import intrinsics, tensors
+from hybrid.frontends.script import bits, draws, intrinsics, tensors
 from hybrid.frontends.script.callees import Callee, callee_of
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.frame import Function
@@ -63,6 +63,8 @@ class Calls:
         hints = (intrinsics.parallel, intrinsics.vectorize, intrinsics.unroll, intrinsics.serial, intrinsics.reduce)
         self._handlers: dict[object, Callable[..., Value]] = {
             **self._primitives.handlers,
+            **bits.handlers(context),
+            **draws.handlers(context),
             intrinsics.output_tensor: lambda shape, dtype=_FLOAT32: self._primitives.zeros(shape, dtype),
             intrinsics.allocate: lambda shape, dtype=_FLOAT32, scope=None: self._primitives.zeros(shape, dtype),
             range: partial(self._range, ""),
@@ -89,12 +91,16 @@ class Calls:
         }
 
     def call(self, node: ast.expr, called: Value, args: list[Value], named: dict[str, Value]) -> Value:
+        with self._context.inside(node):
+            return self._call(node, called, args, named)
+
+    def _call(self, node: ast.expr, called: Value, args: list[Value], named: dict[str, Value]) -> Value:
         context = self._context
         target = called.value if isinstance(called, Static) else None
         if not callable(target):
             raise Refusal(f"{describe(called)} cannot be called", "Call an intrinsic or a Python function.")
         if isinstance(target, np.ufunc) and (out := named.pop("out", _NONE)) != _NONE:
-            result = self.call(node, called, args, named)
+            result = self._call(node, called, args, named)
             return self._inline(context.storage.number((context.frame.number(node), "out")), _UPDATE, [out, result], {})
         callee = callee_of(target)
         if isinstance(target, partial):

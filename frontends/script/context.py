@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.analysis.ranges import Ranges
-from hybrid.errors import CompileError, HybridError, ShapeError, Span
+from hybrid.analysis.ranges import LARGEST_SIZE, Ranges
+from hybrid.errors import CompileError, HybridError, OutOfRoom, ShapeError, Span
 from hybrid.frontends.guards.guard_set import MISSING, GuardSet, copied
 from hybrid.frontends.limits import LONGEST_TUPLE, MOST_TRANSLATED
 from hybrid.frontends.script import unions
@@ -26,14 +26,17 @@ from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.source import Source, read_source
 from hybrid.frontends.script.values import Indices, Items, Refusal, Static, Value, View, describe, nested, within_limit
 from hybrid.frontends.script.writer import Writer
-from hybrid.frontends.signature import NeedsValue
+from hybrid.frontends.signature import NeedsImplicit, NeedsValue
 from hybrid.frontends.supplied import SUPPLIED_MODULES
-from hybrid.ir import build
+from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64, DType
 from hybrid.ir.nodes import Buffer
 from hybrid.ir.traversal import is_arithmetic, may_fault, touched, variables
 from hybrid.transforms.passes.simplify import simplify_expr
+
+_MOST_SPARE = 256  # a length that is known to be no more than this gets that much room
+_TYPICAL_CAPACITY = 1024
 
 
 class Sharing:
@@ -107,6 +110,10 @@ class Context:
         self.tensor_name = "tensor"  # for the next tensor that is made
         self._tensor_names: dict[ast.AST, str] = {}
         self._counts = Counter[str]()
+        self.implicit: dict[Hashable, Value] = {}
+        self.capacities: list[tuple[ir.Var, int]] = []  # each with a typical value
+        # The calls and loops that this point is inside. Each loop has what gives the number of its iteration.
+        self.trail: list[tuple[ast.AST, Callable[[], ir.Expr] | None]] = []
 
     @property
     def frame(self) -> Frame:
@@ -124,6 +131,19 @@ class Context:
             remedy = f"Did you mean `{close[0]}`?" if close else "Assign it first, or pass it as an argument."
             raise Refusal(f"unknown name `{name}`", remedy)
         return self.from_python(value)
+
+    def implicit_argument(self, key: Hashable, value: object) -> Value:
+        if key not in self.implicit:
+            raise NeedsImplicit(key, value)
+        return self.implicit[key]
+
+    @contextmanager
+    def inside(self, node: ast.AST, iteration: Callable[[], ir.Expr] | None = None) -> Iterator[None]:
+        self.trail.append((node, iteration))
+        try:
+            yield
+        finally:
+            self.trail.pop()
 
     def watch(self, form: str, *operands: object, key: Hashable = None) -> object:
         """What the form gives now. The translation is good for as long as it gives the same."""
@@ -193,8 +213,10 @@ class Context:
         if isinstance(value, tuple | list | range):
             kind = list if isinstance(value, list) else type(value) if hasattr(value, "_fields") else tuple
             return within_limit(Items.of(kind, map(self.from_python, value[: LONGEST_TUPLE + 1]), is_captured=True))
+        if type(value) is np.ndarray:
+            return self.implicit_argument(id(value), value)
         if hasattr(type(value), "__array__") or hasattr(type(value), "__dlpack__"):
-            raise Refusal("a kernel cannot capture an array", "Pass it as an argument.")
+            raise Refusal(f"a kernel cannot capture a {type(value).__name__}", "Pass it as an argument.")
         return Static(value)
 
     def scalar(self, value: Value) -> Scalar:
@@ -236,20 +258,36 @@ class Context:
         return is_arithmetic(expr) and variables(expr) <= self.ranges.intervals.keys()
 
     def shape(self, value: Value) -> Indices:
-        return tuple(self._size(item, "a shape") for item in (value if isinstance(value, tuple) else (value,)))
+        return tuple(map(self._extent, value if isinstance(value, tuple) else (value,)))
 
-    def _size(self, value: Value, role: str) -> ir.Expr:
-        """An integer that depends on nothing but the arguments' shapes."""
-        expr = simplify_expr(self.integer(value, role), self.ranges)
-        self.require_values(expr)
+    def _extent(self, value: Value) -> ir.Expr:
+        expr = simplify_expr(self.integer(value, "a shape"), self.ranges)
+        self.prefer_values(expr)
         if may_fault(expr) and not touched(expr) and not variables(expr):
-            raise ShapeError(f"{role} divides by zero, or has a negative power", self.span, "Check the arguments.")
-        if not self.is_size(expr):
-            raise Refusal(
-                f"{role} may depend only on the arguments' shapes and scalar arguments",
-                "Use the largest size that can be needed, and keep a count of the part in use.",
-            )
-        return expr
+            raise ShapeError("a shape divides by zero, or has a negative power", self.span, "Check the arguments.")
+        return self.writer.keep(expr)
+
+    def room_for(self, extent: ir.Expr) -> ir.Expr:
+        """A bound that can be allocated. Where none is known it is a capacity, which the caller raises if need be."""
+        if self.is_size(extent):
+            return extent
+        low, high = self.integers.interval(extent)
+        if low < 0:
+            self.require_shapes(build.op("ge", extent, build.ZERO), "a shape has a negative extent")
+        if known := self.writer.room_of(extent) or (high <= _MOST_SPARE and ir.Const(max(high, 0))):
+            return known
+        self.require_room(extent, capacity := self.new_capacity())
+        return capacity
+
+    def new_capacity(self) -> ir.Var:
+        capacity = ir.Var(self.writer.names.fresh("capacity"))
+        self.capacities.append((capacity, _TYPICAL_CAPACITY))
+        self.ranges.intervals[capacity] = ir.SMALLEST_SIZE, LARGEST_SIZE
+        return capacity
+
+    def require_room(self, extent: ir.Expr, capacity: ir.Var) -> None:
+        fault = ir.Fault(OutOfRoom, capacity.name)
+        self.writer.keep(ir.Check(extent, (build.ZERO, linear.add(capacity, 1)), fault, span=self.span))
 
     def constant(self, value: Value, role: str) -> int:
         expr = simplify_expr(self.integer(value, role), self.ranges)
@@ -262,6 +300,11 @@ class Context:
         """Starts again with the values of the scalar arguments behind this expression, if there are any."""
         if positions := self.writer.arguments_behind(expr):
             raise NeedsValue(set(positions))
+
+    def prefer_values(self, extent: ir.Expr) -> None:
+        """The same, unless the extent depends on data too, so that those values would not decide it."""
+        if not self.writer.depends_on_data(extent):
+            self.require_values(extent)
 
     def dtype(self, value: Value) -> DType:
         try:

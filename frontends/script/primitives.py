@@ -44,6 +44,8 @@ class Primitives:
             primitives.reshape: lambda a, shape: views.reshaped(context, a, context.shape(shape)),
             primitives.ravel: lambda a: views.reshaped(context, a, (ir.Const(-1),), True),
             primitives.broadcast_to: lambda array, shape: views.broadcast(context, array, context.shape(shape)),
+            primitives.remapped: self._remapped,
+            primitives.standing_for: lambda copy, a: views.standing_for(context, copy, a),
             np.asarray: lambda a, /: tensors.as_array(context, a),
             np.result_type: self._result_type,
         }
@@ -56,6 +58,16 @@ class Primitives:
             name, is_symbolic = parameters[min(position, len(parameters) - 1)]
             known.append(self._symbolic(value) if is_symbolic else self._known(value, f"`{name}`"))
         return self._from_python(function(*known))
+
+    def _remapped(self, a: Value, shape: tuple[Value, ...], locate: Static, *settings: Value) -> Value:
+        function: Any = locate.value
+        given = [self._context.writer.freeze(each) for each in settings]
+
+        def positions(at: Indices) -> Indices:
+            found: Any = self.run(function, [tuple(Scalar(each, weak=True) for each in at), *given])
+            return self._integers(found)
+
+        return views.remapped(self._context, a, self._context.shape(shape), positions)
 
     def _known(self, value: Value, role: str) -> Any:
         if isinstance(value, tuple):

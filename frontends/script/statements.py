@@ -23,7 +23,7 @@ from hybrid.frontends.script.trees import assignments, operator_name, unsupporte
 from hybrid.frontends.script.values import Counted, Grid, Items, Refusal, Static, Value, View, describe, kind_of
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import BOOL, FLOAT32
+from hybrid.ir.dtypes import BOOL, FLOAT32, INT64
 from hybrid.ir.rebuilding import map_blocks
 from hybrid.ir.traversal import jumps, written
 from hybrid.transforms.passes.simplify import simplify_expr
@@ -261,8 +261,16 @@ class Statements:
                 self._bodies[-1].at_breaks.append(dict(self._context.frame.bindings))
             return self._block(stmt.body)
 
-        with self._context.integers.within(None):
+        def number() -> ir.Expr:
+            self._context.storage.track(loop)
+            return ir.Load(count)
+
+        loop, count = self._context.frame.number(stmt), self._writer.scalar("iteration", INT64)
+        with self._context.integers.within(None), self._context.inside(stmt, number):
             body = self._loop(stmt, True, iteration)
+        if loop in self._context.storage.tracked:
+            self._writer.emit(ir.Store(count, (), ir.Const(-1)))
+            body = (ir.Store(count, (), linear.add(ir.Load(count), 1)), *body)
         self._writer.emit(ir.While(build.TRUE, body, span=self._context.span))
 
     def _for(self, stmt: ast.For) -> None:
@@ -286,7 +294,7 @@ class Statements:
             return self._iteration(stmt, tuple(along_axes) if isinstance(items, Grid) else along_axes[0])
 
         runs = all(context.ranges.interval(a.start)[1] < context.ranges.interval(a.stop)[0] for a in axes)
-        with context.integers.within(loops):
+        with context.integers.within(loops), context.inside(stmt, partial(_iteration_number, loops)):
             body = self._loop(stmt, runs, iteration)
         leave: ir.Block = ()
         if len(axes) > 1 and any(isinstance(jump, ir.Break) for jump in jumps(body)):
@@ -345,7 +353,8 @@ class Statements:
             if going is None:
                 break
             frame.unrolled = (*outer, position)
-            body = self._body(going, partial(self._iteration, stmt, item), Homes(self._context))
+            with self._context.inside(stmt, partial(ir.Const, position)):
+                body = self._body(going, partial(self._iteration, stmt, item), Homes(self._context))
             block, skipped_if = _without_last_jump(body.block), left
             may_jump = bool(jumps(block))
             if may_jump:
@@ -369,6 +378,14 @@ class Statements:
         flag = self._writer.scalar("left", BOOL)
         self._writer.emit(ir.Store(flag, (), build.FALSE))
         return flag
+
+
+def _iteration_number(loops: Sequence[ir.For]) -> ir.Expr:
+    """Of the one Python loop that these stand for."""
+    number: ir.Expr = build.ZERO
+    for loop in loops:
+        number = linear.add(linear.mul(number, linear.extent(loop)), linear.sub(loop.var, loop.start))
+    return number
 
 
 def _numbering(item: Value, var: ir.Var) -> ir.Numbering:

@@ -27,17 +27,18 @@ _NEW_AXIS = Static(None)
 
 def new_tensor(context: Context, shape: Indices, dtype: DType, room: Indices | None = None) -> View:
     """Zeros. Where the shape depends on data, they are a corner of a tensor that has `room` for any."""
-    writer, is_whole = context.writer, room is None or room == shape
-    extents = context.shape(tuple(map(Scalar, room or shape)))
+    writer = context.writer
+    extents = tuple(map(context.room_for, context.shape(tuple(map(Scalar, room or shape)))))
     require_shape(context, extents)
     if dtype.size * math.prod(max(context.ranges.interval(extent)[0], 1) for extent in extents) > LARGEST_TENSOR:
         raise ShapeError(f"the shape {spelled(extents)} is too large", context.span, "Use a smaller one.")
     buffer = ir.Buffer(writer.names.fresh(context.tensor_name.replace(" ", "_")), dtype, extents)
     writer.allocate(buffer, context.span)
-    if is_whole:
+    if shape in (room, extents) and all(map(context.is_size, shape)):
         writer.emit(*build.fill(buffer, build.const(0, dtype), writer.names))
         return View.whole(buffer)
     corner = View.corner(buffer, tuple(map(writer.keep, shape)))
+    writer.note_room(corner.shape, extents)
     store(context, corner, Scalar.of(0))
     return corner
 

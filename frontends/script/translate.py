@@ -1,29 +1,33 @@
 """The way in: a function and a description of its arguments become a program."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.errors import CompileError, ShapeError, user_span
 from hybrid.frontends import signature
 from hybrid.frontends.arrays.primitives import Unsupported
 from hybrid.frontends.limits import check_nesting
-from hybrid.frontends.script import tensors
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.frame import Function, NeedsHome, Storage
 from hybrid.frontends.script.promotion import Scalar
+from hybrid.frontends.script.results import Results
 from hybrid.frontends.script.source import Source
 from hybrid.frontends.script.statements import Statements
-from hybrid.frontends.script.values import Elementwise, Items, Refusal, Static, Value, View, describe
-from hybrid.frontends.signature import Argument, Result, ScalarArgument, Size, TensorArgument, Translation
+from hybrid.frontends.script.values import Items, Refusal, Static, Value, View
+from hybrid.frontends.signature import Argument, ScalarArgument, Size, TensorArgument, Translation
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT64, INT64
 
 
 def translate(
-    source: Source, arguments: Mapping[str, Argument], strict: bool = False, smallest_size: int = ir.SMALLEST_SIZE
+    source: Source,
+    arguments: Mapping[str, Argument],
+    strict: bool = False,
+    smallest_size: int = ir.SMALLEST_SIZE,
+    implicit: Mapping[Hashable, Argument] | None = None,
 ) -> Translation:
-    """Raises CompileError or ShapeError for a bad program, and NeedsValue to ask for a scalar argument's value."""
+    """Raises CompileError or ShapeError for a bad program, and NeedsValue or NeedsImplicit to be told more."""
     storage, kernel = Storage(), Function(source)
     if arguments.keys() != kernel.parameters.keys():
         problem = "this decorator may change the kernel's arguments or its result"
@@ -32,7 +36,8 @@ def translate(
     try:
         while True:
             try:
-                translation = _Attempt(Context(strict, storage, functions), kernel, smallest_size).run(arguments)
+                attempt = _Attempt(Context(strict, storage, functions), kernel, smallest_size)
+                translation = attempt.run(arguments, implicit or {})
             except NeedsHome:
                 storage = Storage()
                 continue
@@ -55,36 +60,37 @@ class _Attempt:
         self._inputs: dict[ir.Buffer, int] = {}
         self._sizes: dict[int, tuple[ir.Var, int]] = {}
         self._scalars: dict[ir.Var, int] = {}
-        self._outputs: list[ir.Buffer] = []
 
-    def run(self, arguments: Mapping[str, Argument]) -> Translation:
+    def run(self, arguments: Mapping[str, Argument], implicit: Mapping[Hashable, Argument]) -> Translation:
         context, function, source = self._context, self._kernel, self._kernel.source
         try:
             values = {name: self._argument(name, argument) for name, argument in arguments.items()}
+            context.implicit = {key: self._argument("captured", argument) for key, argument in implicit.items()}
         except Refusal as refusal:
             raise source.error(source.tree, refusal.problem, refusal.remedy) from None
         returned = Statements(context).run(function, values)
         context.sharing.check()
+        results = Results(context, self._inputs, source.span(source.tree))
         try:
-            returns = self._returns(returned)
+            returns = results.of(returned)
         except Refusal as refusal:
             raise source.error(function.code[1], refusal.problem, refusal.remedy) from None
         body = tuple(
-            s for s in context.writer.finish() if not (isinstance(s, ir.Allocate) and s.buffer in self._outputs)
+            s for s in context.writer.finish() if not (isinstance(s, ir.Allocate) and s.buffer in results.outputs)
         )
         program = ir.Program(
             source.tree.name,
             tuple(self._inputs),
-            tuple(self._outputs),
+            tuple(results.outputs),
             body,
             tuple(self._scalars),
-            tuple(self._sizes[number] for number in sorted(self._sizes)),
+            (*(self._sizes[number] for number in sorted(self._sizes)), *context.capacities),
             context.arithmetic.strict,
             self._smallest_size,
             span=source.span(source.tree),
         )
         positions = tuple(self._inputs.values()), tuple(self._scalars.values())
-        return Translation(program, *positions, returns, context.guards.compiled())
+        return Translation(program, *positions, returns, context.guards.compiled(), capacities=len(context.capacities))
 
     def _argument(self, name: str, argument: Argument) -> Value:
         context, fresh = self._context, self._context.writer.names.fresh
@@ -104,6 +110,8 @@ class _Attempt:
                 return Scalar(self._extent(argument), weak=True)
             case signature.ConstantArgument(value):
                 return context.from_python(value)
+            case signature.RandomKey(words):
+                return Static(signature.RandomKey(self._argument(name, words)))
             case dict():
                 return Static({key: self._argument(name, item) for key, item in argument.items()})
         kind = type(argument) if hasattr(argument, "_fields") else tuple
@@ -118,38 +126,3 @@ class _Attempt:
             self._context.ranges.intervals[var] = self._smallest_size, LARGEST_SIZE
             self._context.integers.typical[var] = extent.typical
         return linear.mul(linear.add(self._sizes[extent.number][0], extent.offset), -1 if extent.negated else 1)
-
-    def _returns(self, value: Value) -> Result | tuple[Result, ...] | None:
-        if value == Static(None):
-            return None
-        return tuple(map(self._result, value)) if isinstance(value, tuple) else self._result(value)
-
-    def _result(self, value: Value) -> Result:
-        writer, source = self._context.writer, self._kernel.source
-        if isinstance(value, Scalar):
-            self._outputs.append(ir.Buffer(writer.names.fresh("result"), value.dtype))
-            exact = self._context.arithmetic.exactly(value, source.span(source.tree))
-            writer.emit(ir.Store(self._outputs[-1], (), exact))
-            return Result("scalar", len(self._outputs) - 1)
-        if isinstance(value, Elementwise):
-            value = writer.evaluate(value)
-        if not isinstance(value, View):
-            remedy = "Return tensors and numbers, in at most one tuple."
-            raise Refusal(f"a kernel cannot return {describe(value)} here", remedy)
-        if value != View.whole(value.buffer):
-            value = self._copied(value)
-        if value.buffer in self._inputs:
-            return Result("argument", self._inputs[value.buffer])
-        if value.buffer not in self._outputs:
-            self._outputs.append(value.buffer)
-        return Result("output", self._outputs.index(value.buffer))
-
-    def _copied(self, view: View) -> View:
-        context = self._context
-        for extent in view.shape:
-            context.require_values(extent)
-        if not all(map(context.is_size, view.shape)):
-            remedy = "Return a whole `output_tensor`, padded if need be, with a count of the part in use."
-            raise Refusal("a kernel cannot return part of a tensor whose length depends on data", remedy)
-        context.tensor_name = "result"
-        return View.whole(tensors.copy(context, view, view.buffer.dtype).buffer)

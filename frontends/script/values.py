@@ -10,6 +10,7 @@ from hybrid.errors import Span
 from hybrid.frontends.limits import LONGEST_TUPLE
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.ir import build, linear
+from hybrid.ir.dtypes import DType
 from hybrid.ir.nodes import Buffer, Expr
 
 Indices = tuple[Expr, ...]
@@ -60,6 +61,18 @@ class View:
     @staticmethod
     def corner(buffer: Buffer, shape: tuple[Expr, ...]) -> View:
         return View(buffer, tuple(Stretch(build.ZERO, 1, extent) for extent in shape), tuple(range(len(shape))))
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+    @property
+    def is_corner(self) -> bool:
+        return self == View.corner(self.buffer, self.shape)
+
+    @property
+    def is_whole(self) -> bool:
+        return self == View.whole(self.buffer)
 
     @property
     def stretches(self) -> list[Stretch]:

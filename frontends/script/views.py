@@ -21,6 +21,7 @@ _MAY_BE_A_COPY = Refusal(
     "this writes to a reshaped tensor, which NumPy makes a view or a copy, depending on how its source lies in memory",
     "Write to the source itself, or to a `.copy()` of the reshaped tensor.",
 )
+_READ_ONLY = Refusal("this view cannot be written in a kernel", "Write to its source, or to a `.copy()` of it.")
 _BROADCAST = Refusal("a broadcast tensor cannot be written", "Write to a `.copy()` of it.")
 
 
@@ -32,6 +33,12 @@ class Symbol:
 
     def __add__(self, other: Symbol | int) -> Symbol | int:
         return symbol_for(linear.add(self.expr, expr_of(other)))
+
+    def __sub__(self, other: Symbol | int) -> Symbol | int:
+        return symbol_for(linear.sub(self.expr, expr_of(other)))
+
+    def __rsub__(self, other: int) -> Symbol | int:
+        return Symbol(expr_of(other)) - self
 
     def __mul__(self, other: Symbol | int) -> Symbol | int:
         return symbol_for(linear.mul(self.expr, expr_of(other)))
@@ -105,7 +112,9 @@ def reshaped(context: Context, array: Value, shape: Indices, copies_if_strided: 
     for before, after in runs if all(context.ranges.interval(extent)[0] > 0 for extent in source.shape) else ():
         if len(after) == 1:  # an extent that comes from the source lets the indices be proved in range for every size
             new[after[0]] = math.prod(axes.picked(old, before))
-    is_plain = source == View.whole(source.buffer) and source.buffer in context.writer.row_major
+    is_plain = (
+        source.is_corner and source.shape[1:] == source.buffer.shape[1:] and source.buffer in context.writer.row_major
+    )
     is_split = not copies_if_strided and all(len(before) < 2 for before, _ in runs)
     is_view = is_plain or is_split or isinstance(array, Elementwise)
     note_read: Callable[[], None] = (lambda: None) if is_view else context.sharing.perhaps_copied(source.buffer)
@@ -116,7 +125,8 @@ def reshaped(context: Context, array: Value, shape: Indices, copies_if_strided: 
         return _on_symbols(locate, at)
 
     extents = tuple(map(expr_of, new))
-    room = extents if all(map(context.is_size, extents)) else (linear.product(tensors.room_of(context, source)),)
+    is_flat = len(extents) == 1 and not context.is_size(extents[0])
+    room = (linear.product(tensors.room_of(context, source)),) if is_flat else extents
     return _remapped(context, source, extents, room, positions, None if is_view else _MAY_BE_A_COPY)
 
 
@@ -124,6 +134,22 @@ def broadcast(context: Context, array: Value, shape: Indices) -> View:
     tensors.require_shape(context, shape)
     source = context.writer.freeze_view(tensors.as_view(context, array))
     return _remapped(context, source, shape, shape, tensors.broadcasting(context, source.shape, shape), _BROADCAST)
+
+
+def remapped(context: Context, array: Value, shape: Indices, positions: Callable[[Indices], Indices]) -> View:
+    source = context.writer.freeze_view(tensors.as_view(context, array))
+    return _remapped(context, source, shape, shape, positions, _READ_ONLY)
+
+
+def standing_for(context: Context, copy: Value, original: Value) -> View:
+    source = tensors.as_view(context, copy)
+    note_read = context.sharing.perhaps_copied(original.buffer) if isinstance(original, View) else lambda: None
+
+    def positions(at: Indices) -> Indices:
+        note_read()
+        return at
+
+    return _remapped(context, source, source.shape, tensors.room_of(context, source), positions, _READ_ONLY)
 
 
 def _remapped(
@@ -140,5 +166,7 @@ def _remapped(
         own = zip(positions(at), source.shape, strict=True)
         return source.indices(tuple(ir.Check(p, (build.ZERO, extent), fault, span=span) for p, extent in own))
 
-    remap = Remap(room, locate, read_only or (source.remap.read_only if source.remap else None))
+    remap = Remap(
+        tuple(map(context.room_for, room)), locate, read_only or (source.remap.read_only if source.remap else None)
+    )
     return replace(View.corner(source.buffer, shape), remap=remap)

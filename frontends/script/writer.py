@@ -13,7 +13,7 @@ from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64, DType
 from hybrid.ir.rebuilding import Names, transform
-from hybrid.ir.traversal import is_arithmetic, walk, written
+from hybrid.ir.traversal import is_arithmetic, touched, walk, written
 from hybrid.transforms.passes.scalars import without_unread
 
 Arguments = frozenset[int]  # the positions of some run-time scalar arguments
@@ -36,6 +36,8 @@ class Writer:
         self._spares: set[ir.Buffer] = set()
         self._arguments: dict[ir.Buffer | ir.Var, Arguments] = {}
         self._sizes = ExpressionSizes()
+        self._rooms: dict[ir.Expr, ir.Expr] = {}  # for the extents of the tensors that have room to spare
+        self._from_data: set[ir.Buffer] = set()  # the scalars that have been given a value which was read from a tensor
 
     def finish(self) -> ir.Block:
         """Scalars are allocated at the top, as Python's locals are. A later pass moves them in."""
@@ -45,7 +47,18 @@ class Writer:
 
     def emit(self, *stmts: ir.Stmt) -> None:
         self.block += stmts
+        scalars = (stmt for stmt in stmts if isinstance(stmt, ir.Store) and stmt.buffer.dtype is INT64)
+        self._from_data |= {each.buffer for each in scalars if not each.indices and self.depends_on_data(each.value)}
         self._epoch += any(not (isinstance(stmt, ir.Store) and stmt.buffer in self._origins) for stmt in stmts)
+
+    def depends_on_data(self, expr: ir.Expr) -> bool:
+        return any(buffer.shape or buffer in self._from_data for buffer in touched(expr))
+
+    def note_room(self, shape: Sequence[ir.Expr], room: Sequence[ir.Expr]) -> None:
+        self._rooms |= {self._resolved(extent): most for extent, most in zip(shape, room, strict=True)}
+
+    def room_of(self, extent: ir.Expr) -> ir.Expr | None:
+        return self._rooms.get(self._resolved(extent))
 
     def are_equal(self, first: ir.Expr, second: ir.Expr) -> bool:
         """Whether they are the same formula, also of values that were kept apart with nothing stored in between."""

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hybrid.errors import HybridError, InternalError, Span, describe, unless_ours
+from hybrid.errors import HybridError, InternalError, OutOfRoom, Span, describe, unless_ours
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64, Number
 from hybrid.ir.operators import OPERATORS
@@ -23,6 +23,8 @@ Functions = Mapping[str, Callable[..., Any]]
 
 
 def fault_error(fault: ir.Fault, span: Span | None, value: int = 0, bound: int = 0) -> Exception:
+    if fault.error is OutOfRoom:
+        return OutOfRoom(fault.message, value)
     return fault.error(describe(fault.message.format(value, bound), unless_ours(span), fault.remedy))
 
 

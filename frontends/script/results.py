@@ -1,0 +1,57 @@
+"""What a kernel returns, as its program's outputs."""
+
+from collections.abc import Mapping
+
+from hybrid.errors import Span
+from hybrid.frontends.script import tensors
+from hybrid.frontends.script.context import Context
+from hybrid.frontends.script.promotion import Scalar
+from hybrid.frontends.script.values import Elementwise, Refusal, Static, Value, View, describe
+from hybrid.frontends.signature import Result, Returns
+from hybrid.ir import nodes as ir
+
+
+class Results:
+    def __init__(self, context: Context, inputs: Mapping[ir.Buffer, int], span: Span) -> None:
+        """`inputs` gives each one's position among the arguments."""
+        self._context, self._inputs, self._span = context, inputs, span
+        self.outputs: list[ir.Buffer] = []
+
+    def of(self, value: Value) -> Returns:
+        context = self._context
+        if value == Static(None):
+            return None
+        if isinstance(value, tuple):
+            return tuple(map(self.of, value))
+        if isinstance(value, Scalar):
+            return Result("scalar", self._number(context.arithmetic.exactly(value, self._span)))
+        if not isinstance(value, View | Elementwise):
+            remedy = "Return tensors and numbers, or tuples of them."
+            raise Refusal(f"a kernel cannot return {describe(value)} here", remedy)
+        return self._tensor(tensors.as_view(context, value))
+
+    def _number(self, value: ir.Expr) -> int:
+        self.outputs.append(ir.Buffer(self._context.writer.names.fresh("result"), value.dtype))
+        self._context.writer.emit(ir.Store(self.outputs[-1], (), value))
+        return len(self.outputs) - 1
+
+    def _tensor(self, view: View) -> Result:
+        context = self._context
+        if view.is_whole and view.buffer in self._inputs:
+            return Result("argument", self._inputs[view.buffer])
+        for extent in view.shape:
+            context.prefer_values(extent)
+        if not (view.is_whole or self._is_trimmable(view)):
+            context.tensor_name = "result"
+            view = tensors.copy(context, view, view.dtype)
+        if view.buffer not in self.outputs:
+            self.outputs.append(view.buffer)
+        axes = () if view.is_whole else zip(view.shape, view.buffer.shape, strict=False)
+        extents = tuple(None if extent == room else self._number(extent) for extent, room in axes)
+        return Result("output", self.outputs.index(view.buffer), extents=extents)
+
+    def _is_trimmable(self, view: View) -> bool:
+        """Whether it is the start of a tensor that the kernel made, along the axes whose length depends on data."""
+        axes = zip(view.shape, view.buffer.shape, strict=False)
+        is_tight = all(extent == room or not self._context.is_size(extent) for extent, room in axes)
+        return view.is_corner and is_tight and view.buffer not in self._inputs
