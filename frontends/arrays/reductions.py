@@ -17,7 +17,7 @@ from hybrid.ir.dtypes import BOOL, FLOAT32, DType
 _LONGEST_RUN = 128  # the terms that NumPy adds without halving them
 
 
-def _reduce(function: Any, a: Any, folded: Any, keepdims: Any, dtype: Any, *settings: Any) -> Any:
+def reduce_blocks(function: Any, a: Any, folded: Any, keepdims: Any, dtype: Any, *settings: Any) -> Any:
     """Gives `function(block, *settings)` for each block of elements along the `folded` axes."""
     kept, order = reduction(folded, a.ndim), reduction(folded, a.ndim, keepdims)
     if not order:
@@ -29,7 +29,7 @@ def _reduce(function: Any, a: Any, folded: Any, keepdims: Any, dtype: Any, *sett
     return result
 
 
-def _fold(block: Any, combine: Any, start: Any) -> Any:
+def fold(block: Any, combine: Any, start: Any) -> Any:
     total = start
     for at in np.ndindex(block.shape):
         total = combine(total, element(block, at))
@@ -48,7 +48,7 @@ def number_for_sums(value: int, dtype: Any) -> Any:
     return (FLOAT32 if kind.is_half else kind).convert(value)
 
 
-def _total_type(a: Any, dtype: Any) -> Any:
+def total_type(a: Any, dtype: Any) -> Any:
     """NumPy sums and multiplies integers in 64 bits. A 16-bit float has the type that its expressions have."""
     if dtype is not None:
         return np.dtype(dtype)
@@ -61,11 +61,11 @@ def _total(a: Any, axis: Any, keepdims: Any, dtype: Any, divisor: Any = None) ->
     zero, folded, in_turn = number_for_sums(0, dtype), sorted_axes(axis, a.ndim), None
     if is_strict() and zero.dtype.kind == "f":
         folded, in_turn = summation_order(primitives.memory_order(a), folded, a.shape)
-    return _reduce(_add_up, a, folded, keepdims, dtype, zero, in_turn, divisor)
+    return reduce_blocks(_add_up, a, folded, keepdims, dtype, zero, in_turn, divisor)
 
 
 def _add_up(block: Any, zero: Any, in_turn: Any, divisor: Any) -> Any:
-    total = _fold(block, np.add, zero) if in_turn is None else pairwise_sum(block, zero, in_turn)
+    total = fold(block, np.add, zero) if in_turn is None else pairwise_sum(block, zero, in_turn)
     return total if divisor is None else total / divisor
 
 
@@ -76,20 +76,20 @@ def _terms(a: Any, dtype: Any) -> Any:
 @implements(np.sum, method="sum")
 def _sum(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False) -> Any:
     a = _terms(a, dtype)
-    return _total(a, axis, keepdims, _total_type(a, dtype))
+    return _total(a, axis, keepdims, total_type(a, dtype))
 
 
 @implements(np.prod, method="prod")
 def _prod(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False) -> Any:
     a = _terms(a, dtype)
-    kind = _total_type(a, dtype)
-    return _reduce(_fold, a, sorted_axes(axis, a.ndim), keepdims, kind, np.multiply, number_for_sums(1, kind))
+    kind = total_type(a, dtype)
+    return reduce_blocks(fold, a, sorted_axes(axis, a.ndim), keepdims, kind, np.multiply, number_for_sums(1, kind))
 
 
 @implements(np.mean, method="mean")
 def _mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False) -> Any:
     a = _terms(a, dtype)
-    kind = _total_type(a, "float64" if dtype is None and a.dtype.kind in ("b", "i", "u") else dtype)
+    kind = total_type(a, "float64" if dtype is None and a.dtype.kind in ("b", "i", "u") else dtype)
     return _total(a, axis, keepdims, kind, count(a, axis))
 
 
@@ -103,14 +103,14 @@ def _var(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: Any = False) -> A
 
 @implements(np.std, method="std")
 def _std(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: Any = False) -> Any:
-    return _root(_var(a, axis, ddof=ddof, keepdims=keepdims))
+    return root_of_squares(_var(a, axis, ddof=ddof, keepdims=keepdims))
 
 
 @implements(np.linalg.norm)
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
     x = np.asarray(x) * 1.0
     if _is_euclidean(ord, len(sorted_axes(axis, x.ndim))):
-        return _root(_sum(x**2, axis, keepdims=keepdims))
+        return root_of_squares(_sum(x**2, axis, keepdims=keepdims))
     if len(sorted_axes(axis, x.ndim)) != 1 or not _is_one_of(ord, 1, math.inf):
         primitives.unsupported("this order of norm is not supported", "Write it with `sum` or `max`.")
     return (_sum if _is_one_of(ord, 1) else _max)(abs(x), axis, keepdims=keepdims)
@@ -126,27 +126,27 @@ def _is_one_of(ord: Any, *orders: Any) -> bool:
     return ord in orders
 
 
-def _root(squares: Any) -> Any:
+def root_of_squares(squares: Any) -> Any:
     """Of a sum of squares. Its gradient at zero is 0, where that of `sqrt` would be NaN."""
     root = np.where(squares == 0, 0, np.sqrt(squares))
     return root  # noqa: RET504
 
 
 @compile_time
-def _identity(better: Any, dtype: Any) -> Any:
+def worst_value(better: Any, dtype: Any) -> Any:
     """The value that no other is worse than."""
     kind = DType.of(dtype)
     return kind.convert(math.inf if better is np.minimum else False if kind is BOOL else -math.inf)
 
 
-def _require_terms(a: Any, axis: Any) -> None:
+def require_terms(a: Any, axis: Any) -> None:
     problem = "an empty tensor has no least or greatest value"
     require(count(a, axis), problem, "Reduce over at least one element.", if_reached=True)
 
 
 def _extreme(better: Any, a: Any, axis: Any, keepdims: Any) -> Any:
-    _require_terms(a, axis)
-    return _reduce(_fold, a, sorted_axes(axis, a.ndim), keepdims, a.dtype, better, _identity(better, a.dtype))
+    require_terms(a, axis)
+    return reduce_blocks(fold, a, sorted_axes(axis, a.ndim), keepdims, a.dtype, better, worst_value(better, a.dtype))
 
 
 @implements(np.max, np.amax, method="max")
@@ -162,27 +162,27 @@ def _min(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
 @implements(np.any, method="any")
 def _any(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     a = _terms(a, bool)
-    return _reduce(_fold, a, sorted_axes(axis, a.ndim), keepdims, bool, np.bitwise_or, np.False_)
+    return reduce_blocks(fold, a, sorted_axes(axis, a.ndim), keepdims, bool, np.bitwise_or, np.False_)
 
 
 @implements(np.all, method="all")
 def _all(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     a = _terms(a, bool)
-    return _reduce(_fold, a, sorted_axes(axis, a.ndim), keepdims, bool, np.bitwise_and, np.True_)
+    return reduce_blocks(fold, a, sorted_axes(axis, a.ndim), keepdims, bool, np.bitwise_and, np.True_)
 
 
 def position_of_extreme(a: Any, better: Any, axis: Any, keepdims: Any, dtype: Any) -> Any:
     values = np.asarray(a)
     folded = sorted_axes(None if axis is None else axes.normalized_axis(axis, values.ndim), values.ndim)
-    _require_terms(values, folded)
+    require_terms(values, folded)
     fits = np.dtype(dtype).kind in ("i", "u") and count(values, folded) - 1 <= np.iinfo(dtype).max
     require(fits, "{} cannot hold the positions", "Use int32 or int64.", dtype)
-    return _reduce(_first_position, values, folded, keepdims, dtype, better)
+    return reduce_blocks(_first_position, values, folded, keepdims, dtype, better)
 
 
 def _first_position(block: Any, better: Any) -> Any:
     """Two plain reductions, so that both run in SIMD lanes. As in NumPy the first wins, and NaN beats all."""
-    best, first = _fold(block, better, _identity(better, block.dtype)), block.size
+    best, first = fold(block, better, worst_value(better, block.dtype)), block.size
     for at in np.ndindex(block.shape):
         value = element(block, at)
         first = min(first, axes.flat_index(at, block.shape) if (value == best) | (value != value) else block.size)
