@@ -87,6 +87,7 @@ asin: _RealFunction
 asinh: _RealFunction
 atan: _RealFunction
 atanh: _RealFunction
+cbrt: _RealFunction
 cos: _RealFunction
 cosh: _RealFunction
 erf: _RealFunction
@@ -94,6 +95,7 @@ erfc: _RealFunction
 exp: _RealFunction
 exp2: _RealFunction
 expm1: _RealFunction
+lgamma: _RealFunction
 log: _RealFunction
 log10: _RealFunction
 log1p: _RealFunction

@@ -20,11 +20,13 @@ from hybrid.frontends.script import intrinsics, scalar_rules
 from hybrid.frontends.script.callees import callee_of, intrinsic_for
 from hybrid.frontends.script.source import Source, read_source
 from hybrid.frontends.script.trees import OPERATOR_NAMES, compile_function, copied, literal_number
+from hybrid.frontends.signature import RandomKey
 from hybrid.frontends.supplied import SUPPLIED_MODULES
 from hybrid.ir.dtypes import DType
 
 
-def as_plain_python(source: Source) -> Callable[..., Any]:
+def as_plain_python(source: Source, key_of: Callable[[object], RandomKey] | None = None) -> Callable[..., Any]:
+    """`key_of` gives this call's key for a generator that the function captures, or for `np.random` or `random`."""
     return _Callees().recompiled(source)
 
 

@@ -103,7 +103,8 @@ def ceil_div(a: Any, b: Any) -> Any:
 
 _MATH_NAMES = [row.name for row in OPERATORS.values() if row.rule in (Rule.FLOAT, Rule.CLASSIFY) and not row.symbol]
 _MATH_NAMES += ["abs", "sign", "floor", "ceil", "trunc", "round", "popcount"]
-_MATH_OPERATORS = {name: name for name in _MATH_NAMES if name not in ("pow_half", "logaddexp")} | {"power": "pow"}
+_MATH_OPERATORS = {name: name for name in _MATH_NAMES if name not in ("pow_half", "logaddexp", "tgamma")}
+_MATH_OPERATORS["power"] = "pow"
 _NUMPY_NAMES = {
     "add": "add",
     "subtract": "sub",
@@ -135,6 +136,7 @@ MATH = {name: scalar_rules.math_function(operator, name) for name, operator in _
 
 OPERATOR_OF: dict[object, str] = {builtins.abs: "abs", builtins.min: "min", builtins.max: "max", builtins.pow: "pow"}
 OPERATOR_OF |= {getattr(np, name): operator for name, operator in _NUMPY_NAMES.items()}
+OPERATOR_OF[math.gamma] = "tgamma"
 for _name, _operator in _MATH_OPERATORS.items():
     OPERATOR_OF |= {function: _operator for function in (MATH[_name], getattr(np, _name, None)) if function}
     if OPERATORS[_operator].rule in (Rule.FLOAT, Rule.CLASSIFY) and hasattr(math, _name):

@@ -73,9 +73,9 @@ def apply(
     if row.rule is Rule.COMPARE:  # an induction variable is compared as it is, so that a guard bounds it
         in_index = any(value.dtype is INT64 and not isinstance(value, ir.Const) for value in values)
     args = unified(values, declared, in_index)
-    if name == "popcount":
+    if name == "popcount" or row.rule is Rule.BIT_CAST:
         args = [converted(value, declared) for value in values]
-    if declared.is_half or (declared is BOOL and not row.takes(BOOL)):
+    if (declared.is_half or declared is BOOL) and not row.takes(declared):
         args = [build.cast(arg, FLOAT32 if declared.is_half else DType.INT32) for arg in args]
     if len(args) != row.arity or not row.takes(args[0].dtype):
         problem = f"`{name}` cannot be applied to {len(args)} of {declared}"
@@ -87,7 +87,7 @@ def apply(
     else:
         result = _truncated(context, row.name, args[0], args[1], span)
     rounds = declared is BOOL or (declared.is_half and context.strict)
-    return build.cast(result, declared) if rounds and result.dtype is not BOOL else result
+    return build.cast(result, declared) if rounds and result.dtype is args[0].dtype else result
 
 
 def _truncated(context: Context, name: str, a: ir.Expr, b: ir.Expr, span: Span | None) -> ir.Expr:

@@ -25,7 +25,7 @@ from hybrid.frontends.tir.reducers import Reduce
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, FLOAT32, INT64, DType
-from hybrid.ir.operators import OPERATORS
+from hybrid.ir.operators import OPERATORS, Rule
 from hybrid.ir.traversal import may_fault
 
 _Arm = Callable[[], ir.Expr]
@@ -222,7 +222,7 @@ class Values:
         operator = CALLS.get(call.op.name, name)
         if operator not in OPERATORS:
             raise context.error(f"the intrinsic `{call.op.name}` is not supported", _EXTERNAL, call.span)
-        if OPERATORS[operator].result(INT64) is not BOOL:
+        if OPERATORS[operator].rule not in (Rule.COMPARE, Rule.CLASSIFY, Rule.BIT_CAST):
             args = [cast(arg, call.dtype) for arg in args]
         return self._apply(operator, args, in_index, call)
 

@@ -173,4 +173,5 @@ class Viewer:
             return tir.Mul(args[0], cast(tir.const(-1), args[0].dtype))
         if name == "popcount" and op.dtype is INT64:
             args = [cast(args[0], INT64)]
-        return tir.Call(BOOL if op.dtype is BOOL else args[0].dtype, _CALLS.get(name, f"hybrid.{name}"), args)
+        dtype = args[0].dtype if op.dtype is last.dtype else op.dtype
+        return tir.Call(dtype, _CALLS.get(name, f"hybrid.{name}"), args)

@@ -6,7 +6,7 @@ from functools import lru_cache
 from hybrid.errors import Span
 from hybrid.ir.dtypes import BOOL, INT64, DType, Number
 from hybrid.ir.nodes import Block, Buffer, Cast, Check, Const, Expr, For, Indices, Op, Select, Stmt, Store, Var
-from hybrid.ir.operators import OPERATORS
+from hybrid.ir.operators import OPERATORS, Rule
 from hybrid.ir.rebuilding import Names
 from hybrid.ir.traversal import may_fault
 
@@ -27,7 +27,9 @@ def op(name: str, *args: Expr, span: Span | None = None) -> Expr:
     row, dtype = OPERATORS[name], args[0].dtype
     constants = [arg for arg in args if isinstance(arg, Const)]
     if len(constants) == len(args):
-        return const(row.evaluate(*(dtype.convert(arg.value) for arg in constants)), row.result(dtype))
+        folded = const(row.evaluate(*(dtype.convert(arg.value) for arg in constants)), row.result(dtype))
+        if row.rule is not Rule.BIT_CAST or folded.value == folded.value:  # a constant does not keep a NaN's bits
+            return folded
     if dtype is BOOL and name in ("and", "or") and constants:
         other = args[0] if args[1] is constants[0] else args[1]
         if constants[0].value == (name == "and"):

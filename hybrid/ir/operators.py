@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.ir.dtypes import BOOL, INT32, INT64, DType, Number
+from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, Number
 
 
 class Rule(Enum):
@@ -23,6 +23,7 @@ class Rule(Enum):
     FLOAT = auto()  # converts integers to floats first
     COMPARE = auto()  # any dtype, and gives bool
     CLASSIFY = auto()  # floats, and gives bool
+    BIT_CAST = auto()  # one kind of float or unsigned integer, and gives the other with the same bits
 
 
 # `derivative(f, y, *operands)` gives the partial derivative by each operand, where `y` is the result. They are formulas
@@ -31,6 +32,14 @@ Derivative = Callable[..., Any]
 
 # These read each 32-bit operand as several small integers, of these dtypes.
 DOT_PRODUCTS = {"dot_bytes": (DType.UINT8, DType.INT8), "dot_halves": (DType.INT16, DType.INT16)}
+# For each bit cast, the result's dtype by the operand's. Nothing is computed, so a 16-bit float can take part.
+BIT_CASTS = {"to_bits": {each: DType(f"uint{8 * each.size}") for each in DType if each.is_float}}
+BIT_CASTS["from_bits"] = {DType.UINT16: DType.FLOAT16, DType.UINT32: FLOAT32, DType.UINT64: FLOAT64}
+BIT_CASTS["bfloat16_from_bits"] = {DType.UINT16: DType.BFLOAT16}
+# The finaliser of SplitMix64. Each round takes the exclusive or of a word and its shift, and multiplies that.
+HASH_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+_ONLY_ON = {"wrap": {INT64}, "hash": {DType.UINT64}, "stop_gradient": {FLOAT32, FLOAT64}}
+_ONLY_ON |= {name: {INT32} for name in DOT_PRODUCTS} | {name: set(results) for name, results in BIT_CASTS.items()}
 _ON_BOOLS = frozenset({"and", "or", "xor", "invert", "abs", "min", "max"})
 
 
@@ -43,21 +52,21 @@ class Operator:
     symbol: str = ""  # in Python, where it is not spelled as a call
     cost: int = 1  # roughly, in SIMD instructions
     identity: Callable[[DType], Number] | None = None  # set for the operators that can reduce
-    derivative: Derivative | None = None  # set for the operators that can give a float
+    derivative: Derivative | None = None  # set for the operators that can take floats to a float
 
     def takes(self, operand: DType) -> bool:
         """Whether the IR may apply it to this dtype. A frontend converts any other operand first."""
         if operand is BOOL:
             return self.rule is Rule.COMPARE or self.name in _ON_BOOLS
-        if self.name == "wrap":
-            return operand is INT64
-        if self.name in DOT_PRODUCTS:
-            return operand is INT32
+        if self.name in _ONLY_ON:
+            return operand in _ONLY_ON[self.name]
         if operand.is_float:
             return self.rule is not Rule.BITS and not operand.is_half
         return self.rule not in (Rule.FLOAT, Rule.CLASSIFY)
 
     def result(self, operand: DType) -> DType:
+        if self.rule is Rule.BIT_CAST:
+            return BIT_CASTS[self.name][operand]
         return BOOL if self.rule in (Rule.COMPARE, Rule.CLASSIFY) else operand
 
     def evaluate(self, *args: Any) -> Any:
@@ -98,6 +107,31 @@ def _dot_product(name: str) -> Operator:
         return np.dot(*(np.array([word]).view(dtype.numpy).astype(np.int32) for word, dtype in pairs))
 
     return Operator(name, 2, Rule.BITS, dot)
+
+
+def _bit_cast(name: str) -> Operator:
+    return Operator(name, 1, Rule.BIT_CAST, lambda x: x.view(BIT_CASTS[name][DType.of(x.dtype)].numpy), cost=0)
+
+
+def _hash(value: Any) -> Any:
+    word = int(value)
+    for shift, factor in HASH_ROUNDS:
+        word = (word ^ word >> shift) * factor % 2**64
+    return np.uint64(word)
+
+
+def _log_gamma(x: Any) -> float:
+    try:
+        return math.lgamma(x)
+    except (ValueError, OverflowError):
+        return math.inf
+
+
+def _gamma(x: Any) -> float:
+    try:
+        return math.gamma(x)
+    except (ValueError, OverflowError):
+        return math.nan if x <= -1 else math.copysign(math.inf, x)
 
 
 def _math(name: str, function: Callable[..., Any], cost: int, derivative: Derivative, arity: int = 1) -> Operator:
@@ -155,6 +189,26 @@ def _of_logaddexp(f: Any, y: Any, a: Any, b: Any) -> Any:
     return f.sigmoid(gap), f.sigmoid(-gap)
 
 
+_DIGAMMA_SHIFT = 10  # from here up, the terms of the series below are enough for float64
+_DIGAMMA_SERIES = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12)  # Bernoulli's B(2k) / 2k
+
+
+def _digamma(f: Any, x: Any) -> Any:
+    """An asymptotic series, at an argument that is first reflected to be positive and then shifted upward."""
+    is_negative = f.lt(x, 0)
+    positive = f.select(is_negative, 1 - x, x)
+    inverse = 1 / (positive + _DIGAMMA_SHIFT)
+    series = 0
+    for coefficient in reversed(_DIGAMMA_SERIES):
+        series = (series + coefficient) * f.square(inverse)
+    result = f.log(positive + _DIGAMMA_SHIFT) - 0.5 * inverse - series
+    for step in reversed(range(_DIGAMMA_SHIFT)):
+        result = result - 1 / (positive + step if step else positive)
+    fraction = x - f.round(x)
+    reflection = f.select(f.eq(fraction, 0), math.nan, math.pi / f.tan(math.pi * fraction))
+    return result - f.select(is_negative, reflection, 0)
+
+
 _LIBRARY_CALL = 300  # a function that is called once for each lane
 
 _ROWS = (
@@ -185,7 +239,10 @@ _ROWS = (
     Operator("lshift", 2, Rule.BITS, operator.lshift, "<<"),
     Operator("rshift", 2, Rule.BITS, operator.rshift, ">>"),
     Operator("popcount", 1, Rule.BITS, _popcount),
+    Operator("hash", 1, Rule.BITS, _hash, cost=12),  # one to one, and each bit of the operand upsets all of the result
     *map(_dot_product, DOT_PRODUCTS),
+    *map(_bit_cast, BIT_CASTS),
+    Operator("stop_gradient", 1, Rule.NUMBER, lambda x: x, cost=0, derivative=_flat),
     Operator("lt", 2, Rule.COMPARE, operator.lt, "<"),
     Operator("le", 2, Rule.COMPARE, operator.le, "<="),
     Operator("gt", 2, Rule.COMPARE, operator.gt, ">"),
@@ -202,6 +259,7 @@ _ROWS = (
     Operator("sqrt", 1, Rule.FLOAT, np.sqrt, cost=10, derivative=lambda f, y, x: 0.5 / y),
     Operator("rsqrt", 1, Rule.FLOAT, lambda x: 1 / np.sqrt(x), cost=18, derivative=lambda f, y, x: -0.5 * y * y * y),
     Operator("copysign", 2, Rule.FLOAT, np.copysign, derivative=lambda f, y, a, b: (f.sign(a) * f.copysign(1, b), 0)),
+    _math("cbrt", np.cbrt, 60, lambda f, y, x: 1 / (3 * y * y)),
     _math("exp", np.exp, 15, lambda f, y, x: y),
     _math("exp2", np.exp2, 15, lambda f, y, x: math.log(2) * y),
     _math("expm1", np.expm1, 20, lambda f, y, x: f.exp(x)),
@@ -214,6 +272,8 @@ _ROWS = (
     _math("sigmoid", lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-abs(x))), 25, lambda f, y, x: y * (1 - y)),
     _math("erf", math.erf, 30, lambda f, y, x: 2 / math.sqrt(math.pi) * f.exp(-x * x)),
     _math("erfc", math.erfc, _LIBRARY_CALL, lambda f, y, x: -2 / math.sqrt(math.pi) * f.exp(-x * x)),
+    _math("lgamma", _log_gamma, _LIBRARY_CALL, lambda f, y, x: _digamma(f, x)),
+    _math("tgamma", _gamma, _LIBRARY_CALL, lambda f, y, x: y * _digamma(f, x)),
     _math("sin", np.sin, 30, lambda f, y, x: f.cos(x)),
     _math("cos", np.cos, 30, lambda f, y, x: -f.sin(x)),
     _math("tan", np.tan, 40, lambda f, y, x: 1 + y * y),

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from scipy import special
 
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
@@ -38,6 +39,16 @@ def dot_product(*parts):
     return dot
 
 
+def log_gamma(x):
+    return np.where(np.isinf(x), np.inf, np.where(abs(x) < 1e-300, -np.log(abs(x)), special.gammaln(x)))
+
+
+def split_mix(word):
+    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9
+    word = (word ^ word >> 27) * 0x94D049BB133111EB
+    return word ^ word >> 31
+
+
 EXACT = {
     **{name: getattr(np, name) for name in ("add", "mod", "square", "abs", "sign", "invert", "sqrt", "copysign")},
     **{name: getattr(np, name) for name in ("isnan", "isinf", "isfinite")},
@@ -56,18 +67,25 @@ EXACT = {
     "wrap": lambda index, extent: np.where(index < 0, index + extent, index),
     "dot_bytes": dot_product("uint8", "int8"),
     "dot_halves": dot_product("int16", "int16"),
+    "hash": split_mix,
+    "to_bits": lambda x: x.view(f"u{x.itemsize}"),
+    "from_bits": lambda x: x.view(f"f{x.itemsize}"),
+    "bfloat16_from_bits": lambda x: x.view(DType.BFLOAT16.numpy),
+    "stop_gradient": np.copy,
     "popcount": lambda x: np.bitwise_count(x.view(f"u{x.itemsize}")).astype(x.dtype),
 }
 _SAME_NAME = ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh")
 _INVERSES = ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
 WITHIN_4_ULP = {
-    **{name: in_float64(getattr(np, name)) for name in (*_SAME_NAME, "hypot")},
+    **{name: in_float64(getattr(np, name)) for name in (*_SAME_NAME, "hypot", "cbrt")},
     **{f"a{name}": in_float64(getattr(np, f"arc{name}")) for name in _INVERSES},
     **{name: in_float64(np.vectorize(getattr(math, name))) for name in ("erf", "erfc")},
     "sigmoid": in_float64(lambda x: np.where(x < 0, np.exp(x) / (1 + np.exp(x)), 1 / (1 + np.exp(-x)))),
     "pow": power,
+    "tgamma": in_float64(special.gamma),
 }
-CANCELLING = {"logaddexp": in_float64(np.logaddexp)}  # a result below 1 is only within 4 ULP of 1, as NumPy's is
+# A result below 1 is only within 4 ULP of 1, as NumPy's and Python's are.
+CANCELLING = {"logaddexp": in_float64(np.logaddexp), "lgamma": in_float64(log_gamma)}
 
 
 @pytest.fixture(autouse=True)
@@ -146,9 +164,9 @@ def assert_agrees(got, expected, what, ulps=0, signed_zeros=True):
         np.testing.assert_array_equal(np.signbit(got[got == 0]), np.signbit(expected[got == 0]), what)
 
 
-def assert_agrees_beside_one(got, expected):
+def assert_agrees_beside_one(got, expected, units=2):
     assert got.dtype == expected.dtype
-    np.testing.assert_allclose(got, expected, rtol=2 * np.finfo(got.dtype).eps, atol=2 * np.finfo(got.dtype).eps)
+    np.testing.assert_allclose(got, expected, *[units * np.finfo(got.dtype).eps] * 2)
 
 
 def check_operators(dtype, width, run, names=OPERATORS, every=1):
@@ -160,7 +178,7 @@ def check_operators(dtype, width, run, names=OPERATORS, every=1):
     for row, got in zip(rows, run(program, *arrays), strict=False):
         expected = (EXACT | WITHIN_4_ULP | CANCELLING)[row.name](*arrays[: row.arity])
         if row.name in CANCELLING:
-            assert_agrees_beside_one(got, expected)
+            assert_agrees_beside_one(got, expected, 4 if row.name == "lgamma" else 2)
             continue
         # Which of two zeros NumPy takes for the greater depends on the processor.
         assert_agrees(got, expected, row.name, 4 * (row.name in WITHIN_4_ULP), row.name not in ("min", "max"))

@@ -7,6 +7,7 @@ from itertools import product
 
 import numpy as np
 import torch
+from scipy import special
 from torch.nn import functional
 
 import hybrid
@@ -65,6 +66,28 @@ def with_vectors(count):
 
 def kernel(expression, names="x"):
     return hybrid.kernel(f"import numpy as np\ndef f({names}):\n    return {expression}\n")
+
+
+def by_scipy(function, slope=None):
+    """For a function that PyTorch lacks, or has to only ten digits."""
+
+    class Twin(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return torch.tensor(function(x.numpy(force=True)), dtype=x.dtype)
+
+        @staticmethod
+        def backward(context, cotangent):
+            return cotangent * slope(*context.saved_tensors)
+
+    return Twin.apply
+
+
+digamma = by_scipy(special.digamma, by_scipy(lambda x: special.polygamma(1, x)))
+gamma = by_scipy(special.gamma, lambda x: gamma(x) * digamma(x))
+log_gamma = by_scipy(lambda x: torch.lgamma(torch.tensor(x)).numpy(), digamma)
+cube_root = by_scipy(special.cbrt, lambda x: cube_root(x) / (3 * x))
 
 
 # Where docs/gradients.md promises another subgradient than PyTorch's, which shares a tie out.
@@ -188,7 +211,8 @@ IR_OPERATORS = _UNARY | _BINARY | {name: getattr(torch, name) for name in ("exp2
 IR_OPERATORS["copysign"] = lambda a, b: a.abs() * torch.ones_like(b).copysign(b.detach())
 IR_OPERATORS |= {"min": minimum, "lesser": minimum, "max": maximum, "greater": maximum, "hypot": hypot}
 IR_OPERATORS |= {"floordiv": flat(torch.floor_divide), "mod": torch.remainder, "cube": lambda x: x**3}
-IR_OPERATORS["logaddexp"] = torch.logaddexp
+IR_OPERATORS |= {"logaddexp": torch.logaddexp, "lgamma": log_gamma, "stop_gradient": flat(torch.clone)}
+IR_OPERATORS |= {"cbrt": cube_root, "tgamma": gamma}
 IR_OPERATORS["pow_half"] = lambda x: torch.where(x == -math.inf, math.inf, x.sqrt())
 
 

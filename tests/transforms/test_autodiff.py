@@ -18,6 +18,7 @@ from tests.support.differences import Call, applied, check_gradients
 from tests.support.stages import TINY, run_planned
 
 FLOAT_ROWS = [row for row in OPERATORS.values() if row.takes(FLOAT64) and row.result(FLOAT64) is FLOAT64]
+FLOAT_ROWS.remove(OPERATORS["stop_gradient"])  # which differences do not see
 
 
 def normal(*shape):

@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from hybrid.codegen.llvm.emitter import I1, I16, I32, Emitter, constant, lanes_of, llvm_type, several
 from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
-from hybrid.ir.operators import DOT_PRODUCTS, OPERATORS, Rule
+from hybrid.ir.operators import BIT_CASTS, DOT_PRODUCTS, HASH_ROUNDS, OPERATORS, Rule
 
 _INSTRUCTIONS = {"add": "add", "sub": "sub", "mul": "mul", "and": "and_", "or": "or_", "xor": "xor", "invert": "not_"}
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
@@ -25,6 +25,10 @@ def operate(emit: Emitter, name: str, dtype: DType, *args: ir.Value) -> ir.Value
         return b.select(*args)
     if (dot := name.removeprefix("add_")) in DOT_PRODUCTS:
         return _dot_product(emit, dot, *args)
+    if name == "stop_gradient":
+        return args[0]
+    if name in BIT_CASTS:
+        return b.bitcast(args[0], llvm_type(BIT_CASTS[name][dtype], lanes_of(args[0])))
     if name in ("square", "cube"):
         square = operate(emit, "mul", dtype, args[0], args[0])
         return square if name == "square" else operate(emit, "mul", dtype, square, args[0])
@@ -115,6 +119,10 @@ def _on_integers(emit: Emitter, name: str, dtype: DType, *args: ir.Value) -> ir.
             return emit.intrinsic("smax", at_most_one, constant(x.type, -1)) if dtype.is_signed else at_most_one
         case "popcount":
             return emit.intrinsic("ctpop", x)
+        case "hash":
+            for shift, factor in HASH_ROUNDS:
+                x = b.mul(b.xor(x, b.lshr(x, constant(x.type, shift))), constant(x.type, factor))
+            return x
         case "wrap":
             return b.select(b.icmp_signed("<", x, zero), b.add(x, y), x)
         case "rshift" if dtype.is_signed:

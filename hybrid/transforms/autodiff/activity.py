@@ -101,8 +101,8 @@ def differentiable_operands(expr: ir.Expr) -> tuple[ir.Expr, ...]:
     match expr:
         case ir.Select(condition, then, otherwise):
             return (otherwise,) if condition == SAVED else (then, otherwise)
-        case ir.Op(_, args):
-            return args
+        case ir.Op(name, args):
+            return () if name == "stop_gradient" else args
         case ir.Cast(value) | ir.Check(value):
             return (value,)
     return ()

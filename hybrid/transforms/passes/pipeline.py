@@ -12,7 +12,7 @@ from hybrid.transforms.passes.maps import inline_index_maps
 from hybrid.transforms.passes.precision import narrow_floats
 from hybrid.transforms.passes.reductions import remember_best_scores, round_lone_products, widen_accumulators
 from hybrid.transforms.passes.scalars import convert_ifs, inline_scalars
-from hybrid.transforms.passes.simplify import simplify
+from hybrid.transforms.passes.simplify import remove_gradient_stops, simplify
 from hybrid.transforms.passes.storage import forward_temporaries, privatise, remove_dead_fills
 from hybrid.transforms.passes.summation.memory import compensate_sums, cut_shared_sums, restart_staged_sums
 from hybrid.transforms.passes.summation.registers import add_in_parts
@@ -22,6 +22,7 @@ Pass = Callable[[Program], Program]
 # Only a value that cannot fault is inlined, and only an inlined index can be proved: hence the two rounds.
 _PROVE: tuple[Pass, ...] = (simplify, remove_proved_checks, privatise, convert_ifs, inline_scalars)
 BEFORE_SCHEDULING: tuple[Pass, ...] = (
+    remove_gradient_stops,
     *_PROVE,
     *_PROVE,
     narrow_floats,

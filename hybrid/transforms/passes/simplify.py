@@ -12,7 +12,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64, DType, promote
 from hybrid.ir.linear import Linear
 from hybrid.ir.operators import OPPOSITE
-from hybrid.ir.rebuilding import map_operands, substitute
+from hybrid.ir.rebuilding import map_operands, substitute, transform
 from hybrid.ir.traversal import is_arithmetic, jumps, may_fault
 
 _MOST_JUMPS = 16  # each continue that becomes a branch nests the rest of the loop one level deeper
@@ -20,6 +20,15 @@ _MOST_JUMPS = 16  # each continue that becomes a branch nests the rest of the lo
 
 def simplify(program: ir.Program) -> ir.Program:
     return replace(program, body=simplify_block(program.body, Ranges.of(program)))
+
+
+def remove_gradient_stops(program: ir.Program) -> ir.Program:
+    """For a program that will be run and not differentiated, where they would only hide patterns."""
+
+    def change(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
+        return node.args[0] if isinstance(node, ir.Op) and node.name == "stop_gradient" else node
+
+    return replace(program, body=transform(program.body, change))
 
 
 def simplify_expr(expr: ir.Expr, ranges: Ranges) -> ir.Expr:
@@ -32,8 +41,8 @@ def simplify_expr(expr: ir.Expr, ranges: Ranges) -> ir.Expr:
             return _index(folded, ranges) if isinstance(folded, ir.Op) and args[0].dtype is INT64 else folded
         case ir.Cast(ir.Const() as value, dtype):
             return build.cast(value, dtype)
-        case ir.Cast(ir.Cast(ir.Load() as load, wide), dtype) if dtype is load.dtype and dtype.is_half:
-            return load if promote(wide, dtype) is wide else expr
+        case ir.Cast(ir.Cast(ir.Load() | ir.Op() as half, wide), dtype) if dtype is half.dtype and dtype.is_half:
+            return half if promote(wide, dtype) is wide else expr
         case ir.Cast(ir.Cast(value, DType.FLOAT32), DType.FLOAT64) if value.dtype.is_half:
             return build.cast(value, DType.FLOAT64)
         case ir.Select(condition, then, otherwise):

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType, Number
-from hybrid.ir.operators import OPERATORS, Rule
+from hybrid.ir.operators import BIT_CASTS, OPERATORS, Rule
 
 Twin = Callable[..., Any]
 
@@ -78,6 +78,8 @@ _QUICK: dict[DType, dict[str, Twin]] = {
 def operation(name: str, dtype: DType) -> Twin:
     if quick := _ON_ANY.get(name) or _QUICK.get(dtype, {}).get(name):
         return quick
+    if name in BIT_CASTS and dtype.size == 2:
+        return lambda bits: bits
     function, scalar = OPERATORS[name].function, dtype.numpy.type
     if dtype.is_integer and name in ("add", "sub", "mul"):
         lowest, mask = int(dtype.limits[0]), 2 ** (8 * dtype.size) - 1

@@ -15,7 +15,7 @@ from hybrid.codegen.llvm.elementary.lanes import Lanes, libm_call
 # Each function of the operator table that is not here is a call of the C library, once for each lane.
 _FUNCTIONS: dict[str, Callable[..., Lanes]] = {
     **{name: getattr(exponential, name) for name in ("exp", "exp2", "expm1", "tanh", "sigmoid", "erf")},
-    **{name: getattr(exponential, name) for name in ("log", "log2", "log10", "log1p", "logaddexp")},
+    **{name: getattr(exponential, name) for name in ("log", "log2", "log10", "log1p", "logaddexp", "cbrt")},
     **{name: getattr(trigonometric, name) for name in ("atan", "atan2")},
     **{name: partial(trigonometric.periodic, name) for name in trigonometric.PERIODIC},
     "pow": exponential.power,

@@ -161,6 +161,14 @@ def power(x: Lanes, y: Lanes) -> Lanes:
     return where(x.equals(1) | y.equals(0), 1, real)
 
 
+def cbrt(x: Lanes) -> Lanes:
+    """A rough root is cut to half of its bits, so that its square is exact, and a series in the residual mends it."""
+    rough, _ = _halves(exp2(log2(abs(x)) * (1 / 3)))
+    residual = (abs(x) / (rough * rough) - rough) / rough
+    root = (rough * residual).mul_add(polynomial(residual, (1 / 3, -1 / 9, 5 / 81)), rough)
+    return where(x.is_finite() & ~x.equals(0), root.with_sign_of(x), x)
+
+
 def _log_near_one(m: Lanes) -> Lanes:
     return _log1p_near_zero(m - 1)
 
