@@ -15,6 +15,17 @@ def bit_cast(a: Any, dtype: Any) -> Any:
 
 
 @primitive
+def population(word: Any) -> Any:
+    """How many bits of an unsigned integer are set."""
+    return type(word)(int(word).bit_count())
+
+
+@primitive
+def is_python_number(value: Any) -> bool:
+    return type(value) in (bool, int, float)
+
+
+@primitive
 def without_gradient(a: Any) -> Any:
     """A copy of a number, an array or a tuple of them, which is a constant to every differentiation."""
     if isinstance(a, tuple | list):

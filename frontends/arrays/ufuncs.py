@@ -1,11 +1,16 @@
 """Element-wise functions that are not rows of the IR's operator table."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from hybrid.frontends.arrays import primitives
-from hybrid.frontends.arrays.primitives import elementwise, implements, implements_ufunc, is_python_int
+from hybrid.frontends.arrays.bits import population, unsigned
+from hybrid.frontends.arrays.primitives import compile_time, elementwise, implements, implements_ufunc, is_python_int
+from hybrid.ir.dtypes import DType, promote
+
+_LN2 = math.log(2)
 
 
 def cast(a: Any, dtype: Any) -> Any:
@@ -91,3 +96,93 @@ def _logical_xor(x: Any, y: Any) -> Any:
 @implements_ufunc(np.logical_not)
 def _logical_not(x: Any) -> Any:
     return not x
+
+
+@compile_time
+def _as_float(dtype: Any) -> Any:
+    return promote(DType.of(dtype), DType.FLOAT16).numpy
+
+
+def float_dtype(*operands: Any) -> Any:
+    """That of the result of a ufunc which has only float forms."""
+    return _as_float(np.result_type(*operands))
+
+
+@compile_time
+def require_integers(name: str, dtype: Any) -> None:
+    if not DType.of(dtype).is_integer:
+        raise primitives.CastingError(f"`{name}` needs integers, not {dtype}", remedy="Convert them with `astype`.")
+
+
+@implements_ufunc(np.fmax)
+def _fmax(x: Any, y: Any) -> Any:
+    a, b = cast(x, np.result_type(x, y)), cast(y, np.result_type(x, y))
+    return np.where((b > a) | (a != a), b, a)
+
+
+@implements_ufunc(np.fmin)
+def _fmin(x: Any, y: Any) -> Any:
+    a, b = cast(x, np.result_type(x, y)), cast(y, np.result_type(x, y))
+    return np.where((b < a) | (a != a), b, a)
+
+
+@implements_ufunc(np.heaviside)
+def _heaviside(x: Any, at_zero: Any) -> Any:
+    dtype = float_dtype(x, at_zero)
+    return np.where(x == 0, cast(at_zero, dtype), np.maximum(np.sign(cast(x, dtype)), 0))
+
+
+@implements(np.float_power)
+def _float_power(x: Any, y: Any, /) -> Any:
+    dtype = np.result_type(x, y, np.float64)
+    return np.power(cast(x, dtype), cast(y, dtype))
+
+
+@implements_ufunc(np.logaddexp2)
+def _logaddexp2(x: Any, y: Any) -> Any:
+    """Equal operands, which may be infinite, share the gradient."""
+    a, b = cast(x, float_dtype(x, y)), cast(y, float_dtype(x, y))
+    gap = np.where(a == b, 0, -np.abs(a - b))
+    return np.where(a == b, a / 2 + b / 2, np.maximum(a, b)) + np.log1p(np.exp2(gap)) / _LN2
+
+
+@implements(np.deg2rad, np.radians)
+def _radians(x: Any, /) -> Any:
+    return np.multiply(cast(x, float_dtype(x)), np.pi / 180)
+
+
+@implements(np.rad2deg, np.degrees)
+def _degrees(x: Any, /) -> Any:
+    return np.multiply(cast(x, float_dtype(x)), 180 / np.pi)
+
+
+@implements_ufunc(np.gcd)
+def _gcd(x: Any, y: Any) -> Any:
+    dtype = np.result_type(x, y)
+    require_integers("gcd", dtype)
+    return cast(_euclid(_magnitude(x, dtype), _magnitude(y, dtype)), dtype)
+
+
+@implements_ufunc(np.lcm)
+def _lcm(x: Any, y: Any) -> Any:
+    dtype = np.result_type(x, y)
+    require_integers("lcm", dtype)
+    a, b = _magnitude(x, dtype), _magnitude(y, dtype)
+    return cast(a // np.maximum(_euclid(a, b), 1) * b, dtype)
+
+
+def _magnitude(x: Any, dtype: Any) -> Any:
+    """Unsigned, so that the lowest integer has one too."""
+    return cast(np.abs(cast(x, dtype)), unsigned(dtype))
+
+
+def _euclid(a: Any, b: Any) -> Any:
+    while b != 0:
+        a, b = b, a % b
+    return a
+
+
+@implements_ufunc(np.bitwise_count)
+def _bitwise_count(x: Any) -> Any:
+    require_integers("bitwise_count", np.result_type(x, np.uint8))
+    return np.uint8(population(_magnitude(x, np.result_type(x))))

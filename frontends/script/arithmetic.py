@@ -75,7 +75,7 @@ class Monomorphic:
         negative_power = name == "pow" and type_.weak and (operands[1].constant or 0) < 0
         if (name == "div" or negative_power) and not dtype.is_float:
             return ScalarType(FLOAT64, type_.weak)
-        if row.rule in (Rule.FLOAT, Rule.CLASSIFY) and not dtype.is_float:
+        if (row.rule in (Rule.FLOAT, Rule.CLASSIFY) or (ufunc and name == "round")) and not dtype.is_float:
             type_ = promotion.float_type(type_)
             return ScalarType(FLOAT32) if type_.dtype.is_half and not self._strict else type_
         if dtype is BOOL and name not in ("and", "or", "xor", "min", "max"):

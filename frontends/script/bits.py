@@ -14,7 +14,12 @@ from hybrid.ir.dtypes import FLOAT32, DType
 
 
 def handlers(context: Context) -> dict[object, Callable[..., Value]]:
-    return {bits.bit_cast: partial(_bit_cast, context), bits.without_gradient: partial(_without_gradient, context)}
+    return {
+        bits.bit_cast: partial(_bit_cast, context),
+        bits.population: lambda word: Scalar(build.op("popcount", context.scalar(word).expr)),
+        bits.is_python_number: lambda value: Scalar.of(isinstance(value, Scalar) and value.weak),
+        bits.without_gradient: partial(_without_gradient, context),
+    }
 
 
 def _bit_cast(context: Context, a: Value, dtype: Value) -> Value:

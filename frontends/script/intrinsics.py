@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hybrid.frontends.script import scalar_rules
+from hybrid.frontends.script import python_math, scalar_rules
 from hybrid.ir.dtypes import DType
 from hybrid.ir.operators import OPERATORS, Rule
 
@@ -141,11 +141,12 @@ for _name, _operator in _MATH_OPERATORS.items():
     OPERATOR_OF |= {function: _operator for function in (MATH[_name], getattr(np, _name, None)) if function}
     if OPERATORS[_operator].rule in (Rule.FLOAT, Rule.CLASSIFY) and hasattr(math, _name):
         OPERATOR_OF[getattr(math, _name)] = _operator
+del OPERATOR_OF[np.round]  # it takes decimals, so the array library has it
 ON_PYTHON_FLOATS = frozenset(f for f in OPERATOR_OF if getattr(f, "__module__", None) == "math")
 
 
 def is_ufunc(function: object) -> bool:
-    return isinstance(function, np.ufunc) or function is np.round
+    return isinstance(function, np.ufunc)
 
 
 # Python's functions that are no operator of ours, written in the language.
@@ -216,6 +217,7 @@ DEFINED_AS: dict[object, Callable[..., Any]] = {
     math.prod: _prod,
     builtins.any: _any,
     builtins.all: _all,
+    **python_math.DEFINED_AS,
 }
 # TVM's scalar functions, such as `te.exp`, each stand for one of ours.
 FROM_TVM: dict[str, Callable[..., Any]] = MATH | {
@@ -236,6 +238,12 @@ for _known_as, _function in (*DEFINED_AS.items(), *FROM_TVM.items()):
         _function.__name__ = getattr(_known_as, "__name__", str(_known_as))
 WRITTEN_IN_THE_LANGUAGE = {ceil_div, *DEFINED_AS.values(), *FROM_TVM.values()} - {if_then_else, likely, *OPERATOR_OF}
 _WEAK_CASTS: dict[object, DType] = {bool: DType.BOOL, int: DType.INT64, float: DType.FLOAT64}
+
+
+def form_of(function: Any, count: int) -> Any:
+    """The function itself, unless a call with this many arguments means another, as `math.log(x, 2)` does."""
+    arity, other = python_math.OTHER_FORMS.get(function, (count, function))
+    return function if count == arity else other
 
 
 def cast_of(function: Any) -> tuple[DType, bool] | None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from hybrid.frontends.arrays.primitives import elementwise
 from hybrid.frontends.script.promotion import Scalar, common_type, float_type
-from hybrid.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
+from hybrid.ir.dtypes import FLOAT32, FLOAT64, INT64, DType, promote
 from hybrid.ir.operators import OPERATORS, Rule
 
 _NUMBERS = (bool, int, float, np.generic)
@@ -71,6 +71,8 @@ def math_function(name: str, spelling: str) -> Callable[..., Any]:
 def ufunc(name: str, *args: Any) -> Any:
     """One of NumPy's functions, which gives NumPy's numbers even for Python's."""
     args = tuple(np.asarray(arg) if isinstance(arg, tuple | list) else arg for arg in args)
+    if name == "round":  # `np.rint` has no form for integers
+        args = (convert(args[0], promote(DType.of(np.result_type(*args)), DType.FLOAT16)),)
     if any(isinstance(arg, np.generic | np.ndarray) for arg in args):
         return operate(name, *args)
     return operate(name, *(convert(arg, Scalar.of(arg).dtype) for arg in args))
