@@ -60,7 +60,7 @@ def identity_of(value: object) -> object:
     """Equal only for values that no kernel could tell apart."""
     if isinstance(value, np.number):
         return type(value), value.tobytes()  # NumPy's print options can shorten its `repr`
-    if isinstance(value, Number | str | np.generic | np.dtype):
+    if isinstance(value, Number | complex | str | np.generic | np.dtype):
         return type(value), repr(value)  # tells 0.0 from -0.0
     if isinstance(value, MethodType):
         return id(value.__func__), id(value.__self__)
@@ -113,8 +113,18 @@ class Result:
     is_complex: bool = False  # its last axis has the two parts
     extents: tuple[int | None, ...] = ()  # for an axis of which only the start is in use, the output that says how much
 
+    @property
+    def is_trimmed(self) -> bool:
+        return any(extent is not None for extent in self.extents)
+
 
 Returns = Result | tuple["Returns", ...] | None
+
+
+PADDED_FORM = (
+    "Use the padded form: allocate the most that can be needed, as in `y = np.zeros(len(x))`, "
+    "and `return y, count`. Take `y[:count]` afterwards."
+)
 
 
 def results_in(returns: Returns) -> Iterator[Result]:
@@ -140,9 +150,17 @@ class Translation:
             at for at, buffer in zip(self.input_positions, self.program.inputs, strict=True) if buffer in changed
         )
 
-    @property
+    @cached_property
     def results(self) -> tuple[Result, ...]:
         return tuple(results_in(self.returns))
+
+    @property
+    def capacity_vars(self) -> list[ir.Var]:
+        return [var for var, _ in self.program.sizes[len(self.program.sizes) - self.capacities :]]
+
+    def with_typical_capacities(self, sizes: Sequence[int] = ()) -> tuple[int, ...]:
+        """A value for each of the program's sizes, given those of the ones that are no capacities."""
+        return (*sizes, *(typical for _, typical in self.program.sizes[len(self.program.sizes) - self.capacities :]))
 
 
 class SizeSource(NamedTuple):

@@ -1,15 +1,16 @@
 """What a call knows and asks of its arrays: whole aligned elements, and no second name for one that is written."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from hybrid.errors import CompileError, Span
-from hybrid.runtime.cuda.array import DeviceArray, Storage
+from hybrid.runtime.cuda.array import DeviceArray, Storage, layout_of
 from hybrid.runtime.cuda.interface import Device
 
 _OVERLAP_WORK = 10_000  # candidate solutions that NumPy may try
+S = TypeVar("S", bound=Storage)
 
 
 def needs_copy(array: Storage) -> bool:
@@ -23,6 +24,29 @@ def plain_copy(array: Storage) -> Any:
     if isinstance(array, DeviceArray):
         return array.copy()
     return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
+def real_view(array: S) -> Any:
+    """Of a complex array, with a last axis for each element's two parts."""
+    if not isinstance(array, DeviceArray):
+        return array[..., None].view(array.real.dtype)  # type: ignore[index]
+    part = np.finfo(array.dtype).dtype
+    return _laid_out(array, part, (*array.shape, 2), (*array.strides, part.itemsize))
+
+
+def complex_view(pairs: S) -> Any:
+    """The other way round. The last axis is dense."""
+    dtype = np.result_type(pairs.dtype, np.complex64).newbyteorder(pairs.dtype.byteorder)
+    if not isinstance(pairs, DeviceArray):
+        return pairs.view(dtype)[..., 0]  # type: ignore[attr-defined]
+    return _laid_out(pairs, dtype, pairs.shape[:-1], pairs.strides[:-1])
+
+
+def _laid_out(
+    array: DeviceArray, dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]
+) -> DeviceArray:
+    layout = layout_of(dtype, shape, strides, array.flags.writeable)
+    return DeviceArray(layout, array.address, array.device, array.stream, array.owner)
 
 
 def require_writable(name: str, array: Storage, others: Sequence[tuple[str, Storage]], span: Span | None) -> None:
@@ -69,6 +93,7 @@ class Operand:
     has_memory = True
     is_weak = False  # it stands for a Python number, and takes the dtype of the tensors that it meets
     is_scalar = False  # NumPy would have a scalar in its place, so `+=` gives a new one
+    pairs: Any = None  # a complex one's real tensor, whose last axis has each element's two parts
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -86,6 +111,10 @@ class Operand:
         raise NotImplementedError
 
     def settle(self, device: Device | None) -> None:
+        raise NotImplementedError
+
+    def as_complex(self, is_scalar: bool = False) -> Any:
+        """The complex tensor that has this one as its `pairs`."""
         raise NotImplementedError
 
     @staticmethod

@@ -58,6 +58,27 @@ class Library:
     def note_write(self, array: Any) -> None:
         """Told of each argument that a call is about to write."""
 
+    def is_key(self, array: Any) -> bool:
+        """Whether it stands for a generator of random numbers."""
+        return False
+
+    def is_complex(self, array: Any) -> bool:
+        return isinstance(dtype := getattr(array, "dtype", None), np.dtype) and dtype.kind == "c"
+
+    def to_pairs(self, array: Any) -> Any:
+        """A real array, whose last axis has each element's two parts."""
+        return self._viewable(array)[..., None].view(np.finfo(array.dtype).dtype)
+
+    def from_pairs(self, pairs: Any) -> Any:
+        return self._viewable(pairs).view(np.result_type(pairs.dtype, np.complex64))[..., 0]
+
+    @staticmethod
+    def _viewable(array: Any) -> Any:
+        if not (hasattr(array, "view") and isinstance(getattr(array, "dtype", None), np.dtype)):
+            remedy = "Pass NumPy arrays or Tensors, or use the real and imaginary parts."
+            raise ShapeError(f"a kernel cannot take or give a complex {dlpack.kind_of(array)}", remedy=remedy)
+        return array
+
     def require_memory(self, array: Any) -> None:
         """Refuses an array whose memory does not tell all."""
         if not self.is_plain(array):
@@ -82,6 +103,16 @@ class _Jax(Library):
 
     def note_write(self, array: Any) -> None:
         raise Watched.by(self.framework)  # its operator writes a copy
+
+    def is_key(self, array: Any) -> bool:
+        dtypes = sys.modules["jax"].dtypes
+        return not isinstance(array.dtype, np.dtype) and bool(dtypes.issubdtype(array.dtype, dtypes.prng_key))
+
+    def to_pairs(self, array: Any) -> Any:
+        return sys.modules["jax"].numpy.stack([array.real, array.imag], axis=-1)
+
+    def from_pairs(self, pairs: Any) -> Any:
+        return sys.modules["jax"].lax.complex(pairs[..., 0], pairs[..., 1])
 
 
 class Torch(Library):
@@ -133,6 +164,16 @@ class Torch(Library):
     def note_write(self, array: Any) -> None:
         self._torch.autograd.graph.increment_version(array)
 
+    def is_complex(self, array: Any) -> bool:
+        return bool(array.dtype.is_complex)
+
+    def to_pairs(self, array: Any) -> Any:
+        """A lazy conjugate is worked out first. That is a copy, so it is made read-only, by having no real axis."""
+        return self._torch.view_as_real(array.resolve_conj())
+
+    def from_pairs(self, pairs: Any) -> Any:
+        return self._torch.view_as_complex(pairs.contiguous())
+
     def is_plain(self, array: Any) -> bool:
         torch, forward_mode = self._torch, self._torch.autograd.forward_ad
         return not (
@@ -155,6 +196,10 @@ class Torch(Library):
 
     def is_in_jit_trace(self) -> bool:
         return bool(self._torch._C._is_tracing())
+
+    def is_tracing(self) -> bool:
+        """Whether `make_fx`, or whatever is built on it, is recording a graph."""
+        return self._torch._C._get_dispatch_mode(self._torch._C._TorchDispatchModeKey.PROXY) is not None
 
     def is_transforming(self) -> bool:
         """Whether forward mode, or a transformation of `torch.func`, is under way."""

@@ -9,7 +9,17 @@ from hybrid.analysis.ranges import Ranges
 from hybrid.frontends import signature
 from hybrid.frontends.script.source import Source
 from hybrid.frontends.script.translate import translate
-from hybrid.frontends.signature import Argument, ConstantArgument, NeedsValue, Result, ScalarArgument, Size, Translation
+from hybrid.frontends.signature import (
+    PADDED_FORM,
+    Argument,
+    ConstantArgument,
+    NeedsImplicit,
+    NeedsValue,
+    Result,
+    ScalarArgument,
+    Size,
+    Translation,
+)
 from hybrid.frontends.te.tensor import HybridOp, Tensor
 from hybrid.frontends.tir import functor
 from hybrid.frontends.tir.buffer import Buffer
@@ -40,7 +50,13 @@ def declare(source: Source, arguments: Mapping[str, Any], strict: bool) -> Tenso
     changed = [tensor for tensor, buffer in zip(inputs, program.inputs, strict=True) if buffer in written(program.body)]
     for tensor in (tensor for tensor in changed if sum(other is tensor for other in inputs) > 1):
         raise source.error(source.tree, f"the kernel writes `{tensor.name}`, which it is given twice", "Pass a copy.")
-    results = returns if isinstance(returns, tuple) else (returns,)
+    results = translation.results
+    if translation.capacities or any(result.is_trimmed for result in results):
+        problem = f"a length in {program.name} depends on data, but a te graph must know shapes ahead"
+        raise source.error(source.tree, problem, PADDED_FORM)
+    if any(result.is_complex or result.kind == "list" for result in results):
+        problem = f"{program.name} returns a list or complex numbers, which no te tensor can hold"
+        raise source.error(source.tree, problem, "Return real arrays.")
     # An operation's outputs start at zero anyway, and the loops of a fill would be among its axes.
     program = replace(program, body=without_zero_fills(program.body, program.outputs))
     program, numbers = _with_copies(program, translation, results)
@@ -129,6 +145,9 @@ def _translated(source: Source, arguments: Mapping[str, Any], strict: bool) -> t
             return given, translate(source, given.described, strict, smallest_size=0)
         except NeedsValue as need:
             deciding |= need.positions
+        except NeedsImplicit:
+            problem = "a kernel that is given te tensors cannot capture an array, or draw random numbers"
+            raise source.error(source.tree, problem, "Pass those values in a placeholder.") from None
 
 
 def without_zero_fills(block: ir.Block, buffers: Iterable[ir.Buffer]) -> ir.Block:

@@ -16,9 +16,11 @@ from hybrid.array import views
 from hybrid.array.tensor import Tensor, TensorType
 from hybrid.dispatch.arguments import ARRAYS, ArrayType
 from hybrid.dispatch.call import Call, Interceptor
-from hybrid.dispatch.launcher import require_out
+from hybrid.dispatch.launcher import require_out, require_untrimmed
 from hybrid.dispatch.operation import Derived
+from hybrid.dispatch.results import returned
 from hybrid.errors import CompileError, user_span
+from hybrid.frontends.signature import Returns
 from hybrid.runtime.arrays import overlap
 from hybrid.runtime.cuda.array import Storage
 from hybrid.runtime.cuda.device import Device
@@ -114,15 +116,22 @@ class Trace(Interceptor):
     def call(self, call: Call) -> Any:
         translation, run = self.pure(call, list(map(self.read, call.leaves)))
         made = self._writing(call, translation, run) if translation.updated or call.out is not None else run()
-        returns = translation.function_returns
-        for each in returns if isinstance(returns, tuple) else (returns,):
-            if each and each.kind == "scalar":
-                made[each.index].is_scalar = True
-        return call.result(returns, made)
+        return self.result(call, translation.function_returns, made)
+
+    def result(self, call: Call, returns: Returns, made: Sequence[Tracer]) -> Any:
+        """What the kernel returns, given a tracer for each of its program's outputs."""
+        return returned(returns, call.leaves, made, call.out, _marked, self.trimmed)
+
+    def trimmed(self, whole: Tracer, lengths: Sequence[Tracer | None]) -> Tracer:
+        """Its start, as a tensor of its own. A trace that hides values has refused the call before this."""
+        key = tuple(slice(None if length is None else int(length)) for length in lengths)
+        return views.Index(key).read(whole)  # type: ignore[no-any-return]
 
     def _writing(self, call: Call, translation: Derived, run: Callable[[], list[Tracer]]) -> list[Tracer]:
         written, out = [call.leaves[at] for at in translation.updated], call.out or ()
         _require_apart(call, translation, written)
+        if call.out is not None:
+            require_untrimmed(translation, translation.function_returns)
         results = run()
         made = results[: len(results) - len(written)]
         if call.out is not None:
@@ -176,6 +185,12 @@ class Trace(Interceptor):
         for step, whole in wholes:
             step.write(whole, new)
             new = whole
+
+
+def _marked(tracer: Tracer, is_scalar: bool = False) -> Tracer:
+    if is_scalar:
+        tracer.is_scalar = True
+    return tracer
 
 
 def _require_apart(call: Call, translation: Derived, written: Sequence[Any]) -> None:

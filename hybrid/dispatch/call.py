@@ -10,20 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.dispatch import trees
+from hybrid.dispatch import keys, trees
 from hybrid.dispatch.arguments import ArrayType
-from hybrid.dispatch.launcher import Launcher, listing
+from hybrid.dispatch.capacities import interpreted
+from hybrid.dispatch.launcher import Launcher, listing, require_untrimmed
 from hybrid.dispatch.operation import Operation
 from hybrid.dispatch.placement import PLAIN, HostCopies, Visitor, Wrap, destination, foreign_library, place, storage_of
+from hybrid.dispatch.results import returned
 from hybrid.dispatch.shortcuts import MISSED
 from hybrid.dispatch.trees import CONTAINERS
 from hybrid.errors import ShapeError
-from hybrid.frontends.signature import Result
-from hybrid.ir.interpreter import interpret
+from hybrid.frontends.signature import Translation
 from hybrid.runtime import LOADERS
 from hybrid.runtime.arrays import Operand, overlap, plain_copy
 from hybrid.runtime.cuda.array import DeviceArray, Storage
-from hybrid.runtime.executable import FUNCTIONS
 
 _STORAGES = (np.ndarray, DeviceArray)
 
@@ -57,28 +57,45 @@ class Call:
         return MISSED if shortcut is None or not (self.out is None or self.out) else shortcut.run(given)
 
     def run(self) -> Any:
-        if (returned := self.repeat()) is not MISSED:
-            return returned
+        if (result := self.repeat()) is not MISSED:
+            return result
         for library in map(foreign_library, self.given):
             if library and library.framework:
                 return LOADERS[library.framework]().run(self)
         return self.launch()
 
+    def placed(self) -> list[Any]:
+        """The leaves with each array as its memory, on the device where the call runs."""
+        return place(self.leaves, self.operation.roaming)[0]
+
     def launch(self, learn: Callable[[Launcher, Sequence[Any]], None] | None = None) -> Any:
         """Runs the compiled code on the leaves' memory. `learn` is told of both, if a shortcut could come of it."""
-        arrays, wrap = place(self.leaves)
-        launcher = self.operation.launcher(arrays)
-        written = launcher.translation.written
-        is_repeatable = not (written and self.operation.settings.copies_overlaps and _copy_overlaps(arrays, written))
+        translation, outputs, wrap = self.outputs(learn)
+        return returned(translation.returns, self.leaves, outputs, self.out, wrap)
+
+    def outputs(
+        self, learn: Callable[[Launcher, Sequence[Any]], None] | None = None
+    ) -> tuple[Translation, Sequence[Storage], Wrap | None]:
+        """The same, but it gives the program's outputs as they are, and what would wrap them."""
+        operation = self.operation
+        arrays, wrap = place(self.leaves, operation.roaming)
+        launcher = operation.launcher(arrays)
+        written, copies_overlaps = launcher.translation.written, operation.settings.copies_overlaps
+        is_repeatable = not (written and copies_overlaps and _copy_overlaps(arrays, written))
         if not is_repeatable:
-            launcher = self.operation.launcher(arrays)
-        out = None if self.out is None else [destination(leaf, launcher.device) for leaf in self.out]
+            launcher = operation.launcher(arrays)
+        out = None
+        if self.out is not None:
+            require_untrimmed(launcher.translation, launcher.translation.returns)
+            out = [destination(leaf, launcher.device) for leaf in self.out]
         if written or out:
             for target in (*(self.leaves[at] for at in written), *(self.out or ())):
                 if library := foreign_library(target):
                     library.note_write(target)
         # One of our own updates may write a number that lives on the host, such as a running total.
-        visitors = [at for at in written if type(arrays[at]) is Visitor and self.operation.settings.copies_overlaps]
+        visitors = [
+            at for at in written if type(arrays[at]) is Visitor and (copies_overlaps or at in operation.roaming)
+        ]
         for at in visitors:
             arrays[at] = arrays[at].copy()
         outputs = launcher.run(arrays, out)
@@ -88,37 +105,20 @@ class Call:
             if learn:
                 learn(launcher, arrays)
             else:
-                self.operation.shortcuts.learn(launcher, arrays, out or (), self.given)
-        return self._wrapped(launcher.translation.returns, outputs, wrap)
+                operation.shortcuts.learn(launcher, arrays, out or (), self.given)
+        return launcher.translation, outputs, wrap
 
-    def interpret(self) -> Any:
-        """Runs the program as the frontend made it, in the IR's interpreter."""
+    def interpret(self, translation: Translation | None = None) -> Any:
+        """Runs the program as the frontend made it, in the IR's interpreter. By default every number is a constant."""
         from hybrid.transforms.passes.barriers.split import split_at_barriers  # a warm start loads no pass
 
-        translation = self.operation.translate(self.leaves, range(len(self.leaves)))
+        translation = translation or self.operation.translate(self.leaves, range(len(self.leaves)))
         with HostCopies() as copies:
-            inputs = [copies(self.leaves[position]) for position in translation.input_positions]
-            outputs = interpret(split_at_barriers(translation.program), inputs, {}, functions=FUNCTIONS)
+            taken = (*translation.input_positions, *translation.scalar_positions)
+            leaves = {position: copies(self.leaves[position]) for position in taken}
+            outputs = interpreted(translation, split_at_barriers(translation.program), leaves)
         wrap = next((leaf.wrap for leaf in self.leaves if isinstance(leaf, Operand)), None)
-        return self._wrapped(translation.returns, [*map(copies.result, outputs)], wrap)
-
-    def result(self, returns: Result | tuple[Result, ...] | None, outputs: Sequence[Any]) -> Any:
-        """What the kernel returns, given a value for each output. A returned argument, or `out`, is itself."""
-        if returns is None:
-            return None
-        if isinstance(returns, tuple):
-            return tuple([self.result(each, outputs) for each in returns])
-        return (self.leaves if returns.kind == "argument" else self.out or outputs)[returns.index]
-
-    def _wrapped(self, returns: Result | tuple[Result, ...] | None, outputs: Sequence[Any], wrap: Wrap | None) -> Any:
-        if isinstance(returns, tuple):
-            return tuple([self._wrapped(each, outputs, wrap) for each in returns])
-        if returns is None or returns.kind == "argument" or self.out:
-            return self.result(returns, outputs)
-        value, is_scalar = outputs[returns.index], returns.kind == "scalar"
-        if wrap:
-            return wrap(value, is_scalar)
-        return value[()] if is_scalar and isinstance(value, np.ndarray) else value
+        return returned(translation.returns, self.leaves, [*map(copies.result, outputs)], self.out, wrap)
 
 
 def _copy_overlaps(arrays: list[Any], written: Sequence[int]) -> bool:
@@ -203,6 +203,11 @@ class Interceptor:
         with self.outside():
             return call.dispatch()
 
+    def draw_key(self, generator: Any) -> Any:
+        """An array of two uint32, for one call."""
+        with self.outside():
+            return draw_key(generator)
+
     def stop_gradient(self, leaf: Any) -> Any:
         """A copy of an array."""
         return leaf.copy()
@@ -240,6 +245,16 @@ def eagerly() -> _Intercepting:
     return _Intercepting(None)
 
 
+def draw_key(generator: Any, leaves: Sequence[Any] = ()) -> Any:
+    """For a call on these leaves. If they are a framework's, that has its own rules for random numbers."""
+    if (interceptor := INTERCEPTOR.get()) is not None:
+        return interceptor.draw_key(generator)
+    for library in map(foreign_library, leaves):
+        if library and library.framework:
+            return LOADERS[library.framework]().draw_key(generator)
+    return keys.drawn(generator)
+
+
 def note_read(tensor: Operand) -> None:
     if (interceptor := INTERCEPTOR.get()) is not None:
         interceptor.note_read(tensor)
@@ -248,7 +263,7 @@ def note_read(tensor: Operand) -> None:
             each.note_eager_read(tensor)
 
 
-# It takes the function, and then its arguments. A framework's module has one named `call`, and `run` for a Call.
+# It takes the function, and then its arguments. A framework's module has `call`, `run` for a Call, and `draw_key`.
 Handler = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 
 

@@ -12,12 +12,15 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from hybrid.dispatch import pickling, trees
+from hybrid.dispatch import keys, pickling, trees
 from hybrid.dispatch.arguments import ArrayType
 from hybrid.dispatch.binding import Binder
-from hybrid.dispatch.call import INTERCEPTOR, Call
-from hybrid.dispatch.operation import output_types
-from hybrid.dispatch.placement import HostCopies, place, storage_of
+from hybrid.dispatch.call import INTERCEPTOR, Call, draw_key
+from hybrid.dispatch.completion import completing, lowered, made
+from hybrid.dispatch.complex_numbers import Splitter
+from hybrid.dispatch.operation import output_types, require_known_shapes
+from hybrid.dispatch.placement import HostCopies, storage_of
+from hybrid.dispatch.results import returned
 from hybrid.dispatch.shortcuts import MISSED
 from hybrid.driver import cache
 from hybrid.driver.cache import AnyBuild, build_for_gpu
@@ -25,7 +28,7 @@ from hybrid.errors import CompileError, DeviceError
 from hybrid.frontends.classify import Kind, checked_kind, kind_of
 from hybrid.frontends.script.emulate import as_plain_python
 from hybrid.frontends.script.source import Source, read_source, source_from_text
-from hybrid.frontends.signature import Translation
+from hybrid.frontends.signature import RandomKey, Translation
 from hybrid.ir.printer import show
 from hybrid.runtime import LOADERS, host, native
 from hybrid.runtime.arrays import Operand
@@ -105,8 +108,8 @@ class Kernel:
                 values += (out or (None,)) if type(out) is tuple else (out,)
             shortcuts = binder.flat.shortcuts
             shortcut = shortcuts.get(shortcuts.fingerprint(values))
-            if shortcut is not None and (returned := shortcut.run(values)) is not MISSED:
-                return returned
+            if shortcut is not None and (result := shortcut.run(values)) is not MISSED:
+                return result
         binder = binder or self._binder()
         try:
             return self._call(binder, args, kwargs, out)
@@ -119,27 +122,36 @@ class Kernel:
     def _call(self, binder: Binder, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Any:
         call = binder.bind(self.hybrid_owner, args, kwargs, out)
         if not is_symbolic(call):
-            return call.dispatch()
+            return made(call)
         if out is not None:
             raise CompileError("`out=` cannot be used with te tensors", remedy="Use the tensor that is returned.")
         return binder.declare(call)
 
     def interpret(self, *args: Any, **kwargs: Any) -> Any:
         """Runs a hybrid function itself as plain Python, so that `print` and `pdb` work. Other kinds run as IR."""
-        call = bind(self, args, kwargs)
+        call = self._binder().bind(self.hybrid_owner, args, kwargs)
         if call.operation.is_traced:
             return call.interpret()
+        implicit: dict[Any, RandomKey] = {}
+
+        def key_of(generator: Any) -> RandomKey:
+            return RandomKey(np.asarray(storage_of(draw_key(generator, call.leaves))))
+
+        def implicit_key_of(generator: Any) -> RandomKey:
+            return implicit.get(generator) or implicit.setdefault(generator, key_of(generator))
+
         with HostCopies() as copies, np.errstate(all="ignore"):
-            values = trees.unflatten(call.operation.treedef, map(copies, call.leaves), plain=True)
+            leaves = [key_of(leaf) if keys.is_generator(leaf) else copies(leaf) for leaf in call.leaves]
+            values = trees.unflatten(call.operation.treedef, leaves, plain=True)
             bound = inspect.BoundArguments(self._signature, dict(zip(self._signature.parameters, values, strict=True)))
-            result = as_plain_python(self.hybrid_source)(*bound.args, **bound.kwargs)
+            result = as_plain_python(self.hybrid_source, implicit_key_of)(*bound.args, **bound.kwargs)
         if wrap := next((leaf.wrap for leaf in call.leaves if isinstance(leaf, Operand)), None):
             return trees.map_leaves(lambda x: x if x is None else wrap(copies.result(np.asarray(x))), result)
         return result
 
     def compile(self, *args: Any, target: str | None = None, **kwargs: Any) -> Compiled:
         """Compiles for these arguments, without running: for "cpu", for "cuda", or for where a call would run."""
-        build = build_of(bind(self, args, kwargs), target)[0]
+        build = completing(bind(self, args, kwargs), functools.partial(build_of, target=target))[0]
         return Compiled(show(build.scheduled), build.module.source, build)
 
     def explain(self, *args: Any, **kwargs: Any) -> Report:
@@ -150,9 +162,9 @@ class Kernel:
         from hybrid.explain.account import explain  # it loads the analyses, which a warm start does without
 
         target = None if "target" in self._signature.parameters else kwargs.pop("target", None)
-        call = bind(self, args, kwargs)
         with native.COMPILER_LOCK:
-            return explain(self.hybrid_source, *build_of(call, target), call.leaves)
+            call = bind(self, args, kwargs)
+            return completing(call, lambda whole: explain(self.hybrid_source, *build_of(whole, target), whole.leaves))
 
     def __get__(self, instance: object, owner: type | None = None) -> Kernel:
         """In a class, a kernel whose first parameter is `self` is a method. Any other stays a plain function."""
@@ -216,7 +228,8 @@ script = kernel  # TVM's name
 
 
 def bind(kernel: Kernel, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Call:
-    return kernel._binder().bind(kernel.hybrid_owner, args, kwargs or {})
+    """A call to look at, and not to make: its keys are blank. It does not have its implicit arguments yet."""
+    return lowered(kernel._binder().bind(kernel.hybrid_owner, args, kwargs or {}))
 
 
 def with_attributes(
@@ -245,13 +258,21 @@ def is_symbolic(call: Call) -> bool:
 
 def result_types(call: Call, compiled: bool = False) -> tuple[Any, Translation]:
     """What it would return, with a type for each array. If it is about to be made, `compiled` code answers sooner."""
-    leaves = place(call.leaves)[0] if compiled else call.leaves
+    return completing(call, functools.partial(_result_types, compiled=compiled))
+
+
+def _result_types(call: Call, compiled: bool) -> tuple[Any, Translation]:
+    leaves = call.placed() if compiled else call.leaves
     if compiled:
         translation, types = (launcher := call.operation.launcher(leaves)).translation, launcher.output_types
     else:
         types = output_types(translation := call.operation.translate(leaves))
-    returned = Call(call.operation, leaves).result(translation.returns, types)
-    return () if returned is None else trees.map_leaves(ArrayType.of, returned), translation
+    require_known_shapes(translation, "an operator that infers its results' shapes")
+    if any(result.kind == "list" for result in translation.results):
+        raise CompileError("an operator cannot return a list", translation.program.span, "Return `np.array` of it.")
+    given = [ArrayType.of(leaf) if hasattr(leaf, "shape") else leaf for leaf in leaves]
+    results = Splitter().joined(returned(translation.returns, given, types))
+    return () if results is None else results, translation
 
 
 def taken_target(kwargs: dict[str, Any]) -> str | None:
@@ -270,8 +291,8 @@ def build_of(call: Call, target: str | None) -> tuple[AnyBuild, Translation, Seq
     checked_target(target)
     if target == "cuda" and not first_device(arrays := list(map(storage_of, call.leaves))):
         translation = call.operation.translate(arrays, in_place=True)
-        return build_for_gpu(translation.program), translation, ()
-    launcher = call.operation.launcher(place(call.leaves)[0])
+        return build_for_gpu(translation.program), translation, translation.with_typical_capacities()
+    launcher = call.operation.launcher(call.placed())
     build, translation = launcher.executable.build, launcher.translation
     if target == "cpu" and launcher.device:
         build = cache.find_or_build(translation.program, host.machine())

@@ -9,7 +9,7 @@ from hybrid.dispatch.arguments import ArrayType, as_number
 from hybrid.dispatch.placement import Visitor
 from hybrid.driver.cache import Runnable
 from hybrid.errors import DeviceError, ShapeError
-from hybrid.frontends.signature import Translation
+from hybrid.frontends.signature import Returns, Translation, results_in
 from hybrid.ir.nodes import Program
 from hybrid.runtime.arrays import needs_copy, overlap, plain_copy, require_writable
 from hybrid.runtime.cuda.array import DeviceArray, Storage, empty_on
@@ -35,6 +35,11 @@ class Launcher:
         self._written = [translation.input_positions.index(position) for position in translation.written]
         dtypes = (output.dtype.numpy for output in translation.program.outputs)
         self.output_types = tuple(map(ArrayType, self.extents.output_shapes, dtypes))
+
+    @property
+    def current(self) -> "Launcher":
+        """One whose extents never change."""
+        return self
 
     def run(self, leaves: Sequence[Any], out: Sequence[Any] | None = None) -> Sequence[Storage]:
         """Gives the program's outputs, which are those of `out` if there is one."""
@@ -99,6 +104,14 @@ def unreadable_inputs(translation: Translation, leaves: Sequence[Any]) -> list[i
         for number, (buffer, at) in pairs
         if needs_copy(leaves[at]) or (buffer.strides is None and not leaves[at].flags.c_contiguous)
     ]
+
+
+def require_untrimmed(translation: Translation, returns: Returns) -> None:
+    """For a call with `out`."""
+    if any(result.is_trimmed or result.kind == "list" for result in results_in(returns)):
+        program = translation.program
+        problem = f"{program.name} returns a list, or a length that depends on data, so `out` cannot hold it"
+        raise ShapeError(problem, program.span, "Leave `out` out, and use what is returned.")
 
 
 def require_out(program: Program, found: Sequence[Any], wanted: Sequence[ArrayType]) -> None:

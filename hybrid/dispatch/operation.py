@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, lru_cache
@@ -11,26 +11,40 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from hybrid.dispatch import trees
+from hybrid.dispatch import keys, trees
 from hybrid.dispatch.arguments import ArrayType, describe, leaf_key
+from hybrid.dispatch.capacities import Capacities, GrowingLauncher, fixed_capacities
 from hybrid.dispatch.launcher import Launcher, unreadable_inputs
+from hybrid.dispatch.results import unknown_length
 from hybrid.dispatch.shapes import Described, ShapeHistory, SizeClasses
 from hybrid.dispatch.shortcuts import Shortcuts
 from hybrid.driver import cache
 from hybrid.driver.cache import Runnable, load, warn_about
-from hybrid.errors import CompileError, ShapeError
+from hybrid.errors import CompileError, HybridError, ShapeError
 from hybrid.frontends.script.source import Source
 from hybrid.frontends.script.translate import translate
-from hybrid.frontends.signature import Argument, NeedsValue, Result, Translation
+from hybrid.frontends.signature import (
+    Argument,
+    ComplexArray,
+    NeedsImplicit,
+    NeedsValue,
+    RandomKey,
+    Result,
+    Returns,
+    Translation,
+    results_in,
+)
 from hybrid.ir.interpreter import evaluate
-from hybrid.ir.traversal import touched
+from hybrid.ir.traversal import touched, variables
 from hybrid.runtime import native
+from hybrid.runtime.arrays import real_view
 from hybrid.runtime.bounded import BoundedCache
 from hybrid.runtime.cuda.array import first_device
 from hybrid.runtime.cuda.device import Device
 
 MOST_SPECIALISATIONS = 256
 _MOST_LAUNCHERS = 4096
+_MOST_IMPLICIT = 128
 T = TypeVar("T")
 
 
@@ -43,6 +57,24 @@ class Settings:
     strict: bool
     copies_overlaps: bool  # an operand that overlaps a written one is copied first, as by NumPy's ufuncs
     shares_history: bool  # with other copies of the function, which changes only what is compiled
+    implicit: tuple[Hashable, ...] = ()  # the frontend's key for each argument that follows those of the parameters
+
+
+@dataclass(frozen=True)
+class Implicit:
+    """The arrays and generators that a function reaches by itself, by the frontend's key for each."""
+
+    values: dict[Hashable, Any]
+    is_current: Callable[[], bool]
+
+
+class Incomplete(HybridError):
+    """A call lacks implicit arguments. A user sees this only where the call was recorded, and cannot be made anew."""
+
+    def __init__(self, operation: Operation, implicit: Implicit) -> None:
+        problem = f"a kernel captures other arrays or generators than when {operation.name} was traced"
+        super().__init__(problem, remedy="Trace it again, as after `torch.compiler.reset()` or `jax.clear_caches()`.")
+        self.operation, self.implicit = operation, implicit
 
 
 @dataclass(frozen=True)
@@ -51,7 +83,7 @@ class Derived(Translation):
 
     leaf_count: int = 0
     updated: tuple[int, ...] = ()  # the positions of the arguments that the function writes, whose new values come last
-    function_returns: Result | tuple[Result, ...] | None = None
+    function_returns: Returns = None
     residuals: int = 0  # its last outputs, which are for its backward pass
     whole: Derived | None = field(default=None, compare=False, repr=False)  # with the inputs that it does not read
 
@@ -82,6 +114,7 @@ class Specialisation:
 
     def __init__(self, whole: Translation) -> None:
         self.whole = whole
+        self.capacities: Capacities = {}  # those that last sufficed
         self._executables: dict[Device | None, Runnable] = {}
 
     @cached_property
@@ -119,10 +152,15 @@ class Operation:
         self.name: str = settings.source.tree.name
         self.shortcuts = Shortcuts()
         counts = map(trees.leaf_count, treedef[2] if treedef else ())
-        self._names = [name for name, count in zip(settings.parameters, counts, strict=True) for _ in range(count)]
+        names = (*settings.parameters, *["captured"] * len(settings.implicit))
+        self._names = [name for name, count in zip(names, counts, strict=True) for _ in range(count)]
+        # The positions of the arrays that go to the call's device, since its caller does not have them.
+        self.roaming = frozenset(_roaming(treedef, len(settings.parameters)))
         self._by_value = frozenset[int]()  # the positions of the numbers that some call has needed as constants
-        # In place of a specialisation there may be the positions of the numbers whose values the frontend needs.
-        self._specialisations = BoundedCache[Hashable, Specialisation | frozenset[int]](MOST_SPECIALISATIONS)
+        # In place of a specialisation there may be what the frontend needs: some numbers' values, or more leaves.
+        self._specialisations = BoundedCache[Hashable, Specialisation | frozenset[int] | Implicit](MOST_SPECIALISATIONS)
+        self._lacking = BoundedCache[Hashable, Implicit](_MOST_LAUNCHERS)  # in place of a launcher
+        self._variants = BoundedCache[Hashable, Operation](MOST_SPECIALISATIONS)
         self._launchers = BoundedCache[Hashable, Launcher](_MOST_LAUNCHERS)
         self._derived: dict[Hashable, Operation] = {}
         self.derivations: tuple[Derivation, ...] = (*origin[0].derivations, origin[1]) if origin else ()
@@ -135,6 +173,13 @@ class Operation:
             origin = self, kind(*settings)
             derived = self._derived.setdefault(key, type(self)(self.settings, self.treedef, origin))
         return derived
+
+    def with_arguments(self, treedef: trees.TreeDef, implicit: tuple[Hashable, ...]) -> Operation:
+        """The same function's operation for another nesting, which has these further implicit arguments."""
+        if (variant := self._variants.get(key := (treedef, implicit))) is None:
+            settings = replace(self.settings, implicit=(*self.settings.implicit, *implicit))
+            variant = self._variants.setdefault(key, Operation(settings, treedef))
+        return variant
 
     def translate(self, leaves: Sequence[Any], by_value: Collection[int] = (), in_place: bool = False) -> Translation:
         """For these very shapes, and for dense arrays unless `in_place`. Nothing is compiled, and no array needs data.
@@ -149,11 +194,19 @@ class Operation:
 
     def launcher(self, leaves: Sequence[Any]) -> Launcher:
         """The compiled code for leaves that have each array as its memory, all on one device."""
-        launcher = self._launchers.get(self._key(leaves))
-        if launcher is None or not launcher.translation.is_current():
-            with native.COMPILER_LOCK:
+        launcher = self._launchers.get(key := self._key(leaves))
+        if launcher is not None and launcher.translation.is_current():
+            return launcher
+        if (implicit := self._lacking.get(key)) and implicit.is_current():
+            raise Incomplete(self, implicit)
+        with native.COMPILER_LOCK:
+            try:
                 launcher = self._new_launcher(leaves)
-                self._launchers[self._key(leaves)] = launcher  # by now the key may have more values in it
+            except Incomplete as lack:
+                if lack.operation is self:
+                    self._lacking[self._key(leaves)] = lack.implicit
+                raise
+            self._launchers[self._key(leaves)] = launcher  # by now the key may have more values in it
         return launcher
 
     def translation_for(self, leaves: Sequence[Any]) -> Translation:
@@ -207,18 +260,33 @@ class Operation:
         known = self._specialisations.get(described)
         if isinstance(known, frozenset):
             raise NeedsValue(set(known))
-        if known is None or not known.whole.is_current():
+        if isinstance(known, Implicit):
+            if known.is_current():
+                raise Incomplete(self, known)
+            self._forget_implicit()
+        if not isinstance(known, Specialisation) or not known.whole.is_current():
             try:
                 known = self._specialisations[described] = Specialisation(self._translate(described))
             except NeedsValue as need:
                 self._specialisations[described] = frozenset(need.positions)
                 raise
+            except Incomplete as lack:
+                if lack.operation is self:
+                    self._specialisations[described] = lack.implicit
+                raise
         return known
+
+    def _forget_implicit(self) -> None:
+        """Lets go of arrays that the function no longer reaches."""
+        for key, known in [*self._specialisations.items()]:
+            if isinstance(known, Implicit) and not known.is_current():
+                del self._specialisations[key]
+        self._lacking.clear()
+        self._variants.clear()
 
     def _translate(self, described: Described) -> Translation:
         if self.origin is None:
-            nested = trees.unflatten(self.treedef, described, plain=True)
-            return self._run_frontend(dict(zip(self.settings.parameters, nested, strict=True)))
+            return self._run_frontend(described)
         parent, derivation = self.origin
         before = derivation.translated(lambda each: parent._specialise(each).whole, described)
         if not isinstance(before, Derived):
@@ -241,17 +309,52 @@ class Operation:
         derivation.translated(noted, described)
         return found[0]
 
-    def _run_frontend(self, arguments: dict[str, Argument]) -> Translation:
-        return translate(self.settings.source, arguments, self.settings.strict)
+    def _arguments(self, described: Described) -> tuple[dict[str, Argument], dict[Hashable, Argument]]:
+        """Those of the parameters, and the implicit ones."""
+        nested = iter(trees.unflatten(self.treedef, described, plain=True))
+        named = dict(zip(self.settings.parameters, nested, strict=False))
+        return named, dict(zip(self.settings.implicit, nested, strict=True))
+
+    def _run_frontend(self, described: Described) -> Translation:
+        """If there are implicit arguments that this operation lacks, it finds them all before it says so."""
+        source, (arguments, implicit) = self.settings.source, self._arguments(described)
+        lacking: dict[Hashable, Any] = {}
+        while True:
+            try:
+                translation = translate(source, arguments, self.settings.strict, implicit=implicit)
+                break
+            except NeedsImplicit as need:
+                implicit[need.key] = self._describe_implicit(need.value, len(described) + len(lacking))
+                lacking[need.key] = need.value
+            if len(implicit) > _MOST_IMPLICIT:
+                problem = (
+                    f"the kernel captures over {_MOST_IMPLICIT} arrays, or one that is made anew whenever it is read"
+                )
+                raise source.error(source.tree, problem, "Pass them as arguments, or stack them in one array.")
+        if lacking:
+            raise Incomplete(self, Implicit(lacking, translation.is_current))
+        return translation
+
+    def _describe_implicit(self, value: Any, position: int) -> Argument:
+        def described(array: Any) -> Argument:
+            return describe(array, position, False, True, "captured", self._span)
+
+        if not isinstance(value, np.ndarray):
+            return RandomKey(described(keys.blank()))
+        return ComplexArray(described(real_view(value))) if value.dtype.kind == "c" else described(value)
 
     def _launcher_of(self, specialisation: Specialisation, sizes: Sequence[int], leaves: Sequence[Any]) -> Launcher:
         return self._bound(specialisation.translation, specialisation, sizes, leaves)
 
     def _bound(self, translation: Translation, code: Specialisation, sizes: Sequence[int], leaves: Any) -> Launcher:
+        fixed = fixed_capacities(code.whole, sizes, leaves) if translation.capacities else {}
         if self.origin:
-            _require_inputs(translation, sizes, leaves)
+            _require_inputs(
+                translation, (*sizes, *(fixed.get(var.name, 0) for var in translation.capacity_vars)), leaves
+            )
         device = first_device(leaves)
-        return Launcher(translation, code.executable(device), sizes, device, unreadable_inputs(translation, leaves))
+        settings = translation, code.executable(device), sizes, device, unreadable_inputs(translation, leaves)
+        return GrowingLauncher(*settings, fixed, code.capacities) if translation.capacities else Launcher(*settings)
 
     def _key(self, leaves: Sequence[Any]) -> Hashable:
         by_value = self._by_value
@@ -278,10 +381,36 @@ def _shared_history(_: Hashable) -> ShapeHistory:
     return ShapeHistory()
 
 
+def _roaming(treedef: trees.TreeDef, parameters: int) -> Iterator[int]:
+    def marks(node: trees.TreeDef, roams: bool) -> list[bool]:
+        if node is None:
+            return [roams]
+        return [mark for child in node[2] for mark in marks(child, roams or node[0] is RandomKey)]
+
+    each = (
+        mark for number, node in enumerate(treedef[2] if treedef else ()) for mark in marks(node, number >= parameters)
+    )
+    return (position for position, roams in enumerate(each) if roams)
+
+
+def has_known_shapes(translation: Translation) -> bool:
+    """Whether its results' shapes follow from those of its arguments."""
+    returns = translation.function_returns if isinstance(translation, Derived) else translation.returns
+    if any(result.is_trimmed for result in results_in(returns)):
+        return False
+    capacities = set(translation.capacity_vars)
+    return not (capacities and any(capacities & variables(output.shape) for output in translation.program.outputs))
+
+
+def require_known_shapes(translation: Translation, needed_by: str) -> None:
+    if not has_known_shapes(translation):
+        raise unknown_length(translation.program.name, translation.program.span, needed_by)
+
+
 def output_types(translation: Translation) -> tuple[ArrayType, ...]:
-    """Of a translation for exact shapes."""
-    outputs = translation.program.outputs
-    return tuple(ArrayType(tuple(evaluate(n, {}) for n in output.shape), output.dtype.numpy) for output in outputs)
+    """Of a translation for exact shapes. A capacity has its typical value."""
+    outputs, values = translation.program.outputs, {var.name: typical for var, typical in translation.program.sizes}
+    return tuple(ArrayType(tuple(evaluate(n, values) for n in output.shape), output.dtype.numpy) for output in outputs)
 
 
 def _require_inputs(translation: Translation, sizes: Sequence[int], leaves: Sequence[Any]) -> None:

@@ -73,4 +73,4 @@ def _sizes(translation: Translation, leaves: Sequence[Any]) -> list[int] | None:
         rank = len(buffer.strides or ())
         steps = zip(buffer.shape[rank:], found[rank:], found[:rank], strict=False)
         is_readable &= all(extent < 2 or evaluate(step, values) == given for step, given, extent in steps)
-    return [*values.values()] if is_readable else None
+    return [*values.values()][: len(values) - translation.capacities] if is_readable else None

@@ -2,10 +2,10 @@
 
 It runs on the device that holds its arguments. Two things are copied there: what is no more than a number (an array
 of rank 0, or an empty one), and, under `device_target="GPU"`, whatever is on the host in a call that has a Tensor.
-The Tensors among those move for good.
+The Tensors among those move for good. So is what the caller cannot put there: a random key, or a captured array.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -82,8 +82,11 @@ def storage_of(leaf: Any) -> Any:
     return library.borrow(leaf) if (library := library_of(leaf)) else leaf
 
 
-def place(leaves: Sequence[Any]) -> tuple[list[Any], Wrap | None]:
-    """The leaves with each array as its memory, all on one device; and what wraps a result like the first of them."""
+def place(leaves: Sequence[Any], roaming: Collection[int] = ()) -> tuple[list[Any], Wrap | None]:
+    """The leaves with each array as its memory, all on one device; and what wraps a result like the first of them.
+
+    Those at the `roaming` positions are copied from the host to wherever the others are.
+    """
     placed: list[Any] = []
     wrap: Wrap | None = None
     device, is_mixed, has_tensor = None, False, False
@@ -99,11 +102,11 @@ def place(leaves: Sequence[Any]) -> tuple[list[Any], Wrap | None]:
             is_mixed = True
         placed.append(leaf)
     if is_mixed and (device := device or (TARGET if has_tensor else None)):
-        placed = [brought(*pair, device, has_tensor) for pair in zip(leaves, placed, strict=True)]
+        placed = [brought(leaf, placed[at], device, has_tensor, at in roaming) for at, leaf in enumerate(leaves)]
     return placed, wrap
 
 
-def brought(leaf: Any, array: Any, device: Device, among_tensors: bool) -> Any:
+def brought(leaf: Any, array: Any, device: Device, among_tensors: bool, roams: bool = False) -> Any:
     """`array`, which is the memory of `leaf`, where a call on the device can read it."""
     if not isinstance(array, np.ndarray | DeviceArray) or device_of(array) is device:
         return array
@@ -113,7 +116,7 @@ def brought(leaf: Any, array: Any, device: Device, among_tensors: bool) -> Any:
     if follows and isinstance(leaf, Operand):
         leaf.settle(device)
         return leaf.storage()
-    if follows or (isinstance(array, np.ndarray) and not (array.ndim and array.size)):
+    if follows or (isinstance(array, np.ndarray) and (roams or not (array.ndim and array.size))):
         copy = moved(array, device)
         assert isinstance(copy, DeviceArray)
         return Visitor(copy.flags, copy.address, device, copy.stream, copy.owner)

@@ -92,6 +92,7 @@ class SizeClasses:
 
     def serves(self, sizes: Sequence[int], exact: Callable[[], Translation]) -> bool:
         """Raises what `exact` does."""
+        sizes = self.general.with_typical_capacities(sizes)
         values = {var.name: size for (var, _), size in zip(self.general.program.sizes, sizes, strict=True)}
         key = tuple(_outcome(formula, values) for formula in self._formulas)
         if key not in self._served:
@@ -138,7 +139,7 @@ def _outcome(formula: ir.Expr, values: dict[str, int]) -> int | None:
 
 def _means_the_same(general: Translation, sizes: Sequence[int], exact: Translation) -> bool:
     """Folding also changes a program's form, so the two need only have the same types and faults."""
-    given, wanted = specialised(general.program, sizes), specialised(exact.program, ())
+    given, wanted = specialised(general.program, sizes), specialised(exact.program, exact.with_typical_capacities())
     outputs = [[(buffer.dtype, buffer.shape) for buffer in each.outputs] for each in (given, wanted)]
     return (
         (general.returns, outputs[0]) == (exact.returns, outputs[1])

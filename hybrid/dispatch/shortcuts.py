@@ -16,6 +16,8 @@ from hybrid.dispatch import placement
 from hybrid.dispatch.arguments import ARRAYS
 from hybrid.dispatch.launcher import Launcher
 from hybrid.dispatch.placement import Wrap
+from hybrid.dispatch.results import returned
+from hybrid.errors import OutOfRoom
 from hybrid.frontends.signature import Result, Translation, identity_of
 from hybrid.runtime.arrays import Operand, needs_copy
 from hybrid.runtime.bounded import BoundedCache
@@ -72,11 +74,14 @@ class Shortcuts(BoundedCache[Hashable, Shortcut]):
 
 def is_direct(launcher: Launcher, leaves: Sequence[Any], out: Sequence[Any]) -> bool:
     """Whether compiled code can take these values as they are."""
+    translation = launcher.translation
     return (
         isinstance(launcher.executable, Executable)
         and not launcher.copied
+        and not (translation.capacities and (translation.written or out))
+        and not (out and any(result.is_complex for result in translation.results))
         and all(type(leaf) is np.ndarray for leaf in (*leaves, *out) if isinstance(leaf, ARRAYS))
-        and all(type(leaves[at]) in _NUMBERS for at in launcher.translation.scalar_positions)
+        and all(type(leaves[at]) in _NUMBERS for at in translation.scalar_positions)
         and all(each.flags.c_contiguous and not needs_copy(each) for each in out)
     )
 
@@ -94,6 +99,7 @@ class Direct:
         self, launcher: Launcher, leaves: Sequence[Any], out: Sequence[Any], addresses: Collection[int] = ()
     ) -> None:
         """The arrays at the positions in `addresses` are given as integers. No array may then be written."""
+        launcher = launcher.current
         executable, translation = launcher.executable, launcher.translation
         assert isinstance(executable, Executable)
         self.translation, self._is_current, self._constants = translation, translation.is_current, translation.constants
@@ -109,17 +115,8 @@ class Direct:
             addresses=addresses,
         )
 
-        def place(result: Result) -> tuple[int, bool]:
-            return result.index if result.kind == "argument" else outputs[result.index], result.kind == "scalar"
-
-        self._places = [place(result) for result in translation.results]
-        self._is_several = isinstance(translation.returns, tuple)
-        self._plain: int | slice | None = None  # where the result is among the values, if it needs no more than that
-        if self._places == [(at, False) for at in outputs] and self._is_several:
-            self._plain = slice(outputs.start, end)
-        elif self._places and not self._is_several and not self._places[0][1]:
-            self._plain = self._places[0][0]
-        self._given = len(given)
+        self._returns, self._plain = translation.returns, _plain_place(translation, outputs, bool(out))
+        self._first_output, self._has_out = len(leaves), bool(out)
         self._kept = [leaves[at] for at in constants_among(translation, leaves)]  # it may be found by their ids
 
     def run(self, values: Values, given: Values = (), wrap: Wrap | None = None) -> Any:
@@ -127,18 +124,28 @@ class Direct:
             return MISSED
         for make in self._makers:
             values += (make(),)
-        if not self._launch(values + self._constants):
+        try:
+            if not self._launch(values + self._constants):
+                return MISSED
+        except OutOfRoom:  # it has written no argument, and the long way will find more room
             return MISSED
         if wrap is None and self._plain is not None:
             return values[self._plain]
-        results = []
-        for at, is_scalar in self._places:
-            if wrap is None:
-                results.append(values[at][()] if is_scalar and at >= self._given else values[at])
-            else:
-                is_given = at < self._given and given[at] is not values[at]
-                results.append(given[at] if is_given else wrap(values[at], is_scalar and at >= self._given))
-        return tuple(results) if self._is_several else results[0] if results else None
+        first, given = self._first_output, given or values
+        return returned(self._returns, given, values[first:], given[first:] if self._has_out else None, wrap)
+
+
+def _plain_place(translation: Translation, outputs: range, has_out: bool) -> int | slice | None:
+    """Where the result is among a call's values, if it needs no more than that."""
+    returns = translation.returns
+    if outputs and returns == tuple(Result("output", number) for number in range(len(outputs))):
+        return slice(outputs.start, outputs.stop)
+    if isinstance(returns, Result) and not (returns.is_complex or returns.is_trimmed):
+        if returns.kind == "argument":
+            return returns.index
+        if returns.kind == "output" or has_out:
+            return outputs[returns.index]
+    return None
 
 
 def _reach(array: Array) -> tuple[int, int]:

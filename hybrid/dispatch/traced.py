@@ -17,7 +17,7 @@ from hybrid.dispatch.launcher import Launcher
 from hybrid.dispatch.operation import Operation, Specialisation
 from hybrid.dispatch.shapes import Described
 from hybrid.errors import CompileError, ShapeError
-from hybrid.frontends.signature import Argument, Translation, agrees
+from hybrid.frontends.signature import Translation, agrees
 from hybrid.frontends.traced.translate import translate
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64, Number
@@ -35,8 +35,8 @@ class TracedOperation(Operation):
     def translate(self, leaves: Sequence[Any], by_value: Collection[int] = (), in_place: bool = False) -> Translation:
         return super().translate(leaves, range(len(leaves)), in_place)
 
-    def _run_frontend(self, arguments: dict[str, Argument]) -> Translation:
-        return translate(self.settings.source, arguments, self.settings.strict)
+    def _run_frontend(self, described: Described) -> Translation:
+        return translate(self.settings.source, self._arguments(described)[0], self.settings.strict)
 
     def _key(self, leaves: Sequence[Any]) -> Hashable:
         return tuple([leaf_key(leaf, True) for leaf in leaves])

@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.dispatch.call import Call
+from hybrid.dispatch.completion import completing
 from hybrid.dispatch.kernel import Kernel, bind, forget_code, is_symbolic
-from hybrid.dispatch.placement import place
+from hybrid.dispatch.launcher import Launcher
+from hybrid.dispatch.operation import require_known_shapes
 from hybrid.driver import cache, tuning
 from hybrid.driver.tuning import Trial, Tuning
 from hybrid.driver.tuning_samples import Sample
@@ -29,11 +32,10 @@ def tune(kernel: Kernel, /, *args: Any, budget: float = 20, progress: bool = Tru
     if is_symbolic(call := bind(kernel, args, kwargs)):
         raise CompileError("te tensors hold no data to time a kernel on", remedy="Tune it on arrays.")
     try:
-        leaves = place(call.leaves)[0]
+        leaves, launcher = completing(call, _launched)
     except Watched:
         problem = "a framework is recording what is done with an argument, so it cannot be timed on"
         raise CompileError(problem, remedy="Tune on plain arrays of the same shapes and dtypes.") from None
-    launcher = call.operation.launcher(leaves)
     name, span = launcher.translation.program.name, launcher.translation.program.span
     if launcher.device:
         problem = f"only CPU schedules are tuned, but {name} would run on {launcher.device}"
@@ -41,11 +43,14 @@ def tune(kernel: Kernel, /, *args: Any, budget: float = 20, progress: bool = Tru
     if calls_out(launcher.translation.program.body):
         problem = f"{name} calls Python functions, whose effects would be repeated by timing it"
         raise CompileError(problem, span, "Tune a kernel without external calls.")
+    require_known_shapes(launcher.translation, "`tune`, which compares the results of schedules,")
     launcher.check_writes([leaves[position] for position in launcher.translation.input_positions])
     cache.keep_shapes(kernel.hybrid_source.tree, leaves)
     forget_code(kernel)  # which may serve a whole band of shapes
-    launcher = bind(kernel, args, kwargs).operation.launcher(leaves)
+    launcher = completing(bind(kernel, args, kwargs), _launched)[1]
     translation, program = launcher.translation, launcher.translation.program
+    if translation.capacities:  # one run finds how much room is needed
+        launcher.run([leaf.copy() if at in translation.written else leaf for at, leaf in enumerate(leaves)])
 
     def show(text: Trial | str) -> None:
         if progress:
@@ -62,6 +67,10 @@ def tune(kernel: Kernel, /, *args: Any, budget: float = 20, progress: bool = Tru
     if cache.tuned_machine(program) != found.best.machine:
         warnings.warn(f"{name} keeps its schedule, since the cache folder cannot be written", RuntimeWarning, 2)
     return found
+
+
+def _launched(call: Call) -> tuple[list[Any], Launcher]:
+    return (leaves := call.placed()), call.operation.launcher(leaves)
 
 
 def _check(kernel: object, budget: object) -> None:

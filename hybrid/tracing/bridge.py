@@ -21,7 +21,7 @@ from hybrid.dispatch import trees
 from hybrid.dispatch.arguments import ArrayType
 from hybrid.dispatch.call import Call, PythonCall, eagerly
 from hybrid.dispatch.kernel import Kernel
-from hybrid.dispatch.operation import Derived, Operation, output_types
+from hybrid.dispatch.operation import Derived, Operation, output_types, require_known_shapes
 from hybrid.errors import CompileError, user_span
 from hybrid.frontends.signature import ConstantArgument, Translation
 from hybrid.ir.dtypes import INT64
@@ -149,6 +149,18 @@ class Bridge(Trace, ABC):
     ) -> Arrays:
         """`forward(arrays)`, whose gradients are `backward(arrays, results, cotangents)`. One may be None."""
 
+    @abstractmethod
+    def key(self, generator: Any) -> Any:
+        """The framework's array of two uint32, for one call."""
+
+    def captured(self, array: Any) -> Any:
+        """A NumPy array that a kernel captures, as one of the framework's."""
+        return self.constant(array)
+
+    def require_shapes(self, translation: Derived, arrays: Arrays) -> None:
+        """Refuses results whose lengths depend on data, unless the call is made at once."""
+        require_known_shapes(translation, "a framework that traces or transforms it")
+
     def is_number(self, leaf: Any) -> bool:
         return type(leaf) is float or (type(leaf) is int and INT64.holds(leaf))
 
@@ -189,6 +201,9 @@ class Bridge(Trace, ABC):
 
     def described(self, operation: Operation, leaves: Sequence[Any]) -> tuple[PureCall, Derived, dict[int, Any]]:
         """With its translation, and the framework's array for each position that has one."""
+        leaves = [
+            self.captured(x) if at in operation.roaming and type(x) is np.ndarray else x for at, x in enumerate(leaves)
+        ]
         arrays = {at: self._array(x) for at, x in enumerate(leaves) if isinstance(x, _NATIVE) or self.is_array(x)}
         numbers = {at: leaf for at, leaf in enumerate(leaves) if self.is_number(leaf)}
         types = {at: self.type_of(array) for at, array in arrays.items()}
@@ -197,6 +212,7 @@ class Bridge(Trace, ABC):
             examples[at] = ArrayType(tuple(map(self.example, kind.shape)), kind.dtype)
         weak = tuple([at for at, array in arrays.items() if self.is_weak(array)])
         _, operation, translation = pure_form(operation, weak, lambda form: form.translate(examples))
+        self.require_shapes(translation, [*arrays.values()])
         kinds = dict.fromkeys(arrays, ARRAY) | dict.fromkeys(numbers, NUMBER)
         pattern = tuple([kinds.get(at) or ConstantArgument(leaf) for at, leaf in enumerate(leaves)])
         call = PureCall(operation, pattern, (*numbers.values(),), output_types(translation), translation.is_current)
@@ -226,6 +242,9 @@ class Bridge(Trace, ABC):
     def call_python(self, call: PythonCall) -> NoReturn:
         problem = f"{call.name} is plain Python, which cannot be a framework's operator"
         raise CompileError(problem, user_span(), "Write it as a kernel, or call it outside.")
+
+    def draw_key(self, generator: Any) -> Tracer:
+        return _Held(self, self.key(generator))
 
     def stop_gradient(self, leaf: Any) -> Any:
         return _Held(self, self.stopped(self._array(self.read(leaf))), getattr(leaf, "is_scalar", False))

@@ -137,15 +137,19 @@ class Backward(Derivation):
         forward = derived.program
         wanted, seeded = _floats(forward, forward.inputs, self.wanted), _floats(forward, forward.outputs, self.seeded)
         made = remembered("autodiff.backward.backward", forward, wanted, seeded, self.reuse, derived.residuals)
+        backward = made.program
+        # A capacity that a cotangent's shape shows is the one that sufficed for the forward pass.
+        if not set(derived.capacity_vars) <= {extent for output in seeded for extent in output.shape}:
+            backward = remembered("autodiff.room.with_room_checked", backward, forward)
         # Every result gets an input, used or not, so that the arrays are counted alike whatever was reused.
-        names, given = Names(made.program), made.program.inputs
+        names, given = Names(backward), backward.inputs
         reused = dict(zip(made.reused, given[len(forward.inputs) :], strict=False))
         results = [reused.get(each) or replace(each, name=names.fresh(each.name)) for each in forward.outputs]
         extras = (*(results if self.reuse else ()), *given[len(given) - len(seeded) :])
         end = derived.leaf_count + len(extras)
         return replace(
             derived,
-            program=replace(made.program, inputs=(*given[: len(forward.inputs)], *extras)),
+            program=replace(backward, inputs=(*given[: len(forward.inputs)], *extras)),
             input_positions=(*derived.input_positions, *range(derived.leaf_count, end)),
             leaf_count=end,
             updated=(),

@@ -5,9 +5,10 @@ import copy
 import numpy as np
 
 import hybrid
+from hybrid.dispatch.call import Interceptor
+from hybrid.dispatch.completion import completing
 from hybrid.dispatch.kernel import bind
 from hybrid.dispatch.trees import leaves_of
-from hybrid.ir.interpreter import interpret
 from hybrid.ir.verifier import verify
 
 FAULTS = (ArithmeticError, AssertionError, IndexError, TypeError, UnboundLocalError, ValueError)
@@ -15,23 +16,20 @@ FAULTS = (ArithmeticError, AssertionError, IndexError, TypeError, UnboundLocalEr
 
 def translation_of(kernel, *args):
     """As for a real call: a scalar argument is a run-time value unless the frontend asks for it."""
-    call = bind(kernel, args)
-    translation = call.operation.translate(call.leaves, in_place=True)
+    translation = completing(bind(kernel, args), lambda call: call.operation.translate(call.leaves, in_place=True))
     verify(translation.program)
     return translation
 
 
+class _OnTheIr(Interceptor):
+    def call(self, call):
+        verify((translation := call.operation.translate(call.leaves, in_place=True)).program)
+        return call.interpret(translation)
+
+
 def run_ir(kernel, *args):
-    translation, leaves = translation_of(kernel, *args), bind(kernel, args).leaves
-    program = translation.program
-    scalars = {var.name: leaves[at] for var, at in zip(program.scalars, translation.scalar_positions, strict=True)}
-    outputs = interpret(program, [leaves[at] for at in translation.input_positions], scalars)
-
-    def value(result):
-        return leaves[result.index] if result.kind == "argument" else outputs[result.index]
-
-    returns = translation.returns
-    return tuple(map(value, returns)) if isinstance(returns, tuple) else returns and value(returns)
+    with _OnTheIr():
+        return kernel(*args)
 
 
 def _outcome(run, args):

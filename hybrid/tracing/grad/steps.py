@@ -70,7 +70,7 @@ def translation_of(operation: Operation, leaves: Sequence[Any]) -> Translation:
     shortcut = operation.shortcuts.get(operation.shortcuts.fingerprint(tuple(leaves)))
     if type(shortcut) is Direct and shortcut.translation.is_current():
         return shortcut.translation
-    return operation.launcher(place(leaves)[0]).translation
+    return operation.launcher(place(leaves, operation.roaming)[0]).translation
 
 
 @dataclass(slots=True)

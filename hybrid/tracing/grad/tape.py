@@ -19,7 +19,7 @@ from hybrid.array.tensor import Tensor
 from hybrid.array.tracer import Trace, Tracer
 from hybrid.dispatch import trees
 from hybrid.dispatch.call import Call, PythonCall, eagerly
-from hybrid.dispatch.operation import Derived
+from hybrid.dispatch.operation import Derived, require_known_shapes
 from hybrid.dispatch.placement import storage_of
 from hybrid.errors import CompileError, user_span
 from hybrid.runtime.cuda.array import Storage
@@ -204,6 +204,8 @@ class Tape(Trace):
                     saved[at], numbers = version.stored, (*numbers, at) if type(leaf) is Number else numbers
             values = values_of(saved)
             form, fixed, translation = pure_form(call.operation, numbers, lambda each: translation_of(each, values))
+            if self.hides_values:
+                require_known_shapes(translation, "`jit`, and a framework that traces it,")
             for number, (at, version) in enumerate(versions.items()):
                 if version.is_active and at in translation.input_positions:
                     inputs[number] = version

@@ -12,10 +12,10 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from hybrid.dispatch import trees
+from hybrid.dispatch import keys, trees
 from hybrid.dispatch.arguments import ArrayType, as_number
 from hybrid.dispatch.call import Call
-from hybrid.errors import DeviceError, ShapeError, user_span
+from hybrid.errors import CompileError, DeviceError, ShapeError, user_span
 from hybrid.ir.dtypes import DType
 from hybrid.runtime.foreign import Watched
 from hybrid.tracing.bridge import Arrays, Bridge, PureCall, operator_of
@@ -131,7 +131,10 @@ ad.primitive_transposes[_primitive] = _transpose
 
 class _Jax(Bridge):
     def is_array(self, leaf: Any) -> bool:
-        return isinstance(leaf, jax.Array)
+        return isinstance(leaf, jax.Array) and not keys.is_generator(leaf)
+
+    def key(self, generator: Any) -> Any:
+        return draw_key(generator)
 
     def type_of(self, array: Any) -> ArrayType:
         return type_of(array)
@@ -189,6 +192,21 @@ def run(bound: Call) -> Any:
     with suppress(Watched):
         return bound.launch()
     return call(lambda *given: bound.on(given).dispatch(), bound.given, {})
+
+
+def draw_key(generator: Any) -> Any:
+    """JAX replays what it has traced, so a key from any other generator would be the same in every call."""
+    if not isinstance(generator, jax.Array):
+        what = "the global generator" if keys.is_global(generator) else f"a {type(generator).__name__}"
+        remedy = (
+            "Give the kernel a parameter `rng`, draw with `rng.random()` and the like, and pass `jax.random.key(0)`."
+        )
+        raise CompileError(f"under JAX, a kernel cannot draw random numbers from {what}", user_span(), remedy)
+    if generator.shape:
+        problem = f"a kernel is given an array of keys, of shape {generator.shape}"
+        raise ShapeError(problem, user_span(), "Pass one key, or map the call over them with `jax.vmap`.")
+    words = jax.random.key_data(generator)
+    return words if words.shape == keys.KEY_SHAPE else jax.random.bits(generator, keys.KEY_SHAPE, keys.KEY_DTYPE)
 
 
 def transformable(function: Callable[..., Any]) -> Callable[..., Any]:

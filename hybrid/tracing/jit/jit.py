@@ -199,6 +199,7 @@ class Replay:
         is_given_one = any(isinstance(leaves[at], Tensor) for at in self._positions)
         self._gives_tensors = bool(recorder.device) or (is_given_one if self._positions else self._has_tensors)
         self._elsewhere = [slot for slot, x in held.items() if device_of(storage_of(x)) is not recorder.device]
+        self._roaming = {each.value.slot for each in captured if id(each.source) in recorder.roaming}
         self._room = [None] * (recorder.slots - len(self._positions))
         self._written = [value.slot for value in recorder.written if value.slot in held]
         self.written_arguments = [at for slot, at in enumerate(self._positions) if slot in recorder.assigned]
@@ -237,7 +238,7 @@ class Replay:
             return self._function(*args, **kwargs)
         if device := self._recorder.device:
             for slot in self._elsewhere:
-                arrays[slot] = brought(None, arrays[slot], device, self._has_tensors)
+                arrays[slot] = brought(None, arrays[slot], device, self._has_tensors, slot in self._roaming)
         self.plan.run(arrays)
         wrapped: dict[int, Any] = {}
         if self._nesting is None:

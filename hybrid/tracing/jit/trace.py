@@ -10,14 +10,14 @@ import numpy as np
 from hybrid.array import views
 from hybrid.array.tensor import Tensor
 from hybrid.array.tracer import Trace, Tracer
-from hybrid.dispatch import placement, trees
+from hybrid.dispatch import keys, placement, trees
 from hybrid.dispatch.arguments import ArrayType, as_number, element_strides
 from hybrid.dispatch.call import Call, PythonCall, eagerly
-from hybrid.dispatch.launcher import require_out
-from hybrid.dispatch.operation import Derived, Operation, output_types
+from hybrid.dispatch.launcher import require_out, require_untrimmed
+from hybrid.dispatch.operation import Derived, Operation, output_types, require_known_shapes
 from hybrid.errors import CompileError, user_span
 from hybrid.frontends.guards.guard_set import Contents
-from hybrid.frontends.signature import Result, Translation
+from hybrid.frontends.signature import Translation
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType, is_supported
 from hybrid.ir.rebuilding import redirect
@@ -80,6 +80,7 @@ class Recorder(Trace):
         self.written: set[Value] = set()  # what a kernel or Python may change
         self.assigned: set[int] = set()  # the slots of those that a kernel writes
         self.private: set[Value] = set()  # what a kernel has made, and Python has not been given
+        self.roaming: set[int] = set()  # the identities of the captured arrays that go to the graph's device
         self.still_current: dict[Callable[[], bool], None] = {}
         self.slots = 0
         self.device: Device | None = None  # the first that holds an argument or a captured array
@@ -111,12 +112,12 @@ class Recorder(Trace):
                 raise CompileError(problem, use.span if use else user_span(), remedy)
         return results, nesting
 
-    def given(self, array: Storage) -> Value:
+    def given(self, array: Storage, roams: bool = False) -> Value:
         if isinstance(array, np.ma.MaskedArray) or not is_supported(array.dtype.newbyteorder("=")):
             problem = f"a graph cannot take a {type(array).__name__} of dtype {array.dtype}"
             raise CompileError(problem, user_span(), f"Give a plain array of one of {', '.join(map(str, DType))}.")
         self.device = self.device or device_of(array)
-        may_move = placement.TARGET is not None and isinstance(array, np.ndarray)  # and so become dense
+        may_move = (roams or placement.TARGET is not None) and isinstance(array, np.ndarray)  # and so become dense
         is_copied = needs_copy(array) or (may_move and not array.flags.c_contiguous)
         strides = None if is_copied else element_strides(array)
         return replace(self._new(ArrayType.of(array)), strides=strides, needs_copy=is_copied)
@@ -144,10 +145,13 @@ class Recorder(Trace):
     def call(self, call: Call) -> Any:
         translation = self._translate(call.operation, call.leaves)
         program, types = translation.program, output_types(translation)
+        require_known_shapes(translation, "`jit`")
+        self.roaming.update(id(call.leaves[at]) for at in call.operation.roaming)
         if call.out is not None:
+            require_untrimmed(translation, translation.returns)
             require_out(program, [ArrayType.of(x) if isinstance(x, ARRAYS) else x for x in call.out], types)
         targets = [*(call.leaves[at] for at in translation.written), *(call.out or ())]
-        reason = _why_opaque(program)
+        reason = "has lengths that depend on data" if translation.capacities else _why_opaque(program)
         if targets and not reason and all(map(self._is_private, targets)) and _updates_all(call, translation):
             return super().call(call)
         if targets or reason:
@@ -158,9 +162,7 @@ class Recorder(Trace):
             )
         else:
             made = self._node(translation, [*map(self.read, call.leaves)])
-        for number, tracer in enumerate(made):
-            tracer.is_scalar = Result("scalar", number) in translation.results
-        return call.result(translation.returns, made)
+        return self.result(call, translation.returns, made)
 
     def pure(self, call: Call, leaves: list[Any]) -> tuple[Derived, Callable[[], list[Tracer]]]:
         *_, translation = pure_form(call.operation, (), lambda form: self._translate(form, leaves))
@@ -176,6 +178,14 @@ class Recorder(Trace):
         arrays = [leaf for leaf in call.leaves if isinstance(leaf, ARRAYS)]
         self.private.difference_update(self.reference(leaf).values[0] for leaf in arrays)
         return self._opaque(call.name, "calls Python", run, call.leaves, arrays, call.types)
+
+    def draw_key(self, generator: Any) -> Tracer:
+        """Each run draws its own. That is done as early as Python's other calls allow, so that it parts no group."""
+        value = self._new(kind := ArrayType(keys.KEY_SHAPE, keys.KEY_DTYPE))
+        after = max((at + 1 for at, node in enumerate(self.nodes) if isinstance(node, OpaqueNode)), default=0)
+        node = OpaqueNode("random key", "is drawn", lambda _: [keys.drawn(generator)], (), (), (value,), user_span())
+        self.nodes.insert(after, node)
+        return Tracer(self, value, kind)
 
     def note_read(self, tensor: Tensor) -> None:
         self.seen[id(tensor)] = tensor
@@ -249,18 +259,21 @@ class Recorder(Trace):
                 array = placement.storage_of(leaf)
             is_shared = isinstance(array, np.ndarray) and not getattr(root, "owns_memory", False)
             contents = Contents(array) if is_shared or id(root) in self.seen else None
-            self.captured[id(leaf)] = Captured(leaf, array, self.given(array), contents)
+            self.captured[id(leaf)] = Captured(leaf, array, self.given(array, id(leaf) in self.roaming), contents)
         return self.captured[id(leaf)].value
 
 
 def _launching(call: Call, translation: Translation) -> Callable[[Sequence[Any]], Sequence[Storage]]:
     """What makes the call on other leaves, and gives the new arrays in the order of the program's outputs."""
-    call = call.on([None] * len(call.given))
+    call, numbers = call.on([None] * len(call.given)), range(0 if call.out else len(translation.program.outputs))
+    is_plain = not any(result.is_complex or result.kind == "list" for result in translation.results)
 
     def launch(given: Sequence[Any]) -> Sequence[Storage]:
-        returned = zip(translation.results, trees.leaves_of(call.on(given).run()), strict=False)
-        made = {result.index: x for result, x in returned if result.kind != "argument" and call.out is None}
-        return [np.asarray(x) if isinstance(x, np.generic) else x for _, x in sorted(made.items())]
+        if not is_plain:
+            return call.on(given).outputs()[1][: len(numbers)]
+        results = [leaf for leaf in trees.leaves_of(call.on(given).run()) if leaf is not None]  # it may take a shortcut
+        made = {each.index: x for each, x in zip(translation.results, results, strict=True) if each.kind != "argument"}
+        return [np.asarray(made[n]) if isinstance(made[n], np.generic) else made[n] for n in numbers]
 
     return launch
 

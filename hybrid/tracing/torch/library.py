@@ -95,7 +95,7 @@ def _run(call: PureCall, tensors: Sequence[torch.Tensor], out: Sequence[torch.Te
     if any(isinstance(step, Batched) for step in call.operation.derivations):
         tensors = [tensor.contiguous() for tensor in tensors]
     leaves = call.on(tensors).leaves
-    launcher = call.operation.launcher(arrays := place(leaves)[0])
+    launcher = call.operation.launcher(arrays := place(leaves, call.operation.roaming)[0])
     if launcher.output_types != call.results:
         problem = f"{call!r} makes {listing(launcher.output_types)}, but was traced as making {listing(call.results)}"
         remedy = "It captures a value that has changed, or treats some sizes apart. Call `torch.compiler.reset()`."
@@ -166,7 +166,7 @@ def _with_residuals(call: PureCall, tensors: Sequence[torch.Tensor]) -> _Taping 
     wanted = tuple(index for index, tensor in enumerate(tensors) if tensor.requires_grad)
     if not (wanted and call.float_results) or call.operation.is_traced:
         return None
-    leaves = place(call.on([tensor.detach() for tensor in tensors]).leaves)[0]
+    leaves = call.on([tensor.detach() for tensor in tensors]).placed()
     translation = call.operation.translation_for(leaves)
     assert isinstance(translation, Derived)
     # Later calls may have other numbers, wherever a new kernel would leave them to run time.
@@ -298,6 +298,40 @@ def _backward_of_operator(ctx: Any, cotangents: Sequence[torch.Tensor | None]) -
     return _gradients(ctx, ctx.needs_input_grad[0], cotangents), *others
 
 
+def copy_of(array: Any) -> torch.Tensor:
+    """Of a NumPy array or a Tensor, on the CPU."""
+    host = np.array(array, array.dtype.newbyteorder("="), order="C")
+    bits = torch.from_numpy(host.view(f"i{host.itemsize}"))  # torch does not know NumPy's bfloat16
+    return bits.view(_TORCH_DTYPES[host.dtype])
+
+
+_captured: dict[str, tuple[Any, ArrayType]] = {}
+
+
+def live(array: Any) -> torch.Tensor:
+    """For a graph, which reads the NumPy array each time that it runs. It would compile in a constant's values."""
+    _captured[key := uuid.uuid4().hex] = array, ArrayType.of(array)
+    return torch.ops.hybrid.captured(key)  # type: ignore[no-any-return]
+
+
+def _read_captured(key: str) -> torch.Tensor:
+    array, kind = _captured.get(key, (None, None))
+    if array is None or ArrayType.of(array) != kind:
+        raise HybridError(
+            "a captured array is not as it was when it was traced", remedy="Call `torch.compiler.reset()`."
+        )
+    return copy_of(array)
+
+
+def _like_captured(key: str) -> torch.Tensor:
+    kind = _captured[key][1]
+    return torch.empty(kind.shape, dtype=_TORCH_DTYPES[kind.dtype], device="cpu")
+
+
+torch.library.define("hybrid::captured", "(str key) -> Tensor", tags=torch.Tag.nondeterministic_bitwise)
+torch.library.impl("hybrid::captured", "default", _read_captured)
+torch.library.register_fake("hybrid::captured", _like_captured)
+
 _ENCODED = "SymInt[] integers, float[] reals, str key, SymInt[] extents"
 torch.library.define("hybrid::call", f"(Tensor[] tensors, {_ENCODED}) -> Tensor[]")
 torch.library.define("hybrid::update", f"(Tensor[] read, Tensor(a!)[] changed, {_ENCODED}) -> ()")
@@ -344,10 +378,11 @@ def _shapes_with(symbols: Mapping[str, Any], call: PureCall, types: Sequence[Arr
     sizes = {name: Size(number, typical_size(examples[number])) for number, name in enumerate(symbols)}
     general = [ArrayType(tuple(sizes.get(str(n)) or example(n) for n in t.shape), t.dtype) for t in types]
     try:
-        program = call.translate(general, list(map(example, call.numbers)))[0].program
+        translation = call.translate(general, list(map(example, call.numbers)))[0]
     except Exception:  # a traced function may raise anything when it is given a symbol
         return None
-    known = {var: symbol for (var, _), symbol in zip(program.sizes, symbols.values(), strict=True)}
+    program = translation.program
+    known = {var: symbol for (var, _), symbol in zip(program.sizes, symbols.values(), strict=False)}
     values = {var.name: value for var, value in zip(known, examples, strict=True)}
     if not all(_is_arithmetic(node) for output in program.outputs for node in walk(output.shape)):
         return None

@@ -8,16 +8,18 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from hybrid.array import views
 from hybrid.array.tensor import Tensor
+from hybrid.array.tracer import Tracer
+from hybrid.dispatch import keys
 from hybrid.dispatch.arguments import ARRAYS, ArrayType
 from hybrid.dispatch.call import Call, compiling_handler, eagerly
 from hybrid.dispatch.kernel import Kernel
-from hybrid.dispatch.operation import Derived
+from hybrid.dispatch.operation import Derived, has_known_shapes
 from hybrid.dispatch.placement import Wrap
+from hybrid.dispatch.results import returned
 from hybrid.dispatch.shortcuts import MISSED, Values
 from hybrid.errors import CompileError, user_span
 from hybrid.runtime import threads
@@ -44,9 +46,22 @@ class _Torch(Bridge):
         if isinstance(array, Tensor) and array.root.owns_memory and torch.compiler.is_compiling():
             problem = "torch would compile in the present value of a Parameter"
             raise CompileError(problem, user_span(), "Pass it as an argument, in a torch tensor.")
-        host = np.array(array, array.dtype.newbyteorder("="), order="C")
-        bits = torch.from_numpy(host.view(f"i{host.itemsize}"))  # torch does not know NumPy's bfloat16
-        return bits.view(getattr(torch, host.dtype.name)).to(array.device)
+        return torch_ops.copy_of(array).to(array.device)
+
+    def captured(self, array: Any) -> Any:
+        return torch_ops.live(array) if torch.compiler.is_compiling() else self.constant(array)
+
+    def key(self, generator: Any) -> Any:
+        return draw_key(generator)
+
+    def require_shapes(self, translation: Derived, arrays: Arrays) -> None:
+        if not has_known_shapes(translation) and not shortcuts.are_eager(arrays):
+            super().require_shapes(translation, arrays)
+
+    def trimmed(self, whole: Tracer, lengths: Sequence[Tracer | None]) -> Tracer:
+        return type(whole)(
+            self, _trimmed(whole.value, [None if each is None else each.value for each in lengths]), False
+        )
 
     def is_number(self, leaf: Any) -> bool:
         return isinstance(leaf, torch.SymInt | torch.SymFloat) or super().is_number(leaf)
@@ -85,6 +100,21 @@ class _Torch(Bridge):
     ) -> Arrays:
         results: Arrays = _GivenGradient.apply(forward, backward, *arrays)  # type: ignore[no-untyped-call]
         return results
+
+
+def _trimmed(whole: torch.Tensor, lengths: Sequence[torch.Tensor | None]) -> torch.Tensor:
+    part = whole[tuple(slice(None if length is None else int(length)) for length in lengths)]
+    return part.clone(memory_format=torch.contiguous_format)
+
+
+def draw_key(generator: Any) -> torch.Tensor:
+    """The global generator is torch's. A graph records that draw, but would hold any other as a constant."""
+    if keys.is_global(generator):
+        return torch.randint(1 << 32, keys.KEY_SHAPE, device="cpu").to(torch.uint32)
+    if torch.compiler.is_compiling() or torch_library().is_tracing():
+        problem = f"torch cannot record a kernel that draws random numbers from a {type(generator).__name__}"
+        raise CompileError(problem, user_span(), "Draw with `np.random.random()` and the like, which use torch's own.")
+    return torch.from_numpy(keys.drawn(generator))
 
 
 def _require_apart(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> None:
@@ -126,7 +156,7 @@ def run(bound: Call) -> Any:
     tensors, library = [leaf for leaf in bound.given if isinstance(leaf, torch.Tensor)], torch_library()
     if all(map(library.is_plain, tensors)) and not library.is_watching():
         return bound.launch(partial(shortcuts.learn, bound))
-    returned = call(lambda *given: bound.on(given).dispatch(), bound.given, {})
+    result = call(lambda *given: bound.on(given).dispatch(), bound.given, {})
     if shortcuts.are_eager(tensors) and not any(isinstance(leaf, ARRAYS) for leaf in bound.leaves):
         with eagerly():
             pure, translation, _ = _Torch().described(bound.operation, bound.leaves)
@@ -135,7 +165,7 @@ def run(bound: Call) -> Any:
             varying = {*positions, *(at for at in translation.scalar_positions if pure.pattern[at] is NUMBER)}
             compiled_in = [at for at in range(len(bound.leaves)) if at not in varying]
             shortcuts.add(bound, positions, partial(_Taped, pure, translation, tensors), compiled_in)
-    return returned
+    return result
 
 
 class _Taped:
@@ -153,7 +183,7 @@ class _Taped:
             return MISSED
         if self._numbers:
             pure = replace(pure, numbers=(*map(leaf, self._numbers),))
-        return Call(pure.operation, given).result(self._returns, self._apply(pure, *map(leaf, self._arrays)))
+        return returned(self._returns, given, self._apply(pure, *map(leaf, self._arrays)), trim=_trimmed)
 
 
 class Operator(torch.library.CustomOpDef):  # type: ignore[name-defined, misc]

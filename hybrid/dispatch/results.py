@@ -1,0 +1,65 @@
+"""What a kernel returns, built from its program's outputs. Every way of making a call ends here."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from hybrid.dispatch.complex_numbers import from_pairs
+from hybrid.dispatch.placement import Wrap
+from hybrid.errors import CompileError, Span
+from hybrid.frontends.signature import PADDED_FORM, ComplexArray, Returns
+from hybrid.runtime.buffers import SMALLEST_ALIGNED
+from hybrid.runtime.cuda.array import DeviceArray, Storage, layout_of, on_host
+
+# It takes an output, and for each of its first axes None or the array of rank 0 that says how much is in use.
+Trim = Callable[[Any, Sequence[Any]], Any]
+
+
+def trimmed(array: Storage, lengths: Sequence[Storage | None]) -> Storage:
+    """It is dense, and keeps no allocation alive that is much larger than itself."""
+    shape = list(array.shape)
+    for axis, length in enumerate(lengths):
+        if length is not None:
+            shape[axis] = on_host(length).item()
+    part: Storage
+    if isinstance(array, DeviceArray):
+        layout = layout_of(array.dtype, tuple(shape), array.strides, True)
+        part = DeviceArray(layout, array.address, array.device, array.stream, array.owner)
+    else:
+        part = array[tuple(map(slice, shape))]
+    is_worth_sharing = 2 * part.size >= array.size and part.size * part.itemsize >= SMALLEST_ALIGNED
+    return part if is_worth_sharing and part.flags.c_contiguous else part.copy()
+
+
+def returned(
+    returns: Returns,
+    leaves: Sequence[Any],
+    outputs: Sequence[Any],
+    out: Sequence[Any] | None = None,
+    wrap: Wrap | None = None,
+    trim: Trim = trimmed,
+) -> Any:
+    """A returned argument, or `out`, is itself. A complex one is left in pairs, for whoever split it to restore."""
+    if returns is None:
+        return None
+    if isinstance(returns, tuple):
+        return tuple([returned(each, leaves, outputs, out, wrap, trim) for each in returns])
+    kind = returns.kind
+    if given := leaves if kind == "argument" else out:
+        return ComplexArray(given[returns.index]) if returns.is_complex else given[returns.index]
+    value = outputs[returns.index]
+    if returns.extents and returns.is_trimmed:
+        value = trim(value, [None if number is None else outputs[number] for number in returns.extents])
+    if returns.is_complex:
+        value = from_pairs(wrap(value) if wrap else value, kind == "scalar")
+    elif wrap:
+        value = wrap(value, kind == "scalar")
+    elif kind == "scalar" and isinstance(value, np.ndarray):
+        value = value[()]
+    return list(value) if kind == "list" else value
+
+
+def unknown_length(name: str, span: Span | None, needed_by: str) -> CompileError:
+    problem = f"the length of what {name} returns depends on data, but {needed_by} must know shapes ahead"
+    return CompileError(problem, span, PADDED_FORM)

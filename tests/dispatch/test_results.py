@@ -1,0 +1,106 @@
+"""Results that are nested, or whose lengths depend on data, and the room that such lengths are given."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import hybrid
+from hybrid import CompileError, ShapeError, Tensor
+from tests.support.agreement import agreed
+
+
+def values(size, seed=0):
+    return np.random.default_rng(seed).standard_normal(size)
+
+
+def positive(x):
+    y, n = np.zeros(len(x)), 0
+    for value in x:
+        if value > 0:
+            y[n] = value * value
+            n += 1
+    return y[:n], (None, n)
+
+
+def repeated(x, counts):
+    y = np.empty((counts[0], 2))
+    for i in range(counts[0]):
+        y[i, 0], y[i, 1] = x[i % len(x)] ** 2, i
+    return y
+
+
+def through_a_temporary(x, counts):
+    t, total = np.zeros(counts[0]), 0.0
+    for i in range(counts[0]):
+        t[i] = np.sin(x[i % len(x)])
+    for i in range(counts[0]):
+        total += t[i] * t[counts[0] - 1 - i]
+    return total
+
+
+POSITIVE, REPEATED, TEMPORARY = map(hybrid.kernel, (positive, repeated, through_a_temporary))
+
+
+def test_a_trimmed_result_in_a_nested_tuple():
+    for x in (values(9), -np.abs(values(9)), np.ones(9), values(9)):
+        (found, rest), wanted = POSITIVE(x), positive(x)
+        assert_array_equal(found, wanted[0], strict=True)
+        assert rest == wanted[1] and found.base is None
+    assert_array_equal(POSITIVE(Tensor(x))[0].asnumpy(), wanted[0])
+    agreed(POSITIVE, x)
+    with pytest.raises(ShapeError, match="`out` cannot hold it"):
+        POSITIVE(x, out=np.zeros(9))
+
+
+def test_room_grows_and_a_short_result_does_not_keep_it():
+    x = values(5)
+    for count in (3, 0, 17, 5000, 4, 5001):
+        found = REPEATED(x, np.array([count]))
+        assert_array_equal(found, repeated(x, [count]), strict=True)
+        assert found.flags.c_contiguous and (count > 100 or found.base is None)
+    agreed(REPEATED, x, np.array([40]))
+    assert "repeated" in str(REPEATED.explain(x, np.array([3])))
+
+
+@pytest.mark.parametrize("count", [2**39, 2**62])
+def test_a_hopeless_length(count):
+    with pytest.raises(MemoryError, match="repeated has no memory"):
+        REPEATED(values(5), np.array([count]))
+    assert REPEATED(values(5), np.array([3])).shape == (3, 2)
+
+
+def test_a_run_that_is_repeated_writes_its_arguments_once():
+    def counting(calls, counts):
+        calls[0] += 1
+        return np.ones(counts[0]).sum()
+
+    kernel, calls = hybrid.kernel(counting), np.zeros(1)
+    assert [kernel(calls, np.array([count])) for count in (100, 2, 10_000)] == [100, 2, 10_000] and calls == 3
+    agreed(kernel, calls, np.array([40]))
+
+
+def _gradient_of_repeated(x, count):
+    return 2 * x * np.bincount(np.arange(count) % len(x), minlength=len(x))
+
+
+def test_gradients_of_results_that_are_trimmed():
+    x = values(5)
+    pullbacks = {count: hybrid.vjp(REPEATED, x, np.array([count]))[1] for count in (3, 700)}
+    for count, pullback in pullbacks.items():
+        assert_allclose(pullback(np.ones((count, 2)))[0], _gradient_of_repeated(x, count))
+
+
+def test_a_backward_pass_finds_room_for_its_own_temporaries():
+    x, count = values(5), 3000
+    places = np.arange(count) % 5
+    wanted = np.bincount(places, 2 * np.cos(x[places]) * np.sin(x[places[::-1]]))
+    assert_allclose(hybrid.grad(TEMPORARY)(x, np.array([count])), wanted)
+
+
+def test_jit_takes_temporaries_but_not_results_whose_lengths_depend_on_data():
+    x, graph = values(5), hybrid.jit(lambda *args: TEMPORARY(*args))
+    for count in (3, 4000):
+        assert_allclose(graph(x, np.array([count])), through_a_temporary(x, [count]))
+    for kernel, args in ((POSITIVE, (x,)), (REPEATED, (x, np.array([3])))):
+        with pytest.raises(CompileError, match=r"(?s)`jit` must know shapes ahead.*return y, count"):
+            hybrid.jit(kernel)(*args)
