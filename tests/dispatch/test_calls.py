@@ -144,7 +144,7 @@ def test_a_scalar_that_sets_a_shape_is_compiled_in():
     [
         ((), "missing a required argument"),
         ((numbers(2), 1, 2), "too many"),
-        ((np.zeros(2, complex),), "`x` has dtype complex128"),
+        ((np.zeros(2, "U1"),), "`x` has dtype <U1"),
         ((numbers(2).view(np.matrix),), r"`x` is a numpy\.matrix"),
         ((np.ma.masked_array(numbers(2)),), r"`x` is a numpy\.ma.*MaskedArray"),
         (({1},), "`x` is a set"),
