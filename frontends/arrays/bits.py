@@ -26,11 +26,11 @@ def is_python_number(value: Any) -> bool:
 
 
 @primitive
-def without_gradient(a: Any) -> Any:
+def without_gradient(value: Any) -> Any:
     """A copy of a number, an array or a tuple of them, which is a constant to every differentiation."""
-    if isinstance(a, tuple | list):
-        return type(a)(map(without_gradient, a))
-    return a.copy() if isinstance(a, np.ndarray) else a
+    if isinstance(value, tuple | list):
+        return type(value)(map(without_gradient, value))
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 @compile_time

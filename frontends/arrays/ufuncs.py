@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hybrid.frontends.arrays import primitives
-from hybrid.frontends.arrays.bits import population, unsigned
+from hybrid.frontends.arrays.bits import is_python_number, population, unsigned
 from hybrid.frontends.arrays.primitives import compile_time, elementwise, implements, implements_ufunc, is_python_int
 from hybrid.ir.dtypes import DType, promote
 
@@ -15,7 +15,8 @@ _LN2 = math.log(2)
 
 def cast(a: Any, dtype: Any) -> Any:
     """Unlike `astype`, it makes no array, and does nothing to one that has the dtype."""
-    return a if np.result_type(a) == np.dtype(dtype) else np.dtype(dtype).type(a)
+    is_ready = np.result_type(a) == np.dtype(dtype) and not is_python_number(a)
+    return a if is_ready else np.dtype(dtype).type(a)
 
 
 def update(out: Any, value: Any) -> Any:

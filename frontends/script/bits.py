@@ -18,7 +18,7 @@ def handlers(context: Context) -> dict[object, Callable[..., Value]]:
         bits.bit_cast: partial(_bit_cast, context),
         bits.population: lambda word: Scalar(build.op("popcount", context.scalar(word).expr)),
         bits.is_python_number: lambda value: Scalar.of(isinstance(value, Scalar) and value.weak),
-        bits.without_gradient: partial(_without_gradient, context),
+        bits.without_gradient: lambda value: _without_gradient(context, value),
     }
 
 

@@ -1,6 +1,7 @@
 """What a call reaches, once methods, partials and decorators are taken apart. Compiled and plain Python share this."""
 
 import sys
+from collections import ChainMap
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -11,12 +12,12 @@ import numpy as np
 
 from hybrid.frontends.arrays.catalogue import DEFINITIONS, METHODS
 from hybrid.frontends.arrays.primitives import COMPILE_TIME, PRIMITIVES
-from hybrid.frontends.script import intrinsics
+from hybrid.frontends.script import generators, intrinsics
 from hybrid.frontends.script.locate import unwrapped
 from hybrid.frontends.script.source import Source, package_of, read_source
 
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "hybrid"})
-_DEFINED_AS = intrinsics.DEFINED_AS | DEFINITIONS
+_DEFINED_AS = ChainMap(DEFINITIONS, intrinsics.DEFINED_AS)  # higher layers add to them
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def callee_of(target: Any) -> Callee:
     args: tuple[Any, ...] = ()
     keywords: dict[str, Any] = {}
     while True:
-        if intrinsic := intrinsic_for(target):
+        if intrinsic := intrinsic_for(target) or generators.method_for(target):
             target = intrinsic
         elif isinstance(target, partial):
             target, args, keywords = target.func, (*target.args, *args), target.keywords | keywords

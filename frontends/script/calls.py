@@ -102,7 +102,7 @@ class Calls:
         if isinstance(target, np.ufunc) and (out := named.pop("out", _NONE)) != _NONE:
             result = self._call(node, called, args, named)
             return self._inline(context.storage.number((context.frame.number(node), "out")), _UPDATE, [out, result], {})
-        callee = callee_of(target)
+        callee = callee_of(intrinsics.form_of(target, len(args) + len(named)))
         if isinstance(target, partial):
             context.watch("{0}.args, tuple({0}.keywords.items())", target)
         args = [*map(context.from_python, callee.args), *args]

@@ -112,8 +112,9 @@ class Context:
         self._counts = Counter[str]()
         self.implicit: dict[Hashable, Value] = {}
         self.capacities: list[tuple[ir.Var, int]] = []  # each with a typical value
-        # The calls and loops that this point is inside. Each loop has what gives the number of its iteration.
-        self.trail: list[tuple[ast.AST, Callable[[], ir.Expr] | None]] = []
+        # The calls and loops that this point is inside. Each comes with its function's tree, and a loop also with what
+        # gives the number of its iteration.
+        self.trail: list[tuple[ast.FunctionDef, ast.AST, Callable[[], ir.Expr] | None]] = []
 
     @property
     def frame(self) -> Frame:
@@ -139,7 +140,7 @@ class Context:
 
     @contextmanager
     def inside(self, node: ast.AST, iteration: Callable[[], ir.Expr] | None = None) -> Iterator[None]:
-        self.trail.append((node, iteration))
+        self.trail.append((self.frame.function.source.tree, node, iteration))
         try:
             yield
         finally:

@@ -9,16 +9,18 @@ import builtins
 import inspect
 from collections.abc import Callable
 from functools import partial, partialmethod
-from types import CellType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import numpy as np
 
 from hybrid.errors import CompileError
 from hybrid.frontends.arrays import primitives
+from hybrid.frontends.arrays.distributions import draw
 from hybrid.frontends.script import intrinsics, scalar_rules
 from hybrid.frontends.script.callees import callee_of, intrinsic_for
 from hybrid.frontends.script.source import Source, read_source
+from hybrid.frontends.script.trails import Draws, support_call, with_trails
 from hybrid.frontends.script.trees import OPERATOR_NAMES, compile_function, copied, literal_number
 from hybrid.frontends.signature import RandomKey
 from hybrid.frontends.supplied import SUPPLIED_MODULES
@@ -27,33 +29,42 @@ from hybrid.ir.dtypes import DType
 
 def as_plain_python(source: Source, key_of: Callable[[object], RandomKey] | None = None) -> Callable[..., Any]:
     """`key_of` gives this call's key for a generator that the function captures, or for `np.random` or `random`."""
-    return _Callees().recompiled(source)
+    return _Callees(Draws(key_of)).recompiled(source)
 
 
 class _Callees:
     """Gives each function that is called the language's rules too."""
 
-    def __init__(self) -> None:
+    def __init__(self, draws: Draws) -> None:
+        self._draws = draws
         self._known: dict[object, Callable[..., Any] | None] = {}
+        self._rewritten: set[CodeType] = set()  # also that of the functions which are defined inside these
 
     def recompiled(self, source: Source) -> Callable[..., Any]:
         original = source.function
-        tree = copied(source.tree)
+        tree = with_trails(copied(source.tree), source.tree)
         tree.body = [_Rewriter().visit(stmt) for stmt in tree.body]
         offered = {**intrinsics.SUPPLIED, **SUPPLIED_MODULES}
         supplied = {name: offered[name] for name in offered.keys() - {*original.__globals__, *vars(builtins)}}
-        support = _SUPPORT | {"callee": self.resolve, "matmul": partial(self.resolve, np.matmul)}
+        support = _SUPPORT | self._draws.support | {"callee": self.resolve, "matmul": partial(self.resolve, np.matmul)}
         supplied |= {f"_hybrid_{name}": value for name, value in support.items()}
         cells = {name: CellType(value) for name, value in supplied.items()}
         cells |= zip(original.__code__.co_freevars, original.__closure__ or (), strict=True)
         code = compile_function(ast.fix_missing_locations(tree), cells, original.__code__)
+        self._note(code)
         closure = tuple(cells[name] for name in code.co_freevars)
         function = FunctionType(code, original.__globals__, original.__name__, original.__defaults__, closure)
         function.__kwdefaults__ = original.__kwdefaults__
         return function
 
+    def _note(self, code: CodeType) -> None:
+        self._rewritten.add(code)
+        for constant in code.co_consts:
+            if isinstance(constant, CodeType):
+                self._note(constant)
+
     def resolve(self, target: Any) -> Any:
-        if not callable(target):
+        if not callable(target) or (isinstance(target, FunctionType) and target.__code__ in self._rewritten):
             return target
         callee = callee_of(target)
         key = callee.function
@@ -61,7 +72,7 @@ class _Callees:
             self._known[key] = self._from_text(key) if callee.is_in_the_language else intrinsics.emulated(key)
         function = self._known[key]
         if key in primitives.PRIMITIVES:
-            function = self._elementwise if key is primitives.elementwise else key
+            function = {primitives.elementwise: self._elementwise, draw: self._draws.draw}.get(key, key)
         if function is None:
             return intrinsic_for(target) or target
         if callee.args or callee.keywords:
@@ -152,11 +163,6 @@ _SUPPORT: dict[str, Any] = {
 }
 
 
-def _call(name: str, place: ast.AST, *args: ast.expr) -> ast.expr:
-    function = ast.copy_location(ast.Name(f"_hybrid_{name}", ast.Load()), place)
-    return ast.copy_location(ast.Call(function, list(args), []), place)
-
-
 def _named(op: ast.AST) -> ast.expr:
     return ast.Constant(OPERATOR_NAMES[type(op)])
 
@@ -168,20 +174,23 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         operands = [node.left, node.right] if isinstance(node, ast.BinOp) else [node.operand]
         if isinstance(node.op, ast.MatMult):
-            return ast.copy_location(ast.Call(_call("matmul", node), operands, []), node)
-        return _call("operate", node, _named(node.op), *operands) if type(node.op) in OPERATOR_NAMES else node
+            return ast.copy_location(ast.Call(support_call("matmul", node), operands, []), node)
+        return support_call("operate", node, _named(node.op), *operands) if type(node.op) in OPERATOR_NAMES else node
 
     visit_UnaryOp = visit_BinOp
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
         if all(type(op) in OPERATOR_NAMES for op in node.ops):
-            node.left, *node.comparators = (_call("compared", each, each) for each in (node.left, *node.comparators))
+            node.left, *node.comparators = (
+                support_call("compared", each, each) for each in (node.left, *node.comparators)
+            )
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
-        node.func = _call("callee", node.func, node.func)
+        if not getattr(node.func, "id", "").startswith("_hybrid_"):
+            node.func = support_call("callee", node.func, node.func)
         return node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
@@ -190,14 +199,14 @@ class _Rewriter(ast.NodeTransformer):
             return node
         term = self.visit(node.value)
         if isinstance(target, ast.Name):
-            value = _call("in_place", node, _named(node.op), ast.Name(target.id, ast.Load()), term)
+            value = support_call("in_place", node, _named(node.op), ast.Name(target.id, ast.Load()), term)
             return ast.copy_location(ast.Assign([target], value, lineno=0), node)
-        updated = _call("updated", target, _named(node.op), self.visit(target.value))
+        updated = support_call("updated", target, _named(node.op), self.visit(target.value))
         element = ast.copy_location(ast.Subscript(updated, self.visit(target.slice), ast.Load()), target)
         return ast.copy_location(ast.Expr(ast.Call(element, [term], [])), node)
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
         self.generic_visit(node)
         if isinstance(node.ctx, ast.Store):
-            node.value = _call("stored", node.value, node.value)
+            node.value = support_call("stored", node.value, node.value)
         return node

@@ -237,13 +237,14 @@ for _known_as, _function in (*DEFINED_AS.items(), *FROM_TVM.items()):
     if _function.__name__ == "<lambda>":  # a message shows the name
         _function.__name__ = getattr(_known_as, "__name__", str(_known_as))
 WRITTEN_IN_THE_LANGUAGE = {ceil_div, *DEFINED_AS.values(), *FROM_TVM.values()} - {if_then_else, likely, *OPERATOR_OF}
+WRITTEN_IN_THE_LANGUAGE |= {other for _, _, other in python_math.OTHER_FORMS}
 _WEAK_CASTS: dict[object, DType] = {bool: DType.BOOL, int: DType.INT64, float: DType.FLOAT64}
 
 
 def form_of(function: Any, count: int) -> Any:
     """The function itself, unless a call with this many arguments means another, as `math.log(x, 2)` does."""
-    arity, other = python_math.OTHER_FORMS.get(function, (count, function))
-    return function if count == arity else other
+    others = (other for known, arity, other in python_math.OTHER_FORMS if known is function and arity != count)
+    return next(others, function)
 
 
 def cast_of(function: Any) -> tuple[DType, bool] | None:

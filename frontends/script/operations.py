@@ -7,11 +7,12 @@ from hybrid.frontends.arrays.axes import exchange, permutation
 from hybrid.frontends.arrays.catalogue import METHODS
 from hybrid.frontends.guards.guard_set import MISSING
 from hybrid.frontends.limits import LONGEST_TUPLE
-from hybrid.frontends.script import tensors, values, views
+from hybrid.frontends.script import generators, tensors, values, views
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.trees import OPERATOR_NAMES
 from hybrid.frontends.script.values import Counted, Elementwise, Grid, Refusal, Static, Value, View, kind_of, like
+from hybrid.frontends.signature import RandomKey
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.operators import OPERATORS, Rule
@@ -116,6 +117,8 @@ def attribute(context: Context, owner: Value, name: str) -> Value:
         case View() | Elementwise(), "T" | "mT":
             rank = len(owner.shape)
             return views.rearranged(context, owner, permutation(None, rank) if name == "T" else exchange(-1, -2, rank))
+        case Static(RandomKey() as key), _:
+            return Static(generators.method_of(key, name))
         case Static(inner), _:
             if (value := context.watch("getattr({0}, {1}, {2})", inner, name, MISSING)) is not MISSING:
                 return context.from_python(value)

@@ -165,9 +165,5 @@ _ON_INTEGERS = _gcd, _lcm, _isqrt, _perm, _factorial, _comb
 DEFINED_AS: dict[object, Callable[..., Any]] = {
     getattr(math, function.__name__[1:]): function for function in (*_ON_FLOATS, *_ON_INTEGERS)
 }
-# What an operator means when it is called with another number of arguments than its own, which comes first.
-OTHER_FORMS: dict[object, tuple[int, Callable[..., Any]]] = {
-    math.log: (1, _log),
-    math.hypot: (2, _hypot),
-    builtins.round: (1, _round),
-}
+# An operator, its number of arguments, and what it means with any other number.
+OTHER_FORMS = (math.log, 1, _log), (math.hypot, 2, _hypot), (builtins.round, 1, _round)

@@ -111,7 +111,7 @@ class _Attempt:
             case signature.ConstantArgument(value):
                 return context.from_python(value)
             case signature.RandomKey(words):
-                return Static(signature.RandomKey(self._argument(name, words)))
+                return Static(argument._replace(words=self._argument(name, words)))
             case dict():
                 return Static({key: self._argument(name, item) for key, item in argument.items()})
         kind = type(argument) if hasattr(argument, "_fields") else tuple

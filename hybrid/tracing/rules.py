@@ -10,6 +10,8 @@ import numpy as np
 from hybrid.dispatch import trees
 from hybrid.dispatch.call import INTERCEPTOR, handler_for
 from hybrid.errors import ShapeError, Span
+from hybrid.frontends.arrays.bits import without_gradient
+from hybrid.frontends.script.intrinsics import DEFINED_AS
 from hybrid.runtime.arrays import Operand
 
 
@@ -20,6 +22,9 @@ def stop_gradient(value: Any) -> Any:
     interceptor = INTERCEPTOR.get()
     stopped = interceptor.stop_gradient if interceptor else methodcaller("copy")
     return trees.map_leaves(lambda leaf: stopped(leaf) if isinstance(leaf, Operand | np.ndarray) else leaf, value)
+
+
+DEFINED_AS[stop_gradient] = without_gradient  # inside a kernel
 
 
 @dataclass(frozen=True)
