@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
+import numpy as np
+
 from hybrid.errors import ShapeError
 from hybrid.frontends.arrays.primitives import AxisError, compile_time
 
@@ -107,6 +109,28 @@ def unpicked(at: Index, order: Order, rank: int) -> Index:
 
 
 @compile_time
+def replaced(items: Index, axis: int, item: Integer) -> Index:
+    return (*items[:axis], item, *items[axis + 1 :])
+
+
+@compile_time
+def as_tuple(items: Integer) -> Index:
+    """From one integer or several."""
+    return tuple(items) if np.ndim(items) else (items,)
+
+
+@compile_time
+def is_surely(number: Integer, value: int) -> bool:
+    return bool(number == value)
+
+
+@compile_time
+def at_rank(shape: Index, rank: int) -> Index:
+    """With ones before it, if it is shorter."""
+    return (1,) * (rank - len(shape)) + shape
+
+
+@compile_time
 def broadcast_shape(first: Index, second: Index) -> Index:
     """The first's extents, except where they are missing or 1. The shapes broadcast if the other order agrees."""
     first, second = (1,) * (len(second) - len(first)) + first, (1,) * (len(first) - len(second)) + second
@@ -130,6 +154,7 @@ def flat_index(at: Index, shape: Index) -> Any:
 
 @compile_time
 def unravel_index(flat: Integer, shape: Index) -> Index:
+    shape = tuple(1 if type(extent) is int and not extent else extent for extent in shape)  # nothing divides by zero
     wholes = (flat // math.prod(shape[axis + 1 :]) if shape[axis + 1 :] else flat for axis in range(len(shape)))
     return tuple(whole % shape[axis] if axis else whole for axis, whole in enumerate(wholes))
 

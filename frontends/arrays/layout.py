@@ -1,211 +1,77 @@
-"""Functions that make arrays, and that move elements without changing them."""
+"""Functions that move, repeat and pick elements."""
 
 from typing import Any
 
 import numpy as np
 
-from hybrid.frontends.arrays import primitives
+from hybrid.errors import ShapeError
 from hybrid.frontends.arrays.axes import (
     Index,
     Integer,
+    as_tuple,
+    at_rank,
     broadcast_index,
-    exchange,
-    expansion,
-    movement,
+    broadcast_shape,
+    is_surely,
     normalized_axis,
-    permutation,
-    picked,
-    reduction,
-    squeezing,
+    replaced,
 )
-from hybrid.frontends.arrays.primitives import astype, compile_time, implements, rearranged, require, room, zeros_within
+from hybrid.frontends.arrays.grids import require_integers
+from hybrid.frontends.arrays.primitives import astype, compile_time, element, implements, require, room, zeros_within
+from hybrid.frontends.arrays.views import common_shape, sliced
 
 
-@implements(np.ones)
-def _ones(shape: Any, dtype: Any = "float64") -> Any:
-    return _full(shape, 1, dtype)
+def _along(a: Any, axis: Any) -> Any:
+    """The array and the axis to work along. With no axis, it is flattened."""
+    return (np.ravel(a), 0) if axis is None else (np.asarray(a), normalized_axis(axis, np.ndim(a)))
 
 
-@implements(np.full)
-def _full(shape: Any, fill_value: Any, dtype: Any = None) -> Any:
-    result = np.zeros(shape, astype(fill_value, None).dtype if dtype is None else dtype)
-    result[...] = fill_value
-    return result
+def _resized(a: Any, axis: Any, length: Any, most: Any) -> Any:
+    """Zeros like `a`, but for the length of one axis."""
+    return zeros_within(replaced(a.shape, axis, length), replaced(room(a), axis, most), a.dtype)
 
 
-@implements(np.zeros_like, np.empty_like)
-def _zeros_like(a: Any, dtype: Any = None) -> Any:
-    a = np.asarray(a)
-    return zeros_within(a.shape, room(a), a.dtype if dtype is None else dtype)
-
-
-@implements(np.ones_like)
-def _ones_like(a: Any, dtype: Any = None) -> Any:
-    return _full_like(a, 1, dtype)
-
-
-@implements(np.full_like)
-def _full_like(a: Any, fill_value: Any, dtype: Any = None) -> Any:
-    result = _zeros_like(a, dtype)
-    result[...] = fill_value
-    return result
-
-
-@implements(np.arange)
-def _arange(*bounds: Any, dtype: Any = "int64") -> Any:
-    counts = np.zeros(len(range(*bounds)), dtype)
-    for k, count in enumerate(range(*bounds)):
-        counts[k] = count
-    return counts
-
-
-@implements(np.eye)
-def _eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = "float64") -> Any:
-    result = np.zeros((N, N if M is None else M), dtype)
-    for i, j in np.ndindex(result.shape):
-        result[i, j] = j - i == k
-    return result
-
-
-@implements(np.identity)
-def _identity(n: Any, dtype: Any = "float64") -> Any:
-    return _eye(n, n, 0, dtype)
-
-
-@implements(np.diag)
-def _diag(v: Any) -> Any:
-    v = np.asarray(v)
-    if v.ndim != 1:
-        primitives.unsupported("`diag` takes only a vector here", "Read a matrix's diagonal as `a[i, i]` in a loop.")
-    result = np.zeros((len(v), len(v)), v.dtype)
-    for i in range(len(v)):
-        result[i, i] = primitives.element(v, (i,))
-    return result
-
-
-@implements(np.array)
-def _array(object: Any, dtype: Any = None) -> Any:
-    made = astype(object, dtype)
-    return made if made.ndim else _full((), made, dtype)
-
-
-@implements(np.copy, np.positive, method="copy")
-def _copy(a: Any) -> Any:
-    return astype(a, None)
-
-
-@implements(method="fill")
-def _fill(a: Any, value: Any) -> None:
-    a[...] = value
-
-
-@implements(np.copyto)
-def _copyto(dst: Any, src: Any) -> None:
-    primitives.require_same_kind(np.result_type(dst, src), dst.dtype)
-    dst[...] = src
-
-
-@implements(np.transpose)
-def _transpose(a: Any, axes: Any = None) -> Any:
-    a = np.asarray(a)
-    return rearranged(a, permutation(axes, a.ndim))
-
-
-@implements(method="transpose")
-def _transpose_method(a: Any, *axes: Any) -> Any:
-    return _transpose(a, None if not axes else axes[0] if len(axes) == 1 else axes)
-
-
-@implements(np.swapaxes, method="swapaxes")
-def _swapaxes(a: Any, axis1: Any, axis2: Any) -> Any:
-    a = np.asarray(a)
-    return rearranged(a, exchange(axis1, axis2, a.ndim))
-
-
-@implements(np.moveaxis)
-def _moveaxis(a: Any, source: Any, destination: Any) -> Any:
-    a = np.asarray(a)
-    return rearranged(a, movement(source, destination, a.ndim))
-
-
-@implements(np.expand_dims)
-def _expand_dims(a: Any, axis: Any) -> Any:
-    a = np.asarray(a)
-    return rearranged(a, expansion(axis, a.ndim))
-
-
-@implements(np.squeeze, method="squeeze")
-def _squeeze(a: Any, axis: Any = None) -> Any:
-    a = np.asarray(a)
-    kept = squeezing(axis, a.shape)
-    require(axis is not None or 1 not in picked(a.shape, kept), "the rank depends on data", "Name the axes to drop.")
-    return rearranged(a, kept)
-
-
-@implements(method="reshape")
-def _reshape_method(a: Any, *shape: Any) -> Any:
-    return np.reshape(a, shape[0] if len(shape) == 1 else shape)
-
-
-@implements(method="flatten")
-def _flatten(a: Any) -> Any:
-    return astype(np.ravel(a), None)
-
-
-@implements(np.concatenate)
-def _concatenate(arrays: Any, axis: Any = 0) -> Any:
-    parts = tuple(np.ravel(each) if axis is None else np.asarray(each) for each in arrays)
-    require(len(parts), "there is nothing to join", "Give one or more arrays.")
-    first, rank = parts[0], parts[0].ndim
-    along = normalized_axis(0 if axis is None else axis, rank)
-    others = reduction((along,), rank)
-    length = most = 0
-    for part in parts:
-        fits = part.ndim == rank and picked(part.shape, others) == picked(first.shape, others)
-        require(fits, "cannot join the shapes {} and {}", "Make their other axes agree.", first.shape, part.shape)
-        length, most = length + part.shape[along], most + room(part)[along]
-    shape, bound = _replaced(first.shape, along, length), _replaced(room(first), along, most)
-    result, start = zeros_within(shape, bound, np.result_type(*parts)), 0
-    for part in parts:
-        for at in np.ndindex(part.shape):
-            result[_replaced(at, along, start + at[along])] = part[at]
-        start = start + part.shape[along]
-    return result
+@implements(np.roll)
+def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
+    source = np.asarray(a)
+    if axis is None and source.ndim != 1:
+        return _rolled(np.ravel(source), _shifts(shift, 0, 1)).reshape(source.shape)
+    return _rolled(source, _shifts(shift, 0 if axis is None else axis, source.ndim))
 
 
 @compile_time
-def _replaced(items: Index, axis: int, item: Integer) -> Index:
-    return (*items[:axis], item, *items[axis + 1 :])
+def _shifts(shift: Integer, axis: Any, rank: int) -> Index:
+    """The total along each axis."""
+    shifts, axes = as_tuple(shift), as_tuple(axis)
+    if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
+        raise ShapeError(f"cannot roll the axes {axis} by {shift}", remedy="Give one shift, or one for each axis.")
+    totals = [0] * rank
+    for each, amount in np.broadcast(np.array(axes, object), np.array(shifts, object)):
+        totals[normalized_axis(each, rank)] += amount
+    return tuple(totals)
 
 
-@implements(np.stack)
-def _stack(arrays: Any, axis: Any = 0) -> Any:
-    parts = tuple(np.asarray(each) for each in arrays)
-    for part in parts:
-        shapes = parts[0].shape, part.shape
-        require(part.shape == parts[0].shape, "cannot stack the shapes {} and {}", "Make them equal.", *shapes)
-    return _concatenate(tuple(rearranged(part, expansion(axis, part.ndim)) for part in parts), axis)
+def _rolled(a: Any, shifts: Any) -> Any:
+    result = np.zeros_like(a)
+    steps = tuple(shift % max(extent, 1) for shift, extent in zip(shifts, a.shape, strict=True))
+    for at in np.ndindex(a.shape):
+        result[at] = a[tuple(position - step for position, step in zip(at, steps, strict=True))]
+    return result
 
 
 @implements(np.tile)
 def _tile(A: Any, reps: Any) -> Any:
-    source = np.asarray(A)
-    counts = _as_tuple(reps)
-    result = np.zeros(_tiled_shape(source.shape, counts), source.dtype)
+    source, counts = np.asarray(A), as_tuple(reps)
+    result = np.zeros(_scaled(source.shape, counts), source.dtype)
     for at in np.ndindex(result.shape):
         result[at] = source[_tiled_index(source.shape, counts, at)]
     return result
 
 
 @compile_time
-def _as_tuple(counts: Integer) -> Index:
-    return tuple(counts) if isinstance(counts, tuple | list) else (counts,)
-
-
-@compile_time
-def _tiled_shape(shape: Index, counts: Index) -> Index:
-    shape, counts = (1,) * (len(counts) - len(shape)) + shape, (1,) * (len(shape) - len(counts)) + counts
-    return tuple(extent * count for extent, count in zip(shape, counts, strict=True))
+def _scaled(shape: Index, counts: Index) -> Index:
+    pairs = zip(at_rank(shape, len(counts)), at_rank(counts, len(shape)), strict=True)
+    return tuple(extent * count for extent, count in pairs)
 
 
 @compile_time
@@ -214,17 +80,126 @@ def _tiled_index(shape: Index, counts: Index, at: Index) -> Index:
     return tuple(position if count == 1 or extent == 0 else position % extent for position, extent, count in own)
 
 
+@implements(np.kron)
+def _kron(a: Any, b: Any) -> Any:
+    outer, inner = np.asarray(a), np.asarray(b)
+    result = np.zeros(_scaled(outer.shape, inner.shape), np.result_type(outer, inner))
+    for i in np.ndindex(outer.shape):
+        for j in np.ndindex(inner.shape):
+            result[_in_block(i, j, inner.shape)] = outer[i] * inner[j]
+    return result[()]
+
+
+@compile_time
+def _in_block(block: Index, at: Index, shape: Index) -> Index:
+    rank = max(len(block), len(at))
+    parts = zip((0,) * (rank - len(block)) + block, (0,) * (rank - len(at)) + at, at_rank(shape, rank), strict=True)
+    return tuple(number * extent + position for number, position, extent in parts)
+
+
+@implements(np.repeat, method="repeat")
+def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
+    source, along = _along(np.atleast_1d(a), axis)
+    if np.ndim(repeats):
+        return _repeat_each(source, np.broadcast_to(repeats, source.shape[along]), along)
+    require(repeats >= 0, "the count is negative", "Give a count from 0 up.")
+    result = _resized(source, along, source.shape[along] * repeats, room(source)[along] * repeats)
+    for i in np.ndindex(source.shape[: along + 1]):
+        for k in range(repeats):
+            for j in np.ndindex(source.shape[along + 1 :]):
+                result[replaced(i, along, i[along] * repeats + k) + j] = source[i + j]
+    return result
+
+
+def _repeat_each(a: Any, counts: Any, axis: Any) -> Any:
+    require_integers(counts)
+    require(np.all(counts >= 0), "a count is negative", "Give counts from 0 up.", if_reached=True)
+    result = np.zeros(replaced(a.shape, axis, int(np.sum(counts))), a.dtype)
+    for i in np.ndindex(a.shape[:axis]):
+        start = 0
+        for position, count in enumerate(counts):
+            for k in range(start, start + int(count)):
+                result[(*i, k)] = a[(*i, position)]
+            start += int(count)
+    return result
+
+
+def _position(index: Any, extent: Any, last: Any) -> Any:
+    """Counted from the start."""
+    if not -extent <= index <= last:
+        raise IndexError("the index is out of range")
+    return int(index) + extent if index < 0 else int(index)
+
+
+@implements(np.delete)
+def _delete(arr: Any, obj: Any, axis: Any = None) -> Any:
+    (source, along), indices = _along(arr, axis), np.asarray(obj)
+    extent = source.shape[along]
+    if indices.dtype.kind == "b":
+        require(indices.shape == (extent,), "the mask's shape is {}", "Give one bool for each position.", indices.shape)
+        return _compressed(source, ~indices, along)
+    require_integers(indices)
+    if not is_surely(indices.size, 1):
+        is_kept = np.ones(extent, bool)
+        for at in np.ndindex(indices.shape):
+            is_kept[indices[at]] = False
+        return _compressed(source, is_kept, along)
+    gap = _position(indices.item(), extent, extent - 1)
+    result = _resized(source, along, max(extent - 1, 0), max(room(source)[along] - 1, 0))
+    sliced(result, along, None, gap)[...] = sliced(source, along, None, gap)
+    sliced(result, along, gap, None)[...] = sliced(source, along, gap + 1, None)
+    return result
+
+
+def _compressed(a: Any, is_kept: Any, axis: Any) -> Any:
+    return take_along(a, np.flatnonzero(is_kept), axis)
+
+
+@implements(np.insert)
+def _insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
+    (source, along), indices = _along(arr, axis), np.asarray(obj)
+    require_integers(indices)
+    require(indices.ndim < 2, "the indices have the shape {}", "Give one index or a vector of them.", indices.shape)
+    new, extent = np.array(values, source.dtype, ndmin=source.ndim), source.shape[along]
+    if not is_surely(indices.size, 1):
+        return _insert_each(source, indices, np.broadcast_to(new, replaced(source.shape, along, len(indices))), along)
+    new = new if indices.ndim else np.moveaxis(new, 0, along)
+    start, count = _position(indices.item(), extent, extent), new.shape[along]
+    result = _resized(source, along, extent + count, room(source)[along] + room(new)[along])
+    sliced(result, along, None, start)[...] = sliced(source, along, None, start)
+    sliced(result, along, start, start + count)[...] = new
+    sliced(result, along, start + count, None)[...] = sliced(source, along, start, None)
+    return result
+
+
+def _insert_each(a: Any, indices: Any, new: Any, axis: Any) -> Any:
+    """A counting sort by position, in which each old element follows the new ones that go before it."""
+    extent = a.shape[axis]
+    places = zeros_within((extent + 2,), (room(a)[axis] + 2,), np.int64)
+    for index in indices:
+        places[_position(index, extent, extent) + 1] += 1
+    for position in range(extent):
+        places[position + 1] += places[position] + 1
+    result = _resized(a, axis, extent + len(indices), room(a)[axis] + room(indices)[0])
+    for k, index in enumerate(indices):
+        position = _position(index, extent, extent)
+        np.moveaxis(result, axis, 0)[places[position]] = np.moveaxis(new, axis, 0)[k]
+        places[position] += 1
+    for at in np.ndindex(a.shape):
+        result[replaced(at, axis, places[at[axis]])] = a[at]
+    return result
+
+
 @implements(np.take, method="take")
 def _take(a: Any, indices: Any, axis: Any = None) -> Any:
-    source = np.ravel(a) if axis is None else np.asarray(a)
-    result = take_along(source, np.asarray(indices), 0 if axis is None else axis)
+    source, along = _along(a, axis)
+    result = take_along(source, np.asarray(indices), along)
     return result if result.ndim else result[()]
 
 
 def take_along(a: Any, indices: Any, axis: Any) -> Any:
     """`np.take` along an axis, as an array of any rank."""
-    if indices.dtype.kind not in ("i", "u"):
-        primitives.unsupported("this needs integer indices", "Convert them with `astype`.")
+    require_integers(indices)
     along = normalized_axis(axis, a.ndim)
     before, after = a.shape[:along], a.shape[along + 1 :]
     most = room(a)[:along] + room(indices) + room(a)[along + 1 :]
@@ -232,5 +207,37 @@ def take_along(a: Any, indices: Any, axis: Any) -> Any:
     for i in np.ndindex(before):
         for j in np.ndindex(indices.shape):
             for k in np.ndindex(after):
-                result[i + j + k] = a[(*i, primitives.element(indices, j), *k)]
+                result[i + j + k] = a[(*i, element(indices, j), *k)]
     return result
+
+
+def _lined_up(a: Any, indices: Any, axis: Any) -> Any:
+    """The shape of the elements that are picked. The other axes of the array and the indices broadcast."""
+    require_integers(indices)
+    require(
+        a.ndim == indices.ndim, "the shapes {} and {} differ in rank", "Add axes with None.", a.shape, indices.shape
+    )
+    return common_shape(indices.shape, replaced(a.shape, axis, 1))
+
+
+def _picked_index(a: Any, indices: Any, axis: Any, at: Any) -> Any:
+    own = broadcast_index(a.shape, at)
+    return (*own[:axis], indices[broadcast_index(indices.shape, at)], *own[axis + 1 :])
+
+
+@implements(np.take_along_axis)
+def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
+    (source, along), positions = _along(arr, axis), np.asarray(indices)
+    shape = _lined_up(source, positions, along)
+    result = zeros_within(shape, broadcast_shape(room(positions), replaced(room(source), along, 1)), source.dtype)
+    for at in np.ndindex(shape):
+        result[at] = source[_picked_index(source, positions, along, at)]
+    return result
+
+
+@implements(np.put_along_axis)
+def _put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
+    (target, along), positions = _along(arr, axis), np.copy(indices)  # they and the values may be part of the target
+    new = np.broadcast_to(astype(values, target.dtype), _lined_up(target, positions, along))
+    for at in np.ndindex(new.shape):
+        target[_picked_index(target, positions, along, at)] = new[at]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hybrid.errors import ShapeError
-from hybrid.frontends.arrays import axes, primitives
+from hybrid.frontends.arrays import axes, conversions, primitives
 from hybrid.frontends.checks import escaped
 from hybrid.frontends.script import tensors, unions, views
 from hybrid.frontends.script.context import Context
@@ -46,7 +46,7 @@ class Primitives:
             primitives.broadcast_to: lambda array, shape: views.broadcast(context, array, context.shape(shape)),
             primitives.remapped: self._remapped,
             primitives.standing_for: lambda copy, a: views.standing_for(context, copy, a),
-            np.asarray: lambda a, /: tensors.as_array(context, a),
+            conversions.as_array: lambda a, /: tensors.as_array(context, a),
             np.result_type: self._result_type,
         }
 

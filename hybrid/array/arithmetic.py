@@ -11,13 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.array import functions
-from hybrid.array.functions import Function, apply, call, in_place, into, kernel_for, name_of, operand, setting
+from hybrid.array import numpy_views
+from hybrid.array.functions import Function, apply, call, in_place, into, kernel_for, name_of, operand
 from hybrid.array.ownership import is_local_accumulator
-from hybrid.array.views import Broadcast
 from hybrid.dispatch.call import INTERCEPTOR
 from hybrid.errors import DeviceError
-from hybrid.frontends.arrays import axes
 from hybrid.frontends.arrays.catalogue import DEFINITIONS, METHODS
 from hybrid.frontends.arrays.primitives import Unsupported
 from hybrid.frontends.arrays.reductions import transposed_matmul
@@ -25,20 +23,12 @@ from hybrid.frontends.script.intrinsics import MATH, OPERATOR_OF
 from hybrid.ir.operators import OPERATORS
 from hybrid.runtime.arrays import Operand
 
-_READY = (Operand, float, int)
+_READY = (Operand, float, int, complex)
 _NEED_NO_VALUES = (np.shape, np.ndim, np.size, np.result_type)
 _MOST_JOINED = 32  # by one kernel, which has a loop for each to compile
-# NumPy gives views here, and so do Tensor's own methods.
-_VIEWS: dict[object, Function] = {
-    np.reshape: lambda a, shape: a.reshape(shape),
-    np.ravel: lambda a: a.ravel(),
-    np.squeeze: lambda a, axis=None: a.squeeze(axis),
-    np.expand_dims: lambda a, axis: a.expand_dims(axis),
-    np.transpose: lambda a, axes=None: a.transpose(axes),
-    np.swapaxes: lambda a, axis1, axis2: a.swapaxes(axis1, axis2),
-    np.moveaxis: lambda a, source, destination: a.transpose(axes.movement(source, destination, a.ndim)),
-    np.broadcast_to: lambda array, shape: array.viewed(Broadcast(functions.integers("broadcast_to", "shape", shape))),
-}
+# Each with the function that joins its results for several runs of arrays.
+_JOINS: dict[object, Function] = {np.stack: np.concatenate}
+_JOINS |= {join: join for join in (np.concatenate, np.hstack, np.vstack, np.dstack, np.column_stack)}
 
 
 def _operator(ufunc: Function, is_reflected: bool = False, form: Function | None = None) -> Function:
@@ -75,6 +65,8 @@ def _ufunc_method(ufunc: Any) -> Function:
 
 def _method(name: str) -> Function:
     def method(self: Arithmetic, *args: Any, **kwargs: Any) -> Any:
+        if numpy_views.is_view(METHODS[name]):
+            return numpy_views.call(METHODS[name], (self, *args), kwargs)
         result = call(self, METHODS[name], (self, *args), kwargs)
         if self.is_scalar and isinstance(result, Operand) and not result.shape:
             result.is_scalar = True
@@ -126,14 +118,14 @@ class Arithmetic(Operand):
             args = [np.broadcast_to(a.dtype.type(0), a.shape) if isinstance(a, Operand) else a for a in args]
         elif str(sys._getframe(1).f_globals.get("__name__")).startswith("dask."):
             return _in_numpy(function, args, kwargs)  # Dask joins the Tensors that a Cell gives into NumPy's arrays
-        elif function in _VIEWS:
-            with suppress(TypeError):  # an argument such as `order`
-                return _VIEWS[function](*args, **{key: v if v is self else setting(v) for key, v in kwargs.items()})
+        elif numpy_views.is_view(DEFINITIONS.get(function)):
+            with suppress(Unsupported, DeviceError):
+                return numpy_views.call(DEFINITIONS[function], args, kwargs)
         elif function in OPERATOR_OF and len(args) == OPERATORS[OPERATOR_OF[function]].arity and not kwargs:
             return apply(function, [operand(self, each) for each in args])
-        elif function in (np.concatenate, np.stack) and len(args[0]) > _MOST_JOINED and kwargs.keys() <= {"axis"}:
+        elif function in _JOINS and args and len(args[0]) > _MOST_JOINED and kwargs.keys() <= {"axis"}:
             runs = (args[0][start : start + _MOST_JOINED] for start in range(0, len(args[0]), _MOST_JOINED))
-            return np.concatenate([function(run, *args[1:], **kwargs) for run in runs], *args[1:], **kwargs)
+            return _JOINS[function]([function(run, *args[1:], **kwargs) for run in runs], *args[1:], **kwargs)
         elif function in DEFINITIONS:
             with suppress(Unsupported, DeviceError):
                 return call(self, DEFINITIONS[function], args, kwargs)
@@ -173,6 +165,10 @@ class Arithmetic(Operand):
     astype, copy, clip, dot, take, fill = map(_method, ("astype", "copy", "clip", "dot", "take", "fill"))
     sum, prod, mean, var, std = map(_reduction, ("sum", "prod", "mean", "var", "std"))
     max, min, argmax, argmin, any, all = map(_reduction, ("max", "min", "argmax", "argmin", "any", "all"))
+
+
+for _name in METHODS.keys() - vars(Arithmetic).keys():
+    setattr(Arithmetic, _name, _method(_name))
 
 
 def _in_numpy(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -1,41 +1,50 @@
 """The array library's functions as kernels, for Tensor's methods, NumPy's protocols and `ops`.
 
-A function's operands are the kernel's arguments. Its settings, such as an axis, are compiled in. Shapes and dtypes are
-checked while compiling, so a repeated call does little more than look its kernel up.
+A function's arguments are the kernel's, so they mean what they would in a user's kernel: a number is left to run time
+unless the translator asks for its value. Shapes and dtypes are checked while compiling, so a repeated call does little
+more than look its kernel up.
 """
 
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, lru_cache, partial
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import cache, lru_cache, partial, reduce
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hybrid.dispatch.kernel import LibraryKernel
+from hybrid.dispatch.trees import leaves_of
 from hybrid.errors import HybridError, ShapeError, user_span
-from hybrid.frontends.arrays.catalogue import DEFINITIONS
-from hybrid.frontends.arrays.primitives import Unsupported, narrowed, rearranged
+from hybrid.frontends.arrays.primitives import Unsupported, compile_time, narrowed, rearranged
 from hybrid.frontends.arrays.ufuncs import update
+from hybrid.frontends.limits import DEEPEST_LOOP
 from hybrid.frontends.script.intrinsics import OPERATOR_OF
-from hybrid.ir.dtypes import DType, is_supported
+from hybrid.ir.dtypes import FLOAT32, DType, is_supported, promote
 from hybrid.runtime.arrays import Operand
 
 Function = Callable[..., Any]
 
-_SETTINGS = frozenset({"axis", "ddof", "dtype", "keepdims", "ord", "reps"})
+# The translator always needs these values. So they choose the kernel, which is quicker, and an array may hold them.
+_SETTINGS = frozenset({"axis", "axes", "dtype", "keepdims", "pad_width", "reps", "shape"})
+_SELECTORS = frozenset({"condition", "indices"})  # the parameters whose dtypes have no part in the result's
+_CONSTANTS = (str, type, np.dtype)
 _CHEAP_EXPONENTS = (1, 2, 3, 4, 0.5, -0.5, -1)  # those that the compiler turns into products and roots
-_DECIDE_DTYPE = {DEFINITIONS[np.where]: (1, 2), DEFINITIONS[np.take]: (0,)}  # elsewhere every operand does
 _signature = cache(inspect.signature)
 Shape = tuple[int, ...]
 
 
 @lru_cache(maxsize=4096, typed=True)
-def kernel_for(name: str, function: Function, count: int, form: Function | None = None, **settings: Any) -> Function:
-    """The kernel that calls `function` on `count` operands, by way of a `form` such as `in_place`."""
-    deciding = _DECIDE_DTYPE.get(DEFINITIONS.get(function, function), tuple(range(count)))
-    call = partial(_rounded, partial(function, **settings), settings.get("dtype"), deciding)
+def kernel_for(
+    name: str, function: Function, count: int, form: Function | None = None, rounding: Any = None, /, **settings: Any
+) -> Function:
+    """The kernel that calls `function` on `count` operands, by way of a `form` such as `in_place`.
+
+    A float32 result is rounded to `rounding` if that is a 16-bit float. By default it is the operands' common dtype.
+    """
+    deciding = (1, 2) if function is np.where else tuple(range(count))
+    call = partial(_rounded, partial(function, **settings), rounding or settings.get("dtype"), deciding)
     call = partial(form, call) if form else call
 
     def unary(x: Any) -> Any:
@@ -44,16 +53,29 @@ def kernel_for(name: str, function: Function, count: int, form: Function | None 
     def binary(x: Any, y: Any) -> Any:
         return call(x, y)
 
+    def ternary(x: Any, y: Any, z: Any) -> Any:
+        return call(x, y, z)
+
     def several(*x: Any) -> Any:
         return call(*x)
 
-    kernels: dict[int, Function] = {1: unary, 2: binary}
+    kernels: dict[int, Function] = {1: unary, 2: binary, 3: ternary}
     return LibraryKernel(name, kernels.get(count + (form is into), several))
 
 
 # These, `as_array`, `shaped` and `reordered` are written in the kernel language.
 def _rounded(function: Any, dtype: Any, deciding: Any, *operands: Any) -> Any:
-    return narrowed(function(*operands), dtype, *[operands[place] for place in deciding])
+    return narrowed(function(*operands), dtype, *[operands[place] for place in deciding if dtype is None])
+
+
+def _with_keywords(function: Any, keywords: Any, *operands: Any) -> Any:
+    return _partially_applied(function, keywords)(*operands)
+
+
+@compile_time
+def _partially_applied(function: Any, keywords: Any) -> Any:
+    """The language has no `**`."""
+    return partial(function, **keywords)
 
 
 def in_place(function: Any, *operands: Any) -> Any:
@@ -87,6 +109,8 @@ def reordered(x: Any, order: Any) -> Any:
 
 
 def name_of(function: Function) -> str:
+    while isinstance(function, partial):
+        function = function.func
     return OPERATOR_OF.get(function) or function.__name__.lstrip("_")
 
 
@@ -99,18 +123,69 @@ def apply(function: Function, operands: Sequence[Any], form: Function | None = N
 
 def call(like: Any, definition: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Calls one of the library's definitions with NumPy's arguments. `like` is a Tensor among them."""
+    name, parameters, count = _binding(definition, len(args), tuple(kwargs))
+    operands, keywords, settings, dtypes = [], {}, {}, set()
+    for place, (parameter, value) in enumerate(zip(parameters, (*args, *kwargs.values()), strict=True)):
+        if place >= count and parameter in _SETTINGS and isinstance(known := setting(value), Hashable):
+            settings[parameter] = known
+            continue
+        value = argument(like, value)
+        if place < count:
+            operands.append(value)
+        else:
+            keywords[parameter] = value
+        if parameter not in _SELECTORS:
+            leaves = leaves_of(value) if type(value) is tuple else (value,)
+            dtypes.update([leaf.dtype for leaf in leaves if isinstance(leaf, Operand | np.ndarray | np.generic)])
+    rounding = _rounding(frozenset(dtypes)) if settings.get("dtype") is None else None
+    if keywords:
+        definition, operands = _taking_keywords(definition, **settings), [keywords, *operands]
+        rounding, settings = rounding or settings["dtype"], {}
+    return kernel_for(name, definition, len(operands), None, rounding, **settings)(*operands)
+
+
+@lru_cache(maxsize=4096)
+def _binding(definition: Function, count: int, keywords: tuple[str, ...]) -> tuple[str, list[str], int]:
+    """The function's name, the parameter of each argument, and how many of them have to be passed by position."""
     name, signature = name_of(definition), _signature(definition)
     try:
-        given = signature.bind(*args, **kwargs).arguments
+        signature.bind(*range(count), **dict.fromkeys(keywords))
     except TypeError as error:
         remedy = f"It takes ({', '.join(signature.parameters)})."
         raise Unsupported(f"wrong arguments for {name}: {error}", user_span(), remedy) from None
-    settings = {key: setting(given.pop(key)) for key in sorted(_SETTINGS.intersection(given))}
-    if isinstance(parts := given.get("arrays"), tuple | list):
-        operands = [tuple([operand(like, part) for part in parts])]
-    else:
-        operands = [operand(like, given.get(key)) for key in signature.parameters if key not in _SETTINGS]
-    return kernel_for(name, definition, len(operands), **settings)(*operands)
+    declared = [each for each in signature.parameters.values() if each.kind <= each.VAR_POSITIONAL]
+    filled = [declared[min(place, len(declared) - 1)] for place in range(count)]
+    by_position = count
+    for place in reversed(range(count)):
+        if filled[place].kind is not inspect.Parameter.POSITIONAL_OR_KEYWORD:
+            break
+        by_position = place if filled[place].name in _SETTINGS else by_position
+    return name, [*(each.name for each in filled), *keywords], by_position
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _taking_keywords(definition: Function, /, **settings: Any) -> Function:
+    return partial(_with_keywords, partial(definition, **settings))
+
+
+@cache
+def _rounding(dtypes: frozenset[np.dtype[Any]]) -> DType:
+    """What a float32 result stands for. It cannot have come from an operand that float32 does not hold."""
+    narrow = [DType.of(dtype if dtype.isnative else dtype.newbyteorder()) for dtype in dtypes if dtype.itemsize <= 2]
+    is_single = any(dtype.char in "fF" for dtype in dtypes)
+    return FLOAT32 if is_single or not narrow else reduce(promote, narrow)
+
+
+def argument(like: Any, value: Any) -> Any:
+    """A short list of numbers may be a shape or some axes, so it stays a list, as it would in a kernel."""
+    if isinstance(value, _CONSTANTS):
+        return value
+    if isinstance(value, tuple | list | range):
+        leaves = leaves_of(value) if not isinstance(value, range) else value
+        is_data = len(leaves) > DEEPEST_LOOP or (value != () and all(isinstance(leaf, bool) for leaf in leaves))
+        if not (is_data and all(isinstance(leaf, int | float | complex | np.generic) for leaf in leaves)):
+            return tuple([argument(like, item) for item in value])
+    return operand(like, value)
 
 
 def setting(value: Any) -> Any:
@@ -122,7 +197,7 @@ def setting(value: Any) -> Any:
 
 def operand(like: Any, value: Any) -> Any:
     """As NumPy takes it. A list, or another library's array, becomes a tensor `like` this one."""
-    if value is None or isinstance(value, Operand | int | float):
+    if value is None or isinstance(value, Operand | int | float | complex):
         return value
     if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
         return like._of(value, None)

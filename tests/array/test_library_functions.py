@@ -59,11 +59,10 @@ def test_out_is_written_and_returned():
 def test_what_the_library_lacks_is_left_to_numpy():
     x, out = Tensor(X[0]), Tensor(np.zeros(3))
     with hybrid.profile() as seen:
-        assert_array_equal(np.cumsum(x), X[0].cumsum())
-        assert_array_equal(np.cbrt(x), np.cbrt(X[0]))
-        assert_array_equal(np.multiply(x, 1j), X[0] * 1j)
-        assert_array_equal(np.round(x, 1), X[0].round(1))
-        assert_array_equal(np.reshape(x, -1, order="F"), X[0].T.ravel())
+        assert_array_equal(np.fft.fft(x), np.fft.fft(X[0]))
+        assert_array_equal(np.pad(x, 1, "mean"), np.pad(X[0], 1, "mean"))
+        assert_array_equal(np.delete(x, slice(1)), X[0].ravel()[1:])
+        assert_array_equal(np.reshape(x.T, -1, order="A"), X[0].ravel())
         assert np.sum(x, where=X[0] > 2) == X[0].sum(where=X[0] > 2)
         assert np.linalg.norm(x, 2) == np.linalg.norm(X[0], 2)
         assert np.sum(x, 0, out=out) is out and out.tolist() == X[0].sum(0).tolist()
@@ -119,6 +118,6 @@ def test_on_a_gpu():
     x += [1, 2, 3]
     found = np.take(rows, [2, 0], 1)
     assert found.device == "cuda:0" and found.tolist() == [[X[0, 0, 2] + 3, X[0, 0, 0] + 1]] * 2
-    for write in (lambda: rows.fill(0), lambda: np.fill_diagonal(x, 0)):
+    for write in (lambda: rows.fill(0), lambda: np.fill_diagonal(x, 0, wrap=True)):
         with pytest.raises(ValueError, match="read-only"):
             write()

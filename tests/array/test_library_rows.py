@@ -1,0 +1,182 @@
+"""Every function of the array library against NumPy: in a kernel, on Tensors, and for its gradient.
+
+The calls are the lines of the files in `rows`, whose form benchmarks/library_rows.py describes. HYBRID_FUZZ_CASES sets
+how often each is tried, and then some of the tries are compiled. HYBRID_FUZZ_SEED draws different ones.
+"""
+
+import ast
+import copy
+import os
+import warnings
+import zlib
+from contextlib import nullcontext, suppress
+from functools import partial
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import hybrid
+from benchmarks.library_rows import Shapes, arguments, rows
+from hybrid import Tensor
+from hybrid.array import arithmetic
+from hybrid.dispatch.trees import leaves_of
+from hybrid.frontends.arrays.catalogue import DEFINITIONS, METHODS
+from tests.support.differences import Call, NotSmoothError, check_gradients
+from tests.support.interpreting import interpreting
+
+CASES = int(os.environ.get("HYBRID_FUZZ_CASES", "1"))
+SEED = int(os.environ.get("HYBRID_FUZZ_SEED", "0"))
+COMPILED_EVERY = 8
+ROWS = rows()
+
+FLOATS = ["float64", "float32", "float32", "float16"]
+INTEGERS = ["int64", "int32", "int16", "int8", "uint8", "uint32", "uint64"]
+TOLERANCES = {"e": 2e-2, "f": 2e-5, "F": 2e-5, "d": 1e-11, "D": 1e-11}
+ERRORS = (ArithmeticError, IndexError, TypeError, ValueError)
+
+
+def dtypes_for(row):
+    real = (
+        FLOATS if "floats" in row.flags else INTEGERS if "integers" in row.flags else [*FLOATS * 2, *INTEGERS, "bool"]
+    )
+    return real + ["complex64", "complex128"] * ("complex" in row.flags)
+
+
+def drawn_values(generator, has_specials, shape, dtype):
+    kind = np.dtype(dtype).kind
+    if kind == "c":
+        real, imaginary = (drawn_values(generator, False, shape, "float64") for _ in range(2))
+        return (real + 1j * imaginary).astype(dtype)
+    if kind != "f":
+        return generator.integers(-9 if kind == "i" else 0, 2 if kind == "b" else 10, shape).astype(dtype)
+    values = generator.normal(0, 2, shape)
+    values = np.where(generator.random(shape) < 0.3, np.round(values) + 0.0, values)  # so that some are equal
+    specials = generator.choice([np.nan, np.nan, np.inf, -np.inf], shape)
+    return np.where(generator.random(shape) < 0.2 * has_specials, specials, values).astype(dtype)
+
+
+def smooth_values(generator, shape, dtype):
+    return generator.uniform(0.1, 0.9, shape).astype(dtype)
+
+
+def drawn_arguments(row, generator, is_smooth=False):
+    may_be_empty = not is_smooth and "filled" not in row.flags and generator.random() < 0.25
+    choices = [0, 0, 1, 2, 3] if may_be_empty else [2, 3, 4] if is_smooth else [1, 2, 3, 4, 5]
+
+    def extents(count):
+        return tuple(map(int, generator.choice(choices, count)))
+
+    array = extents(generator.integers(1, 4))
+    shapes = Shapes(array, *extents(2), extents(2), *extents(2))
+    dtype, other = ("float64", "float64") if is_smooth else map(str, generator.choice(dtypes_for(row), 2))
+    has_specials = "finite" not in row.flags and generator.random() < 0.4
+    values = partial(smooth_values, generator) if is_smooth else partial(drawn_values, generator, has_specials)
+    axis, k, n = map(int, generator.integers([-len(array), -3, 0], [len(array), 4, 5]))
+    return arguments(row, shapes, dtype, values, generator, other=other, axis=axis, k=k, n=n)
+
+
+def numpys(row, args):
+    """What it returns and what it leaves in its arguments, or None if it raises."""
+    args = copy.deepcopy(args)
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"), suppress(*ERRORS):
+        return leaves_of((row.function()(*args), args))
+    return None
+
+
+def assert_agrees(row, run, args, wanted):
+    if wanted is None:
+        with pytest.raises((*ERRORS, hybrid.CompileError)):
+            run(*args)
+        return
+    chars = [each.dtype.char for each in wanted if isinstance(each, np.ndarray | np.generic)]
+    tolerance = 0 if "exact" in row.flags else max([TOLERANCES.get(char, 0) for char in chars], default=1e-11)
+    with np.errstate(all="ignore"):
+        found = leaves_of((run(*args), args))
+    for number, (ours, theirs) in enumerate(zip(found, wanted, strict=True)):
+        ours, theirs = np.asarray(ours), np.asarray(theirs)
+        assert (number, ours.shape, ours.dtype) == (number, theirs.shape, theirs.dtype)
+        if "random" in row.flags:
+            continue
+        if theirs.dtype.kind in "fc" and tolerance:
+            assert_allclose(ours, theirs, tolerance, tolerance * 4, err_msg=f"in item {number}")
+        else:
+            assert_array_equal(ours, theirs, err_msg=f"in item {number}")
+
+
+def check_in_a_kernel(row, args, wanted, is_compiled):
+    # Only a strict kernel's expressions keep the dtype of 16-bit floats.
+    is_half = any(getattr(each, "dtype", None) == np.dtype("float16") for each in wanted or ())
+    with nullcontext() if is_compiled else interpreting():
+        assert_agrees(row, hybrid.kernel(row.source, strict=is_half), copy.deepcopy(args), wanted)
+
+
+def check_on_tensors(row, args, wanted, monkeypatch):
+    def in_numpy(function, args, kwargs, fallback=arithmetic._in_numpy):
+        assert wanted is None or "numpy" in row.flags or function in arithmetic._NEED_NO_VALUES, "it was left to NumPy"
+        return fallback(function, args, kwargs)
+
+    tensors = [Tensor(each.copy()) if isinstance(each, np.ndarray) else each for each in args]
+    with monkeypatch.context() as patch, interpreting(), warnings.catch_warnings(action="ignore"):
+        patch.setattr(arithmetic, "_in_numpy", in_numpy)
+        assert_agrees(row, row.function(), tensors, wanted)
+        if "view" in row.flags and wanted is not None:
+            assert sharing(row.function()(*tensors), tensors) == sharing(row.function()(*args), args)
+
+
+def sharing(results, args):
+    return [[np.shares_memory(np.asarray(each), np.asarray(arg)) for arg in args] for each in leaves_of(results)]
+
+
+def check_gradient(row, generator):
+    args = drawn_arguments(row, generator, is_smooth=True)
+    wanted = numpys(row, args)
+    if wanted is not None and all(np.isfinite(each).all() for each in wanted if each is not None):
+        call = Call.of(hybrid.kernel(row.source), *args)
+        if call.sources and call.results:
+            with suppress(NotSmoothError):
+                check_gradients(call)
+
+
+def generator_for(row, case):
+    return np.random.default_rng([SEED, case, zlib.crc32(row.text.encode())])
+
+
+def named(row):
+    return f"{row.table}: {row.text[:60]}"
+
+
+@pytest.mark.parametrize("row", ROWS, ids=named)
+def test_values_dtypes_and_shapes(row, monkeypatch):
+    for case in range(CASES):
+        generator = generator_for(row, case)
+        for _ in range(1 if case else 10):  # the first case is one that NumPy accepts
+            args = drawn_arguments(row, generator)
+            if (wanted := numpys(row, args)) is not None:
+                break
+        assert case or wanted is not None
+        try:
+            check_in_a_kernel(row, args, wanted, is_compiled=case % COMPILED_EVERY == COMPILED_EVERY - 1)
+            check_on_tensors(row, args, wanted, monkeypatch)
+        except BaseException as error:
+            error.add_note(f"case {case} of {row.text}, with {dict(zip(row.parameters, args, strict=True))}")
+            raise
+
+
+@pytest.mark.parametrize("row", [row for row in ROWS if not row.flags & {"integers", "nograd", "random"}], ids=named)
+def test_gradients(row):
+    for case in range(1 + CASES // COMPILED_EVERY):
+        check_gradient(row, generator_for(row, case))
+
+
+def test_every_function_has_a_row():
+    functions, methods = set(), set()
+    for node in (node for row in ROWS for node in ast.walk(ast.parse(row.text)) if isinstance(node, ast.Attribute)):
+        if ast.unparse(node).split(".")[0] in ("np", "math", "hybrid") and "(" not in ast.unparse(node):
+            with suppress(AttributeError, TypeError):
+                found = eval(ast.unparse(node), ROWS[0].function().__globals__)
+                functions |= {found, (found, "getitem")}
+        else:
+            methods.add(node.attr)
+    assert not [function for function in DEFINITIONS if function not in functions]
+    assert not METHODS.keys() - methods
