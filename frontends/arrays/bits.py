@@ -9,9 +9,9 @@ from hybrid.ir.dtypes import DType
 
 
 @primitive
-def bit_cast(a: Any, dtype: Any) -> Any:
-    """A number, or each element of an array, read as another dtype of the same size."""
-    return np.array(a).view(DType.of(dtype).numpy)[()]
+def bit_cast(a: Any, dtype: Any, source: Any = None) -> Any:
+    """A number, or each element of an array, read as another dtype of the same size. It is first cast to `source`."""
+    return np.array(a, source).view(DType.of(dtype).numpy)[()]
 
 
 @primitive

@@ -76,10 +76,12 @@ def _clamped(x: Any, low: Any, high: Any) -> Any:
 @implements(np.nextafter)
 def _nextafter(x: Any, toward: Any, /) -> Any:
     dtype = float_dtype(x, toward)
-    x, toward = _stored_as(x, dtype), _stored_as(toward, dtype)
-    exact = np.result_type(x)  # in a kernel that is not strict, a lone 16-bit float is a float32
-    word = elementwise(_next_word, bit_cast(x, unsigned(exact)), x, toward)
-    return elementwise(_following, bit_cast(word, exact), x, toward)
+    x, toward = cast(x, dtype), cast(toward, dtype)
+    return _stored_as(elementwise(_following, _neighbour(x, toward, dtype), x, toward), dtype)
+
+
+def _neighbour(x: Any, toward: Any, dtype: Any) -> Any:
+    return bit_cast(elementwise(_next_word, bit_cast(x, unsigned(dtype), dtype), x, toward), dtype)
 
 
 def _next_word(word: Any, x: Any, toward: Any) -> Any:
@@ -98,6 +100,10 @@ def _following(neighbour: Any, x: Any, toward: Any) -> Any:
 @implements(np.spacing)
 def _spacing(x: Any, /) -> Any:
     dtype = float_dtype(x)
-    x = without_gradient(_stored_as(x, dtype))
-    away = np.inf if dtype == np.float16 else np.where(x < 0, -np.inf, np.inf)  # NumPy's float16 always looks upward
-    return np.where(np.isfinite(x), _nextafter(x, _stored_as(away, dtype)) - x, np.nan)
+    x = without_gradient(cast(x, dtype))
+    return np.where(np.isfinite(x), _neighbour(x, _away(x, dtype), dtype) - x, np.nan)
+
+
+def _away(x: Any, dtype: Any) -> Any:
+    """NumPy measures away from zero, but upward for a float16."""
+    return np.inf if dtype == np.float16 else np.where(x < 0, -np.inf, np.inf)

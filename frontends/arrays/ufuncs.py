@@ -57,21 +57,22 @@ def _at_most(x: Any, high: Any) -> Any:
 
 @implements_ufunc(np.fmod)
 def _fmod(x: Any, y: Any) -> Any:
-    """`%` agrees where the signs do. Only a positive operand is negated, so nothing overflows."""
+    """`%` agrees where the signs do. Only an operand that is not negative is negated, so nothing overflows."""
     if np.result_type(x, y).kind in ("b", "u"):
         return x % y
     a, b = cast(x, np.result_type(x, y)), cast(y, np.result_type(x, y))
-    return a % -b if a < 0 < b else -(-a % b) if b < 0 < a else a % b
+    is_negative = np.signbit(a) if a.dtype.kind == "f" else a < 0
+    return a % -b if is_negative and b > 0 else -(-a % b) if b < 0 and not is_negative else a % b
 
 
 @implements(np.fabs)
 def _fabs(x: Any, /) -> Any:
-    return np.copysign(x, 1)
+    return np.abs(cast(x, float_dtype(x)))
 
 
 @implements(np.reciprocal)
 def _reciprocal(x: Any, /) -> Any:
-    return cast(np.divide(1, x), np.result_type(x))
+    return cast(np.divide(1, x), np.int8 if np.result_type(x).kind == "b" else np.result_type(x))
 
 
 @implements(np.divmod)

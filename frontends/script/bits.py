@@ -22,8 +22,8 @@ def handlers(context: Context) -> dict[object, Callable[..., Value]]:
     }
 
 
-def _bit_cast(context: Context, a: Value, dtype: Value) -> Value:
-    source, target = tensors.dtype_of(context, a), context.dtype(dtype)
+def _bit_cast(context: Context, a: Value, dtype: Value, given: Value | None = None) -> Value:
+    source, target = context.dtype(given) if given else tensors.dtype_of(context, a), context.dtype(dtype)
     if source.size != target.size:
         problem = f"a number of type {source} cannot be viewed as {target}, which has another size"
         if source is FLOAT32 and target.size == 2 and not context.arithmetic.strict:
