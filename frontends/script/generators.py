@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache, reduce
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, NoReturn
 
 from hybrid.frontends.arrays.primitives import Unsupported, primitive
@@ -60,10 +60,15 @@ def method_for(function: Any) -> MethodType | None:
     numpys, pythons = sys.modules.get("numpy.random"), sys.modules.get("random")
     if pythons and (function is pythons.Random or type(owner) is pythons.Random):
         return Stream(pythons if owner is pythons.random.__self__ else owner, name, is_pythons=True).bound
-    if numpys and str(getattr(owner, "__module__", "")).startswith("numpy.random"):
-        is_own = isinstance(owner, numpys.Generator | numpys.RandomState) and owner is not numpys.rand.__self__
-        return Stream(owner if is_own else numpys, name, is_pythons=False).bound
+    if numpys and isinstance(owner, numpys.Generator | numpys.RandomState) and not _is_overridden(function):
+        return Stream(numpys if owner is numpys.rand.__self__ else owner, name, is_pythons=False).bound
+    if numpys and function is vars(numpys).get(name):
+        return Stream(numpys, name, is_pythons=False).bound
     return None
+
+
+def _is_overridden(method: Any) -> bool:
+    return isinstance(getattr(method, "__func__", None), FunctionType)
 
 
 def place_of(call: ast.AST, function: ast.FunctionDef) -> int:
