@@ -85,7 +85,10 @@ class RandomKey(NamedTuple):
     """What a call has drawn from a generator: two uint32, from which all of its random numbers follow."""
 
     words: Any
-    is_pythons: bool = False  # it is from a `random.Random`, whose methods are not NumPy's
+
+
+class PythonRandomKey(RandomKey):
+    """One from a `random.Random`, whose methods are not NumPy's."""
 
 
 Argument = Leaf | Size | tuple[Any, ...] | list[Any] | dict[Any, Any]  # the containers hold more of them

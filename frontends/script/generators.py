@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from hybrid.frontends.arrays.primitives import Unsupported, primitive
 from hybrid.frontends.arrays.random import NUMPY, PYTHON
-from hybrid.frontends.signature import RandomKey
+from hybrid.frontends.signature import PythonRandomKey, RandomKey
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType
@@ -50,8 +50,13 @@ def lacking(stream: Stream, /, *args: Any, **keywords: Any) -> NoReturn:
     raise Unsupported(f"a kernel cannot draw with `{stream.method}`", remedy=remedy)
 
 
+def is_raw_key(dtype: DType, shape: tuple[ir.Expr, ...], method: str) -> bool:
+    """`jax.random.PRNGKey` gives a plain array, which shows itself to be a key only by the method that is called."""
+    return method in NUMPY and dtype is DType.UINT32 and shape == (ir.Const(2),)
+
+
 def method_of(key: RandomKey, name: str) -> MethodType:
-    return Stream(key, name, key.is_pythons).bound
+    return Stream(key, name, isinstance(key, PythonRandomKey)).bound
 
 
 def method_for(function: Any) -> MethodType | None:

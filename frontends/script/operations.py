@@ -117,6 +117,8 @@ def attribute(context: Context, owner: Value, name: str) -> Value:
         case View() | Elementwise(), "T" | "mT":
             rank = len(owner.shape)
             return views.rearranged(context, owner, permutation(None, rank) if name == "T" else exchange(-1, -2, rank))
+        case View(), _ if generators.is_raw_key(owner.dtype, owner.shape, name):
+            return Static(generators.method_of(RandomKey(owner), name))
         case Static(RandomKey() as key), _:
             return Static(generators.method_of(key, name))
         case Static(inner), _:

@@ -11,7 +11,10 @@ frame of ours stands between the two.
 import ast
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from hybrid.frontends.script import generators
 from hybrid.frontends.signature import RandomKey
@@ -31,7 +34,7 @@ class Draws:
     def __init__(self, key_of: Callable[[object], RandomKey] | None) -> None:
         self._key_of, self._trail = key_of, _Trail()
         self.support = {"entering": self._entering, "entered": lambda: self._trail, "enumerate": enumerate}
-        self.support["methods"] = lambda owner: _Methods(owner) if isinstance(owner, RandomKey) else owner
+        self.support["owner"] = _with_method
 
     def _entering(self, caller: _Trail, place: int, *iterations: int) -> dict[str, Any]:
         self._trail = _Trail((*caller.places, place), caller.iterations + iterations)
@@ -46,12 +49,12 @@ class Draws:
         return DType.UINT64.convert(evaluate(generators.drawn(words, places, map(build.const, iterations)), {}))
 
 
-class _Methods:
-    def __init__(self, key: RandomKey) -> None:
-        self.__key = key
-
-    def __getattr__(self, name: str) -> Any:
-        return generators.method_of(self.__key, name)
+def _with_method(owner: Any, name: str) -> Any:
+    """What to read an attribute from. A key has no methods of its own."""
+    is_words = isinstance(owner, np.ndarray) and owner.dtype == np.uint32
+    if is_words and generators.is_raw_key(DType.UINT32, tuple(map(build.const, owner.shape)), name):
+        owner = RandomKey(owner)
+    return SimpleNamespace(**{name: generators.method_of(owner, name)}) if isinstance(owner, RandomKey) else owner
 
 
 def support_call(name: str, place: ast.AST, *args: ast.expr) -> ast.expr:
@@ -142,7 +145,7 @@ class _Tracker(ast.NodeTransformer):
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
         self.generic_visit(node)
         if isinstance(node.ctx, ast.Load):
-            node.value = support_call("methods", node.value, node.value)
+            node.value = support_call("owner", node.value, node.value, ast.Constant(node.attr))
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
