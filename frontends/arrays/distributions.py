@@ -12,7 +12,8 @@ from hybrid.ir.dtypes import DType
 
 _LOW_HALF = 2**32 - 1
 _BITS_OF_ONE = 0x3FF << 52
-_FEW = 30  # an expected count that is quicker to reach one step at a time
+_FEW = 10  # the least mean for which Hörmann's constants hold
+_MOST_COUNTED = 2**40  # beyond it, the differences of log-factorials have too few digits
 
 
 @primitive
@@ -78,53 +79,74 @@ def lognormal(rng: Any, mean: Any, sigma: Any) -> Any:
 def gamma(rng: Any, shape: Any, scale: Any) -> Any:
     """Marsaglia and Tsang's rejection. It needs a shape of at least 1, so a smaller one is raised and scaled back."""
     order = _scale(shape)
-    middle = (order if order >= 1 else order + 1) - 1 / 3
-    cube = 0.0
+    middle, cube = (order if order >= 1 else order + 1) - 1 / 3, 0.0
     while True:
-        x = standard_normal(rng)
+        x, u = standard_normal(rng), unit(rng)
         cube = (1 + x / math.sqrt(9 * middle)) ** 3
-        if not (cube <= 0 or x * x / 2 + middle * (1 - cube + math.log(cube)) < -standard_exponential(rng)):
+        if u < 1 - 0.0331 * x**4:
             break
-    return _scale(scale) * middle * cube * (1.0 if order >= 1 else math.exp(-standard_exponential(rng) / order))
+        if not (cube <= 0 or math.log(u) > x * x / 2 + middle * (1 - cube + math.log(cube))):  # NaN leaves too
+            break
+    if order < 1:
+        cube *= math.exp(-standard_exponential(rng) / order)
+    return _scale(scale) * middle * cube
 
 
-def poisson(rng: Any, mean: Any) -> Any:
-    """Counts the arrivals in a time. While many are due, one gamma variate gives when some 7/8 of them have come."""
-    if not 0 <= mean < 2**62:
+# A small count is found by walking up the distribution, and a large one by Hörmann's transformed rejection.
+def poisson(rng: Any, lam: Any) -> Any:
+    mean, count = float(lam), 0.0
+    if not 0 <= mean <= _MOST_COUNTED:
         raise ValueError("the mean of a Poisson distribution is negative or too large")
-    left, count = float(mean), 0
-    while left > _FEW:
-        batch = int(left * 7 / 8)
-        elapsed = gamma(rng, batch, 1.0)
-        if elapsed > left:
-            return count + binomial(rng, batch - 1, left / elapsed)
-        left, count = left - elapsed, count + batch
-    u, term, arrivals = unit(rng), math.exp(-left), 0
-    while u >= term > 0:
-        arrivals += 1
-        u, term = u - term, term * left / arrivals
-    return count + arrivals
+    if mean < _FEW:
+        u, term = unit(rng), math.exp(-mean)
+        while u >= term > 0:
+            count += 1
+            u, term = u - term, term * (mean / count)
+        return int(count)
+    b = 0.931 + 2.53 * math.sqrt(mean)
+    while True:
+        count, height, is_inside = _proposal(rng, 0.02483 * b - 0.059, b, mean + 0.43, 0.9277 - 3.6224 / (b - 2))
+        height *= 1.1239 + 1.1328 / (b - 3.4)
+        if is_inside or (count >= 0 and math.log(height) <= count * math.log(mean) - mean - math.lgamma(count + 1)):
+            return int(count)
 
 
 def binomial(rng: Any, n: Any, p: Any) -> Any:
-    """Counts the uniform variates below `p`. While there are many, their median settles half of them at once."""
-    if not (n >= 0 and 0 <= p <= 1):
-        raise ValueError("a binomial distribution needs n >= 0 and p from 0 to 1")
-    trials, chance, count = int(n), float(p), 0
-    while trials * min(chance, 1 - chance) > _FEW:
-        rank = trials // 2 + 1
-        below = gamma(rng, rank, 1.0)
-        median = below / (below + gamma(rng, trials + 1 - rank, 1.0))
-        if median < chance:
-            count, trials, chance = count + rank, trials - rank, (chance - median) / (1 - median)
-        else:
-            trials, chance = rank - 1, chance / median
-    rare = min(chance, 1 - chance)
-    u, term, hits = unit(rng), math.exp(trials * math.log1p(-rare)), 0
-    while u >= term and hits < trials and term > 0:
-        u, term = u - term, term * (trials - hits) / (hits + 1) * rare / (1 - rare)
+    if not (0 <= n <= _MOST_COUNTED and 0 <= p <= 1):
+        raise ValueError("a binomial distribution needs p from 0 to 1, and an n that is not negative or too large")
+    trials, rare = float(int(n)), min(float(p), 1 - float(p))
+    hits = int(_few_hits(rng, trials, rare) if trials * rare < _FEW else _many_hits(rng, trials, rare))
+    return hits if p <= 0.5 else int(n) - hits
+
+
+def _few_hits(rng: Any, n: Any, p: Any) -> Any:
+    u, term, hits = unit(rng), math.exp(n * math.log1p(-p)), 0.0
+    while u >= term > 0 and hits < n:
+        u, term = u - term, term * ((n - hits) * p / ((hits + 1) * (1 - p)))
         hits += 1
-    return count + (hits if chance <= 0.5 else trials - hits)
+    return hits
+
+
+def _many_hits(rng: Any, n: Any, p: Any) -> Any:
+    deviation, mode = math.sqrt(n * p * (1 - p)), float(np.floor((n + 1) * p))
+    b = 1.15 + 2.53 * deviation
+    while True:
+        hits, height, is_inside = _proposal(rng, 0.0248 * b + 0.01 * p - 0.0873, b, n * p + 0.5, 0.92 - 4.2 / b)
+        if not 0 <= hits <= n:
+            continue
+        if is_inside:
+            return hits
+        ways = math.lgamma(mode + 1) + math.lgamma(n - mode + 1) - math.lgamma(hits + 1) - math.lgamma(n - hits + 1)
+        if math.log(height * (2.83 + 5.1 / b) * deviation) <= ways + (hits - mode) * math.log(p / (1 - p)):
+            return hits
+
+
+def _proposal(rng: Any, a: Any, b: Any, centre: Any, squeeze: Any) -> Any:
+    """A count, a height under the hat there, and whether the point is in the rectangle that is always accepted."""
+    u, v = unit(rng) - 0.5, unit(rng)
+    margin = 0.5 - abs(u)
+    count = float(np.floor((2 * a / margin + b) * u + centre))
+    return count, v / (a / (margin * margin) + b), margin >= 0.07 and v <= squeeze
 
 
 def integer(rng: Any, low: Any, high: Any, dtype: Any, endpoint: Any) -> Any:
