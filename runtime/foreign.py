@@ -72,6 +72,9 @@ class Library:
     def from_pairs(self, pairs: Any) -> Any:
         return self._viewable(pairs).view(np.result_type(pairs.dtype, np.complex64))[..., 0]
 
+    def write_back(self, array: Any, pairs: Any) -> None:
+        """After a call that was given the array's pairs, in case those were a copy and it has written them."""
+
     @staticmethod
     def _viewable(array: Any) -> Any:
         if not (hasattr(array, "view") and isinstance(getattr(array, "dtype", None), np.dtype)):
@@ -168,8 +171,13 @@ class Torch(Library):
         return bool(array.dtype.is_complex)
 
     def to_pairs(self, array: Any) -> Any:
-        """A lazy conjugate is worked out first. That is a copy, so it is made read-only, by having no real axis."""
         return self._torch.view_as_real(array.resolve_conj())
+
+    def write_back(self, array: Any, pairs: Any) -> None:
+        if array.is_conj():  # a lazy conjugate, which `to_pairs` has worked out
+            values = self.from_pairs(pairs)
+            if not self._torch.equal(values, array) if pairs.is_inference() else pairs._version:
+                array.copy_(values)
 
     def from_pairs(self, pairs: Any) -> Any:
         return self._torch.view_as_complex(pairs.contiguous())

@@ -38,6 +38,9 @@ REFLECTIVE = {"asdict", "astuple", "attrgetter", "copy", "deepcopy", "dir", "get
 REFLECTIVE |= {"__dict__", "__getattribute__", "methodcaller"}
 # Attributes that lead to the interpreter's own state.
 BACK_DOORS = {"__builtins__", "__closure__", "__globals__", "__subclasses__", "__traceback__", "cache_info", "gi_frame"}
+# With one of these, code can read or set a generator's state, which drawing nothing from it would not show.
+GENERATOR_STATE = {"bit_generator", "_bit_generator", "spawn", "seed", "manual_seed", "initial_seed", "dumps", "dump"}
+GENERATOR_STATE |= {"get_state", "set_state", "getstate", "setstate", "__getstate__", "__setstate__", "clone_state"}
 
 CACHED = type(cache(len))
 ROUTINES = (types.BuiltinFunctionType, np.ufunc, type(np.concatenate), CACHED)

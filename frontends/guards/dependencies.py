@@ -10,6 +10,7 @@ import numpy as np
 from hybrid.errors import HybridError
 from hybrid.frontends.guards.reach import Reach
 from hybrid.frontends.guards.spelling import Execution, with_inner
+from hybrid.runtime import generators
 from hybrid.runtime.arrays import Operand
 
 T = TypeVar("T")
@@ -30,7 +31,7 @@ def run_guarded(
     with suppress(HybridError):
         _watch(before, before.tensors if before.attributes.keys() & _GIVE_MEMORY else ())
     expected = {id(code) for function in before.functions for code in with_inner(function.__code__)}
-    drawn = _random_state()
+    drawn = _random_state(before)
     with execution.watch(expected):
         result = run()
     after = Reach(roots, execution, into_kernels=into_kernels)
@@ -43,16 +44,16 @@ def run_guarded(
     # Such a function may do something else on its next call, whatever the arguments.
     if after.differs_from(before):
         reason = reason or "it changes something that it also reads"
-    if _random_state() != drawn:  # as a layer does that is made in the function
-        reason = reason or "it draws random numbers"
+    if _random_state(before) != drawn or {*map(id, after.generators)} - {*map(id, before.generators)}:
+        reason = reason or "it draws random numbers"  # as a layer does that is made in the function
     for code in (function.__code__ for function in after.functions):
         if id(code) not in expected and execution.ran(code):
             reason = reason or f"it runs {code.co_qualname}, which could not be found beforehand"
     return result, None if reason else after.guards.compiled(), reason
 
 
-def _random_state() -> bytes:
-    return pickle.dumps(np.random.get_state(legacy=False))
+def _random_state(reach: Reach) -> bytes:
+    return pickle.dumps([np.random.get_state(legacy=False), *map(generators.state_of, reach.generators)])
 
 
 def _watch(reach: Reach, tensors: Iterable[Operand]) -> None:

@@ -26,6 +26,7 @@ from hybrid.frontends.guards import allowed
 from hybrid.frontends.guards.allowed import is_library, package
 from hybrid.frontends.guards.guard_set import MISSING, GuardSet
 from hybrid.frontends.guards.spelling import Execution, How, Use, uses, with_inner
+from hybrid.runtime import generators
 from hybrid.runtime.arrays import Operand
 from hybrid.runtime.buffers import Array
 from hybrid.runtime.cuda.array import Storage
@@ -71,6 +72,7 @@ class Reach:
         self.arrays: list[Array] = []
         self.loans: list[partial[Storage]] = []  # each gives another library's array, wherever it now lies
         self.tensors: list[Any] = []
+        self.generators: list[Any] = []  # of random numbers. Whoever runs the function sees that it draws none
         self.functions: list[FunctionType] = []  # the user's
         self.attributes: dict[str, set[tuple[How, _Keys]]] = defaultdict(set)  # what code does with each name
         self.has_kernels = False  # that are compiled in, so that their code counts although it never runs
@@ -131,6 +133,8 @@ class Reach:
                 self._refuse("a file")
         elif issubclass(kind, logging.Logger | logging.LoggerAdapter):
             self.guards.watch("{0}.level, {0}.disabled", getattr(item, "logger", item))
+        elif generators.is_plain(item):
+            self.generators.append(item)
         elif item is sys.modules:
             self._refuse("sys.modules")
         elif library := library_of(item) if not issubclass(kind, Operand) else None:
@@ -331,6 +335,9 @@ class Reach:
     def _finish(self) -> None:
         """Guards what must stay absent, and what the arrays hold."""
         names = {name for name, hows in self.attributes.items() if hows != {("store", ())}}
+        if self.generators and (self._is_reflective or not allowed.GENERATOR_STATE.isdisjoint(self.attributes)):
+            self._name = ""
+            self._refuse("the state of a generator of random numbers")
         for space in self._namespaces.values():
             owner, table = space.owner, space.table
             if isinstance(owner, type) and not space.is_library:

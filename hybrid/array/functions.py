@@ -209,7 +209,8 @@ def operand(like: Any, value: Any) -> Any:
 def require_supported(array: Any) -> None:
     if not isinstance(array, np.ndarray | np.generic) or isinstance(array, np.ma.MaskedArray | np.matrix):
         raise Unsupported(f"a {type(array).__name__} cannot be an operand", user_span(), "Give an array or a number.")
-    if not (is_supported(array.dtype) or is_supported(array.dtype.newbyteorder())):
+    dtype = array.real.dtype if array.dtype.kind == "c" else array.dtype
+    if not (is_supported(dtype) or is_supported(dtype.newbyteorder())):
         remedy = f"Use one of {', '.join(map(str, DType))}."
         raise Unsupported(f"a kernel does not support the dtype {array.dtype}", user_span(), remedy)
 

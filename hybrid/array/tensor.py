@@ -16,10 +16,13 @@ from hybrid.array import indexing, views
 from hybrid.array.arithmetic import Arithmetic
 from hybrid.array.functions import broadcast_copy, integers, numbers_of
 from hybrid.dispatch.call import ACTIVE, INTERCEPTOR, note_read
-from hybrid.errors import DeviceError, ShapeError
+from hybrid.dispatch.complex_numbers import is_complex, to_pairs
+from hybrid.errors import DeviceError, ShapeError, user_span
 from hybrid.frontends.arrays.axes import completed_shape, exchange, expansion, permutation, picked, squeezing
+from hybrid.frontends.arrays.primitives import Unsupported
 from hybrid.ir.dtypes import DType, is_supported
 from hybrid.runtime import dlpack, foreign
+from hybrid.runtime.arrays import complex_view, real_view
 from hybrid.runtime.cuda import device as devices
 from hybrid.runtime.cuda.array import DeviceArray, Storage, device_of, moved, on_host
 
@@ -32,13 +35,15 @@ _new = object.__new__
 class TensorType(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         """In a trace, `Tensor(x, dtype)` of a tensor does not need its values. A scalar is copied, as by NumPy."""
-        if cls is Tensor and args and isinstance(x := args[0], Tensor) and (x.is_scalar or INTERCEPTOR.get()):
-            dtype = numbers_of(np.empty(0, x.dtype), args[1] if args[1:] else kwargs.get("dtype")).dtype
-            if dtype != x.dtype or (x.is_scalar and not x.is_weak):
-                x = x.astype(dtype)
-                x.is_scalar = False
-            return x
-        return super().__call__(*args, **kwargs)
+        try:
+            if cls is Tensor and args and isinstance(x := args[0], Tensor) and (x.is_scalar or INTERCEPTOR.get()):
+                dtype = numbers_of(np.empty(0, x.dtype), args[1] if args[1:] else kwargs.get("dtype")).dtype
+                return _converted(x, dtype)
+            return super().__call__(*args, **kwargs)
+        except ShapeError:  # it is not of a real dtype
+            if cls is Tensor and (tensor := _complex_tensor(*args, **kwargs)) is not None:
+                return tensor
+            raise
 
 
 class Tensor(Arithmetic, metaclass=TensorType):
@@ -48,7 +53,7 @@ class Tensor(Arithmetic, metaclass=TensorType):
     """
 
     __module__ = "hybrid"  # the name that pickles store, which must not move
-    trace: Any = None  # a tracer's
+    traced_by: Any = None  # a tracer's trace
     owns_memory = False  # no array had its memory first
     base: Tensor | None = None  # for a view, the tensor whose memory it has
 
@@ -68,6 +73,12 @@ class Tensor(Arithmetic, metaclass=TensorType):
         tensor._array = array
         if is_scalar:
             tensor.is_scalar = True
+        return tensor
+
+    def as_complex(self, is_scalar: bool = False) -> Tensor:
+        """It is not public."""
+        tensor = _new(ComplexTensor)
+        tensor.pairs, tensor.is_scalar = self, is_scalar
         return tensor
 
     @staticmethod
@@ -150,7 +161,7 @@ class Tensor(Arithmetic, metaclass=TensorType):
 
     def viewed(self, step: views.Step) -> Tensor:
         """It is not public."""
-        if self.is_scalar or step.is_dynamic or self.trace is not None:
+        if self.is_scalar or step.is_dynamic or self.traced_by is not None:
             return self._viewed_otherwise(step)  # type: ignore[no-any-return]
         view, array = _new(Tensor), self._array
         view._array, view._parent, view._step = views.viewed(array, step), self, step
@@ -159,7 +170,7 @@ class Tensor(Arithmetic, metaclass=TensorType):
 
     def _viewed_otherwise(self, step: views.Step) -> Any:
         if not self.is_scalar:
-            trace: Any = INTERCEPTOR.get() if step.is_dynamic else self.trace
+            trace: Any = INTERCEPTOR.get() if step.is_dynamic else self.traced_by
             return trace.view(self, step)
         copy = step.read(self)  # a scalar has no views
         copy.is_scalar = not copy.ndim
@@ -239,7 +250,7 @@ class Tensor(Arithmetic, metaclass=TensorType):
         return deepcopy(self) if self.base is None else self.copy()
 
     def __repr__(self) -> str:
-        name = type(self).__name__
+        name = "Tensor" if self.pairs is not None else type(self).__name__
         values = np.array2string(self.asnumpy(), separator=", ", prefix=f"{name}(")
         where = "" if self.device == "cpu" else f", device={self.device}"
         return f"{name}({values}, dtype={self.dtype}{where})"
@@ -306,7 +317,118 @@ class Tensor(Arithmetic, metaclass=TensorType):
         """A copy. An extent of -1 keeps the tensor's."""
         return broadcast_copy(self, shape)
 
+    @property
+    def real(self) -> Any:
+        return self
+
+    @property
+    def imag(self) -> Any:
+        return np.zeros_like(self)
+
     view, permute, unsqueeze, T = reshape, transpose, expand_dims, property(transpose)
+
+
+class ComplexTensor(Tensor):
+    """A view of a real tensor, its `pairs`, whose last axis has each element's two parts. Only that one is traced."""
+
+    pairs: Tensor
+
+    @property
+    def _array(self) -> Storage:  # type: ignore[override]
+        return complex_view(self.pairs._array)  # type: ignore[no-any-return]
+
+    @property
+    def base(self) -> Tensor:  # type: ignore[override]
+        return self.pairs.root
+
+    @property
+    def has_memory(self) -> bool:  # type: ignore[override]
+        return self.pairs.has_memory
+
+    @property
+    def device(self) -> str:
+        return self.pairs.device
+
+    @property
+    def real(self) -> Any:
+        return self.pairs[0] if self.is_scalar else self.pairs[..., 0]
+
+    @property
+    def imag(self) -> Any:
+        return self.pairs[1] if self.is_scalar else self.pairs[..., 1]
+
+    def to(self, device: Any) -> Tensor:
+        return self if (pairs := self.pairs.to(device)) is self.pairs else pairs.as_complex()
+
+    move_to = to
+
+    def settle(self, device: devices.Device | None) -> None:
+        self.pairs.settle(device)
+
+    def storage(self) -> Storage:
+        return complex_view(self.pairs.storage())  # type: ignore[no-any-return]
+
+    def asnumpy(self) -> NDArray[Any]:
+        return complex_view(self.pairs.asnumpy())  # type: ignore[no-any-return]
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def viewed(self, step: views.Step) -> Tensor:
+        if not isinstance(step, views.Step):
+            raise Unsupported("a complex tensor has no such view", user_span(), "Take it of `.real` and `.imag`.")
+        whole = self.pairs.copy() if self.is_scalar else self.pairs  # a scalar has no views
+        pairs = whole.viewed(views.with_last_axis(step, 2))
+        return pairs.as_complex(self.is_scalar and pairs.ndim == 1)
+
+    def __getitem__(self, key: Any) -> Any:
+        pairs = self.pairs[views.sparing_last_axis(key)]
+        is_element = pairs.ndim == 1 and not any(item is ... for item in (key if type(key) is tuple else (key,)))
+        return (pairs.copy() if is_element or self.is_scalar else pairs).as_complex(is_element)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if not isinstance(value, Tensor):
+            value = Tensor(value, self.dtype)
+            value = value if INTERCEPTOR.get() and not value.ndim else value.to(self.device)
+        self.pairs[views.sparing_last_axis(key)] = (
+            value if value.pairs is not None else value.astype(self.dtype)
+        ).pairs
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return Tensor, (self.storage(),)
+
+    def __repr__(self) -> str:
+        return super().__repr__() if self.has_memory else f"Tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
+
+
+def _converted(x: Tensor, dtype: np.dtype[Any]) -> Tensor:
+    if dtype != x.dtype or (x.is_scalar and not x.is_weak):
+        x = x.astype(dtype)
+        x.is_scalar = False
+    return x
+
+
+def _complex_tensor(data: Any, dtype: Any = None) -> Tensor | None:
+    """None unless it is to be complex. Python's numbers become complex64, as its floats become float32."""
+    if foreign.library_of(data) and not isinstance(data, Tensor):
+        data = Tensor(to_pairs(data)).as_complex() if is_complex(data) else Tensor(data)
+    elif isinstance(data, DeviceArray):
+        data = Tensor(real_view(data)).as_complex() if data.dtype.kind == "c" else Tensor(data)
+    try:
+        array = data if isinstance(data, Tensor) else np.asarray(data)
+        is_default = dtype is None and array.dtype.kind == "c" and not hasattr(data, "dtype")
+        wanted = np.dtype("complex64" if is_default else array.dtype.name if dtype is None else dtype)
+    except (TypeError, ValueError):
+        return None
+    if (
+        wanted not in (np.complex64, np.complex128)
+        or array.dtype.kind not in "biufc"
+        or isinstance(data, np.ma.MaskedArray)
+    ):
+        return None
+    if isinstance(array, Tensor):
+        return _converted(array, wanted)
+    return Tensor.wrap(real_view(array.astype(wanted, copy=False))).as_complex()
 
 
 def _spread(items: tuple[Any, ...]) -> Any:
@@ -315,6 +437,9 @@ def _spread(items: tuple[Any, ...]) -> Any:
 
 
 def _storage_for(data: Any, dtype: Any) -> Storage:
+    if is_complex(data) or (isinstance(data, DeviceArray) and data.dtype.kind == "c"):
+        remedy = "Only a plain Tensor can be complex. Use `.real` and `.imag`, or `abs`."
+        raise ShapeError(f"complex data cannot become a real tensor of dtype {dtype}", remedy=remedy)
     if isinstance(data, Tensor):
         data = data.storage()
     elif not isinstance(data, np.ndarray) and foreign.is_array(data):

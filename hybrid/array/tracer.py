@@ -33,28 +33,28 @@ class _TracerType(TensorType):
 class Tracer(Tensor, metaclass=_TracerType):
     """A Tensor with a layout but no memory. Its trace gives a meaning to its `value`, which a view does not have."""
 
-    trace: Trace
+    traced_by: Trace
     has_memory = False
     argument_id = 0  # of the array that it stands for, if that is an argument of a graph
     _latest: tuple[int, Any] = (-1, None)  # a view's values, and the count of its trace's writes when they were read
 
     def __init__(self, trace: Trace, value: Any, like: Any, is_scalar: bool = False) -> None:
         """It lies as `like` does, since that decides whether a `reshape` of it is a view."""
-        self.trace, self.value, self.is_scalar = trace, value, is_scalar
+        self.traced_by, self.value, self.is_scalar = trace, value, is_scalar
         like = like._array if isinstance(like, Tensor) else like
         dtype = like.dtype if like.dtype.isnative else like.dtype.newbyteorder()
         self._array = views.ghost(dtype, like.shape, getattr(like, "strides", None))
 
     @property
     def device(self) -> str:
-        return self.trace.device_of(self) if self.base is None else self.base.device
+        return self.traced_by.device_of(self) if self.base is None else self.base.device
 
     def settle(self, device: Device | None) -> None:
         """It is wherever its trace runs."""
 
     def storage(self) -> Storage:
-        if self.base is None or self.trace.hides_values:
-            return self.trace.contents(self)
+        if self.base is None or self.traced_by.hides_values:
+            return self.traced_by.contents(self)
         return views.followed(self.base.storage(), self.steps())
 
     def set_data(self, data: Any) -> Tracer:
@@ -69,10 +69,10 @@ class Tracer(Tensor, metaclass=_TracerType):
         return Tensor, (self.asnumpy().copy(),)
 
     def __repr__(self) -> str:
-        return self.trace.show(self, "")
+        return self.traced_by.show(self, "")
 
     def __format__(self, specification: str) -> str:
-        return self.trace.show(self, specification)
+        return self.traced_by.show(self, specification)
 
 
 class Trace(Interceptor):
@@ -107,11 +107,11 @@ class Trace(Interceptor):
         return None
 
     def owns(self, leaf: Any) -> bool:
-        return isinstance(leaf, Tracer) and leaf.trace is self
+        return isinstance(leaf, Tracer) and leaf.traced_by is self
 
     def follows(self, leaf: Any) -> bool:
         """Whether it is a view that has to be read and written through its base."""
-        return isinstance(leaf, Tracer) and leaf.trace is self and leaf.base is not None
+        return isinstance(leaf, Tracer) and leaf.traced_by is self and leaf.base is not None
 
     def call(self, call: Call) -> Any:
         translation, run = self.pure(call, list(map(self.read, call.leaves)))

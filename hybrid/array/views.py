@@ -108,6 +108,19 @@ def index_of(key: Any) -> Index | None:
     return Index(tuple(items) if has_ellipsis else (*items, ...), is_dynamic)
 
 
+def sparing_last_axis(key: Any) -> tuple[Any, ...]:
+    """The same index, for an array that has one more axis at its end."""
+    items = key if type(key) is tuple else (key,)
+    return (*items, slice(None)) if any(item is ... for item in items) else (*items, ..., slice(None))
+
+
+def with_last_axis(step: Step, extent: int) -> Step:
+    """The same for a step."""
+    if isinstance(step, Index):
+        return Index(sparing_last_axis(step.key), step.is_dynamic)
+    return type(step)((*step[0], len(step[0]) if isinstance(step, Transpose) else extent))
+
+
 def viewed(array: Storage, step: Step) -> Any:
     if isinstance(array, np.ndarray):
         return step.of(array)

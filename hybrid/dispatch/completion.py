@@ -15,7 +15,6 @@ from hybrid.dispatch.call import Call, draw_key
 from hybrid.dispatch.complex_numbers import Splitter, is_complex
 from hybrid.dispatch.operation import Incomplete
 from hybrid.dispatch.placement import PLAIN
-from hybrid.frontends.signature import ComplexArray, RandomKey
 from hybrid.runtime.arrays import Operand
 
 T = TypeVar("T")
@@ -41,7 +40,7 @@ def made(call: Call) -> Any:
             lack = error.with_traceback(None)
     splitter, key_of = Splitter(), partial(draw_key, leaves=call.leaves)
     call = _extended(call, lack, key_of, splitter) if lack else lowered(call, key_of, splitter)
-    return splitter.joined(completing(call, Call.dispatch, key_of, splitter))
+    return splitter.returned(completing(call, Call.dispatch, key_of, splitter))
 
 
 def completing(call: Call, use: Callable[[Call], T], key_of: KeyOf = keys.blank, splitter: Splitter | None = None) -> T:
@@ -70,8 +69,7 @@ def lowered(call: Call, key_of: KeyOf = keys.blank, splitter: Splitter | None = 
     splitter = splitter or Splitter()
     call = _nested(call, _parts(call.leaves, key_of, splitter), (), ())
     if call.out is not None:
-        parts = [splitter.split(each) if is_complex(each) else each for each in call.out]
-        call.out = [each.pairs if type(each) is ComplexArray else each for each in parts]
+        call.out = trees.leaves_of(splitter.split(call.out))
     return call
 
 
@@ -84,7 +82,7 @@ def _extended(call: Call, lack: Incomplete, key_of: KeyOf, splitter: Splitter) -
 
 def _parts(leaves: Sequence[Any], key_of: KeyOf, splitter: Splitter) -> list[Any]:
     return [
-        leaf if is_ready(leaf) else splitter.split(leaf) if is_complex(leaf) else RandomKey(key_of(leaf))
+        leaf if is_ready(leaf) else splitter.operand(leaf) if is_complex(leaf) else keys.key_for(leaf, key_of(leaf))
         for leaf in leaves
     ]
 

@@ -1,9 +1,12 @@
 """Programs and interceptors know only real numbers. To them a complex array is a real one, with a last axis of 2."""
 
-from typing import Any
+from collections.abc import Callable
+from operator import is_
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from hybrid.dispatch import trees
 from hybrid.dispatch.arguments import ArrayType
 from hybrid.dispatch.placement import PLAIN
 from hybrid.frontends.signature import ComplexArray, ComplexNumber
@@ -11,7 +14,14 @@ from hybrid.runtime.arrays import Operand, complex_view, real_view
 from hybrid.runtime.cuda.array import DeviceArray
 from hybrid.runtime.foreign import library_of
 
-_SEALED = (ComplexArray, ComplexNumber)
+
+class ComplexScalar(NamedTuple):
+    """A ComplexArray of rank 0, where NumPy would have a scalar."""
+
+    pairs: Any
+
+
+IN_PAIRS = (ComplexArray, ComplexScalar)
 
 
 def is_complex(leaf: Any) -> bool:
@@ -24,6 +34,10 @@ def is_complex(leaf: Any) -> bool:
     if library := library_of(leaf):
         return library.is_complex(leaf)
     return isinstance(leaf, complex | np.complexfloating)
+
+
+def is_complex_array(leaf: Any) -> bool:
+    return is_complex(leaf) and not isinstance(leaf, complex | np.complexfloating)
 
 
 def to_pairs(array: Any) -> Any:
@@ -57,15 +71,56 @@ class Splitter:
         self._pairs: dict[int, Any] = {}
         self._wholes: dict[int, Any] = {}
 
-    def split(self, leaf: Any) -> ComplexArray | ComplexNumber:
+    def operand(self, leaf: Any) -> ComplexArray | ComplexNumber:
+        """As a kernel takes it."""
         if isinstance(leaf, complex | np.complexfloating):
             return ComplexNumber(leaf.real, leaf.imag)
+        return ComplexArray(self._pairs_of(leaf))
+
+    def split(self, tree: Any, chosen: Callable[[Any], bool] = is_complex_array) -> Any:
+        """With the chosen leaves in pairs. If there are none, it is the same object."""
+        if isinstance(tree, trees.CONTAINERS):
+            leaves, treedef = trees.flatten(tree)
+            if not any(map(chosen, leaves)):
+                return tree
+            return trees.unflatten(treedef, [self.split(leaf, chosen) for leaf in leaves])
+        if not chosen(tree):
+            return tree
+        is_scalar = isinstance(tree, complex | np.complexfloating) or (isinstance(tree, Operand) and tree.is_scalar)
+        return (ComplexScalar if is_scalar else ComplexArray)(self._pairs_of(tree))
+
+    def joined(self, tree: Any) -> Any:
+        """The other way round. None, as a gradient, stays None."""
+        if not isinstance(tree, trees.CONTAINERS):
+            return tree
+        if isinstance(tree, IN_PAIRS):
+            if (pairs := tree.pairs) is not None and id(pairs) not in self._wholes:
+                self._wholes[id(pairs)] = whole = from_pairs(pairs, isinstance(tree, ComplexScalar))
+                self._pairs[id(whole)] = pairs
+            return self._wholes.get(id(pairs))
+        if isinstance(tree, ComplexNumber) and all(type(part) is float for part in tree):
+            return complex(*tree)
+        before = [*tree.values()] if isinstance(tree, dict) else tree
+        if all(map(is_, items := [*map(self.joined, before)], before)):
+            return tree
+        return trees.unflatten(trees.outermost(tree), items)
+
+    def returned(self, tree: Any) -> Any:
+        """`joined`, for the results of a call, which may also have written the pairs that it was given."""
+        for whole in self._wholes.values():
+            if library := library_of(whole):
+                library.write_back(whole, self._pairs[id(whole)])
+        return self.joined(tree)
+
+    def _pairs_of(self, leaf: Any) -> Any:
         if id(leaf) not in self._pairs:
             self._pairs[id(leaf)] = pairs = to_pairs(leaf)
             self._wholes[id(pairs)] = leaf
-        return ComplexArray(self._pairs[id(leaf)])
+        return self._pairs[id(leaf)]
 
-    def joined(self, tree: Any) -> Any:
-        if type(tree) is ComplexArray:
-            return self._wholes[id(tree.pairs)] if id(tree.pairs) in self._wholes else from_pairs(tree.pairs)
-        return tuple(map(self.joined, tree)) if type(tree) is tuple else tree
+
+def on_pairs(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a function of complex arrays for a caller that has them, and wants them, in pairs."""
+    splitter = Splitter()
+    args, kwargs = splitter.joined((args, kwargs))
+    return splitter.split(function(*args, **kwargs))

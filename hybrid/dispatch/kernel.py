@@ -17,7 +17,7 @@ from hybrid.dispatch.arguments import ArrayType
 from hybrid.dispatch.binding import Binder
 from hybrid.dispatch.call import INTERCEPTOR, Call, draw_key
 from hybrid.dispatch.completion import completing, lowered, made
-from hybrid.dispatch.complex_numbers import Splitter
+from hybrid.dispatch.complex_numbers import Splitter, is_complex
 from hybrid.dispatch.operation import output_types, require_known_shapes
 from hybrid.dispatch.placement import HostCopies, storage_of
 from hybrid.dispatch.results import returned
@@ -135,7 +135,7 @@ class Kernel:
         implicit: dict[Any, RandomKey] = {}
 
         def key_of(generator: Any) -> RandomKey:
-            return RandomKey(np.asarray(storage_of(draw_key(generator, call.leaves))))
+            return keys.key_for(generator, np.asarray(storage_of(draw_key(generator, call.leaves))))
 
         def implicit_key_of(generator: Any) -> RandomKey:
             return implicit.get(generator) or implicit.setdefault(generator, key_of(generator))
@@ -146,7 +146,10 @@ class Kernel:
             bound = inspect.BoundArguments(self._signature, dict(zip(self._signature.parameters, values, strict=True)))
             result = as_plain_python(self.hybrid_source, implicit_key_of)(*bound.args, **bound.kwargs)
         if wrap := next((leaf.wrap for leaf in call.leaves if isinstance(leaf, Operand)), None):
-            return trees.map_leaves(lambda x: x if x is None else wrap(copies.result(np.asarray(x))), result)
+            parts = (splitter := Splitter()).split(result, is_complex)
+            return splitter.joined(
+                trees.map_leaves(lambda x: x if x is None else wrap(copies.result(np.asarray(x))), parts)
+            )
         return result
 
     def compile(self, *args: Any, target: str | None = None, **kwargs: Any) -> Compiled:

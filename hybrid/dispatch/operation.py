@@ -340,7 +340,7 @@ class Operation:
             return describe(array, position, False, True, "captured", self._span)
 
         if not isinstance(value, np.ndarray):
-            return RandomKey(described(keys.blank()))
+            return keys.key_for(value, described(keys.blank()))
         return ComplexArray(described(real_view(value))) if value.dtype.kind == "c" else described(value)
 
     def _launcher_of(self, specialisation: Specialisation, sizes: Sequence[int], leaves: Sequence[Any]) -> Launcher:
@@ -385,7 +385,7 @@ def _roaming(treedef: trees.TreeDef, parameters: int) -> Iterator[int]:
     def marks(node: trees.TreeDef, roams: bool) -> list[bool]:
         if node is None:
             return [roams]
-        return [mark for child in node[2] for mark in marks(child, roams or node[0] is RandomKey)]
+        return [mark for child in node[2] for mark in marks(child, roams or issubclass(node[0], RandomKey))]
 
     each = (
         mark for number, node in enumerate(treedef[2] if treedef else ()) for mark in marks(node, number >= parameters)

@@ -48,6 +48,12 @@ def _unflatten(treedef: TreeDef, leaves: Iterator[Any], plain: bool) -> Any:
     return getattr(kind, "_make", tuple if plain and not issubclass(kind, list) else kind)(items)
 
 
+def outermost(container: Any) -> TreeDef:
+    """With each of its items as a leaf."""
+    kind, keys, items = _flatten(container, []) or (tuple, None, ())
+    return kind, keys, (None,) * len(items)
+
+
 def leaves_of(tree: Any) -> list[Any]:
     return flatten(tree)[0]
 
@@ -61,3 +67,8 @@ def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
 
 def leaf_count(treedef: TreeDef) -> int:
     return 1 if treedef is None else sum(map(leaf_count, treedef[2]))
+
+
+def has_any(treedef: TreeDef, kinds: tuple[type, ...]) -> bool:
+    """Whether one of its containers is of one of these types."""
+    return treedef is not None and (treedef[0] in kinds or any(has_any(child, kinds) for child in treedef[2]))

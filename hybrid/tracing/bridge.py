@@ -8,7 +8,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from types import FunctionType, MethodType
 from typing import Any, NoReturn
 
@@ -20,6 +20,7 @@ from hybrid.array.tracer import Trace, Tracer
 from hybrid.dispatch import trees
 from hybrid.dispatch.arguments import ArrayType
 from hybrid.dispatch.call import Call, PythonCall, eagerly
+from hybrid.dispatch.complex_numbers import Splitter, is_complex, on_pairs
 from hybrid.dispatch.kernel import Kernel
 from hybrid.dispatch.operation import Derived, Operation, output_types, require_known_shapes
 from hybrid.errors import CompileError, user_span
@@ -99,14 +100,14 @@ class PureCall:
 class _Held(Tracer):
     """Python may do anything with an extent, so a symbol is tied to its value only once Python looks at it."""
 
-    trace: Bridge
+    traced_by: Bridge
 
     def __init__(self, trace: Bridge, value: Any, is_scalar: bool = False) -> None:
-        self.trace, self.value, self.is_scalar = trace, value, is_scalar
+        self.traced_by, self.value, self.is_scalar = trace, value, is_scalar
 
     @cached_property
     def _array(self) -> views.Ghost:  # type: ignore[override]
-        return self.trace.ghost_of(self.value)
+        return self.traced_by.ghost_of(self.value)
 
 
 class Bridge(Trace, ABC):
@@ -181,6 +182,13 @@ class Bridge(Trace, ABC):
         return views.ghost(kind.dtype, tuple(map(int, kind.shape)))
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The function is given tracers for the framework's arrays, and its own tensors become such arrays."""
+        splitter = Splitter()
+        given = splitter.split((args, kwargs), lambda leaf: self.is_array(leaf) and is_complex(leaf))
+        return splitter.returned(self.run_real(partial(on_pairs, function), *given))
+
+    def run_real(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The same, for one that takes and gives any complex arrays in pairs."""
         args, kwargs = trees.map_leaves(self._held, (args, kwargs))
         with self:
             results, treedef = trees.flatten(function(*args, **kwargs))
@@ -272,7 +280,7 @@ class Bridge(Trace, ABC):
 
         def forward(arrays: Arrays) -> Arrays:
             nonlocal nesting
-            results, nesting = trees.flatten((bridge := kind(rule.name)).run(noted, given(arrays), {}))
+            results, nesting = trees.flatten((bridge := kind(rule.name)).run_real(noted, given(arrays), {}))
             if not all(map(bridge.is_array, results)):
                 raise CompileError(
                     f"{rule.name} has a `bprop`, but returns what is no tensor", rule.span, "Leave it out."
@@ -281,7 +289,7 @@ class Bridge(Trace, ABC):
 
         def backward(arrays: Arrays, results: Arrays, cotangents: Arrays) -> Arrays:
             out, dout = (trees.unflatten(nesting, each) for each in (results, cotangents))
-            made = (bridge := kind(rule.name)).run(rule.gradients, (floats, given(arrays), out, dout), {})
+            made = (bridge := kind(rule.name)).run_real(rule.gradients, (floats, given(arrays), out, dout), {})
             gradients = {at: bridge._array(each) for at, each in zip(floats, made, strict=True) if each is not None}
             return list(map(gradients.get, positions))
 
@@ -306,7 +314,7 @@ class Bridge(Trace, ABC):
     def _array(self, tensor: Any) -> Any:
         if self.owns(tensor):
             return tensor.value
-        if isinstance(tensor, Tracer) and tensor.trace.hides_values:
+        if isinstance(tensor, Tracer) and tensor.traced_by.hides_values:
             remedy = "Pass it in as a positional argument."
             raise CompileError("this tensor belongs to another call, or to no input of a `bprop`", user_span(), remedy)
         return tensor if self.is_array(tensor) else self.constant(tensor)

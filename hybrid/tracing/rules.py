@@ -1,7 +1,8 @@
 """Gradients that the user gives: a `bprop` function, or none at all."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from operator import methodcaller
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from hybrid.dispatch import trees
 from hybrid.dispatch.call import INTERCEPTOR, handler_for
+from hybrid.dispatch.complex_numbers import IN_PAIRS, Splitter, on_pairs
 from hybrid.errors import ShapeError, Span
 from hybrid.frontends.arrays.bits import without_gradient
 from hybrid.frontends.script.intrinsics import DEFINED_AS
@@ -21,7 +23,10 @@ def stop_gradient(value: Any) -> Any:
         return handler(stop_gradient, [value], {})
     interceptor = INTERCEPTOR.get()
     stopped = interceptor.stop_gradient if interceptor else methodcaller("copy")
-    return trees.map_leaves(lambda leaf: stopped(leaf) if isinstance(leaf, Operand | np.ndarray) else leaf, value)
+    parts = Splitter().split(value)
+    return Splitter().joined(
+        trees.map_leaves(lambda x: stopped(x) if isinstance(x, Operand | np.ndarray) else x, parts)
+    )
 
 
 DEFINED_AS[stop_gradient] = without_gradient  # inside a kernel
@@ -37,12 +42,15 @@ class GradientRule:
     span: Span | None
 
     def __call__(self, *inputs: Any) -> Any:
-        interceptor = INTERCEPTOR.get()
-        return self.forward(*inputs) if interceptor is None else interceptor.custom_gradient(self, inputs)
+        if (interceptor := INTERCEPTOR.get()) is None:
+            return self.forward(*inputs)
+        rule, splitter = replace(self, forward=partial(on_pairs, self.forward)), Splitter()
+        return splitter.joined(interceptor.custom_gradient(rule, splitter.split(inputs)))
 
     def gradients(self, wanted: Collection[int], inputs: Sequence[Any], out: Any, dout: Any) -> list[Any]:
         """For the inputs' leaves at these positions, in order: an array of the leaf's shape, or None for zeros."""
-        returned = self.bprop(*inputs, out, dout)
+        returned = on_pairs(self.bprop, *inputs, out, dout)
+        returned = (returned,) if isinstance(returned, IN_PAIRS) else returned
         given = list(returned) if isinstance(returned, tuple | list) else [] if returned is None else [returned]
         leaves = list(map(trees.leaves_of, inputs))
         left_out = [leaf for each in leaves[len(given) :] for leaf in each]

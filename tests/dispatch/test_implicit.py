@@ -60,3 +60,43 @@ def test_a_kernel_writes_a_captured_array():
     assert_allclose(totals, 3 * X)
     with pytest.raises(CompileError, match="shares memory"):
         add(totals[::-1])
+
+
+@hybrid.kernel
+def noisy(x, rng):
+    return x * rng.random(x.shape)
+
+
+@hybrid.kernel
+def globally_noisy(x):
+    return x * np.random.random(x.shape)
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState])
+def test_every_way_of_calling_draws_one_key(make):
+    rng = make(5)
+    wanted = [noisy(X, rng) for _ in range(6)]
+    assert len({each[0] for each in wanted}) == 6
+    rng = make(5)
+    noisy.explain(X, rng), noisy.compile(X, rng)
+    graph = hybrid.jit(lambda x: noisy(x, rng))
+    found = [noisy.interpret(X, rng), hybrid.vjp(noisy, X, rng)[1](X)[0], graph(X), graph(X), graph(X), noisy(X, rng)]
+    assert_allclose(found, wanted)
+    assert "runs eagerly" not in str(graph.explain(X))
+
+
+def test_a_graph_is_not_replayed_if_python_draws_too():
+    rng = np.random.default_rng(0)
+    graph = hybrid.jit(lambda x: noisy(x, rng) * 0 + rng.random())
+    assert graph(X)[0] != graph(X)[0]
+
+
+def test_finding_a_captured_generator_draws_no_key_twice():
+    own = np.random.default_rng(1)
+    kernel = hybrid.kernel(lambda rng: (rng.random(), own.random(), np.random.random()))
+    runs = []
+    for run in (kernel, kernel, kernel.interpret):
+        own.bit_generator.state = np.random.default_rng(1).bit_generator.state
+        np.random.seed(2)
+        runs.append(run(np.random.default_rng(3)))
+    assert runs[0] == runs[1] == runs[2] and len(set(runs[0])) == 3

@@ -268,8 +268,8 @@ def test_a_write_between_vjp_and_pullback_in_a_graph():
 @pytest.mark.parametrize(
     "escape",
     [
-        lambda x: np.cumsum(x),
-        lambda x: np.cbrt(x),
+        lambda x: np.fft.fft(x),
+        lambda x: np.roots(x),
         lambda x: x.asnumpy(),
         lambda x: math.sin(x[0]),
         lambda x: Tensor([x[0], x[1]]),

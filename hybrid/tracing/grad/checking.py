@@ -8,6 +8,7 @@ import numpy as np
 
 from hybrid.array.tensor import Tensor
 from hybrid.dispatch import trees
+from hybrid.dispatch.complex_numbers import Splitter, is_complex
 from hybrid.errors import HybridError, ShapeError, user_span
 from hybrid.runtime.buffers import Array
 from hybrid.tracing.grad.functions import Recording
@@ -31,6 +32,7 @@ def gradcheck(f: Callable[..., Any], /, *args: Any, rtol: float = 1e-5, atol: fl
 
     It runs in float64 if the function accepts that. The tolerance grows by the noise that is measured.
     """
+    args = Splitter().split(args, is_complex)  # each part of a complex number is moved by itself
     try:
         check = _Check(f, trees.map_leaves(_widened, args))
     except ShapeError:  # such as an operator that is registered only for float32
@@ -50,7 +52,7 @@ class _Check:
         self._function, (self._leaves, self._treedef) = function, trees.flatten(args)
         recording, random = self._record(self._leaves), np.random.default_rng(0)
         self._bprops = [step.rule for step in recording.steps if isinstance(step, BpropStep)]
-        out = recording.results()
+        out = Splitter().split(recording.results(), is_complex)
         if not _floats(out):
             raise ShapeError("gradcheck needs a function that gives floats", user_span(), "Return what it computes.")
 
@@ -59,7 +61,9 @@ class _Check:
 
         weights = trees.map_leaves(weight, out)
         self._weights = _floats(weights)
-        self.gradients = trees.leaves_of(recording.gradients(recording.cotangents(weights)))
+        self.gradients = trees.leaves_of(
+            Splitter().split(recording.gradients(recording.cotangents(Splitter().joined(weights))), is_complex)
+        )
 
     def compare(self, position: int, name: str, rtol: float, atol: float) -> None:
         (gradient,) = _floats(self.gradients[position])
@@ -104,7 +108,7 @@ class _Check:
     def _moved(self, position: int, values: Array) -> list[Array]:
         leaves = list(self._leaves)
         leaves[position] = _like(leaves[position], values)
-        return _floats(self._record(leaves).results())
+        return _floats(Splitter().split(self._record(leaves).results(), is_complex))
 
     def _record(self, leaves: list[Any]) -> Recording:
         args = trees.unflatten(self._treedef, leaves)

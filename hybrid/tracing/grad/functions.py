@@ -15,7 +15,8 @@ from hybrid.array.tensor import Tensor
 from hybrid.array.tracer import Tracer
 from hybrid.dispatch import trees
 from hybrid.dispatch.call import INTERCEPTOR, eagerly
-from hybrid.dispatch.kernel import checked_target, taken_target
+from hybrid.dispatch.complex_numbers import IN_PAIRS, Splitter, is_complex, is_complex_array, on_pairs, to_pairs
+from hybrid.dispatch.kernel import Kernel, checked_target, taken_target
 from hybrid.dispatch.placement import foreign_library, storage_of
 from hybrid.errors import CompileError, ShapeError, user_span
 from hybrid.tracing.grad import steps
@@ -123,6 +124,10 @@ class Recording:
         if not callable(function):
             problem = f"a {type(function).__name__} is not a function, so it has no gradient"
             raise CompileError(problem, user_span(), "Pass the function first, and then its arguments.")
+        if any(weight.pairs is not None for weight in weights):
+            raise CompileError("a weight is complex", user_span(), "Pass it as an argument, or use two real weights.")
+        args = [_in_pairs(arg, n in wanted, isinstance(function, Kernel)) for n, arg in enumerate(args)]
+        kwargs = Splitter().split(kwargs) if kwargs else kwargs
         leaves, self._treedef = trees.flatten((*args, *weights))
         tape = Tape(aliases := Aliases(function, [*leaves, *trees.leaves_of(kwargs)] if kwargs else leaves))
         at_risk = aliases.at_risk()
@@ -137,7 +142,7 @@ class Recording:
         for weight in weights:
             self._sources.append((weight, self._names.get(id(weight.root), []), weight.steps()))
             self._first = weight if self._first is None else self._first
-        returned = _run_watching(tape, at_risk, function, given, kwargs)
+        returned = _run_watching(tape, at_risk, partial(on_pairs, function), given, kwargs)
         if tape.is_read_elsewhere and aliases.reach.unguardable:
             problem = "another thread uses a weight, perhaps for the function that is being differentiated"
             raise CompileError(problem, user_span(), "Gradients follow one thread. Use the weight on this one.")
@@ -177,7 +182,7 @@ class Recording:
                 leaves[position] = _as_kind_of(like, version.stored.value)
                 if isinstance(leaves[position], Tensor):
                     leaves[position].is_scalar |= leaf.is_scalar
-        return leaves[0] if self._nesting is None else trees.unflatten(self._nesting, leaves)
+        return leaves[0] if self._nesting is None else Splitter().joined(trees.unflatten(self._nesting, leaves))
 
     def protect(self) -> None:
         """Copies whatever the backward pass reads and the caller could change."""
@@ -197,7 +202,8 @@ class Recording:
         (first, *others) = self._results or [None]
         value = first.stored.value if first else np.asarray(self._returned if not others else None)
         if others or value.size != 1 or not is_float(value):
-            found = trees.map_leaves(lambda x: f"{x.dtype} {x.shape}" if is_array(x) else repr(x), self._returned)
+            returned = Splitter().joined(self._returned)
+            found = trees.map_leaves(lambda x: f"{x.dtype} {x.shape}" if is_array(x) else repr(x), returned)
             remedy = "Reduce it to one, as with `.sum()`, or use `vjp`."
             raise ShapeError(f"`grad` needs a function that gives one float, not {found}", user_span(), remedy)
 
@@ -225,7 +231,19 @@ class Recording:
                 total = _as_kind_of(leaf, copied(total) if id(total) in taken else total)
                 taken.update(map(id, map(totals.get, versions)))
             gradients.append(total)
-        return trees.unflatten(self._treedef, gradients)  # type: ignore[no-any-return]
+        return Splitter().joined(trees.unflatten(self._treedef, gradients))  # type: ignore[no-any-return]
+
+
+def _in_pairs(arg: Any, is_wanted: bool, is_for_kernel: bool) -> Any:
+    """A complex number is a constant, unless its gradient is wanted."""
+    if not any(map(is_complex, leaves := trees.leaves_of(arg))):
+        return arg
+    if is_wanted and any(type(leaf) is complex for leaf in leaves):
+        if not is_for_kernel:  # which is the only function that can take its two parts for a Python number
+            remedy = "Pass `np.complex128(z)`, or leave it out of the arguments, as `lambda x: f(x, 1j)` does."
+            raise CompileError("the gradient of one of Python's complex numbers is wanted", user_span(), remedy)
+        arg = trees.map_leaves(lambda x: Splitter().operand(x) if type(x) is complex else x, arg)
+    return Splitter().split(arg, is_complex if is_wanted else is_complex_array)
 
 
 def _run_watching(
@@ -277,6 +295,9 @@ def _matched(given: Any, results: Any) -> list[Any]:
         return [given]
     if given is None:
         return [None] * len(trees.leaves_of(results))
+    if isinstance(results, IN_PAIRS):
+        dtype = np.result_type(results.pairs.dtype, np.complex64)
+        return [to_pairs(given if is_complex(given) else Tensor(given, dtype))]
     if isinstance(results, dict) and isinstance(given, dict) and given.keys() == results.keys():
         return [leaf for key in results for leaf in _matched(given[key], results[key])]
     if not isinstance(results, dict) and isinstance(given, tuple | list) and len(given) == len(results):
@@ -300,7 +321,7 @@ def _fitted(cotangent: Any, version: Version | None) -> Any:
     if isinstance(cotangent, tuple | list) and len(cotangent) == 1 and is_array(cotangent[0]):
         cotangent = cotangent[0]
     if isinstance(cotangent, Number):
-        cotangent = Tracer(cotangent.trace, cotangent.value, cotangent)
+        cotangent = Tracer(cotangent.traced_by, cotangent.value, cotangent)
     array = native(cotangent) if is_array(cotangent) else np.asarray(cotangent)
     if array.shape != like.shape or array.dtype.kind not in "biufV":
         problem = f"a result has the shape {like.shape}, but its cotangent is {array.dtype} {array.shape}"

@@ -32,7 +32,7 @@ class Stored:
 
     def protect(self) -> None:
         if self.is_exposed:
-            same = self.value.trace.snapshot(self.value) if isinstance(self.value, Tracer) else None
+            same = self.value.traced_by.snapshot(self.value) if isinstance(self.value, Tracer) else None
             self.value, self.is_exposed = copied(self.value) if same is None else same, False
 
 

@@ -61,8 +61,8 @@ class Number(Tracer):
 def _among_numbers(operator: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: Number, *others: Any) -> Any:
         result = operator(self, *others)
-        if self.trace.is_open and all(type(other) in (bool, int, float, Number) for other in others):
-            return Number(result.trace, result.value, result, is_scalar=True)
+        if self.traced_by.is_open and all(type(other) in (bool, int, float, Number) for other in others):
+            return Number(result.traced_by, result.value, result, is_scalar=True)
         return result
 
     return method
@@ -199,7 +199,7 @@ class Tape(Trace):
         saved, versions, inputs = list(leaves), {}, {}
         with self.outside():
             for at, leaf in enumerate(leaves):
-                if (is_ours := isinstance(leaf, Tracer) and leaf.trace is self) or is_array(leaf):
+                if (is_ours := isinstance(leaf, Tracer) and leaf.traced_by is self) or is_array(leaf):
                     versions[at] = version = leaf.value if is_ours else self.version(leaf)
                     saved[at], numbers = version.stored, (*numbers, at) if type(leaf) is Number else numbers
             values = values_of(saved)
@@ -376,7 +376,7 @@ class Tape(Trace):
         stored = Stored(array, is_exposed=True)
         if type(array) is np.ndarray:
             self._exposed[id(array)].append(stored)
-        elif isinstance(array, Tracer) and isinstance(array.trace, Tape) and array.trace.is_open:
+        elif isinstance(array, Tracer) and isinstance(array.traced_by, Tape) and array.traced_by.is_open:
             stored.protect()  # which copies nothing, unless it is a view
         else:
             self._exposed[id(_root(array))].append(stored)
@@ -477,7 +477,7 @@ def _kind(leaf: Any) -> type[Tracer]:
 
 
 def _as_tensor(number: Number) -> Tracer:
-    return Tracer(number.trace, number.value, number)
+    return Tracer(number.traced_by, number.value, number)
 
 
 def _read_only(array: Storage) -> Storage:

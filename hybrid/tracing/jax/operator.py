@@ -202,11 +202,7 @@ def draw_key(generator: Any) -> Any:
             "Give the kernel a parameter `rng`, draw with `rng.random()` and the like, and pass `jax.random.key(0)`."
         )
         raise CompileError(f"under JAX, a kernel cannot draw random numbers from {what}", user_span(), remedy)
-    if generator.shape:
-        problem = f"a kernel is given an array of keys, of shape {generator.shape}"
-        raise ShapeError(problem, user_span(), "Pass one key, or map the call over them with `jax.vmap`.")
-    words = jax.random.key_data(generator)
-    return words if words.shape == keys.KEY_SHAPE else jax.random.bits(generator, keys.KEY_SHAPE, keys.KEY_DTYPE)
+    return keys.words_of(generator)
 
 
 def transformable(function: Callable[..., Any]) -> Callable[..., Any]:

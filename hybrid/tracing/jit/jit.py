@@ -16,6 +16,7 @@ from hybrid.array.tracer import Tracer
 from hybrid.dispatch import placement, trees
 from hybrid.dispatch.arguments import leaf_key
 from hybrid.dispatch.call import INTERCEPTOR, handler_for
+from hybrid.dispatch.complex_numbers import IN_PAIRS, Splitter, is_complex_array, on_pairs
 from hybrid.dispatch.kernel import taken_target
 from hybrid.dispatch.placement import brought, storage_of
 from hybrid.errors import CompileError, user_span
@@ -34,6 +35,8 @@ from hybrid.tracing.jit.plan import Plan, SizeHistory
 from hybrid.tracing.jit.trace import ARRAYS, Recorder, Reference, Untraceable
 
 _MOST_TRACES = 64
+# A replay, the leaves, the arrays that a run starts with, and the first other library that has an array among them.
+_Found = tuple["Replay", list[Any], list[Any], Library | None]
 
 
 def _always() -> bool:
@@ -55,7 +58,16 @@ class Jit:
             return handler(self, args, kwargs)
         if INTERCEPTOR.get() is not None:
             return self._traces.function(*args, **kwargs)
-        replay, leaves, arrays, library = self._traces.find(args, kwargs)
+        if (found := self._traces.find(args, kwargs)) is None:
+            splitter = Splitter()
+            return splitter.returned(
+                self._replayed(*(given := splitter.split((args, kwargs))), self._traces.found(*given))
+            )
+        results = self._replayed(args, kwargs, found)
+        return Splitter().joined(results) if found[0].gives_pairs else results
+
+    def _replayed(self, args: Sequence[Any], kwargs: dict[str, Any], found: _Found) -> Any:
+        replay, leaves, arrays, library = found
         if library is None:
             return replay.run(leaves, arrays)
         for leaf in map(trees.leaves_of((args, kwargs)).__getitem__, replay.written_arguments):
@@ -72,7 +84,7 @@ class Jit:
         from hybrid.tracing.jit.explain import explain  # a graph that only runs never pays for loading it
 
         target = taken_target(kwargs)
-        if not (replay := self._traces.find(args, kwargs)[0]).reason:
+        if not (replay := self._traces.found(*Splitter().split((args, kwargs)))[0]).reason:
             with native.COMPILER_LOCK:
                 return explain(replay.plan, replay.why_retraced, target)
         advice = f"The function runs eagerly, because {replay.reason}. Make that a Tensor, or pass it in."
@@ -107,15 +119,25 @@ class _Traces:
         self._kept = BoundedCache[Hashable, tuple[Replay, Callable[[], bool], list[Tensor]]](_MOST_TRACES)
         self._captured: set[int] = set()  # the identities of the Tensors in the function's reach
 
-    def find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Replay, list[Any], list[Any], Library | None]:
-        """With the leaves, the arrays that a run starts with, and the first other library that has an array here."""
+    def found(self, args: Sequence[Any], kwargs: dict[str, Any]) -> _Found:
+        found = self.find(args, kwargs)
+        assert found is not None
+        return found
+
+    def find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> _Found | None:
+        """None if an array is complex, and so has to be given in pairs."""
         leaves, treedef = trees.flatten((args, kwargs))
         arrays, library = list[Any](), None
         key: list[Hashable] = [treedef, fuse := self.fuse(), placement.TARGET]
         for at, leaf in enumerate(leaves):
-            if type(leaf) is not np.ndarray:
+            if type(leaf) is np.ndarray:
+                if leaf.dtype.kind == "c":
+                    return None
+            else:
+                if (leaf.pairs is not None) if isinstance(leaf, Tensor) else is_complex_array(leaf):
+                    return None
                 if not isinstance(leaf, ARRAYS):
-                    if (own := placement.foreign_library(leaf)) is None:
+                    if (own := placement.foreign_library(leaf)) is None or own.is_key(leaf):
                         key.append(ConstantArgument(leaf))
                         continue
                     leaves[at], library = (leaf := Tensor(own.borrow(leaf))), library or own
@@ -143,10 +165,12 @@ class _Traces:
         self._kept.pop(signature, None)
         # Users may give Tensor methods of their own.
         roots = [self.function, *(leaf for leaf in leaves if not isinstance(leaf, ARRAYS)), Tensor]
-        trace = functools.partial(Replay, self.function, treedef, leaves, fuse, self._history)
+        trace = functools.partial(
+            Replay, functools.partial(on_pairs, self.function), treedef, leaves, fuse, self._history
+        )
         replay, is_current, reason = run_guarded(roots, trace, lambda made: made.read)
         reach = Reach(roots)
-        if any(isinstance(tensor, Tracer) and tensor.trace.hides_values for tensor in reach.tensors):
+        if any(isinstance(tensor, Tracer) and tensor.traced_by.hides_values for tensor in reach.tensors):
             remedy = "Return it instead, or update a Parameter in place with `ops.Assign`."
             raise CompileError("the function keeps a traced tensor after it has returned", user_span(), remedy)
         held = (each.storage() for each in reach.tensors if each.has_memory)
@@ -185,8 +209,9 @@ class Replay:
         except Untraceable as reason:
             self.reason = str(reason)
             recorder.captured.clear()
+        self.gives_pairs = bool(self.reason) or trees.has_any(self._nesting, IN_PAIRS)
         self._results = [
-            recorder.reference(x) if isinstance(x, Tracer) and x.trace.hides_values else x for x in results
+            recorder.reference(x) if isinstance(x, Tracer) and x.traced_by.hides_values else x for x in results
         ]
         self._scalars = {x.value for x in results if isinstance(x, Tracer) and x.is_scalar}
         values = tuple(value for each in self._results if isinstance(each, Reference) for value in each.values)

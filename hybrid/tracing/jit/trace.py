@@ -247,7 +247,7 @@ class Recorder(Trace):
         """Of an array that is not followed as a view."""
         if self.owns(leaf):
             return leaf.value  # type: ignore[no-any-return]
-        if isinstance(leaf, Tracer) and leaf.trace.hides_values:
+        if isinstance(leaf, Tracer) and leaf.traced_by.hides_values:
             remedy = "Return it from the function that made it, and pass it in as an argument."
             raise CompileError("this tensor was left over from tracing another call", user_span(), remedy)
         if id(leaf) not in self.captured:
