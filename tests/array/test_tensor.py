@@ -48,7 +48,7 @@ def test_numpy_sees_an_array():
     assert np.median(tensor) == np.median(X) and np.shape(tensor) == X.shape
 
 
-@pytest.mark.parametrize("data", [None, "12", [[1], [2, 3]], 1j, np.ma.array([1.0]), 2**70])
+@pytest.mark.parametrize("data", [None, "12", [[1], [2, 3]], np.clongdouble(1j), np.ma.array([1.0]), 2**70])
 def test_bad_data(data):
     with pytest.raises(ShapeError, match="cannot make a Tensor"):
         Tensor(data)

@@ -308,8 +308,8 @@ def test_out_is_recorded():
 
 def test_refusals():
     op = hybrid.to_torch(kernels.wave)
-    with pytest.raises(hybrid.ShapeError, match="complex"):
-        op(normal(5).to(torch.complex64))
+    with pytest.raises(hybrid.ShapeError, match="float8"):
+        op(normal(5).to(torch.float8_e5m2))
     with pytest.raises(hybrid.CompileError, match="cannot record"):
         torch.jit.trace(lambda x: kernels.wave(x), normal(5))
     weight = normal(5, grad=True)
