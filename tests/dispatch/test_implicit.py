@@ -3,21 +3,20 @@
 import gc
 import pickle
 import weakref
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import hybrid
-from hybrid import CompileError
+from hybrid import CompileError, Tensor
+from tests.support.dynamic_kernels import (
+    globally_noisy,
+    noisy,
+    scaling,
+)
 
 X = np.array([1.0, 2.0, 3.0])
-
-
-def scaling():
-    held = SimpleNamespace(weights=np.array([2.0, 3.0, 4.0]))
-    return held, hybrid.kernel(lambda x: (x * held.weights).sum())
 
 
 def test_a_captured_array_is_read_on_each_call():
@@ -62,16 +61,6 @@ def test_a_kernel_writes_a_captured_array():
         add(totals[::-1])
 
 
-@hybrid.kernel
-def noisy(x, rng):
-    return x * rng.random(x.shape)
-
-
-@hybrid.kernel
-def globally_noisy(x):
-    return x * np.random.random(x.shape)
-
-
 @pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState])
 def test_every_way_of_calling_draws_one_key(make):
     rng = make(5)
@@ -100,3 +89,15 @@ def test_finding_a_captured_generator_draws_no_key_twice():
         np.random.seed(2)
         runs.append(run(np.random.default_rng(3)))
     assert runs[0] == runs[1] == runs[2] and len(set(runs[0])) == 3
+
+
+def test_captured_arrays_and_keys_follow_a_call_to_a_gpu(gpu):
+    (held, kernel), there = scaling(), Tensor(X).to("cuda")
+    graph = hybrid.jit(lambda x: globally_noisy(x) * 0 + kernel(x))
+    for _ in range(2):
+        held.weights += 1
+        assert kernel(there).item() == graph(there).asnumpy()[0] == X @ held.weights
+        assert_array_equal(hybrid.grad(kernel)(there).asnumpy(), held.weights)
+    assert_allclose(noisy(there, np.random.default_rng(0)).asnumpy(), noisy(X, np.random.default_rng(0)))
+    hybrid.kernel(lambda x: held.weights.fill(x[1]))(there)
+    assert (held.weights == 2).all()

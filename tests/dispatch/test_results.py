@@ -7,38 +7,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 import hybrid
 from hybrid import CompileError, ShapeError, Tensor
 from tests.support.agreement import agreed
-
-
-def values(size, seed=0):
-    return np.random.default_rng(seed).standard_normal(size)
-
-
-def positive(x):
-    y, n = np.zeros(len(x)), 0
-    for value in x:
-        if value > 0:
-            y[n] = value * value
-            n += 1
-    return y[:n], (None, n)
-
-
-def repeated(x, counts):
-    y = np.empty((counts[0], 2))
-    for i in range(counts[0]):
-        y[i, 0], y[i, 1] = x[i % len(x)] ** 2, i
-    return y
-
-
-def through_a_temporary(x, counts):
-    t, total = np.zeros(counts[0]), 0.0
-    for i in range(counts[0]):
-        t[i] = np.sin(x[i % len(x)])
-    for i in range(counts[0]):
-        total += t[i] * t[counts[0] - 1 - i]
-    return total
-
-
-POSITIVE, REPEATED, TEMPORARY = map(hybrid.kernel, (positive, repeated, through_a_temporary))
+from tests.support.dynamic_kernels import (
+    POSITIVE,
+    REPEATED,
+    TEMPORARY,
+    positive,
+    repeated,
+    through_a_temporary,
+    values,
+)
 
 
 def test_a_trimmed_result_in_a_nested_tuple():
@@ -104,3 +81,16 @@ def test_jit_takes_temporaries_but_not_results_whose_lengths_depend_on_data():
     for kernel, args in ((POSITIVE, (x,)), (REPEATED, (x, np.array([3])))):
         with pytest.raises(CompileError, match=r"(?s)`jit` must know shapes ahead.*return y, count"):
             hybrid.jit(kernel)(*args)
+
+
+def test_on_a_gpu(gpu):
+    x = values(5)
+    there = Tensor(x).to("cuda")
+    assert_array_equal(POSITIVE(there)[0].asnumpy(), positive(x)[0])
+    for count in (3, 40):
+        counts = Tensor(np.array([count])).to("cuda")
+        found, pullback = hybrid.vjp(REPEATED, there, counts)
+        assert found.device == there.device
+        assert_allclose(REPEATED(there, counts).asnumpy(), repeated(x, [count]))
+        assert_allclose(pullback(np.ones_like(found))[0].asnumpy(), _gradient_of_repeated(x, count))
+        assert_allclose(TEMPORARY(there, counts).item(), through_a_temporary(x, [count]))

@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import hybrid
+from tests.support import dynamic_kernels as dynamic
 from tests.support import framework_kernels as kernels
 
 jax = pytest.importorskip("jax")
@@ -238,3 +239,21 @@ def test_another_version_of_the_interface_is_refused():
         Abi(text.replace("XLA_FFI_API_MAJOR 0", "XLA_FFI_API_MAJOR 1"))
     grown = Abi(text.replace("struct XLA_FFI_Buffer {", "struct XLA_FFI_Buffer { int64_t added;"))
     assert grown.offset("Buffer", "data") == Abi(text).offset("Buffer", "data") + 8
+
+
+def test_random_numbers_come_from_a_key():
+    x, function = normal(3), jax.jit(dynamic.noisy)
+    once, other = (function(x, jax.random.key(seed)) for seed in (0, 1))
+    assert not np.allclose(once, other)
+    assert_same([dynamic.noisy(x, jax.random.key(0)), function(x, jax.random.PRNGKey(0))], [once, once])
+    assert_same(x * jax.grad(lambda x: dynamic.noisy(x, jax.random.key(0)).sum())(x), once)
+    for refused in (dynamic.globally_noisy, lambda x: dynamic.noisy(x, np.random.default_rng(0))):
+        with pytest.raises(hybrid.CompileError, match=r"jax\.random\.key"):
+            jax.jit(refused)(x)
+
+
+def test_lengths_that_depend_on_data_are_refused_in_a_trace():
+    with pytest.raises(hybrid.CompileError, match=r"(?s)must know shapes ahead.*return y, count"):
+        jax.jit(dynamic.POSITIVE)(normal(5))
+    with pytest.raises(hybrid.CompileError, match=r"(?s)must know shapes ahead.*count"):
+        jax.jit(dynamic.TEMPORARY)(normal(5), jnp.array([3]))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import hybrid
+from tests.support import dynamic_kernels as dynamic
 from tests.support import framework_kernels as kernels
 
 torch = pytest.importorskip("torch")
@@ -365,3 +366,32 @@ def test_a_repeated_call_notices_what_has_changed(is_recorded):
             assert torch.equal(found, expected) and found.requires_grad == is_recorded
             if is_recorded:
                 assert torch.equal(*(torch.autograd.grad(y, x, y.detach(), True)[0] for y in (found, expected)))
+
+
+def test_lengths_that_depend_on_data(compiled):
+    def reference(x, count):
+        return x[torch.arange(count) % len(x)] ** 2
+
+    for count in (3, 50, 3):
+        found = with_gradients(lambda x, count=count: dynamic.REPEATED(x, torch.tensor([count]))[:, 0], normal(5))
+        assert_close(found, with_gradients(lambda x, count=count: reference(x, count), normal(5)))
+    with pytest.raises(Exception, match=r"(?s)must know shapes ahead.*return y, count"):
+        compiled(dynamic.POSITIVE)(normal(5))
+
+
+def test_a_compiled_graph_reads_a_captured_array_and_draws_a_key_on_each_call(compiled):
+    held, scaled = dynamic.scaling()
+    function, x = compiled(lambda x: (scaled(x), dynamic.globally_noisy(x))), normal(3, grad=True)
+    torch.manual_seed(0)
+    wanted = [dynamic.globally_noisy(x) for _ in range(2)]
+    torch.manual_seed(0)
+    for noisy in wanted:
+        held.weights += 1
+        found = function(x)
+        assert_close(found, (x @ torch.tensor(held.weights), noisy))
+        assert_close(torch.autograd.grad(found[1].sum(), x)[0] * x, noisy)
+    assert not torch.equal(*wanted)
+    assert torch.equal(*(dynamic.noisy(x, torch.Generator().manual_seed(1)) for _ in range(2)))
+    held.weights = np.ones(3)
+    with pytest.raises(hybrid.HybridError, match=r"torch\.compiler\.reset"):
+        function(x)

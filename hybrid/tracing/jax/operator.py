@@ -15,7 +15,9 @@ from jax.interpreters import ad, batching, mlir
 from hybrid.dispatch import keys, trees
 from hybrid.dispatch.arguments import ArrayType, as_number
 from hybrid.dispatch.call import Call
+from hybrid.dispatch.operation import Derived
 from hybrid.errors import CompileError, DeviceError, ShapeError, user_span
+from hybrid.frontends.signature import PADDED_FORM
 from hybrid.ir.dtypes import DType
 from hybrid.runtime.foreign import Watched
 from hybrid.tracing.bridge import Arrays, Bridge, PureCall, operator_of
@@ -141,6 +143,12 @@ class _Jax(Bridge):
 
     def constant(self, array: Any) -> Any:
         return jnp.array(np.asarray(array, array.dtype.newbyteorder("=")))
+
+    def require_shapes(self, translation: Derived, arrays: Arrays) -> None:
+        super().require_shapes(translation, arrays)
+        if translation.capacities:  # XLA could not run it again with more room
+            problem = f"a length in {translation.program.name} depends on data, but JAX must know shapes ahead"
+            raise CompileError(problem, translation.program.span, PADDED_FORM)
 
     def is_weak(self, array: Any) -> bool:
         return bool(array.ndim == 0 and jax.typeof(array).weak_type)
