@@ -9,6 +9,7 @@ DEEPEST_SYNTAX = 200
 MOST_UNROLLED = 1024
 LONGEST_TUPLE = 4096  # counting the items of nested ones
 DEEPEST_CALL = 16
+MOST_CONFIGURATIONS = 16  # of the variables that name one tensor or another where paths meet
 
 # These count what unrolling and inlining make.
 MOST_TRANSLATED = {"statements and calls": 5000, "expressions": 100_000}

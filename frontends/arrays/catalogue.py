@@ -2,6 +2,7 @@
 
 from hybrid.frontends.arrays import (  # noqa: F401
     bits,
+    complex_numbers,
     constructors,
     conversions,
     floats,
@@ -11,6 +12,7 @@ from hybrid.frontends.arrays import (  # noqa: F401
     padding,
     pointwise,
     reductions,
+    selection,
     triangles,
     ufuncs,
     views,

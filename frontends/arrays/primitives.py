@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from hybrid.errors import CompileError, ShapeError
+from hybrid.frontends.element_types import ComplexType, element_type
 from hybrid.ir.dtypes import DType, fits_in_place
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -81,8 +82,8 @@ def unsupported(problem: str, remedy: str) -> None:
 @compile_time
 def require_same_kind(result: Any, target: Any) -> None:
     """NumPy's rule for the dtypes of an update in place."""
-    found, wanted = DType.of(result), DType.of(target)
-    if not fits_in_place(found, wanted):
+    found, wanted = element_type(result), element_type(target)
+    if not (isinstance(wanted, ComplexType) or (isinstance(found, DType) and fits_in_place(found, wanted))):
         remedy = "Use `//=` to divide integers, make the tensor's dtype wider, or cast with `x[...] = x / y`."
         problem = f"the result is {found}, so it cannot be put in place in a tensor of {wanted}"
         raise CastingError(problem, remedy=remedy)
@@ -109,6 +110,19 @@ def is_python_int(value: Any) -> bool:
 
 
 @primitive
+def is_array(value: Any) -> bool:
+    """Whether it has an axis."""
+    return bool(np.ndim(value))
+
+
+@primitive
+def from_parts(real: Any, imag: Any) -> Any:
+    """A complex number whose parts keep their type, which `complex` would make Python's."""
+    number = complex(real, imag)
+    return np.result_type(real, 1j).type(number) if isinstance(real, np.generic) else number
+
+
+@primitive
 def memory_order(a: Any) -> tuple[int, ...]:
     """Its axes as they lie in memory, the outermost first."""
     return tuple(sorted(range(a.ndim), key=lambda axis: -abs(a.strides[axis])))
@@ -122,8 +136,8 @@ def room(a: Any) -> Any:
 
 @implements(np.zeros, np.empty)
 @primitive
-def zeros(shape: Any, dtype: Any = "float64") -> Any:
-    return np.zeros(shape, DType.of(dtype).numpy)
+def zeros(shape: Any, dtype: Any = "float64", order: Any = "C") -> Any:
+    return np.zeros(shape, element_type("float64" if dtype is None else dtype).numpy, order)
 
 
 @primitive
@@ -135,7 +149,7 @@ def zeros_within(shape: Any, room: Any, dtype: Any) -> Any:
 @primitive
 def astype(a: Any, dtype: Any) -> Any:
     """Always a new array, or a number for a number. None keeps the dtype."""
-    kind = DType.of(np.asarray(a).dtype if dtype is None else dtype)
+    kind = element_type(np.asarray(a).dtype if dtype is None else dtype)
     if not isinstance(a, np.ndarray | np.generic):
         return np.array(a, kind.numpy)[()]  # Python's numbers must fit
     result = np.array([kind.convert(each) for each in a.flat], kind.numpy).reshape(a.shape)
@@ -170,7 +184,6 @@ def elementwise(formula: Callable[..., Any], *operands: Any) -> Any:
     return (np.asfortranarray(result) if is_transposed and len(shape) > 1 else result)[()]
 
 
-@implements(np.where)
 @primitive
 def where(condition: Any, x: Any, y: Any, /) -> Any:
     x, y = (np.asarray(each) if isinstance(each, tuple | list) else each for each in (x, y))

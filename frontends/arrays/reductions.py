@@ -10,8 +10,10 @@ import numpy as np
 
 from hybrid.frontends.arrays import axes, primitives
 from hybrid.frontends.arrays.axes import Axes, Index, broadcast_shape, picked, reduction, sorted_axes, unravel_index
+from hybrid.frontends.arrays.complex_numbers import is_complex, squared_modulus
 from hybrid.frontends.arrays.primitives import compile_time, element, implements, is_strict, rearranged, require, room
 from hybrid.frontends.arrays.ufuncs import cast
+from hybrid.frontends.element_types import element_type
 from hybrid.ir.dtypes import BOOL, FLOAT32, DType
 
 _LONGEST_RUN = 128  # the terms that NumPy adds without halving them
@@ -44,7 +46,7 @@ def count(a: Any, axis: Any) -> Any:
 @compile_time
 def number_for_sums(value: int, dtype: Any) -> Any:
     """A number of the dtype, except that 16-bit floats are summed and multiplied in 32 bits."""
-    kind = DType.of(dtype)
+    kind = element_type(dtype)
     return (FLOAT32 if kind.is_half else kind).convert(value)
 
 
@@ -96,7 +98,7 @@ def _mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False)
 @implements(np.var, method="var")
 def _var(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: Any = False) -> Any:
     values = np.asarray(a)
-    squares = _sum((values - _mean(values, axis, keepdims=True)) ** 2, axis, keepdims=keepdims)
+    squares = _sum(squared_modulus(values - _mean(values, axis, keepdims=True)), axis, keepdims=keepdims)
     variance = squares / max(count(values, axis) - ddof, 0)
     return variance  # noqa: RET504 (the name computes it once, however it is then broadcast)
 
@@ -110,7 +112,7 @@ def _std(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: Any = False) -> A
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
     x = np.asarray(x) * 1.0
     if _is_euclidean(ord, len(sorted_axes(axis, x.ndim))):
-        return root_of_squares(_sum(x**2, axis, keepdims=keepdims))
+        return root_of_squares(_sum(squared_modulus(x), axis, keepdims=keepdims))
     if len(sorted_axes(axis, x.ndim)) != 1 or not _is_one_of(ord, 1, math.inf):
         primitives.unsupported("this order of norm is not supported", "Write it with `sum` or `max`.")
     return (_sum if _is_one_of(ord, 1) else _max)(abs(x), axis, keepdims=keepdims)
@@ -135,6 +137,8 @@ def root_of_squares(squares: Any) -> Any:
 @compile_time
 def worst_value(better: Any, dtype: Any) -> Any:
     """The value that no other is worse than."""
+    if np.dtype(dtype).kind == "c":
+        primitives.unsupported("complex numbers have no order in a kernel", "Compare `abs(z)` or `z.real`.")
     kind = DType.of(dtype)
     return kind.convert(math.inf if better is np.minimum else False if kind is BOOL else -math.inf)
 
@@ -280,6 +284,8 @@ def matmul(a: Any, b: Any) -> Any:
     dtype = np.result_type(left, right)
     if left.ndim == right.ndim == 1:
         return np.sum(left * right, dtype=None if dtype.kind not in ("b", "i", "u") else dtype)
+    if is_complex(left) or is_complex(right):
+        return _complex_product(left, right, dtype)
     # A vector has no rows on the left and no columns on the right, so its nest has no such loop.
     rows, columns = left.shape[-2:-1], right.shape[-2:][1:]
     most = broadcast_shape(room(left)[:-2], room(right)[:-2]) + room(left)[-2:-1] + room(right)[-2:][1:]
@@ -295,6 +301,16 @@ def matmul(a: Any, b: Any) -> Any:
                     for k in range(left.shape[-1]):
                         total += left[(*in_left, *i, k)] * right[(*in_right, k, *j)]
                 product[n + i + j] = total
+    return product
+
+
+def _complex_product(left: Any, right: Any, dtype: Any) -> Any:
+    """From real ones, which get register tiles. As in NumPy, a real operand's zeros meet the other's infinities."""
+    a, b = left.real, right.real
+    real = matmul(a, b) - matmul(left.imag, right.imag)
+    imag = matmul(a, right.imag) + matmul(left.imag, b)
+    product = np.zeros_like(real, dtype)
+    product.real[...], product.imag[...] = real, imag
     return product
 
 

@@ -13,10 +13,11 @@ import numpy as np
 from hybrid.frontends.arrays.catalogue import DEFINITIONS, METHODS
 from hybrid.frontends.arrays.primitives import COMPILE_TIME, PRIMITIVES
 from hybrid.frontends.script import generators, intrinsics
+from hybrid.frontends.script.foreign import without_numba
 from hybrid.frontends.script.locate import unwrapped
 from hybrid.frontends.script.source import Source, package_of, read_source
 
-_LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "hybrid"})
+_LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "hybrid", "jax", "numba", "scipy", "torch"})
 _DEFINED_AS = ChainMap(DEFINITIONS, intrinsics.DEFINED_AS)  # higher layers add to them
 
 
@@ -52,6 +53,8 @@ def callee_of(target: Any) -> Callee:
     while True:
         if intrinsic := intrinsic_for(target) or generators.method_for(target):
             target = intrinsic
+        elif (plain := without_numba(target)) is not target:
+            target = plain
         elif isinstance(target, partial):
             target, args, keywords = target.func, (*target.args, *args), target.keywords | keywords
         elif isinstance(target, MethodType):

@@ -3,7 +3,8 @@
 import ast
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial, reduce
 from types import FunctionType
@@ -11,25 +12,48 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.errors import CompileError, Span
+from hybrid.errors import CompileError
+from hybrid.frontends.arrays import lists as list_methods
 from hybrid.frontends.arrays import primitives, ufuncs
-from hybrid.frontends.limits import DEEPEST_CALL, MOST_UNROLLED
-from hybrid.frontends.script import bits, draws, intrinsics, tensors
+from hybrid.frontends.element_types import ComplexType, ElementType
+from hybrid.frontends.limits import DEEPEST_CALL, LONGEST_TUPLE, MOST_UNROLLED
+from hybrid.frontends.script import bits, complexes, draws, intrinsics, lists, tensors
 from hybrid.frontends.script.callees import Callee, callee_of
+from hybrid.frontends.script.comprehensions import unrolled_if_short
 from hybrid.frontends.script.context import Context
-from hybrid.frontends.script.frame import Function
+from hybrid.frontends.script.foreign import remedy_for
+from hybrid.frontends.script.frame import Closure, Function
 from hybrid.frontends.script.operations import operate, select, unpack
 from hybrid.frontends.script.primitives import Primitives
 from hybrid.frontends.script.promotion import Scalar
-from hybrid.frontends.script.values import Counted, Elementwise, Grid, Items, Refusal, Static, Value, View, describe
+from hybrid.frontends.script.values import (
+    Complex,
+    Counted,
+    Elementwise,
+    Grid,
+    Growing,
+    Items,
+    Numeric,
+    Refusal,
+    Static,
+    Value,
+    View,
+    as_element,
+    describe,
+    kind_of,
+    nested,
+)
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import FLOAT64, INT64, DType
+from hybrid.ir.dtypes import FLOAT64, INT64
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.traversal import may_fault
+from hybrid.transforms.passes.simplify import simplify_expr
 
 ANNOTATION = Static(nullcontext())  # what `with` accepts
 _FLOAT32, _ZERO, _NONE = Static("float32"), Scalar.of(0), Static(None)
+_LIST_METHODS = {function: name for name, function in list_methods.LIST_METHODS.items()}
+_SHORT = 64  # iterations of a comprehension
 _UPDATE = callee_of(ufuncs.update)
 _UNEQUAL = ir.Fault(ValueError, "the arguments of zip differ in length")
 _ZERO_STEP = ir.Fault(ValueError, "the step of a range is zero")
@@ -49,6 +73,10 @@ def counted(context: Context, value: Value) -> Counted:
     if tensors.is_array(value):
         view = context.writer.freeze_view(tensors.as_view(context, value))
         return Counted(build.ZERO, view.shape[0], lambda position: select(context, view, [Scalar(position)]))
+    if isinstance(value, Growing):
+        item = partial(lists.item, context, value)
+        lengths = frozenset([value.length])
+        return Counted(build.ZERO, lists.length_of(context, value), lambda n: item(Scalar(n)), lengths=lengths)
     if isinstance(value, tuple):
         items = context.writer.freeze(tuple(value))
         return Counted(build.ZERO, ir.Const(len(value)), lambda position: select(context, items, [Scalar(position)]))
@@ -58,8 +86,9 @@ def counted(context: Context, value: Value) -> Counted:
 class Calls:
     """Each handler has the signature that a kernel sees."""
 
-    def __init__(self, context: Context, run: Callable[[Function, dict[str, Value], int, Span | None], Value]) -> None:
+    def __init__(self, context: Context, run: Callable[..., Value]) -> None:
         self._context, self._run, self._primitives = context, run, Primitives(context)
+        self._uses, context.inline = Counter[Hashable](), self._inline_ours
         hints = (intrinsics.parallel, intrinsics.vectorize, intrinsics.unroll, intrinsics.serial, intrinsics.reduce)
         self._handlers: dict[object, Callable[..., Value]] = {
             **self._primitives.handlers,
@@ -80,13 +109,22 @@ class Calls:
             intrinsics.inf: lambda dtype: context.from_python(intrinsics.inf(context.dtype(dtype))),
             intrinsics.ninf: lambda dtype: context.from_python(intrinsics.ninf(context.dtype(dtype))),
             round: self._round,
+            complex: self._complex,
+            **{each.numpy.type: partial(self._cast, each, False) for each in ComplexType},
             np.ndindex: lambda *shape: self._grid(shape[0] if shape and isinstance(shape[0], tuple) else shape),
             len: self._len,
+            isinstance: self._isinstance,
+            slice: lambda *parts: Static(
+                slice(*(None if each == _NONE else context.writer.freeze(each) for each in parts))
+            ),
+            unrolled_if_short: self._unrolled_if_short,
+            list_methods.append: lambda items, item, /: lists.append(context, items, item),
+            list_methods.truncate: lambda items, length: lists.truncate(context, items, length),
             reversed: self._reversed,
             enumerate: self._enumerate,
             zip: self._zip,
             tuple: lambda items=(), /: tuple(unpack(context, items)),
-            list: lambda items=(), /: Items.of(list, unpack(context, items)),
+            list: self._list,
             **{describer: partial(self._about_dtype, describer) for describer in (np.dtype, np.finfo, np.iinfo)},
         }
 
@@ -97,6 +135,17 @@ class Calls:
     def _call(self, node: ast.expr, called: Value, args: list[Value], named: dict[str, Value]) -> Value:
         context = self._context
         target = called.value if isinstance(called, Static) else None
+        if isinstance(target, Closure):
+            return self._call_closure(context.frame.number(node), target, args, named)
+        if isinstance(target, FunctionType) and target in _LIST_METHODS:
+            if (result := self._change_now(target, args)) is not None:
+                return result
+            args = [lists.require_growing(context, args[0]), *args[1:]]
+        if isinstance(target, np.ufunc) and len(args) == target.nin + 1 and target.nout == 1:
+            args, named = args[:-1], named | {"out": args[-1]}
+        if str(getattr(target, "__module__", "")).startswith("numpy") and target is not np.ndindex:
+            args = [lists.for_numpy(context, each) for each in args]
+            named = {name: lists.for_numpy(context, each) for name, each in named.items()}
         if not callable(target):
             raise Refusal(f"{describe(called)} cannot be called", "Call an intrinsic or a Python function.")
         if isinstance(target, np.ufunc) and (out := named.pop("out", _NONE)) != _NONE:
@@ -112,24 +161,73 @@ class Calls:
         if (value := self._intrinsic(callee.function, args, named)) is not None:
             return value
         if not (callee.is_in_the_language or (callee.is_ours and context.frame.function.is_ours)):
-            name = getattr(target, "__name__", type(target).__name__)
-            debugging = name in ("print", "breakpoint", "set_trace")
-            remedy = "Run the kernel with `.interpret(...)` to use it." if debugging else "Write it as a loop."
-            raise Refusal(f"`{name}` cannot be called in a compiled kernel", remedy)
+            raise self._refusal(node, target)
         return self._inline(context.frame.number(node), callee, args, named)
+
+    def _refusal(self, node: ast.expr, target: Any) -> Refusal:
+        """Inside another library's function, it is that function which cannot be called."""
+        is_spelled = isinstance(node, ast.Call) and not self._context.frame.is_hidden
+        name = (
+            ast.unparse(node.func) if isinstance(node, ast.Call) and is_spelled else getattr(target, "__name__", "this")
+        )
+        return Refusal(f"`{name}` cannot be called in a compiled kernel", remedy_for(target, name))
+
+    def _change_now(self, method: FunctionType, args: list[Value]) -> Value | None:
+        """A list's method, applied while compiling. None if it has to wait until the kernel runs."""
+        context, name, (items, *given) = self._context, _LIST_METHODS[method], args
+        plain: list[Any] = [context.writer.freeze(each) for each in given]
+        if name == "copy":
+            return self._list(items)
+        if isinstance(items, tuple) and name in ("index", "count"):
+            return context.inline(method, args)
+        if name in ("pop", "insert") and plain:
+            plain[0] = context.scalar(plain[0]).constant
+        if name == "extend" and plain:
+            plain[0] = self._unrolled_if_short(plain[0])
+        is_known = name != "remove" and None not in plain and (name != "extend" or isinstance(plain[0], tuple))
+        return lists.changed_now(context, items, getattr(list, name), *plain) if is_known else None
+
+    def _call_closure(self, call: int, closure: Closure, args: list[Value], named: dict[str, Value]) -> Value:
+        context, tree = self._context, closure.definition.tree
+        if closure.frame not in context.frames:
+            raise Refusal(f"`{tree.name}` outlives the call that defined it", "Define it in the function that uses it.")
+        function = closure.frame.function.inner(closure.definition)
+        self._require_no_recursion(function)
+        given = dict(_bound(tree.name, _signature_of(tree.args, closure.defaults), args, named))
+        if tree.args.kwarg:
+            raise Refusal("a `**` parameter cannot take values in a kernel", "Name each parameter.")
+        arguments = {name: given.get(name, closure.defaults.get(name, ())) for name in function.parameters}
+        value = self._run(function, arguments, call, context.span if function.is_ours else None, closure)
+        return context.writer.freeze(value, () if function.is_ours else None)
+
+    def _require_no_recursion(self, function: Function) -> None:
+        context = self._context
+        if not function.is_ours and any(frame.function is function for frame in context.frames):
+            raise Refusal("calls are inlined, so they cannot recurse", "Use a loop, with a list for its stack.")
+        if not function.is_ours and sum(not frame.is_hidden for frame in context.frames) > DEEPEST_CALL:
+            raise Refusal(f"calls nest over {DEEPEST_CALL} deep", "Merge some of the functions.")
+        context.count("statements and calls")
 
     def _elementwise(self, call: int, formula: Value, operands: list[Value]) -> Value:
         """The formula is inlined wherever an element is asked for, which may be after its caller has returned."""
         assert isinstance(formula, Static)
-        context, callee, span, uses = self._context, callee_of(formula.value), self._context.span, itertools.count()
+        context, function, span, uses = self._context, formula.value, self._context.span, itertools.count()
 
-        def apply(*numbers: Scalar) -> Scalar:
-            outer, context.span = context.span, span
-            value = self._inline(context.storage.number((call, next(uses))), callee, [*numbers], {})
-            context.span = outer
-            return Scalar(context.scalar(value).expr)
+        def apply(*numbers: Numeric) -> Numeric:
+            with context.back_at(span):
+                number = context.storage.number((call, next(uses)))
+                if isinstance(function, Closure):
+                    return as_element(context.number(self._call_closure(number, function, [*numbers], {})))
+                return as_element(context.number(self._inline(number, callee_of(function), [*numbers], {})))
 
         return tensors.apply(context, apply, operands)
+
+    def _inline_ours(self, function: Callable[..., Any], args: list[Value]) -> Value:
+        """For an operator that the library defines. Uses are numbered by their types, as those vary between rounds."""
+        known = (each for each in nested(args) if isinstance(each, Scalar | Complex | View))
+        key = function, *((type(each), each.dtype) for each in known)
+        self._uses[key] += 1
+        return self._inline(self._context.storage.number((key, self._uses[key])), callee_of(function), args, {})
 
     def _inline(self, call: int, callee: Callee, args: list[Value], named: dict[str, Value]) -> Value:
         context = self._context
@@ -139,11 +237,7 @@ class Calls:
             function = context.function(callee)
         except CompileError as error:
             raise Refusal(error.problem, error.remedy) from None
-        if any(frame.function is function for frame in context.frames):
-            raise Refusal("calls are inlined, so they cannot recurse", "Use a loop.")
-        if not callee.is_ours and len(context.frames) > DEEPEST_CALL:
-            raise Refusal(f"calls nest over {DEEPEST_CALL} deep", "Merge some of the functions.")
-        context.count("statements and calls")
+        self._require_no_recursion(function)
         arguments = self._arguments(function.source.function, args, named)
         value = self._run(function, arguments, call, context.span if callee.is_ours else None)
         return context.writer.freeze(value, () if callee.is_ours else None)
@@ -188,13 +282,15 @@ class Calls:
 
     def _operator(self, name: str, function: object, *operands: Value) -> Value:
         if function in intrinsics.ON_PYTHON_FLOATS:
-            operands = tuple(self._each(lambda number: Scalar(number.to(FLOAT64), weak=True), x) for x in operands)
+            operands = tuple(
+                self._each(lambda n: Scalar(self._context.scalar(n).to(FLOAT64), True), x) for x in operands
+            )
         return operate(self._context, name, operands, ufunc=intrinsics.is_ufunc(function))
 
-    def _each(self, function: Callable[[Scalar], Scalar], value: Value) -> Value:
+    def _each(self, function: Callable[[Numeric], Numeric], value: Value) -> Value:
         """A function of a number, or of each element of an array."""
         context = self._context
-        return tensors.apply(context, function, [value if tensors.is_array(value) else context.scalar(value)])
+        return tensors.apply(context, function, [value if tensors.is_array(value) else context.number(value)])
 
     def _if_then_else(self, cond: Value, t: Value, f: Value) -> Value:
         context = self._context
@@ -202,6 +298,8 @@ class Calls:
 
     def _extremum(self, name: str, first: Value, /, *others: Value) -> Value:
         items = (first, *others) if others else first
+        if isinstance(items, Growing | Counted) or (isinstance(items, View | Elementwise) and len(items.shape) == 1):
+            return self._context.inline(list_methods.least if name == "min" else list_methods.greatest, [items])
         if not isinstance(items, tuple) or not items:
             raise Refusal(f"{name} needs two or more numbers", f"Reduce a tensor with `x.{name}()`.")
         return reduce(partial(self._either_extreme, name), items)
@@ -216,16 +314,22 @@ class Calls:
             numbers = [context.kept(n) if may_fault(n.expr) and n.dtype.is_integer else n for n in numbers]
         return context.writer.bounded(context.arithmetic.extremum(name, numbers[0], numbers[1], context.span))
 
-    def _cast(self, dtype: DType, weak: bool, value: Value, /) -> Value:
-        context, span = self._context, self._context.span
+    def _cast(self, dtype: ElementType, weak: bool, value: Value, /) -> Value:
+        context = self._context
         if isinstance(value, Static) and isinstance(value.value, str) and dtype.is_float:
             text = value.value
             try:
                 value = Scalar.of(float(text))
             except ValueError:
                 raise Refusal(f"{text!r} is not a number", "Use 'inf', '-inf' or 'nan'.") from None
-        convert = partial(context.arithmetic.convert, dtype=dtype, span=span, weak=weak)
-        return self._each(convert, context.scalar(value) if weak else value)
+        convert = partial(complexes.converted, context, dtype=dtype, weak=weak)
+        value = tensors.from_items(context, value, dtype) if isinstance(value, tuple) and not weak else value
+        return self._each(convert, context.number(value) if weak else value)
+
+    def _complex(self, real: Value = _ZERO, imag: Value | None = None) -> Value:
+        if imag is None:
+            return self._cast(ComplexType.COMPLEX128, True, real)
+        return Complex(*(Scalar(self._context.scalar(part).to(FLOAT64), weak=True) for part in (real, imag)))
 
     def _round(self, number: Value, /) -> Value:
         context = self._context
@@ -239,7 +343,35 @@ class Calls:
         except ValueError:
             raise Refusal(f"{describer.__name__} does not take {known}", "Use inf(dtype) or ninf(dtype).") from None
 
+    def _isinstance(self, value: Value, kinds: Value, /) -> Value:
+        classes: Any = tuple(each.value for each in nested([kinds]) if isinstance(each, Static))
+        if isinstance(value, Scalar) and value.cases:
+            is_one = (when for when, each in value.members if issubclass(_class_of(each), classes))
+            return Scalar(reduce(partial(build.op, "or"), is_one, build.FALSE), weak=True)
+        return Scalar.of(issubclass(_class_of(value), classes))
+
+    def _unrolled_if_short(self, items: Value) -> Value:
+        context = self._context
+        if isinstance(items, tuple) or isinstance(items, Grid):
+            return items
+        each = counted(context, items)
+        count = simplify_expr(linear.sub(each.stop, each.start), context.ranges)
+        context.prefer_values(count)
+        if not isinstance(count, ir.Const) or count.value > LONGEST_TUPLE:
+            return each
+        if count.value > _SHORT and unrolled_if_short not in context.storage.ways:
+            context.storage.has_rolled = True
+            return each
+        return tuple(unpack(context, each))
+
+    def _list(self, items: Value = (), /) -> Value:
+        if isinstance(short := self._unrolled_if_short(items), tuple):
+            return Items.of(list, short)
+        return self._context.inline(list_methods.copy, [short])
+
     def _len(self, value: Value, /) -> Value:
+        if isinstance(value, Growing):
+            return Scalar(lists.length_of(self._context, value), weak=True)
         if isinstance(value, tuple):
             return Scalar.of(len(value))
         if isinstance(value, Counted) and not value.once:
@@ -283,7 +415,9 @@ class Calls:
             return Items.of(Iterator, sequence[::-1])
         inner = counted(self._context, sequence)
         last = linear.add(inner.start, inner.stop, -1)
-        return Counted(inner.start, inner.stop, lambda n: inner.item(linear.sub(last, n)), inner.hint, once=True)
+        return Counted(
+            inner.start, inner.stop, lambda n: inner.item(linear.sub(last, n)), inner.hint, True, inner.lengths
+        )
 
     def _enumerate(self, sequence: Value, /, start: Value = _ZERO) -> Value:
         first = self._context.writer.keep(self._context.integer(start, "the start of a count"))
@@ -291,7 +425,9 @@ class Calls:
             return Items.of(Iterator, [(_python_int(first, n), item) for n, item in enumerate(sequence)])
         inner = counted(self._context, sequence)
         shift = linear.sub(first, inner.start)
-        return Counted(inner.start, inner.stop, lambda n: (_python_int(n, shift), inner.item(n)), inner.hint, once=True)
+        return Counted(
+            inner.start, inner.stop, lambda n: (_python_int(n, shift), inner.item(n)), inner.hint, True, inner.lengths
+        )
 
     def _zip(self, first: Value, /, *others: Value, strict: Value = _ZERO) -> Value:
         context, sequences = self._context, (first, *others)
@@ -305,7 +441,31 @@ class Calls:
         if len(tuples) == len(sequences):
             return Items.of(Iterator, zip(*tuples, strict=False))
         count = reduce(partial(build.op, "min"), lengths)
-        return Counted(build.ZERO, count, lambda n: tuple(r.item(linear.add(r.start, n)) for r in ranges), once=True)
+        lists_ = frozenset[ir.Buffer]().union(*(each.lengths for each in ranges))
+        return Counted(
+            build.ZERO, count, lambda n: tuple(r.item(linear.add(r.start, n)) for r in ranges), "", True, lists_
+        )
+
+
+def _class_of(value: Value) -> type:
+    match value:
+        case Scalar() | Complex():
+            return type(value.dtype.numpy.type(0).item()) if value.weak else value.dtype.numpy.type
+        case View() | Elementwise():
+            return np.ndarray
+        case Static(inner):
+            return FunctionType if isinstance(inner, Closure) else type(inner)
+        case tuple():
+            return kind_of(value)
+    return list if isinstance(value, Growing) else range
+
+
+def _signature_of(args: ast.arguments, defaults: Mapping[str, Value]) -> inspect.Signature:
+    new = inspect.Parameter
+    groups = args.posonlyargs, args.args, [args.vararg], args.kwonlyargs, [args.kwarg]
+    kinds = new.POSITIONAL_ONLY, new.POSITIONAL_OR_KEYWORD, new.VAR_POSITIONAL, new.KEYWORD_ONLY, new.VAR_KEYWORD
+    named = ((each.arg, kind) for group, kind in zip(groups, kinds, strict=True) for each in group if each)
+    return inspect.Signature([new(name, kind, default=defaults.get(name, new.empty)) for name, kind in named])
 
 
 def _python_int(*terms: ir.Expr | int) -> Scalar:

@@ -1,18 +1,21 @@
 """Tensor variables that a run-time loop or branch assigns, as in `state = a * state + b`.
 
 Such a variable gets a tensor of its own, its home, and its value is copied there at each way out of the block. Python
-would share the memory instead. That shows only if one of the two is written while the other lives, which is refused.
+would share the memory instead. That shows only if one of the two is written while the other lives.
+Then, or if its shape changes, the variable is kept by reference.
 """
 
 from collections.abc import Collection
 from dataclasses import replace
 
+from hybrid.frontends.element_types import ElementType
 from hybrid.frontends.script import tensors
 from hybrid.frontends.script.context import Context
-from hybrid.frontends.script.frame import UNSET, Bindings, Unknown
-from hybrid.frontends.script.values import Refusal, Value, View, buffers_read, describe
+from hybrid.frontends.script.frame import UNSET, Bindings
+from hybrid.frontends.script.storage import Way
+from hybrid.frontends.script.values import View, buffers_read
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import FLOAT32, DType
+from hybrid.ir.dtypes import FLOAT32
 
 
 class Homes:
@@ -25,7 +28,7 @@ class Homes:
 
     def enter_loop(self, assigned: Collection[str], in_header: Collection[str]) -> None:
         frame = self._context.frame
-        for name in sorted(frame.function.carried.intersection(assigned)):
+        for name in sorted(frame.kept_by(Way.COPIED, assigned)):
             if (view := _tensor(frame.bindings, name)) is None:
                 continue
             if name not in in_header and self._is_sole_owner(name, view):
@@ -37,7 +40,7 @@ class Homes:
 
     def join_arms(self, ends: list[Bindings], before: Bindings) -> None:
         """Makes a home for each variable that is a tensor at the end of every arm, and needs one."""
-        for name in sorted(self._context.frame.function.carried):
+        for name in sorted(self._context.frame.kept_by(Way.COPIED, ends[0] if ends else ())):
             views = [view for end in ends if (view := _tensor(end, name))]
             if len(views) == len(ends) and any(view != _tensor(before, name) for view in views):
                 self._add(name, views[0])
@@ -48,6 +51,8 @@ class Homes:
         return self._moved(bindings, names, made=self._context.writer.tensors[self._first_tensor :])
 
     def _add(self, name: str, like: View) -> None:
+        if not all(map(self._context.is_size, like.shape)):
+            self._context.storage.require(self._context.frame.variable(name), Way.BY_REFERENCE)
         self._context.tensor_name = name
         self.views[name] = tensors.new_tensor(self._context, like.shape, self._working_dtype(like))
 
@@ -59,43 +64,34 @@ class Homes:
             twins = [self.views[other].buffer for other in names if sources[other].buffer is source.buffer]
             older = [buffer for buffer in sharing.partners(source.buffer) if buffer not in made]
             if older or buffers.count(source.buffer) > 1:
-                sharing.link(name, [*twins, *older], self._first_write)
+                sharing.link(context.frame.variable(name), [*twins, *older], self._first_write)
         homes = {self.views[name].buffer for name in names}
         with sharing.unseen():
             for name, source in sources.items():
                 if source.buffer in homes:  # it may be overwritten before it is read
-                    sources[name] = tensors.copy(context, source, source.buffer.dtype)
+                    sources[name] = tensors.copy(context, source, source.dtype)
             for name, source in sources.items():
                 tensors.store(context, self.views[name], source)
         return bindings | {name: replace(bindings[name], value=self.views[name]) for name in names}
 
-    def _fitting(self, name: str, value: Value | Unknown) -> View:
+    def _fitting(self, name: str, value: object) -> View:
         home = self.views[name]
-        if isinstance(value, View) and value.shape == home.shape and self._working_dtype(value) is home.buffer.dtype:
+        if isinstance(value, View) and value.shape == home.shape and self._working_dtype(value) is home.dtype:
             return value
-        found = "something else" if isinstance(value, Unknown) else _spelled(value)
-        raise Refusal(
-            f"`{name}` is {_spelled(home)} on one path through this statement, and {found} on another",
-            "Give it one shape and dtype throughout, or use two names.",
-        )
+        self._context.storage.require(self._context.frame.variable(name), Way.BY_REFERENCE)
+        raise AssertionError(name)  # it was COPIED, so that has started again
 
-    def _working_dtype(self, view: View) -> DType:
-        return FLOAT32 if view.buffer.dtype.is_half and not self._context.arithmetic.strict else view.buffer.dtype
+    def _working_dtype(self, view: View) -> ElementType:
+        return FLOAT32 if view.dtype.is_half and not self._context.arithmetic.strict else view.dtype
 
     def _is_sole_owner(self, name: str, view: View) -> bool:
         """Whether the tensor can itself be the home: it was made just now, and nothing else can reach it."""
         context = self._context
         is_new = any(isinstance(stmt, ir.Allocate) and stmt.buffer is view.buffer for stmt in context.writer.block)
         is_shared = view.buffer in buffers_read(context.other_values(name))
-        return is_new and not (is_shared or view.remap) and view.buffer.dtype is self._working_dtype(view)
+        return is_new and not (is_shared or view.remap) and view.dtype is self._working_dtype(view)
 
 
 def _tensor(bindings: Bindings, name: str) -> View | None:
     value = bindings.get(name, UNSET).value
     return value if isinstance(value, View) and value.shape else None
-
-
-def _spelled(value: Value) -> str:
-    if isinstance(value, View):
-        return f"a tensor of {value.buffer.dtype} and shape {tensors.spelled(value.shape)}"
-    return describe(value)

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from hybrid.frontends.script.trees import assignments, copied, located, parse
+from hybrid.frontends.script.trees import Definition, assignments, copied, located, parse
 
 # Not identifiers, so they cannot clash with the user's names.
 COLLECTED = "items so far"
@@ -18,7 +18,7 @@ _EXTREMUM = (
     "SO_FAR = CONSUMER(SO_FAR, ITEM) if STARTED else ITEM\nSTARTED = True",
     "if not STARTED: raise ValueError('an empty sequence has no least or greatest item')",
 )
-_COLLECTION = "SO_FAR = []", "SO_FAR = SO_FAR + [ITEM]", ""
+_COLLECTION = "SO_FAR = []", "SO_FAR.append(ITEM)", ""
 _LOOPS: dict[object, tuple[str, str, str]] = {
     list: _COLLECTION,
     tuple: _COLLECTION,
@@ -29,6 +29,10 @@ _LOOPS: dict[object, tuple[str, str, str]] = {
     any: ("SO_FAR = False", "if ITEM:\n SO_FAR = True\n break", ""),
     all: ("SO_FAR = True", "if not ITEM:\n SO_FAR = False\n break", ""),
 }
+
+
+def unrolled_if_short(items: Any) -> Any:
+    return items
 
 
 @dataclass(eq=False)
@@ -52,7 +56,7 @@ class Comprehension(ast.expr):
         """Statements, and the expression that is the consumer's result after them."""
         if consumer not in self._loops:
             before, body, after = (self._statements(text, consumer) for text in _LOOPS[consumer])
-            whole: Any = tuple
+            whole: Any = tuple if consumer is tuple else unrolled_if_short
             for clause in reversed(self.original.generators):
                 for condition in reversed(clause.ifs):
                     body = [ast.If(condition, body, [])]
@@ -85,6 +89,11 @@ def with_comprehensions(function: ast.FunctionDef) -> ast.FunctionDef:
 class _Renamer(ast.NodeTransformer):
     def __init__(self, names: dict[str, str], replacements: dict[str, ast.expr] | None = None) -> None:
         self._names, self._replacements = names, replacements or {}
+
+    def visit_Definition(self, node: Definition) -> ast.AST:
+        inner = {name: self._names.get(new, new) for name, new in node.renamed.items()}
+        node.renamed = self._names | inner
+        return self.generic_visit(node)
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         if node.id in self._replacements:

@@ -5,33 +5,49 @@ import builtins
 import difflib
 import sys
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from hybrid.analysis.ranges import LARGEST_SIZE, Ranges
 from hybrid.errors import CompileError, HybridError, OutOfRoom, ShapeError, Span
+from hybrid.frontends.element_types import ComplexType, ElementType, element_type
 from hybrid.frontends.guards.guard_set import MISSING, GuardSet, copied
 from hybrid.frontends.limits import LONGEST_TUPLE, MOST_TRANSLATED
 from hybrid.frontends.script import unions
 from hybrid.frontends.script.arithmetic import Arithmetic
 from hybrid.frontends.script.callees import Callee
-from hybrid.frontends.script.frame import Frame, Function, Storage
+from hybrid.frontends.script.frame import Choice, Closure, Frame, Function
 from hybrid.frontends.script.integers import Integers
 from hybrid.frontends.script.intrinsics import SUPPLIED
 from hybrid.frontends.script.promotion import Scalar
+from hybrid.frontends.script.sharing import Sharing
 from hybrid.frontends.script.source import Source, read_source
-from hybrid.frontends.script.values import Indices, Items, Refusal, Static, Value, View, describe, nested, within_limit
+from hybrid.frontends.script.storage import Storage
+from hybrid.frontends.script.values import (
+    Complex,
+    Growing,
+    Indices,
+    Items,
+    Numeric,
+    Refusal,
+    Static,
+    Value,
+    View,
+    describe,
+    nested,
+    places,
+    within_limit,
+)
 from hybrid.frontends.script.writer import Writer
 from hybrid.frontends.signature import NeedsImplicit, NeedsValue
 from hybrid.frontends.supplied import SUPPLIED_MODULES
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64, DType
-from hybrid.ir.nodes import Buffer
 from hybrid.ir.traversal import is_arithmetic, may_fault, touched, variables
 from hybrid.transforms.passes.simplify import simplify_expr
 
@@ -39,77 +55,21 @@ _MOST_SPARE = 256  # a length that is known to be no more than this gets that mu
 _TYPICAL_CAPACITY = 1024
 
 
-class Sharing:
-    """Tensors that share memory in Python but not here, or the other way round. A write that could tell is refused."""
-
-    def __init__(self) -> None:
-        self.writes: list[tuple[Buffer, Span | None]] = []  # the user's own, in the order of the text
-        self._links: list[tuple[str, Sequence[Buffer], int]] = []
-        self._reads: list[tuple[Buffer, int, int]] = []  # the arguments of each `_read`
-        self._depth = 0  # of loops
-
-    @contextmanager
-    def unseen(self) -> Iterator[None]:
-        """Writes in here are ours."""
-        count = len(self.writes)
-        yield
-        del self.writes[count:]
-
-    def perhaps_copied(self, source: Buffer) -> Callable[[], None]:
-        """For a view that NumPy may have made a copy. Gives what to call whenever the view is read."""
-        return partial(self._read, source, len(self.writes), self._depth)
-
-    def _read(self, source: Buffer, first_write: int, depth: int) -> None:
-        self._reads.append((source, first_write, depth))
-        for buffer, span in self.writes[first_write:]:
-            if buffer is source:
-                problem = "this writes a tensor whose reshape is read later, and NumPy may have made that a copy"
-                remedy = "Reshape it again after the write, or take a `.copy()` of the reshape."
-                raise CompileError(problem, span, remedy)
-
-    @contextmanager
-    def loop(self) -> Iterator[None]:
-        """What a loop reads of older views, its next iteration reads after all its writes."""
-        first_read, self._depth = len(self._reads), self._depth + 1
-        yield
-        self._depth -= 1
-        for source, first_write, depth in set(self._reads[first_read:]):
-            if depth <= self._depth:
-                self._read(source, first_write, depth)
-
-    def link(self, variable: str, buffers: Sequence[Buffer], first_write: int) -> None:
-        """They are one in Python, but copies here: see `carried`."""
-        self._links.append((variable, buffers, first_write))
-
-    def partners(self, buffer: Buffer) -> list[Buffer]:
-        """The buffer, and those that Python might have in the same memory."""
-        found = [buffer]
-        for each in found:
-            linked = dict.fromkeys(other for _, buffers, _ in self._links if each in buffers for other in buffers)
-            found += [other for other in linked if other not in found]
-        return found
-
-    def check(self) -> None:
-        for variable, buffers, first_write in self._links:
-            for buffer, span in self.writes[first_write:]:
-                if buffer in buffers:
-                    problem = f"this writes a tensor that `{variable}` may or may not name, depending on the path taken"
-                    remedy = f"Change it only in place, with `{variable}[:] = ...`, or only by assigning the name."
-                    raise CompileError(problem, span, remedy)
-
-
 class Context:
+    inline: Callable[[Callable[..., Any], list[Value]], Value]  # calls one of the library's functions
+
     def __init__(self, strict: bool, storage: Storage, functions: dict[object, Function]) -> None:
         self.storage, self._functions = storage, functions
         self.ranges = Ranges({}, {})  # of the sizes
         self.integers = Integers(self.ranges)
         self.arithmetic, self.writer = Arithmetic(strict, self.integers), Writer(self.integers)
-        self.guards, self.sharing = GuardSet(copied), Sharing()
+        self.guards, self.sharing = GuardSet(copied), Sharing(self.writer.tensors)
         self.frames: list[Frame] = []
         self.span: Span | None = None  # of the syntax that is being translated
         self.tensor_name = "tensor"  # for the next tensor that is made
         self._tensor_names: dict[ast.AST, str] = {}
-        self._counts = Counter[str]()
+        self.counts = Counter[str]()
+        self.region = object()  # there is a new one inside each run-time branch or loop
         self.implicit: dict[Hashable, Value] = {}
         self.capacities: list[tuple[ir.Var, int]] = []  # each with a typical value
         # The calls and loops that this point is inside. Each comes with its function's tree, and a loop also with what
@@ -145,6 +105,23 @@ class Context:
             yield
         finally:
             self.trail.pop()
+
+    @contextmanager
+    def new_region(self) -> Iterator[None]:
+        outer, self.region = self.region, object()
+        try:
+            yield
+        finally:
+            self.region = outer
+
+    @contextmanager
+    def back_at(self, span: Span | None) -> Iterator[None]:
+        """For an element that is translated later than the expression that it is of."""
+        outer, self.span = self.span, span
+        try:
+            yield
+        finally:
+            self.span = outer
 
     def watch(self, form: str, *operands: object, key: Hashable = None) -> object:
         """What the form gives now. The translation is good for as long as it gives the same."""
@@ -187,12 +164,13 @@ class Context:
     def other_values(self, name: str) -> Iterator[object]:
         """All that the variables hold, in this call and its callers, but for the one of this name."""
         bindings = ((frame, *item) for frame in self.frames for item in frame.bindings.items())
-        return nested(binding.value for frame, other, binding in bindings if frame is not self.frame or other != name)
+        values = (binding.value for frame, other, binding in bindings if frame is not self.frame or other != name)
+        return nested(value.options if isinstance(value, Choice) else value for value in values)
 
     def count(self, what: str) -> None:
         """One more of the things that `limits.MOST_TRANSLATED` lists."""
-        self._counts[what] += 1
-        if self._counts[what] > (most := MOST_TRANSLATED[what]):
+        self.counts[what] += 1
+        if self.counts[what] > (most := MOST_TRANSLATED[what]):
             problem = f"the kernel has over {most} {what}, once its loops are unrolled and its calls inlined"
             raise Refusal(problem, "Use `range` in place of `const_range`, or split the kernel.")
 
@@ -202,8 +180,19 @@ class Context:
         return self._functions[callee.function]
 
     def from_python(self, value: object) -> Value:
-        if isinstance(value, Scalar | View | Items | Static):  # an item of a dict that is an argument
+        if isinstance(value, Scalar | Complex | View | Items | Static):  # an item of a dict or a slice
             return value
+        if isinstance(value, slice):
+            return Static(
+                slice(
+                    *(
+                        each if each is None else self.from_python(each)
+                        for each in (value.start, value.stop, value.step)
+                    )
+                )
+            )
+        if isinstance(value, complex | np.complex64):
+            return Complex(Scalar.of(value.real), Scalar.of(value.imag))
         if isinstance(value, np.generic) and not isinstance(value, str):
             self.dtype(Static(value.dtype))
             return self.arithmetic.value(Scalar.of(value).expr)
@@ -221,9 +210,20 @@ class Context:
         return Static(value)
 
     def scalar(self, value: Value) -> Scalar:
+        if isinstance(number := self.number(value), Complex):
+            raise Refusal("expected a real number, not a complex one", "Take `z.real`, `z.imag` or `abs(z)`.")
+        return number
+
+    def load(self, view: View, indices: Indices) -> Numeric:
+        """The element that the view's buffer has at these indices."""
+        loads = (ir.Load(view.buffer, at, span=self.span) for at in places(indices, view.is_complex))
+        parts = [self.arithmetic.value(load) for load in loads]
+        return Complex(*parts) if view.is_complex else parts[0]
+
+    def number(self, value: Value) -> Numeric:
         if isinstance(value, View) and not value.shape:
-            return self.arithmetic.value(ir.Load(value.buffer, value.indices(()), span=self.span))
-        if not isinstance(value, Scalar):
+            return self.load(value, value.indices(()))
+        if not isinstance(value, Scalar | Complex):
             indexable = hasattr(value, "shape")
             remedy = "Index every axis, or pass an argument of the rank that the kernel expects."
             raise Refusal(f"expected a number, not {describe(value)}", remedy if indexable else "Use a number here.")
@@ -231,15 +231,23 @@ class Context:
 
     def kept(self, value: Value) -> Scalar:
         """The number that it is now, whatever is stored later."""
-        return self.scalar(value).changed(self.writer.keep, self.writer.spare)
+        return self.writer.freeze_number(self.scalar(value))
+
+    def kept_number(self, value: Value) -> Numeric:
+        number = self.number(value)
+        return number.map(self.kept) if isinstance(number, Complex) else self.kept(number)
 
     def truth(self, value: Value) -> ir.Expr:
         if isinstance(value, Static):
-            is_fixed = value.value is None or isinstance(value.value, str)
+            is_fixed = value.value is None or isinstance(value.value, str | Closure)
             return ir.Const(bool(value.value if is_fixed else self.watch("bool({0})", value.value)), BOOL)
         if isinstance(value, tuple):
             return ir.Const(bool(value), BOOL)
-        return self.arithmetic.truth(self.scalar(value))
+        if isinstance(value, Growing):
+            return build.op("ne", self.writer.keep(ir.Load(value.length)), build.ZERO)
+        if isinstance(number := self.number(value), Complex):
+            return build.op("or", *map(self.arithmetic.truth, number.parts))
+        return self.arithmetic.truth(number)
 
     def integer(self, value: Value, role: str) -> ir.Expr:
         number = self.scalar(value)
@@ -307,12 +315,12 @@ class Context:
         if not self.writer.depends_on_data(extent):
             self.require_values(extent)
 
-    def dtype(self, value: Value) -> DType:
+    def dtype(self, value: Value) -> ElementType:
         try:
-            return DType.of(value.value if isinstance(value, Static) else None)
+            return element_type(value.value if isinstance(value, Static) else None)
         except (TypeError, ValueError, SyntaxError, DeprecationWarning):
             label = repr(value.value) if isinstance(value, Static) else describe(value)
-            remedy = f"Use one of {', '.join(map(str, DType))}."
+            remedy = f"Use one of {', '.join(map(str, (*DType, *ComplexType)))}."
             if isinstance(value, Scalar):
                 remedy = "Put the extents of a shape in one tuple, and give the dtype after it."
             raise Refusal(f"{label} is not a supported dtype", remedy) from None

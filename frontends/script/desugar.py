@@ -4,7 +4,7 @@ import ast
 from dataclasses import dataclass
 
 from hybrid.frontends.script.comprehensions import with_comprehensions
-from hybrid.frontends.script.trees import Imported, copied, imports_of, located
+from hybrid.frontends.script.trees import Imported, copied, imports_of, located, with_definitions
 
 RESULT = "return value"  # not an identifier, so it cannot clash with the user's names
 _RETURNED = "has returned"
@@ -12,6 +12,12 @@ _RETURNED = "has returned"
 
 class Augmented(ast.Assign):
     """`x = x + y` that was written `x += y`, and so changes `x` in place if it is a tensor."""
+
+
+class Conditional(ast.Assign):
+    """`x = a if c else b`, with the `if` statement that means the same."""
+
+    branch: ast.If
 
 
 @dataclass(eq=False)
@@ -23,7 +29,7 @@ class Import(ast.expr):
 
 def desugar(function: ast.FunctionDef) -> tuple[list[ast.stmt], ast.expr]:
     """The body with no `return` in it, and the expression to give afterwards."""
-    body = _simplified(with_comprehensions(copied(function)).body)
+    body = _simplified(with_comprehensions(with_definitions(copied(function))).body)
     if _falls_through(body):
         body.append(located(ast.Return(), function))
     returns = [node for stmt in body for node in ast.walk(stmt) if isinstance(node, ast.Return)]
@@ -53,6 +59,8 @@ def _simplified(block: list[ast.stmt], broke: str | None = None) -> list[ast.stm
                 old = located(ast.Name(name, ast.Load()), target)
                 value = ast.copy_location(ast.BinOp(old, op, term), stmt)
                 result.append(ast.copy_location(Augmented([target], value, lineno=0), stmt))
+            case ast.Assign(_, ast.IfExp()):
+                result.append(_conditional(stmt))
             case ast.Import() | ast.ImportFrom():
                 result += [_assign(name, Import(imported), stmt) for name, imported in imports_of(stmt).items()]
             case ast.Break() if broke:
@@ -72,6 +80,17 @@ def _simplified(block: list[ast.stmt], broke: str | None = None) -> list[ast.stm
                 result.append(stmt)
         if isinstance(stmt, ast.Return | ast.Raise):
             break
+    return result
+
+
+def _conditional(stmt: ast.Assign) -> ast.Assign:
+    if not isinstance(value := stmt.value, ast.IfExp):
+        return stmt
+    arms = (
+        located(ast.Assign([*map(copied, stmt.targets)], arm, lineno=0), stmt) for arm in (value.body, value.orelse)
+    )
+    result = located(Conditional(stmt.targets, value, lineno=0), stmt)
+    result.branch = located(ast.If(value.test, [_conditional(next(arms))], [_conditional(next(arms))]), stmt)
     return result
 
 

@@ -7,28 +7,35 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.frontends.arrays.catalogue import METHODS
-from hybrid.frontends.script import operations, unions
+from hybrid.frontends.arrays.lists import LIST_METHODS
+from hybrid.frontends.script import complexes, lists, operations, references, tensors, unions, views
 from hybrid.frontends.script.comprehensions import Comprehension
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.desugar import Import
+from hybrid.frontends.script.frame import Closure
 from hybrid.frontends.script.promotion import Scalar, union
-from hybrid.frontends.script.trees import literal_number, operator_name, unsupported
+from hybrid.frontends.script.storage import Way
+from hybrid.frontends.script.trees import Definition, literal_number, operator_name, unsupported
 from hybrid.frontends.script.values import (
+    Complex,
     Elementwise,
+    Growing,
     Items,
     Refusal,
     Static,
     Value,
     View,
     describe,
+    is_list,
     kind_of,
     like,
     within_limit,
 )
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import BOOL
+from hybrid.ir.dtypes import BOOL, INT64
 from hybrid.ir.traversal import allocated, may_fault, touched
 
 Run = Callable[[Sequence[ast.stmt]], object]
@@ -41,6 +48,7 @@ class Expressions:
         self._context, self._writer, self._call, self._run = context, context.writer, call, run
         self._steps: dict[ast.expr, tuple[int, bool]] = {}  # each `total + term`: the total's side, and if in a loop
         self._totals: set[ast.expr] = set()
+        self.assigned: set[ast.expr] = set()  # the values of `Conditional` statements
 
     def expect_sums(self, target: ast.expr, node: ast.expr) -> None:
         """Notes the sums of a variable into itself, which are left unfinished: see `Arithmetic.add_up`."""
@@ -104,14 +112,22 @@ class Expressions:
     def _translate(self, node: ast.expr) -> Value:
         context = self._context
         match node:
-            case ast.Constant(constant) if not isinstance(constant, complex | bytes):
+            case ast.Constant(constant) if not isinstance(constant, bytes):
                 return context.from_python(constant)
-            case ast.Name(name) if name not in context.frame.function.local_names:
-                return context.outer_variable(name)
-            case ast.Name():
-                value = context.frame.read(node)
+            case ast.Name(name):
+                if (owner := context.frame.owner_of(name)) is None:
+                    return context.outer_variable(name)
+                value = owner[0].read(owner[1], context.frame.span(node))
+                if isinstance(value, Complex):
+                    return value.map(lambda part: context.arithmetic.finished(part, context.span))
                 is_used = isinstance(value, Scalar) and node not in self._totals
                 return context.arithmetic.finished(context.scalar(value), context.span) if is_used else value
+            case Definition(tree=tree, defaults=defaults):
+                args = tree.args
+                names = [each.arg for each in (*args.posonlyargs, *args.args)][::-1][: len(args.defaults)][::-1]
+                names += [each.arg for each, default in zip(args.kwonlyargs, args.kw_defaults, strict=True) if default]
+                given = map(self._writer.freeze, self.in_order(defaults))
+                return Static(Closure(node, context.frame, dict(zip(names, given, strict=True))))
             case Import(imported=imported):
                 load = partial(imported.load, context.frame.function.source.function.__globals__.get("__package__"))
                 return context.from_python(context.watch("{0}()", load, key=imported))
@@ -136,7 +152,7 @@ class Expressions:
                 first, second = self.in_order([left, right])
                 return self._comparison(first, second, ops, more)
             case ast.IfExp(test, body, orelse):
-                return self._choice(self.truth(test), lambda: self.value(body), lambda: self.value(orelse))
+                return self._conditional(node, self.truth(test), lambda: self.value(body), lambda: self.value(orelse))
             case ast.Attribute(owner, name):
                 return operations.attribute(context, self.value(owner), name)
             case ast.Subscript():
@@ -158,14 +174,20 @@ class Expressions:
         statements, result = items.as_loops(consumer)
         self._run(statements)
         value = self._writer.freeze(self.value(result))
+        if isinstance(value, Growing) and not any(clause.ifs for clause in items.original.generators):
+            lists.note_filled(self._context, value)
+        if isinstance(value, Items) and consumer is list:
+            return Items.of(list, value)  # so that the name which it is given next is its first
         return tuple(value) if consumer is tuple and isinstance(value, tuple) else value
 
     def _callee_and_values(self, function: ast.expr, operands: Sequence[ast.expr]) -> list[Value]:
         """A tensor's method is a function that takes the tensor first."""
-        if not (isinstance(function, ast.Attribute) and function.attr in METHODS):
+        if not (isinstance(function, ast.Attribute) and (function.attr in METHODS or function.attr in LIST_METHODS)):
             return self.in_order([function, *operands])
         owner, *values = self.in_order([function.value, *operands])
-        if isinstance(owner, View | Elementwise | Scalar):
+        if is_list(owner) and function.attr in LIST_METHODS:
+            return [Static(LIST_METHODS[function.attr]), owner, *values]
+        if isinstance(owner, View | Elementwise | Scalar | Complex) and function.attr in METHODS:
             return [Static(METHODS[function.attr]), owner, *values]
         with self._context.at(function):
             return [operations.attribute(self._context, owner, function.attr), *values]
@@ -185,13 +207,43 @@ class Expressions:
         """An item of a tuple may never be used, but it must still fault."""
         return self._writer.freeze(value) if isinstance(value, Scalar) and may_fault(value.expr) else value
 
+    def _conditional(self, node: ast.expr, condition: ir.Expr, *arms: _Arm) -> Value:
+        """One that is assigned, and does not choose between numbers, becomes an `if` statement."""
+
+        def checked(arm: _Arm) -> Value:
+            if not isinstance(value := arm(), Scalar | Complex) and not isinstance(condition, ir.Const):
+                self._context.require_values(condition)
+                if node in self.assigned:
+                    self._context.storage.require(node, Way.BRANCHING)
+            return value
+
+        return self._choice(condition, *(partial(checked, arm) for arm in arms))
+
+    def in_each_case(self, node: ast.expr, translate: Callable[[], Value]) -> Value:
+        """For an expression that stands in no statement, and may read variables that are kept by reference."""
+        frame, cases = self._context.frame, references.cases(self._context, node)
+        before, outer = frame.bindings, frame.unrolled
+
+        def one(number: int) -> Value:
+            frame.bindings, frame.unrolled = cases[number].bindings, (*outer, node, number)
+            value = self.in_each_case(node, translate)
+            frame.bindings, frame.unrolled = before, outer
+            return value
+
+        def from_(number: int) -> Value:
+            if number == len(cases) - 1:
+                return one(number)
+            return self._choice(cases[number].condition, partial(one, number), partial(from_, number + 1))
+
+        return from_(0) if cases else translate()
+
     def _choice(self, condition: ir.Expr, then: _Arm, otherwise: _Arm) -> Value:
         """Only the chosen arm is evaluated."""
         if isinstance(condition, ir.Const):
             return then() if condition.value else otherwise()
-        with self._writer.nested() as first:
+        with self._writer.nested() as first, self._context.new_region():
             a = then()
-        with self._writer.nested() as second:
+        with self._writer.nested() as second, self._context.new_region():
             b = otherwise()
         if isinstance(a, Scalar) and isinstance(b, Scalar) and not first and not second:
             return self._writer.bounded(self._context.arithmetic.choose(condition, a, b))
@@ -204,8 +256,15 @@ class Expressions:
         context = self._context
         if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
             return like(a, [self._either(condition, *pair, first, second) for pair in zip(a, b, strict=True)])
-        if isinstance(a, Static | View) and a == b and not (isinstance(a, View) and a.buffer in allocated(first)):
+        if any(isinstance(each, Complex) for each in (a, b)):
+            pairs = zip(*(complexes.as_complex(context.number(each)).parts for each in (a, b)), strict=True)
+            return Complex(*(context.scalar(self._either(condition, *pair, first, second)) for pair in pairs))
+        is_same = isinstance(a, Static | View | Growing) and a == b
+        if is_same and not (isinstance(a, View) and a.buffer in allocated(first)):
             return a
+        if isinstance(a, View | Elementwise) and isinstance(b, View | Elementwise) and len(a.shape) == len(b.shape) > 0:
+            context.require_values(condition)
+            return self._either_array((a, b), (first, second))
         if not all(isinstance(each, Scalar) or (isinstance(each, View) and not each.shape) for each in (a, b)):
             context.require_values(condition)
             problem = f"a run-time condition cannot choose between {describe(a)} and {describe(b)}"
@@ -223,6 +282,40 @@ class Expressions:
             union(numbers[0].types + numbers[1].types),
             lambda form, is_own: in_each_arm([unions.in_form(number, form) for number in numbers], not is_own),
         )
+
+    def _either_array(self, arrays: Sequence[View | Elementwise], blocks: Sequence[list[ir.Stmt]]) -> Value:
+        """A copy of the one that is chosen."""
+        context, writer = self._context, self._writer
+        dtype, other = (tensors.dtype_of(context, array) for array in arrays)
+        if dtype is not other:
+            problem = f"a run-time condition cannot choose between tensors of {dtype} and {other} here"
+            raise Refusal(problem, "Give them one dtype, or assign each to a variable in an `if` statement.")
+        rooms = zip(*(tensors.room_of(context, array) for array in arrays), strict=True)
+        room = tuple(one if one == other else build.op("max", one, other) for one, other in rooms)
+        whole = tensors.uninitialised(context, room, dtype)
+        extents = zip(*(array.shape for array in arrays), strict=True)
+        slots = [
+            None if one == other and context.is_size(one) else writer.scalar("extent", INT64) for one, other in extents
+        ]
+        shape = tuple(ir.Load(slot) if slot else extent for slot, extent in zip(slots, arrays[0].shape, strict=True))
+        for array, block in zip(arrays, blocks, strict=True):
+            with writer.nested() as steps, context.sharing.unseen():
+                own = tuple(map(writer.keep, array.shape))
+                tensors.store(context, View.corner(whole.buffer, own, whole.is_complex), array)
+                writer.emit(*(ir.Store(slot, (), extent) for slot, extent in zip(slots, own, strict=True) if slot))
+            block += steps
+        for slot in filter(None, slots):
+            writer.note_data(slot)
+            context.integers.note(slot, (0, LARGEST_SIZE), 0)
+        writer.note_room(shape, room)
+        chosen, made = (
+            View.corner(whole.buffer, shape, whole.is_complex),
+            {*allocated(blocks[0]), *allocated(blocks[1])},
+        )
+        for array in arrays:
+            if isinstance(array, View) and array.buffer not in made:
+                chosen = views.standing_for(context, chosen, array)
+        return chosen
 
     def _boolean(self, node: ast.BoolOp, as_truth: bool) -> Value:
         def operand(position: int) -> Value:

@@ -1,134 +1,32 @@
 """The local variables of one call of one function, at the statement that is being translated."""
 
+from __future__ import annotations
+
 import ast
-from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
+from typing import cast
 
 from hybrid.errors import Span
 from hybrid.frontends.script import unions
-from hybrid.frontends.script.comprehensions import COLLECTED, TOTAL, with_comprehensions
+from hybrid.frontends.script.comprehensions import with_comprehensions
 from hybrid.frontends.script.desugar import RESULT, desugar
-from hybrid.frontends.script.integers import GROWN, HIGHEST, LOWEST
-from hybrid.frontends.script.promotion import Scalar, ScalarType, joined, union
+from hybrid.frontends.script.promotion import Scalar, ScalarType
 from hybrid.frontends.script.source import Source, package_of
-from hybrid.frontends.script.trees import assignments, copied, parameters_of
+from hybrid.frontends.script.storage import Assignments, Home, Storage, Way
+from hybrid.frontends.script.trees import Definition, assignments, copied, parameters_of, with_definitions
 from hybrid.frontends.script.unions import Flag, Form
-from hybrid.frontends.script.values import Refusal, Value, is_iterator
+from hybrid.frontends.script.values import Complex, Items, Refusal, Value, is_iterator, kind_of
 from hybrid.frontends.script.writer import Arguments, Writer
 from hybrid.frontends.signature import NeedsValue
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64
-from hybrid.ir.traversal import is_arithmetic, node_count
+from hybrid.ir.traversal import is_arithmetic, node_count, touched
 
-Assignments = frozenset[int]
-Home = tuple[int, Form]
-Types = tuple[ScalarType, ...]
-
-_FREE_ROUNDS = 8  # after which a union only grows, so that it is sure to settle
-
-
-class Storage:
-    """Where local variables live, and their types.
-
-    A read has the union of the types of the assignments that reach it. Assignments and reads share a buffer only where
-    a value passes between them. Loops make this circular, so a function is translated again until nothing here changes.
-    """
-
-    def __init__(self) -> None:
-        self._numbers: dict[Hashable, int] = {}
-        self._types: dict[int, Types] = {}
-        self._growths: Counter[Hashable] = Counter()
-        self._not_scalars: set[int] = set()
-        self._carried: dict[tuple[int, str], Assignments] = {}
-        self._merged: dict[Home, Home] = {}
-        self._homes: dict[int, dict[Form, Home]] = {}
-        self._reads: dict[tuple[Assignments, Form], None] = {}
-        self._earlier_reads: dict[tuple[Assignments, Form], None] = {}
-        self.depths: dict[int, int] = {}  # for each assignment, as `Integers.depth_of` gave it
-        self.tracked: set[Hashable] = set()  # variables that need a run-time record of whether they are assigned
-        self.is_guessing = False  # whether this round has read a variable before seeing any assignment to it
-        self._round, self._changed = 0, False
-
-    def number(self, place: Hashable) -> int:
-        """A name for an assignment, loop or call that is the same in every round."""
-        return self._numbers.setdefault(place, len(self._numbers))
-
-    def define(self, assignment: int, types: Types | None) -> list[Home]:
-        """Records an assignment (of something other than a scalar, for None), and gives the homes that it fills."""
-        if types is None:
-            self._changed |= assignment not in self._not_scalars
-            self._not_scalars.add(assignment)
-            return []
-        known = self._types.get(assignment, ())
-        before = {each.kind: each for each in known}
-        grown = [self._grown(assignment, before.get(each.kind, each), each) for each in types]
-        self._types[assignment] = union([*grown, *(known if self._round >= _FREE_ROUNDS else ())])
-        self._changed |= self._types[assignment] != known
-        return self.homes(assignment)
-
-    def _grown(self, assignment: int, old: ScalarType, new: ScalarType) -> ScalarType:
-        """What is known of a value that changes for a second time is given up, as it may change in every round."""
-        both = joined(old, new)
-        self._growths[assignment, new.kind] += both != old
-        if both == old or self._growths[assignment, new.kind] < 2:
-            return replace(both, is_total=new.is_total)
-        (low, high), (old_low, old_high) = both.interval, old.interval
-        lowest = low if low == old_low else -GROWN if low >= -GROWN else LOWEST
-        highest = high if high == old_high else GROWN if high <= GROWN else HIGHEST
-        return replace(new, came_from=both.came_from, constants=None, bounds=both.bounds and (lowest, highest))
-
-    def types_of(self, assignments: Assignments) -> Types:
-        return union(each for assignment in assignments for each in self._types.get(assignment, ()))
-
-    def homes(self, assignment: int) -> list[Home]:
-        return list(self._homes.get(assignment, {}).values())
-
-    def carried(self, loop: int, name: str) -> Assignments:
-        """The assignments in a loop that its next iteration can see."""
-        return self._carried.get((loop, name), frozenset())
-
-    def carry(self, loop: int, name: str, assignments: Assignments) -> None:
-        self._changed |= not assignments <= self.carried(loop, name)
-        self._carried[loop, name] = assignments | self.carried(loop, name)
-
-    def are_scalars(self, assignments: Assignments) -> bool:
-        return self._not_scalars.isdisjoint(assignments)
-
-    def read(self, assignments: Assignments, form: Form) -> Home | None:
-        """The home of a read. It has none until one of its assignments is seen."""
-        if not assignments:
-            self.is_guessing = True
-            return None
-        self._reads[assignments, form] = None
-        return self._find((min(assignments), form))
-
-    def track(self, variable: Hashable) -> None:
-        self._changed |= variable not in self.tracked
-        self.tracked.add(variable)
-
-    def settle(self) -> bool:
-        """Ends a round. Gives whether it was made with the final types and homes."""
-        settled = not self._changed and self._reads.keys() == self._earlier_reads.keys()
-        self._earlier_reads, self._reads, self._merged, self._homes = self._reads, {}, {}, {}
-        self._round, self._changed, self.is_guessing = self._round + 1, False, False
-        for reaching, form in self._earlier_reads:
-            homes = {self._find((assignment, form)) for assignment in reaching}
-            self._merged |= dict.fromkeys(homes, min(homes, key=lambda home: home[0]))
-        for reaching, form in self._earlier_reads:
-            for assignment in reaching:
-                self._homes.setdefault(assignment, {})[form] = self._find((assignment, form))
-        return settled
-
-    def _find(self, home: Home) -> Home:
-        while self._merged.get(home, home) != home:
-            home = self._merged[home]
-        return home
-
-
+_IMAGINARY = " imag"
 _LARGEST_KNOWN = 40  # nodes in an index expression that is substituted for its name
 
 
@@ -140,15 +38,20 @@ class Unknown(Enum):
     AMBIGUOUS = auto()  # it is not a scalar, and depends on the path taken
 
 
-class NeedsHome(Exception):
-    """A variable has joined its function's `carried`, so the translation must start again."""
+@dataclass(frozen=True)
+class Choice:
+    """The option that the tag numbers: see `references`."""
+
+    tag: ir.Buffer
+    options: tuple[Value | Unknown, ...]
 
 
 @dataclass(frozen=True)
 class Binding:
-    value: Value | Unknown = Unknown.PERHAPS_STORED
+    value: Value | Unknown | Choice = Unknown.PERHAPS_STORED
     assignments: Assignments = frozenset()  # those that reach this point
     arguments: Arguments = frozenset()  # those whose values might make it known
+    may_be_unset: bool = False  # although it has a value
 
 
 Bindings = dict[str, Binding]
@@ -160,7 +63,7 @@ class Function:
     """A function made ready for translation. Each is prepared once, so its syntax nodes can serve as keys."""
 
     source: Source
-    carried: set[str] = field(default_factory=set, compare=False)  # the variables that `carried.py` gives homes
+    _inner: dict[Definition, Function] = field(default_factory=dict, compare=False)
 
     @cached_property
     def is_ours(self) -> bool:
@@ -176,8 +79,29 @@ class Function:
 
     @cached_property
     def local_names(self) -> set[str]:
-        written = with_comprehensions(copied(self.source.tree)).body  # `code` lacks what follows a `return`
+        written = with_comprehensions(
+            with_definitions(copied(self.source.tree))
+        ).body  # `code` lacks what follows a `return`
         return {target.id for target in assignments([*self.code[0], *written])} | set(self.parameters)
+
+    @cached_property
+    def views(self) -> set[str]:
+        """The variables that are only ever given a part of something, which it would be a waste to copy."""
+        assigned = [stmt for root in self.code[0] for stmt in ast.walk(root) if isinstance(stmt, ast.Assign)]
+        parts = {stmt.targets[0] for stmt in assigned if isinstance(stmt.value, ast.Subscript)}
+        return self.local_names - {target.id for target in assignments(self.code[0]) if target not in parts}
+
+    def inner(self, definition: Definition) -> Function:
+        return self._inner.setdefault(definition, Function(replace(self.source, tree=definition.tree)))
+
+
+@dataclass(frozen=True, eq=False)
+class Closure:
+    """A function that a kernel defines. It reads the variables around it as they are when it is called."""
+
+    definition: Definition
+    frame: Frame
+    defaults: Mapping[str, Value]
 
 
 def merge(*paths: Bindings | None, decided_by: Arguments = frozenset()) -> Bindings | None:
@@ -190,10 +114,15 @@ def merge(*paths: Bindings | None, decided_by: Arguments = frozenset()) -> Bindi
         for name in merged | path:
             one, other = merged.get(name, UNSET), path.get(name, UNSET)
             if one is not other:
-                value = one.value if one.value == other.value else _forgotten(one.value, other.value)
+                value = one.value if _is_same(one.value, other.value) else _forgotten(one.value, other.value)
                 arguments = one.arguments | other.arguments | decided_by
-                merged[name] = Binding(value, one.assignments | other.assignments, arguments)
+                may_be_unset = one.may_be_unset or other.may_be_unset
+                merged[name] = Binding(value, one.assignments | other.assignments, arguments, may_be_unset)
     return merged
+
+
+def _is_same(one: object, other: object) -> bool:
+    return one == other and getattr(one, "identity", None) is getattr(other, "identity", None)
 
 
 def forget(bindings: Bindings, names: Iterable[str]) -> Bindings:
@@ -202,20 +131,29 @@ def forget(bindings: Bindings, names: Iterable[str]) -> Bindings:
     return bindings | {name: replace(old, value=_forgotten(old.value)) for name, old in forgotten.items()}
 
 
-def _forgotten(*states: Value | Unknown) -> Unknown:
+def _forgotten(*states: Value | Unknown | Choice) -> Unknown:
     if any(state is Unknown.AMBIGUOUS or not isinstance(state, Scalar | Unknown) for state in states):
         return Unknown.AMBIGUOUS
     return Unknown.PERHAPS_STORED if Unknown.PERHAPS_STORED in states else Unknown.STORED
 
 
 class Frame:
-    def __init__(self, function: Function, call: int, storage: Storage, writer: Writer, shown_at: Span | None) -> None:
+    def __init__(
+        self,
+        function: Function,
+        call: int,
+        storage: Storage,
+        writer: Writer,
+        shown_at: Span | None,
+        closure: Closure | None,
+    ) -> None:
         """A function of our own is `shown_at` the user's call of it."""
+        self.closure = closure
         self.function, self._call, self._shown_at = function, call, shown_at
         self._storage, self._writer = storage, writer
         self.bindings: Bindings = {}
-        self.unrolled: tuple[int, ...] = ()  # the iteration of each unrolled loop around this point
-        for name in sorted(function.local_names):
+        self.unrolled: tuple[Hashable, ...] = ()  # which copy this is, of each statement around it that has several
+        for name in sorted(self.with_parts(function.local_names)):
             if (call, name) in storage.tracked:
                 writer.emit(ir.Store(self._flag(name), (), build.FALSE))
 
@@ -230,6 +168,20 @@ class Frame:
         """Each copy of a node that inlining or unrolling makes has its own."""
         return self._storage.number((self._call, self.unrolled, node))
 
+    def variable(self, name: str) -> tuple[Function, str]:
+        """What names it in every call of the function."""
+        return self.function, name
+
+    def kept_by(self, way: Way, names: Iterable[str]) -> set[str]:
+        ways = self._storage.ways
+        return {name for name in names if ways.get(self.variable(name)) is way} if ways else set()
+
+    def owner_of(self, name: str) -> tuple[Frame, str] | None:
+        """The call whose variable it is, with its name there. None for a global."""
+        if name in self.function.local_names:
+            return self, name
+        return self.closure and self.closure.frame.owner_of(self.closure.definition.renamed.get(name, name))
+
     def _flag(self, name: str) -> ir.Buffer:
         return self._writer.scalar(f"{name}_is_set", BOOL, key=(self._call, name))
 
@@ -237,23 +189,55 @@ class Frame:
         name, number = target.id if isinstance(target, ast.Name) else target.arg, self.number(target)
         if is_iterator(value):
             raise Refusal("an iterator cannot be kept in a variable", "Write it in the `for` statement that uses it.")
+        self._assign(name, number, value, self.span(target))
+
+    def with_parts(self, names: set[str]) -> set[str]:
+        """With the variables that hold their parts."""
+        parts = {part for name in names for part in self._storage.parts((self._call, name))}
+        return names | self.with_parts(parts) if parts else names
+
+    def _assign(self, name: str, number: int, value: Value, span: Span) -> None:
+        """A variable that is complex on some path keeps its imaginary part in another, which a real number makes 0."""
+        storage, variable = self._storage, (self._call, name)
+        if isinstance(value, Complex):
+            storage.note_complex(number)
+            storage.note_part(variable, name + _IMAGINARY)
+        if isinstance(value, Scalar | Complex) and name + _IMAGINARY in storage.parts(variable):
+            value, imag = value.parts if isinstance(value, Complex) else (value, Scalar.of(False))
+            own = storage.number((number, _IMAGINARY))
+            homes = {self._buffer(name + _IMAGINARY, home) for home in storage.homes(own)}
+            value = self._writer.freeze_number(value) if value.cases or homes & touched(value.expr) else value
+            self._assign_scalar(name + _IMAGINARY, own, imag, span)
+        if isinstance(value, Scalar):
+            self._assign_scalar(name, number, value, span)
+        else:
+            self._assign_other(name, number, value, span)
+        if variable in storage.tracked:
+            self._writer.emit(ir.Store(self._flag(name), (), build.TRUE))
+
+    def _assign_other(self, name: str, number: int, value: Value, span: Span) -> None:
+        # The library writes nothing that its operands and results read, so they need not be computed yet.
+        is_operand = self.is_hidden and (name in self.function.parameters or name.startswith(RESULT))
+        value = self._writer.freeze(value, () if is_operand else None)
+        is_tuple = isinstance(value, tuple) and kind_of(value) is tuple
+        is_tensor = hasattr(value, "shape") and bool(value.shape)
+        self._storage.define_other(number, len(cast(Items, value)) if is_tuple else "tensor" if is_tensor else "other")
+        self.bindings[name] = Binding(value, frozenset([number]))
+        if isinstance(value, tuple) and is_tuple and self.kept_by(Way.BY_PARTS, [name]):
+            for position, item in enumerate(value):
+                self._storage.note_part((self._call, name), part := f"{name}[{position}]")
+                self._assign(part, self._storage.number((number, position)), item, span)
+
+    def _assign_scalar(self, name: str, number: int, value: Scalar, span: Span) -> None:
         writer, before = self._writer, self.bindings.get(name, UNSET)
-        if not isinstance(value, Scalar):
-            self._storage.define(number, None)
-            # The library writes nothing that its operands and results read, so they need not be computed yet.
-            is_operand = self.is_hidden and (name in self.function.parameters or name.startswith(RESULT))
-            self.bindings[name] = Binding(writer.freeze(value, () if is_operand else None), frozenset([number]))
-            return
         value = self._writer.integers.bounded(value)
         self._storage.depths[number] = self._writer.integers.depth_of(value.expr)
         homes = self._storage.define(number, value.types)
         state = value if _can_stand_for_name(value) else Unknown.STORED
         self.bindings[name] = Binding(state, frozenset([number]), writer.arguments_behind(value.expr))
-        self._store(name, value, homes, before, self.span(target))
-        if (self._call, name) in self._storage.tracked:
-            writer.emit(ir.Store(self._flag(name), (), build.TRUE))
+        self._store(name, value, homes, before, span)
 
-    def known(self, name: str) -> Value | Unknown:
+    def known(self, name: str) -> Value | Unknown | Choice:
         return self.bindings.get(name, UNSET).value
 
     def is_recurrence(self, target: ast.Name) -> bool:
@@ -281,25 +265,50 @@ class Frame:
         form = home[1]
         return self._writer.scalar(*((f"{name}_kind", BOOL) if isinstance(form, Flag) else (name, form)), home)
 
-    def read(self, node: ast.Name) -> Value:
+    def read(self, name: str, span: Span, is_checked: bool = True) -> Value:
         """A sum from `Arithmetic.add_up` is still unfinished."""
-        name = node.id
-        label = "the returned value" if name.startswith(RESULT) else f"`{name}`"
-        unset = ir.Fault(UnboundLocalError, f"{label} is used before it is assigned", "Give it a value first.")
+        value = self._read(name, span, is_checked)
+        if isinstance(value, Scalar) and not self._storage.complexes.isdisjoint(self.bindings[name].assignments):
+            is_set = name + _IMAGINARY in self.bindings  # it is not in the first round that sees a complex number
+            imag = self._read(name + _IMAGINARY, span, is_checked=False) if is_set else Scalar.of(False)
+            return Complex(value, cast(Scalar, imag))
+        return value
+
+    def _by_another_way(self, name: str, binding: Binding, span: Span) -> Value:
+        """Reads what depends on the path, and is not always a number."""
+        if binding.arguments:
+            raise NeedsValue(set(binding.arguments))
+        storage, variable = self._storage, self.variable(name)
+        kind, *others = {storage.others.get(each, "scalar") for each in binding.assignments} or {"other"}
+        if isinstance(kind, int) and not others and storage.ways.get(variable, Way.BY_PARTS) is Way.BY_PARTS:
+            storage.require(variable, Way.BY_PARTS)
+            if all(f"{name}[{position}]" in self.bindings for position in range(kind)):
+                return tuple(self.read(f"{name}[{position}]", span) for position in range(kind))
+        if kind == "tensor" and not others and name not in self.function.views:
+            storage.require(variable, Way.COPIED)
+        storage.require(variable, Way.BY_REFERENCE)
+        raise _ambiguous(name, self.is_hidden)
+
+    def _read(self, name: str, span: Span, is_checked: bool) -> Value:
+        unset = ir.Fault(UnboundLocalError, f"{label_of(name)} is used before it is assigned", "Give it a value first.")
         binding = self.bindings.get(name)
         if binding is None:
             raise Refusal(unset.message, unset.remedy)
+        if isinstance(binding.value, Choice):
+            raise _ambiguous(name, self.is_hidden)
         if not isinstance(binding.value, Unknown):
+            if binding.may_be_unset and not name.startswith(RESULT):
+                self._storage.track((self._call, name))
+                self._writer.emit(ir.Assert(ir.Load(self._flag(name)), unset, span=span))
             return binding.value
-        if binding.value is Unknown.AMBIGUOUS or not self._storage.are_scalars(binding.assignments):
-            if binding.arguments:
-                raise NeedsValue(set(binding.arguments))
-            if name in self.function.carried:
-                raise _ambiguous(name, label, self.is_hidden)
-            self.function.carried.add(name)
-            raise NeedsHome
-        value, span = self._stored(name, binding, self.span(node)), self.span(node)
-        if binding.value is Unknown.PERHAPS_STORED and not name.startswith(RESULT):  # every path ends in a return
+        if (
+            binding.value is Unknown.AMBIGUOUS
+            or self._storage.scalars_among(binding.assignments) != binding.assignments
+        ):
+            return self._by_another_way(name, binding, span)
+        value = self._stored(name, binding, span)
+        is_checked &= not name.startswith(RESULT)  # every path ends in a return
+        if (binding.value is Unknown.PERHAPS_STORED or binding.may_be_unset) and is_checked:
             self._storage.track((self._call, name))
             is_set = ir.Check(ir.Load(self._flag(name)), (), unset, span=span)
 
@@ -334,13 +343,10 @@ def _can_stand_for_name(value: Scalar) -> bool:
     return expr.dtype is INT64 and is_arithmetic(expr) and node_count(expr) <= _LARGEST_KNOWN
 
 
-def _ambiguous(name: str, label: str, is_hidden: bool) -> Refusal:
-    if is_hidden or name.startswith(TOTAL):
-        remedy = "Use a method such as `x.sum(axis=0)`, or add to `np.zeros(...)` in a `for` loop."
-        return Refusal("the items here must be numbers, since their loop is not unrolled", remedy)
-    remedy = "Make it a number on every path, or a tensor on every path, also before the loop. Unpack a tuple."
-    if name.startswith(COLLECTED):
-        return Refusal("the length of this list depends on data", "Store the items in a tensor, and count them.")
-    if name.startswith(RESULT):
-        remedy = "Return a number on every path, or a tensor of one shape on every path."
-    return Refusal(f"{label} is not always a number, and depends on a run-time branch or loop", remedy)
+def label_of(name: str) -> str:
+    return "the returned value" if name.startswith(RESULT) else f"`{name}`"
+
+
+def _ambiguous(name: str, is_hidden: bool) -> Refusal:
+    problem = f"{'a value' if is_hidden else label_of(name)} depends on a run-time branch or loop in a way that is not supported"
+    return Refusal(problem, "Give it a value before the loop, and keep numbers, tensors or tuples of one length in it.")

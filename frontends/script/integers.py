@@ -16,11 +16,11 @@ from hybrid.errors import Span
 from hybrid.frontends.checks import operate
 from hybrid.frontends.script.promotion import MOST_CONSTANTS, Scalar, ScalarType
 from hybrid.frontends.script.scalar_rules import ON_PYTHON_INTS
-from hybrid.ir import build
+from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT64, INT64, DType
 from hybrid.ir.rebuilding import transform
-from hybrid.ir.traversal import find, variables
+from hybrid.ir.traversal import find, is_arithmetic, variables
 
 T = TypeVar("T")
 WHOLE = LOWEST, HIGHEST = -(2**63), 2**63 - 1
@@ -157,6 +157,17 @@ class Integers:
             yield
         finally:
             self._open.pop()
+
+    @property
+    def depth(self) -> int:
+        return len(self._open)
+
+    def iterations(self, depth: int) -> ir.Expr | None:
+        """Of the loop around this point that is deeper than `depth`, if there is one at most and the sizes decide it."""
+        if None in (nests := self._open[depth:]) or len(loops := [loop for nest in nests for loop in nest or ()]) > 1:
+            return None
+        count = build.op("max", linear.extent(loops[0]), build.ZERO) if loops else build.ONE
+        return count if variables(count) <= self.typical.keys() and is_arithmetic(count) else None
 
     def note(self, variable: ir.Buffer, bounds: Interval, depth: int) -> None:
         """A variable is read, and has a value within these bounds."""

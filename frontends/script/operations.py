@@ -1,43 +1,61 @@
 """Python's operators, indexing and attributes, on values of every kind."""
 
 import ast
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from hybrid.frontends.arrays.axes import exchange, permutation
-from hybrid.frontends.arrays.catalogue import METHODS
+from hybrid.frontends.arrays.catalogue import DEFINITIONS, METHODS
+from hybrid.frontends.arrays.lists import LIST_METHODS, contains
 from hybrid.frontends.guards.guard_set import MISSING
 from hybrid.frontends.limits import LONGEST_TUPLE
-from hybrid.frontends.script import generators, tensors, values, views
+from hybrid.frontends.script import complexes, generators, lists, selection, tensors, values, views
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.trees import OPERATOR_NAMES
-from hybrid.frontends.script.values import Counted, Elementwise, Grid, Refusal, Static, Value, View, kind_of, like
+from hybrid.frontends.script.values import (
+    Complex,
+    Counted,
+    Elementwise,
+    Grid,
+    Growing,
+    Numeric,
+    Refusal,
+    Static,
+    Value,
+    View,
+    kind_of,
+    like,
+)
 from hybrid.frontends.signature import RandomKey
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.operators import OPERATORS, Rule
 
+_LONGEST_SEARCH = 64  # items, among which an index that is data picks by comparisons
+
 
 def operate(context: Context, name: str, operands: Sequence[Value], ufunc: bool = False) -> Value:
     span = context.span
 
-    def apply(*scalars: Scalar) -> Scalar:
+    def apply(*numbers: Numeric) -> Numeric:
+        if len(scalars := [each for each in numbers if isinstance(each, Scalar)]) < len(numbers):
+            return complexes.apply(context, name, numbers, ufunc)
         return context.writer.bounded(context.arithmetic.apply(name, scalars, span, ufunc))
 
     if OPERATORS[name].rule is Rule.COMPARE:
         operands = [_as_compared_with(context, *pair) for pair in (operands, operands[::-1])]
     if ufunc or any(map(tensors.is_array, operands)):
-        return tensors.apply(context, apply, operands)
+        return tensors.apply(context, apply, [lists.for_numpy(context, each) for each in operands])
     match name, operands:
         case "add", [tuple() as first, tuple() as second]:
             return values.within_limit(like(first, first + second))
         case "mul", [tuple() as items, Scalar() as count] | [Scalar() as count, tuple() as items]:
             times = min(context.constant(count, "a tuple's repeat count"), LONGEST_TUPLE + 1)
             return values.within_limit(like(items, items * times))
-        case "eq" | "ne", [a, b] if not (isinstance(a, Scalar | View) and isinstance(b, Scalar | View)):
+        case "eq" | "ne", [a, b] if not all(isinstance(each, Scalar | Complex | View) for each in (a, b)):
             same = _equal(context, a, b)
             return Scalar(same if name == "eq" else build.op("invert", same), weak=True)
-    return apply(*map(context.scalar, operands))
+    return apply(*map(context.number, operands))
 
 
 def _as_compared_with(context: Context, value: Value, other: Value) -> Value:
@@ -75,8 +93,14 @@ def compare(context: Context, op: ast.cmpop, left: Value, right: Value) -> Value
         left = context.writer.freeze(left) if len(right) != 1 else left
         absent = _all(context, (operate(context, "ne", [left, item]) for item in right))
         return Scalar(absent if isinstance(op, ast.NotIn) else build.op("invert", absent), weak=True)
+    if isinstance(op, ast.In | ast.NotIn) and (isinstance(right, Growing | Counted) or tensors.is_array(right)):
+        if tensors.is_array(right):
+            found = context.truth(context.inline(METHODS["any"], [operate(context, "eq", [right, left])]))
+        else:
+            found = context.truth(context.inline(contains, [right, left]))
+        return Scalar(found if isinstance(op, ast.In) else build.op("invert", found), weak=True)
     if type(op) not in OPERATOR_NAMES:
-        raise Refusal("`is` does not work on numbers or tensors, and `in` works only on a tuple", "Compare them.")
+        raise Refusal("`is` does not work on numbers or tensors, and `in` needs a sequence", "Compare them with `==`.")
     return operate(context, OPERATOR_NAMES[type(op)], [left, right])
 
 
@@ -92,6 +116,9 @@ def unpack(context: Context, value: Value) -> list[Value]:
         count = context.constant(Scalar(linear.sub(value.stop, value.start)), "the length of a range that is unpacked")
         if count <= LONGEST_TUPLE:
             return [value.item(linear.add(value.start, position)) for position in range(count)]
+    if isinstance(value, Growing):
+        count = context.constant(Scalar(lists.length_of(context, value)), "the length of a list that is unpacked")
+        return [lists.item(context, value, Scalar.of(position)) for position in range(count)]
     if tensors.is_array(value):
         view = tensors.as_view(context, value)
         count = context.constant(Scalar(view.shape[0]), "the length of a tensor that is unpacked")
@@ -106,14 +133,22 @@ def attribute(context: Context, owner: Value, name: str) -> Value:
     match owner, name:
         case View() | Elementwise(), "shape":
             return tuple(Scalar(extent, weak=True) for extent in owner.shape)
-        case View() | Elementwise() | Scalar(), "ndim":
-            return Scalar.of(0 if isinstance(owner, Scalar) else len(owner.shape))
+        case View() | Elementwise() | Scalar() | Complex(), "ndim":
+            return Scalar.of(0 if isinstance(owner, Scalar | Complex) else len(owner.shape))
         case View() | Elementwise(), "size":
             return Scalar(linear.product(owner.shape), weak=True)
-        case Scalar(weak=False), "shape" | "size":
+        case Scalar(weak=False) | Complex(weak=False), "shape" | "size":
             return () if name == "shape" else Scalar.of(1)
-        case View() | Elementwise() | Scalar(weak=False), "dtype":
+        case View() | Elementwise() | Scalar(weak=False) | Complex(weak=False), "dtype":
             return Static(tensors.dtype_of(context, owner).numpy)
+        case View() | Elementwise() | Scalar(weak=False) | Complex(weak=False), "itemsize":
+            return Scalar.of(tensors.dtype_of(context, owner).size)
+        case View(is_complex=True), "real" | "imag":
+            return owner.part(name == "imag")
+        case View() | Scalar(), "real":
+            return owner
+        case View() | Elementwise() | Scalar() | Complex(), "real" | "imag":
+            return tensors.apply(context, lambda z: complexes.as_complex(z).parts[name == "imag"], [owner])
         case View() | Elementwise(), "T" | "mT":
             rank = len(owner.shape)
             return views.rearranged(context, owner, permutation(None, rank) if name == "T" else exchange(-1, -2, rank))
@@ -121,6 +156,10 @@ def attribute(context: Context, owner: Value, name: str) -> Value:
             return Static(generators.method_of(RandomKey(owner), name))
         case Static(RandomKey() as key), _:
             return Static(generators.method_of(key, name))
+        case View() | Elementwise(), "flat":
+            return views.reshaped(context, owner, (ir.Const(-1),), is_view=True)
+        case Static(slice() as inner), "start" | "stop" | "step":
+            return context.from_python(getattr(inner, name))
         case Static(inner), _:
             if (value := context.watch("getattr({0}, {1}, {2})", inner, name, MISSING)) is not MISSING:
                 return context.from_python(value)
@@ -134,8 +173,8 @@ def attribute(context: Context, owner: Value, name: str) -> Value:
 
 
 def _instead_of_attribute(owner: Value, name: str) -> str:
-    if isinstance(owner, tuple) and hasattr(list, name):
-        return "Lists are fixed while compiling. Allocate a tensor of the largest size, and keep a count."
+    if values.is_list(owner) and hasattr(list, name):
+        return f"A list has the methods {', '.join(LIST_METHODS)}. For others, take `np.array(...)` of it."
     if isinstance(owner, tuple | Scalar) and name in ("shape", "size", "dtype", "ndim"):
         return "Pass an array: np.asarray(...) makes one of a list or a number."
     methods = ", ".join(METHODS)
@@ -146,8 +185,15 @@ def select(context: Context, owner: Value, keys: Sequence[Value | slice]) -> Val
     """What `owner[keys]` reads."""
     match owner, keys:
         case View() | Elementwise(), _:
-            view = tensors.index(context, tensors.as_view(context, owner), keys)
-            return view if view.shape or Static(...) in keys else context.scalar(view)
+            found = selection.read(context, selection.place_of(context, tensors.as_view(context, owner), keys))
+            return found if tensors.is_array(found) or Static(...) in keys else context.number(found)
+        case Growing(), [key]:
+            return lists.item(context, owner, key)
+        case Static(maker), _ if isinstance(maker, Hashable) and (maker, "getitem") in DEFINITIONS:
+            given = [Static(key) if isinstance(key, slice) else key for key in keys]
+            return context.inline(DEFINITIONS[maker, "getitem"], [given[0] if len(given) == 1 else tuple(given)])
+        case tuple(), [Static(slice() as key)]:
+            return select(context, owner, [key])
         case tuple(), [slice() as key] if not values.is_iterator(owner):
             parts = (key.start, key.stop, key.step)
             bounds = [None if part is None else context.constant(part, "a tuple's slice") for part in parts]
@@ -169,6 +215,8 @@ def select(context: Context, owner: Value, keys: Sequence[Value | slice]) -> Val
 
 def _item(context: Context, items: tuple[Value, ...], key: Value) -> Value:
     if items and context.scalar(key).constant is None and all(isinstance(item, Scalar) for item in items):
+        if values.is_list(items) and len(items) > _LONGEST_SEARCH and getattr(items, "identity", None):
+            lists.require_growing(context, items)
         return _look_up(context, [context.scalar(item) for item in items], key)
     position = context.constant(key, "the index of a tuple")
     if not -len(items) <= position < len(items):

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache, reduce
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,17 +10,30 @@ import numpy as np
 from hybrid.errors import ShapeError
 from hybrid.frontends.arrays import axes, conversions, primitives
 from hybrid.frontends.checks import escaped
-from hybrid.frontends.script import tensors, unions, views
+from hybrid.frontends.element_types import ComplexType, ElementType, complex_of, part_of
+from hybrid.frontends.script import complexes, tensors, unions, views
 from hybrid.frontends.script.context import Context
+from hybrid.frontends.script.operations import unpack
 from hybrid.frontends.script.promotion import Scalar, ScalarType, common_type
-from hybrid.frontends.script.values import Elementwise, Indices, Refusal, Static, Value, View, describe
+from hybrid.frontends.script.values import (
+    Complex,
+    Elementwise,
+    Indices,
+    Numeric,
+    Refusal,
+    Static,
+    Value,
+    View,
+    describe,
+    real_part,
+)
 from hybrid.frontends.script.views import Symbol
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, DType, promote
 from hybrid.transforms.passes.simplify import simplify_expr
 
-_NONE, _FLOAT64 = Static(None), Static("float64")
+_NONE, _FLOAT64, _C_ORDER = Static(None), Static("float64"), Static("C")
 
 
 class Primitives:
@@ -32,6 +45,8 @@ class Primitives:
             primitives.require: self._require,
             primitives.is_strict: lambda: Scalar.of(context.arithmetic.strict),
             primitives.is_python_int: lambda value: Scalar.of(isinstance(value, Scalar) and value.type.is_python_int),
+            primitives.is_array: lambda value: Scalar.of(tensors.is_array(value) or isinstance(value, tuple)),
+            primitives.from_parts: lambda real, imag: Complex(context.scalar(real), context.scalar(imag)),
             primitives.memory_order: lambda a: context.from_python(tensors.layout_of(context, a)),
             primitives.room: lambda a: tuple(map(Scalar, tensors.room_of(context, a))),
             primitives.zeros: self.zeros,
@@ -109,9 +124,16 @@ class Primitives:
             context.require_shapes(holds, escaped(message), str(remedy.value))
         return _NONE
 
-    def zeros(self, shape: Value, dtype: Value = _FLOAT64) -> Value:
-        context, kind = self._context, self._context.dtype(dtype)
-        tensor = tensors.new_tensor(context, context.shape(shape), kind)
+    def zeros(self, shape: Value, dtype: Value = _FLOAT64, order: Value = _C_ORDER) -> Value:
+        context, kind = self._context, self._context.dtype(_FLOAT64 if dtype == _NONE else dtype)
+        extents = context.shape(tuple(unpack(context, shape)) if tensors.is_array(shape) else shape)
+        if order != _C_ORDER:
+            if order != Static("F"):
+                raise Refusal(f"{describe(order)} is not an order for a new tensor", 'Use "C" or "F".')
+            return views.rearranged(
+                context, tensors.new_tensor(context, extents[::-1], kind), axes.permutation(None, len(extents))
+            )
+        tensor = tensors.new_tensor(context, extents, kind)
         context.writer.row_major.add(tensor.buffer)
         return tensor
 
@@ -124,24 +146,28 @@ class Primitives:
         if isinstance(a, tuple):
             return tensors.from_items(context, a, None if dtype == _NONE else context.dtype(dtype))
         wanted = tensors.dtype_of(context, a) if dtype == _NONE else context.dtype(dtype)
-        if isinstance(a, Scalar):
-            return context.arithmetic.convert(a, wanted, context.span)
+        if isinstance(a, Scalar | Complex):
+            return complexes.converted(context, a, wanted)
         return tensors.copy(context, a, wanted)
 
-    def _type_of(self, value: Value) -> ScalarType:
-        """An array, a number, or a dtype."""
-        if isinstance(value, Scalar):
-            return unions.collapsed(value).type
+    def _types_of(self, value: Value) -> list[tuple[ElementType, bool]]:
+        """Of an array, a number or a dtype, or of the items of a list. Each says whether it is weak."""
+        if isinstance(value, Scalar | Complex):
+            return [(value.dtype, unions.collapsed(real_part(value)).weak)]
         if isinstance(value, tuple) and value:
-            return ScalarType(reduce(promote, (self._type_of(item).dtype for item in value)))
+            return [(dtype, False) for item in value for dtype, _ in self._types_of(item)]
         if not isinstance(value, View | Elementwise | Static):
             raise Refusal(f"{describe(value)} has no dtype", "Give arrays, numbers or dtypes.")
         context = self._context
-        return ScalarType(context.dtype(value) if isinstance(value, Static) else tensors.dtype_of(context, value))
+        return [(context.dtype(value) if isinstance(value, Static) else tensors.dtype_of(context, value), False)]
+
+    def _common_type(self, *operands: Value) -> ElementType:
+        found = sorted((pair for each in operands for pair in self._types_of(each)), key=lambda pair: pair[1])
+        common = common_type(*(ScalarType(part_of(dtype), weak) for dtype, weak in found)).dtype  # not associative
+        return complex_of(common) if any(isinstance(dtype, ComplexType) for dtype, _ in found) else common
 
     def _result_type(self, first: Value, /, *others: Value) -> Static:
-        types = sorted(map(self._type_of, (first, *others)), key=lambda each: each.weak)  # it is not associative
-        return Static(common_type(*types).dtype.numpy)
+        return Static(self._common_type(first, *others).numpy)
 
     def _narrowed(self, value: Value, dtype: Value, *operands: Value) -> Value:
         context = self._context
@@ -150,7 +176,7 @@ class Primitives:
         sources = [each for each in operands if each and not isinstance(each, Static)] if dtype == _NONE else [dtype]
         if isinstance(value, Static) or not sources or tensors.dtype_of(context, value) is not FLOAT32:
             return value
-        common = context.dtype(self._result_type(*sources))
+        common = part_of(self._common_type(*sources))
         if not (wanted := common if common.is_float else promote(common, DType.FLOAT16)).is_half:
             return value
         if tensors.is_array(value):
@@ -160,10 +186,13 @@ class Primitives:
     def _where(self, condition: Value, x: Value, y: Value, /) -> Value:
         context, span = self._context, self._context.span
 
-        def choose(*numbers: Scalar) -> Scalar:
-            test, then, otherwise = map(context.kept, numbers)
-            dtype = common_type(unions.collapsed(then).type, unions.collapsed(otherwise).type).dtype
-            arms = (context.arithmetic.cast(arm, dtype, span) for arm in (then, otherwise))
+        def choose(*numbers: Numeric) -> Numeric:
+            test, then, otherwise = map(context.kept_number, numbers)
+            if isinstance(dtype := self._common_type(then, otherwise), ComplexType):
+                pairs = zip(complexes.as_complex(then).parts, complexes.as_complex(otherwise).parts, strict=True)
+                parts = ((part.to(part_of(dtype)) for part in pair) for pair in pairs)
+                return Complex(*(Scalar(build.select(context.truth(test), *arms)) for arms in parts))
+            arms = (context.arithmetic.cast(context.scalar(arm), dtype, span) for arm in (then, otherwise))
             return Scalar(build.select(context.truth(test), *arms))
 
         return tensors.apply(context, choose, (condition, x, y))

@@ -1,12 +1,13 @@
 """What a kernel returns, as its program's outputs."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from hybrid.errors import Span
-from hybrid.frontends.script import tensors
+from hybrid.frontends.script import lists, tensors
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.promotion import Scalar
-from hybrid.frontends.script.values import Elementwise, Refusal, Static, Value, View, describe
+from hybrid.frontends.script.values import Complex, Elementwise, Growing, Refusal, Static, Value, View, describe
 from hybrid.frontends.signature import Result, Returns
 from hybrid.ir import nodes as ir
 
@@ -25,6 +26,13 @@ class Results:
             return tuple(map(self.of, value))
         if isinstance(value, Scalar):
             return Result("scalar", self._number(context.arithmetic.exactly(value, self._span)))
+        if isinstance(value, Complex):
+            return replace(self._tensor(tensors.from_items(context, value)), kind="scalar")
+        if isinstance(value, Growing):
+            array = lists.as_array(context, value)
+            if len(array.shape) > 1:
+                raise Refusal("a kernel can return a list only of numbers", "Return `np.array(...)` of it.")
+            return replace(self._tensor(array), kind="list")
         if not isinstance(value, View | Elementwise):
             remedy = "Return tensors and numbers, or tuples of them."
             raise Refusal(f"a kernel cannot return {describe(value)} here", remedy)
@@ -38,7 +46,7 @@ class Results:
     def _tensor(self, view: View) -> Result:
         context = self._context
         if view.is_whole and view.buffer in self._inputs:
-            return Result("argument", self._inputs[view.buffer])
+            return Result("argument", self._inputs[view.buffer], view.is_complex)
         for extent in view.shape:
             context.prefer_values(extent)
         if not (view.is_whole or self._is_trimmable(view)):
@@ -48,7 +56,7 @@ class Results:
             self.outputs.append(view.buffer)
         axes = () if view.is_whole else zip(view.shape, view.buffer.shape, strict=False)
         extents = tuple(None if extent == room else self._number(extent) for extent, room in axes)
-        return Result("output", self.outputs.index(view.buffer), extents=extents)
+        return Result("output", self.outputs.index(view.buffer), view.is_complex, extents)
 
     def _is_trimmable(self, view: View) -> bool:
         """Whether it is the start of a tensor that the kernel made, along the axes whose length depends on data."""

@@ -18,7 +18,7 @@ from hybrid.errors import CompileError, Span
 from hybrid.frontends.guards.allowed import package
 from hybrid.frontends.limits import DEEPEST_SYNTAX, LONGEST_SOURCE
 from hybrid.frontends.script.locate import first_line_of, locate, unwrapped
-from hybrid.frontends.script.trees import parse
+from hybrid.frontends.script.trees import as_def, parse
 from hybrid.frontends.supplied import SUPPLIED_MODULES
 
 _TOO_DEEP = f"the source nests over {DEEPEST_SYNTAX} deep, counting each operator in a chain"
@@ -58,9 +58,7 @@ def read_source(function: Callable[..., Any]) -> Source:
         tree, lines = locate(plain)
     except RecursionError:
         raise CompileError(_TOO_DEEP, remedy=_SPLIT_UP) from None
-    if isinstance(tree, ast.Lambda):
-        body: list[ast.stmt] = [ast.copy_location(ast.Return(tree.body), tree.body)]
-        tree = ast.copy_location(ast.FunctionDef("<lambda>", tree.args, body, [], lineno=0), tree)
+    tree = as_def(tree) if isinstance(tree, ast.Lambda) else tree
     first_line = first_line_of(tree)
     own_lines = lines[first_line - 1 : tree.end_lineno]
     _check_length(sum(map(len, own_lines)))

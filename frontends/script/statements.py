@@ -1,26 +1,44 @@
 """Translates statements, and works out what each variable holds where the paths of a branch or a loop meet."""
 
 import ast
-from collections.abc import Callable, Sequence
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import zip_longest
 
 from hybrid.errors import CompileError, ShapeError, Span
+from hybrid.frontends.arrays.lists import LIST_METHODS
 from hybrid.frontends.arrays.primitives import require_same_kind
 from hybrid.frontends.checks import escaped
-from hybrid.frontends.script import tensors
+from hybrid.frontends.script import lists, references, selection, tensors, views
 from hybrid.frontends.script.calls import ANNOTATION, Calls, counted
 from hybrid.frontends.script.carried import Homes
 from hybrid.frontends.script.context import Context
-from hybrid.frontends.script.desugar import Augmented
+from hybrid.frontends.script.desugar import Augmented, Conditional
 from hybrid.frontends.script.expressions import Expressions
-from hybrid.frontends.script.frame import UNSET, Bindings, Frame, Function, forget, merge
+from hybrid.frontends.script.frame import UNSET, Bindings, Choice, Closure, Frame, Function, Unknown, forget, merge
 from hybrid.frontends.script.integers import keeps_low_bits, unchecked
-from hybrid.frontends.script.operations import operate, unpack
+from hybrid.frontends.script.masking import may_be_mask, without_mask
+from hybrid.frontends.script.operations import operate, select, unpack
 from hybrid.frontends.script.promotion import Scalar
+from hybrid.frontends.script.references import Join
+from hybrid.frontends.script.selection import Masked, Place, is_mask
+from hybrid.frontends.script.storage import Way
 from hybrid.frontends.script.trees import assignments, operator_name, unsupported
-from hybrid.frontends.script.values import Counted, Grid, Items, Refusal, Static, Value, View, describe, kind_of
+from hybrid.frontends.script.values import (
+    Counted,
+    Grid,
+    Growing,
+    Items,
+    Refusal,
+    Static,
+    Value,
+    View,
+    describe,
+    is_list,
+)
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, FLOAT32, INT64
@@ -28,20 +46,24 @@ from hybrid.ir.rebuilding import map_blocks
 from hybrid.ir.traversal import jumps, written
 from hybrid.transforms.passes.simplify import simplify_expr
 
-_RAISABLE = (
-    *(ArithmeticError, AssertionError, FloatingPointError, IndexError, NotImplementedError, OverflowError),
-    *(Exception, RuntimeError, TypeError, ValueError, ZeroDivisionError),
-)
-
-
+_WITH_WHILE = "Count through it with `while k < len(...)`."
+_Arm = tuple[ir.Block, Bindings | None]  # a block, and the bindings at its end if control gets there
 _Step = Callable[[], bool]  # translates something, and gives whether control can reach its end
+
+
+@dataclass(frozen=True)
+class _Item:
+    """Of a list, as a target."""
+
+    items: Value
+    key: Value | slice
 
 
 @dataclass
 class _Body:
     """A loop's translated body, and the bindings at each way out of it."""
 
-    homes: Homes
+    homes: Homes | Join
     block: ir.Block = ()
     at_ends: list[Bindings] = field(default_factory=list)  # which go on to the next iteration
     at_breaks: list[Bindings] = field(default_factory=list)
@@ -50,22 +72,28 @@ class _Body:
 class Statements:
     def __init__(self, context: Context) -> None:
         self._context, self._writer = context, context.writer
-        self._expressions = Expressions(context, Calls(context, self.run).call, self._block)
+        self._call = Calls(context, self.run).call
+        self._expressions = Expressions(context, self._call, self._block)
         self._bodies: list[_Body] = []  # of the loops around this point
         self._following: ast.stmt | None = None  # the statement after the one that is being translated
 
     def run(
-        self, function: Function, arguments: dict[str, Value], call: int = -1, shown_at: Span | None = None
+        self,
+        function: Function,
+        arguments: dict[str, Value],
+        call: int = -1,
+        shown_at: Span | None = None,
+        closure: Closure | None = None,
     ) -> Value:
         """Translates a function's body in place, and gives what it returns."""
         context = self._context
-        context.frames.append(Frame(function, call, context.storage, self._writer, shown_at))
+        context.frames.append(Frame(function, call, context.storage, self._writer, shown_at, closure))
         for name, value in arguments.items():
             with context.at(function.parameters[name]):
                 context.frame.assign(function.parameters[name], value)
         body, result = function.code
         self._block(body)
-        value = self._expressions.value(result)
+        value = self._expressions.in_each_case(result, partial(self._expressions.value, result))
         context.frames.pop()
         return value
 
@@ -75,26 +103,78 @@ class Statements:
             self._following = following
             with self._context.at(stmt):
                 self._context.count("statements and calls")
-                if not self._statement(stmt):
+                if not self._in_each_case(stmt):
                     return False
         return True
+
+    def _in_each_case(self, stmt: ast.stmt) -> bool:
+        """A statement that reads a variable which is kept by reference is translated for each thing that it may name."""
+        context, frame = self._context, self._context.frame
+        before, outer, ignored = frame.bindings, frame.unrolled, set[str]()
+        if isinstance(stmt, ast.For | ast.While) and any(isinstance(each.value, Choice) for each in before.values()):
+            ignored = _rebound(stmt, before) - _in_header(stmt)
+        if not (cases := references.cases(context, stmt, ignored)):
+            return self._statement(stmt)
+        arms = []
+        for number, case in enumerate(cases):
+            frame.unrolled, self._following = (*outer, stmt, number), None
+            arms.append(self._nested(case.bindings, partial(self._in_each_case, stmt)))
+        frame.unrolled = outer
+        ends = [(case, end) for case, (_, end) in zip(cases, arms, strict=True) if end is not None]
+        split = {name for name, binding in before.items() if cases[0].bindings[name] is not binding}
+        changed = {name for case, end in ends for name in end if end[name] is not case.bindings.get(name)}
+        merged = merge(*(end for _, end in ends)) or {}
+        differing = {name for name in changed if merged[name].value is Unknown.AMBIGUOUS}
+        differing -= {name for name in differing for _, end in ends if end.get(name, UNSET).value is Unknown.AMBIGUOUS}
+        if differing:  # the others that have the tag move to the new one with them
+            tags = cases[0].known
+            differing |= {name for name, each in before.items() if getattr(each.value, "tag", None) in tags}
+        blocks, merged = self._joined(arms, merged, differing, [case.known for case in cases])
+        block = blocks[-1]
+        for case, then in zip(cases[-2::-1], blocks[-2::-1], strict=True):
+            block = (ir.If(case.condition, then, block, span=context.span),)
+        self._writer.emit(*block)
+        frame.bindings = merged | {name: before[name] for name in split - changed - differing}
+        return bool(ends)
+
+    def _joined(
+        self,
+        arms: Sequence[_Arm],
+        merged: Bindings,
+        names: set[str],
+        known: Sequence[Mapping[ir.Buffer, Sequence[int]]],
+    ) -> tuple[list[ir.Block], Bindings]:
+        """The arms of a branch and the bindings after it, with these variables kept by reference."""
+        join, blocks = Join(self._context, names, is_loop=False), list[ir.Block]()
+        for _ in range(2 if names else 0):  # the first time finds which numbers vary
+            blocks = []
+            for (block, end), tags in zip(arms, known, strict=True):
+                with self._writer.nested() as steps:
+                    end = end and join.leave(end, known=tags)
+                blocks.append((*block, *steps))
+        blocks = blocks or [block for block, _ in arms]
+        # What an arm makes may be named after it.
+        allocations = [stmt for block in blocks for stmt in block if isinstance(stmt, ir.Allocate)]
+        self._writer.emit(*allocations, *(join.preamble if names else ()))
+        return [tuple(s for s in block if not isinstance(s, ir.Allocate)) for block in blocks], join.bindings(merged)
 
     def _statement(self, stmt: ast.stmt) -> bool:
         expressions, known = self._expressions, self._context.frame.known
         match stmt:
             case Augmented([ast.Name(name)], ast.BinOp(_, op, term)) if isinstance(view := known(name), View):
                 self._update(view, op, term, in_place=True)
-            case Augmented([ast.Name(name) as target], ast.BinOp() as value) if isinstance(items := known(name), tuple):
-                self._extend(target, items, value)
+            case Augmented([ast.Name(name) as target], ast.BinOp() as value) if is_list(known(name)):
+                self._extend(target, value)
+            case Conditional(_, value) if value in self._context.storage.ways:
+                return self._branch(stmt.branch)
             case ast.Assign(targets, value):
+                expressions.assigned |= {value} if isinstance(stmt, Conditional) else set()
                 self._assign(targets, value)
             case ast.AnnAssign(target, _, value):
                 if value:
                     self._assign([target], value)
             case ast.AugAssign(target, op, term):
-                with self._context.at(target):
-                    view = self._target(target)
-                self._update(view, op, term)
+                self._augment(target, op, term)
             case ast.If():
                 return self._branch(stmt)
             case ast.For():
@@ -114,6 +194,8 @@ class Statements:
                 return self._block(body)
             case ast.Expr(value):
                 self._writer.freeze(expressions.value(value))
+            case ast.Delete(targets) if all(isinstance(each, ast.Name) for each in targets):
+                pass  # storage is freed once it is last used
             case ast.Pass():
                 pass
             case _:
@@ -123,8 +205,9 @@ class Statements:
     def _raise(self, error: ast.expr) -> None:
         name, args = (error.func, error.args) if isinstance(error, ast.Call) else (error, [])
         kind = self._expressions.value(name)
-        if not (raised := next((each for each in _RAISABLE if kind == Static(each)), None)):
-            raise Refusal("a kernel can raise only common built-in errors", "Raise ValueError('message').")
+        raised = kind.value if isinstance(kind, Static) else None
+        if not (isinstance(raised, type) and issubclass(raised, Exception) and _takes_a_message(raised)):
+            raise Refusal("a kernel can raise only an error that takes one message", "Raise ValueError('message').")
         self._require(build.FALSE, raised, args[0] if args else None)
 
     def _require(self, condition: ir.Expr, error: type[Exception], message: ast.expr | None) -> None:
@@ -135,6 +218,8 @@ class Statements:
 
     def _assign(self, targets: Sequence[ast.expr], node: ast.expr) -> None:
         self._context.name_tensors(targets[0], node)
+        if len(targets) == 1 and self._store_where(targets[0], node):
+            return
         is_masked = self._is_masked_next(targets)
         if len(targets) == 1 and not is_masked:
             self._expressions.expect_sums(targets[0], node)
@@ -142,7 +227,7 @@ class Statements:
         if isinstance(value, Scalar) and is_masked:
             value = unchecked(value)
         if len(targets) > 1:
-            value = self._writer.freeze(value)
+            value = lists.named(self._context, targets[0], self._writer.freeze(value))
         for target in targets:
             self._bind(target, value)
 
@@ -159,32 +244,62 @@ class Statements:
                     return isinstance(operand, Scalar) and keeps_low_bits(operator_name(op), operand.type)
         return False
 
-    def _extend(self, target: ast.Name, items: tuple[Value, ...], node: ast.BinOp) -> None:
-        """`+=` and `*=` change a list in place, which is the same as making a new one if it has only this name."""
-        context, remedy = self._context, f"Write `{target.id} = {target.id} + ...`, which makes a new one."
-        operand = self._expressions.value(node.right)
-        if isinstance(items, Items) and items.kind is list:
-            others = (each.identity for each in context.other_values(target.id) if isinstance(each, Items))
-            if items.identity is None or items.identity in others:
-                raise Refusal(f"the list `{target.id}` has another name, so it cannot be changed in place", remedy)
-        elif isinstance(operand, tuple) and kind_of(operand) is list:
-            raise Refusal(f"`{target.id}` is a tuple or an argument, so a list cannot be added to it in place", remedy)
-        self._bind(target, operate(context, operator_name(node.op), [items, operand]))
+    def _extend(self, target: ast.Name, node: ast.BinOp) -> None:
+        """`+=` and `*=` change a list in place."""
+        context, (items, operand) = self._context, self._expressions.in_order([node.left, node.right])
+        if isinstance(node.op, ast.Add):
+            self._call(node, Static(LIST_METHODS["extend"]), [items, operand], {})
+        elif not lists.changed_now(
+            context, items, list.__setitem__, slice(None), operate(context, operator_name(node.op), [items, operand])
+        ):
+            raise Refusal(f"the list `{target.id}` cannot be repeated in place here", "Use `extend` in a loop.")
+
+    def _store_where(self, target: ast.expr, node: ast.expr, op: ast.operator | None = None) -> bool:
+        """Translates `y[mask] = ...` or `y[mask] += ...` in one pass if it can, and otherwise emits nothing."""
+        context = self._context
+        if not (isinstance(target, ast.Subscript) and may_be_mask(context, target.slice)):
+            return False
+        with self._writer.nested() as statements:
+            owner, keys = self._expressions.subscript(target)
+            if not (isinstance(owner, View) and is_mask(context, keys[0]) and len(keys) == 1):
+                return False
+            place = selection.place_of(context, owner, keys)
+            assert isinstance(place, Masked)
+            value = without_mask(context, self._expressions.value, self._call, place, target.slice, node)
+            if value is None or not (op or tensors.is_array(value)):
+                return False
+            if op:
+                value = operate(context, operator_name(op), [place.view, value])
+                require_same_kind(tensors.dtype_of(context, value), place.view.dtype)
+            if not selection.store_where(context, place, value):
+                return False
+        self._writer.emit(*statements)
+        return True
 
     def _bind(self, target: ast.expr, value: Value) -> None:
         with self._context.at(target):
             match target:
                 case ast.Name():
-                    self._context.frame.assign(target, value)
+                    self._context.frame.assign(target, lists.named(self._context, target, value))
                 case ast.Tuple(items) | ast.List(items):
                     self._bind_each(items, [self._writer.freeze(part) for part in unpack(self._context, value)])
+                case ast.Attribute(ast.Name() as name, "shape"):
+                    self._reshape(name, value)
                 case _:
                     with self._writer.nested() as statements:
-                        view = self._target(target)
+                        place = self._target(target)
                     if statements:
                         value = self._writer.freeze(value, before=statements)
                         self._writer.emit(*statements)
-                    tensors.store(self._context, view, value)
+                    self._store(place, value)
+
+    def _reshape(self, name: ast.Name, shape: Value) -> None:
+        """`x.shape = ...` changes the array object, which is the same as rebinding its only name."""
+        context, array = self._context, self._expressions.value(name)
+        is_own = isinstance(array, View) and array.buffer in context.writer.tensors
+        if not is_own or array in context.other_values(name.id):
+            raise Refusal("the shape can be assigned only of a new tensor with one name", "Use `x = x.reshape(...)`.")
+        context.frame.assign(name, views.reshaped(context, array, context.shape(shape), is_view=True))
 
     def _bind_each(self, targets: Sequence[ast.expr], parts: list[Value]) -> None:
         spare = len(parts) - len(targets) + 1
@@ -197,13 +312,48 @@ class Statements:
         for target, part in zip(targets, parts, strict=True):
             self._bind(target.value if isinstance(target, ast.Starred) else target, part)
 
-    def _target(self, node: ast.expr) -> View:
+    def _target(self, node: ast.expr) -> Place | _Item:
+        if isinstance(node, ast.Attribute) and node.attr in ("real", "imag", "flat"):
+            if isinstance(view := self._expressions.value(node), View):
+                return view
         if not isinstance(node, ast.Subscript):
             raise Refusal("only a name or a tensor's element can be assigned", "Use a local variable.")
         owner, keys = self._expressions.subscript(node)
+        if is_list(owner) and len(keys) == 1:
+            return _Item(owner, keys[0] if isinstance(keys[0], slice) else self._writer.freeze(keys[0]))
         if not isinstance(owner, View):
             raise Refusal(f"cannot store into {describe(owner)}", "Make a tensor with `allocate`, and store into that.")
-        return tensors.index(self._context, owner, keys)
+        return selection.place_of(self._context, owner, keys, is_written=True)
+
+    def _store(self, place: Place | _Item, value: Value) -> None:
+        context = self._context
+        if not isinstance(place, _Item):
+            selection.store(context, place, lists.as_array(context, value) if isinstance(value, Growing) else value)
+            return
+        position, value = getattr(place.key, "constant", None), self._writer.freeze(value)
+        if position is None or not lists.changed_now(context, place.items, list.__setitem__, position, value):
+            lists.assign(context, lists.require_growing(context, place.items), place.key, value)
+
+    def _augment(self, target: ast.expr, op: ast.operator, node: ast.expr) -> None:
+        context = self._context
+        if self._store_where(target, node, op):
+            return
+        with context.at(target):
+            place = self._target(target)
+        if isinstance(place, View):
+            self._update(place, op, node)
+            return
+        found = (
+            select(context, place.items, [place.key]) if isinstance(place, _Item) else selection.read(context, place)
+        )
+        if isinstance(place, _Item) and isinstance(found, View):
+            self._update(found, op, node, in_place=True)
+            return
+        old = self._writer.freeze(found)
+        new = operate(context, operator_name(op), [old, self._expressions.value(node)])
+        if not isinstance(place, _Item):
+            require_same_kind(tensors.dtype_of(context, new), place.view.dtype)
+        self._store(place, new)
 
     def _update(self, view: View, op: ast.operator, node: ast.expr, in_place: bool = False) -> None:
         """An element that is indexed is read and stored as a number. A tensor that has a name is changed `in_place`."""
@@ -215,14 +365,14 @@ class Statements:
         if statements:
             old = view = writer.freeze_view(view)
             if not view.shape and view.buffer in written(statements):
-                old = writer.freeze(context.scalar(view))
+                old = context.kept_number(view)
             writer.emit(*statements)
-        is_sum = isinstance(op, ast.Add | ast.Sub) and view.buffer.dtype is FLOAT32
+        is_sum = isinstance(op, ast.Add | ast.Sub) and view.dtype is FLOAT32
         if is_sum and isinstance(term, Scalar) and all(each.dtype.is_float and not each.weak for each in term.types):
             term = Scalar(term.expr)  # float32 terms give the same in float64, and one dtype keeps it a reduction
         new = operate(context, operator_name(op), [old, term])
         if view.shape or in_place:
-            require_same_kind(tensors.dtype_of(context, new), view.buffer.dtype)
+            require_same_kind(tensors.dtype_of(context, new), view.dtype)
         tensors.store(context, view, new, is_array=in_place)
 
     def _branch(self, stmt: ast.If) -> bool:
@@ -238,6 +388,13 @@ class Statements:
         except (CompileError, ShapeError):
             context.require_values(condition)  # the arm at fault may be one that this call does not take
             raise
+        if names := _by_reference(frame, before, [after_then, after_otherwise]):
+            merged = merge(after_then, after_otherwise, decided_by=self._writer.arguments_behind(condition))
+            blocks, frame.bindings = self._joined(
+                [(then, after_then), (otherwise, after_otherwise)], merged or {}, names, [{}, {}]
+            )
+            self._writer.emit(ir.If(condition, *blocks, span=context.span))
+            return True
         homes.join_arms([end for end in (after_then, after_otherwise) if end is not None], before)
         then, after_then = self._left(homes, then, after_then)
         otherwise, after_otherwise = self._left(homes, otherwise, after_otherwise)
@@ -255,7 +412,8 @@ class Statements:
 
     def _while(self, stmt: ast.While) -> None:
         def iteration() -> bool:
-            leave = build.op("invert", self._expressions.truth(stmt.test))
+            test = self._expressions.in_each_case(stmt.test, lambda: Scalar(self._expressions.truth(stmt.test)))
+            leave = build.op("invert", self._context.truth(test))
             if leave != build.FALSE:
                 self._writer.emit(ir.If(leave, (ir.Break(),), span=self._context.span))
                 self._bodies[-1].at_breaks.append(dict(self._context.frame.bindings))
@@ -279,6 +437,10 @@ class Statements:
             items = ((),)
         if isinstance(items, tuple):
             self._unroll(stmt, [self._writer.freeze(item) for item in items])
+            if isinstance(items, Items) and items.identity:
+                now = (each for each in context.other_values("") if getattr(each, "identity", None) is items.identity)
+                if any(each != items for each in now):
+                    lists.require_growing(context, items)
             return
         with context.at(stmt.iter):
             if isinstance(items, Grid):
@@ -290,12 +452,14 @@ class Statements:
         along_axes: list[Value] = []
 
         def iteration() -> bool:
-            along_axes.extend(axis.item(loop.var) for axis, loop in zip(axes, loops, strict=True))
+            along_axes[:] = [axis.item(loop.var) for axis, loop in zip(axes, loops, strict=True)]
             return self._iteration(stmt, tuple(along_axes) if isinstance(items, Grid) else along_axes[0])
 
         runs = all(context.ranges.interval(a.start)[1] < context.ranges.interval(a.stop)[0] for a in axes)
         with context.integers.within(loops), context.inside(stmt, partial(_iteration_number, loops)):
             body = self._loop(stmt, runs, iteration)
+        if axes[0].lengths and axes[0].lengths & written(body):
+            raise Refusal("this loop changes the length of the list that it goes through", _WITH_WHILE)
         leave: ir.Block = ()
         if len(axes) > 1 and any(isinstance(jump, ir.Break) for jump in jumps(body)):
             left = self._flag()
@@ -304,43 +468,57 @@ class Statements:
             body = (replace(loop, body=body, numbering=_numbering(item, loop.var), span=context.span), *leave)
         self._writer.emit(body[0])
 
-    def _nested(self, bindings: Bindings, translate: _Step) -> tuple[ir.Block, Bindings | None]:
+    def _nested(self, bindings: Bindings, translate: _Step, is_sure: bool = False) -> _Arm:
+        """A block that `is_sure` to run to its end, once, is no new region."""
         frame = self._context.frame
         frame.bindings = dict(bindings)
-        with self._writer.nested() as block:
+        with self._writer.nested() as block, nullcontext() if is_sure else self._context.new_region():
             ends = translate()
         return tuple(block), frame.bindings if ends else None
 
-    def _left(self, homes: Homes, block: ir.Block, end: Bindings | None) -> tuple[ir.Block, Bindings | None]:
+    def _left(self, homes: Homes | Join, block: ir.Block, end: Bindings | None) -> _Arm:
         """A block with its variables copied home, if control reaches its end."""
         with self._writer.nested() as copies:
             end = None if end is None else homes.leave(end)
         return (*block, *copies), end
 
-    def _body(self, bindings: Bindings, translate: _Step, homes: Homes) -> _Body:
+    def _body(self, bindings: Bindings, translate: _Step, homes: Homes | Join, is_sure: bool = False) -> _Body:
         self._bodies.append(body := _Body(homes))
-        body.block, end = self._left(homes, *self._nested(bindings, translate))
+        body.block, end = self._left(homes, *self._nested(bindings, translate, is_sure))
         if end is not None:
             body.at_ends.append(end)
         return self._bodies.pop()
 
     def _loop(self, stmt: ast.For | ast.While, surely_runs: bool, translate: _Step) -> ir.Block:
-        frame, storage = self._context.frame, self._context.storage
-        changing, homes = _rebound(stmt, frame.bindings), Homes(self._context)
-        header = ast.walk(stmt.iter) if isinstance(stmt, ast.For) else ()
-        homes.enter_loop(changing, {node.id for node in header if isinstance(node, ast.Name)})
+        context, frame, storage = self._context, self._context.frame, self._context.storage
+        changing, homes = frame.with_parts(_rebound(stmt, frame.bindings)), Homes(context)
+        join = Join(context, names, is_loop=True) if (names := _with_copied(frame, changing)) else None
+        homes.enter_loop(changing - names, _in_header(stmt))
         loop, before, changing = frame.number(stmt), frame.bindings, changing - homes.views.keys()
         head = forget(before, changing)
         for name in changing:
             head[name] = replace(head[name], assignments=head[name].assignments | storage.carried(loop, name))
-        with self._context.sharing.loop():
-            body = self._body(head, translate, homes)
+        with context.sharing.loop():
+            body = self._by_reference(join, before, head, translate) if join else self._body(head, translate, homes)
         again = merge(*body.at_ends) or {}
         for name in changing:
             storage.carry(loop, name, again.get(name, UNSET).assignments - before.get(name, UNSET).assignments)
         after = merge(*body.at_ends, *body.at_breaks, None if surely_runs else head)
         frame.bindings = forget(after or head, changing)
+        frame.bindings = join.bindings(frame.bindings) if join else frame.bindings
         return body.block
+
+    def _by_reference(self, join: Join, before: Bindings, head: Bindings, translate: _Step) -> _Body:
+        """A loop's body, translated until it leads to no configuration that it has not started from."""
+        counts = self._context.counts.copy()
+        while True:
+            with self._writer.nested() as entry:
+                join.leave(before, is_entry=True)
+            changes, self._context.counts = join.changes, counts.copy()
+            body = self._body(join.bindings(head), translate, join)
+            if join.changes == changes:
+                self._writer.emit(*join.preamble, *entry)
+                return body
 
     def _unroll(self, stmt: ast.For, items: Sequence[Value]) -> None:
         """A copy that may jump becomes a loop of one iteration, and a flag skips the copies after a break."""
@@ -349,12 +527,13 @@ class Statements:
         going: Bindings | None = before
         at_breaks: list[Bindings] = []
         left: ir.Buffer | None = None
+        is_sure = not any(isinstance(node, ast.Break | ast.Continue) for node in ast.walk(stmt))
         for position, item in enumerate(items):
             if going is None:
                 break
             frame.unrolled = (*outer, position)
             with self._context.inside(stmt, partial(ir.Const, position)):
-                body = self._body(going, partial(self._iteration, stmt, item), Homes(self._context))
+                body = self._body(going, partial(self._iteration, stmt, item), Homes(self._context), is_sure)
             block, skipped_if = _without_last_jump(body.block), left
             may_jump = bool(jumps(block))
             if may_jump:
@@ -380,6 +559,32 @@ class Statements:
         return flag
 
 
+def _by_reference(frame: Frame, before: Bindings, ends: Sequence[Bindings | None]) -> set[str]:
+    return _with_copied(
+        frame, {name for end in ends for name in end or () if end and end[name] is not before.get(name)}
+    )
+
+
+def _with_copied(frame: Frame, changed: set[str]) -> set[str]:
+    """Those that are kept by reference. If there are any, one that is copied could overwrite what they name."""
+    names = frame.kept_by(Way.BY_REFERENCE, changed)
+    return names and names | frame.kept_by(Way.COPIED, changed)
+
+
+def _takes_a_message(error: type[Exception]) -> bool:
+    """And can be found again by its name, as the compile cache needs."""
+    try:
+        return type(pickle.loads(pickle.dumps(error("")))) is error
+    except Exception:
+        return False
+
+
+def _in_header(loop: ast.For | ast.While) -> set[str]:
+    return (
+        {node.id for node in ast.walk(loop.iter) if isinstance(node, ast.Name)} if isinstance(loop, ast.For) else set()
+    )
+
+
 def _iteration_number(loops: Sequence[ir.For]) -> ir.Expr:
     """Of the one Python loop that these stand for."""
     number: ir.Expr = build.ZERO
@@ -400,8 +605,14 @@ def _numbering(item: Value, var: ir.Var) -> ir.Numbering:
 def _rebound(loop: ast.stmt, before: Bindings) -> set[str]:
     """The names that a loop assigns. `row += 1` changes a tensor's elements, and not what its name stands for."""
     updated = {node.targets[0] for node in ast.walk(loop) if isinstance(node, Augmented)}
-    tensors = {name for name, binding in before.items() if isinstance(binding.value, View)} if updated else ()
+    tensors = {name for name, binding in before.items() if _is_mutable(binding.value)} if updated else ()
     return {target.id for target in assignments([loop]) if not (target in updated and target.id in tensors)}
+
+
+def _is_mutable(value: object) -> bool:
+    return (
+        all(map(_is_mutable, value.options)) if isinstance(value, Choice) else isinstance(value, View) or is_list(value)
+    )
 
 
 def _out_of_scope(after: Bindings, before: Bindings) -> Bindings:

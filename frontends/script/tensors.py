@@ -10,14 +10,29 @@ import numpy as np
 from hybrid.analysis.ranges import LARGEST_TENSOR
 from hybrid.errors import ShapeError
 from hybrid.frontends.checks import index_fault
+from hybrid.frontends.element_types import ComplexType, ElementType, part_of, promoted
 from hybrid.frontends.limits import DEEPEST_LOOP
-from hybrid.frontends.script import values
+from hybrid.frontends.script import complexes, values
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.promotion import Scalar
-from hybrid.frontends.script.values import Elementwise, Indices, Refusal, Static, Stretch, Value, View, describe
+from hybrid.frontends.script.values import (
+    PAIR,
+    Complex,
+    Counted,
+    Elementwise,
+    Indices,
+    Numeric,
+    Refusal,
+    Static,
+    Stretch,
+    Value,
+    View,
+    describe,
+)
+from hybrid.frontends.script.writer import identifier
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import BOOL, DType, promote
+from hybrid.ir.dtypes import BOOL, FLOAT64, INT64
 from hybrid.ir.printer import show
 from hybrid.ir.traversal import accesses
 from hybrid.transforms.passes.simplify import simplify_expr
@@ -25,22 +40,47 @@ from hybrid.transforms.passes.simplify import simplify_expr
 _NEW_AXIS = Static(None)
 
 
-def new_tensor(context: Context, shape: Indices, dtype: DType, room: Indices | None = None) -> View:
+def new_tensor(context: Context, shape: Indices, dtype: ElementType, room: Indices | None = None) -> View:
     """Zeros. Where the shape depends on data, they are a corner of a tensor that has `room` for any."""
     writer = context.writer
-    extents = tuple(map(context.room_for, context.shape(tuple(map(Scalar, room or shape)))))
+    whole = uninitialised(
+        context, tuple(map(context.room_for, context.shape(tuple(map(Scalar, room or shape))))), dtype
+    )
+    is_whole = shape in (room, whole.shape) and all(map(context.is_size, shape))
+    if is_whole and not whole.is_complex:
+        writer.emit(*build.fill(whole.buffer, build.const(0, whole.buffer.dtype), writer.names))
+        return whole
+    corner = whole if is_whole else View.corner(whole.buffer, tuple(map(writer.keep, shape)), whole.is_complex)
+    writer.note_room(corner.shape, whole.shape)
+    store(context, corner, Scalar.of(0))
+    return corner
+
+
+def uninitialised(context: Context, extents: Indices, dtype: ElementType) -> View:
     require_shape(context, extents)
     if dtype.size * math.prod(max(context.ranges.interval(extent)[0], 1) for extent in extents) > LARGEST_TENSOR:
         raise ShapeError(f"the shape {spelled(extents)} is too large", context.span, "Use a smaller one.")
-    buffer = ir.Buffer(writer.names.fresh(context.tensor_name.replace(" ", "_")), dtype, extents)
-    writer.allocate(buffer, context.span)
-    if shape in (room, extents) and all(map(context.is_size, shape)):
-        writer.emit(*build.fill(buffer, build.const(0, dtype), writer.names))
-        return View.whole(buffer)
-    corner = View.corner(buffer, tuple(map(writer.keep, shape)))
-    writer.note_room(corner.shape, extents)
-    store(context, corner, Scalar.of(0))
-    return corner
+    name, is_complex = context.writer.names.fresh(identifier(context.tensor_name)), isinstance(dtype, ComplexType)
+    buffer = ir.Buffer(name, part_of(dtype), extents + PAIR * is_complex)
+    context.writer.allocate(buffer, context.span)
+    return View.whole(buffer, is_complex)
+
+
+def part_at(tensor: View, at: Indices) -> View:
+    """Of a tensor that is no view, at leading indices that are known to be in range."""
+    return replace(tensor, axes=(*at, *tensor.axes[len(at) :]), order=tensor.order[len(at) :])
+
+
+def for_each(context: Context, shape: Indices, translate: Callable[[Indices], object], name: str = "at") -> None:
+    """A loop nest around what `translate` emits."""
+    context.writer.emit(*_nest(context, shape, translate, name))
+
+
+def _nest(context: Context, shape: Indices, translate: Callable[[Indices], object], name: str) -> ir.Block:
+    induction_vars = tuple(ir.Var(context.writer.names.fresh(f"{name}_{axis}")) for axis in range(len(shape)))
+    with context.writer.nested() as body:
+        translate(induction_vars)
+    return build.nest(induction_vars, shape, body, context.span)
 
 
 def require_shape(context: Context, extents: Indices) -> None:
@@ -51,26 +91,54 @@ def require_shape(context: Context, extents: Indices) -> None:
         raise ShapeError(problem, context.span, "Check the shapes of the arguments.")
 
 
-def from_items(context: Context, items: Value, dtype: DType | None = None) -> View:
-    """A new tensor of a number, or of nested lists of them."""
+def from_items(context: Context, items: Value, dtype: ElementType | None = None) -> View:
+    """A new tensor of a number, or of nested lists of numbers or of tensors."""
+    if isinstance(items, Counted) and not items.once:
+        return from_range(context, items)
     shape, leaves = list[int](), [items]
-    while (rows := [leaf for leaf in leaves if isinstance(leaf, tuple)]) == leaves and len({*map(len, rows)}) == 1:
+    while any(isinstance(leaf, tuple) for leaf in leaves):
+        if not all(isinstance(leaf, tuple) for leaf in leaves):
+            leaves = [from_items(context, leaf, dtype) if isinstance(leaf, tuple) else leaf for leaf in leaves]
+            break
+        rows = [leaf for leaf in leaves if isinstance(leaf, tuple)]
+        if len({*map(len, rows)}) > 1:
+            raise Refusal(
+                "an array is made from lists of equal lengths", "Pad them, or join them with `np.concatenate`."
+            )
         shape.append(len(rows[0]))
         leaves = [item for row in rows for item in row]
-    if not leaves or not all(isinstance(leaf, Scalar | View) and not is_array(leaf) for leaf in leaves):
-        raise Refusal("an array is made from numbers, in lists of equal lengths", "Use `np.stack`, or store the parts.")
-    numbers = [context.kept(leaf) for leaf in leaves]
-    kind = dtype or reduce(promote, (number.dtype for number in numbers))
-    array = new_tensor(context, tuple(map(ir.Const, shape)), kind)
-    for at, number in zip(np.ndindex(*shape), numbers, strict=True):
-        store(context, View(array.buffer, tuple(map(ir.Const, at)), ()), number)
+    if not all(isinstance(leaf, Scalar | Complex | View | Elementwise) for leaf in leaves):
+        raise Refusal(f"an array cannot be made from {describe(items)}", "Give numbers or tensors, or lists of them.")
+    parts = [context.writer.freeze(leaf, ()) if is_array(leaf) else context.kept_number(leaf) for leaf in leaves]
+    shapes = [getattr(part, "shape", ()) for part in parts] or [()]
+    for other in shapes[1:]:
+        equal = (build.op("eq", *pair) for pair in zip(shapes[0], other, strict=False) if pair[0] != pair[1])
+        if (same := build.all_of(equal)) == build.FALSE or len(other) != len(shapes[0]):
+            raise ShapeError("an array is made from items of one shape", context.span, "Use `np.concatenate`.")
+        if same != build.TRUE:
+            context.require_shapes(same, "an array is made from items of one shape")
+    kind = dtype or reduce(promoted, [dtype_of(context, part) for part in parts] or [FLOAT64])
+    outer, first = tuple(map(ir.Const, shape)), parts[0] if parts else None
+    room = room_of(context, first) if isinstance(first, View | Elementwise) else ()
+    array = new_tensor(context, outer + shapes[0], kind, outer + room)
+    for at, part in zip(np.ndindex(*shape), parts, strict=True):
+        store(context, part_at(array, tuple(map(ir.Const, at))), part)
+    return array
+
+
+def from_range(context: Context, items: Counted) -> View:
+    count = simplify_expr(build.op("max", linear.sub(items.stop, items.start), build.ZERO), context.ranges)
+    array = new_tensor(context, context.shape(Scalar(count)), INT64)
+    for_each(
+        context, array.shape, lambda at: store(context, part_at(array, at), items.item(linear.add(items.start, at[0])))
+    )
     return array
 
 
 def index(context: Context, view: View, items: Sequence[Value | slice]) -> View:
     name, axes, order = view.buffer.name, list(view.axes), list[int | None]()
     remaining = zip(view.order, view.stretches, strict=True)
-    for item in _for_every_axis(view, items):
+    for item in for_every_axis(view, items):
         if item == _NEW_AXIS:
             order.append(None)
             continue
@@ -86,7 +154,7 @@ def index(context: Context, view: View, items: Sequence[Value | slice]) -> View:
     return replace(view, axes=tuple(axes), order=tuple(order))
 
 
-def _for_every_axis(view: View, items: Sequence[Value | slice]) -> list[Value | slice]:
+def for_every_axis(view: View, items: Sequence[Value | slice]) -> list[Value | slice]:
     rank, ellipses = len(view.shape), [position for position, item in enumerate(items) if item == Static(...)]
     given = len(items) - len(ellipses) - items.count(_NEW_AXIS)
     if given > rank or len(ellipses) > 1:
@@ -103,10 +171,6 @@ def _picked(context: Context, axis: Stretch, item: Value | slice, fault: ir.Faul
         return _sliced(context, axis, item)
     if isinstance(item, Scalar) and item.dtype is BOOL and not context.storage.is_guessing:
         raise Refusal("a bool is not an index: NumPy takes it for a mask", "Cast it with int(...).")
-    if is_array(item) and dtype_of(context, item) is BOOL:
-        raise Refusal("a mask cannot index a tensor in a kernel", "Use `np.where`, or a loop with an `if`.")
-    if isinstance(item, tuple) or is_array(item):
-        raise Refusal(f"{describe(item)} cannot index one axis", "Loop over it, or give one tuple for all axes.")
     return axis.at(checked_index(context, item, axis.extent, fault))
 
 
@@ -149,38 +213,43 @@ def as_view(context: Context, value: Value) -> View:
     return array if isinstance(array, View) else context.writer.evaluate(array)
 
 
-def dtype_of(context: Context, value: Value) -> DType:
+def dtype_of(context: Context, value: Value) -> ElementType:
     if not isinstance(value, Elementwise):
-        return value.buffer.dtype if isinstance(value, View) else context.scalar(value).dtype
+        return value.dtype if isinstance(value, View) else context.number(value).dtype
     with context.writer.nested():
         return value.at((build.ZERO,) * len(value.shape)).dtype
 
 
-def copy(context: Context, array: Value, dtype: DType) -> View:
+def copy(context: Context, array: Value, dtype: ElementType) -> View:
     if not isinstance(array, View | Elementwise):
         raise Refusal(f"cannot copy {describe(array)}", "Copy a tensor.")
     array = context.writer.freeze_view(array) if isinstance(array, View) else array
     target = new_tensor(context, array.shape, dtype, room_of(context, array))
-    store(context, target, array)
+    store(context, target, as_truths(context, array) if dtype is BOOL else array)
     return target
 
 
-def apply(context: Context, function: Callable[..., Scalar], operands: Sequence[Value]) -> Scalar | Elementwise:
+def as_truths(context: Context, array: View | Elementwise) -> Value:
+    is_complex = isinstance(dtype_of(context, array), ComplexType)
+    return apply(context, lambda z: Scalar(context.truth(z)), [array]) if is_complex else array
+
+
+def apply(context: Context, function: Callable[..., Numeric], operands: Sequence[Value]) -> Numeric | Elementwise:
     """A function of numbers, as a ufunc: lists are arrays, and it applies to each element of any array."""
     operands = [from_items(context, each) if isinstance(each, tuple) else each for each in operands]
     if any(map(is_array, operands)):
         return elementwise(context, function, operands)
-    return function(*map(context.scalar, operands))
+    return function(*map(context.number, operands))
 
 
-def elementwise(context: Context, function: Callable[..., Scalar], operands: Sequence[Value]) -> Elementwise:
+def elementwise(context: Context, function: Callable[..., Numeric], operands: Sequence[Value]) -> Elementwise:
     """A function of scalars, applied to operands that broadcast against one another."""
     operands = [context.writer.freeze(operand, before=()) for operand in operands]
     arrays = [operand for operand in operands if isinstance(operand, View | Elementwise)]
     axes = [list(zip(array.shape, room_of(context, array), strict=True)) for array in arrays]
     columns = [[each[axis] for each in axes if len(each) >= -axis] for axis in range(-max(map(len, axes)), 0)]
     shape, room = zip(*(_common_axis(context, column) for column in columns), strict=True)
-    readers = [_broadcast(context, operand, shape) for operand in operands]
+    readers = [reader(context, operand, shape) for operand in operands]
     reads = values.buffers_read(arrays)
     full = [array for array in arrays if len(array.shape) == len(shape) and build.ONE not in array.shape]
     layouts = {layout_of(context, array) for array in full}
@@ -226,15 +295,15 @@ def room_of(context: Context, array: View | Elementwise) -> tuple[ir.Expr, ...]:
     return tuple(n if number is None or context.is_size(n) else whole[number] for number, n in axes)
 
 
-def _broadcast(context: Context, value: Value, shape: Indices) -> Callable[[Indices], Scalar]:
+def reader(context: Context, value: Value, shape: Indices) -> Callable[[Indices], Numeric]:
     """What reads the value at each position in a shape."""
     array = context.writer.freeze(value, before=())
     if not isinstance(array, View | Elementwise) or not array.shape:
-        number = context.kept(array)
+        number = context.kept_number(array)
         return lambda _: number
     span, own_positions = context.span, broadcasting(context, array.shape, shape)
 
-    def read(positions: Indices) -> Scalar:
+    def read(positions: Indices) -> Numeric:
         if isinstance(array, Elementwise):
             return array.at(own_positions(positions))
         indices = array.indices(own_positions(positions))
@@ -242,9 +311,9 @@ def _broadcast(context: Context, value: Value, shape: Indices) -> Callable[[Indi
             fault = out_of_range(array.buffer)
             indices = tuple(
                 ir.Check(position, (build.ZERO, extent), fault, span=span) if isinstance(axis, Stretch) else position
-                for axis, position, extent in zip(array.axes, indices, array.buffer.shape, strict=True)
+                for axis, position, extent in zip(array.axes, indices, array.buffer.shape, strict=False)
             )
-        return context.arithmetic.value(ir.Load(array.buffer, indices, span=context.span))
+        return context.load(array, indices)
 
     return read
 
@@ -282,39 +351,70 @@ def broadcasting(context: Context, own_shape: Indices, shape: Indices) -> Callab
 
 def store(context: Context, target: View, value: Value, is_array: bool = False) -> None:
     """As in NumPy, an array is cast, and a number has to fit if it is one of Python's or the dtype is signed."""
+    _store(context, target, value, is_array)
+    note_write(context, target)
+
+
+def note_write(context: Context, target: View) -> None:
+    """It comes after the reads that the write's own value makes."""
     if target.remap and target.remap.read_only:
         raise target.remap.read_only
-    _store(context, target, value, is_array)
     context.sharing.writes.append((target.buffer, context.span))
 
 
 def _store(context: Context, target: View, value: Value, is_array: bool) -> None:
     buffer, writer, span = target.buffer, context.writer, context.span
-    if not isinstance(value, tuple | View | Elementwise) and not is_array:
+    if isinstance(value, Counted):
+        value = from_range(context, value)
+    if not (isinstance(value, tuple | View | Elementwise) or is_array or target.is_complex):
         stored = context.arithmetic.cast(context.scalar(value), buffer.dtype, span, is_checked=buffer.dtype.is_signed)
         value = Scalar(stored)
     if not target.shape:
-        writer.emit(ir.Store(buffer, target.indices(()), context.scalar(value).to(buffer.dtype), span=span))
+        _store_element(context, target, target.indices(()), context.number(value))
         return
     target = writer.freeze_view(target)
     if isinstance(value, tuple) and len(target.shape) == 1 and target.shape[0] == ir.Const(len(value)):
-        for position, item in enumerate([writer.freeze(context.scalar(item)) for item in value]):
-            store(context, View(buffer, target.indices((ir.Const(position),)), ()), item)
+        for position, item in enumerate([context.kept_number(item) for item in value]):
+            store(context, target.element((ir.Const(position),)), item)
         return
-    read = _broadcast(context, value, target.shape)
-    induction_vars = tuple(ir.Var(writer.names.fresh(f"{buffer.name}_{axis}")) for axis in range(len(target.shape)))
-    indices = target.indices(induction_vars)
-    with writer.nested() as steps:
-        element = read(induction_vars).to(buffer.dtype)
-    loads = accesses([*steps, element], buffer)
-    if all(tuple(map(_unchecked, load.indices)) == tuple(map(_unchecked, indices)) for load in loads):
-        writer.emit(
-            *build.nest(induction_vars, target.shape, [*steps, ir.Store(buffer, indices, element, span=span)], span)
-        )
+    value = from_items(context, value, target.dtype) if isinstance(value, tuple) else value
+    if not store_in_one_pass(context, target, value):  # NumPy finishes reading the right side before it writes
+        read = reader(context, value, target.shape)
+        whole = Elementwise(target.shape, read, room_of(context, target), frozenset([buffer]), span)
+        store(context, target, writer.evaluate(whole))
+
+
+def store_in_one_pass(context: Context, target: View, value: Value, mask: Value | None = None) -> bool:
+    """Where any mask holds. It does nothing, and gives False, if an element is read that another place writes."""
+    writer, own = context.writer, list[Indices]()
+    read, is_chosen = reader(context, value, target.shape), mask and reader(context, mask, target.shape)
+
+    def store_one(at: Indices) -> None:
+        own.append(indices := target.indices(at))
+        condition = context.truth(is_chosen(at)) if is_chosen else None
+        with writer.nested() as body:
+            _store_element(context, target, indices, read(at))
+        writer.emit(*((ir.If(condition, tuple(body), span=context.span),) if condition else body))
+
+    nest, place = _nest(context, target.shape, store_one, target.buffer.name), tuple(map(_unchecked, own[0]))
+    if any(tuple(map(_unchecked, each.indices[: len(place)])) != place for each in accesses(nest, target.buffer)):
+        return False
+    writer.emit(*nest)
+    return True
+
+
+def _store_element(context: Context, target: View, indices: Indices, number: Numeric) -> None:
+    buffer, writer = target.buffer, context.writer
+    if not target.is_complex:
+        writer.emit(ir.Store(buffer, indices, context.scalar(number).to(buffer.dtype), span=context.span))
         return
-    # NumPy finishes reading the right side before it writes.
-    whole = Elementwise(target.shape, read, room_of(context, target), frozenset([buffer]), span)
-    store(context, target, writer.evaluate(whole))
+    real, imag = (part.to(buffer.dtype) for part in complexes.as_complex(number).parts)
+    indices = tuple(writer.keep(index) if accesses(index, buffer) else index for index in indices)
+    # A sum of each part into itself is left as it is, and so is seen to be a reduction.
+    if any(load.indices[-1] != build.ONE for load in accesses(imag, buffer)):
+        real, imag = writer.keep(real), writer.keep(imag)
+    for at, part in zip(values.places(indices, True), (real, imag), strict=True):
+        writer.emit(ir.Store(buffer, at, part, span=context.span))
 
 
 def _unchecked(position: ir.Expr) -> ir.Expr:

@@ -7,13 +7,16 @@ from hybrid.errors import CompileError, ShapeError, user_span
 from hybrid.frontends import signature
 from hybrid.frontends.arrays.primitives import Unsupported
 from hybrid.frontends.limits import check_nesting
+from hybrid.frontends.script import tensors
+from hybrid.frontends.script.comprehensions import unrolled_if_short
 from hybrid.frontends.script.context import Context
-from hybrid.frontends.script.frame import Function, NeedsHome, Storage
+from hybrid.frontends.script.frame import Function
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.results import Results
 from hybrid.frontends.script.source import Source
 from hybrid.frontends.script.statements import Statements
-from hybrid.frontends.script.values import Items, Refusal, Static, Value, View
+from hybrid.frontends.script.storage import Restart, Storage, Way
+from hybrid.frontends.script.values import Complex, Items, Refusal, Static, Value, View
 from hybrid.frontends.signature import Argument, ScalarArgument, Size, TensorArgument, Translation
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
@@ -38,8 +41,14 @@ def translate(
             try:
                 attempt = _Attempt(Context(strict, storage, functions), kernel, smallest_size)
                 translation = attempt.run(arguments, implicit or {})
-            except NeedsHome:
-                storage = Storage()
+            except Restart:
+                storage = Storage(storage)
+                continue
+            except CompileError:
+                if not storage.has_rolled:
+                    raise
+                storage = Storage(storage)
+                storage.ways[unrolled_if_short] = Way.UNROLLED
                 continue
             if storage.settle():
                 check_nesting(translation.program.body, translation.program.span)
@@ -69,7 +78,7 @@ class _Attempt:
         except Refusal as refusal:
             raise source.error(source.tree, refusal.problem, refusal.remedy) from None
         returned = Statements(context).run(function, values)
-        context.sharing.check()
+        context.sharing.check(context.storage)
         results = Results(context, self._inputs, source.span(source.tree))
         try:
             returns = results.of(returned)
@@ -110,6 +119,10 @@ class _Attempt:
                 return Scalar(self._extent(argument), weak=True)
             case signature.ConstantArgument(value):
                 return context.from_python(value)
+            case signature.ComplexArray(pairs):
+                return View.whole(tensors.as_view(context, self._argument(name, pairs)).buffer, is_complex=True)
+            case signature.ComplexNumber(real, imag):
+                return Complex(*(context.scalar(self._argument(name, part)) for part in (real, imag)))
             case signature.RandomKey(words):
                 return Static(argument._replace(words=self._argument(name, words)))
             case dict():

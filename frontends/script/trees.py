@@ -9,7 +9,7 @@ import pkgutil
 import threading
 import warnings
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, TypeVar
 
@@ -82,7 +82,44 @@ def located(node: N, place: ast.AST) -> N:
 
 def assignments(roots: Iterable[ast.AST]) -> list[ast.Name]:
     everything = (node for root in roots for node in ast.walk(root))
-    return [node for node in everything if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+    stored = (node for node in everything if isinstance(getattr(node, "ctx", None), ast.Store))
+    named = (node.value if isinstance(node, ast.Attribute) and node.attr == "shape" else node for node in stored)
+    return [node for node in named if isinstance(node, ast.Name)]
+
+
+@dataclass(eq=False)
+class Definition(ast.expr):
+    """A nested `def` or a lambda. Only its defaults are evaluated where it stands, so a walk sees nothing else."""
+
+    _fields = ("defaults",)
+    tree: ast.FunctionDef
+    defaults: list[ast.expr]
+    renamed: dict[str, str] = field(default_factory=dict)  # the variables of comprehensions around it
+
+
+def with_definitions(function: ast.FunctionDef) -> ast.FunctionDef:
+    """The same tree, with a Definition in place of each function inside it."""
+    function.body = [_Definitions().visit(stmt) for stmt in function.body]
+    return function
+
+
+class _Definitions(ast.NodeTransformer):
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.stmt:
+        if node.decorator_list:
+            return node
+        return located(ast.Assign([ast.Name(node.name, ast.Store())], self._definition(node), lineno=0), node)
+
+    def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
+        return self._definition(as_def(node))
+
+    def _definition(self, tree: ast.FunctionDef) -> ast.expr:
+        defaults = [self.visit(copied(each)) for each in (*tree.args.defaults, *tree.args.kw_defaults) if each]
+        return ast.copy_location(Definition(tree, defaults), tree)
+
+
+def as_def(node: ast.Lambda) -> ast.FunctionDef:
+    body: list[ast.stmt] = [ast.copy_location(ast.Return(node.body), node.body)]
+    return ast.copy_location(ast.FunctionDef("<lambda>", node.args, body, [], lineno=0), node)
 
 
 def literal_number(node: ast.expr) -> int | float | None:
@@ -143,18 +180,18 @@ def _token(row: Operator) -> type:
 
 OPERATOR_NAMES = {_token(row): row.name for row in OPERATORS.values() if row.symbol}  # such as ast.Add: "add"
 
-_OUTSIDE = "Move it outside the kernel."
 _UNSUPPORTED: tuple[tuple[tuple[type, ...], str, str], ...] = (
     ((ast.GeneratorExp,), "this use of a generator", "Make it the only argument of sum, min, max, any, all or tuple."),
     ((ast.MatMult,), "`@=`", "Assign the product with `=`."),
-    ((ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef), "a nested definition", _OUTSIDE),
+    ((ast.FunctionDef,), "a decorator on a nested function", "Remove it: the function is inlined."),
+    ((ast.AsyncFunctionDef, ast.ClassDef), "a class or coroutine", "Define it outside the kernel."),
     ((ast.Try, ast.TryStar), "`try`", "Test for the case with `if`."),
     ((ast.Raise,), "this form of `raise`", "Raise ValueError('message')."),
     ((ast.Global, ast.Nonlocal), "assigning an outer variable", "Return the value, or store it in a tensor argument."),
     ((ast.Dict, ast.Set, ast.DictComp, ast.SetComp), "a dict or set", "Use a tuple or a tensor."),
     ((ast.NamedExpr,), "`:=`", "Assign the name in a statement of its own."),
     ((ast.Match,), "`match`", "Use `if` and `elif`."),
-    ((ast.Delete,), "`del`", "Remove it: storage is freed for you."),
+    ((ast.Delete,), "`del` of an item", "Use `pop` on a list, or `np.delete` on a tensor."),
     ((ast.Yield, ast.YieldFrom, ast.Await), "a generator or coroutine", "Store the values in an output tensor."),
     ((ast.JoinedStr,), "an f-string", "Use a plain string."),
     ((ast.AST,), "this syntax", "Use loops, conditions, assignments and arithmetic."),

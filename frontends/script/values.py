@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from hybrid.errors import Span
+from hybrid.frontends.element_types import ComplexType, ElementType, complex_of
 from hybrid.frontends.limits import LONGEST_TUPLE
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.ir import build, linear
-from hybrid.ir.dtypes import DType
-from hybrid.ir.nodes import Buffer, Expr
+from hybrid.ir.dtypes import FLOAT64
+from hybrid.ir.nodes import Buffer, Const, Expr
 
 Indices = tuple[Expr, ...]
 
@@ -21,6 +22,52 @@ class Refusal(Exception):
 
     def __init__(self, problem: str, remedy: str) -> None:
         self.problem, self.remedy = problem, remedy
+
+
+@dataclass(frozen=True)
+class Complex:
+    """A complex number. The parts of Python's are weak."""
+
+    real: Scalar
+    imag: Scalar
+    constant = None
+
+    @property
+    def parts(self) -> tuple[Scalar, Scalar]:
+        return self.real, self.imag
+
+    @property
+    def weak(self) -> bool:
+        return self.real.weak
+
+    @property
+    def dtype(self) -> ComplexType:
+        return complex_of(FLOAT64 if self.weak else self.real.dtype)
+
+    def map(self, change: Callable[[Scalar], Scalar]) -> Complex:
+        return Complex(change(self.real), change(self.imag))
+
+
+Numeric = Scalar | Complex
+PAIR = (Const(2),)  # the last axis of a complex tensor's buffer
+
+
+def places(indices: Indices, is_complex: bool) -> list[Indices]:
+    """Where a buffer holds each part of an element."""
+    return [(*indices, Const(part)) for part in (0, 1)] if is_complex else [indices]
+
+
+def parts_of(number: Numeric) -> tuple[Scalar, ...]:
+    return number.parts if isinstance(number, Complex) else (number,)
+
+
+def real_part(number: Numeric) -> Scalar:
+    return parts_of(number)[0]
+
+
+def as_element(number: Numeric) -> Numeric:
+    """As an array would hold it: of one dtype, and not weak."""
+    return number.map(lambda part: Scalar(part.expr)) if isinstance(number, Complex) else Scalar(number.expr)
 
 
 @dataclass(frozen=True)
@@ -53,26 +100,41 @@ class View:
     axes: tuple[Expr | Stretch, ...]
     order: tuple[int | None, ...]  # for each axis of the view, a free one of the buffer; None for one that `None` added
     remap: Remap | None = None  # if there is one, `axes` are its axes
+    is_complex: bool = False  # the buffer has one more axis than `axes`, for the two parts
 
     @staticmethod
-    def whole(buffer: Buffer) -> View:
-        return View.corner(buffer, buffer.shape)
+    def whole(buffer: Buffer, is_complex: bool = False) -> View:
+        return View.corner(buffer, buffer.shape[: len(buffer.shape) - is_complex], is_complex)
 
     @staticmethod
-    def corner(buffer: Buffer, shape: tuple[Expr, ...]) -> View:
-        return View(buffer, tuple(Stretch(build.ZERO, 1, extent) for extent in shape), tuple(range(len(shape))))
+    def corner(buffer: Buffer, shape: tuple[Expr, ...], is_complex: bool = False) -> View:
+        axes = tuple(Stretch(build.ZERO, 1, extent) for extent in shape)
+        return View(buffer, axes, tuple(range(len(shape))), is_complex=is_complex)
 
     @property
-    def dtype(self) -> DType:
-        return self.buffer.dtype
+    def dtype(self) -> ElementType:
+        return complex_of(self.buffer.dtype) if self.is_complex else self.buffer.dtype
 
     @property
     def is_corner(self) -> bool:
-        return self == View.corner(self.buffer, self.shape)
+        is_inside = len(self.shape) + self.is_complex == len(self.buffer.shape)
+        return is_inside and self == View.corner(self.buffer, self.shape, self.is_complex)
 
     @property
     def is_whole(self) -> bool:
-        return self == View.whole(self.buffer)
+        return self == View.whole(self.buffer, self.is_complex)
+
+    def element(self, positions: Indices) -> View:
+        return View(self.buffer, self.indices(positions), (), is_complex=self.is_complex)
+
+    def part(self, number: int) -> View:
+        """Of a complex one: the real parts for 0, and the imaginary for 1."""
+        if (remap := self.remap) is None:
+            return replace(self, axes=(*self.axes, Const(int(number))), is_complex=False)
+        locate = remap.locate
+        return replace(
+            self, remap=replace(remap, locate=lambda at: (*locate(at), Const(int(number)))), is_complex=False
+        )
 
     @property
     def stretches(self) -> list[Stretch]:
@@ -95,7 +157,7 @@ class Elementwise:
     """Arithmetic on views, which is not evaluated until something asks for each element."""
 
     shape: tuple[Expr, ...]
-    at: Callable[[tuple[Expr, ...]], Scalar]
+    at: Callable[[tuple[Expr, ...]], Numeric]
     room: tuple[Expr, ...]  # a shape that is at least as large, and can be allocated
     reads: frozenset[Buffer]
     span: Span | None
@@ -111,6 +173,18 @@ class Counted:
     item: Callable[[Expr], Value]
     hint: str = ""
     once: bool = False  # whether one loop uses it up
+    lengths: frozenset[Buffer] = frozenset()  # of the lists that it goes through, which the loop may not change
+
+
+@dataclass(frozen=True, eq=False)
+class Growing:
+    """A list that changes as the kernel runs: see `lists`."""
+
+    number: int  # of the place that makes it
+    columns: tuple[View, ...]
+    length: Buffer
+    room: Expr
+    depth: int  # of the loops around that place
 
 
 @dataclass(frozen=True)
@@ -131,21 +205,29 @@ class Static:
         return self.value is other.value or (type(self.value) is type(other.value) is str and self.value == other.value)
 
 
-Value = Scalar | View | Elementwise | Counted | Grid | Static | tuple["Value", ...]
+Value = Scalar | Complex | View | Elementwise | Counted | Grid | Growing | Static | tuple["Value", ...]
+
+
+@dataclass(eq=False)
+class Identity:
+    """What the names of one list share. Once it has a name, it knows the assignment and the region that gave it one."""
+
+    site: int | None = None
+    region: object = None
 
 
 class Items(tuple[Value, ...]):
     """A list, named tuple or iterator. Each is held as a tuple, but differs from one in a few uses."""
 
     kind: type
-    identity: object  # shared by the names of one list, and None for a list from outside the kernel
+    identity: Identity | None  # None for one from outside the kernel
 
     @staticmethod
     def of(kind: type, items: Iterable[Value], is_captured: bool = False) -> tuple[Value, ...]:
         if kind is tuple:
             return tuple(items)
         result = Items(items)
-        result.kind, result.identity = kind, None if is_captured else object()
+        result.kind, result.identity = kind, None if is_captured else Identity()
         return result
 
 
@@ -184,6 +266,10 @@ def within_limit(items: tuple[Value, ...]) -> tuple[Value, ...]:
     return items
 
 
+def is_list(value: object) -> bool:
+    return isinstance(value, Growing) or (isinstance(value, tuple) and kind_of(value) is list)
+
+
 def buffers_read(values: Iterable[object]) -> frozenset[Buffer]:
     arrays = (value for value in values if isinstance(value, View | Elementwise))
     return frozenset().union(*(array.reads if isinstance(array, Elementwise) else {array.buffer} for array in arrays))
@@ -191,12 +277,14 @@ def buffers_read(values: Iterable[object]) -> frozenset[Buffer]:
 
 def describe(value: Value) -> str:
     match value:
-        case Scalar():
+        case Scalar() | Complex():
             return f"a scalar of type {value.dtype}"
         case View() | Elementwise():
             return f"a tensor of rank {len(value.shape)}"
         case Counted() | Grid():
             return "a range"
+        case Growing():
+            return "a list"
         case Static(inner):
             return repr(inner) if inner is None or isinstance(inner, str) else f"a {type(inner).__name__}"
     return "a list" if kind_of(value) is list else "an iterator" if is_iterator(value) else "a tuple"

@@ -12,7 +12,7 @@ from hybrid.frontends.arrays import axes
 from hybrid.frontends.script import tensors
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.promotion import Scalar
-from hybrid.frontends.script.values import Elementwise, Indices, Refusal, Remap, Stretch, Value, View
+from hybrid.frontends.script.values import Elementwise, Indices, Refusal, Remap, Stretch, Value, View, as_element
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.printer import show
@@ -91,17 +91,19 @@ def element(context: Context, array: Value, at: Indices) -> Value:
     """What some leading indices pick. They must be in range."""
     if isinstance(array, View):
         view = tensors.index(context, array, [Scalar(position) for position in at])
-        return view if view.shape else context.scalar(view)
+        return view if view.shape else context.number(view)
     if not isinstance(array, Elementwise):
         return array
     read, count = array.at, len(at)
     if count == len(array.shape):
-        return Scalar(read(at).expr)
+        return as_element(read(at))
     shape, room = array.shape[count:], array.room[count:]
     return replace(array, shape=shape, room=room, layout=(), at=lambda rest: read(at + rest))
 
 
-def reshaped(context: Context, array: Value, shape: Indices, copies_if_strided: bool = False) -> View:
+def reshaped(
+    context: Context, array: Value, shape: Indices, copies_if_strided: bool = False, is_view: bool = False
+) -> View:
     """`np.reshape`, or with `copies_if_strided` `np.ravel`. Where NumPy may copy, what could tell is refused."""
     source = context.writer.freeze_view(tensors.as_view(context, array))
     old = tuple(map(symbol_for, source.shape))
@@ -113,10 +115,12 @@ def reshaped(context: Context, array: Value, shape: Indices, copies_if_strided: 
         if len(after) == 1:  # an extent that comes from the source lets the indices be proved in range for every size
             new[after[0]] = math.prod(axes.picked(old, before))
     is_plain = (
-        source.is_corner and source.shape[1:] == source.buffer.shape[1:] and source.buffer in context.writer.row_major
+        source.is_corner
+        and source.shape[1:] == source.buffer.shape[1 : len(source.shape)]
+        and source.buffer in context.writer.row_major
     )
     is_split = not copies_if_strided and all(len(before) < 2 for before, _ in runs)
-    is_view = is_plain or is_split or isinstance(array, Elementwise)
+    is_view |= is_plain or is_split or isinstance(array, Elementwise)
     note_read: Callable[[], None] = (lambda: None) if is_view else context.sharing.perhaps_copied(source.buffer)
     locate = axes.reshaping(old, tuple(new))
 
@@ -169,4 +173,4 @@ def _remapped(
     remap = Remap(
         tuple(map(context.room_for, room)), locate, read_only or (source.remap.read_only if source.remap else None)
     )
-    return replace(View.corner(source.buffer, shape), remap=remap)
+    return replace(View.corner(source.buffer, shape, source.is_complex), remap=remap)

@@ -1,14 +1,17 @@
 """Collects the IR statements of one translation."""
 
+import re
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import TypeVar
 
 from hybrid.errors import Span
+from hybrid.frontends.element_types import part_of
 from hybrid.frontends.limits import ExpressionSizes
 from hybrid.frontends.script.integers import Integers
 from hybrid.frontends.script.promotion import Scalar
-from hybrid.frontends.script.values import Elementwise, Stretch, Value, View, same
+from hybrid.frontends.script.values import PAIR, Complex, Elementwise, Stretch, Value, View, parts_of, places, same
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64, DType
@@ -16,9 +19,15 @@ from hybrid.ir.rebuilding import Names, transform
 from hybrid.ir.traversal import is_arithmetic, touched, walk, written
 from hybrid.transforms.passes.scalars import without_unread
 
+N = TypeVar("N", Scalar, Complex)
 Arguments = frozenset[int]  # the positions of some run-time scalar arguments
 _FARTHEST_REUSE = 16  # statements
 _LARGEST_CASES = 100  # nodes, which each operator on the number would repeat many times
+
+
+def identifier(name: str) -> str:
+    """For one of our own variables, whose names are not."""
+    return re.sub(r"[ []", "_", name).replace("]", "")
 
 
 class Writer:
@@ -54,6 +63,9 @@ class Writer:
     def depends_on_data(self, expr: ir.Expr) -> bool:
         return any(buffer.shape or buffer in self._from_data for buffer in touched(expr))
 
+    def note_data(self, scalar: ir.Buffer) -> None:
+        self._from_data.add(scalar)
+
     def note_room(self, shape: Sequence[ir.Expr], room: Sequence[ir.Expr]) -> None:
         self._rooms |= {self._resolved(extent): most for extent, most in zip(shape, room, strict=True)}
 
@@ -83,7 +95,7 @@ class Writer:
         """The same buffer for the same key, and a new one without a key."""
         key = object() if key is None else key
         if key not in self._scalars:
-            self._scalars[key] = ir.Buffer(self.names.fresh(name.replace(" ", "_")), dtype)
+            self._scalars[key] = ir.Buffer(self.names.fresh(identifier(name)), dtype)
             self._spares |= {self._scalars[key]} if is_spare else set()
         return self._scalars[key]
 
@@ -142,8 +154,8 @@ class Writer:
     def freeze(self, value: Value, before: Sequence[ir.Stmt] | None = None) -> Value:
         """`keep`, for every expression in a value. It need only outlast the statements that it comes `before`."""
         match value:
-            case Scalar():
-                return value.changed(self.keep, self.spare)
+            case Scalar() | Complex():
+                return self.freeze_number(value)
             case View():
                 return self.freeze_view(value)
             case Elementwise() if before is None or value.reads & written(before):
@@ -151,6 +163,9 @@ class Writer:
             case tuple():
                 return same(value, [self.freeze(item, before) for item in value])
         return value
+
+    def freeze_number(self, number: N) -> N:
+        return number.map(self.freeze_number) if isinstance(number, Complex) else number.changed(self.keep, self.spare)
 
     def freeze_view(self, view: View) -> View:
         axes = [
@@ -166,9 +181,11 @@ class Writer:
         induction_vars = tuple(ir.Var(self.names.fresh(f"tensor_{axis}")) for axis in range(len(array.shape)))
         with self.nested() as body:
             element = array.at(induction_vars)
-        buffer = ir.Buffer(self.names.fresh("tensor"), element.dtype, array.room)
-        body.append(ir.Store(buffer, induction_vars, element.expr, span=array.span))
+        is_complex, parts = isinstance(element, Complex), parts_of(element)
+        buffer = ir.Buffer(self.names.fresh("tensor"), part_of(element.dtype), array.room + PAIR * is_complex)
+        for at, part in zip(places(induction_vars, is_complex), parts, strict=True):
+            body.append(ir.Store(buffer, at, part.to(buffer.dtype), span=array.span))
         self.allocate(buffer, array.span)
         self.layouts[buffer] = array.layout
         self.emit(*build.nest(induction_vars, array.shape, body, array.span))
-        return View.corner(buffer, array.shape)
+        return View.corner(buffer, array.shape, is_complex)

@@ -1,0 +1,71 @@
+"""Other libraries' names in a kernel: what Numba's mean, and what to write in place of those that mean nothing here."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from hybrid.frontends.arrays.catalogue import DEFINITIONS
+from hybrid.frontends.arrays.primitives import elementwise
+from hybrid.frontends.arrays.vectorized import in_loop_of
+from hybrid.frontends.script import intrinsics
+
+_DEBUGGING = ("print", "breakpoint", "set_trace")
+_SAME_AS = {"cat": "concatenate", "clamp": "clip", "expit": "sigmoid", "gammaln": "lgamma", "unsqueeze": "expand_dims"}
+_FORMULAS = {
+    "relu": "np.maximum(x, 0)",
+    "silu": "x / (1 + np.exp(-x))",
+    "softplus": "np.logaddexp(x, 0)",
+    "gelu": "x * (1 + erf(x * 0.5**0.5)) / 2",
+    "leaky_relu": "np.where(x > 0, x, slope * x)",
+    "elu": "np.where(x > 0, x, np.expm1(x))",
+    "softmax": "e = np.exp(x - x.max(-1, keepdims=True)); e / e.sum(-1, keepdims=True)",
+    "logsumexp": "m = x.max(); m + np.log(np.exp(x - m).sum())",
+    "mm": "a @ b",
+    "bmm": "a @ b",
+    "linear": "x @ weight.T + bias",
+}
+
+
+def without_numba(value: Any) -> Any:
+    """What one of Numba's names means in plain Python. Anything else is itself."""
+    module = str((value if isinstance(value, type | FunctionType) else type(value)).__module__)
+    if not module.startswith("numba.") or (numba := sys.modules.get("numba")) is None:
+        return value
+    if value is numba.prange or value is numba.pndindex:
+        return range if value is numba.prange else np.ndindex
+    if value is numba.literal_unroll or value is numba.literally:
+        return intrinsics.likely  # which gives its operand
+    if isinstance(value, numba.types.Number | numba.types.Boolean):
+        return np.dtype(value.name).type
+    return _vectorized(value, value._dispatcher.py_func) if type(value).__name__ == "DUFunc" else value
+
+
+def _vectorized(ufunc: Any, formula: Callable[..., Any]) -> Any:
+    """With signatures, the operands are cast to the first that fits, as by any ufunc."""
+    if not ufunc._frozen:
+        return partial(elementwise, formula)
+    return partial(in_loop_of, formula, ufunc.ufunc)
+
+
+def remedy_for(function: Any, spelling: str) -> str:
+    """For a function that a kernel cannot call. `spelling` is how the call names it."""
+    name = spelling.rpartition(".")[2]
+    if name in _DEBUGGING:
+        return "Run the kernel with `.interpret(...)` to use it."
+    name = _SAME_AS.get(name, name)
+    if ".fft" in f".{getattr(function, '__module__', '')}.{spelling}":
+        return "Take the transform outside the kernel, and pass in its result."
+    for prefix, module in (("np.", np), ("np.linalg.", np.linalg), ("math.", sys.modules["math"])):
+        ours = getattr(module, name, None)
+        if callable(ours) and (ours in DEFINITIONS or ours in intrinsics.OPERATOR_OF or ours in intrinsics.DEFINED_AS):
+            if ours is not function:
+                return f"Use `{prefix}{name}`."
+    if name in intrinsics.SUPPLIED:
+        return f"Use `hybrid.{name}`."
+    if name in _FORMULAS:
+        return f"Write it as `{_FORMULAS[name]}`."
+    return "Call it outside the kernel, and pass in its result."

@@ -1,0 +1,302 @@
+"""Variables that name one thing or another, by the path taken: buffers that swap, a moving view, a tensor or None.
+
+Where paths meet, a tag records which of a few *configurations* the variables are in. A statement that reads one of them
+is then translated once for each, under a test of the tag. So nothing is copied, and each copy of a loop nest sees
+plain tensors. Views of one tensor that differ only in where they lie share a configuration, with their offsets in scalars.
+
+    old, new = new, old        if tag == 0: for i: b[i] = f(a[i - 1], a[i + 1])
+    for i: new[i] = ...        else:        for i: a[i] = f(b[i - 1], b[i + 1])
+"""
+
+import ast
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import NamedTuple
+
+from hybrid.analysis.ranges import LARGEST_SIZE
+from hybrid.frontends.limits import MOST_CONFIGURATIONS
+from hybrid.frontends.script import tensors
+from hybrid.frontends.script.context import Context
+from hybrid.frontends.script.frame import UNSET, Binding, Bindings, Choice, Closure, Unknown
+from hybrid.frontends.script.promotion import Scalar
+from hybrid.frontends.script.trees import Definition
+from hybrid.frontends.script.values import Complex, Elementwise, Refusal, Static, Stretch, Value, View, describe, nested
+from hybrid.ir import build
+from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import INT64
+
+Option = Value | Unknown
+Configuration = dict[str, Option]
+
+
+class Case(NamedTuple):
+    condition: ir.Expr
+    known: Mapping[ir.Buffer, Sequence[int]]  # the values that a tag has there
+    bindings: Bindings
+
+
+def cases(context: Context, node: ast.AST, ignored: Collection[str] = ()) -> list[Case]:
+    """Those of one of the tags behind the variables that some syntax reads, if there is any."""
+    bindings = context.frame.bindings
+    choices = {name: binding.value for name, binding in bindings.items() if isinstance(binding.value, Choice)}
+    read = _names_read(node, bindings) if choices else set()
+    if not (
+        choices := {name: choices[name] for name in sorted(choices) if _whole(name) in read and name not in ignored}
+    ):
+        return []
+    tag = next(choice.tag for choice in choices.values())
+    own = {name: choice.options for name, choice in choices.items() if choice.tag is tag}
+    groups: list[tuple[tuple[Option, ...], list[int]]] = []
+    for number, options in enumerate(zip(*own.values(), strict=True)):
+        if (group := next((each for each in groups if each[0] == options), None)) is None:
+            groups.append(group := (options, []))
+        group[1].append(number)
+    found = []
+    for options, numbers in groups:
+        chosen = {name: _chosen(context, bindings[name], option) for name, option in zip(own, options, strict=True)}
+        found.append(Case(_is_among(tag, numbers), {tag: numbers}, bindings | chosen))
+    return found
+
+
+def _whole(name: str) -> str:
+    """The tuple that a variable may hold an item of."""
+    return name.partition("[")[0]
+
+
+def _names_read(node: ast.AST, bindings: Bindings) -> set[str]:
+    """Also by the functions that it defines or names."""
+    names, pending = set[str](), [node]
+    for root in pending:
+        for each in ast.walk(root):
+            if isinstance(each, Definition):
+                pending.append(each.tree)
+            elif isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load) and each.id not in names:
+                names.add(each.id)
+                closures = (getattr(value, "value", None) for value in nested([bindings.get(each.id, UNSET).value]))
+                pending += [closure.definition.tree for closure in closures if isinstance(closure, Closure)]
+    return names
+
+
+def _is_among(tag: ir.Buffer, numbers: Sequence[int]) -> ir.Expr:
+    if len(numbers) == 1:
+        return build.op("eq", ir.Load(tag), ir.Const(numbers[0]))
+    return build.op("invert", build.all_of(build.op("ne", ir.Load(tag), ir.Const(each)) for each in numbers))
+
+
+def _chosen(context: Context, binding: Binding, option: Option) -> Binding:
+    is_number = option in (Unknown.STORED, Unknown.PERHAPS_STORED)
+    reaching = context.storage.scalars_among(binding.assignments) if is_number else binding.assignments
+    return replace(binding, value=option, assignments=reaching)
+
+
+def _is_unset(context: Context, binding: Binding) -> bool:
+    return binding.value is Unknown.PERHAPS_STORED and not context.storage.scalars_among(binding.assignments)
+
+
+class Join:
+    """The configurations that some variables have where the ways out of one block meet."""
+
+    def __init__(self, context: Context, names: Collection[str], is_loop: bool) -> None:
+        self._context, self.names, self._is_loop = context, sorted(names), is_loop
+        self._tag = context.writer.scalar("which", INT64)
+        self._first_write = len(context.sharing.writes)
+        self._known_tensors = len(context.writer.tensors)
+        self._configurations: list[dict[str, Hashable]] = []  # each names an option
+        self._options: dict[Hashable, Option] = {}
+        self._slots: dict[Hashable, dict[int, ir.Buffer]] = {}  # for a view, the scalars behind the numbers that vary
+        self._homes: dict[Hashable, View] = {}  # for the tensors that a loop's body makes
+        self._unset: set[str] = set()
+        self.preamble: list[ir.Stmt] = [ir.Store(self._tag, (), build.ZERO)]  # what must come before the block
+        self.changes = 0  # a `leave` that was made before the last change is out of date
+
+    def bindings(self, bindings: Bindings) -> Bindings:
+        """With the variables as they are where the paths meet."""
+        result = dict(bindings)
+        for name in self.names:
+            found = [each.get(name) for each in self._configurations]
+            keys = [key or next(filter(None, found), None) for key in found]
+            options = tuple(self._options[key] if key else Unknown.PERHAPS_STORED for key in keys)
+            value = options[0] if all(key == keys[0] for key in keys) else Choice(self._tag, options)
+            result[name] = replace(bindings.get(name, UNSET), value=value, may_be_unset=name in self._unset)
+        return result
+
+    def leave(
+        self, bindings: Bindings, is_entry: bool = False, known: Mapping[ir.Buffer, Sequence[int]] = {}
+    ) -> Bindings:
+        """Records which configuration these bindings are in. Some tags may be `known` to have only some values."""
+        writer = self._context.writer
+        self._unset |= {
+            name
+            for name in self.names
+            if (each := bindings.get(name, UNSET)).may_be_unset or _is_unset(self._context, each)
+        }
+        block: ir.Block = ()
+        for condition, configuration in self._enumerated(bindings, known):
+            with writer.nested() as steps:
+                self._enter(configuration, is_entry)
+            block = (ir.If(condition, tuple(steps), block),) if block else tuple(steps)
+        writer.emit(*block)
+        return bindings
+
+    def _enumerated(
+        self, bindings: Bindings, known: Mapping[ir.Buffer, Sequence[int]]
+    ) -> Iterator[tuple[ir.Expr, Configuration]]:
+        own = {name: bindings.get(name, UNSET) for name in self.names}
+        values = {name: binding.value for name, binding in own.items() if not _is_unset(self._context, binding)}
+        tags = {v.tag: known.get(v.tag, range(len(v.options))) for v in values.values() if isinstance(v, Choice)}
+        for numbers in product(*tags.values()):
+            at = dict(zip(tags, numbers, strict=True))
+            condition = build.all_of(_is_among(tag, [number]) for tag, number in at.items())
+            yield condition, {name: v.options[at[v.tag]] if isinstance(v, Choice) else v for name, v in values.items()}
+
+    def _enter(self, configuration: Configuration, is_entry: bool) -> None:
+        context, writer = self._context, self._context.writer
+        if self._is_loop and not is_entry:
+            configuration = self._copied_home(configuration)
+        keys = {name: self._key(name, option, is_entry) for name, option in configuration.items()}
+        # A variable that is unset here can be taken for anything, since it is never read.
+        fitting = (
+            number
+            for number, each in enumerate(self._configurations)
+            if all(each.get(n, k) == k for n, k in keys.items())
+        )
+        if (number := next(fitting, len(self._configurations))) == len(self._configurations):
+            if number == MOST_CONFIGURATIONS:
+                problem = (
+                    f"{', '.join(f'`{name}`' for name in self.names)} can name over {number} different things here"
+                )
+                raise Refusal(problem, "Keep the tensors in one, with a first axis that says which.")
+            self._configurations.append({})
+        self.changes += not keys.items() <= self._configurations[number].items()
+        self._configurations[number] |= keys
+        moves: list[tuple[ir.Buffer, ir.Expr]] = [(self._tag, ir.Const(number))]
+        for name, key in keys.items():
+            if isinstance(view := configuration[name], View):
+                moves += [(slot, writer.keep(_numbers(view)[at])) for at, slot in self._slots[key].items()]
+        writer.emit(*(ir.Store(slot, (), value, span=context.span) for slot, value in moves))
+
+    def _key(self, name: str, option: Option, is_entry: bool) -> Hashable:
+        """What names the option, which is widened if need be."""
+        is_stable = is_entry or not self._is_loop
+        if isinstance(option, View):
+            return self._key_of_view(name, option, is_stable)
+        option = Unknown.STORED if isinstance(option, Scalar | Complex) else option
+        key = next((key for key, known in self._options.items() if known == option), (name, len(self._options)))
+        if key not in self._options and not (is_stable or isinstance(option, Unknown) or _is_constant(option)):
+            problem = f"`{name}` is {describe(option)} that one iteration makes and another uses"
+            raise Refusal(problem, "Keep numbers or tensors in it, or make it before the loop.")
+        self._options[key] = option
+        return key
+
+    def _key_of_view(self, name: str, view: View, is_stable: bool) -> Hashable:
+        steps = tuple(axis.step if isinstance(axis, Stretch) else None for axis in view.axes)
+        key = name, view.buffer, steps, view.order, view.remap, view.is_complex
+        is_new, known = key not in self._options, self._options.setdefault(key, view)
+        assert isinstance(known, View)
+        slots, numbers = self._slots.setdefault(key, {}), _numbers(known)
+        for at, number in enumerate(_numbers(view)):
+            varies = number != numbers[at] or (is_new and not (is_stable or self._context.is_size(number)))
+            if varies and at not in slots:
+                slots[at], self.changes = self._slot(name), self.changes + 1
+                numbers[at] = ir.Load(slots[at])
+        self._options[key] = widened = _with_numbers(known, numbers)
+        for extent in widened.shape:
+            if isinstance(extent, ir.Load) and extent.buffer in slots.values():
+                self._context.integers.note(extent.buffer, (0, LARGEST_SIZE), 0)
+        self._context.writer.note_room(widened.shape, tensors.room_of(self._context, widened))
+        return key
+
+    def _slot(self, name: str) -> ir.Buffer:
+        slot = self._context.writer.scalar(f"{name}_at", INT64)
+        self._context.writer.note_data(slot)
+        self.preamble.append(ir.Store(slot, (), build.ZERO))
+        return slot
+
+    def _copied_home(self, configuration: Configuration) -> Configuration:
+        """A tensor that the body makes ends with the iteration, so the variable gets one that outlives it."""
+        context, sharing = self._context, self._context.sharing
+        arrays = {
+            name: tensors.as_view(context, v) for name, v in configuration.items() if isinstance(v, View | Elementwise)
+        }
+        made = set(context.writer.tensors[self._known_tensors :]) - {home.buffer for home in self._homes.values()}
+        homes: dict[str, View] = {}
+        while True:
+            lost = made | {home.buffer for home in homes.values()}
+            more = [
+                name
+                for name, view in arrays.items()
+                if name not in homes and (view.buffer in lost or self._is_moving(view))
+            ]
+            if not more:
+                break
+            homes |= {name: self._home(name, arrays[name]) for name in more}
+        for name in homes:
+            source = arrays[name].buffer
+            twins = [homes[other].buffer for other in homes if arrays[other].buffer is source]
+            older = [buffer for buffer in sharing.partners(source) if buffer not in lost]
+            if older or twins[1:]:
+                sharing.link(context.frame.variable(name), [*twins, *older], self._first_write)
+        with sharing.unseen():
+            sources = {name: arrays[name] for name in homes}
+            sources |= {name: tensors.copy(context, v, v.dtype) for name, v in sources.items() if v.buffer not in made}
+            for name, source_view in sources.items():
+                shape = context.writer.freeze_view(source_view).shape
+                for extent, room in zip(shape, homes[name].shape, strict=True):
+                    if room in dict(context.capacities) and isinstance(room, ir.Var):
+                        context.require_room(extent, room)
+                arrays[name] = View.corner(homes[name].buffer, shape, source_view.is_complex)
+                tensors.store(context, arrays[name], source_view)
+        return configuration | arrays
+
+    def _is_moving(self, view: View) -> bool:
+        """The index map of a view that the body reshaped holds values which the next iteration changes."""
+        return view.remap is not None and all(
+            getattr(each, "remap", None) is not view.remap for each in self._options.values()
+        )
+
+    def _home(self, name: str, like: View) -> View:
+        context, key = self._context, (name, len(like.shape), like.dtype)
+        room, home = tensors.room_of(context, like), self._homes.get(key)
+        if home:
+            pairs = zip(home.shape, room, strict=True)
+            room = tuple(
+                old if old == new or old in dict(context.capacities) else context.new_capacity() for old, new in pairs
+            )
+        if home is None or room != home.shape:
+            self._forget(home)
+            with context.writer.nested() as allocation:
+                context.tensor_name = name
+                self._homes[key] = tensors.uninitialised(context, room, like.dtype)
+            self.preamble += allocation
+        return self._homes[key]
+
+    def _forget(self, home: View | None) -> None:
+        """One that has turned out too small."""
+        stale = {
+            key for key, option in self._options.items() if home and getattr(option, "buffer", None) is home.buffer
+        }
+        self._configurations = [each for each in self._configurations if stale.isdisjoint(each.values())]
+        self.changes += 1
+
+
+def _is_constant(value: Value) -> bool:
+    leaves = (each for each in nested([value]) if not isinstance(each, tuple))
+    return all(
+        not isinstance(each.value, Closure | slice)
+        if isinstance(each, Static)
+        else getattr(each, "constant", None) is not None
+        for each in leaves
+    )
+
+
+def _numbers(view: View) -> list[ir.Expr]:
+    return [
+        each for axis in view.axes for each in ((axis.start, axis.extent) if isinstance(axis, Stretch) else (axis,))
+    ]
+
+
+def _with_numbers(view: View, numbers: Sequence[ir.Expr]) -> View:
+    given = iter(numbers)
+    axes = (Stretch(next(given), a.step, next(given)) if isinstance(a, Stretch) else next(given) for a in view.axes)
+    return replace(view, axes=tuple(axes))
