@@ -18,7 +18,7 @@ from hybrid.frontends.arrays.axes import (
 )
 from hybrid.frontends.arrays.grids import require_integers
 from hybrid.frontends.arrays.primitives import astype, compile_time, element, implements, require, room, zeros_within
-from hybrid.frontends.arrays.views import common_shape, sliced
+from hybrid.frontends.arrays.views import common_shape
 
 
 def _along(a: Any, axis: Any) -> Any:
@@ -55,7 +55,8 @@ def _rolled(a: Any, shifts: Any) -> Any:
     result = np.zeros_like(a)
     steps = tuple(shift % max(extent, 1) for shift, extent in zip(shifts, a.shape, strict=True))
     for at in np.ndindex(a.shape):
-        result[at] = a[tuple(position - step for position, step in zip(at, steps, strict=True))]
+        *row, column = [position - step for position, step in zip(at, steps, strict=True)]
+        result[at] = a[(*row, column)] if column >= 0 else a[(*row, column + a.shape[-1])]  # two runs, and no gather
     return result
 
 
@@ -146,8 +147,8 @@ def _delete(arr: Any, obj: Any, axis: Any = None) -> Any:
         return _compressed(source, is_kept, along)
     gap = _position(indices.item(), extent, extent - 1)
     result = _resized(source, along, max(extent - 1, 0), max(room(source)[along] - 1, 0))
-    sliced(result, along, None, gap)[...] = sliced(source, along, None, gap)
-    sliced(result, along, gap, None)[...] = sliced(source, along, gap + 1, None)
+    for at in np.ndindex(result.shape):
+        result[at] = source[at] if at[along] < gap else source[replaced(at, along, at[along] + 1)]
     return result
 
 
@@ -166,9 +167,14 @@ def _insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
     new = new if indices.ndim else np.moveaxis(new, 0, along)
     start, count = _position(indices.item(), extent, extent), new.shape[along]
     result = _resized(source, along, extent + count, room(source)[along] + room(new)[along])
-    sliced(result, along, None, start)[...] = sliced(source, along, None, start)
-    sliced(result, along, start, start + count)[...] = new
-    sliced(result, along, start + count, None)[...] = sliced(source, along, start, None)
+    block = np.broadcast_to(new, replaced(source.shape, along, count))
+    for at in np.ndindex(result.shape):
+        if at[along] < start:
+            result[at] = source[at]
+        elif at[along] < start + count:
+            result[at] = block[replaced(at, along, at[along] - start)]
+        else:
+            result[at] = source[replaced(at, along, at[along] - count)]
     return result
 
 
