@@ -20,6 +20,8 @@ from hybrid.frontends.arrays.grids import require_integers
 from hybrid.frontends.arrays.primitives import astype, compile_time, element, implements, require, room, zeros_within
 from hybrid.frontends.arrays.views import common_shape
 
+_MOST_UNROLLED = 4
+
 
 def _along(a: Any, axis: Any) -> Any:
     """The array and the axis to work along. With no axis, it is flattened."""
@@ -34,9 +36,11 @@ def _resized(a: Any, axis: Any, length: Any, most: Any) -> Any:
 @implements(np.roll)
 def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
     source = np.asarray(a)
-    if axis is None and source.ndim != 1:
-        return _rolled(np.ravel(source), _shifts(shift, 0, 1)).reshape(source.shape)
-    return _rolled(source, _shifts(shift, 0 if axis is None else axis, source.ndim))
+    if axis is not None or source.ndim == 1:
+        return _rolled(source, _shifts(shift, 0 if axis is None else axis, source.ndim))
+    result = np.zeros(source.shape, source.dtype)
+    _copy_rolled(np.ravel(result), np.ravel(source), 0, _shifts(shift, 0, 1)[0])
+    return result
 
 
 @compile_time
@@ -52,33 +56,74 @@ def _shifts(shift: Integer, axis: Any, rank: int) -> Index:
 
 
 def _rolled(a: Any, shifts: Any) -> Any:
-    result = np.zeros_like(a)
-    steps = tuple(shift % max(extent, 1) for shift, extent in zip(shifts, a.shape, strict=True))
+    """Steps that are known go in one nest, which can be fused into its reader. Any other is two straight copies."""
+    steps, result = _known_steps(shifts, a.shape), np.zeros_like(a)
     for at in np.ndindex(a.shape):
-        *row, column = [position - step for position, step in zip(at, steps, strict=True)]
-        result[at] = a[(*row, column)] if column >= 0 else a[(*row, column + a.shape[-1])]  # two runs, and no gather
+        result[at] = a[
+            tuple(position - (0 if step is None else step) for position, step in zip(at, steps, strict=True))
+        ]
+    for axis, step in enumerate(steps):
+        if step is None:
+            before, result = result, np.zeros_like(a)
+            _copy_rolled(result, before, axis, shifts[axis])
     return result
+
+
+def _copy_rolled(target: Any, source: Any, axis: Any, shift: Any) -> None:
+    head = shift % max(source.shape[axis], 1)
+    _copy_run(target, head, source, 0, axis, source.shape[axis] - head)
+    _copy_run(target, 0, source, source.shape[axis] - head, axis, head)
+
+
+def _copy_run(target: Any, start: Any, source: Any, first: Any, axis: Any, length: Any) -> None:
+    """Unlike slices it clamps nothing, so the analysis can see that some runs leave no zero of the target standing."""
+    for at in np.ndindex(replaced(source.shape, axis, length)):
+        target[replaced(at, axis, start + at[axis])] = source[replaced(at, axis, first + at[axis])]
+
+
+@compile_time
+def _known_steps(shifts: Index, shape: Index) -> Index:
+    """Each shift as one from 0 to the extent, or None where that would need a division as the kernel runs."""
+    return tuple(
+        shift % max(extent, 1) if type(shift) is type(extent) is int else {0: 0, 1: 1, -1: extent - 1}.get(shift)
+        for shift, extent in zip(shifts, shape, strict=True)
+    )
 
 
 @implements(np.tile)
 def _tile(A: Any, reps: Any) -> Any:
     source, counts = np.asarray(A), as_tuple(reps)
     result = np.zeros(_scaled(source.shape, counts), source.dtype)
-    for at in np.ndindex(result.shape):
-        result[at] = source[_tiled_index(source.shape, counts, at)]
+    if not result.ndim:
+        return astype(source, None)
+    width = at_rank(source.shape, 1)[-1]
+    for row in np.ndindex(result.shape[:-1]):
+        for block in _unrolled_if_few(counts[-1] if counts else 1):
+            for j in range(width):
+                result[(*row, block * width + j)] = source[_tiled_index(source.shape, (*counts[:-1], 1), (*row, j))]
     return result
 
 
+def _unrolled_if_few(count: Any) -> Any:
+    """A loop variable times a run-time size is beyond the analysis."""
+    return tuple(range(count)) if _is_few(count) else range(count)
+
+
 @compile_time
-def _scaled(shape: Index, counts: Index) -> Index:
-    pairs = zip(at_rank(shape, len(counts)), at_rank(counts, len(shape)), strict=True)
-    return tuple(extent * count for extent, count in pairs)
+def _is_few(count: Integer) -> bool:
+    return type(count) is int and count <= _MOST_UNROLLED
 
 
 @compile_time
 def _tiled_index(shape: Index, counts: Index, at: Index) -> Index:
     own = zip(broadcast_index(shape, at), shape, ((1,) * len(shape) + counts)[len(counts) :], strict=True)
     return tuple(position if count == 1 or extent == 0 else position % extent for position, extent, count in own)
+
+
+@compile_time
+def _scaled(shape: Index, counts: Index) -> Index:
+    pairs = zip(at_rank(shape, len(counts)), at_rank(counts, len(shape)), strict=True)
+    return tuple(extent * count for extent, count in pairs)
 
 
 @implements(np.kron)
@@ -129,7 +174,7 @@ def _position(index: Any, extent: Any, last: Any) -> Any:
     """Counted from the start."""
     if not -extent <= index <= last:
         raise IndexError("the index is out of range")
-    return int(index) + extent if index < 0 else int(index)
+    return min(max(int(index) + extent if index < 0 else int(index), 0), last)  # the clamp is for the analysis
 
 
 @implements(np.delete)
@@ -165,16 +210,11 @@ def _insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
     if not is_surely(indices.size, 1):
         return _insert_each(source, indices, np.broadcast_to(new, replaced(source.shape, along, len(indices))), along)
     new = new if indices.ndim else np.moveaxis(new, 0, along)
-    start, count = _position(indices.item(), extent, extent), new.shape[along]
+    start, count = _position(indices.item() if indices.ndim else obj, extent, extent), new.shape[along]
     result = _resized(source, along, extent + count, room(source)[along] + room(new)[along])
-    block = np.broadcast_to(new, replaced(source.shape, along, count))
-    for at in np.ndindex(result.shape):
-        if at[along] < start:
-            result[at] = source[at]
-        elif at[along] < start + count:
-            result[at] = block[replaced(at, along, at[along] - start)]
-        else:
-            result[at] = source[replaced(at, along, at[along] - count)]
+    _copy_run(result, 0, source, 0, along, start)
+    _copy_run(result, start, np.broadcast_to(new, replaced(source.shape, along, count)), 0, along, count)
+    _copy_run(result, start + count, source, start, along, extent - start)
     return result
 
 

@@ -61,10 +61,11 @@ def _origin(mode: Any, place: Any, extent: Any, width: Any) -> Any:
     position = place - width[0]
     if is_surely(width[0], 0) and is_surely(width[1], 0):
         return position
-    if mode == "edge":
-        return min(max(position, 0), extent - 1)
     if mode == "wrap":
-        return position if 0 <= position < extent else position % max(extent, 1)
-    repeated = 1 if mode == "symmetric" else 0  # whether the edge is in the mirror image too
-    period = max(2 * (extent - 1 + repeated), 1)
-    return position if 0 <= position < extent else min(position % period, period - repeated - position % period)
+        position = position if 0 <= position < extent else position % max(extent, 1)
+    elif mode != "edge":
+        repeated = 1 if mode == "symmetric" else 0  # whether the edge is in the mirror image too
+        period = max(2 * (extent - 1 + repeated), 1)
+        turn = position % period
+        position = position if 0 <= position < extent else min(turn, period - repeated - turn)
+    return min(max(position, 0), extent - 1)  # in the other modes too, since it proves the index in range

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from hybrid.frontends.arrays import primitives
-from hybrid.frontends.arrays.axes import unravel_index
+from hybrid.frontends.arrays.axes import Index, unravel_index
 from hybrid.frontends.arrays.constructors import zeros
 from hybrid.frontends.arrays.conversions import as_array
-from hybrid.frontends.arrays.primitives import element, implements, require
+from hybrid.frontends.arrays.primitives import compile_time, element, implements, require
 from hybrid.frontends.arrays.views import view
 
 
@@ -16,7 +16,7 @@ from hybrid.frontends.arrays.views import view
 def _eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = "float64", order: Any = "C") -> Any:
     result = zeros((N, N if M is None else M), dtype, order)
     for i, j in np.ndindex(result.shape):
-        result[i, j] = j - i == k
+        result[i, j] = 1 if j == i + k else 0
     return result
 
 
@@ -87,20 +87,24 @@ def _triu(m: Any, k: Any = 0) -> Any:
     return _triangle(np.asarray(m), k, False)
 
 
-def _triangular_number(n: Any) -> Any:
-    return max(n, 0) * (max(n, 0) + 1) // 2
-
-
 def _count(rows: Any, columns: Any, k: Any, is_lower: Any) -> Any:
-    """Of the elements that a triangle has in the first rows."""
+    """Of the elements that a triangle has in the first rows: an unbounded triangle's, less the corners that are cut."""
     last = k if is_lower else k - 1
-    unbounded = _triangular_number(rows + last) - _triangular_number(last)
-    below = unbounded - (_triangular_number(rows + last - columns) - _triangular_number(last - columns))
-    return below if is_lower else rows * columns - below
+    sides = max(rows + last, 0), max(last, 0), max(rows + last - columns, 0), max(last - columns, 0)
+    return _area(sides, (rows, columns), is_lower)
+
+
+@compile_time
+def _area(sides: Index, shape: Index, is_lower: bool) -> Any:
+    """It has no checks for overflow, so it stays a formula of the sizes."""
+    whole, top, right, both = (side * (side + 1) // 2 for side in sides)
+    below = whole - top - right + both
+    return below if is_lower else shape[0] * shape[1] - below
 
 
 def _triangle_indices(n: Any, k: Any, m: Any, is_lower: Any) -> Any:
     height, width = max(n, 0), max(n if m is None else m, 0)
+    k = min(max(k, -height), width)
     rows = np.zeros(_count(height, width, k, is_lower), np.int64)
     columns = np.zeros_like(rows)
     for i in range(height):

@@ -1,7 +1,7 @@
 """Every function of the array library against NumPy: in a kernel, on Tensors, and for its gradient.
 
 The calls are the lines of the files in `rows`, whose form benchmarks/library_rows.py describes. HYBRID_FUZZ_CASES sets
-how often each is tried, and then some of the tries are compiled. HYBRID_FUZZ_SEED draws different ones.
+how often each is tried, and from 8 on each is also compiled. HYBRID_FUZZ_SEED draws different ones.
 """
 
 import ast
@@ -9,7 +9,7 @@ import copy
 import os
 import warnings
 import zlib
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import numpy as np
@@ -60,12 +60,12 @@ def smooth_values(generator, shape, dtype):
     return generator.uniform(0.1, 0.9, shape).astype(dtype)
 
 
-def drawn_arguments(row, generator, is_smooth=False):
+def drawn_arguments(row, generator, is_smooth=False, growth=0):
     may_be_empty = not is_smooth and "filled" not in row.flags and generator.random() < 0.25
     choices = [0, 0, 1, 2, 3] if may_be_empty else [2, 3, 4] if is_smooth else [1, 2, 3, 4, 5]
 
     def extents(count):
-        return tuple(map(int, generator.choice(choices, count)))
+        return tuple(int(extent + growth * (extent > 1)) for extent in generator.choice(choices, count))
 
     array = extents(generator.integers(1, 4))
     shapes = Shapes(array, *extents(2), extents(2), *extents(2))
@@ -104,11 +104,10 @@ def assert_agrees(row, run, args, wanted):
             assert_array_equal(ours, theirs, err_msg=f"in item {number}")
 
 
-def check_in_a_kernel(row, args, wanted, is_compiled):
-    # Only a strict kernel's expressions keep the dtype of 16-bit floats.
-    is_half = any(getattr(each, "dtype", None) == np.dtype("float16") for each in wanted or ())
-    with nullcontext() if is_compiled else interpreting():
-        assert_agrees(row, hybrid.kernel(row.source, strict=is_half), copy.deepcopy(args), wanted)
+def kernel_for(row, wanted):
+    """Only a strict kernel's expressions keep the dtype of 16-bit floats."""
+    is_half = any(np.asarray(each).dtype == "float16" for each in wanted or ())
+    return hybrid.kernel(row.source, strict=is_half)
 
 
 def check_on_tensors(row, args, wanted, monkeypatch):
@@ -142,6 +141,15 @@ def generator_for(row, case):
     return np.random.default_rng([SEED, case, zlib.crc32(row.text.encode())])
 
 
+@contextmanager
+def noting(row, args):
+    try:
+        yield
+    except BaseException as error:
+        error.add_note(f"in {row.text}, with {dict(zip(row.parameters, args, strict=True))}")
+        raise
+
+
 def named(row):
     return f"{row.table}: {row.text[:60]}"
 
@@ -155,12 +163,21 @@ def test_values_dtypes_and_shapes(row, monkeypatch):
             if (wanted := numpys(row, args)) is not None:
                 break
         assert case or wanted is not None
-        try:
-            check_in_a_kernel(row, args, wanted, is_compiled=case % COMPILED_EVERY == COMPILED_EVERY - 1)
+        with noting(row, args):
+            with interpreting():
+                assert_agrees(row, kernel_for(row, wanted), copy.deepcopy(args), wanted)
             check_on_tensors(row, args, wanted, monkeypatch)
-        except BaseException as error:
-            error.add_note(f"case {case} of {row.text}, with {dict(zip(row.parameters, args, strict=True))}")
-            raise
+
+
+@pytest.mark.parametrize("row", ROWS if CASES >= COMPILED_EVERY else ROWS[SEED % 40 :: 40], ids=named)
+def test_compiled_for_exact_and_for_run_time_sizes(row):
+    for case in range(max(CASES // COMPILED_EVERY, 1)):
+        kernel = None
+        for growth in (0, 6, 13):  # a kernel's third shapes are left to run time
+            args = drawn_arguments(row, generator_for(row, case), growth=growth)
+            if (wanted := numpys(row, args)) is not None:
+                with noting(row, args):
+                    assert_agrees(row, kernel := kernel or kernel_for(row, wanted), copy.deepcopy(args), wanted)
 
 
 @pytest.mark.parametrize("row", [row for row in ROWS if not row.flags & {"integers", "nograd", "random"}], ids=named)
