@@ -8,7 +8,7 @@ from hybrid.analysis.affine import Instance, Question
 from hybrid.analysis.places import Path, Place, loops_on, operand_paths, scope_of, statement_paths
 from hybrid.analysis.solver import Set
 from hybrid.ir import build
-from hybrid.ir.nodes import Buffer, If, Indices, Load, Program, Stmt, Store, Update, Var, Window
+from hybrid.ir.nodes import Break, Buffer, If, Indices, Load, Program, Stmt, Store, Update, Var, While, Window
 from hybrid.ir.traversal import jumps, operands, reach, touched
 
 
@@ -51,13 +51,13 @@ def overwrites(place: Place, block: Sequence[Stmt], buffer: Buffer) -> bool:
 
 def _events(block: Sequence[Stmt], buffer: Buffer) -> Iterator[_Event]:
     """The buffer's reads and stores, in the order of the text."""
-    open_branches: list[tuple[If, Path]] = []
+    around: list[tuple[Stmt, Path]] = []
     for stmt, path in [*statement_paths(block), (None, ())]:
-        # An element that both arms of a branch store to is written after it, whatever the condition.
-        while open_branches and not _is_inside(path, *open_branches[-1]):
-            branch, outer = open_branches.pop()
-            if not jumps((branch,)):
-                yield from (_Event(True, indices, outer, branch) for indices in _always_stored((branch,), buffer))
+        # An element that is stored on every way through a branch or a `while` is written after it.
+        while around and len(path) <= len(around[-1][1]):
+            ended, outer = around.pop()
+            if not jumps((ended,)):
+                yield from (_Event(True, indices, outer, ended) for indices in _always_stored((ended,), buffer))
         if stmt is None:
             return
         for node, inner in operand_paths(stmt, path):
@@ -65,12 +65,8 @@ def _events(block: Sequence[Stmt], buffer: Buffer) -> Iterator[_Event]:
                 yield _Event(False, reach(node), inner, stmt)
         if isinstance(stmt, Store | Update) and stmt.buffer == buffer:
             yield _Event(isinstance(stmt, Store), stmt.indices, path, stmt)
-        elif isinstance(stmt, If) and stmt.otherwise:
-            open_branches.append((stmt, path))
-
-
-def _is_inside(path: Path, branch: If, outer: Path) -> bool:
-    return len(path) > len(outer) and getattr(path[len(outer)], "condition", None) is branch.condition
+        elif isinstance(stmt, While) or (isinstance(stmt, If) and stmt.otherwise):
+            around.append((stmt, path))
 
 
 def _always_stored(block: Sequence[Stmt], buffer: Buffer) -> set[Indices]:
@@ -80,7 +76,18 @@ def _always_stored(block: Sequence[Stmt], buffer: Buffer) -> set[Indices]:
             elements.add(stmt.indices)
         elif isinstance(stmt, If):
             elements |= _always_stored(stmt.then, buffer) & _always_stored(stmt.otherwise, buffer)
+        elif isinstance(stmt, While) and stmt.condition == build.TRUE:
+            elements |= set.intersection(*(list(_stored_at_breaks(stmt.body, buffer)) or [set()]))
     return elements
+
+
+def _stored_at_breaks(block: Sequence[Stmt], buffer: Buffer) -> Iterator[set[Indices]]:
+    """For each break that leaves the block, the elements that it is sure to have stored by then."""
+    for position, stmt in enumerate(block):
+        if isinstance(stmt, Break):
+            yield _always_stored(block[:position], buffer)
+        for arm in (stmt.then, stmt.otherwise) if isinstance(stmt, If) else ():
+            yield from (inner | _always_stored(block[:position], buffer) for inner in _stored_at_breaks(arm, buffer))
 
 
 def _common_length(first: Path, second: Path) -> int:
