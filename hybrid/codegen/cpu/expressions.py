@@ -18,6 +18,7 @@ from hybrid.codegen.cpu.idioms import (
     FEWEST_COLUMNS,
     MOST_IN_32_BITS,
     column_runs,
+    field_of,
     fits_32_bits,
     strided_loads,
     threshold,
@@ -300,6 +301,9 @@ class Expressions:
         if self._is_whole(access, address):
             return self._unmasked().load(access, address)
         width, step = self.lanes.width, address.step
+        if isinstance(step, ir.Const) and (place := field_of(access, step)) is not None:
+            name = f"load{width}_field{place}_of{abs(step.value)}" + "_reversed" * (step.value < 0)
+            return self._masked("load_field", (width, int(step.value), place), pointer, address.offset, name=name)
         if isinstance(step, ir.Const) and (step.value == -1 or 1 <= step.value <= SHUFFLED_STRIDE):
             spacing = {1: "", -1: "_reversed"}.get(int(step.value), f"_by{step.value}")
             return self._masked("load", (width, int(step.value)), pointer, address.offset, name=f"load{width}{spacing}")
@@ -342,7 +346,7 @@ class Expressions:
         else:
             code.add(self._masked("scatter", (), pointer, self.each_lane(address), value))
 
-    def store_interleaved(self, first: ir.Store, fields: list[ast.expr]) -> None:
+    def store_interleaved(self, first: ir.Store | ir.Update, fields: list[ast.expr]) -> None:
         code, address = self.code, self.address(first)
         assert isinstance(address.step, ir.Const)
         operands = code.identifier(first.buffer.name), address.offset, ast.Tuple(fields, ast.Load())

@@ -14,7 +14,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT32, INT64
 from hybrid.ir.linear import Linear
 from hybrid.ir.rebuilding import substitute, transform
-from hybrid.ir.traversal import accesses, may_fault, touched, variables, written
+from hybrid.ir.traversal import Access, accesses, may_fault, touched, variables, written
 
 _FEWEST_TURNED, _MOST_TURNED = 3, 16
 
@@ -83,22 +83,45 @@ def interleaved_stores(block: ir.Block, varying: Varying) -> list[list[int]]:
     """
     fields: dict[tuple[ir.Buffer, ir.Expr, int], dict[int, int]] = defaultdict(dict)
     for position, stmt in enumerate(block):
-        if isinstance(stmt, ir.Store) and stmt.indices and not (touched(stmt.indices) or may_fault(stmt.indices)):
+        if not isinstance(stmt, ir.Store | ir.Update) or (isinstance(stmt, ir.Update) and stmt.atomic):
+            continue
+        if stmt.indices and not (touched(stmt.indices) or may_fault(stmt.indices)):
             offset = Linear.of(linear.offset(stmt.buffer, stmt.indices))
             start = Linear(offset.terms).expr()
             match linear.slope(start, varying.var):
                 case ir.Const(int(step)) if step >= 2:
                     fields[stmt.buffer, start, step][offset.constant] = position
     groups = []
-    for (buffer, _, step), positions in fields.items():
+    for (_, _, step), positions in fields.items():
         while positions:
             nearby = range(min(positions), min(positions) + min(step, _MOST_TURNED))
             group = [positions.pop(element) for element in takewhile(positions.__contains__, nearby)]
-            stretch = block[min(group) : max(group) + 1]
             is_enough = len(group) >= (step if step <= SHUFFLED_STRIDE else _FEWEST_TURNED)
-            if is_enough and len(group) == len(accesses(stretch, buffer)) and not traversal.jumps(stretch):
+            if is_enough and _can_wait(block, group):
                 groups.append(group)
     return groups
+
+
+def _can_wait(block: ir.Block, group: list[int]) -> bool:
+    """Whether their buffer is used in between only to read elements that the group has yet to store."""
+    stores = {position: stmt for position in group if isinstance(stmt := block[position], ir.Store | ir.Update)}
+    buffer = stores[group[0]].buffer
+    for position in range(min(group), max(group) + 1):
+        unwritten = [store.indices for at, store in stores.items() if at >= position]
+        others = [use for use in accesses(block[position], buffer) if use is not stores.get(position)]
+        if not all(isinstance(use, ir.Load) and use.indices in unwritten for use in others):
+            return False
+    return not traversal.jumps(block[min(group) : max(group) + 1])
+
+
+def field_of(access: Access, step: ir.Expr | None) -> int | None:
+    """Its place in a short row, such as a complex number, if the rows of the lanes lie one after another."""
+    if not (isinstance(step, ir.Const) and 2 <= abs(step.value) <= SHUFFLED_STRIDE):
+        return None
+    match access.indices[-1], access.buffer.shape[-1], linear.strides(access.buffer)[-1]:
+        case ir.Const(int(field)), ir.Const(length), ir.Const(1) if 0 <= field < length == abs(step.value):
+            return field
+    return None
 
 
 def strided_loads(block: ir.Block, induction_var: ir.Var) -> dict[_Rows, _Columns]:

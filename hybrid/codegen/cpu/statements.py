@@ -39,12 +39,12 @@ class Statements:
         groups = interleaved_stores(block, here.lanes.varying) if here.lanes else []
         waiting: dict[int, str] = {at: here.code.fresh("field") for group in groups for at in group}
         for position, stmt in enumerate(block):
-            if isinstance(stmt, ir.Store) and position in waiting:
-                here.code.assign(waiting[position], _stored_value(stmt, here.sharing_loads(stmt.value)))
+            if isinstance(stmt, ir.Store | ir.Update) and position in waiting:
+                here.code.assign(waiting[position], _new_value(stmt, here.sharing_loads(stmt.value)))
             else:
                 self._stmt(stmt, here)
             for group in groups:
-                if position == max(group) and isinstance(first := block[group[0]], ir.Store):
+                if position == max(group) and isinstance(first := block[group[0]], ir.Store | ir.Update):
                     here.store_interleaved(first, [syntax.node(waiting[at]) for at in group])
             if here.lanes and jumps((stmt,)):
                 here = _still_running(here)
@@ -297,6 +297,12 @@ def _update_lane_by_lane(update: ir.Update, address: Address, here: Expressions)
 def _update_element(update: ir.Update, offset: ast.expr, term: ast.expr, here: Expressions) -> None:
     code, address = here.code, Address(here.code.named(offset, "at"), None, scalar=True)
     here.store(update, address, code.op(update.op, here.load(update, address), term))
+
+
+def _new_value(write: ir.Store | ir.Update, here: Expressions) -> ast.expr:
+    if isinstance(write, ir.Store):
+        return _stored_value(write, here)
+    return here.accumulate(write.op, here.load(write, here.address(write)), write.value)
 
 
 def _stored_value(store: ir.Store | ir.Update, here: Expressions) -> ast.expr:

@@ -178,7 +178,7 @@ def _vacate(e: Emitter) -> None:
 
 _ORDER = "seq_cst"
 # These also have masked forms, whose names end in "_masked".
-_LOADS: dict[str, Callable[..., Any]] = {"load": Memory.load_spaced}
+_LOADS: dict[str, Callable[..., Any]] = {"load": Memory.load_spaced, "load_field": Memory.load_field}
 _LOADS |= {name: getattr(Memory, name) for name in ("load_words", "load_strided", "load_columns", "gather")}
 _STORES: dict[str, Callable[..., Any]] = {"store_non_temporal": Memory.store_non_temporal, "prefetch": Memory.prefetch}
 _STORES |= {name: getattr(Memory, name) for name in ("store", "store_first", "store_strided", "store_interleaved")}

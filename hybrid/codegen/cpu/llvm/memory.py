@@ -1,4 +1,4 @@
-"""Loads and stores of scalars and vectors. None reaches past the first and last elements of its active lanes."""
+"""Loads and stores of scalars and vectors. None reaches past the first and last elements or rows of its lanes."""
 
 from dataclasses import dataclass
 
@@ -132,6 +132,13 @@ class Memory:
             order = [p // step if p % step == 0 and p <= last else lanes for p in range(span)]
             wanted = emit.shuffle(mask, order, constant(mask.type, 0))
         return emit.shuffle(self.load(offset, span, wanted), range(0, last + 1, step))
+
+    def load_field(self, lanes: int, step: int, field: int, offset: ir.Value, mask: ir.Value | None = None) -> ir.Value:
+        """One element of each lane's row. The rows are read whole, so that all their fields share that load."""
+        length, rows = abs(step), list(range(lanes))[:: 1 if step > 0 else -1]
+        start = self.emit.builder.add(offset, I64(min(0, (lanes - 1) * step) - field))
+        wanted = None if mask is None else self.emit.shuffle(mask, [row for row in rows for _ in range(length)])
+        return self.emit.shuffle(self.load(start, lanes * length, wanted), [row * length + field for row in rows])
 
     def load_words(self, lanes: int, offset: ir.Value, mask: ir.Value | None = None) -> ir.Value:
         """Neighbouring elements, read as int32."""
