@@ -7,6 +7,7 @@ from hybrid.ir.traversal import blocks, operands
 LONGEST_SOURCE = 1_000_000  # characters
 DEEPEST_SYNTAX = 200
 MOST_UNROLLED = 1024
+MOST_UNROLLED_UNASKED = 64  # a comprehension, or a loop whose counter has to be a constant
 LONGEST_TUPLE = 4096  # counting the items of nested ones
 DEEPEST_CALL = 16
 MOST_CONFIGURATIONS = 16  # of the variables that name one tensor or another where paths meet

@@ -2,7 +2,8 @@
 
 import sys
 from collections import ChainMap
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from types import BuiltinMethodType, FunctionType, MethodType
@@ -68,10 +69,16 @@ def callee_of(target: Any) -> Callee:
             target = inner
         elif not isinstance(target, type) and isinstance(method := type(target).__call__, FunctionType):
             target, args = method, (target, *args)
-        elif isinstance(target, Hashable) and target in _DEFINED_AS:
+        elif _is_hashable(target) and target in _DEFINED_AS:
             target = _DEFINED_AS[target]
         else:
-            return Callee(target if isinstance(target, Hashable) else None, args, keywords)
+            return Callee(target if _is_hashable(target) else None, args, keywords)
+
+
+def _is_hashable(target: Any) -> bool:
+    with suppress(TypeError):
+        return isinstance(hash(target), int)
+    return False
 
 
 def _is_tensor_method(target: Any) -> bool:

@@ -16,7 +16,7 @@ from hybrid.errors import CompileError
 from hybrid.frontends.arrays import lists as list_methods
 from hybrid.frontends.arrays import primitives, ufuncs
 from hybrid.frontends.element_types import ComplexType, ElementType
-from hybrid.frontends.limits import DEEPEST_CALL, LONGEST_TUPLE, MOST_UNROLLED
+from hybrid.frontends.limits import DEEPEST_CALL, LONGEST_TUPLE, MOST_UNROLLED, MOST_UNROLLED_UNASKED
 from hybrid.frontends.script import bits, complexes, draws, intrinsics, lists, tensors
 from hybrid.frontends.script.callees import Callee, callee_of
 from hybrid.frontends.script.comprehensions import unrolled_if_short
@@ -53,7 +53,6 @@ from hybrid.transforms.passes.simplify import simplify_expr
 ANNOTATION = Static(nullcontext())  # what `with` accepts
 _FLOAT32, _ZERO, _NONE = Static("float32"), Scalar.of(0), Static(None)
 _LIST_METHODS = {function: name for name, function in list_methods.LIST_METHODS.items()}
-_SHORT = 64  # iterations of a comprehension
 _UPDATE = callee_of(ufuncs.update)
 _UNEQUAL = ir.Fault(ValueError, "the arguments of zip differ in length")
 _ZERO_STEP = ir.Fault(ValueError, "the step of a range is zero")
@@ -141,6 +140,8 @@ class Calls:
             if (result := self._change_now(target, args)) is not None:
                 return result
             args = [lists.require_growing(context, args[0]), *args[1:]]
+        if isinstance(target, type) and issubclass(target, tuple) and "_fields" in vars(target):
+            return self._named_tuple(target, args, named)
         if isinstance(target, np.ufunc) and len(args) == target.nin + 1 and target.nout == 1:
             args, named = args[:-1], named | {"out": args[-1]}
         if str(getattr(target, "__module__", "")).startswith("numpy") and target is not np.ndindex:
@@ -163,6 +164,13 @@ class Calls:
         if not (callee.is_in_the_language or (callee.is_ours and context.frame.function.is_ours)):
             raise self._refusal(node, target)
         return self._inline(context.frame.number(node), callee, args, named)
+
+    def _named_tuple(self, kind: type, args: list[Value], named: dict[str, Value]) -> Value:
+        signature = inspect.signature(kind)
+        given = _bound(kind.__name__, signature, args, named)
+        fields = signature.parameters.items()
+        items = (given[name] if name in given else self._context.from_python(each.default) for name, each in fields)
+        return Items.of(kind, map(self._context.writer.freeze, items))
 
     def _refusal(self, node: ast.expr, target: Any) -> Refusal:
         """Inside another library's function, it is that function which cannot be called."""
@@ -352,14 +360,14 @@ class Calls:
 
     def _unrolled_if_short(self, items: Value) -> Value:
         context = self._context
-        if isinstance(items, tuple) or isinstance(items, Grid):
+        if isinstance(items, tuple | Grid):
             return items
         each = counted(context, items)
         count = simplify_expr(linear.sub(each.stop, each.start), context.ranges)
         context.prefer_values(count)
         if not isinstance(count, ir.Const) or count.value > LONGEST_TUPLE:
             return each
-        if count.value > _SHORT and unrolled_if_short not in context.storage.ways:
+        if count.value > MOST_UNROLLED_UNASKED and unrolled_if_short not in context.storage.ways:
             context.storage.has_rolled = True
             return each
         return tuple(unpack(context, each))

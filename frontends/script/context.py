@@ -16,7 +16,7 @@ from hybrid.analysis.ranges import LARGEST_SIZE, Ranges
 from hybrid.errors import CompileError, HybridError, OutOfRoom, ShapeError, Span
 from hybrid.frontends.element_types import ComplexType, ElementType, element_type
 from hybrid.frontends.guards.guard_set import MISSING, GuardSet, copied
-from hybrid.frontends.limits import LONGEST_TUPLE, MOST_TRANSLATED
+from hybrid.frontends.limits import LONGEST_TUPLE, MOST_TRANSLATED, MOST_UNROLLED_UNASKED
 from hybrid.frontends.script import unions
 from hybrid.frontends.script.arithmetic import Arithmetic
 from hybrid.frontends.script.callees import Callee
@@ -26,7 +26,7 @@ from hybrid.frontends.script.intrinsics import SUPPLIED
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.sharing import Sharing
 from hybrid.frontends.script.source import Source, read_source
-from hybrid.frontends.script.storage import Storage
+from hybrid.frontends.script.storage import Storage, Way
 from hybrid.frontends.script.values import (
     Complex,
     Growing,
@@ -70,6 +70,7 @@ class Context:
         self._tensor_names: dict[ast.AST, str] = {}
         self.counts = Counter[str]()
         self.region = object()  # there is a new one inside each run-time branch or loop
+        self.unrollable: dict[ir.Var, tuple[ast.For, ir.Expr]] = {}  # each loop's statement and length
         self.implicit: dict[Hashable, Value] = {}
         self.capacities: list[tuple[ir.Var, int]] = []  # each with a typical value
         # The calls and loops that this point is inside. Each comes with its function's tree, and a loop also with what
@@ -300,7 +301,7 @@ class Context:
 
     def constant(self, value: Value, role: str) -> int:
         expr = simplify_expr(self.integer(value, role), self.ranges)
-        self.require_values(expr)
+        self.require_constant(expr)
         if not isinstance(expr, ir.Const):
             raise Refusal(f"{role} must be known while compiling", "Use a constant, or loop with `const_range`.")
         return int(expr.value)
@@ -309,6 +310,14 @@ class Context:
         """Starts again with the values of the scalar arguments behind this expression, if there are any."""
         if positions := self.writer.arguments_behind(expr):
             raise NeedsValue(set(positions))
+
+    def require_constant(self, expr: ir.Expr) -> None:
+        """Starts again with whatever could make it one: those values, or a short loop unrolled."""
+        for loop, count in (self.unrollable[var] for var in self.unrollable if var in variables(expr)):
+            self.prefer_values(count)
+            if self.integers.interval(count)[1] <= MOST_UNROLLED_UNASKED:
+                self.storage.require(loop, Way.UNROLLED)
+        self.require_values(expr)
 
     def prefer_values(self, extent: ir.Expr) -> None:
         """The same, unless the extent depends on data too, so that those values would not decide it."""

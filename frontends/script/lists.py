@@ -118,10 +118,7 @@ def _new_list(context: Context, number: int, items: tuple[Value, ...]) -> Growin
     writer, storage = context.writer, context.storage
     most, form = storage.learnt(("room", number)), storage.learnt(("form", number), Form())
     room = context.new_capacity() if most is None else simplify_expr(build.op("max", most, build.ONE), context.ranges)
-    kinds = [(each.shape, each.dtype) for each in form.columns] + [
-        ((), DType.INT8) for each in form.columns if each.is_mixed
-    ]
-    columns = tuple(tensors.uninitialised(context, (room, *shape), dtype) for shape, dtype in kinds)
+    columns = _allocated(context, form, room)
     length = writer.scalar("length", INT64)
     writer.note_data(length)
     writer.emit(ir.Store(length, (), build.ZERO))
@@ -232,7 +229,7 @@ def _column_for(context: Context, part: Value) -> _Column:
 
 
 def item(context: Context, items: Growing, key: Value | slice) -> Value:
-    at = (_position(context, items, key),)
+    at, items = (_position(context, items, key),), _with_columns(context, items)
     parts = [
         _read(context, column, tensors.part_at(values, at), kinds and tensors.part_at(kinds, at))
         for column, values, kinds in _columns(context, items)
@@ -259,7 +256,24 @@ def _read(context: Context, column: _Column, place: View, kind: View | None) -> 
 
 
 def _form(context: Context, items: Growing) -> Form:
-    return context.storage.learnt(("form", items.number), Form())
+    key = "form", items.number
+    form: Form = context.storage.learnt(key) if items.columns else context.storage.latest(key)
+    return form
+
+
+def _with_columns(context: Context, items: Growing) -> Growing:
+    """The first round has allocated none, and reads from stand-ins that have the form so far."""
+    form = _form(context, items)
+    if items.columns or not form.columns:
+        return items
+    context.storage.assume(("form", items.number), form)
+    return replace(items, columns=_allocated(context, form, items.room))
+
+
+def _allocated(context: Context, form: Form, room: ir.Expr) -> tuple[View, ...]:
+    kinds: list[tuple[Indices, ElementType]] = [(each.shape, each.dtype) for each in form.columns]
+    kinds += [((), DType.INT8) for each in form.columns if each.is_mixed]
+    return tuple(tensors.uninitialised(context, (room, *shape), dtype) for shape, dtype in kinds)
 
 
 def for_numpy(context: Context, value: Value) -> Value:
@@ -273,7 +287,7 @@ def for_numpy(context: Context, value: Value) -> Value:
 
 def as_array(context: Context, items: Growing, if_empty: DType = FLOAT64) -> View:
     """A copy, as `np.array` makes. Where NumPy makes float64 of an empty list, this has the items' dtype."""
-    length, form = length_of(context, items), _form(context, items)
+    length, form, items = length_of(context, items), _form(context, items), _with_columns(context, items)
     used = [
         View.corner(each.buffer, (length, *each.shape[1:]), each.is_complex) for _, each, _ in _columns(context, items)
     ]

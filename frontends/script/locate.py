@@ -74,7 +74,7 @@ def first_line_of(tree: Definition) -> int:
 
 def _with_private_names(tree: Definition, code: CodeType) -> Definition:
     """In a class, Python reads `self.__x` as `self._Class__x`."""
-    private = {name[name.index("__", 1) :]: name for name in code.co_names if name[0] == "_" and "__" in name[1:-2]}
+    private = {name[name.index("__", 1) :]: name for name in code.co_names if name[:1] == "_" and "__" in name[1:-2]}
     if private:
         tree = copied(tree)
         for node in ast.walk(tree):

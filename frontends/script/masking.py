@@ -36,6 +36,11 @@ def without_mask(
     def mentions(node: ast.AST) -> bool:
         return any(isinstance(each, ast.Subscript) and ast.dump(each.slice) == mask for each in ast.walk(node))
 
+    def is_global(node: ast.expr) -> bool:
+        if isinstance(node, ast.Attribute):
+            return is_global(node.value)
+        return isinstance(node, ast.Name) and context.frame.owner_of(node.id) is None
+
     def spread(node: ast.expr) -> Value:
         if not mentions(node):
             if isinstance(value := value_of(node), tuple) or tensors.is_array(value):
@@ -49,8 +54,9 @@ def without_mask(
                     return operate(context, OPERATOR_NAMES[type(op)], [spread(left), spread(right)])
                 case ast.UnaryOp(op, operand) if type(op) in OPERATOR_NAMES:
                     return operate(context, OPERATOR_NAMES[type(op)], [spread(operand)])
-                case ast.Call(function, args, []) if _is_ufunc(called := value_of(function), len(args)):
-                    return call(node, called, [*map(spread, args)], {})
+                case ast.Call(function, args, []) if is_global(function):
+                    if _is_ufunc(called := value_of(function), len(args)):
+                        return call(node, called, [*map(spread, args)], {})
         raise _NotPointwise
 
     def _has_shape(value: Value) -> bool:

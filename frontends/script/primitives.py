@@ -92,7 +92,7 @@ class Primitives:
         if isinstance(value, Scalar):
             if value.constant is not None:
                 return value.constant
-            self._context.require_values(value.expr)
+            self._context.require_constant(value.expr)
             if isinstance(folded := simplify_expr(value.expr, self._context.ranges), ir.Const):
                 return folded.value
         instead = " To compare two values, use np.maximum or np.minimum." if role == "`axis`" else ""

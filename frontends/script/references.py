@@ -34,6 +34,7 @@ class Case(NamedTuple):
     condition: ir.Expr
     known: Mapping[ir.Buffer, Sequence[int]]  # the values that a tag has there
     bindings: Bindings
+    names: frozenset[str]  # of the variables that it decides
 
 
 def cases(context: Context, node: ast.AST, ignored: Collection[str] = ()) -> list[Case]:
@@ -55,7 +56,7 @@ def cases(context: Context, node: ast.AST, ignored: Collection[str] = ()) -> lis
     found = []
     for options, numbers in groups:
         chosen = {name: _chosen(context, bindings[name], option) for name, option in zip(own, options, strict=True)}
-        found.append(Case(_is_among(tag, numbers), {tag: numbers}, bindings | chosen))
+        found.append(Case(_is_among(tag, numbers), {tag: numbers}, bindings | chosen, frozenset(own)))
     return found
 
 
@@ -84,7 +85,7 @@ def _is_among(tag: ir.Buffer, numbers: Sequence[int]) -> ir.Expr:
     return build.op("invert", build.all_of(build.op("ne", ir.Load(tag), ir.Const(each)) for each in numbers))
 
 
-def _chosen(context: Context, binding: Binding, option: Option) -> Binding:
+def _chosen(context: Context, binding: Binding, option: Option | Choice) -> Binding:
     is_number = option in (Unknown.STORED, Unknown.PERHAPS_STORED)
     reaching = context.storage.scalars_among(binding.assignments) if is_number else binding.assignments
     return replace(binding, value=option, assignments=reaching)
@@ -106,19 +107,21 @@ class Join:
         self._options: dict[Hashable, Option] = {}
         self._slots: dict[Hashable, dict[int, ir.Buffer]] = {}  # for a view, the scalars behind the numbers that vary
         self._homes: dict[Hashable, View] = {}  # for the tensors that a loop's body makes
+        self._left: list[dict[str, Hashable]] = []  # those in which the block has been left
         self._unset: set[str] = set()
         self.preamble: list[ir.Stmt] = [ir.Store(self._tag, (), build.ZERO)]  # what must come before the block
         self.changes = 0  # a `leave` that was made before the last change is out of date
 
-    def bindings(self, bindings: Bindings) -> Bindings:
-        """With the variables as they are where the paths meet."""
+    def bindings(self, bindings: Bindings, has_run: bool = False) -> Bindings:
+        """With the variables as they are where the paths meet. After a loop that `has_run`, they are not as they came in."""
         result = dict(bindings)
         for name in self.names:
-            found = [each.get(name) for each in self._configurations]
+            found = [each.get(name) if each in self._left or not has_run else None for each in self._configurations]
             keys = [key or next(filter(None, found), None) for key in found]
             options = tuple(self._options[key] if key else Unknown.PERHAPS_STORED for key in keys)
             value = options[0] if all(key == keys[0] for key in keys) else Choice(self._tag, options)
-            result[name] = replace(bindings.get(name, UNSET), value=value, may_be_unset=name in self._unset)
+            binding = replace(bindings.get(name, UNSET), may_be_unset=name in self._unset)
+            result[name] = _chosen(self._context, binding, value)
         return result
 
     def leave(
@@ -170,6 +173,7 @@ class Join:
             self._configurations.append({})
         self.changes += not keys.items() <= self._configurations[number].items()
         self._configurations[number] |= keys
+        self._left += [] if is_entry else [self._configurations[number]]
         moves: list[tuple[ir.Buffer, ir.Expr]] = [(self._tag, ir.Const(number))]
         for name, key in keys.items():
             if isinstance(view := configuration[name], View):

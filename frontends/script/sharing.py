@@ -42,8 +42,10 @@ class Sharing:
         """What a loop reads of older views, its next iteration reads after all its writes."""
         first_read = len(self._reads)
         self._loops.append((len(self.writes), len(self._tensors)))
-        yield
-        self._loops.pop()
+        try:
+            yield
+        finally:
+            self._loops.pop()
         for source, first_write, depth in set(self._reads[first_read:]):
             if depth <= len(self._loops):
                 self._read(source, first_write, depth)

@@ -12,6 +12,7 @@ from hybrid.errors import CompileError, ShapeError, Span
 from hybrid.frontends.arrays.lists import LIST_METHODS
 from hybrid.frontends.arrays.primitives import require_same_kind
 from hybrid.frontends.checks import escaped
+from hybrid.frontends.limits import MOST_UNROLLED_UNASKED
 from hybrid.frontends.script import lists, references, selection, tensors, views
 from hybrid.frontends.script.calls import ANNOTATION, Calls, counted
 from hybrid.frontends.script.carried import Homes
@@ -115,13 +116,21 @@ class Statements:
             ignored = _rebound(stmt, before) - _in_header(stmt)
         if not (cases := references.cases(context, stmt, ignored)):
             return self._statement(stmt)
-        arms = []
+        arms, errors, depths = list[_Arm](), list[CompileError](), (len(context.frames), len(self._bodies))
         for number, case in enumerate(cases):
             frame.unrolled, self._following = (*outer, stmt, number), None
-            arms.append(self._nested(case.bindings, partial(self._in_each_case, stmt)))
+            try:
+                arms.append(self._nested(case.bindings, partial(self._in_each_case, stmt)))
+            except CompileError as error:
+                # A variable that starts as None or 0 is seldom so where it is indexed, and Python would raise then.
+                errors.append(error)
+                if len(errors) == len(cases) or all(isinstance(case.bindings[n].value, View) for n in case.names):
+                    raise
+                del context.frames[depths[0] :], self._bodies[depths[1] :]
+                fault = ir.Fault(TypeError, escaped(error.problem), escaped(error.remedy))
+                arms.append(((ir.Assert(build.FALSE, fault, span=error.span),), None))
         frame.unrolled = outer
         ends = [(case, end) for case, (_, end) in zip(cases, arms, strict=True) if end is not None]
-        split = {name for name, binding in before.items() if cases[0].bindings[name] is not binding}
         changed = {name for case, end in ends for name in end if end[name] is not case.bindings.get(name)}
         merged = merge(*(end for _, end in ends)) or {}
         differing = {name for name in changed if merged[name].value is Unknown.AMBIGUOUS}
@@ -134,7 +143,7 @@ class Statements:
         for case, then in zip(cases[-2::-1], blocks[-2::-1], strict=True):
             block = (ir.If(case.condition, then, block, span=context.span),)
         self._writer.emit(*block)
-        frame.bindings = merged | {name: before[name] for name in split - changed - differing}
+        frame.bindings = merged | {name: before[name] for name in cases[0].names - changed - differing}
         return bool(ends)
 
     def _joined(
@@ -435,6 +444,8 @@ class Statements:
         context, items = self._context, self._expressions.value(stmt.iter)
         if items == Grid(()):
             items = ((),)
+        if stmt in context.storage.ways and not isinstance(items, tuple | Grid):
+            items = tuple(unpack(context, items)) if _is_short(context, counted(context, items)) else items
         if isinstance(items, tuple):
             self._unroll(stmt, [self._writer.freeze(item) for item in items])
             if isinstance(items, Items) and items.identity:
@@ -450,6 +461,8 @@ class Statements:
         name = stmt.target.id if isinstance(stmt.target, ast.Name) else "item"
         loops = [ir.For(ir.Var(self._writer.names.fresh(name)), a.start, a.stop, (), hint=a.hint) for a in axes]
         along_axes: list[Value] = []
+        if not isinstance(items, Grid):
+            context.unrollable[loops[0].var] = stmt, linear.extent(loops[0])
 
         def iteration() -> bool:
             along_axes[:] = [axis.item(loop.var) for axis, loop in zip(axes, loops, strict=True)]
@@ -505,7 +518,9 @@ class Statements:
             storage.carry(loop, name, again.get(name, UNSET).assignments - before.get(name, UNSET).assignments)
         after = merge(*body.at_ends, *body.at_breaks, None if surely_runs else head)
         frame.bindings = forget(after or head, changing)
-        frame.bindings = join.bindings(frame.bindings) if join else frame.bindings
+        frame.bindings = (
+            join.bindings(frame.bindings, surely_runs and isinstance(stmt, ast.For)) if join else frame.bindings
+        )
         return body.block
 
     def _by_reference(self, join: Join, before: Bindings, head: Bindings, translate: _Step) -> _Body:
@@ -577,6 +592,11 @@ def _takes_a_message(error: type[Exception]) -> bool:
         return type(pickle.loads(pickle.dumps(error("")))) is error
     except Exception:
         return False
+
+
+def _is_short(context: Context, items: Counted) -> bool:
+    count = simplify_expr(linear.sub(items.stop, items.start), context.ranges)
+    return isinstance(count, ir.Const) and count.value <= MOST_UNROLLED_UNASKED
 
 
 def _in_header(loop: ast.For | ast.While) -> set[str]:

@@ -25,7 +25,7 @@ class Way(IntEnum):
     BY_REFERENCE = auto()  # see `references`
     GROWING = auto()  # see `lists`
     BRANCHING = auto()  # `x = a if c else b` is an `if` statement
-    UNROLLED = auto()  # long comprehensions are, and not only short ones
+    UNROLLED = auto()  # of a loop, or of all the long comprehensions
 
 
 class Restart(Exception):
@@ -90,6 +90,10 @@ class Storage:
     def learnt(self, subject: Hashable, default: Any = None) -> Any:
         """As the last round ended."""
         return self._learnt.get(subject, default)
+
+    def assume(self, subject: Hashable, fact: Any) -> None:
+        """For the rest of this round, which is then not the last."""
+        self._learnt[subject], self._changed = fact, True
 
     def latest(self, subject: Hashable) -> Any:
         return self._learning.get(subject)

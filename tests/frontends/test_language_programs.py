@@ -1,0 +1,127 @@
+"""What ordinary NumPy and Numba code is made of, against the same text run by Python itself."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import hybrid
+from tests.support.agreement import function_text, run_ir
+
+RNG = np.random.default_rng(0)
+ARGUMENTS = {
+    "x": RNG.standard_normal(7),
+    "m": RNG.standard_normal((3, 4)).astype("float32"),
+    "k": np.int32([2, 0, -1, 2]),
+    "z": RNG.standard_normal(4) + 1j * RNG.standard_normal(4),
+    "n": 5,
+}
+HEADER = (
+    "import cmath, collections, math\nimport numpy as np\nPair = collections.namedtuple('Pair', 'a b', defaults=[7])"
+)
+
+
+def assert_alike(found, wanted):
+    if isinstance(wanted, tuple | list):
+        assert isinstance(found, tuple | list) and len(found) == len(wanted)
+        for pair in zip(found, wanted, strict=True):
+            assert_alike(*pair)
+    elif wanted is None:
+        assert found is None
+    else:
+        assert np.shape(found) == np.shape(wanted)
+        assert not isinstance(wanted, np.ndarray) or found.dtype == wanted.dtype  # a number's may depend on the path
+        np.testing.assert_allclose(
+            found, wanted, rtol=500 * np.finfo(np.result_type(found, np.float32)).eps, atol=1e-12
+        )
+
+
+def kernel_of(body):
+    return hybrid.kernel(function_text(body, ", ".join(ARGUMENTS), HEADER))
+
+
+def check(body, compiled=False, **changed):
+    exec(function_text(body, ", ".join(ARGUMENTS), HEADER), names := {})
+    kernel = kernel_of(body)
+    for run in (kernel if compiled else lambda *args: run_ir(kernel, *args), kernel.interpret):
+        ours, theirs = (copy.deepcopy([*(ARGUMENTS | changed).values()]) for _ in range(2))
+        with np.errstate(all="ignore"):
+            assert_alike(run(*ours), names["f"](*theirs))
+        assert_alike(ours, theirs)
+
+
+COMPLEX = [
+    "return z + 1, 2 - z, z * z[::-1], z / z[::-1], 1 / z, -z, z**2, z**5, z**-2, z**0.5, 2**z, z ** z[0], z * x[:4]",
+    "return abs(z), np.angle(z), z.conj(), z.real, z.imag, x.real, x.imag, z == z[0], z != 0, np.isfinite(z)",
+    "return np.exp(z), np.log(z), np.sqrt(z), np.sin(z), np.cos(z), np.tan(z), np.sinh(z), np.cosh(z), np.tanh(z)",
+    "return m * 1j, k * 1j, m[0] + z, m.astype(np.complex64) / 3j, np.complex64(z[0]) * 2.0, complex(x[0], n)",
+    "return z.sum(), z.mean(), z.var(), z.prod(), np.linalg.norm(z), z @ z, m @ z, np.outer(z, z) @ np.outer(z, m[0])",
+    "total = 0 ;; for v in z: ;; > total += v * v ;; return total",
+    "w = 0j ;; for i in range(n): ;; > w = w * w + z[1] / 4 ;; > if abs(w) > 2: break ;; return w, i",
+    "a, b = z[0], z[1] ;; for i in range(n): ;; > a, b = b * 1j, a + b ;; a = abs(a) ;; return a, b",
+    "z[0] *= z[1] ;; z[1:] += 2j ;; z.real[2] = 9 ;; z.imag *= 2 ;; z[3] = z[3].imag + 1j * z[3].real ;; z[::-1] = z",
+    "y = np.zeros((2, 4), complex) ;; y[0] = z ;; y[1, 1:] = 3 ;; return y.T, y.reshape(4, 2).imag, y.astype(bool)",
+    "return np.where(x[:4] > 0, z, 0), z[0] if x[0] > 0 else 1, np.array([1j, 2]), np.full(2, 1j), z[k], z[z.real > 0]",
+    "return cmath.exp(z[0]), cmath.sqrt(-4), cmath.polar(z[1]), cmath.rect(2, x[0]), 1j**n, np.power(z[0], n / 2)",
+]
+INDEXING = [
+    "return x[k], m[k], m[:, k], m[k, k], m[k[:, None], k[:2]], m[1, k], m[[0, 2]], m[..., [1]], m[None, k, 1:]",
+    "t = m.reshape(3, 2, 2) ;; j = k % 2 ;; return t[k, :, j], t[:, j, j], t[1, :, j], t[k, ..., j], t[:, 0, j]",
+    "return x[x > 0], m[m > 0], m[m[:, 0] > 0], m[:, m[0] > 0], x[x > 9], m[m[:, 0] > -9, k[:3]], x[range(2)]",
+    "return np.nonzero(m > 0), np.flatnonzero(k), np.argwhere(m < 0), np.where(x > 0), np.extract(m > 0, m)",
+    "x[k] = m[0] ;; m[k, 1] = x[:4] ;; m[:, k] = 0.5",
+    "x[k] += 1 ;; m[k[:2]] *= m[:2] ;; x[k[:3]] = x[:3] ;; k[k] = np.arange(4)",
+    "x[x > 0] = 0 ;; m[m < 0] *= -2 ;; m[m[:, 0] > 1] = m[0] + 1 ;; k[k > 0] += 1",
+    "up = x > 0 ;; x[up] = np.sqrt(x[up]) + n ;; k[k != 0] = 12 // k[k != 0] ;; x[~up] = x[~up][::-1]",
+    "x[x[::-1] > 0] = -1 ;; m[m > 0] = m[m > 0].mean() ;; m[m < 0] = np.arange((m < 0).sum())",
+    "y = x[k] ;; x[:] = 0 ;; y[0] = 5 ;; return y, (x[:4] + y)[k].sum()",
+    "return x[x > 0] * m.ravel()[:7][x > 0], x[slice(1, n)], m[(slice(None), 1)], m.flat[5], 2 in k",
+    "y = np.zeros((2, 3)) ;; y.shape = 6 ;; y[k] = 1 ;; np.multiply(y, 2, y) ;; m.flat[::5] = 0 ;; return y",
+]
+LENGTHS = [
+    "c = int((x > 0).sum()) ;; y = np.ones((c, 2)) ;; return y, x[:c], (np.arange(c), None), np.zeros((c, c + 1))",
+    "t = 0.0 ;; for i in range(7): ;; > t += np.full(i * 300, x[i]).sum() ;; return t",
+    "a = [] ;; for v in x: ;; > if v > 0: a.append(v) ;; return np.array(a), len(a), a[-1], sum(a), max(a), a",
+    "a = [0] ;; for v in k: a.append(v) ;; return np.array(a), a[0] + k[0], a[1] * 2, 2 in a, a.index(2), a.count(2)",
+    "a = [(1, 0.5)] ;; while len(a) < 300: ;; > i, v = a[-1] ;; > a.append((i + 1, v + i)) ;; return np.array(a)",
+    "a = [n] ;; t = 0 ;; while a: ;; > v = a.pop() ;; > t += v ;; > if v: a += [v - 1, v // 3] ;; return t",
+    "a = list(k) ;; a.insert(k[0], 9) ;; a.reverse() ;; a.remove(2) ;; a[k[1]] += 4 ;; return a.pop(k[0]), np.array(a)",
+    "a = [] ;; for row in m: a.append(row * 2) ;; return np.array(a), a[1], np.sum(a)",
+    "a = [v * v for v in x[x > 0]] ;; b = [i for i in range(k[0] + 3) if i % 2] ;; return np.array(a), x[b]",
+    "return np.array([i * x[0] for i in range(200)]), np.array([[i, j] for i in range(2) for j in range(2)])",
+    "s = list(m.shape) ;; t = s ;; s[0] = 2 ;; s.append(1) ;; return np.zeros(t), len(t)",
+    "def add(to, v): ;; > if v > 0: to.append(v) ;; a = [] ;; for v in x: add(a, v) ;; return np.asarray(a)",
+]
+VARIABLES = [
+    "a, b = x, x.copy() ;; for t in range(n): ;; > b[1:] = a[:-1] + a[1:] ;; > a, b = b, a ;; return a, b.sum()",
+    "a, b, c = m ;; for t in range(n): ;; > c[:] = a - b ;; > old = a ;; > a = b ;; > b = c ;; > c = old ;; return a",
+    "a, b = x, x * 2 ;; while a[0] < 9: ;; > b += a + 1 ;; > a, b = b, a ;; > if b[0] > 5: break ;; b[0] = 0",
+    "a, b = x, k * 1.0 ;; if x[0] > 0: a, b = b, a ;; a[0] = 9 ;; return a, len(b)",
+    "v = x ;; while len(v) > 1: ;; > v[0] += v[-1] ;; > v = v[1:-1] ;; return v",
+    "row = m[0] if x[0] > 0 else m[2] ;; row += 1 ;; col = m[:, 0] if x[1] > 0 else x[:3] ;; col[:] = 0",
+    "best = None ;; for row in m: ;; > if best is None or row[0] > best[0]: best = row ;; best[1] = 9",
+    "total = 0 ;; for row in m: total = total + row ;; return total * np.ones(4, 'float32')",
+    "y = x ;; for t in range(3): y = y[y > y.min()] * 2 ;; return y",
+    "y = np.zeros(0) ;; for v in k: y = np.concatenate([y, x[: v + 1]]) ;; return y",
+    "for i in range(n): y = x * i ;; return y",
+    "p = (0, x[0]) ;; for i in range(7): ;; > if x[i] > p[1]: p = (i, x[i]) ;; return p",
+    "p = (x, (1, 2)) ;; for i in range(n): p = (p[0] + p[1][0], p[1][::-1]) ;; return p",
+    "r = range(3) if x[0] > 0 else range(6, 0, -2) ;; t = 0 ;; for i in r: t = 10 * t + i ;; return t",
+    "g = np.exp if x[0] > 0 else np.cos ;; return g(x)",
+    "def pick(v): ;; > if v[0] > 0: return v[:2] * 2 ;; > return v[1:] ;; return pick(x) + 1, pick(-x)",
+    "if x[0] > 0: return x[:2], 1 ;; return np.zeros(0), 2",
+    "def f(v, s=2, *r): return v * s + c + len(r) ;; c = 1 ;; a = f(x) ;; c = 5 ;; return a, f(x, 3, 4), f(s=0, v=1)",
+    "fs = [lambda v, i=i: v + i for i in range(2)] ;; def twice(g, v): return g(g(v)) ;; return twice(fs[1], x)",
+    "p = Pair(x[0], b=k) ;; q = Pair(1) ;; return p.a + q.b, p[1], isinstance(p.a, float), isinstance(k, np.ndarray)",
+    "t = 0.0 ;; for i in range(2): t += (x, m[0])[i].sum() ;; return t",
+]
+
+
+@pytest.mark.parametrize("body", COMPLEX + INDEXING + LENGTHS + VARIABLES)
+def test_programs(body):
+    check(body)
+
+
+@pytest.mark.parametrize("body", VARIABLES[3:])
+def test_the_other_paths(body):
+    check(body, x=-ARGUMENTS["x"], n=2)
