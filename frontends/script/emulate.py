@@ -17,6 +17,7 @@ import numpy as np
 from hybrid.errors import CompileError
 from hybrid.frontends.arrays import primitives
 from hybrid.frontends.arrays.distributions import draw
+from hybrid.frontends.element_types import element_type
 from hybrid.frontends.script import intrinsics, scalar_rules
 from hybrid.frontends.script.callees import callee_of, intrinsic_for
 from hybrid.frontends.script.source import Source, read_source
@@ -24,7 +25,6 @@ from hybrid.frontends.script.trails import Draws, support_call, with_trails
 from hybrid.frontends.script.trees import OPERATOR_NAMES, compile_function, copied, literal_number
 from hybrid.frontends.signature import RandomKey
 from hybrid.frontends.supplied import SUPPLIED_MODULES
-from hybrid.ir.dtypes import DType
 
 
 def as_plain_python(source: Source, key_of: Callable[[object], RandomKey] | None = None) -> Callable[..., Any]:
@@ -110,7 +110,7 @@ class _Stored:
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if isinstance(self._target, np.ndarray):
-            dtype = DType.of(self._target.dtype)
+            dtype = element_type(self._target.dtype)
             value = scalar_rules.convert(value, dtype, is_checked=dtype.is_signed)
         self._target[index] = value
 
@@ -122,10 +122,12 @@ class _Updated:
         self._operator, self._target = operator, target
 
     def __getitem__(self, index: Any) -> Callable[[Any], Any]:
-        old = self._target[index]
-        if isinstance(old, np.ndarray):
-            return partial(_in_place, self._operator, old)
-        return lambda term: _Stored(self._target).__setitem__(index, scalar_rules.operate(self._operator, old, term))
+        return partial(self._update, index, self._target[index])
+
+    def _update(self, index: Any, old: Any, term: Any) -> None:
+        new = _in_place(self._operator, old, term)
+        if new is not old or not isinstance(self._target, tuple):  # a mask or an index array has picked a copy
+            _Stored(self._target)[index] = new
 
 
 def _in_place(operator: str, old: Any, term: Any) -> Any:

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from hybrid.frontends.arrays.primitives import elementwise
+from hybrid.frontends.element_types import ComplexType, ElementType
 from hybrid.frontends.script.promotion import Scalar, common_type, float_type
 from hybrid.ir.dtypes import FLOAT32, FLOAT64, INT64, DType, promote
 from hybrid.ir.operators import OPERATORS, Rule
 
-_NUMBERS = (bool, int, float, np.generic)
+_NUMBERS = (bool, int, float, complex, np.generic)
 _OPERANDS = (*_NUMBERS, np.ndarray, tuple, list)
 _ON_OTHERS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "pow": pow}
 _ON_BOOLS = ("add", "sub", "mul", "and", "or", "xor", "neg", "sign", "min", "max", "invert", "abs")
@@ -28,8 +29,10 @@ ON_PYTHON_INTS: dict[str, Callable[..., Any]] = {
 }
 
 
-def convert(value: Any, dtype: DType, weak: bool = False, is_checked: bool = False) -> Any:
+def convert(value: Any, dtype: ElementType, weak: bool = False, is_checked: bool = False) -> Any:
     """One of Python's numbers must fit an integer dtype. With `is_checked`, any number must, but not an array."""
+    if isinstance(dtype, ComplexType) or _is_complex(value):
+        return type(dtype.convert(0).item())(value) if weak else dtype.numpy.type(value)
     if isinstance(value, tuple | list) and not weak:
         return np.array([convert(item, dtype, is_checked=is_checked) for item in value], dtype.numpy)
     if isinstance(value, np.ndarray) and value.ndim:
@@ -46,11 +49,17 @@ def convert(value: Any, dtype: DType, weak: bool = False, is_checked: bool = Fal
     return result.item() if weak else result
 
 
+def _is_complex(value: Any) -> bool:
+    return value.dtype.kind == "c" if isinstance(value, np.ndarray | np.generic) else isinstance(value, complex)
+
+
 def operate(name: str, *args: Any) -> Any:
     if not all(isinstance(arg, _NUMBERS) for arg in args):
         if any(isinstance(arg, np.ndarray) for arg in args) and all(isinstance(arg, _OPERANDS) for arg in args):
             return elementwise(partial(operate, name), *args)
         return _ON_OTHERS.get(name, OPERATORS[name].function)(*args)  # tuples, strings and dtypes
+    if any(map(_is_complex, args)):
+        return _on_complex(name, args)
     if not any(isinstance(arg, np.generic) for arg in args):
         return _on_weak(name, args)
     with np.errstate(all="ignore"):
@@ -71,11 +80,12 @@ def math_function(name: str, spelling: str) -> Callable[..., Any]:
 def ufunc(name: str, *args: Any) -> Any:
     """One of NumPy's functions, which gives NumPy's numbers even for Python's."""
     args = tuple(np.asarray(arg) if isinstance(arg, tuple | list) else arg for arg in args)
-    if name == "round":  # `np.rint` has no form for integers
+    if name == "round" and not _is_complex(args[0]):  # `np.rint` has no form for integers
         args = (convert(args[0], promote(DType.of(np.result_type(*args)), DType.FLOAT16)),)
     if any(isinstance(arg, np.generic | np.ndarray) for arg in args):
         return operate(name, *args)
-    return operate(name, *(convert(arg, Scalar.of(arg).dtype) for arg in args))
+    dtypes = (ComplexType.COMPLEX128 if _is_complex(arg) else Scalar.of(arg).dtype for arg in args)
+    return operate(name, *map(convert, args, dtypes))
 
 
 def on_python_floats(name: str, *args: Any) -> Any:
@@ -99,6 +109,13 @@ def rounded(value: Any) -> Any:
     """Python's `round`, which in a kernel also takes a tensor."""
     whole = operate("round", value) if "float" in np.asarray(value).dtype.name else value
     return whole if np.ndim(whole) else convert(whole, INT64, weak=True)
+
+
+def _on_complex(name: str, args: tuple[Any, ...]) -> Any:
+    dtype = np.result_type(*args)
+    with np.errstate(all="ignore"):
+        result = (getattr(np, name, None) or OPERATORS[name].function)(*map(dtype.type, args))
+    return result if any(isinstance(arg, np.generic) for arg in args) else result.item()
 
 
 def _on_weak(name: str, args: tuple[Any, ...]) -> Any:
