@@ -1,6 +1,6 @@
 """The whole library: importing its modules fills the registry."""
 
-from hybrid.frontends.arrays import (  # noqa: F401
+from hybrid.frontends.arrays import (  # noqa: F401  # noqa: F401
     bits,
     complex_numbers,
     constructors,
@@ -9,11 +9,18 @@ from hybrid.frontends.arrays import (  # noqa: F401
     grids,
     joining,
     layout,
+    linalg,
     padding,
     pointwise,
+    products,
     reductions,
+    scans,
+    searching,
     selection,
+    sorting,
+    statistics,
     triangles,
+    ufunc_methods,
     ufuncs,
     views,
 )

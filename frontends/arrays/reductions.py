@@ -203,17 +203,6 @@ def _argmin(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     return position_of_extreme(a, np.minimum, axis, keepdims, "int64")
 
 
-def _as_ufunc_method(ufunc: Any, function: Any) -> None:
-    @implements(ufunc.reduce)
-    def reduce(array: Any, axis: Any = 0, *, keepdims: Any = False) -> Any:
-        return function(array, axis, keepdims=keepdims)
-
-
-_UFUNCS = np.add, np.multiply, np.maximum, np.minimum, np.logical_or, np.logical_and
-for _pair in zip(_UFUNCS, (_sum, _prod, _max, _min, _any, _all), strict=True):
-    _as_ufunc_method(*_pair)
-
-
 @compile_time
 def summation_order(in_memory: Axes, folded: Axes, shape: Index) -> tuple[Axes, int]:
     """The folded axes as they lie in memory, and how many of them lie outside a kept one."""

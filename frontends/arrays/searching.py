@@ -1,0 +1,198 @@
+"""Finding values among sorted ones, and what is built on that: bins, counts, interpolation and membership."""
+
+from typing import Any
+
+import numpy as np
+
+from hybrid.frontends.arrays import primitives
+from hybrid.frontends.arrays.primitives import element, implements, require, room, zeros_within
+from hybrid.frontends.arrays.reductions import fold, reduce_blocks
+from hybrid.frontends.arrays.settings import is_inexact, known, require_one_of
+from hybrid.frontends.arrays.ufuncs import cast
+
+_FEW = 32  # with up to this many candidates, comparing with each is faster than a search
+
+
+def each_element(function: Any, a: Any, dtype: Any, *settings: Any) -> Any:
+    """`function(value, *settings)` for each element. Unlike those of `elementwise`, the settings may be arrays."""
+    return reduce_blocks(function, a, (), False, dtype, *settings)
+
+
+def _halvings(count: Any) -> Any:
+    steps = 0
+    while count >> steps:
+        steps += 1
+    return steps
+
+
+def _bisect(value: Any, ordered: Any, steps: Any, side: Any) -> Any:
+    """Every search takes the same steps and has no branch, so several can run side by side."""
+    dtype = np.result_type(value, ordered)
+    key, place = cast(value, dtype), 0
+    for step in range(steps):
+        half = ((len(ordered) >> step) + 1) >> 1
+        other = cast(ordered[place + half - 1], dtype)
+        is_before = (
+            (other < key) | ((key != key) & (other == other)) if side == "left" else (other <= key) | (key != key)
+        )
+        place += half * is_before
+    return place
+
+
+@implements(np.searchsorted, method="searchsorted")
+def _searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Any:
+    require_one_of("side", side, "left", "right")
+    ordered = np.asarray(a)
+    require(ordered.ndim == 1, "only a vector can be searched", "Search each row in a loop.")
+    if sorter is not None:
+        order = np.asarray(sorter)
+        require(order.shape == ordered.shape, "the sorter has the wrong shape", "Give what `argsort` gives.")
+        if np.any((order < 0) | (order >= len(ordered))):
+            raise ValueError("the sorter has an index that is out of range")
+        ordered = np.take(ordered, order)
+    return each_element(_bisect, np.asarray(v), "int64", ordered, _halvings(len(ordered)), side)
+
+
+@implements(np.digitize)
+def _digitize(x: Any, bins: Any, right: Any = False) -> Any:
+    edges = np.asarray(bins)
+    require(edges.ndim == 1, "the bins must be a vector", "Give their edges.")
+    falls = np.any(edges[1:] < edges[:-1])
+    if falls and np.any(edges[1:] > edges[:-1]):
+        raise ValueError("the bins must rise or fall throughout")
+    places = _searchsorted(np.where(falls, edges[::-1], edges), x, "left" if known(right) else "right")
+    return np.where(falls, len(edges) - places, places)
+
+
+@implements(np.bincount)
+def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
+    bins = np.asarray(x)
+    require(bins.ndim == 1, "`bincount` takes a vector", "Flatten it with `ravel`.")
+    if is_inexact(bins.dtype):
+        primitives.unsupported("`bincount` takes integers", "Convert them with `astype`.")
+    lowest, highest = np.int64(0), np.int64(-1)
+    for value in bins:
+        lowest, highest = min(lowest, np.int64(value)), max(highest, np.int64(value))
+    if lowest < 0 or minlength < 0:
+        raise ValueError("`bincount` takes no negative number")
+    counts = np.zeros(max(int(highest) + 1, minlength), "int64" if weights is None or room(bins) == (0,) else "float64")
+    if weights is not None:
+        weights = np.asarray(weights)
+        require(weights.shape == bins.shape, "the weights have the wrong shape", "Give one for each element.")
+    for k in range(len(bins)):
+        counts[np.int64(bins[k])] += 1 if weights is None else np.float64(element(weights, (k,)))
+    return counts
+
+
+@implements(np.histogram)
+def _histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None) -> Any:
+    a = np.asarray(a)
+    values = cast(a, "uint8") if a.dtype.kind == "b" else a
+    is_even = not np.ndim(bins)
+    edges = _even_edges(values, bins, range) if is_even else _given_edges(np.asarray(bins))
+    if weights is not None:
+        weights = np.asarray(weights)
+        require(weights.shape == values.shape, "the weights have the wrong shape", "Give one for each element.")
+    counts = _count_in_bins(values, edges, is_even, weights)
+    if known(density):
+        return counts / cast(edges[1:] - edges[:-1], "float64") / np.sum(counts), edges
+    return counts, edges
+
+
+def _given_edges(edges: Any) -> Any:
+    require(edges.ndim == 1, "the bins must be a number or a vector", "Give their count or their edges.")
+    if np.any(edges[1:] < edges[:-1]):
+        raise ValueError("the edges of the bins must rise")
+    return edges
+
+
+def _even_edges(values: Any, count: Any, limits: Any) -> Any:
+    require(count > 0, "there must be at least one bin", "Give a count from 1 up.")
+    if limits is not None:
+        low, high = limits
+    elif values.size:
+        low, high = np.min(values), np.max(values)
+    else:
+        low, high = values.dtype.type(0), values.dtype.type(1)
+    if not (low <= high and np.isfinite(low) and np.isfinite(high)):
+        raise ValueError("the range of the bins must be finite and in order")
+    margin, common = 0.5 if low == high else 0.0, np.result_type(low, high, values)
+    edges = np.linspace(low - margin, high + margin, count + 1, dtype=common if is_inexact(common) else "float64")
+    if np.any(edges[1:] <= edges[:-1]):
+        raise ValueError("there are too many bins for the range")
+    return edges
+
+
+def _count_in_bins(values: Any, edges: Any, is_even: Any, weights: Any) -> Any:
+    """A bin holds its lower edge, and the last one its upper edge too."""
+    count, steps = len(edges) - 1, _halvings(len(edges))
+    dtype = np.dtype("int64") if weights is None else weights.dtype
+    totals = zeros_within(
+        (count,), (room(edges)[0] - 1,), np.result_type(dtype, "float64") if is_inexact(dtype) else dtype
+    )
+    low, high = edges[0], edges[-1]
+    scale = count / (np.float64(high) - low)
+    for at in np.ndindex(values.shape):
+        value = values[at]
+        if count and low <= value <= high:
+            if is_even:  # the estimate may be one out, by rounding
+                place = min(np.int64((np.float64(value) - low) * scale), count - 1)
+                place += np.int64(value >= edges[place + 1]) - np.int64(value < edges[place])
+            else:
+                place = np.int64(_bisect(value, edges, steps, "right") - 1)
+            totals[min(place, count - 1)] += 1 if weights is None else element(weights, at)
+    return totals.astype(dtype)
+
+
+@implements(np.interp)
+def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+    knots, heights = np.asarray(xp), np.asarray(fp)
+    fits = knots.ndim == 1 and knots.shape == heights.shape
+    require(fits, "`xp` and `fp` have the shapes {} and {}", "Give vectors of one length.", knots.shape, heights.shape)
+    x, dtype = np.asarray(x), np.result_type(heights, "float64")
+    require(len(knots) or not x.size, "there is nothing to interpolate", "Give at least one point.", if_reached=True)
+    return each_element(_interpolated, x, dtype, knots, heights, _halvings(len(knots)), left, right, dtype)
+
+
+def _interpolated(value: Any, knots: Any, heights: Any, steps: Any, left: Any, right: Any, dtype: Any) -> Any:
+    x, last = np.float64(value), len(knots) - 1
+    below = max(_bisect(x, knots, steps, "right") - 1, 0)
+    above = min(below + 1, last)
+    x0, x1 = np.float64(knots[below]), np.float64(knots[above])
+    y0, y1 = cast(heights[below], dtype), cast(heights[above], dtype)
+    if x != x and last:
+        return cast(x, dtype)
+    if x < x0:
+        return y0 if left is None else cast(left, dtype)
+    if x > x1:
+        return y1 if right is None else cast(right, dtype)
+    if below == last or x == x0:
+        return y0
+    slope = (y1 - y0) / (x1 - x0)
+    y = slope * (x - x0) + y0
+    if y != y:  # an infinite height or knot can still give a number from the other end
+        y = slope * (x - x1) + y1
+    return y0 if y != y and y0 == y1 else y
+
+
+@implements(np.isin)
+def _isin(element: Any, test_elements: Any, assume_unique: Any = False, invert: Any = False) -> Any:
+    values, candidates = np.asarray(element), np.ravel(test_elements)
+    if room(candidates)[0] <= _FEW:
+        return np.asarray(each_element(_is_among, values, "bool", candidates, invert))
+    ordered = np.sort(candidates)
+    return np.asarray(each_element(_is_found, values, "bool", ordered, _halvings(len(ordered)), invert))
+
+
+def _is_among(value: Any, candidates: Any, invert: Any) -> Any:
+    return fold(candidates == value, np.bitwise_or, np.False_) != bool(invert)
+
+
+def _is_found(value: Any, ordered: Any, steps: Any, invert: Any) -> Any:
+    place = _bisect(value, ordered, steps, "left")
+    return (place < len(ordered) and ordered[place] == value) != bool(invert)
+
+
+@implements(np.count_nonzero)
+def _count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    return np.sum(cast(np.asarray(a), bool), axis, keepdims=keepdims)
