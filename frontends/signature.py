@@ -116,6 +116,7 @@ class Result:
     index: int
     is_complex: bool = False  # its last axis has the two parts
     extents: tuple[int | None, ...] = ()  # for an axis of which only the start is in use, the output that says how much
+    is_column: bool = False  # a tuple of such lists stands for one list of tuples
 
     @property
     def is_trimmed(self) -> bool:

@@ -84,6 +84,10 @@ def copy(items: Any, /) -> Any:
     return [item for item in items]  # noqa: C416
 
 
+def sliced(items: Any, positions: Any) -> Any:
+    return [items[k] for k in positions]
+
+
 def contains(items: Any, value: Any) -> Any:
     return any(item == value for item in items)
 

@@ -5,10 +5,10 @@ import inspect
 import itertools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial, reduce
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,11 +17,10 @@ from hybrid.frontends.arrays import lists as list_methods
 from hybrid.frontends.arrays import primitives, ufuncs
 from hybrid.frontends.element_types import ComplexType, ElementType
 from hybrid.frontends.limits import DEEPEST_CALL, LONGEST_TUPLE, MOST_UNROLLED, MOST_UNROLLED_UNASKED
-from hybrid.frontends.script import bits, complexes, draws, intrinsics, lists, tensors
+from hybrid.frontends.script import bits, complexes, draws, foreign, intrinsics, lists, tensors
 from hybrid.frontends.script.callees import Callee, callee_of
 from hybrid.frontends.script.comprehensions import unrolled_if_short
 from hybrid.frontends.script.context import Context
-from hybrid.frontends.script.foreign import remedy_for
 from hybrid.frontends.script.frame import Closure, Function
 from hybrid.frontends.script.operations import operate, select, unpack
 from hybrid.frontends.script.primitives import Primitives
@@ -124,6 +123,7 @@ class Calls:
             zip: self._zip,
             tuple: lambda items=(), /: tuple(unpack(context, items)),
             list: self._list,
+            foreign.typed_list: self._typed_list,
             **{describer: partial(self._about_dtype, describer) for describer in (np.dtype, np.finfo, np.iinfo)},
         }
 
@@ -161,7 +161,9 @@ class Calls:
             return self._elementwise(context.frame.number(node), args[0], args[1:])
         if (value := self._intrinsic(callee.function, args, named)) is not None:
             return value
-        if not (callee.is_in_the_language or (callee.is_ours and context.frame.function.is_ours)):
+        if foreign.is_overloaded_stub(callee.function) or not (
+            callee.is_in_the_language or (callee.is_ours and context.frame.function.is_ours)
+        ):
             raise self._refusal(node, target)
         return self._inline(context.frame.number(node), callee, args, named)
 
@@ -178,7 +180,7 @@ class Calls:
         name = (
             ast.unparse(node.func) if isinstance(node, ast.Call) and is_spelled else getattr(target, "__name__", "this")
         )
-        return Refusal(f"`{name}` cannot be called in a compiled kernel", remedy_for(target, name))
+        return Refusal(f"`{name}` cannot be called in a compiled kernel", foreign.remedy_for(target, name))
 
     def _change_now(self, method: FunctionType, args: list[Value]) -> Value | None:
         """A list's method, applied while compiling. None if it has to wait until the kernel runs."""
@@ -278,8 +280,8 @@ class Calls:
             operator = partial(self._operator, name, function)
             by_arity = lambda x, /: operator(x), lambda x, y, /: operator(x, y)
             handler = partial(self._extremum, name) if function in (min, max) else by_arity[OPERATORS[name].arity - 1]
-        elif cast := intrinsics.cast_of(function):
-            handler = partial(self._cast, *cast)
+        elif casting := intrinsics.cast_of(function):
+            handler = partial(self._cast, *casting)
         elif function in self._handlers:
             handler = self._handlers[function]
         else:
@@ -376,6 +378,13 @@ class Calls:
         if isinstance(short := self._unrolled_if_short(items), tuple):
             return Items.of(list, short)
         return self._context.inline(list_methods.copy, [short])
+
+    def _typed_list(self, item_type: Value, allocated: Value = _ZERO) -> Value:
+        """Only numbers are cast."""
+        items = Items.of(list, ())
+        with suppress(Refusal):
+            cast(Any, items).identity.dtype = self._context.dtype(item_type)
+        return items
 
     def _len(self, value: Value, /) -> Value:
         if isinstance(value, Growing):

@@ -20,7 +20,7 @@ from hybrid.frontends.limits import LONGEST_TUPLE, MOST_TRANSLATED, MOST_UNROLLE
 from hybrid.frontends.script import unions
 from hybrid.frontends.script.arithmetic import Arithmetic
 from hybrid.frontends.script.callees import Callee
-from hybrid.frontends.script.frame import Choice, Closure, Frame, Function
+from hybrid.frontends.script.frame import Closure, Frame, Function
 from hybrid.frontends.script.integers import Integers
 from hybrid.frontends.script.intrinsics import SUPPLIED
 from hybrid.frontends.script.promotion import Scalar
@@ -28,6 +28,7 @@ from hybrid.frontends.script.sharing import Sharing
 from hybrid.frontends.script.source import Source, read_source
 from hybrid.frontends.script.storage import Storage, Way
 from hybrid.frontends.script.values import (
+    Choice,
     Complex,
     Growing,
     Indices,

@@ -7,18 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.frontends.arrays.catalogue import METHODS
 from hybrid.frontends.arrays.lists import LIST_METHODS
-from hybrid.frontends.script import complexes, lists, operations, references, tensors, unions, views
+from hybrid.frontends.limits import MOST_CONFIGURATIONS
+from hybrid.frontends.script import complexes, lists, operations, references, tensors, unions
 from hybrid.frontends.script.comprehensions import Comprehension
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.desugar import Import
-from hybrid.frontends.script.frame import Closure
+from hybrid.frontends.script.frame import Binding, Bindings, Closure
 from hybrid.frontends.script.promotion import Scalar, union
 from hybrid.frontends.script.storage import Way
 from hybrid.frontends.script.trees import Definition, literal_number, operator_name, unsupported
 from hybrid.frontends.script.values import (
+    Choice,
     Complex,
     Elementwise,
     Growing,
@@ -31,12 +32,14 @@ from hybrid.frontends.script.values import (
     is_list,
     kind_of,
     like,
+    nested,
     within_limit,
 )
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64
 from hybrid.ir.traversal import allocated, may_fault, touched
+from hybrid.transforms.passes.simplify import simplify_expr
 
 Run = Callable[[Sequence[ast.stmt]], object]
 Call = Callable[[ast.expr, Value, list[Value], dict[str, Value]], Value]
@@ -81,11 +84,14 @@ class Expressions:
             operands[side] = context.arithmetic.finished(total, context.span)
         return operations.operate(context, name, operands)
 
-    def value(self, node: ast.expr) -> Value:
+    def value(self, node: ast.expr, is_assigned: bool = False) -> Value:
         with self._context.at(node):
             self._context.count("expressions")
             number = literal_number(node)
             value = self._translate(node) if number is None else self._context.from_python(number)
+            if not is_assigned and isinstance(node, ast.Call | ast.IfExp | ast.BoolOp):
+                for choice in (each for each in nested([value]) if isinstance(each, Choice)):
+                    raise Refusal(f"this is {describe(choice)}, by the path taken", "Assign it to a variable first.")
             return self._writer.bounded(value) if isinstance(value, Scalar) else value
 
     def truth(self, node: ast.expr) -> ir.Expr:
@@ -152,11 +158,13 @@ class Expressions:
                 first, second = self.in_order([left, right])
                 return self._comparison(first, second, ops, more)
             case ast.IfExp(test, body, orelse):
-                return self._conditional(node, self.truth(test), lambda: self.value(body), lambda: self.value(orelse))
+                return self._conditional(
+                    node, self.truth(test), *(partial(self.value, arm, True) for arm in (body, orelse))
+                )
             case ast.Attribute(owner, name):
                 return operations.attribute(context, self.value(owner), name)
             case ast.Subscript():
-                return operations.select(context, *self.subscript(node))
+                return self._selected(node, *self.subscript(node))
             case Comprehension(is_lazy=False):
                 return self._consume(node, list)
             case ast.Call(function, [Comprehension() as items], []) if consumer := self._consumer(function, items):
@@ -164,6 +172,45 @@ class Expressions:
             case ast.Call():
                 return self._call(node, *self._operands_of_call(node))
         raise unsupported(node.original if isinstance(node, Comprehension) else node)
+
+    def _selected(self, node: ast.Subscript, owner: Value, keys: Sequence[Value | slice]) -> Value:
+        context = self._context
+        if (key := self._key_among_others(owner, keys)) and isinstance(owner, tuple):
+            if (name := f"{references.PICKED} {id(node)}") in context.frame.bindings:
+                self._writer.keep(operations.position_in(context, owner, key))  # for its fault
+                return context.frame.read(name, context.frame.span(node))
+            context.require_constant(key.expr)
+            context.storage.require(node, Way.BY_REFERENCE)
+        return operations.select(context, owner, keys)
+
+    def _key_among_others(self, owner: Value, keys: Sequence[Value | slice]) -> Scalar | None:
+        """The index, if it is not known and picks among a few things that are not all numbers."""
+        key = keys[0] if len(keys) == 1 else None
+        if not (isinstance(owner, tuple) and isinstance(key, Scalar) and 0 < len(owner) <= MOST_CONFIGURATIONS):
+            return None
+        is_known = isinstance(simplify_expr(key.expr, self._context.ranges), ir.Const)
+        return None if is_known or any(isinstance(item, Scalar) for item in owner) else key
+
+    def picked_in(self, stmt: ast.stmt) -> Bindings:
+        """A variable for each such `items[k]` that the statement itself has, and that can be evaluated ahead of it."""
+        context, found = self._context, Bindings()
+        own = [each for each in ast.iter_child_nodes(stmt) if isinstance(each, ast.expr)]
+        nodes = [node for root in own for node in ast.walk(root)] if context.storage.ways else []
+        is_guarded = any(isinstance(node, ast.BoolOp | ast.IfExp) for node in nodes)
+        barred = (ast.Call, ast.Subscript) if is_guarded else ast.Call
+        for node in nodes if not isinstance(stmt, ast.While) else ():
+            if not (isinstance(node, ast.Subscript) and node in context.storage.ways):
+                continue
+            if any(isinstance(each, barred) for part in (node.value, node.slice) for each in ast.walk(part)):
+                continue
+            owner, keys = self.subscript(node)
+            if (key := self._key_among_others(owner, keys)) and isinstance(owner, tuple):
+                tag = self._writer.scalar("which", INT64)
+                self._writer.emit(
+                    ir.Store(tag, (), build.op("mod", context.integer(key, "an index"), ir.Const(len(owner))))
+                )
+                found[f"{references.PICKED} {id(node)}"] = Binding(Choice(tag, tuple(owner)))
+        return found
 
     def _consumer(self, function: ast.expr, items: Comprehension) -> object:
         with self._writer.nested():
@@ -256,7 +303,7 @@ class Expressions:
         context = self._context
         if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
             return like(a, [self._either(condition, *pair, first, second) for pair in zip(a, b, strict=True)])
-        if any(isinstance(each, Complex) for each in (a, b)):
+        if {type(a), type(b)} in ({Complex}, {Complex, Scalar}):
             pairs = zip(*(complexes.as_complex(context.number(each)).parts for each in (a, b)), strict=True)
             return Complex(*(context.scalar(self._either(condition, *pair, first, second)) for pair in pairs))
         is_same = isinstance(a, Static | View | Growing) and a == b
@@ -264,11 +311,11 @@ class Expressions:
             return a
         if isinstance(a, View | Elementwise) and isinstance(b, View | Elementwise) and len(a.shape) == len(b.shape) > 0:
             context.require_values(condition)
-            return self._either_array((a, b), (first, second))
+            if tensors.dtype_of(context, a) is tensors.dtype_of(context, b):
+                return references.either_array(context, (a, b), (first, second))
         if not all(isinstance(each, Scalar) or (isinstance(each, View) and not each.shape) for each in (a, b)):
             context.require_values(condition)
-            problem = f"a run-time condition cannot choose between {describe(a)} and {describe(b)}"
-            raise Refusal(problem, "Choose between numbers, or use an `if` statement with the work in each arm.")
+            return references.choice_between(context, (a, b), (first, second))
         writer, numbers = self._writer, [context.integers.bounded(context.scalar(each)) for each in (a, b)]
 
         def in_each_arm(values: Sequence[ir.Expr], is_spare: bool = True) -> ir.Expr:
@@ -282,40 +329,6 @@ class Expressions:
             union(numbers[0].types + numbers[1].types),
             lambda form, is_own: in_each_arm([unions.in_form(number, form) for number in numbers], not is_own),
         )
-
-    def _either_array(self, arrays: Sequence[View | Elementwise], blocks: Sequence[list[ir.Stmt]]) -> Value:
-        """A copy of the one that is chosen."""
-        context, writer = self._context, self._writer
-        dtype, other = (tensors.dtype_of(context, array) for array in arrays)
-        if dtype is not other:
-            problem = f"a run-time condition cannot choose between tensors of {dtype} and {other} here"
-            raise Refusal(problem, "Give them one dtype, or assign each to a variable in an `if` statement.")
-        rooms = zip(*(tensors.room_of(context, array) for array in arrays), strict=True)
-        room = tuple(one if one == other else build.op("max", one, other) for one, other in rooms)
-        whole = tensors.uninitialised(context, room, dtype)
-        extents = zip(*(array.shape for array in arrays), strict=True)
-        slots = [
-            None if one == other and context.is_size(one) else writer.scalar("extent", INT64) for one, other in extents
-        ]
-        shape = tuple(ir.Load(slot) if slot else extent for slot, extent in zip(slots, arrays[0].shape, strict=True))
-        for array, block in zip(arrays, blocks, strict=True):
-            with writer.nested() as steps, context.sharing.unseen():
-                own = tuple(map(writer.keep, array.shape))
-                tensors.store(context, View.corner(whole.buffer, own, whole.is_complex), array)
-                writer.emit(*(ir.Store(slot, (), extent) for slot, extent in zip(slots, own, strict=True) if slot))
-            block += steps
-        for slot in filter(None, slots):
-            writer.note_data(slot)
-            context.integers.note(slot, (0, LARGEST_SIZE), 0)
-        writer.note_room(shape, room)
-        chosen, made = (
-            View.corner(whole.buffer, shape, whole.is_complex),
-            {*allocated(blocks[0]), *allocated(blocks[1])},
-        )
-        for array in arrays:
-            if isinstance(array, View) and array.buffer not in made:
-                chosen = views.standing_for(context, chosen, array)
-        return chosen
 
     def _boolean(self, node: ast.BoolOp, as_truth: bool) -> Value:
         def operand(position: int) -> Value:

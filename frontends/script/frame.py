@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from enum import Enum, auto
 from functools import cached_property
 from typing import cast
 
@@ -18,7 +17,7 @@ from hybrid.frontends.script.source import Source, package_of
 from hybrid.frontends.script.storage import Assignments, Home, Storage, Way
 from hybrid.frontends.script.trees import Definition, assignments, copied, parameters_of, with_definitions
 from hybrid.frontends.script.unions import Flag, Form
-from hybrid.frontends.script.values import Complex, Items, Refusal, Value, is_iterator, kind_of
+from hybrid.frontends.script.values import Choice, Complex, Items, Refusal, Unknown, Value, is_iterator, kind_of
 from hybrid.frontends.script.writer import Arguments, Writer
 from hybrid.frontends.signature import NeedsValue
 from hybrid.ir import build
@@ -30,25 +29,9 @@ _IMAGINARY = " imag"
 _LARGEST_KNOWN = 40  # nodes in an index expression that is substituted for its name
 
 
-class Unknown(Enum):
-    """What can be said of a variable whose value is not known while compiling."""
-
-    STORED = auto()
-    PERHAPS_STORED = auto()
-    AMBIGUOUS = auto()  # it is not a scalar, and depends on the path taken
-
-
-@dataclass(frozen=True)
-class Choice:
-    """The option that the tag numbers: see `references`."""
-
-    tag: ir.Buffer
-    options: tuple[Value | Unknown, ...]
-
-
 @dataclass(frozen=True)
 class Binding:
-    value: Value | Unknown | Choice = Unknown.PERHAPS_STORED
+    value: Value | Unknown = Unknown.PERHAPS_STORED
     assignments: Assignments = frozenset()  # those that reach this point
     arguments: Arguments = frozenset()  # those whose values might make it known
     may_be_unset: bool = False  # although it has a value
@@ -131,7 +114,7 @@ def forget(bindings: Bindings, names: Iterable[str]) -> Bindings:
     return bindings | {name: replace(old, value=_forgotten(old.value)) for name, old in forgotten.items()}
 
 
-def _forgotten(*states: Value | Unknown | Choice) -> Unknown:
+def _forgotten(*states: Value | Unknown) -> Unknown:
     if any(state is Unknown.AMBIGUOUS or not isinstance(state, Scalar | Unknown) for state in states):
         return Unknown.AMBIGUOUS
     return Unknown.PERHAPS_STORED if Unknown.PERHAPS_STORED in states else Unknown.STORED
@@ -210,10 +193,24 @@ class Frame:
             self._assign_scalar(name + _IMAGINARY, own, imag, span)
         if isinstance(value, Scalar):
             self._assign_scalar(name, number, value, span)
+        elif isinstance(value, Choice):
+            self._assign_choice(name, number, value, span)
         else:
             self._assign_other(name, number, value, span)
         if variable in storage.tracked:
             self._writer.emit(ir.Store(self._flag(name), (), build.TRUE))
+
+    def _assign_choice(self, name: str, number: int, choice: Choice, span: Span) -> None:
+        """A number among the options is stored in the variable, as any other is."""
+        options, reaching = list(choice.options), {number}
+        for position, option in enumerate(options):
+            if isinstance(option, Scalar | Complex):
+                with self._writer.nested() as block:
+                    self._assign(name, own := self._storage.number((number, position)), option, span)
+                self._writer.emit(ir.If(build.op("eq", ir.Load(choice.tag), ir.Const(position)), tuple(block)))
+                options[position], reaching = Unknown.STORED, reaching | {own}
+        self._storage.define_other(number, "other")
+        self.bindings[name] = Binding(replace(choice, options=tuple(options)), frozenset(reaching))
 
     def _assign_other(self, name: str, number: int, value: Value, span: Span) -> None:
         # The library writes nothing that its operands and results read, so they need not be computed yet.
@@ -237,7 +234,7 @@ class Frame:
         self.bindings[name] = Binding(state, frozenset([number]), writer.arguments_behind(value.expr))
         self._store(name, value, homes, before, span)
 
-    def known(self, name: str) -> Value | Unknown | Choice:
+    def known(self, name: str) -> Value | Unknown:
         return self.bindings.get(name, UNSET).value
 
     def is_recurrence(self, target: ast.Name) -> bool:
@@ -348,5 +345,6 @@ def label_of(name: str) -> str:
 
 
 def _ambiguous(name: str, is_hidden: bool) -> Refusal:
-    problem = f"{'a value' if is_hidden else label_of(name)} depends on a run-time branch or loop in a way that is not supported"
+    label = "a value" if is_hidden else label_of(name)
+    problem = f"{label} depends on a run-time branch or loop in a way that is not supported"
     return Refusal(problem, "Give it a value before the loop, and keep numbers, tensors or tuples of one length in it.")

@@ -163,7 +163,7 @@ class Integers:
         return len(self._open)
 
     def iterations(self, depth: int) -> ir.Expr | None:
-        """Of the loop around this point that is deeper than `depth`, if there is one at most and the sizes decide it."""
+        """Of the one loop, at most, that is open and deeper than `depth`. None unless the sizes decide it."""
         if None in (nests := self._open[depth:]) or len(loops := [loop for nest in nests for loop in nest or ()]) > 1:
             return None
         count = build.op("max", linear.extent(loops[0]), build.ZERO) if loops else build.ONE

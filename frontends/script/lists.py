@@ -64,7 +64,7 @@ class Form:
     """What one round has learnt of a list, for the next to allocate."""
 
     columns: tuple[_Column, ...] = ()
-    is_tuple: bool = False
+    kind: type | None = None  # of the items, if they are sequences
 
 
 def named(context: Context, target: ast.AST, value: Value) -> Value:
@@ -73,7 +73,11 @@ def named(context: Context, target: ast.AST, value: Value) -> Value:
         return value
     site = context.frame.number(target)
     value.identity.site, value.identity.region = site, context.region
-    return _new_list(context, site, value) if site in context.storage.ways else value
+    return (
+        _new_list(context, site, value, dtype)
+        if (dtype := value.identity.dtype) or site in context.storage.ways
+        else value
+    )
 
 
 def require_growing(context: Context, items: Value) -> Growing:
@@ -114,7 +118,7 @@ def _holds(value: object, items: Items) -> bool:
     return any(getattr(each, "identity", None) is items.identity for each in nested([value]))
 
 
-def _new_list(context: Context, number: int, items: tuple[Value, ...]) -> Growing:
+def _new_list(context: Context, number: int, items: tuple[Value, ...], dtype: ElementType | None) -> Growing:
     writer, storage = context.writer, context.storage
     most, form = storage.learnt(("room", number)), storage.learnt(("form", number), Form())
     room = context.new_capacity() if most is None else simplify_expr(build.op("max", most, build.ONE), context.ranges)
@@ -123,8 +127,8 @@ def _new_list(context: Context, number: int, items: tuple[Value, ...]) -> Growin
     writer.note_data(length)
     writer.emit(ir.Store(length, (), build.ZERO))
     storage.learn(("room", number), build.ZERO)
-    storage.learn(("form", number), Form())
-    result = Growing(number, columns, length, room, context.integers.depth)
+    storage.learn(("form", number), Form((_Column(frozenset([(dtype, False)])),) if dtype else ()))
+    result = Growing(number, columns, length, room, context.integers.depth, dtype)
     for each in items:
         append(context, result, each)
     return result
@@ -168,7 +172,7 @@ def truncate(context: Context, items: Growing, length: Value) -> Value:
 
 def _position(context: Context, items: Growing, key: Value | slice) -> ir.Expr:
     if isinstance(key, slice):
-        raise Refusal("a list whose length depends on data cannot be sliced", "Slice `np.array(...)` of it.")
+        raise Refusal("a slice of a list cannot be assigned", "Assign its items in a loop.")
     position = tensors.checked_index(context, key, length_of(context, items), _FAULT)
     return context.writer.keep(ir.Check(position, (build.ZERO, items.room), _FAULT, span=context.span))
 
@@ -179,15 +183,21 @@ def assign(context: Context, items: Growing, key: Value | slice, item: Value) ->
 
 
 def _put(context: Context, items: Growing, position: ir.Expr, item: Value) -> None:
-    parts = item if isinstance(item, tuple) and kind_of(item) is tuple else (item,)
+    if items.dtype:
+        item = complexes.converted(context, context.number(item), items.dtype)
+    # A list that has no name cannot change, and so is as good as a tuple.
+    is_fixed = isinstance(item, tuple) and not (
+        is_list(item) and getattr(getattr(item, "identity", None), "site", None)
+    )
+    parts, kind = (item, kind_of(item)) if isinstance(item, tuple) and is_fixed else ((item,), None)
     before: Form = context.storage.latest(("form", items.number)) or Form()
     found = [_column_for(context, part) for part in parts]
     if before.columns:
-        if (before.is_tuple, [each.shape for each in before.columns]) != (parts is item, [c.shape for c in found]):
+        if (before.kind, [each.shape for each in before.columns]) != (kind, [c.shape for c in found]):
             problem = "the items of a list that changes as the kernel runs must all have one shape"
             raise Refusal(problem, "Join them as you go with `extend`, or pad them to one length.")
         found = [replace(new, types=old.types | new.types) for old, new in zip(before.columns, found, strict=True)]
-    context.storage.learn(("form", items.number), Form(tuple(found), parts is item))
+    context.storage.learn(("form", items.number), Form(tuple(found), kind))
     with context.sharing.unseen():
         for (column, values, kinds), part in zip(_columns(context, items), parts, strict=False):
             if not _column_for(context, part).types <= column.types or len(column.shape) != len(
@@ -235,7 +245,8 @@ def item(context: Context, items: Growing, key: Value | slice) -> Value:
         for column, values, kinds in _columns(context, items)
     ]
     context.storage.is_guessing |= not parts
-    return tuple(parts) if _form(context, items).is_tuple else parts[0] if parts else Scalar.of(False)
+    kind = _form(context, items).kind
+    return Items.of(kind, parts, is_captured=True) if kind else parts[0] if parts else Scalar.of(False)
 
 
 def _read(context: Context, column: _Column, place: View, kind: View | None) -> Value:
@@ -285,15 +296,22 @@ def for_numpy(context: Context, value: Value) -> Value:
     return as_array(context, value) if isinstance(value, Growing) else value
 
 
-def as_array(context: Context, items: Growing, if_empty: DType = FLOAT64) -> View:
-    """A copy, as `np.array` makes. Where NumPy makes float64 of an empty list, this has the items' dtype."""
-    length, form, items = length_of(context, items), _form(context, items), _with_columns(context, items)
+def columns_of(context: Context, items: Growing) -> tuple[list[View], type | None]:
+    """The part of each that is in use, and the kind of sequence that an item is, if any."""
+    length, items = length_of(context, items), _with_columns(context, items)
     used = [
         View.corner(each.buffer, (length, *each.shape[1:]), each.is_complex) for _, each, _ in _columns(context, items)
     ]
+    return used, _form(context, items).kind
+
+
+def as_array(context: Context, items: Growing, if_empty: DType = FLOAT64) -> View:
+    """A copy, as `np.array` makes. Where NumPy makes float64 of an empty list, this has the items' dtype."""
+    used, kind = columns_of(context, items)
     if not used:
-        return tensors.new_tensor(context, (length,), if_empty)
-    if not form.is_tuple:
+        return tensors.new_tensor(context, (build.ZERO,), if_empty)
+    length = used[0].shape[0]
+    if not kind:
         return tensors.copy(context, used[0], used[0].dtype)
     shape, dtype = (length, ir.Const(len(used)), *used[0].shape[1:]), reduce(promoted, (each.dtype for each in used))
     array = tensors.new_tensor(context, shape, dtype)

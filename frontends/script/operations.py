@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from hybrid.frontends.arrays.axes import exchange, permutation
 from hybrid.frontends.arrays.catalogue import DEFINITIONS, METHODS
-from hybrid.frontends.arrays.lists import LIST_METHODS, contains
+from hybrid.frontends.arrays.lists import LIST_METHODS, contains, sliced
 from hybrid.frontends.guards.guard_set import MISSING
 from hybrid.frontends.limits import LONGEST_TUPLE
 from hybrid.frontends.script import complexes, generators, lists, selection, tensors, values, views
@@ -156,6 +156,8 @@ def attribute(context: Context, owner: Value, name: str) -> Value:
             return Static(generators.method_of(RandomKey(owner), name))
         case Static(RandomKey() as key), _:
             return Static(generators.method_of(key, name))
+        case View() | Elementwise(), "nbytes":
+            return Scalar(linear.mul(linear.product(owner.shape), tensors.dtype_of(context, owner).size), weak=True)
         case View() | Elementwise(), "flat":
             return views.reshaped(context, owner, (ir.Const(-1),), is_view=True)
         case Static(slice() as inner), "start" | "stop" | "step":
@@ -187,6 +189,8 @@ def select(context: Context, owner: Value, keys: Sequence[Value | slice]) -> Val
         case View() | Elementwise(), _:
             found = selection.read(context, selection.place_of(context, tensors.as_view(context, owner), keys))
             return found if tensors.is_array(found) or Static(...) in keys else context.number(found)
+        case Growing(), [slice() as key]:
+            return context.inline(sliced, [owner, tensors.positions(context, lists.length_of(context, owner), key)])
         case Growing(), [key]:
             return lists.item(context, owner, key)
         case Static(maker), _ if isinstance(maker, Hashable) and (maker, "getitem") in DEFINITIONS:
@@ -227,9 +231,13 @@ def _item(context: Context, items: tuple[Value, ...], key: Value) -> Value:
     return items[position]
 
 
-def _look_up(context: Context, numbers: list[Scalar], key: Value) -> Scalar:
+def position_in(context: Context, items: Sequence[Value], key: Value) -> ir.Expr:
     fault = ir.Fault(IndexError, "index {0} is out of range for a tuple of length {1}")
-    position = context.writer.keep(tensors.checked_index(context, key, ir.Const(len(numbers)), fault))
+    return tensors.checked_index(context, key, ir.Const(len(items)), fault)
+
+
+def _look_up(context: Context, numbers: list[Scalar], key: Value) -> Scalar:
+    position = context.writer.keep(position_in(context, numbers, key))
 
     def between(low: int, high: int) -> Scalar:
         middle = (low + high) // 2

@@ -2,7 +2,7 @@
 
 Where paths meet, a tag records which of a few *configurations* the variables are in. A statement that reads one of them
 is then translated once for each, under a test of the tag. So nothing is copied, and each copy of a loop nest sees
-plain tensors. Views of one tensor that differ only in where they lie share a configuration, with their offsets in scalars.
+plain tensors. Views that differ only in where they lie share a configuration, with their offsets in scalars.
 
     old, new = new, old        if tag == 0: for i: b[i] = f(a[i - 1], a[i + 1])
     for i: new[i] = ...        else:        for i: a[i] = f(b[i - 1], b[i + 1])
@@ -16,16 +16,30 @@ from typing import NamedTuple
 
 from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.frontends.limits import MOST_CONFIGURATIONS
-from hybrid.frontends.script import tensors
+from hybrid.frontends.script import tensors, views
 from hybrid.frontends.script.context import Context
-from hybrid.frontends.script.frame import UNSET, Binding, Bindings, Choice, Closure, Unknown
+from hybrid.frontends.script.frame import UNSET, Binding, Bindings, Closure
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.trees import Definition
-from hybrid.frontends.script.values import Complex, Elementwise, Refusal, Static, Stretch, Value, View, describe, nested
-from hybrid.ir import build
+from hybrid.frontends.script.values import (
+    Choice,
+    Complex,
+    Elementwise,
+    Refusal,
+    Static,
+    Stretch,
+    Unknown,
+    Value,
+    View,
+    describe,
+    nested,
+)
+from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
+from hybrid.ir.traversal import allocated
 
+PICKED = "item picked"  # it starts the name of a variable for `items[k]`, where `k` is data
 Option = Value | Unknown
 Configuration = dict[str, Option]
 
@@ -43,7 +57,11 @@ def cases(context: Context, node: ast.AST, ignored: Collection[str] = ()) -> lis
     choices = {name: binding.value for name, binding in bindings.items() if isinstance(binding.value, Choice)}
     read = _names_read(node, bindings) if choices else set()
     if not (
-        choices := {name: choices[name] for name in sorted(choices) if _whole(name) in read and name not in ignored}
+        choices := {
+            name: choices[name]
+            for name in sorted(choices)
+            if _whole(name) in read - {*ignored} or name.startswith(PICKED)
+        }
     ):
         return []
     tag = next(choice.tag for choice in choices.values())
@@ -89,6 +107,55 @@ def _chosen(context: Context, binding: Binding, option: Option | Choice) -> Bind
     is_number = option in (Unknown.STORED, Unknown.PERHAPS_STORED)
     reaching = context.storage.scalars_among(binding.assignments) if is_number else binding.assignments
     return replace(binding, value=option, assignments=reaching)
+
+
+def either_array(context: Context, arrays: Sequence[View | Elementwise], blocks: Sequence[list[ir.Stmt]]) -> Value:
+    """A copy of the one that is chosen."""
+    writer, dtype = context.writer, tensors.dtype_of(context, arrays[0])
+    rooms = zip(*(tensors.room_of(context, array) for array in arrays), strict=True)
+    room = tuple(one if one == other else build.op("max", one, other) for one, other in rooms)
+    whole = tensors.uninitialised(context, room, dtype)
+    extents = zip(*(array.shape for array in arrays), strict=True)
+    slots = [
+        None if one == other and context.is_size(one) else writer.scalar("extent", INT64) for one, other in extents
+    ]
+    shape = tuple(ir.Load(slot) if slot else extent for slot, extent in zip(slots, arrays[0].shape, strict=True))
+    for array, block in zip(arrays, blocks, strict=True):
+        with writer.nested() as steps, context.sharing.unseen():
+            own = tuple(map(writer.keep, array.shape))
+            tensors.store(context, View.corner(whole.buffer, own, whole.is_complex), array)
+            writer.emit(*(ir.Store(slot, (), extent) for slot, extent in zip(slots, own, strict=True) if slot))
+        block += steps
+    for slot in filter(None, slots):
+        writer.note_data(slot)
+        context.integers.note(slot, (0, LARGEST_SIZE), 0)
+    writer.note_room(shape, room)
+    chosen, made = (
+        View.corner(whole.buffer, shape, whole.is_complex),
+        {*allocated(blocks[0]), *allocated(blocks[1])},
+    )
+    for array in arrays:
+        if isinstance(array, View) and array.buffer not in made:
+            chosen = views.standing_for(context, chosen, array)
+    return chosen
+
+
+def choice_between(context: Context, values: Sequence[Value], blocks: Sequence[list[ir.Stmt]]) -> Choice:
+    """Each value is that of one arm of a branch, to which this adds."""
+    writer, tag, options = context.writer, context.writer.scalar("which", INT64), list[Option]()
+    for value, block in zip(values, blocks, strict=True):
+        with writer.nested() as steps:
+            own = ir.Load(value.tag) if isinstance(value, Choice) else build.ZERO
+            writer.emit(ir.Store(tag, (), linear.add(own, len(options))))
+            options += value.options if isinstance(value, Choice) else [writer.freeze(value)]
+        block[:] = hoisted(context, [*block, *steps])
+    return Choice(tag, tuple(options))
+
+
+def hoisted(context: Context, block: Sequence[ir.Stmt]) -> ir.Block:
+    """An arm without its allocations, which are emitted here so that what it makes can be named after it."""
+    context.writer.emit(*(stmt for stmt in block if isinstance(stmt, ir.Allocate)))
+    return tuple(stmt for stmt in block if not isinstance(stmt, ir.Allocate))
 
 
 def _is_unset(context: Context, binding: Binding) -> bool:

@@ -29,10 +29,14 @@ class Results:
         if isinstance(value, Complex):
             return replace(self._tensor(tensors.from_items(context, value)), kind="scalar")
         if isinstance(value, Growing):
-            array = lists.as_array(context, value)
-            if len(array.shape) > 1:
-                raise Refusal("a kernel can return a list only of numbers", "Return `np.array(...)` of it.")
-            return replace(self._tensor(array), kind="list")
+            columns, kind = lists.columns_of(context, value)
+            if kind not in (None, tuple):
+                raise Refusal(f"a kernel cannot return a list of {kind.__name__}s", "Return `np.array(...)` of it.")
+            own = [
+                replace(self._tensor(each), kind="list", is_column=bool(kind))
+                for each in columns or [lists.as_array(context, value)]
+            ]
+            return tuple(own) if kind else own[0]
         if not isinstance(value, View | Elementwise):
             remedy = "Return tensors and numbers, or tuples of them."
             raise Refusal(f"a kernel cannot return {describe(value)} here", remedy)

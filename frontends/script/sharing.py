@@ -33,7 +33,7 @@ class Sharing:
         self._reads.append((source, first_write, depth))
         for buffer, span in self.writes[first_write:]:
             if buffer is source:
-                problem = "this writes a tensor that a reshape or another view is later read from, and the kernel may have a copy"
+                problem = "this writes a tensor whose reshape or other view is read later, and that may be a copy"
                 remedy = "Take the view again after the write, or take a `.copy()` of it."
                 raise CompileError(problem, span, remedy)
 

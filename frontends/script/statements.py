@@ -19,7 +19,7 @@ from hybrid.frontends.script.carried import Homes
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.desugar import Augmented, Conditional
 from hybrid.frontends.script.expressions import Expressions
-from hybrid.frontends.script.frame import UNSET, Bindings, Choice, Closure, Frame, Function, Unknown, forget, merge
+from hybrid.frontends.script.frame import UNSET, Bindings, Closure, Frame, Function, forget, merge
 from hybrid.frontends.script.integers import keeps_low_bits, unchecked
 from hybrid.frontends.script.masking import may_be_mask, without_mask
 from hybrid.frontends.script.operations import operate, select, unpack
@@ -29,12 +29,14 @@ from hybrid.frontends.script.selection import Masked, Place, is_mask
 from hybrid.frontends.script.storage import Way
 from hybrid.frontends.script.trees import assignments, operator_name, unsupported
 from hybrid.frontends.script.values import (
+    Choice,
     Counted,
     Grid,
     Growing,
     Items,
     Refusal,
     Static,
+    Unknown,
     Value,
     View,
     describe,
@@ -94,18 +96,24 @@ class Statements:
                 context.frame.assign(function.parameters[name], value)
         body, result = function.code
         self._block(body)
-        value = self._expressions.in_each_case(result, partial(self._expressions.value, result))
+        with context.at(result):
+            value = self._expressions.in_each_case(result, partial(self._expressions.value, result, True))
         context.frames.pop()
         return value
 
     def _block(self, block: Sequence[ast.stmt]) -> bool:
         """Gives whether control can reach the end of the block."""
+        frame = self._context.frame
         for stmt, following in zip_longest(block, block[1:]):
             self._following = following
             with self._context.at(stmt):
                 self._context.count("statements and calls")
+                picked = self._expressions.picked_in(stmt)
+                frame.bindings |= picked
                 if not self._in_each_case(stmt):
                     return False
+                for name in picked:
+                    del frame.bindings[name]
         return True
 
     def _in_each_case(self, stmt: ast.stmt) -> bool:
@@ -161,11 +169,9 @@ class Statements:
                 with self._writer.nested() as steps:
                     end = end and join.leave(end, known=tags)
                 blocks.append((*block, *steps))
+        self._writer.emit(*(join.preamble if names else ()))
         blocks = blocks or [block for block, _ in arms]
-        # What an arm makes may be named after it.
-        allocations = [stmt for block in blocks for stmt in block if isinstance(stmt, ir.Allocate)]
-        self._writer.emit(*allocations, *(join.preamble if names else ()))
-        return [tuple(s for s in block if not isinstance(s, ir.Allocate)) for block in blocks], join.bindings(merged)
+        return [references.hoisted(self._context, block) for block in blocks], join.bindings(merged)
 
     def _statement(self, stmt: ast.stmt) -> bool:
         expressions, known = self._expressions, self._context.frame.known
@@ -202,7 +208,7 @@ class Statements:
                     raise Refusal("`with` takes only attr(...) and block_realize(...)", "Remove the `with`.")
                 return self._block(body)
             case ast.Expr(value):
-                self._writer.freeze(expressions.value(value))
+                self._writer.freeze(expressions.value(value, is_assigned=True))
             case ast.Delete(targets) if all(isinstance(each, ast.Name) for each in targets):
                 pass  # storage is freed once it is last used
             case ast.Pass():
@@ -232,7 +238,7 @@ class Statements:
         is_masked = self._is_masked_next(targets)
         if len(targets) == 1 and not is_masked:
             self._expressions.expect_sums(targets[0], node)
-        value = self._expressions.value(node)
+        value = self._expressions.value(node, is_assigned=True)
         if isinstance(value, Scalar) and is_masked:
             value = unchecked(value)
         if len(targets) > 1:
@@ -322,9 +328,9 @@ class Statements:
             self._bind(target.value if isinstance(target, ast.Starred) else target, part)
 
     def _target(self, node: ast.expr) -> Place | _Item:
-        if isinstance(node, ast.Attribute) and node.attr in ("real", "imag", "flat"):
-            if isinstance(view := self._expressions.value(node), View):
-                return view
+        is_part = isinstance(node, ast.Attribute) and node.attr in ("real", "imag", "flat")
+        if is_part and isinstance(view := self._expressions.value(node), View):
+            return view
         if not isinstance(node, ast.Subscript):
             raise Refusal("only a name or a tensor's element can be assigned", "Use a local variable.")
         owner, keys = self._expressions.subscript(node)

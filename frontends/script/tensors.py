@@ -200,6 +200,12 @@ def _sliced(context: Context, axis: Stretch, key: slice) -> Stretch:
     return Stretch(axis.at(start), axis.step * step, extent)
 
 
+def positions(context: Context, length: ir.Expr, key: slice) -> Counted:
+    """Those that a slice picks."""
+    stretch = _sliced(context, Stretch(build.ZERO, 1, length), key)
+    return Counted(build.ZERO, context.writer.keep(stretch.extent), lambda n: Scalar(stretch.at(n), weak=True))
+
+
 def is_array(value: Value) -> bool:
     return isinstance(value, View | Elementwise) and bool(value.shape)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from itertools import islice
 
 from hybrid.errors import Span
@@ -185,6 +186,7 @@ class Growing:
     length: Buffer
     room: Expr
     depth: int  # of the loops around that place
+    dtype: ElementType | None  # that its items are cast to
 
 
 @dataclass(frozen=True)
@@ -205,7 +207,23 @@ class Static:
         return self.value is other.value or (type(self.value) is type(other.value) is str and self.value == other.value)
 
 
-Value = Scalar | Complex | View | Elementwise | Counted | Grid | Growing | Static | tuple["Value", ...]
+class Unknown(Enum):
+    """What can be said of a variable whose value is not known while compiling."""
+
+    STORED = auto()
+    PERHAPS_STORED = auto()
+    AMBIGUOUS = auto()  # it is not a scalar, and depends on the path taken
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The option that the tag numbers: see `references`. An expression can give one only to an assignment."""
+
+    tag: Buffer
+    options: tuple[Value | Unknown, ...]
+
+
+Value = Scalar | Complex | View | Elementwise | Counted | Grid | Growing | Choice | Static | tuple["Value", ...]
 
 
 @dataclass(eq=False)
@@ -214,6 +232,7 @@ class Identity:
 
     site: int | None = None
     region: object = None
+    dtype: ElementType | None = None  # of the items of one of Numba's typed lists
 
 
 class Items(tuple[Value, ...]):
@@ -283,6 +302,8 @@ def describe(value: Value) -> str:
             return f"a tensor of rank {len(value.shape)}"
         case Counted() | Grid():
             return "a range"
+        case Choice(_, options):
+            return " or ".join(dict.fromkeys(describe(each) for each in options if not isinstance(each, Unknown)))
         case Growing():
             return "a list"
         case Static(inner):

@@ -89,6 +89,7 @@ LENGTHS = [
     "a = [] ;; for row in m: a.append(row * 2) ;; return np.array(a), a[1], np.sum(a)",
     "a = [v * v for v in x[x > 0]] ;; b = [i for i in range(k[0] + 3) if i % 2] ;; return np.array(a), x[b]",
     "return np.array([i * x[0] for i in range(200)]), np.array([[i, j] for i in range(2) for j in range(2)])",
+    "a, b = [], [] ;; for i in range(n): ;; > a.append((i, x[i])) ;; > b.append([i, 2]) ;; return a[::-1], np.array(b[1:])",
     "s = list(m.shape) ;; t = s ;; s[0] = 2 ;; s.append(1) ;; return np.zeros(t), len(t)",
     "def add(to, v): ;; > if v > 0: to.append(v) ;; a = [] ;; for v in x: add(a, v) ;; return np.asarray(a)",
 ]
@@ -113,7 +114,9 @@ VARIABLES = [
     "def f(v, s=2, *r): return v * s + c + len(r) ;; c = 1 ;; a = f(x) ;; c = 5 ;; return a, f(x, 3, 4), f(s=0, v=1)",
     "fs = [lambda v, i=i: v + i for i in range(2)] ;; def twice(g, v): return g(g(v)) ;; return twice(fs[1], x)",
     "p = Pair(x[0], b=k) ;; q = Pair(1) ;; return p.a + q.b, p[1], isinstance(p.a, float), isinstance(k, np.ndarray)",
-    "t = 0.0 ;; for i in range(2): t += (x, m[0])[i].sum() ;; return t",
+    "t = 0.0 ;; for i in range(2): t += (x, m[0])[i].sum() ;; return t, (x, m[1])[k[1]][2]",
+    "both, j = (x, m[0] * 1.0), 0 ;; while both[0][0] < 9: ;; > both[j][0] += 1 + both[1 - j][1] ** 2 ;; > j = 1 - j",
+    "def g(v): ;; > if v > 0: return None, 'up' ;; > return -v, 'down' ;; a, b = g(x[0]) ;; return a or 0, b == 'up'",
 ]
 
 
