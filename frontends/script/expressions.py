@@ -191,10 +191,12 @@ class Expressions:
         is_known = isinstance(simplify_expr(key.expr, self._context.ranges), ir.Const)
         return None if is_known or any(isinstance(item, Scalar) for item in owner) else key
 
-    def picked_in(self, stmt: ast.stmt) -> Bindings:
+    def picked_in(self, stmt: ast.stmt | ast.expr) -> Bindings:
         """A variable for each such `items[k]` that the statement itself has, and that can be evaluated ahead of it."""
         context, found = self._context, Bindings()
-        own = [each for each in ast.iter_child_nodes(stmt) if isinstance(each, ast.expr)]
+        own = (
+            [stmt] if isinstance(stmt, ast.expr) else [n for n in ast.iter_child_nodes(stmt) if isinstance(n, ast.expr)]
+        )
         nodes = [node for root in own for node in ast.walk(root)] if context.storage.ways else []
         is_guarded = any(isinstance(node, ast.BoolOp | ast.IfExp) for node in nodes)
         barred = (ast.Call, ast.Subscript) if is_guarded else ast.Call

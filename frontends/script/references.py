@@ -180,7 +180,7 @@ class Join:
         self.changes = 0  # a `leave` that was made before the last change is out of date
 
     def bindings(self, bindings: Bindings, has_run: bool = False) -> Bindings:
-        """With the variables as they are where the paths meet. After a loop that `has_run`, they are not as they came in."""
+        """As they are where the paths meet. After a loop that `has_run`, they are not as they came in."""
         result = dict(bindings)
         for name in self.names:
             found = [each.get(name) if each in self._left or not has_run else None for each in self._configurations]

@@ -97,6 +97,7 @@ class Statements:
         body, result = function.code
         self._block(body)
         with context.at(result):
+            context.frame.bindings |= self._expressions.picked_in(result)
             value = self._expressions.in_each_case(result, partial(self._expressions.value, result, True))
         context.frames.pop()
         return value
@@ -117,7 +118,7 @@ class Statements:
         return True
 
     def _in_each_case(self, stmt: ast.stmt) -> bool:
-        """A statement that reads a variable which is kept by reference is translated for each thing that it may name."""
+        """A statement that reads a variable which is kept by reference is translated for each thing it may name."""
         context, frame = self._context, self._context.frame
         before, outer, ignored = frame.bindings, frame.unrolled, set[str]()
         if isinstance(stmt, ast.For | ast.While) and any(isinstance(each.value, Choice) for each in before.values()):

@@ -44,7 +44,8 @@ def returned(
     if returns is None:
         return None
     if isinstance(returns, tuple):
-        return tuple([returned(each, leaves, outputs, out, wrap, trim) for each in returns])
+        items = tuple([returned(each, leaves, outputs, out, wrap, trim) for each in returns])
+        return list(zip(*items, strict=True)) if returns and getattr(returns[0], "is_column", False) else items
     kind = returns.kind
     if given := leaves if kind == "argument" else out:
         return ComplexArray(given[returns.index]) if returns.is_complex else given[returns.index]
