@@ -5,14 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.frontends.arrays.primitives import astype, compile_time, elementwise, implements, require, unsupported
+from hybrid.frontends.arrays.primitives import (
+    astype,
+    compile_time,
+    elementwise,
+    implements,
+    is_array,
+    require,
+    unsupported,
+)
 from hybrid.frontends.arrays.ufuncs import cast, update
 from hybrid.ir.dtypes import DType
 
 
 @implements(np.round, np.around, method="round")
 def _round(a: Any, decimals: Any = 0, out: Any = None) -> Any:
-    scale, is_finer = _decimal_scale(0 if decimals is None else decimals)
+    scale, is_finer = _decimal_scale(decimals)
     is_integer = np.result_type(a).kind in ("i", "u")
     if is_integer and is_finer:
         a = astype(a, None)
@@ -62,7 +70,7 @@ def _nan_to_num(x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, ne
         return astype(x, None) if copy else x
     most = _largest(dtype)
     nan, posinf, neginf = nan, most if posinf is None else posinf, -most if neginf is None else neginf
-    if copy or np.asarray(x).ndim == 0:
+    if copy or not is_array(x):
         return elementwise(_finite, x, nan, posinf, neginf)
     return update(x, elementwise(_finite, x, nan, posinf, neginf))
 

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from hybrid.frontends.arrays import distributions as one
-from hybrid.frontends.arrays.bits import is_python_number
-from hybrid.frontends.arrays.primitives import F, elementwise, require, unsupported
+from hybrid.frontends.arrays.primitives import F, elementwise, is_array, require, unsupported
 from hybrid.frontends.arrays.ufuncs import require_integers
 
 # By name. Where `Generator` and `RandomState` both have one, it means the same.
@@ -23,10 +22,6 @@ def _method(table: dict[str, Callable[..., Any]], *names: str) -> Callable[[F], 
     return register
 
 
-def _is_number(value: Any) -> Any:
-    return is_python_number(value) or np.asarray(value).ndim == 0
-
-
 def _zero(*numbers: Any) -> Any:
     return 0
 
@@ -35,14 +30,14 @@ def _sampled(sample: Any, rng: Any, size: Any, dtype: Any, parameters: Any = (),
     """One number, or an array with one for each element of `size` or of the parameters, which broadcast."""
     is_single = size is None
     for each in parameters:
-        is_single = is_single and _is_number(each)
+        is_single = is_single and not is_array(each)
     if is_single:
         value = sample(rng, *parameters, *settings)
         return float(value) if np.dtype(dtype).kind == "f" else value
     result = np.zeros(elementwise(_zero, *parameters).shape if size is None else size, dtype)
-    spread = tuple(each if _is_number(each) else np.broadcast_to(each, result.shape) for each in parameters)
+    spread = tuple(np.broadcast_to(each, result.shape) if is_array(each) else each for each in parameters)
     for at in np.ndindex(result.shape):
-        result[at] = sample(rng, *[each if _is_number(each) else each[at] for each in spread], *settings)
+        result[at] = sample(rng, *[each[at] if is_array(each) else each for each in spread], *settings)
     return result
 
 
@@ -148,7 +143,7 @@ def _shuffle(rng: Any, x: Any, axis: Any = 0) -> None:
 
 @_method(NUMPY, "permutation")
 def _permutation(rng: Any, x: Any, axis: Any = 0) -> Any:
-    result = np.arange(x) if _is_number(x) else np.array(x)
+    result = np.array(x) if is_array(x) else np.arange(x)
     _shuffle(rng, result, axis)
     return result
 
@@ -157,7 +152,7 @@ def _permutation(rng: Any, x: Any, axis: Any = 0) -> Any:
 def _choice(
     rng: Any, a: Any, size: Any = None, replace: Any = True, p: Any = None, axis: Any = 0, shuffle: Any = True
 ) -> Any:
-    count = a if _is_number(a) else np.asarray(a).shape[axis]
+    count = np.shape(a)[axis] if is_array(a) else a
     if p is not None:
         p = _checked_chances(np.asarray(p), count)
     if size is not None and not replace:
@@ -166,7 +161,7 @@ def _choice(
         picks = _randint(rng, count, None, size)
     else:
         picks = _sampled(_weighted, rng, size, np.int64, (), (np.cumsum(p, dtype=np.float64),))
-    return picks if _is_number(a) else np.take(a, picks, axis)
+    return np.take(a, picks, axis) if is_array(a) else picks
 
 
 def _checked_chances(p: Any, count: Any) -> Any:

@@ -72,6 +72,7 @@ class Context:
         self.counts = Counter[str]()
         self.region = object()  # there is a new one inside each run-time branch or loop
         self.unrollable: dict[ir.Var, tuple[ast.For, ir.Expr]] = {}  # each loop's statement and length
+        self.is_deferred = False  # see `back_at`
         self.implicit: dict[Hashable, Value] = {}
         self.capacities: list[tuple[ir.Var, int]] = []  # each with a typical value
         # The calls and loops that this point is inside. Each comes with its function's tree, and a loop also with what
@@ -119,11 +120,11 @@ class Context:
     @contextmanager
     def back_at(self, span: Span | None) -> Iterator[None]:
         """For an element that is translated later than the expression that it is of."""
-        outer, self.span = self.span, span
+        outer, self.span, self.is_deferred = (self.span, self.is_deferred), span, True
         try:
             yield
         finally:
-            self.span = outer
+            self.span, self.is_deferred = outer
 
     def watch(self, form: str, *operands: object, key: Hashable = None) -> object:
         """What the form gives now. The translation is good for as long as it gives the same."""

@@ -8,7 +8,7 @@ from hybrid.frontends.arrays import distributions
 from hybrid.frontends.script import generators
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.promotion import Scalar
-from hybrid.frontends.script.values import Value
+from hybrid.frontends.script.values import Refusal, Value
 from hybrid.frontends.signature import RandomKey
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
@@ -22,6 +22,9 @@ def handlers(context: Context) -> dict[object, Callable[..., Value]]:
 
 
 def _draw(context: Context, stream: Any) -> Scalar:
+    if context.is_deferred:  # the loops over the elements are not on the trail, and an element may be asked for twice
+        remedy = "Draw an array with `size=`, and pass it to the function as one more operand."
+        raise Refusal("a function that is applied to each element cannot draw random numbers", remedy)
     key = stream.value.origin
     if not isinstance(key, RandomKey):
         supplied: Any = context.implicit_argument(id(key), key)

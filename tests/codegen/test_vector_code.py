@@ -83,6 +83,23 @@ def test_spaced_stores(dtype, n, width):
     check(spaced_stores, *(ramp(step * (n - 1) + 1, dtype)[::-1].copy() for step in (1, 1, 3, 1)), width=width)
 
 
+@pytest.mark.parametrize(("dtype", "n", "width"), SHAPES[:3])
+def test_pairs_are_shuffled(dtype, n, width):
+    def pairs(x, triples, summed, turned, crossed):
+        for i in range(n):
+            summed[i, 0] += x[i, 1] * triples[i, 2]
+            summed[i, 1] += x[n - 1 - i, 0]
+            first = turned[i, 0]
+            turned[i, 0] = turned[i, 1]
+            turned[i, 1] = turned[i, 1] + first
+            if x[i, 0] > 4:
+                crossed[i, 0] = x[n - 1 - i, 1]
+                crossed[i, 1] = crossed[i, 0] + 1  # which must see the store before it
+
+    arrays = [ramp((n, length), dtype) for length in (2, 3, 2, 2, 2)]
+    check(pairs, *arrays, width=width, uses=["field1_of2_reversed", "field2_of3", "store_interleaved_2(summed"])
+
+
 @pytest.mark.parametrize("n", [16, 21])
 def test_guards_become_masks(n):
     def neighbours(x, out, shorter):
