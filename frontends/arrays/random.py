@@ -182,7 +182,8 @@ def _without_replacement(rng: Any, count: Any, size: Any, p: Any) -> Any:
     if picks.size > (count if p is None else np.sum(p > 0)):
         raise ValueError("there are too few items to take this many without replacement")
     order = _permutation(rng, count) if p is None else np.argsort(_standard_exponential(rng, p.shape) / p)
-    np.ravel(picks)[:] = order[: picks.size]
+    for k in range(picks.size):
+        np.ravel(picks)[k] = order[k]
     return picks
 
 

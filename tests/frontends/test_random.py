@@ -69,7 +69,8 @@ def everywhere(x, rng):
         else:
             found.append(rng.random())
     found.append(sum(rng.random() for _ in range(2) for _ in x if rng.random() < 0.9))
-    found.extend([rng.random() for _ in range(2)])
+    for each in [rng.random() for _ in range(2)]:
+        found.append(each)
     return np.array(found)
 
 
@@ -195,7 +196,7 @@ def test_a_gradient_goes_through_the_parameters_of_a_draw():
         assert_allclose(pullback(np.ones(3))[:2], [[3, 3, 3], (y - 3 * X) / (2 * X)])
 
 
-def test_a_gpu_draws_the_same_numbers():
+def test_a_gpu_draws_the_same_numbers(gpu):
     body = "return x + g.random(x.shape), g.integers(2**40, size=x.shape), g.gamma(x), x.view(np.int32)"
     kernel = hybrid.kernel(function_text(body, "x, g"))
     for found, wanted in zip(kernel(Tensor(X).to("cuda"), generator()), kernel.interpret(X, generator()), strict=True):
