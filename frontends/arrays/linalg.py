@@ -9,7 +9,8 @@ import numpy as np
 
 from hybrid.frontends.arrays.axes import broadcast_index, broadcast_shape
 from hybrid.frontends.arrays.complex_numbers import conjugated, is_complex
-from hybrid.frontends.arrays.primitives import CastingError, compile_time, implements, require, room, zeros_within
+from hybrid.frontends.arrays.primitives import CastingError, compile_time, element, implements, require, room, zeros_within
+from hybrid.frontends.arrays.products import product_terms
 from hybrid.frontends.arrays.settings import known
 
 _PANEL = 32  # columns that are eliminated together
@@ -29,56 +30,68 @@ def _square(a: Any) -> Any:
     return a
 
 
+def _less_products(start: Any, left: Any, right: Any, first: Any, stop: Any) -> Any:
+    rest = start
+    for k in range(first, stop):
+        for term in product_terms(element(left, (k,)), element(right, (k,))):
+            rest -= term
+    return rest
+
+
 def _eliminate(system: Any) -> Any:
     """Gaussian elimination with partial pivoting, in place. Gives the sign of its permutation of the rows.
 
-    It leaves an upper triangle, and applies itself to the columns after the square. A panel of columns is factorised
-    at a time, in a copy where each is contiguous. Nearly all the work is then the contraction that updates the rest.
+    It leaves an upper triangle, and applies itself to the columns after the square. It takes a panel of columns at a
+    time, so that nearly all of the work is the contraction which updates the rest.
     """
-    size, width = system.shape
-    panel, sign = (
-        zeros_within((min(_PANEL, size), size), (min(_PANEL, room(system)[0]), room(system)[0]), system.dtype),
-        1,
-    )
+    (size, width), (most_rows, most_columns), sign = system.shape, room(system), 1
+    columns = np.zeros((min(_PANEL, most_rows), most_rows), system.dtype)
+    rows = np.zeros((min(_PANEL, most_rows), most_columns), system.dtype)
     for block in range((size + _PANEL - 1) // _PANEL):
         start = block * _PANEL
         stop = min(start + _PANEL, size)
-        for i in range(start, size):
-            for j in range(start, stop):
-                panel[j - start, i] = system[i, j]
-        for k in range(start, stop):
-            row = _pivot_row(panel[k - start], k)
-            if row != k:
-                sign = -sign
-                for j in range(stop - start):
-                    panel[j, k], panel[j, row] = panel[j, row], panel[j, k]
-                for j in range(stop, width):
-                    system[k, j], system[row, j] = system[row, j], system[k, j]
-            pivot = panel[k - start, k]
-            if pivot != 0:
-                for i in range(k + 1, size):
-                    panel[k - start, i] /= pivot
-            for j in range(k + 1, stop):
-                factor = panel[j - start, k]
-                for i in range(k + 1, size):
-                    panel[j - start, i] -= panel[k - start, i] * factor
-        for i in range(start, stop):
-            for j in range(i, stop):
-                system[i, j] = panel[j - start, i]
-        for i in range(start, stop):
-            for k in range(start, i):
-                for j in range(stop, width):
-                    system[i, j] -= panel[k - start, i] * system[k, j]
-        for i in range(stop, size):
+        for k in range(stop - start):
+            for i in range(start, size):
+                columns[k, i] = system[i, start + k]
+        sign *= _eliminate_panel(system, columns, start, stop)
+        for i in range(stop - start):
+            for j in range(start + i, stop):
+                system[start + i, j] = columns[j - start, start + i]
             for j in range(stop, width):
-                for k in range(_PANEL):
-                    system[i, j] -= panel[k, i] * system[start + k, j]
+                rest = _less_products(system[start + i, j], columns[:, start + i], rows[:, j], 0, i)
+                system[start + i, j] = rows[i, j] = rest
+        for i in range(size - start - _PANEL):
+            for j in range(width - start - _PANEL):
+                row, column = start + _PANEL + i, start + _PANEL + j
+                system[row, column] = _less_products(system[row, column], columns[:, row], rows[:, column], 0, _PANEL)
     return sign
 
 
-def _pivot_row(column: Any, first: Any) -> Any:
+def _eliminate_panel(system: Any, columns: Any, start: Any, stop: Any) -> Any:
+    """Works on a copy of the panel in which each column is contiguous, and swaps the rest of the system's rows too."""
+    (size, width), sign = system.shape, 1
+    for k in range(stop - start):
+        here, row = start + k, _pivot_row(columns[k], start + k, size)
+        if row != here:
+            sign = -sign
+            for j in range(stop - start):
+                columns[j, here], columns[j, row] = columns[j, row], columns[j, here]
+            for j in range(stop, width):
+                system[here, j], system[row, j] = system[row, j], system[here, j]
+        pivot = columns[k, here]
+        if pivot != 0:
+            for i in range(here + 1, size):
+                columns[k, i] /= pivot
+        for j in range(k + 1, stop - start):
+            factor = columns[j, here]
+            for i in range(here + 1, size):
+                columns[j, i] -= columns[k, i] * factor
+    return sign
+
+
+def _pivot_row(column: Any, first: Any, stop: Any) -> Any:
     row, largest = first, -1.0
-    for i in range(first, len(column)):
+    for i in range(first, stop):
         size = float(abs(column[i].real) + abs(column[i].imag) if is_complex(column) else abs(column[i]))
         if size > largest:
             row, largest = i, size
@@ -97,10 +110,7 @@ def _solve_into(out: Any, a: Any, b: Any) -> None:
     x = zeros_within(out.shape, room(out), system.dtype)
     for i in range(size - 1, -1, -1):
         for j in range(count):
-            rest = system[i, size + j]
-            for k in range(i + 1, size):
-                rest -= system[i, k] * x[k, j]
-            x[i, j] = rest / system[i, i]
+            x[i, j] = _less_products(system[i, size + j], system[i], x[:, j], i + 1, size) / system[i, i]
     out[...] = x
 
 
@@ -187,9 +197,7 @@ def _factorise(lower: Any, a: Any) -> None:
     """A failure leaves zero on the diagonal. To raise at once would keep the planner from blocking the nest."""
     for i in range(len(a)):
         for j in range(i + 1):
-            rest = lower.dtype.type(a[i, j])
-            for k in range(j):
-                rest -= lower[i, k] * conjugated(lower[j, k])
+            rest = _less_products(lower.dtype.type(a[i, j]), lower[i], conjugated(lower[j]), 0, j)
             lower[i, j] = np.sqrt(np.maximum(rest.real, 0)) if i == j else rest / lower[j, j].real
 
 

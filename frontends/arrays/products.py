@@ -6,13 +6,20 @@ import numpy as np
 
 from hybrid.frontends.arrays import primitives, subscripts
 from hybrid.frontends.arrays.axes import broadcast_index, picked
-from hybrid.frontends.arrays.complex_numbers import conjugated
-from hybrid.frontends.arrays.primitives import element, implements, require, room, zeros_within
+from hybrid.frontends.arrays.complex_numbers import conjugated, is_complex
+from hybrid.frontends.arrays.primitives import element, from_parts, implements, require, room, zeros_within
 from hybrid.frontends.arrays.reductions import number_for_sums
 from hybrid.frontends.arrays.searching import each_element
 from hybrid.frontends.arrays.settings import require_one_of
 from hybrid.frontends.arrays.subscripts import extents, own_index, summed
 from hybrid.frontends.arrays.ufuncs import cast
+
+
+def product_terms(a: Any, b: Any) -> Any:
+    """Terms that add up to `a * b`. Each part of each is one multiply, which a sum can fuse with its addition."""
+    if is_complex(a) and is_complex(b):
+        return from_parts(a.real * b.real, a.real * b.imag), from_parts(-(a.imag * b.imag), a.imag * b.real)
+    return (a * b,)
 
 
 def _contract(operands: Any, inputs: Any, output: Any, dtype: Any) -> Any:
@@ -25,7 +32,8 @@ def _contract(operands: Any, inputs: Any, output: Any, dtype: Any) -> Any:
         for k in np.ndindex(extents(terms, inputs, shapes)):
             places = tuple(own_index(i + k, output + terms, *pair) for pair in zip(inputs, shapes, strict=True))
             factors = tuple(cast(element(*pair), dtype) for pair in zip(operands, places, strict=True))
-            total += factors[0] * factors[1] if len(factors) > 1 else factors[0]
+            for term in product_terms(*factors) if len(factors) > 1 else factors:
+                total += term
         result[i] = total
     return result if output else result[()]
 
@@ -156,7 +164,8 @@ def _slide(result: Any, signal: Any, window: Any, skipped: Any) -> None:
         total = number_for_sums(0, result.dtype)
         for k in range(len(window)):
             if 0 <= i + skipped - k < len(signal):
-                total += element(signal, (i + skipped - k,)) * element(window, (k,))
+                for term in product_terms(element(signal, (i + skipped - k,)), element(window, (k,))):
+                    total += term
         result[i] = total
 
 
