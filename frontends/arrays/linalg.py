@@ -9,7 +9,15 @@ import numpy as np
 
 from hybrid.frontends.arrays.axes import broadcast_index, broadcast_shape
 from hybrid.frontends.arrays.complex_numbers import conjugated, is_complex
-from hybrid.frontends.arrays.primitives import CastingError, compile_time, element, implements, require, room, zeros_within
+from hybrid.frontends.arrays.primitives import (
+    CastingError,
+    compile_time,
+    element,
+    implements,
+    require,
+    room,
+    zeros_within,
+)
 from hybrid.frontends.arrays.products import product_terms
 from hybrid.frontends.arrays.settings import known
 
@@ -48,43 +56,44 @@ def _eliminate(system: Any) -> Any:
     columns = np.zeros((min(_PANEL, most_rows), most_rows), system.dtype)
     rows = np.zeros((min(_PANEL, most_rows), most_columns), system.dtype)
     for block in range((size + _PANEL - 1) // _PANEL):
-        start = block * _PANEL
-        stop = min(start + _PANEL, size)
-        for k in range(stop - start):
-            for i in range(start, size):
-                columns[k, i] = system[i, start + k]
-        sign *= _eliminate_panel(system, columns, start, stop)
-        for i in range(stop - start):
-            for j in range(start + i, stop):
-                system[start + i, j] = columns[j - start, start + i]
-            for j in range(stop, width):
-                rest = _less_products(system[start + i, j], columns[:, start + i], rows[:, j], 0, i)
-                system[start + i, j] = rows[i, j] = rest
-        for i in range(size - start - _PANEL):
-            for j in range(width - start - _PANEL):
-                row, column = start + _PANEL + i, start + _PANEL + j
-                system[row, column] = _less_products(system[row, column], columns[:, row], rows[:, column], 0, _PANEL)
+        first = block * _PANEL
+        height, count = size - first, min(_PANEL, size - first)
+        for k in range(count):
+            for i in range(height):
+                columns[k, i] = system[first + i, first + k]
+        sign *= _eliminate_panel(system, columns, first, count)
+        for i in range(count):
+            for j in range(i, count):
+                system[first + i, first + j] = columns[j, i]
+        for i in range(count):
+            for j in range(first + count, width):
+                system[first + i, j] = rows[i, j] = _less_products(
+                    system[first + i, j], columns[:, i], rows[:, j], 0, i
+                )
+        for i in range(_PANEL, height):
+            for j in range(first + _PANEL, width):
+                system[first + i, j] = _less_products(system[first + i, j], columns[:, i], rows[:, j], 0, _PANEL)
     return sign
 
 
-def _eliminate_panel(system: Any, columns: Any, start: Any, stop: Any) -> Any:
+def _eliminate_panel(system: Any, columns: Any, first: Any, count: Any) -> Any:
     """Works on a copy of the panel in which each column is contiguous, and swaps the rest of the system's rows too."""
-    (size, width), sign = system.shape, 1
-    for k in range(stop - start):
-        here, row = start + k, _pivot_row(columns[k], start + k, size)
-        if row != here:
+    height, sign = len(system) - first, 1
+    for k in range(count):
+        row = _pivot_row(columns[k], k, height)
+        if row != k:
             sign = -sign
-            for j in range(stop - start):
-                columns[j, here], columns[j, row] = columns[j, row], columns[j, here]
-            for j in range(stop, width):
-                system[here, j], system[row, j] = system[row, j], system[here, j]
-        pivot = columns[k, here]
+            for j in range(count):
+                columns[j, k], columns[j, row] = columns[j, row], columns[j, k]
+            for j in range(first + count, system.shape[1]):
+                system[first + k, j], system[first + row, j] = system[first + row, j], system[first + k, j]
+        pivot = columns[k, k]
         if pivot != 0:
-            for i in range(here + 1, size):
+            for i in range(k + 1, height):
                 columns[k, i] /= pivot
-        for j in range(k + 1, stop - start):
-            factor = columns[j, here]
-            for i in range(here + 1, size):
+        for j in range(k + 1, count):
+            factor = columns[j, k]
+            for i in range(k + 1, height):
                 columns[j, i] -= columns[k, i] * factor
     return sign
 
@@ -190,7 +199,7 @@ def _cholesky(a: Any, /, *, upper: Any = False) -> Any:
         is_singular |= lower[(*at, at[-1])] == 0
     if is_singular:
         raise np.linalg.LinAlgError("the matrix is not positive definite")
-    return lower.mT.astype(dtype) if known(upper) else lower if lower.dtype == dtype else lower.astype(dtype)
+    return (lower.mT if known(upper) else lower).astype(dtype)
 
 
 def _factorise(lower: Any, a: Any) -> None:

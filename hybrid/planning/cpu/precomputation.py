@@ -172,11 +172,8 @@ def turn_columns(schedule: Schedule, costs: CpuCosts) -> None:
     for nest in outermost_loops(schedule.program.body):
         visits: Counter[ir.Buffer] = Counter()
         for node, path in () if is_scheduled(nest) else access_paths((nest,)):
-            loops = loops_on(path)
-            if _goes_down_a_column(schedule, node, loops):
-                visits[node.buffer] += costs.trips(*loops) * node.buffer.dtype.size
-            elif len(node.indices) > 1 and costs.stride(node, loops[-1].var) == 1:  # the copy would spoil these
-                visits[node.buffer] -= costs.trips(*loops) * node.buffer.dtype.size
+            if _goes_down_a_column(schedule, node, loops_on(path)):
+                visits[node.buffer] += costs.trips(*loops_on(path)) * node.buffer.dtype.size
         for buffer, count in visits.items():
             if count >= _LEAST_VISITS * costs.bytes(buffer):
                 with schedule.attempt():
