@@ -1,21 +1,23 @@
 """From a call as the user made it to one of real arrays and plain numbers, which is all that the rest know of.
 
-A complex value becomes its parts, and a generator a key. The arrays and generators that the function reaches by itself
-are its *implicit arguments*, and follow the others.
+A complex value becomes its parts, a generator a key, and one of Numba's lists a tuple. The arrays and generators that
+the function reaches by itself are its *implicit arguments*, and follow the others.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import numpy as np
 
 from hybrid.dispatch import keys, trees
-from hybrid.dispatch.call import Call, draw_key
-from hybrid.dispatch.complex_numbers import Splitter, is_complex
-from hybrid.dispatch.operation import Incomplete
-from hybrid.dispatch.placement import PLAIN
-from hybrid.runtime.arrays import Operand
+from hybrid.dispatch.call import INTERCEPTOR, Call, draw_key
+from hybrid.dispatch.complex_numbers import COMPLEX_NUMBERS, Splitter, is_complex
+from hybrid.dispatch.operation import Incomplete, Operation
+from hybrid.dispatch.placement import PLAIN, Wrap, foreign_library
+from hybrid.dispatch.shortcuts import MISSED, Values, constants_among
+from hybrid.runtime.arrays import Operand, real_view
 
 T = TypeVar("T")
 KeyOf = Callable[[Any], Any]
@@ -27,7 +29,11 @@ def is_ready(leaf: Any) -> bool:
         return leaf.dtype.kind != "c"
     if isinstance(leaf, Operand):
         return leaf.pairs is None
-    return type(leaf) in PLAIN or not (is_complex(leaf) or keys.is_generator(leaf))
+    return type(leaf) in PLAIN or not (is_complex(leaf) or keys.is_generator(leaf) or _is_typed_list(leaf))
+
+
+def _is_typed_list(leaf: Any) -> bool:
+    return type(leaf).__module__ == "numba.typed.typedlist"
 
 
 def made(call: Call) -> Any:
@@ -39,27 +45,89 @@ def made(call: Call) -> Any:
         except Incomplete as error:
             lack = error.with_traceback(None)
     splitter, key_of = Splitter(), partial(draw_key, leaves=call.leaves)
-    call = _extended(call, lack, key_of, splitter) if lack else lowered(call, key_of, splitter)
-    return splitter.returned(completing(call, Call.dispatch, key_of, splitter))
+    implicit: list[Any] = []
+    whole = call if lack else lowered(call, key_of, splitter)
+    while True:
+        if lack:
+            whole = _extended(whole, lack, key_of, splitter)
+            implicit += lack.implicit.values.values()
+        try:
+            result = whole.dispatch()
+            break
+        except Incomplete as error:
+            lack = error.with_traceback(None)
+    if INTERCEPTOR.get() is None and call.out is None and whole is not call:
+        _learn(call, implicit, whole)
+    return splitter.returned(result)
 
 
-def completing(call: Call, use: Callable[[Call], T], key_of: KeyOf = keys.blank, splitter: Splitter | None = None) -> T:
-    """`use(call)`, with whatever implicit arguments that turns out to need. It does nothing before it has them all."""
+def _learn(call: Call, implicit: Sequence[Any], whole: Call) -> None:
+    """Leaves a shortcut for a call on NumPy's arrays, which has been made as `whole`."""
+    if any(isinstance(leaf, Operand) or foreign_library(leaf) or _is_typed_list(leaf) for leaf in call.leaves):
+        return
+    translation = whole.operation.launcher(whole.leaves).translation
+    if any(result.is_complex and result.kind == "argument" for result in translation.results):
+        return
+    sources = [at for at, leaf in enumerate(call.leaves) for _ in range(2 if isinstance(leaf, COMPLEX_NUMBERS) else 1)]
+    compiled_in = sorted({sources[at] for at in constants_among(translation, whole.leaves)})
+    make = partial(_Completing, call, implicit, whole.operation, translation.is_current)
+    call.operation.shortcuts.add(tuple(call.leaves), make, compiled_in)
+
+
+class _Completing:
+    """The shortcut from a call to the complete one, which has a shortcut of its own."""
+
+    def __init__(
+        self, call: Call, implicit: Sequence[Any], operation: Operation, is_current: Callable[[], bool]
+    ) -> None:
+        self._owner, self._operation, self._is_current = call.operation.shortcuts, operation, is_current
+        self._implicit, self._dtypes = tuple(implicit), [(x, x.dtype) for x in implicit if isinstance(x, np.ndarray)]
+        converters = enumerate(map(_converter, (*call.leaves, *implicit)))
+        self._converters = [(at, convert) for at, convert in converters if convert][::-1]
+
+    def run(self, values: Values, given: Values = (), wrap: Wrap | None = None) -> Any:
+        if wrap:
+            return MISSED
+        is_current = self._is_current()
+        for array, dtype in self._dtypes:
+            is_current &= array.dtype is dtype
+        if not is_current:
+            self._owner.clear()  # which lets go of the arrays that are no longer captured
+            return MISSED
+        leaves = [*values, *self._implicit]
+        for at, convert in self._converters:
+            leaves[at : at + 1] = convert(leaves[at])
+        call = Call(self._operation, leaves)
+        # The keys have been drawn, so from here there is no way back.
+        return result if (result := call.repeat()) is not MISSED else made(call)
+
+
+def _converter(leaf: Any) -> Callable[[Any], Sequence[Any]] | None:
+    """What gives the leaves that stand for one like this."""
+    if is_ready(leaf):
+        return None
+    if isinstance(leaf, COMPLEX_NUMBERS):
+        return attrgetter("real", "imag")
+    return lambda each: [real_view(each) if isinstance(each, np.ndarray) else keys.drawn(each)]
+
+
+def completing(call: Call, use: Callable[[Call], T]) -> T:
+    """`use(call)`, with whatever implicit arguments that turns out to need. Their keys are blank."""
     while True:
         try:
             return use(call)
         except Incomplete as lack:
-            call = _extended(call, lack, key_of, splitter or Splitter())
+            call = _extended(call, lack, keys.blank, Splitter())
 
 
-def completed(call: Call, key_of: KeyOf = keys.blank) -> Call:
+def completed(call: Call) -> Call:
     """With its implicit arguments. Nothing is compiled."""
 
     def translated(call: Call) -> Call:
         call.operation.translate(call.leaves)
         return call
 
-    return completing(call, translated, key_of)
+    return completing(call, translated)
 
 
 def lowered(call: Call, key_of: KeyOf = keys.blank, splitter: Splitter | None = None) -> Call:
@@ -77,14 +145,18 @@ def _extended(call: Call, lack: Incomplete, key_of: KeyOf, splitter: Splitter) -
     if lack.operation is not call.operation:
         raise lack
     implicit = lack.implicit.values
-    return _nested(call, call.leaves, tuple(implicit), _parts([*implicit.values()], key_of, splitter))
+    return _nested(call, call.leaves, tuple(implicit), _parts(implicit.values(), key_of, splitter))
 
 
-def _parts(leaves: Sequence[Any], key_of: KeyOf, splitter: Splitter) -> list[Any]:
-    return [
-        leaf if is_ready(leaf) else splitter.operand(leaf) if is_complex(leaf) else keys.key_for(leaf, key_of(leaf))
-        for leaf in leaves
-    ]
+def _parts(leaves: Iterable[Any], key_of: KeyOf, splitter: Splitter) -> list[Any]:
+    def parts(leaf: Any) -> Any:
+        if is_ready(leaf):
+            return leaf
+        if _is_typed_list(leaf):
+            return tuple(trees.map_leaves(parts, item) for item in leaf)
+        return splitter.operand(leaf) if is_complex(leaf) else keys.key_for(leaf, key_of(leaf))
+
+    return list(map(parts, leaves))
 
 
 def _nested(call: Call, items: Sequence[Any], implicit: tuple[Hashable, ...], more: Sequence[Any]) -> Call:

@@ -21,6 +21,7 @@ class ComplexScalar(NamedTuple):
     pairs: Any
 
 
+COMPLEX_NUMBERS = (complex, np.complexfloating)
 IN_PAIRS = (ComplexArray, ComplexScalar)
 
 
@@ -33,11 +34,11 @@ def is_complex(leaf: Any) -> bool:
         return False
     if library := library_of(leaf):
         return library.is_complex(leaf)
-    return isinstance(leaf, complex | np.complexfloating)
+    return isinstance(leaf, COMPLEX_NUMBERS)
 
 
 def is_complex_array(leaf: Any) -> bool:
-    return is_complex(leaf) and not isinstance(leaf, complex | np.complexfloating)
+    return is_complex(leaf) and not isinstance(leaf, COMPLEX_NUMBERS)
 
 
 def to_pairs(array: Any) -> Any:
@@ -73,7 +74,7 @@ class Splitter:
 
     def operand(self, leaf: Any) -> ComplexArray | ComplexNumber:
         """As a kernel takes it."""
-        if isinstance(leaf, complex | np.complexfloating):
+        if isinstance(leaf, COMPLEX_NUMBERS):
             return ComplexNumber(leaf.real, leaf.imag)
         return ComplexArray(self._pairs_of(leaf))
 
@@ -86,7 +87,7 @@ class Splitter:
             return trees.unflatten(treedef, [self.split(leaf, chosen) for leaf in leaves])
         if not chosen(tree):
             return tree
-        is_scalar = isinstance(tree, complex | np.complexfloating) or (isinstance(tree, Operand) and tree.is_scalar)
+        is_scalar = isinstance(tree, COMPLEX_NUMBERS) or (isinstance(tree, Operand) and tree.is_scalar)
         return (ComplexScalar if is_scalar else ComplexArray)(self._pairs_of(tree))
 
     def joined(self, tree: Any) -> Any:
@@ -124,3 +125,9 @@ def on_pairs(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     splitter = Splitter()
     args, kwargs = splitter.joined((args, kwargs))
     return splitter.split(function(*args, **kwargs))
+
+
+def giving_pairs(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The same, where no argument is complex."""
+    result = function(*args, **kwargs)
+    return result if isinstance(result, Operand) and result.pairs is None else Splitter().split(result)

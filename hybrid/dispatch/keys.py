@@ -41,8 +41,7 @@ def drawn(generator: Any) -> Array:
         return np.array(words.tolist(), KEY_DTYPE)
     if not home:
         return np.array(words_of(generator))
-    draw = generator.integers if hasattr(generator, "integers") else generator.randint
-    return np.array([draw(1 << 64, dtype=np.uint64)]).view(KEY_DTYPE)
+    return (generator.random(KEY_SHAPE) * 2.0**32).astype(KEY_DTYPE)  # type: ignore[no-any-return]
 
 
 def words_of(key: Any) -> Any:

@@ -54,7 +54,8 @@ def to_data(source: Source) -> dict[str, Any]:
             return "dict", stored_by_name(value)
         if isinstance(value, partial):
             return "partial", (stored(value.func), stored(value.args), stored_by_name(value.keywords))
-        callee = callee_of(value) if isinstance(value, FunctionType) else None
+        is_function = isinstance(value, FunctionType) or isinstance(getattr(value, "py_func", None), FunctionType)
+        callee = callee_of(value) if is_function else None
         if callee and isinstance(callee.function, FunctionType) and callee.is_in_the_language:
             return "function", function(read_source(value))
         if callee and isinstance(callee.function, Source):

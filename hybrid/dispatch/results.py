@@ -8,7 +8,7 @@ import numpy as np
 from hybrid.dispatch.complex_numbers import from_pairs
 from hybrid.dispatch.placement import Wrap
 from hybrid.errors import CompileError, Span
-from hybrid.frontends.signature import PADDED_FORM, ComplexArray, Returns
+from hybrid.frontends.signature import PADDED_FORM, ComplexArray, Result, Returns
 from hybrid.runtime.buffers import SMALLEST_ALIGNED
 from hybrid.runtime.cuda.array import DeviceArray, Storage, layout_of, on_host
 
@@ -44,14 +44,17 @@ def returned(
     if returns is None:
         return None
     if isinstance(returns, tuple):
-        items = tuple([returned(each, leaves, outputs, out, wrap, trim) for each in returns])
-        return list(zip(*items, strict=True)) if returns and getattr(returns[0], "is_column", False) else items
+        items = []
+        for each in returns:  # a comprehension would slow every call down, by making cells of the parameters
+            items.append(returned(each, leaves, outputs, out, wrap, trim))
+        is_table = returns and isinstance(returns[0], Result) and returns[0].is_column
+        return list(zip(*items, strict=True)) if is_table else tuple(items)
     kind = returns.kind
     if given := leaves if kind == "argument" else out:
         return ComplexArray(given[returns.index]) if returns.is_complex else given[returns.index]
     value = outputs[returns.index]
     if returns.extents and returns.is_trimmed:
-        value = trim(value, [None if number is None else outputs[number] for number in returns.extents])
+        value = trim(value, _lengths(returns, outputs))
     if returns.is_complex:
         value = from_pairs(wrap(value) if wrap else value, kind == "scalar")
     elif wrap:
@@ -59,6 +62,10 @@ def returned(
     elif kind == "scalar" and isinstance(value, np.ndarray):
         value = value[()]
     return list(value) if kind == "list" else value
+
+
+def _lengths(result: Result, outputs: Sequence[Any]) -> list[Any]:
+    return [None if number is None else outputs[number] for number in result.extents]
 
 
 def unknown_length(name: str, span: Span | None, needed_by: str) -> CompileError:

@@ -117,6 +117,11 @@ class Direct:
 
         self._returns, self._plain = translation.returns, _plain_place(translation, outputs, bool(out))
         self._first_output, self._has_out = len(leaves), bool(out)
+        # The kind of the result, if that is the only output and needs only to be wrapped. Tensors' operators have such.
+        only = translation.returns if len(outputs) == 1 and not out else None
+        self._new_array = (
+            only.kind if isinstance(only, Result) and only.kind in ("output", "scalar") and not only.is_complex else ""
+        )
         self._kept = [leaves[at] for at in constants_among(translation, leaves)]  # it may be found by their ids
 
     def run(self, values: Values, given: Values = (), wrap: Wrap | None = None) -> Any:
@@ -131,6 +136,8 @@ class Direct:
             return MISSED
         if wrap is None and self._plain is not None:
             return values[self._plain]
+        if wrap and self._new_array:
+            return wrap(values[-1], self._new_array == "scalar")
         first, given = self._first_output, given or values
         return returned(self._returns, given, values[first:], given[first:] if self._has_out else None, wrap)
 

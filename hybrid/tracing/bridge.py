@@ -329,5 +329,6 @@ class Bridge(Trace, ABC):
 
 
 def operator_of(function: Any) -> Callable[..., Any]:
-    """A plain function, or source text, is taken to be a kernel's. Whatever else can be called is made of kernels."""
-    return Kernel(function) if isinstance(function, FunctionType | MethodType) or not callable(function) else function
+    """A plain function, one of Numba's, or source text is a kernel's. All else that can be called is made of kernels."""
+    is_plain = isinstance(function, FunctionType | MethodType) or hasattr(function, "py_func")
+    return Kernel(function) if is_plain or not callable(function) else function

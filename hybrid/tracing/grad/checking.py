@@ -111,7 +111,7 @@ class _Check:
         return _floats(Splitter().split(self._record(leaves).results(), is_complex))
 
     def _record(self, leaves: list[Any]) -> Recording:
-        args = trees.unflatten(self._treedef, leaves)
+        args = Splitter().joined(trees.unflatten(self._treedef, leaves))
         return Recording(self._function, args, {}, range(len(args)))
 
 

@@ -15,7 +15,15 @@ from hybrid.array.tensor import Tensor
 from hybrid.array.tracer import Tracer
 from hybrid.dispatch import trees
 from hybrid.dispatch.call import INTERCEPTOR, eagerly
-from hybrid.dispatch.complex_numbers import IN_PAIRS, Splitter, is_complex, is_complex_array, on_pairs, to_pairs
+from hybrid.dispatch.complex_numbers import (
+    IN_PAIRS,
+    Splitter,
+    giving_pairs,
+    is_complex,
+    is_complex_array,
+    on_pairs,
+    to_pairs,
+)
 from hybrid.dispatch.kernel import Kernel, checked_target, taken_target
 from hybrid.dispatch.placement import foreign_library, storage_of
 from hybrid.errors import CompileError, ShapeError, user_span
@@ -124,11 +132,13 @@ class Recording:
         if not callable(function):
             problem = f"a {type(function).__name__} is not a function, so it has no gradient"
             raise CompileError(problem, user_span(), "Pass the function first, and then its arguments.")
-        if any(weight.pairs is not None for weight in weights):
+        if weights and any(weight.pairs is not None for weight in weights):
             raise CompileError("a weight is complex", user_span(), "Pass it as an argument, or use two real weights.")
-        args = [_in_pairs(arg, n in wanted, isinstance(function, Kernel)) for n, arg in enumerate(args)]
-        kwargs = Splitter().split(kwargs) if kwargs else kwargs
         leaves, self._treedef = trees.flatten((*args, *weights))
+        self._is_complex = any(map(is_complex, [*leaves, *trees.leaves_of(kwargs)] if kwargs else leaves))
+        if self._is_complex:
+            args = [_in_pairs(arg, n in wanted, isinstance(function, Kernel)) for n, arg in enumerate(args)]
+            kwargs, (leaves, self._treedef) = Splitter().split(kwargs), trees.flatten((*args, *weights))
         tape = Tape(aliases := Aliases(function, [*leaves, *trees.leaves_of(kwargs)] if kwargs else leaves))
         at_risk = aliases.at_risk()
         self._sources: list[_Source] = []  # for each leaf of the arguments, and then for each weight
@@ -142,7 +152,9 @@ class Recording:
         for weight in weights:
             self._sources.append((weight, self._names.get(id(weight.root), []), weight.steps()))
             self._first = weight if self._first is None else self._first
-        returned = _run_watching(tape, at_risk, partial(on_pairs, function), given, kwargs)
+        returned = _run_watching(
+            tape, at_risk, partial(on_pairs if self._is_complex else giving_pairs, function), given, kwargs
+        )
         if tape.is_read_elsewhere and aliases.reach.unguardable:
             problem = "another thread uses a weight, perhaps for the function that is being differentiated"
             raise CompileError(problem, user_span(), "Gradients follow one thread. Use the weight on this one.")
@@ -231,14 +243,13 @@ class Recording:
                 total = _as_kind_of(leaf, copied(total) if id(total) in taken else total)
                 taken.update(map(id, map(totals.get, versions)))
             gradients.append(total)
-        return Splitter().joined(trees.unflatten(self._treedef, gradients))  # type: ignore[no-any-return]
+        nested: tuple[Any, ...] = trees.unflatten(self._treedef, gradients)
+        return Splitter().joined(nested) if self._is_complex else nested
 
 
 def _in_pairs(arg: Any, is_wanted: bool, is_for_kernel: bool) -> Any:
     """A complex number is a constant, unless its gradient is wanted."""
-    if not any(map(is_complex, leaves := trees.leaves_of(arg))):
-        return arg
-    if is_wanted and any(type(leaf) is complex for leaf in leaves):
+    if is_wanted and any(type(leaf) is complex for leaf in trees.leaves_of(arg)):
         if not is_for_kernel:  # which is the only function that can take its two parts for a Python number
             remedy = "Pass `np.complex128(z)`, or leave it out of the arguments, as `lambda x: f(x, 1j)` does."
             raise CompileError("the gradient of one of Python's complex numbers is wanted", user_span(), remedy)
