@@ -20,7 +20,7 @@ from hybrid.dispatch.complex_numbers import is_complex, to_pairs
 from hybrid.errors import DeviceError, ShapeError, user_span
 from hybrid.frontends.arrays.axes import completed_shape, exchange, expansion, permutation, picked, squeezing
 from hybrid.frontends.arrays.primitives import Unsupported
-from hybrid.ir.dtypes import DType, is_supported
+from hybrid.ir.dtypes import is_supported
 from hybrid.runtime import dlpack, foreign
 from hybrid.runtime.arrays import complex_view, real_view
 from hybrid.runtime.cuda import device as devices
@@ -202,8 +202,11 @@ class Tensor(Arithmetic, metaclass=TensorType):
     def __float__(self) -> float:
         return float(self.item())
 
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
     def __index__(self) -> int:
-        if self.ndim or not DType.of(self.dtype).is_integer:
+        if self.ndim or self.dtype.kind not in "iu":
             raise TypeError(f"a {self.dtype} tensor of shape {self.shape} is not an integer")
         return operator.index(self.item())
 
@@ -371,9 +374,6 @@ class ComplexTensor(Tensor):
     def asnumpy(self) -> NDArray[Any]:
         return complex_view(self.pairs.asnumpy())  # type: ignore[no-any-return]
 
-    def __complex__(self) -> complex:
-        return complex(self.item())
-
     def viewed(self, step: views.Step) -> Tensor:
         if not isinstance(step, views.Step):
             raise Unsupported("a complex tensor has no such view", user_span(), "Take it of `.real` and `.imag`.")
@@ -388,8 +388,7 @@ class ComplexTensor(Tensor):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if not isinstance(value, Tensor):
-            value = Tensor(value, self.dtype)
-            value = value if INTERCEPTOR.get() and not value.ndim else value.to(self.device)
+            value = Tensor(value, self.dtype).to(self.device)
         self.pairs[views.sparing_last_axis(key)] = (
             value if value.pairs is not None else value.astype(self.dtype)
         ).pairs
@@ -438,8 +437,8 @@ def _spread(items: tuple[Any, ...]) -> Any:
 
 def _storage_for(data: Any, dtype: Any) -> Storage:
     if is_complex(data) or (isinstance(data, DeviceArray) and data.dtype.kind == "c"):
-        remedy = "Only a plain Tensor can be complex. Use `.real` and `.imag`, or `abs`."
-        raise ShapeError(f"complex data cannot become a real tensor of dtype {dtype}", remedy=remedy)
+        remedy = "A plain Tensor may be complex64 or complex128. For anything else, use `.real` and `.imag`."
+        raise ShapeError("cannot make a Tensor of a real dtype, or a Parameter, from complex data", remedy=remedy)
     if isinstance(data, Tensor):
         data = data.storage()
     elif not isinstance(data, np.ndarray) and foreign.is_array(data):

@@ -16,7 +16,7 @@ from hybrid.array import views
 from hybrid.array.tensor import Tensor, TensorType
 from hybrid.dispatch.arguments import ARRAYS, ArrayType
 from hybrid.dispatch.call import Call, Interceptor
-from hybrid.dispatch.launcher import require_out, require_untrimmed
+from hybrid.dispatch.launcher import require_fit, require_out
 from hybrid.dispatch.operation import Derived
 from hybrid.dispatch.results import returned
 from hybrid.errors import CompileError, user_span
@@ -131,7 +131,7 @@ class Trace(Interceptor):
         written, out = [call.leaves[at] for at in translation.updated], call.out or ()
         _require_apart(call, translation, written)
         if call.out is not None:
-            require_untrimmed(translation, translation.function_returns)
+            require_fit(translation.program, translation.function_returns, call.complex_out)
         results = run()
         made = results[: len(results) - len(written)]
         if call.out is not None:

@@ -13,7 +13,7 @@ import numpy as np
 from hybrid.dispatch import keys, trees
 from hybrid.dispatch.arguments import ArrayType
 from hybrid.dispatch.capacities import interpreted
-from hybrid.dispatch.launcher import Launcher, listing, require_untrimmed
+from hybrid.dispatch.launcher import Launcher, listing, require_fit
 from hybrid.dispatch.operation import Operation
 from hybrid.dispatch.placement import PLAIN, HostCopies, Visitor, Wrap, destination, foreign_library, place, storage_of
 from hybrid.dispatch.results import returned
@@ -35,6 +35,7 @@ class Call:
     operation: Operation
     leaves: Sequence[Any]
     out: Sequence[Any] | None = None  # an array for each of the program's outputs
+    complex_out: tuple[int, ...] = ()  # the numbers of those that the caller gave as complex arrays
 
     @property
     def given(self) -> tuple[Any, ...]:
@@ -43,7 +44,7 @@ class Call:
     def on(self, given: Sequence[Any]) -> Call:
         """The same call, with other values in place of those of `given`."""
         count = len(self.leaves)
-        return Call(self.operation, given[:count], None if self.out is None else given[count:])
+        return Call(self.operation, given[:count], None if self.out is None else given[count:], self.complex_out)
 
     def dispatch(self) -> Any:
         """What the kernel returns."""
@@ -86,7 +87,7 @@ class Call:
             launcher = operation.launcher(arrays)
         out = None
         if self.out is not None:
-            require_untrimmed(launcher.translation, launcher.translation.returns)
+            require_fit(launcher.translation.program, launcher.translation.returns, self.complex_out)
             out = [destination(leaf, launcher.device) for leaf in self.out]
         if written or out:
             for target in (*(self.leaves[at] for at in written), *(self.out or ())):

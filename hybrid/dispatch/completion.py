@@ -137,6 +137,7 @@ def lowered(call: Call, key_of: KeyOf = keys.blank, splitter: Splitter | None = 
     splitter = splitter or Splitter()
     call = _nested(call, _parts(call.leaves, key_of, splitter), (), ())
     if call.out is not None:
+        call.complex_out = tuple(number for number, each in enumerate(call.out) if is_complex(each))
         call.out = trees.leaves_of(splitter.split(call.out))
     return call
 
@@ -162,4 +163,4 @@ def _parts(leaves: Iterable[Any], key_of: KeyOf, splitter: Splitter) -> list[Any
 def _nested(call: Call, items: Sequence[Any], implicit: tuple[Hashable, ...], more: Sequence[Any]) -> Call:
     """The call with an item in place of each leaf, and more arguments after its own."""
     leaves, treedef = trees.flatten((*trees.unflatten(call.operation.treedef, items, plain=True), *more))
-    return Call(call.operation.with_arguments(treedef, implicit), leaves, call.out)
+    return Call(call.operation.with_arguments(treedef, implicit), leaves, call.out, call.complex_out)

@@ -1,6 +1,6 @@
 """One compiled program bound to one set of shapes: all that is left to do on each call."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -106,12 +106,19 @@ def unreadable_inputs(translation: Translation, leaves: Sequence[Any]) -> list[i
     ]
 
 
-def require_untrimmed(translation: Translation, returns: Returns) -> None:
-    """For a call with `out`."""
-    if any(result.is_trimmed or result.kind == "list" for result in results_in(returns)):
-        program = translation.program
+def require_fit(program: Program, returns: Returns, complex_out: Collection[int]) -> None:
+    """Refuses `out` for results that it could not stand for, whatever its shapes."""
+    results = [result for result in results_in(returns) if result.kind != "argument"]
+    if any(result.is_trimmed or result.kind == "list" for result in results):
         problem = f"{program.name} returns a list, or a length that depends on data, so `out` cannot hold it"
         raise ShapeError(problem, program.span, "Leave `out` out, and use what is returned.")
+    for result in results:
+        if result.is_complex != (result.index in complex_out):
+            made, given = ("complex", "real") if result.is_complex else ("real", "complex")
+            problem = f"{program.name} makes a {made} array, but its `out` is {given}"
+            raise ShapeError(
+                problem, program.span, "Pass one array of the result's shape and dtype for each new tensor."
+            )
 
 
 def require_out(program: Program, found: Sequence[Any], wanted: Sequence[ArrayType]) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from hybrid.analysis.ranges import LARGEST_SIZE, Ranges
+from hybrid.errors import OutOfRoom
 from hybrid.frontends.signature import Leaf, Size, TensorArgument, Translation, specialised
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
@@ -133,7 +134,7 @@ def _formulas(program: ir.Program) -> list[ir.Expr]:
 def _outcome(formula: ir.Expr, values: dict[str, int]) -> int | None:
     try:
         return bisect_right(_THRESHOLDS, evaluate(formula, values))
-    except (ArithmeticError, IndexError, ValueError):  # a check in it fails
+    except (ArithmeticError, IndexError, OutOfRoom, ValueError):  # a check in it fails
         return None
 
 
@@ -163,5 +164,9 @@ def _certain_faults(program: ir.Program) -> set[Hashable]:
     def condition(node: ir.Assert | ir.Check) -> ir.Expr:
         return node.condition if isinstance(node, ir.Assert) else simplify_expr(build.passes(node), Ranges({}, {}))
 
-    tests = (node for node in walk(program.body) if isinstance(node, ir.Assert | ir.Check))
+    tests = (
+        node
+        for node in walk(program.body)
+        if isinstance(node, ir.Assert | ir.Check) and node.fault.error is not OutOfRoom
+    )
     return {(node.span, node.fault.error) for node in tests if condition(node) == build.FALSE}

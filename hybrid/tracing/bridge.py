@@ -20,7 +20,7 @@ from hybrid.array.tracer import Trace, Tracer
 from hybrid.dispatch import trees
 from hybrid.dispatch.arguments import ArrayType
 from hybrid.dispatch.call import Call, PythonCall, eagerly
-from hybrid.dispatch.complex_numbers import Splitter, is_complex, on_pairs
+from hybrid.dispatch.complex_numbers import Splitter, giving_pairs, is_complex, on_pairs
 from hybrid.dispatch.kernel import Kernel
 from hybrid.dispatch.operation import Derived, Operation, output_types, require_known_shapes
 from hybrid.errors import CompileError, user_span
@@ -187,6 +187,10 @@ class Bridge(Trace, ABC):
         given = splitter.split((args, kwargs), lambda leaf: self.is_array(leaf) and is_complex(leaf))
         return splitter.returned(self.run_real(partial(on_pairs, function), *given))
 
+    def run_call(self, call: Call) -> Any:
+        """Of a kernel that has been given the framework's arrays, outside any bridge."""
+        return Splitter(call.given).joined(self.run_real(partial(giving_pairs, _made, call), call.given, {}))
+
     def run_real(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The same, for one that takes and gives any complex arrays in pairs."""
         args, kwargs = trees.map_leaves(self._held, (args, kwargs))
@@ -328,7 +332,11 @@ class Bridge(Trace, ABC):
             raise CompileError(problem, user_span(), "Write to a new tensor.")
 
 
+def _made(call: Call, *given: Any) -> Any:
+    return call.on(given).dispatch()
+
+
 def operator_of(function: Any) -> Callable[..., Any]:
-    """A plain function, one of Numba's, or source text is a kernel's. All else that can be called is made of kernels."""
+    """A plain function, Numba's too, or source text is a kernel's. All else that can be called is made of kernels."""
     is_plain = isinstance(function, FunctionType | MethodType) or hasattr(function, "py_func")
     return Kernel(function) if is_plain or not callable(function) else function

@@ -114,7 +114,7 @@ def test_inference_finds_ranks_that_differ_and_refuses_nonsense():
         "def f(a, b):\n  n, k = a.shape\n  y = output_tensor((n,), b.dtype)\n  y[0] = a[0][1] * b[1]\n  return y"
     )
     assert primitive.infer_dtype("int8", "float16") == "float16"
-    with pytest.raises(hybrid.ShapeError, match="complex64"):
-        primitive.infer_dtype("complex64", "float16")
+    with pytest.raises(hybrid.ShapeError, match="U1"):
+        primitive.infer_dtype("U1", "float16")
     with pytest.raises(hybrid.ShapeError, match="shape 4"):
         primitive.infer_shape(4, ())

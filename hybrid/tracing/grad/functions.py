@@ -216,7 +216,7 @@ class Recording:
         if others or value.size != 1 or not is_float(value):
             returned = Splitter().joined(self._returned)
             found = trees.map_leaves(lambda x: f"{x.dtype} {x.shape}" if is_array(x) else repr(x), returned)
-            remedy = "Reduce it to one, as with `.sum()`, or use `vjp`."
+            remedy = "Reduce it to one, as with `.sum()`, and `abs` or `.real` if it is complex. Or use `vjp`."
             raise ShapeError(f"`grad` needs a function that gives one float, not {found}", user_span(), remedy)
 
     def ones(self) -> list[Any]:

@@ -13,7 +13,7 @@ from hybrid.array.tracer import Trace, Tracer
 from hybrid.dispatch import keys, placement, trees
 from hybrid.dispatch.arguments import ArrayType, as_number, element_strides
 from hybrid.dispatch.call import Call, PythonCall, eagerly
-from hybrid.dispatch.launcher import require_out, require_untrimmed
+from hybrid.dispatch.launcher import require_fit, require_out
 from hybrid.dispatch.operation import Derived, Operation, output_types, require_known_shapes
 from hybrid.errors import CompileError, user_span
 from hybrid.frontends.guards.guard_set import Contents
@@ -148,7 +148,7 @@ class Recorder(Trace):
         require_known_shapes(translation, "`jit`")
         self.roaming.update(id(call.leaves[at]) for at in call.operation.roaming)
         if call.out is not None:
-            require_untrimmed(translation, translation.returns)
+            require_fit(program, translation.returns, call.complex_out)
             require_out(program, [ArrayType.of(x) if isinstance(x, ARRAYS) else x for x in call.out], types)
         targets = [*(call.leaves[at] for at in translation.written), *(call.out or ())]
         reason = "has lengths that depend on data" if translation.capacities else _why_opaque(program)

@@ -145,10 +145,14 @@ class _GivenGradient(torch.autograd.Function):
 
 
 def call(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return _bridge().run(function, args, kwargs)
+
+
+def _bridge() -> _Torch:
     if torch_library().is_in_jit_trace():
         remedy = "Use `torch.compile` or `torch.export`."
         raise CompileError("`torch.jit.trace` cannot record a kernel", user_span(), remedy)
-    return _Torch().run(function, args, kwargs)
+    return _Torch()
 
 
 def run(bound: Call) -> Any:
@@ -156,7 +160,7 @@ def run(bound: Call) -> Any:
     tensors, library = [leaf for leaf in bound.given if isinstance(leaf, torch.Tensor)], torch_library()
     if all(map(library.is_plain, tensors)) and not library.is_watching():
         return bound.launch(partial(shortcuts.learn, bound))
-    result = call(lambda *given: bound.on(given).dispatch(), bound.given, {})
+    result = _bridge().run_call(bound)
     if shortcuts.are_eager(tensors) and not any(isinstance(leaf, ARRAYS) for leaf in bound.leaves):
         with eagerly():
             pure, translation, _ = _Torch().described(bound.operation, bound.leaves)
