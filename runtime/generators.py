@@ -28,10 +28,18 @@ def is_plain(generator: Any) -> bool:
 
 
 def state_of(generator: Any) -> object:
-    """Of a plain one. Two pickles of this are equal only if nothing was drawn in between."""
-    home = home_of(generator)
-    if home == "torch":
-        return generator.get_state().tolist()
-    if home == "random":
+    """Of a plain one, or of the module `numpy.random` or `random`. Equal states have equal pickles."""
+    if hasattr(generator, "getstate"):
         return generator.getstate()
-    return generator.bit_generator.state if hasattr(generator, "bit_generator") else generator.get_state(legacy=False)
+    if home_of(generator) == "torch":
+        return generator.get_state().numpy()
+    return generator.get_state(legacy=False) if hasattr(generator, "get_state") else generator.bit_generator.state
+
+
+def restore(generator: Any, state: Any) -> None:
+    if hasattr(generator, "setstate"):
+        generator.setstate(state)
+    elif hasattr(generator, "set_state"):
+        generator.set_state(sys.modules["torch"].tensor(state) if home_of(generator) == "torch" else state)
+    else:
+        generator.bit_generator.state = state

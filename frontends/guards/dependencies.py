@@ -53,7 +53,7 @@ def run_guarded(
 
 
 def _random_state(reach: Reach) -> bytes:
-    return pickle.dumps([np.random.get_state(legacy=False), *map(generators.state_of, reach.generators)])
+    return pickle.dumps([*map(generators.state_of, (np.random, *reach.generators))])
 
 
 def _watch(reach: Reach, tensors: Iterable[Operand]) -> None:

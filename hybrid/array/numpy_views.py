@@ -53,6 +53,8 @@ def _restrided(a: Any, function: Function, *settings: Any) -> Any:
 
 _STEPS: dict[object, Function] = {
     np.reshape: lambda a, shape: a.reshape(shape),
+    np.real: lambda val: val.real,
+    np.imag: lambda val: val.imag,
     np.ravel: lambda a: a.ravel(),
     np.squeeze: lambda a, axis=None: a.squeeze(setting(axis)),
     np.expand_dims: lambda a, axis: a.expand_dims(setting(axis)),

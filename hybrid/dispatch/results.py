@@ -7,7 +7,7 @@ import numpy as np
 
 from hybrid.dispatch.complex_numbers import from_pairs
 from hybrid.dispatch.placement import Wrap
-from hybrid.errors import CompileError, Span
+from hybrid.errors import CompileError, Span, unless_ours, user_span
 from hybrid.frontends.signature import PADDED_FORM, ComplexArray, Result, Returns
 from hybrid.runtime.buffers import SMALLEST_ALIGNED
 from hybrid.runtime.cuda.array import DeviceArray, Storage, layout_of, on_host
@@ -70,4 +70,4 @@ def _lengths(result: Result, outputs: Sequence[Any]) -> list[Any]:
 
 def unknown_length(name: str, span: Span | None, needed_by: str) -> CompileError:
     problem = f"the length of what {name} returns depends on data, but {needed_by} must know shapes ahead"
-    return CompileError(problem, span, PADDED_FORM)
+    return CompileError(problem, unless_ours(span) or user_span(), PADDED_FORM)

@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import random
 import weakref
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import hybrid
 from hybrid import CompileError, Tensor
+from tests.support.agreement import run_ir
 from tests.support.dynamic_kernels import (
     globally_noisy,
     noisy,
@@ -101,3 +103,33 @@ def test_captured_arrays_and_keys_follow_a_call_to_a_gpu(gpu):
     assert_allclose(noisy(there, np.random.default_rng(0)).asnumpy(), noisy(X, np.random.default_rng(0)))
     hybrid.kernel(lambda x: held.weights.fill(x[1]))(there)
     assert (held.weights == 2).all()
+
+
+def test_a_graph_draws_in_the_order_of_the_function():
+    def reseeding(x):
+        np.random.seed(0)
+        first = globally_noisy(x)
+        np.random.seed(0)
+        return first, globally_noisy(x), np.random.random()
+
+    graph = hybrid.jit(reseeding)
+    for found in (graph(X), graph(X)):
+        np.testing.assert_equal(found, reseeding(X))
+
+
+def test_pythons_generator_keeps_its_own_methods():
+    kernel = hybrid.kernel(lambda rng: rng.randint(3, 3))
+    assert kernel(random.Random(0)) == kernel.interpret(random.Random(0)) == 3
+
+
+def test_numbas_lists_and_functions():
+    numba = pytest.importorskip("numba")
+    helper = numba.njit(lambda row: row.sum())
+
+    @numba.njit
+    def total(rows):
+        return helper(rows[0]) + helper(rows[1])
+
+    stored = pickle.dumps(hybrid.kernel(total))
+    rows = numba.typed.List([X, X[:2].copy()])
+    assert b"numba" not in stored and run_ir(pickle.loads(stored), rows) == 9

@@ -176,6 +176,8 @@ class _Traces:
         held = (each.storage() for each in reach.tensors if each.has_memory)
         if replay.exposed and not replay.exposed <= {id(owner(each)) for each in (*reach.arrays, *held)}:
             reason = reason or "it writes or returns an array that it made, which is new on each call"
+        if replay.shares_generator:
+            reason = reason or "it uses a generator of random numbers that a kernel also draws from"
         replay.note_reach(reach, reason)
         if is_current and not reason:
             self._kept[signature] = replay, is_current, reach.tensors
@@ -209,6 +211,8 @@ class Replay:
         except Untraceable as reason:
             self.reason = str(reason)
             recorder.captured.clear()
+        recorder.draws.finish()
+        self.shares_generator = recorder.draws.is_shared
         self.gives_pairs = bool(self.reason) or trees.has_any(self._nesting, IN_PAIRS)
         self._results = [
             recorder.reference(x) if isinstance(x, Tracer) and x.traced_by.hides_values else x for x in results

@@ -26,6 +26,7 @@ from hybrid.runtime.arrays import needs_copy, plain_copy
 from hybrid.runtime.cuda.array import Storage, device_of
 from hybrid.runtime.cuda.device import Device
 from hybrid.tracing.derivations import pure_form
+from hybrid.tracing.jit.draws import Draws
 from hybrid.tracing.jit.graph import Callee, KernelNode, Node, OpaqueNode, Value
 
 ARRAYS = (np.ndarray, Tensor)
@@ -82,6 +83,7 @@ class Recorder(Trace):
         self.private: set[Value] = set()  # what a kernel has made, and Python has not been given
         self.roaming: set[int] = set()  # the identities of the captured arrays that go to the graph's device
         self.still_current: dict[Callable[[], bool], None] = {}
+        self.draws = Draws()
         self.slots = 0
         self.device: Device | None = None  # the first that holds an argument or a captured array
         self._changing = changing
@@ -182,8 +184,9 @@ class Recorder(Trace):
     def draw_key(self, generator: Any) -> Tracer:
         """Each run draws its own. That is done as early as Python's other calls allow, so that it parts no group."""
         value = self._new(kind := ArrayType(keys.KEY_SHAPE, keys.KEY_DTYPE))
+        draw = self.draws.next_from(generator)
         after = max((at + 1 for at, node in enumerate(self.nodes) if isinstance(node, OpaqueNode)), default=0)
-        node = OpaqueNode("random key", "is drawn", lambda _: [keys.drawn(generator)], (), (), (value,), user_span())
+        node = OpaqueNode("random key", "is drawn", lambda _: [draw()], (), (), (value,), user_span())
         self.nodes.insert(after, node)
         return Tracer(self, value, kind)
 
