@@ -6,19 +6,14 @@ from typing import Any
 import numpy as np
 
 from hybrid.frontends.arrays import primitives
-from hybrid.frontends.arrays.axes import as_tuple
 from hybrid.frontends.arrays.conversions import is_column_major
 from hybrid.frontends.arrays.primitives import astype, implements, require, room, zeros_within
 from hybrid.frontends.arrays.ufuncs import cast
 
 
-def zeros(shape: Any, dtype: Any, order: Any) -> Any:
-    return np.zeros(as_tuple(shape)[::-1], dtype).T if is_column_major(order) else np.zeros(shape, dtype)
-
-
 @implements(np.ndarray)
-def _ndarray(shape: Any, dtype: Any = "float64", *, order: Any = None) -> Any:
-    return zeros(shape, dtype, order)
+def _ndarray(shape: Any, dtype: Any = "float64", *, order: Any = "C") -> Any:
+    return np.zeros(shape, dtype, order)
 
 
 @implements(np.ones)
@@ -28,7 +23,7 @@ def _ones(shape: Any, dtype: Any = None, order: Any = "C") -> Any:
 
 @implements(np.full)
 def _full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C") -> Any:
-    result = zeros(shape, astype(fill_value, None).dtype if dtype is None else dtype, order)
+    result = np.zeros(shape, astype(fill_value, None).dtype if dtype is None else dtype, order)
     result[...] = fill_value
     return result
 
@@ -39,7 +34,7 @@ def _zeros_like(a: Any, dtype: Any = None, order: Any = "K", *, shape: Any = Non
     kind = a.dtype if dtype is None else dtype
     if shape is None and not is_column_major(order):
         return zeros_within(a.shape, room(a), kind)
-    return zeros(a.shape if shape is None else shape, kind, order)
+    return np.zeros(a.shape if shape is None else shape, kind, "F" if is_column_major(order) else "C")
 
 
 @implements(np.ones_like)

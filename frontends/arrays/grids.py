@@ -68,6 +68,7 @@ def _points(key: Any, dtype: Any) -> Any:
         if np.result_type(start, stop, step).kind != "f"
         else math.ceil((stop - start) / step)
     )
+    require((stop - start) / step > -1, "a slice of a grid runs backwards", "Give its step the other sign.")
     return np.arange(count).astype(dtype) * step + start
 
 

@@ -6,7 +6,6 @@ import numpy as np
 
 from hybrid.frontends.arrays import primitives
 from hybrid.frontends.arrays.axes import Index, unravel_index
-from hybrid.frontends.arrays.constructors import zeros
 from hybrid.frontends.arrays.conversions import as_array
 from hybrid.frontends.arrays.primitives import compile_time, element, implements, require
 from hybrid.frontends.arrays.views import view
@@ -14,7 +13,7 @@ from hybrid.frontends.arrays.views import view
 
 @implements(np.eye)
 def _eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = "float64", order: Any = "C") -> Any:
-    result = zeros((N, N if M is None else M), dtype, order)
+    result = np.zeros((N, N if M is None else M), dtype, order)
     for i, j in np.ndindex(result.shape):
         result[i, j] = 1 if j == i + k else 0
     return result

@@ -22,12 +22,12 @@ from hybrid import Tensor
 from hybrid.array import arithmetic
 from hybrid.dispatch.trees import leaves_of
 from hybrid.frontends.arrays.catalogue import DEFINITIONS, METHODS
-from tests.support.differences import Call, NotSmoothError, check_gradients
 from tests.support.interpreting import interpreting
 
 CASES = int(os.environ.get("HYBRID_FUZZ_CASES", "1"))
 SEED = int(os.environ.get("HYBRID_FUZZ_SEED", "0"))
 COMPILED_EVERY = 8
+STEP = 1e-6
 ROWS = rows()
 
 FLOATS = ["float64", "float32", "float32", "float16"]
@@ -127,14 +127,40 @@ def sharing(results, args):
     return [[np.shares_memory(np.asarray(each), np.asarray(arg)) for arg in args] for each in leaves_of(results)]
 
 
+def float_results(function, args, *floats):
+    """What the function gives and leaves in its arguments, with other values for those that are float64."""
+    given = iter(floats)
+    args = [next(given).copy() if is_double(each) else copy.copy(each) for each in args]
+    return tuple(each for each in leaves_of((function(*args), args)) if is_double(each))
+
+
+def is_double(value):
+    return getattr(value, "dtype", None) is np.dtype("float64")
+
+
 def check_gradient(row, generator):
+    """Against differences of NumPy's function in a random direction, where it is smooth."""
     args = drawn_arguments(row, generator, is_smooth=True)
-    wanted = numpys(row, args)
-    if wanted is not None and all(np.isfinite(each).all() for each in wanted if each is not None):
-        call = Call.of(hybrid.kernel(row.source), *args)
-        if call.sources and call.results:
-            with suppress(NotSmoothError):
-                check_gradients(call)
+    if not (floats := [*filter(is_double, args)]) or numpys(row, args) is None:
+        return
+    directions = [generator.normal(size=each.shape) for each in floats]
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        points = ([x + side * STEP * dx for x, dx in zip(floats, directions, strict=True)] for side in (-1, 0, 1))
+        behind, middle, ahead = (float_results(row.function(), args, *point) for point in points)
+        if not [*map(np.shape, behind)] == [*map(np.shape, middle)] == [*map(np.shape, ahead)]:
+            return
+        cotangents = tuple(generator.normal(size=each.shape) for each in middle)
+        left, right = (
+            inner(cotangents, map(np.subtract, *pair)) / STEP for pair in ((middle, behind), (ahead, middle))
+        )
+    if np.isclose(left, right, 1e-3, 1e-3):
+        with noting(row, args), interpreting():
+            _, pullback = hybrid.vjp(partial(float_results, hybrid.kernel(row.source), args), *floats)
+            assert_allclose(inner(directions, pullback(cotangents)), (left + right) / 2, 1e-5, 1e-5)
+
+
+def inner(these, those):
+    return sum(np.sum(one * np.asarray(other)) for one, other in zip(these, those, strict=True))
 
 
 def generator_for(row, case):
