@@ -121,3 +121,28 @@ def test_on_a_gpu():
     for write in (lambda: rows.fill(0), lambda: np.fill_diagonal(x, 0, wrap=True)):
         with pytest.raises(ValueError, match="read-only"):
             write()
+
+
+def test_any_definition_takes_numpys_arguments():
+    x = Tensor(X[0])
+    with interpreting() as calls:
+        assert_array_equal(
+            np.pad(x, [(1, 0)], constant_values=x[0, 0]), np.pad(X[0], (1, 0), constant_values=X[0, 0, 0])
+        )
+        assert_array_equal(np.roll(a=x, axis=Tensor(1), shift=[1]), np.roll(X[0], 1, 1))
+        assert_array_equal(np.take(x, range(-9, 9)), np.take(X[0], range(-9, 9)))
+        assert_array_equal(np.delete(x, [True, False, True], 0), X[0, 1:2])
+    assert [call.operation.name for call in calls if call.operation.name != "getitem"] == [
+        "pad",
+        "roll",
+        "take",
+        "delete",
+    ]
+
+
+def test_only_the_operands_that_are_terms_decide_whether_a_result_has_16_bits():
+    half, single = Tensor(X[0].astype("float16")), Tensor(X[0].astype("float32"))
+    with interpreting():
+        assert np.where(single, half, half).dtype == np.take(half, np.int16(1)).dtype == "float16"
+        assert np.trace(half, np.int64(1)).dtype == np.sum(half, (0, 1)).dtype == "float16"
+        assert np.clip(half, max=single).dtype == np.trace(half, dtype="float32").dtype == "float32"

@@ -1,4 +1,4 @@
-"""Every function of the array library against NumPy: in a kernel, on Tensors, and for its gradient.
+"""Every function of the array library against NumPy: in a kernel, as plain Python, on Tensors, and for its gradient.
 
 The calls are the lines of the files in `rows`, whose form benchmarks/library_rows.py describes. HYBRID_FUZZ_CASES sets
 how often each is tried, and from 8 on each is also compiled. HYBRID_FUZZ_SEED draws different ones.
@@ -131,7 +131,7 @@ def float_results(function, args, *floats):
     """What the function gives and leaves in its arguments, with other values for those that are float64."""
     given = iter(floats)
     args = [next(given).copy() if is_double(each) else copy.copy(each) for each in args]
-    return tuple(each for each in leaves_of((function(*args), args)) if is_double(each))
+    return tuple(each for each in leaves_of((function(*args), args)) if is_double(each) or type(each) is float)
 
 
 def is_double(value):
@@ -190,8 +190,9 @@ def test_values_dtypes_and_shapes(row, monkeypatch):
                 break
         assert case or wanted is not None
         with noting(row, args):
+            assert_agrees(row, (kernel := kernel_for(row, wanted)).interpret, copy.deepcopy(args), wanted)
             with interpreting():
-                assert_agrees(row, kernel_for(row, wanted), copy.deepcopy(args), wanted)
+                assert_agrees(row, kernel, copy.deepcopy(args), wanted)
             check_on_tensors(row, args, wanted, monkeypatch)
 
 
