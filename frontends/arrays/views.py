@@ -239,7 +239,7 @@ def _on_diagonal(at: Index, plane: Axes, corner: Index) -> Index:
 @implements(sliding_window_view)
 def _sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
     x, window = as_array(x), as_tuple(window_shape)
-    along, shape = _axes_of_window(axis, x.ndim, len(window)), x.shape
+    along, shape = axes_of_window(axis, x.ndim, len(window)), x.shape
     for each, width in zip(along, window, strict=True):
         require(
             0 <= width <= shape[each], "the window {} does not fit the shape {}", "Make it smaller.", window, x.shape
@@ -249,7 +249,7 @@ def _sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
 
 
 @compile_time
-def _axes_of_window(axis: Any, rank: int, count: int) -> Axes:
+def axes_of_window(axis: Any, rank: int, count: int) -> Axes:
     """An axis may be named more than once."""
     along = tuple(normalized_axis(each, rank) for each in (range(rank) if axis is None else as_tuple(axis)))
     if len(along) != count:

@@ -98,6 +98,8 @@ class Arithmetic(Operand):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method != "__call__":
             return self.__array_function__(getattr(ufunc, method), (), inputs, kwargs)
+        if ufunc.signature and kwargs and "out" not in kwargs:  # such as the axis of `vecdot`
+            return self.__array_function__(ufunc, (), inputs, kwargs)
         out, references = kwargs.get("out", ()), sys.getrefcount(inputs[0])
         is_traced_update = out and type(out[0]) is np.ndarray and out[0] is inputs[0] and INTERCEPTOR.get()
         if is_traced_update and is_local_accumulator(inputs[0], references, sys._getframe(1)):
@@ -118,7 +120,7 @@ class Arithmetic(Operand):
             args = [np.broadcast_to(a.dtype.type(0), a.shape) if isinstance(a, Operand) else a for a in args]
         elif str(sys._getframe(1).f_globals.get("__name__")).startswith("dask."):
             return _in_numpy(function, args, kwargs)  # Dask joins the Tensors that a Cell gives into NumPy's arrays
-        elif numpy_views.is_view(DEFINITIONS.get(function)):
+        elif numpy_views.is_view(DEFINITIONS.get(function), args):
             with suppress(Unsupported, DeviceError):
                 return numpy_views.call(DEFINITIONS[function], args, kwargs)
         elif function in OPERATOR_OF and len(args) == OPERATORS[OPERATOR_OF[function]].arity and not kwargs:

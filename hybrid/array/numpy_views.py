@@ -16,17 +16,17 @@ from numpy.lib.stride_tricks import sliding_window_view
 from hybrid.array.functions import Function, integers, launch, name_of, setting
 from hybrid.array.views import Broadcast
 from hybrid.errors import CompileError, user_span
-from hybrid.frontends.arrays import axes
+from hybrid.frontends.arrays import axes, subscripts
 from hybrid.frontends.arrays.catalogue import DEFINITIONS
 from hybrid.frontends.arrays.primitives import Unsupported
-from hybrid.frontends.arrays.views import VIEWS
+from hybrid.frontends.arrays.views import VIEWS, axes_of_window
 from hybrid.runtime.buffers import Array
 
 _signature = cache(inspect.signature)
 
 
 class Restrided(NamedTuple):
-    """The step to a read-only view that one of NumPy's functions makes by choosing strides."""
+    """The step to a view that one of NumPy's functions makes by choosing strides. A trace cannot write through it."""
 
     function: Function
     settings: tuple[Any, ...]
@@ -36,10 +36,10 @@ class Restrided(NamedTuple):
         return self.function(array, *self.settings).view(type=type(array))
 
     def read(self, whole: Any) -> Any:
-        return launch(self.function.__name__, _copy_of, whole, view=self.function, settings=self.settings)
+        return launch(name_of(self.function), _copy_of, whole, view=self.function, settings=self.settings)
 
     def write(self, whole: Any, view: Any) -> None:
-        problem = f"the result of {self.function.__name__} is read-only"
+        problem = f"the result of {name_of(self.function)} is read-only here"
         raise CompileError(problem, user_span(), "Write to a `.copy()` of it.")
 
 
@@ -47,8 +47,31 @@ def _copy_of(x: Any, view: Any, settings: Any) -> Any:
     return np.copy(view(x, *settings))
 
 
-def _restrided(a: Any, function: Function, *settings: Any) -> Any:
-    return a.viewed(Restrided(function, setting(settings)))
+def _einsum(x: Any, notation: Any) -> Any:
+    return np.einsum(notation, x)
+
+
+def _restrided(a: Any, function: Function, added: int, *settings: Any) -> Any:
+    """The function puts `added` axes last. Those in the settings count from the start, so they also suit pairs."""
+    step = Restrided(function, setting(settings))
+    return np.moveaxis(a.pairs.viewed(step), -1 - added, -1).as_complex() if a.dtype.kind == "c" else a.viewed(step)
+
+
+def _diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Any:
+    return _restrided(a, np.diagonal, 1, offset, *axes.normalized_axes((axis1, axis2), a.ndim))
+
+
+def _windows(x: Any, window_shape: Any, axis: Any = None) -> Any:
+    window = integers("sliding_window_view", "window", window_shape)
+    return _restrided(x, sliding_window_view, len(window), window, axes_of_window(setting(axis), x.ndim, len(window)))
+
+
+def _only_relabels(notation: Any = None, *operands: Any) -> bool:
+    """Whether `einsum` sums nothing."""
+    if len(operands) != 1 or not isinstance(notation, str):
+        return False
+    inputs, output = subscripts.parsed(notation, (np.ndim(operands[0]),))
+    return bool(output) and not subscripts.summed(inputs, output)
 
 
 _STEPS: dict[object, Function] = {
@@ -62,13 +85,16 @@ _STEPS: dict[object, Function] = {
     np.swapaxes: lambda a, axis1, axis2: a.swapaxes(axis1, axis2),
     np.moveaxis: lambda a, source, destination: a.transpose(axes.movement(source, destination, a.ndim)),
     np.broadcast_to: lambda array, shape: array.viewed(Broadcast(integers("broadcast_to", "shape", shape))),
-    np.diagonal: lambda a, offset=0, axis1=0, axis2=1: _restrided(a, np.diagonal, offset, axis1, axis2),
-    sliding_window_view: lambda x, window_shape, axis=None: _restrided(x, sliding_window_view, window_shape, axis),
+    np.diagonal: _diagonal,
+    sliding_window_view: _windows,
+    np.einsum: lambda notation, a, optimize=False: a.viewed(Restrided(_einsum, (notation,))),
 }
 _STEP_FOR = {DEFINITIONS[function]: step for function, step in _STEPS.items()}
 
 
-def is_view(definition: Function | None) -> bool:
+def is_view(definition: Function | None, args: Sequence[Any] = ()) -> bool:
+    if definition is DEFINITIONS[np.einsum]:
+        return _only_relabels(*args)
     return definition in _STEP_FOR or definition in VIEWS
 
 

@@ -1,4 +1,4 @@
-"""A function of the array library has NumPy's values and dtypes in a kernel and on Tensors, and works under a trace."""
+"""How Tensors reach the array library, and NumPy for what it lacks. test_library_rows.py checks each function."""
 
 import numpy as np
 import pytest
@@ -9,33 +9,6 @@ from hybrid import Tensor, ops
 from tests.support.interpreting import interpreting
 
 X = np.random.default_rng(0).uniform(1, 4, (2, 3, 3))
-
-EXPRESSIONS = """
-x.sum(), x.prod(1), x.mean((0, 2), keepdims=True), x.sum(0, np.float64), x.sum(()), np.add.reduce(x)
-x.var(1, ddof=1), x.std(), np.linalg.norm(x, axis=-1), x.max(-1), x.argmax(1), x.argmin(), x.all(0)
-x @ x, x[0, 0] @ x, x[0].dot(x[1]), x[0, 0].dot(x[0, 1]), np.outer(x[0], x[0, 0])
-np.exp(x), hybrid.sqrt(x), np.maximum(x[0], 2), np.round(x), np.fmod(x, 2), x**2, 2**x, x / 3, divmod(x, 2)[1], +x
-np.where(x[0], x, 0), x.clip(2, 3), np.clip(x, max=x[0]), np.logical_xor(x > 2, x), np.full_like(x, 7)
-np.concatenate([x, x[:1]]), np.concatenate((x, x), None), np.stack([x, x > 2], -1), np.tile(x, (2, 1))
-x.take([2, -1], 1), np.take(x, 4), x.astype('int16'), x.copy(), np.broadcast_to(x, (2, 2, 3, 3))
-np.diag(x[0, 0]), x * np.eye(3, dtype=x.dtype), x[0, :2] * np.eye(2, 3, 1), x[0] @ np.identity(3)
-np.reshape(x, (-1, 2)), np.transpose(x), np.moveaxis(x, 0, -1), np.squeeze(np.expand_dims(x, (0, 2)), 0), np.ravel(x)
-"""
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float16", "uint8"])
-@pytest.mark.parametrize("expressions", EXPRESSIONS.strip().splitlines())
-def test_values_and_dtypes(expressions, dtype):
-    x = X.astype(dtype)
-    expected = eval(expressions, {"np": np, "hybrid": hybrid, "x": x})
-    with interpreting():
-        on_tensors = eval(expressions, {"np": np, "hybrid": hybrid, "x": Tensor(x)})
-        in_kernel = hybrid.kernel(f"def f(x):\n    return {expressions}", strict=True)(x)
-    for number, (theirs, ours, inlined) in enumerate(zip(expected, on_tensors, in_kernel, strict=True)):
-        assert isinstance(ours, Tensor), number
-        for found in (ours, inlined):
-            assert (number, found.shape, found.dtype) == (number, theirs.shape, theirs.dtype)
-            assert_allclose(np.float64(found), np.float64(theirs), 4e-3 if theirs.dtype == "float16" else 1e-5)
 
 
 def test_only_ops_has_mindspores_dtypes():

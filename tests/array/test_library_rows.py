@@ -1,12 +1,13 @@
 """Every function of the array library against NumPy: in a kernel, as plain Python, on Tensors, and for its gradient.
 
 The calls are the lines of the files in `rows`, whose form benchmarks/library_rows.py describes. HYBRID_FUZZ_CASES sets
-how often each is tried, and from 8 on each is also compiled. HYBRID_FUZZ_SEED draws different ones.
+how often each is tried; without it the slower checks take a sample of the rows. HYBRID_FUZZ_SEED changes the draws.
 """
 
 import ast
 import copy
 import os
+import re
 import warnings
 import zlib
 from contextlib import contextmanager, suppress
@@ -26,7 +27,6 @@ from tests.support.interpreting import interpreting
 
 CASES = int(os.environ.get("HYBRID_FUZZ_CASES", "1"))
 SEED = int(os.environ.get("HYBRID_FUZZ_SEED", "0"))
-COMPILED_EVERY = 8
 STEP = 1e-6
 ROWS = rows()
 
@@ -135,7 +135,7 @@ def float_results(function, args, *floats):
 
 
 def is_double(value):
-    return getattr(value, "dtype", None) is np.dtype("float64")
+    return getattr(value, "dtype", None) == "float64"
 
 
 def check_gradient(row, generator):
@@ -149,7 +149,7 @@ def check_gradient(row, generator):
         behind, middle, ahead = (float_results(row.function(), args, *point) for point in points)
         if not [*map(np.shape, behind)] == [*map(np.shape, middle)] == [*map(np.shape, ahead)]:
             return
-        cotangents = tuple(generator.normal(size=each.shape) for each in middle)
+        cotangents = tuple(generator.normal(size=np.shape(each)) for each in middle)
         left, right = (
             inner(cotangents, map(np.subtract, *pair)) / STEP for pair in ((middle, behind), (ahead, middle))
         )
@@ -180,25 +180,49 @@ def named(row):
     return f"{row.table}: {row.text[:60]}"
 
 
-@pytest.mark.parametrize("row", ROWS, ids=named)
-def test_values_dtypes_and_shapes(row, monkeypatch):
+def sample(rows, every):
+    """All of them if the number of cases is given. A row keeps its turn when others are added."""
+    is_thorough = "HYBRID_FUZZ_CASES" in os.environ
+    chosen = [row for row in rows if is_thorough or zlib.crc32(row.text.encode()) % every == SEED % every]
+    return pytest.mark.parametrize("row", chosen, ids=named)
+
+
+def cases(row):
+    """Arguments, and what NumPy makes of them. It accepts the first."""
     for case in range(CASES):
         generator = generator_for(row, case)
-        for _ in range(1 if case else 10):  # the first case is one that NumPy accepts
+        for _ in range(1 if case else 20):
             args = drawn_arguments(row, generator)
             if (wanted := numpys(row, args)) is not None:
                 break
         assert case or wanted is not None
+        yield args, wanted
+
+
+@sample(ROWS, 1)
+def test_in_a_kernel(row):
+    for args, wanted in cases(row):
+        with noting(row, args), interpreting():
+            assert_agrees(row, kernel_for(row, wanted), copy.deepcopy(args), wanted)
+
+
+@sample(ROWS, 8)
+def test_as_plain_python(row):
+    for args, wanted in cases(row):
         with noting(row, args):
-            assert_agrees(row, (kernel := kernel_for(row, wanted)).interpret, copy.deepcopy(args), wanted)
-            with interpreting():
-                assert_agrees(row, kernel, copy.deepcopy(args), wanted)
+            assert_agrees(row, kernel_for(row, wanted).interpret, copy.deepcopy(args), wanted)
+
+
+@sample(ROWS, 5)
+def test_on_tensors(row, monkeypatch):
+    for args, wanted in cases(row):
+        with noting(row, args):
             check_on_tensors(row, args, wanted, monkeypatch)
 
 
-@pytest.mark.parametrize("row", ROWS if CASES >= COMPILED_EVERY else ROWS[SEED % 40 :: 40], ids=named)
+@sample(ROWS, 100)
 def test_compiled_for_exact_and_for_run_time_sizes(row):
-    for case in range(max(CASES // COMPILED_EVERY, 1)):
+    for case in range(1 + CASES // 16):
         kernel = None
         for growth in (0, 6, 13):  # a kernel's third shapes are left to run time
             args = drawn_arguments(row, generator_for(row, case), growth=growth)
@@ -207,20 +231,23 @@ def test_compiled_for_exact_and_for_run_time_sizes(row):
                     assert_agrees(row, kernel := kernel or kernel_for(row, wanted), copy.deepcopy(args), wanted)
 
 
-@pytest.mark.parametrize("row", [row for row in ROWS if not row.flags & {"integers", "nograd", "random"}], ids=named)
+@sample([row for row in ROWS if not row.flags & {"integers", "nograd", "random"}], 6)
 def test_gradients(row):
-    for case in range(1 + CASES // COMPILED_EVERY):
+    for case in range(1 + CASES // 8):
         check_gradient(row, generator_for(row, case))
 
 
 def test_every_function_has_a_row():
-    functions, methods = set(), set()
+    """A method of the ufuncs, such as `outer`, has one definition for all of them, so it needs one row."""
+    functions, methods, scope = set(), set(), ROWS[0].function().__globals__
     for node in (node for row in ROWS for node in ast.walk(ast.parse(row.text)) if isinstance(node, ast.Attribute)):
-        if ast.unparse(node).split(".")[0] in ("np", "math", "hybrid") and "(" not in ast.unparse(node):
-            with suppress(AttributeError, TypeError):
-                found = eval(ast.unparse(node), ROWS[0].function().__globals__)
-                functions |= {found, (found, "getitem")}
+        if re.fullmatch(r"(np|math|hybrid)[\w.]+", text := ast.unparse(node)):
+            functions |= {found := eval(text, scope), (found, "getitem"), ufunc_method(found)}
         else:
             methods.add(node.attr)
-    assert not [function for function in DEFINITIONS if function not in functions]
+    assert not [each for each in DEFINITIONS if (ufunc_method(each) or each) not in functions]
     assert not METHODS.keys() - methods
+
+
+def ufunc_method(function):
+    return function.__name__ if isinstance(getattr(function, "__self__", None), np.ufunc) else None
