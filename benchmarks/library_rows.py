@@ -52,7 +52,7 @@ class Row:
 
     @property
     def source(self) -> str:
-        return f"def row({', '.join(self.parameters)}):\n    return {self.text}\n"
+        return f"import cmath\n\ndef row({', '.join(self.parameters)}):\n    return {self.text}\n"
 
     def function(self) -> Callable[..., Any]:
         scope: dict[str, Any] = {"np": np, "math": math, "hybrid": hybrid}

@@ -241,7 +241,7 @@ def test_every_function_has_a_row():
     """A method of the ufuncs, such as `outer`, has one definition for all of them, so it needs one row."""
     functions, methods, scope = set(), set(), ROWS[0].function().__globals__
     for node in (node for row in ROWS for node in ast.walk(ast.parse(row.text)) if isinstance(node, ast.Attribute)):
-        if re.fullmatch(r"(np|math|hybrid)[\w.]+", text := ast.unparse(node)):
+        if re.fullmatch(r"(np|math|cmath|hybrid)[\w.]+", text := ast.unparse(node)):
             functions |= {found := eval(text, scope), (found, "getitem"), ufunc_method(found)}
         else:
             methods.add(node.attr)
