@@ -10,6 +10,7 @@ from itertools import count
 from hybrid.analysis.places import Guard, Path, Place, loops_on
 from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.analysis.solver import Affine, Set, all_of, any_of, choose, number, parameter
+from hybrid.ir import linear
 from hybrid.ir.dtypes import BOOL, INT64
 from hybrid.ir.nodes import Break, Cast, Check, Const, Expr, For, Op, Select, Stmt, Var, Window
 from hybrid.ir.operators import OPPOSITE
@@ -159,6 +160,10 @@ class Instance:
                 return getattr(self.value(a), name)(self.value(b))
             case "mul", (a, b) if isinstance(a, Const) or isinstance(b, Const):
                 return self.value(a).mul(self.value(b))
+            case "mul", _ if not touched(args) and not variables(args) & self.loop_vars.keys():
+                constant, factors = linear.monomial(Op(name, args, INT64))
+                self._question.hidden |= variables(args)
+                return parameter(self._question.name(frozenset(factors.items()))).mul(number(constant))
             case "floordiv", (a, Const(divisor) as b) if divisor:
                 return self.value(a).div(self.value(b)).floor()
             case "mod", (a, Const(divisor) as b) if divisor:

@@ -8,8 +8,8 @@ from hybrid.analysis.places import Guard, Path, Place, access_paths
 from hybrid.analysis.solver import decide
 from hybrid.ir import build, linear
 from hybrid.ir.dtypes import INT64
-from hybrid.ir.nodes import Expr, For, Load, Stmt, Store
-from hybrid.ir.traversal import jumps
+from hybrid.ir.nodes import Const, Expr, For, Load, Op, Stmt, Store
+from hybrid.ir.traversal import jumps, touched
 
 
 def proves(place: Place, condition: Expr) -> bool:
@@ -27,7 +27,21 @@ def proves_less(place: Place, low: Expr, high: Expr, or_equal: bool = False) -> 
         return False
     if place.ranges.interval(low)[1] < place.ranges.interval(high)[0] + or_equal:
         return True
+    if not or_equal and _is_digit_below(place, low, high):
+        return True
     return proves(place, build.op("le" if or_equal else "lt", low, high))
+
+
+def _is_digit_below(place: Place, digit: Expr, limit: Expr) -> bool:
+    """For a quotient or a remainder by a size, which isl cannot reason about."""
+    match digit:
+        case Op("floordiv" | "mod" as name, (whole, size)) if not isinstance(size, Const):
+            if place.ranges.interval(size)[0] <= 0 or touched((size, limit)):
+                return False
+            if name == "mod":
+                return proves_less(place, size, limit, or_equal=True)
+            return not place.ranges.may_wrap(count := linear.mul(limit, size)) and proves_less(place, whole, count)
+    return False
 
 
 def proves_between(place: Place, low: Expr, value: Expr, high: Expr) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import product
@@ -31,13 +32,15 @@ _LOWEST, _HIGHEST = _whole(INT64)
 class Ranges:
     intervals: dict[Var, Interval]
     loops: dict[Var, For]
+    shapes: list[tuple[Expr, ...]] = field(default_factory=list)  # of dense arguments, whose elements all have memory
     # By identity, since hashing an expression walks all of it. Each entry keeps its expression alive.
     _found: dict[int, tuple[Op, Interval | None]] = field(default_factory=dict, init=False, compare=False)
     _bounds: dict[tuple[Expr, bool], Expr | None] = field(default_factory=dict, init=False, compare=False)
 
     @staticmethod
     def of(program: Program) -> Ranges:
-        return Ranges({size: (program.smallest_size, LARGEST_SIZE) for size, _ in program.sizes}, {})
+        shapes = [each.shape for each in program.inputs + program.outputs if each.strides is None]
+        return Ranges({size: (program.smallest_size, LARGEST_SIZE) for size, _ in program.sizes}, {}, shapes)
 
     @staticmethod
     def typical(program: Program) -> Ranges:
@@ -46,10 +49,10 @@ class Ranges:
 
     def with_parameters(self, scalars: Iterable[Var]) -> Ranges:
         """With these too among the values that `ceiling` and `floor` may be written in."""
-        return Ranges(self.intervals | {var: _whole(var.dtype) for var in scalars}, self.loops)
+        return Ranges(self.intervals | {var: _whole(var.dtype) for var in scalars}, self.loops, self.shapes)
 
     def within(self, *loops: For) -> Ranges:
-        inner = Ranges(dict(self.intervals), dict(self.loops))
+        inner = Ranges(dict(self.intervals), dict(self.loops), self.shapes)
         for loop in loops:
             low = inner.interval(loop.start)[0]
             inner.intervals[loop.var] = low, max(low, inner.interval(loop.stop)[1] - 1)
@@ -128,9 +131,19 @@ class Ranges:
                 if None in exact and name in ("add", "sub", "mul", "neg"):
                     return None
                 low, high = interval_of(name, [ends or (_LOWEST, _HIGHEST) for ends in exact])
+                if name == "mul" and 0 <= low <= LARGEST_TENSOR < high:
+                    high = min(high, self._as_count(expr) or high)
             case _:
                 return _whole(expr.dtype)
         return (low, high) if low >= _LOWEST and high <= _HIGHEST else None
+
+    def _as_count(self, product: Expr) -> int | None:
+        """A bound on a product of extents of one tensor, which are far from all being as large as a size can be."""
+        constant, factors = linear.monomial(product)
+        for shape in self.shapes:
+            if factors <= Counter(shape) and all(Ranges(self.intervals, {}).interval(n)[0] > 0 for n in shape):
+                return abs(constant) * LARGEST_TENSOR
+        return None
 
     def ceiling(self, expr: Expr) -> Expr | None:
         """An upper bound in terms of the program's sizes alone, to size a buffer by."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -146,16 +148,40 @@ def strides(buffer: Buffer) -> tuple[Expr, ...]:
     return tuple(product(buffer.shape[axis + 1 :]) for axis in range(len(buffer.shape)))
 
 
+def monomial(expr: Expr) -> tuple[int, Counter[Expr]]:
+    """A product's constant and its other factors, which are the same however it is bracketed."""
+    factors = arguments("mul", expr)
+    constant = math.prod(int(each.value) for each in factors if isinstance(each, Const))
+    return constant, Counter(each for each in factors if not isinstance(each, Const))
+
+
 def offset(buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
     """Where an element lies, in elements from the buffer's first."""
     axes = list(zip(indices, buffer.shape, strides(buffer), strict=True))
-    # `x[f // n, f % n]` steps through memory as `f` does. For a constant `n`, `add` sees that by itself.
-    for axis in range(1, len(axes)) if buffer.strides is None else ():
-        match axes[axis - 1], axes[axis]:
-            case (Op("floordiv", args), rows, _), (Op("mod", (whole, n)), length, stride) if args == (whole, length):
-                if n == length and not isinstance(n, Const) and not may_fault(whole):
-                    axes[axis - 1 : axis + 1] = (build.ZERO, rows, stride), (whole, mul(rows, length), stride)
+    for axis in reversed(range(1, len(axes))) if buffer.strides is None else ():
+        (row, rows, _), (column, length, stride) = axes[axis - 1 : axis + 1]
+        if flat := _unravelled(row, rows, column, length):
+            axes[axis - 1 : axis + 1] = [(flat, mul(rows, length), stride)]
     return add(*(mul(index, stride) for index, _, stride in axes))
+
+
+def _unravelled(row: Expr, rows: Expr, column: Expr, length: Expr) -> Expr | None:
+    """The one index that two are the digits of: `x[f // n, f % n]` steps through memory as `f` does."""
+
+    def is_quotient(part: Expr, whole: Expr) -> bool:
+        match part:
+            case Op("floordiv", (dividend, divisor)):
+                return dividend == whole and monomial(divisor) == monomial(length)
+        return False
+
+    match row, column:
+        case _, Op("mod", (whole, n)) if monomial(n) != monomial(length) or may_fault(whole):
+            return None
+        case _, Op("mod", (whole, _)) if is_quotient(row, whole):
+            return whole
+        case Op("mod", (part, n)), Op("mod", (whole, _)) if is_quotient(part, whole) and monomial(n) == monomial(rows):
+            return Op("mod", (whole, mul(rows, length)), INT64)
+    return None
 
 
 def slope(expr: Expr, var: Var) -> Expr | None:

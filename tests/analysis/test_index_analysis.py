@@ -5,9 +5,11 @@ import random
 
 import pytest
 
+from hybrid.analysis.bounds import is_in_range
 from hybrid.analysis.delinearisation import delinearised_vars
 from hybrid.analysis.places import Place
 from hybrid.analysis.regions import capped, hull, stretch_of
+from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
 from hybrid.ir.interpreter import evaluate
@@ -114,3 +116,28 @@ def test_a_flat_index_is_decoded_only_if_its_rows_do_not_overlap():
     for stop, decoded in ((N, {i, j}), (M, set()), (op("add", N, 1), set())):
         loops = [ir.For(i, ir.Const(0), M, ()), ir.For(j, ir.Const(0), stop, ())]
         assert delinearised_vars(PLACE, loops, [(load, ())]) == decoded
+
+
+def test_an_offset_joins_only_the_digits_of_one_index():
+    rng, flat = random.Random(0), ir.Var("f")
+    buffer = ir.Buffer("a", INT64, (N, M, ir.Const(3)))
+    divisors = [1, 3, N, M, op("mul", M, 3), op("mul", 3, N)]
+    digits = [op("floordiv", flat, each) for each in divisors[1:]] + [flat]
+    digits += [op("mod", digit, each) for digit in digits for each in divisors[1:4]]
+    unravelled = op("floordiv", flat, divisors[4]), op("mod", op("floordiv", flat, 3), M), op("mod", flat, 3)
+    assert linear.offset(buffer, unravelled) == flat
+    for _ in range(300):
+        indices = tuple(rng.choice([own, rng.choice(digits)]) for own in unravelled)
+        values = {"n": 4, "m": 5, "f": rng.randrange(200)}
+        i, j, k = (evaluate(each, values) for each in indices)
+        assert evaluate(linear.offset(buffer, indices), values) == 15 * i + 3 * j + k
+
+
+@pytest.mark.parametrize(("excess", "is_input", "proved"), [(0, True, True), (1, True, False), (0, False, False)])
+def test_a_flat_index_is_proved_in_range_for_any_sizes(excess, is_input, proved):
+    """Only a real tensor shows that the product of its extents cannot overflow."""
+    flat, buffer = ir.Var("f"), ir.Buffer("a", INT64, (N, M))
+    program = ir.Program("p", (buffer,) * is_input, (), (), sizes=((N, 4), (M, 4)))
+    place = Place(program).within(ir.For(flat, ir.Const(0), op("add", op("mul", M, N), excess), ()))
+    assert is_in_range(place, ir.Load(buffer, (op("floordiv", flat, M), op("mod", flat, M)))) == proved
+    assert not is_in_range(place, ir.Load(buffer, (op("floordiv", flat, N), op("mod", flat, N))))

@@ -39,7 +39,7 @@ def test_a_number_keeps_all_its_bits():
     ("body", "problem"),
     [
         ("x.view(np.int32)[0] = 1", "cannot be written"),
-        ("bits = x.view(np.int32) ;; x[0] = 2 ;; return bits[0]", "later read"),
+        ("bits = x.view(np.int32) ;; x[0] = 2 ;; return bits[0]", "Take the view again"),
         ("return x[0].view(np.int64)", "another size"),
     ],
 )
