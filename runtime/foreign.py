@@ -38,6 +38,7 @@ class Library:
     """Any library whose arrays support DLPack or `__cuda_array_interface__`. Calling it wraps a result."""
 
     framework = ""  # the name of its interceptor, if it has one
+    global_generator: Any = None  # of random numbers
 
     def __init__(self, from_dlpack: Callable[[Any], Any] | None) -> None:
         """Without its own way to take an array, its results are Tensors."""
@@ -129,6 +130,7 @@ class Torch(Library):
     def __init__(self, torch: Any) -> None:
         super().__init__(torch.from_dlpack)
         self._torch, self._stream = torch, getattr(torch._C, "_cuda_getCurrentRawStream", None)
+        self.global_generator = torch.default_generator
         self._dtypes = {dtype.numpy: getattr(torch, str(dtype)) for dtype in DType}
         self._layout = lru_cache(maxsize=4096)(self._layout_of)
         self._device = cache(_real_device)

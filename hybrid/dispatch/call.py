@@ -24,6 +24,7 @@ from hybrid.frontends.signature import Translation
 from hybrid.runtime import LOADERS
 from hybrid.runtime.arrays import Operand, overlap, plain_copy
 from hybrid.runtime.cuda.array import DeviceArray, Storage
+from hybrid.runtime.foreign import Library
 
 _STORAGES = (np.ndarray, DeviceArray)
 
@@ -175,6 +176,7 @@ class Interceptor:
     """Takes the calls that are made inside a `with` block on it. It passes its own on to the one that it began in."""
 
     hides_values = False  # Python cannot look at what its calls give
+    library: Library | None = None  # of the arrays that its function was given, if it has borrowed another's
 
     def __init__(self) -> None:
         self.outer, self.is_open = INTERCEPTOR.get(), True
@@ -207,7 +209,7 @@ class Interceptor:
     def draw_key(self, generator: Any) -> Any:
         """An array of two uint32, for one call."""
         with self.outside():
-            return draw_key(generator)
+            return draw_key(keys.meant(generator, self.library))
 
     def stop_gradient(self, leaf: Any) -> Any:
         """A copy of an array."""
@@ -292,5 +294,6 @@ def _watcher(values: Iterable[Any]) -> str:
             if framework := _watcher(value.values() if isinstance(value, dict) else value):
                 return framework
         elif (library := foreign_library(value)) and not library.is_plain(value):
-            return library.framework
+            if not (library.is_key(value) and INTERCEPTOR.get()):  # a bridge gives the function its keys as they are
+                return library.framework
     return ""

@@ -10,7 +10,7 @@ from hybrid.errors import ShapeError, user_span
 from hybrid.frontends.signature import PythonRandomKey, RandomKey
 from hybrid.runtime import generators
 from hybrid.runtime.buffers import Array
-from hybrid.runtime.foreign import library_of
+from hybrid.runtime.foreign import Library, library_of
 
 KEY_SHAPE, KEY_DTYPE = (2,), np.dtype(np.uint32)
 
@@ -28,6 +28,11 @@ def is_global(generator: Any) -> bool:
 
 def home_of(generator: Any) -> str:
     return generator.__name__ if is_global(generator) else generators.home_of(generator)  # type: ignore[no-any-return]
+
+
+def meant(generator: Any, library: Library | None) -> Any:
+    """With another library's arrays, the global generator is that library's, if it has one."""
+    return (library and is_global(generator) and library.global_generator) or generator
 
 
 def drawn(generator: Any) -> Array:

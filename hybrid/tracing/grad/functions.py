@@ -152,6 +152,7 @@ class Recording:
         for weight in weights:
             self._sources.append((weight, self._names.get(id(weight.root), []), weight.steps()))
             self._first = weight if self._first is None else self._first
+        tape.library = None if self._first is None else foreign_library(self._first)
         returned = _run_watching(
             tape, at_risk, partial(on_pairs if self._is_complex else giving_pairs, function), given, kwargs
         )

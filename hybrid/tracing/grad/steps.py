@@ -171,7 +171,7 @@ def pull_back(steps: list[Step], ends: Sequence[Version | None], seeds: Sequence
 
 
 def is_array(leaf: Any) -> bool:
-    return isinstance(leaf, _NATIVE) or foreign_library(leaf) is not None
+    return isinstance(leaf, _NATIVE) or ((library := foreign_library(leaf)) is not None and not library.is_key(leaf))
 
 
 def is_float(array: Any) -> bool:

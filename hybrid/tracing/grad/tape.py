@@ -240,7 +240,7 @@ class Tape(Trace):
             return
         if version.is_active and not isinstance(target, Tensor):
             problem = "a value that is being differentiated is written to an array that is no Tensor or argument"
-            _refuse(problem, "Make that array a Tensor, or write `total = total + x` for `total += x`.")
+            _refuse(problem, "Make that array a Tensor or an argument, or write `total = total + x` for `total += x`.")
         with self.outside():
             self._release(target)
             if version.is_active and self._aliases.has_another_name(target, self._frame):

@@ -149,6 +149,7 @@ class _Traces:
                     leaf = leaf.storage()
             arrays.append(leaf)
             key.append(leaf_key(leaf, False))
+        key.append(library)
         if (kept := self._kept.get(signature := tuple(key))) is None:
             with self._lock:  # another thread may be tracing it
                 kept = self._kept.get(signature)
@@ -156,17 +157,19 @@ class _Traces:
         if kept and kept[1]() and kept[0].bind(arrays):
             return kept[0], leaves, arrays, library
         with self._lock:
-            replay = self._trace(signature, treedef, leaves, fuse)
+            replay = self._trace(signature, treedef, leaves, fuse, library)
         replay.bind(arrays := arrays[:count])
         return replay, leaves, arrays, library
 
-    def _trace(self, signature: Hashable, treedef: trees.TreeDef, leaves: list[Any], fuse: bool) -> Replay:
+    def _trace(
+        self, signature: Hashable, treedef: trees.TreeDef, leaves: list[Any], fuse: bool, library: Library | None
+    ) -> Replay:
         """The trace is kept if it may be replayed."""
         self._kept.pop(signature, None)
         # Users may give Tensor methods of their own.
         roots = [self.function, *(leaf for leaf in leaves if not isinstance(leaf, ARRAYS)), Tensor]
         trace = functools.partial(
-            Replay, functools.partial(on_pairs, self.function), treedef, leaves, fuse, self._history
+            Replay, functools.partial(on_pairs, self.function), treedef, leaves, fuse, self._history, library
         )
         replay, is_current, reason = run_guarded(roots, trace, lambda made: made.read)
         reach = Reach(roots)
@@ -196,11 +199,12 @@ class Replay:
         leaves: Sequence[Any],
         fuse: bool,
         history: SizeHistory,
+        library: Library | None,
     ) -> None:
         self._function, self._treedef, self._fuse, self._history = function, treedef, fuse, history
         self._positions = [position for position, leaf in enumerate(leaves) if isinstance(leaf, ARRAYS)]
         self._recorder = recorder = Recorder([leaf for leaf in leaves if type(leaf) is int])
-        given = list(leaves)
+        recorder.library, given = library, list(leaves)
         for at in self._positions:
             leaf, array = leaves[at], storage_of(leaves[at])
             given[at] = Tracer(recorder, recorder.given(array), array, getattr(leaf, "is_scalar", False))

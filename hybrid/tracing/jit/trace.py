@@ -184,7 +184,7 @@ class Recorder(Trace):
     def draw_key(self, generator: Any) -> Tracer:
         """Each run draws its own. That is done as early as Python's other calls allow, so that it parts no group."""
         value = self._new(kind := ArrayType(keys.KEY_SHAPE, keys.KEY_DTYPE))
-        draw = self.draws.next_from(generator)
+        draw = self.draws.next_from(keys.meant(generator, self.library))
         after = max((at + 1 for at, node in enumerate(self.nodes) if isinstance(node, OpaqueNode)), default=0)
         node = OpaqueNode("random key", "is drawn", lambda _: [draw()], (), (), (value,), user_span())
         self.nodes.insert(after, node)
