@@ -38,7 +38,7 @@ class Results:
             ]
             return tuple(own) if kind else own[0]
         if not isinstance(value, View | Elementwise):
-            remedy = "Return tensors and numbers, or tuples of them."
+            remedy = "Return tensors and numbers, or tuples of them, with the same ranks and dtypes on every path."
             raise Refusal(f"a kernel cannot return {describe(value)} here", remedy)
         return self._tensor(tensors.as_view(context, value))
 

@@ -90,6 +90,7 @@ LENGTHS = [
     "a = [v * v for v in x[x > 0]] ;; b = [i for i in range(k[0] + 3) if i % 2] ;; return np.array(a), x[b]",
     "return np.array([i * x[0] for i in range(200)]), np.array([[i, j] for i in range(2) for j in range(2)])",
     "a, b = [], [] ;; for i in k: ;; > a.append((i, x[i])) ;; > b.append([i, 2]) ;; return a[::-1], np.array(b[1:])",
+    "def grow(to): to += [2] ;; a = [1] ;; b = (a, 2) ;; a *= 2 ;; grow(a) ;; return len(b[0])",
     "s = list(m.shape) ;; t = s ;; s[0] = 2 ;; s.append(1) ;; return np.zeros(t), len(t)",
     "def add(to, v): ;; > if v > 0: to.append(v) ;; a = [] ;; for v in x: add(a, v) ;; return np.asarray(a)",
 ]

@@ -233,16 +233,11 @@ def test_a_search_that_ends_early_is_not_checked_to_its_end():
         "x /= 2",
         "x[1:] += 0.5",
         "y = np.zeros(3, 'uint8') ;; y += x",
-        "a = [1] ;; b = a ;; a += [2] ;; return len(b)",
-        "a = [1] ;; b = (a, 2) ;; a *= 2 ;; return len(b[0])",
-        "a = SHARED ;; a += [2] ;; return len(a)",
-        "a = [1] ;; grow(a) ;; return len(a)",
     ],
 )
 def test_an_update_that_cannot_be_in_place_is_refused(body):
-    source = function_text(body, before="SHARED = [1]\ndef grow(items):\n    items += [2]")
     with pytest.raises(hybrid.CompileError, match="in place"):
-        hybrid.kernel(source)(np.arange(3))
+        hybrid.kernel(function_text(body))(np.arange(3))
 
 
 # Each is one loop with no check of an integer, no float64 and no record of a variable's type.
