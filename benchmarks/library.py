@@ -82,7 +82,7 @@ def timing(row: Row, elements: int, dtype: str, rounds: int) -> Timing:
     if _SORTS.search(row.text) and elements > SMALL:
         import numba
 
-        with suppress(numba.core.errors.NumbaError):  # it lacks most of the sorts' arguments
+        with suppress(Exception):  # it lacks most of the sorts' arguments, and says so in many ways
             on_copies(compiled := numba.njit(row.function()), *args)
             functions["numba"] = compiled
     calls = {name: partial(*(on_copies,) * ("writes" in row.flags), f, *args) for name, f in functions.items()}
