@@ -137,7 +137,7 @@ def call(like: Any, definition: Function, args: Sequence[Any], kwargs: Mapping[s
         if parameter not in _SELECTORS:
             leaves = leaves_of(value) if type(value) is tuple else (value,)
             dtypes.update([leaf.dtype for leaf in leaves if isinstance(leaf, Operand | np.ndarray | np.generic)])
-    rounding = _rounding(frozenset(dtypes)) if settings.get("dtype") is None else None
+    rounding: Any = _rounding(frozenset(dtypes)) if settings.get("dtype") is None else None
     if keywords:
         definition, operands = _taking_keywords(definition, **settings), [keywords, *operands]
         rounding, settings = rounding or settings["dtype"], {}

@@ -35,7 +35,8 @@ class Binder:
         if kind == "hybrid" and any(each.kind is each.VAR_KEYWORD for each in parameters):
             raise source.error(source.tree, "`**` parameters are not supported in a kernel", "Name each parameter.")
         self.kind, self._signature, self._has_owner = kind, signature, has_owner
-        self._settings = Settings(source, tuple(signature.parameters), *options)
+        strict, copies_overlaps, shares_history = options
+        self._settings = Settings(source, tuple(signature.parameters), strict, copies_overlaps, shares_history)
         self._bind, self._make = _binding_function(signature), Operation
         if kind != "hybrid":
             from hybrid.dispatch.traced import TracedOperation  # a hybrid function never loads te

@@ -294,6 +294,7 @@ def _watcher(values: Iterable[Any]) -> str:
             if framework := _watcher(value.values() if isinstance(value, dict) else value):
                 return framework
         elif (library := foreign_library(value)) and not library.is_plain(value):
-            if not (library.is_key(value) and INTERCEPTOR.get()):  # a bridge gives the function its keys as they are
-                return library.framework
+            if library.is_key(value) and INTERCEPTOR.get():
+                continue  # a bridge gives the function its keys as they are
+            return library.framework
     return ""

@@ -41,7 +41,7 @@ def with_room(
         except OutOfRoom as fault:
             name, needed = fault.capacity, fault.needed
         for array, saved in zip(written, before, strict=True):
-            array[...] = saved  # type: ignore[assignment]
+            array[...] = saved
         if (old := capacities.get(name)) is None:
             problem = f"{translation.program.name} needs a length of {needed}, but is given a shorter result"
             raise ShapeError(problem, translation.program.span, "Give it the results of the call on these arguments.")
@@ -57,6 +57,8 @@ def _hopeless(translation: Translation, length: int) -> MemoryError:
 
 class GrowingLauncher(Launcher):
     """Its attributes are those of `current`, the launcher for the capacities that last sufficed."""
+
+    _latest: tuple[Capacities, Launcher]
 
     def __init__(
         self,

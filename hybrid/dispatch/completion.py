@@ -26,7 +26,7 @@ KeyOf = Callable[[Any], Any]
 def is_ready(leaf: Any) -> bool:
     """Whether a program can take it as it is."""
     if type(leaf) is np.ndarray:
-        return leaf.dtype.kind != "c"
+        return bool(leaf.dtype.kind != "c")
     if isinstance(leaf, Operand):
         return leaf.pairs is None
     return type(leaf) in PLAIN or not (is_complex(leaf) or keys.is_generator(leaf) or _is_typed_list(leaf))

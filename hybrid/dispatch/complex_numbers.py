@@ -43,7 +43,7 @@ def dtype_of(spelling: Any) -> np.dtype[Any]:
     """One that a kernel can take. It raises as `DType.of` does."""
     with suppress(TypeError):
         if spelling is not None and (dtype := np.dtype(spelling)) in (np.complex64, np.complex128):
-            return dtype
+            return dtype  # type: ignore[no-any-return]
     return DType.of(spelling).numpy
 
 

@@ -27,7 +27,7 @@ def is_global(generator: Any) -> bool:
 
 
 def home_of(generator: Any) -> str:
-    return generator.__name__ if is_global(generator) else generators.home_of(generator)  # type: ignore[no-any-return]
+    return generator.__name__ if is_global(generator) else generators.home_of(generator)
 
 
 def meant(generator: Any, library: Library | None) -> Any:

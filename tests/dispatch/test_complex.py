@@ -93,6 +93,7 @@ def test_gradients_are_torchs():
     torch = pytest.importorskip("torch")
     tensors = [torch.tensor(each, requires_grad=True) for each in (Z, W)]
     found, wanted = (torch.autograd.grad(f(*tensors), tensors, torch.tensor(COTANGENT)) for f in (MIXED, mixed))
+    wanted = tuple(each.resolve_conj() for each in wanted)
     assert_same(found, wanted)
     assert_same(hybrid.vjp(MIXED, Z, W)[1](COTANGENT), wanted)
     lazy = torch.tensor(Z).conj()

@@ -59,10 +59,8 @@ class Jit:
         if INTERCEPTOR.get() is not None:
             return self._traces.function(*args, **kwargs)
         if (found := self._traces.find(args, kwargs)) is None:
-            splitter = Splitter()
-            return splitter.returned(
-                self._replayed(*(given := splitter.split((args, kwargs))), self._traces.found(*given))
-            )
+            args, kwargs = (splitter := Splitter()).split((args, kwargs))
+            return splitter.returned(self._replayed(args, kwargs, self._traces.found(args, kwargs)))
         results = self._replayed(args, kwargs, found)
         return Splitter().joined(results) if found[0].gives_pairs else results
 
