@@ -18,7 +18,7 @@ from hybrid.frontends.arrays.primitives import (
     room,
     zeros_within,
 )
-from hybrid.frontends.arrays.products import product_terms
+from hybrid.frontends.arrays.products import add_products
 from hybrid.frontends.arrays.settings import known
 
 _PANEL = 32  # columns that are eliminated together
@@ -39,11 +39,7 @@ def _square(a: Any) -> Any:
 
 
 def _less_products(start: Any, left: Any, right: Any, first: Any, stop: Any) -> Any:
-    rest = start
-    for k in range(first, stop):
-        for term in product_terms(element(left, (k,)), element(right, (k,))):
-            rest -= term
-    return rest
+    return add_products(start, left, right, first, stop, negated=True)
 
 
 def _eliminate(system: Any) -> Any:

@@ -15,11 +15,20 @@ from hybrid.frontends.arrays.subscripts import extents, own_index, summed
 from hybrid.frontends.arrays.ufuncs import cast
 
 
-def product_terms(a: Any, b: Any) -> Any:
+def _product_terms(a: Any, b: Any) -> Any:
     """Terms that add up to `a * b`. Each part of each is one multiply, which a sum can fuse with its addition."""
     if is_complex(a) and is_complex(b):
         return from_parts(a.real * b.real, a.real * b.imag), from_parts(-(a.imag * b.imag), a.imag * b.real)
     return (a * b,)
+
+
+def add_products(start: Any, left: Any, right: Any, first: Any, stop: Any, shift: Any = 0, negated: Any = False) -> Any:
+    """`start`, plus or minus `left[k + shift] * right[k]` for each `k` from `first` to `stop`."""
+    total = start
+    for k in range(first, stop):
+        for term in _product_terms(element(left, (k + shift,)), element(right, (k,))):
+            total += -term if negated else term
+    return total
 
 
 def _contract(operands: Any, inputs: Any, output: Any, dtype: Any) -> Any:
@@ -32,7 +41,7 @@ def _contract(operands: Any, inputs: Any, output: Any, dtype: Any) -> Any:
         for k in np.ndindex(extents(terms, inputs, shapes)):
             places = tuple(own_index(i + k, output + terms, *pair) for pair in zip(inputs, shapes, strict=True))
             factors = tuple(cast(element(*pair), dtype) for pair in zip(operands, places, strict=True))
-            for term in product_terms(*factors) if len(factors) > 1 else factors:
+            for term in _product_terms(*factors) if len(factors) > 1 else factors:
                 total += term
         result[i] = total
     return result if output else result[()]
@@ -160,13 +169,15 @@ def _convolution(a: Any, v: Any, mode: Any, rounds_up: Any) -> Any:
 
 
 def _slide(result: Any, signal: Any, window: Any, skipped: Any) -> None:
-    for i in range(len(result)):
-        total = number_for_sums(0, result.dtype)
-        for k in range(len(window)):
-            if 0 <= i + skipped - k < len(signal):
-                for term in product_terms(element(signal, (i + skipped - k,)), element(window, (k,))):
-                    total += term
-        result[i] = total
+    """Each result is a dot product with the reversed window, which overhangs the signal only at the two ends."""
+    turned, zero, length = np.copy(window[::-1]), number_for_sums(0, result.dtype), len(window)
+    lead = length - 1 - skipped
+    for i in range(lead):
+        result[i] = add_products(zero, signal, turned, lead - i, length, i - lead)
+    for i in range(len(signal) - length + 1):
+        result[lead + i] = add_products(zero, signal, turned, 0, length, i)
+    for i in range(len(signal) - length + 1, len(result) - lead):
+        result[lead + i] = add_products(zero, signal, turned, 0, len(signal) - i, i)
 
 
 @implements(np.polyval)

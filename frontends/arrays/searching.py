@@ -1,15 +1,20 @@
 """Finding values among sorted ones, and what is built on that: bins, counts, interpolation and membership."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from hybrid.frontends.arrays import primitives
+from hybrid.frontends.arrays.axes import flat_index
 from hybrid.frontends.arrays.primitives import element, implements, require, room, zeros_within
 from hybrid.frontends.arrays.reductions import fold, reduce_blocks
 from hybrid.frontends.arrays.settings import is_inexact, known, require_one_of
 from hybrid.frontends.arrays.ufuncs import cast
 
+_BLOCK = 512
+_FEW_SEARCHES = 8
+_SHORT_COUNT = 2**14  # a run whose count fits in 16 bits, which fill more SIMD lanes than 64
 _FEW = 32  # with up to this many candidates, comparing with each is faster than a search
 
 
@@ -18,24 +23,65 @@ def each_element(function: Any, a: Any, dtype: Any, *settings: Any) -> Any:
     return reduce_blocks(function, a, (), False, dtype, *settings)
 
 
-def _halvings(count: Any) -> Any:
-    steps = 0
-    while count >> steps:
-        steps += 1
-    return steps
+def _is_before(other: Any, value: Any, side: Any) -> Any:
+    """Whether a value goes after this element of a sorted vector. It is false for NaN."""
+    a, b = cast(other, np.result_type(other, value)), cast(value, np.result_type(other, value))
+    return a < b if side == "left" else a <= b
 
 
-def _bisect(value: Any, ordered: Any, steps: Any, side: Any) -> Any:
-    """Every search takes the same steps and has no branch, so several can run side by side."""
-    dtype = np.result_type(value, ordered)
-    key, place = cast(value, dtype), 0
-    for step in range(steps):
-        half = ((len(ordered) >> step) + 1) >> 1
-        other = cast(ordered[place + half - 1], dtype)
-        is_before = (
-            (other < key) | ((key != key) & (other == other)) if side == "left" else (other <= key) | (key != key)
-        )
-        place += half * is_before
+def _probe(ordered: Any, place: Any) -> Any:
+    return ordered[min(max(place, 0), len(ordered) - 1)]  # the limits spare it a check
+
+
+def _bisect(ordered: Any, value: Any, side: Any) -> Any:
+    place, span = np.int64(0), np.int64(len(ordered))
+    while span > 0:
+        half, span = (span + 1) >> 1, span >> 1
+        other = _probe(ordered, place + half - 1)
+        place += half * (_is_before(other, value, side) if value == value else side == "right" or other == other)
+    return place
+
+
+def _places(ordered: Any, values: Any, side: Any) -> Any:
+    """`searchsorted`, in row-major order.
+
+    The searches of a block take each step together, so none waits for memory or a branch. They cover only the span
+    between the block's least and greatest values, which is short if the values are in order.
+    """
+    values = np.ravel(values)
+    places = zeros_within(values.shape, room(values), "int64")
+    if room(values)[0] <= _FEW_SEARCHES:
+        for k in range(len(values)):
+            places[k] = _bisect(ordered, values[k], side)
+        return places
+    for block in range((len(values) + _BLOCK - 1) // _BLOCK):
+        start, stop = block * _BLOCK, min(block * _BLOCK + _BLOCK, len(values))
+        least = greatest = values[start]
+        for k in range(start, stop):
+            least, greatest = np.minimum(least, values[k]), np.maximum(greatest, values[k])
+        first = _bisect(ordered, least, side) if least == least else np.int64(0)
+        last = _bisect(ordered, greatest, side)
+        for k in range(start, stop):
+            places[k] = first if values[k] == values[k] else last
+        span = last - first
+        while span > 0:
+            half, span = (span + 1) >> 1, span >> 1
+            for k in range(start, stop):
+                places[k] += half * _is_before(_probe(ordered, places[k] + half - 1), values[k], side)
+    return places
+
+
+def _each_placed(function: Any, ordered: Any, values: Any, side: Any, dtype: Any, *settings: Any) -> Any:
+    """`function(value, place, *settings)` for each value, and its place in a sorted vector."""
+    if not values.ndim:
+        return cast(function(values[()], _bisect(ordered, values[()], side), *settings), dtype)
+    places, result = _places(ordered, values, side), zeros_within(values.shape, room(values), dtype)
+    for at in np.ndindex(values.shape):
+        result[at] = function(values[at], places[flat_index(at, values.shape)], *settings)
+    return result
+
+
+def _place(value: Any, place: Any) -> Any:
     return place
 
 
@@ -50,7 +96,8 @@ def _searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Any
         if np.any((order < 0) | (order >= len(ordered))):
             raise ValueError("the sorter has an index that is out of range")
         ordered = np.take(ordered, order)
-    return each_element(_bisect, np.asarray(v), "int64", ordered, _halvings(len(ordered)), side)
+    values = np.asarray(v)
+    return _places(ordered, values, side) if values.ndim == 1 else _each_placed(_place, ordered, values, side, "int64")
 
 
 @implements(np.digitize)
@@ -125,7 +172,7 @@ def _even_edges(values: Any, count: Any, limits: Any) -> Any:
 
 def _count_in_bins(values: Any, edges: Any, is_even: Any, weights: Any) -> Any:
     """A bin holds its lower edge, and the last one its upper edge too."""
-    count, steps = len(edges) - 1, _halvings(len(edges))
+    count, places = len(edges) - 1, None if is_even else _places(edges, values, "right")
     dtype = np.dtype("int64") if weights is None else weights.dtype
     totals = zeros_within(
         (count,), (room(edges)[0] - 1,), np.result_type(dtype, "float64") if is_inexact(dtype) else dtype
@@ -139,7 +186,7 @@ def _count_in_bins(values: Any, edges: Any, is_even: Any, weights: Any) -> Any:
                 place = min(np.int64((np.float64(value) - low) * scale), count - 1)
                 place += np.int64(value >= edges[place + 1]) - np.int64(value < edges[place])
             else:
-                place = np.int64(_bisect(value, edges, steps, "right") - 1)
+                place = element(places, (flat_index(at, values.shape),)) - 1
             totals[min(place, count - 1)] += 1 if weights is None else element(weights, at)
     return totals.astype(dtype)
 
@@ -149,14 +196,18 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> An
     knots, heights = np.asarray(xp), np.asarray(fp)
     fits = knots.ndim == 1 and knots.shape == heights.shape
     require(fits, "`xp` and `fp` have the shapes {} and {}", "Give vectors of one length.", knots.shape, heights.shape)
-    x, dtype = np.asarray(x), np.result_type(heights, "float64")
-    require(len(knots) or not x.size, "there is nothing to interpolate", "Give at least one point.", if_reached=True)
-    return each_element(_interpolated, x, dtype, knots, heights, _halvings(len(knots)), left, right, dtype)
+    points, dtype = np.asarray(x), np.result_type(heights, "float64")
+    require(
+        len(knots) or not points.size, "there is nothing to interpolate", "Give at least one point.", if_reached=True
+    )
+    return _each_placed(
+        _interpolated, cast(knots, "float64"), points, "right", dtype, knots, heights, left, right, dtype
+    )
 
 
-def _interpolated(value: Any, knots: Any, heights: Any, steps: Any, left: Any, right: Any, dtype: Any) -> Any:
+def _interpolated(value: Any, place: Any, knots: Any, heights: Any, left: Any, right: Any, dtype: Any) -> Any:
     x, last = np.float64(value), len(knots) - 1
-    below = max(_bisect(x, knots, steps, "right") - 1, 0)
+    below = max(place - 1, 0)
     above = min(below + 1, last)
     x0, x1 = np.float64(knots[below]), np.float64(knots[above])
     y0, y1 = cast(heights[below], dtype), cast(heights[above], dtype)
@@ -180,19 +231,49 @@ def _isin(element: Any, test_elements: Any, assume_unique: Any = False, invert: 
     values, candidates = np.asarray(element), np.ravel(test_elements)
     if room(candidates)[0] <= _FEW:
         return np.asarray(each_element(_is_among, values, "bool", candidates, invert))
-    ordered = np.sort(candidates)
-    return np.asarray(each_element(_is_found, values, "bool", ordered, _halvings(len(ordered)), invert))
+    found, is_done = np.zeros_like(values, "bool"), False
+    if not is_inexact(np.result_type(values, candidates, "int64")):
+        is_done = _look_up_in_table(found, values, candidates, invert)
+    if not is_done:
+        ordered = np.sort(candidates)
+        found[...] = _each_placed(_is_found, ordered, values, "left", "bool", ordered, invert)
+    return found
+
+
+def _look_up_in_table(found: Any, values: Any, candidates: Any, invert: Any) -> Any:
+    """For integers. Gives False if the candidates lie too far apart for a table."""
+    most, low, high = 4 * (math.prod(room(values)) + room(candidates)[0]), np.int64(2**63 - 1), np.int64(-(2**63))
+    for candidate in candidates:
+        low, high = min(low, np.int64(candidate)), max(high, np.int64(candidate))
+    span = np.uint64(high - low)  # a difference that wraps is right as an unsigned number
+    if span >= most:
+        return False
+    table = zeros_within((int(span) + 2,), (most + 1,), "bool")
+    for candidate in candidates:
+        table[np.int64(candidate) - low] = True
+    for at in np.ndindex(values.shape):
+        found[at] = table[min(np.uint64(np.int64(values[at]) - low), span + 1)] != bool(invert)
+    return True
 
 
 def _is_among(value: Any, candidates: Any, invert: Any) -> Any:
     return fold(candidates == value, np.bitwise_or, np.False_) != bool(invert)
 
 
-def _is_found(value: Any, ordered: Any, steps: Any, invert: Any) -> Any:
-    place = _bisect(value, ordered, steps, "left")
-    return (place < len(ordered) and ordered[place] == value) != bool(invert)
+def _is_found(value: Any, place: Any, ordered: Any, invert: Any) -> Any:
+    return (len(ordered) > 0 and _probe(ordered, place) == value) != bool(invert)
 
 
 @implements(np.count_nonzero)
 def _count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    return np.sum(cast(np.asarray(a), bool), axis, keepdims=keepdims)
+    a = np.asarray(a)
+    if axis is not None or known(keepdims) or not a.ndim or room(a)[-1] < _BLOCK:
+        return np.sum(cast(a, bool), axis, keepdims=keepdims)
+    total = np.int64(0)
+    for at in np.ndindex(a.shape[:-1]):
+        for run in range((a.shape[-1] + _SHORT_COUNT - 1) // _SHORT_COUNT):
+            count = np.uint16(0)
+            for k in range(run * _SHORT_COUNT, min(run * _SHORT_COUNT + _SHORT_COUNT, a.shape[-1])):
+                count += element(a, (*at, k)) != 0
+            total += count
+    return total

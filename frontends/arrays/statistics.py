@@ -19,6 +19,8 @@ from hybrid.frontends.arrays.primitives import (
     room,
     zeros_within,
 )
+from hybrid.frontends.arrays.products import add_products
+from hybrid.frontends.arrays.reductions import number_for_sums
 from hybrid.frontends.arrays.quicksort import count_numbers, order_of
 from hybrid.frontends.arrays.reductions import count, reduce_blocks, require_terms, root_of_squares, worst_value
 from hybrid.frontends.arrays.scans import without_nan
@@ -228,7 +230,15 @@ def _covariance(m: Any, y: Any, rowvar: Any, ddof: Any, dtype: Any) -> Any:
         m = np.concatenate((m, _variables(y, rowvar or (y.ndim == 2 and len(y) == 1))))
     m = cast(m, np.result_type(m, "float64") if dtype is None else dtype)
     centred = m - np.mean(m, 1, keepdims=True)
-    return centred @ conjugated(centred.T) * (1 / float(max(m.shape[1] - ddof, 0)))
+    (size, length), zero = centred.shape, number_for_sums(0, centred.dtype)
+    matrix, scale = zeros_within((size, size), (room(centred)[0],) * 2, centred.dtype), 1 / float(max(length - ddof, 0))
+    for i in range(size):
+        for j in range(i + 1):
+            matrix[i, j] = add_products(zero, centred[i], conjugated(centred[j]), 0, length) * scale
+    for i in range(size):
+        for j in range(i + 1, size):
+            matrix[i, j] = conjugated(matrix[j, i])
+    return matrix
 
 
 @implements(np.cov)
