@@ -279,14 +279,14 @@ _ROWS = (
     _math("tan", np.tan, 40, lambda f, y, x: 1 + y * y),
     _math("atan", np.arctan, 30, lambda f, y, x: 1 / (1 + x * x)),
     _math("atan2", np.arctan2, 40, _of_atan2, arity=2),
-    _math("asin", np.arcsin, _LIBRARY_CALL, lambda f, y, x: f.rsqrt((1 - x) * (1 + x))),
-    _math("acos", np.arccos, _LIBRARY_CALL, lambda f, y, x: -f.rsqrt((1 - x) * (1 + x))),
-    _math("sinh", np.sinh, _LIBRARY_CALL, lambda f, y, x: f.cosh(x)),
-    _math("cosh", np.cosh, _LIBRARY_CALL, lambda f, y, x: f.sinh(x)),
-    _math("asinh", np.arcsinh, _LIBRARY_CALL, lambda f, y, x: 1 / f.hypot(x, 1)),
-    _math("acosh", np.arccosh, _LIBRARY_CALL, lambda f, y, x: f.rsqrt(x - 1) * f.rsqrt(x + 1)),
-    _math("atanh", np.arctanh, _LIBRARY_CALL, lambda f, y, x: 1 / ((1 - x) * (1 + x))),
-    _math("hypot", np.hypot, _LIBRARY_CALL, _of_hypot, arity=2),
+    _math("asin", np.arcsin, 50, lambda f, y, x: f.rsqrt((1 - x) * (1 + x))),
+    _math("acos", np.arccos, 50, lambda f, y, x: -f.rsqrt((1 - x) * (1 + x))),
+    _math("sinh", np.sinh, 45, lambda f, y, x: f.cosh(x)),
+    _math("cosh", np.cosh, 25, lambda f, y, x: f.sinh(x)),
+    _math("asinh", np.arcsinh, 55, lambda f, y, x: 1 / f.hypot(x, 1)),
+    _math("acosh", np.arccosh, 45, lambda f, y, x: f.rsqrt(x - 1) * f.rsqrt(x + 1)),
+    _math("atanh", np.arctanh, 40, lambda f, y, x: 1 / ((1 - x) * (1 + x))),
+    _math("hypot", np.hypot, 25, _of_hypot, arity=2),
 )
 OPERATORS = {row.name: row for row in _ROWS}
 COSTLY = OPERATORS["exp"].cost  # from here up, a value is quicker to load than to work out again

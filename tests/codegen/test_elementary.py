@@ -22,7 +22,7 @@ BINARY = {"pow", "atan2", "hypot", "logaddexp"}
 LONGEST = 256
 INDEX = ir.IntType(64)
 
-every_name = pytest.mark.parametrize("name", sorted(WITHIN_4_ULP))
+every_name = pytest.mark.parametrize("name", sorted(WITHIN_4_ULP.keys() - {"tgamma"}))  # which has no wider reference
 every_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 every_target = pytest.mark.parametrize("target", TARGETS)
 
@@ -177,7 +177,7 @@ def test_scalars_match_vectors(name, dtype, target):
 
 @pytest.mark.parametrize("lanes", [2, 4, 8, LONGEST])
 @every_dtype
-@pytest.mark.parametrize("name", ["exp", "log", "sin", "hypot"])
+@pytest.mark.parametrize("name", ["exp", "log", "sin", "erfc"])
 def test_any_vector_length(name, dtype, lanes):
     args, _ = sweep(name, dtype)
     assert_same_bits(run(name, args, lanes), run(name, args))
@@ -198,6 +198,9 @@ def test_exact_results(dtype, target):
     powers = [(x, y, x**y) for x in range(-100, 100) for y in range(53) if abs(x**y) < 2 ** (info.nmant + 1)]
     bases, exponents, results = zip(*powers, strict=True)
     check("pow", [bases, exponents], results)
+    check("cbrt", [np.arange(-250, 250) ** 3], np.arange(-250, 250))
+    check("hypot", [[3, -5, 0, np.inf], [4, 12, -7.1, np.nan]], [5, 13, 7.1, np.inf])
+    check("cosh", [[0]], [1])
     ends = [[-np.inf, -1e4, 0, 1e4, np.inf]]
     check("exp", ends, [0, 0, 1, np.inf, np.inf])
     check("sigmoid", ends, [0, 0, 0.5, 1, 1])

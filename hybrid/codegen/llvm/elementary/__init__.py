@@ -9,14 +9,15 @@ from functools import partial
 
 from llvmlite import ir
 
-from hybrid.codegen.llvm.elementary import exponential, trigonometric
+from hybrid.codegen.llvm.elementary import exponential, hyperbolic, trigonometric
 from hybrid.codegen.llvm.elementary.lanes import Lanes, libm_call
 
 # Each function of the operator table that is not here is a call of the C library, once for each lane.
 _FUNCTIONS: dict[str, Callable[..., Lanes]] = {
     **{name: getattr(exponential, name) for name in ("exp", "exp2", "expm1", "tanh", "sigmoid", "erf")},
-    **{name: getattr(exponential, name) for name in ("log", "log2", "log10", "log1p", "logaddexp", "cbrt")},
-    **{name: getattr(trigonometric, name) for name in ("atan", "atan2")},
+    **{name: getattr(exponential, name) for name in ("log", "log2", "log10", "log1p", "logaddexp")},
+    **{name: getattr(trigonometric, name) for name in ("asin", "acos", "atan", "atan2")},
+    **{name: getattr(hyperbolic, name) for name in ("sinh", "cosh", "asinh", "acosh", "atanh", "hypot", "cbrt")},
     **{name: partial(trigonometric.periodic, name) for name in trigonometric.PERIODIC},
     "pow": exponential.power,
 }

@@ -36,6 +36,13 @@ def exp(x: Lanes) -> Lanes:
     return power.times(_exp_near_zero(_remainder(x, power.n)))
 
 
+def half_exp(x: Lanes) -> Lanes:
+    """e**x / 2, for x that is not negative. It is finite a little further than e**x is."""
+    x = x.at_most(_OVERFLOW[x.format] + 1)
+    power = PowerOfTwo(x, LOG2_E)
+    return power.times(_exp_near_zero(_remainder(x, power.n)) * 0.5)
+
+
 def exp2(x: Lanes) -> Lanes:
     x = x.at_least(_UNDERFLOW[x.format] * LOG2_E).at_most(_OVERFLOW[x.format] * LOG2_E)
     power = PowerOfTwo(x, 1.0)
@@ -161,14 +168,6 @@ def power(x: Lanes, y: Lanes) -> Lanes:
     return where(x.equals(1) | y.equals(0), 1, real)
 
 
-def cbrt(x: Lanes) -> Lanes:
-    """A rough root is cut to half of its bits, so that its square is exact, and a series in the residual mends it."""
-    rough, _ = _halves(exp2(log2(abs(x)) * (1 / 3)))
-    residual = (abs(x) / (rough * rough) - rough) / rough
-    root = (rough * residual).mul_add(polynomial(residual, (1 / 3, -1 / 9, 5 / 81)), rough)
-    return where(x.is_finite() & ~x.equals(0), root.with_sign_of(x), x)
-
-
 def _log_near_one(m: Lanes) -> Lanes:
     return _log1p_near_zero(m - 1)
 
@@ -267,12 +266,12 @@ def product_and_error(a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
     product = a * b
     if a.has_fma:
         return product, a.mul_add(b, -product)
-    a_high, a_low = _halves(a)
-    b_high, b_low = _halves(b)
+    a_high, a_low = split_in_halves(a)
+    b_high, b_low = split_in_halves(b)
     return product, a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
 
 
-def _halves(x: Lanes) -> tuple[Lanes, Lanes]:
+def split_in_halves(x: Lanes) -> tuple[Lanes, Lanes]:
     high = (x.bits() & -(1 << (x.format.fraction_bits // 2 + 1))).as_float()
     return high, x - high
 

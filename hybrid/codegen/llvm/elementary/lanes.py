@@ -87,6 +87,9 @@ class Lanes:
         shifted = self.mul_add(factor, shifter)
         return shifted - shifter, shifted.bits()
 
+    def sqrt(self) -> Lanes:
+        return self._intrinsic("sqrt")
+
     def with_sign_of(self, other: Lanes) -> Lanes:
         return self._intrinsic("copysign", other)
 

@@ -1,4 +1,4 @@
-"""sin, cos and tan, which write |x| as n quarter turns plus r with |r| near pi / 4 at most; atan and atan2."""
+"""sin, cos and tan, which write |x| as n quarter turns plus r with |r| near pi / 4 at most; and their inverses."""
 
 import math
 
@@ -46,6 +46,19 @@ def atan2(y: Lanes, x: Lanes) -> Lanes:
     angle = _odd_series(slope, ATAN[x.format])
     angle = where(steep, math.pi / 2 - angle, angle)
     return where(x.like(1).with_sign_of(x) < 0, math.pi - angle, angle).with_sign_of(y)
+
+
+def asin(x: Lanes) -> Lanes:
+    return atan2(x, _other_side(x))
+
+
+def acos(x: Lanes) -> Lanes:
+    return atan2(_other_side(x), x)
+
+
+def _other_side(x: Lanes) -> Lanes:
+    """sqrt(1 - x**2), which does not cancel near 1."""
+    return (x.mul_add(-x, 1) if x.has_fma else (1 - x) * (x + 1)).sqrt()
 
 
 def quarter_turns(size: Lanes) -> tuple[Lanes, Lanes]:
