@@ -9,28 +9,38 @@ from hybrid.frontends.arrays.primitives import (
     astype,
     compile_time,
     elementwise,
+    from_parts,
     implements,
     is_array,
     require,
     unsupported,
 )
 from hybrid.frontends.arrays.ufuncs import cast, update
-from hybrid.ir.dtypes import DType
+from hybrid.frontends.element_types import element_type, part_of
 
 
 @implements(np.round, np.around, method="round")
 def _round(a: Any, decimals: Any = 0, out: Any = None) -> Any:
     scale, is_finer = _decimal_scale(decimals)
-    is_integer = np.result_type(a).kind in ("i", "u")
-    if is_integer and is_finer:
-        a = astype(a, None)
-    elif scale == 1:
-        a = np.rint(a)
-    elif is_finer:
-        a = np.rint(np.multiply(a, scale)) / scale
+    if np.result_type(a).kind == "c":
+        a = elementwise(_complex, _rounded(a.real, scale, is_finer), _rounded(a.imag, scale, is_finer))
     else:
-        a = cast(np.rint(np.divide(a, scale)) * scale, np.result_type(a))
+        a = _rounded(a, scale, is_finer)
     return a if out is None else update(out, a)
+
+
+def _rounded(a: Any, scale: Any, is_finer: Any) -> Any:
+    if np.result_type(a).kind in ("i", "u") and is_finer:
+        return astype(a, None)
+    if scale == 1:
+        return np.rint(a)
+    if is_finer:
+        return np.rint(np.multiply(a, scale)) / scale
+    return cast(np.rint(np.divide(a, scale)) * scale, np.result_type(a))
+
+
+def _complex(real: Any, imag: Any) -> Any:
+    return from_parts(real, imag)
 
 
 @compile_time
@@ -77,10 +87,16 @@ def _nan_to_num(x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, ne
 
 @compile_time
 def _largest(dtype: Any) -> Any:
-    return DType.of(dtype).limits[1]
+    return part_of(element_type(dtype)).limits[1]
 
 
-def _finite(x: Any, nan: Any, posinf: Any, neginf: Any) -> Any:
+def _finite(x: Any, *instead: Any) -> Any:
+    if np.result_type(x).kind == "c":
+        return from_parts(_finite_real(x.real, *instead), _finite_real(x.imag, *instead))
+    return _finite_real(x, *instead)
+
+
+def _finite_real(x: Any, nan: Any, posinf: Any, neginf: Any) -> Any:
     dtype = np.result_type(x)
     infinite = np.where(x > 0, cast(posinf, dtype), cast(neginf, dtype))
     return np.where(np.isnan(x), cast(nan, dtype), np.where(np.isinf(x), infinite, x))

@@ -62,7 +62,9 @@ def _fmod(x: Any, y: Any) -> Any:
         return x % y
     a, b = cast(x, np.result_type(x, y)), cast(y, np.result_type(x, y))
     is_negative = np.signbit(a) if a.dtype.kind == "f" else a < 0
-    return a % -b if is_negative and b > 0 else -(-a % b) if b < 0 and not is_negative else a % b
+    is_flipped = (b < 0) & ~is_negative
+    left = np.where(is_flipped, -a, a) % np.where(is_negative & (b > 0), -b, b)
+    return np.where(is_flipped, -left, left)
 
 
 @implements(np.fabs)
@@ -102,6 +104,8 @@ def _logical_not(x: Any) -> Any:
 
 @compile_time
 def _as_float(dtype: Any) -> Any:
+    if np.dtype(dtype).kind == "c":
+        raise primitives.CastingError("this function takes no complex numbers", remedy="Give it `z.real` or `abs(z)`.")
     return promote(DType.of(dtype), DType.FLOAT16).numpy
 
 
@@ -112,7 +116,7 @@ def float_dtype(*operands: Any) -> Any:
 
 @compile_time
 def require_integers(name: str, dtype: Any) -> None:
-    if not DType.of(dtype).is_integer:
+    if np.dtype(dtype).kind not in "iu":
         raise primitives.CastingError(f"`{name}` needs integers, not {dtype}", remedy="Convert them with `astype`.")
 
 

@@ -7,7 +7,7 @@ from hybrid.frontends.arrays import bits
 from hybrid.frontends.script import tensors, unions
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.promotion import Scalar
-from hybrid.frontends.script.values import Refusal, Static, Value, View, like
+from hybrid.frontends.script.values import Complex, Numeric, Refusal, Static, Value, View, like
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, DType
@@ -17,13 +17,14 @@ def handlers(context: Context) -> dict[object, Callable[..., Value]]:
     return {
         bits.bit_cast: partial(_bit_cast, context),
         bits.population: lambda word: Scalar(build.op("popcount", context.scalar(word).expr)),
-        bits.is_python_number: lambda value: Scalar.of(isinstance(value, Scalar) and value.weak),
+        bits.is_python_number: lambda value: Scalar.of(isinstance(value, Scalar | Complex) and value.weak),
         bits.without_gradient: lambda value: _without_gradient(context, value),
     }
 
 
 def _bit_cast(context: Context, a: Value, dtype: Value, given: Value | None = None) -> Value:
     source, target = context.dtype(given) if given else tensors.dtype_of(context, a), context.dtype(dtype)
+    assert isinstance(source, DType) and isinstance(target, DType)
     if source.size != target.size:
         problem = f"a number of type {source} cannot be viewed as {target}, which has another size"
         if source is FLOAT32 and target.size == 2 and not context.arithmetic.strict:
@@ -47,8 +48,15 @@ def _without_gradient(context: Context, a: Value) -> Value:
         return like(a, (_without_gradient(context, item) for item in a))
     if isinstance(a, Static):
         return a
-    copy = tensors.apply(context, lambda number: number.changed(_stopped, _stopped), [a])
+    copy = tensors.apply(context, _stopped_number, [a])
     return tensors.copy(context, copy, a.dtype) if isinstance(a, View) and a.shape else copy
+
+
+def _stopped_number(number: Numeric) -> Numeric:
+    def stopped(part: Scalar) -> Scalar:
+        return part.changed(_stopped, _stopped)
+
+    return number.map(stopped) if isinstance(number, Complex) else stopped(number)
 
 
 def _stopped(value: ir.Expr) -> ir.Expr:

@@ -15,13 +15,14 @@ from typing import Any, NoReturn
 
 from hybrid.frontends.arrays.primitives import Unsupported, primitive
 from hybrid.frontends.arrays.random import NUMPY, PYTHON
+from hybrid.frontends.element_types import ElementType
 from hybrid.frontends.signature import PythonRandomKey, RandomKey
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType
 
 _WORD = DType.UINT64
-_STRIDE = build.const(0x9E3779B97F4A7C15, _WORD)  # 2**64 over the golden ratio, by which SplitMix64 counts
+_STRIDE: ir.Expr = build.const(0x9E3779B97F4A7C15, _WORD)  # 2**64 over the golden ratio, by which SplitMix64 counts
 _SEEDING = frozenset({"seed", "default_rng", "Generator", "RandomState", "Random"})
 
 
@@ -50,7 +51,7 @@ def lacking(stream: Stream, /, *args: Any, **keywords: Any) -> NoReturn:
     raise Unsupported(f"a kernel cannot draw with `{stream.method}`", remedy=remedy)
 
 
-def is_raw_key(dtype: DType, shape: tuple[ir.Expr, ...], method: str) -> bool:
+def is_raw_key(dtype: ElementType, shape: tuple[ir.Expr, ...], method: str) -> bool:
     """`jax.random.PRNGKey` gives a plain array, which shows itself to be a key only by the method that is called."""
     return method in NUMPY and dtype is DType.UINT32 and shape == (ir.Const(2),)
 
@@ -87,7 +88,7 @@ def _position(node: ast.AST) -> tuple[int, ...]:
 
 @lru_cache(maxsize=256)
 def _places(function: ast.AST) -> dict[tuple[int, ...], int]:
-    own, nested, pending = [], {}, list(ast.iter_child_nodes(function))
+    own, nested, pending = [], dict[tuple[int, ...], int](), list(ast.iter_child_nodes(function))
     while pending:
         if isinstance(node := pending.pop(), ast.FunctionDef | ast.Lambda):
             nested |= _places(node)
@@ -103,7 +104,7 @@ def drawn(key: Iterable[ir.Expr], places: Iterable[int], iterations: Iterable[ir
     Only the last hash depends on the innermost loop.
     """
     low, high = (build.cast(word, _WORD) for word in key)
-    site = reduce(_word_at, map(build.const, places), _STRIDE)
+    site = reduce(_word_at, [*map(build.const, places)], _STRIDE)
     start = build.op("add", build.op("or", low, build.op("lshift", high, build.const(32, _WORD))), site)
     return reduce(_word_at, list(iterations) or [build.ZERO], start)
 

@@ -21,13 +21,14 @@ def as_numpy_does(body, *args, parameters="x", **options):
     text = function_text(body, parameters)
     found, wanted = agreed(text, *args, **options), undecorated(text)(*args)
     for ours, theirs in zip(leaves_of(found), leaves_of(wanted), strict=True):
-        assert_agrees(np.asarray(ours), np.asarray(theirs), body)
+        assert (np.shape(ours), np.asarray(ours).dtype) == (np.shape(theirs), np.asarray(theirs).dtype)
+        assert np.asarray(ours).tobytes() == np.asarray(theirs).tobytes(), (ours, theirs)
 
 
-@pytest.mark.parametrize("source", ["uint8", "float16", "float32", "int64"])
+@pytest.mark.parametrize("source", ["uint8", "float16", "float32", "int64", "complex64"])
 def test_views_of_every_size(source):
-    x = (np.arange(16).reshape(2, 8) * 7 - 20).astype(source)
-    as_numpy_does("return x.view(np.int8), x.view('float16'), x.view(np.uint32), x[1].view(float), x.view()", x)
+    x = (np.arange(32).reshape(2, 16) * 7 + 20).astype(source)
+    as_numpy_does("return x.view(np.int8), x.view('float16'), x.view(np.uint32), x[1].view(complex), x.view()", x)
 
 
 def test_a_number_keeps_all_its_bits():
