@@ -12,7 +12,6 @@ from hybrid.frontends.arrays.complex_numbers import conjugated, is_complex
 from hybrid.frontends.arrays.primitives import (
     CastingError,
     compile_time,
-    element,
     implements,
     require,
     room,

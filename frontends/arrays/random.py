@@ -134,11 +134,16 @@ def _randint(rng: Any, low: Any, high: Any = None, size: Any = None, dtype: Any 
 @_method(PYTHON, "shuffle")
 def _shuffle(rng: Any, x: Any, axis: Any = 0) -> None:
     """Fisher and Yates's."""
-    rows = np.swapaxes(x, 0, axis)
-    for last in range(1, len(rows)):
+    if not isinstance(x, (list, np.ndarray)):
+        unsupported("only an array, or a list that the kernel makes, can be shuffled", "Use `permutation`.")
+    for last in range(1, len(x) if isinstance(x, list) else x.shape[axis]):
         other = np.int64(one.up_to(rng, np.uint64(last)))
-        for at in np.ndindex(rows.shape[1:]):
-            rows[(last, *at)], rows[(other, *at)] = rows[(other, *at)], rows[(last, *at)]
+        if isinstance(x, list):
+            x[last], x[other] = x[other], x[last]
+        else:
+            rows = np.swapaxes(x, 0, axis)
+            for at in np.ndindex(rows.shape[1:]):
+                rows[(last, *at)], rows[(other, *at)] = rows[(other, *at)], rows[(last, *at)]
 
 
 @_method(NUMPY, "permutation")

@@ -20,9 +20,15 @@ from hybrid.frontends.arrays.primitives import (
     zeros_within,
 )
 from hybrid.frontends.arrays.products import add_products
-from hybrid.frontends.arrays.reductions import number_for_sums
 from hybrid.frontends.arrays.quicksort import count_numbers, order_of
-from hybrid.frontends.arrays.reductions import count, reduce_blocks, require_terms, root_of_squares, worst_value
+from hybrid.frontends.arrays.reductions import (
+    count,
+    number_for_sums,
+    reduce_blocks,
+    require_terms,
+    root_of_squares,
+    worst_value,
+)
 from hybrid.frontends.arrays.scans import without_nan
 from hybrid.frontends.arrays.settings import is_inexact, known
 from hybrid.frontends.arrays.ufuncs import cast

@@ -106,7 +106,7 @@ def _logical_not(x: Any) -> Any:
 def _as_float(dtype: Any) -> Any:
     if np.dtype(dtype).kind == "c":
         raise primitives.CastingError("this function takes no complex numbers", remedy="Give it `z.real` or `abs(z)`.")
-    return promote(DType.of(dtype), DType.FLOAT16).numpy
+    return dtype if DType.of(dtype).is_float else promote(DType.of(dtype), DType.FLOAT16).numpy
 
 
 def float_dtype(*operands: Any) -> Any:

@@ -80,7 +80,7 @@ def math_function(name: str, spelling: str) -> Callable[..., Any]:
 def ufunc(name: str, *args: Any) -> Any:
     """One of NumPy's functions, which gives NumPy's numbers even for Python's."""
     args = tuple(np.asarray(arg) if isinstance(arg, tuple | list) else arg for arg in args)
-    if name == "round" and not _is_complex(args[0]):  # `np.rint` has no form for integers
+    if name == "round" and np.result_type(*args).kind in "biu":  # `np.rint` has no form for integers
         args = (convert(args[0], promote(DType.of(np.result_type(*args)), DType.FLOAT16)),)
     if any(isinstance(arg, np.generic | np.ndarray) for arg in args):
         return operate(name, *args)

@@ -125,6 +125,12 @@ def test_shuffles_and_weighted_picks_are_fair():
         assert stats.chisquare(found[distinct], chances[distinct] * COUNT).pvalue > UNLIKELY
 
 
+def test_a_list_is_shuffled_in_place():
+    body = "items = [k for k in range(6)] ;; g.shuffle(items) ;; return np.array(items)"
+    found = agreed(function_text(body, "g"), random.Random(0)).tolist()
+    assert found != sorted(found) == [*range(6)]
+
+
 def test_neighbouring_keys_places_and_iterations_are_independent():
     @hybrid.kernel
     def words(key):
