@@ -17,7 +17,7 @@ from hybrid.frontends.arrays import lists as list_methods
 from hybrid.frontends.arrays import primitives, ufuncs
 from hybrid.frontends.element_types import ComplexType, ElementType
 from hybrid.frontends.limits import DEEPEST_CALL, LONGEST_TUPLE, MOST_UNROLLED, MOST_UNROLLED_UNASKED
-from hybrid.frontends.script import bits, complexes, draws, foreign, intrinsics, lists, tensors
+from hybrid.frontends.script import bits, complexes, draws, foreign, generators, intrinsics, lists, tensors
 from hybrid.frontends.script.callees import Callee, callee_of
 from hybrid.frontends.script.comprehensions import unrolled_if_short
 from hybrid.frontends.script.context import Context
@@ -144,7 +144,7 @@ class Calls:
             return self._named_tuple(target, args, named)
         if isinstance(target, np.ufunc) and len(args) == target.nin + 1 and target.nout == 1:
             args, named = args[:-1], named | {"out": args[-1]}
-        if str(getattr(target, "__module__", "")).startswith("numpy") and target is not np.ndindex:
+        if _makes_arrays_of_lists(target):
             args = [lists.for_numpy(context, each) for each in args]
             named = {name: lists.for_numpy(context, each) for name, each in named.items()}
         if not callable(target):
@@ -462,6 +462,12 @@ class Calls:
         return Counted(
             build.ZERO, count, lambda n: tuple(r.item(linear.add(r.start, n)) for r in ranges), "", True, lists_
         )
+
+
+def _makes_arrays_of_lists(target: Any) -> bool:
+    if isinstance(stream := getattr(generators.method_for(target) or target, "__self__", None), generators.Stream):
+        return not stream.is_pythons and stream.method != "shuffle"
+    return str(getattr(target, "__module__", "")).startswith("numpy") and target is not np.ndindex
 
 
 def _class_of(value: Value) -> type:
