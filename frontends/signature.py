@@ -160,6 +160,11 @@ class Translation:
         return tuple(results_in(self.returns))
 
     @property
+    def function_results(self) -> tuple[Result, ...]:
+        """What the user's function returns. A program that is derived from its own returns every output instead."""
+        return self.results
+
+    @property
     def capacity_vars(self) -> list[ir.Var]:
         return [var for var, _ in self.program.sizes[len(self.program.sizes) - self.capacities :]]
 

@@ -118,6 +118,11 @@ class Operand:
         raise NotImplementedError
 
     @staticmethod
+    def _of(data: Any, dtype: Any = None) -> Any:
+        """A Tensor of any data."""
+        raise NotImplementedError
+
+    @staticmethod
     def wrap(array: Storage, is_scalar: bool = False) -> Any:
         """A plain Tensor of a result, with nothing checked."""
         raise NotImplementedError

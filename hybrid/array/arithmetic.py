@@ -103,7 +103,7 @@ class Arithmetic(Operand):
         out, references = kwargs.get("out", ()), sys.getrefcount(inputs[0])
         is_traced_update = out and type(out[0]) is np.ndarray and out[0] is inputs[0] and INTERCEPTOR.get()
         if is_traced_update and is_local_accumulator(inputs[0], references, sys._getframe(1)):
-            out = (self.wrap(inputs[0]).copy(),)  # NumPy's array could hold neither a traced value nor a gradient
+            out = (self._of(inputs[0]).copy(),)  # NumPy's array could hold neither a traced value nor a gradient
             inputs = (*out, *inputs[1:])
         if (ufunc in OPERATOR_OF or ufunc in DEFINITIONS) and kwargs.keys() <= {"out"} and len(out) < 2:
             with suppress(Unsupported):

@@ -211,6 +211,11 @@ class Interceptor:
         with self.outside():
             return draw_key(keys.meant(generator, self.library))
 
+    def depend_on(self, is_current: Callable[[], bool]) -> None:
+        """What is being recorded may be replayed only while this holds."""
+        if self.outer:
+            self.outer.depend_on(is_current)
+
     def stop_gradient(self, leaf: Any) -> Any:
         """A copy of an array."""
         return leaf.copy()

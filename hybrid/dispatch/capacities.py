@@ -26,8 +26,8 @@ _FIRST = 16
 _CHEAP = 1 << 20  # up to here, a run that is wasted costs more than room that is
 
 
-def first_capacities(translation: Translation) -> Capacities:
-    return {var.name: _FIRST for var in translation.capacity_vars}
+def first_capacities(translation: Translation, fixed: Capacities) -> Capacities:
+    return {var.name: _FIRST for var in translation.capacity_vars if var.name not in fixed}
 
 
 def with_room(
@@ -76,7 +76,7 @@ class GrowingLauncher(Launcher):
             fixed,
             remembered,
         )
-        self._least = {name: n for name, n in first_capacities(translation).items() if name not in fixed}
+        self._least = first_capacities(translation, fixed)
         self._adopt(self._least, self._sized(self._least))
 
     @property
@@ -122,7 +122,9 @@ class GrowingLauncher(Launcher):
         vars(self).update(vars(launcher), _latest=(capacities, launcher))
 
 
-def fixed_capacities(translation: Translation, sizes: Sequence[int], leaves: Sequence[Any]) -> Capacities:
+def fixed_capacities(
+    translation: Translation, sizes: Sequence[int], leaves: Sequence[Any] | Mapping[int, Any]
+) -> Capacities:
     """Those that its inputs show. A backward pass is given arrays with as much room as its forward pass had."""
     program = translation.program
     pairs = zip(program.inputs, map(leaves.__getitem__, translation.input_positions), strict=True)
@@ -137,16 +139,17 @@ def fixed_capacities(translation: Translation, sizes: Sequence[int], leaves: Seq
 
 def interpreted(translation: Translation, program: ir.Program, leaves: Mapping[int, Any]) -> list[Array]:
     """The outputs of the translation's program, or one with the same meaning, from the IR's interpreter."""
-    program = replace(program, body=(*program.body, *_padding(program, translation.results)))
+    program = replace(program, body=(*program.body, *_padding(program, translation.function_results)))
     inputs = [leaves[position] for position in translation.input_positions]
     numbers = (*(as_number(leaves[position]) for position in translation.scalar_positions), *translation.constants)
     scalars = {var.name: number for var, number in zip(program.scalars, numbers, strict=True)}
     written = [leaves[position] for position in translation.written if translation.capacities]
+    fixed = fixed_capacities(translation, (), leaves)
     return with_room(
         translation,
-        first_capacities(translation),
+        first_capacities(translation, fixed),
         written,
-        lambda capacities: interpret(program, inputs, scalars | capacities, FUNCTIONS),
+        lambda capacities: interpret(program, inputs, scalars | capacities | fixed, FUNCTIONS),
     )
 
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from hybrid.dispatch import keys, trees
+from hybrid.dispatch.arguments import leaf_key
 from hybrid.dispatch.call import INTERCEPTOR, Call, draw_key
 from hybrid.dispatch.complex_numbers import COMPLEX_NUMBERS, Splitter, is_complex
 from hybrid.dispatch.operation import Incomplete, Operation
@@ -146,7 +147,14 @@ def _extended(call: Call, lack: Incomplete, key_of: KeyOf, splitter: Splitter) -
     if lack.operation is not call.operation:
         raise lack
     implicit = lack.implicit.values
+    if interceptor := INTERCEPTOR.get():
+        for array in filter(is_complex, implicit.values()):  # its pairs are a view, which would not show a new shape
+            interceptor.depend_on(partial(_has_layout, array, leaf_key(array, False)))
     return _nested(call, call.leaves, tuple(implicit), _parts(implicit.values(), key_of, splitter))
+
+
+def _has_layout(array: Any, layout: Any) -> bool:
+    return bool(leaf_key(array, False) == layout)
 
 
 def _parts(leaves: Iterable[Any], key_of: KeyOf, splitter: Splitter) -> list[Any]:

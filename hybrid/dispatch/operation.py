@@ -87,6 +87,10 @@ class Derived(Translation):
     residuals: int = 0  # its last outputs, which are for its backward pass
     whole: Derived | None = field(default=None, compare=False, repr=False)  # with the inputs that it does not read
 
+    @property
+    def function_results(self) -> tuple[Result, ...]:
+        return tuple(results_in(self.function_returns))
+
     @cached_property
     def keeping(self) -> dict[tuple[int, ...], Operation | None]:
         """For each set of wanted gradients, the operation that also gives residuals, if any are worth it."""
@@ -395,8 +399,7 @@ def _roaming(treedef: trees.TreeDef, parameters: int) -> Iterator[int]:
 
 def has_known_shapes(translation: Translation) -> bool:
     """Whether its results' shapes follow from those of its arguments."""
-    returns = translation.function_returns if isinstance(translation, Derived) else translation.returns
-    if any(result.is_trimmed for result in results_in(returns)):
+    if any(result.is_trimmed for result in translation.function_results):
         return False
     capacities = set(translation.capacity_vars)
     return not (capacities and any(capacities & variables(output.shape) for output in translation.program.outputs))

@@ -16,6 +16,7 @@ from tests.support.dynamic_kernels import (
     through_a_temporary,
     values,
 )
+from tests.support.interpreting import interpreting
 
 
 def test_a_trimmed_result_in_a_nested_tuple():
@@ -65,6 +66,12 @@ def test_gradients_of_results_that_are_trimmed():
     pullbacks = {count: hybrid.vjp(REPEATED, x, np.array([count]))[1] for count in (3, 700)}
     for count, pullback in pullbacks.items():
         assert_allclose(pullback(np.ones((count, 2)))[0], _gradient_of_repeated(x, count))
+
+
+def test_a_trimmed_result_and_its_gradient_can_be_interpreted():
+    with interpreting():
+        pullback = hybrid.vjp(REPEATED, x := values(5), np.array([20]))[1]
+        assert_allclose(pullback(np.ones((20, 2)))[0], _gradient_of_repeated(x, 20))
 
 
 def test_a_backward_pass_finds_room_for_its_own_temporaries():

@@ -327,7 +327,7 @@ def test_new_operators_and_batch_sizes_reuse_their_code(function):
         (lambda x: ops.add(x, x.T), r"add: the shape \(3, 2\) does not broadcast to \(2, 3\)"),
         (lambda x: ops.Add()(x), "takes 2 inputs, not 1"),
         (lambda x: ops.add(x, "one"), "cannot make a Tensor"),
-        (lambda x: ops.exp(x.astype("complex64")), "does not support the dtype complex64"),
+        (lambda x: ops.cast(x, "U1"), "does not support the dtype U1"),
         (lambda x: ops.neg(x > 0), "neg: NumPy does not define `-` on bools"),
         (lambda x: ops.bitwise_and(x, 1), "needs integers, not float32"),
         (lambda x: ops.cast(x, "text"), "does not support the dtype text"),

@@ -217,7 +217,7 @@ def test_numbers_can_decide_branches_without_recompiling():
         lambda x: bump(x) if x[0] > 0 else x,
         lambda x: bump(x).asnumpy() * 2,
         lambda x: scaled(x, float(x.sum())),
-        lambda x: np.cumsum(x),
+        lambda x: np.fft.fft(x),
     ],
 )
 def test_looking_at_a_traced_value_is_refused_at_its_line(function):

@@ -190,6 +190,9 @@ class Recorder(Trace):
         self.nodes.insert(after, node)
         return Tracer(self, value, kind)
 
+    def depend_on(self, is_current: Callable[[], bool]) -> None:
+        self.still_current[is_current] = None
+
     def note_read(self, tensor: Tensor) -> None:
         self.seen[id(tensor)] = tensor
         for each in self.captured.values():
