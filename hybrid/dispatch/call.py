@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar, Token
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from hybrid.dispatch import keys, trees
 from hybrid.dispatch.arguments import ArrayType
 from hybrid.dispatch.capacities import interpreted
+from hybrid.dispatch.complex_numbers import Splitter
 from hybrid.dispatch.launcher import Launcher, listing, require_fit
 from hybrid.dispatch.operation import Operation
 from hybrid.dispatch.placement import PLAIN, HostCopies, Visitor, Wrap, destination, foreign_library, place, storage_of
@@ -168,8 +170,14 @@ def call_python(
     function: Callable[..., Any], inputs: Sequence[Any], types: Sequence[ArrayType], name: str, on_host: bool = True
 ) -> list[Any]:
     """`function(*inputs)`, with arrays in place of Tensors. In a graph it is never dropped, merged or reordered."""
+    if (parts := Splitter().split(inputs)) is not inputs:
+        function, inputs = partial(_on_joined, function), parts
     leaves, treedef = trees.flatten(tuple(inputs))
     return PythonCall(name, function, treedef, leaves, types, on_host).dispatch()
+
+
+def _on_joined(function: Callable[..., Any], *inputs: Any) -> Any:
+    return function(*Splitter().joined(inputs))
 
 
 class Interceptor:
