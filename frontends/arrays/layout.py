@@ -184,6 +184,8 @@ def _delete(arr: Any, obj: Any, axis: Any = None) -> Any:
     if indices.dtype.kind == "b":
         require(indices.shape == (extent,), "the mask's shape is {}", "Give one bool for each position.", indices.shape)
         return _compressed(source, ~indices, along)
+    if is_surely(indices.size, 0):  # an empty list is one of floats
+        return np.copy(source)
     require_integers(indices)
     if not is_surely(indices.size, 1):
         is_kept = np.ones(extent, bool)

@@ -11,10 +11,13 @@ from hybrid.frontends.arrays.primitives import astype, compile_time, implements,
 
 
 @implements(np.pad)
-def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = None) -> Any:
+def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         primitives.unsupported("this mode of `pad` is not supported", "Use constant, edge, reflect, symmetric or wrap.")
-    require(mode == "constant" or constant_values is None, "`constant_values` needs the constant mode", "Leave it out.")
+    is_zero = primitives.is_python_int(constant_values) and constant_values == 0
+    require(mode == "constant" or is_zero, "`constant_values` needs the constant mode", "Leave it out.")
+    if isinstance(pad_width, np.ndarray):
+        primitives.unsupported("the widths of `pad` cannot be an array here", "Give a tuple, as in `(w[0], w[1])`.")
     source = np.asarray(array)
     widths = _pairs(pad_width, source.ndim)
     for extent, (before, after) in zip(source.shape, widths, strict=True):
@@ -23,7 +26,7 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values:
         require(fits, "an empty axis cannot be extended", "Use the constant mode.")
     result = zeros_within(_widened(source.shape, widths), _widened(room(source), widths), source.dtype)
     if mode == "constant":
-        _fill(result, source, widths, astype(0 if constant_values is None else constant_values, source.dtype))
+        _fill(result, source, widths, astype(constant_values, source.dtype))
     else:
         for at in np.ndindex(result.shape):
             result[at] = source[tuple(_origin(mode, *each) for each in zip(at, source.shape, widths, strict=True))]
