@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hybrid.frontends.arrays.axes import broadcast_index, broadcast_shape
+from hybrid.frontends.arrays.bits import without_gradient
 from hybrid.frontends.arrays.complex_numbers import conjugated, is_complex
 from hybrid.frontends.arrays.primitives import (
     CastingError,
@@ -168,8 +169,30 @@ def _det(a: Any) -> Any:
     result = zeros_within(matrices.shape[:-2], room(matrices)[:-2], _result_type(matrices.dtype))
     for at in np.ndindex(result.shape):
         sign, logarithm = _signed_logarithm(matrices[at])
-        result[at] = sign * np.exp(logarithm)
+        result[at] = _zero_determinant(matrices[at]) if sign == 0 else sign * np.exp(logarithm)
     return result if result.ndim else result[()]
+
+
+def _zero_determinant(matrix: Any) -> Any:
+    """Zero, with the gradient of a singular matrix's determinant. Complete pivoting leaves its zero pivots to last."""
+    rest, size = matrix.astype(np.result_type(matrix, "float64")), len(matrix)
+    product = rest.dtype.type(1)
+    for k in range(size):
+        row = column = k
+        for i in range(k, size):
+            for j in range(k, size):
+                if abs(rest[i, j]) > abs(rest[row, column]):
+                    row, column = i, j
+        for j in range(size):
+            rest[k, j], rest[row, j] = rest[row, j], rest[k, j]
+        for i in range(size):
+            rest[i, k], rest[i, column] = rest[i, column], rest[i, k]
+        product *= rest[k, k] if (row == k) == (column == k) else -rest[k, k]
+        for i in range(k + 1, size if rest[k, k] != 0 else 0):
+            factor = rest[i, k] / rest[k, k]
+            for j in range(k + 1, size):
+                rest[i, j] -= factor * rest[k, j]
+    return product - without_gradient(product) if np.isfinite(product) else rest.dtype.type(0)
 
 
 @implements(np.linalg.slogdet)
