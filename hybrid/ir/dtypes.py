@@ -56,7 +56,8 @@ class DType(Enum):
             return spelling
         if isinstance(spelling, str) and spelling == "bfloat16":  # NumPy knows the name only once ml_dtypes is loaded
             return cls.BFLOAT16
-        return cls(np.dtype(spelling).name)
+        dtype = np.dtype(spelling)
+        return _NUMPYS_OWN.get(dtype) or cls(dtype.name)  # NumPy is slow to spell a name
 
     @cached_property
     def limits(self) -> tuple[Number, Number]:
@@ -93,7 +94,7 @@ class DType(Enum):
 
 
 BOOL, INT32, INT64, FLOAT32, FLOAT64 = DType.BOOL, DType.INT32, DType.INT64, DType.FLOAT32, DType.FLOAT64
-_NUMPYS_OWN = frozenset(dtype.numpy for dtype in DType if dtype is not DType.BFLOAT16)
+_NUMPYS_OWN = {dtype.numpy: dtype for dtype in DType if dtype is not DType.BFLOAT16}
 
 
 def is_bfloat16(dtype: np.dtype[Any]) -> bool:
