@@ -138,10 +138,13 @@ class Ranges:
         return (low, high) if low >= _LOWEST and high <= _HIGHEST else None
 
     def _as_count(self, product: Expr) -> int | None:
-        """A bound on a product of extents of one tensor, which are far from all being as large as a size can be."""
-        constant, factors = linear.monomial(product)
+        """A bound on the size of a slice of one tensor, whose extents are far from all being as large as they can."""
+        (constant, factors), plain = linear.monomial(product), Ranges(self.intervals, {})
+        if any(plain.interval(factor)[0] < 0 for factor in factors):
+            return None
         for shape in self.shapes:
-            if factors <= Counter(shape) and all(Ranges(self.intervals, {}).interval(n)[0] > 0 for n in shape):
+            covering = Counter(next((n for n in shape if _is_part(each, n)), None) for each in factors.elements())
+            if covering <= Counter(shape) and all(plain.interval(extent)[0] > 0 for extent in shape):
                 return abs(constant) * LARGEST_TENSOR
         return None
 
@@ -192,6 +195,15 @@ class Ranges:
                     return (constants or bounds)[0]
                 return build.op(name, *bounds) if len(bounds) == 2 else None
         return term if self._is_fixed(term) else None
+
+
+def _is_part(length: Expr, extent: Expr) -> bool:
+    """Whether it has the form of a slice's length, which is never more than the extent."""
+    step = 1
+    match length:
+        case Op("floordiv", (dividend, Const(int(divisor)))) if divisor > 0:
+            length, step = dividend, divisor
+    return isinstance(excess := linear.sub(length, extent), Const) and excess.value < step
 
 
 def _float_ends(expr: Expr) -> tuple[float, float]:

@@ -6,11 +6,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from hybrid.frontends.script.source import source_from_text
+from hybrid.frontends.script.translate import translate
+from hybrid.frontends.signature import Size, TensorArgument
+from hybrid.ir import linear
 from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import INT64
+from hybrid.ir.interpreter import interpret
 from hybrid.ir.printer import show
 from hybrid.ir.rebuilding import transform
 from hybrid.ir.traversal import allocated, find, loops_in
-from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, run_passes
+from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, BEFORE_SCHEDULING, run_passes
 from tests.support.stages import canonical, interpreted, translated
 
 X = np.array([3, -1, 4, 1, -5, 9, 2], np.float32)
@@ -282,3 +288,16 @@ def test_jammed_rows_keep_the_loops_that_differ(lines):
 def test_a_slice_is_stored_through_a_temporary_only_where_its_cells_overlap(line, temporaries):
     program = after_passes(f"for i in range(1, n - 1):\n    {line}")
     assert sum(bool(buffer.shape) for buffer in allocated(program.body)) == temporaries
+
+
+@pytest.mark.parametrize("view", ["x", "x.T", "x[1:, ::2]", "x.transpose(1, 0, 2)[..., ::-1]"])
+def test_a_flat_loop_over_a_view_of_any_size_has_no_checks_and_even_steps(view):
+    shape = tuple(Size(number, 8) for number in range(3))
+    source = source_from_text(f"def f(x):\n    return {view}.ravel() * 2")
+    program = run_passes(translate(source, {"x": TensorArgument(0, INT64, shape)}).program, BEFORE_SCHEDULING)
+    (load,) = find(program.body, ir.Load)
+    assert all(linear.slope(linear.offset(load.buffer, load.indices), loop.var) for loop in loops_in(program.body))
+    assert not find(load, ir.Check)
+    x = np.arange(60).reshape(3, 5, 4)
+    (found,) = interpret(program, [x], {f"size{axis}": extent for axis, extent in enumerate(x.shape)})
+    np.testing.assert_array_equal(found, eval(view).ravel() * 2)

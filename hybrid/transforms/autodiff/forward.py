@@ -24,10 +24,11 @@ from hybrid.transforms.passes.pipeline import BEFORE_SCHEDULING, run_passes
 from hybrid.transforms.passes.reductions import remember_best_scores, round_lone_products
 from hybrid.transforms.passes.scalars import inline_scalars, remove_unread
 from hybrid.transforms.passes.simplify import remove_gradient_stops, simplify
+from hybrid.transforms.passes.unflatten import unflatten_loops
 from hybrid.transforms.rewrites.lengths import limit_lengths
 
 # These serve the planner and the back ends, and the backward pass goes through them in its turn.
-_LATER = remove_gradient_stops, hoist_checks, remember_best_scores, round_lone_products
+_LATER = remove_gradient_stops, hoist_checks, remember_best_scores, round_lone_products, unflatten_loops
 _SHARED = [step for step in BEFORE_SCHEDULING if step not in _LATER]
 _INLINED = _SHARED.index(inline_scalars) + 1  # from here on, an index shows its loop variable
 MEANING = (*_SHARED[:_INLINED], limit_lengths, *_SHARED[_INLINED:])

@@ -16,6 +16,7 @@ from hybrid.transforms.passes.simplify import remove_gradient_stops, simplify
 from hybrid.transforms.passes.storage import forward_temporaries, privatise, remove_dead_fills
 from hybrid.transforms.passes.summation.memory import compensate_sums, cut_shared_sums, restart_staged_sums
 from hybrid.transforms.passes.summation.registers import add_in_parts
+from hybrid.transforms.passes.unflatten import unflatten_loops
 
 Pass = Callable[[Program], Program]
 
@@ -40,6 +41,7 @@ BEFORE_SCHEDULING: tuple[Pass, ...] = (
     privatise,
     trim_tensors,
     round_lone_products,
+    unflatten_loops,
 )
 AFTER_SCHEDULING: tuple[Pass, ...] = (
     simplify,
