@@ -183,7 +183,7 @@ def _count_in_bins(values: Any, edges: Any, is_even: Any, weights: Any) -> Any:
         value = values[at]
         if count and low <= value <= high:
             if is_even:  # the estimate may be one out, by rounding
-                place = min(np.int64((np.float64(value) - low) * scale), count - 1)
+                place = np.minimum(np.int64((np.float64(value) - low) * scale), count - 1)
                 place += np.int64(value >= edges[place + 1]) - np.int64(value < edges[place])
             else:
                 place = element(places, (flat_index(at, values.shape),)) - 1

@@ -202,7 +202,7 @@ def _interpolate_ranks(out: Any, keys: Any, shares: Any) -> None:
     numbers, last = count_numbers(keys), len(keys) - 1
     ranks = zeros_within((2 * shares.size,), (2 * math.prod(room(shares)),), "int64")
     for at in np.ndindex(shares.shape):
-        k, below = flat_index(at, shares.shape), min(np.int64(last * shares[at]), last)
+        k, below = flat_index(at, shares.shape), np.minimum(np.int64(last * shares[at]), last)
         ranks[2 * k], ranks[2 * k + 1] = below, min(below + 1, last)
     order = order_of(keys, numbers, ranks)
     for at in np.ndindex(shares.shape):

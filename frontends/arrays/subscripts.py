@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from hybrid.errors import ShapeError
-from hybrid.frontends.arrays.axes import Axes, Index, Order, normalized_axes
+from hybrid.frontends.arrays.axes import Axes, Index, normalized_axes
 from hybrid.frontends.arrays.primitives import Unsupported, compile_time
 
 Labels = tuple[int, ...]  # the axes of an ellipsis count up to -1
@@ -68,12 +68,12 @@ def own_index(at: Index, order: Labels, labels: Labels, shape: Index = ()) -> In
 
 
 @compile_time
-def axes_of(wanted: Labels, labels: Labels) -> Order:
+def axes_of(wanted: Labels, labels: Labels) -> Axes:
     return tuple(map(labels.index, wanted))
 
 
 @compile_time
-def relabelling(labels: Labels, output: Labels) -> tuple[tuple[Axes, ...], Order]:
+def relabelling(labels: Labels, output: Labels) -> tuple[tuple[Axes, ...], Axes]:
     """The pairs of axes to give `np.diagonal` in turn, and the order of the axes that are then left."""
     diagonals = []
     while repeated := [label for label in labels if labels.count(label) > 1]:

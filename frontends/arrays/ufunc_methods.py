@@ -13,7 +13,7 @@ from hybrid.frontends.arrays.ufuncs import cast
 from hybrid.frontends.element_types import element_type
 
 # These have functions of their own, which sum in NumPy's order or start from a value that suits SIMD lanes.
-_AS_FUNCTIONS = {np.add: np.sum, np.multiply: np.prod, np.maximum: np.max, np.minimum: np.min}
+_AS_FUNCTIONS: dict[Any, Any] = {np.add: np.sum, np.multiply: np.prod, np.maximum: np.max, np.minimum: np.min}
 _AS_FUNCTIONS |= {np.fmax: np.nanmax, np.fmin: np.nanmin}
 _IDEMPOTENT = (np.maximum, np.minimum, np.fmax, np.fmin)
 
