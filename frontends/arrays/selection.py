@@ -16,10 +16,10 @@ def _truths(a: Any) -> Any:
     return a if a.dtype.kind == "b" else a != 0
 
 
-def _collect(mask: Any, keep: Any) -> None:
+def _collect(mask: Any, count: Any, keep: Any) -> None:
     """Calls `keep(n, at)` for the nth index at which the mask holds.
 
-    It may first be called with the same `n` for others, and with one `n` more, so that no branch need be predicted.
+    It may first be called with the same `n` for others, so that no branch need be predicted.
     """
     n = np.int64(0)
     for row in np.ndindex(mask.shape[:-1]):
@@ -29,7 +29,8 @@ def _collect(mask: Any, keep: Any) -> None:
                 picked |= element(mask, (*row, k))
             if picked:
                 for k in range(start, stop):
-                    keep(n, (*row, k))
+                    if 0 <= n < count:
+                        keep(n, (*row, k))
                     n += element(mask, (*row, k))
 
 
@@ -38,13 +39,13 @@ def _positions(a: Any) -> Any:
     mask = _truths(a)
     require(mask.ndim, "an array of rank 0 has no positions", "Use `np.atleast_1d`.")
     count = mask.sum()
-    found = zeros_within((mask.ndim, count + 1), (mask.ndim, math.prod(room(mask)) + 1), "int64")
+    found = zeros_within((mask.ndim, count), (mask.ndim, math.prod(room(mask))), "int64")
 
     def keep(n: Any, at: Any) -> None:
         found[:, n] = at
 
-    _collect(mask, keep)
-    return found[:, :count]
+    _collect(mask, count, keep)
+    return found
 
 
 @implements(np.nonzero, method="nonzero")
@@ -73,13 +74,13 @@ def compressed(a: Any, mask: Any) -> Any:
         return a[nonzero(mask)].copy()
     truths = mask  # the name computes it once
     count = truths.sum()
-    kept = zeros_within((count + 1,), (math.prod(room(truths)) + 1,), a.dtype)
+    kept = zeros_within((count,), (math.prod(room(truths)),), a.dtype)
 
     def keep(n: Any, at: Any) -> None:
         kept[n] = element(a, at)
 
-    _collect(truths, keep)
-    return kept[:count]
+    _collect(truths, count, keep)
+    return kept
 
 
 @implements(np.extract)

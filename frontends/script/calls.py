@@ -395,7 +395,7 @@ class Calls:
             return Scalar(build.op("max", linear.sub(value.stop, value.start), build.ZERO), weak=True)
         if not (isinstance(value, View | Elementwise) and value.shape):
             raise Refusal(f"{describe(value)} has no length", "Use len on a tuple, or a tensor of rank 1 or more.")
-        return Scalar(value.shape[0], weak=True)
+        return tensors.shape_of(self._context, value)[0]
 
     def _range(self, hint: str, start: Value, stop: Value | None = None, step: Value | None = None, /) -> Counted:
         context, keep = self._context, self._context.writer.keep

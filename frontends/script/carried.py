@@ -31,7 +31,8 @@ class Homes:
         for name in sorted(frame.kept_by(Way.COPIED, assigned)):
             if (view := _tensor(frame.bindings, name)) is None:
                 continue
-            if name not in in_header and self._is_sole_owner(name, view):
+            is_fit = name not in in_header and not view.remap and view.dtype is self._working_dtype(view)
+            if is_fit and is_sole_owner(self._context, name):
                 self.views[name] = view
             else:
                 self._add(name, view)
@@ -84,12 +85,13 @@ class Homes:
     def _working_dtype(self, view: View) -> ElementType:
         return FLOAT32 if view.dtype.is_half and not self._context.arithmetic.strict else view.dtype
 
-    def _is_sole_owner(self, name: str, view: View) -> bool:
-        """Whether the tensor can itself be the home: it was made just now, and nothing else can reach it."""
-        context = self._context
-        is_new = any(isinstance(stmt, ir.Allocate) and stmt.buffer is view.buffer for stmt in context.writer.block)
-        is_shared = view.buffer in buffers_read(context.other_values(name))
-        return is_new and not (is_shared or view.remap) and view.dtype is self._working_dtype(view)
+
+def is_sole_owner(context: Context, name: str) -> bool:
+    """Whether it names a tensor that was made just now, and that nothing else can reach."""
+    if not isinstance(view := context.frame.known(name), View):
+        return False
+    is_new = any(isinstance(stmt, ir.Allocate) and stmt.buffer is view.buffer for stmt in context.writer.block)
+    return is_new and view.buffer not in buffers_read(context.other_values(name))
 
 
 def _tensor(bindings: Bindings, name: str) -> View | None:

@@ -3,6 +3,7 @@
 import ast
 import builtins
 import difflib
+import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
@@ -53,6 +54,7 @@ from hybrid.ir.traversal import is_arithmetic, may_fault, touched, variables
 from hybrid.transforms.passes.simplify import simplify_expr
 
 _MOST_SPARE = 256  # a length that is known to be no more than this gets that much room
+_MOST_ROOM = 2**29  # elements, of which few may be used
 _TYPICAL_CAPACITY = 1024
 
 
@@ -71,7 +73,7 @@ class Context:
         self._tensor_names: dict[ast.AST, str] = {}
         self.counts = Counter[str]()
         self.region = object()  # there is a new one inside each run-time branch or loop
-        self.unrollable: dict[ir.Var, tuple[ast.For, ir.Expr]] = {}  # each loop's statement and length
+        self.loops: dict[ir.Var, tuple[ast.For, ir.For]] = {}  # those of one axis, each with its statement
         self.is_deferred = False  # see `back_at`
         self.implicit: dict[Hashable, Value] = {}
         self.capacities: list[tuple[ir.Var, int]] = []  # each with a typical value
@@ -286,8 +288,39 @@ class Context:
         low, high = self.integers.interval(extent)
         if low < 0:
             self.require_shapes(build.op("ge", extent, build.ZERO), "a shape has a negative extent")
-        if known := self.writer.room_of(extent) or (high <= _MOST_SPARE and ir.Const(max(high, 0))):
-            return known
+        if known := self._bound(extent) or (high <= _MOST_SPARE and ir.Const(max(high, 0))):
+            return simplify_expr(build.op("max", known, build.ZERO), self.ranges)
+        return self._capacity_for(extent)
+
+    def _bound(self, extent: ir.Expr) -> ir.Expr | None:
+        """In the sizes alone, for a formula that grows with lengths whose room is known."""
+        if self.is_size(extent):
+            return extent
+        match extent:
+            case _ if room := self.writer.room_of(extent):
+                return room
+            case ir.Var() if extent in self.loops:
+                return self._bound(linear.sub(self.loops[extent][1].stop, 1))
+            case ir.Op("min", (a, b)):
+                return self._bound(a) or self._bound(b)
+            case ir.Op("add" | "max" as name, (a, b)) if (first := self._bound(a)) and (second := self._bound(b)):
+                return build.op(name, first, second)
+            case ir.Op("mul" | "floordiv" as name, (a, ir.Const(by) as b)) | ir.Op(
+                "mul" as name, (ir.Const(by) as b, a)
+            ):
+                return build.op(name, first, b) if by > 0 and (first := self._bound(a)) else None
+            case ir.Op("sub", (a, b)) if self.integers.interval(b)[0] >= 0:
+                return self._bound(a)
+        return None
+
+    def affordable(self, shape: Indices, room: Indices) -> Indices:
+        """The room, unless it is vast, as that for all pairs in a short slice of a long tensor is."""
+        typical = Ranges({var: (n, n) for var, n in (*self.integers.typical.items(), *self.capacities)}, {})
+        if shape == room or math.prod(typical.interval(each)[1] for each in room) <= _MOST_ROOM:
+            return room
+        return tuple(extent if self.is_size(extent) else self._capacity_for(extent) for extent in shape)
+
+    def _capacity_for(self, extent: ir.Expr) -> ir.Var:
         self.require_room(extent, capacity := self.new_capacity())
         return capacity
 
@@ -315,10 +348,10 @@ class Context:
 
     def require_constant(self, expr: ir.Expr) -> None:
         """Starts again with whatever could make it one: those values, or a short loop unrolled."""
-        for loop, count in (self.unrollable[var] for var in self.unrollable if var in variables(expr)):
-            self.prefer_values(count)
+        for stmt, loop in (self.loops[var] for var in self.loops if var in variables(expr)):
+            self.prefer_values(count := linear.extent(loop))
             if self.integers.interval(count)[1] <= MOST_UNROLLED_UNASKED:
-                self.storage.require(loop, Way.UNROLLED)
+                self.storage.require(stmt, Way.UNROLLED)
         self.require_values(expr)
 
     def prefer_values(self, extent: ir.Expr) -> None:

@@ -230,7 +230,7 @@ class Frame:
         value = self._writer.integers.bounded(value)
         self._storage.depths[number] = self._writer.integers.depth_of(value.expr)
         homes = self._storage.define(number, value.types)
-        state = value if _can_stand_for_name(value) else Unknown.STORED
+        state = value if _can_stand_for_name(value) or writer.is_length(value) else Unknown.STORED
         self.bindings[name] = Binding(state, frozenset([number]), writer.arguments_behind(value.expr))
         self._store(name, value, homes, before, span)
 

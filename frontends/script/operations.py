@@ -132,11 +132,11 @@ def unpack(context: Context, value: Value) -> list[Value]:
 def attribute(context: Context, owner: Value, name: str) -> Value:
     match owner, name:
         case View() | Elementwise(), "shape":
-            return tuple(Scalar(extent, weak=True) for extent in owner.shape)
+            return tensors.shape_of(context, owner)
         case View() | Elementwise() | Scalar() | Complex(), "ndim":
             return Scalar.of(0 if isinstance(owner, Scalar | Complex) else len(owner.shape))
         case View() | Elementwise(), "size":
-            return Scalar(linear.product(owner.shape), weak=True)
+            return Scalar(linear.product([each.expr for each in tensors.shape_of(context, owner)]), weak=True)
         case Scalar(weak=False) | Complex(weak=False), "shape" | "size":
             return () if name == "shape" else Scalar.of(1)
         case View() | Elementwise() | Scalar(weak=False) | Complex(weak=False), "dtype":

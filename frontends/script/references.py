@@ -9,17 +9,20 @@ plain tensors. Views that differ only in where they lie share a configuration, w
 """
 
 import ast
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
-from itertools import product
+from functools import partial, reduce
 from typing import NamedTuple
 
 from hybrid.analysis.ranges import LARGEST_SIZE
+from hybrid.errors import Span
 from hybrid.frontends.limits import MOST_CONFIGURATIONS
 from hybrid.frontends.script import tensors, views
+from hybrid.frontends.script.carried import is_sole_owner
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.frame import UNSET, Binding, Bindings, Closure
 from hybrid.frontends.script.promotion import Scalar
+from hybrid.frontends.script.storage import Way
 from hybrid.frontends.script.trees import Definition
 from hybrid.frontends.script.values import (
     Choice,
@@ -40,13 +43,14 @@ from hybrid.ir.dtypes import INT64
 from hybrid.ir.traversal import allocated
 
 PICKED = "item picked"  # it starts the name of a variable for `items[k]`, where `k` is data
+Known = Mapping[ir.Buffer, Sequence[int]]  # the values that some tags can have
 Option = Value | Unknown
 Configuration = dict[str, Option]
 
 
 class Case(NamedTuple):
     condition: ir.Expr
-    known: Mapping[ir.Buffer, Sequence[int]]  # the values that a tag has there
+    known: Known
     bindings: Bindings
     names: frozenset[str]  # of the variables that it decides
 
@@ -54,28 +58,35 @@ class Case(NamedTuple):
 def cases(context: Context, node: ast.AST, ignored: Collection[str] = ()) -> list[Case]:
     """Those of one of the tags behind the variables that some syntax reads, if there is any."""
     bindings = context.frame.bindings
-    choices = {name: binding.value for name, binding in bindings.items() if isinstance(binding.value, Choice)}
-    read = _names_read(node, bindings) if choices else set()
-    if not (
-        choices := {
-            name: choices[name]
-            for name in sorted(choices)
-            if _whole(name) in read - {*ignored} or name.startswith(PICKED)
-        }
-    ):
+    names = [name for name, binding in bindings.items() if isinstance(binding.value, Choice)]
+    read = _names_read(node, bindings) - {*ignored} if names else set()
+    return _cases(context, bindings, [name for name in names if _whole(name) in read or name.startswith(PICKED)], {})
+
+
+def _cases(context: Context, bindings: Bindings, names: Collection[str], known: Known) -> list[Case]:
+    """Each condition takes the earlier ones to have failed."""
+    choices = {name: value for name in sorted(names) if isinstance(value := bindings.get(name, UNSET).value, Choice)}
+    if not choices:
         return []
-    tag = next(choice.tag for choice in choices.values())
+    tag, count = next((choice.tag, len(choice.options)) for choice in choices.values())
     own = {name: choice.options for name, choice in choices.items() if choice.tag is tag}
-    groups: list[tuple[tuple[Option, ...], list[int]]] = []
-    for number, options in enumerate(zip(*own.values(), strict=True)):
-        if (group := next((each for each in groups if each[0] == options), None)) is None:
-            groups.append(group := (options, []))
-        group[1].append(number)
-    found = []
-    for options, numbers in groups:
-        chosen = {name: _chosen(context, bindings[name], option) for name, option in zip(own, options, strict=True)}
-        found.append(Case(_is_among(tag, numbers), {tag: numbers}, bindings | chosen, frozenset(own)))
+    left, found = [*known.get(tag, range(count))], []
+    while left:
+        numbers = [n for n in left if all(options[n] == options[left[0]] for options in own.values())]
+        chosen = {name: _chosen(context, bindings[name], options[left[0]]) for name, options in own.items()}
+        # An inequality leaves the analyses one convex set for the later cases, where `==` would leave them two.
+        tests = [("le", numbers[-1])] if numbers == left[: len(numbers)] else [("eq", number) for number in numbers]
+        condition = reduce(partial(build.op, "or"), (build.op(op, ir.Load(tag), ir.Const(n)) for op, n in tests))
+        found.append(Case(condition, {tag: numbers}, bindings | chosen, frozenset(own)))
+        left = [number for number in left if number not in numbers]
     return found
+
+
+def branch(cases: Sequence[Case], blocks: Sequence[ir.Block], span: Span | None) -> ir.Block:
+    block = blocks[-1]
+    for case, then in zip(cases[-2::-1], blocks[-2::-1], strict=True):
+        block = (ir.If(case.condition, then, block, span=span),)
+    return block
 
 
 def _whole(name: str) -> str:
@@ -95,12 +106,6 @@ def _names_read(node: ast.AST, bindings: Bindings) -> set[str]:
                 closures = (getattr(value, "value", None) for value in nested([bindings.get(each.id, UNSET).value]))
                 pending += [closure.definition.tree for closure in closures if isinstance(closure, Closure)]
     return names
-
-
-def _is_among(tag: ir.Buffer, numbers: Sequence[int]) -> ir.Expr:
-    if len(numbers) == 1:
-        return build.op("eq", ir.Load(tag), ir.Const(numbers[0]))
-    return build.op("invert", build.all_of(build.op("ne", ir.Load(tag), ir.Const(each)) for each in numbers))
 
 
 def _chosen(context: Context, binding: Binding, option: Option | Choice) -> Binding:
@@ -175,6 +180,8 @@ class Join:
         self._slots: dict[Hashable, dict[int, ir.Buffer]] = {}  # for a view, the scalars behind the numbers that vary
         self._homes: dict[Hashable, View] = {}  # for the tensors that a loop's body makes
         self._left: list[dict[str, Hashable]] = []  # those in which the block has been left
+        self._peeled = context.frame.kept_by(Way.PEELED, names)
+        self._sole_owners = {name for name in names if is_sole_owner(context, name)}
         self._unset: set[str] = set()
         self.preamble: list[ir.Stmt] = [ir.Store(self._tag, (), build.ZERO)]  # what must come before the block
         self.changes = 0  # a `leave` that was made before the last change is out of date
@@ -191,39 +198,30 @@ class Join:
             result[name] = _chosen(self._context, binding, value)
         return result
 
-    def leave(
-        self, bindings: Bindings, is_entry: bool = False, known: Mapping[ir.Buffer, Sequence[int]] = {}
-    ) -> Bindings:
+    def leave(self, bindings: Bindings, is_entry: bool = False, known: Known | None = None) -> Bindings:
         """Records which configuration these bindings are in. Some tags may be `known` to have only some values."""
-        writer = self._context.writer
+        context = self._context
         self._unset |= {
             name
             for name in self.names
             if (each := bindings.get(name, UNSET)).may_be_unset or _is_unset(self._context, each)
         }
-        block: ir.Block = ()
-        for condition, configuration in self._enumerated(bindings, known):
-            with writer.nested() as steps:
-                self._enter(configuration, is_entry)
-            block = (ir.If(condition, tuple(steps), block),) if block else tuple(steps)
-        writer.emit(*block)
+        if not (own := _cases(context, bindings, self.names, known or {})):
+            found = {name: bindings.get(name, UNSET) for name in self.names}
+            self._enter({name: each.value for name, each in found.items() if not _is_unset(context, each)}, is_entry)
+            return bindings
+        blocks = []
+        for case in own:
+            with context.writer.nested() as steps:
+                self.leave(case.bindings, is_entry, known)
+            blocks.append(tuple(steps))
+        context.writer.emit(*branch(own, blocks, context.span))
         return bindings
-
-    def _enumerated(
-        self, bindings: Bindings, known: Mapping[ir.Buffer, Sequence[int]]
-    ) -> Iterator[tuple[ir.Expr, Configuration]]:
-        own = {name: bindings.get(name, UNSET) for name in self.names}
-        values = {name: binding.value for name, binding in own.items() if not _is_unset(self._context, binding)}
-        tags = {v.tag: known.get(v.tag, range(len(v.options))) for v in values.values() if isinstance(v, Choice)}
-        for numbers in product(*tags.values()):
-            at = dict(zip(tags, numbers, strict=True))
-            condition = build.all_of(_is_among(tag, [number]) for tag, number in at.items())
-            yield condition, {name: v.options[at[v.tag]] if isinstance(v, Choice) else v for name, v in values.items()}
 
     def _enter(self, configuration: Configuration, is_entry: bool) -> None:
         context, writer = self._context, self._context.writer
-        if self._is_loop and not is_entry:
-            configuration = self._copied_home(configuration)
+        if self._is_loop:
+            configuration = self._copied_home(configuration, is_entry)
         keys = {name: self._key(name, option, is_entry) for name, option in configuration.items()}
         # A variable that is unset here can be taken for anything, since it is never read.
         fitting = (
@@ -284,15 +282,22 @@ class Join:
         self.preamble.append(ir.Store(slot, (), build.ZERO))
         return slot
 
-    def _copied_home(self, configuration: Configuration) -> Configuration:
-        """A tensor that the body makes ends with the iteration, so the variable gets one that outlives it."""
+    def _copied_home(self, configuration: Configuration, is_entry: bool) -> Configuration:
+        """A tensor that the body makes ends with the iteration, so the variable gets one that outlives it.
+
+        What it comes in with is copied there too, which saves a configuration, unless a write could tell.
+        """
         context, sharing = self._context, self._context.sharing
         arrays = {
             name: tensors.as_view(context, v) for name, v in configuration.items() if isinstance(v, View | Elementwise)
         }
         made = set(context.writer.tensors[self._known_tensors :]) - {home.buffer for home in self._homes.values()}
         homes: dict[str, View] = {}
-        while True:
+        if is_entry:
+            kept = (name for name, view in arrays.items() if (name, len(view.shape), view.dtype) in self._homes)
+            homes = {name: self._home(name, arrays[name]) for name in kept if name not in self._peeled}
+            made = {arrays[name].buffer for name in homes if name in self._sole_owners}
+        while not is_entry:
             lost = made | {home.buffer for home in homes.values()}
             more = [
                 name
@@ -302,15 +307,16 @@ class Join:
             if not more:
                 break
             homes |= {name: self._home(name, arrays[name]) for name in more}
+        written = {home.buffer for home in homes.values()}
         for name in homes:
             source = arrays[name].buffer
             twins = [homes[other].buffer for other in homes if arrays[other].buffer is source]
-            older = [buffer for buffer in sharing.partners(source) if buffer not in lost]
+            older = [buffer for buffer in sharing.partners(source) if buffer not in made | written]
             if older or twins[1:]:
                 sharing.link(context.frame.variable(name), [*twins, *older], self._first_write)
         with sharing.unseen():
             sources = {name: arrays[name] for name in homes}
-            sources |= {name: tensors.copy(context, v, v.dtype) for name, v in sources.items() if v.buffer not in made}
+            sources |= {name: tensors.copy(context, v, v.dtype) for name, v in sources.items() if v.buffer in written}
             for name, source_view in sources.items():
                 shape = context.writer.freeze_view(source_view).shape
                 for extent, room in zip(shape, homes[name].shape, strict=True):
@@ -335,20 +341,12 @@ class Join:
                 old if old == new or old in dict(context.capacities) else context.new_capacity() for old, new in pairs
             )
         if home is None or room != home.shape:
-            self._forget(home)
+            self._configurations, self.changes = [], self.changes + 1  # they may come in or leave in other ways now
             with context.writer.nested() as allocation:
                 context.tensor_name = name
                 self._homes[key] = tensors.uninitialised(context, room, like.dtype)
             self.preamble += allocation
         return self._homes[key]
-
-    def _forget(self, home: View | None) -> None:
-        """One that has turned out too small."""
-        stale = {
-            key for key, option in self._options.items() if home and getattr(option, "buffer", None) is home.buffer
-        }
-        self._configurations = [each for each in self._configurations if stale.isdisjoint(each.values())]
-        self.changes += 1
 
 
 def _is_constant(value: Value) -> bool:

@@ -75,6 +75,7 @@ class Sharing:
                     problem = "this writes a tensor that has been put in a list, whose item would change with it"
                     raise CompileError(problem, span, "Append a `.copy()` of it.")
                 storage.require(variable, Way.BY_REFERENCE)
+                storage.require(variable, Way.PEELED)
                 problem = f"this writes a tensor that `{variable[1]}` may or may not name, depending on the path taken"
                 remedy = f"Change it only in place, with `{variable[1]}[:] = ...`, or only by assigning the name."
                 raise CompileError(problem, span, remedy)

@@ -2,7 +2,7 @@
 
 import ast
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -148,10 +148,7 @@ class Statements:
             tags = cases[0].known
             differing |= {name for name, each in before.items() if getattr(each.value, "tag", None) in tags}
         blocks, merged = self._joined(arms, merged, differing, [case.known for case in cases])
-        block = blocks[-1]
-        for case, then in zip(cases[-2::-1], blocks[-2::-1], strict=True):
-            block = (ir.If(case.condition, then, block, span=context.span),)
-        self._writer.emit(*block)
+        self._writer.emit(*references.branch(cases, blocks, context.span))
         frame.bindings = merged | {name: before[name] for name in cases[0].names - changed - differing}
         return bool(ends)
 
@@ -160,7 +157,7 @@ class Statements:
         arms: Sequence[_Arm],
         merged: Bindings,
         names: set[str],
-        known: Sequence[Mapping[ir.Buffer, Sequence[int]]],
+        known: Sequence[references.Known],
     ) -> tuple[list[ir.Block], Bindings]:
         """The arms of a branch and the bindings after it, with these variables kept by reference."""
         join, blocks = Join(self._context, names, is_loop=False), list[ir.Block]()
@@ -469,7 +466,7 @@ class Statements:
         loops = [ir.For(ir.Var(self._writer.names.fresh(name)), a.start, a.stop, (), hint=a.hint) for a in axes]
         along_axes: list[Value] = []
         if not isinstance(items, Grid):
-            context.unrollable[loops[0].var] = stmt, linear.extent(loops[0])
+            context.loops[loops[0].var] = stmt, loops[0]
 
         def iteration() -> bool:
             along_axes[:] = [axis.item(loop.var) for axis, loop in zip(axes, loops, strict=True)]
@@ -589,7 +586,7 @@ def _by_reference(frame: Frame, before: Bindings, ends: Sequence[Bindings | None
 
 def _with_copied(frame: Frame, changed: set[str]) -> set[str]:
     """Those that are kept by reference. If there are any, one that is copied could overwrite what they name."""
-    names = frame.kept_by(Way.BY_REFERENCE, changed)
+    names = frame.kept_by(Way.BY_REFERENCE, changed) | frame.kept_by(Way.PEELED, changed)
     return names and names | frame.kept_by(Way.COPIED, changed)
 
 

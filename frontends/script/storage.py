@@ -23,6 +23,7 @@ class Way(IntEnum):
     BY_PARTS = auto()  # each item of a tuple is a variable
     COPIED = auto()  # see `carried`
     BY_REFERENCE = auto()  # see `references`
+    PEELED = auto()  # the same, and a loop's first iteration works on the tensor that it comes in with
     GROWING = auto()  # see `lists`
     BRANCHING = auto()  # `x = a if c else b` is an `if` statement
     UNROLLED = auto()  # of a loop, or of all the long comprehensions

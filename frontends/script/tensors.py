@@ -43,8 +43,10 @@ _NEW_AXIS = Static(None)
 def new_tensor(context: Context, shape: Indices, dtype: ElementType, room: Indices | None = None) -> View:
     """Zeros. Where the shape depends on data, they are a corner of a tensor that has `room` for any."""
     writer = context.writer
+    shape = shape if room is None or room == shape else tuple(map(writer.keep, shape))
+    extents = tuple(map(context.room_for, context.shape(tuple(map(Scalar, room or shape)))))
     whole = uninitialised(
-        context, tuple(map(context.room_for, context.shape(tuple(map(Scalar, room or shape))))), dtype
+        context, extents if all(map(context.is_size, shape)) else context.affordable(shape, extents), dtype
     )
     is_whole = shape in (room, whole.shape) and all(map(context.is_size, shape))
     if is_whole and not whole.is_complex:
@@ -255,6 +257,7 @@ def elementwise(context: Context, function: Callable[..., Numeric], operands: Se
     axes = [list(zip(array.shape, room_of(context, array), strict=True)) for array in arrays]
     columns = [[each[axis] for each in axes if len(each) >= -axis] for axis in range(-max(map(len, axes)), 0)]
     shape, room = zip(*(_common_axis(context, column) for column in columns), strict=True)
+    room = context.affordable(shape, room)
     readers = [reader(context, operand, shape) for operand in operands]
     reads = values.buffers_read(arrays)
     full = [array for array in arrays if len(array.shape) == len(shape) and build.ONE not in array.shape]
@@ -299,6 +302,14 @@ def room_of(context: Context, array: View | Elementwise) -> tuple[ir.Expr, ...]:
         return array.room
     axes, whole = zip(array.order, array.shape, strict=True), array.remap.room if array.remap else array.buffer.shape
     return tuple(n if number is None or context.is_size(n) else whole[number] for number, n in axes)
+
+
+def shape_of(context: Context, array: View | Elementwise) -> tuple[Scalar, ...]:
+    """As a kernel sees it. A tensor that is made with one of these extents can have the same room."""
+    if not all(map(context.is_size, shape := array.shape)):
+        shape = tuple(map(context.writer.keep, shape))
+        context.writer.note_room(shape, room_of(context, array))
+    return tuple(Scalar(extent, weak=True) for extent in shape)
 
 
 def reader(context: Context, value: Value, shape: Indices) -> Callable[[Indices], Numeric]:

@@ -69,6 +69,11 @@ class Writer:
     def note_room(self, shape: Sequence[ir.Expr], room: Sequence[ir.Expr]) -> None:
         self._rooms |= {self._resolved(extent): most for extent, most in zip(shape, room, strict=True)}
 
+    def is_length(self, number: Scalar) -> bool:
+        """Whether it is a tensor's extent, which has been kept."""
+        expr = number.expr
+        return not number.cases and isinstance(expr, ir.Load) and expr.buffer in self._kept and bool(self.room_of(expr))
+
     def room_of(self, extent: ir.Expr) -> ir.Expr | None:
         return self._rooms.get(self._resolved(extent))
 

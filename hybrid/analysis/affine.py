@@ -16,6 +16,8 @@ from hybrid.ir.nodes import Break, Cast, Check, Const, Expr, For, Op, Select, St
 from hybrid.ir.operators import OPPOSITE
 from hybrid.ir.traversal import Access, jumps, reach, touched, unstable, variables
 
+_MOST_PIECES = 64
+
 
 class Question:
     """Names the parameters of one question about code at `place`, whose own loops are held fixed.
@@ -87,7 +89,15 @@ class Instance:
         return self.value(loop.var)
 
     def domain(self, path: Path) -> Set:
-        return all_of(map(self.frame, path))
+        """Each failed `==` doubles its pieces, so past a limit a guard is left out."""
+        domain = all_of(())
+        for frame in path:
+            narrower = domain.intersect(self.frame(frame))
+            if isinstance(frame, Guard) and narrower.n_basic_set() > _MOST_PIECES:
+                self.exact = False
+            else:
+                domain = narrower
+        return domain
 
     def frame(self, frame: For | Guard) -> Set:
         if isinstance(frame, Guard):

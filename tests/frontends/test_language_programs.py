@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hybrid
-from tests.support.agreement import function_text, run_ir
+from tests.support.agreement import function_text, run_ir, translation_of
 
 RNG = np.random.default_rng(0)
 ARGUMENTS = {
@@ -124,6 +124,24 @@ VARIABLES = [
 @pytest.mark.parametrize("body", COMPLEX + INDEXING + LENGTHS + VARIABLES)
 def test_programs(body):
     check(body)
+
+
+@pytest.mark.parametrize(
+    ("body", "count"),
+    [
+        ("y = x[x > 0] ;; c = len(y) ;; return np.zeros(2 * c + 1).sum(), np.ones(y.size // 2).sum()", 0),
+        ("a = [] ;; for v in x: ;; > if v > 0: a.append(v) ;; return np.array(a).sum()", 0),
+        ("for i in range(7): x[i] = np.ones(i + 1).sum()", 0),
+        ("return np.ones(k[0]).sum()", 1),
+    ],
+)
+def test_only_a_length_with_no_bound_needs_a_capacity(body, count):
+    assert translation_of(kernel_of(body), *ARGUMENTS.values()).capacities == count
+
+
+def test_pairs_from_a_short_slice_of_a_long_tensor():
+    kernel = hybrid.kernel(lambda x, k: (x[: k[0], None] * x[: k[0]]).copy())
+    assert_alike(kernel(np.ones(2_000_000), np.array([3])), np.ones((3, 3)))
 
 
 @pytest.mark.parametrize("body", VARIABLES[3:])

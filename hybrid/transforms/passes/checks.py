@@ -76,8 +76,11 @@ def _expr(expr: ir.Expr, place: Place, values: Values) -> ir.Expr:
                 return index
             if proves_less(place, values.of(index), build.ZERO):
                 return build.op("add", index, extent)
-        case ir.Check(value, (low, high)) if proves_between(place, *map(values.of, (low, value, high))):
-            return value
+        case ir.Check(value, (low, high)):
+            # For an index, 0 is as good a bound, and it cannot wrap as the negative of a length that is data might.
+            lows = (build.ZERO, low) if touched(high) and high.dtype is INT64 and low == linear.sub(0, high) else (low,)
+            if any(proves_between(place, *map(values.of, (each, value, high))) for each in lows):
+                return value
         case ir.Check(value, ()) if proves(place, values.of(build.passes(expr))):
             return value
     return expr
