@@ -54,6 +54,8 @@ class Monomorphic:
             return Scalar(decided, type_.weak)
         if type_ == PYTHON_INT:
             return self._integers.apply(name, operands, span)
+        if type_.dtype is BOOL and name in ("floor", "ceil", "trunc"):
+            return Scalar(operands[0].expr)
         if type_.dtype is BOOL:
             name = _ON_BOOLS.get(name, name)
         # In a strict kernel a weak operand first rounds to 16 bits, as it does in NumPy.
@@ -83,7 +85,7 @@ class Monomorphic:
                 return PYTHON_INT
             if name in ("sub", "neg", "sign"):
                 raise Refusal(f"NumPy does not define {spelling} on bools", "Cast an operand with int(...).")
-            if name not in ("add", "mul", "invert", "abs"):
+            if name not in ("add", "mul", "invert", "abs", "floor", "ceil", "trunc"):
                 return ScalarType(DType.INT8)
         return type_
 

@@ -25,6 +25,7 @@ from hybrid.frontends.script.frame import Closure, Function
 from hybrid.frontends.script.operations import operate, select, unpack
 from hybrid.frontends.script.primitives import Primitives
 from hybrid.frontends.script.promotion import Scalar
+from hybrid.frontends.script.source import package_of
 from hybrid.frontends.script.values import (
     Complex,
     Counted,
@@ -254,7 +255,8 @@ class Calls:
 
     def _arguments(self, function: FunctionType, args: list[Value], named: dict[str, Value]) -> dict[str, Value]:
         context = self._context
-        context.watch("{0}.__code__", function)  # reloading in a notebook replaces it
+        watch = (lambda *_: None) if package_of(function) == "hybrid" else context.watch
+        watch("{0}.__code__", function)  # reloading in a notebook replaces it
         signature = inspect.signature(function, follow_wrapped=False)
         given = _bound(function.__name__.lstrip("_"), signature, args, named)
         arguments: dict[str, Value] = {}
@@ -266,7 +268,7 @@ class Calls:
             elif name in given or parameter.kind is parameter.VAR_POSITIONAL:
                 arguments[name] = given.get(name, ())
             else:
-                context.watch("{0}.__defaults__, tuple(({0}.__kwdefaults__ or {{}}).items())", function)
+                watch("{0}.__defaults__, tuple(({0}.__kwdefaults__ or {{}}).items())", function)
                 arguments[name] = context.from_python(parameter.default)
         return arguments
 

@@ -118,6 +118,12 @@ class _Finder(ast.NodeTransformer):
 
     visit_GeneratorExp = visit_ListComp
 
+    def visit_Call(self, node: ast.Call) -> ast.Call:
+        self.generic_visit(node)
+        if getattr(node.func, "attr", "") == "extend" and node.args and isinstance(node.args[0], Comprehension):
+            node.args[0].is_lazy = False
+        return node
+
     def visit_Assign(self, node: ast.Assign) -> ast.Assign:
         self.generic_visit(node)
         if isinstance(node.value, Comprehension) and [type(target) for target in node.targets] == [ast.Tuple]:

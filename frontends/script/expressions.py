@@ -216,7 +216,7 @@ class Expressions:
 
     def _consumer(self, function: ast.expr, items: Comprehension) -> object:
         with self._writer.nested():
-            callee = self.value(function)
+            callee = self._callee_and_values(function, ())[0]
         return next((each for each in items.consumers if callee == Static(each)), None)
 
     def _consume(self, items: Comprehension, consumer: object) -> Value:

@@ -23,7 +23,7 @@ from hybrid.frontends.signature import NeedsValue
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64
-from hybrid.ir.traversal import is_arithmetic, node_count, touched
+from hybrid.ir.traversal import node_count, touched
 
 _IMAGINARY = " imag"
 _LARGEST_KNOWN = 40  # nodes in an index expression that is substituted for its name
@@ -230,7 +230,7 @@ class Frame:
         value = self._writer.integers.bounded(value)
         self._storage.depths[number] = self._writer.integers.depth_of(value.expr)
         homes = self._storage.define(number, value.types)
-        state = value if _can_stand_for_name(value) or writer.is_length(value) else Unknown.STORED
+        state = value if _can_stand_for_name(value, writer) else Unknown.STORED
         self.bindings[name] = Binding(state, frozenset([number]), writer.arguments_behind(value.expr))
         self._store(name, value, homes, before, span)
 
@@ -333,11 +333,11 @@ class Frame:
         return unions.from_parts(types, load)
 
 
-def _can_stand_for_name(value: Scalar) -> bool:
+def _can_stand_for_name(value: Scalar, writer: Writer) -> bool:
     expr = value.expr
     if value.cases or isinstance(expr, ir.Const | ir.Var):
         return not value.cases
-    return expr.dtype is INT64 and is_arithmetic(expr) and node_count(expr) <= _LARGEST_KNOWN
+    return expr.dtype is INT64 and writer.is_of_lengths(expr) and node_count(expr) <= _LARGEST_KNOWN
 
 
 def label_of(name: str) -> str:

@@ -176,6 +176,14 @@ class Integers:
         if max(-bounds[0], bounds[1]) == GROWN:
             self._depths[variable] = min(depth, self._depths.get(variable, depth))
 
+    def narrow(self, variable: ir.Buffer, bounds: Interval) -> None:
+        """One that is assigned once has turned out to be within these bounds too."""
+        low, high = self._variables.get(ir.Var(variable.name), bounds)
+        self._variables[ir.Var(variable.name)] = (
+            min(max(low, bounds[0]), bounds[1]),
+            max(min(high, bounds[1]), bounds[0]),
+        )
+
     def depth_of(self, expr: ir.Expr) -> int:
         """The number of loops around this point in which the value cannot have grown."""
         grown = (self._depths[load.buffer] for load in find(expr, ir.Load) if load.buffer in self._depths)

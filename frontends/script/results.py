@@ -7,7 +7,17 @@ from hybrid.errors import Span
 from hybrid.frontends.script import lists, tensors
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.promotion import Scalar
-from hybrid.frontends.script.values import Complex, Elementwise, Growing, Refusal, Static, Value, View, describe
+from hybrid.frontends.script.values import (
+    Complex,
+    Elementwise,
+    Growing,
+    Refusal,
+    Static,
+    Value,
+    View,
+    describe,
+    kind_of,
+)
 from hybrid.frontends.signature import Result, Returns
 from hybrid.ir import nodes as ir
 
@@ -23,7 +33,7 @@ class Results:
         if value == Static(None):
             return None
         if isinstance(value, tuple):
-            return tuple(map(self.of, value))
+            return getattr(kind_of(value), "_make", tuple)(map(self.of, value))
         if isinstance(value, Scalar):
             return Result("scalar", self._number(context.arithmetic.exactly(value, self._span)))
         if isinstance(value, Complex):

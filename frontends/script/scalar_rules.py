@@ -19,7 +19,23 @@ from hybrid.ir.operators import OPERATORS, Rule
 _NUMBERS = (bool, int, float, complex, np.generic)
 _OPERANDS = (*_NUMBERS, np.ndarray, tuple, list)
 _ON_OTHERS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "pow": pow}
-_ON_BOOLS = ("add", "sub", "mul", "and", "or", "xor", "neg", "sign", "min", "max", "invert", "abs")
+_ON_BOOLS = (
+    "add",
+    "sub",
+    "mul",
+    "and",
+    "or",
+    "xor",
+    "neg",
+    "sign",
+    "min",
+    "max",
+    "invert",
+    "abs",
+    "floor",
+    "ceil",
+    "trunc",
+)
 ON_PYTHON_INTS: dict[str, Callable[..., Any]] = {
     **{name: row.function for name, row in OPERATORS.items() if row.rule in (Rule.NUMBER, Rule.BITS)},
     **_ON_OTHERS,

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
+from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.errors import Span
 from hybrid.frontends.element_types import part_of
 from hybrid.frontends.limits import ExpressionSizes
@@ -16,7 +17,7 @@ from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64, DType
 from hybrid.ir.rebuilding import Names, transform
-from hybrid.ir.traversal import is_arithmetic, touched, walk, written
+from hybrid.ir.traversal import is_arithmetic, may_fault, touched, walk, written
 from hybrid.transforms.passes.scalars import without_unread
 
 N = TypeVar("N", Scalar, Complex)
@@ -68,11 +69,12 @@ class Writer:
 
     def note_room(self, shape: Sequence[ir.Expr], room: Sequence[ir.Expr]) -> None:
         self._rooms |= {self._resolved(extent): most for extent, most in zip(shape, room, strict=True)}
+        for extent in (each for each in shape if isinstance(each, ir.Load) and each.buffer in self._kept):
+            self.integers.narrow(extent.buffer, (0, LARGEST_SIZE))
 
-    def is_length(self, number: Scalar) -> bool:
-        """Whether it is a tensor's extent, which has been kept."""
-        expr = number.expr
-        return not number.cases and isinstance(expr, ir.Load) and expr.buffer in self._kept and bool(self.room_of(expr))
+    def is_of_lengths(self, expr: ir.Expr) -> bool:
+        """Whether it cannot fault, and reads nothing but tensors' extents that have been kept."""
+        return not may_fault(expr) and all(each in self._kept and self.room_of(ir.Load(each)) for each in touched(expr))
 
     def room_of(self, extent: ir.Expr) -> ir.Expr | None:
         return self._rooms.get(self._resolved(extent))

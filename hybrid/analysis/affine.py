@@ -16,7 +16,8 @@ from hybrid.ir.nodes import Break, Cast, Check, Const, Expr, For, Op, Select, St
 from hybrid.ir.operators import OPPOSITE
 from hybrid.ir.traversal import Access, jumps, reach, touched, unstable, variables
 
-_MOST_PIECES = 64
+_MOST_PIECES = 64  # of a set
+_MOST_CASES = 12  # of a piecewise value
 
 
 class Question:
@@ -144,7 +145,8 @@ class Instance:
             case Check(value):
                 return self.value(value)
             case Op(name, args) if not self._ranges.may_wrap(expr):
-                if (result := self._arithmetic(name, args)) is not None:
+                # The length of a slice between two unknowns has many cases, and those of its uses multiply.
+                if (result := self._arithmetic(name, args)) is not None and result.n_piece() <= _MOST_CASES:
                     return result
             case Select(condition, then, otherwise):
                 was_exact, self.exact = self.exact, True

@@ -13,11 +13,11 @@ from hybrid.ir.traversal import jumps, touched
 
 
 def proves(place: Place, condition: Expr) -> bool:
-    question = Question(place)
-
     def never_fails() -> bool:
-        failing = Instance(question, (), "").truth(condition, holds=False)
-        return bool(question.context().intersect(failing).is_empty())
+        if proves not in place.memo:  # most places are asked many things, and the context is most of the work
+            place.memo[proves] = (question := Question(place)), question.context()
+        question, context = place.memo[proves]
+        return bool(context.intersect(Instance(question, (), "").truth(condition, holds=False)).is_empty())
 
     return decide(never_fails, unknown=False)
 

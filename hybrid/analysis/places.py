@@ -40,6 +40,11 @@ class Place:
     def ranges(self) -> Ranges:
         return Ranges.of(self.program).within(*loops_on(self.path))
 
+    @cached_property
+    def memo(self) -> dict[object, Any]:
+        """What analyses have worked out about it."""
+        return {}
+
 
 def statement_paths(block: Sequence[Stmt], path: Path = ()) -> Iterator[tuple[Stmt, Path]]:
     """Every statement in program order, with its path from the start of the block."""

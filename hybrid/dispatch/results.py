@@ -48,7 +48,9 @@ def returned(
         for each in returns:  # a comprehension would slow every call down, by making cells of the parameters
             items.append(returned(each, leaves, outputs, out, wrap, trim))
         is_table = returns and isinstance(returns[0], Result) and returns[0].is_column
-        return list(zip(*items, strict=True)) if is_table else tuple(items)
+        if is_table:
+            return list(zip(*items, strict=True))
+        return tuple(items) if type(returns) is tuple else type(returns)(*items)  # a named tuple
     kind = returns.kind
     if given := leaves if kind == "argument" else out:
         return ComplexArray(given[returns.index]) if returns.is_complex else given[returns.index]

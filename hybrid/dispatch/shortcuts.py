@@ -145,7 +145,11 @@ class Direct:
 def _plain_place(translation: Translation, outputs: range, has_out: bool) -> int | slice | None:
     """Where the result is among a call's values, if it needs no more than that."""
     returns = translation.returns
-    if outputs and returns == tuple(Result("output", number) for number in range(len(outputs))):
+    if (
+        outputs
+        and type(returns) is tuple
+        and returns == tuple(Result("output", number) for number in range(len(outputs)))
+    ):
         return slice(outputs.start, outputs.stop)
     if isinstance(returns, Result) and not (returns.is_complex or returns.is_trimmed):
         if returns.kind == "argument":

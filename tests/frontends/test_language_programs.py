@@ -91,6 +91,7 @@ LENGTHS = [
     "return np.array([i * x[0] for i in range(200)]), np.array([[i, j] for i in range(2) for j in range(2)])",
     "a, b = [], [] ;; for i in k: ;; > a.append((i, x[i])) ;; > b.append([i, 2]) ;; return a[::-1], np.array(b[1:])",
     "def grow(to): to += [2] ;; a = [1] ;; b = (a, 2) ;; a *= 2 ;; grow(a) ;; return len(b[0])",
+    "a = [1.5] ;; for v in x: a.append(v) ;; a.extend(v for v in x[:2]) ;; a.extend([i for i in k]) ;; return a",
     "s = list(m.shape) ;; t = s ;; s[0] = 2 ;; s.append(1) ;; return np.zeros(t), len(t)",
     "def add(to, v): ;; > if v > 0: to.append(v) ;; a = [] ;; for v in x: add(a, v) ;; return np.asarray(a)",
 ]
@@ -137,6 +138,11 @@ def test_programs(body):
 )
 def test_only_a_length_with_no_bound_needs_a_capacity(body, count):
     assert translation_of(kernel_of(body), *ARGUMENTS.values()).capacities == count
+
+
+def test_a_named_tuple_is_returned_as_one():
+    kernel = kernel_of("return Pair(x + 1, m + 1)")
+    assert [kernel(*ARGUMENTS.values()).b.shape for _ in range(2)] == [(3, 4)] * 2
 
 
 def test_pairs_from_a_short_slice_of_a_long_tensor():
