@@ -236,12 +236,9 @@ FROM_TVM: dict[str, Callable[..., Any]] = MATH | {
 for _known_as, _function in (*DEFINED_AS.items(), *FROM_TVM.items()):
     if _function.__name__ == "<lambda>":  # a message shows the name
         _function.__name__ = getattr(_known_as, "__name__", str(_known_as))
-WRITTEN_IN_THE_LANGUAGE: set[object] = {ceil_div, *DEFINED_AS.values(), *FROM_TVM.values()} - {
-    if_then_else,
-    likely,
-    *OPERATOR_OF,
-}
-WRITTEN_IN_THE_LANGUAGE |= {other for _, _, other in python_math.OTHER_FORMS}
+WRITTEN_IN_THE_LANGUAGE: set[object] = {ceil_div, *DEFINED_AS.values(), *FROM_TVM.values()}
+WRITTEN_IN_THE_LANGUAGE.update(other for _, _, other in python_math.OTHER_FORMS)
+WRITTEN_IN_THE_LANGUAGE -= {if_then_else, likely, *OPERATOR_OF}
 _WEAK_CASTS: dict[object, DType] = {bool: DType.BOOL, int: DType.INT64, float: DType.FLOAT64}
 
 

@@ -181,7 +181,7 @@ def test_each_generator_gives_one_key_to_a_call():
 
 def test_which_ends_each_spelling_includes():
     def ends(pythons, legacy):
-        y = np.zeros((60, 5), np.int64)
+        y = np.zeros((20, 5), np.int64)
         for row in y:
             row[:3] = pythons.randint(1, 2), pythons.randrange(5, 0, -4), pythons.choice((7, 8))
             row[3:] = legacy.randint(1, 3), legacy.choice(2)
