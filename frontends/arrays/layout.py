@@ -229,12 +229,16 @@ def _insert_each(a: Any, indices: Any, new: Any, axis: Any) -> Any:
     for position in range(extent):
         places[position + 1] += places[position] + 1
     result = _resized(a, axis, extent + len(indices), room(a)[axis] + room(indices)[0])
+    origins = zeros_within((result.shape[axis],), (room(result)[axis],), np.int64)  # the new ones follow the old
     for k, index in enumerate(indices):
         position = _position(index, extent, extent)
-        np.moveaxis(result, axis, 0)[places[position]] = np.moveaxis(new, axis, 0)[k]
+        origins[places[position]] = extent + k
         places[position] += 1
-    for at in np.ndindex(a.shape):
-        result[replaced(at, axis, places[at[axis]])] = a[at]
+    for position in range(extent):
+        origins[places[position]] = position
+    for at in np.ndindex(result.shape):
+        origin = origins[at[axis]]
+        result[at] = a[replaced(at, axis, origin)] if origin < extent else new[replaced(at, axis, origin - extent)]
     return result
 
 

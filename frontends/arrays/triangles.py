@@ -10,13 +10,24 @@ from hybrid.frontends.arrays.conversions import as_array
 from hybrid.frontends.arrays.primitives import compile_time, element, implements, require
 from hybrid.frontends.arrays.views import view
 
+_TINY = 8
+
 
 @implements(np.eye)
 def _eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = "float64", order: Any = "C") -> Any:
     result = np.zeros((N, N if M is None else M), dtype, order)
-    for i, j in np.ndindex(result.shape):
-        result[i, j] = 1 if j == i + k else 0
+    if _is_tiny(result.shape):  # one nest, which is fused into its reader and unrolled into constants
+        for i, j in np.ndindex(result.shape):
+            result[i, j] = j - i == k
+    else:
+        for i in range(max(-k, 0), min(len(result), result.shape[1] - k)):
+            result[i, i + k] = 1
     return result
+
+
+@compile_time
+def _is_tiny(shape: Index) -> bool:
+    return all(type(extent) is int and extent <= _TINY for extent in shape)
 
 
 @implements(np.identity)
