@@ -258,9 +258,16 @@ def take_along(a: Any, indices: Any, axis: Any) -> Any:
     result = zeros_within(before + indices.shape + after, most, a.dtype)
     for i in np.ndindex(before):
         for j in np.ndindex(indices.shape):
+            if _is_empty(after):  # nothing is read, but NumPy still checks the index
+                _position(element(indices, j), a.shape[along], a.shape[along] - 1)
             for k in np.ndindex(after):
                 result[i + j + k] = a[(*i, element(indices, j), *k)]
     return result
+
+
+@compile_time
+def _is_empty(shape: Index) -> bool:
+    return 0 in shape
 
 
 def _lined_up(a: Any, indices: Any, axis: Any) -> Any:
