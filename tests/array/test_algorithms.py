@@ -78,7 +78,7 @@ def test_a_histogram_has_numpys_bins_at_their_edges():
     assert_array_equal(interpreted("np.histogram(x, 7, (0, 0.7))[0]", x=np.array(x)), np.histogram(x, 7, (0, 0.7))[0])
 
 
-@pytest.mark.parametrize("name", UFUNCS if "HYBRID_FUZZ_CASES" in os.environ else ["divide", "gcd", "less", "fmin"])
+@pytest.mark.parametrize("name", UFUNCS if "HYBRID_FUZZ_CASES" in os.environ else ["divide", "less"])
 def test_the_methods_of_a_ufunc(name):
     calls = "reduce(x)", "reduce(x, 1, initial=2)", "reduce(x, None)", "accumulate(x, 1)", "outer(x[0], x)"
     for x in (np.int8([[3, 1, 2], [4, 2, 1]]), np.float32([[1.5, -2, 3], [2, 1, np.nan]]), np.eye(2, 3, dtype=bool)):
