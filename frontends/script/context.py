@@ -279,7 +279,7 @@ class Context:
         self.prefer_values(expr)
         if may_fault(expr) and not touched(expr) and not variables(expr):
             raise ShapeError("a shape divides by zero, or has a negative power", self.span, "Check the arguments.")
-        return self.writer.keep(expr)
+        return expr if self.writer.is_of_lengths(expr) else self.writer.keep(expr)
 
     def room_for(self, extent: ir.Expr) -> ir.Expr:
         """A bound that can be allocated. Where none is known it is a capacity, which the caller raises if need be."""

@@ -5,6 +5,7 @@ how often each is tried; without it the slower checks take a sample of the rows.
 """
 
 import ast
+import cmath
 import copy
 import os
 import re
@@ -12,6 +13,8 @@ import warnings
 import zlib
 from contextlib import contextmanager, suppress
 from functools import partial
+from operator import attrgetter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,6 +26,7 @@ from hybrid import Tensor
 from hybrid.array import arithmetic
 from hybrid.dispatch.trees import leaves_of
 from hybrid.frontends.arrays.catalogue import DEFINITIONS, METHODS
+from hybrid.frontends.script.intrinsics import OPERATOR_OF
 from tests.support.interpreting import interpreting
 
 CASES = int(os.environ.get("HYBRID_FUZZ_CASES", "1"))
@@ -251,3 +255,19 @@ def test_every_function_has_a_row():
 
 def ufunc_method(function):
     return function.__name__ if isinstance(getattr(function, "__self__", None), np.ufunc) else None
+
+
+def test_the_manual_lists_the_library():
+    page = (Path(__file__).parents[2] / "docs" / "language.md").read_text()
+    table = re.search(r"## Array functions.*?\n(\|.*?)\n\n", page, re.S)[1]
+    names = {name for name in re.findall(r"`([\w.]+)`", table) if not name.startswith(".")}
+    methods = {name.removeprefix("ndarray.") for name in names}
+    listed = [attrgetter(name)(np) for name in names if not name.startswith("ndarray.")]
+    assert all(each in DEFINITIONS or (each, "getitem") in DEFINITIONS for each in listed)
+    assert METHODS.keys() - methods == {"conj", "conjugate"}  # which are ufuncs
+    for key in DEFINITIONS:
+        function = key[0] if isinstance(key, tuple) else key
+        is_elsewhere = isinstance(function, np.ufunc) or ufunc_method(function) or function in vars(cmath).values()
+        assert is_elsewhere or function in listed, function
+    for ufunc in (each for each in vars(np).values() if isinstance(each, np.ufunc)):
+        assert ufunc in DEFINITIONS or ufunc in OPERATOR_OF or ufunc is np.isnat, ufunc
