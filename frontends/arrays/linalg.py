@@ -3,7 +3,7 @@
 As in NumPy, all of them compute in double precision, and round the result to a narrower operand's dtype.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,11 @@ from hybrid.frontends.arrays.products import add_products
 from hybrid.frontends.arrays.settings import known
 
 _PANEL = 32  # columns that are eliminated together
+
+
+class SlogdetResult(NamedTuple):
+    sign: Any
+    logabsdet: Any
 
 
 @compile_time
@@ -202,7 +207,7 @@ def _slogdet(a: Any) -> Any:
     logarithms = np.zeros_like(signs, abs(signs.dtype.type(0)).dtype)
     for at in np.ndindex(signs.shape):
         signs[at], logarithms[at] = _signed_logarithm(matrices[at])
-    return (signs, logarithms) if signs.ndim else (signs[()], logarithms[()])
+    return SlogdetResult(signs, logarithms) if signs.ndim else SlogdetResult(signs[()], logarithms[()])
 
 
 @implements(np.linalg.cholesky)

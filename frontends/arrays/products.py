@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from hybrid.frontends.arrays import primitives, subscripts
-from hybrid.frontends.arrays.axes import broadcast_index, picked
+from hybrid.frontends.arrays.axes import broadcast_index, is_surely, picked
 from hybrid.frontends.arrays.complex_numbers import conjugated, is_complex
 from hybrid.frontends.arrays.primitives import element, from_parts, implements, require, room, zeros_within
 from hybrid.frontends.arrays.reductions import number_for_sums
@@ -125,8 +125,10 @@ def _vecmat(x1: Any, x2: Any, /) -> Any:
 @implements(np.cross)
 def _cross(a: Any, b: Any, axisa: Any = -1, axisb: Any = -1, axisc: Any = -1, axis: Any = None) -> Any:
     u, v = np.moveaxis(a, axisa if axis is None else axis, -1), np.moveaxis(b, axisb if axis is None else axis, -1)
-    remedy = "For vectors in a plane, write `a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]`."
-    require(u.shape[-1] == v.shape[-1] == 3, "`cross` takes vectors of three elements", remedy)
+    if is_surely(u.shape[-1], 2) or is_surely(v.shape[-1], 2):
+        remedy = "Write `a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]`."
+        primitives.unsupported("`cross` does not take vectors in a plane here", remedy)
+    require(u.shape[-1] == v.shape[-1] == 3, "`cross` takes vectors of three elements", "Name their axis with `axis`.")
     result = np.zeros_like(u * v)
     for at in np.ndindex(result.shape[:-1]):
         p, q = u[broadcast_index(u.shape[:-1], at)], v[broadcast_index(v.shape[:-1], at)]

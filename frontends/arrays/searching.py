@@ -7,6 +7,7 @@ import numpy as np
 
 from hybrid.frontends.arrays import primitives
 from hybrid.frontends.arrays.axes import flat_index
+from hybrid.frontends.arrays.complex_numbers import is_complex
 from hybrid.frontends.arrays.primitives import element, implements, require, room, zeros_within
 from hybrid.frontends.arrays.reductions import fold, reduce_blocks
 from hybrid.frontends.arrays.settings import is_inexact, known, require_one_of
@@ -25,6 +26,8 @@ def each_element(function: Any, a: Any, dtype: Any, *settings: Any) -> Any:
 
 def _is_before(other: Any, value: Any, side: Any) -> Any:
     """Whether a value goes after this element of a sorted vector. It is false for NaN."""
+    if is_complex(other) or is_complex(value):
+        primitives.unsupported("complex numbers have no order in a kernel", "Search for `abs(z)` or `z.real`.")
     a, b = cast(other, np.result_type(other, value)), cast(value, np.result_type(other, value))
     return a < b if side == "left" else a <= b
 
@@ -135,6 +138,8 @@ def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
 def _histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None) -> Any:
     a = np.asarray(a)
     values = cast(a, "uint8") if a.dtype.kind == "b" else a
+    if isinstance(bins, str):
+        primitives.unsupported("`histogram` cannot choose its bins here", "Give their count or their edges.")
     is_even = not np.ndim(bins)
     edges = _even_edges(values, bins, range) if is_even else _given_edges(np.asarray(bins))
     if weights is not None:
