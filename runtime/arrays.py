@@ -29,7 +29,7 @@ def plain_copy(array: Storage) -> Any:
 def real_view(array: S) -> Any:
     """Of a complex array, with a last axis for each element's two parts."""
     if not isinstance(array, DeviceArray):
-        return array[..., None].view(array.real.dtype)  # type: ignore[index]
+        return array[..., None].view(array.real.dtype)
     part = np.finfo(array.dtype).dtype
     return _laid_out(array, part, (*array.shape, 2), (*array.strides, part.itemsize))
 
@@ -38,7 +38,7 @@ def complex_view(pairs: S) -> Any:
     """The other way round. The last axis is dense."""
     dtype = np.result_type(pairs.dtype, np.complex64).newbyteorder(pairs.dtype.byteorder)
     if not isinstance(pairs, DeviceArray):
-        return pairs.view(dtype)[..., 0]  # type: ignore[attr-defined]
+        return pairs.view(dtype)[..., 0]
     return _laid_out(pairs, dtype, pairs.shape[:-1], pairs.strides[:-1])
 
 

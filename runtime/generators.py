@@ -9,7 +9,7 @@ _CLASSES = {"numpy.random": ("Generator", "RandomState"), "random": ("Random",),
 
 def home_of(generator: Any) -> str:
     """The module that has its class, or "" if it is no generator."""
-    return _home_of_class(type(generator))
+    return _home_of_class(type(generator))  # type: ignore[arg-type]
 
 
 @cache

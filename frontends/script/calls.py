@@ -4,11 +4,11 @@ import ast
 import inspect
 import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial, reduce
 from types import FunctionType
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -16,21 +16,20 @@ from hybrid.errors import CompileError
 from hybrid.frontends.arrays import lists as list_methods
 from hybrid.frontends.arrays import primitives, ufuncs
 from hybrid.frontends.element_types import ComplexType, ElementType
-from hybrid.frontends.limits import DEEPEST_CALL, LONGEST_TUPLE, MOST_UNROLLED, MOST_UNROLLED_UNASKED
+from hybrid.frontends.limits import DEEPEST_CALL
 from hybrid.frontends.script import bits, complexes, draws, foreign, generators, intrinsics, lists, tensors
 from hybrid.frontends.script.callees import Callee, callee_of
-from hybrid.frontends.script.comprehensions import unrolled_if_short
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.frame import Closure, Function
-from hybrid.frontends.script.operations import operate, select, unpack
+from hybrid.frontends.script.operations import operate
 from hybrid.frontends.script.primitives import Primitives
 from hybrid.frontends.script.promotion import Scalar
+from hybrid.frontends.script.sequences import Sequences
 from hybrid.frontends.script.source import package_of
 from hybrid.frontends.script.values import (
     Complex,
     Counted,
     Elementwise,
-    Grid,
     Growing,
     Items,
     Numeric,
@@ -43,19 +42,15 @@ from hybrid.frontends.script.values import (
     kind_of,
     nested,
 )
-from hybrid.ir import build, linear
-from hybrid.ir import nodes as ir
+from hybrid.ir import build
 from hybrid.ir.dtypes import FLOAT64, INT64
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.traversal import may_fault
-from hybrid.transforms.passes.simplify import simplify_expr
 
 ANNOTATION = Static(nullcontext())  # what `with` accepts
 _FLOAT32, _ZERO, _NONE = Static("float32"), Scalar.of(0), Static(None)
 _LIST_METHODS = {function: name for name, function in list_methods.LIST_METHODS.items()}
 _UPDATE = callee_of(ufuncs.update)
-_UNEQUAL = ir.Fault(ValueError, "the arguments of zip differ in length")
-_ZERO_STEP = ir.Fault(ValueError, "the step of a range is zero")
 
 
 def _bound(name: str, signature: inspect.Signature, args: list[Value], named: dict[str, Value]) -> Mapping[str, Any]:
@@ -66,40 +61,20 @@ def _bound(name: str, signature: inspect.Signature, args: list[Value], named: di
         raise Refusal(f"wrong arguments for {name}: {error}", f"Call it as {name}({parameters}).") from None
 
 
-def counted(context: Context, value: Value) -> Counted:
-    if isinstance(value, Counted):
-        return value
-    if tensors.is_array(value):
-        view = context.writer.freeze_view(tensors.as_view(context, value))
-        return Counted(build.ZERO, view.shape[0], lambda position: select(context, view, [Scalar(position)]))
-    if isinstance(value, Growing):
-        item = partial(lists.item, context, value)
-        lengths = frozenset([value.length])
-        return Counted(build.ZERO, lists.length_of(context, value), lambda n: item(Scalar(n)), lengths=lengths)
-    if isinstance(value, tuple):
-        items = context.writer.freeze(tuple(value))
-        return Counted(build.ZERO, ir.Const(len(value)), lambda position: select(context, items, [Scalar(position)]))
-    raise Refusal(f"cannot loop over {describe(value)}", "Loop over `range(...)`.")
-
-
 class Calls:
     """Each handler has the signature that a kernel sees."""
 
     def __init__(self, context: Context, run: Callable[..., Value]) -> None:
         self._context, self._run, self._primitives = context, run, Primitives(context)
+        self._sequences = Sequences(context)
         self._uses, context.inline = Counter[Hashable](), self._inline_ours
-        hints = (intrinsics.parallel, intrinsics.vectorize, intrinsics.unroll, intrinsics.serial, intrinsics.reduce)
         self._handlers: dict[object, Callable[..., Value]] = {
             **self._primitives.handlers,
+            **self._sequences.handlers,
             **bits.handlers(context),
             **draws.handlers(context),
             intrinsics.output_tensor: lambda shape, dtype=_FLOAT32: self._primitives.zeros(shape, dtype),
             intrinsics.allocate: lambda shape, dtype=_FLOAT32, scope=None: self._primitives.zeros(shape, dtype),
-            range: partial(self._range, ""),
-            **{hint: partial(self._range, hint.__name__) for hint in hints},
-            intrinsics.bind: lambda tag, extent: self._range("bind", extent),
-            intrinsics.const_range: self._const_range,
-            intrinsics.grid: self._grid,
             intrinsics.attr: lambda key, value: ANNOTATION,
             intrinsics.block_realize: lambda tensor: ANNOTATION,
             intrinsics.likely: lambda condition: condition,
@@ -110,21 +85,7 @@ class Calls:
             round: self._round,
             complex: self._complex,
             **{each.numpy.type: partial(self._cast, each, False) for each in ComplexType},
-            np.ndindex: lambda *shape: self._grid(shape[0] if shape and isinstance(shape[0], tuple) else shape),
-            len: self._len,
             isinstance: self._isinstance,
-            slice: lambda *parts: Static(
-                slice(*(None if each == _NONE else context.writer.freeze(each) for each in parts))
-            ),
-            unrolled_if_short: self._unrolled_if_short,
-            list_methods.append: lambda items, item, /: lists.append(context, items, item),
-            list_methods.truncate: lambda items, length: lists.truncate(context, items, length),
-            reversed: self._reversed,
-            enumerate: self._enumerate,
-            zip: self._zip,
-            tuple: lambda items=(), /: tuple(unpack(context, items)),
-            list: self._list,
-            foreign.typed_list: self._typed_list,
             **{describer: partial(self._about_dtype, describer) for describer in (np.dtype, np.finfo, np.iinfo)},
         }
 
@@ -188,13 +149,13 @@ class Calls:
         context, name, (items, *given) = self._context, _LIST_METHODS[method], args
         plain: list[Any] = [context.writer.freeze(each) for each in given]
         if name == "copy":
-            return self._list(items)
+            return self._sequences.as_list(items)
         if isinstance(items, tuple) and name in ("index", "count"):
             return context.inline(method, args)
         if name in ("pop", "insert") and plain:
             plain[0] = context.scalar(plain[0]).constant
         if name == "extend" and plain:
-            plain[0] = self._unrolled_if_short(plain[0])
+            plain[0] = self._sequences.unrolled_if_short(plain[0])
         is_known = name != "remove" and None not in plain and (name != "extend" or isinstance(plain[0], tuple))
         return lists.changed_now(context, items, getattr(list, name), *plain) if is_known else None
 
@@ -359,111 +320,8 @@ class Calls:
         classes: Any = tuple(each.value for each in nested([kinds]) if isinstance(each, Static))
         if isinstance(value, Scalar) and value.cases:
             is_one = (when for when, each in value.members if issubclass(_class_of(each), classes))
-            return Scalar(reduce(partial(build.op, "or"), is_one, build.FALSE), weak=True)
+            return Scalar(build.op("invert", build.all_of(build.op("invert", when) for when in is_one)), weak=True)
         return Scalar.of(issubclass(_class_of(value), classes))
-
-    def _unrolled_if_short(self, items: Value) -> Value:
-        context = self._context
-        if isinstance(items, tuple | Grid):
-            return items
-        each = counted(context, items)
-        count = simplify_expr(linear.sub(each.stop, each.start), context.ranges)
-        context.prefer_values(count)
-        if not isinstance(count, ir.Const) or count.value > LONGEST_TUPLE:
-            return each
-        if count.value > MOST_UNROLLED_UNASKED and unrolled_if_short not in context.storage.ways:
-            context.storage.has_rolled = True
-            return each
-        return tuple(unpack(context, each))
-
-    def _list(self, items: Value = (), /) -> Value:
-        if isinstance(short := self._unrolled_if_short(items), tuple):
-            return Items.of(list, short)
-        return self._context.inline(list_methods.copy, [short])
-
-    def _typed_list(self, item_type: Value, allocated: Value = _ZERO) -> Value:
-        """Only numbers are cast."""
-        items = Items.of(list, ())
-        with suppress(Refusal):
-            cast(Any, items).identity.dtype = self._context.dtype(item_type)
-        return items
-
-    def _len(self, value: Value, /) -> Value:
-        if isinstance(value, Growing):
-            return Scalar(lists.length_of(self._context, value), weak=True)
-        if isinstance(value, tuple):
-            return Scalar.of(len(value))
-        if isinstance(value, Counted) and not value.once:
-            return Scalar(build.op("max", linear.sub(value.stop, value.start), build.ZERO), weak=True)
-        if not (isinstance(value, View | Elementwise) and value.shape):
-            raise Refusal(f"{describe(value)} has no length", "Use len on a tuple, or a tensor of rank 1 or more.")
-        return tensors.shape_of(self._context, value)[0]
-
-    def _range(self, hint: str, start: Value, stop: Value | None = None, step: Value | None = None, /) -> Counted:
-        context, keep = self._context, self._context.writer.keep
-        bounds = (Scalar.of(0), start) if stop is None else (start, stop)
-        first, last = (keep(context.integer(bound, "a range's bound"), context.span) for bound in bounds)
-        stride = build.ONE if step is None else context.integer(step, "a range's step")
-        if stride == build.ONE:
-            return Counted(first, last, lambda n: Scalar(n, weak=True), hint)
-        if stride == build.ZERO:
-            raise Refusal(_ZERO_STEP.message, "Use another step.")
-        if isinstance(stride, ir.Const):
-            distance = linear.sub(last, first) if stride.value > 0 else linear.sub(first, last)
-            count = linear.ceil_div(distance, abs(int(stride.value)))
-        else:
-            stride = keep(ir.Check(stride, (), _ZERO_STEP, span=context.span))
-            count = linear.sub(0, build.op("floordiv", linear.sub(first, last), stride))
-        return Counted(build.ZERO, count, lambda n: _python_int(first, linear.mul(n, stride)), hint)
-
-    def _const_range(self, start: Value, stop: Value | None = None, step: Value | None = None, /) -> Value:
-        bounds = [self._context.constant(bound, "a const_range") for bound in (start, stop, step) if bound is not None]
-        if bounds[2:] == [0]:
-            raise Refusal(_ZERO_STEP.message, "Use another step.")
-        if range(*bounds)[MOST_UNROLLED:]:
-            raise Refusal(f"a const_range can have at most {MOST_UNROLLED} iterations", "Use `range`.")
-        return tuple(map(Scalar.of, range(*bounds)))
-
-    def _grid(self, shape: Value) -> Value:
-        if not isinstance(shape, tuple):
-            raise Refusal(f"grid takes a shape, not {describe(shape)}", "Pass a tuple, such as `x.shape`.")
-        return Grid(tuple(self._context.writer.keep(self._context.integer(item, "an extent")) for item in shape))
-
-    def _reversed(self, sequence: Value, /) -> Value:
-        if isinstance(sequence, tuple):
-            return Items.of(Iterator, sequence[::-1])
-        inner = counted(self._context, sequence)
-        last = linear.add(inner.start, inner.stop, -1)
-        return Counted(
-            inner.start, inner.stop, lambda n: inner.item(linear.sub(last, n)), inner.hint, True, inner.lengths
-        )
-
-    def _enumerate(self, sequence: Value, /, start: Value = _ZERO) -> Value:
-        first = self._context.writer.keep(self._context.integer(start, "the start of a count"))
-        if isinstance(sequence, tuple):
-            return Items.of(Iterator, [(_python_int(first, n), item) for n, item in enumerate(sequence)])
-        inner = counted(self._context, sequence)
-        shift = linear.sub(first, inner.start)
-        return Counted(
-            inner.start, inner.stop, lambda n: (_python_int(n, shift), inner.item(n)), inner.hint, True, inner.lengths
-        )
-
-    def _zip(self, first: Value, /, *others: Value, strict: Value = _ZERO) -> Value:
-        context, sequences = self._context, (first, *others)
-        tuples = [sequence for sequence in sequences if isinstance(sequence, tuple)]
-        ranges = [counted(context, sequence) for sequence in sequences]
-        lengths = [linear.sub(each.stop, each.start) for each in ranges]
-        if (is_strict := context.truth(strict)) != build.FALSE:
-            counts = [build.op("max", length, build.ZERO) for length in lengths]
-            equal = build.all_of(build.op("eq", counts[0], count) for count in counts[1:])
-            context.writer.emit(ir.Assert(build.select(is_strict, equal, build.TRUE), _UNEQUAL, span=context.span))
-        if len(tuples) == len(sequences):
-            return Items.of(Iterator, zip(*tuples, strict=False))
-        count = reduce(partial(build.op, "min"), lengths)
-        lists_ = frozenset[ir.Buffer]().union(*(each.lengths for each in ranges))
-        return Counted(
-            build.ZERO, count, lambda n: tuple(r.item(linear.add(r.start, n)) for r in ranges), "", True, lists_
-        )
 
 
 def _makes_arrays_of_lists(target: Any) -> bool:
@@ -487,11 +345,7 @@ def _class_of(value: Value) -> type:
 
 def _signature_of(args: ast.arguments, defaults: Mapping[str, Value]) -> inspect.Signature:
     new = inspect.Parameter
-    groups = args.posonlyargs, args.args, [args.vararg], args.kwonlyargs, [args.kwarg]
+    groups: list[Sequence[ast.arg | None]] = [args.posonlyargs, args.args, [args.vararg], args.kwonlyargs, [args.kwarg]]
     kinds = new.POSITIONAL_ONLY, new.POSITIONAL_OR_KEYWORD, new.VAR_POSITIONAL, new.KEYWORD_ONLY, new.VAR_KEYWORD
     named = ((each.arg, kind) for group, kind in zip(groups, kinds, strict=True) for each in group if each)
     return inspect.Signature([new(name, kind, default=defaults.get(name, new.empty)) for name, kind in named])
-
-
-def _python_int(*terms: ir.Expr | int) -> Scalar:
-    return Scalar(linear.add(*terms), weak=True)

@@ -307,7 +307,9 @@ class Expressions:
             return like(a, [self._either(condition, *pair, first, second) for pair in zip(a, b, strict=True)])
         if {type(a), type(b)} in ({Complex}, {Complex, Scalar}):
             pairs = zip(*(complexes.as_complex(context.number(each)).parts for each in (a, b)), strict=True)
-            return Complex(*(context.scalar(self._either(condition, *pair, first, second)) for pair in pairs))
+            return Complex(
+                *(context.scalar(self._either(condition, one, other, first, second)) for one, other in pairs)
+            )
         is_same = isinstance(a, Static | View | Growing) and a == b
         if is_same and not (isinstance(a, View) and a.buffer in allocated(first)):
             return a

@@ -163,7 +163,8 @@ class Frame:
         """The call whose variable it is, with its name there. None for a global."""
         if name in self.function.local_names:
             return self, name
-        return self.closure and self.closure.frame.owner_of(self.closure.definition.renamed.get(name, name))
+        closure = self.closure
+        return closure.frame.owner_of(closure.definition.renamed.get(name, name)) if closure else None
 
     def _flag(self, name: str) -> ir.Buffer:
         return self._writer.scalar(f"{name}_is_set", BOOL, key=(self._call, name))

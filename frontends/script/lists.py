@@ -209,8 +209,8 @@ def _put(context: Context, items: Growing, position: ir.Expr, item: Value) -> No
                 numbers = [
                     (when, column.kinds.index(ScalarType(each.type.dtype, each.weak))) for when, each in part.members
                 ]
-                kind = unions.among([(when, build.const(number, DType.INT8)) for when, number in numbers])
-                tensors.store(context, tensors.part_at(kinds, (position,)), Scalar(kind))
+                tag = unions.among([(when, build.const(number, DType.INT8)) for when, number in numbers])
+                tensors.store(context, tensors.part_at(kinds, (position,)), Scalar(tag))
     for part in parts:
         if isinstance(part, View) and part.shape:
             context.sharing.copied_for_good(part.buffer)

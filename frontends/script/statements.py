@@ -9,42 +9,37 @@ from functools import partial
 from itertools import zip_longest
 
 from hybrid.errors import CompileError, ShapeError, Span
-from hybrid.frontends.arrays.lists import LIST_METHODS
-from hybrid.frontends.arrays.primitives import require_same_kind
 from hybrid.frontends.checks import escaped
 from hybrid.frontends.limits import MOST_UNROLLED_UNASKED
-from hybrid.frontends.script import lists, references, selection, tensors, views
-from hybrid.frontends.script.calls import ANNOTATION, Calls, counted
+from hybrid.frontends.script import lists, references
+from hybrid.frontends.script.assignments import Assignments
+from hybrid.frontends.script.calls import ANNOTATION, Calls
 from hybrid.frontends.script.carried import Homes
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.desugar import Augmented, Conditional
 from hybrid.frontends.script.expressions import Expressions
 from hybrid.frontends.script.frame import UNSET, Bindings, Closure, Frame, Function, forget, merge
-from hybrid.frontends.script.integers import keeps_low_bits, unchecked
-from hybrid.frontends.script.masking import may_be_mask, without_mask
-from hybrid.frontends.script.operations import operate, select, unpack
+from hybrid.frontends.script.operations import unpack
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.references import Join
-from hybrid.frontends.script.selection import Masked, Place, is_mask
+from hybrid.frontends.script.sequences import counted
 from hybrid.frontends.script.storage import Way
-from hybrid.frontends.script.trees import assignments, operator_name, unsupported
+from hybrid.frontends.script.trees import assignments, unsupported
 from hybrid.frontends.script.values import (
     Choice,
     Counted,
     Grid,
-    Growing,
     Items,
     Refusal,
     Static,
     Unknown,
     Value,
     View,
-    describe,
     is_list,
 )
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import BOOL, FLOAT32, INT64
+from hybrid.ir.dtypes import BOOL, INT64
 from hybrid.ir.rebuilding import map_blocks
 from hybrid.ir.traversal import jumps, written
 from hybrid.transforms.passes.simplify import simplify_expr
@@ -52,14 +47,6 @@ from hybrid.transforms.passes.simplify import simplify_expr
 _WITH_WHILE = "Count through it with `while k < len(...)`."
 _Arm = tuple[ir.Block, Bindings | None]  # a block, and the bindings at its end if control gets there
 _Step = Callable[[], bool]  # translates something, and gives whether control can reach its end
-
-
-@dataclass(frozen=True)
-class _Item:
-    """Of a list, as a target."""
-
-    items: Value
-    key: Value | slice
 
 
 @dataclass
@@ -75,8 +62,8 @@ class _Body:
 class Statements:
     def __init__(self, context: Context) -> None:
         self._context, self._writer = context, context.writer
-        self._call = Calls(context, self.run).call
-        self._expressions = Expressions(context, self._call, self._block)
+        self._expressions = Expressions(context, call := Calls(context, self.run).call, self._block)
+        self._assignments = Assignments(context, self._expressions, call)
         self._bodies: list[_Body] = []  # of the loops around this point
         self._following: ast.stmt | None = None  # the statement after the one that is being translated
 
@@ -175,19 +162,19 @@ class Statements:
         expressions, known = self._expressions, self._context.frame.known
         match stmt:
             case Augmented([ast.Name(name)], ast.BinOp(_, op, term)) if isinstance(view := known(name), View):
-                self._update(view, op, term, in_place=True)
+                self._assignments.update(view, op, term, in_place=True)
             case Augmented([ast.Name(name) as target], ast.BinOp() as value) if is_list(known(name)):
-                self._extend(target, value)
+                self._assignments.extend(target, value)
             case Conditional(_, value) if value in self._context.storage.ways:
                 return self._branch(stmt.branch)
             case ast.Assign(targets, value):
                 expressions.assigned |= {value} if isinstance(stmt, Conditional) else set()
-                self._assign(targets, value)
+                self._assignments.assign(targets, value, self._following)
             case ast.AnnAssign(target, _, value):
                 if value:
-                    self._assign([target], value)
+                    self._assignments.assign([target], value, self._following)
             case ast.AugAssign(target, op, term):
-                self._augment(target, op, term)
+                self._assignments.augment(target, op, term)
             case ast.If():
                 return self._branch(stmt)
             case ast.For():
@@ -228,165 +215,6 @@ class Statements:
         text = str(message.value) if isinstance(message, ast.Constant) else "a check in the kernel failed"
         fault = ir.Fault(error, escaped(text))
         self._writer.emit(ir.Assert(condition, fault, span=self._context.span))
-
-    def _assign(self, targets: Sequence[ast.expr], node: ast.expr) -> None:
-        self._context.name_tensors(targets[0], node)
-        if len(targets) == 1 and self._store_where(targets[0], node):
-            return
-        is_masked = self._is_masked_next(targets)
-        if len(targets) == 1 and not is_masked:
-            self._expressions.expect_sums(targets[0], node)
-        value = self._expressions.value(node, is_assigned=True)
-        if isinstance(value, Scalar) and is_masked:
-            value = unchecked(value)
-        if len(targets) > 1:
-            value = lists.named(self._context, targets[0], self._writer.freeze(value))
-        for target in targets:
-            self._bind(target, value)
-
-    def _is_masked_next(self, targets: Sequence[ast.expr]) -> bool:
-        """For `h = h * k + c` before `h &= MASK`, which is as free to wrap as if they were one statement."""
-        match targets, self._following:
-            case [ast.Name(name)], ast.Assign([ast.Name(again)], ast.BinOp(ast.Name(left), op, mask)):
-                is_plain = all(
-                    getattr(node, "id", None) != name and not isinstance(node, ast.Call) for node in ast.walk(mask)
-                )
-                if name == again == left and isinstance(op, ast.BitAnd | ast.Mod) and is_plain:
-                    with self._writer.nested():
-                        operand = self._expressions.value(mask)
-                    return isinstance(operand, Scalar) and keeps_low_bits(operator_name(op), operand.type)
-        return False
-
-    def _extend(self, target: ast.Name, node: ast.BinOp) -> None:
-        """`+=` and `*=` change a list in place."""
-        context, (items, operand) = self._context, self._expressions.in_order([node.left, node.right])
-        if isinstance(node.op, ast.Add):
-            self._call(node, Static(LIST_METHODS["extend"]), [items, operand], {})
-        elif not lists.changed_now(
-            context, items, list.__setitem__, slice(None), operate(context, operator_name(node.op), [items, operand])
-        ):
-            raise Refusal(f"the list `{target.id}` cannot be repeated in place here", "Use `extend` in a loop.")
-
-    def _store_where(self, target: ast.expr, node: ast.expr, op: ast.operator | None = None) -> bool:
-        """Translates `y[mask] = ...` or `y[mask] += ...` in one pass if it can, and otherwise emits nothing."""
-        context = self._context
-        if not (isinstance(target, ast.Subscript) and may_be_mask(context, target.slice)):
-            return False
-        with self._writer.nested() as statements:
-            owner, keys = self._expressions.subscript(target)
-            if not (isinstance(owner, View) and is_mask(context, keys[0]) and len(keys) == 1):
-                return False
-            place = selection.place_of(context, owner, keys)
-            assert isinstance(place, Masked)
-            value = without_mask(context, self._expressions.value, self._call, place, target.slice, node)
-            if value is None or not (op or tensors.is_array(value)):
-                return False
-            if op:
-                value = operate(context, operator_name(op), [place.view, value])
-                require_same_kind(tensors.dtype_of(context, value), place.view.dtype)
-            if not selection.store_where(context, place, value):
-                return False
-        self._writer.emit(*statements)
-        return True
-
-    def _bind(self, target: ast.expr, value: Value) -> None:
-        with self._context.at(target):
-            match target:
-                case ast.Name():
-                    self._context.frame.assign(target, lists.named(self._context, target, value))
-                case ast.Tuple(items) | ast.List(items):
-                    self._bind_each(items, [self._writer.freeze(part) for part in unpack(self._context, value)])
-                case ast.Attribute(ast.Name() as name, "shape"):
-                    self._reshape(name, value)
-                case _:
-                    with self._writer.nested() as statements:
-                        place = self._target(target)
-                    if statements:
-                        value = self._writer.freeze(value, before=statements)
-                        self._writer.emit(*statements)
-                    self._store(place, value)
-
-    def _reshape(self, name: ast.Name, shape: Value) -> None:
-        """`x.shape = ...` changes the array object, which is the same as rebinding its only name."""
-        context, array = self._context, self._expressions.value(name)
-        is_own = isinstance(array, View) and array.buffer in context.writer.tensors
-        if not is_own or array in context.other_values(name.id):
-            raise Refusal("the shape can be assigned only of a new tensor with one name", "Use `x = x.reshape(...)`.")
-        context.frame.assign(name, views.reshaped(context, array, context.shape(shape), is_view=True))
-
-    def _bind_each(self, targets: Sequence[ast.expr], parts: list[Value]) -> None:
-        spare = len(parts) - len(targets) + 1
-        for position, target in enumerate(targets):
-            if isinstance(target, ast.Starred) and spare >= 0:
-                parts[position : position + spare] = [Items.of(list, parts[position : position + spare])]
-        if len(parts) != len(targets):
-            remedy = "Match their number, or pass an argument of the rank that the kernel expects."
-            raise Refusal(f"cannot unpack {len(parts)} values into {len(targets)} names", remedy)
-        for target, part in zip(targets, parts, strict=True):
-            self._bind(target.value if isinstance(target, ast.Starred) else target, part)
-
-    def _target(self, node: ast.expr) -> Place | _Item:
-        is_part = isinstance(node, ast.Attribute) and node.attr in ("real", "imag", "flat")
-        if is_part and isinstance(view := self._expressions.value(node), View):
-            return view
-        if not isinstance(node, ast.Subscript):
-            raise Refusal("only a name or a tensor's element can be assigned", "Use a local variable.")
-        owner, keys = self._expressions.subscript(node)
-        if is_list(owner) and len(keys) == 1:
-            return _Item(owner, keys[0] if isinstance(keys[0], slice) else self._writer.freeze(keys[0]))
-        if not isinstance(owner, View):
-            raise Refusal(f"cannot store into {describe(owner)}", "Make a tensor with `allocate`, and store into that.")
-        return selection.place_of(self._context, owner, keys, is_written=True)
-
-    def _store(self, place: Place | _Item, value: Value) -> None:
-        context = self._context
-        if not isinstance(place, _Item):
-            selection.store(context, place, lists.as_array(context, value) if isinstance(value, Growing) else value)
-            return
-        position, value = getattr(place.key, "constant", None), self._writer.freeze(value)
-        if position is None or not lists.changed_now(context, place.items, list.__setitem__, position, value):
-            lists.assign(context, lists.require_growing(context, place.items), place.key, value)
-
-    def _augment(self, target: ast.expr, op: ast.operator, node: ast.expr) -> None:
-        context = self._context
-        if self._store_where(target, node, op):
-            return
-        with context.at(target):
-            place = self._target(target)
-        if isinstance(place, View):
-            self._update(place, op, node)
-            return
-        found = (
-            select(context, place.items, [place.key]) if isinstance(place, _Item) else selection.read(context, place)
-        )
-        if isinstance(place, _Item) and isinstance(found, View):
-            self._update(found, op, node, in_place=True)
-            return
-        old = self._writer.freeze(found)
-        new = operate(context, operator_name(op), [old, self._expressions.value(node)])
-        if not isinstance(place, _Item):
-            require_same_kind(tensors.dtype_of(context, new), place.view.dtype)
-        self._store(place, new)
-
-    def _update(self, view: View, op: ast.operator, node: ast.expr, in_place: bool = False) -> None:
-        """An element that is indexed is read and stored as a number. A tensor that has a name is changed `in_place`."""
-        context, writer = self._context, self._writer
-        view = writer.freeze_view(view) if view.shape else view
-        with writer.nested() as statements:
-            term = self._expressions.value(node)
-        old: Value = view
-        if statements:
-            old = view = writer.freeze_view(view)
-            if not view.shape and view.buffer in written(statements):
-                old = context.kept_number(view)
-            writer.emit(*statements)
-        is_sum = isinstance(op, ast.Add | ast.Sub) and view.dtype is FLOAT32
-        if is_sum and isinstance(term, Scalar) and all(each.dtype.is_float and not each.weak for each in term.types):
-            term = Scalar(term.expr)  # float32 terms give the same in float64, and one dtype keeps it a reduction
-        new = operate(context, operator_name(op), [old, term])
-        if view.shape or in_place:
-            require_same_kind(tensors.dtype_of(context, new), view.dtype)
-        tensors.store(context, view, new, is_array=in_place)
 
     def _branch(self, stmt: ast.If) -> bool:
         """Gives whether control can reach the next statement."""
@@ -569,7 +397,7 @@ class Statements:
         frame.unrolled, frame.bindings = outer, merge(going, *at_breaks) or {}
 
     def _iteration(self, stmt: ast.For, item: Value) -> bool:
-        self._bind(stmt.target, item)
+        self._assignments.bind(stmt.target, item)
         return self._block(stmt.body)
 
     def _flag(self) -> ir.Buffer:

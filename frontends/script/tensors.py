@@ -208,7 +208,7 @@ def positions(context: Context, length: ir.Expr, key: slice) -> Counted:
     return Counted(build.ZERO, context.writer.keep(stretch.extent), lambda n: Scalar(stretch.at(n), weak=True))
 
 
-def is_array(value: Value) -> bool:
+def is_array(value: object) -> bool:
     return isinstance(value, View | Elementwise) and bool(value.shape)
 
 

@@ -161,8 +161,10 @@ class Writer:
     def freeze(self, value: Value, before: Sequence[ir.Stmt] | None = None) -> Value:
         """`keep`, for every expression in a value. It need only outlast the statements that it comes `before`."""
         match value:
-            case Scalar() | Complex():
+            case Scalar():
                 return self.freeze_number(value)
+            case Complex():
+                return value.map(self.freeze_number)
             case View():
                 return self.freeze_view(value)
             case Elementwise() if before is None or value.reads & written(before):
