@@ -210,14 +210,14 @@ def test_in_a_kernel(row):
             assert_agrees(row, kernel_for(row, wanted), copy.deepcopy(args), wanted)
 
 
-@sample(ROWS, 8)
+@sample(ROWS, 12)
 def test_as_plain_python(row):
     for args, wanted in cases(row):
         with noting(row, args):
             assert_agrees(row, kernel_for(row, wanted).interpret, copy.deepcopy(args), wanted)
 
 
-@sample(ROWS, 5)
+@sample(ROWS, 7)
 def test_on_tensors(row, monkeypatch):
     for args, wanted in cases(row):
         with noting(row, args):
@@ -235,7 +235,7 @@ def test_compiled_for_exact_and_for_run_time_sizes(row):
                     assert_agrees(row, kernel := kernel or kernel_for(row, wanted), copy.deepcopy(args), wanted)
 
 
-@sample([row for row in ROWS if not row.flags & {"integers", "nograd", "random"}], 6)
+@sample([row for row in ROWS if not row.flags & {"integers", "nograd", "random"}], 9)
 def test_gradients(row):
     for case in range(1 + CASES // 8):
         check_gradient(row, generator_for(row, case))
