@@ -116,3 +116,9 @@ def _joined(parts: Any, dtype: Any) -> Any:
         for k in range(count):
             words[at] |= dtype.type(parts[(*at[:-1], at[-1] * count + k)]) << dtype.type(8 * _size(parts.dtype) * k)
     return words
+
+
+@primitive
+def not_differentiable(x: Any) -> Any:
+    """A Python float as it is. A gradient that would go through it is refused."""
+    return x

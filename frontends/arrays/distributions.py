@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.frontends.arrays.bits import bit_cast
+from hybrid.frontends.arrays.bits import bit_cast, not_differentiable
 from hybrid.frontends.arrays.primitives import compile_time, primitive
 from hybrid.frontends.arrays.ufuncs import cast
 from hybrid.ir.dtypes import DType
@@ -78,7 +78,7 @@ def lognormal(rng: Any, mean: Any, sigma: Any) -> Any:
 
 def gamma(rng: Any, shape: Any, scale: Any) -> Any:
     """Marsaglia and Tsang's rejection. It needs a shape of at least 1, so a smaller one is raised and scaled back."""
-    order = _scale(shape)
+    order = not_differentiable(_scale(shape))  # the chance of a rejection depends on it too
     middle, cube = (order if order >= 1 else order + 1) - 1 / 3, 0.0
     while True:
         x, u = standard_normal(rng), unit(rng)

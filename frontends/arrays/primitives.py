@@ -205,6 +205,18 @@ def remapped(a: Any, shape: Any, locate: Any, *settings: Any) -> Any:
     raise Unsupported("only NumPy's own function gives this view")
 
 
+@implements(np.lib.stride_tricks.as_strided)
+def _as_strided(x: Any, shape: Any = None, strides: Any = None, writeable: Any = True) -> Any:
+    shape, strides = x.shape if shape is None else shape, x.strides if strides is None else strides
+    require(len(shape) == len(strides), "the shape and the strides differ in length", "Give a stride for each axis.")
+    return strided(x, shape, strides)
+
+
+@primitive
+def strided(a: Any, shape: Any, strides: Any) -> Any:
+    return np.lib.stride_tricks.as_strided(a, shape, strides)
+
+
 @primitive
 def standing_for(copy: Any, a: Any) -> Any:
     """`copy`, where NumPy gives a view of `a`. A write that could tell the two apart is refused."""

@@ -18,6 +18,7 @@ def handlers(context: Context) -> dict[object, Callable[..., Value]]:
         bits.bit_cast: partial(_bit_cast, context),
         bits.population: lambda word: Scalar(build.op("popcount", context.scalar(word).expr)),
         bits.is_python_number: lambda value: Scalar.of(isinstance(value, Scalar | Complex) and value.weak),
+        bits.not_differentiable: lambda x: Scalar(build.op("refuse_gradient", context.scalar(x).expr), weak=True),
         bits.without_gradient: lambda value: _without_gradient(context, value),
     }
 

@@ -74,7 +74,7 @@ def named(context: Context, target: ast.AST, value: Value) -> Value:
     site = context.frame.number(target)
     value.identity.site, value.identity.region = site, context.region
     return (
-        _new_list(context, site, value, dtype)
+        new_list(context, site, value, dtype)
         if (dtype := value.identity.dtype) or site in context.storage.ways
         else value
     )
@@ -118,7 +118,7 @@ def _holds(value: object, items: Items) -> bool:
     return any(getattr(each, "identity", None) is items.identity for each in nested([value]))
 
 
-def _new_list(context: Context, number: int, items: tuple[Value, ...], dtype: ElementType | None) -> Growing:
+def new_list(context: Context, number: int, items: tuple[Value, ...], dtype: ElementType | None) -> Growing:
     writer, storage = context.writer, context.storage
     most, form = storage.learnt(("room", number)), storage.learnt(("form", number), Form())
     room = context.new_capacity() if most is None else simplify_expr(build.op("max", most, build.ONE), context.ranges)

@@ -156,6 +156,10 @@ def attribute(context: Context, owner: Value, name: str) -> Value:
             return Static(generators.method_of(RandomKey(owner), name))
         case Static(RandomKey() as key), _:
             return Static(generators.method_of(key, name))
+        case View(), "strides":
+            return tuple(
+                Scalar(linear.mul(each, owner.dtype.size), weak=True) for each in views.strides(context, owner)
+            )
         case View() | Elementwise(), "nbytes":
             return Scalar(linear.mul(linear.product(owner.shape), tensors.dtype_of(context, owner).size), weak=True)
         case View() | Elementwise(), "flat":

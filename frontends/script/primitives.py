@@ -25,6 +25,7 @@ from hybrid.frontends.script.values import (
     Value,
     View,
     describe,
+    like,
     real_part,
 )
 from hybrid.frontends.script.views import Symbol
@@ -59,6 +60,9 @@ class Primitives:
             primitives.reshape: lambda a, shape: views.reshaped(context, a, context.shape(shape)),
             primitives.ravel: lambda a: views.reshaped(context, a, (ir.Const(-1),), True),
             primitives.broadcast_to: lambda array, shape: views.broadcast(context, array, context.shape(shape)),
+            primitives.strided: lambda a, shape, strides: views.strided(
+                context, a, context.shape(shape), self._integers(strides)
+            ),
             primitives.remapped: self._remapped,
             primitives.standing_for: lambda copy, a: views.standing_for(context, copy, a),
             conversions.as_array: lambda a, /: tensors.as_array(context, a),
@@ -172,7 +176,7 @@ class Primitives:
     def _narrowed(self, value: Value, dtype: Value, *operands: Value) -> Value:
         context = self._context
         if isinstance(value, tuple):
-            return tuple(self._narrowed(item, dtype, *operands) for item in value)
+            return like(value, (self._narrowed(item, dtype, *operands) for item in value))
         sources = [each for each in operands if each and not isinstance(each, Static)] if dtype == _NONE else [dtype]
         if isinstance(value, Static) or not sources or tensors.dtype_of(context, value) is not FLOAT32:
             return value

@@ -12,12 +12,13 @@ import ast
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.errors import Span
+from hybrid.frontends.arrays.lists import LIST_METHODS
 from hybrid.frontends.limits import MOST_CONFIGURATIONS
-from hybrid.frontends.script import tensors, views
+from hybrid.frontends.script import lists, tensors, views
 from hybrid.frontends.script.carried import is_sole_owner
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.frame import UNSET, Binding, Bindings, Closure
@@ -28,6 +29,7 @@ from hybrid.frontends.script.values import (
     Choice,
     Complex,
     Elementwise,
+    Growing,
     Refusal,
     Static,
     Stretch,
@@ -35,6 +37,7 @@ from hybrid.frontends.script.values import (
     Value,
     View,
     describe,
+    is_list,
     nested,
 )
 from hybrid.ir import build, linear
@@ -170,8 +173,11 @@ def _is_unset(context: Context, binding: Binding) -> bool:
 class Join:
     """The configurations that some variables have where the ways out of one block meet."""
 
-    def __init__(self, context: Context, names: Collection[str], is_loop: bool) -> None:
-        self._context, self.names, self._is_loop = context, sorted(names), is_loop
+    def __init__(self, context: Context, names: Collection[str], loop: int | None = None) -> None:
+        """`loop` numbers the block, unless it is a branch."""
+        self._context, self.names, self._is_loop = context, sorted(names), loop is not None
+        self._place, self._depth = loop, context.integers.depth - 1
+        self._lists: dict[str, Growing] = {}
         self._tag = context.writer.scalar("which", INT64)
         self._first_write = len(context.sharing.writes)
         self._known_tensors = len(context.writer.tensors)
@@ -222,6 +228,7 @@ class Join:
         context, writer = self._context, self._context.writer
         if self._is_loop:
             configuration = self._copied_home(configuration, is_entry)
+            configuration = configuration if is_entry else self._lists_copied_home(configuration)
         keys = {name: self._key(name, option, is_entry) for name, option in configuration.items()}
         # A variable that is unset here can be taken for anything, since it is never read.
         fitting = (
@@ -325,6 +332,24 @@ class Join:
                 arrays[name] = View.corner(homes[name].buffer, shape, source_view.is_complex)
                 tensors.store(context, arrays[name], source_view)
         return configuration | arrays
+
+    def _lists_copied_home(self, configuration: Configuration) -> Configuration:
+        """The same for a list, such as a search's next frontier. One that has two names is left, to be refused."""
+        context, known = self._context, [*self._options.values()]
+        for name, items in configuration.items():
+            others = [each for other, each in configuration.items() if other != name]
+            is_new = isinstance(items, tuple | Growing) and is_list(items) and items not in known
+            if not is_new or items in others or self._lists.get(name, items) in others:
+                continue
+            if name not in self._lists:
+                with context.writer.nested() as allocation:
+                    home = lists.new_list(context, context.storage.number((self._place, name)), (), None)
+                    self._lists[name] = self._options[name, "list"] = replace(home, depth=self._depth)
+                self.preamble += allocation
+            lists.truncate(context, self._lists[name], Scalar.of(0))
+            context.inline(LIST_METHODS["extend"], [self._lists[name], cast(Value, items)])
+            configuration = configuration | {name: self._lists[name]}
+        return configuration
 
     def _is_moving(self, view: View) -> bool:
         """The index map of a view that the body reshaped holds values which the next iteration changes."""

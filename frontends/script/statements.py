@@ -147,7 +147,7 @@ class Statements:
         known: Sequence[references.Known],
     ) -> tuple[list[ir.Block], Bindings]:
         """The arms of a branch and the bindings after it, with these variables kept by reference."""
-        join, blocks = Join(self._context, names, is_loop=False), list[ir.Block]()
+        join, blocks = Join(self._context, names), list[ir.Block]()
         for _ in range(2 if names else 0):  # the first time finds which numbers vary
             blocks = []
             for (block, end), tags in zip(arms, known, strict=True):
@@ -337,7 +337,7 @@ class Statements:
     def _loop(self, stmt: ast.For | ast.While, surely_runs: bool, translate: _Step) -> ir.Block:
         context, frame, storage = self._context, self._context.frame, self._context.storage
         changing, homes = frame.with_parts(_rebound(stmt, frame.bindings)), Homes(context)
-        join = Join(context, names, is_loop=True) if (names := _with_copied(frame, changing)) else None
+        join = Join(context, names, frame.number(stmt)) if (names := _with_copied(frame, changing)) else None
         homes.enter_loop(changing - names, _in_header(stmt))
         loop, before, changing = frame.number(stmt), frame.bindings, changing - homes.views.keys()
         head = forget(before, changing)

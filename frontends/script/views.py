@@ -145,6 +145,34 @@ def remapped(context: Context, array: Value, shape: Indices, positions: Callable
     return _remapped(context, source, shape, shape, positions, _READ_ONLY)
 
 
+def strides(context: Context, view: View) -> Indices:
+    """In elements."""
+    buffer, writer = view.buffer, context.writer
+    if (
+        view.remap
+        or buffer.strides
+        or (buffer in writer.tensors and not (buffer in writer.row_major and view.is_whole))
+    ):
+        raise Refusal("how this tensor lies in NumPy's memory is not known here", "Use `sliding_window_view`.")
+    extents = buffer.shape[: len(view.axes)]
+    dense = (build.ZERO if axis is None else linear.product(extents[axis + 1 :]) for axis in view.order)
+    return tuple(linear.mul(step, stretch.step) for step, stretch in zip(dense, view.stretches, strict=True))
+
+
+def strided(context: Context, array: Value, shape: Indices, in_bytes: Indices) -> View:
+    """`as_strided`, as a read-only view. It may reach any of the tensor that its operand is a view of."""
+    view = context.writer.freeze_view(tensors.as_view(context, array))
+    strides(context, view)  # for its refusal
+    whole, size = View.whole(view.buffer, view.is_complex), ir.Const(view.dtype.size)
+    are_whole = build.all_of(build.op("eq", build.op("mod", each, size), build.ZERO) for each in in_bytes)
+    context.require_shapes(are_whole, "a stride is not a whole number of elements")
+    steps = [context.writer.keep(build.op("floordiv", each, size)) for each in in_bytes]
+    firsts = zip(view.indices((build.ZERO,) * len(view.shape)), strides(context, whole), strict=True)
+    start = linear.add(*(linear.mul(*pair) for pair in firsts), 0)
+    flat = reshaped(context, whole, (ir.Const(-1),), is_view=True)
+    return remapped(context, flat, shape, lambda at: (linear.add(start, *map(linear.mul, at, steps)),))
+
+
 def standing_for(context: Context, copy: Value, original: Value) -> View:
     source = tensors.as_view(context, copy)
     note_read = context.sharing.perhaps_copied(original.buffer) if isinstance(original, View) else lambda: None

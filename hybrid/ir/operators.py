@@ -38,7 +38,9 @@ BIT_CASTS["from_bits"] = {DType.UINT16: DType.FLOAT16, DType.UINT32: FLOAT32, DT
 BIT_CASTS["bfloat16_from_bits"] = {DType.UINT16: DType.BFLOAT16}
 # The finaliser of SplitMix64. Each round takes the exclusive or of a word and its shift, and multiplies that.
 HASH_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
-_ONLY_ON = {"wrap": {INT64}, "hash": {DType.UINT64}, "stop_gradient": {FLOAT32, FLOAT64}}
+_ONLY_ON = {"wrap": {INT64}, "hash": {DType.UINT64}}
+GRADIENT_MARKS = ("stop_gradient", "refuse_gradient")  # identities, which only differentiation sees
+_ONLY_ON |= {name: {FLOAT32, FLOAT64} for name in GRADIENT_MARKS}
 _ONLY_ON |= {name: {INT32} for name in DOT_PRODUCTS} | {name: set(results) for name, results in BIT_CASTS.items()}
 _ON_BOOLS = frozenset({"and", "or", "xor", "invert", "abs", "min", "max"})
 
@@ -243,6 +245,7 @@ _ROWS = (
     *map(_dot_product, DOT_PRODUCTS),
     *map(_bit_cast, BIT_CASTS),
     Operator("stop_gradient", 1, Rule.NUMBER, lambda x: x, cost=0, derivative=_flat),
+    Operator("refuse_gradient", 1, Rule.NUMBER, lambda x: x, cost=0),
     Operator("lt", 2, Rule.COMPARE, operator.lt, "<"),
     Operator("le", 2, Rule.COMPARE, operator.le, "<="),
     Operator("gt", 2, Rule.COMPARE, operator.gt, ">"),

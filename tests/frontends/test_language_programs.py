@@ -76,6 +76,7 @@ INDEXING = [
     "x[x[::-1] > 0] = -1 ;; m[m > 0] = m[m > 0].mean() ;; m[m < 0] = np.arange((m < 0).sum())",
     "y = x[k] ;; x[:] = 0 ;; y[0] = 5 ;; return y, (x[:4] + y)[k].sum()",
     "return x[x > 0] * m.ravel()[:7][x > 0], x[slice(1, n)], m[(slice(None), 1)], m.flat[5], 2 in k",
+    "a, b = m[1:].strides ;; return a, np.lib.stride_tricks.as_strided(m[1:], (2, 2, 3), (a, b, b)) + 1",
     "y = np.zeros((2, 3)) ;; y.shape = 6 ;; y[k] = 1 ;; np.multiply(y, 2, y) ;; m.flat[::5] = 0 ;; return y",
 ]
 LENGTHS = [
@@ -92,6 +93,7 @@ LENGTHS = [
     "a, b = [], [] ;; for i in k: ;; > a.append((i, x[i])) ;; > b.append([i, 2]) ;; return a[::-1], np.array(b[1:])",
     "def grow(to): to += [2] ;; a = [1] ;; b = (a, 2) ;; a *= 2 ;; grow(a) ;; return len(b[0])",
     "a = [1.5] ;; for v in x: a.append(v) ;; a.extend(v for v in x[:2]) ;; a.extend([i for i in k]) ;; return a",
+    "a = [n] ;; while a: ;; > b = [] ;; > for v in a: ;; >> if v: b += [v // 2, 0] ;; > a = b ;; > x[0] += len(a)",
     "s = list(m.shape) ;; t = s ;; s[0] = 2 ;; s.append(1) ;; return np.zeros(t), len(t)",
     "def add(to, v): ;; > if v > 0: to.append(v) ;; a = [] ;; for v in x: add(a, v) ;; return np.asarray(a)",
 ]

@@ -253,3 +253,13 @@ def jittered(x):
 def test_refusals(function, problem):
     with pytest.raises(CompileError, match=problem):
         hybrid.kernel(function)(X)
+
+
+def test_a_gamma_draw_has_a_gradient_by_its_scale_alone():
+    def total(shape, scale):
+        return draw(shape, scale, np.random.default_rng(0))
+
+    draw, shape, scale = hybrid.kernel(lambda k, s, g: g.gamma(k, s).sum()), np.full(1, 2.0), np.full(1, 3.0)
+    assert np.allclose(hybrid.grad(lambda s: total(shape, s))(scale), total(shape, scale) / 3)
+    with pytest.raises(hybrid.CompileError, match="no gradient by the shape"):
+        hybrid.grad(total)(shape, scale)

@@ -72,6 +72,7 @@ EXACT = {
     "from_bits": lambda x: x.view(f"f{x.itemsize}"),
     "bfloat16_from_bits": lambda x: x.view(DType.BFLOAT16.numpy),
     "stop_gradient": np.copy,
+    "refuse_gradient": np.copy,
     "popcount": lambda x: np.bitwise_count(x.view(f"u{x.itemsize}")).astype(x.dtype),
 }
 _SAME_NAME = ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh")

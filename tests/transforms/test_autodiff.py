@@ -9,7 +9,7 @@ import hybrid
 from hybrid import te
 from hybrid.frontends.te.lowering import lower_schedule
 from hybrid.ir.dtypes import FLOAT64
-from hybrid.ir.operators import OPERATORS
+from hybrid.ir.operators import GRADIENT_MARKS, OPERATORS
 from hybrid.ir.traversal import allocated, loops_in
 from hybrid.transforms.autodiff.backward import backward
 from tests.support import gradient_kernels
@@ -18,7 +18,7 @@ from tests.support.differences import Call, applied, check_gradients
 from tests.support.stages import TINY, run_planned
 
 FLOAT_ROWS = [row for row in OPERATORS.values() if row.takes(FLOAT64) and row.result(FLOAT64) is FLOAT64]
-FLOAT_ROWS.remove(OPERATORS["stop_gradient"])  # which differences do not see
+FLOAT_ROWS = [row for row in FLOAT_ROWS if row.name not in GRADIENT_MARKS]  # which differences do not see
 
 
 def normal(*shape):

@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from hybrid.codegen.llvm.emitter import I1, I16, I32, Emitter, constant, lanes_of, llvm_type, several
 from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
-from hybrid.ir.operators import BIT_CASTS, DOT_PRODUCTS, HASH_ROUNDS, OPERATORS, Rule
+from hybrid.ir.operators import BIT_CASTS, DOT_PRODUCTS, GRADIENT_MARKS, HASH_ROUNDS, OPERATORS, Rule
 
 _INSTRUCTIONS = {"add": "add", "sub": "sub", "mul": "mul", "and": "and_", "or": "or_", "xor": "xor", "invert": "not_"}
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
@@ -25,7 +25,7 @@ def operate(emit: Emitter, name: str, dtype: DType, *args: ir.Value) -> ir.Value
         return b.select(*args)
     if (dot := name.removeprefix("add_")) in DOT_PRODUCTS:
         return _dot_product(emit, dot, *args)
-    if name == "stop_gradient":
+    if name in GRADIENT_MARKS:
         return args[0]
     if name in BIT_CASTS:
         return b.bitcast(args[0], llvm_type(BIT_CASTS[name][dtype], lanes_of(args[0])))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from hybrid.analysis.places import operand_paths
+from hybrid.errors import CompileError
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, FLOAT32, DType
@@ -129,6 +130,9 @@ class ChainRule:
         self, code: Code, expr: ir.Op, result: ir.Expr | None, cotangent: ir.Expr, is_masked: bool
     ) -> Iterator[tuple[ir.Expr, ir.Expr]]:
         """What each active operand gets."""
+        if expr.name == "refuse_gradient":
+            problem = "a draw by rejection has no gradient by the shape of its distribution"
+            raise CompileError(problem, self._stmt.span, "Pass the shape through `hybrid.ops.stop_gradient`.")
         operands = list(expr.args)
         if expr.name in BEATS:  # the first operand wins a tie, and a constant counts as first
             operands.sort(key=lambda operand: bool(touched(operand)))

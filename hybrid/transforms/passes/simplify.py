@@ -11,7 +11,7 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64, DType, promote
 from hybrid.ir.linear import Linear
-from hybrid.ir.operators import OPPOSITE
+from hybrid.ir.operators import GRADIENT_MARKS, OPPOSITE
 from hybrid.ir.rebuilding import map_operands, substitute, transform
 from hybrid.ir.traversal import is_arithmetic, jumps, may_fault
 
@@ -26,7 +26,7 @@ def remove_gradient_stops(program: ir.Program) -> ir.Program:
     """For a program that will be run and not differentiated, where they would only hide patterns."""
 
     def change(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
-        return node.args[0] if isinstance(node, ir.Op) and node.name == "stop_gradient" else node
+        return node.args[0] if isinstance(node, ir.Op) and node.name in GRADIENT_MARKS else node
 
     return replace(program, body=transform(program.body, change))
 
