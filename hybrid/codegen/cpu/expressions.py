@@ -252,6 +252,9 @@ class Expressions:
             is_extremum = op in ("min", "max") and not self.program.strict
             return self.code.op(op, value, so_far) if is_extremum else self.code.op(op, so_far, value)
         negated, a, b = factors(term, self.code, self.value)
+        # Negating a vector folds into the multiply-add. A scalar would be negated, and then broadcast from a register.
+        product = next(op for op in find(term, ir.Op) if op.name != "neg")
+        a, b = (b, a) if negated and self.varies(product.args[-1]) else (a, b)
         return self.code.op("fma", self.code.op("neg", a) if negated else a, b, so_far)
 
     def _select(self, expr: ir.Select) -> ast.expr:

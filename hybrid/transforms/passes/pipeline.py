@@ -9,6 +9,7 @@ from hybrid.transforms.passes.checks import hoist_checks, remove_proved_checks
 from hybrid.transforms.passes.jam import unroll_and_jam
 from hybrid.transforms.passes.lengths import fix_lengths, trim_tensors
 from hybrid.transforms.passes.maps import inline_index_maps
+from hybrid.transforms.passes.planes import split_pairs
 from hybrid.transforms.passes.precision import narrow_floats
 from hybrid.transforms.passes.reductions import remember_best_scores, round_lone_products, widen_accumulators
 from hybrid.transforms.passes.scalars import convert_ifs, inline_scalars
@@ -24,6 +25,7 @@ Pass = Callable[[Program], Program]
 _PROVE: tuple[Pass, ...] = (simplify, remove_proved_checks, privatise, convert_ifs, inline_scalars)
 BEFORE_SCHEDULING: tuple[Pass, ...] = (
     remove_gradient_stops,
+    split_pairs,
     *_PROVE,
     *_PROVE,
     narrow_floats,
