@@ -1,0 +1,76 @@
+"""Numba's spellings in a kernel, and what a kernel says of the functions that it cannot call."""
+
+import jax.numpy as jnp
+import numba
+import numpy as np
+import pytest
+import scipy.special
+import torch
+import torch.nn.functional as F
+from numba.extending import overload
+from numba.typed import List
+
+import hybrid
+from tests.support.agreement import assert_same, run_ir
+
+X = np.float32([[1.5, -2, 300], [0.25, 4, -6]])
+
+
+@numba.njit
+def gap(u, v):
+    return np.abs(u - v).max()
+
+
+@numba.vectorize
+def halved(v):
+    return v / 2 if v > 0 else v
+
+
+@numba.vectorize(["float64(float64, float64)"])
+def product(u, v):
+    return u * v
+
+
+@numba.njit(parallel=True)
+def spellings(x):
+    y, kept = np.empty(len(x), numba.float64), List.empty_list(numba.types.int16)
+    for i in numba.prange(len(x)):
+        y[i] = gap(np.ascontiguousarray(x[i]), x[0]) + numba.int32(x[i, 0])
+    for v in x.flat:
+        kept.append(numba.int16(v))
+    return y, np.array([v for v in kept]), halved(x), product(x, x[0])  # noqa: C416
+
+
+def test_numbas_spellings():
+    kernel, wanted = hybrid.kernel(spellings), ([1, 306], np.int16(X.ravel()), np.where(X > 0, X / 2, X), X * X[0])
+    wanted = np.float64(wanted[0]), *wanted[1:3], np.float64(wanted[3])
+    assert_same(run_ir(kernel, X), wanted)
+    assert_same(kernel(X), wanted)
+
+
+def stub(v):
+    pass
+
+
+@overload(stub)
+def _stub(v):
+    return lambda v: v + 1
+
+
+@pytest.mark.parametrize(
+    ("function", "name", "remedy"),
+    [
+        (lambda x: torch.exp(x), "torch.exp", "Use `np.exp`"),
+        (lambda x: torch.clamp(x, 0, 1), "torch.clamp", "Use `np.clip`"),
+        (lambda x: torch.sigmoid(x), "torch.sigmoid", "Use `hybrid.sigmoid`"),
+        (lambda x: F.silu(x), "F.silu", "`x / (1 + np.exp(-x))`"),
+        (lambda x: jnp.cumsum(x), "jnp.cumsum", "Use `np.cumsum`"),
+        (lambda x: scipy.special.gammaln(x), "scipy.special.gammaln", "lgamma`"),
+        (lambda x: np.fft.rfft(x), "np.fft.rfft", "outside the kernel"),
+        (lambda x: stub(x), "stub", "plain function"),
+    ],
+)
+def test_a_refusal_names_the_call_as_it_is_written(function, name, remedy):
+    with pytest.raises(hybrid.CompileError) as caught:
+        hybrid.kernel(function)(X)
+    assert caught.value.problem.startswith(f"`{name}` cannot be called") and remedy in caught.value.remedy
