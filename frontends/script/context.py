@@ -113,11 +113,12 @@ class Context:
 
     @contextmanager
     def new_region(self) -> Iterator[None]:
-        outer, self.region = self.region, object()
+        """What is checked of a length in it is not known after it."""
+        outer, rooms, self.region = self.region, self.writer.rooms.copy(), object()
         try:
             yield
         finally:
-            self.region = outer
+            self.region, self.writer.rooms = outer, rooms
 
     @contextmanager
     def back_at(self, span: Span | None) -> Iterator[None]:

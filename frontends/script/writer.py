@@ -46,7 +46,7 @@ class Writer:
         self._spares: set[ir.Buffer] = set()
         self._arguments: dict[ir.Buffer | ir.Var, Arguments] = {}
         self._sizes = ExpressionSizes()
-        self._rooms: dict[ir.Expr, ir.Expr] = {}  # for the extents of the tensors that have room to spare
+        self.rooms: dict[ir.Expr, ir.Expr] = {}  # for the extents of the tensors that have room to spare
         self._from_data: set[ir.Buffer] = set()  # the scalars that have been given a value which was read from a tensor
 
     def finish(self) -> ir.Block:
@@ -68,7 +68,8 @@ class Writer:
         self._from_data.add(scalar)
 
     def note_room(self, shape: Sequence[ir.Expr], room: Sequence[ir.Expr]) -> None:
-        self._rooms |= {self._resolved(extent): most for extent, most in zip(shape, room, strict=True)}
+        pairs = zip(shape, room, strict=True)
+        self.rooms |= {self._resolved(extent): most for extent, most in pairs if not is_arithmetic(extent)}
         for extent in (each for each in shape if isinstance(each, ir.Load) and each.buffer in self._kept):
             self.integers.narrow(extent.buffer, (0, LARGEST_SIZE))
 
@@ -77,7 +78,7 @@ class Writer:
         return not may_fault(expr) and all(each in self._kept and self.room_of(ir.Load(each)) for each in touched(expr))
 
     def room_of(self, extent: ir.Expr) -> ir.Expr | None:
-        return self._rooms.get(self._resolved(extent))
+        return self.rooms.get(self._resolved(extent))
 
     def are_equal(self, first: ir.Expr, second: ir.Expr) -> bool:
         """Whether they are the same formula, also of values that were kept apart with nothing stored in between."""

@@ -77,3 +77,9 @@ def test_on_a_gpu():
     diagonal, windows = np.diagonal(np.flipud(x)), sliding_window_view(x[0], 3)
     x += 1
     assert diagonal.device == "cuda:0" and diagonal.tolist() == [9, 6, 3] and windows.tolist() == [[1, 2, 3], [2, 3, 4]]
+
+
+@pytest.mark.parametrize(("shape", "widths"), [((9, 12), ((1, 0), (0, 2))), ((2, 8, 8), ((0, 1), (3, 2), (4, 1)))])
+def test_a_masked_load_of_which_a_whole_register_is_off(shape, widths):
+    a = np.random.default_rng(0).random(shape)
+    assert (hybrid.kernel(lambda a: np.pad(a, widths))(a) == np.pad(a, widths)).all()

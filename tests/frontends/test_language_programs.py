@@ -94,6 +94,7 @@ LENGTHS = [
     "def grow(to): to += [2] ;; a = [1] ;; b = (a, 2) ;; a *= 2 ;; grow(a) ;; return len(b[0])",
     "a = [1.5] ;; for v in x: a.append(v) ;; a.extend(v for v in x[:2]) ;; a.extend([i for i in k]) ;; return a",
     "a = [n] ;; while a: ;; > b = [] ;; > for v in a: ;; >> if v: b += [v // 2, 0] ;; > a = b ;; > x[0] += len(a)",
+    "for i in range(40): ;; > if i < 2: x[0] += np.ones(i * i).sum() ;; > x[1] += np.ones(i * i).sum()",
     "s = list(m.shape) ;; t = s ;; s[0] = 2 ;; s.append(1) ;; return np.zeros(t), len(t)",
     "def add(to, v): ;; > if v > 0: to.append(v) ;; a = [] ;; for v in x: add(a, v) ;; return np.asarray(a)",
 ]
@@ -155,3 +156,25 @@ def test_pairs_from_a_short_slice_of_a_long_tensor():
 @pytest.mark.parametrize("body", VARIABLES[3:])
 def test_the_other_paths(body):
     check(body, x=-ARGUMENTS["x"], n=2)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a, b = x * 1, x * 2 ;; for t in range(3): ;; > b[1:] = a[:-1] * a[1:] ;; > a, b = b, a ;; return a @ b",
+        "y = x * 1 ;; y[y > 0] **= 2 ;; y[[0, 0, 3]] += x[:3] ;; return (y[y < 1] ** 2).sum() + x[[1, 1]].prod()",
+        "a = [] ;; for v in x: ;; > if v > 0: a.append(v * v) ;; return np.cumsum(np.array(a)).sum()",
+    ],
+)
+def test_gradients_and_the_gpu(body, gpu):
+    exec(text := function_text(body, "x", HEADER), names := {})
+    x, f, kernel = ARGUMENTS["x"], names["f"], hybrid.kernel(text)
+    slopes = [(f(x + step) - f(x - step)) / 2e-6 for step in 1e-6 * np.eye(len(x))]
+    np.testing.assert_allclose(hybrid.grad(kernel)(x), slopes, atol=1e-6)
+    assert_alike(kernel(hybrid.Tensor(x).to("cuda")).item(), f(x))
+
+
+def test_a_length_in_floats_on_run_time_sizes():
+    kernel = hybrid.kernel(lambda v: np.arange(0.0, len(v), 1.0) * v)
+    for size in (40, 41, 43, 47):
+        assert_alike(kernel(np.ones(size)), np.arange(float(size)))

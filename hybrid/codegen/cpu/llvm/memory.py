@@ -41,10 +41,26 @@ class Memory:
         args = [data, pointer, I32(self.dtype.size), mask]
         call_intrinsic(self.emit.builder, f"masked.{name}", ir.VoidType(), args, [data.type, pointer.type])
 
+    def _hidden(self, mask: ir.Value) -> ir.Value:
+        """For AVX, LLVM 22 loads the whole of a register whose part of a mask it finds to be false, or aborts."""
+        emit, lanes, width = self.emit, lanes_of(mask), 32 // self.dtype.size
+        is_split = "avx" in emit.features and "avx512f" not in emit.features and width <= 8 and lanes > width
+        if isinstance(mask, ir.Constant) or not is_split or lanes % width:
+            return mask
+        kind = ir.VectorType(ir.IntType(8 * self.dtype.size), width)
+        identity = ir.InlineAsm(ir.FunctionType(kind, [kind]), "", "=x,0")
+        hidden = constant(ir.VectorType(kind.element, lanes), 0)
+        for start in range(0, lanes, width):
+            part = emit.builder.sext(emit.shuffle(mask, range(start, start + width)), kind)
+            part = emit.builder.call(identity, [part], attrs=("readnone", "nounwind"))
+            order = [lanes + lane - start if 0 <= lane - start < width else lane for lane in range(lanes)]
+            hidden = emit.shuffle(hidden, order, emit.shuffle(part, [lane % width for lane in range(lanes)]))
+        return emit.builder.icmp_signed("<", hidden, constant(hidden.type, 0))
+
     def load(self, offset: ir.Value, lanes: int, mask: ir.Value | None = None) -> ir.Value:
         b, pointer = self.emit.builder, self._at(offset, lanes)
         if mask is not None:
-            return self._masked_load("load", lanes, pointer, mask)
+            return self._masked_load("load", lanes, pointer, self._hidden(mask))
         value = b.load(pointer, align=self.dtype.size)
         if self.constant:
             value.set_metadata("invariant.load", b.module.add_metadata([]))
