@@ -9,8 +9,10 @@ from benchmarks import gpu as benchmark
 from benchmarks.graphs import GRAPHS
 from benchmarks.workloads import WORKLOADS
 from hybrid import CustomOp, DeviceError, Parameter, Tensor, context, nd, nn, ops, te
+from hybrid.array.functions import kernel_for
 from hybrid.compat import testing as tvm_testing
 from hybrid.compat.modules import load_module
+from hybrid.dispatch.kernel import forget_code
 from tests.frontends.test_te_schedules import product_in_shared_tiles
 from tests.support import graph_kernels as k
 from tests.support.devices import calls_of, counted, on_gpu
@@ -117,6 +119,8 @@ class Net(nn.Cell):
 
 @MODES
 def test_the_target_runs_a_model_there_and_keeps_it_there(mode, gpu, monkeypatch):
+    kernel_for.cache_clear()  # after other tests' shapes, a kernel may have run-time sizes, and checks of them
+    forget_code(k.softmax)
     net, expected = Net(), Net()(Tensor(X)).asnumpy()
     context.set_context(device_target="GPU", mode=mode)
     x = Tensor(X)

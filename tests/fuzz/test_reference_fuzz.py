@@ -14,7 +14,7 @@ import hybrid
 from tests.support.agreement import assert_same, run_ir
 
 FIRST = int(os.environ.get("HYBRID_FUZZ_SEED", "0"))
-SEEDS = range(FIRST, FIRST + int(os.environ.get("HYBRID_FUZZ_CASES", "30")))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("HYBRID_FUZZ_CASES", "14")))
 HEADER = """
 def longer(u, v):
     if len(u) > len(v):

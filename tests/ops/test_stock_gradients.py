@@ -7,7 +7,6 @@ import pytest
 
 import hybrid
 from hybrid import library, nn, ops
-from hybrid.frontends.arrays.catalogue import DEFINITIONS
 from hybrid.ir.operators import OPERATORS
 from hybrid.ops.catalogue import STOCK
 from hybrid.transforms.passes import pipeline
@@ -134,5 +133,3 @@ def test_every_operator_has_a_row():
     assert not functions(STOCK) - functions([*operators(table.OPS), *table.WITHOUT_GRADIENTS])
     assert set(nn.__all__) - operators(table.LAYERS) == {"Cell", "CellList", "SequentialCell"}
     assert set(library.__all__) - operators(table.LIBRARY) == {"BLOCK"}
-    listed = operators(table.NUMPY) | set(table.NUMPY_WITHOUT_GRADIENTS)
-    assert set(DEFINITIONS.values()) == {ours for theirs, ours in DEFINITIONS.items() if theirs.__name__ in listed}

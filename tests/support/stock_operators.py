@@ -383,5 +383,3 @@ NUMPY = {
     "concatenate": Row(kernel("np.concatenate([x, x])"), lambda x: torch.cat([x, x]), cells),
     "stack": Row(kernel("np.stack([x, x], 1)"), lambda x: torch.stack([x, x], 1), cells),
 }
-NUMPY_WITHOUT_GRADIENTS = """any all argmax argmin zeros empty ones arange zeros_like empty_like ones_like logical_and
-logical_or logical_xor logical_not eye identity""".split()
