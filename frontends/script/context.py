@@ -55,6 +55,7 @@ from hybrid.transforms.passes.simplify import simplify_expr
 
 _MOST_SPARE = 256  # a length that is known to be no more than this gets that much room
 _MOST_ROOM = 2**29  # elements, of which few may be used
+_MOST_SLICES = 16
 _TYPICAL_CAPACITY = 1024
 
 
@@ -359,6 +360,13 @@ class Context:
         """The same, unless the extent depends on data too, so that those values would not decide it."""
         if not self.writer.depends_on_data(extent):
             self.require_values(extent)
+
+    def note_length(self, stop: ir.Expr) -> None:
+        """An argument that ends many slices is a size in all but name, and far cheaper to compile as a constant."""
+        if self.writer.arguments_behind(stop) and not self.writer.depends_on_data(stop):
+            self.counts["slices"] += 1
+            if self.counts["slices"] > _MOST_SLICES:
+                self.require_values(stop)
 
     def dtype(self, value: Value) -> ElementType:
         try:

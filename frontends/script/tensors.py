@@ -197,6 +197,8 @@ def _sliced(context: Context, axis: Stretch, key: slice) -> Stretch:
         return build.op("min", build.op("max", wrapped, low), high)
 
     start, stop = bound(key.start, first), bound(key.stop, last)
+    if not context.writer.arguments_behind(start):
+        context.note_length(stop)
     length = linear.ceil_div(linear.sub(stop, start) if step > 0 else linear.sub(start, stop), abs(step))
     extent = simplify_expr(build.op("max", length, build.ZERO), context.ranges)
     return Stretch(axis.at(start), axis.step * step, extent)

@@ -143,6 +143,12 @@ def test_only_a_length_with_no_bound_needs_a_capacity(body, count):
     assert translation_of(kernel_of(body), *ARGUMENTS.values()).capacities == count
 
 
+@pytest.mark.parametrize(("count", "scalars"), [(16, 1), (17, 0)])
+def test_an_argument_that_ends_many_slices_is_compiled_in(count, scalars):
+    kernel = kernel_of(" ;; ".join(["x[:n] = 1"] * count))
+    assert len(translation_of(kernel, *ARGUMENTS.values()).program.scalars) == scalars
+
+
 def test_a_named_tuple_is_returned_as_one():
     kernel = kernel_of("return Pair(x + 1, m + 1)")
     assert [kernel(*ARGUMENTS.values()).b.shape for _ in range(2)] == [(3, 4)] * 2
