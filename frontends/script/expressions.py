@@ -201,7 +201,8 @@ class Expressions:
         is_guarded = any(isinstance(node, ast.BoolOp | ast.IfExp) for node in nodes)
         barred = (ast.Call, ast.Subscript) if is_guarded else ast.Call
         for node in nodes if not isinstance(stmt, ast.While) else ():
-            if not (isinstance(node, ast.Subscript) and node in context.storage.ways):
+            name = f"{references.PICKED} {id(node)}"
+            if not (isinstance(node, ast.Subscript) and node in context.storage.ways) or name in context.frame.bindings:
                 continue
             if any(isinstance(each, barred) for part in (node.value, node.slice) for each in ast.walk(part)):
                 continue
@@ -211,7 +212,7 @@ class Expressions:
                 self._writer.emit(
                     ir.Store(tag, (), build.op("mod", context.integer(key, "an index"), ir.Const(len(owner))))
                 )
-                found[f"{references.PICKED} {id(node)}"] = Binding(Choice(tag, tuple(owner)))
+                found[name] = Binding(Choice(tag, tuple(owner)))
         return found
 
     def _consumer(self, function: ast.expr, items: Comprehension) -> object:
@@ -284,6 +285,10 @@ class Expressions:
                 return one(number)
             return self._choice(cases[number].condition, partial(one, number), partial(from_, number + 1))
 
+        if not cases and (picked := self.picked_in(node)):
+            frame.bindings = before | picked
+            value, frame.bindings = self.in_each_case(node, translate), before
+            return value
         return from_(0) if cases else translate()
 
     def _choice(self, condition: ir.Expr, then: _Arm, otherwise: _Arm) -> Value:

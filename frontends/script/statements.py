@@ -84,24 +84,18 @@ class Statements:
         body, result = function.code
         self._block(body)
         with context.at(result):
-            context.frame.bindings |= self._expressions.picked_in(result)
             value = self._expressions.in_each_case(result, partial(self._expressions.value, result, True))
         context.frames.pop()
         return value
 
     def _block(self, block: Sequence[ast.stmt]) -> bool:
         """Gives whether control can reach the end of the block."""
-        frame = self._context.frame
         for stmt, following in zip_longest(block, block[1:]):
             self._following = following
             with self._context.at(stmt):
                 self._context.count("statements and calls")
-                picked = self._expressions.picked_in(stmt)
-                frame.bindings |= picked
                 if not self._in_each_case(stmt):
                     return False
-                for name in picked:
-                    del frame.bindings[name]
         return True
 
     def _in_each_case(self, stmt: ast.stmt) -> bool:
@@ -111,7 +105,12 @@ class Statements:
         if isinstance(stmt, ast.For | ast.While) and any(isinstance(each.value, Choice) for each in before.values()):
             ignored = _rebound(stmt, before) - _in_header(stmt)
         if not (cases := references.cases(context, stmt, ignored)):
-            return self._statement(stmt)
+            if not (picked := self._expressions.picked_in(stmt)):
+                return self._statement(stmt)
+            frame.bindings = before | picked
+            is_left = self._in_each_case(stmt)
+            frame.bindings = {name: binding for name, binding in frame.bindings.items() if name not in picked}
+            return is_left
         arms, errors, depths = list[_Arm](), list[CompileError](), (len(context.frames), len(self._bodies))
         for number, case in enumerate(cases):
             frame.unrolled, self._following = (*outer, stmt, number), None

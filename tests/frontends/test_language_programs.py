@@ -121,6 +121,7 @@ VARIABLES = [
     "p = Pair(x[0], b=k) ;; q = Pair(1) ;; return p.a + q.b, p[1], isinstance(p.a, float), isinstance(k, np.ndarray)",
     "t = 0.0 ;; for i in range(2): t += (x, m[0])[i].sum() ;; return t, (x, m[1])[k[1]][2]",
     "both, j = (x, m[0] * 1.0), 0 ;; while both[0][0] < 9: ;; > both[j][0] += 1 + both[1 - j][1] ** 2 ;; > j = 1 - j",
+    "both, j = (x, m[0]), 0 ;; for _ in (1, 2): ;; > while both[j][0] < 3: ;; >> both[j][0] += 2 ;; >> j = 1 - j",
     "def g(v): ;; > if v > 0: return None, 'up' ;; > return -v, 'down' ;; a, b = g(x[0]) ;; return a or 0, b == 'up'",
 ]
 
