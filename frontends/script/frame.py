@@ -15,7 +15,15 @@ from hybrid.frontends.script.desugar import RESULT, desugar
 from hybrid.frontends.script.promotion import Scalar, ScalarType
 from hybrid.frontends.script.source import Source, package_of
 from hybrid.frontends.script.storage import Assignments, Home, Storage, Way
-from hybrid.frontends.script.trees import Definition, assignments, copied, parameters_of, with_definitions
+from hybrid.frontends.script.trees import (
+    Definition,
+    assignments,
+    assigns_first,
+    copied,
+    parameters_of,
+    reads,
+    with_definitions,
+)
 from hybrid.frontends.script.unions import Flag, Form
 from hybrid.frontends.script.values import Choice, Complex, Items, Refusal, Unknown, Value, is_iterator, kind_of
 from hybrid.frontends.script.writer import Arguments, Writer
@@ -73,6 +81,12 @@ class Function:
         assigned = [stmt for root in self.code[0] for stmt in ast.walk(root) if isinstance(stmt, ast.Assign)]
         parts = {stmt.targets[0] for stmt in assigned if isinstance(stmt.value, ast.Subscript)}
         return self.local_names - {target.id for target in assignments(self.code[0]) if target not in parts}
+
+    def is_local_to(self, loop: ast.For | ast.While, name: str) -> bool:
+        """Whether only the loop's body reads a variable, and each iteration assigns it first."""
+        body, result = self.code
+        is_inside = reads(name, [*body, result]) == reads(name, loop.body)
+        return is_inside and assigns_first(name, loop.body) and not self._inner
 
     def inner(self, definition: Definition) -> Function:
         return self._inner.setdefault(definition, Function(replace(self.source, tree=definition.tree)))

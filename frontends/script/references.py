@@ -36,7 +36,6 @@ from hybrid.frontends.script.values import (
     Unknown,
     Value,
     View,
-    describe,
     is_list,
     nested,
 )
@@ -260,8 +259,7 @@ class Join:
         option = Unknown.STORED if isinstance(option, Scalar | Complex) else option
         key = next((key for key, known in self._options.items() if known == option), (name, len(self._options)))
         if key not in self._options and not (is_stable or isinstance(option, Unknown) or _is_constant(option)):
-            problem = f"`{name}` is {describe(option)} that one iteration makes and another uses"
-            raise Refusal(problem, "Keep numbers or tensors in it, or make it before the loop.")
+            return self._key(name, Unknown.AMBIGUOUS, is_entry)  # which is refused if it is read
         self._options[key] = option
         return key
 

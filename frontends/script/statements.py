@@ -336,7 +336,9 @@ class Statements:
     def _loop(self, stmt: ast.For | ast.While, surely_runs: bool, translate: _Step) -> ir.Block:
         context, frame, storage = self._context, self._context.frame, self._context.storage
         changing, homes = frame.with_parts(_rebound(stmt, frame.bindings)), Homes(context)
-        join = Join(context, names, frame.number(stmt)) if (names := _with_copied(frame, changing)) else None
+        names = _with_copied(frame, changing)
+        names = _with_copied(frame, {name for name in names if not frame.function.is_local_to(stmt, name)})
+        join = Join(context, names, frame.number(stmt)) if names else None
         homes.enter_loop(changing - names, _in_header(stmt))
         loop, before, changing = frame.number(stmt), frame.bindings, changing - homes.views.keys()
         head = forget(before, changing)

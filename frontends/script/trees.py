@@ -87,6 +87,23 @@ def assignments(roots: Iterable[ast.AST]) -> list[ast.Name]:
     return [node for node in named if isinstance(node, ast.Name)]
 
 
+def reads(name: str, roots: Iterable[ast.AST]) -> int:
+    everything = (node for root in roots for node in ast.walk(root))
+    return sum(isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Load) for node in everything)
+
+
+def assigns_first(name: str, block: list[ast.stmt]) -> bool:
+    """Whether a block is sure to assign a variable before it reads it."""
+    for stmt in block:
+        is_assigned = any(target.id == name for target in assignments([stmt]))
+        if isinstance(stmt, ast.If) and is_assigned:
+            arms = stmt.body, stmt.orelse
+            return not reads(name, [stmt.test]) and all(assigns_first(name, arm) for arm in arms)
+        if is_assigned or reads(name, [stmt]):
+            return isinstance(stmt, ast.Assign) and not reads(name, [stmt])
+    return False
+
+
 @dataclass(eq=False)
 class Definition(ast.expr):
     """A nested `def` or a lambda. Only its defaults are evaluated where it stands, so a walk sees nothing else."""

@@ -410,9 +410,9 @@ def _converted(x: Tensor, dtype: np.dtype[Any]) -> Tensor:
 def _complex_tensor(data: Any, dtype: Any = None) -> Tensor | None:
     """None unless it is to be complex. Python's numbers become complex64, as its floats become float32."""
     if foreign.library_of(data) and not isinstance(data, Tensor):
-        data = Tensor(to_pairs(data)).as_complex() if is_complex(data) else Tensor(data)
+        data = Tensor(to_pairs(data)).as_complex() if is_complex(data) else Tensor.wrap(_storage_for(data, None))
     elif isinstance(data, DeviceArray):
-        data = Tensor(real_view(data)).as_complex() if data.dtype.kind == "c" else Tensor(data)
+        data = Tensor(real_view(data)).as_complex() if data.dtype.kind == "c" else Tensor.wrap(data)
     try:
         array = data if isinstance(data, Tensor) else np.asarray(data)
         is_default = dtype is None and array.dtype.kind == "c" and not hasattr(data, "dtype")

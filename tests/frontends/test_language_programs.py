@@ -113,6 +113,7 @@ VARIABLES = [
     "p = (0, x[0]) ;; for i in range(7): ;; > if x[i] > p[1]: p = (i, x[i]) ;; return p",
     "p = (x, (1, 2)) ;; for i in range(n): p = (p[0] + p[1][0], p[1][::-1]) ;; return p",
     "r = range(3) if x[0] > 0 else range(6, 0, -2) ;; t = 0 ;; for i in r: t = 10 * t + i ;; return t",
+    "for i in range(3): ;; > r = range(i) if x[i] > 0 else range(4, i, -1) ;; > for j in r: m[i, j - 1] += j",
     "g = np.exp if x[0] > 0 else np.cos ;; return g(x)",
     "def pick(v): ;; > if v[0] > 0: return v[:2] * 2 ;; > return v[1:] ;; return pick(x) + 1, pick(-x)",
     "if x[0] > 0: return x[:2], 1 ;; return np.zeros(0), 2",

@@ -368,6 +368,11 @@ def test_a_repeated_call_notices_what_has_changed(is_recorded):
                 assert torch.equal(*(torch.autograd.grad(y, x, y.detach(), True)[0] for y in (found, expected)))
 
 
+def test_a_lazily_negated_tensor_is_not_shared():
+    with pytest.raises(hybrid.ShapeError, match="not in its memory"):
+        hybrid.Tensor(torch.tensor([1 + 2j]).conj().imag)
+
+
 def test_lengths_that_depend_on_data(compiled):
     def reference(x, count):
         return x[torch.arange(count) % len(x)] ** 2
