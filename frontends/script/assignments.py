@@ -10,12 +10,13 @@ from hybrid.frontends.script import lists, selection, tensors, views
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.expressions import Call, Expressions
 from hybrid.frontends.script.integers import keeps_low_bits, unchecked
-from hybrid.frontends.script.masking import may_be_mask, without_mask
+from hybrid.frontends.script.masking import may_be_mask, only_calls_ufuncs, without_mask
 from hybrid.frontends.script.operations import operate, select, unpack
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.selection import Masked, Place, is_mask
 from hybrid.frontends.script.trees import operator_name
 from hybrid.frontends.script.values import (
+    Elementwise,
     Growing,
     Items,
     Refusal,
@@ -84,6 +85,8 @@ class Assignments:
         context = self._context
         if not (isinstance(target, ast.Subscript) and may_be_mask(context, target.slice)):
             return False
+        if not only_calls_ufuncs(context, self._expressions.value, [target, node]):
+            return False  # a trial may not change anything
         with self._writer.nested() as statements:
             owner, keys = self._expressions.subscript(target)
             if not (isinstance(owner, View) and is_mask(context, keys[0]) and len(keys) == 1):
@@ -137,7 +140,8 @@ class Assignments:
         for target, part in zip(targets, parts, strict=True):
             self.bind(target.value if isinstance(target, ast.Starred) else target, part)
 
-    def _target(self, node: ast.expr) -> Place | _Item:
+    def _target(self, node: ast.expr, is_early: bool = False) -> Place | _Item:
+        """One that `is_early` is evaluated before the value, which may change what its mask was worked out from."""
         is_part = isinstance(node, ast.Attribute) and node.attr in ("real", "imag", "flat")
         if is_part and isinstance(view := self._expressions.value(node), View):
             return view
@@ -148,6 +152,7 @@ class Assignments:
             return _Item(owner, keys[0] if isinstance(keys[0], slice) else self._writer.freeze(keys[0]))
         if not isinstance(owner, View):
             raise Refusal(f"cannot store into {describe(owner)}", "Make a tensor with `allocate`, and store into that.")
+        keys = [self._writer.freeze(key) if is_early and isinstance(key, Elementwise) else key for key in keys]
         return selection.place_of(self._context, owner, keys, is_written=True)
 
     def _store(self, place: Place | _Item, value: Value) -> None:
@@ -164,7 +169,7 @@ class Assignments:
         if self._store_where(target, node, op):
             return
         with context.at(target):
-            place = self._target(target)
+            place = self._target(target, is_early=True)
         if isinstance(place, View):
             self.update(place, op, node)
             return
@@ -173,6 +178,9 @@ class Assignments:
         )
         if isinstance(place, _Item) and isinstance(found, View):
             self.update(found, op, node, in_place=True)
+            return
+        if is_list(found) and isinstance(op, ast.Add):
+            self._call(node, Static(LIST_METHODS["extend"]), [found, self._expressions.value(node)], {})
             return
         old = self._writer.freeze(found)
         new = operate(context, operator_name(op), [old, self._expressions.value(node)])

@@ -99,7 +99,7 @@ class Calls:
         if isinstance(target, Closure):
             return self._call_closure(context.frame.number(node), target, args, named)
         if isinstance(target, FunctionType) and target in _LIST_METHODS:
-            if (result := self._change_now(target, args)) is not None:
+            if (result := self._change_now(node, target, args)) is not None:
                 return result
             args = [lists.require_growing(context, args[0]), *args[1:]]
         if isinstance(target, type) and issubclass(target, tuple) and "_fields" in vars(target):
@@ -144,7 +144,7 @@ class Calls:
         )
         return Refusal(f"`{name}` cannot be called in a compiled kernel", foreign.remedy_for(target, name))
 
-    def _change_now(self, method: FunctionType, args: list[Value]) -> Value | None:
+    def _change_now(self, node: ast.expr, method: FunctionType, args: list[Value]) -> Value | None:
         """A list's method, applied while compiling. None if it has to wait until the kernel runs."""
         context, name, (items, *given) = self._context, _LIST_METHODS[method], args
         plain: list[Any] = [context.writer.freeze(each) for each in given]
@@ -156,6 +156,8 @@ class Calls:
             plain[0] = context.scalar(plain[0]).constant
         if name == "extend" and plain:
             plain[0] = self._sequences.unrolled_if_short(plain[0])
+        if name in ("append", "insert") and plain and isinstance(items, tuple):
+            plain[-1] = lists.named(context, node, plain[-1])
         is_known = name != "remove" and None not in plain and (name != "extend" or isinstance(plain[0], tuple))
         return lists.changed_now(context, items, getattr(list, name), *plain) if is_known else None
 

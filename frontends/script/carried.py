@@ -64,6 +64,7 @@ class Homes:
         for name, source in sources.items():
             twins = [self.views[other].buffer for other in names if sources[other].buffer is source.buffer]
             older = [buffer for buffer in sharing.partners(source.buffer) if buffer not in made]
+            sharing.moved(source.buffer, self.views[name].buffer, self._first_write)
             if older or buffers.count(source.buffer) > 1:
                 sharing.link(context.frame.variable(name), [*twins, *older], self._first_write)
         homes = {self.views[name].buffer for name in names}

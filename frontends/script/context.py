@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -39,8 +39,8 @@ from hybrid.frontends.script.values import (
     Static,
     Value,
     View,
+    current,
     describe,
-    nested,
     places,
     within_limit,
 )
@@ -172,7 +172,14 @@ class Context:
         """All that the variables hold, in this call and its callers, but for the one of this name."""
         bindings = ((frame, *item) for frame in self.frames for item in frame.bindings.items())
         values = (binding.value for frame, other, binding in bindings if frame is not self.frame or other != name)
-        return nested(value.options if isinstance(value, Choice) else value for value in values)
+        pending = [*values]
+        for value in pending:
+            closure = getattr(value, "value", None)
+            if isinstance(value, tuple):
+                pending += cast(Items, current(value))
+            pending += value.options if isinstance(value, Choice) else ()
+            pending += closure.defaults.values() if isinstance(closure, Closure) else ()
+        return iter(pending)
 
     def count(self, what: str) -> None:
         """One more of the things that `limits.MOST_TRANSLATED` lists."""

@@ -28,6 +28,7 @@ from hybrid.frontends.script.values import (
     Static,
     Value,
     View,
+    current,
     describe,
     is_list,
     kind_of,
@@ -92,7 +93,7 @@ class Expressions:
             if not is_assigned and isinstance(node, ast.Call | ast.IfExp | ast.BoolOp):
                 for choice in (each for each in nested([value]) if isinstance(each, Choice)):
                     raise Refusal(f"this is {describe(choice)}, by the path taken", "Assign it to a variable first.")
-            return self._writer.bounded(value) if isinstance(value, Scalar) else value
+            return self._writer.bounded(value) if isinstance(value, Scalar) else current(value)
 
     def truth(self, node: ast.expr) -> ir.Expr:
         with self._context.at(node):
@@ -113,7 +114,7 @@ class Expressions:
                 values = [self._writer.freeze(earlier, before=statements) for earlier in values]
                 self._writer.emit(*statements)
             values += more
-        return values
+        return [*map(current, values)]
 
     def _translate(self, node: ast.expr) -> Value:
         context = self._context
@@ -138,7 +139,8 @@ class Expressions:
                 load = partial(imported.load, context.frame.function.source.function.__globals__.get("__package__"))
                 return context.from_python(context.watch("{0}()", load, key=imported))
             case ast.Tuple(items) | ast.List(items):
-                values = tuple(map(self._strictly, self.in_order(items)))
+                given = enumerate(map(self._strictly, self.in_order(items)))
+                values = tuple(lists.named(context, (node, position), each) for position, each in given)
                 return within_limit(values if isinstance(node, ast.Tuple) else Items.of(list, values))
             case ast.BinOp(left, ast.MatMult(), right):
                 return self._call(node, Static(np.matmul), self.in_order([left, right]), {})

@@ -161,7 +161,7 @@ class Frame:
     def span(self, node: ast.AST) -> Span:
         return self._shown_at or self.function.source.span(node)
 
-    def number(self, node: ast.AST) -> int:
+    def number(self, node: Hashable) -> int:
         """Each copy of a node that inlining or unrolling makes has its own."""
         return self._storage.number((self._call, self.unrolled, node))
 

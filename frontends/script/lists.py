@@ -1,10 +1,9 @@
 """Lists that change as the kernel runs. Each is a length, and a tensor for each column of its items."""
 
-import ast
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 from hybrid.frontends.element_types import ElementType, part_of, promoted
 from hybrid.frontends.script import complexes, tensors, unions, views
@@ -22,6 +21,7 @@ from hybrid.frontends.script.values import (
     Static,
     Value,
     View,
+    current,
     describe,
     is_list,
     kind_of,
@@ -36,6 +36,8 @@ from hybrid.ir.dtypes import FLOAT64, INT64, DType
 from hybrid.transforms.passes.simplify import simplify_expr
 
 _FAULT = ir.Fault(IndexError, "index {0} is out of range for a list of length {1}")
+_NAME_IT = "Assign the list to a variable where it is made."
+_INEXACT = ir.Fault(OverflowError, "an integer is too large to be kept in a list of floats", "Make it a float.")
 _LONGEST = 2**48
 
 
@@ -67,17 +69,17 @@ class Form:
     kind: type | None = None  # of the items, if they are sequences
 
 
-def named(context: Context, target: ast.AST, value: Value) -> Value:
-    """A new list that is being given its first name, in the way that it has to be kept."""
+def named(context: Context, place: Hashable, value: Value) -> Value:
+    """A new list that is being given its first name, or put inside something, in the way that it has to be kept."""
     if not (isinstance(value, Items) and is_list(value) and value.identity and value.identity.site is None):
         return value
-    site = context.frame.number(target)
+    site = context.frame.number(place)
     value.identity.site, value.identity.region = site, context.region
-    return (
-        new_list(context, site, value, dtype)
-        if (dtype := value.identity.dtype) or site in context.storage.ways
-        else value
-    )
+    if not (value.identity.dtype or site in context.storage.ways):
+        return value
+    if any(getattr(each, "identity", None) is value.identity for each in context.other_values("")):
+        raise Refusal("this list is changed as the kernel runs, but is also inside something else", _NAME_IT)
+    return new_list(context, site, value, value.identity.dtype)
 
 
 def require_growing(context: Context, items: Value) -> Growing:
@@ -94,28 +96,13 @@ def changed_now(context: Context, items: Value, change: Callable[..., Any], *arg
     """Applies a method of Python's lists while compiling, if no run-time branch or loop has begun since its making."""
     if not (isinstance(items, Items) and items.identity and items.identity.region is context.region):
         return None
-    plain = list(items)
+    plain = list(cast(Items, current(items)))
     try:
         result = change(plain, *args)
     except (IndexError, ValueError):
         return None
-    new = within_limit(same(items, plain))
-
-    def updated(value: Any) -> Any:
-        if not isinstance(value, tuple):
-            return value
-        return new if getattr(value, "identity", None) is items.identity else same(value, map(updated, value))
-
-    for frame in context.frames:
-        own = frame.bindings.items()
-        frame.bindings = frame.bindings | {
-            n: replace(b, value=updated(b.value)) for n, b in own if _holds(b.value, items)
-        }
+    items.identity.latest = cast(Items, within_limit(same(items, plain)))
     return Static(None) if result is None else result
-
-
-def _holds(value: object, items: Items) -> bool:
-    return any(getattr(each, "identity", None) is items.identity for each in nested([value]))
 
 
 def new_list(context: Context, number: int, items: tuple[Value, ...], dtype: ElementType | None) -> Growing:
@@ -152,7 +139,7 @@ def _length_so_far(context: Context, items: Growing) -> ir.Expr:
 
 
 def append(context: Context, items: Growing, item: Value) -> Value:
-    item, storage, key = context.writer.freeze(item), context.storage, ("room", items.number)
+    item, storage, key = context.writer.freeze(current(item)), context.storage, ("room", items.number)
     so_far, times = storage.latest(key), context.integers.iterations(items.depth)
     storage.learn(key, linear.add(so_far, times) if so_far and times else None)
     storage.learn(("length", items.number), None)
@@ -185,11 +172,9 @@ def assign(context: Context, items: Growing, key: Value | slice, item: Value) ->
 def _put(context: Context, items: Growing, position: ir.Expr, item: Value) -> None:
     if items.dtype:
         item = complexes.converted(context, context.number(item), items.dtype)
-    # A list that has no name cannot change, and so is as good as a tuple.
-    is_fixed = isinstance(item, tuple) and not (
-        is_list(item) and getattr(getattr(item, "identity", None), "site", None)
-    )
-    parts, kind = (item, kind_of(item)) if isinstance(item, tuple) and is_fixed else ((item,), None)
+    if isinstance(item, Items) and item.identity:
+        item.identity.region = None  # this is a copy, so a later change to the list must be refused
+    parts, kind = (item, kind_of(item)) if isinstance(item, tuple) else ((item,), None)
     before: Form = context.storage.latest(("form", items.number)) or Form()
     found = [_column_for(context, part) for part in parts]
     if before.columns:
@@ -206,6 +191,12 @@ def _put(context: Context, items: Growing, position: ir.Expr, item: Value) -> No
                 continue  # this round is not the last
             tensors.store(context, tensors.part_at(values, (position,)), part)
             if kinds and isinstance(part, Scalar):
+                for when, each in part.members:
+                    if column.dtype.is_float and not (each.dtype.is_float or each.type.is_exact_in(FLOAT64)):
+                        is_small = build.op("lt", build.op("abs", each.to(FLOAT64)), ir.Const(2.0**53, FLOAT64))
+                        context.writer.emit(
+                            ir.Assert(build.select(when, is_small, build.TRUE), _INEXACT, span=context.span)
+                        )
                 numbers = [
                     (when, column.kinds.index(ScalarType(each.type.dtype, each.weak))) for when, each in part.members
                 ]
@@ -250,6 +241,12 @@ def item(context: Context, items: Growing, key: Value | slice) -> Value:
 
 
 def _read(context: Context, column: _Column, place: View, kind: View | None) -> Value:
+    if (
+        len(column.types) > 1
+        and kind is None
+        and any(not weak and dtype is not column.dtype for dtype, weak in column.types)
+    ):
+        raise Refusal("the items of this list differ in dtype", "Cast them to one, or read `np.array(...)` of it.")
     if column.shape:
         return views.standing_for(context, tensors.copy(context, place, place.dtype), ())
     number = context.kept_number(place)

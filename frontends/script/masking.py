@@ -27,6 +27,16 @@ def may_be_mask(context: Context, key: ast.expr) -> bool:
     return is_test or (isinstance(key, ast.Name) and isinstance(context.frame.known(key.id), View))
 
 
+def only_calls_ufuncs(context: Context, value_of: Callable[[ast.expr], Value], roots: list[ast.expr]) -> bool:
+    def is_global(node: ast.expr) -> bool:
+        if isinstance(node, ast.Attribute):
+            return is_global(node.value)
+        return isinstance(node, ast.Name) and context.frame.owner_of(node.id) is None
+
+    calls = (node for root in roots for node in ast.walk(root) if isinstance(node, ast.Call))
+    return all(is_global(c.func) and not c.keywords and _is_ufunc(value_of(c.func), len(c.args)) for c in calls)
+
+
 def without_mask(
     context: Context, value_of: Callable[[ast.expr], Value], call: Call, place: Masked, key: ast.expr, node: ast.expr
 ) -> Value | None:
@@ -35,11 +45,6 @@ def without_mask(
 
     def mentions(node: ast.AST) -> bool:
         return any(isinstance(each, ast.Subscript) and ast.dump(each.slice) == mask for each in ast.walk(node))
-
-    def is_global(node: ast.expr) -> bool:
-        if isinstance(node, ast.Attribute):
-            return is_global(node.value)
-        return isinstance(node, ast.Name) and context.frame.owner_of(node.id) is None
 
     def spread(node: ast.expr) -> Value:
         if not mentions(node):
@@ -54,9 +59,8 @@ def without_mask(
                     return operate(context, OPERATOR_NAMES[type(op)], [spread(left), spread(right)])
                 case ast.UnaryOp(op, operand) if type(op) in OPERATOR_NAMES:
                     return operate(context, OPERATOR_NAMES[type(op)], [spread(operand)])
-                case ast.Call(function, args, []) if is_global(function):
-                    if _is_ufunc(called := value_of(function), len(args)):
-                        return call(node, called, [*map(spread, args)], {})
+                case ast.Call(function, args):
+                    return call(node, value_of(function), [*map(spread, args)], {})
         raise _NotPointwise
 
     def _has_shape(value: Value) -> bool:

@@ -317,6 +317,7 @@ class Join:
             source = arrays[name].buffer
             twins = [homes[other].buffer for other in homes if arrays[other].buffer is source]
             older = [buffer for buffer in sharing.partners(source) if buffer not in made | written]
+            sharing.moved(source, homes[name].buffer, self._first_write)
             if older or twins[1:]:
                 sharing.link(context.frame.variable(name), [*twins, *older], self._first_write)
         with sharing.unseen():

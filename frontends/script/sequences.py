@@ -1,6 +1,6 @@
 """Translates the functions that make sequences and go through them: ranges, grids, lists, `zip` and their like."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial, reduce
 from typing import Any, cast
@@ -148,7 +148,7 @@ class Sequences:
 
     def _reversed(self, sequence: Value, /) -> Value:
         if isinstance(sequence, tuple):
-            return Items.of(Iterator, sequence[::-1])
+            return _iterator(sequence[::-1], sequence)
         inner = counted(self._context, sequence)
         last = linear.add(inner.start, inner.stop, -1)
         return Counted(
@@ -158,7 +158,7 @@ class Sequences:
     def _enumerate(self, sequence: Value, /, start: Value = _ZERO) -> Value:
         first = self._context.writer.keep(self._context.integer(start, "the start of a count"))
         if isinstance(sequence, tuple):
-            return Items.of(Iterator, [(_python_int(first, n), item) for n, item in enumerate(sequence)])
+            return _iterator([(_python_int(first, n), item) for n, item in enumerate(sequence)], sequence)
         inner = counted(self._context, sequence)
         shift = linear.sub(first, inner.start)
         return Counted(
@@ -175,12 +175,18 @@ class Sequences:
             equal = build.all_of(build.op("eq", counts[0], count) for count in counts[1:])
             context.writer.emit(ir.Assert(build.select(is_strict, equal, build.TRUE), _UNEQUAL, span=context.span))
         if len(tuples) == len(sequences):
-            return Items.of(Iterator, zip(*tuples, strict=False))
+            return _iterator(zip(*tuples, strict=False), *tuples)
         count = reduce(partial(build.op, "min"), lengths)
         lists_ = frozenset[ir.Buffer]().union(*(each.lengths for each in ranges))
         return Counted(
             build.ZERO, count, lambda n: tuple(r.item(linear.add(r.start, n)) for r in ranges), "", True, lists_
         )
+
+
+def _iterator(items: Iterable[Value], *sequences: tuple[Value, ...]) -> Value:
+    iterator = cast(Items, Items.of(Iterator, items))
+    iterator.sources = tuple(each for own in sequences if isinstance(own, Items) for each in (*own.sources, own))
+    return iterator
 
 
 def _python_int(*terms: ir.Expr | int) -> Scalar:

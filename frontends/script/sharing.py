@@ -60,6 +60,11 @@ class Sharing:
         first_write = min((writes for writes, older in self._loops if age < older), default=len(self.writes))
         self._links.append((None, [buffer], first_write))
 
+    def moved(self, source: Buffer, home: Buffer, first_write: int) -> None:
+        """A variable's tensor is copied to its home. If a list has the one, Python's would have the other."""
+        if any(variable is None and source in buffers for variable, buffers, _ in self._links):
+            self._links.append((None, [home], first_write))
+
     def partners(self, buffer: Buffer) -> list[Buffer]:
         """The buffer, and those that Python might have in the same memory."""
         found = [buffer]

@@ -35,6 +35,7 @@ from hybrid.frontends.script.values import (
     Unknown,
     Value,
     View,
+    current,
     is_list,
 )
 from hybrid.ir import build, linear
@@ -80,7 +81,7 @@ class Statements:
         context.frames.append(Frame(function, call, context.storage, self._writer, shown_at, closure))
         for name, value in arguments.items():
             with context.at(function.parameters[name]):
-                context.frame.assign(function.parameters[name], value)
+                context.frame.assign(parameter := function.parameters[name], lists.named(context, parameter, value))
         body, result = function.code
         self._block(body)
         with context.at(result):
@@ -278,11 +279,12 @@ class Statements:
         if stmt in context.storage.ways and not isinstance(items, tuple | Grid):
             items = tuple(unpack(context, items)) if _is_short(context, counted(context, items)) else items
         if isinstance(items, tuple):
+            sources = (*items.sources, items) if isinstance(items, Items) else ()
+            before = [current(each) for each in sources]
             self._unroll(stmt, [self._writer.freeze(item) for item in items])
-            if isinstance(items, Items) and items.identity:
-                now = (each for each in context.other_values("") if getattr(each, "identity", None) is items.identity)
-                if any(each != items for each in now):
-                    lists.require_growing(context, items)
+            for each, was in zip(sources, before, strict=True):
+                if each.identity and each.identity.latest is not None and each.identity.latest != was:
+                    lists.require_growing(context, each)  # the loop sees what its body changes
             return
         with context.at(stmt.iter):
             if isinstance(items, Grid):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from itertools import islice
+from operator import is_
 
 from hybrid.errors import Span
 from hybrid.frontends.element_types import ComplexType, ElementType, complex_of
@@ -232,6 +233,7 @@ class Identity:
 
     site: int | None = None
     region: object = None
+    latest: Items | None = None  # its items, once it has been changed while compiling
     dtype: ElementType | None = None  # of the items of one of Numba's typed lists
 
 
@@ -240,6 +242,7 @@ class Items(tuple[Value, ...]):
 
     kind: type
     identity: Identity | None  # None for one from outside the kernel
+    sources: tuple[Items, ...] = ()  # the lists that an iterator goes through
 
     @staticmethod
     def of(kind: type, items: Iterable[Value], is_captured: bool = False) -> tuple[Value, ...]:
@@ -264,6 +267,16 @@ def same(original: tuple[Value, ...], items: Iterable[Value]) -> tuple[Value, ..
     if isinstance(original, Items) and isinstance(result, Items):
         result.identity = original.identity
     return result
+
+
+def current(value: Value) -> Value:
+    """With each list in it as it is now."""
+    if not isinstance(value, tuple):
+        return value
+    identity = value.identity if isinstance(value, Items) else None
+    items = value if identity is None or identity.latest is None else identity.latest
+    now = tuple(map(current, items))
+    return items if all(map(is_, now, items)) else same(items, now)
 
 
 def is_iterator(value: Value) -> bool:
@@ -303,7 +316,12 @@ def describe(value: Value) -> str:
         case Counted() | Grid():
             return "a range"
         case Choice(_, options):
-            return " or ".join(dict.fromkeys(describe(each) for each in options if not isinstance(each, Unknown)))
+            known = [each for each in options if not isinstance(each, Unknown)]
+            kinds = (
+                f"{describe(each)} and dtype {each.dtype}" if isinstance(each, View) else describe(each)
+                for each in known
+            )
+            return " or ".join(dict.fromkeys(kinds))
         case Growing():
             return "a list"
         case Static(inner):

@@ -98,6 +98,20 @@ LENGTHS = [
     "s = list(m.shape) ;; t = s ;; s[0] = 2 ;; s.append(1) ;; return np.zeros(t), len(t)",
     "def add(to, v): ;; > if v > 0: to.append(v) ;; a = [] ;; for v in x: add(a, v) ;; return np.asarray(a)",
 ]
+LISTS = [
+    "s = [2, 3, 4] ;; s.append(s.pop() * s.pop()) ;; a = [1, 2, 3] ;; a[0] += a.pop() ;; return s, a + [a.pop()]",
+    "a = [[0, 0], [1, 1]] ;; r = a[0] ;; for i in range(n): r[0] += 1 ;; for r in a: r[1] = 7 ;; return a[0][0], r[1]",
+    "a = ([], []) ;; p, q = a ;; for i in range(n): p.append(i) ;; return len(a[0])",
+    "a = [[] for _ in range(2)] ;; for v in k: a[v % 2].append(v) ;; return a[0], a[1]",
+    "a = [1, 2] ;; c = a ;; if x[0] < 0: c = [5, 6] ;; a[0] = 7 ;; return c[0]",
+    "a = [1, 2, 3] ;; for i, v in enumerate(a): ;; > if i < 2: a[i + 1] += v ;; return a",
+    "a = [1.0, 2.0, 3.0] ;; x[x > 0] = a.pop() ;; b = [x, x * 2] ;; b.pop()[-1] = 9 ;; return len(a), len(b)",
+    "a = [[1], [2]] ;; r = a[0] ;; a[0] += [4] ;; return len(r)",
+    "a = [1, 2] ;; def g(v, to=a): return len(to) + v ;; a.append(3) ;; return g(0)",
+    "y = x.copy() ;; def g(p=y): return p[0] ;; for i in range(n): y = y * 2 ;; return g(), y",
+    "def g(): ;; > x[:] = -x ;; > return 1.0 ;; x[x > 0] += g()",
+    "y = np.zeros(1) ;; for j in range(n): y = np.concatenate([y, np.ones(j * 9)]) ;; return y.sum()",
+]
 VARIABLES = [
     "a, b = x, x.copy() ;; for t in range(n): ;; > b[1:] = a[:-1] + a[1:] ;; > a, b = b, a ;; return a, b.sum()",
     "a, b, c = m ;; for t in range(n): ;; > c[:] = a - b ;; > old = a ;; > a = b ;; > b = c ;; > c = old ;; return a",
@@ -127,7 +141,7 @@ VARIABLES = [
 ]
 
 
-@pytest.mark.parametrize("body", COMPLEX + INDEXING + LENGTHS + VARIABLES)
+@pytest.mark.parametrize("body", COMPLEX + INDEXING + LENGTHS + LISTS + VARIABLES)
 def test_programs(body):
     check(body)
 
