@@ -139,8 +139,8 @@ class Expressions:
                 load = partial(imported.load, context.frame.function.source.function.__globals__.get("__package__"))
                 return context.from_python(context.watch("{0}()", load, key=imported))
             case ast.Tuple(items) | ast.List(items):
-                given = enumerate(map(self._strictly, self.in_order(items)))
-                values = tuple(lists.named(context, (node, position), each) for position, each in given)
+                numbered = enumerate(map(self._strictly, self.in_order(items)))
+                values = tuple(lists.named(context, (node, position), each) for position, each in numbered)
                 return within_limit(values if isinstance(node, ast.Tuple) else Items.of(list, values))
             case ast.BinOp(left, ast.MatMult(), right):
                 return self._call(node, Static(np.matmul), self.in_order([left, right]), {})

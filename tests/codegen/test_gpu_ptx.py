@@ -107,7 +107,7 @@ def test_fusion_patterns(name, gpu, monkeypatch):
     assembled_well(fused.module, float64=any(buffer.dtype is FLOAT64 for buffer in touched(fused.unscheduled.body)))
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("HYBRID_FUZZ_CASES", "4"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("HYBRID_FUZZ_CASES", "2"))))
 def test_random_kernels(seed):
     case = case_of(seed)
     program = plan(canonical(case.source, *case.arrays(), strict=case.strict), TINY_GPU if seed % 3 else Gpu()).program

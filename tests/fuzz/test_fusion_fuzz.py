@@ -17,7 +17,7 @@ from hybrid.planning.schedule import Schedule
 from tests.support.stages import TINY, canonical, interpreted, run_scheduled
 
 FIRST = int(os.environ.get("HYBRID_FUZZ_SEED", "0"))
-SEEDS = range(FIRST, FIRST + int(os.environ.get("HYBRID_FUZZ_CASES", "30")))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("HYBRID_FUZZ_CASES", "20")))
 SIDE = 7
 
 

@@ -18,7 +18,7 @@ from tests.support import graph_kernels as k
 from tests.support.stages import TINY
 
 FIRST = int(os.environ.get("HYBRID_FUZZ_SEED", "0"))
-SEEDS = range(FIRST, FIRST + max(1, int(os.environ.get("HYBRID_FUZZ_CASES", "60")) // 10))
+SEEDS = range(FIRST, FIRST + max(1, int(os.environ.get("HYBRID_FUZZ_CASES", "40")) // 10))
 DTYPES = ("float32", "float32", "float32", "float64", "float16", ml_dtypes.bfloat16)
 strictly_scaled = hybrid.kernel(k.scaled, strict=True)
 

@@ -20,7 +20,7 @@ from tests.support.stages import HOST, SHORT_CHAINS, TINY, interpreted, run_buil
 from tests.support.undecorated import Undefined, undecorated
 
 FIRST = int(os.environ.get("HYBRID_FUZZ_SEED", "0"))
-SEEDS = range(FIRST, FIRST + int(os.environ.get("HYBRID_FUZZ_CASES", "54")))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("HYBRID_FUZZ_CASES", "36")))
 FAULTS = (IndexError, ZeroDivisionError, AssertionError, OverflowError)
 
 

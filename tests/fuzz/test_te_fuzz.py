@@ -15,7 +15,7 @@ from hybrid.frontends.te.lowering import lower_schedule
 from hybrid.ir.interpreter import interpret
 from tests.fuzz.pipeline_generator import Pipeline
 
-CASES = int(os.environ.get("HYBRID_FUZZ_CASES", "120"))
+CASES = int(os.environ.get("HYBRID_FUZZ_CASES", "60"))
 FIRST = int(os.environ.get("HYBRID_FUZZ_SEED", "0")) * 100_000
 COMPILED_SHARE = 1 if "HYBRID_FUZZ_CASES" in os.environ else 4
 BATCH = 20

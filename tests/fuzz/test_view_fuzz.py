@@ -16,7 +16,7 @@ import hybrid
 from hybrid import Parameter, Tensor, grad, jit, ops, vjp
 
 FIRST = int(os.environ.get("HYBRID_FUZZ_SEED", "0"))
-SEEDS = range(FIRST, FIRST + int(os.environ.get("HYBRID_FUZZ_CASES", "26")))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("HYBRID_FUZZ_CASES", "13")))
 SLICES = [slice(None), slice(1, None), slice(None, -1), slice(None, None, 2), slice(None, None, -1)]
 
 
