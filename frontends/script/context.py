@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, cast
+from typing import Any, TypeGuard, cast
 
 import numpy as np
 
@@ -338,6 +338,9 @@ class Context:
         self.capacities.append((capacity, _TYPICAL_CAPACITY))
         self.ranges.intervals[capacity] = ir.SMALLEST_SIZE, LARGEST_SIZE
         return capacity
+
+    def is_capacity(self, room: ir.Expr) -> TypeGuard[ir.Var]:
+        return any(room == capacity for capacity, _ in self.capacities)
 
     def require_room(self, extent: ir.Expr, capacity: ir.Var) -> None:
         fault = ir.Fault(OutOfRoom, capacity.name)

@@ -144,7 +144,7 @@ def append(context: Context, items: Growing, item: Value) -> Value:
     storage.learn(key, linear.add(so_far, times) if so_far and times else None)
     storage.learn(("length", items.number), None)
     position = _length_so_far(context, items)
-    if isinstance(items.room, ir.Var) and items.room in dict(context.capacities):
+    if context.is_capacity(items.room):
         context.require_room(linear.add(position, 1), items.room)
     _put(context, items, ir.Check(position, (build.ZERO, items.room), _FAULT, span=context.span), item)
     context.writer.emit(ir.Store(items.length, (), linear.add(position, 1), span=context.span))

@@ -7,12 +7,11 @@ import numpy as np
 
 from hybrid.frontends.script import intrinsics, tensors
 from hybrid.frontends.script.context import Context
+from hybrid.frontends.script.expressions import Call
 from hybrid.frontends.script.operations import operate
 from hybrid.frontends.script.selection import Array, Masked
 from hybrid.frontends.script.trees import OPERATOR_NAMES
 from hybrid.frontends.script.values import Static, Value, View
-
-Call = Callable[[ast.expr, Value, list[Value], dict[str, Value]], Value]
 
 
 class _NotPointwise(Exception):

@@ -174,8 +174,8 @@ class Join:
 
     def __init__(self, context: Context, names: Collection[str], loop: int | None = None) -> None:
         """`loop` numbers the block, unless it is a branch."""
-        self._context, self.names, self._is_loop = context, sorted(names), loop is not None
-        self._place, self._depth = loop, context.integers.depth - 1
+        self._context, self.names = context, sorted(names)
+        self._loop, self._depth = loop, context.integers.depth - 1
         self._lists: dict[str, Growing] = {}
         self._tag = context.writer.scalar("which", INT64)
         self._first_write = len(context.sharing.writes)
@@ -225,7 +225,7 @@ class Join:
 
     def _enter(self, configuration: Configuration, is_entry: bool) -> None:
         context, writer = self._context, self._context.writer
-        if self._is_loop:
+        if self._loop is not None:
             configuration = self._copied_home(configuration, is_entry)
             configuration = configuration if is_entry else self._lists_copied_home(configuration)
         keys = {name: self._key(name, option, is_entry) for name, option in configuration.items()}
@@ -253,7 +253,7 @@ class Join:
 
     def _key(self, name: str, option: Option, is_entry: bool) -> Hashable:
         """What names the option, which is widened if need be."""
-        is_stable = is_entry or not self._is_loop
+        is_stable = is_entry or self._loop is None
         if isinstance(option, View):
             return self._key_of_view(name, option, is_stable)
         option = Unknown.STORED if isinstance(option, Scalar | Complex) else option
@@ -326,7 +326,7 @@ class Join:
             for name, source_view in sources.items():
                 shape = context.writer.freeze_view(source_view).shape
                 for extent, room in zip(shape, homes[name].shape, strict=True):
-                    if room in dict(context.capacities) and isinstance(room, ir.Var):
+                    if context.is_capacity(room):
                         context.require_room(extent, room)
                 arrays[name] = View.corner(homes[name].buffer, shape, source_view.is_complex)
                 tensors.store(context, arrays[name], source_view)
@@ -342,7 +342,7 @@ class Join:
                 continue
             if name not in self._lists:
                 with context.writer.nested() as allocation:
-                    home = lists.new_list(context, context.storage.number((self._place, name)), (), None)
+                    home = lists.new_list(context, context.storage.number((self._loop, name)), (), None)
                     self._lists[name] = self._options[name, "list"] = replace(home, depth=self._depth)
                 self.preamble += allocation
             lists.truncate(context, self._lists[name], Scalar.of(0))
@@ -362,7 +362,7 @@ class Join:
         if home:
             pairs = zip(home.shape, room, strict=True)
             room = tuple(
-                old if old == new or old in dict(context.capacities) else context.new_capacity() for old, new in pairs
+                old if old == new or context.is_capacity(old) else context.new_capacity() for old, new in pairs
             )
         if home is None or room != home.shape:
             self._configurations, self.changes = [], self.changes + 1  # they may come in or leave in other ways now

@@ -121,16 +121,6 @@ def completing(call: Call, use: Callable[[Call], T]) -> T:
             call = _extended(call, lack, keys.blank, Splitter())
 
 
-def completed(call: Call) -> Call:
-    """With its implicit arguments. Nothing is compiled."""
-
-    def translated(call: Call) -> Call:
-        call.operation.translate(call.leaves)
-        return call
-
-    return completing(call, translated)
-
-
 def lowered(call: Call, key_of: KeyOf = keys.blank, splitter: Splitter | None = None) -> Call:
     """With its complex values in parts, and keys for its generators."""
     if call.operation.is_traced or all(map(is_ready, call.given)):
