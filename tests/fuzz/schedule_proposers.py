@@ -1,4 +1,4 @@
-"""For each rewrite, a way to propose it at a loop. A new rewrite needs a row in `PROPOSERS`.
+"""For each rewrite, a way to propose it at a loop. A new one needs a row in `PROPOSERS`, here or in a module beside.
 
 A rewrite with several forms has a further row for each, under a name.
 

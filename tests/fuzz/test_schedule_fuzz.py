@@ -12,6 +12,8 @@ import pkgutil
 import random
 from collections import Counter
 from dataclasses import fields, replace
+from importlib import import_module
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -30,7 +32,7 @@ from hybrid.planning.gpu import planner as gpu
 from hybrid.planning.schedule import Schedule, give_up
 from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, run_passes
 from hybrid.transforms.rewrites import Prefetch, SetKind, Step
-from tests.fuzz.schedule_proposers import PROPOSERS, Site
+from tests.fuzz.schedule_proposers import Site
 from tests.support.schedule_programs import EVERY_FAMILY
 from tests.support.scheduling import (
     by_compiler,
@@ -46,6 +48,11 @@ CASES = int(os.environ.get("HYBRID_FUZZ_CASES", "58"))
 SEED = int(os.environ.get("HYBRID_FUZZ_SEED", "0"))
 PATIENCE = 40  # further cases in which a rewrite must be both accepted and refused
 MOST_WORK = 3000  # statements that a rewritten program may run, unless the original ran nearly as many
+PROPOSERS = {
+    kind: proposer
+    for table in sorted(Path(__file__).parent.glob("*_proposers.py"))
+    for kind, proposer in import_module(f"tests.fuzz.{table.stem}").PROPOSERS.items()
+}
 STRUCTURAL = [kind for kind in PROPOSERS if kind not in (SetKind, Prefetch, "Lanes that share elements")]
 
 

@@ -23,11 +23,12 @@ from hybrid.planning.cpu.factorisations import plan_factorisation
 from hybrid.planning.cpu.lanes import plan_shared_sums
 from hybrid.planning.cpu.locality import prefetch_next_rows, write_past_caches
 from hybrid.planning.cpu.precomputation import precompute_sums, store_operands, tabulate, turn_columns
-from hybrid.planning.cpu.recurrences import Scans, peel_lone_iteration, plan_wavefronts
+from hybrid.planning.cpu.recurrences import Scans
 from hybrid.planning.cpu.scatters import partition_scatters
 from hybrid.planning.cpu.streaming import Streaming
 from hybrid.planning.cpu.threads import TASKS_PER_THREAD, pays
 from hybrid.planning.cpu.vector_axes import limit_lengths, prepare_vector_axes, sink_row_sums
+from hybrid.planning.cpu.wavefronts import peel_lone_iteration, plan_wavefronts
 from hybrid.planning.fusion.driver import fuse
 from hybrid.planning.schedule import Schedule, give_up, is_scheduled, outermost_loops
 from hybrid.planning.targets import Machine
