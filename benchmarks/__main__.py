@@ -9,10 +9,10 @@ from benchmarks.further import FURTHER
 from benchmarks.peers import OURS, PEERS
 from benchmarks.results import Results
 from benchmarks.rounds import add_rounds_option, run_rounds
-from benchmarks.workloads import WORKLOADS
+from benchmarks.tables.core import CORE
 
-SETS = {"core": WORKLOADS, "further": FURTHER}
-ROWS = WORKLOADS | FURTHER
+SETS = {"core": CORE, "further": FURTHER}
+ROWS = CORE | FURTHER
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:

@@ -9,12 +9,12 @@ from benchmarks import report
 from benchmarks.peers import OURS, Adapter
 from benchmarks.results import Results
 from benchmarks.rounds import parse_rounds, run_in_one_process
-from benchmarks.workloads import WORKLOADS, Array, Workload
+from benchmarks.tables.core import CORE, Array, Workload
 from hybrid.library import fractal_matmul
 
 SUITE = "benchmarks.fractal:PRODUCTS"
 ADAPTER = Adapter(lambda row, workload: {"kernel": workload.kernel})
-PLAIN = WORKLOADS["matmul_f16"]
+PLAIN = CORE["matmul_f16"]
 
 # A layout's axes: capitals count blocks of rows and of columns, small letters the rows and columns in a block.
 AXES = {"zZ": "RCrc", "zN": "CRrc", "nZ": "RCcr", "nN": "CRcr"}

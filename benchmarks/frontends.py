@@ -11,7 +11,7 @@ import hybrid
 from benchmarks import report
 from benchmarks.peers import OURS, PEERS, Adapter, Formulations, Peer
 from benchmarks.rounds import parse_rounds, run_rounds
-from benchmarks.workloads import WORKLOADS, Array, Workload
+from benchmarks.tables.core import CORE, Array, Workload
 from hybrid import te
 
 TILE_ROWS, TILE_COLUMNS = 4, 64
@@ -72,7 +72,7 @@ def by_hand(a: Array, b: Array) -> Array:
     return c
 
 
-TEXTBOOK = replace(WORKLOADS["matmul"], small=[(7, 19), (19, 2 * TILE_COLUMNS)])
+TEXTBOOK = replace(CORE["matmul"], small=[(7, 19), (19, 2 * TILE_COLUMNS)])
 PRODUCTS = {
     "hybrid script": TEXTBOOK,
     "te, no schedule": replace(TEXTBOOK, kernel=expression),

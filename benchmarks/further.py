@@ -6,8 +6,8 @@ import numpy as np
 from numpy import ndarray
 from numpy.lib.stride_tricks import sliding_window_view
 
-from benchmarks import further_kernels as kernels
-from benchmarks.workloads import Argument, Indices, Made, Workload
+from benchmarks.tables import further as kernels
+from benchmarks.tables.core import Argument, Indices, Made, Workload
 
 
 def _well_conditioned(n: int, triangular: bool) -> Made:

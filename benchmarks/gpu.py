@@ -11,7 +11,7 @@ from importlib import import_module
 
 import hybrid
 from benchmarks import report
-from benchmarks.workloads import WORKLOADS, Indices, Workload
+from benchmarks.tables.core import CORE, Indices, Workload
 from hybrid.runtime.cuda import device as devices
 from hybrid.runtime.cuda.device import DEFAULT_STREAM, Device
 
@@ -119,7 +119,7 @@ def cells_of(name: str, times: dict[str, float], size: int, bandwidth: float, is
 
 
 def latency_table(device: Device, count: int, rounds: int) -> str:
-    work = WORKLOADS["bias_gelu"]
+    work = CORE["bias_gelu"]
     kernel, inputs = hybrid.kernel(work.kernel), [hybrid.Tensor(x).to(device) for x in work.inputs(small=True)]
     calls = {"a kernel on three Tensors": partial(kernel, *inputs)}
     if torch := gpu_torch():
@@ -145,7 +145,7 @@ def main(arguments: list[str]) -> int:
     source, target = (hybrid.nd.empty(1024 if small else COPY_BYTES, "uint8", hybrid.nd.cuda()).storage() for _ in "st")
     bandwidth = 2 * source.size / device_seconds(device, partial(target.__setitem__, ..., source), options.rounds)
     for name in options.rows or ROWS:
-        work = replace(WORKLOADS[name], shapes=ROWS[name].shapes)
+        work = replace(CORE[name], shapes=ROWS[name].shapes)
         times, size, is_right = measure(device, name, work, small, options.rounds)
         body.append(cells_of(name, times, size, bandwidth, is_right))
     print(

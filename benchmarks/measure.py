@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from benchmarks.peers import Adapter
-from benchmarks.workloads import Array, Workload
+from benchmarks.tables.core import Array, Workload
 
 Status = Literal["ok", "wrong", "refused", "crashed", "missing"]
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 import hybrid
-from benchmarks import operator_kernels as kernels
 from benchmarks.peers import Adapter, Formulations, torch_operators
 from benchmarks.pullbacks import joined
-from benchmarks.workloads import Array, Workload
+from benchmarks.tables import research as kernels
+from benchmarks.tables.core import Array, Workload
 
 Generator = np.random.Generator
 BACKWARD = "+backward"

@@ -7,7 +7,7 @@ from benchmarks import report
 from benchmarks.peers import OURS, PEERS
 from benchmarks.results import Results
 from benchmarks.rounds import parse_rounds, run_in_one_process
-from benchmarks.workloads import WORKLOADS, Transposed, Workload
+from benchmarks.tables.core import CORE, Transposed, Workload
 from hybrid import output_tensor
 
 
@@ -84,7 +84,7 @@ def right_transposed(a, b):
 
 
 SUITE = "benchmarks.products:PRODUCTS"
-TEXTBOOK = WORKLOADS["matmul"]
+TEXTBOOK = CORE["matmul"]
 SQUARE = (1024, 1024)
 OPERATIONS = 2 * 1024**3
 

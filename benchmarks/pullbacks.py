@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from benchmarks.workloads import WORKLOADS, Array, Workload
+from benchmarks.tables.core import CORE, Array, Workload
 
 
 def joined(arrays: Iterable[Array]) -> np.ndarray:
@@ -50,7 +50,7 @@ def _conv2d(x: np.ndarray, w: np.ndarray, dy: np.ndarray) -> Sequence[np.ndarray
 
 
 def _softmax(x: np.ndarray, dy: np.ndarray) -> Sequence[np.ndarray]:
-    y = WORKLOADS["softmax"].reference(np, x)
+    y = CORE["softmax"].reference(np, x)
     return (y * (dy - (y * dy).sum(-1, keepdims=True)),)
 
 
@@ -77,7 +77,7 @@ def _pairwise_l1(a: np.ndarray, b: np.ndarray, dy: np.ndarray) -> Sequence[np.nd
 
 
 def _with_backward(row: str, output: tuple[int, ...], pullback: Callable[..., Sequence[np.ndarray]]) -> WithBackward:
-    forward = WORKLOADS[row]
+    forward = CORE[row]
     small = [*forward.small, forward.expected(forward.inputs(small=True)).shape]
     shapes = [*forward.shapes, output]
     return WithBackward(forward.kernel, forward.reference, shapes, small, by_rows=forward.by_rows, pullback=pullback)

@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.measure import Measurement
 from benchmarks.peers import OURS, PEERS, is_ours
 from benchmarks.results import Results
-from benchmarks.workloads import HEADLINE
+from benchmarks.tables.core import HEADLINE
 
 
 def markdown_table(header: Sequence[str], body: Sequence[Sequence[str]]) -> str:

@@ -14,10 +14,10 @@ import numpy as np
 
 import hybrid
 from benchmarks import limits, report
-from benchmarks.further_kernels import STEPS
 from benchmarks.measure import median_seconds
 from benchmarks.rounds import BUDGET
-from benchmarks.workloads import Workload
+from benchmarks.tables.core import Workload
+from benchmarks.tables.further import STEPS
 
 
 def _product(cells: int, a: np.ndarray, *_: np.ndarray) -> int:

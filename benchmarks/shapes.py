@@ -9,7 +9,7 @@ import numpy as np
 import hybrid
 from benchmarks import report
 from benchmarks.measure import median_seconds
-from benchmarks.workloads import WORKLOADS
+from benchmarks.tables.core import CORE
 
 ROUNDS, BUDGET = 5, 0.1
 # The arguments that share the batch axis, where that is not the first alone.
@@ -22,7 +22,7 @@ def first_rows(name: str, inputs: Sequence[np.ndarray], rows: int) -> list[np.nd
 
 def ratio(name: str, inputs: Sequence[np.ndarray]) -> float:
     """The exact variant's time over the general one's."""
-    work = WORKLOADS[name]
+    work = CORE[name]
     exact, general = hybrid.kernel(work.kernel), hybrid.kernel(work.kernel)
     rows = len(inputs[BATCHED.get(name, (0,))[0]])
     for fewer in (1, 2):
@@ -37,8 +37,8 @@ def ratio(name: str, inputs: Sequence[np.ndarray]) -> float:
 
 def main(names: Sequence[str]) -> None:
     body = []
-    for name in names or WORKLOADS:
-        inputs = WORKLOADS[name].inputs()
+    for name in names or CORE:
+        inputs = CORE[name].inputs()
         rows = len(inputs[BATCHED.get(name, (0,))[0]])
         smaller = first_rows(name, inputs, max(5, rows // 10))
         body.append([name, report.ratio_text(ratio(name, inputs)), report.ratio_text(ratio(name, smaller))])

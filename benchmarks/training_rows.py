@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 import hybrid
-from benchmarks import field_kernels, training_kernels
 from benchmarks.operator_rows import BACKWARD, Generator, Operator, normal, to_numpy, to_torch
 from benchmarks.peers import Adapter, Formulations, torch_fields, torch_training
-from benchmarks.workloads import Array
+from benchmarks.tables import fields as field_kernels
+from benchmarks.tables import training as training_kernels
+from benchmarks.tables.core import Array
 
 _TOLERANCE = 2e-3  # float32 and float64 may put a term on different sides of a threshold
 # The others are single operators, or loops that take minutes to compile.

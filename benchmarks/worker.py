@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks.measure import Measurement, measure, refusal
 from benchmarks.peers import Adapter
-from benchmarks.workloads import Workload
+from benchmarks.tables.core import Workload
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,10 @@ from benchmarks.peers import Adapter, Formulations, Peer, numpy_peer
 from benchmarks.pullbacks import GRADIENTS, joined
 from benchmarks.results import Results
 from benchmarks.rounds import run_rounds, worker_environment
+from benchmarks.tables.core import CORE, HEADLINE, Workload
 from benchmarks.targets import sizes
-from benchmarks.workloads import HEADLINE, WORKLOADS, Workload
 
-SMALL = {row: replace(workload, shapes=workload.small) for row, workload in WORKLOADS.items()}
+SMALL = {row: replace(workload, shapes=workload.small) for row, workload in CORE.items()}
 
 
 def unreliable(row: str, workload: Workload) -> Formulations:
@@ -48,9 +48,9 @@ def results_of(**rows: dict[str, list[Measurement]]) -> Results:
     return results
 
 
-@pytest.mark.parametrize("row", WORKLOADS)
+@pytest.mark.parametrize("row", CORE)
 def test_numpy_formulations_are_right(row: str) -> None:
-    workload = WORKLOADS[row]
+    workload = CORE[row]
     inputs = workload.inputs(small=True)
     expected = workload.expected(inputs)
     for name, function in numpy_peer.ADAPTER.formulations(row, workload).items():
@@ -79,7 +79,7 @@ SPOILERS = {
 @pytest.mark.parametrize("spoiled_call", [0, 1])
 @pytest.mark.parametrize("spoiler", SPOILERS)
 def test_a_wrong_result_is_caught(spoiler: str, spoiled_call: int) -> None:
-    workload = WORKLOADS["matmul"]
+    workload = CORE["matmul"]
     a, b = workload.inputs(small=True)
     returns = [a @ b, a @ b]
     returns[spoiled_call] = SPOILERS[spoiler](a @ b)
@@ -158,7 +158,7 @@ def test_sizes_are_compared_with_blas() -> None:
 
 
 def test_sets_and_rows_can_be_mixed() -> None:
-    assert command.parse(["syrk", "core", "blur"]).rows == ["syrk", *WORKLOADS]
+    assert command.parse(["syrk", "core", "blur"]).rows == ["syrk", *CORE]
     assert command.parse([]).rows == list(command.ROWS)
 
 

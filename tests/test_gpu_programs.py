@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import hybrid
 from benchmarks import gpu as benchmark
-from benchmarks.graphs import GRAPHS
-from benchmarks.workloads import WORKLOADS
+from benchmarks.tables.core import CORE
+from benchmarks.tables.graphs import GRAPHS
 from hybrid import CustomOp, DeviceError, Parameter, Tensor, context, nd, nn, ops, te
 from hybrid.array.functions import kernel_for
 from hybrid.compat import testing as tvm_testing
@@ -23,9 +23,9 @@ MODES = pytest.mark.parametrize("mode", [context.PYNATIVE_MODE, context.GRAPH_MO
 pytestmark = pytest.mark.usefixtures("gpu")
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", CORE)
 def test_workloads(name):
-    work = WORKLOADS[name]
+    work = CORE[name]
     inputs = work.inputs(small=True)
     result = hybrid.kernel(work.kernel)(*map(on_gpu, inputs))
     assert (result.device, result.dtype) == ("cuda:0", work.dtype)
@@ -229,6 +229,6 @@ def test_a_custom_op_takes_the_function_for_its_device(wrap):
 
 
 def test_the_benchmark_runs(capsys):
-    assert set(benchmark.ROWS) == set(WORKLOADS)
+    assert set(benchmark.ROWS) == set(CORE)
     assert benchmark.main(["transpose", "--rounds", "1"]) == 0
     assert "0.8x copy" in capsys.readouterr().out

@@ -31,15 +31,15 @@ def test_full_size(name):
 def test_narrower_processor(run_python, cpu, registers):
     program = """
         import re, hybrid
-        from benchmarks.workloads import WORKLOADS
+        from benchmarks.tables.core import CORE
         from hybrid.runtime import host, native
         from hybrid.driver import pipeline
         from tests.support.stages import translated
 
-        for work in WORKLOADS.values():
+        for work in CORE.values():
             inputs = work.inputs(small=True)
             assert work.error(hybrid.kernel(work.kernel)(*inputs), inputs) < 1, work
-        work = WORKLOADS["matmul"]
+        work = CORE["matmul"]
         build = pipeline.build(translated(work.kernel, *work.inputs()), host.machine())
         print(*sorted(set(re.findall("[xyz]mm", native.assembly(build.module.functions)))))
     """

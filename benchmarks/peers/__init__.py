@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from benchmarks.workloads import Array, Workload
+from benchmarks.tables.core import Array, Workload
 
 Formulations = dict[str, Callable[..., Array]]
 

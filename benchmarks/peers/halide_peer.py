@@ -20,7 +20,7 @@ import platformdirs
 
 from benchmarks import report
 from benchmarks.peers import Adapter, Formulations, halide_pipelines
-from benchmarks.workloads import Workload
+from benchmarks.tables.core import Workload
 
 AUTOSCHEDULERS = ("Adams2019", "Mullapudi2016", "Li2018")
 # On a chain of twenty stencils this search takes many minutes, even with a beam of one.

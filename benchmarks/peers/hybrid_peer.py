@@ -6,7 +6,7 @@ from functools import cache
 import hybrid
 from benchmarks.peers import Adapter
 from benchmarks.pullbacks import joined
-from benchmarks.workloads import Array, Workload
+from benchmarks.tables.core import Array, Workload
 
 _kernel = cache(hybrid.kernel)
 

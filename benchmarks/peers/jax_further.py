@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from benchmarks.further_kernels import BINS, STEPS
 from benchmarks.peers import Formulations
+from benchmarks.tables.further import BINS, STEPS
 
 
 def _channels_last(x: Array, w: Array, step: int = 1, padding: str = "VALID") -> Array:

@@ -10,7 +10,7 @@ from jax import Array, lax
 from benchmarks.peers import Adapter, Formulations
 from benchmarks.peers.jax_further import FURTHER
 from benchmarks.pullbacks import joined
-from benchmarks.workloads import Workload
+from benchmarks.tables.core import Workload
 
 
 def _conv2d_channels_last(x: Array, w: Array) -> Array:

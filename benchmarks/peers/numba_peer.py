@@ -9,7 +9,7 @@ import numba
 import numpy as np
 
 from benchmarks.peers import Adapter, Formulations
-from benchmarks.workloads import Workload
+from benchmarks.tables.core import Workload
 
 # Their outermost iterations share cells, so `prange` would race.
 SERIAL = {"attention", "cholesky", "heat", "histogram"}

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from benchmarks.peers import Adapter, Formulations
 from benchmarks.peers.numpy_further import FURTHER
-from benchmarks.workloads import Workload
+from benchmarks.tables.core import Workload
 
 
 def _conv2d(x: ndarray, w: ndarray) -> ndarray:

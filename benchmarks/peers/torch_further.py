@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.further_kernels import BINS, STEPS
 from benchmarks.peers import Formulations
+from benchmarks.tables.further import BINS, STEPS
 
 
 def _doubling_scan(gate: Tensor, x: Tensor) -> Tensor:

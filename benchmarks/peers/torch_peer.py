@@ -11,7 +11,7 @@ import hybrid
 from benchmarks.peers import Adapter, Formulations
 from benchmarks.peers.torch_further import FURTHER, FURTHER_EAGER
 from benchmarks.pullbacks import joined
-from benchmarks.workloads import Workload
+from benchmarks.tables.core import Workload
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import hybrid
 from benchmarks import memory, report, roofline
 from benchmarks.peers import OURS, PEERS
 from benchmarks.rounds import BUDGET, in_new_process, run_in_one_process
-from benchmarks.workloads import WORKLOADS
+from benchmarks.tables.core import CORE
 
 TIMES = 10
 # The shapes for a multiple of the work. Both sizes are past two L2 caches of 1 MiB, and fit an L3 of 32 MiB.
@@ -27,7 +27,7 @@ SHAPES = {
     "column_sum": lambda times: [(544 * times, 1024)],
 }
 GROWN = {
-    f"{row} x{times}": replace(WORKLOADS[row], shapes=shapes(times))
+    f"{row} x{times}": replace(CORE[row], shapes=shapes(times))
     for row, shapes in SHAPES.items()
     for times in (1, TIMES)
 }
@@ -79,8 +79,8 @@ def neighbour(rounds: int) -> str:
 def alone_and_crowded(rounds: int) -> dict[str, tuple[float, float]]:
     times = {}
     for row in CROWDED:
-        inputs = WORKLOADS[row].inputs()
-        call, alone, crowded = partial(hybrid.kernel(WORKLOADS[row].kernel), *inputs), [], []
+        inputs = CORE[row].inputs()
+        call, alone, crowded = partial(hybrid.kernel(CORE[row].kernel), *inputs), [], []
         for _ in range(rounds):
             hybrid.set_num_threads(1)
             alone.append(_mean_seconds(call))
@@ -88,7 +88,7 @@ def alone_and_crowded(rounds: int) -> dict[str, tuple[float, float]]:
             with _a_core_held():
                 crowded.append(_mean_seconds(call))
                 result = call()
-        if WORKLOADS[row].error(result, inputs) > 1:
+        if CORE[row].error(result, inputs) > 1:
             sys.exit(f"{row} is wrong beside a neighbour")
         times[row] = min(alone), min(crowded)
     return times

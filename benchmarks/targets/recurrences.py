@@ -11,7 +11,7 @@ import hybrid
 from benchmarks import report
 from benchmarks.measure import median_seconds
 from benchmarks.rounds import BUDGET
-from benchmarks.workloads import Array
+from benchmarks.tables.core import Array
 
 STEPS = (10**4, 10**5, 10**6)
 _SHIFT = 1e-6

@@ -9,11 +9,11 @@ from benchmarks import report
 from benchmarks.peers import OURS, PEERS, Peer
 from benchmarks.results import Results
 from benchmarks.rounds import run_rounds
-from benchmarks.workloads import WORKLOADS
+from benchmarks.tables.core import CORE
 
 BLAS = "OpenBLAS"
 SIZES = {"256": (256,) * 3, "1024": (1024,) * 3, "4096": (4096,) * 3, "1000x777x515": (1000, 777, 515)}
-ROWS = {name: replace(WORKLOADS["matmul"], shapes=[(m, k), (k, n)]) for name, (m, k, n) in SIZES.items()}
+ROWS = {name: replace(CORE["matmul"], shapes=[(m, k), (k, n)]) for name, (m, k, n) in SIZES.items()}
 
 
 def native(rounds: int) -> str:

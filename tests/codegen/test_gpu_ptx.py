@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import hybrid
-from benchmarks.workloads import WORKLOADS
+from benchmarks.tables.core import CORE
 from hybrid.driver import cache
 from hybrid.errors import DeviceError
 from hybrid.ir import build
@@ -78,15 +78,15 @@ def ptx_of(program):
     return toolchain.ptx(module_of(program).kernels[0])
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", CORE)
 def test_workloads(name):
-    work = WORKLOADS[name]
+    work = CORE[name]
     assembled_well(module_of(plan(canonical(work.kernel, *work.inputs()), Gpu()).program), EXPECTED.get(name, ()))
 
 
 def test_later_gpus():
     """From compute capability 10 on, NVVM is another release of LLVM."""
-    work = WORKLOADS["softmax"]
+    work = CORE["softmax"]
     (kernel,) = module_of(plan(canonical(work.kernel, *work.inputs()), Gpu()).program).kernels
     assert ".target sm_120" in toolchain.assemble(kernel, (12, 0)).ptx
     with pytest.raises(DeviceError, match=r"does not know compute capability 99\.0"):

@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import hybrid
-from benchmarks.workloads import WORKLOADS, matmul
+from benchmarks.tables.core import CORE, matmul
 from hybrid import exp
 from hybrid.dispatch import shapes
 from hybrid.runtime import buffers
@@ -171,10 +171,10 @@ def test_many_batch_sizes_need_few_compiles():
         kernel(numbers(7, 25), b)
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", CORE)
 def test_workloads_with_run_time_sizes(name, monkeypatch):
     monkeypatch.setattr(shapes, "EXACT_VARIANTS", 1)
-    work = WORKLOADS[name]
+    work = CORE[name]
     kernel = hybrid.kernel(work.kernel)
     for growth in (1, 2, 5):
         # Every extent grows, and extents that were equal stay so.

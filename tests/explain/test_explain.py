@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import hybrid
-from benchmarks import further_kernels, workloads
+from benchmarks.tables import core, further
 from hybrid import ir_builder, ops, te
 from hybrid.explain.lineage import trace
 from hybrid.explain.report import Arrow, Box, Picture, Report, Section
@@ -117,12 +117,12 @@ def test_any_step_is_followed():
 @pytest.mark.parametrize(
     ("function", "inputs", "arithmetic", "memory"),
     [
-        (workloads.matmul, [blank(10, 20), blank(20, 5)], "2,000 operations (1,000 add, 1,000 mul)", "1.2 kB read"),
-        (further_kernels.syrk, [blank(9, 10)], "900 operations", "360 bytes read (a) and 324 bytes written (c)"),
-        (workloads.gather, [blank(900, 5), blank(10, dtype="int8")], "none", "210 bytes read"),
-        (workloads.transpose, [np.broadcast_to(blank(5), (7, 5))], "none", "20 bytes read (x) and 140 bytes"),
-        (further_kernels.conv_padded, [blank(1, 1, 4, 4), blank(1, 1, 3, 3)], "at most 288 op", "at most 100 bytes"),
-        (further_kernels.sparse_product, [*[blank(3, dtype="int64")] * 2, blank(3), blank(2, 2)], "unknown", "at most"),
+        (core.matmul, [blank(10, 20), blank(20, 5)], "2,000 operations (1,000 add, 1,000 mul)", "1.2 kB read"),
+        (further.syrk, [blank(9, 10)], "900 operations", "360 bytes read (a) and 324 bytes written (c)"),
+        (core.gather, [blank(900, 5), blank(10, dtype="int8")], "none", "210 bytes read"),
+        (core.transpose, [np.broadcast_to(blank(5), (7, 5))], "none", "20 bytes read (x) and 140 bytes"),
+        (further.conv_padded, [blank(1, 1, 4, 4), blank(1, 1, 3, 3)], "at most 288 op", "at most 100 bytes"),
+        (further.sparse_product, [*[blank(3, dtype="int64")] * 2, blank(3), blank(2, 2)], "unknown", "at most"),
     ],
 )
 def test_work(function, inputs, arithmetic, memory):
@@ -184,7 +184,7 @@ def test_a_graph_has_a_picture_of_its_groups(gpu):
     @hybrid.jit
     def block(x):
         first = ops.relu(x @ x)
-        return hybrid.kernel(workloads.softmax)(first @ x) @ first
+        return hybrid.kernel(core.softmax)(first @ x) @ first
 
     report = block.explain(on_gpu(blank(256, 256)))
     groups = len(re.findall(r"^Group \d", report, re.M))
@@ -279,9 +279,9 @@ def test_strictness_is_named_where_it_keeps_a_sum_serial():
 
 def test_a_spare_copy_and_a_loop_of_blocks_are_not_mistaken_for_the_loops_own_parts():
     x = blank(300, 300)
-    report = hybrid.kernel(workloads.min_plus).explain(x, x)
+    report = hybrid.kernel(core.min_plus).explain(x, x)
     assert "register tiles" in notes(report, "for i in") and "in part" not in report
-    report = hybrid.kernel(further_kernels.triangular_solve).explain(x, x)
+    report = hybrid.kernel(further.triangular_solve).explain(x, x)
     assert all(int(size.replace(",", "")) < 300 for size in re.findall(r"in tiles of (\d[\d,]*)", report))
 
 

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import hybrid
-from benchmarks.workloads import matmul
+from benchmarks.tables.core import matmul
 from hybrid import CompileError, ir_builder, te, tir
 from hybrid.frontends.tir.translate import translate
 from hybrid.ir.traversal import loops_in

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import hybrid
-from benchmarks.workloads import matmul
+from benchmarks.tables.core import matmul
 from hybrid import te, tir
 from hybrid.frontends.te.lowering import lower_schedule
 from hybrid.ir.nodes import LoopKind

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.tables.core import CORE
 from hybrid import ir_builder, tir
 from hybrid.frontends.tir.context import Lowered
 from hybrid.frontends.tir.translate import translate
@@ -50,8 +50,8 @@ def test_random_kernels(seed):
 
 @pytest.mark.parametrize("name", ["softmax", "gather", "matmul_f16", "min_plus"])
 def test_workloads(name):
-    inputs = WORKLOADS[name].inputs(small=True)
-    assert_same_outcome(translated(WORKLOADS[name].kernel, *inputs), *inputs)
+    inputs = CORE[name].inputs(small=True)
+    assert_same_outcome(translated(CORE[name].kernel, *inputs), *inputs)
 
 
 def widths(x, h):

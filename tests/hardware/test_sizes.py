@@ -9,17 +9,17 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import hybrid
-from benchmarks.graphs import GRAPHS
-from benchmarks.workloads import WORKLOADS
+from benchmarks.tables.core import CORE
+from benchmarks.tables.graphs import GRAPHS
 from hybrid import Tensor, ops
 from tests.conftest import ROOT
 from tests.support import graph_kernels as k
 from tests.support.devices import on_gpu
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", CORE)
 def test_workloads(name):
-    work = WORKLOADS[name]
+    work = CORE[name]
     inputs = work.inputs()
     assert work.error(hybrid.kernel(work.kernel)(*map(on_gpu, inputs)).asnumpy(), inputs) < 1
 

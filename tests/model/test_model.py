@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import hybrid
-from benchmarks.workloads import conv2d, gather, matmul
+from benchmarks.tables.core import conv2d, gather, matmul
 from hybrid import Tensor, UserDefined
 
 A, B = np.arange(6, dtype="float32").reshape(2, 3), np.arange(12, dtype="float32").reshape(3, 4)

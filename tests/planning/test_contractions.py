@@ -9,8 +9,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import hybrid
-from benchmarks.further_kernels import conv_padded, int8_product, nearest_centre, syrk
-from benchmarks.workloads import min_plus
+from benchmarks.tables.core import min_plus
+from benchmarks.tables.further import conv_padded, int8_product, nearest_centre, syrk
 from hybrid import allocate, output_tensor
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find

@@ -8,8 +8,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import hybrid
-from benchmarks.graphs import GRAPHS
-from benchmarks.workloads import blur
+from benchmarks.tables.core import blur
+from benchmarks.tables.graphs import GRAPHS
 from hybrid import ir_builder, ops, te
 from hybrid.errors import ScheduleError
 from hybrid.frontends.te.lowering import lower_schedule

@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from benchmarks import workloads
-from benchmarks.workloads import WORKLOADS, Indices
+from benchmarks.tables import core
+from benchmarks.tables.core import CORE, Indices
 from hybrid import te, tir
 from hybrid.driver.pipeline import prepared
 from hybrid.errors import DeviceError
@@ -73,24 +73,24 @@ def assert_keeps_the_answer(program, arrays, values=None, gpu=TINY_GPU):
 
 
 SMALL = [
-    (workloads.matmul, [(9, 21), (21, 19)], "clamp Pack Pipeline"),
-    (workloads.matmul, [(8, 20), (20, 36)], "clamp Pipeline"),
-    (workloads.matmul, [half(17, 19), half(19, 12)], "ZeroPad Rename"),
-    (workloads.matmul, [("bfloat16", (8, 48)), ("bfloat16", (48, 16))], "Pipeline"),
-    (workloads.batched_matmul, [(2, 9, 8), (2, 8, 12)], "Pack"),
-    (workloads.conv2d, [(2, 2, 5, 6), (9, 2, 3, 2)], "Collapse Pack"),
-    (workloads.min_plus, [(9, 10), (10, 11)], "Pack"),
-    (workloads.pairwise_l1, [(9, 20), (13, 20)], "Pack"),
-    (workloads.attention, [(1, 8, 8), (1, 20, 8), (1, 20, 8)], "Expand Pack slice"),
-    (workloads.softmax, [(9, 12)], "slice Relayout"),
-    (workloads.softmax, [(3, 100)], "slice Relayout"),
-    (workloads.layernorm, [(5, 37), (37,), (37,)], "slice Relayout"),
-    (workloads.bias_gelu, [(7, 36), (36,), (7, 36)], "Collapse cycle"),
-    (workloads.column_sum, [(150, 12)], "parts"),
-    (workloads.transpose, [(19, 37)], "Pack Relayout"),
-    (workloads.stencil, [(13, 40)], "Pad"),
-    (workloads.blur, [(34, 48)], "ComputeAt"),
-    (workloads.gather, [(9, 20), ints(14)], "cycle"),
+    (core.matmul, [(9, 21), (21, 19)], "clamp Pack Pipeline"),
+    (core.matmul, [(8, 20), (20, 36)], "clamp Pipeline"),
+    (core.matmul, [half(17, 19), half(19, 12)], "ZeroPad Rename"),
+    (core.matmul, [("bfloat16", (8, 48)), ("bfloat16", (48, 16))], "Pipeline"),
+    (core.batched_matmul, [(2, 9, 8), (2, 8, 12)], "Pack"),
+    (core.conv2d, [(2, 2, 5, 6), (9, 2, 3, 2)], "Collapse Pack"),
+    (core.min_plus, [(9, 10), (10, 11)], "Pack"),
+    (core.pairwise_l1, [(9, 20), (13, 20)], "Pack"),
+    (core.attention, [(1, 8, 8), (1, 20, 8), (1, 20, 8)], "Expand Pack slice"),
+    (core.softmax, [(9, 12)], "slice Relayout"),
+    (core.softmax, [(3, 100)], "slice Relayout"),
+    (core.layernorm, [(5, 37), (37,), (37,)], "slice Relayout"),
+    (core.bias_gelu, [(7, 36), (36,), (7, 36)], "Collapse cycle"),
+    (core.column_sum, [(150, 12)], "parts"),
+    (core.transpose, [(19, 37)], "Pack Relayout"),
+    (core.stencil, [(13, 40)], "Pad"),
+    (core.blur, [(34, 48)], "ComputeAt"),
+    (core.gather, [(9, 20), ints(14)], "cycle"),
     (samples.total, [(21, 50)], "parts"),
     (samples.standardise, [(700,)], "parts"),
     (samples.row_sums, [(40, 4)], "element"),
@@ -135,12 +135,12 @@ def test_small_kernels_keep_their_answers(kernel, arguments, steps):
 @pytest.mark.parametrize(
     ("kernel", "arguments"),
     [
-        (workloads.matmul, [("n", "m"), ("m", "n")]),
-        (workloads.matmul, [half("n", "m"), half("m", "n")]),
-        (workloads.softmax, [("n", "m")]),
-        (workloads.bias_gelu, [("n", "m"), ("m",), ("n", "m")]),
-        (workloads.transpose, [("n", "m")]),
-        (workloads.column_sum, [("m", "n")]),
+        (core.matmul, [("n", "m"), ("m", "n")]),
+        (core.matmul, [half("n", "m"), half("m", "n")]),
+        (core.softmax, [("n", "m")]),
+        (core.bias_gelu, [("n", "m"), ("m",), ("n", "m")]),
+        (core.transpose, [("n", "m")]),
+        (core.column_sum, [("m", "n")]),
         (samples.total, [("n", "m")]),
         (samples.sorted_rows, [("m", "n")]),
     ],
@@ -160,19 +160,19 @@ def test_few_results_of_many_terms_take_their_terms_in_parts():
 
 def test_strict_sums_keep_their_order():
     x = np.random.default_rng(0).standard_normal((9, 40)).astype("float32")
-    for kernel, arrays in ((samples.row_sums, [x]), (samples.total, [x]), (workloads.matmul, [x, x.T.copy()])):
+    for kernel, arrays in ((samples.row_sums, [x]), (samples.total, [x]), (core.matmul, [x, x.T.copy()])):
         program = canonical(kernel, *arrays, strict=True)
         planned = plan(program, TINY_GPU).program
         np.testing.assert_array_equal(*(interpret(each, arrays)[0] for each in (planned, program)))
 
 
 def full_sized(name):
-    work = WORKLOADS[name]
+    work = CORE[name]
     arguments = [ints(each.count) if isinstance(each, Indices) else (work.dtype, each) for each in work.shapes]
     return launches(for_shapes(work.kernel, *arguments))
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", CORE)
 def test_workloads_fill_the_device(name):
     found = full_sized(name)
     assert len(found) == {"attention": 3, "column_sum": 2}.get(name, 1)
@@ -196,7 +196,7 @@ def test_each_layer_of_a_loop_over_rows_is_tiled():
 
 def test_tiles_grow_with_the_product():
     def elements(side):
-        (launch,) = launches(for_shapes(workloads.matmul, (side, side), (side, side)))
+        (launch,) = launches(for_shapes(core.matmul, (side, side), (side, side)))
         return math.prod(launch.tensors["c_element"][2:])
 
     assert [elements(side) for side in (128, 512, 1024, 4096)] == [1, 8, 32, 64]
@@ -204,7 +204,7 @@ def test_tiles_grow_with_the_product():
 
 @pytest.mark.parametrize("shapes", [[(1024, 1024)] * 2, [(1001, 999), (999, 1003)], [("n", "n")] * 2])
 def test_half_products_use_tensor_cores(shapes):
-    (launch,) = launches(for_shapes(workloads.matmul, *(half(*shape) for shape in shapes), n=1000))
+    (launch,) = launches(for_shapes(core.matmul, *(half(*shape) for shape in shapes), n=1000))
     assert launch.on_tensor_cores and launch.tensors["a_tile"][-1] % 16 == 8
 
 
@@ -216,7 +216,7 @@ def test_rows_stay_in_registers(name):
 
 def test_the_length_of_a_row_decides_who_takes_it():
     def softmax(*shape):
-        return launches(for_shapes(workloads.softmax, shape))
+        return launches(for_shapes(core.softmax, shape))
 
     (short,), (long,) = softmax(65536, 32), softmax(4096, 50000)
     assert short.blocks == 4096 and short.tensors["x_row"] == [8, 1, 4]
@@ -234,7 +234,7 @@ def test_transposes_and_stencil_chains_go_through_shared_memory():
     [
         (samples.total, (4096, 4096)),
         (samples.row_sums, (8, M)),
-        (workloads.column_sum, (M, 3)),
+        (core.column_sum, (M, 3)),
         (samples.argmax, (M, 9)),
     ],
 )

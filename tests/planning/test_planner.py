@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import hybrid
-from benchmarks.workloads import WORKLOADS, attention, column_sum, matmul, softmax, transpose
+from benchmarks.tables.core import CORE, attention, column_sum, matmul, softmax, transpose
 from hybrid.codegen.cpu.generate import generate
 from hybrid.driver import pipeline
 from hybrid.ir.interpreter import evaluate
@@ -125,7 +125,7 @@ def test_the_register_tile_stays_in_registers(flip):
 
 
 def test_products_inside_a_row_loop_are_found():
-    assert len(register_tiles(attention, *WORKLOADS["attention"].inputs())) == 2
+    assert len(register_tiles(attention, *CORE["attention"].inputs())) == 2
 
 
 def test_threads_only_where_they_pay():
@@ -215,7 +215,7 @@ def test_searches_keep_ties_and_skip_nan(function, special, share):
 
 
 def test_a_schedule_is_data_that_replays():
-    program = canonical(attention, *WORKLOADS["attention"].inputs())
+    program = canonical(attention, *CORE["attention"].inputs())
     schedule = plan(program, AVX512)
     for step in schedule.steps:
         program = step.apply(program)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import hybrid
-from benchmarks import operator_kernels as kernels
+from benchmarks.tables import research as kernels
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find, loops_in
 from hybrid.planning.cpu.planner import plan

@@ -168,7 +168,7 @@ def test_only_a_kernel_that_can_fault_waits(gpu, monkeypatch):
     waits = calls_of(monkeypatch, gpu, "download", "synchronize", "upload")
     k.bump(k.transpose(table))
     assert waits == []
-    with pytest.raises(IndexError, match=r"(?s)index 6 .*`table`.*workloads\.py"):
+    with pytest.raises(IndexError, match=r"(?s)index 6 .*`table`.*core\.py"):
         k.gather(table, bad)
     assert waits.count("download") == 1
     assert_on_gpu(k.gather(table, rows), X[[5, -1, 0]])

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import hybrid
-from benchmarks.workloads import matmul
+from benchmarks.tables.core import matmul
 from hybrid.driver import cache
 from hybrid.runtime import interrupts
 

@@ -190,7 +190,7 @@ def test_a_child_that_imports_us_leaves_the_team_of_its_parent_alone(run_python)
 
 
 def test_beside_a_blas_pool():
-    from benchmarks.workloads import matmul
+    from benchmarks.tables.core import matmul
 
     a = (np.arange(300 * 300, dtype="float32") % 5).reshape(300, 300)
     kernel = hybrid.kernel(matmul)

@@ -3,13 +3,13 @@
 import numpy as np
 
 import hybrid
-from benchmarks import workloads
+from benchmarks.tables import core
 from hybrid import allocate, exp, grid, output_tensor, tanh
 from hybrid.dispatch.trees import leaves_of
 from hybrid.tracing.jit.jit import Jit
 
 softmax, layernorm, matmul, stencil, transpose, column_sum, gather = (
-    hybrid.kernel(getattr(workloads, name))
+    hybrid.kernel(getattr(core, name))
     for name in ("softmax", "layernorm", "matmul", "stencil", "transpose", "column_sum", "gather")
 )
 

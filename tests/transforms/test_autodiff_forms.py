@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from benchmarks.operator_kernels import rotary
-from benchmarks.workloads import WORKLOADS
+from benchmarks.tables.core import CORE
+from benchmarks.tables.research import rotary
 from hybrid.analysis.dependence import carried
 from hybrid.analysis.places import Place, band
 from hybrid.ir import nodes as ir
@@ -17,8 +17,8 @@ from tests.support.stages import translated
 
 
 def workload(name, dtype="float64"):
-    inputs = [x.astype(dtype) if x.dtype.kind == "f" else x for x in WORKLOADS[name].inputs(small=True)]
-    return Call(translated(WORKLOADS[name].kernel, *inputs), inputs)
+    inputs = [x.astype(dtype) if x.dtype.kind == "f" else x for x in CORE[name].inputs(small=True)]
+    return Call(translated(CORE[name].kernel, *inputs), inputs)
 
 
 def case(name):

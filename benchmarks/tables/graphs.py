@@ -13,7 +13,7 @@ from benchmarks import report
 from benchmarks.peers import OURS, PEERS, Adapter, Peer
 from benchmarks.results import Results
 from benchmarks.rounds import ROOT, parse_rounds, run_rounds
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.tables.core import CORE, Workload
 from hybrid import exp, ops, output_tensor
 from hybrid.tracing.jit.jit import Jit
 
@@ -41,7 +41,7 @@ def residual_layernorm(x, residual, gain, bias):
 
 
 def _residual_layernorm(xp, x, residual, gain, bias):
-    return WORKLOADS["layernorm"].reference(xp, x + residual, gain, bias)
+    return CORE["layernorm"].reference(xp, x + residual, gain, bias)
 
 
 def mlp(x, w1, b1, w2, b2):
@@ -65,8 +65,8 @@ FUSED = Adapter(lambda row, workload: {"jit": hybrid.jit(workload.kernel)})
 UNFUSED = Adapter(lambda row, workload: {"jit": Jit(workload.kernel, lambda: False)})
 COLUMNS = {
     **{name: PEERS[name] for name in RIVALS},
-    "unfused": Peer("hybrid", "benchmarks.graphs:UNFUSED"),
-    OURS: Peer("hybrid", "benchmarks.graphs:FUSED"),
+    "unfused": Peer("hybrid", "benchmarks.tables.graphs:UNFUSED"),
+    OURS: Peer("hybrid", "benchmarks.tables.graphs:FUSED"),
 }
 
 
@@ -113,7 +113,7 @@ def compile_seconds(nodes: int) -> float:
 
 def compile_table(rounds: int) -> str:
     def afresh(nodes: int) -> float:
-        program = f"from benchmarks.graphs import compile_seconds; print(compile_seconds({nodes}))"
+        program = f"from benchmarks.tables.graphs import compile_seconds; print(compile_seconds({nodes}))"
         with tempfile.TemporaryDirectory() as cache:
             environment = os.environ | {"HYBRID_CACHE_DIR": cache}
             return float(subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, env=environment))
@@ -129,7 +129,7 @@ def compile_table(rounds: int) -> str:
 
 def main(arguments: list[str]) -> int:
     rounds = parse_rounds(arguments, "graphs", __doc__, default=3)
-    results = run_rounds("benchmarks.graphs:GRAPHS", list(GRAPHS), COLUMNS, rounds)
+    results = run_rounds("benchmarks.tables.graphs:GRAPHS", list(GRAPHS), COLUMNS, rounds)
     print(report.paragraphs(speed_table(results), compile_table(rounds), report.setting([*RIVALS, OURS], rounds)))
     return 1 if results.failed_rows else 0
 

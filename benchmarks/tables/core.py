@@ -1,6 +1,6 @@
 """The benchmark kernels, written as a user would: textbook loop order and no hints.
 
-A new row is one entry in WORKLOADS. Its reference takes an array namespace first, so NumPy, torch and jax.numpy
+A new row is one entry in CORE. Its reference takes an array namespace first, so NumPy, torch and jax.numpy
 can all run it; a peer that knows a better formulation lists that in its own module.
 """
 
@@ -305,7 +305,7 @@ class Workload:
         return self.deviation(result, self.expected(inputs))
 
 
-WORKLOADS = {
+CORE = {
     "matmul": Workload(matmul, _product, [(1024, 1024)] * 2, [(7, 19), (19, 37)]),
     "batched_matmul": Workload(batched_matmul, _product, [(64, 128, 128)] * 2, [(3, 5, 7), (3, 7, 18)]),
     "matmul_f16": Workload(matmul, _product, [(1024, 1024)] * 2, [(7, 9), (9, 21)], "float16"),
