@@ -6,6 +6,7 @@ compute the elements along their common edge, so no tile waits for another.
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from hybrid.analysis.contractions import tiled_reductions
@@ -120,9 +121,9 @@ def _is_cheap(profit: Profitability, nest: ir.For, store: ir.Store, reads: list[
     return cycles <= (work + _CACHED) * vectors + profit.boundary_cycles
 
 
-def tile_stencils(profit: Profitability) -> None:
-    """From the last reader back, so that one loop over tiles collects a whole chain."""
-    tried: set[str] = set()
+def tile_stencils(profit: Profitability, spared: Iterable[str] = ()) -> None:
+    """From the last reader back, so that one loop over tiles collects a whole chain. `spared` readers stay whole."""
+    tried = set(spared)
     while found := _next_reader(profit.schedule.program.body, tried):
         reader, producers = found
         tried.add(reader.name)
