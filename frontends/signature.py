@@ -117,6 +117,7 @@ class Result:
     is_complex: bool = False  # its last axis has the two parts
     extents: tuple[int | None, ...] = ()  # for an axis of which only the start is in use, the output that says how much
     is_column: bool = False  # a tuple of such lists stands for one list of tuples
+    if_empty: str = ""  # for an array that was made of a list: with no rows, it is a vector of this dtype
 
     @property
     def is_trimmed(self) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -201,3 +201,8 @@ def reshaping(old: Index, new: Index) -> Callable[[Index], Index]:
         return tuple(index.get(axis, 0) for axis in range(len(old)))
 
     return locate
+
+
+def are_adjacent(places: Sequence[int]) -> bool:
+    """Of the numbers and arrays in an index. If so, the arrays' axes take their place, and otherwise they go first."""
+    return places[-1] - places[0] < len(places)

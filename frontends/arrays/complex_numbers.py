@@ -79,16 +79,17 @@ def _scale_for(size: Any) -> Any:
     return 1 / step if size > far else step if size < 1 / far else kind(1)
 
 
-def _root(x: Any) -> Any:
-    """Its gradient at zero is 0, as that of `abs` is."""
-    return np.where(x == 0, 0, np.sqrt(np.where(x == 0, 1, x)))
+def root_of_squares(x: Any) -> Any:
+    """Its gradient at zero is 0, as that of `abs` is, where that of `sqrt` would be NaN."""
+    root = np.where(x == 0, 0, np.sqrt(np.where(x == 0, 1, x)))
+    return root  # noqa: RET504
 
 
 @_formula("abs")
 def _modulus(z: Any) -> Any:
     a, b = abs(z.real), abs(z.imag)
     scale = _scale_for(np.maximum(a, b))
-    length = _root((a * scale) ** 2 + (b * scale) ** 2) / scale
+    length = root_of_squares((a * scale) ** 2 + (b * scale) ** 2) / scale
     return np.where((a == math.inf) | (b == math.inf), math.inf, length)
 
 
@@ -144,7 +145,8 @@ def _scaled(z: Any, factor: Any) -> Any:
 def _sqrt(z: Any) -> Any:
     scale = _scale_for(np.maximum(abs(z.real), abs(z.imag)))
     small = _scaled(z, scale)
-    larger = np.where(np.isinf(z.imag), math.inf, _root((abs(small.real) + _modulus(small)) / 2) / np.sqrt(scale))
+    root = root_of_squares((abs(small.real) + _modulus(small)) / 2)
+    larger = np.where(np.isinf(z.imag), math.inf, root / np.sqrt(scale))
     smaller = np.where(np.isinf(z.imag), z.imag, z.imag / np.where(larger == 0, 1, 2 * larger))
     is_right = z.real >= 0
     return from_parts(

@@ -88,9 +88,14 @@ def _astype(a: Any, dtype: Any, order: Any = "K", *, copy: Any = True) -> Any:
     return _copied(a, dtype, order) if _is_true(copy) or not _has_dtype(a, dtype) else _in_order(a, order)
 
 
-@implements(np.copy, method="copy")
-def _copy(a: Any, order: Any = "K") -> Any:
+@implements(method="copy")
+def _copy_method(a: Any, order: Any = "K") -> Any:
     return _copied(a, None, order)
+
+
+@implements(np.copy)
+def _copy(a: Any, order: Any = "K") -> Any:
+    return as_array(_copied(a, None, order))
 
 
 @implements(np.positive)

@@ -10,7 +10,7 @@ import numpy as np
 
 from hybrid.frontends.arrays import axes, primitives
 from hybrid.frontends.arrays.axes import Axes, Index, broadcast_shape, picked, reduction, sorted_axes, unravel_index
-from hybrid.frontends.arrays.complex_numbers import is_complex, squared_modulus
+from hybrid.frontends.arrays.complex_numbers import is_complex, root_of_squares, squared_modulus
 from hybrid.frontends.arrays.primitives import compile_time, element, implements, is_strict, rearranged, require, room
 from hybrid.frontends.arrays.ufuncs import cast
 from hybrid.frontends.element_types import element_type
@@ -126,12 +126,6 @@ def _is_euclidean(ord: Any, rank: int) -> bool:
 @compile_time
 def _is_one_of(ord: Any, *orders: Any) -> bool:
     return ord in orders
-
-
-def root_of_squares(squares: Any) -> Any:
-    """Of a sum of squares. Its gradient at zero is 0, where that of `sqrt` would be NaN."""
-    root = np.where(squares == 0, 0, np.sqrt(squares))
-    return root  # noqa: RET504
 
 
 @compile_time

@@ -7,7 +7,7 @@ import numpy as np
 
 from hybrid.frontends.arrays import primitives
 from hybrid.frontends.arrays.axes import flat_index, normalized_axes, picked, reduction, sorted_axes
-from hybrid.frontends.arrays.complex_numbers import conjugated, is_complex, squared_modulus
+from hybrid.frontends.arrays.complex_numbers import conjugated, is_complex, root_of_squares, squared_modulus
 from hybrid.frontends.arrays.primitives import (
     compile_time,
     element,
@@ -26,7 +26,6 @@ from hybrid.frontends.arrays.reductions import (
     number_for_sums,
     reduce_blocks,
     require_terms,
-    root_of_squares,
     worst_value,
 )
 from hybrid.frontends.arrays.scans import without_nan

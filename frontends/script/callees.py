@@ -16,6 +16,7 @@ from hybrid.frontends.arrays.primitives import COMPILE_TIME, PRIMITIVES
 from hybrid.frontends.script import generators, intrinsics
 from hybrid.frontends.script.foreign import without_numba
 from hybrid.frontends.script.locate import unwrapped
+from hybrid.frontends.script.signatures import signatures_of
 from hybrid.frontends.script.source import Source, package_of, read_source
 
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "hybrid", "jax", "numba", "scipy", "torch"})
@@ -24,7 +25,7 @@ _DEFINED_AS = ChainMap(DEFINITIONS, intrinsics.DEFINED_AS)  # higher layers add 
 
 @dataclass(frozen=True)
 class Callee:
-    function: Any  # a Source where it is a kernel
+    function: Any  # a Source where it is a kernel, or has Numba's signatures
     args: tuple[Any, ...]  # which go before the call's own
     keywords: dict[str, Any]
     strict: bool = False
@@ -65,6 +66,8 @@ def callee_of(target: Any) -> Callee:
         elif not isinstance(target, FunctionType) and isinstance(getattr(target, "hybrid_source", None), Source):
             owner = () if target.hybrid_owner is None else (target.hybrid_owner,)
             return Callee(target.hybrid_source, (*owner, *args), keywords, target.hybrid_strict)
+        elif signatures_of(target):
+            return Callee(read_source(target), args, keywords)
         elif (inner := unwrapped(target)) is not target:
             target = inner
         elif not isinstance(target, type) and isinstance(method := type(target).__call__, FunctionType):

@@ -17,7 +17,7 @@ from hybrid.frontends.arrays import lists as list_methods
 from hybrid.frontends.arrays import primitives, ufuncs
 from hybrid.frontends.element_types import ComplexType, ElementType
 from hybrid.frontends.limits import DEEPEST_CALL
-from hybrid.frontends.script import bits, complexes, draws, foreign, generators, intrinsics, lists, tensors
+from hybrid.frontends.script import bits, complexes, draws, empty_lists, foreign, generators, intrinsics, lists, tensors
 from hybrid.frontends.script.callees import Callee, callee_of
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.frame import Closure, Function
@@ -106,6 +106,8 @@ class Calls:
             return self._named_tuple(target, args, named)
         if isinstance(target, np.ufunc) and len(args) == target.nin + 1 and target.nout == 1:
             args, named = args[:-1], named | {"out": args[-1]}
+        if target is np.asarray and args and isinstance(args[0], Growing):
+            target = np.array
         if _makes_arrays_of_lists(target):
             args = [lists.for_numpy(context, each) for each in args]
             named = {name: lists.for_numpy(context, each) for name, each in named.items()}
@@ -119,6 +121,14 @@ class Calls:
             context.watch("{0}.args, tuple({0}.keywords.items())", target)
         args = [*map(context.from_python, callee.args), *args]
         named = {name: context.from_python(value) for name, value in callee.keywords.items()} | named
+        translate = partial(self._call_function, node, target, callee, args, named)
+        is_users = callee.is_in_the_language and not callee.is_ours
+        return translate() if is_users else empty_lists.call(context, target, args, named, translate)
+
+    def _call_function(
+        self, node: ast.expr, target: Any, callee: Callee, args: list[Value], named: dict[str, Value]
+    ) -> Value:
+        context = self._context
         if callee.function is primitives.elementwise and not named:
             return self._elementwise(context.frame.number(node), args[0], args[1:])
         if (value := self._intrinsic(callee.function, args, named)) is not None:

@@ -5,11 +5,11 @@ would share the memory instead. That shows only if one of the two is written whi
 Then, or if its shape changes, the variable is kept by reference.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from hybrid.frontends.element_types import ElementType
-from hybrid.frontends.script import tensors
+from hybrid.frontends.script import empty_lists, tensors
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.frame import UNSET, Bindings
 from hybrid.frontends.script.storage import Way
@@ -58,22 +58,8 @@ class Homes:
         self.views[name] = tensors.new_tensor(self._context, like.shape, self._working_dtype(like))
 
     def _moved(self, bindings: Bindings, names: list[str], made: Collection[ir.Buffer]) -> Bindings:
-        context, sharing = self._context, self._context.sharing
         sources = {name: self._fitting(name, bindings[name].value) for name in names}
-        buffers = [source.buffer for source in sources.values()]
-        for name, source in sources.items():
-            twins = [self.views[other].buffer for other in names if sources[other].buffer is source.buffer]
-            older = [buffer for buffer in sharing.partners(source.buffer) if buffer not in made]
-            sharing.moved(source.buffer, self.views[name].buffer, self._first_write)
-            if older or buffers.count(source.buffer) > 1:
-                sharing.link(context.frame.variable(name), [*twins, *older], self._first_write)
-        homes = {self.views[name].buffer for name in names}
-        with sharing.unseen():
-            for name, source in sources.items():
-                if source.buffer in homes:  # it may be overwritten before it is read
-                    sources[name] = tensors.copy(context, source, source.dtype)
-            for name, source in sources.items():
-                tensors.store(context, self.views[name], source)
+        move_home(self._context, sources, {name: self.views[name] for name in names}, made, self._first_write)
         return bindings | {name: replace(bindings[name], value=self.views[name]) for name in names}
 
     def _fitting(self, name: str, value: object) -> View:
@@ -87,11 +73,41 @@ class Homes:
         return FLOAT32 if view.dtype.is_half and not self._context.arithmetic.strict else view.dtype
 
 
+def move_home(
+    context: Context,
+    arrays: Mapping[str, View],
+    homes: Mapping[str, View],
+    made: Collection[ir.Buffer],
+    first_write: int,
+) -> dict[str, View]:
+    """Copies each variable that has a home to a corner of it. Nothing older than the block names what it has `made`."""
+    sharing, sources, moved = context.sharing, {name: arrays[name] for name in homes}, {}
+    empty_lists.require_items(context, *sources.values())
+    for name, source in sources.items():
+        twins = [homes[other].buffer for other in homes if sources[other].buffer is source.buffer]
+        older = [buffer for buffer in sharing.partners(source.buffer) if buffer not in made]
+        sharing.moved(source.buffer, homes[name].buffer, first_write)
+        if older or twins[1:]:
+            sharing.link(context.frame.variable(name), [*twins, *older], first_write)
+    with sharing.unseen():
+        written = buffers_read(homes.values())  # these may be overwritten before they are read
+        sources |= {name: tensors.copy(context, v, v.dtype) for name, v in sources.items() if v.buffer in written}
+        for name, source in sources.items():
+            shape = context.writer.freeze_view(source).shape
+            for extent, room in zip(shape, homes[name].shape, strict=True):
+                if context.is_capacity(room):
+                    context.require_room(extent, room)
+            moved[name] = View.corner(homes[name].buffer, shape, source.is_complex)
+            tensors.store(context, moved[name], source)
+    return moved
+
+
 def is_sole_owner(context: Context, name: str) -> bool:
     """Whether it names a tensor that was made just now, and that nothing else can reach."""
     if not isinstance(view := context.frame.known(name), View):
         return False
     is_new = any(isinstance(stmt, ir.Allocate) and stmt.buffer is view.buffer for stmt in context.writer.block)
+    is_new &= view.buffer not in context.of_lists  # what is noted of it would not hold for a later value
     return is_new and view.buffer not in buffers_read(context.other_values(name))
 
 

@@ -77,6 +77,7 @@ class Context:
         self.loops: dict[ir.Var, tuple[ast.For, ir.For]] = {}  # those of one axis, each with its statement
         self.is_deferred = False  # see `back_at`
         self.implicit: dict[Hashable, Value] = {}
+        self.of_lists: dict[ir.Buffer, tuple[View, ElementType]] = {}  # see `empty_lists`
         self.capacities: list[tuple[ir.Var, int]] = []  # each with a typical value
         # The calls and loops that this point is inside. Each comes with its function's tree, and a loop also with what
         # gives the number of its iteration.

@@ -10,7 +10,7 @@ import numpy as np
 from hybrid.frontends.arrays.catalogue import METHODS
 from hybrid.frontends.arrays.lists import LIST_METHODS
 from hybrid.frontends.limits import MOST_CONFIGURATIONS
-from hybrid.frontends.script import complexes, lists, operations, references, tensors, unions
+from hybrid.frontends.script import complexes, empty_lists, lists, operations, references, tensors, unions
 from hybrid.frontends.script.comprehensions import Comprehension
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.desugar import Import
@@ -165,6 +165,10 @@ class Expressions:
                 )
             case ast.Attribute(owner, name):
                 return operations.attribute(context, self.value(owner), name)
+            case ast.Subscript(ast.Attribute(ast.Name() as owner, "shape"), ast.Constant(0)) if context.of_lists and (
+                empty_lists.dtype_if_empty(context, array := self.value(owner))
+            ):
+                return self._call(node, Static(len), [array], {})
             case ast.Subscript():
                 return self._selected(node, *self.subscript(node))
             case Comprehension(is_lazy=False):

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from hybrid.frontends.arrays.catalogue import DEFINITIONS
+from hybrid.frontends.arrays.declared import in_loop_of
 from hybrid.frontends.arrays.primitives import elementwise
-from hybrid.frontends.arrays.vectorized import in_loop_of
 from hybrid.frontends.script import intrinsics
 
 _TABLES = DEFINITIONS, intrinsics.OPERATOR_OF, intrinsics.DEFINED_AS

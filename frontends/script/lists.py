@@ -6,7 +6,7 @@ from functools import reduce
 from typing import Any, cast
 
 from hybrid.frontends.element_types import ElementType, part_of, promoted
-from hybrid.frontends.script import complexes, tensors, unions, views
+from hybrid.frontends.script import complexes, empty_lists, tensors, unions, views
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.promotion import Scalar, ScalarType, union
 from hybrid.frontends.script.storage import Way
@@ -303,15 +303,15 @@ def columns_of(context: Context, items: Growing) -> tuple[list[View], type | Non
 
 
 def as_array(context: Context, items: Growing, if_empty: DType = FLOAT64) -> View:
-    """A copy, as `np.array` makes. Where NumPy makes float64 of an empty list, this has the items' dtype."""
+    """A copy, as `np.array` makes."""
     used, kind = columns_of(context, items)
-    if not used:
+    if not used or used[0].shape[0] == build.ZERO:
         return tensors.new_tensor(context, (build.ZERO,), if_empty)
     length = used[0].shape[0]
     if not kind:
-        return tensors.copy(context, used[0], used[0].dtype)
+        return empty_lists.note(context, tensors.copy(context, used[0], used[0].dtype), if_empty)
     shape, dtype = (length, ir.Const(len(used)), *used[0].shape[1:]), reduce(promoted, (each.dtype for each in used))
     array = tensors.new_tensor(context, shape, dtype)
     for number, column in enumerate(used):
         tensors.store(context, tensors.index(context, array, [slice(None), Scalar.of(number)]), column)
-    return array
+    return empty_lists.note(context, array, if_empty)

@@ -17,6 +17,7 @@ from typing import Any
 from hybrid.errors import CompileError
 from hybrid.frontends.guards.allowed import CACHED
 from hybrid.frontends.guards.spelling import with_inner
+from hybrid.frontends.script.signatures import signatures_of
 from hybrid.frontends.script.trees import compile_function, copied, parameters_of, parse
 
 Definition = ast.FunctionDef | ast.Lambda
@@ -142,7 +143,8 @@ def unwrapped(function: Any) -> Any:
 
 def _is_transparent(wrapper: Any) -> bool:
     if not isinstance(wrapper, FunctionType):
-        return isinstance(wrapper, staticmethod | CACHED) or hasattr(wrapper, "py_func")  # numba's dispatcher
+        is_numbas = hasattr(wrapper, "py_func") and not signatures_of(wrapper)
+        return is_numbas or isinstance(wrapper, staticmethod | CACHED)
     inner = inspect.getattr_static(wrapper, "__wrapped__")
     try:
         names = {name for name, value in inspect.getclosurevars(wrapper).nonlocals.items() if value is inner}

@@ -8,7 +8,7 @@ from hybrid.frontends.arrays.catalogue import DEFINITIONS, METHODS
 from hybrid.frontends.arrays.lists import LIST_METHODS, contains, sliced
 from hybrid.frontends.guards.guard_set import MISSING
 from hybrid.frontends.limits import LONGEST_TUPLE
-from hybrid.frontends.script import complexes, generators, lists, selection, tensors, values, views
+from hybrid.frontends.script import complexes, empty_lists, generators, lists, selection, tensors, values, views
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.trees import OPERATOR_NAMES
@@ -45,7 +45,9 @@ def operate(context: Context, name: str, operands: Sequence[Value], ufunc: bool 
     if OPERATORS[name].rule is Rule.COMPARE:
         operands = [_as_compared_with(context, *pair) for pair in (operands, operands[::-1])]
     if ufunc or any(map(tensors.is_array, operands)):
-        return tensors.apply(context, apply, [lists.for_numpy(context, each) for each in operands])
+        operands = [lists.for_numpy(context, each) for each in operands]
+        empty_lists.require_items(context, *operands)
+        return tensors.apply(context, apply, operands)
     match name, operands:
         case "add", [tuple() as first, tuple() as second]:
             return values.within_limit(like(first, first + second))
@@ -130,6 +132,8 @@ def unpack(context: Context, value: Value) -> list[Value]:
 
 
 def attribute(context: Context, owner: Value, name: str) -> Value:
+    if isinstance(owner, View) and name != "size" and (name != "shape" or empty_lists.has_rows(context, owner)):
+        empty_lists.require_items(context, owner)
     match owner, name:
         case View() | Elementwise(), "shape":
             return tensors.shape_of(context, owner)
@@ -191,8 +195,13 @@ def select(context: Context, owner: Value, keys: Sequence[Value | slice]) -> Val
     """What `owner[keys]` reads."""
     match owner, keys:
         case View() | Elementwise(), _:
-            found = selection.read(context, selection.place_of(context, tensors.as_view(context, owner), keys))
-            return found if tensors.is_array(found) or Static(...) in keys else context.number(found)
+            place = selection.place_of(context, tensors.as_view(context, owner), keys)
+            if isinstance(place, View) and not (place.shape or Static(...) in keys):
+                return context.number(place)
+            if isinstance(place, View) and not any(isinstance(key, View) for key in keys):
+                return place
+            empty_lists.require_items(context, owner)
+            return selection.read(context, place)
         case Growing(), [slice() as key]:
             return context.inline(sliced, [owner, tensors.positions(context, lists.length_of(context, owner), key)])
         case Growing(), [key]:

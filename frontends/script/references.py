@@ -18,8 +18,8 @@ from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.errors import Span
 from hybrid.frontends.arrays.lists import LIST_METHODS
 from hybrid.frontends.limits import MOST_CONFIGURATIONS
-from hybrid.frontends.script import lists, tensors, views
-from hybrid.frontends.script.carried import is_sole_owner
+from hybrid.frontends.script import empty_lists, lists, tensors, views
+from hybrid.frontends.script.carried import is_sole_owner, move_home
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.frame import UNSET, Binding, Bindings, Closure
 from hybrid.frontends.script.promotion import Scalar
@@ -129,6 +129,7 @@ def either_array(context: Context, arrays: Sequence[View | Elementwise], blocks:
     shape = tuple(ir.Load(slot) if slot else extent for slot, extent in zip(slots, arrays[0].shape, strict=True))
     for array, block in zip(arrays, blocks, strict=True):
         with writer.nested() as steps, context.sharing.unseen():
+            empty_lists.require_items(context, array)
             own = tuple(map(writer.keep, array.shape))
             tensors.store(context, View.corner(whole.buffer, own, whole.is_complex), array)
             writer.emit(*(ir.Store(slot, (), extent) for slot, extent in zip(slots, own, strict=True) if slot))
@@ -292,7 +293,7 @@ class Join:
 
         What it comes in with is copied there too, which saves a configuration, unless a write could tell.
         """
-        context, sharing = self._context, self._context.sharing
+        context = self._context
         arrays = {
             name: tensors.as_view(context, v) for name, v in configuration.items() if isinstance(v, View | Elementwise)
         }
@@ -312,25 +313,8 @@ class Join:
             if not more:
                 break
             homes |= {name: self._home(name, arrays[name]) for name in more}
-        written = {home.buffer for home in homes.values()}
-        for name in homes:
-            source = arrays[name].buffer
-            twins = [homes[other].buffer for other in homes if arrays[other].buffer is source]
-            older = [buffer for buffer in sharing.partners(source) if buffer not in made | written]
-            sharing.moved(source, homes[name].buffer, self._first_write)
-            if older or twins[1:]:
-                sharing.link(context.frame.variable(name), [*twins, *older], self._first_write)
-        with sharing.unseen():
-            sources = {name: arrays[name] for name in homes}
-            sources |= {name: tensors.copy(context, v, v.dtype) for name, v in sources.items() if v.buffer in written}
-            for name, source_view in sources.items():
-                shape = context.writer.freeze_view(source_view).shape
-                for extent, room in zip(shape, homes[name].shape, strict=True):
-                    if context.is_capacity(room):
-                        context.require_room(extent, room)
-                arrays[name] = View.corner(homes[name].buffer, shape, source_view.is_complex)
-                tensors.store(context, arrays[name], source_view)
-        return configuration | arrays
+        made |= {home.buffer for home in homes.values()}
+        return configuration | arrays | move_home(context, arrays, homes, made, self._first_write)
 
     def _lists_copied_home(self, configuration: Configuration) -> Configuration:
         """The same for a list, such as a search's next frontier. One that has two names is left, to be refused."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from hybrid.errors import Span
-from hybrid.frontends.script import lists, tensors
+from hybrid.frontends.script import empty_lists, lists, tensors
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.values import (
@@ -50,7 +50,12 @@ class Results:
         if not isinstance(value, View | Elementwise):
             remedy = "Return tensors and numbers, or tuples of them, with the same ranks and dtypes on every path."
             raise Refusal(f"a kernel cannot return {describe(value)} here", remedy)
-        return self._tensor(tensors.as_view(context, value))
+        result = self._tensor(tensors.as_view(context, value))
+        if result.is_trimmed and (if_empty := empty_lists.dtype_if_empty(context, value)):
+            return replace(result, if_empty=str(if_empty))
+        context.span = self._span
+        empty_lists.require_items(context, value)
+        return result
 
     def _number(self, value: ir.Expr) -> int:
         self.outputs.append(ir.Buffer(self._context.writer.names.fresh("result"), value.dtype))

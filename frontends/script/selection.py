@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from hybrid.frontends.arrays import selection
-from hybrid.frontends.script import lists, tensors, views
+from hybrid.frontends.arrays.axes import are_adjacent
+from hybrid.frontends.script import empty_lists, lists, tensors, views
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.values import (
@@ -70,7 +71,9 @@ def _as_key(context: Context, key: Value | slice) -> Value | slice:
     if isinstance(key, Static) and isinstance(key.value, slice):
         return key.value
     if isinstance(key, Growing):
-        return lists.as_array(context, key, INT64)
+        key = lists.as_array(context, key, INT64)
+    if isinstance(key, View) and len(key.shape) > 1:
+        empty_lists.require_items(context, key)
     return tensors.from_items(context, key, None if key else INT64) if isinstance(key, tuple | Counted) else key
 
 
@@ -110,9 +113,8 @@ def _picked(context: Context, view: View, keys: Keys) -> Picked:
         raise Refusal("an array that is an index must hold integers or bools", "Convert it with `astype`.")
     together = tensors.elementwise(context, lambda *numbers: numbers[0], [*arrays.values()])
     readers = {axis: tensors.reader(context, array, together.shape) for axis, array in arrays.items()}
-    # Their axes take the place of the first of them, unless something stands between them: then they go first.
     places = [place for place, key in enumerate(spelled) if not isinstance(key, slice | Static)]
-    first = min(arrays) if places[-1] - places[0] < len(places) else 0
+    first = min(arrays) if are_adjacent(places) else 0
     others, last = [axis for axis in range(len(kept)) if axis not in arrays], first + len(together.shape)
     span = context.span
 
@@ -130,10 +132,11 @@ def _picked(context: Context, view: View, keys: Keys) -> Picked:
 
 
 def read(context: Context, place: Place) -> Value:
+    """A copy. An array of rank 0 indexes as a number does, but NumPy copies what it picks."""
     if isinstance(place, Masked):
         return context.inline(selection.compressed, [place.view, place.mask])
     if isinstance(place, View):
-        return place
+        return tensors.copy(context, place, place.dtype)
     reads = buffers_read([place.view, *place.arrays])
     return Elementwise(place.shape, lambda at: context.number(place.at(at)), place.room, reads, context.span)
 

@@ -8,7 +8,8 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from types import FunctionType
 from typing import Any
 
@@ -18,6 +19,7 @@ from hybrid.errors import CompileError, Span
 from hybrid.frontends.guards.allowed import package
 from hybrid.frontends.limits import DEEPEST_SYNTAX, LONGEST_SOURCE
 from hybrid.frontends.script.locate import first_line_of, locate, unwrapped
+from hybrid.frontends.script.signatures import signatures_of, with_conversions
 from hybrid.frontends.script.trees import as_def, parse
 from hybrid.frontends.supplied import SUPPLIED_MODULES
 
@@ -51,6 +53,8 @@ class Source:
 
 def read_source(function: Callable[..., Any]) -> Source:
     plain = unwrapped(function) if callable(function) else function
+    if signatures_of(plain):
+        return _with_signatures(plain)
     if not isinstance(plain, FunctionType):
         remedy = "Pass a function written with `def`, or its source as a string."
         raise CompileError(f"a kernel cannot be made from a {type(plain).__name__}", remedy=remedy)
@@ -63,6 +67,12 @@ def read_source(function: Callable[..., Any]) -> Source:
     own_lines = lines[first_line - 1 : tree.end_lineno]
     _check_length(sum(map(len, own_lines)))
     return _check_depth(Source(plain, tree, first_line, tuple(line.rstrip() for line in own_lines)))
+
+
+@lru_cache(maxsize=256)
+def _with_signatures(dispatcher: Any) -> Source:
+    source = read_source(dispatcher.py_func)
+    return replace(source, tree=with_conversions(source.tree, signatures_of(dispatcher)))
 
 
 def package_of(function: FunctionType) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from hybrid.array.functions import Shape, broadcast, dtype_of, numbers_of, outline, require_broadcast
 from hybrid.dispatch.kernel import Kernel, LibraryKernel, kernel
 from hybrid.errors import ShapeError
-from hybrid.frontends.arrays.axes import Index, broadcast_index
+from hybrid.frontends.arrays.axes import Index, are_adjacent, broadcast_index
 from hybrid.frontends.script.intrinsics import const_range, grid, output_tensor
 from hybrid.runtime.arrays import Operand
 
@@ -132,9 +132,8 @@ def selection_of(whole: Shape, key: Any) -> Selection:
     items = _spelled_out(given, whole)
     arrays = [item.shape for item in items if isinstance(item, _ARRAYS)]
     together = broadcast("an index", arrays)
-    # The arrays' axes take the place of the first of them, unless something stands between them: then they go first.
     places = [place for place, item in enumerate(given) if isinstance(item, (int, *_ARRAYS))]
-    is_placed = not arrays or places[-1] - places[0] >= len(places)
+    is_placed = not arrays or not are_adjacent(places)
     shape = list(together if is_placed else ())
     arrays_end, axes, positions = len(shape), list[_Axis](), list[Any]()
     for item in items:

@@ -1,7 +1,6 @@
 """Programs and interceptors know only real numbers. To them a complex array is a real one, with a last axis of 2."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -11,7 +10,6 @@ from hybrid.dispatch import trees
 from hybrid.dispatch.arguments import ArrayType
 from hybrid.dispatch.placement import PLAIN
 from hybrid.frontends.signature import ComplexArray, ComplexNumber
-from hybrid.ir.dtypes import DType
 from hybrid.runtime.arrays import Operand, complex_view, real_view
 from hybrid.runtime.cuda.array import DeviceArray
 from hybrid.runtime.foreign import library_of
@@ -37,14 +35,6 @@ def is_complex(leaf: Any) -> bool:
     if library := library_of(leaf):
         return library.is_complex(leaf)
     return isinstance(leaf, COMPLEX_NUMBERS)
-
-
-def dtype_of(spelling: Any) -> np.dtype[Any]:
-    """One that a kernel can take. It raises as `DType.of` does."""
-    with suppress(TypeError):
-        if spelling is not None and (dtype := np.dtype(spelling)) in (np.complex64, np.complex128):
-            return dtype  # type: ignore[no-any-return]
-    return DType.of(spelling).numpy
 
 
 def is_complex_array(leaf: Any) -> bool:

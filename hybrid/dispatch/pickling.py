@@ -17,6 +17,7 @@ from hybrid.frontends.guards.spelling import global_names
 from hybrid.frontends.script.callees import callee_of
 from hybrid.frontends.script.intrinsics import SUPPLIED
 from hybrid.frontends.script.locate import unwrapped
+from hybrid.frontends.script.signatures import signatures_of
 from hybrid.frontends.script.source import Source, read_source, source_from_text
 from hybrid.frontends.supplied import SUPPLIED_MODULES, Namespace
 
@@ -56,7 +57,8 @@ def to_data(source: Source) -> dict[str, Any]:
             return "partial", (stored(value.func), stored(value.args), stored_by_name(value.keywords))
         is_function = isinstance(value, FunctionType) or isinstance(getattr(value, "py_func", None), FunctionType)
         callee = callee_of(value) if is_function else None
-        if callee and isinstance(callee.function, FunctionType) and callee.is_in_the_language:
+        is_text = callee and isinstance(callee.function, FunctionType) and callee.is_in_the_language
+        if is_text or signatures_of(unwrapped(value) if is_function else None):
             return "function", function(read_source(value))
         if callee and isinstance(callee.function, Source):
             return "value", unwrapped(value)

@@ -57,6 +57,8 @@ def returned(
     value = outputs[returns.index]
     if returns.extents and returns.is_trimmed:
         value = trim(value, _lengths(returns, outputs))
+        if returns.if_empty and not value.shape[0]:
+            return _empty_vector(value, returns.if_empty, wrap)
     if returns.is_complex:
         value = from_pairs(wrap(value) if wrap else value, kind == "scalar")
     elif wrap:
@@ -64,6 +66,22 @@ def returned(
     elif kind == "scalar" and isinstance(value, np.ndarray):
         value = value[()]
     return list(value) if kind == "list" else value
+
+
+def _empty_vector(like: Any, name: str, wrap: Wrap | None) -> Any:
+    """Of the same kind, and on the same device."""
+    dtype = np.dtype(name)
+    part = np.finfo(dtype).dtype if dtype.kind == "c" else dtype
+    shape = (0, 2) if dtype.kind == "c" else (0,)
+    if isinstance(like, DeviceArray):
+        layout = layout_of(part, shape, np.empty(shape, part).strides, True)
+        empty = DeviceArray(layout, like.address, like.device, like.stream, like.owner)
+    elif name != "float64":  # it has that dtype already
+        empty = like.reshape(shape)
+    else:
+        empty = like.reshape(0).astype(name) if hasattr(like, "astype") else like.reshape(0).double()
+    empty = wrap(empty) if wrap else empty
+    return from_pairs(empty, False) if dtype.kind == "c" else empty
 
 
 def _lengths(result: Result, outputs: Sequence[Any]) -> list[Any]:

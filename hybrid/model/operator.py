@@ -11,9 +11,9 @@ import numpy as np
 from hybrid.array.tensor import Tensor
 from hybrid.dispatch.arguments import ArrayType
 from hybrid.dispatch.call import INTERCEPTOR, handler_for
-from hybrid.dispatch.complex_numbers import dtype_of
 from hybrid.dispatch.kernel import Kernel, bind, is_symbolic, result_types, with_attributes
 from hybrid.errors import ShapeError, user_span
+from hybrid.frontends.element_types import element_type
 from hybrid.frontends.signature import identity_of
 from hybrid.ir.dtypes import DType
 from hybrid.runtime.bounded import BoundedCache
@@ -101,7 +101,7 @@ def _stand_in(shape: Any, dtype: Any) -> Any:
             return tuple(_stand_in(shape, each) for each in dtype)
         if any(isinstance(item, tuple | list) for item in shape):
             return tuple(_stand_in(each, dtype) for each in shape)
-        return np.broadcast_to(np.zeros((), dtype_of(dtype)), tuple(shape))
+        return np.broadcast_to(np.zeros((), element_type(dtype).numpy), tuple(shape))
     except (TypeError, ValueError):
         remedy = f"Give a tuple of extents, and one of {', '.join(map(str, DType))}."
         raise ShapeError(f"no input can have the shape {shape!r} and the dtype {dtype!r}", remedy=remedy) from None

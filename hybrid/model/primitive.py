@@ -9,10 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from hybrid.dispatch.complex_numbers import dtype_of
 from hybrid.dispatch.kernel import Kernel, with_attributes
 from hybrid.errors import CompileError, ShapeError
 from hybrid.frontends.classify import checked_kind
+from hybrid.frontends.element_types import element_type
 from hybrid.model.operator import Operator, Types, dtypes_of, given_dtypes, given_shapes, shapes_of
 
 _BOOKKEEPING = ("akg", "op_imply_path", "input_names", "output_names", "primitive_target")
@@ -171,7 +171,7 @@ def _as_shapes(declared: Sequence[Any]) -> list[tuple[int, ...]]:
 
 
 def _as_dtypes(declared: Any) -> list[np.dtype[Any]]:
-    return [dtype_of(each) for each in (declared if isinstance(declared, tuple | list) else [declared])]
+    return [element_type(each).numpy for each in (declared if isinstance(declared, tuple | list) else [declared])]
 
 
 def _spelled(value: Any) -> str:

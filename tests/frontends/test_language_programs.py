@@ -65,6 +65,9 @@ COMPLEX = [
     "return cmath.exp(z[0]), cmath.sqrt(-4), cmath.polar(z[1]), cmath.rect(2, x[0]), 1j**n, np.power(z[0], n / 2)",
 ]
 INDEXING = [
+    "i = np.array(1) ;; row, same = m[i], m[i[()]] ;; row[0] = 9 ;; same[1] = 8 ;; m[i] += 1 ;; return row",
+    "i = k[0, ...] ;; a, b, c = m[:, i], x[i, ...], x[i:] ;; m[0] = x[2] = 0 ;; return a, b, c",
+    "a, b = m[np.copy(k[0])], m[np.argmax(k)] ;; m[:] = 0 ;; return a, b",
     "return x[k], m[k], m[:, k], m[k, k], m[k[:, None], k[:2]], m[1, k], m[[0, 2]], m[..., [1]], m[None, k, 1:]",
     "t = m.reshape(3, 2, 2) ;; j = k % 2 ;; return t[k, :, j], t[:, j, j], t[1, :, j], t[k, ..., j], t[:, 0, j]",
     "return x[x > 0], m[m > 0], m[m[:, 0] > 0], m[:, m[0] > 0], x[x > 9], m[m[:, 0] > -9, k[:3]], x[range(2)]",
@@ -200,3 +203,35 @@ def test_a_length_in_floats_on_run_time_sizes():
     kernel = hybrid.kernel(lambda v: np.arange(0.0, len(v), 1.0) * v)
     for size in (40, 41, 43, 47):
         assert_alike(kernel(np.ones(size)), np.arange(float(size)))
+
+
+FOUND = "a, pairs = [i for i in range(7) if x[i] > n], [(v, v) for v in m.flat if v > n] ;; "
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return np.array(a), np.asarray(pairs), np.sort(a), np.array(a, 'int8'), np.array(pairs).astype(complex), x[a]",
+        "p = np.array(pairs) ;; return len(p), p.size, p.shape[0], sum(u for u, v in p), np.array(a).shape, p.copy()",
+        "return np.array(a, int).sum(), np.array(pairs, 'float64').reshape(-1, 2), np.array([v * 1j for v in a])",
+    ],
+)
+@pytest.mark.parametrize("n", [0, 9])
+def test_an_array_of_an_empty_list_is_a_vector_of_floats(body, n):
+    check(FOUND + body, n=n)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return np.concatenate([k, a])",
+        "return k[:1] + a",
+        "return np.array(pairs).ndim",
+        "return np.array(a)[::-1]",
+        "b = np.arange(2) ;; for _ in range(n): ;; > b = np.array(a) ;; return b",
+    ],
+)
+def test_an_empty_list_raises_where_its_dtype_or_rank_would_show(body):
+    check(FOUND + body, n=0)
+    with pytest.raises(ValueError, match="this list is empty"):
+        run_ir(kernel_of(FOUND + body), *(ARGUMENTS | {"n": 9}).values())

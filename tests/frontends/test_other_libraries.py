@@ -1,5 +1,7 @@
 """Numba's spellings in a kernel, and what a kernel says of the functions that it cannot call."""
 
+import pickle
+
 import jax.numpy as jnp
 import numba
 import numpy as np
@@ -46,6 +48,31 @@ def test_numbas_spellings():
     wanted = np.float64(wanted[0]), *wanted[1:3], np.float64(wanted[3])
     assert_same(run_ir(kernel, X), wanted)
     assert_same(kernel(X), wanted)
+
+
+@numba.njit(["int8(float32[:], int16)", "float32(float64[:], float64)"])
+def scaled(row, by):
+    if by < 0:
+        return row[1]
+    return row[0] * by * by
+
+
+@numba.njit("Tuple((int64, float64))(float32[:, :], int64)")
+def both_scaled(x, n):
+    return scaled(x[0], n + 2**16) / 4, scaled(x[1].astype(np.float64), n) + n
+
+
+@pytest.mark.parametrize("args", [(X[0], 9.75), (X[0], 2**16 - 1), (np.float64(X[1]) / 3, 7), (X, 9.75)])
+def test_explicit_signatures_convert_arguments_and_results(args):
+    function = both_scaled if args[0].ndim == 2 else scaled
+    kernel, wanted = hybrid.kernel(function), function(*args)
+    for found in (run_ir(kernel, *args), kernel.interpret(*args), run_ir(pickle.loads(pickle.dumps(kernel)), *args)):
+        assert found == wanted
+
+
+def test_arguments_that_fit_no_signature_are_refused():
+    with pytest.raises(hybrid.CompileError, match="no signature"):
+        hybrid.kernel(scaled)(np.int32([1, 2]), 1)
 
 
 def stub(v):
