@@ -10,7 +10,7 @@ from hybrid.analysis import solver
 from hybrid.analysis.affine import Instance, Question
 from hybrid.analysis.bounds import is_in_range
 from hybrid.analysis.delinearisation import delinearised_vars, with_unit_step
-from hybrid.analysis.places import Path, Place, access_paths, loops_on, node_paths
+from hybrid.analysis.places import Path, Place, access_paths, loops_on
 from hybrid.analysis.solver import Affine, Set
 from hybrid.ir import traversal
 from hybrid.ir.nodes import Buffer, Expr, For, Load, Numbering, Stmt, Update, Var
@@ -178,8 +178,8 @@ def _conflicts(
 
 def _sites(block: Sequence[Stmt], buffers: set[Buffer], strict: bool) -> dict[Buffer, _Sites]:
     sites: dict[Buffer, _Sites] = defaultdict(lambda: defaultdict(list))
-    for node, path in node_paths(block):
-        if isinstance(node, Access) and node.buffer in buffers:
+    for node, path in access_paths(block):
+        if node.buffer in buffers:
             role = _READ if isinstance(node, Load) else _WRITE
             if isinstance(node, Update) and may_reorder(node.buffer.dtype, strict):
                 role = node.op

@@ -1,15 +1,16 @@
 """Whether the contents that a buffer has before a block can matter. Unknown means that they can."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from hybrid.analysis import solver
 from hybrid.analysis.affine import Instance, Question
-from hybrid.analysis.places import Path, Place, loops_on, operand_paths, scope_of, statement_paths
+from hybrid.analysis.places import Guard, Path, Place, loops_on, nested_blocks, operand_paths, scope_of
 from hybrid.analysis.solver import Set
 from hybrid.ir import build
-from hybrid.ir.nodes import Break, Buffer, If, Indices, Load, Program, Stmt, Store, Update, Var, While, Window
-from hybrid.ir.traversal import jumps, operands, reach, touched
+from hybrid.ir.nodes import Break, Buffer, Const, If, Indices, Load, Program, Stmt, Store, Update, Var, While, Window
+from hybrid.ir.traversal import buffers_in, jumps, operands, reach, touched
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class _Event:
 
 def reads_old_contents(place: Place, block: Sequence[Stmt], buffer: Buffer) -> bool:
     """Whether the block can read an element that it has not yet written."""
-    return _may_have_exposed_read(place, buffer, list(_events(block, buffer)))
+    return _may_have_exposed_read(place, buffer, _events(block, buffer))
 
 
 def reads_unwritten(program: Program, readers: Sequence[Stmt], among: set[Buffer] | None = None) -> Buffer | None:
@@ -49,24 +50,22 @@ def overwrites(place: Place, block: Sequence[Stmt], buffer: Buffer) -> bool:
     return not _may_have_exposed_read(place, buffer, events)
 
 
-def _events(block: Sequence[Stmt], buffer: Buffer) -> Iterator[_Event]:
+def _events(block: Sequence[Stmt], buffer: Buffer, path: Path = ()) -> Iterator[_Event]:
     """The buffer's reads and stores, in the order of the text."""
-    around: list[tuple[Stmt, Path]] = []
-    for stmt, path in [*statement_paths(block), (None, ())]:
-        # An element that is stored on every way through a branch or a `while` is written after it.
-        while around and len(path) <= len(around[-1][1]):
-            ended, outer = around.pop()
-            if not jumps((ended,)):
-                yield from (_Event(True, indices, outer, ended) for indices in _always_stored((ended,), buffer))
-        if stmt is None:
-            return
-        for node, inner in operand_paths(stmt, path):
-            if isinstance(node, Load | Window) and node.buffer == buffer:
-                yield _Event(False, reach(node), inner, stmt)
-        if isinstance(stmt, Store | Update) and stmt.buffer == buffer:
-            yield _Event(isinstance(stmt, Store), stmt.indices, path, stmt)
-        elif isinstance(stmt, While) or (isinstance(stmt, If) and stmt.otherwise):
-            around.append((stmt, path))
+    for stmt in block:
+        if buffer in buffers_in(stmt):
+            for node, inner in operand_paths(stmt, path):
+                if isinstance(node, Load | Window) and node.buffer == buffer:
+                    yield _Event(False, reach(node), inner, stmt)
+            if isinstance(stmt, Store | Update) and stmt.buffer == buffer:
+                yield _Event(isinstance(stmt, Store), stmt.indices, path, stmt)
+            for nested, frame in nested_blocks(stmt):
+                yield from _events(nested, buffer, (*path, frame))
+            # An element that is stored on every way through a branch or a `while` is written after it.
+            if (isinstance(stmt, While) or (isinstance(stmt, If) and stmt.otherwise)) and not jumps((stmt,)):
+                yield from (_Event(True, indices, path, stmt) for indices in _always_stored((stmt,), buffer))
+        if jumps((stmt,)):
+            path = (*path, Guard())
 
 
 def _always_stored(block: Sequence[Stmt], buffer: Buffer) -> set[Indices]:
@@ -97,28 +96,38 @@ def _common_length(first: Path, second: Path) -> int:
 
 def _plainly_covers(store: _Event, read: _Event) -> bool:
     """The common case, settled without isl: the same element was stored on the way to the read."""
-    on_the_way = _common_length(store.path, read.path) == len(store.path)
-    return on_the_way and store.indices == read.indices and not touched(read.indices)
+    is_same = store.indices == read.indices
+    return is_same and _common_length(store.path, read.path) == len(store.path) and not touched(read.indices)
 
 
-def _may_have_exposed_read(place: Place, buffer: Buffer, events: list[_Event]) -> bool:
+def _plainly_misses(store: _Event, read: _Event) -> bool:
+    pairs = zip(store.indices, read.indices, strict=False)
+    return any(isinstance(a, Const) and isinstance(b, Const) and a.value != b.value for a, b in pairs)
+
+
+def _may_have_exposed_read(place: Place, buffer: Buffer, events: Iterable[_Event]) -> bool:
     return solver.decide(lambda: _has_exposed_read(Question(place), buffer, events), unknown=True)
 
 
-def _has_exposed_read(question: Question, buffer: Buffer, events: list[_Event]) -> bool:
-    stores = [(position, event) for position, event in enumerate(events) if event.writes]
-    for position, read in enumerate(events):
-        if read.writes or any(at < position and _plainly_covers(store, read) for at, store in stores):
-            continue
-        reader = Instance(question, read.path, "read")
-        reads = solver.all_of([question.context(), reader.domain(read.path), reader.touches(read.indices)])
-        exposed = solver.forget(reads, reader.unknowns).intersect(question.element_within(buffer.shape))
-        for at, store in stores:
-            if exposed.is_empty():
-                break
-            exposed = exposed.subtract(_covered(question, store, reader, read.path, store_is_first=at < position))
-        if not exposed.is_empty():
-            return True
+def _has_exposed_read(question: Question, buffer: Buffer, events: Iterable[_Event]) -> bool:
+    """A store that comes later in the text can only run first in a loop that they share, so it goes nest by nest."""
+    stores: list[tuple[int, _Event]] = []
+    for _, group in groupby(enumerate(events), lambda pair: id(next(iter(loops_on(pair[1].path)), pair[1]))):
+        nest = list(group)
+        stores += [(position, event) for position, event in nest if event.writes]
+        for position, read in nest:
+            if read.writes or any(at < position and _plainly_covers(store, read) for at, store in reversed(stores)):
+                continue
+            reader = Instance(question, read.path, "read")
+            reads = solver.all_of([question.context(), reader.domain(read.path), reader.touches(read.indices)])
+            exposed = solver.forget(reads, reader.unknowns).intersect(question.element_within(buffer.shape))
+            for at, store in stores:
+                if exposed.is_empty():
+                    break
+                if not _plainly_misses(store, read):
+                    exposed = exposed.subtract(_covered(question, store, reader, read.path, at < position))
+            if not exposed.is_empty():
+                return True
     return False
 
 

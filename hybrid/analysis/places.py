@@ -8,9 +8,24 @@ from functools import cached_property, partial
 from typing import Any
 
 from hybrid.analysis.ranges import Ranges
-from hybrid.ir.nodes import Allocate, Block, Buffer, Expr, For, If, Program, Select, Stmt, Store, While
+from hybrid.ir.nodes import (
+    Allocate,
+    Block,
+    Break,
+    Buffer,
+    Continue,
+    Expr,
+    For,
+    If,
+    Program,
+    Select,
+    Stmt,
+    Store,
+    While,
+    remembered,
+)
 from hybrid.ir.rebuilding import map_blocks
-from hybrid.ir.traversal import Access, conjuncts, is_arithmetic, jumps, loops_in, operands
+from hybrid.ir.traversal import Access, buffers_in, conjuncts, is_arithmetic, jumps, loops_in, operands
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +38,7 @@ class Guard:
 
 
 Path = tuple[For | Guard, ...]
+_MAY_JUMP = (If, Break, Continue)
 
 
 def loops_on(path: Path) -> list[For]:
@@ -47,13 +63,14 @@ class Place:
         return {}
 
 
-def statement_paths(block: Sequence[Stmt], path: Path = ()) -> Iterator[tuple[Stmt, Path]]:
-    """Every statement in program order, with its path from the start of the block."""
+def statement_paths(block: Sequence[Stmt], path: Path = (), using: Buffer | None = None) -> Iterator[tuple[Stmt, Path]]:
+    """Every statement in program order, or those that use a buffer, with its path from the start of the block."""
     for stmt in block:
-        yield stmt, path
-        for inner, frame in nested_blocks(stmt):
-            yield from statement_paths(inner, (*path, frame))
-        if jumps((stmt,)):
+        if using is None or using in buffers_in(stmt):
+            yield stmt, path
+            for inner, frame in nested_blocks(stmt):
+                yield from statement_paths(inner, (*path, frame), using)
+        if isinstance(stmt, _MAY_JUMP) and jumps((stmt,)):
             path = (*path, Guard())
 
 
@@ -70,10 +87,26 @@ def nested_blocks(stmt: Stmt) -> list[tuple[Block, For | Guard]]:
 
 def operand_paths(node: Expr | Stmt, path: Path = ()) -> Iterator[tuple[Expr, Path]]:
     """Every expression under a node, in the order of evaluation. The arms of a Select are guarded."""
+    return ((operand, path + guards) for operand, guards in _guarded_operands(node))
+
+
+@remembered
+def _guarded_operands(root: Expr | Stmt) -> list[tuple[Expr, Path]]:
+    found: list[tuple[Expr, Path]] = []
+    _add_operands(root, (), found)
+    return found
+
+
+def _add_operands(node: Expr | Stmt, path: Path, found: list[tuple[Expr, Path]]) -> None:
     for position, operand in enumerate(operands(node)):
         inner = (*path, Guard(node.condition, holds=position == 1)) if isinstance(node, Select) and position else path
-        yield from operand_paths(operand, inner)
-        yield operand, inner
+        _add_operands(operand, inner, found)
+        found.append((operand, inner))
+
+
+@remembered
+def _guarded_accesses(stmt: Stmt) -> list[tuple[Access, Path]]:
+    return [(node, guards) for node, guards in _guarded_operands(stmt) if isinstance(node, Access)]
 
 
 def node_paths(block: Sequence[Stmt]) -> Iterator[tuple[Expr | Stmt, Path]]:
@@ -84,21 +117,40 @@ def node_paths(block: Sequence[Stmt]) -> Iterator[tuple[Expr | Stmt, Path]]:
 
 
 def access_paths(block: Sequence[Stmt], buffer: Buffer | None = None) -> list[tuple[Access, Path]]:
-    return [(n, path) for n, path in node_paths(block) if isinstance(n, Access) and buffer in (None, n.buffer)]
+    found: list[tuple[Access, Path]] = []
+    for stmt, path in statement_paths(block, using=buffer):
+        found += [(access, path + guards) for access, guards in _guarded_accesses(stmt)]
+        if isinstance(stmt, Access):
+            found.append((stmt, path))
+    return found if buffer is None else [site for site in found if site[0].buffer == buffer]
 
 
 def locate(program: Program, name: str) -> tuple[For, Place] | None:
-    for stmt, path in statement_paths(program.body):
+    return _locate(program.body, name, Place(program))
+
+
+def _locate(block: Block, name: str, place: Place) -> tuple[For, Place] | None:
+    for stmt in block:
         if isinstance(stmt, For) and stmt.name == name:
-            return stmt, Place(program, path)
+            return stmt, place
+        for inner, frame in nested_blocks(stmt) if name in _loop_names(stmt) else ():
+            if found := _locate(inner, name, place.within(frame)):
+                return found
+        if isinstance(stmt, _MAY_JUMP) and jumps((stmt,)):
+            place = place.within(Guard())
     return None
+
+
+@remembered
+def _loop_names(stmt: Stmt) -> set[str]:
+    return {loop.name for loop in loops_in((stmt,))}
 
 
 def scope_of(program: Program, buffer: Buffer) -> tuple[Block, Place]:
     """The block that a buffer lives for. That of an argument is the whole program."""
     for stmt, path in statement_paths(program.body):
         for block, frame in nested_blocks(stmt):
-            if Allocate(buffer) in block:
+            if any(isinstance(each, Allocate) and each.buffer == buffer for each in block):
                 return block, Place(program, (*path, frame))
     return program.body, Place(program)
 

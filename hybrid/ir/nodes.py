@@ -7,13 +7,17 @@ Only Check, Assert and Call can fault: an index that has no Check around it is k
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 from hybrid.errors import Span
 from hybrid.ir.dtypes import INT64, DType, Number
 
+T = TypeVar("T")
+
+FACTS = "_facts"  # where a node keeps what is `remembered` about it
 SMALLEST_SIZE = 2  # a kernel's extents of 0 or 1 are always compiled as constants
 
 
@@ -44,6 +48,22 @@ class Fault:
 class Node:
     span: Span | None = field(default=None, compare=False, repr=False, kw_only=True)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != FACTS}
+
+
+def remembered(fact: Callable[[Any], T]) -> Callable[[Any], T]:
+    """A function of one node, worked out once. A rewrite shares the nodes that it leaves alone, and so their facts."""
+
+    def recall(node: Any) -> T:
+        if (facts := node.__dict__.get(FACTS)) is None:
+            facts = node.__dict__[FACTS] = {}
+        if fact not in facts:
+            facts[fact] = fact(node)
+        return facts[fact]  # type: ignore[no-any-return]
+
+    return recall
+
 
 @dataclass(frozen=True, eq=False)
 class Const(Node):
@@ -55,7 +75,7 @@ class Const(Node):
         return isinstance(other, Const) and self.dtype is other.dtype and repr(self.value) == repr(other.value)
 
     def __hash__(self) -> int:
-        return hash(repr(self.value))
+        return hash(self.value) if self.value == self.value else 0
 
 
 @dataclass(frozen=True)
@@ -268,6 +288,9 @@ class Poll(Node):
 
 Stmt = Allocate | Store | Update | For | While | If | Assert | Break | Continue | Barrier | Call | Poll
 Block = tuple[Stmt, ...]
+
+for _kind in (Op, For):  # the usual keys of tables, whose hashes would each time visit all that is under them
+    _kind.__hash__ = remembered(_kind.__hash__)  # type: ignore[assignment, method-assign]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,17 @@ from operator import is_not
 from typing import Any, TypeVar
 
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import BLOCK_FIELDS, OPERAND_FIELDS, SEQUENCES, Access, Tree, allocated, loops_in, statements
+from hybrid.ir.traversal import (
+    BLOCK_FIELDS,
+    OPERAND_FIELDS,
+    SEQUENCES,
+    Access,
+    Tree,
+    allocated,
+    buffer_names_in,
+    loops_in,
+    statements,
+)
 
 N = TypeVar("N", bound=ir.Expr | ir.Stmt)
 T = TypeVar("T", bound=Tree)
@@ -15,7 +25,8 @@ T = TypeVar("T", bound=Tree)
 def _with(node: N, changes: Mapping[str, object]) -> N:
     """`dataclasses.replace`, in a fifth of the time. No node has anything to check when it is made."""
     copy = object.__new__(type(node))
-    vars(copy).update(vars(node), **changes)
+    copy.__dict__.update(node.__dict__, **changes)
+    copy.__dict__.pop(ir.FACTS, None)
     return copy
 
 
@@ -33,21 +44,31 @@ def map_operands(node: N, change: Callable[[ir.Expr], ir.Expr]) -> N:
 
 
 def map_blocks(stmt: N, change: Callable[[ir.Block], Sequence[ir.Stmt]]) -> N:
-    if type(stmt) not in BLOCK_FIELDS:
-        return stmt
-    return _with(stmt, {name: tuple(change(getattr(stmt, name))) for name in BLOCK_FIELDS[type(stmt)]})
+    changes: dict[str, ir.Block] = {}
+    for name in BLOCK_FIELDS.get(type(stmt), ()):
+        old = getattr(stmt, name)
+        if len(new := tuple(change(old))) != len(old) or any(map(is_not, old, new)):
+            changes[name] = new
+    return _with(stmt, changes) if changes else stmt
 
 
-def transform(tree: T, change: Callable[[Any], Any]) -> T:
-    """Rebuild from the leaves up. `change` gives a node's replacement; for a statement that may be a tuple of them."""
+def transform(tree: T, change: Callable[[Any], Any], concerns: Callable[[Any], bool] | None = None) -> T:
+    """Rebuild from the leaves up. `change` gives a node's replacement; for a statement that may be a tuple of them.
+
+    `concerns` is a quick test of a statement. One that fails it is left whole.
+    """
 
     def node(old: Any) -> Any:
-        return change(map_blocks(map_operands(old, node), several))
+        if type(old) in OPERAND_FIELDS:
+            old = map_operands(old, node)
+            if type(old) in BLOCK_FIELDS:
+                old = map_blocks(old, several)
+        return change(old)
 
     def several(items: Any) -> Any:
         result: list[Any] = []
         for item in items:
-            new = node(item)
+            new = node(item) if concerns is None or concerns(item) else item
             result += new if isinstance(new, tuple) else (new,)
         return tuple(result)
 
@@ -66,7 +87,11 @@ def replace_each(tree: T, kind: type[N], change: Callable[[N], ir.Expr | ir.Stmt
 
 def map_accesses(tree: T, buffer: ir.Buffer, change: Callable[[Any], ir.Expr | ir.Stmt | ir.Block]) -> T:
     """`transform`, for the accesses of one buffer."""
-    return transform(tree, lambda n: change(n) if isinstance(n, Access) and n.buffer.name == buffer.name else n)
+    return transform(
+        tree,
+        lambda node: change(node) if isinstance(node, Access) and node.buffer.name == buffer.name else node,
+        lambda stmt: buffer.name in buffer_names_in(stmt),
+    )
 
 
 def redirect(tree: T, old: ir.Buffer, new: ir.Buffer, indices: Callable[[ir.Indices], ir.Indices] = tuple) -> T:
@@ -88,7 +113,12 @@ def without_buffers(block: ir.Block, buffers: Collection[ir.Buffer]) -> ir.Block
 
 
 def replace_expr(tree: T, old: ir.Expr, new: ir.Expr) -> T:
-    return transform(tree, lambda node: new if type(node) is type(old) and node == old else node)
+    read = buffer_names_in(old)
+    return transform(
+        tree,
+        lambda node: new if type(node) is type(old) and node == old else node,
+        (lambda stmt: read <= buffer_names_in(stmt)) if read else None,
+    )
 
 
 class Names:

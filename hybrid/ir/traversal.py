@@ -1,13 +1,17 @@
 """The one way to visit the IR, so that no analysis has to remember to recurse, and what is asked of it most."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
+from typing import TypeVar
 
 from hybrid.ir import nodes as ir
+from hybrid.ir.nodes import remembered
 
 Tree = ir.Expr | ir.Stmt | Sequence[ir.Expr | ir.Stmt]
 Access = ir.Load | ir.Store | ir.Update | ir.Window
+_Jump = ir.Break | ir.Continue
 N = TypeVar("N", bound=ir.Expr | ir.Stmt)
+T = TypeVar("T")
 
 OPERAND_FIELDS: dict[type, tuple[str, ...]] = {
     ir.Load: ("indices",),
@@ -26,7 +30,9 @@ OPERAND_FIELDS: dict[type, tuple[str, ...]] = {
     ir.Poll: ("cost",),
 }
 BLOCK_FIELDS: dict[type, tuple[str, ...]] = {ir.For: ("body",), ir.While: ("body",), ir.If: ("then", "otherwise")}
-_CHILDREN_LAST_FIRST = {kind: (*names, *BLOCK_FIELDS.get(kind, ()))[::-1] for kind, names in OPERAND_FIELDS.items()}
+_OPERANDS_LAST_FIRST = {kind: names[::-1] for kind, names in OPERAND_FIELDS.items()}
+_FAULTING = frozenset({ir.Check, ir.Assert, ir.Call})
+_NOT_ARITHMETIC = _FAULTING | {ir.Load, ir.Store, ir.Update, ir.Window}
 SEQUENCES = (tuple, list)
 
 
@@ -51,34 +57,102 @@ def blocks(node: ir.Expr | ir.Stmt) -> list[ir.Block]:
     return [getattr(node, name) for name in names] if names else []
 
 
-def walk(tree: Tree) -> Iterator[ir.Expr | ir.Stmt]:
-    """Every node, parents first, in program order."""
-    pending = list(reversed(tree)) if isinstance(tree, SEQUENCES) else [tree]
+def _roots(tree: Tree) -> Sequence[ir.Expr | ir.Stmt]:
+    return tree if isinstance(tree, SEQUENCES) else (tree,)
+
+
+@remembered
+def _descendants(root: ir.Expr | ir.Stmt) -> tuple[ir.Expr | ir.Stmt, ...]:
+    if type(root) in BLOCK_FIELDS:
+        return tuple(walk([*operands(root), *chain(*blocks(root))]))
+    found, pending = [], operands(root)[::-1]
     while pending:
-        node: Any = pending.pop()
-        yield node
-        for name in _CHILDREN_LAST_FIRST.get(type(node), ()):
+        found.append(node := pending.pop())
+        for name in _OPERANDS_LAST_FIRST.get(type(node), ()):
             child = getattr(node, name)
             if isinstance(child, tuple):
                 pending += child[::-1]
             else:
                 pending.append(child)
+    return tuple(found)
 
 
-def statements(block: Sequence[ir.Stmt]) -> Iterator[ir.Stmt]:
+def walk(tree: Tree) -> Iterator[ir.Expr | ir.Stmt]:
+    """Every node, parents first, in program order."""
+    found: list[ir.Expr | ir.Stmt] = []
+    for root in _roots(tree):
+        found.append(root)
+        if type(root) in OPERAND_FIELDS:
+            found += _descendants(root)
+    return iter(found)
+
+
+@remembered
+def _nested_statements(stmt: ir.Stmt) -> tuple[ir.Stmt, ...]:
+    return tuple(statements(chain(*blocks(stmt))))
+
+
+def statements(block: Iterable[ir.Stmt]) -> Iterator[ir.Stmt]:
     """Like `walk`, without the cost of entering expressions."""
     for stmt in block:
         yield stmt
-        for name in BLOCK_FIELDS.get(type(stmt), ()):
-            yield from statements(getattr(stmt, name))
+        if type(stmt) in BLOCK_FIELDS:
+            yield from _nested_statements(stmt)
+
+
+def _gathering(own: Callable[[ir.Expr | ir.Stmt], Iterable[T]]) -> Callable[[ir.Expr | ir.Stmt], frozenset[T]]:
+    """What is found in a node's own expressions, and in those of the statements that are nested in it."""
+
+    @remembered
+    def gathered(node: ir.Expr | ir.Stmt) -> frozenset[T]:
+        found = frozenset(own(node))
+        return found.union(*map(gathered, chain(*blocks(node)))) if type(node) in BLOCK_FIELDS else found
+
+    return gathered
+
+
+def _own_nodes(node: ir.Expr | ir.Stmt) -> Iterator[ir.Expr | ir.Stmt]:
+    return walk(operands(node) if type(node) in BLOCK_FIELDS else node)
+
+
+def _own_writes(stmt: ir.Expr | ir.Stmt) -> list[ir.Buffer]:
+    if isinstance(stmt, ir.Call):
+        return [arg.buffer for arg in stmt.args if isinstance(arg, ir.Window) and arg.writable]
+    return [stmt.buffer] if isinstance(stmt, ir.Store | ir.Update) else []
+
+
+# Of one node. These are remembered, so asking them of each statement of a block costs little.
+buffers_in = _gathering(lambda root: [node.buffer for node in _own_nodes(root) if isinstance(node, Access)])
+buffer_names_in = remembered(lambda node: frozenset(buffer.name for buffer in buffers_in(node)))
+_variables_under = _gathering(lambda root: [node for node in _own_nodes(root) if isinstance(node, ir.Var)])
+_written_in = _gathering(_own_writes)
+_allocated_in = _gathering(lambda stmt: [stmt.buffer] if isinstance(stmt, ir.Allocate) else [])
+_kinds_in = _gathering(lambda root: map(type, _own_nodes(root)))
+
+
+def variables_in(node: ir.Expr | ir.Stmt) -> frozenset[ir.Var]:
+    return frozenset((node,)) if isinstance(node, ir.Var) else _variables_under(node)
+
+
+def _has_any(tree: Tree, kinds: frozenset[type]) -> bool:
+    return any(not kinds.isdisjoint(_kinds_in(root)) for root in _roots(tree))
 
 
 def find(tree: Tree, kind: type[N]) -> list[N]:
     return [node for node in walk(tree) if isinstance(node, kind)]
 
 
-def loops_in(block: Sequence[ir.Stmt]) -> list[ir.For]:
-    return [stmt for stmt in statements(block) if isinstance(stmt, ir.For)]
+@remembered
+def _nested_loops(stmt: ir.Stmt) -> list[ir.For]:
+    return loops_in(chain(*blocks(stmt)))
+
+
+def loops_in(block: Iterable[ir.Stmt]) -> list[ir.For]:
+    found: list[ir.For] = []
+    for stmt in block:
+        if type(stmt) in BLOCK_FIELDS:
+            found += [stmt, *_nested_loops(stmt)] if isinstance(stmt, ir.For) else _nested_loops(stmt)
+    return found
 
 
 def vars_of(loops: Iterable[ir.For]) -> set[ir.Var]:
@@ -94,21 +168,15 @@ def accesses(tree: Tree, buffer: ir.Buffer | None = None) -> list[Access]:
 
 
 def touched(tree: Tree) -> set[ir.Buffer]:
-    return {access.buffer for access in accesses(tree)}
+    return set[ir.Buffer]().union(*map(buffers_in, _roots(tree)))
 
 
 def written(block: Sequence[ir.Stmt]) -> set[ir.Buffer]:
-    found = set()
-    for stmt in statements(block):
-        if isinstance(stmt, ir.Store | ir.Update):
-            found.add(stmt.buffer)
-        elif isinstance(stmt, ir.Call):
-            found |= {arg.buffer for arg in stmt.args if isinstance(arg, ir.Window) and arg.writable}
-    return found
+    return set[ir.Buffer]().union(*map(_written_in, block))
 
 
 def calls_out(block: Sequence[ir.Stmt]) -> bool:
-    return any(isinstance(stmt, ir.Call) for stmt in statements(block))
+    return any(ir.Call in _kinds_in(stmt) for stmt in block)
 
 
 def reach(access: Access) -> tuple[ir.Expr, ...]:
@@ -117,7 +185,7 @@ def reach(access: Access) -> tuple[ir.Expr, ...]:
 
 
 def allocated(block: Sequence[ir.Stmt]) -> set[ir.Buffer]:
-    return {stmt.buffer for stmt in statements(block) if isinstance(stmt, ir.Allocate)}
+    return set[ir.Buffer]().union(*map(_allocated_in, block))
 
 
 def results_of(block: Sequence[ir.Stmt]) -> list[ir.Buffer]:
@@ -145,7 +213,7 @@ def node_count(tree: Tree) -> int:
 
 
 def variables(tree: Tree) -> set[ir.Var]:
-    return set(find(tree, ir.Var))
+    return set[ir.Var]().union(*map(variables_in, _roots(tree)))
 
 
 def conjuncts(condition: ir.Expr) -> list[ir.Expr]:
@@ -156,20 +224,25 @@ def conjuncts(condition: ir.Expr) -> list[ir.Expr]:
 
 
 def may_fault(tree: Tree) -> bool:
-    return any(isinstance(node, ir.Check | ir.Assert | ir.Call) for node in walk(tree))
+    return _has_any(tree, _FAULTING)
 
 
 def is_arithmetic(tree: Tree) -> bool:
     """Whether it is made of constants and variables alone, so that it has the same value wherever they do."""
-    return not any(isinstance(node, Access | ir.Check | ir.Assert | ir.Call) for node in walk(tree))
+    return not _has_any(tree, _NOT_ARITHMETIC)
 
 
 def jumps(block: Sequence[ir.Stmt]) -> list[ir.Break | ir.Continue]:
     """The breaks and continues that leave this block."""
     found: list[ir.Break | ir.Continue] = []
     for stmt in block:
-        if isinstance(stmt, ir.Break | ir.Continue):
+        if isinstance(stmt, _Jump):
             found.append(stmt)
         elif isinstance(stmt, ir.If):
-            found += jumps(stmt.then) + jumps(stmt.otherwise)
+            found += _jumps_from(stmt)
     return found
+
+
+@remembered
+def _jumps_from(branch: ir.If) -> list[_Jump]:
+    return jumps(branch.then + branch.otherwise)

@@ -218,7 +218,7 @@ def test_a_gather_from_a_full_buffer_reads_nothing_old():
     assert not reads_old_contents(TOP, [*fill, ir.Store(SINK, (), ir.Load(T, (UNKNOWN,)))], T)
 
 
-@pytest.mark.parametrize("limit", [1, 30, 300, 1000, 3000])
+@pytest.mark.parametrize("limit", [1, 30, 100, 300])
 def test_running_out_of_work_at_any_point_never_hides_a_dependence(limit, monkeypatch):
     monkeypatch.setattr(solver, "WORK_LIMIT", limit)
     answers = [(verdict(ask()), true) for seed in range(30) for ask, true in dependence_questions(seed, opaque=False)]

@@ -14,11 +14,10 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.rebuilding import Names, map_blocks, redirect, substitute
 from hybrid.ir.traversal import (
     accesses,
-    blocks,
     bounds_of,
+    buffers_in,
     find,
     is_arithmetic,
-    jumps,
     loops_in,
     may_fault,
     operands,
@@ -52,24 +51,12 @@ def privatise(program: ir.Program) -> ir.Program:
 class _Privatiser:
     def __init__(self, names: Names) -> None:
         self._names = names
-        self._known: dict[int, tuple[ir.Stmt, set[ir.Buffer]]] = {}  # by identity, since each buffer asks again
-
-    def _touched(self, stmt: ir.Stmt) -> set[ir.Buffer]:
-        if id(stmt) not in self._known:
-            inner = [self._touched(each) for block in blocks(stmt) for each in block]
-            self._known[id(stmt)] = stmt, touched(operands(stmt) if blocks(stmt) else stmt).union(*inner)
-        return self._known[id(stmt)][1]
-
-    def _concerning(self, block: ir.Block, buffer: ir.Buffer) -> ir.Block:
-        """Without the statements that neither use the buffer nor jump."""
-        kept = (stmt for stmt in block if buffer in self._touched(stmt) or jumps((stmt,)))
-        return tuple(map_blocks(stmt, lambda inner: self._concerning(inner, buffer)) for stmt in kept)
 
     def visit(self, block: ir.Block, place: Place) -> ir.Block:
         stmts: list[ir.Stmt] = [stmt for stmt in block if not isinstance(stmt, ir.Allocate)]
         users: dict[ir.Buffer, list[int]] = {}
         for position, stmt in enumerate(stmts):
-            for buffer in self._touched(stmt):
+            for buffer in buffers_in(stmt):
                 users.setdefault(buffer, []).append(position)
         allocations: list[list[ir.Stmt]] = [[] for _ in stmts]
         for declared in (stmt.buffer for stmt in block if isinstance(stmt, ir.Allocate)):
@@ -92,13 +79,12 @@ class _Privatiser:
             return None
         if not isinstance(stmt, ir.If):
             body, frame = nested_blocks(stmt)[0]
-            uses = self._concerning(body, buffer)
-            if reads_old_contents(place.within(frame), uses, buffer) or not _gains(place, stmt, buffer):
+            if reads_old_contents(place.within(frame), body, buffer) or not _gains(place, stmt, buffer):
                 return None
         copies = [buffer]
 
         def declare(block: ir.Block) -> ir.Block:
-            if not any(buffer in self._touched(each) for each in block):
+            if not any(buffer in buffers_in(each) for each in block):
                 return block
             own = copies.pop() if copies else replace(buffer, name=self._names.fresh(buffer.name))
             return (ir.Allocate(own), *(block if own is buffer else redirect(block, buffer, own)))
