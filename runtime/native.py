@@ -124,8 +124,24 @@ def _optimised(functions: Sequence[Function]) -> Iterator[Any]:
         yield module
 
 
+@contextmanager
+def _selects_kept() -> Iterator[None]:
+    """x86's back end turns a select that a loop waits for into a branch, which data makes unpredictable.
+
+    The option is the whole process's, so it is put back for LLVM's other users.
+    """
+    if not target().triple.startswith("x86"):
+        yield
+        return
+    try:
+        binding.set_option("hybrid", "-x86-cmov-converter=false")
+        yield
+    finally:
+        binding.set_option("hybrid", "-x86-cmov-converter=true")
+
+
 def object_code(functions: Sequence[Function]) -> bytes:
-    with _optimised(functions) as module:
+    with _optimised(functions) as module, _selects_kept():
         return bytes(_target_machine().emit_object(module))
 
 
@@ -135,7 +151,7 @@ def llvm_ir(functions: Sequence[Function]) -> str:
 
 
 def assembly(functions: Sequence[Function]) -> str:
-    with _optimised(functions) as module:
+    with _optimised(functions) as module, _selects_kept():
         return str(_target_machine().emit_assembly(module))
 
 

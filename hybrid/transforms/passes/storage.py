@@ -6,12 +6,13 @@ A buffer that is allocated inside a loop is private to each iteration, so it no 
 from collections import Counter
 from dataclasses import replace
 
+from hybrid.analysis.bounds import is_in_range
 from hybrid.analysis.dependence import carried
 from hybrid.analysis.liveness import overwrites, reads_old_contents
-from hybrid.analysis.places import Place, band, lone_store, loops_on, map_nested, nested_blocks
-from hybrid.ir import linear
+from hybrid.analysis.places import Place, band, lone_store, loops_on, map_nested, nested, nested_blocks
+from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.rebuilding import Names, map_blocks, redirect, substitute
+from hybrid.ir.rebuilding import Names, clone, map_blocks, redirect, replace_expr, substitute
 from hybrid.ir.traversal import (
     accesses,
     bounds_of,
@@ -23,6 +24,7 @@ from hybrid.ir.traversal import (
     operands,
     touched,
     variables,
+    written,
 )
 
 
@@ -124,9 +126,10 @@ def _gains(place: Place, loop: ir.Stmt, buffer: ir.Buffer) -> bool:
 def forward_temporaries(program: ir.Program) -> ir.Program:
     """Stores a slice's new values straight into it, where none of them reads an element that another one replaces.
 
-    `x[i] -= f * x[k]` arrives as two nests, the first of which fills a temporary, in case the two rows are one.
+    `x[i] -= f * x[k]` arrives as two nests, the first of which fills a temporary, in case the two rows are one. Where
+    only a broadcast operand overlaps, as in `x -= x[k]`, that operand is copied instead of the result.
     """
-    uses = Counter(access.buffer for access in accesses(program.body))
+    uses, names = Counter(access.buffer for access in accesses(program.body)), Names(program)
 
     def visit(block: ir.Block, place: Place) -> ir.Block:
         kept: list[ir.Stmt] = []
@@ -136,10 +139,32 @@ def forward_temporaries(program: ir.Program) -> ir.Program:
                     if nest := _forwarded(place, temporary, band(fill), band(copy)):
                         kept[-2:] = [nest]
                         continue
+                    copies, fills = _with_broadcasts_copied(place, band(fill), written((copy,)), names)
+                    if copies and (nest := _forwarded(place, temporary, fills, band(copy))):
+                        kept[-2:] = [*copies, nest]
+                        continue
             kept.append(stmt)
         return tuple(kept)
 
     return replace(program, body=visit(program.body, Place(program, ())))
+
+
+def _with_broadcasts_copied(
+    place: Place, loops: list[ir.For], among: set[ir.Buffer], names: Names
+) -> tuple[ir.Block, list[ir.For]]:
+    """Copies of what a perfect nest reads of these buffers with only some of its loops, and the nest that uses them."""
+    nest, copies = loops[0], list[ir.Stmt]()
+    for load in dict.fromkeys(load for load in find(loops[-1].body, ir.Load) if load.buffer in among):
+        own = [loop for loop in loops if loop.var in variables(load)]
+        shape = tuple(loop.stop for loop in own)
+        is_sized = all(each.start == build.ZERO and place.ranges.ceiling(each.stop) == each.stop for each in own)
+        if len(own) == len(loops) or not is_sized or not is_arithmetic(load.indices) or not lone_store(nest):
+            continue
+        if all(place.ranges.interval(extent)[0] >= 0 for extent in shape) and is_in_range(place.within(*own), load):
+            old, at = build.twin(load.buffer, "_old", names, shape), tuple(loop.var for loop in own)
+            copies += ir.Allocate(old), *clone(nested(own, [ir.Store(old, at, load, span=nest.span)]), names)
+            nest = replace_expr(nest, load, ir.Load(old, at))
+    return tuple(copies), band(nest)
 
 
 def _forwarded(place: Place, temporary: ir.Buffer, fills: list[ir.For], copies: list[ir.For]) -> ir.For | None:
