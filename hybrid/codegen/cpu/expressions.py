@@ -262,7 +262,13 @@ class Expressions:
         condition = self.value(expr.condition)
         guarded = [self._needs_guard(arm) for arm in arms]
         if not any(guarded):
-            return code.op("select", condition, *map(self.value, arms))
+            # LLVM would turn `x ^ p if f(x) else x` into `x ^ (p if f(x) else 0)`, whose steps all wait in one chain.
+            hidden = [not self.lanes and _adjusts(*pair, expr.condition) for pair in (arms, arms[::-1])]
+            values = [
+                code.op("hidden", self.value(arm)) if hide else self.value(arm)
+                for arm, hide in zip(arms, hidden, strict=True)
+            ]
+            return code.op("select", condition, *values)
         if self.varies(expr.condition):
             condition = code.named(condition, "taken")
             tests = (condition, code.op("invert", condition))
@@ -368,6 +374,12 @@ class Expressions:
             return address.offset
         steps = self.code.op("mul", self.code.call("count", (self.lanes.width,), 0), self.value(address.step))
         return self.code.op("add", address.offset, steps)
+
+
+def _adjusts(arm: ir.Expr, other: ir.Expr, condition: ir.Expr) -> bool:
+    """Whether one arm is a step away from the other, an integer that comes from the scalars which the choice tests."""
+    is_step = isinstance(arm, ir.Op) and arm.name in ("add", "sub", "xor", "or") and other in arm.args
+    return is_step and arm.dtype.is_integer and not find(arm, ir.Select) and bool(touched(other) & touched(condition))
 
 
 def with_transposed_loads(expressions: Expressions, block: ir.Block) -> Expressions:

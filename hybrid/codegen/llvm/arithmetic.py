@@ -17,12 +17,14 @@ _HALF_INSTRUCTIONS = frozenset({"f16c", "neon"})
 
 
 def operate(emit: Emitter, name: str, dtype: DType, *args: ir.Value) -> ir.Value:
-    """The operands have one type. Besides the table's operators there are `select`, and fused forms whose third
-    operand is added: `fma`, and `add_` with the name of a dot product.
+    """The operands have one type. Besides the table's operators there are `select`, `hidden`, and fused forms whose
+    third operand is added: `fma`, and `add_` with the name of a dot product.
     """
     b = emit.builder
     if name == "select":
         return b.select(*args)
+    if name == "hidden":
+        return emit.hidden(args[0])
     if (dot := name.removeprefix("add_")) in DOT_PRODUCTS:
         return _dot_product(emit, dot, *args)
     if name in GRADIENT_MARKS:

@@ -96,10 +96,14 @@ class Emitter(ABC):
         one = self.builder.insert_element(ir.Constant(ir.VectorType(value.type, 1), None), value, I32(0))
         return self.shuffle(one, [0] * lanes)
 
+    def hidden(self, integer: ir.Value) -> ir.Value:
+        """The same scalar, in a form that LLVM cannot look into."""
+        identity = ir.InlineAsm(ir.FunctionType(integer.type, [integer.type]), "", "=r,0")
+        return self.builder.call(identity, [integer], attrs=("readnone", "nounwind"))
+
     def opaque(self, mask: ir.Value) -> ir.Value:
         """The same mask, in a form whose value LLVM cannot know."""
-        identity = ir.InlineAsm(ir.FunctionType(I32, [I32]), "", "=r,0")
-        true = self.builder.trunc(self.builder.call(identity, [I32(1)], attrs=("readnone", "nounwind")), I1)
+        true = self.builder.trunc(self.hidden(I32(1)), I1)
         return self.builder.and_(mask, self.broadcast(true, lanes_of(mask)))
 
     def as_bits(self, mask: ir.Value) -> ir.Value:
