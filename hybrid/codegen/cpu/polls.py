@@ -6,6 +6,7 @@ that is spent. Short loops get no poll. Nor does an innermost loop that steps th
 
 import ast
 import math
+from collections import Counter
 from dataclasses import replace
 
 from hybrid.analysis.ranges import Ranges
@@ -13,10 +14,13 @@ from hybrid.codegen import syntax
 from hybrid.codegen.cpu.abi import INTERRUPTED
 from hybrid.codegen.cpu.function import FunctionBuilder
 from hybrid.codegen.cpu.idioms import unchecked
+from hybrid.codegen.forms import unconditional_loads
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import INT64
+from hybrid.ir.linear import Linear
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import accesses, blocks, jumps, may_fault, operands, statements, walk
+from hybrid.ir.traversal import Access, accesses, blocks, jumps, may_fault, operands, statements, touched, walk
 
 # Costs count the nodes that are evaluated, which is a few for each instruction.
 _BUDGET = 2**20
@@ -56,6 +60,8 @@ def _statement(stmt: ir.Stmt, ranges: Ranges, sharers: float = 1) -> tuple[ir.St
     if isinstance(stmt, ir.For) and _is_bounded_by_memory(stmt):
         charged = _trips_at_run_time(stmt, ranges) or (_UNKNOWN_TRIPS if trips == math.inf else int(trips))
         return replace(stmt, body=body), cost, linear.mul(each, charged)
+    if isinstance(stmt, ir.While) and _steps_through_memory(stmt):
+        return replace(stmt, body=body), cost, linear.mul(each, _UNKNOWN_TRIPS)
     check = (ir.Poll(each),)
     polled = check + body if any(isinstance(jump, ir.Continue) for jump in jumps(body)) else body + check
     # A task has a budget of its own, which tells the function that launches it nothing.
@@ -92,6 +98,27 @@ def _is_bounded_by_memory(loop: ir.For) -> bool:
     certain = accesses([stmt.condition if isinstance(stmt, ir.If) else stmt for stmt in loop.body])
     slopes = (linear.slope(unchecked(index), loop.var) for access in certain for index in access.indices)
     return any(isinstance(slope, ir.Const) and slope != build.ZERO for slope in slopes)
+
+
+def _steps_through_memory(loop: ir.While) -> bool:
+    """Whether every iteration takes one step with a scalar, and uses the element that it then stands at."""
+    inside = list(statements(loop.body))
+    if any(isinstance(stmt, ir.For | ir.While | ir.Continue) for stmt in inside):
+        return False
+    writes = Counter(stmt.buffer for stmt in inside if isinstance(stmt, ir.Allocate | ir.Store | ir.Update))
+    certain: list[Access] = []
+    stepping = set()
+    for stmt in loop.body:
+        match stmt:
+            case ir.If(ir.Op("invert", (ir.Select(_, test, ir.Const(False)),)), (ir.Break(),)) | ir.If(test):
+                certain += unconditional_loads(test)
+            case ir.Store(buffer, _, value) | ir.Update(buffer, _, value):
+                certain += stmt, *unconditional_loads(value)
+                step = linear.sub(value, ir.Load(buffer)) if isinstance(stmt, ir.Store) else stmt.op == "add" and value
+                if buffer.dtype is INT64 and writes[buffer] == 1 and isinstance(step, ir.Const) and step.value:
+                    stepping.add(ir.Load(buffer))
+    forms = (Linear.of(unchecked(index)).terms for access in certain for index in access.indices)
+    return any([term for term in form if touched(term)] == [scalar] for form in forms for scalar in stepping)
 
 
 def start_budget(body: ir.Block, code: FunctionBuilder) -> None:

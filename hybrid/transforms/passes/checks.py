@@ -7,27 +7,21 @@ A nest whose safety depends only on run-time scalars and sizes, as with `x[i + k
 under one test ahead of it. The test is a guess from interval arithmetic; the proofs are the usual ones.
 """
 
-from __future__ import annotations
-
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from itertools import count
 from typing import TypeGuard
 
 from hybrid.analysis.bounds import is_always_reached, proves, proves_between, proves_less
-from hybrid.analysis.places import Guard, Place, loops_on, map_nested, map_statements, nested_blocks, node_paths
+from hybrid.analysis.places import Guard, Place, loops_on, map_nested, map_statements, node_paths
 from hybrid.analysis.ranges import Ranges
+from hybrid.analysis.scalar_ranges import FAR, scalar_ranges
+from hybrid.analysis.values import Values, map_knowing, sources
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import BOOL, INT64, DType
-from hybrid.ir.operators import OPERATORS, Rule
-from hybrid.ir.rebuilding import Names, clone, map_blocks, map_operands, replace_each
-from hybrid.ir.traversal import accesses, blocks, find, node_count, statements, touched, unstable, variables
+from hybrid.ir.dtypes import INT64
+from hybrid.ir.rebuilding import Names, clone, map_operands, replace_each
+from hybrid.ir.traversal import accesses, bounds_of, find, loops_in, touched, variables
 from hybrid.transforms.passes.simplify import simplify_expr
-
-_EXACT = ("min", "max", "floor", "ceil", "trunc", "round")  # a math function may differ between vectors and scalars
-_LARGEST = 60  # nodes in a formula that is worth remembering
 
 
 def remove_proved_checks(program: ir.Program) -> ir.Program:
@@ -35,106 +29,70 @@ def remove_proved_checks(program: ir.Program) -> ir.Program:
 
 
 def without_proved_checks(block: ir.Block, place: Place) -> ir.Block:
-    return _block(block, place, Values.behind_checks(block))
+    return map_knowing(block, place, Values(sources(block, touched(find(block, ir.Check)))), _stmt)
 
 
-def _block(block: ir.Block, place: Place, values: Values) -> ir.Block:
-    """The conditions and bounds of `place` are written in the names that `values` gives."""
-    result = []
-    for stmt in block:
-        changing = unstable((stmt,)) if values.followed else ()
-        values = values.without(changing) if isinstance(stmt, ir.While) else values
-        stmt = map_operands(stmt, lambda operand: _expr(operand, place, values))  # noqa: B023
-        frames = [_named(frame, values) for _, frame in nested_blocks(stmt)]
-        inside = values.without(changing if isinstance(stmt, ir.For) else ())
-        changed = (_block(b, place.within(f), inside.without(())) for b, f in zip(blocks(stmt), frames, strict=True))
-        result.append(map_blocks(stmt, lambda _: next(changed)))  # noqa: B023
-        match stmt:
-            case ir.If(_, (*_, ir.Break() | ir.Continue())):
-                place = place.within(frames[1])
-        values = values.after(stmt) if isinstance(stmt, ir.Store) else values.without(changing)
-    return tuple(result)
+def bound_scalars(program: ir.Program) -> ir.Program:
+    """Proves what it can of the checks that are left, from the ranges of the scalars that are assigned repeatedly.
+
+    A loop that stops at such a scalar is given its limit, as in `range(min(n, len(x)))`, for the planner to see.
+    """
+    checks = find(program.body, ir.Check)
+    indexing = variables(checks)
+    bounds = bounds_of(loop for loop in loops_in(program.body) if loop.var in indexing)
+    followed = sources(program.body, touched([*checks, *bounds]))
+    if not (ranges := scalar_ranges(program, followed) if followed else {}):
+        return program
+
+    def change(stmt: ir.Stmt, place: Place, values: Values) -> ir.Stmt:
+        stmt = _stmt(stmt, place, values)
+        if isinstance(stmt, ir.For) and not stmt.fixed:
+            start, stop = _limited("max", stmt.start, place, values), _limited("min", stmt.stop, place, values)
+            return replace(stmt, start=start, stop=stop)
+        return stmt
+
+    return replace(program, body=map_knowing(program.body, Place(program), Values(followed, ranges), change))
 
 
-def _named(frame: ir.For | Guard, values: Values) -> ir.For | Guard:
-    if isinstance(frame, ir.For):
-        return map_operands(frame, values.of)
-    return frame if frame.condition is None else Guard(values.of(frame.condition), frame.holds)
+def _limited(extreme: str, bound: ir.Expr, place: Place, values: Values) -> ir.Expr:
+    if not touched(bound) & values.ranges.keys():
+        return bound
+    known = values.knowing(place, formula := values.of(bound)).ranges
+    limit = known.ceiling(formula) if extreme == "min" else known.floor(formula)
+    is_near = limit is not None and max(map(abs, known.interval(limit))) < FAR // 2
+    return linear.extreme(extreme, (bound, limit)) if limit and is_near else bound
+
+
+def _stmt(stmt: ir.Stmt, place: Place, values: Values) -> ir.Stmt:
+    return map_operands(stmt, lambda operand: _expr(operand, place, values))
 
 
 def _expr(expr: ir.Expr, place: Place, values: Values) -> ir.Expr:
     if isinstance(expr, ir.Select):
         condition = _expr(expr.condition, place, values)
         test = values.of(condition)
-        then = _expr(expr.then, place.within(Guard(test)), values)
-        otherwise = _expr(expr.otherwise, place.within(Guard(test, holds=False)), values)
+        then = _expr(expr.then, values.within(place, Guard(test)), values)
+        otherwise = _expr(expr.otherwise, values.within(place, Guard(test, holds=False)), values)
         return replace(expr, condition=condition, then=then, otherwise=otherwise)
     expr = map_operands(expr, lambda operand: _expr(operand, place, values))
     match expr:
         case ir.Op("wrap", (index, extent)):
-            if proves_less(place, build.ZERO, values.of(index), or_equal=True):
+            place = values.knowing(place, formula := values.of(index))
+            if proves_less(place, build.ZERO, formula, or_equal=True):
                 return index
-            if proves_less(place, values.of(index), build.ZERO):
+            if proves_less(place, formula, build.ZERO):
                 return build.op("add", index, extent)
         case ir.Check(value, (low, high)):
             # For an index, 0 is as good a bound, and it cannot wrap as the negative of a length that is data might.
             lows = (build.ZERO, low) if touched(high) and high.dtype is INT64 and low == linear.sub(0, high) else (low,)
-            if any(proves_between(place, *map(values.of, (each, value, high))) for each in lows):
+            for each in lows:
+                formulas = [values.of(part) for part in (each, value, high)]
+                if proves_between(values.knowing(place, *formulas), *formulas):
+                    return value
+        case ir.Check(value, ()):
+            if proves(values.knowing(place, test := values.of(build.passes(expr))), test):
                 return value
-        case ir.Check(value, ()) if proves(place, values.of(build.passes(expr))):
-            return value
     return expr
-
-
-@dataclass(frozen=True)
-class Values:
-    """What is known at one point of a program. Equal formulas from `of` have equal values, wherever they were made."""
-
-    followed: frozenset[ir.Buffer]
-    _elements: dict[ir.Load, ir.Expr] = field(default_factory=dict)
-    _numbers: Iterator[int] = field(default_factory=count)
-
-    @staticmethod
-    def behind_checks(block: ir.Block) -> Values:
-        """Follows only the buffers on which a check may depend, and the variables that hold tests of them."""
-        followed = touched(find(block, ir.Check))
-        stores = [stmt for stmt in statements(block) if isinstance(stmt, ir.Store) and not stmt.indices]
-        while more := touched([store.value for store in stores if store.buffer in followed]) - followed:
-            followed |= more
-        tests = {store.buffer for store in stores if store.buffer.dtype is BOOL and touched(store.value) & followed}
-        return Values(frozenset(followed | tests))
-
-    def of(self, expr: ir.Expr) -> ir.Expr:
-        """A formula that loads from no followed buffer."""
-        if not self.followed:
-            return expr
-        match expr := map_operands(expr, self.of):
-            case ir.Load(buffer, indices) if buffer in self.followed:
-                return self._unknown(expr) if touched(indices) else self._elements.setdefault(expr, self._unknown(expr))
-            case ir.Op(name) if expr.dtype.is_float and name not in _EXACT:
-                return self._unknown(expr)
-            case ir.Op(name, args) if OPERATORS[name].rule is Rule.COMPARE and _is_narrow(args[0].dtype):
-                return replace(expr, args=tuple(build.cast(arg, INT64) for arg in args))
-        return expr
-
-    def without(self, buffers: Collection[ir.Buffer]) -> Values:
-        """A copy, for after these may have been written."""
-        return replace(self, _elements={at: value for at, value in self._elements.items() if at.buffer not in buffers})
-
-    def after(self, store: ir.Store) -> Values:
-        if store.buffer not in self.followed:
-            return self
-        value, later = self.of(store.value), self.without([store.buffer])
-        if not store.indices and not touched(value) and node_count(value) <= _LARGEST:
-            later._elements[ir.Load(store.buffer)] = value
-        return later
-
-    def _unknown(self, expr: ir.Expr) -> ir.Expr:
-        return ir.Var(f"value {next(self._numbers)}?", expr.dtype)
-
-
-def _is_narrow(dtype: DType) -> bool:
-    return dtype.is_integer and dtype.size < INT64.size
 
 
 def hoist_checks(program: ir.Program) -> ir.Program:
