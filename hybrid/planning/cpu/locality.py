@@ -92,10 +92,11 @@ def _only_addresses(nodes: tuple[ir.Expr | ir.Stmt, ...], loop_var: ir.Var) -> b
     return loop_var not in variables(transform(nodes, without_address))
 
 
-def gains_from_jam(schedule: Schedule, costs: CpuCosts, around: Sequence[ir.For], axes: Sequence[ir.For]) -> bool:
-    """For the last of the loops `around`, which holds the vector loops `axes`."""
-    rows, machine = around[-1], costs.target
-    if costs.trips(rows) < 2 * ROWS or costs.trips(*around) < ROWS * _FEWEST_GROUPS * machine.threads:
+def gains_from_jam(schedule: Schedule, costs: CpuCosts, rows: ir.For, axes: Sequence[ir.For]) -> bool:
+    """For a loop that holds the vector loops `axes`."""
+    machine = costs.target
+    around = [*loops_on(schedule.find(rows.name)[1].path), rows]
+    if costs.trips(rows) < ROWS or costs.trips(*around) < ROWS * _FEWEST_GROUPS * machine.threads:
         return False
     if control_obstacle(rows, ir.LoopKind.JAM) or has_exits(rows.body) or may_fault(rows):
         return False
@@ -108,7 +109,7 @@ def gains_from_jam(schedule: Schedule, costs: CpuCosts, around: Sequence[ir.For]
     is_large = total * costs.trips(*around) >= _LEAST_WORK * machine.launch_cycles
     passes = [(cycles, shared) for cycles, shared in traffic if cycles > total / (4 * len(axes))]
     shares = all(shared >= _LEAST_SHARED * cycles for cycles, shared in passes)
-    return is_large and shares and schedule.is_parallel(rows)
+    return is_large and shares and not schedule.is_ordered(rows)
 
 
 def is_window(loop: ir.For) -> bool:
@@ -129,15 +130,20 @@ def _traffic(program: ir.Program, costs: CpuCosts, rows: ir.For, axis: ir.For) -
     varying, lanes = varying_in(axis), costs.lanes(axis.body)
     vectors = ((use, path) for use, path in access_paths(axis.body) if costs.stride(use, axis.var) != 0)
     sites = {ir.Load(use.buffer, use.indices): loops_on(path) for use, path in vectors}
-    changing = written(program.body)  # LLVM cannot keep a load of these across the stores of the row before
+    changing = written(program.body)
     has_stores = any(element.buffer in changing for element in sites)
+    if len(axis.body) == 1 and isinstance(axis.body[0], ir.Store):
+        changing = written(axis.body)  # otherwise LLVM cannot keep a load across the stores of the row before
+    sums = {ir.Load(update.buffer, update.indices) for update in find(axis, ir.Update)}
     total = shared = 0.0
     for element, inner in sites.items():
         cycles = costs.trips(axis, *inner) / lanes * costs.own(element, varying, lanes)
         total += cycles
         # Beside a stream of stores, a row that is always the same, such as a bias, costs nothing to load again.
         is_free = has_stores and costs.stride(element, rows.var) == 0 and costs.stride(element, axis.var) == 1
-        if element.buffer not in changing and not is_free:
+        if element in sums and costs.stride(element, rows.var) == 0:
+            shared += cycles
+        elif element.buffer not in changing and not is_free:
             overlaps = (_overlap(costs, element, rows, loop) for loop in inner)
             shared += cycles * (1 if is_reread(element, rows, list(sites)) else max(overlaps, default=0))
     return total, shared
@@ -187,9 +193,10 @@ def _prefetch_between_passes(schedule: Schedule, costs: CpuCosts) -> None:
         for buffer in large if passes[1:] else ():
             uses = [(each, use) for each in passes for use in accesses(each, buffer)[:1]]
             for loop, use in uses[:2][-1:]:
-                step, row_bytes = costs.stride(use, rows.var), costs.trips(loop) * buffer.dtype.size
-                if step and costs.stride(use, loop.var) == 1 and row_bytes <= machine.l2_bytes // _ROWS_IN_CACHE:
-                    schedule.apply(Prefetch(loop.name, buffer.name, step))
+                count = rows.width if rows.kind is ir.LoopKind.JAM else 1
+                step, size = costs.stride(use, rows.var), count * costs.trips(loop) * buffer.dtype.size
+                if step and costs.stride(use, loop.var) == 1 and size <= machine.l3_bytes // _ROWS_IN_CACHE:
+                    schedule.apply(Prefetch(loop.name, buffer.name, count * step))
 
 
 def _prefetch_short_runs(schedule: Schedule, costs: CpuCosts) -> None:

@@ -27,6 +27,7 @@ from hybrid.planning.cpu.recurrences import Scans
 from hybrid.planning.cpu.scatters import partition_scatters
 from hybrid.planning.cpu.streaming import Streaming
 from hybrid.planning.cpu.threads import TASKS_PER_THREAD, pays
+from hybrid.planning.cpu.time_tiles import plan_time_steps, stepped_loops
 from hybrid.planning.cpu.vector_axes import limit_lengths, prepare_vector_axes, sink_row_sums
 from hybrid.planning.cpu.wavefronts import peel_lone_iteration, plan_wavefronts
 from hybrid.planning.fusion.driver import fuse
@@ -65,7 +66,7 @@ def _prepare(schedule: Schedule, costs: CpuCosts) -> None:
     arrange(schedule)
     sink_row_sums(schedule, costs)
     with schedule.optional("fusion"):
-        fuse(schedule, costs.target)
+        fuse(schedule, costs.target, whole=stepped_loops(schedule))
     tabulate(schedule, costs)
     precomputation.put_channels_last(schedule, costs)
     prepare_vector_axes(schedule, costs)
@@ -87,8 +88,9 @@ class _Nests:
         factorisations = partial(plan_factorisation, schedule, costs, self.plan)
         wavefronts = partial(plan_wavefronts, schedule, costs, self.plan)
         shared_sums = partial(plan_shared_sums, schedule, costs, self.plan)
+        time_steps = partial(plan_time_steps, schedule, costs, self.plan)
         as_products = self._contractions.lay_out, factorisations, self._contractions.in_row_blocks
-        for rule in (*as_products, self._lone_iteration, self._scans.plan, wavefronts, shared_sums):
+        for rule in (*as_products, time_steps, self._lone_iteration, self._scans.plan, wavefronts, shared_sums):
             with schedule.attempt():
                 return rule(name, threads)
         return self._streaming.plan(name, threads)

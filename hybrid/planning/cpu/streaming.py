@@ -9,7 +9,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_above, power_of_two_below
 from hybrid.ir.traversal import allocated, find, loops_in, node_count, statements
-from hybrid.planning.costs import CpuCosts
+from hybrid.planning.costs import CpuCosts, share_of
 from hybrid.planning.cpu import locality
 from hybrid.planning.cpu.threads import Sharing, mark_shared, share_out
 from hybrid.planning.schedule import PlanNest, Schedule, around_loops, give_up, outermost_loops
@@ -67,7 +67,7 @@ class Streaming:
     def _in_groups(self, names: list[str], axes: list[ir.For], threads: bool) -> Sharing | None:
         """Takes the last of the loops a few rows at a time, if those share what the vector loops `axes` load."""
         schedule = self._schedule
-        if not (names and axes and locality.gains_from_jam(schedule, self._costs, [*map(schedule.loop, names)], axes)):
+        if not (names and axes and locality.gains_from_jam(schedule, self._costs, schedule.loop(names[-1]), axes)):
             return None
         with schedule.attempt():
             count = schedule.choices.size(f"rows of {names[-1]} at once", locality.ROWS, 4 * locality.ROWS)
@@ -133,7 +133,8 @@ class Streaming:
 
     def _vectorise(self, names: list[str], axis: str, threads: bool) -> None:
         schedule, depth = self._schedule, names.index(axis)
-        if sharing := self._in_groups(names[:depth], [schedule.loop(axis)], threads):
+        is_sum_of_rows = depth and schedule.carried(schedule.loop(names[depth - 1]))  # `_jam_reduction` has those
+        if sharing := None if is_sum_of_rows else self._in_groups(names[:depth], [schedule.loop(axis)], threads):
             sharing.loops += names[depth:]
         sharing = sharing or self._share(names, threads, axis)
         from_the_end = depth - len(names)
@@ -213,7 +214,10 @@ class Streaming:
         if private := sum(map(costs.bytes, allocated(loop.body))):
             strip = max(4 * costs.lanes(loop.body), power_of_two_below(costs.target.l1_bytes // private))
             if not (isinstance(trips := linear.extent(loop), ir.Const) and trips.value <= strip):
-                strips, axis = schedule.split(axis, strip)
+                count = math.ceil(costs.trips(loop) / strip)
+                count += -count % costs.target.threads if threads and not outer and count > 1 else 0
+                even = share_of(costs.trips(loop), count, 4 * costs.lanes(loop.body))
+                strips, axis = schedule.split(axis, even if count > 1 else strip)
                 outer.append(strips)
         sharing = self._share(outer, threads)
         is_short = costs.trips(loop) <= _SHORT_ROW * costs.lanes(loop.body) and axis == names[-1]

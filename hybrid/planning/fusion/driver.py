@@ -4,7 +4,7 @@ This fuses chains with several uses or results, reductions with what feeds and f
 `fuse` tries it among the other kinds of fusion: first those that add no work.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from hybrid.analysis.places import band
@@ -15,7 +15,7 @@ from hybrid.planning.arrange import arrange
 from hybrid.planning.fusion.producers import inline_maps, tile_stencils
 from hybrid.planning.fusion.profitability import LARGEST_NEST, Profitability, Unfused, is_map, open_blocks
 from hybrid.planning.schedule import Schedule, give_up, is_scheduled
-from hybrid.planning.targets import Target
+from hybrid.planning.targets import Machine, Target
 from hybrid.transforms.rewrites import Fuse, Shift, Shrink, Widen
 
 _MOST_SIBLINGS = 4  # that are looked at for each nest
@@ -59,7 +59,7 @@ class _Fuser:
             while len(refused) < _MOST_REFUSALS and (other := self._partner(name, available - refused)):
                 refused.add(other.name)
                 with self._profit.attempt(written(other.body) & touched(self._schedule.loop(name))):
-                    fused = self._fuse(other, self._schedule.loop(name))
+                    fused = self._fuse_by_rows(other, name) or self._fuse(other, self._schedule.loop(name))
                     available = available - {other.name, name} | {fused}
                     refused.remove(other.name)
                     name = fused
@@ -74,6 +74,30 @@ class _Fuser:
         readers = (loop for loop in loops if touched(loop) & uses)
         siblings = (loop for _, loop in zip(range(_MOST_SIBLINGS), readers, strict=False) if loop.name in allowed)
         return next(producers, None) or next(siblings, None)
+
+    def _fuse_by_rows(self, earlier: ir.For, name: str) -> str | None:
+        """Where one nest goes along the rows of a large tensor and the other sums its columns, one pass serves both."""
+        schedule, target, nests = self._schedule, self._costs.target, [earlier, self._schedule.loop(name)]
+        shared = touched(earlier) & touched(nests[1]) if isinstance(target, Machine) else ()
+        large = [buffer for buffer in shared if self._costs.bytes(buffer) > target.cache_bytes * target.cores]
+        terms = [self._down_columns(nest, large) for nest in nests]
+        if terms.count(None) == 1:
+            with schedule.attempt():
+                for at, rows in enumerate(terms):
+                    if rows:
+                        schedule.reorder(schedule.perfect([nests[at].name, rows.name])[::-1])
+                        nests[at] = rows
+                return self._fuse(*(schedule.loop(nest.name) for nest in nests))
+        return None
+
+    def _down_columns(self, nest: ir.For, tensors: list[ir.Buffer]) -> ir.For | None:
+        """The reduction in a nest that has one, if it takes a term from each row of one of the tensors."""
+        match loops_in(nest.body) if tensors else []:
+            case [rows] if rows in nest.body and self._schedule.carried(rows) and not self._schedule.is_ordered(rows):
+                uses = [use for tensor in tensors for use in accesses(rows, tensor)]
+                if uses and all(self._costs.stride(use, nest.var) == 1 for use in uses):
+                    return rows
+        return None
 
     def _fuse(self, earlier: ir.For, later: ir.For) -> str:
         twins = _twins(earlier, later)
@@ -158,10 +182,11 @@ def _waiting_for(first: ir.Stmt, block: ir.Block) -> list[int]:
     return positions
 
 
-def fuse(schedule: Schedule, target: Target, boundary_cycles: int = 0) -> dict[str, str]:
+def fuse(schedule: Schedule, target: Target, boundary_cycles: int = 0, whole: Iterable[str] = ()) -> dict[str, str]:
     """Gives the reasons why tensors stayed, by their names.
 
-    `boundary_cycles` is what it costs to leave even the smallest tensor between two nests.
+    `boundary_cycles` is what it costs to leave even the smallest tensor between two nests. The loops that are
+    named in `whole` are not cut into tiles.
     """
     profit = Profitability(schedule, target, boundary_cycles)
     inline_maps(profit, may_recompute=False)
@@ -170,7 +195,7 @@ def fuse(schedule: Schedule, target: Target, boundary_cycles: int = 0) -> dict[s
     inline_maps(profit, may_recompute=True)
     if schedule.program is not fused:
         fuse_nests(profit)
-    tile_stencils(profit)
+    tile_stencils(profit, whole)
     return {name: "; ".join(reasons) for name, reasons in profit.reasons.items()}
 
 

@@ -7,7 +7,7 @@ from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.rebuilding import Names, clone, replace_each, substitute
-from hybrid.ir.traversal import jumps, loops_in, touched
+from hybrid.ir.traversal import find, jumps, loops_in, touched
 
 
 def unroll_and_jam(program: ir.Program) -> ir.Program:
@@ -52,9 +52,24 @@ def _interleave(bodies: list[ir.Block], names: Names) -> ir.Block:
             then = _interleave([branch.then for branch in branches], names)
             otherwise = _interleave([branch.otherwise for branch in branches], names)
             result.append(replace(first, then=then, otherwise=otherwise))
+        elif isinstance(first, ir.Store) and first.indices and _reads_neighbours(first.value):
+            result += _loads_first([stmt for stmt in row if isinstance(stmt, ir.Store)], names)
         else:
             result += row
     return tuple(result)
+
+
+def _reads_neighbours(value: ir.Expr) -> bool:
+    elements = {load for load in find(value, ir.Load) if load.indices}
+    return len(elements) > len({load.buffer for load in elements})
+
+
+def _loads_first(stores: list[ir.Store], names: Names) -> ir.Block:
+    """LLVM does not know that tensors are apart, and would load again after each store what the copies share."""
+    values = [ir.Buffer(names.fresh(f"{store.buffer.name}_row"), store.buffer.dtype) for store in stores]
+    pairs = list(zip(values, stores, strict=True))
+    computed = [ir.Store(value, (), store.value, span=store.span) for value, store in pairs]
+    return *map(ir.Allocate, values), *computed, *(replace(store, value=ir.Load(value)) for value, store in pairs)
 
 
 def _can_be_cut(loop: ir.For) -> bool:
