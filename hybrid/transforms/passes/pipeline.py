@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from hybrid.ir.nodes import Program
 from hybrid.ir.verifier import verify
 from hybrid.transforms.passes import reductions
-from hybrid.transforms.passes.checks import hoist_checks, remove_proved_checks
+from hybrid.transforms.passes.checks import bound_scalars, hoist_checks, remove_proved_checks
 from hybrid.transforms.passes.jam import unroll_and_jam
 from hybrid.transforms.passes.lengths import fix_lengths, trim_tensors
 from hybrid.transforms.passes.maps import inline_index_maps
@@ -28,6 +28,7 @@ BEFORE_SCHEDULING: tuple[Pass, ...] = (
     split_pairs,
     *_PROVE,
     *_PROVE,
+    bound_scalars,
     narrow_floats,
     simplify,
     fix_lengths,
