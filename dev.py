@@ -4,7 +4,7 @@ python3 dev.py example             run examples/matmul.py
 python3 dev.py test [pytest args]  install PyTorch, JAX, Dask and the CUDA compiler, and run the tests
 python3 dev.py check               lint, type-check, and check the packaging
 python3 dev.py names               write the list of public names, docs/names.txt, after adding one
-python3 dev.py bench [args]        install PyTorch and JAX, and run the benchmarks
+python3 dev.py bench [args]        install PyTorch and JAX, and run the benchmark; --help lists its tables
 python3 dev.py gpu-test [args]     run the GPU tests on a real GPU, at full sizes too
 python3 dev.py gpu-bench [args]    time the workloads on a GPU, beside PyTorch
 """

@@ -1,66 +1,113 @@
-"""Time the workloads under hybrid and its peers, checking every result. Run nothing else meanwhile."""
+"""Measure hybrid beside its peers, checking every result. Run nothing else meanwhile."""
 
 import argparse
 import sys
+import tempfile
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import chart, report, roofline
-from benchmarks.further import FURTHER
-from benchmarks.peers import OURS, PEERS
-from benchmarks.results import Results
-from benchmarks.rounds import add_rounds_option, run_rounds
-from benchmarks.tables.core import CORE
+from benchmarks import chart, report
+from benchmarks.adapters import ADAPTERS
+from benchmarks.measures import MEASURES, WITHOUT_ROWS, summary
+from benchmarks.results import Results, is_ours
+from benchmarks.rounds import Run, add_rounds_option
+from benchmarks.rows import OURS, PEERS, Row
+from benchmarks.tables import TABLES
 
-SETS = {"core": CORE, "further": FURTHER}
-ROWS = CORE | FURTHER
+
+def listing() -> str:
+    tables = {name: f"{table.caption}." for name, table in TABLES.items()}
+    tables |= {name: summary(each) for name, each in WITHOUT_ROWS.items()}
+    parts = {"tables": tables, "measures": {name: summary(each) for name, each in MEASURES.items()}}
+    return report.paragraphs(
+        *("\n".join([f"{title}:", *(f"  {k:16}{v}" for k, v in part.items())]) for title, part in parts.items())
+    )
+
+
+def rows_named(word: str) -> Iterator[tuple[str, str]]:
+    """For TABLE, TABLE/ROW, or ROW in any table, each table and row."""
+    table, _, row = word.partition("/") if word in TABLES or "/" in word else ("", "", word)
+    for name in [table] if table in TABLES else [] if table else TABLES:
+        yield from ((name, each) for each in TABLES[name].rows if row in ("", each))
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    listing = "; ".join(f"{name}, which is {' '.join(rows)}" for name, rows in SETS.items())
-    parser.add_argument("rows", nargs="*", default=list(SETS), help=f"rows or sets; default: {listing}")
-    parser.add_argument("--peers", default=",".join(PEERS), help="comma-separated; default: %(default)s")
-    add_rounds_option(parser, default=3)
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement to this file")
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the ratios in this SVG file")
+    def some_of(known: Collection[str]):
+        def names(text: str) -> list[str]:
+            if unknown := set(text.split(",")) - set(known):
+                raise argparse.ArgumentTypeError(f"there is no {unknown.pop()!r}: choose from {', '.join(known)}")
+            return text.split(",")
+
+        return names
+
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__, epilog=listing())
+    parser.formatter_class, option = argparse.RawDescriptionHelpFormatter, parser.add_argument
+    option(
+        "words", nargs="*", default=["core", "further"], metavar="TABLE, ROW or TABLE/ROW", help="default: %(default)s"
+    )
+    option("--measure", type=some_of(MEASURES), metavar="A,B", help="default: by table, and mostly times")
+    option("--peers", type=some_of([*PEERS, OURS]), default=list(PEERS), metavar="A,B", help="default: %(default)s")
+    add_rounds_option(parser, default=None)
+    option("--small", action="store_true", help="use tiny inputs, to check the rows and their peers")
+    option("--json", type=Path, metavar="FILE", help="also write every time to this file")
+    option("--chart", type=Path, metavar="FILE", help="also draw the ratios in this SVG file")
     options = parser.parse_args(arguments)
-    options.rows = list(dict.fromkeys(row for name in options.rows for row in SETS.get(name, [name])))
-    options.peers = options.peers.split(",")
-    for kind, names, known in [("row", options.rows, ROWS), ("peer", options.peers, PEERS)]:
-        if unknown := [name for name in names if name not in known]:
-            parser.error(f"unknown {kind} {unknown[0]!r}: choose from {', '.join(known)}")
+    options.tables = {}
+    for word in options.words:
+        if not (found := [] if word in WITHOUT_ROWS else list(rows_named(word))) and word not in WITHOUT_ROWS:
+            parser.error(f"there is no table or row {word!r}")
+        for table, row in found if word in TABLES else found[:1]:
+            options.tables.setdefault(table, {})[row] = TABLES[table].rows[row]
     for file in filter(None, [options.json, options.chart]):
         if not file.parent.is_dir():
             parser.error(f"there is no folder {file.parent}")
     return options
 
 
-def by_set(results: Results, rows: list[str]) -> dict[str, Results]:
-    chosen = {name: [row for row in rows if row in members] for name, members in SETS.items()}
-    return {f"{len(each)} {name} kernels": results.of(each) for name, each in chosen.items() if each}
+def columns_of(rows: Collection[Row], peers: Collection[str]) -> list[str]:
+    present = dict.fromkeys(column for row in rows for column in row.columns)
+    chosen = [peer for peer in PEERS if peer in present and peer in peers]
+    if absent := [peer for peer in chosen if not ADAPTERS[peer].installed]:
+        print(f"Not installed, so left out: {', '.join(absent)}.\n")
+    return [*(peer for peer in chosen if peer not in absent), *filter(is_ours, present)]
 
 
 def main(arguments: list[str]) -> int:
-    options = parse(arguments)
-    if absent := [name for name in options.peers if not PEERS[name].installed]:
-        print(f"Not installed, so left out: {', '.join(absent)}.\n")
-    peers = {name: PEERS[name] for name in options.peers if name not in absent}
-    results = run_rounds("benchmarks.__main__:ROWS", options.rows, peers, options.rounds)
+    options, failed, times = parse(arguments), [], {}
+    for word in filter(WITHOUT_ROWS.__contains__, options.words):
+        print(WITHOUT_ROWS[word](options.rounds or 3), end="\n\n", flush=True)
+    for name, rows in options.tables.items():
+        table, columns = TABLES[name], columns_of(rows.values(), options.peers)
+        print(f"### {name}: {table.caption}\n", flush=True)
+        with tempfile.TemporaryDirectory(prefix="hybrid-benchmarks-") as folder:
+            rounds = options.rounds or table.rounds
+            run = Run(
+                table.suite, rows, columns, Path(folder), rounds, options.small, table.environment, table.headline
+            )
+            for measure in options.measure or table.measures:
+                results, text = MEASURES[measure](run)
+                print(report.paragraphs(text, report.failures(results)), end="\n\n", flush=True)
+                failed += results.failed_rows
+        print(report.setting(columns, rounds), end="\n\n", flush=True)
+        times |= {name: run.times} if run.times else {}
+    write_files(options, times)
+    if failed:
+        print(f"{OURS} gave no right answer on: {', '.join(dict.fromkeys(failed))}", file=sys.stderr)
+    return int(bool(failed))
+
+
+def write_files(options: argparse.Namespace, times: dict[str, Results]) -> None:
     if options.json:
-        options.json.write_text(report.as_json(results) + "\n")
-    for name, part in by_set(results, results.rows).items():
-        print(report.paragraphs(f"### {name}", report.comparison(part)), end="\n\n", flush=True)
-    if results.failed_rows:
-        print(f"{OURS} gave no right answer on: {', '.join(results.failed_rows)}", file=sys.stderr)
-        return 1
-    if options.chart and (compared := by_set(results, list(filter(results.ratio, results.rows)))):
-        caption = f"Peers: {', '.join(name for name in peers if name != OURS)}. {report.hardware()}."
-        options.chart.write_text(chart.draw(compared, caption))
-    if OURS in peers:
-        found = roofline.measure_shares({row: ROWS[row] for row in results.rows}, options.rounds)
-        print(report.paragraphs("### Shares of the machine's limits", roofline.table(found)), end="\n\n")
-    print(report.setting(list(peers), options.rounds))
-    return 0
+        options.json.write_text(report.as_json(times) + "\n")
+    panels = {
+        f"{len(rows)} {name} kernels": replace(results, rows=rows)
+        for name, results in times.items()
+        if (rows := {row: results.rows[row] for row in filter(results.ratio, results.rows)})
+    }
+    if options.chart and panels:
+        peers = [peer for peer in PEERS if any(peer in results.columns for results in panels.values())]
+        options.chart.write_text(chart.draw(panels, f"Peers: {', '.join(peers)}. {report.hardware()}."))
 
 
 if __name__ == "__main__":

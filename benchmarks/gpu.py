@@ -11,7 +11,9 @@ from importlib import import_module
 
 import hybrid
 from benchmarks import report
-from benchmarks.tables.core import CORE, Indices, Workload
+from benchmarks.adapters import ADAPTERS
+from benchmarks.rows import Indices, Row
+from benchmarks.tables.core import CORE
 from hybrid.runtime.cuda import device as devices
 from hybrid.runtime.cuda.device import DEFAULT_STREAM, Device
 
@@ -25,28 +27,28 @@ BATCH, ROW, SQUARE = (32768, 4096), (4096,), (16384, 16384)
 
 
 @dataclass(frozen=True)
-class Row:
+class Sized:
     shapes: Sequence
     rival: str = ""  # the target is `share` of its speed, or for COPY of its bandwidth
     share: float = 0.0
 
 
 ROWS = {
-    "matmul": Row([(8192, 8192)] * 2, EAGER, 0.7),
-    "batched_matmul": Row([(256, 512, 512)] * 2),
-    "matmul_f16": Row([(8192, 8192)] * 2, EAGER, 0.5),
-    "conv2d": Row([(128, 128, 58, 58), (128, 128, 3, 3)]),
-    "softmax": Row([BATCH], COPY, 0.8),
-    "layernorm": Row([BATCH, ROW, ROW], COPY, 0.8),
-    "bias_gelu": Row([BATCH, ROW, BATCH], COPY, 0.8),
-    "column_sum": Row([SQUARE], COPY, 0.8),
-    "transpose": Row([SQUARE], COPY, 0.8),
-    "stencil": Row([SQUARE], COPY, 0.8),
-    "blur": Row([SQUARE], COPY, 0.8),
-    "gather": Row([(1 << 20, 128), Indices(1 << 20, 1 << 20)], COPY, 0.8),
-    "pairwise_l1": Row([(4096, 256)] * 2, COMPILED, 1.0),
-    "min_plus": Row([(2048, 2048)] * 2, COMPILED, 1.0),
-    "attention": Row([(64, 2048, 64)] * 3),
+    "matmul": Sized([(8192, 8192)] * 2, EAGER, 0.7),
+    "batched_matmul": Sized([(256, 512, 512)] * 2),
+    "matmul_f16": Sized([(8192, 8192)] * 2, EAGER, 0.5),
+    "conv2d": Sized([(128, 128, 58, 58), (128, 128, 3, 3)]),
+    "softmax": Sized([BATCH], COPY, 0.8),
+    "layernorm": Sized([BATCH, ROW, ROW], COPY, 0.8),
+    "bias_gelu": Sized([BATCH, ROW, BATCH], COPY, 0.8),
+    "column_sum": Sized([SQUARE], COPY, 0.8),
+    "transpose": Sized([SQUARE], COPY, 0.8),
+    "stencil": Sized([SQUARE], COPY, 0.8),
+    "blur": Sized([SQUARE], COPY, 0.8),
+    "gather": Sized([(1 << 20, 128), Indices(1 << 20, 1 << 20)], COPY, 0.8),
+    "pairwise_l1": Sized([(4096, 256)] * 2, COMPILED, 1.0),
+    "min_plus": Sized([(2048, 2048)] * 2, COMPILED, 1.0),
+    "attention": Sized([(64, 2048, 64)] * 3),
 }
 
 
@@ -88,17 +90,17 @@ def gpu_torch():
     return torch
 
 
-def measure(device: Device, name: str, work: Workload, small: bool, rounds: int) -> tuple[dict[str, float], int, bool]:
+def measure(device: Device, name: str, work: Row, small: bool, rounds: int) -> tuple[dict[str, float], int, bool]:
     """The seconds of each contestant, the bytes that the kernel must move, and whether its answer is right."""
     arrays, kernel = work.inputs(small), hybrid.kernel(work.kernel)
     inputs = [hybrid.Tensor(array).to(device) for array in arrays]
     result = kernel(*inputs).asnumpy()
     times, expected = {"hybrid": device_seconds(device, partial(kernel, *inputs), rounds)}, None
     if torch := gpu_torch():
-        peer, shared = import_module("benchmarks.peers.torch_peer"), list(map(torch.from_dlpack, inputs))
-        for rival, adapter in ((EAGER, peer.EAGER), (COMPILED, peer.COMPILED)):
-            calls = [partial(each, *shared) for each in adapter.formulations(name, work).values()]
-            for call in calls:
+        shared = list(map(torch.from_dlpack, inputs))
+        for rival in (EAGER, COMPILED):
+            for formulation in work.columns[rival][1]:
+                call = partial(ADAPTERS[rival].prepare(formulation, work), *shared)
                 try:
                     times[rival] = min(times.get(rival, float("inf")), device_seconds(device, call, rounds))
                     expected = call().double().cpu().numpy() if expected is None else expected

@@ -171,6 +171,15 @@ def bandwidth(footprint: int, copy: bool) -> float:
     return threads * moved * repeats / min(times)
 
 
+def least_seconds(operations: int, is_int8: bool, read: int, written: int) -> tuple[float, float]:
+    """By arithmetic, and by memory: a copy of what is written and a read of the rest, at the rates for both."""
+    footprint = read + written
+    copied = min(footprint, 2 * written)
+    parts = {True: copied, False: footprint - copied}
+    memory = sum(size / bandwidth(footprint, copy) for copy, size in parts.items() if size)
+    return operations / (int8_rate() if is_int8 else float_rate()), memory
+
+
 def table() -> str:
     rates = [
         [name, *(f"{bandwidth(size * MIB, copy) / 1e9:.0f}" for size in FOOTPRINTS)]
@@ -181,7 +190,3 @@ def table() -> str:
         "Bandwidth by the MiB that are touched. A copy counts the bytes read and the bytes written.",
         report.markdown_table(["MiB", *map(str, FOOTPRINTS)], rates),
     )
-
-
-if __name__ == "__main__":
-    print(table())

@@ -1,71 +1,100 @@
 """Time one formulation of one row, and check what it returns."""
 
 import statistics
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from benchmarks.peers import Adapter
-from benchmarks.tables.core import Array, Workload
+from benchmarks.adapters import Adapter
+from benchmarks.libraries import to_numpy
+from benchmarks.rows import Row
 
-Status = Literal["ok", "wrong", "refused", "crashed", "missing"]
+Status = Literal["ok", "wrong", "refused", "crashed", "n/a"]
+Figures = dict[str, float]
 
 
 @dataclass(frozen=True)
 class Measurement:
     formulation: str
     status: Status
-    seconds: float | None = None  # the median call, if the status is "ok"
-    first_call: float | None = None  # compilation included
+    figures: Figures = field(default_factory=dict)  # if the status is "ok"
     detail: str = ""
 
-
-def defect(result: np.ndarray, expected: np.ndarray, workload: Workload) -> str:
-    """What is wrong with a result; empty if nothing is."""
-    if result.shape != expected.shape:
-        return f"shape {result.shape}, expected {expected.shape}"
-    if result.dtype != workload.dtype:
-        return f"dtype {result.dtype}, expected {workload.dtype}"
-    if not result.flags.c_contiguous:
-        return "not contiguous"
-    deviation = workload.deviation(result, expected)
-    return f"off by {deviation:.3g} times the tolerance" if deviation > 1 else ""
+    @property
+    def value(self) -> float | None:
+        """The first figure, of which less is better."""
+        return next(iter(self.figures.values()), None)
 
 
-def median_seconds(call: Callable[[], Array], budget: float) -> tuple[float, Array]:
+class WrongResult(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What a probe is given."""
+
+    row: Row
+    adapter: Adapter
+    formulation: Any
+    inputs: Sequence[Any]
+    expected: Any
+    budget: float = 0  # seconds of calls for one figure
+
+    def prepared(self) -> Callable[[], Any]:
+        function = self.adapter.prepare(self.formulation, self.row)
+        call = partial(function, *self._arguments())
+        if not self.row.in_place:
+            return call
+        # Each call gives another answer, so the one to check is made afresh.
+        return lambda: (call(), lambda: function(*self._arguments()))[1]
+
+    def _arguments(self) -> list[Any]:
+        inputs = [np.copy(x) for x in self.inputs] if self.row.in_place else self.inputs
+        return [self.adapter.convert(x) if isinstance(x, np.ndarray) else x for x in inputs]
+
+    def check(self, result: Any) -> None:
+        if defect := self.row.defect(to_numpy(result() if self.row.in_place else result), self.expected):
+            raise WrongResult(defect)
+
+
+Probe = Callable[[Trial], Figures]
+
+
+def median_seconds(call: Callable[[], Any], budget: float, repeats: int = 1) -> tuple[float, Any]:
     """Repeat a call until the budget is spent; return its median time and its last result."""
     samples: list[float] = []
-    deadline = perf_counter() + budget
+    deadline, more = perf_counter() + budget, range(repeats - 1)
     while not samples or perf_counter() < deadline:
         result = None  # lets the allocator reuse the last output's memory
         start = perf_counter()
+        for _ in more:
+            call()
         result = call()
-        samples.append(perf_counter() - start)
+        samples.append((perf_counter() - start) / repeats)
     # The first calls wake threads and fault pages in.
     return statistics.median(samples[len(samples) // 4 :]), result
 
 
-def measure(
-    name: str, call: Callable[[], Array], adapter: Adapter, workload: Workload, expected: np.ndarray, budget: float
-) -> Measurement:
-    """Time a call. Its first and last results are both checked, since a reused buffer can spoil only later ones."""
+def timed(trial: Trial) -> Figures:
+    """The first and last results are both checked, since a reused buffer can spoil only later ones."""
+    trial.check((call := trial.prepared())())
+    seconds, result = median_seconds(call, trial.budget, trial.row.repeats)
+    trial.check(result)
+    return {"seconds": seconds}
+
+
+def measure(name: str, probe: Probe, trial: Trial) -> Measurement:
     try:
-        start = perf_counter()
-        result = call()
-        first_call = perf_counter() - start
-        problem = defect(adapter.to_numpy(result), expected, workload)
-        if not problem:
-            del result
-            seconds, result = median_seconds(call, budget)
-            problem = defect(adapter.to_numpy(result), expected, workload)
+        return Measurement(name, "ok", probe(trial))
+    except WrongResult as error:
+        return Measurement(name, "wrong", detail=str(error))
     except Exception as error:
         return refusal(name, error)
-    if problem:
-        return Measurement(name, "wrong", detail=problem)
-    return Measurement(name, "ok", seconds, first_call)
 
 
 def refusal(name: str, error: Exception) -> Measurement:

@@ -3,16 +3,17 @@
 import json
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks.measure import Measurement
-from benchmarks.peers import OURS, PEERS, is_ours
-from benchmarks.results import Results
-from benchmarks.tables.core import HEADLINE
+from benchmarks.adapters import ADAPTERS
+from benchmarks.results import Results, geometric_mean
+from benchmarks.rows import OURS, PEERS
+
+Format = Callable[[float], str]
 
 
 def markdown_table(header: Sequence[str], body: Sequence[Sequence[str]]) -> str:
@@ -21,10 +22,6 @@ def markdown_table(header: Sequence[str], body: Sequence[Sequence[str]]) -> str:
     rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
     lines = [[cells[0].ljust(widths[0]), *map(str.rjust, cells[1:], widths[1:])] for cells in (header, rule, *body)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-
-
-def milliseconds(measurement: Measurement) -> str:
-    return measurement.status if measurement.seconds is None else duration(measurement.seconds)
 
 
 def duration(seconds: float) -> str:
@@ -38,37 +35,66 @@ def ratio_text(ratio: float | None) -> str:
 
 def failures(results: Results) -> str:
     return "\n".join(
-        f"- {peer} on {row}{f' ({m.formulation})' if m.formulation else ''}: {m.status}, {m.detail}"
+        f"- {column} on {row}{f' ({m.formulation.strip()})' if m.formulation else ''}: {m.status}, {m.detail}"
         for row in results.rows
-        for peer in results.peers
-        for m in results.outcomes(row, peer)
+        for column in results.columns
+        for m in results.outcomes(row, column)
         if m.status != "ok"
     )
 
 
-def comparison(results: Results) -> str:
-    routes = {ours: ours.removeprefix(OURS) for ours in results.ours or [OURS]}
-    body = [
-        [
-            row,
-            *(milliseconds(results.cell(row, peer)) for peer in results.peers),
-            results.best_peer(row) or "n/a",
-            *(ratio_text(results.ratio(row, ours)) for ours in routes),
-        ]
-        for row in results.rows
-    ]
-    means = {f"all {len(results.rows)} rows" if len(results.rows) > 1 else results.rows[0]: results.rows}
-    if set(HEADLINE) <= set(results.rows):
-        means[", ".join(HEADLINE)] = list(HEADLINE)
+def _by_row(results: Results, columns: Mapping[str, Callable[[str], str]]) -> str:
+    """A table of the columns that have anything to say."""
+    cells = {title: list(map(cell, results.rows)) for title, cell in columns.items()}
+    cells = {title: column for title, column in cells.items() if set(column) - {"n/a"}}
+    return markdown_table(["row", *cells], list(zip(results.rows, *cells.values(), strict=True)))
+
+
+def side_by_side(results: Results, shown: Format, more: Mapping[str, Callable[[str], str]]) -> str:
+    """Each column's first figure."""
+
+    def cell(column: str) -> Callable[[str], str]:
+        return lambda row: m.status if (m := results.cell(row, column)).value is None else shown(m.value)
+
+    return _by_row(results, {**{column: cell(column) for column in results.columns}, **more})
+
+
+def our_figures(results: Results, formats: Mapping[str, Format], compared: str = "") -> str:
+    """All of our figures, and one of them beside that of each row's baseline."""
+
+    def cell(figure: str) -> Callable[[str], str]:
+        found = {row: results.cell(row, results.ours[0]).figures.get(figure) for row in results.rows}
+        return lambda row: "n/a" if found[row] is None else formats[figure](found[row])
+
+    growth = {f"{compared} over baseline": lambda row: ratio_text(results.growth(row, compared))}
+    return _by_row(results, {figure: cell(figure) for figure in formats} | growth)
+
+
+def comparison(results: Results, headline: Sequence[str] = ()) -> str:
+    rows, is_brief = results.rows, all(row.repeats > 1 for row in results.rows.values())
+    routes = {ours: ours.removeprefix(OURS) for ours in results.ours}
+    more = {
+        "best peer": lambda row: results.best_peer(row) or "n/a",
+        **{f"ratio{r}": lambda row, ours=ours: ratio_text(results.ratio(row, ours)) for ours, r in routes.items()},
+        "target": lambda row: ratio_text(rows[row].target),
+        "time over baseline": lambda row: ratio_text(results.growth(row, "seconds")),
+    }
+    both = [name for name, row in rows.items() if row.backward]
+    groups = {"forward rows" if both else "rows": [row for row in rows if row not in both], "rows of both passes": both}
+    groups = {f"{len(group)} {name}": group for name, group in groups.items()}
+    if headline and set(headline) <= set(rows):
+        groups[", ".join(headline)] = headline
+    means = {
+        f"{name}{route and f', by{route}'}": results.mean_ratio(group, ours)
+        for name, group in groups.items()
+        for ours, route in routes.items()
+    }
+    means["both passes over our forward pass"] = geometric_mean([results.growth(row, "seconds") for row in both])
     return paragraphs(
-        f"Milliseconds per call, output allocation included. The ratio is the best peer's time over {OURS}'s.",
-        markdown_table(["workload", *results.peers, "best peer", *(f"ratio{r}" for r in routes.values())], body),
-        "\n".join(
-            f"- Geometric mean of {name}{route and f', by{route}'}: {ratio_text(results.mean_ratio(rows, ours))}"
-            for name, rows in means.items()
-            for ours, route in routes.items()
-        ),
-        failures(results),
+        f"{'Micro' if is_brief else 'Milli'}seconds per call, output allocation included. "
+        f"The ratio is the best peer's time over {OURS}'s.",
+        side_by_side(results, lambda seconds: duration(seconds * (1000 if is_brief else 1)), more),
+        "\n".join(f"- Geometric mean of {name}: {ratio_text(mean)}" for name, mean in means.items() if mean),
     )
 
 
@@ -94,36 +120,33 @@ def hardware() -> str:
     return ", ".join([name, *vectors[:1], f"{len(cores())} cores", f"{platform.system()} {platform.machine()}"])
 
 
-def versions(peers: Sequence[str]) -> dict[str, str]:
+def versions(columns: Sequence[str]) -> dict[str, str]:
     found = {"Python": platform.python_version()}
-    for package in [
-        "hybrid-script",
-        "numpy",
-        "numba",
-        "llvmlite",
-        *(PEERS[peer].package for peer in peers if not is_ours(peer)),
-    ]:
+    peers = [ADAPTERS[column].package for column in columns if column in PEERS]
+    for package in ["hybrid-script", "numpy", "numba", "llvmlite", *peers]:
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     return found
 
 
-def setting(peers: Sequence[str], rounds: int) -> str:
-    software = ", ".join(f"{package} {version}" for package, version in versions(peers).items())
+def setting(columns: Sequence[str], rounds: int) -> str:
+    software = ", ".join(f"{package} {version}" for package, version in versions(columns).items())
     return (
         f"Each time is the median of its best round, out of {rounds}.\nHardware: {hardware()}.\nVersions: {software}."
     )
 
 
-def as_json(results: Results) -> str:
-    rows = {
-        row: {
+def as_json(times: Mapping[str, Results]) -> str:
+    def of_row(results: Results, row: str) -> dict[str, object]:
+        return {
             "ratio": results.ratio(row),
             "best_peer": results.best_peer(row),
-            "best": {peer: asdict(results.cell(row, peer)) for peer in results.peers},
-            "rounds": {peer: [asdict(m) for m in results.measurements.get((row, peer), [])] for peer in results.peers},
+            "best": {each: asdict(results.cell(row, each)) for each in results.columns},
+            "rounds": {each: list(map(asdict, results.measurements.get((row, each), []))) for each in results.columns},
         }
-        for row in results.rows
+
+    tables = {
+        name: {"mean_ratio": results.mean_ratio(results.rows), "rows": {r: of_row(results, r) for r in results.rows}}
+        for name, results in times.items()
     }
-    summary = {"mean_ratio": results.mean_ratio(results.rows), "headline_ratio": results.mean_ratio(HEADLINE)}
-    return json.dumps({"hardware": hardware(), "versions": versions(results.peers), **summary, "rows": rows}, indent=1)
+    return json.dumps({"hardware": hardware(), "versions": versions(list(PEERS)), "tables": tables}, indent=1)

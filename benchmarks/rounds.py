@@ -1,24 +1,19 @@
-"""Run the peers in turn, each in a process of its own: a library's idle threads spin, and would slow the next."""
+"""Run the columns in turn, each in a process of its own: a library's idle threads spin, and would slow the next."""
 
 import argparse
 import json
 import os
 import pickle
-import pkgutil
 import subprocess
 import sys
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from benchmarks.measure import Measurement
-from benchmarks.peers import OURS, Peer
-from benchmarks.results import Results
+from benchmarks.measure import Measurement, Probe, timed
+from benchmarks.results import Results, is_ours
+from benchmarks.rows import Row
 from benchmarks.worker import Job
 
 ROOT = Path(__file__).parent.parent
@@ -31,16 +26,6 @@ def worker_environment(inherited: Mapping[str, str]) -> dict[str, str]:
     kept = {name: value for name, value in inherited.items() if name not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
     # Keep freed memory in the process, or page faults outweigh the kernels.
     return kept | {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
-
-
-@contextmanager
-def expected_results(suite: str, rows: Iterable[str]) -> Iterator[Path]:
-    """A folder of the rows' float64 references, computed before any timing so that they disturb none."""
-    workloads = pkgutil.resolve_name(suite)
-    with tempfile.TemporaryDirectory(prefix="hybrid-benchmarks-") as folder:
-        for row in rows:
-            np.save(Path(folder, f"{row}.npy"), workloads[row].expected(workloads[row].inputs()))
-        yield Path(folder)
 
 
 def run_job(job: Job, environment: Mapping[str, str]) -> Iterator[tuple[str, list[Measurement]]]:
@@ -68,14 +53,57 @@ def run_job(job: Job, environment: Mapping[str, str]) -> Iterator[tuple[str, lis
         job = replace(job, rows=job.rows[len(lines) + 1 :])
 
 
-def run_in_one_process(suite: str, rows: list[str], adapter: str, rounds: int) -> Results:
-    """For rows that are compared with each other: speeds drift more between processes than between them."""
-    results = Results(rows, [OURS])
-    turns = [(row, ()) for number in range(rounds) for row in (reversed(rows) if number % 2 else rows)]
-    with expected_results(suite, rows) as folder:
-        for row, measurements in run_job(Job(suite, adapter, turns, folder, BUDGET), {}):
-            results.add(row, OURS, measurements)
-    return results
+@dataclass
+class Run:
+    """Some rows of one table."""
+
+    suite: str  # module:attribute of the table's rows
+    rows: Mapping[str, Row]
+    columns: Sequence[str]
+    folder: Path  # an empty one
+    rounds: int = 1
+    small: bool = False  # to check the rows quickly
+    environment: Mapping[str, str] = field(default_factory=dict)  # added to the workers'
+    headline: Sequence[str] = ()  # rows that have a mean of their own
+    times: Results | None = None  # once they are known
+
+    def __post_init__(self) -> None:
+        """The references are computed before any timing, so that they disturb none."""
+        for name, row in self.rows.items():
+            (self.folder / name).write_bytes(pickle.dumps(row.expected(row.inputs(self.small))))
+
+    @property
+    def ours(self) -> list[str]:
+        return list(filter(is_ours, self.columns))
+
+    def results(self, columns: Sequence[str] | None = None) -> Results:
+        return Results(self.rows, self.columns if columns is None else columns)
+
+    def probe(
+        self, results: Results, probe: Probe, column: str, rows: list[tuple[str, Collection[str]]], **environment: str
+    ) -> None:
+        """Adds to the results what one process finds. Each row comes with the formulations to leave out."""
+        rows = [each for each in rows if column in self.rows[each[0]].columns]
+        job = Job(self.suite, column, rows, probe, self.folder, self.small, 0 if self.small else BUDGET)
+        # The other libraries keep their code between processes by default.
+        caches = {"NUMBA_CACHE_DIR": f"{self.folder}/.numba", "JAX_COMPILATION_CACHE_DIR": f"{self.folder}/.jax"}
+        caches["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+        for row, measurements in run_job(job, {**caches, **self.environment, **environment}):
+            results.add(row, column, measurements)
+
+    def time(self) -> Results:
+        self.times = results = self.results()
+        if len(self.columns) == 1:
+            # These rows are compared with each other, and speeds drift more between processes than between rows.
+            turns = [(row, ()) for number in range(self.rounds) for row in list(self.rows)[:: (-1) ** number]]
+            self.probe(results, timed, *self.columns, turns)
+            return results
+        for number in range(self.rounds):
+            for column in self.columns[:: (-1) ** number]:
+                rows = [(row, results.settled(row, column)) for row in self.rows if results.needs_round(row, column)]
+                print(f"round {number + 1} of {self.rounds}: {column}, {len(rows)} rows", file=sys.stderr)
+                self.probe(results, timed, column, rows)
+        return results
 
 
 def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
@@ -87,31 +115,10 @@ def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
     return json.loads(subprocess.check_output(command, cwd=ROOT, env=worker_environment(os.environ)))
 
 
-def add_rounds_option(parser: argparse.ArgumentParser, default: int) -> None:
+def add_rounds_option(parser: argparse.ArgumentParser, default: int | None) -> None:
     def rounds(text: str) -> int:
         if int(text) < 1:
             raise argparse.ArgumentTypeError("must be at least 1")
         return int(text)
 
-    parser.add_argument("--rounds", type=rounds, default=default, metavar="N", help="default: %(default)s")
-
-
-def parse_rounds(arguments: list[str], module: str, description: str | None, default: int) -> int:
-    """The command line of a benchmark whose only option is `--rounds`."""
-    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{module}", description=description)
-    add_rounds_option(parser, default)
-    return parser.parse_args(arguments).rounds
-
-
-def run_rounds(suite: str, rows: list[str], peers: Mapping[str, Peer], rounds: int, budget: float = BUDGET) -> Results:
-    results = Results(rows, list(peers))
-    present = [name for name, peer in peers.items() if peer.installed]
-    with expected_results(suite, rows) as folder:
-        for number in range(1, rounds + 1):
-            for name in present if number % 2 else reversed(present):
-                pending = [(row, results.settled(row, name)) for row in rows if results.needs_round(row, name)]
-                print(f"round {number} of {rounds}: {name}, {len(pending)} of {len(rows)} rows", file=sys.stderr)
-                job = Job(suite, peers[name].adapter, pending, folder, budget)
-                for row, measurements in run_job(job, peers[name].environment):
-                    results.add(row, name, measurements)
-    return results
+    parser.add_argument("--rounds", type=rounds, default=default, metavar="N", help=f"default: {default or 'by table'}")

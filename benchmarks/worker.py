@@ -1,27 +1,26 @@
-"""The process in which one peer is timed. It reads a pickled `Job` and writes one line of JSON per finished row."""
+"""The process in which one column is measured. It reads a pickled `Job` and writes a line of JSON for each row."""
 
 import json
 import pickle
 import pkgutil
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 
-import numpy as np
-
-from benchmarks.measure import Measurement, measure, refusal
-from benchmarks.peers import Adapter
-from benchmarks.tables.core import Workload
+from benchmarks.adapters import ADAPTERS
+from benchmarks.measure import Measurement, Probe, Trial, measure
+from benchmarks.rows import Row
 
 
 @dataclass(frozen=True)
 class Job:
-    suite: str  # module:attribute of a dict of workloads
-    adapter: str  # module:attribute
+    suite: str  # module:attribute of a dict of rows
+    column: str
     rows: list[tuple[str, Collection[str]]]  # each with the formulations to leave out
-    folder: Path  # holds each row's expected result
+    probe: Probe
+    folder: Path  # holds each row's expected result, in a file of the row's name
+    small: bool
     budget: float
 
     @property
@@ -29,28 +28,20 @@ class Job:
         return self.folder / "measurements.jsonl"
 
 
-def measure_row(job: Job, adapter: Adapter, row: str, workload: Workload, skip: Collection[str]) -> list[Measurement]:
-    inputs = workload.inputs()
-    expected = np.load(job.folder / f"{row}.npy", mmap_mode="r")
-    try:
-        formulations = adapter.formulations(row, workload)
-        arguments = [adapter.from_numpy(x) for x in inputs]
-    except Exception as error:
-        return [refusal("", error)]
-    return [
-        measure(name, partial(function, *arguments), adapter, workload, expected, job.budget)
-        for name, function in formulations.items()
-        if name not in skip
-    ]
+def measure_row(job: Job, name: str, row: Row, skip: Collection[str]) -> Iterator[Measurement]:
+    inputs, expected = row.inputs(job.small), pickle.loads((job.folder / name).read_bytes())
+    adapter, formulations = row.columns[job.column]
+    for number, each in enumerate(formulations, 1):
+        if (label := f"{number} {each[-1] if isinstance(each, tuple) else getattr(each, '__name__', '')}") not in skip:
+            yield measure(label, job.probe, Trial(row, ADAPTERS[adapter], each, inputs, expected, job.budget))
 
 
 def main() -> None:
     job: Job = pickle.load(sys.stdin.buffer)
-    suite, adapter = pkgutil.resolve_name(job.suite), pkgutil.resolve_name(job.adapter)
+    suite = pkgutil.resolve_name(job.suite)
     with job.output.open("w") as output:
-        for row, skip in job.rows:
-            measurements = measure_row(job, adapter, row, suite[row], skip)
-            print(json.dumps([asdict(m) for m in measurements]), file=output, flush=True)
+        for name, skip in job.rows:
+            print(json.dumps(list(map(asdict, measure_row(job, name, suite[name], skip)))), file=output, flush=True)
 
 
 if __name__ == "__main__":

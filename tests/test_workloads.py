@@ -5,8 +5,11 @@ import platform
 import pytest
 
 import hybrid
-from benchmarks.__main__ import ROWS
+from benchmarks.tables.core import CORE
+from benchmarks.tables.further import FURTHER
 from tests.support.stages import TINY, run_planned, translated
+
+ROWS = CORE | FURTHER
 
 
 @pytest.mark.parametrize("name", ROWS)

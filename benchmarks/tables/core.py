@@ -1,21 +1,24 @@
-"""The benchmark kernels, written as a user would: textbook loop order and no hints.
+"""The kernels that libraries have tuned."""
 
-A new row is one entry in CORE. Its reference takes an array namespace first, so NumPy, torch and jax.numpy
-can all run it; a peer that knows a better formulation lists that in its own module.
-"""
-
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-import hybrid
+from benchmarks.libraries import functional, jax, lax, torch
+from benchmarks.rows import (
+    Array,
+    Function,
+    Indices,
+    Loops,
+    Row,
+    everywhere,
+    with_halide,
+)
 from hybrid import allocate, exp, output_tensor, rsqrt, tanh
-
-Array = Any  # of NumPy, torch or JAX
 
 
 def matmul(a, b):
@@ -193,7 +196,7 @@ def _softmax(xp: ModuleType, x: Array) -> Array:
     return e / e.sum(-1)[..., None]
 
 
-def _layernorm(xp: ModuleType, x: Array, gain: Array, bias: Array) -> Array:
+def normalised(xp: ModuleType, x: Array, gain: Array, bias: Array) -> Array:
     d = x - x.mean(-1)[:, None]
     return d / xp.sqrt((d * d).mean(-1)[:, None] + 1e-5) * gain + bias
 
@@ -228,99 +231,173 @@ def _attention(xp: ModuleType, q: Array, k: Array, v: Array) -> Array:
     return _softmax(xp, q @ xp.swapaxes(k, 1, 2) * 0.125) @ v
 
 
-@dataclass(frozen=True)
-class Indices:
-    """An int32 vector of `count` values below `bound`."""
-
-    count: int
-    bound: int
-
-
-@dataclass(frozen=True)
-class Transposed:
-    """A matrix of this shape that is the transposed view of a contiguous one."""
-
-    shape: tuple[int, int]
+def _numpy_conv2d(x: Array, w: Array) -> Array:
+    windows = sliding_window_view(x, w.shape[2:], axis=(2, 3))
+    batch, _, rows, cols = windows.shape[:4]
+    y = np.empty((batch, len(w), rows * cols), x.dtype)
+    for image, out in zip(windows, y, strict=True):
+        np.matmul(w.reshape(len(w), -1), image.transpose(0, 3, 4, 1, 2).reshape(-1, rows * cols), out=out)
+    return y.reshape(batch, len(w), rows, cols)
 
 
-@dataclass(frozen=True)
-class Made:
-    """An input that has to have some structure."""
-
-    make: Callable[[np.random.Generator], np.ndarray]
-
-
-Argument = tuple[int, ...] | Indices | Transposed | Made
+def _numpy_softmax(x: Array) -> Array:
+    y = x - x.max(-1, keepdims=True)
+    np.exp(y, out=y)
+    y /= y.sum(-1, keepdims=True)
+    return y
 
 
-@dataclass(frozen=True)
-class Workload:
-    kernel: Callable[..., Array]
-    reference: Callable[..., Array]
-    shapes: Sequence[Argument]  # for timing
-    small: Sequence[Argument]  # for checking against plain Python
-    dtype: str = "float32"
-    by_rows: bool = False  # the reference broadcasts to a cube, so it gets its first argument a row at a time
-    tolerance: float = field(default=1e-4, kw_only=True)  # of the largest magnitude
-
-    def inputs(self, small: bool = False) -> list[np.ndarray]:
-        rng = np.random.default_rng(0)
-
-        def make(argument: Argument) -> np.ndarray:
-            if isinstance(argument, Indices):
-                return rng.integers(0, argument.bound, argument.count, dtype="int32")
-            if isinstance(argument, Made):
-                return argument.make(rng)
-            if isinstance(argument, Transposed):
-                return make(argument.shape[::-1]).T
-            return rng.standard_normal(argument).astype(self.dtype)
-
-        return [make(argument) for argument in (self.small if small else self.shapes)]
-
-    def result_shape(self, inputs: Sequence[np.ndarray]) -> tuple[int, ...]:
-        from hybrid.dispatch.kernel import bind, result_types  # most peers' processes never load the compiler
-
-        return result_types(bind(hybrid.kernel(self.kernel), inputs))[0].shape
-
-    def expected(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
-        """The reference's result in float64."""
-        first, *rest = [x.astype("float64") if x.dtype.kind == "f" else x for x in inputs]
-        if self.by_rows:
-            return np.concatenate([self.reference(np, row[None], *rest) for row in first])
-        return np.ascontiguousarray(self.reference(np, first, *rest))
-
-    def deviation(self, result: np.ndarray, expected: np.ndarray) -> float:
-        """Largest deviation from `expected`, as a share of what is allowed; infinite for NaN or a wrong shape."""
-        if result.shape != expected.shape:
-            return math.inf
-        if result.dtype.kind != "f":
-            return 0.0 if np.array_equal(result, expected) else math.inf
-        allowed = (4e-3 if self.dtype == "float16" else self.tolerance) * max(expected.max(), -expected.min())
-        difference = result - expected
-        share = float(max(difference.max(), -difference.min()) / allowed)
-        return math.inf if math.isnan(share) else share
-
-    def error(self, result: np.ndarray, inputs: Sequence[np.ndarray]) -> float:
-        """Largest deviation from the float64 reference, as a share of what is allowed."""
-        return self.deviation(result, self.expected(inputs))
+def _numpy_layernorm(x: Array, gain: Array, bias: Array) -> Array:
+    y = x - x.mean(-1, keepdims=True)
+    y *= 1 / np.sqrt(np.vecdot(y, y) / x.shape[1] + 1e-5)[:, None]
+    y *= gain
+    y += bias
+    return y
 
 
-CORE = {
-    "matmul": Workload(matmul, _product, [(1024, 1024)] * 2, [(7, 19), (19, 37)]),
-    "batched_matmul": Workload(batched_matmul, _product, [(64, 128, 128)] * 2, [(3, 5, 7), (3, 7, 18)]),
-    "matmul_f16": Workload(matmul, _product, [(1024, 1024)] * 2, [(7, 9), (9, 21)], "float16"),
-    "conv2d": Workload(conv2d, _conv2d, [(8, 64, 56, 56), (64, 64, 3, 3)], [(2, 3, 6, 20), (5, 3, 3, 2)]),
-    "softmax": Workload(softmax, _softmax, [(4096, 1024)], [(5, 37)]),
-    "layernorm": Workload(layernorm, _layernorm, [(4096, 1024), (1024,), (1024,)], [(5, 37), (37,), (37,)]),
-    "bias_gelu": Workload(bias_gelu, _bias_gelu, [(4096, 1024), (1024,), (4096, 1024)], [(5, 37), (37,), (5, 37)]),
-    "column_sum": Workload(column_sum, lambda xp, x: x.sum(0), [(4096, 4096)], [(9, 37)]),
-    "transpose": Workload(transpose, lambda xp, x: x.T, [(4096, 4096)], [(19, 37)]),
-    "stencil": Workload(stencil, _stencil, [(2048, 2048)], [(7, 37)]),
-    "blur": Workload(blur, _blur, [(2048, 2048)], [(7, 37)]),
-    "gather": Workload(gather, lambda xp, t, r: t[r], [(50000, 128), Indices(65536, 50000)], [(9, 21), Indices(14, 9)]),
-    "pairwise_l1": Workload(pairwise_l1, _pairwise_l1, [(1024, 128)] * 2, [(5, 19), (21, 19)], by_rows=True),
-    "min_plus": Workload(min_plus, _min_plus, [(512, 512)] * 2, [(5, 9), (9, 21)], by_rows=True),
-    "attention": Workload(attention, _attention, [(8, 512, 64)] * 3, [(2, 5, 6), (2, 19, 6), (2, 19, 6)]),
+def _numpy_pairwise_l1(a: Array, b: Array) -> Array:
+    columns = np.ascontiguousarray(b.T)
+    difference = np.empty_like(columns)
+    d = np.empty((len(a), len(b)), a.dtype)
+    for row, out in zip(a, d, strict=True):
+        np.subtract(row[:, None], columns, out=difference)
+        np.abs(difference, out=difference).sum(0, out=out)
+    return d
+
+
+def _torch_attention(q: Array, k: Array, v: Array) -> Array:
+    # The fused CPU kernel needs a batch axis.
+    return functional.scaled_dot_product_attention(q[None], k[None], v[None], scale=0.125)[0].contiguous()
+
+
+def _jax_attention(q: Array, k: Array, v: Array) -> Array:
+    return jax.nn.dot_product_attention(*(x.swapaxes(0, 1) for x in (q, k, v)), scale=0.125).swapaxes(0, 1)
+
+
+def channels_last(x: Array, w: Array, step: int = 1, padding: str = "VALID") -> Array:
+    return lax.conv_general_dilated(x, w, (step, step), padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+
+def jax_convolutions(step: int = 1, padding: str = "VALID") -> list[Function]:
+    def turned(x: Array, w: Array) -> Array:
+        return channels_last(x.transpose(0, 2, 3, 1), w.transpose(2, 3, 1, 0), step, padding).transpose(0, 3, 1, 2)
+
+    return [lambda x, w: lax.conv(x, w, (step, step), padding), turned]
+
+
+def _by_rows(formula: Function, **better: Any) -> dict[str, Any]:
+    """It broadcasts to a cube, which a compiler fuses into the reduction. The reference takes a row at a time."""
+    plain = everywhere(formula)
+    reference = {"reference": lambda a, b: np.concatenate([formula(np, row[None], b) for row in a])}
+    return plain | reference | {"compiled": plain["torch"]} | better
+
+
+def of_a_product(cells: int, a: Array, *_: Array) -> int:
+    return 2 * cells * a.shape[-1]
+
+
+def of_a_convolution(cells: int, x: Array, w: Array) -> int:
+    return 2 * cells * w[0].size
+
+
+def each_cell(operations: int) -> Callable[..., int]:
+    return lambda cells, *_: operations * cells
+
+
+ASSIGNS, ADDS = [Loops(zeros=False)], [Loops()]
+_PRODUCT = everywhere(_product, numba=ASSIGNS, operations=of_a_product)
+_HALVES = {
+    # BLAS has no float16 product, and NumPy's own loop is hundreds of times slower.
+    "numpy": [lambda a, b: (a.astype("float32") @ b.astype("float32")).astype("float16")],
+    "torch": [lambda a, b: a @ b, lambda a, b: (a.float() @ b.float()).half()],
 }
+_ROWS = {
+    "matmul": Row(matmul, [(1024, 1024)] * 2, [(7, 19), (19, 37)], **_PRODUCT),
+    "batched_matmul": Row(batched_matmul, [(64, 128, 128)] * 2, [(3, 5, 7), (3, 7, 18)], **_PRODUCT, batched=(0, 1)),
+    "matmul_f16": Row(
+        matmul, [(1024, 1024)] * 2, [(7, 9), (9, 21)], dtype="float16", tolerance=4e-3, **_PRODUCT | _HALVES
+    ),
+    "conv2d": Row(
+        conv2d, [(8, 64, 56, 56), (64, 64, 3, 3)], [(2, 3, 6, 20), (5, 3, 3, 2)], reference=partial(_conv2d, np),
+        numpy=[_numpy_conv2d], torch=[lambda x, w: functional.conv2d(x, w).contiguous()], jax=jax_convolutions(),
+        numba=ADDS, operations=of_a_convolution,
+    ),
+    "softmax": Row(
+        softmax, [(4096, 1024)], [(5, 37)], reference=partial(_softmax, np), numpy=[_numpy_softmax],
+        torch=[lambda x: x.softmax(-1)], jax=[lambda x: jax.nn.softmax(x)], numba=ASSIGNS, operations=each_cell(5),
+    ),
+    "layernorm": Row(
+        layernorm, [(4096, 1024), (1024,), (1024,)], [(5, 37), (37,), (37,)],
+        **everywhere(
+            normalised,
+            numpy=[_numpy_layernorm],
+            torch=[lambda x, gain, bias: functional.layer_norm(x, gain.shape, gain, bias, 1e-5)],
+        ),
+        numba=ASSIGNS, operations=each_cell(8),
+    ),
+    "bias_gelu": Row(
+        bias_gelu, [(4096, 1024), (1024,), (4096, 1024)], [(5, 37), (37,), (5, 37)], numpy=[partial(_bias_gelu, np)],
+        torch=[lambda x, bias, residual: functional.gelu(x + bias, approximate="tanh").add_(residual)],
+        jax=[lambda x, bias, residual: jax.nn.gelu(x + bias, approximate=True) + residual], numba=ASSIGNS,
+        operations=each_cell(11), batched=(0, 2),
+    ),
+    "column_sum": Row(
+        column_sum, [(4096, 4096)], [(9, 37)], numpy=[lambda x: x.sum(0), lambda x: np.ones(len(x), x.dtype) @ x],
+        torch=[lambda x: x.sum(0), lambda x: x.new_ones(len(x)) @ x], jax=[lambda x: x.sum(0)], numba=ADDS,
+        operations=lambda cells, x: x.size,
+    ),
+    "transpose": Row(transpose, [(4096, 4096)], [(19, 37)], **everywhere(lambda xp, x: x.T), numba=ASSIGNS),
+    "stencil": Row(stencil, [(2048, 2048)], [(7, 37)], **everywhere(_stencil), numba=ASSIGNS, operations=each_cell(5)),
+    "blur": Row(blur, [(2048, 2048)], [(7, 37)], **everywhere(_blur), numba=ASSIGNS, operations=each_cell(6)),
+    "gather": Row(
+        gather, [(50000, 128), Indices(65536, 50000)], [(9, 21), Indices(14, 9)],
+        numpy=[lambda table, rows: table.take(rows, axis=0)], torch=[lambda table, rows: table.index_select(0, rows)],
+        jax=[lambda table, rows: table[rows]], numba=ASSIGNS,
+        bytes_read=lambda table, rows: len(np.unique(rows)) * table[0].nbytes + rows.nbytes, batched=(1,),
+    ),
+    "pairwise_l1": Row(
+        pairwise_l1, [(1024, 128)] * 2, [(5, 19), (21, 19)],
+        **_by_rows(_pairwise_l1, numpy=[_numpy_pairwise_l1], torch=[lambda a, b: torch.cdist(a, b, p=1)]), numba=ADDS,
+        operations=lambda cells, a, b: 3 * cells * a.shape[1],
+    ),
+    "min_plus": Row(
+        min_plus, [(512, 512)] * 2, [(5, 9), (9, 21)],
+        **_by_rows(
+            _min_plus,
+            numpy=[lambda a, b: np.stack([(row[:, None] + b).min(0) for row in a])],
+            torch=[
+                lambda a, b: torch.cat([_min_plus(torch, rows, b) for rows in a.split(8)]),
+                partial(_min_plus, torch),
+            ],
+        ),
+        numba=ASSIGNS, operations=of_a_product,
+    ),
+    "attention": Row(
+        attention, [(8, 512, 64)] * 3, [(2, 5, 6), (2, 19, 6), (2, 19, 6)], reference=partial(_attention, np),
+        numpy=[
+            lambda q, k, v: np.stack([_numpy_softmax(q[h] * 0.125 @ k[h].T) @ v[h] for h in range(len(q))]),
+            lambda q, k, v: _numpy_softmax(q * 0.125 @ k.mT) @ v,
+        ],
+        torch=[_torch_attention],
+        jax=[_jax_attention, lambda q, k, v: jax.nn.softmax(q @ k.swapaxes(1, 2) * 0.125) @ v],
+        numba=[Loops("")],  # the heads share `weight`
+        operations=lambda cells, q, k, v: cells * k.shape[1] * (4 * q.shape[2] + 5) // q.shape[2], batched=(0, 1, 2),
+    ),
+}  # fmt: skip
+CORE = with_halide(_ROWS)
 
-HEADLINE = ("matmul", "min_plus", "softmax", "bias_gelu", "column_sum")
+# The shapes for a multiple of the work. Both sizes are past two L2 caches of 1 MiB, and fit an L3 of 32 MiB.
+_GROWN = {
+    "matmul": lambda times: [(384 * times, 512), (512, 512)],
+    "min_plus": lambda times: [(384 * times, 512), (512, 512)],
+    "conv2d": lambda times: [(times, 64, 66, 66), (64, 64, 3, 3)],
+    "attention": lambda times: [(4 * times, 512, 64)] * 3,
+    "softmax": lambda times: [(272 * times, 1024)],
+    "blur": lambda times: [(272 * times, 1024)],
+    "column_sum": lambda times: [(544 * times, 1024)],
+}
+GROWTH = {
+    f"{name}_x{times}": CORE[name].against(shapes=shapes(times), baseline=f"{name}_x1")
+    for name, shapes in _GROWN.items()
+    for times in (1, 10)
+}

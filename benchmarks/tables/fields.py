@@ -1,7 +1,17 @@
-"""Six differentiable operators from other fields than the training set's, as people first write them."""
+"""Six differentiable operators from other fields than the training table's, as people first write them."""
+
+from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
+from benchmarks.libraries import functional, torch
+from benchmarks.rows import (
+    Array,
+    normal,
+    with_backward,
+)
+from benchmarks.tables.training import of_the_batch, operator
 from hybrid import exp, log, output_tensor, sqrt
 
 
@@ -106,3 +116,102 @@ def spline_layer(x, knots):
             for o in range(outputs):
                 y[n, o] += (1 - share) * knots[i, cell, o] + share * knots[i, cell + 1, o]
     return y
+
+
+def _graph_attention_inputs(rng: Generator, nodes: int, width: int, most_neighbours: int) -> list[Any]:
+    starts = np.cumsum([0, *rng.integers(1, most_neighbours + 1, nodes)])
+    return [*normal(rng, (nodes, width), (nodes,), (nodes,)), starts, rng.integers(0, nodes, starts[-1])]
+
+
+def _kalman_inputs(rng: Generator, batch: int, length: int, states: int) -> list[Any]:
+    z, mixing, sensor = normal(rng, (batch, length), (states, states), (states,))
+    variances = rng.uniform(0.1, 0.5, states + 1).astype("float32")
+    return [z, np.float32(0.8 * np.eye(states) + 0.05 * mixing), variances[1:], sensor, variances[:1]]
+
+
+def _sinkhorn_inputs(rng: Generator, rounds: int, *shape: int) -> list[Any]:
+    return [5 * rng.random(shape, "float32"), rounds]
+
+
+def _chamfer_inputs(rng: Generator, batch: int, points: int, others: int) -> list[Any]:
+    return normal(rng, (batch, points, 3), (batch, others, 3))
+
+
+def _asian_option_inputs(rng: Generator, strikes: int, steps: int, paths: int) -> list[Any]:
+    curves = np.linspace(0.8, 1.2, strikes), rng.uniform(0.15, 0.3, steps), rng.uniform(0.01, 0.05, steps)
+    return [*map(np.float32, curves), *normal(rng, (paths, steps))]
+
+
+def _spline_layer_inputs(rng: Generator, rows: int, inputs: int, points: int, outputs: int) -> list[Any]:
+    # Away from the knots, where float32 and float64 may choose different slopes.
+    position = rng.integers(0, points - 1, (rows, inputs)) + rng.uniform(0.01, 0.99, (rows, inputs))
+    return [np.float32(position / (points - 1)), *normal(rng, (inputs, points, outputs))]
+
+
+def _torch_graph_attention(h: Array, source: Array, target: Array, starts: Array, neighbours: Array) -> Array:
+    node = torch.repeat_interleave(starts.diff(), output_size=len(neighbours))
+    score = functional.leaky_relu(target[node] + source[neighbours], 0.2)
+    top = torch.zeros_like(target).scatter_reduce(0, node, score.detach(), "amax", include_self=False)
+    weight = (score - top[node]).exp()
+    weight = weight / torch.zeros_like(target).index_add(0, node, weight)[node]
+    return functional.embedding_bag(neighbours, h, starts[:-1], mode="sum", per_sample_weights=weight)
+
+
+def _torch_kalman(z: Array, transition: Array, process: Array, sensor: Array, noise: Array) -> Array:
+    """The covariance does not depend on the data, so one serves every series."""
+    x, covariance, loss = z.new_zeros(len(z), len(sensor)), torch.eye(len(sensor), dtype=z.dtype), 0
+    for seen in z.unbind(1):
+        x, covariance = x @ transition.T, transition @ covariance @ transition.T + process.diag()
+        cross = covariance @ sensor
+        variance, error = sensor @ cross + noise, seen - x @ sensor
+        x, covariance = x + (error / variance).outer(cross), covariance - cross.outer(cross) / variance
+        loss = loss + 0.5 * (variance.log() + error * error / variance)
+    return loss
+
+
+def _torch_sinkhorn(cost: Array, rounds: int) -> Array:
+    _, rows, columns = cost.shape
+    g = torch.zeros_like(cost[:, :1])
+    for _ in range(rounds):
+        f = -((g - cost).exp().sum(2, keepdim=True) * rows).log()
+        g = -((f - cost).exp().sum(1, keepdim=True) * columns).log()
+    return ((f + g - cost).exp() * cost).sum((1, 2))
+
+
+def _torch_chamfer(p: Array, q: Array) -> Array:
+    """The search is a product, and needs no gradient."""
+    with torch.no_grad():
+        nearest = torch.baddbmm(q.square().sum(2)[:, None], p, q.mT, alpha=-2).argmin(2)
+    return (p - q.take_along_dim(nearest[..., None], 1)).square().sum(2).mean(1)
+
+
+def _torch_asian_option(strike: Array, volatility: Array, rate: Array, shocks: Array) -> Array:
+    dt = 1 / shocks.shape[1]
+    spots = ((rate - 0.5 * volatility**2) * dt + volatility * dt**0.5 * shocks).cumsum(1).exp()
+    return (spots.mean(1, keepdim=True) - strike).relu().mean(0)
+
+
+def _torch_spline_layer(x: Array, knots: Array) -> Array:
+    """Each input's hat functions, of which two are not zero, and then one product."""
+    points = knots.shape[1]
+    hats = (1 - (x[..., None] * (points - 1) - torch.arange(points)).abs()).relu()
+    return hats.flatten(1) @ knots.flatten(0, 1)
+
+
+_ROWS = [
+    operator(
+        graph_attention, (20000, 64, 29), (5, 3, 3), _torch_graph_attention, 3, compiles=True,
+        make=_graph_attention_inputs,
+    ),
+    operator(kalman, (256, 200, 4), (2, 3, 2), _torch_kalman, 5, make=_kalman_inputs, output=of_the_batch),
+    operator(sinkhorn, (20, 8, 200, 240), (2, 2, 3, 4), _torch_sinkhorn, 1, make=_sinkhorn_inputs, output=of_the_batch),
+    operator(
+        chamfer, (4, 2000, 1500), (2, 4, 3), _torch_chamfer, 2, compiles=True, make=_chamfer_inputs, output=of_the_batch
+    ),
+    operator(asian_option, (9, 64, 50000), (3, 4, 5), _torch_asian_option, 3, compiles=True, make=_asian_option_inputs),
+    operator(
+        spline_layer, (2048, 96, 12, 128), (3, 2, 4, 2), _torch_spline_layer, 2, compiles=True,
+        make=_spline_layer_inputs, output=lambda x, knots: (len(x), knots.shape[2]),
+    ),
+]  # fmt: skip
+FIELDS = with_backward({row.kernel.__name__: row for row in _ROWS})

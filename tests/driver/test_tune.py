@@ -9,7 +9,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import hybrid
-from benchmarks.__main__ import ROWS
+from benchmarks.tables.core import CORE
+from benchmarks.tables.further import FURTHER
 from hybrid import CompileError, DeviceError, Tensor, ir_builder, te, tir
 from hybrid.dispatch import tuning
 from hybrid.driver import pipeline
@@ -208,7 +209,8 @@ def test_choices_give_the_guess_unless_answered():
     ],
 )
 def test_the_planner_follows_each_kind_of_answer(row, topics):
-    program = canonical(ROWS[row].kernel, *ROWS[row].inputs())
+    work = (CORE | FURTHER)[row]
+    program = canonical(work.kernel, *work.inputs())
     default = plan(program, SERVER)
     for topic in topics:
         changes = [change for change in default.choices.rivals(default.steps) if change[0].startswith(topic)]
@@ -217,7 +219,7 @@ def test_the_planner_follows_each_kind_of_answer(row, topics):
 
 @pytest.mark.parametrize("row", ["matmul", "conv_padded", "blur", "column_sum", "transpose", "cholesky"])
 def test_any_answers_give_the_right_result(row):
-    work, rng = ROWS[row], random.Random(row)
+    work, rng = (CORE | FURTHER)[row], random.Random(row)
     inputs = work.inputs(small=True)
     program, machine = translated(work.kernel, *inputs), TINY
     unscheduled = canonical(work.kernel, *inputs)

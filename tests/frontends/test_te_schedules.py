@@ -5,7 +5,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import hybrid
-from benchmarks import frontends
+from benchmarks.adapters import ADAPTERS
+from benchmarks.tables.products import FRONTENDS
 from hybrid import te
 from hybrid.frontends.te.lowering import lower_schedule
 from hybrid.ir.traversal import allocated
@@ -154,10 +155,10 @@ def test_reduction_loop_outside_the_others(dtype):
     assert_close(run([a, b, c], left, right, schedule=s), wanted, rtol=1e-5 if dtype == "float32" else 6e-4)
 
 
-@pytest.mark.parametrize("row", frontends.PRODUCTS)
+@pytest.mark.parametrize("row", FRONTENDS.values(), ids=FRONTENDS)
 def test_the_benchmarks_products(row):
     left, right = sample(7, 19), sample(19, 128)
-    (function,) = frontends.ADAPTER.formulations(row, frontends.PRODUCTS[row]).values()
+    function = ADAPTERS[row.routes[0]].prepare(row.kernel, row)
     assert_close(function(left, right), left @ right)
 
 

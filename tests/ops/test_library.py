@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import hybrid
-from benchmarks import fractal as benchmark
+from benchmarks.tables.products import FRACTAL
 from hybrid import ShapeError, Tensor, ops, te
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import loops_in
@@ -186,6 +186,6 @@ def test_such_a_tile_is_right_at_its_edges(machine, width):
 
 
 def test_the_benchmark_has_the_right_reference():
-    workload = benchmark.PRODUCTS["nN x nZ -> zN"]
+    workload = FRACTAL["nN_nZ_zN"]
     inputs = workload.inputs(small=True)
     assert workload.error(workload.kernel(*inputs), inputs) <= 1

@@ -6,8 +6,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from benchmarks.rows import Indices
 from benchmarks.tables import core
-from benchmarks.tables.core import CORE, Indices
+from benchmarks.tables.core import CORE
 from hybrid import te, tir
 from hybrid.driver.pipeline import prepared
 from hybrid.errors import DeviceError

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import hybrid
+from benchmarks.rows import BACKWARD
 from benchmarks.tables import research as kernels
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find, loops_in
@@ -24,17 +25,16 @@ def normal(*shape):
 @pytest.mark.parametrize("name", NAMES)
 def test_both_passes_agree_with_torch(name):
     pytest.importorskip("torch")
-    from benchmarks.operator_rows import BACKWARD, ROWS
-
-    row = ROWS.get(name + BACKWARD, ROWS[name])
+    row = kernels.RESEARCH.get(name + BACKWARD, kernels.RESEARCH[name])
     inputs = row.inputs(small=True)
-    call = Call.of(hybrid.kernel(row.kernel), *(inputs[:-1] if row.with_backward else inputs))
+    call = Call.of(hybrid.kernel(row.kernel), *(inputs[:-1] if row.backward else inputs))
     result = (call.program.outputs or call.program.inputs)[0]
     found = [call.run()[result]]
-    if row.with_backward:
-        found += call.backward({result: inputs[-1]}, [call.program.inputs[at] for at in row.differentiable]).outputs()
-    found = np.concatenate([each.ravel() for each in found])
-    np.testing.assert_allclose(found, row.expected(inputs).ravel(), rtol=1e-4, atol=1e-5)
+    if row.backward:
+        found += call.backward({result: inputs[-1]}, [call.program.inputs[at] for at in row.wanted]).outputs()
+    expected = row.expected(inputs)
+    for each, wanted in zip(found, expected if row.backward else [expected], strict=True):
+        np.testing.assert_allclose(each, wanted, rtol=1e-4, atol=1e-5)
 
 
 def planned(function, *args):

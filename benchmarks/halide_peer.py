@@ -18,11 +18,12 @@ import halide as hl
 import numpy as np
 import platformdirs
 
+import hybrid
 from benchmarks import report
-from benchmarks.peers import Adapter, Formulations, halide_pipelines
-from benchmarks.tables.core import Workload
+from benchmarks.rows import Row
+from benchmarks.tables import halide_pipelines
+from hybrid.dispatch.kernel import bind, result_types
 
-AUTOSCHEDULERS = ("Adams2019", "Mullapudi2016", "Li2018")
 # On a chain of twenty stencils this search takes many minutes, even with a beam of one.
 ENDLESS = {("heat", "Adams2019")}
 TYPE_CODES = {"i": 0, "u": 1, "f": 2}
@@ -101,17 +102,17 @@ def _compile(row: str, autoscheduler: str, inputs: Sequence[np.ndarray], output:
     pipeline.compile_to_object(path, parameters, "pipeline", target)
 
 
-class _Pipeline:
-    """Compiled by its first call, so that one autoscheduler's failure leaves the others."""
+class Pipeline:
+    """Compiled by its first call, for the shapes of that call."""
 
-    def __init__(self, row: str, workload: Workload, autoscheduler: str) -> None:
-        self._row, self._workload, self._autoscheduler = row, workload, autoscheduler
+    def __init__(self, name: str, autoscheduler: str, row: Row) -> None:
+        self._name, self._autoscheduler, self._row = name, autoscheduler, row
         self._buffers: list[_Buffer] = []
 
     def __call__(self, *inputs: np.ndarray) -> np.ndarray:
         if not self._buffers:
             self._load(inputs)
-        output = np.empty(self._shape, self._workload.dtype)
+        output = np.empty(self._shape, self._row.dtype)
         for buffer, x in zip(self._buffers, [*inputs, output], strict=True):
             buffer.host = x.ctypes.data
         if self._function(*map(ctypes.byref, self._buffers)):
@@ -119,20 +120,13 @@ class _Pipeline:
         return output
 
     def _load(self, inputs: Sequence[np.ndarray]) -> None:
-        if (self._row, self._autoscheduler) in ENDLESS:
+        if (self._name, self._autoscheduler) in ENDLESS:
             raise TimeoutError("its search takes too long")
+        if self._name not in halide_pipelines.PIPELINES:
+            raise NotImplementedError("Halide cannot express it")
         _load_runtime()
-        self._shape = self._workload.result_shape(inputs)
-        output = np.empty(self._shape, self._workload.dtype)
-        name = repr((self._row, self._autoscheduler, [(x.dtype, _axes(x)) for x in inputs]))
-        self._function = _library(name, partial(_compile, self._row, self._autoscheduler, inputs, output)).pipeline
+        self._shape = result_types(bind(hybrid.kernel(self._row.kernel), inputs))[0].shape
+        output = np.empty(self._shape, self._row.dtype)
+        name = repr((self._name, self._autoscheduler, [(x.dtype, _axes(x)) for x in inputs]))
+        self._function = _library(name, partial(_compile, self._name, self._autoscheduler, inputs, output)).pipeline
         self._buffers = list(map(_described, [*inputs, output]))
-
-
-def _formulations(row: str, workload: Workload) -> Formulations:
-    if row not in halide_pipelines.PIPELINES:
-        raise NotImplementedError("Halide cannot express it")
-    return {name: _Pipeline(row, workload, name) for name in AUTOSCHEDULERS}
-
-
-ADAPTER = Adapter(_formulations)

@@ -1,0 +1,289 @@
+"""Kinds of loop on which a planner can fall far behind, each as a user would write it."""
+
+import binascii
+import math
+from dataclasses import replace
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+
+from benchmarks.libraries import scipy, torch
+from benchmarks.rows import (
+    Array,
+    Function,
+    Loops,
+    Row,
+    everywhere,
+    normal,
+    uniform,
+    whole,
+)
+from benchmarks.tables.further import well_conditioned
+from benchmarks.tables.planning import PLANNING
+from hybrid import output_tensor
+
+WINDOW = 15
+
+
+def quadratic_form(x, a):
+    y = output_tensor((len(x),), x.dtype)
+    for n in range(len(x)):
+        for i in range(a.shape[0]):
+            for j in range(a.shape[1]):
+                y[n] += x[n, i] * a[i, j] * x[n, j]
+    return y
+
+
+def maximum_filter(x):
+    y = output_tensor((x.shape[0] - WINDOW + 1, x.shape[1] - WINDOW + 1), x.dtype)
+    for i in range(y.shape[0]):
+        for j in range(y.shape[1]):
+            peak = x[i, j]
+            for r in range(WINDOW):
+                for s in range(WINDOW):
+                    peak = max(peak, x[i + r, j + s])
+            y[i, j] = peak
+    return y
+
+
+def _separable_maximum(x):
+    y = output_tensor((x.shape[0] - WINDOW + 1, x.shape[1] - WINDOW + 1), x.dtype)
+    for i in range(y.shape[0]):
+        down = x[i].copy()
+        for r in range(1, WINDOW):
+            for j in range(x.shape[1]):
+                down[j] = max(down[j], x[i + r, j])
+        for j in range(y.shape[1]):
+            peak = down[j]
+            for s in range(1, WINDOW):
+                peak = max(peak, down[j + s])
+            y[i, j] = peak
+    return y
+
+
+def _doubled_maximum(xp: ModuleType, x: Array) -> Array:
+    for step in (1, 2, 4, 7):
+        x = xp.maximum(x[:-step], x[step:])
+        x = xp.maximum(x[:, :-step], x[:, step:])
+    return x
+
+
+def reassigned_bound(a):
+    """A Cholesky factor's rows, as far as the matrix is positive definite."""
+    u, n = np.triu(a), len(a)
+    for k in range(len(a)):
+        s = u[k, k]
+        if s <= 0:
+            n = k + 1
+            break
+        u[k, k] = math.sqrt(s)
+        for j in range(k + 1, n):
+            u[k, j] /= u[k, k]
+        for i in range(k + 1, n):
+            for j in range(i, n):
+                u[i, j] -= u[k, i] * u[k, j]
+    return u
+
+
+def fixed_bound(a):
+    u, n = np.triu(a), len(a)
+    for k in range(len(a)):
+        s = u[k, k]
+        if s <= 0:
+            break
+        u[k, k] = math.sqrt(s)
+        for j in range(k + 1, n):
+            u[k, j] /= u[k, k]
+        for i in range(k + 1, n):
+            for j in range(i, n):
+                u[i, j] -= u[k, i] * u[k, j]
+    return u
+
+
+def crc16(data):
+    result = output_tensor((1,), np.int64)
+    c = 0xFFFF
+    for n in range(len(data)):
+        v = data[n]
+        for _ in range(8):
+            if (c & 1) ^ (v & 1):  # noqa: SIM108
+                c = (c >> 1) ^ 0x8408
+            else:
+                c = c >> 1
+            v >>= 1
+    result[0] = c
+    return result
+
+
+def _crc16_by_binascii(data: Array) -> Array:
+    """It takes the highest bit first."""
+    mirrored = np.packbits(np.unpackbits(data), bitorder="little")
+    return np.array([int(f"{binascii.crc_hqx(mirrored, 0xFFFF):016b}"[::-1], 2)])
+
+
+def masked_warping(x, y, ok):
+    """Dynamic time warping through the cells that a mask allows."""
+    table = np.full((len(x) + 1, len(y) + 1), np.float32(1e4))
+    table[0, 0] = 0
+    for i in range(len(x)):
+        for j in range(len(y)):
+            if ok[i, j]:
+                table[i + 1, j + 1] = abs(x[i] - y[j]) + min(table[i, j], table[i, j + 1], table[i + 1, j])
+    return table
+
+
+def _warping_by_diagonals(x: Array, y: Array, ok: Array) -> Array:
+    table = np.full((len(x) + 1, len(y) + 1), 1e4)
+    table[0, 0] = 0
+    for d in range(len(x) + len(y) - 1):
+        i = np.arange(max(0, d - len(y) + 1), min(len(x), d + 1))
+        i, j = i[ok[i, d - i]], d - i[ok[i, d - i]]
+        table[i + 1, j + 1] = abs(x[i] - y[j]) + np.min([table[i, j], table[i, j + 1], table[i + 1, j]], 0)
+    return table
+
+
+def _warping_inputs(rng: Generator, n: int, m: int) -> list[Array]:
+    return [*normal(rng, (n,), (m,)), abs(np.linspace(0, 1, n)[:, None] - np.linspace(0, 1, m)) < 0.4]
+
+
+def growing_index(rows, columns, values, x):
+    """The product of a vector with a matrix whose coordinates are sorted by row."""
+    y = output_tensor(x.shape, x.dtype)
+    i = 0
+    while i < len(rows):
+        row, total = rows[i], np.float32(0)
+        while i < len(rows) and rows[i] == row:
+            total += values[i] * x[columns[i]]
+            i += 1
+        y[row] = total
+    return y
+
+
+def _coordinates(rng: Generator, side: int, entries: int) -> list[Array]:
+    rows, columns = rng.integers(0, side, (2, entries), "int32")
+    return [np.sort(rows), columns, *normal(rng, (entries,), (side,))]
+
+
+def one_right_side(lower, b):
+    x = output_tensor(b.shape, b.dtype)
+    for i in range(len(b)):
+        rest = b[i]
+        for k in range(i):
+            rest -= lower[i, k] * x[k]
+        x[i] = rest / lower[i, i]
+    return x
+
+
+def two_products(a, x, y):
+    return a @ x, a.T @ y
+
+
+def _two_products_at_once(a, x, y):
+    left, parts = np.zeros(len(a), a.dtype), np.zeros((16, len(x)), a.dtype)
+    for p in range(16):
+        for i in range(p * len(a) // 16, (p + 1) * len(a) // 16):
+            total = np.float32(0)
+            for j in range(len(x)):
+                total += a[i, j] * x[j]
+                parts[p, j] += a[i, j] * y[i]
+            left[i] = total
+    return left, parts.sum(0)
+
+
+def _cholesky(kernel: Function, **more: Any) -> Row:
+    inputs = [well_conditioned(600, False)], [well_conditioned(9, False)]
+    return Row(kernel, *inputs, reference=lambda a: np.linalg.cholesky(a).T, numba=[Loops("")], **more)
+
+
+_ROWS = {
+    **{name: row for name, row in PLANNING.items() if not row.backward and name != "conv3d"},
+    "quadratic_form": Row(
+        quadratic_form, [(4096, 256), (256, 256)], [(5, 7), (7, 7)],
+        **everywhere(lambda xp, x, a: (x @ a * x).sum(1), numpy=[lambda x, a: np.vecdot(x @ a, x)]), target=0.7,
+    ),
+    "maximum_filter": Row(
+        maximum_filter, [(1000, 1200)], [(17, 19)], **everywhere(_doubled_maximum, compiled=[]),
+        numba=[Loops(function=_separable_maximum, zeros=False)],
+    ),
+    "fixed_bound": _cholesky(fixed_bound),
+    "reassigned_bound": _cholesky(reassigned_bound, baseline="fixed_bound"),
+    "crc16": Row(
+        crc16, [whole("uint8", 0, 256, 200_000)], [whole("uint8", 0, 256, 9)], dtype="int64",
+        reference=_crc16_by_binascii, numba=[Loops("")],
+    ),
+    "masked_warping": Row(
+        masked_warping, (1500, 1400), (9, 7), make=_warping_inputs, reference=_warping_by_diagonals, tolerance=1e-5,
+        numba=[Loops("")],
+    ),
+    "growing_index": Row(
+        growing_index, (20_000, 2_000_000), (7, 30), make=_coordinates,
+        reference=lambda rows, columns, values, x: np.bincount(rows, values * x[columns], len(x)),
+        numpy=[lambda rows, columns, values, x: scipy.sparse.coo_array((values, (rows, columns)), x.shape * 2) @ x],
+        numba=[Loops("")],
+    ),
+    "one_right_side": Row(
+        one_right_side, [well_conditioned(5000, True), (5000,)], [well_conditioned(9, True), (9,)],
+        reference=np.linalg.solve, numpy=[lambda lower, b: scipy.linalg.blas.strsv(lower.T, b, trans=1)],
+        torch=[lambda lower, b: torch.linalg.solve_triangular(lower, b[:, None], upper=False)[:, 0]], compiled=[],
+        numba=[Loops("")],
+    ),
+    "two_products": Row(
+        two_products, [(4500, 5500), (5500,), (4500,)], [(7, 9), (9,), (7,)], numpy=[two_products],
+        torch=[two_products], compiled=[], numba=[Loops("p", _two_products_at_once)],
+    ),
+}  # fmt: skip
+WEAK_SPOTS = {name: replace(row, target=row.target or 0.9) for name, row in _ROWS.items()}
+
+
+def scratch_row(x, rates):
+    """For each rate, the peak of a signal that is smoothed forwards and then backwards."""
+    y = output_tensor(rates.shape, x.dtype)
+    for i in range(len(rates)):
+        t = np.zeros(len(x), x.dtype)
+        for j in range(1, len(x)):
+            t[j] = rates[i] * t[j - 1] + x[j]
+        back = np.float32(0)
+        for j in range(len(x) - 1, -1, -1):
+            back = rates[i] * back + t[j]
+            y[i] = max(y[i], back)
+    return y
+
+
+def _smoothed_peaks(x: Array, rates: Array) -> Array:
+    def decayed(signal: Array, rate: float) -> Array:
+        """By doubling. At rates under a half, 64 terms are all that count."""
+        for step in (1, 2, 4, 8, 16, 32):
+            signal[step:] += rate**step * signal[:-step]
+        return signal
+
+    return np.array([max(0, decayed(decayed(np.append(0, x[1:]), rate)[::-1], rate).max()) for rate in rates])
+
+
+def reduced_broadcast(a, b):
+    return ((a[:, None] - b[None]) ** 2).sum(2).min(1)
+
+
+def _nearest_as_loops(a, b):
+    y = np.full(len(a), 3e38, a.dtype)
+    for i in range(len(a)):
+        for j in range(len(b)):
+            distance = np.float32(0)
+            for k in range(a.shape[1]):
+                distance += (a[i, k] - b[j, k]) ** 2
+            y[i] = min(y[i], distance)
+    return y
+
+
+SCRATCH = {
+    "scratch_row": Row(
+        scratch_row, [(2_000_000,), uniform(128, high=0.5)], [(19,), uniform(3, high=0.5)], reference=_smoothed_peaks,
+        numba=[Loops()],
+    ),
+    "reduced_broadcast": Row(
+        reduced_broadcast, [(8000, 16), (6000, 16)], [(7, 3), (9, 3)],
+        reference=lambda a, b: np.concatenate([reduced_broadcast(row[None], b) for row in a]),
+        numba=[Loops(function=_nearest_as_loops)],
+    ),
+}  # fmt: skip
