@@ -13,6 +13,7 @@ from hybrid.planning.costs import CpuCosts, share_of
 from hybrid.planning.cpu import locality
 from hybrid.planning.cpu.threads import Sharing, mark_shared, share_out
 from hybrid.planning.schedule import PlanNest, Schedule, around_loops, give_up, outermost_loops
+from hybrid.planning.targets import CACHE_LINE
 from hybrid.transforms.rewrites import Reorder, SetKind
 from hybrid.transforms.rewrites.kinds import WIDEST_VECTOR
 from hybrid.transforms.rewrites.search import as_search
@@ -240,12 +241,13 @@ class Streaming:
         """Tiles that both directions can use whole cache lines of, made of squares that are turned in registers."""
         schedule, costs = self._schedule, self._costs
         lanes = costs.lanes(schedule.loop(names[-1]).body)
-        width = min(lanes, _LARGEST_SQUARE)
-        height = min(width, power_of_two_below(costs.trips(schedule.loop(crossing))))
-        tile = max(lanes, _TILE_BYTES * lanes // costs.target.vector_bytes)
         stores = [each for each in find(schedule.loop(names[-1]), ir.Store) if each.indices]
         # Whole lines that go past the caches may be written in any order, so the loads can have long runs.
         is_streamed = all(locality.streams_rows(costs, store, ir.Var(crossing)) for store in stores)
+        line = lanes * max(1, CACHE_LINE // costs.target.vector_bytes)
+        width = min(line if stores and is_streamed else lanes, _LARGEST_SQUARE)
+        height = min(width, lanes, power_of_two_below(costs.trips(schedule.loop(crossing))))
+        tile = max(lanes, _TILE_BYTES * lanes // costs.target.vector_bytes)
         tall, wide = (_TALL * tile, tile // 2) if stores and is_streamed else (tile, tile)
         row_tiles, rows = schedule.split(crossing, tall, "tile")
         column_tiles, columns = schedule.split(names[-1], wide, "tile")
