@@ -17,6 +17,7 @@ from hybrid.planning.cpu.threads import Sharing, mark_shared, pays, share_out
 from hybrid.planning.schedule import PlanNest, Schedule, give_up
 from hybrid.transforms.rewrites import SetKind
 from hybrid.transforms.rewrites.search import as_search
+from hybrid.transforms.rewrites.softmax import rescaling_once
 
 HEAVY_STEP = 16  # cycles
 _JAMMED_ROWS = 4  # more would overfill a set of the L1 cache, where rows are a whole number of pages long
@@ -26,6 +27,12 @@ _SHORTEST_SCAN = 16  # the processor overlaps shorter ones by itself
 
 def is_recurrence(schedule: Schedule, loop: ir.For) -> bool:
     return not as_search(loop) and schedule.is_ordered(loop)
+
+
+def rescale_once(schedule: Schedule) -> None:
+    with schedule.optional("finding a softmax's maximum first"):
+        for step in rescaling_once(schedule.program, repairs=True):
+            schedule.apply(step)
 
 
 class Scans:

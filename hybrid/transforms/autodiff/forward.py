@@ -26,6 +26,7 @@ from hybrid.transforms.passes.scalars import inline_scalars, remove_unread
 from hybrid.transforms.passes.simplify import remove_gradient_stops, simplify
 from hybrid.transforms.passes.unflatten import unflatten_loops
 from hybrid.transforms.rewrites.lengths import limit_lengths
+from hybrid.transforms.rewrites.softmax import rescaling_once
 
 # These serve the planner and the back ends, and the backward pass goes through them in its turn.
 _LATER = remove_gradient_stops, hoist_checks, remember_best_scores, round_lone_products, unflatten_loops
@@ -40,7 +41,7 @@ def prepared(program: ir.Program) -> tuple[ir.Program, dict[ir.Buffer, ir.Buffer
     for call in find(program.body, ir.Call):
         remedy = "Give the operator its gradient with `bprop`, or do this step outside the kernel."
         raise CompileError(f"the call of `{call.function}` cannot be differentiated", call.span, remedy)
-    program = run_passes(program, (split_at_barriers, _unmarked, *MEANING, _without_assertions))
+    program = run_passes(program, (split_at_barriers, _unmarked, *MEANING, _without_assertions, _rescaled_once))
     names = Names(program)
     program = with_zero_fills(program, allocated(program.body) | set(program.outputs), names)
     changed = written(program.body)
@@ -72,6 +73,13 @@ def _unmarked(program: ir.Program) -> ir.Program:
 def _without_assertions(program: ir.Program) -> ir.Program:
     """The forward pass has made them. They stay until the passes have learnt lengths from them."""
     return replace(program, body=replace_each(program.body, ir.Assert, lambda _: ()))
+
+
+def _rescaled_once(program: ir.Program) -> ir.Program:
+    """An online softmax would need its sums on a tape, as they were before each term."""
+    for step in rescaling_once(program, repairs=False):
+        program = step.apply(program)
+    return program
 
 
 def with_single_exits(program: ir.Program) -> ir.Program:

@@ -17,12 +17,13 @@ from itertools import pairwise
 
 from hybrid.analysis.places import Guard, Place, loops_on, statement_paths
 from hybrid.analysis.ranges import LARGEST_SIZE, Ranges
+from hybrid.analysis.softmax import as_online_softmax
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.rebuilding import Names, replace_each, transform
-from hybrid.ir.traversal import blocks, find, jumps, loops_in, operands, touched, value_operands, walk
+from hybrid.ir.traversal import blocks, find, jumps, loops_in, operands, touched, value_operands, walk, written
 from hybrid.transforms.autodiff.activity import BEATS, is_saved, reached, value_only
 from hybrid.transforms.autodiff.forward import MEANING
 from hybrid.transforms.autodiff.layout import Layout, Point, with_zero_fills
@@ -66,8 +67,11 @@ def _candidates(layout: Layout) -> Iterator[_Candidate]:
     Both passes have to come to the same iterations, so no float may decide which those are.
     """
     names, uncertain = Names(layout.program), _made_from_floats(layout.program)
+    # The backward pass rescales once, so it has no use for what each term's rescaling made.
+    online = filter(None, map(as_online_softmax, loops_in(layout.program.body)))
+    gone = {buffer for each in online for buffer in written(each.rescaling) - {*each.state}}
     for point in layout.points:
-        if not (isinstance(point.stmt, ir.Allocate) and (source := point.stmt.buffer).dtype.is_float):
+        if not (isinstance(point.stmt, ir.Allocate) and (source := point.stmt.buffer).dtype.is_float) or source in gone:
             continue
         control = [operand for outer in point.outer for operand in operands(outer.stmt)]
         if _has_floats(control) or touched(control) & uncertain or any(map(_ends_early, point.outer)):

@@ -12,7 +12,7 @@ from hybrid.analysis.places import Place, map_nested, map_statements
 from hybrid.analysis.regions import Slab
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
+from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from hybrid.ir.nodes import Indices
 from hybrid.ir.operators import MIRRORED, OPERATORS
 from hybrid.ir.rebuilding import Names, map_accesses, map_blocks, replace_each, substitute, transform
@@ -118,7 +118,17 @@ def _fold(value: ir.Expr, load: ir.Load) -> Fold | None:
         if isinstance(value, ir.Check) and value.dtype.is_integer:
             return (fold := _fold(value.value, load)) and replace(fold, check=value)
     element = build.cast(load, value.dtype)
-    return _chain(value, element) or _extremum(value, element) or _choice(value, load)
+    return _chain(value, element) or _extremum(value, element) or _choice(value, load) or _flag(value, load)
+
+
+def _flag(value: ir.Expr, load: ir.Load) -> Fold | None:
+    """`ok = ok and test` and `seen = seen or test`, for a test that can be made whatever the flag says."""
+    match value:
+        case ir.Select(flag, test, ir.Const(False as kept)) | ir.Select(flag, ir.Const(True as kept), test):
+            is_safe = not may_fault(test) and not any(touched(use.indices) for use in accesses(test))
+            if flag == load and value.dtype is BOOL and is_safe and load.buffer not in touched(test):
+                return Fold("or" if kept else "and", (test,))
+    return None
 
 
 def _choice(value: ir.Expr, load: ir.Load) -> Fold | None:

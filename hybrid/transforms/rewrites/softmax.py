@@ -1,0 +1,197 @@
+"""The rewrite for an online softmax, whose running maximum makes every term of its sums wait for the one before."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from hybrid.analysis.bounds import stays_in_range
+from hybrid.analysis.places import Place, nested
+from hybrid.analysis.ranges import Ranges
+from hybrid.analysis.softmax import OnlineSoftmax, RescaledSum, as_online_softmax
+from hybrid.errors import ScheduleError
+from hybrid.ir import build, linear
+from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import DType
+from hybrid.ir.rebuilding import Names, clone, replace_expr, substitute, with_loop_vars
+from hybrid.ir.traversal import allocated, loops_in, touched
+from hybrid.transforms.passes.scalars import without_unread
+from hybrid.transforms.rewrites.guards import Tighten, index_tests
+from hybrid.transforms.rewrites.splitting import Split
+from hybrid.transforms.rewrites.step import Step, replace_loop
+
+_MOST_KEPT, _BLOCK = 2**15, 2**12  # iterations
+
+
+@dataclass(frozen=True)
+class RescaleOnce(Step):
+    """An online softmax finds its maximum first. Its sums are then plain reductions, and may be contractions.
+
+    for j:                                  for j:  s[j] = score(j)
+        top = max(m, score(j))              top = max(m, *s)
+        c = exp(m - top)                    for j:  p[j] = exp(s[j] - top)
+        p = exp(score(j) - top)             for d:  new[d] = y[d] * exp(m - top) + sum(p[j] * v[j, d] for j)
+        for d: y[d] = y[d] * c + p * v[j, d]    if all are finite:  m, y = top, new
+        m = top                             else:  (the loop as it was, on `s`)
+
+    Without `repairs` it has no test, and a result that is not finite may be NaN where the loop's is infinite.
+    """
+
+    repairs: bool = True
+    summary = "find the maximum of {loop} first, and rescale its sums once"
+
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
+        if program.strict:
+            raise self.refusal("strict=True keeps the order of its terms", loop)
+        found = as_online_softmax(loop)
+        if found is None:
+            raise self.refusal("it has no running maximum that only rescales sums", loop)
+        uses = [(found.maximum, ()), *((each.element, each.axes) for each in found.sums)]
+        reads = [stmt for at, axes in uses for stmt in nested(axes, [ir.Store(at.buffer, at.indices, at)])]
+        if not stays_in_range(place, reads):
+            raise self.refusal("its sums may be out of range where it has no term", loop)
+        passes = _Passes(found, loop, Names(program), lambda each: self.most_trips(each, place))
+        block = passes.statements(self.repairs)
+        rewritten = replace_loop(program, self.loop, *block)
+        self.require_written(rewritten, passes.readers, loop)
+        return rewritten
+
+
+class _Passes:
+    def __init__(self, found: OnlineSoftmax, loop: ir.For, names: Names, room: Callable[[ir.For], ir.Expr]) -> None:
+        self._found, self._loop, self._names, self._room = found, loop, names, room
+        self._block: list[ir.Stmt] = []
+        self._kept: dict[ir.Expr, ir.Load] = {}  # an iteration's values, and where they wait for a later pass
+        self.readers: list[ir.Stmt] = []  # of the state, even where the loop has no term
+
+    def statements(self, repairs: bool) -> ir.Block:
+        found = self._found
+        self._score()
+        top = self._scalar(f"{found.maximum.buffer.name}_top", found.maximum)
+        self.readers.append(self._block[-1])
+        self._pass(ir.Update(top.buffer, (), build.cast(self._recalled(found.score), top.dtype), "max"))
+        totals, scales = self._weigh(top), self._scales(top)
+        results = [(found.maximum, (), top)]
+        for each in found.sums:
+            results.append((each.element, each.axes, self._sum(each, top, scales[each.scale], totals.get(each))))
+        copies = [stmt for at, axes, new in results for stmt in self._over(axes, ir.Store(at.buffer, at.indices, new))]
+        if not repairs:
+            return *self._block, *copies
+        is_finite = self._scalar("is_finite", build.TRUE)
+        for _, axes, new in results:
+            self._block += self._over(axes, ir.Update(is_finite.buffer, (), build.op("isfinite", new), "and"))
+        own = sorted(allocated(self._loop.body) & touched(found.rescaling) - allocated(found.rescaling), key=repr)
+        handed = [ir.Store(buffer, (), self._kept[ir.Load(buffer)]) for buffer in found.handed]
+        in_order = clone(self._terms(*map(ir.Allocate, own), *handed, *found.rescaling), self._names)
+        return *self._block, ir.If(is_finite, tuple(copies), in_order, is_likely=True)
+
+    def _tensor(self, name: str, dtype: DType, *axes: ir.For) -> ir.Load:
+        buffer = ir.Buffer(self._names.fresh(name), dtype, tuple(map(self._room, axes)))
+        self._block.append(ir.Allocate(buffer))
+        return ir.Load(buffer, tuple(linear.sub(axis.var, axis.start) for axis in axes))
+
+    def _scalar(self, name: str, value: ir.Expr) -> ir.Load:
+        scalar = self._tensor(name, value.dtype)
+        self._block.append(ir.Store(scalar.buffer, (), value))
+        return scalar
+
+    def _keep(self, name: str, value: ir.Expr, now: ir.Expr) -> ir.Store:
+        kept = self._kept[value] = self._tensor(name, value.dtype, self._loop)
+        return ir.Store(kept.buffer, kept.indices, now, span=self._loop.span)
+
+    def _recalled(self, expr: ir.Expr) -> ir.Expr:
+        for value, kept in reversed(self._kept.items()):
+            expr = replace_expr(expr, value, kept)
+        return expr
+
+    def _guarded(self, *body: ir.Stmt) -> ir.Block:
+        return body if self._found.guard == build.TRUE else (ir.If(self._found.guard, body),)
+
+    def _terms(self, *body: ir.Stmt) -> ir.Block:
+        return (replace(self._loop, body=self._guarded(*body)),)
+
+    def _pass(self, *body: ir.Stmt) -> None:
+        self._block += clone(self._terms(*(replace(stmt, span=self._loop.span) for stmt in body)), self._names)
+
+    def _over(self, axes: tuple[ir.For, ...], *body: ir.Stmt) -> ir.Block:
+        fresh = {axis.var: ir.Var(self._names.fresh(f"{self._loop.name}_element")) for axis in axes}
+        return with_loop_vars(nested(axes, body), fresh)
+
+    def _score(self) -> None:
+        found = self._found
+        stores = [self._keep(f"{each.name}_each", ir.Load(each), ir.Load(each)) for each in found.handed]
+        body = (*found.outside, *(self._guarded(*found.inside, *stores) if found.inside or stores else ()))
+        if body := without_unread(body, allocated(body)):
+            self._block.append(replace(self._loop, body=body))
+
+    def _weigh(self, top: ir.Load) -> dict[RescaledSum, ir.Load]:
+        """One pass keeps the weights that tensors need, and gives the totals of the sums that are single elements."""
+        found, body = self._found, list[ir.Stmt]()
+        for weight in dict.fromkeys(weight for each in found.sums if each.axes for weight in each.weights):
+            body.append(self._keep("weight", weight, replace_expr(self._recalled(weight), found.maximum, top)))
+        totals = {}
+        for each in (each for each in found.sums if not each.axes):
+            totals[each] = self._scalar(f"{each.element.buffer.name}_terms", build.const(0, each.element.dtype))
+            body.append(ir.Update(totals[each].buffer, (), self._term(each, top), "add"))
+        self._pass(*body)
+        return totals
+
+    def _term(self, each: RescaledSum, top: ir.Load) -> ir.Expr:
+        return replace_expr(self._recalled(each.term), self._found.maximum, top)
+
+    def _scales(self, top: ir.Load) -> dict[ir.Expr, ir.Load]:
+        """They are NaN if the maximum is still -inf after the first term, as the loop then takes -inf from -inf."""
+        found, loop = self._found, self._loop
+        first = loop.start
+        if found.guard != build.TRUE:
+            first = self._scalar(f"{loop.name}_first", loop.stop)
+            self._pass(ir.Update(first.buffer, (), loop.var, "min"))
+        score = substitute(self._recalled(found.score), {loop.var: first})
+        old, new = (build.op("eq", each, build.const(-math.inf, each.dtype)) for each in (found.maximum, score))
+        is_void = build.select(build.op("and", old, build.op("lt", first, loop.stop)), new, build.FALSE)
+        scales = {}
+        for scale in dict.fromkeys(each.scale for each in found.sums):
+            risen = replace_expr(scale, found.score, build.cast(top, found.score.dtype))
+            value = ir.Select(build.op("eq", top, found.maximum), build.const(1, scale.dtype), risen)
+            scales[scale] = self._scalar("scale", build.select(is_void, build.const(math.nan, scale.dtype), value))
+        return scales
+
+    def _sum(self, each: RescaledSum, top: ir.Load, scale: ir.Load, total: ir.Load | None) -> ir.Load:
+        name, body = each.element.buffer.name, list[ir.Stmt]()
+        new = self._tensor(f"{name}_new", each.element.dtype, *each.axes)
+        if total is None:
+            total = ir.Load(ir.Buffer(self._names.fresh(f"{name}_terms"), new.dtype))
+            body += ir.Allocate(total.buffer), ir.Store(total.buffer, (), build.const(0, new.dtype))
+            adding = ir.Update(total.buffer, (), self._term(each, top), "add", span=self._loop.span)
+            body += clone(self._terms(adding), self._names)
+        body.append(ir.Store(new.buffer, new.indices, build.op("add", build.op("mul", each.element, scale), total)))
+        self._block += (nest := self._over(each.axes, *body))
+        self.readers.append(loops_in(nest)[len(each.axes) - 1].body[-1] if each.axes else nest[-1])
+        return new
+
+
+def rescaling_once(program: ir.Program, repairs: bool) -> list[Step]:
+    """The steps for every online softmax. A long one goes in blocks, if its iterations have values to keep."""
+    steps: list[Step] = []
+    for name in [loop.name for loop in loops_in(program.body) if not loop.fixed and as_online_softmax(loop)]:
+        own, trial = list[Step](), program
+        try:
+            loop, _ = RescaleOnce(name).editable(trial, name)
+            if index_tests(loop.body):
+                own.append(Tighten(name))
+                trial = own[-1].apply(trial)
+            if _is_too_long(trial, name):
+                names = Names(trial)
+                own.append(split := Split(name, _BLOCK, names.fresh(f"{name}_block"), names.fresh(f"{name}_in")))
+                trial, name = split.apply(trial), split.inner
+            own.append(RescaleOnce(name, repairs))
+            program, steps = own[-1].apply(trial), steps + own
+        except ScheduleError:
+            continue
+    return steps
+
+
+def _is_too_long(program: ir.Program, name: str) -> bool:
+    loop, place = RescaleOnce(name).find(program, name)
+    found, room = as_online_softmax(loop), place.ranges.ceiling(linear.extent(loop))
+    keeps = found and (found.handed or any(each.axes for each in found.sums))
+    return bool(keeps) and (room is None or Ranges.typical(program).interval(room)[1] > _MOST_KEPT)
