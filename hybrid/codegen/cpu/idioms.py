@@ -154,13 +154,13 @@ def column_runs(columns: Iterable[int], longest: int) -> Iterator[range]:
             yield run
 
 
-def anticipated(loop: ir.For) -> list[ir.Load]:
-    """The elements that an iteration of a vector loop was asked to fetch. They may lie outside their tensors."""
+def anticipated(loop: ir.For, lane: ir.Var) -> list[ir.Load]:
+    """The elements that an iteration was asked to fetch, in a vector loop over `lane`. They may lie outside tensors."""
     elements = []
     for name, distance in loop.ahead:
         for use in (use for use in accesses(loop.body) if use.buffer.name == name):
             is_plain = not (touched(use.indices) or may_fault(use.indices) or traversal.loops_in(loop.body))
-            if is_plain and linear.slope(linear.offset(use.buffer, use.indices), loop.var) == build.ONE:
+            if is_plain and linear.slope(linear.offset(use.buffer, use.indices), lane) == build.ONE:
                 elements.append(_flat(use.buffer, linear.add(linear.offset(use.buffer, use.indices), distance)))
                 break
     return elements

@@ -68,7 +68,10 @@ class Statements:
                     stop = build.op("max", start, stop)  # numba's `range` subtracts its bounds, and lets that wrap
                 counting = syntax.call("range", here.value(start), here.value(stop))
                 with _lanes_leaving(body, here) as inside, code.loop(code.identifier(var.name), counting):
-                    self.block(body, replace(inside, ranges=here.ranges.within(stmt)))
+                    inside = replace(inside, ranges=here.ranges.within(stmt))
+                    for element in anticipated(stmt, here.lanes.varying.var) if here.lanes else ():
+                        inside.prefetch(element)
+                    self.block(body, inside)
             case ir.While(condition, body):
                 body = (ir.If(build.op("invert", condition), (ir.Break(),)), *body)
                 with _lanes_leaving(body, here) as inside, code.repeating():
@@ -140,7 +143,7 @@ class Statements:
 
         def run_body(active: Lanes) -> None:
             in_lanes = replace(inside, lanes=active)
-            for element in anticipated(loop):
+            for element in anticipated(loop, loop.var):
                 in_lanes.prefetch(element)
             self.block(loop.body, in_lanes)
 

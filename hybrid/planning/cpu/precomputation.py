@@ -6,9 +6,9 @@ copy lets the vector axis run along rows that it would otherwise cross.
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
-from itertools import product
+from itertools import combinations, product
 
-from hybrid.analysis.contractions import costly_parts, has_contraction, is_contraction
+from hybrid.analysis.contractions import costly_parts, free_loops, has_contraction, is_contraction
 from hybrid.analysis.lockstep import varying_in
 from hybrid.analysis.places import Path, access_paths, loops_on, node_paths, statement_paths
 from hybrid.ir import linear, traversal
@@ -17,7 +17,7 @@ from hybrid.ir.operators import COSTLY, OPERATORS
 from hybrid.ir.traversal import Access, accesses, allocated, find, loops_in, operands, touched, variables, written
 from hybrid.planning.costs import CpuCosts
 from hybrid.planning.schedule import Schedule, give_up, is_scheduled, outermost_loops
-from hybrid.transforms.rewrites import Pack, Stage, Substitute
+from hybrid.transforms.rewrites import Pack, Shift, Stage, Substitute
 from hybrid.transforms.rewrites.staging import work_for
 
 _LEAST_REUSE = 4
@@ -125,6 +125,7 @@ def store_operands(schedule: Schedule, costs: CpuCosts) -> None:
     So is a product's result that is scattered on the way. What is left is a plain contraction.
     An operand that is too large to store is left to `in_row_blocks`, which stores it for a block of rows at a time.
     """
+    _align_triangles(schedule, costs)
     for stmt, path in statement_paths(schedule.program.body):
         loops = loops_on(path)
         if not (isinstance(stmt, ir.Update) and len(path) == len(loops) > 2 and loops[-1].body == (stmt,)):
@@ -136,6 +137,34 @@ def store_operands(schedule: Schedule, costs: CpuCosts) -> None:
                 names = schedule.perfect(names)
                 if len(schedule.band(names[0])) < len(names):
                     give_up("the product cannot be taken out")
+
+
+def _align_triangles(schedule: Schedule, costs: CpuCosts) -> None:
+    """In `x[:, i] @ x[:, i:]` the slice counts from `i`. Counted from the matrix's edge, it is the same in each row."""
+    for stmt, path in statement_paths(schedule.program.body):
+        loops = loops_on(path)
+        if not isinstance(stmt, ir.Update) or len(loops) < 3 or any(loop.fixed for loop in loops):
+            continue
+        for row, inner in combinations(loops, 2):
+            slope = linear.slope(inner.stop, row.var)
+            by = linear.mul(row.var, -int(slope.value)) if isinstance(slope, ir.Const) and slope.value < 0 else None
+            indices = [index for load in find(stmt.value, ir.Load) for index in load.indices]
+            if by and any(variables(linear.sub(at, linear.add(inner.var, by))) == set() for at in indices):
+                with schedule.attempt():
+                    schedule.apply(Shift(inner.name, by))
+                    _take_out(schedule, costs, loops[loops.index(row) :], stmt)
+
+
+def _take_out(schedule: Schedule, costs: CpuCosts, loops: list[ir.For], update: ir.Update) -> None:
+    """Gives a product a perfect nest of its free loops, if its results take no more room than the nest's tensors."""
+    nest = schedule.loop(loops[0].name)
+    if not (has_contraction(nest) and schedule.is_parallel(nest)):
+        give_up("it is no contraction")
+    private = allocated(nest.body)
+    room = max(_MOST_BYTES, sum(map(costs.bytes, touched(nest) - private)))
+    if costs.trips(nest) * max(map(costs.bytes, private), default=0) <= room:
+        last = free_loops(update, tuple(loops))[-1]
+        schedule.perfect([loop.name for loop in loops[: loops.index(last) + 1]])
 
 
 def _around_operand(costs: CpuCosts, update: ir.Update, loops: list[ir.For]) -> list[str]:

@@ -9,8 +9,9 @@ from hybrid.analysis.places import Place, band
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, INT64
+from hybrid.ir.printer import show
 from hybrid.ir.rebuilding import replace_each, substitute, transform
-from hybrid.ir.traversal import Access, loops_in, touched, variables
+from hybrid.ir.traversal import Access, is_arithmetic, loops_in, touched, variables
 from hybrid.transforms.passes.guards import guarded
 from hybrid.transforms.passes.simplify import simplify_expr
 from hybrid.transforms.rewrites.step import Step, replace_loop
@@ -106,15 +107,24 @@ def tile_length(outer: ir.For, inner: ir.For) -> tuple[int, list[ir.Expr]] | Non
 
 @dataclass(frozen=True)
 class Shift(Step):
-    """The loop's variable runs `by` higher."""
+    """The loop's variable runs `by` higher. That may depend on the loops around it, which skews the nest.
 
-    by: int
+    for j in range(n - i):        for j in range(i, n):
+        f(i + j)                      f(j)
+    """
+
+    by: int | ir.Expr
 
     def describe(self) -> str:
+        if not isinstance(self.by, int):
+            return f"count {self.loop} from {show(self.by)} higher"
         return f"count {self.loop} from {abs(self.by)} {'higher' if self.by > 0 else 'lower'}"
 
     def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
-        moved = [ir.Op("add", (bound, ir.Const(self.by)), bound.dtype) for bound in (loop.start, loop.stop)]
+        by = ir.Const(self.by) if isinstance(self.by, int) else self.by
+        if by.dtype is not INT64 or not is_arithmetic(by) or not variables(by) <= place.ranges.intervals.keys():
+            raise self.refusal("that is not an index made of sizes and outer loop variables", loop)
+        moved = [ir.Op("add", (bound, by), bound.dtype) for bound in (loop.start, loop.stop)]
         self.require_countable(loop, place, *moved)
         start, stop = map(linear.add, moved)
         body = transform(substitute(loop.body, {loop.var: linear.sub(loop.var, self.by)}), _with_folded_indices)

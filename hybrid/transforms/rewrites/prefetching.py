@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from hybrid.analysis.places import Place
+from hybrid.analysis.places import Place, loops_on
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.rebuilding import replace_each, substitute, with_loop_vars
@@ -76,8 +76,9 @@ class Prefetch(Step):
     restructures = False
 
     def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
-        if loop.kind is not ir.LoopKind.VECTOR or all(buffer.name != self.buffer for buffer in touched(loop)):
-            raise self.refusal("it is not a vector loop that uses that buffer", loop)
+        in_lanes = any(each.kind is ir.LoopKind.VECTOR for each in (*loops_on(place.path), loop))
+        if not in_lanes or all(buffer.name != self.buffer for buffer in touched(loop)):
+            raise self.refusal("it is not a vector loop, or a loop in one, that uses that buffer", loop)
         return replace_loop(program, self.loop, replace(loop, ahead=(*loop.ahead, (self.buffer, self.distance))))
 
 

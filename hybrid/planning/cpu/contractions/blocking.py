@@ -13,7 +13,7 @@ from hybrid.analysis.lockstep import SHUFFLED_STRIDE
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find, may_fault, touched, variables
 from hybrid.planning.costs import CpuCosts
-from hybrid.planning.cpu.contractions.microkernel import Tile
+from hybrid.planning.cpu.contractions.microkernel import Tile, elements_of
 from hybrid.planning.cpu.threads import TASKS_PER_THREAD
 from hybrid.planning.targets import CACHE_LINE
 from hybrid.transforms.rewrites.guards import index_tests
@@ -82,7 +82,7 @@ class _Chooser:
         self.row_loops = [*(loop for loop in tile.free if loop.var not in stepping and loop is not tile.row), tile.row]
         self.batches = costs.trips(*self.batch_loops)
         self.panels = math.ceil(costs.trips(tile.panel_loop) / tile.panel_trips)
-        lane_bytes = (self._elements(each, tile.reduction) * each.dtype.size for each in tile.lane_operands)
+        lane_bytes = (elements_of(costs, each, tile.reduction) * each.dtype.size for each in tile.lane_operands)
         self.panel_bytes = tile.copies * tile.width * sum(lane_bytes)
         updates = find(tile.reduction[-1], ir.Update)
         self.result_bytes = costs.trips(*tile.free) * sum(update.buffer.dtype.size for update in updates)
@@ -167,15 +167,12 @@ class _Chooser:
         """Cycles to bring in the row operands once, and to pack those that are packed."""
         costs, tile, total = self.costs, self.tile, 0.0
         for number, operand in enumerate(tile.row_operands):
-            elements = self._elements(operand, tile.free + tile.reduction)
+            elements = elements_of(costs, operand, tile.free + tile.reduction)
             total += min(elements * operand.dtype.size, sum(map(costs.bytes, touched(operand)))) * _FETCH * _UNHIDDEN
             if number in self.packed_rows:
                 at_once = costs.lanes(tile.reduction[-1].body) if self._runs_along_terms(operand) else tile.rows
                 total += elements * (2 + costs.own(operand)) / at_once
         return total
-
-    def _elements(self, operand: ir.Expr, loops: list[ir.For]) -> int:
-        return self.costs.trips(*(loop for loop in loops if loop.var in variables(operand)))
 
     def _is_contiguous(self, operand: ir.Expr, loop: ir.For) -> bool:
         return all(self.costs.stride(load, loop.var) in (0, 1) for load in find(operand, ir.Load))

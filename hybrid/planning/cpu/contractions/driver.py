@@ -2,54 +2,37 @@
 
 Some have to be brought to light. In attention, one row's scores are a matrix-vector product, and only a loop of
 their own over a block of rows makes them a matrix product.
-
-Tiles a contraction for threads, cache and registers.
-
-    tasks:  the batch loops, a block of lanes, a block of rows
-        pack the lane operands of the block, which stay in L2
-        rows, a register tile at a time: these row operands stay in L1
-            each packed panel
-                the reduction, on a tile of accumulators
-
-A reduction that is too long for that is first cut into blocks, with the results waiting in memory between them.
-
-A contraction whose loops make a triangle, or whose terms are guarded, is tiled as the rectangle around it.
-Tiles that are wholly outside are skipped. A test of results alone leaves the reduction and guards their stores.
-A test of terms becomes the reduction's bounds, of which the rows of a tile share what they have in common.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
 
-from hybrid.analysis.contractions import has_contraction, rereads_matrix, shared_operands, tiled_reductions
-from hybrid.analysis.places import band, loops_on, node_paths, statement_paths, tests_on
+from hybrid.analysis.contractions import has_contraction, rereads_matrix, tiled_reductions
+from hybrid.analysis.places import band, loops_on, statement_paths
 from hybrid.errors import ScheduleError
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
-from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import allocated, find, loops_in, results_of, touched, variables
+from hybrid.ir.traversal import allocated, find, loops_in, touched, variables
 from hybrid.planning.arrange import arrange_within
 from hybrid.planning.costs import CpuCosts
-from hybrid.planning.cpu.contractions.blocking import Blocking, blockings, evenly, partition
-from hybrid.planning.cpu.contractions.microkernel import Tile, as_inner_products, best_tile, lay_out_inner_products
+from hybrid.planning.cpu.contractions.blocking import evenly
+from hybrid.planning.cpu.contractions.inner_products import inner_products, lay_out_inner_products, outgrows_a_stream
+from hybrid.planning.cpu.contractions.microkernel import Tile, free_and_summed, tiles_of
+from hybrid.planning.cpu.contractions.outer_products import lay_out_outer_products, outer_products
+from hybrid.planning.cpu.contractions.panels import Panels
+from hybrid.planning.cpu.contractions.terms import split_packed_terms
 from hybrid.planning.cpu.streaming import Streaming
 from hybrid.planning.cpu.threads import mark_shared, pays
-from hybrid.planning.schedule import PlanNest, Schedule, around_loops, give_up, has_loops, outermost_loops
+from hybrid.planning.schedule import Schedule, around_loops, give_up, has_loops, outermost_loops
 from hybrid.transforms.rewrites import (
     GroupTerms,
     Move,
     Rectify,
-    SetKind,
     Simplify,
-    Skip,
-    Speculate,
-    Tighten,
     Unfold,
     VersionOnNan,
 )
 from hybrid.transforms.rewrites.dot_products import small_factors
-from hybrid.transforms.rewrites.guards import index_tests, is_ragged
+from hybrid.transforms.rewrites.guards import is_ragged
 from hybrid.transforms.rewrites.versioning import extrema_of
 
 _LONG_SUM = 16  # terms
@@ -60,7 +43,6 @@ _UNCACHED_ROWS = 64
 _USUAL_TILE_ROWS = 6
 _USUAL_TILE_VECTORS = 4
 _CLEARLY = 0.8  # of the usual layout's cycles, that the other must beat
-_TILES_PER_GROUP = 8  # so that a transposed row operand is read a few cache lines at a time
 
 
 class Contractions:
@@ -79,8 +61,9 @@ class Contractions:
         if self._schedule.is_seldom_run(name):
             give_up("it is a fallback, for which a tile is not worth compiling")
         name = split_groups(self._schedule, self._costs, name)
+        split_packed_terms(self._schedule, self._costs, name)
         if not has_contraction(self._schedule.loop(name)):
-            give_up("no two loops reread each other's operands")
+            return self._with_one_side(name, threads)
         for approach in (self._sum_by_sum, self._with_cheaper_terms, self._as_it_is, self._further_in):
             with self._schedule.attempt():
                 return approach(name, threads)
@@ -102,7 +85,8 @@ class Contractions:
         """Gives up unless there is a tile that beats the nest as it was."""
         if is_ragged(self._schedule.loop(name)):
             self._schedule.apply(Rectify(name))
-        tile = best_tile(self._schedule, self._costs, name)
+        ranked = {tile.describe(): tile for tile in tiles_of(self._schedule, self._costs, name)}
+        tile = self._schedule.choices.one_of(f"register tile of {name}", ranked) if ranked else None
         if tile is None or tile.cycles >= untiled:
             give_up("no tile pays")
         return tile
@@ -113,11 +97,27 @@ class Contractions:
     def _as_it_is(self, name: str, threads: bool) -> None:
         schedule, costs = self._schedule, self._costs
         tile = self._tile_for(name, self._untiled(name))
-        products = as_inner_products(costs, tile)
-        if products and schedule.choices.whether(f"inner products for {name}", products.cycles < tile.cycles):
+        inner = inner_products(costs, tile.free, tile.reduction, (tile.row, tile.lane))
+        if inner and schedule.choices.whether(f"inner products for {name}", inner.cycles < tile.cycles):
             with schedule.attempt():
-                return lay_out_inner_products(schedule, costs, products, threads)
+                return lay_out_inner_products(schedule, costs, self._streaming, inner, threads)
+        outer = outer_products(costs, tile)
+        if outer and schedule.choices.whether(f"outer products for {name}"):
+            with schedule.attempt():
+                return lay_out_outer_products(schedule, costs, self._streaming, outer, threads)
         return self._panels.lay_out(tile, threads, may_cut=True)
+
+    def _with_one_side(self, name: str, threads: bool) -> None:
+        """A single free loop rereads an operand, as in a product with a vector or a quadratic form."""
+        schedule, costs = self._schedule, self._costs
+        if not outgrows_a_stream(costs, schedule.loop(name)):
+            give_up("no two loops reread each other's operands")
+        free, reduction = free_and_summed(schedule, costs, name)
+        sides = (inner_products(costs, free, reduction, (loop,)) for loop in free)
+        best = min(filter(None, sides), key=lambda products: products.cycles, default=None)
+        if not (best and schedule.choices.whether(f"inner products for {name}", best.cycles < self._untiled(name))):
+            give_up("no tile pays")
+        lay_out_inner_products(schedule, costs, self._streaming, best, threads)
 
     def _with_cheaper_terms(self, name: str, threads: bool) -> None:
         untiled, steps = self._untiled(name), len(self._schedule.steps)
@@ -281,137 +281,3 @@ def _free_rescaled_sums(schedule: Schedule, row: str) -> None:
 
 def _is_deep(stmt: ir.Stmt) -> bool:
     return isinstance(stmt, ir.For) and bool(loops_in(stmt.body))
-
-
-class Panels:
-    def __init__(self, schedule: Schedule, costs: CpuCosts, streaming: Streaming, plan_part: PlanNest) -> None:
-        """`plan_part` is for a part of the terms, and is told whether it may cut them further."""
-        self._schedule, self._costs, self._streaming, self._plan_part = schedule, costs, streaming, plan_part
-
-    def lay_out(self, tile: Tile, threads: bool, may_cut: bool) -> None:
-        schedule, costs = self._schedule, self._costs
-        threads = threads and pays(costs, tile.cycles)
-        ranked = [each for each in blockings(costs, tile, threads) if may_cut or not each.divides_terms]
-        blocking = schedule.choices.one_of(f"blocks of {tile.free[0].name}", {each.describe(): each for each in ranked})
-        if blocking.divides_terms:
-            with schedule.attempt():
-                tasks = (self._share_terms if blocking.term_parts > 1 else self._cut_reduction)(tile, blocking)
-                return mark_shared(schedule, costs, tasks if threads else [], tile.cycles)
-            blocking = next(each for each in ranked if not each.divides_terms)
-        tasks = self._tile_registers(tile, blocking)
-        return mark_shared(schedule, costs, tasks if threads else [], tile.cycles)
-
-    def _partition(self, names: list[str], pieces: int, granule: int = 1) -> tuple[list[str], list[str]]:
-        """Outer loops that make about this many pieces of a nest, and the loops within a piece."""
-        trips = [self._costs.trips(self._schedule.loop(name)) for name in names]
-        depth, size = partition(trips, pieces, granule)
-        if size >= trips[depth]:
-            return names[:depth], names[depth:]
-        block, inner = self._schedule.split(names[depth], size)
-        return [*names[:depth], block], [inner, *names[depth + 1 :]]
-
-    def _split_lanes(self, tile: Tile, trips: int, *suffixes: str) -> tuple[str, list[str]]:
-        """The loop over blocks of the panel loop, and the one or two loops across a block."""
-        blocks, inner = self._schedule.split(tile.panel_loop.name, trips, *suffixes)
-        return blocks, [inner, tile.lane.name] if tile.outer_lane else [inner]
-
-    def _cut_reduction(self, tile: Tile, blocking: Blocking) -> list[str]:
-        """Gives the loops over tasks."""
-        schedule = self._schedule
-        lane_blocks, lanes = self._split_lanes(tile, blocking.panels_per_block * tile.panel_trips)
-        row_blocks, rows = self._partition(blocking.row_loops, blocking.row_blocks, tile.rows)
-        tasks = [*blocking.batch_loops, lane_blocks, *row_blocks]
-        schedule.reorder([*tasks, *rows, *lanes])
-        free, others = self._isolate(tile, [*rows, *lanes])
-        blocks, terms = self._partition([loop.name for loop in tile.reduction], blocking.term_blocks)
-        schedule.reorder([*blocks, *free, *terms])
-        self._plan_part(free[0], False)
-        self._stream(others)
-        return tasks
-
-    def _share_terms(self, tile: Tile, blocking: Blocking) -> list[str]:
-        """Where results are few and terms are many, each task takes some of the terms. Gives the loop over tasks."""
-        schedule, first = self._schedule, tile.reduction[0]
-        size = math.ceil(self._costs.trips(first) / blocking.term_parts)
-        free, others = self._isolate(tile, [loop.name for loop in tile.free])
-        parts, terms = schedule.split(first.name, size, "part")
-        schedule.reorder([parts, *free, terms])
-        body = schedule.loop(parts).body
-        for result in results_of(body):
-            others += schedule.factor(parts, result)[1], schedule.nests_in(parts)[0].name
-        self._plan_part(free[0], True)
-        self._stream(others)
-        return [parts]
-
-    def _isolate(self, tile: Tile, free: list[str]) -> tuple[list[str], list[str]]:
-        """Gives the reduction a perfect nest of these loops. Gives their names there, and the other nests."""
-        nests = self._schedule.distribute_nest(free)
-        main = self._schedule.holding(nests, tile.reduction[0].name)
-        return [loop.name for loop in self._schedule.band(main)[: len(free)]], [name for name in nests if name != main]
-
-    def _stream(self, nests: list[str]) -> None:
-        for name in nests:
-            if index_tests(self._schedule.loop(name).body):  # a part of the rectangle that gets no tile
-                self._schedule.apply(Tighten(name))
-            self._streaming.plan(name, threads=False)
-
-    def _tile_registers(self, tile: Tile, blocking: Blocking) -> list[str]:
-        """Gives the loops over tasks."""
-        schedule = self._schedule
-        all_panels, across = self._split_lanes(tile, tile.panel_trips, "panel", "lane")
-        lanes = across[-1]
-        lane_blocks, panels = schedule.split(all_panels, blocking.panels_per_block)
-        tiles, rows = schedule.split(tile.row.name, tile.rows, "tile", "row")
-        row_blocks, within = self._partition([*blocking.row_loops[:-1], tiles], blocking.row_blocks)
-        if blocking.transposed_rows:
-            within[-1:] = schedule.split(within[-1], _TILES_PER_GROUP, "group")
-        tasks = [*blocking.batch_loops, lane_blocks, *row_blocks]
-        schedule.reorder([*tasks, *within, panels, rows, *across])
-
-        for name in (within[0], rows):
-            if index_tests(schedule.loop(name).body):
-                schedule.tries(Skip(name))
-
-        # The loops that are tested go outermost, so that the tests are made least often.
-        terms = [loop.name for loop in tile.reduction]
-        tested = variables(index_tests(schedule.loop(terms[-1]).body))
-        terms = schedule.try_reorder(sorted(terms, key=lambda name: ir.Var(name) not in tested), terms)
-        copies = []
-        for number in blocking.packed_lanes:
-            copies += self._pack(within[0], [panels, *terms, *across], terms[-1], (lanes, rows), number)
-        for number in blocking.packed_rows:
-            by_group = number in blocking.transposed_rows
-            before, layout = (within[-1], [within[-1], *terms, rows]) if by_group else (panels, [rows, *terms])
-            copies += self._pack(before, layout, terms[-1], (rows, lanes), number)
-        hoist_tests(schedule, [rows, *across])
-        schedule.apply(SetKind(lanes, LoopKind.VECTOR, tile.width))
-        if tile.outer_lane:
-            schedule.apply(SetKind(across[0], LoopKind.JAM, tile.copies))
-        schedule.apply(SetKind(rows, LoopKind.JAM, tile.rows))
-        self._stream(copies)
-        return tasks
-
-    def _pack(self, before: str, layout: list[str], innermost: str, sides: tuple[str, str], number: int) -> list[str]:
-        """Packs an operand that varies with the first of `sides` alone. Gives the nest that does it, if one can."""
-        schedule = self._schedule
-        nest = schedule.loop(before)
-        # Each step rebuilds the body, so the operand is found again by its place in the list.
-        for operand in shared_operands(nest, schedule.loop(innermost).body, *map(ir.Var, sides))[number : number + 1]:
-            path = next(path for node, path in node_paths((nest,)) if node is operand)
-            axes = tuple(name for name in layout if ir.Var(name) in variables(operand))
-            source = next((load.buffer.name for load in find(operand, ir.Load)), "operand")
-            step = schedule.pack(before, operand, axes, f"{source}_packed")
-            if schedule.tries(step) or (tests_on(path) and schedule.tries(replace(step, tested=True))):
-                return [step.twin(loop.name) for loop in loops_on(path) if loop.name in axes][:1]
-        return []
-
-
-def hoist_tests(schedule: Schedule, tile: Sequence[str]) -> None:
-    """Takes the tests out of the loops inside a register tile, and keeps the elements of those loops in registers."""
-    inside = schedule.nests_in(tile[-1])
-    tested = [loop.name for loop in inside if index_tests(loop.body)]
-    if tested:
-        schedule.apply(Tighten(tile[-1], lanes=True))
-    schedule.replace_scalars_in(schedule.loop(tile[-1]).body)
-    for name in tested:
-        schedule.tries(Speculate(name, tuple(tile)))

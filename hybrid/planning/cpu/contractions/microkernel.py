@@ -18,11 +18,9 @@ from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.rebuilding import map_blocks, map_operands
 from hybrid.ir.traversal import bounds_of, find, is_arithmetic, loops_in, statements, value_operands, variables
 from hybrid.planning.costs import CpuCosts, instructions
-from hybrid.planning.cpu.threads import mark_shared, pays
 from hybrid.planning.schedule import Schedule
 from hybrid.planning.targets import CACHE_LINE
-from hybrid.transforms.rewrites import SetKind
-from hybrid.transforms.rewrites.guards import index_tests, is_ragged
+from hybrid.transforms.rewrites.guards import index_tests
 from hybrid.transforms.rewrites.kinds import WIDEST_VECTOR, control_obstacle
 
 _MOST_ROWS = 12
@@ -30,12 +28,10 @@ _MASKING = 4  # terms that take as long as making a tile's masks
 _MASKED, _BLENDED = 1.3, 2.5  # how much slower a masked term is, with registers for masks and without
 _WITH_MASK_REGISTERS = 64  # bytes in a vector
 _ALONE = 1.2  # how much more a term costs where a row of the tile takes it alone
-_FUSED = ("mul", "square", *DOT_PRODUCTS)  # with the addition that takes them
+FUSED = ("mul", "square", *DOT_PRODUCTS)  # with the addition that takes them
 _LINE_CYCLES = 2  # to reach into a cache line, however little of it is wanted
-_LATENCY = 4  # cycles before an accumulator can take its next term
-_MOST_SHORT, _MOST_LONG = 6, 4  # results along the two sides of a tile
-_ACROSS_LANES = 6  # cycles for each result
-_SPLIT_LINES = 1.3  # how much slower a vector is to load, since rows start anywhere
+_DOWN_COLUMNS = 1  # cycles for each element of a matrix beyond L2, of which a tile takes a few from each row
+LATENCY = 4  # cycles before an accumulator can take its next term
 
 
 @dataclass(frozen=True)
@@ -70,21 +66,24 @@ class Tile:
         return self.copies if self.outer_lane else self.width
 
 
-def best_tile(schedule: Schedule, costs: CpuCosts, name: str) -> Tile | None:
+def free_and_summed(schedule: Schedule, costs: CpuCosts, name: str) -> tuple[list[ir.For], list[ir.For]]:
+    """The independent loops that head a nest, and the perfect nest of the longest reduction in them. Or none."""
     loops = schedule.band(name)
-    if len(loops) < 2 or not loops_in(loops[1].body):
-        return None
-    free = schedule.leading_parallel(loops)
-    inner = [stmt for stmt in free[-1].body if isinstance(stmt, ir.For)] if len(free) > 1 else []
+    free = schedule.leading_parallel(loops) if loops_in(loops[0].body) else []
+    inner = [stmt for stmt in free[-1].body if isinstance(stmt, ir.For)] if free else []
     if not inner or variables(bounds_of(free)) & {f.var for f in free}:
-        return None
+        return [], []
     reduction = band(max(inner, key=lambda loop: costs.trips(*loops_in((loop,)))))
-    if loops_in(reduction[-1].body) or not find(reduction[-1], ir.Update):
-        return None
+    return ([], []) if loops_in(reduction[-1].body) or not find(reduction[-1], ir.Update) else (free, reduction)
+
+
+def tiles_of(schedule: Schedule, costs: CpuCosts, name: str) -> list[Tile]:
+    """The best first."""
+    loops = schedule.band(name)
+    free, reduction = free_and_summed(schedule, costs, name) if loops[1:] and loops_in(loops[1].body) else ([], [])
     usable = [loop for loop in free if costs.trips(loop) > 1 and not control_obstacle(loop, LoopKind.VECTOR)]
     tiles = [tile for contraction in contractions(free, reduction, usable) for tile in _tiles(costs, contraction)]
-    ranked = {tile.describe(): tile for tile in sorted(tiles, key=lambda tile: tile.cycles)}
-    return schedule.choices.one_of(f"register tile of {name}", ranked) if ranked else None
+    return sorted(tiles, key=lambda tile: tile.cycles)
 
 
 def _tiles(costs: CpuCosts, contraction: Contraction) -> Iterator[Tile]:
@@ -103,6 +102,8 @@ def _tiles(costs: CpuCosts, contraction: Contraction) -> Iterator[Tile]:
     packing = sum(1 + costs.own(operand, varying, lanes) for operand in lane_operands)
     rereading = costs.trips(*(loop for loop in free if loop.var not in variables(lane_operands)))
     scattered = sum(_scattering(costs, load, [row, *reduction]) for load in find(row_operands, ir.Load))
+    computed = (operand for operand in row_operands if not isinstance(operand, ir.Load))
+    decoding = sum(elements_of(costs, each, free + reduction) * (1 + costs.own(each)) / lanes / 2 for each in computed)
     # Copies of the lane loop take long to compile, and a nest that is over as soon as it starts never repays that.
     is_brief = costs.trips(*free) * depth * arithmetic / lanes < costs.target.launch_cycles
     stepped = set() if is_brief else {loop.var for loop in contraction.loops(rows=False, columns=True)} - {lane.var}
@@ -111,7 +112,7 @@ def _tiles(costs: CpuCosts, contraction: Contraction) -> Iterator[Tile]:
 
     def step(rows: int, vectors: int) -> float:
         loads = (rows * len(row_operands) + vectors * len(lane_operands)) / 2
-        return rows and max(rows * vectors * arithmetic, loads, _LATENCY) + 0.5 + loads / 8
+        return rows and max(rows * vectors * arithmetic, loads, LATENCY) + 0.5 + loads / 8
 
     for vectors, width, outer, copies in _widths(costs, lane, outer_lanes, lanes):
         temporaries = 2 if arithmetic <= 0.5 else 4 if arithmetic <= 1 else 5
@@ -130,8 +131,12 @@ def _tiles(costs: CpuCosts, contraction: Contraction) -> Iterator[Tile]:
         all_rows = costs.trips(*free) / columns
         packed = all_rows / rereading * panels * depth * vectors * packing
         finishing = all_rows * panels * vectors * finish
-        cycles = all_rows * depth * (panels * each_term + scattered) + packed + finishing
+        cycles = all_rows * depth * (panels * each_term + scattered) + packed + decoding + finishing
         yield Tile(*sides, rows, width, cycles, packed, finishing, arithmetic, outer, copies)
+
+
+def elements_of(costs: CpuCosts, operand: ir.Expr, loops: Sequence[ir.For]) -> int:
+    return costs.trips(*(loop for loop in loops if loop.var in variables(operand)))
 
 
 def _replaced(body: ir.Block, values: dict[ir.Expr, ir.Load]) -> ir.Block:
@@ -156,12 +161,14 @@ def _widths(
 
 
 def _scattering(costs: CpuCosts, load: ir.Load, loops: list[ir.For]) -> float:
-    """Extra cycles for each element, where these loops read it in runs that are shorter than a cache line."""
+    """Extra cycles for each element, where a loop over rows and those over terms read it in short runs."""
     strides = [(costs.stride(load, loop.var), costs.trips(loop)) for loop in loops]
     run, line = 1, CACHE_LINE // load.dtype.size
     for stride, trips in sorted((abs(stride or 0), trips) for stride, trips in strides):
         run += stride * (trips - 1) if stride <= run else 0
-    return _LINE_CYCLES * max(0, 1 / run - 1 / line) if load.indices else 0
+    is_far = costs.bytes(load.buffer) > costs.target.l2_bytes
+    goes_down = is_far and all(abs(stride or 0) > 4 * line for stride, _ in strides[1:])
+    return _LINE_CYCLES * max(0, 1 / run - 1 / line) + _DOWN_COLUMNS * goes_down if load.indices else 0
 
 
 def _finishing(costs: CpuCosts, body: ir.Block, reduction: ir.For, row: ir.For, lane: ir.For, lanes: int) -> float:
@@ -184,7 +191,7 @@ def _arithmetic(node: ir.Expr | ir.Stmt, shared: set[ir.Expr], costs: CpuCosts, 
     if isinstance(node, ir.Load):
         return 2 * costs.own(node, varying_in(lane), lanes)
     term = node.value if isinstance(node, ir.Update) and node.op == "add" else None
-    is_fused = isinstance(term, ir.Op) and term.name in _FUSED and term not in shared
+    is_fused = isinstance(term, ir.Op) and term.name in FUSED and term not in shared
     own = 0 if isinstance(node, ir.Check) else instructions(node) - is_fused
     return own / 2 + sum(_arithmetic(part, shared, costs, lane, lanes) for part in value_operands(node))
 
@@ -200,50 +207,3 @@ def _slowdown(costs: CpuCosts, reduction: Sequence[ir.For], row: ir.For, lane: i
     if any(linear.slope(linear.as_negative(test) or test, row.var) is None for test in by_row):
         return 1 + 2 * _ALONE
     return 1 + _ALONE * rows / costs.trips(row) / 2 * bool(by_row)
-
-
-@dataclass(frozen=True)
-class InnerProducts:
-    """A contraction with few rows, whose operands both run along its terms, as in `x[i, k] * w[j, k]`.
-
-    Packing would then cost as much as the arithmetic. So the terms fill the lanes, and a small tile of results shares
-    each vector of them. The price is a sum across the lanes for every result.
-    """
-
-    tile: Tile
-    short: ir.For
-    long: ir.For  # its operand is the larger, and is read only once
-    sides: tuple[int, int]
-    cycles: float
-
-
-def as_inner_products(costs: CpuCosts, tile: Tile) -> InnerProducts | None:
-    """The other way to tile this contraction, if it has one."""
-    terms, operands = tile.reduction[-1], tile.lane_operands + tile.row_operands
-    if is_ragged(tile.free[0]) or any(costs.stride(load, terms.var) not in (0, 1) for load in find(operands, ir.Load)):
-        return None
-    short, long = sorted((tile.row, tile.lane), key=costs.trips)
-    registers, updates = costs.target.vector_registers, len(find(terms, ir.Update))
-    rows = math.ceil(costs.trips(short) / math.ceil(costs.trips(short) / _MOST_SHORT))
-    columns = min(_MOST_LONG, (registers - 2 * len(operands)) // (rows * updates + 1))
-    if columns < 2:
-        return None
-    fetching = sum(costs.own(operand) for operand in operands) / len(operands) * _SPLIT_LINES
-    step = max(rows * columns * tile.arithmetic, (rows + columns) * fetching * len(operands) / 2) + 1
-    vectors = costs.trips(*tile.reduction[:-1]) * math.ceil(costs.trips(terms) / costs.lanes(terms.body))
-    each = vectors * step / (rows * columns) + _ACROSS_LANES * updates * costs.trips(*tile.reduction[:-1])
-    return InnerProducts(tile, short, long, (rows, columns), costs.trips(*tile.free) * each)
-
-
-def lay_out_inner_products(schedule: Schedule, costs: CpuCosts, products: InnerProducts, threads: bool) -> None:
-    tile, sides = products.tile, (products.short, products.long)
-    terms = tile.reduction[-1]
-    short_tiles, rows = schedule.split(products.short.name, products.sides[0], "tile")
-    long_tiles, columns = schedule.split(products.long.name, products.sides[1], "tile")
-    tasks = [*(loop.name for loop in tile.free if loop not in sides), long_tiles]
-    schedule.reorder([*tasks, short_tiles, rows, columns])
-    schedule.replace_scalars_in(schedule.loop(columns).body)
-    schedule.apply(SetKind(terms.name, LoopKind.VECTOR, costs.lanes(terms.body)))
-    for name, size in zip((rows, columns), products.sides, strict=True):
-        schedule.apply(SetKind(name, LoopKind.JAM, size))
-    mark_shared(schedule, costs, tasks if threads and pays(costs, products.cycles) else [], products.cycles)
