@@ -1,11 +1,11 @@
 """Has numba.cuda turn a kernel's source into PTX. Every use of numba.cuda is here.
 
+As on the CPU, the source needs only typing and lowering. That takes private API, so the version is pinned.
+
 int64, float64 and bool have numba's own types. Every other value has a type that numba can do no arithmetic on, so
 none of its promotion rules can apply.
 """
 
-import ast
-import inspect
 import warnings
 from functools import cache
 from typing import Any
@@ -20,13 +20,15 @@ from hybrid.codegen.function import Intrinsic
 from hybrid.codegen.llvm.emitter import llvm_type
 from hybrid.ir.dtypes import BOOL, FLOAT64, INT64, DType
 from hybrid.ir.nodes import Buffer
+from hybrid.runtime.numba_calls import CalleeType, Emit, Lowering, builtin_type, infer_types
+from hybrid.runtime.numba_ir import translate
 
 # numba-cuda predates NumPy 2.5: it looks for a function that is gone, and spells a timedelta in a deprecated way.
 vars(np).setdefault("row_stack", np.vstack)
 with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
     from numba import cuda
     from numba.cuda import cgutils, types
-    from numba.cuda.extending import intrinsic, models, register_model
+    from numba.cuda.extending import models, register_model
 
 CAN_COMPILE = cuda.compile_ptx is not None  # not if numba was first imported under the simulator's setting
 _NATIVE = {BOOL: types.boolean, INT64: types.int64, FLOAT64: types.float64}
@@ -53,35 +55,57 @@ def _theirs(ours: Type | tuple[DType, ...] | None) -> Any:
 
 
 @cache
-def _numba_intrinsic(wanted: Intrinsic, arity: int) -> Any:
-    def typer(_: Any, *given: Any) -> tuple[Any, Any]:
-        operands = [types.unliteral(operand) for operand in given]
-        result, emit = define(wanted, [t.ours if isinstance(t, OpaqueType) else DType.of(t.name) for t in operands])
+def _callee_type(callee: Any) -> CalleeType:
+    if not isinstance(callee, Intrinsic):
+        return builtin_type(callee, _target())
 
-        def lower(context: Any, outer: ir.IRBuilder, _: Any, args: list[ir.Value]) -> ir.Value:
+    def defined(operands: tuple[Any, ...]) -> tuple[Any, Emit]:
+        result, emit = define(callee, [t.ours if isinstance(t, OpaqueType) else DType.of(t.name) for t in operands])
+
+        def lower(outer: ir.IRBuilder, args: list[ir.Value]) -> ir.Value:
             builder = Builder(outer.block)
             value = emit(GpuEmitter(builder, frozenset()), *args)
             outer.position_at_end(builder.block)
-            if isinstance(value, list):
-                return cgutils.pack_array(outer, value)
-            return context.get_dummy_value() if result is None else value
+            return cgutils.pack_array(outer, value) if isinstance(value, list) else value
 
         return _theirs(result)(*operands), lower
 
-    # numba would gather `*given` into a tuple, so it is shown a fixed list of parameters.
-    names = ["context", *(f"argument{number}" for number in range(arity))]
-    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
-    typer.__dict__["__signature__"] = inspect.Signature(parameters)
-    return intrinsic(typer)
+    return CalleeType(f"{callee!r} for the GPU", defined)
+
+
+@cache
+def _target() -> Any:
+    from numba.cuda.core import callconv
+    from numba.cuda.descriptor import cuda_target
+
+    shared = cuda_target.target_context
+    cuda_target.typing_context.refresh()
+    shared.refresh()
+    return shared.subtarget(error_model=callconv.create_error_model("numpy", callconv.CUDACallConv(shared)))
 
 
 def ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
-    function, tree = kernel.function, ast.parse(kernel.function.source)
-    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
-    arities = {call.func.id: len(call.args) for call in calls if isinstance(call.func, ast.Name)}
-    called = ((name, wanted) for name, wanted in function.intrinsics.items() if name in arities)
-    namespace = {name: _numba_intrinsic(wanted, arities[name]) for name, wanted in called} | {"__name__": "hybrid"}
-    exec(compile(tree, "<hybrid>", "exec"), namespace)
-    signature = tuple(_theirs(INT64 if isinstance(given, Buffer) else given.dtype) for given in kernel.parameters)
-    text, _ = cuda.compile_ptx(namespace[function.name], signature, cc=capability, launch_bounds=kernel.threads)
-    return str(text)
+    from numba.cuda import compiler, lowering  # the simulator's stand-in has none of these
+    from numba.cuda.core import callconv, funcdesc, targetconfig, typeinfer
+    from numba.cuda.cudadrv import nvvm
+
+    function, translation = kernel.function, translate(kernel.function.source)
+    arguments = [_theirs(INT64 if isinstance(given, Buffer) else given.dtype) for given in kernel.parameters]
+    flags = compiler.CUDAFlags()
+    flags.compute_capability = capability
+    with compiler.global_compiler_lock, cuda.utils.numba_target_override(), targetconfig.ConfigStack().enter(flags):
+        target = _target()
+        inferer = typeinfer.TypeInferer(target.typing_context, translation.function, None)
+        typed = infer_types(inferer, translation, arguments, lambda f: _callee_type(function.intrinsics.get(f, f)))
+        convention = callconv.CUDACallConv(target)
+        described = funcdesc.PythonFunctionDescriptor.from_specialized_function(
+            translation.function, *typed, convention.mangler, False, False, (), call_conv=convention, abi_info={}
+        )
+        library = target.codegen().create_library(function.name, nvvm_options={"fastmath": False, "opt": 3})
+        with target.push_code_library(library):
+            type("Lower", (Lowering, lowering.Lower), {})(target, library, described, translation.function).lower()
+        library.finalize()
+        entry = library.get_function(described.llvm_func_name)
+        compiler.kernel_fixup(entry, debug=False)
+        nvvm.set_launch_bounds(entry, kernel.threads)
+        return str(library.get_asm_str(cc=capability))
