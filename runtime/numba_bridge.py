@@ -1,4 +1,4 @@
-"""Has numba turn generated source into LLVM IR. Every use of numba's private API is here.
+"""Has numba turn generated source into LLVM IR. numba's private API is used here, in `numba_ir` and in `numba_calls`.
 
 Generated code needs only typing and lowering, so numba's other passes are left out. The module is taken before numba
 would optimise it and add it to its own JIT, which never frees anything and whose code cannot be loaded without numba.
@@ -56,6 +56,10 @@ class _Typing(typing.BaseContext):  # type: ignore[misc]
         if isinstance(function, CalleeType):
             return function.get_call_type(self, args, keywords)
         return super().resolve_function_type(function, args, keywords)
+
+    def resolve_value_type(self, value: Any) -> Any:
+        """numba's own would import its typed lists to look at `range`."""
+        return self._lookup_global(value) or super().resolve_value_type(value)
 
 
 class _Target(cpu.CPUContext):  # type: ignore[misc]
