@@ -23,7 +23,7 @@ from hybrid.planning.cpu.factorisations import plan_factorisation
 from hybrid.planning.cpu.lanes import plan_shared_sums
 from hybrid.planning.cpu.locality import prefetch_next_rows, write_past_caches
 from hybrid.planning.cpu.precomputation import precompute_sums, store_operands, tabulate, turn_columns
-from hybrid.planning.cpu.recurrences import Scans
+from hybrid.planning.cpu.recurrences import Scans, rescale_once
 from hybrid.planning.cpu.scatters import partition_scatters
 from hybrid.planning.cpu.streaming import Streaming
 from hybrid.planning.cpu.threads import TASKS_PER_THREAD, pays
@@ -60,6 +60,7 @@ def plan(program: Program, machine: Machine) -> Schedule:
 def _prepare(schedule: Schedule, costs: CpuCosts) -> None:
     """Each nest is brought to its usual form before fusion, and what fusion leaves is made fit for vectors."""
     limit_lengths(schedule)
+    rescale_once(schedule)
     precompute_sums(schedule, costs)
     store_operands(schedule, costs)
     turn_columns(schedule, costs)
