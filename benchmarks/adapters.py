@@ -71,14 +71,23 @@ def _rsqrt(x: float) -> float:
     return 1 / math.sqrt(x)
 
 
+class _InFloat32(ast.NodeTransformer):
+    def visit_Constant(self, node: ast.Constant) -> ast.expr:
+        return ast.parse(f"np.float32({node.value})", mode="eval").body if isinstance(node.value, float) else node
+
+
 def _njit(loops: Loops, row: Row) -> Function:
     function = loops.function or row.kernel
     tree = ast.parse(inspect.getsource(function))
+    if loops.single:
+        _InFloat32().visit(tree)
     (definition,), parallel = tree.body, loops.parallel
     for node in definition.body if parallel is None else ast.walk(definition):
         if isinstance(node, ast.For) and (parallel is None or ast.unparse(node.target) in parallel.split()):
             node.iter.func.id = "prange"
-    definition.name += f"_{parallel}_{loops.zeros}".replace(" ", "_")  # numba's cache knows a function by its name
+    definition.name += f"_{parallel}_{loops.zeros}_{loops.single}".replace(
+        " ", "_"
+    )  # numba's cache knows a function by its name
     new = np.zeros if loops.zeros else np.empty
     names = function.__globals__ | vars(math) | {"__name__": function.__module__, "prange": numba.prange}
     names |= {"output_tensor": new, "allocate": new, "rsqrt": numba.njit(_rsqrt, fastmath=True)}

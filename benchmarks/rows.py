@@ -44,6 +44,7 @@ class Loops:
     parallel: str | None = None  # the variables of the loops that get `prange`; by default the outermost loops do
     function: Function | None = None  # by default the row's kernel
     zeros: bool = True  # or its tensors are spared the fill, since it assigns every element
+    single: bool = False  # whether its float literals are float32: numba would widen whatever they touch
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ class Row:
         return [*inputs, made(tuple(self.output(*inputs)))] if self.backward else inputs
 
     def expected(self, inputs: Sequence[Any]) -> Any:
-        wide = [x.astype("float64") if _is_float(x) else x for x in inputs]
+        wide = [x.astype("complex128" if x.dtype.kind == "c" else "float64") if _is_float(x) else x for x in inputs]
         if self.reference or self.numpy:
             return (self.reference or self.numpy[0])(*wide)
         return in_torch(self.torch[0], self.wanted if self.backward else (), *wide)
@@ -149,7 +150,7 @@ class Row:
 
 
 def _is_float(x: Any) -> bool:
-    return isinstance(x, np.ndarray) and "float" in x.dtype.name
+    return isinstance(x, np.ndarray) and ("float" in x.dtype.name or x.dtype.kind == "c")
 
 
 def torch_passes(function: Function, wanted: Sequence[int], *arguments: Any) -> tuple[Array, ...]:
