@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -42,8 +43,8 @@ class Lease:
         self.address = address(self._block)
         self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (self.address, False), "version": 3}
 
-    def __del__(self, idle: deque[Array] = _idle) -> None:
-        block = getattr(self, "_block", None)
+    def __del__(self, idle: deque[Array] = _idle, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        block = None if is_exiting() else getattr(self, "_block", None)  # this module's names may have gone by then
         if block is not None and SMALLEST_REUSED <= block.size <= MOST_KEPT:
             idle.append(block)
             try:

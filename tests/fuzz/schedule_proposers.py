@@ -262,6 +262,12 @@ def set_kind(site):
     return r.SetKind(site.name, kind, site.pick(widths.get(kind, [1, 2, 2, 3])))
 
 
+def name_value(site):
+    at = site.draw.randrange(len(site.loop.body))
+    values = [node for node, _ in node_paths(site.loop.body[at : at + 1]) if isinstance(node, ir.Op | ir.Load)]
+    return r.NameValue(site.name, at, site.pick(values, build.ZERO), site.fresh("named"))
+
+
 @dataclass(frozen=True)
 class Proposer:
     propose: Callable[[Site], r.Step]
@@ -341,6 +347,7 @@ PROPOSERS = {
         after=("Stage a slice",),
     ),
     # What is computed
+    r.NameValue: Proposer(name_value, (programs.neighbours,)),
     r.Unfold: Proposer(plain(r.Unfold), (programs.sums,)),
     r.Locate: Proposer(plain(r.Locate, "scoring", "finding"), (programs.searches, programs.kernels)),
     r.VersionOnNan: Proposer(plain(r.VersionOnNan, "careful"), (programs.contractions,)),

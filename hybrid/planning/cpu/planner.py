@@ -19,6 +19,7 @@ from hybrid.planning.arrange import arrange
 from hybrid.planning.costs import Costs, CpuCosts
 from hybrid.planning.cpu import precomputation
 from hybrid.planning.cpu.contractions.driver import Contractions
+from hybrid.planning.cpu.distribution import distribute_ordered_loop
 from hybrid.planning.cpu.factorisations import plan_factorisation
 from hybrid.planning.cpu.lanes import plan_shared_sums
 from hybrid.planning.cpu.locality import prefetch_next_rows, write_past_caches
@@ -90,8 +91,17 @@ class _Nests:
         wavefronts = partial(plan_wavefronts, schedule, costs, self.plan)
         shared_sums = partial(plan_shared_sums, schedule, costs, self.plan)
         time_steps = partial(plan_time_steps, schedule, costs, self.plan)
+        in_pieces = partial(distribute_ordered_loop, schedule, costs, self.plan)
         as_products = self._contractions.lay_out, factorisations, self._contractions.in_row_blocks
-        for rule in (*as_products, time_steps, self._lone_iteration, self._scans.plan, wavefronts, shared_sums):
+        for rule in (
+            *as_products,
+            time_steps,
+            self._lone_iteration,
+            self._scans.plan,
+            in_pieces,
+            wavefronts,
+            shared_sums,
+        ):
             with schedule.attempt():
                 return rule(name, threads)
         return self._streaming.plan(name, threads)

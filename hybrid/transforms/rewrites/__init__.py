@@ -21,7 +21,7 @@ from hybrid.transforms.rewrites.regrouping import Group, Separate
 from hybrid.transforms.rewrites.search import Locate
 from hybrid.transforms.rewrites.splitting import By, Cut, Split, Tail
 from hybrid.transforms.rewrites.staging import Pack, Stage
-from hybrid.transforms.rewrites.statements import Enclose, Fission, Fuse, Move, Unfold
+from hybrid.transforms.rewrites.statements import Enclose, Fission, Fuse, Move, NameValue, Unfold
 from hybrid.transforms.rewrites.step import Step
 from hybrid.transforms.rewrites.tensorize import Tensorize
 from hybrid.transforms.rewrites.versioning import Limit, Specialise, VersionOnNan

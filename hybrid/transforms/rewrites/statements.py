@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from hybrid.analysis.dependence import backward
-from hybrid.analysis.places import Place
+from hybrid.analysis.places import Place, operand_paths
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
-from hybrid.ir.rebuilding import map_blocks, substitute, with_loop_vars
-from hybrid.ir.traversal import allocated, calls_out, conflict, jumps, touched
+from hybrid.ir.printer import show
+from hybrid.ir.rebuilding import map_blocks, replace_expr, substitute, with_loop_vars
+from hybrid.ir.traversal import allocated, calls_out, conflict, jumps, may_fault, touched, written
 from hybrid.transforms.rewrites.step import Step, edit_block, replace_loop
 
 
@@ -35,6 +36,39 @@ class Fission(Step):
         self.require_free(backward(place, loop, head, tail), loop)
         second = with_loop_vars(replace(loop, body=tail), {loop.var: ir.Var(self.second)})
         return replace_loop(program, self.loop, replace(loop, body=head), second)
+
+
+@dataclass(frozen=True)
+class NameValue(Step):
+    """Node splitting: a value that statement `at` of the body uses is computed as early as it can be, as `scalar`.
+
+    for i in range(n):              for i in range(n):
+        v[i] = v[i] + v[i + 1]          scalar = v[i] + v[i + 1]
+                                        v[i] = scalar
+
+    Fission can then part it from the statement.
+    """
+
+    at: int
+    value: ir.Expr
+    scalar: str
+
+    def describe(self) -> str:
+        return f"compute {show(self.value)} ahead of its use in {self.loop}, as {self.scalar}"
+
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
+        self.require_new(program, self.scalar)
+        body, at, reads = loop.body, self.at, touched(self.value)
+        store = body[at] if 0 <= at < len(body) else None
+        if not isinstance(store, ir.Store | ir.Update) or (self.value, ()) not in operand_paths(store):
+            raise self.refusal("the statement is not a store that always computes it", loop)
+        if may_fault(loop):
+            raise self.refusal("a check in the loop may be what makes it safe", loop)
+        waits = (n + 1 for n, stmt in enumerate(body[:at]) if reads & (written((stmt,)) | allocated((stmt,))))
+        first, scalar = max(waits, default=0), ir.Buffer(self.scalar, self.value.dtype)
+        named = ir.Allocate(scalar), ir.Store(scalar, (), self.value, span=store.span)
+        rest = *body[first:at], replace_expr(store, self.value, ir.Load(scalar)), *body[at + 1 :]
+        return replace_loop(program, self.loop, replace(loop, body=(*body[:first], *named, *rest)))
 
 
 @dataclass(frozen=True)
