@@ -311,6 +311,7 @@ PROPOSERS = {
     r.Fuse: Proposer(lambda s: r.Fuse(s.name, s.neighbour(earlier=True)), (programs.neighbours, programs.stages)),
     r.Group: Proposer(group, (programs.neighbours, programs.recurrences)),
     r.Separate: Proposer(separate, (programs.neighbours, programs.recurrences)),
+    r.Narrow: Proposer(plain(r.Narrow), (programs.neighbours, programs.recurrences), after=(r.Cut, r.Rectify)),
     r.Move: Proposer(move, (programs.sequences, programs.neighbours)),
     r.Enclose: Proposer(enclose),
     r.Inline: Proposer(lambda s: r.Inline(s.name, s.lazy()), (programs.temporaries, programs.stages)),

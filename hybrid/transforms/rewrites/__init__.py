@@ -17,7 +17,7 @@ from hybrid.transforms.rewrites.kinds import SetKind
 from hybrid.transforms.rewrites.partitioning import Partition
 from hybrid.transforms.rewrites.prefetching import NonTemporal, Pipeline, Prefetch
 from hybrid.transforms.rewrites.producers import ComputeAt, Inline
-from hybrid.transforms.rewrites.regrouping import Group, Separate
+from hybrid.transforms.rewrites.regrouping import Group, Narrow, Separate
 from hybrid.transforms.rewrites.search import Locate
 from hybrid.transforms.rewrites.splitting import By, Cut, Split, Tail
 from hybrid.transforms.rewrites.staging import Pack, Stage

@@ -60,7 +60,7 @@ class _Regrouping(Step):
 
     def _require_index(self, place: Place, *exprs: ir.Expr) -> None:
         for expr in exprs:
-            is_known = variables(expr) <= place.ranges.intervals.keys() and is_arithmetic(expr)
+            is_known = variables(expr) <= {*place.ranges.intervals, *place.program.scalars} and is_arithmetic(expr)
             if not is_known or place.ranges.may_wrap(expr) or max(map(abs, place.ranges.interval(expr))) > 2**56:
                 raise self.refusal(f"{show(expr)} is not made of sizes and loop variables, or is too large")
 
@@ -139,6 +139,20 @@ class Separate(_Regrouping):
         self._require_order(nest, place, [build.select(key, build.ZERO, build.ONE) for key in self.keys])
         rest = clone_loop(_only(nest, [build.op("invert", key) for key in self.keys]), self.second, names)
         return replace_loop(program, self.loop, *narrowed(place, _only(nest, self.keys)), *narrowed(place, rest))
+
+
+@dataclass(frozen=True)
+class Narrow(_Regrouping):
+    """One group of everything: the nest only loses its empty iterations, and the limits and tests that are decided."""
+
+    keys: tuple[ir.Expr, ...] = ()
+
+    def describe(self) -> str:
+        return f"narrow the loops of {self.loop} to the iterations that do something"
+
+    def rewrite(self, program: ir.Program, nest: ir.For, place: Place) -> ir.Program:
+        replace(self, keys=tuple(build.TRUE for _ in leaves((nest,))))._require_keys(nest, place, BOOL)
+        return replace_loop(program, self.loop, *narrowed(place, nest))
 
 
 def narrowed(place: Place, nest: ir.For) -> ir.Block:
