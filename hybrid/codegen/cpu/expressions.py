@@ -93,7 +93,12 @@ class Expressions:
         return self.code.call("any", (), self.lanes.mask), replace(self, lanes=replace(self.lanes, may_be_empty=False))
 
     def _needs_lane(self, expr: ir.Expr) -> bool:
-        return any(not ir.in_register(self.program, buffer) for buffer in touched(expr)) or may_fault(expr)
+        return may_fault(expr) or not all(map(self._is_in_range, find(expr, ir.Load)))
+
+    def _is_in_range(self, load: ir.Load) -> bool:
+        """Whatever the tests around it say."""
+        ends = zip(map(self.ranges.interval, load.indices), map(self.ranges.interval, load.buffer.shape), strict=True)
+        return all(low >= 0 and high < extent for (low, high), (extent, _) in ends)
 
     def sharing_loads(self, expr: ir.Expr) -> Expressions:
         """Names the loads that `expr` always makes more than once."""
