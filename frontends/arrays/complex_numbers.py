@@ -73,10 +73,11 @@ def squared_modulus(a: Any) -> Any:
 
 
 def _scale_for(size: Any) -> Any:
-    """A power of two that brings a number this large to where its square neither overflows nor vanishes."""
+    """A power of two that brings such a number to where its square neither overflows nor vanishes, and its inverse."""
     kind, bits = size.dtype.type, np.finfo(size.dtype).maxexp
     far, step = kind(2.0 ** (bits // 4)), kind(2.0 ** (bits // 8 * 5))
-    return 1 / step if size > far else step if size < 1 / far else kind(1)
+    scale = 1 / step if size > far else step if size < 1 / far else kind(1)
+    return scale, step if size > far else 1 / step if size < 1 / far else kind(1)
 
 
 def root_of_squares(x: Any) -> Any:
@@ -88,8 +89,8 @@ def root_of_squares(x: Any) -> Any:
 @_formula("abs")
 def _modulus(z: Any) -> Any:
     a, b = abs(z.real), abs(z.imag)
-    scale = _scale_for(np.maximum(a, b))
-    length = root_of_squares((a * scale) ** 2 + (b * scale) ** 2) / scale
+    scale, inverse = _scale_for(np.maximum(a, b))
+    length = root_of_squares((a * scale) ** 2 + (b * scale) ** 2) * inverse
     return np.where((a == math.inf) | (b == math.inf), math.inf, length)
 
 
@@ -143,7 +144,7 @@ def _scaled(z: Any, factor: Any) -> Any:
 
 @_formula("sqrt")
 def _sqrt(z: Any) -> Any:
-    scale = _scale_for(np.maximum(abs(z.real), abs(z.imag)))
+    scale = _scale_for(np.maximum(abs(z.real), abs(z.imag)))[0]
     small = _scaled(z, scale)
     root = root_of_squares((abs(small.real) + _modulus(small)) / 2)
     larger = np.where(np.isinf(z.imag), math.inf, root / np.sqrt(scale))

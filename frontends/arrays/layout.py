@@ -159,15 +159,19 @@ def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
 
 def _repeat_each(a: Any, counts: Any, axis: Any) -> Any:
     require_integers(counts)
-    require(np.all(counts >= 0), "a count is negative", "Give counts from 0 up.", if_reached=True)
-    result = np.zeros(replaced(a.shape, axis, int(np.sum(counts))), a.dtype)
-    for i in np.ndindex(a.shape[:axis]):
-        start = 0
-        for position, count in enumerate(counts):
-            for k in range(start, start + int(count)):
-                result[(*i, k)] = a[(*i, position)]
-            start += int(count)
-    return result
+    least, total = np.int64(0), np.int64(0)
+    for count in counts:
+        least, total = min(least, np.int64(count)), total + np.int64(count)
+    require(least >= 0, "a count is negative", "Give counts from 0 up.", if_reached=True)
+    # Each position is put where its run starts, and then carried along the run, so no branch depends on a count.
+    sources, start = np.zeros(int(total) + 1, "int64"), np.int64(0)
+    for position, count in enumerate(counts):
+        sources[np.uint64(start)] = position
+        start += np.int64(count)
+    latest = np.int64(0)
+    for k in range(min(total, room(sources)[0])):
+        sources[k] = latest = max(latest, sources[k])
+    return np.take(a, sources[:-1], axis)
 
 
 def _position(index: Any, extent: Any, last: Any) -> Any:

@@ -145,6 +145,12 @@ def zeros_within(shape: Any, room: Any, dtype: Any) -> Any:
     return zeros(shape, dtype)
 
 
+@primitive
+def empty_within(shape: Any, room: Any, dtype: Any) -> Any:
+    """For a caller that writes every element which is ever read."""
+    return zeros(shape, dtype)
+
+
 @implements(np.astype, method="astype")
 @primitive
 def astype(a: Any, dtype: Any) -> Any:

@@ -267,7 +267,7 @@ def matmul(a: Any, b: Any) -> Any:
     dtype = np.result_type(left, right)
     if left.ndim == right.ndim == 1:
         return np.sum(left * right, dtype=None if dtype.kind not in ("b", "i", "u") else dtype)
-    if is_complex(left) or is_complex(right):
+    if (is_complex(left) or is_complex(right)) and not _is_short(room(left)[-1]):
         return _complex_product(left, right, dtype)
     # A vector has no rows on the left and no columns on the right, so its nest has no such loop.
     rows, columns = left.shape[-2:-1], right.shape[-2:][1:]
@@ -285,6 +285,12 @@ def matmul(a: Any, b: Any) -> Any:
                         total += left[(*in_left, *i, k)] * right[(*in_right, k, *j)]
                 product[n + i + j] = total
     return product
+
+
+@compile_time
+def _is_short(terms: axes.Integer) -> bool:
+    """Whether a complex product's sums cost less than the memory that its four real ones would go through."""
+    return isinstance(terms, int) and terms <= 8
 
 
 def _complex_product(left: Any, right: Any, dtype: Any) -> Any:

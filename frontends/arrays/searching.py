@@ -8,7 +8,7 @@ import numpy as np
 from hybrid.frontends.arrays import primitives
 from hybrid.frontends.arrays.axes import flat_index
 from hybrid.frontends.arrays.complex_numbers import is_complex
-from hybrid.frontends.arrays.primitives import element, implements, require, room, zeros_within
+from hybrid.frontends.arrays.primitives import element, empty_within, implements, require, room, zeros_within
 from hybrid.frontends.arrays.reductions import fold, reduce_blocks
 from hybrid.frontends.arrays.settings import is_inexact, known, require_one_of
 from hybrid.frontends.arrays.ufuncs import cast
@@ -130,8 +130,13 @@ def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
         weights = np.asarray(weights)
         require(weights.shape == bins.shape, "the weights have the wrong shape", "Give one for each element.")
     for k in range(len(bins)):
-        counts[np.int64(bins[k])] += 1 if weights is None else np.float64(element(weights, (k,)))
+        counts[_natural(bins[k])] += 1 if weights is None else np.float64(element(weights, (k,)))
     return counts
+
+
+def _natural(index: Any) -> Any:
+    """One that is known not to be negative. An index that cannot count from the end is checked by one comparison."""
+    return np.int64(index) & (2**63 - 1)
 
 
 @implements(np.histogram)
@@ -176,24 +181,45 @@ def _even_edges(values: Any, count: Any, limits: Any) -> Any:
 
 
 def _count_in_bins(values: Any, edges: Any, is_even: Any, weights: Any) -> Any:
-    """A bin holds its lower edge, and the last one its upper edge too."""
-    count, places = len(edges) - 1, None if is_even else _places(edges, values, "right")
+    """A bin holds its lower edge, and the last one its upper edge too. One more takes whatever is outside them."""
+    values, weights, count = np.ravel(values), None if weights is None else np.ravel(weights), len(edges) - 1
+    require(count < 2**31 - 1, "there are too many bins", "Use fewer than 2**31.")
     dtype = np.dtype("int64") if weights is None else weights.dtype
-    totals = zeros_within(
-        (count,), (room(edges)[0] - 1,), np.result_type(dtype, "float64") if is_inexact(dtype) else dtype
-    )
-    low, high = edges[0], edges[-1]
+    totals = zeros_within(edges.shape, room(edges), np.result_type(dtype, "float64") if is_inexact(dtype) else dtype)
+    low, high, places = edges[0], edges[-1], None if is_even else _places(edges, values, "right")
     scale = count / (np.float64(high) - low)
-    for at in np.ndindex(values.shape):
-        value = values[at]
-        if count and low <= value <= high:
-            if is_even:  # the estimate may be one out, by rounding
-                place = np.minimum(np.int64((np.float64(value) - low) * scale), count - 1)
-                place += np.int64(value >= edges[place + 1]) - np.int64(value < edges[place])
-            else:
-                place = element(places, (flat_index(at, values.shape),)) - 1
-            totals[min(place, count - 1)] += 1 if weights is None else element(weights, at)
-    return totals.astype(dtype)
+    # By how many bins rounding may have moved an edge, or an estimate.
+    doubt = (
+        8 * (np.finfo(edges.dtype).eps * np.float64(max(abs(low), abs(high))) + np.finfo(edges.dtype).tiny) * scale
+        if is_even
+        else 0
+    )
+    for block in range((len(values) + _BLOCK - 1) // _BLOCK):
+        start, stop = block * _BLOCK, min(block * _BLOCK + _BLOCK, min(len(values), room(values)[0]))
+        bins = empty_within((_BLOCK,), (_BLOCK,), "uint32")
+        for k in range(start, stop):
+            value = element(values, (k,))
+            found = _estimate((np.float64(value) - low) * scale, count, doubt) if is_even else min(places[k], count) - 1
+            bins[k - start] = np.uint32(np.where((low <= value) & (value <= high) & (count > 0), found, count))
+        for k in range(start, stop):
+            place = np.int64(bins[k - start])
+            if is_even and place > count:
+                place = _even_bin(element(values, (k,)), edges, scale)
+            totals[_natural(place)] += 1 if weights is None else element(weights, (k,))
+    return totals[:count].astype(dtype)
+
+
+def _estimate(position: Any, count: Any, doubt: Any) -> Any:
+    """The bin, or more than `count` if the position is too near an edge to tell."""
+    whole = np.floor(position)
+    is_sure = (position - whole > doubt) & (position - whole < 1 - doubt)
+    return np.int32(np.where(is_sure, whole, count + 1))
+
+
+def _even_bin(value: Any, edges: Any, scale: Any) -> Any:
+    last = len(edges) - 2
+    place = np.minimum(np.int64((np.float64(value) - edges[0]) * scale), last)
+    return min(place + np.int64(value >= edges[place + 1]) - np.int64(value < edges[place]), last)
 
 
 @implements(np.interp)

@@ -6,56 +6,93 @@ from typing import Any
 import numpy as np
 
 from hybrid.frontends.arrays import primitives
-from hybrid.frontends.arrays.primitives import element, implements, require, room, zeros_within
+from hybrid.frontends.arrays.primitives import element, empty_within, implements, require, room
+from hybrid.frontends.arrays.settings import unrolled
 
-_RUN = 32  # elements, which are skipped together if the mask has none of them
+_WORD = 64  # elements of a mask, which become the bits of one integer
+_BLOCK = 1024  # positions, which one task finds
 
 
-def _truths(a: Any) -> Any:
+@implements(np.flatnonzero)
+def flatnonzero(a: Any) -> Any:
+    """It counts, and then fills. Each block of the result knows the word that it starts in, so it can be a task."""
     a = np.asarray(a)
-    return a if a.dtype.kind == "b" else a != 0
+    words = _as_words(a if a.ndim == 1 else np.ravel(a if a.dtype.kind == "b" else a != 0))
+    most, count, table = math.prod(room(a)), np.int64(0), _set_bits()
+    firsts = _empty((most // _BLOCK + 2, 2), "int64")
+    for word in range(len(words)):
+        firsts[(count + _BLOCK - 1) // _BLOCK] = word, count
+        count += np.bitwise_count(words[word])
+    found = empty_within((count,), (most,), "int64")
+    for block in range((min(max(count, 0), most) + _BLOCK - 1) // _BLOCK):
+        start, stop = block * _BLOCK, min(block * _BLOCK + _BLOCK, count)
+        own, n = _empty((_BLOCK + 3 * _WORD,), "int64"), firsts[block, 1] - start + _WORD
+        for word in range(max(firsts[block, 0], 0), len(words)):
+            bits = element(words, (word,))
+            if bits:
+                n = _unpack(bits, word * _WORD, table, own, n)
+                if n >= stop - start + _WORD:
+                    break
+        for k in range(start, stop):
+            found[k] = own[k - start + _WORD]
+    return found
 
 
-def _collect(mask: Any, count: Any, keep: Any) -> None:
-    """Calls `keep(n, at)` for the nth index at which the mask holds.
+def _empty(shape: Any, dtype: Any) -> Any:
+    return empty_within(shape, shape, dtype)
 
-    It may first be called with the same `n` for others, so that no branch need be predicted.
-    """
-    n = np.int64(0)
-    for row in np.ndindex(mask.shape[:-1]):
-        for start in range(0, mask.shape[-1], _RUN):
-            stop, picked = min(start + _RUN, mask.shape[-1]), np.False_
-            for k in range(start, stop):
-                picked |= element(mask, (*row, k))
-            if picked:
-                for k in range(start, stop):
-                    if 0 <= n < count:
-                        keep(n, (*row, k))
-                    n += element(mask, (*row, k))
+
+def _set_bits() -> Any:
+    """For each byte, the numbers of its bits that are set, from the lowest. They are the bytes of one integer."""
+    table = np.zeros(256, "uint64")
+    for byte in range(1, 256):
+        table[byte] = (table[byte >> 1] + np.uint64(0x0101010101010101)) << np.uint64(8 * (byte & 1))
+    return table
+
+
+def _unpack(bits: Any, first: Any, table: Any, positions: Any, n: Any) -> Any:
+    """Appends where its bits are set. Each byte stores a whole vector, so that no branch need be predicted."""
+    for part in range(_WORD // 8):
+        byte, at = np.uint8(bits >> np.uint64(8 * part)), min(max(n, 0), len(positions) - 8)
+        for k in range(8):
+            positions[at + k] = first + 8 * part + np.int64(table[byte] >> np.uint64(8 * k) & np.uint64(255))
+        n += np.bitwise_count(byte)
+    return n
+
+
+def _as_words(vector: Any) -> Any:
+    length, most = len(vector), room(vector)[0]
+    words = empty_within(((length + _WORD - 1) // _WORD,), ((most + _WORD - 1) // _WORD,), "uint64")
+    for word in range(len(words)):
+        words[word] = _half_word(vector, word * _WORD) | _half_word(vector, word * _WORD + 32) << np.uint64(32)
+    return words
+
+
+def _half_word(vector: Any, start: Any) -> Any:
+    """Halves fill twice as many SIMD lanes."""
+    bits = np.uint32(0)
+    for k in range(min(32, min(max(len(vector), 0), room(vector)[0]) - start)):
+        bits |= np.uint32(element(vector, (start + k,)) != 0) << np.uint32(k)
+    return np.uint64(bits)
 
 
 def _positions(a: Any) -> Any:
     """One row for each axis."""
-    mask = _truths(a)
-    require(mask.ndim, "an array of rank 0 has no positions", "Use `np.atleast_1d`.")
-    count = mask.sum()
-    found = zeros_within((mask.ndim, count), (mask.ndim, math.prod(room(mask))), "int64")
-
-    def keep(n: Any, at: Any) -> None:
-        found[:, n] = at
-
-    _collect(mask, count, keep)
+    a = np.asarray(a)
+    require(a.ndim, "an array of rank 0 has no positions", "Use `np.atleast_1d`.")
+    flat = flatnonzero(a)
+    found = empty_within((a.ndim, len(flat)), (a.ndim, room(flat)[0]), "int64")
+    for k in range(len(flat)):
+        rest = np.uint64(flat[k])
+        for axis in unrolled(a.ndim)[:0:-1]:
+            rest, found[axis, k] = divmod(rest, np.uint64(max(a.shape[axis], 1)))
+        found[0, k] = rest
     return found
 
 
 @implements(np.nonzero, method="nonzero")
 def nonzero(a: Any) -> Any:
-    return tuple(_positions(a))
-
-
-@implements(np.flatnonzero)
-def _flatnonzero(a: Any) -> Any:
-    return _positions(np.ravel(a))[0]
+    return (flatnonzero(a),) if np.ndim(a) == 1 else tuple(_positions(a))
 
 
 @implements(np.argwhere)
@@ -68,24 +105,9 @@ def _where(condition: Any, x: Any = None, y: Any = None, /) -> Any:
     return nonzero(condition) if x is None and y is None else primitives.where(condition, x, y)
 
 
-def compressed(a: Any, mask: Any) -> Any:
-    """`a[mask]`, for a mask of its leading axes."""
-    if a.ndim > mask.ndim:
-        return a[nonzero(mask)].copy()
-    truths = mask  # the name computes it once
-    count = truths.sum()
-    kept = zeros_within((count,), (math.prod(room(truths)),), a.dtype)
-
-    def keep(n: Any, at: Any) -> None:
-        kept[n] = element(a, at)
-
-    _collect(truths, count, keep)
-    return kept
-
-
 @implements(np.extract)
 def _extract(condition: Any, arr: Any) -> Any:
-    return np.ravel(arr)[_flatnonzero(condition)]
+    return np.ravel(arr)[flatnonzero(condition)]
 
 
 @implements(np.compress)

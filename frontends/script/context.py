@@ -56,6 +56,7 @@ from hybrid.transforms.passes.simplify import simplify_expr
 _MOST_SPARE = 256  # a length that is known to be no more than this gets that much room
 _MOST_ROOM = 2**29  # elements, of which few may be used
 _MOST_SLICES = 16
+_MOST_STAGES = 24
 _TYPICAL_CAPACITY = 1024
 
 
@@ -67,6 +68,7 @@ class Context:
         self.ranges = Ranges({}, {})  # of the sizes
         self.integers = Integers(self.ranges)
         self.arithmetic, self.writer = Arithmetic(strict, self.integers), Writer(self.integers)
+        self.writer.flat_room = self.flat_room
         self.guards, self.sharing = GuardSet(copied), Sharing(self.writer.tensors)
         self.frames: list[Frame] = []
         self.span: Span | None = None  # of the syntax that is being translated
@@ -78,6 +80,9 @@ class Context:
         self.is_deferred = False  # see `back_at`
         self.implicit: dict[Hashable, Value] = {}
         self.of_lists: dict[ir.Buffer, tuple[View, ElementType]] = {}  # see `empty_lists`
+        self.positions: dict[
+            View, tuple[View, object, ir.Stmt]
+        ] = {}  # of masks, with their regions and last statements
         self.capacities: list[tuple[ir.Var, int]] = []  # each with a typical value
         # The calls and loops that this point is inside. Each comes with its function's tree, and a loop also with what
         # gives the number of its iteration.
@@ -324,11 +329,41 @@ class Context:
         return None
 
     def affordable(self, shape: Indices, room: Indices) -> Indices:
-        """The room, unless it is vast, as that for all pairs in a short slice of a long tensor is."""
+        """The room, unless it may be vast, as that for all pairs in a short slice of a long tensor is."""
         typical = Ranges({var: (n, n) for var, n in (*self.integers.typical.items(), *self.capacities)}, {})
-        if shape == room or math.prod(typical.interval(each)[1] for each in room) <= _MOST_ROOM:
+        is_small = math.prod(typical.interval(each)[1] for each in room) <= _MOST_ROOM
+        if shape == room or (is_small and not self._is_open(shape, room)):
             return room
-        return tuple(extent if self.is_size(extent) else self._capacity_for(extent) for extent in shape)
+        axes = zip(shape, room, strict=True)
+        return tuple(
+            n if self.is_size(n) else most if self.is_capacity(most) else self._capacity_for(n) for n, most in axes
+        )
+
+    def _is_open(self, shape: Indices, room: Indices) -> bool:
+        """Whether several of its lengths vary, and one of them has no known bound."""
+        varying = [most for extent, most in zip(shape, room, strict=True) if not self.is_size(extent)]
+        return len(varying) > 1 and any(map(self.is_capacity, variables(varying)))
+
+    def flat_room(self, shape: Indices, room: Indices) -> Indices | None:
+        """That of a vector for its elements, where a loop may make it long on one axis now, and on another later."""
+        if not (self.integers.depth and self._is_open(shape, room)):
+            return None
+        if self.integers.depth == 1 and not any(map(self.writer.depends_on_data, shape)):
+            self._prefer_unrolled()
+        count: ir.Expr = build.ONE
+        for extent in shape:  # it stops growing once it is hopeless, so it cannot overflow
+            most = build.op("floordiv", ir.Const(2 * LARGEST_SIZE), build.op("max", extent, build.ONE))
+            count = self.writer.keep(build.op("mul", build.op("min", count, most), extent))
+        return (self._capacity_for(count),)
+
+    def _prefer_unrolled(self) -> None:
+        """The open loop, if it is short, as one over the stages of an FFT is. The shapes of each are then constants."""
+        around = [node for _, node, _ in self.trail]
+        for stmt, loop in self.loops.values():
+            if stmt in around:
+                self.prefer_values(count := linear.extent(loop))
+                if isinstance(count, ir.Const) and count.value <= _MOST_STAGES:
+                    self.storage.require(stmt, Way.UNROLLED)
 
     def _capacity_for(self, extent: ir.Expr) -> ir.Var:
         self.require_room(extent, capacity := self.new_capacity())

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -51,7 +51,8 @@ class Primitives:
             primitives.memory_order: lambda a: context.from_python(tensors.layout_of(context, a)),
             primitives.room: lambda a: tuple(map(Scalar, tensors.room_of(context, a))),
             primitives.zeros: self.zeros,
-            primitives.zeros_within: self._zeros_within,
+            primitives.zeros_within: partial(self._within, tensors.new_tensor),
+            primitives.empty_within: partial(self._within, tensors.unfilled),
             primitives.astype: self._astype,
             primitives.narrowed: self._narrowed,
             primitives.element: lambda a, at: views.element(context, a, self._integers(at)),
@@ -141,9 +142,11 @@ class Primitives:
         context.writer.row_major.add(tensor.buffer)
         return tensor
 
-    def _zeros_within(self, shape: tuple[Value, ...], room: tuple[Value, ...], dtype: Value) -> Value:
+    def _within(
+        self, make: Callable[..., View], shape: tuple[Value, ...], room: tuple[Value, ...], dtype: Value
+    ) -> Value:
         context = self._context
-        return tensors.new_tensor(context, self._integers(shape), context.dtype(dtype), self._integers(room))
+        return make(context, self._integers(shape), context.dtype(dtype), self._integers(room))
 
     def _astype(self, a: Value, dtype: Value) -> Value:
         context = self._context

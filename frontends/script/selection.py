@@ -13,16 +13,18 @@ from hybrid.frontends.script.values import (
     Elementwise,
     Growing,
     Indices,
+    Numeric,
     Refusal,
     Static,
     Value,
     View,
     buffers_read,
 )
-from hybrid.ir import build
+from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64
 from hybrid.ir.printer import show
+from hybrid.ir.traversal import written
 from hybrid.transforms.passes.simplify import simplify_expr
 
 Array = View | Elementwise
@@ -97,7 +99,7 @@ def _picked(context: Context, view: View, keys: Keys) -> Picked:
     for key in keys:
         if isinstance(key, Array) and is_mask(context, key):
             masks[sum(map(tensors.is_array, spelled))] = key
-            positions = context.inline(selection.nonzero, [key])
+            positions = context.inline(selection.nonzero, [key]) if key.shape[1:] else (_positions(context, key),)
             assert isinstance(positions, tuple)
             spelled += positions
         else:
@@ -131,10 +133,40 @@ def _picked(context: Context, view: View, keys: Keys) -> Picked:
     return Picked(base, arranged(base.shape, together.shape), room, element, [*arrays.values()])
 
 
+def _positions(context: Context, mask: Array) -> View:
+    """Those in its flat form. A mask that picks from several tensors is searched once, and gives them one length."""
+    if isinstance(mask, View) and mask in context.positions and not context.is_deferred:
+        positions, region, mark = context.positions[mask]
+        since = context.writer.since(mark)
+        if region is context.region and since is not None and mask.buffer not in written(since):
+            return positions
+    positions = context.inline(selection.flatnonzero, [mask])
+    assert isinstance(positions, View)
+    if isinstance(mask, View):
+        context.positions[mask] = positions, context.region, context.writer.block[-1]
+    return positions
+
+
+def _gathered(context: Context, view: View, positions: View) -> Elementwise:
+    """`view[positions]`, for a vector of them that are in range."""
+    shape = *positions.shape, *view.shape[1:]
+    room = *tensors.room_of(context, positions), *tensors.room_of(context, view)[1:]
+    position, element = (tensors.reader(context, each, each.shape) for each in (positions, view))
+
+    def at(index: Indices) -> Numeric:
+        return element((context.scalar(position(index[:1])).expr, *index[1:]))
+
+    return Elementwise(shape, at, room, buffers_read([view, positions]), context.span)
+
+
 def read(context: Context, place: Place) -> Value:
     """A copy. An array of rank 0 indexes as a number does, but NumPy copies what it picks."""
     if isinstance(place, Masked):
-        return context.inline(selection.compressed, [place.view, place.mask])
+        rank, view = len(place.mask.shape), place.view
+        if rank > 1:
+            shape = (linear.product(view.shape[:rank]), *view.shape[rank:])
+            view = views.reshaped(context, view, shape, is_view=True)
+        return _gathered(context, context.writer.freeze_view(view), _positions(context, place.mask))
     if isinstance(place, View):
         return tensors.copy(context, place, place.dtype)
     reads = buffers_read([place.view, *place.arrays])
@@ -155,7 +187,8 @@ def store(context: Context, place: Place, value: Value) -> None:
             return
         place = _picked(context, place.view, [place.mask])
     picked, read = place, tensors.reader(context, value, place.shape)
-    tensors.for_each(context, picked.shape, lambda at: tensors.store(context, picked.at(at), read(at), is_array=True))
+    trips = tuple(map(context.writer.trips, picked.shape, picked.room))
+    tensors.for_each(context, trips, lambda at: tensors.store(context, picked.at(at), read(at), is_array=True))
 
 
 def _apart(context: Context, value: Value, target: View) -> Value:

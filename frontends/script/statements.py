@@ -292,7 +292,8 @@ class Statements:
             else:
                 axes = [counted(context, items)]
         name = stmt.target.id if isinstance(stmt.target, ast.Name) else "item"
-        loops = [ir.For(ir.Var(self._writer.names.fresh(name)), a.start, a.stop, (), hint=a.hint) for a in axes]
+        fresh, trips = self._writer.names.fresh, self._writer.trips
+        loops = [ir.For(ir.Var(fresh(name)), a.start, trips(a.stop), (), hint=a.hint) for a in axes]
         along_axes: list[Value] = []
         if not isinstance(items, Grid):
             context.loops[loops[0].var] = stmt, loops[0]

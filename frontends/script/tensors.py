@@ -34,28 +34,37 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, FLOAT64, INT64
 from hybrid.ir.printer import show
-from hybrid.ir.traversal import accesses
+from hybrid.ir.traversal import accesses, touched
 from hybrid.transforms.passes.simplify import simplify_expr
 
 _NEW_AXIS = Static(None)
 
 
 def new_tensor(context: Context, shape: Indices, dtype: ElementType, room: Indices | None = None) -> View:
-    """Zeros. Where the shape depends on data, they are a corner of a tensor that has `room` for any."""
+    """Zeros."""
+    tensor = unfilled(context, shape, dtype, room)
+    if tensor.is_whole and not tensor.is_complex:
+        context.writer.emit(*build.fill(tensor.buffer, build.const(0, tensor.buffer.dtype), context.writer.names))
+    else:
+        store(context, tensor, Scalar.of(0))
+    return tensor
+
+
+def unfilled(context: Context, shape: Indices, dtype: ElementType, room: Indices | None = None) -> View:
+    """Where the shape depends on data, it is part of a tensor that has `room` for any."""
     writer = context.writer
     shape = shape if room is None or room == shape else tuple(map(writer.keep, shape))
     extents = tuple(map(context.room_for, context.shape(tuple(map(Scalar, room or shape)))))
-    whole = uninitialised(
-        context, extents if all(map(context.is_size, shape)) else context.affordable(shape, extents), dtype
-    )
-    is_whole = shape in (room, whole.shape) and all(map(context.is_size, shape))
-    if is_whole and not whole.is_complex:
-        writer.emit(*build.fill(whole.buffer, build.const(0, whole.buffer.dtype), writer.names))
+    is_known = all(map(context.is_size, shape))
+    extents = extents if is_known else context.affordable(shape, extents)
+    flat = context.flat_room(shape, extents)
+    whole = uninitialised(context, flat or extents, dtype)
+    if is_known and shape in (room, whole.shape):
         return whole
-    corner = whole if is_whole else View.corner(whole.buffer, tuple(map(writer.keep, shape)), whole.is_complex)
-    writer.note_room(corner.shape, whole.shape)
-    store(context, corner, Scalar.of(0))
-    return corner
+    writer.note_room(shape := tuple(map(writer.keep, shape)), extents)
+    if flat:
+        return View.packed(whole.buffer, shape, extents, whole.is_complex)
+    return View.corner(whole.buffer, shape, whole.is_complex)
 
 
 def uninitialised(context: Context, extents: Indices, dtype: ElementType) -> View:
@@ -201,6 +210,7 @@ def _sliced(context: Context, axis: Stretch, key: slice) -> Stretch:
         context.note_length(stop)
     length = linear.ceil_div(linear.sub(stop, start) if step > 0 else linear.sub(start, stop), abs(step))
     extent = simplify_expr(build.op("max", length, build.ZERO), context.ranges)
+    context.writer.ragged |= {extent} if context.integers.depth and touched(extent) else set()
     return Stretch(axis.at(start), axis.step * step, extent)
 
 
@@ -234,7 +244,7 @@ def copy(context: Context, array: Value, dtype: ElementType) -> View:
     if not isinstance(array, View | Elementwise):
         raise Refusal(f"cannot copy {describe(array)}", "Copy a tensor.")
     array = context.writer.freeze_view(array) if isinstance(array, View) else array
-    target = new_tensor(context, array.shape, dtype, room_of(context, array))
+    target = unfilled(context, array.shape, dtype, room_of(context, array))
     store(context, target, as_truths(context, array) if dtype is BOOL else array)
     return target
 
@@ -415,7 +425,10 @@ def store_in_one_pass(context: Context, target: View, value: Value, mask: Value 
             _store_element(context, target, indices, read(at))
         writer.emit(*((ir.If(condition, tuple(body), span=context.span),) if condition else body))
 
-    nest, place = _nest(context, target.shape, store_one, target.buffer.name), tuple(map(_unchecked, own[0]))
+    nest = _nest(
+        context, tuple(map(writer.trips, target.shape, room_of(context, target))), store_one, target.buffer.name
+    )
+    place = tuple(map(_unchecked, own[0]))
     if any(tuple(map(_unchecked, each.indices[: len(place)])) != place for each in accesses(nest, target.buffer)):
         return False
     writer.emit(*nest)

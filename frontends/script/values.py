@@ -92,6 +92,7 @@ class Remap:
     room: Indices  # bounds on their extents
     locate: Callable[[Indices], Indices]  # gives the buffer's indices
     read_only: Refusal | None  # why it cannot be written
+    reshapes: tuple[View, Indices] | None = None  # the view whose elements it has in order, and its own shape
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,16 @@ class View:
     def corner(buffer: Buffer, shape: tuple[Expr, ...], is_complex: bool = False) -> View:
         axes = tuple(Stretch(build.ZERO, 1, extent) for extent in shape)
         return View(buffer, axes, tuple(range(len(shape))), is_complex=is_complex)
+
+    @staticmethod
+    def packed(buffer: Buffer, shape: Indices, room: Indices, is_complex: bool) -> View:
+        """The start of a vector, in rows with no gaps between them."""
+
+        def locate(at: Indices) -> Indices:
+            return (linear.add(*(linear.mul(p, linear.product(shape[axis + 1 :])) for axis, p in enumerate(at))),)
+
+        vector = View.corner(buffer, (linear.product(shape),), is_complex)
+        return replace(View.corner(buffer, shape, is_complex), remap=Remap(room, locate, None, (vector, shape)))
 
     @property
     def dtype(self) -> ElementType:
@@ -134,9 +145,8 @@ class View:
         if (remap := self.remap) is None:
             return replace(self, axes=(*self.axes, Const(int(number))), is_complex=False)
         locate = remap.locate
-        return replace(
-            self, remap=replace(remap, locate=lambda at: (*locate(at), Const(int(number)))), is_complex=False
-        )
+        remap = replace(remap, locate=lambda at: (*locate(at), Const(int(number))), reshapes=None)
+        return replace(self, remap=remap, is_complex=False)
 
     @property
     def stretches(self) -> list[Stretch]:

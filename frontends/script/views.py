@@ -16,6 +16,7 @@ from hybrid.frontends.script.values import Elementwise, Indices, Refusal, Remap,
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.printer import show
+from hybrid.ir.traversal import touched
 
 _MAY_BE_A_COPY = Refusal(
     "this writes to a reshaped tensor, which NumPy makes a view or a copy, depending on how its source lies in memory",
@@ -89,6 +90,8 @@ def rearranged(context: Context, array: View | Elementwise, order: axes.Order) -
 
 def element(context: Context, array: Value, at: Indices) -> Value:
     """What some leading indices pick. They must be in range."""
+    if isinstance(array, View) and len(at) == len(array.shape) and touched(array.shape):
+        return tensors.reader(context, array, array.shape)(at)  # its room is an easier bound to prove
     if isinstance(array, View):
         view = tensors.index(context, array, [Scalar(position) for position in at])
         return view if view.shape else context.number(view)
@@ -106,6 +109,11 @@ def reshaped(
 ) -> View:
     """`np.reshape`, or with `copies_if_strided` `np.ravel`. Where NumPy may copy, what could tell is refused."""
     source = context.writer.freeze_view(tensors.as_view(context, array))
+    under, own = (source.remap and source.remap.reshapes) or (source, None)
+    is_whole_reshape = own is not None and replace(source, remap=None) == View.corner(
+        source.buffer, own, source.is_complex
+    )
+    source = under if is_whole_reshape else source  # which spares dividing an index, and putting it together again
     old = tuple(map(symbol_for, source.shape))
     new = list(axes.completed_shape(old, tuple(map(symbol_for, shape))))
     if (size := math.prod(old)) != math.prod(new):
@@ -114,13 +122,10 @@ def reshaped(
     for before, after in runs if all(context.ranges.interval(extent)[0] > 0 for extent in source.shape) else ():
         if len(after) == 1:  # an extent that comes from the source lets the indices be proved in range for every size
             new[after[0]] = math.prod(axes.picked(old, before))
-    is_plain = (
-        source.is_corner
-        and source.shape[1:] == source.buffer.shape[1 : len(source.shape)]
-        and source.buffer in context.writer.row_major
-    )
+    is_dense = source.is_corner and source.shape[1:] == source.buffer.shape[1 : len(source.shape)]
+    is_plain = is_dense and source.buffer in context.writer.row_major
     is_split = not copies_if_strided and all(len(before) < 2 for before, _ in runs)
-    is_view |= is_plain or is_split or isinstance(array, Elementwise)
+    is_view |= is_plain or (is_split and not is_whole_reshape) or isinstance(array, Elementwise)
     note_read: Callable[[], None] = (lambda: None) if is_view else context.sharing.perhaps_copied(source.buffer)
     locate = axes.reshaping(old, tuple(new))
 
@@ -131,7 +136,9 @@ def reshaped(
     extents = tuple(map(expr_of, new))
     is_flat = len(extents) == 1 and not context.is_size(extents[0])
     room = (linear.product(tensors.room_of(context, source)),) if is_flat else extents
-    return _remapped(context, source, extents, room, positions, None if is_view else _MAY_BE_A_COPY)
+    view = _remapped(context, source, extents, room, positions, None if is_view else _MAY_BE_A_COPY)
+    assert view.remap
+    return replace(view, remap=replace(view.remap, reshapes=(source, extents))) if is_plain else view
 
 
 def broadcast(context: Context, array: Value, shape: Indices) -> View:

@@ -1,7 +1,7 @@
 """Collects the IR statements of one translation."""
 
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
@@ -12,12 +12,23 @@ from hybrid.frontends.element_types import part_of
 from hybrid.frontends.limits import ExpressionSizes
 from hybrid.frontends.script.integers import Integers
 from hybrid.frontends.script.promotion import Scalar
-from hybrid.frontends.script.values import PAIR, Complex, Elementwise, Stretch, Value, View, parts_of, places, same
+from hybrid.frontends.script.values import (
+    PAIR,
+    Complex,
+    Elementwise,
+    Indices,
+    Stretch,
+    Value,
+    View,
+    parts_of,
+    places,
+    same,
+)
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64, DType
 from hybrid.ir.rebuilding import Names, transform
-from hybrid.ir.traversal import is_arithmetic, may_fault, touched, walk, written
+from hybrid.ir.traversal import find, is_arithmetic, may_fault, touched, walk, written
 from hybrid.transforms.passes.scalars import without_unread
 
 N = TypeVar("N", Scalar, Complex)
@@ -32,9 +43,12 @@ def identifier(name: str) -> str:
 
 
 class Writer:
+    flat_room: Callable[[Indices, Indices], Indices | None]  # the context's
+
     def __init__(self, integers: Integers) -> None:
         self.names, self.integers = Names(), integers
         self.block: list[ir.Stmt] = []
+        self._outer: list[list[ir.Stmt]] = []
         self.tensors: list[ir.Buffer] = []  # in the order of their making
         self.layouts: dict[ir.Buffer, tuple[int, ...]] = {}  # how NumPy would have laid out those that `evaluate` made
         self.row_major: set[ir.Buffer] = set()  # those that NumPy is sure to have laid out in order
@@ -47,6 +61,7 @@ class Writer:
         self._arguments: dict[ir.Buffer | ir.Var, Arguments] = {}
         self._sizes = ExpressionSizes()
         self.rooms: dict[ir.Expr, ir.Expr] = {}  # for the extents of the tensors that have room to spare
+        self.ragged: set[ir.Expr] = set()  # lengths of the slices that loops take, which are seldom near their room
         self._from_data: set[ir.Buffer] = set()  # the scalars that have been given a value which was read from a tensor
 
     def finish(self) -> ir.Block:
@@ -80,6 +95,15 @@ class Writer:
     def room_of(self, extent: ir.Expr) -> ir.Expr | None:
         return self.rooms.get(self._resolved(extent))
 
+    def trips(self, extent: ir.Expr, room: ir.Expr | None = None) -> ir.Expr:
+        """The same, as a loop's stop. One that is data shows its room, so that the planner expects it to be long."""
+        if not touched(extent) or self._is_ragged(extent) or not (room := room or self.room_of(extent)):
+            return extent
+        return build.op("min", extent, room)
+
+    def _is_ragged(self, expr: ir.Expr) -> bool:
+        return bool(self.ragged) and not self.ragged.isdisjoint(find(expr, ir.Op) + find(expr, ir.Load))
+
     def are_equal(self, first: ir.Expr, second: ir.Expr) -> bool:
         """Whether they are the same formula, also of values that were kept apart with nothing stored in between."""
         return first == second or self._resolved(first) == self._resolved(second)
@@ -93,11 +117,17 @@ class Writer:
 
     @contextmanager
     def nested(self) -> Iterator[list[ir.Stmt]]:
-        outer, self.block = self.block, []
+        self._outer.append(self.block)
+        self.block = []
         try:
             yield self.block
         finally:
-            self.block = outer
+            self.block = self._outer.pop()
+
+    def since(self, mark: ir.Stmt) -> list[ir.Stmt] | None:
+        """The statements after this one. None unless it is in a block that is still open."""
+        stmts = [stmt for block in (*self._outer, self.block) for stmt in block]
+        return next((stmts[at + 1 :] for at in reversed(range(len(stmts))) if stmts[at] is mark), None)
 
     def scalar(self, name: str, dtype: DType, key: Hashable = None, is_spare: bool = False) -> ir.Buffer:
         """The same buffer for the same key, and a new one without a key."""
@@ -153,6 +183,7 @@ class Writer:
         if expr.dtype is INT64:
             self.integers.note(buffer, self.integers.interval(expr), self.integers.depth_of(expr))
         self._kept.add(buffer)
+        self.ragged |= {ir.Load(buffer)} if expr.dtype is INT64 and self._is_ragged(expr) else set()
         key = (self._resolved(expr), self._epoch) if expr.dtype is INT64 else buffer
         self._origins[buffer] = self._firsts.setdefault(key, ir.Load(buffer))
         self.depends(buffer, self.arguments_behind(expr))
@@ -192,10 +223,17 @@ class Writer:
         with self.nested() as body:
             element = array.at(induction_vars)
         is_complex, parts = isinstance(element, Complex), parts_of(element)
-        buffer = ir.Buffer(self.names.fresh("tensor"), part_of(element.dtype), array.room + PAIR * is_complex)
-        for at, part in zip(places(induction_vars, is_complex), parts, strict=True):
+        flat = self.flat_room(array.shape, array.room)
+        buffer = ir.Buffer(self.names.fresh("tensor"), part_of(element.dtype), (flat or array.room) + PAIR * is_complex)
+        view = View.corner(buffer, array.shape, is_complex)
+        if flat:
+            layout = array.layout or range(len(array.shape))
+            shape, room = (tuple(extents[axis] for axis in layout) for extents in (array.shape, array.room))
+            view = View.packed(buffer, tuple(map(self.keep, shape)), room, is_complex)
+            view = replace(view, order=tuple(map(layout.index, view.order)))
+        for at, part in zip(places(view.indices(induction_vars), is_complex), parts, strict=True):
             body.append(ir.Store(buffer, at, part.to(buffer.dtype), span=array.span))
         self.allocate(buffer, array.span)
         self.layouts[buffer] = array.layout
-        self.emit(*build.nest(induction_vars, array.shape, body, array.span))
-        return View.corner(buffer, array.shape, is_complex)
+        self.emit(*build.nest(induction_vars, [*map(self.trips, array.shape, array.room)], body, array.span))
+        return view

@@ -20,10 +20,12 @@ from hybrid.runtime.cuda.device import Device
 from hybrid.runtime.executable import FUNCTIONS
 
 Capacities = dict[str, int]
+Typical = tuple[tuple[str, int], ...]  # the capacities to plan for, where they are not the program's own
 T = TypeVar("T")
 
 _FIRST = 16
 _CHEAP = 1 << 20  # up to here, a run that is wasted costs more than room that is
+_PLANNED = (1 << 16, 1 << 20, 1 << 24)  # code is planned again when a capacity has reached one of these
 
 
 def first_capacities(translation: Translation, fixed: Capacities) -> Capacities:
@@ -50,20 +52,34 @@ def with_room(
         capacities = capacities | {name: min(max(needed + needed // 8, old * (4 if old < _CHEAP else 2)), LARGEST_SIZE)}
 
 
+def _typical(translation: Translation, capacities: Capacities) -> Typical:
+    reached = (
+        (var.name, [n for n in _PLANNED if n <= capacities.get(var.name, 0)]) for var in translation.capacity_vars
+    )
+    return tuple((name, steps[-1]) for name, steps in reached if steps)
+
+
+def planned_for(program: ir.Program, typical: Typical) -> ir.Program:
+    return replace(program, sizes=tuple((var, dict(typical).get(var.name, n)) for var, n in program.sizes))
+
+
 def _hopeless(translation: Translation, length: int) -> MemoryError:
     problem = f"{translation.program.name} has no memory for a tensor whose length, from its data, is about {length:,}"
     return MemoryError(describe(problem, translation.program.span, "Check the values that decide the length."))
 
 
 class GrowingLauncher(Launcher):
-    """Its attributes are those of `current`, the launcher for the capacities that last sufficed."""
+    """Its attributes are those of `current`, the launcher for the capacities that last sufficed.
+
+    Once they are large, later calls get code that is planned for them.
+    """
 
     _latest: tuple[Capacities, Launcher]
 
     def __init__(
         self,
         translation: Translation,
-        executable: Runnable,
+        compiled: Callable[[Typical], Runnable],
         sizes: Sequence[int],
         device: Device | None,
         copied: Sequence[int],
@@ -71,11 +87,9 @@ class GrowingLauncher(Launcher):
         remembered: Capacities,
     ) -> None:
         """`fixed` follow from the arguments' shapes. `remembered` is shared by the launchers of one program."""
-        self._settings, self._fixed, self._remembered = (
-            (translation, executable, sizes, device, copied),
-            fixed,
-            remembered,
-        )
+        self._settings, self._compiled = (translation, sizes, device, copied), compiled
+        self._fixed, self._remembered = fixed, remembered
+        self.typical = _typical(translation, remembered | fixed)
         self._least = first_capacities(translation, fixed)
         self._adopt(self._least, self._sized(self._least))
 
@@ -94,7 +108,8 @@ class GrowingLauncher(Launcher):
             sized = launcher if capacities == latest else self._sized(capacities)
             outputs = sized.run(leaves, out)
             if sized is not launcher:
-                self._adopt(capacities, sized)
+                typical, self.typical = self.typical, _typical(translation, capacities | self._fixed)
+                self._adopt(capacities, sized if typical == self.typical else self._sized(capacities))
                 self._remembered.update(capacities)
             return outputs
 
@@ -109,7 +124,7 @@ class GrowingLauncher(Launcher):
         raise _hopeless(translation, max(tried.values()))
 
     def _sized(self, capacities: Capacities) -> Launcher:
-        translation, executable, sizes, device, copied = self._settings
+        (translation, sizes, device, copied), executable = self._settings, self._compiled(self.typical)
         chosen = [(capacities | self._fixed)[var.name] for var in translation.capacity_vars]
         try:
             return Launcher(translation, executable, (*sizes, *chosen), device, copied)

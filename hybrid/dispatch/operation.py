@@ -6,14 +6,14 @@ import ast
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
 
 from hybrid.dispatch import keys, trees
 from hybrid.dispatch.arguments import ArrayType, describe, leaf_key
-from hybrid.dispatch.capacities import Capacities, GrowingLauncher, fixed_capacities
+from hybrid.dispatch.capacities import Capacities, GrowingLauncher, Typical, fixed_capacities, planned_for
 from hybrid.dispatch.launcher import Launcher, unreadable_inputs
 from hybrid.dispatch.results import unknown_length
 from hybrid.dispatch.shapes import Described, ShapeHistory, SizeClasses
@@ -119,7 +119,7 @@ class Specialisation:
     def __init__(self, whole: Translation) -> None:
         self.whole = whole
         self.capacities: Capacities = {}  # those that last sufficed
-        self._executables: dict[Device | None, Runnable] = {}
+        self._executables: dict[tuple[Device | None, Typical], Runnable] = {}
 
     @cached_property
     def translation(self) -> Translation:
@@ -136,12 +136,13 @@ class Specialisation:
     def size_classes(self) -> SizeClasses:
         return SizeClasses(self.whole)
 
-    def executable(self, device: Device | None) -> Runnable:
-        if device not in self._executables:
-            executable = load(self.translation.program, device)
+    def executable(self, device: Device | None, typical: Typical = ()) -> Runnable:
+        if (key := (device, typical)) not in self._executables:
+            with native.COMPILER_LOCK:
+                executable = load(planned_for(self.translation.program, typical), device)
             warn_about(executable.build)
-            self._executables[device] = executable
-        return self._executables[device]
+            self._executables[key] = executable
+        return self._executables[key]
 
 
 class Operation:
@@ -357,8 +358,10 @@ class Operation:
                 translation, (*sizes, *(fixed.get(var.name, 0) for var in translation.capacity_vars)), leaves
             )
         device = first_device(leaves)
-        settings = translation, code.executable(device), sizes, device, unreadable_inputs(translation, leaves)
-        return GrowingLauncher(*settings, fixed, code.capacities) if translation.capacities else Launcher(*settings)
+        settings = sizes, device, unreadable_inputs(translation, leaves)
+        if translation.capacities:
+            return GrowingLauncher(translation, partial(code.executable, device), *settings, fixed, code.capacities)
+        return Launcher(translation, code.executable(device), *settings)
 
     def _key(self, leaves: Sequence[Any]) -> Hashable:
         by_value = self._by_value

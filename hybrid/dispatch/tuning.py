@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hybrid.dispatch.call import Call
+from hybrid.dispatch.capacities import GrowingLauncher, planned_for
 from hybrid.dispatch.completion import completing
 from hybrid.dispatch.kernel import Kernel, bind, forget_code, is_symbolic
 from hybrid.dispatch.launcher import Launcher
@@ -49,8 +50,9 @@ def tune(kernel: Kernel, /, *args: Any, budget: float = 20, progress: bool = Tru
     forget_code(kernel)  # which may serve a whole band of shapes
     launcher = completing(bind(kernel, args, kwargs), _launched)[1]
     translation, program = launcher.translation, launcher.translation.program
-    if translation.capacities:  # one run finds how much room is needed
+    if isinstance(launcher, GrowingLauncher):  # one run finds how much room is needed
         launcher.run([leaf.copy() if at in translation.written else leaf for at, leaf in enumerate(leaves)])
+        program = planned_for(program, launcher.typical)
 
     def show(text: Trial | str) -> None:
         if progress:
