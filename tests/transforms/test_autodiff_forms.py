@@ -7,13 +7,16 @@ from benchmarks.tables.core import CORE
 from benchmarks.tables.research import rotary
 from hybrid.analysis.dependence import carried
 from hybrid.analysis.places import Place, band
+from hybrid.analysis.scatters import as_congruence
+from hybrid.driver.pipeline import prepared
 from hybrid.ir import nodes as ir
 from hybrid.ir.printer import show
 from hybrid.ir.traversal import allocated, find, loops_in, touched
+from hybrid.planning.cpu.planner import plan
 from hybrid.transforms.autodiff.backward import backward
 from tests.support import gradient_kernels
 from tests.support.differences import Call, check_gradients
-from tests.support.stages import translated
+from tests.support.stages import TINY, translated
 
 
 def workload(name, dtype="float64"):
@@ -124,7 +127,8 @@ def f(x, w):
 """
     x, w = np.random.default_rng(0).normal(size=(2, size)), np.random.default_rng(1).normal(size=(2, 2, taps))
     call = Call(translated(source, x, w), [x, w])
-    assert "mod" not in operators(check_gradients(call, wanted=call.sources[:1]).program)
+    planned = plan(prepared(check_gradients(call, wanted=call.sources[:1]).program), TINY).program
+    assert not any(as_congruence(test) for test in find(planned.body, ir.Op))
 
 
 @pytest.mark.parametrize("line", ["y[b, i, 1:] *= sin(y[b, i, :-1])", "y[b, i, 0] = y[b, i - 1, 1] * sin(x[b, i, 0])"])

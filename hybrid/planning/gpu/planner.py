@@ -38,6 +38,7 @@ from hybrid.planning.gpu.reductions import (
     shuffle_bytes,
     suits_rows,
 )
+from hybrid.planning.reindexing import gather_scatters, split_phases
 from hybrid.planning.schedule import Schedule, give_up
 from hybrid.planning.targets import Gpu
 from hybrid.transforms.rewrites import Enclose, Sink
@@ -56,8 +57,10 @@ def plan(program: ir.Program, gpu: Gpu) -> Schedule:
     costs = GpuCosts(schedule, gpu)
     release(schedule)
     untile(schedule)
+    gather_scatters(schedule, costs)
     arrange(schedule)
     fuse(schedule, costs.target)
+    split_phases(schedule, costs)
     untile(schedule)  # fusion makes perfect nests of tiles that were started, accumulated and stored by separate loops
     _plan_nests(costs, schedule.program.body)
     plan_single_blocks(costs)

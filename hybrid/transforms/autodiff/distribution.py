@@ -15,18 +15,19 @@ from itertools import takewhile
 from hybrid.analysis.contractions import reread_each_other
 from hybrid.analysis.dependence import sole_reducer
 from hybrid.analysis.places import Guard, Path, Place, band, loops_on, nested
+from hybrid.analysis.scatters import overlapping_axes
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL
 from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.rebuilding import Names, clone, redirect, substitute, transform
 from hybrid.ir.traversal import accesses, allocated, bounds_of, find, loops_in, operands, touched, variables, vars_of
-from hybrid.transforms.autodiff.gathers import as_gather, in_phases, overlapping_axes
 from hybrid.transforms.autodiff.layout import Layout, Point, Site, with_zero_fills, zeroed
 from hybrid.transforms.autodiff.nan_versioning import only_where_nan, rectangular, scan_of_factors, without_tests
 from hybrid.transforms.autodiff.pruning import prune, pruned, writing_only
 from hybrid.transforms.autodiff.tapes import Recorder, typical_elements
 from hybrid.transforms.passes.scalars import inline_definitions, is_stable, without_unread
+from hybrid.transforms.rewrites.reindexing import as_gather
 
 _MOST_BYTES = 2**26  # to hand over, unless the program's arguments are larger still
 STRIP_BYTES = 2**19  # that a strip hands over, where the threads have loops further out to share
@@ -300,5 +301,10 @@ def _nest(place: Place, path: Path, target: ir.Buffer, body: ir.Block, names: Na
     axes = {loop_var: axis for axis, index in enumerate(element) for loop_var in variables(index)}
     loops.sort(key=lambda loop: axes.get(loop.var, len(element)))
     body = nested([frame for frame in path if isinstance(frame, Guard)], body)
-    gathers = in_phases(place, loops, target, body, names) or as_gather(place, loops, target, body, names)
-    return gathers or nested(loops, body)
+    overlapping = overlapping_axes([update.indices for update in accesses(body, target)], loops)
+    if not (gather := as_gather(place, loops, target, overlapping, body, names)):
+        return nested(loops, body)
+    total = ir.Buffer(names.fresh(f"{target.name}_sum"), target.dtype)
+    start = ir.Allocate(total), ir.Store(total, (), build.const(0, total.dtype))
+    result = ir.Update(target, gather.element, ir.Load(total), "add", span=accesses(body, target)[0].span)
+    return nested(gather.free, (*start, *redirect(gather.terms, target, total, lambda _: ()), result))

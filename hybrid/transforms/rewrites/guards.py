@@ -111,7 +111,7 @@ def _relaxed(place: Place, tests: Sequence[ir.Expr], loops: Sequence[ir.For]) ->
     return found
 
 
-def _is_work(stmt: ir.Stmt) -> bool:
+def is_work(stmt: ir.Stmt) -> bool:
     """Whether the statement itself, without those inside it, has to run."""
     if isinstance(stmt, ir.If):
         return not is_arithmetic(stmt.condition)
@@ -125,7 +125,7 @@ class Skip(Step):
     summary = "skip {loop} where all of it is outside the edges"
 
     def rewrite(self, program: ir.Program, nest: ir.For, place: Place) -> ir.Program:
-        paths = (path for stmt, path in statement_paths((nest,)) if _is_work(stmt))
+        paths = (path for stmt, path in statement_paths((nest,)) if is_work(stmt))
         work = [_relaxed(place, tests_on(path), loops_on(path)) for path in paths]
         common = [test for test in dict.fromkeys(work[0] if work else ()) if all(test in own for own in work)]
         if not (needed := [test for test in common if not proves(place, test)]):
