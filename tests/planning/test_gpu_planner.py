@@ -114,7 +114,7 @@ SMALL = [
     (samples.add_product, [(9, 10), (9, 11), (10, 11)], "partial Pack"),
     (samples.gated_product, [(9, 8), (8, 12), (8, 12)], "Pack"),
     (samples.padded_convolution, [(2, 3, 3), (8, 2, 3, 3)], "PredicateLoads Pack"),
-    (samples.convolution_gradient, [(8, 13), (8, 9, 3)], "partial Pack"),
+    (samples.convolution_gradient, [(8, 13), (8, 9, 3)], "Gather Pack"),
     (samples.nearest_centre, [(10, 8), (12, 8)], "Fission Pack"),
     (samples.triangular_product, [(30, 30), (30,)], "cycle"),
     (samples.scale_first, [(200,), ints(1)], "cycle"),
