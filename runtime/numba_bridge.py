@@ -2,7 +2,7 @@
 
 Generated code needs only typing and lowering, so numba's other passes are left out. The module is taken before numba
 would optimise it and add it to its own JIT, which never frees anything and whose code cannot be loaded without numba.
-The contexts are our own too. They know Python's scalars, `range` and tuples, and never load numba's NumPy and SciPy.
+The contexts are our own too. They know Python's scalars and tuples, and never load numba's NumPy and SciPy.
 """
 
 from functools import cache
@@ -24,7 +24,7 @@ from numba.core import (
 )
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.typing import builtins as declarations
-from numba.cpython import builtins, iterators, numbers, rangeobj, tupleobj  # noqa: F401 (they register themselves)
+from numba.cpython import builtins, numbers, tupleobj  # noqa: F401 (they register themselves)
 
 from hybrid.codegen.cpu.abi import PARAMETERS
 from hybrid.codegen.cpu.llvm.intrinsics import CpuEmitter, define
@@ -58,7 +58,7 @@ class _Typing(typing.BaseContext):  # type: ignore[misc]
         return super().resolve_function_type(function, args, keywords)
 
     def resolve_value_type(self, value: Any) -> Any:
-        """numba's own would import its typed lists to look at `range`."""
+        """numba's own would first import its typed lists."""
         return self._lookup_global(value) or super().resolve_value_type(value)
 
 

@@ -33,7 +33,7 @@ class CalleeType(types.Callable, types.Dummy):  # type: ignore[misc]
 
 
 def builtin_type(function: Callable[..., Any], target: Any) -> CalleeType:
-    """For one of Python's own functions, as this target context of numba's has it."""
+    """For one of Python's operators, as this target context of numba's has it."""
 
     def define(operands: tuple[Any, ...]) -> tuple[Any, Emit]:
         kind = target.typing_context.resolve_value_type(function)

@@ -10,6 +10,7 @@ import ast
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 from numba.core import bytecode, ir
@@ -35,7 +36,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 }
 _HERE = ir.Loc("<hybrid>", 1)
 _Label = list[tuple[Any, str]]  # the jumps to a block that has no number yet, each with the field that is to hold it
-Callee = str | Callable[..., Any]  # the name of an intrinsic, or one of Python's own functions
+Callee = str | Callable[..., Any]  # the name of an intrinsic, or one of Python's operators
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class _Translator:
         self._constants: dict[str, Any] = {}
         self._numbers: dict[str, Any] = {}  # the value of each temporary that is a constant
         self._callees: dict[Callee, Any] = {}
-        self._count = 0
+        self._serials = count()
 
     def function(self, constants: list[ast.stmt], definition: ast.FunctionDef) -> Translation:
         for stmt in constants:
@@ -125,7 +126,9 @@ class _Translator:
             case ast.If(test, then, otherwise):
                 self._branch(self._value(test), lambda: self._block(then), lambda: self._block(otherwise))
                 self._forget(stmt)
-            case ast.For() | ast.While():
+            case ast.For(target, ast.Call(ast.Name("range"), bounds), body):
+                self._count(target, bounds, body)
+            case ast.While():
                 self._loop(stmt)
             case ast.Break() | ast.Continue():
                 self._jump(self._loops[-1][isinstance(stmt, ast.Break)])
@@ -135,23 +138,24 @@ class _Translator:
             case _:
                 assert isinstance(stmt, ast.Pass | ast.Expr), ast.dump(stmt)
 
-    def _loop(self, loop: ast.For | ast.While) -> None:
-        if isinstance(loop, ast.For):
-            iterator = self._temporary(ir.Expr.getiter(self._value(loop.iter), _HERE))
+    def _count(self, target: ast.expr, bounds: list[ast.expr], body: list[ast.stmt]) -> None:
+        """As a `while`, since numba's iterator is 70 instructions for LLVM to take apart. The step is positive."""
+        following, stop, step = variables = [self._fresh(name) for name in ("next", "stop", "step")]
+        bounds = [ast.Constant(0), *bounds] if len(bounds) == 1 else bounds
+        for variable, bound in zip(variables, [*bounds, ast.Constant(1)], strict=False):
+            self._assign(variable.id, self._value(bound))
+        advance = [ast.Assign([target], following), ast.AugAssign(following, ast.Add(), step)]
+        self._loop(ast.While(ast.Compare(following, [ast.Lt()], [stop]), advance + body, []))
+
+    def _loop(self, loop: ast.While) -> None:
         head, body, after = _Label(), _Label(), _Label()
         self._forget(loop)
         known = dict(self._known)
         self._jump(head)
         self._begin(head)
         number = len(self._bodies) - 1
-        if isinstance(loop, ast.For):
-            pair = self._temporary(ir.Expr.iternext(iterator, _HERE))
-            self._fork(self._temporary(ir.Expr.pair_second(pair, _HERE)), body, after)
-            self._begin(body)
-            self._unpack(loop.target, self._temporary(ir.Expr.pair_first(pair, _HERE)))
-        else:
-            self._fork(self._value(loop.test), body, after)
-            self._begin(body)
+        self._fork(self._value(loop.test), body, after)
+        self._begin(body)
         self._loops.append((head, after))
         self._block(loop.body)
         self._loops.pop()
@@ -223,7 +227,7 @@ class _Translator:
             case ast.Constant(value):
                 return self._constant(value)
             case ast.Call(ast.Name(name), args):
-                return self._call(range if name == "range" else name, [self._value(arg) for arg in args])
+                return self._call(name, [self._value(arg) for arg in args])
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
                 return self._operate(op, self._value(left), self._value(right))
             case ast.UnaryOp(op, operand):
@@ -242,10 +246,12 @@ class _Translator:
         raise AssertionError(ast.dump(expr))
 
     def _choice(self, test: ast.expr, then: ast.expr, otherwise: ast.expr) -> Any:
-        self._count += 1
-        result = ast.Name(f"choice.{self._count}")
+        result = self._fresh("choice")
         self._statement(ast.If(test, [ast.Assign([result], then)], [ast.Assign([result], otherwise)]))
         return self._value(result)
+
+    def _fresh(self, wanted: str) -> ast.Name:
+        return ast.Name(f"{wanted}.{next(self._serials)}")
 
     def _operate(self, op: ast.AST, *operands: Any) -> Any:
         function = _OPERATORS[type(op)]
@@ -267,7 +273,6 @@ class _Translator:
         return self._constants[spelling]
 
     def _temporary(self, value: Any, block: int = -1) -> Any:
-        self._count += 1
-        target = ir.Var(self._scope, f"${self._count}", _HERE)
+        target = ir.Var(self._scope, f"${next(self._serials)}", _HERE)
         self._bodies[block].append(ir.Assign(value, target, _HERE))
         return target

@@ -21,8 +21,10 @@ from hybrid.frontends.signature import Argument, ScalarArgument, Size, TensorArg
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT64, INT64
+from hybrid.runtime import native
 
 
+@native.collector_paused()
 def translate(
     source: Source,
     arguments: Mapping[str, Argument],

@@ -12,12 +12,17 @@ from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.analysis.solver import Affine, Set, all_of, any_of, choose, number, parameter
 from hybrid.ir import linear
 from hybrid.ir.dtypes import BOOL, INT64
-from hybrid.ir.nodes import Break, Cast, Check, Const, Expr, For, Op, Select, Stmt, Var, Window
+from hybrid.ir.nodes import Break, Cast, Check, Const, Expr, For, Op, Select, Stmt, Var, Window, remembered
 from hybrid.ir.operators import OPPOSITE
 from hybrid.ir.traversal import Access, jumps, reach, touched, unstable, variables
 
 _MOST_PIECES = 64  # of a set
 _MOST_CASES = 12  # of a piecewise value
+
+
+@remembered
+def _may_break(loop: For) -> bool:
+    return any(isinstance(jump, Break) for jump in jumps(loop.body))
 
 
 class Question:
@@ -103,7 +108,7 @@ class Instance:
     def frame(self, frame: For | Guard) -> Set:
         if isinstance(frame, Guard):
             return self.truth(frame.condition, frame.holds)
-        if any(isinstance(jump, Break) for jump in jumps(frame.body)):
+        if _may_break(frame):
             self.exact = False
         loop_var = self.loop_var(frame)
         return self._compare("ge", loop_var, frame.start).intersect(self._compare("lt", loop_var, frame.stop))

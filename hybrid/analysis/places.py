@@ -55,12 +55,24 @@ class Place:
 
     @cached_property
     def ranges(self) -> Ranges:
-        return Ranges.of(self.program).within(*loops_on(self.path))
+        """Places in the same loops share them, and so what they have worked out."""
+        ranges, inner = _ranges_of(self.program)
+        for loop in loops_on(self.path):
+            if id(loop) not in inner:
+                inner[id(loop)] = loop, ranges.within(loop), {}
+            _, ranges, inner = inner[id(loop)]
+        return ranges
 
     @cached_property
     def memo(self) -> dict[object, Any]:
         """What analyses have worked out about it."""
         return {}
+
+
+@remembered
+def _ranges_of(program: Program) -> tuple[Ranges, dict[int, Any]]:
+    """The root of a tree, whose branches are loops."""
+    return Ranges.of(program), {}
 
 
 def statement_paths(block: Sequence[Stmt], path: Path = (), using: Buffer | None = None) -> Iterator[tuple[Stmt, Path]]:

@@ -52,13 +52,16 @@ class Node:
         return {name: value for name, value in vars(self).items() if name != FACTS}
 
 
+def facts_of(node: Node) -> dict[object, Any]:
+    """What has been worked out about it. It is no part of the node's value, nor of a copy or a pickle."""
+    return node.__dict__.get(FACTS) or node.__dict__.setdefault(FACTS, {})
+
+
 def remembered(fact: Callable[[Any], T]) -> Callable[[Any], T]:
     """A function of one node, worked out once. A rewrite shares the nodes that it leaves alone, and so their facts."""
 
     def recall(node: Any) -> T:
-        if (facts := node.__dict__.get(FACTS)) is None:
-            facts = node.__dict__[FACTS] = {}
-        if fact not in facts:
+        if fact not in (facts := node.__dict__.get(FACTS) or facts_of(node)):
             facts[fact] = fact(node)
         return facts[fact]  # type: ignore[no-any-return]
 

@@ -22,15 +22,17 @@ def verify(program: ir.Program) -> None:
     def visit(block: ir.Block, outer: _Scope, in_loop: bool) -> None:
         scope = dict(outer)
         for stmt in block:
-            for node in (stmt, *walk(operands(stmt))):
-                _check_node(node, scope)
-                if isinstance(node, ir.Window):
-                    _require(not ir.in_register(program, node.buffer), "a window is on memory", node)
+            for item in _checked_uses(stmt):
+                _require(scope.get(item.name) == item, f"{item.name} is not in scope", stmt)
+            for arg in stmt.args if isinstance(stmt, ir.Call) else ():
+                is_register = isinstance(arg, ir.Window) and ir.in_register(program, arg.buffer)
+                _require(not is_register, "a window is on memory", arg)
             inner = scope
             match stmt:
                 case ir.Allocate(buffer):
-                    for node in walk(buffer.shape + (buffer.strides or ())):
-                        _check_node(node, parameters)
+                    for extent in buffer.shape + (buffer.strides or ()):
+                        for item in _checked_uses(extent):
+                            _require(parameters.get(item.name) == item, f"{item.name} is not in scope", extent)
                     declare(buffer, scope, stmt)
                 case ir.For(var, start, stop, body):
                     _require(start.dtype is stop.dtype is var.dtype is INT64, "a loop counts in int64", stmt)
@@ -52,9 +54,19 @@ def _require(holds: bool, rule: str, node: ir.Expr | ir.Stmt) -> None:
         raise InternalError(f"malformed IR: {rule}, in `{show(node).splitlines()[0]}`", node.span)
 
 
-def _check_node(node: ir.Expr | ir.Stmt, scope: _Scope) -> None:
+@ir.remembered
+def _checked_uses(root: ir.Expr | ir.Stmt) -> list[ir.Buffer | ir.Var]:
+    """Checks all of a node's own expressions but their scopes, and gives what has to be in scope."""
+    nodes = [root, *walk(operands(root))]
+    for node in nodes:
+        if not isinstance(node, ir.Var | ir.Const):
+            _check_node(node)
+    uses = (node.buffer if isinstance(node, Access) else node for node in nodes)
+    return list({id(use): use for use in uses if isinstance(use, ir.Buffer | ir.Var)}.values())
+
+
+def _check_node(node: ir.Expr | ir.Stmt) -> None:
     if isinstance(node, Access):
-        _require(scope.get(node.buffer.name) == node.buffer, f"{node.buffer.name} is not in scope", node)
         _require(len(node.indices) == len(node.buffer.shape), "each axis needs one index", node)
         _require(all(index.dtype is INT64 for index in node.indices), "indices are int64", node)
     if not isinstance(node, ir.Call):
@@ -64,8 +76,6 @@ def _check_node(node: ir.Expr | ir.Stmt, scope: _Scope) -> None:
     if isinstance(node, ir.If | ir.While | ir.Assert | ir.Select):
         _require(node.condition.dtype is BOOL, "a condition is a bool", node)
     match node:
-        case ir.Var(name):
-            _require(scope.get(name) == node, f"{name} is not in scope", node)
         case ir.Op(name, args, dtype):
             row = OPERATORS[name]
             _require(len(args) == row.arity, "wrong number of operands", node)

@@ -95,7 +95,8 @@ class _Run:
             stmt.value = self._interned(stmt.value)
             self._uses[stmt.value] += 1
             for target in stmt.targets if isinstance(stmt, ast.Assign) else ():
-                self._assignments.update(node.id for node in ast.walk(target) if isinstance(node, ast.Name))
+                names = target.elts if isinstance(target, ast.Tuple) else [target]
+                self._assignments.update(name.id for name in names if isinstance(name, ast.Name))
         for stmt in statements:
             stmt.value = self._named(stmt.value)
             self._block.append(stmt)
@@ -103,18 +104,21 @@ class _Run:
 
     def _interned(self, expr: ast.expr) -> ast.expr:
         """One node for all the arithmetic that has the same value. Every call is a value of its own."""
-        node, operands = copy.copy(expr), []
-        key: Hashable = node
-        match node:
+        node, operands = expr, []
+        key: Hashable
+        match expr:
             case ast.Name(name):
                 key = name, self._assignments[name]
             case ast.Constant(value) | ast.UnaryOp(ast.USub(), ast.Constant(value)):
-                key = isinstance(node, ast.UnaryOp), repr(value)
+                key = isinstance(expr, ast.UnaryOp), repr(value)
             case ast.BinOp(left, operator, right):
-                node.left, node.right = operands = [self._interned(left), self._interned(right)]
-                key = type(operator), *operands
-            case ast.Call(args=arguments):
-                node.args = operands = [self._interned(argument) for argument in arguments]
+                operands = [self._interned(left), self._interned(right)]
+                node, key = ast.BinOp(operands[0], operator, operands[1]), (type(operator), *operands)
+            case ast.Call(function, arguments):
+                operands = [self._interned(argument) for argument in arguments]
+                key = node = ast.Call(function, operands, [])
+            case _:
+                key = node = copy.copy(expr)
         if key not in self._nodes:
             self._nodes[key] = node
             self._uses.update(operands)

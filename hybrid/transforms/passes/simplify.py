@@ -12,9 +12,10 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64, DType, promote
 from hybrid.ir.linear import Linear
 from hybrid.ir.operators import GRADIENT_MARKS, OPPOSITE
-from hybrid.ir.rebuilding import map_operands, substitute, transform
-from hybrid.ir.traversal import is_arithmetic, jumps, may_fault
+from hybrid.ir.rebuilding import map_blocks, map_operands, substitute, transform
+from hybrid.ir.traversal import is_arithmetic, jumps, may_fault, operands
 
+_LEAVES, _LINEAR = (ir.Var, ir.Const), ("add", "sub", "mul", "neg")
 _MOST_JUMPS = 16  # each continue that becomes a branch nests the rest of the loop one level deeper
 
 
@@ -32,7 +33,26 @@ def remove_gradient_stops(program: ir.Program) -> ir.Program:
 
 
 def simplify_expr(expr: ir.Expr, ranges: Ranges) -> ir.Expr:
-    expr = map_operands(expr, lambda operand: simplify_expr(operand, ranges))
+    if _is_settled(expr):
+        return expr
+    simple = _folded(map_operands(expr, lambda operand: simplify_expr(operand, ranges)), ranges)
+    if simple != expr:
+        return simple
+    if not _consults_ranges(expr) and all(map(_is_settled, operands(expr))):
+        ir.facts_of(expr)[_is_settled] = True
+    return expr
+
+
+def _is_settled(expr: ir.Expr) -> bool:
+    """Whether it has been found to be as simple as it can be, under any ranges. Most are simplified many times."""
+    return isinstance(expr, _LEAVES) or _is_settled in ir.facts_of(expr)
+
+
+def _consults_ranges(expr: ir.Expr) -> bool:
+    return isinstance(expr, ir.Op) and expr.args[0].dtype is INT64 and expr.name not in _LINEAR
+
+
+def _folded(expr: ir.Expr, ranges: Ranges) -> ir.Expr:
     match expr:
         case ir.Op("invert", (test,)) if test.dtype is BOOL:
             return _negated(test)
@@ -71,7 +91,7 @@ def _negated(test: ir.Expr) -> ir.Expr:
 
 
 def _index(expr: ir.Op, ranges: Ranges) -> ir.Expr:
-    if expr.name in ("add", "sub", "mul", "neg"):
+    if expr.name in _LINEAR:
         return linear.add(expr)
     if len(expr.args) != 2 or may_fault(expr):
         return expr
@@ -129,10 +149,8 @@ def _stmt(stmt: ir.Stmt, ranges: Ranges) -> ir.Block:
             return (replace(stmt, body=simplify_block(_without_continues(body), ranges)),)
         case ir.If(ir.Const(taken), then, otherwise):
             return simplify_block(then if taken else otherwise, ranges)
-        case ir.If(_, then, otherwise):
-            return _branch(
-                replace(stmt, then=simplify_block(then, ranges), otherwise=simplify_block(otherwise, ranges))
-            )
+        case ir.If():
+            return _branch(map_blocks(stmt, lambda arm: simplify_block(arm, ranges)))
     return (stmt,)
 
 
@@ -146,7 +164,7 @@ def _loop(loop: ir.For, ranges: Ranges) -> ir.Block:
     if runs_once and loop.kind not in ir.GPU_KINDS:
         return simplify_block(substitute(body, {loop.var: loop.start}), ranges)
     body = simplify_block(body, ranges.within(loop))
-    return (replace(loop, body=body),) if body else ()
+    return (map_blocks(loop, lambda _: body),) if body else ()
 
 
 def _without_continues(body: ir.Block) -> ir.Block:
