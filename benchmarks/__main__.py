@@ -3,11 +3,12 @@
 import argparse
 import sys
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from itertools import filterfalse
 from pathlib import Path
 
-from benchmarks import chart, report
+from benchmarks import chart, library, report
 from benchmarks.adapters import ADAPTERS
 from benchmarks.measures import MEASURES, WITHOUT_ROWS, summary
 from benchmarks.results import Results, is_ours
@@ -19,6 +20,7 @@ from benchmarks.tables import TABLES
 def listing() -> str:
     tables = {name: f"{table.caption}." for name, table in TABLES.items()}
     tables |= {name: summary(each) for name, each in WITHOUT_ROWS.items()}
+    tables["library"] = "Each function of the array library. It comes first, and has options of its own."
     parts = {"tables": tables, "measures": {name: summary(each) for name, each in MEASURES.items()}}
     return report.paragraphs(
         *("\n".join([f"{title}:", *(f"  {k:16}{v}" for k, v in part.items())]) for title, part in parts.items())
@@ -33,7 +35,7 @@ def rows_named(word: str) -> Iterator[tuple[str, str]]:
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
-    def some_of(known: Collection[str]):
+    def some_of(known: Collection[str]) -> Callable[[str], list[str]]:
         def names(text: str) -> list[str]:
             if unknown := set(text.split(",")) - set(known):
                 raise argparse.ArgumentTypeError(f"there is no {unknown.pop()!r}: choose from {', '.join(known)}")
@@ -44,18 +46,18 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__, epilog=listing())
     parser.formatter_class, option = argparse.RawDescriptionHelpFormatter, parser.add_argument
     option(
-        "words", nargs="*", default=["core", "further"], metavar="TABLE, ROW or TABLE/ROW", help="default: %(default)s"
+        "words", nargs="*", default=["core", "further"], metavar="TABLE, ROW or TABLE/ROW", help="default: core further"
     )
     option("--measure", type=some_of(MEASURES), metavar="A,B", help="default: by table, and mostly times")
-    option("--peers", type=some_of([*PEERS, OURS]), default=list(PEERS), metavar="A,B", help="default: %(default)s")
+    option("--peers", type=some_of([*PEERS, OURS]), default=list(PEERS), metavar="A,B", help=f"of {', '.join(PEERS)}")
     add_rounds_option(parser, default=None)
     option("--small", action="store_true", help="use tiny inputs, to check the rows and their peers")
     option("--json", type=Path, metavar="FILE", help="also write every time to this file")
     option("--chart", type=Path, metavar="FILE", help="also draw the ratios in this SVG file")
     options = parser.parse_args(arguments)
     options.tables = {}
-    for word in options.words:
-        if not (found := [] if word in WITHOUT_ROWS else list(rows_named(word))) and word not in WITHOUT_ROWS:
+    for word in filterfalse(WITHOUT_ROWS.__contains__, options.words):
+        if not (found := list(rows_named(word))):
             parser.error(f"there is no table or row {word!r}")
         for table, row in found if word in TABLES else found[:1]:
             options.tables.setdefault(table, {})[row] = TABLES[table].rows[row]
@@ -74,6 +76,8 @@ def columns_of(rows: Collection[Row], peers: Collection[str]) -> list[str]:
 
 
 def main(arguments: list[str]) -> int:
+    if arguments[:1] == ["library"]:
+        return library.main(arguments[1:])
     options, failed, times = parse(arguments), [], {}
     for word in filter(WITHOUT_ROWS.__contains__, options.words):
         print(WITHOUT_ROWS[word](options.rounds or 3), end="\n\n", flush=True)

@@ -121,7 +121,7 @@ def machine(rounds: int) -> str:
 
 
 def start_up(rounds: int) -> str:
-    """The first call of a product in a new process, imports included. At 256³ the time is the compiler's."""
+    """The first call of a product in a new process, imports included. The target is to be no slower than numba."""
     plain = _START_UP.format(library="numba", decorator="numba.njit", zeros="np.zeros")
     ours = _START_UP.format(library="hybrid", decorator="hybrid.kernel", zeros="output_tensor")
     programs = {"plain numba": plain, "hybrid, empty cache": ours, "hybrid, warm cache": ours}

@@ -1,7 +1,6 @@
 """Kinds of loop on which a planner can fall far behind, each as a user would write it."""
 
 import binascii
-import math
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
@@ -17,7 +16,6 @@ from benchmarks.rows import (
     Row,
     everywhere,
     normal,
-    uniform,
     whole,
 )
 from benchmarks.tables.further import well_conditioned
@@ -71,50 +69,49 @@ def _doubled_maximum(xp: ModuleType, x: Array) -> Array:
 
 
 def reassigned_bound(a):
-    """A Cholesky factor's rows, as far as the matrix is positive definite."""
-    u, n = np.triu(a), len(a)
-    for k in range(len(a)):
+    """Gaussian elimination, as far as the pivots are positive, and how far that is."""
+    u, n = a.copy(), len(a)
+    for k in range(n):
         s = u[k, k]
         if s <= 0:
             n = k + 1
             break
-        u[k, k] = math.sqrt(s)
-        for j in range(k + 1, n):
-            u[k, j] /= u[k, k]
         for i in range(k + 1, n):
-            for j in range(i, n):
-                u[i, j] -= u[k, i] * u[k, j]
-    return u
+            u[i, k] /= s
+            for j in range(k + 1, n):
+                u[i, j] -= u[i, k] * u[k, j]
+    return u, np.full(1, n, a.dtype)
 
 
 def fixed_bound(a):
-    u, n = np.triu(a), len(a)
-    for k in range(len(a)):
+    u, n = a.copy(), len(a)
+    for k in range(n):
         s = u[k, k]
         if s <= 0:
             break
-        u[k, k] = math.sqrt(s)
-        for j in range(k + 1, n):
-            u[k, j] /= u[k, k]
         for i in range(k + 1, n):
-            for j in range(i, n):
-                u[i, j] -= u[k, i] * u[k, j]
-    return u
+            u[i, k] /= s
+            for j in range(k + 1, n):
+                u[i, j] -= u[i, k] * u[k, j]
+    return u, np.full(1, n, a.dtype)
 
 
-def crc16(data):
-    result = output_tensor((1,), np.int64)
+def _eliminated(a: Array) -> tuple[Array, Array]:
+    """From the Cholesky factor, since the matrix is symmetric."""
+    lower = np.linalg.cholesky(a)
+    return np.tril(lower / lower.diagonal(), -1) + (lower * lower.diagonal()).T, np.full(1, len(a))
+
+
+def crc16(data, polynomial=0x8408):
     c = 0xFFFF
-    for n in range(len(data)):
-        v = data[n]
+    for v in data:
         for _ in range(8):
-            if (c & 1) ^ (v & 1):  # noqa: SIM108
-                c = (c >> 1) ^ 0x8408
+            if (c & 1) ^ (v & 1):
+                c = (c >> 1) ^ polynomial
             else:
-                c = c >> 1
+                c >>= 1
             v >>= 1
-    result[0] = c
-    return result
+    return np.full(1, c)
 
 
 def _crc16_by_binascii(data: Array) -> Array:
@@ -192,9 +189,9 @@ def _two_products_at_once(a, x, y):
     return left, parts.sum(0)
 
 
-def _cholesky(kernel: Function, **more: Any) -> Row:
-    inputs = [well_conditioned(600, False)], [well_conditioned(9, False)]
-    return Row(kernel, *inputs, reference=lambda a: np.linalg.cholesky(a).T, numba=[Loops("")], **more)
+def _elimination(kernel: Function, **more: Any) -> Row:
+    inputs = [well_conditioned(500, False)], [well_conditioned(9, False)]
+    return Row(kernel, *inputs, reference=_eliminated, numba=[Loops("")], **more)
 
 
 _ROWS = {
@@ -207,8 +204,8 @@ _ROWS = {
         maximum_filter, [(1000, 1200)], [(17, 19)], **everywhere(_doubled_maximum, compiled=[]),
         numba=[Loops(function=_separable_maximum, zeros=False)],
     ),
-    "fixed_bound": _cholesky(fixed_bound),
-    "reassigned_bound": _cholesky(reassigned_bound, baseline="fixed_bound"),
+    "fixed_bound": _elimination(fixed_bound),
+    "reassigned_bound": _elimination(reassigned_bound, baseline="fixed_bound"),
     "crc16": Row(
         crc16, [whole("uint8", 0, 256, 200_000)], [whole("uint8", 0, 256, 9)], dtype="int64",
         reference=_crc16_by_binascii, numba=[Loops("")],
@@ -237,28 +234,19 @@ _ROWS = {
 WEAK_SPOTS = {name: replace(row, target=row.target or 0.9) for name, row in _ROWS.items()}
 
 
-def scratch_row(x, rates):
-    """For each rate, the peak of a signal that is smoothed forwards and then backwards."""
-    y = output_tensor(rates.shape, x.dtype)
-    for i in range(len(rates)):
-        t = np.zeros(len(x), x.dtype)
-        for j in range(1, len(x)):
-            t[j] = rates[i] * t[j - 1] + x[j]
-        back = np.float32(0)
-        for j in range(len(x) - 1, -1, -1):
-            back = rates[i] * back + t[j]
-            y[i] = max(y[i], back)
+def scratch_row(periods, gain):
+    """Each column repeats to make a long signal, which is smoothed forwards and then backwards."""
+    y = output_tensor((periods.shape[1],), periods.dtype)
+    for i in range(periods.shape[1]):
+        t = np.zeros(len(gain), periods.dtype)
+        s = periods[0, i]
+        for k in range(len(t)):
+            s = 0.5 * s + gain[k] * periods[k % 8, i]
+            t[k] = s
+        for k in range(len(t)):
+            s = 0.25 * s + t[len(t) - 1 - k]
+        y[i] = s
     return y
-
-
-def _smoothed_peaks(x: Array, rates: Array) -> Array:
-    def decayed(signal: Array, rate: float) -> Array:
-        """By doubling. At rates under a half, 64 terms are all that count."""
-        for step in (1, 2, 4, 8, 16, 32):
-            signal[step:] += rate**step * signal[:-step]
-        return signal
-
-    return np.array([max(0, decayed(decayed(np.append(0, x[1:]), rate)[::-1], rate).max()) for rate in rates])
 
 
 def reduced_broadcast(a, b):
@@ -278,8 +266,8 @@ def _nearest_as_loops(a, b):
 
 SCRATCH = {
     "scratch_row": Row(
-        scratch_row, [(2_000_000,), uniform(128, high=0.5)], [(19,), uniform(3, high=0.5)], reference=_smoothed_peaks,
-        numba=[Loops()],
+        scratch_row, [(8, 128), (2_000_000,)], [(8, 3), (19,)], numba=[Loops()],
+        reference=lambda periods, gain: scratch_row(periods, gain[:40]),  # later samples have decayed to nothing
     ),
     "reduced_broadcast": Row(
         reduced_broadcast, [(8000, 16), (6000, 16)], [(7, 3), (9, 3)],
