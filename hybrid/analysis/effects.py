@@ -48,6 +48,9 @@ class Effects:
         found = transform(expr, current)
         return found if node_count(found) <= _LARGEST else ir.Var(_UNKNOWN, expr.dtype)
 
+    def holds(self, buffer: ir.Buffer, value: ir.Expr) -> bool:
+        return self.elements[buffer] is not None and self.values[buffer] == value
+
     def after(self, block: Sequence[ir.Stmt], depth: int = 0) -> "Effects":
         """For a block that has no jump or call. Faults are ignored."""
         now = replace(self, elements=dict(self.elements), values=dict(self.values))

@@ -11,11 +11,25 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hybrid.analysis.dependence import sole_reducer
-from hybrid.ir import build
+from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT64, DType
 from hybrid.ir.operators import OPERATORS, may_reorder
-from hybrid.ir.traversal import accesses, find, may_fault, results_of, touched, walk, written
+from hybrid.ir.rebuilding import substitute
+from hybrid.ir.traversal import (
+    accesses,
+    allocated,
+    find,
+    is_arithmetic,
+    loops_in,
+    may_fault,
+    results_of,
+    touched,
+    variables,
+    vars_of,
+    walk,
+    written,
+)
 
 LINEAR, DELAY = "linear", "delay"
 _Parts = tuple[ir.Expr | None, ir.Expr | None]  # a scale and a term, where None is none at all
@@ -67,6 +81,19 @@ def scans_of(program: ir.Program, loop: ir.For) -> list[Scan] | None:
     return sorted(scans, key=lambda scan: scan.last)
 
 
+def previous_element(loop: ir.For, buffer: str) -> ir.Load | None:
+    """A load of the tensor's element that the iteration before has written, as `y[i - 1]` is after `y[i]`."""
+    uses = [use for use in accesses(loop.body) if use.buffer.name == buffer and use.buffer not in allocated(loop.body)]
+    inner = vars_of(loops_in(loop.body))
+    uses = [use for use in uses if is_arithmetic(use.indices) and loop.var in variables(use.indices) - inner]
+    for write in (use for use in uses if isinstance(use, ir.Store | ir.Update) and not variables(use.indices) & inner):
+        before = substitute(write.indices, {loop.var: linear.sub(loop.var, 1)})
+        for load in (use for use in uses if isinstance(use, ir.Load)):
+            if all(linear.sub(a, b) == build.ZERO for a, b in zip(load.indices, before, strict=True)):
+                return load
+    return None
+
+
 def link_of(value: ir.Expr, state: ir.Load, strict: bool) -> Link | None:
     dtype = state.dtype
     if not _uses(value, state):
@@ -76,8 +103,8 @@ def link_of(value: ir.Expr, state: ir.Load, strict: bool) -> Link | None:
     for op in dict.fromkeys(each.name for each in find(value, ir.Op) if OPERATORS[each.name].identity):
         if not (op == "mul" and dtype.is_float) and (term := _term(value, state, op)):
             return Link(op, term)
-    scale, term = as_linear(value, state, FLOAT64 if dtype.is_float else dtype) or (None, None)
-    return Link(LINEAR, term, scale) if scale else None
+    parts, exact = (as_linear(value, state, each) for each in (dtype, FLOAT64 if dtype.is_float else dtype))
+    return Link(LINEAR, parts[1], exact[0]) if parts and exact else None
 
 
 def _uses(expr: ir.Expr, state: ir.Load) -> bool:
