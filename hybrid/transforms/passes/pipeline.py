@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from hybrid.ir.nodes import Program
 from hybrid.ir.verifier import verify
 from hybrid.transforms.passes import reductions
+from hybrid.transforms.passes.broadcasts import version_broadcasts
 from hybrid.transforms.passes.checks import bound_scalars, hoist_checks, remove_proved_checks
 from hybrid.transforms.passes.jam import unroll_and_jam
 from hybrid.transforms.passes.lengths import fix_lengths, trim_tensors
@@ -34,6 +35,7 @@ BEFORE_SCHEDULING: tuple[Pass, ...] = (
     fix_lengths,
     forward_temporaries,
     inline_index_maps,
+    version_broadcasts,
     hoist_checks,
     inline_scalars,
     remember_best_scores,
