@@ -19,6 +19,7 @@ from hybrid.planning.arrange import arrange
 from hybrid.planning.costs import Costs, CpuCosts
 from hybrid.planning.cpu import precomputation
 from hybrid.planning.cpu.contractions.driver import Contractions
+from hybrid.planning.cpu.convolutions import turn_images
 from hybrid.planning.cpu.distribution import distribute_ordered_loop
 from hybrid.planning.cpu.factorisations import plan_factorisation
 from hybrid.planning.cpu.lanes import plan_shared_sums
@@ -32,6 +33,7 @@ from hybrid.planning.cpu.time_tiles import plan_time_steps, stepped_loops
 from hybrid.planning.cpu.vector_axes import limit_lengths, prepare_vector_axes, sink_row_sums
 from hybrid.planning.cpu.wavefronts import peel_lone_iteration, plan_wavefronts
 from hybrid.planning.fusion.driver import fuse
+from hybrid.planning.reindexing import gather_scatters, split_phases
 from hybrid.planning.schedule import Schedule, give_up, is_scheduled, outermost_loops
 from hybrid.planning.targets import Machine
 from hybrid.transforms.rewrites import Simplify, Specialise
@@ -62,6 +64,7 @@ def _prepare(schedule: Schedule, costs: CpuCosts) -> None:
     """Each nest is brought to its usual form before fusion, and what fusion leaves is made fit for vectors."""
     limit_lengths(schedule)
     rescale_once(schedule)
+    gather_scatters(schedule, costs)
     precompute_sums(schedule, costs)
     store_operands(schedule, costs)
     turn_columns(schedule, costs)
@@ -69,8 +72,10 @@ def _prepare(schedule: Schedule, costs: CpuCosts) -> None:
     sink_row_sums(schedule, costs)
     with schedule.optional("fusion"):
         fuse(schedule, costs.target, whole=stepped_loops(schedule))
+    split_phases(schedule, costs)
     tabulate(schedule, costs)
     precomputation.put_channels_last(schedule, costs)
+    turn_images(schedule, costs)
     prepare_vector_axes(schedule, costs)
     partition_scatters(schedule, costs)
 
