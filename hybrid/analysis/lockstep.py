@@ -1,5 +1,6 @@
 """What differs from one iteration of a loop to the next, when several run in lock-step."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from hybrid.analysis.places import Guard, statement_paths
@@ -31,11 +32,12 @@ def has_exits(block: Block) -> bool:
     return any(isinstance(stmt, While | Break) for stmt in statements(block))
 
 
-def varying_in(loop: For) -> Varying:
+def varying_in(loop: For, scanned: Iterable[Buffer] = ()) -> Varying:
+    """`scanned` are the scalars that it carries."""
     private = allocated(loop.body)
     paths = statement_paths(loop.body)
     writes = [(s, path) for s, path in paths if isinstance(s, Store | Update) and s.buffer in private]
-    varying = Varying(loop.var, frozenset())
+    varying = Varying(loop.var, frozenset(scanned))
 
     def diverges(frame: For | Guard) -> bool:
         if isinstance(frame, For):
