@@ -6,6 +6,7 @@ also fills the block first, so that the block stays in one core's caches.
 
 from itertools import takewhile
 
+from hybrid.analysis.contractions import has_contraction
 from hybrid.analysis.places import Path, access_paths, loops_on
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import Access, accesses, allocated, find, loops_in, touched, variables, written
@@ -31,6 +32,8 @@ def _partition(schedule: Schedule, costs: CpuCosts, nest: ir.For, target: ir.Buf
     row_bytes = min(_row_bytes(costs, use, path) for use, path in access_paths((nest,), target))
     if row_bytes < _SHORTEST_ROW or not pays(costs, costs.best((nest,))):
         give_up("its rows are too short to be worth passing over")
+    if has_contraction(nest):
+        give_up("each task would repeat its products")
     if schedule.is_parallel(nest) or schedule.is_ordered(nest):
         give_up("it is not only the scatter that keeps it from threads")
     name = _isolated(schedule, costs, nest, target)
