@@ -1,11 +1,12 @@
 """What differs from one iteration of a loop to the next, when several run in lock-step."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from hybrid.analysis.places import Guard, statement_paths
-from hybrid.ir.nodes import Block, Break, Buffer, For, Load, Store, Update, Var, While
-from hybrid.ir.traversal import Tree, allocated, jumps, statements, walk
+from hybrid.analysis.dependence import Dependence, backward, carried
+from hybrid.analysis.places import Guard, Place, statement_paths
+from hybrid.ir.nodes import Allocate, Block, Break, Buffer, For, Load, Store, Update, Var, While
+from hybrid.ir.traversal import Tree, allocated, jumps, loops_in, may_fault, results_of, statements, walk, written
 
 SHUFFLED_STRIDE = 4  # up to this stride, an access is whole vectors and a shuffle; past it, one element at a time
 
@@ -25,6 +26,22 @@ class Varying:
 
     def affects_by_data(self, tree: Tree) -> bool:
         return any(isinstance(node, Load) and node.buffer in self.scalars for node in walk(tree))
+
+
+def dependences_in_lanes(place: Place, loop: For) -> list[Dependence]:
+    """Those that would matter if each statement ran for several iterations before the next.
+
+    Where the loads all come before the stores, it does no harm that later iterations overwrite what was loaded.
+    """
+    found, body = carried(place, loop), loop.body
+    at = next((at for at, stmt in enumerate(body) if any(each.shape for each in written((stmt,)))), 0)
+    shares_scalars = any(not each.shape for each in results_of(body[at:]) if each not in allocated(body))
+    if not (found and at) or loops_in(body) or has_exits(body) or may_fault(loop) or shares_scalars:
+        return found
+    stores = replace(loop, body=(*map(Allocate, allocated(body[:at])), *body[at:]))
+    if carried(place, stores) or backward(place, stores, body[:at], stores.body):
+        return found
+    return [each for each in found if each.buffer not in written(body[at:])]
 
 
 def has_exits(block: Block) -> bool:

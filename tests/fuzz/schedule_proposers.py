@@ -359,6 +359,9 @@ PROPOSERS = {
     "Lanes that share elements": Proposer(
         lambda s: r.SetKind(s.name, LoopKind.VECTOR, s.pick([2, 4, 8]), atomic=True), (programs.neighbours,)
     ),
+    "Lanes that load before they store": Proposer(
+        lambda s: r.SetKind(s.name, LoopKind.VECTOR, s.pick([2, 4, 8])), (programs.in_place,), after=(r.NameValue,)
+    ),
     r.Unschedule: Proposer(plain(r.Unschedule), (programs.neighbours,)),
     r.NonTemporal: Proposer(lambda s: r.NonTemporal(s.name, s.target(ir.Store))),
     r.Prefetch: Proposer(lambda s: r.Prefetch(s.name, s.tensor().name, s.pick([-9, 1, 2**40])), after=(r.SetKind,)),

@@ -53,7 +53,8 @@ PROPOSERS = {
     for table in sorted(Path(__file__).parent.glob("*_proposers.py"))
     for kind, proposer in import_module(f"tests.fuzz.{table.stem}").PROPOSERS.items()
 }
-STRUCTURAL = [kind for kind in PROPOSERS if kind not in (SetKind, Prefetch, "Lanes that share elements")]
+ON_CPU = (Prefetch, "Lanes that share elements", "Lanes that load before they store")
+STRUCTURAL = [kind for kind in PROPOSERS if kind not in (SetKind, *ON_CPU)]
 
 
 def name_of(kind):
@@ -85,7 +86,7 @@ class Case:
             if self.expected is not None:
                 break
         self.schedule, self.latest, self.forms = Schedule(program), None, {}
-        self.on_gpu = focus not in (Prefetch, "Lanes that share elements") and draw.random() < 0.35
+        self.on_gpu = focus not in ON_CPU and draw.random() < 0.35
         self.most_work = max(MOST_WORK, 2 * work(program))
 
     def run(self):

@@ -22,7 +22,7 @@ from hybrid.transforms.rewrites import NonTemporal, Prefetch
 from tests.codegen.test_vector_code import check, ramp
 from tests.planning.test_planner import AVX512, blank, whole_numbers
 from tests.support.scheduling import prepared
-from tests.support.stages import TINY, canonical, run_planned, translated
+from tests.support.stages import TINY, canonical, run_planned, run_scheduled, translated
 
 
 def over_cells(body):
@@ -228,3 +228,31 @@ def test_lanes_leave_nested_loops_at_their_own_times():
             out[i] += 100 * steps
 
     check(wander, ramp(21, "int64"), ramp(21, "int64"), ramp(21, "int64"))
+
+
+def pascal(x):
+    for _ in range(9):
+        for j in range(len(x) - 1, 0, -1):
+            x[j] = x[j] + x[j - 1]
+
+
+def echo(x):
+    for i in range(2000, len(x)):
+        x[i] += 3 * x[i - 2000]
+
+
+def gated(x):
+    level = x[0]
+    for i in range(len(x)):
+        level = max(level - 7, (x[i] * x[i] + 5) * (x[i] - 3) * (x[i] + 9) * (x[i] ^ 4) % 64) ^ 1
+        x[i] = (level * level + 3) * (level - 1) * (level + 2) * (level ^ 5)
+
+
+@pytest.mark.parametrize("function", [pascal, echo, gated])
+def test_an_ordered_loop_gets_vectors_for_the_work_that_does_not_wait(function):
+    x = np.random.default_rng(0).integers(-9, 9, 9001, "int32")
+    schedule = plan(canonical(function, x), AVX512)
+    assert of_kind(schedule.program, LoopKind.VECTOR)
+    [found] = run_scheduled(schedule.program, x)
+    function(x)
+    assert_array_equal(found, x)

@@ -381,6 +381,15 @@ for i in range(n):
         {x[i, j] = x[i, j] * 3 + u|d[i] = d[i] * 3 + d[0]|d[0] = u * d[0] + 1}
         x[i, j] += s * u""",
 )
+in_place = variations(
+    """
+for i in range(n):
+    for j in range(1, m - 1):
+        u = b[i, {j + 1|j - 1|j|1|m - 1 - j}] * 3 + {a[i, 0]|x[i, j + 1]|x[i, j - 1]}
+        {pass|d[i] += u|w = b[i, j + 1]; x[i, j] = w}
+        {|if u > 2: }b[i, {j|j|j + 1|j // 2}] {=|+=} u + {1|b[i, j]|b[i, j + 1]|b[i, j - 1]}
+        {pass|x[i, j] = u|x[i, j] = b[i, j + 1]|x[i, j] = b[i, j]}""",
+)
 
 EVERY_FAMILY = (
     *[neighbours] * 6,

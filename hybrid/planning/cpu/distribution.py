@@ -1,12 +1,13 @@
 """Loop distribution: an ordered loop is cut apart, a strip at a time, where that frees most of its work for vectors.
 
-That parts a recurrence from the work before and after it, and the loads of `v[i] = v[i] + v[i + 1]` from its stores.
-A strip also frees a loop whose iterations wait only for those far behind.
+That parts a recurrence from the work before and after it. A strip also frees a loop whose iterations wait only for
+those far behind. One like `v[i] = v[i] + v[i + 1]` needs no cut: a vector's loads only have to come before its stores.
 """
 
 from collections.abc import Iterator
 from itertools import pairwise
 
+from hybrid.analysis.lockstep import dependences_in_lanes
 from hybrid.analysis.places import loops_on
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
@@ -16,7 +17,6 @@ from hybrid.ir.traversal import (
     loops_in,
     may_fault,
     own_tensors,
-    results_of,
     touched,
     value_operands,
     variables,
@@ -24,7 +24,7 @@ from hybrid.ir.traversal import (
 from hybrid.planning.costs import CpuCosts
 from hybrid.planning.cpu.threads import Sharing, mark_shared, share_out
 from hybrid.planning.schedule import PlanNest, Schedule, give_up
-from hybrid.transforms.rewrites import Fuse, NameValue, Shrink
+from hybrid.transforms.rewrites import Fuse, NameValue, SetKind, Shrink
 
 _SHORTEST, _STRIP = 8, 64  # vectors
 _WORTH_PARTING = 3  # cycles
@@ -40,18 +40,28 @@ def distribute_ordered_loop(schedule: Schedule, costs: CpuCosts, plan_any: PlanN
     before = costs.best((loop,))
     if before * costs.trips(*loops_on(schedule.find(loop.name)[1].path)) < costs.target.launch_cycles:
         give_up("it is small")
-    strips, inner = schedule.split(loop.name, _STRIP * costs.lanes(loop.body), "strip")
-    if not costs.vectorisable(schedule.loop(inner)):
-        _name_values(schedule, costs, inner)
+    _name_values(schedule, costs, loop.name)
+    strided = any(abs(costs.stride(use, loop.var) or 0) > 1 for use in costs.memory_accesses(loop.body))
+    in_lanes = SetKind(loop.name, ir.LoopKind.VECTOR, costs.lanes(loop.body) * (1 if strided else 2))
+    is_whole = not dependences_in_lanes(*schedule.find(loop.name)[::-1])
+    pieces = [] if is_whole else _in_strips(schedule, costs, loop.name, before)
+    sharing = share_out(schedule, costs, [each.name for each in outer]) if threads else Sharing([])
+    if is_whole:
+        schedule.apply(in_lanes)
+    for piece in (*pieces, *sharing.unplanned):
+        plan_any(piece, False)
+    mark_shared(schedule, costs, sharing.shared, sharing.cycles)
+
+
+def _in_strips(schedule: Schedule, costs: CpuCosts, name: str, cycles: float) -> list[str]:
+    """Gives the pieces that can be vectorised."""
+    strips, inner = schedule.split(name, _STRIP * costs.lanes(schedule.loop(name).body), "strip")
     pieces = _pieces(schedule, costs, inner)
     for buffer in own_tensors(schedule.loop(strips).body):
         any(schedule.tries(Shrink(piece, buffer.name)) for piece in pieces)
-    if costs.best((schedule.loop(strips),)) * _LEAST_GAIN > before:
+    if costs.best((schedule.loop(strips),)) * _LEAST_GAIN > cycles:
         give_up("too little of it can be vectorised")
-    sharing = share_out(schedule, costs, [each.name for each in outer]) if threads else Sharing([])
-    for piece in (*(piece for piece in pieces if costs.vectorisable(schedule.loop(piece))), *sharing.unplanned):
-        plan_any(piece, False)
-    mark_shared(schedule, costs, sharing.shared, sharing.cycles)
+    return [piece for piece in pieces if costs.vectorisable(schedule.loop(piece))]
 
 
 def _name_values(schedule: Schedule, costs: CpuCosts, name: str) -> None:
@@ -64,7 +74,7 @@ def _name_values(schedule: Schedule, costs: CpuCosts, name: str) -> None:
 
 
 def _worth_naming(costs: CpuCosts, loop: ir.For, stmt: ir.Stmt) -> list[ir.Expr]:
-    state = set(results_of(loop.body))
+    state = {dependence.buffer for dependence in costs.schedule.carried(loop)}
     if not isinstance(stmt, ir.Store | ir.Update) or not touched(stmt.value) & state:
         return []
     scalars: list[ir.Expr] = [load for load in find(stmt.value, ir.Load) if load.buffer in state and not load.indices]
@@ -84,7 +94,7 @@ def _reads_back(costs: CpuCosts, loop: ir.For, store: ir.Store | ir.Update) -> b
 
 
 def _free_parts(expr: ir.Expr, state: set[ir.Buffer]) -> Iterator[ir.Expr]:
-    """The largest parts that read nothing which the loop changes."""
+    """The largest parts that read nothing which the loop carries."""
     if touched(expr) & state:
         for operand in value_operands(expr):
             yield from _free_parts(operand, state)

@@ -16,6 +16,7 @@ from hybrid.ir.rebuilding import Names, clone, map_blocks, renamed, substitute
 from hybrid.ir.traversal import is_arithmetic, jumps, results_of, statements, variables
 from hybrid.transforms.rewrites.step import Step, replace_loop
 
+_LATEST = 2**16  # every phase up to the latest time is gone through, however few steps there really are
 _LARGEST = 2**48  # so that no bound overflows
 
 
@@ -53,8 +54,8 @@ class TileInTime(Step):
         if not len(sweeps) == len(skew.rows) == len(skew.lags) or min(skew.period, *skew.lags) < 0:
             raise self.refusal(f"it has {len(sweeps)} sweeps, and each needs a row and a lag", loop)
         latest = skew.period * max(steps - 1, 0) + max(skew.lags)
-        if min(self.strip, self.strips) < 1 or max(height, latest) > LARGEST_SIZE:
-            raise self.refusal("its tiles are empty, or too large", loop)
+        if min(self.strip, self.strips) < 1 or height > LARGEST_SIZE or latest > _LATEST:
+            raise self.refusal("its tiles are empty or too large, or it has too many steps", loop)
         for (sweep, _), row in zip(sweeps, skew.rows, strict=True):
             self._require_row(place.within(loop), sweep, row)
         self._require_small(place, loop.start)
