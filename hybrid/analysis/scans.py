@@ -32,6 +32,7 @@ from hybrid.ir.traversal import (
 )
 
 LINEAR, DELAY = "linear", "delay"
+_FARTHEST = 4  # iterations back, that an element may be carried for
 _Parts = tuple[ir.Expr | None, ir.Expr | None]  # a scale and a term, where None is none at all
 
 
@@ -82,16 +83,23 @@ def scans_of(program: ir.Program, loop: ir.For) -> list[Scan] | None:
 
 
 def previous_element(loop: ir.For, buffer: str) -> ir.Load | None:
-    """A load of the tensor's element that the iteration before has written, as `y[i - 1]` is after `y[i]`."""
-    uses = [use for use in accesses(loop.body) if use.buffer.name == buffer and use.buffer not in allocated(loop.body)]
-    inner = vars_of(loops_in(loop.body))
-    uses = [use for use in uses if is_arithmetic(use.indices) and loop.var in variables(use.indices) - inner]
-    for write in (use for use in uses if isinstance(use, ir.Store | ir.Update) and not variables(use.indices) & inner):
-        before = substitute(write.indices, {loop.var: linear.sub(loop.var, 1)})
-        for load in (use for use in uses if isinstance(use, ir.Load)):
-            if all(linear.sub(a, b) == build.ZERO for a, b in zip(load.indices, before, strict=True)):
-                return load
-    return None
+    """A load of an element that the iteration before has used, as `y[i - 1]` is after `y[i]`: the farthest back."""
+    inner, private = vars_of(loops_in(loop.body)), allocated(loop.body)
+    uses = [use for use in accesses(loop.body) if use.buffer.name == buffer and use.buffer not in private]
+    uses = [use for use in uses if is_arithmetic(use.indices) and not variables(use.indices) & inner]
+
+    def is_same(first: ir.Indices, second: ir.Indices) -> bool:
+        return all(linear.sub(a, b) == build.ZERO for a, b in zip(first, second, strict=True))
+
+    found = None
+    loads = [use for use in uses if isinstance(use, ir.Load) and loop.var in variables(use.indices)]
+    for write in (use for use in uses if isinstance(use, ir.Store | ir.Update)):
+        for back in range(1, _FARTHEST + 1):
+            before = substitute(write.indices, {loop.var: linear.sub(loop.var, back)})
+            if not (load := next((each for each in loads if is_same(each.indices, before)), None)):
+                break
+            found = load
+    return found
 
 
 def link_of(value: ir.Expr, state: ir.Load, strict: bool) -> Link | None:

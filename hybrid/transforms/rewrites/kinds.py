@@ -4,12 +4,14 @@ On a GPU, a launch's blocks are marked before its threads. Iterations may share 
 it. A scalar of their block is then reduced across its threads, and an element in memory is updated atomically.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from hybrid.analysis.dependence import Dependence, carried, sole_reducer
-from hybrid.analysis.lockstep import varying_in
+from hybrid.analysis.lockstep import dependences_in_lanes, varying_in
 from hybrid.analysis.places import Guard, Path, Place, band, loops_on
+from hybrid.analysis.scans import scans_of
 from hybrid.ir import nodes as ir
 from hybrid.ir import traversal
 from hybrid.ir.nodes import LoopKind, in_register
@@ -28,13 +30,14 @@ class SetKind(Step):
     kind: LoopKind
     width: int = 1
     atomic: bool = False  # the lanes of a CPU's vector may accumulate into the same elements of a tensor
+    scans: bool = False  # they may carry scalars from lane to lane
     restructures = False
 
     def describe(self) -> str:
         return {
             LoopKind.SERIAL: f"run {self.loop} in order",
             LoopKind.PARALLEL: f"run {self.loop} on threads",
-            LoopKind.VECTOR: f"vectorise {self.loop}, {self.width} wide",
+            LoopKind.VECTOR: f"vectorise {self.loop}, {self.width} wide" + ", as a scan" * self.scans,
             LoopKind.JAM: f"unroll and jam {self.loop} by {self.width}",
             LoopKind.UNROLL: f"unroll {self.loop} by {self.width}",
             LoopKind.BLOCK: f"run {self.loop} on the blocks of a grid",
@@ -49,17 +52,23 @@ class SetKind(Step):
             raise self.refusal(f"the width must be a power of two, from 2 to {WIDEST_VECTOR}", loop)
         if reason := _misplaced(place, loop, self.kind):
             raise self.refusal(reason, loop)
-        dependences = [] if self.kind in (LoopKind.SERIAL, LoopKind.UNROLL) else carried(place, loop)
+        on_gpu = any(outer.kind in ir.GPU_KINDS for outer in loops_on(place.path))
+        conflicts = dependences_in_lanes if self.kind is LoopKind.VECTOR and not on_gpu else carried
+        dependences = [] if self.kind in (LoopKind.SERIAL, LoopKind.UNROLL) else conflicts(place, loop)
+        if (self.atomic or self.scans) and (self.kind is not LoopKind.VECTOR or on_gpu):
+            raise self.refusal("only the vectors of a CPU can choose to share elements", loop)
+        scanned = [scan.store.buffer for scan in scans_of(program, loop) or ()] if self.scans else []
+        if self.scans and not scanned:
+            raise self.refusal("it carries no scalar, or one that is not assigned once from scalars", loop)
+        dependences = [each for each in dependences if each.buffer not in scanned]
         if self.atomic:
-            if self.kind is not LoopKind.VECTOR or any(outer.kind in ir.GPU_KINDS for outer in loops_on(place.path)):
-                raise self.refusal("only the vectors of a CPU can choose to share elements", loop)
             shared = [each for each in dependences if each.reducer and not in_register(program, each.buffer)]
             loop, dependences = _with_atomics(place, loop, shared), [d for d in dependences if d not in shared]
         if self.kind in ir.GPU_KINDS:
             if reason := _gpu_obstacle(place, loop, self.kind, self.width, dependences):
                 raise self.refusal(reason, loop)
             loop = _with_atomics(place, loop, dependences)
-        elif reason := obstacle(program, loop, self.kind, dependences):
+        elif reason := obstacle(program, loop, self.kind, dependences, scanned):
             raise self.refusal(reason, loop)
         return replace_loop(program, self.loop, replace(loop, kind=self.kind, width=self.width))
 
@@ -75,11 +84,17 @@ def _misplaced(place: Place, loop: ir.For, kind: LoopKind) -> str | None:
     return None
 
 
-def obstacle(program: ir.Program, loop: ir.For, kind: LoopKind, dependences: list[Dependence]) -> str | None:
+def obstacle(
+    program: ir.Program,
+    loop: ir.For,
+    kind: LoopKind,
+    dependences: list[Dependence],
+    scanned: Collection[ir.Buffer] = (),
+) -> str | None:
     """Why the loop's iterations cannot run in this way, if they cannot."""
     if kind is LoopKind.SERIAL:
         return None
-    if (reason := control_obstacle(loop, kind)) or kind is LoopKind.UNROLL:
+    if (reason := control_obstacle(loop, kind, scanned)) or kind is LoopKind.UNROLL:
         return reason
     for dependence in dependences:
         private_parts = kind is LoopKind.VECTOR and in_register(program, dependence.buffer)
@@ -87,14 +102,14 @@ def obstacle(program: ir.Program, loop: ir.For, kind: LoopKind, dependences: lis
             return dependence.describe()
     # Threads and lanes work on copies of a scalar, so even one iteration's lone store to it would be lost.
     for scalar in traversal.results_of(loop.body):
-        if in_register(program, scalar) and kind is not LoopKind.JAM:
+        if in_register(program, scalar) and kind is not LoopKind.JAM and scalar not in scanned:
             op = sole_reducer(traversal.accesses(loop.body, scalar))
             if not (kind is LoopKind.VECTOR and op and may_reorder(scalar.dtype, program.strict)):
                 return f"it assigns {scalar.name}, which outlives an iteration"
     return None
 
 
-def control_obstacle(loop: ir.For, kind: LoopKind) -> str | None:
+def control_obstacle(loop: ir.For, kind: LoopKind, scanned: Collection[ir.Buffer] = ()) -> str | None:
     """The part of `obstacle` that concerns control flow and private storage."""
     if any(isinstance(jump, ir.Break) or kind is not LoopKind.PARALLEL for jump in traversal.jumps(loop.body)):
         return "a break or continue leaves it"
@@ -105,7 +120,7 @@ def control_obstacle(loop: ir.For, kind: LoopKind) -> str | None:
     if tensors := sorted(buffer.name for buffer in traversal.allocated(loop.body) if buffer.shape):
         return f"each iteration has its own tensor {tensors[0]}"
     if kind is LoopKind.VECTOR and (inner_loops := traversal.loops_in(loop.body)):
-        varying = varying_in(loop)
+        varying = varying_in(loop, scanned)
         for inner in inner_loops:
             if varying.affects((inner.start, inner.stop)):
                 return f"the length of {inner.name} differs between iterations"
@@ -127,6 +142,9 @@ def _gpu_obstacle(place: Place, loop: ir.For, kind: LoopKind, width: int, depend
         return reason
     if inner := next((each for each in traversal.loops_in(loop.body) if each.kind in ir.GPU_KINDS), None):
         return f"{inner.name} is already a {inner.kind.value} loop"
+    vectors = (each for each in traversal.loops_in(loop.body) if each.kind is LoopKind.VECTOR)
+    if scan := next((each for each in vectors if scans_of(place.program, each)), None):
+        return f"{scan.name} is a scan in the lanes of a CPU"
     if kind is LoopKind.MATRIX:
         return _not_a_fragment(place, loop, dependences)
     is_block = kind is LoopKind.BLOCK
