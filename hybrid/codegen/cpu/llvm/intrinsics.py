@@ -228,6 +228,8 @@ def define(wanted: Intrinsic, operands: tuple[NumbaType, ...]) -> Typed:
             return _type(_dtype(operands[1])), _first_where
         case "lane", ():
             return _type(operands[0].element), lambda e, vector, number: e.builder.extract_element(vector, number)
+        case "shuffle", order:
+            return operands[0], lambda e, first, second: e.shuffle(first, [*map(int, order)], second)
         case "reduce", (str(name),):
             dtype = operands[0].element
             return _type(dtype), lambda e, vector: arithmetic.reduce_lanes(e, name, dtype, vector)
