@@ -58,7 +58,8 @@ def trial_of(row, adapter, formulation):
 
 
 def rows_of(*tables):
-    return [pytest.param(row, id=f"{table}/{name}") for table in tables for name, row in TABLES[table].rows.items()]
+    rows = {name: row for table in tables for name, row in TABLES[table].rows.items()}
+    return [pytest.param(row, id=name) for name, row in rows.items()]
 
 
 @pytest.mark.parametrize("row", rows_of("core"))
@@ -79,10 +80,11 @@ def test_kernels_agree_with_their_references_and_their_peers(row):
     if not row.backward:
         inputs = row.inputs(small=True)
 
-        def interpreted(*arguments):
-            return hybrid.kernel(row.kernel).interpret(*(x if isinstance(x, int) else to_numpy(x) for x in arguments))
+        @np.errstate(over="ignore")  # hashes wrap round
+        def as_written(*arguments):
+            return row.kernel(*(x if isinstance(x, int) else to_numpy(x) for x in arguments))
 
-        result = row.around(interpreted)(*(map(to_torch, inputs) if row.torch else inputs))
+        result = row.around(as_written)(*(map(to_torch, inputs) if row.torch else inputs))
         assert not row.defect(result, row.expected(inputs))
 
 
@@ -123,7 +125,7 @@ def test_expected_gradients_match_differences_and_each_is_enforced(row):
     pytest.importorskip("torch")
     *inputs, dout = given = [x.astype("float64") for x in row.inputs(small=True)]
     steps = [1e-7 * np.random.default_rng(1).standard_normal(x.shape) for x in inputs]
-    ahead, behind = (row.kernel.interpret(*map(move, inputs, steps)) for move in (np.add, np.subtract))
+    ahead, behind = (row.kernel.__wrapped__(*map(move, inputs, steps)) for move in (np.add, np.subtract))
     _, *others, last = row.expected(given)
     assert sum(map(np.vdot, [*others, last], steps)) == pytest.approx(np.vdot(ahead - behind, dout) / 2, rel=1e-5)
     assert row.error((ahead, *others, last), given) <= 1
