@@ -54,10 +54,13 @@ def round_lone_products(program: ir.Program) -> ir.Program:
     A back end fuses the multiply of every Update, and other arithmetic must keep NumPy's bits.
     """
 
+    known: dict[tuple[ir.Var, ir.Buffer], bool] = {}
+
     def stored(update: ir.Stmt, place: Place) -> ir.Stmt:
         if not isinstance(update, ir.Update):
             return update
-        if update.op != "add" or not update.buffer.dtype.is_float or update.atomic or _accumulates(update, place):
+        is_sum = update.op == "add" and update.buffer.dtype.is_float and not update.atomic
+        if not is_sum or _accumulates(update, place, known):
             return update
         element, term = ir.Load(update.buffer, update.indices), update.value
         is_negated = isinstance(term, ir.Op) and term.name == "neg"
@@ -67,7 +70,7 @@ def round_lone_products(program: ir.Program) -> ir.Program:
     return program if program.strict else replace(program, body=map_statements(program.body, Place(program), stored))
 
 
-def _accumulates(update: ir.Update, place: Place) -> bool:
+def _accumulates(update: ir.Update, place: Place, known: dict[tuple[ir.Var, ir.Buffer], bool]) -> bool:
     """Whether some loop around it adds to an element again and again, and only then does anything else with it."""
     buffer = update.buffer
     for depth, frame in reversed(list(enumerate(place.path))):
@@ -82,11 +85,17 @@ def _accumulates(update: ir.Update, place: Place) -> bool:
                 return is_pure
         elif all(use.indices == update.indices for use in uses) and frame.var in update.indices:
             continue
-        adds, others = _parted(body, buffer)
-        comes_back = any(each.buffer == buffer for each in carried(outside, replace(frame, body=adds)))
-        if comes_back and all(each.buffer != buffer for each in backward(outside, frame, adds, others)):
+        if (key := (frame.var, buffer)) not in known:  # each of the buffer's updates asks
+            known[key] = _comes_back(outside, frame, buffer)
+        if known[key]:
             return True
     return False
+
+
+def _comes_back(place: Place, loop: ir.For, buffer: ir.Buffer) -> bool:
+    adds, others = _parted(loop.body, buffer)
+    comes_back = any(each.buffer == buffer for each in carried(place, replace(loop, body=adds)))
+    return comes_back and all(each.buffer != buffer for each in backward(place, loop, adds, others))
 
 
 def _parted(block: ir.Block, buffer: ir.Buffer) -> tuple[ir.Block, ir.Block]:

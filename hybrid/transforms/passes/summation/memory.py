@@ -34,8 +34,9 @@ def restart_staged_sums(program: ir.Program) -> ir.Program:
 
     def visit(block: ir.Block) -> ir.Block:
         result = [map_blocks(stmt, visit) for stmt in block]
-        for scalar in (stmt.buffer for stmt in block if isinstance(stmt, ir.Allocate) and stmt.buffer.dtype.is_float):
-            users = [] if scalar.shape else [at for at, stmt in enumerate(result) if scalar in touched(stmt)]
+        own = [stmt.buffer for stmt in block if isinstance(stmt, ir.Allocate)] if loops_in(block) else []
+        for scalar in (buffer for buffer in own if buffer.dtype.is_float and not buffer.shape):
+            users = [at for at, stmt in enumerate(result) if scalar in touched(stmt)]
             if len(users) > 2 and (element := _staged_element(scalar, result[users[0] : users[-1] + 1])):
                 add = ir.Update(element.buffer, element.indices, ir.Load(scalar), "add", span=element.span)
                 result[users[0]], result[users[-1]] = chains.cleared(ir.Load(scalar)), add
