@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 from hybrid.analysis.places import Place, loops_on, map_nested, nested, statement_paths
+from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, FLOAT64, DType
@@ -21,6 +22,7 @@ from hybrid.transforms.passes.summation import chains
 from hybrid.transforms.passes.summation.chains import Loop, Sum
 
 _IN_A_THREAD = 64  # elements
+_FAR = 2**19  # elements, from which a scatter's compensations are out of a core's own caches
 _FILL_BYTES = 64
 _AT_ONCE = 16  # terms, that tensor cores add
 _THREADS = 256
@@ -174,10 +176,21 @@ def _compensated(total: Sum, names: Names) -> ir.Block:
             later = next((n for n in range(at + 1, len(block)) if element_of(block[n]) == element), None)
             if later is None or touched(element) or jumps(block[at:later]):
                 where, part = ir.Load(lost, _in_box(total, element)), ir.Load(parts.pop(element))
-                result += chains.compensated(ir.Load(buffer, element), where, part, names)
+                steps = chains.compensated(ir.Load(buffer, element), where, part, names)
+                result += _if_outgrown(ir.Load(buffer, element), part, steps) if is_far and touched(element) else steps
         return tuple(result)
 
+    loops = loops_on(total.place.path) + loops_in((total.loop,))
+    elements = math.prod(Ranges.typical(total.place.program).interval(n)[1] for n in lost.shape)
+    is_far = elements >= _FAR and all(loop.kind is not LoopKind.VECTOR for loop in loops)
     return *new_lost, replace(total.loop, body=visit(total.loop.body))
+
+
+def _if_outgrown(total: ir.Load, term: ir.Expr, compensated: ir.Block) -> ir.Block:
+    """A term that is a fair share of its total loses no more than in a short chain, and is spared a cache miss."""
+    share = build.op("mul", build.op("abs", term), build.const(chains.LIMITS.usual.part, term.dtype))
+    plain = ir.Store(total.buffer, total.indices, build.op("add", total, term), span=term.span)
+    return (ir.If(build.op("le", build.op("abs", total), share), (plain,), compensated, is_likely=True),)
 
 
 def cut_shared_sums(program: ir.Program) -> ir.Program:
