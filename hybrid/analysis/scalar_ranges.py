@@ -15,7 +15,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
 from hybrid.ir.traversal import blocks, find, statements, touched
 
-FAR = 2**56  # any range lies within this, so that a few scalars can be added without overflow
+LAST_RESORTS = 2**31, 2**56  # within the first, two scalars can be multiplied; within the second, a few can be added
 _MOST_GUESSES = 4  # at each end
 
 
@@ -41,8 +41,8 @@ def scalar_ranges(program: ir.Program, followed: frozenset[ir.Buffer]) -> dict[i
 
 
 def _near(bounds: tuple[ir.Expr, ...]) -> tuple[ir.Expr, ...]:
-    """Without the last resort, if there is a better one."""
-    return bounds[:-1] or bounds
+    """Without the last resorts, if there is anything better."""
+    return tuple(end for end in bounds if not (isinstance(end, ir.Const) and abs(end.value) in LAST_RESORTS)) or bounds
 
 
 def _guesses(program: ir.Program, followed: frozenset[ir.Buffer]) -> dict[ir.Buffer, Range]:
@@ -57,7 +57,7 @@ def _guesses(program: ir.Program, followed: frozenset[ir.Buffer]) -> dict[ir.Buf
         fixed = (
             bound for bound in dict.fromkeys(bounds) if not find(bound, ir.Check) and sizes.ceiling(bound) == bound
         )
-        return [bound for bound in fixed if max(map(abs, sizes.interval(bound))) < FAR][:_MOST_GUESSES]
+        return [bound for bound in fixed if max(map(abs, sizes.interval(bound))) < LAST_RESORTS[-1]][:_MOST_GUESSES]
 
     guesses = {}
     for scalar in _initialised(program.body, followed):
@@ -65,7 +65,7 @@ def _guesses(program: ir.Program, followed: frozenset[ir.Buffer]) -> dict[ir.Buf
             stored = [write.value for write in writes[scalar]]
             ends = [linear.sub(c.bounds[1], 1) for c in checks if c.dtype is INT64 and scalar in touched(c.value)]
             lows, highs = usable(build.ZERO, ir.Const(-1), *stored), usable(*ends, *stored)
-            guesses[scalar] = Range((*lows, ir.Const(-FAR)), (*highs, ir.Const(FAR)))
+            guesses[scalar] = Range((*lows, ir.Const(-LAST_RESORTS[-1])), (*highs, *map(ir.Const, LAST_RESORTS)))
     return guesses
 
 

@@ -18,7 +18,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, INT64, DType
 from hybrid.ir.operators import OPERATORS, Rule
 from hybrid.ir.rebuilding import map_blocks, map_operands
-from hybrid.ir.traversal import blocks, find, node_count, statements, touched, unstable
+from hybrid.ir.traversal import blocks, bounds_of, find, loops_in, node_count, statements, touched, unstable, variables
 
 _EXACT = ("min", "max", "floor", "ceil", "trunc", "round")  # a math function may differ between vectors and scalars
 _LARGEST = 60  # nodes in a formula that is worth remembering
@@ -33,8 +33,11 @@ class Range:
     highs: tuple[ir.Expr, ...]
 
 
-def sources(block: ir.Block, buffers: set[ir.Buffer]) -> frozenset[ir.Buffer]:
-    """These buffers, those from which the block computes the scalars among them, and the variables that test any."""
+def behind_checks(block: ir.Block) -> frozenset[ir.Buffer]:
+    """The buffers on which a check may depend, and the variables that hold tests of them."""
+    checks = find(block, ir.Check)
+    indexing = variables(checks)
+    buffers = touched([*checks, *bounds_of(loop for loop in loops_in(block) if loop.var in indexing)])
     stores = [stmt for stmt in statements(block) if isinstance(stmt, ir.Store) and not stmt.indices]
     while more := touched([store.value for store in stores if store.buffer in buffers]) - buffers:
         buffers = buffers | more
@@ -65,6 +68,9 @@ class Values:
                 return self._elements[expr]
             case ir.Op(name) if expr.dtype.is_float and name not in _EXACT:
                 return self._unknown(expr)
+            case ir.Op("eq" | "ne" as name, (a, b)) if a.dtype is BOOL:
+                opposite = build.op("invert", b)
+                return ir.Select(a, b, opposite) if name == "eq" else ir.Select(a, opposite, b)
             case ir.Op(name, args) if OPERATORS[name].rule is Rule.COMPARE and _is_narrow(args[0].dtype):
                 return replace(expr, args=tuple(build.cast(arg, INT64) for arg in args))
         return expr

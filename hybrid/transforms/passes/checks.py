@@ -14,13 +14,13 @@ from typing import TypeGuard
 from hybrid.analysis.bounds import is_always_reached, proves, proves_between, proves_less
 from hybrid.analysis.places import Guard, Place, loops_on, map_nested, map_statements, node_paths
 from hybrid.analysis.ranges import Ranges
-from hybrid.analysis.scalar_ranges import FAR, scalar_ranges
-from hybrid.analysis.values import Values, map_knowing, sources
+from hybrid.analysis.scalar_ranges import LAST_RESORTS, scalar_ranges
+from hybrid.analysis.values import Values, behind_checks, map_knowing
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import INT64
+from hybrid.ir.dtypes import BOOL, INT64
 from hybrid.ir.rebuilding import Names, clone, map_operands, replace_each
-from hybrid.ir.traversal import accesses, bounds_of, find, loops_in, touched, variables
+from hybrid.ir.traversal import accesses, find, may_fault, touched, variables
 from hybrid.transforms.passes.simplify import simplify_expr
 
 
@@ -29,7 +29,7 @@ def remove_proved_checks(program: ir.Program) -> ir.Program:
 
 
 def without_proved_checks(block: ir.Block, place: Place) -> ir.Block:
-    return map_knowing(block, place, Values(sources(block, touched(find(block, ir.Check)))), _stmt)
+    return map_knowing(block, place, Values(behind_checks(block)), _stmt)
 
 
 def bound_scalars(program: ir.Program) -> ir.Program:
@@ -37,10 +37,7 @@ def bound_scalars(program: ir.Program) -> ir.Program:
 
     A loop that stops at such a scalar is given its limit, as in `range(min(n, len(x)))`, for the planner to see.
     """
-    checks = find(program.body, ir.Check)
-    indexing = variables(checks)
-    bounds = bounds_of(loop for loop in loops_in(program.body) if loop.var in indexing)
-    followed = sources(program.body, touched([*checks, *bounds]))
+    followed = behind_checks(program.body)
     if not (ranges := scalar_ranges(program, followed) if followed else {}):
         return program
 
@@ -59,8 +56,8 @@ def _limited(extreme: str, bound: ir.Expr, place: Place, values: Values) -> ir.E
         return bound
     known = values.knowing(place, formula := values.of(bound)).ranges
     limit = known.ceiling(formula) if extreme == "min" else known.floor(formula)
-    is_near = limit is not None and max(map(abs, known.interval(limit))) < FAR // 2
-    return linear.extreme(extreme, (bound, limit)) if limit and is_near else bound
+    is_near = limit is not None and min(map(abs, known.interval(limit))) < min(LAST_RESORTS) // 4
+    return linear.extreme(extreme, (bound, limit)) if limit and is_near and not known.may_wrap(limit) else bound
 
 
 def _stmt(stmt: ir.Stmt, place: Place, values: Values) -> ir.Stmt:
@@ -91,7 +88,7 @@ def _expr(expr: ir.Expr, place: Place, values: Values) -> ir.Expr:
                     return value
         case ir.Check(value, ()):
             if proves(values.knowing(place, test := values.of(build.passes(expr))), test):
-                return value
+                return build.TRUE if value.dtype is BOOL and not may_fault(value) else value
     return expr
 
 
