@@ -13,6 +13,7 @@ from hybrid.analysis.bounds import greatest, least, proves_less
 from hybrid.analysis.places import Path, Place, lone_store
 from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.ir import build, linear
+from hybrid.ir.dtypes import INT32, INT64
 from hybrid.ir.linear import Linear
 from hybrid.ir.nodes import Buffer, Check, Const, Expr, For, Indices, Load, Op, Select, Stmt, Var
 from hybrid.ir.rebuilding import substitute
@@ -176,7 +177,8 @@ def limits(place: Place, sites: Sequence[Site]) -> tuple[list[Expr], list[Expr]]
     hull = solver.decide(lambda: solver.hull(solver.any_of(values(*site) for site in sites)), unknown=None)
     starts: list[Expr] = []
     stops: list[Expr] = []
-    known = {question.name(var): var for var in place.ranges.intervals}
+    narrow = [build.cast(var, INT64) for var in place.program.scalars if var.dtype is INT32]  # they cannot overflow
+    known = {question.name(value): value for value in (*place.ranges.intervals, *narrow)}
     for factors, constant in hull or ():
         own = factors.pop(target, 0)
         if own and factors.keys() <= known.keys() and abs(constant) < 2**62:

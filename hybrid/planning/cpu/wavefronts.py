@@ -1,72 +1,173 @@
 """Plans tables whose elements wait for one another, by finding an order in which many of them do not."""
 
-from hybrid.analysis.places import leaves, loops_on
-from hybrid.analysis.regions import tightest_range
-from hybrid.ir import linear
+from collections.abc import Sequence
+
+from hybrid.analysis.bounds import greatest, least
+from hybrid.analysis.places import Guard, leaves
+from hybrid.analysis.regions import Site, limits
+from hybrid.analysis.wavefronts import least_slant, skewed_columns
+from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import accesses, allocated, find, loops_in, touched, variables
+from hybrid.ir.operators import OPERATORS
+from hybrid.ir.rebuilding import substitute
+from hybrid.ir.traversal import accesses, allocated, bounds_of, find, loops_in, node_count, touched, variables
 from hybrid.planning.costs import CpuCosts
 from hybrid.planning.cpu.recurrences import HEAVY_STEP, is_recurrence
 from hybrid.planning.cpu.threads import mark_shared, pays
 from hybrid.planning.schedule import PlanNest, Schedule, give_up
-from hybrid.transforms.rewrites import Expand, Group
-from hybrid.transforms.rewrites.regrouping import torn_buffers
+from hybrid.transforms.rewrites import Expand, Group, SetKind
+from hybrid.transforms.rewrites.if_conversion import ConvertIfs
+from hybrid.transforms.rewrites.regrouping import Narrow, torn_buffers
 
-_BAND_ROWS = 8
-_LONGEST_LAG = 3
+_STRIP_ROWS = 8
+_WIDEST_TILE = 512
+_RAGGED_SHARE = 6  # a pyramid's box is this many times as large
 _FEWEST_VECTORS = 2
 
 
 def plan_wavefronts(schedule: Schedule, costs: CpuCosts, plan_any: PlanNest, name: str, threads: bool) -> None:
     """Plans a table whose elements wait for their neighbours on the left and above, as in a dynamic programme.
 
-    A band of rows goes by diagonals, each row a little behind the one above. A diagonal's elements are independent.
+        a diagonal of tiles
+            a tile, on threads
+                a strip of rows
+                    a wavefront, in which each row is a little behind the one above
+                        the strip's rows, which are independent there
+
+    A small table has no tiles. One whose elements hold loops of different lengths has no strips.
     """
     loops = [loop for loop in schedule.band(name) if loops_in(loop.body)]
-    chains = [stmt for stmt in loops[-1].body if isinstance(stmt, ir.For)] if loops else []
-    if len(chains) != 1 or not all(is_recurrence(schedule, loop) for loop in (loops[-1], *chains)):
+    depth = next((at for at in reversed(range(len(loops))) if _sweeps(schedule, costs, loops[at])), None)
+    if depth is None:
         give_up("it is not a table")
-    row, chain = loops[-1], chains[0]
-    is_heavy = costs.best(chain.body) > HEAVY_STEP
-    rows = max(_BAND_ROWS, costs.lanes(chain.body)) if is_heavy else _BAND_ROWS
-    if costs.trips(row) < rows or costs.trips(chain) < 4 * rows or row.var in variables((chain.start, chain.stop)):
-        give_up("it is small, or not a rectangle")
-    if _branches(chain) and not is_heavy:
-        give_up("the branches of several rows would be harder to predict")
-    cycles, shared = costs.best(loops[:1]), [loop.name for loop in schedule.leading_parallel(loops[:-1])]
-    _, members = schedule.split(row.name, rows, "band", "row")
-    if not any(_skews(schedule, members, chain.name, lag) for lag in range(1, _LONGEST_LAG + 1)):
-        give_up("a row needs too much of the one above")
-    if is_heavy:
-        plan_any(members, False)
-    else:
-        schedule.mark(members, LoopKind.UNROLL, rows)
-    mark_shared(schedule, costs, shared if threads and pays(costs, cycles) else [], cycles)
+    cycles, batch = costs.best(loops[:1]), schedule.leading_parallel(loops[:depth])
+    by_batch = threads and pays(costs, cycles) and costs.trips(*batch) >= costs.target.threads
+    _Table(schedule, costs, plan_any, loops[depth]).plan(threads and not by_batch)
+    mark_shared(schedule, costs, [loop.name for loop in batch] if by_batch else [], cycles)
 
 
-def _branches(chain: ir.For) -> bool:
-    arms = [arm for choice in find(chain, ir.Select) for arm in (choice.then, choice.otherwise)]
-    return bool(find(chain, ir.If)) or any(buffer.shape for buffer in touched(arms))
+def _sweeps(schedule: Schedule, costs: CpuCosts, rows: ir.For) -> list[ir.For]:
+    """The loops along a row, if the last is a chain that the others can join while it waits."""
+    sweeps = [stmt for stmt in rows.body if isinstance(stmt, ir.For)]
+    if not sweeps or not (is_recurrence(schedule, sweeps[-1]) and is_recurrence(schedule, rows)):
+        return []
+    *others, chain = sweeps
+    if any(loops_in(other.body) or costs.trips(other) < costs.trips(chain) // 2 for other in others):
+        return []
+    return sweeps if sum(costs.best(other.body) for other in others) <= _latency(chain.body) else []
 
 
-def _skews(schedule: Schedule, rows: str, name: str, lag: int) -> bool:
-    """What stands before the chain takes the step before its first, and what follows it the step after its last."""
-    (nest, place), chain = schedule.find(rows), schedule.loop(name)
-    sites, step = [], linear.sub(chain.start, 1)
-    for _, path in leaves((nest,)):
-        is_link = any(loop.name == name for loop in loops_on(path))
-        sites.append((linear.add(linear.mul(nest.var, lag), chain.var if is_link else step), path))
-        step = chain.stop if is_link else step
-    with schedule.attempt():
-        keys, reach = tuple(key for key, _ in sites), tightest_range(place, sites) or give_up("it has no known limits")
-        for buffer, _ in torn_buffers(nest, keys):
-            schedule.apply(Expand(rows, buffer.name))
-        schedule.apply(Group(rows, keys, *reach, 1, schedule.fresh(f"{name}_wave")))
-        if is_recurrence(schedule, schedule.loop(rows)):
+def _latency(block: ir.Block) -> int:
+    """Cycles, if each slow operation waits for the one before. Most of those on integers are too quick to count."""
+    costs = ((OPERATORS[op.name].cost, op.dtype.is_float) for op in find(block, ir.Op) if touched(op))
+    return sum(2 + cost * 3 // 2 for cost, is_float in costs if is_float or cost > 2)
+
+
+class _Table:
+    def __init__(self, schedule: Schedule, costs: CpuCosts, plan_any: PlanNest, rows: ir.For) -> None:
+        self._schedule, self._costs, self._plan_any, self._rows = schedule, costs, plan_any, rows
+        sweeps = _sweeps(schedule, costs, rows)
+        self._chain, self._sweeps = sweeps[-1], [sweep.name for sweep in sweeps]
+        self._is_heavy = costs.best(self._chain.body) > HEAVY_STEP
+        self._is_ragged = bool(variables(bounds_of(loops_in(self._chain.body))) & {rows.var, self._chain.var})
+        self._height = max(_STRIP_ROWS, costs.lanes(self._chain.body)) if self._is_heavy else _STRIP_ROWS
+
+    def plan(self, threads: bool) -> None:
+        schedule, costs, rows, chain = self._schedule, self._costs, self._rows, self._chain
+        if costs.trips(rows) < self._height or costs.trips(chain) < 4 * self._height:
+            give_up("it is small")
+        if (slant := least_slant(schedule.find(rows.name)[1], rows, self._sweeps)) is None:
+            give_up("a row needs too much of the one above")
+        tile = self._tile() if threads else None
+        if not self._is_ragged:
+            return self._in_strips(slant + 1, tile)
+        if not (tiles := tile and self._tiled(rows.name, skewed_columns(rows, self._sweeps, slant), *tile)):
+            give_up("it is best as it is")
+        for nest in schedule.nests_in(rows.name):
+            self._plan_any(nest.name, False)
+        return schedule.apply(SetKind(tiles, LoopKind.PARALLEL))
+
+    def _tile(self) -> tuple[int, int] | None:
+        """Its rows and columns, such that a diagonal has a few tiles for each thread. None if those do not pay."""
+        costs, rows, chain, unit = self._costs, self._rows, self._chain, self._height
+        share = min(_WIDEST_TILE, costs.trips(chain) // (2 * costs.target.threads))
+        height = unit * max(1, min(share // 4, costs.trips(rows) // (4 * costs.target.threads)) // unit)
+        question = f"columns in a tile of {rows.name}"
+        width = self._schedule.choices.size(question, max(unit, share - height), 4 * _WIDEST_TILE)
+        cycles = height * width * costs.best((rows,)) / costs.trips(rows, chain)
+        cycles /= _RAGGED_SHARE if self._is_ragged else 1
+        return (height, width) if pays(costs, cycles) and costs.trips(rows) >= 2 * height else None
+
+    def _in_strips(self, lag: int, tile: tuple[int, int] | None) -> None:
+        schedule, rows, height = self._schedule, self._rows, self._height
+        if not self._is_heavy:
+            schedule.tries(ConvertIfs(self._chain.name))
+        if not self._is_heavy and schedule.find(rows.name)[1].ranges.tails(rows, height) != set():
+            whole = linear.mul(build.op("floordiv", linear.extent(rows), ir.Const(height)), height)
+            schedule.cut(rows.name, linear.add(rows.start, whole))
+        strips, members = schedule.split(rows.name, height, "strip", "row")
+        waves = self._grouped(members, skewed_columns(schedule.loop(members), self._sweeps, lag), 1, "wave")
+        if is_recurrence(schedule, schedule.loop(members)):
             give_up("the elements of a wavefront still wait for one another")
-        return True
-    return False
+        column = linear.add(linear.mul(ir.Var(strips), height * lag), waves.corner)
+        tiles = tile and self._tiled(strips, self._everywhere(strips, column), tile[0] // height, tile[1])
+        if not tiles and rows.var in variables((self._chain.start, self._chain.stop)):
+            schedule.apply(Narrow(waves.outer))
+        schedule.replace_scalars(waves.outer)
+        if self._is_heavy:
+            self._plan_any(members, False)
+        else:
+            schedule.mark(self._steady(waves.outer), LoopKind.UNROLL, height)
+        if tiles:
+            schedule.apply(SetKind(tiles, LoopKind.PARALLEL))
+
+    def _steady(self, name: str) -> str:
+        """Cuts out the wavefronts that have every row at work, and so need no tests. Gives their loop over rows."""
+        schedule = self._schedule
+        waves, place = schedule.find(name)
+        (members,) = schedule.nests_in(name)
+        first, last = build.ZERO, ir.Const(self._height - 1)
+        tests = [build.op("le", members.start, first), build.op("lt", last, members.stop)]
+        for sweep in (stmt for stmt in members.body if isinstance(stmt, ir.For)):
+            tests += (substitute(build.op("lt", sweep.start, sweep.stop), {members.var: row}) for row in (first, last))
+        starts, stops = limits(place, [(waves.var, (waves, Guard(build.all_of(tests))))])
+        with schedule.attempt():
+            steady = schedule.cut(name, greatest(place, waves.start, *starts), "steady")
+            schedule.cut(steady, least(place, waves.stop, *stops), "last")
+            schedule.apply(Narrow(steady))
+            return (schedule.nests_in(steady) or give_up("it has one row"))[0].name
+        return members.name
+
+    def _tiled(self, name: str, columns: Sequence[Site], height: int, width: int) -> str | None:
+        """Runs the nest by diagonals of tiles, if it can. Gives the loop over the tiles of one."""
+        schedule = self._schedule
+        with schedule.attempt():
+            across = self._grouped(name, columns, width, "tile").outer
+            down = self._grouped(across, self._everywhere(across, ir.Var(name)), height, "band").outer
+            self._grouped(down, self._everywhere(down, linear.add(ir.Var(down), ir.Var(across))), 1, "diagonal")
+            for dependence in schedule.carried(schedule.loop(down)):
+                schedule.factor(down, dependence.buffer)
+            return down
+        return None
+
+    def _everywhere(self, name: str, key: ir.Expr) -> list[Site]:
+        return [(key, path) for _, path in leaves((self._schedule.loop(name),))]
+
+    def _grouped(self, name: str, sites: Sequence[Site], size: int, suffix: str) -> Group:
+        schedule = self._schedule
+        nest, place = schedule.find(name)
+        keys, (starts, stops) = tuple(key for key, _ in sites), limits(place, sites)
+        if not (starts and stops):
+            give_up("it has no known limits")
+        for buffer, _ in torn_buffers(nest, keys):
+            if size > 1 and len(buffer.shape) > 1:
+                give_up(f"{buffer.name} would be as large as the table")
+            schedule.apply(Expand(name, buffer.name))
+        start = min(starts, key=node_count)  # a maximum of several would make every index piecewise
+        outer = schedule.fresh(f"{self._chain.name}_{suffix}")
+        schedule.apply(step := Group(name, keys, start, least(place, *stops), size, outer))
+        return step
 
 
 def peel_lone_iteration(schedule: Schedule, costs: CpuCosts, name: str, threads: bool) -> list[str]:
