@@ -11,7 +11,7 @@ from hybrid.analysis.bounds import proves_less
 from hybrid.analysis.places import Path, Place, leaves, loops_on
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import accesses, allocated, find, touched, variables, written
+from hybrid.ir.traversal import accesses, allocated, find, loops_in, touched, variables, written
 
 ROW, COLUMN = -2, -1
 
@@ -80,6 +80,8 @@ def placed_leaves(nest: ir.For, results: frozenset[ir.Buffer]) -> list[Leaf]:
         return []
     axes = (ROW, COLUMN)[-len(everywhere[0].indices) :]
     placed = []
+    everywhere = list({store.indices: store for store in everywhere}.values())
+    reads = list(dict.fromkeys(reads))
     for (stmt, path), own in zip(found, stores, strict=True):
         choices = [[store.indices[axis] for store in own or everywhere] for axis in axes]
         element = tuple(
@@ -92,7 +94,7 @@ def placed_leaves(nest: ir.For, results: frozenset[ir.Buffer]) -> list[Leaf]:
 def _innermost(indices: list[ir.Expr], nest: ir.For, path: Path) -> ir.Expr | None:
     """Of the indices that have a value at the end of the path, the one that changes most often."""
     depths = {loop.var: depth for depth, loop in enumerate(loops_on(path), 1)}
-    elsewhere = {loop.var for loop in find(nest, ir.For)} - depths.keys()
+    elsewhere = {loop.var for loop in loops_in((nest,))} - depths.keys()
     usable = [index for index in indices if not (variables(index) & elsewhere or touched(index))]
     return max(usable, key=lambda index: max((depths.get(var, 0) for var in variables(index)), default=0), default=None)
 
