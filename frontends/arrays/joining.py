@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from hybrid.frontends.arrays import primitives
-from hybrid.frontends.arrays.axes import expansion, normalized_axis, picked, reduction, replaced
+from hybrid.frontends.arrays.axes import normalized_axis, picked, reduction, replaced
 from hybrid.frontends.arrays.grids import bounds_of, is_count
-from hybrid.frontends.arrays.primitives import implements, rearranged, require, room, zeros_within
+from hybrid.frontends.arrays.primitives import Index, Integer, implements, require, room, zeros_within
 from hybrid.frontends.arrays.ufuncs import cast
 
 
@@ -32,13 +32,27 @@ def _concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Any:
     return result
 
 
+@primitives.compile_time
+def _inserted(items: Index, axis: int, item: Integer) -> Index:
+    return (*items[:axis], item, *items[axis:])
+
+
 @implements(np.stack)
 def _stack(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Any:
     parts = tuple(np.asarray(each) for each in arrays)
+    require(len(parts), "there is nothing to join", "Give one or more arrays.")
+    first, kind = parts[0], np.result_type(*parts) if dtype is None else dtype
+    along, place = normalized_axis(axis, first.ndim + 1), 0
+    result = zeros_within(_inserted(first.shape, along, len(parts)), _inserted(room(first), along, len(parts)), kind)
     for part in parts:
-        shapes = parts[0].shape, part.shape
-        require(part.shape == parts[0].shape, "cannot stack the shapes {} and {}", "Make them equal.", *shapes)
-    return _concatenate(tuple(rearranged(part, expansion(axis, part.ndim)) for part in parts), axis, dtype=dtype)
+        require(
+            part.shape == first.shape, "cannot stack the shapes {} and {}", "Make them equal.", first.shape, part.shape
+        )
+        primitives.require_same_kind(part.dtype, kind)
+        for at in np.ndindex(first.shape):
+            result[_inserted(at, along, place)] = part[at] if dtype is None else cast(part[at], kind)
+        place = place + 1
+    return result
 
 
 @implements(np.hstack)

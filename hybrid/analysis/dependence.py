@@ -189,13 +189,17 @@ def _sites(block: Sequence[Stmt], buffers: set[Buffer], strict: bool) -> dict[Bu
 
 def _footprint(question: Question, loops: Sequence[For], sites: list[tuple[Access, Path]], label: str) -> Set:
     """Relates the loop variables of `loops` to the elements that the accesses touch."""
-    parts = []
+    parts, domains = [], {}
     distinct = {(traversal.reach(access), *map(id, path)): (traversal.reach(access), path) for access, path in sites}
     for indices, path in distinct.values():
-        instance = Instance(question, (*loops, *path), label)
-        reached = instance.domain((*loops, *path)).intersect(instance.touches(indices))
+        if (key := tuple(map(id, path))) not in domains:
+            instance = Instance(question, (*loops, *path), label)
+            domains[key] = instance, instance.domain((*loops, *path)), len(instance.unknowns)
+        instance, domain, count = domains[key]
+        reached = domain.intersect(instance.touches(indices))
         inner_loop_vars = [instance.loop_vars[loop.var] for loop in loops_on(path)]
         parts.append(solver.forget(reached, inner_loop_vars + instance.unknowns))
+        del instance.unknowns[count:]
     return solver.any_of(parts).coalesce()
 
 

@@ -8,8 +8,8 @@ from hybrid.analysis import solver
 from hybrid.analysis.affine import Instance, Question
 from hybrid.analysis.places import Guard, Path, Place, loops_on, nested_blocks, operand_paths, scope_of
 from hybrid.analysis.solver import Set
-from hybrid.ir import build
-from hybrid.ir.nodes import Break, Buffer, Const, If, Indices, Load, Program, Stmt, Store, Update, Var, While, Window
+from hybrid.ir import build, linear
+from hybrid.ir.nodes import Break, Buffer, If, Indices, Load, Program, Stmt, Store, Update, Var, While, Window
 from hybrid.ir.traversal import buffers_in, jumps, operands, reach, touched
 
 
@@ -100,11 +100,6 @@ def _plainly_covers(store: _Event, read: _Event) -> bool:
     return is_same and _common_length(store.path, read.path) == len(store.path) and not touched(read.indices)
 
 
-def _plainly_misses(store: _Event, read: _Event) -> bool:
-    pairs = zip(store.indices, read.indices, strict=False)
-    return any(isinstance(a, Const) and isinstance(b, Const) and a.value != b.value for a, b in pairs)
-
-
 def _may_have_exposed_read(place: Place, buffer: Buffer, events: Iterable[_Event]) -> bool:
     return solver.decide(lambda: _has_exposed_read(Question(place), buffer, events), unknown=True)
 
@@ -124,7 +119,7 @@ def _has_exposed_read(question: Question, buffer: Buffer, events: Iterable[_Even
             for at, store in stores:
                 if exposed.is_empty():
                     break
-                if not _plainly_misses(store, read):
+                if not linear.plainly_differ(store.indices, read.indices):
                     exposed = exposed.subtract(_covered(question, store, reader, read.path, at < position))
             if not exposed.is_empty():
                 return True

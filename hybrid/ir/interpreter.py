@@ -7,6 +7,7 @@ never written, and an output element that is left unwritten are all reported as 
 import ctypes
 import math
 from collections.abc import Callable, Mapping, Sequence
+from operator import lt
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64, Number
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.printer import show
-from hybrid.ir.traversal import Access
+from hybrid.ir.traversal import Access, operands
 
 Functions = Mapping[str, Callable[..., Any]]
 
@@ -57,7 +58,10 @@ def call_function(call: ir.Call, values: Sequence[Any], functions: Functions) ->
 
 def evaluate(expr: ir.Expr, values: Mapping[str, Number]) -> Any:
     """The value of an expression that reads no buffer, such as an extent."""
-    return expr.value if isinstance(expr, ir.Const) else _Interpreter(values).value(expr).item()
+    if isinstance(expr, ir.Const):
+        return expr.value
+    with np.errstate(all="ignore"):
+        return _evaluator(expr)(_Interpreter(values)).item()
 
 
 def interpret(
@@ -67,10 +71,11 @@ def interpret(
     functions: Functions | None = None,
 ) -> list[NDArray[Any]]:
     """Run on `inputs`, with `values` for the scalars and sizes and `functions` for the calls, and give the outputs."""
-    state = _Interpreter(values or {}, functions)
+    state = _Interpreter(values or {}, functions, np.geterr())
     for buffer, array in zip(program.inputs, inputs, strict=True):
         state.arrays[buffer.name], state.defined[buffer.name] = array, np.ones(array.shape, bool)
-    state.run((*map(ir.Allocate, program.outputs), *program.body))
+    with np.errstate(all="ignore"):
+        state.run((*map(ir.Allocate, program.outputs), *program.body))
     for buffer in program.outputs:
         if not state.defined[buffer.name].all():
             raise InternalError(f"part of the output {buffer.name} was never written")
@@ -78,8 +83,11 @@ def interpret(
 
 
 class _Interpreter:
-    def __init__(self, values: Mapping[str, Number], functions: Functions | None = None) -> None:
+    def __init__(
+        self, values: Mapping[str, Number], functions: Functions | None = None, callers_errors: Any = None
+    ) -> None:
         self.values, self._functions = dict(values), functions or {}
+        self._callers_errors: Any = callers_errors or {}
         self.arrays: dict[str, NDArray[Any]] = {}
         self.defined: dict[str, NDArray[np.bool_]] = {}
 
@@ -87,15 +95,15 @@ class _Interpreter:
         """Gives the jump that left the block, if one did."""
         for stmt in block:
             match stmt:
+                case ir.Store() | ir.Update():
+                    result, element, name = self.value(stmt.value), self.element(stmt), stmt.buffer.name
+                    if isinstance(stmt, ir.Update):
+                        result = OPERATORS[stmt.op].function(self.read(stmt, element), result)
+                    self.arrays[name][element], self.defined[name][element] = result, True
                 case ir.Allocate(buffer):
                     shape = [int(self.value(extent)) for extent in buffer.shape]
                     self.arrays[buffer.name] = np.zeros(shape, buffer.dtype.numpy)
                     self.defined[buffer.name] = np.zeros(shape, bool)
-                case ir.Store(buffer, _, value) | ir.Update(buffer, _, value):
-                    result, element = self.value(value), self._element(stmt)
-                    if isinstance(stmt, ir.Update):
-                        result = OPERATORS[stmt.op].evaluate(self._read(stmt, element), result)
-                    self.arrays[buffer.name][element], self.defined[buffer.name][element] = result, True
                 case ir.For(var, start, stop, body):
                     for loop_var in range(self.value(start), self.value(stop)):
                         self.values[var.name] = loop_var
@@ -113,30 +121,15 @@ class _Interpreter:
                 case ir.Break() | ir.Continue():
                     return stmt
                 case ir.Call(_, args):
-                    call_function(stmt, [self._argument(arg) for arg in args], self._functions)
+                    values = [self._argument(arg) for arg in args]
+                    with np.errstate(**self._callers_errors):
+                        call_function(stmt, values, self._functions)
                 case ir.Barrier():
                     raise InternalError("a barrier cannot be interpreted until its loops are split", stmt.span)
         return None
 
     def value(self, expr: ir.Expr) -> Any:
-        match expr:
-            case ir.Const(value, dtype):
-                return dtype.numpy.type(value)
-            case ir.Var(name, dtype):
-                return dtype.numpy.type(self.values[name])
-            case ir.Load():
-                return self._read(expr, self._element(expr))
-            case ir.Op(name, args):
-                return OPERATORS[name].evaluate(*map(self.value, args))
-            case ir.Cast(value, dtype):
-                return dtype.convert(self.value(value))
-            case ir.Select(condition, then, otherwise):
-                return self.value(then if self.value(condition) else otherwise)
-            case ir.Check(value, bounds, fault):
-                checked, limits = self.value(value), [self.value(bound) for bound in bounds]
-                if not (limits[0] <= checked < limits[1] if limits else checked):
-                    raise fault_error(fault, expr.span, *(int(INT64.convert(each)) for each in (checked, *limits[1:])))
-                return checked
+        return _evaluator(expr)(self)
 
     def _argument(self, arg: ir.Expr) -> Any:
         if isinstance(arg, ir.Text):
@@ -157,13 +150,54 @@ class _Interpreter:
         view.flags.writeable &= window.writable
         return view
 
-    def _element(self, access: Access) -> tuple[int, ...]:
-        element = tuple(int(self.value(index)) for index in access.indices)
-        if not all(0 <= at < extent for at, extent in zip(element, self.arrays[access.buffer.name].shape, strict=True)):
+    def element(self, access: Access) -> tuple[int, ...]:
+        element = tuple([int(index(self)) for index in _index_evaluators(access)])
+        if element and (min(element) < 0 or not all(map(lt, element, self.arrays[access.buffer.name].shape))):
             raise InternalError(f"the unchecked index {element} is out of range in `{show(access)}`", access.span)
         return element
 
-    def _read(self, access: Access, element: tuple[int, ...]) -> Any:
+    def read(self, access: Access, element: tuple[int, ...]) -> Any:
         if not self.defined[access.buffer.name][element]:
             raise InternalError(f"`{show(access)}` reads the unwritten element {element}", access.span)
         return self.arrays[access.buffer.name][element]
+
+
+_Evaluator = Callable[[_Interpreter], Any]
+
+
+@ir.remembered
+def _index_evaluators(access: Access) -> list[_Evaluator]:
+    return [_evaluator(index) for index in access.indices]
+
+
+@ir.remembered
+def _evaluator(expr: ir.Expr) -> _Evaluator:
+    """A closure, so that a node is taken apart once and not in every iteration."""
+    parts, scalar = [_evaluator(operand) for operand in operands(expr)], expr.dtype.numpy.type
+    match expr, parts:
+        case ir.Const(value), _:
+            constant = scalar(value)
+            return lambda _: constant
+        case ir.Var(name), _:
+            return lambda state: scalar(state.values[name])
+        case ir.Load() as load, _:
+            return lambda state: state.read(load, state.element(load))
+        case ir.Op(name), [first, second]:
+            binary = OPERATORS[name].function
+            return lambda state: binary(first(state), second(state))
+        case ir.Op(name), _:
+            function = OPERATORS[name].function
+            return lambda state: function(*[part(state) for part in parts])
+        case ir.Cast(_, dtype), [source]:
+            return lambda state: dtype.convert(source(state))
+        case ir.Select(), [condition, then, otherwise]:
+            return lambda state: then(state) if condition(state) else otherwise(state)
+        case ir.Check() as check, _:
+            return lambda state: _checked(check, *[part(state) for part in parts])
+    raise InternalError(f"`{show(expr)}` has no value", expr.span)
+
+
+def _checked(check: ir.Check, value: Any, *limits: Any) -> Any:
+    if not (limits[0] <= value < limits[1] if limits else value):
+        raise fault_error(check.fault, check.span, *(int(INT64.convert(each)) for each in (value, *limits[1:])))
+    return value

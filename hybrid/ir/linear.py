@@ -148,6 +148,12 @@ def strides(buffer: Buffer) -> tuple[Expr, ...]:
     return tuple(product(buffer.shape[axis + 1 :]) for axis in range(len(buffer.shape)))
 
 
+def plainly_differ(first: Iterable[Expr], second: Iterable[Expr]) -> bool:
+    """Whether two accesses have different constants on some axis. Unrolled loops make many such pairs."""
+    pairs = zip(first, second, strict=False)
+    return any(isinstance(a, Const) and isinstance(b, Const) and a.value != b.value for a, b in pairs)
+
+
 def monomial(expr: Expr) -> tuple[int, Counter[Expr]]:
     """A product's constant and its other factors, which are the same however it is bracketed."""
     factors = arguments("mul", expr)

@@ -29,12 +29,15 @@ from hybrid.transforms.rewrites import Fuse, NameValue, SetKind, Shrink
 _SHORTEST, _STRIP = 8, 64  # vectors
 _WORTH_PARTING = 3  # cycles
 _LEAST_GAIN = 1.3
+_MOST_STATEMENTS = 64
 
 
 def distribute_ordered_loop(schedule: Schedule, costs: CpuCosts, plan_any: PlanNest, name: str, threads: bool) -> None:
     *outer, loop = schedule.band(name)
     if loops_in(loop.body) or may_fault(loop) or costs.trips(loop) < _SHORTEST * costs.lanes(loop.body):
         give_up("it is not a long innermost loop")
+    if len(loop.body) > _MOST_STATEMENTS:
+        give_up("trying every cut would take too long")
     if not schedule.is_ordered(loop) or any(map(costs.vectorisable, outer)) or schedule.is_seldom_run(name):
         give_up("nothing keeps it from vectors")
     before = costs.best((loop,))

@@ -11,7 +11,7 @@ from hybrid.analysis import solver
 from hybrid.analysis.affine import Instance, Question
 from hybrid.analysis.delinearisation import delinearised_vars
 from hybrid.analysis.places import Guard, Path, Place, loops_on, nested_blocks
-from hybrid.ir import build
+from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.rebuilding import Names, map_blocks
 from hybrid.ir.traversal import written
@@ -101,6 +101,8 @@ class Layout:
 
         With a depth, it is later in the same visit to the block at that depth, which is around them both.
         """
+        if linear.plainly_differ(first.access.indices, second.access.indices):
+            return False
         depth = self.depth(first.access.buffer) if depth is None else depth
         shared = sum(a is b for a, b in zip(first.point.outer, second.point.outer, strict=False))
         in_other_arms = shared and first.path[shared - 1] is not second.path[shared - 1]

@@ -4,7 +4,10 @@ A buffer that is allocated inside a loop is private to each iteration, so it no 
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from operator import add
 
 from hybrid.analysis.bounds import is_in_range
 from hybrid.analysis.dependence import carried
@@ -15,10 +18,12 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.rebuilding import Names, clone, map_blocks, redirect, replace_expr, substitute
 from hybrid.ir.traversal import (
     accesses,
+    blocks,
     bounds_of,
     buffers_in,
     find,
     is_arithmetic,
+    jumps,
     loops_in,
     may_fault,
     operands,
@@ -56,11 +61,9 @@ class _Privatiser:
 
     def visit(self, block: ir.Block, place: Place) -> ir.Block:
         stmts: list[ir.Stmt] = [stmt for stmt in block if not isinstance(stmt, ir.Allocate)]
-        users: dict[ir.Buffer, list[int]] = {}
-        for position, stmt in enumerate(stmts):
-            for buffer in buffers_in(stmt):
-                users.setdefault(buffer, []).append(position)
+        users = _positions(stmts)
         allocations: list[list[ir.Stmt]] = [[] for _ in stmts]
+        sunk: list[list[ir.Stmt]] = [[] for _ in stmts]  # for the start of each loop's body
         for declared in (stmt.buffer for stmt in block if isinstance(stmt, ir.Allocate)):
             lives = _lives(place, stmts, declared, users.get(declared, []))
             for life in lives:
@@ -69,20 +72,20 @@ class _Privatiser:
                 buffer = replace(buffer, shape=tuple(declared.shape[axis] for axis in kept))
                 for at in life if buffer != declared else ():
                     stmts[at] = redirect(stmts[at], declared, buffer, lambda old: tuple(old[a] for a in kept))  # noqa: B023
-                if len(life) == 1 and (sunk := self._sink(place, stmts[life[0]], buffer)):
-                    stmts[life[0]] = sunk
+                user = stmts[life[0]]
+                is_inner = len(life) == 1 and bool(blocks(user)) and buffer not in touched(operands(user))
+                if is_inner and isinstance(user, ir.If):
+                    stmts[life[0]] = self._in_each_arm(user, buffer)
+                elif is_inner and _can_own(place, user, buffer):
+                    sunk[life[0]].append(ir.Allocate(buffer))
                 else:
                     allocations[life[0]].append(ir.Allocate(buffer))
-        pairs = zip(allocations, stmts, strict=True)
-        return tuple(new for before, stmt in pairs for new in (*before, map_nested(stmt, place, self.visit)))
+        result: list[ir.Stmt] = []
+        for before, own, stmt in zip(allocations, sunk, stmts, strict=True):
+            result += *before, map_nested(map_blocks(stmt, partial(add, tuple(own[::-1]))), place, self.visit)
+        return tuple(result)
 
-    def _sink(self, place: Place, stmt: ir.Stmt, buffer: ir.Buffer) -> ir.Stmt | None:
-        if not nested_blocks(stmt) or buffer in touched(operands(stmt)):
-            return None
-        if not isinstance(stmt, ir.If):
-            body, frame = nested_blocks(stmt)[0]
-            if reads_old_contents(place.within(frame), body, buffer) or not _gains(place, stmt, buffer):
-                return None
+    def _in_each_arm(self, stmt: ir.If, buffer: ir.Buffer) -> ir.Stmt:
         copies = [buffer]
 
         def declare(block: ir.Block) -> ir.Block:
@@ -92,6 +95,36 @@ class _Privatiser:
             return (ir.Allocate(own), *(block if own is buffer else redirect(block, buffer, own)))
 
         return map_blocks(stmt, declare)
+
+
+def _can_own(place: Place, loop: ir.Stmt, buffer: ir.Buffer) -> bool:
+    ((_, frame),), (uses,) = nested_blocks(loop), blocks(_concerning(loop, buffer))
+    return not reads_old_contents(place.within(frame), uses, buffer) and _gains(place, loop, buffer)
+
+
+def _concerning(stmt: ir.Stmt, buffer: ir.Buffer) -> ir.Stmt:
+    """With only the statements in it that use the buffer or jump. A long block has many buffers that ask."""
+    tables = iter(_users(stmt))
+
+    def kept(block: ir.Block) -> list[ir.Stmt]:
+        users = next(tables)
+        return [_concerning(block[at], buffer) for at in sorted({*users.get(buffer, ()), *users.get(None, ())})]
+
+    return map_blocks(stmt, kept)
+
+
+@ir.remembered
+def _users(stmt: ir.Stmt) -> list[dict[ir.Buffer | None, list[int]]]:
+    """For each of its blocks, the positions of each buffer's users, and under None those of the jumps."""
+    return [_positions(block) for block in blocks(stmt)]
+
+
+def _positions(block: Sequence[ir.Stmt]) -> dict[ir.Buffer | None, list[int]]:
+    found: dict[ir.Buffer | None, list[int]] = {}
+    for position, stmt in enumerate(block):
+        for key in (*buffers_in(stmt), *([None] if jumps((stmt,)) else [])):
+            found.setdefault(key, []).append(position)
+    return found
 
 
 def _lives(place: Place, stmts: list[ir.Stmt], buffer: ir.Buffer, users: list[int]) -> list[list[int]]:

@@ -148,6 +148,7 @@ class Stage(Step):
                     raise self.refusal("its elements have no known limits", loop)
                 box[axis] = reach
             others = [(use.indices, path) for use, path in uses if stored and use.indices not in members]
+            others = [(at, path) for at, path in others if not linear.plainly_differ([at[a] for a in fixed], position)]
             intruders = {at for at, path in others if not proves(place.within(*path), _misses(at, fixed, box))}
             if not intruders or (self.partial and not self.axes):
                 return box, members
