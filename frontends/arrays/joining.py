@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from hybrid.frontends.arrays import primitives
-from hybrid.frontends.arrays.axes import normalized_axis, picked, reduction, replaced
+from hybrid.frontends.arrays.axes import Index, Integer, normalized_axis, picked, reduction, replaced
 from hybrid.frontends.arrays.grids import bounds_of, is_count
-from hybrid.frontends.arrays.primitives import Index, Integer, implements, require, room, zeros_within
+from hybrid.frontends.arrays.primitives import implements, require, room, zeros_within
 from hybrid.frontends.arrays.ufuncs import cast
 
 

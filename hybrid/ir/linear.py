@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 
 from hybrid.ir import build
 from hybrid.ir.dtypes import INT64
@@ -145,7 +145,12 @@ def as_negative(test: Expr) -> Expr | None:
 def strides(buffer: Buffer) -> tuple[Expr, ...]:
     if buffer.strides is not None:
         return buffer.strides
-    return tuple(product(buffer.shape[axis + 1 :]) for axis in range(len(buffer.shape)))
+    return _dense_strides(buffer.shape)
+
+
+@lru_cache(maxsize=256)
+def _dense_strides(shape: tuple[Expr, ...]) -> tuple[Expr, ...]:
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def plainly_differ(first: Iterable[Expr], second: Iterable[Expr]) -> bool:
@@ -163,12 +168,20 @@ def monomial(expr: Expr) -> tuple[int, Counter[Expr]]:
 
 def offset(buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
     """Where an element lies, in elements from the buffer's first."""
+    # Equal nodes may stand for different lines, which matters only to one that can fault.
+    return _offset(buffer, indices) if may_fault(indices) else _known_offset(buffer, tuple(indices))
+
+
+def _offset(buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
     axes = list(zip(indices, buffer.shape, strides(buffer), strict=True))
     for axis in reversed(range(1, len(axes))) if buffer.strides is None else ():
         (row, rows, _), (column, length, stride) = axes[axis - 1 : axis + 1]
         if flat := _unravelled(row, rows, column, length):
             axes[axis - 1 : axis + 1] = [(flat, mul(rows, length), stride)]
     return add(*(mul(index, stride) for index, _, stride in axes))
+
+
+_known_offset = lru_cache(maxsize=1024)(_offset)
 
 
 def _unravelled(row: Expr, rows: Expr, column: Expr, length: Expr) -> Expr | None:

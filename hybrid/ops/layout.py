@@ -15,6 +15,8 @@ from hybrid.frontends.arrays import axes
 from hybrid.frontends.arrays.layout import take_along
 from hybrid.ops.operands import array, arrays, axes_or_all
 
+_GROUP = 20  # arrays that are joined by one kernel, where there are many
+
 
 def reshape(x: Any, shape: Any) -> Any:
     """One extent may be -1, to be worked out from the others."""
@@ -75,7 +77,12 @@ def ones(size: Any, dtype: Any = None) -> Any:
 def _join(name: str, function: Function, tensors: Sequence[Any], axis: int) -> Any:
     if not isinstance(tensors, tuple | list) or not tensors:
         raise ShapeError(f"{name} needs a tuple or list of one or more tensors", remedy=f"Call it as {name}([x, y]).")
-    return launch(name, function, tuple(arrays(tensors)), axis=setting(axis))
+    parts = arrays(tensors)
+    if len(parts) > 2 * _GROUP and len({part.dtype for part in parts}) == 1:
+        # Compiling takes time for each array. Groups of like arrays share one kernel, at the price of a second copy.
+        groups = [_join(name, function, parts[at : at + _GROUP], axis) for at in range(0, len(parts), _GROUP)]
+        return _join(name, np.concatenate, groups, axis)
+    return launch(name, function, tuple(parts), axis=setting(axis))
 
 
 def concat(tensors: Sequence[Any], axis: int = 0) -> Any:

@@ -290,6 +290,15 @@ def test_layouts(function, expected):
     assert_same(interpreted(function, x), expected(x))
 
 
+@pytest.mark.parametrize(("ours", "theirs", "axis"), [(ops.stack, np.stack, -1), (ops.concat, np.concatenate, 1)])
+def test_many_arrays_are_joined_by_a_few_kernels(ours, theirs, axis):
+    parts = list(sample(305, 2, 3))
+    with hybrid.profile() as profile:
+        joined = ours([Tensor(part) for part in parts], axis)
+    assert_array_equal(joined, theirs(parts, axis))
+    assert profile.compiles <= 3
+
+
 @pytest.mark.parametrize(("axis", "shape"), [(0, (5,)), (1, (2, 3)), (-1, ())])
 def test_gather(axis, shape):
     x, indices = sample(3, 4, 5), rng.integers(-3, 3, shape, "int32")
