@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import astuple, replace
 from typing import Any
 
+from hybrid.analysis.frequencies import known
 from hybrid.analysis.places import Path, Place, loops_on, nested_blocks, operand_paths
 from hybrid.driver.cache import AnyBuild
 from hybrid.errors import Span
@@ -13,7 +14,7 @@ from hybrid.explain.lineage import trace
 from hybrid.explain.listings import Notes, is_ours, listings
 from hybrid.explain.remarks import Remarks
 from hybrid.explain.report import Listing, Note, Report, Section, Tone, counted
-from hybrid.explain.work import brief, byte_count, known, size_in_bytes, totals, work_of
+from hybrid.explain.work import brief, byte_count, size_in_bytes, totals, work_of
 from hybrid.frontends.script.source import Source
 from hybrid.frontends.signature import Translation
 from hybrid.ir import nodes as ir

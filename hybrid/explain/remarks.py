@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hybrid.analysis.dependence import Dependence, carried, sole_reducer
+from hybrid.analysis.frequencies import most_trips
 from hybrid.analysis.places import Place
 from hybrid.analysis.ranges import Ranges
 from hybrid.explain.lineage import Lineage, Route
 from hybrid.explain.listings import short_name
 from hybrid.explain.report import Note, Tone, listed
-from hybrid.explain.work import data_operators, most_trips
+from hybrid.explain.work import data_operators
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.operators import OPERATORS

@@ -1,24 +1,16 @@
 """The arithmetic that a program does and the memory that it touches, counted from its loops before scheduling."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import product
 
+from hybrid.analysis.frequencies import Frequencies, Values, known
 from hybrid.analysis.places import loops_on, operand_paths, statement_paths
-from hybrid.analysis.ranges import Ranges
-from hybrid.ir import linear, traversal
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import Number
-from hybrid.ir.interpreter import evaluate
+from hybrid.ir import traversal
 from hybrid.ir.operators import OPPOSITE
-from hybrid.ir.traversal import Access, may_fault, touched, variables
-
-Values = Mapping[str, Number]  # of a call's sizes and scalars
-
-_UNLIMITED = 2**30
-_MOST_SAMPLES, _SAMPLES_IN_A_NEST = 16, 2048  # of an induction variable on which an inner loop's length depends
+from hybrid.ir.traversal import Access, touched, variables
 
 _SMALL = ("", " thousand", " million", " billion", " trillion")
 _BYTES = (" bytes", " kB", " MB", " GB", " TB")
@@ -36,21 +28,20 @@ class Work:
 
 def work_of(program: ir.Program, block: ir.Block, values: Values) -> Work:
     """For the program's body, or for one of its outermost loops."""
-    work = Work()
-    runs: dict[int, float] = defaultdict(float)  # by statement; `~id` counts a loop's iterations
-    _count(block, values, 1, _SAMPLES_IN_A_NEST, runs, work)
+    counts = Frequencies(block, values)
+    work = Work(is_most=counts.is_most, open_loop=counts.open_loop)
     elements: dict[tuple[bool, ir.Buffer, tuple[ir.Expr, ...]], float] = {}
     for stmt, path in statement_paths(block):
-        if not runs[id(stmt)]:
+        if not counts.runs(stmt):
             continue
         for operator in data_operators(stmt):
-            work.operations[operator] += round(runs[id(stmt)])
+            work.operations[operator] += round(counts.runs(stmt))
         choices = (node for node, _ in operand_paths(stmt) if isinstance(node, ir.Select))
         work.is_most |= any(list(data_operators(arm)) for each in choices for arm in (each.then, each.otherwise))
         for access in (stmt, *(node for node, _ in operand_paths(stmt))):
             if isinstance(access, Access) and not ir.in_register(program, access.buffer):
-                repeats = (runs[~id(loop)] / runs[id(loop)] for loop in loops_on(path) if _repeats(access, loop))
-                reached = math.inf if isinstance(access, ir.Window) else runs[id(stmt)] / math.prod(repeats)
+                repeats = (counts.trips(loop) for loop in loops_on(path) if _repeats(access, loop))
+                reached = math.inf if isinstance(access, ir.Window) else counts.runs(stmt) / math.prod(repeats)
                 key = isinstance(access, ir.Store | ir.Update), access.buffer, access.indices
                 elements[key] = max(elements.get(key, 0), reached)
                 if isinstance(access, ir.Update):
@@ -67,70 +58,6 @@ def size_in_bytes(buffer: ir.Buffer, values: Values) -> int:
     axes = zip(buffer.shape, buffer.strides or buffer.shape, strict=True)
     extents = (known(extent, values) for extent, stride in axes if not buffer.strides or stride != ir.Const(0))
     return buffer.dtype.size * math.prod(1 if extent is None else max(extent, 0) for extent in extents)
-
-
-def known(expr: ir.Expr, values: Values) -> int | None:
-    if touched(expr) or may_fault(expr) or any(var.name not in values for var in variables(expr)):
-        return None
-    return int(evaluate(expr, values))
-
-
-def _count(block: ir.Block, values: Values, times: float, samples: int, runs: dict[int, float], work: Work) -> None:
-    for stmt in block:
-        runs[id(stmt)] += times
-        inner, each = traversal.blocks(stmt), times
-        if isinstance(stmt, ir.For):
-            start, stop = known(stmt.start, values), known(stmt.stop, values)
-            if start is not None and stop is not None:
-                runs[~id(stmt)] += times * max(stop - start, 0)
-                picks = _picks(stmt, range(start, stop), samples)
-                for pick in picks:
-                    share = times * (stop - start) / len(picks)
-                    _count(stmt.body, {**values, **pick}, share, samples // len(picks), runs, work)
-                continue
-            most = most_trips(stmt, _exactly(values))
-            work.is_most, work.open_loop = True, work.open_loop or (None if most else stmt)
-            each *= most or 1
-            runs[~id(stmt)] += each
-        elif isinstance(stmt, ir.While):
-            work.open_loop = work.open_loop or stmt
-        elif isinstance(stmt, ir.If) and (holds := known(stmt.condition, values)) is not None:
-            inner = [stmt.then if holds else stmt.otherwise]
-        elif isinstance(stmt, ir.If):
-            work.is_most = True
-        for nested in inner:
-            _count(nested, values, each, samples, runs, work)
-
-
-def most_trips(loop: ir.For, ranges: Ranges) -> int | None:
-    """At least 1. None where only a dtype limits the loop's length."""
-    ends = product(_candidates("max", loop.start), _candidates("min", loop.stop))
-    most = min(ranges.interval(linear.sub(stop, start))[1] for start, stop in ends)
-    return max(most, 1) if most < _UNLIMITED else None
-
-
-def _candidates(extreme: str, bound: ir.Expr) -> list[ir.Expr]:
-    """The values that the bound is the "min" or "max" of."""
-    match bound:
-        case ir.Op("add", (inner, ir.Const() as shift)):
-            return [linear.add(each, shift) for each in _candidates(extreme, inner)]
-        case ir.Op(name, args) if name == extreme:
-            return [each for arg in args for each in _candidates(extreme, arg)]
-    return [bound]
-
-
-def _exactly(values: Values) -> Ranges:
-    return Ranges({ir.Var(name): (value, value) for name, value in values.items() if isinstance(value, int)}, {})
-
-
-def _picks(loop: ir.For, counts: range, samples: int) -> list[dict[str, int]]:
-    """Samples of the induction variable, which stand for all. It needs none unless an inner loop depends on it."""
-    bounds = [bound for inner in traversal.loops_in(loop.body) for bound in (inner.start, inner.stop)]
-    if loop.var not in variables(bounds):
-        return [{}] if counts else []
-    trips = counts.stop - counts.start
-    number = min(trips, _MOST_SAMPLES, samples)
-    return [{loop.name: counts.start + (2 * each + 1) * trips // (2 * number)} for each in range(number)]
 
 
 def _repeats(access: Access, loop: ir.For) -> bool:

@@ -4,6 +4,7 @@ Where a planner can only estimate, it asks for a choice, and gets its own guess 
 answer is safe, since the steps that follow from it check their own legality.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -25,6 +26,7 @@ from hybrid.transforms.rewrites.kinds import obstacle
 T = TypeVar("T")
 
 _MOST_RIVALS = 5
+_CLEAR_GAIN = 1.3  # estimates are rough, and blind to the caches
 _Cuts = Callable[[Stmt, Stmt], bool]  # whether to cut a loop between these neighbours
 PlanNest = Callable[[str, bool], None]  # plans the named nest, and is told whether it may use threads
 
@@ -136,6 +138,22 @@ class Schedule:
         if len(self.steps) > count and not self.choices.whether(question):
             self.program = program
             del self.steps[count:]
+
+    def cheapest(self, question: str, plans: Mapping[str, Callable[[], None]], cost: Callable[[], float]) -> None:
+        """Tries each plan from the same start, and keeps one. A later plan must cost clearly less than an earlier."""
+        program, count = self.program, len(self.steps)
+        found: dict[str, tuple[Program, list[Step]]] = {}
+        for name, plan in plans.items():
+            with self.attempt():
+                plan()
+                found[name] = self.program, self.steps[count:]
+            self.program, self.steps[count:] = program, []
+        best, least = next(iter(found), None) or give_up("no plan fits"), math.inf
+        for name in found if len(found) > 1 else ():
+            self.program = found[name][0]
+            if (cycles := cost()) < least:
+                best, least = name, cycles / _CLEAR_GAIN
+        self.program, self.steps[count:] = self.choices.one_of(question, {best: found[best]} | found)
 
     def tries(self, step: Step) -> bool:
         with self.attempt():

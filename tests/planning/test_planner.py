@@ -15,7 +15,10 @@ from hybrid.driver import pipeline
 from hybrid.ir.interpreter import evaluate
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import loops_in
+from hybrid.planning.costs import Costs
+from hybrid.planning.cpu.estimates import Estimate
 from hybrid.planning.cpu.planner import plan
+from hybrid.planning.schedule import Schedule
 from hybrid.planning.targets import Machine
 from hybrid.runtime import native
 from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, run_passes
@@ -300,3 +303,27 @@ def test_a_search_that_remembers_only_the_position(comparison, start):
 def test_threads_share_the_rows_of_a_tall_table():
     (shared,) = marked(steps(column_sum, blank(100_000, 20)), LoopKind.PARALLEL)
     assert shared.loop.startswith("i")
+
+
+@pytest.mark.parametrize(
+    ("costs", "answers", "kept"), [((9, 8), (), 2), ((9, 5), (), 4), ((9, 5), [("which", "2")], 2)]
+)
+def test_of_two_plans_the_later_is_kept_only_if_it_costs_clearly_less(costs, answers, kept):
+    schedule = Schedule(canonical("def f(x):\n    for i in range(16): x[i] = 0", blank(16)), answers)
+    plans = {str(factor): lambda factor=factor: schedule.split("i", factor) for factor in (2, 0, 4)}
+    schedule.cheapest("which", plans, iter(costs).__next__)
+    assert [step.factor for step in schedule.steps] == [kept]
+    assert loops_in(schedule.program.body)[1].stop.value == kept
+
+
+def test_the_estimate_of_a_plan_counts_its_lanes_and_threads():
+    schedule = Schedule(
+        canonical("def f(x):\n    for i in range(64):\n        for j in range(4096): x[i, j] *= 3", blank(64, 4096))
+    )
+    estimate = Estimate(Costs(schedule, replace(AVX512, threads=4)), "i")
+    cycles = [estimate.cycles()]
+    for name, kind, width in [("j", LoopKind.VECTOR, 16), ("i", LoopKind.PARALLEL, 1)]:
+        assert schedule.mark(name, kind, width)
+        cycles.append(estimate.cycles())
+    assert 12 < cycles[0] / cycles[1] <= 16
+    assert 2 < cycles[1] / cycles[2] < 4

@@ -21,6 +21,7 @@ from hybrid.planning.cpu import precomputation
 from hybrid.planning.cpu.contractions.driver import Contractions
 from hybrid.planning.cpu.convolutions import turn_images
 from hybrid.planning.cpu.distribution import distribute_ordered_loop
+from hybrid.planning.cpu.estimates import Estimate
 from hybrid.planning.cpu.factorisations import plan_factorisation
 from hybrid.planning.cpu.lanes import plan_shared_sums
 from hybrid.planning.cpu.locality import prefetch_next_rows, write_past_caches
@@ -28,13 +29,14 @@ from hybrid.planning.cpu.precomputation import precompute_sums, store_operands, 
 from hybrid.planning.cpu.recurrences import Scans, rescale_once
 from hybrid.planning.cpu.scatters import partition_scatters
 from hybrid.planning.cpu.streaming import Streaming
+from hybrid.planning.cpu.sweeps import join_sweeps
 from hybrid.planning.cpu.threads import TASKS_PER_THREAD, pays
 from hybrid.planning.cpu.time_tiles import plan_time_steps, stepped_loops
 from hybrid.planning.cpu.vector_axes import limit_lengths, prepare_vector_axes, sink_row_sums
 from hybrid.planning.cpu.wavefronts import peel_lone_iteration, plan_wavefronts
 from hybrid.planning.fusion.driver import fuse
 from hybrid.planning.reindexing import gather_scatters, split_phases
-from hybrid.planning.schedule import Schedule, give_up, is_scheduled, outermost_loops
+from hybrid.planning.schedule import PlanNest, Schedule, give_up, is_scheduled, outermost_loops
 from hybrid.planning.targets import Machine
 from hybrid.transforms.rewrites import Simplify, Specialise
 from hybrid.transforms.rewrites.kinds import WIDEST_VECTOR
@@ -73,6 +75,7 @@ def _prepare(schedule: Schedule, costs: CpuCosts) -> None:
     with schedule.optional("fusion"):
         fuse(schedule, costs.target, whole=stepped_loops(schedule))
     split_phases(schedule, costs)
+    join_sweeps(schedule, costs)
     tabulate(schedule, costs)
     precomputation.put_channels_last(schedule, costs)
     turn_images(schedule, costs)
@@ -90,26 +93,29 @@ class _Nests:
         self._contractions = Contractions(schedule, costs, self._streaming)
 
     def plan(self, name: str, threads: bool) -> None:
-        """The first rule that fits, from the one that gains most."""
         schedule, costs = self._schedule, self._costs
-        factorisations = partial(plan_factorisation, schedule, costs, self.plan)
-        wavefronts = partial(plan_wavefronts, schedule, costs, self.plan)
-        shared_sums = partial(plan_shared_sums, schedule, costs, self.plan)
-        time_steps = partial(plan_time_steps, schedule, costs, self.plan)
-        in_pieces = partial(distribute_ordered_loop, schedule, costs, self.plan)
-        as_products = self._contractions.lay_out, factorisations, self._contractions.in_row_blocks
-        for rule in (
-            *as_products,
-            time_steps,
-            self._lone_iteration,
-            self._scans.plan,
-            in_pieces,
-            wavefronts,
-            shared_sums,
-        ):
-            with schedule.attempt():
-                return rule(name, threads)
-        return self._streaming.plan(name, threads)
+        if self._is_product(name, threads):
+            return
+        rules: dict[str, PlanNest] = {
+            "tiles in time": partial(plan_time_steps, schedule, costs, self.plan),
+            "a lone iteration": self._lone_iteration,
+            "rows side by side": self._scans.plan,
+            "distribution": partial(distribute_ordered_loop, schedule, costs, self.plan),
+            "wavefronts": partial(plan_wavefronts, schedule, costs, self.plan),
+            "shared sums": partial(plan_shared_sums, schedule, costs, self.plan),
+            "streaming": self._streaming.plan,
+        }
+        plans = {kind: partial(rule, name, threads) for kind, rule in rules.items()}
+        schedule.cheapest(f"plan for {name}", plans, Estimate(costs, name).cycles)
+
+    def _is_product(self, name: str, threads: bool) -> bool:
+        """These rules weigh their plans against the loops as they stand, and with the caches in mind."""
+        factorisation = partial(plan_factorisation, self._schedule, self._costs, self.plan)
+        for rule in (self._contractions.lay_out, factorisation, self._contractions.in_row_blocks):
+            with self._schedule.attempt():
+                rule(name, threads)
+                return True
+        return False
 
     def _lone_iteration(self, name: str, threads: bool) -> None:
         for piece in peel_lone_iteration(self._schedule, self._costs, name, threads):
