@@ -18,6 +18,7 @@ from hybrid.ir.traversal import accesses, blocks, find, loops_in, variables
 from hybrid.planning.arrange import arrange
 from hybrid.planning.costs import Costs, CpuCosts
 from hybrid.planning.cpu import precomputation
+from hybrid.planning.cpu.bounds import version_on_bounds
 from hybrid.planning.cpu.contractions.driver import Contractions
 from hybrid.planning.cpu.convolutions import turn_images
 from hybrid.planning.cpu.distribution import distribute_ordered_loop
@@ -81,6 +82,7 @@ def _prepare(schedule: Schedule, costs: CpuCosts) -> None:
     turn_images(schedule, costs)
     prepare_vector_axes(schedule, costs)
     partition_scatters(schedule, costs)
+    version_on_bounds(schedule, costs)
 
 
 class _Nests:
