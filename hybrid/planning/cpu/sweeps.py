@@ -10,12 +10,16 @@ What one sweep leaves for the next is then one row long, and stays in cache.
 from hybrid.analysis.lockstep import SHUFFLED_STRIDE
 from hybrid.analysis.places import band
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import loops_in, node_count, touched, vars_of, written
+from hybrid.ir.traversal import find, loops_in, node_count, touched, vars_of, written
 from hybrid.planning.costs import CpuCosts
 from hybrid.planning.cpu.lanes import FEWEST_ROWS
 from hybrid.planning.fusion.profitability import LARGEST_NEST
 from hybrid.planning.schedule import Schedule, give_up, is_scheduled
+from hybrid.planning.targets import PAGE
 from hybrid.transforms.rewrites import Fuse, Shrink, Substitute
+
+_LARGE = 4  # times the L2 caches
+_STRIP_BYTES = 256  # of L2 for each step, where a group of rows is a cache line of each of a few tensors
 
 
 def join_sweeps(schedule: Schedule, costs: CpuCosts) -> None:
@@ -26,16 +30,21 @@ def join_sweeps(schedule: Schedule, costs: CpuCosts) -> None:
 
 
 def _may_sweep(costs: CpuCosts, loop: ir.For) -> bool:
-    """Whether it steps along a tensor's last axis, around a perfect nest that jumps from row to row."""
+    """Whether it fills a temporary a slice at a time, and the slice is scattered, or the whole is out of cache."""
     inside = [stmt for stmt in loop.body if loops_in((stmt,))]
     if len(inside) != 1 or not isinstance(inside[0], ir.For) or is_scheduled(loop) or costs.trips(loop) < FEWEST_ROWS:
         return False
-    rows = band(inside[0])
-    stores = [each for each in costs.memory_accesses(rows[-1].body) if not isinstance(each, ir.Load)]
-    return not loops_in(rows[-1].body) and any(
-        costs.stride(each, loop.var) in (-1, 1) and abs(costs.stride(each, rows[0].var) or 0) > SHUFFLED_STRIDE
-        for each in stores
-    )
+    rows, machine, outputs = band(inside[0]), costs.target, costs.schedule.program.outputs
+    if loops_in(rows[-1].body):
+        return False
+    for store in find(rows[-1].body, ir.Store):
+        along, across = (abs(costs.stride(store, each.var) or 0) for each in (loop, rows[0]))
+        if along and across and store.buffer not in outputs:
+            is_large = costs.bytes(store.buffer) > _LARGE * machine.l2_bytes * machine.threads
+            has_strips = costs.trips(loop) * _STRIP_BYTES <= machine.l2_bytes and along * store.buffer.dtype.size % PAGE
+            if (along == 1 and across > SHUFFLED_STRIDE) or (len(rows) == across == 1 and is_large and has_strips):
+                return True
+    return False
 
 
 def _joined(schedule: Schedule, costs: CpuCosts, name: str) -> bool:
