@@ -355,6 +355,10 @@ class Expressions:
         elif address.step == build.ONE:
             bypasses = isinstance(access, ir.Store) and access.streaming and not self.lanes.mask
             code.add(self._masked("store_non_temporal" if bypasses else "store", (), pointer, address.offset, value))
+        elif address.step == ir.Const(-1) and not self.lanes.mask:
+            width, value = self.lanes.width, code.named(value)
+            backwards = code.call("shuffle", tuple(reversed(range(width))), value, value, name="backwards")
+            code.add(code.call("store", (), pointer, syntax.plus(address.offset, 1 - width), backwards))
         elif address.step is not None and not self.lanes.mask:
             code.add(code.call("store_strided", (), pointer, address.offset, value, self.value(address.step)))
         else:
