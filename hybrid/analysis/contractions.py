@@ -92,12 +92,17 @@ def has_contraction(nest: ir.For) -> bool:
     """Whether the nest is worth a closer look: a reduction, in two loops that reread each other's operands."""
     return any(
         reread_each_other(
-            [*map(variables, find(loops[-1].body, ir.Load)), *map(variables, costly_parts(stmt))],
+            [*_variables_of_loads(loops[-1]), *map(variables, costly_parts(stmt))],
             (loop.var for loop in free_loops(stmt, path)),
         )
         for stmt, path in statement_paths((nest,))
         if isinstance(stmt, ir.Update) and len(loops := loops_on(path)) > 2
     )
+
+
+@ir.remembered
+def _variables_of_loads(loop: ir.For) -> list[set[ir.Var]]:
+    return [set(each) for each in {frozenset(variables(load)) for load in find(loop.body, ir.Load)}]
 
 
 def tiled_reductions(nest: ir.Stmt) -> list[ir.For]:

@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 from hybrid.analysis.lockstep import varying_in
 from hybrid.analysis.places import access_paths, loops_on
 from hybrid.analysis.ranges import Ranges
+from hybrid.analysis.scans import scans_of
 from hybrid.codegen import syntax
 from hybrid.codegen.cpu.abi import CALL_FAILED, Header
 from hybrid.codegen.cpu.expressions import Address, Expressions, Lanes, with_transposed_loads
 from hybrid.codegen.cpu.idioms import anticipated, fits_32_bits, interleaved_stores
 from hybrid.codegen.cpu.polls import poll
+from hybrid.codegen.cpu.scans import LaneScans
 from hybrid.codegen.forms import trip_count
 from hybrid.codegen.syntax import Operand
 from hybrid.ir import build, linear
@@ -139,13 +141,15 @@ class Statements:
         first = ir.Var(f"{loop.name} first")  # the space keeps it apart from every name in the program
         induction_var = code.identifier(first.name)
         inside = replace(here, ranges=here.ranges.within(loop, replace(loop, var=first)))
-        lanes = Lanes(varying_in(loop), width, first, accumulators=accumulators, narrowed=narrowed)
+        scans = scans_of(here.program, loop) or []
+        varying, carries = varying_in(loop, (scan.store.buffer for scan in scans)), LaneScans(scans, width, here)
+        lanes = Lanes(varying, width, first, accumulators=accumulators, narrowed=narrowed)
 
         def run_body(active: Lanes) -> None:
             in_lanes = replace(inside, lanes=active)
             for element in anticipated(loop, loop.var):
                 in_lanes.prefetch(element)
-            self.block(loop.body, in_lanes)
+            carries.block(loop.body, in_lanes, self.block)
 
         def value(expr: ir.Expr) -> ast.expr:
             return here.value(simplify_expr(expr, here.ranges))
@@ -170,7 +174,9 @@ class Statements:
             with code.loop(induction_var, syntax.call("range", value(loop.start), value(whole_end), width)):
                 run_body(lanes)
 
-        if (tails := here.ranges.tails(loop, width)) is None and not accumulators and _is_wide_tile(loop):
+        if scans and here.ranges.tails(loop, width) != set():
+            self.block((replace(loop, start=simplify_expr(whole_end, here.ranges), kind=LoopKind.SERIAL),), here)
+        elif (tails := here.ranges.tails(loop, width)) is None and not accumulators and _is_wide_tile(loop):
             # Half a tile runs as well as a whole one, so a tail of unknown length wastes less in halves.
             half, end = width // 2, code.named(value(linear.add(loop.start, trips)), "end")
             with code.loop(induction_var, syntax.call("range", value(whole_end), end, half)):

@@ -16,6 +16,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.operators import COSTLY, OPERATORS
 from hybrid.ir.traversal import Access, accesses, allocated, find, loops_in, operands, touched, variables, written
 from hybrid.planning.costs import CpuCosts
+from hybrid.planning.cpu.contractions.grouping import group_rows
 from hybrid.planning.schedule import Schedule, give_up, is_scheduled, outermost_loops
 from hybrid.transforms.rewrites import Pack, Shift, Stage, Substitute
 from hybrid.transforms.rewrites.staging import work_for
@@ -56,7 +57,8 @@ def _sums_to_move(schedule: Schedule, costs: CpuCosts, tried: set[ir.Buffer]) ->
             continue
         tried.add(scalar := stmt.buffer)
         loops = loops_on(path)
-        work = work_for(scalar, loops[-1].body) if loops and not any(loop.fixed for loop in loops) else ()
+        is_free = loops and not any(loop.fixed for loop in loops)
+        work = work_for(scalar, loops[-1].body) if is_free and (tables or loops_in(loops[-1].body)) else ()
         used, steps = variables(work), []
         is_sum = loops_in(work) or any(buffer.name in tables for buffer in touched(work))
         for at, root in enumerate(loops) if is_sum else ():
@@ -126,6 +128,7 @@ def store_operands(schedule: Schedule, costs: CpuCosts) -> None:
     An operand that is too large to store is left to `in_row_blocks`, which stores it for a block of rows at a time.
     """
     _align_triangles(schedule, costs)
+    group_rows(schedule, costs)
     for stmt, path in statement_paths(schedule.program.body):
         loops = loops_on(path)
         if not (isinstance(stmt, ir.Update) and len(path) == len(loops) > 2 and loops[-1].body == (stmt,)):

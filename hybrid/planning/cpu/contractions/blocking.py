@@ -11,7 +11,7 @@ from functools import cached_property
 
 from hybrid.analysis.lockstep import SHUFFLED_STRIDE
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import find, may_fault, touched, variables
+from hybrid.ir.traversal import find, may_fault, touched, variables, vars_of
 from hybrid.planning.costs import CpuCosts
 from hybrid.planning.cpu.contractions.microkernel import Tile, elements_of
 from hybrid.planning.cpu.threads import TASKS_PER_THREAD
@@ -192,6 +192,8 @@ class _Chooser:
         costs, tile = self.costs, self.tile
         if may_fault(operand) or not isinstance(operand, ir.Load):
             return not may_fault(operand)
-        crosses = all(abs(costs.stride(operand, loop.var) or 0) > SHUFFLED_STRIDE for loop in tile.reduction)
+        strides = (costs.stride(operand, loop.var) for loop in tile.reduction)
+        is_looked_up = variables(find(operand.indices, ir.Load)) & vars_of(tile.reduction)
+        crosses = bool(is_looked_up) or all(abs(stride or 0) > SHUFFLED_STRIDE for stride in strides)
         leaves_l1 = costs.trips(*tile.reduction) * CACHE_LINE > costs.target.l1_bytes // 4
         return crosses and leaves_l1 and costs.trips(tile.panel_loop) > tile.panel_trips

@@ -21,7 +21,7 @@ from hybrid.planning.cpu.contractions.outer_products import lay_out_outer_produc
 from hybrid.planning.cpu.contractions.panels import Panels
 from hybrid.planning.cpu.contractions.terms import split_packed_terms
 from hybrid.planning.cpu.streaming import Streaming
-from hybrid.planning.cpu.threads import mark_shared, pays
+from hybrid.planning.cpu.threads import TASKS_PER_THREAD, mark_shared, pays
 from hybrid.planning.schedule import Schedule, around_loops, give_up, has_loops, outermost_loops
 from hybrid.transforms.rewrites import (
     GroupTerms,
@@ -39,6 +39,7 @@ _LONG_SUM = 16  # terms
 _SMALL_SHARE = 1 / 16  # of the work, that looking through the operands may add
 _WORTH_TWO_VERSIONS = 20  # times the work that is worth threads
 _FEWEST_ROWS, _MOST_ROWS = 24, 256  # in a block
+_MANY_LAUNCHES = 16  # times the work that is worth threads
 _UNCACHED_ROWS = 64
 _USUAL_TILE_ROWS = 6
 _USUAL_TILE_VECTORS = 4
@@ -64,7 +65,13 @@ class Contractions:
         split_packed_terms(self._schedule, self._costs, name)
         if not has_contraction(self._schedule.loop(name)):
             return self._with_one_side(name, threads)
-        for approach in (self._sum_by_sum, self._with_cheaper_terms, self._as_it_is, self._further_in):
+        for approach in (
+            self._sum_by_sum,
+            self._with_cheaper_terms,
+            self._as_it_is,
+            self._further_in,
+            self._group_by_group,
+        ):
             with self._schedule.attempt():
                 return approach(name, threads)
         raise ScheduleError("no tile pays")
@@ -155,6 +162,20 @@ class Contractions:
         shares = may_share and pays(costs, cycles)
         self.lay_out(inner[0].name, threads and not shares)
         mark_shared(schedule, costs, [name] if shares else [], cycles)
+
+    def _group_by_group(self, name: str, threads: bool) -> None:
+        """Where data decides how much work each iteration has, the threads share each of the large products inside."""
+        schedule, costs, nest = self._schedule, self._costs, self._schedule.loop(name)
+        counted = [loop for loop in loops_in(nest.body) if touched((loop.start, loop.stop))]
+        nests = [loop.name for loop in outermost_loops(counted[-1].body)] if counted and threads else []
+        if not nests or len(loops_in(nest.body)) > len(counted) + len(loops_in(counted[-1].body)):
+            give_up("its work does not come in groups")
+        if costs.trips(nest) >= TASKS_PER_THREAD * costs.target.threads and schedule.is_parallel(nest):
+            give_up("it has tasks enough")
+        if not any(pays(costs, (self.cycles(each) or 0) / _MANY_LAUNCHES) for each in nests):
+            give_up("its products are small")
+        for each in nests:
+            self.plan(each, threads)
 
     def in_row_blocks(self, name: str, threads: bool) -> None:
         """Gives each nest inside a loop over rows its own loop over a block of them, if that makes a contraction."""

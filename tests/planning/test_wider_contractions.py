@@ -1,0 +1,125 @@
+"""Products with few rows, packed weights, three factors, triangles of slices, and rows that choose their matrix."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import hybrid
+from hybrid.errors import ScheduleError
+from hybrid.ir.nodes import LoopKind
+from hybrid.planning.cpu.planner import plan
+from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, run_passes
+from hybrid.transforms.rewrites import Pack, Prefetch
+from hybrid.transforms.rewrites.sorting import Sort
+from tests.planning.test_planner import AVX512, blank, marked, register_tiles, steps, whole_numbers
+from tests.support.scheduling import by_interpreter, prepared, with_threads_backwards
+from tests.support.stages import TINY, canonical, run_planned, translated
+
+
+def layer(x, w, bias):
+    return np.maximum(x @ w + bias, 0)
+
+
+def nibbles(x, packed, scale):
+    y = np.zeros((x.shape[0], packed.shape[0]), x.dtype)
+    for m in range(x.shape[0]):
+        for n in range(packed.shape[0]):
+            for k in range(x.shape[1]):
+                y[m, n] += x[m, k] * (np.float32(packed[n, k // 2] >> 4 * (k % 2) & 15) * scale[n, k // 32])
+    return y
+
+
+def quadratic(x, a):
+    y = np.zeros(len(x), x.dtype)
+    for n in range(len(x)):
+        for i in range(len(a)):
+            for j in range(len(a)):
+                y[n] += x[n, i] * a[i, j] * x[n, j]
+    return y
+
+
+def gram(x):
+    y = np.zeros((x.shape[1], x.shape[1]), x.dtype)
+    for i in range(x.shape[1] - 1):
+        y[i + 1 :, i] = y[i, i + 1 :] = x[:, i] @ x[:, i + 1 :] / 2
+    return y
+
+
+def experts(x, w, chosen, gate):
+    y = np.zeros((len(x), w.shape[2]), x.dtype)
+    for n in range(len(x)):
+        for s in range(chosen.shape[1]):
+            y[n] += gate[n, s] * (x[n] @ w[chosen[n, s]])
+    return y
+
+
+@pytest.mark.parametrize(("rows", "terms", "columns"), [(3, 1100, 263), (13, 70, 6200)])
+def test_few_rows_read_their_weights_in_place(rows, terms, columns):
+    x, w, bias = whole_numbers(rows, terms), whole_numbers(terms, columns), whole_numbers(columns)
+    x[0, -1], w[-1, -1], machine = 0, np.inf, replace(TINY, l2_bytes=1 << 18)
+    chosen = steps(layer, x, w, bias, machine=machine)
+    assert [step.buffer for step in chosen if isinstance(step, Prefetch)] == ["w"]
+    assert [step.buffer for step in chosen if isinstance(step, Pack)] == ["x_packed"]
+    with np.errstate(invalid="ignore"):
+        assert_array_equal(run_planned(translated(layer, x, w, bias), machine, x, w, bias)[0], layer(x, w, bias))
+
+
+@pytest.mark.parametrize("rows", [1, 3, 16])
+def test_packed_weights_are_decoded_along_their_words(rows):
+    large = blank(rows, 4096), blank(4096, 2048, dtype="uint8"), blank(4096, 128)
+    assert not any(step.loop.startswith("n") for step in marked(steps(nibbles, *large), LoopKind.VECTOR))
+    x, packed, scale = whole_numbers(rows, 299), whole_numbers(37, 150, dtype="uint8") * 29, whole_numbers(37, 10)
+    w = np.stack([packed & 15, packed >> 4], -1).reshape(37, -1)[:, :299] * scale.repeat(32, 1)[:, :299]
+    assert_array_equal(run_planned(translated(nibbles, x, packed, scale), TINY, x, packed, scale)[0], x @ w.T)
+
+
+def test_a_third_factor_stays_in_its_terms():
+    assert marked(steps(quadratic, blank(4096, 256), blank(256, 256)), LoopKind.JAM)
+    x, a = whole_numbers(7, 16), whole_numbers(16, 16)
+    x[0], x[0, 0], a[:, 0], a[:2, 0] = 1, np.inf, 1, (2, -1)  # with the infinity taken out of the sum, there is no NaN
+    with np.errstate(invalid="ignore"):
+        assert_array_equal(run_planned(translated(quadratic, x, a), TINY, x, a)[0], quadratic(x, a))
+
+
+def test_a_triangle_of_slices_is_tiled():
+    assert register_tiles(gram, blank(900, 700))
+    x = whole_numbers(9, 21)
+    planned = run_passes(with_threads_backwards(plan(canonical(gram, x), TINY).program), AFTER_SCHEDULING)
+    assert_array_equal(by_interpreter(planned, [x])[0], gram(x))
+
+
+def test_rows_are_grouped_by_the_matrix_that_they_choose():
+    x, w, gate, kernel = whole_numbers(90, 33), whole_numbers(4, 33, 40), whole_numbers(90, 2), hybrid.kernel(experts)
+    chosen = whole_numbers(90, 2, dtype="int64") % 8 - 4
+    assert any(isinstance(step, Sort) for step in steps(experts, x, w, chosen, gate, machine=AVX512))
+    assert register_tiles(experts, x, w, chosen, gate)
+    for each in (chosen, chosen * 0 + 2):
+        assert_array_equal(kernel(x, w, each, gate), experts(x, w, each, gate))
+    chosen[77, 1] = 4
+    with pytest.raises(IndexError, match="4"):
+        kernel(x, w, chosen, gate)
+
+
+@pytest.mark.parametrize("around", ["if True", "for _ in range(2)", "if x[0] > 0"])
+@pytest.mark.parametrize(
+    ("body", "refusal"),
+    [
+        ("y[n // 2] += w[e[n]]", None),
+        ("y[n // 2] = w[e[n]]", "write and use"),
+        ("y[n] += w[e[n]] if x[n] > 0 else x[n]", "every iteration looks up"),
+        ("y[n] += w[e[n]]; e[n] = 0", "every iteration looks up"),
+    ],
+)
+def test_a_sort_needs_free_iterations_and_a_sure_key(around, body, refusal):
+    source = f"def f(x, w, e, y):\n    {around}:\n        for n in range(5):\n            {body}"
+    arrays = [np.ones(5, "float32"), whole_numbers(3), np.array([2, 0, -1, 0, 1]), whole_numbers(5)]
+    program, step = prepared(source, arrays, strict=False, symbolic=False), Sort("n", 1, "w", 0, 2, "sorted")
+    if refusal:
+        with pytest.raises(ScheduleError, match=refusal):
+            step.apply(program)
+        return
+    got, expected = ([array.copy() for array in arrays] for _ in range(2))
+    by_interpreter(step.apply(program), got), by_interpreter(program, expected)
+    assert_array_equal(got[3], expected[3])
