@@ -29,7 +29,7 @@ _MOST_PHASES = 8  # along an axis; more are better taken as a row
 
 def gather_scatters(schedule: Schedule, costs: Costs[Target]) -> None:
     for loop in loops_in(_nests(schedule)):
-        if offset := _window_start(loop):
+        if offset := _window_start(loop, {size for size, _ in schedule.program.sizes}):
             schedule.tries(Stride(loop.name, 1, offset))
     for position, test, _ in _congruences(schedule, costs):
         if not _picks_results(schedule.loop(position)) and (solution := test.solved(ir.Var(position))):
@@ -43,7 +43,7 @@ def _nests(schedule: Schedule) -> list[ir.For]:
     return [nest for nest in outermost_loops(schedule.program.body) if not is_scheduled(nest)]
 
 
-def _window_start(loop: ir.For) -> ir.Expr | None:
+def _window_start(loop: ir.For, sizes: set[ir.Var]) -> ir.Expr | None:
     """For a sum over a clipped window, as `y[i : i + 3] += w` is, the index at which its weights begin."""
     starts = [start for start in linear.arguments("max", loop.start) if variables(start) and is_arithmetic(start)]
     if not starts or not all(isinstance(stmt, ir.Update) for stmt in innermost(loop)):
@@ -51,7 +51,7 @@ def _window_start(loop: ir.For) -> ir.Expr | None:
     indices = [index for use in accesses(loop.body) for index in use.indices]
     for start, stop, index in product(starts, linear.minimands(loop.stop), indices):
         differences = linear.sub(stop, start), linear.sub(linear.add(index, start), loop.var)
-        if not variables(differences) & {loop.var, *variables(start)}:
+        if variables(differences) <= sizes and is_arithmetic(differences):
             return start
     return None
 
@@ -89,12 +89,13 @@ def _gather(schedule: Schedule, costs: Costs[Target], names: list[str], first: i
             before = {loop.name for loop in loops_in(schedule.program.body)}
             schedule.apply(Gather(loops[0], len(loops), axes))
             sweeps = [loop for loop in loops_in(schedule.program.body) if loop.name not in before]
-            return _bound_long_windows(schedule, costs, sweeps[len(axes) - 1])
+            _bound_long_windows(schedule, costs, sweeps[len(axes) - 1])
+            return
     give_up("it has no gather")
 
 
 def _isolated(schedule: Schedule, names: list[str], target: ir.Buffer) -> list[str]:
-    """Makes a perfect nest of the loops. A product whose results are scattered is stored first, as a nest of its own."""
+    """Makes a perfect nest of the loops. A product whose results are scattered is stored first, by its own nest."""
     if len(schedule.band(names[0])) < len(names) and is_ragged(schedule.loop(names[0])):
         schedule.apply(Rectify(names[0]))
     if tiled_reductions(schedule.loop(names[0])):
@@ -140,7 +141,7 @@ def _picks_results(loop: ir.For) -> bool:
 
 
 def split_phases(schedule: Schedule, costs: Costs[Target]) -> None:
-    """With the position as `2 * p + phase`, the taps that pass `(position - tap) % 2 == 0` depend on the phase alone."""
+    """With `i` as `2 * p + phase`, which taps pass `(i - tap) % 2 == 0` depends on the phase alone."""
     for position, test, taps in _congruences(schedule, costs):
         with schedule.attempt():
             if not taps or test.modulus > costs.trips(schedule.loop(position)):

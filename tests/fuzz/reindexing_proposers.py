@@ -32,7 +32,10 @@ def _sample(draw, length, loops, lines):
         generator.integers(-3, 4, shape).astype("float32") for shape in ((2, draw.randint(2, 5)), draw.randint(2, 5))
     )
     loops = [*loops, "for c in range(2):", f"for a in range({draw.choice(['', '', '1, '])}len(w)):"]
-    loops = draw.sample(loops, 3) if draw.random() < 0.5 else loops
+    if draw.random() < 0.15:
+        loops[-1] = "for a in range(min(c + 2, len(w))):"
+    elif draw.random() < 0.5:
+        draw.shuffle(loops)
     body = [f"{'    ' * depth}{line}" for depth, line in enumerate([*loops, *lines], 1)]
     return Sample(HEAD.format(length=length) + "\n".join([*body, "    return y\n"]), [x, w], draw.random() < 0.1)
 

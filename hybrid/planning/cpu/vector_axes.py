@@ -11,7 +11,8 @@ from hybrid.analysis.places import access_paths, loops_on, statement_paths
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import find, loops_in, operands, own_tensors, statements, touched, variables
+from hybrid.ir.rebuilding import substitute
+from hybrid.ir.traversal import bounds_of, find, loops_in, operands, own_tensors, statements, touched, variables
 from hybrid.planning.costs import CpuCosts
 from hybrid.planning.schedule import Schedule, give_up, is_scheduled, outermost_loops
 from hybrid.transforms.passes.guards import without_decided
@@ -20,6 +21,7 @@ from hybrid.transforms.rewrites.lengths import may_gain_by_limit
 
 _LEAST_REUSE = 8
 _MOST_PRIVATE_ELEMENTS = 128  # of which each lane can have its own, and still stay in the first cache
+_USUAL_RADIUS = 4  # of a window whose size is an argument
 _EDGE_SHARE = 4  # an edge is at most one in this many of a row's elements
 
 
@@ -121,7 +123,7 @@ def peel_edges(schedule: Schedule, costs: CpuCosts, loop: ir.For) -> None:
     for stmt in statements(loop.body):
         for operand in operands(stmt):
             without_decided(operand, loop.var, edges.less)
-    start, stop = max(edges.starts, key=costs.typical), min(edges.stops, key=costs.typical)
+    start, stop = max(edges.starts, key=edges.typical), min(edges.stops, key=edges.typical)
     if (start, stop) == (loop.start, loop.stop) or not costs.vectorisable(loop):
         give_up("it has no edges that keep it from being a vector axis")
     name = loop.name if start == loop.start else schedule.cut(loop.name, start)
@@ -139,9 +141,14 @@ class _Edges:
     """Says how a comparison comes out in the middle of a row, and notes from where, or up to where, that holds."""
 
     def __init__(self, program: ir.Program, costs: CpuCosts, loop: ir.For) -> None:
+        radii = variables(bounds_of(loops_in(loop.body))) & {each for each in program.scalars if each.dtype.is_integer}
         self._costs, self._loop = costs, loop
-        self._ranges = Ranges.of(program).within(*loops_in(loop.body))
+        self._guesses = {radius: build.const(_USUAL_RADIUS, radius.dtype) for radius in radii}
+        self._ranges = Ranges.of(program).with_parameters(radii).within(*loops_in(loop.body))
         self.starts, self.stops = [loop.start], [loop.stop]
+
+    def typical(self, index: ir.Expr) -> int:
+        return self._costs.typical(substitute(index, self._guesses))
 
     def less(self, a: ir.Expr, b: ir.Expr) -> bool | None:
         match linear.slope(difference := linear.sub(a, b), self._loop.var):
@@ -153,7 +160,7 @@ class _Edges:
         return None
 
     def _is_negative(self, rising: ir.Expr, slope: int) -> bool | None:
-        loop, typical = self._loop, self._costs.typical
+        loop, typical = self._loop, self.typical
         shortfall = linear.sub(linear.mul(loop.var, slope), rising)
         least, most = self._ranges.floor(shortfall), self._ranges.ceiling(shortfall)
         if least is None or most is None:

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 
 from hybrid.analysis.contractions import tiled_reductions
 from hybrid.analysis.places import access_paths, band, lone_store, loops_on
+from hybrid.analysis.regions import stretch_of
+from hybrid.ir import build, linear, traversal
 from hybrid.ir import nodes as ir
-from hybrid.ir import traversal
 from hybrid.ir.traversal import accesses, allocated, find, loops_in, may_fault, node_count, results_of, touched, written
 from hybrid.planning.costs import is_reread, share_of
 from hybrid.planning.fusion import profitability
@@ -29,6 +30,7 @@ _JAMMED = 12  # work that jammed rows may repeat at their edges, to save a tile'
 _MOST_REUSE = 256  # past this a contraction gains less from a prologue than it loses by having to pack one more operand
 _SHARE_OF_L2 = 8  # tiles that fit in it
 _FEWEST_ROWS = 16  # in a tile, so that its edges add little
+_ROWS_FOR_EACH_SHARED = 6  # in a tile, for each that the next one computes again
 _TILES_PER_THREAD = 4
 
 
@@ -199,14 +201,30 @@ def _cut_tiles(profit: Profitability, reader: ir.For, swept: list[ir.Buffer]) ->
     row_bytes = max(map(costs.bytes, swept)) / height
     for_threads = height // (costs.target.cores * _TILES_PER_THREAD)
     fewest = _FEWEST_ROWS * (1 if loops_in(reader.body) else 4 * costs.lanes(reader.body))
+    fewest = max(fewest, _ROWS_FOR_EACH_SHARED * _halo(profit, reader, swept))
     rows = min(max(fewest, min(int(_budget(profit) / row_bytes), for_threads)), math.ceil(height / 2))
     tiles, inside = map(list, zip(schedule.split(reader.name, rows, "tile"), strict=True))
-    if len(loops) > 1 and (pieces := round(rows * row_bytes / _budget(profit))) > 2:
+    # A producer that works a row at a time would have to repeat the whole of it for each tile.
+    earlier = [stmt for stmt in schedule.neighbours(tiles[0])[0] if isinstance(stmt, ir.For)]
+    has_columns = len(loops) > 1 and not any(traversal.own_tensors(nest.body) for nest in earlier)
+    if has_columns and (pieces := round(rows * row_bytes / _budget(profit))) > 2:
         granule = _FEWEST_ROWS if loops_in(loops[1].body) else 4 * costs.lanes(reader.body)
         outer, inner = schedule.split(loops[1].name, share_of(costs.trips(loops[1]), pieces, granule), "tile")
         tiles.append(outer)
         schedule.reorder([*tiles, *inside, inner])
     return tiles
+
+
+def _halo(profit: Profitability, reader: ir.For, swept: list[ir.Buffer]) -> int:
+    """How many of the rows that a window's loops go through a tile has in common with the next."""
+    inside = profit.schedule.find(reader.name)[1].within(reader)
+    stretches = (
+        stretch_of(inside, index, loops_on(path))
+        for use, path in access_paths(reader.body)
+        for index in use.indices
+        if use.buffer in swept and linear.slope(index, reader.var) == build.ONE
+    )
+    return max((profit.costs.typical(each.length) - 1 for each in stretches if each), default=0)
 
 
 def _feeding(profit: Profitability, name: str) -> list[ir.For]:

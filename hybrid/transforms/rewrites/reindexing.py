@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from hybrid.analysis.bounds import greatest, is_in_range, least, proves
 from hybrid.analysis.dependence import carried, sole_reducer
-from hybrid.analysis.places import Guard, Place, band, map_statements, nested, statement_paths
+from hybrid.analysis.places import Guard, Path, Place, band, loops_on, map_statements, nested, statement_paths
 from hybrid.analysis.ranges import LARGEST_SIZE, Ranges
 from hybrid.analysis.regions import hull, stretch_of, tightest_range
 from hybrid.ir import build, linear, traversal
@@ -152,10 +152,32 @@ def _under(place: Place, swept: set[ir.Var], tests: list[ir.Expr], block: ir.Blo
         if not is_arithmetic(own) or not all(variables(test) & swept for test in own):
             break
         tests, block = tests + own, branch.then
+    return (ir.If(build.all_of(needed), block),) if (needed := _needed(place, tests)) else block
+
+
+def _needed(place: Place, tests: Sequence[ir.Expr]) -> list[ir.Expr]:
+    """The same condition, without the tests that follow from earlier ones, or a needless min or max."""
     needed: list[ir.Expr] = []
     for test in tests:
-        needed += [] if proves(place.within(*map(Guard, needed)), test) else [test]
-    return (ir.If(build.all_of(needed), block),) if needed else block
+        if not proves(here := place.within(*map(Guard, needed)), test):
+            needed += _needed(here, parts) if (parts := _parts(here, test)) else [test]
+    return needed
+
+
+def _parts(place: Place, test: ir.Expr) -> list[ir.Expr]:
+    """`a < min(b, c)` is `a < b` and `a < c`. `a < max(b, c)` is one of those, if the other adds nothing."""
+    excess = None if place.ranges.overflows(test) else linear.as_negative(test)
+    for term, factor in Linear.of(excess or 0).terms.items():
+        if excess and isinstance(term, ir.Op) and term.name in ("min", "max"):
+            others = (linear.add(excess, linear.mul(linear.sub(arg, term), factor)) for arg in term.args)
+            parts = [build.op("lt", other, build.ZERO) for other in others]
+            if any(map(place.ranges.overflows, parts)):
+                return []
+            if (term.name == "max") == (factor > 0):
+                return parts
+            if enough := [part for part in parts if proves(place.within(Guard(test)), part)]:
+                return enough[:1]
+    return []
 
 
 @dataclass(frozen=True)
@@ -173,6 +195,8 @@ class Stride(Step):
     offset: ir.Expr
 
     def describe(self) -> str:
+        if self.step == 1:
+            return f"count {self.loop} from {show(self.offset)}"
         return f"visit only one in {self.step} iterations of {self.loop}, from {show(self.offset)}"
 
     def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
@@ -190,19 +214,29 @@ class Stride(Step):
             raise self.refusal("the other iterations have work too", loop)
         for depth, each in enumerate(loops) if loops[1:] else ():
             self.require_free(carried(place.within(*loops[:depth]), each), loop)
-        # Limits that hold wherever the loop runs keep the nest a rectangle.
-        sites = [(build.op("floordiv", distance, step), inside.path + path) for path in work]
-        if not (reach := tightest_range(Place(program), sites)):
-            raise self.refusal("its new range has no known limits", loop)
-        loops[0] = replace(loop, start=reach[0], stop=reach[1])
+        start, stop = self._range(loops, place, work)
+        loops[0] = replace(loop, start=start, stop=stop)
         value, inside = linear.add(linear.mul(loop.var, step), self.offset), place.within(*loops)
-        if inside.ranges.may_wrap(value):
+        if inside.ranges.overflows(value):
             raise self.refusal("its variable may not fit in 64 bits", loop)
         tests = build.op("le", loop.start, value), build.op("lt", value, loop.stop)
         body = substitute(loops[-1].body, {loop.var: value})
-        body = guarded(body, build.all_of(test for test in tests if not proves(inside, test)))
+        body = guarded(body, build.all_of(_needed(inside, tests)))
         body = simplify_block(map_statements(body, inside, _with_whole_parts_out), inside.ranges)
         return replace_loop(program, self.loop, *nested(loops, body))
+
+    def _range(self, loops: list[ir.For], place: Place, work: list[Path]) -> tuple[ir.Expr, ir.Expr]:
+        """Limits that hold wherever the loop runs keep its nest a rectangle, but may be far too wide for a triangle."""
+        loop, inside = loops[0], place.within(*loops)
+        moving = [loop, *(each for each in loops_on(inside.path) if each.var in variables(self.offset))]
+        if self.step == 1 or all(place.ranges.ceiling(bound) == bound for bound in bounds_of(moving)):
+            number = build.op("floordiv", linear.sub(loop.var, self.offset), ir.Const(self.step))
+            if reach := tightest_range(Place(place.program), [(number, inside.path + path) for path in work]):
+                return reach
+        start, stop = (linear.ceil_div(linear.sub(bound, self.offset), self.step) for bound in (loop.start, loop.stop))
+        if loops[1:] or any(map(place.ranges.overflows, (start, stop))):
+            raise self.refusal("its new range has no known limits", loop)
+        return start, stop
 
 
 def _with_whole_parts_out(stmt: ir.Stmt, place: Place) -> ir.Stmt:
