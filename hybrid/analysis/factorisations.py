@@ -79,6 +79,10 @@ def placed_leaves(nest: ir.For, results: frozenset[ir.Buffer]) -> list[Leaf]:
     if not everywhere:
         return []
     axes = (ROW, COLUMN)[-len(everywhere[0].indices) :]
+    moves = [
+        (stmt.buffer, stmt.value) for stmt, _ in found if isinstance(stmt, ir.Store) and stmt.buffer not in results
+    ]
+    copies = {copy: value for copy, value in moves if isinstance(value, ir.Load) and value.buffer in results}
     placed = []
     everywhere = list({store.indices: store for store in everywhere}.values())
     reads = list(dict.fromkeys(reads))
@@ -87,7 +91,7 @@ def placed_leaves(nest: ir.For, results: frozenset[ir.Buffer]) -> list[Leaf]:
         element = tuple(
             _innermost(each, nest, path) or _innermost(reads, nest, path[:1]) or nest.var for each in choices
         )
-        placed.append(Leaf(stmt, path, element, _pivot(stmt, path, element, changing)))
+        placed.append(Leaf(stmt, path, element, _pivot(stmt, path, element, changing, copies)))
     return placed
 
 
@@ -99,10 +103,14 @@ def _innermost(indices: list[ir.Expr], nest: ir.For, path: Path) -> ir.Expr | No
     return max(usable, key=lambda index: max((depths.get(var, 0) for var in variables(index)), default=0), default=None)
 
 
-def _pivot(stmt: ir.Stmt, path: Path, element: tuple[ir.Expr, ...], changing: set[ir.Buffer]) -> ir.Expr | None:
+def _pivot(
+    stmt: ir.Stmt, path: Path, element: tuple[ir.Expr, ...], changing: set[ir.Buffer], copies: dict[ir.Buffer, ir.Load]
+) -> ir.Expr | None:
+    """`copies` gives the finished element that each temporary holds, if that is all that it does."""
     if not isinstance(stmt, ir.Update):
         return None
     terms = {loop.var for loop in loops_on(path)} - variables(element) - variables(stmt.indices)
-    indices = [index for load in find(stmt.value, ir.Load) if load.buffer in changing for index in load.indices]
+    loads = [copies.get(load.buffer, load) for load in find(stmt.value, ir.Load)]
+    indices = [index for load in loads if load.buffer in changing for index in load.indices]
     usable = [index for index in indices if variables(index) & terms and not touched(index)]
     return min(usable, key=lambda index: len(variables(index)), default=None) if len(terms) == 1 else None

@@ -13,7 +13,7 @@ from hybrid.errors import ScheduleError
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.printer import show
-from hybrid.ir.traversal import allocated, find, loops_in
+from hybrid.ir.traversal import allocated, find, loops_in, variables
 from hybrid.planning.cpu.planner import plan
 from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, run_passes
 from hybrid.transforms.rewrites.bounds_versioning import VersionOnBounds
@@ -70,6 +70,23 @@ for i in range(n):
         x[0, j] = min(above + 1, x[0, j - 1] {// 2|+ 1}, corner + b[i, j])
         corner = {above|x[0, j]|corner + 1}""",
 }
+LARGE = np.empty((4000, 4000), np.int32)
+SOLVES = {
+    "by rows": """
+for i in range({n|n - 1, -1, -1}):
+    d[i] = (b[i, 0] - {a[i, :i] @ d[:i]|a[i, i + 1:] @ d[i + 1:]|a[:i, i] @ d[:i]}) ^ a[i, i]""",
+    "by columns": """
+d[:] = b[:, 0]
+for j in range(n):
+    d[j] ^= {a[j, j]|d[0]|d[n - 1]}
+    {d[j + 1:] -= a[j + 1:, j] * d[j]|d[j + 1:] -= a[j, j + 1:] * d[j]|d[j:] -= a[j, j:] * d[j]}""",
+    "transposed, from the end": """
+d[:] = b[:, 0]
+for j in range(n - 1, -1, -1):
+    d[j] ^= a[j, j]
+    for i in range({j|j + 1|j - 1}):
+        d[i] -= {a[j, i]|a[i, j]} * {d[j]|d[i + 1]}""",
+}
 
 
 def canonical(template, n, m, draw=None, symbolic=False):
@@ -91,11 +108,20 @@ def test_the_steady_wavefronts_of_a_strip_have_no_tests(name):
     assert (rows.start, rows.stop) == (ir.Const(0), ir.Const(8)) and not (loops_in(rows.body) or find(rows, ir.If))
 
 
+@pytest.mark.parametrize("name", SOLVES)
+def test_a_solve_with_one_right_hand_side_reads_whole_rows_on_threads(name):
+    program = plan(prepared(source(SOLVES[name]), [LARGE, LARGE[:, :2]], False, False), AVX512).program
+    (blocks,) = [loop for loop in loops_in(program.body) if loop.name in ("i_block", "j_block")]
+    (shared,) = [loop for loop in loops_in(blocks.body) if loop.kind is LoopKind.PARALLEL]
+    (lanes,) = [loop for loop in loops_in(shared.body) if loop.kind is LoopKind.VECTOR and "a[" in show(loop)]
+    assert all(lanes.var in variables(load.indices[1]) for load in find(lanes, ir.Load) if load.buffer.name == "a")
+
+
 @pytest.mark.parametrize("number", range(SEED * CASES, (SEED + 1) * CASES))
-def test_fuzzed_tables_keep_their_answers(number):
+def test_fuzzed_tables_and_solves_keep_their_answers(number):
     draw = random.Random(number)
-    shape = draw.randint(16, 27), draw.randint(35, 48)
-    program = canonical(draw.choice(list(TABLES.values())), *shape, draw, symbolic=number % 3 == 2)
+    templates, shape = (TABLES, (draw.randint(16, 27), draw.randint(35, 48))) if number % 2 else (SOLVES, (70, 2))
+    program = canonical(draw.choice(list(templates.values())), *shape, draw, symbolic=number % 3 == 2)
     arrays, planned = arguments(*shape, number), plan(program, NARROW).program
     expected = outcome(by_interpreter, program, arrays)
     backwards = run_passes(with_threads_backwards(planned), AFTER_SCHEDULING)

@@ -6,7 +6,8 @@
             the triangle of terms that is left, in order, with the strip in the lanes
 
 Where both rows and columns wait, as in a factorisation, the blocks go outside. Each finishes its square on the
-diagonal, and then the strips to the right of that and below it.
+diagonal, and then the strips to the right of that and below it. With one right-hand side, the order is the one that
+reads the matrix along its rows.
 """
 
 from collections.abc import Callable
@@ -22,11 +23,13 @@ from hybrid.planning.costs import CpuCosts
 from hybrid.planning.cpu.precomputation import stage_results, turn_crossed
 from hybrid.planning.cpu.threads import mark_shared, pays
 from hybrid.planning.schedule import PlanNest, Schedule, give_up
-from hybrid.transforms.rewrites import Expand, Group, Separate
+from hybrid.transforms.rewrites import Expand, Group, Separate, Shift
 from hybrid.transforms.rewrites.regrouping import torn_buffers
 
 _BLOCK_VECTORS, _STRIP_VECTORS = 2, 4
 _FEWEST_BLOCKS = 3
+_STREAMED_BLOCK = 64  # pivots, where there is one right-hand side
+_BYTES_PER_CYCLE = 32  # that one core reads from a shared cache
 _MANY_BLOCKS = 32  # with more, the triangles are so small a share that blocks and strips can be twice as wide
 
 
@@ -34,22 +37,34 @@ def plan_factorisation(schedule: Schedule, costs: CpuCosts, plan_nest: PlanNest,
     """Gives up unless the nest is a factorisation, or a batch of them."""
     loops = schedule.band(name)
     batch = schedule.leading_parallel(list(takewhile(_chooses_matrix, loops[:-1])))
+    _count_elements(schedule, loops[len(batch)])
     nest, place = schedule.find(loops[len(batch)].name)
     lanes = costs.lanes(nest.body)
     if not (form := as_factorisation(place, nest, lambda terms: costs.trips(terms) >= _fewest_pivots(lanes))):
         give_up("it is not a factorisation")
-    if len(form.axes) == 1 and all(_reads_in_order(costs, leaf) for leaf in placed_leaves(nest, form.results)):
-        give_up("each term is read once, and in order")
-    cycles = costs.best(loops[:1])
+    cycles = costs.best((schedule.loop(name),))
     threads = threads and pays(costs, cycles)
     by_batch = threads and costs.trips(*batch) >= costs.target.threads
-    pivots = max(costs.trips(leaf.term_loop) for leaf in placed_leaves(nest, form.results) if leaf.pivot)
-    unit = lanes * (1 + (pivots >= _MANY_BLOCKS * _BLOCK_VECTORS * lanes))
-    blocking = _Blocking(schedule, form, schedule.choices.size(f"width of the blocks of {name}", unit, 4 * lanes))
-    frames = [blocking.run(nest.name), *blocking.strips]
+    sums = [leaf for leaf in placed_leaves(nest, form.results) if leaf.pivot]
+    pivots = max(costs.trips(leaf.term_loop) for leaf in sums)
+    unit, looks_right = lanes * (1 + (pivots >= _MANY_BLOCKS * _BLOCK_VECTORS * lanes)), False
+    if is_vector := len(form.axes) == 1:
+        if not schedule.is_ordered(nest):
+            give_up("nothing waits")
+        looks_right = not all(_is_contiguous(costs, leaf, leaf.term_loop) for leaf in sums)
+        if all(_is_contiguous(costs, leaf, loops_on(leaf.path)[-1]) for leaf in sums):
+            # Each term is read once, and in order, so blocks serve only to give the threads work.
+            unit = max(_STREAMED_BLOCK // _BLOCK_VECTORS, lanes * costs.target.threads)
+            panel_bytes = _BLOCK_VECTORS * unit * pivots / 2 * costs.target.vector_bytes / lanes
+            if by_batch or not (threads and pays(costs, panel_bytes / _BYTES_PER_CYCLE)):
+                give_up("its blocks are too small to share")
+    unit = schedule.choices.size(f"width of the blocks of {name}", unit, max(4 * lanes, 2 * unit))
+    blocking = _Blocking(schedule, form, unit)
+    frames = [(blocking.looking_right if looks_right else blocking.run)(nest.name), *blocking.strips]
     for piece in [loop.name for frame in frames for loop in schedule.nests_in(frame)]:
         if piece not in frames:
-            plan_nest(piece, threads and not by_batch and not blocking.strips)
+            is_triangle = is_vector and schedule.is_ordered(schedule.loop(piece))
+            plan_nest(piece, threads and not (by_batch or blocking.strips or is_triangle))
     if by_batch:
         mark_shared(schedule, costs, [loop.name for loop in batch], cycles)
     for strips in blocking.strips if threads and not by_batch else ():
@@ -64,9 +79,17 @@ def _chooses_matrix(loop: ir.For) -> bool:
     return any(loop.var in variables(load.indices[:ROW]) for load in find(loop, ir.Load))
 
 
-def _reads_in_order(costs: CpuCosts, leaf: Leaf) -> bool:
-    innermost = loops_on(leaf.path)[-1].var
-    return not leaf.pivot or all(costs.stride(load, innermost) in (-1, 0, 1) for load in find(leaf.stmt, ir.Load))
+def _is_contiguous(costs: CpuCosts, leaf: Leaf, loop: ir.For) -> bool:
+    return all(costs.stride(load, loop.var) in (-1, 0, 1) for load in find(leaf.stmt, ir.Load))
+
+
+def _count_elements(schedule: Schedule, nest: ir.For) -> None:
+    """A loop over a slice that starts at the pivot, as in `x[k + 1:] -= ...`, takes its elements' own numbers."""
+    for loop in loops_in(nest.body):
+        match loop.body:
+            case (ir.Update(buffer, (*_, index)),) if buffer in touched(find(nest, ir.Load)):
+                if variables(start := linear.sub(index, loop.var)) == {nest.var}:
+                    schedule.apply(Shift(loop.name, start))
 
 
 class _Blocking:
@@ -88,6 +111,18 @@ class _Blocking:
                 self._part_terms(beside, blocks.corner, axis)
         self._part_terms(name, blocks.corner, form.free)
         return blocks.outer
+
+    def looking_right(self, name: str) -> str:
+        """Each block finishes its triangle, and hands its terms to all later elements at once."""
+        form = self._form
+
+        def key(leaf: Leaf) -> ir.Expr:
+            return linear.mul(leaf.pivot, form.sign) if leaf.pivot else form.key(leaf)
+
+        blocks = self._group(name, key, _BLOCK_VECTORS * self._unit, "block")
+        end = linear.add(blocks.corner, blocks.size)
+        later = self._separate(name, [build.op("lt", form.key(leaf), end) for leaf in self._leaves(name)], "later")
+        return blocks.outer if later else give_up("nothing waits")
 
     def _cut_strips(self, name: str, axis: int) -> None:
         strips = self._group(name, lambda leaf: self._form.along(leaf, axis), _STRIP_VECTORS * self._unit, "strip")
