@@ -5,7 +5,7 @@ No instruction has a fast-math flag, and none is undefined for any operand.
 
 from llvmlite import ir
 
-from hybrid.codegen.llvm.emitter import I1, I16, I32, Emitter, constant, lanes_of, llvm_type, several
+from hybrid.codegen.llvm.emitter import I1, I16, I32, Emitter, call_intrinsic, constant, lanes_of, llvm_type, several
 from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from hybrid.ir.operators import BIT_CASTS, DOT_PRODUCTS, GRADIENT_MARKS, HASH_ROUNDS, OPERATORS, Rule
 
@@ -160,13 +160,30 @@ def _integer_divmod(emit: Emitter, dtype: DType, x: ir.Value, y: ir.Value) -> tu
     by_zero = b.icmp_unsigned("==", y, zero)
     if not dtype.is_signed:
         safe = b.select(by_zero, one, y)
-        return b.select(by_zero, zero, b.udiv(x, safe)), b.urem(x, safe)
+        quotient, left = _truncated_divmod(emit, dtype, x, safe)
+        return b.select(by_zero, zero, quotient), left
     traps = b.or_(by_zero, b.icmp_signed("==", y, constant(x.type, -1)))
     safe = b.select(traps, one, y)
-    quotient, left = b.sdiv(x, safe), b.srem(x, safe)
+    quotient, left = _truncated_divmod(emit, dtype, x, safe)
     opposite = b.select(b.icmp_signed(">", safe, zero), b.icmp_signed("<", left, zero), b.icmp_signed(">", left, zero))
     floored = b.select(opposite, b.sub(quotient, one), quotient)
     return b.select(traps, b.mul(x, y), floored), b.select(opposite, b.add(left, safe), left)
+
+
+def _truncated_divmod(emit: Emitter, dtype: DType, x: ir.Value, y: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """Vectors cannot divide integers. A float with bits to spare can, as its quotient never rounds to the next integer.
+
+    LLVM does better by a constant, with a multiplication.
+    """
+    b, lanes = emit.builder, lanes_of(x)
+    quotient, left = (b.sdiv(x, y), b.srem(x, y)) if dtype.is_signed else (b.udiv(x, y), b.urem(x, y))
+    if lanes == 1 or dtype.size > 4:
+        return quotient, left
+    real = llvm_type(FLOAT64 if dtype.size == 4 else FLOAT32, lanes)
+    widen, narrow = (b.sitofp, b.fptosi) if dtype.is_signed else (b.uitofp, b.fptoui)
+    by_float, first = narrow(b.fdiv(widen(x, real), widen(y, real)), x.type), b.extract_element(y, I32(0))
+    is_constant = call_intrinsic(b, "is.constant", I1, [first], [first.type])
+    return b.select(is_constant, quotient, by_float), b.select(is_constant, left, b.sub(x, b.mul(by_float, y)))
 
 
 def _integer_power(emit: Emitter, dtype: DType, base: ir.Value, exponent: ir.Value) -> ir.Value:
