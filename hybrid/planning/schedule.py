@@ -18,6 +18,7 @@ from hybrid.errors import ScheduleError
 from hybrid.ir.nodes import Allocate, Block, Buffer, Expr, For, If, LoopKind, Program, Stmt, Update, in_register
 from hybrid.ir.rebuilding import Names
 from hybrid.ir.traversal import allocated, blocks, find, loops_in, statements, touched, variables
+from hybrid.planning.scratch import Budget
 from hybrid.planning.targets import Answer, Answers, Machine
 from hybrid.transforms import rewrites
 from hybrid.transforms.rewrites import By, Cut, Expand, Fission, Locate, Move, Pack, SetKind, Split, Stage, Step, Tail
@@ -107,8 +108,8 @@ def around_loops(before: Stmt, after: Stmt) -> bool:
 
 
 class Schedule:
-    def __init__(self, program: Program, answers: Answers = ()) -> None:
-        self.program, self.choices = program, Choices(answers)
+    def __init__(self, program: Program, answers: Answers = (), budget: Budget | None = None) -> None:
+        self.program, self.choices, self.budget = program, Choices(answers), budget
         self.steps: list[Step] = []
         self._names = Names(program)
         self._indexed: Program | None = None
@@ -116,7 +117,10 @@ class Schedule:
         self._carried: dict[For, list[Dependence]] = {}
 
     def apply(self, step: Step) -> None:
-        self.program = step.apply(self.program)
+        program = step.apply(self.program)
+        if self.budget and step.restructures and not self.budget.allows(program):
+            raise step.refusal("its temporaries would take too much memory")
+        self.program = program
         self.steps.append(step)
 
     @contextmanager

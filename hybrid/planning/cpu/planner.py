@@ -35,9 +35,11 @@ from hybrid.planning.cpu.threads import TASKS_PER_THREAD, pays
 from hybrid.planning.cpu.time_tiles import plan_time_steps, stepped_loops
 from hybrid.planning.cpu.vector_axes import limit_lengths, prepare_vector_axes, sink_row_sums
 from hybrid.planning.cpu.wavefronts import peel_lone_iteration, plan_wavefronts
+from hybrid.planning.cpu.windows import share_windows
 from hybrid.planning.fusion.driver import fuse
 from hybrid.planning.reindexing import gather_scatters, split_phases
 from hybrid.planning.schedule import PlanNest, Schedule, give_up, is_scheduled, outermost_loops
+from hybrid.planning.scratch import Budget
 from hybrid.planning.targets import Machine
 from hybrid.transforms.rewrites import Simplify, Specialise
 from hybrid.transforms.rewrites.kinds import WIDEST_VECTOR
@@ -48,7 +50,7 @@ _MOST_REGISTERS = 8  # in one vector
 
 
 def plan(program: Program, machine: Machine) -> Schedule:
-    schedule = Schedule(program, machine.answers)
+    schedule = Schedule(program, machine.answers, Budget(program, machine.threads))
     costs = Costs(schedule, schedule.choices.assumed(machine))
     _prepare(schedule, costs)
     nests = _Nests(schedule, costs)
@@ -68,6 +70,7 @@ def _prepare(schedule: Schedule, costs: CpuCosts) -> None:
     limit_lengths(schedule)
     rescale_once(schedule)
     gather_scatters(schedule, costs)
+    share_windows(schedule, costs)
     precompute_sums(schedule, costs)
     store_operands(schedule, costs)
     turn_columns(schedule, costs)

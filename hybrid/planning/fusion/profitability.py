@@ -10,7 +10,18 @@ from hybrid.analysis.places import band, loops_on, statement_paths
 from hybrid.errors import ScheduleError
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import Access, accesses, allocated, blocks, find, loops_in, statements, variables
+from hybrid.ir.traversal import (
+    Access,
+    accesses,
+    allocated,
+    blocks,
+    find,
+    loops_in,
+    statements,
+    touched,
+    variables,
+    written,
+)
 from hybrid.planning.costs import Costs
 from hybrid.planning.schedule import Schedule, give_up, outermost_loops
 from hybrid.planning.targets import Target
@@ -117,7 +128,10 @@ class Unfused:
     def __init__(self, profit: Profitability, nests: tuple[ir.For, ir.For], twins: tuple[ir.For, ir.For]) -> None:
         """`twins` are the loops that will be fused. Gives up at once where the end is plain."""
         self._profit, self._nests, costs = profit, nests, profit.costs
-        self.tiles = sum(len(tiled_reductions(nest)) for nest in nests)
+        # A product that is too large to store joins its reader by rows, and gets its tile back for a block of those.
+        budget, passed = profit.schedule.budget, written(nests[0].body) & touched(nests[1])
+        self._is_forced = bool(budget and any(map(budget.is_oversized, passed)))
+        self.tiles = 0 if self._is_forced else sum(len(tiled_reductions(nest)) for nest in nests)
         if not any(map(is_map, nests)) and _tiles_inside(nests) < self.tiles:
             give_up(LOSES_TILE)
         self._reordered = [nest for nest, twin in zip(nests, twins, strict=True) if twin is not nest]
@@ -131,7 +145,7 @@ class Unfused:
         profit, costs = self._profit, self._profit.costs
         if len(tiled_reductions(fused)) < self.tiles:
             give_up(LOSES_TILE)
-        if is_fill(self._nests[0]):
+        if is_fill(self._nests[0]) or self._is_forced:
             return
         if self.tiles and len(outermost_loops(band(fused)[-1].body)) > 1:
             self._require_batches(fused, gone)
