@@ -20,6 +20,7 @@ from hybrid.ir.rebuilding import substitute
 from hybrid.ir.traversal import find, is_arithmetic, loops_in, variables
 
 _WIDEST_SLACK = 64  # elements between stretches that do not keep a fixed distance, as at a clamped edge
+_NEAR_LARGEST_SIZE = LARGEST_SIZE >> 12  # a limit past this only says that sizes have one
 Site = tuple[Expr, Path]  # an index, and the way to it from a place
 
 
@@ -179,9 +180,10 @@ def limits(place: Place, sites: Sequence[Site]) -> tuple[list[Expr], list[Expr]]
     stops: list[Expr] = []
     narrow = [build.cast(var, INT64) for var in place.program.scalars if var.dtype is INT32]  # they cannot overflow
     known = {question.name(value): value for value in (*place.ranges.intervals, *narrow)}
+    farthest = _NEAR_LARGEST_SIZE if place.program.sizes else 2**62
     for factors, constant in hull or ():
         own = factors.pop(target, 0)
-        if own and factors.keys() <= known.keys() and abs(constant) < 2**62:
+        if own and factors.keys() <= known.keys() and abs(constant) < farthest:
             rest = Linear({known[name]: factor for name, factor in factors.items()}, constant)
             limit = linear.ceil_div(linear.sub(0, rest.expr()) if own > 0 else linear.add(rest.expr(), 1), abs(own))
             if not any(map(place.ranges.may_wrap, find(limit, Op))):
