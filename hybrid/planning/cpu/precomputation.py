@@ -14,7 +14,18 @@ from hybrid.analysis.places import Path, access_paths, loops_on, node_paths, sta
 from hybrid.ir import linear, traversal
 from hybrid.ir import nodes as ir
 from hybrid.ir.operators import COSTLY, OPERATORS
-from hybrid.ir.traversal import Access, accesses, allocated, find, loops_in, operands, touched, variables, written
+from hybrid.ir.traversal import (
+    Access,
+    accesses,
+    allocated,
+    find,
+    loops_in,
+    operands,
+    touched,
+    variables,
+    vars_of,
+    written,
+)
 from hybrid.planning.costs import CpuCosts
 from hybrid.planning.cpu.contractions.grouping import group_rows
 from hybrid.planning.schedule import Schedule, give_up, is_scheduled, outermost_loops
@@ -149,13 +160,17 @@ def _align_triangles(schedule: Schedule, costs: CpuCosts) -> None:
         if not isinstance(stmt, ir.Update) or len(loops) < 3 or any(loop.fixed for loop in loops):
             continue
         for row, inner in combinations(loops, 2):
-            slope = linear.slope(inner.stop, row.var)
-            by = linear.mul(row.var, -int(slope.value)) if isinstance(slope, ir.Const) and slope.value < 0 else None
-            indices = [index for load in find(stmt.value, ir.Load) for index in load.indices]
-            if by and any(variables(linear.sub(at, linear.add(inner.var, by))) == set() for at in indices):
+            offsets = (linear.sub(at, inner.var) for load in find(stmt.value, ir.Load) for at in load.indices)
+            by = next((each for each in offsets if variables(each) & vars_of(loops) == {row.var}), None)
+            if by and row.var in variables(inner.stop) and _ends_at_one_place(inner, row, by):
                 with schedule.attempt():
                     schedule.apply(Shift(inner.name, by))
                     _take_out(schedule, costs, loops[loops.index(row) :], stmt)
+
+
+def _ends_at_one_place(inner: ir.For, row: ir.For, by: ir.Expr) -> bool:
+    """Whether, once it is shifted, a slice ends in the same place for every row in which it is not empty."""
+    return any(row.var not in variables(linear.add(stop, by)) for stop in linear.arguments("max", inner.stop))
 
 
 def _take_out(schedule: Schedule, costs: CpuCosts, loops: list[ir.For], update: ir.Update) -> None:

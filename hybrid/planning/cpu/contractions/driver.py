@@ -88,18 +88,19 @@ class Contractions:
     def _untiled(self, name: str) -> float:
         return self._costs.best((self._schedule.loop(name),))
 
-    def _tile_for(self, name: str, untiled: float) -> Tile:
-        """Gives up unless there is a tile that beats the nest as it was."""
+    def _tile_for(self, name: str, untiled: float, lane: str = "") -> Tile:
+        """Gives up unless there is a tile that beats the nest as it was. One along `lane` is preferred."""
         if is_ragged(self._schedule.loop(name)):
             self._schedule.apply(Rectify(name))
-        ranked = {tile.describe(): tile for tile in tiles_of(self._schedule, self._costs, name)}
+        tiles = sorted(tiles_of(self._schedule, self._costs, name), key=lambda tile: tile.lane.name != lane)
+        ranked = {tile.describe(): tile for tile in tiles}
         tile = self._schedule.choices.one_of(f"register tile of {name}", ranked) if ranked else None
         if tile is None or tile.cycles >= untiled:
             give_up("no tile pays")
         return tile
 
-    def _plan_part(self, name: str, may_cut: bool) -> None:
-        self._panels.lay_out(self._tile_for(name, self._untiled(name)), threads=False, may_cut=may_cut)
+    def _plan_part(self, name: str, may_cut: bool, lane: str) -> None:
+        self._panels.lay_out(self._tile_for(name, self._untiled(name), lane), threads=False, may_cut=may_cut)
 
     def _as_it_is(self, name: str, threads: bool) -> None:
         schedule, costs = self._schedule, self._costs
@@ -112,7 +113,12 @@ class Contractions:
         if outer and schedule.choices.whether(f"outer products for {name}"):
             with schedule.attempt():
                 return lay_out_outer_products(schedule, costs, self._streaming, outer, threads)
-        return self._panels.lay_out(tile, threads, may_cut=True)
+        if copies := self._panels.turn_rows(tile, threads):
+            tile = self._tile_for(name, math.inf, tile.lane.name)
+        self._panels.lay_out(tile, threads, may_cut=True)
+        for copy in copies:
+            self._streaming.plan(copy, threads)
+        return None
 
     def _with_one_side(self, name: str, threads: bool) -> None:
         """A single free loop rereads an operand, as in a product with a vector or a quadratic form."""

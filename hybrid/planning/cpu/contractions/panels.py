@@ -14,20 +14,20 @@ A test of terms becomes the reduction's bounds, of which the rows of a tile shar
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from hybrid.analysis.contractions import shared_operands
 from hybrid.analysis.places import loops_on, node_paths, tests_on
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import find, results_of, variables
+from hybrid.ir.traversal import find, results_of, touched, variables
 from hybrid.planning.costs import CpuCosts
 from hybrid.planning.cpu.contractions.blocking import Blocking, blockings, partition
-from hybrid.planning.cpu.contractions.microkernel import Tile
+from hybrid.planning.cpu.contractions.microkernel import Tile, elements_of
 from hybrid.planning.cpu.streaming import Streaming
 from hybrid.planning.cpu.threads import mark_shared, pays
-from hybrid.planning.schedule import PlanNest, Schedule
+from hybrid.planning.schedule import Schedule
 from hybrid.transforms.rewrites import (
     SetKind,
     Skip,
@@ -37,11 +37,13 @@ from hybrid.transforms.rewrites import (
 from hybrid.transforms.rewrites.guards import index_tests
 
 _TILES_PER_GROUP = 8  # so that a transposed row operand is read a few cache lines at a time
+_MANY_BLOCKS = 8  # of lanes
+_PlanPart = Callable[[str, bool, str], None]
 
 
 class Panels:
-    def __init__(self, schedule: Schedule, costs: CpuCosts, streaming: Streaming, plan_part: PlanNest) -> None:
-        """`plan_part` is for a part of the terms, and is told whether it may cut them further."""
+    def __init__(self, schedule: Schedule, costs: CpuCosts, streaming: Streaming, plan_part: _PlanPart) -> None:
+        """`plan_part` is for a part of the terms, and is told whether it may cut them further, and its lanes."""
         self._schedule, self._costs, self._streaming, self._plan_part = schedule, costs, streaming, plan_part
 
     def lay_out(self, tile: Tile, threads: bool, may_cut: bool) -> None:
@@ -56,6 +58,17 @@ class Panels:
             blocking = next(each for each in ranked if not each.divides_terms)
         tasks = self._tile_registers(tile, blocking)
         return mark_shared(schedule, costs, tasks if threads else [], tile.cycles)
+
+    def turn_rows(self, tile: Tile, threads: bool) -> list[str]:
+        """A row operand that many blocks of lanes would each transpose is transposed once. Gives the new nests."""
+        schedule, costs, copies = self._schedule, self._costs, []
+        blocking = blockings(costs, tile, threads and pays(costs, tile.cycles))[0]
+        is_repeated = costs.trips(tile.panel_loop) >= _MANY_BLOCKS * blocking.panels_per_block * tile.panel_trips
+        for operand in (tile.row_operands[number] for number in blocking.transposed_rows if is_repeated):
+            loops = [*tile.free, *tile.reduction]
+            if elements_of(costs, operand, loops) * operand.dtype.size <= sum(map(costs.bytes, touched(operand))):
+                copies += pack(schedule, loops[0].name, operand, [loop.name for loop in loops])
+        return copies
 
     def _partition(self, names: list[str], pieces: int, granule: int = 1) -> tuple[list[str], list[str]]:
         """Outer loops that make about this many pieces of a nest, and the loops within a piece."""
@@ -81,7 +94,7 @@ class Panels:
         free, others = self._isolate(tile, [*rows, *lanes])
         blocks, terms = self._partition([loop.name for loop in tile.reduction], blocking.term_blocks)
         schedule.reorder([*blocks, *free, *terms])
-        self._plan_part(free[0], False)
+        self._plan_part(free[0], False, free[-1])
         self._stream(others)
         return tasks
 
@@ -95,7 +108,7 @@ class Panels:
         body = schedule.loop(parts).body
         for result in results_of(body):
             others += schedule.factor(parts, result)[1], schedule.nests_in(parts)[0].name
-        self._plan_part(free[0], True)
+        self._plan_part(free[0], True, "")
         self._stream(others)
         return [parts]
 
