@@ -102,7 +102,7 @@ def _callee_type(callee: Any) -> CalleeType:
 
 def lower(function: Function, symbol: str) -> str:
     """An unoptimised module whose one public function is `symbol`, with the C calling convention."""
-    arguments, translation = (types.int64,) * len(PARAMETERS), translate(function.source)
+    arguments, translation = (types.int64,) * len(PARAMETERS), translate(function)
     with global_compiler_lock, targetconfig.ConfigStack().enter(compiler.Flags()):
         inferer = typeinfer.TypeInferer(_TYPING, translation.function, None)
         typed = infer_types(inferer, translation, arguments, lambda f: _callee_type(function.intrinsics.get(f, f)))

@@ -8,12 +8,14 @@ is read where two paths have met.
 
 import ast
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
 from numba.core import bytecode, ir
+
+from hybrid.codegen.function import Function
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -34,6 +36,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
+_PURE = ("op", "convert", "special", "literal", "constant", "divide")  # families whose results may be used again
 _HERE = ir.Loc("<hybrid>", 1)
 _Label = list[tuple[Any, str]]  # the jumps to a block that has no number yet, each with the field that is to hold it
 Callee = str | Callable[..., Any]  # the name of an intrinsic, or one of Python's operators
@@ -49,11 +52,12 @@ def is_temporary(name: str) -> bool:
     return name[0] == "$"
 
 
-def translate(source: str) -> Translation:
+def translate(function: Function) -> Translation:
     """The source is one function, after any assignments of constants."""
-    *constants, definition = ast.parse(source).body
+    *constants, definition = ast.parse(function.source).body
     assert isinstance(definition, ast.FunctionDef)
-    return _Translator().function(constants, definition)
+    pure = {name for name, intrinsic in function.intrinsics.items() if intrinsic.family in _PURE}
+    return _Translator(pure).function(constants, definition)
 
 
 def _assigned(block: Sequence[ast.AST]) -> Iterator[str]:
@@ -72,12 +76,12 @@ def _assigned(block: Sequence[ast.AST]) -> Iterator[str]:
 
 
 class _Translator:
-    def __init__(self) -> None:
-        self._scope = ir.Scope(None, _HERE)
+    def __init__(self, pure: set[str]) -> None:
+        self._pure, self._scope = pure, ir.Scope(None, _HERE)
         self._bodies: list[list[Any]] = [[], []]  # of the blocks; the first holds the arguments and the constants
         self._is_reached = True
         self._loops: list[tuple[_Label, _Label]] = []  # where `continue` and `break` go
-        self._known: dict[str, Any] = {}  # the temporary that holds each variable's value here, if one does
+        self._known: dict[Hashable, Any] = {}  # the temporaries that hold the values of variables and pure calls here
         self._in_memory: set[str] = set()
         self._constants: dict[str, Any] = {}
         self._numbers: dict[str, Any] = {}  # the value of each temporary that is a constant
@@ -264,7 +268,11 @@ class _Translator:
     def _call(self, callee: Callee, args: list[Any]) -> Any:
         if callee not in self._callees:
             self._callees[callee] = ir.Var(self._scope, f"$callee{len(self._callees)}", _HERE)
-        return self._temporary(ir.Expr.call(self._callees[callee], args, (), _HERE))
+        if (result := self._known.get(key := (callee, *[arg.name for arg in args]))) is None:
+            result = self._temporary(ir.Expr.call(self._callees[callee], args, (), _HERE))
+            if callee in self._pure or not isinstance(callee, str):
+                self._known[key] = result
+        return result
 
     def _constant(self, value: Any) -> Any:
         if (spelling := repr(value)) not in self._constants:

@@ -89,7 +89,7 @@ def ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
     from numba.cuda.core import callconv, funcdesc, targetconfig, typeinfer
     from numba.cuda.cudadrv import nvvm
 
-    function, translation = kernel.function, translate(kernel.function.source)
+    function, translation = kernel.function, translate(kernel.function)
     arguments = [_theirs(INT64 if isinstance(given, Buffer) else given.dtype) for given in kernel.parameters]
     flags = compiler.CUDAFlags()
     flags.compute_capability = capability
