@@ -4,6 +4,7 @@ The names in `__all__` are the public interface. Each is imported when it is fir
 read `__init__.pyi` instead.
 """
 
+import gc
 from importlib import import_module
 from typing import Any
 
@@ -72,13 +73,24 @@ def _jax() -> Any:
 _LOADERS.update(torch=_torch, dynamo=_dynamo, jax=_jax, tensor=lambda: __getattr__("Tensor"))
 
 
+def _load(name: str) -> Any:
+    """An import makes many objects and little garbage, so collecting meanwhile would only slow a cold start."""
+    was_collecting = gc.isenabled()
+    try:
+        gc.disable()
+        return import_module(name)
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
 def __getattr__(name: str) -> Any:
     if name in _SUPPLIED:
         value = _SUPPLIED[name]
     elif name in _HOMES:
-        value = getattr(import_module(_HOMES[name]), name)
+        value = getattr(_load(_HOMES[name]), name)
     elif name in _MODULES:
-        value = import_module(f"hybrid.{name}")
+        value = _load(f"hybrid.{name}")
     else:
         raise AttributeError(f"module 'hybrid' has no attribute {name!r}")
     globals()[name] = value

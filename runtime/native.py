@@ -107,8 +107,16 @@ def _linked(functions: Sequence[Function]) -> Iterator[Any]:
         yield module
 
 
+def _few_passes() -> Any:
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_sccp_pass()
+    return passes
+
+
 @contextmanager
-def _optimised(functions: Sequence[Function]) -> Iterator[Any]:
+def _optimised(functions: Sequence[Function], lightly: bool = False) -> Iterator[Any]:
     with compiling(), _linked(functions) as module:
         module.verify()
         module.data_layout = str(_target_machine().target_data)
@@ -116,7 +124,7 @@ def _optimised(functions: Sequence[Function]) -> Iterator[Any]:
         tuning = binding.create_pipeline_tuning_options(speed_level=2)
         tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_interleaving = False
         with binding.create_pass_builder(_target_machine(), tuning) as builder:
-            passes = builder.getModulePassManager()
+            passes = _few_passes() if lightly else builder.getModulePassManager()
             passes.run(module, builder)
             # llvmlite's `close` finds an empty `_dispose` first, and so leaks 60 KB each time.
             binding.newpassmanagers.NewPassManager._dispose(passes)
@@ -140,8 +148,9 @@ def _selects_kept() -> Iterator[None]:
         binding.set_option("hybrid", "-x86-cmov-converter=true")
 
 
-def object_code(functions: Sequence[Function]) -> bytes:
-    with _optimised(functions) as module, _selects_kept():
+def object_code(functions: Sequence[Function], lightly: bool = False) -> bytes:
+    """`lightly` suits the runtime's own functions, which are atomic accesses and calls that no pass can improve."""
+    with _optimised(functions, lightly) as module, _selects_kept():
         return bytes(_target_machine().emit_object(module))
 
 

@@ -48,7 +48,7 @@ def library_of(module: ModuleType, sources: Mapping[str, str]) -> native.Library
     constants = "".join(f"{name} = {int(value)}\n" for name, value in names if isinstance(value, int))
     intrinsics = {name: value for name, value in names if isinstance(value, Intrinsic)}
     functions = [Function(name, constants + source, intrinsics) for name, source in sources.items()]
-    code = store.remembered(store.key_of(repr(functions)), lambda: native.object_code(functions))
+    code = store.remembered(store.key_of(repr(functions)), lambda: native.object_code(functions, lightly=True))
     return native.Library(code, len(functions))
 
 
