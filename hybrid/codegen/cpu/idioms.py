@@ -75,6 +75,15 @@ def _part(expr: ir.Expr) -> tuple[ir.Load, int] | None:
     return None
 
 
+def in_32_bit_lanes(field: ir.Expr) -> ir.Expr | None:
+    """Some bits of a narrow integer in memory, as an int32. Widened first, all its fields share that one shuffle."""
+    match field:
+        case ir.Op("and" | "rshift" as name, (whole, other), dtype) if dtype.is_integer and dtype.size < INT32.size:
+            inner = ir.Cast(whole, INT32) if isinstance(whole, ir.Load) else in_32_bit_lanes(whole)
+            return inner and ir.Op(name, (inner, build.cast(other, INT32)), INT32)
+    return None
+
+
 def interleaved_stores(block: ir.Block, varying: Varying) -> list[list[int]]:
     """Strided stores that together fill a stretch of memory, and so can be shuffled and stored together.
 

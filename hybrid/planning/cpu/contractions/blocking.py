@@ -22,6 +22,7 @@ _REUSE_WORTH_PACKING = 4  # register tiles
 _PANELS = (1, 2, 3, 4, 6, 8, 16, 32, 64)  # in a block
 _FETCH = 1 / 16  # cycles for each byte from beyond L2
 _UNHIDDEN = 1 / 16  # the share of that which a tile's arithmetic does not hide
+_EXPOSED = 1 / 2  # the same from far away, or where the operand is packed, with no arithmetic beside
 _NEW_RUN = 20  # cycles before the prefetcher has found a run of memory
 _LATE = 0.15  # the share of a task by which the last thread ends after the others
 _LATE_IF_UNCOUNTED, _LATE_IF_UNEVEN = 0.5, 1.0
@@ -168,7 +169,9 @@ class _Chooser:
         costs, tile, total = self.costs, self.tile, 0.0
         for number, operand in enumerate(tile.row_operands):
             elements = elements_of(costs, operand, tile.free + tile.reduction)
-            total += min(elements * operand.dtype.size, sum(map(costs.bytes, touched(operand)))) * _FETCH * _UNHIDDEN
+            size = min(elements * operand.dtype.size, sum(map(costs.bytes, touched(operand))))
+            is_exposed = size > (costs.target.l2_bytes if number in self.packed_rows else costs.target.l3_bytes // 4)
+            total += size * _FETCH * (_EXPOSED if is_exposed else _UNHIDDEN)
             if number in self.packed_rows:
                 at_once = costs.lanes(tile.reduction[-1].body) if self._runs_along_terms(operand) else tile.rows
                 total += elements * (2 + costs.own(operand)) / at_once
