@@ -157,6 +157,12 @@ class Expressions:
                 return syntax.compare(a, COMPARISONS[name](), b)
             # numba's own arithmetic assumes that there is no overflow.
             return self.code.op(name, a, b) if self.ranges.may_wrap(expr) else syntax.binary(a, ARITHMETIC[name](), b)
+        match name, args:
+            case "floordiv" | "mod", (whole, ir.Const(int(by), dtype)) if (
+                dtype.is_integer and by > 0 and by.bit_count() == 1
+            ):
+                bitwise, operand = ("rshift", by.bit_length() - 1) if name == "floordiv" else ("and", by - 1)
+                return self.code.op(bitwise, self.value(whole), self.code.constant(build.const(operand, dtype)))
         if special := self._leading_lanes(expr) or self._wrapped_index(expr) or self._words(expr):
             return special
         if name in COMPARISONS and (narrowed := self._in_32_bits(*args)):
