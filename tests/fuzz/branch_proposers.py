@@ -1,6 +1,7 @@
 """The rewrites of loops that depend on data, and programs that suit them."""
 
 from hybrid.transforms.rewrites.bounds_versioning import VersionOnBounds
+from hybrid.transforms.rewrites.early_exit import ExitEarly
 from hybrid.transforms.rewrites.if_conversion import ConvertIfs
 from tests.fuzz.schedule_proposers import Proposer, plain
 from tests.support import schedule_programs as programs
@@ -38,8 +39,26 @@ for i in range(n):
         {x[i, j]|b[i, j]|b[i, j + shift]} += b[i, {j + shift|j * shift|shift - j|j + a[i, 1] % 2}]
         {pass|shift += 1|a[i, 1] += 1}""",
 )
+masked = programs.variations(
+    """
+for i in range(n):
+    for t in range({6|m}):
+        active = {abs(a[i, 0]) < 20|a[i, 0] < 9 - t|a[i, 0] < b[i, t % m]|a[i, 0] + d[i] < 5}
+        {pass|a[i, 0] -= 1|active = active or d[i] < 2}
+        if active: d[i] = t
+        if {active|a[i, 1] > 0|not active}: a[i, 0] = a[i, 0] * 2 + 1
+        {pass|x[i, 0] += 1|x[i, 0] = t}""",
+    """
+for i in range(n):
+    for t in range(5):
+        active = a[i, 0] % 4 {!=|>} {0|1}
+        following = a[i, 0] + b[i, 0] if active else {a[i, 0]|a[i, 1]|a[i, 0] + 1}
+        d[i] += {active|not active|1}
+        a[i, {0|1}] = following""",
+)
 
 PROPOSERS = {
+    ExitEarly: Proposer(plain(ExitEarly), (masked,)),
     ConvertIfs: Proposer(plain(ConvertIfs), (choices,)),
     VersionOnBounds: Proposer(lambda site: VersionOnBounds(site.name, site.pick([1, 1, 3])), (runs,)),
 }

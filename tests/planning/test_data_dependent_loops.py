@@ -17,6 +17,7 @@ from hybrid.ir.traversal import allocated, find, loops_in, variables
 from hybrid.planning.cpu.planner import plan
 from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, run_passes
 from hybrid.transforms.rewrites.bounds_versioning import VersionOnBounds
+from hybrid.transforms.rewrites.early_exit import ExitEarly
 from hybrid.transforms.rewrites.if_conversion import ConvertIfs
 from tests.fuzz.recurrence_generator import arguments, source
 from tests.planning.test_planner import AVX512
@@ -173,6 +174,23 @@ def test_a_run_that_data_places_is_checked_at_its_ends(bounds):
 def test_an_index_with_uneven_steps_or_under_a_test_keeps_its_check(line, is_nested):
     with pytest.raises(ScheduleError, match="even steps"):
         applied(VersionOnBounds("j"), ["for j in range(a[i, 0]):", f"    {line}"], is_nested)
+
+
+def masked(test="a[i, 0] < 20", last="pass"):
+    return ["for j in range(9):", f"    if {test}: d[i] = j; a[i, 0] = a[i, 0] ** 2 + 1", f"    {last}"]
+
+
+def test_an_iteration_under_a_mask_ends_when_the_mask_is_false():
+    assert find(applied(ExitEarly("j"), masked(), is_nested=True), ir.Break)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize(
+    "body", [masked(test="a[i, 0] < 5 * j"), masked(last="a[i, 0] -= 9"), masked(last="x[i, 0] = j")]
+)
+def test_an_iteration_goes_on_if_its_mask_may_come_back_or_it_does_more(body, is_nested):
+    with pytest.raises(ScheduleError, match="no one test"):
+        applied(ExitEarly("j"), body, is_nested)
 
 
 @pytest.mark.parametrize("line", ["a[:] = np.minimum(a, np.add.outer(a[:, k], a[k]))", "a -= a[k]", "a[1:] *= a[k, 1]"])
