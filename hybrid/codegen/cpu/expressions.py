@@ -20,6 +20,7 @@ from hybrid.codegen.cpu.idioms import (
     column_runs,
     field_of,
     fits_32_bits,
+    in_32_bit_lanes,
     strided_loads,
     threshold,
     upcoming,
@@ -138,6 +139,8 @@ class Expressions:
                 width = lanes.width if lanes and self.varies(value) else 1
                 if value.dtype is dtype:
                     return self.value(value)
+                if width > 1 and dtype.size >= INT32.size and (wide := in_32_bit_lanes(value)):
+                    return self.value(build.cast(wide, dtype))
                 narrowed = self._in_32_bits(value) if dtype.is_float else None
                 return code.convert(narrowed[0] if narrowed else self.value(value), dtype, width)
             case ir.Op(name, args):
