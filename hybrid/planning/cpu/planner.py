@@ -23,6 +23,7 @@ from hybrid.planning.cpu.contractions.driver import Contractions
 from hybrid.planning.cpu.convolutions import turn_images
 from hybrid.planning.cpu.distribution import distribute_ordered_loop
 from hybrid.planning.cpu.estimates import Estimate
+from hybrid.planning.cpu.exits import prepare_exits
 from hybrid.planning.cpu.factorisations import plan_factorisation
 from hybrid.planning.cpu.lanes import plan_shared_sums
 from hybrid.planning.cpu.locality import prefetch_next_rows, write_past_caches
@@ -79,6 +80,7 @@ def _prepare(schedule: Schedule, costs: CpuCosts) -> None:
     with schedule.optional("fusion"):
         fuse(schedule, costs.target, whole=stepped_loops(schedule))
     split_phases(schedule, costs)
+    prepare_exits(schedule)
     join_sweeps(schedule, costs)
     tabulate(schedule, costs)
     precomputation.put_channels_last(schedule, costs)
