@@ -70,3 +70,58 @@ def softmax(draw, rescaling=None):
     x = _array(draw, (3, 5), [0, 1, 2, 3], (*SPECIAL, -np.inf, -np.inf, -300))
     arrays = [x, _array(draw, (5, 3), [-2, 0, 1, 3], SPECIAL), _array(draw, (5,), range(5), dtype="int64")]
     return Sample(function_text(body.replace("E(", "np.exp2("), "x, v, at"), arrays)
+
+
+# Each takes `h`, and perhaps `g`, one step on, and leaves something in `y[i]`.
+LINKS = (
+    "h += x[i]; y[i] = h",
+    "y[i] = h; h -= x[i]",
+    "h = h * a[i] + x[i]; y[i] = h",
+    "y[i] = h * x[i]; h += x[i]; h *= a[i]",
+    "h = x[i] - h; y[i] = h",
+    "h += a[i] * a[i] * (x[i] - h); y[i] = h",
+    "h *= x[i] if i % 4 == 1 else a[i] | 1 if WHOLE else 1 - 2 * a[i] * a[i]; y[i] = h",
+    "h = max(h, x[i]); y[i] = h",
+    "if x[i] < h: h = x[i] ;; y[i] = h",
+    "if a[i] > 0: h += x[i] ;; y[i] = h",
+    "if a[i] == 0: h = x[0] ;; h += x[i]; y[i] = h",
+    "if at[i] < 3: h += x[at[i]] ;; y[i] = h",
+    "h = a[i] * h + x[i] - g; g = x[i]; y[i] = h",
+    "h += x[i]; g = max(g, h); y[i] = g - h",
+    "h = min(abs(h) + x[i], x[0]); y[i] = h",
+    "h += x[i]; total += h",
+    "y[i] = y[i - D] + x[i]",
+    "y[i] += a[i] * y[i - D]",
+    "x[i] = max(x[i], x[i - D])",
+    "if a[i]: y[i] = y[i - D] + x[i] ;; else: y[i] = 1",
+    "y[0] += x[i]; a[i] = y[0]",
+    "if h > 0: h -= x[at[i]] ;; h += a[i]; y[i] = h",
+)
+NOT_LINKS = (
+    "h, g = g + x[i], h; y[i] = h",
+    "h = x[int(abs(h) > 1)] + a[i]; y[i] = h",
+    "y[i] = h; h += y[0]",
+    "y[i] = y[i - 2 * D] + y[i - D] * a[i]",
+    "y[i - D] = a[i]; y[i] = y[i - D] + x[i]",
+    "y[at[i]] = x[i]; y[i] += y[i - D]",
+    "h += x[i]; y[at[i]] = h",
+    "h += x[i]; x[i + D] = h % 3",
+    "for e in range(at[i]): h += a[e] ;; y[i] = h",
+)
+STEPS = {"range(2, n - 2)": "1", "range(n - 3, 1, -1)": "-1", "range(2, min(at[0] * 4, n - 2))": "1"}
+
+
+def scan(draw, link=None, dtype=None, length=None, steps=None):
+    link = link or draw.choice(LINKS if draw.random() < 0.75 else NOT_LINKS)
+    dtype, steps = (
+        dtype or draw.choice(["float32", "float32", "float64", "int32", "int8"]),
+        steps or draw.choice(list(STEPS)),
+    )
+    is_whole, n = "int" in dtype, length or draw.choice([4, 9, 13, 21])
+    link = link.replace("D", f"({STEPS[steps]})").replace("WHOLE", str(is_whole))
+    body = "n = len(x); y = np.ones_like(x); h = g = total = x[0] ;; "
+    body += f"for i in {steps}: ;; {indented(link)} ;; return y, h, total"
+    x = _array(draw, (n,), [-2, -1, 0, 1, 2], (100, -128) if is_whole else SPECIAL, dtype)
+    a = _array(draw, (n,), [-1, 0, 1, 1, 1], (2, -2) if is_whole else (2, *SPECIAL), dtype)
+    arrays = [x, a, _array(draw, (n,), range(4), (n, -1), "int32")]
+    return Sample(function_text(body, "x, a, at"), arrays, strict=draw.random() < 0.15)

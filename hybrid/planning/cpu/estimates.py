@@ -7,12 +7,14 @@ from hybrid.analysis.lockstep import varying_in
 from hybrid.analysis.places import loops_on, statement_paths
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import find, loops_in, operands, variables
+from hybrid.ir.traversal import find, loops_in, operands, statements, variables
 from hybrid.planning.costs import HORIZONTAL_SUM, UNKNOWN_TRIPS, CpuCosts, instructions
+from hybrid.planning.cpu.scans import scanning_cycles
 
 _SAMPLES = 128
 _LOOP_ENTRY = 4  # cycles
 _LATENCY, _THROUGH_MEMORY = 3, 6  # cycles that one instruction waits for another, and a load for a store
+_TURNED = 2.5  # cycles for a vector that is read across jammed rows, and transposed in registers
 _OVERLAPPED = 48  # cycles of one short chain that the processor runs beside the next
 
 
@@ -35,10 +37,11 @@ class Estimate:
             if (start := known(loop.start, values)) is not None and (stop := known(loop.stop, values)) is not None:
                 values[loop.name] = (start + stop) // 2
         counts = Frequencies(block, values, _SAMPLES, UNKNOWN_TRIPS)
-        total = 0.0
+        fallbacks = (stmt.otherwise for stmt in statements(block) if isinstance(stmt, ir.If) and stmt.is_likely)
+        seldom, total = {id(stmt) for arm in fallbacks for stmt in statements(arm)}, 0.0
         for stmt, path in statement_paths(block):
             loops = [*loops_on(path), stmt] if isinstance(stmt, ir.For) else loops_on(path)
-            if loops and loops[0].name not in others:
+            if loops and loops[0].name not in others and id(stmt) not in seldom:
                 total += counts.runs(stmt) * self._each_run(stmt, loops_on(path), counts)
         return total
 
@@ -54,6 +57,8 @@ class Estimate:
             for rows in jammed:
                 loads = {load for load in find(operands(stmt), ir.Load) if rows.var not in variables(load)}
                 cycles -= sum(costs.own(load, varying, lanes) for load in loads) * (1 - 1 / rows.width) / len(jammed)
+                turned = (load for load in find(operands(stmt), ir.Load) if costs.stride(load, rows.var) == 1)
+                cycles -= sum(max(0, costs.own(load, varying, lanes) - _TURNED) for load in turned if rows.width > 2)
         if axis and (trips := counts.trips(axis)):
             cycles *= math.ceil(trips / min(lanes, axis.width)) / trips
         tasks = max(1.0, math.prod(map(counts.trips, shared)))
@@ -66,7 +71,8 @@ class Estimate:
             return 0 if any(each.kind is loop.kind for each in outer) else costs.target.launch_cycles / 3
         if loop.kind is LoopKind.VECTOR:
             sums = {update.buffer for update in find(loop, ir.Update) if not update.indices}
-            return _LOOP_ENTRY + HORIZONTAL_SUM * len(sums) * (not loops_in(loop.body))
+            scanning = scanning_cycles(costs, loop, counts.trips(loop))
+            return _LOOP_ENTRY + HORIZONTAL_SUM * len(sums) * (not loops_in(loop.body)) + scanning
         if loop.kind is not LoopKind.SERIAL or loops_in(loop.body):
             return _LOOP_ENTRY
         state = {dependence.buffer for dependence in costs.schedule.carried(loop)}

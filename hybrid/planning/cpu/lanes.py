@@ -4,17 +4,31 @@ The rows may add to the same elements, as they do for the gradient of whatever t
 their terms, and each task has partial results of its own.
 """
 
+import math
 from dataclasses import dataclass
 
 from hybrid.analysis.dependence import Dependence
+from hybrid.analysis.effects import parted
 from hybrid.analysis.lockstep import varying_in
 from hybrid.analysis.places import access_paths, loops_on, statement_paths
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_below
-from hybrid.ir.traversal import accesses, allocated, find, loops_in, own_tensors, touched, variables
+from hybrid.ir.traversal import (
+    accesses,
+    allocated,
+    find,
+    loops_in,
+    own_tensors,
+    results_of,
+    touched,
+    variables,
+    vars_of,
+    written,
+)
 from hybrid.planning.costs import HORIZONTAL_SUM, CpuCosts
 from hybrid.planning.cpu.precomputation import crossed_tensors, turn_crossed
+from hybrid.planning.cpu.scans import carry_elements
 from hybrid.planning.cpu.threads import Sharing, mark_shared, pays, share_out
 from hybrid.planning.schedule import PlanNest, Schedule, give_up
 from hybrid.transforms.rewrites import Align, Expand, SetKind, Simplify, Stage
@@ -67,6 +81,8 @@ def plan_rows_in_lanes(
         give_up("the copies cost more than the lanes gain")
     copies = [loop.name for loop in schedule.nests_in(groups.loop) if loop.name != groups.lanes]
     schedule.replace_scalars_in(schedule.loop(groups.lanes).body)
+    for chain in (loop for loop in loops_in(schedule.loop(groups.lanes).body) if not loops_in(loop.body)):
+        carry_elements(schedule, chain.name)
     sharing = Sharing([], [*outer, groups.loop] if threads else [], tasks * groups.cycles)
     if threads and shares_sums:
         sharing = share_out(schedule, costs, sharing.shared)
@@ -105,12 +121,26 @@ def _shared(schedule: Schedule, row: ir.For) -> list[Dependence]:
 
 
 def _width(costs: CpuCosts, row: ir.For, rows_per_thread: int) -> int:
-    """Two registers hide one another's latency, if there are rows to spare and their copies stay in cache."""
+    """Two registers hide one another's latency, if there are rows to spare and their copies stay in cache.
+
+    A division takes four.
+    """
     lanes, crossed = costs.lanes(row.body), crossed_tensors(row, {row.var})
-    row_bytes = sum(costs.bytes(each) // max(1, costs.typical(each.shape[axis])) for each, axis in crossed.items())
+    inner, row_bytes = vars_of(loops_in(row.body)), 0
+    for each, axis in crossed.items():
+        columns = enumerate(zip(*(use.indices for use in accesses(row, each)), strict=True))
+        swept = (at for at, column in columns if at != axis and (variables(column) & inner or touched(column)))
+        row_bytes += each.dtype.size * math.prod(costs.typical(each.shape[at]) for at in swept)
     row_bytes += sum(map(costs.bytes, _tensors(row)))
     is_roomy = rows_per_thread >= 8 * lanes and 4 * lanes * row_bytes <= costs.target.l2_bytes
-    return power_of_two_below(min(lanes * (1 + is_roomy), costs.trips(row), max(rows_per_thread, FEWEST_ROWS)))
+    divides = any(map(_waits_for_division, loops_in(row.body)))
+    registers = 1 if not is_roomy else 4 if divides and 16 * lanes * row_bytes <= costs.target.l2_bytes else 2
+    return power_of_two_below(min(lanes * registers, costs.trips(row), max(rows_per_thread, FEWEST_ROWS)))
+
+
+def _waits_for_division(loop: ir.For) -> bool:
+    links = written(parted(loop.body, results_of(loop.body))[1])
+    return any(op.name == "div" and touched(op) & links for op in find(loop, ir.Op))
 
 
 def _align_lengths(schedule: Schedule, lanes: str) -> None:

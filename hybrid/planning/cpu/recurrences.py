@@ -5,7 +5,6 @@ from functools import partial
 from itertools import takewhile
 
 from hybrid.analysis.contractions import rereads_matrix
-from hybrid.errors import ScheduleError
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import loops_in, own_tensors
@@ -13,6 +12,7 @@ from hybrid.planning.costs import CpuCosts
 from hybrid.planning.cpu.contractions.blocking import evenly
 from hybrid.planning.cpu.lanes import FEWEST_ROWS, plan_rows_in_lanes
 from hybrid.planning.cpu.precomputation import crossed_tensors, stage_results
+from hybrid.planning.cpu.scans import plan_scan
 from hybrid.planning.cpu.threads import Sharing, mark_shared, pays, share_out
 from hybrid.planning.schedule import PlanNest, Schedule, give_up
 from hybrid.transforms.rewrites import SetKind
@@ -39,6 +39,7 @@ class Scans:
     """Plans independent rows that each hold a chain: a loop in which every iteration waits for the one before.
 
     One chain can use neither the lanes nor the pipelines, so those of several rows run side by side.
+    A lone chain is regrouped, if it is a scan.
     """
 
     def __init__(self, schedule: Schedule, costs: CpuCosts, plan_any: PlanNest) -> None:
@@ -47,8 +48,10 @@ class Scans:
     def plan(self, name: str, threads: bool) -> None:
         schedule = self._schedule
         loops = schedule.band(name)
-        if not loops_in(loops[0].body) or not any(is_recurrence(schedule, loop) for loop in loops_in(loops[:1])):
+        if not any(is_recurrence(schedule, loop) for loop in loops_in(loops[:1])):
             give_up("nothing in it waits")
+        if not loops_in(loops[0].body):
+            return plan_scan(schedule, self._costs, self._plan_any, name, threads)
         independent = [loop for loop in loops if schedule.is_parallel(loop)]
         rows = [loop.name for loop in takewhile(lambda loop: not self._is_vector_axis(loop), independent)]
         # A nest that has a contiguous vector axis needs no other.
@@ -62,7 +65,17 @@ class Scans:
                 if self._costs.trips(row) < FEWEST_ROWS or not any(waits):
                     give_up("it has too few rows, or nothing in them waits")
                 return rule(rows[:-1], row, threads)
-        raise ScheduleError("its rows gain nothing side by side")
+        if len(rows) < len(independent) or loops_in(loops[-1].body) or not is_recurrence(schedule, loops[-1]):
+            give_up("its rows gain nothing side by side")
+        return self._row_by_row(loops, threads)
+
+    def _row_by_row(self, loops: list[ir.For], threads: bool) -> None:
+        schedule, (*outer, chain) = self._schedule, (loop.name for loop in loops)
+        sharing = share_out(schedule, self._costs, outer) if threads else Sharing(outer)
+        plan_scan(schedule, self._costs, self._plan_any, chain, threads and not sharing.shared)
+        for name in sharing.unplanned:
+            self._plan_any(name, False)
+        mark_shared(schedule, self._costs, sharing.shared, sharing.cycles)
 
     def _is_vector_axis(self, loop: ir.For) -> bool:
         stores = [each for each in self._costs.memory_accesses(loop.body) if not isinstance(each, ir.Load)]
