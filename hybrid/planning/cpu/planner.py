@@ -101,10 +101,9 @@ class _Nests:
 
     def plan(self, name: str, threads: bool) -> None:
         schedule, costs = self._schedule, self._costs
-        if self._is_product(name, threads):
+        if self._is_blocked(name, threads):
             return
         rules: dict[str, PlanNest] = {
-            "tiles in time": partial(plan_time_steps, schedule, costs, self.plan),
             "a lone iteration": self._lone_iteration,
             "rows side by side": self._scans.plan,
             "distribution": partial(distribute_ordered_loop, schedule, costs, self.plan),
@@ -115,10 +114,11 @@ class _Nests:
         plans = {kind: partial(rule, name, threads) for kind, rule in rules.items()}
         schedule.cheapest(f"plan for {name}", plans, Estimate(costs, name).cycles)
 
-    def _is_product(self, name: str, threads: bool) -> bool:
-        """These rules weigh their plans against the loops as they stand, and with the caches in mind."""
+    def _is_blocked(self, name: str, threads: bool) -> bool:
+        """These rules block for the caches, which the estimate cannot see. Each weighs its own plan."""
         factorisation = partial(plan_factorisation, self._schedule, self._costs, self.plan)
-        for rule in (self._contractions.lay_out, factorisation, self._contractions.in_row_blocks):
+        time_steps = partial(plan_time_steps, self._schedule, self._costs, self.plan)
+        for rule in (self._contractions.lay_out, factorisation, self._contractions.in_row_blocks, time_steps):
             with self._schedule.attempt():
                 rule(name, threads)
                 return True
