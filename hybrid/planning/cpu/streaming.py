@@ -14,7 +14,7 @@ from hybrid.planning.cpu import locality
 from hybrid.planning.cpu.threads import Sharing, mark_shared, share_out
 from hybrid.planning.schedule import PlanNest, Schedule, around_loops, give_up, outermost_loops
 from hybrid.planning.targets import CACHE_LINE
-from hybrid.transforms.rewrites import SetKind
+from hybrid.transforms.rewrites import Reorder, SetKind
 from hybrid.transforms.rewrites.kinds import WIDEST_VECTOR
 from hybrid.transforms.rewrites.search import as_search
 
@@ -24,6 +24,7 @@ _HEAVY = 8  # cycles in a body that has enough work of its own to overlap
 _ROWS_AT_ONCE = 8  # that are reduced in one pass over the results
 _LONG_SUM = 16  # terms
 _LARGEST_UNROLLED = 400  # nodes
+_REGISTER_ROW = 4  # vectors
 _TILE_BYTES = 256  # along each side of a transposed tile
 _TALL = 16  # times as far along the loads, where the stores do not mind
 _LARGEST_SQUARE = 16
@@ -139,6 +140,8 @@ class Streaming:
         sharing = sharing or self._share(names, threads, axis)
         from_the_end = depth - len(names)
         axis = sharing.loops[from_the_end]
+        if from_the_end == -1 and self._sinks_row_sum(sharing.loops):
+            sharing.loops[-2:], from_the_end = [axis, sharing.loops[-2]], -2
         for name in [*sharing.loops, *(inner.name for inner in loops_in(schedule.loop(sharing.loops[-1]).body))]:
             schedule.replace_scalars(name)
         schedule.apply(SetKind(axis, LoopKind.VECTOR, self._width(schedule.loop(axis))))
@@ -146,6 +149,17 @@ class Streaming:
         if from_the_end == -1 and len(sharing.loops) > 1:
             self._jam_reduction(schedule.loop(sharing.loops[-2]))
         self._finish(sharing)
+
+    def _sinks_row_sum(self, names: list[str]) -> bool:
+        """Moves a sum of short rows inside the loop along them, where each row would store part of a vector."""
+        schedule, costs, axis = self._schedule, self._costs, self._schedule.loop(names[-1])
+        vectors, rest = divmod(costs.trips(axis), costs.lanes(axis.body))
+        is_short = rest and vectors < _REGISTER_ROW and not loops_in(axis.body)
+        if len(names) > 1 and is_short and schedule.is_parallel(axis):
+            terms, updates = schedule.loop(names[-2]), find(axis, ir.Update)
+            if updates and all(each.indices and costs.stride(each, terms.var) == 0 for each in updates):
+                return schedule.tries(Reorder(terms.name, (axis.name, terms.name)))
+        return False
 
     def _unroll_inside(self, name: str) -> None:
         """Written out, short loops show which of their loads are the same, and which stores fill each other's gaps."""
