@@ -1,6 +1,7 @@
 """What a call knows and asks of its arrays: whole aligned elements, and no second name for one that is written."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -36,10 +37,15 @@ def real_view(array: S) -> Any:
 
 def complex_view(pairs: S) -> Any:
     """The other way round. The last axis is dense."""
-    dtype = np.result_type(pairs.dtype, np.complex64).newbyteorder(pairs.dtype.byteorder)
+    dtype = _complex_of(pairs.dtype)
     if not isinstance(pairs, DeviceArray):
         return pairs.view(dtype)[..., 0]
     return _laid_out(pairs, dtype, pairs.shape[:-1], pairs.strides[:-1])
+
+
+@cache
+def _complex_of(part: np.dtype[Any]) -> np.dtype[Any]:
+    return np.result_type(part, np.complex64).newbyteorder(part.byteorder)
 
 
 def _laid_out(

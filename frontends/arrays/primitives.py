@@ -151,6 +151,10 @@ def empty_within(shape: Any, room: Any, dtype: Any) -> Any:
     return zeros(shape, dtype)
 
 
+def empty(length: Any, dtype: Any) -> Any:
+    return empty_within((length,), (length,), dtype)
+
+
 @implements(np.astype, method="astype")
 @primitive
 def astype(a: Any, dtype: Any) -> Any:

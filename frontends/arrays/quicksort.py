@@ -2,13 +2,15 @@
 
 It gives positions, so a sorted array is a gather, and its gradient a scatter.
 Partitions have no branch that depends on a key. A segment that holds no wanted rank is dropped, which is quickselect.
+A long sort is left only what `buckets` has not finished.
 """
 
 from typing import Any
 
 import numpy as np
 
-from hybrid.frontends.arrays.primitives import require, room
+from hybrid.frontends.arrays.buckets import bucket_count, sort_buckets
+from hybrid.frontends.arrays.primitives import empty, empty_within, require, room
 from hybrid.frontends.arrays.reductions import worst_value
 from hybrid.frontends.arrays.settings import is_inexact
 
@@ -16,6 +18,8 @@ _SHORT = 32  # a segment of up to this many is ranked by comparing every pair
 _BLOCK = 8  # keys that are compared with a pivot together
 _DEEPEST = 64  # partitions, after which a segment is left to heapsort
 _MOST_RANKS = 32  # for more, it is faster to sort everything
+_LONG = 2**14  # keys, from which they first go into buckets
+_SAMPLES = 8  # for each bucket
 _LONGEST = 2**31
 # An unsigned index cannot count from the end, so its check is one comparison.
 _position = np.uint32
@@ -30,43 +34,68 @@ def order_of(vector: Any, numbers: Any, ranks: Any = None, deepest: Any = _DEEPE
     """The positions that sort a vector, with NaN after its `numbers`. Given `ranks`, they only partition it at each."""
     length, highest = len(vector), worst_value(np.minimum, vector.dtype)
     require(length < _LONGEST, "there are too many elements to sort", "Sort fewer than 2**31 at a time.")
-    order, descents = np.zeros(room(vector)[0] + _SHORT, _position), 0
+    order, descents = empty(room(vector)[0] + _SHORT, _position), 0
     for k in range(1, length):
         descents += not vector[k - 1] <= vector[k]
     is_reversed = descents == length - 1 and numbers == length
-    for k in range(length):
-        order[k] = np.int64(length - 1 - k if is_reversed else k)
+    for k in range(length + _SHORT):
+        order[k] = _position(np.int64(length - 1 - k if is_reversed else k))
     if descents and not is_reversed:
-        keys = _padded(vector, highest)
-        if numbers < length:
-            _scatter((vector, np.copy(order)), (keys, order), 0, numbers, length, _is_number, None)
+        # No key after a segment is less than one in it. With this padding, whole SIMD vectors can be read past any.
+        keys = empty(room(vector)[0] + _SHORT, vector.dtype)
+        for k in range(_SHORT):
+            keys[length + k] = highest
+        most = bucket_count(vector) if ranks is None and room(vector)[0] >= _LONG else 1
+        segments, count = empty_within((most, 2), (most, 2), "int64"), np.int64(1)
+        if ranks is None and room(vector)[0] >= _LONG and length >= _LONG:
+            count = _unsorted(keys, sort_buckets(vector, _splitters(vector, highest), keys, order), segments)
+        else:
+            segments[0] = 0, numbers
+            for k in range(length):
+                keys[k] = vector[k]
+            if numbers < length:
+                _scatter((vector, np.copy(order)), (keys, order), 0, numbers, length, _is_number, None)
         if room(vector)[0] <= _SHORT:
             _rank(keys, order, 0, numbers, room(vector)[0])
         else:
-            _quicksort(keys, order, numbers, ranks, deepest)
+            for segment in range(count):
+                _quicksort(keys, order, segments[segment, 0], segments[segment, 1], ranks, deepest)
     return order[:length]
 
 
-def _padded(vector: Any, highest: Any) -> Any:
-    """No key after a segment is less than one in it. With this padding, whole SIMD vectors can be read past any."""
-    keys = np.zeros(room(vector)[0] + _SHORT, vector.dtype)
-    for k in range(len(vector)):
-        keys[k] = vector[k]
-    for k in range(_SHORT):
-        keys[len(vector) + k] = highest
-    return keys
+def _splitters(vector: Any, highest: Any) -> Any:
+    """Quantiles of a sample, which is taken by multiples of the golden ratio so that no period matches it."""
+    count = _SAMPLES * bucket_count(vector)
+    sample = empty(count, vector.dtype)
+    for k in range(count):
+        key = vector[np.int64(_position(np.int64(k)) * _position(0x9E3779B9)) * len(vector) >> 32]
+        sample[k] = key if key == key else highest
+    _heapsort(sample, np.zeros(count, _position), _position(0), _position(np.int64(count)))
+    return sample[_SAMPLES::_SAMPLES].copy()
+
+
+def _unsorted(keys: Any, starts: Any, segments: Any) -> Any:
+    """Lists the buckets that are not yet in order, and counts them."""
+    falls, count = np.zeros(len(segments), "bool"), np.int64(0)
+    for bucket in range(len(segments)):
+        for k in range(np.int64(starts[bucket]) + 1, min(np.int64(starts[bucket + 1]), len(keys))):
+            falls[bucket] |= keys[k] < keys[k - 1]
+    for bucket in range(len(segments)):
+        segments[count] = starts[bucket], starts[bucket + 1]
+        count += falls[bucket]
+    return count
 
 
 def _is_number(key: Any, _: Any) -> Any:
     return key == key
 
 
-def _quicksort(keys: Any, order: Any, count: Any, ranks: Any, deepest: Any) -> None:
+def _quicksort(keys: Any, order: Any, first: Any, last: Any, ranks: Any, deepest: Any) -> None:
     """The first side of a partition is taken next, so a stack of where the segments stop is all that is needed."""
-    pairs, spares = (keys, order), (np.zeros_like(keys), np.zeros_like(order))
+    pairs, spares = (keys, order), (empty(len(keys), keys.dtype), empty(len(order), _position))
     stops, depths = np.zeros(_DEEPEST + 1, _position), np.zeros(_DEEPEST + 1, _position)
-    start, top, stops[0] = np.int64(0), _position(0), np.int64(count)
-    while start < count:
+    start, top, stops[0] = first, _position(0), last
+    while start < last:
         stop, depth = np.int64(stops[top]), depths[top]
         if stop - start > 1 and _is_wanted(ranks, start, stop):
             if stop - start <= _SHORT:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hybrid.frontends.arrays import primitives
-from hybrid.frontends.arrays.primitives import element, empty_within, implements, require, room
+from hybrid.frontends.arrays.primitives import element, empty, empty_within, implements, require, room
 from hybrid.frontends.arrays.settings import unrolled
 
 _WORD = 64  # elements of a mask, which become the bits of one integer
@@ -19,14 +19,15 @@ def flatnonzero(a: Any) -> Any:
     a = np.asarray(a)
     words = _as_words(a if a.ndim == 1 else np.ravel(a if a.dtype.kind == "b" else a != 0))
     most, count, table = math.prod(room(a)), np.int64(0), _set_bits()
-    firsts = _empty((most // _BLOCK + 2, 2), "int64")
+    blocks = most // _BLOCK + 2
+    firsts = empty_within((blocks, 2), (blocks, 2), "int64")
     for word in range(len(words)):
         firsts[(count + _BLOCK - 1) // _BLOCK] = word, count
         count += np.bitwise_count(words[word])
     found = empty_within((count,), (most,), "int64")
     for block in range((min(max(count, 0), most) + _BLOCK - 1) // _BLOCK):
         start, stop = block * _BLOCK, min(block * _BLOCK + _BLOCK, count)
-        own, n = _empty((_BLOCK + 3 * _WORD,), "int64"), firsts[block, 1] - start + _WORD
+        own, n = empty(_BLOCK + 3 * _WORD, "int64"), firsts[block, 1] - start + _WORD
         for word in range(max(firsts[block, 0], 0), len(words)):
             bits = element(words, (word,))
             if bits:
@@ -36,10 +37,6 @@ def flatnonzero(a: Any) -> Any:
         for k in range(start, stop):
             found[k] = own[k - start + _WORD]
     return found
-
-
-def _empty(shape: Any, dtype: Any) -> Any:
-    return empty_within(shape, shape, dtype)
 
 
 def _set_bits() -> Any:

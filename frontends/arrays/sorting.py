@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from hybrid.frontends.arrays import primitives
-from hybrid.frontends.arrays.primitives import implements, require, room, zeros_within
+from hybrid.frontends.arrays.primitives import empty_within, implements, require, room, zeros_within
 from hybrid.frontends.arrays.quicksort import count_numbers, order_of
 from hybrid.frontends.arrays.settings import known, require_one_of
 
@@ -13,7 +13,7 @@ from hybrid.frontends.arrays.settings import known, require_one_of
 def _ordered(a: Any, axis: Any, kth: Any, gives_positions: Any) -> Any:
     values = np.ravel(a) if axis is None else np.asarray(a)
     along = 0 if axis is None else axis
-    result = zeros_within(values.shape, room(values), "int64" if gives_positions else values.dtype)
+    result = empty_within(values.shape, room(values), "int64" if gives_positions else values.dtype)
     rows, ordered = np.moveaxis(values, along, -1), np.moveaxis(result, along, -1)
     ranks = None if kth is None else _ranks(np.ravel(kth), rows)
     for at in np.ndindex(rows.shape[:-1]):
@@ -99,20 +99,32 @@ def _unique(
 ) -> Any:
     source = np.asarray(ar)
     values = np.ravel(source)
-    order, length = _argsort(values), len(values)
-    starts, inverse = zeros_within((length + 1,), (room(values)[0] + 1,), "int64"), np.zeros_like(order)
-    count = 0
-    for k in range(length):
-        previous, starts[count] = values[order[max(k - 1, 0)]], k
-        count += (k == 0) | ((values[order[k]] != previous) & ((previous == previous) | (not equal_nan)))
-        if known(return_inverse):
-            inverse[order[k]] = count - 1
-    starts[count] = length
-    firsts = np.take(order, starts[:count])
-    extras = (firsts,) if known(return_index) else ()
-    extras += (_shaped_like(inverse, source),) if known(return_inverse) else ()
-    extras += (starts[1:][:count] - starts[:count],) if known(return_counts) else ()
-    return (np.take(values, firsts), *extras) if extras else np.take(values, firsts)
+    order = order_of(values, count_numbers(values))
+    ordered, is_first = values[order], empty_within(values.shape, room(values), "bool")
+    is_first[:1] = True
+    for k in range(1, len(values)):
+        is_first[k] = (ordered[k] != ordered[k - 1]) & ((ordered[k - 1] == ordered[k - 1]) | (not equal_nan))
+    starts = np.flatnonzero(is_first)
+    extras = (order[starts].astype("int64"),) if known(return_index) else ()
+    extras += (_shaped_like(_numbered(order, is_first), source),) if known(return_inverse) else ()
+    extras += (_gaps(starts, len(values)),) if known(return_counts) else ()
+    distinct = ordered[starts]
+    return (distinct, *extras) if extras else distinct
+
+
+def _numbered(order: Any, is_first: Any) -> Any:
+    """The number of the run that each position was sorted into."""
+    numbers, run = empty_within(is_first.shape, room(is_first), "int64"), np.int64(-1)
+    for k in range(len(is_first)):
+        numbers[order[k]] = run = run + is_first[k]
+    return numbers
+
+
+def _gaps(starts: Any, end: Any) -> Any:
+    gaps = empty_within(starts.shape, room(starts), "int64")
+    for k in range(len(starts)):
+        gaps[k] = (starts[k + 1] if k + 1 < len(starts) else end) - starts[k]
+    return gaps
 
 
 def _shaped_like(flat: Any, a: Any) -> Any:

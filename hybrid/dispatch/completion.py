@@ -17,7 +17,7 @@ from hybrid.dispatch.call import INTERCEPTOR, Call, draw_key
 from hybrid.dispatch.complex_numbers import COMPLEX_NUMBERS, Splitter, is_complex
 from hybrid.dispatch.operation import Incomplete, Operation
 from hybrid.dispatch.placement import PLAIN, Wrap, foreign_library
-from hybrid.dispatch.shortcuts import MISSED, Values, constants_among
+from hybrid.dispatch.shortcuts import MISSED, Direct, Shortcut, Values, constants_among, is_direct
 from hybrid.runtime.arrays import Operand, real_view
 
 T = TypeVar("T")
@@ -66,12 +66,15 @@ def _learn(call: Call, implicit: Sequence[Any], whole: Call) -> None:
     """Leaves a shortcut for a call on NumPy's arrays, which has been made as `whole`."""
     if any(isinstance(leaf, Operand) or foreign_library(leaf) or _is_typed_list(leaf) for leaf in call.leaves):
         return
-    translation = whole.operation.launcher(whole.leaves).translation
+    translation = (launcher := whole.operation.launcher(whole.leaves)).translation
     if any(result.is_complex and result.kind == "argument" for result in translation.results):
         return
     sources = [at for at, leaf in enumerate(call.leaves) for _ in range(2 if isinstance(leaf, COMPLEX_NUMBERS) else 1)]
     compiled_in = sorted({sources[at] for at in constants_among(translation, whole.leaves)})
-    make = partial(_Completing, call, implicit, whole.operation, translation.is_current)
+    make: Callable[[], Shortcut] = partial(_Completing, call, implicit, whole.operation, translation.is_current)
+    are_arrays = not implicit and all(is_ready(leaf) or type(leaf) is np.ndarray for leaf in call.leaves)
+    if are_arrays and is_direct(launcher, whole.leaves, ()):
+        make = partial(Direct, launcher, whole.leaves, ())  # it takes only addresses, and the pairs have the same
     call.operation.shortcuts.add(tuple(call.leaves), make, compiled_in)
 
 

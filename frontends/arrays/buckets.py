@@ -1,0 +1,121 @@
+"""The first stage of a long sort: a sample sort, whose buckets threads sort by interpolation. All of it is stable.
+
+The keys between two splitters are usually spread about evenly, so a key's value almost gives its place. A bucket where
+they are not, or that is too large, is left unsorted for the second stage.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from hybrid.frontends.arrays.primitives import element, empty, empty_within, room
+
+_USUAL = 2048  # keys in a bucket, which then stay in a core's own caches
+_MOST_BUCKETS = 2048
+_SPAN = 16  # usual buckets in a task's share of the result, and in the largest bucket that it sorts
+_BLOCK = 512  # keys, whose searches take each step together
+_MOVES = 8  # for each key, after which insertion gives up
+
+
+def bucket_count(vector: Any) -> Any:
+    return min(room(vector)[0] // _USUAL + 2, _MOST_BUCKETS)
+
+
+def sort_buckets(vector: Any, splitters: Any, keys: Any, order: Any) -> Any:
+    """Fills `keys` and `order`. Gives where each bucket starts: one more than the splitters part, and one for NaN."""
+    length, span = min(len(vector), room(vector)[0]), _SPAN * (room(vector)[0] // bucket_count(vector) + 1)
+    starts, grouped = _group(vector, splitters)
+    for block in range((length + span - 1) // span):
+        own_keys, own_order = empty(span, vector.dtype), empty(span, "uint32")
+        first, last = block * span, min(block * span + span, length)
+        # A bucket that two tasks share is sorted by both, so each writes only its own part.
+        for bucket in range(len(starts) - 1):
+            start, stop = np.int64(starts[bucket]), np.int64(starts[bucket + 1])
+            if start < last and stop > first:
+                if stop - start <= span and bucket <= len(splitters):
+                    _sort_bucket(vector, grouped[start:stop], own_keys, own_order)
+                    for k in range(max(start, first), min(stop, last)):
+                        keys[k], order[k] = own_keys[k - start], own_order[k - start]
+                else:
+                    for k in range(max(start, first), min(stop, last)):
+                        keys[k], order[k] = vector[grouped[k]], grouped[k]
+    return starts
+
+
+def _buckets_of(vector: Any, splitters: Any) -> Any:
+    """Any map that keeps the order will do. Distances from the median, in float32, fill the most SIMD lanes."""
+    length, count, middle = (
+        min(len(vector), room(vector)[0]),
+        len(splitters),
+        np.float64(splitters[len(splitters) // 2]),
+    )
+    middle = middle if np.isfinite(middle) else np.float64(0)
+    bounds = empty(2**16, "float32")  # so that no index of 16 bits needs a check
+    bounds[:count] = splitters.astype("float64") - middle
+    buckets = empty_within(vector.shape, room(vector), "uint16")
+    for block in range((length + _BLOCK - 1) // _BLOCK):
+        start, size, span = block * _BLOCK, min(_BLOCK, length - block * _BLOCK), np.int32(np.int64(count))
+        distances, places = empty(_BLOCK, "float32"), empty(_BLOCK, "int32")
+        for k in range(size):
+            distances[k], places[k] = np.float64(element(vector, (start + k,))) - middle, 0
+        while span > 0:
+            half, span = (span + 1) >> 1, span >> 1
+            for k in range(size):
+                places[k] += np.where(bounds[np.uint16(places[k] + half - 1)] <= distances[k], half, 0)
+        for k in range(size):
+            buckets[start + k] = np.where(distances[k] == distances[k], np.uint16(places[k]), count + 1)
+    return buckets
+
+
+def _group(vector: Any, splitters: Any) -> Any:
+    """A counting sort by bucket. Gives where each starts, and the positions."""
+    buckets, count = _buckets_of(vector, splitters), len(splitters) + 2
+    starts = np.zeros(count + 1, "uint32")
+    for k in range(len(vector)):
+        starts[np.int64(buckets[k]) + 1] += 1
+    for bucket in range(count):
+        starts[bucket + 1] += starts[bucket]
+    grouped, ends = empty_within(vector.shape, room(vector), "uint32"), np.copy(starts)
+    for k in range(len(vector)):
+        place = ends[buckets[k]]
+        grouped[place], ends[buckets[k]] = np.uint32(np.int64(k)), place + 1
+    return starts, grouped
+
+
+def _sort_bucket(vector: Any, positions: Any, keys: Any, order: Any) -> None:
+    """A counting sort into twice as many slots as keys, which leaves few of them for insertion to move."""
+    most = len(keys)
+    size, given, slots = min(len(positions), most), empty(most, vector.dtype), empty(most, "uint32")
+    for k in range(size):
+        given[k] = vector[positions[k]]
+    low = high = np.float64(vector[positions[0]] if size else 0)
+    for k in range(size):
+        low, high = np.minimum(low, np.float64(given[k])), np.maximum(high, np.float64(given[k]))
+    ends, scale = empty(2 * most + 1, "uint32"), (2 * size - 1) / (high - low)
+    for k in range(size):
+        slot = (np.float64(given[k]) - low) * scale
+        slots[k] = np.uint32(np.int32(np.where(slot < 2 * size, slot, 0)))
+    for slot in range(2 * size + 1):
+        ends[slot] = 0
+    for k in range(size):
+        ends[np.int64(slots[k]) + 1] += 1
+    total = np.uint32(0)
+    for slot in range(2 * size):
+        ends[slot] = total = total + ends[slot]
+    for k in range(size):
+        place = ends[slots[k]]
+        keys[place], order[place], ends[slots[k]] = given[k], positions[k], place + 1
+    _insert(keys, order, size)
+
+
+def _insert(keys: Any, order: Any, size: Any) -> None:
+    moves = np.int64(0)
+    for k in range(1, size):
+        if keys[k] < keys[k - 1]:
+            key, position, place = keys[k], order[k], np.uint32(np.int64(k))
+            while place and key < keys[place - 1]:
+                keys[place], order[place], place = keys[place - 1], order[place - 1], place - 1
+            keys[place], order[place] = key, position
+            moves += k - np.int64(place)
+            if moves > _MOVES * size:
+                break
