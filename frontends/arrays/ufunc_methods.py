@@ -82,7 +82,7 @@ def _at(ufunc: Any, a: Any, indices: Any, b: Any) -> None:
     for i in np.ndindex(shape):
         row = tuple(key[i] for key in keys)
         for j in np.ndindex(rest):
-            a[row + j] = cast(ufunc(a[row + j], values[i + j]), a.dtype)
+            a[row + j] = a.dtype.type(ufunc(a[row + j], values[i + j]))  # `cast` would hide that it is a reduction
 
 
 def _give_methods(ufunc: Any) -> None:

@@ -168,3 +168,32 @@ def test_the_gradient_of_distinct_values_goes_to_their_first_places():
     with interpreting():
         gradient = hybrid.grad(hybrid.kernel("def f(x):\n    return (np.unique(x) ** 2).sum()"))(np.array([3.0, 1, 3]))
     assert gradient.tolist() == [6, 2, 0]
+
+
+def test_a_long_sort_is_stable_whatever_its_buckets_leave():
+    kernel, length = hybrid.kernel("def f(x):\n    return np.argsort(x)"), 40_000
+    noise = RANDOM.random(length)
+    for x in (
+        *patterns(length),
+        np.exp(99 * noise),
+        RANDOM.integers(0, 99, length) + 1e-9 * noise,
+        1.0 * (noise < 0.9),
+    ):
+        assert_array_equal(kernel(x), np.argsort(x, kind="stable"))
+
+
+def test_positions_in_several_blocks():
+    kernel = hybrid.kernel("def f(mask, n):\n    return np.flatnonzero(mask[: n[0]])")
+    for share in (0, 0.002, 0.5, 1):
+        mask = RANDOM.random(5000) < share
+        for length in (0, 63, 1024, 2049, 5000):
+            assert_array_equal(kernel(mask, np.array([length])), np.flatnonzero(mask[:length]))
+
+
+def test_a_scatter_into_a_large_table_is_accurate_where_its_terms_meet():
+    def scattered(table, indices, terms):
+        np.add.at(table, indices, terms)
+
+    table, indices, terms = np.zeros(2**19, "float32"), np.arange(2**19) % 2, np.full(2**19, 0.1, "float32")
+    hybrid.kernel(scattered)(table, indices, terms)
+    assert_allclose(table[:2], 2**18 * float(terms[0]), rtol=2e-6)

@@ -1,11 +1,15 @@
 """Results that are nested, or whose lengths depend on data, and the room that such lengths are given."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import hybrid
 from hybrid import CompileError, ShapeError, Tensor
+from hybrid.runtime import host
 from tests.support.agreement import agreed
 from tests.support.dynamic_kernels import (
     POSITIVE,
@@ -101,3 +105,26 @@ def test_on_a_gpu(gpu):
         assert_allclose(REPEATED(there, counts).asnumpy(), repeated(x, [count]))
         assert_allclose(pullback(np.ones_like(found))[0].asnumpy(), _gradient_of_repeated(x, count))
         assert_allclose(TEMPORARY(there, counts).item(), through_a_temporary(x, [count]))
+
+
+def test_a_tensor_whose_lengths_never_meet_needs_room_for_its_elements_only():
+    @hybrid.kernel
+    def corners(shapes):
+        total = 0.0
+        for rows, columns in shapes:
+            table = np.ones((rows, columns))
+            table[-1, -1] = 5
+            total += table.sum()
+        return total
+
+    assert corners(np.array([[2**20, 1], [1, 2**20], [3, 5]])) == 2**21 + 15 + 12
+    with pytest.raises(MemoryError):
+        corners(np.array([[2**32, 2**32]]))
+
+
+def test_a_large_capacity_gets_threads(monkeypatch):
+    monkeypatch.setattr(host, "machine", partial(replace, host.machine(), threads=4))
+    kernel = hybrid.kernel("def f(n):\n    return np.ones(n[0])")
+    for length, has_threads in ((50, False), (2**20, True)):
+        assert np.array_equal(kernel(np.array([length])), np.ones(length))
+        assert ("parallel" in kernel.compile(np.array([length])).ir) == has_threads

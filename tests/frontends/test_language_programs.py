@@ -83,6 +83,12 @@ INDEXING = [
     "y = np.zeros((2, 3)) ;; y.shape = 6 ;; y[k] = 1 ;; np.multiply(y, 2, y) ;; m.flat[::5] = 0 ;; return y",
 ]
 LENGTHS = [
+    "t = x > 0 ;; a = x[t] ;; t[0] = not t[0] ;; b = x[t] * x[::-1][t] ;; x[t] = b ;; t[:] = x < 0 ;; return a, x[t]",
+    "t = x > 0 ;; a = x[t].sum() ;; for i in range(n): ;; > a += x[t].sum() ;; > t[i] = ~t[i] ;; return a, x[t]",
+    "return x[x > 0] + x[x == x[0]], x[x > 0] * x[~(x <= 0)], x[: k[0]] - m[0, : k[0] - 1]",
+    "t = 0 ;; for v in k: ;; > a = np.ones((v + 2, 4 - v)) * x[v] ;; > a[0] = 3 ;; > b = a.T * 2 ;; > t += b.ravel()[1]"
+    " + (b @ a).sum() + a.reshape(4 - v, -1)[1, 0] + (a * 1j)[-1, 1:].imag.sum() ;; return t",
+    "for i in range(3): ;; > m[:] = (m.reshape(3, 2**i, 2 ** (2 - i)) + np.ones((2**i, 2 ** (2 - i)))).T.reshape(3, 4)",
     "c = int((x > 0).sum()) ;; y = np.ones((c, 2)) ;; return y, x[:c], (np.arange(c), None), np.zeros((c, c + 1))",
     "t = 0.0 ;; for i in range(7): ;; > t += np.full(i * 300, x[i]).sum() ;; return t",
     "a = [] ;; for v in x: ;; > if v > 0: a.append(v) ;; return np.array(a), len(a), a[-1], sum(a), max(a), a",
