@@ -134,6 +134,12 @@ def room(a: Any) -> Any:
     return a.shape
 
 
+@primitive
+def is_often_over(room: Any, least: int) -> bool:
+    """Whether to compile code that only long tensors need. It is known while compiling, from the sizes seen so far."""
+    return bool(room > least)
+
+
 @implements(np.zeros, np.empty)
 @primitive
 def zeros(shape: Any, dtype: Any = "float64", order: Any = "C") -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hybrid.frontends.arrays.buckets import bucket_count, sort_buckets
-from hybrid.frontends.arrays.primitives import empty, empty_within, require, room
+from hybrid.frontends.arrays.primitives import empty, empty_within, is_often_over, require, room
 from hybrid.frontends.arrays.reductions import worst_value
 from hybrid.frontends.arrays.settings import is_inexact
 
@@ -18,7 +18,7 @@ _SHORT = 32  # a segment of up to this many is ranked by comparing every pair
 _BLOCK = 8  # keys that are compared with a pivot together
 _DEEPEST = 64  # partitions, after which a segment is left to heapsort
 _MOST_RANKS = 32  # for more, it is faster to sort everything
-_LONG = 2**14  # keys, from which they first go into buckets
+_LONG = 2**14  # keys, over which they first go into buckets
 _SAMPLES = 8  # for each bucket
 _LONGEST = 2**31
 # An unsigned index cannot count from the end, so its check is one comparison.
@@ -45,9 +45,10 @@ def order_of(vector: Any, numbers: Any, ranks: Any = None, deepest: Any = _DEEPE
         keys = empty(room(vector)[0] + _SHORT, vector.dtype)
         for k in range(_SHORT):
             keys[length + k] = highest
-        most = bucket_count(vector) if ranks is None and room(vector)[0] >= _LONG else 1
+        has_buckets = ranks is None and is_often_over(room(vector)[0], _LONG)
+        most = bucket_count(vector) if has_buckets else 1
         segments, count = empty_within((most, 2), (most, 2), "int64"), np.int64(1)
-        if ranks is None and room(vector)[0] >= _LONG and length >= _LONG:
+        if has_buckets and length > _LONG:
             count = _unsorted(keys, sort_buckets(vector, _splitters(vector, highest), keys, order), segments)
         else:
             segments[0] = 0, numbers

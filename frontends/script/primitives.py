@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.analysis.ranges import Ranges
 from hybrid.errors import ShapeError
 from hybrid.frontends.arrays import axes, conversions, primitives
 from hybrid.frontends.checks import escaped
@@ -50,6 +51,7 @@ class Primitives:
             primitives.from_parts: lambda real, imag: Complex(context.scalar(real), context.scalar(imag)),
             primitives.memory_order: lambda a: context.from_python(tensors.layout_of(context, a)),
             primitives.room: lambda a: tuple(map(Scalar, tensors.room_of(context, a))),
+            primitives.is_often_over: self._is_often_over,
             primitives.zeros: self.zeros,
             primitives.zeros_within: partial(self._within, tensors.new_tensor),
             primitives.empty_within: partial(self._within, tensors.unfilled),
@@ -141,6 +143,11 @@ class Primitives:
         tensor = tensors.new_tensor(context, extents, kind)
         context.writer.row_major.add(tensor.buffer)
         return tensor
+
+    def _is_often_over(self, room: Value, least: Value) -> Value:
+        context = self._context
+        typical = Ranges({size: (n, n) for size, n in context.integers.typical.items()}, {})
+        return Scalar.of(typical.interval(context.integer(room, "a room"))[1] > context.constant(least, "a length"))
 
     def _within(
         self, make: Callable[..., View], shape: tuple[Value, ...], room: tuple[Value, ...], dtype: Value
