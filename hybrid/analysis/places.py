@@ -145,7 +145,7 @@ def _locate(block: Block, name: str, place: Place) -> tuple[For, Place] | None:
     for stmt in block:
         if isinstance(stmt, For) and stmt.name == name:
             return stmt, place
-        for inner, frame in nested_blocks(stmt) if name in _loop_names(stmt) else ():
+        for inner, frame in nested_blocks(stmt) if name in loop_names(stmt) else ():
             if found := _locate(inner, name, place.within(frame)):
                 return found
         if isinstance(stmt, _MAY_JUMP) and jumps((stmt,)):
@@ -154,7 +154,7 @@ def _locate(block: Block, name: str, place: Place) -> tuple[For, Place] | None:
 
 
 @remembered
-def _loop_names(stmt: Stmt) -> set[str]:
+def loop_names(stmt: Stmt) -> set[str]:
     return {loop.name for loop in loops_in((stmt,))}
 
 

@@ -32,7 +32,7 @@ def _context() -> Any:
     return isl.Context()
 
 
-@lru_cache(maxsize=8192)
+@lru_cache(maxsize=16384)
 def _outcome(limit: int, function: Callable[..., Any], *operands: Any) -> Any:
     _context().set_max_operations(limit)
     _context().reset_operations()
@@ -40,7 +40,7 @@ def _outcome(limit: int, function: Callable[..., Any], *operands: Any) -> Any:
         result = function(*[each.raw if isinstance(each, _Value) else each for each in operands])
     except isl.Error:
         return None
-    return _Value(result) if isinstance(result, isl.Set | isl.PwAff) else result
+    return _Value(result) if isinstance(result, (isl.Set, isl.PwAff)) else result
 
 
 def _operation(function: Callable[..., Any]) -> Callable[..., Any]:

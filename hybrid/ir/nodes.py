@@ -88,6 +88,9 @@ class Var(Node):
     name: str
     dtype: DType = INT64
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
 
 @dataclass(frozen=True)
 class Load(Node):
@@ -292,7 +295,7 @@ class Poll(Node):
 Stmt = Allocate | Store | Update | For | While | If | Assert | Break | Continue | Barrier | Call | Poll
 Block = tuple[Stmt, ...]
 
-for _kind in (Op, For):  # the usual keys of tables, whose hashes would each time visit all that is under them
+for _kind in (Load, Op, For):  # the usual keys of tables, whose hashes would each time visit all that is under them
     _kind.__hash__ = remembered(_kind.__hash__)  # type: ignore[assignment, method-assign]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from operator import is_not
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import (
@@ -57,23 +57,30 @@ def transform(tree: T, change: Callable[[Any], Any], concerns: Callable[[Any], b
 
     `concerns` is a quick test of a statement. One that fails it is left whole.
     """
+    rebuilder = _Rebuilder(change, concerns)
+    rebuilt: T = rebuilder.several(tree) if isinstance(tree, SEQUENCES) else rebuilder.node(tree)
+    return rebuilt
 
-    def node(old: Any) -> Any:
+
+class _Rebuilder(NamedTuple):
+    """Closures that call each other would be a cycle, which keeps the old tree until the collector runs."""
+
+    change: Callable[[Any], Any]
+    concerns: Callable[[Any], bool] | None
+
+    def node(self, old: Any) -> Any:
         if type(old) in OPERAND_FIELDS:
-            old = map_operands(old, node)
+            old = map_operands(old, self.node)
             if type(old) in BLOCK_FIELDS:
-                old = map_blocks(old, several)
-        return change(old)
+                old = map_blocks(old, self.several)
+        return self.change(old)
 
-    def several(items: Any) -> Any:
+    def several(self, items: Any) -> Any:
         result: list[Any] = []
         for item in items:
-            new = node(item) if concerns is None or concerns(item) else item
+            new = self.node(item) if self.concerns is None or self.concerns(item) else item
             result += new if isinstance(new, tuple) else (new,)
         return tuple(result)
-
-    rebuilt: T = several(tree) if isinstance(tree, SEQUENCES) else node(tree)
-    return rebuilt
 
 
 def substitute(tree: T, values: Mapping[ir.Var, ir.Expr]) -> T:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import remembered
@@ -134,8 +134,14 @@ def variables_in(node: ir.Expr | ir.Stmt) -> frozenset[ir.Var]:
     return frozenset((node,)) if isinstance(node, ir.Var) else _variables_under(node)
 
 
+def _union(gathered: Callable[[Any], frozenset[T]], roots: Iterable[ir.Expr | ir.Stmt]) -> set[T]:
+    found: set[T] = set()
+    found.update(*map(gathered, roots))
+    return found
+
+
 def _has_any(tree: Tree, kinds: frozenset[type]) -> bool:
-    return any(not kinds.isdisjoint(_kinds_in(root)) for root in _roots(tree))
+    return not all(map(kinds.isdisjoint, map(_kinds_in, _roots(tree))))
 
 
 def find(tree: Tree, kind: type[N]) -> list[N]:
@@ -168,11 +174,11 @@ def accesses(tree: Tree, buffer: ir.Buffer | None = None) -> list[Access]:
 
 
 def touched(tree: Tree) -> set[ir.Buffer]:
-    return set[ir.Buffer]().union(*map(buffers_in, _roots(tree)))
+    return _union(buffers_in, _roots(tree))
 
 
 def written(block: Sequence[ir.Stmt]) -> set[ir.Buffer]:
-    return set[ir.Buffer]().union(*map(_written_in, block))
+    return _union(_written_in, block)
 
 
 def calls_out(block: Sequence[ir.Stmt]) -> bool:
@@ -185,7 +191,7 @@ def reach(access: Access) -> tuple[ir.Expr, ...]:
 
 
 def allocated(block: Sequence[ir.Stmt]) -> set[ir.Buffer]:
-    return set[ir.Buffer]().union(*map(_allocated_in, block))
+    return _union(_allocated_in, block)
 
 
 def results_of(block: Sequence[ir.Stmt]) -> list[ir.Buffer]:
@@ -213,7 +219,7 @@ def node_count(tree: Tree) -> int:
 
 
 def variables(tree: Tree) -> set[ir.Var]:
-    return set[ir.Var]().union(*map(variables_in, _roots(tree)))
+    return _union(variables_in, _roots(tree))
 
 
 def conjuncts(condition: ir.Expr) -> list[ir.Expr]:

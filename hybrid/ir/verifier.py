@@ -7,7 +7,9 @@ from hybrid.ir.operators import OPERATORS
 from hybrid.ir.printer import show
 from hybrid.ir.traversal import Access, blocks, may_fault, operands, touched, walk, written
 
-_Scope = dict[str, ir.Buffer | ir.Var]
+_LEAVES, _ONLY_IN_CALLS = (ir.Var, ir.Const), (ir.Window, ir.Text)
+_Named = ir.Buffer | ir.Var
+_Scope = dict[str, _Named]
 
 
 def verify(program: ir.Program) -> None:
@@ -59,10 +61,10 @@ def _checked_uses(root: ir.Expr | ir.Stmt) -> list[ir.Buffer | ir.Var]:
     """Checks all of a node's own expressions but their scopes, and gives what has to be in scope."""
     nodes = [root, *walk(operands(root))]
     for node in nodes:
-        if not isinstance(node, ir.Var | ir.Const):
+        if not isinstance(node, _LEAVES):
             _check_node(node)
     uses = (node.buffer if isinstance(node, Access) else node for node in nodes)
-    return list({id(use): use for use in uses if isinstance(use, ir.Buffer | ir.Var)}.values())
+    return list({id(use): use for use in uses if isinstance(use, _Named)}.values())
 
 
 def _check_node(node: ir.Expr | ir.Stmt) -> None:
@@ -70,7 +72,7 @@ def _check_node(node: ir.Expr | ir.Stmt) -> None:
         _require(len(node.indices) == len(node.buffer.shape), "each axis needs one index", node)
         _require(all(index.dtype is INT64 for index in node.indices), "indices are int64", node)
     if not isinstance(node, ir.Call):
-        _require(not any(isinstance(arg, ir.Window | ir.Text) for arg in operands(node)), "only a call takes it", node)
+        _require(not any(isinstance(arg, _ONLY_IN_CALLS) for arg in operands(node)), "only a call takes it", node)
     if isinstance(node, ir.Store | ir.Update):
         _require(node.value.dtype is node.buffer.dtype, "a stored value has its buffer's dtype", node)
     if isinstance(node, ir.If | ir.While | ir.Assert | ir.Select):

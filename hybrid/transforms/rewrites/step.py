@@ -4,11 +4,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar
 
 from hybrid.analysis.dependence import Dependence
 from hybrid.analysis.liveness import reads_unwritten
-from hybrid.analysis.places import Place, locate, loops_on
+from hybrid.analysis.places import Place, locate, loop_names, loops_on
 from hybrid.analysis.ranges import LARGEST_TENSOR
 from hybrid.errors import ScheduleError
 from hybrid.ir import build, linear
@@ -102,14 +103,14 @@ class Step(ABC):
 
 def edit_block(program: Program, name: str, edit: Callable[[Block, int], Sequence[Stmt]]) -> Program:
     """Replace the block that holds the named loop. `edit` is given the block and the loop's position in it."""
+    return replace(program, body=tuple(_edited(name, edit, program.body)))
 
-    def visit(block: Block) -> Sequence[Stmt]:
-        for position, stmt in enumerate(block):
-            if isinstance(stmt, For) and stmt.name == name:
-                return edit(block, position)
-        return [map_blocks(stmt, visit) for stmt in block]
 
-    return replace(program, body=tuple(visit(program.body)))
+def _edited(name: str, edit: Callable[[Block, int], Sequence[Stmt]], block: Block) -> Sequence[Stmt]:
+    for position, stmt in enumerate(block):
+        if isinstance(stmt, For) and stmt.name == name:
+            return edit(block, position)
+    return [map_blocks(stmt, partial(_edited, name, edit)) if name in loop_names(stmt) else stmt for stmt in block]
 
 
 def replace_loop(program: Program, name: str, *new: Stmt) -> Program:
