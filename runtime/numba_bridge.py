@@ -32,7 +32,7 @@ from hybrid.codegen.function import Function, Intrinsic
 from hybrid.codegen.llvm.emitter import I64
 from hybrid.runtime.host import target
 from hybrid.runtime.numba_calls import CalleeType, Emit, Lowering, builtin_type, infer_types
-from hybrid.runtime.numba_ir import translate
+from hybrid.runtime.numba_ir import Callee, translate
 
 
 class _Typing(typing.BaseContext):  # type: ignore[misc]
@@ -89,7 +89,7 @@ class _Lower(Lowering, lowering.Lower):  # type: ignore[misc]
 
 
 @cache
-def _callee_type(callee: Any) -> CalleeType:
+def _callee_type(callee: Callee) -> CalleeType:
     if not isinstance(callee, Intrinsic):
         return builtin_type(callee, _TARGET)
 
@@ -105,7 +105,7 @@ def lower(function: Function, symbol: str) -> str:
     arguments, translation = (types.int64,) * len(PARAMETERS), translate(function)
     with global_compiler_lock, targetconfig.ConfigStack().enter(compiler.Flags()):
         inferer = typeinfer.TypeInferer(_TYPING, translation.function, None)
-        typed = infer_types(inferer, translation, arguments, lambda f: _callee_type(function.intrinsics.get(f, f)))
+        typed = infer_types(inferer, translation, arguments, _callee_type)
         described = funcdesc.PythonFunctionDescriptor.from_specialized_function(
             translation.function, *typed, _TARGET.mangler, inline=True, noalias=False, abi_tags=()
         )

@@ -15,7 +15,7 @@ from typing import Any
 
 from numba.core import bytecode, ir
 
-from hybrid.codegen.function import Function
+from hybrid.codegen.function import Function, Intrinsic
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -39,7 +39,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 _PURE = ("op", "convert", "special", "literal", "constant", "divide")  # families whose results may be used again
 _HERE = ir.Loc("<hybrid>", 1)
 _Label = list[tuple[Any, str]]  # the jumps to a block that has no number yet, each with the field that is to hold it
-Callee = str | Callable[..., Any]  # the name of an intrinsic, or one of Python's operators
+Callee = Intrinsic | Callable[..., Any]  # the second is one of Python's operators
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,7 @@ def translate(function: Function) -> Translation:
     """The source is one function, after any assignments of constants."""
     *constants, definition = ast.parse(function.source).body
     assert isinstance(definition, ast.FunctionDef)
-    pure = {name for name, intrinsic in function.intrinsics.items() if intrinsic.family in _PURE}
-    return _Translator(pure).function(constants, definition)
+    return _Translator(function.intrinsics).function(constants, definition)
 
 
 def _assigned(block: Sequence[ast.AST]) -> Iterator[str]:
@@ -76,8 +75,8 @@ def _assigned(block: Sequence[ast.AST]) -> Iterator[str]:
 
 
 class _Translator:
-    def __init__(self, pure: set[str]) -> None:
-        self._pure, self._scope = pure, ir.Scope(None, _HERE)
+    def __init__(self, intrinsics: dict[str, Intrinsic]) -> None:
+        self._intrinsics, self._scope = intrinsics, ir.Scope(None, _HERE)
         self._bodies: list[list[Any]] = [[], []]  # of the blocks; the first holds the arguments and the constants
         self._is_reached = True
         self._loops: list[tuple[_Label, _Label]] = []  # where `continue` and `break` go
@@ -231,7 +230,7 @@ class _Translator:
             case ast.Constant(value):
                 return self._constant(value)
             case ast.Call(ast.Name(name), args):
-                return self._call(name, [self._value(arg) for arg in args])
+                return self._call(self._intrinsics[name], [self._value(arg) for arg in args])
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
                 return self._operate(op, self._value(left), self._value(right))
             case ast.UnaryOp(op, operand):
@@ -266,11 +265,11 @@ class _Translator:
         return self._call(function, list(operands))
 
     def _call(self, callee: Callee, args: list[Any]) -> Any:
-        if callee not in self._callees:
-            self._callees[callee] = ir.Var(self._scope, f"$callee{len(self._callees)}", _HERE)
-        if (result := self._known.get(key := (callee, *[arg.name for arg in args]))) is None:
-            result = self._temporary(ir.Expr.call(self._callees[callee], args, (), _HERE))
-            if callee in self._pure or not isinstance(callee, str):
+        if (variable := self._callees.get(callee)) is None:
+            variable = self._callees[callee] = ir.Var(self._scope, f"$callee{len(self._callees)}", _HERE)
+        if (result := self._known.get(key := (variable.name, *[arg.name for arg in args]))) is None:
+            result = self._temporary(ir.Expr.call(variable, args, (), _HERE))
+            if not isinstance(callee, Intrinsic) or callee.family in _PURE:
                 self._known[key] = result
         return result
 

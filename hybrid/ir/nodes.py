@@ -54,7 +54,8 @@ class Node:
 
 def facts_of(node: Node) -> dict[object, Any]:
     """What has been worked out about it. It is no part of the node's value, nor of a copy or a pickle."""
-    return node.__dict__.get(FACTS) or node.__dict__.setdefault(FACTS, {})
+    facts: dict[object, Any] = node.__dict__.get(FACTS) or node.__dict__.setdefault(FACTS, {})
+    return facts
 
 
 def remembered(fact: Callable[[Any], T]) -> Callable[[Any], T]:

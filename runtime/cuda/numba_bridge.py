@@ -21,7 +21,7 @@ from hybrid.codegen.llvm.emitter import llvm_type
 from hybrid.ir.dtypes import BOOL, FLOAT64, INT64, DType
 from hybrid.ir.nodes import Buffer
 from hybrid.runtime.numba_calls import CalleeType, Emit, Lowering, builtin_type, infer_types
-from hybrid.runtime.numba_ir import translate
+from hybrid.runtime.numba_ir import Callee, translate
 
 # numba-cuda predates NumPy 2.5: it looks for a function that is gone, and spells a timedelta in a deprecated way.
 vars(np).setdefault("row_stack", np.vstack)
@@ -55,7 +55,7 @@ def _theirs(ours: Type | tuple[DType, ...] | None) -> Any:
 
 
 @cache
-def _callee_type(callee: Any) -> CalleeType:
+def _callee_type(callee: Callee) -> CalleeType:
     if not isinstance(callee, Intrinsic):
         return builtin_type(callee, _target())
 
@@ -96,7 +96,7 @@ def ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
     with compiler.global_compiler_lock, cuda.utils.numba_target_override(), targetconfig.ConfigStack().enter(flags):
         target = _target()
         inferer = typeinfer.TypeInferer(target.typing_context, translation.function, None)
-        typed = infer_types(inferer, translation, arguments, lambda f: _callee_type(function.intrinsics.get(f, f)))
+        typed = infer_types(inferer, translation, arguments, _callee_type)
         convention = callconv.CUDACallConv(target)
         described = funcdesc.PythonFunctionDescriptor.from_specialized_function(
             translation.function, *typed, convention.mangler, False, False, (), call_conv=convention, abi_info={}
