@@ -11,7 +11,7 @@ from hybrid.transforms.rewrites.bounds_versioning import VersionOnBounds, even_c
 def version_on_bounds(schedule: Schedule, costs: CpuCosts) -> None:
     for name in [loop.name for loop in loops_in(schedule.program.body) if find(loop, ir.Check)]:
         loop, place = schedule.find(name)
-        is_open = not (loop.fixed or loops_in(loop.body) or schedule.is_seldom_run(name))
+        is_open = not (loop.fixed or loops_in(loop.body) or find(loop, ir.While) or schedule.is_seldom_run(name))
         if not (is_open and costs.trips(loop) >= UNKNOWN_TRIPS and even_checks(loop, place)):
             continue
         if not any(map(costs.vectorisable, loops_on(place.path))):  # in its lanes, both versions would run
