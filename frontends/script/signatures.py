@@ -6,6 +6,7 @@ def f(x, n):                                 _result_type, (x, n) = _declared.ar
 """
 
 import ast
+import sys
 from typing import Any
 
 from hybrid.frontends.script.trees import copied, parameters_of
@@ -24,8 +25,7 @@ def signatures_of(function: Any) -> tuple[Any, ...]:
 
 
 def _plain(kind: Any) -> Any:
-    from numba import types
-
+    types = sys.modules["numba"].types
     if isinstance(kind, types.Number | types.Boolean):
         return str(types.unliteral(kind))
     if isinstance(kind, types.Array):
