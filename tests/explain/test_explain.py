@@ -49,7 +49,7 @@ def test_notes_stand_beside_the_lines_of_a_kernel_and_its_helper():
             for _ in const_range(1):
                 mean = row_total(x, rows[i]) / x.shape[1]
             for j in parallel(1, x.shape[1]):
-                y[i, j] = x[i, j] - mean + y[i, j - 1]
+                y[i, j] = x[i, j] - mean + abs(y[i, j - 1])
         return y
 
     with pytest.warns(RuntimeWarning):
