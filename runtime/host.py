@@ -18,6 +18,12 @@ _FEATURES_BY_NAME = {
     **dict.fromkeys(("haswell", "broadwell", "skylake", "x86-64-v3", "znver1", "znver2", "znver3"), _AVX2),
     **dict.fromkeys(("skylake-avx512", "x86-64-v4", "znver4", "znver5"), _AVX2 | {"avx512f"}),
 }
+_DOT_PRODUCTS = {
+    **dict.fromkeys(("avx512vnni", "avxvnni", "i8mm"), ("dot_bytes",)),
+    "avx2": ("dot_halves",),
+    "avx512bf16": ("dot_bfloats",),
+    "dotprod": ("dot_signed_bytes", "dot_unsigned_bytes"),
+}
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,7 @@ class Target:
     def features(self) -> frozenset[str]:
         listed = frozenset(flag[1:] for flag in self.feature_flags.split(",") if flag.startswith("+"))
         baseline = {"neon"} if self.triple.startswith(("aarch64", "arm64")) else set()
+        baseline |= {"dotprod"} if self.cpu.startswith("apple-m") and "-dotprod" not in self.feature_flags else set()
         return (listed or _FEATURES_BY_NAME.get(self.cpu, frozenset())) | baseline
 
 
@@ -52,8 +59,10 @@ def machine() -> Machine:
     width = 64 if "avx512f" in features else 32 if "avx" in features else 16
     registers = 32 if features & {"avx512f", "neon"} else 16
     l1, l2, l3 = _cache_bytes(1) or 32 << 10, _cache_bytes(2) or 512 << 10, _cache_bytes(3) or Machine.l3_bytes
-    dot_terms = 4 if features & {"avx512vnni", "avxvnni"} else 2 if "avx2" in features else 1
-    return Machine(width, registers, l1, l2, max(2, allowed_cores()), l3_bytes=l3, dot_terms=dot_terms)
+    dots = {name for feature in features for name in _DOT_PRODUCTS.get(feature, ())}
+    if not target().cpu.startswith("znver"):  # Intel's processors run it no faster than two multiply-adds
+        dots.discard("dot_bfloats")
+    return Machine(width, registers, l1, l2, max(2, allowed_cores()), l3_bytes=l3, dot_products=tuple(sorted(dots)))
 
 
 def may_be_forked() -> bool:

@@ -30,8 +30,15 @@ class Rule(Enum):
 # with Python's arithmetic, and `f` has `select`, `dtype` and every row by name. A test stands for 1 or 0.
 Derivative = Callable[..., Any]
 
-# These read each 32-bit operand as several small integers, of these dtypes.
-DOT_PRODUCTS = {"dot_bytes": (DType.UINT8, DType.INT8), "dot_halves": (DType.INT16, DType.INT16)}
+# These read each 32-bit operand as several narrow numbers, of these dtypes.
+DOT_PRODUCTS = {
+    "dot_bytes": (DType.UINT8, DType.INT8),
+    "dot_signed_bytes": (DType.INT8, DType.INT8),
+    "dot_unsigned_bytes": (DType.UINT8, DType.UINT8),
+    "dot_halves": (DType.INT16, DType.INT16),
+    "dot_bfloats": (DType.BFLOAT16, DType.BFLOAT16),  # gives a float32, and takes every subnormal number for zero
+}
+SMALLEST_NORMAL = 2.0**-126  # of a float32 or a bfloat16
 # For each bit cast, the result's dtype by the operand's. Nothing is computed, so a 16-bit float can take part.
 BIT_CASTS = {"to_bits": {each: DType(f"uint{8 * each.size}") for each in DType if each.is_float}}
 BIT_CASTS["from_bits"] = {DType.UINT16: DType.FLOAT16, DType.UINT32: FLOAT32, DType.UINT64: FLOAT64}
@@ -69,6 +76,8 @@ class Operator:
     def result(self, operand: DType) -> DType:
         if self.rule is Rule.BIT_CAST:
             return BIT_CASTS[self.name][operand]
+        if self.name == "dot_bfloats":
+            return FLOAT32
         return BOOL if self.rule in (Rule.COMPARE, Rule.CLASSIFY) else operand
 
     def evaluate(self, *args: Any) -> Any:
@@ -108,7 +117,18 @@ def _dot_product(name: str) -> Operator:
         pairs = zip(words, DOT_PRODUCTS[name], strict=True)
         return np.dot(*(np.array([word]).view(dtype.numpy).astype(np.int32) for word, dtype in pairs))
 
-    return Operator(name, 2, Rule.BITS, dot)
+    return Operator(name, 2, Rule.BITS, _dot_bfloats if name == "dot_bfloats" else dot)
+
+
+def _dot_bfloats(*words: Any) -> Any:
+    def flushed(value: Any) -> Any:
+        return np.float64(value * (abs(value) >= SMALLEST_NORMAL))
+
+    total = np.float64(-0.0)
+    for shift in (0, 16):  # the upper halves come first
+        a, b = (flushed(np.uint32(int(word) << shift & 0xFFFF0000).view(np.float32)) for word in words)
+        total = flushed(np.float32(total + a * b))
+    return np.float32(total)
 
 
 def _bit_cast(name: str) -> Operator:

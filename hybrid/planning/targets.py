@@ -27,7 +27,7 @@ class Machine:
     threads: int
     launch_cycles: int = 12_000  # the least estimated work for which waking other threads pays
     l3_bytes: int = 16 << 20  # each core's share
-    dot_terms: int = 1  # products of small integers that one instruction adds into a 32-bit lane
+    dot_products: tuple[str, ...] = ()  # those of the operator table for which it has a fast instruction
     jammed_rows: ClassVar[int] = 4  # neighbouring rows that the planner runs together, to share their loads
 
     @property

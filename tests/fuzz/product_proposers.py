@@ -4,8 +4,10 @@ import numpy as np
 
 from hybrid.analysis.places import band
 from hybrid.ir import linear
+from hybrid.ir.dtypes import DType
 from hybrid.ir.traversal import accesses, touched
 from hybrid.transforms.rewrites import Shift
+from hybrid.transforms.rewrites.dot_products import PairTerms
 from hybrid.transforms.rewrites.sorting import Sort
 from tests.fuzz.schedule_proposers import Proposer
 from tests.fuzz.test_contraction_fuzz import indented
@@ -58,4 +60,36 @@ def skew(site):
     return Shift(site.name, linear.mul(site.index(), site.pick([1, 1, -1, 2, 2**62])))
 
 
-PROPOSERS = {Sort: Proposer(sort, (lookups,)), "Shift by an outer loop": Proposer(skew)}
+def bfloat_products(draw):
+    """A row may be so small that its products are subnormal, or be subnormal itself. All sums are exact."""
+    terms, factor = (
+        draw.choice(["d", "d", "1, d", "min(i, d)"]),
+        draw.choice(["b[j, k]", "b[j, k]", "a[j % 2, k]", "k"]),
+    )
+    lines = [
+        "d, c = a.shape[1], np.zeros((len(a), len(b)), np.float32)",
+        "for i in range(len(a)):",
+        "    for j in range(len(b)):",
+        f"        for k in range({terms}):",
+        f"            c[i, j] += np.float32(a[i, k]) * np.float32({factor})",
+        *draw.choice([[], [], ["    b[0, 0] = a[i, 0] * 0"]]),
+        "return c",
+    ]
+    generator, d = np.random.default_rng(draw.randrange(2**32)), draw.choice([4, 5])
+    a, b = (generator.integers(-3, 4, (rows, d)).astype("float32") for rows in (3, 4))
+    a[2] *= 2.0 ** draw.choice([0, -56, -64, -130])
+    b *= 2.0 ** draw.choice([0, 0, -10, -56, -64])
+    b[1, 1] = draw.choice([0, 0, np.inf, np.nan])
+    source = "\n".join(["def fuzzed(a, b):", *indented(lines)])
+    return Sample(source, [each.astype(DType.BFLOAT16.numpy) for each in (a, b)], strict=draw.random() < 0.1)
+
+
+def pair_terms(site):
+    return PairTerms(site.name, site.fresh("careful"), site.pick(site.inside(), site.name))
+
+
+PROPOSERS = {
+    Sort: Proposer(sort, (lookups,)),
+    PairTerms: Proposer(pair_terms, (bfloat_products,)),
+    "Shift by an outer loop": Proposer(skew),
+}

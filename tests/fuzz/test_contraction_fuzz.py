@@ -62,6 +62,7 @@ INTEGER_FOLDS = (
     "{s} += np.int16({a}) * np.int16({b})",
     "{s} += np.uint32({a}) * np.uint32({b})",
 )
+INSTRUCTIONS = (("dot_halves",), ("dot_bytes", "dot_halves"), ("dot_signed_bytes", "dot_unsigned_bytes"))
 SMALL = ("int8", "int8", "uint8", "uint8", "int16", "uint16")
 
 
@@ -116,7 +117,7 @@ def test_planned_contractions_keep_their_results():
     for number in range(CASES):
         draw = random.Random(f"{SEED} {number}")
         source, arrays = contraction(draw, is_integer=draw.random() < 0.3)
-        machine = replace(TINY, dot_terms=draw.choice([2, 4, 4]), l2_bytes=draw.choice([256, 1024, 1 << 16]))
+        machine = replace(TINY, dot_products=draw.choice(INSTRUCTIONS), l2_bytes=draw.choice([256, 1024, 1 << 16]))
         program = prepared(source, arrays, strict=draw.random() < 0.1, symbolic=draw.random() < 0.2)
         expected, schedule = outcome(by_interpreter, program, arrays), plan(program, machine)
         used.update({type(step).__name__ for step in schedule.steps})
@@ -162,8 +163,9 @@ def test_dot_products_are_refused_or_exact():
         source, arrays = contraction(draw, is_integer=True)
         program = prepared(source, arrays, strict=False, symbolic=draw.random() < 0.2)
         schedule, size = Schedule(program), draw.choice([2, 4])
+        operators = ("dot_halves", draw.choice(["dot_bytes", "dot_signed_bytes", "dot_unsigned_bytes"]))
         inner = [loop.name for loop in loops_in(schedule.loop("j").body)]
-        if any(schedule.tries(GroupTerms("i", first, "k", size)) for first in inner):
+        if any(schedule.tries(GroupTerms("i", first, "k", size, operators)) for first in inner):
             accepted[size] += 1
             verify(schedule.program)
             got, expected = (outcome(by_interpreter, each, arrays) for each in (schedule.program, program))

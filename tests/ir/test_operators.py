@@ -39,6 +39,12 @@ def dot_product(*parts):
     return dot
 
 
+def dot_bfloats(*words):
+    a, b = (word.view(DType.BFLOAT16.numpy).reshape(-1, 2).astype("float32") for word in words)
+    products = np.where(abs(a) < 2.0**-126, a * 0, a) * np.where(abs(b) < 2.0**-126, b * 0, b)
+    return products[:, 0] + products[:, 1]
+
+
 def log_gamma(x):
     return np.where(np.isinf(x), np.inf, np.where(abs(x) < 1e-300, -np.log(abs(x)), special.gammaln(x)))
 
@@ -66,6 +72,9 @@ EXACT = {
     "greater": lambda old, new: np.where(new > old, new, old),
     "wrap": lambda index, extent: np.where(index < 0, index + extent, index),
     "dot_bytes": dot_product("uint8", "int8"),
+    "dot_signed_bytes": dot_product("int8", "int8"),
+    "dot_unsigned_bytes": dot_product("uint8", "uint8"),
+    "dot_bfloats": dot_bfloats,
     "dot_halves": dot_product("int16", "int16"),
     "hash": split_mix,
     "to_bits": lambda x: x.view(f"u{x.itemsize}"),

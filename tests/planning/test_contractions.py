@@ -198,7 +198,7 @@ def test_small_integers_are_exact_at_their_limits(dtypes, terms):
         generator.choice([np.iinfo(d).min, np.iinfo(d).max, 3], s).astype(d)
         for d, s in zip(dtypes, shapes, strict=True)
     )
-    machine = replace(AVX512, dot_terms=4)
+    machine = replace(AVX512, dot_products=("dot_bytes", "dot_halves"))
     sizes = [step.size for step in steps(int8_product, a, b, machine=machine) if isinstance(step, GroupTerms)]
     assert sizes == [4 // a.itemsize]
     assert_array_equal(run_planned(translated(int8_product, a, b), machine, a, b)[0], a.astype("int32") @ b)

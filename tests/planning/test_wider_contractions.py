@@ -1,17 +1,25 @@
-"""Products with few rows, packed weights, three factors, triangles of slices, and rows that choose their matrix."""
+"""Products with few rows, packed weights, three factors, triangles, chosen matrices, and dot-product instructions."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from llvmlite import binding
+from llvmlite import ir as llvm
 from numpy.testing import assert_array_equal
 
 import hybrid
+from hybrid.codegen.cpu.llvm.intrinsics import CpuEmitter
+from hybrid.codegen.llvm.emitter import llvm_type
 from hybrid.errors import ScheduleError
+from hybrid.ir.dtypes import INT32, DType
 from hybrid.ir.nodes import LoopKind
+from hybrid.ir.operators import OPERATORS
 from hybrid.planning.cpu.planner import plan
 from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, run_passes
 from hybrid.transforms.rewrites import Pack, Prefetch
+from hybrid.transforms.rewrites.dot_products import PairTerms
 from hybrid.transforms.rewrites.sorting import Sort
 from tests.planning.test_planner import AVX512, blank, marked, register_tiles, steps, whole_numbers
 from tests.support.scheduling import by_interpreter, prepared, with_threads_backwards
@@ -123,3 +131,54 @@ def test_a_sort_needs_free_iterations_and_a_sure_key(around, body, refusal):
     got, expected = ([array.copy() for array in arrays] for _ in range(2))
     by_interpreter(step.apply(program), got), by_interpreter(program, expected)
     assert_array_equal(got[3], expected[3])
+
+
+def wide_linear(x, w):
+    y = np.zeros((len(x), len(w)), np.float32)
+    for i in range(len(x)):
+        for j in range(len(w)):
+            for k in range(x.shape[1]):
+                y[i, j] += np.float32(x[i, k]) * np.float32(w[j, k])
+    return y
+
+
+def test_bfloat16_dot_products_lose_no_subnormal_number():
+    machine, narrow = replace(TINY, l2_bytes=1 << 16, dot_products=("dot_bfloats",)), DType.BFLOAT16.numpy
+    x, w = whole_numbers(96, 33), whole_numbers(96, 33)
+    narrowed = x.astype(narrow), w.astype(narrow)
+    assert any(isinstance(step, PairTerms) for step in steps(wide_linear, *narrowed, machine=machine))
+    program = translated(wide_linear, *narrowed)
+    for down, across in [(0, 0), (-56, -56), (-64, -70), (-130, 20)]:
+        a, b = x.astype("float64") * 2.0**down, w.astype("float64") * 2.0**across
+        assert_array_equal(run_planned(program, machine, a.astype(narrow), b.astype(narrow))[0], a @ b.T)
+
+
+@pytest.mark.parametrize("around", ["if True", "for _ in range(2)", "if y[0] > 0"])
+@pytest.mark.parametrize("after", ["pass", "a[i] = 0"])
+def test_pairs_need_operands_that_stay_as_they_were_found(around, after):
+    body = f"for k in range(4): y[i] += np.float32(a[k]) * np.float32(a[3 - k])\n            {after}"
+    source = f"def f(a, y):\n    {around}:\n        for i in range(3):\n            {body}"
+    program = prepared(source, [np.ones(4, DType.BFLOAT16.numpy), blank(3)], strict=False, symbolic=False)
+    with nullcontext() if after == "pass" else pytest.raises(ScheduleError, match="changes its operands"):
+        PairTerms("i", "careful", "k").apply(program)
+
+
+@pytest.mark.parametrize(
+    ("name", "triple", "feature", "instruction"),
+    [
+        ("dot_bytes", "aarch64", "i8mm", "usdot"),
+        ("dot_signed_bytes", "aarch64", "dotprod", "sdot"),
+        ("dot_unsigned_bytes", "aarch64", "dotprod", "udot"),
+        ("dot_bytes", "x86_64", "avx512vnni", "vpdpbusd"),
+        ("dot_bfloats", "x86_64", "avx512bf16", "vdpbf16ps"),
+    ],
+)
+def test_other_processors_get_their_dot_products(name, triple, feature, instruction):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    words, total = llvm_type(INT32, 32), llvm_type(OPERATORS[name].result(INT32), 32)
+    function = llvm.Function(module := llvm.Module(), llvm.FunctionType(total, [words, words, total]), "dot")
+    builder = llvm.IRBuilder(function.append_basic_block())
+    builder.ret(CpuEmitter(builder, frozenset({feature})).dot_product(name, *function.args))
+    machine = binding.Target.from_triple(f"{triple}-linux-gnu").create_target_machine(features=f"+{feature}")
+    assert instruction in machine.emit_assembly(binding.parse_assembly(str(module))).split()

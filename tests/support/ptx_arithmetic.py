@@ -113,6 +113,9 @@ def compute(name, options, kinds, args):
     if name == "dp2a":
         bytes_ = [decode(args[1] >> 8 * (n + 2 * ("hi" in options)), f"{kinds[1][0]}8") for n in range(2)]
         return encode(sum(decode(args[0] >> 16 * n, f"{kinds[0][0]}16") * bytes_[n] for n in range(2)) + args[2], "b32")
+    if name == "dp4a":
+        a, b = ([decode(args[at] >> 8 * n, f"{kinds[at][0]}8") for n in range(4)] for at in range(2))
+        return encode(sum(map(operator.mul, a, b)) + args[2], "b32")
     if kind not in FORMATS:
         return _on_integers(name, options, kind, values, args)
     if "NaN" in options and any(map(math.isnan, values)):

@@ -69,8 +69,11 @@ def _part(expr: ir.Expr) -> tuple[ir.Load, int] | None:
     match expr:
         case ir.Op("lshift", (inner, ir.Const(int(shift)))) if (part := _part(inner)) and not part[1]:
             return part[0], shift
-        case ir.Op("and", (ir.Cast(ir.Load() as load), ir.Const(mask))) if mask == 2 ** (8 * load.dtype.size) - 1:
-            is_plain = load.dtype.is_integer and not (touched(load.indices) or may_fault(load))
+        case ir.Op(
+            "and", (ir.Cast((ir.Load() as load) | ir.Op("to_bits", (ir.Load() as load,))) as cast, ir.Const(mask))
+        ):
+            is_whole = cast.value.dtype.is_integer and mask == 2 ** (8 * load.dtype.size) - 1
+            is_plain = is_whole and not (touched(load.indices) or may_fault(load))
             return (load, 0) if is_plain else None
     return None
 

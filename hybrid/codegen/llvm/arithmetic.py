@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from hybrid.codegen.llvm.emitter import I1, I16, I32, Emitter, call_intrinsic, constant, lanes_of, llvm_type, several
 from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
-from hybrid.ir.operators import BIT_CASTS, DOT_PRODUCTS, GRADIENT_MARKS, HASH_ROUNDS, OPERATORS, Rule
+from hybrid.ir.operators import BIT_CASTS, DOT_PRODUCTS, GRADIENT_MARKS, HASH_ROUNDS, OPERATORS, SMALLEST_NORMAL, Rule
 
 _INSTRUCTIONS = {"add": "add", "sub": "sub", "mul": "mul", "and": "and_", "or": "or_", "xor": "xor", "invert": "not_"}
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
@@ -141,15 +141,32 @@ def _on_integers(emit: Emitter, name: str, dtype: DType, *args: ir.Value) -> ir.
 
 def _dot_product(emit: Emitter, name: str, x: ir.Value, y: ir.Value, total: ir.Value | None = None) -> ir.Value:
     b, bits = emit.builder, 8 * DOT_PRODUCTS[name][0].size
-    total = total or constant(x.type, 0)
+    is_float = DOT_PRODUCTS[name][0].is_float
+    total = total or (constant(llvm_type(FLOAT32, lanes_of(x)), -0.0) if is_float else constant(x.type, 0))
     if native := emit.dot_product(name, x, y, total):
         return native
+    if is_float:
+        return _dot_bfloats(emit, x, y, total)
     for above in range(0, 32, bits):
         parts = (
             (b.ashr if dtype.is_signed else b.lshr)(b.shl(word, constant(x.type, above)), constant(x.type, 32 - bits))
             for word, dtype in zip((x, y), DOT_PRODUCTS[name], strict=True)
         )
         total = b.add(total, b.mul(*parts))
+    return total
+
+
+def _dot_bfloats(emit: Emitter, x: ir.Value, y: ir.Value, total: ir.Value) -> ir.Value:
+    b = emit.builder
+
+    def flushed(value: ir.Value) -> ir.Value:
+        is_tiny = b.fcmp_ordered("<", emit.intrinsic("fabs", value), constant(total.type, SMALLEST_NORMAL))
+        return b.select(is_tiny, b.fmul(value, constant(total.type, 0.0)), value)
+
+    for shift in (0, 16):
+        halves = (b.and_(b.shl(word, constant(x.type, shift)), constant(x.type, -(2**16))) for word in (x, y))
+        factors = [flushed(b.bitcast(half, total.type)) for half in halves]
+        total = flushed(emit.intrinsic("fmuladd", *factors, flushed(total)))
     return total
 
 

@@ -1,6 +1,6 @@
-"""The rewrite that takes a sum of products of small integers several terms at a time, as dot-product instructions do.
+"""The rewrites that take a sum of products of narrow numbers several terms at a time, as dot-product instructions do.
 
-Such an instruction wants its operands in particular ranges. A factor is moved into its range by a constant, and what
+One for integers wants its operands in particular ranges. A factor is moved into its range by a constant, and what
 that, or the user's own zero point, adds to the result is a multiple of the other factor's plain sum.
 """
 
@@ -10,16 +10,29 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from hybrid.analysis.bounds import stays_in_range
+from hybrid.analysis.contractions import half_factors
 from hybrid.analysis.places import Place, band, loops_on, nested
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import INT32, INT64, DType
+from hybrid.ir.dtypes import FLOAT32, INT32, INT64, DType
 from hybrid.ir.operators import DOT_PRODUCTS
 from hybrid.ir.rebuilding import Names, clone, substitute
-from hybrid.ir.traversal import bounds_of, find, is_arithmetic, may_fault, statements, touched, variables, written
+from hybrid.ir.traversal import (
+    bounds_of,
+    find,
+    is_arithmetic,
+    loops_in,
+    may_fault,
+    statements,
+    touched,
+    unstable,
+    variables,
+    written,
+)
 from hybrid.transforms.rewrites.step import Step, replace_loop
+from hybrid.transforms.rewrites.versioning import VersionOnOperands
 
-_OPERATOR_FOR = {INT32.size // first.size: name for name, (first, _) in DOT_PRODUCTS.items()}  # by terms in a word
+_TERMS = {name: INT32.size // first.size for name, (first, _) in DOT_PRODUCTS.items() if first.is_integer}  # in a word
 
 
 @dataclass(frozen=True)
@@ -79,24 +92,26 @@ class GroupTerms(Step):
     reduction: str
     along: str
     size: int
+    operators: tuple[str, ...] = tuple(_TERMS)  # to choose from: the one that needs the fewest offsets
     summary = "take the terms of {along} {size} at a time, as dot products"
 
     def rewrite(self, program: ir.Program, nest: ir.For, outside: Place) -> ir.Program:
         first, place = self.editable(program, self.reduction)
         loops, free = band(first), loops_on(place.path[len(outside.path) :])
         along = next((loop for loop in loops if loop.name == self.along), None)
-        if along is None or free[:1] != [nest] or self.size not in _OPERATOR_FOR:
+        operators = [name for name in self.operators if _TERMS.get(name) == self.size]
+        if along is None or free[:1] != [nest] or not operators:
             raise self.refusal("the nest has no such reduction", nest)
         update, test, factors = self._parts(nest, loops, along)
         self._require_room(place.within(*loops), loops, along, update.buffer.dtype, factors)
 
-        wanted = DOT_PRODUCTS[_OPERATOR_FOR[self.size]]
-        factors = min(factors, factors[::-1], key=lambda pair: sum(map(bool, map(_Factor.offset, pair, wanted))))
-        offsets = list(map(_Factor.offset, factors, wanted))
+        orders = [(name, pair) for name in operators for pair in (factors, factors[::-1])]
+        ways = [(name, pair, [*map(_Factor.offset, pair, DOT_PRODUCTS[name])]) for name, pair in orders]
+        operator, factors, offsets = min(ways, key=lambda way: sum(map(bool, way[2])))
         names, total = Names(program), update.buffer.dtype
         dots = ir.Buffer(names.fresh(f"{update.buffer.name}_dots"), INT32)
-        words = [self._word(factor.raw, offset, along, place) for factor, offset in zip(factors, offsets, strict=True)]
-        term = ir.Update(dots, (), build.op(_OPERATOR_FOR[self.size], *words), "add", span=update.span)
+        words = [_word_less(by, each.raw, self.size, along, place) for each, by in zip(factors, offsets, strict=True)]
+        term = ir.Update(dots, (), build.op(operator, *words), "add", span=update.span)
         groups = replace(along, start=build.ZERO, stop=linear.ceil_div(linear.extent(along), self.size))
         body = (term if test is None else ir.If(test, (term,)),)
         reduction = nested([groups if loop is along else loop for loop in loops], body)
@@ -151,21 +166,6 @@ class GroupTerms(Step):
             raise self.refusal(f"{along.name} decides which other terms are taken", nest)
         return update, test, factors
 
-    def _word(self, raw: ir.Expr, offset: int, along: ir.For, place: Place) -> ir.Expr:
-        """One group of a factor's values less `offset`, side by side in 32 bits. Past the loop's end they are zero."""
-        bits, parts, is_whole = 32 // self.size, [], place.ranges.tails(along, self.size) == set()
-        for number in range(self.size):
-            at = linear.add(along.start, linear.mul(along.var, self.size), number)
-            part: ir.Expr = ir.Cast(substitute(raw, {along.var: at}), INT32)
-            if number and not is_whole:
-                part = ir.Select(build.op("lt", at, along.stop), part, build.const(offset, INT32))
-            part = build.op("and", part, build.const(2**bits - 1, INT32))
-            parts.append(build.op("lshift", part, build.const(bits * number, INT32)) if number else part)
-        word = reduce(partial(build.op, "or"), parts)
-        # An offset is half of the range, so taking it away turns the highest bit over.
-        highest_bits = sum(1 << (bits * number + bits - 1) for number in range(self.size))
-        return build.op("xor", word, build.const(highest_bits, INT32)) if offset else word
-
     def _sums(
         self, raw: ir.Expr, dtype: DType, free: list[ir.For], terms: list[ir.For], place: Place, names: Names
     ) -> tuple[ir.Block, ir.Expr]:
@@ -181,3 +181,77 @@ class GroupTerms(Step):
         summing = nested(terms, (ir.Update(sums, element.indices, ir.Cast(raw, INT32), "add"),))
         body = nested(axes, (ir.Store(sums, element.indices, build.const(0, INT32)), *summing))
         return (ir.Allocate(sums), *clone(body, names)), build.cast(element, dtype)
+
+
+def _word(raw: ir.Expr, size: int, along: ir.For, place: Place, padding: int = 0) -> ir.Expr:
+    """One group of a factor's values, side by side in 32 bits. Past the loop's end they are `padding`."""
+    bits, parts, is_whole = 32 // size, [], place.ranges.tails(along, size) == set()
+    for number in range(size):
+        at = linear.add(along.start, linear.mul(along.var, size), number)
+        part: ir.Expr = ir.Cast(substitute(raw, {along.var: at}), INT32)
+        if number and not is_whole:
+            part = ir.Select(build.op("lt", at, along.stop), part, build.const(padding, INT32))
+        part = build.op("and", part, build.const(2**bits - 1, INT32))
+        parts.append(build.op("lshift", part, build.const(bits * number, INT32)) if number else part)
+    return reduce(partial(build.op, "or"), parts)
+
+
+def _word_less(offset: int, raw: ir.Expr, size: int, along: ir.For, place: Place) -> ir.Expr:
+    """An offset is half of the range, so taking it away turns the highest bit of each value over."""
+    word, bits = _word(raw, size, along, place, offset), 32 // size
+    highest_bits = sum(1 << (bits * number + bits - 1) for number in range(size))
+    return build.op("xor", word, build.const(highest_bits, INT32)) if offset else word
+
+
+def bfloat_factors(loop: ir.For) -> tuple[ir.Load, ir.Load] | None:
+    """For a loop that only adds products of two bfloat16 tensors' elements to one float32, those two."""
+    match half_factors(loop.body), loop.body:
+        case (ir.Load() as a, ir.Load() as b), (ir.Update() as update,) if a.dtype is DType.BFLOAT16:
+            return None if loop.var in variables(update.indices) or may_fault(update) else (a, b)
+    return None
+
+
+@dataclass(frozen=True)
+class PairTerms(VersionOnOperands):
+    """In the first copy of the nest, its loop `along` takes two products of bfloat16 numbers in one operation.
+
+        for k in range(n):            dots = -0.0
+            y += a[k] * b[k]          for k in range(ceil(n / 2)):
+                                          dots += dot_bfloats(a[2 * k : 2 * k + 2], b[2 * k : 2 * k + 2])
+                                      y += dots
+
+    The instruction takes subnormal operands and sums for zero. But if no factor but zero is under 2**-56, each is a
+    multiple of 2**-63. Every product and sum is then a multiple of 2**-126, and so is never subnormal.
+    """
+
+    along: str
+    summary = "look for tiny numbers before {loop}, and take the terms of {along} in pairs, as dot products"
+
+    def rewrite(self, program: ir.Program, nest: ir.For, outside: Place) -> ir.Program:
+        names = self.require_new(program, self.careful)
+        along, place = self.editable(program, self.along)
+        factors, update = bfloat_factors(along), along.body[0]
+        if not (factors and isinstance(update, ir.Update) and along in loops_in(nest.body)):
+            raise self.refusal("the nest has no such sum of bfloat16 products", nest)
+        if program.strict:
+            raise self.refusal("strict=True keeps the order of its terms", nest)
+        if touched(factors) & unstable((nest,)):
+            raise self.refusal("the nest changes its operands", nest)
+        self.require_countable(along, place, ir.Op("add", (along.stop, ir.Const(2)), INT64))
+        dots = ir.Buffer(names.fresh(f"{update.buffer.name}_dots"), FLOAT32)
+        paddings = zip(factors, (0, 1 << 15), strict=True)  # whose product is -0.0
+        words = [_word(build.op("to_bits", factor), 2, along, place, padding) for factor, padding in paddings]
+        term = ir.Update(dots, (), build.op("dot_bfloats", *words), "add", span=update.span)
+        pairs = replace(along, start=build.ZERO, stop=linear.ceil_div(linear.extent(along), 2), body=(term,))
+        start, finish = ir.Store(dots, (), build.identity("add", FLOAT32)), replace(update, value=ir.Load(dots))
+        if not stays_in_range(place, [finish]):  # which is now reached even where there are no terms
+            raise self.refusal("its accesses are only safe where they stand", nest)
+        paired = replace_loop(program, self.along, ir.Allocate(dots), start, pairs, finish)
+        self.require_written(paired, [finish], nest)
+        tensors = {factor.buffer for factor in factors}
+        return self._versioned(program, nest, self.find(paired, self.loop)[0], tensors, _is_tiny, names)
+
+
+def _is_tiny(value: ir.Expr) -> ir.Expr:
+    zero, least = (build.const(bound, FLOAT32) for bound in (0.0, 2.0**-56))
+    return build.op("and", build.op("ne", value, zero), build.op("lt", build.op("abs", value), least))

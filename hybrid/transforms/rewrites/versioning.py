@@ -1,6 +1,7 @@
 """Rewrites that make one test outside a nest, so that the usual case runs without a test in every iteration."""
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from hybrid.analysis.places import Place
@@ -88,13 +89,36 @@ def _infinities(name: str, operands: list[Infinities]) -> Infinities | None:
 
 
 @dataclass(frozen=True)
-class VersionOnNan(Step):
-    """The nest is written twice. The first copy runs if its operands are such that no term of an extremum is NaN.
-
-    The second is named `careful`.
-    """
+class VersionOnOperands(Step):
+    """The nest is written twice. The second copy is named `careful`, and runs if an operand has a suspect element."""
 
     careful: str
+
+    def _versioned(
+        self,
+        program: ir.Program,
+        nest: ir.For,
+        quick: ir.For,
+        tensors: Iterable[ir.Buffer],
+        is_suspect: Callable[[ir.Expr], ir.Expr],
+        names: Names,
+    ) -> ir.Program:
+        suspect, looks = ir.Buffer(names.fresh("suspect"), BOOL), ir.Block()
+        for tensor in sorted(tensors, key=lambda tensor: tensor.name):
+            element = ir.Load(tensor, loop_vars := build.loop_vars_for(tensor, names))
+            test = is_suspect(build.cast(element, FLOAT32) if tensor.dtype.is_half else element)
+            looks += build.nest(loop_vars, tensor.shape, [ir.Update(suspect, (), test, "or")])
+        choice = ir.If(ir.Load(suspect), (clone_loop(nest, self.careful, names),), (quick,))
+        start = ir.Allocate(suspect), ir.Store(suspect, (), build.FALSE)
+        versioned = replace_loop(program, self.loop, *start, *looks, choice)
+        self.require_written(versioned, list(statements(looks)), nest)
+        return versioned
+
+
+@dataclass(frozen=True)
+class VersionOnNan(VersionOnOperands):
+    """The first copy runs if its operands are such that no term of an extremum is NaN."""
+
     summary = "look for NaN before {loop}, and not in each of its terms"
 
     def rewrite(self, program: ir.Program, nest: ir.For, place: Place) -> ir.Program:
@@ -114,24 +138,12 @@ class VersionOnNan(Step):
             u: replace(u, op=_UNWATCHFUL[u.op], value=term[0]) for u, term in zip(updates, terms, strict=True) if term
         }
 
-        suspect = ir.Buffer(names.fresh("suspect"), BOOL)
+        def is_suspect(value: ir.Expr) -> ir.Expr:
+            below, above = (build.const(bound, value.dtype) for bound in (-math.inf, math.inf))
+            is_above = build.op("ge" if -1 in allowed else "gt", value, below)
+            return build.op("invert", build.op("and", is_above, build.op("le" if 1 in allowed else "lt", value, above)))
+
         read = touched([update.value for update in updates]) - changing  # the others only reach tests and integers
-        tensors = sorted((tensor for tensor in read if tensor.dtype.is_float), key=lambda tensor: tensor.name)
-        looks = [stmt for tensor in tensors for stmt in _look(tensor, allowed, suspect, names)]
-        careful = clone_loop(nest, self.careful, names)
         unwatchful = replace_each(nest, ir.Update, lambda update: quick.get(update, update))
-        choice = ir.If(ir.Load(suspect), (careful,), (unwatchful,))
-        start = ir.Allocate(suspect), ir.Store(suspect, (), build.FALSE)
-        versioned = replace_loop(program, self.loop, *start, *looks, choice)
-        self.require_written(versioned, list(statements(looks)), nest)
-        return versioned
-
-
-def _look(tensor: ir.Buffer, allowed: Infinities, suspect: ir.Buffer, names: Names) -> ir.Block:
-    loop_vars = build.loop_vars_for(tensor, names)
-    value: ir.Expr = ir.Load(tensor, loop_vars)
-    value = build.cast(value, FLOAT32) if value.dtype.is_half else value
-    below, above = (build.const(bound, value.dtype) for bound in (-math.inf, math.inf))
-    is_above = build.op("ge" if -1 in allowed else "gt", value, below)
-    is_plain = build.op("and", is_above, build.op("le" if 1 in allowed else "lt", value, above))
-    return build.nest(loop_vars, tensor.shape, [ir.Update(suspect, (), build.op("invert", is_plain), "or")])
+        floats = [tensor for tensor in read if tensor.dtype.is_float]
+        return self._versioned(program, nest, unwatchful, floats, is_suspect, names)

@@ -19,12 +19,37 @@ from hybrid.codegen.function import Intrinsic
 from hybrid.codegen.llvm import arithmetic, elementary
 from hybrid.codegen.llvm.emitter import I1, I32, I64, Emitter, call_intrinsic, constant, lanes_of, llvm_type, numbers
 from hybrid.ir.dtypes import BOOL, FLOAT64, INT32, INT64, DType
-from hybrid.ir.operators import OPERATORS
+from hybrid.ir.operators import DOT_PRODUCTS, OPERATORS
 
 NumbaType = Any
 Typed = tuple[NumbaType, Callable[..., Any]]  # the result, and what emits it from an Emitter and the arguments
 
 _NATIVE = {BOOL: types.boolean, INT64: types.int64, FLOAT64: types.float64}
+# An operator, the feature that has it, its lanes, and the intrinsic. Arm's `bfdot` is left out: it rounds to odd.
+_DOT_INSTRUCTIONS = [
+    *(("dot_bytes", "avx512vnni", lanes, f"x86.avx512.vpdpbusd.{32 * lanes}") for lanes in (4, 8, 16)),
+    *(("dot_bytes", "avxvnni", lanes, f"x86.avx512.vpdpbusd.{32 * lanes}") for lanes in (4, 8)),
+    *(("dot_bfloats", "avx512bf16", lanes, f"x86.avx512bf16.dpbf16ps.{32 * lanes}") for lanes in (4, 8, 16)),
+    ("dot_halves", "avx2", 4, "x86.sse2.pmadd.wd"),
+    ("dot_halves", "avx2", 8, "x86.avx2.pmadd.wd"),
+    ("dot_halves", "avx512bw", 16, "x86.avx512.pmaddw.d.512"),
+    ("dot_bytes", "i8mm", 4, "aarch64.neon.usdot.v4i32.v16i8"),
+    ("dot_signed_bytes", "dotprod", 4, "aarch64.neon.sdot.v4i32.v16i8"),
+    ("dot_unsigned_bytes", "dotprod", 4, "aarch64.neon.udot.v4i32.v16i8"),
+]
+
+
+class _Bfloat(ir.Type):  # type: ignore[misc]
+    """LLVM's `bfloat`, which llvmlite lacks."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Bfloat)
+
+    def __hash__(self) -> int:
+        return hash(_Bfloat)
 
 
 class CpuEmitter(Emitter):
@@ -32,26 +57,24 @@ class CpuEmitter(Emitter):
         return elementary.emit(name, self.builder, args, self.features)
 
     def dot_product(self, name: str, first: ir.Value, second: ir.Value, total: ir.Value) -> ir.Value | None:
-        """`total` plus each lane's dot product, where x86 has an instruction that multiplies and adds neighbours."""
-        features, lanes, b = self.features, lanes_of(first), self.builder
-        if name == "dot_bytes":
-            most = 16 if "avx512vnni" in features else 8 if "avxvnni" in features else 0
-        else:
-            most = 16 if "avx512bw" in features else 8 if "avx2" in features else 0
-        if min(lanes, most) < 4:
+        """`total` plus each lane's dot product, where the processor has an instruction for it."""
+        lanes, b = lanes_of(first), self.builder
+        rows = [row for row in _DOT_INSTRUCTIONS if row[0] == name and row[1] in self.features and row[2] <= lanes]
+        if not rows:
             return None
+        _, _, most, instruction = max(rows, key=lambda row: row[2])
         if lanes > most:
             halves = [range(lanes // 2), range(lanes // 2, lanes)]
             low, high = (
                 self.dot_product(name, *(self.shuffle(x, half) for x in (first, second, total))) for half in halves
             )
             return self.shuffle(low, range(lanes), high)
-        if name == "dot_bytes":
-            operands = [b.bitcast(word, llvm_type(DType.INT8, 4 * lanes)) for word in (first, second)]
-            return call_intrinsic(b, f"x86.avx512.vpdpbusd.{32 * lanes}", total.type, [total, *operands], [])
-        instruction = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}[lanes]
-        operands = [b.bitcast(word, llvm_type(DType.INT16, 2 * lanes)) for word in (first, second)]
-        return b.add(total, call_intrinsic(b, instruction, llvm_type(DType.INT32, lanes), operands, []))
+        part = DOT_PRODUCTS[name][0]
+        narrow = ir.VectorType(_Bfloat() if part.is_float else llvm_type(part), lanes * INT32.size // part.size)
+        operands = [b.bitcast(word, narrow) for word in (first, second)]
+        if name == "dot_halves":  # it has no accumulator
+            return b.add(total, call_intrinsic(b, instruction, total.type, operands, []))
+        return call_intrinsic(b, instruction, total.type, [total, *operands], [])
 
     def saturated(self, value: ir.Value, target: DType) -> ir.Value | None:
         if lanes_of(value) > 1:
@@ -206,7 +229,8 @@ def define(wanted: Intrinsic, operands: tuple[NumbaType, ...]) -> Typed:
     match wanted.family, wanted.parameters:
         case "op", (str(name),):
             dtype, lanes = _dtype(operands[-1]), _lanes(*operands)
-            assert {_dtype(operand) for operand in operands[name == "select" :]} == {dtype}, (name, operands)
+            alike = operands[name == "select" :] if name != "add_dot_bfloats" else operands[-1:]
+            assert {_dtype(operand) for operand in alike} == {dtype}, (name, operands)
             result = _type(OPERATORS[name].result(dtype) if name in OPERATORS else dtype, lanes)
             return result, lambda e, *args: arithmetic.operate(e, name, dtype, *(e.broadcast(x, lanes) for x in args))
         case "convert", (DType() as dtype, int(lanes)):

@@ -31,7 +31,7 @@ from hybrid.transforms.rewrites import (
     Unfold,
     VersionOnNan,
 )
-from hybrid.transforms.rewrites.dot_products import small_factors
+from hybrid.transforms.rewrites.dot_products import PairTerms, bfloat_factors, small_factors
 from hybrid.transforms.rewrites.guards import is_ragged
 from hybrid.transforms.rewrites.versioning import extrema_of
 
@@ -137,12 +137,13 @@ class Contractions:
         before = {loop.name for loop in loops_in(self._schedule.program.body)}
         _version_on_nan(self._schedule, self._costs, name)
         _group(self._schedule, self._costs, name)
+        careful = _pair(self._schedule, self._costs, name)
         others = _new_nests(self._schedule.program.body, before)
         if len(self._schedule.steps) == steps:
             give_up("its terms are as cheap as they get")
         self._panels.lay_out(self._tile_for(name, untiled), threads, may_cut=True)
         for other in others:
-            self._streaming.plan(other.name, threads)
+            (self._as_it_is if other.name == careful else self._streaming.plan)(other.name, threads)
 
     def _sum_by_sum(self, name: str, threads: bool) -> None:
         """Several long sums for each result, as in an LSTM cell, are a contraction each."""
@@ -290,8 +291,20 @@ def _group(schedule: Schedule, costs: CpuCosts, name: str) -> None:
         loops = next((loops for loops in nests if not variables(stmt.indices) & {loop.var for loop in loops}), [])
         if loops and small_factors(stmt, {loop.var for loop in loops}):
             along = max(loops, key=costs.trips)
-            sizes = (size for size in (4, 2) if size <= min(costs.target.dot_terms, costs.trips(along)))
-            any(schedule.tries(GroupTerms(name, loops[0].name, along.name, size)) for size in sizes)
+            sizes, operators = (size for size in (4, 2) if size <= costs.trips(along)), costs.target.dot_products
+            any(schedule.tries(GroupTerms(name, loops[0].name, along.name, size, operators)) for size in sizes)
+
+
+def _pair(schedule: Schedule, costs: CpuCosts, name: str) -> str | None:
+    """Products of bfloat16 numbers go through dot-product instructions. Gives the nest for operands that cannot."""
+    nest, machine = schedule.loop(name), costs.target
+    for loop in loops_in(nest.body) if "dot_bfloats" in machine.dot_products else ():
+        if (factors := bfloat_factors(loop)) and costs.trips(loop) >= _LONG_SUM:
+            cycles, looking = costs.best((nest,)), 16 * sum(map(costs.bytes, touched(factors))) / machine.vector_bytes
+            if looking < cycles * _SMALL_SHARE and cycles > _WORTH_TWO_VERSIONS * machine.launch_cycles:
+                step = PairTerms(name, schedule.fresh(f"{name}_careful"), loop.name)
+                return step.careful if schedule.tries(step) else None
+    return None
 
 
 def _free_rescaled_sums(schedule: Schedule, row: str) -> None:
