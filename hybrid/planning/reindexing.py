@@ -32,8 +32,9 @@ def gather_scatters(schedule: Schedule, costs: Costs[Target]) -> None:
         if offset := _window_start(loop, {size for size, _ in schedule.program.sizes}):
             schedule.tries(Stride(loop.name, 1, offset))
     for position, test, _ in _congruences(schedule, costs):
-        if not _picks_results(schedule.loop(position)) and (solution := test.solved(ir.Var(position))):
-            schedule.tries(Stride(position, *solution))
+        step, offset = test.solved(ir.Var(position)) or (1, build.ZERO)
+        if step > 1 and not _picks_results(schedule.loop(position)):
+            schedule.tries(Stride(position, step, offset))
     for names, first, axes in list(_scatters(schedule, costs)):
         with schedule.attempt(), schedule.optional(f"a gather for {names[first]}"):
             _gather(schedule, costs, names, first, axes)
