@@ -10,6 +10,7 @@ from hybrid.analysis.dependence import Dependence, carried, sole_reducer
 from hybrid.analysis.frequencies import most_trips
 from hybrid.analysis.places import Place
 from hybrid.analysis.ranges import Ranges
+from hybrid.analysis.scans import scans_of
 from hybrid.explain.lineage import Lineage, Route
 from hybrid.explain.listings import short_name
 from hybrid.explain.report import Note, Tone, listed
@@ -44,6 +45,7 @@ _KINDS = {
 _SERIAL = Term("serial", "the iterations run in order, which costs little if other loops of the nest are spread out")
 _TILES = Term("in tiles of {}", "the loop is cut into runs of at most N iterations")
 _PARTIAL = Term("partial results", "a reduction's terms are gathered in parts, so floats may round differently")
+_SCAN = Term("a scan", "what each iteration leaves for the next is regrouped, so floats may round differently")
 _FLATTENED = Term("one loop with {}", "nested loops are counted through as a single one", "line N")
 _FUSED = Term("fused with {}", "the loops run together, while the data that they share is still in cache", "line N")
 _SHARING = (LoopKind.PARALLEL, LoopKind.BLOCK, LoopKind.THREAD)
@@ -106,6 +108,8 @@ class Remarks:
         is_reduction = bool(dependences) and all(each.reducer for each in dependences)
         if is_reduction and widths.keys() & {*_SHARING, LoopKind.VECTOR}:
             words.append(self._say(_PARTIAL))
+        if LoopKind.VECTOR in widths and self._is_scan(loop):
+            words.append(self._say(_SCAN))
         for term, others in ((_FLATTENED, flattened), (_FUSED, self._fused_with(loop, route))):
             if lines := _lines(others, loop):
                 words.append(self._say(term, lines))
@@ -117,6 +121,11 @@ class Remarks:
             return Note(", ".join(words), Tone.FAST)
         reason = why_in_order(self._program, loop, dependences) or self._choice(loop, route)
         return Note("; ".join([f"{self._say(_SERIAL)}: {reason}", *words]), Tone.SERIAL)
+
+    def _is_scan(self, loop: ir.For) -> bool:
+        parts = (part for route in self._lineage.routes for part in self._parts(loop, route))
+        vectors = {part.name: part for part in parts if part.kind is LoopKind.VECTOR}.values()
+        return any(scan.link for part in vectors for scan in scans_of(self._program, part) or ())
 
     def _tile(self, loop: ir.For, route: Route, parts: Sequence[ir.For]) -> int | None:
         """The length of the runs that the first part counts, unless the parts go over the loop more than once."""

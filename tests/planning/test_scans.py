@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import hybrid
 from hybrid.driver import pipeline
 from hybrid.errors import ScheduleError
 from hybrid.ir.nodes import Const, LoopKind
@@ -176,6 +177,10 @@ def test_the_plan_suits_the_shape(shape, in_lanes, in_blocks):
     schedule = plan(canonical(totals, np.ones(shape, "float32")), replace(AVX2, threads=4))
     assert is_in_lanes(schedule) == in_lanes
     assert any(isinstance(step, SplitScan) for step in schedule.steps) == in_blocks
+
+
+def test_explain_says_that_a_loop_is_a_scan():
+    assert ", a scan" in hybrid.kernel(returns).explain(*np.ones((2, 100_000), "float32"))
 
 
 def solved(below, middle, right):
