@@ -36,6 +36,7 @@ from hybrid.ir.rebuilding import substitute
 from hybrid.ir.traversal import Access, find, is_arithmetic, may_fault, touched
 
 _WIDEST_TRANSPOSE = 16
+_RARE_BITS = 4  # that are seldom all zero
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,8 @@ class Expressions:
         raise AssertionError(expr)  # the verifier lets a window or a text stand only in a call
 
     def _operation(self, expr: ir.Op, name: str, args: tuple[ir.Expr, ...]) -> ast.expr:
+        if _is_periodic(expr) and not self.varies(expr):
+            return self.code.op("invert", self.code.call("likely", (), self.value(build.op("ne", *args))))
         if args[0].dtype is INT64 and (name in ARITHMETIC or name in COMPARISONS) and not self.varies(expr):
             a, b = map(self.value, args)
             if name in COMPARISONS:
@@ -259,7 +262,9 @@ class Expressions:
         """`op(so_far, term)`, as one multiply-add where that is allowed."""
         if op == "add" and isinstance(term, ir.Op) and term.name in DOT_PRODUCTS:
             return self.code.op(f"add_{term.name}", *map(self.value, term.args), so_far)
-        if op != "add" or self.program.strict or not is_product(term):
+        # A lone scalar sum waits for each addition, which on most processors is quicker than a multiply-add.
+        is_chain = self.lanes is None and isinstance(so_far, ast.Name)
+        if op != "add" or self.program.strict or is_chain or not is_product(term):
             is_idle = self.lanes and term.dtype.is_float and not any(map(is_product, find(term, ir.Op)))
             value = (replace(self, multipliers_idle=True) if is_idle else self).value(term)
             # An extremum tests its first operand for NaN, which for the term need not wait for the terms before.
@@ -392,6 +397,14 @@ class Expressions:
             return address.offset
         steps = self.code.op("mul", self.code.call("count", (self.lanes.width,), 0), self.value(address.step))
         return self.code.op("add", address.offset, steps)
+
+
+def _is_periodic(test: ir.Op) -> bool:
+    """Whether it picks one of many turns, as `n & 63 == 0` does. Its branch is best kept out of the loop's way."""
+    match test:
+        case ir.Op("eq", (ir.Op("and", (_, ir.Const(int(mask)))), ir.Const(0))):
+            return mask.bit_count() >= _RARE_BITS
+    return False
 
 
 def _adjusts(arm: ir.Expr, other: ir.Expr, condition: ir.Expr) -> bool:
