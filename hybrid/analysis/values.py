@@ -80,8 +80,8 @@ class Values:
         for unknown in find(formulas, ir.Var) if self._bounded else ():
             if (known := self._bounded.get(unknown)) and unknown not in place.ranges.loops:
                 place = self.knowing(place, *known.lows, *known.highs)
-                stops = [ir.Op("add", (high, build.ONE), INT64) for high in known.highs]
-                lows, stops = ([e for e in ends if not place.ranges.may_wrap(e)] for ends in (known.lows, stops))
+                ends: list[ir.Expr] = [ir.Op("add", (high, build.ONE), INT64) for high in known.highs]
+                lows, stops = ([e for e in side if not place.ranges.may_wrap(e)] for side in (known.lows, ends))
                 place = place.within(ir.For(unknown, linear.extreme("max", lows), linear.extreme("min", stops), ()))
         return place
 
