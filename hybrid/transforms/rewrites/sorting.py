@@ -153,7 +153,7 @@ def _counting_sort(
         ir.Store(last, where, linear.mul(ir.Load(first, where), size)),
     )
     element = tuple(build.op(name, ir.Load(at), ir.Const(size)) for name in ("floordiv", "mod"))
-    placing = (
+    placing: ir.Block = (
         ir.Allocate(at),
         ir.Store(at, (), ir.Load(last, (key,))),
         ir.Store(last, (key,), linear.add(ir.Load(at), 1)),

@@ -253,7 +253,9 @@ def define(wanted: Intrinsic, operands: tuple[NumbaType, ...]) -> Typed:
         case "lane", ():
             return _type(operands[0].element), lambda e, vector, number: e.builder.extract_element(vector, number)
         case "shuffle", order:
-            return operands[0], lambda e, first, second: e.shuffle(first, [*map(int, order)], second)
+            return operands[0], lambda e, first, second: e.shuffle(
+                first, [at for at in order if isinstance(at, int)], second
+            )
         case "reduce", (str(name),):
             dtype = operands[0].element
             return _type(dtype), lambda e, vector: arithmetic.reduce_lanes(e, name, dtype, vector)

@@ -44,6 +44,7 @@ _UNCACHED_ROWS = 64
 _USUAL_TILE_ROWS = 6
 _USUAL_TILE_VECTORS = 4
 _CLEARLY = 0.8  # of the usual layout's cycles, that the other must beat
+_SURELY = 0.9  # the same for inner products, whose estimate leaves more out
 
 
 class Contractions:
@@ -106,14 +107,14 @@ class Contractions:
         schedule, costs = self._schedule, self._costs
         tile = self._tile_for(name, self._untiled(name))
         inner = inner_products(costs, tile.free, tile.reduction, (tile.row, tile.lane))
-        if inner and schedule.choices.whether(f"inner products for {name}", inner.cycles < tile.cycles):
+        if inner and schedule.choices.whether(f"inner products for {name}", inner.cycles < _SURELY * tile.cycles):
             with schedule.attempt():
                 return lay_out_inner_products(schedule, costs, self._streaming, inner, threads)
         outer = outer_products(costs, tile)
         if outer and schedule.choices.whether(f"outer products for {name}"):
             with schedule.attempt():
                 return lay_out_outer_products(schedule, costs, self._streaming, outer, threads)
-        if copies := self._panels.pack_rows_once(tile, threads):
+        if copies := self._panels.pack_rows_once(tile) if threads else []:  # within a task, each would have a copy
             tile = self._tile_for(name, math.inf, tile.lane.name)
         self._panels.lay_out(tile, threads, may_cut=True)
         for copy in copies:

@@ -92,10 +92,9 @@ def inner_products(
             if held > spare or each * fields > _MOST_INSTRUCTIONS or results < 2 or (vectors > 1 and width <= lanes):
                 continue
             loading = sum(cycles * copies(load) for load, cycles in load_cycles.items())
-            multiplying = results * len(updates) + sum(
-                copies(op) for op in work if isinstance(op, ir.Op) and op.name in FUSED
-            )
-            step = max(vectors * max(multiplying / 2, each / 3, loading), LATENCY) + vectors * loading / 4
+            # The tile's own arithmetic is counted as a panel's is. Decoding can use the units that it leaves idle.
+            own = results * len(updates) + sum(instructions(node) * results for node in work if copies(node) == results)
+            step = max(vectors * max(own / 2, each / 3, loading), LATENCY) + vectors * loading / 4
             passes = 1 if _goes_outside(costs, reduction, width) else costs.trips(*reduction[:-1])
             steps = costs.trips(*reduction[:-1]) * math.ceil(costs.trips(terms) / width)
             cycles = steps * step / results + _ACROSS_LANES * len(updates) * passes

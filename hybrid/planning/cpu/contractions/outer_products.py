@@ -34,7 +34,7 @@ _MOST_ROWS = 32  # beyond which packing is a small part of the work
 _CHAIN = LIMITS.usual.longest // 4  # additions into an element, which count again in the code for each tail
 _TERMS = 16  # at a time
 _WAYS = 8  # or this many, where their lines all fall in one set of L1
-_AHEAD = 256  # bytes along each row
+_AHEAD = 384  # bytes along each row
 _TEMPORARIES = 4  # registers
 
 
@@ -128,7 +128,7 @@ def _blocks(costs: CpuCosts, products: OuterProducts, batch: list[ir.For], threa
     def block(total: int, most: int, multiple: int, granule: int) -> int:
         return share_of(total, multiple * math.ceil(total / most / multiple), granule)
 
-    widest = max(machine.l2_bytes // 4 // (costs.trips(products.row) * size), products.width)
+    widest = max(machine.l2_bytes // 2 // (costs.trips(products.row) * size), products.width)
     strip = block(columns, widest, 1 if shares_terms else tasks, products.width)
     # A longer chain of additions into one element would be compensated, at more than the cost of its terms.
     return strip, block(depth, _CHAIN * products.depth, tasks if shares_terms else 1, products.depth), shares_terms

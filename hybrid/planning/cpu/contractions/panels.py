@@ -59,10 +59,10 @@ class Panels:
         tasks = self._tile_registers(tile, blocking)
         return mark_shared(schedule, costs, tasks if threads else [], tile.cycles)
 
-    def pack_rows_once(self, tile: Tile, threads: bool) -> list[str]:
+    def pack_rows_once(self, tile: Tile) -> list[str]:
         """A row operand that many blocks of lanes would each pack is packed ahead of them. Gives the new nests."""
         schedule, costs, copies = self._schedule, self._costs, []
-        blocking = blockings(costs, tile, threads and pays(costs, tile.cycles))[0]
+        blocking = blockings(costs, tile, pays(costs, tile.cycles))[0]
         is_repeated = costs.trips(tile.panel_loop) >= _MANY_BLOCKS * blocking.panels_per_block * tile.panel_trips
         for operand in (tile.row_operands[number] for number in blocking.packed_rows if is_repeated):
             loops = [*tile.free, *tile.reduction]
@@ -147,7 +147,9 @@ class Panels:
         tested = variables(index_tests(schedule.loop(terms[-1]).body))
         # A test that no loop of the tile takes part in becomes a bound, and a short loop need not go inside it.
         untested = self._costs.trips(*(schedule.loop(name) for name in terms if ir.Var(name) not in tested))
-        if tested & {ir.Var(rows), ir.Var(lanes)} or untested > self._costs.trips(tile.reduction[-1]):
+        if not tested and self._costs.trips(tile.reduction[-1]) <= 2:  # written out, it would spill the tile
+            terms = schedule.try_reorder(sorted(terms, key=lambda name: self._costs.trips(schedule.loop(name))), terms)
+        elif tested & {ir.Var(rows), ir.Var(lanes)} or untested > self._costs.trips(tile.reduction[-1]):
             terms = schedule.try_reorder(sorted(terms, key=lambda name: ir.Var(name) not in tested), terms)
         copies = []
         for number in blocking.packed_lanes:
