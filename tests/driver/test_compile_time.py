@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import hybrid
+from hybrid.codegen.llvm import elementary
 from hybrid.driver import pipeline
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32
@@ -16,6 +17,7 @@ from hybrid.ir.traversal import variables
 from hybrid.planning.cpu.planner import plan
 from hybrid.runtime import host
 from tests.support.agreement import translation_of
+from tests.support.stages import run_build
 
 
 def scalars(count):
@@ -52,3 +54,13 @@ def test_what_is_remembered_of_a_node_is_no_part_of_a_copy_or_a_pickle():
     assert variables(load) == {i}
     assert pickle.dumps(load) == stored
     assert variables(substitute(load, {i: j})) == variables(replace(load, indices=(j,))) == {j}
+
+
+def test_past_a_limit_a_math_function_is_called_and_gives_the_same_bits(monkeypatch):
+    x = np.linspace(-3e6, 3e6, 37, dtype="float32")
+    program = translation_of(hybrid.kernel("def f(x):\n return np.sin(x) + np.sin(x / 1e6) * np.sin(x[0])"), x).program
+    inline = pipeline.build(program, host.machine())
+    monkeypatch.setattr(elementary, "_MOST_COPIES", 0)
+    called = pipeline.build(program, host.machine())
+    assert called.code != inline.code
+    assert run_build(called, x)[0].tobytes() == run_build(inline, x)[0].tobytes()

@@ -4,13 +4,15 @@ Results are within 4 ULP over the whole range, except where the two terms of `lo
 result does not depend on the length of the vector or on the other lanes (except in the sign and payload of a NaN).
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from llvmlite import ir
 
 from hybrid.codegen.llvm.elementary import exponential, hyperbolic, trigonometric
-from hybrid.codegen.llvm.elementary.lanes import Lanes, libm_call
+from hybrid.codegen.llvm.elementary.lanes import Lanes, libm_call, outlined
 
 # Each function of the operator table that is not here is a call of the C library, once for each lane.
 _FUNCTIONS: dict[str, Callable[..., Lanes]] = {
@@ -22,6 +24,10 @@ _FUNCTIONS: dict[str, Callable[..., Lanes]] = {
     "pow": exponential.power,
 }
 
+# Past this, more copies would only crowd the instruction cache and slow LLVM, so the rest are calls.
+_MOST_COPIES = 80
+_copies: WeakKeyDictionary[ir.Module, Counter[str]] = WeakKeyDictionary()
+
 
 def emit(name: str, builder: ir.IRBuilder, args: Sequence[ir.Value], features: frozenset[str]) -> ir.Value:
     """Emit the function `name` of `args`, which share one type, for a CPU with the given LLVM `features`.
@@ -30,4 +36,6 @@ def emit(name: str, builder: ir.IRBuilder, args: Sequence[ir.Value], features: f
     it at the end of another.
     """
     function = _FUNCTIONS.get(name) or partial(libm_call, name)
-    return function(*(Lanes(builder, arg, features) for arg in args)).value
+    operands = [Lanes(builder, arg, features) for arg in args]
+    (copies := _copies.setdefault(builder.module, Counter()))[name] += 1
+    return (function(*operands) if copies[name] <= _MOST_COPIES else outlined(name, function, *operands)).value

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from llvmlite import ir
 
@@ -178,17 +179,34 @@ def rarely(needed: Lanes, instead: Callable[[], Sequence[Lanes]], *usual: Lanes)
 
 
 def libm_call(name: str, *args: Lanes) -> Lanes:
-    """The C function `name`, or its float32 twin, of every lane. It may leave the builder in a new block."""
+    """The C function `name`, or its float32 twin, of every lane."""
     x = args[0]
     builder = x.builder
     symbol = f"{name}f" if x.format is SINGLE else name
     if not x.is_vector:
         return x.wrap(call_external(builder, symbol, x.element, [arg.value for arg in args]))
 
-    # A loop over memory keeps the code the same size for any number of lanes.
+    return outlined(f"{symbol}.by_lane", partial(_lane_by_lane, symbol), *args)  # LLVM unrolls that loop
+
+
+def outlined(name: str, compute: Callable[..., Lanes], *args: Lanes) -> Lanes:
+    """A call of the module's one copy of a computation, whose operands and result have one type."""
+    x, module = args[0], args[0].builder.module
+    if (function := module.globals.get(symbol := f"{name}.{x.count}x{x.element}")) is None:
+        function = ir.Function(module, ir.FunctionType(x.value.type, [x.value.type] * len(args)), symbol)
+        function.linkage = "internal"
+        for attribute in ("noinline", "nounwind"):
+            function.attributes.add(attribute)
+        inner = ir.IRBuilder(function.append_basic_block())
+        inner.ret(compute(*(Lanes(inner, arg, x.features) for arg in function.args)).value)
+    return x.wrap(x.builder.call(function, [arg.value for arg in args]))
+
+
+def _lane_by_lane(symbol: str, *args: Lanes) -> Lanes:
+    x, builder = args[0], args[0].builder
     slots = [_spill(arg) for arg in args]
     before = builder.block
-    loop, after = builder.append_basic_block(f"{name}.lane"), builder.append_basic_block(f"{name}.done")
+    loop, after = builder.append_basic_block("lane"), builder.append_basic_block("done")
     builder.branch(loop)
     builder.position_at_end(loop)
     lane = builder.phi(I32)
@@ -204,9 +222,7 @@ def libm_call(name: str, *args: Lanes) -> Lanes:
 
 
 def _spill(x: Lanes) -> ir.Value:
-    # Anywhere but in the entry block, the slot would grow the stack on every trip of an enclosing loop.
     builder = x.builder
-    with builder.goto_entry_block():
-        slot = builder.alloca(x.element, I32(x.count))
+    slot = builder.alloca(x.element, I32(x.count))
     builder.store(x.value, builder.bitcast(slot, x.value.type.as_pointer()), align=x.format.width // 8)
     return slot
