@@ -11,7 +11,7 @@ from hybrid.analysis.places import band, loops_on, statement_paths
 from hybrid.errors import ScheduleError
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import allocated, find, loops_in, touched, variables
+from hybrid.ir.traversal import allocated, find, loops_in, touched, variables, written
 from hybrid.planning.arrange import arrange_within
 from hybrid.planning.costs import CpuCosts
 from hybrid.planning.cpu.contractions.blocking import evenly
@@ -242,7 +242,7 @@ class Contractions:
         schedule, loops = self._schedule, self._schedule.band(name)
         if len(loops) > 1 and loops_in(loops[-1].body) and not all(map(schedule.is_parallel, loops)):
             with schedule.attempt():
-                pieces = schedule.distribute(loops[-1].name, lambda before, _: has_loops(before))
+                pieces = schedule.distribute(loops[-1].name, _borders_a_sum)
                 for loop in reversed(loops[:-1]):
                     pieces = schedule.distribute(loop.name, around_loops, rows_last)
                 if not any(map(self.cycles, pieces)):
@@ -318,6 +318,11 @@ def _free_rescaled_sums(schedule: Schedule, row: str) -> None:
                 if lanes is not terms.body[-1]:
                     before, after = map(len, schedule.neighbours(lanes.name))
                     schedule.tries(Move(lanes.name, (*range(before), *range(before + 1, before + 1 + after), before)))
+
+
+def _borders_a_sum(before: ir.Stmt, after: ir.Stmt) -> bool:
+    """What a loop starts from stays with it."""
+    return has_loops(before) or (has_loops(after) and written((before,)).isdisjoint(touched(after)))
 
 
 def _is_deep(stmt: ir.Stmt) -> bool:
