@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from hybrid.analysis.contractions import free_loops, is_contraction, tiled_reductions
+from hybrid.analysis.lockstep import SHUFFLED_STRIDE
 from hybrid.analysis.places import innermost, loops_on, statement_paths
 from hybrid.analysis.scatters import Congruence, as_congruence, overlapping_axes
 from hybrid.ir import build, linear
@@ -17,7 +18,7 @@ from hybrid.ir.rebuilding import substitute
 from hybrid.ir.traversal import accesses, allocated, conjuncts, is_arithmetic, loops_in, results_of, variables
 from hybrid.planning.costs import Costs
 from hybrid.planning.schedule import Schedule, give_up, is_scheduled, outermost_loops
-from hybrid.planning.targets import Target
+from hybrid.planning.targets import Machine, Target
 from hybrid.transforms.rewrites import Rectify, Tighten
 from hybrid.transforms.rewrites.guards import index_tests, is_ragged
 from hybrid.transforms.rewrites.reindexing import Gather, Stride
@@ -110,6 +111,9 @@ def _bound_long_windows(schedule: Schedule, costs: Costs[Target], sweep: ir.For)
     taps = [loop for loop in loops_in(sweep.body) if loop.var in variables(index_tests(sweep.body))]
     is_plain = not any(map(as_congruence, index_tests(sweep.body)))
     if is_plain and taps and costs.trips(taps[-1]) >= max(_LONG_WINDOW, costs.trips(sweep) // _EDGE_SHARE):
+        strides = [costs.stride(use, taps[-1].var) for use in accesses(sweep)]
+        if isinstance(costs.target, Machine) and any(abs(stride or 0) > SHUFFLED_STRIDE for stride in strides):
+            give_up("its terms would lie along a diagonal")
         schedule.apply(Tighten(taps[-1].name))
 
 

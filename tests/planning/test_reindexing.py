@@ -114,12 +114,12 @@ def test_both_planners_keep_the_answer(name, symbolic):
         assert_array_equal(by_interpreter(planned.program, list(arrays)), by_interpreter(program, list(arrays)))
 
 
-def test_planes_that_share_a_cache_set_are_turned():
+def test_crowded_planes_and_results_with_phases_are_turned():
     def turned(length):
         steps = cpu.plan(canonical(source("scatter"), *operands(64, length, 64, 4)), AVX512).steps
         return {step.buffer for step in steps if isinstance(step, Stage) and step.axes == (1, 0)}
 
-    assert turned(1024) == {"x", "y"} and turned(1001) == set()
+    assert turned(1024) == {"x", "y"} and turned(1001) == {"y"}
 
 
 def test_compiled_phases_keep_the_answer():

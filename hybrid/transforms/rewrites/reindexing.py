@@ -23,7 +23,7 @@ from hybrid.transforms.passes.simplify import simplify_block
 from hybrid.transforms.rewrites.guards import is_work
 from hybrid.transforms.rewrites.step import Step, replace_loop
 
-_LONGEST_STEP = 4  # of a scatter with several updates, whose tests of remainders no one stride can remove
+_LONGEST_STEP = 4  # of a scatter with several updates or loops of taps, whose remainders no one stride can skip
 _MOST_TERMS = 32  # updates that are written out, each with its own copy of what it needs
 
 
@@ -44,8 +44,8 @@ class Gather(Step):
     def rewrite(self, program: ir.Program, nest: ir.For, place: Place) -> ir.Program:
         loops = band(nest)[: max(1, self.depth)]
         self.editable(program, loops[-1].name)
-        target, *others = traversal.results_of(nest.body) or [None]
-        if target is None or others or not sole_reducer(accesses(nest, target)):
+        results = traversal.results_of(nest.body)
+        if len(results) != 1 or not sole_reducer(accesses(nest, target := results[0])):
             raise self.refusal("it does more than accumulate into one tensor", nest)
         if not may_reorder(target.dtype, program.strict):
             raise self.refusal("strict=True keeps the order of its terms", nest)
@@ -100,14 +100,20 @@ def _pivot(place: Place, loops: Sequence[ir.For], elements: Sequence[Indices], a
     """The loop that goes furthest along the axis, if it does so in even steps and moves along no other."""
     typical = Ranges.typical(place.program).within(*place.ranges.loops.values())
     indices = {element[axis] for element in elements}
-    reaches = {}
-    for loop in loops:
-        match list({linear.slope(index, loop.var) for index in indices}):
-            case [ir.Const(int(step))] if step >= -1 and step and (len(indices) == 1 or step <= _LONGEST_STEP):
-                reaches[loop] = abs(step) * (typical.interval(linear.extent(loop))[1] - 1)
-    pivot = max(reaches, key=reaches.__getitem__, default=None)
-    others = [index for element in elements for index in element[:axis] + element[axis + 1 :]]
-    return None if pivot is None or pivot.var in variables(others) else pivot
+    moving = [loop for loop in loops if loop.var in variables([*indices])]
+
+    def reach(loop: ir.For) -> int:
+        step = typical.interval(linear.slope(elements[0][axis], loop.var) or build.ONE)
+        return max(map(abs, step)) * (typical.interval(linear.extent(loop))[1] - 1)
+
+    pivot = max(reversed(moving), key=reach, default=None)
+    if pivot is None or any(pivot.var in variables(element[:axis] + element[axis + 1 :]) for element in elements):
+        return None
+    steps = {linear.slope(index, pivot.var) for index in indices}
+    match list(steps):
+        case [ir.Const(step)] if step > 1:
+            return pivot if step <= _LONGEST_STEP or (len(indices), len(moving)) == (1, 2) else None
+    return pivot if steps <= {build.ONE, ir.Const(-1)} else None
 
 
 def _sweep(
