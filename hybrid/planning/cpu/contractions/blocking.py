@@ -171,7 +171,7 @@ class _Chooser:
             elements = elements_of(costs, operand, tile.free + tile.reduction)
             size = min(elements * operand.dtype.size, sum(map(costs.bytes, touched(operand))))
             is_exposed = size > (costs.target.l2_bytes if number in self.packed_rows else costs.target.l3_bytes // 4)
-            total += size * _FETCH * (_EXPOSED if is_exposed else _UNHIDDEN)
+            total += size * _FETCH * (1 if size > costs.target.l3_bytes else _EXPOSED if is_exposed else _UNHIDDEN)
             if number in self.packed_rows:
                 at_once = costs.lanes(tile.reduction[-1].body) if self._runs_along_terms(operand) else tile.rows
                 total += elements * (2 + costs.own(operand)) / at_once

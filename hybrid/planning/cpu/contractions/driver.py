@@ -114,7 +114,7 @@ class Contractions:
         if outer and schedule.choices.whether(f"outer products for {name}"):
             with schedule.attempt():
                 return lay_out_outer_products(schedule, costs, self._streaming, outer, threads)
-        if copies := self._panels.pack_rows_once(tile) if threads else []:  # within a task, each would have a copy
+        if copies := self._panels.transpose_rows_once(tile) if threads else []:  # tasks would each have a copy
             tile = self._tile_for(name, math.inf, tile.lane.name)
         self._panels.lay_out(tile, threads, may_cut=True)
         for copy in copies:

@@ -59,12 +59,12 @@ class Panels:
         tasks = self._tile_registers(tile, blocking)
         return mark_shared(schedule, costs, tasks if threads else [], tile.cycles)
 
-    def pack_rows_once(self, tile: Tile) -> list[str]:
-        """A row operand that many blocks of lanes would each pack is packed ahead of them. Gives the new nests."""
+    def transpose_rows_once(self, tile: Tile) -> list[str]:
+        """A row operand that many blocks of lanes would each transpose is transposed ahead. Gives the new nests."""
         schedule, costs, copies = self._schedule, self._costs, []
         blocking = blockings(costs, tile, pays(costs, tile.cycles))[0]
         is_repeated = costs.trips(tile.panel_loop) >= _MANY_BLOCKS * blocking.panels_per_block * tile.panel_trips
-        for operand in (tile.row_operands[number] for number in blocking.packed_rows if is_repeated):
+        for operand in (tile.row_operands[number] for number in blocking.transposed_rows if is_repeated):
             loops = [*tile.free, *tile.reduction]
             size = elements_of(costs, operand, loops) * operand.dtype.size
             if costs.target.l2_bytes < size <= sum(map(costs.bytes, touched(operand))):
