@@ -57,7 +57,7 @@ def with_residuals(program: ir.Program, reverse: Callable[[ir.Program, int], ir.
     if not candidates:
         return program
     residuals = [each.residual for each in candidates]
-    chosen = _worthwhile(reverse(_copying(layout, candidates), len(residuals)), residuals, price)
+    chosen = _worthwhile(reverse(_copying(layout, candidates), len(residuals)), residuals, price, residuals)
     return _copying(layout, [each for each in candidates if each.residual in chosen])
 
 
@@ -198,7 +198,9 @@ class _Price:
         return sum(typical_elements(self._place, buffer.shape) * buffer.dtype.size for buffer in buffers)
 
 
-def _worthwhile(reverse: ir.Program, residuals: Sequence[ir.Buffer], price: _Price) -> set[ir.Buffer]:
+def _worthwhile(
+    reverse: ir.Program, residuals: Sequence[ir.Buffer], price: _Price, among: Sequence[ir.Buffer]
+) -> set[ir.Buffer]:
     """Gives one up for as long as that costs nothing. Those before it, which were not read, may then be."""
 
     def outcome(offered: set[ir.Buffer]) -> tuple[float, set[ir.Buffer], set[ir.Buffer]]:
@@ -208,14 +210,19 @@ def _worthwhile(reverse: ir.Program, residuals: Sequence[ir.Buffer], price: _Pri
         read = touched(pruned.body) & offered
         return work_of(pruned) + price(read), offered, read
 
-    cost, offered, read = outcome(set(residuals))
+    cost, offered, read = outcome(set(among))
     nothing = outcome(set()) if read else None
     while read:
         best = min((outcome(offered - {each}) for each in residuals if each in read), key=lambda each: each[0])
         if best[0] > cost:
             break
         cost, offered, read = best
-    return read if nothing and cost < nothing[0] else set()
+    if nothing and cost < nothing[0]:
+        return read
+    # Giving up a dear one only brings in another that it was made from, so all that are as dear go together.
+    dearest = max((price([each]) for each in read), default=0)
+    cheaper = [each for each in among if price([each]) < dearest]
+    return _worthwhile(reverse, residuals, price, cheaper) if len(read) > 1 and cheaper else set()
 
 
 def work_of(program: ir.Program) -> float:
