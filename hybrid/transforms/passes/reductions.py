@@ -313,7 +313,7 @@ def _unchecked(expr: ir.Expr) -> ir.Expr:
 
     def plain(index: ir.Expr, extent: ir.Expr) -> ir.Expr:
         match index:
-            case ir.Op("wrap", (ir.Check(value), length)) if length == extent:  # a shorter view's check must stay
+            case ir.Op("wrap", (ir.Check(value) | value, length)) if length == extent:  # a shorter view keeps its check
                 return value
         return index
 
