@@ -15,6 +15,7 @@ from hybrid.ir.traversal import (
     allocated,
     conflict,
     is_arithmetic,
+    jumps,
     may_fault,
     node_count,
     touched,
@@ -94,7 +95,7 @@ def _is_elementwise(loop: ir.For) -> bool:
     """Whether each iteration has elements of its own in all that the loop writes."""
     places = [{use.indices for use in accesses(loop.body, each)} for each in written(loop.body) - allocated(loop.body)]
     is_apart = all(len(used) == 1 and loop.var in min(used) and is_arithmetic(min(used)) for used in places)
-    return is_apart and is_arithmetic((loop.start, loop.stop))
+    return is_apart and is_arithmetic((loop.start, loop.stop)) and not jumps(loop.body)
 
 
 def parted(block: ir.Block, state: Collection[ir.Buffer]) -> tuple[ir.Block, ir.Block]:

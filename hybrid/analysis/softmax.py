@@ -25,6 +25,7 @@ from hybrid.ir.traversal import (
     is_arithmetic,
     may_fault,
     results_of,
+    statements,
     touched,
     variables,
     written,
@@ -87,12 +88,8 @@ def _with_maximum(loop: ir.For, maximum: ir.Load) -> OnlineSoftmax | None:
             guard, (inside, rescaling) = Effects().after(outside).value(test), parted(then, [maximum.buffer])
     ahead, private, changing = (*outside, *inside), allocated(loop.body), written(loop.body)
     state = results_of((*find(ahead, ir.Allocate), *rescaling))
-    if (
-        not _is_steady(guard, changing)
-        or find(rescaling, ir.Assert)
-        or find(rescaling, ir.While)
-        or touched(ahead) & {*state}
-    ):
+    may_stop = any(isinstance(stmt, ir.Assert | ir.While) for stmt in statements(rescaling))
+    if may_stop or not _is_steady(guard, changing) or touched(ahead) & {*state}:
         return None
     shared = sorted(written(ahead) & touched(rescaling), key=lambda buffer: buffer.name)
     if any(buffer.shape or buffer not in private for buffer in shared):

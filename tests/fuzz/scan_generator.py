@@ -41,6 +41,8 @@ NOT_RESCALINGS = {
     "one sum feeds another": "t = max(m, s); l = l * E(m - t) + E(s - t); y[:] = y * E(m - t) + E(s - t) * l; m = t",
     "elements are mixed": "t = max(m, s); y[:] = y[::-1] * E(m - t) + E(s - t); m = t",
     "the arms weigh differently": "if s > m: l = l * E(m - s) + 2; m = s ;; else: l += E(s - m)",
+    "some elements are left out": "t = max(m, s) ;; for d in range(len(y)): ;; >if at[d] > 2: break ;; "
+    ">y[d] = y[d] * E(m - t) + E(s - t) ;; m = t",
     "a tie is in both arms": "if s >= m: l = l * E(m - s) + 1 ;; if s <= m: l += E(s - m) ;; m = max(m, s)",
 }
 SCORES = (

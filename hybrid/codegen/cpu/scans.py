@@ -70,7 +70,7 @@ class _LaneScan:
             self._in_order(after, here)
         else:
             lane = here.lanes.varying.var
-            exact, term = (each and code.named(here.like(lane, each)) for each in (link.scale, link.term))
+            exact, term = (code.named(here.like(lane, each)) if each else None for each in (link.scale, link.term))
             scale = exact and code.named(code.convert(exact, self._dtype, width))
             scales, terms = self._prefixes(link.op, scale, term)
             if self._is_rounded:

@@ -109,7 +109,7 @@ def _on_copies(
             target: each for target in results_of((stmt,)) for each in values if so_far.holds(target, values[each])
         }
         if isinstance(own, ir.Store | ir.Update) and finals and not may_fault(own):
-            yield ir.Store(own.buffer, own.indices, ir.Load(*finals.values()), span=own.span)
+            yield ir.Store(own.buffer, own.indices, ir.Load(next(iter(finals.values()))), span=own.span)
         else:
             yield own
             yield from (
@@ -222,7 +222,7 @@ class SplitScan(Step):
         if is_safe != build.TRUE:
             in_order = clone_loop(in_block(second, (*ahead, scan.store)), names.fresh(f"{loop.name}_in_order"), names)
             joining = ir.If(is_safe, (joining,), (in_order,), is_likely=True)
-        running = ir.Allocate(own), ir.Store(own, (), ir.Load(starts, (third,)))
+        running: ir.Block = ir.Allocate(own), ir.Store(own, (), ir.Load(starts, (third,)))
         running = (
             *running,
             in_block(third, renamed(loop.body, {state: own})),

@@ -70,7 +70,7 @@ class _Passes:
         self.readers.append(self._block[-1])
         self._pass(ir.Update(top.buffer, (), build.cast(self._recalled(found.score), top.dtype), "max"))
         totals, scales = self._weigh(top), self._scales(top)
-        results = [(found.maximum, (), top)]
+        results: list[tuple[ir.Load, tuple[ir.For, ...], ir.Load]] = [(found.maximum, (), top)]
         for each in found.sums:
             results.append((each.element, each.axes, self._sum(each, top, scales[each.scale], totals.get(each))))
         copies = [stmt for at, axes, new in results for stmt in self._over(axes, ir.Store(at.buffer, at.indices, new))]
