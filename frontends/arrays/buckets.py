@@ -93,8 +93,8 @@ def _sort_bucket(vector: Any, positions: Any, keys: Any, order: Any) -> None:
         low, high = np.minimum(low, np.float64(given[k])), np.maximum(high, np.float64(given[k]))
     ends, scale = empty(2 * most + 1, "uint32"), (2 * size - 1) / (high - low)
     for k in range(size):
-        slot = (np.float64(given[k]) - low) * scale
-        slots[k] = np.uint32(np.int32(np.where(slot < 2 * size, slot, 0)))
+        guess = (np.float64(given[k]) - low) * scale
+        slots[k] = np.uint32(np.int32(np.where(guess < 2 * size, guess, 0)))
     for slot in range(2 * size + 1):
         ends[slot] = 0
     for k in range(size):

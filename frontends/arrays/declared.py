@@ -69,7 +69,7 @@ def converted(value: Any, kind: Any) -> Any:
     if value is None or not isinstance(kind, str):
         return value
     if isinstance(value, (int, float, complex)) and kind in ("float64", "complex128"):
-        return value + 0j if kind == "complex128" else float(value)
+        return value + 0j if kind == "complex128" else float(value.real)
     if np.result_type(value) == np.dtype(kind):
         return value
     number = np.result_type(value).type(value).astype(kind)

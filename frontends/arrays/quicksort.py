@@ -79,7 +79,7 @@ def _unsorted(keys: Any, starts: Any, segments: Any) -> Any:
     """Lists the buckets that are not yet in order, and counts them."""
     falls, count = np.zeros(len(segments), "bool"), np.int64(0)
     for bucket in range(len(segments)):
-        for k in range(np.int64(starts[bucket]) + 1, min(np.int64(starts[bucket + 1]), len(keys))):
+        for k in range(int(starts[bucket]) + 1, min(int(starts[bucket + 1]), len(keys))):
             falls[bucket] |= keys[k] < keys[k - 1]
     for bucket in range(len(segments)):
         segments[count] = starts[bucket], starts[bucket + 1]

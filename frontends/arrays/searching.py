@@ -199,7 +199,11 @@ def _count_in_bins(values: Any, edges: Any, is_even: Any, weights: Any) -> Any:
         bins = empty_within((_BLOCK,), (_BLOCK,), "uint32")
         for k in range(start, stop):
             value = element(values, (k,))
-            found = _estimate((np.float64(value) - low) * scale, count, doubt) if is_even else min(places[k], count) - 1
+            found = (
+                _estimate((np.float64(value) - low) * scale, count, doubt)
+                if is_even
+                else min(element(places, (k,)), count) - 1
+            )
             bins[k - start] = np.uint32(np.where((low <= value) & (value <= high) & (count > 0), found, count))
         for k in range(start, stop):
             place = np.int64(bins[k - start])

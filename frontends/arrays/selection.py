@@ -18,7 +18,8 @@ def flatnonzero(a: Any) -> Any:
     """It counts, and then fills. Each block of the result knows the word that it starts in, so it can be a task."""
     a = np.asarray(a)
     words = _as_words(a if a.ndim == 1 else np.ravel(a if a.dtype.kind == "b" else a != 0))
-    most, count, table = math.prod(room(a)), np.int64(0), _set_bits()
+    most, table = math.prod(room(a)), _set_bits()
+    count: Any = np.int64(0)
     blocks = most // _BLOCK + 2
     firsts = empty_within((blocks, 2), (blocks, 2), "int64")
     for word in range(len(words)):

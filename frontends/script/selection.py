@@ -140,8 +140,7 @@ def _positions(context: Context, mask: Array) -> View:
         since = context.writer.since(mark)
         if region is context.region and since is not None and mask.buffer not in written(since):
             return positions
-    positions = context.inline(selection.flatnonzero, [mask])
-    assert isinstance(positions, View)
+    positions = tensors.as_view(context, context.inline(selection.flatnonzero, [mask]))
     if isinstance(mask, View):
         context.positions[mask] = positions, context.region, context.writer.block[-1]
     return positions

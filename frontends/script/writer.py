@@ -230,7 +230,7 @@ class Writer:
             layout = array.layout or range(len(array.shape))
             shape, room = (tuple(extents[axis] for axis in layout) for extents in (array.shape, array.room))
             view = View.packed(buffer, tuple(map(self.keep, shape)), room, is_complex)
-            view = replace(view, order=tuple(map(layout.index, view.order)))
+            view = replace(view, order=tuple(map(layout.index, range(len(layout)))))
         for at, part in zip(places(view.indices(induction_vars), is_complex), parts, strict=True):
             body.append(ir.Store(buffer, at, part.to(buffer.dtype), span=array.span))
         self.allocate(buffer, array.span)

@@ -26,6 +26,7 @@ from hybrid.ir.traversal import (
     jumps,
     loops_in,
     may_fault,
+    touched,
     variables,
     vars_of,
     written,
@@ -130,8 +131,10 @@ def trim_tensors(program: ir.Program) -> ir.Program:
 
 
 def _extent_in_use(program: ir.Program, extent: ir.Expr, sites: list[tuple[ir.Expr, Path]]) -> ir.Expr:
+    ends = [loop.stop for at, path in sites for loop in loops_on(path) if loop.var in variables(at)]
     is_whole = any((loop.var, loop.stop) == (at, extent) for at, path in sites for loop in loops_on(path))
-    if is_whole or not all(is_arithmetic(at) for at, _ in sites):
+    is_data = any(touched(end) and variables(end) & {size for size, _ in program.sizes} for end in ends)
+    if is_whole or is_data or not all(is_arithmetic(at) for at, _ in sites):
         return extent
     stops = (simplify_expr(stop, Ranges.of(program)) for stop in limits(Place(program), sites)[1])
     used = min((stop.value for stop in stops if isinstance(stop, ir.Const)), default=0)
