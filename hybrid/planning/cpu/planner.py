@@ -20,6 +20,7 @@ from hybrid.planning.costs import Costs, CpuCosts
 from hybrid.planning.cpu import precomputation
 from hybrid.planning.cpu.bounds import version_on_bounds
 from hybrid.planning.cpu.contractions.driver import Contractions
+from hybrid.planning.cpu.contractions.grouping import group_rows
 from hybrid.planning.cpu.convolutions import turn_images
 from hybrid.planning.cpu.distribution import distribute_ordered_loop
 from hybrid.planning.cpu.estimates import Estimate
@@ -73,6 +74,8 @@ def _prepare(schedule: Schedule, costs: CpuCosts) -> None:
     gather_scatters(schedule, costs)
     share_windows(schedule, costs)
     precompute_sums(schedule, costs)
+    precomputation.align_triangles(schedule, costs)
+    group_rows(schedule, costs)
     store_operands(schedule, costs)
     turn_columns(schedule, costs)
     arrange(schedule)

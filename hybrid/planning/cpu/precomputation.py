@@ -27,7 +27,6 @@ from hybrid.ir.traversal import (
     written,
 )
 from hybrid.planning.costs import CpuCosts
-from hybrid.planning.cpu.contractions.grouping import group_rows
 from hybrid.planning.schedule import Schedule, give_up, is_scheduled, outermost_loops
 from hybrid.transforms.rewrites import Pack, Shift, Stage, Substitute
 from hybrid.transforms.rewrites.staging import work_for
@@ -138,8 +137,6 @@ def store_operands(schedule: Schedule, costs: CpuCosts) -> None:
     So is a product's result that is scattered on the way. What is left is a plain contraction.
     An operand that is too large to store is left to `in_row_blocks`, which stores it for a block of rows at a time.
     """
-    _align_triangles(schedule, costs)
-    group_rows(schedule, costs)
     for stmt, path in statement_paths(schedule.program.body):
         loops = loops_on(path)
         if not (isinstance(stmt, ir.Update) and len(path) == len(loops) > 2 and loops[-1].body == (stmt,)):
@@ -153,7 +150,7 @@ def store_operands(schedule: Schedule, costs: CpuCosts) -> None:
                     give_up("the product cannot be taken out")
 
 
-def _align_triangles(schedule: Schedule, costs: CpuCosts) -> None:
+def align_triangles(schedule: Schedule, costs: CpuCosts) -> None:
     """In `x[:, i] @ x[:, i:]` the slice counts from `i`. Counted from the matrix's edge, it is the same in each row."""
     for stmt, path in statement_paths(schedule.program.body):
         loops = loops_on(path)
