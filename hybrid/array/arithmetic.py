@@ -12,7 +12,18 @@ from typing import Any
 import numpy as np
 
 from hybrid.array import numpy_views
-from hybrid.array.functions import Function, apply, call, in_place, into, kernel_for, name_of, operand
+from hybrid.array.functions import (
+    MOST_JOINED,
+    Function,
+    apply,
+    call,
+    in_place,
+    into,
+    kernel_for,
+    name_of,
+    operand,
+    runs_of,
+)
 from hybrid.array.ownership import is_local_accumulator
 from hybrid.dispatch.call import INTERCEPTOR
 from hybrid.errors import DeviceError
@@ -25,7 +36,6 @@ from hybrid.runtime.arrays import Operand
 
 _READY = (Operand, float, int, complex)
 _NEED_NO_VALUES = (np.shape, np.ndim, np.size, np.result_type)
-_MOST_JOINED = 32  # by one kernel, which has a loop for each to compile
 # Each with the function that joins its results for several runs of arrays.
 _JOINS: dict[object, Function] = {np.stack: np.concatenate}
 _JOINS |= {join: join for join in (np.concatenate, np.hstack, np.vstack, np.dstack, np.column_stack)}
@@ -125,9 +135,10 @@ class Arithmetic(Operand):
                 return numpy_views.call(DEFINITIONS[function], args, kwargs)
         elif function in OPERATOR_OF and len(args) == OPERATORS[OPERATOR_OF[function]].arity and not kwargs:
             return apply(function, [operand(self, each) for each in args])
-        elif function in _JOINS and args and len(args[0]) > _MOST_JOINED and kwargs.keys() <= {"axis"}:
-            runs = (args[0][start : start + _MOST_JOINED] for start in range(0, len(args[0]), _MOST_JOINED))
-            return _JOINS[function]([function(run, *args[1:], **kwargs) for run in runs], *args[1:], **kwargs)
+        elif function in _JOINS and args and len(args[0]) > MOST_JOINED and kwargs.keys() <= {"axis"}:
+            return _JOINS[function](
+                [function(run, *args[1:], **kwargs) for run in runs_of(args[0])], *args[1:], **kwargs
+            )
         elif function in DEFINITIONS:
             with suppress(Unsupported, DeviceError):
                 return call(self, DEFINITIONS[function], args, kwargs)

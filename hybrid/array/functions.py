@@ -31,6 +31,7 @@ _SETTINGS = frozenset({"axis", "axes", "dtype", "keepdims", "pad_width", "reps",
 _SELECTORS = frozenset({"condition", "indices"})  # the parameters whose dtypes have no part in the result's
 _CONSTANTS = (str, type, np.dtype)
 _CHEAP_EXPONENTS = (1, 2, 3, 4, 0.5, -0.5, -1)  # those that the compiler turns into products and roots
+MOST_JOINED = 32  # arrays by one kernel, which has a loop for each to compile
 _signature = cache(inspect.signature)
 Shape = tuple[int, ...]
 
@@ -97,6 +98,11 @@ def as_array(function: Any, *operands: Any) -> Any:
 
 def launch(name: str, function: Function, *operands: Any, **settings: Any) -> Any:
     return kernel_for(name, function, len(operands), as_array, **settings)(*operands)
+
+
+def runs_of(arrays: Sequence[Any]) -> list[Sequence[Any]]:
+    """For joining many arrays in two rounds. Runs of like arrays share one kernel."""
+    return [arrays[start : start + MOST_JOINED] for start in range(0, len(arrays), MOST_JOINED)]
 
 
 def shaped(x: Any, like: Any, by: Any) -> Any:

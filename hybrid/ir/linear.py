@@ -10,7 +10,7 @@ from functools import lru_cache, partial, reduce
 
 from hybrid.ir import build
 from hybrid.ir.dtypes import INT64
-from hybrid.ir.nodes import Buffer, Const, Expr, For, Op, Var
+from hybrid.ir.nodes import Buffer, Const, Expr, For, Op, Var, remembered
 from hybrid.ir.traversal import may_fault, touched, variables
 
 
@@ -105,6 +105,7 @@ def ceil_div(a: Expr, divisor: Expr | int) -> Expr:
     return a if (by := add(divisor)) == build.ONE else build.op("floordiv", add(a, by, -1), by)
 
 
+@remembered
 def extent(loop: For) -> Expr:
     """The number of iterations, or something negative where there are none."""
     return sub(loop.stop, loop.start)

@@ -7,15 +7,25 @@ from typing import Any
 import numpy as np
 
 from hybrid.array import functions
-from hybrid.array.functions import Function, in_place, integers, kernel_for, launch, outline, reordered, setting, shaped
+from hybrid.array.functions import (
+    MOST_JOINED,
+    Function,
+    in_place,
+    integers,
+    kernel_for,
+    launch,
+    outline,
+    reordered,
+    runs_of,
+    setting,
+    shaped,
+)
 from hybrid.array.indexing import beside, read, write
 from hybrid.array.tensor import Tensor
 from hybrid.errors import ShapeError
 from hybrid.frontends.arrays import axes
 from hybrid.frontends.arrays.layout import take_along
 from hybrid.ops.operands import array, arrays, axes_or_all
-
-_GROUP = 20  # arrays that are joined by one kernel, where there are many
 
 
 def reshape(x: Any, shape: Any) -> Any:
@@ -78,10 +88,8 @@ def _join(name: str, function: Function, tensors: Sequence[Any], axis: int) -> A
     if not isinstance(tensors, tuple | list) or not tensors:
         raise ShapeError(f"{name} needs a tuple or list of one or more tensors", remedy=f"Call it as {name}([x, y]).")
     parts = arrays(tensors)
-    if len(parts) > 2 * _GROUP and len({part.dtype for part in parts}) == 1:
-        # Compiling takes time for each array. Groups of like arrays share one kernel, at the price of a second copy.
-        groups = [_join(name, function, parts[at : at + _GROUP], axis) for at in range(0, len(parts), _GROUP)]
-        return _join(name, np.concatenate, groups, axis)
+    if len(parts) > MOST_JOINED and len({part.dtype for part in parts}) == 1:  # promotion is not associative
+        return _join(name, np.concatenate, [_join(name, function, run, axis) for run in runs_of(parts)], axis)
     return launch(name, function, tuple(parts), axis=setting(axis))
 
 

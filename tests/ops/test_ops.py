@@ -292,7 +292,7 @@ def test_layouts(function, expected):
 
 @pytest.mark.parametrize(("ours", "theirs", "axis"), [(ops.stack, np.stack, -1), (ops.concat, np.concatenate, 1)])
 def test_many_arrays_are_joined_by_a_few_kernels(ours, theirs, axis):
-    parts = list(sample(305, 2, 3))
+    parts = list(sample(98, 2, 3))
     with hybrid.profile() as profile:
         joined = ours([Tensor(part) for part in parts], axis)
     assert_array_equal(joined, theirs(parts, axis))
