@@ -154,7 +154,9 @@ class _LaneScan:
             was_zero = test("eq", code.convert(self._fine, self._dtype, self._width), 0)
             tests.append(code.op("or", test("ge", code.op("abs", after), least), was_zero))
         fails = code.op("invert", reduce(lambda a, b: code.op("and", a, b), tests))
-        return code.call("likely", (), code.op("invert", code.call("any", (), fails)))
+        holds = code.op("invert", code.call("any", (), fails))
+        # A sum that is NaN stays so, however it is grouped.
+        return code.call("likely", (), holds if scale else code.op("or", holds, code.op("isnan", self._scalar)))
 
     def _in_order(self, after: str, here: Expressions) -> None:
         code, scan, lane = self._code, self._scan, self._code.fresh("lane")

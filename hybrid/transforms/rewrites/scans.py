@@ -304,4 +304,5 @@ class _Summary:
                 build.op("le", found[self._steepest], build.const(1, FLOAT64)),
                 build.op("le", least, build.op("abs", after)),
             )
-        return build.all_of(tests), build.cast(after, dtype)
+        is_lost = build.FALSE if link.scale else build.op("isnan", before)  # a sum that is NaN stays so
+        return build.op("or", build.all_of(tests), is_lost), build.cast(after, dtype)
