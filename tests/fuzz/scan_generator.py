@@ -49,6 +49,7 @@ SCORES = (
     "s = x[i, j]",
     "s = x[i, j] if j != 1 else np.float32(-np.inf)",
     "s = x[i, j] ;; for e in range(2): s += x[e, 0] > 1",
+    "s = x[i, j] + (x[:2, 0] > 1).sum().astype(x.dtype) if j <= i else np.float32(-np.inf)",
     "s = x[i, at[j]]",
     "kept[i, j] = s = x[i, j] + l0; l0 = 1 - l0",
 )

@@ -13,7 +13,7 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType
 from hybrid.ir.rebuilding import Names, clone, replace_expr, substitute, with_loop_vars
-from hybrid.ir.traversal import allocated, loops_in, touched
+from hybrid.ir.traversal import allocated, is_arithmetic, loops_in, results_of, touched, vars_of
 from hybrid.transforms.passes.scalars import without_unread
 from hybrid.transforms.rewrites.guards import Tighten, index_tests
 from hybrid.transforms.rewrites.splitting import Split
@@ -120,8 +120,9 @@ class _Passes:
         found = self._found
         stores = [self._keep(f"{each.name}_each", ir.Load(each), ir.Load(each)) for each in found.handed]
         body = (*found.outside, *(self._guarded(*found.inside, *stores) if found.inside or stores else ()))
-        if body := without_unread(body, allocated(body)):
-            self._block.append(replace(self._loop, body=body))
+        for each in _by_arm(without_unread(body, allocated(body)), {store.buffer for store in stores}):
+            loop = replace(self._loop, body=without_unread(each, allocated(each)))
+            self._block += clone((loop,), self._names) if self._loop.var in vars_of(loops_in(self._block)) else (loop,)
 
     def _weigh(self, top: ir.Load) -> dict[RescaledSum, ir.Load]:
         """One pass keeps the weights that tensors need, and gives the totals of the sums that are single elements."""
@@ -167,6 +168,16 @@ class _Passes:
         self._block += (nest := self._over(each.axes, *body))
         self.readers.append(loops_in(nest)[len(each.axes) - 1].body[-1] if each.axes else nest[-1])
         return new
+
+
+def _by_arm(body: ir.Block, kept: set[ir.Buffer]) -> list[ir.Block]:
+    """Where a test of indices masks some scores, each arm gets a loop. A product under a plain guard can be tiled."""
+    own, work = ([stmt for stmt in body if isinstance(stmt, ir.Allocate) == wanted] for wanted in (True, False))
+    match work:
+        case [ir.If(test, then, otherwise), *rest] if otherwise and is_arithmetic(test) and {*results_of(body)} <= kept:
+            arms = (test, then), (build.op("invert", test), otherwise)
+            return [(ir.If(holds, (*own, *arm, *rest)),) for holds, arm in arms]
+    return [body] if body else []
 
 
 def rescaling_once(program: ir.Program, repairs: bool) -> list[Step]:
