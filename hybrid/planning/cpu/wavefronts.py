@@ -22,7 +22,7 @@ from hybrid.transforms.rewrites.regrouping import Narrow, torn_buffers
 
 _STRIP_ROWS = 8
 _WIDEST_TILE = 512
-_RAGGED_SHARE = 6  # a pyramid's box is this many times as large
+_LAUNCHES_PER_TILE = 6  # a tile with less work loses more by moving between the cores' caches than it gains
 _FEWEST_VECTORS = 2
 
 
@@ -96,8 +96,8 @@ class _Table:
         question = f"columns in a tile of {rows.name}"
         width = self._schedule.choices.size(question, max(unit, share - height), 4 * _WIDEST_TILE)
         cycles = height * width * costs.best((rows,)) / costs.trips(rows, chain)
-        cycles /= _RAGGED_SHARE if self._is_ragged else 1
-        return (height, width) if pays(costs, cycles) and costs.trips(rows) >= 2 * height else None
+        is_worth_threads = pays(costs, cycles / _LAUNCHES_PER_TILE) and costs.trips(rows) >= 2 * height
+        return (height, width) if is_worth_threads else None
 
     def _in_strips(self, lag: int, tile: tuple[int, int] | None) -> None:
         schedule, rows, height = self._schedule, self._rows, self._height
