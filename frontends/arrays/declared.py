@@ -63,14 +63,12 @@ def _cost(given: Any, wanted: Any) -> float:
 
 
 def converted(value: Any, kind: Any) -> Any:
-    """Numba computes integers in 64 bits, so one that changes its type becomes Python's."""
+    """Numba computes integers in 64 bits, so they become Python's."""
     if isinstance(value, tuple) and isinstance(kind, tuple):
         return tuple([converted(*pair) for pair in zip(value, kind[1:], strict=True)])
     if value is None or not isinstance(kind, str):
         return value
     if isinstance(value, (int, float, complex)) and kind in ("float64", "complex128"):
         return value + 0j if kind == "complex128" else float(value.real)
-    if np.result_type(value) == np.dtype(kind):
-        return value
-    number = np.result_type(value).type(value).astype(kind)
+    number = value if np.result_type(value) == np.dtype(kind) else np.result_type(value).type(value).astype(kind)
     return int(number) if np.dtype(kind).kind in ("i", "u") and kind != "uint64" else number

@@ -208,7 +208,7 @@ def _count_in_bins(values: Any, edges: Any, is_even: Any, weights: Any) -> Any:
         for k in range(start, stop):
             place = np.int64(bins[k - start])
             if is_even and place > count:
-                place = _even_bin(element(values, (k,)), edges, scale)
+                place = _even_bin(element(values, (k,)), edges)
             totals[_natural(place)] += 1 if weights is None else element(weights, (k,))
     return totals[:count].astype(dtype)
 
@@ -220,9 +220,9 @@ def _estimate(position: Any, count: Any, doubt: Any) -> Any:
     return np.int32(np.where(is_sure, whole, count + 1))
 
 
-def _even_bin(value: Any, edges: Any, scale: Any) -> Any:
-    last = len(edges) - 2
-    place = np.minimum(np.int64((np.float64(value) - edges[0]) * scale), last)
+def _even_bin(value: Any, edges: Any) -> Any:
+    last, share = len(edges) - 2, (np.float64(value) - edges[0]) / (np.float64(edges[-1]) - edges[0])
+    place = np.minimum(np.int64(share * (last + 1)), last)
     return min(place + np.int64(value >= edges[place + 1]) - np.int64(value < edges[place]), last)
 
 

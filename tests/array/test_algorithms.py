@@ -76,6 +76,8 @@ def test_a_count_outgrows_its_narrow_runs():
 def test_a_histogram_has_numpys_bins_at_their_edges():
     x = np.nextafter(np.linspace(0, 0.7, 8), [[-1], [1]]).ravel().tolist() + np.linspace(0, 0.7, 8).tolist()
     assert_array_equal(interpreted("np.histogram(x, 7, (0, 0.7))[0]", x=np.array(x)), np.histogram(x, 7, (0, 0.7))[0])
+    tiny = RANDOM.standard_normal(30) * 1e-310
+    assert_array_equal(interpreted("np.histogram(x)[0]", x=tiny), np.histogram(tiny)[0])
 
 
 @pytest.mark.parametrize("name", UFUNCS if "HYBRID_FUZZ_CASES" in os.environ else ["divide", "less"])

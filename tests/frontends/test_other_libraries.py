@@ -70,6 +70,11 @@ def test_explicit_signatures_convert_arguments_and_results(args):
         assert found == wanted
 
 
+def test_narrow_integers_of_a_signature_are_multiplied_in_64_bits():
+    product = numba.njit("int64(int32, int32)")(lambda u, v: u * v)
+    assert run_ir(hybrid.kernel(product), np.int32(10**5), np.int32(10**5)) == 10**10
+
+
 def test_arguments_that_fit_no_signature_are_refused():
     with pytest.raises(hybrid.CompileError, match="no signature"):
         hybrid.kernel(scaled)(np.int32([1, 2]), 1)
