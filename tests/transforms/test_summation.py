@@ -99,3 +99,17 @@ def test_a_strict_loop_keeps_its_order():
     x = np.full(5000, TENTH)
     kernel = hybrid.kernel(function_text("t = 0.0 ;; for v in x: t += v ;; return t"), strict=True)
     assert kernel(x) == x.cumsum()[-1] != x.sum()
+
+
+@pytest.mark.parametrize("ends", [(0, 2**63 - 1), (2**63 - 9, 2**63 - 1), (-(2**63), 2**63 - 1)])
+def test_a_sum_between_bounds_near_the_ends_of_int64_still_checks_its_indices(ends):
+    def segment(values, ends):
+        total = np.float32(0)
+        for k in range(ends[0], ends[1]):
+            total += values[k]
+        return total
+
+    kernel, values = hybrid.kernel(segment), np.ones(5000, "float32")
+    assert kernel(values, np.array([7, 4999])) == 4992
+    with pytest.raises(IndexError):
+        kernel(values, np.array(ends))

@@ -78,7 +78,9 @@ class _Fuser:
     def _fuse_by_rows(self, earlier: ir.For, name: str) -> str | None:
         """Where one nest goes along the rows of a large tensor and the other sums its columns, one pass serves both."""
         schedule, target, nests = self._schedule, self._costs.target, [earlier, self._schedule.loop(name)]
-        shared = touched(earlier) & touched(nests[1]) if isinstance(target, Machine) else ()
+        shared = touched(earlier) & touched(nests[1]) if isinstance(target, Machine) else set()
+        if is_map(earlier):  # what it makes can go altogether, in whichever order its reader takes it
+            shared -= written(earlier.body) & allocated(schedule.program.body)
         large = [buffer for buffer in shared if self._costs.bytes(buffer) > target.cache_bytes * target.cores]
         terms = [self._down_columns(nest, large) for nest in nests]
         if terms.count(None) == 1:

@@ -15,8 +15,10 @@ from dataclasses import replace
 from itertools import takewhile
 
 from hybrid.analysis.places import Guard, Place, band, loops_on
+from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import INT64
 from hybrid.ir.nodes import LoopKind, in_register
 from hybrid.ir.powers_of_two import power_of_two_below
 from hybrid.ir.rebuilding import Names, renamed
@@ -24,6 +26,7 @@ from hybrid.ir.traversal import accesses, find, jumps, loops_in, statements
 from hybrid.transforms.passes.summation import chains
 from hybrid.transforms.passes.summation.chains import Loop, Sum
 
+_ENDLESS = 2**62  # iterations
 _Chains = dict[ir.Buffer, float]
 _TILE = 6  # sums of several operands, in one loop
 _SHARED = (LoopKind.VECTOR, LoopKind.THREAD)
@@ -100,19 +103,26 @@ class _Cutter:
         added = dict.fromkeys(inner, trips // period + 1 if is_plain else 1)
         if not isinstance(loop, ir.For) or jumps(loop.body):
             return self._counted(loop, parts, period), added
-        return self._split(loop, parts, period), added
+        return self._split(loop, place.ranges, parts, period), added
 
-    def _split(self, loop: ir.For, parts: "_Parts", period: int) -> ir.Block:
+    def _split(self, loop: ir.For, ranges: Ranges, parts: "_Parts", period: int) -> ir.Block:
         body = renamed(loop.body, parts.of)
         if period == 1 and loop.kind is LoopKind.SERIAL:
             return *parts.before, replace(loop, body=(*parts.begin, *body, *parts.add())), *parts.after
         number = ir.Var(self._names.fresh(f"{loop.name}_stretch"))
         trips = linear.sub(build.op("max", loop.start, loop.stop), loop.start)
-        start = linear.add(loop.start, linear.mul(number, period))
+        start, count = linear.add(loop.start, linear.mul(number, period)), linear.ceil_div(trips, period)
         is_even = isinstance(trips, ir.Const) and trips.value % period == 0
         stop = linear.add(start, period) if is_even else build.op("min", linear.add(start, period), loop.stop)
+        if ranges.overflows(ir.Op("add", (loop.stop, ir.Const(period)), INT64)) or not ranges.can_count(loop):
+            # Bounds from data may lie near the ends of int64. A longer loop than this would never finish.
+            longest = ir.Const(_ENDLESS)
+            is_endless = build.op("or", build.op("lt", trips, build.ZERO), build.op("gt", trips, longest))
+            trips = build.select(is_endless, longest, trips)
+            count = linear.ceil_div(trips, period)
+            stop = linear.add(start, build.op("min", ir.Const(period), linear.sub(trips, linear.mul(number, period))))
         body = *parts.begin, replace(loop, start=start, stop=stop, body=body), *parts.add()
-        stretches = ir.For(number, build.ZERO, linear.ceil_div(trips, period), body, span=loop.span)
+        stretches = ir.For(number, build.ZERO, count, body, span=loop.span)
         return *parts.before, stretches, *parts.after
 
     def _counted(self, loop: Loop, parts: "_Parts", period: int) -> ir.Block:
