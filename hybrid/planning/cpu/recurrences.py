@@ -71,6 +71,9 @@ class Scans:
 
     def _row_by_row(self, loops: list[ir.For], threads: bool) -> None:
         schedule, (*outer, chain) = self._schedule, (loop.name for loop in loops)
+        rows = self._costs.trips(*(loop for loop in loops if not schedule.is_ordered(loop)))
+        if rows >= _JAMMED_ROWS * (self._costs.target.threads if threads else 1):
+            give_up("its rows are a better vector axis")
         sharing = share_out(schedule, self._costs, outer) if threads else Sharing(outer)
         plan_scan(schedule, self._costs, self._plan_any, chain, threads and not sharing.shared)
         for name in sharing.unplanned:

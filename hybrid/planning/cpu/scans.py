@@ -19,6 +19,7 @@ from hybrid.transforms.rewrites.scans import Carry, Isolate, SplitScan
 _FLOAT_DELAY = 2  # cycles that a float's operator keeps the next one waiting, beyond its own
 _LEVEL = 2  # cycles for each level of a tree in one register
 _TESTED = 3  # and to test its floats and carry them on
+_BY_LANE = 7  # cycles to take the operands out of a lane, and put the result back
 _STALLS = 1.3  # a tree is deep, and the processor cannot overlap as many as it can of other work
 _LEAST_GAIN = 1.2
 _FEWEST_VECTORS = 4  # in a loop, whose last few iterations run one by one
@@ -93,7 +94,7 @@ def _linking(costs: CpuCosts, loop: ir.For, scans: list[Scan]) -> float:
     trees = sum(scan.link.op != DELAY for scan in scans if scan.link and scan.link.term) + 2 * _trees_of_scales(
         loop, scans
     )
-    in_order = sum(_latency(scan) for scan in scans if not scan.link)
+    in_order = sum(max(_latency(scan), _BY_LANE) for scan in scans if not scan.link)
     lanes = costs.lanes(loop.body, _varying(loop, scans))
     tests = _TESTED * sum(scan.state.dtype.is_float for scan in scans)
     return (_LEVEL * math.log2(lanes) * trees + tests) / lanes + in_order
