@@ -21,6 +21,7 @@ from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, run_passes
 from hybrid.transforms.rewrites import NonTemporal, Prefetch
 from tests.codegen.test_vector_code import check, ramp
 from tests.planning.test_planner import AVX512, blank, whole_numbers
+from tests.support.agreement import function_text
 from tests.support.scheduling import prepared
 from tests.support.stages import TINY, canonical, run_planned, run_scheduled, translated
 
@@ -256,3 +257,9 @@ def test_an_ordered_loop_gets_vectors_for_the_work_that_does_not_wait(function):
     [found] = run_scheduled(schedule.program, x)
     function(x)
     assert_array_equal(found, x)
+
+
+def test_a_table_of_sines_may_be_larger_than_the_second_cache():
+    source = function_text("for n, t, k in grid(x.shape): x[n, t, k] *= math.sin(t * k)")
+    program = plan(canonical(source, blank(16, 4096, 64)), AVX512).program
+    assert [buffer.shape for buffer in allocated(program.body) if buffer.shape] == [(ir.Const(4096), ir.Const(64))]

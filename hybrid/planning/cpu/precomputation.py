@@ -125,7 +125,9 @@ def _shape(
         own = [axis for axis in axes if axis in loops[at:]]
         reuse = costs.trips(*(loop for loop in around[at:] if loop not in axes))
         is_steady = not (touched(values) - ignored) & traversal.unstable((root,))
-        fits = costs.trips(*own) * values[0].dtype.size <= costs.target.l2_bytes // 4
+        fits = (
+            costs.trips(*own) * values[0].dtype.size <= costs.target.l3_bytes // 4
+        )  # a load is cheaper even from there
         if root not in axes and is_steady and fits and reuse >= _LEAST_REUSE:
             return root, own
     return None
