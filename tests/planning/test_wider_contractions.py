@@ -23,7 +23,7 @@ from hybrid.transforms.rewrites.dot_products import PairTerms
 from hybrid.transforms.rewrites.sorting import Sort
 from tests.planning.test_planner import AVX512, blank, marked, register_tiles, steps, whole_numbers
 from tests.support.scheduling import by_interpreter, prepared, with_threads_backwards
-from tests.support.stages import TINY, canonical, run_planned, translated
+from tests.support.stages import TINY, canonical, run_planned, run_scheduled, translated
 
 
 def layer(x, w, bias):
@@ -182,3 +182,26 @@ def test_other_processors_get_their_dot_products(name, triple, feature, instruct
     builder.ret(CpuEmitter(builder, frozenset({feature})).dot_product(name, *function.args))
     machine = binding.Target.from_triple(f"{triple}-linux-gnu").create_target_machine(features=f"+{feature}")
     assert instruction in machine.emit_assembly(binding.parse_assembly(str(module))).split()
+
+
+def experts_with_some_biases(x, w, bias, chosen, keep):
+    y = np.zeros((x.shape[0], w.shape[2]), x.dtype)
+    for n in range(x.shape[0]):
+        for o in range(w.shape[2]):
+            total = np.float32(0)
+            for k in range(x.shape[1]):
+                total += x[n, k] * w[chosen[n], k, o]
+            if keep[n]:
+                total += bias[chosen[n], o]
+            y[n, o] = total
+    return y
+
+
+def test_a_sort_keeps_the_check_of_a_lookup_that_only_some_rows_make():
+    chosen = np.arange(40, dtype="uint8") % 3
+    arrays = [whole_numbers(40, 16), whole_numbers(3, 16, 16), whole_numbers(2, 16), chosen, chosen < 2]
+    program = canonical(experts_with_some_biases, *arrays)
+    grouped = Sort("n", 1, "w", 0, 8, "rows").apply(program)
+    assert_array_equal(by_interpreter(grouped, arrays)[0], experts_with_some_biases(*arrays))
+    with pytest.raises(IndexError, match="bias"):
+        run_scheduled(grouped, *arrays[:-1], chosen < 3)

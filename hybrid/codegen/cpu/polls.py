@@ -26,6 +26,7 @@ from hybrid.ir.traversal import Access, accesses, blocks, jumps, may_fault, oper
 _BUDGET = 2**20
 _LONG = 2**24
 _UNKNOWN_TRIPS = 256  # what to charge for a loop that neither polls nor shows its length
+_UNKNOWN_STEPS = 4096  # and for a search, which may cross a whole tensor
 _LEFT = "budget left"  # the space keeps it apart from every name in the program
 
 
@@ -61,7 +62,7 @@ def _statement(stmt: ir.Stmt, ranges: Ranges, sharers: float = 1) -> tuple[ir.St
         charged = _trips_at_run_time(stmt, ranges) or (_UNKNOWN_TRIPS if trips == math.inf else int(trips))
         return replace(stmt, body=body), cost, linear.mul(each, charged)
     if isinstance(stmt, ir.While) and _steps_through_memory(stmt):
-        return replace(stmt, body=body), cost, linear.mul(each, _UNKNOWN_TRIPS)
+        return replace(stmt, body=body), cost, linear.mul(each, _UNKNOWN_STEPS)
     check = (ir.Poll(each),)
     polled = check + body if any(isinstance(jump, ir.Continue) for jump in jumps(body)) else body + check
     # A task has a budget of its own, which tells the function that launches it nothing.

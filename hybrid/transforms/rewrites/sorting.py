@@ -77,14 +77,16 @@ class Sort(Step):
             """The remainder changes nothing, and shows analysis that the value is in its range."""
             return linear.add(start, build.op("mod", linear.sub(ir.Load(tables[value], (block, row)), start), length))
 
+        def index_for(at: ir.Expr, length: ir.Expr) -> ir.Expr:
+            """An index keeps any check that the sort has not made."""
+            if at in (key, _unchecked(key)) or (at in lookups and _unchecked(at) == _unchecked(key)):
+                return group
+            return looked_up(at, build.ZERO, length) if at in lookups else at
+
         def from_tables(node: ir.Expr | ir.Stmt) -> ir.Expr | ir.Stmt:
             if not isinstance(node, Access) or isinstance(node, ir.Window):
                 return node
-            indices = (
-                group if _unchecked(at) == _unchecked(key) else looked_up(at, build.ZERO, n) if at in lookups else at
-                for at, n in zip(node.indices, node.buffer.shape, strict=True)
-            )
-            return replace(node, indices=tuple(indices))
+            return replace(node, indices=tuple(map(index_for, node.indices, node.buffer.shape)))
 
         counters = {each.var: looked_up(each.var, each.start, linear.extent(each)) for each in loops}
         body = substitute(transform(body, from_tables), counters)
