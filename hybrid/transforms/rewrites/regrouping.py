@@ -19,7 +19,7 @@ from hybrid.ir.dtypes import BOOL, INT64, DType
 from hybrid.ir.linear import Linear
 from hybrid.ir.printer import show
 from hybrid.ir.rebuilding import clone_loop, map_blocks, map_operands, replace_each, substitute
-from hybrid.ir.traversal import conjuncts, is_arithmetic, jumps, may_fault, touched, variables, vars_of
+from hybrid.ir.traversal import conjuncts, jumps, may_fault, touched, variables, vars_of
 from hybrid.transforms.passes.simplify import simplify_expr
 from hybrid.transforms.rewrites.step import Step, replace_loop
 
@@ -49,20 +49,14 @@ class _Regrouping(Step):
             if isinstance(stmt, ir.For):
                 if jumps(stmt.body):
                     raise self.refusal(f"a break or continue leaves {stmt.name}", stmt)
-                self._require_index(place.within(*path), stmt.start, stmt.stop)
+                self.require_index(place.within(*path), stmt.start, stmt.stop)
         paths = [path for _, path in leaves((nest,))]
         if len(paths) != len(self.keys) or any(key.dtype is not dtype for key in self.keys):
             raise self.refusal(f"it has {len(paths)} statements, and each needs a key of type {dtype.value}", nest)
         for key, path in zip(self.keys, paths, strict=True):
-            self._require_index(place.within(*path), key)
+            self.require_index(place.within(*path), key)
         for buffer, _ in torn_buffers(nest, self.keys):
             raise self.refusal(f"several groups use {buffer.name}, which belongs to one iteration", nest)
-
-    def _require_index(self, place: Place, *exprs: ir.Expr) -> None:
-        for expr in exprs:
-            is_known = variables(expr) <= {*place.ranges.intervals, *place.program.scalars} and is_arithmetic(expr)
-            if not is_known or place.ranges.may_wrap(expr) or max(map(abs, place.ranges.interval(expr))) > 2**56:
-                raise self.refusal(f"{show(expr)} is not made of sizes and loop variables, or is too large")
 
     def _require_order(self, nest: ir.For, place: Place, ranks: Sequence[ir.Expr]) -> None:
         if buffer := overtaken(place, nest, list(zip(leaves((nest,)), ranks, strict=True))):
@@ -106,7 +100,7 @@ class Group(_Regrouping):
     def rewrite(self, program: ir.Program, nest: ir.For, place: Place) -> ir.Program:
         self._require_keys(nest, place, INT64)
         self.require_new(program, self.outer)
-        self._require_index(place, self.start, self.stop)
+        self.require_index(place, self.start, self.stop)
         if not 0 < self.size <= LARGEST_SIZE:
             raise self.refusal(f"the size must be positive, and at most {LARGEST_SIZE}", nest)
         for (_, path), key in zip(leaves((nest,)), self.keys, strict=True):

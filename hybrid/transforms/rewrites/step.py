@@ -14,8 +14,9 @@ from hybrid.analysis.ranges import LARGEST_TENSOR
 from hybrid.errors import ScheduleError
 from hybrid.ir import build, linear
 from hybrid.ir.nodes import Allocate, Block, Buffer, Expr, For, LoopKind, Program, Stmt
+from hybrid.ir.printer import show
 from hybrid.ir.rebuilding import Names, map_blocks
-from hybrid.ir.traversal import calls_out, jumps, loops_in
+from hybrid.ir.traversal import calls_out, is_arithmetic, jumps, loops_in, variables
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,13 @@ class Step(ABC):
         ranges = place.ranges
         if not ranges.can_count(loop) or any(ranges.may_wrap(each) and ranges.overflows(each) for each in derived):
             raise self.refusal(f"the number of iterations of {loop.name} may not fit in 64 bits", loop)
+
+    def require_index(self, place: Place, *exprs: Expr) -> None:
+        """Each has one value at this place, and leaves room for a few of them to be added."""
+        for expr in exprs:
+            is_known = variables(expr) <= {*place.ranges.intervals, *place.program.scalars} and is_arithmetic(expr)
+            if not is_known or place.ranges.may_wrap(expr) or max(map(abs, place.ranges.interval(expr))) > 2**56:
+                raise self.refusal(f"{show(expr)} is not made of sizes and loop variables, or is too large")
 
     def require_written(self, rewritten: Program, readers: Sequence[Stmt], loop: For) -> None:
         """For statements that may read more elements than the loop did."""

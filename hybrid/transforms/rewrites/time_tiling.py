@@ -13,11 +13,10 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
 from hybrid.ir.rebuilding import Names, clone, map_blocks, renamed, substitute
-from hybrid.ir.traversal import is_arithmetic, jumps, results_of, statements, variables
+from hybrid.ir.traversal import jumps, results_of, statements, variables
 from hybrid.transforms.rewrites.step import Step, replace_loop
 
 _LATEST = 2**16  # every phase up to the latest time is gone through, however few steps there really are
-_LARGEST = 2**48  # so that no bound overflows
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class TileInTime(Step):
             raise self.refusal("its tiles are empty or too large, or it has too many steps", loop)
         for (sweep, _), row in zip(sweeps, skew.rows, strict=True):
             self._require_row(place.within(loop), sweep, row)
-        self._require_small(place, loop.start)
+        self.require_index(place, loop.start)
         times = [linear.add(linear.mul(linear.sub(loop.var, loop.start), skew.period), lag) for lag in skew.lags]
         tensors = _own_tensors(loop.body, sweeps)
         self._require_order(
@@ -67,7 +66,7 @@ class TileInTime(Step):
         sites = [(row, (loop, *_rows_loop(sweep, row))) for (sweep, _), row in zip(sweeps, skew.rows, strict=True)]
         if not (reach := tightest_range(place, sites)):
             raise self.refusal("its rows have no known limits", loop)
-        self._require_small(place, *reach)
+        self.require_index(place, *reach)
 
         phase, tile, wave = map(ir.Var, (self.phase, self.tile, self.wave))
         corner = linear.add(reach[0], linear.mul(tile, height), linear.mul(wave, self.strip))
@@ -85,20 +84,14 @@ class TileInTime(Step):
         nest = build.nest((phase, tile, wave), counts, body, loop.span)
         return replace_loop(program, self.loop, *tensors, *nest, *(_clock(loop, sweeps, names) if clock else ()))
 
-    def _require_small(self, place: Place, *exprs: ir.Expr) -> None:
-        for expr in exprs:
-            is_known = variables(expr) <= {*place.ranges.intervals, *place.program.scalars} and is_arithmetic(expr)
-            if not is_known or place.ranges.may_wrap(expr) or max(map(abs, place.ranges.interval(expr))) > _LARGEST:
-                raise self.refusal("a bound or a row is not made of sizes and loop variables, or is too large")
-
     def _require_row(self, place: Place, sweep: ir.Stmt, row: ir.Expr) -> None:
         if row.dtype is not INT64 or not steps_by_rows(sweep, row):
             raise self.refusal("a sweep neither keeps to one row nor goes from each to the next")
         for rows in _rows_loop(sweep, row):
-            self._require_small(place, rows.start, rows.stop)
+            self.require_index(place, rows.start, rows.stop)
             if jumps(rows.body):
                 raise self.refusal(f"a break or continue leaves {rows.name}", rows)
-        self._require_small(place.within(*_rows_loop(sweep, row)), row)
+        self.require_index(place.within(*_rows_loop(sweep, row)), row)
 
     def _require_order(self, place: Place, loop: ir.For, sweeps: list[Sweep], times: list[ir.Expr]) -> None:
         """Where no dependence runs against either diagonal, any tiling by the two is legal."""
