@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from itertools import product
 
+from hybrid.analysis.places import Path, nested_blocks
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import linear, traversal
 from hybrid.ir import nodes as ir
@@ -13,6 +14,7 @@ from hybrid.ir.traversal import may_fault, touched, variables
 
 Values = Mapping[str, Number]  # of a call's sizes and scalars
 
+_Site = tuple[int | str, ...]
 _UNLIMITED = 2**30
 _MOST_SAMPLES = 16  # of an induction variable on which an inner loop's length depends
 
@@ -21,44 +23,52 @@ class Frequencies:
     """Both arms of a branch on data are counted, and a loop whose length has no known limit runs `open_trips` times."""
 
     def __init__(self, block: ir.Block, values: Values, samples: int = 2048, open_trips: int = 1) -> None:
-        self._runs: dict[int, float] = defaultdict(float)  # by statement; `~id` counts a loop's iterations
+        self._runs: dict[_Site, float] = defaultdict(float)
+        self._entries, self._iterations = defaultdict[str, float](float), defaultdict[str, float](float)  # by loop
         self._open_trips = open_trips
         self.is_most = False  # whether a branch may skip some of it
         self.open_loop: ir.Stmt | None = None  # the first whose length depends on the data
-        self._count(block, values, 1, samples)
+        self._count(block, (), values, 1, samples)
 
-    def runs(self, stmt: ir.Stmt) -> float:
-        return self._runs[id(stmt)]
+    def runs(self, stmt: ir.Stmt, path: Path) -> float:
+        return self._runs[_site(stmt, path)]
 
     def trips(self, loop: ir.For) -> float:
         """The mean."""
-        return self._runs[~id(loop)] / (self.runs(loop) or 1)
+        return self._iterations[loop.name] / (self._entries[loop.name] or 1)
 
-    def _count(self, block: ir.Block, values: Values, times: float, samples: int) -> None:
+    def _count(self, block: ir.Block, path: Path, values: Values, times: float, samples: int) -> None:
         for stmt in block:
-            self._runs[id(stmt)] += times
-            inner, each = traversal.blocks(stmt), times
+            self._runs[_site(stmt, path)] += times
+            inner, each = nested_blocks(stmt), times
             if isinstance(stmt, ir.For):
+                self._entries[stmt.name] += times
                 start, stop = known(stmt.start, values), known(stmt.stop, values)
                 if start is not None and stop is not None:
-                    self._runs[~id(stmt)] += times * max(stop - start, 0)
+                    self._iterations[stmt.name] += times * max(stop - start, 0)
                     picks = _picks(stmt, range(start, stop), samples)
                     for pick in picks:
                         share = times * (stop - start) / len(picks)
-                        self._count(stmt.body, {**values, **pick}, share, samples // len(picks))
+                        self._count(stmt.body, (*path, stmt), {**values, **pick}, share, samples // len(picks))
                     continue
                 most = most_trips(stmt, _exactly(values))
                 self.is_most, self.open_loop = True, self.open_loop or (None if most else stmt)
                 each *= most or self._open_trips
-                self._runs[~id(stmt)] += each
+                self._iterations[stmt.name] += each
             elif isinstance(stmt, ir.While):
                 self.open_loop, each = self.open_loop or stmt, each * self._open_trips
             elif isinstance(stmt, ir.If) and (holds := known(stmt.condition, values)) is not None:
-                inner = [stmt.then if holds else stmt.otherwise]
+                inner = [inner[not holds]]
             elif isinstance(stmt, ir.If):
                 self.is_most = True
-            for nested in inner:
-                self._count(nested, values, each, samples)
+            for nested, frame in inner:
+                self._count(nested, (*path, frame), values, each, samples)
+
+
+def _site(stmt: ir.Stmt, path: Path) -> _Site:
+    """Two versions of a loop may share a statement, so its identity alone does not say where it stands."""
+    known_frames = (frame for frame in path if isinstance(frame, ir.For) or frame.condition)
+    return id(stmt), *(frame.name if isinstance(frame, ir.For) else frame.holds for frame in known_frames)
 
 
 def known(expr: ir.Expr, values: Values) -> int | None:

@@ -32,16 +32,16 @@ def work_of(program: ir.Program, block: ir.Block, values: Values) -> Work:
     work = Work(is_most=counts.is_most, open_loop=counts.open_loop)
     elements: dict[tuple[bool, ir.Buffer, tuple[ir.Expr, ...]], float] = {}
     for stmt, path in statement_paths(block):
-        if not counts.runs(stmt):
+        if not counts.runs(stmt, path):
             continue
         for operator in data_operators(stmt):
-            work.operations[operator] += round(counts.runs(stmt))
+            work.operations[operator] += round(counts.runs(stmt, path))
         choices = (node for node, _ in operand_paths(stmt) if isinstance(node, ir.Select))
         work.is_most |= any(list(data_operators(arm)) for each in choices for arm in (each.then, each.otherwise))
         for access in (stmt, *(node for node, _ in operand_paths(stmt))):
             if isinstance(access, Access) and not ir.in_register(program, access.buffer):
                 repeats = (counts.trips(loop) for loop in loops_on(path) if _repeats(access, loop))
-                reached = math.inf if isinstance(access, ir.Window) else counts.runs(stmt) / math.prod(repeats)
+                reached = math.inf if isinstance(access, ir.Window) else counts.runs(stmt, path) / math.prod(repeats)
                 key = isinstance(access, ir.Store | ir.Update), access.buffer, access.indices
                 elements[key] = max(elements.get(key, 0), reached)
                 if isinstance(access, ir.Update):

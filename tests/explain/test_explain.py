@@ -304,3 +304,12 @@ def test_a_return_in_a_loop_leaves_no_check():
 def test_a_graph_does_not_quote_our_operators_lines():
     report = hybrid.jit(lambda x, i: x[i] * 2).explain(hybrid.Tensor(np.ones((2, 2))), hybrid.Tensor([1]))
     assert "\n  an operator is checked as it runs, and may raise IndexError" in report
+
+
+def test_a_statement_that_two_versions_of_a_loop_share_is_counted_once():
+    def versioned(a, c, steps):
+        for t in range(steps):
+            a[t] = t
+            c[0] = c[1] * c[0] + 1
+
+    assert "28 operations" in str(hybrid.kernel(versioned).explain(np.zeros(100), np.zeros(3), 14))

@@ -42,7 +42,7 @@ class Estimate:
         for stmt, path in statement_paths(block):
             loops = [*loops_on(path), stmt] if isinstance(stmt, ir.For) else loops_on(path)
             if loops and loops[0].name not in others and id(stmt) not in seldom:
-                total += counts.runs(stmt) * self._each_run(stmt, loops_on(path), counts)
+                total += counts.runs(stmt, path) * self._each_run(stmt, loops_on(path), counts)
         return total
 
     def _each_run(self, stmt: ir.Stmt, loops: list[ir.For], counts: Frequencies) -> float:
