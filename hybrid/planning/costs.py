@@ -9,6 +9,7 @@ from hybrid.analysis.lockstep import SHUFFLED_STRIDE, Varying, has_exits, varyin
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import linear, traversal
 from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import INT64
 from hybrid.ir.nodes import LoopKind, in_register
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.rebuilding import substitute
@@ -160,7 +161,9 @@ class Costs(Generic[T]):
             stride = None if varying.affects_by_data(node.indices) else self.stride(node, varying.var)
         is_load = isinstance(node, ir.Load)
         if stride is None:
-            return 2 * sum(self.own(index, varying, lanes) for index in node.indices) + lanes * (1 if is_load else 2)
+            registers = max(2, lanes * INT64.size // self.target.vector_bytes)  # that a vector of indices takes
+            indexing = registers * sum(self.own(index, varying, lanes) for index in node.indices)
+            return indexing + lanes * (1 if is_load else 2)
         if is_load:
             return max(1, abs(stride)) ** 1.5 / 2 if abs(stride) <= SHUFFLED_STRIDE else lanes
         if isinstance(node, ir.Store) and 1 < stride <= SHUFFLED_STRIDE:

@@ -16,6 +16,7 @@ from hybrid.errors import ScheduleError
 from hybrid.ir.dtypes import INT32, DType
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.operators import OPERATORS
+from hybrid.ir.traversal import allocated
 from hybrid.planning.cpu.planner import plan
 from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, run_passes
 from hybrid.transforms.rewrites import Pack, Prefetch
@@ -23,7 +24,7 @@ from hybrid.transforms.rewrites.dot_products import PairTerms
 from hybrid.transforms.rewrites.sorting import Sort
 from tests.planning.test_planner import AVX512, blank, marked, register_tiles, steps, whole_numbers
 from tests.support.scheduling import by_interpreter, prepared, with_threads_backwards
-from tests.support.stages import TINY, canonical, run_planned, run_scheduled, translated
+from tests.support.stages import TINY, canonical, interpreted, run_planned, run_scheduled, translated
 
 
 def layer(x, w, bias):
@@ -205,3 +206,15 @@ def test_a_sort_keeps_the_check_of_a_lookup_that_only_some_rows_make():
     assert_array_equal(by_interpreter(grouped, arrays)[0], experts_with_some_biases(*arrays))
     with pytest.raises(IndexError, match="bias"):
         run_scheduled(grouped, *arrays[:-1], chosen < 3)
+
+
+@pytest.mark.parametrize(("rows", "is_free"), [("i + 1 :", True), (": i", False)])
+def test_a_product_that_overwrites_its_operand_is_stored_afterwards_only_if_no_row_reads_an_earlier(rows, is_free):
+    body = f"b[i, j] += np.dot(a[{rows}, i], b[{rows}, j])"
+    source = f"def f(a, b):\n    for i in range(len(b)):\n        for j in range(b.shape[1]): {body}"
+    program = plan(canonical(source, blank(300, 300), blank(300, 250)), AVX512).program
+    assert is_free == any(buffer.shape == program.inputs[1].shape for buffer in allocated(program.body))
+    assert register_tiles(source, blank(300, 300), blank(300, 250))
+    arrays = [whole_numbers(11, 11).astype("int32"), whole_numbers(11, 19).astype("int32")]
+    program = translated(source, *arrays)
+    assert_array_equal(run_planned(program, TINY, *arrays)[1], interpreted(program, *arrays)[1])

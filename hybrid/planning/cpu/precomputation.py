@@ -10,7 +10,7 @@ from itertools import combinations, product
 
 from hybrid.analysis.contractions import costly_parts, free_loops, has_contraction, is_contraction
 from hybrid.analysis.lockstep import varying_in
-from hybrid.analysis.places import Path, access_paths, loops_on, node_paths, statement_paths
+from hybrid.analysis.places import Path, access_paths, band, loops_on, node_paths, statement_paths
 from hybrid.ir import linear, traversal
 from hybrid.ir import nodes as ir
 from hybrid.ir.operators import COSTLY, OPERATORS
@@ -27,7 +27,7 @@ from hybrid.ir.traversal import (
     written,
 )
 from hybrid.planning.costs import CpuCosts
-from hybrid.planning.schedule import Schedule, give_up, is_scheduled, outermost_loops
+from hybrid.planning.schedule import Schedule, give_up, has_loops, is_scheduled, outermost_loops
 from hybrid.transforms.rewrites import Pack, Shift, Stage, Substitute
 from hybrid.transforms.rewrites.staging import work_for
 
@@ -173,15 +173,26 @@ def _ends_at_one_place(inner: ir.For, row: ir.For, by: ir.Expr) -> bool:
 
 
 def _take_out(schedule: Schedule, costs: CpuCosts, loops: list[ir.For], update: ir.Update) -> None:
-    """Gives a product a perfect nest of its free loops, if its results take no more room than the nest's tensors."""
+    """Gives a product a perfect nest of its free loops, if its results take no more room than the nest's tensors.
+
+    That also frees one that overwrites its operand, if no row reads what an earlier one stored.
+    """
     nest = schedule.loop(loops[0].name)
-    if not (has_contraction(nest) and schedule.is_parallel(nest)):
+    if not has_contraction(nest):
         give_up("it is no contraction")
     private = allocated(nest.body)
     room = max(_MOST_BYTES, sum(map(costs.bytes, touched(nest) - private)))
     if costs.trips(nest) * max(map(costs.bytes, private), default=0) <= room:
         last = free_loops(update, tuple(loops))[-1]
-        schedule.perfect([loop.name for loop in loops[: loops.index(last) + 1]])
+        nest = schedule.loop(schedule.perfect([loop.name for loop in loops[: loops.index(last) + 1]])[0])
+        if not schedule.is_parallel(nest):
+            nest = schedule.loop(schedule.distribute_nest([each.name for each in band(nest)], _after_a_loop)[0])
+    if not (schedule.is_parallel(nest) and has_contraction(nest)):
+        give_up("its rows wait for one another")
+
+
+def _after_a_loop(before: ir.Stmt, _: ir.Stmt) -> bool:
+    return has_loops(before)
 
 
 def _around_operand(costs: CpuCosts, update: ir.Update, loops: list[ir.For]) -> list[str]:
