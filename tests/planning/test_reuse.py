@@ -121,3 +121,10 @@ def test_rows_and_columns_of_a_large_tensor_are_reduced_in_one_pass(function):
         run_planned(canonical(function, *arrays), TINY, *arrays), (*function(*arrays), *arrays), strict=True
     ):
         assert_array_equal(found, wanted)
+
+
+def test_steps_that_sweep_a_small_corner_are_not_tiled():
+    source = (
+        "def f(a):\n    for k in range(15):\n        for i in range(k + 1, 16): a[i, :32] -= a[i, 40 + k] * a[k, :32]"
+    )
+    assert not tilings(plan(canonical(source, blank(2000, 2000)), AVX512))

@@ -36,6 +36,8 @@ def plan_time_steps(schedule: Schedule, costs: CpuCosts, plan_any: PlanNest, nam
     loop = schedule.loop(name)
     period = (_skew(schedule, loop) or give_up("it does not step through time")).period
     rows = max(costs.typical(grid.shape[axis]) for grid, axis in row_axes(sweeps_of(loop) or []).items())
+    if 2 * max(map(costs.trips, schedule.nests_in(name))) < rows:
+        give_up("it sweeps only a corner of its grid")
     size, cycles, machine = _bytes_in_a_step(costs, loop), costs.best(loop.body), costs.target
     is_shared = threads and costs.trips(*batch) < machine.threads and pays(costs, cycles * _USEFUL_STEPS)
     workers = machine.threads if is_shared else 1

@@ -75,6 +75,7 @@ def inner_products(
     load_cycles = dict.fromkeys(loads, _LOAD)
     load_cycles |= {each: _LOAD_FROM_L2 for each in shared if each in loads and rereads > costs.target.l1_bytes}
     broadcast = {each for node in nodes - loads for each in value_operands(node) if each not in nodes}
+    finishing = sum(costs.own(stmt) for stmt in free[-1].body if not loops_in((stmt,)))  # one result at a time
     spare = costs.target.vector_registers - 1 - bool(work)
 
     def tiles() -> Iterator[InnerProducts]:
@@ -97,7 +98,7 @@ def inner_products(
             step = max(vectors * max(own / 2, each / 3, loading), LATENCY) + vectors * loading / 4
             passes = 1 if _goes_outside(costs, reduction, width) else costs.trips(*reduction[:-1])
             steps = costs.trips(*reduction[:-1]) * math.ceil(costs.trips(terms) / width)
-            cycles = steps * step / results + _ACROSS_LANES * len(updates) * passes
+            cycles = steps * step / results + _ACROSS_LANES * len(updates) * passes + finishing
             yield InnerProducts(free, reduction, tile, width, packed, costs.trips(*free) * cycles)
 
     ranked = {f"{[size for _, size in each.sides]} by {each.width}": each for each in sorted(tiles(), key=_cycles)}
