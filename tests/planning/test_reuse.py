@@ -12,7 +12,7 @@ from hybrid.analysis.stencils import Skew
 from hybrid.errors import ScheduleError
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import loops_in, touched
+from hybrid.ir.traversal import find, loops_in, touched
 from hybrid.planning.cpu.planner import plan
 from hybrid.planning.schedule import outermost_loops
 from hybrid.transforms.rewrites.time_tiling import TileInTime
@@ -128,3 +128,10 @@ def test_steps_that_sweep_a_small_corner_are_not_tiled():
         "def f(a):\n    for k in range(15):\n        for i in range(k + 1, 16): a[i, :32] -= a[i, 40 + k] * a[k, :32]"
     )
     assert not tilings(plan(canonical(source, blank(2000, 2000)), AVX512))
+
+
+@pytest.mark.parametrize(("heavy", "kind"), [("np.exp(old) / (1 + old)", LoopKind.PARALLEL), ("old", LoopKind.SERIAL)])
+def test_a_light_copy_goes_to_the_threads_that_use_its_data(heavy, kind):
+    source = f"def f(p):\n    while p[0, 0] < 9:\n        old = p + 1\n        p[::-1] = {heavy} + old[::-1]"
+    [loop] = find(plan(canonical(source, blank(150, 200)), AVX512).program.body, ir.While)
+    assert outermost_loops(loop.body)[0].kind is kind

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_below
-from hybrid.ir.traversal import variables
+from hybrid.ir.traversal import touched, variables
 from hybrid.planning.costs import CpuCosts, share_of
-from hybrid.planning.schedule import Schedule
+from hybrid.planning.schedule import Schedule, outermost_loops
 from hybrid.planning.targets import PAGE
 
 TASKS_PER_THREAD = 8  # enough that a slow core delays the rest by little
+_LIGHTER = 4  # times, that a nest may be than pays for threads, and still go where its data is
 _SMALL_SHARE = 1 / 16  # of the work, that partial results may add
 _FAIR_SHARE = 1 / 4  # and that they may add to give every thread one
 
@@ -44,6 +45,8 @@ def share_out(schedule: Schedule, costs: CpuCosts, names: list[str], axis: str |
     """Threads take the outermost independent loops; failing that, parts of a reduction, or a loop from further in."""
     for depth, name in enumerate(names):
         cycles = costs.best((schedule.loop(name),))
+        if not depth and _follows_its_data(schedule, costs, name, cycles):
+            cycles = costs.target.launch_cycles
         if not pays(costs, cycles):
             break
         for rule in (_leading_loops, _partial_results, _hoisted_loop):
@@ -54,6 +57,16 @@ def share_out(schedule: Schedule, costs: CpuCosts, names: list[str], axis: str |
         if name == axis:
             break
     return Sharing(names)
+
+
+def _follows_its_data(schedule: Schedule, costs: CpuCosts, name: str, cycles: float) -> bool:
+    """Whether a light nest shares tensors with a neighbour on threads. Alone, it would drag them from core to core."""
+    loop, place = schedule.find(name)
+    if not place.path or pays(costs, cycles) or not pays(costs, _LIGHTER * cycles):
+        return False
+    tensors = {buffer for buffer in touched(loop) if buffer.shape}
+    neighbours = (each for each in outermost_loops(sum(schedule.neighbours(name), ())) if touched(each) & tensors)
+    return any(pays(costs, costs.best((each,))) and schedule.is_parallel(each) for each in neighbours)
 
 
 def _wanted(costs: CpuCosts) -> int:
