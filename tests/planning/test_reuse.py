@@ -21,7 +21,7 @@ from tests.planning.test_planner import AVX512, blank
 from tests.support.scheduling import by_compiler, by_interpreter, outcome, prepared, with_threads_backwards
 from tests.support.stages import TINY, canonical, run_planned
 
-CASES = int(os.environ.get("HYBRID_FUZZ_CASES", "8"))
+CASES = int(os.environ.get("HYBRID_FUZZ_CASES", "5"))
 SEED = int(os.environ.get("HYBRID_FUZZ_SEED", "0"))
 SMALL_CACHES = replace(TINY, l1_bytes=256, l2_bytes=1024, l3_bytes=4096, threads=2)
 
@@ -72,17 +72,20 @@ def test_time_steps_are_tiled_on_threads_and_keep_their_answer(function):
 
 def test_random_stencils_keep_their_answers_when_planned():
     tiled = 0
-    for number in range(CASES):
+    for number in range(20 * CASES):
         draw = random.Random(f"{SEED} {number}")
         sample = time_steps(draw, rows=draw.randint(50, 70), steps=draw.randint(6, 9))
         program = prepared(sample.source, sample.arrays, strict=False, symbolic=draw.random() < 0.3)
         schedule = plan(program, SMALL_CACHES)
-        tiled += bool(tilings(schedule))
+        if not tilings(schedule):
+            continue
         wanted = outcome(by_interpreter, program, sample.arrays)
         found = outcome(by_interpreter, with_threads_backwards(schedule.program), sample.arrays)
         for got, expected in zip(found, wanted, strict=True):
             assert_array_equal(got, expected, sample.source)
-    assert tiled >= CASES // 4
+        if (tiled := tiled + 1) == CASES:
+            break
+    assert tiled == CASES
 
 
 @pytest.mark.parametrize("around", ["if True:", "for _ in range(2):", "if u[0] > 0:"])
