@@ -119,6 +119,11 @@ def without_buffers(block: ir.Block, buffers: Collection[ir.Buffer]) -> ir.Block
     return tuple(map_blocks(stmt, lambda inner: without_buffers(inner, buffers)) for stmt in kept)
 
 
+def without_checks(expr: ir.Expr) -> ir.Expr:
+    """Its value wherever it does not fault."""
+    return replace_each(expr, ir.Check, lambda check: check.value)
+
+
 def replace_expr(tree: T, old: ir.Expr, new: ir.Expr) -> T:
     read = buffer_names_in(old)
     return transform(

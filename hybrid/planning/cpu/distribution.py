@@ -70,14 +70,14 @@ def _in_strips(schedule: Schedule, costs: CpuCosts, name: str, cycles: float) ->
 def _name_values(schedule: Schedule, costs: CpuCosts, name: str) -> None:
     """New statements go in before the one that they serve, so those that follow it keep their places from the end."""
     loop = schedule.loop(name)
+    state = {dependence.buffer for dependence in schedule.carried(loop)}
     for at, stmt in enumerate(loop.body):
-        for value in dict.fromkeys(_worth_naming(costs, loop, stmt)):
+        for value in dict.fromkeys(_worth_naming(costs, loop, stmt, state)):
             position = at + len(schedule.loop(name).body) - len(loop.body)
             schedule.tries(NameValue(name, position, value, schedule.fresh("part")))
 
 
-def _worth_naming(costs: CpuCosts, loop: ir.For, stmt: ir.Stmt) -> list[ir.Expr]:
-    state = {dependence.buffer for dependence in costs.schedule.carried(loop)}
+def _worth_naming(costs: CpuCosts, loop: ir.For, stmt: ir.Stmt, state: set[ir.Buffer]) -> list[ir.Expr]:
     if not isinstance(stmt, ir.Store | ir.Update) or not touched(stmt.value) & state:
         return []
     scalars: list[ir.Expr] = [load for load in find(stmt.value, ir.Load) if load.buffer in state and not load.indices]

@@ -49,7 +49,8 @@ class Estimate:
         costs, machine = self._costs, self._costs.target
         shared, jammed = ([loop for loop in loops if loop.kind is kind] for kind in (LoopKind.PARALLEL, LoopKind.JAM))
         axis = next((loop for loop in loops if loop.kind is LoopKind.VECTOR), None)
-        varying, lanes = (varying_in(axis), costs.lanes(axis.body, varying_in(axis))) if axis else (None, 1)
+        varying = varying_in(axis) if axis else None
+        lanes = costs.lanes(axis.body, varying) if axis else 1
         if isinstance(stmt, ir.For):
             cycles = self._entering(stmt, loops, counts, registers=max(1, axis.width // lanes) if axis else 1)
         else:

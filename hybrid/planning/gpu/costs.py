@@ -12,7 +12,7 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_below
-from hybrid.ir.rebuilding import replace_each, substitute
+from hybrid.ir.rebuilding import substitute, without_checks
 from hybrid.ir.traversal import Access, allocated, blocks, find, loops_in, touched, variables, written
 from hybrid.planning.costs import Costs
 from hybrid.planning.targets import VECTOR_BYTES, WIDEST_VECTOR, Gpu
@@ -90,7 +90,7 @@ class GpuCosts(Costs[Gpu]):
         """Like `stride`, but through divisions and clamps too, it gives the usual step."""
         if (stride := self.stride(access, loop_var)) is not None or touched(access.indices):
             return stride
-        offset = replace_each(linear.offset(access.buffer, access.indices), ir.Check, lambda check: check.value)
+        offset = without_checks(linear.offset(access.buffer, access.indices))
         start = dict.fromkeys(variables(offset), build.ONE) | self._typical_sizes()
         places = [simplify_expr(substitute(offset, start | {loop_var: ir.Const(n)}), Ranges({}, {})) for n in range(4)]
         known = [int(place.value) for place in places if isinstance(place, ir.Const)]

@@ -9,7 +9,7 @@ from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
-from hybrid.ir.rebuilding import Names, clone, replace_each, replace_expr, substitute, transform
+from hybrid.ir.rebuilding import Names, clone, replace_expr, substitute, transform, without_checks
 from hybrid.ir.traversal import Access, bounds_of, is_arithmetic, loops_in, touched, unstable, variables, vars_of
 from hybrid.transforms.rewrites.step import Step, replace_loop
 
@@ -79,7 +79,7 @@ class Sort(Step):
 
         def index_for(at: ir.Expr, length: ir.Expr) -> ir.Expr:
             """An index keeps any check that the sort has not made."""
-            if at in (key, _unchecked(key)) or (at in lookups and _unchecked(at) == _unchecked(key)):
+            if at in (key, without_checks(key)) or (at in lookups and without_checks(at) == without_checks(key)):
                 return group
             return looked_up(at, build.ZERO, length) if at in lookups else at
 
@@ -122,10 +122,6 @@ def without_named_indices(nest: ir.For, body: ir.Block) -> tuple[list[ir.Expr], 
                 named.append(value)
                 body = replace_expr(rest, ir.Load(scalar), value)
     return named, body
-
-
-def _unchecked(index: ir.Expr) -> ir.Expr:
-    return replace_each(index, ir.Check, lambda check: check.value)
 
 
 def _with_test(loops: list[ir.For]) -> tuple[list[ir.For | Guard], ir.Block]:

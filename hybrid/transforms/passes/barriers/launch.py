@@ -13,7 +13,7 @@ from hybrid.analysis.regions import as_map
 from hybrid.errors import CompileError
 from hybrid.ir import build, linear, traversal
 from hybrid.ir import nodes as ir
-from hybrid.ir.rebuilding import Names, map_blocks, redirect, replace_each, substitute, transform
+from hybrid.ir.rebuilding import Names, map_blocks, redirect, substitute, transform, without_checks
 from hybrid.ir.traversal import Access, blocks
 from hybrid.transforms.passes.scalars import inline_definitions, without_unread
 
@@ -91,7 +91,7 @@ def _inline_indices(nest: ir.For) -> ir.For:
         return load.buffer not in changing and build.all_of(tests) == build.TRUE
 
     def formula(store: ir.Store, _: object) -> ir.Expr | None:
-        value = replace_each(store.value, ir.Check, lambda check: check.value)  # the store stays to make its checks
+        value = without_checks(store.value)  # the store stays to make its checks
         is_small = traversal.node_count(value) <= _LARGEST_INLINED
         return (
             value
