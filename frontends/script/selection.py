@@ -74,7 +74,7 @@ def _as_key(context: Context, key: Value | slice) -> Value | slice:
         return key.value
     if isinstance(key, Growing):
         key = lists.as_array(context, key, INT64)
-    if isinstance(key, View) and len(key.shape) > 1:
+    if isinstance(key, View):
         empty_lists.require_items(context, key)
     return tensors.from_items(context, key, None if key else INT64) if isinstance(key, tuple | Counted) else key
 

@@ -241,3 +241,17 @@ def test_an_empty_list_raises_where_its_dtype_or_rank_would_show(body):
     check(FOUND + body, n=0)
     with pytest.raises(ValueError, match="this list is empty"):
         run_ir(kernel_of(FOUND + body), *(ARGUMENTS | {"n": 9}).values())
+
+
+def test_an_array_of_an_empty_list_is_no_index_though_the_list_itself_is():
+    def by_array(x, keep):
+        return x[np.array([i for i in range(len(keep)) if keep[i]])]
+
+    def by_list(x, keep):
+        return x[[i for i in range(len(keep)) if keep[i]]]
+
+    x, some, none = np.arange(3.0), np.array([True, False, True]), np.zeros(3, bool)
+    assert hybrid.kernel(by_array)(x, some).tolist() == [0, 2]
+    assert hybrid.kernel(by_list)(x, none).tolist() == []
+    with pytest.raises(ValueError, match="list is empty"):
+        hybrid.kernel(by_array)(x, none)
