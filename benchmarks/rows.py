@@ -55,6 +55,15 @@ class InPart:
     step: Function
 
 
+class _BlankFloats(Generator):
+    """Its floats are zeros, in pages that nothing has touched. Its integers are real, since they may decide shapes."""
+
+    def standard_normal(self, size: Any, dtype: str = "float64") -> np.ndarray:
+        return np.zeros(size, dtype)
+
+    random = standard_normal
+
+
 @dataclass(frozen=True)
 class Row:
     kernel: Function | str
@@ -62,6 +71,7 @@ class Row:
     shapes: Sequence[Any]
     small: Sequence[Any]  # the same, for checking against plain Python
     _: KW_ONLY
+    gpu: Sequence[Any] | None = None  # and the same again, at a size that fills an H100
     make: Callable[..., list[Any]] | None = None
     dtype: str = "float32"  # of the results, and of the normal samples
     # It takes NumPy's arrays, with floats in float64. By default it is the first formulation, of NumPy's or torch's.
@@ -104,13 +114,24 @@ class Row:
         kept = {field: self.columns[peer][1] if peer in peers else () for peer, field in PEERS.items()}
         return replace(self, **kept | {"reference": self.reference or self.numpy[0]} | changes)
 
+    def on_gpu(self) -> "Row":
+        return replace(self, shapes=self.gpu)
+
     def inputs(self, small: bool = False) -> list[Any]:
-        rng, sizes = np.random.default_rng(0), self.small if small else self.shapes
+        return self._drawn(np.random.default_rng(0), self.small if small else self.shapes)
+
+    def layouts(self) -> list[Any]:
+        """Inputs to plan and compile for. Their floats mean nothing, and so are quick to make."""
+        with np.errstate(all="ignore"):
+            return self._drawn(_BlankFloats(np.random.PCG64(0)), self.shapes)
+
+    def _drawn(self, rng: Generator, sizes: Sequence[Any]) -> list[Any]:
         dtype = ml_dtypes.bfloat16 if self.dtype == "bfloat16" else self.dtype
+        drawn_as = "float64" if self.dtype == "float64" else "float32"
 
         def made(argument: Any) -> Any:
             if isinstance(argument, tuple):
-                return rng.standard_normal(argument).astype(dtype)
+                return rng.standard_normal(argument, drawn_as).astype(dtype, copy=False)
             return argument(rng) if callable(argument) else argument
 
         inputs = self.make(rng, *sizes) if self.make else list(map(made, sizes))

@@ -60,3 +60,13 @@ TABLES = {
     "lengths": Table("compiles:LENGTHS", "Compile time as programs grow", ["first_call"]),
     "slow_compiles": Table("compiles:SLOW", "Programs that are to compile in at most 5 s", ["first_call"]),
 }
+# Each kernel is in one of these, or has its backward pass there. The other tables vary them.
+_OF_KERNELS = "core further gradients research training fields planning weak_spots signals sciences"
+
+
+def gpu_rows() -> dict[str, Row]:
+    """Every kernel, and every backward pass, at a size that fills an H100."""
+    rows: dict[str, Row] = {}
+    for table in _OF_KERNELS.split():
+        rows = rows | {name: row.on_gpu() for name, row in TABLES[table].rows.items() if name not in rows}
+    return rows

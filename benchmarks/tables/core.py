@@ -305,6 +305,7 @@ def each_cell(operations: int) -> Callable[..., int]:
 
 
 ASSIGNS, ADDS = [Loops(zeros=False)], [Loops()]
+BATCH, SQUARE = (16384, 4096), (8192, 8192)  # for a GPU: five times an H100's L2 cache
 _PRODUCT = everywhere(_product, numba=ASSIGNS, operations=of_a_product)
 _HALVES = {
     # BLAS has no float16 product, and NumPy's own loop is hundreds of times slower.
@@ -312,19 +313,24 @@ _HALVES = {
     "torch": [lambda a, b: a @ b, lambda a, b: (a.float() @ b.float()).half()],
 }
 _ROWS = {
-    "matmul": Row(matmul, [(1024, 1024)] * 2, [(7, 19), (19, 37)], **_PRODUCT),
-    "batched_matmul": Row(batched_matmul, [(64, 128, 128)] * 2, [(3, 5, 7), (3, 7, 18)], **_PRODUCT, batched=(0, 1)),
+    "matmul": Row(matmul, [(1024, 1024)] * 2, [(7, 19), (19, 37)], **_PRODUCT, gpu=[SQUARE] * 2),
+    "batched_matmul": Row(
+        batched_matmul, [(64, 128, 128)] * 2, [(3, 5, 7), (3, 7, 18)], **_PRODUCT, batched=(0, 1),
+        gpu=[(256, 512, 512)] * 2,
+    ),
     "matmul_f16": Row(
-        matmul, [(1024, 1024)] * 2, [(7, 9), (9, 21)], dtype="float16", tolerance=4e-3, **_PRODUCT | _HALVES
+        matmul, [(1024, 1024)] * 2, [(7, 9), (9, 21)], dtype="float16", tolerance=4e-3, **_PRODUCT | _HALVES,
+        gpu=[SQUARE] * 2,
     ),
     "conv2d": Row(
         conv2d, [(8, 64, 56, 56), (64, 64, 3, 3)], [(2, 3, 6, 20), (5, 3, 3, 2)], reference=partial(_conv2d, np),
         numpy=[_numpy_conv2d], torch=[lambda x, w: functional.conv2d(x, w).contiguous()], jax=jax_convolutions(),
-        numba=ADDS, operations=of_a_convolution,
+        numba=ADDS, operations=of_a_convolution, gpu=[(128, 128, 58, 58), (128, 128, 3, 3)],
     ),
     "softmax": Row(
         softmax, [(4096, 1024)], [(5, 37)], reference=partial(_softmax, np), numpy=[_numpy_softmax],
         torch=[lambda x: x.softmax(-1)], jax=[lambda x: jax.nn.softmax(x)], numba=ASSIGNS, operations=each_cell(5),
+        gpu=[BATCH],
     ),
     "layernorm": Row(
         layernorm, [(4096, 1024), (1024,), (1024,)], [(5, 37), (37,), (37,)],
@@ -333,32 +339,40 @@ _ROWS = {
             numpy=[_numpy_layernorm],
             torch=[lambda x, gain, bias: functional.layer_norm(x, gain.shape, gain, bias, 1e-5)],
         ),
-        numba=ASSIGNS, operations=each_cell(8),
+        numba=ASSIGNS, operations=each_cell(8), gpu=[BATCH, BATCH[1:], BATCH[1:]],
     ),
     "bias_gelu": Row(
         bias_gelu, [(4096, 1024), (1024,), (4096, 1024)], [(5, 37), (37,), (5, 37)], numpy=[partial(_bias_gelu, np)],
         torch=[lambda x, bias, residual: functional.gelu(x + bias, approximate="tanh").add_(residual)],
         jax=[lambda x, bias, residual: jax.nn.gelu(x + bias, approximate=True) + residual], numba=ASSIGNS,
-        operations=each_cell(11), batched=(0, 2),
+        operations=each_cell(11), batched=(0, 2), gpu=[BATCH, BATCH[1:], BATCH],
     ),
     "column_sum": Row(
         column_sum, [(4096, 4096)], [(9, 37)], numpy=[lambda x: x.sum(0), lambda x: np.ones(len(x), x.dtype) @ x],
         torch=[lambda x: x.sum(0), lambda x: x.new_ones(len(x)) @ x], jax=[lambda x: x.sum(0)], numba=ADDS,
-        operations=lambda cells, x: x.size,
+        operations=lambda cells, x: x.size, gpu=[SQUARE],
     ),
-    "transpose": Row(transpose, [(4096, 4096)], [(19, 37)], **everywhere(lambda xp, x: x.T), numba=ASSIGNS),
-    "stencil": Row(stencil, [(2048, 2048)], [(7, 37)], **everywhere(_stencil), numba=ASSIGNS, operations=each_cell(5)),
-    "blur": Row(blur, [(2048, 2048)], [(7, 37)], **everywhere(_blur), numba=ASSIGNS, operations=each_cell(6)),
+    "transpose": Row(
+        transpose, [(4096, 4096)], [(19, 37)], **everywhere(lambda xp, x: x.T), numba=ASSIGNS, gpu=[SQUARE],
+    ),
+    "stencil": Row(
+        stencil, [(2048, 2048)], [(7, 37)], **everywhere(_stencil), numba=ASSIGNS, operations=each_cell(5),
+        gpu=[SQUARE],
+    ),
+    "blur": Row(
+        blur, [(2048, 2048)], [(7, 37)], **everywhere(_blur), numba=ASSIGNS, operations=each_cell(6), gpu=[SQUARE],
+    ),
     "gather": Row(
         gather, [(50000, 128), Indices(65536, 50000)], [(9, 21), Indices(14, 9)],
         numpy=[lambda table, rows: table.take(rows, axis=0)], torch=[lambda table, rows: table.index_select(0, rows)],
         jax=[lambda table, rows: table[rows]], numba=ASSIGNS,
         bytes_read=lambda table, rows: len(np.unique(rows)) * table[0].nbytes + rows.nbytes, batched=(1,),
+        gpu=[(1 << 19, 128), Indices(1 << 19, 1 << 19)],
     ),
     "pairwise_l1": Row(
         pairwise_l1, [(1024, 128)] * 2, [(5, 19), (21, 19)],
         **_by_rows(_pairwise_l1, numpy=[_numpy_pairwise_l1], torch=[lambda a, b: torch.cdist(a, b, p=1)]), numba=ADDS,
-        operations=lambda cells, a, b: 3 * cells * a.shape[1],
+        operations=lambda cells, a, b: 3 * cells * a.shape[1], gpu=[(4096, 256)] * 2,
     ),
     "min_plus": Row(
         min_plus, [(512, 512)] * 2, [(5, 9), (9, 21)],
@@ -370,7 +384,7 @@ _ROWS = {
                 partial(_min_plus, torch),
             ],
         ),
-        numba=ASSIGNS, operations=of_a_product,
+        numba=ASSIGNS, operations=of_a_product, gpu=[(2048, 2048)] * 2,
     ),
     "attention": Row(
         attention, [(8, 512, 64)] * 3, [(2, 5, 6), (2, 19, 6), (2, 19, 6)], reference=partial(_attention, np),
@@ -382,6 +396,7 @@ _ROWS = {
         jax=[_jax_attention, lambda q, k, v: jax.nn.softmax(q @ k.swapaxes(1, 2) * 0.125) @ v],
         numba=[Loops("")],  # the heads share `weight`
         operations=lambda cells, q, k, v: cells * k.shape[1] * (4 * q.shape[2] + 5) // q.shape[2], batched=(0, 1, 2),
+        gpu=[(64, 2048, 64)] * 3,
     ),
 }  # fmt: skip
 CORE = with_halide(_ROWS)

@@ -201,17 +201,27 @@ def _torch_spline_layer(x: Array, knots: Array) -> Array:
 _ROWS = [
     operator(
         graph_attention, (20000, 64, 29), (5, 3, 3), _torch_graph_attention, 3, compiles=True,
-        make=_graph_attention_inputs,
+        make=_graph_attention_inputs, gpu=(300_000, 64, 29),
     ),
-    operator(kalman, (256, 200, 4), (2, 3, 2), _torch_kalman, 5, make=_kalman_inputs, output=of_the_batch),
-    operator(sinkhorn, (20, 8, 200, 240), (2, 2, 3, 4), _torch_sinkhorn, 1, make=_sinkhorn_inputs, output=of_the_batch),
     operator(
-        chamfer, (4, 2000, 1500), (2, 4, 3), _torch_chamfer, 2, compiles=True, make=_chamfer_inputs, output=of_the_batch
+        kalman, (256, 200, 4), (2, 3, 2), _torch_kalman, 5, make=_kalman_inputs, output=of_the_batch,
+        gpu=(32768, 200, 4),
     ),
-    operator(asian_option, (9, 64, 50000), (3, 4, 5), _torch_asian_option, 3, compiles=True, make=_asian_option_inputs),
+    operator(
+        sinkhorn, (20, 8, 200, 240), (2, 2, 3, 4), _torch_sinkhorn, 1, make=_sinkhorn_inputs, output=of_the_batch,
+        gpu=(20, 64, 500, 600),
+    ),
+    operator(
+        chamfer, (4, 2000, 1500), (2, 4, 3), _torch_chamfer, 2, compiles=True, make=_chamfer_inputs,
+        output=of_the_batch, gpu=(32, 4000, 3000),
+    ),
+    operator(
+        asian_option, (9, 64, 50000), (3, 4, 5), _torch_asian_option, 3, compiles=True, make=_asian_option_inputs,
+        gpu=(9, 64, 1_000_000),
+    ),
     operator(
         spline_layer, (2048, 96, 12, 128), (3, 2, 4, 2), _torch_spline_layer, 2, compiles=True,
-        make=_spline_layer_inputs, output=lambda x, knots: (len(x), knots.shape[2]),
+        make=_spline_layer_inputs, output=lambda x, knots: (len(x), knots.shape[2]), gpu=(32768, 256, 12, 256),
     ),
 ]  # fmt: skip
 FIELDS = with_backward({row.kernel.__name__: row for row in _ROWS})

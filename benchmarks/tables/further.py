@@ -273,7 +273,7 @@ def int8_product(a, b):
 def well_conditioned(n: int, triangular: bool) -> Callable[[Generator], Array]:
     def make(rng: Generator) -> Array:
         root = rng.standard_normal((n, n)) / np.sqrt(n)
-        return (np.tril(root) + 4 * np.eye(n) if triangular else root @ root.T + np.eye(n)).astype("float32")
+        return (np.tril(root) + 4 * np.eye(n) if triangular else (root + root.T) / 2 + 3 * np.eye(n)).astype("float32")
 
     return make
 
@@ -418,6 +418,7 @@ _ROWS = [
         torch=[lambda lower, b: torch.linalg.solve_triangular(lower, b, upper=False).contiguous()],
         jax=[lambda lower, b: jax.scipy.linalg.solve_triangular(lower, b, lower=True)], numba=ASSIGNS,
         operations=lambda cells, lower, b: cells * len(lower), bytes_read=lambda lower, b: lower.nbytes // 2 + b.nbytes,
+        gpu=[well_conditioned(4096, True), (4096, 4096)],
     ),
     Row(
         cholesky, [well_conditioned(600, False)], [well_conditioned(19, False)],
@@ -425,65 +426,68 @@ _ROWS = [
         torch=[lambda a: torch.linalg.cholesky(a, upper=True).T.contiguous()],
         jax=[lambda a: lax.linalg.cholesky(a, symmetrize_input=False)], numba=_SERIAL,
         operations=lambda cells, a: len(a) ** 3 // 3, bytes_read=lambda a: a.nbytes // 2,
+        gpu=[well_conditioned(4096, False)],
     ),
     Row(
         syrk, [(900, 700)], [(21, 9)],
         numpy=[lambda a: np.tril(a @ a.T), lambda a: scipy.linalg.blas.ssyrk(1.0, a.T, trans=1).T],
         torch=[lambda a: (a @ a.T).tril_()], jax=[lambda a: jnp.tril(a @ a.T)], numba=ADDS,
-        operations=lambda cells, a: (len(a) + 1) * a.size,
+        operations=lambda cells, a: (len(a) + 1) * a.size, gpu=[(8192, 4096)],
     ),
     Row(
         matvec, [(3000, 2500), (2500,)], [(9, 37), (37,)], numpy=[np.matmul],
         torch=[lambda a, x: a.mv(x), lambda a, x: (a * x).sum(1)], jax=[lambda a, x: a @ x], numba=ADDS,
-        operations=of_a_product,
+        operations=of_a_product, gpu=[(9000, 7500), (7500,)],
     ),
     Row(
         conv_padded, [(6, 48, 50, 50), (56, 48, 3, 3)], [(2, 2, 4, 19), (3, 2, 3, 3)],
         numpy=[lambda x, w: _einsum("ncijrs,fcrs->nfij", _windows(np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)])), w)],
         torch=[lambda x, w: functional.conv2d(x, w, padding=1).contiguous()], jax=jax_convolutions(1, "SAME"),
-        numba=ADDS, operations=of_a_convolution,
+        numba=ADDS, operations=of_a_convolution, gpu=[(128, 96, 50, 50), (112, 96, 3, 3)],
     ),
     Row(
         conv_strided, [(6, 24, 99, 99), (48, 24, 3, 3)], [(2, 2, 7, 39), (3, 2, 3, 3)],
         numpy=[lambda x, w: _einsum("ncijrs,fcrs->nfij", _windows(x, 2), w)],
         torch=[lambda x, w: functional.conv2d(x, w, stride=2).contiguous()], jax=jax_convolutions(2), numba=ADDS,
-        operations=of_a_convolution,
+        operations=of_a_convolution, gpu=[(128, 48, 99, 99), (96, 48, 3, 3)],
     ),
     Row(
         conv_depthwise, [(6, 96, 58, 58), (96, 3, 3)], [(2, 3, 5, 21), (3, 3, 3)],
         numpy=[lambda x, w: _einsum("ncijrs,crs->ncij", _windows(x), w, optimize=False)],
         torch=[lambda x, w: functional.conv2d(x, w[:, None], groups=len(w)).contiguous()], jax=[_jax_depthwise],
-        numba=ADDS, operations=of_a_convolution,
+        numba=ADDS, operations=of_a_convolution, gpu=[(128, 192, 58, 58), (192, 3, 3)],
     ),
     Row(
         conv_channels_last, [(6, 50, 50, 48), (3, 3, 48, 56)], [(2, 4, 5, 3), (3, 3, 3, 19)],
         numpy=[lambda x, w: _einsum("nijcrs,rscf->nijf", _windows(x, axes=(1, 2)), w)], torch=[_torch_channels_last],
         jax=[channels_last], numba=ADDS, operations=lambda cells, x, w: 2 * cells * w[..., 0].size,
+        gpu=[(128, 50, 50, 96), (3, 3, 96, 112)],
     ),
     Row(
         max_pool, [(6, 48, 111, 111)], [(2, 2, 7, 39)], numpy=[_numpy_max_pool],
         torch=[lambda x: functional.max_pool2d(x, 3, 2)],
         jax=[lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (1, 1, 3, 3), (1, 1, 2, 2), "VALID")], numba=ASSIGNS,
-        operations=each_cell(8),
+        operations=each_cell(8), gpu=[(128, 48, 111, 111)],
     ),
     Row(
         batch_norm, [(48, 60, 30, 30)], [(3, 4, 3, 19)], numpy=[_numpy_batch_norm],
         torch=[lambda x: functional.batch_norm(x, None, None, training=True)],
         jax=[lambda x: jax.nn.standardize(x, (0, 2, 3))], numba=ASSIGNS, operations=each_cell(6),
+        gpu=[(256, 240, 30, 30)],
     ),
     Row(
         column_softmax, [(1500, 2100)], [(9, 37)], numpy=[_numpy_column_softmax], torch=[lambda x: x.softmax(0)],
-        jax=[lambda x: jax.nn.softmax(x, 0)], numba=ASSIGNS, operations=each_cell(5),
+        jax=[lambda x: jax.nn.softmax(x, 0)], numba=ASSIGNS, operations=each_cell(5), gpu=[(6000, 10_500)],
     ),
     Row(
         gated_recurrence, [uniform(12, 1000, 300), (12, 1000, 300)], [uniform(2, 7, 19), (2, 7, 19)],
         numpy=[_numpy_gated_recurrence], torch=[_torch_stepping_scan],
         compiled=[_torch_doubling_scan],  # the compiler would unroll the steps
-        jax=[_jax_recurrence], numba=ASSIGNS, operations=each_cell(2),
+        jax=[_jax_recurrence], numba=ASSIGNS, operations=each_cell(2), gpu=[uniform(32, 1000, 1500), (32, 1000, 1500)],
     ),
     Row(
         running_sum, [(3000, 1100)], [(19, 21)], **everywhere(lambda xp, x: x.cumsum(1)), numba=ASSIGNS,
-        operations=each_cell(1),
+        operations=each_cell(1), gpu=[(4096, 16384)],
     ),
     Row(
         nearest_centre,
@@ -494,10 +498,12 @@ _ROWS = [
         torch=[lambda p, c: torch.addmm((c * c).sum(1), p, c.T, alpha=-2).argmin(1).int()],
         jax=[lambda p, c: ((c * c).sum(1) - 2 * p @ c.T).argmin(1)], numba=ASSIGNS,
         operations=lambda cells, points, centres: cells * (3 * centres.size + len(centres)),
+        gpu=[whole("float32", -20, 20, 500_000, 24), whole("float32", -20, 20, 600, 24)],
     ),
     Row(
         n_body, [(3000, 3), uniform(3000)], [(21, 3), uniform(21)], numpy=[_numpy_n_body], torch=[_torch_n_body],
         jax=[_jax_n_body], numba=ADDS, operations=lambda cells, position, mass: 19 * len(mass) ** 2,
+        gpu=[(30_000, 3), uniform(30_000)],
     ),
     Row(
         histogram, [Indices(5_000_000, BINS)], [Indices(300, 20)], dtype="int32",
@@ -506,16 +512,18 @@ _ROWS = [
         # The compiler cannot know the length of a bincount.
         compiled=[lambda bins: bins.new_zeros(BINS).index_add_(0, bins, torch.ones_like(bins))],
         jax=[lambda bins: jnp.bincount(bins, length=BINS)], numba=_SERIAL, operations=lambda cells, bins: bins.size,
+        gpu=[Indices(50_000_000, BINS)],
     ),
     Row(
         sparse_product, _sparse(6000, 180_000, 72), _sparse(9, 30, 21), reference=_numpy_sparse_product,
         numpy=[_scipy_sparse_product], torch=[_torch_bags], jax=[_jax_sparse_product], numba=ADDS,
         operations=lambda cells, starts, columns, values, dense: 2 * values.size * dense.shape[1],
+        gpu=_sparse(300_000, 9_000_000, 72),
     ),
     Row(
         heat, [(500, 700)], [(5, 19)], numpy=[lambda x: _sliced_heat(x.copy())],
         torch=[lambda x: _sliced_heat(x.clone())], jax=[_jax_heat], numba=[Loops("", zeros=False)],
-        operations=each_cell(4 * STEPS),
+        operations=each_cell(4 * STEPS), gpu=[(5000, 7000)],
     ),
     Row(
         int8_product, [whole("int8", -128, 128, 700, 900), whole("int8", -128, 128, 900, 600)],
@@ -523,7 +531,7 @@ _ROWS = [
         reference=lambda a, b: a.astype("float64") @ b.astype("float64"), numpy=[_in_float32],
         torch=[lambda a, b: torch._int_mm(a, b), lambda a, b: (a.float() @ b.float()).int()],
         jax=[lambda a, b: lax.dot(a, b, preferred_element_type=jnp.int32), _in_float32], numba=ADDS,
-        operations=of_a_product,
+        operations=of_a_product, gpu=[whole("int8", -128, 128, 4096, 4096)] * 2,
     ),
 ]  # fmt: skip
 FURTHER = with_halide({row.kernel.__name__: row for row in _ROWS})

@@ -158,6 +158,7 @@ def _torch_transposed(x: Array, w: Array) -> Array:
 
 def _int4(rows: int) -> Row:
     more = {"dtype": "bfloat16", "tolerance": 2e-2, "make": _int4_inputs, "reference": _dequantised_product}
+    more["gpu"] = (rows, 28672, 8192)
     return operator(int4_matmul, (rows, 4096, 4096), (min(rows, 2), 16, GROUP), _torch_int4, 0, **more)
 
 
@@ -170,23 +171,26 @@ def _transposed(kernel: Function) -> Row:
         _torch_transposed,
         2,
         output=lambda x, w: (len(x), w.shape[1], 2 * x.shape[2], 2 * x.shape[3]),
+        gpu=[(128, 256, 32, 32), (256, 128, 4, 4)],
     )
 
 
 _ROWS = {
     "causal_online": replace(TRAINING["causal"], kernel=causal_online),
-    "moe_matmul": operator(moe_matmul, (1024, 512, 8), (5, 4, 3), _torch_moe, 0, wanted=(0, 1, 3), make=_moe_inputs),
+    "moe_matmul": operator(
+        moe_matmul, (1024, 512, 8), (5, 4, 3), _torch_moe, 0, wanted=(0, 1, 3), make=_moe_inputs, gpu=(16384, 1024, 16),
+    ),
     "int4_one_row": _int4(1),
     "int4_16_rows": _int4(16),
     "bfloat16_linear": operator(
         linear, [(1024, 1024)] * 2, [(5, 7), (3, 7)], _torch_linear, 2, dtype="bfloat16", tolerance=2e-2,
         # Without the processor's bfloat16 instructions, the second is many times as fast.
         torch=[_torch_linear, lambda x, w: _torch_linear(x.float(), w.float()).bfloat16()],
-        output=lambda x, w: (len(x), len(w)),
+        output=lambda x, w: (len(x), len(w)), gpu=[(8192, 8192)] * 2,
     ),
     "conv3d": operator(
         conv3d, [(2, 32, 16, 32, 32), (32, 32, 3, 3, 3)], [(1, 2, 2, 3, 4), (2, 2, 3, 3, 3)],
-        lambda x, w: functional.conv3d(x, w, padding=1), 2,
+        lambda x, w: functional.conv3d(x, w, padding=1), 2, gpu=[(8, 64, 16, 64, 64), (64, 64, 3, 3, 3)],
     ),
     "conv_transpose": _transposed(conv_transpose),
     "conv_transpose_gather": _transposed(conv_transpose_gather),

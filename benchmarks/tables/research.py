@@ -413,36 +413,42 @@ _ROWS = [
             *_torchvision(lambda ops, features, rois: ops.roi_align(features, rois, 7, 0.25, 2, aligned=True)),
         ],
         compiled=[_roi_align_by_gathers], wanted=(0,), output=lambda x, rois: (len(rois), x.shape[1], 7, 7),
+        gpu=(1024, 8, 256, 100, 136),
     ),
     _row(
         nms, (4000,), (45,), make=lambda rng, count: [_boxes(rng, count, 800, 1200).round()], dtype="bool",
-        torch=[_nms, *_torchvision(_torchvision_nms)], compiled=[InPart(_nms, _suppresses)],
+        torch=[_nms, *_torchvision(_torchvision_nms)], compiled=[InPart(_nms, _suppresses)], gpu=(8192,),
     ),
     _row(
         selective_scan, (2, 512, 768, 16), (2, 7, 3, 4), make=_selective_scan_inputs, torch=[_selective_scan],
-        compiled=[InPart(_selective_scan, _scan_step)], wanted=(0, 1, 2, 3, 4, 5),
+        compiled=[InPart(_selective_scan, _scan_step)], wanted=(0, 1, 2, 3, 4, 5), gpu=(16, 1024, 1536, 16),
     ),
     _row(
-        rotary, [(4, 16, 1024, 64)], [(2, 2, 5, 6)], torch=[_rotary, _rotary_complex], compiled=[_rotary], wanted=(0,)
+        rotary, [(4, 16, 1024, 64)], [(2, 2, 5, 6)], torch=[_rotary, _rotary_complex], compiled=[_rotary], wanted=(0,),
+        gpu=[(8, 32, 2048, 128)],
     ),
     _row(
         deformable_conv, (2, 64, 48, 48), (2, 3, 4, 5), make=_deformable_conv_inputs,
         torch=[_deformable_conv, *_torchvision(lambda ops, *given: ops.deform_conv2d(*given, padding=1).contiguous())],
-        compiled=[_deformable_conv], wanted=(0, 1, 2),
+        compiled=[_deformable_conv], wanted=(0, 1, 2), gpu=(16, 128, 64, 64),
     ),
     _row(
         soft_dtw, (32, 150, 120, 16), (2, 5, 4, 3), make=_soft_dtw_inputs, torch=[_soft_dtw],
         compiled=[InPart(_soft_dtw, _dtw_step)], wanted=(0, 1), output=lambda x, y: x.shape[:1],
+        gpu=(256, 300, 240, 16),
     ),
     _row(
         adam_step, (3072, 768), (5, 7), make=_adam_step_inputs, torch=[_adam_step, _fused_adam_step],
-        compiled=[_adam_step], in_place=True,
+        compiled=[_adam_step], in_place=True, gpu=(8192, 4096),
     ),
     _row(
         segment_softmax, (400_000, 8, 40_000), (20, 3, 6), make=_segment_softmax_inputs, torch=[_segment_softmax],
-        wanted=(0,),
+        wanted=(0,), gpu=(8_000_000, 8, 800_000),
     ),
-    _row(lu, (500,), (6,), make=_lu_inputs, torch=[_lu], wanted=(0,)),
-    _row(grid_sample, (8, 32, 96, 120), (2, 3, 5, 6), make=_grid_sample_inputs, torch=[_grid_sample], wanted=(0, 1)),
+    _row(lu, (500,), (6,), make=_lu_inputs, torch=[_lu], wanted=(0,), gpu=(4096,)),
+    _row(
+        grid_sample, (8, 32, 96, 120), (2, 3, 5, 6), make=_grid_sample_inputs, torch=[_grid_sample], wanted=(0, 1),
+        gpu=(32, 32, 192, 240),
+    ),
 ]  # fmt: skip
 RESEARCH = with_backward({row.kernel.__name__: row for row in _ROWS})

@@ -288,28 +288,41 @@ _ROWS = [
     Row(
         lattice_boltzmann, [uniform(9, 400, 600, low=0.5)], [uniform(9, 3, 5, low=0.5)],
         **everywhere(_lattice_boltzmann), numba=[Loops(zeros=False, single=True)],
+        gpu=[uniform(9, 2400, 3000, low=0.5)],
     ),
     Row(
         cloud_in_cell, [uniform(1_000_000, 2, high=256), uniform(1_000_000), 256],
         [uniform(19, 2, high=4), uniform(19), 4], numpy=[_cloud_by_counts], numba=_SERIAL,
+        gpu=[uniform(16_000_000, 2, high=1024), uniform(16_000_000), 1024],
     ),
-    Row(heat_rods, _rods(2000, 500), _rods(3, 7), numpy=[_rods_as_one_band], numba=[Loops(zeros=False)]),
+    Row(
+        heat_rods, _rods(2000, 500), _rods(3, 7), numpy=[_rods_as_one_band], numba=[Loops(zeros=False)],
+        gpu=_rods(40_000, 500),
+    ),
     Row(
         quantum_layer, [18], [3], make=_circuit, dtype="complex64", **everywhere(_quantum_layer, compiled=[]),
-        numba=[Loops("i")],
+        numba=[Loops("i")], gpu=[24],
     ),
     Row(
-        inside_polygon, (50_000, 200), (19, 7), make=_polygon, dtype="bool", **everywhere(_inside_polygon), numba=_SAME
+        inside_polygon, (50_000, 200), (19, 7), make=_polygon, dtype="bool", **everywhere(_inside_polygon), numba=_SAME,
+        gpu=(1_000_000, 200),
     ),
     Row(
-        page_rank, (100_000, 500_000), (7, 12), make=_web, numpy=[_scipy_page_rank], numba=[Loops("page", single=True)]
+        page_rank, (100_000, 500_000), (7, 12), make=_web, numpy=[_scipy_page_rank], numba=[Loops("page", single=True)],
+        gpu=(200_000, 1_000_000),
     ),
-    Row(triangles, (5000, 60_000), (7, 15), make=_graph, dtype="int32", numpy=[_scipy_triangles], numba=_SAME),
-    Row(american_put, (500, 300), (3, 6), make=_options, dtype="float64", numpy=[_numpy_american_put], numba=[Loops()]),
-    Row(kendall_tau, [(24, 300)], [(3, 7)], **everywhere(_kendall_tau), numba=_SAME),
+    Row(
+        triangles, (5000, 60_000), (7, 15), make=_graph, dtype="int32", numpy=[_scipy_triangles], numba=_SAME,
+        gpu=(50_000, 600_000),
+    ),
+    Row(
+        american_put, (500, 300), (3, 6), make=_options, dtype="float64", numpy=[_numpy_american_put], numba=[Loops()],
+        gpu=(20_000, 300),
+    ),
+    Row(kendall_tau, [(24, 300)], [(3, 7)], **everywhere(_kendall_tau), numba=_SAME, gpu=[(256, 500)]),
     Row(
         factorise_ratings, _ratings(6000, 4000, 200_000, 48), _ratings(4, 3, 9, 5), reference=_factorise_by_rows,
-        numba=_SERIAL,
+        numba=_SERIAL, gpu=_ratings(6000, 4000, 200_000, 48),
     ),
 ]  # fmt: skip
 SCIENCES = {row.kernel.__name__: row for row in _ROWS}

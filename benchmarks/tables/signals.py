@@ -286,42 +286,47 @@ _ROWS = [
         decimate, [(16, 120_000), (63,)], [(2, 21), (5,)],
         numpy=[lambda x, taps: sliding_window_view(x, len(taps), 1)[:, ::4] @ taps[::-1].copy()],
         torch=[lambda x, taps: functional.conv1d(x[:, None], taps.flip(0)[None, None], stride=4)[:, 0].contiguous()],
-        compiled=[], numba=[Loops(function=_decimate_by_slices, zeros=False, single=True)],
+        compiled=[], numba=[Loops(function=_decimate_by_slices, zeros=False, single=True)], gpu=[(128, 480_000), (63,)],
     ),
     Row(
         equaliser, (8, 96_000, 5), (2, 19, 2), make=_equaliser_inputs,
-        numpy=[lambda x, sections: scipy.signal.sosfilt(sections, x)], numba=_SAME,
+        numpy=[lambda x, sections: scipy.signal.sosfilt(sections, x)], numba=_SAME, gpu=(256, 96_000, 5),
     ),
     Row(
         periodogram, [uniform(1500, high=10), (1500,), uniform(2000, high=10)], [uniform(19), (19,), uniform(7)],
-        **everywhere(_periodogram), numba=_SAME,
+        **everywhere(_periodogram), numba=_SAME, gpu=[uniform(4000, high=10), (4000,), uniform(50_000, high=10)],
     ),
     Row(
         rolling_z_score, [(2500, 500)], [(33, 3)],
         **everywhere(_rolling_by_shifts, reference=_rolling_by_windows, compiled=[]),
-        numba=[Loops(function=_rolling_by_rows, zeros=False, single=True)],
+        numba=[Loops(function=_rolling_by_rows, zeros=False, single=True)], gpu=[(5000, 8000)],
     ),
-    Row(bilateral, [uniform(486, 646)], [uniform(8, 9)], **everywhere(_bilateral), numba=_SAME),
+    Row(
+        bilateral, [uniform(486, 646)], [uniform(8, 9)], **everywhere(_bilateral), numba=_SAME,
+        gpu=[uniform(2166, 3846)],
+    ),
     Row(
         distance_transform, [lambda rng: rng.random((1080, 1920)) > 0.002], [lambda rng: rng.random((7, 9)) > 0.1],
         dtype="int32", numpy=[lambda mask: scipy.ndimage.distance_transform_cdt(mask, "taxicab")], numba=[Loops("")],
+        gpu=[lambda rng: rng.random((4320, 7680)) > 0.002],
     ),
     Row(
         erasure_code, (10, 4, 250_000), (3, 2, 99), make=_erasure_inputs, dtype="uint8", numpy=[_erasure_by_products],
-        numba=_SAME,
+        numba=_SAME, gpu=(10, 4, 16_000_000),
     ),
     Row(
         min_hash, _words(1000, 300, 128), _words(3, 5, 7), dtype="uint32",
         numpy=[lambda tokens, *hashes: np.stack([_min_hash(np, each, *hashes) for each in tokens])],
-        jax=[lambda *inputs: _min_hash(jnp, *inputs)], numba=_SAME,
+        jax=[lambda *inputs: _min_hash(jnp, *inputs)], numba=_SAME, gpu=_words(20_000, 300, 128),
     ),
     Row(
         local_alignment, [whole("uint8", 0, 4, 200, 100), whole("uint8", 0, 4, 500)],
         [whole("uint8", 0, 4, 3, 7), whole("uint8", 0, 4, 11)], dtype="int32", numpy=[_alignment_by_rows], numba=_SAME,
+        gpu=[whole("uint8", 0, 4, 20_000, 100), whole("uint8", 0, 4, 500)],
     ),
     Row(
         viterbi, _model(32, 400, 48), _model(2, 6, 3), dtype="int32", numpy=[_numpy_viterbi], jax=[_jax_viterbi],
-        numba=_SAME,
+        numba=_SAME, gpu=_model(1024, 400, 48),
     ),
 ]  # fmt: skip
 SIGNALS = {row.kernel.__name__: row for row in _ROWS}

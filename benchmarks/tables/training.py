@@ -342,30 +342,36 @@ def of_the_batch(x: Array, *_: Any) -> tuple[int, ...]:
 _ROWS = [
     operator(
         ctc, (200, 16, 64, 40), (7, 2, 4, 2), _torch_ctc, 1, make=_ctc_inputs, output=lambda x, *_: x.shape[1:2],
-        around=lambda loss: lambda logits, *others: loss(logits.log_softmax(-1), *others),
+        around=lambda loss: lambda logits, *others: loss(logits.log_softmax(-1), *others), gpu=(200, 512, 64, 40),
     ),
-    operator(rnnt, (8, 100, 30, 256), (2, 3, 2, 4), _torch_rnnt, 1, make=_rnnt_inputs, output=of_the_batch),
-    operator(causal, [(1, 8, 512, 64)] * 3, [(1, 2, 4, 3)] * 3, _torch_causal, 3),
     operator(
-        flash_blocked, (256, 1, 8, 1024, 64), (64, 1, 1, 192, 2), _torch_flash_blocked, 3, make=_flash_blocked_inputs
+        rnnt, (8, 100, 30, 256), (2, 3, 2, 4), _torch_rnnt, 1, make=_rnnt_inputs, output=of_the_batch,
+        gpu=(96, 100, 30, 256),
+    ),
+    operator(causal, [(1, 8, 512, 64)] * 3, [(1, 2, 4, 3)] * 3, _torch_causal, 3, gpu=[(4, 16, 2048, 64)] * 3),
+    operator(
+        flash_blocked, (256, 1, 8, 1024, 64), (64, 1, 1, 192, 2), _torch_flash_blocked, 3, make=_flash_blocked_inputs,
+        gpu=(256, 4, 16, 2048, 64),
     ),
     operator(
         linear_ce, (512, 256, 16384), (3, 4, 5), _torch_linear_ce, 2, compiles=True, make=_linear_ce_inputs,
-        output=of_the_batch,
+        output=of_the_batch, gpu=(8192, 1024, 32768),
     ),
-    operator(lstm, (64, 16, 256), (3, 2, 2), _torch_lstm, 4, make=_lstm_inputs),
-    operator(deltanet, (2, 4, 512, 64), (1, 1, 64, 2), _torch_deltanet, 4, make=_deltanet_inputs),
+    operator(lstm, (64, 16, 256), (3, 2, 2), _torch_lstm, 4, make=_lstm_inputs, gpu=(128, 256, 512)),
+    operator(
+        deltanet, (2, 4, 512, 64), (1, 1, 64, 2), _torch_deltanet, 4, make=_deltanet_inputs, gpu=(16, 16, 1024, 64),
+    ),
     operator(
         route, (8192, 64, 4), (3, 5, 2), _torch_route, 1, make=_route_inputs, output=lambda x, k: (len(x), k),
-        around=lambda router: lambda *inputs: router(*inputs)[0],
+        around=lambda router: lambda *inputs: router(*inputs)[0], gpu=(524288, 64, 4),
     ),
     operator(
         embedding, (30000, 256, 16384), (4, 3, 6), _torch_embedding, 1, make=_embedding_inputs,
-        output=lambda table, ids: (len(ids), table.shape[1]),
+        output=lambda table, ids: (len(ids), table.shape[1]), gpu=(50000, 1024, 65536),
     ),
     operator(
         splat, (512, 96), (5, 4), _torch_splat, 4, compiles=True, make=_splat_inputs,
-        output=lambda *given: (*given[-2:], 3),
+        output=lambda *given: (*given[-2:], 3), gpu=(1024, 384),
     ),
 ]  # fmt: skip
 TRAINING = with_backward({row.kernel.__name__: row for row in _ROWS})

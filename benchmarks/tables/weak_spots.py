@@ -191,7 +191,7 @@ def _two_products_at_once(a, x, y):
 
 def _elimination(kernel: Function, **more: Any) -> Row:
     inputs = [well_conditioned(500, False)], [well_conditioned(9, False)]
-    return Row(kernel, *inputs, reference=_eliminated, numba=[Loops("")], **more)
+    return Row(kernel, *inputs, reference=_eliminated, numba=[Loops("")], gpu=[well_conditioned(4096, False)], **more)
 
 
 _ROWS = {
@@ -199,36 +199,38 @@ _ROWS = {
     "quadratic_form": Row(
         quadratic_form, [(4096, 256), (256, 256)], [(5, 7), (7, 7)],
         **everywhere(lambda xp, x, a: (x @ a * x).sum(1), numpy=[lambda x, a: np.vecdot(x @ a, x)]), target=0.7,
+        gpu=[(65536, 1024), (1024, 1024)],
     ),
     "maximum_filter": Row(
         maximum_filter, [(1000, 1200)], [(17, 19)], **everywhere(_doubled_maximum, compiled=[]),
-        numba=[Loops(function=_separable_maximum, zeros=False)],
+        numba=[Loops(function=_separable_maximum, zeros=False)], gpu=[(7000, 9000)],
     ),
     "fixed_bound": _elimination(fixed_bound),
     "reassigned_bound": _elimination(reassigned_bound, baseline="fixed_bound"),
     "crc16": Row(
         crc16, [whole("uint8", 0, 256, 200_000)], [whole("uint8", 0, 256, 9)], dtype="int64",
-        reference=_crc16_by_binascii, numba=[Loops("")],
+        reference=_crc16_by_binascii, numba=[Loops("")], gpu=[whole("uint8", 0, 256, 200_000)],
     ),
     "masked_warping": Row(
         masked_warping, (1500, 1400), (9, 7), make=_warping_inputs, reference=_warping_by_diagonals, tolerance=1e-5,
-        numba=[Loops("")],
+        numba=[Loops("")], gpu=(4096, 4096),
     ),
     "growing_index": Row(
         growing_index, (20_000, 2_000_000), (7, 30), make=_coordinates,
         reference=lambda rows, columns, values, x: np.bincount(rows, values * x[columns], len(x)),
         numpy=[lambda rows, columns, values, x: scipy.sparse.coo_array((values, (rows, columns)), x.shape * 2) @ x],
-        numba=[Loops("")],
+        numba=[Loops("")], gpu=(200_000, 20_000_000),
     ),
     "one_right_side": Row(
         one_right_side, [well_conditioned(5000, True), (5000,)], [well_conditioned(9, True), (9,)],
         reference=np.linalg.solve, numpy=[lambda lower, b: scipy.linalg.blas.strsv(lower.T, b, trans=1)],
         torch=[lambda lower, b: torch.linalg.solve_triangular(lower, b[:, None], upper=False)[:, 0]], compiled=[],
-        numba=[Loops("")],
+        numba=[Loops("")], gpu=[well_conditioned(5000, True), (5000,)],
     ),
     "two_products": Row(
         two_products, [(4500, 5500), (5500,), (4500,)], [(7, 9), (9,), (7,)], numpy=[two_products],
         torch=[two_products], compiled=[], numba=[Loops("p", _two_products_at_once)],
+        gpu=[(7500, 9000), (9000,), (7500,)],
     ),
 }  # fmt: skip
 WEAK_SPOTS = {name: replace(row, target=row.target or 0.9) for name, row in _ROWS.items()}
