@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from hybrid.errors import Span
+from hybrid.ir.generations import H100, Capability
 from hybrid.ir.nodes import Program
 from hybrid.planning.targets import Answers
 from hybrid.runtime import interrupts
@@ -47,7 +48,7 @@ class DeviceBuild(Plan):
     """For a GPU, as source. Making it needs no CUDA library."""
 
     module: cuda.Module
-    capability: tuple[int, int]
+    capability: Capability
 
     @property
     def ptx(self) -> str:
@@ -56,11 +57,11 @@ class DeviceBuild(Plan):
         return "\n\n".join(binary(kernel, self.capability).ptx for kernel in self.module.kernels)
 
 
-def generated(program: Program, general: bool = False) -> cuda.Module:
+def generated(program: Program, general: bool = False, capability: Capability = H100) -> cuda.Module:
     """The kernels of a program in block form."""
     with interrupts.deferred():
         from hybrid.codegen.cuda.generate import generate  # slow to import, and a warm start has no need of it
-    return generate(program, general)
+    return generate(program, general, capability)
 
 
 # Code planned for ten rows is poor for a million, so a program with run-time sizes is planned for a band of them.

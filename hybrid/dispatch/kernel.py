@@ -23,13 +23,14 @@ from hybrid.dispatch.placement import HostCopies, storage_of
 from hybrid.dispatch.results import returned
 from hybrid.dispatch.shortcuts import MISSED
 from hybrid.driver import cache
-from hybrid.driver.cache import AnyBuild, build_for_gpu
+from hybrid.driver.cache import AnyBuild
 from hybrid.errors import CompileError, DeviceError
 from hybrid.frontends.classify import Kind, checked_kind, kind_of
 from hybrid.frontends.script.emulate import as_plain_python
 from hybrid.frontends.script.source import Source, read_source, source_from_text
 from hybrid.frontends.signature import RandomKey, Translation
 from hybrid.ir.printer import show
+from hybrid.planning.targets import NAMED_GPUS
 from hybrid.runtime import LOADERS, host, native
 from hybrid.runtime.arrays import Operand
 from hybrid.runtime.builds import Build
@@ -153,7 +154,10 @@ class Kernel:
         return result
 
     def compile(self, *args: Any, target: str | None = None, **kwargs: Any) -> Compiled:
-        """Compiles for these arguments, without running: for "cpu", for "cuda", or for where a call would run."""
+        """Compiles for these arguments, without running: for "cpu", for "cuda", or for where a call would run.
+
+        A target such as "sm_75" names a generation of GPUs, whether or not this machine has one.
+        """
         build = completing(bind(self, args, kwargs), functools.partial(build_of, target=target))[0]
         return Compiled(show(build.scheduled), build.module.source, build)
 
@@ -284,19 +288,22 @@ def taken_target(kwargs: dict[str, Any]) -> str | None:
 
 
 def checked_target(target: str | None) -> str | None:
-    if target not in (None, "cpu", "cuda"):
-        raise DeviceError(f"there is no target {target!r}", remedy='Use target="cpu" or target="cuda".')
+    if target not in (None, "cpu", *NAMED_GPUS):
+        raise DeviceError(f"there is no target {target!r}", remedy=f"Use one of cpu, {', '.join(NAMED_GPUS)}.")
     return target
 
 
 def build_of(call: Call, target: str | None) -> tuple[AnyBuild, Translation, Sequence[int]]:
     """With the values of the sizes that it leaves to run time."""
     checked_target(target)
-    if target == "cuda" and not first_device(arrays := list(map(storage_of, call.leaves))):
+    if target in NAMED_GPUS and not first_device(arrays := list(map(storage_of, call.leaves))):
         translation = call.operation.translate(arrays, in_place=True)
-        return build_for_gpu(translation.program), translation, translation.with_typical_capacities()
+        build: AnyBuild = cache.find_or_build_for_device(translation.program, NAMED_GPUS[target])
+        return build, translation, translation.with_typical_capacities()
     launcher = call.operation.launcher(call.placed())
     build, translation = launcher.executable.build, launcher.translation
     if target == "cpu" and launcher.device:
         build = cache.find_or_build(translation.program, host.machine())
+    elif target in NAMED_GPUS and target != "cuda":
+        build = cache.find_or_build_for_device(translation.program, NAMED_GPUS[target])
     return build, translation, launcher.extents.sizes

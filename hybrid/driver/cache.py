@@ -44,18 +44,18 @@ def find_or_build(program: Program, machine: Machine) -> Build:
     return build
 
 
-def find_or_build_for_device(program: Program, gpu: Gpu, capability: tuple[int, int]) -> DeviceBuild:
-    target = gpu, capability
+def find_or_build_for_device(program: Program, gpu: Gpu) -> DeviceBuild:
+    """It needs no GPU."""
     with native.COMPILER_LOCK:
-        build: DeviceBuild = _compiled(program, target, lambda: _pipeline().build_for_device(program, *target))
+        build: DeviceBuild = _compiled(program, gpu, lambda: _pipeline().build_for_device(program, gpu))
     return build
 
 
 def general_module(build: DeviceBuild) -> Module:
     """The variant that assumes nothing of sizes and alignment. Most programs never need it."""
     with native.compiling():
-        key = key_of("general " + spelled(build.scheduled))
-        return store.remembered(key, lambda: generated(_pipeline().lowered(build.scheduled), general=True))
+        key = key_of(f"general {build.capability} {spelled(build.scheduled)}")
+        return store.remembered(key, lambda: generated(_pipeline().lowered(build.scheduled), True, build.capability))
 
 
 def remembered(transformation: str, program: Program, *settings: object) -> Any:
@@ -173,7 +173,7 @@ def load(program: Program, device: Device | None, machine: Target | None = None)
 
 def build_for_gpu(program: Program, device: Device | None = None) -> DeviceBuild:
     """It needs no GPU. Without one it is for an H100."""
-    return find_or_build_for_device(program, _described(device), device.capability if device else (9, 0))
+    return find_or_build_for_device(program, _described(device))
 
 
 def machine_for(device: Device | None) -> Target:
@@ -182,7 +182,7 @@ def machine_for(device: Device | None) -> Target:
 
 
 def _described(device: Device | None) -> Gpu:
-    return Gpu() if device is None else Gpu(multiprocessors=device.multiprocessors)
+    return Gpu() if device is None else Gpu.of(device.capability, device.multiprocessors)
 
 
 def warn_about(build: AnyBuild) -> None:

@@ -41,15 +41,15 @@ def build_scheduled(unscheduled: Program, steps: Sequence[Step], scheduled: Prog
         return Build(**vars(_recorded(unscheduled, steps, scheduled)), module=module, code=code)
 
 
-def build_for_device(program: Program, gpu: Gpu, capability: tuple[int, int]) -> DeviceBuild:
+def build_for_device(program: Program, gpu: Gpu) -> DeviceBuild:
     with native.compiling():
         with interrupts.deferred():  # a process that has no GPU never loads it
             from hybrid.planning.gpu import planner
         unscheduled = prepared(program)
         schedule = planner.plan(unscheduled, gpu)
-        module = generated(lowered(schedule.program))
+        module = generated(lowered(schedule.program), capability=gpu.capability)
         recorded = _recorded(unscheduled, schedule.steps, schedule.program)
-        return DeviceBuild(**vars(recorded), module=module, capability=capability)
+        return DeviceBuild(**vars(recorded), module=module, capability=gpu.capability)
 
 
 def _recorded(unscheduled: Program, steps: Sequence[Step], scheduled: Program) -> Plan:

@@ -1,4 +1,4 @@
-"""What the planners know about the hardware. A warm start imports this module, so it imports nothing of ours.
+"""What the planners know about the hardware. A warm start imports this module, so it imports nothing slow.
 
 Costs and fusion serve both targets, and read only what the two share: `vector_bytes`, `cache_bytes`, `cores` and
 `jammed_rows`.
@@ -7,12 +7,15 @@ Costs and fusion serve both targets, and read only what the two share: `vector_b
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from hybrid.ir.generations import GENERATIONS, H100, Capability, Generation, generation_of
+
 Answer = int | str
 Answers = tuple[tuple[str, Answer], ...]  # to the questions of `choices.py`
 
 CACHE_LINE, PAGE = 64, 4096  # a CPU's, in bytes
 VECTOR_BYTES = 16  # the most that a GPU's thread loads at once
 WIDEST_VECTOR = 8  # and the most elements
+_USUAL_SHARED_BYTES = 48 << 10  # that any GPU gives a block
 
 
 @dataclass(frozen=True)
@@ -42,16 +45,28 @@ class Machine:
 
 @dataclass(frozen=True)
 class Gpu:
-    """The defaults are an H100's."""
+    """`Gpu.of` describes a real one. The defaults are an H100's."""
 
+    capability: Capability = field(default=H100, kw_only=True)
     multiprocessors: int = 132
     warp: int = 32
     block_threads: int = 256  # in a block of the usual size; the square of a power of two
-    shared_bytes: int = 48 << 10  # that a block may have
+    shared_bytes: int = 113 << 10  # that a block may have, and leave room for a second on its multiprocessor
     thread_bytes: int = 1 << 10  # of tensors that a thread may have to itself
     scratch_bytes: int = 256 << 20  # that private tensors may take, once they have moved to the device's memory
-    tensor_cores: bool = True
     jammed_rows: ClassVar[int] = 0
+
+    @staticmethod
+    def of(capability: Capability, multiprocessors: int | None = None) -> "Gpu":
+        """With no count of multiprocessors, it is the generation's well-known card."""
+        generation = generation_of(capability)
+        shared = max(_USUAL_SHARED_BYTES, generation.shared_bytes // 2 - generation.reserved_bytes)
+        return Gpu(multiprocessors or generation.multiprocessors, shared_bytes=shared, capability=capability)
+
+    @property
+    def generation(self) -> Generation:
+        """Its tensor cores, its other instructions and its limits."""
+        return generation_of(self.capability)
 
     @property
     def vector_bytes(self) -> int:
@@ -60,8 +75,8 @@ class Gpu:
 
     @property
     def cache_bytes(self) -> int:
-        """A multiprocessor's shared memory, which several blocks divide."""
-        return self.shared_bytes * 8 // 3
+        """What a block can keep close at hand."""
+        return self.shared_bytes
 
     @property
     def cores(self) -> int:
@@ -88,3 +103,6 @@ class Gpu:
 
 
 Target = Machine | Gpu
+
+# The `target`s that name a GPU. "cuda" is this one only where the arguments are on no GPU.
+NAMED_GPUS = {"cuda": Gpu.of(H100)} | {"sm_{}{}".format(*each): Gpu.of(each) for each in GENERATIONS}

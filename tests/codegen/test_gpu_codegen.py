@@ -223,7 +223,7 @@ def test_the_host_raises_what_it_can_see():
 
 
 @pytest.mark.parametrize(
-    ("cells", "threads", "message"), [(20000, 64, "80000 bytes of shared memory"), (64, 2048, "2048 threads")]
+    ("cells", "threads", "message"), [(60000, 64, "240000 bytes of shared memory"), (64, 2048, "2048 threads")]
 )
 def test_what_a_block_cannot_hold_is_refused(cells, threads, message):
     source = f"""

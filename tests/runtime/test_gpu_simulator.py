@@ -109,7 +109,7 @@ def test_blocks_share_nothing(lines, message):
         run(*lines, blocks=2)
 
 
-@pytest.mark.parametrize("launch", [{"blocks": 0}, {"blocks": 2**31}, {"threads": 1025}, {"shared_bytes": 49153}])
+@pytest.mark.parametrize("launch", [{"blocks": 0}, {"blocks": 2**31}, {"threads": 1025}, {"shared_bytes": 232449}])
 def test_the_limits_of_cuda(launch):
     with pytest.raises(InternalError, match="CUDA allows"):
         run(**launch)

@@ -4,13 +4,14 @@ import numpy as np
 
 from hybrid.codegen.cuda import abi
 from hybrid.codegen.cuda.generate import generate
+from hybrid.ir.generations import H100
 from hybrid.ir.interpreter import evaluate, interpret
 from hybrid.runtime.cuda.simulator.device import Simulated
 from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, run_passes
 
 
-def module_of(program, general=False):
-    return generate(run_passes(program, AFTER_SCHEDULING), general)
+def module_of(program, general=False, capability=H100):
+    return generate(run_passes(program, AFTER_SCHEDULING), general, capability)
 
 
 def aligned(array, skew=0):

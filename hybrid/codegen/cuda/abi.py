@@ -1,6 +1,6 @@
 """What generated kernels and the runtime agree on. All of it is plain data.
 
-A kernel is launched on a one-dimensional grid of one-dimensional blocks, with no dynamic shared memory. For a buffer
+A kernel is launched on a one-dimensional grid of one-dimensional blocks, with its `dynamic_bytes`. For a buffer
 it takes the 64-bit address of the element whose indices are all zero. For an expression it takes the value, which is an
 int64, a float32 or a float64.
 """
@@ -19,7 +19,7 @@ WARP = 32
 ALIGNMENT = 16  # bytes in the widest access
 MOST_THREADS = 1024
 MOST_BLOCKS = 2**31 - 1
-MOST_SHARED_BYTES = 48 * 1024
+MOST_STATIC_BYTES = 48 * 1024  # of shared memory. A kernel that needs more has all of it as dynamic shared memory
 MOST_LOCAL_BYTES = 512 * 1024
 MOST_PARAMETER_BYTES = 4096
 
@@ -44,6 +44,11 @@ class Kernel:
     blocks: ir.Expr
     threads: int
     shared_bytes: int
+
+    @property
+    def dynamic_bytes(self) -> int:
+        """What each launch asks for, once the function's MAX_DYNAMIC_SHARED_SIZE_BYTES has been set to it."""
+        return self.shared_bytes if self.shared_bytes > MOST_STATIC_BYTES else 0
 
 
 @dataclass(frozen=True)

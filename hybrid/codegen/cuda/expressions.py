@@ -22,6 +22,7 @@ from hybrid.codegen.syntax import Operand
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, FLOAT64, INT64, DType
+from hybrid.ir.generations import Generation
 from hybrid.ir.linear import Linear
 from hybrid.ir.traversal import Access, may_fault, touched
 from hybrid.transforms.passes.simplify import simplify_expr
@@ -36,6 +37,7 @@ class Expressions:
     assumptions: Assumptions
     strict: bool
     storage: Storage
+    generation: Generation
     lane: ir.Expr  # the thread's place in its warp
     meetings: tuple[int | None, ...] = ()  # the teams that a thread must tell of its fault, innermost first
     known: dict[ir.Expr, ast.expr] = field(default_factory=dict)  # values that have a name, and cannot change

@@ -24,6 +24,7 @@ from hybrid.errors import CompileError, Span
 from hybrid.ir import build, linear, rebuilding, traversal
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, FLOAT64, INT64
+from hybrid.ir.generations import H100, Capability, Generation, generation_of
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.rebuilding import Names, transform
 from hybrid.ir.traversal import may_fault, touched, variables, written
@@ -34,12 +35,12 @@ _WORD = 8
 _Parameters = dict[str, ir.Buffer | ir.Expr]  # by their names in the source
 
 
-def generate(program: ir.Program, general: bool = False) -> abi.Module:
+def generate(program: ir.Program, general: bool = False, capability: Capability = H100) -> abi.Module:
     """The general variant suits any addresses and sizes. The other is faster, and says which it suits."""
     for call in traversal.find(program.body, ir.Call):
         problem = f"the kernel calls the Python function `{call.function}`, which a GPU cannot do"
         raise CompileError(problem, call.span, "Run this kernel on the CPU.")
-    return _Generator(program, general).module()
+    return _Generator(program, general, generation_of(capability)).module()
 
 
 def _is_for_host(stmt: ir.Stmt) -> bool:
@@ -52,7 +53,8 @@ def _is_for_host(stmt: ir.Stmt) -> bool:
 
 
 class _Generator:
-    def __init__(self, program: ir.Program, general: bool) -> None:
+    def __init__(self, program: ir.Program, general: bool, generation: Generation) -> None:
+        self._generation = generation
         self._program, self._names, self._assumptions = program, Names(program), Assumptions(program, general)
         self._faults: list[tuple[ir.Fault, Span | None]] = []
         self._kernels: list[abi.Kernel] = []
@@ -108,7 +110,9 @@ class _Generator:
         code, storage = Writer(name, self._faults), Storage.of(thread.body, layout)
         meetings = (None,) if may_fault(thread) and Sync(None) in traversal.statements(thread.body) else ()
         lane, strict = build.op("mod", thread.var, ir.Const(abi.WARP)), self._program.strict
-        here = Expressions(code, ranges.within(thread), self._assumptions, strict, storage, lane, meetings)
+        here = Expressions(
+            code, ranges.within(thread), self._assumptions, strict, storage, self._generation, lane, meetings
+        )
         buffers = sorted(storage.memory - layout.keys(), key=lambda buffer: buffer.name)
         buffers += [abi.STATUS] if after_fault or may_fault(thread) else []
         numbers = {var: from_host.get(var, var) for var in _numbers_used(grid, thread, buffers)}
@@ -121,7 +125,7 @@ class _Generator:
 
         launch = simplify_expr(grid.trips, ranges), thread.width, total_bytes(layout)
         kernel = abi.Kernel(code.function(parameters), tuple(parameters.values()), *launch)
-        _check_limits(kernel, thread, grid.loops[0].span)
+        _check_limits(kernel, thread, self._generation, grid.loops[0].span)
         self._kernels.append(kernel)
         return ir.Call(name, (ir.Const(number),))
 
@@ -164,16 +168,18 @@ class _Generator:
         return self._assumptions.is_aligned(buffer if is_argument else None, offset, count)
 
 
-def _check_limits(kernel: abi.Kernel, thread: ir.For, span: Span | None) -> None:
+def _check_limits(kernel: abi.Kernel, thread: ir.For, generation: Generation, span: Span | None) -> None:
     local_bytes = sum(elements(buffer) * buffer.dtype.size for buffer in traversal.allocated(thread.body))
     for amount, limit, what, remedy in (
         (kernel.threads, abi.MOST_THREADS, "threads in a block", "Bind fewer iterations to threadIdx."),
-        (kernel.shared_bytes, abi.MOST_SHARED_BYTES, "bytes of shared memory", "Use smaller tiles."),
+        (kernel.shared_bytes, generation.block_shared_bytes, "bytes of shared memory", "Use smaller tiles."),
         (local_bytes, abi.MOST_LOCAL_BYTES, "bytes for each thread", "Allocate the large tensors outside the loops."),
         (_WORD * len(kernel.parameters), abi.MOST_PARAMETER_BYTES, "bytes of arguments", "Split it in two."),
     ):
         if amount > limit:
-            raise CompileError(f"{kernel.function.name} needs {amount} {what}, and a GPU allows {limit}", span, remedy)
+            raise CompileError(
+                f"{kernel.function.name} needs {amount} {what}, and this GPU allows {limit}", span, remedy
+            )
 
 
 def _with_doubles_from_host(thread: ir.For, program: ir.Program, names: Names) -> tuple[ir.For, dict[ir.Var, ir.Expr]]:

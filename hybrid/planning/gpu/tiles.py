@@ -81,7 +81,7 @@ def suits_tensor_cores(costs: GpuCosts, body: ir.Block) -> bool:
     """Whether all of its loops are sums of 16-bit products, and whatever lasts through them is a float32."""
     sums = loops_at(body)
     are_perfect = len(loops_in(body)) == sum(len(band(each)) for each in sums)
-    if not costs.target.tensor_cores or costs.schedule.program.strict or not are_perfect:
+    if costs.schedule.program.strict or not are_perfect:
         return False
     cuts = body.index(sums[0]), body.index(sums[-1]) + 1
     lasting = {buffer for at in cuts for buffer in allocated(body) & touched(body[:at]) & touched(body[at:])}

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
-from hybrid.driver.cache import build_for_gpu, find_or_build
+from hybrid.driver.cache import find_or_build, find_or_build_for_device
 from hybrid.explain.account import Account
 from hybrid.explain.listings import is_ours
 from hybrid.explain.report import Arrow, Box, Note, Part, Picture, Report, Section, counted, listed, shortened
 from hybrid.ir.printer import show
-from hybrid.planning.targets import Gpu
+from hybrid.planning.targets import NAMED_GPUS
 from hybrid.runtime import host
 from hybrid.tracing.jit.graph import KernelNode, Node, OpaqueNode, Value
 from hybrid.tracing.jit.plan import Plan, Unit, units_of
@@ -51,9 +51,9 @@ def _planned(plan: Plan, target: str | None) -> tuple[Sequence[Unit], dict[int, 
     if target in (None, "cuda" if plan.device else "cpu"):
         numbered = enumerate(plan.launches)
         return plan.launches, {at: Account(each.build, each.sizes, each.scalars) for at, each in numbered if each.build}
-    machine = Gpu() if target == "cuda" else host.machine()
-    build = build_for_gpu if target == "cuda" else partial(find_or_build, machine=host.machine())
-    units = list(units_of(plan.graph, plan.fuse, machine))
+    gpu = NAMED_GPUS.get(target or "")
+    build = partial(find_or_build_for_device, gpu=gpu) if gpu else partial(find_or_build, machine=host.machine())
+    units = list(units_of(plan.graph, plan.fuse, gpu or host.machine()))
     return units, {at: Account(build(each.program), (), each.scalars) for at, each in enumerate(units) if each.program}
 
 

@@ -20,6 +20,7 @@ from hybrid.errors import DeviceError, InternalError
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType, Number
+from hybrid.ir.generations import H100, generation_of
 from hybrid.ir.interpreter import evaluate
 from hybrid.runtime import buffers
 from hybrid.runtime.cuda.interface import Device, Launcher, Stream
@@ -129,7 +130,7 @@ class Simulated:
         for amount, least, most, what in (
             (blocks, 1, abi.MOST_BLOCKS, "blocks"),
             (kernel.threads, 1, abi.MOST_THREADS, "threads in a block"),
-            (kernel.shared_bytes, 0, abi.MOST_SHARED_BYTES, "bytes of shared memory"),
+            (kernel.shared_bytes, 0, generation_of(H100).block_shared_bytes, "bytes of shared memory"),
             (8 * len(arguments), 0, abi.MOST_PARAMETER_BYTES, "bytes of arguments"),
         ):
             if not least <= amount <= most:

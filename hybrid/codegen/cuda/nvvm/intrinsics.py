@@ -7,7 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from hybrid.codegen.cuda.abi import ALIGNMENT, MOST_BLOCKS, WARP, Status
+from hybrid.codegen.cuda.abi import ALIGNMENT, MOST_BLOCKS, MOST_STATIC_BYTES, WARP, Status
 from hybrid.codegen.cuda.nvvm import emitter as gpu
 from hybrid.codegen.cuda.nvvm.emitter import SINGLE, VOID, GpuEmitter
 from hybrid.codegen.function import Intrinsic
@@ -132,8 +132,11 @@ def _local(emit: GpuEmitter, pointer: Pointer, count: int) -> ir.Value:
 def _shared(emit: GpuEmitter, pointer: Pointer, offset: int, total: int) -> ir.Value:
     module = emit.builder.module
     if (space := module.globals.get("shared_memory")) is None:
-        space = ir.GlobalVariable(module, ir.ArrayType(I8, total), "shared_memory", _ADDRESS_SPACES["shared"])
-        space.linkage, space.align, space.initializer = "internal", ALIGNMENT, space.value_type(ir.Undefined)
+        static = total if total <= MOST_STATIC_BYTES else 0  # an external array of no length is the dynamic memory
+        space = ir.GlobalVariable(module, ir.ArrayType(I8, static), "shared_memory", _ADDRESS_SPACES["shared"])
+        space.align = ALIGNMENT
+        if static == total:
+            space.linkage, space.initializer = "internal", space.value_type(ir.Undefined)
     return emit.builder.bitcast(emit.builder.gep(space, [I64(0), I64(offset)]), pointer.type)
 
 
