@@ -112,11 +112,10 @@ def renamed(tree: T, new: Mapping[ir.Buffer, ir.Buffer]) -> T:
 
 
 def without_buffers(block: ir.Block, buffers: Collection[ir.Buffer]) -> ir.Block:
-    """Without the statements that allocate and write these."""
-    kept = (
-        stmt for stmt in block if not (isinstance(stmt, ir.Allocate | ir.Store | ir.Update) and stmt.buffer in buffers)
-    )
-    return tuple(map_blocks(stmt, lambda inner: without_buffers(inner, buffers)) for stmt in kept)
+    """Without the statements that allocate and write these. A loop that is left empty goes too."""
+    kept = (s for s in block if not (isinstance(s, ir.Allocate | ir.Store | ir.Update) and s.buffer in buffers))
+    thinned = (map_blocks(stmt, lambda inner: without_buffers(inner, buffers)) for stmt in kept)
+    return tuple(stmt for stmt in thinned if not isinstance(stmt, ir.For) or stmt.body)
 
 
 def without_checks(expr: ir.Expr) -> ir.Expr:

@@ -16,7 +16,7 @@ from hybrid.analysis.places import Place, loops_on, map_statements
 from hybrid.errors import CompileError
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.rebuilding import Names, clone, map_operands, substitute
+from hybrid.ir.rebuilding import Names, clone, map_operands, substitute, without_buffers
 from hybrid.ir.traversal import allocated, find, loops_in, touched, variables, vars_of, written
 from hybrid.transforms.autodiff import pruning
 from hybrid.transforms.autodiff.activity import (
@@ -32,7 +32,7 @@ from hybrid.transforms.autodiff.checkpoints import checkpointed
 from hybrid.transforms.autodiff.distribution import distribute
 from hybrid.transforms.autodiff.forward import as_run, prepared
 from hybrid.transforms.autodiff.layout import Layout, Point, Site, copy, zeroed
-from hybrid.transforms.autodiff.pruning import forward_copies, merge_clearing, merge_terms, prune, writing_only
+from hybrid.transforms.autodiff.pruning import forward_copies, merge_clearing, merge_terms, prune
 from hybrid.transforms.autodiff.residuals import restoring, with_residuals
 from hybrid.transforms.autodiff.roles import with_roles
 from hybrid.transforms.autodiff.scatters import hand_over_scatters
@@ -141,7 +141,7 @@ class Reverser:
         if own or outputs:
             recomputed = allocated(stmts) | set(outputs)
             work = resolved(tuple(stmt for stmt in stmts if not isinstance(stmt, ir.Allocate)), recomputed)
-            code.stmts += clone(writing_only(work, recomputed), self._names)
+            code.stmts += clone(without_buffers(work, written(work) - recomputed), self._names)
         for buffer in own:
             if buffer in self._activity.active:
                 self._cotangents[buffer] = cotangent = cotangent_for(buffer, self._names)

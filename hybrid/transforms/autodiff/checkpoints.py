@@ -24,12 +24,12 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
 from hybrid.ir.nodes import Indices
 from hybrid.ir.powers_of_two import power_of_two_below
-from hybrid.ir.rebuilding import Names, clone, renamed, replace_each, substitute
-from hybrid.ir.traversal import allocated, find, is_arithmetic, jumps, results_of
+from hybrid.ir.rebuilding import Names, clone, renamed, replace_each, substitute, without_buffers
+from hybrid.ir.traversal import find, is_arithmetic, jumps, results_of
 from hybrid.transforms.autodiff.activity import REVERSING, resolved, value_only
 from hybrid.transforms.autodiff.forward import as_run
 from hybrid.transforms.autodiff.layout import Point
-from hybrid.transforms.autodiff.pruning import pruned, writing_only
+from hybrid.transforms.autodiff.pruning import pruned
 from hybrid.transforms.autodiff.residuals import BYTE_PRICE, MOST_BYTES, work_of
 from hybrid.transforms.autodiff.tapes import TapeAxis, typical_elements
 
@@ -193,7 +193,7 @@ class _Levels(_Recurrence):
         left = linear.sub(stop, linear.add(at, 1))
         slot = build.op("min", build.op("floordiv", left, ir.Const(spacing)), ir.Const(self._slots - 1))
         is_due = build.op("eq", build.op("mod", left, ir.Const(spacing)), build.ZERO)
-        body = renamed(writing_only(body, {*self.state, *allocated(body)}), again)
+        body = renamed(without_buffers(body, {*results_of(body)} - {*self.state}), again)
         body += (ir.If(is_due, self._copy(_in(again), _in(table, slot))),)
         run = ir.For(at, begin, stop, body, span=self.loop.span)
         return *_allocations(again.values()), *self._copy(origin, _in(again)), run

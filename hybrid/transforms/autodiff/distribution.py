@@ -20,11 +20,22 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL
 from hybrid.ir.powers_of_two import power_of_two_above
-from hybrid.ir.rebuilding import Names, clone, redirect, substitute, transform
-from hybrid.ir.traversal import accesses, allocated, bounds_of, find, loops_in, operands, touched, variables, vars_of
+from hybrid.ir.rebuilding import Names, clone, redirect, substitute, transform, without_buffers
+from hybrid.ir.traversal import (
+    accesses,
+    allocated,
+    bounds_of,
+    find,
+    loops_in,
+    operands,
+    results_of,
+    touched,
+    variables,
+    vars_of,
+)
 from hybrid.transforms.autodiff.layout import Layout, Point, Site, with_zero_fills, zeroed
 from hybrid.transforms.autodiff.nan_versioning import only_where_nan, rectangular, scan_of_factors, without_tests
-from hybrid.transforms.autodiff.pruning import prune, pruned, writing_only
+from hybrid.transforms.autodiff.pruning import prune, pruned
 from hybrid.transforms.autodiff.tapes import Recorder, typical_elements
 from hybrid.transforms.passes.scalars import inline_definitions, is_stable, without_unread
 from hybrid.transforms.rewrites.reindexing import as_gather
@@ -84,7 +95,7 @@ def _sums(layout: Layout, adjoint_loops: Collection[str]) -> list[_Sum]:
     sums = []
     for (target, loop), updates in groups.items():
         work = tuple(point.stmt for point in loop.blocks[0])
-        each = _Sum(target, loop, updates, pruned(writing_only(work, {target, *allocated(work)}), {target}))
+        each = _Sum(target, loop, updates, pruned(without_buffers(work, {*results_of(work)} - {target}), {target}))
         is_plain = not loops_in(each.body) and not touched(each.body) & loop.written - {target, *allocated(work)}
         if is_plain and (_is_product(layout, each) or overlapping_axes(_elements(each), _loops(layout, each))):
             sums.append(each)

@@ -18,11 +18,6 @@ def prune(program: ir.Program) -> ir.Program:
     return replace(program, body=pruned(program.body, program.outputs))
 
 
-def writing_only(block: ir.Block, buffers: Collection[ir.Buffer]) -> ir.Block:
-    """Without its writes to any other buffer."""
-    return transform(block, lambda n: () if isinstance(n, ir.Store | ir.Update) and n.buffer not in buffers else n)
-
-
 def pruned(block: ir.Block, needed: Collection[ir.Buffer]) -> ir.Block:
     """What it takes to get the final values of the needed buffers. A loop's only jump must be at its end."""
     return _pruned(block, set(needed))

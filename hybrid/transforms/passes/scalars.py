@@ -72,20 +72,26 @@ def remove_unread(program: ir.Program) -> ir.Program:
 
 
 def without_unread(block: ir.Block, among: set[ir.Buffer], faults_elsewhere: Collection[ir.Buffer] = ()) -> ir.Block:
-    """Drops those of the buffers that only feed one another. A store that can fault stays, with its buffer."""
-    sources: dict[ir.Buffer, set[ir.Buffer]] = defaultdict(set)
-    needed: set[ir.Buffer] = set()
-    for stmt in statements(block):
-        if isinstance(stmt, ir.Store | ir.Update) and stmt.buffer in among:
-            sources[stmt.buffer] |= touched(operands(stmt))
-            needed |= {stmt.buffer} if stmt.buffer not in faults_elsewhere and may_fault(stmt) else set()
-        else:
-            needed |= touched(operands(stmt))
-    pending = list(needed)
-    while pending:
-        pending += (more := sources[pending.pop()] - needed)
-        needed |= more
-    return without_buffers(block, among - needed) if among - needed else block
+    """A backward slice: drops what only feeds these buffers, which nothing reads after the block.
+
+    A store that can fault stays, with its buffer.
+    """
+    needed, kept = set[ir.Buffer](), list[ir.Stmt]()
+    for whole in reversed(block):
+        sources: dict[ir.Buffer, set[ir.Buffer]] = defaultdict(set)
+        for stmt in statements((whole,)):  # in no order, as they may repeat
+            if isinstance(stmt, ir.Store | ir.Update) and stmt.buffer in among:
+                sources[stmt.buffer] |= touched(operands(stmt))
+                needed |= {stmt.buffer} if stmt.buffer not in faults_elsewhere and may_fault(stmt) else set()
+            else:
+                needed |= touched(operands(stmt))
+        pending = list(sources.keys() & needed)
+        while pending:
+            pending += (more := sources[pending.pop()] - needed)
+            needed |= more
+        unread = (traversal.unstable((whole,)) & among) - needed
+        kept += without_buffers((whole,), unread) if unread else (whole,)
+    return tuple(reversed(kept))
 
 
 def convert_ifs(program: ir.Program) -> ir.Program:

@@ -13,7 +13,7 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT64
 from hybrid.ir.rebuilding import Names, clone, clone_loop, map_operands, renamed, replace_expr, substitute
-from hybrid.ir.traversal import allocated, find, is_arithmetic, may_fault, results_of, touched, variables, written
+from hybrid.ir.traversal import allocated, find, is_arithmetic, may_fault, results_of, touched, unstable, variables
 from hybrid.transforms.passes.scalars import without_unread
 from hybrid.transforms.rewrites.step import Step, replace_loop
 
@@ -190,7 +190,7 @@ class SplitScan(Step):
         self.require_free([each for each in carried(place, loop) if each.buffer != state], loop)
         if touched((loop.start, loop.stop)):
             raise self.refusal("its bounds are data", loop)
-        ahead = _slice(ahead, scan.store)
+        ahead = without_unread((*ahead, scan.store), unstable(ahead))[:-1]
         if results_of(ahead) or touched(scan.store.value) & allocated(loop.body) - allocated(ahead):
             raise self.refusal("working out its terms has other effects", loop)
         room = linear.ceil_div(self.most_trips(loop, place), self.length)
@@ -238,16 +238,6 @@ class SplitScan(Step):
             build.op("gt", count, build.ZERO), (ir.Store(state, (), ir.Load(starts, (linear.sub(count, 1),))),)
         )
         return replace_loop(program, self.loop, *map(ir.Allocate, (*tables.values(), starts)), *passes, last)
-
-
-def _slice(block: ir.Block, user: ir.Store) -> ir.Block:
-    """The statements that the user's value needs, and any that may fault, on which an access can rely."""
-    needed, kept = touched(user.value), list[ir.Stmt]()
-    for stmt in reversed(block):
-        if (written((stmt,)) | allocated((stmt,))) & needed or may_fault(stmt):
-            needed |= touched(stmt)
-            kept.insert(0, stmt)
-    return tuple(kept)
 
 
 class _Summary:

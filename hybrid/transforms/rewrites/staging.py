@@ -7,11 +7,20 @@ from hybrid.analysis.dependence import sole_reducer
 from hybrid.analysis.liveness import reads_old_contents
 from hybrid.analysis.places import Path, Place, access_paths, loops_on, nested, node_paths, tests_on
 from hybrid.analysis.regions import tightest_range
-from hybrid.ir import build, linear, rebuilding, traversal
+from hybrid.ir import build, linear, traversal
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import Indices
 from hybrid.ir.operators import may_reorder
-from hybrid.ir.rebuilding import Names, clone, map_accesses, map_blocks, replace_each, replace_expr, substitute
+from hybrid.ir.rebuilding import (
+    Names,
+    clone,
+    map_accesses,
+    map_blocks,
+    replace_each,
+    replace_expr,
+    substitute,
+    without_buffers,
+)
 from hybrid.ir.traversal import Access, accesses, blocks, may_fault, statements, touched, unstable, variables, written
 from hybrid.transforms.rewrites.step import Step, edit_block, replace_loop
 
@@ -232,7 +241,7 @@ class Pack(Step):
             is_innermost = inner.name == (nest or [loop])[-1].name
             return replace(inner, body=replace_expr(inner.body, value, element)) if is_innermost else inner
 
-        readers = replace_each(_without(own, (loop,)) if work else (loop,), ir.For, read)
+        readers = replace_each(without_buffers((loop,), own) if work else (loop,), ir.For, read)
         packed = replace_loop(program, self.loop, self.allocation(buffer, place), *fill, *readers)
         self.require_written(packed, list(statements(fill + readers if self.tested else fill)), loop)
         return packed
@@ -247,7 +256,7 @@ class Pack(Step):
                     raise self.refusal(f"not every iteration computes {self.value}", loop)
                 scalar, body = node.buffer, loops_on(path)[-1].body
                 head = body[: max((at + 1 for at, stmt in enumerate(body) if scalar in written((stmt,))), default=0)]
-                if not head or scalar in touched(_without({scalar}, head)):
+                if not head or scalar in touched(without_buffers(head, {scalar})):
                     raise self.refusal(f"{self.value} is read before it is finished", loop)
                 if any(traversal.jumps(inner) for stmt in statements(head) for inner in ((stmt,), *blocks(stmt))):
                     raise self.refusal("a break or continue may cut its work short", loop)
@@ -259,8 +268,3 @@ def work_for(scalar: ir.Buffer, block: ir.Block) -> ir.Block:
     """The statements that write a scalar, in the loops and branches that they stand in."""
     writing = (stmt for stmt in block if scalar in written((stmt,)))
     return tuple(map_blocks(stmt, lambda inner: work_for(scalar, inner)) for stmt in writing)
-
-
-def _without(scalars: set[ir.Buffer], block: ir.Block) -> ir.Block:
-    """Without the statements that make these. A loop that is left empty goes too."""
-    return replace_each(rebuilding.without_buffers(block, scalars), ir.For, lambda loop: loop if loop.body else ())
