@@ -36,6 +36,7 @@ class Effects:
     """A loop that treats each element alike runs once, for an element whose index is one of `axes`."""
 
     fold: Callable[[ir.Expr], ir.Expr] = lambda node: node  # simplifies a node whose operands have been
+    hold: Callable[[ir.Expr, str], ir.Expr] = lambda value, name: value  # may put a new value in a scalar of that name
     elements: dict[ir.Buffer, ir.Load | None] = field(default_factory=dict)  # None if it is not known which
     values: dict[ir.Buffer, ir.Expr] = field(default_factory=dict)
     axes: dict[ir.Var, ir.For] = field(default_factory=dict)
@@ -73,21 +74,23 @@ class Effects:
 
     def _store(self, buffer: ir.Buffer, indices: ir.Indices, value: ir.Expr) -> None:
         element = ir.Load(buffer, tuple(map(self.value, indices)))
-        self.values[buffer] = self.value(value)
+        self.values[buffer] = self.hold(self.value(value), buffer.name)
         self.elements[buffer] = element if self.elements.get(buffer, element) == element and is_known(element) else None
 
     def _branch(self, branch: ir.If, depth: int) -> "Effects":
         test = self.value(branch.condition)
         if isinstance(test, ir.Const):
             return self.after(branch.then if test.value else branch.otherwise, depth)
+        test, own = self.hold(test, "taken"), allocated((branch,))
         one, other = self.after(branch.then, depth), self.after(branch.otherwise, depth)
-        merged = replace(self, elements=one.elements | other.elements, values={})
-        for buffer, element in merged.elements.items():
+        elements = {buffer: at for buffer, at in (one.elements | other.elements).items() if buffer not in own}
+        merged = replace(self, elements=elements, values={})
+        for buffer, element in elements.items():
             if element is None or one.elements.get(buffer, element) != element:
-                merged.elements[buffer] = None
+                elements[buffer] = None
             else:
-                then, otherwise = (arm.values.get(buffer, element) for arm in (one, other))
-                merged.values[buffer] = then if then == otherwise else ir.Select(test, then, otherwise)
+                a, b = (arm.values.get(buffer, element) for arm in (one, other))
+                merged.values[buffer] = a if a == b else self.hold(ir.Select(test, a, b), buffer.name)
         return merged
 
 

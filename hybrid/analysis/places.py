@@ -35,6 +35,7 @@ class Guard:
     condition: Expr | None = None
     holds: bool = True
     repeated: Block | None = None  # where it stands for a `while` loop, the body of that
+    is_fallback: bool = False  # it is the other arm of a likely branch
 
 
 Path = tuple[For | Guard, ...]
@@ -43,6 +44,10 @@ _MAY_JUMP = (If, Break, Continue)
 
 def loops_on(path: Path) -> list[For]:
     return [frame for frame in path if isinstance(frame, For)]
+
+
+def is_seldom_taken(path: Path) -> bool:
+    return any(isinstance(frame, Guard) and frame.is_fallback for frame in path)
 
 
 @dataclass(frozen=True)
@@ -93,7 +98,7 @@ def nested_blocks(stmt: Stmt) -> list[tuple[Block, For | Guard]]:
         case While():
             return [(stmt.body, Guard(repeated=stmt.body))]
         case If(condition, then, otherwise):
-            return [(then, Guard(condition)), (otherwise, Guard(condition, holds=False))]
+            return [(then, Guard(condition)), (otherwise, Guard(condition, False, is_fallback=stmt.is_likely))]
     return []
 
 

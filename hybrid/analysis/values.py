@@ -133,10 +133,18 @@ def _furthest(start: ir.Expr, step: float, times: ir.Expr | None) -> tuple[ir.Ex
     return (ir.Op("add", (start, ir.Op("mul", (times, ir.Const(int(step))), INT64)), INT64),)
 
 
-def _step(value: ir.Expr, scalar: ir.Buffer, sign: int) -> int:
-    if isinstance(value, ir.Select):
-        return max(_step(value.then, scalar, sign), _step(value.otherwise, scalar, sign))
-    return max(0, *(sign * end for end in Ranges({}, {}).interval(linear.sub(value, ir.Load(scalar)))))
+def step_of(write: ir.Store | ir.Update) -> tuple[float, float]:
+    """The least and the most that it adds to an int64 scalar."""
+
+    def added(value: ir.Expr) -> list[ir.Expr]:
+        if isinstance(value, ir.Select):
+            return added(value.then) + added(value.otherwise)
+        return [value if isinstance(write, ir.Update) else linear.sub(value, ir.Load(write.buffer))]
+
+    if isinstance(write, ir.Update) and write.op != "add":
+        return -math.inf, math.inf
+    ends = [end for step in added(write.value) for end in Ranges({}, {}).interval(step)]
+    return min(ends), max(ends)
 
 
 def _drift(block: ir.Block, scalar: ir.Buffer, sign: int) -> float:
@@ -145,8 +153,8 @@ def _drift(block: ir.Block, scalar: ir.Buffer, sign: int) -> float:
     for stmt in block:
         inside = max((_drift(inner, scalar, sign) for inner in blocks(stmt)), default=0)
         match stmt:
-            case ir.Store(buffer, _, value) if buffer == scalar:
-                total += _step(value, scalar, sign)
+            case ir.Store(buffer) | ir.Update(buffer) if buffer == scalar:
+                total += max(0, *(sign * end for end in step_of(stmt)))
             case ir.Allocate(buffer) if buffer == scalar:
                 return math.inf
             case ir.For(_, ir.Const(start), ir.Const(stop)) if inside:

@@ -10,7 +10,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import dropwhile, permutations
 
-from hybrid.analysis.places import loops_on, statement_paths
+from hybrid.analysis.places import is_seldom_taken, loops_on, statement_paths
 from hybrid.errors import Span
 from hybrid.ir import nodes as ir
 from hybrid.ir.rebuilding import map_blocks
@@ -70,10 +70,8 @@ def trace(unscheduled: ir.Program, steps: Sequence[Step]) -> Lineage:
 
 
 def _routes(unscheduled: ir.Program, program: ir.Program, homes: _Homes, origins: Origins) -> Iterator[Route]:
-    fallbacks = (stmt.otherwise for stmt in statements(program.body) if isinstance(stmt, ir.If) and stmt.is_likely)
-    seldom = {id(stmt) for arm in fallbacks for stmt in statements(arm)}
-    paths = [(stmt, tuple(loops_on(path))) for stmt, path in statement_paths(program.body) if not blocks(stmt)]
-    paths = [(stmt, around) for stmt, around in paths if id(stmt) not in seldom]
+    usual = ((stmt, path) for stmt, path in statement_paths(program.body) if not is_seldom_taken(path))
+    paths = [(stmt, tuple(loops_on(path))) for stmt, path in usual if not blocks(stmt)]
     yield from (Route(stmt, homes[stmt.span], around) for stmt, around in paths if stmt.span in homes)
     # A step may do a loop's work in reductions of its own making. The copies that it adds are no part of that work.
     nests = {s.name: (*loops_on(path), s) for s, path in statement_paths(unscheduled.body) if isinstance(s, ir.For)}

@@ -221,6 +221,17 @@ def slope(expr: Expr, var: Var) -> Expr | None:
     return add(*parts)
 
 
+def solved(index: Expr, var: Var, target: Expr) -> tuple[Expr, Expr] | None:
+    """The value of `var` for which the index is the target, and a remainder that must be zero for there to be one."""
+    match step := slope(index, var):
+        case Const(-1 | 1):
+            return mul(sub(target, sub(index, mul(var, step))), step), build.ZERO
+        case Const(n) if n > 1:
+            multiple = sub(target, sub(index, mul(var, step)))
+            return build.op("floordiv", multiple, step), build.op("mod", multiple, step)
+    return None
+
+
 def extreme(name: str, values: Iterable[Expr]) -> Expr:
     """Their min or max, with each part once."""
     return reduce(partial(build.op, name), dict.fromkeys(part for each in values for part in arguments(name, each)))

@@ -13,9 +13,9 @@ from itertools import chain
 from typing import NoReturn, TypeVar
 
 from hybrid.analysis.dependence import Dependence, carried
-from hybrid.analysis.places import Path, Place, band, loops_on, node_paths, statement_paths
+from hybrid.analysis.places import Path, Place, band, is_seldom_taken, loops_on, node_paths, statement_paths
 from hybrid.errors import ScheduleError
-from hybrid.ir.nodes import Allocate, Block, Buffer, Expr, For, If, LoopKind, Program, Stmt, Update, in_register
+from hybrid.ir.nodes import Allocate, Block, Buffer, Expr, For, LoopKind, Program, Stmt, Update, in_register
 from hybrid.ir.rebuilding import Names
 from hybrid.ir.traversal import allocated, blocks, find, loops_in, statements, touched, variables
 from hybrid.planning.scratch import Budget
@@ -214,8 +214,7 @@ class Schedule:
         return any(dependence.reducer is None for dependence in self.carried(loop))
 
     def is_seldom_run(self, name: str) -> bool:
-        branches = (stmt for stmt in statements(self.program.body) if isinstance(stmt, If) and stmt.is_likely)
-        return any(borders(name, *branch.otherwise) for branch in branches)
+        return is_seldom_taken(self.find(name)[1].path)
 
     def leading_parallel(self, loops: Sequence[For]) -> list[For]:
         count = next((position for position, loop in enumerate(loops) if not self.is_parallel(loop)), len(loops))

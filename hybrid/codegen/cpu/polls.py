@@ -10,6 +10,7 @@ from collections import Counter
 from dataclasses import replace
 
 from hybrid.analysis.ranges import Ranges
+from hybrid.analysis.values import step_of
 from hybrid.codegen import syntax
 from hybrid.codegen.cpu.abi import INTERRUPTED
 from hybrid.codegen.cpu.function import FunctionBuilder
@@ -102,7 +103,7 @@ def _is_bounded_by_memory(loop: ir.For) -> bool:
 
 
 def _steps_through_memory(loop: ir.While) -> bool:
-    """Whether every iteration takes one step with a scalar, and uses the element that it then stands at."""
+    """Whether every iteration moves a scalar the same way, and uses the element that it then stands at."""
     inside = list(statements(loop.body))
     if any(isinstance(stmt, ir.For | ir.While | ir.Continue) for stmt in inside):
         return False
@@ -115,8 +116,7 @@ def _steps_through_memory(loop: ir.While) -> bool:
                 certain += unconditional_loads(test)
             case ir.Store(buffer, _, value) | ir.Update(buffer, _, value):
                 certain += stmt, *unconditional_loads(value)
-                step = linear.sub(value, ir.Load(buffer)) if isinstance(stmt, ir.Store) else stmt.op == "add" and value
-                if buffer.dtype is INT64 and writes[buffer] == 1 and isinstance(step, ir.Const) and step.value:
+                if buffer.dtype is INT64 and not buffer.shape and writes[buffer] == 1 and math.prod(step_of(stmt)) > 0:
                     stepping.add(ir.Load(buffer))
     forms = (Linear.of(unchecked(index)).terms for access in certain for index in access.indices)
     return any([term for term in form if touched(term)] == [scalar] for form in forms for scalar in stepping)

@@ -4,10 +4,10 @@ import math
 
 from hybrid.analysis.frequencies import Frequencies, known
 from hybrid.analysis.lockstep import varying_in
-from hybrid.analysis.places import loops_on, statement_paths
+from hybrid.analysis.places import is_seldom_taken, loops_on, statement_paths
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import find, loops_in, operands, statements, variables
+from hybrid.ir.traversal import find, loops_in, operands, variables
 from hybrid.planning.costs import HORIZONTAL_SUM, UNKNOWN_TRIPS, CpuCosts, instructions
 from hybrid.planning.cpu.scans import scanning_cycles
 
@@ -37,11 +37,10 @@ class Estimate:
             if (start := known(loop.start, values)) is not None and (stop := known(loop.stop, values)) is not None:
                 values[loop.name] = (start + stop) // 2
         counts = Frequencies(block, values, _SAMPLES, UNKNOWN_TRIPS)
-        fallbacks = (stmt.otherwise for stmt in statements(block) if isinstance(stmt, ir.If) and stmt.is_likely)
-        seldom, total = {id(stmt) for arm in fallbacks for stmt in statements(arm)}, 0.0
+        total = 0.0
         for stmt, path in statement_paths(block):
             loops = [*loops_on(path), stmt] if isinstance(stmt, ir.For) else loops_on(path)
-            if loops and loops[0].name not in others and id(stmt) not in seldom:
+            if loops and loops[0].name not in others and not is_seldom_taken(path):
                 total += counts.runs(stmt, path) * self._each_run(stmt, loops_on(path), counts)
         return total
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from itertools import islice
 
+from hybrid.analysis.effects import Effects, is_known
 from hybrid.analysis.places import access_paths, loops_on
 from hybrid.ir import nodes as ir
 from hybrid.ir import traversal
@@ -114,34 +115,16 @@ def _absorbs(before: list[ir.Stmt], branch: ir.If) -> bool:
             users = (at for at in reversed(range(len(before))) if scalar in touched(before[at]) or jumps([before[at]]))
             for at in islice(users, 1):
                 first = before[at]
-                if isinstance(first, ir.Store) and first.buffer == scalar and (value := _value_after((branch,), first)):
+                if isinstance(first, ir.Store) and first.buffer == scalar and (value := _value_after(first, branch)):
                     before[at] = replace(first, value=value)
                     return True
     return False
 
 
-def _value_after(block: ir.Block, definition: ir.Store) -> ir.Expr | None:
-    """What the block leaves in the scalar, if it does nothing but choose that from loop variables and sizes."""
-
-    def current(expr: ir.Expr) -> ir.Expr:
-        return replace_expr(expr, ir.Load(definition.buffer), definition.value)
-
-    for stmt in block:
-        match stmt:
-            case ir.Store():
-                value = current(stmt.value)
-            case ir.If(condition, then, otherwise):
-                chosen, other = _value_after(then, definition), _value_after(otherwise, definition)
-                if chosen is None or other is None:
-                    return None
-                value = ir.Select(current(condition), chosen, other)
-            case _:
-                return None
-        if (
-            touched((value, definition.value))
-            or may_fault((value, definition.value))
-            or traversal.node_count(value) > _LARGE
-        ):
-            return None
-        definition = replace(definition, value=value)
-    return definition.value
+def _value_after(definition: ir.Store, branch: ir.If) -> ir.Expr | None:
+    """What the two leave in the scalar, if they do nothing but choose that from loop variables and sizes."""
+    both = definition, branch
+    if may_fault(both) or not all(isinstance(stmt, ir.Store | ir.If) for stmt in statements(both)):
+        return None
+    value = Effects().after(both).values[definition.buffer]
+    return value if is_known(value) and not touched(value) and traversal.node_count(value) <= _LARGE else None

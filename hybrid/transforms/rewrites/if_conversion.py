@@ -1,16 +1,14 @@
 """The rewrite that takes the branches on data out of a loop, for data that no processor can predict."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 from hybrid.analysis.bounds import is_in_range
+from hybrid.analysis.effects import Effects, is_known
 from hybrid.analysis.places import Place, map_nested
 from hybrid.ir import nodes as ir
-from hybrid.ir.rebuilding import Names, map_operands, replace_each
+from hybrid.ir.rebuilding import Names
 from hybrid.ir.traversal import accesses, allocated, find, is_arithmetic, may_fault, statements, touched, written
 from hybrid.transforms.rewrites.step import Step, replace_loop
-
-_Latest = dict[ir.Load, ir.Expr]  # the value that each element has been given
 
 
 @dataclass(frozen=True)
@@ -53,20 +51,15 @@ def _chooses_by_data(stmt: ir.Stmt) -> bool:
 
 
 def _is_harmless(stmt: ir.Stmt, place: Place) -> bool:
-    """Whether all of it can run, and each buffer that it writes is used at one element from its first store on."""
+    """Whether all of it can run, and it stores to each of its tensors on every way through."""
     inside = list(statements((stmt,)))
     if may_fault(stmt) or not all(isinstance(each, ir.Allocate | ir.Store | ir.If) for each in inside):
         return False
     if any(buffer.shape for buffer in allocated((stmt,))) or not all(is_arithmetic(u.indices) for u in accesses(stmt)):
         return False
     tensors = {buffer for buffer in written((stmt,)) if not ir.in_register(place.program, buffer)}
-    elements = {ir.Load(each.buffer, each.indices) for each in inside if isinstance(each, ir.Store)}
-    return (
-        len(elements) == len(written((stmt,)))
-        and tensors <= _always_written((stmt,))
-        and not _rereads((stmt,), elements, set())
-        and all(is_in_range(place, ir.Load(*at)) for at in {(use.buffer, use.indices) for use in accesses(stmt)})
-    )
+    elements = {ir.Load(use.buffer, use.indices) for use in accesses(stmt)}
+    return tensors <= _always_written((stmt,)) and all(is_in_range(place, element) for element in elements)
 
 
 def _always_written(block: ir.Block) -> set[ir.Buffer]:
@@ -76,47 +69,24 @@ def _always_written(block: ir.Block) -> set[ir.Buffer]:
     return {each.buffer for each in block if isinstance(each, ir.Store)}.union(*branches)
 
 
-def _rereads(block: ir.Block, elements: set[ir.Load], stored: set[ir.Buffer]) -> bool:
-    """Whether a buffer is read after a store to it, other than at the stored element as that is spelled."""
-    for stmt in block:
-        loads = find(stmt.condition if isinstance(stmt, ir.If) else stmt, ir.Load)
-        if any(load.buffer in stored and load not in elements for load in loads):
-            return True
-        if isinstance(stmt, ir.If) and any(_rereads(arm, elements, stored) for arm in (stmt.then, stmt.otherwise)):
-            return True
-        stored = stored | written((stmt,))
-    return False
-
-
 def _flattened(stmt: ir.Stmt, names: Names) -> ir.Block:
-    """Each value gets a scalar of its own, and the stores come last."""
-    ahead: list[ir.Stmt] = []
+    """Each value gets a scalar of its own, and the stores come last. Nothing, if two spellings may be one element."""
+    flat: list[ir.Stmt] = []
 
-    def named(value: ir.Expr, name: str = "arm") -> ir.Load:
+    def named(value: ir.Expr, name: str) -> ir.Load:
         scalar = ir.Buffer(names.fresh(name), value.dtype)
-        ahead.extend((ir.Allocate(scalar), ir.Store(scalar, (), value, span=stmt.span)))
+        flat.extend((ir.Allocate(scalar), ir.Store(scalar, (), value, span=stmt.span)))
         return ir.Load(scalar)
 
     def eager(expr: ir.Expr) -> ir.Expr:
-        expr = map_operands(expr, eager)
         if not isinstance(expr, ir.Select):
             return expr
-        then, otherwise = (named(arm) if touched(arm) else arm for arm in (expr.then, expr.otherwise))
+        then, otherwise = (named(arm, "arm") if touched(arm) else arm for arm in (expr.then, expr.otherwise))
         return replace(expr, then=then, otherwise=otherwise)
 
-    def run(block: ir.Block, latest: _Latest) -> _Latest:
-        latest = dict(latest)
-        current = partial(replace_each, kind=ir.Load, change=lambda load: latest.get(load, load))
-        for each in block:
-            if isinstance(each, ir.Store):
-                latest[ir.Load(each.buffer, each.indices)] = named(eager(current(each.value)), each.buffer.name)
-            elif isinstance(each, ir.If):
-                taken = named(eager(current(each.condition)), "taken")
-                then, otherwise, own = run(each.then, latest), run(each.otherwise, latest), allocated((each,))
-                for at in then | otherwise:
-                    if at.buffer not in own and then.get(at) != otherwise.get(at):
-                        latest[at] = named(ir.Select(taken, then.get(at, at), otherwise.get(at, at)), at.buffer.name)
-        return latest
-
-    results = run((stmt,), {})
-    return *ahead, *(ir.Store(at.buffer, at.indices, value, span=stmt.span) for at, value in results.items())
+    effects = Effects(eager, named).after((stmt,))
+    for buffer, element in effects.elements.items():
+        if element is None:
+            return ()
+        flat.append(ir.Store(buffer, element.indices, effects.values[buffer], span=stmt.span))
+    return tuple(flat) if is_known(flat) else ()

@@ -86,9 +86,14 @@ def as_gather(
         return None
     within, terms = place.within(*free, *summed), list[ir.Stmt]()
     for number, indices in enumerate(elements):
-        solved = {pivots[axis].var: _solved(indices[axis], pivots[axis], sweeps[axis].var) for axis in axes}
-        values = {loop_var: value for loop_var, (value, _) in solved.items()}
-        tests = [test for _, own in solved.values() for test in own]
+        values, tests = {}, list[ir.Expr]()
+        for axis, pivot in pivots.items():
+            if not (solution := linear.solved(indices[axis], pivot.var, sweeps[axis].var)):
+                return None
+            value, remainder = solution
+            values[pivot.var] = value
+            tests += [] if remainder == build.ZERO else [build.op("eq", remainder, build.ZERO)]
+            tests += build.op("le", pivot.start, value), build.op("lt", value, pivot.stop)
         if any(map(within.ranges.overflows, tests)):
             return None
         term = _alone(body, target, number, element, place.ranges.within(*loops))
@@ -129,19 +134,6 @@ def _sweep(
     )
     span = next((loop.span for loop in loops if loop.var in variables(elements[0][axis])), None)
     return ir.For(ir.Var(names.fresh("element")), start, stop, (), span=span)
-
-
-def _solved(index: ir.Expr, loop: ir.For, position: ir.Var) -> tuple[ir.Expr, list[ir.Expr]]:
-    """The value of the loop's variable for which the index is the position, and the tests that there is one."""
-    step, value = linear.slope(index, loop.var), linear.sub(position, substitute(index, {loop.var: build.ZERO}))
-    assert isinstance(step, ir.Const)
-    tests = []
-    if step.value > 1:
-        tests.append(build.op("eq", build.op("mod", value, step), build.ZERO))
-        value = build.op("floordiv", value, step)
-    else:
-        value = linear.mul(value, step)
-    return value, [*tests, build.op("le", loop.start, value), build.op("lt", value, loop.stop)]
 
 
 def _alone(body: ir.Block, target: ir.Buffer, number: int, element: Indices, ranges: Ranges) -> ir.Block:

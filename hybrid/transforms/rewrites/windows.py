@@ -101,7 +101,9 @@ class ShareWindows(Step):
         known = both | place.ranges.intervals.keys() | set(place.program.scalars)
         is_index = key.dtype is INT64 and is_arithmetic(key) and variables(key) <= known
         if is_index and not place.ranges.within(*loops).overflows(key):
-            solved = (_solved(work, var, key, row) for var in (taps.var, position.var))
+            solutions = {var: linear.solved(key, var, row) for var in (taps.var, position.var)}
+            exact = ({var: found[0]} for var, found in solutions.items() if found and found[1] == build.ZERO)
+            solved = (_normalised(substitute(work, value)) for value in exact)
             for changed in (replace_expr(work, key, row), *solved):
                 if not variables(changed) & both:
                     return changed
@@ -116,14 +118,7 @@ class ShareWindows(Step):
             yield *tight, self.most_trips(replace(position, start=tight[0], stop=tight[1]), place)
 
 
-def _solved(work: ir.Block, var: ir.Var, key: ir.Expr, row: ir.Var) -> ir.Block:
-    """With the variable's value for which the key is the row, if it moves the key in steps of one."""
-    slope = linear.slope(key, var)
-    if slope not in (build.ONE, ir.Const(-1)):
-        return work
-    value, unknown = linear.mul(linear.sub(row, substitute(key, {var: build.ZERO})), slope or 0), Ranges({}, {})
-
-    def normal(block: Sequence[ir.Stmt]) -> ir.Block:
-        return tuple(map_blocks(map_operands(stmt, lambda e: simplify_expr(e, unknown)), normal) for stmt in block)
-
-    return normal(substitute(work, {var: value}))
+def _normalised(block: Sequence[ir.Stmt]) -> ir.Block:
+    """With its indices in normal form, so that terms cancel. No loop or branch is taken out."""
+    unknown = Ranges({}, {})
+    return tuple(map_blocks(map_operands(stmt, lambda e: simplify_expr(e, unknown)), _normalised) for stmt in block)
