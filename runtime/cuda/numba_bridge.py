@@ -7,7 +7,7 @@ none of its promotion rules can apply.
 """
 
 import warnings
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from hybrid.codegen.cuda.nvvm.intrinsics import Type, define
 from hybrid.codegen.function import Intrinsic
 from hybrid.codegen.llvm.emitter import llvm_type
 from hybrid.ir.dtypes import BOOL, FLOAT64, INT64, DType
+from hybrid.ir.generations import Capability, generation_of
 from hybrid.ir.nodes import Buffer
 from hybrid.runtime.numba_calls import CalleeType, Emit, Lowering, builtin_type, infer_types
 from hybrid.runtime.numba_ir import Callee, translate
@@ -55,7 +56,7 @@ def _theirs(ours: Type | tuple[DType, ...] | None) -> Any:
 
 
 @cache
-def _callee_type(callee: Callee) -> CalleeType:
+def _callee_type(capability: Capability, callee: Callee) -> CalleeType:
     if not isinstance(callee, Intrinsic):
         return builtin_type(callee, _target())
 
@@ -64,13 +65,13 @@ def _callee_type(callee: Callee) -> CalleeType:
 
         def lower(outer: ir.IRBuilder, args: list[ir.Value]) -> ir.Value:
             builder = Builder(outer.block)
-            value = emit(GpuEmitter(builder, frozenset()), *args)
+            value = emit(GpuEmitter(builder, frozenset(), generation_of(capability)), *args)
             outer.position_at_end(builder.block)
             return cgutils.pack_array(outer, value) if isinstance(value, list) else value
 
         return _theirs(result)(*operands), lower
 
-    return CalleeType(f"{callee!r} for the GPU", defined)
+    return CalleeType(f"{callee!r} for a GPU of {capability}", defined)
 
 
 @cache
@@ -84,7 +85,15 @@ def _target() -> Any:
     return shared.subtarget(error_model=callconv.create_error_model("numpy", callconv.CUDACallConv(shared)))
 
 
-def ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
+def load_libraries() -> None:
+    """It raises RuntimeError if numba.cuda cannot find NVRTC or libdevice."""
+    if CAN_COMPILE:
+        from numba.cuda.cudadrv import nvvm
+
+        nvvm.LibDevice()
+
+
+def ptx(kernel: Kernel, capability: Capability) -> str:
     from numba.cuda import compiler, lowering  # the simulator's stand-in has none of these
     from numba.cuda.core import callconv, funcdesc, targetconfig, typeinfer
     from numba.cuda.cudadrv import nvvm
@@ -96,7 +105,7 @@ def ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
     with compiler.global_compiler_lock, cuda.utils.numba_target_override(), targetconfig.ConfigStack().enter(flags):
         target = _target()
         inferer = typeinfer.TypeInferer(target.typing_context, translation.function, None)
-        typed = infer_types(inferer, translation, arguments, _callee_type)
+        typed = infer_types(inferer, translation, arguments, partial(_callee_type, capability))
         convention = callconv.CUDACallConv(target)
         described = funcdesc.PythonFunctionDescriptor.from_specialized_function(
             translation.function, *typed, convention.mangler, False, False, (), call_conv=convention, abi_info={}

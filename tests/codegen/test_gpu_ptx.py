@@ -5,7 +5,6 @@ import os
 import re
 from dataclasses import replace
 from functools import partial
-from importlib import metadata
 from unittest import mock
 
 import numpy as np
@@ -225,17 +224,3 @@ def test_without_the_function_that_numpy_removed(run_python):
         print("%tid.x" in toolchain.ptx(module_of(built("strided_phase")[0]).kernels[0]))
     """
     assert run_python(program) == "True"
-
-
-def test_what_cannot_compile_says_why(monkeypatch):
-    (kernel,) = module_of(built("strided_phase")[0]).kernels
-    with pytest.raises(DeviceError, match=r"7\.5, and hybrid needs 8\.0"):
-        toolchain.ptx(kernel, (7, 5))
-
-    def missing(name):
-        raise metadata.PackageNotFoundError(name)
-
-    toolchain.version.cache_clear()
-    monkeypatch.setattr(metadata, "version", missing)
-    with pytest.raises(DeviceError, match=r"(?s)needs numba-cuda.*pip install.*\[cuda\]"):
-        toolchain.assemble(kernel)

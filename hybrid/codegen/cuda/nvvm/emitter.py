@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from llvmlite import ir
@@ -11,6 +12,7 @@ from hybrid.codegen.llvm.elementary import trigonometric
 from hybrid.codegen.llvm.elementary.lanes import Lanes, rarely
 from hybrid.codegen.llvm.emitter import I16, I32, I64, Emitter, call_external, constant, llvm_type
 from hybrid.ir.dtypes import BOOL, FLOAT32, INT64, DType
+from hybrid.ir.generations import Generation
 
 SINGLE, DOUBLE, VOID = ir.FloatType(), ir.DoubleType(), ir.VoidType()
 _ORDERINGS = {"smin": "<", "smax": ">", "umin": "<", "umax": ">"}
@@ -42,7 +44,10 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         return libdevice(self, "fmod", a, b)
 
 
+@dataclass(frozen=True)
 class GpuEmitter(Emitter):
+    generation: Generation
+
     def elementary(self, name: str, *args: ir.Value) -> ir.Value:
         b, x = self.builder, args[0]
         if name in trigonometric.PERIODIC and x.type == SINGLE:
@@ -121,7 +126,7 @@ def operate(emit: GpuEmitter, name: str, dtype: DType, *args: ir.Value) -> ir.Va
     b = emit.builder
     if name not in _ORDERED_ZEROS:
         return arithmetic.operate(emit, name, dtype, *args)
-    if dtype is FLOAT32:
+    if dtype is FLOAT32 and emit.generation.nan_extrema:
         return emit.ptx(f"{_ORDERED_ZEROS[name]}.NaN.f32 $0, $1, $2;", [SINGLE], *args, pure=True)
     return b.select(b.fcmp_unordered("uno", *args), b.fadd(*args), libdevice(b, f"f{_ORDERED_ZEROS[name]}", *args))
 
@@ -131,6 +136,8 @@ def convert(emit: GpuEmitter, value: ir.Value, source: DType, target: DType) -> 
         return convert(emit, emit.ptx("cvt.f32.f16 $0, $1;", [SINGLE], value, pure=True), FLOAT32, target)
     if target.is_half and (source is FLOAT32 or (source.size <= 2 and not source.is_float)):
         single = convert(emit, value, source, FLOAT32)
+        if target is DType.BFLOAT16 and not emit.generation.bfloat16_conversions:
+            return arithmetic.convert(emit, single, FLOAT32, target)
         return emit.ptx(f"cvt.rn.{_HALVES[target]}.f32 $0, $1;", [I16], single, pure=True)
     if target.is_half and source.is_integer:
         return convert(emit, _integer_to_odd(emit, value, source), FLOAT32, target)
