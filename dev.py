@@ -38,7 +38,7 @@ TASKS = {
     "names": [[PYTHON, "-m", "tests.support.public_names"]],
     "bench": [[PYTHON, "-m", "benchmarks"]],
     "gpu-test": [[PYTHON, "-m", "pytest", "--hardware", "-rs", "tests/hardware", *GPU_TESTS]],
-    "gpu-bench": [[PYTHON, "-m", "benchmarks.gpu"]],
+    "gpu-bench": [[PYTHON, "-m", "benchmarks", "launches", "gpu"]],
 }
 # PyTorch is large, and of no use to the GPU's tasks where there is no GPU.
 _FOR_A_GPU = {"cuda", "torch"} if shutil.which("nvidia-smi") else {"cuda"}

@@ -10,11 +10,13 @@ from pathlib import Path
 
 from benchmarks import chart, library, report
 from benchmarks.adapters import ADAPTERS
+from benchmarks.gpu_rounds import GpuRun, has_torch
 from benchmarks.measures import MEASURES, WITHOUT_ROWS, summary
 from benchmarks.results import Results, is_ours
 from benchmarks.rounds import Run, add_rounds_option
-from benchmarks.rows import OURS, PEERS, Row
+from benchmarks.rows import COPY, OURS, PEERS, Row
 from benchmarks.tables import TABLES
+from hybrid.runtime.cuda import device as devices
 
 
 def listing() -> str:
@@ -61,6 +63,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
             parser.error(f"there is no table or row {word!r}")
         for table, row in found if word in TABLES else found[:1]:
             options.tables.setdefault(table, {})[row] = TABLES[table].rows[row]
+    if options.measure not in (None, ["times"]) and any(TABLES[table].on_gpu for table in options.tables):
+        parser.error("only times are measured on a GPU")
     for file in filter(None, [options.json, options.chart]):
         if not file.parent.is_dir():
             parser.error(f"there is no folder {file.parent}")
@@ -75,6 +79,13 @@ def columns_of(rows: Collection[Row], peers: Collection[str]) -> list[str]:
     return [*(peer for peer in chosen if peer not in absent), *filter(is_ours, present)]
 
 
+def gpu_columns(rows: Collection[Row], peers: Collection[str]) -> list[str]:
+    if not has_torch():
+        print("No PyTorch can use this GPU, so it is left out, with the rows that go through `to_torch`.\n")
+    *theirs, ours = columns_of(rows, {"torch", "torch.compile"}.intersection(peers) if has_torch() else ())
+    return [*theirs, *[COPY] * any(row.is_memory_bound for row in rows), ours]
+
+
 def main(arguments: list[str]) -> int:
     if arguments[:1] == ["library"]:
         return library.main(arguments[1:])
@@ -82,18 +93,20 @@ def main(arguments: list[str]) -> int:
     for word in filter(WITHOUT_ROWS.__contains__, options.words):
         print(WITHOUT_ROWS[word](options.rounds or 3), end="\n\n", flush=True)
     for name, rows in options.tables.items():
-        table, columns = TABLES[name], columns_of(rows.values(), options.peers)
+        table, small = TABLES[name], options.small or (TABLES[name].on_gpu and devices.is_simulated())
+        if table.on_gpu and (reason := devices.absence()):
+            print(f"{name} was not measured: {reason}.\n")
+            continue
+        columns = (gpu_columns if table.on_gpu else columns_of)(rows.values(), options.peers)
         print(f"### {name}: {table.caption}\n", flush=True)
         with tempfile.TemporaryDirectory(prefix="hybrid-benchmarks-") as folder:
-            rounds = options.rounds or table.rounds
-            run = Run(
-                table.suite, rows, columns, Path(folder), rounds, options.small, table.environment, table.headline
-            )
+            rounds, kind = options.rounds or table.rounds, GpuRun if table.on_gpu else Run
+            run = kind(table.suite, rows, columns, Path(folder), rounds, small, table.environment, table.headline)
             for measure in options.measure or table.measures:
                 results, text = MEASURES[measure](run)
                 print(report.paragraphs(text, report.failures(results)), end="\n\n", flush=True)
                 failed += results.failed_rows
-        print(report.setting(columns, rounds), end="\n\n", flush=True)
+        print(report.setting(columns, rounds, devices.find().name if table.on_gpu else ""), end="\n\n", flush=True)
         times |= {name: run.times} if run.times else {}
     write_files(options, times)
     if failed:

@@ -20,11 +20,13 @@ jax, jnp, lax = map(_Deferred, ["jax", "jax.numpy", "jax.lax"])
 scipy, numba, ml_dtypes = map(_Deferred, ["scipy", "numba", "ml_dtypes"])
 
 
-def to_torch(x: Any) -> Any:
+def to_torch(x: Any, device: str = "cpu") -> Any:
     """A copy, in torch's own aligned memory."""
     if not isinstance(x, np.ndarray):
         return x
-    return torch.tensor(x.view("int16")).view(torch.bfloat16) if x.dtype.name == "bfloat16" else torch.tensor(x)
+    if x.dtype.name == "bfloat16":
+        return to_torch(x.view("int16"), device).view(torch.bfloat16)
+    return torch.tensor(x, device=device)
 
 
 def to_numpy(x: Any) -> Any:
@@ -32,5 +34,5 @@ def to_numpy(x: Any) -> Any:
     if isinstance(x, tuple):
         return tuple(map(to_numpy, x))
     if str(x.dtype) == "torch.bfloat16":
-        return x.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-    return x.detach().numpy() if str(x.dtype).startswith("torch.") else np.asarray(x)
+        return x.detach().cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return x.detach().cpu().numpy() if str(x.dtype).startswith("torch.") else np.asarray(x)

@@ -58,7 +58,13 @@ class Trial:
         return [self.adapter.convert(x) if isinstance(x, np.ndarray) else x for x in inputs]
 
     def check(self, result: Any) -> None:
-        if defect := self.row.defect(to_numpy(result() if self.row.in_place else result), self.expected):
+        self.compare(self.on_host(result))
+
+    def on_host(self, result: Any) -> Any:
+        return to_numpy(result() if self.row.in_place else result)
+
+    def compare(self, arrays: Any) -> None:
+        if defect := self.row.defect(arrays, self.expected):
             raise WrongResult(defect)
 
 

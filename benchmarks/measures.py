@@ -12,11 +12,15 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import probes, report
+import hybrid
+from benchmarks import gpu_rounds, probes, report
+from benchmarks.libraries import to_torch, torch
 from benchmarks.measure import Figures
 from benchmarks.report import Format, duration, paragraphs, ratio_text
 from benchmarks.results import Results
 from benchmarks.rounds import ROOT, Run, worker_environment
+from benchmarks.tables.core import CORE
+from hybrid.runtime.cuda import device as devices
 
 Answer = tuple[Results, str]
 _SECONDS = "{:.2f}".format
@@ -142,10 +146,24 @@ def start_up(rounds: int) -> str:
     return paragraphs(summary(start_up), report.markdown_table(["first call", "seconds", "time"], body))
 
 
+def launches(rounds: int) -> str:
+    """Microseconds that a call on a GPU takes on the host. The target is 8."""
+    if reason := devices.absence():
+        return f"No launch was timed: {reason}."
+    row = CORE["bias_gelu"]
+    kernel, inputs = hybrid.kernel(row.kernel), [hybrid.Tensor(x).to("cuda") for x in row.inputs(small=True)]
+    calls = {"a kernel on three Tensors": partial(kernel, *inputs)}
+    if gpu_rounds.has_torch():
+        theirs = [to_torch(x, "cuda") for x in row.inputs(small=True)]
+        calls |= {"on three torch tensors": partial(kernel, *theirs), "torch.add": partial(torch.add, *theirs[:2])}
+    body = [[title, f"{gpu_rounds.host_seconds(call, rounds) * 1e6:.1f}"] for title, call in calls.items()]
+    return paragraphs(summary(launches), report.markdown_table(["call", "µs"], body))
+
+
 def summary(measure: Callable[..., object]) -> str:
     return " ".join(measure.__doc__.split())
 
 
 MEASURES = {each.__name__: each for each in (times, memory, first_call, limits, run_time_sizes, neighbour)}
 # These need no rows, and are named as tables are.
-WITHOUT_ROWS = {each.__name__: each for each in (machine, start_up)}
+WITHOUT_ROWS = {each.__name__: each for each in (machine, start_up, launches)}

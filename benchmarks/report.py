@@ -43,6 +43,14 @@ def failures(results: Results) -> str:
     )
 
 
+def line(results: Results, row: str) -> str:
+    """One row's times, to print before the table is whole."""
+    cells = {column: results.cell(row, column) for column in results.columns}
+    said = {column: f"{duration(m.value)} ms" if m.value else f"{m.status} {m.detail}" for column, m in cells.items()}
+    present = [f"{column} {said[column]}" for column in cells if cells[column].status != "n/a"]
+    return f"- {row}: {'; '.join(present) or 'n/a'}"
+
+
 def _by_row(results: Results, columns: Mapping[str, Callable[[str], str]]) -> str:
     """A table of the columns that have anything to say."""
     cells = {title: list(map(cell, results.rows)) for title, cell in columns.items()}
@@ -129,11 +137,10 @@ def versions(columns: Sequence[str]) -> dict[str, str]:
     return found
 
 
-def setting(columns: Sequence[str], rounds: int) -> str:
+def setting(columns: Sequence[str], rounds: int, gpu: str = "") -> str:
     software = ", ".join(f"{package} {version}" for package, version in versions(columns).items())
-    return (
-        f"Each time is the median of its best round, out of {rounds}.\nHardware: {hardware()}.\nVersions: {software}."
-    )
+    times = f"Each time is the {'mean' if gpu else 'median'} of its best round, out of {rounds}."
+    return f"{times}\nHardware: {gpu and f'{gpu}; '}{hardware()}.\nVersions: {software}."
 
 
 def as_json(times: Mapping[str, Results]) -> str:

@@ -112,7 +112,8 @@ def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
     spec = sys.modules[function.__module__].__spec__  # which has the name even of the one that runs as `__main__`
     program = f"import json, sys, {spec and spec.name} as module; print(json.dumps({call}))"
     command = [sys.executable, "-c", program, json.dumps(arguments)]
-    return json.loads(subprocess.check_output(command, cwd=ROOT, env=worker_environment(os.environ)))
+    printed = subprocess.check_output(command, cwd=ROOT, env=worker_environment(os.environ))
+    return json.loads(printed.splitlines()[-1])
 
 
 def add_rounds_option(parser: argparse.ArgumentParser, default: int | None) -> None:

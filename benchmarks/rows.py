@@ -15,6 +15,7 @@ Array = Any  # of NumPy, torch or JAX
 Function = Callable[..., Any]
 BACKWARD = "+backward"
 OURS = "hybrid"
+COPY = "copy"  # on a GPU, the peer of a row that is bound by memory: a copy that moves as many bytes
 # Each peer's column, and the field of a row that holds its formulations.
 PEERS = {
     "numpy": "numpy",
@@ -92,6 +93,7 @@ class Row:
     output: Callable[..., tuple[int, ...]] = lambda first, *others: first.shape  # and so the cotangent's shape
     backward: bool = False  # it takes a cotangent last, and gives the gradients after the result
     in_place: bool = False
+    is_memory_bound: bool = False  # so that COPY is a peer
     is_view: bool = False  # its result need not be contiguous
     repeats: int = 1  # calls between readings of the clock
 
@@ -138,7 +140,7 @@ class Row:
         return [*inputs, made(tuple(self.output(*inputs)))] if self.backward else inputs
 
     def expected(self, inputs: Sequence[Any]) -> Any:
-        wide = [x.astype("complex128" if x.dtype.kind == "c" else "float64") if _is_float(x) else x for x in inputs]
+        wide = widened(inputs)
         if self.reference or self.numpy:
             return (self.reference or self.numpy[0])(*wide)
         return in_torch(self.torch[0], self.wanted if self.backward else (), *wide)
@@ -174,6 +176,10 @@ def _is_float(x: Any) -> bool:
     return isinstance(x, np.ndarray) and ("float" in x.dtype.name or x.dtype.kind == "c")
 
 
+def widened(inputs: Sequence[Any]) -> list[Any]:
+    return [x.astype("complex128" if x.dtype.kind == "c" else "float64") if _is_float(x) else x for x in inputs]
+
+
 def torch_passes(function: Function, wanted: Sequence[int], *arguments: Any) -> tuple[Array, ...]:
     """The result, and the gradients of the wanted arguments for the cotangent that comes last."""
     *inputs, cotangent = arguments
@@ -182,9 +188,10 @@ def torch_passes(function: Function, wanted: Sequence[int], *arguments: Any) -> 
     return out, *(each.contiguous() for each in torch.autograd.grad(out, leaves, cotangent))
 
 
-def in_torch(function: Function, wanted: Sequence[int], *inputs: Any) -> Any:
+def in_torch(function: Function, wanted: Sequence[int], *inputs: Any, device: str = "cpu") -> Any:
     """A function of torch's on NumPy's arrays, with its backward pass if any gradients are wanted."""
-    return to_numpy((partial(torch_passes, function, wanted) if wanted else function)(*map(to_torch, inputs)))
+    passes = partial(torch_passes, function, wanted) if wanted else function
+    return to_numpy(passes(*(to_torch(x, device) for x in inputs)))
 
 
 def everywhere(formula: Function, **better: Any) -> dict[str, Any]:

@@ -4,9 +4,10 @@ import json
 import pickle
 import pkgutil
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from benchmarks.adapters import ADAPTERS
 from benchmarks.measure import Measurement, Probe, Trial, measure
@@ -28,11 +29,16 @@ class Job:
         return self.folder / "measurements.jsonl"
 
 
+def labelled(formulations: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    for number, each in enumerate(formulations, 1):
+        yield f"{number} {each[-1] if isinstance(each, tuple) else getattr(each, '__name__', '')}", each
+
+
 def measure_row(job: Job, name: str, row: Row, skip: Collection[str]) -> Iterator[Measurement]:
     inputs, expected = row.inputs(job.small), pickle.loads((job.folder / name).read_bytes())
     adapter, formulations = row.columns[job.column]
-    for number, each in enumerate(formulations, 1):
-        if (label := f"{number} {each[-1] if isinstance(each, tuple) else getattr(each, '__name__', '')}") not in skip:
+    for label, each in labelled(formulations):
+        if label not in skip:
             yield measure(label, job.probe, Trial(row, ADAPTERS[adapter], each, inputs, expected, job.budget))
 
 

@@ -13,12 +13,13 @@ import hybrid
 from benchmarks import __main__ as command
 from benchmarks import chart, limits, measures, probes, report
 from benchmarks.adapters import ADAPTERS
+from benchmarks.gpu_rounds import GpuRun
 from benchmarks.libraries import to_numpy, to_torch
 from benchmarks.measure import Measurement, Trial, measure, timed
 from benchmarks.results import Results
 from benchmarks.rounds import Run, worker_environment
 from benchmarks.rows import Row
-from benchmarks.tables import TABLES
+from benchmarks.tables import TABLES, gpu_rows
 from benchmarks.tables.core import CORE
 
 MATMUL = CORE["matmul"]
@@ -37,6 +38,11 @@ UNRELIABLE = {
     "softmax": called("softmax", lambda x: os._exit(3)),
     "blur": called("blur", refusing),
     "matmul": called("matmul", np.matmul),
+}
+ON_A_GPU = {
+    "softmax": UNRELIABLE["softmax"],
+    "stencil": called("stencil", lambda x: x[1:-1, 1:-1].copy()),
+    "transpose": TABLES["gpu"].rows["transpose"],
 }
 
 
@@ -178,6 +184,17 @@ def test_workers_report_every_kind_of_failure(tmp_path):
     assert all(phrase in report.failures(results) for phrase in ["exit status 3", "NotImplementedError: no blur"])
 
 
+def test_on_a_gpu_each_row_is_printed_as_it_ends_and_outlives_the_others_failures(gpu, tmp_path, capsys):
+    results = GpuRun(f"{__name__}:ON_A_GPU", ON_A_GPU, ["copy", "hybrid"], tmp_path, small=True).time()
+    assert [results.cell(row, "hybrid").status for row in ON_A_GPU] == ["crashed", "wrong", "ok"]
+    assert results.best_peer("transpose") == "copy" and results.failed_rows == ["softmax", "stencil"]
+    assert "- softmax: hybrid crashed exit status 3\n" in capsys.readouterr().out
+
+
+def test_every_kernel_has_a_size_for_a_gpu():
+    assert [name for name, row in gpu_rows().items() if row.shapes is None] == []
+
+
 def test_columns_alternate_and_a_lone_one_alternates_its_rows_in_one_process(tmp_path, monkeypatch):
     def jobs(*columns):
         seen = []
@@ -232,7 +249,16 @@ def test_tables_and_rows_can_be_mixed():
 
 
 @pytest.mark.parametrize(
-    "words", ["matmull", "core/syrk", "--chart no/such.svg", "--peers numpy,cupy", "--rounds 0", "--measure weight"]
+    "words",
+    [
+        "matmull",
+        "core/syrk",
+        "--chart no/such.svg",
+        "--peers numpy,cupy",
+        "--rounds 0",
+        "--measure weight",
+        "gpu --measure memory",
+    ],
 )
 def test_bad_arguments_are_refused(words):
     with pytest.raises(SystemExit, match="2"):

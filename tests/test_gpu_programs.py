@@ -5,7 +5,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import hybrid
-from benchmarks import gpu as benchmark
 from benchmarks.tables.core import CORE
 from benchmarks.tables.graphs import GRAPHS
 from hybrid import CustomOp, DeviceError, Parameter, Tensor, context, nd, nn, ops, te
@@ -226,9 +225,3 @@ def test_a_custom_op_takes_the_function_for_its_device(wrap):
     context.set_context(device_target="GPU")
     assert_array_equal(wrap(lambda x: op(x))(Tensor(X)), X * 3)
     assert_array_equal(wrap(lambda x: op(x))(X), X * 2)
-
-
-def test_the_benchmark_runs(capsys):
-    assert set(benchmark.ROWS) == set(CORE)
-    assert benchmark.main(["transpose", "--rounds", "1"]) == 0
-    assert "0.8x copy" in capsys.readouterr().out

@@ -15,6 +15,7 @@ class Table:
     rounds: int = 3
     headline: Sequence[str] = ()  # rows that have a mean of their own
     environment: Mapping[str, str] = field(default_factory=dict)  # added to every worker's
+    on_gpu: bool = False
 
     @property
     def suite(self) -> str:
@@ -26,6 +27,8 @@ class Table:
 
 
 _PLANNED = ["causal_online", "moe_matmul", "bfloat16_linear", "conv3d", "conv_transpose", "conv_transpose_gather"]
+_TRAINING = "ctc rnnt causal flash_blocked linear_ce lstm deltanet route embedding splat"
+TRAINED = [name + BACKWARD for name in _TRAINING.split()]
 _AVX2 = {"OPENBLAS_CORETYPE": "Haswell", "NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": ""}
 
 TABLES = {
@@ -59,6 +62,13 @@ TABLES = {
     "calls": Table("calls:CALLS", "A call on 8x8 float32 through each interface, beside that interface's library"),
     "lengths": Table("compiles:LENGTHS", "Compile time as programs grow", ["first_call"]),
     "slow_compiles": Table("compiles:SLOW", "Programs that are to compile in at most 5 s", ["first_call"]),
+    "gpu": Table(
+        "gpu:TARGETS",
+        "On a GPU, with the targets for an H100. That of the training operators' geometric mean is 1.5x",
+        headline=TRAINED,
+        on_gpu=True,
+    ),
+    "gpu_all": Table("gpu:EVERY", "Every kernel and backward pass on a GPU, which takes far longer", on_gpu=True),
 }
 # Each kernel is in one of these, or has its backward pass there. The other tables vary them.
 _OF_KERNELS = "core further gradients research training fields planning weak_spots signals sciences"

@@ -159,7 +159,7 @@ def _torch_graph_attention(h: Array, source: Array, target: Array, starts: Array
 
 def _torch_kalman(z: Array, transition: Array, process: Array, sensor: Array, noise: Array) -> Array:
     """The covariance does not depend on the data, so one serves every series."""
-    x, covariance, loss = z.new_zeros(len(z), len(sensor)), torch.eye(len(sensor), dtype=z.dtype), 0
+    x, covariance, loss = z.new_zeros(len(z), len(sensor)), z.new_ones(len(sensor)).diag(), 0
     for seen in z.unbind(1):
         x, covariance = x @ transition.T, transition @ covariance @ transition.T + process.diag()
         cross = covariance @ sensor
@@ -194,7 +194,7 @@ def _torch_asian_option(strike: Array, volatility: Array, rate: Array, shocks: A
 def _torch_spline_layer(x: Array, knots: Array) -> Array:
     """Each input's hat functions, of which two are not zero, and then one product."""
     points = knots.shape[1]
-    hats = (1 - (x[..., None] * (points - 1) - torch.arange(points)).abs()).relu()
+    hats = (1 - (x[..., None] * (points - 1) - torch.arange(points, device=x.device)).abs()).relu()
     return hats.flatten(1) @ knots.flatten(0, 1)
 
 

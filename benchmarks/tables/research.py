@@ -257,14 +257,15 @@ def _grid_sample_inputs(rng: Generator, batch: int, channels: int, height: int, 
 def _roi_positions(rois: Array, axis: int, extent: int) -> tuple[Array, Array]:
     """The 14 positions that each box samples along an axis, and which of them count."""
     start, stop = (rois[:, column, None] * 0.25 - 0.5 for column in (1 + axis, 3 + axis))
-    positions = start + (torch.arange(14, dtype=rois.dtype) + 0.5) / 14 * (stop - start)
+    positions = start + (torch.arange(14, dtype=rois.dtype, device=rois.device) + 0.5) / 14 * (stop - start)
     return positions.clamp(0, extent - 1), (positions >= -1) & (positions <= extent)
 
 
 def _roi_align_by_products(features: Array, rois: Array) -> Array:
     def weights(axis: int, extent: int) -> Array:
         positions, counts = _roi_positions(rois, axis, extent)
-        tents = (1 - (positions[..., None] - torch.arange(extent)).abs()).clamp(min=0) * counts[..., None]
+        distances = (positions[..., None] - torch.arange(extent, device=rois.device)).abs()
+        tents = (1 - distances).clamp(min=0) * counts[..., None]
         return tents.unflatten(1, (7, 2)).mean(2)
 
     down, across = weights(1, features.shape[2]), weights(0, features.shape[3])
@@ -300,7 +301,7 @@ def _suppresses(boxes: Array) -> Array:
 
 def _nms(boxes: Array, suppresses: Callable[[Array], Array] = _suppresses) -> Array:
     """Cluster NMS: a fixed point of whole-matrix steps, which is the greedy answer."""
-    matrix, keep = suppresses(boxes).view(torch.uint8), torch.ones(len(boxes), dtype=torch.bool)
+    matrix, keep = suppresses(boxes).view(torch.uint8), boxes.new_ones(len(boxes), dtype=torch.bool)
     while not torch.equal(keep, following := matrix[keep].amax(0) == 0):
         keep = following
     return keep
@@ -323,7 +324,8 @@ def _selective_scan(
 
 def _angles(x: Array) -> Array:
     length, width = x.shape[-2:]
-    return torch.arange(length)[:, None] * 10000.0 ** (-torch.arange(0, width, 2, dtype=torch.float64) / width)
+    pairs = torch.arange(0, width, 2, dtype=torch.float64, device=x.device)
+    return torch.arange(length, device=x.device)[:, None] * 10000.0 ** (-pairs / width)
 
 
 def _rotary(x: Array) -> Array:
@@ -339,9 +341,9 @@ def _rotary_complex(x: Array) -> Array:
 
 def _deformable_conv(x: Array, offset: Array, weight: Array) -> Array:
     (batch, _, height, width), size = x.shape, weight.shape[-1]
-    taps = torch.arange(size * size)[:, None, None]
-    rows = offset[:, ::2] + (torch.arange(height)[:, None] + taps // size - size // 2)
-    cols = offset[:, 1::2] + (torch.arange(width) + taps % size - size // 2)
+    taps = torch.arange(size * size, device=x.device)[:, None, None]
+    rows = offset[:, ::2] + (torch.arange(height, device=x.device)[:, None] + taps // size - size // 2)
+    cols = offset[:, 1::2] + (torch.arange(width, device=x.device) + taps % size - size // 2)
     grid = torch.stack([(2 * cols + 1) / width - 1, (2 * rows + 1) / height - 1], -1).flatten(1, 2)
     columns = functional.grid_sample(x, grid, align_corners=False).reshape(batch, -1, height * width)
     return (weight.flatten(1) @ columns).unflatten(-1, (height, width)).contiguous()
@@ -372,7 +374,7 @@ def _adam_step(weight: Array, gradient: Array, mean: Array, variance: Array) -> 
 
 def _fused_adam_step(weight: Array, gradient: Array, mean: Array, variance: Array) -> Array:
     settings = {"beta1": 0.9, "beta2": 0.999, "lr": 1e-3, "weight_decay": 0, "eps": 1e-8}
-    state = [weight], [gradient], [mean], [variance], [], [torch.tensor(9.0)]
+    state = [weight], [gradient], [mean], [variance], [], [weight.new_full((), 9)]
     import_module("torch.optim.adam").adam(*state, fused=True, amsgrad=False, maximize=False, **settings)
     return weight
 
@@ -399,8 +401,8 @@ def _torchvision(formulation: Function) -> list[Function]:
 
 
 def _torchvision_nms(ops: ModuleType, boxes: Array) -> Array:
-    kept = ops.nms(boxes, -torch.arange(len(boxes), dtype=boxes.dtype), 0.5)
-    return torch.zeros(len(boxes), dtype=torch.bool).index_fill_(0, kept, True)
+    kept = ops.nms(boxes, -torch.arange(len(boxes), dtype=boxes.dtype, device=boxes.device), 0.5)
+    return boxes.new_zeros(len(boxes), dtype=torch.bool).index_fill_(0, kept, True)
 
 
 _row = partial(Row, routes=["to_torch"])

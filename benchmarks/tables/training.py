@@ -241,7 +241,11 @@ def _deltanet_inputs(rng: Generator, *shape: int) -> list[Any]:
 
 
 def _route_inputs(rng: Generator, tokens: int, experts: int, k: int) -> list[Any]:
-    return [*normal(rng, (tokens, experts)), k]
+    """A logit's last bits are its expert's number, since the libraries differ on a tie."""
+    (logits,) = normal(rng, (tokens, experts))
+    bits = logits.view("int32")
+    bits += np.arange(experts, dtype="int32") - bits % experts
+    return [logits, k]
 
 
 def _embedding_inputs(rng: Generator, words: int, width: int, tokens: int) -> list[Any]:
@@ -267,7 +271,7 @@ def _torch_rnnt(logits: Array, targets: Array, in_len: Array, tgt_len: Array) ->
     rows = [emitted[0]]
     for t in range(1, length):
         rows.append(emitted[t] + torch.logcumsumexp(rows[-1] + blanks[t - 1] - emitted[t], 1))
-    return -(torch.stack(rows, 1) + blank)[torch.arange(batch), in_len - 1, tgt_len]
+    return -(torch.stack(rows, 1) + blank)[torch.arange(batch, device=logits.device), in_len - 1, tgt_len]
 
 
 def _torch_causal(q: Array, k: Array, v: Array) -> Array:
@@ -277,7 +281,8 @@ def _torch_causal(q: Array, k: Array, v: Array) -> Array:
 @cache
 def _window_mask(slopes: Array, length: int, window: int) -> Array:
     """A model would make it once, so it counts neither as time nor as memory."""
-    distance = torch.arange(length)[:, None] - torch.arange(length)
+    places = torch.arange(length, device=slopes.device)
+    distance = places[:, None] - places
     return (-slopes[:, None, None] * distance).masked_fill((distance < 0) | (distance >= window), -math.inf)[None]
 
 
@@ -318,7 +323,8 @@ def _torch_embedding(table: Array, ids: Array) -> Array:
 
 
 def _torch_splat(mean: Array, conic: Array, opacity: Array, colour: Array, height: int, width: int) -> Array:
-    dx, dy = mean[:, 0] - torch.arange(width)[None, :, None], mean[:, 1] - torch.arange(height)[:, None, None]
+    across, down = (torch.arange(count, device=mean.device) for count in (width, height))
+    dx, dy = mean[:, 0] - across[None, :, None], mean[:, 1] - down[:, None, None]
     power = -0.5 * (conic[:, 0] * dx * dx + conic[:, 2] * dy * dy) - conic[:, 1] * dx * dy
     alpha = (opacity * power.exp()).clamp(max=0.99)
     alpha = alpha * (alpha >= 1 / 255)
