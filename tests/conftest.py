@@ -17,6 +17,11 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 def pytest_addoption(parser):
     parser.addoption("--hardware", action="store_true", help="run the GPU tests on a real GPU, not on the simulator")
+    parser.addoption("--emulator", action="store_true", help="run on the emulator the GPU tests that use the simulator")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "emulated: the `gpu` fixture gives the emulator, not the simulator")
 
 
 def pytest_sessionstart(session):
@@ -29,15 +34,35 @@ def pytest_sessionstart(session):
 
 @pytest.fixture
 def gpu(request, monkeypatch):
-    """The device that `cuda` means during the test: the simulator, or with --hardware a real one."""
+    """The device that `cuda` means during the test: with --hardware a real one, and otherwise the simulator.
+
+    For a test that is marked `emulated`, the emulator takes the simulator's place.
+    """
     from hybrid import context
     from hybrid.runtime.cuda import device
 
-    monkeypatch.setenv("NUMBA_ENABLE_CUDASIM", "0" if request.config.getoption("--hardware") else "1")
+    if request.config.getoption("--hardware"):
+        monkeypatch.setenv("NUMBA_ENABLE_CUDASIM", "0")
+    elif request.config.getoption("--emulator") or request.node.get_closest_marker("emulated"):
+        request.getfixturevalue("emulator")
+    else:
+        monkeypatch.setenv("NUMBA_ENABLE_CUDASIM", "1")
     if reason := device.absence():
         pytest.skip(reason)
     yield device.find()
     context.reset_context()
+
+
+@pytest.fixture
+def emulator(request, monkeypatch):
+    """`cuda` means the emulator, as an H100 or in the `Pose` that is this fixture's parameter."""
+    from tests.support.emulator.device import Pose
+    from tests.support.emulator.fixtures import emulating
+
+    if request.config.getoption("--hardware"):
+        pytest.skip("it needs the emulator, which would hide the real driver")
+    with emulating(getattr(request, "param", Pose()), monkeypatch):
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,6 +1,6 @@
-"""The code that only a real GPU runs, against a fake of its driver. It shows what is asked, not that a GPU agrees."""
+"""The code that only a real GPU runs, on the emulator. It shows what is asked, not that a GPU agrees."""
 
-import functools
+import ctypes
 import os
 
 import numpy as np
@@ -15,58 +15,49 @@ from hybrid.tracing.jit.jit import Jit
 from tests.support import graph_kernels as k
 from tests.support.graph_kernels import sample
 
-bindings = pytest.importorskip("cuda.bindings.driver")
+pytest.importorskip("cuda.bindings.driver")
 
-from hybrid.runtime.cuda import driver_api as real_device  # noqa: E402
-from tests.support.fake_driver import FakeCuPy, FakeDriver, FakeTorch  # noqa: E402
+from tests.support.emulator.device import Pose, call, recorded, start
+from tests.support.emulator.libraries import FakeCuPy, FakeTorch, cells_at, side_stream
 
-X, SIDE = sample(3, 5), 0x5000
-
-
-@pytest.fixture
-def driver(monkeypatch):
-    try:
-        bindings.cuInit(0)
-    except RuntimeError:
-        fake = FakeDriver()
-    else:
-        pytest.skip("a real driver would be given the fake's handles")
-    monkeypatch.setenv("NUMBA_ENABLE_CUDASIM", "0")
-    monkeypatch.setattr(real_device, "cu", fake)
-    monkeypatch.setattr(real_device, "binary", fake.binary)
-    monkeypatch.setattr(devices, "_opened", functools.cache(devices._opened.__wrapped__))
-    yield fake
-    assert not fake.contexts and not fake.events
-    if not devices.absence():
-        devices.find().free = lambda *_: None  # for garbage that is collected once this driver has gone
+pytestmark = pytest.mark.usefixtures("emulator")
+X = sample(3, 5)
 
 
 @pytest.fixture(params=[FakeTorch, FakeCuPy])
-def library(request, driver, monkeypatch):
-    return request.param(driver, monkeypatch)
+def library(request, monkeypatch):
+    return request.param(monkeypatch)
 
 
-def test_what_the_device_says_of_itself(driver):
+def launch_streams(calls):
+    return [stream for name, stream in calls if name.startswith("cuLaunchKernel")]
+
+
+def waits_and_allocations(calls):
+    return [name for name, _ in calls if "Synchronize" in name or "Event" in name or "Alloc" in name]
+
+
+def test_what_the_device_says_of_itself():
     device = hybrid.nd.cuda(0)
-    assert (device.device_name, device.compute_version, device.multi_processor_count) == ("a fake", "9.0", 108)
+    assert (device.device_name, device.compute_version, device.multi_processor_count) == ("the emulator", "9.0", 132)
     assert "CUDA_ERROR_INVALID_DEVICE" in devices.absence(1)
 
 
 @pytest.mark.parametrize(
-    ("setting", "value", "message"),
+    ("emulator", "message"),
     [
-        ("capability", (7, 5), r"capability 7\.5.*8\.0 or later"),
-        ("version", 12080, r"CUDA 12\.8.*580 or later"),
-        ("has_pools", 0, "no stream-ordered memory pools"),
+        (Pose((7, 5)), r"capability 7\.5.*8\.0 or later"),
+        (Pose(version=12080), r"CUDA 12\.8.*580 or later"),
+        (Pose(has_pools=False), "no stream-ordered memory pools"),
     ],
+    indirect=["emulator"],
 )
-def test_a_gpu_that_cannot_run_our_code_is_refused(driver, setting, value, message):
-    setattr(driver, setting, value)
+def test_a_gpu_that_cannot_run_our_code_is_refused(message):
     with pytest.raises(DeviceError, match=f"(?s){message}"):
         Tensor(X).to("cuda")
 
 
-def test_every_kind_of_parameter_arrives(driver):
+def test_every_kind_of_parameter_arrives():
     @hybrid.kernel
     def mixed(x, small, count, wide):
         y = output_tensor(x.shape, "float64")
@@ -78,78 +69,81 @@ def test_every_kind_of_parameter_arrives(driver):
     assert_array_equal(mixed(Tensor(X).to("cuda"), *numbers), mixed.interpret(X, *numbers))
 
 
-def test_a_proved_kernel_is_one_allocation_and_one_launch(driver):
+def test_a_proved_kernel_is_one_allocation_and_one_launch():
     x = Tensor(X).to("cuda")
     k.bump(x)
-    driver.calls.clear()
-    result = k.bump(x)
-    assert [name for name in driver.calls if "Ctx" not in name] == ["cuMemAllocFromPoolAsync", "cuLaunchKernel"]
+    with recorded() as calls:
+        result = k.bump(x)
+    assert [name for name, _ in calls if "Ctx" not in name] == ["cuMemAllocFromPoolAsync", "cuLaunchKernel"]
     assert_array_equal(result, X + 1)
     assert_array_equal(hybrid.Parameter(result), X + 1)
 
 
-def test_faults_and_errors(driver):
+def test_faults_and_errors():
     with pytest.raises(IndexError, match="index 7"):
         k.gather(Tensor(X).to("cuda"), Tensor([7]).to("cuda"))
     with pytest.raises(DeviceError, match=r"(?s)OUT_OF_MEMORY from cuMemAllocFromPoolAsync.*Let go"):
-        hybrid.nd.empty((1 << 30,), "float32", hybrid.nd.cuda())
+        hybrid.nd.empty((1 << 33,), "float32", hybrid.nd.cuda())
 
 
-def test_a_profile_is_timed_by_events(driver):
+def test_a_profile_is_timed_by_events():
     with hybrid.profile() as seen:
         k.bump(Tensor(X).to("cuda"))
-    assert [(launch.device, launch.seconds) for launch in seen.launches] == [("cuda", 0.002)]
+    assert [(launch.device, launch.seconds) for launch in seen.launches] == [("cuda", 0.001)]
 
 
-@pytest.mark.parametrize("stream", [0, SIDE])
-def test_work_goes_to_the_callers_stream_and_nothing_waits(library, driver, stream):
-    library.stream = stream
+@pytest.mark.parametrize("on_side", [False, True])
+def test_work_goes_to_the_callers_stream_and_nothing_waits(library, on_side):
+    library.stream = stream = side_stream() if on_side else 0
     x = library.array(X)
-    result = k.add_into(x, k.bump(x))
-    assert result is x and driver.launch_streams == [stream or 1] * 2
-    assert not [name for name in driver.calls if "Synchronize" in name or "Event" in name or "Alloc" in name]
+    with recorded() as calls:
+        result = k.add_into(x, k.bump(x))
+    assert result is x and launch_streams(calls) == [stream or 1] * 2
+    assert not waits_and_allocations(calls)
     assert_array_equal(library.read(result), X + (X + 1))
 
 
-def test_a_graph_stays_on_the_callers_stream(library, driver):
-    library.stream = SIDE
+def test_a_graph_stays_on_the_callers_stream(library):
+    library.stream = side = side_stream()
     x = library.array(X)
-    result = Jit(lambda x: k.bump(k.bump(x)), fuse=lambda: False)(x)
-    assert type(result) is type(x) and driver.launch_streams == [SIDE] * 2
-    assert not [name for name in driver.calls if "Synchronize" in name or "Event" in name or "Alloc" in name]
+    with recorded() as calls:
+        result = Jit(lambda x: k.bump(k.bump(x)), fuse=lambda: False)(x)
+    assert type(result) is type(x) and launch_streams(calls) == [side] * 2
+    assert not waits_and_allocations(calls)
     assert_array_equal(library.read(result), X + 1 + 1)
 
 
-def test_streams_wait_for_each_other_where_arrays_mix(library, driver):
-    library.stream = SIDE
-    ours = k.bump(Tensor(X).to("cuda"))
-    k.add_into(ours, library.array(X))
-    assert driver.launch_streams == [1, SIDE]
+def test_streams_wait_for_each_other_where_arrays_mix(library):
+    library.stream = side = side_stream()
+    with recorded() as calls:
+        ours = k.bump(Tensor(X).to("cuda"))
+        k.add_into(ours, library.array(X))
+    assert launch_streams(calls) == [1, side]
     assert_array_equal(ours, X + 1 + X)
 
 
-def test_a_dlpack_consumer_waits_for_our_work(driver):
+def test_a_dlpack_consumer_waits_for_our_work():
     tensor = k.bump(Tensor(X).to("cuda"))
-    tensor.__dlpack__(stream=SIDE)
-    driver.drain(SIDE)
-    assert_array_equal(driver.memory.blocks[tensor.storage().address].view("float32"), (X + 1).ravel())
+    capsule = tensor.__dlpack__(stream=(side := side_stream()))
+    call("cuStreamSynchronize", side)
+    assert_array_equal(cells_at(tensor.storage().address, X.shape, X.dtype), X + 1)
 
 
-@pytest.mark.parametrize("named", [SIDE, SIDE + 1, -1])
-def test_memory_outlasts_a_dlpack_consumers_work(driver, named):
-    tensor, seen = Tensor(X).to("cuda"), []
-    cells = driver.memory.blocks[tensor.storage().address].view("float32")
-    capsule = tensor.__dlpack__(stream=named)
-    driver.give(SIDE, lambda: seen.extend(cells))
+@pytest.mark.parametrize("named", ["its own", "another", "none"])
+def test_memory_outlasts_a_dlpack_consumers_work(named):
+    tensor, seen, side = Tensor(X).to("cuda"), np.zeros_like(X), side_stream()
+    address = tensor.storage().address
+    capsule = tensor.__dlpack__(stream={"its own": side, "another": side_stream(), "none": -1}[named])
+    call("cuMemcpyDtoHAsync", seen.ctypes.data, address, X.nbytes, side)
     del tensor, capsule
-    driver.drain(1)
-    driver.drain(SIDE)
-    assert_array_equal(seen, X.ravel())
-    assert not driver.memory.blocks
+    call("cuStreamSynchronize", 0)
+    call("cuStreamSynchronize", side)
+    assert_array_equal(seen, X)
+    assert not start().emulator_is_live(ctypes.c_uint64(address))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child_is_told_to_spawn(driver):
+def test_a_forked_child_is_told_to_spawn():
     x = Tensor(X).to("cuda")
     if (child := os.fork()) == 0:
         try:

@@ -23,7 +23,14 @@ def aligned(array, skew=0):
     return copy
 
 
-def simulate(program, module, inputs, values=None, only=None, machine=Simulated):
+class OnSimulator(Simulated):
+    """A `machine`, as the emulator's `Emulated` is: it takes arrays for buffers."""
+
+    def launch(self, blocks, arguments, only=None):
+        super().launch(blocks, [x.ctypes.data if isinstance(x, np.ndarray) else x for x in arguments], only)
+
+
+def simulate(program, module, inputs, values=None, machine=OnSimulator, **options):
     """Gives the outputs. Inputs are used where they lie."""
     values = values or {}
     arrays = dict(zip(program.inputs, inputs, strict=True))
@@ -34,17 +41,17 @@ def simulate(program, module, inputs, values=None, only=None, machine=Simulated)
     assert evaluate(module.requires, values)
     kernels = [machine(kernel) for kernel in module.kernels]
     for number, blocks, arguments in module.launches(values):
-        kernels[number].launch(blocks, [arrays[a].ctypes.data if a in arrays else a for a in arguments], only)
+        kernels[number].launch(blocks, [arrays.get(each, each) for each in arguments], **options)
     if error := module.error(arrays[abi.STATUS]):
         raise error
     return [arrays[buffer] for buffer in program.outputs]
 
 
-def run_simulated(program, *inputs, machine=Simulated):
+def run_simulated(program, *inputs, machine=OnSimulator):
     return simulate(program, module_of(program), [aligned(array) for array in inputs], machine=machine)
 
 
-def agrees(program, inputs, values=None, general=False, tolerance=1e-5, machine=Simulated):
+def agrees(program, inputs, values=None, general=False, tolerance=1e-5, machine=OnSimulator):
     """Checks the outputs and the inputs afterwards, and gives the module."""
     module = module_of(program, general)
     ours, theirs = [aligned(array, skew=general) for array in inputs], [array.copy() for array in inputs]

@@ -64,7 +64,11 @@ def _on_floats(code, form, kind, operands):
         a, b = values
         return f"{canonical}(ptx_extreme({a}, {b}, {int(name == 'max')}, {int(bool(form.take('NaN')))}))"
     if name in ("neg", "abs", "copysign"):
-        return f"-{values[0]}" if name == "neg" else f"__builtin_{name.replace('abs', 'fabs')}{suffix}({', '.join(values[::-1])})"
+        return (
+            f"-{values[0]}"
+            if name == "neg"
+            else f"__builtin_{name.replace('abs', 'fabs')}{suffix}({', '.join(values[::-1])})"
+        )
     rounding = form.take(*ROUNDINGS, "approx", "full")
     if name in _APPROXIMATE:
         result = f"{canonical}(ptx_{name}({values[0]}))"
@@ -112,7 +116,9 @@ def shift(code, form):
     (kind,), (target, a, b) = form.kinds, form.operands
     value, places, bits = code.value(a, kind), code.value(b, "u32"), width(kind)
     beyond = f"{value} >> {bits - 1}" if form.name == "shr" and kind[0] == "s" else "0"
-    return code.assign(target, kind, f"{places} < {bits} ? {value} {'<<' if form.name == 'shl' else '>>'} {places} : {beyond}")
+    return code.assign(
+        target, kind, f"{places} < {bits} ? {value} {'<<' if form.name == 'shl' else '>>'} {places} : {beyond}"
+    )
 
 
 def funnel_shift(code, form):
@@ -173,7 +179,9 @@ def compare(code, form):
 
 def classify(code, form):
     tests = {"finite": "__builtin_isfinite", "infinite": "!!__builtin_isinf", "notanumber": "__builtin_isnan"}
-    return code.assign(form.operands[0], "pred", f"{tests[form.take(*tests)]}({code.value(form.operands[1], *form.kinds)})")
+    return code.assign(
+        form.operands[0], "pred", f"{tests[form.take(*tests)]}({code.value(form.operands[1], *form.kinds)})"
+    )
 
 
 def select(code, form):
@@ -185,10 +193,14 @@ def move(code, form):
     kind, (target, source) = as_bits(*form.kinds), form.operands
     if isinstance(target, list):
         bits = width(kind) // len(target)
-        return code.assign_all(target, f"u{bits}", [f"{code.value(source, kind)} >> {bits * n}" for n in range(len(target))])
+        return code.assign_all(
+            target, f"u{bits}", [f"{code.value(source, kind)} >> {bits * n}" for n in range(len(target))]
+        )
     if isinstance(source, list):
         bits = width(kind) // len(source)
-        return code.assign(target, kind, " | ".join(f"(U64){code.value(x, f'u{bits}')} << {bits * n}" for n, x in enumerate(source)))
+        return code.assign(
+            target, kind, " | ".join(f"(U64){code.value(x, f'u{bits}')} << {bits * n}" for n, x in enumerate(source))
+        )
     return code.assign(target, kind, code.value(source, kind))
 
 
@@ -198,7 +210,11 @@ def convert(code, form):
     flushes, saturates = form.take("ftz"), to in FORMATS and form.take("sat")
 
     def exact(source):
-        value = f"ptx_widen({code.value(source, 'u16')}, {FORMATS[of]})" if of in ("f16", "bf16") else code.value(source, of)
+        value = (
+            f"ptx_widen({code.value(source, 'u16')}, {FORMATS[of]})"
+            if of in ("f16", "bf16")
+            else code.value(source, of)
+        )
         value = f"ptx_flush({value})" if flushes and of == "f32" else value
         value = f"ptx_whole({value}, {whole[:2].upper()})" if whole else value
         return f"ptx_saturate({value})" if saturates else value
@@ -215,11 +231,15 @@ def convert(code, form):
         if flushes and to == "f32":
             raise Unsupported("ftz with a directed rounding")
         return code.assign(target, as_bits(to), f"ptx_narrow({value}, {FORMATS[to]}, {rounding})")
-    return code.assign(target, to, f"{'ptx_flush' if flushes else ''}(ptx_canonical({value}))" if to == "f32" else value)
+    return code.assign(
+        target, to, f"{'ptx_flush' if flushes else ''}(ptx_canonical({value}))" if to == "f32" else value
+    )
 
 
 INSTRUCTIONS = {
-    **dict.fromkeys([*_ON_INTEGERS, *_APPROXIMATE, "mul", "mad", "fma", "div", "rem", "rcp", "sqrt", "copysign"], arithmetic),
+    **dict.fromkeys(
+        [*_ON_INTEGERS, *_APPROXIMATE, "mul", "mad", "fma", "div", "rem", "rcp", "sqrt", "copysign"], arithmetic
+    ),
     **dict.fromkeys(["addc", "subc", "madc"], _with_carry),
     **dict.fromkeys(["popc", "clz", "bfind", "brev", "bfe", "bfi", "prmt", "lop3"], on_bits),
     **dict.fromkeys(["shl", "shr"], shift),

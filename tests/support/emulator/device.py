@@ -75,13 +75,14 @@ def start():
     library.emulator_finish.restype = ctypes.c_char_p
     library.settings = _Settings.in_dll(library, "emulator_settings")
     Pose(**json.loads(os.environ.get(_POSE_SETTING, "{}")))._adopt(library.settings)
-    library.settings.translate, library.settings.is_present = _TRANSLATE(_load), _POSE_SETTING in os.environ
+    library.settings.is_present = _POSE_SETTING in os.environ and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+    library.settings.translate = _TRANSLATE(_load)
     Binary.cubin = property(_noted_cubin, lambda binary, cubin: vars(binary).update(cubin=cubin))
     return library
 
 
 @contextmanager
-def posing(pose=Pose()):  # noqa: B008
+def posing(pose=Pose()):
     """At the end it runs what is pending, and raises EmulatorError for a kernel's fault."""
     settings = start().settings
     before = bytes(settings)
@@ -107,11 +108,12 @@ def finish():
 def recorded():
     """Gives a list that gets the name and the stream of each call of the driver."""
     calls, settings = [], start().settings
-    settings.on_call = _ON_CALL(lambda name, stream: calls.append((name.decode().split("_v")[0], stream)))
+    outer = _ON_CALL.from_buffer_copy(settings.on_call)
+    settings.on_call = hook = _ON_CALL(lambda name, stream: calls.append((name.decode().split("_v")[0], stream)))
     try:
         yield calls
     finally:
-        settings.on_call = _ON_CALL()
+        settings.on_call = outer
 
 
 def call_without_context(name, *args):

@@ -69,7 +69,9 @@ def atomic(code, form):
 
 def convert_address(code, form):
     (kind,), (target, source) = form.kinds, form.operands
-    return code.assign(target, kind, f"{code.value(source, kind)} {'-' if form.take('to') else '+'} {_WINDOWS[_space(form)]}")
+    return code.assign(
+        target, kind, f"{code.value(source, kind)} {'-' if form.take('to') else '+'} {_WINDOWS[_space(form)]}"
+    )
 
 
 def copy_async(code, form):
@@ -85,7 +87,11 @@ def copy_async(code, form):
             form.need("shared", "shared::cta"), form.need("global"), form.take(*_PREFETCHES)
             read = size
             if rest:  # the number of bytes to read, or a predicate that says to read none
-                read = f"{code.value(*rest, 'pred')} ? 0 : {size}" if code.is_predicate(*rest) else code.value(*rest, "u32")
+                read = (
+                    f"{code.value(*rest, 'pred')} ? 0 : {size}"
+                    if code.is_predicate(*rest)
+                    else code.value(*rest, "u32")
+                )
             return f"ptx_copy_async({code.address(target)}, {code.address(source)}, {size}, {read}, {form.line});"
     raise Unsupported("this kind of copy")
 
@@ -115,14 +121,22 @@ def barrier(code, form):
 def vote(code, form):
     form.need("sync")
     (target, mine, members), ballot, voters = form.operands, "t->got[0].u32", "t->got[1].u32"
-    results = {"ballot": ballot, "any": f"{ballot} != 0", "all": f"{ballot} == {voters}", "uni": f"!{ballot} || {ballot} == {voters}"}
+    results = {
+        "ballot": ballot,
+        "any": f"{ballot} != 0",
+        "all": f"{ballot} == {voters}",
+        "uni": f"!{ballot} || {ballot} == {voters}",
+    }
     meeting = _meet(code, form, "VOTE", code.value(members, "u32"), {0: ("u8", code.value(mine, "pred"))})
     return meeting + code.assign(target, *form.kinds, results[form.take(*results)])
 
 
 def shuffle(code, form):
     form.need("sync")
-    (target, _, in_range), (*values, members) = form.operands[0].partition("|"), [code.value(x, "u32") for x in form.operands[1:]]
+    (target, _, in_range), (*values, members) = (
+        form.operands[0].partition("|"),
+        [code.value(x, "u32") for x in form.operands[1:]],
+    )
     collective = f"SHUFFLE_{form.need('up', 'down', 'bfly', 'idx').upper()}"
     meeting = _meet(code, form, collective, members, {n: ("u32", value) for n, value in enumerate(values)})
     return meeting + code.assign(target, "u32", "t->got[0].u32") + code.assign(in_range or "_", "pred", "t->got[1].u8")
@@ -134,7 +148,13 @@ def _received(code, targets):
 
 def load_matrices(code, form):
     targets, row = form.operands
-    form.need("sync"), form.need("aligned"), form.need("m8n8"), form.need(f"x{len(targets)}"), form.need("shared", "shared::cta")
+    (
+        form.need("sync"),
+        form.need("aligned"),
+        form.need("m8n8"),
+        form.need(f"x{len(targets)}"),
+        form.need("shared", "shared::cta"),
+    )
     given = {0: ("u64", code.address(row)), 1: ("u32", len(targets)), 2: ("u32", int(bool(form.take("trans"))))}
     return _meet(code, form, "LDMATRIX", _WHOLE_WARP, given) + _received(code, targets)
 

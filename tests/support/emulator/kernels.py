@@ -3,9 +3,9 @@
 import re
 
 import numpy as np
+from cuda.bindings.driver import CUfunction_attribute
 from numpy.lib.array_utils import byte_bounds
 
-from cuda.bindings.driver import CUfunction_attribute
 from hybrid.ir.nodes import Buffer
 from hybrid.runtime.cuda import toolchain
 from tests.support.emulator.device import Pose, call, posing
@@ -51,4 +51,6 @@ class Emulated:
         kernel = self._kernel
         pairs = zip(kernel.parameters, arguments, strict=True)
         typed = [value if isinstance(each, Buffer) else each.dtype.numpy.type(value) for each, value in pairs]
-        launch(self._ptx, blocks, kernel.threads, *typed, dynamic_bytes=kernel.dynamic_bytes, capability=self._capability)
+        launch(
+            self._ptx, blocks, kernel.threads, *typed, dynamic_bytes=kernel.dynamic_bytes, capability=self._capability
+        )

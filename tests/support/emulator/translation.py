@@ -15,7 +15,9 @@ from tests.support.emulator.syntax import Instruction, Label, Registers, Unsuppo
 
 _INSTRUCTIONS = arithmetic.INSTRUCTIONS | effects.INSTRUCTIONS
 _TYPE = re.compile(r"pred|[bsu](8|16|32|64)|f(32|64)|b?f16(x2)?|tf32")
-_SPECIAL = {f"%{name}.{axis}": f"t->{name}[{n}]" for name in ("tid", "ntid", "ctaid", "nctaid") for n, axis in enumerate("xyz")}
+_SPECIAL = {
+    f"%{name}.{axis}": f"t->{name}[{n}]" for name in ("tid", "ntid", "ctaid", "nctaid") for n, axis in enumerate("xyz")
+}
 _SPECIAL |= {"%laneid": "t->laneid", "WARP_SZ": "32"}
 
 
@@ -104,7 +106,9 @@ class _Translator:
 
     def _scope(self, body):
         outer, number = self._names, next(self._numbers)
-        self._names = outer.new_child({each.name: f"L{next(self._numbers)}" for each in body if isinstance(each, Label)})
+        self._names = outer.new_child(
+            {each.name: f"L{next(self._numbers)}" for each in body if isinstance(each, Label)}
+        )
         for statement in body:
             match statement:
                 case Instruction():
@@ -143,7 +147,9 @@ class _Translator:
         else:
             name, bits = f"table{len(self._tables)}", variable.bits
             values = ", ".join(_literal(value, f"u{bits}") for value in variable.values)
-            self._tables[name] = f"static _Alignas({variable.alignment}) U{bits} {name}[{variable.size * 8 // bits}] = {{{values}}};"
+            self._tables[name] = (
+                f"static _Alignas({variable.alignment}) U{bits} {name}[{variable.size * 8 // bits}] = {{{values}}};"
+            )
             address = f"(U64){name}"
         self._names[variable.name] = address
 
