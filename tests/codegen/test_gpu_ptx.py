@@ -39,7 +39,7 @@ from tests.ir.test_operators import (
 from tests.planning.test_fusion import FUSED
 from tests.support.block_forms import CASES, FAULTING, built, reductions, with_a_stray_index
 from tests.support.devices import on_gpu
-from tests.support.ptx_machine import PtxKernel
+from tests.support.emulator.kernels import Emulated
 from tests.support.simulating import agrees, aligned, module_of, run_simulated, simulate
 from tests.support.stages import TINY_GPU, canonical
 
@@ -48,7 +48,7 @@ pytest.importorskip("numba_cuda")
 importlib.import_module("hybrid.runtime.cuda.numba_bridge")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, as it makes the expected values
 
-run_as_ptx = partial(run_simulated, machine=PtxKernel)
+run_as_ptx = partial(run_simulated, machine=Emulated)
 WIDE_LOAD, SHUFFLE, SHARED_LOAD = r"ld\.global\.nc\.v4", r"shfl\.sync", r"ld\.shared"
 EXPECTED = {
     **{name: [WIDE_LOAD, SHARED_LOAD] for name in ("matmul", "batched_matmul", "min_plus", "pairwise_l1", "transpose")},
@@ -113,14 +113,14 @@ def test_random_kernels(seed):
 
     def as_ptx(*arrays):
         inputs = [aligned(array) for array in arrays]
-        return simulate(program, module_of(program), inputs, machine=PtxKernel) + inputs
+        return simulate(program, module_of(program), inputs, machine=Emulated) + inputs
 
     assert_same(outcome(as_ptx, *case.arrays()), plain_python(case.source, case.arrays()), "PTX", case.source)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_block_forms(name):
-    agrees(*built(name), machine=PtxKernel)
+    agrees(*built(name), machine=Emulated)
 
 
 @pytest.mark.parametrize("name", FAULTING)
@@ -177,7 +177,7 @@ def test_casts(source):
 @pytest.mark.parametrize("atomic", [False, True])
 def test_reducers_across_threads(dtype, atomic):
     program, inputs = reductions(dtype, atomic)
-    assert toolchain.assemble(agrees(program, inputs, machine=PtxKernel).kernels[0], (8, 0)).cubin
+    assert toolchain.assemble(agrees(program, inputs, machine=Emulated).kernels[0], (8, 0)).cubin
 
 
 def test_constants_keep_their_bits():

@@ -40,7 +40,7 @@ def library():
 
 
 def compile_kernel(source):
-    """The address of its `Kernel`. It is not optimised, since nearly every kernel takes longer to compile than to run."""
+    """The address of its `Kernel`. It is not optimised, since most kernels take longer to compile than to run."""
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/kernel{next(_NUMBERS)}.so"
         options = ["-O0", "-nostdlib", "-Werror=implicit-function-declaration", *_FLAGS]

@@ -1,4 +1,4 @@
-"""PTX's instructions that use memory, meet other threads or jump, as C. They are written as those of `arithmetic` are."""
+"""PTX's instructions that use memory, meet other threads or jump, as C. They are written as in `arithmetic`."""
 
 import re
 

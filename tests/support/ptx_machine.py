@@ -1,1 +1,0 @@
-from tests.support.emulator.kernels import Emulated as PtxKernel  # noqa: F401
