@@ -2,14 +2,16 @@
 
 from hybrid.ir import nodes as ir
 from hybrid.transforms.rewrites import SetKind
-from hybrid.transforms.rewrites.scans import Carry, Isolate, SplitScan
+from hybrid.transforms.rewrites.scan_blocks import SplitScan
+from hybrid.transforms.rewrites.scans import Carry, Isolate
 from hybrid.transforms.rewrites.softmax import RescaleOnce
 from tests.fuzz import scan_generator as programs
 from tests.fuzz.schedule_proposers import Proposer, plain
 
 
 def split_scan(site):
-    return SplitScan(site.name, site.factor(), *map(site.fresh, ("summaries", "carries", "blocks")))
+    names = map(site.fresh, ("summaries", "carries", "blocks"))
+    return SplitScan(site.name, site.factor(), *names, fan=site.pick([1, 2, 3]), lean=site.pick([False, True]))
 
 
 def scan_in_lanes(site):
@@ -20,7 +22,7 @@ def scan_in_lanes(site):
 PROPOSERS = {
     RescaleOnce: Proposer(plain(RescaleOnce), (programs.softmax,)),
     Carry: Proposer(lambda s: Carry(s.name, s.tensor().name, s.fresh("last")), (programs.scan,)),
-    Isolate: Proposer(plain(Isolate), (programs.scan,), after=(Carry,)),
+    Isolate: Proposer(lambda s: Isolate(s.name, s.pick([False, True])), (programs.scan,), after=(Carry,)),
     SplitScan: Proposer(split_scan, (programs.scan,), after=(Carry, Isolate)),
     "Scan in lanes": Proposer(scan_in_lanes, (programs.scan,), after=(Carry, Isolate)),
 }

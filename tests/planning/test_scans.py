@@ -21,7 +21,8 @@ from hybrid.runtime.executable import Executable
 from hybrid.transforms.autodiff.backward import backward
 from hybrid.transforms.passes.pipeline import BEFORE_SCHEDULING, run_passes
 from hybrid.transforms.rewrites import SetKind
-from hybrid.transforms.rewrites.scans import Carry, Isolate, SplitScan
+from hybrid.transforms.rewrites.scan_blocks import SplitScan
+from hybrid.transforms.rewrites.scans import Carry, Isolate
 from tests.fuzz.scan_generator import LINKS, NOT_LINKS, scan
 from tests.support.agreement import function_text
 from tests.support.scheduling import by_compiler, by_interpreter, outcome, prepared

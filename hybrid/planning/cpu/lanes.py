@@ -28,8 +28,8 @@ from hybrid.ir.traversal import (
 )
 from hybrid.planning.costs import HORIZONTAL_SUM, CpuCosts
 from hybrid.planning.cpu.precomputation import crossed_tensors, turn_crossed
-from hybrid.planning.cpu.scans import carry_elements
 from hybrid.planning.cpu.threads import Sharing, mark_shared, pays, share_out
+from hybrid.planning.scans import carry_elements
 from hybrid.planning.schedule import PlanNest, Schedule, give_up
 from hybrid.transforms.rewrites import Align, Expand, SetKind, Simplify, Stage
 

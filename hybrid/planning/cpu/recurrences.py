@@ -14,19 +14,15 @@ from hybrid.planning.cpu.lanes import FEWEST_ROWS, plan_rows_in_lanes
 from hybrid.planning.cpu.precomputation import crossed_tensors, stage_results
 from hybrid.planning.cpu.scans import plan_scan
 from hybrid.planning.cpu.threads import Sharing, mark_shared, pays, share_out
+from hybrid.planning.scans import is_recurrence
 from hybrid.planning.schedule import PlanNest, Schedule, give_up
 from hybrid.transforms.rewrites import SetKind
-from hybrid.transforms.rewrites.search import as_search
 from hybrid.transforms.rewrites.softmax import rescaling_once
 
 HEAVY_STEP = 16  # cycles
 _JAMMED_ROWS = 4  # more would overfill a set of the L1 cache, where rows are a whole number of pages long
 _TILE_ROWS, _MOST_TILED_ROWS = 6, 96
 _SHORTEST_SCAN = 16  # the processor overlaps shorter ones by itself
-
-
-def is_recurrence(schedule: Schedule, loop: ir.For) -> bool:
-    return not as_search(loop) and schedule.is_ordered(loop)
 
 
 def rescale_once(schedule: Schedule) -> None:

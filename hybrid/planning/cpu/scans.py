@@ -6,15 +6,16 @@ from dataclasses import replace
 from hybrid.analysis.contractions import costly_parts
 from hybrid.analysis.lockstep import Varying, varying_in
 from hybrid.analysis.places import loops_on
-from hybrid.analysis.scans import DELAY, LINEAR, Scan, carried_scalars, previous_element, scans_of
+from hybrid.analysis.scans import DELAY, LINEAR, Scan, scans_of
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import accesses, find, results_of, touched, variables
+from hybrid.ir.traversal import find, touched
 from hybrid.planning.costs import CpuCosts, instructions, share_of
 from hybrid.planning.cpu.threads import mark_shared
+from hybrid.planning.scans import isolate_scans
 from hybrid.planning.schedule import PlanNest, Schedule, give_up
-from hybrid.transforms.rewrites import SetKind, Stage
-from hybrid.transforms.rewrites.scans import Carry, Isolate, SplitScan
+from hybrid.transforms.rewrites import SetKind
+from hybrid.transforms.rewrites.scan_blocks import SplitScan
 
 _FLOAT_DELAY = 2  # cycles that a float's operator keeps the next one waiting, beyond its own
 _LEVEL = 2  # cycles for each level of a tree in one register
@@ -34,8 +35,7 @@ def plan_scan(schedule: Schedule, costs: CpuCosts, plan_any: PlanNest, name: str
     is_hot = costs.trips(*loops_on(place.path), loop) >= _FEWEST_LINKS * costs.target.launch_cycles
     if not (is_long and is_hot) or schedule.is_seldom_run(name):
         give_up("it is short")
-    carry_elements(schedule, name)
-    scans = _isolated(schedule, name)
+    scans = isolate_scans(schedule, name)
     loop = schedule.loop(name)
     width, cycles = _in_lanes(costs, loop, scans)
     if threads and _gains_from_threads(costs, loop, scans, cycles):
@@ -53,27 +53,6 @@ def scanning_cycles(costs: CpuCosts, loop: ir.For, trips: float) -> float:
     if not (scans := scans_of(costs.schedule.program, loop)):
         return 0
     return _STALLS * trips * _linking(costs, loop, scans) + loop.width / 2 * max(map(_latency, scans))
-
-
-def carry_elements(schedule: Schedule, name: str) -> None:
-    """A store and a load would take longer than a link does."""
-    for buffer in (each.name for each in results_of(schedule.loop(name).body) if each.shape):
-        while previous_element(schedule.loop(name), buffer):
-            if not schedule.tries(Carry(name, buffer, schedule.fresh(f"{buffer}_last"))):
-                break
-
-
-def _isolated(schedule: Schedule, name: str) -> list[Scan]:
-    loop = schedule.loop(name)
-    for buffer in [each.buffer for each in schedule.carried(loop)]:
-        if not ir.in_register(schedule.program, buffer):
-            if loop.var in variables([index for use in accesses(loop, buffer) for index in use.indices]):
-                give_up("its iterations share more than one element")
-            schedule.apply(Stage(name, buffer.name, schedule.fresh(f"{buffer.name}_scalar")))
-    if not carried_scalars(schedule.program, schedule.loop(name)):
-        give_up("it carries nothing")
-    schedule.apply(Isolate(name))
-    return scans_of(schedule.program, schedule.loop(name)) or give_up("it is no scan")
 
 
 def _latency(scan: Scan) -> float:

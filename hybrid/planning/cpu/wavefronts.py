@@ -13,8 +13,9 @@ from hybrid.ir.operators import OPERATORS
 from hybrid.ir.rebuilding import substitute
 from hybrid.ir.traversal import accesses, allocated, bounds_of, find, loops_in, node_count, touched, variables
 from hybrid.planning.costs import CpuCosts
-from hybrid.planning.cpu.recurrences import HEAVY_STEP, is_recurrence
+from hybrid.planning.cpu.recurrences import HEAVY_STEP
 from hybrid.planning.cpu.threads import mark_shared, pays
+from hybrid.planning.scans import is_recurrence
 from hybrid.planning.schedule import PlanNest, Schedule, give_up
 from hybrid.transforms.rewrites import Expand, Group, SetKind
 from hybrid.transforms.rewrites.if_conversion import ConvertIfs

@@ -13,6 +13,7 @@ A nest's free loops, whose iterations can all run at once, go outermost. Then th
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 from hybrid.analysis.places import Guard
 from hybrid.errors import DeviceError, ScheduleError
@@ -29,6 +30,7 @@ from hybrid.planning.gpu.distribution import bring_out_contraction, in_two_stage
 from hybrid.planning.gpu.maps import plan_map
 from hybrid.planning.gpu.nests import evict, free_outermost, launch, locate, loops_at, names_of
 from hybrid.planning.gpu.phases import phases
+from hybrid.planning.gpu.recurrences import plan_rows_in_tiles
 from hybrid.planning.gpu.reductions import (
     FEWEST_TERMS,
     block_columns,
@@ -38,6 +40,7 @@ from hybrid.planning.gpu.reductions import (
     shuffle_bytes,
     suits_rows,
 )
+from hybrid.planning.gpu.scans import chunk_length, in_chunks, plan_scans, plan_scans_in_blocks
 from hybrid.planning.reindexing import gather_scatters, split_phases
 from hybrid.planning.schedule import Schedule, give_up
 from hybrid.planning.targets import Gpu
@@ -104,6 +107,8 @@ def _plan_nest(costs: GpuCosts, name: str) -> None:
     with schedule.attempt():
         if reductions := locate(costs, name):
             return _plan_all(costs, reductions)
+    with schedule.attempt():
+        return in_chunks(costs, [], name, chunk_length(costs, costs.trips(loop)), partial(_plan_all, costs))
     if costs.work((loop,)) > _FEWEST_PARTS * gpu.launch_work:
         with schedule.attempt():
             parts = min(2 * gpu.busy_blocks, costs.work((loop,)) // gpu.launch_work + 1)
@@ -138,6 +143,10 @@ def _plan_free(costs: GpuCosts, free: list[str]) -> None:
             return _plan_all(costs, divide(costs, free))
     with schedule.attempt():
         return plan_contraction(costs, free)
+    with schedule.attempt():
+        return plan_scans(costs, free, partial(_plan_all, costs))
+    with schedule.attempt():
+        return plan_rows_in_tiles(costs, free)
     by_rows = suits_rows(costs, [schedule.loop(name) for name in free])
     with schedule.attempt():
         return _widen(costs, free, by_rows)
@@ -215,6 +224,8 @@ def _plan_one_block(costs: GpuCosts, first: int, length: int) -> None:
     if is_directed(schedule.loop(name)):
         with schedule.attempt():
             return follow_threads(costs, [name])
+    with schedule.attempt():
+        return plan_scans_in_blocks(costs, [name])
     with schedule.attempt():
         grid = evict(costs, [name], gpu.shared_bytes - shuffle_bytes(costs, name), interleaved=False)
         threads = min(gpu.widest_block, power_of_two_above(row_length(costs, schedule.loop(grid[0]).body)))

@@ -115,17 +115,23 @@ class Stage(Step):
             return replace(use, buffer=copy, indices=tuple(at))
 
         def transfer(inward: bool) -> ir.Block:
-            at = dict(zip(lengths, build.loop_vars_for(copy, names), strict=True))
-            indices = fixed | {axis: linear.add(box[axis][0], at[axis]) for axis in at}
+            """Only the box around the stores goes back: what is merely read beside it may be another thread's."""
+            part = box if inward or not self.tight or not stores else self._box(loop, place, whole, stores)
+            counters = dict(zip(lengths, build.loop_vars_for(copy, names), strict=True))
+            at = {axis: linear.add(linear.sub(part[axis][0], box[axis][0]), counters[axis]) for axis in counters}
+            indices = fixed | {axis: linear.add(part[axis][0], counters[axis]) for axis in at}
             far = ir.Load(whole, tuple(indices[axis] for axis in sorted(indices)))
             near = ir.Load(copy, tuple(at[axis] for axis in self.axes))
             move: ir.Stmt = ir.Store(copy, near.indices, build.identity(reducer, copy.dtype) if reducer else far)
             if not inward:
                 move = ir.Update(whole, far.indices, near, reducer) if reducer else ir.Store(whole, far.indices, near)
                 move = replace(move, span=None if self.each_iteration or (box and not reducer) else first.span)
-            return build.nest([*at.values()], [*lengths.values()], [move])
+            extents = [linear.distance(*part[axis]) if self.tight else lengths[axis] for axis in at]
+            return build.nest([*counters.values()], extents, [move])
 
         users = sweeping(work, whole)
+        stores = [(use, path) for use, path in access_paths(users, whole) if not isinstance(use, ir.Load)]
+        stores = [(use, path) for use, path in stores if use.indices in members]
         body = tuple(map_accesses(stmt, whole, in_copy) if stmt in users else stmt for stmt in work)
         copy_in, copy_out = transfer(inward=True), transfer(inward=False)
         if not stays_in_range(place, copy_out):
@@ -150,12 +156,7 @@ class Stage(Step):
         stored = {use.indices for use, _ in uses if not isinstance(use, ir.Load)}
         members = aligned & stored if self.tight and stored else aligned
         while True:  # a tight box grows until it has taken in every access that may reach it
-            box: _Box = {}
-            for axis in self.axes:
-                sites = [(use.indices[axis], path) for use, path in uses if use.indices in members]
-                if not (reach := tightest_range(place, sites) if self.tight else (build.ZERO, whole.shape[axis])):
-                    raise self.refusal("its elements have no known limits", loop)
-                box[axis] = reach
+            box = self._box(loop, place, whole, [(use, path) for use, path in uses if use.indices in members])
             others = [(use.indices, path) for use, path in uses if stored and use.indices not in members]
             others = [(at, path) for at, path in others if not linear.plainly_differ([at[a] for a in fixed], position)]
             intruders = {at for at, path in others if not proves(place.within(*path), _misses(at, fixed, box))}
@@ -164,6 +165,15 @@ class Stage(Step):
             if not intruders <= aligned:
                 raise self.refusal("the region is also reached under another index", loop)
             members |= intruders
+
+    def _box(self, loop: ir.For, place: Place, whole: ir.Buffer, uses: list[tuple[Access, Path]]) -> _Box:
+        box: _Box = {}
+        for axis in self.axes:
+            sites = [(use.indices[axis], path) for use, path in uses]
+            if not (reach := tightest_range(place, sites) if self.tight else (build.ZERO, whole.shape[axis])):
+                raise self.refusal("its elements have no known limits", loop)
+            box[axis] = reach
+        return box
 
 
 def sweeping(body: ir.Block, buffer: ir.Buffer) -> list[ir.Stmt]:
