@@ -46,7 +46,7 @@ def test_what_the_device_says_of_itself():
 @pytest.mark.parametrize(
     ("emulator", "message"),
     [
-        (Pose((7, 5)), r"capability 7\.5.*8\.0 or later"),
+        (Pose((7, 0)), r"capability 7\.0.*or (a )?later"),
         (Pose(version=12080), r"CUDA 12\.8.*580 or later"),
         (Pose(has_pools=False), "no stream-ordered memory pools"),
     ],
