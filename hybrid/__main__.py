@@ -1,4 +1,4 @@
-"""`python -m hybrid`: what this installation has, and its cache."""
+"""`python -m hybrid`: what this installation has, whether it works, and its cache."""
 
 import argparse
 import os
@@ -11,19 +11,24 @@ from importlib import metadata
 from pathlib import Path
 
 import hybrid
-from hybrid.errors import HybridError, printable
+from hybrid.errors import DeviceError, HybridError, printable
 from hybrid.runtime import host, store, threads
-from hybrid.runtime.cuda import device
+from hybrid.runtime.cuda import device, toolchain
 
 _NEEDED = ("numpy", "numba", "llvmlite", "islpy", "ml_dtypes")
 _OPTIONAL = ("numba-cuda", "torch", "jax", "dask")
 _VECTOR_FEATURES = re.compile(r"sse4\.2|avx.*|amx.*|fma|f16c|neon|sve.*|dotprod|i8mm|bf16|fullfp16")
-_EXIT_CODES = "The exit code is 0 on success, 1 if a setting is wrong or a file cannot be removed, and 2 for bad usage."
+_EXIT_CODES = (
+    "The exit code is 0 on success, 1 if a setting is wrong, a check fails or a file cannot be removed, and 2 for bad "
+    "usage."
+)
+_LEAST_SIZE = 8
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        status: int = _parser().parse_args(arguments).run()
+        options = vars(_parser().parse_args(arguments))
+        status: int = options.pop("run")(**options)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would flush again as it exits
@@ -39,6 +44,13 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     about = "report the versions, the CPU, the threads, the GPUs and the cache"
     commands.add_parser("info", help=about, description=about).set_defaults(run=_info)
+    about = "check a dozen kernels against NumPy on each device, and time them"
+    test = commands.add_parser("selftest", help=about, description=about)
+    test.add_argument("devices", nargs="*", metavar="DEVICE", help="such as cpu or cuda:1; by default, all there are")
+    test.add_argument(
+        "--size", type=_size, metavar="N", help="of a square input's side; by default 1024, or 4096 on a GPU"
+    )
+    test.set_defaults(run=_selftest)
     about = "manage the compiled code on disk, in HYBRID_CACHE_DIR or else your cache folder"
     actions = commands.add_parser("cache", help=about, description=about).add_subparsers(
         title="actions", metavar="ACTION", required=True
@@ -46,6 +58,33 @@ def _parser() -> argparse.ArgumentParser:
     about = "remove hybrid's own entries, and no other file; programs that are running carry on"
     actions.add_parser("clear", help=about, description=about).set_defaults(run=_clear)
     return parser
+
+
+def _size(text: str) -> int:
+    if not text.isdecimal() or int(text) < _LEAST_SIZE:
+        raise argparse.ArgumentTypeError(f"must be a whole number, and at least {_LEAST_SIZE}")
+    return int(text)
+
+
+def _selftest(devices: Sequence[str], size: int | None) -> int:
+    from hybrid import selftest  # it loads the compiler
+
+    try:
+        chosen = list(map(device.named, devices)) or [None, *_all_gpus()]
+    except HybridError as error:
+        print(f"python -m hybrid: error: {printable(str(error))}", file=sys.stderr)
+        return 1
+    failures = 0
+    for each in chosen:
+        print(_gpu(each) if each else f"cpu: {host.target().cpu}, {host.allowed_cores()} cores")
+        failures += selftest.run(each, size)
+    if not devices and not any(chosen):
+        try:
+            device.find()
+        except DeviceError as error:
+            print(f"No GPU was tested: {printable(error.problem)}", error.remedy, sep="\n")
+    print(f"{failures or 'None'} of {len(chosen) * len(selftest.CASES)} checks failed.")
+    return 1 if failures else 0
 
 
 def _info() -> int:
@@ -57,6 +96,7 @@ def _info() -> int:
         "CPU": _cpu,
         "threads": _threads,
         "GPU": _gpus,
+        "CUDA": _cuda,
         "cache": _cache,
     }
     for title, part in parts.items():
@@ -98,12 +138,21 @@ def _threads() -> list[str]:
 
 
 def _gpus() -> list[str]:
-    if reason := device.absence():
-        return f"none: {reason}".split("\n")
-    found = [device.find()]
-    while not device.is_simulated() and not device.absence(len(found)):
+    return list(map(_gpu, _all_gpus())) or f"none: {device.absence()}".split("\n")
+
+
+def _all_gpus() -> list[device.Device]:
+    found: list[device.Device] = []
+    while not (found and device.is_simulated()) and not device.absence(len(found)):
         found.append(device.find(len(found)))
-    return list(map(_gpu, found))
+    return found
+
+
+def _cuda() -> list[str]:
+    try:
+        return [str(toolchain.installed())]
+    except DeviceError as error:
+        return [f"none: {error.problem}"]
 
 
 def _gpu(gpu: device.Device) -> str:

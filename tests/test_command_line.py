@@ -4,12 +4,14 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import hybrid
+from hybrid import selftest
 from hybrid.__main__ import main
 from hybrid.runtime import host, store, threads
 from hybrid.runtime.profiling import Launch, Profile
@@ -29,7 +31,7 @@ def test_info(home, capsys, gpu):
     store.write(KEY, bytes(1 << 20))
     assert main(["info"]) == 0
     report = capsys.readouterr().out
-    assert re.findall(r"^\w+", report, re.M) == ["hybrid", "packages", "CPU", "threads", "GPU", "cache"]
+    assert re.findall(r"^\w+", report, re.M) == ["hybrid", "packages", "CPU", "threads", "GPU", "CUDA", "cache"]
     facts = [f"numpy {np.__version__}", host.target().cpu, gpu.name, str(home), "1 entry (1.0 MiB)"]
     assert [fact for fact in facts if fact not in report] == []
     assert re.search(rf"threads +{hybrid.get_num_threads()};", report)
@@ -43,11 +45,28 @@ def test_info_goes_on_past_a_wrong_setting(home):
     assert list(home.iterdir()) == []
 
 
-@pytest.mark.parametrize(("arguments", "status"), [("--help", 0), ("cache -h", 0), ("", 2), ("cache", 2), ("clear", 2)])
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [("--help", 0), ("cache -h", 0), ("", 2), ("cache", 2), ("clear", 2), ("selftest --size 7", 2)],
+)
 def test_usage(arguments, status, capsys):
     with pytest.raises(SystemExit) as stop:
         main(arguments.split())
     assert stop.value.code == status and "usage: python -m hybrid" in capsys.readouterr()[bool(status)]
+
+
+def test_selftest_reports_each_failure_and_goes_on(capsys, gpu, monkeypatch):
+    right = selftest.CASES["column sum"]
+    cases = {"wrong": replace(right, loss=lambda x: x.sum()), "refused": replace(right, expected=lambda x: open(x))}
+    monkeypatch.setattr(selftest, "CASES", cases | {"right": right})
+    assert main(["selftest", "--size", "8"]) == 1
+    report = capsys.readouterr().out
+    assert re.findall(r"^(cpu|cuda:0)|  (WRONG|FAILED|ok)\b", report, re.M) == [
+        *[("cpu", ""), ("", "WRONG"), ("", "FAILED"), ("", "ok")],
+        *[("cuda:0", ""), ("", "WRONG"), ("", "FAILED"), ("", "ok")],
+    ]
+    assert report.endswith("4 of 6 checks failed.\n")
+    assert main(["selftest", "cuda:99"]) == main(["selftest", "tpu"]) == 1
 
 
 def test_clearing_removes_only_our_own_files(home, capsys):
