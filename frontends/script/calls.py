@@ -17,7 +17,18 @@ from hybrid.frontends.arrays import lists as list_methods
 from hybrid.frontends.arrays import primitives, ufuncs
 from hybrid.frontends.element_types import ComplexType, ElementType
 from hybrid.frontends.limits import DEEPEST_CALL
-from hybrid.frontends.script import bits, complexes, draws, empty_lists, foreign, generators, intrinsics, lists, tensors
+from hybrid.frontends.script import (
+    bits,
+    complexes,
+    draws,
+    empty_lists,
+    foreign,
+    generators,
+    intrinsics,
+    lists,
+    tensors,
+    unboxing,
+)
 from hybrid.frontends.script.callees import Callee, callee_of
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.frame import Closure, Function
@@ -123,7 +134,12 @@ class Calls:
         named = {name: context.from_python(value) for name, value in callee.keywords.items()} | named
         translate = partial(self._call_function, node, target, callee, args, named)
         is_users = callee.is_in_the_language and not callee.is_ours
-        return translate() if is_users else empty_lists.call(context, target, args, named, translate)
+        result = translate() if is_users else empty_lists.call(context, target, args, named, translate)
+        if isinstance(result, Scalar | Complex) and target in unboxing.MAKERS and not context.frame.function.is_ours:
+            call = context.frame.number(node)
+            is_boxed = unboxing.is_boxed(context.storage, call)
+            return tensors.from_items(context, result) if is_boxed else unboxing.unboxed(result, call)
+        return result
 
     def _call_function(
         self, node: ast.expr, target: Any, callee: Callee, args: list[Value], named: dict[str, Value]
@@ -330,6 +346,7 @@ class Calls:
 
     def _isinstance(self, value: Value, kinds: Value, /) -> Value:
         classes: Any = tuple(each.value for each in nested([kinds]) if isinstance(each, Static))
+        unboxing.box(self._context.storage, unboxing.calls_behind(value))
         if isinstance(value, Scalar) and value.cases:
             is_one = (when for when, each in value.members if issubclass(_class_of(each), classes))
             return Scalar(build.op("invert", build.all_of(build.op("invert", when) for when in is_one)), weak=True)

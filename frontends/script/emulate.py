@@ -18,9 +18,9 @@ from hybrid.errors import CompileError
 from hybrid.frontends.arrays import primitives
 from hybrid.frontends.arrays.distributions import draw
 from hybrid.frontends.element_types import element_type
-from hybrid.frontends.script import intrinsics, scalar_rules
+from hybrid.frontends.script import intrinsics, scalar_rules, unboxing
 from hybrid.frontends.script.callees import callee_of, intrinsic_for
-from hybrid.frontends.script.source import Source, read_source
+from hybrid.frontends.script.source import Source, package_of, read_source
 from hybrid.frontends.script.trails import Draws, support_call, with_trails
 from hybrid.frontends.script.trees import OPERATOR_NAMES, compile_function, copied, literal_number
 from hybrid.frontends.signature import RandomKey
@@ -46,7 +46,8 @@ class _Callees:
         tree.body = [_Rewriter().visit(stmt) for stmt in tree.body]
         offered = {**intrinsics.SUPPLIED, **SUPPLIED_MODULES}
         supplied = {name: offered[name] for name in offered.keys() - {*original.__globals__, *vars(builtins)}}
-        support = _SUPPORT | self._draws.support | {"callee": self.resolve, "matmul": partial(self.resolve, np.matmul)}
+        callee = self.resolve if package_of(original) == "hybrid" else self._resolve_for_user
+        support = _SUPPORT | self._draws.support | {"callee": callee, "matmul": partial(self.resolve, np.matmul)}
         supplied |= {f"_hybrid_{name}": value for name, value in support.items()}
         cells = {name: CellType(value) for name, value in supplied.items()}
         cells |= zip(original.__code__.co_freevars, original.__closure__ or (), strict=True)
@@ -80,6 +81,10 @@ class _Callees:
         is_numpys = callee.is_ours and not isinstance(target, FunctionType)
         return partial(_ours_or_numpys, function, target) if is_numpys else function
 
+    def _resolve_for_user(self, target: Any) -> Any:
+        function = self.resolve(target)
+        return partial(_boxed, function) if callable(target) and target in unboxing.MAKERS else function
+
     def _elementwise(self, formula: Any, /, *operands: Any) -> Any:
         return primitives.elementwise(self.resolve(formula), *operands)
 
@@ -88,6 +93,11 @@ class _Callees:
             return self.recompiled(function if isinstance(function, Source) else read_source(function))
         except CompileError:
             return None  # it may only be there for debugging
+
+
+def _boxed(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    result = function(*args, **keywords)
+    return np.asarray(result) if isinstance(result, np.generic) else result
 
 
 def _ours_or_numpys(ours: Callable[..., Any], numpys: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from hybrid.frontends.arrays.catalogue import METHODS
 from hybrid.frontends.arrays.lists import LIST_METHODS
 from hybrid.frontends.limits import MOST_CONFIGURATIONS
-from hybrid.frontends.script import complexes, empty_lists, lists, operations, references, tensors, unions
+from hybrid.frontends.script import complexes, empty_lists, lists, operations, references, tensors, unboxing, unions
 from hybrid.frontends.script.comprehensions import Comprehension
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.desugar import Import
@@ -388,6 +388,7 @@ class Expressions:
         if any(isinstance(item, ast.Slice) for item in items):
             return self._sliced(node.value, items)
         owner, *keys = self.in_order([node.value, *items])
+        unboxing.box(self._context.storage, unboxing.calls_behind(owner))
         if isinstance(node.slice, ast.Tuple) or not isinstance(owner, View | Elementwise):
             return owner, keys
         # To NumPy a tuple is one index for each axis, but a list is several indices along one.

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import cast
 
 from hybrid.errors import Span
-from hybrid.frontends.script import unions
+from hybrid.frontends.script import unboxing, unions
 from hybrid.frontends.script.comprehensions import with_comprehensions
 from hybrid.frontends.script.desugar import RESULT, desugar
 from hybrid.frontends.script.promotion import Scalar, ScalarType
@@ -251,6 +251,11 @@ class Frame:
 
     def known(self, name: str) -> Value | Unknown:
         return self.bindings.get(name, UNSET).value
+
+    def update_in_place(self, name: str) -> None:
+        """For `name += ...`, which changes an array of rank 0 where it would replace a number."""
+        types = self._storage.types_of(self.bindings.get(name, UNSET).assignments)
+        unboxing.box(self._storage, unboxing.calls_among(types))
 
     def is_recurrence(self, target: ast.Name) -> bool:
         """Whether a loop brings this assignment's value round to it again."""

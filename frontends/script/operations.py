@@ -8,7 +8,17 @@ from hybrid.frontends.arrays.catalogue import DEFINITIONS, METHODS
 from hybrid.frontends.arrays.lists import LIST_METHODS, contains, sliced
 from hybrid.frontends.guards.guard_set import MISSING
 from hybrid.frontends.limits import LONGEST_TUPLE
-from hybrid.frontends.script import complexes, empty_lists, generators, lists, selection, tensors, values, views
+from hybrid.frontends.script import (
+    complexes,
+    empty_lists,
+    generators,
+    lists,
+    selection,
+    tensors,
+    unboxing,
+    values,
+    views,
+)
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.trees import OPERATOR_NAMES
@@ -199,6 +209,7 @@ def select(context: Context, owner: Value, keys: Sequence[Value | slice]) -> Val
             if isinstance(place, View) and not (place.shape or Static(...) in keys):
                 return context.number(place)
             if isinstance(place, View) and not any(isinstance(key, View) for key in keys):
+                unboxing.box(context.storage, unboxing.calls_behind(*keys))
                 return place
             empty_lists.require_items(context, owner)
             return selection.read(context, place)

@@ -29,6 +29,7 @@ class ScalarType:
     bounds: Interval | None = None  # of a weak integer
     is_total: bool = False  # a sum that is held in 64 bits, and has yet to be checked or rounded for its dtype
     came_from: DType | None = None  # the float dtype that a Python int was made from, which holds it exactly
+    arrays: frozenset[int] = frozenset()  # the calls whose array of rank 0 it may stand for: see `unboxing`
 
     @property
     def held_in(self) -> DType:
@@ -92,7 +93,7 @@ class Scalar:
 
     @staticmethod
     def typed(expr: Expr, type_: ScalarType) -> Scalar:
-        return Scalar(expr, type_.weak, type_ if type_.weak or type_.is_total else None)
+        return Scalar(expr, type_.weak, type_ if type_.weak or type_.is_total or type_.arrays else None)
 
     @staticmethod
     def of(number: Number | np.generic) -> Scalar:
@@ -191,7 +192,7 @@ def joined(a: ScalarType, b: ScalarType) -> ScalarType:
     bounds = a.bounds and b.bounds and (min(a.bounds[0], b.bounds[0]), max(a.bounds[1], b.bounds[1]))
     came_from = a.came_from if a.came_from is b.came_from else None
     few = constants if constants and len(constants) <= MOST_CONSTANTS else None
-    return ScalarType(a.dtype, a.weak, few, bounds, a.is_total or b.is_total, came_from)
+    return ScalarType(a.dtype, a.weak, few, bounds, a.is_total or b.is_total, came_from, a.arrays | b.arrays)
 
 
 def holder(types: Sequence[ScalarType]) -> DType:

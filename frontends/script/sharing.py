@@ -14,6 +14,7 @@ class Sharing:
         """`tensors` grows by each that the kernel makes."""
         self._tensors = tensors
         self.writes: list[tuple[Buffer, Span | None]] = []  # the user's own, in the order of the text
+        self.unboxed: dict[Buffer, set[int]] = {}  # tensors made of a number, and the calls whose arrays they are
         self._links: list[tuple[tuple[Hashable, str] | None, Sequence[Buffer], int]] = []
         self._reads: list[tuple[Buffer, int, int]] = []  # the arguments of each `_read`
         self._loops: list[tuple[int, int]] = []  # around this point, each with the writes and tensors before it

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import zip_longest
+from typing import cast
 
 from hybrid.errors import CompileError, ShapeError, Span
 from hybrid.frontends.checks import escaped
@@ -168,6 +169,8 @@ class Statements:
             case Conditional(_, value) if value in self._context.storage.ways:
                 return self._branch(stmt.branch)
             case ast.Assign(targets, value):
+                if isinstance(stmt, Augmented):
+                    self._context.frame.update_in_place(cast(ast.Name, targets[0]).id)
                 expressions.assigned |= {value} if isinstance(stmt, Conditional) else set()
                 self._assignments.assign(targets, value, self._following)
             case ast.AnnAssign(target, _, value):

@@ -27,6 +27,7 @@ class Way(IntEnum):
     GROWING = auto()  # see `lists`
     BRANCHING = auto()  # `x = a if c else b` is an `if` statement
     UNROLLED = auto()  # of a loop, or of all the long comprehensions
+    BOXED = auto()  # see `unboxing`
 
 
 class Restart(Exception):
@@ -108,7 +109,7 @@ class Storage:
         (low, high), (old_low, old_high) = both.interval, old.interval
         lowest = low if low == old_low else -GROWN if low >= -GROWN else LOWEST
         highest = high if high == old_high else GROWN if high <= GROWN else HIGHEST
-        return replace(new, came_from=both.came_from, constants=None, bounds=both.bounds and (lowest, highest))
+        return replace(both, is_total=new.is_total, constants=None, bounds=both.bounds and (lowest, highest))
 
     def types_of(self, assignments: Assignments) -> Types:
         return union(each for assignment in assignments for each in self._types.get(assignment, ()))

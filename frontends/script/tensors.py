@@ -12,7 +12,7 @@ from hybrid.errors import ShapeError
 from hybrid.frontends.checks import index_fault
 from hybrid.frontends.element_types import ComplexType, ElementType, part_of, promoted
 from hybrid.frontends.limits import DEEPEST_LOOP
-from hybrid.frontends.script import complexes, values
+from hybrid.frontends.script import complexes, unboxing, values
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.values import (
@@ -225,7 +225,11 @@ def is_array(value: object) -> bool:
 
 
 def as_array(context: Context, value: Value) -> View | Elementwise:
-    return value if isinstance(value, View | Elementwise) else from_items(context, value)
+    if isinstance(value, View | Elementwise):
+        return value
+    array = from_items(context, value)
+    context.sharing.unboxed[array.buffer] = unboxing.calls_behind(value)
+    return array
 
 
 def as_view(context: Context, value: Value) -> View:
@@ -388,6 +392,7 @@ def note_write(context: Context, target: View) -> None:
     """It comes after the reads that the write's own value makes."""
     if target.remap and target.remap.read_only:
         raise target.remap.read_only
+    unboxing.box(context.storage, context.sharing.unboxed.get(target.buffer, ()))
     context.sharing.writes.append((target.buffer, context.span))
 
 
