@@ -145,8 +145,12 @@ class Loan:
         self._owner, self._device, self._stream = owner, device, stream
 
     def __del__(self) -> None:
-        with suppress(DeviceError):  # a finaliser cannot raise, and a broken context fails the next call too
-            self._device.synchronize(self._stream)
+        self._device.after_capture(_wait_and_let_go, self._device, self._stream, self._owner)
+
+
+def _wait_and_let_go(device: Device, stream: Stream | None, _owner: object) -> None:
+    with suppress(DeviceError):  # a finaliser cannot raise, and a broken context fails the next call too
+        device.synchronize(stream)
 
 
 def kind_of(value: object) -> str:

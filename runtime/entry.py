@@ -15,7 +15,7 @@ from hybrid.runtime import entry_program as layout
 from hybrid.runtime import native, threads
 from hybrid.runtime.buffers import Array
 
-_FUNCTIONS = (layout.fingerprint, layout.fill, layout.run, layout.poll)
+_FUNCTIONS = (layout.fingerprint, layout.fill, layout.run, layout.invoke, layout.poll)
 _PYTHON_FUNCTIONS = {
     layout.TUPLE_SIZE: "PyTuple_Size",
     layout.TUPLE_ITEM: "PyTuple_GetItem",
@@ -71,6 +71,7 @@ class Entry:
         self.fingerprint: Callable[[tuple[Any, ...]], bytes] = self._builtin(layout.fingerprint)
         self.fill: Callable[[Array, Array, tuple[Any, ...]], int] = self._builtin(layout.fill)
         self.run: Callable[[int, Array], int] = self._builtin(layout.run)
+        self.invoke: Callable[[int, int, int, int, int], int] = self._builtin(layout.invoke)
         os.register_at_fork(after_in_child=self._adopt_thread)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # a builtin reads its definition even while it is freed
 

@@ -1,6 +1,6 @@
 """The native half of a call, in the same dialect as the thread pool. These functions are compiled, never called.
 
-The first three are Python builtins: each takes a table of addresses as its `self`, and then the address of its
+The first four are Python builtins: each takes a table of addresses as its `self`, and then the address of its
 arguments. They use CPython's stable API, and read the fields of NumPy's array struct, which are part of its ABI.
 """
 
@@ -9,7 +9,7 @@ from typing import Any
 
 from hybrid.codegen.cpu.abi import WORD, Header
 from hybrid.codegen.function import Intrinsic
-from hybrid.ir.dtypes import INT64
+from hybrid.ir.dtypes import FLOAT32, FLOAT64, INT64
 
 LONGEST_FINGERPRINT = 512 * WORD
 
@@ -19,6 +19,11 @@ call: Any = Intrinsic("call")
 address_of: Any = Intrinsic("address_of")
 few_words: Any = Intrinsic("local", (INT64, 8))
 many_words: Any = Intrinsic("local", (INT64, LONGEST_FINGERPRINT // WORD))
+load: Any = Intrinsic("load", (1, 1))
+store: Any = Intrinsic("store")
+double_at: Any = Intrinsic("pointer", (FLOAT64,))
+single_at: Any = Intrinsic("pointer", (FLOAT32,))
+single: Any = Intrinsic("convert", (FLOAT32, 1))
 
 # Offsets into Python's objects. An array's flags and rank are 32 bits wide; its dtype's kind, byte order and number
 # fill one word.
@@ -32,8 +37,10 @@ RAISED, RELEASE_GIL, TAKE_GIL, RUN_HANDLERS, THIS_THREAD, CLOCK = range(8 * WORD
 ARRAY_TYPE, INT_TYPE, MAIN_THREAD, POLL, TABLE_BYTES = range(14 * WORD, 19 * WORD, WORD)
 
 # A slot says which value fills a word of the frame. An array's bytes lie from LOW to HIGH past its address.
+# Any array but NumPy's is given as that address. A SINGLE is rounded to float32, and has the first half of its word.
 OFFSET, POSITION, KIND, LOW, HIGH, SLOT_BYTES = range(0, 6 * WORD, WORD)
-READ_ARRAY, WRITTEN_ARRAY, INTEGER, FLOAT = range(4)
+READ_ARRAY, WRITTEN_ARRAY, READ_ADDRESS, WRITTEN_ADDRESS, INTEGER, FLOAT, SINGLE = range(7)
+IS_WRITTEN = 1  # a bit of an array's kind
 
 # Offsets into a watch.
 WATCH_POLL, WATCH_TABLE, THREAD_STATE, STOPPED, DUE = range(0, 5 * WORD, WORD)
@@ -84,27 +91,30 @@ def fill(table_array: int, args: int, _2: int, _3: int, _4: int) -> int:
         value, kind = call(read(table + TUPLE_ITEM), values, read(slot + POSITION), 0, 0, 0), read(slot + KIND)
         if value == 0:
             return 0
-        if kind == INTEGER:
+        if kind <= WRITTEN_ARRAY:
+            word = read(value + DATA)
+        elif kind <= INTEGER:
             word = call(read(table + INT_BITS), value, 0, 0, 0, 0)
             if word == -1 and call(read(table + RAISED), 0, 0, 0, 0, 0) != 0:
                 return 0
-        elif kind == FLOAT:
+        else:
             number = call(read(table + NEW_FLOAT), value, 0, 0, 0, 0)
             if number == 0:
                 return 0
             word = read(number + FLOAT_VALUE)
             call(read(table + DROP), number, 0, 0, 0, 0)
-        else:
-            word = read(value + DATA)
-            for other in range(first, slot, SLOT_BYTES):  # the arrays come first
-                there = read(frame + read(other + OFFSET))
-                if (
-                    (kind == WRITTEN_ARRAY or read(other + KIND) == WRITTEN_ARRAY)
-                    and word + read(slot + LOW) < there + read(other + HIGH)
-                    and there + read(other + LOW) < word + read(slot + HIGH)
-                ):
-                    apart = 0
-        write(frame + read(slot + OFFSET), word)
+        for other in range(first, slot if kind < INTEGER else first, SLOT_BYTES):  # the arrays come first
+            there = read(frame + read(other + OFFSET))
+            if (
+                (kind | read(other + KIND)) & IS_WRITTEN != 0
+                and word + read(slot + LOW) < there + read(other + HIGH)
+                and there + read(other + LOW) < word + read(slot + HIGH)
+            ):
+                apart = 0
+        place = frame + read(slot + OFFSET)
+        write(place, word)
+        if kind == SINGLE:
+            store(single_at(place), 0, single(load(double_at(place), 0)))
     result: int = call(read(table + NEW_INT), apart, 0, 0, 0, 0)
     return result
 
@@ -123,6 +133,20 @@ def run(table_array: int, args: int, _2: int, _3: int, _4: int) -> int:
     fault = call(main, frame, frame, 0, 0, 0)
     call(read(table + TAKE_GIL), read(watch + THREAD_STATE), 0, 0, 0, 0)
     return 0 if read(watch + STOPPED) != 0 else call(read(table + NEW_INT), fault, 0, 0, 0, 0)
+
+
+def invoke(table_array: int, args: int, _2: int, _3: int, _4: int) -> int:
+    """(function, a, b, c, d) calls a short function of four integers, without the GIL."""
+    table, words = read(table_array + DATA), address_of(few_words())
+    for at in range(0, 5 * WORD, WORD):
+        write(words + at, call(read(table + INT_BITS), read(args + at), 0, 0, 0, 0))
+    state = call(read(table + RELEASE_GIL), 0, 0, 0, 0, 0)
+    word = call(
+        read(words), read(words + WORD), read(words + 2 * WORD), read(words + 3 * WORD), read(words + 4 * WORD), 0
+    )
+    call(read(table + TAKE_GIL), state, 0, 0, 0, 0)
+    result: int = call(read(table + NEW_INT), word, 0, 0, 0, 0)
+    return result
 
 
 def poll(watch: int, _1: int, _2: int, _3: int, _4: int) -> int:

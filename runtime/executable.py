@@ -24,7 +24,7 @@ from hybrid.runtime.buffers import Array, address
 from hybrid.runtime.builds import Build
 from hybrid.runtime.cuda.array import host_view, layout_of
 from hybrid.runtime.entry import Slot, entry, packed
-from hybrid.runtime.entry_program import FLOAT, INTEGER, READ_ARRAY, WRITTEN_ARRAY
+from hybrid.runtime.entry_program import FLOAT, INTEGER, IS_WRITTEN, READ_ADDRESS, READ_ARRAY
 
 # As plain integers, which index an array faster.
 _SHARED, _SCRATCH, _LAUNCH, _POOL = map(int, (Header.SHARED, Header.SCRATCH, Header.LAUNCH, Header.POOL))
@@ -108,7 +108,8 @@ class Executable:
         written: Collection[int],
         addresses: Collection[int],
     ) -> Array:
-        kinds = dict.fromkeys(written, WRITTEN_ARRAY) | dict.fromkeys(addresses, INTEGER)
+        kinds = dict.fromkeys(addresses, READ_ADDRESS)
+        kinds |= {at: kinds.get(at, READ_ARRAY) | IS_WRITTEN for at in written}
         words = enumerate(zip(positions, self._kinds, strict=True), len(Header) + len(self._tasks))
         return packed([Slot(WORD * word, at, kinds.get(at, kind), *reaches.get(at, ())) for word, (at, kind) in words])
 

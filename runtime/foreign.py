@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -18,8 +18,8 @@ from hybrid.errors import CompileError, DeviceError, ShapeError
 from hybrid.ir.dtypes import DType
 from hybrid.runtime import LOADERS, dlpack
 from hybrid.runtime.cuda import device as devices
-from hybrid.runtime.cuda.array import Addresses, DeviceArray, Layout, Shape, Storage, layout_of
-from hybrid.runtime.cuda.device import DEFAULT_STREAM, Device
+from hybrid.runtime.cuda.array import ALLOCATORS, Addresses, DeviceArray, Home, Layout, Shape, Storage, layout_of
+from hybrid.runtime.cuda.device import DEFAULT_STREAM, Device, Stream
 
 _place = attrgetter("address", "shape", "strides")
 _PROTOCOLS = ("__dlpack__", "__cuda_array_interface__")
@@ -47,10 +47,6 @@ class Library:
     def borrow(self, array: Any) -> Storage:
         """The same memory, for the length of one call."""
         return shared(array)
-
-    def empty(self, layout: Layout, device: Device) -> DeviceArray:
-        """Room for a result."""
-        return DeviceArray.empty(layout, device)
 
     def is_plain(self, array: Any) -> bool:
         """Whether it has memory, and its library does not need to know what is computed from it."""
@@ -129,11 +125,27 @@ class Torch(Library):
 
     def __init__(self, torch: Any) -> None:
         super().__init__(torch.from_dlpack)
-        self._torch, self._stream = torch, getattr(torch._C, "_cuda_getCurrentRawStream", None)
+        self._torch = torch
         self.global_generator = torch.default_generator
         self._dtypes = {dtype.numpy: getattr(torch, str(dtype)) for dtype in DType}
         self._layout = lru_cache(maxsize=4096)(self._layout_of)
-        self._device = cache(_real_device)
+        self._spellings = cache(lambda dtype: getattr(torch, dtype.name))
+        self._device = cache(partial(_shared_device, self.stream))
+        ALLOCATORS[torch.Tensor] = self.empty
+
+    def stream(self, ordinal: int) -> Stream:
+        """The current one."""
+        return self._torch._C._cuda_getCurrentRawStream(ordinal) or DEFAULT_STREAM
+
+    def is_captured(self, ordinal: int) -> bool:
+        return self._device(ordinal).is_captured()
+
+    def home(self, device: Device) -> Home:
+        """For calls on the current stream, whose results and temporaries are torch's tensors from the start."""
+        return Home(self.stream(device.ordinal), partial(self._empty, device.ordinal), self._torch.Tensor.data_ptr)
+
+    def _empty(self, ordinal: int, layout: Layout) -> Any:
+        return self._torch.empty(layout.shape, dtype=self._spellings(layout.dtype), device=ordinal)
 
     def require_memory(self, array: Any) -> None:
         super().require_memory(array)
@@ -151,13 +163,13 @@ class Torch(Library):
         return np.asarray(Addresses(layout, array.data_ptr(), array)).view(layout.dtype)
 
     def empty(self, layout: Layout, device: Device) -> DeviceArray:
-        return self._view(
-            layout, self._torch.empty(layout.shape, dtype=self._dtypes[layout.dtype], device=device.ordinal)
-        )
+        return self._view(layout, self._empty(device.ordinal, layout))
 
     def __call__(self, array: Storage, is_scalar: bool = False) -> Any:
         if isinstance(array, np.ndarray) and array.size and array.dtype.isbuiltin == 1 and array.flags.carray:
             return self._torch.from_numpy(array)
+        if isinstance(array, self._torch.Tensor):  # from its `home`
+            return array
         if isinstance(array, DeviceArray) and _is_all_of(array, self._torch.Tensor, self):
             return array.owner
         if isinstance(array, np.ndarray) and not array.size:  # NumPy's strides are not those that torch would choose
@@ -228,8 +240,7 @@ class Torch(Library):
 
     def _view(self, layout: Layout, array: Any) -> DeviceArray:
         ordinal = array.get_device()
-        stream = self._stream(ordinal) if self._stream else self._torch.cuda.current_stream(ordinal).cuda_stream
-        return DeviceArray(layout, array.data_ptr(), self._device(ordinal), stream or DEFAULT_STREAM, array)
+        return DeviceArray(layout, array.data_ptr(), self._device(ordinal), self.stream(ordinal), array)
 
     def _layout_of(self, torch_dtype: Any, shape: Shape, steps: Shape) -> Layout:
         for dtype, spelling in self._dtypes.items():
@@ -244,12 +255,14 @@ class CuPy(Library):
 
     def __init__(self, cupy: Any) -> None:
         super().__init__(cupy.from_dlpack)
-        self._cupy, self._device = cupy, cache(_real_device)
+        self._cupy, self._device = cupy, cache(partial(_shared_device, self._stream))
+
+    def _stream(self, ordinal: int) -> Stream:
+        return self._cupy.cuda.get_current_stream(ordinal).ptr or DEFAULT_STREAM
 
     def borrow(self, array: Any) -> DeviceArray:
         layout, ordinal = layout_of(array.dtype, array.shape, array.strides, True), array.device.id
-        stream = self._cupy.cuda.get_current_stream(ordinal).ptr or DEFAULT_STREAM
-        return dlpack.checked(DeviceArray(layout, array.data.ptr, self._device(ordinal), stream, array))
+        return dlpack.checked(DeviceArray(layout, array.data.ptr, self._device(ordinal), self._stream(ordinal), array))
 
     def empty(self, layout: Layout, device: Device) -> DeviceArray:
         with self._cupy.cuda.Device(device.ordinal):
@@ -267,11 +280,17 @@ def _is_all_of(array: DeviceArray, kind: type, library: Library) -> bool:
     return isinstance(whole, DeviceArray) and _place(whole) == _place(array)
 
 
-def _real_device(ordinal: int) -> Device:
+def real_device(ordinal: int) -> Device:
     if devices.is_simulated():
         remedy = "Unset NUMBA_ENABLE_CUDASIM, or pass a hybrid.Tensor."
         raise DeviceError("the simulator cannot use an array on a real GPU", remedy=remedy)
     return devices.find(ordinal)
+
+
+def _shared_device(current_stream: Callable[[int], Stream], ordinal: int) -> Device:
+    """It is told how to find a library's stream, so that it can see when that is being captured."""
+    (device := real_device(ordinal)).current_streams.append(current_stream)
+    return device
 
 
 def is_array(value: object) -> bool:
@@ -305,6 +324,8 @@ def library_of(value: Any) -> Library | None:
     kind = type(value)
     if kind not in _LIBRARIES:
         _LIBRARIES[kind] = None if isinstance(value, np.ndarray | np.generic | type) else _library_for(value)
+        if isinstance(library := _LIBRARIES[kind], Torch | CuPy):
+            ALLOCATORS[kind] = library.empty
     return _LIBRARIES[kind]
 
 

@@ -29,6 +29,7 @@ from hybrid.runtime.cuda.array import DeviceArray, Storage
 from hybrid.runtime.foreign import Library
 
 _STORAGES = (np.ndarray, DeviceArray)
+Learn = Callable[[Launcher, Sequence[Any], Sequence[Any]], None]
 
 
 @dataclass(slots=True)
@@ -72,14 +73,12 @@ class Call:
         """The leaves with each array as its memory, on the device where the call runs."""
         return place(self.leaves, self.operation.roaming)[0]
 
-    def launch(self, learn: Callable[[Launcher, Sequence[Any]], None] | None = None) -> Any:
-        """Runs the compiled code on the leaves' memory. `learn` is told of both, if a shortcut could come of it."""
+    def launch(self, learn: Learn | None = None) -> Any:
+        """Runs the compiled code on the leaves' memory. `learn` is told of all, if a shortcut could come of it."""
         translation, outputs, wrap = self.outputs(learn)
         return returned(translation.returns, self.leaves, outputs, self.out, wrap)
 
-    def outputs(
-        self, learn: Callable[[Launcher, Sequence[Any]], None] | None = None
-    ) -> tuple[Translation, Sequence[Storage], Wrap | None]:
+    def outputs(self, learn: Learn | None = None) -> tuple[Translation, Sequence[Storage], Wrap | None]:
         """The same, but it gives the program's outputs as they are, and what would wrap them."""
         operation = self.operation
         arrays, wrap = place(self.leaves, operation.roaming)
@@ -105,9 +104,9 @@ class Call:
         outputs = launcher.run(arrays, out)
         for at in visitors:
             storage_of(self.leaves[at])[...] = arrays[at].to_host()
-        if is_repeatable and launcher.device is None:
+        if is_repeatable:
             if learn:
-                learn(launcher, arrays)
+                learn(launcher, arrays, out or ())
             else:
                 operation.shortcuts.learn(launcher, arrays, out or (), self.given)
         return launcher.translation, outputs, wrap
@@ -267,7 +266,7 @@ def draw_key(generator: Any, leaves: Sequence[Any] = ()) -> Any:
         return interceptor.draw_key(generator)
     for library in map(foreign_library, leaves):
         if library and library.framework:
-            return LOADERS[library.framework]().draw_key(generator)
+            return LOADERS[library.framework]().draw_key(generator, leaves)
     return keys.drawn(generator)
 
 

@@ -1,6 +1,7 @@
 """One compiled program bound to one set of shapes: all that is left to do on each call."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,11 @@ from hybrid.dispatch.arguments import ArrayType, as_number
 from hybrid.dispatch.placement import Visitor
 from hybrid.driver.cache import Runnable
 from hybrid.errors import DeviceError, ShapeError
-from hybrid.frontends.signature import Returns, Translation, results_in
+from hybrid.frontends.signature import PADDED_FORM, Returns, Translation, results_in
 from hybrid.ir.nodes import Program
 from hybrid.runtime.arrays import needs_copy, overlap, plain_copy, require_writable
-from hybrid.runtime.cuda.array import DeviceArray, Storage, empty_on
+from hybrid.runtime.cuda.array import DeviceArray, Home, Storage, home_of
 from hybrid.runtime.cuda.device import Device
-from hybrid.runtime.foreign import library_of
 
 
 class Launcher:
@@ -35,6 +35,8 @@ class Launcher:
         self._written = [translation.input_positions.index(position) for position in translation.written]
         dtypes = (output.dtype.numpy for output in translation.program.outputs)
         self.output_types = tuple(map(ArrayType, self.extents.output_shapes, dtypes))
+        results = (*translation.results, *getattr(translation, "function_results", ()))
+        self.has_data_lengths = bool(translation.capacities) or any(result.is_trimmed for result in results)
 
     @property
     def current(self) -> "Launcher":
@@ -45,6 +47,9 @@ class Launcher:
         """Gives the program's outputs, which are those of `out` if there is one."""
         translation = self.translation
         given = inputs = [leaves[position] for position in translation.input_positions]
+        if self.device and self.has_data_lengths:
+            problem = f"{translation.program.name} waits for the GPU, to hear a length that depends on data"
+            self.device.refuse_capture(problem, PADDED_FORM)
         if self._written:
             self.check_writes(given)
         if self.copied:
@@ -74,12 +79,11 @@ class Launcher:
             require_writable(self._names[number], given[number], others, self.translation.program.span)
 
     def _new_outputs(self, inputs: Sequence[Any]) -> list[Storage]:
-        """What is computed from torch's or CuPy's arrays on a GPU is that library's too, and so stays on its stream."""
-        if self.device:
-            for array in inputs:
-                if library := library_of(array.owner):
-                    return [library.empty(layout, self.device) for layout in self.extents.output_layouts]
-        return self.executable.new_outputs(self.extents)
+        return [make() for make in self.makers(self.device and home_of(inputs, self.device))]
+
+    def makers(self, home: Home | None) -> Sequence[Callable[[], Any]]:
+        """Each gives a new array for one output. The home is None on the CPU."""
+        return [partial(home.empty, each) for each in self.extents.output_layouts] if home else self.extents.makers  # type: ignore[no-any-return]
 
     def _outputs_for(self, targets: Sequence[Any], inputs: list[Storage]) -> list[Storage]:
         """The arrays of `out` themselves, or new ones where compiled code could not write to them directly."""
@@ -89,11 +93,12 @@ class Launcher:
         changed = [(self._names[number], inputs[number]) for number in self._written]
         for number, target in enumerate(targets):
             require_writable("out", target, [*changed, *(("out", t) for t in targets[:number])], program.span)
+        makers = self.makers(self.device and home_of([*inputs, *targets], self.device))
         return [
             target
             if target.flags.c_contiguous and not needs_copy(target) and not any(overlap(target, a) for a in inputs)
-            else empty_on(self.device, kind.shape, kind.dtype)
-            for target, kind in zip(targets, self.output_types, strict=True)
+            else makers[number]()
+            for number, target in enumerate(targets)
         ]
 
 

@@ -1,4 +1,4 @@
-"""The quick way to repeat a call on the CPU.
+"""The quick way to repeat a call.
 
 Most of what a call checks follows from its arguments' types, dtypes, shapes and strides. Once a call has passed, any
 other with the same fingerprint is checked only for what can still differ: the function's captured values, the values
@@ -8,7 +8,7 @@ that were compiled in, and overlap. Whatever is in doubt goes the long way, whic
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 from operator import itemgetter
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 
@@ -21,9 +21,9 @@ from hybrid.errors import OutOfRoom
 from hybrid.frontends.signature import Result, Translation, identity_of
 from hybrid.runtime.arrays import Operand, needs_copy
 from hybrid.runtime.bounded import BoundedCache
-from hybrid.runtime.buffers import Array
+from hybrid.runtime.cuda.array import ALLOCATORS, DeviceArray, Home, Storage, home_of, refuse_default_stream
+from hybrid.runtime.cuda.device import DEFAULT_STREAM
 from hybrid.runtime.entry import entry
-from hybrid.runtime.executable import Executable
 
 MISSED: Any = object()
 _MOST_SHORTCUTS = 4096
@@ -40,6 +40,9 @@ class Shortcut(Protocol):
         `values` are its leaves and then its `out`. With `wrap`, they stand for those of `given`, which are no NumPy
         arrays, and nor are the results.
         """
+
+
+S = TypeVar("S", bound=Shortcut)
 
 
 class Shortcuts(BoundedCache[Hashable, Shortcut]):
@@ -65,22 +68,39 @@ class Shortcuts(BoundedCache[Hashable, Shortcut]):
         """From a call that has succeeded the long way. `given` has the leaves and `out` as the caller gave them."""
         if not is_direct(launcher, leaves, out):
             return
-        values = (*leaves, *out)
-        self.add(values, partial(Direct, launcher, leaves, out), constants_among(launcher.translation, leaves))
+        values, compiled_in = (*leaves, *out), constants_among(launcher.translation, leaves)
         tensors = [at for at, leaf in enumerate(given) if leaf is not values[at]]
-        if tensors and all(isinstance(given[at], Operand) for at in tensors) and tensors[0] < len(leaves):
+        are_ours = all(isinstance(given[at], Operand) for at in tensors)
+        if launcher.device is None:
+            self.add(values, partial(Direct, launcher, leaves, out), compiled_in)
+        else:
+            arrays = {at: each for at, each in enumerate(values) if isinstance(each, DeviceArray)}
+            if not are_ours or any(a.stream != DEFAULT_STREAM or type(a.owner) in ALLOCATORS for a in arrays.values()):
+                return
+            table, home = self.table(values, partial(_OnDevice, [*arrays])), home_of((), launcher.device)
+            table.add(
+                values, partial(Direct, launcher, leaves, out, (), home), compiled_in, _whereabouts(values, [*arrays])
+            )
+        if tensors and are_ours and tensors[0] < len(leaves):
             self.add(given, partial(_OnTensors, self, tensors, given[tensors[0]].wrap))
+
+    def table(self, values: Values, make: Callable[[], S]) -> S:
+        """The shortcut for this fingerprint, where that is one which chooses among others."""
+        if not isinstance(table := self.get(self.fingerprint(values)), Shortcuts):
+            table = make()
+            self.add(values, lambda: table)
+        return cast(S, table)
 
 
 def is_direct(launcher: Launcher, leaves: Sequence[Any], out: Sequence[Any]) -> bool:
     """Whether compiled code can take these values as they are."""
-    translation = launcher.translation
+    translation, kind = launcher.translation, DeviceArray if launcher.device else np.ndarray
     return (
-        isinstance(launcher.executable, Executable)
-        and not launcher.copied
+        not launcher.copied
+        and not (launcher.device and launcher.has_data_lengths)
         and not (translation.capacities and (translation.written or out))
         and not (out and any(result.is_complex for result in translation.results))
-        and all(type(leaf) is np.ndarray for leaf in (*leaves, *out) if isinstance(leaf, ARRAYS))
+        and all(type(leaf) is kind for leaf in (*leaves, *out) if isinstance(leaf, ARRAYS))
         and all(type(leaves[at]) in _NUMBERS for at in translation.scalar_positions)
         and all(each.flags.c_contiguous and not needs_copy(each) for each in out)
     )
@@ -96,18 +116,22 @@ class Direct:
     """Its positions count through the given values, then the new outputs, and then the program's constants."""
 
     def __init__(
-        self, launcher: Launcher, leaves: Sequence[Any], out: Sequence[Any], addresses: Collection[int] = ()
+        self,
+        launcher: Launcher,
+        leaves: Sequence[Any],
+        out: Sequence[Any],
+        addresses: Collection[int] = (),
+        home: Home | None = None,
     ) -> None:
-        """The arrays at the positions in `addresses` are given as integers. No array may then be written."""
+        """The arrays at the positions in `addresses` are given as integers. On a GPU, all have this `home`."""
         launcher = launcher.current
-        executable, translation = launcher.executable, launcher.translation
-        assert isinstance(executable, Executable)
+        translation, bound = launcher.translation, launcher.executable.bound
         self.translation, self._is_current, self._constants = translation, translation.is_current, translation.constants
-        self._makers = () if out else launcher.extents.makers
+        self._makers = () if out else launcher.makers(home)
         outputs = range(len(leaves), end := len(leaves) + len(launcher.output_types))
         arrays, given = (*translation.input_positions, *outputs), (*leaves, *out)
         written = {*translation.written, *(outputs if out else ())}
-        self._launch = executable.bound(
+        self._launch = (partial(bound, home=home) if home else bound)(
             launcher.extents,
             (*arrays, *translation.scalar_positions, *range(end, end + len(self._constants))),
             reaches={at: _reach(given[at]) for at in arrays if written and at < len(given)},
@@ -159,7 +183,7 @@ def _plain_place(translation: Translation, outputs: range, has_out: bool) -> int
     return None
 
 
-def _reach(array: Array) -> tuple[int, int]:
+def _reach(array: Storage) -> tuple[int, int]:
     """Where its bytes start and end, counted from its address."""
     steps = [(extent - 1) * stride for extent, stride in zip(array.shape, array.strides, strict=True)]
     return sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps) + array.itemsize
@@ -188,10 +212,33 @@ class _OnTensors:
         self._positions, self._wrap = positions, wrap
 
     def run(self, values: Values, given: Values = (), wrap: Wrap | None = None) -> Any:
-        if placement.TARGET:
-            return MISSED
         arrays = list(values)
         for at in self._positions:
             arrays[at] = arrays[at].storage()
         shortcut = self._find(self._fingerprint(memory := tuple(arrays)))
-        return MISSED if shortcut is None else shortcut.run(memory, values, self._wrap)
+        if shortcut is None or (placement.TARGET and type(shortcut) is not _OnDevice):
+            return MISSED
+        return shortcut.run(memory, values, self._wrap)
+
+
+class _OnDevice(Shortcuts):
+    """Chooses by what the fingerprint does not tell of a GPU's arrays."""
+
+    def __init__(self, positions: Sequence[int]) -> None:
+        super().__init__()
+        self._positions = positions
+
+    def run(self, values: Values, given: Values = (), wrap: Wrap | None = None) -> Any:
+        if (shortcut := self.get(key := _whereabouts(values, self._positions))) is None:
+            return MISSED
+        if key[0].current_streams:
+            refuse_default_stream(key[0])
+        return shortcut.run(values, given, wrap)
+
+
+def _whereabouts(values: Values, positions: Sequence[int]) -> Values:
+    key: Values = ()
+    for at in positions:
+        array = values[at]
+        key += (array.device, array.flags, array.stream, type(array.owner))
+    return key

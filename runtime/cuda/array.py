@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
-from typing import Any, TypeVar
+from functools import lru_cache, partial
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -45,11 +46,13 @@ class Allocation:
     def __init__(self, device: Device, size: int, stream: Stream) -> None:
         self.address, self._device, self._stream = 0, device, stream
         if size:
+            if device.current_streams:
+                refuse_default_stream(device)
             self.address = device.allocate(size, stream)
 
     def __del__(self) -> None:
         if self.address:
-            self._device.free(self.address, self._stream)
+            self._device.after_capture(self._device.free, self.address, self._stream)
 
 
 class DeviceArray:
@@ -96,7 +99,9 @@ class DeviceArray:
 
     def copy(self) -> DeviceArray:
         """A dense one."""
-        result = DeviceArray.empty(layout_of(self.dtype, self.shape, None, True), self.device, self.stream)
+        result: DeviceArray = home_of([self], self.device, self.stream).empty(
+            layout_of(self.dtype, self.shape, None, True)
+        )
         result[...] = self
         return result
 
@@ -107,6 +112,7 @@ class DeviceArray:
         if isinstance(source, DeviceArray):
             run_ordered(self._copy_from, source, (source, self))
         elif self.flags.c_contiguous:
+            _refuse_upload(self.device)
             dense = np.asarray(source, self.dtype, order="C")
             self.device.upload(self.address, address(dense), size, self.stream)
         else:
@@ -122,6 +128,7 @@ class DeviceArray:
         strided_copy(self.device, self.shape, self.itemsize, *ends, stream)
 
     def to_host(self) -> Array:
+        self.device.refuse_capture("Python reads an array's values", "Read them outside the graph.")
         dense, result = self if self.flags.c_contiguous else self.copy(), np.empty(self.shape, self.dtype)
         if result.size:
             self.device.download(address(result), dense.address, result.nbytes, dense.stream)
@@ -144,6 +151,25 @@ class DeviceArray:
 
 Storage = Array | DeviceArray
 
+# By the class of an array's owner: what makes room among that library's arrays, on its current stream.
+ALLOCATORS: dict[type, Callable[..., DeviceArray]] = {}
+
+
+class Home(NamedTuple):
+    """The stream that a call runs on, and where its results and temporaries come from."""
+
+    stream: Stream
+    empty: Callable[[Layout], Any]
+    address_of: Callable[[Any], int] = attrgetter("address")
+
+
+def home_of(arrays: Iterable[DeviceArray], device: Device, stream: Stream = DEFAULT_STREAM) -> Home:
+    """What is computed from torch's or CuPy's arrays is in that library's memory, which its CUDA graphs can hold."""
+    for array in arrays:
+        if allocate := ALLOCATORS.get(type(array.owner)):
+            return Home(stream, partial(allocate, device=device))
+    return Home(stream, lambda layout: DeviceArray.empty(layout, device, stream))
+
 
 def run_ordered(work: Callable[[T, Stream], object], argument: T, arrays: Sequence[DeviceArray]) -> None:
     """Calls `work(argument, stream)` with the arrays' stream.
@@ -151,6 +177,8 @@ def run_ordered(work: Callable[[T, Stream], object], argument: T, arrays: Sequen
     If they have several, it takes the first that a caller chose. That one waits for the others, and then they for it.
     """
     streams = {array.stream for array in arrays}
+    if DEFAULT_STREAM in streams:
+        refuse_default_stream(arrays[0].device)
     if len(streams) < 2:
         work(argument, streams.pop() if streams else DEFAULT_STREAM)
         return
@@ -163,6 +191,17 @@ def run_ordered(work: Callable[[T, Stream], object], argument: T, arrays: Sequen
     finally:
         for other in streams:
             device.order(stream, other)
+
+
+def refuse_default_stream(device: Device) -> None:
+    """A graph would go without the work that is given to it."""
+    problem = "hybrid's Tensors have memory of its own, and run on the default stream"
+    device.refuse_capture(problem, "Give the call only arrays of the library that is capturing.")
+
+
+def _refuse_upload(device: Device) -> None:
+    problem = "this copies from the host, as a call does for a captured array, a random key or an array of rank 0"
+    device.refuse_capture(problem, "Put it on the GPU beforehand, and pass it as an argument.")
 
 
 def device_of(array: object) -> Device | None:
@@ -189,6 +228,7 @@ def moved(array: Storage, device: Device | None) -> Storage:
     host = on_host(array)
     if device is None:
         return host
+    _refuse_upload(device)
     result = empty_on(device, host.shape, host.dtype.newbyteorder("="))
     result[...] = host
     return result

@@ -16,8 +16,9 @@ from hybrid.ir.dtypes import DType
 from hybrid.runtime import native, store
 from hybrid.runtime.bounded import BoundedCache
 from hybrid.runtime.builds import generated
+from hybrid.runtime.cuda.array import home_of
 from hybrid.runtime.cuda.interface import Device, Stream
-from hybrid.runtime.cuda.scripts import LoadedModule, Script
+from hybrid.runtime.cuda.scripts import Frames, LoadedModule, Script
 
 _THREADS = 256
 _TILE_BITS = 10  # a tile has up to 2**10 elements
@@ -59,7 +60,7 @@ def strided_copy(
     if (script := _scripts.get(key)) is None:
         axes = [_Axis(*each) for each in zip(shape, source_strides, target_strides, strict=True)]
         script = _scripts[key] = _script(device, *_simplified(axes, itemsize, alignment))
-    script.run([source_address, target_address], stream)
+    script.run(script.frames.filled((source_address, target_address)), home_of((), device, stream))
 
 
 def _simplified(axes: Sequence[_Axis], itemsize: int, alignment: int) -> tuple[list[_Axis], int]:
@@ -90,7 +91,7 @@ def _script(device: Device, axes: Sequence[_Axis], itemsize: int) -> Script:
     tiling = _Tiling(itemsize, tuple(tile), tuple(source_order))
     if (module := _modules.get((device, tiling))) is None:
         program = _program(tiling)
-        module = _modules[device, tiling] = LoadedModule(_generated(program), program, device)
+        module = _modules[device, tiling] = LoadedModule(_generated(program), Frames(program), device)
     values = {f"{name}{at}": value for at, axis in enumerate(axes) for name, value in axis._asdict().items()}
     script = module.script(values)
     assert script is not None

@@ -4,31 +4,47 @@ It uses the device's primary context, as torch, CuPy and JAX do. That context is
 thread may call, and no library's idea of the current device changes.
 """
 
-import ctypes
 import os
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 from cuda.bindings import driver as cu
 
+from hybrid.codegen.cpu.abi import WORD
 from hybrid.codegen.cuda.abi import Kernel
 from hybrid.errors import DeviceError
-from hybrid.ir.dtypes import FLOAT32, FLOAT64, INT64
-from hybrid.ir.nodes import Buffer
-from hybrid.runtime.cuda.interface import Device, Launcher, Stream
-from hybrid.runtime.cuda.toolchain import OLDEST, binary
+from hybrid.runtime import buffers
+from hybrid.runtime.cuda import assertion, launch_entry
+from hybrid.runtime.cuda import launch_program as layout
+from hybrid.runtime.cuda.interface import Device, Stream
+from hybrid.runtime.cuda.toolchain import binary, require_support
+from hybrid.runtime.entry import entry
 
-_OLDEST_DRIVER = 13000  # the assembler's binaries load on no earlier major version
 _IDLE_SHARE = 4  # at each wait, the pool gives back what it holds idle beyond this fraction of the memory
-_C_TYPES = {INT64: ctypes.c_int64, FLOAT32: ctypes.c_float, FLOAT64: ctypes.c_double}
+_SIGNATURES = 12000  # the release of CUDA whose form of each function `launch_program` calls
+_TABLE = {
+    layout.GET_CONTEXT: b"cuCtxGetCurrent",
+    layout.PUSH_CONTEXT: b"cuCtxPushCurrent",
+    layout.POP_CONTEXT: b"cuCtxPopCurrent",
+    layout.STREAM_CONTEXT: b"cuStreamGetCtx",
+    layout.ALLOCATE: b"cuMemAllocFromPoolAsync",
+    layout.FREE: b"cuMemFreeAsync",
+    layout.LAUNCH: b"cuLaunchKernelEx",
+    layout.CLEAR: b"cuMemsetD8Async",
+    layout.DOWNLOAD: b"cuMemcpyDtoHAsync",
+    layout.SYNCHRONIZE: b"cuStreamSynchronize",
+    layout.IS_CAPTURING: b"cuStreamIsCapturing",
+}
 _NO_GPU = "Run on the CPU, or set NUMBA_ENABLE_CUDASIM=1 to try the GPU path on the simulator."
 _REMEDIES = {
     "CUDA_ERROR_NO_DEVICE": f"Check CUDA_VISIBLE_DEVICES. {_NO_GPU}",
     "CUDA_ERROR_INVALID_DEVICE": "Use a lower device number, or check CUDA_VISIBLE_DEVICES.",
     "CUDA_ERROR_STUB_LIBRARY": "Take the toolkit's `stubs` folder out of LD_LIBRARY_PATH.",
     "CUDA_ERROR_ILLEGAL_ADDRESS": "This process cannot use the GPU again. Start another, under `compute-sanitizer`.",
+    "CUDA_ERROR_ASSERT": "A check failed on the GPU, perhaps in a CUDA graph. This process cannot use the GPU again.",
     "CUDA_ERROR_OUT_OF_MEMORY": "Let go of some tensors, or have other libraries empty their caches.",
     "CUDA_ERROR_NOT_INITIALIZED": 'CUDA does not survive a fork. Start processes with the "spawn" method.',
 }
@@ -37,9 +53,12 @@ _REMEDIES = {
 def _checked(function: Callable[..., Any], result: tuple[Any, ...]) -> Any:
     """Each of the driver's functions gives a status, and then its value if it has one."""
     if result[0]:
-        name = result[0].name
-        raise DeviceError(f"the GPU's driver reports {name} from {function.__name__}", remedy=_REMEDIES.get(name, ""))
+        raise _reported(result[0].name, function.__name__)
     return result[-1]
+
+
+def _reported(error: str, source: str) -> DeviceError:
+    return DeviceError(f"the GPU's driver reports {error} from {source}", remedy=_REMEDIES.get(error, ""))
 
 
 def _ask(function: Callable[..., Any], *args: Any) -> Any:
@@ -48,14 +67,12 @@ def _ask(function: Callable[..., Any], *args: Any) -> Any:
 
 class DriverDevice(Device):
     def __init__(self, ordinal: int) -> None:
+        super().__init__(ordinal)
         try:
             started = cu.cuInit(0)
         except RuntimeError:
             raise DeviceError("there is no GPU: NVIDIA's driver is not installed", remedy=_NO_GPU) from None
         _checked(cu.cuInit, started)
-        if (version := _ask(cu.cuDriverGetVersion)) < _OLDEST_DRIVER:
-            problem = f"NVIDIA's driver supports CUDA {version // 1000}.{version % 1000 // 10}, and hybrid needs 13.0"
-            raise DeviceError(problem, remedy="Install a driver of release 580 or later, or run on the CPU.")
         handle = _ask(cu.cuDeviceGet, ordinal)
 
         def attribute(name: str) -> Any:
@@ -63,18 +80,33 @@ class DriverDevice(Device):
 
         major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
-        self.ordinal, self.capability = ordinal, (major, minor)
+        self.capability = major, minor
         self.name = _ask(cu.cuDeviceGetName, 256, handle).partition(b"\0")[0].decode()
-        if self.capability < OLDEST:
-            problem = f"{self.name} has compute capability {major}.{minor}"
-            raise DeviceError(problem, remedy="Use a GPU of 8.0 or later, or run on the CPU.")
+        require_support(self.name, self.capability, _ask(cu.cuDriverGetVersion))
         if not attribute("MEMORY_POOLS_SUPPORTED"):
             problem = f"{self.name} has no stream-ordered memory pools, as some virtual GPUs do not"
             raise DeviceError(problem, remedy="Use another GPU, or run on the CPU.")
         self._context, self._is_forked = _ask(cu.cuDevicePrimaryCtxRetain, handle), False
-        self._pool = self._new_pool(_ask(cu.cuDeviceTotalMem, handle) // _IDLE_SHARE)
-        self._functions: dict[bytes, Any] = {}
-        os.register_at_fork(after_in_child=lambda: setattr(self, "_is_forked", True))
+        with _beside_capture():
+            pool = self._new_pool(_ask(cu.cuDeviceTotalMem, handle) // _IDLE_SHARE)
+        self._functions: dict[tuple[bytes, int], int] = {}
+        self.table = np.zeros(layout.TABLE_BYTES // WORD, np.uint64)
+        self.table[layout.CONTEXT // WORD], self.table[layout.POOL // WORD] = int(self._context), int(pool)
+        legacy = int(cu.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM)
+        for offset, name in _TABLE.items():
+            found = cu.cuGetProcAddress(name, _SIGNATURES, legacy)
+            self.table[offset // WORD] = int(_checked(cu.cuGetProcAddress, found[:2]))
+        os.register_at_fork(after_in_child=self._note_fork)
+
+    def _note_fork(self) -> None:
+        self._is_forked, self.table[layout.CONTEXT // WORD] = True, 0
+        self.current_streams.clear()
+
+    def failure(self, code: int, source: str = "a kernel's launch") -> BaseException:
+        if self._is_forked:
+            problem = f"this process was forked after its parent began to use {self}"
+            return DeviceError(problem, remedy=_REMEDIES["CUDA_ERROR_NOT_INITIALIZED"])
+        return _reported(cu.CUresult(code).name, source)
 
     def _new_pool(self, kept: int) -> Any:
         """One of our own, because the default pool's settings belong to the whole process."""
@@ -89,29 +121,33 @@ class DriverDevice(Device):
 
     def _call(self, function: Callable[..., Any], *args: Any) -> Any:
         if self._is_forked:
-            problem = f"this process was forked after its parent began to use {self}"
-            raise DeviceError(problem, remedy=_REMEDIES["CUDA_ERROR_NOT_INITIALIZED"])
+            raise self.failure(layout.NOT_INITIALIZED)
         _checked(cu.cuCtxPushCurrent, cu.cuCtxPushCurrent(self._context))
         try:
             return _checked(function, function(*args))
         finally:
             cu.cuCtxPopCurrent()
 
+    @cached_property
+    def _memory(self) -> tuple[Callable[[int, int], int], ...]:
+        """What allocates and what frees. Through the bindings, the two would take as long as the rest of a call."""
+        native = launch_entry.addresses()
+        in_context = partial(entry().invoke, native.in_context, buffers.address(self.table))
+        return partial(in_context, native.allocate), partial(in_context, native.free)
+
     def allocate(self, size: int, stream: Stream) -> int:
-        return int(self._call(cu.cuMemAllocFromPoolAsync, size, self._pool, stream))
+        if (start := self._memory[0](size, stream)) < 0:
+            raise self.failure(-start, "cuMemAllocFromPoolAsync")
+        return start
 
     def free(self, address: int, stream: Stream) -> None:
-        with suppress(DeviceError):  # a finaliser cannot raise, and a broken context fails the next call too
-            self._call(cu.cuMemFreeAsync, address, stream)
+        self._memory[1](address, stream)  # a finaliser cannot raise, and a broken context fails the next call too
 
     def holds(self, address: int) -> bool:
         attribute = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
         with suppress(DeviceError):
             return bool(self._call(cu.cuPointerGetAttribute, attribute, address) == self.ordinal)
         return False
-
-    def clear(self, address: int, size: int, stream: Stream) -> None:
-        self._call(cu.cuMemsetD8Async, address, 0, size, stream)
 
     def copy(self, target: int, source: int, size: int, stream: Stream) -> None:
         self._call(cu.cuMemcpyDtoDAsync, target, source, size, stream)
@@ -124,20 +160,27 @@ class DriverDevice(Device):
         self._call(cu.cuMemcpyDtoHAsync, host, source, size, stream)
         self.synchronize(stream)
 
-    def load(self, kernel: Kernel) -> Launcher:
+    def load(self, kernel: Kernel) -> int:
         code = binary(kernel, self.capability)
-        if code.cubin not in self._functions:
-            module = self._call(cu.cuModuleLoadData, code.cubin)
-            self._functions[code.cubin] = self._call(cu.cuModuleGetFunction, module, code.entry.encode())
-        function, parameters = self._functions[code.cubin], _Parameters(kernel)
-        threads, call = kernel.threads, self._call
+        return self._function(code.cubin, code.entry, kernel.dynamic_bytes)
 
-        def launch(blocks: int, arguments: Sequence[int | float], stream: Stream) -> None:
-            with parameters.lock:  # the driver has copied them by the time that it returns
-                parameters.fill(*arguments)
-                call(cu.cuLaunchKernel, function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters.address, 0)
+    def assertion(self) -> int:
+        return self._function(assertion.PTX + b"\0", assertion.ENTRY, 0)
 
-        return launch
+    def _function(self, image: bytes, name: str, dynamic_bytes: int) -> int:
+        if (key := (image, dynamic_bytes)) not in self._functions:
+            with _beside_capture():
+                function = self._call(cu.cuModuleGetFunction, self._call(cu.cuModuleLoadData, image), name.encode())
+                if dynamic_bytes:
+                    most = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                    self._call(cu.cuFuncSetAttribute, function, most, dynamic_bytes)
+            self._functions[key] = int(function)
+        return self._functions[key]
+
+    def is_capturing(self, stream: Stream) -> bool:
+        with suppress(DeviceError):  # finalisers ask too, and a broken context fails the next call anyway
+            return bool(self._call(cu.cuStreamIsCapturing, stream))
+        return False
 
     def order(self, earlier: Stream, later: Stream) -> None:
         with self._event(earlier, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING) as event:
@@ -167,14 +210,11 @@ class DriverDevice(Device):
             self._call(cu.cuEventDestroy, event)
 
 
-class _Parameters:
-    """Room for a kernel's arguments. `address` is that of an array of pointers to them, which the driver takes."""
-
-    def __init__(self, kernel: Kernel) -> None:
-        kinds = [INT64 if isinstance(each, Buffer) else each.dtype for each in kernel.parameters]
-        fields = [(f"p{number}", _C_TYPES[kind]) for number, kind in enumerate(kinds)]
-        layout = type("Arguments", (ctypes.Structure,), {"_fields_": fields})
-        self._values = layout()
-        start = ctypes.addressof(self._values)
-        self._pointers = (ctypes.c_void_p * len(fields))(*(start + getattr(layout, name).offset for name, _ in fields))
-        self.fill, self.address, self.lock = self._values.__init__, ctypes.addressof(self._pointers), threading.Lock()
+@contextmanager
+def _beside_capture() -> Iterator[None]:
+    """For what is done once and needs no replay. While any stream is captured, the driver may otherwise refuse it."""
+    usual = _ask(cu.cuThreadExchangeStreamCaptureMode, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    try:
+        yield
+    finally:
+        cu.cuThreadExchangeStreamCaptureMode(usual)

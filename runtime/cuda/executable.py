@@ -1,18 +1,20 @@
 """Runs a compiled program on device arrays: on which stream, and with which of its two variants."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
-from hybrid.codegen.cuda.abi import ALIGNMENT, Module
+from hybrid.codegen.cuda.abi import Module
 from hybrid.ir.dtypes import Number
 from hybrid.runtime import profiling
 from hybrid.runtime.bounded import BoundedCache
+from hybrid.runtime.buffers import Array
 from hybrid.runtime.builds import DeviceBuild
-from hybrid.runtime.cuda.array import DeviceArray, Layout, layout_of, run_ordered
+from hybrid.runtime.cuda.array import DeviceArray, Home, Layout, home_of, layout_of, run_ordered
 from hybrid.runtime.cuda.interface import Device, Stream
-from hybrid.runtime.cuda.scripts import LoadedModule, Script
+from hybrid.runtime.cuda.scripts import Frames, LoadedModule, Script
+from hybrid.runtime.entry import entry
 from hybrid.runtime.executable import checked_shapes
 
 _UNSEEN: Any = object()
@@ -34,13 +36,12 @@ class DeviceExecutable:
     def __init__(self, build: DeviceBuild, device: Device, general: Callable[[], Module]) -> None:
         """`general` gives the variant that assumes nothing of sizes and alignment, if a call ever needs it."""
         self.build, self.program, self.device, self._general_module = build, build.scheduled, device, general
-        self._fast = LoadedModule(build.module, self.program, device)
-        arguments = self.program.inputs + self.program.outputs
-        self._aligned = [number for number, buffer in enumerate(arguments) if buffer in build.module.aligned]
+        self.frames = Frames(self.program)
+        self._fast = LoadedModule(build.module, self.frames, device)
 
     @cached_property
     def _general(self) -> LoadedModule:
-        return LoadedModule(self._general_module(), self.program, self.device)
+        return LoadedModule(self._general_module(), self.frames, self.device)
 
     def extents(self, sizes: Sequence[int] = (), scalars: Mapping[str, Number] | None = None) -> DeviceExtents:
         """`scalars` are needed only where one of them decides the shape of a temporary."""
@@ -55,26 +56,65 @@ class DeviceExecutable:
 
     def run(self, arrays: Sequence[DeviceArray], scalars: Sequence[Number], extents: DeviceExtents) -> None:
         """`arrays` are the inputs and then the outputs, with the dtypes, shapes and strides that were compiled for."""
-        words: list[Any] = [array.address for array in arrays]
-        low_bits = 0
-        for number in self._aligned:
-            low_bits |= words[number]
-        script = None if low_bits % ALIGNMENT else self._script(self._fast, scalars, extents)
-        script = script or self._script(self._general, scalars, extents)
-        assert script is not None
-        words += scalars
-        run_ordered(partial(self._profiled, script) if profiling.ACTIVE else script.run, words, arrays)
 
-    def _script(self, module: LoadedModule, scalars: Sequence[Number], extents: DeviceExtents) -> Script | None:
-        key = (module, *[repr(scalars[number]) for number in module.deciding]) if module.deciding else module
-        if (script := extents.scripts.get(key, _UNSEEN)) is _UNSEEN:
-            named = {var.name: value for var, value in zip(self.program.scalars, scalars, strict=True)}
-            script = extents.scripts[key] = module.script(extents.values | named)
+        def run(frame: Array, stream: Stream) -> None:
+            self._run_frame(frame, extents, home_of(arrays, self.device, stream))
+
+        run_ordered(run, self.frames.filled((*[array.address for array in arrays], *scalars)), arrays)
+
+    def bound(
+        self,
+        extents: DeviceExtents,
+        positions: Sequence[int],
+        reaches: Mapping[int, tuple[int, int]],
+        written: Collection[int],
+        addresses: Collection[int],
+        home: Home,
+    ) -> Callable[[tuple[Any, ...]], bool]:
+        """As the CPU's, for arrays that all have this home."""
+        new_frame, fill, address_of = self.frames.blank.copy, entry().fill, home.address_of
+        slots, count = self.frames.slots(positions, reaches, written), len(self.program.inputs + self.program.outputs)
+        arrays = [at for at in positions[:count] if at not in addresses]
+        usual = None if self._fast.deciding else self._script(self._fast, new_frame(), extents)
+
+        def launch(values: tuple[Any, ...]) -> bool:
+            words = [*values]
+            for at in arrays:
+                words[at] = address_of(words[at])
+            if not fill(frame := new_frame(), slots, tuple(words)):
+                return False
+            if usual is None or profiling.ACTIVE or not usual.run(frame, home):
+                self._run_frame(frame, extents, home)
+            return True
+
+        return launch
+
+    def script(self, frame: Array, extents: DeviceExtents) -> Script:
+        """For the frame's scalars, and for aligned arrays."""
+        return self._script(self._fast, frame, extents) or self._general_script(frame, extents)
+
+    def _general_script(self, frame: Array, extents: DeviceExtents) -> Script:
+        script = self._script(self._general, frame, extents)
+        assert script is not None
         return script
 
-    def _profiled(self, script: Script, words: list[Any], stream: Stream) -> None:
-        seconds = 0.0
+    def _script(self, module: LoadedModule, frame: Array, extents: DeviceExtents) -> Script | None:
+        key = (module, *map(frame.item, module.deciding)) if module.deciding else module
+        if (script := extents.scripts.get(key, _UNSEEN)) is _UNSEEN:
+            script = extents.scripts[key] = module.script(extents.values | self.frames.scalars(frame))
+        return script
+
+    def _run_frame(self, frame: Array, extents: DeviceExtents, home: Home) -> None:
+        run = self._profiled if profiling.ACTIVE else Script.run
+        if not run(self.script(frame, extents), frame, home):
+            run(self._general_script(frame, extents), frame, home)
+
+    def _profiled(self, script: Script, frame: Array, home: Home) -> bool:
+        self.device.refuse_capture("`profile` waits for each launch", "Profile the call outside the graph.")
+        seconds, ran = 0.0, [True]
         try:
-            seconds = self.device.seconds(partial(script.run, words, stream), stream)
+            seconds = self.device.seconds(lambda: ran.append(script.run(frame, home)), home.stream)
         finally:
-            profiling.record(profiling.Launch(self.program.name, "cuda", seconds))
+            if ran[-1]:
+                profiling.record(profiling.Launch(self.program.name, "cuda", seconds))
+        return ran[-1]

@@ -1,73 +1,80 @@
-"""A module's host control, worked out ahead for one set of sizes, so that a call only gathers addresses."""
+"""A module's host control, worked out ahead for one set of sizes, as the words that `launch_program` follows."""
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from operator import itemgetter
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 
-from hybrid.codegen.cuda.abi import STATUS, Module, Status
+from hybrid.codegen.cpu.abi import WORD
+from hybrid.codegen.cuda.abi import STATUS, Module
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import Number
-from hybrid.ir.interpreter import evaluate
+from hybrid.ir.dtypes import FLOAT32, FLOAT64, INT64, Number
+from hybrid.ir.interpreter import evaluate, fault_error
 from hybrid.ir.traversal import variables
-from hybrid.runtime.buffers import address
-from hybrid.runtime.cuda.interface import Device, Launcher, Stream
+from hybrid.runtime.buffers import Array, address
+from hybrid.runtime.cuda import launch_entry
+from hybrid.runtime.cuda import launch_program as layout
+from hybrid.runtime.cuda.array import Home, layout_of
+from hybrid.runtime.cuda.interface import Device
+from hybrid.runtime.entry import Slot, entry, packed
+from hybrid.runtime.entry_program import FLOAT, INTEGER, READ_ADDRESS, SINGLE, WRITTEN_ADDRESS
 
 _SPACING = 256  # between the starts of temporaries
+_STREAM, _SCRIPT, _VALUE, _BOUND = (at // WORD for at in (layout.STREAM, layout.SCRIPT, layout.VALUE, layout.BOUND))
 
 
-@dataclass(frozen=True, slots=True)
-class Script:
-    """Each launch picks its arguments from one list: the call's words, the constants, then workspace addresses."""
+class Frames:
+    """Where a call of one program has each of its arguments. A float is there in both widths."""
 
-    device: Device
-    module: Module
-    launches: tuple[tuple[Launcher, int, Callable[[list[Any]], Sequence[Any]]], ...]
-    constants: tuple[Number, ...]
-    offsets: tuple[int, ...]  # in the workspace, where the status record comes first if there is one
-    workspace_bytes: int
-    host_fault: Exception | None  # what stops the program after those launches
+    def __init__(self, program: ir.Program) -> None:
+        arrays, self._scalars = program.inputs + program.outputs, program.scalars
+        self.workspace = layout.ARGUMENTS + WORD * len(arrays)
+        self.places: dict[ir.Buffer | ir.Expr, int] = {}  # for each parameter that is a word of the frame
+        self._slots = [Slot(layout.ARGUMENTS + WORD * at, at, READ_ADDRESS) for at in range(len(arrays))]
+        self.places.update(zip(arrays, (slot.offset for slot in self._slots), strict=True))
+        self.scalar_words: dict[ir.Var, int] = {}
+        offset = self.workspace + WORD
+        for at, var in enumerate(program.scalars, len(arrays)):
+            self.scalar_words[var] = offset // WORD
+            for kind, passed in ((FLOAT, FLOAT64), (SINGLE, FLOAT32)) if var.dtype.is_float else ((INTEGER, INT64),):
+                self._slots.append(Slot(offset, at, kind))
+                if var.dtype is passed:
+                    self.places[var] = offset
+                elif var.dtype is FLOAT64 or not var.dtype.is_float:
+                    self.places[ir.Cast(var, passed)] = offset
+                offset += WORD
+        self.blank: Array = np.zeros(offset // WORD, np.int64)
+        self._fill, self._in_order = entry().fill, packed(self._slots)
 
-    def run(self, words: list[Any], stream: Stream) -> None:
-        """`words` are the arrays' addresses and then the scalars. It waits only if a kernel can fault."""
-        words += self.constants
-        if self.workspace_bytes:
-            self._run_with_workspace(words, stream)
-        else:
-            for launch, blocks, gather in self.launches:
-                launch(blocks, gather(words), stream)
-        if self.host_fault:
-            raise copy.copy(self.host_fault)
+    def filled(self, values: tuple[Any, ...]) -> Array:
+        """From the arrays' addresses and then the scalars."""
+        self._fill(frame := self.blank.copy(), self._in_order, values)
+        return frame
 
-    def _run_with_workspace(self, words: list[Any], stream: Stream) -> None:
-        device, status = self.device, np.zeros(len(Status), np.int64) if self.module.may_fault else None
-        start = device.allocate(self.workspace_bytes, stream)
-        try:
-            words += [start + offset for offset in self.offsets]
-            if status is not None:
-                device.clear(start, status.nbytes, stream)
-            for launch, blocks, gather in self.launches:
-                launch(blocks, gather(words), stream)
-            if status is not None:
-                device.download(address(status), start, status.nbytes, stream)
-        finally:
-            device.free(start, stream)
-        if status is not None and status[Status.FAULT]:
-            # With a name, the error would be in a cycle with this frame, and keep the call's arrays alive.
-            raise cast(Exception, self.module.error(status.tolist()))
+    def slots(
+        self, positions: Sequence[int], reaches: Mapping[int, tuple[int, int]], written: Collection[int]
+    ) -> Array:
+        """For values among which the arrays' addresses and the scalars have these positions."""
+        moved = (slot._replace(position=positions[slot.position]) for slot in self._slots)
+        return packed(
+            [
+                Slot(offset, at, WRITTEN_ADDRESS if at in written else kind, *reaches.get(at, ()))
+                for offset, at, kind, *_ in moved
+            ]
+        )
+
+    def scalars(self, frame: Array) -> dict[str, Number]:
+        reals, pairs = frame.view(np.float64), self.scalar_words.items()
+        return {var.name: var.dtype.convert((reals if var.dtype.is_float else frame)[at]).item() for var, at in pairs}
 
 
 class LoadedModule:
-    def __init__(self, module: Module, program: ir.Program, device: Device) -> None:
-        self._module, self._device = module, device
-        self._launchers = [device.load(kernel) for kernel in module.kernels]
-        self._workspace = (STATUS,) * module.may_fault + module.temporaries
-        self._given = {each: at for at, each in enumerate(program.inputs + program.outputs + program.scalars)}
-        parameters = [each for kernel in module.kernels for each in kernel.parameters if self._position(each) is None]
+    def __init__(self, module: Module, frames: Frames, device: Device) -> None:
+        self.module, self.frames, self.device = module, frames, device
+        self.functions = [device.load(kernel) for kernel in module.kernels]
+        parameters = [each for kernel in module.kernels for each in kernel.parameters if each not in frames.places]
         steering = [
             module.requires,
             *(kernel.blocks for kernel in module.kernels),
@@ -75,41 +82,78 @@ class LoadedModule:
             *(each for each in parameters if not isinstance(each, ir.Buffer)),
         ]
         used = variables(steering) | variables(module.host)
-        # The scalars that a script depends on. The others pass through it.
-        self.deciding = [number for number, var in enumerate(program.scalars) if var in used]
+        # The words of the scalars that a script depends on. The others pass through it.
+        self.deciding = [word for var, word in frames.scalar_words.items() if var in used]
 
-    def script(self, values: Mapping[str, Number]) -> Script | None:
+    def script(self, values: Mapping[str, Number]) -> "Script | None":
         """None where the module is not right for these sizes and scalars."""
-        if not evaluate(self._module.requires, values):
-            return None
-        sizes = [b.dtype.size * math.prod(evaluate(n, values) for n in b.shape) for b in self._workspace]
-        ends = np.cumsum([0, *(max(size - 1, 0) // _SPACING * _SPACING + _SPACING for size in sizes)]).tolist()
-        constants: list[Number] = []
+        return Script(self, values) if evaluate(self.module.requires, values) else None
 
-        def position(parameter: ir.Buffer | ir.Expr, value: Any) -> int:
-            if (given := self._position(parameter)) is not None:
-                return given
-            if isinstance(parameter, ir.Buffer):
-                return self._workspace.index(parameter) - len(self._workspace)
-            constants.append(value)
-            return len(self._given) + len(constants) - 1
 
-        launches, fault = [], None
+class Script:
+    def __init__(self, loaded: LoadedModule, values: Mapping[str, Number]) -> None:
+        module, frames, self.device = loaded.module, loaded.frames, loaded.device
+        self.frames, self.faults, self._workspace_word = frames, module.faults, frames.workspace // WORD
+        sources, size = {parameter: (place, 0) for parameter, place in frames.places.items()}, 0
+        for buffer in (STATUS,) * module.may_fault + module.temporaries:  # so the status record starts the workspace
+            sources[buffer] = frames.workspace, size
+            needed = buffer.dtype.size * math.prod(evaluate(n, values) for n in buffer.shape)
+            size += max(needed - 1, 0) // _SPACING * _SPACING + _SPACING
+        self.workspace = layout_of(np.dtype(np.uint8), (size,), None, True) if size else None
+
+        words = [0] * (layout.ALIGNED // WORD) + [*map(frames.places.__getitem__, module.aligned), frames.workspace]
+        fields = {layout.ALIGNED_END: WORD * len(words)}
+        self.launches = 0
+        self.host_fault: Exception | None = None  # what stops the program after those launches
+        known = [[*map(sources.get, kernel.parameters)] for kernel in module.kernels]
         try:
-            for number, blocks, arguments in self._module.launches(values):
-                positions = list(map(position, self._module.kernels[number].parameters, arguments))
-                launches.append((self._launchers[number], blocks, _gatherer(positions)))
+            for number, blocks, arguments in module.launches(values):
+                kernel = module.kernels[number]
+                words += loaded.functions[number], blocks, kernel.threads, kernel.dynamic_bytes, len(arguments)
+                for parameter, source, value in zip(kernel.parameters, known[number], arguments, strict=True):
+                    words += source or (layout.ZERO, _bits(cast(Number, value), parameter))
+                self.launches += 1
         except Exception as error:  # one of the program's own, of any built-in class
-            fault = error.with_traceback(None)
-        return Script(self._device, self._module, tuple(launches), tuple(constants), tuple(ends[:-1]), ends[-1], fault)
+            self.host_fault = error.with_traceback(None)
+        fields[layout.LAUNCHES_END] = WORD * len(words)
+        if module.may_fault:
+            words += self.device.assertion(), 1, 1, 0, 1, *sources[STATUS]
+        native = launch_entry.addresses()
+        fields |= {
+            layout.TABLE: address(self.device.table),
+            layout.IN_CONTEXT: native.in_context,
+            layout.SUBMIT: native.submit,
+            layout.ENQUEUE: native.enqueue,
+            layout.RECORD: frames.workspace if module.may_fault else 0,
+            layout.OUTCOME: layout.HOST_FAULT if self.host_fault else 0,
+            layout.ASSERTION_END: WORD * len(words),
+        }
+        for offset, word in fields.items():
+            words[offset // WORD] = word
+        self._words, self._run, self._perform = np.array(words, np.int64), entry().run, native.perform
+        self.address = address(self._words)
 
-    def _position(self, parameter: ir.Buffer | ir.Expr) -> int | None:
-        """Among a call's words, for a parameter that is one of them as it stands."""
-        if isinstance(parameter, ir.Cast) and isinstance(inner := parameter.value, ir.Var):
-            is_exact = inner.dtype.is_float == parameter.dtype.is_float and inner.dtype.size < parameter.dtype.size
-            parameter = inner if is_exact and not inner.dtype.is_float else parameter
-        return self._given.get(parameter) if isinstance(parameter, ir.Buffer | ir.Var) else None
+    def run(self, frame: Array, home: Home) -> bool:
+        """False, with nothing done, if an address is not aligned as this script needs."""
+        frame[_STREAM], frame[_SCRIPT] = home.stream, self.address
+        if self.workspace:
+            workspace = home.empty(self.workspace)  # its next user comes after these launches on the stream
+            frame[self._workspace_word] = home.address_of(workspace)
+        if (outcome := self._run(self._perform, frame)) and outcome != layout.MISALIGNED:
+            # With a name, the error would be in a cycle with this frame, and keep the call's arrays alive.
+            raise self._error(outcome, int(frame[_VALUE]), int(frame[_BOUND]))
+        return not outcome
+
+    def _error(self, outcome: int, value: int, bound: int) -> BaseException:
+        if outcome == layout.DRIVER_FAILED:
+            return self.device.failure(value)
+        if outcome == layout.HOST_FAULT:
+            return copy.copy(cast(Exception, self.host_fault))
+        return fault_error(*self.faults[outcome - layout.HOST_FAULT - 1], value, bound)
 
 
-def _gatherer(positions: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
-    return itemgetter(*positions) if len(positions) > 1 else lambda words: [words[at] for at in positions]
+def _bits(number: Number, parameter: ir.Buffer | ir.Expr) -> int:
+    """A float32 has the first half of its word."""
+    if parameter.dtype is INT64:
+        return int(number)
+    return int.from_bytes(parameter.dtype.convert(number).tobytes(), "little", signed=True)

@@ -46,8 +46,8 @@ def test_what_the_device_says_of_itself():
 @pytest.mark.parametrize(
     ("emulator", "message"),
     [
-        (Pose((7, 0)), r"capability 7\.0.*or (a )?later"),
-        (Pose(version=12080), r"CUDA 12\.8.*580 or later"),
+        (Pose((7, 0)), r"7\.0, and hybrid needs 7\.5"),
+        (Pose(version=11080), r"CUDA 11\.8, and hybrid needs 12\.0"),
         (Pose(has_pools=False), "no stream-ordered memory pools"),
     ],
     indirect=["emulator"],
@@ -74,14 +74,16 @@ def test_a_proved_kernel_is_one_allocation_and_one_launch():
     k.bump(x)
     with recorded() as calls:
         result = k.bump(x)
-    assert [name for name, _ in calls if "Ctx" not in name] == ["cuMemAllocFromPoolAsync", "cuLaunchKernel"]
+    assert [name for name, _ in calls if "Ctx" not in name] == ["cuMemAllocFromPoolAsync", "cuLaunchKernelEx"]
     assert_array_equal(result, X + 1)
     assert_array_equal(hybrid.Parameter(result), X + 1)
 
 
 def test_faults_and_errors():
-    with pytest.raises(IndexError, match="index 7"):
-        k.gather(Tensor(X).to("cuda"), Tensor([7]).to("cuda"))
+    x, bad = Tensor(X).to("cuda"), Tensor([7]).to("cuda")
+    with recorded() as calls, pytest.raises(IndexError, match="index 7"):
+        k.gather(x, bad)
+    assert [name for name, _ in calls if "Synchronize" in name] == ["cuStreamSynchronize"]
     with pytest.raises(DeviceError, match=r"(?s)OUT_OF_MEMORY from cuMemAllocFromPoolAsync.*Let go"):
         hybrid.nd.empty((1 << 33,), "float32", hybrid.nd.cuda())
 

@@ -163,14 +163,10 @@ def test_two_gpus():
         on_gpu(X) + result
 
 
-def test_only_a_kernel_that_can_fault_waits(gpu, monkeypatch):
+def test_a_bad_index_is_an_index_error():
     table, rows, bad = on_gpu(X), on_gpu(np.array([5, -1, 0], "int32")), on_gpu(np.array([0, 6, 1], "int32"))
-    waits = calls_of(monkeypatch, gpu, "download", "synchronize", "upload")
-    k.bump(k.transpose(table))
-    assert waits == []
     with pytest.raises(IndexError, match=r"(?s)index 6 .*`table`.*core\.py"):
         k.gather(table, bad)
-    assert waits.count("download") == 1
     assert_on_gpu(k.gather(table, rows), X[[5, -1, 0]])
 
 

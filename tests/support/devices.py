@@ -37,8 +37,9 @@ def counted(monkeypatch):
         seen.kernels = 0
 
         def counting(script, *args):
-            seen.kernels += len(script.launches)
-            run(script, *args)
+            ran = run(script, *args)
+            seen.kernels += ran * script.launches
+            return ran
 
         patch.setattr(Script, "run", counting)
         yield seen

@@ -227,8 +227,8 @@ def test_subnormal_numbers_are_kept():
 
 
 def test_other_platforms_are_refused():
-    with pytest.raises(hybrid.DeviceError, match="only on the CPU"):
-        jax.jit(kernels.wave).trace(normal(5)).lower(lowering_platforms=("cuda",))
+    with pytest.raises(hybrid.DeviceError, match="only on the CPU and NVIDIA's GPUs"):
+        jax.jit(kernels.wave).trace(normal(5)).lower(lowering_platforms=("tpu",))
 
 
 def test_another_version_of_the_interface_is_refused():

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from types import ModuleType
 from typing import Any, NoReturn
 
 import jax
@@ -22,7 +23,7 @@ from hybrid.ir.dtypes import DType
 from hybrid.runtime.foreign import Watched
 from hybrid.tracing.bridge import Arrays, Bridge, PureCall, operator_of
 from hybrid.tracing.derivations import Converted
-from hybrid.tracing.jax import xla
+from hybrid.tracing.jax import xla, xla_gpu
 
 # With `tangent_of`, the call is the forward-mode derivative of that one with respect to those of its arrays.
 _TangentOf = tuple[PureCall, tuple[int, ...]] | None
@@ -64,17 +65,20 @@ def _result_types(*types: Any, call: PureCall, tangent_of: _TangentOf) -> list[A
     return [types[0].update(shape=r.shape, dtype=r.dtype, weak_type=False, sharding=whole) for r in call.results]
 
 
-def _on_cpu(*arrays: Any, call: PureCall, tangent_of: _TangentOf) -> Sequence[Any]:
+def _lowered(backend: ModuleType, *arrays: Any, call: PureCall, tangent_of: _TangentOf) -> Sequence[Any]:
     call.require_current("JAX has kept a trace from before the change. Call `jax.clear_caches()`.")
     translation, read = call.translate(list(map(type_of, arrays)), call.numbers)
     leaves = call.on(arrays).leaves
     scalars = [*(as_number(leaves[position]) for position in translation.scalar_positions), *translation.constants]
-    return xla.custom_call(translation.program, scalars, [arrays[index] for index in read])
+    results: Sequence[Any] = backend.custom_call(translation.program, scalars, [arrays[index] for index in read])
+    return results
 
 
 def _elsewhere(*_: Any, call: PureCall, tangent_of: _TangentOf) -> NoReturn:
     remedy = "Put its arrays on `jax.devices('cpu')[0]`, or call the kernel itself outside any JAX transformation."
-    raise DeviceError(f"as an operator of JAX, {call.operation.name} runs only on the CPU", remedy=remedy)
+    raise DeviceError(
+        f"as an operator of JAX, {call.operation.name} runs only on the CPU and NVIDIA's GPUs", remedy=remedy
+    )
 
 
 def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, call: PureCall, tangent_of: _TangentOf) -> Any:
@@ -125,7 +129,8 @@ def _zeros(kind: ArrayType) -> Any:
 _primitive.def_impl(_run)
 _primitive.def_abstract_eval(_result_types)
 mlir.register_lowering(_primitive, _elsewhere)
-mlir.register_lowering(_primitive, mlir.lower_fun(_on_cpu), platform="cpu")
+mlir.register_lowering(_primitive, mlir.lower_fun(functools.partial(_lowered, xla)), platform="cpu")
+mlir.register_lowering(_primitive, mlir.lower_fun(functools.partial(_lowered, xla_gpu)), platform="cuda")
 batching.primitive_batchers[_primitive] = _batch
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
@@ -202,7 +207,7 @@ def run(bound: Call) -> Any:
     return call(lambda *given: bound.on(given).dispatch(), bound.given, {})
 
 
-def draw_key(generator: Any) -> Any:
+def draw_key(generator: Any, leaves: Sequence[Any] = ()) -> Any:
     """JAX replays what it has traced, so a key from any other generator would be the same in every call."""
     if not isinstance(generator, jax.Array):
         what = "the global generator" if keys.is_global(generator) else f"a {type(generator).__name__}"

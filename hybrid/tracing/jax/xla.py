@@ -1,4 +1,4 @@
-"""A compiled program as a custom call of XLA's on the CPU: the handler's Python half, and the plans that it follows."""
+"""A compiled program as a custom call of XLA's: the handler's Python half, and the plans that it follows."""
 
 import ctypes
 import inspect
@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,9 +15,9 @@ import numpy as np
 from hybrid.codegen.cpu.abi import WORD, Header
 from hybrid.driver import cache as builds
 from hybrid.driver.cache import warn_about
-from hybrid.errors import CompileError, HybridError, describe
+from hybrid.errors import CompileError, HybridError, Span, describe
 from hybrid.ir.dtypes import Number
-from hybrid.ir.nodes import Call, Program
+from hybrid.ir.nodes import Call, Fault, Program
 from hybrid.ir.traversal import find
 from hybrid.runtime import host, native, threads
 from hybrid.runtime.executable import Executable, as_word
@@ -102,32 +102,56 @@ def _unsupported(reason: str) -> HybridError:
     return HybridError(problem, remedy="Upgrade hybrid, or install a release of jax and jaxlib from 0.10 to 0.12.")
 
 
+class Plan(NamedTuple):
+    """The words that `xla_program` names, but for those that every plan has alike."""
+
+    main: int
+    messages: int
+    frame: Sequence[int]
+    first_buffer: int
+    shared_bytes: int = 0
+    scratch_bytes: int = 0
+
+
+class Handler(NamedTuple):
+    address: int
+    on_gpu: int
+    common_words: dict[int, int]
+
+
+def called(platform: str, plan: Plan, inputs: Sequence[Any], types: Sequence[Any]) -> Sequence[Any]:
+    """The results of a custom call that follows the plan."""
+    with native.COMPILER_LOCK:
+        _register(platform)
+    words = handler().common_words | {
+        layout.MAIN: plan.main,
+        layout.MESSAGES: plan.messages,
+        layout.SHARED_BYTES: plan.shared_bytes,
+        layout.SCRATCH_BYTES: plan.scratch_bytes,
+        layout.FRAME_BYTES: WORD * len(plan.frame),
+        layout.FIRST_BUFFER: plan.first_buffer,
+    }
+    attribute = np.array([*(words[offset] for offset in range(0, layout.FRAME, WORD)), *plan.frame], np.int64)
+    return jax.ffi.ffi_call(_TARGET, types)(*inputs, plan=attribute)
+
+
 def custom_call(program: Program, scalars: Sequence[Number], inputs: Sequence[Any]) -> Sequence[Any]:
-    """The program has exact shapes and dense inputs, and writes none of them."""
+    """On the CPU. The program has exact shapes and dense inputs, and writes none of them."""
     for call in find(program.body, Call):
         problem = f"{program.name} calls the Python function `{call.function}`, which XLA cannot do"
         raise CompileError(problem, call.span or program.span, "Compute that in the kernel, or outside it.")
     with native.COMPILER_LOCK:
         executable, messages = _load(program)
-        words = dict(_common_words())
-    extents, tasks = executable.extents(), executable.addresses[1:]
+    extents, (main, *tasks) = executable.extents(), executable.addresses
     frame = [0] * len(Header)
     frame[Header.SCRATCH_STEP] = extents.scratch_bytes
     if tasks:
         frame[Header.LAUNCH], frame[Header.POOL] = threads.pool().launch, threads.pool().address
     frame += [*tasks, *[0] * (len(inputs) + len(program.outputs)), *map(as_word, scalars)]
     frame += [0] * executable.build.module.capture_words
-    words |= {
-        layout.MAIN: executable.addresses[0],
-        layout.MESSAGES: messages,
-        layout.SHARED_BYTES: extents.shared_bytes,
-        layout.SCRATCH_BYTES: extents.scratch_bytes,
-        layout.FRAME_BYTES: WORD * len(frame),
-        layout.FIRST_BUFFER: WORD * (len(Header) + len(tasks)),
-    }
-    plan = np.array([*(words[offset] for offset in range(0, layout.FRAME, WORD)), *frame], np.int64)
+    plan = Plan(main, messages, frame, WORD * (len(Header) + len(tasks)), extents.shared_bytes, extents.scratch_bytes)
     types = map(jax.ShapeDtypeStruct, extents.output_shapes, (output.dtype.numpy for output in program.outputs))
-    return jax.ffi.ffi_call(_TARGET, list(types))(*inputs, plan=plan)
+    return called("cpu", plan, inputs, list(types))
 
 
 def _load(program: Program) -> tuple[Executable, int]:
@@ -135,15 +159,18 @@ def _load(program: Program) -> tuple[Executable, int]:
     if (key := builds.spelled(program)) not in _loaded:
         build = builds.find_or_build(program, host.machine())
         warn_about(build)
-        messages = [
-            _message(f"{fault.error.__name__}: {fault.message}", describe(" ", span, fault.remedy)[1:])
-            for fault, span in build.module.faults
-        ]
-        _loaded[key] = Executable(build), _keep_words(messages)
+        _loaded[key] = Executable(build), keep_words(fault_messages(build.module.faults))
     return _loaded[key]
 
 
-def _message(template: str, rest: str = "") -> int:
+def fault_messages(faults: Sequence[tuple[Fault, Span | None]]) -> list[int]:
+    return [
+        message(f"{fault.error.__name__}: {fault.message}", describe(" ", span, fault.remedy)[1:])
+        for fault, span in faults
+    ]
+
+
+def message(template: str, rest: str = "") -> int:
     """The template has `{0}` and `{1}` for a fault's numbers. What is too long for the handler is cut off."""
     *parts, last = re.split(r"(?<!\{)\{([01])\}", template, maxsplit=_MOST_NUMBERS)
     texts = [part.replace("{{", "{").replace("}}", "}") for part in (*parts[::2], last)]
@@ -154,10 +181,10 @@ def _message(template: str, rest: str = "") -> int:
         data = text.encode(errors="replace")[:room].decode(errors="ignore").encode()
         room -= len(data)
         words += [_keep_bytes(data), len(data) + (after == layout.END), after]  # the last with its zero byte
-    return _keep_words(words)
+    return keep_words(words)
 
 
-def _keep_words(words: Sequence[int]) -> int:
+def keep_words(words: Sequence[int]) -> int:
     return _keep_bytes(np.array(words, np.int64).tobytes())
 
 
@@ -168,25 +195,30 @@ def _keep_bytes(data: bytes) -> int:
 
 
 @cache
-def _common_words() -> dict[int, int]:
-    """Compiles the handler, and gives it to XLA."""
+def _register(platform: str) -> None:
+    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler().address), platform=platform)
+
+
+@cache
+def handler() -> Handler:
     numbers = _numbers_from_header()
     sources = {
         each.__name__: re.sub(r"\bxla\.(\w+)", lambda name: str(numbers[name[1]]), inspect.getsource(each))
-        for each in (layout.handle, layout.refuse)
+        for each in (layout.handle, layout.refuse, layout.on_gpu)
     }
     _kept.append(library := threads.library_of(layout, sources))
-    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.addresses[0]), platform="cpu")
-    system, environment = ctypes.CDLL(None), _keep_words([0] * layout.ENVIRONMENT_WORDS)
+    handle, refuse, on_gpu = library.addresses
+    system, environment = ctypes.CDLL(None), keep_words([0] * layout.ENVIRONMENT_WORDS)
     system.fegetenv(ctypes.c_void_p(environment))
     words = {at: ctypes.cast(system[name], ctypes.c_void_p).value or 0 for at, name in _SYSTEM_FUNCTIONS.items()}
-    return words | {
+    words |= {
         layout.ENVIRONMENT: environment,
         layout.CURRENT_POOL: ctypes.addressof(threads.LATEST_POOL),
-        layout.REFUSE: library.addresses[1],
+        layout.REFUSE: refuse,
         layout.DIGITS: _keep_bytes(b"0123456789-"),
-        layout.OUT_OF_MEMORY: _message("MemoryError: there is no room for a kernel's temporaries"),
+        layout.OUT_OF_MEMORY: message("MemoryError: there is no room for a kernel's temporaries"),
     }
+    return Handler(handle, on_gpu, words)
 
 
 def _numbers_from_header() -> dict[str, int]:
@@ -211,6 +243,13 @@ def _numbers_from_header() -> dict[str, int]:
         "version_bytes": abi.size("Api_Version"),
         "version": abi.version[0] | abi.version[1] << 32,
         "traits": abi.offset("Metadata", "traits"),
+        "context": abi.offset("CallFrame", "ctx"),
+        "get_stream": abi.offset("Api", "Stream_Get"),
+        "stream_size": abi.offset("Stream_Get_Args", "struct_size"),
+        "stream_extension": abi.offset("Stream_Get_Args", "extension_start"),
+        "stream_context": abi.offset("Stream_Get_Args", "ctx"),
+        "stream": abi.offset("Stream_Get_Args", "stream"),
+        "stream_bytes": abi.size("Stream_Get_Args"),
         "create_error": abi.offset("Api", "Error_Create"),
         "error_size": abi.offset("Error_Create_Args", "struct_size"),
         "error_extension": abi.offset("Error_Create_Args", "extension_start"),

@@ -10,6 +10,7 @@ from typing import Any
 from hybrid.codegen.cpu.abi import ALIGNMENT, WORD, Header
 from hybrid.codegen.function import Intrinsic
 from hybrid.ir.dtypes import INT64
+from hybrid.runtime.cuda.launch_program import CONTEXT, SCRIPT, STREAM, STREAM_CONTEXT, TABLE
 from hybrid.runtime.pool_program import THREADS
 
 ENVIRONMENT_WORDS = 16  # more than any system's fenv_t
@@ -29,6 +30,10 @@ MAIN, MESSAGES, SHARED_BYTES, SCRATCH_BYTES, FRAME_BYTES, FIRST_BUFFER, FRAME = 
 
 # A message is a list of pieces, each of three words: the address of a text, its length, and what comes after it.
 END, VALUE, BOUND = range(3)
+
+# On a GPU the frame's SCRIPT is at first a list of cards, which a zero ends. A card's outcomes count on from a message.
+CARD_SCRIPT, PERFORM, MESSAGES_BEFORE, CARD_BYTES = range(0, 4 * WORD, WORD)
+UNKNOWN_CARD = 1
 
 SHARED, SCRATCH, POOL = (WORD * word for word in (Header.SHARED, Header.SCRATCH, Header.POOL))
 POOL_THREADS, LINE, LOW_HALF = THREADS, ALIGNMENT, 2**32 - 1
@@ -72,7 +77,7 @@ def handle(request: int, _1: int, _2: int, _3: int, _4: int) -> int:
     environment = address_of(few_words())
     call(read(plan + GET_ENVIRONMENT), environment, 0, 0, 0, 0)
     call(read(plan + SET_ENVIRONMENT), read(plan + ENVIRONMENT), 0, 0, 0, 0)
-    fault = call(read(plan + MAIN), frame, frame, 0, 0, 0)
+    fault = call(read(plan + MAIN), frame, frame, 0, 0, request)
     call(read(plan + SET_ENVIRONMENT), environment, 0, 0, 0, 0)
     error = 0
     if fault != 0:
@@ -80,6 +85,27 @@ def handle(request: int, _1: int, _2: int, _3: int, _4: int) -> int:
         error = call(read(plan + REFUSE), request, plan, message, read(frame), read(frame + WORD))
     call(read(plan + FREE), frame, 0, 0, 0, 0)
     return error
+
+
+def on_gpu(frame: int, _1: int, _2: int, _3: int, request: int) -> int:
+    """The main function of a plan for GPUs. It finds the script for the context that XLA's stream belongs to."""
+    arguments, context, card = address_of(few_words()), address_of(few_words()), read(frame + SCRIPT)
+    write(arguments + xla.stream_size, xla.stream_bytes)
+    write(arguments + xla.stream_extension, 0)
+    write(arguments + xla.stream_context, read(request + xla.context))
+    if call(read(read(request + xla.api) + xla.get_stream), arguments, 0, 0, 0, 0) != 0:
+        return UNKNOWN_CARD
+    write(frame + STREAM, read(arguments + xla.stream))
+    while read(card + CARD_SCRIPT) != 0:
+        table = read(read(card + CARD_SCRIPT) + TABLE)
+        error = call(read(table + STREAM_CONTEXT), read(frame + STREAM), context, 0, 0, 0) & LOW_HALF
+        if error == 0 and read(context) == read(table + CONTEXT):
+            write(frame + SCRIPT, read(card + CARD_SCRIPT))
+            outcome = call(read(card + PERFORM), frame, 0, 0, 0, 0)
+            fault: int = 0 if outcome == 0 else outcome + read(card + MESSAGES_BEFORE)
+            return fault
+        card += CARD_BYTES
+    return UNKNOWN_CARD
 
 
 def refuse(request: int, plan: int, piece: int, value: int, bound: int) -> int:

@@ -113,6 +113,15 @@ def _new_results(call: PureCall, tensors: Sequence[torch.Tensor]) -> list[torch.
     return [like.new_empty(each.shape, dtype=_TORCH_DTYPES[each.dtype]) for each in call.results]
 
 
+def _on_one_device(call: PureCall, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Has torch copy what the call would take from the host, so that `torch.compile` keeps that out of a CUDA graph."""
+    if (device := next((each.device for each in tensors if each.is_cuda), None)) is None:
+        return list(tensors)
+    leaves = call.on(tensors).leaves
+    roaming = {id(leaves[at]) for at in call.operation.roaming}
+    return [t.to(device) if t.is_cpu and (id(t) in roaming or not t.ndim) else t for t in tensors]
+
+
 def _update(read: list[torch.Tensor], changed: list[torch.Tensor], *encoded: Any) -> None:
     """`changed` has the arguments that are written, and then room for the results."""
     call, tensors = _decoded(*encoded), list(read)
@@ -128,7 +137,7 @@ def update(call: PureCall, tensors: Sequence[torch.Tensor], written: Sequence[in
     assert call.operation.origin is not None
     call = replace(call, operation=call.operation.origin[0], results=call.results[: -len(written)])
     results, targets = _new_results(call, tensors), [tensors[index] for index in written]
-    read = [tensor for index, tensor in enumerate(tensors) if index not in written]
+    read = [tensor for index, tensor in enumerate(_on_one_device(call, tensors)) if index not in written]
     _UPDATE(read, [*targets, *results], *_encoded(call, written))
     return [*results, *targets]
 
@@ -196,7 +205,7 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def forward(call: PureCall, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(_CALL(list(tensors), *_encoded(call)))
+        return tuple(_CALL(_on_one_device(call, tensors), *_encoded(call)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:

@@ -52,7 +52,7 @@ class _Torch(Bridge):
         return torch_ops.live(array) if torch.compiler.is_compiling() else self.constant(array)
 
     def key(self, generator: Any) -> Any:
-        return draw_key(generator)
+        return draw_key(generator, [array for array, _ in self._arguments.values()])
 
     def require_shapes(self, translation: Derived, arrays: Arrays) -> None:
         if not has_known_shapes(translation) and not shortcuts.are_eager(arrays):
@@ -107,11 +107,21 @@ def _trimmed(whole: torch.Tensor, lengths: Sequence[torch.Tensor | None]) -> tor
     return part.clone(memory_format=torch.contiguous_format)
 
 
-def draw_key(generator: Any) -> torch.Tensor:
-    """The global generator is torch's. A graph records that draw, but would hold any other as a constant."""
+def draw_key(generator: Any, leaves: Sequence[Any]) -> torch.Tensor:
+    """The global generator is torch's. A graph records that draw, but would hold any other as a constant.
+
+    A CUDA graph replays only what runs on the GPU, so while one is captured the key is drawn there.
+    """
+    ordinal = next((leaf.get_device() for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_cuda), None)
+    is_traced = torch.compiler.is_compiling() or torch_library().is_tracing()
+    is_captured = ordinal is not None and not is_traced and torch_library().is_captured(ordinal)
     if keys.is_global(generator):
+        if is_captured:
+            return torch.randint(-(1 << 31), 1 << 31, keys.KEY_SHAPE, dtype=torch.int32, device=ordinal).view(
+                torch.uint32
+            )
         return torch.randint(1 << 32, keys.KEY_SHAPE, device="cpu").to(torch.uint32)
-    if torch.compiler.is_compiling() or torch_library().is_tracing():
+    if is_traced or is_captured:
         problem = f"torch cannot record a kernel that draws random numbers from a {type(generator).__name__}"
         raise CompileError(problem, user_span(), "Draw with `np.random.random()` and the like, which use torch's own.")
     return torch.from_numpy(keys.drawn(generator))
@@ -161,7 +171,11 @@ def run(bound: Call) -> Any:
     if all(map(library.is_plain, tensors)) and not library.is_watching():
         return bound.launch(partial(shortcuts.learn, bound))
     result = _bridge().run_call(bound)
-    if shortcuts.are_eager(tensors) and not any(isinstance(leaf, ARRAYS) for leaf in bound.leaves):
+    if (
+        bound.out is None
+        and shortcuts.are_eager(tensors)
+        and not any(isinstance(leaf, ARRAYS) for leaf in bound.leaves)
+    ):
         with eagerly():
             pure, translation, _ = _Torch().described(bound.operation, bound.leaves)
         positions = [at for at, kind in enumerate(pure.pattern) if kind is ARRAY]

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.codegen.cpu.abi import PARAMETERS, WORD
 from hybrid.codegen.cuda import abi
 from hybrid.codegen.cuda.abi import Kernel
 from hybrid.codegen.function import Function, Intrinsic
@@ -23,7 +24,8 @@ from hybrid.ir.dtypes import DType, Number
 from hybrid.ir.generations import H100, generation_of
 from hybrid.ir.interpreter import evaluate
 from hybrid.runtime import buffers
-from hybrid.runtime.cuda.interface import Device, Launcher, Stream
+from hybrid.runtime.cuda import launch_program as layout
+from hybrid.runtime.cuda.interface import Device, Stream
 from hybrid.runtime.cuda.simulator import numbers, warps
 from hybrid.runtime.cuda.simulator.memory import Clock, History, Input, Local, Shared, Undefined, Watched
 from hybrid.runtime.cuda.simulator.warps import run_block
@@ -36,9 +38,10 @@ _FILENAME = "<simulated kernel>"
 _BEYOND = "index beyond"  # the space keeps it apart from the source's names
 
 _MEETINGS = frozenset({"sync_block", "sync_team", "any_in_block", "any_in_team", "shuffle", "mma", "load_squares"})
-_ACCESSES = frozenset({"load", "store", "load_wide", "store_wide", "load_packed", "store_packed"})
+_ACCESSES = frozenset({"load", "store", "load_wide", "store_wide", "load_packed", "store_packed", "copy_async"})
 
 
+_CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(PARAMETERS))
 _Extent = tuple[int, DType, int, int]  # what a kernel gets for an address: with it, the offsets that belong to it
 
 
@@ -48,9 +51,32 @@ class SimulatedDevice(Device):
     def __init__(self, ordinal: int) -> None:
         if not 0 <= ordinal < _COUNT:
             raise DeviceError(f"there is no GPU {ordinal}", remedy=f"The simulator has {_COUNT}, counted from 0.")
-        self.ordinal = ordinal
+        super().__init__(ordinal)
         self.blocks: dict[int, buffers.Array] = {}  # those in use, by address
         self._running = threading.RLock()
+        self._kernels: list[Simulated] = []
+        self._handles: dict[str, int] = {}
+        self._thread = threading.local()
+        functions: dict[int, Callable[..., object]] = {
+            layout.LAUNCH: self._launch,
+            layout.CLEAR: lambda address, byte, size, *_: ctypes.memset(address, byte & 0xFF, size),
+            layout.DOWNLOAD: lambda host, source, size, *_: ctypes.memmove(host, source, size),
+        }
+        # Here contexts, waiting and capture mean nothing. The table has any number but 0 for the context.
+        places = range(0, layout.TABLE_BYTES, WORD)
+        self._callbacks = [_CALLBACK(partial(self._answer, functions.get(at, lambda *_: None))) for at in places]
+        self.table = np.array([ctypes.cast(each, ctypes.c_void_p).value for each in self._callbacks], np.uint64)
+
+    def _answer(self, function: Callable[..., object], *args: int) -> int:
+        try:
+            function(*args)
+        except BaseException as error:  # it cannot pass through native frames
+            self._thread.error = error
+            return 1
+        return 0
+
+    def failure(self, code: int) -> BaseException:
+        return vars(self._thread).pop("error", None) or DeviceError("the simulator was interrupted")
 
     def allocate(self, size: int, stream: Stream) -> int:
         raw = np.full(size + _ALIGNMENT, _POISON, np.uint8)
@@ -64,22 +90,31 @@ class SimulatedDevice(Device):
     def holds(self, address: int) -> bool:
         return any(start <= address < start + block.size for start, block in self.blocks.copy().items())
 
-    def clear(self, address: int, size: int, stream: Stream) -> None:
-        ctypes.memset(address, 0, size)
-
     def copy(self, target: int, source: int, size: int, stream: Stream) -> None:
         ctypes.memmove(target, source, size)
 
     upload = download = copy  # all memory is the host's
 
-    def load(self, kernel: Kernel) -> Launcher:
-        simulated = Simulated(kernel)
+    def load(self, kernel: Kernel) -> int:
+        with self._running:
+            if (handle := self._handles.setdefault(repr(kernel), len(self._kernels))) == len(self._kernels):
+                self._kernels.append(Simulated(kernel))
+        return handle
 
-        def launch(blocks: int, arguments: Sequence[int | float], stream: Stream) -> None:
-            with self._running:
-                simulated.launch(blocks, arguments)
+    def _launch(self, config: int, handle: int, pointers: int, *_: int) -> None:
+        simulated = self._kernels[handle]
+        parameters = simulated.kernel.parameters
+        dtypes = [np.dtype(np.int64) if isinstance(each, ir.Buffer) else each.dtype.numpy for each in parameters]
+        places = zip((ctypes.c_int64 * len(dtypes)).from_address(pointers), dtypes, strict=True)
+        arguments = [np.frombuffer(ctypes.string_at(at, dtype.itemsize), dtype).item() for at, dtype in places]
+        with self._running:
+            simulated.launch(ctypes.c_uint32.from_address(config).value, arguments)
 
-        return launch
+    def assertion(self) -> int:
+        return -1  # only a capture launches it
+
+    def is_capturing(self, stream: Stream) -> bool:
+        return False
 
     def order(self, earlier: Stream, later: Stream) -> None:
         """Nothing is ever pending."""
@@ -93,14 +128,14 @@ class SimulatedDevice(Device):
 
 class Simulated:
     def __init__(self, kernel: abi.Kernel) -> None:
-        self._kernel = kernel
+        self.kernel = kernel
         rewriter = _Resumable(kernel.function)
         tree = ast.fix_missing_locations(rewriter.visit(ast.parse(kernel.function.source)))
         self._code, self._places = compile(tree, _FILENAME, "exec"), rewriter.places
 
     def launch(self, blocks: int, arguments: Sequence[Number], only: Sequence[int] | None = None) -> None:
         """Buffers are given by their addresses in the host's memory. `only` picks some of the blocks to run."""
-        kernel, grid = self._kernel, _Grid(self._kernel.shared_bytes)
+        kernel, grid = self.kernel, _Grid(self.kernel.shared_bytes)
         self._check_limits(blocks, arguments)
         namespace = {name: grid.twin(wanted) for name, wanted in kernel.function.intrinsics.items()}
         namespace[_BEYOND] = _beyond
@@ -123,10 +158,10 @@ class Simulated:
 
     def _bug(self, problem: str) -> InternalError:
         remedy = "This is a bug in hybrid. Please report it with the kernel."
-        return InternalError(f"simulating {self._kernel.function.name}: {problem}", remedy=remedy)
+        return InternalError(f"simulating {self.kernel.function.name}: {problem}", remedy=remedy)
 
     def _check_limits(self, blocks: int, arguments: Sequence[Number]) -> None:
-        kernel = self._kernel
+        kernel = self.kernel
         for amount, least, most, what in (
             (blocks, 1, abi.MOST_BLOCKS, "blocks"),
             (kernel.threads, 1, abi.MOST_THREADS, "threads in a block"),
@@ -137,7 +172,7 @@ class Simulated:
                 raise self._bug(f"a launch has {amount} {what}, and CUDA allows {least} to {most}")
 
     def _arguments(self, given: Sequence[Number]) -> list[Number | _Extent]:
-        pairs = list(zip(self._kernel.parameters, given, strict=True))
+        pairs = list(zip(self.kernel.parameters, given, strict=True))
         values = {}
         for parameter, value in pairs:
             match parameter:
@@ -192,6 +227,10 @@ class _Grid:
                 return partial(Local, dtype, count)
             case "atomic", (str(name),):
                 return lambda pointer, at, value: pointer.atomic(numbers.operation(name, pointer.dtype), at, value)
+            case "commit_copies", _:
+                return clock.commit_copies
+            case "wait_for_copies", (int(pending),):
+                return partial(clock.wait_for_copies, pending)
             case "has_fault", _:
                 return lambda status: status.elements[abi.Status.FAULT] != 0
         indices = {"thread_index": lambda: clock.thread, "block_index": lambda: clock.block}

@@ -3,7 +3,8 @@
 import ctypes
 import math
 import sys
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +12,8 @@ import pytest
 from cuda.bindings.driver import CUstreamCaptureMode
 
 from hybrid.runtime import foreign
-from tests.support.emulator.device import call, recorded
+from hybrid.runtime.cuda import device as devices
+from tests.support.emulator.device import call, recorded, start
 
 _NON_BLOCKING = 1
 _WORK = []  # what the driver may yet call
@@ -39,44 +41,82 @@ class FakeLibrary:
 
     stream = 0
 
+    def __init__(self, monkeypatch):
+        self.sizes = []  # of its allocations
+        monkeypatch.setattr(devices.find(), "current_streams", [])
+
     def cells(self, shape, dtype):
         """As from a caching allocator, which a capture does not disturb and which seldom calls the driver."""
+        self.sizes.append(size := math.prod(shape) * np.dtype(dtype).itemsize)
         with recorded():  # so not in the test's own record
             mode = call("cuThreadExchangeStreamCaptureMode", CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-            start = call("cuMemAlloc", max(math.prod(shape) * np.dtype(dtype).itemsize, 1))
+            start = call("cuMemAlloc", max(size, 1))
             call("cuThreadExchangeStreamCaptureMode", mode)
         return cells_at(int(start), shape, dtype)
 
     def array(self, values):
-        array = self.empty(values.shape, values.dtype)
-        give(self.stream, lambda: np.copyto(array.cells, values))
+        self.write(array := self.empty(values.shape, values.dtype), values)
         return array
+
+    def write(self, array, values):
+        give(self.stream, partial(np.copyto, self.cells_of(array), values))
 
     def read(self, array):
         call("cuStreamSynchronize", self.stream)
-        return array.cells
+        return self.cells_of(array).copy()
+
+    @contextmanager
+    def graph(self):
+        """As `torch.cuda.graph` does, it captures a side stream in the strictest mode. It gives what replays that."""
+        call("cuCtxSynchronize")
+        usual, self.stream, made = self.stream, side_stream(), []
+        call("cuStreamBeginCapture", self.stream, CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+        try:
+            yield lambda: call("cuGraphLaunch", made[0], self.stream)
+        finally:
+            side, self.stream = self.stream, usual
+            made.append(call("cuGraphInstantiate", call("cuStreamEndCapture", side), 0))
 
 
 class FakeTorch(FakeLibrary):
-    """The real torch, with tensors that claim to be on the GPU."""
+    """The real torch, in which a tensor whose memory is the emulator's says that it is on the GPU.
+
+    Its own operators still run on the CPU, and at once.
+    """
 
     def __init__(self, monkeypatch):
+        super().__init__(monkeypatch)
         self._torch = torch = pytest.importorskip("torch")
-        self._kind = type("OnGpu", (torch.Tensor,), {"is_cuda": True, "get_device": lambda _: 0})
+        library, is_live = foreign.torch_library(), start().emulator_is_live
+
+        def is_cuda(tensor):
+            return bool(is_live(ctypes.c_uint64(tensor.untyped_storage().data_ptr())))
+
+        def empty(*args, device=None, real=torch.empty, **options):
+            return (
+                self.empty(*args, str(options["dtype"])[6:]) if device == 0 else real(*args, device=device, **options)
+            )
+
+        monkeypatch.setattr(torch.Tensor, "is_cuda", property(is_cuda))
+        monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda tensor: not is_cuda(tensor)))
+        monkeypatch.setattr(torch.Tensor, "get_device", lambda tensor: is_cuda(tensor) - 1)
         monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda ordinal: self.stream, raising=False)
-        monkeypatch.setattr(torch, "empty", lambda shape, *, dtype, device: self.empty(shape, str(dtype)[6:]))
-        monkeypatch.setattr(foreign, "torch_library", lambda: foreign.Torch(torch))
+        monkeypatch.setattr(torch, "empty", empty)
+        monkeypatch.setattr(library, "_device", cache(library._device.__wrapped__))
+        library._device(0)  # as the first tensor would, had no earlier test left a shortcut
 
     def empty(self, shape, dtype):
-        array = self._torch.from_numpy(cells := self.cells(shape, dtype)).as_subclass(self._kind)
-        array.cells = cells
-        return array
+        return self._torch.from_numpy(self.cells(shape, dtype))
+
+    def cells_of(self, array):
+        return array.detach().numpy()
 
 
 class FakeCuPy(FakeLibrary):
     from_dlpack = None
 
     def __init__(self, monkeypatch):
+        super().__init__(monkeypatch)
         self.ndarray = type("ndarray", (SimpleNamespace,), {"device": SimpleNamespace(id=0)})
         self.cuda = SimpleNamespace(Device=nullcontext, get_current_stream=lambda _: SimpleNamespace(ptr=self.stream))
         monkeypatch.setitem(sys.modules, "cupy", self)
@@ -85,3 +125,6 @@ class FakeCuPy(FakeLibrary):
         cells = self.cells(shape, dtype)
         data = SimpleNamespace(ptr=cells.ctypes.data)
         return self.ndarray(cells=cells, shape=cells.shape, strides=cells.strides, dtype=cells.dtype, data=data)
+
+    def cells_of(self, array):
+        return array.cells
