@@ -7,22 +7,32 @@ python3 dev.py names               write the list of public names, docs/names.tx
 python3 dev.py bench [args]        install PyTorch and JAX, and run the benchmark; --help lists its tables
 python3 dev.py gpu-test [args]     run the GPU tests on a real GPU, at full sizes too
 python3 dev.py gpu-bench [args]    time the workloads on a GPU, beside PyTorch
+
+The last two use the Python that runs this, with its own CUDA and PyTorch, if it has what they need. They then need no
+network.
 """
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
-import shutil
+import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = str(VENV / "bin" / "python")
 LOCK = "requirements-dev.lock"
-GPU_TESTS = ["tests/runtime/test_gpu_runtime.py", "tests/test_gpu_programs.py", "tests/fuzz/test_gpu_fuzz.py"]
-GPU_TESTS += ["tests/fuzz/test_view_fuzz.py::test_views_and_updates_on_a_gpu"]
+# The basic tests come first, and the slowest last. --hardware leaves out those that use no device.
+GPU_TESTS = ["tests/runtime/test_gpu_runtime.py", "tests/test_gpu_programs.py"]
+GPU_TESTS += ["tests/runtime/test_device_copies.py", "tests/fuzz/test_gpu_fuzz.py", "tests/fuzz/test_view_fuzz.py"]
+GPU_TESTS += [f"tests/hardware/test_{name}.py" for name in ("libraries", "sizes", "sanitizers")]
+GPU_OPTIONS = "--hardware -v -rfEs --tb=short -n auto --maxschedchunk 1"
+GPU_OPTIONS += " -o faulthandler_timeout=130 -o faulthandler_exit_on_timeout=true"  # for a kernel that never ends
+GPU_TABLES = ["launches", "gpu"]  # unless the first argument names another, or a row
 
 # The user's arguments go to a task's last command.
 TASKS = {
@@ -37,24 +47,27 @@ TASKS = {
     ],
     "names": [[PYTHON, "-m", "tests.support.public_names"]],
     "bench": [[PYTHON, "-m", "benchmarks"]],
-    "gpu-test": [[PYTHON, "-m", "pytest", "--hardware", "-rs", "tests/hardware", *GPU_TESTS]],
-    "gpu-bench": [[PYTHON, "-m", "benchmarks", "launches", "gpu"]],
+    "gpu-test": [[PYTHON, "-m", "pytest", *GPU_OPTIONS.split(), *GPU_TESTS]],
+    "gpu-bench": [[PYTHON, "-m", "benchmarks"]],
 }
-# PyTorch is large, and of no use to the GPU's tasks where there is no GPU.
-_FOR_A_GPU = {"cuda", "torch"} if shutil.which("nvidia-smi") else {"cuda"}
-EXTRAS = {
-    "test": {"test"},
-    "check": {"test"},
-    "names": {"test"},
-    "bench": {"bench"},
-    "gpu-test": _FOR_A_GPU,
-    "gpu-bench": _FOR_A_GPU,
-}
+EXTRAS = {"test": {"test"}, "check": {"test"}, "names": {"test"}, "bench": {"bench"}}
+_TO_COMPILE = ["astor", "islpy", "ml_dtypes", "numba", "numba_cuda", "platformdirs"]
+GPU_MODULES = {"gpu-test": [*_TO_COMPILE, "pytest", "xdist"], "gpu-bench": _TO_COMPILE}
+
+
+def gpu_extras() -> set[str]:
+    """Those that suit the driver. The index's PyTorch is large, and needs a driver for CUDA 13."""
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return {"cuda"}
+    return {"cuda12"} if version.value < 13000 else {"cuda", "torch"}
 
 
 def run(command: list[str]) -> None:
     print("+", " ".join(command).replace(f"{ROOT}/", ""), file=sys.stderr, flush=True)
-    status = subprocess.call(command, cwd=ROOT)
+    status = subprocess.call(command, cwd=ROOT, env=os.environ | {"PYTHONUNBUFFERED": "1"})
     if status:
         sys.exit(status)
 
@@ -86,8 +99,16 @@ def main(arguments: list[str]) -> None:
     if not arguments or arguments[0] not in TASKS:
         sys.exit(__doc__)
     task, *extra = arguments
-    set_up(EXTRAS.get(task, set()))
     *first, last = TASKS[task]
+    if task not in GPU_MODULES:
+        set_up(EXTRAS.get(task, set()))
+    elif missing := [name for name in GPU_MODULES[task] if not find_spec(name)]:
+        print(f"This Python lacks {', '.join(missing)}, so .venv is used.", file=sys.stderr)
+        set_up(gpu_extras())
+    else:
+        last = [sys.executable, *last[1:]]
+    if task == "gpu-bench" and (not extra or extra[0].startswith("-")):
+        extra = GPU_TABLES + extra
     for command in [*first, last + extra]:
         run(command)
 

@@ -88,7 +88,7 @@ def measure_row(suite: str, name: str, columns: Sequence[str], lock: str, small:
             torch.cuda.empty_cache()
 
     with _holding(Path(lock), fcntl.LOCK_SH, _LONGEST_COMPILE):
-        for column, label, trial in _trials(row, columns, inputs):
+        for column, label, trial in trials(row, columns, inputs):
             with failing(column, label):
                 call = trial.prepared()
                 if column != "torch":  # which has nothing to compile, and may want all of the memory
@@ -109,7 +109,7 @@ def measure_row(suite: str, name: str, columns: Sequence[str], lock: str, small:
     return {column: list(map(asdict, each)) for column, each in found.items()}
 
 
-def _trials(row: Row, columns: Sequence[str], inputs: Sequence[Any]) -> Iterator[tuple[str, str, Trial]]:
+def trials(row: Row, columns: Sequence[str], inputs: Sequence[Any]) -> Iterator[tuple[str, str, Trial]]:
     """Ours comes first. The columns of one library share their inputs, unless they write them."""
     if has_torch():
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False

@@ -16,12 +16,20 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--hardware", action="store_true", help="run the GPU tests on a real GPU, not on the simulator")
+    parser.addoption("--hardware", action="store_true", help="run only the GPU tests, and on a real GPU")
     parser.addoption("--emulator", action="store_true", help="run on the emulator the GPU tests that use the simulator")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "emulated: the `gpu` fixture gives the emulator, not the simulator")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--hardware"):
+        config.hook.pytest_deselected(items=[item for item in items if "gpu" not in item.fixturenames])
+        items[:] = [item for item in items if "gpu" in item.fixturenames]
+        for item in items:  # that machine's PyTorch, JAX and CuPy are not those of the lock, and warn of other things
+            item.add_marker(pytest.mark.filterwarnings("default"))
 
 
 def pytest_sessionstart(session):
@@ -49,8 +57,22 @@ def gpu(request, monkeypatch):
         monkeypatch.setenv("NUMBA_ENABLE_CUDASIM", "1")
     if reason := device.absence():
         pytest.skip(reason)
-    yield device.find()
+    yield (found := device.find())
     context.reset_context()
+    if request.config.getoption("--hardware"):
+        _leave_if_faulted(found, request.config)
+
+
+def _leave_if_faulted(gpu, config):
+    """After a kernel's fault a process can no longer use the GPU. xdist starts another for the remaining tests."""
+    from hybrid import DeviceError
+
+    try:
+        gpu.synchronize(None)
+    except DeviceError as error:
+        if hasattr(config, "workerinput"):
+            os._exit(1)
+        pytest.exit(str(error), 1)
 
 
 @pytest.fixture

@@ -74,9 +74,14 @@ TABLES = {
 _OF_KERNELS = "core further gradients research training fields planning weak_spots signals sciences"
 
 
-def gpu_rows() -> dict[str, Row]:
-    """Every kernel, and every backward pass, at a size that fills an H100."""
+def kernel_rows() -> dict[str, Row]:
+    """Every kernel, and every backward pass."""
     rows: dict[str, Row] = {}
     for table in _OF_KERNELS.split():
-        rows = rows | {name: row.on_gpu() for name, row in TABLES[table].rows.items() if name not in rows}
+        rows |= {name: row for name, row in TABLES[table].rows.items() if name not in rows}
     return rows
+
+
+def gpu_rows() -> dict[str, Row]:
+    """Those, at sizes that fill an H100."""
+    return {name: row.on_gpu() for name, row in kernel_rows().items()}

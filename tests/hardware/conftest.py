@@ -1,11 +1,15 @@
 import pytest
 
 
-@pytest.fixture(autouse=True)
-def real_gpu(request):
+@pytest.fixture(autouse=True, scope="package")
+def _on_hardware(request):
     if not request.config.getoption("--hardware"):
         pytest.skip("it needs a real GPU: run `python3 dev.py gpu-test` on one")
-    return request.getfixturevalue("gpu")
+
+
+@pytest.fixture(autouse=True)
+def _real_gpu(gpu):
+    pass
 
 
 @pytest.fixture

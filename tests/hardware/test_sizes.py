@@ -1,27 +1,35 @@
-"""Sizes that the simulator is too slow for, and NVIDIA's own checks for stray accesses and races."""
+"""Sizes that the simulator is too slow for."""
 
-import shutil
-import subprocess
-import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import hybrid
-from benchmarks.tables.core import CORE
+from benchmarks.gpu_rounds import trials
+from benchmarks.tables import kernel_rows
 from benchmarks.tables.graphs import GRAPHS
 from hybrid import Tensor, ops
-from tests.conftest import ROOT
 from tests.support import graph_kernels as k
 from tests.support.devices import on_gpu
 
+ROWS = kernel_rows()
 
-@pytest.mark.parametrize("name", CORE)
-def test_workloads(name):
-    work = CORE[name]
-    inputs = work.inputs()
-    assert work.error(hybrid.kernel(work.kernel)(*map(on_gpu, inputs)).asnumpy(), inputs) < 1
+
+def pytest_generate_tests(metafunc):
+    if "row_name" in metafunc.fixturenames:  # without a GPU, one skip says it all
+        metafunc.parametrize("row_name", ROWS if metafunc.config.getoption("--hardware") else ["all"])
+
+
+def test_each_kernel_and_backward_pass_of_the_benchmark(row_name, request):
+    """At the CPU's sizes, where the references are quick. The benchmark checks the larger ones."""
+    row = replace(ROWS[row_name], routes=ROWS[row_name].routes[:1])
+    if "to_torch" in row.routes:
+        request.getfixturevalue("torch")
+    inputs = row.inputs()
+    ((_, _, trial),) = trials(row, ["hybrid"], inputs)
+    replace(trial, expected=row.expected(inputs)).check(trial.prepared()())
 
 
 @pytest.mark.parametrize("name", GRAPHS)
@@ -48,21 +56,3 @@ def test_more_elements_than_32_bits_count():
     assert_array_equal(bumped.min(0), row + 1)
     with pytest.raises(IndexError):
         k.gather(x, Tensor([len(x)]).to("cuda"))
-
-
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-def test_compute_sanitizer_finds_nothing(tool):
-    if not (sanitizer := shutil.which("compute-sanitizer")):
-        pytest.skip("compute-sanitizer is not on the PATH")
-    tests = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "--hardware",
-        "-q",
-        "tests/test_gpu_programs.py",
-        "tests/fuzz/test_gpu_fuzz.py",
-    ]
-    command = [sanitizer, "--tool", tool, "--error-exitcode", "1", *tests]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-4000:]
