@@ -245,6 +245,10 @@ def interval_of(name: str, args: list[Interval]) -> Interval:
             return c + 1, 0
         case "and", [_, (c, d)] if c >= 0:
             return 0, d
+        case "or" | "xor", [(a, b), (c, d)] if min(a, c) >= 0:
+            return 0, (1 << max(b, d).bit_length()) - 1
+        case "lshift", [(a, b), (c, d)] if min(a, c) >= 0 and b.bit_length() + d < 64:
+            return a << c, b << d
         case "min", [(a, b), (c, d)]:
             return min(a, c), min(b, d)
         case "max", [(a, b), (c, d)]:

@@ -16,13 +16,14 @@ from hybrid.ir import build
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, FLOAT64
 from hybrid.ir.operators import MIRRORED, OPERATORS
-from hybrid.ir.rebuilding import map_operands, replace_expr, transform
+from hybrid.ir.rebuilding import map_operands, replace_expr, substitute, transform
 from hybrid.ir.traversal import (
     accesses,
     allocated,
     bounds_of,
     find,
     is_arithmetic,
+    loops_in,
     may_fault,
     results_of,
     statements,
@@ -118,6 +119,40 @@ def _with_maximum(loop: ir.For, maximum: ir.Load) -> OnlineSoftmax | None:
     if touched(terms) & changing - {*handed, maximum.buffer} or not _make_checks(terms, cases.checks):
         return None
     return OnlineSoftmax(outside, guard, inside, rescaling, tuple(handed), maximum, cases.score, sums)
+
+
+@dataclass(frozen=True)
+class Normaliser:
+    """One loop finds the maximum of some scores, and a later one adds up `exp(score - maximum)`."""
+
+    maximum: ir.Update
+    score: ir.Expr  # in terms of the later loop's variable, as both updates are
+    total: ir.Update
+
+
+def as_normaliser(earlier: ir.For, later: ir.For) -> Normaliser | None:
+    """For loops that have no jump or call. What happens between them is for the caller to check."""
+    bounds = bounds_of([later])
+    if bounds_of([earlier]) != bounds or not is_arithmetic(bounds):
+        return None
+    maximum, total = (_only_update(each) for each in (substitute(earlier, {earlier.var: later.var}), later))
+    if not (maximum and total and maximum.op in ("max", "greater") and total.op == "add"):
+        return None
+    score, top = _unwidened(maximum.value), ir.Load(maximum.buffer, maximum.indices)
+    is_apart = maximum.buffer != total.buffer and not touched(score) & {maximum.buffer, total.buffer}
+    is_fixed = is_arithmetic(place := (*maximum.indices, *total.indices)) and later.var not in variables(place)
+    suits = is_apart and is_fixed and later.var in variables(score) and {score.dtype, total.buffer.dtype} <= {*_FLOATS}
+    return Normaliser(maximum, score, total) if suits and _decay(total.value, score, top) else None
+
+
+def _only_update(loop: ir.For) -> ir.Update | None:
+    """All that an iteration does, with its own scalars written out."""
+    *before, last = loop.body or (None,)
+    if not isinstance(last, ir.Update) or results_of(loop.body) != [last.buffer] or last.buffer in written(before):
+        return None
+    value = Effects().after(before).value(last.value)
+    is_whole = is_known(value) and not touched(value) & allocated(before) and not loops_in(before)
+    return replace(last, value=value) if is_whole and not may_fault(loop) and not find(loop, ir.While) else None
 
 
 def _is_steady(value: ir.Expr, changing: set[ir.Buffer]) -> bool:

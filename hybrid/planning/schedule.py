@@ -233,11 +233,11 @@ class Schedule:
             self.apply(step)
         return step
 
-    def factor(self, name: str, buffer: Buffer) -> tuple[str, str]:
+    def factor(self, name: str, buffer: Buffer, axis: int = 0) -> tuple[str, str]:
         """Gives each iteration of a reduction a partial result. Returns their tensor and the loop that sums them."""
         parts, axes = self.fresh(f"{buffer.name}_parts"), tuple(range(len(buffer.shape)))
         self.apply(Stage(name, buffer.name, parts, axes, each_iteration=True, partial=True))
-        self.apply(Expand(name, parts))
+        self.apply(Expand(name, parts, axis))
         self.apply(Fission(name, len(self.loop(name).body) - 1, combiner := self.fresh(f"{parts}_part")))
         return parts, combiner
 

@@ -16,6 +16,7 @@ CACHE_LINE, PAGE = 64, 4096  # a CPU's, in bytes
 VECTOR_BYTES = 16  # the most that a GPU's thread loads at once
 WIDEST_VECTOR = 8  # and the most elements
 _USUAL_SHARED_BYTES = 48 << 10  # that any GPU gives a block
+_SCRATCH_BYTES = 8 << 20  # for each multiprocessor: a tape of 16 KB for each of the threads that keep it busy
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Gpu:
     block_threads: int = 256  # in a block of the usual size; the square of a power of two
     shared_bytes: int = 113 << 10  # that a block may have, and leave room for a second on its multiprocessor
     thread_bytes: int = 1 << 10  # of tensors that a thread may have to itself
-    scratch_bytes: int = 256 << 20  # that private tensors may take, once they have moved to the device's memory
+    scratch_bytes: int = 132 * _SCRATCH_BYTES  # that private tensors may take in the device's memory
     jammed_rows: ClassVar[int] = 0
 
     @staticmethod
@@ -61,7 +62,8 @@ class Gpu:
         """With no count of multiprocessors, it is the generation's well-known card."""
         generation = generation_of(capability)
         shared = max(_USUAL_SHARED_BYTES, generation.shared_bytes // 2 - generation.reserved_bytes)
-        return Gpu(multiprocessors or generation.multiprocessors, shared_bytes=shared, capability=capability)
+        count = multiprocessors or generation.multiprocessors
+        return Gpu(count, shared_bytes=shared, scratch_bytes=count * _SCRATCH_BYTES, capability=capability)
 
     @property
     def generation(self) -> Generation:

@@ -14,6 +14,7 @@ from hybrid.ir.traversal import allocated, find, loops_in, variables, written
 from hybrid.planning.gpu import nests
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.nests import Kinds
+from hybrid.planning.gpu.partial_sums import shared_tensors, stage_own_terms
 from hybrid.planning.gpu.phases import phases, spread_cyclically
 from hybrid.planning.schedule import give_up
 from hybrid.transforms.rewrites import Relayout, Stage
@@ -26,6 +27,7 @@ _BANK = 4  # bytes
 def plan_map(costs: GpuCosts, free: list[str]) -> None:
     schedule = costs.schedule
     nests.stage_inner_totals(costs, free[-1])
+    stage_own_terms(costs, free)
     _stage_short_rows(costs, free)
     names = nests.evict(costs, nests.in_order_of_reach(costs, free), costs.target.thread_bytes, interleaved=True)
     if len(names) > 1 and not loops_in(schedule.loop(names[-1]).body):
@@ -42,7 +44,7 @@ def plan_map(costs: GpuCosts, free: list[str]) -> None:
 def _stage_short_rows(costs: GpuCosts, free: list[str]) -> None:
     """A few elements that an iteration keeps accumulating into, such as a force's components, get registers."""
     schedule, body = costs.schedule, costs.schedule.loop(free[-1]).body
-    shared = allocated(body) | {each.buffer for name in free for each in schedule.carried(schedule.loop(name))}
+    shared = allocated(body) | {*shared_tensors(costs, free)}
     inner = loops_in(body)
     for buffer in dict.fromkeys(each.buffer for loop in inner for each in schedule.carried(loop) if each.reducer):
         axes = nests.swept_axes(body, buffer)
@@ -63,8 +65,8 @@ def _crowded_scatter(costs: GpuCosts, names: list[str]) -> None:
     """Many updates of a small tensor would wait for one another. Each block collects its own in shared memory."""
     schedule, gpu = costs.schedule, costs.target
     loops = [schedule.loop(name) for name in names]
-    targets = dict.fromkeys(each.buffer for loop in loops for each in schedule.carried(loop))
-    size = nests.fixed_bytes(targets)
+    targets = shared_tensors(costs, names)
+    size = nests.fixed_bytes(targets) if all(map(costs.scatters, loops)) else 0
     if not 0 < size <= gpu.shared_bytes // 2 or (count := min(gpu.busy_blocks, costs.trips(*loops) // int(size))) < 2:
         give_up("its updates seldom meet")
     name = nests.collapsed(schedule, names)

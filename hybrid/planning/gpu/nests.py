@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain, takewhile
 
-from hybrid.analysis.places import access_paths, loops_on
+from hybrid.analysis.places import access_paths, band, loops_on
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import Indices, LoopKind
@@ -12,7 +12,7 @@ from hybrid.ir.traversal import accesses, allocated, find, loops_in, touched, va
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.schedule import Schedule, give_up
 from hybrid.transforms.rewrites import Collapse, Expand, Pad, SetKind, Split, Stage
-from hybrid.transforms.rewrites.search import as_search
+from hybrid.transforms.rewrites.search import LocateEach, as_contest, as_search
 from hybrid.transforms.rewrites.staging import sweeping
 
 _LONGEST_NAME = 16
@@ -46,36 +46,38 @@ def free_outermost(costs: GpuCosts, name: str, wanted: int, may_crowd: bool = Tr
     """Moves to the outside of a perfect nest the loops whose iterations can all run at once. Gives their names.
 
     Loops that need atomic updates are among them only if the others have fewer iterations than wanted.
-    `may_crowd` allows, for want of any other, one whose iterations all update the same elements.
+    `may_crowd` allows, last of all, those whose iterations all update the same elements.
     """
     schedule, order = costs.schedule, names_of(costs.schedule.band(name))
     count, atomic = 0, False
     for suits in (_is_independent, _is_scatter, *[_is_crowded] * may_crowd):
         for candidate in order[count:]:
             free, loop = [*map(schedule.loop, order[:count])], schedule.loop(candidate)
-            if (suits is _is_independent or atomic or costs.trips(*free) < wanted) and suits(costs, loop, free):
+            is_wanted = suits is _is_independent or (atomic and suits is _is_scatter) or costs.trips(*free) < wanted
+            if is_wanted and suits(costs, loop):
                 with schedule.attempt():
                     moved = [*order[:count], candidate, *(each for each in order[count:] if each != candidate)]
                     if variables((loop.start, loop.stop)) & {each.var for each in free}:
                         give_up("the nest is not rectangular")
                     schedule.reorder(moved)
-                    if not suits(costs, schedule.loop(candidate), free) or (free and touched(loop.stop)):
+                    if not suits(costs, schedule.loop(candidate)) or (free and touched(loop.stop)):
                         give_up("it is only free inside the others")
                     order, count, atomic = moved, count + 1, suits is not _is_independent
     return order[:count]
 
 
-def _is_independent(costs: GpuCosts, loop: ir.For, free: list[ir.For]) -> bool:
+def _is_independent(costs: GpuCosts, loop: ir.For) -> bool:
     return costs.is_loose(loop) and not costs.schedule.carried(loop)
 
 
-def _is_scatter(costs: GpuCosts, loop: ir.For, free: list[ir.For]) -> bool:
+def _is_scatter(costs: GpuCosts, loop: ir.For) -> bool:
     return costs.is_loose(loop) and costs.scatters(loop)
 
 
-def _is_crowded(costs: GpuCosts, loop: ir.For, free: list[ir.For]) -> bool:
+def _is_crowded(costs: GpuCosts, loop: ir.For) -> bool:
     """Its iterations all update one row, among work of their own that keeps the loop over that row inside."""
-    return not free and costs.is_loose(loop) and not costs.totals(loop)
+    has_own_work = bool(loops_in(band(loop)[-1].body)) or len(band(loop)) == 1
+    return has_own_work and costs.is_loose(loop) and not costs.totals(loop)
 
 
 def collapsed(schedule: Schedule, names: Sequence[str]) -> str:
@@ -145,6 +147,18 @@ def locate(costs: GpuCosts, name: str) -> list[str]:
         with schedule.attempt():
             return schedule.locate(collapsed(schedule, names_of(loops)))
     return []
+
+
+def locate_scattered(costs: GpuCosts) -> None:
+    """So does a long nest that searches for the best iteration of each key, as a depth buffer does."""
+    schedule = costs.schedule
+    for nest in loops_at(schedule.program.body):
+        for depth, loop in enumerate(band(nest)):
+            contest = as_contest(loop) if costs.trips(*band(nest)[: depth + 1]) > costs.target.launch_work else None
+            if contest and touched(contest.best.indices):
+                with schedule.attempt():
+                    schedule.apply(LocateEach(collapsed(schedule, names_of(band(nest)[: depth + 1]))))
+                break
 
 
 def swept_axes(body: ir.Block, buffer: ir.Buffer) -> tuple[int, ...]:

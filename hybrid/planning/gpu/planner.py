@@ -7,16 +7,16 @@ A nest's free loops, whose iterations can all run at once, go outermost. Then th
     distribution  it hides a contraction, or has too few free iterations: several nests, each planned in turn
     rows          the loops inside go along memory: a block, or part of a warp, shares them
     columns       a reduction with few results, side by side: each block takes some, in slices
+    partial sums  its iterations all accumulate into one tensor: each block or thread has a copy, and takes several
     maps          each free iteration gets a thread
     fallback      anything else runs in a single block
 """
 
-import math
 from collections.abc import Iterator
 from functools import partial
 
 from hybrid.analysis.places import Guard
-from hybrid.errors import DeviceError, ScheduleError
+from hybrid.errors import DeviceError
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_above
@@ -26,20 +26,13 @@ from hybrid.planning.fusion.driver import fuse
 from hybrid.planning.gpu.contraction import plan_contraction, split_terms
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.directed import follow, follow_threads, has_grid, is_directed, release, untile
-from hybrid.planning.gpu.distribution import bring_out_contraction, in_two_stages, isolate
+from hybrid.planning.gpu.distribution import bring_out_contraction, in_two_stages
+from hybrid.planning.gpu.free_nests import STEP_LAUNCHES, plan_free_nest, widest_step
 from hybrid.planning.gpu.maps import plan_map
-from hybrid.planning.gpu.nests import evict, free_outermost, launch, locate, loops_at, names_of
+from hybrid.planning.gpu.nests import evict, free_outermost, launch, locate, locate_scattered, loops_at, names_of
 from hybrid.planning.gpu.phases import phases
 from hybrid.planning.gpu.recurrences import plan_rows_in_tiles
-from hybrid.planning.gpu.reductions import (
-    FEWEST_TERMS,
-    block_columns,
-    plan_columns,
-    plan_rows,
-    row_length,
-    shuffle_bytes,
-    suits_rows,
-)
+from hybrid.planning.gpu.reductions import row_length, shuffle_bytes
 from hybrid.planning.gpu.scans import chunk_length, in_chunks, plan_scans, plan_scans_in_blocks
 from hybrid.planning.reindexing import gather_scatters, split_phases
 from hybrid.planning.schedule import Schedule, give_up
@@ -48,7 +41,6 @@ from hybrid.transforms.rewrites import Enclose, Sink
 from hybrid.transforms.rewrites.kinds import runs_on_host
 
 _FEWEST_PARTS = 4  # of a reduction, that pay for a second launch
-_STEP_LAUNCHES = 8  # a step of a serial loop with less work than this many launches' is quicker within one block
 
 
 def plan(program: ir.Program, gpu: Gpu) -> Schedule:
@@ -61,6 +53,7 @@ def plan(program: ir.Program, gpu: Gpu) -> Schedule:
     release(schedule)
     untile(schedule)
     gather_scatters(schedule, costs)
+    locate_scattered(costs)
     arrange(schedule)
     fuse(schedule, costs.target)
     split_phases(schedule, costs)
@@ -76,7 +69,7 @@ def _plan_nests(costs: GpuCosts, block: ir.Block) -> None:
             _plan_nest(costs, stmt.name)
         elif isinstance(stmt, ir.If) and runs_on_host(Guard(stmt.condition)):
             _plan_nests(costs, stmt.then + stmt.otherwise)
-        elif isinstance(stmt, ir.If) and costs.work((stmt,)) > _STEP_LAUNCHES * costs.target.launch_work:
+        elif isinstance(stmt, ir.If) and costs.work((stmt,)) > STEP_LAUNCHES * costs.target.launch_work:
             # The host cannot see which way it goes, so it launches both arms, and their threads make the test.
             nests = loops_at(stmt.then + stmt.otherwise)
             if nests and costs.schedule.tries(Sink(nests[0].name)):
@@ -113,7 +106,7 @@ def _plan_nest(costs: GpuCosts, name: str) -> None:
         with schedule.attempt():
             parts = min(2 * gpu.busy_blocks, costs.work((loop,)) // gpu.launch_work + 1)
             return _plan_all(costs, in_two_stages(costs, [], name, parts, 4 * gpu.block_threads))
-    if runs_on_host(loop) and costs.breadth(loop.body) > _STEP_LAUNCHES * gpu.launch_work:
+    if runs_on_host(loop) and widest_step(costs, loop.body) > STEP_LAUNCHES * gpu.launch_work:
         _plan_nests(costs, loop.body)
     return None
 
@@ -147,44 +140,7 @@ def _plan_free(costs: GpuCosts, free: list[str]) -> None:
         return plan_scans(costs, free, partial(_plan_all, costs))
     with schedule.attempt():
         return plan_rows_in_tiles(costs, free)
-    by_rows = suits_rows(costs, [schedule.loop(name) for name in free])
-    with schedule.attempt():
-        return _widen(costs, free, by_rows)
-    with schedule.attempt():
-        return plan_rows(costs, free) if by_rows else plan_columns(costs, free)
-    return plan_map(costs, free)
-
-
-def _widen(costs: GpuCosts, free: list[str], by_rows: bool) -> None:
-    """Where the free loops make too few blocks, a long loop inside them gets a launch of its own."""
-    schedule, gpu = costs.schedule, costs.target
-    loops = [schedule.loop(name) for name in free]
-    body, count = loops[-1].body, costs.trips(*loops)
-    if by_rows:
-        wanted, shortest, granule = gpu.multiprocessors, 4 * gpu.launch_work, 4 * gpu.block_threads
-    else:
-        axis = min(reversed(loops), key=lambda loop: costs.traffic(body, loop.var))
-        columns, slices = block_columns(costs, axis)
-        count = count // costs.trips(axis) * math.ceil(costs.trips(axis) / columns)
-        wanted, shortest, granule = gpu.busy_blocks // 2, 4 * FEWEST_TERMS * slices, slices
-    if count >= wanted:
-        give_up("there are blocks enough")
-
-    def long_loops() -> list[ir.For]:
-        return [loop for loop in loops_at(schedule.loop(free[-1]).body) if costs.breadth((loop,)) > shortest]
-
-    for inner in long_loops() if by_rows else ():
-        locate(costs, inner.name)
-    for inner in long_loops():
-        with schedule.attempt():
-            parts = min(2 * gpu.busy_blocks // count, costs.breadth((inner,)) * 2 // shortest)
-            return _plan_all(costs, in_two_stages(costs, free, inner.name, parts, granule))
-        with schedule.attempt():
-            return _plan_all(costs, isolate(costs, free, inner.name))
-        if not costs.is_loose(inner) and costs.breadth(inner.body) * count > _STEP_LAUNCHES * gpu.launch_work:
-            schedule.reorder([inner.name, *free])
-            return _plan_nest(costs, free[0])
-    raise ScheduleError("no loop inside is long enough")
+    return plan_free_nest(costs, free, partial(_plan_all, costs))
 
 
 def plan_single_blocks(costs: GpuCosts) -> None:

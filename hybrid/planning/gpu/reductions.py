@@ -10,12 +10,13 @@ from hybrid.analysis.places import band
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.powers_of_two import power_of_two_above
-from hybrid.ir.traversal import accesses, allocated, blocks, find, loops_in, touched, variables, written
+from hybrid.ir.powers_of_two import power_of_two_above, power_of_two_below
+from hybrid.ir.traversal import accesses, allocated, blocks, find, loops_in, own_tensors, touched, variables, written
 from hybrid.planning.gpu import nests
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.distribution import factor, isolate, reduction_loops
 from hybrid.planning.gpu.nests import Kinds
+from hybrid.planning.gpu.partial_sums import shared_tensors, stage_own_terms
 from hybrid.planning.gpu.phases import phases
 from hybrid.planning.schedule import give_up, outermost_loops
 from hybrid.transforms.rewrites import Relayout, SetKind
@@ -62,18 +63,31 @@ def _serial_work(costs: GpuCosts, block: ir.Block) -> int:
     return total
 
 
-def plan_rows(costs: GpuCosts, free: list[str]) -> None:
-    schedule, gpu = costs.schedule, costs.target
-    free = nests.evict(costs, free, gpu.shared_bytes - shuffle_bytes(costs, free[-1]), interleaved=False)
-    row = schedule.loop(free[-1])
-    count, length = costs.trips(*map(schedule.loop, free)), row_length(costs, row.body)
+def row_threads(costs: GpuCosts, free: list[str], is_atomic: bool = False) -> int:
+    """How many threads share an iteration."""
+    loops, gpu = [costs.schedule.loop(name) for name in free], costs.target
+    count, length = costs.trips(*loops), row_length(costs, loops[-1].body)
+    # Atomic updates have no vectors, so they are side by side only if each thread takes single elements.
+    fewest = 1 if is_atomic and length <= gpu.warp else _FEWEST_ELEMENTS
     threads = max(
-        min(gpu.warp, power_of_two_above(math.ceil(length / _FEWEST_ELEMENTS))),
+        min(gpu.warp, power_of_two_above(math.ceil(length / fewest))),
         power_of_two_above(math.ceil(length / _ELEMENTS)),
     )
     while count * threads < gpu.busy_threads and threads * _FEWEST_ELEMENTS < length:
         threads *= 2
-    threads = max(2, min(threads, gpu.widest_block))
+    return max(2, min(threads, gpu.widest_block))
+
+
+def plan_rows(costs: GpuCosts, free: list[str]) -> None:
+    schedule, gpu = costs.schedule, costs.target
+    stage_own_terms(costs, free)
+    # A few threads that held much shared memory would keep other blocks off their multiprocessor.
+    room = (
+        gpu.shared_bytes * row_threads(costs, free, is_atomic := bool(shared_tensors(costs, free))) // gpu.block_threads
+    )
+    free = nests.evict(costs, free, min(room, gpu.shared_bytes - shuffle_bytes(costs, free[-1])), interleaved=False)
+    row, threads = schedule.loop(free[-1]), row_threads(costs, free, is_atomic)
+    count, length = costs.trips(*map(schedule.loop, free)), row_length(costs, row.body)
     teams = gpu.block_threads // 2 // threads
     if threads <= gpu.warp and count > 1 and teams * nests.fixed_bytes(allocated(row.body)) <= gpu.shared_bytes // 2:
         with schedule.attempt():
@@ -102,28 +116,39 @@ def row_length(costs: GpuCosts, body: ir.Block) -> int:
 
 def _passes(costs: GpuCosts, name: str, threads: int, length: int) -> Kinds:
     schedule = costs.schedule
-    for loop in schedule.nests_in(name):
+    holders = _holders(costs, name, length)
+    for loop in [loop for holder in holders for loop in schedule.nests_in(holder) if loop.name not in holders]:
         if not nests.locate(costs, loop.name):
             nests.stage_totals(costs, loop.name)
-    sweeps = [loop for loop in schedule.nests_in(name) if costs.trips(*band(loop)) == length]
+    sweeps = [each for holder in holders for each in schedule.nests_in(holder) if costs.trips(*band(each)) == length]
     if sweeps and length <= _MOST_ELEMENTS * threads:
         with schedule.attempt():
-            return _in_registers(costs, name, threads, length, max(costs.vector_width(band(s)[-1]) for s in sweeps))
+            return _in_registers(costs, holders, threads, length, max(costs.vector_width(band(s)[-1]) for s in sweeps))
     if not (kinds := phases(costs, name, threads)):
         give_up("no loop inside can be shared")
     return kinds
 
 
-def _in_registers(costs: GpuCosts, name: str, threads: int, length: int, width: int) -> Kinds:
+def _holders(costs: GpuCosts, name: str, length: int) -> list[str]:
+    """The loop, and those in it that run in order around passes over the row."""
+    inner = (loop for loop in costs.schedule.nests_in(name) if not costs.can_spread(loop))
+    around = (loop for loop in inner if row_length(costs, loop.body) == length)
+    return [name, *(each for loop in around for each in _holders(costs, loop.name, length))]
+
+
+def _in_registers(costs: GpuCosts, holders: list[str], threads: int, length: int, width: int) -> Kinds:
     """Every pass splits the row among the threads alike, so a thread meets the same elements in each."""
-    schedule = costs.schedule
+    schedule, name = costs.schedule, holders[0]
     own = allocated(schedule.loop(name).body)
-    rows = [s.buffer for s in schedule.loop(name).body if isinstance(s, ir.Allocate) and _elements(s.buffer) == length]
+    rows = [each for holder in holders for each in own_tensors(schedule.loop(holder).body) if _elements(each) == length]
     copies: list[ir.Buffer] = []
-    for buffer, axes in _reused_rows(costs, schedule.loop(name), length):
-        kept = nests.fixed_bytes(rows + copies) / threads + buffer.dtype.size * length / threads
-        if kept <= _MOST_STAGED and (copy := nests.stage_slice(schedule, name, buffer, axes)):
-            copies += [each for each in allocated(schedule.loop(name).body) - own if each.name == copy]
+    for holder in holders:
+        for buffer, axes in _reused_rows(costs, schedule.loop(holder), length):
+            kept = nests.fixed_bytes(rows + copies) / threads + buffer.dtype.size * length / threads
+            is_new = buffer not in rows + copies and kept <= _MOST_STAGED
+            if is_new and (copy := nests.stage_slice(schedule, holder, buffer, axes)):
+                copies += [each for each in allocated(schedule.loop(name).body) - own if each.name == copy]
+    width = min(width, power_of_two_below(math.ceil(length / threads)))
     if not (kinds := phases(costs, name, threads, {length: width})):
         give_up("no loop inside can be shared")
     thread_loops = {step.loop for step in kinds if step.kind is LoopKind.THREAD}

@@ -1,13 +1,15 @@
-"""The rewrite that takes the branches on data out of a loop, for data that no processor can predict."""
+"""Rewrites that compute what a branch would have skipped: for data that no processor can predict, and for tiles."""
 
 from dataclasses import dataclass, replace
 
-from hybrid.analysis.bounds import is_in_range
+from hybrid.analysis.bounds import is_in_range, stays_in_range
 from hybrid.analysis.effects import Effects, is_known
-from hybrid.analysis.places import Place, map_nested
+from hybrid.analysis.places import Place, map_nested, statement_paths, tests_on
+from hybrid.ir import build, traversal
 from hybrid.ir import nodes as ir
 from hybrid.ir.rebuilding import Names
 from hybrid.ir.traversal import accesses, allocated, find, is_arithmetic, may_fault, statements, touched, written
+from hybrid.transforms.rewrites.guards import is_work
 from hybrid.transforms.rewrites.step import Step, replace_loop
 
 
@@ -90,3 +92,44 @@ def _flattened(stmt: ir.Stmt, names: Names) -> ir.Block:
             return ()
         flat.append(ir.Store(buffer, element.indices, effects.values[buffer], span=stmt.span))
     return tuple(flat) if is_known(flat) else ()
+
+
+@dataclass(frozen=True)
+class Unguard(Step):
+    """Where all of an iteration's work stands under one test of indices, its own scalars are computed regardless.
+
+    for j in range(n):                      for j in range(n):
+        if j <= i: s = 0                        s = 0
+        for d: if j <= i: s += k[j, d]          for d: s += k[j, d]
+        if j <= i: top max= s                   if j <= i: top max= s
+    """
+
+    summary = "compute the scalars of {loop} whatever its tests of indices say"
+
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
+        paths = [tests_on(path) for stmt, path in statement_paths(loop.body) if is_work(stmt)]
+        inner = traversal.vars_of(traversal.loops_in(loop.body))
+        common = {test for test in set.intersection(*map(set, paths or [[]])) if not traversal.variables(test) & inner}
+        scalars, results = {each for each in allocated(loop.body) if not each.shape}, traversal.results_of(loop.body)
+        opened: list[ir.Stmt] = []
+
+        def visit(block: ir.Block, place: Place) -> ir.Block:
+            return tuple(new for stmt in block for new in statement(stmt, place))
+
+        def statement(stmt: ir.Stmt, place: Place) -> ir.Block:
+            if isinstance(stmt, ir.If) and not stmt.otherwise and common & {*traversal.conjuncts(stmt.condition)}:
+                rest = build.all_of(test for test in traversal.conjuncts(stmt.condition) if test not in common)
+                bare = stmt.then if rest == build.TRUE else (replace(stmt, condition=rest),)
+                is_own = written(bare) <= scalars and touched(bare).isdisjoint(results) and not may_fault(bare)
+                ends = not (find(bare, ir.While) or find(bare, ir.Break) or find(bare, ir.Continue))
+                if is_own and ends and stays_in_range(place, bare):
+                    opened.extend(statements(bare))
+                    return bare
+                return (stmt,)
+            return (map_nested(stmt, place, visit),)
+
+        unguarded = replace_loop(program, self.loop, map_nested(loop, place, visit))
+        if not opened:
+            raise self.refusal("no such test guards a statement that is safe without it", loop)
+        self.require_written(unguarded, opened, loop)
+        return unguarded

@@ -1,23 +1,35 @@
-"""The rewrite for an online softmax, whose running maximum makes every term of its sums wait for the one before."""
+"""The rewrites that change when a softmax finds its maximum: before all of its terms, or a block at a time."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from hybrid.analysis.bounds import stays_in_range
-from hybrid.analysis.places import Place, nested
+from hybrid.analysis.places import Place, band, nested
 from hybrid.analysis.ranges import Ranges
-from hybrid.analysis.softmax import OnlineSoftmax, RescaledSum, as_online_softmax
+from hybrid.analysis.softmax import OnlineSoftmax, RescaledSum, as_normaliser, as_online_softmax
 from hybrid.errors import ScheduleError
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType
 from hybrid.ir.rebuilding import Names, clone, replace_expr, substitute, with_loop_vars
-from hybrid.ir.traversal import allocated, is_arithmetic, loops_in, results_of, touched, vars_of
+from hybrid.ir.traversal import (
+    allocated,
+    calls_out,
+    is_arithmetic,
+    jumps,
+    loops_in,
+    results_of,
+    touched,
+    vars_of,
+    written,
+)
 from hybrid.transforms.passes.scalars import without_unread
 from hybrid.transforms.rewrites.guards import Tighten, index_tests
 from hybrid.transforms.rewrites.splitting import Split
-from hybrid.transforms.rewrites.step import Step, replace_loop
+from hybrid.transforms.rewrites.step import Step, edit_block, replace_loop
 
 _MOST_KEPT, _BLOCK = 2**15, 2**12  # iterations
 
@@ -206,3 +218,64 @@ def _is_too_long(program: ir.Program, name: str) -> bool:
     found, room = as_online_softmax(loop), place.ranges.ceiling(linear.extent(loop))
     keeps = found and (found.handed or any(each.axes for each in found.sums))
     return bool(keeps) and (room is None or Ranges.typical(program).interval(room)[1] > _MOST_KEPT)
+
+
+@dataclass(frozen=True)
+class NormaliseInBlocks(Step):
+    """Each block of a softmax's scores is summed against a maximum of its own, so one pass over them finds both.
+
+        for j: top max= s[j]                for b in blocks:
+        for j: total += exp(s[j] - top)         m[b] = max(s[j] for j in block)
+                                                t[b] = sum(exp(s[j] - m[b]) for j in block)
+                                            for b: top max= m[b]
+                                            for b: total += t[b] * exp(m[b] - top)
+
+    `loop` is the sum. A block's maximum counts as at least the lowest finite number, so a block of -inf adds zero.
+    """
+
+    earlier: str
+    length: int
+    blocks: str
+    summary = "find the maximum of {earlier} and the sum of {loop} together, for blocks of {length}, in {blocks}"
+
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
+        names, (earlier, _) = self.require_new(program, self.blocks), self.editable(program, self.earlier)
+        if program.strict:
+            raise self.refusal("strict=True keeps the order of its terms", loop)
+        if not (found := as_normaliser(earlier, loop)):
+            raise self.refusal("it is not a sum of exponentials against that maximum", loop)
+        top, total, score = found.maximum, found.total, found.score
+        both = replace(loop, body=(top, total))
+        split = Split(self.loop, self.length, self.blocks, names.fresh(f"{loop.name}_in"))
+        blocks, inner = band(self.find(split.apply(replace_loop(program, self.loop, both)), self.blocks)[0])
+        count = (self.most_trips(blocks, place),)
+        tops, totals = (build.twin(each.buffer, "_blocks", names, count) for each in (top, total))
+        own, shift, part = (build.twin(each.buffer, "_block", names, ()) for each in (top, top, total))
+        overall, at = ir.Load(top.buffer, top.indices), (blocks.var,)
+
+        def finite(value: ir.Expr) -> ir.Expr:
+            return build.op("greater", build.const(float(np.finfo(score.dtype.numpy).min), value.dtype), value)
+
+        def sweep(update: ir.Stmt, scalar: ir.Buffer) -> ir.Block:
+            assert isinstance(update, ir.Update)
+            terms = replace(replace_expr(update, overall, ir.Load(shift)), buffer=scalar, indices=())
+            start = ir.Store(scalar, (), build.identity(update.op, scalar.dtype))
+            return ir.Allocate(scalar), start, *clone((replace(inner, body=(terms,)),), names)
+
+        body = *sweep(inner.body[0], own), ir.Allocate(shift), ir.Store(shift, (), finite(ir.Load(own)))
+        body += *sweep(inner.body[1], part), ir.Store(tops, at, ir.Load(own)), ir.Store(totals, at, ir.Load(part))
+        scale = replace_expr(total.value, score, build.cast(finite(ir.Load(tops, at)), score.dtype))
+        joins = replace(top, value=ir.Load(tops, at)), replace(total, value=build.op("mul", ir.Load(totals, at), scale))
+        highest, added = (clone((replace(blocks, body=(join,)),), names) for join in joins)
+        first = self.allocation(tops, place), self.allocation(totals, place), replace(blocks, body=body), *highest
+
+        def rewritten(block: ir.Block, end: int) -> ir.Block:
+            start = next((position for position, stmt in enumerate(block[:end]) if stmt is earlier), None)
+            if start is None:
+                raise self.refusal(f"{self.earlier} is not an earlier loop of the same block", loop)
+            between = block[start + 1 : end]
+            if written(between) & {top.buffer, *touched(score)} or jumps(between) or calls_out(between):
+                raise self.refusal("the statements between them change the scores or the maximum", loop)
+            return *block[:start], *first, *between, *added, *block[end + 1 :]
+
+        return edit_block(program, self.loop, rewritten)
