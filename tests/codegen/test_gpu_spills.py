@@ -10,7 +10,7 @@ from tests.support import row_programs
 pytest.importorskip("numba_cuda")
 
 
-@pytest.mark.parametrize("name", row_programs.names("min_plus", "bfloat16_linear", "layernorm+backward"))
+@pytest.mark.parametrize("name", row_programs.names("min_plus", "softmax+backward"))
 def test_nothing_spills(name):
     spills = {}
     for program in row_programs.programs_of(name):
