@@ -1,4 +1,4 @@
-"""The kernel, schedule and graph fuzzers, on a GPU.
+"""The kernel, gradient, graph and schedule fuzzers, on a GPU. Without one, the first three run on the emulator.
 
 HYBRID_FUZZ_CASES sets how many cases each tries, and HYBRID_FUZZ_SEED the first seed. A test's id is its seed. Most
 cases are planned for a tiny GPU, so that small shapes get tiles, several blocks and two-stage reductions.
@@ -10,16 +10,19 @@ import warnings
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import hybrid
 from hybrid import nd
 from hybrid.driver import cache
+from hybrid.transforms.autodiff import distribution
 from hybrid.transforms.passes.summation import chains
 from tests.fuzz.pipeline_generator import Pipeline
+from tests.fuzz.test_autodiff_fuzz import case_of as differentiable_case
 from tests.fuzz.test_graph_fuzz import inputs_for, random_graph
 from tests.fuzz.test_kernel_fuzz import assert_same, called, case_of, laid_out, outcome, plain_python
 from tests.support import graph_kernels as k
+from tests.support.checkpointing import shorten_stretches
 from tests.support.devices import on_gpu
 from tests.support.stages import SHORT_CHAINS, TINY_GPU
 
@@ -38,6 +41,7 @@ def planned_for(seed, gpu, monkeypatch):
         monkeypatch.setattr(chains, "LIMITS", SHORT_CHAINS)
 
 
+@pytest.mark.emulated
 @seeds(8)
 def test_kernels_agree_with_plain_python(seed):
     """Every fourth meets other layouts, and enough shapes for its extents to be left to run time."""
@@ -69,6 +73,25 @@ def test_schedules_give_the_plain_answer(seed):
         assert_array_equal(output.numpy(), wanted.array, f"{notes}")
 
 
+@pytest.mark.emulated
+@seeds(3)
+def test_gradients_agree_with_the_interpreter(seed, gpu, monkeypatch):
+    """The CPU's fuzzer checks the same backward programs against differences."""
+    shorten_stretches(monkeypatch, bounded_too=seed % 3 == 0)
+    monkeypatch.setattr(distribution, "FEWEST_TERMS", 1)
+    (source, call), generator = differentiable_case(seed), np.random.default_rng(seed)
+    final = call.run()
+    reverse = call.backward(
+        {each: generator.normal(size=final[each].shape) for each in call.results}, reuse=seed % 2 == 0
+    )
+    executable = cache.load(reverse.program, gpu)
+    outputs = executable.new_outputs(extents := executable.extents())
+    executable.run([on_gpu(array.copy()).storage() for array in reverse.arrays] + outputs, (), extents)
+    for found, wanted in zip(outputs, reverse.outputs(), strict=True):
+        assert_allclose(hybrid.Tensor(found), wanted, 1e-7, 1e-9 * np.abs(wanted).max(initial=1), err_msg=source)
+
+
+@pytest.mark.emulated
 @seeds(1)
 def test_fusion_never_changes_the_answer(seed):
     graph, outcomes = random_graph(seed), []

@@ -58,6 +58,7 @@ def arithmetic(code, form):
 
 
 def _on_floats(code, form, kind, operands):
+    is_coarse = kind == "f64" and "ftz" in form.modifiers  # such an approximation gives the upper word alone
     name, (values, flush) = form.name, _float_operands(code, form, kind, operands)
     canonical, suffix = ("ptx_canonical", "f") if kind == "f32" else ("", "")
     if name in ("min", "max"):
@@ -79,7 +80,7 @@ def _on_floats(code, form, kind, operands):
             result = f"ptx_{name}({', '.join(values)})"
         else:
             result = f"ptx_rounded_{kind}({name.upper()}, {mode}, {', '.join([*values, '0', '0'][:3])})"
-    if rounding == "approx" and kind == "f64":  # these work on the upper word alone
+    if is_coarse:
         result = f"(Register){{.u64 = (Register){{.f64 = {result}}}.u64 >> 32 << 32}}.f64"
     return f"{'ptx_saturate' if form.take('sat') else ''}({flush}({result}))"
 

@@ -42,10 +42,10 @@ def _ranges(arrays):
 
 
 class Emulated:
-    """A `machine` for `simulate`. `edit` may change the PTX first."""
+    """A `machine` for `simulate`. `ptx` may take the place of the kernel's own."""
 
-    def __init__(self, kernel, capability=(9, 0), edit=str):
-        self._kernel, self._capability, self._ptx = kernel, capability, edit(toolchain.ptx(kernel, capability))
+    def __init__(self, kernel, capability=(9, 0), ptx=None):
+        self._kernel, self._capability, self._ptx = kernel, capability, ptx or toolchain.ptx(kernel, capability)
 
     def launch(self, blocks, arguments):
         kernel = self._kernel
