@@ -127,7 +127,7 @@ def test_the_target_runs_a_model_there_and_keeps_it_there(mode, gpu, monkeypatch
     downloads = calls_of(monkeypatch, gpu, "download")
     with hybrid.profile() as seen:
         result = net(x)
-    assert len(downloads) == 1  # the status of the one kernel that indexes by data
+    assert not downloads
     assert {launch.device for launch in seen.launches} == {"cuda"} and seen.compiles == 0
     assert {each.device for each in (result, *net.get_parameters())} == {"cuda:0"} and net.calls.item() == 2
     assert_allclose(result, expected, rtol=1e-5)

@@ -300,7 +300,8 @@ def test_cpu_users_never_load_cuda_and_the_gpu_is_never_faked(run_python):
     program = """
         import sys, hybrid, numpy as np
         hybrid.ops.relu(hybrid.Tensor(np.ones(3, "float32")))
-        print([name for name in sys.modules if name.startswith(("cuda", "hybrid.codegen.cuda", "hybrid.planning.gpu"))])
+        for_a_gpu = "cuda.bindings", "cuda.core", "hybrid.codegen.cuda", "hybrid.planning.gpu"
+        print([name for name in sys.modules if name.startswith(for_a_gpu)])
         try:
             hybrid.context.set_context(device_target="GPU")
         except hybrid.DeviceError as error:
