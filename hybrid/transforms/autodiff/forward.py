@@ -18,6 +18,7 @@ from hybrid.transforms.autodiff.layout import copy, with_zero_fills
 from hybrid.transforms.autodiff.versions import localise_slabs, split_versions
 from hybrid.transforms.autodiff.winners import with_winners
 from hybrid.transforms.passes.barriers.split import split_at_barriers
+from hybrid.transforms.passes.butterflies import unfold_butterflies
 from hybrid.transforms.passes.checks import hoist_checks
 from hybrid.transforms.passes.maps import inline_maps
 from hybrid.transforms.passes.pipeline import BEFORE_SCHEDULING, run_passes
@@ -29,7 +30,14 @@ from hybrid.transforms.rewrites.lengths import limit_lengths
 from hybrid.transforms.rewrites.softmax import rescaling_once
 
 # These serve the planner and the back ends, and the backward pass goes through them in its turn.
-_LATER = remove_gradient_stops, hoist_checks, remember_best_scores, round_lone_products, unflatten_loops
+_LATER = (
+    remove_gradient_stops,
+    hoist_checks,
+    remember_best_scores,
+    round_lone_products,
+    unflatten_loops,
+    unfold_butterflies,
+)
 _SHARED = [step for step in BEFORE_SCHEDULING if step not in _LATER]
 _INLINED = _SHARED.index(inline_scalars) + 1  # from here on, an index shows its loop variable
 MEANING = (*_SHARED[:_INLINED], limit_lengths, *_SHARED[_INLINED:])
