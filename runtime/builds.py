@@ -27,6 +27,7 @@ class Plan:
     pickled_steps: bytes  # their classes bring in the rewrites and isl, which running has no use for
     scheduled: Program
     warnings: tuple[tuple[str, Span], ...]
+    answers: Answers  # those of a tuner, that the planner followed
 
     @cached_property
     def steps(self) -> tuple[Step, ...]:
@@ -40,7 +41,6 @@ class Build(Plan):
 
     module: cpu.Module
     code: bytes
-    answers: Answers = ()  # those of a tuner, that the planner followed
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.array.tensor import Tensor
 from hybrid.compat.ndarray import NDArray
 from hybrid.dispatch import placement
-from hybrid.driver.cache import Runnable, build_for_gpu, load, warn_about
+from hybrid.driver.cache import Runnable, find_or_build_for_device, load, warn_about
 from hybrid.errors import CompileError, DeviceError, ShapeError
 from hybrid.frontends.signature import size_sources
 from hybrid.frontends.tir.translate import narrowed_sizes
@@ -21,7 +21,7 @@ from hybrid.ir.dtypes import BOOL, INT32, Number
 from hybrid.ir.interpreter import evaluate
 from hybrid.ir.printer import show
 from hybrid.ir.traversal import allocated, loops_in, variables, written
-from hybrid.planning.targets import Machine
+from hybrid.planning.targets import Gpu, Target
 from hybrid.runtime import arrays, foreign, native
 from hybrid.runtime.bounded import BoundedCache
 from hybrid.runtime.builds import typical_size
@@ -186,7 +186,7 @@ _Copies = frozenset[int]  # the positions of arrays that compiled code cannot us
 
 
 class Function:
-    def __init__(self, signature: Signature, machine: Machine | None = None) -> None:
+    def __init__(self, signature: Signature, machine: Target | None = None) -> None:
         """`machine` is the one to plan for, if it is not this one."""
         self._machine = machine
         self.signature, program = signature, signature.program
@@ -208,7 +208,9 @@ class Function:
         self._bindings: BoundedCache[Hashable, _Binding | _Copies] = BoundedCache(4096)
         self._variants: BoundedCache[Hashable, Runnable] = BoundedCache(64)
         typical = tuple(typical for _, typical in program.sizes)
-        self.build = build_for_gpu(program) if signature.on_gpu else self._compiled(typical, None).build
+        self.build = (
+            find_or_build_for_device(program, Gpu()) if signature.on_gpu else self._compiled(typical, None).build
+        )
         self._is_planned = not all(loop.fixed for loop in loops_in(self.build.unscheduled.body))
         warn_about(self.build)
 

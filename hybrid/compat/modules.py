@@ -29,7 +29,7 @@ from hybrid.frontends.tir.view import view
 from hybrid.ir import nodes as ir
 from hybrid.ir.printer import show
 from hybrid.ir.rebuilding import substitute
-from hybrid.planning.targets import Machine
+from hybrid.planning.targets import Target
 from hybrid.runtime import native
 from hybrid.runtime.cuda.device import DEFAULT_STREAM, Device
 from hybrid.runtime.profiling import wall_seconds
@@ -278,7 +278,7 @@ class DeviceModule(_Code):
 class Module(_Code):
     type_key = "llvm"
 
-    def __init__(self, signatures: Sequence[Signature], machine: Machine | None = None) -> None:
+    def __init__(self, signatures: Sequence[Signature], machine: Target | None = None) -> None:
         super().__init__([Function(signature, machine) for signature in signatures])
         self.entry_name = signatures[0].name
         self.entry_func = self._functions[self.entry_name]

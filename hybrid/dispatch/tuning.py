@@ -17,16 +17,16 @@ from hybrid.dispatch.operation import require_known_shapes
 from hybrid.driver import cache, tuning
 from hybrid.driver.tuning import Trial, Tuning
 from hybrid.driver.tuning_samples import Sample
-from hybrid.errors import CompileError, DeviceError
+from hybrid.errors import CompileError
 from hybrid.ir.traversal import calls_out
 from hybrid.runtime.foreign import Watched
 
 
 def tune(kernel: Kernel, /, *args: Any, budget: float = 20, progress: bool = True, **kwargs: Any) -> Tuning:
-    """Times other CPU schedules of a kernel on copies of these arguments, for about `budget` seconds at most.
+    """Times other schedules of a kernel on copies of these arguments, for about `budget` seconds at most.
 
     If one gives the default's results and is clearly faster, this process and later ones use it for these shapes and
-    dtypes. Each schedule's time goes to stderr, unless `progress` is false.
+    dtypes, on this kind of device. Each schedule's time goes to stderr, unless `progress` is false.
     """
     start = perf_counter()
     _check(kernel, budget)
@@ -38,9 +38,6 @@ def tune(kernel: Kernel, /, *args: Any, budget: float = 20, progress: bool = Tru
         problem = "a framework is recording what is done with an argument, so it cannot be timed on"
         raise CompileError(problem, remedy="Tune on plain arrays of the same shapes and dtypes.") from None
     name, span = launcher.translation.program.name, launcher.translation.program.span
-    if launcher.device:
-        problem = f"only CPU schedules are tuned, but {name} would run on {launcher.device}"
-        raise DeviceError(problem, span, "Pass arrays that are on the CPU.")
     if calls_out(launcher.translation.program.body):
         problem = f"{name} calls Python functions, whose effects would be repeated by timing it"
         raise CompileError(problem, span, "Tune a kernel without external calls.")
@@ -61,12 +58,15 @@ def tune(kernel: Kernel, /, *args: Any, budget: float = 20, progress: bool = Tru
     inputs = [leaves[position] for position in translation.input_positions]
     numbers = [np.asarray(leaves[position]).item() for position in translation.scalar_positions]
     sample = Sample(inputs, [*numbers, *translation.constants], launcher.extents.sizes)
-    earlier = cache.tuned_machine(program).answers
-    found = tuning.tune(program, sample, deadline=start + budget, earlier=earlier, report=show, clock=perf_counter)
-    cache.keep_answers(program, found.best.machine.answers)
+    device, deadline = launcher.device, start + budget
+    earlier = cache.tuned_machine(program, device).answers
+    found = tuning.tune(
+        program, sample, device=device, deadline=deadline, earlier=earlier, report=show, clock=perf_counter
+    )
+    cache.keep_answers(program, device, found.best.machine.answers)
     forget_code(kernel)
     show(_verdict(found))
-    if cache.tuned_machine(program) != found.best.machine:
+    if cache.tuned_machine(program, device) != found.best.machine:
         warnings.warn(f"{name} keeps its schedule, since the cache folder cannot be written", RuntimeWarning, 2)
     return found
 

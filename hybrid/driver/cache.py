@@ -118,14 +118,14 @@ def _compiled(program: Program, target: object, build: Callable[[], T]) -> T:
     return store.remembered(key_of(spelled(program) + repr(target)), counted)
 
 
-def tuned_machine(program: Program) -> Machine:
-    """This one, with the answers that were measured best for the program."""
-    stored = store.read(_program_key(program))
-    return replace(host.machine(), answers=pickle.loads(stored)) if stored else host.machine()
+def tuned_machine(program: Program, device: Device | None) -> Target:
+    """The device, with the answers that were measured best for the program on one of its kind."""
+    stored = store.read(_program_key(program, device))
+    return replace(machine_for(device), answers=pickle.loads(stored) if stored else ())
 
 
-def keep_answers(program: Program, answers: Answers) -> None:
-    store.write(_program_key(program), pickle.dumps(answers))
+def keep_answers(program: Program, device: Device | None, answers: Answers) -> None:
+    store.write(_program_key(program, device), pickle.dumps(answers))
 
 
 def is_tuned_for(function: ast.AST, leaves: Sequence[Any]) -> bool:
@@ -137,9 +137,10 @@ def keep_shapes(function: ast.AST, leaves: Sequence[Any]) -> None:
     store.write(_shapes_key(function, leaves), b"")
 
 
-def _program_key(program: Program) -> str:
+def _program_key(program: Program, device: Device | None) -> str:
     """It leaves out where the source is, so that a kernel stays tuned when lines are added above it."""
-    return key_of(repr(("tuned", host.machine(), threads.get_num_threads())) + spelled(program, with_spans=False))
+    where = machine_for(device), device.name if device else threads.get_num_threads()
+    return key_of(repr(("tuned", *where)) + spelled(program, with_spans=False))
 
 
 def _shapes_key(function: ast.AST, leaves: Sequence[Any]) -> str:
@@ -160,29 +161,25 @@ class Runnable(Protocol):
 
 
 def load(program: Program, device: Device | None, machine: Target | None = None) -> Runnable:
-    """A device of None is the CPU. `machine` is then the one to plan for, if it is not this one."""
-    if device is None:
-        machine = machine if isinstance(machine, Machine) else tuned_machine(program)
+    """A device of None is the CPU. `machine` is the one to plan for, if it is of the device's kind."""
+    if machine is None or isinstance(machine, Gpu) != bool(device):
+        machine = tuned_machine(program, device)
+    if isinstance(machine, Machine):
         key = spelled(program), machine, store.folder()  # memory stands in for one cache on disk
         return _loaded.get(key) or _loaded.setdefault(key, Executable(find_or_build(program, machine)))
     from hybrid.runtime.cuda.executable import DeviceExecutable
 
-    build = build_for_gpu(program, device)
-    return DeviceExecutable(build, device, partial(general_module, build))
-
-
-def build_for_gpu(program: Program, device: Device | None = None) -> DeviceBuild:
-    """It needs no GPU. Without one it is for an H100."""
-    return find_or_build_for_device(program, _described(device))
+    build = find_or_build_for_device(program, machine)
+    return DeviceExecutable(build, cast(Device, device), partial(general_module, build))
 
 
 def machine_for(device: Device | None) -> Target:
-    """What fusion is told about the device."""
+    """What the planners are told about the device."""
     return host.machine() if device is None else _described(device)
 
 
-def _described(device: Device | None) -> Gpu:
-    return Gpu() if device is None else Gpu.of(device.capability, device.multiprocessors)
+def _described(device: Device) -> Gpu:
+    return Gpu.of(device.capability, device.multiprocessors)
 
 
 def warn_about(build: AnyBuild) -> None:

@@ -8,7 +8,8 @@ from hybrid.codegen.cpu.generate import generate
 from hybrid.ir.nodes import Program
 from hybrid.planning.cpu.planner import plan
 from hybrid.planning.races import race_warnings
-from hybrid.planning.targets import Gpu, Machine
+from hybrid.planning.schedule import Schedule
+from hybrid.planning.targets import Answers, Gpu, Machine, Target
 from hybrid.runtime import interrupts, native
 from hybrid.runtime.builds import Build, DeviceBuild, Plan, generated
 from hybrid.transforms.passes.barriers.split import split_at_barriers
@@ -27,10 +28,18 @@ def lowered(scheduled: Program) -> Program:
     return run_passes(scheduled, AFTER_SCHEDULING)
 
 
+def planned(unscheduled: Program, target: Target) -> Schedule:
+    if isinstance(target, Machine):
+        return plan(unscheduled, target)
+    with interrupts.deferred():  # a process that has no GPU never loads it
+        from hybrid.planning.gpu import planner
+    return planner.plan(unscheduled, target)
+
+
 def build(program: Program, machine: Machine) -> Build:
     with native.compiling():
         unscheduled = prepared(program)
-        schedule = plan(unscheduled, machine)
+        schedule = planned(unscheduled, machine)
         return replace(build_scheduled(unscheduled, schedule.steps, schedule.program), answers=machine.answers)
 
 
@@ -43,15 +52,12 @@ def build_scheduled(unscheduled: Program, steps: Sequence[Step], scheduled: Prog
 
 def build_for_device(program: Program, gpu: Gpu) -> DeviceBuild:
     with native.compiling():
-        with interrupts.deferred():  # a process that has no GPU never loads it
-            from hybrid.planning.gpu import planner
         unscheduled = prepared(program)
-        schedule = planner.plan(unscheduled, gpu)
+        schedule = planned(unscheduled, gpu)
         module = generated(lowered(schedule.program), capability=gpu.capability)
-        recorded = _recorded(unscheduled, schedule.steps, schedule.program)
+        recorded = _recorded(unscheduled, schedule.steps, schedule.program, gpu.answers)
         return DeviceBuild(**vars(recorded), module=module, capability=gpu.capability)
 
 
-def _recorded(unscheduled: Program, steps: Sequence[Step], scheduled: Program) -> Plan:
-    warnings = race_warnings(unscheduled)
-    return Plan(unscheduled, pickle.dumps(tuple(steps)), scheduled, warnings)
+def _recorded(unscheduled: Program, steps: Sequence[Step], scheduled: Program, answers: Answers = ()) -> Plan:
+    return Plan(unscheduled, pickle.dumps(tuple(steps)), scheduled, race_warnings(unscheduled), answers)

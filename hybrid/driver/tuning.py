@@ -10,14 +10,14 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from hybrid.driver import cache
+from hybrid.driver import cache, pipeline
+from hybrid.driver.cache import Runnable
 from hybrid.driver.tuning_samples import Rig, Sample, agree, invented
 from hybrid.ir.nodes import Program
 from hybrid.ir.traversal import calls_out
-from hybrid.planning.cpu.planner import plan
-from hybrid.planning.targets import Answer, Answers, Machine
-from hybrid.runtime import host, native
-from hybrid.runtime.executable import Executable
+from hybrid.planning.targets import Answer, Answers, Target
+from hybrid.runtime import native
+from hybrid.runtime.cuda.device import DEFAULT_STREAM, Device
 from hybrid.transforms.rewrites import Step
 
 Clock = Callable[[], float]
@@ -37,7 +37,7 @@ _USUAL_COMPILE = 0.5  # seconds, until one has been timed
 
 @dataclass(frozen=True)
 class Trial:
-    machine: Machine  # that was planned for, with the answers
+    machine: Target  # that was planned for, with the answers
     steps: tuple[Step, ...] = ()
     seconds: float | None = None  # of a call, scaled to the machine's speed when the default was timed
     remark: str = ""  # why it was not timed, or did not win
@@ -73,24 +73,25 @@ def tune(
     program: Program,
     sample: Sample | None = None,
     *,
+    device: Device | None = None,
     deadline: float = math.inf,
     most_trials: float = math.inf,
     earlier: Answers = (),
     report: Reporter = lambda _: None,
     clock: Clock = time.perf_counter,
 ) -> Tuning:
-    """Without a sample, one is made up. If the program faults on a sample that was given, that is raised.
+    """Without a sample, one is made up, for the CPU. If the program faults on a sample that was given, that is raised.
 
     The `earlier` winner is tried first, however near the deadline is.
     """
-    executable = _compiled(program, host.machine())
+    executable = _compiled(program, device, machine := cache.machine_for(device))
     if (has_effects := calls_out(program.body)) or (sample := sample or invented(program, executable)) is None:
         why = (
             "it calls Python functions, which may have effects" if has_effects else "no random data is known to suit it"
         )
-        default = Trial(host.machine(), executable.build.steps, remark=f"since {why}")
+        default = Trial(machine, executable.build.steps, remark=f"since {why}")
         return Tuning((default,), default)
-    search = _Search(program, Rig(program, sample), executable, clock, report)
+    search = _Search(program, Rig(program, sample, device), executable, clock, report)
     if earlier:
         search.try_answers(earlier)
     while search.untried and len(search.trials) < most_trials and search.has_time_until(deadline):
@@ -98,9 +99,9 @@ def tune(
     return search.finish(deadline)
 
 
-def _compiled(program: Program, machine: Machine) -> Executable:
+def _compiled(program: Program, device: Device | None, machine: Target) -> Runnable:
     with native.COMPILER_LOCK:
-        return Executable(cache.find_or_build(program, machine))
+        return cache.load(program, device, machine)
 
 
 @dataclass(frozen=True)
@@ -134,20 +135,26 @@ class Track:
         """In seconds, once something has been timed."""
         return 2 * _FEWEST_FINAL_ROUNDS * self._first_turn
 
-    def seconds(self, executable: Executable) -> float:
+    def seconds(self, executable: Runnable) -> float:
         """The median call of a turn."""
         launch, clock, start = self._rig.launcher(executable), self._clock, self._clock()
         calls: list[float] = []
         # The first call wakes the threads and fills the caches, which only a long one can afford.
         while len(calls) < _MOST_CALLS and clock() - start < _TURN * (1 if len(calls) > 1 else 10):
             self._rig.restore()
-            began = clock()
-            launch()
-            calls.append(max(clock() - began, _RESOLUTION))
+            calls.append(max(self._timed(launch), _RESOLUTION))
         self._first_turn = self._first_turn or clock() - start
         return statistics.median(calls[1:] or calls)
 
-    def heat(self, challenger: Executable, holder: Executable) -> Race:
+    def _timed(self, launch: Callable[[], None]) -> float:
+        """A launch on a GPU returns at once, so events time it."""
+        if self._rig.device:
+            return self._rig.device.seconds(launch, DEFAULT_STREAM)
+        began = self._clock()
+        launch()
+        return self._clock() - began
+
+    def heat(self, challenger: Runnable, holder: Runnable) -> Race:
         """A short race, which ends as soon as the challenger is far behind or has lost most of the rounds."""
 
         def is_over(ratios: list[float]) -> bool:
@@ -156,7 +163,7 @@ class Track:
 
         return self._race(challenger, holder, is_over)
 
-    def final(self, challenger: Executable, holder: Executable, deadline: float) -> Race:
+    def final(self, challenger: Runnable, holder: Runnable, deadline: float) -> Race:
         """Its length does not depend on who is ahead, as the sign test requires."""
         last_start = min(deadline, self._clock() + _LONGEST_FINAL) - 2 * self._first_turn
 
@@ -165,7 +172,7 @@ class Track:
 
         return self._race(challenger, holder, is_over)
 
-    def _race(self, challenger: Executable, holder: Executable, is_over: Callable[[list[float]], bool]) -> Race:
+    def _race(self, challenger: Runnable, holder: Runnable, is_over: Callable[[list[float]], bool]) -> Race:
         ratios: list[float] = []
         while not ratios or not is_over(ratios):
             order = (holder, challenger) if len(ratios) % 2 else (challenger, holder)
@@ -175,18 +182,19 @@ class Track:
 
 
 class _Search:
-    def __init__(self, program: Program, rig: Rig, executable: Executable, clock: Clock, report: Reporter) -> None:
+    def __init__(self, program: Program, rig: Rig, executable: Runnable, clock: Clock, report: Reporter) -> None:
         self._program, self._rig, self._clock, self._report = program, rig, clock, report
         self._unscheduled = executable.build.unscheduled
         self._track, self._expected = Track(rig, clock), rig.results(executable)
         self._usual_seconds = self._leader_seconds = self._track.seconds(executable)
         self._longest_trial = _USUAL_COMPILE + self._track.shortest_final
-        self.trials = [Trial(host.machine(), executable.build.steps, self._usual_seconds)]
+        machine = cache.machine_for(rig.device)
+        self.trials = [Trial(machine, executable.build.steps, self._usual_seconds)]
         self._leaders = [(0, executable)]  # each trial that has been in front
         self._seen = {executable.build.steps}
         self._asked: set[tuple[str, Answer]] = set()
         report(self.trials[0])
-        self.untried = self._planned(host.machine())[1]  # changes to the leader's answers
+        self.untried = self._planned(machine)[1]  # changes to the leader's answers
 
     def has_time_until(self, deadline: float) -> bool:
         return self._clock() + self._longest_trial + self._track.shortest_final <= deadline
@@ -207,13 +215,13 @@ class _Search:
             self._report(trial)
         self._longest_trial = max(self._longest_trial, self._clock() - began)
 
-    def _tried(self, machine: Machine) -> Trial | None:
+    def _tried(self, machine: Target) -> Trial | None:
         """None for a schedule that has been seen. Planning is much cheaper than compiling."""
         steps, rivals = self._planned(machine)
         if steps in self._seen:
             return None
         self._seen.add(steps)
-        executable = _compiled(self._program, machine)
+        executable = _compiled(self._program, self._rig.device, machine)
         if not agree(self._rig.results(executable), self._expected, self._program.strict):
             return Trial(machine, steps, remark="since its results differ from the default's")
         race = self._track.heat(executable, self._leaders[-1][1])
@@ -237,7 +245,7 @@ class _Search:
                 break
         return Tuning(tuple(self.trials), self.trials[winner], is_complete=not self.untried)
 
-    def _planned(self, machine: Machine) -> tuple[tuple[Step, ...], list[tuple[str, Answer]]]:
+    def _planned(self, machine: Target) -> tuple[tuple[Step, ...], list[tuple[str, Answer]]]:
         with native.compiling():
-            schedule = plan(self._unscheduled, machine)
+            schedule = pipeline.planned(self._unscheduled, machine)
         return tuple(schedule.steps), schedule.choices.rivals(schedule.steps)

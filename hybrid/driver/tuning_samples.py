@@ -7,13 +7,14 @@ from functools import partial
 
 import numpy as np
 
+from hybrid.driver.cache import Runnable
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType, Number
 from hybrid.ir.interpreter import evaluate
 from hybrid.ir.traversal import find, walk, written
-from hybrid.runtime import buffers
-from hybrid.runtime.buffers import Array
-from hybrid.runtime.executable import Executable
+from hybrid.runtime.buffers import Array, address
+from hybrid.runtime.cuda.array import DeviceArray, Storage, empty_on, layout_of, on_host
+from hybrid.runtime.cuda.device import Device
 
 _CACHE_LINE = 64
 _JUNK = 77  # in the outputs before a run, so that an element which is not written shows
@@ -23,7 +24,7 @@ _JUNK = 77  # in the outputs before a run, so that an element which is not writt
 class Sample:
     """Values for a program's inputs, scalars and sizes, each in the program's order. The arrays are never written."""
 
-    inputs: Sequence[Array]
+    inputs: Sequence[Storage]
     scalars: Sequence[Number] = ()
     sizes: Sequence[int] = ()
 
@@ -31,11 +32,13 @@ class Sample:
 class Rig:
     """Memory in the layout that a program declares, on which any build of it can run a sample again and again."""
 
-    def __init__(self, program: ir.Program, sample: Sample) -> None:
-        self._sample, self._values = sample, _values(program, sample)
+    def __init__(self, program: ir.Program, sample: Sample, device: Device | None = None) -> None:
+        self.device, self._sample, self._values = device, sample, _values(program, sample)
         pairs, changed = zip(program.inputs, sample.inputs, strict=True), written(program.body)
-        inputs = [(buffer, _array_for(buffer, self._values, _offset_of(start)), start) for buffer, start in pairs]
-        self._outputs = [_array_for(buffer, self._values) for buffer in program.outputs]
+        inputs = [
+            (buffer, _array_for(buffer, self._values, device, _offset_of(start)), start) for buffer, start in pairs
+        ]
+        self._outputs = [_array_for(buffer, self._values, device) for buffer in program.outputs]
         self._arrays = [*(array for _, array, _ in inputs), *self._outputs]
         self._restored = [(array, start) for buffer, array, start in inputs if buffer in changed]
         for _, array, start in inputs:
@@ -45,17 +48,17 @@ class Rig:
         for array, start in self._restored:
             array[...] = start
 
-    def launcher(self, executable: Executable) -> Callable[[], None]:
+    def launcher(self, executable: Runnable) -> Callable[[], None]:
         extents = executable.extents(self._sample.sizes, self._values)
         return partial(executable.run, self._arrays, self._sample.scalars, extents)
 
-    def results(self, executable: Executable) -> list[Array]:
+    def results(self, executable: Runnable) -> list[Array]:
         """Copies of everything that a run from the start writes."""
         self.restore()
         for output in self._outputs:
-            output[...] = _JUNK
+            output[...] = np.broadcast_to(np.array(_JUNK).astype(output.dtype), output.shape)
         self.launcher(executable)()
-        return [array.copy() for array in (*self._outputs, *(array for array, _ in self._restored))]
+        return [np.array(on_host(array)) for array in (*self._outputs, *(array for array, _ in self._restored))]
 
 
 def agree(results: Sequence[Array], expected: Sequence[Array], strict: bool) -> bool:
@@ -72,7 +75,7 @@ def _agree(result: Array, expected: Array, strict: bool) -> bool:
     return bool(np.allclose(result, expected, 0, 0 if strict else math.sqrt(precision) * largest, equal_nan=True))
 
 
-def invented(program: ir.Program, default: Executable) -> Sample | None:
+def invented(program: ir.Program, default: Runnable) -> Sample | None:
     """Random data on which the program does not fault, if any is found.
 
     An integer input may hold indices, so it ranges up to the largest of the tensors' extents that causes no fault.
@@ -119,19 +122,21 @@ def _evaluated(extents: Sequence[ir.Expr], values: Mapping[str, Number]) -> tupl
     return tuple(int(evaluate(extent, values)) for extent in extents)
 
 
-def _offset_of(array: Array) -> int:
+def _offset_of(array: Storage) -> int:
     """In elements, from the start of a cache line. Which schedule is fastest can depend on it."""
-    return array.ctypes.data % _CACHE_LINE // array.itemsize
+    return (array.address if isinstance(array, DeviceArray) else address(array)) % _CACHE_LINE // array.itemsize
 
 
-def _array_for(buffer: ir.Buffer, values: Mapping[str, Number], offset: int = 0) -> Array:
+def _array_for(buffer: ir.Buffer, values: Mapping[str, Number], device: Device | None, offset: int = 0) -> Storage:
     shape, dtype = _evaluated(buffer.shape, values), buffer.dtype.numpy
-    if not buffer.strides or not math.prod(shape):
-        return buffers.empty((offset + math.prod(shape),), dtype)[offset:].reshape(shape)
-    strides = _evaluated(buffer.strides, values)
-    reaches = [stride * (extent - 1) for stride, extent in zip(strides, shape, strict=True)]
-    memory = buffers.empty((offset + sum(map(abs, reaches)) + 1,), dtype)
-    first = offset - sum(min(reach, 0) for reach in reaches)
-    return np.ndarray(
-        shape, dtype, memory.view(np.uint8), first * dtype.itemsize, [s * dtype.itemsize for s in strides]
-    )
+    strides, first, count = None, offset, math.prod(shape)
+    if buffer.strides and count:
+        steps = _evaluated(buffer.strides, values)
+        reaches = [step * (extent - 1) for step, extent in zip(steps, shape, strict=True)]
+        strides, count = tuple(step * dtype.itemsize for step in steps), sum(map(abs, reaches)) + 1
+        first -= sum(min(reach, 0) for reach in reaches)
+    memory, start = empty_on(device, (offset + count,), dtype), first * dtype.itemsize
+    if isinstance(memory, DeviceArray):
+        layout = layout_of(dtype, shape, strides, True)
+        return DeviceArray(layout, memory.address + start, memory.device, memory.stream, memory)
+    return np.ndarray(shape, dtype, memory.view(np.uint8), start, strides)

@@ -215,12 +215,11 @@ def explain(
     source: Source, build: AnyBuild, translation: Translation, sizes: Sequence[int], leaves: Sequence[Any]
 ) -> Report:
     account = account_of(build, translation, sizes, leaves)
-    answers = build.answers if isinstance(build, Build) else ()
     general = ["Some extents are left to run time, so this code serves other shapes too."] if sizes else []
     sections = [
         Section(account.title(), (*general, *account.listings(source, GONE, lambda _: True))),
         Section("Loops with no line of their own", tuple(account.sourceless)),
-        Section("Tuned by measuring", tuple(f"{question} = {answer}" for question, answer in answers)),
+        Section("Tuned by measuring", tuple(f"{question} = {answer}" for question, answer in build.answers)),
         Section("Key", tuple(account.terms())),
         Section("Work", tuple(account.work())),
         Section("Checks left to run time", tuple(account.checks() or ["none"])),

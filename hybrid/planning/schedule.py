@@ -19,12 +19,13 @@ from hybrid.ir.nodes import Allocate, Block, Buffer, Expr, For, LoopKind, Progra
 from hybrid.ir.rebuilding import Names
 from hybrid.ir.traversal import allocated, blocks, find, loops_in, statements, touched, variables
 from hybrid.planning.scratch import Budget
-from hybrid.planning.targets import Answer, Answers, Machine
+from hybrid.planning.targets import Answer, Answers, Gpu, Machine
 from hybrid.transforms import rewrites
 from hybrid.transforms.rewrites import By, Cut, Expand, Fission, Locate, Move, Pack, SetKind, Split, Stage, Step, Tail
 from hybrid.transforms.rewrites.kinds import obstacle
 
 T = TypeVar("T")
+AnyTarget = TypeVar("AnyTarget", Machine, Gpu)
 
 _MOST_RIVALS = 5
 _CLEAR_GAIN = 1.3  # estimates are rough, and blind to the caches
@@ -59,13 +60,23 @@ class Choices:
         """The factor of a split. Its rivals come from the steps, as planners take back many of their splits."""
         return int(self._answers.get(_block_question(inner), guess))
 
-    def assumed(self, machine: Machine) -> Machine:
+    def assumed(self, machine: AnyTarget) -> AnyTarget:
         """Planning for a slightly different processor moves many choices together, and in step with each other."""
 
         def assume(question: str, actual: int, *others: int) -> int:
             self._assumptions[question] = others
             return int(self._answers.get(question, actual))
 
+        if isinstance(machine, Gpu):
+            count, shared, threads = machine.multiprocessors, machine.shared_bytes, machine.block_threads
+            return replace(
+                machine,
+                multiprocessors=assume("multiprocessors to plan for", count, 4 * count, max(1, count // 4)),
+                shared_bytes=assume(
+                    "bytes of shared memory", shared, shared // 2, machine.generation.block_shared_bytes
+                ),
+                block_threads=assume("threads in a usual block", threads, max(machine.warp, threads // 4)),
+            )
         vector, l2, l3, threads = machine.vector_bytes, machine.l2_bytes, machine.l3_bytes, machine.threads
         return replace(
             machine,

@@ -10,7 +10,7 @@ from typing import ClassVar
 from hybrid.ir.generations import GENERATIONS, H100, Capability, Generation, generation_of
 
 Answer = int | str
-Answers = tuple[tuple[str, Answer], ...]  # to the questions of `choices.py`
+Answers = tuple[tuple[str, Answer], ...]  # to the questions of `schedule.Choices`
 
 CACHE_LINE, PAGE = 64, 4096  # a CPU's, in bytes
 VECTOR_BYTES = 16  # the most that a GPU's thread loads at once
@@ -48,6 +48,7 @@ class Machine:
 class Gpu:
     """`Gpu.of` describes a real one. The defaults are an H100's."""
 
+    answers: Answers = field(default=(), kw_only=True)  # as a CPU's
     capability: Capability = field(default=H100, kw_only=True)
     multiprocessors: int = 132
     warp: int = 32

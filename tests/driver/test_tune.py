@@ -11,13 +11,14 @@ from numpy.testing import assert_array_equal
 import hybrid
 from benchmarks.tables.core import CORE
 from benchmarks.tables.further import FURTHER
-from hybrid import CompileError, DeviceError, Tensor, ir_builder, te, tir
+from hybrid import CompileError, Tensor, ir_builder, te, tir
 from hybrid.dispatch import tuning
 from hybrid.driver import pipeline
 from hybrid.driver.tuning import Race
 from hybrid.planning.cpu.planner import plan
 from hybrid.planning.schedule import Choices
 from hybrid.planning.targets import Machine
+from tests.support.devices import on_gpu
 from tests.support.stages import TINY, canonical, run_planned, translated
 from tests.support.stopwatch import Stopwatch
 
@@ -160,6 +161,21 @@ def test_arguments_are_left_alone(stopwatch):
     )
 
 
+@pytest.mark.emulated
+def test_on_a_gpu_the_winner_serves_that_kind_of_card_alone(stopwatch, gpu, monkeypatch):
+    kernel, wide = hybrid.kernel(SCALED), np.tile(X, (2, 4))
+    x = on_gpu(wide[::-1, 1:])
+    default = steps_of(kernel, x, 3)
+    stopwatch(3, 1, 2, gpu=gpu, spoiled=1)
+    found = hybrid.tune(kernel, x, 3, budget=80, progress=False)
+    assert "results differ" in found.trials[1].remark and (found.speedup, found.best) == (1.5, found.trials[2])
+    assert default == found.trials[0].steps != found.best.steps == steps_of(kernel, x, 3)
+    assert "Tuned" in kernel.explain(x, 3) and "Tuned" not in kernel.explain(wide[::-1, 1:], 3)
+    assert_array_equal(kernel(x, 3), wide[::-1, 1:] * 3)
+    monkeypatch.setattr(gpu, "name", "another card")
+    assert steps_of(hybrid.kernel(SCALED), x, 3) == default
+
+
 def test_a_cache_that_cannot_be_written_is_reported(stopwatch, tmp_path):
     (tmp_path / "cache").write_text("not a folder")
     stopwatch(2, 1)
@@ -167,7 +183,7 @@ def test_a_cache_that_cannot_be_written_is_reported(stopwatch, tmp_path):
         hybrid.tune(hybrid.kernel(SCALED), X, 3, budget=110, progress=False)
 
 
-def test_what_cannot_be_tuned_is_refused(gpu):
+def test_what_cannot_be_tuned_is_refused():
     kernel = hybrid.kernel(SCALED)
     with pytest.raises(CompileError, match="takes a kernel, not a function"):
         hybrid.tune(as_tensor_expression, X, 3)
@@ -185,8 +201,6 @@ def test_what_cannot_be_tuned_is_refused(gpu):
         hybrid.tune(add_into, np.frombuffer(bytes(16), "float32"), X[0])
     with pytest.raises(CompileError, match="`y`, which shares memory with `x`"):
         hybrid.tune(add_into, X[0], X[0, ::-1])
-    with pytest.raises(DeviceError, match="only CPU schedules"):
-        hybrid.tune(kernel, Tensor(X).to("cuda"), 3)
 
 
 def test_choices_give_the_guess_unless_answered():

@@ -1,5 +1,9 @@
 """Simulated time, for the tests of tuning."""
 
+import numpy as np
+
+from hybrid.runtime.cuda.array import on_host
+from hybrid.runtime.cuda.executable import DeviceExecutable
 from hybrid.runtime.executable import Executable
 
 
@@ -9,9 +13,10 @@ class Stopwatch:
     A cost may be an iterator, with the time of each launch.
     """
 
-    def __init__(self, monkeypatch, *costs, spoiled=None, rest=9):
+    def __init__(self, monkeypatch, *costs, spoiled=None, rest=9, gpu=None):
         self.now, self.schedules, self.launches = 0.0, [], []
-        run = Executable.run
+        kind = DeviceExecutable if gpu else Executable
+        run = kind.run
 
         def timed(executable, arrays, scalars, extents):
             before = [array.copy() for array in arrays]
@@ -23,9 +28,20 @@ class Stopwatch:
             self.now += cost if isinstance(cost, int | float) else next(cost)
             self.launches.append((number, before))
             if number == spoiled:
-                arrays[-1].flat[-1] += 10
+                wrong = np.array(on_host(arrays[-1]))
+                wrong.flat[-1] += 10
+                arrays[-1][...] = wrong
 
-        monkeypatch.setattr(Executable, "run", timed)
+        def between_events(work, stream):
+            """The host's clock is of no use here: it shows the same time for every schedule."""
+            began = self.now
+            work()
+            seconds, self.now = self.now - began, began + 1
+            return seconds
+
+        monkeypatch.setattr(kind, "run", timed)
+        if gpu:
+            monkeypatch.setattr(gpu, "seconds", between_events)
 
     def __call__(self):
         return self.now

@@ -48,8 +48,8 @@ def plan(program: ir.Program, gpu: Gpu) -> Schedule:
         if isinstance(stmt, ir.Call):
             problem = f"the kernel calls the Python function `{stmt.function}`, which cannot run on a GPU"
             raise DeviceError(problem, stmt.span, "Run this kernel on the CPU, or write the function as a kernel.")
-    schedule = Schedule(program)
-    costs = GpuCosts(schedule, gpu)
+    schedule = Schedule(program, gpu.answers)
+    costs = GpuCosts(schedule, schedule.choices.assumed(gpu))
     release(schedule)
     untile(schedule)
     gather_scatters(schedule, costs)
