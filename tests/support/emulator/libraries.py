@@ -59,7 +59,7 @@ class FakeLibrary:
         return array
 
     def write(self, array, values):
-        give(self.stream, partial(np.copyto, self.cells_of(array), values))
+        give(self.stream, partial(np.copyto, self.cells_of(array), np.array(values)))
 
     def read(self, array):
         call("cuStreamSynchronize", self.stream)
