@@ -260,12 +260,21 @@ def interval_of(name: str, args: list[Interval]) -> Interval:
     return _LOWEST, _HIGHEST
 
 
+def congruent(expr: Expr, modulus: int) -> Linear:
+    """A form that has the same remainder, in which `x % modulus` has become `x`, and so may cancel it."""
+    for term, factor in (form := Linear.of(expr)).terms.items():
+        match term:
+            case Op("mod", (value, Const(period))) if factor % modulus and period and period % modulus == 0:
+                return congruent(linear.add(expr, linear.mul(linear.sub(value, term), factor)), modulus)
+    return form
+
+
 def remainders(expr: Expr, modulus: int) -> set[int] | None:
     """The values that `expr % modulus` can take, where the form of the expression shows that they are few.
 
     Unless the modulus is a power of two, this holds only where no part of the expression overflows.
     """
-    form = Linear.of(expr)
+    form = congruent(expr, modulus)
     found = {form.constant % modulus}
     for term, factor in form.terms.items():
         if factor % modulus == 0:

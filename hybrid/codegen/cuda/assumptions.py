@@ -2,10 +2,9 @@
 
 import math
 
-from hybrid.analysis.ranges import Ranges
+from hybrid.analysis.ranges import Ranges, congruent
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.linear import Linear
 
 HEADROOM = 2**20  # what may be added to a size or an offset without its leaving 32 bits
 LARGEST_COUNT = 2**31 - HEADROOM
@@ -55,7 +54,7 @@ class Assumptions:
 
     def _needed(self, value: ir.Expr, divisor: int) -> list[tuple[ir.Var, int]] | None:
         """The sizes that must be multiples, and of what, for a power of two to divide the value, if any will do."""
-        form = Linear.of(value)
+        form = congruent(value, divisor)
         if form.constant % divisor:
             return None
         return _all([self._by_term(term, divisor // math.gcd(divisor, k)) for term, k in form.terms.items()])

@@ -6,10 +6,19 @@ from collections.abc import Callable
 from hybrid.ir import nodes as ir
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.distribution import in_two_stages, isolate
+from hybrid.planning.gpu.long_rows import normalise_in_blocks, recompute_rows
 from hybrid.planning.gpu.maps import plan_map
 from hybrid.planning.gpu.nests import is_constant, locate, loops_at
 from hybrid.planning.gpu.partial_sums import in_groups
-from hybrid.planning.gpu.reductions import FEWEST_TERMS, block_columns, plan_columns, plan_rows, row_threads, suits_rows
+from hybrid.planning.gpu.reductions import (
+    FEWEST_TERMS,
+    block_columns,
+    longest_in_registers,
+    plan_columns,
+    plan_rows,
+    row_threads,
+    suits_rows,
+)
 from hybrid.planning.schedule import give_up
 from hybrid.transforms.rewrites import Pad
 
@@ -21,6 +30,10 @@ STEP_LAUNCHES = 8  # a step of a serial loop with less work than this many launc
 def plan_free_nest(costs: GpuCosts, free: list[str], plan_all: PlanAll) -> None:
     schedule, gpu = costs.schedule, costs.target
     by_rows = suits_rows(costs, [schedule.loop(name) for name in free])
+    recompute_rows(costs, free, longest_in_registers(gpu) if by_rows else gpu.thread_bytes)
+    with schedule.attempt():
+        if by_rows:
+            return plan_all(normalise_in_blocks(costs, free))
     with schedule.attempt():
         return plan_all(_widened(costs, free, by_rows))
     with schedule.attempt():

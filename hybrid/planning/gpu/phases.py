@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from itertools import takewhile
 
-from hybrid.ir import linear
+from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_below
+from hybrid.ir.rebuilding import substitute
 from hybrid.ir.traversal import allocated, loops_in
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.nests import (
@@ -22,9 +23,11 @@ from hybrid.planning.gpu.nests import (
     stage_inner_totals,
 )
 from hybrid.planning.schedule import give_up
+from hybrid.planning.targets import VECTOR_BYTES, WIDEST_VECTOR
 from hybrid.transforms.rewrites import SetKind, Split
 
 _SHORTEST_REDUCTION = 4  # that is worth its shuffles
+_SHORTEST_PEELED = 16  # elements for each thread
 _MOST_TURNS = 32  # that are written out
 
 
@@ -54,7 +57,25 @@ def _phase(costs: GpuCosts, name: str, threads: int, widths: Mapping[int, int]) 
     if fixed_bytes(allocated(body)) > costs.target.thread_bytes:
         give_up("its tensors are too large for one thread")
     stage_inner_totals(costs, names[-1])
+    if len(names) == 1 and trips >= _SHORTEST_PEELED * threads and trips not in widths:
+        with schedule.attempt():
+            return spread_cyclically(costs, [_peeled(costs, names[0])], threads)
     return spread_cyclically(costs, in_order_of_reach(costs, names), threads, widths.get(trips))
+
+
+def _peeled(costs: GpuCosts, name: str) -> str:
+    """Where a row may start in the middle of a vector, its two ends get loops of their own. Gives the rest."""
+    loop = costs.schedule.loop(name)
+    runs = [use for use, _ in costs.sites(loop.body) if costs.is_far(use.buffer) and costs.stride(use, loop.var) == 1]
+    if not runs or loops_in(loop.body) or costs.vector_width(loop) > 1:
+        give_up("it has vectors already, or no use for them")
+    use = max(runs, key=lambda each: (not isinstance(each, ir.Load), len(each.indices)))
+    first = substitute(linear.offset(use.buffer, use.indices), {loop.var: loop.start})
+    width = ir.Const(min(WIDEST_VECTOR, VECTOR_BYTES // use.buffer.dtype.size))
+    rest = costs.schedule.cut(name, linear.add(loop.start, build.op("mod", linear.sub(0, first), width)), "aligned")
+    middle = costs.schedule.loop(rest)
+    costs.schedule.cut(rest, linear.sub(middle.stop, build.op("mod", linear.extent(middle), width)), "end")
+    return rest if costs.vector_width(costs.schedule.loop(rest)) > 1 else give_up("its rows start unevenly")
 
 
 def _reduction(costs: GpuCosts, name: str) -> list[str]:

@@ -1,7 +1,7 @@
 """Nests whose inner loops a block's threads share: by rows, or by slices of columns.
 
 By rows, each iteration of the free loops gets a block or a part of a warp. A row that several of the inner loops go
-through is kept in the threads' registers meanwhile.
+through is kept in the threads' registers meanwhile, or if it is long in shared memory.
 """
 
 import math
@@ -19,11 +19,12 @@ from hybrid.planning.gpu.nests import Kinds
 from hybrid.planning.gpu.partial_sums import shared_tensors, stage_own_terms
 from hybrid.planning.gpu.phases import phases
 from hybrid.planning.schedule import give_up, outermost_loops
+from hybrid.planning.targets import Gpu
 from hybrid.transforms.rewrites import Relayout, SetKind
 from hybrid.transforms.rewrites.search import as_search
 from hybrid.transforms.rewrites.staging import sweeping
 
-_ELEMENTS = 16  # of a long row, for each thread
+ELEMENTS = 16  # of a long row, for each thread
 _FEWEST_ELEMENTS = 4
 _MOST_ELEMENTS = 32  # of one row, that a thread keeps
 _MOST_STAGED = 256  # bytes of rows in a thread's registers
@@ -63,6 +64,10 @@ def _serial_work(costs: GpuCosts, block: ir.Block) -> int:
     return total
 
 
+def longest_in_registers(gpu: Gpu) -> int:
+    return _MOST_ELEMENTS * gpu.widest_block
+
+
 def row_threads(costs: GpuCosts, free: list[str], is_atomic: bool = False) -> int:
     """How many threads share an iteration."""
     loops, gpu = [costs.schedule.loop(name) for name in free], costs.target
@@ -71,7 +76,7 @@ def row_threads(costs: GpuCosts, free: list[str], is_atomic: bool = False) -> in
     fewest = 1 if is_atomic and length <= gpu.warp else _FEWEST_ELEMENTS
     threads = max(
         min(gpu.warp, power_of_two_above(math.ceil(length / fewest))),
-        power_of_two_above(math.ceil(length / _ELEMENTS)),
+        power_of_two_above(math.ceil(length / ELEMENTS)),
     )
     while count * threads < gpu.busy_threads and threads * _FEWEST_ELEMENTS < length:
         threads *= 2
@@ -124,9 +129,17 @@ def _passes(costs: GpuCosts, name: str, threads: int, length: int) -> Kinds:
     if sweeps and length <= _MOST_ELEMENTS * threads:
         with schedule.attempt():
             return _in_registers(costs, holders, threads, length, max(costs.vector_width(band(s)[-1]) for s in sweeps))
-    if not (kinds := phases(costs, name, threads)):
-        give_up("no loop inside can be shared")
-    return kinds
+    if sweeps and length > _MOST_ELEMENTS * threads and all(costs.vector_width(band(each)[-1]) > 1 for each in sweeps):
+        _in_shared_memory(costs, name, length)
+    return phases(costs, name, threads) or give_up("no loop inside can be shared")
+
+
+def _in_shared_memory(costs: GpuCosts, name: str, length: int) -> None:
+    schedule = costs.schedule
+    for buffer, axes in _reused_rows(costs, schedule.loop(name), length):
+        used = nests.fixed_bytes(allocated(schedule.loop(name).body)) + shuffle_bytes(costs, name)
+        if used + length * buffer.dtype.size <= costs.target.shared_bytes:
+            nests.stage_slice(schedule, name, buffer, axes)
 
 
 def _holders(costs: GpuCosts, name: str, length: int) -> list[str]:
@@ -148,6 +161,8 @@ def _in_registers(costs: GpuCosts, holders: list[str], threads: int, length: int
             is_new = buffer not in rows + copies and kept <= _MOST_STAGED
             if is_new and (copy := nests.stage_slice(schedule, holder, buffer, axes)):
                 copies += [each for each in allocated(schedule.loop(name).body) - own if each.name == copy]
+    if not rows + copies:
+        give_up("no row is used twice")
     width = min(width, power_of_two_below(math.ceil(length / threads)))
     if not (kinds := phases(costs, name, threads, {length: width})):
         give_up("no loop inside can be shared")

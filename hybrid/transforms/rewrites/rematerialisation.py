@@ -51,7 +51,12 @@ class Rematerialise(Step):
             later = [*self._reading(recipe, block[at + 1 : last + (writer is None)], names, is_new)]
             if writer is not None:
                 reader = self._over_the_row(recipe, block[writer])
-                later.append(replace(reader, body=recipe.made_at(reader.var, names) + reader.body))
+                body = recipe.on_scalar(recipe.made_at(reader.var, names) + reader.body, names)
+                element, (scalar, *_) = (
+                    substitute(recipe.element, {loop.var: reader.var}),
+                    traversal.find(body, ir.Allocate),
+                )
+                later.append(replace(reader, body=(*body, ir.Store(row, element.indices, ir.Load(scalar.buffer)))))
             result = (*block[:at], *([first] if keeps_first else []), *later, *block[last + 1 :])
             return without_unread(result, {row} & allocated(block))
 
