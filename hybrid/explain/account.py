@@ -14,6 +14,7 @@ from hybrid.explain.lineage import trace
 from hybrid.explain.listings import Notes, is_ours, listings
 from hybrid.explain.remarks import Remarks
 from hybrid.explain.report import Listing, Note, Report, Section, Tone, counted
+from hybrid.explain.slowness import slowness
 from hybrid.explain.work import brief, byte_count, size_in_bytes, totals, work_of
 from hybrid.frontends.script.source import Source
 from hybrid.frontends.signature import Translation
@@ -97,7 +98,7 @@ class Account:
             memory = f"{kernel.shared_bytes:,} bytes of shared memory"
             lines.append(f"{kernel.function.name}: {grid} of {counted(kernel.threads, 'thread')}, {memory}")
         waiting = "the call waits for the GPU, to hear of a fault" if module.may_fault else "the call does not wait"
-        return [*lines, waiting]
+        return [*lines, waiting, *slowness(self._program, self.build.scheduled, self._lineage, self._values)]
 
     def steps(self) -> list[str]:
         """Each after the lines of the loops that it concerns."""

@@ -219,10 +219,11 @@ def test_the_length_of_a_row_decides_who_takes_it():
     def softmax(*shape):
         return launches(for_shapes(core.softmax, shape))
 
-    (short,), (long,) = softmax(65536, 32), softmax(4096, 50000)
+    (short,), (long,) = softmax(65536, 32), softmax(4096, 24576)
     assert short.blocks == 4096 and short.tensors["x_row"] == [8, 1, 4]
-    assert long.blocks == 4096 and not long.tensors
-    assert [each.blocks >= 1024 for each in softmax(4, M)] == [True, False, True, False, True]
+    assert long.blocks == 4096 and long.tensors == {"x_row": [24576]}
+    assert [each.blocks >= 1024 for each in softmax(4, M)] == [True, False, True]
+    assert [each.vectors for each in softmax(4096, 50257)] == [{4}, {4}]
 
 
 def test_transposes_and_stencil_chains_go_through_shared_memory():

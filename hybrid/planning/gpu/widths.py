@@ -1,14 +1,14 @@
 """How many threads a plan keeps busy: each launch's width, and its share of the work."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hybrid.analysis.frequencies import Frequencies, Values
-from hybrid.analysis.places import Path, loops_on, nested_blocks
+from hybrid.analysis.frequencies import Frequencies, Values, known
+from hybrid.analysis.places import Guard, Path, is_seldom_taken, loops_on, statement_paths
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import blocks, node_count
+from hybrid.ir.traversal import blocks, node_count, touched
 from hybrid.planning.costs import UNKNOWN_TRIPS
 from hybrid.transforms.rewrites.kinds import WARP
 
@@ -37,9 +37,10 @@ def widths(program: ir.Program, values: Values | None = None) -> list[Width]:
     given = {size.name: typical for size, typical in program.sizes} | dict(values or {})
     counts = Frequencies(program.body, given, samples=64, open_trips=UNKNOWN_TRIPS)
     launches: dict[str, tuple[ir.For, Path, list[_Load]]] = {}
-    for stmt, path in _usual_work(program.body, ()):
+    for stmt, path in statement_paths(program.body):
         grid = [loop for loop in loops_on(path) if loop.kind is LoopKind.BLOCK]
-        if grid and (runs := counts.runs(stmt, path)):
+        is_work = not (blocks(stmt) or isinstance(stmt, ir.Allocate) or is_seldom_taken(path))
+        if grid and is_work and (runs := _runs(counts, stmt, path, given)):
             load = _Load(_threads(counts, loops_on(path)), runs * node_count(stmt))
             launches.setdefault(grid[0].name, (grid[0], path, []))[2].append(load)
     total = sum(load.work for _, _, loads in launches.values() for load in loads)
@@ -52,12 +53,12 @@ def narrow(found: Sequence[Width]) -> list[Width]:
     return few if sum(each.share for each in few) >= 0.25 else []
 
 
-def _usual_work(block: ir.Block, path: Path) -> Iterator[tuple[ir.Stmt, Path]]:
-    for stmt in block:
-        if not blocks(stmt) and not isinstance(stmt, ir.Allocate):
-            yield stmt, path
-        for inner, frame in nested_blocks(stmt)[: 1 if isinstance(stmt, ir.If) and stmt.is_likely else None]:
-            yield from _usual_work(inner, (*path, frame))
+def _runs(counts: Frequencies, stmt: ir.Stmt, path: Path, values: Values) -> float:
+    """A `while` loop is taken to go through the tensors that it uses, if nothing around it does."""
+    runs = counts.runs(stmt, path)
+    if runs and any(isinstance(frame, Guard) and frame.repeated for frame in path):
+        return max([runs, *(math.prod(known(n, values) or 1 for n in buffer.shape) for buffer in touched(stmt))])
+    return runs
 
 
 def _threads(counts: Frequencies, around: Sequence[ir.For]) -> float:
