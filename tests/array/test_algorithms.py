@@ -14,7 +14,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.interpreter import interpret
 from hybrid.ir.traversal import allocated, loops_in
 from hybrid.planning.cpu.planner import plan
-from hybrid.transforms.passes.planes import split_pairs
+from hybrid.transforms.passes.aggregates import split_aggregates
 from tests.support.interpreting import interpreting
 from tests.support.stages import HOST, canonical, translated
 
@@ -133,7 +133,7 @@ def test_a_singular_determinant_has_its_cofactors_as_its_gradient():
 def test_a_temporary_of_pairs_is_split_if_each_access_names_its_part(made, ranks):
     x = RANDOM.random(4)
     program = translated(f"def f(x):\n    t = {made}\n    return t * t[::-1]", x)
-    split = split_pairs(program)
+    split = split_aggregates(program)
     assert [len(each.shape) for each in allocated(split.body) if each.shape] == ranks
     assert_array_equal(interpret(split, [x]), interpret(program, [x]))
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from hybrid.ir.nodes import Program
 from hybrid.ir.verifier import verify
 from hybrid.transforms.passes import reductions
+from hybrid.transforms.passes.aggregates import split_aggregates
 from hybrid.transforms.passes.broadcasts import version_broadcasts
 from hybrid.transforms.passes.checks import bound_scalars, hoist_checks, remove_proved_checks
 from hybrid.transforms.passes.jam import unroll_and_jam
 from hybrid.transforms.passes.lengths import fix_lengths, trim_tensors
 from hybrid.transforms.passes.maps import inline_index_maps
-from hybrid.transforms.passes.planes import split_pairs
 from hybrid.transforms.passes.precision import narrow_floats
 from hybrid.transforms.passes.reductions import remember_best_scores, round_lone_products, widen_accumulators
 from hybrid.transforms.passes.scalars import convert_ifs, inline_scalars
@@ -23,12 +23,15 @@ from hybrid.transforms.passes.unflatten import unflatten_loops
 Pass = Callable[[Program], Program]
 
 # Only a value that cannot fault is inlined, and only an inlined index can be proved: hence the two rounds.
-_PROVE: tuple[Pass, ...] = (simplify, remove_proved_checks, privatise, convert_ifs, inline_scalars)
+_PROVE: tuple[Pass, ...] = (simplify, remove_proved_checks)
+_INLINE: tuple[Pass, ...] = (privatise, convert_ifs, inline_scalars)
 BEFORE_SCHEDULING: tuple[Pass, ...] = (
     remove_gradient_stops,
-    split_pairs,
     *_PROVE,
+    split_aggregates,
+    *_INLINE,
     *_PROVE,
+    *_INLINE,
     bound_scalars,
     narrow_floats,
     simplify,
