@@ -301,3 +301,17 @@ def test_a_flat_loop_over_a_view_of_any_size_has_no_checks_and_even_steps(view):
     x = np.arange(60).reshape(3, 5, 4)
     (found,) = interpret(program, [x], {f"size{axis}": extent for axis, extent in enumerate(x.shape)})
     np.testing.assert_array_equal(found, eval(view).ravel() * 2)
+
+
+@pytest.mark.parametrize(
+    "made, used, tensors",
+    [
+        ("np.full(3, 2, x.dtype)", "t[0] = max(t[-1], x[i]); y[i] = t[0] - t[1]", 0),
+        ("np.zeros((2, 1, 2), x.dtype)", "t[1, 0, 0] += t[0, 0, 1]; t[0, 0, 1] = x[i]; y[i] = t[1, 0, 0]", 0),
+        ("np.ones(3, x.dtype)", "t[0] = x[i]; y[i] = t[i % 3]", 1),
+        ("np.ones(3, x.dtype)", "y[i] = t[2]; t[2] = t[0] = x[i]; t[:2] = 0; y[i] += t[0]", 1),
+    ],
+)
+def test_a_small_tensor_that_only_constants_index_becomes_scalars(made, used, tensors):
+    program = after_passes(f"t = {made}\n" + in_loop(used))
+    assert sum(bool(buffer.shape) for buffer in allocated(program.body)) == tensors
