@@ -7,6 +7,7 @@ from hybrid.ir.verifier import verify
 from hybrid.transforms.passes import reductions
 from hybrid.transforms.passes.aggregates import split_aggregates
 from hybrid.transforms.passes.broadcasts import version_broadcasts
+from hybrid.transforms.passes.butterflies import unfold_butterflies
 from hybrid.transforms.passes.checks import bound_scalars, hoist_checks, remove_proved_checks
 from hybrid.transforms.passes.jam import unroll_and_jam
 from hybrid.transforms.passes.lengths import fix_lengths, trim_tensors
@@ -32,6 +33,7 @@ BEFORE_SCHEDULING: tuple[Pass, ...] = (
     *_INLINE,
     *_PROVE,
     *_INLINE,
+    unfold_butterflies,
     bound_scalars,
     narrow_floats,
     simplify,
