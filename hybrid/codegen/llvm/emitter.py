@@ -106,5 +106,9 @@ class Emitter(ABC):
         true = self.builder.trunc(self.hidden(I32(1)), I1)
         return self.builder.and_(mask, self.broadcast(true, lanes_of(mask)))
 
+    def fenced(self, value: ir.Value) -> ir.Value:
+        """The same float, where the optimiser can be kept from tracing how it was made. It costs no instruction."""
+        return value
+
     def as_bits(self, mask: ir.Value) -> ir.Value:
         return self.builder.bitcast(mask, ir.IntType(lanes_of(mask)))

@@ -76,6 +76,9 @@ class CpuEmitter(Emitter):
             return b.add(total, call_intrinsic(b, instruction, total.type, operands, []))
         return call_intrinsic(b, instruction, total.type, [total, *operands], [])
 
+    def fenced(self, value: ir.Value) -> ir.Value:
+        return self.intrinsic("arithmetic.fence", value)
+
     def saturated(self, value: ir.Value, target: DType) -> ir.Value | None:
         if lanes_of(value) > 1:
             return None  # on x86 LLVM takes the vector form of the intrinsic apart, lane by lane
