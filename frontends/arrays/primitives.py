@@ -135,6 +135,12 @@ def room(a: Any) -> Any:
 
 
 @primitive
+def source_of(a: Any) -> Any:
+    """An array and a mask, where `a` is known to be what the one picks from the other. Otherwise None."""
+    return None
+
+
+@primitive
 def is_often_over(room: Any, least: int) -> bool:
     """Whether to compile code that only long tensors need. It is known while compiling, from the sizes seen so far."""
     return bool(room > least)

@@ -32,14 +32,26 @@ def reduce_blocks(function: Any, a: Any, folded: Any, keepdims: Any, dtype: Any,
 
 
 def fold(block: Any, combine: Any, start: Any) -> Any:
+    if primitives.source_of(block) is not None:
+        return _fold_where(*primitives.source_of(block), combine, start)
     total = start
     for at in np.ndindex(block.shape):
         total = combine(total, element(block, at))
     return total
 
 
+def _fold_where(whole: Any, mask: Any, combine: Any, start: Any) -> Any:
+    total = start
+    for at in np.ndindex(mask.shape):
+        if element(mask, at):
+            total = combine(total, element(whole, at))
+    return total
+
+
 def count(a: Any, axis: Any) -> Any:
     """The number of terms in each result of a reduction."""
+    if primitives.source_of(a) is not None and len(sorted_axes(axis, a.ndim)):
+        return int(np.sum(primitives.source_of(a)[1]))
     return math.prod(picked(a.shape, sorted_axes(axis, a.ndim)))
 
 

@@ -75,7 +75,6 @@ class Context:
         self.tensor_name = "tensor"  # for the next tensor that is made
         self._tensor_names: dict[ast.AST, str] = {}
         self.counts = Counter[str]()
-        self.region = object()  # there is a new one inside each run-time branch or loop
         self.loops: dict[ir.Var, tuple[ast.For, ir.For]] = {}  # those of one axis, each with its statement
         self.is_deferred = False  # see `back_at`
         self.implicit: dict[Hashable, Value] = {}
@@ -121,11 +120,11 @@ class Context:
     @contextmanager
     def new_region(self) -> Iterator[None]:
         """What is checked of a length in it is not known after it."""
-        outer, rooms, self.region = self.region, self.writer.rooms.copy(), object()
+        outer, rooms, self.writer.region = self.writer.region, self.writer.rooms.copy(), object()
         try:
             yield
         finally:
-            self.region, self.writer.rooms = outer, rooms
+            self.writer.region, self.writer.rooms = outer, rooms
 
     @contextmanager
     def back_at(self, span: Span | None) -> Iterator[None]:

@@ -74,7 +74,7 @@ def named(context: Context, place: Hashable, value: Value) -> Value:
     if not (isinstance(value, Items) and is_list(value) and value.identity and value.identity.site is None):
         return value
     site = context.frame.number(place)
-    value.identity.site, value.identity.region = site, context.region
+    value.identity.site, value.identity.region = site, context.writer.region
     if not (value.identity.dtype or site in context.storage.ways):
         return value
     if any(getattr(each, "identity", None) is value.identity for each in context.other_values("")):
@@ -94,7 +94,7 @@ def require_growing(context: Context, items: Value) -> Growing:
 
 def changed_now(context: Context, items: Value, change: Callable[..., Any], *args: Any) -> Value | None:
     """Applies a method of Python's lists while compiling, if no run-time branch or loop has begun since its making."""
-    if not (isinstance(items, Items) and items.identity and items.identity.region is context.region):
+    if not (isinstance(items, Items) and items.identity and items.identity.region is context.writer.region):
         return None
     plain = list(cast(Items, current(items)))
     try:

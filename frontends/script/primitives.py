@@ -52,6 +52,7 @@ class Primitives:
             primitives.memory_order: lambda a: context.from_python(tensors.layout_of(context, a)),
             primitives.room: lambda a: tuple(map(Scalar, tensors.room_of(context, a))),
             primitives.is_often_over: self._is_often_over,
+            primitives.source_of: self._source_of,
             primitives.zeros: self.zeros,
             primitives.zeros_within: partial(self._within, tensors.new_tensor),
             primitives.empty_within: partial(self._within, tensors.unfilled),
@@ -148,6 +149,13 @@ class Primitives:
         context = self._context
         typical = Ranges({size: (n, n) for size, n in context.integers.typical.items()}, {})
         return Scalar.of(typical.interval(context.integer(room, "a room"))[1] > context.constant(least, "a length"))
+
+    def _source_of(self, a: Value) -> Value:
+        context = self._context
+        if context.is_deferred or context.arithmetic.strict or not (found := context.writer.compactions.source_of(a)):
+            return _NONE
+        context.writer.compactions.is_bypassed = True
+        return found.whole, found.mask
 
     def _within(
         self, make: Callable[..., View], shape: tuple[Value, ...], room: tuple[Value, ...], dtype: Value

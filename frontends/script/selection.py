@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from hybrid.frontends.arrays import selection
 from hybrid.frontends.arrays.axes import are_adjacent
 from hybrid.frontends.script import empty_lists, lists, tensors, views
+from hybrid.frontends.script.compaction import Source
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.values import (
@@ -138,11 +139,12 @@ def _positions(context: Context, mask: Array) -> View:
     if isinstance(mask, View) and mask in context.positions and not context.is_deferred:
         positions, region, mark = context.positions[mask]
         since = context.writer.since(mark)
-        if region is context.region and since is not None and mask.buffer not in written(since):
+        if region is context.writer.region and since is not None and mask.buffer not in written(since):
             return positions
-    positions = tensors.as_view(context, context.inline(selection.flatnonzero, [mask]))
+    with context.writer.compactions.droppable():
+        positions = tensors.as_view(context, context.inline(selection.flatnonzero, [mask]))
     if isinstance(mask, View):
-        context.positions[mask] = positions, context.region, context.writer.block[-1]
+        context.positions[mask] = positions, context.writer.region, context.writer.block[-1]
     return positions
 
 
@@ -165,7 +167,10 @@ def read(context: Context, place: Place) -> Value:
         if rank > 1:
             shape = (linear.product(view.shape[:rank]), *view.shape[rank:])
             view = views.reshaped(context, view, shape, is_view=True)
-        return _gathered(context, context.writer.freeze_view(view), _positions(context, place.mask))
+        picked = _gathered(context, context.writer.freeze_view(view), _positions(context, place.mask))
+        if len(picked.shape) == 1:
+            context.writer.compactions.note(picked, Source(place.view, place.mask))
+        return picked
     if isinstance(place, View):
         return tensors.copy(context, place, place.dtype)
     reads = buffers_read([place.view, *place.arrays])

@@ -13,6 +13,7 @@ from hybrid.frontends.checks import index_fault
 from hybrid.frontends.element_types import ComplexType, ElementType, part_of, promoted
 from hybrid.frontends.limits import DEEPEST_LOOP
 from hybrid.frontends.script import complexes, unboxing, values
+from hybrid.frontends.script.compaction import Source
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.values import (
@@ -279,7 +280,14 @@ def elementwise(context: Context, function: Callable[..., Numeric], operands: Se
     full = [array for array in arrays if len(array.shape) == len(shape) and build.ONE not in array.shape]
     layouts = {layout_of(context, array) for array in full}
     layout = layouts.pop() if len(layouts) == 1 else ()
-    return Elementwise(shape, lambda at: function(*(read(at) for read in readers)), room, reads, context.span, layout)
+    result = Elementwise(shape, lambda at: function(*(read(at) for read in readers)), room, reads, context.span, layout)
+    compactions = context.writer.compactions
+    sources = {array: compactions.source_of(array) for array in arrays if array.shape not in ((), (build.ONE,))}
+    if len(masks := {source and source.mask for source in sources.values()}) == 1 and (mask := masks.pop()):
+        wholes = {array: source.whole for array, source in sources.items() if source}
+        operands = [wholes.get(each, each) if isinstance(each, View | Elementwise) else each for each in operands]
+        compactions.note(result, Source(elementwise(context, function, operands), mask))
+    return result
 
 
 def _common_axis(context: Context, axes: Sequence[tuple[ir.Expr, ir.Expr]]) -> tuple[ir.Expr, ir.Expr]:

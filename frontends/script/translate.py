@@ -87,7 +87,9 @@ class _Attempt:
         except Refusal as refusal:
             raise source.error(function.code[1], refusal.problem, refusal.remedy) from None
         body = tuple(
-            s for s in context.writer.finish() if not (isinstance(s, ir.Allocate) and s.buffer in results.outputs)
+            s
+            for s in context.writer.finish(results.outputs)
+            if not (isinstance(s, ir.Allocate) and s.buffer in results.outputs)
         )
         program = ir.Program(
             source.tree.name,

@@ -76,6 +76,8 @@ def _on_symbols(function: Callable[..., Sequence[Any]], exprs: Indices, **settin
 
 def rearranged(context: Context, array: View | Elementwise, order: axes.Order) -> View | Elementwise:
     rank = len(array.shape)
+    if tuple(order) == tuple(range(rank)):
+        return array
     if isinstance(array, Elementwise) and order:
         shape, room = (_on_symbols(axes.picked, each, order=order) for each in (array.shape, array.room))
         in_memory = (None, *tensors.layout_of(context, array))

@@ -1,15 +1,17 @@
 """Collects the IR statements of one translation."""
 
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from hybrid.analysis.ranges import LARGEST_SIZE
 from hybrid.errors import Span
 from hybrid.frontends.element_types import part_of
 from hybrid.frontends.limits import ExpressionSizes
+from hybrid.frontends.script.compaction import Compactions
 from hybrid.frontends.script.integers import Integers
 from hybrid.frontends.script.promotion import Scalar
 from hybrid.frontends.script.values import (
@@ -48,6 +50,8 @@ class Writer:
     def __init__(self, integers: Integers) -> None:
         self.names, self.integers = Names(), integers
         self.block: list[ir.Stmt] = []
+        self.region = object()  # there is a new one inside each run-time branch or loop
+        self.compactions = Compactions(self)
         self._outer: list[list[ir.Stmt]] = []
         self.tensors: list[ir.Buffer] = []  # in the order of their making
         self.layouts: dict[ir.Buffer, tuple[int, ...]] = {}  # how NumPy would have laid out those that `evaluate` made
@@ -64,11 +68,12 @@ class Writer:
         self.ragged: set[ir.Expr] = set()  # lengths of the slices that loops take, which are seldom near their room
         self._from_data: set[ir.Buffer] = set()  # the scalars that have been given a value which was read from a tensor
 
-    def finish(self) -> ir.Block:
+    def finish(self, results: Collection[ir.Buffer]) -> ir.Block:
         """Scalars are allocated at the top, as Python's locals are. A later pass moves them in."""
         scalars = self._scalars.values()
         block = (*self.integers.assumptions, *map(ir.Allocate, scalars), *self.block)
-        return without_unread(block, set(scalars), faults_elsewhere=self._spares)
+        pruned = partial(without_unread, among=set(scalars), faults_elsewhere=self._spares)
+        return self.compactions.without_unused(block, pruned, results)
 
     def emit(self, *stmts: ir.Stmt) -> None:
         self.block += stmts
@@ -219,6 +224,13 @@ class Writer:
 
     def evaluate(self, array: Elementwise) -> View:
         """Computes every element into a new tensor."""
+        source = self.compactions.source_of(array)
+        with self.compactions.droppable() if source else nullcontext():
+            view = self._evaluated(array)
+        self.compactions.note(view, source)
+        return view
+
+    def _evaluated(self, array: Elementwise) -> View:
         induction_vars = tuple(ir.Var(self.names.fresh(f"tensor_{axis}")) for axis in range(len(array.shape)))
         with self.nested() as body:
             element = array.at(induction_vars)
