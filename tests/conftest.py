@@ -17,11 +17,13 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 def pytest_addoption(parser):
     parser.addoption("--hardware", action="store_true", help="run only the GPU tests, and on a real GPU")
-    parser.addoption("--emulator", action="store_true", help="run on the emulator the GPU tests that use the simulator")
+    parser.addoption(
+        "--emulator", action="store_true", help="run the simulator's tests, and full sizes, on the emulator"
+    )
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "emulated: the `gpu` fixture gives the emulator, not the simulator")
+    config.addinivalue_line("markers", "emulated(wanted=True): the `gpu` fixture gives the emulator, not the simulator")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -49,9 +51,10 @@ def gpu(request, monkeypatch):
     from hybrid import context
     from hybrid.runtime.cuda import device
 
+    mark = request.node.get_closest_marker("emulated")
     if request.config.getoption("--hardware"):
         monkeypatch.setenv("NUMBA_ENABLE_CUDASIM", "0")
-    elif request.config.getoption("--emulator") or request.node.get_closest_marker("emulated"):
+    elif all(mark.args) if mark else request.config.getoption("--emulator"):
         request.getfixturevalue("emulator")
     else:
         monkeypatch.setenv("NUMBA_ENABLE_CUDASIM", "1")

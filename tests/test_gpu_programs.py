@@ -19,7 +19,7 @@ from tests.support.graph_kernels import sample
 
 X = sample(6, 10)
 MODES = pytest.mark.parametrize("mode", [context.PYNATIVE_MODE, context.GRAPH_MODE], ids=["eager", "graph"])
-pytestmark = pytest.mark.usefixtures("gpu")
+pytestmark = [pytest.mark.usefixtures("gpu"), pytest.mark.emulated]
 
 
 @pytest.mark.parametrize("name", CORE)

@@ -1,7 +1,6 @@
 """Generated kernels compile and assemble with no GPU, use the hardware well, and give right answers as PTX."""
 
 import importlib
-import os
 import re
 from dataclasses import replace
 from functools import partial
@@ -24,7 +23,6 @@ from hybrid.ir.traversal import touched
 from hybrid.planning.gpu.planner import plan
 from hybrid.planning.targets import Gpu
 from hybrid.runtime.cuda import toolchain
-from tests.fuzz.test_kernel_fuzz import assert_same, case_of, outcome, plain_python
 from tests.ir.test_operators import (
     CANCELLING,
     COMPUTED,
@@ -40,8 +38,8 @@ from tests.planning.test_fusion import FUSED
 from tests.support.block_forms import CASES, FAULTING, built, reductions, with_a_stray_index
 from tests.support.devices import on_gpu
 from tests.support.emulator.kernels import Emulated
-from tests.support.simulating import agrees, aligned, module_of, run_simulated, simulate
-from tests.support.stages import TINY_GPU, canonical
+from tests.support.simulating import agrees, module_of, run_simulated
+from tests.support.stages import canonical
 
 pytest.importorskip("numba_cuda")
 # Now, before any test has set NUMBA_ENABLE_CUDASIM, which would make each compile need a process of its own.
@@ -106,18 +104,6 @@ def test_fusion_patterns(name, gpu, monkeypatch):
     assembled_well(fused.module, float64=any(buffer.dtype is FLOAT64 for buffer in touched(fused.unscheduled.body)))
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("HYBRID_FUZZ_CASES", "2"))))
-def test_random_kernels(seed):
-    case = case_of(seed)
-    program = plan(canonical(case.source, *case.arrays(), strict=case.strict), TINY_GPU if seed % 3 else Gpu()).program
-
-    def as_ptx(*arrays):
-        inputs = [aligned(array) for array in arrays]
-        return simulate(program, module_of(program), inputs, machine=Emulated) + inputs
-
-    assert_same(outcome(as_ptx, *case.arrays()), plain_python(case.source, case.arrays()), "PTX", case.source)
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_block_forms(name):
     agrees(*built(name), machine=Emulated)
@@ -134,17 +120,14 @@ def test_faults(name):
 
 @pytest.mark.parametrize("dtype", COMPUTED, ids=str)
 def test_exact_operators(dtype):
-    check_operators(
-        dtype,
-        1,
-        run_as_ptx,
-        [*EXACT, *(["pow"] if dtype.is_integer else [])],
-        every=4 if dtype.is_float else 1 if dtype is BOOL else 2,
-    )
+    check_operators(dtype, 1, run_as_ptx, [*EXACT, *(["pow"] if dtype.is_integer else [])])
 
 
-def test_math_in_float32():
-    check_operators(FLOAT32, 1, run_as_ptx, WITHIN_4_ULP | CANCELLING, every=13)
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
+def test_math(dtype):
+    # Whether libdevice's hypot of the largest float64 overflows turns on the last bits of an approximate instruction.
+    names = [name for name in WITHIN_4_ULP | CANCELLING if (name, dtype) != ("hypot", FLOAT64)]
+    check_operators(dtype, 1, run_as_ptx, names)
 
 
 @pytest.mark.parametrize("name", ["sin", "cos", "tan"])
@@ -168,7 +151,7 @@ def test_every_operator_on_floats_assembles(dtype):
 
 @pytest.mark.parametrize("source", DType, ids=str)
 def test_casts(source):
-    check_casts(source, list(DType), 1, run_as_ptx, every=509 if source.is_half else 1)
+    check_casts(source, list(DType), 1, run_as_ptx)
 
 
 @pytest.mark.parametrize(

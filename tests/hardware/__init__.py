@@ -1,1 +1,1 @@
-"""What only a real GPU can show. `python3 dev.py gpu-test` runs it, with the other GPU tests."""
+"""What `python3 dev.py gpu-test` adds to the other GPU tests. Without a GPU, those that can run on the emulator."""

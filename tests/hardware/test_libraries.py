@@ -12,6 +12,7 @@ from tests.support import graph_kernels as k
 
 X = k.sample(300, 500)
 _DELAY = 10**9  # cycles: long enough for work on the wrong stream to overtake
+pytestmark = pytest.mark.emulated
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int64"])
@@ -55,7 +56,7 @@ def test_tensors_share_memory_with_torch(torch):
     assert_allclose(hybrid.jit(lambda x: k.softmax(x * 2.0))(theirs).cpu(), (theirs * 2).softmax(1).cpu(), rtol=1e-4)
 
 
-def test_cupy_on_a_side_stream():
+def test_cupy_on_a_side_stream(real_gpu):
     cupy = pytest.importorskip("cupy")
     with cupy.cuda.Stream(non_blocking=True):
         x = cupy.asarray(X)[::-1, ::2]
@@ -64,7 +65,7 @@ def test_cupy_on_a_side_stream():
         assert_array_equal(result.get(), (X + 1 + X)[::-1, ::2])
 
 
-def test_jax(monkeypatch):
+def test_jax(real_gpu, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     jax = pytest.importorskip("jax")
     if jax.default_backend() != "gpu":

@@ -20,7 +20,7 @@ def run(*command):
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-def test_compute_sanitizer_finds_nothing(tool):
+def test_compute_sanitizer_finds_nothing(tool, real_gpu):
     folders = [os.environ["PATH"], os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")]
     if not (sanitizer := shutil.which("compute-sanitizer", path=os.pathsep.join(folders))):
         pytest.skip("compute-sanitizer is neither on the PATH nor in the toolkit")

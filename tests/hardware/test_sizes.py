@@ -15,11 +15,15 @@ from tests.support import graph_kernels as k
 from tests.support.devices import on_gpu
 
 ROWS = kernel_rows()
+QUICK = ["stencil", "residual_layernorm"]  # without an option, only these run, on the emulator
+pytestmark = pytest.mark.emulated
 
 
 def pytest_generate_tests(metafunc):
-    if "row_name" in metafunc.fixturenames:  # without a GPU, one skip says it all
-        metafunc.parametrize("row_name", ROWS if metafunc.config.getoption("--hardware") else ["all"])
+    wants_all = metafunc.config.getoption("--hardware") or metafunc.config.getoption("--emulator")
+    for parameter, names in ("row_name", ROWS), ("graph_name", GRAPHS):
+        if parameter in metafunc.fixturenames:
+            metafunc.parametrize(parameter, [name for name in names if wants_all or name in QUICK])
 
 
 def test_each_kernel_and_backward_pass_of_the_benchmark(row_name, request):
@@ -32,9 +36,8 @@ def test_each_kernel_and_backward_pass_of_the_benchmark(row_name, request):
     replace(trial, expected=row.expected(inputs)).check(trial.prepared()())
 
 
-@pytest.mark.parametrize("name", GRAPHS)
-def test_graphs(name):
-    work = GRAPHS[name]
+def test_graphs(graph_name):
+    work = GRAPHS[graph_name]
     inputs = work.inputs()
     assert work.error(hybrid.jit(work.kernel)(*map(on_gpu, inputs)).asnumpy(), inputs) < 1
 
@@ -45,7 +48,7 @@ def test_more_rows_than_a_grid_has_in_y():
     assert_array_equal(on_gpu(x).max(1), x.max(1))
 
 
-def test_more_elements_than_32_bits_count():
+def test_more_elements_than_32_bits_count(real_gpu):
     """It needs 9 GB of the GPU's memory."""
     row = np.arange(2**16 + 1).astype("int8")
     x = ops.broadcast_to(on_gpu(row), (2**16 + 3, len(row)))

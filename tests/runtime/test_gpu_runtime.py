@@ -21,7 +21,7 @@ from tests.support.devices import calls_of, on_gpu, view_of
 from tests.support.graph_kernels import sample
 
 X = sample(6, 10)
-pytestmark = pytest.mark.usefixtures("gpu")
+pytestmark = [pytest.mark.usefixtures("gpu"), pytest.mark.emulated]
 
 
 def assert_on_gpu(tensor, expected):
@@ -153,6 +153,7 @@ def test_arguments_on_different_devices_are_refused(call):
         call()
 
 
+@pytest.mark.emulated(False)
 def test_two_gpus():
     if reason := devices.absence(1):
         pytest.skip(reason)
