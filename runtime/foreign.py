@@ -145,7 +145,8 @@ class Torch(Library):
         return Home(self.stream(device.ordinal), partial(self._empty, device.ordinal), self._torch.Tensor.data_ptr)
 
     def _empty(self, ordinal: int, layout: Layout) -> Any:
-        return self._torch.empty(layout.shape, dtype=self._spellings(layout.dtype), device=ordinal)
+        """torch parses the shape in two thirds of the time if it has its keyword."""
+        return self._torch.empty(size=layout.shape, dtype=self._spellings(layout.dtype), device=ordinal)
 
     def require_memory(self, array: Any) -> None:
         super().require_memory(array)

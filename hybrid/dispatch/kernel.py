@@ -34,7 +34,7 @@ from hybrid.planning.targets import NAMED_GPUS
 from hybrid.runtime import LOADERS, host, native
 from hybrid.runtime.arrays import Operand
 from hybrid.runtime.builds import Build
-from hybrid.runtime.cuda.array import first_device
+from hybrid.runtime.cuda.array import first_device, on_host
 
 if TYPE_CHECKING:
     from hybrid.explain.report import Report
@@ -136,7 +136,7 @@ class Kernel:
         implicit: dict[Any, RandomKey] = {}
 
         def key_of(generator: Any) -> RandomKey:
-            return keys.key_for(generator, np.asarray(storage_of(draw_key(generator, call.leaves))))
+            return keys.key_for(generator, np.asarray(on_host(storage_of(draw_key(generator, call.leaves)))))
 
         def implicit_key_of(generator: Any) -> RandomKey:
             return implicit.get(generator) or implicit.setdefault(generator, key_of(generator))

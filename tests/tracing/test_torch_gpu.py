@@ -141,11 +141,42 @@ def test_memory_that_is_let_go_during_a_capture_is_freed_afterwards(cuda):
     assert [name for name, _ in calls].count("cuMemFreeAsync") == 3
 
 
-def test_a_compiled_graph_has_torch_copy_what_comes_from_the_host():
-    """Inductor keeps a copy between devices out of its CUDA graphs, but would not see one inside our operator."""
-    from torch.fx.experimental.proxy_tensor import make_fx
+def test_a_compiled_function_is_captured_again_when_a_captured_value_changes(cuda):
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.aot_autograd import make_boxed_func
+
+    def with_graphs(module, _):
+        """As `mode="reduce-overhead"` does, it captures the first call and replays it from then on."""
+        kept = []
+
+        def run(*inputs):
+            if not kept:
+                with cuda.graph() as replay:
+                    kept.extend([replay, module(*inputs)])
+            kept[0]()
+            return kept[1]
+
+        compiles.append(module)
+        return make_boxed_func(run)
+
+    factor, compiles, x = 2.0, [], cuda.array(X)
+    scaled = hybrid.kernel(lambda x: x * factor)
+    compiled = torch.compile(lambda x: scaled(x), backend=aot_autograd(fw_compiler=with_graphs), fullgraph=True)
+    for factor in (2.0, 2.0, 3.0, 3.0):
+        assert_array_equal(cuda.read(compiled(x)), X * factor)
+    assert len(compiles) == 2
+
+
+def test_inductor_is_shown_what_a_cuda_graph_cannot_hold():
+    """It parts its graphs at a copy between devices, and at an operator that has the tag."""
+    _, scaled = dynamic.scaling()
+
+    class Module(torch.nn.Module):
+        def forward(self, x, counts):
+            return dynamic.globally_noisy(x), scaled(x), dynamic.TEMPORARY(x, counts)
 
     with torch._subclasses.FakeTensorMode():
-        graph = make_fx(lambda x: dynamic.globally_noisy(x))(torch.empty(8, device="cuda")).graph
-    (call,) = graph.find_nodes(op="call_function", target=torch.ops.hybrid.call.default)
-    assert [each.meta["val"].device.type for each in call.args[0]] == ["cuda", "cuda"]
+        given = torch.empty(3, device="cuda"), torch.empty(1, dtype=torch.int64, device="cuda")
+    calls = [node for node in torch.export.export(Module(), given).graph.nodes if "hybrid.call" in str(node.target)]
+    assert {each.meta["val"].device.type for call in calls for each in call.args[0]} == {"cuda"}
+    assert [torch.Tag.cudagraph_unsafe in call.target.tags for call in calls] == [False, False, True]

@@ -7,6 +7,7 @@ import torch
 
 from hybrid.dispatch.kernel import Kernel
 from hybrid.runtime import LOADERS
+from hybrid.tracing.torch import replays
 
 _functions: dict[tuple[int, int], Callable[..., Any]] = {}
 
@@ -19,9 +20,9 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if isinstance(function, Kernel) and "hybrid_unbound" in function.__dict__:
         function, owner = function.__dict__["hybrid_unbound"], function.hybrid_owner
         _remember(function, owner)
-        return _call(id(function), id(owner), args, kwargs)
+        return _call(id(function), id(owner), args, kwargs, replays.EPOCH)
     _remember(function, None)
-    return _call(id(function), 0, args, kwargs)
+    return _call(id(function), 0, args, kwargs, replays.EPOCH)
 
 
 def _remember(function: Any, owner: object) -> bool:
@@ -30,7 +31,7 @@ def _remember(function: Any, owner: object) -> bool:
     return True
 
 
-def _call(function: int, owner: int, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _call(function: int, owner: int, args: Sequence[Any], kwargs: dict[str, Any], _epoch: str) -> Any:
     return LOADERS["torch"]().call(_functions[function, owner], args, kwargs)
 
 

@@ -31,7 +31,7 @@ from hybrid.runtime.builds import typical_size
 from hybrid.runtime.foreign import torch_library
 from hybrid.tracing.bridge import Arrays, Pattern, PureCall
 from hybrid.tracing.derivations import Backward, Batched, with_residuals
-from hybrid.tracing.torch import shortcuts
+from hybrid.tracing.torch import replays, shortcuts
 
 _TORCH_DTYPES = {dtype.numpy: getattr(torch, str(dtype)) for dtype in DType}
 _DTYPES = {spelling: dtype for dtype, spelling in _TORCH_DTYPES.items()}
@@ -43,6 +43,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "min": torch.sym_min,
     "max": torch.sym_max,
 }
+_WAITING = "_and_wait"  # ends the name of each operator's twin
 _UNKNOWN_SIZE = 64  # stands for one that depends on data
 
 
@@ -100,6 +101,8 @@ def _run(call: PureCall, tensors: Sequence[torch.Tensor], out: Sequence[torch.Te
         problem = f"{call!r} makes {listing(launcher.output_types)}, but was traced as making {listing(call.results)}"
         remedy = "It captures a value that has changed, or treats some sizes apart. Call `torch.compiler.reset()`."
         raise ShapeError(problem, launcher.translation.program.span, remedy)
+    if launcher.device and launcher.device.is_captured():
+        replays.depend_on(launcher.translation.is_current)
     library = torch_library()
     return [*map(library, launcher.run(arrays))] if out is None else Call(call.operation, leaves, out).launch()
 
@@ -122,6 +125,14 @@ def _on_one_device(call: PureCall, tensors: Sequence[torch.Tensor]) -> list[torc
     return [t.to(device) if t.is_cpu and (id(t) in roaming or not t.ndim) else t for t in tensors]
 
 
+def _operator(name: str, call: PureCall, tensors: Sequence[torch.Tensor]) -> Any:
+    """A call that may need more room waits for the GPU, so `torch.compile` is told to keep it out of CUDA graphs."""
+    if torch.compiler.is_compiling() and any(each.is_cuda for each in tensors):
+        types = [ArrayType(tuple(map(example, each.shape)), each.dtype) for each in map(type_of, tensors)]
+        name += _WAITING if call.translate(types, list(map(example, call.numbers)))[0].capacities else ""
+    return getattr(torch.ops.hybrid, name).default
+
+
 def _update(read: list[torch.Tensor], changed: list[torch.Tensor], *encoded: Any) -> None:
     """`changed` has the arguments that are written, and then room for the results."""
     call, tensors = _decoded(*encoded), list(read)
@@ -138,7 +149,7 @@ def update(call: PureCall, tensors: Sequence[torch.Tensor], written: Sequence[in
     call = replace(call, operation=call.operation.origin[0], results=call.results[: -len(written)])
     results, targets = _new_results(call, tensors), [tensors[index] for index in written]
     read = [tensor for index, tensor in enumerate(_on_one_device(call, tensors)) if index not in written]
-    _UPDATE(read, [*targets, *results], *_encoded(call, written))
+    _operator("update", call, tensors)(read, [*targets, *results], *_encoded(call, written))
     return [*results, *targets]
 
 
@@ -205,7 +216,7 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def forward(call: PureCall, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(_CALL(_on_one_device(call, tensors), *_encoded(call)))
+        return tuple(_operator("call", call, tensors)(_on_one_device(call, tensors), *_encoded(call)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
@@ -342,14 +353,15 @@ torch.library.impl("hybrid::captured", "default", _read_captured)
 torch.library.register_fake("hybrid::captured", _like_captured)
 
 _ENCODED = "SymInt[] integers, float[] reals, str key, SymInt[] extents"
-torch.library.define("hybrid::call", f"(Tensor[] tensors, {_ENCODED}) -> Tensor[]")
-torch.library.define("hybrid::update", f"(Tensor[] read, Tensor(a!)[] changed, {_ENCODED}) -> ()")
-torch.library.impl("hybrid::call", "default", _call)
-torch.library.impl("hybrid::update", "default", _update)
-torch.library.register_fake("hybrid::call", lambda tensors, *encoded: _new_results(_decoded(*encoded), tensors))
-torch.library.register_fake("hybrid::update", lambda *_: None)
-torch.library.register_autograd("hybrid::call", _backward_of_operator, setup_context=_save_for_operator)
-_CALL, _UPDATE = torch.ops.hybrid.call.default, torch.ops.hybrid.update.default
+for _ending, _tags in (("", ()), (_WAITING, torch.Tag.cudagraph_unsafe)):
+    _pure, _writing = f"hybrid::call{_ending}", f"hybrid::update{_ending}"
+    torch.library.define(_pure, f"(Tensor[] tensors, {_ENCODED}) -> Tensor[]", tags=_tags)
+    torch.library.define(_writing, f"(Tensor[] read, Tensor(a!)[] changed, {_ENCODED}) -> ()", tags=_tags)
+    torch.library.impl(_pure, "default", _call)
+    torch.library.impl(_writing, "default", _update)
+    torch.library.register_fake(_pure, lambda tensors, *encoded: _new_results(_decoded(*encoded), tensors))
+    torch.library.register_fake(_writing, lambda *_: None)
+    torch.library.register_autograd(_pure, _backward_of_operator, setup_context=_save_for_operator)
 
 
 def example(number: Any) -> Any:

@@ -112,19 +112,22 @@ def draw_key(generator: Any, leaves: Sequence[Any]) -> torch.Tensor:
 
     A CUDA graph replays only what runs on the GPU, so while one is captured the key is drawn there.
     """
-    ordinal = next((leaf.get_device() for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_cuda), None)
+    on_gpu = next((leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_cuda), None)
     is_traced = torch.compiler.is_compiling() or torch_library().is_tracing()
-    is_captured = ordinal is not None and not is_traced and torch_library().is_captured(ordinal)
-    if keys.is_global(generator):
-        if is_captured:
-            return torch.randint(-(1 << 31), 1 << 31, keys.KEY_SHAPE, dtype=torch.int32, device=ordinal).view(
-                torch.uint32
-            )
-        return torch.randint(1 << 32, keys.KEY_SHAPE, device="cpu").to(torch.uint32)
-    if is_traced or is_captured:
-        problem = f"torch cannot record a kernel that draws random numbers from a {type(generator).__name__}"
-        raise CompileError(problem, user_span(), "Draw with `np.random.random()` and the like, which use torch's own.")
-    return torch.from_numpy(keys.drawn(generator))
+    is_captured = on_gpu is not None and not is_traced and torch_library().is_captured(on_gpu.get_device())
+    if not keys.is_global(generator):
+        if is_traced or is_captured:
+            problem = f"torch cannot record a kernel that draws random numbers from a {type(generator).__name__}"
+            remedy = "Draw with `np.random.random()` and the like, which use torch's own."
+            raise CompileError(problem, user_span(), remedy)
+        key = torch.from_numpy(keys.drawn(generator))
+    elif on_gpu is not None and is_captured:
+        words = torch.randint(-(1 << 31), 1 << 31, keys.KEY_SHAPE, dtype=torch.int32, device=on_gpu.get_device())
+        key = words.view(torch.uint32)
+    else:
+        key = torch.randint(1 << 32, keys.KEY_SHAPE, device="cpu").to(torch.uint32)
+    # The driver takes its own copy of memory that is not pinned, so nothing has to wait.
+    return key if on_gpu is None else key.to(on_gpu.device, non_blocking=True)
 
 
 def _require_apart(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> None:

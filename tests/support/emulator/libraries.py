@@ -90,11 +90,14 @@ class FakeTorch(FakeLibrary):
         library, is_live = foreign.torch_library(), start().emulator_is_live
 
         def is_cuda(tensor):
-            return bool(is_live(ctypes.c_uint64(tensor.untyped_storage().data_ptr())))
+            has_memory = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not torch._is_functional_tensor(tensor)
+            return has_memory and bool(is_live(ctypes.c_uint64(tensor.untyped_storage().data_ptr())))
 
         def empty(*args, device=None, real=torch.empty, **options):
             return (
-                self.empty(*args, str(options["dtype"])[6:]) if device == 0 else real(*args, device=device, **options)
+                self.empty(*args or [options["size"]], str(options["dtype"])[6:])
+                if device == 0
+                else real(*args, device=device, **options)
             )
 
         monkeypatch.setattr(torch.Tensor, "is_cuda", property(is_cuda))
