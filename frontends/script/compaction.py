@@ -23,6 +23,7 @@ class _Writer(Protocol):
     block: list[ir.Stmt]
     region: object
 
+    def last(self) -> ir.Stmt | None: ...
     def since(self, mark: ir.Stmt) -> list[ir.Stmt] | None: ...
 
 
@@ -42,8 +43,8 @@ class Compactions:
         self.is_bypassed = False  # whether any reduction has gone to a source
 
     def note(self, vector: Array, source: Source | None) -> None:
-        if source and self._writer.block:
-            self._sources[vector] = source, self._writer.region, self._writer.block[-1]
+        if source and (mark := self._writer.last()):
+            self._sources[vector] = source, self._writer.region, mark
 
     def source_of(self, vector: object) -> Source | None:
         """None if there is none, or if either may have changed."""

@@ -129,6 +129,9 @@ class Writer:
         finally:
             self.block = self._outer.pop()
 
+    def last(self) -> ir.Stmt | None:
+        return next((block[-1] for block in (self.block, *self._outer[::-1]) if block), None)
+
     def since(self, mark: ir.Stmt) -> list[ir.Stmt] | None:
         """The statements after this one. None unless it is in a block that is still open."""
         stmts = [stmt for block in (*self._outer, self.block) for stmt in block]

@@ -238,6 +238,15 @@ def convert(emit: Emitter, value: ir.Value, source: DType, target: DType) -> ir.
         return _narrow_to_half(emit, convert(emit, value, source, FLOAT32), target)
     if target is BOOL:
         return (b.fcmp_unordered if source.is_float else b.icmp_unsigned)("!=", value, constant(value.type, 0))
+    if (
+        source is BOOL
+        and lanes_of(value) * target.size > 32
+        and "avx2" in emit.features
+        and "avx512f" not in emit.features
+    ):
+        # LLVM packs a mask of several registers into bytes and widens it again, except for a choice that it must make.
+        one = emit.broadcast(convert(emit, emit.hidden(I32(1)), DType.INT32, target), lanes_of(value))
+        return b.select(value, one, constant(to, 0))
     if source.is_float and target.is_float:
         return (b.fpext if target.size > source.size else b.fptrunc)(value, to)
     if source.is_float:

@@ -136,7 +136,7 @@ class Memory:
             flipped = None if mask is None else emit.shuffle(mask, backwards)
             return emit.shuffle(self.load(b.sub(offset, I64(lanes - 1)), lanes, flipped), backwards)
         span, last = lanes << (step - 1).bit_length(), (lanes - 1) * step
-        if mask is None and self.dtype.size < 4 and "avx512bw" not in emit.features:
+        if mask is None and "avx512bw" not in emit.features:
             # A masked load of narrow elements would be taken apart, so two whole loads overlap instead.
             half = span // 2
             back = last + 1 - half
