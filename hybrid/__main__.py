@@ -72,7 +72,7 @@ def _selftest(devices: Sequence[str], size: int | None) -> int:
     try:
         chosen = list(map(device.named, devices)) or [None, *_all_gpus()]
     except HybridError as error:
-        print(f"python -m hybrid: error: {printable(str(error))}", file=sys.stderr)
+        print(f"python -m hybrid: error: {printable(error.problem)}", error.remedy, sep="\n", file=sys.stderr)
         return 1
     failures = 0
     for each in chosen:
