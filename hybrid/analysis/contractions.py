@@ -8,16 +8,18 @@ A loop is *free* if its iterations have results of their own. The others count a
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import combinations, permutations
 
 from hybrid.analysis.places import Path, band, loops_on, statement_paths
+from hybrid.ir import build, traversal
 from hybrid.ir import nodes as ir
-from hybrid.ir import traversal
-from hybrid.ir.dtypes import FLOAT32
+from hybrid.ir.dtypes import BOOL, FLOAT32, INT32, DType
 from hybrid.ir.operators import COSTLY, OPERATORS
 from hybrid.ir.traversal import Tree, allocated, find, loops_in, may_fault, statements, touched, variables, written
+
+_BYTES = {DType.INT8, DType.UINT8}
 
 
 @dataclass(frozen=True)
@@ -143,4 +145,70 @@ def half_factors(body: ir.Block) -> tuple[ir.Expr, ir.Expr] | None:
         case (ir.Update(total, _, ir.Op("mul", (ir.Cast(a), ir.Cast(b))), "add"),) if total.dtype is FLOAT32:
             if a.dtype.is_half and a.dtype is b.dtype and total not in touched((a, b)):
                 return a, b
+    return None
+
+
+def matrix_factors(body: ir.Block) -> tuple[ir.Expr, ir.Expr] | None:
+    """For a body in the form that tensor cores take: `half_factors`, or two bytes whose product it adds to an int32."""
+    match body:
+        case (ir.Update(total, _, ir.Op("mul", (ir.Cast(a), ir.Cast(b))), "add"),) if total.dtype is INT32:
+            return (a, b) if {a.dtype, b.dtype} <= _BYTES and total not in touched((a, b)) else None
+    return half_factors(body)
+
+
+@dataclass(frozen=True)
+class Term:
+    """A body that only adds a product to an element, or takes it away, wherever some tests of indices hold."""
+
+    update: ir.Update
+    product: ir.Op
+    is_negated: bool
+    tests: list[ir.Expr]
+
+    @staticmethod
+    def of(body: ir.Block) -> "Term | None":
+        match body:
+            case (ir.If(test, then, ()),) if traversal.is_arithmetic(test) and (term := Term.of(then)):
+                return replace(term, tests=[*traversal.conjuncts(test), *term.tests])
+            case (ir.Update(total, _, value, "add") as update,) if total not in touched(value):
+                if is_negated := isinstance(value, ir.Op) and value.name == "neg":
+                    (value,) = traversal.operands(value)
+                if isinstance(value, ir.Cast) and value.dtype.is_integer and value.value.dtype.is_integer:
+                    value = value.value
+                if isinstance(value, ir.Op) and value.name == "mul" and value.dtype is not BOOL:
+                    return Term(update, value, is_negated, [])
+        return None
+
+    @property
+    def factors(self) -> list[ir.Expr]:
+        """Without the conversions that only widen a byte or a 16-bit float."""
+        return [each.value if isinstance(each, ir.Cast) and _is_widened(each) else each for each in self.product.args]
+
+    def matrix_dtypes(self, most_terms: float) -> tuple[DType, DType] | None:
+        """Those in which tensor cores could take the factors, and give the same sum of up to so many terms."""
+        first, second = dtypes = [factor.dtype for factor in self.factors]
+        total, product = self.update.buffer.dtype, self.product.dtype
+        if total is FLOAT32 and len(others := set(dtypes) - _BYTES) == 1:  # a 16-bit float holds any byte
+            return (half, half) if (half := others.pop()).is_half else None
+        if not (total.is_integer and {first, second} <= _BYTES):
+            return None
+        products = [a * b for a in first.limits for b in second.limits]
+        wraps_alike = product.size >= total.size or all(product.holds(each) for each in products)
+        fits = total.size <= INT32.size or most_terms * max(map(abs, products)) <= INT32.limits[1]
+        return (first, second) if wraps_alike and fits else None
+
+
+def _is_widened(cast: ir.Cast) -> bool:
+    narrow = cast.value.dtype
+    return narrow.size < cast.dtype.size and (narrow in _BYTES or (narrow.is_half and cast.dtype is FLOAT32))
+
+
+def masked_load(value: ir.Expr) -> tuple[ir.Load, list[ir.Expr]] | None:
+    """For an element of a tensor, or zero unless some tests of indices hold: those. Its place can be found regardless."""
+    match value:
+        case ir.Load(indices=(_, *_)) if not may_fault(value):
+            return value, []
+        case ir.Select(test, then, zero) if zero == build.const(0, zero.dtype) and (inner := masked_load(then)):
+            if traversal.is_arithmetic((test, *inner[0].indices)):
+                return inner[0], [*traversal.conjuncts(test), *inner[1]]
     return None

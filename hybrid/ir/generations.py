@@ -12,6 +12,7 @@ Capability = tuple[int, int]
 Shape = tuple[int, int, int]  # the rows, columns and terms of one `mma` instruction
 
 H100: Capability = (9, 0)  # what is planned for when there is no GPU, and none is named
+NARROWEST_ASYNC_COPY = 4  # bytes
 
 
 @dataclass(frozen=True)

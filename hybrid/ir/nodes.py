@@ -188,6 +188,8 @@ class Store(Node):
     indices: tuple[Expr, ...]
     value: Expr
     streaming: bool = field(default=False, kw_only=True)  # it will not be read soon, so it may go past the caches
+    # It fills a stage of a pipeline. Nothing else touches the element until that stage is used, so it may finish late.
+    asynchronous: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from hybrid.codegen.cuda import abi
 from hybrid.codegen.cuda.assumptions import Assumptions
 from hybrid.codegen.cuda.barriers import Sync, synchronised, waits
 from hybrid.codegen.cuda.expressions import Expressions
+from hybrid.codegen.cuda.pipelines import with_waits
 from hybrid.codegen.cuda.spmd import distribute, thread_loops
 from hybrid.codegen.cuda.statements import write_block
 from hybrid.codegen.cuda.storage import Layout, Storage, elements, lay_out, total_bytes
@@ -131,10 +132,11 @@ class _Generator:
 
     def _thread_program(self, body: ir.Block, loops: tuple[ir.For, ...], ranges: Ranges) -> tuple[ir.For, Layout]:
         thread, shared = distribute(body, ranges, self._names, self._program.strict)
-        thread = self._simplified(thread, loops)
+        thread = self._simplified(_with_multiples_divided(thread, ranges), loops)
         layout = lay_out(thread.body, shared)
         thread = transform(thread, lambda node: () if isinstance(node, ir.Allocate) and node.buffer in shared else node)
         memory = touched(thread) - traversal.allocated(thread.body)
+        thread = replace(thread, body=with_waits(thread.body, shared, self._generation.async_copies))
         body = synchronised(thread, Place(self._program, loops), memory, layout)
         body = with_wide_accesses(body, memory, self._is_aligned, self._names)
         return self._simplified(replace(thread, body=body), loops), layout
@@ -180,6 +182,22 @@ def _check_limits(kernel: abi.Kernel, thread: ir.For, generation: Generation, sp
             raise CompileError(
                 f"{kernel.function.name} needs {amount} {what}, and this GPU allows {limit}", span, remedy
             )
+
+
+def _with_multiples_divided(thread: ir.For, ranges: Ranges) -> ir.For:
+    """`(thread + 128) // 8` becomes `thread // 8 + 16`, so that the addresses of a thread's turns differ by constants."""
+    ranges = ranges.within(*traversal.loops_in((thread,)))
+
+    def divided(op: ir.Op) -> ir.Expr:
+        match op:
+            case ir.Op("floordiv" | "mod", (value, ir.Const(int(n)) as by)) if op.dtype is INT64 and n > 0:
+                whole = linear.Linear.of(value).constant // n
+                rest = linear.sub(value, whole * n)
+                if whole > 0 and ranges.interval(rest)[0] >= 0 and not ranges.may_wrap(value):
+                    return linear.add(replace(op, args=(rest, by)), whole * (op.name == "floordiv"))
+        return op
+
+    return rebuilding.replace_each(thread, ir.Op, divided)
 
 
 def _with_doubles_from_host(thread: ir.For, program: ir.Program, names: Names) -> tuple[ir.For, dict[ir.Var, ir.Expr]]:

@@ -2,16 +2,19 @@
 
 import ast
 from dataclasses import replace
-from itertools import product
+from itertools import product, takewhile
 
+from hybrid.analysis.contractions import masked_load
 from hybrid.codegen import syntax
-from hybrid.codegen.cuda.barriers import Combine, Sync
+from hybrid.codegen.cuda.barriers import Combine, Sync, is_matrix_nest
 from hybrid.codegen.cuda.expressions import Expressions
+from hybrid.codegen.cuda.pipelines import Commit, Wait
 from hybrid.codegen.cuda.storage import elements, moves
-from hybrid.codegen.cuda.tensor_cores import Operands, multiply
+from hybrid.codegen.cuda.tensor_cores import matrix_nests, multiply
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL
+from hybrid.ir.generations import NARROWEST_ASYNC_COPY
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import may_fault, touched
 
@@ -19,13 +22,11 @@ _SHORT_LOOP = 32  # iterations: LLVM will write it out, so the width of its indu
 
 
 def write_block(block: ir.Block, here: Expressions) -> None:
-    loaded: Operands = {}  # they are reused only within a run of products, which cannot change them
     for position, stmt in enumerate(block):
-        if isinstance(stmt, ir.For) and stmt.kind is LoopKind.MATRIX:
-            multiply(stmt, loaded, here)
-            continue
-        loaded.clear()
-        if isinstance(stmt, ir.Allocate) and stmt.buffer in here.storage.variables:
+        if is_matrix_nest(stmt):
+            if not (position and is_matrix_nest(block[position - 1])):
+                multiply(matrix_nests(tuple(takewhile(is_matrix_nest, block[position:]))), here)
+        elif isinstance(stmt, ir.Allocate) and stmt.buffer in here.storage.variables:
             _declare(stmt.buffer, block[position + 1 :], here)
         else:
             _stmt(stmt, here)
@@ -60,6 +61,10 @@ def _stmt(stmt: ir.Stmt, here: Expressions) -> None:
             code.add(ast.Continue())
         case Sync(lanes):
             _meet(lanes, here)
+        case Commit():
+            code.add(code.call("commit_copies", ()))
+        case Wait(pending):
+            code.add(code.call("wait_for_copies", (pending,)))
         case Combine(scalar, op, lanes):
             name = code.identifier(scalar.name)
             for step in range(1, lanes.bit_length()):
@@ -71,6 +76,8 @@ def _stmt(stmt: ir.Stmt, here: Expressions) -> None:
 
 def _write(stmt: ir.Store | ir.Update, here: Expressions) -> None:
     code = here.code
+    if isinstance(stmt, ir.Store) and _copy_asynchronously(stmt, 1, here):
+        return
     if stmt.buffer in here.storage.variables:
         name = here.variable(stmt)
         if isinstance(stmt, ir.Store):
@@ -89,6 +96,19 @@ def _write(stmt: ir.Store | ir.Update, here: Expressions) -> None:
         total = here.accumulate(stmt.op, code.call("load", (), pointer, offset), stmt.value)
         code.block += addressing
         code.add(code.call("store", (), pointer, offset, total))
+
+
+def _copy_asynchronously(store: ir.Store, count: int, here: Expressions) -> bool:
+    """With `cp.async`, if that can copy these `count` elements. Where a test fails, it reads nothing and writes zeros."""
+    storage, copy = here.storage, store.asynchronous and masked_load(store.value)
+    if not copy or store.buffer not in storage.shared or count * store.buffer.dtype.size < NARROWEST_ASYNC_COPY:
+        return False
+    source, tests = copy
+    if source.buffer not in storage.memory:
+        return False
+    mask = [here.value(build.all_of(tests))] if tests else []
+    here.code.add(here.code.call("copy_async", (count,), *here.address(store), *here.address(source), *mask))
+    return True
 
 
 def _loop(loop: ir.For, here: Expressions) -> None:
@@ -136,6 +156,8 @@ def _declare(buffer: ir.Buffer, rest: ir.Block, here: Expressions) -> None:
 def _wide_copy(loop: ir.For, here: Expressions) -> None:
     code, stores, count = here.code, moves(loop), loop.width
     first, source = stores[0], stores[0].value
+    if _copy_asynchronously(first, count, here):
+        return
     assert isinstance(source, ir.Load)
     if first.buffer in here.storage.packed:
         code.assign(here.variable(first), code.call("load_packed", (count,), *here.address(source)))

@@ -1,17 +1,19 @@
 """Writes out a thread's VECTOR loops, one statement at a time for all the lanes.
 
-What is left of them is copies between a few registers and as many aligned, neighbouring elements: one instruction each.
+What is left of them is copies of a few aligned, neighbouring elements: one instruction each.
 """
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import TypeVar, cast
 
+from hybrid.analysis.contractions import masked_load
 from hybrid.analysis.lockstep import Varying, varying_in
 from hybrid.codegen.cuda.abi import ALIGNMENT
 from hybrid.codegen.forms import trip_count, unconditional_loads
 from hybrid.ir import build, linear, rebuilding, traversal
 from hybrid.ir import nodes as ir
+from hybrid.ir.generations import NARROWEST_ASYNC_COPY
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.rebuilding import Names, substitute, transform
 from hybrid.ir.traversal import Access, may_fault, touched
@@ -66,6 +68,10 @@ class _Lanes:
                 return (ir.Allocate(self._copies(buffer) if buffer in self.varying.scalars else buffer),)
             case ir.Store(buffer) | ir.Update(buffer) if buffer in self.private - self.varying.scalars:
                 return (stmt,)
+            case ir.Store(asynchronous=True) if self._is_one_copy(stmt):
+                lane = ir.Var(self.names.fresh("lane"))
+                body = substitute((stmt,), {self.varying.var: lane})
+                return (ir.For(lane, build.ZERO, ir.Const(self.width), body, LoopKind.VECTOR, self.width),)
             case ir.Store(value=ir.Select(condition, then, otherwise)) if self._guards_wide_load(condition, then):
                 taken, other = (replace(stmt, value=arm) for arm in (then, otherwise))
                 return self._statement(ir.If(condition, (taken,), (other,), span=stmt.span))
@@ -80,6 +86,23 @@ class _Lanes:
                 if traversal.find(wide := self.block(then), ir.For):
                     return (ir.If(build.all_of(ends), wide, self._each_lane(stmt), span=stmt.span),)
         return self._each_lane(stmt)
+
+    def _is_one_copy(self, store: ir.Store) -> bool:
+        """Whether one `cp.async` can do it for all of the lanes."""
+        copy, target = masked_load(store.value), ir.Load(store.buffer, store.indices)
+        if not copy or not NARROWEST_ASYNC_COPY <= self.width * target.dtype.size <= ALIGNMENT:
+            return False
+        source, tests = copy
+        return self._is_wide(source) and self._is_wide(target) and all(self._is_alike(test, target) for test in tests)
+
+    def _is_alike(self, test: ir.Expr, target: ir.Load) -> bool:
+        """Whether it holds in every lane or in none, as at the end of a row that is a whole number of vectors."""
+        var, distance = self.varying.var, linear.as_negative(test)
+        if not self.varying.affects(test):
+            return True
+        if distance is None or linear.slope(distance, var) != build.ONE:
+            return False
+        return self.is_aligned(target.buffer, substitute(distance, {var: build.ZERO}), self.width)
 
     def _guards_wide_load(self, condition: ir.Expr, value: ir.Expr) -> bool:
         return self._is_convex(condition) and any(map(self._is_wide, traversal.find(value, ir.Load)))

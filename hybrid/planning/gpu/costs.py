@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from statistics import median_low
 
+from hybrid.analysis.contractions import masked_load
 from hybrid.analysis.lockstep import has_exits, varying_in
 from hybrid.analysis.places import access_paths, loops_on
 from hybrid.analysis.ranges import Ranges, remainders
@@ -137,10 +138,30 @@ class GpuCosts(Costs[Gpu]):
     def _typical_sizes(self) -> dict[ir.Var, ir.Expr]:
         return {size: ir.Const(value) for size, value in self.schedule.program.sizes}
 
+    def copy_width(self, value: ir.Expr, loop: ir.For) -> int:
+        """For how many of the loop's iterations one access could copy a value. 0 if it has to be computed."""
+        if not (copy := masked_load(value)):
+            return 0
+        (load, tests), width = copy, VECTOR_BYTES // value.dtype.size
+
+        def is_alike(test: ir.Expr) -> bool:
+            distance = linear.as_negative(test)
+            is_fixed = _LANE not in variables(self._by_lane(test, loop, width))
+            return is_fixed or (distance is not None and self._is_aligned_index(distance, loop, width))
+
+        while width > 1 and not (self._is_aligned(load, loop, width) and all(map(is_alike, tests))):
+            width //= 2
+        return width
+
     def _is_aligned(self, access: Access, loop: ir.For, width: int) -> bool:
+        return self._is_aligned_index(linear.offset(access.buffer, access.indices), loop, width)
+
+    def _is_aligned_index(self, index: ir.Expr, loop: ir.For, width: int) -> bool:
+        index = self._by_lane(index, loop, width)
+        return linear.slope(index, _LANE) == build.ONE and remainders(linear.sub(index, _LANE), width) == {0}
+
+    def _by_lane(self, expr: ir.Expr, loop: ir.For, width: int) -> ir.Expr:
         groups = ir.For(_GROUP, build.ZERO, ir.Const(self.trips(loop)), ())
         ranges = self._ranges.within(groups, ir.For(_LANE, build.ZERO, ir.Const(width), ()))
         position = {loop.var: linear.add(loop.start, linear.mul(_GROUP, width), _LANE)}
-        offset = substitute(linear.offset(access.buffer, access.indices), position)
-        offset = simplify_expr(substitute(offset, self._typical_sizes()), ranges)
-        return linear.slope(offset, _LANE) == build.ONE and remainders(linear.sub(offset, _LANE), width) == {0}
+        return simplify_expr(substitute(substitute(expr, position), self._typical_sizes()), ranges)

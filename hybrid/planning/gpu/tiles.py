@@ -1,26 +1,30 @@
-"""Chooses the tile of a contraction's results that a block computes, and brings its operands into shared memory."""
+"""Reads a nest as a product of rows and columns, and chooses the tile of its results that a block computes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
-from hybrid.analysis.contractions import contractions, half_factors, is_reduction, shared_operands
+from hybrid.analysis.contractions import Term, contractions, is_reduction
 from hybrid.analysis.places import band
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import FLOAT32
-from hybrid.ir.traversal import allocated, find, loops_in, touched, variables
+from hybrid.ir.dtypes import DType
+from hybrid.ir.traversal import allocated, find, loops_in, may_fault, touched, variables
 from hybrid.planning.gpu.costs import GpuCosts
-from hybrid.planning.gpu.nests import Kinds, fixed_bytes, is_constant, loops_at
-from hybrid.planning.gpu.phases import spread_cyclically
+from hybrid.planning.gpu.nests import is_constant, loops_at
 from hybrid.planning.schedule import give_up
 from hybrid.planning.targets import VECTOR_BYTES
-from hybrid.transforms.rewrites import Pad, Pipeline, Relayout, SetKind
-from hybrid.transforms.rewrites.kinds import MATRIX, WARP
+from hybrid.transforms.passes.summation.chains import LIMITS
+from hybrid.transforms.rewrites.kinds import MATRIX, MATRIX_BYTES, WARP
+from hybrid.transforms.rewrites.plain_sums import most_terms
 
 SMALLEST_SIDE = 8  # of a contraction that is worth tiles
-_MOST_ACCUMULATORS = 256  # bytes in a thread
-_OVERHEAD = 4  # of each term, in multiply-adds
-_TERMS_AT_ONCE = 8  # that a warp turns; with more, two of its threads would store to one bank
+FEWEST_STAGES = 3  # that hide the wait for memory
+_MOST_ACCUMULATORS = 256  # bytes in a thread, if two blocks of the usual size are to share a multiprocessor
+_OVERHEAD = 4  # of each term, in a thread's multiply-adds
+_WARP_GRIDS = (2, 2), (1, 4), (4, 1), (2, 4), (4, 2)  # the warps down a block's tile, and across it
+# What a multiprocessor gets through in a cycle: bytes of factors through its tensor cores, from shared memory and from L2.
+_MATRIX_RATE, _SHARED_RATE, _CACHE_RATE = 2048, 128, 32
+_BUSY_WARPS = 8  # on a multiprocessor, so that some compute while others wait at a barrier
 
 
 @dataclass(frozen=True)
@@ -50,9 +54,14 @@ class Side:
 class Tile:
     rows: Side
     columns: Side
-    terms: int  # that are in shared memory at once
+    terms: int  # in a stage of shared memory
     threads: int
     on_tensor_cores: bool = False
+
+    def describe(self) -> str:
+        return (
+            f"{self.rows.length} x {self.columns.length} x {self.terms} on {self.rows.workers} x {self.columns.workers}"
+        )
 
 
 def best_product(costs: GpuCosts, free: list[str]) -> Product:
@@ -62,6 +71,7 @@ def best_product(costs: GpuCosts, free: list[str]) -> Product:
     if not reductions or costs.work(reductions[:1]) < SMALLEST_SIDE or any(b.shape for b in allocated(body)):
         give_up("it has no reduction that is worth tiles")
     results = [use for use, _ in costs.sites(body) if not isinstance(use, ir.Load)]
+    fewest = 2 if _streams_weights(costs, reductions[0]) else SMALLEST_SIDE
 
     def distance(loop: ir.For) -> float:
         return sum(abs(costs.step(use, loop.var) or costs.target.shared_bytes) for use in results)
@@ -70,126 +80,142 @@ def best_product(costs: GpuCosts, free: list[str]) -> Product:
     for each in contractions(loops, band(reductions[0]), sorted(loops, key=distance)):
         # The first of a pair is the more contiguous, and so makes the better columns.
         columns, rows = (sorted(each.loops(first, not first), key=distance, reverse=True) for first in (True, False))
-        if min(costs.trips(*rows), costs.trips(*columns)) >= SMALLEST_SIDE:
+        shorter, longer = sorted((costs.trips(*rows), costs.trips(*columns)))
+        if shorter >= SMALLEST_SIDE or (shorter >= fewest and longer >= costs.target.block_threads):
             products.append(Product([loop for loop in loops if loop not in rows + columns], rows, columns, reductions))
     if not products:
         give_up("no two loops reread what the other steps through")
     return max(products, key=lambda each: min(costs.trips(*each.rows), costs.trips(*each.columns)))
 
 
-def suits_tensor_cores(costs: GpuCosts, body: ir.Block) -> bool:
-    """Whether all of its loops are sums of 16-bit products, and whatever lasts through them is a float32."""
-    sums = loops_at(body)
-    are_perfect = len(loops_in(body)) == sum(len(band(each)) for each in sums)
-    if costs.schedule.program.strict or not are_perfect:
-        return False
-    cuts = body.index(sums[0]), body.index(sums[-1]) + 1
-    lasting = {buffer for at in cuts for buffer in allocated(body) & touched(body[:at]) & touched(body[at:])}
-    return all(half_factors(band(loop)[-1].body) for loop in sums) and all(each.dtype is FLOAT32 for each in lasting)
+def _streams_weights(costs: GpuCosts, reduction: ir.For) -> bool:
+    """Whether a long sum of products reads so large a tensor that even two rows had better share it."""
+    gpu, is_long = costs.target, costs.work((reduction,)) >= costs.target.block_threads
+    is_large = any(costs.bytes(buffer) >= VECTOR_BYTES * gpu.busy_threads for buffer in touched(reduction))
+    return is_long and is_large and Term.of(band(reduction)[-1].body) is not None
 
 
-def best_tile(costs: GpuCosts, counts: tuple[int, int, int], body: ir.Block) -> Tile:
-    """For so many batches, rows and columns. Large tiles load less for each term; small ones fill the device."""
-    batches, height, length = counts
-    tiles = _warp_tiles(costs, body) if suits_tensor_cores(costs, body) else _thread_tiles(costs, body)
+def separable_term(reduction: ir.For, rows: set[ir.Var], columns: set[ir.Var]) -> Term | None:
+    """Its term, if each factor, and each test of the terms, belongs to the rows or else to the columns."""
+    loops = band(reduction)
+    if not (term := Term.of(loops[-1].body)) or may_fault(reduction):
+        return None
+    parts = *term.factors, *(test for test in term.tests if any(loop.var in variables(test) for loop in loops))
+    return None if any(variables(part) & rows and variables(part) & columns for part in parts) else term
+
+
+def factor_dtype(costs: GpuCosts, body: ir.Block) -> DType | None:
+    """The widest in which this GPU's tensor cores would take the factors, if they can do all of the body's loops."""
+    sums, found = loops_at(body), list[DType]()
+    if costs.schedule.program.strict or len(loops_in(sums)) > sum(len(band(each)) for each in sums):
+        return None
+    for loops in map(band, sums):
+        term, count = Term.of(loops[-1].body), most_terms(loops, costs.schedule.find(loops[0].name)[1])
+        dtypes = term.matrix_dtypes(count) if term else None
+        if not dtypes or dtypes[0] not in costs.target.generation.tensor_cores:
+            return None
+        found += dtypes
+    return found[0] if len({dtype.size for dtype in found}) == 1 else None
+
+
+def term_counts(dtype: DType | None) -> list[int]:
+    """How many terms a stage may hold, the most first. The dtype is that of the tensor cores' factors, if any."""
+    return [count * MATRIX_BYTES // dtype.size for count in (4, 2, 1)] if dtype else [16, 8]
+
+
+def best_tile(
+    costs: GpuCosts, counts: tuple[int, int, int], body: ir.Block, dtype: DType | None, is_wide: bool
+) -> Tile:
+    """For so many batches, rows and columns. Large tiles load less for each term; small ones fill the device.
+
+    `is_wide` says that whole vectors of every operand go straight to shared memory, and so need no registers.
+    """
+    (batches, height, length), gpu = counts, costs.target
+    side = math.isqrt(gpu.block_threads)
+    if dtype:
+        grids = [grid for grid in _WARP_GRIDS if math.prod(grid) <= max(4, gpu.block_threads // WARP)]
+        tiles = _warp_tiles(costs, body, grids, dtype, is_wide)
+    else:
+        skinny = [(side // 4, side * 4)] * (height < side) + [(side * 4, side // 4)] * (length < side)
+        tiles = _thread_tiles(costs, body, [(side, side), *skinny])
 
     def time(tile: Tile) -> float:
         blocks = batches * math.ceil(height / tile.rows.length) * math.ceil(length / tile.columns.length)
-        rows, columns = (side.length / side.workers for side in (tile.rows, tile.columns))
-        if tile.on_tensor_cores:
-            rows, columns = rows / 8, columns / 8
-        return math.ceil(blocks / costs.target.multiprocessors) * (rows * columns + rows + columns + _OVERHEAD)
+        turns, fetched = math.ceil(blocks / gpu.multiprocessors), tile.rows.length + tile.columns.length
+        rows, columns = (each.length / each.workers for each in (tile.rows, tile.columns))
+        if not dtype:
+            return turns * (rows * columns + rows + columns + _OVERHEAD * max(1, 2 * fetched / tile.threads))
+        warps = tile.threads // WARP
+        cycles = warps * (rows * columns / _MATRIX_RATE + (rows + columns) / _SHARED_RATE) + fetched / _CACHE_RATE
+        return turns * cycles * (1 if turns * warps >= _BUSY_WARPS else 1.25)
 
-    return min(tiles, key=time)
+    ranked = {tile.describe(): tile for tile in sorted(tiles, key=time)}
+    return costs.schedule.choices.one_of(f"tile of {loops_at(body)[0].name}", ranked)
 
 
-def _thread_tiles(costs: GpuCosts, body: ir.Block) -> list[Tile]:
-    threads, side = costs.target.block_threads, math.isqrt(costs.target.block_threads)
+def exact_tile(costs: GpuCosts, height: int, length: int, body: ir.Block, threads: int) -> Tile:
+    """For a contraction that is one tile, inside a block that has so many threads."""
+    dtype = factor_dtype(costs, body) if threads % WARP == 0 else None
+
+    def grids(workers: int) -> list[tuple[int, int]]:
+        return [(down, workers // down) for down in range(1, workers + 1) if workers % down == 0]
+
+    on_tensor_cores = _warp_tiles(costs, body, grids(threads // WARP), dtype, is_wide=False) if dtype else []
+    for tiles in (on_tensor_cores, _thread_tiles(costs, body, grids(threads))):
+        if exact := [tile for tile in tiles if (tile.rows.length, tile.columns.length) == (height, length)]:
+            return min(exact, key=lambda tile: height // tile.rows.workers + length // tile.columns.workers)
+    return give_up("no tile has that shape")
+
+
+def _thread_tiles(costs: GpuCosts, body: ir.Block, grids: list[tuple[int, int]]) -> list[Tile]:
     totals = {update.buffer for loop in loops_at(body) for update in find(loop, ir.Update)}
     size = max(4, *(load.dtype.size for loop in loops_at(body) for load in find(loop, ir.Load) if load.indices))
     tiles, each_result = [], sum(max(4, total.dtype.size) for total in totals)
-    for counts in product((1, 2, 4, 8), repeat=2):
+    for grid, counts in product(grids, product((1, 2, 4, 8), repeat=2)):
         if math.prod(counts) == 1 or math.prod(counts) * each_result <= _MOST_ACCUMULATORS:
             runs = [min(count, VECTOR_BYTES // size) for count in counts]
-            rows, columns = (Side(count // run, side, run) for count, run in zip(counts, runs, strict=True))
-            # Enough terms for every thread to fetch a vector, and so to hide that fetch behind.
-            terms = 8 if min(counts) == 8 or costs.work(loops_at(body)) <= 8 else 16
-            tiles.append(Tile(rows, columns, terms, threads))
+            rows, columns = (Side(n // run, workers, run) for n, workers, run in zip(counts, grid, runs, strict=True))
+            tile = Tile(rows, columns, 0, math.prod(grid))
+            # Operands that wait in registers would crowd a full tile of accumulators.
+            is_crowded = math.prod(counts) * each_result == _MOST_ACCUMULATORS and not _are_copied(costs, body)
+            tiles.append(_with_terms(costs, tile, body, term_counts(None)[is_crowded:], size))
     return tiles
 
 
-def _warp_tiles(costs: GpuCosts, body: ir.Block) -> list[Tile]:
-    warps, down = max(4, costs.target.block_threads // WARP), 2
-    sums = loops_at(body)
-    is_odd = any(costs.work((loop,)) % (2 * MATRIX[2]) in range(1, MATRIX[2] + 1) for loop in sums)
-    terms = MATRIX[2] * (1 if is_odd else 2)
-    return [
-        Tile(Side(rows, down, MATRIX[0]), Side(columns, warps // down, MATRIX[1]), terms, warps * WARP, True)
-        for rows, columns in product((1, 2, 4), repeat=2)
-        if rows * columns * len(sums) <= 16 or rows == columns == 1
-    ]
+def _are_copied(costs: GpuCosts, body: ir.Block) -> bool:
+    sizes = (load.dtype.size for load in find(loops_at(body), ir.Load) if load.indices)
+    return costs.target.generation.async_copies and all(size >= 4 for size in sizes)
 
 
-class Operands:
-    def __init__(self, costs: GpuCosts, tile: Tile, steps: str, room: int) -> None:
-        """`steps` is the loop over tiles of terms, and `room` the bytes of shared memory that are left."""
-        self._costs, self._schedule, self._tile, self._steps, self._room = costs, costs.schedule, tile, steps, room
-        self.tiles: set[str] = set()
+def _warp_tiles(
+    costs: GpuCosts, body: ir.Block, grids: list[tuple[int, int]], dtype: DType, is_wide: bool
+) -> list[Tile]:
+    """A warp gets 64 x 64 results only where its threads have little else to hold, and the block has few warps."""
+    sums, gpu, tiles = loops_at(body), costs.target, []
+    is_wide = is_wide and gpu.generation.async_copies
+    longest = LIMITS.gpu_tile.longest * term_counts(dtype)[-1]  # a longer sum gets a second set of accumulators
+    is_short = not dtype.is_float or all(all(map(is_constant, band(s))) and costs.work((s,)) <= longest for s in sums)
+    for (down, across), rows, columns in product(grids, (1, 2, 4), (1, 2, 4, 8)):
+        tile = Tile(Side(rows, down, MATRIX[0]), Side(columns, across, MATRIX[1]), 0, down * across * WARP, True)
+        is_roomy = is_wide and is_short and 2 * tile.threads <= gpu.block_threads
+        held = len(sums) * 4 * tile.rows.length * tile.columns.length // tile.threads
+        if held <= _MOST_ACCUMULATORS * (1 + is_roomy) or rows == columns == 1:
+            tiles.append(_with_terms(costs, tile, body, term_counts(dtype)[not is_wide :], dtype.size))
+    return tiles
 
-    def stage(self, rows: str, columns: str, terms: str) -> Kinds:
-        """An operand that cannot be staged is read where it is. Gives the kinds for the nests that copy."""
-        schedule, kinds = self._schedule, []
-        for side, other in ((rows, columns), (columns, rows)):
-            for operand in self._operands(rows, terms, ir.Var(side), ir.Var(other)):
-                with schedule.attempt():
-                    kinds += self._copy(rows, operand, side, terms)
-        if self._tile.on_tensor_cores and len(self.tiles) < 2:
-            give_up("the tensor cores' operands cannot be staged")
-        return kinds
 
-    def _operands(self, nest: str, terms: str, along: ir.Var, across: ir.Var) -> list[ir.Expr]:
-        """A test of where a term lies, as at the border of a padded image, is worked out ahead too."""
-        body = self._schedule.loop(terms).body
-        if self._tile.on_tensor_cores:
-            operands = list(half_factors(body) or ())
-        else:
-            operands = shared_operands(self._schedule.loop(nest), body, along, across)
-            operands += [branch.condition for branch in find(body, ir.If) if not touched(branch.condition)]
-        return [each for each in operands if variables(each) & {along, across, ir.Var(terms)} == {along, ir.Var(terms)}]
+def _with_terms(costs: GpuCosts, tile: Tile, body: ir.Block, counts: list[int], size: int) -> Tile:
+    """The most that leave room for a pipeline, and that fit each sum and each of the loops that it was made of."""
+    lengths = []
+    for loop in (band(each)[-1] for each in loops_at(body)):
+        remainders = (op.args for op in find(loop, ir.Op) if op.name == "mod")
+        periods = [int(by.value) for value, by in remainders if value == loop.var and isinstance(by, ir.Const)]
+        lengths += [costs.trips(loop), *periods]
+    whole = [length for length in lengths if length % counts[-1] == 0 or length < counts[0] // 2 == counts[-1]]
 
-    def _copy(self, before: str, operand: ir.Expr, side: str, terms: str) -> Kinds:
-        """Neighbouring threads read neighbouring elements. Each row of the tile is padded by one vector."""
-        schedule, costs = self._schedule, self._costs
-        loads = [load for load in find(operand, ir.Load) if load.indices]
-        down, along = (sum(costs.waste(load, ir.Var(name)) for load in loads) for name in (side, terms))
-        fastest_last = (side, terms) if along < down else (terms, side)
-        layout = fastest_last if self._tile.on_tensor_cores else (terms, side)
-        step = schedule.pack(before, operand, layout, f"{loads[0].buffer.name if loads else 'test'}_tile")
-        schedule.apply(step)
-        extents = tuple(costs.trips(schedule.loop(name)) for name in layout)
-        schedule.apply(Relayout(self._steps, step.buffer, extents, (0, 1), VECTOR_BYTES // operand.dtype.size))
-        if fixed_bytes(allocated(schedule.loop(self._steps).body)) > self._room:
-            give_up("shared memory is full")
-        fill = [step.twin(name) for name in fastest_last]
-        schedule.reorder(fill)
-        if layout != fastest_last and extents[0] > _TERMS_AT_ONCE:
-            groups, fill[1] = schedule.split(fill[1], _TERMS_AT_ONCE, "group", "term")
-            fill.insert(0, groups)
-            schedule.reorder(fill)
-        kinds = spread_cyclically(costs, fill, self._tile.threads)
-        for each in kinds:
-            if not is_constant(schedule.loop(each.loop)):
-                schedule.apply(Pad(each.loop))
-        self.tiles.add(step.buffer)
-        return kinds
+    def suits(count: int) -> bool:
+        stage = (tile.rows.length + tile.columns.length) * (count * size + VECTOR_BYTES)
+        stages = FEWEST_STAGES if count == counts[0] else 2
+        return stages * stage <= costs.target.shared_bytes and all(length % count == 0 for length in whole)
 
-    def prefetch(self, copies: Kinds) -> Kinds:
-        """Gives the kinds for the nests that fetch ahead, which are those of the nests that copy."""
-        schedule = self._schedule
-        nests = loops_at(schedule.loop(self._steps).body)[:-1]
-        buffers = [schedule.fresh(f"{find(nest, ir.Store)[0].buffer.name}_next") for nest in nests]
-        step = Pipeline(self._steps, tuple(nest.name for nest in nests), tuple(buffers))
-        if not nests or self._costs.trips(schedule.loop(self._steps)) < 2 or not schedule.tries(step):
-            return []
-        owner = {loop.name: buffer for nest, buffer in zip(nests, buffers, strict=True) for loop in loops_in((nest,))}
-        return [SetKind(step.twin(owner[each.loop], each.loop), each.kind, each.width) for each in copies]
+    return replace(tile, terms=next(filter(suits, counts), counts[-1]))

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 
 from hybrid.analysis.bounds import proves_less
-from hybrid.analysis.contractions import half_factors
+from hybrid.analysis.contractions import Term
 from hybrid.analysis.dependence import reversed_by
 from hybrid.analysis.places import Place, band
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import FLOAT32, INT64
+from hybrid.ir.dtypes import INT64
 from hybrid.ir.printer import show
-from hybrid.ir.rebuilding import replace_each, substitute, transform
+from hybrid.ir.rebuilding import replace_each, replace_expr, substitute, transform
 from hybrid.ir.traversal import Access, is_arithmetic, loops_in, touched, variables
 from hybrid.transforms.passes.guards import guarded
 from hybrid.transforms.passes.simplify import simplify_expr
@@ -208,18 +208,21 @@ class ZeroPad(Step):
     summary = "pad {loop} with zeros to a multiple of {multiple}"
 
     def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
-        factors, trips = half_factors(loop.body), linear.extent(loop)
-        update = loop.body[0] if factors else None
-        is_one_sum = isinstance(update, ir.Update) and loop.var not in variables(update.indices)
-        if not (factors and isinstance(update, ir.Update) and is_one_sum and self.multiple > 0):
-            raise self.refusal("it is not a sum of 16-bit products in one element", loop)
+        term, trips = Term.of(loop.body), linear.extent(loop)
+        if not term or loop.var in variables(term.update.indices) or self.multiple < 1:
+            raise self.refusal("it is not a sum of products in one element", loop)
         if program.strict:
             raise self.refusal("strict=True keeps the sign of a zero", loop)
         self.require_countable(loop, place, ir.Op("add", (loop.stop, ir.Const(self.multiple)), INT64))
+        if term.tests and term.update.indices:
+            raise self.refusal("its element may be in range only for the terms that pass its tests", loop)
         real = build.op("lt", loop.var, loop.stop)
-        padded = tuple(ir.Cast(ir.Select(real, each, build.const(0, each.dtype)), FLOAT32) for each in factors)
+        pairs = zip(term.factors, term.product.args, strict=True)
+        padded = tuple(
+            build.cast(ir.Select(real, each, build.const(0, each.dtype)), wide.dtype) for each, wide in pairs
+        )
         stop = linear.add(loop.start, linear.mul(linear.ceil_div(trips, self.multiple), self.multiple))
-        body = (replace(update, value=ir.Op("mul", padded, FLOAT32)),)
+        body = replace_expr(loop.body, term.product, replace(term.product, args=padded))
         return replace_loop(program, self.loop, replace(loop, stop=stop, body=body))
 
 

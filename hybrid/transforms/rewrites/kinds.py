@@ -22,7 +22,8 @@ from hybrid.transforms.rewrites.step import Step, replace_loop
 WIDEST_VECTOR = 256
 WARP = 32
 MOST_THREADS = 1024
-MATRIX = (16, 8, 16)  # the rows, columns and terms that tensor cores take at once
+MATRIX = (16, 8)  # the rows and columns that tensor cores take at once
+MATRIX_BYTES = 32  # of each one's terms
 
 
 @dataclass(frozen=True)
@@ -176,7 +177,7 @@ def _block_scalars(place: Place) -> set[ir.Buffer]:
 def _not_a_fragment(place: Place, loop: ir.For, dependences: list[Dependence]) -> str | None:
     """The lanes of a warp share both of the loops, and the tensor cores add up the terms in an order of their own."""
     loops = band(loop)[:2]
-    if [(each.start, each.stop) for each in loops] != [(ir.Const(0), ir.Const(extent)) for extent in MATRIX[:2]]:
+    if [(each.start, each.stop) for each in loops] != [(ir.Const(0), ir.Const(extent)) for extent in MATRIX]:
         return "it does not head a perfect nest of {} by {}".format(*MATRIX)
     if not any(outer.kind is LoopKind.THREAD and outer.width % WARP == 0 for outer in loops_on(place.path)):
         return "it is not inside a loop over warps"

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from hybrid.codegen.cuda.abi import MOST_THREADS
@@ -18,16 +19,18 @@ class Clock:
     A moment is a number that grows each time a thread takes its turn, and that says which thread it was.
     """
 
-    __slots__ = ("barrier", "block", "block_began", "memos", "now", "team_syncs", "thread", "ticks")
+    __slots__ = ("barrier", "block", "block_began", "copies", "memos", "now", "team_syncs", "thread", "ticks")
 
     def __init__(self) -> None:
         self.block = self.thread = self.ticks = self.now = 0
         self.block_began = self.barrier = 0
         self.team_syncs: dict[tuple[int, int], int] = {}  # by a team's lanes and number
         self.memos: list[dict[Any, Any]] = []  # what holds only until the next barrier
+        self.copies: dict[int, list[list[Callable[[], None]]]] = {}  # each thread's unfinished groups; the last is open
 
     def begin_block(self, block: int) -> None:
         self.block = block
+        self.copies.clear()
         self.sync_block()
         self.block_began = self.barrier
 
@@ -43,6 +46,15 @@ class Clock:
 
     def sync_team(self, lanes: int, team: int) -> None:
         self.team_syncs[lanes, team] = self.ticks + MOST_THREADS
+
+    def commit_copies(self) -> None:
+        self.copies.setdefault(self.thread, [[]]).append([])
+
+    def wait_for_copies(self, pending: int) -> None:
+        groups = self.copies.get(self.thread, [])
+        while len(groups) > pending + 1:
+            for finish in groups.pop(0):
+                finish()
 
     def sees(self, moment: int) -> bool:
         """Whether what was done then is certainly done, for the thread that is running."""
@@ -191,6 +203,14 @@ class Shared(Watched):
             if self._has_other_reader(at, count):
                 self._well_read[at, count] = values
         return values
+
+    def copy_async(self, count: int, at: int, source: Input, offset: int, mask: bool = True) -> None:
+        """The elements are rubbish from now until the thread waits for them, and count as written at both ends."""
+        values = source.load_wide(count, offset) if mask else [0] * count
+        self.store_wide(count, at, *values)
+        for lane in range(at, at + count):
+            del self.history.owners[self.address + lane * self.size]
+        self.clock.copies.setdefault(self.clock.thread, [[]])[-1].append(partial(self.store_wide, count, at, *values))
 
     def _has_other_reader(self, at: int, count: int) -> bool:
         start, first_reads = self.address + at * self.size, self.history.first_reads

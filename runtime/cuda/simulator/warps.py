@@ -1,6 +1,6 @@
 """The threads of one block, and what happens when they meet: each makes a request, and each gets an answer.
 
-The layouts of fragments are those of the PTX manual, "Matrix Fragments for mma.m16n8k16 with floating point type" and
+The layouts of fragments are those of the PTX manual, "Matrix Fragments for mma" in each of its shapes, and
 "Warp-level matrix load instruction: ldmatrix". They are spelled here as it spells them, and not as the generator does.
 """
 
@@ -12,8 +12,8 @@ import numpy as np
 from hybrid.codegen.cuda.abi import WARP
 from hybrid.codegen.function import Intrinsic
 from hybrid.ir.dtypes import DType
+from hybrid.ir.generations import Shape
 from hybrid.runtime.cuda.simulator.memory import Clock, Shared, Undefined
-from hybrid.runtime.cuda.simulator.numbers import values_of_bits
 
 Request = tuple[int, tuple[Any, ...]]
 Thread = Generator[Request, Any, None]
@@ -22,10 +22,6 @@ Requests = Sequence[tuple[Any, ...]]
 
 _LANE = np.arange(32)[:, None]
 _GROUP, _IN_GROUP = _LANE >> 2, _LANE % 4
-_A, _B, _C = np.arange(8), np.arange(4), np.arange(4)
-_A_ELEMENTS = _GROUP + 8 * np.isin(_A, (2, 3, 6, 7)), _IN_GROUP * 2 + (_A & 1) + 8 * (_A >= 4)
-_B_ELEMENTS = _IN_GROUP * 2 + (_B & 1) + 8 * (_B >= 2), _GROUP + 0 * _B
-_C_ELEMENTS = _GROUP + 8 * (_C >= 2), _IN_GROUP * 2 + (_C & 1)
 
 
 def run_block(threads: Sequence[Thread], places: Sequence[Intrinsic], clock: Clock) -> None:
@@ -74,8 +70,8 @@ def _meet(requests: list[Request], places: Sequence[Intrinsic], first: int, cloc
     match place.family, place.parameters:
         case "shuffle", _:
             return shuffle(arguments)
-        case "mma", (DType() as half,):
-            return mma(half, arguments)
+        case "mma", (int(rows), int(columns), int(terms), DType() as left, DType() as right):
+            return mma((rows, columns, terms), left, right, arguments)
         case "load_squares", (int(count), order):
             return load_squares(count, order == "transposed", arguments, clock, first)
         case _, (int(lanes),):
@@ -85,8 +81,9 @@ def _meet(requests: list[Request], places: Sequence[Intrinsic], first: int, cloc
     return [is_vote and any(failed for (failed,) in arguments)] * len(requests)
 
 
-def pack(low: int, high: int) -> int:
-    return low | high << 16
+def pack(*parts: int) -> int:
+    bits = 32 // len(parts)
+    return sum(part % (1 << bits) << bits * number for number, part in enumerate(parts))
 
 
 def shuffle(requests: Requests) -> list[Any]:
@@ -95,24 +92,34 @@ def shuffle(requests: Requests) -> list[Any]:
     return [requests[lane ^ distance][0] for lane, (_, distance) in enumerate(requests)]
 
 
-def mma(half: DType, requests: Requests) -> list[Any]:
-    value = values_of_bits(half)
-    halves = np.array([[value[pair >> shift & 0xFFFF] for pair in lane[:6] for shift in (0, 16)] for lane in requests])
-    a, b, c = np.empty((16, 16)), np.empty((16, 8)), np.empty((16, 8))
-    a[_A_ELEMENTS], b[_B_ELEMENTS], c[_C_ELEMENTS] = halves[:, :8], halves[:, 8:], [lane[6:] for lane in requests]
-    sums: list[Any] = (c + (a[:, :, None] * b).sum(axis=1)).astype(np.float32)[_C_ELEMENTS].tolist()
+def mma(shape: Shape, left: DType, right: DType, requests: Requests) -> list[Any]:
+    """Each lane gives its registers of A, then of B, and then its elements of C."""
+    (rows, columns, terms), each = shape, 4 // left.size  # elements in a register
+    in_a, in_b, in_c = (np.arange(count // WARP) for count in (rows * terms, terms * columns, rows * columns))
+    stacked, depth = rows // 8, _IN_GROUP * each
+    a_elements = _GROUP + 8 * (in_a // each % stacked), depth + in_a % each + 4 * each * (in_a // each // stacked)
+    b_elements = depth + in_b % each + 4 * each * (in_b // each), _GROUP + 0 * in_b
+    c_elements = _GROUP + 8 * (in_c >= 2), _IN_GROUP * 2 + (in_c & 1)
+    words = np.array([lane[: -len(in_c)] for lane in requests], "<u4")
+    a, b, c = np.empty((rows, terms)), np.empty((terms, columns)), np.empty((rows, columns))
+    a[a_elements] = words[:, : len(in_a) // each].copy().view(left.numpy)
+    b[b_elements] = words[:, len(in_a) // each :].copy().view(right.numpy)
+    c[c_elements] = [lane[-len(in_c) :] for lane in requests]
+    exact = c + (a[:, :, None] * b).sum(axis=1)
+    total = exact.astype(np.float32) if left.is_float else exact.astype(np.int64).astype(np.int32)
+    sums: list[Any] = total[c_elements].tolist()
     return sums
 
 
 def load_squares(count: int, transposed: bool, requests: Requests, clock: Clock, first_thread: int) -> list[Any]:
     rows = []
     for lane, (pointer, at) in enumerate(requests):
-        if not isinstance(pointer, Shared) or pointer.size != 2:
-            raise Undefined("ldmatrix reads only 16-bit elements of shared memory")
+        if not isinstance(pointer, Shared) or pointer.size > 2:
+            raise Undefined("ldmatrix reads only small elements of shared memory")
         if lane < 8 * count:
             clock.run(first_thread + lane)
-            rows.append(pointer.load_wide(8, at))
-    squares = np.array(rows).reshape(count, 8, 8)
+            rows.append(np.array(pointer.load_wide(16 // pointer.size, at)).astype(f"<u{pointer.size}").view("<u2"))
+    squares = np.array(rows, np.int64).reshape(count, 8, 8)
     pairs = (squares.transpose(0, 2, 1) if transposed else squares).reshape(count, 32, 2)
     registers: list[Any] = (pairs[..., 0] | pairs[..., 1] << 16).T.tolist()
     return registers

@@ -13,12 +13,14 @@ from hybrid.codegen.cuda.nvvm.emitter import SINGLE, VOID, GpuEmitter
 from hybrid.codegen.function import Intrinsic
 from hybrid.codegen.llvm import arithmetic
 from hybrid.codegen.llvm.emitter import I8, I32, I64, call_external, lanes_of, llvm_type, several
-from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
+from hybrid.ir.dtypes import BOOL, FLOAT64, INT64, DType
+from hybrid.ir.generations import Shape
 from hybrid.ir.operators import OPERATORS
 
 _ADDRESS_SPACES = {"local": 0, "input": 1, "global": 1, "shared": 3}
 _ORDER = "monotonic"
-_PAIR = DType.UINT32  # of 16-bit floats
+_WORD = DType.UINT32  # a register of a tensor core's factors
+_FACTORS = {DType.FLOAT16: "f16", DType.BFLOAT16: "bf16", DType.INT8: "s8", DType.UINT8: "u8"}
 
 
 @dataclass(frozen=True)
@@ -215,12 +217,23 @@ def define(intrinsic: Intrinsic, operands: Sequence[Type]) -> Definition:
             return BOOL, lambda e, failed: _vote(e, lanes, failed)
         case "shuffle", (int(lanes),), (dtype, _):
             return dtype, lambda e, *args: _shuffle(e, lanes, *args)
-        case "pack", (), _:
-            return _PAIR, _pack
-        case "mma", (DType() as half,), _:
-            return (FLOAT32,) * 4, lambda e, *args: _mma(e, half, args)
+        case "copy_async", (int(count),), (Pointer(space="shared") as pointer, _, *_):
+            size = count * pointer.dtype.size  # a masked source may lie outside its buffer
+            return None, lambda e, base, at, source, offset, mask=None: _copy_async(
+                e, size, pointer.at(e, base, at), e.builder.gep(source, [offset]), mask
+            )
+        case "commit_copies", (), _:
+            return None, lambda e: e.ptx("cp.async.commit_group;", [])
+        case "wait_for_copies", (int(pending),), _:
+            return None, lambda e: e.ptx(f"cp.async.wait_group {pending};", [])
+        case "pack", (), (DType() as dtype, *_):
+            return _WORD, lambda e, *parts: Group(dtype, len(parts)).pack(e, parts)
+        case "mma", (int(rows), int(columns), int(terms), DType() as left, DType() as right), (*_, DType() as total):
+            return (total,) * (rows * columns // WARP), lambda e, *args: _mma(
+                e, (rows, columns, terms), left, right, args
+            )
         case "load_squares", (int(count), order), (Pointer(space="shared") as pointer, _):
-            return (_PAIR,) * count, lambda e, *row: _load_squares(e, count, order == "transposed", pointer.at(e, *row))
+            return (_WORD,) * count, lambda e, *row: _load_squares(e, count, order == "transposed", pointer.at(e, *row))
     raise AssertionError((intrinsic, operands))
 
 
@@ -266,16 +279,26 @@ def _shuffle(emit: GpuEmitter, lanes: int, value: ir.Value, distance: ir.Value) 
     return b.bitcast(b.or_(low, b.shl(high, I64(32))), value.type)
 
 
-def _pack(emit: GpuEmitter, low: ir.Value, high: ir.Value) -> ir.Value:
-    b = emit.builder
-    return b.or_(b.zext(low, I32), b.shl(b.zext(high, I32), I32(16)))
+def _mma(emit: GpuEmitter, shape: Shape, left: DType, right: DType, operands: Sequence[ir.Value]) -> list[ir.Value]:
+    """The operands are the registers of the left factor, the right factor and the sums. Integer sums wrap."""
+    rows, columns, terms = shape
+    total, sums = "f32" if left.is_float else "s32", rows * columns // WARP
+    counts = sums, *(side * terms * left.size // 4 // WARP for side in (rows, columns)), sums
+    numbers = iter(range(sum(counts)))
+    registers = ", ".join("{" + ", ".join(f"${next(numbers)}" for _ in range(count)) + "}" for count in counts)
+    name = f"mma.sync.aligned.m{rows}n{columns}k{terms}.row.col.{total}.{_FACTORS[left]}.{_FACTORS[right]}.{total}"
+    results = emit.ptx(f"{name} {registers};", [operands[-1].type] * sums, *operands)
+    return [emit.builder.extract_value(results, n) for n in range(sums)]
 
 
-def _mma(emit: GpuEmitter, half: DType, operands: Sequence[ir.Value]) -> list[ir.Value]:
-    kind = "f16" if half is DType.FLOAT16 else "bf16"
-    registers = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
-    sums = emit.ptx(f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {registers};", [SINGLE] * 4, *operands)
-    return [emit.builder.extract_value(sums, n) for n in range(4)]
+def _copy_async(emit: GpuEmitter, size: int, target: ir.Value, source: ir.Value, mask: ir.Value | None) -> None:
+    """Only the widest copy can go past the L1 cache."""
+    b, text = emit.builder, f"cp.async.{'cg' if size == ALIGNMENT else 'ca'}.shared.global [$0], [$1], {size}"
+    addresses = b.trunc(b.ptrtoint(target, I64), I32), b.ptrtoint(source, I64)
+    if mask is None:
+        emit.ptx(f"{text};", [], *addresses)
+    else:
+        emit.ptx(f"{text}, $2;", [], *addresses, b.select(mask, I32(size), I32(0)))
 
 
 def _load_squares(emit: GpuEmitter, count: int, transposed: bool, row: ir.Value) -> list[ir.Value]:

@@ -272,7 +272,11 @@ def _tile_in_parts(
     each_trip = math.prod(chains.most_trips(o, ranges) for o in inner if o.var not in variables(update.indices))
     if any(each.kind is LoopKind.MATRIX for each in inner):
         each_trip = max(1, each_trip / _AT_ONCE)
-    if each_trip * chains.most_trips(loop, ranges) <= limit.longest or (elements := total.element_loops()) is None:
+    idle = _idle_iterations(loop, tile)
+    if (
+        each_trip * (chains.most_trips(loop, ranges) - idle) <= limit.longest
+        or (elements := total.element_loops()) is None
+    ):
         return None
     part = ir.Load(replace(tile, name=names.fresh(f"{tile.name}_part")), update.indices)
     add, clear = replace(update, value=part), chains.cleared(part)
@@ -281,8 +285,17 @@ def _tile_in_parts(
         return clone(nested(elements, body), names)
 
     most = ranges.ceiling(linear.extent(loop))
-    tests.append(build.op("le", most, ir.Const(int(limit.longest / each_trip))) if most else build.FALSE)
+    tests.append(build.op("le", most, ir.Const(int(limit.longest / each_trip) + idle)) if most else build.FALSE)
     period = power_of_two_below(limit.part / each_trip)
     _, first = chains.periodically(loop, period, for_each_element(add, clear), names)
     cut = replace(loop, body=first + redirect(loop.body, tile, part.buffer))
     return (ir.Allocate(part.buffer), *for_each_element(clear)), cut, for_each_element(add)
+
+
+def _idle_iterations(loop: ir.For, tile: ir.Buffer) -> int:
+    """Those that only fill a pipeline, and add nothing."""
+    match [stmt for stmt in loop.body if tile in touched(stmt)]:
+        case [ir.If(ir.Op("ge", (var, first)), _, ())] if var == loop.var:
+            idle = linear.sub(first, loop.start)
+            return max(0, int(idle.value)) if isinstance(idle, ir.Const) else 0
+    return 0
