@@ -204,7 +204,7 @@ def _is_widened(cast: ir.Cast) -> bool:
 
 
 def masked_load(value: ir.Expr) -> tuple[ir.Load, list[ir.Expr]] | None:
-    """For an element of a tensor, or zero unless some tests of indices hold: those. Its place can be found regardless."""
+    """For an element of a tensor, or zero unless some tests of indices hold: those. Its index is safe regardless."""
     match value:
         case ir.Load(indices=(_, *_)) if not may_fault(value):
             return value, []

@@ -218,7 +218,8 @@ def relayout(site):
 def prefetch(site):
     nests = [stmt.name for stmt in site.loop.body if isinstance(stmt, ir.For)]
     nests = nests[site.chance(0.1) :][: site.pick([1, 1, 2])]
-    return r.Pipeline(site.name, tuple(nests), tuple(site.fresh("next") for _ in nests))
+    buffers = tuple(site.pick(["", site.fresh("next")]) for _ in nests)
+    return r.Pipeline(site.name, tuple(nests), buffers, site.pick([2, 2, 3, 4, 1]))
 
 
 def compute_at(site):
@@ -291,6 +292,7 @@ PROPOSERS = {
     "Split clamped": Proposer(
         lambda s: split(s, tail=r.Tail.CLAMP, granule=s.pick([1, 1, 2])), (programs.rows, programs.neighbours)
     ),
+    "Split masked": Proposer(lambda s: split(s, tail=r.Tail.MASK), (programs.rows, programs.neighbours, programs.dots)),
     "Split cyclically": Proposer(lambda s: split(s, by=r.By.CYCLE, tail=s.pick([r.Tail.SHORTEN, r.Tail.GUARD]))),
     "Split in any way": Proposer(any_split),
     r.Collapse: Proposer(plain(r.Collapse, "collapsed")),
@@ -302,7 +304,8 @@ PROPOSERS = {
     r.Widen: Proposer(lambda s: r.Widen(s.name, s.neighbour()), (programs.sequences, programs.stages)),
     r.Pad: Proposer(lambda s: r.Pad(s.name, s.chance()), (programs.ragged, programs.neighbours), after=(r.Split,)),
     r.Align: Proposer(lambda s: r.Align(s.name, s.chance()), (programs.neighbours, programs.ragged)),
-    r.ZeroPad: Proposer(lambda s: r.ZeroPad(s.name, s.factor()), (programs.halves,)),
+    r.ZeroPad: Proposer(lambda s: r.ZeroPad(s.name, s.factor()), (programs.halves, programs.dots)),
+    r.PlainSum: Proposer(lambda s: r.PlainSum(s.name, s.fresh("part"), s.chance()), (programs.dots,)),
     r.Limit: Proposer(plain(r.Limit, "length"), (programs.lengths, programs.contractions)),
     # Which statements share a loop, and their order
     r.Fission: Proposer(

@@ -113,7 +113,7 @@ SMALL = [
     (samples.dense_layer, [half(9, 16), half(11, 16), half(11)], "Pack"),
     (samples.add_product, [(9, 10), (9, 11), (10, 11)], "partial Pack"),
     (samples.gated_product, [(9, 8), (8, 12), (8, 12)], "Pack"),
-    (samples.padded_convolution, [(2, 3, 3), (8, 2, 3, 3)], "PredicateLoads Pack"),
+    (samples.padded_convolution, [(2, 3, 3), (8, 2, 3, 3)], "PlainSum Pack"),
     (samples.convolution_gradient, [(8, 13), (8, 9, 3)], "Gather Pack"),
     (samples.nearest_centre, [(10, 8), (12, 8)], "Fission Pack"),
     (samples.triangular_product, [(30, 30), (30,)], "cycle"),
@@ -122,7 +122,7 @@ SMALL = [
     (samples.cross_entropy, [(16, 40), ints(16)], "parts"),
     (samples.extremes, [(600,)], "element parts"),
     (samples.forces, [(12, 3)], "slice"),
-    (samples.sequence_convolution, [(9, 4), (3, 4, 8)], "Sink PredicateLoads Pack"),
+    (samples.sequence_convolution, [(9, 4), (3, 4, 8)], "Sink PlainSum Pack"),
     (samples.two_layers, [(8, 8), (8, 9), (9, 8)], "Expand Pack"),
 ]
 
@@ -187,7 +187,7 @@ def test_contractions_have_padded_shared_tiles_and_a_register_tile(name):
     (registers,) = [shape for shape in tensors.values() if len(shape) == 6]
     assert len(shared) == 2 and all(shape[-1] % 32 == 4 for shape in shared)
     assert registers[:2] == [16, 16] and math.prod(registers[2:]) >= 8
-    assert sum(tensor.endswith("_next") for tensor in tensors) == 2
+    assert all(shape[0] == 4 for shape in shared) and not any(tensor.endswith("_next") for tensor in tensors)
 
 
 def test_each_layer_of_a_loop_over_rows_is_tiled():
@@ -205,8 +205,9 @@ def test_tiles_grow_with_the_product():
 
 @pytest.mark.parametrize("shapes", [[(1024, 1024)] * 2, [(1001, 999), (999, 1003)], [("n", "n")] * 2])
 def test_half_products_use_tensor_cores(shapes):
-    (launch,) = launches(for_shapes(core.matmul, *(half(*shape) for shape in shapes), n=1000))
-    assert launch.on_tensor_cores and launch.tensors["a_tile"][-1] % 16 == 8
+    launch = launches(for_shapes(core.matmul, *(half(*shape) for shape in shapes), n=1000))[-1]
+    padded = [shape[-1] % 16 == 8 for name, shape in launch.tensors.items() if name.endswith("_tile")]
+    assert launch.on_tensor_cores and padded == [True, True]
 
 
 @pytest.mark.parametrize("name", ["softmax", "layernorm"])

@@ -311,6 +311,23 @@ for i in range(n):
     for j in range(m):
         x[i, j] = -77 if np.isnan(y[i, j]) else min(max(y[i, j], -9999), 9999)""",
 )
+dots = variations(
+    """
+h, g = b.astype({'float16'|'float32'}), a.astype({'float16'|'float16'|'int8'})
+h[1, {0|m - 1}] = {2|np.inf}
+for i in range(n):
+    s = np.float32({0|3})
+    for k in range({m|1, m|min(i, m)}):
+        {|if k <= i: |if i > 1: |if k + 1 < m and i != k: }s {+=|+=|-=} g[i, k] * h[1, {k|k|(k + i) % m}]
+    d[i] = -77 if np.isnan(s) else min(max(s, -9999), 9999)""",
+    """
+h, g = (b * 9).astype({'int8'|'uint8'}), (a * 11).astype({'int8'|'int8'|'int16'})
+for i in range(n):
+    s = np.{int8|int16|int32|int64}(0)
+    for k in range({m|m - 1}):
+        {|if k <= i: |if k > 0: }s {+=|-=} {g[i, k]|np.int16(g[i, k])|np.int32(g[i, k])} * h[1, k]
+    d[i] = s % 101""",
+)
 vectors = variations(
     """
 for i in range({n|1, n}):

@@ -19,6 +19,7 @@ from hybrid.transforms.rewrites import (
     Move,
     Pad,
     Pipeline,
+    PlainSum,
     PredicateLoads,
     Relayout,
     SetKind,
@@ -36,10 +37,13 @@ ARGUMENTS = {
     "d": np.arange(6, dtype=np.float32),
     "h": np.arange(6, dtype=np.float16),
     "p": np.array([3, 0, 5, 3, -1, 2], np.int32),
+    "q": np.array([127, -128, 5, 100, -1, 2], np.int8),
+    "far": np.array([1, 2, 3, 4, np.inf, np.nan], np.float32),
 }
 BLOCKS, THREADS = SetKind("i", LoopKind.BLOCK), SetKind("j", LoopKind.THREAD, 4)
 CYCLIC = Split("i", 2, "thread", "turn", By.CYCLE)
 CLAMP, FETCH = Split("i", 4, "tile", "row", tail=Tail.CLAMP, granule=2), Pipeline("i", ("j",), ("next",))
+MASK, RING, PLAIN = replace(CLAMP, tail=Tail.MASK), Pipeline("i", ("j",), ("",), 4), PlainSum("j", "part")
 
 
 def loop(name, bounds, *body):
@@ -56,6 +60,10 @@ def elements(*body):
 
 def staged(source, use):
     return rows("t = allocate((6,), 'float32')", loop("j", 6, f"t[j] = {source}"), loop("k", 6, use))
+
+
+def summed(term, start="np.float32(0)"):
+    return rows(f"s = {start}", loop("j", 6, term), "c[i, 0] = s")
 
 
 def rewritten(body, steps, strict=False):
@@ -87,6 +95,11 @@ ALLOWED = [
     (rows("d[p[i]] += a[i, 0]"), [Stage("i", "d", "part", (0,), partial=True)]),
     (staged("a[i, j]", "c[i, k] = t[5 - k] + t[k]"), [Relayout("i", "t", (2, 4), (1, 0), 1)]),
     (staged("exp(a[i, j])", "c[i, k] = t[5 - k] + t[k] + t[0]"), [FETCH]),
+    (staged("a[i, j]", "c[i, k] = t[5 - k] + t[k] + i"), [RING]),
+    (summed("if j <= i:\n    s -= a[i, j] * far[j]"), [PLAIN]),
+    (summed("s += h[j] * q[j]"), [replace(PLAIN, for_tensor_cores=True)]),
+    (summed("s += q[i] * q[j]", "np.int8(0)"), [replace(PLAIN, for_tensor_cores=True)]),
+    (summed("s += a[i, j] * d[j]"), [MASK]),
     ("c[0, 0] = 9\nd[1] = 7\nc[1, 1] = 8\n" + rows("d[i] += 1"), [Move("i", (0, 1, 3, 2)), Enclose("once", 0, 3)]),
     ("if p[0] > 0:\n    " + rows("    d[i] += 1") + "\nelse:\n    d[0] = 9", [Sink("i")]),
     (loop("i", 2, loop("j", "min(4, 6 - 4 * i)", "d[4 * i + j] += d[0] + i")), [Collapse("i", "joined")]),
@@ -108,7 +121,29 @@ REFUSED = [
     (loop("i", "p[0]", "d[i] = 1"), [Pad("i")], "no constant limit"),
     (rows("s = a[6 // p[i], 0]", "p[i] = 1", "d[i] = s"), [CLAMP], "could go another way"),
     (loop("i", 5, "d[i] = 1"), [CLAMP], "whole number of granules"),
-    (rows("d[0] += a[i, 0] * a[0, i]"), [ZeroPad("i", 4)], "not a sum of 16-bit products"),
+    (rows("d[0] += a[i, 0] - a[0, i]"), [ZeroPad("i", 4)], "not a sum of products"),
+    (rows("d[i] += a[i, 0] * a[0, i]"), [PlainSum("i", "part")], "not a sum of products"),
+    (summed("s += a[p[j], j] * a[j, i]"), [PLAIN], "it can fault"),
+    (summed("if i + j < 6:\n    s += a[0, i + j] * a[i + j, 0]"), [PLAIN], "only safe under its tests"),
+    (
+        rows(
+            "s = 0.0",
+            "if d[i] > 1:\n" + textwrap.indent(loop("j", 6, "if i > 0:\n    s += a[i - 1, j] * d[j]"), "    "),
+            "c[i, 0] = s",
+        ),
+        [PLAIN],
+        "only safe under its tests",
+    ),
+    (summed("s += a[i, j] * h[j]"), [replace(PLAIN, for_tensor_cores=True)], "would not give the same sum"),
+    (summed("s += q[i] * q[j]", "np.int32(0)"), [replace(PLAIN, for_tensor_cores=True)], "would not give the same sum"),
+    (loop("i", 6, "d[i] = a[p[i], 0]"), [MASK], "could fault"),
+    (rows("s = 0.0", loop("j", "i + 1", "s += d[j]"), "c[i, 0] = s"), [MASK], "only safe in the real iterations"),
+    (staged("a[i, j]", "t[k] += t[5 - k]"), [RING], "that only j fills"),
+    (
+        rows("t = allocate((3,), 'float32')", loop("j", 6, "t[j // 2] = a[i, j]"), "d[i] = t[i % 3]"),
+        [RING],
+        "an element twice",
+    ),
     (elements("c[i, j] += c[0, j]"), [Stage("i", "c", "row", (1,), each_iteration=True)], "another index"),
     (
         elements("if i > 0:\n    c[i, j] = a[i - 1, j]"),

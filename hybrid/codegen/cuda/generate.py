@@ -185,7 +185,7 @@ def _check_limits(kernel: abi.Kernel, thread: ir.For, generation: Generation, sp
 
 
 def _with_multiples_divided(thread: ir.For, ranges: Ranges) -> ir.For:
-    """`(thread + 128) // 8` becomes `thread // 8 + 16`, so that the addresses of a thread's turns differ by constants."""
+    """`(thread + 128) // 8` becomes `thread // 8 + 16`, so that a thread's addresses differ by constants."""
     ranges = ranges.within(*traversal.loops_in((thread,)))
 
     def divided(op: ir.Op) -> ir.Expr:

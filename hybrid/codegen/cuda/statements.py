@@ -99,7 +99,7 @@ def _write(stmt: ir.Store | ir.Update, here: Expressions) -> None:
 
 
 def _copy_asynchronously(store: ir.Store, count: int, here: Expressions) -> bool:
-    """With `cp.async`, if that can copy these `count` elements. Where a test fails, it reads nothing and writes zeros."""
+    """With `cp.async`, if that can copy these `count` elements. Where a test fails, it only writes zeros."""
     storage, copy = here.storage, store.asynchronous and masked_load(store.value)
     if not copy or store.buffer not in storage.shared or count * store.buffer.dtype.size < NARROWEST_ASYNC_COPY:
         return False

@@ -101,8 +101,9 @@ class BlockProduct:
         """Gives the kinds for the threads, and each thread's own loops: two of repeats, and two of elements."""
         down, across = self._parts(rows, self._tile.rows, "row"), self._parts(columns, self._tile.columns, "column")
         workers, repeats, elements = zip(down, across, strict=True)
-        self._schedule.reorder([*workers, *terms, *repeats, *elements, *last])
-        return [SetKind(name, LoopKind.THREAD, self._tile.threads) for name in workers], [*repeats, *elements]
+        several = [name for name in workers if self._costs.trips(self._schedule.loop(name)) > 1]
+        self._schedule.reorder([*dict.fromkeys((*several, *workers)), *terms, *repeats, *elements, *last])
+        return [SetKind(name, LoopKind.THREAD, self._tile.threads) for name in several], [*repeats, *elements]
 
     def _unrolled(self, names: Sequence[str]) -> Kinds:
         counts = {name: self._costs.trips(self._schedule.loop(name)) for name in names}
@@ -124,7 +125,7 @@ class BlockProduct:
         return kinds + self._written_out(own[-1:] if find(body, ir.If) else own)
 
     def _finish(self, rows: str, columns: str, lasting: list[str]) -> Kinds:
-        """The results go through shared memory, as many rows at a time as fit. Gives nothing if they need not or cannot.
+        """The results go through shared memory, as many rows at a time as fit. Gives nothing if they do not.
 
         A lane of the tensor cores has only pairs of neighbours. And a loop cannot be written out for every register.
         """

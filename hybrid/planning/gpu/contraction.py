@@ -51,12 +51,11 @@ def split_terms(costs: GpuCosts, free: list[str]) -> list[str]:
 
 
 def plan_triangle(costs: GpuCosts, name: str) -> list[str]:
-    """A contraction whose results make a triangle is tiled as the rectangle around it. Gives the nests that it gains."""
+    """Results that make a triangle are tiled as the rectangle around it. Gives what `plan_contraction` does."""
     loops = costs.schedule.band(name)
-    if not (variables(bounds_of(loops[:-1] if not loops_in(loops[-1].body) else loops)) & vars_of(loops)):
-        give_up("its results make no triangle")
-    if not has_contraction(loops[0]):
-        give_up("it is no contraction")
+    around = loops if loops_in(loops[-1].body) else loops[:-1]
+    if not (variables(bounds_of(around)) & vars_of(around) and has_contraction(loops[0])):
+        give_up("it is no contraction whose results make a triangle")
     costs.schedule.apply(Rectify(name))
     return plan_contraction(costs, free_outermost(costs, name, 0) or give_up("it has no free loop"))
 
@@ -156,11 +155,12 @@ def _stage_results(costs: GpuCosts, name: str) -> None:
 
 
 def _whole_tiles(costs: GpuCosts, name: str, length: int) -> tuple[str, str]:
-    """Where it can, an edge repeats whole vectors, which keeps them aligned."""
+    """Where it can, an edge repeats whole vectors, which keeps them aligned. One that the call decides has zeros."""
     schedule = costs.schedule
     trips = linear.extent(schedule.loop(name))
     granule = math.gcd(int(trips.value), length, VECTOR_BYTES) if isinstance(trips, ir.Const) else 1
     widest = max(VECTOR_BYTES // use.buffer.dtype.size for use, _ in costs.sites((schedule.loop(name),)))
     tiles, inside = schedule.fresh(f"{name}_tile"), schedule.fresh(f"{name}_in")
-    schedule.apply(Split(name, length, tiles, inside, tail=Tail.CLAMP, granule=math.gcd(granule, widest)))
+    if isinstance(trips, ir.Const) or not schedule.tries(Split(name, length, tiles, inside, tail=Tail.MASK)):
+        schedule.apply(Split(name, length, tiles, inside, tail=Tail.CLAMP, granule=math.gcd(granule, widest)))
     return tiles, inside

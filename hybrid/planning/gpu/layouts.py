@@ -20,6 +20,7 @@ from hybrid.transforms.rewrites import Stage, ZeroPad
 _MOST_PADDING = 1 / 8  # of the terms
 # Multiply-adds for each element, that pay for its trip through memory. Tensor cores lose far more by a poor layout.
 _USES_ON_TENSOR_CORES, _USES = 256, 1024
+_LAUNCH = 8  # elements for each thread of the device, that could be copied in the time of a launch
 _LOOSE = 2  # times the sectors of a contiguous load, which threads that copy single elements can bear
 
 
@@ -98,12 +99,12 @@ class Layout:
 
     def _pays(self, terms: list[str], elements: int) -> bool:
         gpu, work = self._costs.target, self._costs.trips(*map(self._schedule.loop, (*self._free, *terms)))
-        is_reused = work >= elements * (_USES_ON_TENSOR_CORES if self._dtype else _USES)
-        guess = is_reused and work >= gpu.launch_work * gpu.busy_threads and 2 * elements <= gpu.scratch_bytes
+        moved = elements + _LAUNCH * gpu.busy_threads
+        guess = work >= moved * (_USES_ON_TENSOR_CORES if self._dtype else _USES) and 2 * elements <= gpu.scratch_bytes
         return self._schedule.choices.whether(f"a copy of {elements} elements for {self._free[0]}", guess)
 
     def _turn(self, terms: list[str], number: int) -> bool:
-        """A copy of its tensor has another axis last. Where the results are few, its side may take another order too."""
+        """A copy of its tensor has another axis last. With few results, its side may take another order too."""
         schedule, factor = self._schedule, self._factor(terms[-1], number)
         if not (copy := masked_load(factor)) or not self._pays(terms, self._elements(factor)):
             return False

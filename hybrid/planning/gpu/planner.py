@@ -56,8 +56,8 @@ def plan(program: ir.Program, gpu: Gpu) -> Schedule:
     locate_scattered(costs)
     arrange(schedule)
     fuse(schedule, costs.target)
-    split_phases(schedule, costs)
     untile(schedule)  # fusion makes perfect nests of tiles that were started, accumulated and stored by separate loops
+    split_phases(schedule, costs)
     _plan_nests(costs, schedule.program.body)
     plan_single_blocks(costs)
     return schedule

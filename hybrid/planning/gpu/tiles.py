@@ -22,7 +22,7 @@ FEWEST_STAGES = 3  # that hide the wait for memory
 _MOST_ACCUMULATORS = 256  # bytes in a thread, if two blocks of the usual size are to share a multiprocessor
 _OVERHEAD = 4  # of each term, in a thread's multiply-adds
 _WARP_GRIDS = (2, 2), (1, 4), (4, 1), (2, 4), (4, 2)  # the warps down a block's tile, and across it
-# What a multiprocessor gets through in a cycle: bytes of factors through its tensor cores, from shared memory and from L2.
+# What a multiprocessor gets through in a cycle: bytes of factors multiplied, read from shared memory, and from L2.
 _MATRIX_RATE, _SHARED_RATE, _CACHE_RATE = 2048, 128, 32
 _BUSY_WARPS = 8  # on a multiprocessor, so that some compute while others wait at a barrier
 

@@ -15,6 +15,7 @@ from hybrid.transforms.rewrites.guards import (
 from hybrid.transforms.rewrites.iteration import Align, Collapse, Pad, Reorder, Shift, Unschedule, Widen, ZeroPad
 from hybrid.transforms.rewrites.kinds import SetKind
 from hybrid.transforms.rewrites.partitioning import Partition
+from hybrid.transforms.rewrites.plain_sums import PlainSum
 from hybrid.transforms.rewrites.prefetching import NonTemporal, Pipeline, Prefetch
 from hybrid.transforms.rewrites.producers import ComputeAt, Inline
 from hybrid.transforms.rewrites.regrouping import Group, Narrow, Separate

@@ -32,8 +32,8 @@ class Pipeline(Step):
             fill(tile, s)                  if s < n: fill(tile[s % 3], s)
             use(tile, s)                   if s >= 2: use(tile[(s + 1) % 3], s - 2)
 
-    The stores of such a nest are asynchronous. A nest that has a name in `buffers` is cut in two instead. Its twin, whose
-    loops are `<buffer>_<loop>`, only loads, before the rest of the body. The nest computes and stores after it.
+    The stores of such a nest are asynchronous. A nest that has a name in `buffers` is cut in two instead. Its twin,
+    whose loops are `<buffer>_<loop>`, only loads, before the rest of the body. The nest computes and stores after it.
     """
 
     nests: tuple[str, ...]

@@ -1,9 +1,10 @@
 """The two ways to split a loop: into a nest (strip mining), or into two loops in a row (index-set splitting)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from hybrid.analysis.bounds import greatest, least
+from hybrid.analysis.bounds import greatest, least, stays_in_range
 from hybrid.analysis.dependence import carried
 from hybrid.analysis.places import Place
 from hybrid.analysis.ranges import LARGEST_SIZE
@@ -12,7 +13,17 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import INT64
 from hybrid.ir.printer import show
 from hybrid.ir.rebuilding import clone_loop, map_blocks, map_operands, substitute
-from hybrid.ir.traversal import accesses, allocated, find, is_arithmetic, may_fault, variables, written
+from hybrid.ir.traversal import (
+    accesses,
+    allocated,
+    bounds_of,
+    find,
+    is_arithmetic,
+    loops_in,
+    may_fault,
+    variables,
+    written,
+)
 from hybrid.transforms.passes.guards import guarded
 from hybrid.transforms.passes.simplify import simplify_expr
 from hybrid.transforms.rewrites.step import Step, replace_loop
@@ -34,6 +45,7 @@ class Tail(Enum):
     SHORTEN = ""  # the inner loop stops early
     GUARD = ", under a guard"  # a test skips what is past the end, so the two loops can be reordered and collapsed
     CLAMP = ", in whole tiles"  # past the end, the last `granule` iterations are repeated, and only stores are guarded
+    MASK = ", in whole tiles with zeros"  # past the end, its loads give zero, and its stores are guarded
 
 
 @dataclass(frozen=True)
@@ -86,8 +98,12 @@ class Split(Step):
                     body = (ir.If(real, body),) if self.by is By.CYCLE else guarded(body, real)
                 case Tail.CLAMP:
                     body = self._clamped(loop, place, linear.add(loop.start, done))
-        part = replace(parts, var=inner, stop=length, body=body)
-        return replace_loop(program, self.loop, replace(parts, body=(part,)))
+                case Tail.MASK:
+                    body = self._masked(loop, linear.add(loop.start, done), build.op("lt", done, trips))
+        nest = replace(parts, body=(replace(parts, var=inner, stop=length, body=body),))
+        if self.tail is Tail.MASK and not (is_even or stays_in_range(place, (nest,))):
+            raise self.refusal("its accesses are only safe in the real iterations", loop)
+        return replace_loop(program, self.loop, nest)
 
     def _lengths(self, loop: ir.For, place: Place) -> tuple[ir.Expr, ir.Expr, bool]:
         """The factor, the length of the other loop, and whether their product is the number of iterations."""
@@ -96,7 +112,7 @@ class Split(Step):
         if not 0 < largest <= LARGEST_SIZE or not is_arithmetic(factor):
             raise self.refusal(f"the factor must be positive, and at most {LARGEST_SIZE}", loop)
         is_whole = isinstance(factor, ir.Const) and self.granule > 0 and largest % self.granule == 0
-        if self.tail is Tail.CLAMP and not (self.by is By.LENGTH and is_whole):
+        if self.tail in (Tail.CLAMP, Tail.MASK) and not (self.by is By.LENGTH and is_whole):
             raise self.refusal("a tile must be a whole number of granules", loop)
         factor = factor if smallest > 0 else build.op("max", factor, build.ONE)
         if ranges.overflows(ir.Op("sub", (loop.stop, loop.start), INT64)):
@@ -130,17 +146,32 @@ class Split(Step):
         if rereads and (may_fault(loop.body) or find(loop.body, ir.While)):
             raise self.refusal("a repeated iteration could go another way, and fault", loop)
 
-        def read(expr: ir.Expr) -> ir.Expr:
-            if isinstance(expr, ir.Load) and expr.buffer in results:
-                return ir.Select(real, substitute(expr, {loop.var: position}), build.const(0, expr.dtype))
-            return map_operands(expr, read)
+        return substitute(_confined(loop, position, real, lambda load: load.buffer in results), {loop.var: clamped})
 
-        def confine(stmt: ir.Stmt) -> ir.Stmt:
-            if isinstance(stmt, ir.Store | ir.Update) and stmt.buffer in results:
-                return ir.If(real, (substitute(stmt, {loop.var: position}),))
-            return map_blocks(map_operands(stmt, read), lambda block: tuple(map(confine, block)))
+    def _masked(self, loop: ir.For, position: ir.Expr, real: ir.Expr) -> ir.Block:
+        """Unlike a clamp, this keeps vectors whole where the length is not known until the call."""
+        bounds, results = bounds_of(loops_in(loop.body)), written(loop.body) - allocated(loop.body)
+        if may_fault(loop.body) or find(loop.body, ir.While) or not is_arithmetic(bounds):
+            raise self.refusal("an iteration on zeros could fault, or never end", loop)
+        body = _confined(loop, position, real, lambda load: load.buffer in results or loop.var in variables(load))
+        return substitute(body, {loop.var: position})
 
-        return substitute(tuple(map(confine, loop.body)), {loop.var: clamped})
+
+def _confined(loop: ir.For, position: ir.Expr, real: ir.Expr, is_masked: Callable[[ir.Load], bool]) -> ir.Block:
+    """The body, in which only the real iterations store its results, and make these loads."""
+    results = written(loop.body) - allocated(loop.body)
+
+    def read(expr: ir.Expr) -> ir.Expr:
+        if isinstance(expr, ir.Load) and is_masked(expr):
+            return ir.Select(real, substitute(expr, {loop.var: position}), build.const(0, expr.dtype))
+        return map_operands(expr, read)
+
+    def confine(stmt: ir.Stmt) -> ir.Stmt:
+        if isinstance(stmt, ir.Store | ir.Update) and stmt.buffer in results:
+            return ir.If(real, (substitute(stmt, {loop.var: position}),))
+        return map_blocks(map_operands(stmt, read), lambda block: tuple(map(confine, block)))
+
+    return tuple(map(confine, loop.body))
 
 
 @dataclass(frozen=True)
