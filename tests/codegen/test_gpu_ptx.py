@@ -48,12 +48,14 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, as
 
 run_as_ptx = partial(run_simulated, machine=Emulated)
 WIDE_LOAD, SHUFFLE, SHARED_LOAD = r"ld\.global\.nc\.v4", r"shfl\.sync", r"ld\.shared"
+ASYNC_COPY = r"cp\.async\.c[ag]"
 EXPECTED = {
-    **{name: [WIDE_LOAD, SHARED_LOAD] for name in ("matmul", "batched_matmul", "min_plus", "pairwise_l1", "transpose")},
-    **{name: [WIDE_LOAD, SHUFFLE] for name in ("softmax", "layernorm", "attention")},
+    **{name: [ASYNC_COPY, SHARED_LOAD] for name in ("matmul", "batched_matmul", "min_plus", "pairwise_l1", "conv2d")},
+    **{name: [WIDE_LOAD, SHUFFLE] for name in ("softmax", "layernorm")},
+    "attention": [ASYNC_COPY, SHUFFLE],
     **{name: [WIDE_LOAD] for name in ("bias_gelu", "column_sum", "gather")},
-    "conv2d": [SHARED_LOAD],
-    "matmul_f16": [WIDE_LOAD, "ldmatrix", r"mma\.sync"],
+    "transpose": [WIDE_LOAD, SHARED_LOAD],
+    "matmul_f16": [ASYNC_COPY, "ldmatrix", r"mma\.sync"],
 }
 
 

@@ -138,9 +138,9 @@ REFUSED = [
     (summed("s += q[i] * q[j]", "np.int32(0)"), [replace(PLAIN, for_tensor_cores=True)], "would not give the same sum"),
     (loop("i", 6, "d[i] = a[p[i], 0]"), [MASK], "could fault"),
     (rows("s = 0.0", loop("j", "i + 1", "s += d[j]"), "c[i, 0] = s"), [MASK], "only safe in the real iterations"),
-    (staged("a[i, j]", "t[k] += t[5 - k]"), [RING], "that only j fills"),
+    (staged("a[i, j]", "t[k] += t[5 - k]; c[i, k] = t[0]"), [RING], "that only j fills"),
     (
-        rows("t = allocate((3,), 'float32')", loop("j", 6, "t[j // 2] = a[i, j]"), "d[i] = t[i % 3]"),
+        rows("t = allocate((3,), 'float32')", loop("j", 6, "t[j // 2] = a[i, j] + j"), "d[i] = t[p[i]] + t[0]"),
         [RING],
         "an element twice",
     ),
