@@ -24,12 +24,14 @@ def bucket_count(vector: Any) -> Any:
 def sort_buckets(vector: Any, splitters: Any, keys: Any, order: Any) -> Any:
     """Fills `keys` and `order`. Gives where each bucket starts: one more than the splitters part, and one for NaN."""
     length, span = min(len(vector), room(vector)[0]), _SPAN * (room(vector)[0] // bucket_count(vector) + 1)
-    starts, grouped = _group(vector, splitters)
+    count = len(splitters) + 2
+    starts, grouped = empty(count + 2, "uint32"), empty_within(vector.shape, room(vector), "uint32")
+    _counting_sort(_buckets_of(vector, splitters), len(vector), count, starts, grouped)
     for block in range((length + span - 1) // span):
         own_keys, own_order = empty(span, vector.dtype), empty(span, "uint32")
         first, last = block * span, min(block * span + span, length)
         # A bucket that two tasks share is sorted by both, so each writes only its own part.
-        for bucket in range(len(starts) - 1):
+        for bucket in range(count):
             start, stop = np.int64(starts[bucket]), np.int64(starts[bucket + 1])
             if start < last and stop > first:
                 if stop - start <= span and bucket <= len(splitters):
@@ -39,7 +41,7 @@ def sort_buckets(vector: Any, splitters: Any, keys: Any, order: Any) -> Any:
                 else:
                     for k in range(max(start, first), min(stop, last)):
                         keys[k], order[k] = vector[grouped[k]], grouped[k]
-    return starts
+    return starts[:-1]
 
 
 def _buckets_of(vector: Any, splitters: Any) -> Any:
@@ -67,19 +69,19 @@ def _buckets_of(vector: Any, splitters: Any) -> Any:
     return buckets
 
 
-def _group(vector: Any, splitters: Any) -> Any:
-    """A counting sort by bucket. Gives where each starts, and the positions."""
-    buckets, count = _buckets_of(vector, splitters), len(splitters) + 2
-    starts = np.zeros(count + 1, "uint32")
-    for k in range(len(vector)):
-        starts[np.int64(buckets[k]) + 1] += 1
-    for bucket in range(count):
-        starts[bucket + 1] += starts[bucket]
-    grouped, ends = empty_within(vector.shape, room(vector), "uint32"), np.copy(starts)
-    for k in range(len(vector)):
-        place = ends[buckets[k]]
-        grouped[place], ends[buckets[k]] = np.uint32(np.int64(k)), place + 1
-    return starts, grouped
+def _counting_sort(labels: Any, size: Any, count: Any, starts: Any, positions: Any) -> None:
+    """Fills `positions`, in the order of `size` labels below `count`, and `starts`, which has room for two more."""
+    for label in range(count + 2):
+        starts[label] = 0
+    for k in range(size):
+        starts[np.int64(labels[k]) + 2] += 1
+    total = np.uint32(0)
+    for label in range(count + 2):
+        starts[label] = total = total + starts[label]
+    for k in range(size):  # each start moves on to the next label's
+        after = np.int64(labels[k]) + 1
+        place = starts[after]
+        positions[place], starts[after] = np.uint32(np.int64(k)), place + 1
 
 
 def _sort_bucket(vector: Any, positions: Any, keys: Any, order: Any) -> None:
@@ -91,20 +93,13 @@ def _sort_bucket(vector: Any, positions: Any, keys: Any, order: Any) -> None:
     low = high = np.float64(vector[positions[0]] if size else 0)
     for k in range(size):
         low, high = np.minimum(low, np.float64(given[k])), np.maximum(high, np.float64(given[k]))
-    ends, scale = empty(2 * most + 1, "uint32"), (2 * size - 1) / (high - low)
+    starts, ranked, scale = empty(2 * most + 2, "uint32"), empty(most, "uint32"), (2 * size - 1) / (high - low)
     for k in range(size):
         guess = (np.float64(given[k]) - low) * scale
         slots[k] = np.uint32(np.int32(np.where(guess < 2 * size, guess, 0)))
-    for slot in range(2 * size + 1):
-        ends[slot] = 0
+    _counting_sort(slots, size, 2 * size, starts, ranked)
     for k in range(size):
-        ends[np.int64(slots[k]) + 1] += 1
-    total = np.uint32(0)
-    for slot in range(2 * size):
-        ends[slot] = total = total + ends[slot]
-    for k in range(size):
-        place = ends[slots[k]]
-        keys[place], order[place], ends[slots[k]] = given[k], positions[k], place + 1
+        keys[k], order[k] = given[ranked[k]], positions[ranked[k]]
     _insert(keys, order, size)
 
 
