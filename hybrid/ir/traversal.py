@@ -33,6 +33,7 @@ BLOCK_FIELDS: dict[type, tuple[str, ...]] = {ir.For: ("body",), ir.While: ("body
 _OPERANDS_LAST_FIRST = {kind: names[::-1] for kind, names in OPERAND_FIELDS.items()}
 _FAULTING = frozenset({ir.Check, ir.Assert, ir.Call})
 _NOT_ARITHMETIC = _FAULTING | {ir.Load, ir.Store, ir.Update, ir.Window}
+_NOTHING: set[Any] = set()
 SEQUENCES = (tuple, list)
 
 
@@ -126,7 +127,7 @@ buffers_in = _gathering(lambda root: [node.buffer for node in _own_nodes(root) i
 buffer_names_in = remembered(lambda node: frozenset(buffer.name for buffer in buffers_in(node)))
 _variables_under = _gathering(lambda root: [node for node in _own_nodes(root) if isinstance(node, ir.Var)])
 _written_in = _gathering(_own_writes)
-_allocated_in = _gathering(lambda stmt: [stmt.buffer] if isinstance(stmt, ir.Allocate) else [])
+allocated_in = _gathering(lambda stmt: [stmt.buffer] if isinstance(stmt, ir.Allocate) else [])
 _kinds_in = _gathering(lambda root: map(type, _own_nodes(root)))
 
 
@@ -135,9 +136,7 @@ def variables_in(node: ir.Expr | ir.Stmt) -> frozenset[ir.Var]:
 
 
 def _union(gathered: Callable[[Any], frozenset[T]], roots: Iterable[ir.Expr | ir.Stmt]) -> set[T]:
-    found: set[T] = set()
-    found.update(*map(gathered, roots))
-    return found
+    return _NOTHING.union(*map(gathered, roots))
 
 
 def _has_any(tree: Tree, kinds: frozenset[type]) -> bool:
@@ -174,7 +173,7 @@ def accesses(tree: Tree, buffer: ir.Buffer | None = None) -> list[Access]:
 
 
 def touched(tree: Tree) -> set[ir.Buffer]:
-    return _union(buffers_in, _roots(tree))
+    return _union(buffers_in, tree) if isinstance(tree, SEQUENCES) else set(buffers_in(tree))
 
 
 def written(block: Sequence[ir.Stmt]) -> set[ir.Buffer]:
@@ -191,7 +190,7 @@ def reach(access: Access) -> tuple[ir.Expr, ...]:
 
 
 def allocated(block: Sequence[ir.Stmt]) -> set[ir.Buffer]:
-    return _union(_allocated_in, block)
+    return _union(allocated_in, block)
 
 
 def results_of(block: Sequence[ir.Stmt]) -> list[ir.Buffer]:
@@ -219,7 +218,7 @@ def node_count(tree: Tree) -> int:
 
 
 def variables(tree: Tree) -> set[ir.Var]:
-    return _union(variables_in, _roots(tree))
+    return _union(variables_in, tree) if isinstance(tree, SEQUENCES) else set(variables_in(tree))
 
 
 def conjuncts(condition: ir.Expr) -> list[ir.Expr]:

@@ -33,18 +33,15 @@ T = TypeVar("T", bound=Target, covariant=True)
 class Costs(Generic[T]):
     def __init__(self, schedule: Schedule, target: T) -> None:
         self.schedule, self.target = schedule, target
-        self._ranges_of: tuple[ir.Program, Ranges] | None = None
 
     @property
     def _ranges(self) -> Ranges:
-        program = self.schedule.program
-        if self._ranges_of is None or self._ranges_of[0] is not program:
-            self._ranges_of = program, Ranges.typical(program).within(*loops_in(program.body))
-        return self._ranges_of[1]
+        return _typical_ranges(self.schedule.program)
 
     def typical(self, expr: ir.Expr) -> int:
-        most = expr if isinstance(expr, ir.Const) else self._ranges.ceiling(expr)
-        low, high = self._ranges.interval(most or expr)
+        if isinstance(expr, ir.Const):
+            return int(expr.value)
+        low, high = self._ranges.interval(self._ranges.ceiling(expr) or expr)
         return high if low == high else min(high, UNKNOWN_TRIPS)
 
     def trips(self, *loops: ir.For) -> int:
@@ -87,7 +84,7 @@ class Costs(Generic[T]):
 
     def lanes(self, block: Sequence[ir.Stmt], varying: Varying | None = None) -> int:
         """How many of the block's widest values fill a register. Neither indices count, nor what all lanes share."""
-        values = [node for stmt in traversal.statements(block) for node in _data(stmt)]
+        values = [node for stmt in traversal.statements(block) for node in _data_of(stmt)]
         sizes = [node.dtype.size for node in [node for node in values if varying and varying.affects(node)] or values]
         return max(2, self.target.vector_bytes // max(sizes, default=4))
 
@@ -200,6 +197,11 @@ def instructions(node: ir.Expr | ir.Stmt) -> int:
     return isinstance(node, ir.Cast | ir.Select | ir.Check | ir.If)
 
 
+@ir.remembered
+def _typical_ranges(program: ir.Program) -> Ranges:
+    return Ranges.typical(program).within(*loops_in(program.body))
+
+
 @lru_cache(maxsize=4096)
 def _slope(buffer: ir.Buffer, indices: tuple[ir.Expr, ...], loop_var: ir.Var) -> ir.Expr | None:
     return linear.slope(linear.offset(buffer, indices), loop_var)
@@ -217,6 +219,9 @@ def _data(node: ir.Expr | ir.Stmt) -> Iterator[ir.Expr]:
         elif not (is_index or isinstance(operand, ir.Var)):
             yield operand
             yield from _data(operand)
+
+
+_data_of = ir.remembered(lambda stmt: list(_data(stmt)))
 
 
 def is_reread(element: ir.Load, rows: ir.For, elements: list[ir.Load]) -> bool:

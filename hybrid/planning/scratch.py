@@ -6,10 +6,9 @@ A `Schedule` that has a budget refuses any step that goes past it, so no rule ha
 import math
 from collections.abc import Iterable
 
-from hybrid.analysis.places import statement_paths
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import allocated
+from hybrid.ir.traversal import allocated, loops_in
 
 _FEW = 3
 _FOR_EACH_THREAD = 16 << 20  # bytes
@@ -36,10 +35,11 @@ class Budget:
 
     def _scratch(self, program: ir.Program) -> list[int]:
         """Any loop may yet go to threads, so each of them may have its own copy of what a loop allocates."""
+        private = allocated(loops_in(program.body))
         return self._total(
-            (stmt.buffer, self._threads if any(isinstance(frame, ir.For) for frame in path) else 1)
-            for stmt, path in statement_paths(program.body)
-            if isinstance(stmt, ir.Allocate) and stmt.buffer.shape and stmt.buffer not in self._as_written
+            (buffer, self._threads if buffer in private else 1)
+            for buffer in allocated(program.body) - self._as_written
+            if buffer.shape
         )
 
     def _total(self, copies: Iterable[tuple[ir.Buffer, int]]) -> list[int]:
