@@ -64,8 +64,9 @@ def _on_floats(emit: Emitter, name: str, dtype: DType, *args: ir.Value) -> ir.Va
             # The inner choice is one x86 instruction, which keeps a NaN only in its second operand.
             y = args[1]
             chosen = b.select(b.fcmp_ordered("<" if name == "min" else ">", x, y), x, y)
+            result = b.select(b.fcmp_ordered("ord", x, x), chosen, x)
             # In a network of these, LLVM would search far back from each to find whether it can be NaN.
-            return emit.fenced(b.select(b.fcmp_ordered("ord", x, x), chosen, x))
+            return emit.fenced(result) if all(isinstance(arg, ir.SelectInstr) for arg in args) else result
         case "add_by_multiplier":
             # AMD's cores have adders beside their multiply-adders, and a product with one is exact.
             if not {"sse4a", "fma"} <= emit.features:
