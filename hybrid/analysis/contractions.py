@@ -17,7 +17,17 @@ from hybrid.ir import build, traversal
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import BOOL, FLOAT32, INT32, DType
 from hybrid.ir.operators import COSTLY, OPERATORS
-from hybrid.ir.traversal import Tree, allocated, find, loops_in, may_fault, statements, touched, variables, written
+from hybrid.ir.traversal import (
+    Tree,
+    allocated_in,
+    find,
+    loops_in,
+    may_fault,
+    statements,
+    touched,
+    variables,
+    written,
+)
 
 _BYTES = {DType.INT8, DType.UINT8}
 
@@ -83,7 +93,7 @@ def costly_parts(tree: Tree) -> list[ir.Op]:
 def free_loops(update: ir.Update, path: Path) -> list[ir.For]:
     """The loops whose iterations accumulate into different elements, or each into accumulators of their own."""
     indexing = variables(update.indices)
-    return [loop for loop in loops_on(path) if loop.var in indexing or update.buffer in allocated(loop.body)]
+    return [loop for loop in loops_on(path) if loop.var in indexing or update.buffer in allocated_in(loop)]
 
 
 def is_contraction(update: ir.Update, free: list[ir.For]) -> bool:

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import product
 
 from hybrid.ir import build, linear
@@ -20,6 +21,7 @@ LARGEST_SIZE = 2**40  # a larger extent is always compiled as a constant
 _LARGEST_SCALE = 2**26  # by which a count may multiply its sizes
 
 
+@cache
 def _whole(dtype: DType) -> Interval:
     low, high = (INT64 if dtype.is_float else dtype).limits
     return int(low), int(high)
@@ -34,7 +36,8 @@ class Ranges:
     loops: dict[Var, For]
     shapes: list[tuple[Expr, ...]] = field(default_factory=list)  # of dense arguments, whose elements all have memory
     # By identity, since hashing an expression walks all of it. Each entry keeps its expression alive.
-    _found: dict[int, tuple[Op, Interval | None]] = field(default_factory=dict, init=False, compare=False)
+    _found: dict[int, tuple[Expr, Interval | None]] = field(default_factory=dict, init=False, compare=False)
+    simplified: dict[int, tuple[Expr, Expr]] = field(default_factory=dict, init=False, compare=False)  # by `simplify`
     _bounds: dict[tuple[Expr, bool], Expr | None] = field(default_factory=dict, init=False, compare=False)
 
     @staticmethod
@@ -101,18 +104,24 @@ class Ranges:
         return None if left_over is None else left_over - {0}
 
     def _unwrapped(self, expr: Expr) -> Interval | None:
-        if not isinstance(expr, Op):
-            return self._worked_out(expr)
+        if isinstance(expr, Const):
+            return (value := int(expr.value)), value
+        if isinstance(expr, Var):
+            return self.intervals.get(expr) or _whole(expr.dtype)
         if id(expr) not in self._found:
             self._found[id(expr)] = expr, self._worked_out(expr)
         return self._found[id(expr)][1]
 
     def _worked_out(self, expr: Expr) -> Interval | None:
         match expr:
-            case Const(value):
-                return int(value), int(value)
-            case Var() if expr in self.intervals:
-                return self.intervals[expr]
+            case Op(name, args, dtype) if dtype is INT64:
+                exact = [self._unwrapped(arg) for arg in args]
+                # Linear forms look through these operators, so they must not hide an overflow.
+                if None in exact and name in ("add", "sub", "mul", "neg"):
+                    return None
+                low, high = interval_of(name, [ends or (_LOWEST, _HIGHEST) for ends in exact])
+                if name == "mul" and 0 <= low <= LARGEST_TENSOR < high:
+                    high = min(high, self._as_count(expr) or high)
             case Cast(value, dtype) if dtype is INT64 and not value.dtype.is_float:
                 low, high = self.interval(value)
             case Cast(value, dtype) if value.dtype.is_float and dtype.is_integer:
@@ -125,14 +134,6 @@ class Ranges:
             case Select(_, then, otherwise):
                 ends = self.interval(then) + self.interval(otherwise)
                 low, high = min(ends), max(ends)
-            case Op(name, args, dtype) if dtype is INT64:
-                exact = [self._unwrapped(arg) for arg in args]
-                # Linear forms look through these operators, so they must not hide an overflow.
-                if None in exact and name in ("add", "sub", "mul", "neg"):
-                    return None
-                low, high = interval_of(name, [ends or (_LOWEST, _HIGHEST) for ends in exact])
-                if name == "mul" and 0 <= low <= LARGEST_TENSOR < high:
-                    high = min(high, self._as_count(expr) or high)
             case _:
                 return _whole(expr.dtype)
         return (low, high) if low >= _LOWEST and high <= _HIGHEST else None

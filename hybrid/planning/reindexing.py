@@ -15,7 +15,15 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.linear import Linear
 from hybrid.ir.rebuilding import substitute
-from hybrid.ir.traversal import accesses, allocated, conjuncts, is_arithmetic, loops_in, results_of, variables
+from hybrid.ir.traversal import (
+    accesses,
+    allocated_in,
+    conjuncts,
+    is_arithmetic,
+    loops_in,
+    results_of,
+    variables,
+)
 from hybrid.planning.costs import Costs
 from hybrid.planning.schedule import Schedule, give_up, is_scheduled, outermost_loops
 from hybrid.planning.targets import Machine, Target
@@ -66,7 +74,7 @@ def _scatters(schedule: Schedule, costs: Costs[Target]) -> Iterator[tuple[list[s
     for stmt, path in statement_paths(_nests(schedule)):
         if not (isinstance(stmt, ir.Update) and stmt.indices):
             continue
-        loops = [loop for loop in loops_on(path) if stmt.buffer not in allocated(loop.body)]
+        loops = [loop for loop in loops_on(path) if stmt.buffer not in allocated_in(loop)]
         axes = overlapping_axes([use.indices for use in accesses(loops[-1:], stmt.buffer)], loops)
         if not axes and len(free := free_loops(stmt, path)) < len(loops) and is_contraction(stmt, free):
             axes = [axis for axis, index in enumerate(stmt.indices) if _is_tiled(costs, index, loops)]

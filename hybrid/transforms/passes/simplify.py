@@ -35,6 +35,12 @@ def remove_gradient_stops(program: ir.Program) -> ir.Program:
 def simplify_expr(expr: ir.Expr, ranges: Ranges) -> ir.Expr:
     if _is_settled(expr):
         return expr
+    if id(expr) not in ranges.simplified:  # the copies of an unrolled body share most of their nodes
+        ranges.simplified[id(expr)] = expr, _simplified(expr, ranges)
+    return ranges.simplified[id(expr)][1]
+
+
+def _simplified(expr: ir.Expr, ranges: Ranges) -> ir.Expr:
     simple = _folded(map_operands(expr, lambda operand: simplify_expr(operand, ranges)), ranges)
     if simple != expr:
         return simple
