@@ -7,6 +7,7 @@ from hybrid.analysis.places import loops_on
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
+from hybrid.ir.operators import OPERATORS
 from hybrid.ir.powers_of_two import power_of_two_above, power_of_two_below
 from hybrid.ir.traversal import allocated, find, loops_in, node_count, statements
 from hybrid.planning.costs import CpuCosts, share_of
@@ -23,6 +24,8 @@ _SHORT_ROW = 8  # vectors
 _HEAVY = 8  # cycles in a body that has enough work of its own to overlap
 _ROWS_AT_ONCE = 8  # that are reduced in one pass over the results
 _LONG_SUM = 16  # terms
+_FUNCTION = 15  # instructions
+_LONG_FORMULA_BYTES, _SHORT_BODY, _HOT = 128, 150, 2**16  # of its vectors; nodes; iterations
 _LARGEST_UNROLLED = 400  # nodes
 _REGISTER_ROW = 4  # vectors
 _TILE_BYTES = 256  # along each side of a transposed tile
@@ -177,6 +180,13 @@ class Streaming:
     def _is_heavy(self, loop: ir.For) -> bool:
         return sum(self._costs.own(stmt) for stmt in statements(loop.body)) > _HEAVY
 
+    def _has_long_formula(self, loop: ir.For) -> bool:
+        """Whether it is a short body around a math function, whose many steps each wait for the one before."""
+        calls = sum(OPERATORS[op.name].cost >= _FUNCTION for op in find(loop, ir.Op) if op.dtype.is_float)
+        in_order = all(self._costs.stride(each, loop.var) in (0, 1) for each in self._costs.repeated_accesses(loop))
+        is_hot = self._costs.trips(*loops_on(self._schedule.find(loop.name)[1].path), loop) >= _HOT
+        return calls == 1 and in_order and is_hot and not loops_in(loop.body) and node_count(loop) <= _SHORT_BODY
+
     def _is_long_sum(self, loop: ir.For) -> bool:
         """Whether each lane has one running value, and a loop that is long enough to wait on it."""
         is_long = any(self._costs.trips(inner) >= _LONG_SUM for inner in loops_in(loop.body))
@@ -194,6 +204,8 @@ class Streaming:
             registers = 2 if is_heavy else 8 if self._is_long_sum(loop) else 4
         else:
             registers = 2
+        if self._has_long_formula(loop):
+            registers = max(registers, _LONG_FORMULA_BYTES // costs.target.vector_bytes)
         if self._jammed.keys() & {outer.name for outer in loops_on(self._schedule.find(loop.name)[1].path)}:
             registers = min(registers, max(1, costs.target.vector_registers // (4 * locality.ROWS * max(chains, 1))))
         guess, most = registers * costs.lanes(loop.body, varying_in(loop)), power_of_two_above(costs.trips(loop))

@@ -137,7 +137,7 @@ class Memory:
             return emit.shuffle(self.load(b.sub(offset, I64(lanes - 1)), lanes, flipped), backwards)
         span, last = lanes << (step - 1).bit_length(), (lanes - 1) * step
         if mask is None and "avx512bw" not in emit.features:
-            # A masked load of narrow elements would be taken apart, so two whole loads overlap instead.
+            # A masked load would be slow, or taken apart if its elements are narrow. Two whole loads overlap instead.
             half = span // 2
             back = last + 1 - half
             first, second = self.load(offset, half), self.load(b.add(offset, I64(back)), half)
