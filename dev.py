@@ -29,7 +29,9 @@ LOCK = "requirements-dev.lock"
 # The basic tests come first, and the slowest last. --hardware leaves out those that use no device.
 GPU_TESTS = ["tests/runtime/test_gpu_runtime.py", "tests/test_gpu_programs.py"]
 GPU_TESTS += ["tests/runtime/test_device_copies.py", "tests/fuzz/test_gpu_fuzz.py", "tests/fuzz/test_view_fuzz.py"]
-GPU_TESTS += [f"tests/hardware/test_{name}.py" for name in ("libraries", "sizes", "sanitizers")]
+_SLOWEST = ["tests/hardware/test_sizes.py", "tests/hardware/test_sanitizers.py"]
+GPU_TESTS += sorted({f"tests/hardware/{path.name}" for path in ROOT.glob("tests/hardware/test_*.py")} - set(_SLOWEST))
+GPU_TESTS += _SLOWEST
 GPU_OPTIONS = "--hardware -v -rfEs --tb=short -n auto --maxschedchunk 1"
 GPU_OPTIONS += " -o faulthandler_timeout=130 -o faulthandler_exit_on_timeout=true"  # for a kernel that never ends
 GPU_TABLES = ["launches", "gpu"]  # unless the first argument names another, or a row

@@ -97,7 +97,11 @@ def measure_row(suite: str, name: str, columns: Sequence[str], lock: str, small:
         devices.find().synchronize(None)
     with _holding(Path(lock), fcntl.LOCK_EX, _LONGEST_TURN):
         if is_torchs:
-            expected = in_torch(row.torch[0], row.wanted if row.backward else (), *wide, device="cuda")
+            try:
+                expected = in_torch(row.torch[0], row.wanted if row.backward else (), *wide, device="cuda")
+            except torch.OutOfMemoryError:
+                return {OURS: [asdict(Measurement("", "n/a", detail="its reference does not fit on this GPU"))]}
+            torch.cuda.empty_cache()
         for column, label, trial, call in ready:
             with failing(column, label):
                 timed.append((column, label, trial, device_seconds(call, rounds), trial.on_host(call())))
@@ -138,8 +142,10 @@ def _holding(lock: Path, kind: int, limit: float) -> Iterator[None]:
     with lock.open("a") as file:
         fcntl.flock(file, kind)
         faulthandler.dump_traceback_later(limit, exit=True)
-        yield
-        faulthandler.cancel_dump_traceback_later()
+        try:
+            yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()
 
 
 def device_seconds(call: Callable[[], object], rounds: int) -> float:
