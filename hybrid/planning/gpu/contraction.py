@@ -31,6 +31,7 @@ from hybrid.transforms.rewrites import Pad, Rectify, Rename, Sink, Split, Tail
 from hybrid.transforms.rewrites.kinds import runs_on_host
 
 _FEWEST_TERMS = 512  # in one part of a reduction that is split
+_MANY_TERMS = 4096  # in a part, beside which its results cost so little that large tiles beat many small ones
 _FEWEST_PARTS = 4
 
 
@@ -43,8 +44,9 @@ def split_terms(costs: GpuCosts, free: list[str]) -> list[str]:
         return 2 * gpu.multiprocessors // (costs.trips(*product.batch) * tiles)
 
     largest = 8 * math.isqrt(gpu.block_threads)  # side of a tile
-    parts = min(parts_to_fill(largest), costs.work(product.reductions[:1]) // _FEWEST_TERMS)
-    if min(parts, parts_to_fill(largest // 2)) < _FEWEST_PARTS:
+    terms = costs.work(product.reductions[:1])
+    parts = min(parts_to_fill(largest), terms // _FEWEST_TERMS)
+    if parts < _FEWEST_PARTS or (parts_to_fill(largest // 2) < _FEWEST_PARTS and terms < parts * _MANY_TERMS):
         give_up("it has tiles enough, or few terms")
     granule = term_counts(factor_dtype(costs, costs.schedule.loop(free[-1]).body))[0]
     return in_two_stages(costs, free, product.reductions[0].name, parts, granule)
@@ -69,7 +71,7 @@ def plan_contraction(costs: GpuCosts, free: list[str]) -> list[str]:
         product = best_product(costs, free)
     order = names_of([*product.batch, *product.rows, *product.columns])
     schedule.reorder(order)
-    _stage_results(costs, order[-1])
+    stage_results(costs, order[-1])
     before = set(names_of(loops_in(schedule.program.body)))
     dtype = factor_dtype(costs, schedule.loop(order[-1]).body)
     for factors in dict.fromkeys((dtype, None)):
@@ -102,8 +104,10 @@ def _tile(costs: GpuCosts, product: Product, dtype: DType | None) -> str:
         costs.trips(schedule.loop(column)),
     )
     tile = best_tile(costs, counts, schedule.loop(column).body, dtype, is_wide)
-    across, columns = _whole_tiles(costs, column, tile.columns.length)
-    down, rows = _whole_tiles(costs, row, tile.rows.length)
+    loads = find(loops_at(schedule.loop(column).body), ir.Load)
+    along = {name for name in (row, column) if dtype and any(costs.step(load, ir.Var(name)) == 1 for load in loads)}
+    across, columns = whole_tiles(costs, column, tile.columns.length, column in along)
+    down, rows = whole_tiles(costs, row, tile.rows.length, row in along)
     schedule.reorder([*batch, down, across, rows, columns])
     kinds = BlockProduct(costs, tile, across, costs.target.shared_bytes).plan(rows, columns)
     grid = [*batch, *_in_bands(costs, down, across)]
@@ -141,7 +145,7 @@ def _sink_tests(costs: GpuCosts, name: str) -> None:
                 schedule.apply(Sink(loop.name))
 
 
-def _stage_results(costs: GpuCosts, name: str) -> None:
+def stage_results(costs: GpuCosts, name: str) -> None:
     """Every result is worked on in a scalar, and stored once."""
     schedule = costs.schedule
     body = schedule.loop(name).body
@@ -154,13 +158,17 @@ def _stage_results(costs: GpuCosts, name: str) -> None:
         stage_totals(costs, loop.name)
 
 
-def _whole_tiles(costs: GpuCosts, name: str, length: int) -> tuple[str, str]:
-    """Where it can, an edge repeats whole vectors, which keeps them aligned. One that the call decides has zeros."""
+def whole_tiles(costs: GpuCosts, name: str, length: int, in_vectors: bool = False) -> tuple[str, str]:
+    """Where it can, an edge repeats whole vectors, which keeps them aligned.
+
+    One that is not known until the call cannot. If an operand has to be copied `in_vectors`, that edge has zeros.
+    """
     schedule = costs.schedule
     trips = linear.extent(schedule.loop(name))
     granule = math.gcd(int(trips.value), length, VECTOR_BYTES) if isinstance(trips, ir.Const) else 1
     widest = max(VECTOR_BYTES // use.buffer.dtype.size for use, _ in costs.sites((schedule.loop(name),)))
     tiles, inside = schedule.fresh(f"{name}_tile"), schedule.fresh(f"{name}_in")
-    if isinstance(trips, ir.Const) or not schedule.tries(Split(name, length, tiles, inside, tail=Tail.MASK)):
+    has_zeros = in_vectors and not isinstance(trips, ir.Const)
+    if not (has_zeros and schedule.tries(Split(name, length, tiles, inside, tail=Tail.MASK))):
         schedule.apply(Split(name, length, tiles, inside, tail=Tail.CLAMP, granule=math.gcd(granule, widest)))
     return tiles, inside

@@ -18,7 +18,7 @@ from hybrid.transforms.rewrites.kinds import MATRIX, MATRIX_BYTES, WARP
 from hybrid.transforms.rewrites.plain_sums import most_terms
 
 SMALLEST_SIDE = 8  # of a contraction that is worth tiles
-FEWEST_STAGES = 3  # that hide the wait for memory
+_LONG_STAGES = 3  # of the longest kind that must fit. More stages of a shorter kind hide the wait for memory better
 _MOST_ACCUMULATORS = 256  # bytes in a thread, if two blocks of the usual size are to share a multiprocessor
 _OVERHEAD = 4  # of each term, in a thread's multiply-adds
 _WARP_GRIDS = (2, 2), (1, 4), (4, 1), (2, 4), (4, 2)  # the warps down a block's tile, and across it
@@ -178,7 +178,7 @@ def _thread_tiles(costs: GpuCosts, body: ir.Block, grids: list[tuple[int, int]])
             tile = Tile(rows, columns, 0, math.prod(grid))
             # Operands that wait in registers would crowd a full tile of accumulators.
             is_crowded = math.prod(counts) * each_result == _MOST_ACCUMULATORS and not _are_copied(costs, body)
-            tiles.append(_with_terms(costs, tile, body, term_counts(None)[is_crowded:], size))
+            tiles.append(_with_terms(costs, tile, body, term_counts(None), size, not is_crowded))
     return tiles
 
 
@@ -200,22 +200,22 @@ def _warp_tiles(
         is_roomy = is_wide and is_short and 2 * tile.threads <= gpu.block_threads
         held = len(sums) * 4 * tile.rows.length * tile.columns.length // tile.threads
         if held <= _MOST_ACCUMULATORS * (1 + is_roomy) or rows == columns == 1:
-            tiles.append(_with_terms(costs, tile, body, term_counts(dtype)[not is_wide :], dtype.size))
+            tiles.append(_with_terms(costs, tile, body, term_counts(dtype), dtype.size, is_wide))
     return tiles
 
 
-def _with_terms(costs: GpuCosts, tile: Tile, body: ir.Block, counts: list[int], size: int) -> Tile:
+def _with_terms(costs: GpuCosts, tile: Tile, body: ir.Block, counts: list[int], size: int, may_be_long: bool) -> Tile:
     """The most that leave room for a pipeline, and that fit each sum and each of the loops that it was made of."""
     lengths = []
     for loop in (band(each)[-1] for each in loops_at(body)):
         remainders = (op.args for op in find(loop, ir.Op) if op.name == "mod")
         periods = [int(by.value) for value, by in remainders if value == loop.var and isinstance(by, ir.Const)]
-        lengths += [costs.trips(loop), *periods]
-    whole = [length for length in lengths if length % counts[-1] == 0 or length < counts[0] // 2 == counts[-1]]
+        lengths += [costs.trips(loop)] * (costs.trips(loop) < counts[-1])
+        lengths += [length for length in (costs.trips(loop), *periods) if length % counts[-1] == 0]
 
     def suits(count: int) -> bool:
         stage = (tile.rows.length + tile.columns.length) * (count * size + VECTOR_BYTES)
-        stages = FEWEST_STAGES if count == counts[0] else 2
-        return stages * stage <= costs.target.shared_bytes and all(length % count == 0 for length in whole)
+        stages = _LONG_STAGES if count == counts[0] else 2
+        return stages * stage <= costs.target.shared_bytes and all(length % count == 0 for length in lengths)
 
-    return replace(tile, terms=next(filter(suits, counts), counts[-1]))
+    return replace(tile, terms=next(filter(suits, counts[not may_be_long :]), counts[-1]))
