@@ -35,7 +35,7 @@ class Launcher:
         self._written = [translation.input_positions.index(position) for position in translation.written]
         dtypes = (output.dtype.numpy for output in translation.program.outputs)
         self.output_types = tuple(map(ArrayType, self.extents.output_shapes, dtypes))
-        results = (*translation.results, *getattr(translation, "function_results", ()))
+        results = translation.function_results
         self.has_data_lengths = bool(translation.capacities) or any(result.is_trimmed for result in results)
 
     @property
@@ -83,7 +83,9 @@ class Launcher:
 
     def makers(self, home: Home | None) -> Sequence[Callable[[], Any]]:
         """Each gives a new array for one output. The home is None on the CPU."""
-        return [partial(home.empty, each) for each in self.extents.output_layouts] if home else self.extents.makers  # type: ignore[no-any-return]
+        if home is None:
+            return [*self.extents.makers]
+        return [partial(home.empty, layout) for layout in self.extents.output_layouts]
 
     def _outputs_for(self, targets: Sequence[Any], inputs: list[Storage]) -> list[Storage]:
         """The arrays of `out` themselves, or new ones where compiled code could not write to them directly."""

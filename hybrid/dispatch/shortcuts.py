@@ -73,14 +73,12 @@ class Shortcuts(BoundedCache[Hashable, Shortcut]):
         are_ours = all(isinstance(given[at], Operand) for at in tensors)
         if launcher.device is None:
             self.add(values, partial(Direct, launcher, leaves, out), compiled_in)
-        else:
-            arrays = {at: each for at, each in enumerate(values) if isinstance(each, DeviceArray)}
-            if not are_ours or any(a.stream != DEFAULT_STREAM or type(a.owner) in ALLOCATORS for a in arrays.values()):
-                return
-            table, home = self.table(values, partial(_OnDevice, [*arrays])), home_of((), launcher.device)
-            table.add(
-                values, partial(Direct, launcher, leaves, out, (), home), compiled_in, _whereabouts(values, [*arrays])
+        elif are_ours and _are_pooled(values):
+            table = self.table(
+                values, partial(_OnDevice, [at for at, x in enumerate(values) if type(x) is DeviceArray])
             )
+            make = partial(Direct, launcher, leaves, out, home=home_of((), launcher.device))
+            table.add(values, make, compiled_in, table.key(values))
         if tensors and are_ours and tensors[0] < len(leaves):
             self.add(given, partial(_OnTensors, self, tensors, given[tensors[0]].wrap))
 
@@ -125,7 +123,7 @@ class Direct:
     ) -> None:
         """The arrays at the positions in `addresses` are given as integers. On a GPU, all have this `home`."""
         launcher = launcher.current
-        translation, bound = launcher.translation, launcher.executable.bound
+        translation, bound = launcher.translation, cast(Any, launcher.executable).bound
         self.translation, self._is_current, self._constants = translation, translation.is_current, translation.constants
         self._makers = () if out else launcher.makers(home)
         outputs = range(len(leaves), end := len(leaves) + len(launcher.output_types))
@@ -222,23 +220,46 @@ class _OnTensors:
 
 
 class _OnDevice(Shortcuts):
-    """Chooses by what the fingerprint does not tell of a GPU's arrays."""
+    """Chooses by what the fingerprint does not tell of a GPU's arrays. Its calls run on the default stream."""
 
     def __init__(self, positions: Sequence[int]) -> None:
         super().__init__()
         self._positions = positions
 
+    def key(self, values: Values) -> Values:
+        key: Values = ()
+        for at in self._positions:
+            array = values[at]
+            key += (array.device, array.flags, array.stream, type(array.owner))
+        return key
+
     def run(self, values: Values, given: Values = (), wrap: Wrap | None = None) -> Any:
-        if (shortcut := self.get(key := _whereabouts(values, self._positions))) is None:
+        if (shortcut := self.get(key := self.key(values))) is None:
             return MISSED
         if key[0].current_streams:
             refuse_default_stream(key[0])
         return shortcut.run(values, given, wrap)
 
 
-def _whereabouts(values: Values, positions: Sequence[int]) -> Values:
-    key: Values = ()
-    for at in positions:
-        array = values[at]
-        key += (array.device, array.flags, array.stream, type(array.owner))
-    return key
+def _are_pooled(values: Values) -> bool:
+    """Whether a call on these has its results in hybrid's own memory, and needs only the default stream."""
+    arrays = [each for each in values if isinstance(each, DeviceArray)]
+    return all(each.stream == DEFAULT_STREAM and type(each.owner) not in ALLOCATORS for each in arrays)
+
+
+def repeatable(launcher: Launcher, inputs: Sequence[Any]) -> Callable[[Values], Sequence[Storage]]:
+    """A quicker `run`, for a program that only reads its leaves and returns its outputs. Their layouts never change."""
+    if launcher.copied or (launcher.device and not inputs):
+        return launcher.run
+    if launcher.device is None:
+        return Direct(launcher, inputs, ()).run
+    table, direct = _OnDevice(range(len(inputs))), Direct(launcher, inputs, (), home=home_of((), launcher.device))
+
+    def run(arrays: Values) -> Sequence[Storage]:
+        if (outputs := table.run(arrays)) is not MISSED:
+            return outputs  # type: ignore[no-any-return]
+        if _are_pooled(arrays):
+            table[table.key(arrays)] = direct
+        return launcher.run(arrays)
+
+    return run

@@ -99,9 +99,8 @@ class DeviceArray:
 
     def copy(self) -> DeviceArray:
         """A dense one."""
-        result: DeviceArray = home_of([self], self.device, self.stream).empty(
-            layout_of(self.dtype, self.shape, None, True)
-        )
+        home = home_of([self], self.device, self.stream)
+        result: DeviceArray = home.empty(layout_of(self.dtype, self.shape, None, True))
         result[...] = self
         return result
 
@@ -195,7 +194,7 @@ def run_ordered(work: Callable[[T, Stream], object], argument: T, arrays: Sequen
 
 def refuse_default_stream(device: Device) -> None:
     """A graph would go without the work that is given to it."""
-    problem = "hybrid's Tensors have memory of its own, and run on the default stream"
+    problem = "Tensors are in hybrid's own memory, and run on the default stream"
     device.refuse_capture(problem, "Give the call only arrays of the library that is capturing.")
 
 

@@ -58,7 +58,12 @@ class DeviceExecutable:
         """`arrays` are the inputs and then the outputs, with the dtypes, shapes and strides that were compiled for."""
 
         def run(frame: Array, stream: Stream) -> None:
-            self._run_frame(frame, extents, home_of(arrays, self.device, stream))
+            def workspace(layout: Layout) -> DeviceArray:
+                """It is let go at once, so it must be this stream's. A library's may be on another by now."""
+                made: DeviceArray = home_of(arrays, self.device, stream).empty(layout)
+                return made if made.stream == stream else DeviceArray.empty(layout, self.device, stream)
+
+            self._run_frame(frame, extents, Home(stream, workspace))
 
         run_ordered(run, self.frames.filled((*[array.address for array in arrays], *scalars)), arrays)
 

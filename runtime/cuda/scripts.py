@@ -8,10 +8,10 @@ from typing import Any, cast
 import numpy as np
 
 from hybrid.codegen.cpu.abi import WORD
-from hybrid.codegen.cuda.abi import STATUS, Module
+from hybrid.codegen.cuda.abi import STATUS, KernelLaunch, Module
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, FLOAT64, INT64, Number
-from hybrid.ir.interpreter import evaluate, fault_error
+from hybrid.ir.interpreter import evaluate
 from hybrid.ir.traversal import variables
 from hybrid.runtime.buffers import Array, address
 from hybrid.runtime.cuda import launch_entry
@@ -29,7 +29,7 @@ class Frames:
     """Where a call of one program has each of its arguments. A float is there in both widths."""
 
     def __init__(self, program: ir.Program) -> None:
-        arrays, self._scalars = program.inputs + program.outputs, program.scalars
+        arrays = program.inputs + program.outputs
         self.workspace = layout.ARGUMENTS + WORD * len(arrays)
         self.places: dict[ir.Buffer | ir.Expr, int] = {}  # for each parameter that is a word of the frame
         self._slots = [Slot(layout.ARGUMENTS + WORD * at, at, READ_ADDRESS) for at in range(len(arrays))]
@@ -91,9 +91,11 @@ class LoadedModule:
 
 
 class Script:
+    """The launches for some sizes and scalars. Each has every argument's place in the frame, or else its value."""
+
     def __init__(self, loaded: LoadedModule, values: Mapping[str, Number]) -> None:
-        module, frames, self.device = loaded.module, loaded.frames, loaded.device
-        self.frames, self.faults, self._workspace_word = frames, module.faults, frames.workspace // WORD
+        module, frames = loaded.module, loaded.frames
+        self.module, self.frames, self.device = module, frames, loaded.device
         sources, size = {parameter: (place, 0) for parameter, place in frames.places.items()}, 0
         for buffer in (STATUS,) * module.may_fault + module.temporaries:  # so the status record starts the workspace
             sources[buffer] = frames.workspace, size
@@ -101,20 +103,21 @@ class Script:
             size += max(needed - 1, 0) // _SPACING * _SPACING + _SPACING
         self.workspace = layout_of(np.dtype(np.uint8), (size,), None, True) if size else None
 
-        words = [0] * (layout.ALIGNED // WORD) + [*map(frames.places.__getitem__, module.aligned), frames.workspace]
-        fields = {layout.ALIGNED_END: WORD * len(words)}
-        self.launches = 0
+        launches: list[KernelLaunch] = []
         self.host_fault: Exception | None = None  # what stops the program after those launches
-        known = [[*map(sources.get, kernel.parameters)] for kernel in module.kernels]
         try:
-            for number, blocks, arguments in module.launches(values):
-                kernel = module.kernels[number]
-                words += loaded.functions[number], blocks, kernel.threads, kernel.dynamic_bytes, len(arguments)
-                for parameter, source, value in zip(kernel.parameters, known[number], arguments, strict=True):
-                    words += source or (layout.ZERO, _bits(cast(Number, value), parameter))
-                self.launches += 1
+            launches.extend(module.launches(values))
         except Exception as error:  # one of the program's own, of any built-in class
             self.host_fault = error.with_traceback(None)
+        self.launches, known = len(launches), [[*map(sources.get, kernel.parameters)] for kernel in module.kernels]
+
+        words = [0] * (layout.ALIGNED // WORD) + [*map(frames.places.__getitem__, module.aligned), frames.workspace]
+        fields = {layout.ALIGNED_END: WORD * len(words)}
+        for number, blocks, arguments in launches:
+            kernel = module.kernels[number]
+            words += loaded.functions[number], blocks, kernel.threads, kernel.dynamic_bytes, len(arguments)
+            for parameter, source, value in zip(kernel.parameters, known[number], arguments, strict=True):
+                words += source or (layout.ZERO, _bits(cast(Number, value), parameter))
         fields[layout.LAUNCHES_END] = WORD * len(words)
         if module.may_fault:
             words += self.device.assertion(), 1, 1, 0, 1, *sources[STATUS]
@@ -138,7 +141,7 @@ class Script:
         frame[_STREAM], frame[_SCRIPT] = home.stream, self.address
         if self.workspace:
             workspace = home.empty(self.workspace)  # its next user comes after these launches on the stream
-            frame[self._workspace_word] = home.address_of(workspace)
+            frame[self.frames.workspace // WORD] = home.address_of(workspace)
         if (outcome := self._run(self._perform, frame)) and outcome != layout.MISALIGNED:
             # With a name, the error would be in a cycle with this frame, and keep the call's arrays alive.
             raise self._error(outcome, int(frame[_VALUE]), int(frame[_BOUND]))
@@ -149,7 +152,7 @@ class Script:
             return self.device.failure(value)
         if outcome == layout.HOST_FAULT:
             return copy.copy(cast(Exception, self.host_fault))
-        return fault_error(*self.faults[outcome - layout.HOST_FAULT - 1], value, bound)
+        return cast(Exception, self.module.error([outcome - layout.HOST_FAULT, value, bound]))
 
 
 def _bits(number: Number, parameter: ir.Buffer | ir.Expr) -> int:

@@ -67,5 +67,5 @@ def _messages_of(script: Script) -> list[int]:
         xla.message("DeviceError: the GPU's driver reports error {0} from a kernel's launch"),
         xla.message("DeviceError: XLA gives a kernel an array that is not aligned to 16 bytes"),
         xla.message(f"{type(script.host_fault).__name__}: ", str(script.host_fault)),
-        *xla.fault_messages(script.faults),
+        *xla.fault_messages(script.module.faults),
     ]

@@ -11,7 +11,7 @@ from typing import Any
 
 from hybrid.dispatch.launcher import Launcher
 from hybrid.dispatch.shapes import EXACT_VARIANTS, ShapeHistory
-from hybrid.dispatch.shortcuts import Direct
+from hybrid.dispatch.shortcuts import repeatable
 from hybrid.driver.cache import AnyBuild, Runnable, load, machine_for, warn_about
 from hybrid.errors import CompileError, Span
 from hybrid.frontends.signature import Result, Size, TensorArgument, Translation
@@ -179,8 +179,7 @@ def _launch(unit: Unit, device: Device | None, history: SizeHistory) -> Launch:
     copied, scalars = [number for number, value in enumerate(inputs) if value.needs_copy], (*unit.scalars, *numbers)
     returns = tuple(Result("output", number) for number in range(len(outputs)))
     translation = Translation(executable.build.scheduled, (*range(len(inputs)),), (), returns, lambda: True, scalars)
-    launcher = Launcher(translation, executable, sizes, device, copied)
-    run = launcher.run if device or copied else Direct(launcher, inputs, ()).run
+    run = repeatable(Launcher(translation, executable, sizes, device, copied), inputs)
     return Launch(unit.nodes, program, inputs, scalars, outputs, unit.reasons, run, executable.build, sizes)
 
 
