@@ -14,6 +14,7 @@ from hybrid.codegen.cpu.abi import WORD
 from hybrid.runtime import entry_program as layout
 from hybrid.runtime import native, threads
 from hybrid.runtime.buffers import Array
+from hybrid.runtime.cuda.array import DeviceArray
 
 _FUNCTIONS = (layout.fingerprint, layout.fill, layout.run, layout.invoke, layout.poll)
 _PYTHON_FUNCTIONS = {
@@ -61,6 +62,7 @@ class Entry:
         words = {at: _address(ctypes.pythonapi[name]) for at, name in _PYTHON_FUNCTIONS.items()} | {
             layout.CLOCK: _address(ctypes.CDLL(None).clock_gettime),
             layout.ARRAY_TYPE: id(np.ndarray),
+            layout.DEVICE_ARRAY_TYPE: id(DeviceArray),
             layout.INT_TYPE: id(int),
             layout.MAIN_THREAD: threading.main_thread().ident or 0,
             layout.POLL: self._library.addresses[_FUNCTIONS.index(layout.poll)],

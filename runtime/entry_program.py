@@ -1,7 +1,8 @@
 """The native half of a call, in the same dialect as the thread pool. These functions are compiled, never called.
 
 The first four are Python builtins: each takes a table of addresses as its `self`, and then the address of its
-arguments. They use CPython's stable API, and read the fields of NumPy's array struct, which are part of its ABI.
+arguments. They use CPython's stable API, and read the fields of NumPy's array struct, which are part of its ABI, and
+the slots of a GPU's array, which CPython lays out in alphabetical order.
 """
 
 import time
@@ -29,15 +30,16 @@ single: Any = Intrinsic("convert", (FLOAT32, 1))
 # fill one word.
 TYPE, FLOAT_VALUE, DTYPE_WORD = (object.__basicsize__ + WORD * n for n in (-1, 0, 1))
 DATA, RANK, SHAPE, STRIDES, _BASE, DTYPE, FLAGS = (object.__basicsize__ + WORD * n for n in range(7))
+ADDRESS, DEVICE, LAYOUT, OWNER, STREAM = (object.__basicsize__ + WORD * n for n in range(5))
 ALIGNED_AND_WRITABLE, LOW_HALF = 0x500, 2**32 - 1
 
 # Offsets into the table.
 TUPLE_SIZE, TUPLE_ITEM, NEW_BYTES, NEW_INT, NEW_FLOAT, INT_BITS, INT_OR_OVERFLOW, DROP = range(0, 8 * WORD, WORD)
 RAISED, RELEASE_GIL, TAKE_GIL, RUN_HANDLERS, THIS_THREAD, CLOCK = range(8 * WORD, 14 * WORD, WORD)
-ARRAY_TYPE, INT_TYPE, MAIN_THREAD, POLL, TABLE_BYTES = range(14 * WORD, 19 * WORD, WORD)
+ARRAY_TYPE, DEVICE_ARRAY_TYPE, INT_TYPE, MAIN_THREAD, POLL, TABLE_BYTES = range(14 * WORD, 20 * WORD, WORD)
 
 # A slot says which value fills a word of the frame. An array's bytes lie from LOW to HIGH past its address.
-# Any array but NumPy's is given as that address. A SINGLE is rounded to float32, and has the first half of its word.
+# An ADDRESS is an int or a DeviceArray. A SINGLE is rounded to float32, and has the first half of its word.
 OFFSET, POSITION, KIND, LOW, HIGH, SLOT_BYTES = range(0, 6 * WORD, WORD)
 READ_ARRAY, WRITTEN_ARRAY, READ_ADDRESS, WRITTEN_ADDRESS, INTEGER, FLOAT, SINGLE = range(7)
 IS_WRITTEN = 1  # a bit of an array's kind
@@ -49,7 +51,10 @@ NANOSECONDS_BETWEEN_HANDLERS = 100_000_000  # taking the GIL from a busy thread 
 
 
 def fingerprint(table_array: int, args: int, _2: int, _3: int, _4: int) -> int:
-    """(values) gives bytes: their count and types, arrays' layouts and ints' widths. Empty if they would be long."""
+    """(values) gives bytes: their count and types, arrays' layouts and ints' widths. Empty if they would be long.
+
+    A GPU's array is known by the identities of its parts, so whoever keeps its fingerprint must keep its layout too.
+    """
     table, values = read(table_array + DATA), read(args)
     start, overflow = address_of(many_words()), address_of(few_words())
     count, end = call(read(table + TUPLE_SIZE), values, 0, 0, 0, 0), start + WORD
@@ -58,13 +63,15 @@ def fingerprint(table_array: int, args: int, _2: int, _3: int, _4: int) -> int:
         value = call(read(table + TUPLE_ITEM), values, position, 0, 0, 0)
         kind = read(value + TYPE)
         rank = read(value + RANK) & LOW_HALF if kind == read(table + ARRAY_TYPE) else 0
-        if end + WORD * (3 + 2 * rank) > start + LONGEST_FINGERPRINT:
+        if end + WORD * (5 + 2 * rank) > start + LONGEST_FINGERPRINT:
             end = start
             break
         detail = layout = 0
         if kind == read(table + ARRAY_TYPE):
             detail = read(read(value + DTYPE) + DTYPE_WORD)
             layout = rank << 32 | read(value + FLAGS) & ALIGNED_AND_WRITABLE
+        elif kind == read(table + DEVICE_ARRAY_TYPE):
+            detail, layout = read(read(value + OWNER) + TYPE), read(value + LAYOUT)
         elif kind == read(table + INT_TYPE):
             write(overflow, 0)
             number = call(read(table + INT_OR_OVERFLOW), value, overflow, 0, 0, 0)
@@ -73,6 +80,10 @@ def fingerprint(table_array: int, args: int, _2: int, _3: int, _4: int) -> int:
         write(end + WORD, detail)
         write(end + 2 * WORD, layout)
         end += 3 * WORD
+        if kind == read(table + DEVICE_ARRAY_TYPE):
+            write(end, read(value + DEVICE))
+            write(end + WORD, call(read(table + INT_BITS), read(value + STREAM), 0, 0, 0, 0))
+            end += 2 * WORD
         for axis in range(rank):
             write(end, read(read(value + SHAPE) + WORD * axis))
             write(end + WORD, read(read(value + STRIDES) + WORD * axis))
@@ -94,6 +105,8 @@ def fill(table_array: int, args: int, _2: int, _3: int, _4: int) -> int:
         if kind <= WRITTEN_ARRAY:
             word = read(value + DATA)
         elif kind <= INTEGER:
+            if read(value + TYPE) == read(table + DEVICE_ARRAY_TYPE):
+                value = read(value + ADDRESS)
             word = call(read(table + INT_BITS), value, 0, 0, 0, 0)
             if word == -1 and call(read(table + RAISED), 0, 0, 0, 0, 0) != 0:
                 return 0

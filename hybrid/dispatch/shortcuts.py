@@ -8,7 +8,7 @@ that were compiled in, and overlap. Whatever is in doubt goes the long way, whic
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 from operator import itemgetter
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from hybrid.errors import OutOfRoom
 from hybrid.frontends.signature import Result, Translation, identity_of
 from hybrid.runtime.arrays import Operand, needs_copy
 from hybrid.runtime.bounded import BoundedCache
-from hybrid.runtime.cuda.array import ALLOCATORS, DeviceArray, Home, Storage, home_of, refuse_default_stream
+from hybrid.runtime.cuda.array import ALLOCATORS, DeviceArray, Home, Storage, home_of
 from hybrid.runtime.cuda.device import DEFAULT_STREAM
 from hybrid.runtime.entry import entry
 
@@ -40,9 +40,6 @@ class Shortcut(Protocol):
         `values` are its leaves and then its `out`. With `wrap`, they stand for those of `given`, which are no NumPy
         arrays, and nor are the results.
         """
-
-
-S = TypeVar("S", bound=Shortcut)
 
 
 class Shortcuts(BoundedCache[Hashable, Shortcut]):
@@ -68,26 +65,13 @@ class Shortcuts(BoundedCache[Hashable, Shortcut]):
         """From a call that has succeeded the long way. `given` has the leaves and `out` as the caller gave them."""
         if not is_direct(launcher, leaves, out):
             return
-        values, compiled_in = (*leaves, *out), constants_among(launcher.translation, leaves)
+        values = (*leaves, *out)
         tensors = [at for at, leaf in enumerate(given) if leaf is not values[at]]
         are_ours = all(isinstance(given[at], Operand) for at in tensors)
-        if launcher.device is None:
-            self.add(values, partial(Direct, launcher, leaves, out), compiled_in)
-        elif are_ours and _are_pooled(values):
-            table = self.table(
-                values, partial(_OnDevice, [at for at, x in enumerate(values) if type(x) is DeviceArray])
-            )
-            make = partial(Direct, launcher, leaves, out, home=home_of((), launcher.device))
-            table.add(values, make, compiled_in, table.key(values))
+        if launcher.device is None or (are_ours and _are_pooled(values)):
+            self.add(values, partial(Direct, launcher, leaves, out), constants_among(launcher.translation, leaves))
         if tensors and are_ours and tensors[0] < len(leaves):
             self.add(given, partial(_OnTensors, self, tensors, given[tensors[0]].wrap))
-
-    def table(self, values: Values, make: Callable[[], S]) -> S:
-        """The shortcut for this fingerprint, where that is one which chooses among others."""
-        if not isinstance(table := self.get(self.fingerprint(values)), Shortcuts):
-            table = make()
-            self.add(values, lambda: table)
-        return cast(S, table)
 
 
 def is_direct(launcher: Launcher, leaves: Sequence[Any], out: Sequence[Any]) -> bool:
@@ -121,8 +105,8 @@ class Direct:
         addresses: Collection[int] = (),
         home: Home | None = None,
     ) -> None:
-        """The arrays at the positions in `addresses` are given as integers. On a GPU, all have this `home`."""
-        launcher = launcher.current
+        """The arrays at the positions in `addresses` are given as integers. A GPU's are by default hybrid's own."""
+        launcher, home = launcher.current, home or (launcher.device and home_of((), launcher.device))
         translation, bound = launcher.translation, cast(Any, launcher.executable).bound
         self.translation, self._is_current, self._constants = translation, translation.is_current, translation.constants
         self._makers = () if out else launcher.makers(home)
@@ -145,6 +129,7 @@ class Direct:
             only.kind if isinstance(only, Result) and only.kind in ("output", "scalar") and not only.is_complex else ""
         )
         self._kept = [leaves[at] for at in constants_among(translation, leaves)]  # it may be found by their ids
+        self._kept += [each.flags for each in given if isinstance(each, DeviceArray)]
 
     def run(self, values: Values, given: Values = (), wrap: Wrap | None = None) -> Any:
         if not self._is_current():
@@ -214,52 +199,26 @@ class _OnTensors:
         for at in self._positions:
             arrays[at] = arrays[at].storage()
         shortcut = self._find(self._fingerprint(memory := tuple(arrays)))
-        if shortcut is None or (placement.TARGET and type(shortcut) is not _OnDevice):
+        if shortcut is None or (placement.TARGET and type(memory[self._positions[0]]) is not DeviceArray):
             return MISSED
         return shortcut.run(memory, values, self._wrap)
 
 
-class _OnDevice(Shortcuts):
-    """Chooses by what the fingerprint does not tell of a GPU's arrays. Its calls run on the default stream."""
-
-    def __init__(self, positions: Sequence[int]) -> None:
-        super().__init__()
-        self._positions = positions
-
-    def key(self, values: Values) -> Values:
-        key: Values = ()
-        for at in self._positions:
-            array = values[at]
-            key += (array.device, array.flags, array.stream, type(array.owner))
-        return key
-
-    def run(self, values: Values, given: Values = (), wrap: Wrap | None = None) -> Any:
-        if (shortcut := self.get(key := self.key(values))) is None:
-            return MISSED
-        if key[0].current_streams:
-            refuse_default_stream(key[0])
-        return shortcut.run(values, given, wrap)
-
-
 def _are_pooled(values: Values) -> bool:
     """Whether a call on these has its results in hybrid's own memory, and needs only the default stream."""
-    arrays = [each for each in values if isinstance(each, DeviceArray)]
-    return all(each.stream == DEFAULT_STREAM and type(each.owner) not in ALLOCATORS for each in arrays)
+    for each in values:
+        if isinstance(each, DeviceArray) and (
+            type(each) is not DeviceArray or each.stream != DEFAULT_STREAM or type(each.owner) in ALLOCATORS
+        ):
+            return False
+    return True
 
 
 def repeatable(launcher: Launcher, inputs: Sequence[Any]) -> Callable[[Values], Sequence[Storage]]:
     """A quicker `run`, for a program that only reads its leaves and returns its outputs. Their layouts never change."""
-    if launcher.copied or (launcher.device and not inputs):
+    if launcher.copied:
         return launcher.run
-    if launcher.device is None:
-        return Direct(launcher, inputs, ()).run
-    table, direct = _OnDevice(range(len(inputs))), Direct(launcher, inputs, (), home=home_of((), launcher.device))
-
-    def run(arrays: Values) -> Sequence[Storage]:
-        if (outputs := table.run(arrays)) is not MISSED:
-            return outputs  # type: ignore[no-any-return]
-        if _are_pooled(arrays):
-            table[table.key(arrays)] = direct
-        return launcher.run(arrays)
-
-    return run
+    direct = Direct(launcher, inputs, ()).run
+    return (
+        direct if launcher.device is None else lambda arrays: (direct if _are_pooled(arrays) else launcher.run)(arrays)
+    )

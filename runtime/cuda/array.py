@@ -51,14 +51,16 @@ class Allocation:
             self.address = device.allocate(size, stream)
 
     def __del__(self) -> None:
-        if self.address:
+        if self.address and self._device.current_streams:
             self._device.after_capture(self._device.free, self.address, self._stream)
+        elif self.address:
+            self._device.free(self.address, self._stream)
 
 
 class DeviceArray:
     """Every use of the memory is ordered on `stream`: work on another stream waits for it, and then is waited for."""
 
-    __slots__ = ("address", "device", "flags", "owner", "stream")
+    __slots__ = ("address", "device", "flags", "owner", "stream")  # `entry_program` reads them in this order
 
     def __init__(self, flags: Layout, address: int, device: Device, stream: Stream, owner: object) -> None:
         self.flags, self.address, self.device, self.stream, self.owner = flags, address, device, stream, owner

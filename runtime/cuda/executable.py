@@ -11,7 +11,7 @@ from hybrid.runtime import profiling
 from hybrid.runtime.bounded import BoundedCache
 from hybrid.runtime.buffers import Array
 from hybrid.runtime.builds import DeviceBuild
-from hybrid.runtime.cuda.array import DeviceArray, Home, Layout, home_of, layout_of, run_ordered
+from hybrid.runtime.cuda.array import DeviceArray, Home, Layout, home_of, layout_of, refuse_default_stream, run_ordered
 from hybrid.runtime.cuda.interface import Device, Stream
 from hybrid.runtime.cuda.scripts import Frames, LoadedModule, Script
 from hybrid.runtime.entry import entry
@@ -76,17 +76,22 @@ class DeviceExecutable:
         addresses: Collection[int],
         home: Home,
     ) -> Callable[[tuple[Any, ...]], bool]:
-        """As the CPU's, for arrays that all have this home."""
-        new_frame, fill, address_of = self.frames.blank.copy, entry().fill, home.address_of
-        slots, count = self.frames.slots(positions, reaches, written), len(self.program.inputs + self.program.outputs)
-        arrays = [at for at in positions[:count] if at not in addresses]
+        """As the CPU's, for arrays that all have this home. They are hybrid's own unless some are `addresses`."""
+        new_frame, fill, slots = self.frames.blank.copy, entry().fill, self.frames.slots(positions, reaches, written)
+        arrays = positions[: len(self.program.inputs + self.program.outputs)]
+        made, address_of, device = [at for at in arrays if at not in addresses], home.address_of, self.device
         usual = None if self._fast.deciding else self._script(self._fast, new_frame(), extents)
 
         def launch(values: tuple[Any, ...]) -> bool:
-            words = [*values]
-            for at in arrays:
-                words[at] = address_of(words[at])
-            if not fill(frame := new_frame(), slots, tuple(words)):
+            if not addresses:
+                if device.current_streams:
+                    refuse_default_stream(device)
+            elif made:
+                words = [*values]
+                for at in made:
+                    words[at] = address_of(words[at])
+                values = tuple(words)
+            if not fill(frame := new_frame(), slots, values):
                 return False
             if usual is None or profiling.ACTIVE or not usual.run(frame, home):
                 self._run_frame(frame, extents, home)

@@ -101,7 +101,7 @@ class Device(ABC):
 
     def after_capture(self, release: Callable[..., None], *args: Any) -> None:
         """For a finaliser, which may run at any time. During a capture its work is left for a later one."""
-        if self.current_streams and self.is_captured():
+        if self.is_captured():
             self._postponed.append((release, args))
             return
         release(*args)

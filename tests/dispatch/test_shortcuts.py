@@ -135,3 +135,19 @@ def test_numbers_that_print_alike_are_told_apart():
     with np.printoptions(legacy="1.13"):
         assert repr(numbers[0]) == repr(numbers[1]) and numbers[0] != numbers[1]
         assert_array_equal([kernel(np.ones(2, "float32"), number)[0] for number in numbers], numbers)
+
+
+def test_on_a_gpu_a_shortcut_tells_layouts_devices_and_overlap_apart(gpu, long_ways):
+    values = np.arange(12.0)
+    there = hybrid.Tensor(values).to("cuda")
+    for scale in (0.5, 3.0):
+        long_ways.clear()
+        for part in (slice(4), slice(1, 5), slice(0, 8, 2), slice(5)):
+            expected, out = scaled.interpret(values[part], values, scale), there[part] * 0
+            assert_array_equal(scaled(there[part], there, scale), expected)
+            assert scaled(there[part], there, scale, out=out) is out
+            assert_array_equal(out, expected)
+    assert not long_ways
+    assert_array_equal(scaled(there[:4], there, 3.0, out=there[8:]), scaled.interpret(values[:4], values, 3.0))
+    if hybrid.nd.cuda(1).exist:
+        assert scaled(there[:4].to("cuda:1"), there.to("cuda:1"), 3.0).device == "cuda:1"

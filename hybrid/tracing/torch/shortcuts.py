@@ -1,7 +1,6 @@
 """The quick way to repeat a call on torch's tensors. Unless autograd records it, code is given their addresses."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from hybrid.dispatch.call import Call
 from hybrid.dispatch.launcher import Launcher
 from hybrid.dispatch.placement import Wrap
 from hybrid.dispatch.shortcuts import MISSED, Direct, Shortcut, Shortcuts, Values, constants_among, is_direct
+from hybrid.runtime.cuda.array import DeviceArray
 from hybrid.runtime.foreign import torch_library
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -33,14 +33,19 @@ def learn(call: Call, launcher: Launcher, arrays: Sequence[Any], out: Sequence[A
         direct = Direct(launcher, arrays, out, positions, home)
         return _Writing(direct, [at for at in written if at in positions]) if written else direct
 
-    if is_direct(launcher, arrays, out) and positions[0] < len(arrays):  # or else its results would not be torch's
+    if any(isinstance(leaf, DeviceArray) for leaf in call.given) or positions[0] >= len(arrays):
+        return  # it has another stream, or its results are not torch's
+    if is_direct(launcher, arrays, out):
         add(call, positions, make, constants_among(translation, arrays))
 
 
 def add(call: Call, positions: Sequence[int], make: Callable[[], Shortcut], compiled_in: Sequence[int]) -> None:
     """For the calls like this one, which has torch's tensors at these positions."""
-    if all(type(call.given[at]) in PLAIN for at in positions):
-        table = call.operation.shortcuts.table(given := call.given, partial(_OnTorch, positions))
+    given, shortcuts = call.given, call.operation.shortcuts
+    if all(type(given[at]) in PLAIN for at in positions):
+        if not isinstance(table := shortcuts.get(shortcuts.fingerprint(given)), _OnTorch):
+            table = _OnTorch(positions)
+            shortcuts.add(given, lambda: table)
         if located := table.located(given):
             table.add(given, make, compiled_in, located[0])
 
