@@ -79,10 +79,14 @@ class Launcher:
             require_writable(self._names[number], given[number], others, self.translation.program.span)
 
     def _new_outputs(self, inputs: Sequence[Any]) -> list[Storage]:
-        return [make() for make in self.makers(self.device and home_of(inputs, self.device))]
+        return [make() for make in self.makers(self.home(inputs))]
+
+    def home(self, arrays: Sequence[Any]) -> Home | None:
+        """Of the results of a call on these. It is None on the CPU."""
+        return home_of(arrays, self.device) if self.device else None
 
     def makers(self, home: Home | None) -> Sequence[Callable[[], Any]]:
-        """Each gives a new array for one output. The home is None on the CPU."""
+        """Each gives a new array for one output."""
         if home is None:
             return [*self.extents.makers]
         return [partial(home.empty, layout) for layout in self.extents.output_layouts]
@@ -95,7 +99,7 @@ class Launcher:
         changed = [(self._names[number], inputs[number]) for number in self._written]
         for number, target in enumerate(targets):
             require_writable("out", target, [*changed, *(("out", t) for t in targets[:number])], program.span)
-        makers = self.makers(self.device and home_of([*inputs, *targets], self.device))
+        makers = self.makers(self.home([*inputs, *targets]))
         return [
             target
             if target.flags.c_contiguous and not needs_copy(target) and not any(overlap(target, a) for a in inputs)

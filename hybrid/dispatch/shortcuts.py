@@ -21,7 +21,7 @@ from hybrid.errors import OutOfRoom
 from hybrid.frontends.signature import Result, Translation, identity_of
 from hybrid.runtime.arrays import Operand, needs_copy
 from hybrid.runtime.bounded import BoundedCache
-from hybrid.runtime.cuda.array import ALLOCATORS, DeviceArray, Home, Storage, home_of
+from hybrid.runtime.cuda.array import ALLOCATORS, DeviceArray, Home, Storage
 from hybrid.runtime.cuda.device import DEFAULT_STREAM
 from hybrid.runtime.entry import entry
 
@@ -106,7 +106,7 @@ class Direct:
         home: Home | None = None,
     ) -> None:
         """The arrays at the positions in `addresses` are given as integers. A GPU's are by default hybrid's own."""
-        launcher, home = launcher.current, home or (launcher.device and home_of((), launcher.device))
+        launcher, home = launcher.current, home or launcher.home(())
         translation, bound = launcher.translation, cast(Any, launcher.executable).bound
         self.translation, self._is_current, self._constants = translation, translation.is_current, translation.constants
         self._makers = () if out else launcher.makers(home)

@@ -29,7 +29,7 @@ def learn(call: Call, launcher: Launcher, arrays: Sequence[Any], out: Sequence[A
     written = [*translation.written, *range(len(arrays), len(memory))]
 
     def make() -> Shortcut:
-        home = launcher.device and torch_library().home(launcher.device)
+        home = torch_library().home(launcher.device) if launcher.device else None
         direct = Direct(launcher, arrays, out, positions, home)
         return _Writing(direct, [at for at in written if at in positions]) if written else direct
 
