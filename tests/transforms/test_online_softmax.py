@@ -1,5 +1,6 @@
 """An online softmax is recognised by what it computes, and keeps the NaNs and infinities of its loop."""
 
+import itertools
 import math
 import os
 import random
@@ -13,6 +14,7 @@ from hybrid.ir.nodes import LoopKind
 from hybrid.ir.traversal import allocated, loops_in
 from hybrid.ir.verifier import verify
 from hybrid.planning.cpu.planner import plan
+from hybrid.transforms.autodiff import forward
 from hybrid.transforms.autodiff.backward import backward, keeping
 from hybrid.transforms.rewrites import softmax as rewrite
 from hybrid.transforms.rewrites.softmax import RescaleOnce, rescaling_once
@@ -98,6 +100,33 @@ def test_both_products_have_register_tiles():
 def test_its_gradient_is_right():
     arrays = list(np.random.default_rng(0).normal(size=(3, 4, 2)))
     check_gradients(Call(translated(attention, *arrays), arrays))
+
+
+def weighted_sum(q, k, v):
+    m, acc = -np.inf, np.zeros(v.shape[1], v.dtype)
+    for j in range(len(k)):
+        s = np.dot(q[0], k[j]) / 3
+        top = max(m, s)
+        acc = acc * np.exp(m - top) + np.exp(s - top) * v[j]
+        m = top
+    return acc[None] + np.zeros_like(q)
+
+
+@pytest.mark.parametrize("function", [attention, weighted_sum])
+def test_its_gradient_is_the_loops_wherever_that_is_finite(function, monkeypatch):
+    ones = np.ones((3, 1), "float32")
+    program = translated(function, ones, ones, ones)
+    ours = backward(program, program.inputs, program.outputs, reuse=False).program
+    monkeypatch.setattr(forward, "rescaling_once", lambda program, repairs: [])
+    in_order = backward(program, program.inputs, program.outputs, reuse=False).program
+    assert ours != in_order
+    keys = [(-np.inf, 0, 1), (0, -np.inf, 1), (0, 200, 400), (0, 400, 0), (400, 200, 0), (0, np.inf, 0), (0, 1, 2)]
+    for k, v in itertools.product(keys, [(1, 2, 3), (np.inf, 1, 2), (1, np.inf, 2), (1, 2, -np.inf)]):
+        arrays = ones, np.float32(k)[:, None], np.float32(v)[:, None], ones
+        found, wanted = (np.array(interpreted(each, *arrays)) for each in (ours, in_order))
+        finite = np.isfinite(wanted)
+        np.testing.assert_allclose(found[finite], wanted[finite], 1e-3, 1e-3, err_msg=f"{k} {v}")
+        assert not np.isfinite(found[np.isinf(wanted)]).any()
 
 
 def test_its_gradient_keeps_no_copy_of_the_sums_for_each_term():
