@@ -10,12 +10,14 @@ from hybrid.ir.powers_of_two import power_of_two_below
 from hybrid.ir.traversal import touched, variables
 from hybrid.planning.costs import CpuCosts, share_of
 from hybrid.planning.schedule import Schedule, outermost_loops
-from hybrid.planning.targets import PAGE
+from hybrid.planning.targets import CACHE_LINE, PAGE
 
 TASKS_PER_THREAD = 8  # enough that a slow core delays the rest by little
 _LIGHTER = 4  # times, that a nest may be than pays for threads, and still go where its data is
 _SMALL_SHARE = 1 / 16  # of the work, that partial results may add
 _FAIR_SHARE = 1 / 4  # and that they may add to give every thread one
+_STOLEN_LINE = 64  # cycles, to get a line back from another core
+_FEWEST_PAGES = 4  # in a row of light work that threads share
 
 
 @dataclass
@@ -130,9 +132,13 @@ def _hoisted_loop(schedule: Schedule, costs: CpuCosts, names: list[str], axis: s
         return None
     pieces = _wanted(costs)
     if loop.name == axis:
-        # Each task walks down a strip, and the prefetcher needs the strip to be wide.
+        # Each task walks down a strip. If that is narrow, its prefetcher takes the lines that a neighbour is writing.
         row_bytes = costs.trips(loop) * costs.target.vector_bytes // costs.lanes(loop.body)
-        blocks, part = _in_blocks(schedule, costs, loop, min(pieces, max(costs.target.threads, row_bytes // PAGE)))
+        if costs.best((loop,)) > _STOLEN_LINE * row_bytes / CACHE_LINE:
+            strips = max(costs.target.threads, row_bytes // PAGE)
+        elif (strips := row_bytes // PAGE) < _FEWEST_PAGES:
+            return None
+        blocks, part = _in_blocks(schedule, costs, loop, min(pieces, strips))
     else:
         blocks, part = schedule.split(loop.name, math.ceil(costs.trips(loop) / pieces))
     rest = [part if name == loop.name else name for name in names]
