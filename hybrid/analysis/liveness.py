@@ -12,6 +12,8 @@ from hybrid.ir import build, linear
 from hybrid.ir.nodes import Break, Buffer, If, Indices, Load, Program, Stmt, Store, Update, Var, While, Window
 from hybrid.ir.traversal import buffers_in, jumps, operands, reach, touched
 
+_MOST_PIECES = 64  # pairs in a subtraction. It multiplies them, and isl's own cap does not see that coming
+
 
 @dataclass(frozen=True)
 class _Event:
@@ -120,7 +122,10 @@ def _has_exposed_read(question: Question, buffer: Buffer, events: Iterable[_Even
                 if exposed.is_empty():
                     break
                 if not linear.plainly_differ(store.indices, read.indices):
-                    exposed = exposed.subtract(_covered(question, store, reader, read.path, at < position))
+                    covered = _covered(question, store, reader, read.path, at < position)
+                    if exposed.n_basic_set() * covered.n_basic_set() > _MOST_PIECES:
+                        return True
+                    exposed = exposed.subtract(covered)
             if not exposed.is_empty():
                 return True
     return False

@@ -10,21 +10,16 @@ diagonal, and then the strips to the right of that and below it. With one right-
 reads the matrix along its rows.
 """
 
-from collections.abc import Callable
-from itertools import takewhile
-
-from hybrid.analysis.factorisations import COLUMN, ROW, Factorisation, Leaf, as_factorisation, placed_leaves
+from hybrid.analysis.factorisations import ROW, Factorisation, Leaf, as_factorisation, placed_leaves
 from hybrid.analysis.places import loops_on
-from hybrid.analysis.regions import tightest_range
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import allocated, find, loops_in, touched, variables, written
+from hybrid.ir.traversal import find, loops_in, variables
 from hybrid.planning.costs import CpuCosts
 from hybrid.planning.cpu.precomputation import stage_results, turn_crossed
 from hybrid.planning.cpu.threads import mark_shared, pays
+from hybrid.planning.factorisations import Regrouping, batch_of_matrices, starts_a_sum
 from hybrid.planning.schedule import PlanNest, Schedule, give_up
-from hybrid.transforms.rewrites import Expand, Group, Separate, Shift
-from hybrid.transforms.rewrites.regrouping import torn_buffers
 
 _BLOCK_VECTORS, _STRIP_VECTORS = 2, 4
 _FEWEST_BLOCKS = 3
@@ -35,10 +30,7 @@ _MANY_BLOCKS = 32  # with more, the triangles are so small a share that blocks a
 
 def plan_factorisation(schedule: Schedule, costs: CpuCosts, plan_nest: PlanNest, name: str, threads: bool) -> None:
     """Gives up unless the nest is a factorisation, or a batch of them."""
-    loops = schedule.band(name)
-    batch = schedule.leading_parallel(list(takewhile(_chooses_matrix, loops[:-1])))
-    _count_elements(schedule, loops[len(batch)])
-    nest, place = schedule.find(loops[len(batch)].name)
+    batch, nest, place = batch_of_matrices(schedule, name)
     lanes = costs.lanes(nest.body)
     if not (form := as_factorisation(place, nest, lambda terms: costs.trips(terms) >= _fewest_pivots(lanes))):
         give_up("it is not a factorisation")
@@ -75,26 +67,14 @@ def _fewest_pivots(lanes: int) -> int:
     return _FEWEST_BLOCKS * _BLOCK_VECTORS * lanes
 
 
-def _chooses_matrix(loop: ir.For) -> bool:
-    return any(loop.var in variables(load.indices[:ROW]) for load in find(loop, ir.Load))
-
-
 def _is_contiguous(costs: CpuCosts, leaf: Leaf, loop: ir.For) -> bool:
     return all(costs.stride(load, loop.var) in (-1, 0, 1) for load in find(leaf.stmt, ir.Load))
 
 
-def _count_elements(schedule: Schedule, nest: ir.For) -> None:
-    """A loop over a slice that starts at the pivot, as in `x[k + 1:] -= ...`, takes its elements' own numbers."""
-    for loop in loops_in(nest.body):
-        match loop.body:
-            case (ir.Update(buffer, (*_, index)),) if buffer in touched(find(nest, ir.Load)):
-                if variables(start := linear.sub(index, loop.var)) == {nest.var}:
-                    schedule.apply(Shift(loop.name, start))
-
-
-class _Blocking:
+class _Blocking(Regrouping):
     def __init__(self, schedule: Schedule, form: Factorisation, unit: int) -> None:
-        self._schedule, self._form, self._unit = schedule, form, unit
+        super().__init__(schedule, form)
+        self._unit = unit
         self.strips: list[str] = []
 
     def run(self, name: str) -> str:
@@ -102,50 +82,38 @@ class _Blocking:
         form = self._form
         if form.free:
             self._cut_strips(name, form.free)
-        blocks = self._group(name, form.key, _BLOCK_VECTORS * self._unit, "block")
-        end = linear.add(blocks.corner, blocks.size)
-        for axis, suffix in ((ROW, "below"), (COLUMN, "right")) if len(form.ordered) > 1 else ():
-            tests = [build.op("lt", form.along(leaf, axis), end) for leaf in self._leaves(name)]
-            if beside := self._separate(name, tests, suffix):
-                self._cut_strips(beside, axis)
-                self._part_terms(beside, blocks.corner, axis)
+        blocks = self.group(name, form.key, _BLOCK_VECTORS * self._unit, "block")
+        for axis, beside in self.panels(name, blocks).items():
+            self._cut_strips(beside, axis)
+            self._part_terms(beside, blocks.corner, axis)
         self._part_terms(name, blocks.corner, form.free)
         return blocks.outer
 
     def looking_right(self, name: str) -> str:
-        """Each block finishes its triangle, and hands its terms to all later elements at once."""
-        form = self._form
-
-        def key(leaf: Leaf) -> ir.Expr:
-            return linear.mul(leaf.pivot, form.sign) if leaf.pivot else form.key(leaf)
-
-        blocks = self._group(name, key, _BLOCK_VECTORS * self._unit, "block")
-        end = linear.add(blocks.corner, blocks.size)
-        later = self._separate(name, [build.op("lt", form.key(leaf), end) for leaf in self._leaves(name)], "later")
-        return blocks.outer if later else give_up("nothing waits")
+        blocks = self.by_pivots(name, _BLOCK_VECTORS * self._unit, "block")
+        return blocks.outer if self.trailing(name, blocks) else give_up("nothing waits")
 
     def _cut_strips(self, name: str, axis: int) -> None:
-        strips = self._group(name, lambda leaf: self._form.along(leaf, axis), _STRIP_VECTORS * self._unit, "strip")
-        self.strips.append(strips.outer)
+        self.strips.append(self.in_strips(name, axis, _STRIP_VECTORS * self._unit))
 
     def _part_terms(self, name: str, corner: ir.Expr, free: int | None) -> None:
         """The terms of earlier blocks go first. Each part then gets the layout that it needs."""
         schedule = self._schedule
-        nest, leaves = schedule.loop(name), self._leaves(name)
+        nest, leaves = schedule.loop(name), self.leaves(name)
         tests = [
             build.op("lt", linear.mul(leaf.pivot, self._form.sign), corner)
             if leaf.pivot
-            else build.const(_starts_a_sum(leaf, leaves[position:], nest), build.TRUE.dtype)
+            else build.const(starts_a_sum(leaf, leaves[position:], nest), build.TRUE.dtype)
             for position, leaf in enumerate(leaves)
         ]
-        triangle = self._separate(name, tests, "triangle") or give_up("nothing waits")
+        triangle = self.separate(name, tests, "triangle") or give_up("nothing waits")
         nest, place = schedule.find(name)
         for loop in loops_in((nest,)):
             if find(loop, ir.Update) and not loops_in(loop.body):
                 with schedule.attempt():
                     self._as_contraction(loop.name, len(place.path))
         if free == ROW:
-            turn_crossed(schedule, triangle, variables([leaf.element[ROW] for leaf in self._leaves(triangle)]))
+            turn_crossed(schedule, triangle, variables([leaf.element[ROW] for leaf in self.leaves(triangle)]))
 
     def _as_contraction(self, innermost: str, depth: int) -> None:
         """The update gets a nest of its own, with its terms innermost, that writes nothing that it reads."""
@@ -161,37 +129,3 @@ class _Blocking:
             schedule.reorder(names)
         if len(loops) > 2:
             stage_results(schedule, names[0])
-
-    def _leaves(self, name: str) -> list[Leaf]:
-        return placed_leaves(self._schedule.loop(name), self._form.results) or give_up("a part of it has no results")
-
-    def _group(self, name: str, key: Callable[[Leaf], ir.Expr], size: int, suffix: str) -> Group:
-        schedule = self._schedule
-        sites = [(key(leaf), leaf.path) for leaf in self._leaves(name)]
-        reach = tightest_range(schedule.find(name)[1], sites) or give_up("its elements have no known limits")
-        step = Group(name, tuple(key for key, _ in sites), *reach, size, schedule.fresh(f"{name}_{suffix}"))
-        self._regroup(step)
-        return step
-
-    def _separate(self, name: str, tests: list[ir.Expr], suffix: str) -> str | None:
-        step = Separate(name, tuple(tests), self._schedule.fresh(f"{name}_{suffix}"))
-        self._regroup(step)
-        return step.second if any(loop.name == step.second for loop in loops_in(self._schedule.program.body)) else None
-
-    def _regroup(self, step: Group | Separate) -> None:
-        """A temporary that several groups would need first gets an element an iteration, laid out like a result."""
-        for buffer, path in torn_buffers(self._schedule.loop(step.loop), step.keys):
-            if len(buffer.shape) + len(loops_on(path)) > len((ROW, COLUMN)):
-                give_up(f"{buffer.name} would outgrow the matrix")
-            user = next(leaf for leaf in self._leaves(step.loop) if buffer in touched(leaf.stmt))
-            for rank, loop in enumerate(reversed(loops_on(path)), len(buffer.shape)):
-                axis = rank if loop.var in variables(user.element[COLUMN]) else 0
-                self._schedule.apply(Expand(loop.name, buffer.name, axis, aligned=True))
-        self._schedule.apply(step)
-
-
-def _starts_a_sum(leaf: Leaf, later: list[Leaf], nest: ir.For) -> bool:
-    if not isinstance(store := leaf.stmt, ir.Store):
-        return False
-    summed = any(each.pivot and store.buffer in written((each.stmt,)) for each in later)
-    return summed and (store.buffer in allocated(nest.body) or not touched(store.value) & written((nest,)))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from hybrid.analysis.bounds import greatest, least
-from hybrid.analysis.places import Guard, leaves
+from hybrid.analysis.places import Guard
 from hybrid.analysis.regions import Site, limits
 from hybrid.analysis.wavefronts import least_slant, skewed_columns
 from hybrid.ir import build, linear
@@ -11,15 +11,16 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.operators import OPERATORS
 from hybrid.ir.rebuilding import substitute
-from hybrid.ir.traversal import accesses, allocated, bounds_of, find, loops_in, node_count, touched, variables
+from hybrid.ir.traversal import bounds_of, find, loops_in, touched, variables
 from hybrid.planning.costs import CpuCosts
 from hybrid.planning.cpu.recurrences import HEAVY_STEP
 from hybrid.planning.cpu.threads import mark_shared, pays
 from hybrid.planning.scans import is_recurrence
 from hybrid.planning.schedule import PlanNest, Schedule, give_up
-from hybrid.transforms.rewrites import Expand, Group, SetKind
+from hybrid.planning.wavefronts import cut_out_lone_iteration, everywhere, in_diagonals, in_waves
+from hybrid.transforms.rewrites import SetKind
 from hybrid.transforms.rewrites.if_conversion import ConvertIfs
-from hybrid.transforms.rewrites.regrouping import Narrow, torn_buffers
+from hybrid.transforms.rewrites.regrouping import Narrow
 
 _STRIP_ROWS = 8
 _WIDEST_TILE = 512
@@ -108,11 +109,9 @@ class _Table:
             whole = linear.mul(build.op("floordiv", linear.extent(rows), ir.Const(height)), height)
             schedule.cut(rows.name, linear.add(rows.start, whole))
         strips, members = schedule.split(rows.name, height, "strip", "row")
-        waves = self._grouped(members, skewed_columns(schedule.loop(members), self._sweeps, lag), 1, "wave")
-        if is_recurrence(schedule, schedule.loop(members)):
-            give_up("the elements of a wavefront still wait for one another")
+        waves = in_waves(schedule, members, self._sweeps, lag, self._chain.name)
         column = linear.add(linear.mul(ir.Var(strips), height * lag), waves.corner)
-        tiles = tile and self._tiled(strips, self._everywhere(strips, column), tile[0] // height, tile[1])
+        tiles = tile and self._tiled(strips, everywhere(schedule, strips, column), tile[0] // height, tile[1])
         if not tiles and rows.var in variables((self._chain.start, self._chain.stop)):
             schedule.apply(Narrow(waves.outer))
         schedule.replace_scalars(waves.outer)
@@ -144,66 +143,22 @@ class _Table:
         """Runs the nest by diagonals of tiles, if it can. Gives the loop over the tiles of one."""
         schedule = self._schedule
         with schedule.attempt():
-            across = self._grouped(name, columns, width, "tile").outer
-            down = self._grouped(across, self._everywhere(across, ir.Var(name)), height, "band").outer
-            self._grouped(down, self._everywhere(down, linear.add(ir.Var(down), ir.Var(across))), 1, "diagonal")
-            for dependence in schedule.carried(schedule.loop(down)):
-                schedule.factor(down, dependence.buffer)
-            return down
+            _, tiles = in_diagonals(schedule, name, columns, (height, width), self._chain.name)
+            for dependence in schedule.carried(schedule.loop(tiles)):
+                schedule.factor(tiles, dependence.buffer)
+            return tiles
         return None
-
-    def _everywhere(self, name: str, key: ir.Expr) -> list[Site]:
-        return [(key, path) for _, path in leaves((self._schedule.loop(name),))]
-
-    def _grouped(self, name: str, sites: Sequence[Site], size: int, suffix: str) -> Group:
-        schedule = self._schedule
-        nest, place = schedule.find(name)
-        keys, (starts, stops) = tuple(key for key, _ in sites), limits(place, sites)
-        if not (starts and stops):
-            give_up("it has no known limits")
-        for buffer, _ in torn_buffers(nest, keys):
-            if size > 1 and len(buffer.shape) > 1:
-                give_up(f"{buffer.name} would be as large as the table")
-            schedule.apply(Expand(name, buffer.name))
-        start = min(starts, key=node_count)  # a maximum of several would make every index piecewise
-        outer = schedule.fresh(f"{self._chain.name}_{suffix}")
-        schedule.apply(step := Group(name, keys, start, least(place, *stops), size, outer))
-        return step
 
 
 def peel_lone_iteration(schedule: Schedule, costs: CpuCosts, name: str, threads: bool) -> list[str]:
-    """Frees a loop whose iterations are tied by only one of them, which writes an element that the others read.
-
-    In an in-place shortest-path search, every element of a row reads the row's element in the pivot's column.
-    Cuts it out of one loop of the perfect nest. Gives the nests that then stand in this one's place.
-    """
+    """Cuts it out of one loop of the perfect nest. Gives the nests that then stand in this one's place."""
     for loop in schedule.band(name):
         if loops_in(loop.body):
             is_wanted = threads and pays(costs, costs.best((loop,)) / costs.lanes(loop.body))
         else:
             is_wanted = costs.trips(loop) >= _FEWEST_VECTORS * costs.lanes(loop.body)
-        for point in _crossings(loop) if is_wanted else ():
+        if is_wanted:
             with schedule.attempt():
-                if schedule.is_parallel(loop):
-                    break
-                lone = schedule.cut(loop.name, point, "lone")
-                rest = schedule.cut(lone, linear.add(point, 1), "on")
-                if any(schedule.carried(schedule.loop(each)) for each in (loop.name, rest)):
-                    give_up("other iterations are tied together too")
-                return [name, lone, rest] if loop.name == name else [name]
+                pieces = cut_out_lone_iteration(schedule, loop.name)
+                return pieces if loop.name == name else [name]
     return give_up("no one iteration ties a loop together")
-
-
-def _crossings(loop: ir.For) -> list[ir.Expr]:
-    """The values of the loop variable at which a store passes an index that a load keeps to."""
-    moving, private = {each.var for each in loops_in((loop,))}, allocated(loop.body)
-    uses = [use for use in accesses(loop.body) if use.buffer not in private]
-    points = (
-        linear.sub(fixed, linear.sub(index, loop.var))
-        for store in uses
-        for load in uses
-        if isinstance(load, ir.Load) and isinstance(store, ir.Store | ir.Update) and load.buffer == store.buffer
-        for index, fixed in zip(store.indices, load.indices, strict=True)
-        if loop.var in variables(index)
-    )
-    return [point for point in dict.fromkeys(points) if not (variables(point) & moving or touched(point))]

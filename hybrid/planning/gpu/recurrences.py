@@ -38,7 +38,8 @@ def plan_rows_in_tiles(costs: GpuCosts, free: list[str]) -> None:
 
     threads, step_bytes = gpu.block_threads // 2, max(sum(each.values()) for each in sweeps.values())
     elements = min(gpu.shared_bytes // 3 // step_bytes, _MOST_ELEMENTS * threads)
-    most = min(threads, costs.trips(rows), costs.trips(*loops) // (2 * gpu.multiprocessors), elements // gpu.warp)
+    share = max(gpu.warp // 4, costs.trips(*loops) // (2 * gpu.multiprocessors))
+    most = min(threads, costs.trips(rows), share, elements // gpu.warp)
     height = schedule.choices.size(f"rows in a tile of {row}", power_of_two_below(max(1, most)), threads)
     blocks, row = schedule.split(row, height, "tile", "row")
     crossed = {}

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from hybrid.analysis.bounds import is_in_range, proves, proves_less, stays_in_range
+from hybrid.analysis.dependence import disturbs
 from hybrid.analysis.places import Guard, Place, loops_on, map_statements, statement_paths, tests_on
 from hybrid.analysis.regions import Stretch, stretch_of
 from hybrid.ir import build, linear, traversal
@@ -251,7 +252,7 @@ class Sink(Step):
         test, arms = branch.condition, branch.then + branch.otherwise
         for inner in loops_in(arms):
             self.editable(program, inner.name)
-        if may_fault(test) or touched(test) & traversal.written(arms):
+        if may_fault(test) or disturbs(Place(program, place.path[:-1]), arms, [ir.If(test, ())]):
             raise self.refusal("the test can fault, or its arms change it", loop)
         sunk = _tested(branch.then, test) + _tested(branch.otherwise, build.op("invert", test))
         return replace(program, body=replace_each(program.body, ir.If, lambda each: sunk if each == branch else each))

@@ -1,9 +1,10 @@
 """The two rewrites that give a loop a new buffer: a copy of what it uses, or a table of what it would compute."""
 
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from hybrid.analysis.bounds import is_always_reached, proves, stays_in_range
-from hybrid.analysis.dependence import sole_reducer
+from hybrid.analysis.dependence import disturbs, sole_reducer
 from hybrid.analysis.liveness import reads_old_contents
 from hybrid.analysis.places import Path, Place, access_paths, loops_on, nested, node_paths, tests_on
 from hybrid.analysis.regions import tightest_range
@@ -102,7 +103,7 @@ class Stage(Step):
             raise self.refusal("strict=True keeps the order of its terms", loop)
         fixed = {axis: index for axis, index in enumerate(first.indices) if axis not in self.axes}
         box, members = self._region(loop, place, work, whole, fixed)
-        lengths = {axis: linear.distance(*box[axis]) if self.tight else whole.shape[axis] for axis in sorted(box)}
+        lengths = {axis: _length(*box[axis]) if self.tight else whole.shape[axis] for axis in sorted(box)}
         shape = tuple(lengths[axis] for axis in self.axes)
         if self.tight:
             shape = tuple(self.most_trips(replace(loop, start=build.ZERO, stop=n), place) for n in shape)
@@ -126,7 +127,7 @@ class Stage(Step):
             if not inward:
                 move = ir.Update(whole, far.indices, near, reducer) if reducer else ir.Store(whole, far.indices, near)
                 move = replace(move, span=None if self.each_iteration or (box and not reducer) else first.span)
-            extents = [linear.distance(*part[axis]) if self.tight else lengths[axis] for axis in at]
+            extents = [_length(*part[axis]) if self.tight else lengths[axis] for axis in at]
             return build.nest([*counters.values()], extents, [move])
 
         users = sweeping(work, whole)
@@ -140,7 +141,8 @@ class Stage(Step):
             copy_out = ()
         if not reads_old_contents(place, body + copy_out, copy):
             copy_in = ()
-        return (self.allocation(copy, place), *copy_in, *body, *copy_out), copy_out if reducer else copy_in
+        reading = copy_out if reducer else () if self.tight and _reads_all(place, work, whole, copy_in) else copy_in
+        return (self.allocation(copy, place), *copy_in, *body, *copy_out), reading
 
     def _region(
         self, loop: ir.For, place: Place, work: ir.Block, whole: ir.Buffer, fixed: dict[int, ir.Expr]
@@ -174,6 +176,21 @@ class Stage(Step):
                 raise self.refusal("its elements have no known limits", loop)
             box[axis] = reach
         return box
+
+
+def _reads_all(place: Place, work: ir.Block, whole: ir.Buffer, copy_in: ir.Block) -> bool:
+    """Whether the work was sure to read every element that is copied, as it found it."""
+    uses = access_paths(work, whole)
+    if may_fault(work) or any(isinstance(use, ir.Store) or not traversal.is_arithmetic(use.indices) for use, _ in uses):
+        return False
+    known = [(use, path) for use, path in uses if all(isinstance(f, ir.For) or f.condition for f in path)]
+    marks = [nested(path, [ir.Store(whole, use.indices, build.const(0, whole.dtype))]) for use, path in known]
+    return not reads_old_contents(place, (*chain(*marks), *copy_in), whole)
+
+
+def _length(start: ir.Expr, stop: ir.Expr) -> ir.Expr:
+    """As a minimum of differences, in which the terms that the ends share have cancelled."""
+    return linear.extreme("min", (linear.distance(each, stop) for each in linear.arguments("max", start)))
 
 
 def sweeping(body: ir.Block, buffer: ir.Buffer) -> list[ir.Stmt]:
@@ -232,7 +249,12 @@ class Pack(Step):
             raise self.refusal("it depends on a loop that is not one of the axes", loop)
         is_unsure = may_fault(value) and not is_always_reached(place, path)
         is_exposed = may_fault(work) or traversal.find(work, ir.While) or is_unsure
-        if touched(needs) & unstable((loop,)) - own or is_exposed:
+        changing = touched(needs) & unstable((loop,)) - own
+        if changing and isinstance(value, ir.Load) and traversal.is_arithmetic(value.indices) and value.indices:
+            reading = nested(around, [ir.Store(value.buffer, value.indices, value)])
+            is_apart = value.buffer not in traversal.allocated((loop,)) and not disturbs(place, (loop,), reading)
+            changing -= {value.buffer} if is_apart and value.buffer not in touched(needs[1:]) else set()
+        if changing or is_exposed:
             raise self.refusal("the loop changes it, or it can fault", loop)
 
         axes, inside = [by_name[name] for name in self.axes], place.within(*around)

@@ -1,0 +1,62 @@
+"""Plans a nest whose outer loops have to run in order, by the rule that finds the most independent work in it."""
+
+from itertools import takewhile
+
+from hybrid.ir import linear
+from hybrid.ir.traversal import loops_in, variables
+from hybrid.planning.gpu import nests
+from hybrid.planning.gpu.closures import plan_closure, untie
+from hybrid.planning.gpu.costs import GpuCosts
+from hybrid.planning.gpu.factorisations import plan_factorisation
+from hybrid.planning.gpu.scans import PlanAll
+from hybrid.planning.gpu.wavefronts import plan_wavefronts, tables_in
+from hybrid.planning.schedule import give_up
+from hybrid.planning.wavefronts import crossings
+from hybrid.transforms.rewrites import Sink
+from hybrid.transforms.rewrites.kinds import runs_on_host
+
+
+def plan_ordered(costs: GpuCosts, name: str, plan_all: PlanAll) -> None:
+    if loops_in(costs.schedule.loop(name).body):
+        for rule in (plan_factorisation, plan_closure, _lone_iterations, _tables, _shrinking_steps):
+            with costs.schedule.attempt():
+                return rule(costs, name, plan_all)
+    return give_up("nothing in it waits, or no rule suits it")
+
+
+def _lone_iterations(costs: GpuCosts, name: str, plan_all: PlanAll) -> None:
+    """A closure that is small, or one of a batch, goes a pivot at a time."""
+    schedule = costs.schedule
+    for loop in loops_in(schedule.loop(name).body):
+        if len(schedule.band(loop.name)) == 2 and crossings(loop) and untie(schedule, loop.name):
+            return plan_all([name])
+    return give_up("no one iteration ties a nest together")
+
+
+def _tables(costs: GpuCosts, name: str, plan_all: PlanAll) -> None:
+    """One table, a batch of them, or one that the host sweeps again and again."""
+    schedule, loop = costs.schedule, costs.schedule.loop(name)
+    batch = list(takewhile(schedule.is_parallel, schedule.band(name)))
+    if not batch and runs_on_host(loop) and any(tables_in(costs, loop.body)):
+        return plan_all(nests.names_of(nests.loops_at(loop.body)))
+    return plan_wavefronts(costs, nests.names_of(batch), batch[-1].body if batch else (loop,), plan_all)
+
+
+def _shrinking_steps(costs: GpuCosts, name: str, plan_all: PlanAll) -> None:
+    """Each step changes the elements after its own, as a box that is kept suppresses the later ones that it overlaps.
+
+    A block of steps first goes through its own elements, in one block of threads. Each later element then has a thread,
+    which takes it through all of those steps.
+    """
+    schedule, gpu = costs.schedule, costs.target
+    steps, inside = schedule.loop(name), schedule.nests_in(name)
+    if len(inside) != 1 or steps.var not in variables(inside[0].start) or steps.var in variables(inside[0].stop):
+        give_up("its steps do not shrink")
+    if costs.trips(steps) < 2 * gpu.block_threads or not schedule.is_ordered(steps) or schedule.carried(inside[0]):
+        give_up("it is short, or its elements wait for one another")
+    if inside[0] not in steps.body:
+        schedule.apply(Sink(inside[0].name))
+    blocks, own = schedule.split(name, gpu.block_threads, "block", "step")
+    size = costs.trips(schedule.loop(own))
+    later = schedule.cut(inside[0].name, linear.add(steps.start, linear.mul(schedule.loop(blocks).var, size), size))
+    return plan_all(schedule.perfect([own, later])[:1])
