@@ -5,8 +5,21 @@ from dataclasses import dataclass, replace
 
 from hybrid.analysis.dependence import Dependence, backward, carried
 from hybrid.analysis.places import Guard, Place, statement_paths
-from hybrid.ir.nodes import Allocate, Block, Break, Buffer, For, Load, Store, Update, Var, While
-from hybrid.ir.traversal import Tree, allocated, jumps, loops_in, may_fault, results_of, statements, walk, written
+from hybrid.ir import linear
+from hybrid.ir.linear import Linear
+from hybrid.ir.nodes import Allocate, Block, Break, Buffer, Const, Expr, For, Load, Op, Store, Update, Var, While
+from hybrid.ir.traversal import (
+    Tree,
+    allocated,
+    jumps,
+    loops_in,
+    may_fault,
+    results_of,
+    statements,
+    variables,
+    walk,
+    written,
+)
 
 SHUFFLED_STRIDE = 4  # up to this stride, an access is whole vectors and a shuffle; past it, one element at a time
 
@@ -68,3 +81,15 @@ def varying_in(loop: For, scanned: Iterable[Buffer] = ()) -> Varying:
                 varying = Varying(loop.var, varying.scalars | {stmt.buffer})
         if varying.scalars == before:
             return varying
+
+
+def packed_run(offset: Expr, lane: Var, width: int) -> tuple[Expr, int] | None:
+    """For an offset that is `first + lane // sharers` in each of `width` lanes, as for packed weights: those two."""
+    match [term for term in Linear.of(offset).terms if lane in variables(term)]:
+        case [Op("floordiv", (value, Const(int(sharers)))) as term] if 1 < sharers < width and width % sharers == 0:
+            start, rest = Linear.of(linear.sub(value, lane)), linear.sub(offset, term)
+            is_even = all(factor % sharers == 0 for factor in (start.constant, *start.terms.values()))
+            if is_even and lane not in variables((start.expr(), rest)):
+                quotient = Linear({part: k // sharers for part, k in start.terms.items()}, start.constant // sharers)
+                return linear.add(rest, quotient.expr()), sharers
+    return None

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar, cast
 
 from hybrid.analysis.contractions import masked_load
-from hybrid.analysis.lockstep import Varying, varying_in
+from hybrid.analysis.lockstep import Varying, packed_run, varying_in
 from hybrid.codegen.cuda.abi import ALIGNMENT
 from hybrid.codegen.forms import trip_count, unconditional_loads
 from hybrid.ir import build, linear, rebuilding, traversal
@@ -16,7 +16,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.generations import NARROWEST_ASYNC_COPY
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.rebuilding import Names, substitute, transform
-from hybrid.ir.traversal import Access, may_fault, touched
+from hybrid.ir.traversal import Access, is_arithmetic, may_fault, touched
 
 _Statement = TypeVar("_Statement", bound=ir.Stmt)
 IsAligned = Callable[[ir.Buffer, ir.Expr, int], bool]  # whether the element at an offset starts a group of so many
@@ -72,6 +72,8 @@ class _Lanes:
                 lane = ir.Var(self.names.fresh("lane"))
                 body = substitute((stmt,), {self.varying.var: lane})
                 return (ir.For(lane, build.ZERO, ir.Const(self.width), body, LoopKind.VECTOR, self.width),)
+            case ir.Store(asynchronous=True) if stmt.buffer.dtype.size >= NARROWEST_ASYNC_COPY:
+                return self._each_lane(stmt)
             case ir.Store(value=ir.Select(condition, then, otherwise)) if self._guards_wide_load(condition, then):
                 taken, other = (replace(stmt, value=arm) for arm in (then, otherwise))
                 return self._statement(ir.If(condition, (taken,), (other,), span=stmt.span))
@@ -151,6 +153,9 @@ class _Lanes:
             if self._is_wide(load):
                 loaded[load] = self._registers(load)
                 result += ir.Allocate(loaded[load].buffer), *self._copy(load, loaded[load])
+            elif packed := self._packed(load):
+                loaded[load], fetch = packed
+                result += fetch
         stmt = transform(stmt, lambda node: loaded.get(node, node) if isinstance(node, ir.Load) else node)
         if not is_wide:
             return *result, *self._each_lane(stmt)
@@ -158,6 +163,19 @@ class _Lanes:
         result += ir.Allocate(staged.buffer), *(self._copy(element, staged) if isinstance(stmt, ir.Update) else ())
         result += self._each_lane(replace(stmt, buffer=staged.buffer, indices=here))
         return *result, *self._copy(staged, element)
+
+    def _packed(self, load: ir.Load) -> tuple[ir.Load, ir.Block] | None:
+        """Where neighbouring lanes share an element: a lane's register, and the one copy that fills those of all."""
+        var, buffer, offset = self.varying.var, load.buffer, linear.offset(load.buffer, load.indices)
+        run = packed_run(offset, var, self.width) if buffer in self.memory and is_arithmetic(offset) else None
+        count = self.width // run[1] if run else 0
+        if not run or count * load.dtype.size > ALIGNMENT or not self.is_aligned(buffer, run[0], count):
+            return None
+        words = ir.Buffer(self.names.fresh(f"{buffer.name}_lane"), load.dtype, (ir.Const(count),))
+        lane = ir.Var(self.names.fresh("lane"))
+        move = ir.Store(words, (lane,), substitute(load, {var: linear.mul(lane, run[1])}))
+        fetch = ir.For(lane, build.ZERO, ir.Const(count), (move,), LoopKind.VECTOR, count)
+        return ir.Load(words, (build.op("floordiv", var, ir.Const(run[1])),)), (ir.Allocate(words), fetch)
 
     def _move(self, source: ir.Load, target: ir.Load, to_wide: bool) -> ir.Block:
         """A plain copy, if that is all that it takes."""

@@ -6,7 +6,7 @@ from itertools import pairwise
 from statistics import median_low
 
 from hybrid.analysis.contractions import masked_load
-from hybrid.analysis.lockstep import has_exits, varying_in
+from hybrid.analysis.lockstep import has_exits, packed_run, varying_in
 from hybrid.analysis.places import access_paths, loops_on
 from hybrid.analysis.ranges import Ranges, remainders
 from hybrid.ir import build, linear
@@ -125,6 +125,7 @@ class GpuCosts(Costs[Gpu]):
         while width > 1:
             whole = [(use, count) for use, count in runs if self._is_aligned(use, loop, width)]
             stores_suit = all(run in whole for run in runs if not isinstance(run[0], ir.Load))
+            whole += [(use, count) for use, count in moving if runs and self._is_shared_by_lanes(use, loop, width)]
             if stores_suit and 2 * sum(count for _, count in whole) >= sum(count for _, count in moving):
                 break
             width //= 2
@@ -155,6 +156,14 @@ class GpuCosts(Costs[Gpu]):
 
     def _is_aligned(self, access: Access, loop: ir.For, width: int) -> bool:
         return self._is_aligned_index(linear.offset(access.buffer, access.indices), loop, width)
+
+    def _is_shared_by_lanes(self, access: Access, loop: ir.For, width: int) -> bool:
+        """Whether one short load serves them all, as for packed weights and their scales."""
+        if not isinstance(access, ir.Load) or touched(access.indices):
+            return False
+        offset = self._by_lane(linear.offset(access.buffer, access.indices), loop, width)
+        run = packed_run(offset, _LANE, width)
+        return remainders(run[0], width // run[1]) == {0} if run else _LANE not in variables(offset)
 
     def _is_aligned_index(self, index: ir.Expr, loop: ir.For, width: int) -> bool:
         index = self._by_lane(index, loop, width)
