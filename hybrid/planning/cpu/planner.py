@@ -5,7 +5,7 @@ how much to unroll, and whether to vectorise an innermost loop that has no hint.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 from itertools import takewhile
 
@@ -103,10 +103,15 @@ class _Nests:
         self._contractions = Contractions(schedule, costs, self._streaming)
 
     def plan(self, name: str, threads: bool) -> None:
+        """The estimate cannot see the caches. So the rules that block for them weigh their own plans, and go first."""
         schedule, costs = self._schedule, self._costs
-        if self._is_blocked(name, threads):
-            return
-        rules: dict[str, PlanNest] = {
+        blocking: dict[str, PlanNest] = {
+            "a contraction": self._contractions.lay_out,
+            "blocks of pivots": partial(plan_factorisation, schedule, costs, self.plan),
+            "blocks of rows": self._contractions.in_row_blocks,
+            "tiles in time": partial(plan_time_steps, schedule, costs, self.plan),
+        }
+        others: dict[str, PlanNest] = {
             "a lone iteration": self._lone_iteration,
             "rows side by side": self._scans.plan,
             "distribution": partial(distribute_ordered_loop, schedule, costs, self.plan),
@@ -114,18 +119,13 @@ class _Nests:
             "shared sums": partial(plan_shared_sums, schedule, costs, self.plan),
             "streaming": self._streaming.plan,
         }
-        plans = {kind: partial(rule, name, threads) for kind, rule in rules.items()}
-        schedule.cheapest(f"plan for {name}", plans, Estimate(costs, name).cycles)
+        with schedule.attempt():
+            return self._cheapest(f"blocking of {name}", blocking, name, threads)
+        return self._cheapest(f"plan for {name}", others, name, threads)
 
-    def _is_blocked(self, name: str, threads: bool) -> bool:
-        """These rules block for the caches, which the estimate cannot see. Each weighs its own plan."""
-        factorisation = partial(plan_factorisation, self._schedule, self._costs, self.plan)
-        time_steps = partial(plan_time_steps, self._schedule, self._costs, self.plan)
-        for rule in (self._contractions.lay_out, factorisation, self._contractions.in_row_blocks, time_steps):
-            with self._schedule.attempt():
-                rule(name, threads)
-                return True
-        return False
+    def _cheapest(self, question: str, rules: Mapping[str, PlanNest], name: str, threads: bool) -> None:
+        plans = {kind: partial(rule, name, threads) for kind, rule in rules.items()}
+        self._schedule.cheapest(question, plans, Estimate(self._costs, name).cycles)
 
     def _lone_iteration(self, name: str, threads: bool) -> None:
         for piece in peel_lone_iteration(self._schedule, self._costs, name, threads):
