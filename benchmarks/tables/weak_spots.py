@@ -236,18 +236,19 @@ _ROWS = {
 WEAK_SPOTS = {name: replace(row, target=row.target or 0.9) for name, row in _ROWS.items()}
 
 
-def scratch_row(periods, gain):
-    """Each column repeats to make a long signal, which is smoothed forwards and then backwards."""
-    y = output_tensor((periods.shape[1],), periods.dtype)
-    for i in range(periods.shape[1]):
-        t = np.zeros(len(gain), periods.dtype)
-        s = periods[0, i]
-        for k in range(len(t)):
-            s = 0.5 * s + gain[k] * periods[k % 8, i]
-            t[k] = s
-        for k in range(len(t)):
-            s = 0.25 * s + t[len(t) - 1 - k]
-        y[i] = s
+def scratch_row(x, w):
+    """A softmax's normaliser over very many classes. Its product would gain by holding the logits of many rows."""
+    y = output_tensor((len(x),), x.dtype)
+    for i in range(len(x)):
+        logits = np.zeros(len(w), x.dtype)
+        for c in range(len(w)):
+            for d in range(x.shape[1]):
+                logits[c] += x[i, d] * w[c, d]
+        largest = logits.max()
+        total = 0.0
+        for c in range(len(w)):
+            total += np.exp(logits[c] - largest)
+        y[i] = largest + np.log(total)
     return y
 
 
@@ -268,8 +269,8 @@ def _nearest_as_loops(a, b):
 
 SCRATCH = {
     "scratch_row": Row(
-        scratch_row, [(8, 128), (2_000_000,)], [(8, 3), (19,)], numba=[Loops()],
-        reference=lambda periods, gain: scratch_row(periods, gain[:40]),  # later samples have decayed to nothing
+        scratch_row, [(256, 8), (2_000_000, 8)], [(3, 4), (19, 4)], numba=[Loops()],
+        reference=lambda x, w: np.log([np.exp(w @ row).sum() for row in x]),
     ),
     "reduced_broadcast": Row(
         reduced_broadcast, [(8000, 16), (6000, 16)], [(7, 3), (9, 3)],

@@ -21,7 +21,9 @@ from hybrid.explain.report import Arrow, Box, Picture, Report, Section
 from hybrid.ir import nodes as ir
 from hybrid.ir.rebuilding import substitute
 from hybrid.transforms.rewrites import Fission, SetKind, Step
+from hybrid.transforms.rewrites.bounds_versioning import VersionOnBounds
 from tests.support.devices import on_gpu
+from tests.support.stages import canonical
 
 
 def blank(*shape, dtype="float32"):
@@ -313,3 +315,10 @@ def test_a_statement_that_two_versions_of_a_loop_share_is_counted_once():
             c[0] = c[1] * c[0] + 1
 
     assert "28 operations" in str(hybrid.kernel(versioned).explain(np.zeros(100), np.zeros(3), 14))
+
+
+def test_a_statement_that_a_fallback_shares_keeps_its_route():
+    source = "def f(p, v, c):\n for k in range(p[0], p[1]):\n  v[k] = 0\n  c[0] = c[1] * c[0] + 1"
+    program = canonical(source, blank(2, dtype="int64"), blank(99), blank(2))
+    routes = trace(program, [VersionOnBounds("k")]).routes
+    assert [(route.statement.buffer.name, route.after[0].name) for route in routes] == [("v", "k"), ("c", "k")]

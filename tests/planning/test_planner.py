@@ -23,6 +23,7 @@ from hybrid.planning.targets import Machine
 from hybrid.runtime import native
 from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, run_passes
 from hybrid.transforms.rewrites import Pack, SetKind, Split, Stage
+from hybrid.transforms.rewrites.bounds_versioning import VersionOnBounds
 from tests.support.stages import HOST, TINY, canonical, run_planned, translated
 
 AVX512 = Machine(64, 32, 48 << 10, 1 << 20, threads=2)
@@ -327,3 +328,43 @@ def test_the_estimate_of_a_plan_counts_its_lanes_and_threads():
         cycles.append(estimate.cycles())
     assert 12 < cycles[0] / cycles[1] <= 16
     assert 2 < cycles[1] / cycles[2] < 4
+
+
+def test_the_estimate_counts_a_statement_that_a_fallback_shares():
+    def cycles(value):
+        rows = "for i in range(9):\n  for k in range(p[i], p[i + 1]):\n   y[i] += v[k]"
+        source = f"def f(p, v, y, c):\n {rows}\n   c[0] = {value}"
+        schedule = Schedule(canonical(source, blank(10, dtype="int64"), blank(99), blank(9), blank(2)))
+        estimate = Estimate(Costs(schedule, AVX512), "i")
+        schedule.apply(VersionOnBounds("k"))
+        return estimate.cycles()
+
+    assert cycles("np.exp(v[0])") > cycles("v[0]")
+
+
+@pytest.mark.parametrize("rows, length, by_pivots", [(48, 1024, False), (8000, 64, True)])
+def test_of_two_ways_to_block_a_nest_the_cheaper_wins(rows, length, by_pivots):
+    def project_and_solve(a, x):
+        y = np.zeros_like(x)
+        for r in range(len(x)):
+            for i in range(len(a)):
+                for k in range(len(a)):
+                    y[r, i] += a[k, i] * x[r, k]
+            for i in range(len(a)):
+                for k in range(i):
+                    y[r, i] -= a[i, k] * y[r, k]
+        return y
+
+    machine = replace(AVX2, l2_bytes=512 << 10, threads=2)
+    schedule = plan(canonical(project_and_solve, blank(length, length), blank(rows, length)), machine)
+    assert ("blocking of r", "blocks of rows" if by_pivots else "blocks of pivots") in schedule.choices.rivals([])
+
+
+@pytest.mark.parametrize(
+    "value, width, shared",
+    [("{}", 1000, False), ("{}", 9000, True), ("np.log(np.exp(np.sin(np.tanh({}))))", 1000, True)],
+)
+def test_threads_walk_down_strips_only_if_those_are_wide_or_heavy(value, width, shared):
+    source = "def f(y):\n for t in range(1, len(y)):\n  for j in range(y.shape[1]):\n   y[t, j] += "
+    nest = loops_in(plan(canonical(source + value.format("y[t - 1, j]"), blank(900, width)), AVX2).program.body)[0]
+    assert (nest.kind is LoopKind.PARALLEL) == shared

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from benchmarks.tables.weak_spots import scratch_row
 from hybrid.analysis.places import statement_paths
 from hybrid.errors import ScheduleError
 from hybrid.ir import nodes as ir
@@ -62,6 +63,13 @@ def test_a_long_scratch_row_is_not_copied_for_each_lane():
 
     assert any(isinstance(step, Expand) for step in planned(500).steps)
     assert megabytes(planned(2_000_000)) < 5 * 8 * MACHINE.threads
+
+
+def test_a_long_scratch_row_is_not_copied_for_each_row_of_a_tile(monkeypatch):
+    program = canonical(scratch_row, blank(256, 8), blank(2_000_000, 8))
+    assert megabytes(plan(program, MACHINE)) < 5 * 8 * MACHINE.threads
+    monkeypatch.setattr(Budget, "allows", lambda self, program: True)
+    assert megabytes(plan(program, MACHINE)) > 20 * 8 * MACHINE.threads
 
 
 @pytest.mark.parametrize("name", BROADCASTS)
