@@ -58,11 +58,19 @@ def mutants(name, pattern, replacement):
     return [partial(run, text[: at.start()] + at.expand(replacement) + text[at.end() :]) for at in places]
 
 
-@pytest.mark.parametrize("name", ["transpose_in_tiles", "mma_transposed", "softmax"])
+@pytest.mark.parametrize("name", ["transpose_in_tiles", "mma_transposed", "softmax", "matmul_f16"])
 def test_deleting_any_barrier_is_noticed(name):
     for mutant in mutants(name, BARRIER, ""):
         with pytest.raises(EmulatorError, match=r"a race|uninitialised"):
             mutant()
+
+
+def test_deleting_a_pipelines_wait_or_leaving_one_more_group_pending_is_noticed():
+    run, text = real("matmul_f16")
+    wait = re.search(r"cp\.async\.wait_group (\d+);", text)
+    for weakened in ("", f"cp.async.wait_group {int(wait[1]) + 1};"):
+        with pytest.raises(EmulatorError, match="a missing wait"):
+            run(text.replace(wait[0], weakened, 1))
 
 
 def test_deleting_a_barrier_of_part_of_a_warp_is_noticed():
@@ -103,6 +111,7 @@ def test_deleting_a_barrier_of_part_of_a_warp_is_noticed():
         ),
         ("mma_transposed", r"(ldmatrix.*)\];", r"\1+8];", "misaligned access of 16 bytes"),
         ("mma_transposed", r"mma\.sync", r"{ .reg .pred p; setp.eq.u32 p, %laneid, 5; @p exit; } \g<0>", "whole warp"),
+        ("transpose_in_tiles", r"st\.global(\S+)\s+(\S+), (\S+);", r"\g<0> ld.global.nc\1 \3, \2;", "a stale read"),
         ("transpose_in_tiles", r"ret;", "trap;", "a trap"),
     ],
 )

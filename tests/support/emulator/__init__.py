@@ -3,7 +3,7 @@
     device.py       poses as a GPU, and gives the library each kernel that is loaded
     compiler.py     builds the library and the kernels, with the system's C and C++ compilers
     syntax.py, translation.py, arithmetic.py, effects.py    from PTX to C
-    driver.cpp      the driver's calls: streams, memory, events and capture
+    driver.cpp, streams.cpp, memory.cpp, launches.cpp       the driver's calls
     machine.cpp     threads, the instructions at which they meet, and the checks on memory
     arithmetic.cpp  rounding, conversions and bit fields
     kernels.py      runs one kernel on NumPy arrays, without our runtime

@@ -1,6 +1,7 @@
 // The instructions on registers that take more than a C expression, after the PTX manual.
-#include <cfenv>
 #include <math.h>
+
+#include <cfenv>
 
 #include "kernel.h"
 
@@ -11,12 +12,24 @@ template <class T> T rounded(Operation operation, Rounding rounding, T x, T y, T
     volatile T a = x, b = y, c = z, result = 0;  // so that the arithmetic stays between the changes of mode
     if (rounding != RN) fesetround(modes[rounding]);
     switch (operation) {
-        case ADD: result = a + b; break;
-        case SUB: result = a - b; break;
-        case MUL: result = a * b; break;
-        case FMA: result = fma(T(a), T(b), T(c)); break;
-        case DIV: result = a / b; break;
-        case SQRT: result = sqrt(T(a)); break;
+        case ADD:
+            result = a + b;
+            break;
+        case SUB:
+            result = a - b;
+            break;
+        case MUL:
+            result = a * b;
+            break;
+        case FMA:
+            result = fma(T(a), T(b), T(c));
+            break;
+        case DIV:
+            result = a / b;
+            break;
+        case SQRT:
+            result = sqrt(T(a));
+            break;
     }
     if (rounding != RN) fesetround(FE_TONEAREST);
     return result;
@@ -28,22 +41,34 @@ F32 from_bits(U32 bits) { return Register{.u32 = bits}.f32; }
 
 // A float32 instruction gives only this one NaN, whose bits are all set but the sign.
 F32 ptx_canonical(F32 x) { return x == x ? x : from_bits(0x7FFFFFFF); }
+
 F32 ptx_flush(F32 x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
+
 F64 ptx_saturate(F64 x) { return x > 1 ? 1 : x > 0 ? x : 0; }
 
 F32 ptx_add(F32 a, F32 b) { return ptx_canonical(a + b); }
+
 F32 ptx_sub(F32 a, F32 b) { return ptx_canonical(a - b); }
+
 F32 ptx_mul(F32 a, F32 b) { return ptx_canonical(a * b); }
+
 F32 ptx_fma(F32 a, F32 b, F32 c) { return ptx_canonical(fmaf(a, b, c)); }
+
 F32 ptx_rounded_f32(Operation op, Rounding r, F32 a, F32 b, F32 c) { return ptx_canonical(rounded(op, r, a, b, c)); }
+
 F64 ptx_rounded_f64(Operation op, Rounding r, F64 a, F64 b, F64 c) { return rounded(op, r, a, b, c); }
 
 // A GPU's are a few units in the last place from these.
 F64 ptx_ex2(F64 x) { return exp2(x); }
+
 F64 ptx_lg2(F64 x) { return log2(x); }
+
 F64 ptx_sin(F64 x) { return sin(x); }
+
 F64 ptx_cos(F64 x) { return cos(x); }
+
 F64 ptx_tanh(F64 x) { return tanh(x); }
+
 F64 ptx_rsqrt(F64 x) { return 1 / sqrt(x); }
 
 F64 ptx_whole(F64 x, Rounding rounding) {
@@ -60,7 +85,8 @@ F32 ptx_widen(U32 bits, Format format) {
     if (format == TF32) return from_bits(bits & ~0x1FFFu);
     if (format == BFLOAT) return from_bits(bits << 16);
     U32 exponent = bits >> 10 & 31, fraction = bits & 1023;
-    F32 size = exponent == 0 ? fraction * 0x1p-24f : from_bits((exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13);
+    F32 size =
+        exponent == 0 ? fraction * 0x1p-24f : from_bits((exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13);
     return ptx_canonical(bits & 0x8000 ? -size : size);
 }
 
@@ -126,4 +152,5 @@ U32 ptx_lop3(U32 a, U32 b, U32 c, U32 table) {
 }
 
 U32 ptx_popc(U64 a) { return __builtin_popcountl(a); }
+
 U32 ptx_bit_length(U64 a) { return a ? 64 - __builtin_clzl(a) : 0; }

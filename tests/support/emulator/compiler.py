@@ -34,7 +34,9 @@ def library():
         if not path.exists():
             options = ["-std=c++17", "-O1", "-fno-semantic-interposition", "-Wl,-soname,libcuda.so.1", *_FLAGS]
             headers = find_nvidia_header_directory("cudart")
-            _run("c++", *options, "-I", headers, *sources, "-ldl", "-o", unfinished := path.with_name("unfinished"))
+            whole = "".join(f'#include "{source}"\n' for source in sources)  # so the standard headers are read once
+            unfinished = path.with_name("unfinished")
+            _run("c++", *options, "-I", headers, "-x", "c++", "-", "-ldl", "-o", unfinished, input=whole)
             unfinished.rename(path)
     return path
 

@@ -30,7 +30,7 @@ class EmulatorError(Exception):
 
 
 class _Settings(ctypes.Structure):
-    """The `Settings` of driver.cpp."""
+    """The `Settings` of driver.h."""
 
     _fields_ = (
         *((name, ctypes.c_int) for name in ("is_present", "major", "minor", "version", "multiprocessors", "threads")),

@@ -6,7 +6,7 @@ from tests.support.emulator.arithmetic import as_bits, width
 from tests.support.emulator.syntax import Unsupported
 
 _WINDOWS = {"global": "0", "const": "0", "shared": "SHARED_WINDOW", "local": "LOCAL_WINDOW"}
-_CACHE_HINTS = ("nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt")
+_CACHE_HINTS = ("ca", "cg", "cs", "lu", "cv", "wb", "wt")
 _PREFETCHES = ("L2::64B", "L2::128B", "L2::256B")
 _WHOLE_WARP = "0xFFFFFFFF"
 _UPDATES = {
@@ -44,8 +44,9 @@ def load_or_store(code, form):
     registers, where = form.operands if is_load else form.operands[::-1]
     registers = registers if isinstance(registers, list) else [registers]
     form.take(f"v{len(registers)}"), form.take(*_CACHE_HINTS), form.take(*_PREFETCHES), form.take("volatile")
+    use = "READ_ONLY" if form.take("nc") else "READ" if is_load else "WRITE"
     kind = kind if kind[0] == "s" else as_bits(kind)
-    place = _place(code, form, _space(form), where, len(registers) * width(kind) // 8, "READ" if is_load else "WRITE")
+    place = _place(code, form, _space(form), where, len(registers) * width(kind) // 8, use)
     cells = [f"(({kind.upper()} *)place)[{n}]" for n in range(len(registers))]
     if is_load:  # a register that is wider than the type gets the value's sign
         moves = [code.assign(register, "u64", cell) for register, cell in zip(registers, cells, strict=True)]

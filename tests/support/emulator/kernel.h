@@ -45,7 +45,7 @@ enum { FIRST_SHARED = 1024 }; /* the address of a block's first byte, so that a 
 #define SHARED_WINDOW (0x5AUL << 56) /* where the other spaces lie among generic addresses */
 #define LOCAL_WINDOW (0x5BUL << 56)
 
-enum Use { READ, WRITE, ATOMIC, SWAP };
+enum Use { READ, WRITE, ATOMIC, SWAP, READ_ONLY }; /* the last is `ld.global.nc` */
 enum Rounding { RN, RZ, RM, RP };
 enum Format { HALF, BFLOAT, SINGLE, DOUBLE, TF32, SIGNED_BYTE, UNSIGNED_BYTE };
 enum Operation { ADD, SUB, MUL, FMA, DIV, SQRT };

@@ -84,9 +84,10 @@ inline bool is_seen(Access earlier, bool is_shared) {
 }
 
 [[noreturn]] void race(Access earlier, Use use, bool is_shared, U64 offset, U32 line) {
-    static const char *does[] = {"reads", "writes", "updates", "updates"}, *did[] = {"read", "wrote", "updated", "updated"};
-    fail(Fault::UNDEFINED, line, "a race: it %s byte %lu of %s, which thread %u%s %s with no barrier between", does[use],
-         offset, is_shared ? "shared memory" : "a global buffer", U32(earlier.thread),
+    static const char *does[] = {"reads", "writes", "updates", "updates"},
+                      *did[] = {"read", "wrote", "updated", "updated"};
+    fail(Fault::UNDEFINED, line, "a race: it %s byte %lu of %s, which thread %u%s %s with no barrier between",
+         does[use], offset, is_shared ? "shared memory" : "a global buffer", U32(earlier.thread),
          earlier.time < block_began ? " of another block" : "", did[earlier.use]);
 }
 
@@ -123,8 +124,10 @@ template <bool is_shared> inline void note(Region &region, U64 address, U32 size
         if (!write_is_seen && !commutes) race(write, use, is_shared, offset, line);
         if (use == READ) {
             // Of readers that have not met, two are kept: from different warps, if there are such.
-            if (is_seen(reads[0], is_shared)) reads[0] = mine;
-            else if (reads[0].thread / WARP == reads[1].thread / WARP || is_seen(reads[1], is_shared)) reads[1] = mine;
+            if (is_seen(reads[0], is_shared))
+                reads[0] = mine;
+            else if (reads[0].thread / WARP == reads[1].thread / WARP || is_seen(reads[1], is_shared))
+                reads[1] = mine;
             continue;
         }
         for (Access read : reads)
@@ -137,7 +140,9 @@ inline void check_alignment(U64 address, U32 size, U32 line) {
     if (address & (size - 1)) fail(Fault::MISALIGNED, line, "a misaligned access of %u bytes at %#lx", size, address);
 }
 
-inline bool holds(U64 start, U64 size, U64 address, U32 count) { return address - start < size && address - start + count <= size; }
+inline bool holds(U64 start, U64 size, U64 address, U32 count) {
+    return address - start < size && address - start + count <= size;
+}
 
 Region &region_of(U64 address, U32 size, U32 line) {
     for (Region &region : regions)
@@ -178,14 +183,19 @@ void vote(Lane *warp, U32 members) {
 // Given the operands a, b and c, each gets d and p.
 void shuffle(Lane *warp, U32 members, Collective mode) {
     for_lanes(warp, members, [&](Lane &lane) {
-        int own = lane.laneid, b = lane.given[1].u32 & 31, clamp = lane.given[2].u32 & 31, segment = lane.given[2].u32 >> 8 & 31;
+        int own = lane.laneid, b = lane.given[1].u32 & 31, clamp = lane.given[2].u32 & 31,
+            segment = lane.given[2].u32 >> 8 & 31;
         int first = own & segment, bound = first | (clamp & ~segment);
-        int source = mode == SHUFFLE_UP ? own - b : mode == SHUFFLE_DOWN ? own + b : mode == SHUFFLE_BFLY ? own ^ b : first | (b & ~segment);
+        int source = mode == SHUFFLE_UP     ? own - b
+                     : mode == SHUFFLE_DOWN ? own + b
+                     : mode == SHUFFLE_BFLY ? own ^ b
+                                            : first | (b & ~segment);
         bool in_range = mode == SHUFFLE_UP ? source >= bound : source <= bound;
         if (!in_range) source = own;
         if (!(members >> source & 1)) {
             current = &lane;
-            fail(Fault::UNDEFINED, lane.line, "a bad mask: it reads lane %d, but only lanes %#x take part", source, members);
+            fail(Fault::UNDEFINED, lane.line, "a bad mask: it reads lane %d, but only lanes %#x take part", source,
+                 members);
         }
         lane.got[0].u32 = warp[source].given[0].u32, lane.got[1].u8 = in_range;
     });
@@ -201,7 +211,9 @@ void ldmatrix(Lane *warp) {
             rows[row] = (const U16 *)ptx_shared(current->given[0].u64, 16, READ, current->line);
         }
         for (U32 lane = 0; lane < WARP; lane++) {
-            auto element = [&](U32 column) -> U32 { return transposed ? rows[column][lane / 4] : rows[lane / 4][column]; };
+            auto element = [&](U32 column) -> U32 {
+                return transposed ? rows[column][lane / 4] : rows[lane / 4][column];
+            };
             warp[lane].got[matrix].u32 = element(lane % 4 * 2) | element(lane % 4 * 2 + 1) << 16;
         }
     }
@@ -209,7 +221,8 @@ void ldmatrix(Lane *warp) {
 
 F64 element_of(U32 word, U32 n, Format format) {
     if (format == SIGNED_BYTE) return S8(word >> 8 * n);
-    return format == UNSIGNED_BYTE ? F64(U8(word >> 8 * n)) : ptx_widen(format == TF32 ? word : U16(word >> 16 * n), format);
+    return format == UNSIGNED_BYTE ? F64(U8(word >> 8 * n))
+                                   : ptx_widen(format == TF32 ? word : U16(word >> 16 * n), format);
 }
 
 // Given the fragments of A from 0, of B from 4 and of C from 6, and from 10 on m, k and the formats of A and B.
@@ -232,9 +245,12 @@ void mma(Lane *warp) {
         for (U32 n = 0; n < 2 * halves; n++) {
             Register c = warp[lane].given[6 + n], &d = warp[lane].got[n];
             F64 sum = is_integer ? F64(c.s32) : c.f32;
-            for (U32 depth = 0; depth < k; depth++) sum += a[lane / 4 + 8 * (n / 2)][depth] * b[lane % 4 * 2 + n % 2][depth];
-            if (is_integer) d.u32 = S64(sum);
-            else d.f32 = ptx_canonical(sum);
+            for (U32 depth = 0; depth < k; depth++)
+                sum += a[lane / 4 + 8 * (n / 2)][depth] * b[lane % 4 * 2 + n % 2][depth];
+            if (is_integer)
+                d.u32 = S64(sum);
+            else
+                d.f32 = ptx_canonical(sum);
         }
 }
 
@@ -253,16 +269,27 @@ void finish_if_all_came(Lane &one) {
     if (members & ~state.waiting) return;
     bool is_aligned = one.awaited >= LDMATRIX, all_came = true;
     for_lanes(warp, members, [&](Lane &lane) {
-        all_came &= lane.awaited == one.awaited && lane.members == one.members && (!is_aligned || lane.line == one.line);
+        all_came &=
+            lane.awaited == one.awaited && lane.members == one.members && (!is_aligned || lane.line == one.line);
     });
     if (!all_came) return;
-    if (is_aligned && members != ALL_LANES) fail(Fault::UNDEFINED, one.line, "it needs a whole warp, but has lanes %#x", members);
+    if (is_aligned && members != ALL_LANES)
+        fail(Fault::UNDEFINED, one.line, "it needs a whole warp, but has lanes %#x", members);
     switch (one.awaited) {
-        case WARP_BARRIER: warp_barrier(warp, members); break;
-        case VOTE: vote(warp, members); break;
-        case LDMATRIX: ldmatrix(warp); break;
-        case MMA: mma(warp); break;
-        default: shuffle(warp, members, one.awaited);
+        case WARP_BARRIER:
+            warp_barrier(warp, members);
+            break;
+        case VOTE:
+            vote(warp, members);
+            break;
+        case LDMATRIX:
+            ldmatrix(warp);
+            break;
+        case MMA:
+            mma(warp);
+            break;
+        default:
+            shuffle(warp, members, one.awaited);
     }
     state.waiting &= ~members;
     for_lanes(warp, members, wake);
@@ -277,7 +304,8 @@ void finish_barrier() {
         if (!first) first = &lane;
         if (lane.line != first->line && (lane.awaited == ALIGNED_BARRIER || first->awaited == ALIGNED_BARRIER)) {
             current = &lane;
-            fail(Fault::UNDEFINED, lane.line, "a divergent barrier: thread %u is at line %u", first->number, first->line);
+            fail(Fault::UNDEFINED, lane.line, "a divergent barrier: thread %u is at line %u", first->number,
+                 first->line);
         }
         count += lane.given[0].u8;
     }
@@ -302,7 +330,9 @@ void run_block() {
         kernel->run(&lane, lane.registers);
         if (!lane.is_waiting) {
             live_threads--, warp.live &= ~(1u << lane.laneid);
-            for_lanes(&lane - lane.laneid, warp.waiting, [](Lane &other) { if (other.is_waiting) finish_if_all_came(other); });
+            for_lanes(&lane - lane.laneid, warp.waiting, [](Lane &other) {
+                if (other.is_waiting) finish_if_all_came(other);
+            });
         } else if (lane.awaited <= ALIGNED_BARRIER) {
             at_barrier++;
         } else {
@@ -324,7 +354,11 @@ void place(U32 *coordinates, U64 number, const U32 *extents) {
 
 void *ptx_global(U64 address, U32 size, Use use, U32 line) {
     check_alignment(address, size, line);
-    note<false>(region_of(address, size, line), address, size, use, line);
+    Region &region = region_of(address, size, line);
+    note<false>(region, address, size, use == READ_ONLY ? READ : use, line);
+    for (U32 at = 0; use == READ_ONLY && region.cells && at < size; at += 1 << region.cell_shift)
+        if (cell_at(region, address + at)->write.time)
+            fail(Fault::UNDEFINED, line, "a stale read: the read-only cache need not show what this launch wrote");
     return (void *)address;
 }
 
@@ -332,7 +366,8 @@ void *ptx_shared(U64 address, U32 size, Use use, U32 line) {
     address = U32(address);
     check_alignment(address, size, line);
     if (!holds(shared.start, shared.size, address, size))
-        fail(Fault::STRAY, line, "a stray access at byte %ld of %lu of shared memory", S64(address - shared.start), shared.size);
+        fail(Fault::STRAY, line, "a stray access at byte %ld of %lu of shared memory", S64(address - shared.start),
+             shared.size);
     note<true>(shared, address, size, use, line);
     return &shared_bytes[address - shared.start];
 }
@@ -355,7 +390,8 @@ void ptx_copy_async(U64 target, U64 source, U32 size, U32 source_size, U32 line)
     AsyncCopy copy{U32(target), size, current->groups, {}};
     if (source_size) check_alignment(source, size, line);
     U32 piece = source_size & -source_size;
-    for (U32 at = 0; at < source_size; at += piece) memcpy(copy.bytes + at, ptx_global(source + at, piece, READ, line), piece);
+    for (U32 at = 0; at < source_size; at += piece)
+        memcpy(copy.bytes + at, ptx_global(source + at, piece, READ, line), piece);
     ptx_shared(target, size, WRITE, line);
     for (U32 at = 0; at < size; at += 1 << shared.cell_shift) cell_at(shared, copy.target + at)->write.in_flight = 1;
     current->copies.push_back(copy);
@@ -375,18 +411,21 @@ void ptx_wait_group(U32 pending) {
 }
 
 void ptx_meet(Collective collective, U32 members, U32 line) {
-    if (!(members >> current->laneid & 1)) fail(Fault::UNDEFINED, line, "a bad mask: %#x lacks the thread's own lane", members);
+    if (!(members >> current->laneid & 1))
+        fail(Fault::UNDEFINED, line, "a bad mask: %#x lacks the thread's own lane", members);
     current->is_waiting = true, current->awaited = collective, current->members = members, current->line = line;
 }
 
 void ptx_trap(U32 line) { fail(Fault::TRAP, line, "a trap"); }
+
 void ptx_assertfail(const char *message, U32 line) { fail(Fault::ASSERTION, line, "an assertion failed: %s", message); }
 
 Fault execute(const Grid &grid, const std::vector<Span> &memory) {
     kernel = grid.kernel, fault = {}, now = 0;
     regions.clear(), ready.clear();
     for (Span span : memory) regions.push_back({U64(span.start), span.size});
-    for (U32 n = 0; n < kernel->constant_count; n++) regions.push_back({U64(kernel->constants[n].start), kernel->constants[n].size});
+    for (U32 n = 0; n < kernel->constant_count; n++)
+        regions.push_back({U64(kernel->constants[n].start), kernel->constants[n].size});
     U32 dynamic = grid.dynamic_shared_bytes;
     shared = {FIRST_SHARED, dynamic ? kernel->dynamic_shared_start + dynamic : kernel->static_shared_bytes};
     shared_bytes.resize(shared.size);
@@ -398,7 +437,8 @@ Fault execute(const Grid &grid, const std::vector<Span> &memory) {
     for (U32 n = 0; n < count; n++) {
         Lane &lane = lanes[n];
         lane.number = n, lane.laneid = n % WARP, lane.parameters = grid.parameters.data();
-        lane.registers = registers.data() + U64(n) * kernel->registers, lane.frame = frames.data() + U64(n) * kernel->frame_bytes;
+        lane.registers = registers.data() + U64(n) * kernel->registers,
+        lane.frame = frames.data() + U64(n) * kernel->frame_bytes;
         place(lane.tid, n, grid.threads);
         std::copy_n(grid.threads, 3, lane.ntid), std::copy_n(grid.blocks, 3, lane.nctaid);
     }

@@ -13,6 +13,7 @@ struct Grid {
 
 struct Fault {
     enum Kind { NONE, STRAY, MISALIGNED, TRAP, ASSERTION, UNDEFINED } kind = NONE;
+
     std::string message;
 };
 
