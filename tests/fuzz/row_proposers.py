@@ -14,6 +14,7 @@ from tests.support.agreement import function_text
 from tests.support.schedule_programs import Sample
 
 BOUNDS = ("n", "n", "n", "i + 1", "1, n")
+ROWS = ("np.ones(n, x.dtype)", "np.zeros(n, x.dtype)", "z[i]")
 MAKERS = (
     "s[j] = x[i, j] * 2; m = max(m, s[j])",
     "s[j] = 0 ;; for d in range(3): s[j] += v[j, d] * x[i, d] ;; m = max(m, s[j])",
@@ -67,9 +68,9 @@ NOT_CONTESTS = {
 }
 
 
-def over_rows(draw, row, bounds=None):
-    start = f"m = np.float32({draw.choice(['-np.inf', '-np.inf', 1])}); l = np.float32(0); "
-    start += f"s = {draw.choice(['np.ones(n, x.dtype)', 'np.zeros(n, x.dtype)', 'z[i]'])}"
+def over_rows(draw, row, bounds=None, start=None):
+    start = f"s = {start or draw.choice(ROWS)}; "
+    start += f"m = np.float32({draw.choice(['-np.inf', '-np.inf', 1])}); l = np.float32(0)"
     row = f"{start} ;; {row} ;; y[i, 3], y[i, 4] = m, l".replace("B", bounds or draw.choice(BOUNDS))
     body = "n = len(v); y = np.ones_like(x); z = np.zeros_like(x) ;; "
     body += f"for i in range(len(x)): ;; {indented(row)} ;; return y, z"
@@ -83,22 +84,22 @@ def one_of(draw, legal, illegal):
     return draw.choice(legal if draw.random() < 0.7 else list(illegal.values()))
 
 
-def passes(draw, maker=None, readers=None, bounds=None):
-    readers = readers or draw.choices(READERS, k=draw.randint(1, 3))
-    making = f"for j in range(B): ;; {indented(maker or one_of(draw, MAKERS, NOT_MAKERS))}"
-    return over_rows(draw, " ;; ".join([making, *readers]), bounds)
+def passes(draw):
+    readers = draw.choices(READERS, k=draw.randint(1, 3))
+    making = f"for j in range(B): ;; {indented(one_of(draw, MAKERS, NOT_MAKERS))}"
+    return over_rows(draw, " ;; ".join([making, *readers]))
 
 
-def normalisers(draw, row=None):
-    return over_rows(draw, row or one_of(draw, NORMALISERS, NOT_NORMALISERS))
+def normalisers(draw):
+    return over_rows(draw, one_of(draw, NORMALISERS, NOT_NORMALISERS))
 
 
-def contests(draw, body=None):
-    return over_rows(draw, f"for j in range(B): ;; {indented(body or one_of(draw, CONTESTS, NOT_CONTESTS))}")
+def contests(draw):
+    return over_rows(draw, f"for j in range(B): ;; {indented(one_of(draw, CONTESTS, NOT_CONTESTS))}")
 
 
-def triangles(draw, read=None):
-    read = read or draw.choice(["v[j, d]", "v[j, d]", "v[i - j, d]", "v[at[j], d]", "l"])
+def triangles(draw):
+    read = draw.choice(["v[j, d]", "v[j, d]", "v[i - j, d]", "v[at[j], d]", "l"])
     body = f"t = np.float32(1) ;; for d in range(3): t += {read} ;; u = t * 2 ;; l += u ;; m = max(m, u)"
     return over_rows(draw, f"for j in range(B): ;; {indented(body)}", "i + 1")
 

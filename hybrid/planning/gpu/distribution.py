@@ -3,7 +3,7 @@
 That is for a nest whose free loops are too few to fill the device, or that hides a contraction.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -87,10 +87,12 @@ def in_two_stages(costs: GpuCosts, free: Sequence[str], name: str, parts: int, g
     return nests if free else [*nests, *combiners]
 
 
-def bring_out_contraction(costs: GpuCosts, free: Sequence[str]) -> list[str]:
-    """In attention, one row's scores are a matrix-vector product. A loop over the rows makes a contraction."""
-    schedule = costs.schedule
-    loops = [schedule.loop(name) for name in free]
+def hidden_contractions(costs: GpuCosts, free: Sequence[str]) -> Iterator[tuple[list[ir.For], list[ir.For]]]:
+    """In attention, one row's scores are a matrix-vector product, and a loop over the rows makes that a contraction.
+
+    Gives each one's loops inside the free loops, and those of them that count its results.
+    """
+    loops = [costs.schedule.loop(name) for name in free]
     private = allocated(loops[-1].body)
 
     def expanded(load: ir.Load) -> ir.Load:
@@ -100,12 +102,16 @@ def bring_out_contraction(costs: GpuCosts, free: Sequence[str]) -> list[str]:
         if isinstance(stmt, ir.Update) and len(around := loops_on(path)) > 1 and path[0] is around[0]:
             sides = [loop for loop in free_loops(stmt, (*loops, *path)) if costs.trips(loop) >= SMALLEST_SIDE]
             depth = costs.trips(*(loop for loop in around if loop not in sides))
-            has_own_side = any(loop in sides for loop in around)
-            if has_own_side and depth >= SMALLEST_SIDE and is_contraction(replace_each(stmt, ir.Load, expanded), sides):
-                with schedule.attempt():
-                    outer = around[0]
-                    nest = _without_consumers(costs, outer, around[-1]) if outer in sides else outer.name
-                    return isolate(costs, free, nest)
+            own_sides = [loop for loop in around if loop in sides]
+            if own_sides and depth >= SMALLEST_SIDE and is_contraction(replace_each(stmt, ir.Load, expanded), sides):
+                yield around, own_sides
+
+
+def bring_out_contraction(costs: GpuCosts, free: Sequence[str]) -> list[str]:
+    for around, sides in hidden_contractions(costs, free):
+        with costs.schedule.attempt():
+            outer = around[0]
+            return isolate(costs, free, _without_consumers(costs, outer, around[-1]) if outer in sides else outer.name)
     return give_up("it hides no contraction")
 
 

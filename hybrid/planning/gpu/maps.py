@@ -30,12 +30,13 @@ def plan_map(costs: GpuCosts, free: list[str]) -> None:
     stage_own_terms(costs, free)
     _stage_short_rows(costs, free)
     names = nests.evict(costs, nests.in_order_of_reach(costs, free), costs.target.thread_bytes, interleaved=True)
+    rules = {"copies in shared memory": _crowded_scatter}
     if len(names) > 1 and not loops_in(schedule.loop(names[-1]).body):
-        for rule in (_transpose, _stencil):
-            with schedule.attempt():
-                return rule(costs, names)
-    with schedule.attempt():
-        return _crowded_scatter(costs, names)
+        rules = {"transposed tiles": _transpose, "tiles": _stencil} | rules
+    for wording, rule in rules.items():
+        with schedule.attempt():
+            rule(costs, names)
+            return None if schedule.choices.whether(f"{wording} for {names[-1]}") else give_up("it is slower so")
     with schedule.attempt():
         return _runs(costs, _joined(costs, names))
     return _runs(costs, names)
@@ -90,6 +91,7 @@ def _runs(costs: GpuCosts, names: list[str]) -> None:
     threads = gpu.block_threads
     while threads > gpu.warp and total < threads * elements * gpu.multiprocessors:
         threads //= 2
+    threads = schedule.choices.size(f"threads in a block of {axis}", threads, gpu.widest_block)
     blocks, inside = schedule.split(axis, threads * elements)
     nests.launch(schedule, [*outer, blocks], spread_cyclically(costs, [inside], threads, min(width, elements)))
 

@@ -44,6 +44,9 @@ def in_groups(costs: GpuCosts, free: Sequence[str], groups: int, interleaved: bo
             room -= groups * costs.bytes(buffer)
     if not crowded:
         give_up("no tensor gets so many updates")
+    if not schedule.choices.whether(f"partial results for {free[-1]}"):
+        give_up("atomic updates are quicker")
+    groups = schedule.choices.size(f"groups of {free[-1]}", groups, 2 * groups)
     name = nests.collapsed(schedule, free)
     if groups < costs.trips(*loops) or not nests.is_constant(schedule.loop(name)):
         step = Split(name, groups, schedule.fresh(f"{name}_group"), schedule.fresh(f"{name}_turn"), By.CYCLE)

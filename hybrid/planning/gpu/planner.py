@@ -3,6 +3,7 @@
 The result is in block form: all work is inside BLOCK loops, and what is outside them the host can steer.
 A nest's free loops, whose iterations can all run at once, go outermost. Then the first rule that suits it decides:
 
+    tile program  small contractions pass tensors to one another, as in attention: one block keeps those on the chip
     contraction   two free loops each reread what the other steps through: tiles in shared memory and registers
     distribution  it hides a contraction, or has too few free iterations: several nests, each planned in turn
     rows          the loops inside go along memory: a block, or part of a warp, shares them
@@ -33,7 +34,9 @@ from hybrid.planning.gpu.nests import evict, free_outermost, launch, locate, loc
 from hybrid.planning.gpu.phases import phases
 from hybrid.planning.gpu.recurrences import plan_rows_in_tiles
 from hybrid.planning.gpu.reductions import row_length, shuffle_bytes
+from hybrid.planning.gpu.row_tiles import plan_chains, plan_row_tiles
 from hybrid.planning.gpu.scans import chunk_length, in_chunks, plan_scans, plan_scans_in_blocks
+from hybrid.planning.gpu.tile_programs import plan_tile_program
 from hybrid.planning.reindexing import gather_scatters, split_phases
 from hybrid.planning.schedule import Schedule, give_up
 from hybrid.planning.targets import Gpu
@@ -58,6 +61,7 @@ def plan(program: ir.Program, gpu: Gpu) -> Schedule:
     fuse(schedule, costs.target)
     untile(schedule)  # fusion makes perfect nests of tiles that were started, accumulated and stored by separate loops
     split_phases(schedule, costs)
+    plan_chains(costs)
     _plan_nests(costs, schedule.program.body)
     plan_single_blocks(costs)
     return schedule
@@ -65,7 +69,7 @@ def plan(program: ir.Program, gpu: Gpu) -> Schedule:
 
 def _plan_nests(costs: GpuCosts, block: ir.Block) -> None:
     for stmt in block:
-        if isinstance(stmt, ir.For):
+        if isinstance(stmt, ir.For) and stmt.kind is not LoopKind.BLOCK:
             _plan_nest(costs, stmt.name)
         elif isinstance(stmt, ir.If) and runs_on_host(Guard(stmt.condition)):
             _plan_nests(costs, stmt.then + stmt.otherwise)
@@ -133,6 +137,9 @@ def _plan_free(costs: GpuCosts, free: list[str]) -> None:
     schedule = costs.schedule
     if not loops_in(schedule.loop(free[-1]).body):
         return plan_map(costs, free)
+    for on_chip in (plan_tile_program, plan_row_tiles):
+        with schedule.attempt():
+            return on_chip(costs, free)
     for divide in (split_terms, bring_out_contraction):
         with schedule.attempt():
             return _plan_all(costs, divide(costs, free))

@@ -91,7 +91,8 @@ def plan_rows(costs: GpuCosts, free: list[str]) -> None:
         gpu.shared_bytes * row_threads(costs, free, is_atomic := bool(shared_tensors(costs, free))) // gpu.block_threads
     )
     free = nests.evict(costs, free, min(room, gpu.shared_bytes - shuffle_bytes(costs, free[-1])), interleaved=False)
-    row, threads = schedule.loop(free[-1]), row_threads(costs, free, is_atomic)
+    row, guess = schedule.loop(free[-1]), row_threads(costs, free, is_atomic)
+    threads = max(2, schedule.choices.size(f"threads for each iteration of {row.name}", guess, gpu.widest_block))
     count, length = costs.trips(*map(schedule.loop, free)), row_length(costs, row.body)
     teams = gpu.block_threads // 2 // threads
     if threads <= gpu.warp and count > 1 and teams * nests.fixed_bytes(allocated(row.body)) <= gpu.shared_bytes // 2:
@@ -204,6 +205,7 @@ def block_columns(costs: GpuCosts, axis: ir.For) -> tuple[int, int]:
     """How many of the loop's iterations a block takes, and into how many slices it cuts their terms."""
     width, gpu = max(1, costs.vector_width(axis)), costs.target
     threads = min(gpu.warp, power_of_two_above(-(-costs.trips(axis) // width)))
+    threads = costs.schedule.choices.size(f"threads across {axis.name}", threads, gpu.block_threads // 2)
     return threads * width, gpu.block_threads // threads
 
 

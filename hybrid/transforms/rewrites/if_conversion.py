@@ -4,12 +4,11 @@ from dataclasses import dataclass, replace
 
 from hybrid.analysis.bounds import is_in_range, stays_in_range
 from hybrid.analysis.effects import Effects, is_known
-from hybrid.analysis.places import Place, map_nested, statement_paths, tests_on
+from hybrid.analysis.places import Place, access_paths, map_nested, tests_on
 from hybrid.ir import build, traversal
 from hybrid.ir import nodes as ir
 from hybrid.ir.rebuilding import Names
 from hybrid.ir.traversal import accesses, allocated, find, is_arithmetic, may_fault, statements, touched, written
-from hybrid.transforms.rewrites.guards import is_work
 from hybrid.transforms.rewrites.step import Step, replace_loop
 
 
@@ -96,7 +95,7 @@ def _flattened(stmt: ir.Stmt, names: Names) -> ir.Block:
 
 @dataclass(frozen=True)
 class Unguard(Step):
-    """Where all of an iteration's work stands under one test of indices, its own scalars are computed regardless.
+    """A scalar of the loop's that is only used under one test of indices is computed whatever that test says.
 
     for j in range(n):                      for j in range(n):
         if j <= i: s = 0                        s = 0
@@ -107,25 +106,27 @@ class Unguard(Step):
     summary = "compute the scalars of {loop} whatever its tests of indices say"
 
     def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
-        paths = [tests_on(path) for stmt, path in statement_paths(loop.body) if is_work(stmt)]
-        inner = traversal.vars_of(traversal.loops_in(loop.body))
-        common = {test for test in set.intersection(*map(set, paths or [[]])) if not traversal.variables(test) & inner}
-        scalars, results = {each for each in allocated(loop.body) if not each.shape}, traversal.results_of(loop.body)
+        inner, results = traversal.vars_of(traversal.loops_in(loop.body)), traversal.results_of(loop.body)
+        idle: dict[ir.Buffer, set[ir.Expr]] = {}  # for each scalar, the tests without which nothing uses it
+        for use, path in access_paths(loop.body):
+            if not use.buffer.shape and use.buffer not in results:
+                tests = {test for test in tests_on(path) if traversal.variables(test).isdisjoint(inner)}
+                idle[use.buffer] = idle.get(use.buffer, tests) & tests
         opened: list[ir.Stmt] = []
 
         def visit(block: ir.Block, place: Place) -> ir.Block:
             return tuple(new for stmt in block for new in statement(stmt, place))
 
         def statement(stmt: ir.Stmt, place: Place) -> ir.Block:
-            if isinstance(stmt, ir.If) and not stmt.otherwise and common & {*traversal.conjuncts(stmt.condition)}:
-                rest = build.all_of(test for test in traversal.conjuncts(stmt.condition) if test not in common)
-                bare = stmt.then if rest == build.TRUE else (replace(stmt, condition=rest),)
-                is_own = written(bare) <= scalars and touched(bare).isdisjoint(results) and not may_fault(bare)
-                ends = not (find(bare, ir.While) or find(bare, ir.Break) or find(bare, ir.Continue))
-                if is_own and ends and stays_in_range(place, bare):
+            if isinstance(stmt, ir.If) and not stmt.otherwise and is_arithmetic(stmt.condition):
+                tests = traversal.conjuncts(stmt.condition)
+                needed = [test for test in tests if any(test not in idle.get(each, ()) for each in written(stmt.then))]
+                bare = (replace(stmt, condition=build.all_of(needed)),) if needed else stmt.then
+                is_plain = all(isinstance(each, ir.Store | ir.Update | ir.If) for each in statements(stmt.then))
+                is_safe = is_plain and not may_fault(bare) and touched(bare).isdisjoint(results)
+                if needed != tests and is_safe and stays_in_range(place, bare):
                     opened.extend(statements(bare))
                     return bare
-                return (stmt,)
             return (map_nested(stmt, place, visit),)
 
         unguarded = replace_loop(program, self.loop, map_nested(loop, place, visit))

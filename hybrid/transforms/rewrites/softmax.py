@@ -192,10 +192,10 @@ def _by_arm(body: ir.Block, kept: set[ir.Buffer]) -> list[ir.Block]:
     return [body] if body else []
 
 
-def rescaling_once(program: ir.Program, repairs: bool) -> list[Step]:
+def rescaling_once(program: ir.Program, repairs: bool, within: ir.Block | None = None) -> list[Step]:
     """The steps for every online softmax. A long one goes in blocks, if its iterations have values to keep."""
     steps: list[Step] = []
-    for name in [loop.name for loop in loops_in(program.body) if not loop.fixed and as_online_softmax(loop)]:
+    for name in [loop.name for loop in loops_in(within or program.body) if not loop.fixed and as_online_softmax(loop)]:
         own, trial = list[Step](), program
         try:
             loop, _ = RescaleOnce(name).editable(trial, name)
