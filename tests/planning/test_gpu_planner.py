@@ -176,7 +176,7 @@ def full_sized(name):
 @pytest.mark.parametrize("name", CORE)
 def test_workloads_fill_the_device(name):
     found = full_sized(name)
-    assert len(found) == {"attention": 3, "column_sum": 2}.get(name, 1)
+    assert len(found) == {"column_sum": 2}.get(name, 1)
     assert found[0].blocks >= 128 and all(each.threads >= 64 and each.vectors and not each.atomic for each in found)
 
 

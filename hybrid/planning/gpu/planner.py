@@ -31,6 +31,7 @@ from hybrid.planning.gpu.distribution import bring_out_contraction, in_two_stage
 from hybrid.planning.gpu.free_nests import STEP_LAUNCHES, plan_free_nest, widest_step
 from hybrid.planning.gpu.maps import plan_map
 from hybrid.planning.gpu.nests import evict, free_outermost, launch, locate, locate_scattered, loops_at, names_of
+from hybrid.planning.gpu.ordered import plan_ordered
 from hybrid.planning.gpu.phases import phases
 from hybrid.planning.gpu.recurrences import plan_rows_in_tiles
 from hybrid.planning.gpu.reductions import row_length, shuffle_bytes
@@ -68,7 +69,8 @@ def plan(program: ir.Program, gpu: Gpu) -> Schedule:
 
 
 def _plan_nests(costs: GpuCosts, block: ir.Block) -> None:
-    for stmt in block:
+    """The last goes first: to copy a tile is to prove it written, which is hard once its writer is tiled too."""
+    for stmt in reversed(block):
         if isinstance(stmt, ir.For) and stmt.kind is not LoopKind.BLOCK:
             _plan_nest(costs, stmt.name)
         elif isinstance(stmt, ir.If) and runs_on_host(Guard(stmt.condition)):
@@ -98,6 +100,8 @@ def _plan_nest(costs: GpuCosts, name: str) -> None:
     if costs.work((loop,)) <= gpu.launch_work:
         return None
     with schedule.attempt():
+        return plan_ordered(costs, name, partial(_plan_all, costs))
+    with schedule.attempt():
         return _plan_all(costs, plan_triangle(costs, name))
     with schedule.attempt():
         if not (free := free_outermost(costs, name, gpu.busy_threads)):
@@ -118,7 +122,7 @@ def _plan_nest(costs: GpuCosts, name: str) -> None:
 
 
 def _plan_all(costs: GpuCosts, names: list[str]) -> None:
-    for name in names:
+    for name in reversed(names):
         _plan_nest(costs, name)
 
 
