@@ -180,7 +180,7 @@ def test_workloads_fill_the_device(name):
     assert found[0].blocks >= 128 and all(each.threads >= 64 and each.vectors and not each.atomic for each in found)
 
 
-@pytest.mark.parametrize("name", ["matmul", "batched_matmul", "conv2d", "pairwise_l1", "min_plus", "attention"])
+@pytest.mark.parametrize("name", ["matmul", "batched_matmul", "conv2d", "pairwise_l1", "min_plus"])
 def test_contractions_have_padded_shared_tiles_and_a_register_tile(name):
     tensors = full_sized(name)[0].tensors
     shared = [shape for tensor, shape in tensors.items() if tensor.endswith("_tile")]

@@ -17,8 +17,7 @@ from hybrid.ir.rebuilding import replace_each
 from hybrid.ir.traversal import accesses, allocated, blocks, find, loops_in, own_tensors, touched, variables
 from hybrid.planning.gpu import nests
 from hybrid.planning.gpu.block_products import BlockProduct
-from hybrid.planning.gpu.contraction import stage_results
-from hybrid.planning.gpu.contraction import whole_tiles
+from hybrid.planning.gpu.contraction import stage_results, whole_tiles
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.nests import Kinds
 from hybrid.planning.gpu.phases import phases, share
