@@ -102,15 +102,14 @@ def submit(table: int, frame: int, script: int, _3: int, _4: int) -> int:
     if error == 0:
         end = script + read(script + ASSERTION_END) if is_captured else end
         error = call(read(script + ENQUEUE), table, frame, first, end, 0)
-    fault: int = -error
-    if error != 0 or is_captured:
-        return fault
-    error = call(read(table + DOWNLOAD), found, status, STATUS_BYTES, stream, 0) & LOW_HALF
-    if error == 0:
+    write(found + STATUS_FAULT, 0)
+    if error == 0 and not is_captured:
+        error = call(read(table + DOWNLOAD), found, status, STATUS_BYTES, stream, 0) & LOW_HALF
+    if error == 0 and not is_captured:
         error = call(read(table + SYNCHRONIZE), stream, 0, 0, 0, 0) & LOW_HALF
-    write(frame + VALUE, read(found + STATUS_VALUE))
-    write(frame + BOUND, read(found + STATUS_BOUND))
-    fault = read(found + STATUS_FAULT) if error == 0 else -error
+        write(frame + VALUE, read(found + STATUS_VALUE))
+        write(frame + BOUND, read(found + STATUS_BOUND))
+    fault: int = read(found + STATUS_FAULT) if error == 0 else -error
     return fault
 
 

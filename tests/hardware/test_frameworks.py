@@ -1,5 +1,7 @@
 """The real torch's allocator and CUDA graphs, and XLA's real GPU runtime."""
 
+import warnings
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -10,7 +12,6 @@ from tests.support import framework_kernels as kernels
 from tests.support.graph_kernels import sample
 
 X, INDEX = sample(1000), np.array([4, -1, 0], "int32")
-compiles = pytest.mark.filterwarnings("ignore")  # torch warns of its own deprecations as it compiles
 
 
 @hybrid.kernel
@@ -20,6 +21,13 @@ def differences(x):
     for _ in range(3):
         now[1:] = now[1:] - now[:-1]
     return now[::1000].copy()
+
+
+@pytest.fixture
+def compiling():
+    pytest.importorskip("torch", minversion="2.13")
+    with warnings.catch_warnings(action="ignore"):  # torch warns of its own deprecations as it compiles
+        yield
 
 
 @pytest.fixture
@@ -83,7 +91,7 @@ def test_each_replay_draws_a_key_and_a_captured_array_is_refused(torch):
     assert len(seen) == 9
 
 
-@compiles
+@pytest.mark.usefixtures("compiling")
 def test_reduce_overhead_follows_a_captured_value(torch):
     factor, x, index = 2.0, torch.tensor(X, device="cuda"), torch.tensor(INDEX, device="cuda")
     scaled = hybrid.kernel(lambda x: x * factor)
@@ -92,7 +100,7 @@ def test_reduce_overhead_follows_a_captured_value(torch):
         assert_array_equal(compiled(x).cpu(), X[INDEX] * factor)
 
 
-@compiles
+@pytest.mark.usefixtures("compiling")
 def test_reduce_overhead_leaves_out_what_it_cannot_capture(torch):
     (held, scaled), x, counts = dynamic.scaling(), torch.ones(3, device="cuda"), torch.tensor([40], device="cuda")
 
