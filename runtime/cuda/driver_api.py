@@ -87,7 +87,7 @@ class DriverDevice(Device):
             problem = f"{self.name} has no stream-ordered memory pools, as some virtual GPUs do not"
             raise DeviceError(problem, remedy="Use another GPU, or run on the CPU.")
         self._context, self._is_forked = _ask(cu.cuDevicePrimaryCtxRetain, handle), False
-        with _beside_capture():
+        with self._beside_capture():
             pool = self._new_pool(_ask(cu.cuDeviceTotalMem, handle) // _IDLE_SHARE)
         self._functions: dict[tuple[bytes, int], int] = {}
         self.table = np.zeros(layout.TABLE_BYTES // WORD, np.uint64)
@@ -169,7 +169,7 @@ class DriverDevice(Device):
 
     def _function(self, image: bytes, name: str, dynamic_bytes: int) -> int:
         if (key := (image, dynamic_bytes)) not in self._functions:
-            with _beside_capture():
+            with self._beside_capture():
                 function = self._call(cu.cuModuleGetFunction, self._call(cu.cuModuleLoadData, image), name.encode())
                 if dynamic_bytes:
                     most = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -209,12 +209,12 @@ class DriverDevice(Device):
         finally:
             self._call(cu.cuEventDestroy, event)
 
-
-@contextmanager
-def _beside_capture() -> Iterator[None]:
-    """For what is done once and needs no replay. While any stream is captured, the driver may otherwise refuse it."""
-    usual = _ask(cu.cuThreadExchangeStreamCaptureMode, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-    try:
-        yield
-    finally:
-        cu.cuThreadExchangeStreamCaptureMode(usual)
+    @contextmanager
+    def _beside_capture(self) -> Iterator[None]:
+        """For what is done once and needs no replay. While a stream is captured, the driver may otherwise refuse it."""
+        exchange = cu.cuThreadExchangeStreamCaptureMode
+        usual = self._call(exchange, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            yield
+        finally:
+            self._call(exchange, usual)
