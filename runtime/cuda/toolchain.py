@@ -92,13 +92,14 @@ def binary(kernel: Kernel, capability: Capability) -> Binary:
         return store.remembered(key, lambda: assemble(kernel, capability))
 
 
-def ptx(kernel: Kernel, capability: Capability = H100) -> str:
+def ptx(kernel: Kernel, capability: Capability = H100, unrolling: int | None = None) -> str:
+    """`unrolling` is how many iterations of a loop the compiler writes out, where it is not left to choose."""
     installed()
     _require_capability("this GPU", capability)
     if is_simulated() or not _bridge().CAN_COMPILE:
-        return _from_another_process(kernel, capability)
+        return _from_another_process(kernel, capability, unrolling)
     with native.blamed_on(kernel.function):
-        return cast(str, _bridge().ptx(kernel, capability))
+        return cast(str, _bridge().ptx(kernel, capability, unrolling))
 
 
 @cache
@@ -116,14 +117,23 @@ def _bridge() -> ModuleType:
 def assemble(kernel: Kernel, capability: Capability = H100) -> Binary:
     text = ptx(kernel, capability)
     usual, registers = _assembled(kernel, text, capability), generation_of(capability).registers
-    # Left to itself, the assembler may spill a few registers to fit one more block on a multiprocessor.
     if usual.spill_bytes:
-        return _assembled(kernel, text, capability, "-Xptxas=-minnctapersm=1")
+        return _with_fewest_spills(kernel, usual, capability)
     # With only one block on a multiprocessor, nothing runs while it waits at a barrier.
     if registers < 2 * kernel.threads * usual.registers <= registers * 3 // 2:
         leaner = _assembled(kernel, text, capability, "-Xptxas=-minnctapersm=2")
         return usual if leaner.spill_bytes else leaner
     return usual
+
+
+def _with_fewest_spills(kernel: Kernel, best: Binary, capability: Capability) -> Binary:
+    """The assembler may have spilled to fit one more block, or the compiler may have unrolled too far."""
+    for unrolling in (None, 4, 1):
+        text = ptx(kernel, capability, unrolling) if unrolling else best.ptx
+        other = _assembled(kernel, text, capability, "-Xptxas=-minnctapersm=1")
+        if (best := min(best, other, key=lambda each: each.stack_bytes)).spill_bytes == 0:
+            break
+    return best
 
 
 def _assembled(kernel: Kernel, text: str, capability: Capability, *more: str) -> Binary:
@@ -154,10 +164,10 @@ def _assembled(kernel: Kernel, text: str, capability: Capability, *more: str) ->
     return Binary(entry, text, bytes(cubin), *usage)
 
 
-def _from_another_process(kernel: Kernel, capability: Capability) -> str:
+def _from_another_process(kernel: Kernel, *settings: object) -> str:
     """Under the simulator's setting, numba.cuda is a stand-in that cannot compile."""
     command, environment = [sys.executable, "-m", __name__], os.environ | {SIMULATOR_SETTING: "0"}
-    done = subprocess.run(command, input=pickle.dumps((kernel, capability)), env=environment, capture_output=True)
+    done = subprocess.run(command, input=pickle.dumps((kernel, *settings)), env=environment, capture_output=True)
     if done.returncode:
         raise native.miscompiled(kernel.function, done.stderr.decode(errors="replace")[-500:])
     return done.stdout.decode()
