@@ -27,6 +27,7 @@ from hybrid.transforms.passes.simplify import simplify_block
 _MOST_NODES = 10_000  # in all the stages of one loop, which take some seconds to compile
 _MOST_STAGES = 32
 _LEAST_WORK = 2**15  # iterations, for which that is worth while
+_ROUNDS = 3  # of proofs: an index is known once the sums and products in it have lost their checks for overflow
 _MOST_BITS = 3  # at which one loop is split
 _SHIFTS, _BITWISE = ("lshift", "rshift", "pow"), ("and", "or", "xor")
 
@@ -47,7 +48,9 @@ def unfold_butterflies(program: ir.Program) -> ir.Program:
         return tuple(result)
 
     body = visit(program.body, Place(program))
-    return program if body == program.body else replace(program, body=without_proved_checks(body, Place(program)))
+    for _ in range(0 if body == program.body else _ROUNDS):
+        body = simplify_block(without_proved_checks(body, Place(program)), Ranges.of(program))
+    return replace(program, body=body)
 
 
 def _is_plain(loop: ir.For) -> bool:

@@ -7,6 +7,7 @@ A nest whose safety depends only on run-time scalars and sizes, as with `x[i + k
 under one test ahead of it. The test is a guess from interval arithmetic; the proofs are the usual ones.
 """
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import TypeGuard
@@ -18,7 +19,7 @@ from hybrid.analysis.scalar_ranges import LAST_RESORTS, scalar_ranges
 from hybrid.analysis.values import Values, behind_checks, map_knowing
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import BOOL, INT64
+from hybrid.ir.dtypes import BOOL, FLOAT64, INT64
 from hybrid.ir.rebuilding import Names, clone, map_operands, replace_each
 from hybrid.ir.traversal import accesses, find, may_fault, touched, variables
 from hybrid.transforms.passes.simplify import simplify_expr
@@ -86,10 +87,31 @@ def _expr(expr: ir.Expr, place: Place, values: Values) -> ir.Expr:
                 formulas = [values.of(part) for part in (each, value, high)]
                 if proves_between(values.knowing(place, *formulas), *formulas):
                     return value
+        case ir.Op("eq", (test, build.TRUE)):
+            return test
+        case ir.Check(ir.Op("lt", (ir.Op("abs", (error,)), ir.Const(limit))), ()) if not may_fault(error):
+            # A product of Python ints is checked by an estimate in floats.
+            if 2 * _magnitude(error, place, values) < limit:
+                return build.TRUE
         case ir.Check(value, ()):
-            if proves(values.knowing(place, test := values.of(build.passes(expr))), test):
+            test = values.of(value if value.dtype is BOOL else build.passes(expr))
+            if proves(values.knowing(place, test), test):
                 return build.TRUE if value.dtype is BOOL and not may_fault(value) else value
     return expr
+
+
+def _magnitude(expr: ir.Expr, place: Place, values: Values) -> float:
+    """A bound on the size of a polynomial in integers, but for rounding."""
+    match expr:
+        case ir.Const(number):
+            return abs(number)
+        case ir.Cast(whole, dtype) if whole.dtype is INT64 and dtype is FLOAT64:
+            formula = values.of(whole)
+            return max(map(abs, values.knowing(place, formula).ranges.interval(formula)))
+        case ir.Op("add" | "sub" | "mul" as name, args, dtype) if dtype is FLOAT64:
+            first, second = (_magnitude(arg, place, values) for arg in args)
+            return first * second if name == "mul" else first + second
+    return math.inf
 
 
 def hoist_checks(program: ir.Program) -> ir.Program:
