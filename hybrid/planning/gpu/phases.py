@@ -28,7 +28,7 @@ from hybrid.transforms.rewrites import SetKind, Split
 
 _SHORTEST_REDUCTION = 4  # that is worth its shuffles
 _SHORTEST_PEELED = 16  # elements for each thread
-_MOST_TURNS = 32  # that are written out
+_MOST_ELEMENTS = 32  # of a thread, that are written out. The compiler keeps what several passes load in registers
 
 
 def phases(costs: GpuCosts, name: str, threads: int, widths: Mapping[int, int] | None = None) -> Kinds:
@@ -105,14 +105,14 @@ def spread_cyclically(costs: GpuCosts, names: list[str], threads: int, width: in
         axis, lanes = split.outer, [SetKind(split.inner, LoopKind.VECTOR, width)]
     name = collapsed(schedule, [*outer, axis])
     step = schedule.split_cyclically(name, threads, "thread", "turn")
-    return [SetKind(step.outer, LoopKind.THREAD, threads), *lanes, *_unrolled(costs, step.inner, len(lanes))]
+    return [SetKind(step.outer, LoopKind.THREAD, threads), *lanes, *_unrolled(costs, step.inner, width)]
 
 
-def _unrolled(costs: GpuCosts, name: str, vector_loops: int) -> Kinds:
+def _unrolled(costs: GpuCosts, name: str, width: int) -> Kinds:
     """Turns that are written out have their loads in flight together, and can index registers."""
     turn = costs.schedule.loop(name)
     count = linear.extent(turn)
-    is_straight = len(loops_in(turn.body)) == vector_loops
-    if isinstance(count, ir.Const) and 1 < count.value <= _MOST_TURNS and is_straight:
+    is_straight = len(loops_in(turn.body)) == (width > 1)
+    if isinstance(count, ir.Const) and 1 < count.value <= _MOST_ELEMENTS // min(width, 4) and is_straight:
         return [SetKind(name, LoopKind.UNROLL, int(count.value))]
     return []
