@@ -75,6 +75,7 @@ def check_installs(requirements: dict[str, str], source: Path, scratch: Path) ->
         # An empty cache makes the installed compiler do the work.
         run(python, "-I", "-c", RUN_EXAMPLE, cwd=scratch, HYBRID_CACHE_DIR=tempfile.mkdtemp(dir=scratch))
         if kind == "wheel":
+            run(python, "-I", "-m", "hybrid", "selftest", cwd=scratch, HYBRID_CACHE_DIR=tempfile.mkdtemp(dir=scratch))
             run(sys.executable, "-m", "mypy", "--strict", "--python-executable", python, TYPED_PROGRAM, cwd=scratch)
         run(*pip, "uninstall", "--yes", "hybrid-script", cwd=scratch)
         print(f"The {kind} installs and runs the example.", flush=True)
