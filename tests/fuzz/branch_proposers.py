@@ -1,7 +1,8 @@
 """The rewrites of loops that depend on data, and programs that suit them."""
 
+from hybrid.transforms.rewrites import Rectify
 from hybrid.transforms.rewrites.bounds_versioning import VersionOnBounds
-from hybrid.transforms.rewrites.early_exit import ExitEarly
+from hybrid.transforms.rewrites.early_exit import ExitEarly, MaskExits
 from hybrid.transforms.rewrites.if_conversion import ConvertIfs
 from tests.fuzz.schedule_proposers import Proposer, plain
 from tests.support import schedule_programs as programs
@@ -56,8 +57,25 @@ for i in range(n):
         d[i] += {active|not active|1}
         a[i, {0|1}] = following""",
 )
+breaks = programs.variations(
+    """
+for i in range(n):
+    for j in range({m|a[i, 0] % m}):
+        s = b[i, j] + d[i]
+        if s > {5|0}:
+            d[i] = j
+            if {True|a[i, 0] > 0}: {break|continue}
+            {pass|x[i, 0] += s}
+        {pass|if s < -6: break|if b[i, a[i, 1]] < -6: break}
+        for k in range(j, {n|min(n, d[0])}):
+            l[i, k] += s
+            {pass|if l[i, k] > 3: break}
+        d[i] += 1""",
+)
 
 PROPOSERS = {
+    MaskExits: Proposer(lambda site: MaskExits(site.name, site.fresh("done")), (breaks,)),
+    "Rectify by data": Proposer(lambda site: Rectify(site.name, by_data=True), (breaks,)),
     ExitEarly: Proposer(plain(ExitEarly), (masked,)),
     ConvertIfs: Proposer(plain(ConvertIfs), (choices,)),
     VersionOnBounds: Proposer(lambda site: VersionOnBounds(site.name, site.pick([1, 1, 3])), (runs,)),

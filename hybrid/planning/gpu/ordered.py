@@ -2,8 +2,9 @@
 
 from itertools import takewhile
 
+from hybrid.analysis.places import Guard
 from hybrid.ir import linear
-from hybrid.ir.traversal import loops_in, variables
+from hybrid.ir.traversal import bounds_of, jumps, loops_in, touched, variables
 from hybrid.planning.gpu import nests
 from hybrid.planning.gpu.closures import plan_closure, untie
 from hybrid.planning.gpu.costs import GpuCosts
@@ -12,16 +13,36 @@ from hybrid.planning.gpu.scans import PlanAll
 from hybrid.planning.gpu.wavefronts import plan_wavefronts, tables_in
 from hybrid.planning.schedule import give_up
 from hybrid.planning.wavefronts import crossings
-from hybrid.transforms.rewrites import Sink
+from hybrid.transforms.rewrites import Rectify, Sink
+from hybrid.transforms.rewrites.early_exit import MaskExits
 from hybrid.transforms.rewrites.kinds import runs_on_host
+
+_WIDE_STEP = 64  # launches' worth of work, from which the steps that a break would have saved cost little
 
 
 def plan_ordered(costs: GpuCosts, name: str, plan_all: PlanAll) -> None:
     if loops_in(costs.schedule.loop(name).body):
-        for rule in (plan_factorisation, plan_closure, _lone_iterations, _tables, _shrinking_steps):
+        for rule in (_steps_with_exits, plan_factorisation, plan_closure, _lone_iterations, _tables, _shrinking_steps):
             with costs.schedule.attempt():
                 return rule(costs, name, plan_all)
     return give_up("nothing in it waits, or no rule suits it")
+
+
+def _steps_with_exits(costs: GpuCosts, name: str, plan_all: PlanAll) -> None:
+    """The host cannot see a break. So it launches every step, and the threads of those after the break do nothing."""
+    schedule, loop = costs.schedule, costs.schedule.loop(name)
+    if not jumps(loop.body):
+        give_up("it has no break")
+    schedule.apply(MaskExits(name, schedule.fresh(f"{name}_done")))
+    steps = nests.names_of(schedule.nests_in(name))
+    for each in steps:
+        if touched(bounds_of(loops_in((schedule.loop(each),)))):
+            schedule.tries(Rectify(each, by_data=True))
+        while isinstance(schedule.find(each)[1].path[-1], Guard):
+            schedule.apply(Sink(each))
+    if costs.breadth(schedule.loop(name).body) < _WIDE_STEP * costs.target.launch_work:
+        give_up("its steps are better left in one block")
+    return plan_all(steps)
 
 
 def _lone_iterations(costs: GpuCosts, name: str, plan_all: PlanAll) -> None:

@@ -1,15 +1,16 @@
-"""The rewrite for an iteration under a mask, as array code writes a loop that each element leaves in its own time."""
+"""The rewrites between a loop that a break leaves and one that goes on under a mask, as array code writes it."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from hybrid.analysis.places import Place, node_paths
+from hybrid.analysis.places import Place, loops_on, node_paths
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
-from hybrid.ir.rebuilding import replace_expr
-from hybrid.ir.traversal import allocated, may_fault, statements, touched, variables, written
+from hybrid.ir.dtypes import BOOL
+from hybrid.ir.rebuilding import map_blocks, replace_expr
+from hybrid.ir.traversal import allocated, jumps, loops_in, may_fault, statements, touched, variables, written
 from hybrid.transforms.passes.simplify import simplify_expr
 from hybrid.transforms.rewrites.step import Step, replace_loop
 
@@ -35,6 +36,48 @@ class ExitEarly(Step):
             rest = tuple(each for stmt in rest for each in (stmt.then if isinstance(stmt, ir.If) else (stmt,)))
         leaving = ir.If(build.op("invert", test), (ir.Break(),))
         return replace_loop(program, self.loop, replace(loop, body=(*loop.body[:at], leaving, *rest)))
+
+
+@dataclass(frozen=True)
+class MaskExits(Step):
+    """The opposite: the loop runs to its end, and a flag skips what a break would have.
+
+    for k in range(n):          done = False
+        if a[k] == 0: break     for k in range(n):
+        f(k)                        if not done:
+                                        if a[k] == 0: done = True
+                                    if not done: f(k)
+    """
+
+    flag: str
+    summary = "run {loop} to its end, and have {flag} skip what follows a break"
+    restructures = False  # as a step that does, it would refuse any loop with a break
+
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
+        self.require_new(program, self.flag)
+        self.most_trips(loop, place)
+        has_kinds = any(each.kind is not ir.LoopKind.SERIAL for each in (*loops_on(place.path), *loops_in((loop,))))
+        if has_kinds or set(map(type, jumps(loop.body))) != {ir.Break}:
+            raise self.refusal("it has no break, or a continue, or is not all in order", loop)
+        flag = ir.Buffer(self.flag, BOOL)
+
+        def masked(block: ir.Block, is_tested: bool) -> ir.Block:
+            """In stretches, each of which ends with a statement that may break."""
+            work = [stmt for stmt in block if not isinstance(stmt, ir.Allocate)]
+            end = next((at + 1 for at, stmt in enumerate(work) if jumps((stmt,))), len(work))
+            stretch = tuple(map(flagging, work[:end]))
+            if stretch and is_tested:
+                stretch = (ir.If(build.op("invert", ir.Load(flag)), stretch),)
+            rest = masked(tuple(work[end:]), is_tested=True) if work[end:] else ()
+            return *(stmt for stmt in block if isinstance(stmt, ir.Allocate)), *stretch, *rest
+
+        def flagging(stmt: ir.Stmt) -> ir.Stmt:
+            if isinstance(stmt, ir.Break):
+                return ir.Store(flag, (), build.TRUE)
+            return map_blocks(stmt, lambda arm: masked(arm, is_tested=False)) if jumps((stmt,)) else stmt
+
+        start = ir.Allocate(flag), ir.Store(flag, (), build.FALSE)
+        return replace_loop(program, self.loop, *start, replace(loop, body=masked(loop.body, is_tested=True)))
 
 
 def as_masked_iteration(loop: ir.For) -> tuple[int, ir.Expr] | None:

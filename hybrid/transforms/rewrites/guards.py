@@ -36,6 +36,7 @@ def index_tests(block: ir.Block) -> list[ir.Expr]:
 class Rectify(Step):
     """Each loop of the nest covers all that it ever does, and index tests stand inside the innermost loops."""
 
+    by_data: bool = False  # a loop that stops at the least of some data and an index always goes as far as the index
     summary = "treat the nest at {loop} as a rectangle, with tests for its edges"
 
     def rewrite(self, program: ir.Program, nest: ir.For, place: Place) -> ir.Program:
@@ -45,13 +46,22 @@ class Rectify(Step):
                 match stmt:
                     case ir.For():
                         inner = replace(stmt, body=tuple(visit(stmt.body, (*around, stmt))))
-                        yield _widened(inner, place, around)
+                        yield _widened(_to_fixed_stop(inner) if self.by_data else inner, place, around)
                     case ir.If(condition, then, ()) if is_arithmetic(condition):
                         yield from guarded(tuple(visit(then, around)), condition)
                     case _:
                         yield stmt
 
         return replace_loop(program, self.loop, *visit((nest,), ()))
+
+
+def _to_fixed_stop(loop: ir.For) -> ir.For:
+    fixed = [stop for stop in linear.arguments("min", loop.stop) if not touched(stop)]
+    if not fixed or not touched(loop.stop):
+        return loop
+    return replace(
+        loop, stop=linear.extreme("min", fixed), body=guarded(loop.body, build.op("lt", loop.var, loop.stop))
+    )
 
 
 def _widened(loop: ir.For, place: Place, around: Sequence[ir.For]) -> ir.For:

@@ -21,6 +21,7 @@ from hybrid.ir.traversal import (
     is_arithmetic,
     loops_in,
     may_fault,
+    touched,
     variables,
     written,
 )
@@ -28,6 +29,7 @@ from hybrid.transforms.passes.guards import guarded
 from hybrid.transforms.passes.simplify import simplify_expr
 from hybrid.transforms.rewrites.step import Step, replace_loop
 
+_ENDLESS = ir.Const(2**61)
 _FEW_TURNS = 32  # iterations of a cyclic split's inner loop that are worth a guard each, for a constant length
 
 
@@ -74,6 +76,9 @@ class Split(Step):
 
     def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
         self.require_new(program, self.outer, self.inner)
+        is_endless = not place.ranges.can_count(loop) or place.ranges.interval(linear.extent(loop))[1] > _ENDLESS.value
+        if self.by is By.CYCLE and touched((loop.start, loop.stop)) and is_endless:
+            loop = _countable(loop)
         factor, other, is_even = self._lengths(loop, place)
         count, length = (other, factor) if self.by is By.LENGTH else (factor, other)
         trips, outer, inner = linear.extent(loop), ir.Var(self.outer), ir.Var(self.inner)
@@ -172,6 +177,16 @@ def _confined(loop: ir.For, position: ir.Expr, real: ir.Expr, is_masked: Callabl
         return map_blocks(map_operands(stmt, read), lambda block: tuple(map(confine, block)))
 
     return tuple(map(confine, loop.body))
+
+
+def _countable(loop: ir.For) -> ir.For:
+    """From 0, for bounds that are 64 bits of data. It stops after more iterations than anyone could wait for."""
+    apart = ir.Op("sub", (loop.stop, loop.start), INT64)  # it wraps if they are 2**63 apart
+    trips = build.op("max", build.op("min", apart, _ENDLESS), build.ZERO)
+    trips = ir.Select(build.op("lt", apart, build.ZERO), _ENDLESS, trips)
+    stop = ir.Select(build.op("lt", loop.start, loop.stop), trips, build.ZERO)
+    body = substitute(loop.body, {loop.var: linear.add(loop.start, loop.var)})
+    return replace(loop, start=build.ZERO, stop=stop, body=body)
 
 
 @dataclass(frozen=True)
