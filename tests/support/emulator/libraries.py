@@ -27,7 +27,11 @@ def side_stream():
 def give(stream, work):
     """Calls `work` in its turn on the stream."""
     _WORK.append(function := ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: work()))
-    call("cuLaunchHostFunc", stream, ctypes.cast(function, ctypes.c_void_p).value, 0)
+    call("cuCtxPushCurrent", call("cuDevicePrimaryCtxRetain", 0))
+    # Some releases of the bindings wrap the function in one that can run only once, and a graph runs it again.
+    status = start().cuLaunchHostFunc(ctypes.c_void_p(stream), function, None)
+    call("cuCtxPopCurrent")
+    assert not status
 
 
 def cells_at(address, shape, dtype):
