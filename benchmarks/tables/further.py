@@ -1,6 +1,5 @@
 """More dense kernels, from other fields, at sizes that are not powers of two."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +18,7 @@ from benchmarks.rows import (
     whole,
     with_halide,
 )
+from benchmarks.tables import further_kernels as kernels
 from benchmarks.tables.core import (
     ADDS,
     ASSIGNS,
@@ -28,246 +28,7 @@ from benchmarks.tables.core import (
     of_a_convolution,
     of_a_product,
 )
-from hybrid import allocate, exp, output_tensor, rsqrt, sqrt
-
-STEPS = 20
-BINS = 1000
-
-
-def triangular_solve(lower, b):
-    x = output_tensor(b.shape, b.dtype)
-    for j in range(b.shape[1]):
-        for i in range(b.shape[0]):
-            rest = b[i, j]
-            for k in range(i):
-                rest -= lower[i, k] * x[k, j]
-            x[i, j] = rest / lower[i, i]
-    return x
-
-
-def cholesky(a):
-    lower = output_tensor(a.shape, a.dtype)
-    for i in range(a.shape[0]):
-        for j in range(i + 1):
-            rest = a[i, j]
-            for k in range(j):
-                rest -= lower[i, k] * lower[j, k]
-            lower[i, j] = sqrt(rest) if i == j else rest / lower[j, j]
-    return lower
-
-
-def syrk(a):
-    c = output_tensor((a.shape[0], a.shape[0]), a.dtype)
-    for i in range(a.shape[0]):
-        for j in range(i + 1):
-            for k in range(a.shape[1]):
-                c[i, j] += a[i, k] * a[j, k]
-    return c
-
-
-def matvec(a, x):
-    y = output_tensor((a.shape[0],), a.dtype)
-    for i in range(a.shape[0]):
-        for k in range(a.shape[1]):
-            y[i] += a[i, k] * x[k]
-    return y
-
-
-def conv_padded(x, w):
-    batch, channels, rows, cols = x.shape
-    y = output_tensor((batch, w.shape[0], rows, cols), x.dtype)
-    for n in range(batch):
-        for f in range(w.shape[0]):
-            for i in range(rows):
-                for j in range(cols):
-                    for c in range(channels):
-                        for r in range(3):
-                            for s in range(3):
-                                if 0 <= i + r - 1 < rows and 0 <= j + s - 1 < cols:
-                                    y[n, f, i, j] += x[n, c, i + r - 1, j + s - 1] * w[f, c, r, s]
-    return y
-
-
-def conv_strided(x, w):
-    rows, cols = (x.shape[2] - 3) // 2 + 1, (x.shape[3] - 3) // 2 + 1
-    y = output_tensor((x.shape[0], w.shape[0], rows, cols), x.dtype)
-    for n in range(x.shape[0]):
-        for f in range(w.shape[0]):
-            for i in range(rows):
-                for j in range(cols):
-                    for c in range(x.shape[1]):
-                        for r in range(3):
-                            for s in range(3):
-                                y[n, f, i, j] += x[n, c, 2 * i + r, 2 * j + s] * w[f, c, r, s]
-    return y
-
-
-def conv_depthwise(x, w):
-    y = output_tensor((x.shape[0], x.shape[1], x.shape[2] - 2, x.shape[3] - 2), x.dtype)
-    for n in range(y.shape[0]):
-        for c in range(y.shape[1]):
-            for i in range(y.shape[2]):
-                for j in range(y.shape[3]):
-                    for r in range(3):
-                        for s in range(3):
-                            y[n, c, i, j] += x[n, c, i + r, j + s] * w[c, r, s]
-    return y
-
-
-def conv_channels_last(x, w):
-    y = output_tensor((x.shape[0], x.shape[1] - 2, x.shape[2] - 2, w.shape[3]), x.dtype)
-    for n in range(y.shape[0]):
-        for i in range(y.shape[1]):
-            for j in range(y.shape[2]):
-                for f in range(y.shape[3]):
-                    for r in range(3):
-                        for s in range(3):
-                            for c in range(x.shape[3]):
-                                y[n, i, j, f] += x[n, i + r, j + s, c] * w[r, s, c, f]
-    return y
-
-
-def max_pool(x):
-    y = output_tensor((x.shape[0], x.shape[1], (x.shape[2] - 1) // 2, (x.shape[3] - 1) // 2), x.dtype)
-    for n in range(y.shape[0]):
-        for c in range(y.shape[1]):
-            for i in range(y.shape[2]):
-                for j in range(y.shape[3]):
-                    peak = x[n, c, 2 * i, 2 * j]
-                    for r in range(3):
-                        for s in range(3):
-                            peak = max(peak, x[n, c, 2 * i + r, 2 * j + s])
-                    y[n, c, i, j] = peak
-    return y
-
-
-def batch_norm(x):
-    batch, channels, rows, cols = x.shape
-    y = output_tensor(x.shape, x.dtype)
-    for c in range(channels):
-        mean = 0.0
-        for n in range(batch):
-            for i in range(rows):
-                for j in range(cols):
-                    mean += x[n, c, i, j]
-        mean /= batch * rows * cols
-        spread = 0.0
-        for n in range(batch):
-            for i in range(rows):
-                for j in range(cols):
-                    spread += (x[n, c, i, j] - mean) ** 2
-        scale = rsqrt(spread / (batch * rows * cols) + 1e-5)
-        for n in range(batch):
-            for i in range(rows):
-                for j in range(cols):
-                    y[n, c, i, j] = (x[n, c, i, j] - mean) * scale
-    return y
-
-
-def column_softmax(x):
-    y = output_tensor(x.shape, x.dtype)
-    for j in range(x.shape[1]):
-        peak = x[0, j]
-        for i in range(x.shape[0]):
-            peak = max(peak, x[i, j])
-        total = 0.0
-        for i in range(x.shape[0]):
-            y[i, j] = exp(x[i, j] - peak)
-            total += y[i, j]
-        for i in range(x.shape[0]):
-            y[i, j] /= total
-    return y
-
-
-def gated_recurrence(gate, x):
-    h = output_tensor(x.shape, x.dtype)
-    for n in range(x.shape[0]):
-        for d in range(x.shape[2]):
-            state = 0.0
-            for t in range(x.shape[1]):
-                state = gate[n, t, d] * state + x[n, t, d]
-                h[n, t, d] = state
-    return h
-
-
-def running_sum(x):
-    y = output_tensor(x.shape, x.dtype)
-    for i in range(x.shape[0]):
-        total = 0.0
-        for t in range(x.shape[1]):
-            total += x[i, t]
-            y[i, t] = total
-    return y
-
-
-def nearest_centre(points, centres):
-    labels = output_tensor((points.shape[0],), "int32")
-    for i in range(points.shape[0]):
-        best = math.inf
-        for c in range(centres.shape[0]):
-            distance = 0.0
-            for d in range(points.shape[1]):
-                distance += (points[i, d] - centres[c, d]) ** 2
-            if distance < best:
-                best = distance
-                labels[i] = c
-    return labels
-
-
-def n_body(position, mass):
-    pull = output_tensor(position.shape, position.dtype)
-    for i in range(position.shape[0]):
-        for j in range(position.shape[0]):
-            dx = position[j, 0] - position[i, 0]
-            dy = position[j, 1] - position[i, 1]
-            dz = position[j, 2] - position[i, 2]
-            inverse = rsqrt(dx * dx + dy * dy + dz * dz + 0.01)
-            weight = mass[j] * inverse * inverse * inverse
-            pull[i, 0] += weight * dx
-            pull[i, 1] += weight * dy
-            pull[i, 2] += weight * dz
-    return pull
-
-
-def histogram(bins):
-    counts = output_tensor((BINS,), "int32")
-    for i in range(bins.shape[0]):
-        counts[bins[i]] += 1
-    return counts
-
-
-def sparse_product(starts, columns, values, dense):
-    y = output_tensor((starts.shape[0] - 1, dense.shape[1]), dense.dtype)
-    for i in range(y.shape[0]):
-        for k in range(starts[i], starts[i + 1]):
-            for j in range(dense.shape[1]):
-                y[i, j] += values[k] * dense[columns[k], j]
-    return y
-
-
-def heat(x):
-    rows, cols = x.shape
-    now, after = output_tensor(x.shape, x.dtype), allocate(x.shape, x.dtype)
-    for i in range(rows):
-        for j in range(cols):
-            now[i, j] = x[i, j]
-    for _ in range(STEPS):
-        for i in range(1, rows - 1):
-            for j in range(1, cols - 1):
-                after[i, j] = 0.25 * (now[i - 1, j] + now[i + 1, j] + now[i, j - 1] + now[i, j + 1])
-        for i in range(1, rows - 1):
-            for j in range(1, cols - 1):
-                now[i, j] = after[i, j]
-    return now
-
-
-def int8_product(a, b):
-    c = output_tensor((a.shape[0], b.shape[1]), "int32")
-    for i in range(a.shape[0]):
-        for j in range(b.shape[1]):
-            for k in range(a.shape[1]):
-                c[i, j] += np.int32(a[i, k]) * np.int32(b[k, j])
-    return c
+from benchmarks.tables.further_kernels import BINS, STEPS
 
 
 def well_conditioned(n: int, triangular: bool) -> Callable[[Generator], Array]:
@@ -411,7 +172,7 @@ def _jax_heat(x: Array) -> Array:
 _SERIAL = [Loops("")]  # the outermost iterations share elements, so `prange` would race
 _ROWS = [
     Row(
-        triangular_solve, [well_conditioned(700, True), (700, 300)], [well_conditioned(9, True), (9, 21)],
+        kernels.triangular_solve, [well_conditioned(700, True), (700, 300)], [well_conditioned(9, True), (9, 21)],
         reference=np.linalg.solve,
         # BLAS takes columns, so it is given the transposed problem.
         numpy=[lambda lower, b: scipy.linalg.blas.strsm(1.0, lower.T, b.T, side=1).T],
@@ -421,7 +182,7 @@ _ROWS = [
         gpu=[well_conditioned(4096, True), (4096, 4096)],
     ),
     Row(
-        cholesky, [well_conditioned(600, False)], [well_conditioned(19, False)],
+        kernels.cholesky, [well_conditioned(600, False)], [well_conditioned(19, False)],
         numpy=[np.linalg.cholesky, lambda a: scipy.linalg.lapack.spotrf(a.T)[0].T],
         torch=[lambda a: torch.linalg.cholesky(a, upper=True).T.contiguous()],
         jax=[lambda a: lax.linalg.cholesky(a, symmetrize_input=False)], numba=_SERIAL,
@@ -429,68 +190,69 @@ _ROWS = [
         gpu=[well_conditioned(4096, False)],
     ),
     Row(
-        syrk, [(900, 700)], [(21, 9)],
+        kernels.syrk, [(900, 700)], [(21, 9)],
         numpy=[lambda a: np.tril(a @ a.T), lambda a: scipy.linalg.blas.ssyrk(1.0, a.T, trans=1).T],
         torch=[lambda a: (a @ a.T).tril_()], jax=[lambda a: jnp.tril(a @ a.T)], numba=ADDS,
         operations=lambda cells, a: (len(a) + 1) * a.size, gpu=[(8192, 4096)],
     ),
     Row(
-        matvec, [(3000, 2500), (2500,)], [(9, 37), (37,)], numpy=[np.matmul],
+        kernels.matvec, [(3000, 2500), (2500,)], [(9, 37), (37,)], numpy=[np.matmul],
         torch=[lambda a, x: a.mv(x), lambda a, x: (a * x).sum(1)], jax=[lambda a, x: a @ x], numba=ADDS,
         operations=of_a_product, gpu=[(9000, 7500), (7500,)],
     ),
     Row(
-        conv_padded, [(6, 48, 50, 50), (56, 48, 3, 3)], [(2, 2, 4, 19), (3, 2, 3, 3)],
+        kernels.conv_padded, [(6, 48, 50, 50), (56, 48, 3, 3)], [(2, 2, 4, 19), (3, 2, 3, 3)],
         numpy=[lambda x, w: _einsum("ncijrs,fcrs->nfij", _windows(np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)])), w)],
         torch=[lambda x, w: functional.conv2d(x, w, padding=1).contiguous()], jax=jax_convolutions(1, "SAME"),
         numba=ADDS, operations=of_a_convolution, gpu=[(128, 96, 50, 50), (112, 96, 3, 3)],
     ),
     Row(
-        conv_strided, [(6, 24, 99, 99), (48, 24, 3, 3)], [(2, 2, 7, 39), (3, 2, 3, 3)],
+        kernels.conv_strided, [(6, 24, 99, 99), (48, 24, 3, 3)], [(2, 2, 7, 39), (3, 2, 3, 3)],
         numpy=[lambda x, w: _einsum("ncijrs,fcrs->nfij", _windows(x, 2), w)],
         torch=[lambda x, w: functional.conv2d(x, w, stride=2).contiguous()], jax=jax_convolutions(2), numba=ADDS,
         operations=of_a_convolution, gpu=[(128, 48, 99, 99), (96, 48, 3, 3)],
     ),
     Row(
-        conv_depthwise, [(6, 96, 58, 58), (96, 3, 3)], [(2, 3, 5, 21), (3, 3, 3)],
+        kernels.conv_depthwise, [(6, 96, 58, 58), (96, 3, 3)], [(2, 3, 5, 21), (3, 3, 3)],
         numpy=[lambda x, w: _einsum("ncijrs,crs->ncij", _windows(x), w, optimize=False)],
         torch=[lambda x, w: functional.conv2d(x, w[:, None], groups=len(w)).contiguous()], jax=[_jax_depthwise],
         numba=ADDS, operations=of_a_convolution, gpu=[(128, 192, 58, 58), (192, 3, 3)],
     ),
     Row(
-        conv_channels_last, [(6, 50, 50, 48), (3, 3, 48, 56)], [(2, 4, 5, 3), (3, 3, 3, 19)],
+        kernels.conv_channels_last, [(6, 50, 50, 48), (3, 3, 48, 56)], [(2, 4, 5, 3), (3, 3, 3, 19)],
         numpy=[lambda x, w: _einsum("nijcrs,rscf->nijf", _windows(x, axes=(1, 2)), w)], torch=[_torch_channels_last],
         jax=[channels_last], numba=ADDS, operations=lambda cells, x, w: 2 * cells * w[..., 0].size,
         gpu=[(128, 50, 50, 96), (3, 3, 96, 112)],
     ),
     Row(
-        max_pool, [(6, 48, 111, 111)], [(2, 2, 7, 39)], numpy=[_numpy_max_pool],
+        kernels.max_pool, [(6, 48, 111, 111)], [(2, 2, 7, 39)], numpy=[_numpy_max_pool],
         torch=[lambda x: functional.max_pool2d(x, 3, 2)],
         jax=[lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (1, 1, 3, 3), (1, 1, 2, 2), "VALID")], numba=ASSIGNS,
         operations=each_cell(8), gpu=[(128, 48, 111, 111)],
     ),
     Row(
-        batch_norm, [(48, 60, 30, 30)], [(3, 4, 3, 19)], numpy=[_numpy_batch_norm],
+        kernels.batch_norm, [(48, 60, 30, 30)], [(3, 4, 3, 19)], numpy=[_numpy_batch_norm],
         torch=[lambda x: functional.batch_norm(x, None, None, training=True)],
         jax=[lambda x: jax.nn.standardize(x, (0, 2, 3))], numba=ASSIGNS, operations=each_cell(6),
         gpu=[(256, 240, 30, 30)],
     ),
     Row(
-        column_softmax, [(1500, 2100)], [(9, 37)], numpy=[_numpy_column_softmax], torch=[lambda x: x.softmax(0)],
+        kernels.column_softmax, [(1500, 2100)], [(9, 37)],
+        numpy=[_numpy_column_softmax], torch=[lambda x: x.softmax(0)],
         jax=[lambda x: jax.nn.softmax(x, 0)], numba=ASSIGNS, operations=each_cell(5), gpu=[(6000, 10_500)],
     ),
     Row(
-        gated_recurrence, [uniform(12, 1000, 300), (12, 1000, 300)], [uniform(2, 7, 19), (2, 7, 19)],
+        kernels.gated_recurrence, [uniform(12, 1000, 300), (12, 1000, 300)], [uniform(2, 7, 19), (2, 7, 19)],
         numpy=[_numpy_gated_recurrence], torch=[_torch_stepping_scan],
         compiled=[_torch_doubling_scan],  # the compiler would unroll the steps
         jax=[_jax_recurrence], numba=ASSIGNS, operations=each_cell(2), gpu=[uniform(32, 1000, 1500), (32, 1000, 1500)],
     ),
     Row(
-        running_sum, [(3000, 1100)], [(19, 21)], **everywhere(lambda xp, x: x.cumsum(1)), numba=ASSIGNS,
+        kernels.running_sum, [(3000, 1100)], [(19, 21)], **everywhere(lambda xp, x: x.cumsum(1)), numba=ASSIGNS,
         operations=each_cell(1), gpu=[(4096, 16384)],
     ),
     Row(
-        nearest_centre,
+        kernels.nearest_centre,
         # Small whole numbers keep distances exact, so that every peer breaks ties alike.
         [whole("float32", -20, 20, 50_000, 24), whole("float32", -20, 20, 60, 24)],
         [whole("float32", -3, 3, 37, 3), whole("float32", -3, 3, 7, 3)], dtype="int32",
@@ -501,12 +263,13 @@ _ROWS = [
         gpu=[whole("float32", -20, 20, 500_000, 24), whole("float32", -20, 20, 600, 24)],
     ),
     Row(
-        n_body, [(3000, 3), uniform(3000)], [(21, 3), uniform(21)], numpy=[_numpy_n_body], torch=[_torch_n_body],
+        kernels.n_body, [(3000, 3), uniform(3000)], [(21, 3), uniform(21)],
+        numpy=[_numpy_n_body], torch=[_torch_n_body],
         jax=[_jax_n_body], numba=ADDS, operations=lambda cells, position, mass: 19 * len(mass) ** 2,
         gpu=[(30_000, 3), uniform(30_000)],
     ),
     Row(
-        histogram, [Indices(5_000_000, BINS)], [Indices(300, 20)], dtype="int32",
+        kernels.histogram, [Indices(5_000_000, BINS)], [Indices(300, 20)], dtype="int32",
         numpy=[lambda bins: np.bincount(bins, minlength=BINS).astype("int32")],
         torch=[lambda bins: torch.bincount(bins, minlength=BINS).int()],
         # The compiler cannot know the length of a bincount.
@@ -515,18 +278,18 @@ _ROWS = [
         gpu=[Indices(50_000_000, BINS)],
     ),
     Row(
-        sparse_product, _sparse(6000, 180_000, 72), _sparse(9, 30, 21), reference=_numpy_sparse_product,
+        kernels.sparse_product, _sparse(6000, 180_000, 72), _sparse(9, 30, 21), reference=_numpy_sparse_product,
         numpy=[_scipy_sparse_product], torch=[_torch_bags], jax=[_jax_sparse_product], numba=ADDS,
         operations=lambda cells, starts, columns, values, dense: 2 * values.size * dense.shape[1],
         gpu=_sparse(300_000, 9_000_000, 72),
     ),
     Row(
-        heat, [(500, 700)], [(5, 19)], numpy=[lambda x: _sliced_heat(x.copy())],
+        kernels.heat, [(500, 700)], [(5, 19)], numpy=[lambda x: _sliced_heat(x.copy())],
         torch=[lambda x: _sliced_heat(x.clone())], jax=[_jax_heat], numba=[Loops("", zeros=False)],
         operations=each_cell(4 * STEPS), gpu=[(5000, 7000)],
     ),
     Row(
-        int8_product, [whole("int8", -128, 128, 700, 900), whole("int8", -128, 128, 900, 600)],
+        kernels.int8_product, [whole("int8", -128, 128, 700, 900), whole("int8", -128, 128, 900, 600)],
         [whole("int8", -128, 128, 7, 19), whole("int8", -128, 128, 19, 37)], dtype="int32",
         reference=lambda a, b: a.astype("float64") @ b.astype("float64"), numpy=[_in_float32],
         torch=[lambda a, b: torch._int_mm(a, b), lambda a, b: (a.float() @ b.float()).int()],

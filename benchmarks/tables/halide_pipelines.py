@@ -7,7 +7,7 @@ from functools import reduce
 import halide as hl
 from halide import Expr, Func, RDom
 
-from benchmarks.tables.further import BINS, STEPS
+from benchmarks.tables.further_kernels import BINS, STEPS
 
 i, j, c, n = map(hl.Var, "ijcn")
 

@@ -14,7 +14,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import hybrid
-from benchmarks.tables import core, further
+from benchmarks.tables import core
+from benchmarks.tables.further_kernels import conv_padded, sparse_product, syrk, triangular_solve
 from hybrid import ir_builder, ops, te
 from hybrid.explain.lineage import trace
 from hybrid.explain.report import Arrow, Box, Picture, Report, Section
@@ -120,11 +121,11 @@ def test_any_step_is_followed():
     ("function", "inputs", "arithmetic", "memory"),
     [
         (core.matmul, [blank(10, 20), blank(20, 5)], "2,000 operations (1,000 add, 1,000 mul)", "1.2 kB read"),
-        (further.syrk, [blank(9, 10)], "900 operations", "360 bytes read (a) and 324 bytes written (c)"),
+        (syrk, [blank(9, 10)], "900 operations", "360 bytes read (a) and 324 bytes written (c)"),
         (core.gather, [blank(900, 5), blank(10, dtype="int8")], "none", "210 bytes read"),
         (core.transpose, [np.broadcast_to(blank(5), (7, 5))], "none", "20 bytes read (x) and 140 bytes"),
-        (further.conv_padded, [blank(1, 1, 4, 4), blank(1, 1, 3, 3)], "at most 288 op", "at most 100 bytes"),
-        (further.sparse_product, [*[blank(3, dtype="int64")] * 2, blank(3), blank(2, 2)], "unknown", "at most"),
+        (conv_padded, [blank(1, 1, 4, 4), blank(1, 1, 3, 3)], "at most 288 op", "at most 100 bytes"),
+        (sparse_product, [*[blank(3, dtype="int64")] * 2, blank(3), blank(2, 2)], "unknown", "at most"),
     ],
 )
 def test_work(function, inputs, arithmetic, memory):
@@ -283,7 +284,7 @@ def test_a_spare_copy_and_a_loop_of_blocks_are_not_mistaken_for_the_loops_own_pa
     x = blank(300, 300)
     report = hybrid.kernel(core.min_plus).explain(x, x)
     assert "register tiles" in notes(report, "for i in") and "in part" not in report
-    report = hybrid.kernel(further.triangular_solve).explain(x, x)
+    report = hybrid.kernel(triangular_solve).explain(x, x)
     assert all(int(size.replace(",", "")) < 300 for size in re.findall(r"in tiles of (\d[\d,]*)", report))
 
 

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import hybrid
 from benchmarks.tables.core import min_plus
-from benchmarks.tables.further import conv_padded, int8_product, nearest_centre, syrk
+from benchmarks.tables.further_kernels import conv_padded, int8_product, nearest_centre, syrk
 from hybrid import allocate, output_tensor
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find

@@ -9,6 +9,7 @@ import pytest
 from benchmarks.rows import Indices
 from benchmarks.tables import core
 from benchmarks.tables.core import CORE
+from benchmarks.tables.further_kernels import nearest_centre, running_sum
 from hybrid import te, tir
 from hybrid.driver.pipeline import prepared
 from hybrid.errors import DeviceError
@@ -100,7 +101,7 @@ SMALL = [
     (samples.argmax, [(21, 50)], "Locate parts"),
     (samples.scatter_add, [(30, 8), ints(30)], "cycle"),
     (samples.histogram, [ints(500)], "partial"),
-    (samples.running_sums, [(21, 20)], "cycle"),
+    (running_sum, [(21, 20)], "cycle"),
     (samples.recurrence, [(9, 40)], "Reorder"),
     (samples.diffusion, [(3, 1100)], "Split"),
     (samples.diffusion, [(9, 40)], "Enclose"),
@@ -115,7 +116,7 @@ SMALL = [
     (samples.gated_product, [(9, 8), (8, 12), (8, 12)], "Pack"),
     (samples.padded_convolution, [(2, 3, 3), (8, 2, 3, 3)], "PlainSum Pack"),
     (samples.convolution_gradient, [(8, 13), (8, 9, 3)], "Gather Pack"),
-    (samples.nearest_centre, [(10, 8), (12, 8)], "Fission Pack"),
+    (nearest_centre, [(10, 8), (12, 8)], "Fission Pack"),
     (samples.triangular_product, [(30, 30), (30,)], "cycle"),
     (samples.scale_first, [(200,), ints(1)], "cycle"),
     (samples.scale_if, [(1100,), ints(1)], "Sink"),

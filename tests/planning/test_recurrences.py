@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.tables.further import cholesky, triangular_solve
+from benchmarks.tables.further_kernels import cholesky, triangular_solve
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.printer import show
 from hybrid.ir.traversal import loops_in

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import hybrid
 from benchmarks.tables.core import blur, column_sum, gather, layernorm, stencil
-from benchmarks.tables.further import conv_depthwise, matvec, max_pool, sparse_product
+from benchmarks.tables.further_kernels import conv_depthwise, matvec, max_pool, sparse_product
 from hybrid.codegen.cpu.generate import generate
 from hybrid.driver import pipeline
 from hybrid.ir import nodes as ir

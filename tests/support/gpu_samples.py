@@ -78,16 +78,6 @@ def histogram(values):
     return counts
 
 
-def running_sums(x):
-    y = output_tensor(x.shape, x.dtype)
-    for i in range(x.shape[0]):
-        so_far = 0.0
-        for j in range(x.shape[1]):
-            so_far += x[i, j]
-            y[i, j] = so_far
-    return y
-
-
 def recurrence(x):
     y = output_tensor(x.shape, x.dtype)
     for t in range(1, x.shape[0]):
@@ -237,20 +227,6 @@ def convolution_gradient(dy, w):
                 for r in range(3):
                     dx[c, i + r] += dy[f, i] * w[f, c, r]
     return dx
-
-
-def nearest_centre(points, centres):
-    y = output_tensor((points.shape[0],), "int32")
-    for i in range(points.shape[0]):
-        best = 3e38
-        for j in range(centres.shape[0]):
-            distance = 0.0
-            for k in range(points.shape[1]):
-                distance += (points[i, k] - centres[j, k]) ** 2
-            if distance < best:
-                best = distance
-                y[i] = j
-    return y
 
 
 def triangular_product(a, x):

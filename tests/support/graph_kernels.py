@@ -3,7 +3,7 @@
 import numpy as np
 
 import hybrid
-from benchmarks.tables import core
+from benchmarks.tables import core, further_kernels
 from hybrid import allocate, exp, grid, output_tensor, tanh
 from hybrid.dispatch.trees import leaves_of
 from hybrid.tracing.jit.jit import Jit
@@ -12,6 +12,7 @@ softmax, layernorm, matmul, stencil, transpose, column_sum, gather = (
     hybrid.kernel(getattr(core, name))
     for name in ("softmax", "layernorm", "matmul", "stencil", "transpose", "column_sum", "gather")
 )
+running_sum = hybrid.kernel(further_kernels.running_sum)
 
 
 @hybrid.kernel
@@ -62,17 +63,6 @@ def clamped(x):
     for i in range(x.shape[0]):
         for j in range(x.shape[1]):
             y[i, j] = (x[max(i - 1, 0), j] + x[min(i + 1, x.shape[0] - 1), j]) / 2
-    return y
-
-
-@hybrid.kernel
-def running_sum(x):
-    y = output_tensor(x.shape, x.dtype)
-    for i in range(x.shape[0]):
-        total = 0.0
-        for j in range(x.shape[1]):
-            total += x[i, j]
-            y[i, j] = total
     return y
 
 

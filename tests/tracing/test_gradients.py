@@ -15,19 +15,10 @@ from hybrid import CompileError, ShapeError, Tensor, exp, grad, gradcheck, ops, 
 from hybrid.dispatch.call import Call
 from hybrid.dispatch.kernel import bind
 from hybrid.tracing.derivations import Backward, Pure
+from tests.support.framework_kernels import matmul
 
 rng = np.random.default_rng(0)
 X, Y, W = rng.standard_normal((3, 5))
-
-
-@hybrid.kernel
-def product(a, b):
-    c = output_tensor((a.shape[0], b.shape[1]), a.dtype)
-    for i in range(a.shape[0]):
-        for j in range(b.shape[1]):
-            for k in range(a.shape[1]):
-                c[i, j] += a[i, k] * b[k, j]
-    return c
 
 
 @hybrid.kernel
@@ -129,7 +120,7 @@ def test_the_passes_never_come_from_different_traces():
 
 def test_a_product_runs_only_what_is_asked_for_and_copies_nothing():
     a, b = rng.standard_normal((2, 300, 300))
-    gradient = grad(lambda a, b: product(a, b)[0, 0])
+    gradient = grad(lambda a, b: matmul(a, b)[0, 0])
     expected = np.zeros_like(a)
     expected[0] = b[:, 0]
     assert_allclose(gradient(a, b), expected)
@@ -377,7 +368,7 @@ def test_a_kernel_that_writes_a_part_changes_the_whole():
         z = x * 1
         square_and_add(z[1], x[0])
         square_and_add(z[2][1:], z[1, :2])
-        product(x[:1], x, out=z[:1])
+        matmul(x[:1], x, out=z[:1])
         return z
 
     x = rng.standard_normal((3, 3))
