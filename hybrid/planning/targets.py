@@ -5,7 +5,7 @@ Costs and fusion serve both targets, and read only what the two share: `vector_b
 """
 
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, final
 
 from hybrid.ir.generations import GENERATIONS, H100, Capability, Generation, generation_of
 
@@ -44,6 +44,7 @@ class Machine:
         return self.threads
 
 
+@final
 @dataclass(frozen=True)
 class Gpu:
     """`Gpu.of` describes a real one. The defaults are an H100's."""
