@@ -38,8 +38,9 @@ def plan_tile_program(costs: GpuCosts, free: list[str]) -> None:
     """Each iteration of the free loops gets a block."""
     schedule, gpu = costs.schedule, costs.target
     body = schedule.loop(free[-1]).body
-    if not any(buffer.shape for buffer in allocated(body)) or not any(map(has_contraction, loops_in(body))):
-        give_up("no tensor passes between contractions")
+    chosen = [branch for branch in find(body, ir.If) if touched(branch.condition)]
+    if not any(map(has_contraction, loops_in(body if any(each.shape for each in allocated(body)) else chosen))):
+        give_up("no tensor passes between contractions, and no data choose among them")
     if 2 * costs.trips(*map(schedule.loop, free)) < gpu.multiprocessors or _peak_bytes(body) > 4 * gpu.shared_bytes:
         give_up("it makes too few blocks, or has too much to hold")
     nests.launch(schedule, free, _Block(costs, free[-1]).plan())
