@@ -7,7 +7,7 @@ a stage of terms at a time:
 each thread finishes its results. Those of the tensor cores pass through shared memory, to be stored as vectors
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from hybrid.analysis.contractions import is_reduction, matrix_factors
@@ -31,8 +31,12 @@ _PARTS = "worker", "repeat", "element", "run"
 class BlockProduct:
     """Its methods give kinds for the caller's launch. `rows` and `columns` name a perfect nest of the tile's shape."""
 
-    def __init__(self, costs: GpuCosts, tile: Tile, holder: str, room: int) -> None:
-        """The accumulators are allocated in the loop `holder`. The operands may take `room` bytes of shared memory."""
+    def __init__(self, costs: GpuCosts, tile: Tile, holder: str, room: int, is_alone: bool = False) -> None:
+        """The accumulators are allocated in the loop `holder`. The operands may take `room` bytes of shared memory.
+
+        A block in which the product `is_alone` has no tensors of its own.
+        """
+        self._is_far: Callable[[ir.Buffer], bool] = (lambda buffer: bool(buffer.shape)) if is_alone else costs.is_far
         self._costs, self._schedule, self._tile, self._holder, self._room = costs, costs.schedule, tile, holder, room
 
     def plan(self, rows: str, columns: str) -> Kinds:
@@ -130,7 +134,7 @@ class BlockProduct:
         A lane of the tensor cores has only pairs of neighbours. And a loop cannot be written out for every register.
         """
         schedule, costs, tile, body = self._schedule, self._costs, self._tile, self._schedule.loop(columns).body
-        stores_far = any(map(costs.is_far, written(body)))
+        stores_far = any(map(self._is_far, (buffer for buffer in written(body) if buffer.name not in lasting)))
         sums = [_narrowest(body, buffer) for buffer in touched(body) if buffer.name in lasting]
         length, repeats = tile.columns.length, tile.rows.repeats
         each_repeat = tile.rows.length // repeats * (length + MATRIX[1]) * sum(value.dtype.size for value in sums)
@@ -166,7 +170,7 @@ class BlockProduct:
         steps, terms = schedule.fresh(f"{name}_step"), schedule.fresh(f"{name}_term")
         schedule.apply(Split(name, tile.terms, steps, terms))
         schedule.reorder([*outer, steps, rows, columns, terms])
-        operands = SharedTiles(self._costs, tile, steps, self._room)
+        operands = SharedTiles(self._costs, tile, steps, self._room, self._is_far)
         copies = operands.stage(rows, columns, terms)
         if factors := tile.on_tensor_cores and matrix_factors(schedule.loop(terms).body):
             split = Split(terms, MATRIX_BYTES // factors[0].dtype.size, schedule.fresh("group"), schedule.fresh("term"))

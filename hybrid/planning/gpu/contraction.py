@@ -10,10 +10,11 @@ from hybrid.analysis.places import Guard, band
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType
-from hybrid.ir.traversal import allocated, bounds_of, find, loops_in, variables, vars_of, written
+from hybrid.ir.traversal import allocated, bounds_of, find, loops_in, touched, variables, vars_of, written
+from hybrid.planning.arrange import arrange_within
 from hybrid.planning.gpu.block_products import BlockProduct
 from hybrid.planning.gpu.costs import GpuCosts
-from hybrid.planning.gpu.distribution import in_two_stages
+from hybrid.planning.gpu.distribution import bring_out_contraction, in_two_stages
 from hybrid.planning.gpu.layouts import Layout
 from hybrid.planning.gpu.nests import (
     collapsed_if_constant,
@@ -60,6 +61,22 @@ def plan_triangle(costs: GpuCosts, name: str) -> list[str]:
         give_up("it is no contraction whose results make a triangle")
     costs.schedule.apply(Rectify(name))
     return plan_contraction(costs, free_outermost(costs, name, 0) or give_up("it has no free loop"))
+
+
+def store_computed_operand(costs: GpuCosts, name: str) -> list[str]:
+    """An operand that statements compute for each term, as a deformable convolution samples one, gets its own nest.
+
+    Gives that nest and the contraction's.
+    """
+    schedule, nest = costs.schedule, costs.schedule.loop(name)
+    scalars = {buffer for buffer in allocated(nest.body) if not buffer.shape}
+    for loop in loops_in(nest.body) if len(allocated(nest.body)) == len(scalars) else ():
+        term, is_long = Term.of(loop.body), costs.trips(loop) >= costs.target.warp
+        if term and is_long and loop.var in variables(term.update.indices) and touched(term.product) & scalars:
+            free = names_of(schedule.leading_parallel(band(nest))) or give_up("it has no free loop")
+            arrange_within(schedule, free[-1])
+            return bring_out_contraction(costs, free)
+    return give_up("no loop of results shares a computed operand")
 
 
 def plan_contraction(costs: GpuCosts, free: list[str]) -> list[str]:
@@ -109,7 +126,7 @@ def _tile(costs: GpuCosts, product: Product, dtype: DType | None) -> str:
     across, columns = whole_tiles(costs, column, tile.columns.length, column in along)
     down, rows = whole_tiles(costs, row, tile.rows.length, row in along)
     schedule.reorder([*batch, down, across, rows, columns])
-    kinds = BlockProduct(costs, tile, across, costs.target.shared_bytes).plan(rows, columns)
+    kinds = BlockProduct(costs, tile, across, costs.target.shared_bytes, is_alone=True).plan(rows, columns)
     grid = [*batch, *_in_bands(costs, down, across)]
     launch(schedule, grid, kinds)
     return grid[0]

@@ -120,12 +120,13 @@ class GpuCosts(Costs[Gpu]):
         moving = [(use, self.trips(*loops)) for use, loops in self.sites(loop.body) if varying.affects(use.indices)]
         moving = [(use, count) for use, count in moving if self.is_far(use.buffer)] or moving
         runs = [(use, count) for use, count in moving if self.step(use, loop.var) in (1, None)]
-        narrowest = min((use.buffer.dtype.size for use, _ in runs), default=VECTOR_BYTES)
+        packed = [(use, count) for use, count in moving if self._is_shared_by_lanes(use, loop, WIDEST_VECTOR)]
+        narrowest = min((use.buffer.dtype.size for use, _ in runs or packed), default=VECTOR_BYTES)
         width = min(WIDEST_VECTOR, VECTOR_BYTES // narrowest, power_of_two_below(self.trips(loop)))
         while width > 1:
             whole = [(use, count) for use, count in runs if self._is_aligned(use, loop, width)]
             stores_suit = all(run in whole for run in runs if not isinstance(run[0], ir.Load))
-            whole += [(use, count) for use, count in moving if runs and self._is_shared_by_lanes(use, loop, width)]
+            whole += [(use, count) for use, count in packed if self._is_shared_by_lanes(use, loop, width)]
             if stores_suit and 2 * sum(count for _, count in whole) >= sum(count for _, count in moving):
                 break
             width //= 2

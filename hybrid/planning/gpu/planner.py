@@ -24,7 +24,7 @@ from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import accesses, blocks, loops_in, statements, touched, variables
 from hybrid.planning.arrange import arrange
 from hybrid.planning.fusion.driver import fuse
-from hybrid.planning.gpu.contraction import plan_contraction, plan_triangle, split_terms
+from hybrid.planning.gpu.contraction import plan_contraction, plan_triangle, split_terms, store_computed_operand
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.directed import follow, follow_threads, has_grid, is_directed, release, untile
 from hybrid.planning.gpu.distribution import bring_out_contraction, in_two_stages
@@ -101,8 +101,9 @@ def _plan_nest(costs: GpuCosts, name: str) -> None:
         return None
     with schedule.attempt():
         return plan_ordered(costs, name, partial(_plan_all, costs))
-    with schedule.attempt():
-        return _plan_all(costs, plan_triangle(costs, name))
+    for uncover in (plan_triangle, store_computed_operand):
+        with schedule.attempt():
+            return _plan_all(costs, uncover(costs, name))
     with schedule.attempt():
         if not (free := free_outermost(costs, name, gpu.busy_threads)):
             give_up("it has no free loop")

@@ -1,5 +1,7 @@
 """Brings a contraction's operands into shared memory, some stages ahead of their use."""
 
+from collections.abc import Callable
+
 from hybrid.analysis.contractions import masked_load, matrix_factors, shared_operands
 from hybrid.ir import nodes as ir
 from hybrid.ir.generations import NARROWEST_ASYNC_COPY
@@ -17,9 +19,10 @@ _USUAL_STAGES = 4
 
 
 class SharedTiles:
-    def __init__(self, costs: GpuCosts, tile: Tile, steps: str, room: int) -> None:
+    def __init__(self, costs: GpuCosts, tile: Tile, steps: str, room: int, is_far: Callable[[ir.Buffer], bool]) -> None:
         """`steps` is the loop over stages of terms, and `room` the bytes of shared memory that they may take."""
         self._costs, self._schedule, self._tile, self._steps, self._room = costs, costs.schedule, tile, steps, room
+        self._is_far = is_far
         self.names: set[str] = set()  # of the tensors in shared memory that the terms read
         self._direct: set[str] = set()  # those of them that need not pass through registers
 
@@ -29,7 +32,7 @@ class SharedTiles:
         for side, other in ((rows, columns), (columns, rows)):
             for operand in self._operands(rows, terms, ir.Var(side), ir.Var(other)):
                 with schedule.attempt():
-                    if isinstance(operand, ir.Load) and not self._costs.is_far(operand.buffer):
+                    if isinstance(operand, ir.Load) and not self._is_far(operand.buffer):
                         self.names.add(operand.buffer.name)
                     else:
                         kinds += self._copy(rows, operand, side, terms)
@@ -86,7 +89,7 @@ class SharedTiles:
         """The elements in each asynchronous copy, if this GPU can copy the operand so."""
         costs, loop = self._costs, self._schedule.loop(name)
         if not (
-            costs.target.generation.async_copies and (copy := masked_load(operand)) and costs.is_far(copy[0].buffer)
+            costs.target.generation.async_copies and (copy := masked_load(operand)) and self._is_far(copy[0].buffer)
         ):
             return None
         width = 1 if is_turned or not is_constant(loop) else min(costs.copy_width(operand, loop), costs.trips(loop))

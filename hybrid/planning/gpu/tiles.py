@@ -8,6 +8,7 @@ from hybrid.analysis.contractions import Term, contractions, is_reduction
 from hybrid.analysis.places import band
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import DType
+from hybrid.ir.generations import NARROWEST_ASYNC_COPY
 from hybrid.ir.traversal import allocated, find, loops_in, may_fault, touched, variables
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.nests import is_constant, loops_at
@@ -183,8 +184,9 @@ def _thread_tiles(costs: GpuCosts, body: ir.Block, grids: list[tuple[int, int]])
 
 
 def _are_copied(costs: GpuCosts, body: ir.Block) -> bool:
-    sizes = (load.dtype.size for load in find(loops_at(body), ir.Load) if load.indices)
-    return costs.target.generation.async_copies and all(size >= 4 for size in sizes)
+    sums, loads = loops_at(body), {load for load in find(loops_at(body), ir.Load) if load.indices}
+    are_plain = len(loads) <= 2 * len(sums) and all(load.dtype.size >= NARROWEST_ASYNC_COPY for load in loads)
+    return are_plain and costs.target.generation.async_copies
 
 
 def _warp_tiles(
