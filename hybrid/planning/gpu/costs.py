@@ -13,8 +13,8 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_below
-from hybrid.ir.rebuilding import substitute, without_checks
-from hybrid.ir.traversal import Access, allocated, blocks, find, loops_in, touched, variables, written
+from hybrid.ir.rebuilding import replace_each, substitute, without_checks
+from hybrid.ir.traversal import Access, accesses, allocated, blocks, find, loops_in, touched, variables, written
 from hybrid.planning.costs import Costs
 from hybrid.planning.targets import VECTOR_BYTES, WIDEST_VECTOR, Gpu
 from hybrid.transforms.passes.simplify import simplify_expr
@@ -27,10 +27,24 @@ _STORE = 2.5  # loads; a part of a sector has to be merged with the rest
 _GROUP, _LANE = ir.Var("vector group"), ir.Var("vector lane")
 
 
+def _runs(loop: ir.For) -> list[tuple[ir.Expr, ir.Expr]]:
+    """The indices that the loop takes along an axis from a place that data gives, each with that axis's extent."""
+    axes = (axis for use in accesses(loop.body) for axis in zip(use.indices, use.buffer.shape, strict=True))
+    direct = ((at, n) for at, n in axes if loop.var in variables(at) - variables(find(at, ir.Load)))
+    return [(at, n) for at, n in direct if touched((at, loop.start))]
+
+
 class GpuCosts(Costs[Gpu]):
     def trips(self, *loops: ir.For) -> int:
         """What is left of a search, once its best iteration has been located, runs once."""
-        return super().trips(*(loop for loop in loops if not (touched(loop.start) and as_search(loop))))
+        counted = (loop for loop in loops if not (touched(loop.start) and as_search(loop)))
+        return math.prod(self._mean_run(loop) or super(GpuCosts, self).trips(loop) for loop in counted)
+
+    def _mean_run(self, loop: ir.For) -> int:
+        """The rows of a sparse matrix share out the axis that they run along. 0 for any other loop."""
+        rows = [each for each in touched(linear.extent(loop)) if each.shape]
+        lengths = [self.typical(extent) for _, extent in _runs(loop)] if rows else []
+        return math.ceil(min(lengths) / max(1, *(self.typical(each.shape[-1]) for each in rows))) if lengths else 0
 
     def work(self, block: Sequence[ir.Stmt]) -> int:
         """How many innermost iterations the block runs."""
@@ -55,7 +69,9 @@ class GpuCosts(Costs[Gpu]):
     def scatters(self, loop: ir.For) -> bool:
         """Whether the elements that its iterations share change with them, so that atomic updates seldom collide."""
         shared, varying = {each.buffer for each in self.schedule.carried(loop)}, varying_in(loop)
-        return all(varying.affects(update.indices) for update in find(loop, ir.Update) if update.buffer in shared)
+        runs = {inner.var for inner in loops_in(loop.body) if touched(inner.start) and varying.affects(inner.start)}
+        updates = (update for update in find(loop, ir.Update) if update.buffer in shared)
+        return all(varying.affects(update.indices) or variables(update.indices) & runs for update in updates)
 
     def can_spread(self, loop: ir.For) -> bool:
         """Whether threads could share it."""
@@ -89,9 +105,14 @@ class GpuCosts(Costs[Gpu]):
 
     def step(self, access: Access, loop_var: ir.Var) -> int | None:
         """Like `stride`, but through divisions and clamps too, it gives the usual step."""
-        if (stride := self.stride(access, loop_var)) is not None or touched(access.indices):
+        if (stride := self.stride(access, loop_var)) is not None or loop_var in variables(
+            find(access.indices, ir.Load)
+        ):
             return stride
+        if any(not each.shape for each in touched(access.indices)):
+            return None
         offset = without_checks(linear.offset(access.buffer, access.indices))
+        offset = replace_each(offset, ir.Load, lambda load: build.const(1, load.dtype))
         start = dict.fromkeys(variables(offset), build.ONE) | self._typical_sizes()
         places = [simplify_expr(substitute(offset, start | {loop_var: ir.Const(n)}), Ranges({}, {})) for n in range(4)]
         known = [int(place.value) for place in places if isinstance(place, ir.Const)]
@@ -104,7 +125,13 @@ class GpuCosts(Costs[Gpu]):
         return cost * (1 if isinstance(access, ir.Load) else _STORE)
 
     def traffic(self, block: Sequence[ir.Stmt], loop_var: ir.Var) -> float:
-        return sum(self.waste(access, loop_var) * self.trips(*loops) for access, loops in self.sites(block))
+        def waste(access: Access, loops: list[ir.For]) -> float:
+            """Where data places each thread's run of elements, the runs are far apart."""
+            runs = (loop for loop in loops if touched(loop.start) and loop.var in variables(access.indices))
+            is_apart = any(loop_var in variables(loop.start) for loop in runs)
+            return _SECTOR // access.buffer.dtype.size if is_apart else self.waste(access, loop_var)
+
+        return sum(waste(access, loops) * self.trips(*loops) for access, loops in self.sites(block))
 
     def reach(self, block: Sequence[ir.Stmt], loop_var: ir.Var) -> float:
         """How long the steps are that the loop variable takes through memory."""
