@@ -165,6 +165,25 @@ def test_reducers_across_threads(dtype, atomic):
     assert toolchain.assemble(agrees(program, inputs, machine=Emulated).kernels[0], (8, 0)).cubin
 
 
+@pytest.mark.emulated
+def test_atomic_sums_keep_subnormal_numbers_and_the_signs_of_zeros(gpu):
+    def scatter(y, places, terms):
+        for i in range(len(terms)):
+            y[places[i]] += terms[i]
+
+    sizes = [0, 2.0**-149, 2.0**-127, 1.5 * 2.0**-126, 2.0**-126, 2.0**-101, 2.0**-100, 1, np.inf, np.nan]
+    values = np.float32([*sizes, *np.negative(sizes)])
+    starts, terms = (np.tile(each.ravel(), 20) for each in np.meshgrid(values, values))
+    places = np.arange(len(terms))
+    places[-400:], terms[-400:], starts[-1] = places[-1], 2.0**-149, 0  # and many threads meet at one element
+    y, kernel = on_gpu(starts), hybrid.kernel(scatter)
+    arguments = y, on_gpu(places), on_gpu(terms)
+    assert "red.global.add.f32" in kernel.compile(*arguments).ptx
+    kernel(*arguments)
+    scatter(starts, places, terms)
+    assert_agrees(y.asnumpy(), starts, "atomic sums")
+
+
 def test_constants_keep_their_bits():
     values = [dtype.convert(value) for dtype in DType for value in (*dtype.limits, -0.0, 0.1, np.inf, np.nan)]
     index = np.zeros(1, np.int64)

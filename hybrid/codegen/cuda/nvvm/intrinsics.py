@@ -13,12 +13,15 @@ from hybrid.codegen.cuda.nvvm.emitter import SINGLE, VOID, GpuEmitter
 from hybrid.codegen.function import Intrinsic
 from hybrid.codegen.llvm import arithmetic
 from hybrid.codegen.llvm.emitter import I8, I32, I64, call_external, lanes_of, llvm_type, several
-from hybrid.ir.dtypes import BOOL, FLOAT64, INT64, DType
+from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from hybrid.ir.generations import Shape
 from hybrid.ir.operators import OPERATORS
 
 _ADDRESS_SPACES = {"local": 0, "input": 1, "global": 1, "shared": 3}
 _ORDER = "monotonic"
+_SIGN = 1 << 31  # of a float32's bits
+# The bits of 2**-100. A subnormal number is under half of its last place, and no sum with it is subnormal.
+_LEAST_SAFE_TERM = 27 << 23
 _WORD = DType.UINT32  # a register of a tensor core's factors
 _FACTORS = {DType.FLOAT16: "f16", DType.BFLOAT16: "bf16", DType.INT8: "s8", DType.UINT8: "u8"}
 
@@ -96,7 +99,9 @@ class Pointer:
     def atomic(self, emit: GpuEmitter, op: str, base: ir.Value, offset: ir.Value, value: ir.Value) -> None:
         b, dtype, pointer = emit.builder, self.dtype, self.at(emit, base, offset)
         instruction = {"lesser": "min", "greater": "max"}.get(op, op)
-        if dtype.is_float and op == "add":
+        if (dtype, op, self.space) == (FLOAT32, "add", "global"):
+            self._add_without_flushing(emit, b.ptrtoint(pointer, I64), value)
+        elif dtype.is_float and op == "add":
             emit.ptx(f"red.{self.space}.add.f{8 * dtype.size} [$0], $1;", [], b.ptrtoint(pointer, I64), value)
         elif dtype.is_integer and dtype.size >= 4 and op != "mul":
             unsigned = instruction in ("min", "max") and not dtype.is_signed
@@ -104,21 +109,43 @@ class Pointer:
         else:
             self._swap_until_done(emit, op, b.ptrtoint(pointer, I64), value)
 
-    def _swap_until_done(self, emit: GpuEmitter, op: str, address: ir.Value, value: ir.Value) -> None:
-        """Compare-and-swap, on the aligned word that holds the element."""
+    def _add_without_flushing(self, emit: GpuEmitter, address: ir.Value, term: ir.Value) -> None:
+        """`red.global.add.f32` takes subnormal numbers as zero, which changes no sum that has a large enough term.
+
+        Zero is a common term, and changes only -0.0, so it is one swap for which nothing waits. Tiny terms take a loop.
+        """
+        b = emit.builder
+        bits = b.bitcast(term, I32)
+        size = b.and_(bits, I32(_SIGN - 1))
+        tests = f".reg .pred large, zero; setp.ge.u32 large, $2, {_LEAST_SAFE_TERM}; setp.eq.u32 zero, $2, 0;"
+        updates = f"@large red.global.add.f32 [$0], $1; @zero atom.global.cas.b32 _, [$0], {_SIGN}, $3;"
+        emit.ptx(f"{{ {tests} {updates} }}", [], address, term, size, bits)
+        with b.if_then(b.icmp_unsigned("<", b.sub(size, I32(1)), I32(_LEAST_SAFE_TERM - 1)), likely=False):
+            self._swap_until_done(emit, "add", address, term, I32(-_SIGN))  # a plain load would race with `red`
+
+    def _swap_until_done(
+        self, emit: GpuEmitter, op: str, address: ir.Value, value: ir.Value, guess: ir.Value | None = None
+    ) -> None:
+        """Compare-and-swap, on the aligned word that holds the element, until it succeeds or would change nothing.
+
+        A `guess` at the word saves the first load. The update must change it.
+        """
         b, bits, one = emit.builder, ir.IntType(8 * self.dtype.size), Group(self.dtype, 1)
         word = I64 if bits == I64 else I32
         within = b.and_(address, I64(word.width // 8 - 1 if bits != word else 0))
         pointer, shift = b.inttoptr(b.sub(address, within), self.type_to(word)), b.shl(b.trunc(within, word), word(3))
         others = b.not_(b.shl(b.zext(bits(-1), word), shift))
-        first, before = b.load(pointer), b.block
-        again, done = b.append_basic_block("swap"), b.append_basic_block("swap.end")
+        first, before = b.load(pointer) if guess is None else guess, b.block
+        again, attempt, done = map(b.append_basic_block, ("swap", "swap.attempt", "swap.end"))
         b.branch(again)
         b.position_at_end(again)
         expected = b.phi(word)
         old = one.unpack(emit, b.bitcast(b.trunc(b.lshr(expected, shift), bits), self.element))[0]
         new = b.bitcast(one.pack(emit, [gpu.operate(emit, op, self.dtype, old, value)]), bits)
-        outcome = b.cmpxchg(pointer, expected, b.or_(b.and_(expected, others), b.shl(b.zext(new, word), shift)), _ORDER)
+        wanted = b.or_(b.and_(expected, others), b.shl(b.zext(new, word), shift))
+        b.cbranch(b.icmp_unsigned("==", wanted, expected), done, attempt)
+        b.position_at_end(attempt)
+        outcome = b.cmpxchg(pointer, expected, wanted, _ORDER)
         expected.add_incoming(first, before)
         expected.add_incoming(b.extract_value(outcome, 0), b.block)
         b.cbranch(b.extract_value(outcome, 1), done, again)
