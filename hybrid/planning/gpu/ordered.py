@@ -1,9 +1,12 @@
 """Plans a nest whose outer loops have to run in order, by the rule that finds the most independent work in it."""
 
+import math
 from itertools import takewhile
 
-from hybrid.analysis.places import Guard
+from hybrid.analysis.places import Guard, access_paths, loops_on
+from hybrid.analysis.scans import carried_scalars, scans_of
 from hybrid.ir import linear
+from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import bounds_of, jumps, loops_in, touched, variables
 from hybrid.planning.gpu import nests
 from hybrid.planning.gpu.closures import plan_closure, untie
@@ -16,15 +19,18 @@ from hybrid.planning.wavefronts import crossings
 from hybrid.transforms.rewrites import Rectify, Sink
 from hybrid.transforms.rewrites.early_exit import MaskExits
 from hybrid.transforms.rewrites.kinds import runs_on_host
+from hybrid.transforms.rewrites.last_writers import LocateLast
+from hybrid.transforms.rewrites.scans import Isolate
 
+_SPARSEST = 64  # elements of a tensor, for each that is stored
 _WIDE_STEP = 64  # launches' worth of work, from which the steps that a break would have saved cost little
 
 
 def plan_ordered(costs: GpuCosts, name: str, plan_all: PlanAll) -> None:
-    if loops_in(costs.schedule.loop(name).body):
-        for rule in (_steps_with_exits, plan_factorisation, plan_closure, _lone_iterations, _tables, _shrinking_steps):
-            with costs.schedule.attempt():
-                return rule(costs, name, plan_all)
+    nested = _steps_with_exits, plan_factorisation, plan_closure, _lone_iterations, _tables, _shrinking_steps
+    for rule in (*nested * bool(loops_in(costs.schedule.loop(name).body)), _scattered_stores):
+        with costs.schedule.attempt():
+            return rule(costs, name, plan_all)
     return give_up("nothing in it waits, or no rule suits it")
 
 
@@ -81,3 +87,30 @@ def _shrinking_steps(costs: GpuCosts, name: str, plan_all: PlanAll) -> None:
     size = costs.trips(schedule.loop(own))
     later = schedule.cut(inside[0].name, linear.add(steps.start, linear.mul(schedule.loop(blocks).var, size), size))
     return plan_all(schedule.perfect([own, later])[:1])
+
+
+def _scattered_stores(costs: GpuCosts, name: str, plan_all: PlanAll) -> None:
+    """Only stores to elements that data chooses tie the loop together, as in a permutation or a sparse softmax.
+
+    Where a running count chooses them, as in a compaction, that scan goes ahead in a loop of its own.
+    """
+    schedule, loop = costs.schedule, costs.schedule.loop(name)
+    if costs.work((loop,)) < _WIDE_STEP * costs.target.launch_work or costs.trips(loop) < costs.target.block_threads:
+        give_up("it is short")
+    tied = [each.buffer for each in schedule.carried(loop) if not each.reducer and each.buffer.shape]
+    uses = [(use, path) for buffer in tied for use, path in access_paths((loop,), buffer)]
+    if not tied or not all(isinstance(u, ir.Store) and touched((*u.indices, *bounds_of(loops_on(p)))) for u, p in uses):
+        give_up("other work ties it together, or nothing does")
+    if sum(math.prod(map(costs.typical, each.shape)) for each in tied) > _SPARSEST * costs.work((loop,)):
+        give_up("a pass over all of those tensors would take longer than the loop")
+    if counts := set(carried_scalars(schedule.program, loop)):
+        schedule.apply(Isolate(name, parted=True))
+        if not all(scan.link for scan in scans_of(schedule.program, schedule.loop(name)) or give_up("it is no scan")):
+            give_up("its count has to run in order")
+        pieces = schedule.distribute(name, lambda before, after: bool(counts & touched(before) - touched(after)))
+        return plan_all(pieces if len(pieces) > 1 else give_up("its count cannot go ahead"))
+    known = set(nests.names_of(loops_in(schedule.program.body))) - {name}
+    for buffer in tied:
+        schedule.apply(LocateLast(name, buffer.name))
+    before = nests.names_of(nests.loops_at(schedule.neighbours(name)[0]))
+    return plan_all([*(each for each in before if each not in known), name])

@@ -12,7 +12,7 @@ from hybrid.analysis.scans import carried_scalars, previous_element
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.rebuilding import Names, map_operands, renamed, replace_expr, substitute
-from hybrid.ir.traversal import allocated, find, is_arithmetic, may_fault, results_of, touched, variables
+from hybrid.ir.traversal import allocated, find, is_arithmetic, may_fault, results_of, touched, variables, written
 from hybrid.transforms.passes.scalars import without_unread
 from hybrid.transforms.rewrites.step import Step, replace_loop
 
@@ -93,7 +93,11 @@ class Isolate(Step):
             links.block += (ir.Allocate(latest[each]), ir.Store(latest[each], (), ir.Load(each))) * self.parted
         if may_fault(rest) and not stays_in_range(place.within(loop), links.block):
             raise self.refusal("an operand may rely on a check that comes later", loop)
-        body = (*ahead, *links.block, *renamed(tuple(_on_copies(rest, copies, values)), latest))
+        rest = renamed(tuple(_on_copies(rest, copies, values)), latest)
+        for copy in sorted(written(rest) & {*copies.values()}, key=lambda each: each.name) if self.parted else ():
+            own = build.twin(copy, "_own", names)  # so that what passes between the parts is only read
+            rest = ir.Allocate(own), ir.Store(own, (), ir.Load(copy)), *renamed(rest, {copy: own})
+        body = (*ahead, *links.block, *rest)
         return replace_loop(program, self.loop, replace(loop, body=without_unread(body, allocated(body))))
 
 
