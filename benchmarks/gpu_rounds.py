@@ -9,10 +9,10 @@ import os
 import pkgutil
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import cache, partial
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -51,12 +51,11 @@ class GpuRun(Run):
     def time(self) -> Results:
         self.times = results = self.results()
         room = torch.cuda.get_device_properties(0).total_memory // _ROW_BYTES if has_torch() else 2
-        with ThreadPoolExecutor(max(1, min(room, len(report.cores()) * 3 // 4))) as pool:
-            started = {pool.submit(self._measured, row): row for row in self.rows}
-            for done in as_completed(started):
-                for column, measurements in done.result().items():
-                    results.add(started[done], column, measurements)
-                print(report.line(results, started[done]), flush=True)
+        with ThreadPool(max(1, min(room, len(report.cores()) * 3 // 4))) as pool:
+            for row, found in pool.imap_unordered(lambda row: (row, self._measured(row)), self.rows):
+                for column, measurements in found.items():
+                    results.add(row, column, measurements)
+                print(report.line(results, row), flush=True)
         print()
         return results
 

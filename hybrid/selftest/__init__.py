@@ -2,7 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+import timeit
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,18 +47,15 @@ def _tried(case: Case, inputs: Sequence[Any], device: Device | None) -> tuple[fl
     began = time.perf_counter()
     results = [function(*placed).asnumpy()]
     first = time.perf_counter() - began
-    usual = statistics.median(_times(lambda: function(*placed), device))
+    usual = _median_seconds(lambda: function(*placed), device)
     results.append(function(*placed).asnumpy())
     expected = case.expected(*(x.astype(np.float64) if x.dtype.kind == "f" else x for x in inputs))
     return first, usual, float(np.abs(np.stack(results) - expected).max() / np.abs(expected).max())
 
 
-def _times(call: Callable[[], object], device: Device | None) -> Iterator[float]:
+def _median_seconds(call: Callable[[], object], device: Device | None) -> float:
+    times: list[float] = []
     deadline = time.perf_counter() + _TIMING
-    for _ in range(_MOST_CALLS):
-        began = time.perf_counter()
-        if device is None:
-            call()
-        yield time.perf_counter() - began if device is None else device.seconds(call, DEFAULT_STREAM)
-        if time.perf_counter() > deadline:
-            break
+    while not times or (len(times) < _MOST_CALLS and time.perf_counter() < deadline):
+        times.append(device.seconds(call, DEFAULT_STREAM) if device else timeit.timeit(call, number=1))
+    return statistics.median(times)

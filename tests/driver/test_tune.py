@@ -19,7 +19,7 @@ from hybrid.planning.cpu.planner import plan
 from hybrid.planning.schedule import Choices
 from hybrid.planning.targets import Machine
 from tests.support.devices import on_gpu
-from tests.support.stages import TINY, canonical, run_planned, translated
+from tests.support.stages import TINY, TINY_GPU, canonical, interpreted, run_planned, translated
 from tests.support.stopwatch import Stopwatch
 
 X = np.arange(6 * 200, dtype="float32").reshape(6, 200)
@@ -242,3 +242,17 @@ def test_any_answers_give_the_right_result(row):
         changed = dict([*machine.answers, rng.choice(schedule.choices.rivals(schedule.steps))])
         machine = replace(machine, answers=tuple(changed.items()))
     assert work.error(run_planned(program, machine, *inputs)[0], inputs) < 1
+
+
+@pytest.mark.parametrize("row", ["matmul", "softmax", "blur", "running_sum"])
+def test_any_answers_give_the_right_result_on_a_gpu(row):
+    work, rng = (CORE | FURTHER)[row], random.Random(row)
+    inputs = work.inputs(small=True)
+    program, plans = canonical(work.kernel, *inputs), set()
+    default = pipeline.planned(program, TINY_GPU)
+    for _ in range(3):
+        answers = dict(rng.choices(default.choices.rivals(default.steps), k=3))
+        schedule = pipeline.planned(program, replace(TINY_GPU, answers=tuple(answers.items())))
+        assert work.error(interpreted(schedule.program, *inputs)[0], inputs) < 1
+        plans.add(tuple(schedule.steps))
+    assert plans - {tuple(default.steps)}

@@ -59,7 +59,8 @@ def plan(program: ir.Program, gpu: Gpu) -> Schedule:
     gather_scatters(schedule, costs)
     locate_scattered(costs)
     arrange(schedule)
-    fuse(schedule, costs.target)
+    with schedule.optional("fusion"):
+        fuse(schedule, costs.target)
     untile(schedule)  # fusion makes perfect nests of tiles that were started, accumulated and stored by separate loops
     split_phases(schedule, costs)
     plan_chains(costs)
