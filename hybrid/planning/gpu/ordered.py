@@ -1,6 +1,7 @@
 """Plans a nest whose outer loops have to run in order, by the rule that finds the most independent work in it."""
 
 import math
+from collections.abc import Callable
 from itertools import takewhile
 
 from hybrid.analysis.places import Guard, access_paths, loops_on
@@ -12,6 +13,7 @@ from hybrid.planning.gpu import nests
 from hybrid.planning.gpu.closures import plan_closure, untie
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.factorisations import plan_factorisation
+from hybrid.planning.gpu.lengths import plan_ragged_batch
 from hybrid.planning.gpu.scans import PlanAll
 from hybrid.planning.gpu.wavefronts import plan_wavefronts, tables_in
 from hybrid.planning.schedule import give_up
@@ -22,12 +24,15 @@ from hybrid.transforms.rewrites.kinds import runs_on_host
 from hybrid.transforms.rewrites.last_writers import LocateLast
 from hybrid.transforms.rewrites.scans import Isolate
 
+_Rule = Callable[[GpuCosts, str, PlanAll], None]
+
 _SPARSEST = 64  # elements of a tensor, for each that is stored
 _WIDE_STEP = 64  # launches' worth of work, from which the steps that a break would have saved cost little
 
 
 def plan_ordered(costs: GpuCosts, name: str, plan_all: PlanAll) -> None:
-    nested = _steps_with_exits, plan_factorisation, plan_closure, _lone_iterations, _tables, _shrinking_steps
+    nested: tuple[_Rule, ...] = _steps_with_exits, plan_factorisation, plan_closure, _lone_iterations, _tables
+    nested += plan_ragged_batch, _shrinking_steps
     for rule in (*nested * bool(loops_in(costs.schedule.loop(name).body)), _scattered_stores):
         with costs.schedule.attempt():
             return rule(costs, name, plan_all)
@@ -81,6 +86,8 @@ def _shrinking_steps(costs: GpuCosts, name: str, plan_all: PlanAll) -> None:
         give_up("its steps do not shrink")
     if costs.trips(steps) < 2 * gpu.block_threads or not schedule.is_ordered(steps) or schedule.carried(inside[0]):
         give_up("it is short, or its elements wait for one another")
+    if costs.breadth(inside[0].body) >= gpu.warp:
+        give_up("each step is wide enough for a launch")
     if inside[0] not in steps.body:
         schedule.apply(Sink(inside[0].name))
     blocks, own = schedule.split(name, gpu.block_threads, "block", "step")

@@ -19,13 +19,13 @@ from hybrid.ir.traversal import allocated, touched, variables, written
 from hybrid.planning.gpu import nests
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.distribution import isolate
+from hybrid.planning.gpu.lengths import fix_lengths
 from hybrid.planning.gpu.scans import PlanAll
 from hybrid.planning.gpu.staging import stage_tiles
 from hybrid.planning.scans import is_recurrence
-from hybrid.planning.schedule import Schedule, around_loops, give_up, has_loops
+from hybrid.planning.schedule import around_loops, give_up, has_loops
 from hybrid.planning.wavefronts import in_diagonals, in_waves
-from hybrid.transforms.rewrites import Align, SetKind, Simplify, Sink, Stage
-from hybrid.transforms.rewrites.lengths import Limit, may_gain_by_limit
+from hybrid.transforms.rewrites import SetKind, Stage
 
 
 def tables_in(costs: GpuCosts, block: ir.Block) -> Iterator[ir.For]:
@@ -50,7 +50,7 @@ def plan_wavefronts(costs: GpuCosts, batch: list[str], block: ir.Block, plan_all
         fits = enough * sum(map(costs.bytes, allocated(block))) <= gpu.scratch_bytes
         if fits if is_private else costs.trips(rows) < gpu.warp:
             give_up("it has tables enough to give each thread one")
-    _fix_lengths(schedule, rows.name)
+    fix_lengths(schedule, rows.name)
     rows, place = schedule.find(rows.name)
     sweeps = nests.names_of(nests.loops_at(rows.body))
     if not sweeps or (slant := least_slant(place, rows, sweeps)) is None:
@@ -64,20 +64,6 @@ def plan_wavefronts(costs: GpuCosts, batch: list[str], block: ir.Block, plan_all
         schedule.reorder([waves.outer, *batch])
         return plan_all([*batch, rows.name][:1])
     return _in_tiles(costs, batch, rows, sweeps, slant)
-
-
-def _fix_lengths(schedule: Schedule, name: str) -> None:
-    """Where each table's size is data, all are as large as they can be, and tests skip the rest."""
-    sweeps = nests.names_of(nests.loops_at(schedule.loop(name).body))
-    for each in (*sweeps, name):
-        if may_gain_by_limit(schedule.loop(each)):
-            schedule.tries(Limit(each, schedule.fresh(f"{each}_length")))
-    for each in (*sweeps, name):
-        if touched((loop := schedule.loop(each)).stop):
-            schedule.apply(Align(each, at_end=touched(loop.stop) <= touched(loop.body)))
-            if each == name:
-                schedule.apply(Sink(sweeps[-1]))
-            schedule.apply(Simplify(each))
 
 
 def _without_free_loops(costs: GpuCosts, batch: list[str], rows: str, chain: str) -> list[str]:
@@ -101,6 +87,14 @@ def _in_tiles(costs: GpuCosts, batch: list[str], rows: ir.For, sweeps: list[str]
         side //= 2
     side = schedule.choices.size(f"side of a tile of {rows.name}", side, threads)
     height, width = (math.ceil(n / math.ceil(n / side)) for n in (costs.trips(rows), costs.trips(chain)))
+    if (
+        slant
+        and costs.trips(*map(schedule.loop, batch)) >= gpu.multiprocessors
+        and costs.trips(rows) <= gpu.widest_block
+    ):
+        # Slanted tiles cannot be copied back, and a whole table takes half as many steps as its tiles do.
+        height, width = costs.trips(rows), costs.trips(chain) + slant * costs.trips(rows)
+        threads = gpu.warp * math.ceil(height / gpu.warp)
     columns = skewed_columns(rows, sweeps, slant)
     diagonals, tiles = in_diagonals(schedule, rows.name, columns, (height, width), chain.name)
     schedule.reorder([diagonals, *batch])
