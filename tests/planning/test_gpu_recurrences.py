@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from benchmarks.tables import further, research, sciences, signals, training, weak_spots
+from benchmarks.tables import further_kernels, research, sciences, signals, training, weak_spots
 from hybrid.errors import ScheduleError
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find, loops_in
@@ -107,7 +107,7 @@ def test_the_ptx_of_a_long_scan():
 
 
 def test_rows_are_read_once_and_a_long_axis_twice():
-    (rows,) = launches(for_shapes(further.running_sum, (4096, 4096)))
+    (rows,) = launches(for_shapes(further_kernels.running_sum, (4096, 4096)))
     assert (rows.blocks, rows.threads, rows.vectors) == (4096, 256, {4})
     for function, shape in [(totals, (2**26,)), (totals, (4, 2**22)), (totals_down, (2**16, 256))]:
         summing, _, scanning = launches(for_shapes(function, shape))[-3:]
@@ -156,7 +156,7 @@ ORDERED = {
     signals.local_alignment: [_RANDOM.integers(0, 3, (2, 11)), _RANDOM.integers(0, 3, 14)],
     edit_distance: [_RANDOM.integers(0, 3, 19), _RANDOM.integers(0, 3, 22)],
     training.rnnt: [_RANDOM.random((2, 11, 6, 3), "f"), _RANDOM.integers(0, 3, (2, 5)), *_LENGTHS],
-    further.cholesky: [_SYSTEM],
+    further_kernels.cholesky: [_SYSTEM],
     research.lu: [_SYSTEM],
     weak_spots.one_right_side: [_SYSTEM, _SYSTEM[0]],
     shortest_paths: [_RANDOM.integers(-1, 60, (17, 17)).astype("float32")],  # it has cycles of negative length
@@ -167,7 +167,7 @@ ORDERED = {
 def test_a_table_or_an_elimination_runs_in_tiles(function):
     schedule = planned(function, *ORDERED[function])
     assert has(schedule, Group)
-    is_simulated = function in (weak_spots.masked_warping, further.cholesky)
+    is_simulated = function in (weak_spots.masked_warping, further_kernels.cholesky)
     assert_agrees(function, ORDERED[function], schedule.program, by_simulator if is_simulated else by_interpreter)
 
 

@@ -19,6 +19,11 @@ FORCED = {
     "growing_index": lambda *_: 1,  # each turn of the `while` loops finds out whether there is another
     # Any rating may change the rows that the next one reads, so only a row's elements are independent.
     "factorise_ratings": lambda users, items, ratings, tastes, traits: tastes.shape[1],
+    # Only the elements of a diagonal are independent. This is its mean length.
+    "masked_warping": lambda x, y, ok: ok.size // sum(ok.shape),
+    "distance_transform": lambda mask: mask.size // sum(mask.shape),
+    "equaliser": lambda x, sections: len(x),  # a channel's two states feed one another
+    "nms": lambda boxes, *_: len(boxes) * 7 // 16,  # about half of the boxes come after the one that is kept
 }
 _BOTH_PASSES = ("layernorm", "selective_scan", "segment_softmax", "lu", "grid_sample", "chamfer", "asian_option")
 SAMPLE = (*FORCED, "quantum_layer", "kendall_tau", "running_sum", *(name + BACKWARD for name in _BOTH_PASSES))

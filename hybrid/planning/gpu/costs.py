@@ -125,11 +125,17 @@ class GpuCosts(Costs[Gpu]):
         return cost * (1 if isinstance(access, ir.Load) else _STORE)
 
     def traffic(self, block: Sequence[ir.Stmt], loop_var: ir.Var) -> float:
+        varying = varying_in(ir.For(loop_var, build.ZERO, build.ONE, tuple(block)))
+
         def waste(access: Access, loops: list[ir.For]) -> float:
-            """Where data places each thread's run of elements, the runs are far apart."""
+            """Where each thread's own data or scalars place its run of elements, the runs are far apart."""
             runs = (loop for loop in loops if touched(loop.start) and loop.var in variables(access.indices))
-            is_apart = any(loop_var in variables(loop.start) for loop in runs)
-            return _SECTOR // access.buffer.dtype.size if is_apart else self.waste(access, loop_var)
+            most = _SECTOR // access.buffer.dtype.size
+            is_run = any(self.trips(loop) > most and self.stride(access, loop.var) == 1 for loop in loops[-1:])
+            is_apart = any(varying.affects(loop.start) for loop in runs) or (
+                is_run and varying.affects_by_data(access.indices)
+            )
+            return most if is_apart else self.waste(access, loop_var)
 
         return sum(waste(access, loops) * self.trips(*loops) for access, loops in self.sites(block))
 
