@@ -1,10 +1,12 @@
 """Chooses a schedule for the GPU. It only lists steps; each step checks itself.
 
 The result is in block form: all work is inside BLOCK loops, and what is outside them the host can steer.
-A nest's free loops, whose iterations can all run at once, go outermost. Then the first rule that suits it decides:
+The rules of `ordered.py` come first, for nests that wait. In any other, the free loops, whose iterations can all run at
+once, go outermost. Then the first rule that suits it decides:
 
     tile program  small contractions pass tensors to one another, as in attention: one block keeps those on the chip
     contraction   two free loops each reread what the other steps through: tiles in shared memory and registers
+    scans         a block scans each row, or each chunk of a long one. Other recurrences get a thread for each row
     distribution  it hides a contraction, or has too few free iterations: several nests, each planned in turn
     rows          the loops inside go along memory: a block, or part of a warp, shares them
     columns       a reduction with few results, side by side: each block takes some, in slices
