@@ -68,7 +68,8 @@ def _crowded_scatter(costs: GpuCosts, names: list[str]) -> None:
     loops = [schedule.loop(name) for name in names]
     targets = shared_tensors(costs, names)
     size = nests.fixed_bytes(targets) if all(map(costs.scatters, loops)) else 0
-    if not 0 < size <= gpu.shared_bytes // 2 or (count := min(gpu.busy_blocks, costs.trips(*loops) // int(size))) < 2:
+    count = min(gpu.busy_blocks, costs.trips(*loops) // int(size)) if 0 < size <= gpu.shared_bytes // 2 else 0
+    if count < (gpu.multiprocessors if loops_in(loops[-1].body) else 2):
         give_up("its updates seldom meet")
     name = nests.collapsed(schedule, names)
     run = _ELEMENTS * gpu.block_threads
