@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import hybrid
 from benchmarks.tables import core, planning, training
 from hybrid.ir.interpreter import interpret
 from hybrid.planning.gpu.planner import plan
@@ -12,7 +13,6 @@ from tests.support.emulator.kernels import Emulated
 from tests.support.gpu_planning import H100, for_shapes, launches
 from tests.support.simulating import aligned, module_of, simulate
 from tests.support.stages import TINY_GPU
-from tests.support.undecorated import undecorated
 
 
 def in_arrays(q, k, v):
@@ -80,7 +80,7 @@ def on_emulator(function, *arrays, gpu=TINY_GPU):
     return results, {type(step).__name__ for step in schedule.steps}
 
 
-@pytest.mark.parametrize(("function", "dtype"), [(in_arrays, "float16"), (masked, "float32"), (windowed, "float16")])
+@pytest.mark.parametrize(("function", "dtype"), [(in_arrays, "float16"), (masked, "float16"), (windowed, "float32")])
 def test_attention_is_one_launch_however_it_is_written(function, dtype):
     (launch,) = launches(for_shapes(function, *[(dtype, (64, 2048, 64))] * 3))
     assert launch.blocks >= 1024 and not launch.host_loops and launch.on_tensor_cores == (dtype == "float16")
@@ -92,8 +92,7 @@ def test_attention_on_the_chip_keeps_its_infinities_and_nans(function):
     v[..., 30, 1], k[..., 33, 2], q[..., 4, 3] = np.inf, np.nan, np.inf
     schedule = plan(for_shapes(function, q.shape, k.shape, v.shape), TINY_GPU)
     assert "Rematerialise" in {type(step).__name__ for step in schedule.steps}
-    with np.errstate(all="ignore"):
-        expected = undecorated(function)(q, k, v)
+    expected = hybrid.kernel(function).interpret(q, k, v)
     np.testing.assert_allclose(interpret(schedule.program, [q, k, v])[0], expected, atol=1e-5)
 
 

@@ -60,7 +60,8 @@ def _phase(costs: GpuCosts, name: str, threads: int, widths: Mapping[int, int]) 
     if len(names) == 1 and trips >= _SHORTEST_PEELED * threads and trips not in widths:
         with schedule.attempt():
             return spread_cyclically(costs, [_peeled(costs, names[0])], threads)
-    return spread_cyclically(costs, in_order_of_reach(costs, names), threads, widths.get(trips))
+    width = widths.get(trips, 1 if trips <= threads else None)
+    return spread_cyclically(costs, in_order_of_reach(costs, names), threads, width)
 
 
 def _peeled(costs: GpuCosts, name: str) -> str:

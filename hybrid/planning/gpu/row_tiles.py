@@ -11,8 +11,20 @@ every weight is the one that the loop computes, so nothing has to be rescaled or
 from itertools import pairwise
 
 from hybrid.analysis.contractions import has_contraction, rereads_matrix
+from hybrid.ir import linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import is_arithmetic, loops_in, own_tensors, results_of, touched, written
+from hybrid.ir.traversal import (
+    accesses,
+    find,
+    is_arithmetic,
+    loops_in,
+    own_tensors,
+    results_of,
+    touched,
+    variables,
+    vars_of,
+    written,
+)
 from hybrid.planning.gpu import nests
 from hybrid.planning.gpu.contraction import whole_tiles
 from hybrid.planning.gpu.costs import GpuCosts
@@ -21,7 +33,7 @@ from hybrid.planning.gpu.nests import loops_at
 from hybrid.planning.gpu.tile_programs import plan_tile_program, usual_side, usual_work
 from hybrid.planning.schedule import give_up
 from hybrid.planning.targets import VECTOR_BYTES
-from hybrid.transforms.rewrites import Fuse, Rectify, Shrink, Sink, Split, Tail
+from hybrid.transforms.rewrites import EliminateGuards, Fuse, Rectify, Shift, Shrink, Sink, Split, Tail
 from hybrid.transforms.rewrites.guards import is_ragged
 from hybrid.transforms.rewrites.if_conversion import Unguard
 from hybrid.transforms.rewrites.rematerialisation import Rematerialise
@@ -65,18 +77,16 @@ def _fused_by_rows(costs: GpuCosts, name: str) -> list[str]:
 
 def plan_row_tiles(costs: GpuCosts, free: list[str]) -> None:
     schedule, gpu, side = costs.schedule, costs.target, usual_side(costs.target)
+    _align_slices(costs, free)
     loops = [schedule.loop(name) for name in free]
-    rows = [
-        loop for loop in loops if 2 * costs.trips(loop) >= side and rereads_matrix(loop) and not schedule.carried(loop)
-    ]
-    shapes = [
-        (costs.trips(*own), costs.trips(*around) // costs.trips(*own))
-        for around, own in hidden_contractions(costs, free)
-    ]
-    if not rows or not shapes or max(map(min, shapes)) > _DEEPEST * side:
+    rows = [each for each in loops if 2 * costs.trips(each) >= side and rereads_matrix(each)]
+    counts = [(costs.trips(*own), costs.trips(*around)) for around, own in hidden_contractions(costs, free)]
+    if not (rows and counts) or any(min(results, terms // results) > _DEEPEST * side for results, terms in counts):
         give_up("its rows share no matrices, or their products are large enough to have launches of their own")
     row = max(reversed(rows), key=costs.trips).name
     schedule.reorder([*(batch := [name for name in free if name != row]), row])
+    if schedule.carried(schedule.loop(row)):
+        give_up("its rows accumulate into the same elements")
     _without_long_rows(costs, row)
     heights = [height for height in (2 * side, side, side // 2) if height < 2 * costs.trips(schedule.loop(row))]
     heights = [each for each in heights if costs.trips(*loops) >= each * gpu.multiprocessors] or heights[-1:]
@@ -88,6 +98,22 @@ def plan_row_tiles(costs: GpuCosts, free: list[str]) -> None:
                 _in_tiles(costs, piece)
             return plan_tile_program(costs, [*batch, tiles])
     return give_up("no tile of rows fits")
+
+
+def _align_slices(costs: GpuCosts, free: list[str]) -> None:
+    """The loops over `k[i - w : i]` count from its start. Counted from the matrix's edge, each row has the same."""
+    schedule = costs.schedule
+    inner, rows = loops_in(schedule.loop(free[-1]).body), {ir.Var(name) for name in free}
+    for loop in (each for each in inner if loops_in(each.body)):
+        loads = (load for load in find(loop, ir.Load) if variables(load) & vars_of(loops_in(loop.body)))
+        offsets = (linear.sub(index, loop.var) for load in loads for index in load.indices)
+        by = next((each for each in offsets if is_arithmetic(each) and set() < variables(each) <= rows), None)
+        if by and _is_long(costs, loop):
+            for name in (name for name in free if ir.Var(name) in variables(by)):
+                schedule.tries(EliminateGuards(name))  # the clamps of the slice's length
+            for alike in (each for each in inner if (each.start, each.stop) == (loop.start, loop.stop)):
+                schedule.apply(Shift(alike.name, by))
+            return
 
 
 def _is_long(costs: GpuCosts, loop: ir.For) -> bool:
@@ -104,10 +130,13 @@ def _without_long_rows(costs: GpuCosts, row: str) -> None:
     for step in rescaling_once(schedule.program, repairs=True, within=schedule.loop(row).body):
         schedule.apply(step)
     work = costs.work(usual_work(schedule.loop(row)).body)
-    for buffer in results_of(schedule.loop(row).body):
-        axes = nests.swept_axes(schedule.loop(row).body, buffer)
-        if any(buffer in touched(loop) for loop in loops_in(schedule.loop(row).body) if _is_long(costs, loop)):
-            nests.stage_slice(schedule, row, buffer, axes)
+    long = [loop for loop in loops_in(schedule.loop(row).body) if _is_long(costs, loop)]
+    for buffer in results_of(long):
+        is_short = variables([index for use in accesses(long, buffer) for index in use.indices]).isdisjoint(
+            vars_of(long)
+        )
+        if is_short and costs.is_far(buffer):
+            nests.stage_slice(schedule, row, buffer, nests.swept_axes(schedule.loop(row).body, buffer))
     for loop in loops_at(schedule.loop(row).body):
         for inner in loops_at(loop.body) if not _is_long(costs, loop) else ():
             if _is_long(costs, inner):
@@ -134,12 +163,8 @@ def _in_tiles(costs: GpuCosts, rows: str) -> None:
         tiles, inside = schedule.fresh(f"{columns}_tile"), schedule.fresh(f"{columns}_in")
         schedule.apply(Split(columns, usual_side(costs.target), tiles, columns := inside, tail=Tail.CLAMP))
         schedule.reorder([tiles, rows])
-    for branch in schedule.loop(columns).body:
-        if (
-            isinstance(branch, ir.If)
-            and is_arithmetic(branch.condition)
-            and (masked := loops_at(branch.then + branch.otherwise))
-        ):
+    for mask in (stmt for stmt in schedule.loop(columns).body if isinstance(stmt, ir.If)):
+        if is_arithmetic(mask.condition) and (masked := loops_at(mask.then + mask.otherwise)):
             schedule.apply(Sink(masked[0].name))
     schedule.tries(Unguard(columns))
     sums = {each.buffer for loop in (columns, rows) for each in schedule.carried(schedule.loop(loop))}

@@ -10,7 +10,7 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import Indices
 from hybrid.ir.rebuilding import redirect, renamed, replace_each, substitute
-from hybrid.ir.traversal import accesses, allocated, loops_in, touched
+from hybrid.ir.traversal import accesses, allocated, is_arithmetic, loops_in, touched, variables, vars_of
 from hybrid.transforms.passes.scalars import inline_definitions, is_stable, without_unread
 from hybrid.transforms.passes.simplify import simplify_expr
 from hybrid.transforms.rewrites.step import Step, edit_block, replace_loop
@@ -122,7 +122,8 @@ class Shrink(Step):
         uses = [access for access in accesses(loop.body) if access.buffer.name == self.buffer]
         columns = [set(map(linear.add, column)) for column in zip(*(use.indices for use in uses), strict=True)]
         same = {axis: column.pop() for axis, column in enumerate(columns) if len(column) == 1}
-        sliced = {axis for axis, index in same.items() if isinstance(linear.sub(index, loop.var), ir.Const)}
+        offsets, moving = {axis: linear.sub(at, loop.var) for axis, at in same.items()}, vars_of(loops_in((loop,)))
+        sliced = {axis for axis, offset in offsets.items() if is_arithmetic(offset) and not variables(offset) & moving}
         if not sliced:
             raise self.refusal("its iterations share elements", loop)
         old = uses[0].buffer
