@@ -59,7 +59,7 @@ def _versions(function: FunctionType) -> Iterator[list[str]]:
         yield inspect.findsource(function)[0]
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=64)  # the array library alone has some forty files
 def _definitions(text: str) -> dict[str, list[Definition]]:
     found: dict[str, list[Definition]] = {}
     with contextlib.suppress(SyntaxError, ValueError, RecursionError):
