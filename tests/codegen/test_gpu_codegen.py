@@ -4,11 +4,12 @@ import mmap
 import pickle
 import re
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from hybrid.codegen.cuda import abi
+from hybrid.codegen.cuda import abi, barriers
 from hybrid.errors import CompileError
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
@@ -31,8 +32,8 @@ def families(module):
 
 @pytest.mark.parametrize("name", CASES)
 def test_right_answers_with_only_the_barriers_needed(name):
-    module, barriers = agrees(*built(name)), CASES[name][2]
-    assert barriers is None or len(re.findall(r"sync_|if any_in_", module.source)) == barriers
+    module, wanted = agrees(*built(name)), CASES[name][2]
+    assert wanted is None or len(re.findall(r"sync_|if any_in_", module.source)) == wanted
     assert pickle.loads(pickle.dumps(module)) == module
 
 
@@ -58,6 +59,22 @@ def test_only_the_usual_variant_needs_aligned_arguments(name):
 def test_what_is_used(name, wanted, unwanted):
     used = families(module_of(built(name)[0]))
     assert wanted <= used and not unwanted & used
+
+
+def test_placing_barriers_in_a_deep_nest_takes_few_passes():
+    def reversals(x):
+        for b in range(1):
+            row = allocate((8,), x.dtype)
+            for i, j, k, l, m in grid((2, 2, 2, 2, 2)):
+                for t8a in range(8):
+                    row[t8a] = x[t8a] + (i + j + k + l + m)
+                for t8b in range(8):
+                    x[t8b] = row[7 - t8b]
+        return x
+
+    with mock.patch.object(barriers._Barriers, "block", autospec=True, side_effect=barriers._Barriers.block) as block:
+        agrees(block_form(reversals, floats(8)), [floats(8)])
+    assert block.call_count < 500
 
 
 def test_accumulators_are_in_registers():

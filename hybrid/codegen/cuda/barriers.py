@@ -92,6 +92,7 @@ class _Barriers:
         self._members = ir.For(member, build.ZERO, ir.Const(size), ())
         self._thread = {thread.var: linear.add(linear.mul(team, size), member) if lanes else member}
         self._answers: dict[tuple[object, ...], bool] = {}
+        self._loops: dict[tuple[object, ...], tuple[ir.Block, _Pending]] = {}
 
     def block(self, block: ir.Block, pending: _Pending, place: Place) -> tuple[ir.Block, _Pending]:
         result: list[ir.Stmt] = []
@@ -135,13 +136,16 @@ class _Barriers:
     def _loop(self, loop: ir.For | ir.While, pending: _Pending, place: Place) -> tuple[ir.Block, ir.Stmt, _Pending]:
         """Gives what must come before the loop, the loop, and what is pending after it."""
         inside = place.within(loop if isinstance(loop, ir.For) else Guard())
-        body, _ = self.block(loop.body, (), inside)
-        body, _ = self.block(body, self._left_by(loop, body, inside, finished=False), inside)
+        # Each loop around this one goes over it several times, which would cost a power of the nest's depth.
+        if (key := (loop, *_context(place))) not in self._loops:
+            body, _ = self.block(loop.body, (), inside)
+            body, _ = self.block(body, self._left_by(loop, body, inside, finished=False), inside)
+            self._loops[key] = body, self._left_by(loop, body, inside, finished=True)
+        body, left = self._loops[key]
         # What only the first iteration needs is done once, outside.
         before = () if self.block(body, pending, inside)[0] == body else (self._sync,)
         runs = isinstance(loop, ir.For) and place.ranges.interval(linear.extent(loop))[0] > 0
         cleared = before or (runs and self._always_meets(body))
-        left = self._left_by(loop, body, inside, finished=True)
         return before, replace(loop, body=body), left if cleared else (*pending, *left)
 
     def _always_meets(self, body: ir.Block) -> bool:
@@ -171,8 +175,7 @@ class _Barriers:
         contested = {b for b in (written((earlier,)) & second) | (written((later,)) & first) if b in self._memory}
         if not contested:
             return False
-        context = (frame.var if isinstance(frame, ir.For) else (frame.condition, frame.holds) for frame in place.path)
-        if (key := (earlier, later, *context)) not in self._answers:
+        if (key := (earlier, later, *_context(place))) not in self._answers:
             self._answers[key] = self.collide(earlier, later, (first | second) - contested, place)
         return self._answers[key]
 
@@ -188,6 +191,11 @@ class _Barriers:
         if isinstance(frame, ir.For):
             return substitute(replace(frame, body=()), self._thread)
         return replace(frame, condition=frame.condition and substitute(frame.condition, self._thread))
+
+
+def _context(place: Place) -> list[tuple[object, ...]]:
+    """What the answers at a place depend on."""
+    return [(f.var, f.start, f.stop) if isinstance(f, ir.For) else (f.condition, f.holds) for f in place.path]
 
 
 def _header(control: ir.Stmt) -> ir.Stmt:
