@@ -7,12 +7,12 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from hybrid.analysis.bounds import proves_less
-from hybrid.analysis.places import Guard, Path, Place, loops_on, tests_on
+from hybrid.analysis.places import Guard, Path, Place, loops_on
 from hybrid.ir import build, linear
 from hybrid.ir.dtypes import INT64
 from hybrid.ir.linear import Linear
 from hybrid.ir.nodes import Block, Check, Const, Expr, For, Op, Var
-from hybrid.ir.rebuilding import transform, without_checks
+from hybrid.ir.rebuilding import transform
 from hybrid.ir.traversal import Access, conjuncts, reach, touched, variables
 
 _PARTNERS = {"floordiv": "mod", "mod": "floordiv"}
@@ -26,7 +26,6 @@ def delinearised_vars(place: Place, loops: Sequence[For], sites: Sequence[tuple[
         known = _Delineariser(place, (*loops, *path))
         for axis, index in enumerate(indices):
             known.learn(index, axis)
-            known.learn_partners(index, axis)
         found = {(loop.var, recipe) for loop in loops for recipe in known.recipes.get(loop.var, ())}
         common = found if common is None else common & found
         if not common:
@@ -86,17 +85,6 @@ class _Delineariser:
                 self.learn(high, (recipe, "//", radix))
                 self.learn(low, (recipe, "%", radix))
                 return
-
-    def learn_partners(self, index: Expr, recipe: Hashable) -> None:
-        """Where `i & bits == 0`, as in a butterfly, both `i` and `i | bits` give `i` back with those bits cleared."""
-        index = without_checks(index)
-        for test in tests_on(self._path):
-            match test:
-                case Op("eq", (Op("and", args, dtype), Const(0))) if dtype is INT64:
-                    value, bits = sorted(args, key=self._is_still)
-                    is_partner = isinstance(index, Op) and index.name in ("or", "xor") and {*index.args} == {*args}
-                    if self._is_still(bits) and (is_partner or linear.sub(index, value) in (build.ZERO, bits)):
-                        self.learn(value, (recipe, "without", bits))
 
     def _learn_term(self, term: Expr, recipe: Hashable) -> None:
         self.recipes.setdefault(term, []).append(recipe)

@@ -17,9 +17,7 @@ from hybrid.transforms.rewrites.search import LocateEach
 from hybrid.transforms.rewrites.softmax import NormaliseInBlocks
 from tests.fuzz import row_proposers as rows
 from tests.fuzz.scan_generator import indented
-from tests.support.agreement import function_text
 from tests.support.scheduling import by_interpreter, outcome, prepared
-from tests.support.stages import canonical
 from tests.support.undecorated import undecorated
 
 REMATERIALISE, NORMALISE = Rematerialise("j", "s"), NormaliseInBlocks("j_2", "j", 2, "blocks")
@@ -96,13 +94,3 @@ def test_scalars_are_computed_beyond_an_edge_only_where_that_is_safe():
     steps = Rectify("i"), Unguard("j")
     rewritten(loop("t = np.float32(1) ;; for d in range(3): t += v[j, d] ;; l += t"), *steps, bounds="i + 1")
     assert_refused(loop("t = v[i - j, 0] * 3; l += t * t; m = max(m, t)"), *steps, bounds="i + 1")
-
-
-@pytest.mark.parametrize(
-    ("test", "partner", "is_free"),
-    [("== 0", "| b", True), ("== 0", "+ b", True), ("!= 0", "^ b", False), ("== 0", "| (b + 1)", False)],
-)
-def test_the_pairs_of_a_butterfly_are_independent(test, partner, is_free):
-    loops = f"for b in range(1, 7): ;; >for i in range(8): ;; >>if i & b {test}: x[i {partner}] += x[i]; x[i] = 1"
-    inner, place = locate(canonical(function_text(f"{loops} ;; return x", "x"), np.ones(16)), "i")
-    assert bool(carried(place, inner)) != is_free
