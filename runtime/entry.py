@@ -14,7 +14,6 @@ from hybrid.codegen.cpu.abi import WORD
 from hybrid.runtime import entry_program as layout
 from hybrid.runtime import native, threads
 from hybrid.runtime.buffers import Array
-from hybrid.runtime.cuda.array import DeviceArray
 
 _FUNCTIONS = (layout.fingerprint, layout.fill, layout.run, layout.invoke, layout.poll)
 _PYTHON_FUNCTIONS = {
@@ -33,6 +32,12 @@ _PYTHON_FUNCTIONS = {
     layout.THIS_THREAD: "PyThread_get_thread_ident",
 }
 _FASTCALL = 0x80
+_TABLE = np.zeros(layout.TABLE_BYTES // WORD, np.uint64)
+
+
+def recognise_device_arrays(kind: type) -> None:
+    """Its instances have the slots that `entry_program` names."""
+    _TABLE[layout.DEVICE_ARRAY_TYPE // WORD] = id(kind)
 
 
 class Slot(NamedTuple):
@@ -58,17 +63,15 @@ class Entry:
 
     def __init__(self) -> None:
         self._library = threads.library_of(layout, {each.__name__: inspect.getsource(each) for each in _FUNCTIONS})
-        self._table = np.zeros(layout.TABLE_BYTES // WORD, np.uint64)
         words = {at: _address(ctypes.pythonapi[name]) for at, name in _PYTHON_FUNCTIONS.items()} | {
             layout.CLOCK: _address(ctypes.CDLL(None).clock_gettime),
             layout.ARRAY_TYPE: id(np.ndarray),
-            layout.DEVICE_ARRAY_TYPE: id(DeviceArray),
             layout.INT_TYPE: id(int),
             layout.MAIN_THREAD: threading.main_thread().ident or 0,
             layout.POLL: self._library.addresses[_FUNCTIONS.index(layout.poll)],
         }
         for offset, word in words.items():
-            self._table[offset // WORD] = word
+            _TABLE[offset // WORD] = word
         self._definitions: list[_MethodDef] = []
         self.fingerprint: Callable[[tuple[Any, ...]], bytes] = self._builtin(layout.fingerprint)
         self.fill: Callable[[Array, Array, tuple[Any, ...]], int] = self._builtin(layout.fill)
@@ -81,11 +84,11 @@ class Entry:
         address = self._library.addresses[_FUNCTIONS.index(function)]
         self._definitions.append(definition := _MethodDef(function.__name__.encode(), address, _FASTCALL, None))
         new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-        return new(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(definition), self._table, None)
+        return new(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(definition), _TABLE, None)
 
     def _adopt_thread(self) -> None:
         """The thread that forked is the child's main one."""
-        self._table[layout.MAIN_THREAD // WORD] = threading.get_ident()
+        _TABLE[layout.MAIN_THREAD // WORD] = threading.get_ident()
 
 
 def _address(function: Any) -> int:

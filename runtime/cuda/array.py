@@ -13,6 +13,7 @@ import numpy as np
 from hybrid.runtime.buffers import Array, address, empty
 from hybrid.runtime.cuda import device as devices
 from hybrid.runtime.cuda.interface import DEFAULT_STREAM, Device, Stream
+from hybrid.runtime.entry import recognise_device_arrays
 
 Shape = tuple[int, ...]
 T = TypeVar("T")
@@ -150,6 +151,7 @@ class DeviceArray:
         return f"<{self.dtype} {self.shape} on {self.device}>"
 
 
+recognise_device_arrays(DeviceArray)
 Storage = Array | DeviceArray
 
 # By the class of an array's owner: what makes room among that library's arrays, on its current stream.

@@ -16,7 +16,6 @@ from hybrid.ir.dtypes import DType
 from hybrid.runtime import native, store
 from hybrid.runtime.bounded import BoundedCache
 from hybrid.runtime.builds import generated
-from hybrid.runtime.cuda.array import home_of
 from hybrid.runtime.cuda.interface import Device, Stream
 from hybrid.runtime.cuda.scripts import Frames, LoadedModule, Script
 
@@ -60,7 +59,7 @@ def strided_copy(
     if (script := _scripts.get(key)) is None:
         axes = [_Axis(*each) for each in zip(shape, source_strides, target_strides, strict=True)]
         script = _scripts[key] = _script(device, *_simplified(axes, itemsize, alignment))
-    script.run(script.frames.filled((source_address, target_address)), home_of((), device, stream))
+    script.run(script.frames.filled((source_address, target_address)), stream)
 
 
 def _simplified(axes: Sequence[_Axis], itemsize: int, alignment: int) -> tuple[list[_Axis], int]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from hybrid.codegen.cuda.abi import Module
 from hybrid.ir.dtypes import Number
 from hybrid.runtime import profiling
@@ -18,6 +20,7 @@ from hybrid.runtime.entry import entry
 from hybrid.runtime.executable import checked_shapes
 
 _UNSEEN: Any = object()
+_BYTE = np.dtype(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,7 @@ class DeviceExecutable:
                 values = tuple(words)
             if not fill(frame := new_frame(), slots, values):
                 return False
-            if usual is None or profiling.ACTIVE or not usual.run(frame, home):
+            if usual is None or usual.workspace_bytes or profiling.ACTIVE or not usual.run(frame, home.stream):
                 self._run_frame(frame, extents, home)
             return True
 
@@ -115,7 +118,7 @@ class DeviceExecutable:
         return script
 
     def _run_frame(self, frame: Array, extents: DeviceExtents, home: Home) -> None:
-        run = self._profiled if profiling.ACTIVE else Script.run
+        run = self._profiled if profiling.ACTIVE else _run_script
         if not run(self.script(frame, extents), frame, home):
             run(self._general_script(frame, extents), frame, home)
 
@@ -123,8 +126,15 @@ class DeviceExecutable:
         self.device.refuse_capture("`profile` waits for each launch", "Profile the call outside the graph.")
         seconds, ran = 0.0, [True]
         try:
-            seconds = self.device.seconds(lambda: ran.append(script.run(frame, home)), home.stream)
+            seconds = self.device.seconds(lambda: ran.append(_run_script(script, frame, home)), home.stream)
         finally:
             if ran[-1]:
                 profiling.record(profiling.Launch(self.program.name, "cuda", seconds))
         return ran[-1]
+
+
+def _run_script(script: Script, frame: Array, home: Home) -> bool:
+    if script.workspace_bytes:  # its next user comes after these launches on the stream
+        workspace = home.empty(layout_of(_BYTE, (script.workspace_bytes,), None, True))
+        frame[script.frames.workspace // frame.itemsize] = home.address_of(workspace)
+    return script.run(frame, home.stream)

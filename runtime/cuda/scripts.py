@@ -16,8 +16,7 @@ from hybrid.ir.traversal import variables
 from hybrid.runtime.buffers import Array, address
 from hybrid.runtime.cuda import launch_entry
 from hybrid.runtime.cuda import launch_program as layout
-from hybrid.runtime.cuda.array import Home, layout_of
-from hybrid.runtime.cuda.interface import Device
+from hybrid.runtime.cuda.interface import Device, Stream
 from hybrid.runtime.entry import Slot, entry, packed
 from hybrid.runtime.entry_program import FLOAT, INTEGER, READ_ADDRESS, SINGLE, WRITTEN_ADDRESS
 
@@ -101,7 +100,7 @@ class Script:
             sources[buffer] = frames.workspace, size
             needed = buffer.dtype.size * math.prod(evaluate(n, values) for n in buffer.shape)
             size += max(needed - 1, 0) // _SPACING * _SPACING + _SPACING
-        self.workspace = layout_of(np.dtype(np.uint8), (size,), None, True) if size else None
+        self.workspace_bytes = size
 
         launches: list[KernelLaunch] = []
         self.host_fault: Exception | None = None  # what stops the program after those launches
@@ -136,12 +135,9 @@ class Script:
         self._words, self._run, self._perform = np.array(words, np.int64), entry().run, native.perform
         self.address = address(self._words)
 
-    def run(self, frame: Array, home: Home) -> bool:
-        """False, with nothing done, if an address is not aligned as this script needs."""
-        frame[_STREAM], frame[_SCRIPT] = home.stream, self.address
-        if self.workspace:
-            workspace = home.empty(self.workspace)  # its next user comes after these launches on the stream
-            frame[self.frames.workspace // WORD] = home.address_of(workspace)
+    def run(self, frame: Array, stream: Stream) -> bool:
+        """The frame has any workspace. False, with nothing done, if an address is not aligned as this script needs."""
+        frame[_STREAM], frame[_SCRIPT] = stream, self.address
         if (outcome := self._run(self._perform, frame)) and outcome != layout.MISALIGNED:
             # With a name, the error would be in a cycle with this frame, and keep the call's arrays alive.
             raise self._error(outcome, int(frame[_VALUE]), int(frame[_BOUND]))

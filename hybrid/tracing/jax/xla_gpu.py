@@ -37,7 +37,7 @@ def custom_call(program: Program, scalars: Sequence[Number], inputs: Sequence[An
             cards += script.address, launch_entry.addresses().perform, len(messages)
             messages += _messages.get(script) or _messages.setdefault(script, _messages_of(script))
     types = [*map(jax.ShapeDtypeStruct, extents.output_shapes, (output.dtype.numpy for output in program.outputs))]
-    if size := max(script.workspace.nbytes if script.workspace else 0 for script in scripts):
+    if size := max(script.workspace_bytes for script in scripts):
         types.append(jax.ShapeDtypeStruct((size,), np.uint8))
     frame[launch_program.SCRIPT // frame.itemsize] = xla.keep_words([*cards, 0])
     plan = xla.Plan(xla.handler().on_gpu, xla.keep_words(messages), frame.tolist(), launch_program.ARGUMENTS)
