@@ -14,6 +14,7 @@ from hybrid.ir.printer import show
 from hybrid.ir.traversal import loops_in
 from hybrid.ir.verifier import verify
 from hybrid.planning.cpu.planner import plan
+from hybrid.planning.gpu import planner as gpu_planner
 from hybrid.planning.schedule import Schedule
 from hybrid.transforms.passes.pipeline import AFTER_SCHEDULING, run_passes
 from hybrid.transforms.rewrites import (
@@ -25,8 +26,15 @@ from hybrid.transforms.rewrites import (
     Tighten,
     VersionOnNan,
 )
-from tests.support.scheduling import by_compiler, by_interpreter, outcome, prepared, with_threads_backwards
-from tests.support.stages import TINY
+from tests.support.scheduling import (
+    by_compiler,
+    by_interpreter,
+    by_simulator,
+    outcome,
+    prepared,
+    with_threads_backwards,
+)
+from tests.support.stages import TINY, TINY_GPU
 
 CASES = int(os.environ.get("HYBRID_FUZZ_CASES", "24"))
 SEED = int(os.environ.get("HYBRID_FUZZ_SEED", "0"))
@@ -66,7 +74,7 @@ INSTRUCTIONS = (("dot_halves",), ("dot_bytes", "dot_halves"), ("dot_signed_bytes
 SMALL = ("int8", "int8", "uint8", "uint8", "int16", "uint16")
 
 
-def contraction(draw, is_integer, sizes=((7, 9, 12), (8, 11, 13), (4, 6, 8, 15))):
+def contraction(draw, is_integer, sizes=((7, 9, 12), (8, 11, 13), (4, 6, 8, 15)), folds=FLOAT_FOLDS):
     """Its source and its inputs. Floats are whole numbers or special, so every order of summing gives the same."""
     dtype = draw.choice(["int32", "int32", "int64"] if is_integer else ["float32", "float64"])
     element, row, loops = draw.choice(["c[i, j]", "s", "s"]), "i", [f"for k in range({draw.choice(TERMS)}):"]
@@ -74,7 +82,7 @@ def contraction(draw, is_integer, sizes=((7, 9, 12), (8, 11, 13), (4, 6, 8, 15))
         row, test = draw.choice(WINDOWS)
         window = ["for r in range(3):", f"if {test}:"]
         loops = draw.choice([loops + window, window + loops])
-    term = draw.choice(INTEGER_FOLDS if is_integer else FLOAT_FOLDS)
+    term = draw.choice(INTEGER_FOLDS if is_integer else folds)
     work = nested([*loops, term.format(s=element, a=f"a[{row}, k]", b=draw.choice(["b[k, j]", "bt[j, k]"]))])
     if element == "s":
         work = ["s = c[i, j] + 1", *work, "c[i, j] = s", *draw.choice([[], [], ["e[j, i] = s"]])]
@@ -131,6 +139,24 @@ def test_planned_contractions_keep_their_results():
             raise
     print(dict(used))
     assert {"Rectify", "Tighten", "Skip", "Speculate", "Pack"} <= used.keys()
+
+
+def test_contractions_planned_for_a_gpu_keep_their_results():
+    """Many have 16-bit factors. The generated source runs on the simulator."""
+    used = Counter()
+    for number in range(CASES // 3):
+        draw = random.Random(f"{SEED} on a GPU {number}")
+        is_integer, sizes = draw.random() < 0.3, ((8, 12, 19, 40), (8, 11, 16), (8, 15, 40))
+        source, arrays = contraction(draw, is_integer, sizes, FLOAT_FOLDS[:3])
+        if "float32" in source and draw.random() < 0.8:
+            arrays[:3] = (array.astype("float16") for array in arrays[:3])
+        program = prepared(source, arrays, strict=draw.random() < 0.1, symbolic=draw.random() < 0.2)
+        schedule = gpu_planner.plan(program, replace(TINY_GPU, capability=draw.choice([(7, 5), (9, 0), (9, 0)])))
+        used.update({type(step).__name__ for step in schedule.steps})
+        got, expected = outcome(by_simulator, schedule.program, arrays), outcome(by_interpreter, program, arrays)
+        np.testing.assert_equal(got, expected, f"case {number}\n{source}\n{show(schedule.program)}")
+    print(dict(used))
+    assert {"Pipeline", "PlainSum"} <= used.keys()
 
 
 def test_steps_for_edges_and_special_values_are_refused_or_keep_the_result():
