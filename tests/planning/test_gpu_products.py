@@ -17,6 +17,7 @@ from hybrid.ir.generations import GENERATIONS
 from hybrid.ir.interpreter import interpret
 from hybrid.planning.gpu.planner import plan
 from hybrid.planning.targets import NAMED_GPUS, Gpu
+from hybrid.runtime.cuda import toolchain
 from tests.support.gpu_planning import for_shapes, launches
 from tests.support.simulating import aligned, module_of, simulate
 from tests.support.stages import TINY_GPU
@@ -94,7 +95,7 @@ def tiles_of(launch):
 
 SMALL = {
     "few stages": (core.matmul, single(9, 40), single(40, 12)),
-    "bands of blocks": (core.matmul, single(70, 8), single(8, 136)),
+    "bands of blocks": (core.matmul, single(40, 8), single(8, 130)),
     "bytes": (further.int8_product, byte(9, 70), byte(70, 16)),
     "bytes that wrap": (wrapping_product, unsigned(8, 40), unsigned(40, 9)),
     "bytes in a wide sum": (python_sums, unsigned(8, 64), byte(9, 64)),
@@ -133,7 +134,7 @@ def padded_reference(x, w):
 
 product_reference = partial(np.einsum, "ik,kj->ij")
 AS_PTX = {
-    "cp.async": (HOPPER, further.conv_padded, padded_reference, half(8, 64, 8, 8), half(64, 64, 3, 3)),
+    "cp.async": (HOPPER, further.conv_padded, padded_reference, half(8, 32, 8, 8), half(64, 32, 3, 3)),
     "m16n8k32": (HOPPER, further.int8_product, product_reference, byte(16, "n"), byte("n", "n")),
     "m8n8k16": (TURING, further.int8_product, product_reference, byte(33, 130), byte(130, 30)),
     "m16n8k8": (TURING, core.matmul, product_reference, half(32, 72), half(72, 32)),
@@ -149,7 +150,11 @@ def test_products_as_ptx(instruction):
     capability, kernel, reference, *arguments = AS_PTX[instruction]
     program = plan(for_shapes(kernel, *arguments, n=64), Gpu.of(capability, multiprocessors=1)).program
     arrays, texts = list(map(aligned, arrays_for(arguments, n=144))), []
-    machine = partial(Emulated, capability=capability, edit=lambda ptx: texts.append(ptx) or ptx)
+
+    def machine(kernel):
+        texts.append(toolchain.ptx(kernel, capability))
+        return Emulated(kernel, capability, texts[-1])
+
     sizes = {size.name: 144 for size, _ in program.sizes}
     (actual,) = simulate(program, module_of(program, capability=capability), arrays, sizes, machine=machine)
     np.testing.assert_array_equal(actual, reference(*(array.astype(float) for array in arrays)).astype(actual.dtype))

@@ -113,7 +113,8 @@ class GpuCosts(Costs[Gpu]):
             return None
         offset = without_checks(linear.offset(access.buffer, access.indices))
         offset = replace_each(offset, ir.Load, lambda load: build.const(1, load.dtype))
-        start = dict.fromkeys(variables(offset), build.ONE) | self._typical_sizes()
+        lone = {var: build.ZERO for var in variables(offset) if self._ranges.interval(var) == (0, 0)}
+        start = dict.fromkeys(variables(offset), build.ONE) | lone | self._typical_sizes()
         places = [simplify_expr(substitute(offset, start | {loop_var: ir.Const(n)}), Ranges({}, {})) for n in range(4)]
         known = [int(place.value) for place in places if isinstance(place, ir.Const)]
         return median_low(after - before for before, after in pairwise(known)) if known else None

@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 from hybrid.analysis.bounds import stays_in_range
 from hybrid.analysis.contractions import Term
-from hybrid.analysis.places import Place, band, nested
+from hybrid.analysis.places import Place, band, loops_on, nested
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32, INT32, DType
@@ -43,7 +44,7 @@ class PlainSum(Step):
             raise self.refusal("data decides its length", nest)
         of_terms = [test for test in term.tests if variables(test) & vars_of(loops)]
         is_wanted = build.all_of(test for test in term.tests if test not in of_terms)
-        value = self._product(term, _masked(term.factors, of_terms), loops, place)
+        value = self._product(term, _masked(term.factors, of_terms, [*loops_on(place.path), *loops]), loops, place)
         part = ir.Buffer(self.part, value.dtype)
         plain = nested(loops, (replace(term.update, buffer=part, value=value),))
         if term.tests and not stays_in_range(place, plain):
@@ -77,9 +78,13 @@ def most_terms(loops: list[ir.For], place: Place) -> float:
     return math.prod(max(0, ranges.interval(linear.extent(loop))[1]) for loop in loops)
 
 
-def _masked(factors: list[ir.Expr], tests: list[ir.Expr]) -> list[ir.Expr]:
-    """Each test goes to the factor that has most of its variables."""
-    owners = [min(range(len(factors)), key=lambda at: len(variables(test) - variables(factors[at]))) for test in tests]
+def _masked(factors: list[ir.Expr], tests: list[ir.Expr], around: list[ir.For]) -> list[ir.Expr]:
+    """Each test goes to the factor that has its variables, those of the inner loops above all."""
+
+    def lacks(test: ir.Expr, at: int) -> list[bool]:
+        return [loop.var in variables(test) - variables(factors[at]) for loop in reversed(around)]
+
+    owners = [min(range(len(factors)), key=partial(lacks, test)) for test in tests]
     own = ([test for test, owner in zip(tests, owners, strict=True) if owner == at] for at in range(len(factors)))
     return [
         build.select(build.all_of(mask), each, build.const(0, each.dtype))
