@@ -146,7 +146,7 @@ def test_contractions_planned_for_a_gpu_keep_their_results():
     used = Counter()
     for number in range(CASES // 3):
         draw = random.Random(f"{SEED} on a GPU {number}")
-        is_integer, sizes = draw.random() < 0.3, ((8, 12, 19), (8, 11, 16), (8, 20, 24))
+        is_integer, sizes = draw.random() < 0.3, ((8, 12, 19, 40), (8, 11, 16), (8, 15, 40))
         source, arrays = contraction(draw, is_integer, sizes, FLOAT_FOLDS[:3])
         if "float32" in source and draw.random() < 0.8:
             arrays[:3] = (array.astype("float16") for array in arrays[:3])
