@@ -64,6 +64,31 @@ def payoffs(steps, strikes):
     return total
 
 
+def decay_gradient(x, rate):
+    gradient = np.zeros_like(rate)
+    for b in range(len(x)):
+        for d in range(x.shape[2]):
+            tape, state = np.empty(x.shape[1], x.dtype), 0.0
+            for t in range(x.shape[1]):
+                tape[t] = state = abs(state - rate[d]) - x[b, t, d]
+            for t in range(x.shape[1]):
+                gradient[d] += tape[-1 - t] * t
+    return gradient
+
+
+def head_gradient(x):
+    gradient = np.zeros(x.shape[1:3], x.dtype)
+    for t in range(len(x)):
+        for h in range(x.shape[1]):
+            scale, total = x[t, h].max(), 0.0
+            for c in range(x.shape[2]):
+                for p in range(x.shape[3]):
+                    gradient[h, c] += x[t, h, c, p] * scale
+                    total += x[t, h, c, p]
+            gradient[h, 0] += total
+    return gradient
+
+
 def nearest(depth, pixel):
     best, owner = np.full(9, 2, depth.dtype), np.full(9, -1)
     for point in range(len(depth)):
@@ -115,7 +140,12 @@ def test_a_long_softmax_takes_two_passes_wherever_its_rows_start():
 
 @pytest.mark.parametrize(
     ("function", "large", "small"),
-    [(gain_gradient, [(16384, 4096)] * 2, [(21, 40)] * 2), (payoffs, [(1 << 20, 3), (9,)], [(150, 3), (5,)])],
+    [
+        (gain_gradient, [(16384, 4096)] * 2, [(21, 40)] * 2),
+        (payoffs, [(1 << 20, 3), (9,)], [(150, 3), (5,)]),
+        (decay_gradient, [(64, 1024, 2048), (2048,)], [(5, 20, 6), (6,)]),
+        (head_gradient, [(256, 32, 8, 1024)], [(7, 2, 3, 20)]),
+    ],
 )
 def test_sums_that_every_iteration_adds_to_are_taken_in_parts(function, large, small):
     found = launches(for_shapes(function, *large))

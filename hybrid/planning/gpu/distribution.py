@@ -10,6 +10,7 @@ from functools import partial
 from hybrid.analysis.contractions import free_loops, is_contraction
 from hybrid.analysis.places import loops_on, statement_paths
 from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import INT64
 from hybrid.ir.rebuilding import replace_each
 from hybrid.ir.traversal import allocated, loops_in, own_tensors, touched
 from hybrid.planning.costs import share_of
@@ -76,7 +77,8 @@ def in_two_stages(costs: GpuCosts, free: Sequence[str], name: str, parts: int, g
     schedule = costs.schedule
     outer, *inner = map(schedule.loop, reduction_loops(costs, name))
     size = share_of(costs.trips(outer), parts, 1 if inner else granule)
-    if not inner and costs.work(outer.body) >= costs.target.warp and costs.trips(outer) > 1:
+    has_room = costs.trips(outer, *map(schedule.loop, free)) * INT64.size <= costs.target.scratch_bytes
+    if has_room and not inner and costs.work(outer.body) >= costs.target.warp and costs.trips(outer) > 1:
         chunks = outer.name  # each term is so much work that it may as well be a part
     elif size < costs.trips(outer):
         chunks, _ = schedule.split(outer.name, size, "part")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from hybrid.analysis.places import band
 from hybrid.ir import nodes as ir
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.distribution import in_two_stages, isolate
@@ -34,16 +35,29 @@ def plan_free_nest(costs: GpuCosts, free: list[str], plan_all: PlanAll) -> None:
     with schedule.attempt():
         if by_rows:
             return plan_all(normalise_in_blocks(costs, free))
+    for inner in _heavy_sums(costs, free) if not by_rows else ():
+        with schedule.attempt():
+            parts = math.ceil(gpu.busy_threads / costs.trips(*map(schedule.loop, free)))
+            return plan_all(in_two_stages(costs, free, inner.name, parts, 1))
     with schedule.attempt():
         return plan_all(_widened(costs, free, by_rows))
     with schedule.attempt():
         wanted = gpu.busy_threads // (row_threads(costs, free) if by_rows else 1)
-        groups, combiners = in_groups(costs, free, wanted, interleaved=not by_rows)
-        (plan_rows if by_rows else plan_map)(costs, [groups])
-        return plan_all(combiners)
+        groups, others = in_groups(costs, free, wanted, interleaved=not by_rows)
+        (plan_rows if by_rows else plan_map)(costs, groups)
+        return plan_all(others)
     with schedule.attempt():
         return plan_rows(costs, free) if by_rows else plan_columns(costs, free)
     return plan_map(costs, free)
+
+
+def _heavy_sums(costs: GpuCosts, free: list[str]) -> list[ir.For]:
+    """Where threads are few, the sums of which each term is work enough for one, as a batch's recurrences are."""
+    schedule, gpu = costs.schedule, costs.target
+    if costs.trips(*map(schedule.loop, free)) >= gpu.busy_threads:
+        return []
+    sums = (loop for loop in loops_at(schedule.loop(free[-1]).body) if costs.totals(loop) and costs.is_loose(loop))
+    return [loop for loop in sums if costs.work(band(loop)[-1].body) >= 4 * gpu.warp]
 
 
 def widest_step(costs: GpuCosts, block: ir.Block) -> int:

@@ -83,6 +83,10 @@ def _reduction(costs: GpuCosts, name: str) -> list[str]:
     """The outer loops of a nest that accumulate into scalars, once it has been given some."""
     loops = reducing_loops(costs, name)
     loops = [*loops[:1], *takewhile(is_constant, loops[1:])]
+    for at, inner in enumerate(loops):
+        if at and any(total.shape for total in costs.totals(inner)):  # threads that shared it would update one element
+            loops = loops[:at] if costs.trips(inner) < costs.target.block_threads else []
+            break
     if not loops or not costs.can_spread(loops[0]) or costs.trips(*loops) < _SHORTEST_REDUCTION:
         give_up("it has to run in order, or is too short to share")
     return names_of(loops)

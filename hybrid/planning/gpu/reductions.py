@@ -6,7 +6,7 @@ through is kept in the threads' registers meanwhile, or if it is long in shared 
 
 import math
 
-from hybrid.analysis.places import band
+from hybrid.analysis.places import band, loops_on
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
@@ -191,12 +191,16 @@ def _elements(buffer: ir.Buffer) -> int | None:
 
 def _reused_rows(costs: GpuCosts, row: ir.For, length: int) -> list[tuple[ir.Buffer, tuple[int, ...]]]:
     """The tensors of which several passes use this iteration's own `length` elements, each with the axes of those."""
+    around = loops_on(costs.schedule.find(row.name)[1].path)
+    shared = {each.buffer for loop in (*around, row) for each in costs.schedule.carried(loop) if each.reducer}
     found = []
-    for buffer in sorted(touched(row.body) - allocated(row.body), key=lambda each: each.name):
+    for buffer in sorted(touched(row.body) - allocated(row.body) - shared, key=lambda each: each.name):
         users, axes = sweeping(row.body, buffer), nests.swept_axes(row.body, buffer)
         is_own = row.var in variables(accesses(users, buffer)) or buffer not in written(row.body)
         is_row = linear.product(buffer.shape[axis] for axis in axes) == ir.Const(length)
-        if is_own and is_row and sum(isinstance(stmt, ir.For) for stmt in users) > 1:
+        passes = [stmt for stmt in users if isinstance(stmt, ir.For)]
+        is_repeated = any(each.buffer == buffer for loop in passes for each in costs.schedule.carried(loop))
+        if is_own and is_row and (len(passes) > 1 or is_repeated):
             found.append((buffer, axes))
     return found
 
@@ -220,6 +224,8 @@ def plan_columns(costs: GpuCosts, free: list[str]) -> None:
         give_up("it is not one reduction")
     if costs.trips(*map(schedule.loop, free)) >= 2 * gpu.busy_threads:
         give_up("there are results enough")
+    if nests.fixed_bytes(allocated(inside[0].body)) > gpu.thread_bytes:
+        give_up("a term's tensors are too large for one thread")
     terms = reduction_loops(costs, inside[0].name)[0]
     *outer, axis = nests.in_order_of_reach(costs, free)
     columns, slices = block_columns(costs, schedule.loop(axis))
