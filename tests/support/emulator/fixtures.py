@@ -1,6 +1,7 @@
 """Makes the emulator the device that `cuda` means, for the length of a test."""
 
-from contextlib import contextmanager
+import ctypes
+from contextlib import contextmanager, suppress
 from functools import cache
 
 import pytest
@@ -21,10 +22,13 @@ def _opener(pose):
 def emulating(pose, monkeypatch):
     """The processes that the test starts find it too."""
     pytest.importorskip("cuda.bindings.driver")
-    start()
+    with suppress(OSError):
+        if not hasattr(ctypes.CDLL("libcuda.so.1"), "emulator_finish"):
+            pytest.skip("NVIDIA's driver is installed, and would be found first: run `python3 dev.py gpu-test`")
+    handles = start().emulator_open_handles()
     for name, value in pose.environment().items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(devices, "_opened", _opener(pose))
     with posing(pose):
         yield
-    assert not start().emulator_open_handles(), "an event, a capture or a pushed context was left behind"
+    assert start().emulator_open_handles() == handles, "an event, a capture or a pushed context was left behind"
