@@ -2,6 +2,7 @@
 
 A scatter becomes a gather before fusion, so that its fill and its epilogue can join it. The tests of remainders that
 a strided gather has then become phases, which are a batch of plain convolutions with every second tap.
+The groups of a grouped convolution become a batch too.
 """
 
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from hybrid.ir.traversal import (
     accesses,
     allocated_in,
     conjuncts,
+    find,
     is_arithmetic,
     loops_in,
     results_of,
@@ -27,7 +29,7 @@ from hybrid.ir.traversal import (
 from hybrid.planning.costs import Costs
 from hybrid.planning.schedule import Schedule, give_up, is_scheduled, outermost_loops
 from hybrid.planning.targets import Machine, Target
-from hybrid.transforms.rewrites import Rectify, Tighten
+from hybrid.transforms.rewrites import Rectify, Simplify, Tighten
 from hybrid.transforms.rewrites.guards import index_tests, is_ragged
 from hybrid.transforms.rewrites.reindexing import Gather, Stride
 
@@ -166,3 +168,19 @@ def split_phases(schedule: Schedule, costs: Costs[Target]) -> None:
             if test.modulus <= _MOST_PHASES:  # every phase then counts its taps from zero
                 offset = build.op("mod", offset, ir.Const(step))
             schedule.apply(Stride(tap.name, step, offset))
+
+
+def split_groups(schedule: Schedule, costs: Costs[Target], name: str) -> str:
+    """A loop that picks an operand by `f // 32`, as a grouped convolution does, rereads it within each group.
+
+    Gives the nest's outermost loop.
+    """
+    terms = [update.value for update in find(schedule.loop(name), ir.Update)]
+    quotients = [op.args for op in find(find(terms, ir.Load), ir.Op) if op.name == "floordiv"]
+    for loop in schedule.leading_parallel(schedule.band(name)) if quotients else ():
+        match list({divisor for value, divisor in quotients if value == loop.var}):
+            case [ir.Const(int(size))] if 1 < size < costs.trips(loop) and loop.start == build.ZERO:
+                groups, _ = schedule.split(loop.name, size, "group")
+                schedule.apply(Simplify(groups))
+                name = groups if name == loop.name else name
+    return name

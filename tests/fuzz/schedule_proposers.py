@@ -334,6 +334,9 @@ PROPOSERS = {
     ),
     # Where values are kept
     r.Expand: Proposer(expand, (programs.tiles, programs.rows, programs.kernels)),
+    r.StoreNarrow: Proposer(
+        lambda s: r.StoreNarrow(s.name, s.pick(sorted(b.name for b in touched(s.loop)))), (programs.widened,)
+    ),
     r.Shrink: Proposer(shrink, (programs.temporaries,), after=(r.Fuse,)),
     r.Relayout: Proposer(relayout, (programs.tiles,), after=(r.Pack,)),
     r.Pack: Proposer(pack),

@@ -78,6 +78,19 @@ def sampled_product(x, w):
     return y
 
 
+def grouped_product(x, w):
+    y = output_tensor((len(w), x.shape[1]), x.dtype)
+    for f in range(len(w)):
+        for i in range(x.shape[1]):
+            for c in range(w.shape[1]):
+                y[f, i] += x[f // 8 * w.shape[1] + c, i] * w[f, c]
+    return y
+
+
+def gathered_product(x, rows, w):
+    return x[rows % len(x)] @ w
+
+
 def arrays_for(arguments, **sizes):
     """Whole numbers, whose sums are exact. The last float array has an infinity, which a padded zero must not meet."""
     draw, arrays = np.random.default_rng(0), []
@@ -103,6 +116,8 @@ SMALL = {
     "a triangle of results": (further.syrk, single(40, 8)),
     "a triangle of terms": (lower_product, half(24, 24), half(24, 8)),
     "phases": (transposed_convolution, half(16, 8), half(16, 8, 4)),
+    "groups": (grouped_product, single(16, 8), single(16, 8)),
+    "gathered rows": (gathered_product, half(5, 16), byte(8), half(16, 8)),
     "a computed operand": (sampled_product, single(8, 8), single(8, 8)),
 }
 

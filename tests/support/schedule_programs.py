@@ -328,6 +328,17 @@ for i in range(n):
         {|if k <= i: |if k > 0: }s {+=|-=} {g[i, k]|np.int16(g[i, k])|np.int32(g[i, k])} * h[1, k]
     d[i] = s % 101""",
 )
+widened = variations(
+    """
+h, y = b.astype('float16'), allocate((n, m), 'float32')
+for i in range(n):
+    for j in range(m):
+        y[i, j] = {h[i, j]|h[i, j]|h[j % 2, j] if j < i else 0|h[i, j] if j < i else 4097|a[i, j] * 4097}
+{|||y[0, 1] += 4096|y[1, 0] = 4097}
+for i in range(n):
+    for j in range(m):
+        x[i, j] = y[n - 1 - i, j] + y[0, m - 1 - j]""",
+)
 vectors = variations(
     """
 for i in range({n|1, n}):

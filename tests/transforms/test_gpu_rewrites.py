@@ -26,6 +26,7 @@ from hybrid.transforms.rewrites import (
     Sink,
     Split,
     Stage,
+    StoreNarrow,
     Tail,
     ZeroPad,
 )
@@ -66,6 +67,11 @@ def summed(term, start="np.float32(0)"):
     return rows(f"s = {start}", loop("j", 6, term), "c[i, 0] = s")
 
 
+def widened(between):
+    filling = loop("j", 6, "t[j] = h[p[j]] if j > 1 else 0")
+    return "\n".join(["t = allocate((6,), 'float32')", filling, between, rows("c[i, 0] = t[i] * t[5 - i]")])
+
+
 def rewritten(body, steps, strict=False):
     source = f"def kernel({', '.join(ARGUMENTS)}):\n{textwrap.indent(body, '    ')}\n    return c\n"
     before = after = canonical(source, *ARGUMENTS.values(), strict=strict)
@@ -100,6 +106,7 @@ ALLOWED = [
     (summed("s += h[j] * q[j]"), [replace(PLAIN, for_tensor_cores=True)]),
     (summed("s += q[i] * q[j]", "np.int8(0)"), [replace(PLAIN, for_tensor_cores=True)]),
     (summed("s += a[i, j] * d[j]"), [MASK]),
+    (widened("pass"), [StoreNarrow("i", "t")]),
     ("c[0, 0] = 9\nd[1] = 7\nc[1, 1] = 8\n" + rows("d[i] += 1"), [Move("i", (0, 1, 3, 2)), Enclose("once", 0, 3)]),
     ("if p[0] > 0:\n    " + rows("    d[i] += 1") + "\nelse:\n    d[0] = 9", [Sink("i")]),
     (loop("i", 2, loop("j", "min(4, 6 - 4 * i)", "d[4 * i + j] += d[0] + i")), [Collapse("i", "joined")]),
@@ -137,6 +144,8 @@ REFUSED = [
     (summed("s += a[i, j] * h[j]"), [replace(PLAIN, for_tensor_cores=True)], "would not give the same sum"),
     (summed("s += q[i] * q[j]", "np.int32(0)"), [replace(PLAIN, for_tensor_cores=True)], "would not give the same sum"),
     (loop("i", 6, "d[i] = a[p[i], 0]"), [MASK], "could fault"),
+    (widened("t[1] += 0.1"), [StoreNarrow("i", "t")], "only 16-bit floats"),
+    (widened(loop("k", 6, "if d[k] > 2:\n    t[k] = a[0, k]")), [StoreNarrow("i", "t")], "only 16-bit floats"),
     (rows("s = 0.0", loop("j", "i + 1", "s += d[j]"), "c[i, 0] = s"), [MASK], "only safe in the real iterations"),
     (staged("a[i, j]", "t[k] += t[5 - k]; c[i, k] = t[0]"), [RING], "that only j fills"),
     (

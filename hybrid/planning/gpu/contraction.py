@@ -9,7 +9,7 @@ from hybrid.analysis.contractions import Term, has_contraction
 from hybrid.analysis.places import Guard, band
 from hybrid.ir import linear
 from hybrid.ir import nodes as ir
-from hybrid.ir.dtypes import DType
+from hybrid.ir.dtypes import FLOAT32, DType
 from hybrid.ir.traversal import allocated, bounds_of, find, loops_in, touched, variables, vars_of, written
 from hybrid.planning.arrange import arrange_within
 from hybrid.planning.gpu.block_products import BlockProduct
@@ -26,14 +26,24 @@ from hybrid.planning.gpu.nests import (
     stage_totals,
 )
 from hybrid.planning.gpu.tiles import Product, best_product, best_tile, factor_dtype, separable_term, term_counts
-from hybrid.planning.schedule import give_up
+from hybrid.planning.reindexing import split_groups
+from hybrid.planning.schedule import Schedule, give_up
 from hybrid.planning.targets import VECTOR_BYTES
-from hybrid.transforms.rewrites import Pad, Rectify, Rename, Sink, Split, Tail
+from hybrid.transforms.rewrites import Pad, Rectify, Rename, Sink, Split, StoreNarrow, Tail
 from hybrid.transforms.rewrites.kinds import runs_on_host
 
 _FEWEST_TERMS = 512  # in one part of a reduction that is split
-_MANY_TERMS = 4096  # in a part, beside which its results cost so little that large tiles beat many small ones
+_MANY_TERMS = 1024  # in a part, beside which its results cost so little that large tiles beat many small ones
 _FEWEST_PARTS = 4
+
+
+def narrow_factors(schedule: Schedule) -> None:
+    """Tensor cores can then take the factors that a gather or a backward pass has left in float32."""
+    for loop in loops_in(schedule.program.body):
+        term = Term.of(loop.body)
+        for load in find(term.factors, ir.Load) if term else ():
+            if load.indices and load.dtype is FLOAT32 and ir.Allocate(load.buffer) in schedule.program.body:
+                schedule.tries(StoreNarrow(loop.name, load.buffer.name))
 
 
 def split_terms(costs: GpuCosts, free: list[str]) -> list[str]:
@@ -60,6 +70,15 @@ def plan_triangle(costs: GpuCosts, name: str) -> list[str]:
     if not (variables(bounds_of(around)) & vars_of(around) and has_contraction(loops[0])):
         give_up("it is no contraction whose results make a triangle")
     costs.schedule.apply(Rectify(name))
+    return plan_contraction(costs, free_outermost(costs, name, 0) or give_up("it has no free loop"))
+
+
+def plan_groups(costs: GpuCosts, name: str) -> list[str]:
+    """Each group of a grouped convolution is a contraction. Gives what `plan_contraction` does."""
+    schedule, count = costs.schedule, len(costs.schedule.steps)
+    name = split_groups(schedule, costs, name)
+    if len(schedule.steps) == count:
+        give_up("it has no groups")
     return plan_contraction(costs, free_outermost(costs, name, 0) or give_up("it has no free loop"))
 
 

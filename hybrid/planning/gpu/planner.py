@@ -26,7 +26,14 @@ from hybrid.ir.powers_of_two import power_of_two_above
 from hybrid.ir.traversal import accesses, blocks, loops_in, statements, touched, variables
 from hybrid.planning.arrange import arrange
 from hybrid.planning.fusion.driver import fuse
-from hybrid.planning.gpu.contraction import plan_contraction, plan_triangle, split_terms, store_computed_operand
+from hybrid.planning.gpu.contraction import (
+    narrow_factors,
+    plan_contraction,
+    plan_groups,
+    plan_triangle,
+    split_terms,
+    store_computed_operand,
+)
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.directed import follow, follow_threads, has_grid, is_directed, release, untile
 from hybrid.planning.gpu.distribution import bring_out_contraction, in_two_stages
@@ -65,6 +72,7 @@ def plan(program: ir.Program, gpu: Gpu) -> Schedule:
         fuse(schedule, costs.target)
     untile(schedule)  # fusion makes perfect nests of tiles that were started, accumulated and stored by separate loops
     split_phases(schedule, costs)
+    narrow_factors(schedule)
     plan_chains(costs)
     _plan_nests(costs, schedule.program.body)
     plan_single_blocks(costs)
@@ -104,7 +112,7 @@ def _plan_nest(costs: GpuCosts, name: str) -> None:
         return None
     with schedule.attempt():
         return plan_ordered(costs, name, partial(_plan_all, costs))
-    for uncover in (plan_triangle, store_computed_operand):
+    for uncover in (plan_groups, plan_triangle, store_computed_operand):
         with schedule.attempt():
             return _plan_all(costs, uncover(costs, name))
     with schedule.attempt():

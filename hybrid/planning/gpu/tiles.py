@@ -207,13 +207,13 @@ def _warp_tiles(
 
 
 def _with_terms(costs: GpuCosts, tile: Tile, body: ir.Block, counts: list[int], size: int, may_be_long: bool) -> Tile:
-    """The most that leave room for a pipeline, and that fit each sum and each of the loops that it was made of."""
+    """The most that leave room for a pipeline, and that fit each sum and the innermost loop that it was made of."""
     lengths = []
     for loop in (band(each)[-1] for each in loops_at(body)):
         remainders = (op.args for op in find(loop, ir.Op) if op.name == "mod")
         periods = [int(by.value) for value, by in remainders if value == loop.var and isinstance(by, ir.Const)]
         lengths += [costs.trips(loop)] * (costs.trips(loop) < counts[-1])
-        lengths += [length for length in (costs.trips(loop), *periods) if length % counts[-1] == 0]
+        lengths += [length for length in (costs.trips(loop), *sorted(periods)[:1]) if length % counts[-1] == 0]
 
     def suits(count: int) -> bool:
         stage = (tile.rows.length + tile.columns.length) * (count * size + VECTOR_BYTES)

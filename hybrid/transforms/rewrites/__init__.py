@@ -1,6 +1,6 @@
 """The rewrites. Each checks its own legality, so any list of them either keeps the answer or is refused."""
 
-from hybrid.transforms.rewrites.buffers import Expand, Relayout, Rename, Shrink, Substitute
+from hybrid.transforms.rewrites.buffers import Expand, Relayout, Rename, Shrink, StoreNarrow, Substitute
 from hybrid.transforms.rewrites.dot_products import GroupTerms
 from hybrid.transforms.rewrites.guards import (
     EliminateGuards,

@@ -8,12 +8,15 @@ from hybrid.analysis.places import Place
 from hybrid.analysis.ranges import Ranges
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
+from hybrid.ir.dtypes import FLOAT32
 from hybrid.ir.nodes import Indices
-from hybrid.ir.rebuilding import redirect, renamed, replace_each, substitute
+from hybrid.ir.rebuilding import map_accesses, redirect, renamed, replace_each, substitute
 from hybrid.ir.traversal import accesses, allocated, is_arithmetic, loops_in, touched, variables, vars_of
 from hybrid.transforms.passes.scalars import inline_definitions, is_stable, without_unread
 from hybrid.transforms.passes.simplify import simplify_expr
 from hybrid.transforms.rewrites.step import Step, edit_block, replace_loop
+
+_ZERO = build.const(0, FLOAT32)
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,48 @@ class Relayout(Step):
             rest = simplify_expr(build.op("floordiv", rest, ir.Const(extent)), ranges)
         digits = [*indices[:kept], rest, *low]
         return tuple(digits[position] for position in self.order)
+
+
+@dataclass(frozen=True)
+class StoreNarrow(Step):
+    """A temporary that the loop uses, and that only ever holds widened 16-bit floats, holds them as they are.
+
+    t[i] = float32(x[i])        t[i] = x[i]
+    y[i] = t[i] * w[i]          y[i] = float32(t[i]) * w[i]
+    """
+
+    buffer: str
+    summary = "keep {buffer} in 16 bits"
+
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
+        old = next((each for each in touched(loop) & allocated(program.body) if each.name == self.buffer), None)
+        writes = [use for use in accesses(program.body, old) if not isinstance(use, ir.Load)] if old else []
+        values = [arm for use in writes if isinstance(use, ir.Store) for arm in _arms(use.value)]
+        widened = {value.value.dtype if isinstance(value, ir.Cast) else None for value in values if value != _ZERO}
+        half = widened.pop() if len(widened) == 1 else None
+        if not (
+            old and old.dtype is FLOAT32 and half and half.is_half and all(isinstance(w, ir.Store) for w in writes)
+        ):
+            raise self.refusal("it is no temporary that holds only 16-bit floats of one dtype, and zeros", loop)
+        for user in (each for each in loops_in(program.body) if old in touched(each)):
+            self.editable(program, user.name)
+        new = replace(old, dtype=half)
+
+        def narrowed(value: ir.Expr) -> ir.Expr:
+            if isinstance(value, ir.Select):
+                return replace(value, then=narrowed(value.then), otherwise=narrowed(value.otherwise))
+            return value.value if isinstance(value, ir.Cast) else build.const(0, new.dtype)
+
+        def change(use: ir.Load | ir.Store) -> ir.Expr | ir.Stmt:
+            if isinstance(use, ir.Load):
+                return ir.Cast(replace(use, buffer=new), FLOAT32, span=use.span)
+            return replace(use, buffer=new, value=narrowed(use.value))
+
+        return replace(program, body=renamed(map_accesses(program.body, old, change), {old: new}))
+
+
+def _arms(value: ir.Expr) -> list[ir.Expr]:
+    return [*_arms(value.then), *_arms(value.otherwise)] if isinstance(value, ir.Select) else [value]
 
 
 @dataclass(frozen=True)

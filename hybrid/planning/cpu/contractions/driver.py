@@ -9,9 +9,8 @@ import math
 from hybrid.analysis.contractions import has_contraction, rereads_matrix, tiled_reductions
 from hybrid.analysis.places import band, loops_on, statement_paths
 from hybrid.errors import ScheduleError
-from hybrid.ir import build
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import allocated, find, loops_in, touched, variables, written
+from hybrid.ir.traversal import allocated, loops_in, touched, variables, written
 from hybrid.planning.arrange import arrange_within
 from hybrid.planning.costs import CpuCosts
 from hybrid.planning.cpu.contractions.blocking import evenly
@@ -22,12 +21,12 @@ from hybrid.planning.cpu.contractions.panels import Panels
 from hybrid.planning.cpu.contractions.terms import split_packed_terms
 from hybrid.planning.cpu.streaming import Streaming
 from hybrid.planning.cpu.threads import TASKS_PER_THREAD, mark_shared, pays
+from hybrid.planning.reindexing import split_groups
 from hybrid.planning.schedule import Schedule, around_loops, give_up, has_loops, outermost_loops
 from hybrid.transforms.rewrites import (
     GroupTerms,
     Move,
     Rectify,
-    Simplify,
     Unfold,
     VersionOnNan,
 )
@@ -249,22 +248,6 @@ class Contractions:
                     give_up("no contraction came to light")
                 return pieces
         return [name]
-
-
-def split_groups(schedule: Schedule, costs: CpuCosts, name: str) -> str:
-    """A loop that picks an operand by `f // 32`, as a grouped convolution does, rereads it within each group.
-
-    Gives the nest's outermost loop.
-    """
-    terms = [update.value for update in find(schedule.loop(name), ir.Update)]
-    quotients = [op.args for op in find(find(terms, ir.Load), ir.Op) if op.name == "floordiv"]
-    for loop in schedule.leading_parallel(schedule.band(name)) if quotients else ():
-        match list({divisor for value, divisor in quotients if value == loop.var}):
-            case [ir.Const(int(size))] if 1 < size < costs.trips(loop) and loop.start == build.ZERO:
-                groups, _ = schedule.split(loop.name, size, "group")
-                schedule.apply(Simplify(groups))
-                name = groups if name == loop.name else name
-    return name
 
 
 def _new_nests(block: ir.Block, before: set[str]) -> list[ir.For]:
