@@ -152,6 +152,13 @@ def registers_after(body, registers=None):
     return x
 
 
+def test_only_the_part_of_a_vector_that_is_used_must_be_initialised():
+    load = "st.shared.b32 [%cell], 7; ld.shared.v2.b32 {%r0, %r15}, [%cell];"
+    assert_array_equal(registers_after(load)[:, 0], 7)
+    with pytest.raises(EmulatorError, match="uninitialised"):
+        registers_after(f"{load} mov.b32 %r1, %r15;")
+
+
 COPY, READ = "cp.async.cg.shared.global [%cell], [%own+48], 16", "ld.shared.v4.b32 {%r0, %r1, %r2, %r3}, [%cell];"
 COMMIT, NEIGHBOURS = "cp.async.commit_group;", "xor.b32 %cell, %cell, 16;"
 

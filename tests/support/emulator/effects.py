@@ -46,13 +46,18 @@ def load_or_store(code, form):
     form.take(f"v{len(registers)}"), form.take(*_CACHE_HINTS), form.take(*_PREFETCHES), form.take("volatile")
     use = "READ_ONLY" if form.take("nc") else "READ" if is_load else "WRITE"
     kind = kind if kind[0] == "s" else as_bits(kind)
-    place = _place(code, form, _space(form), where, len(registers) * width(kind) // 8, use)
-    cells = [f"(({kind.upper()} *)place)[{n}]" for n in range(len(registers))]
+    space, size, used = _space(form), width(kind) // 8, dict(enumerate(registers))
+    access = f"place = (void *){_place(code, form, space, where, len(used) * size, use)};"
+    if is_load and len(used) > 1 and not all(map(code.is_read, registers)):
+        # NVVM widens three neighbouring loads to four. What it never uses may be rubbish, or lie beyond a buffer.
+        used = {n: register for n, register in used.items() if code.is_read(register)}
+        access = f"ptx_aligned({code.address(where)}, {len(registers) * size}, {form.line});"
+        for at in (n * size for n in used):
+            access += f"place = (U8 *){_place(code, form, space, f'{where[:-1]}+{at}]', size, use)} - {at};"
+    cells = {f"(({kind.upper()} *)place)[{n}]": register for n, register in used.items()}
     if is_load:  # a register that is wider than the type gets the value's sign
-        moves = [code.assign(register, "u64", cell) for register, cell in zip(registers, cells, strict=True)]
-    else:
-        moves = [f"{cell} = {code.value(register, kind)};" for register, cell in zip(registers, cells, strict=True)]
-    return f"place = (void *){place}; {' '.join(moves)}"
+        return access + " ".join(code.assign(register, "u64", cell) for cell, register in cells.items())
+    return access + " ".join(f"{cell} = {code.value(register, kind)};" for cell, register in cells.items())
 
 
 def atomic(code, form):

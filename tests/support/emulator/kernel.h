@@ -61,6 +61,7 @@ void *ptx_global(U64 address, U32 size, enum Use, U32 line);
 void *ptx_shared(U64 address, U32 size, enum Use, U32 line);
 void *ptx_local(U64 address, U32 size, enum Use, U32 line);
 void *ptx_generic(U64 address, U32 size, enum Use, U32 line);
+void ptx_aligned(U64 address, U32 size, U32 line);
 void ptx_copy_async(U64 target, U64 source, U32 size, U32 source_size, U32 line);
 void ptx_commit_group(void);
 void ptx_wait_group(U32 pending);

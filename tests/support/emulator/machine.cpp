@@ -352,6 +352,8 @@ void place(U32 *coordinates, U64 number, const U32 *extents) {
 
 }  // namespace
 
+void ptx_aligned(U64 address, U32 size, U32 line) { check_alignment(address, size, line); }
+
 void *ptx_global(U64 address, U32 size, Use use, U32 line) {
     check_alignment(address, size, line);
     Region &region = region_of(address, size, line);

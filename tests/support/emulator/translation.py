@@ -8,7 +8,7 @@ import json
 import math
 import re
 import struct
-from collections import ChainMap
+from collections import ChainMap, Counter
 
 from tests.support.emulator import arithmetic, effects
 from tests.support.emulator.syntax import Instruction, Label, Registers, Unsupported, Variable
@@ -71,6 +71,7 @@ class _Translator:
 
     def source(self, text):
         module, entry = self._module, self._entry
+        self._mentions = Counter(re.findall(r"[\w$%]+", text))
         for variable in module.variables:
             self._declare(variable)
         self._callees = {f.name: [self._in_frame(each) for each in f.results + f.parameters] for f in module.functions}
@@ -183,6 +184,10 @@ class _Translator:
 
     def is_predicate(self, operand):
         return operand[0] not in "-0123456789" and self._declaration(operand.lstrip("!"))[1] == "pred"
+
+    def is_read(self, target):
+        """Whether a register that is written here may be read anywhere."""
+        return target != "_" and self._mentions[target] > 1
 
     def assign(self, target, kind, value):
         return "" if target == "_" else f"{self.value(target, kind)} = {value};"
