@@ -16,6 +16,13 @@ for i in range({n|1, n|a[0, 0] % n}):
 for i in range(n):
     for k in range({a[i, 0] % 4|a[i, 0] % 4 - 3|a[i, 0]}, {a[i, 1] % n|a[i, 1]}):
         {d[k]|d[k // 2]|l[k, i % 2]|l[k, k]} = {a[i, k] * 16 + i|k|d[0]}""",
+    """
+for i in range(n):
+    for k in range({a[i, 0] % 4|1}, {a[i, 1] % n|3}):
+        at = {k|a[i, k] // 2}
+        {|if a[i, k] > 0: }l[i, k] = b[{at|k}, 2] {+ 1|+ b[at, 2]}
+        {pass|at = 1 - at % 2|if k > 3: break|if k == 2: continue}
+        b[at, 2] = {0|7|k}""",
 )
 
 PROPOSERS = {LocateLast: Proposer(lambda site: LocateLast(site.name, site.tensor().name), (stores,))}

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 from benchmarks.tables import further_kernels, research, sciences, signals, training, weak_spots
+from hybrid.driver import pipeline
 from hybrid.errors import ScheduleError
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import find, loops_in
 from hybrid.planning.gpu.planner import plan
+from hybrid.transforms.autodiff.backward import backward
 from hybrid.transforms.rewrites import By, Group, Split
 from hybrid.transforms.rewrites.early_exit import MaskExits
 from hybrid.transforms.rewrites.last_writers import LocateLast
@@ -20,7 +22,7 @@ from tests.support.emulator.kernels import Emulated
 from tests.support.gpu_planning import H100, for_shapes, launches
 from tests.support.scheduling import by_interpreter, by_simulator, outcome, prepared, with_threads_backwards
 from tests.support.simulating import run_simulated
-from tests.support.stages import TINY_GPU, canonical
+from tests.support.stages import TINY_GPU, canonical, translated
 from tests.support.undecorated import undecorated
 
 
@@ -112,6 +114,12 @@ def test_rows_are_read_once_and_a_long_axis_twice():
     for function, shape in [(totals, (2**26,)), (totals, (4, 2**22)), (totals_down, (2**16, 256))]:
         summing, _, scanning = launches(for_shapes(function, shape))[-3:]
         assert min(each.blocks * each.threads for each in (summing, scanning)) >= 2**17
+
+
+def test_both_scans_of_a_backward_pass_with_few_columns_are_cut_into_chunks():
+    forward = translated(further_kernels.gated_recurrence, *np.empty((2, 2, 512, 256), "float32"))
+    program = pipeline.prepared(backward(forward, forward.inputs, forward.outputs).program)
+    assert sum(isinstance(step, SplitScan) for step in plan(program, H100).steps) == 2
 
 
 def test_a_strict_scan_keeps_its_order():
@@ -217,8 +225,11 @@ def test_the_last_store_to_an_element_stays_unless_the_loop_reads_the_tensor(is_
     for store in ("y[at[i]] = x[i]", "y[at[i], 1:] = x[i]", "for k in range(at[i], 3): y[k, 0] = x[i] + k"):
         program = applied(LocateLast("i", "y"), f"for i in range(5): ;; >{store}", is_nested)
         assert len(loops_in(program.body)) > 6
-    with pytest.raises(ScheduleError, match="just one store"):
-        applied(LocateLast("i", "y"), "for i in range(5): y[at[i], 0] = y[0, 0] + x[i]", is_nested)
+    taking = "for i in range(5): ;; >k = at[i]; x[i] = y[k, 0] + 1; {}; y[k, 0] = 7"
+    applied(LocateLast("i", "y"), taking.format("pass"), is_nested)
+    for body in ("for i in range(5): y[at[i], 0] = y[0, 0] + x[i]", taking.format("k = at[k]")):
+        with pytest.raises(ScheduleError, match="just one store"):
+            applied(LocateLast("i", "y"), body, is_nested)
 
 
 def sparse_product(starts, columns, values, x):

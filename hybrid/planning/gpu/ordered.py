@@ -7,7 +7,6 @@ from itertools import takewhile
 from hybrid.analysis.places import Guard, access_paths, loops_on
 from hybrid.analysis.scans import carried_scalars, scans_of
 from hybrid.ir import linear
-from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import bounds_of, jumps, loops_in, touched, variables
 from hybrid.planning.gpu import nests
 from hybrid.planning.gpu.closures import plan_closure, untie
@@ -105,8 +104,8 @@ def _scattered_stores(costs: GpuCosts, name: str, plan_all: PlanAll) -> None:
     if costs.work((loop,)) < _WIDE_STEP * costs.target.launch_work or costs.trips(loop) < costs.target.block_threads:
         give_up("it is short")
     tied = [each.buffer for each in schedule.carried(loop) if not each.reducer and each.buffer.shape]
-    uses = [(use, path) for buffer in tied for use, path in access_paths((loop,), buffer)]
-    if not tied or not all(isinstance(u, ir.Store) and touched((*u.indices, *bounds_of(loops_on(p)))) for u, p in uses):
+    uses = [site for buffer in tied for site in access_paths((loop,), buffer)]
+    if not tied or not all(touched((*use.indices, *bounds_of(loops_on(path)))) for use, path in uses):
         give_up("other work ties it together, or nothing does")
     if sum(math.prod(map(costs.typical, each.shape)) for each in tied) > _SPARSEST * costs.work((loop,)):
         give_up("a pass over all of those tensors would take longer than the loop")
@@ -119,5 +118,5 @@ def _scattered_stores(costs: GpuCosts, name: str, plan_all: PlanAll) -> None:
     known = set(nests.names_of(loops_in(schedule.program.body))) - {name}
     for buffer in tied:
         schedule.apply(LocateLast(name, buffer.name))
-    before = nests.names_of(nests.loops_at(schedule.neighbours(name)[0]))
-    return plan_all([*(each for each in before if each not in known), name])
+    before, after = (nests.names_of(nests.loops_at(side)) for side in schedule.neighbours(name))
+    return plan_all([each for each in (*before, name, *after) if each not in known])

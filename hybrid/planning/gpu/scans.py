@@ -19,7 +19,7 @@ from hybrid.analysis.places import loops_on
 from hybrid.analysis.scans import Scan, carried_scalars
 from hybrid.ir import nodes as ir
 from hybrid.ir.powers_of_two import power_of_two_above, power_of_two_below
-from hybrid.ir.traversal import allocated, loops_in, own_tensors, touched
+from hybrid.ir.traversal import allocated, loops_in, own_tensors, results_of, touched, unstable, written
 from hybrid.planning.costs import share_of
 from hybrid.planning.gpu import nests
 from hybrid.planning.gpu.costs import GpuCosts
@@ -31,6 +31,7 @@ from hybrid.planning.gpu.reductions import shuffle_bytes
 from hybrid.planning.gpu.staging import BANK
 from hybrid.planning.scans import is_recurrence, isolate_scans
 from hybrid.planning.schedule import Schedule, give_up, outermost_loops
+from hybrid.transforms.passes.scalars import without_unread
 from hybrid.transforms.rewrites import Expand, Relayout, Split
 from hybrid.transforms.rewrites.scan_blocks import SplitScan
 
@@ -84,15 +85,13 @@ def chunk_length(costs: GpuCosts, links: int) -> int:
 
 
 def in_chunks(costs: GpuCosts, free: Sequence[str], name: str, length: int, plan_all: PlanAll) -> None:
-    schedule = costs.schedule
-    loop, body = schedule.loop(name), schedule.loop(free[-1]).body if free else None
-    if (count := math.ceil(costs.trips(loop) / length)) < 4 or (body and (own_tensors(body) or loop not in body)):
-        give_up("it is short, or other work is tied to it")
-    *earlier, _ = (scan.store.buffer for scan in _regroupable(schedule, name))
-    if earlier:
-        pieces = schedule.distribute(name, lambda before, after: bool(set(earlier) & touched(before) - touched(after)))
-        if len(pieces) <= len(earlier):
-            give_up("its scans cannot be parted")
+    schedule, loop = costs.schedule, costs.schedule.loop(name)
+    rows = [schedule.loop(each) for each in free]
+    if (count := math.ceil(costs.trips(loop) / length)) < 4 or (rows and loop not in rows[-1].body):
+        give_up("it is short, or inside a loop that runs in order")
+    if rows and (tensors := own_tensors(rows[-1].body)):
+        free = nests.move_out(costs, free, tensors, interleaved=not _goes_along_memory(costs, rows, loop))
+    if len(pieces := _with_one_scan(schedule, name)) > 1:
         return plan_all(schedule.distribute_nest(free) if free else pieces)
     step = _split(schedule, name, length, count if count > 2 * costs.target.warp else 1, "chunk")
     if not free:
@@ -112,6 +111,17 @@ def in_chunks(costs: GpuCosts, free: Sequence[str], name: str, length: int, plan
     else:
         plan_map(costs, joining)
     return plan_all([piece for piece in dict.fromkeys(pieces) if piece != joining[0]])
+
+
+def _with_one_scan(schedule: Schedule, name: str) -> list[str]:
+    """Cuts the loop after each scan but the last, or else after the stores that a lone scan's terms are made from."""
+    *earlier, scan = _regroupable(schedule, name)
+    ahead = schedule.loop(name).body[: scan.first]
+    terms = without_unread((*ahead, scan.store), unstable(ahead))[:-1]
+    parting = {each.store.buffer for each in earlier} or set(results_of(terms))
+    uses = touched if earlier else lambda stmt: written((stmt,))
+    pieces = schedule.distribute(name, lambda before, after: bool(parting & uses(before) - uses(after)))
+    return pieces if len(pieces) > 1 or not parting else give_up("its scans cannot be parted")
 
 
 def plan_scans_in_blocks(costs: GpuCosts, free: list[str]) -> None:
