@@ -41,8 +41,8 @@ def _reasons(
     unscheduled: ir.Program, scheduled: ir.Program, launch: ir.For, lineage: Lineage, values: Values
 ) -> Iterator[str]:
     """For the user's loops that run in order, in the launch or around it, the longest first."""
-    for loop in find(launch, ir.While):
-        yield f"{_named(loop.span)} runs in order: each turn decides whether there is another"
+    for turns in find(launch, ir.While):
+        yield f"{_named(turns.span)} runs in order: each turn decides whether there is another"
     around = next(loops_on(path) for stmt, path in statement_paths(scheduled.body) if stmt is launch)
     parts = (part for part in (*around, *loops_in(launch.body)) if part.kind in (LoopKind.SERIAL, LoopKind.UNROLL))
     names = {name for part in parts for name in lineage.origins.get(part.name, ())}

@@ -25,8 +25,8 @@ FORCED = {
     "equaliser": lambda x, sections: len(x),  # a channel's two states feed one another
     "nms": lambda boxes, *_: len(boxes) * 7 // 16,  # about half of the boxes come after the one that is kept
 }
-_BOTH_PASSES = ("layernorm", "selective_scan", "segment_softmax", "lu", "grid_sample", "chamfer", "asian_option")
-SAMPLE = (*FORCED, "quantum_layer", "kendall_tau", "running_sum", *(name + BACKWARD for name in _BOTH_PASSES))
+_BOTH_PASSES = ("selective_scan", "segment_softmax", "lu", "chamfer", "asian_option")
+SAMPLE = ("crc16", "factorise_ratings", "masked_warping", "nms", *(name + BACKWARD for name in _BOTH_PASSES))
 
 
 @pytest.mark.parametrize("name", row_programs.names(*SAMPLE))

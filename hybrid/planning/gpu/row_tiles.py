@@ -96,8 +96,9 @@ def plan_row_tiles(costs: GpuCosts, free: list[str]) -> None:
             tiles, inside = whole_tiles(costs, row, height)
             for piece in schedule.distribute(inside):
                 _in_tiles(costs, piece)
-            return plan_tile_program(costs, [*batch, tiles])
-    return give_up("no tile of rows fits")
+            plan_tile_program(costs, [*batch, tiles])
+            return
+    give_up("no tile of rows fits")
 
 
 def _align_slices(costs: GpuCosts, free: list[str]) -> None:
