@@ -176,7 +176,8 @@ def _sink_tests(costs: GpuCosts, name: str) -> None:
     """A test between the loops of a reduction, as for the border of an image, moves inside them all."""
     schedule = costs.schedule
     for reduction in loops_at(schedule.loop(name).body):
-        for loop in loops_in(reduction.body):
+        # A test has to stay around a loop whose length is data.
+        for loop in (each for each in loops_in(reduction.body) if not touched((each.start, each.stop))):
             while isinstance(frame := schedule.find(loop.name)[1].path[-1], Guard) and runs_on_host(frame):
                 schedule.apply(Sink(loop.name))
 
