@@ -1,6 +1,6 @@
 """The ways to part a factorisation's work by pivots, rows and columns, for both planners."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 from hybrid.analysis.factorisations import COLUMN, ROW, Factorisation, Leaf, placed_leaves
@@ -74,7 +74,7 @@ class Regrouping:
         self._regroup(step)
         return step
 
-    def separate(self, name: str, tests: list[ir.Expr], suffix: str) -> str | None:
+    def separate(self, name: str, tests: Sequence[ir.Expr], suffix: str) -> str | None:
         step = Separate(name, tuple(tests), self._schedule.fresh(f"{name}_{suffix}"))
         self._regroup(step)
         return step.second if any(loop.name == step.second for loop in loops_in(self._schedule.program.body)) else None

@@ -15,14 +15,14 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import accesses, allocated, find, loops_in, variables, written
 from hybrid.planning.gpu import nests
 from hybrid.planning.gpu.costs import GpuCosts
+from hybrid.planning.gpu.free_nests import PlanAll
 from hybrid.planning.gpu.phases import phases
-from hybrid.planning.gpu.scans import PlanAll
 from hybrid.planning.gpu.staging import stage_tiles
 from hybrid.planning.schedule import Schedule, give_up
 from hybrid.planning.wavefronts import crossings, cut_out_lone_iteration
 from hybrid.transforms.rewrites import Expand, Group, Separate, Split
 
-_Part = tuple[int, int]  # before the block's pivots, among them, or after them: on the rows, and on the columns
+_Part = tuple[int, ...]  # before the block's pivots, among them, or after them: on the rows, and on the columns
 _AMONG = 1
 
 
@@ -44,7 +44,9 @@ def plan_closure(costs: GpuCosts, name: str, plan_all: PlanAll) -> None:
 
     thirds(sides[1].name)
     columns = enumerate(schedule.distribute(sides[0].name))
-    parts = {(down, across): piece for across, rows in columns for down, piece in enumerate(thirds(rows))}
+    parts: dict[_Part, str] = {
+        (down, across): piece for across, rows in columns for down, piece in enumerate(thirds(rows))
+    }
     if len(parts) != 9:
         give_up("its columns cannot be parted")
     homes = {nest: part for part, nest in parts.items()}

@@ -19,8 +19,8 @@ from hybrid.planning.factorisations import Regrouping, batch_of_matrices, starts
 from hybrid.planning.gpu import nests
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.distribution import isolate
+from hybrid.planning.gpu.free_nests import PlanAll
 from hybrid.planning.gpu.phases import phases
-from hybrid.planning.gpu.scans import PlanAll
 from hybrid.planning.gpu.staging import stage_tiles
 from hybrid.planning.schedule import give_up
 from hybrid.transforms.rewrites import Rectify
@@ -60,20 +60,20 @@ class _Blocking(Regrouping):
         if first:
             name = self.separate(name, [build.const(each, build.TRUE.dtype) for each in starts], "sums") or name
         blocks = self.by_pivots(name, self._size, "block")
-        trailing = [each for each in [self.trailing(name, blocks)] if each]
+        trailing = self.trailing(name, blocks)
         panels = {name: form.free} | {panel: axis for axis, panel in self.panels(name, blocks).items()}
         grids = {panel: self._grid(panel, axis) for panel, axis in panels.items()}
         if batch:
             schedule.distribute_nest(batch)
-            around = self._batch_of(blocks.outer, len(batch))
+            *around, _ = self._with_batch(blocks.outer, len(batch))
             schedule.reorder([blocks.outer, *around])
             schedule.distribute_nest(around)
-        for each in trailing:
-            nest_name = [*self._batch_of(each, len(batch)), each][0]
-            self._plan_all([*self._copy_panels(nest_name), nest_name])
+        if trailing:
+            product = self._with_batch(trailing, len(batch))[0]
+            self._plan_all([*self._copy_panels(product), product])
         for panel, grid in reversed(grids.items()):
-            self._in_one_block([*self._batch_of(grid, len(batch)), grid], panel)
-        self._plan_all([[*self._batch_of(each, len(batch)), each][0] for each in first])
+            self._in_one_block(self._with_batch(grid, len(batch)), panel)
+        self._plan_all([self._with_batch(each, len(batch))[0] for each in first])
 
     def _copy_panels(self, name: str) -> list[str]:
         """So that the contraction does not write the tensor whose other elements it reads. Gives the copying nests."""
@@ -86,9 +86,9 @@ class _Blocking(Regrouping):
                 copying += [step.twin(axes[0])] * schedule.tries(step)
         return copying
 
-    def _batch_of(self, name: str, count: int) -> list[str]:
+    def _with_batch(self, name: str, count: int) -> list[str]:
         around = loops_on(self._schedule.find(name)[1].path)
-        return nests.names_of(around[len(around) - count :])
+        return [*nests.names_of(around[len(around) - count :]), name]
 
     def _grid(self, name: str, free: int | None) -> str:
         if free is None:
@@ -108,9 +108,8 @@ class _Blocking(Regrouping):
         if terms:
             schedule.tries(Rectify(terms))
         # What is written comes first, and then what is only read of the same tensor, in another place.
-        kinds = stage_tiles(
-            self._costs, pivots, [*(each for each in tensors if each in written((nest,))), *tensors], threads
-        )
+        changed = [each for each in tensors if each in written((nest,))]
+        kinds = stage_tiles(self._costs, pivots, changed + tensors, threads)
         nests.launch(schedule, grid, kinds + phases(self._costs, pivots, threads))
 
 

@@ -2,11 +2,12 @@
 
 from itertools import takewhile
 
+from hybrid.errors import ScheduleError
 from hybrid.ir.traversal import touched
 from hybrid.planning.gpu import nests
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.distribution import isolate
-from hybrid.planning.gpu.scans import PlanAll
+from hybrid.planning.gpu.free_nests import PlanAll
 from hybrid.planning.schedule import Schedule, give_up
 from hybrid.transforms.rewrites import Align, Simplify, Sink
 from hybrid.transforms.rewrites.lengths import Limit, may_gain_by_limit
@@ -30,20 +31,16 @@ def fix_lengths(schedule: Schedule, name: str) -> None:
 def plan_ragged_batch(costs: GpuCosts, name: str, plan_all: PlanAll) -> None:
     """A batch has too few members to fill the device, and a loop over each one's own length is free too."""
     schedule = costs.schedule
-    batch = list(takewhile(schedule.is_parallel, schedule.band(name)))
-    batch = list(takewhile(lambda loop: not touched(loop.stop), batch))
+    batch = list(takewhile(lambda loop: schedule.is_parallel(loop) and not touched(loop.stop), schedule.band(name)))
     if not batch or costs.trips(*batch) >= costs.target.busy_blocks:
         give_up("it is no batch, or is large enough")
-    for loop in nests.loops_at(batch[-1].body):
+    ragged = [loop for loop in nests.loops_at(batch[-1].body) if touched(loop.stop) and not touched(loop.start)]
+    for each in nests.names_of(ragged):
         with schedule.attempt():
-            if not touched(loop.stop) or touched(loop.start):
-                continue
-            fix_lengths(schedule, loop.name)
-            if (
-                schedule.carried(loop := schedule.loop(loop.name))
-                or costs.breadth((loop,)) < 4 * costs.target.launch_work
-            ):
+            fix_lengths(schedule, each)
+            padded = schedule.loop(each)
+            if schedule.carried(padded) or costs.breadth((padded,)) < 4 * costs.target.launch_work:
                 give_up("it is not free, or one block is enough for it")
             is_alone = len(schedule.loop(batch[-1].name).body) == 1
-            return plan_all([name] if is_alone else isolate(costs, nests.names_of(batch), loop.name))
-    return give_up("it has no such loop")
+            return plan_all([name] if is_alone else isolate(costs, nests.names_of(batch), each))
+    raise ScheduleError("it has no such loop")

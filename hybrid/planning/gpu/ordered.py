@@ -6,14 +6,15 @@ from itertools import takewhile
 
 from hybrid.analysis.places import Guard, access_paths, loops_on
 from hybrid.analysis.scans import carried_scalars, scans_of
+from hybrid.errors import ScheduleError
 from hybrid.ir import linear
 from hybrid.ir.traversal import bounds_of, jumps, loops_in, touched, variables
 from hybrid.planning.gpu import nests
 from hybrid.planning.gpu.closures import plan_closure, untie
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.factorisations import plan_factorisation
+from hybrid.planning.gpu.free_nests import PlanAll
 from hybrid.planning.gpu.lengths import plan_ragged_batch
-from hybrid.planning.gpu.scans import PlanAll
 from hybrid.planning.gpu.wavefronts import plan_wavefronts, tables_in
 from hybrid.planning.schedule import give_up
 from hybrid.planning.wavefronts import crossings
@@ -26,16 +27,17 @@ from hybrid.transforms.rewrites.scans import Isolate
 _Rule = Callable[[GpuCosts, str, PlanAll], None]
 
 _SPARSEST = 64  # elements of a tensor, for each that is stored
-_WIDE_STEP = 64  # launches' worth of work, from which the steps that a break would have saved cost little
+_WIDE_STEP = 64  # launches' worth of work, that pays for several launches in place of one block
+_FEWEST_STEPS = 16  # that a loop is taken to run before its break
 
 
 def plan_ordered(costs: GpuCosts, name: str, plan_all: PlanAll) -> None:
-    nested: tuple[_Rule, ...] = _steps_with_exits, plan_factorisation, plan_closure, _lone_iterations, _tables
-    nested += plan_ragged_batch, _shrinking_steps
-    for rule in (*nested * bool(loops_in(costs.schedule.loop(name).body)), _scattered_stores):
+    rules: list[_Rule] = [_steps_with_exits, plan_factorisation, plan_closure, _lone_iterations, _tables]
+    rules += plan_ragged_batch, _shrinking_steps, _scattered_stores
+    for rule in rules if loops_in(costs.schedule.loop(name).body) else [_scattered_stores]:
         with costs.schedule.attempt():
             return rule(costs, name, plan_all)
-    return give_up("nothing in it waits, or no rule suits it")
+    raise ScheduleError("nothing in it waits, or no rule suits it")
 
 
 def _steps_with_exits(costs: GpuCosts, name: str, plan_all: PlanAll) -> None:
@@ -50,7 +52,8 @@ def _steps_with_exits(costs: GpuCosts, name: str, plan_all: PlanAll) -> None:
             schedule.tries(Rectify(each, by_data=True))
         while isinstance(schedule.find(each)[1].path[-1], Guard):
             schedule.apply(Sink(each))
-    if costs.breadth(schedule.loop(name).body) < _WIDE_STEP * costs.target.launch_work:
+    body, launch = schedule.loop(name).body, costs.target.launch_work
+    if costs.breadth(body) < _WIDE_STEP * launch or costs.trips(loop) * launch > _FEWEST_STEPS * costs.work(body):
         give_up("its steps are better left in one block")
     return plan_all(steps)
 
@@ -59,15 +62,16 @@ def _lone_iterations(costs: GpuCosts, name: str, plan_all: PlanAll) -> None:
     """A closure that is small, or one of a batch, goes a pivot at a time."""
     schedule = costs.schedule
     for loop in loops_in(schedule.loop(name).body):
-        if len(schedule.band(loop.name)) == 2 and crossings(loop) and untie(schedule, loop.name):
+        is_matrix = len(sides := schedule.band(loop.name)) == 2 and costs.trips(*sides) >= costs.target.block_threads
+        if is_matrix and crossings(loop) and untie(schedule, loop.name):
             return plan_all([name])
-    return give_up("no one iteration ties a nest together")
+    raise ScheduleError("no one iteration ties a nest together")
 
 
 def _tables(costs: GpuCosts, name: str, plan_all: PlanAll) -> None:
     """One table, a batch of them, or one that the host sweeps again and again."""
     schedule, loop = costs.schedule, costs.schedule.loop(name)
-    batch = list(takewhile(schedule.is_parallel, schedule.band(name)))
+    batch = list(takewhile(costs.is_loose, schedule.band(name)))
     if not batch and runs_on_host(loop) and any(tables_in(costs, loop.body)):
         return plan_all(nests.names_of(nests.loops_at(loop.body)))
     return plan_wavefronts(costs, nests.names_of(batch), batch[-1].body if batch else (loop,), plan_all)

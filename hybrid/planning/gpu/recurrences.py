@@ -66,7 +66,8 @@ def plan_rows_in_tiles(costs: GpuCosts, free: list[str]) -> None:
 
 def _sweeps(costs: GpuCosts, rows: list[ir.For], block: ir.Block) -> dict[ir.For, dict[ir.Buffer, int]]:
     """The loops that go along tensors which the rows cross, each with those tensors' bytes for a step."""
-    found, private = {}, allocated(rows[-1].body)
+    found: dict[ir.For, dict[ir.Buffer, int]] = {}
+    private = allocated(rows[-1].body)
     long = [row for row in rows if costs.trips(row) >= costs.target.warp // 4]
     for loop in outermost_loops(block):
         crossed = {

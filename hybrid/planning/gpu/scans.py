@@ -12,7 +12,7 @@ row. That reads the terms twice: to read them once, a block would have to wait f
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 
 from hybrid.analysis.places import loops_on
@@ -24,6 +24,7 @@ from hybrid.planning.costs import share_of
 from hybrid.planning.gpu import nests
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.distribution import isolate
+from hybrid.planning.gpu.free_nests import PlanAll
 from hybrid.planning.gpu.maps import plan_map
 from hybrid.planning.gpu.nests import Kinds
 from hybrid.planning.gpu.phases import share, spread_cyclically
@@ -35,10 +36,8 @@ from hybrid.transforms.passes.scalars import without_unread
 from hybrid.transforms.rewrites import Expand, Relayout, Split
 from hybrid.transforms.rewrites.scan_blocks import SplitScan
 
-PlanAll = Callable[[list[str]], None]
-
 _RUN = 16  # elements that a thread scans in order
-_BLOCKS_AT_ONCE = 3  # times two, that a multiprocessor's shared memory should have room for
+_TILES_AT_ONCE = 3  # in the shared memory that a block may have, so that others load while one scans
 
 
 def plan_scans(costs: GpuCosts, free: list[str], plan_all: PlanAll) -> None:
@@ -152,7 +151,7 @@ def _in_tiles(costs: GpuCosts, name: str, threads: int) -> Kinds:
     schedule = costs.schedule
     _regroupable(schedule, name)
     loop = schedule.loop(name)
-    most = costs.target.shared_bytes // _BLOCKS_AT_ONCE // threads // max(1, _bytes_between_parts(schedule, loop))
+    most = costs.target.shared_bytes // _TILES_AT_ONCE // threads // max(1, _bytes_between_parts(schedule, loop))
     run = min(_RUN, power_of_two_below(most), power_of_two_above(math.ceil(costs.trips(loop) / threads)))
     if not most or any(buffer.shape for buffer in allocated(loop.body)):
         give_up("its terms would not fit in shared memory")

@@ -16,11 +16,12 @@ from collections.abc import Iterator
 from hybrid.analysis.wavefronts import least_slant, skewed_columns
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import allocated, touched, variables, written
+from hybrid.planning.costs import share_of
 from hybrid.planning.gpu import nests
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.distribution import isolate
+from hybrid.planning.gpu.free_nests import PlanAll
 from hybrid.planning.gpu.lengths import fix_lengths
-from hybrid.planning.gpu.scans import PlanAll
 from hybrid.planning.gpu.staging import stage_tiles
 from hybrid.planning.scans import is_recurrence
 from hybrid.planning.schedule import around_loops, give_up, has_loops
@@ -82,19 +83,8 @@ def _in_tiles(costs: GpuCosts, batch: list[str], rows: ir.For, sweeps: list[str]
     changed = written((rows,))
     uses = [use for use, _ in costs.sites((rows,)) if use.buffer not in totals]
     tiled = dict.fromkeys(u.buffer for u in uses if u.buffer in changed or {rows.var, chain.var} <= variables(u))
-    side, threads = 2 * gpu.warp, max(2 * gpu.warp, gpu.block_threads // 2)
-    while side * side * sum(buffer.dtype.size for buffer in tiled) > gpu.shared_bytes // 2:
-        side //= 2
-    side = schedule.choices.size(f"side of a tile of {rows.name}", side, threads)
-    height, width = (math.ceil(n / math.ceil(n / side)) for n in (costs.trips(rows), costs.trips(chain)))
-    if (
-        slant
-        and costs.trips(*map(schedule.loop, batch)) >= gpu.multiprocessors
-        and costs.trips(rows) <= gpu.widest_block
-    ):
-        # Slanted tiles cannot be copied back, and a whole table takes half as many steps as its tiles do.
-        height, width = costs.trips(rows), costs.trips(chain) + slant * costs.trips(rows)
-        threads = gpu.warp * math.ceil(height / gpu.warp)
+    height, width = _tile(costs, costs.trips(*map(schedule.loop, batch)), rows, chain, slant, list(tiled))
+    threads = max(gpu.block_threads // 2, gpu.warp * math.ceil(height / gpu.warp))
     columns = skewed_columns(rows, sweeps, slant)
     diagonals, tiles = in_diagonals(schedule, rows.name, columns, (height, width), chain.name)
     schedule.reorder([diagonals, *batch])
@@ -113,3 +103,17 @@ def _in_tiles(costs: GpuCosts, batch: list[str], rows: ir.For, sweeps: list[str]
     if nests.fixed_bytes(allocated(schedule.loop(tiles).body)) > gpu.shared_bytes:
         give_up("its temporaries do not fit in shared memory")
     nests.launch(schedule, [*batch, tiles], [*kinds, SetKind(rows.name, ir.LoopKind.THREAD, threads)])
+
+
+def _tile(
+    costs: GpuCosts, tables: int, rows: ir.For, chain: ir.For, slant: int, tiled: list[ir.Buffer]
+) -> tuple[int, int]:
+    gpu, height, width = costs.target, costs.trips(rows), costs.trips(chain)
+    if slant and tables >= gpu.multiprocessors and height <= gpu.widest_block:
+        # Slanted tiles cannot be copied back, and a whole table takes half as many steps as its tiles do.
+        return height, width + slant * height
+    side = 2 * gpu.warp
+    while side * side * sum(buffer.dtype.size for buffer in tiled) > gpu.shared_bytes // 2:
+        side //= 2
+    side = costs.schedule.choices.size(f"side of a tile of {rows.name}", side, 4 * gpu.warp)
+    return share_of(height, math.ceil(height / side), 1), share_of(width, math.ceil(width / side), 1)

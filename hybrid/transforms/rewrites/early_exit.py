@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import groupby, takewhile
 
 from hybrid.analysis.places import Place, loops_on, node_paths
 from hybrid.analysis.ranges import Ranges
@@ -62,14 +62,14 @@ class MaskExits(Step):
         flag = ir.Buffer(self.flag, BOOL)
 
         def masked(block: ir.Block, is_tested: bool) -> ir.Block:
-            """In stretches, each of which ends with a statement that may break."""
-            work = [stmt for stmt in block if not isinstance(stmt, ir.Allocate)]
-            end = next((at + 1 for at, stmt in enumerate(work) if jumps((stmt,))), len(work))
-            stretch = tuple(map(flagging, work[:end]))
-            if stretch and is_tested:
-                stretch = (ir.If(build.op("invert", ir.Load(flag)), stretch),)
-            rest = masked(tuple(work[end:]), is_tested=True) if work[end:] else ()
-            return *(stmt for stmt in block if isinstance(stmt, ir.Allocate)), *stretch, *rest
+            """A statement that may break is tested by itself, so that the others' test stays the same throughout."""
+            result: list[ir.Stmt] = [stmt for stmt in block if isinstance(stmt, ir.Allocate)]
+            work = (stmt for stmt in block if not isinstance(stmt, ir.Allocate))
+            for breaks, alike in groupby(work, lambda stmt: bool(jumps((stmt,)))):
+                for stretch in [(flagging(stmt),) for stmt in alike] if breaks else [tuple(alike)]:
+                    result += (ir.If(build.op("invert", ir.Load(flag)), stretch),) if is_tested else stretch
+                    is_tested |= breaks
+            return tuple(result)
 
         def flagging(stmt: ir.Stmt) -> ir.Stmt:
             if isinstance(stmt, ir.Break):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial, reduce
 
 from hybrid.analysis.dependence import carried
@@ -42,6 +42,7 @@ class SplitScan(Step):
     summaries: str
     carries: str
     blocks: str
+    _: KW_ONLY
     fan: int = 1
     lean: bool = False  # for a GPU, where float64 may be slow and subnormal numbers are not
     summary = "scan {loop} in blocks of {length}: {summaries} sums each up, {carries} joins them, {blocks} runs them"
