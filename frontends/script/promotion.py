@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cache, lru_cache, reduce
 
 import numpy as np
 
@@ -66,6 +66,12 @@ class ScalarType:
 
 
 PYTHON_INT = ScalarType(INT64, weak=True)
+_plain_type = cache(ScalarType)  # a number is asked for its type many times
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _type_of_integer(value: Number) -> ScalarType:
+    return ScalarType(INT64, True, frozenset([Const(value)]), (int(value), int(value)))
 
 
 def _is_exact(value: Number, dtype: DType) -> bool:
@@ -116,9 +122,10 @@ class Scalar:
     def type(self) -> ScalarType:
         """With cases, that of `expr`."""
         if self.weak and (value := self.constant) is not None:
-            bounds = (int(value), int(value)) if self.dtype is INT64 else None
-            return ScalarType(self.dtype, True, frozenset([Const(value, self.dtype)]), bounds)
-        return self.known or ScalarType(self.dtype, self.weak)
+            if self.dtype is INT64:
+                return _type_of_integer(value)
+            return ScalarType(self.dtype, True, frozenset([Const(value, self.dtype)]))
+        return self.known or _plain_type(self.dtype, self.weak)
 
     @property
     def types(self) -> tuple[ScalarType, ...]:

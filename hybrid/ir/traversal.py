@@ -33,7 +33,6 @@ BLOCK_FIELDS: dict[type, tuple[str, ...]] = {ir.For: ("body",), ir.While: ("body
 _OPERANDS_LAST_FIRST = {kind: names[::-1] for kind, names in OPERAND_FIELDS.items()}
 _FAULTING = frozenset({ir.Check, ir.Assert, ir.Call})
 _NOT_ARITHMETIC = _FAULTING | {ir.Load, ir.Store, ir.Update, ir.Window}
-_NOTHING: set[Any] = set()
 SEQUENCES = (tuple, list)
 
 
@@ -136,7 +135,9 @@ def variables_in(node: ir.Expr | ir.Stmt) -> frozenset[ir.Var]:
 
 
 def _union(gathered: Callable[[Any], frozenset[T]], roots: Iterable[ir.Expr | ir.Stmt]) -> set[T]:
-    return _NOTHING.union(*map(gathered, roots))
+    found: set[T] = set()
+    found.update(*map(gathered, roots))
+    return found
 
 
 def _has_any(tree: Tree, kinds: frozenset[type]) -> bool:
@@ -173,7 +174,7 @@ def accesses(tree: Tree, buffer: ir.Buffer | None = None) -> list[Access]:
 
 
 def touched(tree: Tree) -> set[ir.Buffer]:
-    return _union(buffers_in, tree) if isinstance(tree, SEQUENCES) else set(buffers_in(tree))
+    return _union(buffers_in, _roots(tree))
 
 
 def written(block: Sequence[ir.Stmt]) -> set[ir.Buffer]:
@@ -218,7 +219,7 @@ def node_count(tree: Tree) -> int:
 
 
 def variables(tree: Tree) -> set[ir.Var]:
-    return _union(variables_in, tree) if isinstance(tree, SEQUENCES) else set(variables_in(tree))
+    return _union(variables_in, _roots(tree))
 
 
 def conjuncts(condition: ir.Expr) -> list[ir.Expr]:

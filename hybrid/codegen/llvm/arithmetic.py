@@ -66,7 +66,9 @@ def _on_floats(emit: Emitter, name: str, dtype: DType, *args: ir.Value) -> ir.Va
             chosen = b.select(b.fcmp_ordered("<" if name == "min" else ">", x, y), x, y)
             result = b.select(b.fcmp_ordered("ord", x, x), chosen, x)
             # In a network of these, LLVM would search far back from each to find whether it can be NaN.
-            return emit.fenced(result) if all(isinstance(arg, ir.SelectInstr) for arg in args) else result
+            return (
+                emit.fenced(result) if all(isinstance(arg, ir.SelectInstr | ir.CallInstr) for arg in args) else result
+            )
         case "add_by_multiplier":
             # AMD's cores have adders beside their multiply-adders, and a product with one is exact.
             if not {"sse4a", "fma"} <= emit.features:

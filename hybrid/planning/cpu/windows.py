@@ -7,12 +7,12 @@ and a window of fifteen is three of them. Fusion then tiles the passes, so that 
 from collections.abc import Iterator
 from functools import cache
 
-from hybrid.analysis.contractions import has_contraction
+from hybrid.analysis.contractions import free_loops, has_contraction
 from hybrid.analysis.places import loops_on, statement_paths
 from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.linear import Linear
-from hybrid.ir.traversal import allocated, find, is_arithmetic, loops_in, operands, variables, vars_of
+from hybrid.ir.traversal import find, is_arithmetic, loops_in, operands, variables, vars_of
 from hybrid.planning.costs import CpuCosts
 from hybrid.planning.schedule import Schedule, give_up, is_scheduled, outermost_loops
 from hybrid.transforms.rewrites import Simplify
@@ -45,7 +45,7 @@ def _windows(costs: CpuCosts, nest: ir.For) -> Iterator[tuple[str, str]]:
         loops = loops_on(path)
         if not isinstance(stmt, ir.Update) or costs.trips(*loops) < costs.target.launch_cycles:
             continue
-        free = [loop for loop in loops if loop.var in variables(stmt.indices) or stmt.buffer in allocated(loop.body)]
+        free = free_loops(stmt, path)
         terms = [loop for loop in loops if loop.var not in vars_of(free)]
         if _CLEARLY * costs.trips(*terms) > 2 * _PASS:
             pairs = ((position, taps) for taps in terms for position in free if _keys(position, taps, stmt))

@@ -26,7 +26,7 @@ def split_aggregates(program: ir.Program) -> ir.Program:
     dense = sorted((each for each in allocated(program.body) if not each.strides), key=lambda buffer: buffer.name)
     small = {each: elements for each in dense if (elements := _elements(each))}
     whole = _chosen_by_constants(_with_fills_unrolled(program.body, small), small)
-    pairs = {each: [(ir.Const(0),), (ir.Const(1),)] for each in dense if _holds_pairs(each)}
+    pairs: _Choices = {each: [(ir.Const(0),), (ir.Const(1),)] for each in dense if _holds_pairs(each)}
     choices = _chosen_by_constants(program.body, pairs) | whole
     if not choices:
         return program

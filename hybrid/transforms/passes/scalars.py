@@ -36,14 +36,18 @@ def inline_definitions(body: ir.Block, value_for: Callable[[ir.Store, list[ir.St
     def visit(block: ir.Block) -> ir.Block:
         local = {stmt.buffer for stmt in block if isinstance(stmt, ir.Allocate) and not stmt.buffer.shape}
         pending = list(block)
-        reads = [touched(stmt) for stmt in block]
+        uses = defaultdict[ir.Buffer, set[int]](set)
+        for position, stmt in enumerate(block) if local else ():
+            for buffer in touched(stmt) & local:
+                uses[buffer].add(position)
         for position, stmt in enumerate(pending):
             if isinstance(stmt, ir.Store) and stmt.buffer in local and stores[stmt.buffer] == 1:
-                users = [at for at in range(position + 1, len(pending)) if stmt.buffer in reads[at]]
+                users = sorted(at for at in uses[stmt.buffer] if at > position)
                 if users and (value := value_for(stmt, pending[position + 1 : users[-1] + 1])):
                     for at in users:
                         pending[at] = replace_expr(pending[at], ir.Load(stmt.buffer), value)
-                        reads[at] |= reads[position]
+                    for buffer in touched(stmt) & local:
+                        uses[buffer].update(users)
         return tuple(map_blocks(stmt, visit) for stmt in pending)
 
     return visit(body)
