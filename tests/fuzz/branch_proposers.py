@@ -70,7 +70,7 @@ for i in range(n):
         for k in range(j, {n|min(n, d[0])}):
             l[i, k] += s
             {pass|if l[i, k] > 3: break}
-        d[i] += 1""",
+        {d[i] += 1|u = np.int32(3); d[i] += u|s = np.int32(0); d[i] += s}""",
 )
 
 PROPOSERS = {

@@ -1,5 +1,6 @@
-"""How to propose the rewrite of stores to elements that data chooses."""
+"""How to propose the rewrites of stores: to elements that data chooses, and of zeros to a whole temporary."""
 
+from hybrid.transforms.rewrites.buffers import Clear
 from hybrid.transforms.rewrites.last_writers import LocateLast
 from tests.fuzz.schedule_proposers import Proposer
 from tests.support import schedule_programs as programs
@@ -25,4 +26,7 @@ for i in range(n):
         b[at, 2] = {0|7|k}""",
 )
 
-PROPOSERS = {LocateLast: Proposer(lambda site: LocateLast(site.name, site.tensor().name), (stores,))}
+PROPOSERS = {
+    LocateLast: Proposer(lambda site: LocateLast(site.name, site.tensor().name), (stores,)),
+    Clear: Proposer(lambda site: Clear(site.name, site.tensor().name, site.fresh("fill")), (programs.neighbours,)),
+}

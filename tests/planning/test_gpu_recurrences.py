@@ -13,6 +13,7 @@ from hybrid.ir.traversal import find, loops_in
 from hybrid.planning.gpu.planner import plan
 from hybrid.transforms.autodiff.backward import backward
 from hybrid.transforms.rewrites import By, Group, Split
+from hybrid.transforms.rewrites.buffers import Clear
 from hybrid.transforms.rewrites.early_exit import MaskExits
 from hybrid.transforms.rewrites.last_writers import LocateLast
 from hybrid.transforms.rewrites.scan_blocks import SplitScan
@@ -192,9 +193,10 @@ def test_a_tile_of_a_table_is_in_shared_memory_with_its_wavefronts_in_different_
     assert tiles.host_loops == 1 and tiles.tensors["table_tile"] == [65, 66]
 
 
-def test_the_trailing_update_of_a_factorisation_is_a_tiled_product():
-    *_, trailing = launches(for_shapes(research.lu, (4096, 4096)))
-    assert trailing.host_loops == 1 and any(name.startswith("a_2_panel") for name in trailing.tensors)
+@pytest.mark.parametrize(("function", "panel"), [(research.lu, "a_2_panel"), (further_kernels.cholesky, "lower")])
+def test_the_trailing_update_of_a_factorisation_shares_its_operands(function, panel):
+    *_, trailing = launches(for_shapes(function, (4096, 4096)))
+    assert trailing.host_loops == 1 and sum(name.startswith(panel) for name in trailing.tensors) >= 2
 
 
 def test_later_boxes_go_through_a_block_of_earlier_ones_at_once():
@@ -230,6 +232,14 @@ def test_the_last_store_to_an_element_stays_unless_the_loop_reads_the_tensor(is_
     for body in ("for i in range(5): y[at[i], 0] = y[0, 0] + x[i]", taking.format("k = at[k]")):
         with pytest.raises(ScheduleError, match="just one store"):
             applied(LocateLast("i", "y"), body, is_nested)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_temporary_can_start_as_zeros_but_an_argument_cannot(is_nested):
+    body = "t = x * 2; t[0] = t[4] ;; for i in range(4): y[i, 0] = t[i] + t[4 - i] + x[i]"
+    applied(Clear("i", "t", "fill"), body, is_nested)
+    with pytest.raises(ScheduleError, match="no such tensor"):
+        applied(Clear("i", "x", "fill"), body, is_nested)
 
 
 def sparse_product(starts, columns, values, x):

@@ -14,7 +14,7 @@ from hybrid.analysis.factorisations import COLUMN, ROW, Factorisation, Leaf, as_
 from hybrid.analysis.places import access_paths, loops_on
 from hybrid.ir import build
 from hybrid.ir import nodes as ir
-from hybrid.ir.traversal import allocated, loops_in, touched, variables, written
+from hybrid.ir.traversal import allocated, bounds_of, loops_in, touched, variables, vars_of, written
 from hybrid.planning.factorisations import Regrouping, batch_of_matrices, starts_a_sum
 from hybrid.planning.gpu import nests
 from hybrid.planning.gpu.costs import GpuCosts
@@ -24,6 +24,7 @@ from hybrid.planning.gpu.phases import phases
 from hybrid.planning.gpu.staging import stage_tiles
 from hybrid.planning.schedule import give_up
 from hybrid.transforms.rewrites import Rectify
+from hybrid.transforms.rewrites.buffers import Clear
 
 
 def plan_factorisation(costs: GpuCosts, name: str, plan_all: PlanAll) -> None:
@@ -68,12 +69,22 @@ class _Blocking(Regrouping):
             *around, _ = self._with_batch(blocks.outer, len(batch))
             schedule.reorder([blocks.outer, *around])
             schedule.distribute_nest(around)
+        first = [self._with_batch(each, len(batch))[0] for each in first]
         if trailing:
+            first = self._clear_triangles(trailing) + first
             product = self._with_batch(trailing, len(batch))[0]
             self._plan_all([*self._copy_panels(product), product])
         for panel, grid in reversed(grids.items()):
             self._in_one_block(self._with_batch(grid, len(batch)), panel)
-        self._plan_all([self._with_batch(each, len(batch))[0] for each in first])
+        self._plan_all(first)
+
+    def _clear_triangles(self, name: str) -> list[str]:
+        """Sums that make a triangle are tiled as the square around it. Gives the nests that fill the rest of that."""
+        schedule, nest = self._schedule, self._schedule.loop(name)
+        loops = loops_in((nest,))
+        sums = sorted(each.name for each in written((nest,)) - self._form.results - allocated(nest.body))
+        steps = [Clear(name, each, schedule.fresh(f"{each}_fill")) for each in sums]
+        return [step.fill for step in steps if variables(bounds_of(loops)) & vars_of(loops) and schedule.tries(step)]
 
     def _copy_panels(self, name: str) -> list[str]:
         """So that the contraction does not write the tensor whose other elements it reads. Gives the copying nests."""

@@ -10,7 +10,7 @@ from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.dtypes import FLOAT32
 from hybrid.ir.nodes import Indices
-from hybrid.ir.rebuilding import map_accesses, redirect, renamed, replace_each, substitute
+from hybrid.ir.rebuilding import map_accesses, redirect, renamed, replace_each, substitute, with_loop_vars
 from hybrid.ir.traversal import accesses, allocated, is_arithmetic, loops_in, touched, variables, vars_of
 from hybrid.transforms.passes.scalars import inline_definitions, is_stable, without_unread
 from hybrid.transforms.passes.simplify import simplify_expr
@@ -38,6 +38,29 @@ class Expand(Step):
         rest = replace_each(loop.body, ir.Allocate, lambda each: () if each.buffer == old else each)
         body = redirect(rest, old, new, lambda at: (*at[: self.axis], position, *at[self.axis :]))
         return replace_loop(program, self.loop, self.allocation(new, place), replace(loop, body=body))
+
+
+@dataclass(frozen=True)
+class Clear(Step):
+    """A temporary that the loop uses starts as zeros. A tile may then cover elements that nothing else writes.
+
+    The outermost loop of the fill is named `fill`.
+    """
+
+    buffer: str
+    fill: str
+    summary = "fill {buffer} with zeros in {fill}, before {loop} uses it"
+
+    def rewrite(self, program: ir.Program, loop: ir.For, place: Place) -> ir.Program:
+        names = self.require_new(program, self.fill)
+        made = allocated(program.body) - allocated(loop.body)
+        tensor = next((each for each in touched(loop) & made if each.name == self.buffer and each.shape), None)
+        if tensor is None:
+            raise self.refusal("it uses no such tensor that is made before it", loop)
+        (nest,) = loops = build.fill(tensor, build.const(0, tensor.dtype), names)
+        zeros = with_loop_vars(nest, {loops_in(loops)[0].var: ir.Var(self.fill)})
+        body = replace_each(program.body, ir.Allocate, lambda each: (each, zeros) if each.buffer == tensor else each)
+        return replace(program, body=body)
 
 
 @dataclass(frozen=True)

@@ -65,11 +65,18 @@ class MaskExits(Step):
             """A statement that may break is tested by itself, so that the others' test stays the same throughout."""
             result: list[ir.Stmt] = [stmt for stmt in block if isinstance(stmt, ir.Allocate)]
             work = (stmt for stmt in block if not isinstance(stmt, ir.Allocate))
-            for breaks, alike in groupby(work, lambda stmt: bool(jumps((stmt,)))):
+            for (breaks, is_idle), alike in groupby(work, lambda stmt: (bool(jumps((stmt,))), is_harmless(stmt))):
                 for stretch in [(flagging(stmt),) for stmt in alike] if breaks else [tuple(alike)]:
-                    result += (ir.If(build.op("invert", ir.Load(flag)), stretch),) if is_tested else stretch
+                    result += (
+                        (ir.If(build.op("invert", ir.Load(flag)), stretch),) if is_tested and not is_idle else stretch
+                    )
                     is_tested |= breaks
             return tuple(result)
+
+        def is_harmless(stmt: ir.Stmt) -> bool:
+            """Without a test, it is plain that a sum has been started wherever it is read."""
+            is_start = isinstance(stmt, ir.Store) and isinstance(stmt.value, ir.Const) and not stmt.indices
+            return is_start and written((stmt,)) <= allocated(loop.body)
 
         def flagging(stmt: ir.Stmt) -> ir.Stmt:
             if isinstance(stmt, ir.Break):
