@@ -236,7 +236,7 @@ def test_the_last_store_to_an_element_stays_unless_the_loop_reads_the_tensor(is_
 
 @pytest.mark.parametrize("is_nested", [False, True])
 def test_a_temporary_can_start_as_zeros_but_an_argument_cannot(is_nested):
-    body = "t = x * 2; t[0] = t[4] ;; for i in range(4): y[i, 0] = t[i] + t[4 - i] + x[i]"
+    body = "t = np.ones(5, x.dtype); t[at[0]] = 2 ;; for i in range(4): y[i, 0] = t[at[i]] + x[i]"
     applied(Clear("i", "t", "fill"), body, is_nested)
     with pytest.raises(ScheduleError, match="no such tensor"):
         applied(Clear("i", "x", "fill"), body, is_nested)
