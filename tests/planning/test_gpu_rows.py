@@ -105,7 +105,7 @@ def on_emulator(function, *arrays, gpu=TINY_GPU):
     return results, {type(step).__name__ for step in schedule.steps}
 
 
-@pytest.mark.parametrize(("function", "dtype"), [(in_arrays, "float16"), (masked, "float16"), (windowed, "float32")])
+@pytest.mark.parametrize(("function", "dtype"), [(in_arrays, "float16"), (masked, "float32"), (windowed, "float16")])
 def test_attention_is_one_launch_however_it_is_written(function, dtype):
     (launch,) = launches(for_shapes(function, *[(dtype, (64, 2048, 64))] * 3))
     assert launch.blocks >= 1024 and not launch.host_loops and launch.on_tensor_cores == (dtype == "float16")

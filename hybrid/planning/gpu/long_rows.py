@@ -49,11 +49,8 @@ def normalise_in_blocks(costs: GpuCosts, free: Sequence[str]) -> list[str]:
             row_bytes = costs.trips(later) * sum(load.dtype.size for load in find(found.score, ir.Load) if load.indices)
             is_kept = row_bytes < gpu.shared_bytes and costs.vector_width(later) > 1
             if not is_kept or costs.trips(*map(schedule.loop, free)) < gpu.multiprocessors:
-                length = schedule.choices.size(
-                    f"scores in a block of {later.name}", ELEMENTS * gpu.block_threads, costs.trips(later)
-                )
-                schedule.apply(
-                    step := NormaliseInBlocks(later.name, earlier.name, length, schedule.fresh(f"{later.name}_block"))
-                )
-                return isolate(costs, free, step.blocks)
+                blocks = schedule.fresh(f"{later.name}_block")
+                length = schedule.choices.size(f"scores in {blocks}", ELEMENTS * gpu.block_threads, costs.trips(later))
+                schedule.apply(NormaliseInBlocks(later.name, earlier.name, length, blocks))
+                return isolate(costs, free, blocks)
     return give_up("it has no softmax that shared memory cannot hold")

@@ -11,7 +11,7 @@ every weight is the one that the loop computes, so nothing has to be rescaled or
 from itertools import pairwise
 
 from hybrid.analysis.contractions import has_contraction, rereads_matrix
-from hybrid.ir import linear
+from hybrid.ir import build, linear
 from hybrid.ir import nodes as ir
 from hybrid.ir.traversal import (
     accesses,
@@ -57,22 +57,23 @@ def _fused_by_rows(costs: GpuCosts, name: str) -> list[str]:
     before, after = schedule.neighbours(name)
     temporaries = set(own_tensors(before + after))
     matrix = max(written(chain) & temporaries, key=costs.bytes, default=None)
-    if matrix is None or len(matrix.shape) < 2 or costs.bytes(matrix) < VECTOR_BYTES * costs.target.busy_threads:
+    if matrix is None or costs.bytes(matrix) < VECTOR_BYTES * costs.target.busy_threads:
         give_up("it makes no large temporary")
     later = loops_at(after)
     while touched(later) & {each for each in written(chain) & temporaries if each.shape == matrix.shape}:
         chain.append(later.pop(0))
-    if len(chain) < 2:
-        give_up("nothing reads it")
     rows: list[str] = []
-    for _ in matrix.shape[1:]:
+    for _ in (extent for extent in matrix.shape[:-1] if extent != build.ONE):
+        if len(chain) < 2:
+            give_up("no other nest goes through its rows")
         for earlier, following in pairwise(chain):
             schedule.apply(Fuse(following.name, earlier.name))
         rows.append(chain[-1].name)
         for buffer in own_tensors(schedule.neighbours(rows[-1])[0]):
             schedule.tries(Shrink(rows[-1], buffer.name))
         chain = loops_at(schedule.loop(rows[-1]).body)
-    return rows if nests.names_of(schedule.band(rows[0])[: len(rows)]) == rows else give_up("their loops differ")
+    is_perfect = rows and nests.names_of(schedule.band(rows[0])[: len(rows)]) == rows
+    return rows if is_perfect else give_up("their loops differ")
 
 
 def plan_row_tiles(costs: GpuCosts, free: list[str]) -> None:

@@ -14,7 +14,7 @@ from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
 from hybrid.ir.powers_of_two import power_of_two_above, power_of_two_below
 from hybrid.ir.rebuilding import replace_each
-from hybrid.ir.traversal import accesses, allocated, blocks, find, loops_in, own_tensors, touched, variables
+from hybrid.ir.traversal import accesses, allocated, blocks, find, loops_in, own_tensors, touched, variables, vars_of
 from hybrid.planning.gpu import nests
 from hybrid.planning.gpu.block_products import BlockProduct
 from hybrid.planning.gpu.contraction import stage_results, whole_tiles
@@ -56,8 +56,7 @@ class _Block:
     def plan(self) -> Kinds:
         schedule, costs = self._schedule, self._costs
         self._find_products(self._name)
-        around = {loop.name: loop for loop in loops_in(schedule.loop(self._name).body)}
-        if not self._products or min(costs.work((around[name],)) for name in self._products) < costs.target.launch_work:
+        if min((costs.work((schedule.loop(name),)) for name in self._products), default=0) < costs.target.launch_work:
             give_up("its contractions are too small for tiles")
         tensors = sorted((each for each in allocated(schedule.loop(self._name).body) if len(each.shape) == 2), key=repr)
         kinds = list(self._phases(self._name))
@@ -68,19 +67,17 @@ class _Block:
         tiles = {each for each in allocated(body) if each.shape and nests.in_registers(body, each, threads)}
         if _peak_bytes(body, frozenset(private | tiles)) > costs.target.shared_bytes:
             give_up("shared memory is full")
-        # Registers cannot be indexed, and NVVM writes out no loop that has a long one inside it.
+        return kinds + self._written_out(tiles, kinds)
+
+    def _written_out(self, tiles: set[ir.Buffer], kinds: Kinds) -> Kinds:
+        """Registers cannot be indexed, and NVVM unrolls no loop over them that has a long loop inside it."""
+        body = self._schedule.loop(self._name).body
         indexing = variables([index for use in accesses(body) if use.buffer in tiles for index in use.indices])
-        marked = {
-            inner.name
-            for step in kinds
-            for inner in band(schedule.loop(step.loop))[: 1 + (step.kind is LoopKind.MATRIX)]
-        }
+        marked = {step.loop for step in kinds}
+        marked |= {self._schedule.band(step.loop)[1].name for step in kinds if step.kind is LoopKind.MATRIX}
         left = (loop for loop in loops_in(body) if loop.var in indexing and loop.name not in marked)
-        return kinds + [
-            SetKind(loop.name, LoopKind.UNROLL, costs.trips(loop))
-            for loop in left
-            if any(inner.var not in indexing for inner in loops_in(loop.body))
-        ]
+        around_others = (loop for loop in left if not vars_of(loops_in(loop.body)) <= indexing)
+        return [SetKind(loop.name, LoopKind.UNROLL, self._costs.trips(loop)) for loop in around_others]
 
     def _find_products(self, holder: str) -> None:
         """All of them get tiles, so two that compute the same values add their terms in the same order."""
@@ -100,10 +97,8 @@ class _Block:
             outer, sides = nests.names_of(product.batch), []
             for loops in (product.rows, product.columns):
                 side = nests.collapsed(schedule, nests.names_of(loops))
-                trips = costs.trips(schedule.loop(side))
-                length = (
-                    power_of_two_above(trips) if trips <= 2 * usual_side(costs.target) else usual_side(costs.target)
-                )
+                trips, usual = costs.trips(schedule.loop(side)), usual_side(costs.target)
+                length = power_of_two_above(trips) if trips <= 2 * usual else usual
                 if trips != length or not nests.is_constant(schedule.loop(side)):
                     tiles, side = whole_tiles(costs, side, length)
                     outer.append(tiles)

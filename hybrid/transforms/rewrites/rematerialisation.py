@@ -50,13 +50,7 @@ class Rematerialise(Step):
             is_new = ir.Allocate(row) in block and row not in touched(block[:at])
             later = [*self._reading(recipe, block[at + 1 : last + (writer is None)], names, is_new)]
             if writer is not None:
-                reader = self._over_the_row(recipe, block[writer])
-                body = recipe.on_scalar(recipe.made_at(reader.var, names) + reader.body, names)
-                element, (scalar, *_) = (
-                    substitute(recipe.element, {loop.var: reader.var}),
-                    traversal.find(body, ir.Allocate),
-                )
-                later.append(replace(reader, body=(*body, ir.Store(row, element.indices, ir.Load(scalar.buffer)))))
+                later.append(recipe.storing(self._over_the_row(recipe, block[writer]), names))
             result = (*block[:at], *([first] if keeps_first else []), *later, *block[last + 1 :])
             return without_unread(result, {row} & allocated(block))
 
@@ -128,6 +122,12 @@ class _Recipe:
         row = self.element.buffer
         scalar = ir.Buffer(names.fresh(f"{row.name}_one"), row.dtype)
         return ir.Allocate(scalar), *redirect(block, row, scalar, lambda _: ())
+
+    def storing(self, writer: ir.For, names: Names) -> ir.For:
+        """A loop that changes the elements makes each first, and stores it once."""
+        body = self.on_scalar(self.made_at(writer.var, names) + writer.body, names)
+        element, scalar = substitute(self.element, {self.loop.var: writer.var}), traversal.find(body, ir.Allocate)[0]
+        return replace(writer, body=(*body, ir.Store(element.buffer, element.indices, ir.Load(scalar.buffer))))
 
     def for_one_read(self, stmt: ir.Stmt, names: Names) -> ir.Block | None:
         """A statement that reads a single element makes it first, if it is one of the loop's."""
