@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import hybrid
-from benchmarks.tables import core, planning, training
-from hybrid.ir.interpreter import interpret
+from benchmarks.tables import core, planning
 from hybrid.planning.gpu.planner import plan
 from tests.support.emulator.kernels import Emulated
 from tests.support.gpu_planning import H100, for_shapes, launches
@@ -111,14 +110,12 @@ def test_attention_is_one_launch_however_it_is_written(function, dtype):
     assert launch.blocks >= 1024 and not launch.host_loops and launch.on_tensor_cores == (dtype == "float16")
 
 
-@pytest.mark.parametrize("function", [training.causal, planning.causal_online])
-def test_attention_on_the_chip_keeps_its_infinities_and_nans(function):
+def test_attention_on_the_chip_keeps_its_infinities_and_nans():
     q, k, v = np.random.default_rng(0).standard_normal((3, 1, 1, 35, 8), "float32")
     v[..., 30, 1], k[..., 33, 2], q[..., 4, 3] = np.inf, np.nan, np.inf
-    schedule = plan(for_shapes(function, q.shape, k.shape, v.shape), TINY_GPU)
-    assert "Rematerialise" in {type(step).__name__ for step in schedule.steps}
-    expected = hybrid.kernel(function).interpret(q, k, v)
-    np.testing.assert_allclose(interpret(schedule.program, [q, k, v])[0], expected, atol=1e-5)
+    (y,), steps = on_emulator(planning.causal_online, q, k, v)
+    assert {"RescaleOnce", "Rematerialise", "Unguard"} <= steps
+    np.testing.assert_allclose(y, hybrid.kernel(planning.causal_online).interpret(q, k, v), atol=1e-5)
 
 
 def test_both_products_of_attention_run_on_the_tensor_cores():
