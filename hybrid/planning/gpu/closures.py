@@ -69,7 +69,7 @@ def plan_closure(costs: GpuCosts, name: str, plan_all: PlanAll) -> None:
 
 def _record_operands(schedule: Schedule, steps: str, part: _Part, name: str) -> dict[str, _Part]:
     """Gives the nests that record what this part reads of others, each with the part that it reads."""
-    homes = {}
+    homes: dict[str, _Part] = {}
     sides, changed = schedule.band(name), written((schedule.loop(name),))
     for load in dict.fromkeys(each for each in find(sides[0], ir.Load) if each.buffer in changed and each.indices):
         moving = [side for side in sides if side.var in variables(load)]

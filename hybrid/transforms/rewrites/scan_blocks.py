@@ -211,7 +211,7 @@ class _Level:
     def summing(self, name: str) -> ir.Block:
         """Allocates the tables, and fills those of the summaries."""
         at, sums = ir.Var(name), {part: self._buffer(part, each) for part, each in self._algebra.of_link.items()}
-        body = (
+        body: ir.Block = (
             *map(ir.Allocate, sums.values()),
             *(ir.Store(each, (), self._algebra.nothing(part)) for part, each in sums.items()),
             self._through(at, lambda item: self._below.adding(item, sums)),
@@ -242,7 +242,7 @@ class _Level:
 
         run = self._run(at, inner, on_own) if inner else self._through(at, on_own)
         start, end = ir.Store(state, (), ir.Load(self.starts, (at,))), ir.Store(self.starts, (at,), ir.Load(state))
-        body = ir.Allocate(state), start, run, *[end] * records_end
+        body: ir.Block = ir.Allocate(state), start, run, *[end] * records_end
         return ir.For(at, build.ZERO, self.count, body, span=self.loop.span)
 
     def _summary(self, at: ir.Expr) -> _Summary:

@@ -1,5 +1,6 @@
 """The two rewrites that give a loop a new buffer: a copy of what it uses, or a table of what it would compute."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -168,7 +169,7 @@ class Stage(Step):
                 raise self.refusal("the region is also reached under another index", loop)
             members |= intruders
 
-    def _box(self, loop: ir.For, place: Place, whole: ir.Buffer, uses: list[tuple[Access, Path]]) -> _Box:
+    def _box(self, loop: ir.For, place: Place, whole: ir.Buffer, uses: Sequence[tuple[Access, Path]]) -> _Box:
         box: _Box = {}
         for axis in self.axes:
             sites = [(use.indices[axis], path) for use, path in uses]
