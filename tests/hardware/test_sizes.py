@@ -1,5 +1,6 @@
 """Sizes that the simulator is too slow for."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -40,6 +41,14 @@ def test_graphs(graph_name):
     work = GRAPHS[graph_name]
     inputs = work.inputs()
     assert work.error(hybrid.jit(work.kernel)(*map(on_gpu, inputs)).asnumpy(), inputs) < 1
+
+
+def test_tuning_with_real_events(real_gpu):
+    x = k.sample(40, 256)
+    kernel, there = hybrid.kernel(lambda x: x + 1), on_gpu(x)
+    found = hybrid.tune(kernel, there, budget=math.inf, progress=False)
+    assert len(found.trials) > 1 and all(trial.seconds for trial in found.trials)
+    assert_array_equal(kernel(there), x + 1)
 
 
 def test_more_rows_than_a_grid_has_in_y():
