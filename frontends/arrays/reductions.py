@@ -33,15 +33,15 @@ def reduce_blocks(function: Any, a: Any, folded: Any, keepdims: Any, dtype: Any,
 
 def fold(block: Any, combine: Any, start: Any) -> Any:
     if primitives.source_of(block) is not None:
-        return _fold_where(*primitives.source_of(block), combine, start)
+        return _fold_where(primitives.source_of(block), combine, start)
     total = start
     for at in np.ndindex(block.shape):
         total = combine(total, element(block, at))
     return total
 
 
-def _fold_where(whole: Any, mask: Any, combine: Any, start: Any) -> Any:
-    total = start
+def _fold_where(source: Any, combine: Any, start: Any) -> Any:
+    (whole, mask), total = source, start
     for at in np.ndindex(mask.shape):
         if element(mask, at):
             total = combine(total, element(whole, at))
