@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from hybrid.frontends.arrays.lists import LIST_METHODS
 from hybrid.frontends.arrays.primitives import require_same_kind
-from hybrid.frontends.script import lists, selection, tensors, views
+from hybrid.frontends.script import lists, selection, tensors, unboxing, views
 from hybrid.frontends.script.context import Context
 from hybrid.frontends.script.expressions import Call, Expressions
 from hybrid.frontends.script.integers import keeps_low_bits, unchecked
@@ -176,6 +176,8 @@ class Assignments:
         found = (
             select(context, place.items, [place.key]) if isinstance(place, _Item) else selection.read(context, place)
         )
+        if isinstance(place, _Item) and getattr(place.key, "constant", None) is not None:
+            unboxing.box(context.storage, unboxing.calls_behind(found))
         if isinstance(place, _Item) and isinstance(found, View):
             self.update(found, op, node, in_place=True)
             return

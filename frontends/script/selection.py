@@ -163,13 +163,15 @@ def _gathered(context: Context, view: View, positions: View) -> Elementwise:
 def read(context: Context, place: Place) -> Value:
     """A copy. An array of rank 0 indexes as a number does, but NumPy copies what it picks."""
     if isinstance(place, Masked):
-        rank, view = len(place.mask.shape), place.view
+        rank, view, mask = len(place.mask.shape), place.view, place.mask
+        if isinstance(mask, Elementwise) and context.writer.can_fault(mask):
+            mask = context.writer.evaluate(mask)  # its search may be dropped, but not its faults
         if rank > 1:
             shape = (linear.product(view.shape[:rank]), *view.shape[rank:])
             view = views.reshaped(context, view, shape, is_view=True)
-        picked = _gathered(context, context.writer.freeze_view(view), _positions(context, place.mask))
+        picked = _gathered(context, context.writer.freeze_view(view), _positions(context, mask))
         if len(picked.shape) == 1:
-            context.writer.compactions.note(picked, Source(place.view, place.mask))
+            context.writer.compactions.note(picked, Source(place.view, mask))
         return picked
     if isinstance(place, View):
         return tensors.copy(context, place, place.dtype)

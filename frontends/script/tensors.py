@@ -360,7 +360,7 @@ def reader(context: Context, value: Value, shape: Indices) -> Callable[[Indices]
 
 
 def out_of_range(buffer: ir.Buffer) -> ir.Fault:
-    return ir.Fault(IndexError, f"index {{0}} is out of range for `{buffer.name}`")
+    return ir.Fault(IndexError, f"index {{0}} is out of range for `{buffer.name}`", is_possible=False)
 
 
 def broadcasting(context: Context, own_shape: Indices, shape: Indices) -> Callable[[Indices], Indices]:

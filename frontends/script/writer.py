@@ -228,10 +228,19 @@ class Writer:
     def evaluate(self, array: Elementwise) -> View:
         """Computes every element into a new tensor."""
         source = self.compactions.source_of(array)
-        with self.compactions.droppable() if source else nullcontext():
+        with self.compactions.droppable() if source and not self.can_fault(array) else nullcontext():
             view = self._evaluated(array)
         self.compactions.note(view, source)
         return view
+
+    def can_fault(self, array: Elementwise) -> bool:
+        """Whether working out an element may raise or call out."""
+        with self.nested() as body:
+            element = array.at(tuple(ir.Var(f"axis {axis}") for axis in range(len(array.shape))))
+        nodes = walk([*body, *(part.expr for part in parts_of(element))])
+        return any(
+            n.fault.is_possible if isinstance(n, ir.Check) else isinstance(n, ir.Assert | ir.Call) for n in nodes
+        )
 
     def _evaluated(self, array: Elementwise) -> View:
         induction_vars = tuple(ir.Var(self.names.fresh(f"tensor_{axis}")) for axis in range(len(array.shape)))

@@ -42,6 +42,7 @@ class Fault:
     error: type[Exception]
     message: str
     remedy: str = ""
+    is_possible: bool = True  # False if its frontend knows that the check passes, though no analysis may
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,15 @@ def test_it_gives_numpys_answer(body):
     assert bool(words) == (body in COMPACTED)
 
 
+@pytest.mark.parametrize(
+    ("unused", "fault"),
+    [("v = k[x[k] > 0]", IndexError), ("v = k[k > 0] ** (k[0] - 1)", ValueError), ("v = k[k > 0] ** k[0]", None)],
+)
+def test_a_selection_that_is_not_needed_still_faults(unused, fault):
+    kernel = hybrid.kernel(function_text(f"{unused} ;; return x[x > 0].sum()", "x, k"))
+    assert agreed(kernel, X[0], np.array([0, 3])) == (fault or 7.5)
+
+
 def test_the_gradient_does_not_look_at_what_is_left_out():
     found = hybrid.grad(hybrid.kernel(lambda x: np.log(x[x > 0]).mean()))(X)
     np.testing.assert_allclose(found, [[1 / 9, 0, 1 / 13.5], [0, 1 / 15, 0]])

@@ -20,6 +20,7 @@ BODIES = [
     "k = flag(x[0]) if x[1] < 0 else 2 ;; r = m[k] ;; r[0] = 99 ;; return m",
     "ks = flag(x[0]), 0 ;; r = m[ks[0]] ;; r[0] = 99 ;; return m",
     "t = flag(x[0]) ;; u = t ;; t += 5 ;; return u + 0",
+    "t = flag(x[0]) ;; ts = [t, t] ;; ts[0] += 5 ;; return t + ts[1]",
     "t = flag(x[0]) ;; bump(t) ;; return t + 0",
     "t = np.where(x[0] > 0, np.float32(1), 0) ;; t += np.float64(0.1) ;; return t + 0",
     "t = flag(x[0]) ;; a = np.asarray(t) ;; a[...] = 7 ;; return t + 0",
