@@ -93,9 +93,9 @@ def load_libraries() -> None:
         nvvm.LibDevice()
 
 
-def _limit_unrolling(function: ir.Function, count: int) -> None:
+def _forbid_unrolling(function: ir.Function) -> None:
     """LLVM looks for a loop's hints on its back edge, and ignores them on any other branch."""
-    hint = function.module.add_metadata(["llvm.loop.unroll.count", ir.IntType(32)(count)])
+    hint = function.module.add_metadata(["llvm.loop.unroll.disable"])
     loop = function.module.add_metadata([hint])
     loop.operands = (loop, hint)  # it has to name itself first
     for block in function.blocks:
@@ -103,7 +103,7 @@ def _limit_unrolling(function: ir.Function, count: int) -> None:
             block.terminator.set_metadata("llvm.loop", loop)
 
 
-def ptx(kernel: Kernel, capability: Capability, unrolling: int | None) -> str:
+def ptx(kernel: Kernel, capability: Capability, may_unroll: bool) -> str:
     from numba.cuda import compiler, lowering  # the simulator's stand-in has none of these
     from numba.cuda.core import callconv, funcdesc, targetconfig, typeinfer
     from numba.cuda.cudadrv import nvvm
@@ -125,8 +125,8 @@ def ptx(kernel: Kernel, capability: Capability, unrolling: int | None) -> str:
             type("Lower", (Lowering, lowering.Lower), {})(target, library, described, translation.function).lower()
         library.finalize()
         entry = library.get_function(described.llvm_func_name)
-        if unrolling:
-            _limit_unrolling(entry, unrolling)
+        if not may_unroll:
+            _forbid_unrolling(entry)
         compiler.kernel_fixup(entry, debug=False)
         nvvm.set_launch_bounds(entry, kernel.threads)
         return str(library.get_asm_str(cc=capability))

@@ -92,14 +92,13 @@ def binary(kernel: Kernel, capability: Capability) -> Binary:
         return store.remembered(key, lambda: assemble(kernel, capability))
 
 
-def ptx(kernel: Kernel, capability: Capability = H100, unrolling: int | None = None) -> str:
-    """`unrolling` is how many iterations of a loop the compiler writes out, where it is not left to choose."""
+def ptx(kernel: Kernel, capability: Capability = H100, may_unroll: bool = True) -> str:
     installed()
     _require_capability("this GPU", capability)
     if is_simulated() or not _bridge().CAN_COMPILE:
-        return _from_another_process(kernel, capability, unrolling)
+        return _from_another_process(kernel, capability, may_unroll)
     with native.blamed_on(kernel.function):
-        return cast(str, _bridge().ptx(kernel, capability, unrolling))
+        return cast(str, _bridge().ptx(kernel, capability, may_unroll))
 
 
 @cache
@@ -128,8 +127,8 @@ def assemble(kernel: Kernel, capability: Capability = H100) -> Binary:
 
 def _with_fewest_spills(kernel: Kernel, best: Binary, capability: Capability) -> Binary:
     """The assembler may have spilled to fit one more block, or the compiler may have unrolled too far."""
-    for unrolling in (None, 4, 1):
-        text = ptx(kernel, capability, unrolling) if unrolling else best.ptx
+    for may_unroll in (True, False):
+        text = best.ptx if may_unroll else ptx(kernel, capability, may_unroll)
         other = _assembled(kernel, text, capability, "-Xptxas=-minnctapersm=1")
         if (best := min(best, other, key=lambda each: each.stack_bytes)).spill_bytes == 0:
             break

@@ -31,7 +31,7 @@ def test_nothing_spills(name):
     assert spills and {where: size for where, size in spills.items() if size} == {}
 
 
-def test_loops_are_unrolled_less_where_that_would_spill():
+def test_loops_are_not_unrolled_where_that_would_spill():
     """Written out in full, the second pass would reuse all that the first has loaded. A thread has 64 registers."""
     block, t, i, j = map(ir.Var, "btij")
     threads, terms = ir.Const(1024), ir.Const(80)
