@@ -203,7 +203,7 @@ def _put(context: Context, items: Growing, position: ir.Expr, item: Value) -> No
                 tag = unions.among([(when, build.const(number, DType.INT8)) for when, number in numbers])
                 tensors.store(context, tensors.part_at(kinds, (position,)), Scalar(tag))
     for part in parts:
-        if isinstance(part, View) and part.shape:
+        if isinstance(part, View):
             context.sharing.copied_for_good(part.buffer)
 
 

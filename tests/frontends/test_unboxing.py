@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import hybrid
 from hybrid.frontends.script import unboxing
 from tests.support.agreement import agreed, function_text
 
@@ -38,6 +39,13 @@ def test_a_use_that_can_tell(body):
     namespace = {"np": np}
     exec(text := function_text(body, "x, m", HELPERS), namespace)
     np.testing.assert_equal(agreed(text, X, M), namespace["f"](X.copy(), M.copy()))
+
+
+@pytest.mark.parametrize("made", ["flag(x[0])", "np.array(x[0])"])
+def test_a_list_that_grows_would_change_with_it(made):
+    body = f"t = {made} ;; ts = [] ;; for v in x: ;; > ts.append(t) ;; > t += v ;; return ts[0]"
+    with pytest.raises(hybrid.CompileError, match="put in a list"):
+        hybrid.kernel(function_text(body, "x", HELPERS))(X)
 
 
 @pytest.mark.parametrize(("use", "is_boxed"), [("m[0, 0] += x[h % 6] * m[h, 0]", False), ("m[0] += m[h]", True)])
