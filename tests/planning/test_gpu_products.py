@@ -227,6 +227,12 @@ def test_factors_that_lie_badly_are_copied_ahead(copies, kernel, arguments):
     assert launch.on_tensor_cores and not any(name.endswith("_next") for name in launch.tensors)
 
 
+@pytest.mark.parametrize("dtype", [single, half])
+def test_tiles_outside_a_triangle_are_skipped(dtype):
+    steps = plan(for_shapes(further.syrk, dtype(N + 8, N)), Gpu()).steps
+    assert {"Skip", "Pipeline"} <= {type(step).__name__ for step in steps}
+
+
 def test_few_rows_share_each_weight():
     launch = launches(for_shapes(planning.linear, half(3, N), half(N, N)))[0]
     assert launch.on_tensor_cores and launch.blocks >= 128 and min(ring[1] for ring in tiles_of(launch)) == 16

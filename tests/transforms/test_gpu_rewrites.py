@@ -106,6 +106,7 @@ ALLOWED = [
     (summed("s += h[j] * q[j]"), [replace(PLAIN, for_tensor_cores=True)]),
     (summed("s += q[i] * q[j]", "np.int8(0)"), [replace(PLAIN, for_tensor_cores=True)]),
     (summed("s += a[i, j] * d[j]"), [MASK]),
+    (elements("if i > 0:\n    d[i - 1] += a[i, j] * a[j, i]"), [PLAIN]),
     (widened("pass"), [StoreNarrow("i", "t")]),
     ("c[0, 0] = 9\nd[1] = 7\nc[1, 1] = 8\n" + rows("d[i] += 1"), [Move("i", (0, 1, 3, 2)), Enclose("once", 0, 3)]),
     ("if p[0] > 0:\n    " + rows("    d[i] += 1") + "\nelse:\n    d[0] = 9", [Sink("i")]),
@@ -130,6 +131,7 @@ REFUSED = [
     (loop("i", 5, "d[i] = 1"), [CLAMP], "whole number of granules"),
     (rows("d[0] += a[i, 0] - a[0, i]"), [ZeroPad("i", 4)], "not a sum of products"),
     (rows("d[i] += a[i, 0] * a[0, i]"), [PlainSum("i", "part")], "not a sum of products"),
+    (elements("if j < i:\n    d[i - 1] += a[i, j] * a[j, i]"), [PLAIN], "only safe under its tests"),
     (summed("s += a[p[j], j] * a[j, i]"), [PLAIN], "it can fault"),
     (summed("if i + j < 6:\n    s += a[0, i + j] * a[i + j, 0]"), [PLAIN], "only safe under its tests"),
     (

@@ -14,7 +14,7 @@ from hybrid.analysis.contractions import is_reduction, matrix_factors
 from hybrid.analysis.places import band
 from hybrid.ir import nodes as ir
 from hybrid.ir.nodes import LoopKind
-from hybrid.ir.traversal import accesses, allocated, bounds_of, find, loops_in, touched, variables, written
+from hybrid.ir.traversal import accesses, allocated, bounds_of, find, loops_in, results_of, touched, variables, written
 from hybrid.planning.gpu.costs import GpuCosts
 from hybrid.planning.gpu.nests import Kinds, collapsed_if_constant, in_registers, loops_at, names_of
 from hybrid.planning.gpu.phases import spread_cyclically
@@ -52,6 +52,8 @@ class BlockProduct:
         for nest in nests:
             down, across, *inside = schedule.band(nest)
             if inside and is_reduction(inside[0]):
+                if any(self._is_far(each) and each.name not in lasting for each in results_of(inside[-1].body)):
+                    give_up("its sums are in memory")
                 kinds += self.reduce(down.name, across.name, names_of(inside))
             else:
                 is_last = nest == nests[-1]
@@ -65,7 +67,7 @@ class BlockProduct:
         sums = loops_at(schedule.loop(columns).body)
         if variables(bounds_of(loops_in(sums))) & sides[0].union(sides[1]):
             schedule.apply(Rectify(rows))
-        elif any(find(loop, ir.If) for loop in sums):
+        elif find(schedule.loop(columns), ir.If):
             schedule.tries(Skip(rows))
 
     def _make_plain(self, rows: str, columns: str, name: str) -> None:

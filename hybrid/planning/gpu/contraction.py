@@ -29,7 +29,7 @@ from hybrid.planning.gpu.tiles import Product, best_product, best_tile, factor_d
 from hybrid.planning.reindexing import split_groups
 from hybrid.planning.schedule import Schedule, give_up
 from hybrid.planning.targets import VECTOR_BYTES
-from hybrid.transforms.rewrites import Pad, Rectify, Rename, Sink, Split, StoreNarrow, Tail
+from hybrid.transforms.rewrites import Pad, PlainSum, Rectify, Rename, Sink, Split, StoreNarrow, Tail
 from hybrid.transforms.rewrites.kinds import runs_on_host
 
 _FEWEST_TERMS = 512  # in one part of a reduction that is split
@@ -107,7 +107,8 @@ def plan_contraction(costs: GpuCosts, free: list[str]) -> list[str]:
         product = best_product(costs, free)
     order = names_of([*product.batch, *product.rows, *product.columns])
     schedule.reorder(order)
-    stage_results(costs, order[-1])
+    if not all(_stage_under_test(schedule, loop) for loop in product.reductions):
+        stage_results(costs, order[-1])
     before = set(names_of(loops_in(schedule.program.body)))
     dtype = factor_dtype(costs, schedule.loop(order[-1]).body)
     for factors in dict.fromkeys((dtype, None)):
@@ -115,6 +116,18 @@ def plan_contraction(costs: GpuCosts, free: list[str]) -> list[str]:
             first = _tile(costs, product, factors)
             return [loop.name for loop in loops_at(schedule.neighbours(first)[0]) if loop.name not in before]
     return give_up("no tile suits it")
+
+
+def _stage_under_test(schedule: Schedule, reduction: ir.For) -> bool:
+    """Whether its results stand under a test, and its total is now a scalar that is only stored under that.
+
+    Another copy would be stored by every tile, so that none could be skipped.
+    """
+    term = Term.of(band(reduction)[-1].body)
+    if not term or not term.tests or variables(term.tests) & vars_of(band(reduction)):
+        return False
+    part = schedule.fresh(f"{term.update.buffer.name}_scalar")
+    return not term.update.indices or schedule.tries(PlainSum(reduction.name, part))
 
 
 def _is_ragged(reduction: ir.For, product: Product) -> bool:

@@ -136,7 +136,12 @@ class Skip(Step):
     summary = "skip {loop} where all of it is outside the edges"
 
     def rewrite(self, program: ir.Program, nest: ir.For, place: Place) -> ir.Program:
-        paths = (path for stmt, path in statement_paths((nest,)) if is_work(stmt))
+        own = traversal.allocated(nest.body)
+
+        def is_unseen(stmt: ir.Stmt) -> bool:
+            return isinstance(stmt, ir.Store | ir.Update) and stmt.buffer in own and not may_fault(stmt)
+
+        paths = (path for stmt, path in statement_paths((nest,)) if is_work(stmt) and not is_unseen(stmt))
         work = [_relaxed(place, tests_on(path), loops_on(path)) for path in paths]
         common = [test for test in dict.fromkeys(work[0] if work else ()) if all(test in own for own in work)]
         if not (needed := [test for test in common if not proves(place, test)]):

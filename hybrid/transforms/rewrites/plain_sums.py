@@ -36,8 +36,10 @@ class PlainSum(Step):
     def rewrite(self, program: ir.Program, nest: ir.For, place: Place) -> ir.Program:
         names, loops = self.require_new(program, self.part), band(nest)
         term = Term.of(loops[-1].body)
-        if not term or not ir.in_register(program, term.update.buffer) or may_fault(nest):
-            raise self.refusal("it is not a sum of products in a scalar, or it can fault", nest)
+        if not term or variables(term.update.indices) & vars_of(loops) or not is_arithmetic(term.update.indices):
+            raise self.refusal("it is not a sum of products in one element", nest)
+        if may_fault(nest):
+            raise self.refusal("it can fault", nest)
         if not may_reorder(term.update.buffer.dtype, program.strict):
             raise self.refusal("strict=True keeps the order of its terms", nest)
         if not is_arithmetic(bounds_of(loops)):
@@ -46,9 +48,7 @@ class PlainSum(Step):
         is_wanted = build.all_of(test for test in term.tests if test not in of_terms)
         value = self._product(term, _masked(term.factors, of_terms, [*loops_on(place.path), *loops]), loops, place)
         part = ir.Buffer(self.part, value.dtype)
-        plain = nested(loops, (replace(term.update, buffer=part, value=value),))
-        if term.tests and not stays_in_range(place, plain):
-            raise self.refusal("its loads are only safe under its tests", nest)
+        plain = nested(loops, (ir.Update(part, (), value, "add", span=term.update.span),))
         result, checking = part, ir.Block()
         if of_terms and part.dtype.is_float:
             careful = replace(term.update, value=self._product(term, term.factors, loops, place))
@@ -57,8 +57,10 @@ class PlainSum(Step):
         finish = replace(term.update, value=build.op("neg", total) if term.is_negated else total)
         ending = (finish,) if is_wanted == build.TRUE else (ir.If(is_wanted, (finish,)),)
         summed = replace_loop(program, self.loop, *_started(part), *plain, *checking, *ending)
-        if term.tests:
-            self.require_written(summed, list(statements(plain)), nest)
+        exposed = (*(plain if term.tests else ()), *(ending if finish.indices else ()))
+        if not stays_in_range(place, exposed):
+            raise self.refusal("its accesses are only safe under its tests", nest)
+        self.require_written(summed, list(statements(exposed)), nest)
         return summed
 
     def _product(self, term: Term, factors: list[ir.Expr], loops: list[ir.For], place: Place) -> ir.Expr:
@@ -100,7 +102,7 @@ def _recomputed(part: ir.Buffer, careful: ir.Block, names: Names) -> tuple[ir.Bu
     """A scalar that holds the part, or where that is NaN what the careful nest adds up, and the statements for that."""
     result = replace(part, name=names.fresh(f"{part.name}_checked"))
     allocation, start = _started(result)
-    again = clone(replace_each(careful, ir.Update, lambda update: replace(update, buffer=result)), names)
+    again = clone(replace_each(careful, ir.Update, lambda update: replace(update, buffer=result, indices=())), names)
     is_number = build.op("invert", build.op("isnan", ir.Load(result)))
     return result, (
         allocation,
