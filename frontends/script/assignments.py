@@ -108,6 +108,8 @@ class Assignments:
         with self._context.at(target):
             match target:
                 case ast.Name():
+                    for array in value.copy_of if isinstance(value, Scalar) else ():
+                        self._context.sharing.copied_for_good(array)
                     self._context.frame.assign(target, lists.named(self._context, target, value))
                 case ast.Tuple(items) | ast.List(items):
                     self._bind_each(items, [self._writer.freeze(part) for part in unpack(self._context, value)])

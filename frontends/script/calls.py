@@ -313,7 +313,8 @@ class Calls:
         if len({each.dtype.is_float for number in numbers for each in number.types}) > 1:
             # With its faults out of the way, an integer is known to be less than infinity.
             numbers = [context.kept(n) if may_fault(n.expr) and n.dtype.is_integer else n for n in numbers]
-        return context.writer.bounded(context.arithmetic.extremum(name, numbers[0], numbers[1], context.span))
+        number = context.writer.bounded(context.arithmetic.extremum(name, numbers[0], numbers[1], context.span))
+        return number if context.frame.function.is_ours else unboxing.one_of(operands, number)
 
     def _cast(self, dtype: ElementType, weak: bool, value: Value, /) -> Value:
         context = self._context

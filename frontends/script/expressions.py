@@ -340,10 +340,11 @@ class Expressions:
                 block.append(ir.Store(chosen, (), value, span=context.span))
             return ir.Load(chosen)
 
-        return unions.from_parts(
+        number = unions.from_parts(
             union(numbers[0].types + numbers[1].types),
             lambda form, is_own: in_each_arm([unions.in_form(number, form) for number in numbers], not is_own),
         )
+        return number if context.frame.function.is_ours else unboxing.one_of((a, b), number)
 
     def _boolean(self, node: ast.BoolOp, as_truth: bool) -> Value:
         def operand(position: int) -> Value:

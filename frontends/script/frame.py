@@ -255,7 +255,7 @@ class Frame:
     def update_in_place(self, name: str) -> None:
         """For `name += ...`, which changes an array of rank 0 where it would replace a number."""
         types = self._storage.types_of(self.bindings.get(name, UNSET).assignments)
-        unboxing.box(self._storage, unboxing.calls_among(types))
+        unboxing.update_in_place(self._storage, types)
 
     def is_recurrence(self, target: ast.Name) -> bool:
         """Whether a loop brings this assignment's value round to it again."""

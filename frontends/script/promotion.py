@@ -12,7 +12,7 @@ import numpy as np
 from hybrid.analysis.ranges import Interval
 from hybrid.ir import build
 from hybrid.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, Number, promote
-from hybrid.ir.nodes import Const, Expr
+from hybrid.ir.nodes import Buffer, Const, Expr
 
 _WEAK_ORDER = (BOOL, INT64, FLOAT64)
 _PRECISION = {DType.BFLOAT16: 8, DType.FLOAT16: 11, FLOAT32: 24, FLOAT64: 53}  # bits
@@ -96,6 +96,7 @@ class Scalar:
     known: ScalarType | None = None  # where that says more than `expr` does
     cases: tuple[Case, ...] = ()
     casts: tuple[Expr, ...] = ()  # other dtypes in which it is at hand
+    copy_of: tuple[Buffer, ...] = ()  # arrays of rank 0, one of which it may be in Python: see `unboxing`
 
     @staticmethod
     def typed(expr: Expr, type_: ScalarType) -> Scalar:

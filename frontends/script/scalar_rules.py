@@ -112,7 +112,7 @@ def extremum(name: str, *args: Any) -> Any:
     """Python's `min` or `max`, except that a NaN always wins."""
 
     def either(a: Any, b: Any) -> Any:
-        if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
+        if getattr(a, "ndim", 0) or getattr(b, "ndim", 0):
             return operate(name, a, b)
         return b if operate("lt" if name == "min" else "gt", b, a) or b != b else a
 

@@ -78,8 +78,10 @@ class Sharing:
         for variable, buffers, first_write in self._links:
             for span in (span for buffer, span in self.writes[first_write:] if buffer in buffers):
                 if variable is None:
-                    problem = "this writes a tensor that has been put in a list, whose item would change with it"
-                    raise CompileError(problem, span, "Append a `.copy()` of it.")
+                    problem = (
+                        "this writes a tensor that has been put in a list or a variable, which would change with it"
+                    )
+                    raise CompileError(problem, span, "Put a `.copy()` of it there.")
                 storage.require(variable, Way.BY_REFERENCE)
                 storage.require(variable, Way.PEELED)
                 problem = f"this writes a tensor that `{variable[1]}` may or may not name, depending on the path taken"

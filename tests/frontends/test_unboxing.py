@@ -54,3 +54,16 @@ def test_only_such_a_use_makes_it_a_tensor(use, is_boxed, monkeypatch):
     monkeypatch.setattr(unboxing, "is_boxed", lambda *args: answers.append(ask(*args)) or answers[-1])
     agreed(function_text(f"h = 0 ;; for v in x: ;; > h = np.where(v > h, 1, 0) ;; > {use}", "x, m"), X, M)
     assert answers[-1] == is_boxed
+
+
+@pytest.mark.parametrize("array", ["np.array(x[4])", "np.where(x[0] > 0, x[4], 0)"])
+def test_an_array_that_was_picked_is_not_changed_in_place(array):
+    def text(body):
+        return function_text(f"s = {array} ;; {body}", "x, m")
+
+    for body in ("t = max(s, x[0]) ;; t += 1", "t = s or x[0] ;; t += 1", "t = min([9, s, 7]) ;; s += 1"):
+        with pytest.raises(hybrid.CompileError, match=r"in place|would change with it"):
+            hybrid.kernel(text(f"{body} ;; return s + t"))(X, M)
+    assert (
+        agreed(text("for i in range(3): ;; > s += 1 ;; > m[i, 0] = max(s, 7) ;; return m[min(s, 2)].sum()"), X, M) == 38
+    )
