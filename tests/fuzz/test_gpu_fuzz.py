@@ -100,7 +100,8 @@ def test_fusion_never_changes_the_answer(seed):
         results, count = k.launches(function, *inputs)
         outcomes.append(([*results, *(tensor.asnumpy() for tensor in inputs)], count))
     (wanted, eager_count), (found, fused_count) = outcomes
-    assert eager_count >= fused_count
+    if fused_count > eager_count:  # a graph may copy a slice that is only a view in eager mode
+        assert fused_count <= k.launches(k.unfused(graph), *inputs)[1]
     for array, expected in zip(found, wanted, strict=True):
         assert array.dtype == expected.dtype
         assert_array_equal(array.astype("float64"), expected.astype("float64"), strict=True)
