@@ -132,6 +132,12 @@ def test_math(dtype):
     check_operators(dtype, 1, run_as_ptx, names)
 
 
+def test_lgamma_keeps_its_digits_near_a_negative_zero():
+    x = np.linspace(-2.4571, -2.4569, 32, dtype="float32")
+    (got,) = run_as_ptx(elementwise([x], lambda x: [build.op("lgamma", x)], 1), x)
+    assert_agrees(got, CANCELLING["lgamma"](x), "lgamma", ulps=4)
+
+
 @pytest.mark.parametrize("name", ["sin", "cos", "tan"])
 def test_large_angles(name):
     hardest = [

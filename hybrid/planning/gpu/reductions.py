@@ -28,6 +28,7 @@ ELEMENTS = 16  # of a long row, for each thread
 _FEWEST_ELEMENTS = 4
 _MOST_ELEMENTS = 32  # of one row, that a thread keeps
 _MOST_STAGED = 256  # bytes of rows in a thread's registers
+_MOST_TENSORS = 4  # of a row's own, whose parts fit in the registers that the widest block leaves each thread
 _WHILE = 8  # iterations, for want of knowing
 _SHUFFLES = 16  # what sharing a loop costs, in iterations
 FEWEST_TERMS = 4  # in a slice
@@ -80,7 +81,8 @@ def row_threads(costs: GpuCosts, free: list[str], is_atomic: bool = False) -> in
     )
     while count * threads < gpu.busy_threads and threads * _FEWEST_ELEMENTS < length:
         threads *= 2
-    return max(2, min(threads, gpu.widest_block))
+    is_crowded = sum(bool(each.shape) for each in allocated(loops[-1].body)) > _MOST_TENSORS
+    return max(2, min(threads, gpu.block_threads if is_crowded else gpu.widest_block))
 
 
 def plan_rows(costs: GpuCosts, free: list[str]) -> None:

@@ -52,6 +52,8 @@ class GpuEmitter(Emitter):
         b, x = self.builder, args[0]
         if name in trigonometric.PERIODIC and x.type == SINGLE:
             return _trigonometric(name, b, x)
+        if name == "lgamma" and x.type == SINGLE:  # libdevice's own loses most of its digits near the negative zeros
+            return b.fptrunc(libdevice(b, name, b.fpext(x, ir.DoubleType())), SINGLE)
         if name == "logaddexp":
             return _logaddexp(b, *args)
         if name != "sigmoid":
