@@ -57,7 +57,7 @@ def test_infinities_and_nan_are_kept(body):
         ("return x.sum(1)", (2, 2500), "float64", "_lost"),
         ("return x.sum(0)", (300, 9), "float32", "_part"),
         ("return x @ x.T", (32, 80), "float32", "_part"),
-        (SCATTER, (100, 5), "float32", "_wide"),
+        (SCATTER, (600, 5), "float32", "_wide"),
     ],
 )
 def test_each_kind_of_sum_on_a_gpu(body, shape, dtype, sign, monkeypatch):

@@ -134,7 +134,9 @@ def _hoisted_loop(schedule: Schedule, costs: CpuCosts, names: list[str], axis: s
     if loop.name == axis:
         # Each task walks down a strip. If that is narrow, its prefetcher takes the lines that a neighbour is writing.
         row_bytes = costs.trips(loop) * costs.target.vector_bytes // costs.lanes(loop.body)
-        if costs.best((loop,)) > _STOLEN_LINE * row_bytes / CACHE_LINE:
+        writes = [use.indices for use in costs.memory_accesses(loop.body) if not isinstance(use, ir.Load)]
+        writes_rows = any(ir.Var(name) in variables(at) for at in writes for name in names if name != axis)
+        if not writes_rows or costs.best((loop,)) > _STOLEN_LINE * row_bytes / CACHE_LINE:
             strips = max(costs.target.threads, row_bytes // PAGE)
         elif (strips := row_bytes // PAGE) < _FEWEST_PAGES:
             return None
